@@ -1,0 +1,52 @@
+//! The `hopgate` binary: the command line, the Postgres wire and the REST API over one engine.
+
+mod cli;
+mod demo;
+mod rest;
+mod server;
+mod wire;
+
+use std::io::IsTerminal;
+use std::process::ExitCode;
+
+use clap::Parser;
+use hopgate_executor::sql::{Result, SqlError};
+use tracing_subscriber::EnvFilter;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// Plans are walked recursively. This holds the deepest that the parser lets through; unused stack costs nothing.
+const STACK_BYTES: usize = 256 << 20;
+
+fn main() -> ExitCode {
+    let command = cli::Cli::parse().command;
+    let filter = EnvFilter::try_from_env("HOPGATE_LOG").unwrap_or_else(|_| EnvFilter::new("warn,hopgate=info"));
+    tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_writer(std::io::stderr)
+        .with_ansi(std::io::stderr().is_terminal())
+        .init();
+    match run(command) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("hopgate: {error}");
+            error.detail.iter().chain(&error.hint).for_each(|line| eprintln!("{line}"));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(command: cli::Command) -> Result<()> {
+    let (flags, is_demo) = match command {
+        cli::Command::Serve(flags) => (flags, false),
+        cli::Command::Demo(flags) => (flags, true),
+    };
+    let options = flags.resolve()?;
+    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().thread_stack_size(STACK_BYTES).build();
+    let runtime = runtime.map_err(|error| SqlError::io("start the server's threads", &error))?;
+    let outcome =
+        runtime.block_on(async { tokio::spawn(server::run(options, is_demo)).await.map_err(SqlError::internal)? });
+    runtime.shutdown_timeout(std::time::Duration::from_secs(5));
+    outcome
+}

@@ -1,0 +1,138 @@
+//! Messages in and out of one socket, through bounded buffers.
+
+use bytes::{Buf, BytesMut};
+use hopgate_executor::sql::{Notice, SqlError, SqlState};
+use pgwire::messages::response::{ErrorResponse, NoticeResponse};
+use pgwire::messages::{DecodeContext, Message, PgWireFrontendMessage, ProtocolVersion};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+
+const LONGEST_MESSAGE: usize = 256 << 20;
+const FLUSH_AT: usize = 64 << 10;
+/// pgwire refuses to send a report of more than 30,000 bytes.
+const LONGEST_FIELD: usize = 8000;
+
+/// Why the handling of a message stopped.
+#[derive(Debug)]
+pub(super) enum Failure {
+    /// The statement failed, and the connection goes on.
+    Statement(SqlError),
+    /// The connection ends with this report.
+    Fatal(SqlError),
+    /// The client has gone.
+    Closed,
+}
+
+impl From<SqlError> for Failure {
+    fn from(error: SqlError) -> Self {
+        if error.state == SqlState::AdminShutdown { Self::Fatal(error) } else { Self::Statement(error) }
+    }
+}
+
+pub(super) fn violation(what: impl std::fmt::Display) -> SqlError {
+    SqlState::ProtocolViolation.error(format!("protocol violation: {what}"))
+}
+
+pub(super) struct Channel {
+    socket: TcpStream,
+    input: BytesMut,
+    pub(super) output: BytesMut,
+    pub(super) context: DecodeContext,
+}
+
+impl Channel {
+    pub(super) fn new(socket: TcpStream) -> Self {
+        // Without it an answer is only slower.
+        let _ = socket.set_nodelay(true);
+        Self {
+            socket,
+            input: BytesMut::new(),
+            output: BytesMut::new(),
+            context: DecodeContext::new(ProtocolVersion::PROTOCOL3_0),
+        }
+    }
+
+    /// A message whose SQL is not UTF-8 is an error beside its type: pgwire would change the text in silence.
+    pub(super) async fn receive(&mut self) -> Result<Result<PgWireFrontendMessage, (u8, SqlError)>, Failure> {
+        loop {
+            if let Some(header) = self.input.first_chunk::<5>().filter(|_| !self.context.awaiting_frontend_startup) {
+                let (kind, length) = (header[0], (&header[1..]).get_u32() as usize);
+                if length > LONGEST_MESSAGE {
+                    return Err(Failure::Fatal(
+                        SqlState::ProgramLimitExceeded.error("a message is longer than 256 MB"),
+                    ));
+                }
+                let texts = self.input.get(5..=length).filter(|_| matches!(kind, b'Q' | b'P')).unwrap_or_default();
+                if texts.split(|byte| *byte == 0).take(2).any(|text| std::str::from_utf8(text).is_err()) {
+                    self.input.advance(length + 1);
+                    return Ok(Err((
+                        kind,
+                        SqlState::CharacterNotInRepertoire.error("the statement is not valid UTF-8"),
+                    )));
+                }
+            }
+            if let Some(message) = PgWireFrontendMessage::decode(&mut self.input, &self.context)
+                .map_err(|it| Failure::Fatal(violation(it)))?
+            {
+                return Ok(Ok(message));
+            }
+            self.input.reserve(FLUSH_AT);
+            if self.socket.read_buf(&mut self.input).await.map_err(|_| Failure::Closed)? == 0 {
+                return Err(Failure::Closed);
+            }
+        }
+    }
+
+    /// Ends if the client hangs up before it sends anything more.
+    pub(super) async fn hung_up(&self) {
+        if !self.input.is_empty() || matches!(self.socket.peek(&mut [0]).await, Ok(1..)) {
+            std::future::pending().await
+        }
+    }
+
+    pub(super) fn send(&mut self, message: impl Message) -> Result<(), Failure> {
+        message.encode(&mut self.output).map_err(|error| {
+            // The message's type byte has been written.
+            self.output.truncate(self.output.len() - 1);
+            SqlState::ProgramLimitExceeded.error(format!("the answer cannot be sent: {error}")).into()
+        })
+    }
+
+    pub(super) fn send_error(&mut self, severity: &str, error: &SqlError) -> Result<(), Failure> {
+        let mut fields = fields(severity, error.state.code(), &error.message, &error.detail, &error.hint);
+        fields.extend(error.position.map(|position| (b'P', position.to_string())));
+        self.send(ErrorResponse::new(fields))
+    }
+
+    pub(super) fn send_notice(&mut self, notice: &Notice) -> Result<(), Failure> {
+        self.send(NoticeResponse::new(fields("NOTICE", "00000", &notice.message, &notice.detail, &notice.hint)))
+    }
+
+    pub(super) fn is_full(&self) -> bool {
+        self.output.len() >= FLUSH_AT
+    }
+
+    /// Waits until the client has taken the output, which is what slows a query down to its pace.
+    pub(super) async fn flush(&mut self) -> Result<(), Failure> {
+        self.socket.write_all_buf(&mut self.output).await.map_err(|_| Failure::Closed)
+    }
+}
+
+fn fields(
+    severity: &str,
+    code: &str,
+    message: &str,
+    detail: &Option<String>,
+    hint: &Option<String>,
+) -> Vec<(u8, String)> {
+    let all = [
+        (b'S', Some(severity)),
+        (b'V', Some(severity)),
+        (b'C', Some(code)),
+        (b'M', Some(message)),
+        (b'D', detail.as_deref()),
+        (b'H', hint.as_deref()),
+    ];
+    let safe = |text: &str| text[..text.floor_char_boundary(LONGEST_FIELD)].replace('\0', " ");
+    all.into_iter().filter_map(|(kind, text)| Some((kind, safe(text?)))).collect()
+}

@@ -1,0 +1,327 @@
+//! Decodes CSV and Postgres's text format, a chunk of bytes at a time.
+//!
+//! The CSV crates do not tell whether a field was quoted, and COPY needs that: `""` is an empty
+//! string, while nothing at all is NULL.
+
+use std::sync::Arc;
+
+use datafusion::arrow::array::{Array, ArrayRef, RecordBatch, RecordBatchOptions, StringArray, StringBuilder};
+use datafusion::arrow::datatypes::{DataType, Field, SchemaRef};
+use hopgate_sql::time::Zone;
+use hopgate_sql::{CopyFormat, Result, SqlError, SqlState, type_name};
+
+use crate::from_text;
+
+const BATCH_ROWS: usize = 8192;
+const BATCH_BYTES: usize = 16 << 20;
+const LONGEST_ROW: usize = 64 << 20;
+
+/// How the fields of a row are matched with columns.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Columns {
+    /// COPY: one field for each column, in order. A header is passed over.
+    Copy,
+    /// A file with this many fields, of which the columns are those at these positions.
+    Positions(usize, Vec<usize>),
+    /// A file whose header names its fields, in any case.
+    Header,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum State {
+    Bare,
+    Quoted,
+    /// After an escape character within quotes. If that is the quote itself, they may have ended.
+    QuotedEscape,
+    /// After a backslash of the text format.
+    Backslash,
+    /// After a carriage return that ended a row.
+    Return,
+    /// After the line `\.`.
+    Ended,
+}
+
+/// Turns bytes into batches. Every error names its line, and its column if it has one.
+pub struct RowDecoder {
+    format: CopyFormat,
+    schema: SchemaRef,
+    zone: Zone,
+    columns: Columns,
+    /// For each field, the column that it fills.
+    targets: Vec<Option<usize>>,
+    awaits_header: bool,
+    state: State,
+    /// The present row: its bytes, and for each field where it ends and whether it was quoted.
+    row: Vec<u8>,
+    fields: Vec<(usize, bool)>,
+    quoted: bool,
+    line: u64,
+    row_line: u64,
+    texts: Vec<StringBuilder>,
+    lines: Vec<u64>,
+    bytes: usize,
+    ready: Vec<RecordBatch>,
+}
+
+const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
+
+impl RowDecoder {
+    pub fn new(format: CopyFormat, schema: SchemaRef, columns: Columns, zone: Zone) -> Self {
+        let targets = match &columns {
+            Columns::Positions(fields, positions) => {
+                (0..*fields).map(|field| positions.iter().position(|it| *it == field)).collect()
+            }
+            Columns::Copy | Columns::Header => (0..schema.fields().len()).map(Some).collect(),
+        };
+        Self {
+            awaits_header: format.header,
+            texts: schema.fields().iter().map(|_| StringBuilder::new()).collect(),
+            format,
+            schema,
+            zone,
+            columns,
+            targets,
+            state: State::Bare,
+            row: Vec::new(),
+            fields: Vec::new(),
+            quoted: false,
+            line: 1,
+            row_line: 1,
+            lines: Vec::new(),
+            bytes: 0,
+            ready: Vec::new(),
+        }
+    }
+
+    /// Takes the next bytes, and gives the batches that they complete.
+    pub fn push(&mut self, mut bytes: &[u8]) -> Result<Vec<RecordBatch>> {
+        let CopyFormat { csv, delimiter, quote, escape, .. } = self.format;
+        let opener = if csv { quote } else { b'\\' };
+        while let Some((&byte, rest)) = bytes.split_first() {
+            let mut next = rest;
+            match self.state {
+                State::Bare if byte == delimiter => self.end_field(),
+                State::Bare if byte == b'\n' || byte == b'\r' => {
+                    self.state = if byte == b'\r' { State::Return } else { State::Bare };
+                    self.line += 1;
+                    self.end_row()?;
+                }
+                // In COPY a quote opens anywhere; in a file, as in `5" nail`, only at a field's start.
+                State::Bare if byte == opener && csv && (self.columns == Columns::Copy || self.field_is_empty()) => {
+                    (self.state, self.quoted) = (State::Quoted, true);
+                }
+                State::Bare if byte == opener && !csv => {
+                    self.row.push(byte);
+                    self.state = State::Backslash;
+                }
+                State::Bare => {
+                    let plain =
+                        1 + rest.iter().take_while(|it| ![delimiter, opener, b'\n', b'\r'].contains(it)).count();
+                    self.row.extend_from_slice(&bytes[..plain]);
+                    next = &bytes[plain..];
+                    if self.line == 1 && self.fields.is_empty() && self.row.starts_with(BYTE_ORDER_MARK) {
+                        self.row.drain(..BYTE_ORDER_MARK.len());
+                    }
+                }
+                State::Quoted if byte == escape => self.state = State::QuotedEscape,
+                State::Quoted if byte == quote => self.state = State::Bare,
+                State::Quoted | State::Backslash => {
+                    self.line += u64::from(byte == b'\n');
+                    self.row.push(byte);
+                    self.state = if csv { State::Quoted } else { State::Bare };
+                }
+                State::QuotedEscape if byte == quote || byte == escape => {
+                    self.row.push(byte);
+                    self.state = State::Quoted;
+                }
+                State::QuotedEscape if escape == quote => (self.state, next) = (State::Bare, bytes),
+                State::QuotedEscape => {
+                    self.row.push(escape);
+                    (self.state, next) = (State::Quoted, bytes);
+                }
+                State::Return => (self.state, next) = (State::Bare, if byte == b'\n' { rest } else { bytes }),
+                State::Ended if byte.is_ascii_whitespace() => {}
+                State::Ended => return Err(self.malformed("there is data after the end marker \\.")),
+            }
+            bytes = next;
+        }
+        if self.row.len() + self.fields.len() > LONGEST_ROW {
+            return Err(self.malformed("the row is longer than 64 MB; a quote may not be closed"));
+        }
+        Ok(std::mem::take(&mut self.ready))
+    }
+
+    /// Ends the input, and gives the last batches.
+    pub fn finish(mut self) -> Result<Vec<RecordBatch>> {
+        if self.state == State::Quoted || self.state == State::QuotedEscape && self.format.escape != self.format.quote {
+            return Err(self.malformed("a quoted field is not closed"));
+        }
+        if !self.row.is_empty() || !self.fields.is_empty() || self.quoted {
+            self.end_row()?;
+        }
+        self.end_batch()?;
+        Ok(self.ready)
+    }
+
+    fn field_is_empty(&self) -> bool {
+        !self.quoted && self.row.len() == self.fields.last().map_or(0, |(end, _)| *end)
+    }
+
+    fn end_field(&mut self) {
+        self.fields.push((self.row.len(), std::mem::take(&mut self.quoted)));
+    }
+
+    fn malformed(&self, problem: impl std::fmt::Display) -> SqlError {
+        SqlState::BadCopyFileFormat.error(format!("line {}: {problem}", self.row_line))
+    }
+
+    fn end_row(&mut self) -> Result<()> {
+        self.end_field();
+        let alone = matches!(self.fields.as_slice(), [(_, false)]);
+        if alone && self.row == b"\\." && self.columns == Columns::Copy {
+            self.state = State::Ended;
+        } else if alone && self.row.is_empty() && (self.targets.len() > 1 || self.awaits_header) {
+            // A blank line holds no row.
+        } else if std::mem::take(&mut self.awaits_header) {
+            self.read_header()?;
+        } else {
+            self.read_row()?;
+        }
+        self.row.clear();
+        self.fields.clear();
+        self.row_line = self.line;
+        if self.lines.len() >= BATCH_ROWS || self.bytes >= BATCH_BYTES { self.end_batch() } else { Ok(()) }
+    }
+
+    fn read_header(&mut self) -> Result<()> {
+        if self.columns != Columns::Header {
+            return Ok(());
+        }
+        let starts = [0].into_iter().chain(self.fields.iter().map(|(end, _)| *end));
+        let name = |(start, (end, _)): (usize, &(usize, bool))| {
+            String::from_utf8_lossy(&self.row[start..*end]).trim().to_lowercase()
+        };
+        let names: Vec<_> = starts.zip(&self.fields).map(name).collect();
+        let columns: Vec<_> = self.schema.fields().iter().map(|field| field.name().to_lowercase()).collect();
+        for column in &columns {
+            match names.iter().filter(|name| *name == column).count() {
+                1 => {}
+                0 => {
+                    return Err(self
+                        .malformed(format!("the header has no column \"{column}\""))
+                        .suggesting(column, names.iter().map(String::as_str)));
+                }
+                _ => return Err(self.malformed(format!("the header has \"{column}\" more than once"))),
+            }
+        }
+        self.targets = names.iter().map(|name| columns.iter().position(|column| column == name)).collect();
+        Ok(())
+    }
+
+    fn read_row(&mut self) -> Result<()> {
+        let (found, expected) = (self.fields.len(), self.targets.len());
+        if found != expected {
+            let missing = self.targets.get(found).copied().flatten().map(|column| self.schema.field(column).name());
+            let missing = missing.map(|name| format!("; column \"{name}\" is missing")).unwrap_or_default();
+            return Err(self.malformed(format!("there are {found} fields, not {expected}{missing}")));
+        }
+        let mut start = 0;
+        for (&(end, quoted), target) in self.fields.iter().zip(&self.targets) {
+            let raw = &self.row[std::mem::replace(&mut start, end)..end];
+            let Some(column) = *target else { continue };
+            let field = self.schema.field(column);
+            let is_blank = raw.is_empty() && self.columns != Columns::Copy && *field.data_type() != DataType::Utf8;
+            if is_blank || !quoted && raw == self.format.null.as_bytes() {
+                self.texts[column].append_null();
+                continue;
+            }
+            let unescaped = (!self.format.csv && raw.contains(&b'\\')).then(|| unescape(raw));
+            match std::str::from_utf8(unescaped.as_deref().unwrap_or(raw)) {
+                Ok(text) if !text.contains('\0') => self.texts[column].append_value(text),
+                _ => {
+                    return Err(at(
+                        SqlState::CharacterNotInRepertoire,
+                        self.row_line,
+                        field,
+                        "the text is not UTF-8, or holds a zero byte",
+                    ));
+                }
+            }
+        }
+        self.bytes += self.row.len();
+        self.lines.push(self.row_line);
+        Ok(())
+    }
+
+    fn end_batch(&mut self) -> Result<()> {
+        if self.lines.is_empty() {
+            return Ok(());
+        }
+        let texts: Vec<_> = self.texts.iter_mut().map(StringBuilder::finish).collect();
+        let columns = texts.into_iter().zip(self.schema.fields()).map(|(texts, field)| self.convert(texts, field));
+        let rows = RecordBatchOptions::new().with_row_count(Some(self.lines.len()));
+        self.ready.push(RecordBatch::try_new_with_options(
+            Arc::clone(&self.schema),
+            columns.collect::<Result<_>>()?,
+            &rows,
+        )?);
+        self.lines.clear();
+        self.bytes = 0;
+        Ok(())
+    }
+
+    fn convert(&self, texts: StringArray, field: &Field) -> Result<ArrayRef> {
+        if let Some(row) = (0..texts.len()).find(|row| !field.is_nullable() && texts.is_null(*row)) {
+            return Err(at(
+                SqlState::NotNullViolation,
+                self.lines[row],
+                field,
+                "the column is NOT NULL, but the value is NULL",
+            ));
+        }
+        from_text(texts.clone(), field.data_type(), &self.zone).map_err(|error| {
+            let is_bad = |row: &usize| from_text(texts.slice(*row, 1), field.data_type(), &self.zone).is_err();
+            match (0..texts.len()).find(is_bad).filter(|_| error.state != SqlState::FeatureNotSupported) {
+                Some(row) => {
+                    let text: String = texts.value(row).chars().take(100).collect();
+                    at(
+                        error.state,
+                        self.lines[row],
+                        field,
+                        &format!("\"{text}\" is not a valid {}", type_name(field.data_type())),
+                    )
+                }
+                None => error,
+            }
+        })
+    }
+}
+
+fn at(state: SqlState, line: u64, field: &Field, problem: &str) -> SqlError {
+    state.error(format!("line {line}, column \"{}\": {problem}", field.name()))
+}
+
+/// Undoes the backslash escapes of the text format.
+fn unescape(mut raw: &[u8]) -> Vec<u8> {
+    let mut out = Vec::with_capacity(raw.len());
+    let number = |digits: &[u8], radix: u32, most: usize| {
+        let values = digits.iter().take(most).map_while(|digit| char::from(*digit).to_digit(radix));
+        values.fold((0_u32, 0), |(value, length), digit| (value * radix + digit, length + 1))
+    };
+    while let [first, rest @ ..] = raw {
+        let (byte, length) = match (first, rest) {
+            (b'\\', [b'0'..=b'7', ..]) => number(rest, 8, 3),
+            (b'\\', [b'x', digit, ..]) if digit.is_ascii_hexdigit() => {
+                let (value, length) = number(&rest[1..], 16, 2);
+                (value, length + 1)
+            }
+            (b'\\', [letter, ..]) => {
+                (b"btnvfr".iter().position(|it| it == letter).map_or(u32::from(*letter), |index| 8 + index as u32), 1)
+            }
+            _ => (u32::from(*first), 0),
+        };
+        out.push(byte as u8);
+        raw = &rest[length..];
+    }
+    out
+}

@@ -1,0 +1,130 @@
+//! What has happened to a source since a projection's position: the tail, the dirty slices, the lag.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use datafusion::arrow::datatypes::TimeUnit;
+use hopgate_sql::time::{MILLISECOND, Nanos, TimeRanges, ticks};
+use hopgate_sql::{Clock, Result};
+use hopgate_tables::{DataFile, Effect, View};
+
+use crate::position::{Position, before};
+use crate::slices::Slices;
+
+/// The commits in (position, snapshot].
+#[derive(Debug, Default)]
+pub(crate) struct Backlog {
+    /// The files that were appended, even if compaction has replaced them since.
+    pub(crate) tail: Vec<Arc<DataFile>>,
+    /// The slices in which rows were removed or changed. Neither stored nor tail rows count there.
+    pub(crate) dirty: TimeRanges,
+    pub(crate) expired_before: Option<i64>,
+}
+
+impl Slices {
+    /// The source's clock that these slices are cut by, if its files record that one.
+    pub(crate) fn clock(&self, view: &View) -> Option<Clock> {
+        let cut = self.cut.as_ref()?;
+        view.table.layout().clocks().iter().find(|clock| clock.expr == cut.time).cloned()
+    }
+
+    /// The clock that lag is measured on: the watermark's, or else the slices'.
+    pub(crate) fn lag_clock(&self, view: &View) -> Option<Clock> {
+        view.table
+            .layout()
+            .clocks()
+            .first()
+            .filter(|clock| clock.watermark_delay.is_some())
+            .cloned()
+            .or_else(|| self.clock(view))
+    }
+
+    /// The latest event time in the view, in milliseconds.
+    pub(crate) fn newest(&self, view: &View) -> Option<i64> {
+        let clock = self.lag_clock(view)?;
+        ticks(
+            view.snapshot.files.iter().filter_map(|file| file.times.newest(&clock.name)).max()?,
+            TimeUnit::Millisecond,
+        )
+        .ok()
+    }
+
+    /// The slices that have some time in `times`.
+    pub(crate) fn touching(&self, times: &TimeRanges) -> TimeRanges {
+        match &self.cut {
+            Some(cut) => times.grown_to(cut.grid),
+            None if times.is_empty() => TimeRanges::none(),
+            None => TimeRanges::all(),
+        }
+    }
+}
+
+impl Backlog {
+    /// Gives `None` if the source no longer has all of those commits.
+    pub(crate) fn since(position: &Position, view: &View, slices: &Slices) -> Result<Option<Self>> {
+        if position.version > view.snapshot.version {
+            return Ok(None);
+        }
+        let mut backlog = Self { expired_before: position.expired_before, ..Self::default() };
+        for commit in view.commits_after(position.version) {
+            let Some(commit) = commit? else {
+                return Ok(None);
+            };
+            let clock = || slices.clock(view).map(|clock| clock.name);
+            let touched = match &commit.effect {
+                Effect::Rearrange => continue,
+                Effect::Append => {
+                    backlog.tail.extend(commit.added.iter().cloned());
+                    continue;
+                }
+                Effect::Expire { clock: aged, before } if clock().as_ref() == Some(aged) => {
+                    backlog.expired_before = backlog.expired_before.max(Some(*before));
+                    continue;
+                }
+                Effect::Expire { .. } => TimeRanges::all(),
+                Effect::Change { touched } => clock().map_or_else(TimeRanges::all, |clock| touched.on(&clock)),
+            };
+            backlog.dirty = backlog.dirty.union(&slices.touching(&touched)).coarsened(32);
+        }
+        Ok(Some(backlog))
+    }
+
+    /// The slices that have lost rows to the source's retention.
+    pub(crate) fn expired(&self, slices: &Slices) -> TimeRanges {
+        slices.touching(&before(self.expired_before))
+    }
+}
+
+/// How far a projection is behind. Both parts are zero when it covers all that the source holds.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Lag {
+    /// The source's watermark less the projection's.
+    pub(crate) event_time: Duration,
+    /// The time since the oldest uncovered commit.
+    pub(crate) waiting: Duration,
+}
+
+impl Lag {
+    pub(crate) fn of(position: &Position, view: &View, slices: &Slices, now: Nanos) -> Result<Self> {
+        let length = |nanos: Nanos| Duration::from_millis(u64::try_from(nanos / MILLISECOND).unwrap_or_default());
+        for commit in view.commits_after(position.version) {
+            match commit? {
+                Some(commit) if matches!(commit.effect, Effect::Append | Effect::Change { .. }) => {
+                    let behind =
+                        slices.newest(view).zip(position.newest).map_or(0, |(source, own)| Nanos::from(source - own));
+                    return Ok(Self {
+                        event_time: length(behind * MILLISECOND),
+                        waiting: length(now - commit.at).max(Duration::from_millis(1)),
+                    });
+                }
+                Some(_) => {}
+                None => break,
+            }
+        }
+        Ok(Self::default())
+    }
+
+    pub(crate) fn total(self) -> Duration {
+        self.event_time.max(self.waiting)
+    }
+}

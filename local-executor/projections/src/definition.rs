@@ -1,0 +1,170 @@
+//! A projection's query, checked, and what follows from it.
+
+use std::sync::Arc;
+
+use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef, TimeUnit};
+use datafusion::common::tree_node::TreeNodeRecursion;
+use datafusion::logical_expr::{Aggregate, LogicalPlan, ident};
+use hopgate_sql::time::{TimeRanges, Zone};
+use hopgate_sql::{Clock, Result, Settings, SqlError, SqlState, analyze, depends_on_zone, in_zone, is_repeatable};
+use hopgate_tables::Layout;
+use uuid::Uuid;
+
+use crate::Source;
+use crate::decision::{Refusal, shown};
+use crate::matching::Match;
+use crate::shape::{Reach, Shape};
+use crate::slices::{START, Slices};
+
+#[derive(Debug)]
+pub struct Definition {
+    /// The analyzed query.
+    plan: LogicalPlan,
+    pub(crate) source: Source,
+    shape: Shape,
+    pub(crate) slices: Slices,
+    pub(crate) zone: Zone,
+    /// Whether its filter, keys or measures would differ in another zone.
+    pub(crate) follows_zone: bool,
+    /// The columns of the stored slices.
+    pub(crate) schema: SchemaRef,
+}
+
+fn unmaintainable(why: impl Into<String>) -> SqlError {
+    SqlState::InvalidObjectDefinition.error(format!("this query cannot be kept as a projection: {}", why.into()))
+}
+
+impl Definition {
+    /// Takes a query as the planner gives it, or says why it cannot be kept current.
+    pub fn new(plan: LogicalPlan, settings: &Settings) -> Result<Self> {
+        check_repeatable(&plan)?;
+        let plan = analyze(plan, settings, 0)?;
+        let (aggregate, source) = only_aggregate(&plan)?;
+        let reach = Reach::Table(source.table);
+        let refused = |refusal| {
+            match refusal {
+            Refusal::Broken(error) => error,
+            Refusal::Declined(decision) => unmaintainable(decision.detail.trim_end_matches('.'))
+                .with_hint("A projection is one aggregate over one table, with COUNT, SUM, MIN, MAX, AVG, COUNT(DISTINCT), variance, BOOL_AND, BOOL_OR or percentiles."),
+        }
+        };
+        let shape = Shape::of(&aggregate, reach).map_err(refused)?;
+        if !shape.joins.is_empty() {
+            return Err(unmaintainable("it has a join"));
+        }
+        let slices = Slices::for_shape(&shape, reach).map_err(refused)?;
+        if slices.cut.is_none() && slices.keys.is_empty() && slices.measures.is_empty() {
+            return Err(unmaintainable("it has neither a key nor an aggregate"));
+        }
+        Match::new(&shape, &slices).map_err(refused)?;
+
+        let rows = slices.of_rows(shape.input.clone(), &[], &TimeRanges::all(), &slices.all_columns())?;
+        let fields =
+            rows.schema().fields().iter().map(|field| Field::new(field.name(), field.data_type().clone(), true));
+        let schema = in_zone(&Arc::new(Schema::new(fields.collect::<Vec<_>>())), &Zone::default());
+        let inputs = slices.measures.iter().flat_map(|measure| measure.inputs());
+        let mut follows_zone = false;
+        for expr in
+            slices.filter.iter().chain(&slices.keys).chain(slices.cut.as_ref().map(|cut| &cut.time)).chain(inputs)
+        {
+            follows_zone |= depends_on_zone(expr, shape.input.schema())?;
+        }
+        let definition = Self { plan, source, shape, slices, zone: settings.zone.clone(), follows_zone, schema };
+        definition.layout()?;
+        Ok(definition)
+    }
+
+    /// The table that it is over.
+    pub fn table(&self) -> Uuid {
+        self.source.table
+    }
+
+    pub fn zone(&self) -> &Zone {
+        &self.zone
+    }
+
+    /// The width of a slice, unless all rows are in one.
+    pub fn slice_width(&self) -> Option<String> {
+        self.slices.cut.as_ref().map(|cut| cut.grid.to_string())
+    }
+
+    /// The layout of the table that holds the slices.
+    pub fn layout(&self) -> Result<Arc<Layout>> {
+        let start =
+            Clock { name: START.into(), expr: ident(START), unit: TimeUnit::Millisecond, watermark_delay: None };
+        Layout::new(self.schema.clone(), self.slices.cut.iter().map(|_| start.clone()).collect())
+    }
+
+    /// They change if the query has a `*` and its table gains a column.
+    pub(crate) fn columns(&self) -> Vec<String> {
+        self.schema
+            .fields()
+            .iter()
+            .map(|field| format!("{} {}", field.name(), column_type(field.data_type())))
+            .collect()
+    }
+
+    /// Whether its slices can answer `other`'s query.
+    pub fn covers(&self, other: &Self) -> bool {
+        self.table() == other.table()
+            && (self.zone == other.zone || !self.follows_zone)
+            && Match::new(&other.shape, &self.slices).is_ok()
+    }
+
+    /// The query, to be answered from the projection `id` whatever the settings say.
+    pub fn plan_via(&self, id: Uuid) -> Result<LogicalPlan> {
+        Source::replace_all(self.plan.clone(), |source| Ok(Arc::new(Source { via: Some(id), ..source.clone() })))
+    }
+}
+
+/// A spelling that does not depend on how Arrow prints nested types.
+fn column_type(data_type: &DataType) -> String {
+    match data_type {
+        DataType::List(item) => format!("{}[]", column_type(item.data_type())),
+        DataType::Struct(parts) => {
+            format!("ROW({})", parts.iter().map(|it| column_type(it.data_type())).collect::<Vec<_>>().join(", "))
+        }
+        plain => hopgate_sql::type_name(plain),
+    }
+}
+
+fn check_repeatable(plan: &LogicalPlan) -> Result<()> {
+    plan.apply_with_subqueries(|node| {
+        node.apply_expressions(|expr| match is_repeatable(expr)? {
+            true => Ok(TreeNodeRecursion::Continue),
+            false => Err(unmaintainable(format!("{} is non_deterministic", shown(expr)))
+                .with_hint(
+                    "Leave now() and random() out of the projection. Queries that filter on now() are still rewritten.",
+                )
+                .into()),
+        })
+    })?;
+    match plan.get_parameter_names()?.is_empty() {
+        true => Ok(()),
+        false => Err(unmaintainable("it has a parameter")),
+    }
+}
+
+/// The lowest aggregate and the one table below it.
+fn only_aggregate(plan: &LogicalPlan) -> Result<(Aggregate, Source)> {
+    let (mut lowest, mut scans) = (None, 0);
+    plan.apply_with_subqueries(|node| {
+        match node {
+            LogicalPlan::Aggregate(aggregate) => lowest = Some(aggregate.clone()),
+            LogicalPlan::TableScan(_) => scans += 1,
+            _ => {}
+        }
+        Ok(TreeNodeRecursion::Continue)
+    })?;
+    let hint =
+        "Project each table by itself, keyed by the columns that you join on. Queries that join them are rewritten.";
+    match (lowest, Source::all_in(plan)?.as_slice()) {
+        _ if scans > 1 => Err(unmaintainable("it reads more than one table, or one twice").with_hint(hint)),
+        (None, _) => {
+            Err(unmaintainable("it has no aggregate").with_hint("Add GROUP BY or an aggregate, or create a view."))
+        }
+        (Some(_), [Source { via: Some(_), .. }]) => Err(unmaintainable("it reads another projection")),
+        (Some(aggregate), [source]) => Ok((aggregate, source.clone())),
+        (Some(_), _) => Err(unmaintainable("it reads no managed table")),
+    }
+}

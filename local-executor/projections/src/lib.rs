@@ -1,0 +1,32 @@
+//! Projections: partial aggregates per slice of time, kept current and used to answer queries.
+//!
+//! An aggregate in a plan is reduced to a `Shape`. A projection's [`Definition`] derives from its
+//! shape what the slices hold. `matching` asks whether those slices can give a query's shape,
+//! `coverage` which rows come from slices, the tail and the base table, and `assemble` builds the
+//! plan. [`rewrite`] does all that for a statement and returns a [`Decision`] for each candidate.
+//! `upkeep` moves a [`Projection`]'s position forward.
+
+mod assemble;
+mod backlog;
+mod coverage;
+mod decision;
+mod definition;
+mod implication;
+mod matching;
+mod options;
+mod position;
+mod projection;
+mod rewrite;
+mod shape;
+mod slices;
+mod source;
+mod upkeep;
+mod window_slicing;
+
+pub use decision::{Decision, Reason};
+pub use definition::Definition;
+pub use options::{ProjectionOptions, retention};
+pub use projection::{Health, Orders, Progress, Projection, State};
+pub use rewrite::{Pinned, Rewritten, rewrite};
+pub use source::{Source, estimate_rows};
+pub use window_slicing::slice_windows;

@@ -1,0 +1,191 @@
+//! Restates a shape in terms of some slices, or names what they lack.
+//!
+//! A key stands for the expression that it was computed from. The slice's start stands for the
+//! time, in any expression that is steady within a slice. A range on the time needs neither:
+//! `coverage` takes its whole slices and reads its ragged ends from the base table.
+
+use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
+use datafusion::logical_expr::expr::AggregateFunction;
+use datafusion::logical_expr::{Expr, ExprSchemable};
+use hopgate_sql::aggregates::{Finish, Measure, split};
+use hopgate_sql::time::{Grid, Nanos, Steadiness, TimeRanges, select_times, steadiness};
+use hopgate_sql::{Window, WindowSpec};
+
+use crate::decision::{Reason, Refusal, decline, shown};
+use crate::implication::implied;
+use crate::shape::{Dimension, Shape, is_of_input, reads_only_the_row};
+use crate::slices::{Columns, SLICES, Slices, column};
+
+/// A query, restated. Its expressions read the slices' columns.
+#[derive(Debug)]
+pub(crate) struct Match {
+    /// The times of the rows that can count.
+    pub(crate) times: TimeRanges,
+    /// The slices fit only from this time on.
+    pub(crate) valid_from: Nanos,
+    pub(crate) slice_filter: Vec<Expr>,
+    /// The columns that everything after the slice filter reads.
+    pub(crate) columns: Columns,
+    pub(crate) window: Option<(WindowSpec, Expr)>,
+    pub(crate) joins: Vec<Dimension>,
+    pub(crate) late_filter: Vec<Expr>,
+    pub(crate) groups: Vec<Expr>,
+    /// For each aggregate of the query: the merges that it needs, and the step after them.
+    pub(crate) aggregates: Vec<(Vec<Expr>, Option<Finish>)>,
+}
+
+impl Match {
+    pub(crate) fn new(shape: &Shape, slices: &Slices) -> Result<Self, Refusal> {
+        let mut restater = Restater { shape, slices, columns: Columns::default(), valid_from: -TimeRanges::END };
+        let (mut times, slice_filter) = restater.row_filter()?;
+        restater.columns = Columns::default();
+
+        let late_filter = shape.late_filter.iter().map(|it| restater.restate(it, Reason::FilterNotCovered, None));
+        let late_filter = late_filter.collect::<Result<_, _>>()?;
+        let groups =
+            shape.groups.iter().map(|it| restater.restate(it, Reason::MissingKey, None)).collect::<Result<_, _>>()?;
+        let mut joins = shape.joins.clone();
+        for on in joins.iter_mut().filter_map(|join| join.on.as_mut()) {
+            *on = restater.restate(on, Reason::MissingKey, None)?;
+        }
+        let aggregates = shape.aggregates.iter().map(|it| restater.aggregate(it)).collect::<Result<_, _>>()?;
+        let mut window = shape.window.clone();
+        if let Some((spec, clock)) = &mut window {
+            if let Some(cut) = &slices.cut {
+                let needed = Window::times_passing(*spec, &shape.late_filter).coarsened(16);
+                let needed = needed.condition(clock, &clock.get_type(shape.input.schema())?);
+                times = times.intersect(&select_times([&needed], &cut.time, cut.unit).times.grown_to(cut.grid));
+            }
+            *clock = restater.restate(clock, Reason::MissingKey, Some(spec.grid()))?;
+        }
+        let Restater { columns, valid_from, .. } = restater;
+        Ok(Self { times, valid_from, slice_filter, columns, window, joins, late_filter, groups, aggregates })
+    }
+}
+
+struct Restater<'a> {
+    shape: &'a Shape,
+    slices: &'a Slices,
+    columns: Columns,
+    valid_from: Nanos,
+}
+
+impl Restater<'_> {
+    /// The times that the query asks for, and the conditions that slices must pass.
+    fn row_filter(&mut self) -> Result<(TimeRanges, Vec<Expr>), Refusal> {
+        let selection =
+            |condition| self.slices.cut.as_ref().map(|cut| (select_times([condition], &cut.time, cut.unit), cut.grid));
+        let (mut times, mut on_slices) = (TimeRanges::all(), Vec::new());
+        for condition in &self.shape.row_filter {
+            match selection(condition) {
+                Some((selection, _)) if selection.exact => times = times.intersect(&selection.times),
+                inexact => {
+                    if let Some((selection, grid)) = inexact {
+                        times = times.intersect(&selection.times.grown_to(grid));
+                    }
+                    on_slices.push(condition);
+                }
+            }
+        }
+        for own in &self.slices.filter {
+            let holds_times = selection(own).is_some_and(|(own, _)| own.exact && times.without(&own.times).is_empty());
+            if !holds_times && !implied(&self.shape.row_filter, own) {
+                return decline(
+                    Reason::FilterNotCovered,
+                    format!("It holds only rows with {}, and the query may need others.", shown(own)),
+                );
+            }
+        }
+        on_slices.retain(|condition| !implied(&self.slices.filter, condition));
+        let restated = on_slices.into_iter().map(|condition| self.restate(condition, Reason::FilterNotCovered, None));
+        Ok((times, restated.collect::<Result<_, _>>()?))
+    }
+
+    /// With `edges`, only the place of `expr` among those edges has to be right.
+    fn restate(&mut self, expr: &Expr, lacking: Reason, edges: Option<Grid>) -> Result<Expr, Refusal> {
+        let keyed = expr.clone().transform_down(|part| match self.slices.keys.iter().position(|key| *key == part) {
+            Some(index) => {
+                self.columns.keys.insert(index);
+                Ok(Transformed::new(column(Slices::key_name(index)), true, TreeNodeRecursion::Jump))
+            }
+            None => Ok(Transformed::no(part)),
+        })?;
+        let mut restated = keyed.data;
+        if let Some(cut) = &self.slices.cut {
+            match edges.map_or_else(
+                || steadiness(&restated, &cut.time),
+                |edges| Steadiness::through(&restated, edges, &cut.time),
+            ) {
+                Steadiness::Within { grid, from }
+                    if cut.grid.refines(grid) || Grid::new(hopgate_sql::time::tick(cut.unit), 0) == cut.grid =>
+                {
+                    let start = cut.representative(self.shape.input.schema())?;
+                    let replace = |part| {
+                        Ok(if part == cut.time {
+                            Transformed::new(start.clone(), true, TreeNodeRecursion::Jump)
+                        } else {
+                            Transformed::no(part)
+                        })
+                    };
+                    restated = restated.transform_down(replace)?.data;
+                    self.columns.start = true;
+                    self.valid_from = self.valid_from.max(from);
+                }
+                Steadiness::Within { grid, .. } => {
+                    let detail =
+                        format!("The query has edges every {grid}, which cut through its slices of {}.", cut.grid);
+                    return decline(Reason::WindowMisaligned, detail);
+                }
+                Steadiness::Independent | Steadiness::Unsteady => {}
+            }
+        }
+        let is_restated =
+            |it: &&datafusion::common::Column| it.relation.as_ref().is_some_and(|relation| relation.table() == SLICES);
+        match restated.column_refs().into_iter().filter(|it| is_of_input(it) && !is_restated(it)).min() {
+            None => Ok(restated.clone()),
+            Some(missing) => {
+                let verb = if lacking == Reason::FilterNotCovered { "filters on" } else { "needs" };
+                let keys: Vec<_> = self.slices.keys.iter().map(shown).collect();
+                let keys = if keys.is_empty() {
+                    "It has no keys.".into()
+                } else {
+                    format!("Its keys are {}.", keys.join(", "))
+                };
+                decline(lacking, format!("The query {verb} {}, which the slices do not keep. {keys}", missing.name))
+            }
+        }
+    }
+
+    fn aggregate(&mut self, aggregate: &AggregateFunction) -> Result<(Vec<Expr>, Option<Finish>), Refusal> {
+        let call = Expr::AggregateFunction(aggregate.clone());
+        let mut unfiltered = aggregate.clone();
+        unfiltered.params.filter = None;
+        if reads_only_the_row(&Expr::AggregateFunction(unfiltered.clone()))
+            && let Some(parts) = split(&unfiltered, self.shape.input.schema())?
+        {
+            let filter = aggregate.params.filter.as_deref();
+            let merges = parts.measures.iter().map(|measure| self.merge(measure, filter));
+            if let Some(merges) = merges.collect::<Option<_>>() {
+                return Ok((merges, Some(parts.finish)));
+            }
+        }
+        // An aggregate that takes no notice of repeats can read the keys themselves.
+        let ignores_repeats =
+            aggregate.params.distinct || matches!(aggregate.func.name(), "min" | "max" | "bool_and" | "bool_or");
+        match ignores_repeats.then(|| self.restate(&call, Reason::MissingAggregate, None)) {
+            Some(Ok(restated)) => Ok((vec![restated], None)),
+            _ => decline(Reason::MissingAggregate, format!("It does not store {}.", shown(&call))),
+        }
+    }
+
+    /// The merge of a measure that is stored with this FILTER, or without it if the filter is on keys.
+    fn merge(&mut self, measure: &Measure, filter: Option<&Expr>) -> Option<Expr> {
+        let stored = |wanted: &Measure| self.slices.measures.iter().position(|it| it == wanted);
+        let (index, filter) = match stored(&measure.filtered(filter)) {
+            Some(index) => (index, None),
+            None => (stored(measure)?, Some(self.restate(filter?, Reason::MissingAggregate, None).ok()?)),
+        };
+        self.columns.measures.insert(index);
+        Some(measure.merge_last(column(self.slices.measure_name(index)), filter))
+    }
+}

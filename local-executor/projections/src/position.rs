@@ -1,0 +1,55 @@
+//! How much of its source a projection's slices cover, and how that is kept on disk.
+//!
+//! A Delta commit can carry one number. So a position is written to a file first, and the commit
+//! of the slices then names that file. A crash in between leaves a file that nothing names.
+
+use std::path::PathBuf;
+
+use hopgate_sql::time::{MILLISECOND, Nanos, TimeRanges};
+use hopgate_sql::{Result, SqlError, SqlState};
+use hopgate_tables::{Table, Version, write_durably};
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+/// Times are in milliseconds since 1970. This is a stored format: a new field needs a default.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Position {
+    pub(crate) source: Uuid,
+    /// The slices hold the source's rows as of this version.
+    pub(crate) version: Version,
+    /// The names and types of the slices' columns.
+    pub(crate) columns: Vec<String>,
+    /// The rebuild that they come from.
+    pub(crate) generation: u64,
+    /// The latest event time in the source at that version.
+    pub(crate) newest: Option<i64>,
+    /// The source has dropped its rows before this, and their slices remain.
+    pub(crate) expired_before: Option<i64>,
+    /// The projection has dropped its slices before this.
+    pub(crate) dropped_before: Option<i64>,
+}
+
+pub(crate) fn before(millis: Option<i64>) -> TimeRanges {
+    millis.map(|millis| -TimeRanges::END..Nanos::from(millis) * MILLISECOND).into_iter().collect()
+}
+
+fn path(store: &Table, mark: i64) -> PathBuf {
+    store.directory().join("_hopgate").join(format!("position-{mark}.json"))
+}
+
+impl Position {
+    pub(crate) fn write(&self, store: &Table, mark: i64) -> Result<()> {
+        write_durably(&path(store, mark), &serde_json::to_vec(self).map_err(SqlError::internal)?)?;
+        // The one before is still in force until the commit. Nothing names the one before that.
+        let _ = std::fs::remove_file(path(store, mark - 2));
+        Ok(())
+    }
+
+    pub(crate) fn read(store: &Table, mark: i64) -> Result<Self> {
+        let path = path(store, mark);
+        let text =
+            std::fs::read(&path).map_err(|error| SqlError::io(format_args!("read {}", path.display()), &error))?;
+        serde_json::from_slice(&text)
+            .map_err(|error| SqlState::DataCorrupted.error(format!("could not read {}: {error}", path.display())))
+    }
+}

@@ -1,0 +1,217 @@
+//! Rewrites each aggregate of a statement that a projection can answer, and reports on all.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
+use datafusion::logical_expr::{Aggregate, LogicalPlan};
+use hopgate_sql::time::{Nanos, TimeRanges, describe_duration};
+use hopgate_sql::{Result, Settings};
+use hopgate_tables::{FileScan, View};
+use uuid::Uuid;
+
+use crate::assemble::assemble;
+use crate::coverage::{Access, Candidate, Coverage};
+use crate::decision::{Decision, Reason, Refusal, decline};
+use crate::matching::Match;
+use crate::shape::{Reach, Shape};
+use crate::{Progress, Projection, Source};
+
+/// A query that reads fewer rows than this is quick either way.
+const SMALL: u64 = 100_000;
+
+/// A managed table as one statement sees it.
+#[derive(Debug)]
+pub struct Pinned {
+    /// Its projections. Their progress was read before the view was taken, so none is ahead of it.
+    pub projections: Vec<(Arc<Projection>, Progress)>,
+    pub view: View,
+}
+
+#[derive(Debug)]
+pub struct Rewritten {
+    pub plan: LogicalPlan,
+    /// One for each aggregate and candidate.
+    pub decisions: Vec<Decision>,
+    /// For each aggregate that no projection answers, the candidate that came nearest.
+    pub fallbacks: Vec<Decision>,
+    pub used: Vec<Arc<Projection>>,
+}
+
+/// Takes an analyzed plan. Projections that it selects from by name are used even if `consider` is off.
+pub fn rewrite(
+    plan: LogicalPlan,
+    tables: &HashMap<Uuid, Pinned>,
+    settings: &Settings,
+    consider: bool,
+    now: Nanos,
+) -> Result<Rewritten> {
+    let sources = Source::all_in(&plan)?;
+    let mut rewriter =
+        Rewriter { tables, settings, consider, now, decisions: Vec::new(), fallbacks: Vec::new(), used: Vec::new() };
+    let plan = match consider || sources.iter().any(|source| source.via.is_some()) {
+        true => plan.transform_up_with_subqueries(|node| match &node {
+            LogicalPlan::Aggregate(aggregate) => {
+                Ok(rewriter.aggregate(aggregate)?.map_or(Transformed::no(node), Transformed::yes))
+            }
+            _ => Ok(Transformed::no(node)),
+        })?,
+        false => Transformed::no(plan),
+    };
+    let Rewriter { mut decisions, mut fallbacks, used, .. } = rewriter;
+    if consider && decisions.is_empty() && !sources.is_empty() {
+        let candidates =
+            sources.iter().filter_map(|source| tables.get(&source.table)).flat_map(|table| &table.projections);
+        let mismatch =
+            Decision::new(Reason::ShapeMismatch, "The query has no aggregate directly over the projection's table.");
+        decisions =
+            candidates.map(|(it, _)| Decision { projection: Some(it.name.clone()), ..mismatch.clone() }).collect();
+        decisions.dedup();
+        if decisions.is_empty() {
+            let none = Decision::new(Reason::NoProjection, "No table that the query reads has a projection.");
+            decisions.push(
+                none.with_hint("Run CREATE PROJECTION name AS SELECT …, or mark the subquery with the sub-query hint."),
+            );
+        }
+        fallbacks.extend(decisions.first().cloned());
+    }
+    Ok(Rewritten { plan: plan.data, decisions, fallbacks, used })
+}
+
+struct Rewriter<'a> {
+    tables: &'a HashMap<Uuid, Pinned>,
+    settings: &'a Settings,
+    consider: bool,
+    now: Nanos,
+    decisions: Vec<Decision>,
+    fallbacks: Vec<Decision>,
+    used: Vec<Arc<Projection>>,
+}
+
+/// A candidate that could answer.
+struct Offer<'a> {
+    candidate: Candidate<'a>,
+    shape: Shape,
+    matched: Match,
+    coverage: Coverage,
+}
+
+impl Offer<'_> {
+    fn cost(&self) -> u64 {
+        self.coverage.rows.iter().sum()
+    }
+}
+
+impl<'a> Rewriter<'a> {
+    fn aggregate(&mut self, aggregate: &Aggregate) -> Result<Option<LogicalPlan>> {
+        let (mut offers, mut decisions) = (Vec::new(), Vec::new());
+        for (candidate, access) in self.candidates(aggregate)? {
+            let name = Some(candidate.projection.name.clone());
+            match (self.offer(aggregate, candidate, access), access) {
+                (Ok(offer), _) => offers.push((offer, access)),
+                (Err(Refusal::Broken(error)), _) => return Err(error),
+                (Err(Refusal::Declined(decision)), Access::ByName) => {
+                    return Err(Decision { projection: name, ..decision }.error());
+                }
+                (Err(Refusal::Declined(decision)), _) => decisions.push(Decision { projection: name, ..decision }),
+            }
+        }
+        offers.sort_by_key(|(offer, _)| (offer.cost(), offer.candidate.projection.definition.slices.keys.len()));
+        let mut offers = offers.into_iter();
+        let Some((best, access)) = offers.next() else {
+            self.fallbacks.extend(decisions.iter().rev().max_by_key(|decision| decision.reason).cloned());
+            self.decisions.extend(decisions);
+            return Ok(None);
+        };
+        let projection = best.candidate.projection;
+        let [stored, tail, base] = best.coverage.rows;
+        let lag = describe_duration(best.coverage.lag.total());
+        let detail = format!(
+            "It reads about {stored} slice rows, {tail} rows of the tail and {base} of the base table; its lag is {lag}."
+        );
+        self.decisions
+            .push(Decision { projection: Some(projection.name.clone()), ..Decision::new(Reason::Used, detail) });
+        self.decisions.extend(offers.map(|(offer, _)| {
+            let detail = format!(
+                "It would read about {} rows, and \"{}\" reads {}.",
+                offer.cost(),
+                projection.name,
+                best.cost()
+            );
+            Decision {
+                projection: Some(offer.candidate.projection.name.clone()),
+                ..Decision::new(Reason::Costlier, detail)
+            }
+        }));
+        self.decisions.extend(decisions);
+        self.used.push(projection.clone());
+
+        let zone = if matches!(access, Access::ByName) { &projection.definition.zone } else { &self.settings.zone };
+        let parts = best.candidate.parts(&best.shape, &best.matched, best.coverage, zone)?;
+        assemble(aggregate, &best.matched, parts).map(Some)
+    }
+
+    /// The projections of the tables that this aggregate is the first to aggregate.
+    fn candidates(&self, aggregate: &Aggregate) -> Result<Vec<(Candidate<'a>, Access<'a>)>> {
+        let mut sources = Vec::new();
+        aggregate.input.apply(|node| {
+            sources.extend(
+                Source::of(node).map(|source| (source.table, source.via)).filter(|source| !sources.contains(source)),
+            );
+            Ok(if matches!(node, LogicalPlan::Aggregate(_)) {
+                TreeNodeRecursion::Jump
+            } else {
+                TreeNodeRecursion::Continue
+            })
+        })?;
+        let (tables, settings, consider) = (self.tables, self.settings, self.consider);
+        let pinned = sources.into_iter().filter_map(|(table, via)| Some((tables.get(&table)?, via)));
+        let candidates = pinned.flat_map(|(table, via)| {
+            let access = if via.is_some() { Access::ByName } else { Access::Rewrite(&settings.materialization) };
+            let eligible = table.projections.iter().filter(move |(it, _)| via.map_or(consider, |via| via == it.id));
+            eligible.map(move |(projection, progress)| (Candidate { projection, progress, view: &table.view }, access))
+        });
+        Ok(candidates.collect())
+    }
+
+    fn offer(&self, aggregate: &Aggregate, candidate: Candidate<'a>, access: Access<'_>) -> Result<Offer<'a>, Refusal> {
+        let definition = &candidate.projection.definition;
+        let shape = Shape::of(aggregate, Reach::Table(definition.table()))?;
+        let is_rewrite = matches!(access, Access::Rewrite(_));
+        if is_rewrite && definition.follows_zone && definition.zone != self.settings.zone {
+            let (own, theirs) = (definition.zone.name(), self.settings.zone.name());
+            return decline(
+                Reason::ShapeMismatch,
+                format!("It was computed in the time zone {own}, and the connection is in {theirs}."),
+            );
+        }
+        let matched = Match::new(&shape, &definition.slices)?;
+        let coverage = candidate.cover(&matched, access, self.now)?;
+        let offer = Offer { candidate, shape, matched, coverage };
+        let must = self.settings.materialization.required
+            || self.settings.materialization.consistency == hopgate_sql::Consistency::Archive;
+        if is_rewrite && !must && offer.cost() > SMALL {
+            let plain = plain_rows(&offer)?;
+            if offer.cost() > 2 * plain {
+                return decline(
+                    Reason::Costlier,
+                    format!("It would read about {} rows, and the plain query {plain}.", offer.cost()),
+                );
+            }
+        }
+        Ok(offer)
+    }
+}
+
+fn plain_rows(offer: &Offer<'_>) -> Result<u64> {
+    use datafusion::logical_expr::ExprSchemable;
+    let (view, schema) = (offer.candidate.view, offer.shape.input.schema());
+    let mut conditions = offer.shape.row_filter.clone();
+    if let Some(cut) =
+        offer.candidate.projection.definition.slices.cut.as_ref().filter(|_| offer.matched.times != TimeRanges::all())
+    {
+        conditions.push(offer.matched.times.condition(&cut.time, &cut.time.get_type(schema)?));
+    }
+    Ok(FileScan { table: view.table.clone(), files: view.snapshot.files.clone(), schema: schema.inner().clone() }
+        .rows(&conditions))
+}

@@ -1,0 +1,214 @@
+//! What a set of slices holds: which rows, cut where in time, by which keys, with which measures.
+
+use datafusion::arrow::datatypes::{DataType, TimeUnit};
+use datafusion::common::{Column, DFSchema, TableReference};
+use datafusion::logical_expr::utils::conjunction;
+use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, lit};
+use hopgate_sql::aggregates::{Measure, split};
+use hopgate_sql::time::{Grid, MILLISECOND, Steadiness, TimeRanges, Zone, clock_under, steadiness, tick, time_under};
+use hopgate_sql::{Convert, Result, Window, floor_to};
+
+use crate::decision::{Reason, Refusal, decline, shown};
+use crate::shape::{Reach, Shape, is_of_input, reads_only_the_row};
+
+/// The name of the column that holds each slice's start.
+pub(crate) const START: &str = "slice_start";
+/// The qualifier of the slices' columns in a plan.
+pub(crate) const SLICES: &str = "slices";
+
+pub(crate) fn column(name: impl Into<String>) -> Expr {
+    Expr::Column(Column::new(Some(TableReference::bare(SLICES)), name))
+}
+
+/// The time that rows are sliced by.
+#[derive(Debug, Clone)]
+pub(crate) struct Cut {
+    pub(crate) time: Expr,
+    pub(crate) unit: TimeUnit,
+    /// For a TIMESTAMP_LTZ it lies on instants, so that no change of the clock falls inside a slice.
+    pub(crate) grid: Grid,
+}
+
+impl Cut {
+    /// The start of a row's slice, as a plain TIMESTAMP(3).
+    fn start(&self, schema: &DFSchema) -> Result<Expr> {
+        let start = floor_to(self.time.clone(), self.unit, self.grid);
+        Convert::expr(start, &self.time.get_type(schema)?, &Window::BOUND_TYPE, &Zone::default())
+    }
+
+    /// A slice's start as a value of the time's own type. It stands for every time in the slice.
+    pub(crate) fn representative(&self, schema: &DFSchema) -> Result<Expr> {
+        Convert::expr(column(START), &Window::BOUND_TYPE, &self.time.get_type(schema)?, &Zone::default())
+    }
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct Slices {
+    pub(crate) filter: Vec<Expr>,
+    /// Without one, all rows are in a single slice.
+    pub(crate) cut: Option<Cut>,
+    pub(crate) keys: Vec<Expr>,
+    pub(crate) measures: Vec<Measure>,
+}
+
+/// Some of the slices' keys and measures, by their positions.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Columns {
+    pub(crate) start: bool,
+    pub(crate) keys: std::collections::BTreeSet<usize>,
+    pub(crate) measures: std::collections::BTreeSet<usize>,
+}
+
+impl Slices {
+    /// The coarsest slices from which `shape` can be answered.
+    pub(crate) fn for_shape(shape: &Shape, reach: Reach) -> Result<Self, Refusal> {
+        let schema = shape.input.schema();
+        let time = match &shape.window {
+            Some((_, time)) if reach == Reach::Window => Some(time),
+            Some((_, time)) => Some(clock_under(time)),
+            None => shape.keys().into_iter().find_map(time_under),
+        };
+        let mut needs = match (&shape.window, time) {
+            (Some((spec, clock)), Some(time)) => Steadiness::through(clock, spec.grid(), time),
+            _ => Steadiness::Independent,
+        };
+        let mut keys: Vec<Expr> = Vec::new();
+        for key in shape.keys().into_iter().chain(&shape.late_filter) {
+            let parts = match reads_only_the_row(key) {
+                true => vec![key.clone()],
+                false => input_columns(key),
+            };
+            for part in parts.into_iter().filter(|part| part.any_column_refs()) {
+                let of_time = time
+                    .filter(|time| part.column_refs().is_subset(&time.column_refs()))
+                    .map(|time| steadiness(&part, time));
+                match of_time {
+                    Some(steady @ Steadiness::Within { grid, .. }) if Grid::new(MILLISECOND, 0).refines(grid) => {
+                        needs = needs.and(steady)
+                    }
+                    _ if keys.contains(&part) => {}
+                    _ => keys.push(part),
+                }
+            }
+        }
+        let cut = match (time, needs) {
+            (Some(time), Steadiness::Within { grid, .. })
+                if let DataType::Timestamp(unit, _) = time.get_type(schema)? =>
+            {
+                // Each slice must start on a value that the time can have.
+                let ticks = Grid::new(tick(unit).max(MILLISECOND), 0);
+                Some(Cut { time: time.clone(), unit, grid: if ticks.refines(grid) { grid } else { ticks } })
+            }
+            _ => None,
+        };
+        let mut measures = Vec::new();
+        for aggregate in &shape.aggregates {
+            let call = Expr::AggregateFunction(aggregate.clone());
+            let parts = if reads_only_the_row(&call) { split(aggregate, schema)? } else { None };
+            let Some(parts) = parts else {
+                return decline(
+                    Reason::MissingAggregate,
+                    format!("{} cannot be merged from partial results.", shown(&call)),
+                );
+            };
+            for measure in parts.measures {
+                if !measures.contains(&measure) {
+                    measures.push(measure);
+                }
+            }
+        }
+        Ok(Self { filter: shape.row_filter.clone(), cut, keys, measures })
+    }
+
+    pub(crate) fn all_columns(&self) -> Columns {
+        Columns {
+            start: self.cut.is_some(),
+            keys: (0..self.keys.len()).collect(),
+            measures: (0..self.measures.len()).collect(),
+        }
+    }
+
+    pub(crate) fn key_name(index: usize) -> String {
+        format!("key_{}", index + 1)
+    }
+
+    pub(crate) fn measure_name(&self, index: usize) -> String {
+        format!("{}_{}", self.measures[index].label(), index + 1)
+    }
+
+    pub(crate) fn names(&self, columns: &Columns) -> Vec<String> {
+        let keys = columns.keys.iter().map(|index| Self::key_name(*index));
+        let measures = columns.measures.iter().map(|index| self.measure_name(*index));
+        columns.start.then(|| START.to_owned()).into_iter().chain(keys).chain(measures).collect()
+    }
+
+    /// Slices those rows of `input` that pass `filter` and whose time is among `times`.
+    pub(crate) fn of_rows(
+        &self,
+        input: LogicalPlan,
+        filter: &[Expr],
+        times: &TimeRanges,
+        columns: &Columns,
+    ) -> Result<LogicalPlan> {
+        let schema = input.schema().clone();
+        let mut filter = filter.to_vec();
+        let mut groups = Vec::new();
+        if let Some(cut) = &self.cut {
+            filter.extend(
+                (!times.is_all())
+                    .then(|| cut.time.get_type(&schema).map(|it| times.condition(&cut.time, &it)))
+                    .transpose()?,
+            );
+            groups.extend(columns.start.then(|| cut.start(&schema)).transpose()?);
+        }
+        groups.extend(columns.keys.iter().map(|index| self.keys[*index].clone()));
+        let measures = columns.measures.iter().map(|index| self.measures[*index].of_rows());
+        self.aggregate(filtered(input, filter)?, groups, measures.collect(), columns)
+    }
+
+    /// Merges the rows of stored slices that have the same start and keys.
+    pub(crate) fn folded(&self, stored: LogicalPlan) -> Result<LogicalPlan> {
+        let all = self.all_columns();
+        let mut groups: Vec<_> = self.names(&all).into_iter().map(column).collect();
+        let parts = groups.split_off(groups.len() - self.measures.len());
+        self.aggregate(
+            stored,
+            groups,
+            self.measures.iter().zip(parts).map(|(measure, parts)| measure.merge(parts)).collect(),
+            &all,
+        )
+    }
+
+    fn aggregate(
+        &self,
+        input: LogicalPlan,
+        groups: Vec<Expr>,
+        measures: Vec<Expr>,
+        columns: &Columns,
+    ) -> Result<LogicalPlan> {
+        let names = self.names(columns);
+        let mut named =
+            groups.into_iter().chain(measures).zip(&names).map(|(expr, name)| expr.alias_qualified(Some(SLICES), name));
+        let mut groups: Vec<_> = named.by_ref().take(names.len() - columns.measures.len()).collect();
+        let is_global = groups.is_empty();
+        if is_global {
+            // With no key at all, no rows would still give one slice.
+            groups.push(lit(true).alias("present"));
+        }
+        let plan = LogicalPlanBuilder::new(input).aggregate(groups, named)?;
+        Ok(if is_global { plan.project(names.into_iter().map(column))? } else { plan }.build()?)
+    }
+}
+
+fn input_columns(expr: &Expr) -> Vec<Expr> {
+    let mut columns: Vec<_> = expr.column_refs().into_iter().filter(|column| is_of_input(column)).cloned().collect();
+    columns.sort();
+    columns.into_iter().map(Expr::Column).collect()
+}
+
+pub(crate) fn filtered(input: LogicalPlan, conditions: impl IntoIterator<Item = Expr>) -> Result<LogicalPlan> {
+    Ok(match conjunction(conditions) {
+        Some(condition) => LogicalPlanBuilder::new(input).filter(condition)?.build()?,
+        None => input,
+    })
+}

@@ -1,0 +1,79 @@
+//! A table in a logical plan, before a snapshot of it has been chosen.
+
+use std::sync::Arc;
+
+use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::common::TableReference;
+use datafusion::common::tree_node::{Transformed, TreeNodeRecursion};
+use datafusion::datasource::{provider_as_source, source_as_provider};
+use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder, TableScan, TableSource};
+use hopgate_sql::Result;
+use hopgate_tables::FileScan;
+use uuid::Uuid;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Source {
+    pub table: Uuid,
+    pub schema: SchemaRef,
+    /// Set when the query selects from this projection by name.
+    pub via: Option<Uuid>,
+}
+
+impl TableSource for Source {
+    fn schema(&self) -> SchemaRef {
+        self.schema.clone()
+    }
+}
+
+impl Source {
+    pub(crate) fn of(plan: &LogicalPlan) -> Option<&Self> {
+        match plan {
+            LogicalPlan::TableScan(scan) => scan.source.downcast_ref(),
+            _ => None,
+        }
+    }
+
+    pub fn scan(self, name: &str) -> Result<LogicalPlan> {
+        Ok(LogicalPlanBuilder::scan(TableReference::bare(name), Arc::new(self), None)?.build()?)
+    }
+
+    /// Every scan of a source in `plan` and its subqueries.
+    pub fn all_in(plan: &LogicalPlan) -> Result<Vec<Self>> {
+        let mut found = Vec::new();
+        plan.apply_with_subqueries(|node| {
+            found.extend(Self::of(node).cloned());
+            Ok(TreeNodeRecursion::Continue)
+        })?;
+        Ok(found)
+    }
+
+    /// Replaces each source in `plan` by one with the same columns.
+    pub fn replace_all(plan: LogicalPlan, with: impl Fn(&Self) -> Result<Arc<dyn TableSource>>) -> Result<LogicalPlan> {
+        let plan = plan.transform_up_with_subqueries(|node| match (Self::of(&node).map(&with), node) {
+            (Some(source), LogicalPlan::TableScan(scan)) => {
+                Ok(Transformed::yes(LogicalPlan::TableScan(TableScan { source: source?, ..scan })))
+            }
+            (_, node) => Ok(Transformed::no(node)),
+        })?;
+        Ok(plan.data)
+    }
+}
+
+pub(crate) fn scan_files(name: &str, files: FileScan) -> Result<LogicalPlan> {
+    Ok(LogicalPlanBuilder::scan(TableReference::bare(name), provider_as_source(Arc::new(files)), None)?.build()?)
+}
+
+/// About how many rows an optimized plan reads. What is not a managed table counts as large.
+pub fn estimate_rows(plan: &LogicalPlan) -> u64 {
+    let mut rows = 0_u64;
+    // The closure never fails.
+    let _ = plan.apply_with_subqueries(|node| {
+        if let LogicalPlan::TableScan(scan) = node {
+            let provider = source_as_provider(&scan.source).ok();
+            let files = provider.as_ref().and_then(|provider| provider.downcast_ref::<FileScan>());
+            rows = rows.saturating_add(files.map_or(u64::MAX, |files| files.rows(&scan.filters)));
+        }
+        Ok(TreeNodeRecursion::Continue)
+    });
+    rows
+}

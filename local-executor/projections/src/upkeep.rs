@@ -1,0 +1,231 @@
+//! Keeps a projection current. Each round commits new slices together with the position that they
+//! cover, so after a crash no row is lost or counted twice.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use datafusion::arrow::datatypes::TimeUnit;
+use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
+use futures::TryStreamExt;
+use hopgate_sql::time::{Nanos, TimeRanges, now, ticks};
+use hopgate_sql::{Result, Runtime, SqlError, SqlState, Window, unblocked};
+use hopgate_tables::{DataFile, Draft, FileScan, View};
+
+use crate::backlog::Backlog;
+use crate::position::{Position, before};
+use crate::projection::Covered;
+use crate::slices::{SLICES, START, column, filtered};
+use crate::source::scan_files;
+use crate::{Orders, Projection, estimate_rows};
+
+/// Commits that arrive within this time are taken up together. Queries read them from the tail meanwhile.
+const PAUSE: Duration = Duration::from_millis(200);
+/// How soon a failed round is tried again, and how often retention is applied.
+const IDLE: Duration = Duration::from_secs(10);
+/// A backfill aggregates this many rows at a time, which bounds its memory.
+const CHUNK_ROWS: u64 = 16 << 20;
+
+enum Fault {
+    PositionLost,
+    Other(SqlError),
+}
+
+impl<E: Into<SqlError>> From<E> for Fault {
+    fn from(error: E) -> Self {
+        Self::Other(error.into())
+    }
+}
+
+fn within(files: &[Arc<DataFile>], clock: &str, times: &TimeRanges) -> Vec<Arc<DataFile>> {
+    files.iter().filter(|file| file.rows_within(clock, times) > 0).cloned().collect()
+}
+
+impl Projection {
+    /// Runs until [`Self::stop`].
+    pub async fn keep_current(self: Arc<Self>, runtime: Arc<Runtime>) {
+        let (mut requests, mut commits) = (self.requests.subscribe(), self.source.watch());
+        let rounds = async {
+            loop {
+                // The view is taken before the orders are read, so that it holds nothing from after a suspension.
+                commits.mark_unchanged();
+                let refreshes = requests.borrow_and_update().1;
+                let (view, orders) = (self.source.view(), self.orders());
+                let progress = self.progress();
+                let rebuilds = progress.covered.as_ref().is_some_and(|it| it.position.generation < orders.generation);
+                if !orders.suspended || refreshes > progress.refreshed || rebuilds {
+                    let outcome = self.round(&runtime, view, orders).await;
+                    self.report(outcome, refreshes);
+                }
+                let waits_for_rows = !orders.suspended && self.progress.borrow().failure.is_none();
+                let rows = async {
+                    tokio::time::sleep(PAUSE).await;
+                    commits.changed().await
+                };
+                tokio::select! {
+                    _ = requests.changed() => {}
+                    _ = rows, if waits_for_rows => {}
+                    () = tokio::time::sleep(IDLE) => {}
+                }
+            }
+        };
+        self.stopped.run_until_cancelled(rounds).await;
+    }
+
+    fn report(&self, outcome: Result<(), Fault>, refreshes: u64) {
+        let is_lost = matches!(outcome, Err(Fault::PositionLost));
+        let failure = outcome.err().map(|fault| match fault {
+            Fault::Other(error) => error,
+            Fault::PositionLost => SqlState::ObjectNotInPrerequisiteState
+                .error("position_lost: the source no longer has all of the commits after the projection's position")
+                .with_hint(format!("Run ALTER PROJECTION {} REBUILD.", self.name.to_sql())),
+        });
+        self.progress.send_modify(|progress| {
+            if let Some(error) = failure.as_ref().filter(|_| failure != progress.failure) {
+                tracing::warn!(projection = %self.name, %error, "upkeep failed");
+            }
+            (progress.failure, progress.is_lost, progress.refreshed) = (failure, is_lost, refreshes);
+        });
+    }
+
+    async fn round(&self, runtime: &Runtime, view: View, orders: Orders) -> Result<(), Fault> {
+        let slices = &self.definition.slices;
+        let pin = self.source.pin(view.snapshot.version);
+        let covered = self.progress().covered;
+        let old = covered.as_ref().map(|covered| &covered.position);
+        let is_rebuild = old.is_none_or(|old| old.generation < orders.generation);
+        let mut backlog = match old.map(|old| Backlog::since(old, &view, slices)).transpose()?.flatten() {
+            Some(backlog) => backlog,
+            None if is_rebuild => {
+                Backlog { expired_before: old.and_then(|old| old.expired_before), ..Backlog::default() }
+            }
+            None => return Err(Fault::PositionLost),
+        };
+        let expired = backlog.expired(slices);
+        let still_dropped = old.and_then(|old| old.dropped_before);
+        // A rebuild brings back what a shorter retention once dropped, as far as the source has it.
+        let still_dropped = if is_rebuild {
+            still_dropped.min(backlog.expired_before.map(|it| self.edge_after(it)))
+        } else {
+            still_dropped
+        };
+        let position = Position {
+            source: self.definition.table(),
+            version: view.snapshot.version,
+            columns: self.definition.columns(),
+            generation: orders.generation,
+            newest: slices.newest(&view),
+            expired_before: backlog.expired_before,
+            dropped_before: still_dropped.max(self.retention_edge(orders, still_dropped)?),
+        };
+        if old == Some(&position) {
+            return Ok(());
+        }
+        if is_rebuild {
+            backlog.dirty = TimeRanges::all();
+        }
+        let dropped = before(position.dropped_before);
+        let recomputed = backlog.dirty.without(&expired).without(&dropped);
+
+        if old.is_none() && self.store.snapshot().mark.is_some() {
+            self.store.set_layout(self.definition.layout()?).await?;
+        }
+        let mut draft = self.store.draft();
+        draft.lock().await?;
+        self.remove_slices(runtime, &mut draft, &recomputed.union(&dropped)).await?;
+        self.add_slices(runtime, &mut draft, &view, &view.snapshot.files, &recomputed).await?;
+        self.add_slices(runtime, &mut draft, &view, &backlog.tail, &recomputed.union(&dropped).complement()).await?;
+        self.fold(runtime, &mut draft).await?;
+
+        let (store, written) = (self.store.clone(), position.clone());
+        let mark = store.snapshot().mark.unwrap_or(0) + 1;
+        unblocked(move || written.write(&store, mark)).await?;
+        let slices = draft.commit_with_mark(mark).await?;
+        if is_rebuild {
+            tracing::info!(projection = %self.name, slice_rows = slices.files.iter().map(|file| file.rows).sum::<u64>(), "backfilled");
+        }
+        self.progress
+            .send_modify(|progress| progress.covered = Some(Arc::new(Covered { position, slices, _pin: pin })));
+        Ok(())
+    }
+
+    /// The first edge of a slice at or after a millisecond.
+    fn edge_after(&self, millis: i64) -> i64 {
+        let edge = self.definition.slices.touching(&before(Some(millis))).ranges().last().map(|range| range.end);
+        edge.and_then(|edge| ticks(edge, TimeUnit::Millisecond).ok()).unwrap_or(millis)
+    }
+
+    /// Where retention now ends. It moves in steps of a twentieth, so that files are seldom rewritten.
+    fn retention_edge(&self, orders: Orders, present: Option<i64>) -> Result<Option<i64>> {
+        let Some((retention, cut)) = orders.options.retention.zip(self.definition.slices.cut.as_ref()) else {
+            return Ok(None);
+        };
+        let edge = ticks(cut.grid.floor(now() - retention.as_nanos() as Nanos), TimeUnit::Millisecond)?;
+        Ok(Some(edge).filter(|edge| {
+            present.is_none_or(|present| i128::from(edge - present) >= retention.as_millis() as i128 / 20)
+        }))
+    }
+
+    fn stored(&self, files: Vec<Arc<DataFile>>) -> Result<LogicalPlan> {
+        scan_files(SLICES, FileScan { table: self.store.clone(), files, schema: self.definition.schema.clone() })
+    }
+
+    async fn remove_slices(&self, runtime: &Runtime, draft: &mut Draft, times: &TimeRanges) -> Result<()> {
+        let kept = times.complement();
+        for file in &within(&self.store.snapshot().files, START, times) {
+            if file.rows_within(START, &kept) > 0 {
+                let rest =
+                    filtered(self.stored(vec![file.clone()])?, [kept.condition(&column(START), &Window::BOUND_TYPE)])?;
+                self.write(runtime, draft, rest).await?;
+            }
+            draft.remove_files(std::slice::from_ref(file))?;
+        }
+        Ok(())
+    }
+
+    async fn add_slices(
+        &self,
+        runtime: &Runtime,
+        draft: &mut Draft,
+        view: &View,
+        files: &[Arc<DataFile>],
+        times: &TimeRanges,
+    ) -> Result<()> {
+        let slices = &self.definition.slices;
+        let clock = slices.clock(view).map(|clock| clock.name).unwrap_or_default();
+        let mut files = within(files, &clock, times).into_iter().peekable();
+        while files.peek().is_some() {
+            let mut rows = 0;
+            let chunk = std::iter::from_fn(|| files.next_if(|_| rows < CHUNK_ROWS).inspect(|file| rows += file.rows));
+            let scan = FileScan {
+                table: view.table.clone(),
+                files: chunk.collect(),
+                schema: self.definition.source.schema.clone(),
+            };
+            let plan = slices.of_rows(scan_files("source", scan)?, &slices.filter, times, &slices.all_columns())?;
+            self.write(runtime, draft, plan).await?;
+        }
+        Ok(())
+    }
+
+    /// Merges small files, folding the partial rows that late data has left for one slice.
+    async fn fold(&self, runtime: &Runtime, draft: &mut Draft) -> Result<()> {
+        let crowded = draft.view().await?.snapshot.crowded_files();
+        if !crowded.is_empty() {
+            self.write(runtime, draft, self.definition.slices.folded(self.stored(crowded.clone())?)?).await?;
+            draft.remove_files(&crowded)?;
+        }
+        Ok(())
+    }
+
+    /// Writes slices to files of their own, in the order of their starts, so that a window is found by bisection.
+    async fn write(&self, runtime: &Runtime, draft: &mut Draft, mut slices: LogicalPlan) -> Result<()> {
+        if self.definition.slices.cut.is_some() {
+            slices = LogicalPlanBuilder::new(slices).sort([column(START).sort(true, true)])?.build()?;
+        }
+        let mut batches = runtime.prepare(slices, estimate_rows).await?.run()?;
+        while let Some(batch) = batches.try_next().await? {
+            draft.append(batch).await?;
+        }
+        draft.end_file().await
+    }
+}

@@ -1,0 +1,114 @@
+//! Scalar functions: Flink's, and the few operations on time that they all come down to.
+//!
+//! `date_trunc`, `FLOOR … TO`, `date_bin` and `time_bucket` become [`Bucket`]; every cast of a
+//! timestamp becomes [`Convert`]; `EXTRACT` and its kin become [`Part`]. Matching and pruning then
+//! have three functions to understand, however a query was written.
+
+mod arithmetic;
+mod bucket;
+mod bucketing;
+mod convert;
+mod datetime;
+mod definition;
+mod formatting;
+mod part;
+mod pattern;
+mod system;
+mod text;
+
+use std::sync::Arc;
+
+use datafusion::arrow::array::{RecordBatch, RecordBatchOptions};
+use datafusion::arrow::datatypes::Schema;
+use datafusion::common::{DFSchema, ScalarValue};
+use datafusion::logical_expr::{Expr, ScalarUDF, ScalarUDFImpl};
+
+pub(crate) use arithmetic::{Arithmetic, Checked, Divide, scaled_quotient};
+pub use bucket::floor_to;
+pub(crate) use bucket::{Bucket, Step};
+pub(crate) use convert::Shift;
+pub use convert::{Convert, convert_array};
+pub(crate) use definition::{Function, Lowering};
+pub(crate) use formatting::formatted_grid;
+pub(crate) use part::Part;
+
+use crate::Result;
+use crate::time::Zone;
+use definition::Definition;
+
+fn definitions() -> impl Iterator<Item = &'static Definition> {
+    [bucketing::ALL, datetime::ALL, formatting::ALL, system::ALL, text::ALL].into_iter().flatten()
+}
+
+/// The function of this name, as a connection in `zone` means it.
+pub(crate) fn find(name: &str, zone: &Zone) -> Option<Arc<ScalarUDF>> {
+    let definition = definitions().find(|it| it.names.contains(&name))?;
+    Some(Arc::new(Function::new(definition, zone).into()))
+}
+
+pub(crate) fn names() -> impl Iterator<Item = &'static str> {
+    definitions().flat_map(|it| it.names.iter().copied())
+}
+
+/// The function and its first argument, if `expr` is a call of `F`.
+pub(crate) fn call_of<F: ScalarUDFImpl>(expr: &Expr) -> Option<(&F, &Expr)> {
+    match expr {
+        Expr::ScalarFunction(call) => Some((call.func.inner().downcast_ref()?, call.args.first()?)),
+        _ => None,
+    }
+}
+
+/// Whether this node alone gives another value in another time zone.
+pub(crate) fn follows_zone(expr: &Expr) -> bool {
+    call_of::<Function>(expr).is_some_and(|(function, _)| function.follows_zone())
+        || call_of::<Convert>(expr).is_some_and(|(convert, _)| convert.shift() != Shift::None)
+}
+
+/// The value of an expression that reads no column, parameter or subquery.
+pub fn constant(expr: &Expr) -> Result<Option<ScalarValue>> {
+    use datafusion::common::tree_node::TreeNode;
+    if let Expr::Literal(value, _) = expr {
+        return Ok(Some(value.clone()));
+    }
+    let varies = expr.exists(|part| {
+        Ok(match part {
+            Expr::ScalarFunction(_) => part.is_volatile_node(),
+            Expr::Literal(..) | Expr::Cast(_) | Expr::BinaryExpr(_) | Expr::Negative(_) | Expr::Alias(_) => false,
+            Expr::InList(_) | Expr::Like(_) | Expr::Not(_) | Expr::IsNull(_) | Expr::IsNotNull(_) => false,
+            _ => true,
+        })
+    })?;
+    if varies {
+        return Ok(None);
+    }
+    let one_row = RecordBatchOptions::new().with_row_count(Some(1));
+    let batch = RecordBatch::try_new_with_options(Arc::new(Schema::empty()), vec![], &one_row)?;
+    let value = crate::runtime::compile(expr, &DFSchema::empty())?.evaluate(&batch)?;
+    Ok(Some(ScalarValue::try_from_array(&value.into_array(1)?, 0)?))
+}
+
+/// The parts of a `ScalarUDFImpl` that are the same for all of our internal functions.
+macro_rules! any_arguments {
+    () => {
+        fn signature(&self) -> &datafusion::logical_expr::Signature {
+            use datafusion::logical_expr::{Signature, Volatility};
+            static ANY: std::sync::LazyLock<Signature> =
+                std::sync::LazyLock::new(|| Signature::variadic_any(Volatility::Immutable));
+            &ANY
+        }
+    };
+}
+pub(crate) use any_arguments;
+
+/// Runs a kernel on a call's arguments as arrays, and keeps a result of constants constant.
+pub(crate) fn on_arrays(
+    args: &[datafusion::logical_expr::ColumnarValue],
+    kernel: impl FnOnce(&[datafusion::arrow::array::ArrayRef]) -> Result<datafusion::arrow::array::ArrayRef>,
+) -> datafusion::error::Result<datafusion::logical_expr::ColumnarValue> {
+    use datafusion::logical_expr::ColumnarValue;
+    let result = kernel(&ColumnarValue::values_to_arrays(args)?)?;
+    Ok(match args.iter().all(|arg| matches!(arg, ColumnarValue::Scalar(_))) {
+        true => ColumnarValue::Scalar(ScalarValue::try_from_array(&result, 0)?),
+        false => ColumnarValue::Array(result),
+    })
+}

@@ -1,0 +1,25 @@
+//! Functions by which clients ask about the server and their connection.
+
+use datafusion::arrow::datatypes::DataType;
+use datafusion::logical_expr::{Expr, lit};
+
+use super::Lowering;
+use super::definition::{Arg, Body, Definition};
+use crate::Result;
+
+const fn text(
+    names: &'static [&'static str],
+    takes: &'static [Arg],
+    value: fn(&Lowering<'_>) -> Result<Expr>,
+) -> Definition {
+    Definition { names, takes, required: takes.len(), returns: |_| DataType::Utf8, body: Body::Ambient(value) }
+}
+
+pub(super) const ALL: &[Definition] = &[
+    text(&["version"], &[], |call| {
+        let (_, postgres) = call.settings.get("server_version")?;
+        Ok(lit(format!("PostgreSQL {postgres} (Hopgate {})", env!("CARGO_PKG_VERSION"))))
+    }),
+    text(&["current_schema"], &[], |call| Ok(lit(&call.settings.schema))),
+    text(&["current_setting"], &[Arg::Text], |call| Ok(lit(call.settings.get(&call.text(0)?)?.1))),
+];

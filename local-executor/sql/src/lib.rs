@@ -1,0 +1,33 @@
+//! Hopgate's SQL: Flink's dialect, planned and run on DataFusion.
+//!
+//! [`parse`] reads text into statements. [`Planner`] turns a query into a logical plan, in which
+//! TUMBLE, HOP and CUMULATE stay as [`Window`] nodes. [`analyze`] settles its types and functions,
+//! and [`Runtime`] optimizes and runs it. This crate knows nothing of storage or of projections.
+
+pub mod aggregates;
+mod blocking_scan;
+mod error;
+mod functions;
+mod name;
+mod parse;
+mod planner;
+mod rules;
+mod runtime;
+mod settings;
+mod table;
+pub mod time;
+mod types;
+mod window;
+
+pub use blocking_scan::{Emit, blocking_scan, unblocked};
+pub use error::{Notice, Result, SqlError, SqlState};
+pub use functions::{Convert, constant, convert_array, floor_to};
+pub use name::{Name, PartialName};
+pub use parse::*;
+pub use planner::{Planner, Relations};
+pub use rules::{analyze, impossible_windows, narrow_windows, settle_types};
+pub use runtime::{Executable, Runtime, compile};
+pub use settings::{Consistency, Materialization, Settings, check_options, parse_bool};
+pub use table::{Clock, depends_on_zone, is_repeatable};
+pub use types::{in_zone, map_leaves, type_name};
+pub use window::{Window, WindowSpec};

@@ -1,0 +1,54 @@
+//! The names of tables, views and projections.
+
+use std::fmt;
+
+/// A name with its schema. Both parts are already folded to their stored case.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Name {
+    pub schema: String,
+    pub name: String,
+}
+
+impl Name {
+    /// The schema that always exists, and that a new connection starts in.
+    pub const DEFAULT_SCHEMA: &str = "public";
+
+    pub fn new(schema: impl Into<String>, name: impl Into<String>) -> Self {
+        Self { schema: schema.into(), name: name.into() }
+    }
+
+    /// The name as SQL that reads back as the same name.
+    pub fn to_sql(&self) -> String {
+        match self.schema.as_str() {
+            Self::DEFAULT_SCHEMA => quote(&self.name),
+            schema => format!("{}.{}", quote(schema), quote(&self.name)),
+        }
+    }
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.schema.as_str() {
+            Self::DEFAULT_SCHEMA => f.write_str(&self.name),
+            schema => write!(f, "{schema}.{}", self.name),
+        }
+    }
+}
+
+/// A name as a statement gives it, perhaps without a schema.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct PartialName {
+    pub schema: Option<String>,
+    pub name: String,
+}
+
+impl PartialName {
+    /// The full name, in `default_schema` unless the statement gave another.
+    pub fn resolve(&self, default_schema: &str) -> Name {
+        Name::new(self.schema.as_deref().unwrap_or(default_schema), &self.name)
+    }
+}
+
+fn quote(identifier: &str) -> String {
+    datafusion::common::utils::quote_identifier(identifier).into_owned()
+}

@@ -1,0 +1,166 @@
+//! Reads CREATE, ALTER and DROP.
+
+use datafusion::sql::sqlparser::parser::Parser;
+use datafusion::sql::sqlparser::tokenizer::Token;
+
+use super::reader::Reader;
+use super::{
+    ColumnDefinition, ColumnKind, Definition, ObjectKind, OptionChanges, Options, ProjectionChange, TableChange,
+    TableDefinition, Watermark,
+};
+use crate::time::Zone;
+use crate::types::{arrow_type, type_name};
+use crate::{Result, SqlError, SqlState};
+
+pub(super) fn read(reader: &mut Reader<'_>) -> Result<Option<Definition>> {
+    Ok(Some(if reader.eat("CREATE") {
+        create(reader)?
+    } else if reader.eat("ALTER") {
+        alter(reader)?
+    } else if reader.eat("DROP") {
+        drop_objects(reader)?
+    } else {
+        return Ok(None);
+    }))
+}
+
+fn kind(reader: &mut Reader<'_>, verb: &str) -> Result<ObjectKind> {
+    let kinds = [("TABLE", ObjectKind::Table), ("VIEW", ObjectKind::View), ("PROJECTION", ObjectKind::Projection)];
+    if let Some((_, kind)) = kinds.into_iter().find(|(word, _)| reader.eat(word)) {
+        return Ok(kind);
+    }
+    if reader.at("MATERIALIZED") {
+        return Err(SqlError::unsupported("a materialized view").with_hint("Use CREATE PROJECTION name AS SELECT …."));
+    }
+    reader.refuse(verb, &["CATALOG", "FUNCTION", "INDEX", "JOB", "ROLE", "SEQUENCE", "TEMP", "TEMPORARY", "USER"])?;
+    Err(reader.expected("DATABASE, SCHEMA, TABLE, VIEW or PROJECTION"))
+}
+
+fn create(reader: &mut Reader<'_>) -> Result<Definition> {
+    if reader.eat_any(&["DATABASE", "SCHEMA"]) {
+        let if_not_exists = reader.eat("IF NOT EXISTS");
+        return Ok(Definition::CreateSchema { name: reader.identifier()?, if_not_exists });
+    }
+    let or_replace = reader.eat("OR REPLACE");
+    let kind = kind(reader, "CREATE ")?;
+    if or_replace && kind != ObjectKind::View {
+        return Err(SqlError::unsupported(format!("OR REPLACE for a {kind}")));
+    }
+    let if_not_exists = reader.eat("IF NOT EXISTS");
+    let name = reader.name()?;
+    Ok(match kind {
+        ObjectKind::Table => Definition::CreateTable { name, table: table(reader)?, if_not_exists },
+        ObjectKind::View => {
+            reader.expect("AS")?;
+            Definition::CreateView { name, sql: reader.query_text()?, if_not_exists, or_replace }
+        }
+        ObjectKind::Projection => {
+            let options = with_options(reader)?;
+            reader.expect("AS")?;
+            Definition::CreateProjection { name, sql: reader.query_text()?, options, if_not_exists }
+        }
+    })
+}
+
+fn with_options(reader: &mut Reader<'_>) -> Result<Options> {
+    if reader.eat("WITH") { reader.options() } else { Ok(Options::new()) }
+}
+
+/// A comment documents the statement that it stands in; the catalog does not keep it.
+fn skip_comment(reader: &mut Reader<'_>) -> Result<()> {
+    if reader.eat("COMMENT") { reader.string().map(drop) } else { Ok(()) }
+}
+
+fn table(reader: &mut Reader<'_>) -> Result<TableDefinition> {
+    reader.refuse("CREATE TABLE … ", &["AS", "LIKE"])?;
+    let mut table = TableDefinition::default();
+    reader.in_parentheses(|reader| {
+        reader.refuse("", &["PRIMARY KEY", "CONSTRAINT", "FOREIGN KEY", "UNIQUE"])?;
+        if !reader.eat("WATERMARK FOR") {
+            table.columns.push(column(reader)?);
+            return Ok(());
+        }
+        let column = reader.identifier()?;
+        reader.expect("AS")?;
+        let expression = reader.with(Parser::parse_expr)?.to_string();
+        match table.watermark.replace(Watermark { column, expression }) {
+            Some(_) => Err(SqlState::InvalidObjectDefinition.error("a table has at most one WATERMARK")),
+            None => Ok(()),
+        }
+    })?;
+    skip_comment(reader)?;
+    reader.refuse("", &["PARTITIONED BY", "DISTRIBUTED"])?;
+    table.options = with_options(reader)?;
+    reader.refuse("CREATE TABLE … ", &["AS", "LIKE"])?;
+    Ok(table)
+}
+
+fn column(reader: &mut Reader<'_>) -> Result<ColumnDefinition> {
+    let name = reader.identifier()?;
+    let kind = if reader.eat("AS") {
+        ColumnKind::Computed { expression: reader.with(Parser::parse_expr)?.to_string() }
+    } else {
+        let data_type = type_name(&arrow_type(&reader.with(Parser::parse_data_type)?, &Zone::default())?);
+        let nullable = reader.eat("NULL") || !reader.eat("NOT NULL");
+        ColumnKind::Stored { data_type, nullable }
+    };
+    reader.refuse("a column's ", &["PRIMARY KEY", "METADATA", "DEFAULT", "UNIQUE", "CHECK", "REFERENCES"])?;
+    skip_comment(reader)?;
+    Ok(ColumnDefinition { name, kind })
+}
+
+fn option_changes(reader: &mut Reader<'_>) -> Result<Option<OptionChanges>> {
+    Ok(if reader.eat("SET") {
+        Some(reader.options()?.into_iter().map(|(key, value)| (key, Some(value))).collect())
+    } else if reader.eat("RESET") {
+        Some(reader.in_parentheses(Reader::string)?.into_iter().map(|key| (key, None)).collect())
+    } else {
+        None
+    })
+}
+
+fn alter(reader: &mut Reader<'_>) -> Result<Definition> {
+    let kind = kind(reader, "ALTER ")?;
+    let name = reader.name()?;
+    let options = option_changes(reader)?;
+    match (kind, options) {
+        (ObjectKind::View, _) => Err(SqlError::unsupported("ALTER VIEW").with_hint("Use CREATE OR REPLACE VIEW.")),
+        (ObjectKind::Table, Some(options)) => {
+            Ok(Definition::AlterTable { name, change: TableChange::Options(options) })
+        }
+        (ObjectKind::Table, None) => {
+            reader.refuse("ALTER TABLE … ", &["ALTER", "DROP", "MODIFY", "RENAME"])?;
+            reader.expect("ADD")?;
+            reader.eat("COLUMN");
+            let columns =
+                if *reader.peek(0) == Token::LParen { reader.in_parentheses(column)? } else { vec![column(reader)?] };
+            Ok(Definition::AlterTable { name, change: TableChange::AddColumns(columns) })
+        }
+        (ObjectKind::Projection, Some(options)) => {
+            Ok(Definition::AlterProjection { name, change: ProjectionChange::Options(options) })
+        }
+        (ObjectKind::Projection, None) => {
+            let changes = [
+                ("SUSPEND", ProjectionChange::Suspend),
+                ("RESUME", ProjectionChange::Resume),
+                ("REFRESH", ProjectionChange::Refresh),
+                ("REBUILD", ProjectionChange::Rebuild),
+            ];
+            match changes.into_iter().find(|(word, _)| reader.eat(word)) {
+                Some((_, change)) => Ok(Definition::AlterProjection { name, change }),
+                None => Err(reader.expected("SUSPEND, RESUME, REFRESH, REBUILD, SET or RESET")),
+            }
+        }
+    }
+}
+
+fn drop_objects(reader: &mut Reader<'_>) -> Result<Definition> {
+    let cascades = |reader: &mut Reader<'_>| !reader.eat("RESTRICT") && reader.eat("CASCADE");
+    if reader.eat_any(&["DATABASE", "SCHEMA"]) {
+        let if_exists = reader.eat("IF EXISTS");
+        return Ok(Definition::DropSchema { name: reader.identifier()?, if_exists, cascade: cascades(reader) });
+    }
+    let kind = kind(reader, "DROP ")?;
+    let if_exists = reader.eat("IF EXISTS");
+    Ok(Definition::Drop { kind, names: reader.list(Reader::name)?, if_exists, cascade: cascades(reader) })
+}

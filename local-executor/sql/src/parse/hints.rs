@@ -1,0 +1,94 @@
+//! Reads `/*+ OPTIONS('key' = 'value', …) */`. A hint that cannot be used earns a notice.
+
+use datafusion::sql::sqlparser::tokenizer::Token;
+
+use super::read_whole;
+use crate::error::nearest;
+use crate::settings::{HINT_KEYS, SUB_QUERY};
+use crate::{Notice, Result, Settings, SqlError, parse_bool};
+
+/// The hints of a statement. Wherever they stand, they hold for all of it.
+#[derive(Debug, Clone, Default)]
+pub struct Hints {
+    options: Vec<(String, String)>,
+    /// How many of them mark a subquery.
+    pub(super) marks: usize,
+    pub notices: Vec<Notice>,
+}
+
+impl Hints {
+    pub(super) fn read(comments: &[String]) -> Result<Self> {
+        let mut hints = Self::default();
+        for comment in comments {
+            match read_comment(comment) {
+                Ok(found) => found.into_iter().try_for_each(|(name, options)| hints.add(&name, options))?,
+                Err(error) => hints.ignore(format!("the hint /*+{comment}*/ was ignored"), Some(error.message), None),
+            }
+        }
+        Ok(hints)
+    }
+
+    fn add(&mut self, name: &str, options: super::Options) -> Result<()> {
+        if name != "options" {
+            self.ignore(
+                format!("the unknown hint {} was ignored", name.to_uppercase()),
+                None,
+                nearest(name, ["OPTIONS"]),
+            );
+        }
+        for (key, value) in options {
+            let valid = match key.as_str() {
+                SUB_QUERY => parse_bool(&key, &value).map(|marks| self.marks += usize::from(marks)),
+                known if HINT_KEYS.contains(&known) => {
+                    Settings::default().set(known, &value).map(|()| self.options.push((key.clone(), value)))
+                }
+                unknown => {
+                    let suggestion =
+                        HINT_KEYS.into_iter().find(|it| it.ends_with(unknown)).or(nearest(unknown, HINT_KEYS));
+                    // Flink lets such a hint change what a table reads, so to ignore it could change the answer.
+                    if suggestion.is_none() && !unknown.starts_with("table.optimizer.") {
+                        return Err(SqlError::unsupported(format!("the option \"{key}\" in a hint")));
+                    }
+                    self.ignore(format!("the unknown option \"{key}\" in a hint was ignored"), None, suggestion);
+                    Ok(())
+                }
+            };
+            if let Err(error) = valid {
+                self.ignore(format!("the hint for \"{key}\" was ignored"), Some(error.message), None);
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn ignore(&mut self, message: String, detail: Option<String>, meant: Option<&str>) {
+        let hint = meant.map(|meant| format!("Did you mean \"{meant}\"?"));
+        self.notices.push(Notice { message, detail, hint });
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.options.is_empty() && self.marks == 0 && self.notices.is_empty()
+    }
+
+    /// `settings` with these hints on top.
+    pub fn over(&self, settings: &Settings) -> Result<Settings> {
+        let mut settings = settings.clone();
+        // The outermost hint comes first in the text, and wins.
+        self.options.iter().rev().try_for_each(|(key, value)| settings.set(key, value))?;
+        Ok(settings)
+    }
+}
+
+fn read_comment(comment: &str) -> Result<Vec<(String, super::Options)>> {
+    read_whole(comment, |reader| {
+        reader.list(|reader| {
+            let name = reader.identifier()?;
+            if name == "options" {
+                return Ok((name, reader.options()?));
+            }
+            if reader.eat_token(&Token::LParen) {
+                while !matches!(reader.next(), Token::RParen | Token::EOF) {}
+            }
+            Ok((name, super::Options::new()))
+        })
+    })
+}

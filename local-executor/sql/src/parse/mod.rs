@@ -1,0 +1,129 @@
+//! From text to [`Statement`]s.
+//!
+//! `tokens` smooths what sqlparser cannot read, `statements` and `ddl` read the statements, and
+//! `normalize` respells a query's Flink forms as ones that DataFusion plans.
+
+mod copy;
+mod ddl;
+mod dialect;
+mod group_window;
+mod hints;
+mod names;
+mod normalize;
+mod reader;
+mod statement;
+mod statements;
+mod sub_query;
+mod tokens;
+mod writes;
+
+use datafusion::sql::sqlparser::ast::{self, FunctionArg, FunctionArgExpr, FunctionArguments};
+
+pub use hints::Hints;
+pub use names::without_marks;
+pub use statement::*;
+pub use writes::{ROW_NUMBER, WRITE_TARGET};
+
+use crate::{Result, SqlState};
+use reader::Reader;
+
+/// Reads every statement of `sql`, or none.
+pub fn parse(sql: &str) -> Result<Vec<Parsed>> {
+    tokens::split(sql)?.into_iter().map(|piece| statements::read(sql, piece)).collect()
+}
+
+/// Reads text that must be a single query, such as a stored definition.
+pub fn parse_query(sql: &str) -> Result<Query> {
+    match <[Parsed; 1]>::try_from(parse(sql)?) {
+        Ok([Parsed { statement: Statement::Query(query), .. }]) => Ok(query),
+        _ => Err(SqlState::SyntaxError.error("expected one SELECT statement")),
+    }
+}
+
+fn read_whole<T>(sql: &str, read: impl FnOnce(&mut Reader<'_>) -> Result<T>) -> Result<T> {
+    let Ok([piece]) = <[_; 1]>::try_from(tokens::split(sql)?) else {
+        return Err(SqlState::SyntaxError.error(format!("cannot read \"{sql}\"")));
+    };
+    let mut reader = Reader::new(sql, piece);
+    let value = read(&mut reader)?;
+    reader.finish()?;
+    Ok(value)
+}
+
+/// Reads a name as SQL spells it: `bili.by_site`, `"Mixed Case"`.
+pub fn parse_name(text: &str) -> Result<crate::PartialName> {
+    read_whole(text, |reader| reader.name())
+}
+
+pub(crate) fn parse_type(sql: &str) -> Result<ast::DataType> {
+    read_whole(sql, |reader| reader.with(|parser| parser.parse_data_type()))
+}
+
+pub(crate) fn parse_expression(sql: &str) -> Result<ast::Expr> {
+    let mut expr = read_whole(sql, |reader| reader.with(|parser| parser.parse_expr()))?;
+    normalize::normalize(&mut expr)?;
+    Ok(expr)
+}
+
+/// A call's arguments, if it has nothing else: no names, DISTINCT, FILTER or OVER.
+pub(crate) fn plain_arguments(call: &ast::Function) -> Option<Vec<ast::Expr>> {
+    let plain = call.filter.is_none() && call.over.is_none() && call.within_group.is_empty();
+    match &call.args {
+        FunctionArguments::List(list) if plain && list.duplicate_treatment.is_none() => arguments(list),
+        _ => None,
+    }
+}
+
+fn arguments(list: &ast::FunctionArgumentList) -> Option<Vec<ast::Expr>> {
+    let unnamed = list.args.iter().map(|arg| match arg {
+        FunctionArg::Unnamed(FunctionArgExpr::Expr(expr)) => Some(expr.clone()),
+        _ => None,
+    });
+    unnamed.collect::<Option<_>>().filter(|_| list.clauses.is_empty())
+}
+
+fn argument_list(args: Vec<ast::Expr>) -> FunctionArguments {
+    FunctionArguments::List(ast::FunctionArgumentList {
+        duplicate_treatment: None,
+        args: args.into_iter().map(|arg| FunctionArg::Unnamed(FunctionArgExpr::Expr(arg))).collect(),
+        clauses: Vec::new(),
+    })
+}
+
+fn call(name: &str, args: Vec<ast::Expr>) -> ast::Expr {
+    ast::Expr::Function(ast::Function {
+        name: ast::Ident::new(name).into(),
+        uses_odbc_syntax: false,
+        parameters: FunctionArguments::None,
+        args: argument_list(args),
+        filter: None,
+        null_treatment: None,
+        over: None,
+        within_group: Vec::new(),
+    })
+}
+
+/// `SELECT items FROM from WHERE condition`, where no items mean `*`.
+fn select(
+    items: Vec<ast::SelectItem>,
+    from: Vec<ast::TableWithJoins>,
+    condition: Option<ast::Expr>,
+) -> Result<Box<ast::Query>> {
+    let mut query = read_whole("SELECT *", |reader| reader.with(|parser| parser.parse_query()))?;
+    if let ast::SetExpr::Select(select) = query.body.as_mut() {
+        if !items.is_empty() {
+            select.projection = items;
+        }
+        select.from = from;
+        select.selection = condition;
+    }
+    Ok(query)
+}
+
+/// An identifier as it is stored: folded to lower case unless it was quoted.
+fn folded(identifier: &ast::Ident) -> String {
+    match identifier.quote_style {
+        Some(_) => identifier.value.clone(),
+        None => identifier.value.to_ascii_lowercase(),
+    }
+}

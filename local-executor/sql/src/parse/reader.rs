@@ -1,0 +1,189 @@
+//! The small steps of reading a statement, with errors that point at the place.
+
+use std::collections::BTreeMap;
+
+use datafusion::sql::sqlparser::parser::{Parser, ParserError};
+use datafusion::sql::sqlparser::tokenizer::{Location, Token};
+
+use super::dialect::Hopgate;
+use super::tokens::{Cursor, Piece, syntax_error};
+use super::{Hints, Query, folded};
+use crate::{PartialName, Result, SqlError, SqlState};
+
+pub(super) struct Reader<'a> {
+    sql: &'a str,
+    end: usize,
+    parser: Parser<'static>,
+    pub(super) hints: Vec<String>,
+}
+
+impl<'a> Reader<'a> {
+    pub(super) fn new(sql: &'a str, piece: Piece) -> Self {
+        Self {
+            sql,
+            end: piece.range.end,
+            parser: Parser::new(&Hopgate).with_tokens_with_locations(piece.tokens),
+            hints: piece.hints,
+        }
+    }
+
+    /// Lets sqlparser read something.
+    pub(super) fn with<T>(&mut self, read: impl FnOnce(&mut Parser<'static>) -> Result<T, ParserError>) -> Result<T> {
+        read(&mut self.parser).map_err(|error| match error {
+            ParserError::RecursionLimitExceeded => {
+                SqlState::ProgramLimitExceeded.error("the statement is nested too deeply")
+            }
+            ParserError::ParserError(text) | ParserError::TokenizerError(text) => {
+                // sqlparser gives the place only as the end of its message.
+                let (message, place) = text.rsplit_once(" at Line: ").unwrap_or((&text, ""));
+                let location = place
+                    .split_once(", Column: ")
+                    .and_then(|(line, column)| Some(Location::new(line.parse().ok()?, column.parse().ok()?)));
+                let message = message
+                    .replace("Expected:", "expected")
+                    .replace(", found: EOF", " at the end")
+                    .replace("found:", "found");
+                syntax_error(
+                    self.sql,
+                    location.map_or(self.end, |it| self.offset_of(it)),
+                    format!("syntax error: {message}"),
+                )
+            }
+        })
+    }
+
+    fn offset_of(&self, location: Location) -> usize {
+        if location.line == 0 { self.end } else { Cursor::new(self.sql).offset_of(location) }
+    }
+
+    pub(super) fn expected(&self, what: &str) -> SqlError {
+        let next = self.parser.peek_token_ref();
+        let found = if next.token == Token::EOF { " at the end".into() } else { format!(", found {}", next.token) };
+        syntax_error(self.sql, self.offset_of(next.span.start), format!("syntax error: expected {what}{found}"))
+    }
+
+    pub(super) fn peek(&self, ahead: usize) -> &Token {
+        &self.parser.peek_nth_token_ref(ahead).token
+    }
+
+    pub(super) fn next(&mut self) -> Token {
+        self.parser.next_token().token
+    }
+
+    /// Whether these unquoted words, given with spaces between them, come next.
+    pub(super) fn at(&self, words: &str) -> bool {
+        words.split(' ').enumerate().all(|(ahead, wanted)| {
+            matches!(self.peek(ahead), Token::Word(word) if word.quote_style.is_none() && word.value.eq_ignore_ascii_case(wanted))
+        })
+    }
+
+    pub(super) fn eat(&mut self, words: &str) -> bool {
+        let there = self.at(words);
+        if there {
+            words.split(' ').for_each(|_| self.parser.advance_token());
+        }
+        there
+    }
+
+    pub(super) fn eat_any(&mut self, choices: &[&str]) -> bool {
+        choices.iter().any(|words| self.eat(words))
+    }
+
+    pub(super) fn expect(&mut self, words: &str) -> Result<()> {
+        if self.eat(words) { Ok(()) } else { Err(self.expected(words)) }
+    }
+
+    pub(super) fn eat_token(&mut self, token: &Token) -> bool {
+        self.parser.consume_token(token)
+    }
+
+    pub(super) fn expect_token(&mut self, token: &Token) -> Result<()> {
+        if self.eat_token(token) { Ok(()) } else { Err(self.expected(&token.to_string())) }
+    }
+
+    pub(super) fn finish(&self) -> Result<()> {
+        if *self.peek(0) == Token::EOF { Ok(()) } else { Err(self.expected("the end of the statement")) }
+    }
+
+    /// Fails by name if one of these known but unsupported clauses comes next.
+    pub(super) fn refuse(&self, prefix: &str, choices: &[&str]) -> Result<()> {
+        match choices.iter().find(|words| self.at(words)) {
+            Some(words) => Err(SqlError::unsupported(format!("{prefix}{words}"))),
+            None => Ok(()),
+        }
+    }
+
+    pub(super) fn identifier(&mut self) -> Result<String> {
+        if !matches!(self.peek(0), Token::Word(word) if !word.value.is_empty()) {
+            return Err(self.expected("a name"));
+        }
+        let name = folded(&self.with(Parser::parse_identifier)?);
+        if name.len() > 255 || name.contains(char::is_control) {
+            return Err(SqlState::SyntaxError.error("a name has at most 255 bytes, and no control characters"));
+        }
+        Ok(name)
+    }
+
+    pub(super) fn name(&mut self) -> Result<PartialName> {
+        let first = self.identifier()?;
+        Ok(match self.eat_token(&Token::Period) {
+            true => PartialName { schema: Some(first), name: self.identifier()? },
+            false => PartialName { schema: None, name: first },
+        })
+    }
+
+    pub(super) fn string(&mut self) -> Result<String> {
+        match self.peek(0).clone() {
+            Token::SingleQuotedString(text) | Token::EscapedStringLiteral(text) => {
+                self.next();
+                Ok(text)
+            }
+            _ => Err(self.expected("text in single quotes")),
+        }
+    }
+
+    pub(super) fn list<T>(&mut self, mut item: impl FnMut(&mut Self) -> Result<T>) -> Result<Vec<T>> {
+        let mut items = vec![item(self)?];
+        while self.eat_token(&Token::Comma) {
+            items.push(item(self)?);
+        }
+        Ok(items)
+    }
+
+    pub(super) fn in_parentheses<T>(&mut self, item: impl FnMut(&mut Self) -> Result<T>) -> Result<Vec<T>> {
+        self.expect_token(&Token::LParen)?;
+        let items = self.list(item)?;
+        self.expect_token(&Token::RParen)?;
+        Ok(items)
+    }
+
+    /// `('key' = 'value', …)`
+    pub(super) fn options(&mut self) -> Result<BTreeMap<String, String>> {
+        let mut options = BTreeMap::new();
+        self.in_parentheses(|reader| {
+            let key = reader.string()?;
+            reader.expect_token(&Token::Eq)?;
+            match options.insert(key.clone(), reader.string()?) {
+                Some(_) => Err(SqlState::InvalidParameterValue.error(format!("option \"{key}\" is given twice"))),
+                None => Ok(()),
+            }
+        })?;
+        Ok(options)
+    }
+
+    pub(super) fn query(&mut self) -> Result<Query> {
+        let query = self.with(Parser::parse_query)?;
+        self.adopt(query)
+    }
+
+    pub(super) fn adopt(&self, query: Box<datafusion::sql::sqlparser::ast::Query>) -> Result<Query> {
+        Query::new(query, Hints::read(&self.hints)?)
+    }
+
+    /// The rest of the statement as it was written, once it has proved to be a query.
+    pub(super) fn query_text(&mut self) -> Result<String> {
+        let start = self.offset_of(self.parser.peek_token_ref().span.start);
+        self.query()?;
+        Ok(self.sql[start..self.end].to_owned())
+    }
+}

@@ -1,0 +1,192 @@
+//! What a statement asks for, once it has been read.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use datafusion::sql::sqlparser::ast;
+
+use super::Hints;
+use crate::{PartialName, Result};
+
+/// A statement and its text.
+#[derive(Debug, Clone)]
+pub struct Parsed {
+    pub text: Arc<str>,
+    pub statement: Statement,
+}
+
+/// `'key' = 'value'` pairs.
+pub type Options = BTreeMap<String, String>;
+
+#[derive(Debug, Clone)]
+pub enum Statement {
+    Query(Query),
+    Explain(ExplainMode, Query),
+    Write(Write),
+    CopyIn {
+        table: PartialName,
+        columns: Vec<String>,
+        format: CopyFormat,
+    },
+    CopyOut {
+        query: Query,
+        format: CopyFormat,
+    },
+    Define(Definition),
+    /// No value means the default.
+    Set {
+        key: String,
+        value: Option<String>,
+    },
+    ResetAll,
+    Use(String),
+    Show(Show),
+    Begin {
+        read_only: bool,
+    },
+    Commit,
+    Rollback,
+    /// No name means all.
+    Deallocate(Option<String>),
+    DiscardAll,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum ExplainMode {
+    Plan,
+    Analyze,
+    Rewrite,
+}
+
+/// A change to a table's rows.
+#[derive(Debug, Clone)]
+pub struct Write {
+    pub table: PartialName,
+    /// The columns that `rows` gives values for. For INSERT, none means all.
+    pub columns: Vec<String>,
+    /// For DELETE and UPDATE, each row begins with the number of the row that it changes. For
+    /// UPDATE, it ends with that row as it was.
+    pub rows: Query,
+    pub kind: WriteKind,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum WriteKind {
+    Insert,
+    Overwrite,
+    Delete,
+    Update,
+    Truncate,
+}
+
+/// A change to the catalog.
+#[derive(Debug, Clone)]
+pub enum Definition {
+    CreateSchema { name: String, if_not_exists: bool },
+    DropSchema { name: String, if_exists: bool, cascade: bool },
+    CreateTable { name: PartialName, table: TableDefinition, if_not_exists: bool },
+    CreateView { name: PartialName, sql: String, if_not_exists: bool, or_replace: bool },
+    CreateProjection { name: PartialName, sql: String, options: Options, if_not_exists: bool },
+    AlterTable { name: PartialName, change: TableChange },
+    AlterProjection { name: PartialName, change: ProjectionChange },
+    Drop { kind: ObjectKind, names: Vec<PartialName>, if_exists: bool, cascade: bool },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum ObjectKind {
+    Table,
+    View,
+    Projection,
+}
+
+impl std::fmt::Display for ObjectKind {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(match self {
+            Self::Table => "table",
+            Self::View => "view",
+            Self::Projection => "projection",
+        })
+    }
+}
+
+#[derive(Debug, Clone)]
+pub enum TableChange {
+    AddColumns(Vec<ColumnDefinition>),
+    Options(OptionChanges),
+}
+
+#[derive(Debug, Clone)]
+pub enum ProjectionChange {
+    Suspend,
+    Resume,
+    Refresh,
+    Rebuild,
+    Options(OptionChanges),
+}
+
+/// Options to set, and those without a value to reset.
+pub type OptionChanges = BTreeMap<String, Option<String>>;
+
+/// A table as CREATE TABLE declares it. Types and expressions are kept as SQL.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct TableDefinition {
+    pub columns: Vec<ColumnDefinition>,
+    pub watermark: Option<Watermark>,
+    pub options: Options,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct ColumnDefinition {
+    pub name: String,
+    pub kind: ColumnKind,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum ColumnKind {
+    Stored { data_type: String, nullable: bool },
+    Computed { expression: String },
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Watermark {
+    pub column: String,
+    pub expression: String,
+}
+
+#[derive(Debug, Clone)]
+pub enum Show {
+    Setting(String),
+    Settings,
+    Schemas,
+    Objects(ObjectKind),
+    Columns(PartialName),
+}
+
+/// How the rows of a COPY are spelt.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct CopyFormat {
+    /// Otherwise Postgres's text format, with backslash escapes.
+    pub csv: bool,
+    pub header: bool,
+    pub delimiter: u8,
+    pub quote: u8,
+    pub escape: u8,
+    pub null: String,
+}
+
+/// A query that is ready to be planned.
+#[derive(Debug, Clone)]
+pub struct Query {
+    pub(crate) ast: Arc<ast::Query>,
+    pub hints: Hints,
+    /// The subqueries marked to become projections, as SQL that stands alone.
+    pub marked: Vec<String>,
+}
+
+impl Query {
+    pub(super) fn new(mut ast: Box<ast::Query>, mut hints: Hints) -> Result<Self> {
+        let marked = super::sub_query::marked(&ast, &mut hints);
+        super::normalize::normalize(ast.as_mut())?;
+        Ok(Self { ast: ast.into(), hints, marked })
+    }
+}

@@ -1,0 +1,102 @@
+//! Chooses the type in which values are compared or merged, where DataFusion would choose badly.
+//!
+//!     DOUBLE and DECIMAL     =>  DOUBLE, not a DECIMAL that the double may not fit
+//!     TIMESTAMP and text     =>  a TIMESTAMP that holds the text, not nanoseconds, which end in 2262
+//!     TIMESTAMP and DATE     =>  that TIMESTAMP
+//!     a number and '5'       =>  a number
+
+use std::sync::Arc;
+
+use datafusion::arrow::datatypes::{DataType, TimeUnit};
+use datafusion::common::DFSchema;
+use datafusion::common::tree_node::Transformed;
+use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, Operator, Union, cast};
+
+use crate::Result;
+use crate::time::{parse_timestamp, tick};
+
+pub(super) fn apply(plan: LogicalPlan) -> Result<LogicalPlan> {
+    super::rewrite_expressions(plan, unify_union, |mut expr, schema| {
+        let changed = match &mut expr {
+            Expr::BinaryExpr(it) if compares(it.op) => unify(vec![&mut it.left, &mut it.right], schema),
+            Expr::Between(it) => unify(vec![&mut it.expr, &mut it.low, &mut it.high], schema),
+            Expr::InList(it) => unify([it.expr.as_mut()].into_iter().chain(&mut it.list).collect(), schema),
+            Expr::ScalarFunction(it) if matches!(it.name(), "coalesce" | "nullif" | "greatest" | "least") => {
+                unify(it.args.iter_mut().collect(), schema)
+            }
+            Expr::Case(it) => {
+                let (whens, thens): (Vec<_>, Vec<_>) =
+                    it.when_then_expr.iter_mut().map(|(when, then)| (when.as_mut(), then.as_mut())).unzip();
+                unify(whens.into_iter().chain(it.expr.as_deref_mut()).collect(), schema)
+                    | unify(thens.into_iter().chain(it.else_expr.as_deref_mut()).collect(), schema)
+            }
+            _ => false,
+        };
+        Ok(Transformed::new_transformed(expr, changed))
+    })
+}
+
+fn compares(op: Operator) -> bool {
+    use Operator::{Eq, Gt, GtEq, IsDistinctFrom, IsNotDistinctFrom, Lt, LtEq, NotEq};
+    matches!(op, Eq | NotEq | Lt | LtEq | Gt | GtEq | IsDistinctFrom | IsNotDistinctFrom)
+}
+
+/// The type that `value` is to be cast to, in the company of `all`.
+fn target(value: &Expr, own: &DataType, all: &[DataType]) -> Option<DataType> {
+    let text = value.as_literal().and_then(|it| it.try_as_str()?);
+    let timestamp = all.iter().find_map(|it| match it {
+        DataType::Timestamp(unit, zone) => Some((*unit, zone)),
+        _ => None,
+    });
+    match (own, timestamp) {
+        (DataType::Decimal128(..), _) if all.iter().any(DataType::is_floating) => Some(DataType::Float64),
+        (DataType::Date32, Some((unit, zone))) => Some(DataType::Timestamp(unit, zone.clone())),
+        (_, Some((unit, zone))) if own.is_string() => {
+            let time = text.and_then(parse_timestamp).map_or(1000, |(time, _)| time);
+            let units = [TimeUnit::Second, TimeUnit::Millisecond, TimeUnit::Microsecond, TimeUnit::Nanosecond];
+            let holds = units.into_iter().find(|it| tick(*it) <= tick(unit) && time % tick(*it) == 0)?;
+            Some(DataType::Timestamp(holds, zone.clone()))
+        }
+        _ if text.is_some() && all.iter().any(DataType::is_floating) => Some(DataType::Float64),
+        _ if text.is_some() && all.iter().any(DataType::is_integer) => Some(DataType::Int64),
+        _ => None,
+    }
+}
+
+fn unify(values: Vec<&mut Expr>, schema: &DFSchema) -> bool {
+    // What has no type yet is reported by type coercion, which follows.
+    let types: Vec<_> = values.iter().map(|value| value.get_type(schema).unwrap_or(DataType::Null)).collect();
+    let mut distinct = types.clone();
+    distinct.dedup();
+    let mut changed = false;
+    for (value, own) in values.into_iter().zip(&types) {
+        if let Some(target) = target(value, own, &distinct) {
+            *value = cast(std::mem::take(value), target);
+            changed = true;
+        }
+    }
+    changed
+}
+
+fn unify_union(plan: LogicalPlan) -> datafusion::error::Result<LogicalPlan> {
+    let LogicalPlan::Union(union) = &plan else {
+        return Ok(plan);
+    };
+    let mut changed = false;
+    let mut unified = Vec::new();
+    for input in &union.inputs {
+        let columns = input.schema().columns().into_iter().enumerate().map(|(index, column)| {
+            let all: Vec<_> = union.inputs.iter().map(|it| it.schema().field(index).data_type().clone()).collect();
+            let value = Expr::Column(column.clone());
+            match target(&value, input.schema().field(index).data_type(), &all) {
+                Some(target) => {
+                    changed = true;
+                    cast(value, target).alias_qualified(column.relation, column.name)
+                }
+                None => value,
+            }
+        });
+        unified.push(Arc::new(LogicalPlanBuilder::from(input.clone()).project(columns.collect::<Vec<_>>())?.build()?));
+    }
+    Ok(if changed { LogicalPlan::Union(Union { inputs: unified, schema: union.schema.clone() }) } else { plan })
+}

@@ -1,0 +1,145 @@
+//! The passes over a logical plan, one rule a file.
+//!
+//! [`analyze`] gives a plan its meaning, and leaves it in the form in which aggregates are matched
+//! with projections. [`optimize`] then makes it fast.
+
+mod common_types;
+mod lower;
+mod window_range;
+
+use std::sync::{Arc, LazyLock};
+
+use datafusion::common::alias::AliasGenerator;
+use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::common::{DFSchema, config::ConfigOptions};
+use datafusion::logical_expr::expr_rewriter::NamePreserver;
+use datafusion::logical_expr::utils::merge_schema;
+use datafusion::logical_expr::{Expr, LogicalPlan};
+use datafusion::optimizer::{Analyzer, Optimizer, OptimizerConfig};
+
+pub use window_range::{impossible_windows, narrow_windows};
+
+use crate::runtime::OPTIONS;
+use crate::time::Nanos;
+use crate::{Result, Settings};
+
+struct Config(Arc<AliasGenerator>, Arc<ConfigOptions>);
+
+impl OptimizerConfig for Config {
+    /// The clock has been read once, by `lower`.
+    fn query_execution_start_time(&self) -> Option<chrono::DateTime<chrono::Utc>> {
+        None
+    }
+
+    fn alias_generator(&self) -> &Arc<AliasGenerator> {
+        &self.0
+    }
+
+    fn options(&self) -> Arc<ConfigOptions> {
+        self.1.clone()
+    }
+}
+
+/// DataFusion's rules of these names, in this order, run a fixed number of times.
+struct Passes(Optimizer, Arc<ConfigOptions>);
+
+impl Passes {
+    fn new(passes: usize, wanted: impl Fn(&str) -> bool) -> Self {
+        let mut options = ConfigOptions::clone(&OPTIONS);
+        options.optimizer.max_passes = passes;
+        let rules = Optimizer::new().rules.into_iter().filter(|rule| wanted(rule.name()));
+        Self(Optimizer::with_rules(rules.collect()), Arc::new(options))
+    }
+
+    fn run(&self, plan: LogicalPlan) -> Result<LogicalPlan> {
+        Ok(self.0.optimize(plan, &Config(Arc::default(), self.1.clone()), |_, _| {})?)
+    }
+}
+
+/// Settles types and functions, folds constants, and moves filters toward the tables.
+pub fn analyze(plan: LogicalPlan, settings: &Settings, now: Nanos) -> Result<LogicalPlan> {
+    static CANONICAL: LazyLock<Passes> = LazyLock::new(|| {
+        Passes::new(1, |rule| {
+            matches!(rule, "simplify_expressions" | "replace_distinct_aggregate" | "push_down_filter")
+        })
+    });
+    CANONICAL.run(lower::apply(settle_types(plan)?, settings, now)?)
+}
+
+/// The first step of [`analyze`], after which every column has its final type.
+pub fn settle_types(plan: LogicalPlan) -> Result<LogicalPlan> {
+    Ok(Analyzer::new().execute_and_check(common_types::apply(plan)?, &OPTIONS, |_, _| {})?)
+}
+
+/// Optimizes an analyzed plan.
+pub(crate) fn optimize(plan: LogicalPlan) -> Result<LogicalPlan> {
+    // The first would apply our SUM to its own results, narrowing them to 64 bits on the way. The
+    // second would drop the constant key that keeps a partial aggregate of no rows empty.
+    const UNSOUND: [&str; 2] = ["single_distinct_aggregation_to_group_by", "eliminate_group_by_constant"];
+    static ALL: LazyLock<Passes> = LazyLock::new(|| Passes::new(3, |rule| !UNSOUND.contains(&rule)));
+    static SIMPLE: LazyLock<Passes> = LazyLock::new(|| {
+        let rules = [
+            "eliminate_filter",
+            "propagate_empty_relation",
+            "push_down_limit",
+            "push_down_filter",
+            "optimize_projections",
+        ];
+        Passes::new(1, |rule| rules.contains(&rule))
+    });
+    if is_simple(&plan)? { SIMPLE.run(plan) } else { ALL.run(plan) }
+}
+
+/// Most rules are about joins and subqueries, and on a short query cost more than running it.
+fn is_simple(plan: &LogicalPlan) -> Result<bool> {
+    use LogicalPlan as P;
+    let involved = plan.exists(|node| {
+        let has_subquery = || {
+            let mut found = false;
+            node.apply_subqueries(|_| {
+                found = true;
+                Ok(datafusion::common::tree_node::TreeNodeRecursion::Stop)
+            })
+            .map(|_| found)
+        };
+        match node {
+            P::Projection(_) | P::Filter(_) | P::Aggregate(_) | P::Sort(_) | P::Limit(_) | P::Values(_) => {
+                has_subquery()
+            }
+            P::SubqueryAlias(_) | P::TableScan(_) | P::Union(_) | P::EmptyRelation(_) | P::Extension(_) => Ok(false),
+            _ => Ok(true),
+        }
+    })?;
+    Ok(!involved)
+}
+
+/// Rewrites every expression in `plan` from the leaves up, keeping the names of its columns.
+fn rewrite_expressions(
+    plan: LogicalPlan,
+    mut prepare: impl FnMut(LogicalPlan) -> datafusion::error::Result<LogicalPlan>,
+    rewrite: impl Fn(Expr, &DFSchema) -> Result<Transformed<Expr>>,
+) -> Result<LogicalPlan> {
+    let mut changed = false;
+    let plan = plan.transform_up_with_subqueries(|node| {
+        let node = prepare(node)?;
+        let schema = match node.inputs().as_slice() {
+            [input] => input.schema().clone(),
+            inputs => Arc::new(merge_schema(inputs)),
+        };
+        let names = NamePreserver::new(&node);
+        let named = |expr: Expr| {
+            let original = expr.clone();
+            let rewritten = expr.transform_up(|expr| Ok(rewrite(expr, &schema)?))?;
+            Ok(match rewritten.transformed {
+                true => rewritten.update_data(|expr| names.save(&original).restore(expr)),
+                false => rewritten,
+            })
+        };
+        let node = node.map_expressions(|expr| {
+            if matches!(expr, Expr::GroupingSet(_)) { expr.map_children(named) } else { named(expr) }
+        })?;
+        changed |= node.transformed;
+        Ok(Transformed::yes(if changed { node.data.recompute_schema()? } else { node.data }))
+    })?;
+    Ok(plan.data)
+}

@@ -1,0 +1,165 @@
+//! What a table's definition means: its stored columns, its computed ones, and its clocks.
+
+use std::sync::Arc;
+
+use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef, TimeUnit};
+use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::common::{Column, DFSchema};
+use datafusion::logical_expr::{
+    BinaryExpr, Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, Operator, Volatility, ident,
+};
+
+use crate::parse::parse_type;
+use crate::time::{Nanos, Zone, scalar_interval};
+use crate::types::arrow_type;
+use crate::{ColumnKind, Name, Planner, Relations, Result, Settings, SqlError, SqlState, TableDefinition, type_name};
+
+/// A timestamp column, stored or computed, whose range is worth recording for each file.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Clock {
+    pub name: String,
+    /// Over the stored columns, unqualified and analyzed.
+    pub expr: Expr,
+    pub unit: TimeUnit,
+    /// How far the table's watermark stays behind, if it is on this column.
+    pub watermark_delay: Option<Nanos>,
+}
+
+struct NoRelations;
+
+impl Relations for NoRelations {
+    fn plan(&self, _: &Name, _: &Settings) -> Result<LogicalPlan> {
+        Err(SqlState::InvalidObjectDefinition.error("a computed column cannot read a table"))
+    }
+}
+
+impl TableDefinition {
+    /// The columns that rows are written and read with. A TIMESTAMP_LTZ is labelled UTC.
+    pub fn stored_schema(&self) -> Result<SchemaRef> {
+        let mut fields = Vec::new();
+        for (index, column) in self.columns.iter().enumerate() {
+            if self.columns[..index].iter().any(|earlier| earlier.name.to_lowercase() == column.name.to_lowercase()) {
+                return Err(
+                    SqlState::DuplicateColumn.error(format!("column \"{}\" is declared more than once", column.name))
+                );
+            }
+            if let ColumnKind::Stored { data_type, nullable } = &column.kind {
+                fields.push(Field::new(
+                    &column.name,
+                    arrow_type(&parse_type(data_type)?, &Zone::default())?,
+                    *nullable,
+                ));
+            }
+        }
+        if fields.is_empty() {
+            return Err(SqlState::InvalidObjectDefinition.error("a table needs a column that is not computed"));
+        }
+        Ok(Arc::new(Schema::new(fields)))
+    }
+
+    /// Puts the computed columns among the stored ones that `scan` gives.
+    pub fn plan(&self, scan: LogicalPlan, settings: &Settings) -> Result<LogicalPlan> {
+        if self.columns.iter().all(|column| matches!(column.kind, ColumnKind::Stored { .. })) {
+            return Ok(scan);
+        }
+        let planner = Planner { relations: &NoRelations, settings };
+        let declared = self.columns.iter().map(|column| match &column.kind {
+            ColumnKind::Stored { .. } => Ok(ident(&column.name)),
+            ColumnKind::Computed { expression } => {
+                Ok(planner.expression(expression, scan.schema())?.alias(&column.name))
+            }
+        });
+        let mut columns = declared.collect::<Result<Vec<_>>>()?;
+        let extra =
+            scan.schema().columns().into_iter().filter(|it| self.columns.iter().all(|column| column.name != it.name));
+        columns.extend(extra.map(Expr::Column));
+        Ok(LogicalPlanBuilder::new(scan).project(columns)?.build()?)
+    }
+
+    /// Checks the computed columns and the watermark, and gives the clocks, the watermark's first.
+    pub fn clocks(&self) -> Result<Vec<Clock>> {
+        let stored = Arc::new(DFSchema::try_from(self.stored_schema()?)?);
+        let empty = LogicalPlan::EmptyRelation(datafusion::logical_expr::EmptyRelation {
+            produce_one_row: false,
+            schema: stored.clone(),
+        });
+        let settings = Settings::default();
+        let table = self.plan(empty.clone(), &settings)?;
+        let columns = match &table {
+            LogicalPlan::Projection(projection) => projection.expr.clone(),
+            _ => stored.columns().into_iter().map(Expr::Column).collect(),
+        };
+        let mut clocks = Vec::new();
+        for (column, field) in columns.into_iter().zip(table.schema().fields()) {
+            let is_scalar = |part: &Expr| {
+                !matches!(part, Expr::AggregateFunction(_) | Expr::WindowFunction(_) | Expr::Placeholder(_))
+            };
+            if column.exists(|part| Ok(!is_scalar(part)))? {
+                let message = format!("computed column \"{}\" can use only the other columns of its row", field.name());
+                return Err(SqlState::InvalidObjectDefinition.error(message));
+            }
+            let repeatable = is_repeatable(&column)?;
+            let plan =
+                crate::analyze(LogicalPlanBuilder::new(empty.clone()).project([column])?.build()?, &settings, 0)?;
+            let expr = plan.expressions().swap_remove(0).unalias_nested().data;
+            let expr = expr.transform(|part| match part {
+                Expr::Column(column) => Ok(Transformed::yes(Expr::Column(Column::new_unqualified(column.name)))),
+                other => Ok(Transformed::no(other)),
+            })?;
+            if let DataType::Timestamp(unit, _) = field.data_type()
+                && repeatable
+                && (matches!(expr.data, Expr::Column(_)) || !depends_on_zone(&expr.data, &stored)?)
+            {
+                clocks.push(Clock { name: field.name().clone(), expr: expr.data, unit: *unit, watermark_delay: None });
+            }
+        }
+        if let Some(watermark) = &self.watermark {
+            let delay = watermark_delay(&watermark.column, &watermark.expression, table.schema())?;
+            if let Some(index) = clocks.iter().position(|clock| clock.name == watermark.column) {
+                clocks[index].watermark_delay = Some(delay);
+                clocks[..=index].rotate_right(1);
+            }
+        }
+        Ok(clocks)
+    }
+}
+
+/// Whether an expression, not yet analyzed, gives the same value whenever it is run.
+pub fn is_repeatable(expr: &Expr) -> Result<bool> {
+    Ok(!expr.exists(|part| {
+        Ok(matches!(part, Expr::ScalarFunction(call) if call.func.signature().volatility != Volatility::Immutable))
+    })?)
+}
+
+/// Whether an analyzed expression can give another value to a connection in another zone.
+pub fn depends_on_zone(expr: &Expr, schema: &DFSchema) -> Result<bool> {
+    let is_instant = |part: &Expr| matches!(part.get_type(schema), Ok(DataType::Timestamp(_, Some(_))));
+    let reads_wall_clock = |part: &Expr| match part {
+        Expr::ScalarFunction(call) => crate::functions::follows_zone(part) || call.args.iter().any(is_instant),
+        Expr::BinaryExpr(it) => it.op.is_numerical_operators() && (is_instant(&it.left) || is_instant(&it.right)),
+        _ => false,
+    };
+    Ok(expr.exists(|part| Ok(reads_wall_clock(part)))?)
+}
+
+fn watermark_delay(column: &str, expression: &str, schema: &DFSchema) -> Result<Nanos> {
+    let planner = Planner { relations: &NoRelations, settings: &Settings::default() };
+    let data_type = ident(column).get_type(schema)?;
+    if !matches!(data_type, DataType::Timestamp(..)) {
+        let message = format!("the WATERMARK's column \"{column}\" must be a timestamp, not {}", type_name(&data_type));
+        return Err(SqlState::DatatypeMismatch.error(message));
+    }
+    let is_column = |expr: &Expr| expr.try_as_col().is_some_and(|it| it.name == column);
+    let delay = match planner.expression(expression, schema)? {
+        expr if is_column(&expr) => Some((0, 0)),
+        Expr::BinaryExpr(BinaryExpr { left, op: Operator::Minus, right }) if is_column(&left) => {
+            right.as_literal().and_then(scalar_interval)
+        }
+        _ => None,
+    };
+    match delay {
+        Some((0, delay)) if delay >= 0 => Ok(delay),
+        _ => Err(SqlError::unsupported(format!("the watermark {expression}"))
+            .with_hint(format!("Write it as {column} - INTERVAL '5' SECOND."))),
+    }
+}

@@ -1,0 +1,178 @@
+//! Time zones: moving between instants and the wall clock, and where a zone's offset changes.
+
+use std::collections::HashMap;
+use std::sync::{Arc, LazyLock, Mutex, PoisonError};
+
+use chrono::{Offset, TimeZone};
+
+use super::grid::gcd;
+use super::{DAY, Grid, HOUR, MINUTE, Nanos, SECOND, calendar};
+use crate::{Result, SqlState};
+
+/// A named zone such as `Asia/Shanghai`, or a fixed offset such as `+08:00`.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct Zone {
+    name: Arc<str>,
+    rules: Rules,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+enum Rules {
+    Fixed(Nanos),
+    Named(chrono_tz::Tz),
+}
+
+/// How a zone's offset behaves from [`Zone::REGULAR_FROM`] on.
+#[derive(Debug, Clone, Copy)]
+struct Changes {
+    first_offset: Nanos,
+    /// Every later offset differs from the first by a multiple of this.
+    step: Nanos,
+    /// The offset changes only on edges of this grid.
+    moments: Option<Grid>,
+}
+
+impl Default for Zone {
+    fn default() -> Self {
+        Self { name: "UTC".into(), rules: Rules::Fixed(0) }
+    }
+}
+
+impl Zone {
+    /// 1980. Before it many zones kept offsets such as -4:56:02, which no useful slice fits.
+    pub(crate) const REGULAR_FROM: Nanos = 3652 * DAY;
+    /// No wall clock is further than this from UTC.
+    pub(crate) const MAX_OFFSET: Nanos = 18 * HOUR;
+
+    /// Reads a name in any case, or an offset east of Greenwich with an optional `GMT` or `UTC`.
+    pub fn parse(text: &str) -> Result<Self> {
+        let upper = text.trim().to_ascii_uppercase();
+        let offset = upper.strip_prefix("UTC").or(upper.strip_prefix("GMT")).unwrap_or(&upper);
+        if !upper.is_empty() && matches!(offset, "" | "Z" | "ETC/UTC") {
+            return Ok(Self::default());
+        }
+        if let Some(offset) = parse_offset(offset).filter(|offset| offset % MINUTE == 0) {
+            let (sign, minutes) = (if offset < 0 { '-' } else { '+' }, offset.abs() / MINUTE);
+            return Ok(Self {
+                name: format!("{sign}{:02}:{:02}", minutes / 60, minutes % 60).into(),
+                rules: Rules::Fixed(offset),
+            });
+        }
+        let known = || chrono_tz::TZ_VARIANTS.iter();
+        match known().find(|zone| zone.name().eq_ignore_ascii_case(&upper)) {
+            Some(zone) => Ok(Self { name: zone.name().into(), rules: Rules::Named(*zone) }),
+            None => Err(SqlState::InvalidParameterValue
+                .error(format!("unknown time zone \"{text}\""))
+                .suggesting(text, known().map(|zone| zone.name()))),
+        }
+    }
+
+    /// The name, which also labels the Arrow type of a TIMESTAMP_LTZ.
+    pub fn name(&self) -> &Arc<str> {
+        &self.name
+    }
+
+    pub(crate) fn fixed_offset(&self) -> Option<Nanos> {
+        match self.rules {
+            Rules::Fixed(offset) => Some(offset),
+            Rules::Named(_) => None,
+        }
+    }
+
+    /// How far the wall clock is ahead of UTC at an instant.
+    pub fn offset_at(&self, instant: Nanos) -> Result<Nanos> {
+        Ok(match self.rules {
+            Rules::Fixed(offset) => offset,
+            Rules::Named(zone) => {
+                let offset = zone.offset_from_utc_datetime(&calendar(instant)?);
+                Nanos::from(offset.fix().local_minus_utc()) * SECOND
+            }
+        })
+    }
+
+    pub fn to_local(&self, instant: Nanos) -> Result<Nanos> {
+        Ok(instant + self.offset_at(instant)?)
+    }
+
+    /// As in Java, a wall time that occurs twice is the earlier instant, and one that is skipped
+    /// is read with the offset from before the change.
+    pub fn to_instant(&self, local: Nanos) -> Result<Nanos> {
+        let offset = match self.rules {
+            Rules::Fixed(offset) => offset,
+            Rules::Named(zone) => match zone.offset_from_local_datetime(&calendar(local)?).earliest() {
+                Some(offset) => Nanos::from(offset.fix().local_minus_utc()) * SECOND,
+                None => self.offset_at(local - DAY)?,
+            },
+        };
+        Ok(local - offset)
+    }
+
+    /// A grid of instants each of whose cells lies within one cell of the wall-clock grid `local`.
+    pub(crate) fn instants_under(&self, local: Grid) -> Grid {
+        let changes = self.changes();
+        let grid = Grid::new(gcd(local.width(), changes.step), local.offset() - changes.first_offset);
+        changes.moments.map_or(grid, |moments| grid.meet(moments))
+    }
+
+    /// A wall-clock grid each of whose cells lies within one cell of the grid `instants`.
+    pub(crate) fn wall_times_under(&self, instants: Grid) -> Grid {
+        let changes = self.changes();
+        let grid = Grid::new(gcd(instants.width(), changes.step), instants.offset());
+        changes.moments.map_or(grid, |moments| grid.meet(moments)).shifted(changes.first_offset)
+    }
+
+    fn changes(&self) -> Changes {
+        // At most one entry for each zone of the tz database.
+        static KNOWN: LazyLock<Mutex<HashMap<Rules, Changes>>> = LazyLock::new(Mutex::default);
+        if let Rules::Fixed(offset) = self.rules {
+            return Changes { first_offset: offset, step: 0, moments: None };
+        }
+        let mut known = KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
+        *known.entry(self.rules).or_insert_with(|| self.find_changes())
+    }
+
+    /// Walks day by day to 2101; the tz tables list no change after that.
+    fn find_changes(&self) -> Changes {
+        let offset_at = |instant| self.offset_at(instant).unwrap_or_default();
+        let first_offset = offset_at(Self::REGULAR_FROM - DAY);
+        let (mut step, mut moments) = (0, Vec::new());
+        let mut offset = first_offset;
+        for day in 0..121 * 366 {
+            let mut after = Self::REGULAR_FROM + day * DAY;
+            if offset_at(after) == offset {
+                continue;
+            }
+            let mut before = after - DAY;
+            while after - before > SECOND {
+                let middle = before + (after - before) / SECOND / 2 * SECOND;
+                *(if offset_at(middle) == offset { &mut before } else { &mut after }) = middle;
+            }
+            offset = offset_at(after);
+            step = gcd(step, offset - first_offset);
+            moments.push(Grid::new(DAY, after));
+        }
+        Changes { first_offset, step, moments: moments.into_iter().reduce(Grid::meet) }
+    }
+}
+
+/// Reads `+8`, `-08`, `+0530`, `+05:30` or `-04:56:02`.
+pub(super) fn parse_offset(text: &str) -> Option<Nanos> {
+    let (sign, rest) = match text.split_at_checked(1)? {
+        ("+", rest) => (1, rest),
+        ("-", rest) => (-1, rest),
+        _ => return None,
+    };
+    let parts: Vec<&str> = match rest.split_at_checked(2) {
+        Some((hours, minutes)) if rest.len() == 4 && !rest.contains(':') => vec![hours, minutes],
+        _ => rest.split(':').collect(),
+    };
+    if parts.len() > 3 {
+        return None;
+    }
+    let mut offset = 0;
+    for (part, unit) in parts.iter().zip([HOUR, MINUTE, SECOND]) {
+        let digits = part.len() <= 2 && part.bytes().all(|byte| byte.is_ascii_digit());
+        offset += Nanos::from(part.parse::<u8>().ok().filter(|value| digits && *value < 60)?) * unit;
+    }
+    (offset <= Zone::MAX_OFFSET).then_some(sign * offset)
+}

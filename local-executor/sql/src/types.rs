@@ -1,0 +1,142 @@
+//! SQL's types and the Arrow types that hold them.
+
+use std::sync::Arc;
+
+use datafusion::arrow::datatypes::{DataType, Field, FieldRef, IntervalUnit, Schema, SchemaRef, TimeUnit};
+use datafusion::logical_expr::planner::TypePlanner;
+use datafusion::sql::sqlparser::ast::{self, ArrayElemTypeDef, ExactNumberInfo, TimezoneInfo};
+
+use crate::time::{SECOND, Zone, tick};
+use crate::{Result, SqlError, SqlState};
+
+/// Plans type names for DataFusion. A TIMESTAMP_LTZ is labelled with the connection's zone.
+#[derive(Debug)]
+pub(crate) struct Types(pub(crate) Zone);
+
+impl TypePlanner for Types {
+    fn plan_type_field(&self, sql: &ast::DataType) -> datafusion::error::Result<Option<FieldRef>> {
+        Ok(Some(Arc::new(Field::new("", arrow_type(sql, &self.0)?, true))))
+    }
+}
+
+pub(crate) fn arrow_type(sql: &ast::DataType, zone: &Zone) -> Result<DataType> {
+    use ast::DataType as Sql;
+    let instant = Some(zone.name().clone());
+    Ok(match sql {
+        Sql::Boolean | Sql::Bool => DataType::Boolean,
+        Sql::TinyInt(None) => DataType::Int8,
+        Sql::SmallInt(None) | Sql::Int2(None) => DataType::Int16,
+        Sql::Int(None) | Sql::Integer(None) | Sql::Int4(None) => DataType::Int32,
+        Sql::BigInt(None) | Sql::Int8(None) => DataType::Int64,
+        Sql::Float(ExactNumberInfo::None) | Sql::Real | Sql::Float4 => DataType::Float32,
+        Sql::Double(ExactNumberInfo::None) | Sql::DoublePrecision | Sql::Float8 => DataType::Float64,
+        Sql::Decimal(size) | Sql::Numeric(size) | Sql::Dec(size) => decimal(size)?,
+        // As in Flink by default, a length is not enforced.
+        Sql::String(None)
+        | Sql::Text
+        | Sql::Varchar(_)
+        | Sql::CharacterVarying(_)
+        | Sql::Char(_)
+        | Sql::Character(_) => DataType::Utf8,
+        Sql::Bytes(None) | Sql::Bytea | Sql::Varbinary(_) | Sql::Binary(_) => DataType::Binary,
+        Sql::Date => DataType::Date32,
+        Sql::Time(_, TimezoneInfo::None | TimezoneInfo::WithoutTimeZone) => DataType::Time64(TimeUnit::Microsecond),
+        Sql::Timestamp(digits, TimezoneInfo::None | TimezoneInfo::WithoutTimeZone) | Sql::TimestampNtz(digits) => {
+            DataType::Timestamp(unit(*digits)?, None)
+        }
+        Sql::Timestamp(digits, _) => DataType::Timestamp(unit(*digits)?, instant),
+        Sql::Interval { fields: None, precision: None } => DataType::Interval(IntervalUnit::MonthDayNano),
+        Sql::Array(ArrayElemTypeDef::AngleBracket(item) | ArrayElemTypeDef::SquareBracket(item, None)) => {
+            DataType::new_list(arrow_type(item, zone)?, true)
+        }
+        Sql::Custom(name, _) => {
+            let name = name.to_string();
+            let known = [
+                "BIGINT",
+                "BOOLEAN",
+                "DECIMAL",
+                "DOUBLE",
+                "INTEGER",
+                "STRING",
+                "TIMESTAMP",
+                "TIMESTAMP_LTZ",
+                "VARCHAR",
+            ];
+            return Err(SqlState::UndefinedObject
+                .error(format!("type \"{name}\" does not exist"))
+                .suggesting(&name, known));
+        }
+        other => return Err(SqlError::unsupported(format!("the type {other}"))),
+    })
+}
+
+fn decimal(size: &ExactNumberInfo) -> Result<DataType> {
+    let (precision, scale) = match *size {
+        ExactNumberInfo::None => (10, 0),
+        ExactNumberInfo::Precision(precision) => (precision, 0),
+        ExactNumberInfo::PrecisionAndScale(precision, scale) => (precision, scale),
+    };
+    if !(1..=38).contains(&precision) || !(0..=precision as i64).contains(&scale) {
+        return Err(SqlState::InvalidParameterValue
+            .error(format!("DECIMAL({precision}, {scale}) is not a valid type"))
+            .with_hint("The precision is from 1 to 38, and the scale from 0 to the precision."));
+    }
+    Ok(DataType::Decimal128(precision as u8, scale as i8))
+}
+
+fn unit(digits: Option<u64>) -> Result<TimeUnit> {
+    match digits.unwrap_or(6) {
+        0 => Ok(TimeUnit::Second),
+        3 => Ok(TimeUnit::Millisecond),
+        6 => Ok(TimeUnit::Microsecond),
+        9 => Ok(TimeUnit::Nanosecond),
+        other => Err(SqlError::unsupported(format!("timestamp precision {other}")).with_hint("Use 0, 3, 6 or 9.")),
+    }
+}
+
+/// A type's name in SQL. Those that a column can be declared with read back as the same type.
+pub fn type_name(data_type: &DataType) -> String {
+    match data_type {
+        DataType::Null => "NULL".into(),
+        DataType::Boolean => "BOOLEAN".into(),
+        DataType::Int8 => "TINYINT".into(),
+        DataType::Int16 | DataType::UInt8 => "SMALLINT".into(),
+        DataType::Int32 | DataType::UInt16 => "INT".into(),
+        DataType::Int64 | DataType::UInt32 | DataType::UInt64 => "BIGINT".into(),
+        DataType::Float32 => "FLOAT".into(),
+        DataType::Float64 => "DOUBLE".into(),
+        DataType::Decimal128(precision, scale) => format!("DECIMAL({precision}, {scale})"),
+        DataType::Utf8 | DataType::LargeUtf8 | DataType::Utf8View => "STRING".into(),
+        DataType::Binary | DataType::LargeBinary | DataType::BinaryView => "BYTES".into(),
+        DataType::Date32 => "DATE".into(),
+        DataType::Time32(_) | DataType::Time64(_) => "TIME".into(),
+        DataType::Timestamp(unit, zone) => {
+            let suffix = if zone.is_some() { "_LTZ" } else { "" };
+            format!("TIMESTAMP{suffix}({})", (SECOND / tick(*unit)).ilog10())
+        }
+        DataType::Interval(_) | DataType::Duration(_) => "INTERVAL".into(),
+        DataType::List(item) => format!("{}[]", type_name(item.data_type())),
+        other => other.to_string(),
+    }
+}
+
+/// The same type with `leaf` applied to everything in it that is not a list or a row.
+pub fn map_leaves(data_type: &DataType, leaf: &dyn Fn(&DataType) -> DataType) -> DataType {
+    let field = |field: &FieldRef| Arc::new(field.as_ref().clone().with_data_type(map_leaves(field.data_type(), leaf)));
+    match data_type {
+        DataType::List(item) => DataType::List(field(item)),
+        DataType::Struct(fields) => DataType::Struct(fields.iter().map(field).collect()),
+        other => leaf(other),
+    }
+}
+
+/// The same columns as a connection in `zone` sees them.
+pub fn in_zone(schema: &SchemaRef, zone: &Zone) -> SchemaRef {
+    let label = |data_type: &DataType| match data_type {
+        DataType::Timestamp(unit, Some(_)) => DataType::Timestamp(*unit, Some(zone.name().clone())),
+        other => other.clone(),
+    };
+    let fields = schema.fields().iter();
+    let fields = fields.map(|field| field.as_ref().clone().with_data_type(map_leaves(field.data_type(), &label)));
+    Arc::new(Schema::new(fields.collect::<Vec<_>>()))
+}

@@ -1,0 +1,11 @@
+//! TUMBLE, HOP and CUMULATE: their arithmetic, their logical node, its planning and its operator.
+
+mod exec;
+mod node;
+mod relation;
+mod spec;
+
+pub(crate) use exec::WindowPlanner;
+pub use node::Window;
+pub(crate) use relation::WindowFunctions;
+pub use spec::WindowSpec;

@@ -1,0 +1,92 @@
+//! Which windows a time is in, and which times a window holds.
+
+use std::fmt;
+
+use crate::time::{DAY, Grid, MILLISECOND, Nanos, TimeRanges};
+use crate::{Result, SqlState};
+
+/// The windows of one TUMBLE, HOP or CUMULATE.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Hash)]
+pub struct WindowSpec {
+    /// How far each window's end is from the next one's.
+    step: Nanos,
+    /// A window's length; for CUMULATE, the longest.
+    size: Nanos,
+    offset: Nanos,
+    cumulates: bool,
+}
+
+impl WindowSpec {
+    /// A TUMBLE is a HOP whose slide is its size.
+    pub(crate) fn new(step: (&str, Nanos), size: Nanos, offset: Nanos, cumulates: bool) -> Result<Self> {
+        let invalid = |message: String| Err(SqlState::InvalidParameterValue.error(message));
+        for (name, length) in [step, ("size", size)] {
+            if length <= 0 {
+                return invalid(format!("a window's {name} must be more than zero"));
+            }
+        }
+        for (name, length) in [step, ("size", size), ("offset", offset)] {
+            if length % MILLISECOND != 0 || length.abs() > 36_600 * DAY {
+                return invalid(format!("a window's {name} must be whole milliseconds, and at most 100 years"));
+            }
+        }
+        if cumulates && size % step.1 != 0 {
+            return invalid("the size of CUMULATE must be a multiple of its step".into());
+        }
+        Ok(Self { step: step.1, size, offset, cumulates })
+    }
+
+    /// The coarsest grid that has every window's start and end.
+    pub fn grid(self) -> Grid {
+        Grid::new(self.step, self.offset).meet(Grid::new(self.size, self.offset))
+    }
+
+    /// Whether a row can be in more than one window.
+    pub fn overlaps(self) -> bool {
+        self.size > self.step
+    }
+
+    fn end_grid(self) -> Grid {
+        Grid::new(self.step, self.offset + self.size)
+    }
+
+    pub(super) fn step(self) -> Nanos {
+        self.step
+    }
+
+    pub(super) fn start_of(self, end: Nanos) -> Nanos {
+        if self.cumulates { Grid::new(self.size, self.offset).floor(end - 1) } else { end - self.size }
+    }
+
+    /// The ends of the windows that hold `time` are those in this range, a step apart.
+    pub(super) fn ends_holding(self, time: Nanos) -> std::ops::Range<Nanos> {
+        let latest_start = if self.cumulates { Grid::new(self.size, self.offset).floor(time) } else { time };
+        self.end_grid().ceil(time + 1)..latest_start + self.size + 1
+    }
+
+    /// The ends of the windows that start in `starts` and end in `ends`. Each range begins with one.
+    pub(super) fn ends_within(self, starts: &TimeRanges, ends: &TimeRanges) -> TimeRanges {
+        let on = |grid: Grid, times: &TimeRanges| times.map(|start| grid.ceil(start), |end| grid.floor(end - 1) + 1);
+        let from_starts = match self.cumulates {
+            true => on(Grid::new(self.size, self.offset), starts).map(|start| start + 1, |end| end + self.size),
+            false => starts.map(|start| start + self.size, |end| end + self.size),
+        };
+        on(self.end_grid(), &from_starts.intersect(ends)).with_null(false)
+    }
+
+    /// The times in the windows with these ends, as [`Self::ends_within`] gives them.
+    pub(super) fn times_in(self, ends: &TimeRanges) -> TimeRanges {
+        ends.map(|first| self.start_of(first), |after_last| after_last - 1)
+    }
+}
+
+impl fmt::Display for WindowSpec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (step, size) = (Grid::new(self.step, 0), Grid::new(self.size, self.offset));
+        match self.cumulates {
+            true => write!(f, "CUMULATE({step}, {size})"),
+            false if self.step == self.size => write!(f, "TUMBLE({size})"),
+            false => write!(f, "HOP({step}, {size})"),
+        }
+    }
+}

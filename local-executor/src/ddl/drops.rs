@@ -1,0 +1,77 @@
+//! DROP. What others depend on stays, unless CASCADE takes those as well.
+
+use std::sync::Arc;
+
+use hopgate_manager::{Edit, Object};
+use hopgate_sql::{Name, Notice, ObjectKind, Result, SqlState};
+
+use super::{Change, missing_schema};
+use crate::objects::{Opened, kind_of, name_of};
+
+fn listed(objects: &[Arc<Object>]) -> String {
+    objects.iter().map(|object| format!("{} \"{}\"", kind_of(object), name_of(object))).collect::<Vec<_>>().join(", ")
+}
+
+impl Change {
+    pub(super) async fn drop_objects(
+        &mut self,
+        kind: ObjectKind,
+        names: &[Name],
+        if_exists: bool,
+        cascade: bool,
+    ) -> Result<()> {
+        let mut named = Vec::new();
+        for name in names {
+            match self.objects.require(name, Some(kind)) {
+                Ok(object) => named.push(object.clone()),
+                Err(error) => self.skip_or(if_exists && error.state == SqlState::UndefinedTable, error)?,
+            }
+        }
+        let dependents = self.objects.catalog.dependents(named.iter().map(|object| object.id));
+        self.check_cascade(&listed(&named), &dependents, cascade)?;
+        self.remove([named, dependents].concat(), None).await
+    }
+
+    pub(super) async fn drop_schema(&mut self, name: String, if_exists: bool, cascade: bool) -> Result<()> {
+        if !self.objects.catalog.has_schema(&name) {
+            return self.skip_or(if_exists, missing_schema(&self.objects, &name));
+        }
+        if name == Name::DEFAULT_SCHEMA {
+            return Err(SqlState::DependentObjectsStillExist.error("the schema \"public\" cannot be dropped"));
+        }
+        let mut held: Vec<_> = self.objects.catalog.objects().filter(|object| object.schema == name).cloned().collect();
+        held.extend(self.objects.catalog.dependents(held.iter().map(|object| object.id)));
+        self.check_cascade(&format!("schema \"{name}\""), &held, cascade)?;
+        self.remove(held, Some(name)).await
+    }
+
+    fn check_cascade(&mut self, dropped: &str, dependents: &[Arc<Object>], cascade: bool) -> Result<()> {
+        match (dependents, cascade) {
+            ([], _) => {}
+            (_, true) => self.notices.push(Notice::new(format!("the drop cascades to {}", listed(dependents)))),
+            (_, false) => {
+                return Err(SqlState::DependentObjectsStillExist
+                    .error(format!("cannot drop {dropped}: it is needed by {}", listed(dependents)))
+                    .with_hint("Add CASCADE to drop those as well."));
+            }
+        }
+        Ok(())
+    }
+
+    async fn remove(&mut self, objects: Vec<Arc<Object>>, schema: Option<String>) -> Result<()> {
+        let edits = objects.iter().cloned().map(Edit::Remove).chain(schema.map(Edit::RemoveSchema));
+        self.commit(edits.collect(), None).await?;
+        // The files of one that could not be opened are left for its owner to look at.
+        for opened in objects.iter().filter_map(|object| self.objects.opened(object).ok()) {
+            match opened {
+                Opened::Table(table) => table.storage.iter().for_each(|storage| storage.destroy()),
+                Opened::Projection(projection) => {
+                    projection.stop();
+                    projection.store().destroy();
+                }
+                Opened::View(_) => {}
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,173 @@
+//! Changes to the catalog. Each is checked, then stored, and only then shown.
+
+mod drops;
+mod projections;
+mod tables;
+mod views;
+
+use std::sync::Arc;
+
+use hopgate_manager::{Body, Edit, Object};
+use hopgate_sql::{
+    Definition, Name, Notice, OptionChanges, Options, ProjectionChange, Result, Settings, SqlError, SqlState, unblocked,
+};
+use uuid::Uuid;
+
+use crate::engine::catalog_error;
+use crate::objects::{Objects, Opened, kind_of};
+use crate::{Engine, system_tables};
+
+/// One change, made while no other is.
+pub(crate) struct Change {
+    engine: Arc<Engine>,
+    objects: Arc<Objects>,
+    settings: Settings,
+    notices: Vec<Notice>,
+}
+
+impl Engine {
+    /// Carries out CREATE, ALTER or DROP under a connection's settings.
+    pub async fn define(self: &Arc<Self>, definition: Definition, settings: &Settings) -> Result<Vec<Notice>> {
+        if let Definition::AlterProjection { name, change: ProjectionChange::Refresh } = &definition {
+            let projection = self.objects().named_projection(&name.resolve(&settings.schema))?.1.clone();
+            return projection.refresh().await.map(|()| Vec::new());
+        }
+        self.change(settings, |mut change| async move { change.define(definition).await.map(|()| change.notices) })
+            .await
+    }
+
+    /// Makes a projection of a subquery that a hint has marked, unless one covers it.
+    pub(crate) async fn register(self: &Arc<Self>, sql: String, settings: &Settings) -> Result<Vec<Notice>> {
+        self.change(settings, |mut change| async move { change.register(sql).await.map(|()| change.notices) }).await
+    }
+
+    /// Runs in a task of its own, so that a client that goes away cannot leave a change half made.
+    async fn change<F>(
+        self: &Arc<Self>,
+        settings: &Settings,
+        make: impl FnOnce(Change) -> F + Send + 'static,
+    ) -> Result<Vec<Notice>>
+    where
+        F: Future<Output = Result<Vec<Notice>>> + Send,
+    {
+        let (engine, settings) = (self.clone(), settings.clone());
+        let task = tokio::spawn(async move {
+            let _turn = engine.ddl.lock().await;
+            if engine.stopping.is_cancelled() {
+                return Err(SqlState::AdminShutdown.error("the server is stopping"));
+            }
+            make(Change { objects: engine.objects(), engine: engine.clone(), settings, notices: Vec::new() }).await
+        });
+        task.await.map_err(SqlError::internal)?
+    }
+}
+
+impl Change {
+    async fn define(&mut self, definition: Definition) -> Result<()> {
+        let schema = self.settings.schema.clone();
+        match definition {
+            Definition::CreateSchema { name, if_not_exists } => self.create_schema(name, if_not_exists).await,
+            Definition::DropSchema { name, if_exists, cascade } => self.drop_schema(name, if_exists, cascade).await,
+            Definition::CreateTable { name, table, if_not_exists } => {
+                self.create_table(name.resolve(&schema), table, if_not_exists).await
+            }
+            Definition::CreateView { name, sql, if_not_exists, or_replace } => {
+                self.create_view(name.resolve(&schema), sql, if_not_exists, or_replace).await
+            }
+            Definition::CreateProjection { name, sql, options, if_not_exists } => {
+                self.create_projection(name.resolve(&schema), sql, options, if_not_exists).await
+            }
+            Definition::AlterTable { name, change } => self.alter_table(&name.resolve(&schema), change).await,
+            Definition::AlterProjection { name, change } => self.alter_projection(&name.resolve(&schema), change).await,
+            Definition::Drop { kind, names, if_exists, cascade } => {
+                let names: Vec<_> = names.iter().map(|name| name.resolve(&schema)).collect();
+                self.drop_objects(kind, &names, if_exists, cascade).await
+            }
+        }
+    }
+
+    async fn create_schema(&mut self, name: String, if_not_exists: bool) -> Result<()> {
+        let is_reserved = [system_tables::SCHEMA, "pg_catalog", "information_schema"].contains(&name.as_str());
+        if is_reserved || self.objects.catalog.has_schema(&name) {
+            return self
+                .skip_or(if_not_exists, SqlState::DuplicateSchema.error(format!("schema \"{name}\" already exists")));
+        }
+        self.commit(vec![Edit::AddSchema(name)], None).await
+    }
+
+    /// What IF EXISTS and IF NOT EXISTS make of an error.
+    fn skip_or(&mut self, tolerated: bool, error: SqlError) -> Result<()> {
+        if tolerated {
+            self.notices.push(Notice::new(format!("{error}, skipping")));
+        }
+        if tolerated { Ok(()) } else { Err(error) }
+    }
+
+    /// Whether an object of this name is to be created.
+    fn is_free(&mut self, name: &Name, if_not_exists: bool) -> Result<bool> {
+        if !self.objects.catalog.has_schema(&name.schema) {
+            return Err(missing_schema(&self.objects, &name.schema));
+        }
+        match self.objects.find(name).map(|taken| kind_of(taken)) {
+            Some(kind) => self
+                .skip_or(if_not_exists, SqlState::DuplicateTable.error(format!("{kind} \"{name}\" already exists")))
+                .map(|()| false),
+            None => Ok(true),
+        }
+    }
+
+    async fn put(&mut self, object: Object, opened: Opened) -> Result<()> {
+        let id = object.id;
+        self.commit(vec![Edit::Put(Arc::new(object))], Some((id, opened))).await
+    }
+
+    async fn commit(&mut self, edits: Vec<Edit>, opened: Option<(Uuid, Opened)>) -> Result<()> {
+        let mut objects = Objects::clone(&self.objects);
+        for edit in &edits {
+            if let Edit::Remove(object) = edit {
+                objects.opened.remove(&object.id);
+            }
+        }
+        objects.opened.extend(opened.map(|(id, opened)| (id, Ok(opened))));
+        let manager = self.engine.manager.clone();
+        objects.catalog = unblocked(move || manager.apply(edits).map_err(catalog_error)).await?;
+        self.engine.publish(objects);
+        Ok(())
+    }
+}
+
+pub(crate) fn missing_schema(objects: &Objects, schema: &str) -> SqlError {
+    match schema {
+        system_tables::SCHEMA => SqlState::InvalidSchemaName.error("the schema \"sys\" holds only the system tables"),
+        _ => SqlState::InvalidSchemaName
+            .error(format!("schema \"{schema}\" does not exist"))
+            .suggesting(schema, objects.catalog.schemas()),
+    }
+}
+
+fn new_object(id: Uuid, name: Name, reads: std::collections::BTreeSet<Uuid>, body: Body) -> Object {
+    Object { id, schema: name.schema, name: name.name, reads, body }
+}
+
+/// A directory name that tells whose it is. Only plain characters of the user's name get into it.
+fn location(name: &Name, id: Uuid) -> String {
+    let plain =
+        |part: &str| part.chars().filter(|c| c.is_ascii_alphanumeric() || *c == '_').take(40).collect::<String>();
+    format!("t-{}-{}-{}", plain(&name.schema), plain(&name.name), id.simple())
+}
+
+fn change_options(options: &mut Options, changes: OptionChanges, check: impl Fn(&Options) -> Result<()>) -> Result<()> {
+    for (key, value) in changes {
+        match value {
+            Some(value) => drop(options.insert(key, value)),
+            None if options.remove(&key).is_some() => {}
+            // An option that is not set may still be misspelt, which the check says first of all.
+            None => {
+                let probe = options.clone().into_iter().chain([(key, String::new())]).collect();
+                check(&probe)
+                    .or_else(|error| if error.message.starts_with("unknown option") { Err(error) } else { Ok(()) })?;
+            }
+        }
+    }
+    Ok(())
+}

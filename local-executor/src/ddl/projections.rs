@@ -1,0 +1,115 @@
+//! CREATE PROJECTION, ALTER PROJECTION, and the projections that the `sub-query` hint registers.
+
+use std::collections::BTreeSet;
+
+use hopgate_manager::{self as manager, Body, Object};
+use hopgate_projections::{Definition, Orders, Projection, ProjectionOptions};
+use hopgate_sql::{Name, Notice, Options, ProjectionChange, Result, SqlError, SqlState, parse_query};
+use hopgate_tables::{Residence, Table};
+use uuid::Uuid;
+
+use super::{Change, change_options, location, new_object};
+use crate::objects::{Opened, orders_of};
+use crate::relations::Scope;
+
+/// Hints stop registering once a table has this many projections, so that literals cannot pile them up.
+const MOST_BY_HINT: usize = 64;
+
+fn checked_orders(record: &manager::Projection, definition: &Definition) -> Result<Orders> {
+    let orders = orders_of(record)?;
+    if orders.options.retention.is_some() && definition.slice_width().is_none() {
+        return Err(SqlState::InvalidObjectDefinition
+            .error("\"retention\" needs a window or a time bucket among the projection's keys"));
+    }
+    Ok(orders)
+}
+
+impl Change {
+    fn definition(&self, sql: &str) -> Result<(Definition, BTreeSet<Uuid>)> {
+        let scope = Scope::new(&self.engine, &self.objects);
+        let definition = Definition::new(scope.plan(&parse_query(sql)?, &self.settings)?, &self.settings)?;
+        Ok((definition, scope.into_read()))
+    }
+
+    pub(super) async fn create_projection(
+        &mut self,
+        name: Name,
+        sql: String,
+        options: Options,
+        if_not_exists: bool,
+    ) -> Result<()> {
+        if !self.is_free(&name, if_not_exists)? {
+            return Ok(());
+        }
+        let (definition, reads) = self.definition(&sql)?;
+        let (id, source) = (Uuid::new_v4(), self.objects.source_of(&definition)?);
+        let record = manager::Projection {
+            sql,
+            default_schema: self.settings.schema.clone(),
+            time_zone: self.settings.zone.name().to_string(),
+            options,
+            suspended: false,
+            generation: 0,
+            location: location(&name, id),
+        };
+        let orders = checked_orders(&record, &definition)?;
+        let directory = self.engine.config.warehouse.join(&record.location);
+        let store =
+            Table::create(directory, id.to_string(), definition.layout()?, self.engine.cache.clone(), Residence::Hot)
+                .await?;
+        let projection = Projection::open(id, name.clone(), definition, orders, source, store);
+        self.put(new_object(id, name, reads, Body::Projection(record)), Opened::Projection(projection.clone())).await?;
+        self.engine.start(&projection);
+        Ok(())
+    }
+
+    pub(super) async fn register(&mut self, sql: String) -> Result<()> {
+        let objects = self.objects.clone();
+        let (wanted, _) = self.definition(&sql)?;
+        let siblings: Vec<_> = objects.projections().filter(|it| it.definition.table() == wanted.table()).collect();
+        if siblings.iter().any(|it| it.definition.covers(&wanted)) {
+            return Ok(());
+        }
+        if siblings.len() >= MOST_BY_HINT {
+            return Err(SqlState::ProgramLimitExceeded
+                .error(format!("its table has {MOST_BY_HINT} projections already"))
+                .with_hint("Compare with parameters, or move the conditions that vary outside the marked subquery."));
+        }
+        let table = objects.catalog.objects().find(|object| object.id == wanted.table());
+        let table = table.ok_or_else(|| SqlError::internal("a projection's table is not in the catalog"))?;
+        let stem: String = table.name.chars().take(60).collect();
+        let mut names = (1..).map(|number| Name::new(&table.schema, format!("{stem}_auto_{number}")));
+        let name =
+            names.find(|name| objects.find(name).is_none()).ok_or_else(|| SqlError::internal("no name is free"))?;
+        self.create_projection(name.clone(), sql, Options::new(), false).await?;
+        let detail = Some("It is backfilling, and answers this query once it has finished.".into());
+        self.notices
+            .push(Notice { detail, ..Notice::new(format!("the marked subquery is now the projection \"{name}\"")) });
+        Ok(())
+    }
+
+    pub(super) async fn alter_projection(&mut self, name: &Name, change: ProjectionChange) -> Result<()> {
+        let objects = self.objects.clone();
+        let (object, projection) = objects.named_projection(name)?;
+        let Body::Projection(mut record) = object.body.clone() else {
+            return Err(SqlError::internal("a projection is recorded as something else"));
+        };
+        match change {
+            ProjectionChange::Suspend => record.suspended = true,
+            ProjectionChange::Resume => record.suspended = false,
+            ProjectionChange::Rebuild => record.generation += 1,
+            ProjectionChange::Options(changes) => {
+                change_options(&mut record.options, changes, |it| ProjectionOptions::parse(it).map(drop))?
+            }
+            ProjectionChange::Refresh => return projection.refresh().await,
+        }
+        let orders = checked_orders(&record, &projection.definition)?;
+        self.put(
+            Object { body: Body::Projection(record), ..Object::clone(object) },
+            Opened::Projection(projection.clone()),
+        )
+        .await?;
+        projection.order(orders);
+        Ok(())
+    }
+}

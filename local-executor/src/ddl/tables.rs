@@ -1,0 +1,71 @@
+//! CREATE TABLE and ALTER TABLE.
+
+use std::sync::Arc;
+
+use hopgate_connectors::CONNECTOR;
+use hopgate_manager::{Body, Object};
+use hopgate_sql::{ColumnKind, Name, Result, SqlError, TableChange, TableDefinition};
+use hopgate_tables::{Residence, Table};
+use uuid::Uuid;
+
+use super::{Change, change_options, location, new_object};
+use crate::objects::{OpenTable, Opened, record_of};
+
+impl Change {
+    pub(super) async fn create_table(
+        &mut self,
+        name: Name,
+        definition: TableDefinition,
+        if_not_exists: bool,
+    ) -> Result<()> {
+        if !self.is_free(&name, if_not_exists)? {
+            return Ok(());
+        }
+        let (mut table, layout) = OpenTable::check(definition)?;
+        let id = Uuid::new_v4();
+        let location = layout.is_some().then(|| location(&name, id));
+        if let Some((location, layout)) = location.as_ref().zip(layout) {
+            let directory = self.engine.config.warehouse.join(location);
+            table.storage = Some(
+                Table::create(directory, id.to_string(), layout, self.engine.cache.clone(), Residence::Fresh).await?,
+            );
+        }
+        let body = Body::Table(record_of(&table.definition, location));
+        self.put(new_object(id, name, Default::default(), body), Opened::Table(Arc::new(table))).await
+    }
+
+    pub(super) async fn alter_table(&mut self, name: &Name, change: TableChange) -> Result<()> {
+        let objects = self.objects.clone();
+        let (object, old) = objects.named_table(name)?;
+        let mut definition = old.definition.clone();
+        match change {
+            TableChange::AddColumns(columns) => {
+                if columns.iter().any(|column| matches!(column.kind, ColumnKind::Stored { nullable: false, .. })) {
+                    return Err(
+                        SqlError::unsupported("adding a NOT NULL column").with_hint("The rows so far have NULL in it.")
+                    );
+                }
+                definition.columns.extend(columns);
+            }
+            TableChange::Options(changes) => {
+                if changes.contains_key(CONNECTOR) {
+                    return Err(SqlError::unsupported("changing a table's connector"));
+                }
+                let check = |options: &_| {
+                    OpenTable::check(TableDefinition { options: Clone::clone(options), ..old.definition.clone() })
+                        .map(drop)
+                };
+                change_options(&mut definition.options, changes, check)?;
+            }
+        }
+        let (table, layout) = OpenTable::check(definition)?;
+        if let Some((storage, layout)) =
+            old.storage.as_ref().zip(layout).filter(|_| table.definition.columns != old.definition.columns)
+        {
+            storage.set_layout(layout).await?;
+        }
+        let location = if let Body::Table(record) = &object.body { record.location.clone() } else { None };
+        let object = Object { body: Body::Table(record_of(&table.definition, location)), ..Object::clone(object) };
+        self.put(object, Opened::Table(Arc::new(OpenTable { storage: old.storage.clone(), ..table }))).await
+    }
+}

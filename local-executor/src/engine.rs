@@ -1,0 +1,121 @@
+//! The engine of one data directory: opening it, and stopping it.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use hopgate_manager::{Edit, Manager, StoreError};
+use hopgate_projections::Projection;
+use hopgate_sql::{Name, Result, Runtime, SqlError, SqlState};
+use hopgate_tables::{FileCache, Table, write_durably};
+use parking_lot::RwLock;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use crate::objects::Objects;
+use crate::query_log::QueryLog;
+
+#[derive(Debug, Clone)]
+pub struct Config {
+    pub data_dir: PathBuf,
+    pub warehouse: PathBuf,
+    /// In bytes. A quarter is for cached files, and the rest for running queries.
+    pub memory_limit: usize,
+    /// How long an obsolete file is kept for readers outside this process.
+    pub vacuum_grace: Duration,
+}
+
+pub struct Engine {
+    pub(crate) config: Config,
+    pub(crate) manager: Arc<Manager>,
+    pub(crate) runtime: Arc<Runtime>,
+    pub(crate) cache: FileCache,
+    pub(crate) queries: QueryLog,
+    /// Held through each change to the catalog.
+    pub(crate) ddl: tokio::sync::Mutex<()>,
+    pub(crate) tasks: TaskTracker,
+    pub(crate) stopping: CancellationToken,
+    objects: RwLock<Arc<Objects>>,
+    _locks: [std::fs::File; 2],
+}
+
+pub(crate) fn catalog_error(error: StoreError) -> SqlError {
+    let state = match error {
+        StoreError::Sled(_) => SqlState::IoError,
+        StoreError::Record(_) => SqlState::DataCorrupted,
+        StoreError::Format(_) => SqlState::ObjectNotInPrerequisiteState,
+    };
+    state.error(error.to_string())
+}
+
+/// Creates the directory if need be, and takes the lock that the system frees when the process ends.
+fn claim(what: &str, directory: &Path, file: &str) -> Result<(PathBuf, std::fs::File)> {
+    let failed =
+        |error: &std::io::Error| SqlError::io(format_args!("use {} as the {what}", directory.display()), error);
+    let path = std::path::absolute(directory).map_err(|error| failed(&error))?.join(file);
+    if !path.exists() {
+        write_durably(&path, b"")?;
+    }
+    let lock = std::fs::File::options().write(true).open(&path).map_err(|error| failed(&error))?;
+    match lock.try_lock() {
+        Ok(()) => Ok((directory.canonicalize().map_err(|error| failed(&error))?, lock)),
+        Err(std::fs::TryLockError::Error(error)) => Err(failed(&error)),
+        Err(std::fs::TryLockError::WouldBlock) => Err(SqlState::ObjectNotInPrerequisiteState
+            .error(format!("the {what} {} is in use by another Hopgate", directory.display()))
+            .with_hint(format!("Stop that one, or give another {what}."))),
+    }
+}
+
+impl Engine {
+    /// Opens the catalog, its tables and its projections, and starts their upkeep.
+    pub async fn open(config: Config) -> Result<Arc<Self>> {
+        let (data_dir, data_lock) = claim("data directory", &config.data_dir, "hopgate.lock")?;
+        let (warehouse, warehouse_lock) = claim("warehouse", &config.warehouse, "_hopgate.lock")?;
+        let manager = Manager::open(&data_dir.join("catalog")).map_err(catalog_error)?;
+        if !manager.catalog().has_schema(Name::DEFAULT_SCHEMA) {
+            manager.apply(vec![Edit::AddSchema(Name::DEFAULT_SCHEMA.into())]).map_err(catalog_error)?;
+        }
+        Table::sweep(&warehouse)?;
+        let spill = data_dir.join("hopgate-spill");
+        // What a crashed process spilled is of no use. If it cannot go, it only takes room.
+        let _ = std::fs::remove_dir_all(&spill);
+        let engine = Arc::new(Self {
+            manager: Arc::new(manager),
+            runtime: Arc::new(Runtime::new(config.memory_limit / 4 * 3, &spill)?),
+            cache: FileCache::new(config.memory_limit / 4),
+            queries: QueryLog::default(),
+            ddl: tokio::sync::Mutex::default(),
+            tasks: TaskTracker::new(),
+            stopping: CancellationToken::new(),
+            objects: RwLock::default(),
+            config: Config { data_dir, warehouse, ..config },
+            _locks: [data_lock, warehouse_lock],
+        });
+        let objects = Objects::open(&engine).await;
+        objects.projections().for_each(|projection| engine.start(projection));
+        engine.publish(objects);
+        engine.tasks.spawn(crate::housekeeping::run(engine.clone()));
+        Ok(engine)
+    }
+
+    /// Stops upkeep and housekeeping. Whatever has been acknowledged is on disk already.
+    pub async fn stop(&self) {
+        let _no_ddl = self.ddl.lock().await;
+        self.stopping.cancel();
+        self.objects().projections().for_each(|projection| projection.stop());
+        self.tasks.close();
+        self.tasks.wait().await;
+    }
+
+    pub(crate) fn objects(&self) -> Arc<Objects> {
+        self.objects.read().clone()
+    }
+
+    pub(crate) fn publish(&self, objects: Objects) {
+        *self.objects.write() = Arc::new(objects);
+    }
+
+    pub(crate) fn start(&self, projection: &Arc<Projection>) {
+        self.tasks.spawn(projection.clone().keep_current(self.runtime.clone()));
+    }
+}

@@ -1,0 +1,36 @@
+//! The local executor: Hopgate's engine behind one small interface.
+//!
+//! Here is the way of the headline query, a `SUM` over `HOP(5 min, 60 min)` for one key and window.
+//!
+//! 1. The gateway parses the text and hands the statement to its connection's [`Session`].
+//! 2. `relations` plans it over the `objects` of the catalog. The HOP stays as a logical node.
+//! 3. `query` pins the table's projections and then its snapshot, and asks `hopgate_projections`
+//!    to rewrite the aggregate. On the first run there is no projection, so the hint registers one
+//!    (`ddl`) and the base table answers, sliced on the spot.
+//! 4. Later the projection's slices answer, merged with the rows that it has not covered yet.
+//! 5. The batches stream back as [`Rows`], and `query_log` records the decision.
+//!
+//! Writes go through `write` into the `transaction`'s draft. `housekeeping` compacts and vacuums.
+
+mod ddl;
+mod engine;
+mod housekeeping;
+mod objects;
+mod parameters;
+mod query;
+mod query_log;
+mod relations;
+mod rows;
+mod session;
+mod show;
+mod status;
+mod system_tables;
+mod transaction;
+mod write;
+
+pub use engine::{Config, Engine};
+pub use hopgate_connectors::from_text;
+pub use hopgate_sql as sql;
+pub use rows::{Column, Rows};
+pub use session::{Description, Outcome, Session};
+pub use transaction::TransactionState;

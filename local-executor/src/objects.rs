@@ -1,0 +1,245 @@
+//! The catalog at one moment, with each of its objects opened.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use datafusion::arrow::datatypes::SchemaRef;
+use futures::StreamExt;
+use hopgate_connectors::CONNECTOR;
+use hopgate_manager::{self as manager, Body, Catalog, Object};
+use hopgate_projections::{Definition, Orders, Projection, ProjectionOptions, retention};
+use hopgate_sql::time::Zone;
+use hopgate_sql::{
+    ColumnDefinition, ColumnKind, Name, ObjectKind, Query, Result, Settings, SqlError, SqlState, TableDefinition,
+    Watermark, check_options, parse_query,
+};
+use hopgate_tables::{Layout, Residence, Table};
+use uuid::Uuid;
+
+use crate::Engine;
+use crate::relations::Scope;
+
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Objects {
+    pub(crate) catalog: Arc<Catalog>,
+    /// One that could not be opened fails the statements that use it, and can still be dropped.
+    pub(crate) opened: HashMap<Uuid, Result<Opened>>,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) enum Opened {
+    Table(Arc<OpenTable>),
+    View(Query),
+    Projection(Arc<Projection>),
+}
+
+#[derive(Debug)]
+pub(crate) struct OpenTable {
+    pub(crate) definition: TableDefinition,
+    /// The stored columns.
+    pub(crate) schema: SchemaRef,
+    /// Where the rows are, if the table is managed.
+    pub(crate) storage: Option<Arc<Table>>,
+    pub(crate) retention: Option<Duration>,
+}
+
+pub(crate) fn name_of(object: &Object) -> Name {
+    Name::new(&object.schema, &object.name)
+}
+
+pub(crate) fn kind_of(object: &Object) -> ObjectKind {
+    match object.body {
+        Body::Table(_) => ObjectKind::Table,
+        Body::View(_) => ObjectKind::View,
+        Body::Projection(_) => ObjectKind::Projection,
+    }
+}
+
+impl Objects {
+    pub(crate) async fn open(engine: &Engine) -> Self {
+        let catalog = engine.manager.catalog();
+        let mut objects = Self { catalog: catalog.clone(), opened: HashMap::new() };
+        // A projection is planned over tables and views, so those come first.
+        for is_projection in [false, true] {
+            let wanted =
+                catalog.objects().filter(|object| (kind_of(object) == ObjectKind::Projection) == is_projection);
+            let opening: Vec<_> =
+                wanted.map(|object| async { (object.clone(), objects.reopen(engine, object).await) }).collect();
+            for (object, opened) in futures::stream::iter(opening).buffer_unordered(8).collect::<Vec<_>>().await {
+                if let Err(error) = &opened {
+                    tracing::error!(name = %name_of(&object), %error, "could not open a {}", kind_of(&object));
+                }
+                objects.opened.insert(object.id, opened);
+            }
+        }
+        objects
+    }
+
+    async fn reopen(&self, engine: &Engine, object: &Object) -> Result<Opened> {
+        let open = |location: &str, layout, residence| {
+            Table::open(
+                engine.config.warehouse.join(location),
+                object.id.to_string(),
+                layout,
+                engine.cache.clone(),
+                residence,
+            )
+        };
+        match &object.body {
+            Body::View(view) => parse_query(&view.sql).map(Opened::View),
+            Body::Table(record) => {
+                let (mut table, layout) = OpenTable::check(definition_of(record))?;
+                if let Some((location, layout)) = record.location.as_ref().zip(layout) {
+                    table.storage = Some(open(location, layout, Residence::Fresh).await?);
+                }
+                Ok(Opened::Table(Arc::new(table)))
+            }
+            Body::Projection(record) => {
+                let settings = Settings::of_definition(&record.default_schema, Zone::parse(&record.time_zone)?);
+                let definition =
+                    Definition::new(Scope::new(engine, self).plan(&parse_query(&record.sql)?, &settings)?, &settings)?;
+                let (source, store) =
+                    (self.source_of(&definition)?, open(&record.location, definition.layout()?, Residence::Hot).await?);
+                Ok(Opened::Projection(Projection::open(
+                    object.id,
+                    name_of(object),
+                    definition,
+                    orders_of(record)?,
+                    source,
+                    store,
+                )))
+            }
+        }
+    }
+
+    pub(crate) fn find(&self, name: &Name) -> Option<&Arc<Object>> {
+        self.catalog.find(&name.schema, &name.name)
+    }
+
+    /// The object of this name, which must be of this kind if one is given.
+    pub(crate) fn require(&self, name: &Name, kind: Option<ObjectKind>) -> Result<&Arc<Object>> {
+        match (self.find(name), kind) {
+            (Some(object), Some(kind)) if kind_of(object) != kind => {
+                Err(SqlState::WrongObjectType.error(format!("\"{name}\" is a {}, not a {kind}", kind_of(object))))
+            }
+            (Some(object), _) => Ok(object),
+            (None, _) => {
+                let error = SqlState::UndefinedTable
+                    .error(format!("{} \"{name}\" does not exist", kind.unwrap_or(ObjectKind::Table)));
+                let known: Vec<_> = self.catalog.objects().map(|object| name_of(object).to_string()).collect();
+                Err(match self.catalog.objects().find(|object| object.name == name.name) {
+                    Some(elsewhere) => {
+                        error.with_hint(format!("Did you mean \"{}.{}\"?", elsewhere.schema, elsewhere.name))
+                    }
+                    None => error.suggesting(&name.to_string(), known.iter().map(String::as_str)),
+                })
+            }
+        }
+    }
+
+    pub(crate) fn opened(&self, object: &Object) -> Result<&Opened> {
+        match self.opened.get(&object.id) {
+            Some(Ok(opened)) => Ok(opened),
+            Some(Err(error)) => Err(error
+                .state
+                .error(format!("{} \"{}\" could not be opened: {error}", kind_of(object), name_of(object)))
+                .with_hint("Remove the cause and restart the server, or drop it.")),
+            None => Err(SqlError::internal(format!("\"{}\" is in the catalog but not open", name_of(object)))),
+        }
+    }
+
+    pub(crate) fn table(&self, id: Uuid) -> Option<&Arc<OpenTable>> {
+        match self.opened.get(&id)? {
+            Ok(Opened::Table(table)) => Some(table),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn named_table(&self, name: &Name) -> Result<(&Arc<Object>, &Arc<OpenTable>)> {
+        let object = self.require(name, Some(ObjectKind::Table))?;
+        match self.opened(object)? {
+            Opened::Table(table) => Ok((object, table)),
+            _ => Err(SqlError::internal("a table was opened as something else")),
+        }
+    }
+
+    pub(crate) fn named_projection(&self, name: &Name) -> Result<(&Arc<Object>, &Arc<Projection>)> {
+        let object = self.require(name, Some(ObjectKind::Projection))?;
+        match self.opened(object)? {
+            Opened::Projection(projection) => Ok((object, projection)),
+            _ => Err(SqlError::internal("a projection was opened as something else")),
+        }
+    }
+
+    /// Every projection that is open, by name.
+    pub(crate) fn projections(&self) -> impl Iterator<Item = &Arc<Projection>> {
+        self.catalog.objects().filter_map(|object| match self.opened.get(&object.id)? {
+            Ok(Opened::Projection(projection)) => Some(projection),
+            _ => None,
+        })
+    }
+
+    pub(crate) fn source_of(&self, definition: &Definition) -> Result<Arc<Table>> {
+        self.table(definition.table()).and_then(|table| table.storage.clone()).ok_or_else(|| {
+            SqlError::unsupported("a projection on a table with a connector")
+                .with_hint("Copy the rows into a managed table with INSERT … SELECT.")
+        })
+    }
+}
+
+impl OpenTable {
+    /// Checks a definition. A managed table's layout comes with it; its storage is left to the caller.
+    pub(crate) fn check(definition: TableDefinition) -> Result<(Self, Option<Arc<Layout>>)> {
+        let (schema, clocks) = (definition.stored_schema()?, definition.clocks()?);
+        if definition.options.contains_key(CONNECTOR) {
+            hopgate_connectors::connect(&definition.options, schema.clone(), &Zone::default())?;
+            return Ok((Self { definition, schema, storage: None, retention: None }, None));
+        }
+        check_options("a managed table", &definition.options, &[CONNECTOR, "retention"])?;
+        let retention = retention(&definition.options)?;
+        let event_time = definition.watermark.as_ref().map(|watermark| &watermark.column);
+        let is_timed = match (clocks.as_slice(), event_time) {
+            ([first, ..], Some(column)) => first.name == *column,
+            (only, _) => only.len() == 1 && event_time.is_none(),
+        };
+        if retention.is_some() && !is_timed {
+            return Err(SqlState::InvalidObjectDefinition
+                .error("\"retention\" needs to know which column is the event time")
+                .with_hint("Declare a WATERMARK on a timestamp that depends on neither the clock nor the time zone."));
+        }
+        let layout = Layout::new(schema.clone(), clocks)?;
+        Ok((Self { definition, schema, storage: None, retention }, Some(layout)))
+    }
+}
+
+pub(crate) fn orders_of(record: &manager::Projection) -> Result<Orders> {
+    Ok(Orders {
+        options: ProjectionOptions::parse(&record.options)?,
+        suspended: record.suspended,
+        generation: record.generation,
+    })
+}
+
+fn definition_of(record: &manager::Table) -> TableDefinition {
+    let columns = record.columns.iter().cloned().map(|column| match column {
+        manager::Column::Stored { name, data_type, nullable } => {
+            ColumnDefinition { name, kind: ColumnKind::Stored { data_type, nullable } }
+        }
+        manager::Column::Computed { name, expression } => {
+            ColumnDefinition { name, kind: ColumnKind::Computed { expression } }
+        }
+    });
+    let watermark = record.watermark.clone().map(|it| Watermark { column: it.column, expression: it.expression });
+    TableDefinition { columns: columns.collect(), watermark, options: record.options.clone() }
+}
+
+pub(crate) fn record_of(definition: &TableDefinition, location: Option<String>) -> manager::Table {
+    let columns = definition.columns.iter().cloned().map(|ColumnDefinition { name, kind }| match kind {
+        ColumnKind::Stored { data_type, nullable } => manager::Column::Stored { name, data_type, nullable },
+        ColumnKind::Computed { expression } => manager::Column::Computed { name, expression },
+    });
+    let watermark =
+        definition.watermark.clone().map(|it| manager::Watermark { column: it.column, expression: it.expression });
+    manager::Table { columns: columns.collect(), watermark, options: definition.options.clone(), location }
+}

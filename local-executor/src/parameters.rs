@@ -1,0 +1,68 @@
+//! Parameters: finding their types, and putting in their values.
+
+use datafusion::arrow::datatypes::{DataType, FieldRef};
+use datafusion::common::ScalarValue;
+use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
+use datafusion::logical_expr::{Expr, LogicalPlan};
+use hopgate_sql::{Result, SqlState};
+
+pub(crate) fn types_of(values: &[ScalarValue]) -> Vec<Option<DataType>> {
+    values.iter().map(|value| Some(value.data_type())).collect()
+}
+
+fn index_of(id: &str) -> Option<usize> {
+    id.strip_prefix('$')?.parse::<usize>().ok()?.checked_sub(1)
+}
+
+/// Completes `declared` from the places where the parameters stand. `bound_for` are the columns
+/// that the plan's own are written to. A parameter that nothing decides is text.
+pub(crate) fn infer(
+    plan: &LogicalPlan,
+    declared: &[Option<DataType>],
+    bound_for: &[Option<&FieldRef>],
+) -> Result<Vec<DataType>> {
+    let mut types = declared.to_vec();
+    let mut learn = |expr: &Expr, data_type: Option<&DataType>| {
+        if let Expr::Placeholder(placeholder) = expr
+            && let Some(index) = index_of(&placeholder.id)
+        {
+            types.resize(types.len().max(index + 1), None);
+            let known = placeholder.field.as_ref().map(|field| field.data_type()).filter(|it| !it.is_null());
+            types[index] = types[index].take().or(known.or(data_type).cloned());
+        }
+    };
+    if let LogicalPlan::Projection(projection) = plan {
+        for (expr, column) in projection.expr.iter().zip(bound_for) {
+            learn(&expr.clone().unalias(), column.map(|column| column.data_type()));
+        }
+    }
+    plan.apply_with_subqueries(|node| {
+        node.apply_expressions(|expr| {
+            match node {
+                LogicalPlan::Limit(_) => learn(expr, Some(&DataType::Int64)),
+                LogicalPlan::Filter(_) => learn(expr, Some(&DataType::Boolean)),
+                _ => {}
+            }
+            expr.apply(|part| {
+                match part {
+                    Expr::Cast(cast) => learn(&cast.expr, Some(cast.field.data_type())),
+                    other => learn(other, None),
+                }
+                Ok(TreeNodeRecursion::Continue)
+            })
+        })
+    })?;
+    Ok(types.into_iter().map(|data_type| data_type.unwrap_or(DataType::Utf8)).collect())
+}
+
+pub(crate) fn bind(plan: LogicalPlan, values: &[ScalarValue]) -> Result<LogicalPlan> {
+    let names = plan.get_parameter_names()?;
+    match names.iter().find(|id| index_of(id).is_none_or(|index| index >= values.len())) {
+        Some(missing) => {
+            Err(SqlState::SyntaxErrorOrAccessRuleViolation
+                .error(format!("there is no value for the parameter {missing}")))
+        }
+        None if names.is_empty() => Ok(plan),
+        None => Ok(plan.with_param_values(values.to_vec())?),
+    }
+}

@@ -1,0 +1,230 @@
+//! From a planned query to running batches: pin, rewrite, report the decision, bind, optimize.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::datatypes::DataType::{self, Utf8};
+use datafusion::catalog::TableProvider;
+use datafusion::common::ScalarValue;
+use datafusion::datasource::provider_as_source;
+use datafusion::logical_expr::LogicalPlan;
+use datafusion::physical_plan::display::DisplayableExecutionPlan;
+use futures::{StreamExt, TryStreamExt};
+use hopgate_manager::Explanation;
+use hopgate_projections::{Decision, Pinned, Reason, Rewritten, Source, estimate_rows, rewrite, slice_windows};
+use hopgate_sql::time::now;
+use hopgate_sql::{
+    Consistency, Executable, ExplainMode, Notice, Planner, Query, ROW_NUMBER, Result, Settings, SqlError, analyze,
+    impossible_windows, narrow_windows, without_marks,
+};
+use hopgate_tables::{FileScan, NumberedScan};
+use uuid::Uuid;
+
+use crate::objects::Objects;
+use crate::query_log::Record;
+use crate::relations::Scope;
+use crate::rows::{columns_of, tabulate, text};
+use crate::{Engine, Rows, Session, parameters};
+
+pub(crate) type Pins = HashMap<Uuid, Pinned>;
+
+/// What one statement is planned and run with.
+pub(crate) struct Context {
+    pub(crate) objects: Arc<Objects>,
+    /// The connection's, with the statement's hints on top.
+    pub(crate) settings: Settings,
+}
+
+impl Context {
+    /// Puts the pinned files, or a connector, behind each table that is still read, and optimizes.
+    pub(crate) async fn prepare(&self, engine: &Engine, plan: LogicalPlan, pins: &Pins) -> Result<Executable> {
+        let plan = if self.settings.window_slicing { narrow_windows(slice_windows(plan)?)? } else { plan };
+        let plan = Source::replace_all(plan, |source| {
+            let schema = source.schema.clone();
+            let provider: Arc<dyn TableProvider> = match (pins.get(&source.table), self.objects.table(source.table)) {
+                (Some(Pinned { view, .. }), _) if schema.index_of(ROW_NUMBER).is_ok() => {
+                    Arc::new(NumberedScan { view: view.clone(), schema })
+                }
+                (Some(Pinned { view, .. }), _) => {
+                    Arc::new(FileScan { table: view.table.clone(), files: view.snapshot.files.clone(), schema })
+                }
+                (None, Some(table)) => {
+                    hopgate_connectors::connect(&table.definition.options, schema, &self.settings.zone)?
+                }
+                (None, None) => return Err(SqlError::internal("a table in a plan is not in the catalog")),
+            };
+            Ok(provider_as_source(provider))
+        })?;
+        engine.runtime.prepare(plan, estimate_rows).await
+    }
+}
+
+impl Session {
+    pub(crate) fn context(&self, query: &Query) -> Result<Context> {
+        Ok(Context { objects: self.engine.objects(), settings: query.hints.over(&self.settings)? })
+    }
+
+    pub(crate) fn plan(
+        &self,
+        context: &Context,
+        query: &Query,
+        parameters: &[Option<DataType>],
+    ) -> Result<LogicalPlan> {
+        Planner { relations: &Scope::new(&self.engine, &context.objects), settings: &context.settings }
+            .plan(query, parameters)
+    }
+
+    fn plan_with(&self, context: &Context, query: &Query, values: &[ScalarValue]) -> Result<LogicalPlan> {
+        parameters::bind(self.plan(context, query, &parameters::types_of(values))?, values)
+    }
+
+    pub(crate) async fn query(&mut self, query: &Query, values: &[ScalarValue], record: &Record) -> Result<Rows> {
+        let context = self.context(query)?;
+        let (rewritten, pins) = self.decide(&context, query, self.plan_with(&context, query, values)?, false).await?;
+        self.report(&context, query, &rewritten, record).await?;
+        let columns = columns_of(rewritten.plan.schema().as_arrow());
+        let batches = context.prepare(&self.engine, rewritten.plan, &pins).await?.run()?;
+        Ok(Rows::new(columns, batches.boxed(), pins))
+    }
+
+    /// Analyzes a plan, pins what it reads, and rewrites it if the settings or `always` say so.
+    pub(crate) async fn decide(
+        &mut self,
+        context: &Context,
+        query: &Query,
+        plan: LogicalPlan,
+        always: bool,
+    ) -> Result<(Rewritten, Pins)> {
+        let now = now();
+        let plan = analyze(plan, &context.settings, now)?;
+        self.notices.extend(query.hints.notices.iter().cloned().chain(impossible_windows(&plan)?));
+        let mut pins = Pins::new();
+        for source in Source::all_in(&plan)? {
+            let storage = context.objects.table(source.table).and_then(|table| table.storage.as_ref());
+            if let Some(storage) = storage.filter(|_| !pins.contains_key(&source.table)) {
+                let own =
+                    context.objects.projections().filter(|projection| projection.definition.table() == source.table);
+                let projections = own.map(|projection| (projection.clone(), projection.progress())).collect();
+                pins.insert(source.table, Pinned { projections, view: self.transaction.view(storage).await? });
+            }
+        }
+        Ok((rewrite(plan, &pins, &context.settings, always || context.settings.materialization.enabled, now)?, pins))
+    }
+
+    /// Tells the user and the log what was decided, and registers the marked subqueries.
+    pub(crate) async fn report(
+        &mut self,
+        context: &Context,
+        query: &Query,
+        rewritten: &Rewritten,
+        record: &Record,
+    ) -> Result<()> {
+        let wishes = &context.settings.materialization;
+        let disabled = (!wishes.enabled && rewritten.used.is_empty() && !Source::all_in(&rewritten.plan)?.is_empty())
+            .then(|| disabled(None));
+        let fallback = rewritten.fallbacks.first().or(disabled.as_ref());
+        let used: Vec<_> = rewritten.used.iter().map(|projection| projection.name.to_string()).collect();
+        if let Some(reason) = fallback.map(|it| it.reason).or((!used.is_empty()).then_some(Reason::Used)) {
+            record.decide((!used.is_empty()).then(|| used.join(", ")), reason);
+        }
+        let is_covered = query.marked.len() == 1
+            && rewritten.fallbacks.iter().all(|it| it.reason.fits())
+            && !rewritten.decisions.is_empty();
+        let is_fatal = wishes.required || wishes.consistency == Consistency::Archive && wishes.enabled;
+        if !is_fatal {
+            self.notices.extend(rewritten.fallbacks.iter().map(Decision::notice));
+        }
+        for sql in query.marked.iter().filter(|_| !is_covered) {
+            match self.engine.register(sql.clone(), &context.settings).await {
+                Ok(notices) => self.notices.extend(notices),
+                Err(SqlError { message, detail, hint, .. }) => {
+                    self.notices.push(Notice {
+                        message: format!("the marked subquery was not registered: {message}"),
+                        detail,
+                        hint,
+                    });
+                }
+            }
+        }
+        if let Some(fallback) = fallback.filter(|_| is_fatal) {
+            return Err(fallback.error());
+        }
+        rewritten.used.iter().for_each(|projection| projection.count_hit());
+        Ok(())
+    }
+
+    pub(crate) async fn explain(
+        &mut self,
+        mode: ExplainMode,
+        query: &Query,
+        values: &[ScalarValue],
+    ) -> Result<RecordBatch> {
+        if mode == ExplainMode::Rewrite {
+            return explanations(&self.explain_rewrite(query, values).await?);
+        }
+        let context = self.context(query)?;
+        let (rewritten, pins) = self.decide(&context, query, self.plan_with(&context, query, values)?, false).await?;
+        let mut lines: Vec<_> =
+            rewritten.used.iter().map(|it| format!("Answered from projection \"{}\"", it.name)).collect();
+        self.notices.extend(rewritten.fallbacks.iter().map(Decision::notice));
+        let executable = context.prepare(&self.engine, rewritten.plan, &pins).await?;
+        let shown = if mode == ExplainMode::Analyze {
+            executable.run()?.try_for_each(|_| async { Ok(()) }).await?;
+            DisplayableExecutionPlan::with_metrics(executable.plan.as_ref()).indent(false).to_string()
+        } else {
+            DisplayableExecutionPlan::new(executable.plan.as_ref()).indent(false).to_string()
+        };
+        lines.extend(shown.lines().map(without_marks));
+        plan_lines(&lines)
+    }
+
+    pub(crate) async fn explain_rewrite(&mut self, query: &Query, values: &[ScalarValue]) -> Result<Vec<Explanation>> {
+        let context = self.context(query)?;
+        let (Rewritten { mut decisions, .. }, _) =
+            self.decide(&context, query, self.plan_with(&context, query, values)?, true).await?;
+        if decisions.is_empty() {
+            decisions.push(Decision {
+                projection: None,
+                reason: Reason::NoProjection,
+                detail: "The query reads no table.".into(),
+                hint: None,
+            });
+        }
+        let explained = decisions.into_iter().map(|decision| {
+            let decision = if context.settings.materialization.enabled { decision } else { disabled(Some(decision)) };
+            Explanation {
+                projection: decision.projection.map(|name| name.to_string()),
+                reason: decision.reason.to_string(),
+                detail: decision.detail,
+            }
+        });
+        Ok(explained.collect())
+    }
+}
+
+fn disabled(otherwise: Option<Decision>) -> Decision {
+    let would =
+        otherwise.as_ref().map(|it| format!(" If it were true, the reason would be {}: {}", it.reason, it.detail));
+    Decision {
+        projection: otherwise.and_then(|it| it.projection),
+        reason: Reason::Disabled,
+        detail: format!("table.optimizer.materialization-enabled is false.{}", would.unwrap_or_default()),
+        hint: Some("SET 'table.optimizer.materialization-enabled' = 'true', or give that as a hint.".into()),
+    }
+}
+
+pub(crate) fn explanations(rows: &[Explanation]) -> Result<RecordBatch> {
+    tabulate(
+        rows,
+        &[
+            ("projection", Utf8, &|it| text(it.projection.as_ref())),
+            ("reason", Utf8, &|it| text(Some(&it.reason))),
+            ("detail", Utf8, &|it| text(Some(&it.detail))),
+        ],
+    )
+}
+
+pub(crate) fn plan_lines(lines: &[String]) -> Result<RecordBatch> {
+    tabulate(lines, &[("QUERY PLAN", Utf8, &|line| text(Some(line)))])
+}

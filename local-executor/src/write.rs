@@ -1,0 +1,260 @@
+//! INSERT, COPY, DELETE, UPDATE and TRUNCATE: rows into the transaction's draft.
+
+use std::sync::Arc;
+
+use datafusion::arrow::array::{AsArray, RecordBatch};
+use datafusion::arrow::compute::{max, min};
+use datafusion::arrow::datatypes::{DataType, FieldRef, Schema, SchemaRef, UInt64Type};
+use datafusion::common::ScalarValue;
+use datafusion::common::tree_node::TreeNode;
+use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, cast};
+use futures::TryStreamExt;
+use hopgate_connectors::{Columns, RowDecoder};
+use hopgate_sql::time::{FOUR_DIGIT_YEARS, Nanos, raw_values, tick};
+use hopgate_sql::{
+    CopyFormat, Name, PartialName, Planner, ROW_NUMBER, Result, SqlError, SqlState, Write, WriteKind, in_zone,
+    type_name,
+};
+use hopgate_tables::Table;
+use uuid::Uuid;
+
+use crate::objects::Objects;
+use crate::query::Context;
+use crate::query_log::Record;
+use crate::relations::Scope;
+use crate::{Session, parameters};
+
+/// A managed table, and those of its columns that a statement gives values for.
+struct Target {
+    id: Uuid,
+    name: Name,
+    table: Arc<Table>,
+    all: SchemaRef,
+    given: SchemaRef,
+}
+
+/// A COPY that is waiting for its data.
+pub(crate) struct Copying {
+    target: Target,
+    decoder: RowDecoder,
+    rows: u64,
+    record: Record,
+}
+
+impl Session {
+    fn target(&self, objects: &Objects, name: &PartialName, columns: &[String]) -> Result<Target> {
+        let name = name.resolve(&self.settings.schema);
+        let (object, open) = objects.named_table(&name)?;
+        let table = open
+            .storage
+            .clone()
+            .ok_or_else(|| SqlError::unsupported(format!("writing to \"{name}\", a table with a connector,")))?;
+        let all = in_zone(&open.schema, &self.settings.zone);
+        let given = columns.iter().enumerate().map(|(position, column)| match all.index_of(column) {
+            _ if columns[..position].contains(column) => {
+                Err(SqlState::DuplicateColumn.error(format!("column \"{column}\" is given twice")))
+            }
+            Ok(index) => Ok(all.fields()[index].clone()),
+            Err(_) if open.definition.columns.iter().any(|it| it.name == *column) => {
+                Err(SqlState::WrongObjectType.error(format!("column \"{column}\" is computed, and cannot be written")))
+            }
+            Err(_) => Err(SqlState::UndefinedColumn
+                .error(format!("column \"{column}\" of table \"{name}\" does not exist"))
+                .suggesting(column, all.fields().iter().map(|field| field.name().as_str()))),
+        });
+        let given =
+            if columns.is_empty() { all.clone() } else { Arc::new(Schema::new(given.collect::<Result<Vec<_>>>()?)) };
+        Ok(Target { id: object.id, name, table, all, given })
+    }
+
+    fn plan_rows(
+        &self,
+        context: &Context,
+        write: &Write,
+        target: &Target,
+        types: &[Option<DataType>],
+    ) -> Result<LogicalPlan> {
+        let scope = Scope::new(&self.engine, &context.objects).writing(&target.name);
+        // A NULL in VALUES is refused later, with the name of its column.
+        let fields: Vec<_> =
+            target.given.fields().iter().map(|field| field.as_ref().clone().with_nullable(true)).collect();
+        Planner { relations: &scope, settings: &context.settings }.plan_for(
+            &write.rows,
+            types,
+            Some(&Arc::new(Schema::new(fields))),
+        )
+    }
+
+    pub(crate) fn write_parameters(&self, write: &Write, declared: &[Option<DataType>]) -> Result<Vec<DataType>> {
+        let context = self.context(&write.rows)?;
+        let target = self.target(&context.objects, &write.table, &write.columns)?;
+        let numbers = matches!(write.kind, WriteKind::Update | WriteKind::Delete).then_some(None);
+        let bound_for: Vec<_> = numbers.into_iter().chain(target.given.fields().iter().map(Some)).collect();
+        parameters::infer(&self.plan_rows(&context, write, &target, declared)?, declared, &bound_for)
+    }
+
+    /// Gives the number of rows that were inserted, deleted or updated.
+    pub(crate) async fn write(&mut self, write: &Write, values: &[ScalarValue], record: &Record) -> Result<u64> {
+        if write.kind != WriteKind::Insert {
+            // First, so that the statement is planned with the columns that the rows have once it may go on.
+            let table = self.target(&self.engine.objects(), &write.table, &[])?.table;
+            self.transaction.draft(&table).await?.lock().await?;
+        }
+        let context = self.context(&write.rows)?;
+        let target = self.target(&context.objects, &write.table, &write.columns)?;
+        if matches!(write.kind, WriteKind::Overwrite | WriteKind::Truncate) {
+            let before = self.transaction.view(&target.table).await?;
+            let rows = if write.kind == WriteKind::Overwrite {
+                self.apply(&context, write, &target, values, record).await?
+            } else {
+                0
+            };
+            self.transaction.draft(&target.table).await?.remove_files(&before.snapshot.files)?;
+            return Ok(rows);
+        }
+        self.apply(&context, write, &target, values, record).await
+    }
+
+    async fn apply(
+        &mut self,
+        context: &Context,
+        write: &Write,
+        target: &Target,
+        values: &[ScalarValue],
+        record: &Record,
+    ) -> Result<u64> {
+        self.transaction.draft(&target.table).await?;
+        let plan = parameters::bind(self.plan_rows(context, write, target, &parameters::types_of(values))?, values)?;
+        let aggregates = plan.exists(|node| Ok(matches!(node, LogicalPlan::Aggregate(_))))?;
+        let (rewritten, pins) = self.decide(context, &write.rows, target.shaped(plan, write.kind)?, false).await?;
+        if aggregates {
+            self.report(context, &write.rows, &rewritten, record).await?;
+        }
+        let mut batches = context.prepare(&self.engine, rewritten.plan, &pins).await?.run()?;
+        let draft = self.transaction.draft(&target.table).await?;
+        let (mut rows, mut numbers) = (0, Vec::new());
+        while let Some(batch) = batches.try_next().await? {
+            rows += batch.num_rows() as u64;
+            if let Some(replaced) = batch.column_by_name(ROW_NUMBER) {
+                numbers.extend_from_slice(replaced.as_primitive::<UInt64Type>().values());
+            }
+            if write.kind != WriteKind::Delete {
+                draft.append(target.checked(batch)?).await?;
+            }
+        }
+        if let Some(pinned) = pins.get(&target.id).filter(|_| !numbers.is_empty()) {
+            draft.remove_rows(&pinned.view, numbers).await?;
+        }
+        Ok(rows)
+    }
+
+    /// Gives the number of fields that a row must have.
+    pub(crate) fn begin_copy(
+        &mut self,
+        table: &PartialName,
+        columns: &[String],
+        format: &CopyFormat,
+        record: Record,
+    ) -> Result<usize> {
+        let target =
+            self.transaction.check_writable().and_then(|()| self.target(&self.engine.objects(), table, columns));
+        let target = target.inspect_err(|error| record.end(Some(error)))?;
+        let decoder = RowDecoder::new(format.clone(), target.given.clone(), Columns::Copy, self.settings.zone.clone());
+        let width = target.given.fields().len();
+        self.copying = Some(Copying { target, decoder, rows: 0, record });
+        Ok(width)
+    }
+
+    /// Takes the next bytes of the COPY that [`crate::Outcome::CopyIn`] began.
+    pub async fn copy_data(&mut self, bytes: &[u8]) -> Result<()> {
+        let mut copying = self.copying.take().ok_or_else(|| SqlError::internal("no COPY is in progress"))?;
+        let batches = copying.decoder.push(bytes);
+        copying.rows +=
+            self.copy_batches(&copying.target, batches).await.inspect_err(|error| copying.record.end(Some(error)))?;
+        self.copying = Some(copying);
+        Ok(())
+    }
+
+    /// Ends that COPY, and gives the number of its rows.
+    pub async fn copy_done(&mut self) -> Result<u64> {
+        let Copying { target, decoder, rows, record } =
+            self.copying.take().ok_or_else(|| SqlError::internal("no COPY is in progress"))?;
+        let rows = self.copy_batches(&target, decoder.finish()).await.map(|last| rows + last);
+        record.count(*rows.as_ref().unwrap_or(&0));
+        record.end(rows.as_ref().err());
+        rows
+    }
+
+    async fn copy_batches(&mut self, target: &Target, batches: Result<Vec<RecordBatch>>) -> Result<u64> {
+        let batches = batches.map_err(|error| {
+            SqlError { message: format!("COPY {}, {error}", target.name), ..error }
+                .with_detail("None of this COPY was kept.")
+        })?;
+        let mut rows = 0;
+        for batch in batches {
+            rows += batch.num_rows() as u64;
+            self.transaction.draft(&target.table).await?.append(target.checked(batch)?).await?;
+        }
+        Ok(rows)
+    }
+}
+
+impl Target {
+    /// Names the plan's columns after the table's, and gives them its types.
+    fn shaped(&self, plan: LogicalPlan, kind: WriteKind) -> Result<LogicalPlan> {
+        let mut sources = plan.schema().columns().into_iter().map(Expr::Column).zip(plan.schema().fields());
+        let mut columns = Vec::new();
+        if matches!(kind, WriteKind::Update | WriteKind::Delete) {
+            columns.extend(sources.next().map(|(number, _)| number.alias(ROW_NUMBER)));
+        } else if sources.len() != self.given.fields().len() {
+            let message =
+                format!("INSERT has {} values in a row for {} columns", sources.len(), self.given.fields().len());
+            return Err(SqlState::SyntaxError.error(message));
+        }
+        for (column, (value, source)) in self.given.fields().iter().zip(sources.by_ref()) {
+            columns.push(assigned(value, source.data_type(), column)?);
+        }
+        let is_kept =
+            |field: &FieldRef| self.all.index_of(field.name()).is_ok() && self.given.index_of(field.name()).is_err();
+        columns.extend(sources.filter(|(_, field)| is_kept(field)).map(|(value, field)| value.alias(field.name())));
+        Ok(LogicalPlanBuilder::new(plan).project(columns)?.build()?)
+    }
+
+    fn checked(&self, batch: RecordBatch) -> Result<RecordBatch> {
+        for field in self.all.fields() {
+            let column = batch.column_by_name(field.name());
+            if !field.is_nullable() && batch.num_rows() > 0 && column.is_none_or(|it| it.logical_null_count() > 0) {
+                let message =
+                    format!("column \"{}\" of table \"{}\" is NOT NULL, but a value is NULL", field.name(), self.name);
+                return Err(SqlState::NotNullViolation.error(message));
+            }
+            if let Some(column) = column.filter(|it| matches!(it.data_type(), DataType::Timestamp(..))) {
+                let (values, unit) = raw_values(column)?;
+                if min(&values)
+                    .into_iter()
+                    .chain(max(&values))
+                    .any(|it| !FOUR_DIGIT_YEARS.contains(&(Nanos::from(it) * tick(unit))))
+                {
+                    let message =
+                        format!("column \"{}\" holds the years 0 to 9999, and a value is outside them", field.name());
+                    return Err(SqlState::DatetimeFieldOverflow.error(message));
+                }
+            }
+        }
+        Ok(batch)
+    }
+}
+
+fn assigned(value: Expr, from: &DataType, column: &FieldRef) -> Result<Expr> {
+    let to = column.data_type();
+    let has_fraction = from.is_floating() || matches!(from, DataType::Decimal128(_, 1..));
+    let is_alike = from.is_numeric() == to.is_numeric()
+        && from.is_nested() == to.is_nested()
+        && !(has_fraction && to.is_integer());
+    if !is_alike && !from.is_null() && !(from.is_string() && !to.is_nested()) && !to.is_string() {
+        return Err(SqlState::DatatypeMismatch
+            .error(format!("column \"{}\" is {}, but the value is {}", column.name(), type_name(to), type_name(from)))
+            .with_hint("Add a CAST."));
+    }
+    Ok(if from == to { value } else { cast(value, to.clone()) }.alias(column.name()))
+}

@@ -1,0 +1,254 @@
+//! The writes of one transaction to one table. Nobody else sees them before the commit.
+
+use std::sync::Arc;
+
+use datafusion::arrow::array::{BooleanArray, RecordBatch};
+use datafusion::arrow::compute::{filter_record_batch, not};
+use hopgate_sql::time::now;
+use hopgate_sql::{Result, SqlError, unblocked};
+use tokio::sync::OwnedMutexGuard;
+
+use crate::committer::Proposal;
+use crate::layout::conform;
+use crate::writer::{FileWriter, Staged, bytes_of};
+use crate::{Commit, DataFile, Effect, Layout, Snapshot, Spans, Table, View};
+
+/// Rows are held in memory until there are this many bytes of them.
+const BUFFER_BYTES: usize = 4 << 20;
+
+/// Uncommitted writes. Dropping the draft undoes them.
+pub struct Draft {
+    table: Arc<Table>,
+    /// Away while a thread that may block works on it. If that was cancelled, it is lost.
+    work: Option<Work>,
+    removal: Option<OwnedMutexGuard<()>>,
+}
+
+pub(crate) struct Work {
+    pub(crate) table: Arc<Table>,
+    pub(crate) layout: Arc<Layout>,
+    buffer: Vec<RecordBatch>,
+    buffer_bytes: usize,
+    open: Option<FileWriter>,
+    added: Vec<Staged>,
+    /// Files of this draft that it has replaced again. A view may still be reading them.
+    superseded: Vec<Staged>,
+    removed: Vec<Arc<DataFile>>,
+    /// The times of the rows that came, and of those that went.
+    came: Option<Spans>,
+    went: Option<Spans>,
+}
+
+impl Draft {
+    pub(crate) fn new(table: Arc<Table>) -> Self {
+        Self { work: Some(Work::new(table.clone())), table, removal: None }
+    }
+
+    pub fn table(&self) -> &Arc<Table> {
+        &self.table
+    }
+
+    fn take(&mut self) -> Result<Work> {
+        self.work.take().ok_or_else(|| SqlError::internal("a draft was used after it had failed"))
+    }
+
+    async fn blocking(&mut self, step: impl FnOnce(&mut Work) -> Result<()> + Send + 'static) -> Result<()> {
+        let mut work = self.take()?;
+        self.work = Some(unblocked(move || step(&mut work).map(|()| work)).await?);
+        Ok(())
+    }
+
+    /// Takes up columns that were added since the draft began.
+    async fn follow_layout(&mut self) -> Result<()> {
+        let layout = self.table.layout();
+        if self.work.as_ref().is_some_and(|work| !Arc::ptr_eq(&work.layout, &layout)) {
+            self.blocking(|work| work.close_file().map(|()| work.layout = layout)).await?;
+        }
+        Ok(())
+    }
+
+    /// Adds rows. Columns are found by name.
+    pub async fn append(&mut self, batch: RecordBatch) -> Result<()> {
+        if batch.num_rows() == 0 {
+            return Ok(());
+        }
+        self.follow_layout().await?;
+        let mut work = self.take()?;
+        let batch = conform(&batch, work.layout.schema())?;
+        Spans::include(&mut work.came, &work.layout.spans(&batch)?);
+        work.buffer_bytes += bytes_of(&batch) + 1024;
+        work.buffer.push(batch);
+        let is_full = work.buffer_bytes >= BUFFER_BYTES;
+        self.work = Some(work);
+        if is_full { self.blocking(Work::drain).await } else { Ok(()) }
+    }
+
+    /// Ends the present file, so that the next rows begin another.
+    pub async fn end_file(&mut self) -> Result<()> {
+        match &self.work {
+            Some(work) if work.open.is_none() && work.buffer.is_empty() => Ok(()),
+            _ => self.blocking(Work::close_file).await,
+        }
+    }
+
+    /// Waits for the sole right to remove rows, which the draft then keeps.
+    pub async fn lock(&mut self) -> Result<()> {
+        if self.removal.is_none() {
+            self.removal = Some(self.table.removal.clone().lock_owned().await);
+        }
+        self.follow_layout().await
+    }
+
+    /// The latest snapshot with this draft on top.
+    pub async fn view(&mut self) -> Result<View> {
+        self.end_file().await?;
+        let work = self.take()?;
+        let added: Vec<_> = work.added.iter().map(|staged| staged.file.clone()).collect();
+        let snapshot = Arc::new(self.table.snapshot().with(&work.removed, &added));
+        let uncommitted = Some(Arc::new(Commit { at: now(), effect: work.effect(), added }));
+        self.work = Some(work);
+        Ok(View { table: self.table.clone(), snapshot, uncommitted })
+    }
+
+    /// Removes whole files of a view that was taken after [`Self::lock`].
+    pub fn remove_files(&mut self, files: &[Arc<DataFile>]) -> Result<()> {
+        let mut work = self.take()?;
+        for file in files {
+            Spans::include(&mut work.went, &file.times);
+            work.remove_file(file);
+        }
+        self.work = Some(work);
+        Ok(())
+    }
+
+    /// Removes the rows of such a view that have these numbers in its [`crate::NumberedScan`].
+    pub async fn remove_rows(&mut self, view: &View, mut numbers: Vec<u64>) -> Result<()> {
+        let snapshot = view.snapshot.clone();
+        self.blocking(move |work| {
+            numbers.sort_unstable();
+            for numbers in numbers.chunk_by(|a, b| a >> 32 == b >> 32) {
+                let mut doomed = numbers.iter().map(|number| *number as u32).peekable();
+                let mut rows = 0..;
+                work.rewrite(&snapshot.files[(numbers[0] >> 32) as usize], |batch| {
+                    let goes = rows.by_ref().take(batch.num_rows()).map(|row| doomed.next_if_eq(&row).is_some());
+                    Ok(goes.collect::<Vec<_>>().into())
+                })?;
+            }
+            Ok(())
+        })
+        .await
+    }
+
+    /// Commits, and gives the table's snapshot as of then or later.
+    pub async fn commit(self) -> Result<Arc<Snapshot>> {
+        self.commit_as(None, None).await
+    }
+
+    /// Commits together with a number that [`Snapshot::mark`] then shows.
+    pub async fn commit_with_mark(self, mark: i64) -> Result<Arc<Snapshot>> {
+        self.commit_as(None, Some(mark)).await
+    }
+
+    pub(crate) async fn commit_as(mut self, effect: Option<Effect>, mark: Option<i64>) -> Result<Arc<Snapshot>> {
+        if self.work.as_ref().is_some_and(|work| work.open.is_some()) {
+            self.end_file().await?;
+        }
+        let work = self.take()?;
+        if work.added.is_empty() && work.buffer.is_empty() && work.removed.is_empty() && mark.is_none() {
+            return Ok(self.table.snapshot());
+        }
+        let base = Proposal::new(work.layout.clone(), effect.unwrap_or_else(|| work.effect()));
+        self.table.propose(Proposal { added: work.added, rows: work.buffer, removed: work.removed, mark, ..base }).await
+    }
+
+    /// Lets upkeep work on the files, unless somebody is removing rows.
+    pub(crate) async fn maintain(
+        table: &Arc<Table>,
+        step: impl FnOnce(&mut Work) -> Result<()> + Send + 'static,
+    ) -> Result<Option<Self>> {
+        let Ok(removal) = table.removal.clone().try_lock_owned() else {
+            return Ok(None);
+        };
+        let mut draft = Self { removal: Some(removal), ..Self::new(table.clone()) };
+        draft.blocking(step).await?;
+        Ok(Some(draft))
+    }
+}
+
+impl Work {
+    fn new(table: Arc<Table>) -> Self {
+        Self {
+            layout: table.layout(),
+            table,
+            buffer: Vec::new(),
+            buffer_bytes: 0,
+            open: None,
+            added: Vec::new(),
+            superseded: Vec::new(),
+            removed: Vec::new(),
+            came: None,
+            went: None,
+        }
+    }
+
+    fn effect(&self) -> Effect {
+        let mut touched = self.went.clone();
+        if let Some(came) = self.came.as_ref().filter(|_| touched.is_some()) {
+            Spans::include(&mut touched, came);
+        }
+        touched.map_or(Effect::Append, |touched| Effect::Change { touched })
+    }
+
+    fn write(&mut self, batch: &RecordBatch) -> Result<()> {
+        let mut writer = match self.open.take() {
+            Some(writer) => writer,
+            None => FileWriter::new(&self.table, self.layout.clone())?,
+        };
+        writer.write(batch)?;
+        match writer.is_full() {
+            true => self.added.push(writer.finish(&self.table)?),
+            false => self.open = Some(writer),
+        }
+        Ok(())
+    }
+
+    fn drain(&mut self) -> Result<()> {
+        self.buffer_bytes = 0;
+        std::mem::take(&mut self.buffer).iter().try_for_each(|batch| self.write(batch))
+    }
+
+    fn close_file(&mut self) -> Result<()> {
+        self.drain()?;
+        if let Some(writer) = self.open.take() {
+            self.added.push(writer.finish(&self.table)?);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn remove_file(&mut self, file: &Arc<DataFile>) {
+        match self.added.iter().position(|staged| staged.file.name == file.name) {
+            Some(own) => self.superseded.push(self.added.remove(own)),
+            None => self.removed.push(file.clone()),
+        }
+    }
+
+    /// Replaces a file by its rows other than those that `goes` picks from each batch in turn.
+    pub(crate) fn rewrite(
+        &mut self,
+        file: &Arc<DataFile>,
+        mut goes: impl FnMut(&RecordBatch) -> Result<BooleanArray>,
+    ) -> Result<()> {
+        for batch in self.table.read(file, self.layout.schema().clone())? {
+            let batch = batch?;
+            let goes = goes(&batch)?;
+            if goes.true_count() > 0 {
+                Spans::include(&mut self.went, &self.layout.spans(&filter_record_batch(&batch, &goes)?)?);
+            }
+            if goes.true_count() < batch.num_rows() {
+                self.write(&filter_record_batch(&batch, &not(&goes)?)?)?;
+            }
+        }
+        self.remove_file(file);
+        Ok(())
+    }
+}

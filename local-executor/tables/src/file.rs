@@ -1,0 +1,53 @@
+//! A data file, and the times that it holds.
+
+use std::collections::BTreeMap;
+
+use hopgate_sql::time::{MILLISECOND, Nanos, TimeRanges};
+use serde::{Deserialize, Serialize};
+
+/// One Parquet file of a table.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct DataFile {
+    /// Relative to the table's directory, and unique among all tables.
+    pub(crate) name: String,
+    pub bytes: u64,
+    pub rows: u64,
+    pub times: Spans,
+}
+
+/// The first and last millisecond that some rows have on each of a table's clocks.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Spans(pub(crate) BTreeMap<String, Span>);
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Span {
+    pub(crate) millis: Option<(i64, i64)>,
+    pub(crate) nulls: bool,
+}
+
+impl Spans {
+    /// The values that the rows may have on this clock. Of a clock that was not recorded, any.
+    pub fn on(&self, clock: &str) -> TimeRanges {
+        let Some(span) = self.0.get(clock) else {
+            return TimeRanges::all();
+        };
+        let range =
+            span.millis.map(|(first, last)| Nanos::from(first) * MILLISECOND..(Nanos::from(last) + 1) * MILLISECOND);
+        range.into_iter().collect::<TimeRanges>().with_null(span.nulls)
+    }
+
+    /// The latest millisecond on this clock, if it is known.
+    pub fn newest(&self, clock: &str) -> Option<Nanos> {
+        self.0.get(clock)?.millis.map(|(_, last)| Nanos::from(last) * MILLISECOND)
+    }
+
+    /// Widens `spans` to hold `other`'s rows as well.
+    pub(crate) fn include(spans: &mut Option<Self>, other: &Self) {
+        let own = &mut spans.get_or_insert_with(|| other.clone()).0;
+        own.retain(|clock, _| other.0.contains_key(clock));
+        for (span, other) in own.iter_mut().filter_map(|(clock, span)| Some((span, other.0.get(clock)?))) {
+            span.nulls |= other.nulls;
+            span.millis = span.millis.into_iter().chain(other.millis).reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)));
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! A table's columns as users declare them and as Delta stores them.
+
+use std::sync::Arc;
+
+use datafusion::arrow::array::{Array, ArrayRef, RecordBatch, RecordBatchOptions, new_null_array};
+use datafusion::arrow::compute::{CastOptions, cast_with_options, max, min};
+use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef, TimeUnit};
+use datafusion::common::DFSchema;
+use datafusion::physical_expr::PhysicalExpr;
+use hopgate_sql::time::{Nanos, raw_values, tick, ticks};
+use hopgate_sql::{Clock, Result, SqlError, compile, map_leaves, type_name};
+use serde_json::{Value, json};
+
+use crate::file::{Span, Spans};
+
+/// The columns of a table and the clocks whose ranges are recorded for each file.
+#[derive(Debug)]
+pub struct Layout {
+    schema: SchemaRef,
+    pub(crate) stored: SchemaRef,
+    pub(crate) delta_schema: String,
+    clocks: Vec<Clock>,
+    readers: Vec<Arc<dyn PhysicalExpr>>,
+}
+
+impl Layout {
+    /// Fails if Delta cannot store one of the columns.
+    pub fn new(schema: SchemaRef, clocks: Vec<Clock>) -> Result<Arc<Self>> {
+        let delta_schema = delta_struct(schema.fields())?.to_string();
+        let columns = DFSchema::try_from(schema.clone())?;
+        let readers = clocks.iter().map(|clock| compile(&clock.expr, &columns)).collect::<Result<_, _>>()?;
+        Ok(Arc::new(Self { stored: stored_schema(&schema), schema, delta_schema, clocks, readers }))
+    }
+
+    pub fn schema(&self) -> &SchemaRef {
+        &self.schema
+    }
+
+    /// The first is the table's event time.
+    pub fn clocks(&self) -> &[Clock] {
+        &self.clocks
+    }
+
+    pub(crate) fn read_clock(&self, index: usize, batch: &RecordBatch) -> Result<ArrayRef> {
+        Ok(self.readers[index].evaluate(batch)?.into_array(batch.num_rows())?)
+    }
+
+    pub(crate) fn spans(&self, batch: &RecordBatch) -> Result<Spans> {
+        let spans = self.clocks.iter().enumerate().map(|(index, clock)| {
+            let (values, unit) = raw_values(&self.read_clock(index, batch)?)?;
+            let millis = |value: i64| ticks(Nanos::from(value) * tick(unit), TimeUnit::Millisecond);
+            let millis = match min(&values).zip(max(&values)) {
+                Some((first, last)) => Some((millis(first)?, millis(last)?)),
+                None => None,
+            };
+            Ok((clock.name.clone(), Span { millis, nulls: values.null_count() > 0 }))
+        });
+        spans.collect::<Result<_>>().map(Spans)
+    }
+}
+
+/// Delta has timestamps in microseconds only, and no type for a time of day.
+pub(crate) fn stored_schema(schema: &Schema) -> SchemaRef {
+    let stored = |data_type: &DataType| match data_type {
+        DataType::Timestamp(_, zone) => DataType::Timestamp(TimeUnit::Microsecond, zone.as_ref().map(|_| "UTC".into())),
+        DataType::Time64(_) => DataType::Int64,
+        DataType::Utf8View | DataType::LargeUtf8 => DataType::Utf8,
+        other => other.clone(),
+    };
+    let field =
+        |field: &Arc<Field>| Field::new(field.name(), map_leaves(field.data_type(), &stored), field.is_nullable());
+    Arc::new(Schema::new(schema.fields().iter().map(field).collect::<Vec<_>>()))
+}
+
+/// The columns of `schema`, found by name in `batch`. One that was added later is NULL.
+pub(crate) fn conform(batch: &RecordBatch, schema: &SchemaRef) -> Result<RecordBatch> {
+    let strict = CastOptions { safe: false, ..CastOptions::default() };
+    let columns = schema.fields().iter().map(|field| match batch.column_by_name(field.name()) {
+        Some(column) if column.data_type() == field.data_type() => Ok(column.clone()),
+        Some(column) => cast_with_options(column, field.data_type(), &strict),
+        None => Ok(new_null_array(field.data_type(), batch.num_rows())),
+    });
+    let rows = RecordBatchOptions::new().with_row_count(Some(batch.num_rows()));
+    Ok(RecordBatch::try_new_with_options(schema.clone(), columns.collect::<Result<_, _>>()?, &rows)?)
+}
+
+fn delta_struct(fields: &[Arc<Field>]) -> Result<Value> {
+    let fields = fields.iter().map(|field| {
+        Ok(json!({"name": field.name(), "type": delta_type(field.data_type())?, "nullable": field.is_nullable(), "metadata": {}}))
+    });
+    Ok(json!({"type": "struct", "fields": fields.collect::<Result<Vec<_>>>()?}))
+}
+
+fn delta_type(data_type: &DataType) -> Result<Value> {
+    Ok(match data_type {
+        DataType::Boolean => "boolean".into(),
+        DataType::Int8 => "byte".into(),
+        DataType::Int16 => "short".into(),
+        DataType::Int32 => "integer".into(),
+        DataType::Int64 | DataType::Time64(TimeUnit::Microsecond) => "long".into(),
+        DataType::Float32 => "float".into(),
+        DataType::Float64 => "double".into(),
+        DataType::Decimal128(precision, scale @ 0..) => format!("decimal({precision},{scale})").into(),
+        DataType::Utf8 | DataType::Utf8View | DataType::LargeUtf8 => "string".into(),
+        DataType::Binary => "binary".into(),
+        DataType::Date32 => "date".into(),
+        DataType::Timestamp(TimeUnit::Nanosecond, _) => {
+            let error = SqlError::unsupported(format!("storing a {}", type_name(data_type)));
+            return Err(
+                error.with_hint("A managed table keeps timestamps to the microsecond: use precision 6 or less.")
+            );
+        }
+        DataType::Timestamp(_, None) => "timestamp_ntz".into(),
+        DataType::Timestamp(_, Some(_)) => "timestamp".into(),
+        DataType::List(item) => {
+            json!({"type": "array", "elementType": delta_type(item.data_type())?, "containsNull": true})
+        }
+        DataType::Struct(fields) => delta_struct(fields)?,
+        other => return Err(SqlError::unsupported(format!("storing a value of type {}", type_name(other)))),
+    })
+}

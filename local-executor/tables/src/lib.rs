@@ -1,0 +1,30 @@
+//! Managed tables: Delta Lake tables on local disk, for users' rows and for projections' slices.
+//!
+//! Readers take a [`View`], which never changes. Writers fill a [`Draft`] and commit it; the
+//! commit is on disk before any view shows it. [`View::commits_after`] tells a projection what
+//! has happened since its position, and a [`Pin`] keeps that history from being vacuumed.
+
+mod cache;
+mod committer;
+mod disk;
+mod draft;
+mod file;
+mod layout;
+mod log;
+mod maintenance;
+mod numbered;
+mod recovery;
+mod scan;
+mod snapshot;
+mod table;
+mod writer;
+
+pub use cache::FileCache;
+pub use disk::write_durably;
+pub use draft::Draft;
+pub use file::{DataFile, Spans};
+pub use layout::Layout;
+pub use numbered::NumberedScan;
+pub use scan::FileScan;
+pub use snapshot::{Commit, Effect, Snapshot, Version, View};
+pub use table::{Pin, Residence, Table};

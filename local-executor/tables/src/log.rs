@@ -1,0 +1,135 @@
+//! The entries of the Delta log: how a commit is spelt, written durably, and read back.
+//!
+//! Two things in an entry are Hopgate's own, and other readers pass over them: `hopgateTimes` in
+//! a file's statistics, and `hopgate` in the commit's information, which holds its [`Effect`].
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use hopgate_sql::time::{MILLISECOND, Nanos};
+use hopgate_sql::{Result, SqlError, SqlState};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::{Commit, DataFile, Effect, Layout, Spans, Version, disk};
+
+/// The application under whose name a mark is committed.
+pub(crate) const MARK: &str = "hopgate";
+
+pub(crate) fn directory(table: &Path) -> PathBuf {
+    table.join("_delta_log")
+}
+
+pub(crate) fn entry_path(table: &Path, version: Version) -> PathBuf {
+    directory(table).join(format!("{:020}.json", version.0))
+}
+
+/// The version that a file in the log belongs to.
+pub(crate) fn version_of(name: &str) -> Option<Version> {
+    name.get(..20)?.parse().ok().map(Version)
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+struct Statistics {
+    num_records: u64,
+    hopgate_times: Spans,
+}
+
+pub(crate) fn data_file(name: &str, bytes: u64, statistics: Option<&str>) -> Arc<DataFile> {
+    let statistics: Statistics = statistics.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default();
+    Arc::new(DataFile { name: name.into(), bytes, rows: statistics.num_records, times: statistics.hopgate_times })
+}
+
+/// Everything that one entry says.
+pub(crate) struct Entry<'a> {
+    pub(crate) commit: &'a Commit,
+    pub(crate) removed: &'a [Arc<DataFile>],
+    pub(crate) mark: Option<i64>,
+    /// The table's identity and columns, when they are new.
+    pub(crate) columns: Option<(&'a str, &'a Layout)>,
+}
+
+impl Entry<'_> {
+    pub(crate) fn text(&self) -> String {
+        let Commit { at, effect, added } = self.commit;
+        let (at, data_change) = ((at / MILLISECOND) as i64, *effect != Effect::Rearrange);
+        let operation = match effect {
+            _ if self.columns.is_some() => "SET COLUMNS",
+            Effect::Append | Effect::Change { .. } => "WRITE",
+            Effect::Expire { .. } => "DELETE",
+            Effect::Rearrange => "OPTIMIZE",
+        };
+        let engine = concat!("Hopgate/", env!("CARGO_PKG_VERSION"));
+        let mut actions = vec![
+            json!({"commitInfo": {"timestamp": at, "operation": operation, "engineInfo": engine, "hopgate": effect}}),
+        ];
+        if let Some((id, layout)) = self.columns {
+            let features = ["timestampNtz"];
+            actions.push(json!({"protocol": {
+                "minReaderVersion": 3, "minWriterVersion": 7, "readerFeatures": features, "writerFeatures": features,
+            }}));
+            actions.push(json!({"metaData": {
+                "id": id, "format": {"provider": "parquet", "options": {}}, "schemaString": layout.delta_schema,
+                "partitionColumns": [], "configuration": {"delta.deletedFileRetentionDuration": "interval 1 hour"},
+            }}));
+        }
+        actions.extend(self.mark.map(|mark| json!({"txn": {"appId": MARK, "version": mark}})));
+        actions.extend(self.removed.iter().map(|file| {
+            json!({"remove": {
+                "path": file.name, "deletionTimestamp": at, "dataChange": data_change,
+                "extendedFileMetadata": true, "partitionValues": {}, "size": file.bytes,
+            }})
+        }));
+        actions.extend(added.iter().map(|file| {
+            let statistics = json!(Statistics { num_records: file.rows, hopgate_times: file.times.clone() });
+            json!({"add": {
+                "path": file.name, "partitionValues": {}, "size": file.bytes, "modificationTime": at,
+                "dataChange": data_change, "stats": statistics.to_string(),
+            }})
+        }));
+        actions.iter().map(|action| format!("{action}\n")).collect()
+    }
+}
+
+/// Gives the entry its name, after its contents are on disk. The caller then syncs the directory.
+pub(crate) fn link(table: &Path, version: Version, text: &str) -> Result<()> {
+    let (unnamed, named) = (directory(table).join(".entry.tmp"), entry_path(table, version));
+    // A leftover may be another name of an entry that is in use, so it must not be written through.
+    disk::remove(&unnamed)?;
+    disk::write_synced(&unnamed, text.as_bytes())?;
+    match std::fs::hard_link(&unnamed, &named) {
+        Ok(()) => Ok(()),
+        // The link may have been made even so.
+        Err(_) if std::fs::read(&named).is_ok_and(|found| found == text.as_bytes()) => Ok(()),
+        Err(error) if error.kind() == std::io::ErrorKind::AlreadyExists => Err(SqlState::ObjectNotInPrerequisiteState
+            .error(format!("another program has written to the managed table in {}", table.display()))
+            .with_hint("Only Hopgate may write to it. Restart the server to take up that write.")),
+        Err(error) => disk::on("write", &named, Err(error)),
+    }
+}
+
+/// Reads an entry, unless it has been trimmed. One that we did not write may have changed anything.
+pub(crate) fn read(table: &Path, version: Version) -> Result<Option<Commit>> {
+    let path = entry_path(table, version);
+    let text = match std::fs::read_to_string(&path) {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(None),
+        text => disk::on("read", &path, text)?,
+    };
+    let mut commit = Commit { at: 0, effect: Effect::Change { touched: Spans::default() }, added: Vec::new() };
+    for line in text.lines() {
+        let action: Value = serde_json::from_str(line).map_err(|error| corrupt(&path, error))?;
+        let (info, add) = (&action["commitInfo"], &action["add"]);
+        if let (Some(at), Ok(effect)) = (info["timestamp"].as_i64(), Effect::deserialize(&info["hopgate"])) {
+            (commit.at, commit.effect) = (Nanos::from(at) * MILLISECOND, effect);
+        }
+        if let (Some(name), Some(bytes)) = (add["path"].as_str(), add["size"].as_u64()) {
+            commit.added.push(data_file(name, bytes, add["stats"].as_str()));
+        }
+    }
+    Ok(Some(commit))
+}
+
+pub(crate) fn corrupt(path: &Path, cause: impl std::fmt::Display) -> SqlError {
+    SqlState::DataCorrupted.error(format!("could not read {}: {cause}", path.display()))
+}

@@ -1,0 +1,143 @@
+//! A table's housekeeping: compaction, retention, checkpoints, log trimming and vacuum.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use datafusion::arrow::array::BooleanArray;
+use datafusion::arrow::datatypes::TimeUnit;
+use hopgate_sql::time::{MILLISECOND, Nanos, TimeRanges, raw_values, tick, ticks};
+use hopgate_sql::{Result, SqlState, unblocked};
+
+use crate::{DataFile, Draft, Effect, Snapshot, Table, Version, disk, log, recovery};
+
+/// So many files of about one size are merged into one.
+const FAN_IN: usize = 8;
+const COMMITS_PER_CHECKPOINT: u64 = 100;
+
+impl Snapshot {
+    /// Files that are worth merging. A row is rewritten about once for each factor of eight in size.
+    pub fn crowded_files(&self) -> Vec<Arc<DataFile>> {
+        let mut tiers: BTreeMap<u32, Vec<&Arc<DataFile>>> = BTreeMap::new();
+        for file in
+            self.files.iter().filter(|file| file.rows < Table::FULL_ROWS / 4 && file.bytes < Table::FULL_BYTES / 4)
+        {
+            tiers.entry(file.rows.max(512).ilog(FAN_IN as u64)).or_default().push(file);
+        }
+        let (mut rows, mut bytes) = (0, 0);
+        let crowded = tiers.into_values().find(|tier| tier.len() >= FAN_IN).unwrap_or_default();
+        let fitting = crowded.into_iter().take(1024).take_while(|file| {
+            (rows, bytes) = (rows + file.rows, bytes + file.bytes);
+            rows <= Table::FULL_ROWS && bytes <= Table::FULL_BYTES
+        });
+        fitting.cloned().collect()
+    }
+}
+
+impl Table {
+    /// Merges small files, and tells whether there were any.
+    pub async fn compact(self: &Arc<Self>) -> Result<bool> {
+        if self.snapshot().crowded_files().is_empty() {
+            return Ok(false);
+        }
+        let draft = Draft::maintain(self, |work| {
+            let files = work.table.snapshot().crowded_files();
+            files.iter().try_for_each(|file| work.rewrite(file, |batch| Ok(vec![false; batch.num_rows()].into())))
+        });
+        match draft.await? {
+            Some(draft) => draft.commit_as(Some(Effect::Rearrange), None).await.map(|_| true),
+            None => Ok(false),
+        }
+    }
+
+    /// Drops the rows whose event time is before `cutoff`. Rows with no event time stay.
+    pub async fn expire(self: &Arc<Self>, cutoff: Nanos) -> Result<()> {
+        let Some(clock) = self.layout().clocks().first().map(|clock| clock.name.clone()) else {
+            return Ok(());
+        };
+        let before = ticks(cutoff, TimeUnit::Millisecond)?;
+        let cutoff = Nanos::from(before) * MILLISECOND;
+        let (name, old) = (clock.clone(), TimeRanges::of(-TimeRanges::END..cutoff));
+        let draft = Draft::maintain(self, move |work| {
+            let layout = work.layout.clone();
+            for file in &work.table.snapshot().files {
+                let times = file.times.on(&name);
+                if times.without(&old).is_empty() {
+                    work.remove_file(file);
+                } else if !times.intersect(&old).is_empty() {
+                    work.rewrite(file, |batch| {
+                        let (times, unit) = raw_values(&layout.read_clock(0, batch)?)?;
+                        let is_old =
+                            |time: Option<i64>| time.is_some_and(|time| Nanos::from(time) * tick(unit) < cutoff);
+                        Ok(BooleanArray::from(times.iter().map(is_old).collect::<Vec<_>>()))
+                    })?;
+                }
+            }
+            Ok(())
+        });
+        match draft.await? {
+            Some(draft) => draft.commit_as(Some(Effect::Expire { clock, before }), None).await.map(drop),
+            None => Ok(()),
+        }
+    }
+
+    /// Writes a checkpoint when one is due, and removes the log entries and files that no pin or
+    /// view needs and that have been obsolete for `grace`, which protects outside readers.
+    pub async fn tidy(self: &Arc<Self>, now: Nanos, grace: Duration) -> Result<()> {
+        let table = self.clone();
+        let logged = unblocked(move || disk::names(&log::directory(&table.directory))).await?;
+        let checkpoints = logged.iter().filter(|name| name.ends_with(".checkpoint.parquet"));
+        let mut checkpoint = checkpoints.filter_map(|name| log::version_of(name)).max();
+        let latest = self.snapshot().version;
+        if latest.0 >= checkpoint.unwrap_or_default().0 + COMMITS_PER_CHECKPOINT {
+            let url = recovery::url(&self.directory)?;
+            deltalake_core::checkpoints::create_checkpoint_from_table_url_and_cleanup(url, latest.0, Some(false), None)
+                .await
+                .map_err(|error| SqlState::IoError.error(format!("could not write a checkpoint: {error}")))?;
+            checkpoint = Some(latest);
+        }
+        let (table, obsolete_by) = (self.clone(), now - grace.as_nanos() as Nanos);
+        unblocked(move || {
+            let pinned = table.history.lock().pins.values().copied().min().unwrap_or(latest).min(latest);
+            if let Some(checkpoint) = checkpoint {
+                table.trim(&logged, checkpoint, pinned, obsolete_by)?;
+            }
+            table.vacuum(pinned, obsolete_by)
+        })
+        .await
+    }
+
+    fn trim(&self, logged: &[String], checkpoint: Version, pinned: Version, obsolete_by: Nanos) -> Result<()> {
+        let directory = log::directory(&self.directory);
+        let mut old: Vec<_> =
+            logged.iter().filter(|name| log::version_of(name).is_some_and(|it| it < checkpoint.min(pinned))).collect();
+        old.sort();
+        let written = |name: &String| {
+            let age = std::fs::metadata(directory.join(name))
+                .ok()?
+                .modified()
+                .ok()?
+                .duration_since(std::time::UNIX_EPOCH)
+                .ok()?;
+            Some(age.as_nanos() as Nanos)
+        };
+        let due: Vec<_> = old.into_iter().take_while(|name| written(name).is_none_or(|at| at <= obsolete_by)).collect();
+        if !due.is_empty() {
+            // From here on the checkpoint is the only record of those entries.
+            disk::sync(&directory.join(format!("{:020}.checkpoint.parquet", checkpoint.0)))?;
+            if directory.join("_last_checkpoint").exists() {
+                disk::sync(&directory.join("_last_checkpoint"))?;
+            }
+            disk::sync(&directory)?;
+        }
+        due.into_iter().try_for_each(|name| disk::remove(&directory.join(name)))
+    }
+
+    fn vacuum(&self, pinned: Version, obsolete_by: Nanos) -> Result<()> {
+        let is_due = |it: &mut crate::table::Retired| {
+            it.version <= pinned && it.at <= obsolete_by && it.readers.strong_count() == 0
+        };
+        let due: Vec<_> = self.history.lock().retired.extract_if(.., is_due).collect();
+        due.into_iter().try_for_each(|file| disk::remove(&self.directory.join(file.name)))
+    }
+}

@@ -1,0 +1,73 @@
+//! Reads a table with a number beside each row, by which DELETE and UPDATE then remove it.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use datafusion::arrow::array::{RecordBatch, UInt64Array};
+use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use datafusion::catalog::{Session, TableProvider};
+use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableType};
+use datafusion::physical_plan::ExecutionPlan;
+use hopgate_sql::{ROW_NUMBER, blocking_scan};
+
+use crate::View;
+
+/// A view's rows, each with its file's index in the upper half of its number and its row in the lower.
+#[derive(Debug)]
+pub struct NumberedScan {
+    pub view: View,
+    /// As [`Self::schema_of`] gives it.
+    pub schema: SchemaRef,
+}
+
+impl NumberedScan {
+    /// A table's columns, followed by the number.
+    pub fn schema_of(columns: &Schema) -> SchemaRef {
+        let number = Arc::new(Field::new(ROW_NUMBER, DataType::UInt64, false));
+        Arc::new(Schema::new(columns.fields().iter().cloned().chain([number]).collect::<Vec<_>>()))
+    }
+}
+
+#[async_trait]
+impl TableProvider for NumberedScan {
+    fn schema(&self) -> SchemaRef {
+        self.schema.clone()
+    }
+
+    fn table_type(&self) -> TableType {
+        TableType::Base
+    }
+
+    fn supports_filters_pushdown(
+        &self,
+        filters: &[&Expr],
+    ) -> datafusion::error::Result<Vec<TableProviderFilterPushDown>> {
+        Ok(vec![TableProviderFilterPushDown::Inexact; filters.len()])
+    }
+
+    async fn scan(
+        &self,
+        _: &dyn Session,
+        projection: Option<&Vec<usize>>,
+        conditions: &[Expr],
+        _: Option<usize>,
+    ) -> datafusion::error::Result<Arc<dyn ExecutionPlan>> {
+        let (view, schema) = (self.view.clone(), self.schema.clone());
+        let all: Vec<_> = (0..schema.fields().len()).collect();
+        let stored = Arc::new(schema.project(&all[..all.len() - 1])?);
+        let (columns, wanted) = (projection.cloned().unwrap_or(all), view.table.wanted(conditions));
+        blocking_scan(Arc::new(schema.project(&columns)?), 1, move |_, emit| {
+            for (index, file) in
+                view.snapshot.files.iter().enumerate().filter(|(_, file)| file.rows_wanted(&wanted) > 0)
+            {
+                let mut numbers = (index as u64) << 32..;
+                for batch in view.table.read(file, stored.clone())? {
+                    let (_, mut arrays, rows) = batch?.into_parts();
+                    arrays.push(Arc::new(UInt64Array::from(numbers.by_ref().take(rows).collect::<Vec<_>>())));
+                    emit(RecordBatch::try_new(schema.clone(), arrays)?.project(&columns)?)?;
+                }
+            }
+            Ok(())
+        })
+    }
+}

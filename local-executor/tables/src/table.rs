@@ -1,0 +1,249 @@
+//! An open table: its latest snapshot, its recent history, and the pins on that history.
+
+use std::collections::VecDeque;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
+
+use hopgate_sql::time::{Nanos, now};
+use hopgate_sql::{Result, SqlState, unblocked};
+use parking_lot::{Mutex, RwLock};
+use tokio::sync::watch;
+
+use crate::committer::{Committer, Proposal};
+use crate::snapshot::Pins;
+use crate::{Commit, DataFile, Draft, Effect, FileCache, Layout, Snapshot, Version, View, disk, log, recovery};
+
+/// How many commits are remembered. Older ones are read from the log.
+const RECENT_COMMITS: usize = 4096;
+/// The file that says that a directory's table is dropped.
+const DROPPED: &str = "_dropped";
+
+/// Which of a table's files are kept in memory.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Residence {
+    /// Small files that were just written, which are the tail.
+    Fresh,
+    /// Every file that is read, as far as the cache allows.
+    Hot,
+}
+
+/// A Delta table that this process alone writes.
+#[derive(Debug)]
+pub struct Table {
+    pub(crate) directory: PathBuf,
+    pub(crate) id: String,
+    pub(crate) cache: FileCache,
+    pub(crate) residence: Residence,
+    pub(crate) committer: Committer,
+    /// Held by whoever means to remove files.
+    pub(crate) removal: Arc<tokio::sync::Mutex<()>>,
+    pub(crate) history: Mutex<History>,
+    layout: RwLock<Arc<Layout>>,
+    latest: watch::Sender<Arc<Snapshot>>,
+    dropped: AtomicBool,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct History {
+    recent: VecDeque<(Version, Arc<Commit>)>,
+    pub(crate) retired: Vec<Retired>,
+    pub(crate) pins: Pins,
+    pins_made: u64,
+}
+
+/// A file that is on disk but no longer in the table.
+#[derive(Debug)]
+pub(crate) struct Retired {
+    pub(crate) name: String,
+    pub(crate) readers: Weak<DataFile>,
+    pub(crate) version: Version,
+    pub(crate) at: Nanos,
+}
+
+impl Table {
+    /// Makes an empty table in a new directory, whose path is absolute.
+    pub async fn create(
+        directory: PathBuf,
+        id: String,
+        layout: Arc<Layout>,
+        cache: FileCache,
+        residence: Residence,
+    ) -> Result<Arc<Self>> {
+        unblocked(move || {
+            disk::create_directory(&log::directory(&directory))?;
+            let commit = Commit { at: now(), effect: Effect::Rearrange, added: Vec::new() };
+            let entry = log::Entry { commit: &commit, removed: &[], mark: None, columns: Some((&id, &layout)) };
+            log::link(&directory, Version(0), &entry.text())?;
+            disk::sync(&log::directory(&directory))?;
+            Ok(Self::new(directory, id, layout, cache, residence, Snapshot::default()))
+        })
+        .await
+    }
+
+    pub async fn open(
+        directory: PathBuf,
+        id: String,
+        layout: Arc<Layout>,
+        cache: FileCache,
+        residence: Residence,
+    ) -> Result<Arc<Self>> {
+        let snapshot = recovery::load(&directory).await?;
+        let live: std::collections::HashSet<_> = snapshot.files.iter().map(|file| &file.name).collect();
+        let strays =
+            disk::names(&directory)?.into_iter().filter(|name| name.ends_with(".parquet") && !live.contains(name));
+        let retired =
+            strays.map(|name| Retired { name, readers: Weak::new(), version: snapshot.version, at: now() }).collect();
+        let table = Self::new(directory, id, layout, cache, residence, snapshot);
+        table.history.lock().retired = retired;
+        Ok(table)
+    }
+
+    fn new(
+        directory: PathBuf,
+        id: String,
+        layout: Arc<Layout>,
+        cache: FileCache,
+        residence: Residence,
+        snapshot: Snapshot,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            directory,
+            id,
+            cache,
+            residence,
+            committer: Committer::default(),
+            removal: Arc::default(),
+            history: Mutex::default(),
+            layout: RwLock::new(layout),
+            latest: watch::Sender::new(Arc::new(snapshot)),
+            dropped: AtomicBool::new(false),
+        })
+    }
+
+    pub fn directory(&self) -> &Path {
+        &self.directory
+    }
+
+    pub fn layout(&self) -> Arc<Layout> {
+        self.layout.read().clone()
+    }
+
+    /// Changes the columns. Those that files already have keep their types.
+    pub async fn set_layout(self: &Arc<Self>, layout: Arc<Layout>) -> Result<()> {
+        // A rewrite that began with the old columns would lose the values of the new ones.
+        let _no_rewrites = self.removal.lock().await;
+        self.propose(Proposal { sets_columns: true, ..Proposal::new(layout.clone(), Effect::Rearrange) }).await?;
+        *self.layout.write() = layout;
+        Ok(())
+    }
+
+    pub fn view(self: &Arc<Self>) -> View {
+        View { table: self.clone(), snapshot: self.snapshot(), uncommitted: None }
+    }
+
+    pub fn snapshot(&self) -> Arc<Snapshot> {
+        self.latest.borrow().clone()
+    }
+
+    /// Tells of each new snapshot.
+    pub fn watch(&self) -> watch::Receiver<Arc<Snapshot>> {
+        self.latest.subscribe()
+    }
+
+    pub fn draft(self: &Arc<Self>) -> Draft {
+        Draft::new(self.clone())
+    }
+
+    /// Keeps the commits after `version`, and their files, for as long as the pin lives.
+    pub fn pin(self: &Arc<Self>, version: Version) -> Pin {
+        let mut history = self.history.lock();
+        history.pins_made += 1;
+        let number = history.pins_made;
+        history.pins.insert(number, version);
+        Pin { table: self.clone(), number }
+    }
+
+    pub(crate) fn commit_at(&self, version: Version) -> Result<Option<Arc<Commit>>> {
+        let remembered = {
+            let recent = &self.history.lock().recent;
+            let index = recent.front().and_then(|(first, _)| version.0.checked_sub(first.0));
+            index.and_then(|index| recent.get(index as usize)).map(|(_, commit)| commit.clone())
+        };
+        match remembered {
+            Some(commit) => Ok(Some(commit)),
+            None => Ok(log::read(&self.directory, version)?.map(Arc::new)),
+        }
+    }
+
+    /// Shows a commit that is on disk.
+    pub(crate) fn publish(&self, snapshot: Snapshot, commit: &Commit, removed: &[Arc<DataFile>]) {
+        let version = snapshot.version;
+        let mut history = self.history.lock();
+        // Copies, so that remembering a file does not count as reading it.
+        let added =
+            commit.added.iter().filter(|_| commit.effect == Effect::Append).map(|file| Arc::new(DataFile::clone(file)));
+        history.recent.push_back((version, Arc::new(Commit { added: added.collect(), ..commit.clone() })));
+        if history.recent.len() > RECENT_COMMITS {
+            history.recent.pop_front();
+        }
+        let retired = removed.iter().map(|file| Retired {
+            name: file.name.clone(),
+            readers: Arc::downgrade(file),
+            version,
+            at: commit.at,
+        });
+        history.retired.extend(retired);
+        drop(history);
+        removed.iter().for_each(|file| self.cache.forget(file));
+        self.latest.send_replace(Arc::new(snapshot));
+    }
+
+    /// Refuses further commits, and removes the directory once the last reader has finished.
+    pub fn destroy(&self) {
+        self.dropped.store(true, Ordering::SeqCst);
+        if let Err(error) = disk::write_synced(&self.directory.join(DROPPED), b"") {
+            tracing::warn!(%error, "could not mark a table as dropped");
+        }
+    }
+
+    pub(crate) fn check_alive(&self) -> Result<()> {
+        match self.dropped.load(Ordering::SeqCst) {
+            true => Err(SqlState::UndefinedTable.error("the table was dropped before the rows were committed")),
+            false => Ok(()),
+        }
+    }
+
+    /// Removes the dropped tables that a crash left in `warehouse`.
+    pub fn sweep(warehouse: &Path) -> Result<()> {
+        disk::create_directory(warehouse)?;
+        let directories = disk::names(warehouse)?.into_iter().map(|name| warehouse.join(name));
+        directories
+            .filter(|it| it.join(DROPPED).exists())
+            .try_for_each(|it| disk::on("remove", &it, std::fs::remove_dir_all(&it)))
+    }
+}
+
+impl Drop for Table {
+    fn drop(&mut self) {
+        if *self.dropped.get_mut() {
+            self.latest.borrow().files.iter().for_each(|file| self.cache.forget(file));
+            if let Err(error) = std::fs::remove_dir_all(&self.directory) {
+                tracing::warn!(%error, path = %self.directory.display(), "could not remove a dropped table");
+            }
+        }
+    }
+}
+
+/// A claim on a table's history.
+#[derive(Debug)]
+pub struct Pin {
+    table: Arc<Table>,
+    number: u64,
+}
+
+impl Drop for Pin {
+    fn drop(&mut self) {
+        self.table.history.lock().pins.remove(&self.number);
+    }
+}

@@ -1,0 +1,148 @@
+//! Writes and reads a table's Parquet files. All of it blocks.
+
+use std::fs::File;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::compute::concat_batches;
+use datafusion::arrow::datatypes::{DataType, SchemaRef};
+use datafusion::parquet::arrow::ArrowWriter;
+use datafusion::parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
+use datafusion::parquet::basic::{Compression, Encoding};
+use datafusion::parquet::errors::ParquetError;
+use datafusion::parquet::file::properties::WriterProperties;
+use datafusion::parquet::schema::types::ColumnPath;
+use hopgate_sql::{Result, SqlError, SqlState};
+
+use crate::layout::conform;
+use crate::log::corrupt;
+use crate::{DataFile, Layout, Residence, Spans, Table, disk};
+
+const ROW_GROUP_ROWS: usize = 256 * 1024;
+
+/// Removes a file that never made it into a commit.
+#[derive(Debug)]
+struct Litter(Option<PathBuf>);
+
+impl Drop for Litter {
+    fn drop(&mut self) {
+        if let Some(Err(error)) = self.0.as_deref().map(disk::remove) {
+            tracing::warn!(%error, "could not remove a file that was not committed");
+        }
+    }
+}
+
+/// A file that is on disk but in no commit yet. It is removed unless it is kept.
+#[derive(Debug)]
+pub(crate) struct Staged {
+    pub(crate) file: Arc<DataFile>,
+    litter: Litter,
+}
+
+impl Staged {
+    pub(crate) fn keep(mut self) {
+        self.litter.0 = None;
+    }
+}
+
+pub(crate) struct FileWriter {
+    layout: Arc<Layout>,
+    name: String,
+    parquet: ArrowWriter<File>,
+    litter: Litter,
+    rows: u64,
+    times: Option<Spans>,
+    /// The rows so far, while they are few enough for the cache, and how many more bytes may come.
+    retained: Option<(Vec<RecordBatch>, usize)>,
+}
+
+fn failed(error: ParquetError) -> SqlError {
+    match &error {
+        ParquetError::External(cause) if let Some(cause) = cause.downcast_ref() => {
+            SqlError::io("write a data file", cause)
+        }
+        _ => SqlState::IoError.error(format!("could not write a data file: {error}")),
+    }
+}
+
+impl FileWriter {
+    pub(crate) fn new(table: &Table, layout: Arc<Layout>) -> Result<Self> {
+        let name = format!("part-{}.parquet", uuid::Uuid::new_v4());
+        let path = table.directory.join(&name);
+        let file = disk::on("create", &path, File::create_new(&path))?;
+        let litter = Litter(Some(path));
+        let mut properties = WriterProperties::builder()
+            .set_compression(Compression::SNAPPY)
+            .set_max_row_group_row_count(Some(ROW_GROUP_ROWS));
+        for field in layout.stored.fields().iter().filter(|field| matches!(field.data_type(), DataType::Timestamp(..)))
+        {
+            let column = ColumnPath::new(vec![field.name().clone()]);
+            properties = properties
+                .set_column_dictionary_enabled(column.clone(), false)
+                .set_column_encoding(column, Encoding::DELTA_BINARY_PACKED);
+        }
+        let parquet = ArrowWriter::try_new(file, layout.stored.clone(), Some(properties.build())).map_err(failed)?;
+        let room = match table.residence {
+            Residence::Fresh => table.cache.largest_entry().min(4 << 20),
+            Residence::Hot => table.cache.largest_entry(),
+        };
+        Ok(Self { layout, name, parquet, litter, rows: 0, times: None, retained: Some((Vec::new(), room)) })
+    }
+
+    pub(crate) fn is_full(&self) -> bool {
+        self.rows >= Table::FULL_ROWS
+            || (self.parquet.bytes_written() + self.parquet.in_progress_size()) as u64 >= Table::FULL_BYTES
+    }
+
+    pub(crate) fn write(&mut self, batch: &RecordBatch) -> Result<()> {
+        let batch = conform(batch, self.layout.schema())?;
+        Spans::include(&mut self.times, &self.layout.spans(&batch)?);
+        self.parquet.write(&conform(&batch, &self.layout.stored)?).map_err(failed)?;
+        self.rows += batch.num_rows() as u64;
+        self.retained = self.retained.take().and_then(|(mut batches, room)| {
+            let room = room.checked_sub(bytes_of(&batch))?;
+            batches.push(batch);
+            Some((batches, room))
+        });
+        Ok(())
+    }
+
+    pub(crate) fn finish(self, table: &Table) -> Result<Staged> {
+        let path = table.directory.join(&self.name);
+        let file = self.parquet.into_inner().map_err(failed)?;
+        let bytes = disk::on("sync", &path, file.sync_all().and_then(|()| file.metadata()))?.len();
+        let file =
+            Arc::new(DataFile { name: self.name, bytes, rows: self.rows, times: self.times.unwrap_or_default() });
+        if let Some((batches, _)) = self.retained {
+            table.cache.insert(&file, concat_batches(self.layout.schema(), &batches)?, &self.layout);
+        }
+        Ok(Staged { file, litter: self.litter })
+    }
+}
+
+/// The size of a batch's own rows, though its buffers may be shared with many more.
+pub(crate) fn bytes_of(batch: &RecordBatch) -> usize {
+    let columns = batch.columns().iter();
+    columns
+        .map(|column| column.to_data().get_slice_memory_size().unwrap_or_else(|_| column.get_array_memory_size()))
+        .sum()
+}
+
+impl Table {
+    /// A file is full at this many rows or bytes.
+    pub(crate) const FULL_ROWS: u64 = 2 * 1024 * 1024;
+    pub(crate) const FULL_BYTES: u64 = 128 << 20;
+
+    /// Reads a whole file in order, as the columns of `schema`.
+    pub(crate) fn read(
+        &self,
+        file: &DataFile,
+        schema: SchemaRef,
+    ) -> Result<impl Iterator<Item = Result<RecordBatch>> + use<>> {
+        let path = self.directory.join(&file.name);
+        let reader = ParquetRecordBatchReaderBuilder::try_new(disk::on("open", &path, File::open(&path))?);
+        let reader = reader.and_then(|it| it.with_batch_size(8192).build()).map_err(|error| corrupt(&path, error))?;
+        Ok(reader.map(move |batch| conform(&batch.map_err(|error| corrupt(&path, error))?, &schema)))
+    }
+}

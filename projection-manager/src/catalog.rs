@@ -1,0 +1,127 @@
+//! What the catalog records. These types are a stored format: a new field needs a default.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+/// A table, view or projection. The three share the names of a schema.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Object {
+    /// Never used again, so a new table of an old name shares nothing with the old one.
+    pub id: Uuid,
+    pub schema: String,
+    pub name: String,
+    /// The objects that its query names.
+    pub reads: BTreeSet<Uuid>,
+    pub body: Body,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Body {
+    Table(Table),
+    View(View),
+    Projection(Projection),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Table {
+    pub columns: Vec<Column>,
+    pub watermark: Option<Watermark>,
+    pub options: BTreeMap<String, String>,
+    /// Its directory in the warehouse, if it is managed.
+    pub location: Option<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case", tag = "kind")]
+pub enum Column {
+    Stored { name: String, data_type: String, nullable: bool },
+    Computed { name: String, expression: String },
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Watermark {
+    pub column: String,
+    pub expression: String,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct View {
+    pub sql: String,
+    /// The schema of the names in `sql` that have none.
+    pub default_schema: String,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Projection {
+    pub sql: String,
+    pub default_schema: String,
+    pub time_zone: String,
+    pub options: BTreeMap<String, String>,
+    pub suspended: bool,
+    /// How many times a rebuild has been asked for.
+    pub generation: u64,
+    pub location: String,
+}
+
+/// One step of a change to the catalog.
+#[derive(Debug, Clone)]
+pub enum Edit {
+    AddSchema(String),
+    RemoveSchema(String),
+    /// Adds the object, or replaces the one of its name.
+    Put(Arc<Object>),
+    Remove(Arc<Object>),
+}
+
+/// The catalog at one moment.
+#[derive(Debug, Clone, Default)]
+pub struct Catalog {
+    schemas: BTreeMap<String, BTreeMap<String, Arc<Object>>>,
+}
+
+impl Catalog {
+    pub fn schemas(&self) -> impl Iterator<Item = &str> {
+        self.schemas.keys().map(String::as_str)
+    }
+
+    pub fn has_schema(&self, schema: &str) -> bool {
+        self.schemas.contains_key(schema)
+    }
+
+    pub fn find(&self, schema: &str, name: &str) -> Option<&Arc<Object>> {
+        self.schemas.get(schema)?.get(name)
+    }
+
+    /// Every object, by schema and name.
+    pub fn objects(&self) -> impl Iterator<Item = &Arc<Object>> {
+        self.schemas.values().flat_map(BTreeMap::values)
+    }
+
+    /// The objects outside `ids` that read one of them, directly or through others.
+    pub fn dependents(&self, ids: impl IntoIterator<Item = Uuid>) -> Vec<Arc<Object>> {
+        let mut reached: BTreeSet<Uuid> = ids.into_iter().collect();
+        let mut found = Vec::new();
+        while let Some(next) = self.objects().find(|it| !reached.contains(&it.id) && !it.reads.is_disjoint(&reached)) {
+            reached.insert(next.id);
+            found.push(next.clone());
+        }
+        found
+    }
+
+    pub(crate) fn apply(&mut self, edit: Edit) {
+        match edit {
+            Edit::AddSchema(schema) => _ = self.schemas.entry(schema).or_default(),
+            Edit::RemoveSchema(schema) => drop(self.schemas.remove(&schema)),
+            Edit::Put(object) => {
+                drop(self.schemas.entry(object.schema.clone()).or_default().insert(object.name.clone(), object))
+            }
+            Edit::Remove(object) => {
+                drop(self.schemas.get_mut(&object.schema).and_then(|objects| objects.remove(&object.name)))
+            }
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! A client of the REST API.
+
+use reqwest::{Method, RequestBuilder, Response};
+use serde::de::DeserializeOwned;
+use url::Url;
+
+use crate::api::{Change, Explain};
+use crate::{Action, Explanation, NewProjection, Options, Problem, ProjectionStatus, Sample};
+
+#[derive(Debug, thiserror::Error)]
+pub enum ClientError {
+    #[error("\"{0}\" is not the http:// address of a manager")]
+    Address(String),
+    #[error("the manager could not be reached: {0}")]
+    Transport(#[from] reqwest::Error),
+    /// The manager answered with an error.
+    #[error(transparent)]
+    Refused(Problem),
+}
+
+/// Manages the projections of one server. Names are spelt as in SQL.
+#[derive(Debug, Clone)]
+pub struct Client {
+    base: Url,
+    http: reqwest::Client,
+}
+
+type Result<T> = std::result::Result<T, ClientError>;
+
+impl Client {
+    /// A client of the server at an address such as `http://127.0.0.1:8433`.
+    pub fn new(address: &str) -> Result<Self> {
+        let base = Url::parse(address).ok().filter(|url| url.scheme() == "http");
+        let base = base.ok_or_else(|| ClientError::Address(address.into()))?;
+        Ok(Self { base, http: reqwest::Client::builder().no_proxy().tls_certs_only([]).build()? })
+    }
+
+    pub async fn list(&self) -> Result<Vec<ProjectionStatus>> {
+        json(self.request(Method::GET, &["projections"])).await
+    }
+
+    pub async fn create(&self, projection: &NewProjection) -> Result<ProjectionStatus> {
+        json(self.request(Method::POST, &["projections"]).json(projection)).await
+    }
+
+    pub async fn get(&self, name: &str) -> Result<ProjectionStatus> {
+        json(self.request(Method::GET, &["projections", name])).await
+    }
+
+    pub async fn change(&self, name: &str, options: Options) -> Result<ProjectionStatus> {
+        json(self.request(Method::PATCH, &["projections", name]).json(&Change { options })).await
+    }
+
+    pub async fn act(&self, name: &str, action: Action) -> Result<ProjectionStatus> {
+        json(self.request(Method::POST, &["projections", name, action.word()])).await
+    }
+
+    pub async fn remove(&self, name: &str) -> Result<()> {
+        send(self.request(Method::DELETE, &["projections", name])).await.map(drop)
+    }
+
+    pub async fn history(&self, name: &str) -> Result<Vec<Sample>> {
+        json(self.request(Method::GET, &["projections", name, "history"])).await
+    }
+
+    pub async fn explain(&self, sql: &str) -> Result<Vec<Explanation>> {
+        json(self.request(Method::POST, &["explain"]).json(&Explain { sql: sql.into() })).await
+    }
+
+    fn request(&self, method: Method, path: &[&str]) -> RequestBuilder {
+        let mut url = self.base.clone();
+        if let Ok(mut segments) = url.path_segments_mut() {
+            segments.pop_if_empty().extend(["api", "v1"]).extend(path);
+        }
+        self.http.request(method, url)
+    }
+}
+
+async fn send(request: RequestBuilder) -> Result<Response> {
+    let response = request.send().await?;
+    if response.status().is_success() {
+        return Ok(response);
+    }
+    let status = response.status().as_u16();
+    let text = response.text().await?;
+    Err(ClientError::Refused(serde_json::from_str(&text).unwrap_or_else(|_| Problem::new(status, text))))
+}
+
+async fn json<T: DeserializeOwned>(request: RequestBuilder) -> Result<T> {
+    Ok(send(request).await?.json().await?)
+}

@@ -1,0 +1,87 @@
+//! A connection that gives rows as text and keeps the notices.
+
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use futures::{SinkExt, StreamExt};
+use tokio_postgres::error::DbError;
+use tokio_postgres::{AsyncMessage, Error, NoTls, SimpleQueryMessage};
+
+/// NULL is `None`.
+pub type Row = Vec<Option<String>>;
+
+pub struct Client {
+    pub driver: tokio_postgres::Client,
+    notices: Arc<Mutex<Vec<DbError>>>,
+}
+
+impl Client {
+    /// `options` are the connection's, such as `-c TimeZone=Asia/Tokyo`.
+    pub async fn connect(port: u16, options: &str) -> Result<Self, Error> {
+        let (driver, mut connection) = tokio_postgres::Config::new()
+            .host("127.0.0.1")
+            .port(port)
+            .user("test")
+            .options(options)
+            .connect(NoTls)
+            .await?;
+        let notices = Arc::<Mutex<Vec<_>>>::default();
+        let heard = notices.clone();
+        tokio::spawn(async move {
+            let mut messages = futures::stream::poll_fn(|context| connection.poll_message(context));
+            while let Some(Ok(AsyncMessage::Notice(notice))) = messages.next().await {
+                heard.lock().unwrap().push(notice);
+            }
+        });
+        Ok(Self { driver, notices })
+    }
+
+    pub async fn try_rows(&self, sql: &str) -> Result<Vec<Row>, Error> {
+        self.notices.lock().unwrap().clear();
+        let rows = self.driver.simple_query(sql).await?.into_iter().filter_map(|message| match message {
+            SimpleQueryMessage::Row(row) => {
+                Some((0..row.len()).map(|index| row.get(index).map(String::from)).collect())
+            }
+            _ => None,
+        });
+        Ok(rows.collect())
+    }
+
+    /// Runs statements that must succeed. Gives a line for each row, with a space between its values.
+    pub async fn run(&self, sql: &str) -> String {
+        let rows = self.try_rows(sql).await.unwrap_or_else(|error| panic!("{sql}\n{error:?}"));
+        let line = |row: &Row| row.iter().map(|value| value.as_deref().unwrap_or("NULL")).collect::<Vec<_>>().join(" ");
+        rows.iter().map(line).collect::<Vec<_>>().join("\n")
+    }
+
+    /// Runs a statement that must fail.
+    pub async fn error(&self, sql: &str) -> DbError {
+        match self.try_rows(sql).await {
+            Ok(rows) => panic!("{sql}\nsucceeded with {rows:?}"),
+            Err(error) => error.as_db_error().unwrap_or_else(|| panic!("{sql}\n{error:?}")).clone(),
+        }
+    }
+
+    /// The notices since the start of the last statement that was given as text.
+    pub fn notices(&self) -> Vec<DbError> {
+        self.notices.lock().unwrap().clone()
+    }
+
+    /// Runs a COPY FROM STDIN, sending the data in these chunks.
+    pub async fn copy(&self, sql: &str, chunks: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Result<u64, Error> {
+        let mut sink = std::pin::pin!(self.driver.copy_in(sql).await?);
+        for chunk in chunks {
+            sink.send(bytes::Bytes::copy_from_slice(chunk.as_ref())).await?;
+        }
+        sink.finish().await
+    }
+}
+
+/// Waits for something that the server does in the background and has no statement to wait with.
+pub async fn eventually(what: &str, mut has_happened: impl AsyncFnMut() -> bool) {
+    let give_up = Instant::now() + Duration::from_secs(120);
+    while !has_happened().await {
+        assert!(Instant::now() < give_up, "gave up waiting until {what}");
+        tokio::time::sleep(Duration::from_millis(50)).await;
+    }
+}

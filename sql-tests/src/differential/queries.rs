@@ -1,0 +1,179 @@
+//! Makes up queries: mostly ones that a projection can answer, and some that it nearly can.
+
+use chrono::Timelike;
+
+use super::world::{AGGREGATES, FILTERS, KEYS, World};
+
+/// Each with the minutes between its edges.
+const BUCKETS: [(i64, &str); 22] = [
+    (1, "date_trunc('minute', ts)"),
+    (5, "floor(extract(epoch from ts) / 300) * 300"),
+    (5, "date_trunc('hour', ts) + interval '5 minutes' * floor(extract(minute from ts) / 5)"),
+    (10, "time_bucket('10 minutes', ts)"),
+    (15, "date_bin(INTERVAL '15' MINUTES, ts, TIMESTAMP '2001-01-01 00:00:00')"),
+    (30, "extract(minute from ts) / 30"),
+    (10, "date_bin('30 minutes', ts, '2001-01-01 00:10:00')"),
+    (60, "FLOOR(ts TO HOUR)"),
+    (60, "HOUR(ts)"),
+    (60, "DATE_FORMAT(ts, 'yyyy-MM-dd HH')"),
+    (60, "floor(extract(epoch from ts) / 7200)"),
+    (60, "CAST(ts + INTERVAL '3' HOUR AS DATE)"),
+    (30, "date_trunc('hour', ts AT TIME ZONE 'Asia/Kolkata')"),
+    (60, "date_trunc('day', ts AT TIME ZONE 'America/New_York')"),
+    (60, "CAST(ts AT TIME ZONE 'UTC' AT TIME ZONE 'Europe/Berlin' AS DATE)"),
+    (1440, "CAST(ts AS DATE)"),
+    (1440, "date_trunc('day', ts)"),
+    (1440, "DAYOFWEEK(ts)"),
+    (1440, "date_trunc('month', ts)"),
+    (1440, "date_trunc('week', ts + interval '1 day') - interval '1 day'"),
+    (10_080, "date_trunc('week', ts)"),
+    (7, "CEIL(ts TO HOUR)"),
+];
+
+impl World {
+    /// A query in which `{table}` stands for a subquery that gives the table's rows.
+    pub(super) fn query(&mut self) -> String {
+        let aim = self.random.usize(..self.projections.len());
+        let aim = self.projections[aim].clone();
+        let mut keys: Vec<String> = self.some(&aim.keys, 3).into_iter().map(String::from).collect();
+        let mut aggregates: Vec<String> = self.some(&aim.aggregates, 4).into_iter().map(String::from).collect();
+        let mut conditions: Vec<String> =
+            aim.filter.filter(|_| !self.one_in(12)).map(|it| self.as_strict(it).into()).into_iter().collect();
+        match self.random.u32(..40) {
+            0 => keys.push(self.pick(&KEYS).into()),
+            1 => aggregates.push(self.pick(&AGGREGATES).into()),
+            2 => conditions.push(self.pick(&FILTERS).into()),
+            _ => {}
+        }
+        for key in self.some(&aim.keys, 3) {
+            match self.random.u32(..4) {
+                0 => aggregates.push(format!("COUNT(*) FILTER (WHERE {})", self.condition_on(key))),
+                1 => aggregates.push(format!("COUNT(DISTINCT {key})")),
+                _ => conditions.push(self.condition_on(key)),
+            }
+        }
+
+        let minutes = if self.one_in(10) { self.pick(&[1, 5, 7, 60]) } else { aim.minutes };
+        let mut from = "{table} AS e".to_owned();
+        match self.random.u32(..5) {
+            _ if minutes == 0 => {}
+            0 | 1 => {
+                from = self.window(minutes);
+                keys.extend(
+                    self.pick(&[
+                        &["window_start", "window_end"][..],
+                        &["window_end"],
+                        &["window_start"],
+                        &["window_time"],
+                        &[],
+                    ])
+                    .iter()
+                    .map(|it| it.to_string()),
+                );
+                conditions.extend(self.one_in(2).then(|| self.window_condition()));
+            }
+            2 | 3 => {
+                let fitting: Vec<_> = BUCKETS.into_iter().filter(|(edges, _)| edges % minutes == 0).collect();
+                keys.push(self.pick(&fitting).1.into());
+            }
+            _ => {}
+        }
+        conditions.extend((minutes > 0 && self.one_in(2)).then(|| self.time_condition()));
+        if aim.keys.contains(&"site") && self.one_in(5) {
+            from = format!("{from} {} JOIN sites s ON s.code = e.site", self.pick(&["INNER", "LEFT"]));
+            keys.extend(self.one_in(2).then(|| "s.region".into()));
+            conditions.extend(self.one_in(4).then(|| self.pick(&["s.region <> 'west'", "s.region IS NULL"]).into()));
+        }
+        keys.sort();
+        keys.dedup();
+        aggregates.extend((aggregates.is_empty() && (keys.is_empty() || self.one_in(2))).then(|| "COUNT(*)".into()));
+        self.select(&keys, &aggregates, &from, &conditions)
+    }
+
+    fn select(&mut self, keys: &[String], aggregates: &[String], from: &str, conditions: &[String]) -> String {
+        let groups = match (keys.join(", "), self.random.u32(..10)) {
+            _ if keys.is_empty() => String::new(),
+            (all, 0) => format!("GROUP BY ROLLUP ({all})"),
+            (all, 1) if keys.len() > 1 => format!("GROUP BY GROUPING SETS (({all}), ({}), ())", keys[0]),
+            (all, _) => format!("GROUP BY {all}"),
+        };
+        let filter =
+            if conditions.is_empty() { String::new() } else { format!("WHERE ({})", conditions.join(") AND (")) };
+        let having = if self.one_in(8) { "HAVING COUNT(*) > 1" } else { "" };
+        let query = format!("SELECT {} FROM {from} {filter} {groups} {having}", [keys, aggregates].concat().join(", "));
+        match self.random.u32(..12) {
+            0 => format!("WITH q AS ({query}) SELECT * FROM q UNION ALL SELECT * FROM q"),
+            1 => format!("SELECT q.*, z.code FROM ({query}) q CROSS JOIN sites z WHERE z.region = 'old'"),
+            _ => query,
+        }
+    }
+
+    /// The same condition, or one that implies it, or now and then one that only looks so.
+    fn as_strict(&mut self, filter: &'static str) -> &'static str {
+        let others: &[&str] = match filter {
+            "site IN ('eu', 'us')" => &["site = 'eu'", "site = 'us' OR site = 'eu'", "site IN ('eu', 'asia')"],
+            "kind >= 1" => &["kind > 1", "kind IN (1, 3)", "kind BETWEEN 1 AND 2", "kind >= 0"],
+            "site IS NOT NULL" => &["site <> 'eu'", "site > 'b'", "site IS DISTINCT FROM 'eu'"],
+            _ => &[filter],
+        };
+        if self.one_in(2) { filter } else { self.pick(others) }
+    }
+
+    fn condition_on(&mut self, key: &str) -> String {
+        let tests: &[&str] = match key {
+            "site" => &["= 'eu'", "<> 'us'", "IN ('eu', 'asia', '')", "LIKE '%s%'", "IN (SELECT code FROM sites)"],
+            "UPPER(site)" => &["= 'EU'", "> 'B'"],
+            "kind" | "kind % 2" => &["= 1", "< 2", "NOT IN (0, 3)"],
+            "flag" => &["IS TRUE", "IS NOT TRUE"],
+            _ => &["> DATE '2000-01-01'"],
+        };
+        format!("{key} {}", if self.one_in(6) { self.pick(&["IS NULL", "IS NOT NULL"]) } else { self.pick(tests) })
+    }
+
+    fn window(&mut self, minutes: i64) -> String {
+        let mut interval = |most: i64| minutes * self.random.i64(1..=most);
+        let (step, size, offset) = (interval(3), interval(6), interval(5) - 3 * minutes);
+        let (name, lengths) = match self.random.u32(..4) {
+            0 => ("TUMBLE", vec![size, offset]),
+            1 => ("CUMULATE", vec![step, step * self.random.i64(1..5), offset]),
+            2 => ("HOP", vec![step, size, offset]),
+            _ => ("HOP", vec![step, size]),
+        };
+        let lengths: Vec<_> = lengths.iter().map(|length| format!("INTERVAL '{length}' MINUTES")).collect();
+        format!("TABLE({name}({{table}}, DESCRIPTOR(ts), {})) AS e", lengths.join(", "))
+    }
+
+    fn window_condition(&mut self) -> String {
+        let (bound, op) =
+            (self.pick(&["window_start", "window_end", "window_time"]), self.pick(&["=", "<", "<=", ">", ">=", "<>"]));
+        let time = self.time();
+        match self.random.u32(..5) {
+            0 => format!("CAST({bound} AS VARCHAR) {op} '{}'", time.format("%Y-%m-%d %H:%M:%S%.3f")),
+            1 => format!("CAST({bound} AS VARCHAR) {op} '{}'", time.format("%Y-%m-%d %H:%M")),
+            2 => format!(
+                "{bound} IN (TIMESTAMP '{time}', TIMESTAMP '{}', TIMESTAMP '{}')",
+                self.time(),
+                time.with_minute(0).unwrap()
+            ),
+            _ => format!("{bound} {op} TIMESTAMP '{time}'"),
+        }
+    }
+
+    fn time_condition(&mut self) -> String {
+        let (a, b) = (self.time(), self.time());
+        let (from, to, op) = (a.min(b), a.max(b), self.pick(&["<", "<=", ">", ">="]));
+        match self.random.u32(..12) {
+            0 => format!("ts BETWEEN '{from}Z' AND '{to}Z'"),
+            1 => format!("ts NOT BETWEEN '{from}Z' AND '{to}Z'"),
+            2 => format!("ts {op} '{a}Z' OR ts IS NULL"),
+            3 => format!("ts {op} to_timestamp('{}', 'YYYY-MM-DD HH24:MI:SS.US')", a.format("%Y-%m-%d %H:%M:%S%.6f")),
+            4 => format!("CAST(ts AS DATE) {} DATE '{}'", self.pick(&["=", "<", ">=", "<>"]), a.date()),
+            5 => format!("date_trunc('{}', ts) {op} '{a}Z'", self.pick(&["hour", "day", "month"])),
+            6 => format!("ts + INTERVAL '90' MINUTES {op} '{a}Z'"),
+            7 => format!("HOUR(ts) {op} {}", a.hour()),
+            8 if !self.is_instant => format!("ts {op} DATE '{}'", a.date()),
+            9 => format!("ts >= '{from}Z' AND ts < '{to}Z'"),
+            _ => format!("ts {op} TIMESTAMP '{a}'"),
+        }
+    }
+}

@@ -1,0 +1,11 @@
+//! Drives a real Hopgate over the wire, for the tests in `tests/`.
+
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "a harness fails a test by panicking")]
+
+mod client;
+pub mod differential;
+mod server;
+pub mod slt;
+
+pub use client::{Client, Row, eventually};
+pub use server::Server;

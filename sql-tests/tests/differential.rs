@@ -1,0 +1,20 @@
+//! A projection never changes an answer. `DIFFERENTIAL_QUERIES` and `DIFFERENTIAL_SEED` make the run longer or different.
+
+use crate::BINARY;
+
+fn setting<T: std::str::FromStr<Err: std::fmt::Debug>>(name: &str, default: T) -> T {
+    std::env::var(name).map_or(default, |value| value.parse().unwrap())
+}
+
+#[tokio::test]
+async fn rewritten_rows_equal_naive_rows() {
+    let tally = hopgate_sql_tests::differential::run(
+        BINARY,
+        setting("DIFFERENTIAL_SEED", 1),
+        setting("DIFFERENTIAL_QUERIES", 1400),
+    )
+    .await;
+    println!("{tally:#?}");
+    assert!(tally.rewritten * 10 >= tally.queries * 6, "too few queries were rewritten: {tally:?}");
+    assert!(tally.with_rows * 10 >= tally.rewritten * 7, "too many answers were empty: {tally:?}");
+}

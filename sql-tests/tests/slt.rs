@@ -1,0 +1,34 @@
+//! The sqllogictest files, each run straight through and again with a restart before every statement.
+
+use hopgate_sql_tests::slt::{Restarts, run};
+
+use crate::{BINARY, repository};
+
+macro_rules! files {
+    ($($folder:ident / $name:ident),* $(,)?) => {$(
+        mod $name {
+            use super::*;
+
+            async fn check(restarts: Restarts) {
+                let file = repository(concat!("sql-tests/", stringify!($folder), "/", stringify!($name), ".slt"));
+                run(BINARY, &file, &repository("sql-tests/conformance/data"), restarts).await;
+            }
+
+            #[tokio::test]
+            async fn passes() {
+                check(Restarts::Never).await;
+            }
+
+            #[tokio::test]
+            async fn passes_across_restarts() {
+                check(Restarts::Always).await;
+            }
+        }
+    )*};
+}
+
+files! {
+    conformance / dialect,
+    conformance / rewrite,
+    conformance / windows,
+}
