@@ -48,6 +48,11 @@ impl<'a> Scope<'a> {
         if name.schema == system_tables::SCHEMA {
             return system_tables::plan(self.engine, self.objects, &name.name, settings);
         }
+        if matches!(name.schema.as_str(), "pg_catalog" | "information_schema") {
+            let error = SqlState::UndefinedTable
+                .error(format!("table \"{name}\" does not exist: Hopgate has no {}", name.schema));
+            return Err(error.with_hint("Use SHOW TABLES, SHOW PROJECTIONS and DESCRIBE, or read sys.tables."));
+        }
         let target = self.target.filter(|_| name.name == WRITE_TARGET);
         let object = self.objects.require(target.unwrap_or(name), None)?;
         self.read.borrow_mut().insert(object.id);

@@ -175,7 +175,9 @@ impl Session {
                 if self.transaction.state == TransactionState::Open {
                     self.notices.push(Notice::new("there is already a transaction in progress"));
                 } else {
+                    self.settle().await?;
                     (self.transaction.state, self.transaction.read_only) = (TransactionState::Open, *read_only);
+                    self.transaction.settings_before = Some(self.settings.clone());
                 }
                 done("BEGIN")
             }
@@ -184,7 +186,11 @@ impl Session {
                 done("COMMIT")
             }
             Statement::Commit | Statement::Rollback => {
-                if std::mem::take(&mut self.transaction).has_defined {
+                let undone = std::mem::take(&mut self.transaction);
+                if let Some(settings) = undone.settings_before {
+                    self.settings = settings;
+                }
+                if undone.has_defined {
                     self.notices
                         .push(Notice::new("CREATE, ALTER and DROP take effect at once, and were not rolled back"));
                 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use hopgate_sql::{Result, SqlError, SqlState};
+use hopgate_sql::{Result, Settings, SqlError, SqlState};
 use hopgate_tables::{Draft, Table, View};
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -21,6 +21,8 @@ pub(crate) struct Transaction {
     pub(crate) read_only: bool,
     /// The catalog has been changed, which ROLLBACK cannot undo.
     pub(crate) has_defined: bool,
+    /// What ROLLBACK goes back to.
+    pub(crate) settings_before: Option<Settings>,
     draft: Option<Draft>,
 }
 

@@ -251,7 +251,8 @@ fn assigned(value: Expr, from: &DataType, column: &FieldRef) -> Result<Expr> {
     let is_alike = from.is_numeric() == to.is_numeric()
         && from.is_nested() == to.is_nested()
         && !(has_fraction && to.is_integer());
-    if !is_alike && !from.is_null() && !(from.is_string() && !to.is_nested()) && !to.is_string() {
+    let is_via_text = from.is_string() && !to.is_nested() || to.is_string();
+    if !(is_alike || is_via_text || from.is_null()) {
         return Err(SqlState::DatatypeMismatch
             .error(format!("column \"{}\" is {}, but the value is {}", column.name(), type_name(to), type_name(from)))
             .with_hint("Add a CAST."));

@@ -75,10 +75,12 @@ impl Watch {
             () = self.stopping.cancelled() => Err(shutting_down()),
             () = self.cancelled.cancelled() => Err(SqlState::QueryCanceled.error("canceling statement due to user request")),
             () = timed_out => Err(SqlState::QueryCanceled.error("canceling statement due to statement timeout")),
+            () = client_gone => Err(SqlState::QueryCanceled.error("the client has gone")),
+            // Last, because busy work uses up the turn of whatever is polled after it.
             outcome = AssertUnwindSafe(work).catch_unwind() => {
                 outcome.unwrap_or_else(|_| Err(SqlError::internal("the statement failed in an unforeseen way; the server's log has more")))
             }
-            () = client_gone => Err(SqlState::QueryCanceled.error("the client has gone")),
+
         }
     }
 }

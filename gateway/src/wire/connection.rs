@@ -145,7 +145,7 @@ impl Connection<'_> {
         if statements.is_empty() {
             self.channel.send(EmptyQueryResponse::new())?;
         }
-        for statement in &statements {
+        for (index, statement) in statements.iter().enumerate() {
             let watch = self.watch();
             let tag = match self.start(statement, &[], &watch).await? {
                 Started::Done(tag) => tag,
@@ -155,7 +155,9 @@ impl Connection<'_> {
                     format!("SELECT {}", sent.rows)
                 }
             };
-            self.session.settle().await?;
+            if index + 1 == statements.len() {
+                self.session.settle().await?;
+            }
             self.channel.send(CommandComplete::new(tag))?;
         }
         Ok(())

@@ -194,15 +194,21 @@ impl RowDecoder {
     }
 
     fn read_header(&mut self) -> Result<()> {
-        if self.columns != Columns::Header {
-            return Ok(());
-        }
         let starts = [0].into_iter().chain(self.fields.iter().map(|(end, _)| *end));
         let name = |(start, (end, _)): (usize, &(usize, bool))| {
             String::from_utf8_lossy(&self.row[start..*end]).trim().to_lowercase()
         };
         let names: Vec<_> = starts.zip(&self.fields).map(name).collect();
         let columns: Vec<_> = self.schema.fields().iter().map(|field| field.name().to_lowercase()).collect();
+        if self.columns != Columns::Header {
+            let is_shuffled =
+                names != columns && names.len() == columns.len() && columns.iter().all(|column| names.contains(column));
+            let error = || {
+                self.malformed("the header has the columns in another order")
+                    .with_hint("List them in that order after the table's name.")
+            };
+            return if is_shuffled { Err(error()) } else { Ok(()) };
+        }
         for column in &columns {
             match names.iter().filter(|name| *name == column).count() {
                 1 => {}

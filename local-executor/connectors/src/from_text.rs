@@ -24,6 +24,12 @@ pub fn from_text(texts: StringArray, data_type: &DataType, zone: &Zone) -> Resul
             {
                 return Err(SqlState::InvalidTextRepresentation.error("a decimal needs a digit"));
             }
+            let has_exponents = data_type.is_decimal() && texts.iter().flatten().any(|text| text.contains(['e', 'E']));
+            let texts = if has_exponents {
+                texts.iter().map(|text| text.map(|it| without_exponent(it).unwrap_or_else(|| it.into()))).collect()
+            } else {
+                texts
+            };
             convert_array(&(Arc::new(texts) as ArrayRef), data_type, zone)
         }
     }
@@ -37,4 +43,20 @@ fn bytes(text: &str) -> Result<Vec<u8>> {
     let digit = |byte: &u8| char::from(*byte).to_digit(16);
     let pairs = digits.as_bytes().chunks(2).map(|pair| Some((digit(pair.first()?)? * 16 + digit(pair.get(1)?)?) as u8));
     pairs.collect::<Option<_>>().ok_or_else(|| SqlState::InvalidTextRepresentation.error("invalid hexadecimal digits"))
+}
+
+/// `1.25E+3` as `1250.`, which Arrow can read as a decimal.
+fn without_exponent(text: &str) -> Option<String> {
+    let (number, exponent) = text.split_once(['e', 'E'])?;
+    let digits = number.trim_start_matches(['+', '-']);
+    let (whole, fraction) = digits.split_once('.').unwrap_or((digits, ""));
+    let point = whole.len() as isize + isize::from(exponent.parse::<i8>().ok().filter(|_| !digits.is_empty())?);
+    let padded = format!(
+        "{}{:0<2$}",
+        "0".repeat(point.min(0).unsigned_abs()),
+        [whole, fraction].concat(),
+        point.max(0) as usize
+    );
+    let (whole, fraction) = padded.split_at_checked(point.max(0) as usize)?;
+    Some(format!("{}0{whole}.{fraction}", &number[..number.len() - digits.len()]))
 }

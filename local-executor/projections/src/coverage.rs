@@ -7,7 +7,7 @@
 use std::sync::Arc;
 
 use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
-use hopgate_sql::time::{Nanos, TimeRanges, Zone, describe_duration};
+use hopgate_sql::time::{Grid, Nanos, SECOND, TimeRanges, Zone, describe_duration};
 use hopgate_sql::{Consistency, Materialization, Window, in_zone};
 use hopgate_tables::{DataFile, FileScan, View};
 
@@ -84,6 +84,16 @@ impl Candidate<'_> {
             within(&mut coverage.base, &clock, &coverage.from_base),
         ];
         Ok(coverage)
+    }
+
+    /// The time from which an `archive` answer has every row that the source ever held, as far as the query asks.
+    pub(crate) fn archived_from(self, matched: &Match) -> Nanos {
+        let (slices, expired) = (&self.projection.definition.slices, self.view.snapshot.mark);
+        let keeps_expired = slices.clock(self.view).as_ref() == self.view.table.layout().clocks().first();
+        let position = self.progress.covered.as_ref().map(|covered| &covered.position).filter(|_| keeps_expired);
+        let lacking = before(position.map_or(expired, |it| it.missed_before.max(it.dropped_before.min(expired))));
+        let lacking = if keeps_expired { lacking.intersect(&matched.times) } else { lacking };
+        lacking.ranges().last().map_or(-TimeRanges::END, |range| range.end)
     }
 
     fn command(self, action: &str) -> String {
@@ -200,11 +210,20 @@ impl Candidate<'_> {
             [("tail", coverage.tail, &coverage.from_slices), ("base", coverage.base, &coverage.from_base)]
         {
             if !files.is_empty() {
+                let mut slices = definition.slices.clone();
+                let clock = slices.clock(self.view).map(|clock| clock.name).unwrap_or_default();
+                let irregular = times.intersect(&TimeRanges::of(-TimeRanges::END..matched.valid_from));
+                if let Some(cut) =
+                    slices.cut.as_mut().filter(|_| files.iter().any(|file| file.rows_within(&clock, &irregular) > 0))
+                {
+                    // Before a zone became regular, all that is sure is that its offset was whole seconds.
+                    cut.grid = cut.grid.meet(Grid::new(SECOND, 0));
+                }
                 let rows = scan_files(
                     name,
                     FileScan { table: self.view.table.clone(), files, schema: shape.input.schema().inner().clone() },
                 )?;
-                parts.push(definition.slices.of_rows(rows, &shape.row_filter, times, &matched.columns)?);
+                parts.push(slices.of_rows(rows, &shape.row_filter, times, &matched.columns)?);
             }
         }
         if !coverage.stored.is_empty() || parts.is_empty() {

@@ -2,6 +2,9 @@
 
 use std::fmt;
 
+use datafusion::arrow::datatypes::DataType;
+use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::logical_expr::{Expr, lit};
 use hopgate_sql::{Name, Notice, SqlError, SqlState};
 
 /// In order of nearness: of two candidates, the one with the later reason came closer to being used.
@@ -117,6 +120,11 @@ pub(crate) fn decline<T>(reason: Reason, detail: impl Into<String>) -> Result<T,
 }
 
 /// An expression as a user is shown it.
-pub(crate) fn shown(expr: &datafusion::logical_expr::Expr) -> String {
-    hopgate_sql::without_marks(&expr.human_display().to_string())
+pub(crate) fn shown(expr: &Expr) -> String {
+    let readable = expr.clone().transform(|part| {
+        let time = part.as_literal().filter(|value| value.data_type().is_temporal());
+        let text = time.and_then(|time| time.cast_to(&DataType::Utf8).ok());
+        Ok(text.map_or(Transformed::no(part), |text| Transformed::yes(lit(text))))
+    });
+    hopgate_sql::without_marks(&readable.as_ref().map_or(expr, |it| &it.data).human_display().to_string())
 }

@@ -66,11 +66,10 @@ fn follows_from_bound(value: &Expr, op: Operator, bound: &ScalarValue, wanted: &
         }
         _ => return false,
     };
-    match (op, wanted_op, order) {
-        (Gt | GtEq, Gt | GtEq | NotEq, Some(Ordering::Greater))
-        | (Lt | LtEq, Lt | LtEq | NotEq, Some(Ordering::Less)) => true,
-        (Gt, Gt | GtEq | NotEq, Some(Ordering::Equal)) | (Lt, Lt | LtEq | NotEq, Some(Ordering::Equal)) => true,
-        (GtEq, GtEq, Some(Ordering::Equal)) | (LtEq, LtEq, Some(Ordering::Equal)) => true,
-        _ => false,
-    }
+    let slack = match op {
+        Gt | GtEq if matches!(wanted_op, Gt | GtEq | NotEq) => order.map(Ordering::reverse),
+        Lt | LtEq if matches!(wanted_op, Lt | LtEq | NotEq) => order,
+        _ => None,
+    };
+    slack == Some(Ordering::Less) || slack == Some(Ordering::Equal) && (matches!(op, Gt | Lt) || op == wanted_op)
 }

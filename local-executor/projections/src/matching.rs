@@ -6,7 +6,7 @@
 
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::expr::AggregateFunction;
-use datafusion::logical_expr::{Expr, ExprSchemable};
+use datafusion::logical_expr::{Expr, ExprSchemable, Operator};
 use hopgate_sql::aggregates::{Finish, Measure, split};
 use hopgate_sql::time::{Grid, Nanos, Steadiness, TimeRanges, select_times, steadiness};
 use hopgate_sql::{Window, WindowSpec};
@@ -103,12 +103,20 @@ impl Restater<'_> {
 
     /// With `edges`, only the place of `expr` among those edges has to be right.
     fn restate(&mut self, expr: &Expr, lacking: Reason, edges: Option<Grid>) -> Result<Expr, Refusal> {
-        let keyed = expr.clone().transform_down(|part| match self.slices.keys.iter().position(|key| *key == part) {
-            Some(index) => {
+        let schema = self.shape.input.schema();
+        let keyed = expr.clone().transform_down(|part| {
+            if let Some(index) = self.slices.keys.iter().position(|key| *key == part) {
                 self.columns.keys.insert(index);
-                Ok(Transformed::new(column(Slices::key_name(index)), true, TreeNodeRecursion::Jump))
+                return Ok(Transformed::new(column(Slices::key_name(index)), true, TreeNodeRecursion::Jump));
             }
-            None => Ok(Transformed::no(part)),
+            match &self.slices.cut {
+                _ if self.tells_zeros_apart(&part) => Ok(Transformed::new(part, false, TreeNodeRecursion::Jump)),
+                Some(cut) if cut.splits_between_slices(&part) => {
+                    self.columns.start = true;
+                    Ok(Transformed::new(cut.at_start(part, schema)?, true, TreeNodeRecursion::Jump))
+                }
+                _ => Ok(Transformed::no(part)),
+            }
         })?;
         let mut restated = keyed.data;
         if let Some(cut) = &self.slices.cut {
@@ -119,15 +127,7 @@ impl Restater<'_> {
                 Steadiness::Within { grid, from }
                     if cut.grid.refines(grid) || Grid::new(hopgate_sql::time::tick(cut.unit), 0) == cut.grid =>
                 {
-                    let start = cut.representative(self.shape.input.schema())?;
-                    let replace = |part| {
-                        Ok(if part == cut.time {
-                            Transformed::new(start.clone(), true, TreeNodeRecursion::Jump)
-                        } else {
-                            Transformed::no(part)
-                        })
-                    };
-                    restated = restated.transform_down(replace)?.data;
+                    restated = cut.at_start(restated, schema)?;
                     self.columns.start = true;
                     self.valid_from = self.valid_from.max(from);
                 }
@@ -154,6 +154,19 @@ impl Restater<'_> {
                 decline(lacking, format!("The query {verb} {}, which the slices do not keep. {keys}", missing.name))
             }
         }
+    }
+
+    /// 0 and -0 are one key, so a key cannot stand under an operation that treats them differently.
+    fn tells_zeros_apart(&self, expr: &Expr) -> bool {
+        let operand = match expr {
+            Expr::Cast(it) if it.field.data_type().is_string() => &*it.expr,
+            Expr::TryCast(it) if it.field.data_type().is_string() => &it.expr,
+            Expr::BinaryExpr(it) if it.op == Operator::Divide => &it.right,
+            Expr::ScalarFunction(it) if matches!(it.name(), "atan2" | "cot" | "power" | "concat_ws") => expr,
+            _ => return false,
+        };
+        let is_float = |part: &Expr| part.get_type(self.shape.input.schema()).is_ok_and(|it| it.is_floating());
+        operand.exists(|part| Ok(self.slices.keys.contains(part) && is_float(part))).unwrap_or(true)
     }
 
     fn aggregate(&mut self, aggregate: &AggregateFunction) -> Result<(Vec<Expr>, Option<Finish>), Refusal> {

@@ -25,6 +25,8 @@ pub(crate) struct Position {
     pub(crate) newest: Option<i64>,
     /// The source has dropped its rows before this, and their slices remain.
     pub(crate) expired_before: Option<i64>,
+    /// The source dropped its rows before this when there were no slices of them to keep.
+    pub(crate) missed_before: Option<i64>,
     /// The projection has dropped its slices before this.
     pub(crate) dropped_before: Option<i64>,
 }

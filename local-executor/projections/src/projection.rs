@@ -74,7 +74,7 @@ pub struct Health {
     pub state: State,
     pub watermark: Option<Nanos>,
     pub lag: Option<Duration>,
-    /// Slices before this have been dropped.
+    /// Its slices lack rows before this, because of its own retention or its source's.
     pub complete_from: Option<Nanos>,
     /// Since the server started.
     pub hits: u64,
@@ -200,7 +200,7 @@ impl Projection {
                 .filter(|_| !progress.is_lost)
                 .and_then(|it| Lag::of(it, &view, slices, now).ok())
                 .map(Lag::total),
-            complete_from: position.and_then(|it| it.dropped_before).map(nanos),
+            complete_from: position.and_then(|it| it.dropped_before.max(it.missed_before)).map(nanos),
             hits: self.hits.load(Ordering::Relaxed),
             bytes: self.store.snapshot().bytes(),
             error: progress.failure.map(|error| error.message),

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::{Aggregate, LogicalPlan};
 use hopgate_sql::time::{Nanos, TimeRanges, describe_duration};
-use hopgate_sql::{Result, Settings};
+use hopgate_sql::{Consistency, Result, Settings};
 use hopgate_tables::{FileScan, View};
 use uuid::Uuid;
 
@@ -105,9 +105,27 @@ impl Offer<'_> {
 impl<'a> Rewriter<'a> {
     fn aggregate(&mut self, aggregate: &Aggregate) -> Result<Option<LogicalPlan>> {
         let (mut offers, mut decisions) = (Vec::new(), Vec::new());
-        for (candidate, access) in self.candidates(aggregate)? {
+        let candidates = self.candidates(aggregate)?;
+        let fits: Vec<_> =
+            candidates.iter().map(|(candidate, access)| self.fit(aggregate, *candidate, *access)).collect();
+        // Projections differ in how much of the expired rows they keep, and the answer must not depend on which is quickest.
+        let archived = |(candidate, _): &(Candidate<'_>, _), fit: &Result<(Shape, Match), _>| {
+            let is_archive = self.settings.materialization.consistency == Consistency::Archive;
+            fit.as_ref().ok().filter(|_| is_archive).map(|(_, matched)| candidate.archived_from(matched))
+        };
+        let archives: Vec<_> = candidates.iter().zip(&fits).map(|(candidate, fit)| archived(candidate, fit)).collect();
+        let fullest = archives.iter().flatten().min().copied();
+        for (((candidate, access), fit), archive) in candidates.into_iter().zip(fits).zip(archives) {
             let name = Some(candidate.projection.name.clone());
-            match (self.offer(aggregate, candidate, access), access) {
+            if archive > fullest && matches!(access, Access::Rewrite(_)) {
+                let lesser = Decision::new(
+                    Reason::OutOfRetention,
+                    "Another projection keeps more of the rows that have expired.",
+                );
+                self.decisions.push(Decision { projection: name, ..lesser });
+                continue;
+            }
+            match (fit.and_then(|fit| self.offer(fit, candidate, access)), access) {
                 (Ok(offer), _) => offers.push((offer, access)),
                 (Err(Refusal::Broken(error)), _) => return Err(error),
                 (Err(Refusal::Declined(decision)), Access::ByName) => {
@@ -174,7 +192,12 @@ impl<'a> Rewriter<'a> {
         Ok(candidates.collect())
     }
 
-    fn offer(&self, aggregate: &Aggregate, candidate: Candidate<'a>, access: Access<'_>) -> Result<Offer<'a>, Refusal> {
+    fn fit(
+        &self,
+        aggregate: &Aggregate,
+        candidate: Candidate<'a>,
+        access: Access<'_>,
+    ) -> Result<(Shape, Match), Refusal> {
         let definition = &candidate.projection.definition;
         let shape = Shape::of(aggregate, Reach::Table(definition.table()))?;
         let is_rewrite = matches!(access, Access::Rewrite(_));
@@ -185,11 +208,20 @@ impl<'a> Rewriter<'a> {
                 format!("It was computed in the time zone {own}, and the connection is in {theirs}."),
             );
         }
-        let matched = Match::new(&shape, &definition.slices)?;
+        Match::new(&shape, &definition.slices).map(|matched| (shape, matched))
+    }
+
+    fn offer(
+        &self,
+        (shape, matched): (Shape, Match),
+        candidate: Candidate<'a>,
+        access: Access<'_>,
+    ) -> Result<Offer<'a>, Refusal> {
+        let is_rewrite = matches!(access, Access::Rewrite(_));
         let coverage = candidate.cover(&matched, access, self.now)?;
         let offer = Offer { candidate, shape, matched, coverage };
-        let must = self.settings.materialization.required
-            || self.settings.materialization.consistency == hopgate_sql::Consistency::Archive;
+        let must =
+            self.settings.materialization.required || self.settings.materialization.consistency == Consistency::Archive;
         if is_rewrite && !must && offer.cost() > SMALL {
             let plain = plain_rows(&offer)?;
             if offer.cost() > 2 * plain {

@@ -1,11 +1,14 @@
 //! What a set of slices holds: which rows, cut where in time, by which keys, with which measures.
 
 use datafusion::arrow::datatypes::{DataType, TimeUnit};
+use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::common::{Column, DFSchema, TableReference};
 use datafusion::logical_expr::utils::conjunction;
 use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, lit};
 use hopgate_sql::aggregates::{Measure, split};
-use hopgate_sql::time::{Grid, MILLISECOND, Steadiness, TimeRanges, Zone, clock_under, steadiness, tick, time_under};
+use hopgate_sql::time::{
+    Grid, MILLISECOND, Steadiness, TimeRanges, Zone, clock_under, select_times, steadiness, tick, time_under,
+};
 use hopgate_sql::{Convert, Result, Window, floor_to};
 
 use crate::decision::{Reason, Refusal, decline, shown};
@@ -36,9 +39,24 @@ impl Cut {
         Convert::expr(start, &self.time.get_type(schema)?, &Window::BOUND_TYPE, &Zone::default())
     }
 
-    /// A slice's start as a value of the time's own type. It stands for every time in the slice.
-    pub(crate) fn representative(&self, schema: &DFSchema) -> Result<Expr> {
-        Convert::expr(column(START), &Window::BOUND_TYPE, &self.time.get_type(schema)?, &Zone::default())
+    /// Puts the slice's start in the place of the time, in an expression that is steady within a slice.
+    pub(crate) fn at_start(&self, expr: Expr, schema: &DFSchema) -> Result<Expr> {
+        let start = Convert::expr(column(START), &Window::BOUND_TYPE, &self.time.get_type(schema)?, &Zone::default())?;
+        let replaced = expr.transform_down(|part| match part == self.time {
+            true => Ok(Transformed::new(start.clone(), true, TreeNodeRecursion::Jump)),
+            false => Ok(Transformed::no(part)),
+        })?;
+        Ok(replaced.data)
+    }
+
+    /// Whether `expr` compares the time with a bound that is an edge of the slices.
+    pub(crate) fn splits_between_slices(&self, expr: &Expr) -> bool {
+        let compares = matches!(expr, Expr::BinaryExpr(it) if !it.op.is_logic_operator())
+            || matches!(expr, Expr::IsNull(_) | Expr::IsNotNull(_));
+        compares && {
+            let selection = select_times([expr], &self.time, self.unit);
+            selection.exact && selection.times.grown_to(self.grid) == selection.times
+        }
     }
 }
 

@@ -115,6 +115,10 @@ impl Projection {
             generation: orders.generation,
             newest: slices.newest(&view),
             expired_before: backlog.expired_before,
+            missed_before: match old {
+                Some(old) if backlog.expired_before.max(old.missed_before) >= view.snapshot.mark => old.missed_before,
+                _ => view.snapshot.mark,
+            },
             dropped_before: still_dropped.max(self.retention_edge(orders, still_dropped)?),
         };
         if old == Some(&position) {

@@ -225,6 +225,12 @@ fn classify(error: &DataFusionError) -> SqlError {
     match error {
         E::ArrowError(error, _) => classify_arrow(error),
         E::SQL(error, _) => SqlState::SyntaxError.error(error.to_string()),
+        E::NotImplemented(message) if message.contains("logical expression") && message.contains("subquery") => {
+            SqlError::unsupported("a subquery in this place").with_hint("Move it into WHERE, or write it as a join.")
+        }
+        E::NotImplemented(message) if message.contains("logical expression") => SqlState::GroupingError
+            .error("an aggregate or OVER function is not allowed in this place")
+            .with_hint("Compute it in a subquery."),
         E::NotImplemented(message) => SqlState::FeatureNotSupported.error(format!("not supported: {message}")),
         E::Plan(message) => classify_plan(message),
         E::SchemaError(error, _) => classify_schema(error),
@@ -287,7 +293,9 @@ fn classify_arrow(error: &ArrowError) -> SqlError {
         ArrowError::ArithmeticOverflow(message) => {
             SqlState::NumericValueOutOfRange.error("numeric value out of range").with_detail(message)
         }
-        ArrowError::CastError(message) if message.starts_with("Can't cast value") => {
+        ArrowError::CastError(message) | ArrowError::InvalidArgumentError(message)
+            if message.starts_with("Can't cast value") || message.contains("to store in a Decimal") =>
+        {
             SqlState::NumericValueOutOfRange.error(message)
         }
         ArrowError::CastError(message) | ArrowError::ParseError(message) => {

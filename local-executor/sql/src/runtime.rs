@@ -8,9 +8,11 @@ use std::collections::HashMap;
 use std::sync::{Arc, LazyLock};
 
 use async_trait::async_trait;
+use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::catalog::{CatalogProviderList, MemoryCatalogProviderList, Session};
 use datafusion::common::DFSchema;
 use datafusion::common::config::{ConfigOptions, TableOptions};
+use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::execution::disk_manager::{DiskManagerBuilder, DiskManagerMode};
 use datafusion::execution::runtime_env::{RuntimeEnv, RuntimeEnvBuilder};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
@@ -18,14 +20,16 @@ use datafusion::logical_expr::execution_props::ExecutionProps;
 use datafusion::logical_expr::physical_planning_context::PhysicalPlanningContext;
 use datafusion::logical_expr::registry::{ExtensionTypeRegistryRef, MemoryExtensionTypeRegistry};
 use datafusion::logical_expr::{AggregateUDF, Expr, HigherOrderUDF, LogicalPlan, ScalarUDF, WindowUDF};
-use datafusion::physical_expr::{PhysicalExpr, create_physical_expr};
+use datafusion::physical_expr::{EquivalenceProperties, PhysicalExpr, create_physical_expr};
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_optimizer::optimizer::PhysicalOptimizer;
-use datafusion::physical_plan::{ExecutionPlan, execute_stream};
+use datafusion::physical_plan::coop::CooperativeExec;
+use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties, Partitioning, PlanProperties, execute_stream};
 use datafusion::physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner};
 use datafusion::prelude::SessionConfig;
 
 use crate::Result;
+use crate::rules::ForgetOrderPlanner;
 use crate::window::WindowPlanner;
 
 pub(crate) static OPTIONS: LazyLock<Arc<ConfigOptions>> = LazyLock::new(|| {
@@ -48,6 +52,17 @@ static PROPERTIES: LazyLock<ExecutionProps> = LazyLock::new(|| {
 /// Makes an analyzed expression ready to evaluate on batches of `schema`.
 pub fn compile(expr: &Expr, schema: &DFSchema) -> datafusion::error::Result<Arc<dyn PhysicalExpr>> {
     create_physical_expr(expr, schema, &PROPERTIES, &PhysicalPlanningContext::default())
+}
+
+/// The properties of an operator that keeps its input's partitions and promises nothing about their rows.
+pub(crate) fn unordered(schema: SchemaRef, input: &Arc<dyn ExecutionPlan>) -> Arc<PlanProperties> {
+    let partitions = Partitioning::UnknownPartitioning(input.output_partitioning().partition_count());
+    Arc::new(PlanProperties::new(
+        EquivalenceProperties::new(schema),
+        partitions,
+        input.pipeline_behavior(),
+        input.boundedness(),
+    ))
 }
 
 /// The process's query engine, with its memory budget.
@@ -88,8 +103,18 @@ impl Runtime {
     pub async fn prepare(&self, plan: LogicalPlan, rows: impl FnOnce(&LogicalPlan) -> u64) -> Result<Executable> {
         let plan = crate::rules::optimize(plan)?;
         let session = if rows(&plan) < Self::PARALLEL_FROM { &self.serial } else { &self.parallel };
-        Ok(Executable { plan: session.create_physical_plan(&plan).await?, context: session.task_ctx() })
+        Ok(Executable { plan: yielding(session.create_physical_plan(&plan).await?)?, context: session.task_ctx() })
     }
+}
+
+/// DataFusion gives way to other tasks only when it reads, and a join can make rows for hours from
+/// one batch. Meanwhile no message would be read, not even a cancellation.
+fn yielding(plan: Arc<dyn ExecutionPlan>) -> Result<Arc<dyn ExecutionPlan>> {
+    let plan = plan.transform_up(|node| {
+        let multiplies = node.name().ends_with("JoinExec") || node.name() == "UnnestExec";
+        Ok(if multiplies { Transformed::yes(Arc::new(CooperativeExec::new(node)) as _) } else { Transformed::no(node) })
+    })?;
+    Ok(plan.data)
 }
 
 struct LeanSession {
@@ -107,7 +132,12 @@ impl LeanSession {
         Self {
             context: Arc::new(context),
             environment,
-            optimizers: PhysicalOptimizer::new().rules,
+            // That rule answers COUNT(DISTINCT) from statistics that a filter has only guessed.
+            optimizers: PhysicalOptimizer::new()
+                .rules
+                .into_iter()
+                .filter(|rule| rule.name() != "aggregate_statistics")
+                .collect(),
             extension_types: Arc::new(MemoryExtensionTypeRegistry::default()),
             table_options: TableOptions::default(),
         }
@@ -129,7 +159,7 @@ impl Session for LeanSession {
     }
 
     async fn create_physical_plan(&self, plan: &LogicalPlan) -> datafusion::error::Result<Arc<dyn ExecutionPlan>> {
-        DefaultPhysicalPlanner::with_extension_planners(vec![Arc::new(WindowPlanner)])
+        DefaultPhysicalPlanner::with_extension_planners(vec![Arc::new(WindowPlanner), Arc::new(ForgetOrderPlanner)])
             .create_physical_plan(plan, self)
             .await
     }

@@ -154,7 +154,11 @@ impl Draft {
             self.end_file().await?;
         }
         let work = self.take()?;
-        if work.added.is_empty() && work.buffer.is_empty() && work.removed.is_empty() && mark.is_none() {
+        if work.added.is_empty()
+            && work.buffer.is_empty()
+            && work.removed.is_empty()
+            && (mark.is_none() || effect.is_some())
+        {
             return Ok(self.table.snapshot());
         }
         let base = Proposal::new(work.layout.clone(), effect.unwrap_or_else(|| work.effect()));

@@ -50,7 +50,8 @@ impl Table {
         }
     }
 
-    /// Drops the rows whose event time is before `cutoff`. Rows with no event time stay.
+    /// Drops the rows whose event time is before `cutoff`. Rows with no event time stay. If any row
+    /// goes, the table's mark becomes the cutoff in milliseconds.
     pub async fn expire(self: &Arc<Self>, cutoff: Nanos) -> Result<()> {
         let Some(clock) = self.layout().clocks().first().map(|clock| clock.name.clone()) else {
             return Ok(());
@@ -76,7 +77,10 @@ impl Table {
             Ok(())
         });
         match draft.await? {
-            Some(draft) => draft.commit_as(Some(Effect::Expire { clock, before }), None).await.map(drop),
+            Some(draft) => draft
+                .commit_as(Some(Effect::Expire { clock, before }), self.snapshot().mark.max(Some(before)))
+                .await
+                .map(drop),
             None => Ok(()),
         }
     }

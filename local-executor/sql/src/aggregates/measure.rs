@@ -17,6 +17,7 @@ use datafusion::functions_aggregate::{bool_and_or, count, min_max};
 use datafusion::logical_expr::expr::AggregateFunction;
 use datafusion::logical_expr::{AggregateUDF, Expr, ExprSchemable, ScalarUDF, cast, lit};
 
+use super::FloatExtreme;
 use super::finish::Last;
 use super::moments::Moments;
 use super::sum::Sum;
@@ -29,6 +30,7 @@ enum Kind {
     Sum,
     Min,
     Max,
+    Float(FloatExtreme),
     All,
     Any,
     Moments,
@@ -61,8 +63,8 @@ impl Measure {
         match self.kind {
             Kind::Count => "count",
             Kind::Sum => "sum",
-            Kind::Min => "min",
-            Kind::Max => "max",
+            Kind::Min | Kind::Float(FloatExtreme::Min) => "min",
+            Kind::Max | Kind::Float(FloatExtreme::Max) => "max",
             Kind::All => "all",
             Kind::Any => "any",
             Kind::Moments => "moments",
@@ -103,6 +105,7 @@ impl Measure {
             Kind::Sum => Arc::new(Sum::Wide.into()),
             Kind::Min => min_max::min_udaf(),
             Kind::Max => min_max::max_udaf(),
+            Kind::Float(extreme) => extreme.function(),
             Kind::All => bool_and_or::bool_and_udaf(),
             Kind::Any => bool_and_or::bool_or_udaf(),
             Kind::Moments => Arc::new(Moments.into()),
@@ -162,6 +165,9 @@ pub fn split(aggregate: &AggregateFunction, schema: &DFSchema) -> Result<Option<
         ("count", true) if !argument.get_type(schema)?.is_nested() => (vec![Kind::Distinct], None),
         ("sum", false) => (vec![Kind::Sum], Some(Last::Sum(result()?))),
         ("avg", false) => (vec![Kind::Sum, Kind::Count], Some(Last::Average(result()?))),
+        (name, _) if let Some(extreme) = FloatExtreme::replacing(name, &argument.get_type(schema)?) => {
+            (vec![Kind::Float(extreme)], None)
+        }
         ("min", _) => (vec![Kind::Min], None),
         ("max", _) => (vec![Kind::Max], None),
         ("bool_and", _) => (vec![Kind::All], None),

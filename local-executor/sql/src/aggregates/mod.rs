@@ -1,6 +1,7 @@
 //! Aggregates, and how each splits into partial results that slices store and queries merge.
 
 mod finish;
+mod float_extreme;
 mod measure;
 mod moments;
 mod one_group;
@@ -11,6 +12,7 @@ use std::sync::Arc;
 
 use datafusion::logical_expr::{AggregateUDF, ScalarUDF};
 
+pub(crate) use float_extreme::FloatExtreme;
 pub use measure::{Finish, Measure, Split, split};
 
 /// Our own aggregate of this name. Any other name is DataFusion's.

@@ -103,6 +103,9 @@ impl AggregateUDFImpl for Bag {
     }
 }
 
+/// A group and the number of a value, with their count.
+type Entry = ((u32, u32), i64);
+
 /// Each value gets a number; each (group, number) a count.
 struct Groups {
     bag: Bag,
@@ -149,16 +152,17 @@ impl Groups {
         let counts = pairs.map(|pairs| pairs.column(1).as_primitive::<Int64Type>());
         let numbers = self.number(pairs.map_or(&items, |pairs| pairs.column(0)))?;
         each_counted(lists, filter, |row| {
-            for item in offsets[row] as usize - first..offsets[row + 1] as usize - first {
+            let items = offsets[row] as usize - first..offsets[row + 1] as usize - first;
+            for (item, number) in items.clone().zip(&numbers[items]) {
                 let count = counts.map_or(1, |counts| counts.value(item));
-                *self.counts.entry((groups[row] as u32, numbers[item] as u32)).or_default() += count;
+                *self.counts.entry((groups[row] as u32, *number as u32)).or_default() += count;
             }
         });
         Ok(())
     }
 
     /// Removes the first groups, and gives how many there were and their entries.
-    fn take_entries(&mut self, emit: EmitTo) -> (usize, Vec<((u32, u32), i64)>) {
+    fn take_entries(&mut self, emit: EmitTo) -> (usize, Vec<Entry>) {
         let taken = match emit {
             EmitTo::All => self.groups,
             EmitTo::First(groups) => groups,
@@ -199,7 +203,7 @@ impl Groups {
     }
 }
 
-fn lengths(groups: usize, entries: &[((u32, u32), i64)]) -> Vec<usize> {
+fn lengths(groups: usize, entries: &[Entry]) -> Vec<usize> {
     let mut lengths = vec![0; groups];
     entries.iter().for_each(|((group, _), _)| lengths[*group as usize] += 1);
     lengths
@@ -256,6 +260,6 @@ impl GroupsAccumulator for Groups {
     }
 
     fn size(&self) -> usize {
-        self.values_size + self.counts.capacity() * (size_of::<((u32, u32), i64)>() + 1)
+        self.values_size + self.counts.capacity() * (size_of::<Entry>() + 1)
     }
 }

@@ -160,7 +160,10 @@ impl ExprPlanner for Arithmetic {
                 Some(binary_expr(double(left()), op, double(right())))
             }
             (Decimal128(..), Operator::Divide, other) | (other, Operator::Divide, Decimal128(..)) if exact(other) => {
-                Some(ScalarUDF::from(Divide).call(vec![left(), right()]))
+                Some(
+                    ScalarUDF::from(Divide)
+                        .call(vec![as_int(&raw.left).unwrap_or_else(left), as_int(&raw.right).unwrap_or_else(right)]),
+                )
             }
             (Interval(_), Operator::Multiply, _) => times(left(), right()),
             (_, Operator::Multiply, Interval(_)) => times(right(), left()),
@@ -171,9 +174,26 @@ impl ExprPlanner for Arithmetic {
             (Timestamp(..), Operator::Plus, DataType::Utf8) => {
                 Some(left() + cast_expr(right(), Interval(IntervalUnit::MonthDayNano)))
             }
-            _ => None,
+            _ => {
+                let operand = |value: &Expr, own: &DataType| {
+                    let is_narrow = matches!(own, DataType::Int8 | DataType::Int16 | DataType::Int32);
+                    as_int(value).or_else(|| is_narrow.then(|| value.clone()))
+                };
+                let has_literal = raw.left.as_literal().is_some() || raw.right.as_literal().is_some();
+                let operands =
+                    has_literal.then(|| operand(&raw.left, &left_type).zip(operand(&raw.right, &right_type)));
+                operands.flatten().map(|(left, right)| binary_expr(left, op, right))
+            }
         };
         Ok(planned.map_or(PlannerResult::Original(raw), PlannerResult::Planned))
+    }
+}
+
+/// A whole number that fits is an INT, though DataFusion has read it as a BIGINT.
+fn as_int(value: &Expr) -> Option<Expr> {
+    match value.as_literal()? {
+        ScalarValue::Int64(number) => i32::try_from((*number)?).ok().map(lit),
+        _ => None,
     }
 }
 

@@ -10,11 +10,21 @@ use datafusion::arrow::compute::{CastOptions, cast_with_options};
 use datafusion::arrow::datatypes::{DataType, Date32Type, Field, FieldRef, Int64Type, Time64MicrosecondType, TimeUnit};
 use datafusion::logical_expr::{ColumnarValue, Expr, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl};
 
+use super::definition::{Arg, Body, Definition};
 use crate::time::{
     DAY, Grid, Nanos, Zone, out_of_range, parse_timestamp, raw_values, tick, ticks, typed_values, write_timestamp,
 };
 use crate::types::type_name;
 use crate::{Result, SqlState};
+
+/// Marks a cast that the user wrote, until its column has been named.
+pub(super) const ALL: &[Definition] = &[Definition {
+    names: &["as_type"],
+    takes: &[Arg::Any, Arg::Text],
+    required: 2,
+    returns: |it| it.types[0].clone(),
+    body: Body::Lowered(|call| Ok(call.args[0].clone())),
+}];
 
 /// Which clock a value is moved to.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -13,8 +13,8 @@ use datafusion::logical_expr::{Expr, ScalarUDF, cast as cast_expr, lit};
 use super::definition::{Arg, Body, Call, Definition, Typing};
 use super::{Convert, Lowering, Part, convert_array};
 use crate::time::{
-    DAY, HOUR, MILLISECOND, MINUTE, Nanos, SECOND, Zone, calendar, out_of_range, parse_timestamp, ticks,
-    timestamp_scalar, typed_values, write_timestamp,
+    DAY, HOUR, MILLISECOND, MINUTE, Nanos, SECOND, Zone, calendar, nanos_of, out_of_range, parse_timestamp, raw_values,
+    tick, ticks, timestamp_scalar, typed_values, write_timestamp,
 };
 use crate::{Result, SqlState};
 
@@ -41,6 +41,13 @@ pub(super) const ALL: &[Definition] = &[
         required: 2,
         returns: |_| DataType::Interval(IntervalUnit::MonthDayNano),
         body: Body::Kernel(interval_times),
+    },
+    Definition {
+        names: &["add_to_instant"],
+        takes: &[Arg::Time, Arg::Interval],
+        required: 2,
+        returns: |it| it.types[0].clone(),
+        body: Body::ZonedKernel(add_to_instant),
     },
     Definition {
         names: &["timezone"],
@@ -153,28 +160,27 @@ fn timestampdiff(call: &Call<'_>) -> Result<ArrayRef> {
         let reached = earlier.checked_add_months(chrono::Months::new(months as u32)).is_some_and(|it| it <= later);
         Ok(Nanos::from(months - i32::from(!reached)) * (to - from).signum())
     };
-    let counts: Int64Array =
-        call.each(|row| {
-            let (from, to) = (from(row)?, to(row)?);
-            let count = match call.text_or(0, row, "") {
-                "microsecond" => (to - from) / 1000,
-                "millisecond" => (to - from) / MILLISECOND,
-                "second" => (to - from) / SECOND,
-                "minute" => (to - from) / MINUTE,
-                "hour" => (to - from) / HOUR,
-                "day" => (to - from) / DAY,
-                "week" => (to - from) / (7 * DAY),
-                "month" => whole_months(from, to)?,
-                "quarter" => whole_months(from, to)? / 3,
-                "year" => whole_months(from, to)? / 12,
-                other => {
-                    return Err(
-                        SqlState::InvalidParameterValue.error(format!("\"{other}\" is not a unit of TIMESTAMPDIFF"))
-                    );
-                }
-            };
-            i64::try_from(count).map(Some).map_err(|_| out_of_range())
-        })?;
+    let counts: Int64Array = call.each(|row| {
+        let (from, to) = (from(row)?, to(row)?);
+        let count = match call.text_or(0, row, "") {
+            "microsecond" => (to - from) / 1000,
+            "millisecond" => (to - from) / MILLISECOND,
+            "second" => (to - from) / SECOND,
+            "minute" => (to - from) / MINUTE,
+            "hour" => (to - from) / HOUR,
+            "day" => (to - from) / DAY,
+            "week" => (to - from) / (7 * DAY),
+            "month" => whole_months(from, to)?,
+            "quarter" => whole_months(from, to)? / 3,
+            "year" => whole_months(from, to)? / 12,
+            other => {
+                return Err(
+                    SqlState::InvalidParameterValue.error(format!("\"{other}\" is not a unit of TIMESTAMPDIFF"))
+                );
+            }
+        };
+        i64::try_from(count).map(Some).map_err(|_| out_of_range())
+    })?;
     Ok(Arc::new(counts))
 }
 
@@ -198,6 +204,21 @@ fn interval_times(call: &Call<'_>) -> Result<ArrayRef> {
         }
     })?;
     Ok(Arc::new(products))
+}
+
+fn add_to_instant(call: &Call<'_>) -> Result<ArrayRef> {
+    let ((times, unit), intervals) =
+        (raw_values(&call.args[0])?, call.args[1].as_primitive::<IntervalMonthDayNanoType>());
+    let sums = call.each(|row| {
+        let (mut time, by) = (Nanos::from(times.value(row)) * tick(unit), intervals.value(row));
+        if by.months != 0 || by.days != 0 {
+            let (wall, months) = (calendar(call.zone.to_local(time)?)?, chrono::Months::new(by.months.unsigned_abs()));
+            let wall = if by.months < 0 { wall.checked_sub_months(months) } else { wall.checked_add_months(months) };
+            time = call.zone.to_instant(nanos_of(wall.ok_or_else(out_of_range)?) + Nanos::from(by.days) * DAY)?;
+        }
+        ticks(time + Nanos::from(by.nanoseconds), unit).map(Some)
+    })?;
+    typed_values(sums, call.returns)
 }
 
 fn convert_tz(call: &Call<'_>) -> Result<ArrayRef> {

@@ -37,7 +37,7 @@ use crate::time::Zone;
 use definition::Definition;
 
 fn definitions() -> impl Iterator<Item = &'static Definition> {
-    [bucketing::ALL, datetime::ALL, formatting::ALL, system::ALL, text::ALL].into_iter().flatten()
+    [convert::ALL, bucketing::ALL, datetime::ALL, formatting::ALL, system::ALL, text::ALL].into_iter().flatten()
 }
 
 /// The function of this name, as a connection in `zone` means it.

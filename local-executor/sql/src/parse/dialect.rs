@@ -59,6 +59,11 @@ impl Dialect for Hopgate {
         true
     }
 
+    /// Only so that it can be refused by name.
+    fn supports_table_versioning(&self) -> bool {
+        true
+    }
+
     fn allow_extract_custom(&self) -> bool {
         true
     }

@@ -3,6 +3,8 @@
 //! `tokens` smooths what sqlparser cannot read, `statements` and `ddl` read the statements, and
 //! `normalize` respells a query's Flink forms as ones that DataFusion plans.
 
+mod build;
+mod calls;
 mod copy;
 mod ddl;
 mod dialect;
@@ -25,6 +27,7 @@ pub use statement::*;
 pub use writes::{ROW_NUMBER, WRITE_TARGET};
 
 use crate::{Result, SqlState};
+use build::{call, select};
 use reader::Reader;
 
 /// Reads every statement of `sql`, or none.
@@ -80,44 +83,6 @@ fn arguments(list: &ast::FunctionArgumentList) -> Option<Vec<ast::Expr>> {
         _ => None,
     });
     unnamed.collect::<Option<_>>().filter(|_| list.clauses.is_empty())
-}
-
-fn argument_list(args: Vec<ast::Expr>) -> FunctionArguments {
-    FunctionArguments::List(ast::FunctionArgumentList {
-        duplicate_treatment: None,
-        args: args.into_iter().map(|arg| FunctionArg::Unnamed(FunctionArgExpr::Expr(arg))).collect(),
-        clauses: Vec::new(),
-    })
-}
-
-fn call(name: &str, args: Vec<ast::Expr>) -> ast::Expr {
-    ast::Expr::Function(ast::Function {
-        name: ast::Ident::new(name).into(),
-        uses_odbc_syntax: false,
-        parameters: FunctionArguments::None,
-        args: argument_list(args),
-        filter: None,
-        null_treatment: None,
-        over: None,
-        within_group: Vec::new(),
-    })
-}
-
-/// `SELECT items FROM from WHERE condition`, where no items mean `*`.
-fn select(
-    items: Vec<ast::SelectItem>,
-    from: Vec<ast::TableWithJoins>,
-    condition: Option<ast::Expr>,
-) -> Result<Box<ast::Query>> {
-    let mut query = read_whole("SELECT *", |reader| reader.with(|parser| parser.parse_query()))?;
-    if let ast::SetExpr::Select(select) = query.body.as_mut() {
-        if !items.is_empty() {
-            select.projection = items;
-        }
-        select.from = from;
-        select.selection = condition;
-    }
-    Ok(query)
 }
 
 /// An identifier as it is stored: folded to lower case unless it was quoted.

@@ -3,11 +3,15 @@
 use std::ops::ControlFlow;
 
 use datafusion::sql::sqlparser::ast::{
-    self, BinaryOperator, CastKind, CeilFloorKind, CharacterLength, DataType, DateTimeField, ExactNumberInfo, Expr,
-    FunctionArguments, SetExpr, TableFactor, Value, VisitMut, VisitorMut,
+    self, CastKind, CeilFloorKind, CharacterLength, DataType, DateTimeField, ExactNumberInfo, Expr, SetExpr,
+    TableFactor, Value, VisitMut, VisitorMut,
 };
 
-use super::{argument_list, arguments, call, group_window, names, plain_arguments};
+use super::build::{call, cast, number, take, text, unit};
+use super::calls::respell_call;
+use super::{group_window, names};
+use crate::time::Zone;
+use crate::types::{arrow_type, type_name};
 use crate::{Result, SqlError, SqlState};
 
 pub(super) fn normalize(node: &mut impl VisitMut) -> Result<()> {
@@ -34,8 +38,23 @@ impl VisitorMut for Normalizer {
         if select.into.is_some() {
             return ControlFlow::Break(SqlError::unsupported("SELECT … INTO"));
         }
+        let is_grouped = !matches!(&select.group_by, ast::GroupByExpr::Expressions(keys, _) if keys.is_empty());
+        if is_grouped && matches!(select.distinct, Some(ast::Distinct::On(_))) {
+            return ControlFlow::Break(
+                SqlError::unsupported("DISTINCT ON with GROUP BY").with_hint("Group in a subquery."),
+            );
+        }
         select.optimizer_hints.clear();
         names::name_items(&mut select.projection, &mut self.named_items);
+        for item in &mut select.projection {
+            // DataFusion takes every whole number for a BIGINT.
+            if let ast::SelectItem::ExprWithAlias { expr, .. } = item
+                && matches!(expr, Expr::Value(_) | Expr::UnaryOp { .. })
+                && expr.to_string().parse::<i32>().is_ok()
+            {
+                *expr = cast(take(expr), DataType::Int(None));
+            }
+        }
         flow(group_window::respell(select, None))
     }
 
@@ -74,40 +93,20 @@ fn respell_query(query: &mut ast::Query) -> Result<()> {
     }
     match query.body.as_mut() {
         SetExpr::Select(select) => group_window::respell(select, query.order_by.as_mut()),
-        SetExpr::Query(_) | SetExpr::SetOperation { .. } | SetExpr::Values(_) => Ok(()),
+        body => check_body(body),
+    }
+}
+
+fn check_body(body: &SetExpr) -> Result<()> {
+    match body {
+        // DataFusion plans these two as if no row came twice.
+        SetExpr::SetOperation { op, set_quantifier: ast::SetQuantifier::All, .. } if *op != ast::SetOperator::Union => {
+            Err(SqlError::unsupported(format!("{op} ALL")))
+        }
+        SetExpr::SetOperation { left, right, .. } => check_body(left).and(check_body(right)),
+        SetExpr::Select(_) | SetExpr::Query(_) | SetExpr::Values(_) => Ok(()),
         _ => Err(SqlError::unsupported("a statement other than SELECT within a query")),
     }
-}
-
-fn text(value: impl Into<String>) -> Expr {
-    Expr::value(Value::SingleQuotedString(value.into()))
-}
-
-fn number(value: impl ToString) -> Expr {
-    Expr::value(Value::Number(value.to_string(), false))
-}
-
-fn binary(left: Expr, op: BinaryOperator, right: Expr) -> Expr {
-    Expr::BinaryOp { left: Box::new(left), op, right: Box::new(right) }
-}
-
-fn cast(expr: Expr, data_type: DataType) -> Expr {
-    Expr::Cast { kind: CastKind::Cast, expr: Box::new(expr), data_type, array: false, format: None }
-}
-
-fn case(condition: Expr, result: Expr, otherwise: Expr) -> Expr {
-    Expr::Case {
-        case_token: ast::helpers::attached_token::AttachedToken::empty(),
-        end_token: ast::helpers::attached_token::AttachedToken::empty(),
-        operand: None,
-        conditions: vec![ast::CaseWhen { condition, result }],
-        else_result: Some(Box::new(otherwise)),
-    }
-}
-
-/// A unit of time, written as a word or as text.
-fn unit(unit: &impl ToString) -> String {
-    unit.to_string().trim_matches(['\'', '"']).to_lowercase()
 }
 
 fn respell(expr: &mut Expr) -> Result<Option<Expr>> {
@@ -158,146 +157,42 @@ fn respell(expr: &mut Expr) -> Result<Option<Expr>> {
             }
             _ => None,
         },
-        Expr::Cast { kind, data_type, .. } => match (&*kind, &*data_type) {
-            // With Postgres's syntax, a type has Postgres's meaning.
-            (CastKind::DoubleColon, DataType::Float(ExactNumberInfo::None)) => {
-                *data_type = DataType::DoublePrecision;
-                None
-            }
-            (
-                CastKind::DoubleColon,
-                DataType::Numeric(ExactNumberInfo::None) | DataType::Decimal(ExactNumberInfo::None),
-            ) => {
-                *data_type = DataType::Decimal(ExactNumberInfo::PrecisionAndScale(38, 10));
-                None
-            }
-            (_, &DataType::Varchar(Some(CharacterLength::IntegerLength { length, .. }))) => {
-                Some(call("left", vec![expr.clone(), number(length)]))
-            }
-            (_, &DataType::Char(Some(CharacterLength::IntegerLength { length, .. }))) => {
-                Some(call("rpad", vec![expr.clone(), number(length)]))
-            }
-            _ => None,
-        },
+        Expr::Cast { .. } => respell_cast(expr)?,
         Expr::Function(function) => respell_call(function)?,
         _ => None,
     })
 }
 
-fn respell_call(function: &mut ast::Function) -> Result<Option<Expr>> {
-    let name = function.name.to_string().to_lowercase();
-    let name = name.strip_prefix("pg_catalog.").unwrap_or(&name);
-    let count = match &function.args {
-        FunctionArguments::List(list) => list.args.len(),
-        _ => 0,
+fn respell_cast(cast: &mut Expr) -> Result<Option<Expr>> {
+    let Expr::Cast { kind, data_type, expr: value, .. } = cast else {
+        return Ok(None);
     };
-    let renamed = match (name, count) {
-        ("ifnull" | "nvl", 2) => "coalesce",
-        ("log", 1) => "ln",
-        ("rand", 0) => "random",
-        ("ceiling", _) => "ceil",
-        ("sign", _) => "signum",
-        ("truncate", _) => "trunc",
-        ("regexp", 2) => "regexp_like",
-        ("regexp_replace", 3) => "regexp_replace_all",
-        ("unix_timestamp", 0) => "unix_timestamp_now",
-        ("listagg", 2) => "string_agg",
-        ("variance", _) => "var_samp",
-        ("approx_count_distinct", _) => "approx_distinct",
-        ("every", _) => "bool_and",
-        _ => name,
-    };
-    if renamed != name || function.name.0.len() > 1 {
-        function.name = ast::Ident::new(renamed).into();
+    // With Postgres's syntax, a type has Postgres's meaning.
+    match (&*kind, &*data_type) {
+        (CastKind::DoubleColon, DataType::Float(ExactNumberInfo::None)) => *data_type = DataType::DoublePrecision,
+        (
+            CastKind::DoubleColon,
+            DataType::Numeric(ExactNumberInfo::None) | DataType::Decimal(ExactNumberInfo::None),
+        ) => {
+            *data_type = DataType::Decimal(ExactNumberInfo::PrecisionAndScale(38, 10));
+        }
+        _ => {}
     }
-    match name {
-        "median" | "percentile" | "percentile_cont" | "percentile_disc" if function.over.is_none() => {
-            percentile(name, function)
-        }
-        "listagg" if count == 1 => {
-            function.name = ast::Ident::new("string_agg").into();
-            if let FunctionArguments::List(list) = &mut function.args {
-                list.args.push(ast::FunctionArg::Unnamed(ast::FunctionArgExpr::Expr(text(","))));
-            }
-            Ok(None)
-        }
-        _ => Ok(respell_scalar(name, function)),
-    }
-}
-
-fn respell_scalar(name: &str, function: &ast::Function) -> Option<Expr> {
-    let args = || plain_arguments(function);
-    let field = match name {
-        "year" | "quarter" | "month" | "week" | "dayofweek" | "hour" | "minute" | "second" => name,
-        "dayofyear" => "doy",
-        "dayofmonth" | "day" => "day",
-        "if" => return args()?.try_into().ok().map(|[condition, yes, no]: [Expr; 3]| case(condition, yes, no)),
-        "mod" => {
-            return args()?.try_into().ok().map(|[left, right]: [Expr; 2]| binary(left, BinaryOperator::Modulo, right));
-        }
-        "locate" => return args()?.try_into().ok().map(|[needle, text]: [Expr; 2]| call("strpos", vec![text, needle])),
-        // In Flink these three are NULL if any argument is.
-        "concat" => {
-            return Some(
-                args()?.into_iter().fold(text(""), |left, right| {
-                    binary(left, BinaryOperator::StringConcat, cast(right, DataType::Text))
-                }),
-            );
-        }
-        "greatest" | "least" => {
-            let nulls = args()?.into_iter().map(|arg| Expr::IsNull(Box::new(arg)));
-            let any_null = nulls.reduce(|left, right| binary(left, BinaryOperator::Or, right))?;
-            return Some(case(any_null, Expr::value(Value::Null), Expr::Function(function.clone())));
-        }
-        "timestampdiff" => {
-            return args()?
-                .try_into()
-                .ok()
-                .map(|[field, from, to]: [Expr; 3]| call(name, vec![text(unit(&field)), from, to]));
-        }
-        "timestampadd" => {
-            let [field, count, time] = args()?.try_into().ok()?;
-            let one = if unit(&field) == "quarter" { "3 months".into() } else { format!("1 {}", unit(&field)) };
-            let one = Expr::Interval(ast::Interval {
-                value: Box::new(text(one)),
-                leading_field: None,
-                leading_precision: None,
-                last_field: None,
-                fractional_seconds_precision: None,
-            });
-            return Some(binary(time, BinaryOperator::Plus, call("interval_times", vec![one, count])));
-        }
-        _ => return None,
-    };
-    args()?.try_into().ok().map(|[time]: [Expr; 1]| call("date_part", vec![text(field), time]))
-}
-
-/// A percentile is read from the values' counts, which merge, so that slices can hold them.
-fn percentile(name: &str, function: &ast::Function) -> Result<Option<Expr>> {
-    let args = match &function.args {
-        FunctionArguments::List(list) if list.duplicate_treatment.is_none() => arguments(list),
+    let fitted = match *data_type {
+        DataType::Varchar(Some(CharacterLength::IntegerLength { length, .. })) => Some(("left", length)),
+        DataType::Char(Some(CharacterLength::IntegerLength { length, .. })) => Some(("rpad", length)),
         _ => None,
     };
-    let (value, fraction) = match (name, args.as_deref(), function.within_group.as_slice()) {
-        ("median", Some([value]), []) => (value, number("0.5")),
-        ("percentile" | "percentile_cont", Some([value, fraction]), []) => (value, fraction.clone()),
-        ("percentile_cont" | "percentile_disc", Some([fraction]), [order]) if order.options.asc != Some(false) => {
-            (&order.expr, fraction.clone())
-        }
-        ("percentile_cont", Some([fraction]), [order]) => {
-            (&order.expr, binary(number(1), BinaryOperator::Minus, fraction.clone()))
-        }
-        _ => {
-            return Err(SqlError::unsupported(format!("this form of {name}"))
-                .with_hint("Write PERCENTILE(x, 0.95), or percentile_cont(0.95) WITHIN GROUP (ORDER BY x)."));
-        }
-    };
-    let counts = Expr::Function(ast::Function {
-        name: ast::Ident::new("value_counts").into(),
-        args: argument_list(vec![value.clone()]),
-        within_group: Vec::new(),
-        ..function.clone()
+    // DataFusion names a cast after its operand alone, and then cannot tell MIN(ts) from MIN(CAST(ts AS DATE)).
+    let reads_column = ast::visit_expressions(&**value, |part| match part {
+        Expr::Identifier(_) | Expr::CompoundIdentifier(_) => ControlFlow::Break(()),
+        _ => ControlFlow::Continue(()),
     });
-    let reader = if name == "percentile_disc" { "discrete_percentile" } else { "interpolated_percentile" };
-    Ok(Some(call(reader, vec![counts, fraction])))
+    let lenient = if *kind == CastKind::TryCast { " or NULL" } else { "" };
+    let label = format!("{}{lenient}", type_name(&arrow_type(data_type, &Zone::default())?));
+    let named = reads_column.is_break().then(|| call("as_type", vec![take(cast), text(label)]));
+    Ok(match fitted {
+        Some((fit, length)) => Some(call(fit, vec![named.unwrap_or_else(|| take(cast)), number(length)])),
+        None => named,
+    })
 }

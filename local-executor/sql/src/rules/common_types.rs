@@ -4,6 +4,8 @@
 //!     TIMESTAMP and text     =>  a TIMESTAMP that holds the text, not nanoseconds, which end in 2262
 //!     TIMESTAMP and DATE     =>  that TIMESTAMP
 //!     a number and '5'       =>  a number
+//!     FLOOR of an integer    =>  that integer, not a DOUBLE that may not hold it
+//!     FLOOR of a DECIMAL     =>  a DECIMAL with no fraction
 
 use std::sync::Arc;
 
@@ -17,6 +19,17 @@ use crate::time::{parse_timestamp, tick};
 
 pub(super) fn apply(plan: LogicalPlan) -> Result<LogicalPlan> {
     super::rewrite_expressions(plan, unify_union, |mut expr, schema| {
+        if let Expr::ScalarFunction(call) = &mut expr
+            && let ("floor" | "ceil" | "round" | "trunc", [value]) = (call.func.name(), call.args.as_mut_slice())
+        {
+            match value.get_type(schema) {
+                Ok(integer) if integer.is_integer() => return Ok(Transformed::yes(std::mem::take(value))),
+                Ok(DataType::Decimal128(precision, scale @ 1..)) => {
+                    return Ok(Transformed::yes(cast(expr, DataType::Decimal128(precision - scale as u8 + 1, 0))));
+                }
+                _ => {}
+            }
+        }
         let changed = match &mut expr {
             Expr::BinaryExpr(it) if compares(it.op) => unify(vec![&mut it.left, &mut it.right], schema),
             Expr::Between(it) => unify(vec![&mut it.expr, &mut it.low, &mut it.high], schema),
@@ -78,9 +91,9 @@ fn unify(values: Vec<&mut Expr>, schema: &DFSchema) -> bool {
     changed
 }
 
-fn unify_union(plan: LogicalPlan) -> datafusion::error::Result<LogicalPlan> {
+fn unify_union(plan: LogicalPlan) -> datafusion::error::Result<Transformed<LogicalPlan>> {
     let LogicalPlan::Union(union) = &plan else {
-        return Ok(plan);
+        return Ok(Transformed::no(plan));
     };
     let mut changed = false;
     let mut unified = Vec::new();
@@ -98,5 +111,9 @@ fn unify_union(plan: LogicalPlan) -> datafusion::error::Result<LogicalPlan> {
         });
         unified.push(Arc::new(LogicalPlanBuilder::from(input.clone()).project(columns.collect::<Vec<_>>())?.build()?));
     }
-    Ok(if changed { LogicalPlan::Union(Union { inputs: unified, schema: union.schema.clone() }) } else { plan })
+    Ok(if changed {
+        Transformed::yes(LogicalPlan::Union(Union::try_new_with_loose_types(unified)?))
+    } else {
+        Transformed::no(plan)
+    })
 }

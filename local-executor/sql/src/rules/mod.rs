@@ -4,19 +4,23 @@
 //! with projections. [`optimize`] then makes it fast.
 
 mod common_types;
+mod forget_order;
 mod lower;
+mod push_down_filter;
+mod subqueries;
 mod window_range;
 
 use std::sync::{Arc, LazyLock};
 
 use datafusion::common::alias::AliasGenerator;
-use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::common::{DFSchema, config::ConfigOptions};
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
 use datafusion::logical_expr::utils::merge_schema;
 use datafusion::logical_expr::{Expr, LogicalPlan};
 use datafusion::optimizer::{Analyzer, Optimizer, OptimizerConfig};
 
+pub(crate) use forget_order::ForgetOrderPlanner;
 pub use window_range::{impossible_windows, narrow_windows};
 
 use crate::runtime::OPTIONS;
@@ -48,6 +52,9 @@ impl Passes {
         let mut options = ConfigOptions::clone(&OPTIONS);
         options.optimizer.max_passes = passes;
         let rules = Optimizer::new().rules.into_iter().filter(|rule| wanted(rule.name()));
+        let rules = rules.map(|rule| {
+            if rule.name() == "push_down_filter" { Arc::new(push_down_filter::PushDownFilter) } else { rule }
+        });
         Self(Optimizer::with_rules(rules.collect()), Arc::new(options))
     }
 
@@ -58,12 +65,21 @@ impl Passes {
 
 /// Settles types and functions, folds constants, and moves filters toward the tables.
 pub fn analyze(plan: LogicalPlan, settings: &Settings, now: Nanos) -> Result<LogicalPlan> {
-    static CANONICAL: LazyLock<Passes> = LazyLock::new(|| {
-        Passes::new(1, |rule| {
-            matches!(rule, "simplify_expressions" | "replace_distinct_aggregate" | "push_down_filter")
-        })
-    });
-    CANONICAL.run(lower::apply(settle_types(plan)?, settings, now)?)
+    const SIMPLIFYING: [&str; 3] = ["simplify_expressions", "replace_distinct_aggregate", "eliminate_duplicated_expr"];
+    static IN_PLACE: LazyLock<Passes> = LazyLock::new(|| Passes::new(1, |rule| SIMPLIFYING.contains(&rule)));
+    static CANONICAL: LazyLock<Passes> =
+        LazyLock::new(|| Passes::new(1, |rule| SIMPLIFYING.contains(&rule) || rule == "push_down_filter"));
+    let plan = lower::apply(settle_types(plan)?, settings, now)?;
+    // A filter that moves has its columns renamed, but not those that a subquery in it refers to.
+    if is_correlated(&plan)? { IN_PLACE.run(plan) } else { CANONICAL.run(plan) }
+}
+
+fn is_correlated(plan: &LogicalPlan) -> Result<bool> {
+    let search = plan.apply_with_subqueries(|node| match node {
+        LogicalPlan::Subquery(subquery) if !subquery.outer_ref_columns.is_empty() => Ok(TreeNodeRecursion::Stop),
+        _ => Ok(TreeNodeRecursion::Continue),
+    })?;
+    Ok(search == TreeNodeRecursion::Stop)
 }
 
 /// The first step of [`analyze`], after which every column has its final type.
@@ -87,7 +103,8 @@ pub(crate) fn optimize(plan: LogicalPlan) -> Result<LogicalPlan> {
         ];
         Passes::new(1, |rule| rules.contains(&rule))
     });
-    if is_simple(&plan)? { SIMPLE.run(plan) } else { ALL.run(plan) }
+    let plan = if is_simple(&plan)? { SIMPLE.run(plan) } else { ALL.run(subqueries::apply(plan)?) }?;
+    Ok(forget_order::apply(plan)?)
 }
 
 /// Most rules are about joins and subqueries, and on a short query cost more than running it.
@@ -98,7 +115,7 @@ fn is_simple(plan: &LogicalPlan) -> Result<bool> {
             let mut found = false;
             node.apply_subqueries(|_| {
                 found = true;
-                Ok(datafusion::common::tree_node::TreeNodeRecursion::Stop)
+                Ok(TreeNodeRecursion::Stop)
             })
             .map(|_| found)
         };
@@ -116,12 +133,13 @@ fn is_simple(plan: &LogicalPlan) -> Result<bool> {
 /// Rewrites every expression in `plan` from the leaves up, keeping the names of its columns.
 fn rewrite_expressions(
     plan: LogicalPlan,
-    mut prepare: impl FnMut(LogicalPlan) -> datafusion::error::Result<LogicalPlan>,
+    prepare: fn(LogicalPlan) -> datafusion::error::Result<Transformed<LogicalPlan>>,
     rewrite: impl Fn(Expr, &DFSchema) -> Result<Transformed<Expr>>,
 ) -> Result<LogicalPlan> {
     let mut changed = false;
     let plan = plan.transform_up_with_subqueries(|node| {
-        let node = prepare(node)?;
+        let Transformed { data: node, transformed, .. } = prepare(node)?;
+        changed |= transformed;
         let schema = match node.inputs().as_slice() {
             [input] => input.schema().clone(),
             inputs => Arc::new(merge_schema(inputs)),

@@ -9,9 +9,7 @@ use datafusion::common::ScalarValue;
 use datafusion::logical_expr::{BinaryExpr, Expr, Operator};
 
 use super::steadiness::added_length;
-use super::{
-    FOUR_DIGIT_YEARS, Grid, Nanos, SECOND, TimeRanges, Zone, parse_timestamp, scalar_nanos, tick, write_timestamp,
-};
+use super::{FOUR_DIGIT_YEARS, Grid, Nanos, SECOND, TimeRanges, parse_timestamp, scalar_nanos, tick, write_timestamp};
 use crate::functions::{Bucket, Convert, Shift, call_of};
 
 /// The times for which a condition can be true.
@@ -160,15 +158,18 @@ fn pull_back(value: &Expr, values: Selection, time: &Expr) -> Selection {
 }
 
 fn shift_back(values: Selection, shift: Shift<'_>) -> Selection {
-    let (zone, sign) = match shift {
-        Shift::None => return values,
-        Shift::ToLocal(zone) => (zone, -1),
-        Shift::ToInstant(zone) => (zone, 1),
+    if shift == Shift::None {
+        return values;
+    }
+    let from = |bound: Nanos| match shift {
+        Shift::ToLocal(zone) if bound.abs() < TimeRanges::END => zone.instants_from(bound),
+        Shift::ToInstant(zone) if bound.abs() < TimeRanges::END => zone.wall_times_from(bound),
+        _ => Some(TimeRanges::of(bound..TimeRanges::END)),
     };
-    match zone.fixed_offset() {
-        Some(offset) => {
-            Selection { times: values.times.map(|it| it + sign * offset, |it| it + sign * offset), exact: values.exact }
-        }
-        None => Selection::at_most(values.times.map(|it| it - Zone::MAX_OFFSET, |it| it + Zone::MAX_OFFSET)),
+    let nulls = TimeRanges::none().with_null(values.times.has_null());
+    let mut ranges = values.times.ranges().iter();
+    match ranges.try_fold(nulls, |times, range| Some(times.union(&from(range.start)?.without(&from(range.end)?)))) {
+        Some(times) => Selection { times, exact: values.exact },
+        None => Selection::unknown(),
     }
 }

@@ -204,6 +204,7 @@ fn count_of(expr: &Expr) -> Option<Count<'_>> {
 
 fn whole_number(value: &ScalarValue) -> Option<i128> {
     match value {
+        ScalarValue::Int16(value) => value.map(i128::from),
         ScalarValue::Int32(value) => value.map(i128::from),
         ScalarValue::Int64(value) => value.map(i128::from),
         ScalarValue::Float64(value) => value.filter(|it| it.fract() == 0.0).map(|it| it as i128),

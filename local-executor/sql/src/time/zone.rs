@@ -6,7 +6,7 @@ use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 use chrono::{Offset, TimeZone};
 
 use super::grid::gcd;
-use super::{DAY, Grid, HOUR, MINUTE, Nanos, SECOND, calendar};
+use super::{DAY, Grid, HOUR, MINUTE, Nanos, SECOND, TimeRanges, calendar};
 use crate::{Result, SqlState};
 
 /// A named zone such as `Asia/Shanghai`, or a fixed offset such as `+08:00`.
@@ -107,6 +107,37 @@ impl Zone {
         Ok(local - offset)
     }
 
+    /// The first instant in (before, after] that has another offset than `before`, or else `after`.
+    fn change_within(&self, mut before: Nanos, mut after: Nanos) -> Option<Nanos> {
+        let offset = self.offset_at(before).ok()?;
+        while after - before > SECOND && self.offset_at(after).ok()? != offset {
+            let middle = before + (after - before) / SECOND / 2 * SECOND;
+            *(if self.offset_at(middle).ok()? == offset { &mut before } else { &mut after }) = middle;
+        }
+        Some(after)
+    }
+
+    /// Around `time`, on either clock: the earlier offset, the instant of change, and the later offset.
+    /// No zone changes twice within three days.
+    fn change_near(&self, time: Nanos) -> Option<(Nanos, Nanos, Nanos)> {
+        let (before, after) =
+            (time.div_euclid(SECOND) * SECOND - 36 * HOUR, time.div_euclid(SECOND) * SECOND + 36 * HOUR);
+        Some((self.offset_at(before).ok()?, self.change_within(before, after)?, self.offset_at(after).ok()?))
+    }
+
+    /// The instants whose wall time is `local` or later. Where clocks go back, they have a gap.
+    pub(crate) fn instants_from(&self, local: Nanos) -> Option<TimeRanges> {
+        let (earlier, change, later) = self.change_near(local)?;
+        Some([local - earlier..change, change.max(local - later)..TimeRanges::END].into_iter().collect())
+    }
+
+    /// The wall times that [`Self::to_instant`] reads as `instant` or later.
+    pub(crate) fn wall_times_from(&self, instant: Nanos) -> Option<TimeRanges> {
+        let (earlier, change, later) = self.change_near(instant)?;
+        let switch = change + earlier.max(later);
+        Some([instant + earlier..switch, switch.max(instant + later)..TimeRanges::END].into_iter().collect())
+    }
+
     /// A grid of instants each of whose cells lies within one cell of the wall-clock grid `local`.
     pub(crate) fn instants_under(&self, local: Grid) -> Grid {
         let changes = self.changes();
@@ -138,15 +169,11 @@ impl Zone {
         let (mut step, mut moments) = (0, Vec::new());
         let mut offset = first_offset;
         for day in 0..121 * 366 {
-            let mut after = Self::REGULAR_FROM + day * DAY;
+            let after = Self::REGULAR_FROM + day * DAY;
             if offset_at(after) == offset {
                 continue;
             }
-            let mut before = after - DAY;
-            while after - before > SECOND {
-                let middle = before + (after - before) / SECOND / 2 * SECOND;
-                *(if offset_at(middle) == offset { &mut before } else { &mut after }) = middle;
-            }
+            let after = self.change_within(after - DAY, after).unwrap_or(after);
             offset = offset_at(after);
             step = gcd(step, offset - first_offset);
             moments.push(Grid::new(DAY, after));

@@ -1,0 +1,128 @@
+//! Hides from an aggregate with grouping sets what is known about the order of its input.
+//!
+//!     Aggregate ROLLUP (kind)         Aggregate ROLLUP (kind)
+//!       Filter kind = 1         =>      ForgetOrder
+//!                                         Filter kind = 1
+//!
+//! DataFusion 55 believes that a key which is constant or sorted below such an aggregate is so
+//! above it too, though the other sets put NULL there. It then emits a group twice, or skips a sort.
+
+use std::fmt;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use datafusion::catalog::Session;
+use datafusion::common::DFSchemaRef;
+use datafusion::common::tree_node::{Transformed, TreeNodeRecursion};
+use datafusion::error::Result;
+use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::logical_expr::physical_planning_context::PhysicalPlanningContext;
+use datafusion::logical_expr::{Expr, Extension, LogicalPlan, UserDefinedLogicalNode, UserDefinedLogicalNodeCore};
+use datafusion::physical_expr::PhysicalExpr;
+use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties};
+use datafusion::physical_planner::{ExtensionPlanner, PhysicalPlanner};
+
+pub(super) fn apply(plan: LogicalPlan) -> Result<LogicalPlan> {
+    let plan = plan.transform_up_with_subqueries(|node| match node {
+        LogicalPlan::Aggregate(mut aggregate) if matches!(aggregate.group_expr.first(), Some(Expr::GroupingSet(_))) => {
+            aggregate.input =
+                Arc::new(LogicalPlan::Extension(Extension { node: Arc::new(ForgetOrder(aggregate.input)) }));
+            Ok(Transformed::yes(LogicalPlan::Aggregate(aggregate)))
+        }
+        other => Ok(Transformed::no(other)),
+    })?;
+    Ok(plan.data)
+}
+
+#[derive(Debug, PartialEq, Eq, PartialOrd, Hash)]
+struct ForgetOrder(Arc<LogicalPlan>);
+
+impl UserDefinedLogicalNodeCore for ForgetOrder {
+    fn name(&self) -> &str {
+        "ForgetOrder"
+    }
+
+    fn inputs(&self) -> Vec<&LogicalPlan> {
+        vec![&self.0]
+    }
+
+    fn schema(&self) -> &DFSchemaRef {
+        self.0.schema()
+    }
+
+    fn expressions(&self) -> Vec<Expr> {
+        Vec::new()
+    }
+
+    fn fmt_for_explain(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("ForgetOrder")
+    }
+
+    fn with_exprs_and_inputs(&self, _: Vec<Expr>, mut inputs: Vec<LogicalPlan>) -> Result<Self> {
+        Ok(Self(Arc::new(inputs.swap_remove(0))))
+    }
+}
+
+pub(crate) struct ForgetOrderPlanner;
+
+#[async_trait]
+impl ExtensionPlanner for ForgetOrderPlanner {
+    async fn plan_extension(
+        &self,
+        _: &dyn PhysicalPlanner,
+        node: &dyn UserDefinedLogicalNode,
+        _: &[&LogicalPlan],
+        inputs: &[Arc<dyn ExecutionPlan>],
+        _: &dyn Session,
+        _: &PhysicalPlanningContext,
+    ) -> Result<Option<Arc<dyn ExecutionPlan>>> {
+        Ok(node.as_any().is::<ForgetOrder>().then(|| ForgetOrderExec::over(inputs[0].clone())))
+    }
+}
+
+#[derive(Debug)]
+struct ForgetOrderExec {
+    input: Arc<dyn ExecutionPlan>,
+    properties: Arc<PlanProperties>,
+}
+
+impl ForgetOrderExec {
+    fn over(input: Arc<dyn ExecutionPlan>) -> Arc<dyn ExecutionPlan> {
+        Arc::new(Self { properties: crate::runtime::unordered(input.schema(), &input), input })
+    }
+}
+
+impl DisplayAs for ForgetOrderExec {
+    fn fmt_as(&self, _: DisplayFormatType, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("ForgetOrderExec")
+    }
+}
+
+impl ExecutionPlan for ForgetOrderExec {
+    fn name(&self) -> &str {
+        "ForgetOrderExec"
+    }
+
+    fn properties(&self) -> &Arc<PlanProperties> {
+        &self.properties
+    }
+
+    fn children(&self) -> Vec<&Arc<dyn ExecutionPlan>> {
+        vec![&self.input]
+    }
+
+    fn apply_expressions(
+        &self,
+        _: &mut dyn FnMut(&Arc<dyn PhysicalExpr>) -> Result<TreeNodeRecursion>,
+    ) -> Result<TreeNodeRecursion> {
+        Ok(TreeNodeRecursion::Continue)
+    }
+
+    fn with_new_children(self: Arc<Self>, mut children: Vec<Arc<dyn ExecutionPlan>>) -> Result<Arc<dyn ExecutionPlan>> {
+        Ok(Self::over(children.swap_remove(0)))
+    }
+
+    fn execute(&self, partition: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
+        self.input.execute(partition, context)
+    }
+}
