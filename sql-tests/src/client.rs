@@ -80,7 +80,7 @@ impl Client {
 /// Waits for something that the server does in the background and has no statement to wait with.
 pub async fn eventually(what: &str, mut has_happened: impl AsyncFnMut() -> bool) {
     let give_up = Instant::now() + Duration::from_secs(120);
-    while !has_happened().await {
+    while !tokio::time::timeout_at(give_up.into(), has_happened()).await.unwrap_or(false) {
         assert!(Instant::now() < give_up, "gave up waiting until {what}");
         tokio::time::sleep(Duration::from_millis(50)).await;
     }

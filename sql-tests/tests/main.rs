@@ -2,8 +2,16 @@
 
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "a test fails by panicking")]
 
+mod clients;
+mod command_line;
+mod copy;
 mod differential;
+mod durability;
+mod housekeeping;
+mod manual;
+mod rest;
 mod slt;
+mod wire;
 
 use std::path::PathBuf;
 
@@ -11,7 +19,6 @@ use hopgate_sql_tests::Server;
 
 const BINARY: &str = env!("CARGO_BIN_EXE_hopgate");
 
-#[allow(dead_code)]
 fn serve() -> Server {
     Server::start(BINARY, &["serve"])
 }
@@ -20,3 +27,11 @@ fn serve() -> Server {
 fn repository(path: &str) -> PathBuf {
     PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("..").join(path)
 }
+
+const EVENTS: &str =
+    "CREATE TABLE events (site STRING, n BIGINT, ts TIMESTAMP(3), WATERMARK FOR ts AS ts - INTERVAL '5' SECOND)";
+const BY_SITE: &str = "SELECT window_end, site, COUNT(*) AS events, SUM(n) AS total
+    FROM TABLE(HOP(TABLE events, DESCRIPTOR(ts), INTERVAL '5' MINUTES, INTERVAL '10' MINUTES)) GROUP BY window_end, site";
+/// After this, a query that no projection answers is an error.
+const REQUIRED: &str =
+    "SET 'table.optimizer.materialization-enabled' = 'true'; SET 'table.optimizer.materialization.required' = 'true'";

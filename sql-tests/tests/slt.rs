@@ -31,4 +31,11 @@ files! {
     conformance / dialect,
     conformance / rewrite,
     conformance / windows,
+    slt / bad_input,
+    slt / changes,
+    slt / dashboards,
+    slt / expressions,
+    slt / floats,
+    slt / headline,
+    slt / matching,
 }

@@ -8,7 +8,7 @@ mod world;
 
 use std::collections::BTreeMap;
 
-use crate::{Client, Row, Server};
+use crate::{Client, Row, Server, eventually};
 use world::World;
 
 /// What a run did.
@@ -50,6 +50,10 @@ async fn explore(binary: &str, seed: u64, tally: &mut Tally) {
                 }
                 server.resume();
                 client = server.connect().await;
+            }
+            if kind == "compaction" {
+                let merged = "SELECT files < 8 FROM sys.tables WHERE name = 't'";
+                eventually("the files are merged", async || client.run(merged).await == "t").await;
             }
             history.push(format!("{sql}; -- {kind}"));
             if let Err(error) = client.try_rows(&sql).await {

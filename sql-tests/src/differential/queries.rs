@@ -49,6 +49,7 @@ impl World {
             match self.random.u32(..4) {
                 0 => aggregates.push(format!("COUNT(*) FILTER (WHERE {})", self.condition_on(key))),
                 1 => aggregates.push(format!("COUNT(DISTINCT {key})")),
+                2 if key == "site" => conditions.push("site IN (SELECT code FROM sites)".into()),
                 _ => conditions.push(self.condition_on(key)),
             }
         }
@@ -121,7 +122,7 @@ impl World {
 
     fn condition_on(&mut self, key: &str) -> String {
         let tests: &[&str] = match key {
-            "site" => &["= 'eu'", "<> 'us'", "IN ('eu', 'asia', '')", "LIKE '%s%'", "IN (SELECT code FROM sites)"],
+            "site" => &["= 'eu'", "<> 'us'", "IN ('eu', 'asia', '')", "LIKE '%s%'"],
             "UPPER(site)" => &["= 'EU'", "> 'B'"],
             "kind" | "kind % 2" => &["= 1", "< 2", "NOT IN (0, 3)"],
             "flag" => &["IS TRUE", "IS NOT TRUE"],
@@ -162,7 +163,13 @@ impl World {
     fn time_condition(&mut self) -> String {
         let (a, b) = (self.time(), self.time());
         let (from, to, op) = (a.min(b), a.max(b), self.pick(&["<", "<=", ">", ">="]));
-        match self.random.u32(..12) {
+        match self.random.u32(..15) {
+            10 => format!("ts {op} TIMESTAMPTZ '{a}Z'"),
+            11 => format!(
+                "ts AT TIME ZONE '{}' {op} '{a}'",
+                self.pick(&["America/New_York", "Europe/Berlin", "Australia/Lord_Howe"])
+            ),
+            12 => format!("ts {op} '{a}Z' OR kind = 1"),
             0 => format!("ts BETWEEN '{from}Z' AND '{to}Z'"),
             1 => format!("ts NOT BETWEEN '{from}Z' AND '{to}Z'"),
             2 => format!("ts {op} '{a}Z' OR ts IS NULL"),

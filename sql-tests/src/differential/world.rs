@@ -233,7 +233,10 @@ impl World {
         let row = format!("id % {} = {}", self.random.u32(5..60), self.random.u32(..5));
         vec![match self.random.u32(..120) {
             0..=13 => ("insert", format!("INSERT INTO {}", self.values(12))),
-            14 => return (0..9).map(|_| ("burst", format!("INSERT INTO {}", self.values(2)))).collect(),
+            14 => {
+                let burst: Vec<_> = (0..9).map(|_| ("insert", format!("INSERT INTO {}", self.values(2)))).collect();
+                return burst.into_iter().chain(self.one_in(3).then(|| ("compaction", String::new()))).collect();
+            }
             15..=17 => ("delete", format!("DELETE FROM t WHERE {row}")),
             18 => (
                 "delete",
