@@ -10,14 +10,11 @@ use std::io::IsTerminal;
 use std::process::ExitCode;
 
 use clap::Parser;
-use hopgate_executor::sql::{Result, SqlError};
+use hopgate_executor::sql::{Result, STACK_BYTES, SqlError};
 use tracing_subscriber::EnvFilter;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
-/// Plans are walked recursively. This holds the deepest that the parser lets through; unused stack costs nothing.
-const STACK_BYTES: usize = 256 << 20;
 
 fn main() -> ExitCode {
     let command = cli::Cli::parse().command;

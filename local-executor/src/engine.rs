@@ -13,13 +13,14 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::objects::Objects;
+use crate::plan_cache::PlanCache;
 use crate::query_log::QueryLog;
 
 #[derive(Debug, Clone)]
 pub struct Config {
     pub data_dir: PathBuf,
     pub warehouse: PathBuf,
-    /// In bytes. A quarter is for cached files, and the rest for running queries.
+    /// In bytes. A quarter is for cached files and plans, and the rest for running queries.
     pub memory_limit: usize,
     /// How long an obsolete file is kept for readers outside this process.
     pub vacuum_grace: Duration,
@@ -30,6 +31,7 @@ pub struct Engine {
     pub(crate) manager: Arc<Manager>,
     pub(crate) runtime: Arc<Runtime>,
     pub(crate) cache: FileCache,
+    pub(crate) plans: PlanCache,
     pub(crate) queries: QueryLog,
     /// Held through each change to the catalog.
     pub(crate) ddl: tokio::sync::Mutex<()>,
@@ -79,10 +81,12 @@ impl Engine {
         let spill = data_dir.join("hopgate-spill");
         // What a crashed process spilled is of no use. If it cannot go, it only takes room.
         let _ = std::fs::remove_dir_all(&spill);
+        let plans = (config.memory_limit / 32).min(128 << 20);
         let engine = Arc::new(Self {
             manager: Arc::new(manager),
             runtime: Arc::new(Runtime::new(config.memory_limit / 4 * 3, &spill)?),
-            cache: FileCache::new(config.memory_limit / 4),
+            cache: FileCache::new(config.memory_limit / 4 - plans),
+            plans: PlanCache::new(plans),
             queries: QueryLog::default(),
             ddl: tokio::sync::Mutex::default(),
             tasks: TaskTracker::new(),
@@ -94,7 +98,7 @@ impl Engine {
         let objects = Objects::open(&engine).await;
         objects.projections().for_each(|projection| engine.start(projection));
         engine.publish(objects);
-        engine.tasks.spawn(crate::housekeeping::run(engine.clone()));
+        engine.tasks.spawn_on(crate::housekeeping::run(engine.clone()), engine.runtime.background());
         Ok(engine)
     }
 
@@ -116,6 +120,6 @@ impl Engine {
     }
 
     pub(crate) fn start(&self, projection: &Arc<Projection>) {
-        self.tasks.spawn(projection.clone().keep_current(self.runtime.clone()));
+        self.tasks.spawn_on(projection.clone().keep_current(self.runtime.clone()), self.runtime.background());
     }
 }

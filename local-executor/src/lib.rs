@@ -8,6 +8,7 @@
 //!    to rewrite the aggregate. On the first run there is no projection, so the hint registers one
 //!    (`ddl`) and the base table answers, sliced on the spot.
 //! 4. Later the projection's slices answer, merged with the rows that it has not covered yet.
+//!    `shortcuts` keeps that way in the `plan_cache`, so the next key or window skips steps 2 and 3.
 //! 5. The batches stream back as [`Rows`], and `query_log` records the decision.
 //!
 //! Writes go through `write` into the `transaction`'s draft. `housekeeping` compacts and vacuums.
@@ -17,11 +18,13 @@ mod engine;
 mod housekeeping;
 mod objects;
 mod parameters;
+mod plan_cache;
 mod query;
 mod query_log;
 mod relations;
 mod rows;
 mod session;
+mod shortcuts;
 mod show;
 mod status;
 mod system_tables;

@@ -174,10 +174,14 @@ impl Objects {
 
     /// Every projection that is open, by name.
     pub(crate) fn projections(&self) -> impl Iterator<Item = &Arc<Projection>> {
-        self.catalog.objects().filter_map(|object| match self.opened.get(&object.id)? {
+        self.catalog.objects().filter_map(|object| self.projection(object.id))
+    }
+
+    pub(crate) fn projection(&self, id: Uuid) -> Option<&Arc<Projection>> {
+        match self.opened.get(&id)? {
             Ok(Opened::Projection(projection)) => Some(projection),
             _ => None,
-        })
+        }
     }
 
     pub(crate) fn source_of(&self, definition: &Definition) -> Result<Arc<Table>> {

@@ -4,14 +4,10 @@ use datafusion::arrow::datatypes::{DataType, FieldRef};
 use datafusion::common::ScalarValue;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::{Expr, LogicalPlan};
-use hopgate_sql::{Result, SqlState};
+use hopgate_sql::{Result, SqlState, parameter_index};
 
 pub(crate) fn types_of(values: &[ScalarValue]) -> Vec<Option<DataType>> {
     values.iter().map(|value| Some(value.data_type())).collect()
-}
-
-fn index_of(id: &str) -> Option<usize> {
-    id.strip_prefix('$')?.parse::<usize>().ok()?.checked_sub(1)
 }
 
 /// Completes `declared` from the places where the parameters stand. `bound_for` are the columns
@@ -24,7 +20,7 @@ pub(crate) fn infer(
     let mut types = declared.to_vec();
     let mut learn = |expr: &Expr, data_type: Option<&DataType>| {
         if let Expr::Placeholder(placeholder) = expr
-            && let Some(index) = index_of(&placeholder.id)
+            && let Some(index) = parameter_index(&placeholder.id)
         {
             types.resize(types.len().max(index + 1), None);
             let known = placeholder.field.as_ref().map(|field| field.data_type()).filter(|it| !it.is_null());
@@ -57,7 +53,7 @@ pub(crate) fn infer(
 
 pub(crate) fn bind(plan: LogicalPlan, values: &[ScalarValue]) -> Result<LogicalPlan> {
     let names = plan.get_parameter_names()?;
-    match names.iter().find(|id| index_of(id).is_none_or(|index| index >= values.len())) {
+    match names.iter().find(|id| parameter_index(id).is_none_or(|index| index >= values.len())) {
         Some(missing) => {
             Err(SqlState::SyntaxErrorOrAccessRuleViolation
                 .error(format!("there is no value for the parameter {missing}")))

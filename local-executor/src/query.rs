@@ -22,7 +22,7 @@ use hopgate_tables::{FileScan, NumberedScan};
 use uuid::Uuid;
 
 use crate::objects::Objects;
-use crate::query_log::Record;
+use crate::query_log::{Planning, Record};
 use crate::relations::Scope;
 use crate::rows::{columns_of, tabulate, text};
 use crate::{Engine, Rows, Session, parameters};
@@ -81,9 +81,21 @@ impl Session {
 
     pub(crate) async fn query(&mut self, query: &Query, values: &[ScalarValue], record: &Record) -> Result<Rows> {
         let context = self.context(query)?;
+        let attempt = self.attempt(&context, query, values);
+        if let Some(attempt) = &attempt
+            && let Some(rows) = self.take_shortcut(&context, query, attempt, record).await?
+        {
+            return Ok(rows);
+        }
         let (rewritten, pins) = self.decide(&context, query, self.plan_with(&context, query, values)?, false).await?;
         self.report(&context, query, &rewritten, record).await?;
-        let columns = columns_of(rewritten.plan.schema().as_arrow());
+        if let Some(attempt) = attempt.filter(|_| context.settings.materialization.enabled && rewritten.used.is_empty())
+            && let Some(rows) = self.fall_back(&attempt, &pins, record).await
+        {
+            return Ok(rows);
+        }
+        record.plan(Planning::General);
+        let columns = columns_of(rewritten.plan.schema().as_arrow()).into();
         let batches = context.prepare(&self.engine, rewritten.plan, &pins).await?.run()?;
         Ok(Rows::new(columns, batches.boxed(), pins))
     }
@@ -167,6 +179,12 @@ impl Session {
         let (rewritten, pins) = self.decide(&context, query, self.plan_with(&context, query, values)?, false).await?;
         let mut lines: Vec<_> =
             rewritten.used.iter().map(|it| format!("Answered from projection \"{}\"", it.name)).collect();
+        let attempt = self.attempt(&context, query, values);
+        let shortcut = attempt.as_ref().and_then(|it| it.shortcut()).filter(|it| match rewritten.used.first() {
+            Some(used) => it.projections().any(|id| id == used.id),
+            None => it.reads_table(),
+        });
+        lines.extend(shortcut.map(|it| format!("Runs as a pipeline ({it}), or else by this plan:")));
         self.notices.extend(rewritten.fallbacks.iter().map(Decision::notice));
         let executable = context.prepare(&self.engine, rewritten.plan, &pins).await?;
         let shown = if mode == ExplainMode::Analyze {

@@ -12,6 +12,26 @@ use parking_lot::Mutex;
 const ENTRIES_KEPT: usize = 1000;
 const LONGEST_SQL: usize = 8192;
 
+/// How a query was planned.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Planning {
+    /// By DataFusion, for this statement alone.
+    General,
+    /// As a shortcut, which is now in the cache.
+    Compiled,
+    Cached,
+}
+
+impl Planning {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::General => "general",
+            Self::Compiled => "compiled",
+            Self::Cached => "cached",
+        }
+    }
+}
+
 #[derive(Debug, Clone)]
 pub(crate) struct Entry {
     pub(crate) id: u64,
@@ -24,6 +44,7 @@ pub(crate) struct Entry {
     pub(crate) rows: u64,
     pub(crate) projection: Option<String>,
     pub(crate) reason: Option<Reason>,
+    pub(crate) plan: Option<Planning>,
     pub(crate) error: Option<String>,
 }
 
@@ -56,6 +77,7 @@ impl QueryLog {
             rows: 0,
             projection: None,
             reason: None,
+            plan: None,
             error: None,
         }));
         // A statement that still runs outlasts those that have ended.
@@ -80,6 +102,10 @@ impl Record {
     pub(crate) fn decide(&self, projection: Option<String>, reason: Reason) {
         let mut entry = self.0.lock();
         (entry.projection, entry.reason) = (projection, Some(reason));
+    }
+
+    pub(crate) fn plan(&self, planning: Planning) {
+        self.0.lock().plan = Some(planning);
     }
 
     pub(crate) fn count(&self, rows: u64) {

@@ -26,16 +26,16 @@ pub(crate) fn columns_of(schema: &Schema) -> Vec<Column> {
 
 /// Batches are computed as they are asked for. Dropping the stream cancels the query.
 pub struct Rows {
-    columns: Vec<Column>,
+    columns: Arc<[Column]>,
     batches: BoxStream<'static, datafusion::error::Result<RecordBatch>>,
     record: Option<Record>,
-    /// Keeps the files that are being read from being vacuumed.
+    /// Keeps the files that are being read from being vacuumed, or accounts for the rows in memory.
     _pins: Box<dyn Any + Send>,
 }
 
 impl Rows {
     pub(crate) fn new(
-        columns: Vec<Column>,
+        columns: Arc<[Column]>,
         batches: BoxStream<'static, datafusion::error::Result<RecordBatch>>,
         pins: impl Any + Send,
     ) -> Self {
@@ -43,7 +43,7 @@ impl Rows {
     }
 
     pub(crate) fn of_batch(batch: RecordBatch) -> Self {
-        Self::new(columns_of(&batch.schema()), futures::stream::iter([Ok(batch)]).boxed(), ())
+        Self::new(columns_of(&batch.schema()).into(), futures::stream::iter([Ok(batch)]).boxed(), ())
     }
 
     pub(crate) fn recorded_in(self, record: Record) -> Self {

@@ -99,14 +99,20 @@ impl Session {
 
     fn describe_query(&self, query: &Query, declared: &[Option<DataType>]) -> Result<Description> {
         let context = self.context(query)?;
-        let mut plan = self.plan(&context, query, declared)?;
-        let parameters = parameters::infer(&plan, declared, &[])?;
-        let known: Vec<_> = parameters.iter().cloned().map(Some).collect();
-        if known != declared {
-            plan = self.plan(&context, query, &known)?;
+        let describe = || {
+            let mut plan = self.plan(&context, query, declared)?;
+            let parameters = parameters::infer(&plan, declared, &[])?;
+            let known: Vec<_> = parameters.iter().cloned().map(Some).collect();
+            if known != declared {
+                plan = self.plan(&context, query, &known)?;
+            }
+            let plan = hopgate_sql::settle_types(plan)?;
+            Ok(Description { parameters, columns: Some(columns_of(plan.schema().as_arrow())) })
+        };
+        match context.settings.plan_cache.then(|| query.template()).flatten() {
+            Some(template) => self.engine.plans.description(&context, template, declared, describe),
+            None => describe(),
         }
-        let plan = hopgate_sql::settle_types(plan)?;
-        Ok(Description { parameters, columns: Some(columns_of(plan.schema().as_arrow())) })
     }
 
     fn check_accepts(&self, statement: &Statement) -> Result<()> {

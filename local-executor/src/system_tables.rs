@@ -14,6 +14,7 @@ use hopgate_sql::{Result, Settings, SqlState};
 
 use crate::Engine;
 use crate::objects::Objects;
+use crate::query_log::Planning;
 use crate::rows::{tabulate, text};
 
 pub(crate) const SCHEMA: &str = "sys";
@@ -116,6 +117,7 @@ fn queries(engine: &Engine, settings: &Settings) -> Result<RecordBatch> {
             ("rows", Int64, &|it| (it.rows as i64).into()),
             ("projection", Utf8, &|it| text(it.projection.as_ref())),
             ("reason", Utf8, &|it| text(it.reason)),
+            ("plan", Utf8, &|it| text(it.plan.map(Planning::name))),
             ("error", Utf8, &|it| text(it.error.as_ref())),
         ],
     )

@@ -5,10 +5,23 @@ use std::time::{Duration, Instant};
 
 use futures::{SinkExt, StreamExt};
 use tokio_postgres::error::DbError;
-use tokio_postgres::{AsyncMessage, Error, NoTls, SimpleQueryMessage};
+use tokio_postgres::types::{FromSql, ToSql, Type};
+use tokio_postgres::{AsyncMessage, Error, NoTls, SimpleQueryMessage, Statement};
 
 /// NULL is `None`.
 pub type Row = Vec<Option<String>>;
+
+struct Any(String);
+
+impl FromSql<'_> for Any {
+    fn from_sql(kind: &Type, bytes: &[u8]) -> Result<Self, Box<dyn std::error::Error + Sync + Send>> {
+        Ok(Self(if *kind == Type::TEXT { std::str::from_utf8(bytes)?.into() } else { format!("{bytes:x?}") }))
+    }
+
+    fn accepts(_: &Type) -> bool {
+        true
+    }
+}
 
 pub struct Client {
     pub driver: tokio_postgres::Client,
@@ -45,6 +58,21 @@ impl Client {
             _ => None,
         });
         Ok(rows.collect())
+    }
+
+    /// Runs a prepared statement whose parameters are text. A value that is not text is given as its bytes.
+    pub async fn try_prepared(&self, statement: &Statement, values: &[String]) -> Result<Vec<Row>, Error> {
+        let values: Vec<_> = values.iter().map(|value| value as &(dyn ToSql + Sync)).collect();
+        let rows = self.driver.query(statement, &values).await?;
+        Ok(rows
+            .iter()
+            .map(|row| (0..row.len()).map(|index| row.get::<_, Option<Any>>(index).map(|it| it.0)).collect())
+            .collect())
+    }
+
+    /// How the latest query was planned: `general`, `compiled` or `cached`.
+    pub async fn last_plan(&self) -> String {
+        self.run("SELECT plan FROM sys.queries WHERE plan IS NOT NULL ORDER BY id DESC LIMIT 1").await
     }
 
     /// Runs statements that must succeed. Gives a line for each row, with a space between its values.

@@ -16,5 +16,8 @@ async fn rewritten_rows_equal_naive_rows() {
     .await;
     println!("{tally:#?}");
     assert!(tally.rewritten * 10 >= tally.queries * 6, "too few queries were rewritten: {tally:?}");
+    for plan in ["general", "compiled", "cached"] {
+        assert!(tally.plans[plan] * 10 >= tally.rewritten, "too few plans were {plan}: {tally:?}");
+    }
     assert!(tally.with_rows * 10 >= tally.rewritten * 7, "too many answers were empty: {tally:?}");
 }

@@ -49,6 +49,21 @@ impl Slices {
         .ok()
     }
 
+    /// Whether some rows of `files` may have one of `times` that is before the slices begin to fit a zone.
+    pub(crate) fn are_irregular(
+        &self,
+        view: &View,
+        files: &[Arc<DataFile>],
+        times: &TimeRanges,
+        valid_from: Nanos,
+    ) -> bool {
+        let early = times.intersect(&TimeRanges::of(-TimeRanges::END..valid_from));
+        !early.is_empty() && {
+            let clock = self.clock(view).map(|clock| clock.name).unwrap_or_default();
+            files.iter().any(|file| file.rows_within(&clock, &early) > 0)
+        }
+    }
+
     /// The slices that have some time in `times`.
     pub(crate) fn touching(&self, times: &TimeRanges) -> TimeRanges {
         match &self.cut {

@@ -6,20 +6,24 @@
 
 use std::sync::Arc;
 
-use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
+use datafusion::common::DFSchema;
+use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder};
 use hopgate_sql::time::{Grid, Nanos, SECOND, TimeRanges, Zone, describe_duration};
 use hopgate_sql::{Consistency, Materialization, Window, in_zone};
 use hopgate_tables::{DataFile, FileScan, View};
 
 use crate::backlog::{Backlog, Lag};
 use crate::decision::{Decision, Reason, Refusal, decline};
-use crate::matching::Match;
+use crate::matching::{Asked, Match};
 use crate::position::before;
 use crate::projection::Covered;
 use crate::shape::Shape;
 use crate::slices::{SLICES, START, column, filtered};
 use crate::source::scan_files;
 use crate::{Progress, Projection};
+
+/// A query that reads fewer rows than this is quick either way.
+const SMALL: u64 = 100_000;
 
 /// A projection in the state that a statement has pinned, with a view of its source taken after.
 #[derive(Clone, Copy)]
@@ -40,23 +44,29 @@ pub(crate) enum Access<'a> {
 /// Where each row comes from.
 #[derive(Debug, Default)]
 pub(crate) struct Coverage {
-    from_slices: TimeRanges,
-    from_base: TimeRanges,
-    stored: Vec<Arc<DataFile>>,
-    tail: Vec<Arc<DataFile>>,
-    base: Vec<Arc<DataFile>>,
+    pub(crate) from_slices: TimeRanges,
+    pub(crate) from_base: TimeRanges,
+    pub(crate) stored: Vec<Arc<DataFile>>,
+    pub(crate) tail: Vec<Arc<DataFile>>,
+    pub(crate) base: Vec<Arc<DataFile>>,
     /// About how many rows are read from the three.
     pub(crate) rows: [u64; 3],
     pub(crate) lag: Lag,
 }
 
+impl Coverage {
+    pub(crate) fn cost(&self) -> u64 {
+        self.rows.iter().sum()
+    }
+}
+
 impl Candidate<'_> {
-    pub(crate) fn cover(self, matched: &Match, access: Access<'_>, now: Nanos) -> Result<Coverage, Refusal> {
+    pub(crate) fn cover(self, asked: &Asked, access: Access<'_>, now: Nanos) -> Result<Coverage, Refusal> {
         let slices = &self.projection.definition.slices;
         let mut coverage = Coverage::default();
         match (self.serving(), access) {
             (Err(Refusal::Declined(Decision { reason: Reason::Backfilling, .. })), Access::ByName) => {
-                coverage.from_base = matched.times.clone()
+                coverage.from_base = asked.times.clone()
             }
             (Err(refusal), _) => return Err(refusal),
             (Ok(covered), _) => {
@@ -64,7 +74,7 @@ impl Candidate<'_> {
                 if let Access::Rewrite(settings) = access {
                     self.check_lag(coverage.lag, settings)?;
                 }
-                self.divide(covered, matched, access, &mut coverage)?;
+                self.divide(covered, asked, access, &mut coverage)?;
             }
         }
         let clock = slices.clock(self.view).map(|clock| clock.name).unwrap_or_default();
@@ -86,13 +96,39 @@ impl Candidate<'_> {
         Ok(coverage)
     }
 
+    /// Declines if the plain query, whose rows of `schema` pass `conditions`, would read clearly less.
+    pub(crate) fn check_cost(
+        self,
+        coverage: &Coverage,
+        asked: &Asked,
+        wishes: &Materialization,
+        schema: &DFSchema,
+        conditions: impl FnOnce() -> hopgate_sql::Result<Vec<Expr>>,
+    ) -> Result<(), Refusal> {
+        let cost = coverage.cost();
+        if cost <= SMALL || wishes.required || wishes.consistency == Consistency::Archive {
+            return Ok(());
+        }
+        let mut conditions = conditions()?;
+        if let Some(cut) = self.projection.definition.slices.cut.as_ref().filter(|_| !asked.times.is_all()) {
+            conditions.push(asked.times.condition(&cut.time, &cut.time.get_type(schema)?));
+        }
+        let (table, files) = (self.view.table.clone(), self.view.snapshot.files.clone());
+        match (FileScan { table, files, schema: schema.inner().clone() }).rows(&conditions) {
+            plain if cost > 2 * plain => {
+                decline(Reason::Costlier, format!("It would read about {cost} rows, and the plain query {plain}."))
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// The time from which an `archive` answer has every row that the source ever held, as far as the query asks.
-    pub(crate) fn archived_from(self, matched: &Match) -> Nanos {
+    pub(crate) fn archived_from(self, asked: &Asked) -> Nanos {
         let (slices, expired) = (&self.projection.definition.slices, self.view.snapshot.mark);
         let keeps_expired = slices.clock(self.view).as_ref() == self.view.table.layout().clocks().first();
         let position = self.progress.covered.as_ref().map(|covered| &covered.position).filter(|_| keeps_expired);
         let lacking = before(position.map_or(expired, |it| it.missed_before.max(it.dropped_before.min(expired))));
-        let lacking = if keeps_expired { lacking.intersect(&matched.times) } else { lacking };
+        let lacking = if keeps_expired { lacking.intersect(&asked.times) } else { lacking };
         lacking.ranges().last().map_or(-TimeRanges::END, |range| range.end)
     }
 
@@ -144,7 +180,7 @@ impl Candidate<'_> {
     fn divide(
         self,
         covered: &Covered,
-        matched: &Match,
+        asked: &Asked,
         access: Access<'_>,
         coverage: &mut Coverage,
     ) -> Result<(), Refusal> {
@@ -158,21 +194,21 @@ impl Candidate<'_> {
             (backlog.tail, backlog.dirty) = Default::default();
         }
         let (expired, dropped) = (backlog.expired(slices), before(covered.position.dropped_before));
-        let fitting = TimeRanges::of(matched.valid_from..TimeRanges::END).with_null(true);
-        let whole = matched.times.intersect(&fitting);
+        let fitting = TimeRanges::of(asked.valid_from..TimeRanges::END).with_null(true);
+        let whole = asked.times.intersect(&fitting);
         let whole = slices.cut.as_ref().map_or(whole.clone(), |cut| whole.shrunk_to(cut.grid));
         let unusable = match consistency {
             Consistency::Archive => backlog.dirty.without(&expired),
             Consistency::Exact | Consistency::Bounded => backlog.dirty.union(&expired),
         };
         coverage.from_slices = whole.without(&unusable).without(&dropped);
-        coverage.from_base = matched.times.without(&coverage.from_slices);
+        coverage.from_base = asked.times.without(&coverage.from_slices);
         (coverage.stored, coverage.tail) = (covered.slices.files.clone(), backlog.tail);
 
-        let ragged = matched.times.intersect(&fitting).without(&whole);
+        let ragged = asked.times.intersect(&fitting).without(&whole);
         match (access, &slices.cut) {
             (Access::ByName, _) => coverage.from_base = coverage.from_base.without(&dropped),
-            (_, Some(cut)) if whole.is_empty() && !matched.times.is_empty() => {
+            (_, Some(cut)) if whole.is_empty() && !asked.times.is_empty() => {
                 return decline(
                     Reason::WindowMisaligned,
                     format!("The query's range of time holds none of its slices of {} whole.", cut.grid),
@@ -211,11 +247,8 @@ impl Candidate<'_> {
         {
             if !files.is_empty() {
                 let mut slices = definition.slices.clone();
-                let clock = slices.clock(self.view).map(|clock| clock.name).unwrap_or_default();
-                let irregular = times.intersect(&TimeRanges::of(-TimeRanges::END..matched.valid_from));
-                if let Some(cut) =
-                    slices.cut.as_mut().filter(|_| files.iter().any(|file| file.rows_within(&clock, &irregular) > 0))
-                {
+                let are_irregular = slices.are_irregular(self.view, &files, times, matched.asked.valid_from);
+                if let Some(cut) = slices.cut.as_mut().filter(|_| are_irregular) {
                     // Before a zone became regular, all that is sure is that its offset was whole seconds.
                     cut.grid = cut.grid.meet(Grid::new(SECOND, 0));
                 }
@@ -236,10 +269,16 @@ impl Candidate<'_> {
             let range = is_cut.then(|| coverage.from_slices.condition(&column(START), &Window::BOUND_TYPE));
             let stored = filtered(scan_files(SLICES, files)?, matched.slice_filter.iter().cloned().chain(range))?;
             let columns = definition.slices.names(&matched.columns).into_iter().map(column);
-            parts.insert(
-                0,
-                if parts.is_empty() { stored } else { LogicalPlanBuilder::new(stored).project(columns)?.build()? },
-            );
+            // Slices that differ only in keys which the query drops are merged before windows copy them.
+            let is_copied = matched.window.as_ref().is_some_and(|(spec, _)| spec.overlaps());
+            let stored = match parts.is_empty() {
+                _ if is_copied && matched.columns.keys.len() < definition.slices.keys.len() => {
+                    definition.slices.folded(stored, &matched.columns)?
+                }
+                true => stored,
+                false => LogicalPlanBuilder::new(stored).project(columns)?.build()?,
+            };
+            parts.insert(0, stored);
         }
         Ok(parts)
     }

@@ -4,20 +4,25 @@
 //! shape what the slices hold. `matching` asks whether those slices can give a query's shape,
 //! `coverage` which rows come from slices, the tail and the base table, and `assemble` builds the
 //! plan. [`rewrite`] does all that for a statement and returns a [`Decision`] for each candidate.
+//! A [`Shortcut`] does the matching once for all statements that differ only in their values.
 //! `upkeep` moves a [`Projection`]'s position forward.
 
 mod assemble;
+mod backfill;
 mod backlog;
 mod coverage;
 mod decision;
 mod definition;
+mod feed;
 mod implication;
 mod matching;
 mod options;
 mod position;
 mod projection;
 mod rewrite;
+mod route;
 mod shape;
+mod shortcut;
 mod slices;
 mod source;
 mod upkeep;
@@ -28,5 +33,6 @@ pub use definition::Definition;
 pub use options::{ProjectionOptions, retention};
 pub use projection::{Health, Orders, Progress, Projection, State};
 pub use rewrite::{Pinned, Rewritten, rewrite};
+pub use shortcut::{Answer, Shortcut};
 pub use source::{Source, estimate_rows};
 pub use window_slicing::slice_windows;

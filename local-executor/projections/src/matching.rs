@@ -16,13 +16,19 @@ use crate::implication::implied;
 use crate::shape::{Dimension, Shape, is_of_input, reads_only_the_row};
 use crate::slices::{Columns, SLICES, Slices, column};
 
-/// A query, restated. Its expressions read the slices' columns.
-#[derive(Debug)]
-pub(crate) struct Match {
+/// The time that a query asks for.
+#[derive(Debug, Clone)]
+pub(crate) struct Asked {
     /// The times of the rows that can count.
     pub(crate) times: TimeRanges,
     /// The slices fit only from this time on.
     pub(crate) valid_from: Nanos,
+}
+
+/// A query, restated. Its expressions read the slices' columns.
+#[derive(Debug)]
+pub(crate) struct Match {
+    pub(crate) asked: Asked,
     pub(crate) slice_filter: Vec<Expr>,
     /// The columns that everything after the slice filter reads.
     pub(crate) columns: Columns,
@@ -52,14 +58,22 @@ impl Match {
         let mut window = shape.window.clone();
         if let Some((spec, clock)) = &mut window {
             if let Some(cut) = &slices.cut {
-                let needed = Window::times_passing(*spec, &shape.late_filter).coarsened(16);
-                let needed = needed.condition(clock, &clock.get_type(shape.input.schema())?);
-                times = times.intersect(&select_times([&needed], &cut.time, cut.unit).times.grown_to(cut.grid));
+                let needed = Window::times_passing(*spec, &shape.late_filter);
+                times = times.intersect(&cut.under(needed, clock, shape.input.schema())?);
             }
             *clock = restater.restate(clock, Reason::MissingKey, Some(spec.grid()))?;
         }
         let Restater { columns, valid_from, .. } = restater;
-        Ok(Self { times, valid_from, slice_filter, columns, window, joins, late_filter, groups, aggregates })
+        Ok(Self {
+            asked: Asked { times, valid_from },
+            slice_filter,
+            columns,
+            window,
+            joins,
+            late_filter,
+            groups,
+            aggregates,
+        })
     }
 }
 

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::{Aggregate, LogicalPlan};
-use hopgate_sql::time::{Nanos, TimeRanges, describe_duration};
+use hopgate_sql::time::{Nanos, describe_duration};
 use hopgate_sql::{Consistency, Result, Settings};
-use hopgate_tables::{FileScan, View};
+use hopgate_tables::View;
 use uuid::Uuid;
 
 use crate::assemble::assemble;
@@ -16,9 +16,6 @@ use crate::decision::{Decision, Reason, Refusal, decline};
 use crate::matching::Match;
 use crate::shape::{Reach, Shape};
 use crate::{Progress, Projection, Source};
-
-/// A query that reads fewer rows than this is quick either way.
-const SMALL: u64 = 100_000;
 
 /// A managed table as one statement sees it.
 #[derive(Debug)]
@@ -96,12 +93,6 @@ struct Offer<'a> {
     coverage: Coverage,
 }
 
-impl Offer<'_> {
-    fn cost(&self) -> u64 {
-        self.coverage.rows.iter().sum()
-    }
-}
-
 impl<'a> Rewriter<'a> {
     fn aggregate(&mut self, aggregate: &Aggregate) -> Result<Option<LogicalPlan>> {
         let (mut offers, mut decisions) = (Vec::new(), Vec::new());
@@ -111,7 +102,7 @@ impl<'a> Rewriter<'a> {
         // Projections differ in how much of the expired rows they keep, and the answer must not depend on which is quickest.
         let archived = |(candidate, _): &(Candidate<'_>, _), fit: &Result<(Shape, Match), _>| {
             let is_archive = self.settings.materialization.consistency == Consistency::Archive;
-            fit.as_ref().ok().filter(|_| is_archive).map(|(_, matched)| candidate.archived_from(matched))
+            fit.as_ref().ok().filter(|_| is_archive).map(|(_, matched)| candidate.archived_from(&matched.asked))
         };
         let archives: Vec<_> = candidates.iter().zip(&fits).map(|(candidate, fit)| archived(candidate, fit)).collect();
         let fullest = archives.iter().flatten().min().copied();
@@ -134,7 +125,8 @@ impl<'a> Rewriter<'a> {
                 (Err(Refusal::Declined(decision)), _) => decisions.push(Decision { projection: name, ..decision }),
             }
         }
-        offers.sort_by_key(|(offer, _)| (offer.cost(), offer.candidate.projection.definition.slices.keys.len()));
+        offers
+            .sort_by_key(|(offer, _)| (offer.coverage.cost(), offer.candidate.projection.definition.slices.keys.len()));
         let mut offers = offers.into_iter();
         let Some((best, access)) = offers.next() else {
             self.fallbacks.extend(decisions.iter().rev().max_by_key(|decision| decision.reason).cloned());
@@ -152,9 +144,9 @@ impl<'a> Rewriter<'a> {
         self.decisions.extend(offers.map(|(offer, _)| {
             let detail = format!(
                 "It would read about {} rows, and \"{}\" reads {}.",
-                offer.cost(),
+                offer.coverage.cost(),
                 projection.name,
-                best.cost()
+                best.coverage.cost()
             );
             Decision {
                 projection: Some(offer.candidate.projection.name.clone()),
@@ -217,33 +209,11 @@ impl<'a> Rewriter<'a> {
         candidate: Candidate<'a>,
         access: Access<'_>,
     ) -> Result<Offer<'a>, Refusal> {
-        let is_rewrite = matches!(access, Access::Rewrite(_));
-        let coverage = candidate.cover(&matched, access, self.now)?;
-        let offer = Offer { candidate, shape, matched, coverage };
-        let must =
-            self.settings.materialization.required || self.settings.materialization.consistency == Consistency::Archive;
-        if is_rewrite && !must && offer.cost() > SMALL {
-            let plain = plain_rows(&offer)?;
-            if offer.cost() > 2 * plain {
-                return decline(
-                    Reason::Costlier,
-                    format!("It would read about {} rows, and the plain query {plain}.", offer.cost()),
-                );
-            }
+        let coverage = candidate.cover(&matched.asked, access, self.now)?;
+        if let Access::Rewrite(wishes) = access {
+            candidate
+                .check_cost(&coverage, &matched.asked, wishes, shape.input.schema(), || Ok(shape.row_filter.clone()))?;
         }
-        Ok(offer)
+        Ok(Offer { candidate, shape, matched, coverage })
     }
-}
-
-fn plain_rows(offer: &Offer<'_>) -> Result<u64> {
-    use datafusion::logical_expr::ExprSchemable;
-    let (view, schema) = (offer.candidate.view, offer.shape.input.schema());
-    let mut conditions = offer.shape.row_filter.clone();
-    if let Some(cut) =
-        offer.candidate.projection.definition.slices.cut.as_ref().filter(|_| offer.matched.times != TimeRanges::all())
-    {
-        conditions.push(offer.matched.times.condition(&cut.time, &cut.time.get_type(schema)?));
-    }
-    Ok(FileScan { table: view.table.clone(), files: view.snapshot.files.clone(), schema: schema.inner().clone() }
-        .rows(&conditions))
 }

@@ -49,6 +49,12 @@ impl Cut {
         Ok(replaced.data)
     }
 
+    /// The slices that hold the rows whose `clock`, which is a reading of the time, is among `needed`.
+    pub(crate) fn under(&self, needed: TimeRanges, clock: &Expr, schema: &DFSchema) -> Result<TimeRanges> {
+        let needed = needed.coarsened(16).condition(clock, &clock.get_type(schema)?);
+        Ok(select_times([&needed], &self.time, self.unit).times.grown_to(self.grid))
+    }
+
     /// Whether `expr` compares the time with a bound that is an edge of the slices.
     pub(crate) fn splits_between_slices(&self, expr: &Expr) -> bool {
         let compares = matches!(expr, Expr::BinaryExpr(it) if !it.op.is_logic_operator())
@@ -184,17 +190,12 @@ impl Slices {
         self.aggregate(filtered(input, filter)?, groups, measures.collect(), columns)
     }
 
-    /// Merges the rows of stored slices that have the same start and keys.
-    pub(crate) fn folded(&self, stored: LogicalPlan) -> Result<LogicalPlan> {
-        let all = self.all_columns();
-        let mut groups: Vec<_> = self.names(&all).into_iter().map(column).collect();
-        let parts = groups.split_off(groups.len() - self.measures.len());
-        self.aggregate(
-            stored,
-            groups,
-            self.measures.iter().zip(parts).map(|(measure, parts)| measure.merge(parts)).collect(),
-            &all,
-        )
+    /// Merges the rows of stored slices that agree in the start and the keys among `columns`.
+    pub(crate) fn folded(&self, stored: LogicalPlan, columns: &Columns) -> Result<LogicalPlan> {
+        let mut groups: Vec<_> = self.names(columns).into_iter().map(column).collect();
+        let parts = groups.split_off(groups.len() - columns.measures.len());
+        let merges = columns.measures.iter().zip(parts).map(|(index, parts)| self.measures[*index].merge(parts));
+        self.aggregate(stored, groups, merges.collect(), columns)
     }
 
     fn aggregate(

@@ -11,6 +11,7 @@ use hopgate_sql::time::{Nanos, TimeRanges, now, ticks};
 use hopgate_sql::{Result, Runtime, SqlError, SqlState, Window, unblocked};
 use hopgate_tables::{DataFile, Draft, FileScan, View};
 
+use crate::backfill::add_slices;
 use crate::backlog::Backlog;
 use crate::position::{Position, before};
 use crate::projection::Covered;
@@ -22,8 +23,6 @@ use crate::{Orders, Projection, estimate_rows};
 const PAUSE: Duration = Duration::from_millis(200);
 /// How soon a failed round is tried again, and how often retention is applied.
 const IDLE: Duration = Duration::from_secs(10);
-/// A backfill aggregates this many rows at a time, which bounds its memory.
-const CHUNK_ROWS: u64 = 16 << 20;
 
 enum Fault {
     PositionLost,
@@ -136,8 +135,16 @@ impl Projection {
         let mut draft = self.store.draft();
         draft.lock().await?;
         self.remove_slices(runtime, &mut draft, &recomputed.union(&dropped)).await?;
-        self.add_slices(runtime, &mut draft, &view, &view.snapshot.files, &recomputed).await?;
-        self.add_slices(runtime, &mut draft, &view, &backlog.tail, &recomputed.union(&dropped).complement()).await?;
+        add_slices(runtime, &self.definition, &mut draft, &view, &view.snapshot.files, &recomputed).await?;
+        add_slices(
+            runtime,
+            &self.definition,
+            &mut draft,
+            &view,
+            &backlog.tail,
+            &recomputed.union(&dropped).complement(),
+        )
+        .await?;
         self.fold(runtime, &mut draft).await?;
 
         let (store, written) = (self.store.clone(), position.clone());
@@ -186,36 +193,12 @@ impl Projection {
         Ok(())
     }
 
-    async fn add_slices(
-        &self,
-        runtime: &Runtime,
-        draft: &mut Draft,
-        view: &View,
-        files: &[Arc<DataFile>],
-        times: &TimeRanges,
-    ) -> Result<()> {
-        let slices = &self.definition.slices;
-        let clock = slices.clock(view).map(|clock| clock.name).unwrap_or_default();
-        let mut files = within(files, &clock, times).into_iter().peekable();
-        while files.peek().is_some() {
-            let mut rows = 0;
-            let chunk = std::iter::from_fn(|| files.next_if(|_| rows < CHUNK_ROWS).inspect(|file| rows += file.rows));
-            let scan = FileScan {
-                table: view.table.clone(),
-                files: chunk.collect(),
-                schema: self.definition.source.schema.clone(),
-            };
-            let plan = slices.of_rows(scan_files("source", scan)?, &slices.filter, times, &slices.all_columns())?;
-            self.write(runtime, draft, plan).await?;
-        }
-        Ok(())
-    }
-
     /// Merges small files, folding the partial rows that late data has left for one slice.
     async fn fold(&self, runtime: &Runtime, draft: &mut Draft) -> Result<()> {
         let crowded = draft.view().await?.snapshot.crowded_files();
         if !crowded.is_empty() {
-            self.write(runtime, draft, self.definition.slices.folded(self.stored(crowded.clone())?)?).await?;
+            let slices = &self.definition.slices;
+            self.write(runtime, draft, slices.folded(self.stored(crowded.clone())?, &slices.all_columns())?).await?;
             draft.remove_files(&crowded)?;
         }
         Ok(())

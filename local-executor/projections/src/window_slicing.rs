@@ -38,9 +38,9 @@ fn slice(aggregate: &Aggregate) -> Result<Option<LogicalPlan>, Refusal> {
     }
     let slices = Slices::for_shape(&shape, Reach::Window)?;
     let matched = Match::new(&shape, &slices)?;
-    if matched.valid_from > -hopgate_sql::time::TimeRanges::END {
+    if matched.asked.valid_from > -hopgate_sql::time::TimeRanges::END {
         return Ok(None);
     }
-    let rows = slices.of_rows(shape.input.clone(), &shape.row_filter, &matched.times, &matched.columns)?;
+    let rows = slices.of_rows(shape.input.clone(), &shape.row_filter, &matched.asked.times, &matched.columns)?;
     Ok(Some(assemble(aggregate, &matched, vec![rows])?))
 }

@@ -2,14 +2,19 @@
 //!
 //! [`parse`] reads text into statements. [`Planner`] turns a query into a logical plan, in which
 //! TUMBLE, HOP and CUMULATE stay as [`Window`] nodes. [`analyze`] settles its types and functions,
-//! and [`Runtime`] optimizes and runs it. This crate knows nothing of storage or of projections.
+//! and [`Runtime`] optimizes and runs it; a plan that is one chain can run as a
+//! [`pipeline::Pipeline`] instead. This crate knows nothing of storage or of projections.
 
 pub mod aggregates;
+mod background;
+mod batch;
 mod blocking_scan;
 mod error;
 mod functions;
+mod lean_session;
 mod name;
 mod parse;
+pub mod pipeline;
 mod planner;
 mod rules;
 mod runtime;
@@ -19,13 +24,15 @@ pub mod time;
 mod types;
 mod window;
 
+pub use background::STACK_BYTES;
+pub use batch::{BATCH_ROWS, bytes_of};
 pub use blocking_scan::{Emit, blocking_scan, unblocked};
 pub use error::{Notice, Result, SqlError, SqlState};
 pub use functions::{Convert, constant, convert_array, floor_to};
 pub use name::{Name, PartialName};
 pub use parse::*;
 pub use planner::{Planner, Relations};
-pub use rules::{analyze, impossible_windows, narrow_windows, settle_types};
+pub use rules::{analyze, analyze_open, can_stay_open, impossible_windows, narrow_windows, settle_types};
 pub use runtime::{Executable, Runtime, compile};
 pub use settings::{Consistency, Materialization, Settings, check_options, parse_bool};
 pub use table::{Clock, depends_on_zone, is_repeatable};

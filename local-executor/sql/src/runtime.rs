@@ -1,36 +1,32 @@
-//! Runs logical plans on DataFusion.
-//!
-//! DataFusion's own `SessionState` copies every function into each query's context, which takes
-//! longer than a point query may. Our plans carry their functions, so this session has none.
+//! Runs plans within the memory limit, on the threads that suit their size.
 
-use std::any::Any;
-use std::collections::HashMap;
 use std::sync::{Arc, LazyLock};
 
-use async_trait::async_trait;
 use datafusion::arrow::datatypes::SchemaRef;
-use datafusion::catalog::{CatalogProviderList, MemoryCatalogProviderList, Session};
+use datafusion::catalog::Session;
 use datafusion::common::DFSchema;
-use datafusion::common::config::{ConfigOptions, TableOptions};
+use datafusion::common::config::ConfigOptions;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::execution::disk_manager::{DiskManagerBuilder, DiskManagerMode};
-use datafusion::execution::runtime_env::{RuntimeEnv, RuntimeEnvBuilder};
+use datafusion::execution::memory_pool::MemoryConsumer;
+use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::logical_expr::execution_props::ExecutionProps;
+use datafusion::logical_expr::expr::AggregateFunction;
 use datafusion::logical_expr::physical_planning_context::PhysicalPlanningContext;
-use datafusion::logical_expr::registry::{ExtensionTypeRegistryRef, MemoryExtensionTypeRegistry};
-use datafusion::logical_expr::{AggregateUDF, Expr, HigherOrderUDF, LogicalPlan, ScalarUDF, WindowUDF};
+use datafusion::logical_expr::{Expr, LogicalPlan};
+use datafusion::physical_expr::aggregate::{AggregateFunctionExpr, LoweredAggregateBuilder};
 use datafusion::physical_expr::{EquivalenceProperties, PhysicalExpr, create_physical_expr};
-use datafusion::physical_optimizer::PhysicalOptimizerRule;
-use datafusion::physical_optimizer::optimizer::PhysicalOptimizer;
 use datafusion::physical_plan::coop::CooperativeExec;
+use datafusion::physical_plan::stream::RecordBatchReceiverStreamBuilder;
 use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties, Partitioning, PlanProperties, execute_stream};
-use datafusion::physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner};
-use datafusion::prelude::SessionConfig;
+use futures::StreamExt;
+use tokio::runtime::Handle;
 
-use crate::Result;
-use crate::rules::ForgetOrderPlanner;
-use crate::window::WindowPlanner;
+use crate::background::Background;
+use crate::lean_session::LeanSession;
+use crate::pipeline::Meter;
+use crate::{Result, SqlError};
 
 pub(crate) static OPTIONS: LazyLock<Arc<ConfigOptions>> = LazyLock::new(|| {
     let mut options = ConfigOptions::new();
@@ -43,7 +39,7 @@ pub(crate) static OPTIONS: LazyLock<Arc<ConfigOptions>> = LazyLock::new(|| {
     Arc::new(options)
 });
 
-static PROPERTIES: LazyLock<ExecutionProps> = LazyLock::new(|| {
+pub(crate) static PROPERTIES: LazyLock<ExecutionProps> = LazyLock::new(|| {
     let mut properties = ExecutionProps::new();
     properties.config_options = Some(OPTIONS.clone());
     properties
@@ -52,6 +48,11 @@ static PROPERTIES: LazyLock<ExecutionProps> = LazyLock::new(|| {
 /// Makes an analyzed expression ready to evaluate on batches of `schema`.
 pub fn compile(expr: &Expr, schema: &DFSchema) -> datafusion::error::Result<Arc<dyn PhysicalExpr>> {
     create_physical_expr(expr, schema, &PROPERTIES, &PhysicalPlanningContext::default())
+}
+
+pub(crate) fn compile_aggregate(call: AggregateFunction, schema: &DFSchema) -> Result<Arc<AggregateFunctionExpr>> {
+    let (call, context) = (Expr::AggregateFunction(call), PhysicalPlanningContext::default());
+    Ok(LoweredAggregateBuilder::new(&call, schema, schema.as_arrow(), &PROPERTIES, &context).build()?.aggregate)
 }
 
 /// The properties of an operator that keeps its input's partitions and promises nothing about their rows.
@@ -69,41 +70,120 @@ pub(crate) fn unordered(schema: SchemaRef, input: &Arc<dyn ExecutionPlan>) -> Ar
 pub struct Runtime {
     serial: LeanSession,
     parallel: LeanSession,
+    background: Background,
+    cores: usize,
+    memory: usize,
+    meter: Meter,
 }
 
 /// A plan that is ready to run.
 pub struct Executable {
     pub plan: Arc<dyn ExecutionPlan>,
     context: Arc<TaskContext>,
+    /// Set if it is too long to run on the threads that serve connections.
+    elsewhere: Option<Handle>,
 }
 
 impl Executable {
     pub fn run(&self) -> Result<SendableRecordBatchStream> {
-        Ok(execute_stream(self.plan.clone(), self.context.clone())?)
+        let (plan, context) = (self.plan.clone(), self.context.clone());
+        let Some(threads) = &self.elsewhere else {
+            return Ok(execute_stream(plan, context)?);
+        };
+        let mut relay = RecordBatchReceiverStreamBuilder::new(plan.schema(), 2);
+        let sender = relay.tx();
+        let work = async move {
+            let mut batches = execute_stream(plan, context)?;
+            while let Some(batch) = batches.next().await.transpose()?
+                && sender.send(Ok(batch)).await.is_ok()
+            {}
+            Ok(())
+        };
+        relay.spawn_on(work, threads);
+        Ok(relay.build())
     }
 }
 
 impl Runtime {
     /// Below this many input rows, handing batches between threads costs more than it saves.
     const PARALLEL_FROM: u64 = 100_000;
+    /// From this many rows on, a pipeline gives way to shorter ones.
+    const LONG_FROM: u64 = 2_000_000;
+    /// A pipeline that holds more is better left to DataFusion, which merges in parallel and spills.
+    const PIPELINE_BYTES: usize = 64 << 20;
 
     /// Queries share `memory` bytes, and spill what exceeds it under `spill`.
     pub fn new(memory: usize, spill: &std::path::Path) -> Result<Self> {
         let disk = DiskManagerBuilder::default().with_mode(DiskManagerMode::Directories(vec![spill.into()]));
+        let metadata = (memory / 16).min(256 << 20);
         let environment = RuntimeEnvBuilder::new()
-            .with_memory_limit(memory, 1.0)
-            .with_metadata_cache_limit((memory / 16).min(256 << 20))
+            .with_memory_limit(memory - metadata, 1.0)
+            .with_metadata_cache_limit(metadata)
             .with_disk_manager_builder(disk)
             .build_arc()?;
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        Ok(Self { serial: LeanSession::new(1, environment.clone()), parallel: LeanSession::new(cores, environment) })
+        let reservation = MemoryConsumer::new("pipelines").register(&environment.memory_pool);
+        Ok(Self {
+            serial: LeanSession::new(1, environment.clone()),
+            parallel: LeanSession::new(cores, environment),
+            background: Background::start()?,
+            cores,
+            memory,
+            meter: Meter::new(reservation, Self::PIPELINE_BYTES.min(memory / 4)),
+        })
+    }
+
+    /// Where to spawn work that nobody waits for.
+    pub fn background(&self) -> &Handle {
+        &self.background.handle
+    }
+
+    /// The most memory that each thread of one piece of work should take.
+    pub fn share(&self) -> usize {
+        self.memory / 4 / self.cores
+    }
+
+    pub fn meter(&self) -> Meter {
+        self.meter.another()
     }
 
     /// Optimizes an analyzed plan. `rows` estimates how many rows the optimized plan will read.
     pub async fn prepare(&self, plan: LogicalPlan, rows: impl FnOnce(&LogicalPlan) -> u64) -> Result<Executable> {
         let plan = crate::rules::optimize(plan)?;
-        let session = if rows(&plan) < Self::PARALLEL_FROM { &self.serial } else { &self.parallel };
-        Ok(Executable { plan: yielding(session.create_physical_plan(&plan).await?)?, context: session.task_ctx() })
+        let is_large = rows(&plan) >= Self::PARALLEL_FROM;
+        let session = if is_large { &self.parallel } else { &self.serial };
+        Ok(Executable {
+            plan: yielding(session.create_physical_plan(&plan).await?)?,
+            context: session.task_ctx(),
+            elsewhere: is_large.then(|| self.background().clone()),
+        })
+    }
+
+    /// Runs work that blocks, over about `rows` rows, on as many threads at once as that is worth.
+    /// Each gets a meter, which fails once this is dropped.
+    pub async fn spread<T: Send + 'static>(
+        &self,
+        rows: u64,
+        work: impl Fn(Meter) -> Result<T> + Send + Sync + 'static,
+    ) -> Result<Vec<T>> {
+        let work = Arc::new(work);
+        let threads = (rows / Self::PARALLEL_FROM + 1).min(self.cores as u64);
+        let each = (0..threads).map(|_| {
+            let work = work.clone();
+            self.aside(rows, move |meter| work(meter))
+        });
+        futures::future::try_join_all(each).await
+    }
+
+    /// The same on one thread.
+    pub async fn aside<T: Send + 'static>(
+        &self,
+        rows: u64,
+        work: impl FnOnce(Meter) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (meter, _leash) = self.meter.leashed();
+        let threads = if rows >= Self::LONG_FROM { self.background().clone() } else { Handle::current() };
+        threads.spawn_blocking(move || work(meter)).await.map_err(SqlError::internal)?
     }
 }
 
@@ -115,104 +195,4 @@ fn yielding(plan: Arc<dyn ExecutionPlan>) -> Result<Arc<dyn ExecutionPlan>> {
         Ok(if multiplies { Transformed::yes(Arc::new(CooperativeExec::new(node)) as _) } else { Transformed::no(node) })
     })?;
     Ok(plan.data)
-}
-
-struct LeanSession {
-    context: Arc<TaskContext>,
-    environment: Arc<RuntimeEnv>,
-    optimizers: Vec<Arc<dyn PhysicalOptimizerRule + Send + Sync>>,
-    extension_types: ExtensionTypeRegistryRef,
-    table_options: TableOptions,
-}
-
-impl LeanSession {
-    fn new(partitions: usize, environment: Arc<RuntimeEnv>) -> Self {
-        let config = SessionConfig::from(ConfigOptions::clone(&OPTIONS)).with_target_partitions(partitions);
-        let context = TaskContext::default().with_session_config(config).with_runtime(environment.clone());
-        Self {
-            context: Arc::new(context),
-            environment,
-            // That rule answers COUNT(DISTINCT) from statistics that a filter has only guessed.
-            optimizers: PhysicalOptimizer::new()
-                .rules
-                .into_iter()
-                .filter(|rule| rule.name() != "aggregate_statistics")
-                .collect(),
-            extension_types: Arc::new(MemoryExtensionTypeRegistry::default()),
-            table_options: TableOptions::default(),
-        }
-    }
-}
-
-#[async_trait]
-impl Session for LeanSession {
-    fn session_id(&self) -> &str {
-        "hopgate"
-    }
-
-    fn config(&self) -> &SessionConfig {
-        self.context.session_config()
-    }
-
-    fn catalog_list(&self) -> Arc<dyn CatalogProviderList> {
-        Arc::new(MemoryCatalogProviderList::new())
-    }
-
-    async fn create_physical_plan(&self, plan: &LogicalPlan) -> datafusion::error::Result<Arc<dyn ExecutionPlan>> {
-        DefaultPhysicalPlanner::with_extension_planners(vec![Arc::new(WindowPlanner), Arc::new(ForgetOrderPlanner)])
-            .create_physical_plan(plan, self)
-            .await
-    }
-
-    fn create_physical_expr(&self, expr: Expr, schema: &DFSchema) -> datafusion::error::Result<Arc<dyn PhysicalExpr>> {
-        compile(&expr, schema)
-    }
-
-    fn physical_optimizers(&self) -> &[Arc<dyn PhysicalOptimizerRule + Send + Sync>] {
-        &self.optimizers
-    }
-
-    fn scalar_functions(&self) -> &HashMap<String, Arc<ScalarUDF>> {
-        self.context.scalar_functions()
-    }
-
-    fn higher_order_functions(&self) -> &HashMap<String, Arc<HigherOrderUDF>> {
-        self.context.higher_order_functions()
-    }
-
-    fn aggregate_functions(&self) -> &HashMap<String, Arc<AggregateUDF>> {
-        self.context.aggregate_functions()
-    }
-
-    fn window_functions(&self) -> &HashMap<String, Arc<WindowUDF>> {
-        self.context.window_functions()
-    }
-
-    fn extension_type_registry(&self) -> &ExtensionTypeRegistryRef {
-        &self.extension_types
-    }
-
-    fn runtime_env(&self) -> &Arc<RuntimeEnv> {
-        &self.environment
-    }
-
-    fn execution_props(&self) -> &ExecutionProps {
-        &PROPERTIES
-    }
-
-    fn as_any(&self) -> &dyn Any {
-        self
-    }
-
-    fn table_options(&self) -> &TableOptions {
-        &self.table_options
-    }
-
-    fn table_options_mut(&mut self) -> &mut TableOptions {
-        &mut self.table_options
-    }
-
-    fn task_ctx(&self) -> Arc<TaskContext> {
-        self.context.clone()
-    }
 }

@@ -7,7 +7,7 @@ use crate::time::{Zone, parse_duration};
 use crate::{Name, Result, SqlError, SqlState};
 
 /// How much of the newest and the oldest data a rewritten query sees.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub enum Consistency {
     /// The rows of the plain query.
     #[default]
@@ -19,7 +19,7 @@ pub enum Consistency {
 }
 
 /// The settings that govern the use of projections.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
 pub struct Materialization {
     pub enabled: bool,
     pub required: bool,
@@ -29,7 +29,7 @@ pub struct Materialization {
 }
 
 /// Everything that a user can set.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Settings {
     pub zone: Zone,
     /// Where names without a schema are found and created.
@@ -37,6 +37,8 @@ pub struct Settings {
     pub materialization: Materialization,
     /// Plan windows by slices and ranges of time. Off, every row is copied into each of its windows.
     pub window_slicing: bool,
+    /// Run aggregates over one table as pipelines, and keep those for the next statement that is like it.
+    pub plan_cache: bool,
     pub statement_timeout: Option<Duration>,
     /// The text of each setting that differs from its default.
     given: BTreeMap<&'static str, String>,
@@ -47,15 +49,17 @@ const REQUIRED: &str = "table.optimizer.materialization.required";
 const MAX_LAG: &str = "table.optimizer.materialization.max-lag";
 const CONSISTENCY: &str = "table.optimizer.materialization.consistency";
 const SLICING: &str = "table.optimizer.window-slicing-enabled";
+const PLAN_CACHE: &str = "table.optimizer.plan-cache-enabled";
 pub(crate) const SUB_QUERY: &str = "table.optimizer.materialization.sub-query";
 
 /// Every setting and its default.
-const KNOWN: [(&str, &str); 22] = [
+const KNOWN: [(&str, &str); 23] = [
     (ENABLED, "false"),
     (REQUIRED, "false"),
     (MAX_LAG, ""),
     (CONSISTENCY, "exact"),
     (SLICING, "true"),
+    (PLAN_CACHE, "true"),
     ("execution.runtime-mode", "automatic"),
     ("TimeZone", "UTC"),
     ("search_path", Name::DEFAULT_SCHEMA),
@@ -82,6 +86,7 @@ impl Default for Settings {
             schema: Name::DEFAULT_SCHEMA.into(),
             materialization: Materialization::default(),
             window_slicing: true,
+            plan_cache: true,
             statement_timeout: None,
             given: BTreeMap::new(),
         }
@@ -108,6 +113,7 @@ impl Settings {
             ENABLED => self.materialization.enabled = parse_bool(key, value)?,
             REQUIRED => self.materialization.required = parse_bool(key, value)?,
             SLICING => self.window_slicing = parse_bool(key, value)?,
+            PLAN_CACHE => self.plan_cache = parse_bool(key, value)?,
             MAX_LAG if lower.is_empty() => self.materialization.max_lag = None,
             MAX_LAG => self.materialization.max_lag = Some(parse_duration(key, value)?),
             CONSISTENCY => {
@@ -172,7 +178,7 @@ impl Settings {
 }
 
 /// The options that a hint may carry.
-pub(crate) const HINT_KEYS: [&str; 6] = [ENABLED, REQUIRED, MAX_LAG, CONSISTENCY, SLICING, SUB_QUERY];
+pub(crate) const HINT_KEYS: [&str; 7] = [ENABLED, REQUIRED, MAX_LAG, CONSISTENCY, SLICING, PLAN_CACHE, SUB_QUERY];
 
 fn find(key: &str) -> Result<(&'static str, &'static str)> {
     let key = if key.eq_ignore_ascii_case("table.local-time-zone") { "TimeZone" } else { key };

@@ -1,75 +1,114 @@
-//! Whole files in memory, decoded, within one budget for all tables.
+//! Parts of files in memory, decoded, within one budget for all tables.
+//!
+//! The unit is one column of one *block*, which is a row group of the Parquet file. So a query brings
+//! in only the columns and the times that it reads, however large the file.
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::{Array, Int64Array, RecordBatch};
-use hopgate_sql::time::{Nanos, TimeRanges, raw_values, tick};
+use datafusion::arrow::array::{Array, ArrayRef, Int64Array};
+use hopgate_sql::time::{Nanos, raw_values, tick};
 
-use crate::{DataFile, Layout};
+use crate::DataFile;
+use crate::footer::Footer;
+use crate::index::Index;
 
 /// Files never change and their names are never used again, so an entry cannot be stale.
 #[derive(Debug, Clone)]
 pub struct FileCache {
-    files: moka::sync::Cache<String, Arc<Cached>>,
+    entries: moka::sync::Cache<(Arc<str>, Part), Entry>,
     capacity: usize,
+}
+
+/// A block and a column, by their places in the file.
+pub(crate) type Place = (usize, usize);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+enum Part {
+    Footer,
+    Column(Place),
+    Index(Place),
+}
+
+#[derive(Debug, Clone)]
+enum Entry {
+    Footer(Arc<Footer>),
+    Column(Arc<Cached>),
+    Index(Arc<Index>),
 }
 
 #[derive(Debug)]
 pub(crate) struct Cached {
-    batch: RecordBatch,
-    /// If the rows are in the order of a clock, NULLs first: its name, its values and their tick.
-    order: Option<(String, Int64Array, Nanos)>,
+    pub(crate) values: ArrayRef,
+    /// If they are times in order, NULLs first: the same as numbers, and their tick.
+    pub(crate) order: Option<(Int64Array, Nanos)>,
 }
 
 impl FileCache {
     pub fn new(capacity: usize) -> Self {
-        let weigh = |_: &String, file: &Arc<Cached>| {
-            u32::try_from(file.batch.get_array_memory_size() + 512).unwrap_or(u32::MAX)
+        let weigh = |_: &_, entry: &Entry| {
+            let bytes = match entry {
+                Entry::Footer(footer) => footer.size(),
+                Entry::Column(column) => column.values.get_array_memory_size(),
+                Entry::Index(index) => index.size(),
+            };
+            u32::try_from(bytes + 512).unwrap_or(u32::MAX)
         };
-        let files = moka::sync::Cache::builder().max_capacity(capacity as u64).weigher(weigh);
-        Self { files: files.eviction_policy(moka::policy::EvictionPolicy::lru()).build(), capacity }
+        let entries = moka::sync::Cache::builder().max_capacity(capacity as u64).weigher(weigh);
+        Self { entries: entries.eviction_policy(moka::policy::EvictionPolicy::lru()).build(), capacity }
     }
 
     pub(crate) fn capacity(&self) -> usize {
         self.capacity
     }
 
-    pub(crate) fn largest_entry(&self) -> usize {
-        (self.capacity / 4).min(1 << 30)
+    fn get(&self, file: &DataFile, part: Part) -> Option<Entry> {
+        self.entries.get(&(file.name.clone(), part))
     }
 
-    pub(crate) fn get(&self, file: &DataFile) -> Option<Arc<Cached>> {
-        self.files.get(&file.name)
+    fn insert(&self, file: &DataFile, part: Part, entry: Entry) {
+        self.entries.insert((file.name.clone(), part), entry);
+        // Left to itself, the cache evicts only after many more entries, which may be large.
+        self.entries.run_pending_tasks();
     }
 
-    pub(crate) fn insert(&self, file: &DataFile, batch: RecordBatch, layout: &Layout) -> Arc<Cached> {
-        let order = layout.clocks().first().and_then(|clock| {
-            let (times, unit) = raw_values(&layout.read_clock(0, &batch).ok()?).ok()?;
-            times.iter().is_sorted().then(|| (clock.name.clone(), times, tick(unit)))
-        });
-        let cached = Arc::new(Cached { batch, order });
-        self.files.insert(file.name.clone(), cached.clone());
-        cached
+    pub(crate) fn footer(&self, file: &DataFile) -> Option<Arc<Footer>> {
+        if let Entry::Footer(footer) = self.get(file, Part::Footer)? { Some(footer) } else { None }
     }
 
+    pub(crate) fn column(&self, file: &DataFile, place: Place) -> Option<Arc<Cached>> {
+        if let Entry::Column(column) = self.get(file, Part::Column(place))? { Some(column) } else { None }
+    }
+
+    pub(crate) fn index(&self, file: &DataFile, place: Place) -> Option<Arc<Index>> {
+        if let Entry::Index(index) = self.get(file, Part::Index(place))? { Some(index) } else { None }
+    }
+
+    pub(crate) fn keep_footer(&self, file: &DataFile, footer: Footer) -> Arc<Footer> {
+        let footer = Arc::new(footer);
+        self.insert(file, Part::Footer, Entry::Footer(footer.clone()));
+        footer
+    }
+
+    pub(crate) fn keep_column(&self, file: &DataFile, place: Place, values: ArrayRef) -> Arc<Cached> {
+        let times = values.data_type().is_temporal().then(|| raw_values(&values).ok()).flatten();
+        let order = times.filter(|(times, _)| times.iter().is_sorted()).map(|(times, unit)| (times, tick(unit)));
+        let column = Arc::new(Cached { values, order });
+        self.insert(file, Part::Column(place), Entry::Column(column.clone()));
+        column
+    }
+
+    pub(crate) fn keep_index(&self, file: &DataFile, place: Place, index: Index) -> Arc<Index> {
+        let index = Arc::new(index);
+        self.insert(file, Part::Index(place), Entry::Index(index.clone()));
+        index
+    }
+
+    /// Makes room early. What this misses leaves when it is the oldest.
     pub(crate) fn forget(&self, file: &DataFile) {
-        self.files.invalidate(&file.name);
-    }
-}
-
-impl Cached {
-    /// At least the rows whose times are `wanted`. Those of a sorted file are found by bisection.
-    pub(crate) fn rows(&self, wanted: &[(String, TimeRanges)]) -> Vec<RecordBatch> {
-        let order =
-            self.order.as_ref().and_then(|order| Some((order, &wanted.iter().find(|(clock, _)| *clock == order.0)?.1)));
-        let Some(((_, times, tick), wanted)) = order else {
-            return vec![self.batch.clone()];
-        };
-        let nulls = times.null_count();
-        let row_of =
-            |time: Nanos| nulls + times.values()[nulls..].partition_point(|value| Nanos::from(*value) * tick < time);
-        let runs = wanted.ranges().iter().map(|range| row_of(range.start)..row_of(range.end));
-        let runs = wanted.has_null().then_some(0..nulls).into_iter().chain(runs);
-        runs.filter(|run| !run.is_empty()).map(|run| self.batch.slice(run.start, run.len())).collect()
+        if let Some(Entry::Footer(footer)) = self.entries.remove(&(file.name.clone(), Part::Footer)) {
+            for part in footer.places().flat_map(|place| [Part::Column(place), Part::Index(place)]) {
+                self.entries.invalidate(&(file.name.clone(), part));
+            }
+        }
     }
 }

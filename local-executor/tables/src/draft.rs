@@ -5,12 +5,12 @@ use std::sync::Arc;
 use datafusion::arrow::array::{BooleanArray, RecordBatch};
 use datafusion::arrow::compute::{filter_record_batch, not};
 use hopgate_sql::time::now;
-use hopgate_sql::{Result, SqlError, unblocked};
+use hopgate_sql::{Result, SqlError, bytes_of, unblocked};
 use tokio::sync::OwnedMutexGuard;
 
 use crate::committer::Proposal;
 use crate::layout::conform;
-use crate::writer::{FileWriter, Staged, bytes_of};
+use crate::writer::{FileWriter, Staged};
 use crate::{Commit, DataFile, Effect, Layout, Snapshot, Spans, Table, View};
 
 /// Rows are held in memory until there are this many bytes of them.
@@ -81,6 +81,15 @@ impl Draft {
         let is_full = work.buffer_bytes >= BUFFER_BYTES;
         self.work = Some(work);
         if is_full { self.blocking(Work::drain).await } else { Ok(()) }
+    }
+
+    /// Ends the present block, so that it holds no rows that are appended later.
+    pub async fn end_block(&mut self) -> Result<()> {
+        self.blocking(|work| {
+            work.drain()?;
+            work.open.as_mut().map_or(Ok(()), FileWriter::end_block)
+        })
+        .await
     }
 
     /// Ends the present file, so that the next rows begin another.

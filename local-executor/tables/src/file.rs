@@ -1,6 +1,8 @@
 //! A data file, and the times that it holds.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
 
 use hopgate_sql::time::{MILLISECOND, Nanos, TimeRanges};
 use serde::{Deserialize, Serialize};
@@ -9,7 +11,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct DataFile {
     /// Relative to the table's directory, and unique among all tables.
-    pub(crate) name: String,
+    pub(crate) name: Arc<str>,
     pub bytes: u64,
     pub rows: u64,
     pub times: Spans,
@@ -25,15 +27,31 @@ pub(crate) struct Span {
     pub(crate) nulls: bool,
 }
 
+impl Span {
+    fn range(self) -> Option<Range<Nanos>> {
+        self.millis.map(|(first, last)| Nanos::from(first) * MILLISECOND..(Nanos::from(last) + 1) * MILLISECOND)
+    }
+}
+
 impl Spans {
     /// The values that the rows may have on this clock. Of a clock that was not recorded, any.
     pub fn on(&self, clock: &str) -> TimeRanges {
         let Some(span) = self.0.get(clock) else {
             return TimeRanges::all();
         };
-        let range =
-            span.millis.map(|(first, last)| Nanos::from(first) * MILLISECOND..(Nanos::from(last) + 1) * MILLISECOND);
-        range.into_iter().collect::<TimeRanges>().with_null(span.nulls)
+        span.range().into_iter().collect::<TimeRanges>().with_null(span.nulls)
+    }
+
+    /// From the first time on this clock to the last, if they are known.
+    pub(crate) fn range(&self, clock: &str) -> Option<Range<Nanos>> {
+        self.0.get(clock)?.range()
+    }
+
+    /// Whether one of the rows may have one of these times.
+    pub(crate) fn meet(&self, clock: &str, times: &TimeRanges) -> bool {
+        self.0.get(clock).map_or(!times.is_empty(), |span| {
+            span.nulls && times.has_null() || span.range().is_some_and(|range| times.overlap(&range) > 0)
+        })
     }
 
     /// The latest millisecond on this clock, if it is known.

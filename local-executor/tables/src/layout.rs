@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::{Array, ArrayRef, RecordBatch, RecordBatchOptions, new_null_array};
+use datafusion::arrow::array::{Array, ArrayRef, AsArray, RecordBatch, RecordBatchOptions, new_null_array};
 use datafusion::arrow::compute::{CastOptions, cast_with_options, max, min};
-use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef, TimeUnit};
+use datafusion::arrow::datatypes::{
+    DataType, Field, Schema, SchemaRef, TimeUnit, TimestampMicrosecondType, TimestampMillisecondType,
+};
 use datafusion::common::DFSchema;
 use datafusion::physical_expr::PhysicalExpr;
 use hopgate_sql::time::{Nanos, raw_values, tick, ticks};
@@ -74,14 +76,25 @@ pub(crate) fn stored_schema(schema: &Schema) -> SchemaRef {
 
 /// The columns of `schema`, found by name in `batch`. One that was added later is NULL.
 pub(crate) fn conform(batch: &RecordBatch, schema: &SchemaRef) -> Result<RecordBatch> {
-    let strict = CastOptions { safe: false, ..CastOptions::default() };
     let columns = schema.fields().iter().map(|field| match batch.column_by_name(field.name()) {
-        Some(column) if column.data_type() == field.data_type() => Ok(column.clone()),
-        Some(column) => cast_with_options(column, field.data_type(), &strict),
+        Some(column) => converted(column, field.data_type()),
         None => Ok(new_null_array(field.data_type(), batch.num_rows())),
     });
     let rows = RecordBatchOptions::new().with_row_count(Some(batch.num_rows()));
-    Ok(RecordBatch::try_new_with_options(schema.clone(), columns.collect::<Result<_, _>>()?, &rows)?)
+    Ok(RecordBatch::try_new_with_options(schema.clone(), columns.collect::<Result<_>>()?, &rows)?)
+}
+
+/// A column in its stored or its declared type, from the other.
+pub(crate) fn converted(column: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
+    Ok(match (column.data_type(), to) {
+        (from, to) if from == to => column.clone(),
+        // Arrow divides by a variable, which is several times slower.
+        (DataType::Timestamp(TimeUnit::Microsecond, _), DataType::Timestamp(TimeUnit::Millisecond, zone)) => {
+            let micros = column.as_primitive::<TimestampMicrosecondType>();
+            Arc::new(micros.unary::<_, TimestampMillisecondType>(|time| time / 1000).with_timezone_opt(zone.clone()))
+        }
+        _ => cast_with_options(column, to, &CastOptions { safe: false, ..CastOptions::default() })?,
+    })
 }
 
 fn delta_struct(fields: &[Arc<Field>]) -> Result<Value> {

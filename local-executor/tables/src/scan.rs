@@ -1,12 +1,12 @@
-//! Reads a list of a table's files for a query: a snapshot, or the tail.
+//! Some of a table's files, a snapshot or the tail, as a table that DataFusion can scan.
 //!
-//! Conditions on the table's clocks choose the files. Cached files are served from memory; the
-//! others are read as Parquet, skipping the row groups that the conditions rule out.
+//! Conditions on the table's clocks choose the files. Cached files are served from memory, and the
+//! others are left to DataFusion's Parquet reader.
 
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use datafusion::arrow::compute::concat_batches;
+use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::DFSchema;
@@ -18,7 +18,6 @@ use datafusion::datasource::physical_plan::{FileGroup, FileScanConfigBuilder, Pa
 use datafusion::datasource::source::DataSourceExec;
 use datafusion::execution::object_store::ObjectStoreUrl;
 use datafusion::logical_expr::expr_rewriter::unnormalize_cols;
-use datafusion::logical_expr::utils::conjunction;
 use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableType, cast, ident};
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::projection::ProjectionExec;
@@ -26,9 +25,9 @@ use datafusion::physical_plan::union::UnionExec;
 use hopgate_sql::time::{TimeRanges, Zone, select_times};
 use hopgate_sql::{Convert, Result, SqlError, compile, unblocked};
 
-use crate::cache::Cached;
-use crate::layout::{conform, stored_schema};
-use crate::{DataFile, Residence, Table};
+use crate::layout::stored_schema;
+use crate::pruning::on_stored;
+use crate::{DataFile, Piece, Reading, Table};
 
 /// Some files of a table, as a table that DataFusion can scan.
 #[derive(Debug, Clone)]
@@ -57,23 +56,18 @@ impl Table {
 impl DataFile {
     /// About how many of the rows are wanted. It is 0 only if none is.
     pub(crate) fn rows_wanted(&self, wanted: &[(String, TimeRanges)]) -> u64 {
-        let share = |(clock, wanted): &(String, TimeRanges)| {
-            let held = self.times.on(clock);
-            match held.ranges() {
-                _ if held.intersect(wanted).is_empty() => 0,
-                [range] if range.end < TimeRanges::END => {
-                    let share = wanted.overlap(range) as f64 / (range.end - range.start) as f64;
-                    ((self.rows as f64 * share) as u64).max(1)
-                }
-                _ => self.rows.max(1),
-            }
-        };
-        wanted.iter().map(share).min().unwrap_or(self.rows.max(1))
+        wanted.iter().map(|(clock, times)| self.rows_within(clock, times)).min().unwrap_or(self.rows.max(1))
     }
 
     /// About how many of the rows have one of these times on this clock. It is 0 only if none has.
     pub fn rows_within(&self, clock: &str, times: &TimeRanges) -> u64 {
-        self.rows_wanted(&[(clock.to_owned(), times.clone())])
+        match self.times.range(clock) {
+            _ if !self.times.meet(clock, times) => 0,
+            Some(range) => {
+                ((self.rows as f64 * times.overlap(&range) as f64 / (range.end - range.start) as f64) as u64).max(1)
+            }
+            None => self.rows.max(1),
+        }
     }
 }
 
@@ -84,20 +78,10 @@ impl FileScan {
         self.files.iter().map(|file| file.rows_wanted(&wanted)).sum()
     }
 
-    async fn load(&self, file: &Arc<DataFile>) -> Result<Arc<Cached>> {
-        let (table, file) = (self.table.clone(), file.clone());
-        unblocked(move || {
-            let layout = table.layout();
-            let batches = table.read(&file, layout.schema().clone())?.collect::<Result<Vec<_>>>()?;
-            Ok(table.cache.insert(&file, concat_batches(layout.schema(), &batches)?, &layout))
-        })
-        .await
-    }
-
     fn parquet(
         &self,
         session: &dyn Session,
-        files: &[&Arc<DataFile>],
+        files: &[Arc<DataFile>],
         columns: &[usize],
         conditions: &[Expr],
         wanted: &Wanted,
@@ -110,18 +94,13 @@ impl FileScan {
         );
         let mut source = ParquetSource::new(stored.clone()).with_parquet_file_reader_factory(Arc::new(readers));
 
-        let is_stored_as_is = |name: &str| stored.field_with_name(name).ok() == self.schema.field_with_name(name).ok();
-        let plain = conditions.iter().filter(|it| it.column_refs().iter().all(|column| is_stored_as_is(&column.name)));
-        let ranges = wanted.iter().filter_map(|(clock, times)| {
-            Some(times.clone().coarsened(8).condition(&ident(clock), stored.field_with_name(clock).ok()?.data_type()))
-        });
-        if let Some(condition) = conjunction(unnormalize_cols(plain.cloned()).into_iter().chain(ranges)) {
-            source = source.with_predicate(compile(&condition, &DFSchema::try_from(stored.clone())?)?);
+        if let Some(condition) = on_stored(&self.schema, &stored, conditions, wanted) {
+            source = source.with_predicate(condition);
         }
 
         let described = files.iter().map(|file| {
-            let location = object_store::path::Path::from_absolute_path(self.table.directory.join(&file.name))
-                .map_err(SqlError::internal)?;
+            let location =
+                object_store::path::Path::from_absolute_path(self.table.path_of(file)).map_err(SqlError::internal)?;
             let last_modified = chrono::DateTime::UNIX_EPOCH;
             Ok(PartitionedFile::new_from_meta(object_store::ObjectMeta {
                 location,
@@ -154,6 +133,32 @@ impl FileScan {
     }
 }
 
+/// The rows of the files that are in the cache or may be brought there, and the other files.
+async fn divide(reading: &Arc<Reading>) -> Result<(Vec<RecordBatch>, Vec<Arc<DataFile>>)> {
+    let (mut batches, mut on_disk, mut room) = (Vec::new(), Vec::new(), reading.room());
+    for file in &reading.files {
+        let mut rows = reading.file_in_memory(file, &mut { usize::MAX })?;
+        if rows.is_none() && room > 0 {
+            let (reading, file) = (reading.clone(), file.clone());
+            (rows, room) = unblocked(move || {
+                let pieces = reading.pieces_of(&file, &mut room)?;
+
+                let rows = pieces
+                    .iter()
+                    .all(Piece::is_for_cache)
+                    .then(|| pieces.into_iter().flat_map(Piece::read).collect::<Result<Vec<_>>>());
+                Ok((rows.transpose()?, room))
+            })
+            .await?;
+        }
+        match rows {
+            Some(rows) => batches.extend(rows),
+            None => on_disk.push(file.clone()),
+        }
+    }
+    Ok((batches, on_disk))
+}
+
 #[async_trait]
 impl TableProvider for FileScan {
     fn schema(&self) -> SchemaRef {
@@ -180,29 +185,11 @@ impl TableProvider for FileScan {
     ) -> datafusion::error::Result<Arc<dyn ExecutionPlan>> {
         let columns = projection.cloned().unwrap_or_else(|| (0..self.schema.fields().len()).collect());
         let schema = Arc::new(self.schema.project(&columns)?);
-        let wanted = self.table.wanted(conditions);
-        let (mut batches, mut on_disk) = (Vec::new(), Vec::new());
-        // One scan may bring in half of the cache, so that a large table does not chase its own tail.
-        let mut room = if self.table.residence == Residence::Hot { self.table.cache.capacity() / 2 } else { 0 };
-        for file in self.files.iter().filter(|file| file.rows_wanted(&wanted) > 0) {
-            let size = (file.rows as usize * 16 * self.schema.fields().len()).max(file.bytes as usize * 4);
-            let fits = size <= room.min(self.table.cache.largest_entry());
-            room -= if fits { size } else { 0 };
-            let cached = match self.table.cache.get(file) {
-                Some(cached) => cached,
-                None if fits => self.load(file).await?,
-                None => {
-                    on_disk.push(file);
-                    continue;
-                }
-            };
-            for batch in cached.rows(&wanted) {
-                batches.push(conform(&batch, &schema)?);
-            }
-        }
+        let reading = Arc::new(Self { schema: schema.clone(), ..self.clone() }.reading(conditions.to_vec()));
+        let (batches, on_disk) = divide(&reading).await?;
         let mut plans: Vec<Arc<dyn ExecutionPlan>> = Vec::new();
         if !on_disk.is_empty() {
-            plans.push(self.parquet(session, &on_disk, &columns, conditions, &wanted)?);
+            plans.push(self.parquet(session, &on_disk, &columns, conditions, &reading.wanted)?);
         }
         if !batches.is_empty() || plans.is_empty() {
             plans.push(MemorySourceConfig::try_new_exec(&[batches], schema, None)?);

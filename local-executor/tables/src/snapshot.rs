@@ -40,8 +40,8 @@ impl Snapshot {
     }
 
     pub(crate) fn with(&self, removed: &[Arc<DataFile>], added: &[Arc<DataFile>]) -> Self {
-        let removed: HashSet<&str> = removed.iter().map(|file| file.name.as_str()).collect();
-        let kept = self.files.iter().filter(|file| !removed.contains(file.name.as_str()));
+        let removed: HashSet<&str> = removed.iter().map(|file| &*file.name).collect();
+        let kept = self.files.iter().filter(|file| !removed.contains(&*file.name));
         Self { files: kept.chain(added).cloned().collect(), ..*self }
     }
 }

@@ -89,9 +89,10 @@ impl Table {
         residence: Residence,
     ) -> Result<Arc<Self>> {
         let snapshot = recovery::load(&directory).await?;
-        let live: std::collections::HashSet<_> = snapshot.files.iter().map(|file| &file.name).collect();
-        let strays =
-            disk::names(&directory)?.into_iter().filter(|name| name.ends_with(".parquet") && !live.contains(name));
+        let live: std::collections::HashSet<_> = snapshot.files.iter().map(|file| &*file.name).collect();
+        let strays = disk::names(&directory)?
+            .into_iter()
+            .filter(|name| name.ends_with(".parquet") && !live.contains(name.as_str()));
         let retired =
             strays.map(|name| Retired { name, readers: Weak::new(), version: snapshot.version, at: now() }).collect();
         let table = Self::new(directory, id, layout, cache, residence, snapshot);
@@ -188,7 +189,7 @@ impl Table {
             history.recent.pop_front();
         }
         let retired = removed.iter().map(|file| Retired {
-            name: file.name.clone(),
+            name: file.name.to_string(),
             readers: Arc::downgrade(file),
             version,
             at: commit.at,

@@ -13,13 +13,15 @@ use datafusion::parquet::basic::{Compression, Encoding};
 use datafusion::parquet::errors::ParquetError;
 use datafusion::parquet::file::properties::WriterProperties;
 use datafusion::parquet::schema::types::ColumnPath;
-use hopgate_sql::{Result, SqlError, SqlState};
+use hopgate_sql::{BATCH_ROWS, Result, SqlError, SqlState, bytes_of};
 
+use crate::footer::Footer;
 use crate::layout::conform;
 use crate::log::corrupt;
 use crate::{DataFile, Layout, Residence, Spans, Table, disk};
 
-const ROW_GROUP_ROWS: usize = 256 * 1024;
+/// The rows of a file stay in memory after it is written, if they are no more than this.
+const RETAINED_BYTES: usize = 4 << 20;
 
 /// Removes a file that never made it into a commit.
 #[derive(Debug)]
@@ -72,9 +74,15 @@ impl FileWriter {
         let path = table.directory.join(&name);
         let file = disk::on("create", &path, File::create_new(&path))?;
         let litter = Litter(Some(path));
+        // A block is read into the cache whole, so those that are meant for it are small.
+        let (rows, bytes) = match table.residence {
+            Residence::Fresh => (256 << 10, 32 << 20),
+            Residence::Hot => (64 << 10, 1 << 20),
+        };
         let mut properties = WriterProperties::builder()
             .set_compression(Compression::SNAPPY)
-            .set_max_row_group_row_count(Some(ROW_GROUP_ROWS));
+            .set_max_row_group_row_count(Some(rows))
+            .set_max_row_group_bytes(Some(bytes));
         for field in layout.stored.fields().iter().filter(|field| matches!(field.data_type(), DataType::Timestamp(..)))
         {
             let column = ColumnPath::new(vec![field.name().clone()]);
@@ -83,10 +91,7 @@ impl FileWriter {
                 .set_column_encoding(column, Encoding::DELTA_BINARY_PACKED);
         }
         let parquet = ArrowWriter::try_new(file, layout.stored.clone(), Some(properties.build())).map_err(failed)?;
-        let room = match table.residence {
-            Residence::Fresh => table.cache.largest_entry().min(4 << 20),
-            Residence::Hot => table.cache.largest_entry(),
-        };
+        let room = RETAINED_BYTES.min(table.cache.capacity() / 4);
         Ok(Self { layout, name, parquet, litter, rows: 0, times: None, retained: Some((Vec::new(), room)) })
     }
 
@@ -108,25 +113,33 @@ impl FileWriter {
         Ok(())
     }
 
+    /// Ends the present block, so that the next rows begin another.
+    pub(crate) fn end_block(&mut self) -> Result<()> {
+        self.parquet.flush().map_err(failed)
+    }
+
     pub(crate) fn finish(self, table: &Table) -> Result<Staged> {
         let path = table.directory.join(&self.name);
-        let file = self.parquet.into_inner().map_err(failed)?;
-        let bytes = disk::on("sync", &path, file.sync_all().and_then(|()| file.metadata()))?.len();
-        let file =
-            Arc::new(DataFile { name: self.name, bytes, rows: self.rows, times: self.times.unwrap_or_default() });
+        let written = self.parquet.into_inner().map_err(failed)?;
+        let bytes = disk::on("sync", &path, written.sync_all().and_then(|()| written.metadata()))?.len();
+        let file = Arc::new(DataFile {
+            name: self.name.into(),
+            bytes,
+            rows: self.rows,
+            times: self.times.unwrap_or_default(),
+        });
         if let Some((batches, _)) = self.retained {
-            table.cache.insert(&file, concat_batches(self.layout.schema(), &batches)?, &self.layout);
+            let footer = table.cache.keep_footer(&file, Footer::read(&written, &path)?);
+            let (rows, mut first) = (concat_batches(self.layout.schema(), &batches)?, 0);
+            for block in 0..footer.times.len() {
+                for (column, values) in rows.columns().iter().enumerate() {
+                    table.cache.keep_column(&file, (block, column), values.slice(first, footer.rows(block)));
+                }
+                first += footer.rows(block);
+            }
         }
         Ok(Staged { file, litter: self.litter })
     }
-}
-
-/// The size of a batch's own rows, though its buffers may be shared with many more.
-pub(crate) fn bytes_of(batch: &RecordBatch) -> usize {
-    let columns = batch.columns().iter();
-    columns
-        .map(|column| column.to_data().get_slice_memory_size().unwrap_or_else(|_| column.get_array_memory_size()))
-        .sum()
 }
 
 impl Table {
@@ -134,15 +147,20 @@ impl Table {
     pub(crate) const FULL_ROWS: u64 = 2 * 1024 * 1024;
     pub(crate) const FULL_BYTES: u64 = 128 << 20;
 
+    pub(crate) fn path_of(&self, file: &DataFile) -> PathBuf {
+        self.directory.join(&*file.name)
+    }
+
     /// Reads a whole file in order, as the columns of `schema`.
     pub(crate) fn read(
         &self,
         file: &DataFile,
         schema: SchemaRef,
     ) -> Result<impl Iterator<Item = Result<RecordBatch>> + use<>> {
-        let path = self.directory.join(&file.name);
+        let path = self.path_of(file);
         let reader = ParquetRecordBatchReaderBuilder::try_new(disk::on("open", &path, File::open(&path))?);
-        let reader = reader.and_then(|it| it.with_batch_size(8192).build()).map_err(|error| corrupt(&path, error))?;
+        let reader =
+            reader.and_then(|it| it.with_batch_size(BATCH_ROWS).build()).map_err(|error| corrupt(&path, error))?;
         Ok(reader.map(move |batch| conform(&batch.map_err(|error| corrupt(&path, error))?, &schema)))
     }
 }

@@ -1,12 +1,15 @@
 //! Compares rewritten queries with the naive plan, over made-up tables, projections and histories.
 //!
 //! The naive plan copies each row into each of its windows, and reads the table through a LIMIT,
-//! which no condition crosses. So it shares neither slicing nor pruning with what it checks.
+//! which no condition crosses. So it shares neither slicing, pruning nor pipelines with what it checks.
 
 mod queries;
 mod world;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
+
+use tokio_postgres::Statement;
+use tokio_postgres::types::Type;
 
 use crate::{Client, Row, Server, eventually};
 use world::World;
@@ -18,6 +21,8 @@ pub struct Tally {
     pub rewritten: usize,
     /// Rewritten queries whose answer had a row.
     pub with_rows: usize,
+    /// How the rewritten ones were planned.
+    pub plans: BTreeMap<String, usize>,
     pub declined: BTreeMap<String, usize>,
     pub events: BTreeMap<&'static str, usize>,
 }
@@ -37,7 +42,7 @@ async fn explore(binary: &str, seed: u64, tally: &mut Tally) {
     let mut server = Server::start(binary, &["serve", "--vacuum-grace", "0 s"]);
     let mut world = World::new(seed);
     let mut history = Vec::new();
-    let mut client = server.connect().await;
+    let mut asker = Asker::new(&server).await;
     let mut events = world.setup();
     for _ in 0..QUERIES_PER_WORLD {
         for (kind, sql) in events {
@@ -49,44 +54,82 @@ async fn explore(binary: &str, seed: u64, tally: &mut Tally) {
                     server.stop()
                 }
                 server.resume();
-                client = server.connect().await;
+                asker = Asker::new(&server).await;
             }
             if kind == "compaction" {
                 let merged = "SELECT files < 8 FROM sys.tables WHERE name = 't'";
-                eventually("the files are merged", async || client.run(merged).await == "t").await;
+                eventually("the files are merged", async || asker.client.run(merged).await == "t").await;
             }
             history.push(format!("{sql}; -- {kind}"));
-            if let Err(error) = client.try_rows(&sql).await {
+            if let Err(error) = asker.client.try_rows(&sql).await {
                 panic!("seed {seed}\n{}\n{error:?}", history.join("\n"));
             }
         }
-        if let Err(problem) = compare(&client, &mut world, tally).await {
+        if let Err(problem) = compare(&mut asker, &mut world, tally).await {
             panic!("seed {seed}\n{}\n{problem}", history.join("\n"));
         }
         events = world.next_events();
     }
 }
 
-async fn compare(client: &Client, world: &mut World, tally: &mut Tally) -> Result<(), String> {
-    let (zone, query) = (world.query_zone(), world.query());
-    let sql = |table: &str, options: &[&str]| {
+/// A connection with its prepared statements, which outlive changes of the catalog and of the settings.
+struct Asker {
+    client: Client,
+    prepared: HashMap<String, Statement>,
+}
+
+impl Asker {
+    async fn new(server: &Server) -> Self {
+        Self { client: server.connect().await, prepared: HashMap::new() }
+    }
+
+    /// Runs `query` after `settings`, with its marked texts as parameters or as literals.
+    async fn ask(&mut self, settings: &str, query: &str, is_prepared: bool) -> Result<Vec<Row>, tokio_postgres::Error> {
+        self.client.run(settings).await;
+        if !is_prepared {
+            return self.client.try_rows(&query.replace(['«', '»'], "'")).await.map(sorted);
+        }
+        let (mut sql, mut values) = (String::new(), Vec::<String>::new());
+        for (index, part) in query.split(['«', '»']).enumerate() {
+            if index % 2 == 0 {
+                sql += part;
+            } else {
+                values.push(part.into());
+                sql += &format!("${}", values.len());
+            }
+        }
+        if !self.prepared.contains_key(&sql) {
+            let statement = self.client.driver.prepare_typed(&sql, &vec![Type::TEXT; values.len()]).await?;
+            self.prepared.insert(sql.clone(), statement);
+        }
+        self.client.try_prepared(&self.prepared[&sql], &values).await.map(sorted)
+    }
+}
+
+async fn compare(asker: &mut Asker, world: &mut World, tally: &mut Tally) -> Result<(), String> {
+    let (zone, query, is_prepared) = (world.query_zone(), world.query(), world.one_in(3));
+    let settings = |options: &[&str]| {
         let options: Vec<_> = options.iter().map(|option| format!("SET 'table.optimizer.{option}';")).collect();
-        format!("RESET ALL; SET TimeZone = '{zone}'; {} {}", options.join(" "), query.replace("{table}", table))
+        format!("RESET ALL; SET TimeZone = '{zone}'; {}", options.join(" "))
     };
-    let naive = sql("(SELECT * FROM t LIMIT 1000000)", &["window-slicing-enabled' = 'false"]);
-    let expected = sorted(client.try_rows(&naive).await.map_err(|error| format!("{naive}\n{error:?}"))?);
+    let naive = query.replace("{table}", "(SELECT * FROM t LIMIT 1000000)");
+    let expected = asker.ask(&settings(&["window-slicing-enabled' = 'false"]), &naive, is_prepared).await;
+    let expected = expected.map_err(|error| format!("{naive}\n{error:?}"))?;
+    let cache = if world.one_in(6) { "plan-cache-enabled' = 'false" } else { "plan-cache-enabled' = 'true" };
     let required = [
         "materialization-enabled' = 'true",
         "materialization.required' = 'true",
         "materialization.max-lag' = '9999999 d",
+        cache,
     ];
     tally.queries += 1;
 
-    let mut ways = vec![sql("(SELECT * FROM t)", &required)];
+    let (mut ways, query) = (vec![settings(&required)], query.replace("{table}", "(SELECT * FROM t)"));
     // The plain path has slices and pruning of its own.
-    ways.extend(tally.queries.is_multiple_of(4).then(|| sql("(SELECT * FROM t)", &[])));
-    for (way, sql) in ways.iter().enumerate() {
-        match client.try_rows(sql).await.map(sorted) {
+    ways.extend(world.one_in(3).then(|| settings(&[cache])));
+    for (way, settings) in ways.iter().enumerate() {
+        let sql = format!("{settings} {query} -- prepared: {is_prepared}");
+        match asker.ask(settings, &query, is_prepared).await {
             Ok(rows) if rows.len() != expected.len() || !rows.iter().zip(&expected).all(|(a, b)| alike(a, b)) => {
                 let first = rows.iter().zip(&expected).find(|(a, b)| !alike(a, b));
                 return Err(format!(
@@ -98,6 +141,7 @@ async fn compare(client: &Client, world: &mut World, tally: &mut Tally) -> Resul
             Ok(rows) if way == 0 => {
                 tally.rewritten += 1;
                 tally.with_rows += usize::from(!rows.is_empty());
+                *tally.plans.entry(asker.client.last_plan().await).or_default() += 1;
             }
             Ok(_) => {}
             Err(error) => match error.as_db_error().and_then(|it| it.message().split_once(" used: ")) {
@@ -108,7 +152,7 @@ async fn compare(client: &Client, world: &mut World, tally: &mut Tally) -> Resul
             },
         }
     }
-    client.run("RESET ALL").await;
+    asker.client.run("RESET ALL").await;
     Ok(())
 }
 

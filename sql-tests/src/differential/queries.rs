@@ -31,8 +31,19 @@ const BUCKETS: [(i64, &str); 22] = [
 ];
 
 impl World {
-    /// A query in which `{table}` stands for a subquery that gives the table's rows.
+    /// A query in which `{table}` stands for a subquery that gives the table's rows. Text in `«»` can be
+    /// a parameter. Half of the time it is a recent query again, with other values.
     pub(super) fn query(&mut self) -> String {
+        let recent = self.asked[self.asked.len().saturating_sub(6)..].to_vec();
+        let seed = if recent.is_empty() || self.one_in(2) { self.random.u64(..) } else { self.pick(&recent) };
+        self.asked.push(seed);
+        let random = std::mem::replace(&mut self.random, fastrand::Rng::with_seed(seed));
+        let query = self.made_up_query();
+        self.random = random;
+        query
+    }
+
+    fn made_up_query(&mut self) -> String {
         let aim = self.random.usize(..self.projections.len());
         let aim = self.projections[aim].clone();
         let mut keys: Vec<String> = self.some(&aim.keys, 3).into_iter().map(String::from).collect();
@@ -122,13 +133,16 @@ impl World {
 
     fn condition_on(&mut self, key: &str) -> String {
         let tests: &[&str] = match key {
-            "site" => &["= 'eu'", "<> 'us'", "IN ('eu', 'asia', '')", "LIKE '%s%'"],
+            "site" => &["= «{site}»", "<> 'us'", "IN ('{site}', 'asia', '')", "LIKE '%s%'"],
             "UPPER(site)" => &["= 'EU'", "> 'B'"],
-            "kind" | "kind % 2" => &["= 1", "< 2", "NOT IN (0, 3)"],
+            "kind" | "kind % 2" => &["= {kind}", "= «{kind}»", "< {kind}", "NOT IN (0, {kind})", "IN ({kind}, 1)"],
             "flag" => &["IS TRUE", "IS NOT TRUE"],
             _ => &["> DATE '2000-01-01'"],
         };
-        format!("{key} {}", if self.one_in(6) { self.pick(&["IS NULL", "IS NOT NULL"]) } else { self.pick(tests) })
+        let test = if self.one_in(6) { self.pick(&["IS NULL", "IS NOT NULL"]) } else { self.pick(tests) };
+        let site = ["eu", "eu", "us", "asia", "mars"][self.values.usize(..5)];
+        let kind = [0, 1, 1, 2, 3, -1, 1_i64 << 32][self.values.usize(..7)];
+        format!("{key} {}", test.replace("{site}", site).replace("{kind}", &kind.to_string()))
     }
 
     fn window(&mut self, minutes: i64) -> String {
@@ -149,8 +163,8 @@ impl World {
             (self.pick(&["window_start", "window_end", "window_time"]), self.pick(&["=", "<", "<=", ">", ">=", "<>"]));
         let time = self.time();
         match self.random.u32(..5) {
-            0 => format!("CAST({bound} AS VARCHAR) {op} '{}'", time.format("%Y-%m-%d %H:%M:%S%.3f")),
-            1 => format!("CAST({bound} AS VARCHAR) {op} '{}'", time.format("%Y-%m-%d %H:%M")),
+            0 => format!("CAST({bound} AS VARCHAR) {op} «{}»", time.format("%Y-%m-%d %H:%M:%S%.3f")),
+            1 => format!("CAST({bound} AS VARCHAR) {op} «{}»", time.format("%Y-%m-%d %H:%M")),
             2 => format!(
                 "{bound} IN (TIMESTAMP '{time}', TIMESTAMP '{}', TIMESTAMP '{}')",
                 self.time(),
@@ -169,17 +183,17 @@ impl World {
                 "ts AT TIME ZONE '{}' {op} '{a}'",
                 self.pick(&["America/New_York", "Europe/Berlin", "Australia/Lord_Howe"])
             ),
-            12 => format!("ts {op} '{a}Z' OR kind = 1"),
-            0 => format!("ts BETWEEN '{from}Z' AND '{to}Z'"),
-            1 => format!("ts NOT BETWEEN '{from}Z' AND '{to}Z'"),
-            2 => format!("ts {op} '{a}Z' OR ts IS NULL"),
-            3 => format!("ts {op} to_timestamp('{}', 'YYYY-MM-DD HH24:MI:SS.US')", a.format("%Y-%m-%d %H:%M:%S%.6f")),
+            12 => format!("ts {op} «{a}Z» OR kind = 1"),
+            0 => format!("ts BETWEEN «{from}Z» AND «{to}Z»"),
+            1 => format!("ts NOT BETWEEN «{from}Z» AND «{to}Z»"),
+            2 => format!("ts {op} «{a}Z» OR ts IS NULL"),
+            3 => format!("ts {op} to_timestamp(«{}», 'YYYY-MM-DD HH24:MI:SS.US')", a.format("%Y-%m-%d %H:%M:%S%.6f")),
             4 => format!("CAST(ts AS DATE) {} DATE '{}'", self.pick(&["=", "<", ">=", "<>"]), a.date()),
-            5 => format!("date_trunc('{}', ts) {op} '{a}Z'", self.pick(&["hour", "day", "month"])),
-            6 => format!("ts + INTERVAL '90' MINUTES {op} '{a}Z'"),
+            5 => format!("date_trunc('{}', ts) {op} «{a}Z»", self.pick(&["hour", "day", "month"])),
+            6 => format!("ts + INTERVAL '90' MINUTES {op} «{a}Z»"),
             7 => format!("HOUR(ts) {op} {}", a.hour()),
             8 if !self.is_instant => format!("ts {op} DATE '{}'", a.date()),
-            9 => format!("ts >= '{from}Z' AND ts < '{to}Z'"),
+            9 => format!("ts >= «{from}Z» AND ts < «{to}Z»"),
             _ => format!("ts {op} TIMESTAMP '{a}'"),
         }
     }

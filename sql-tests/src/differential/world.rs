@@ -56,6 +56,10 @@ pub(super) struct Projection {
 
 pub(super) struct World {
     pub(super) random: Rng,
+    /// For the times and keys that a query asks for, which change when it is asked again.
+    pub(super) values: Rng,
+    /// The seeds of the queries so far.
+    pub(super) asked: Vec<u64>,
     pub(super) projections: Vec<Projection>,
     pub(super) is_instant: bool,
     time_type: &'static str,
@@ -81,6 +85,8 @@ impl World {
         let (time_type, (zone, centre)) = (types[seed as usize % types.len()], ZONES[random.usize(..ZONES.len())]);
         let centre = DateTime::from_timestamp(centre, 0).unwrap().naive_utc();
         Self {
+            values: random.fork(),
+            asked: Vec::new(),
             random,
             projections: Vec::new(),
             is_instant: time_type.contains("LTZ"),
@@ -111,11 +117,11 @@ impl World {
 
     /// A time near the centre: often on a five-minute edge, or a hair off one.
     pub(super) fn time(&mut self) -> NaiveDateTime {
-        let edge = self.centre + TimeDelta::minutes(5 * self.random.i64(-48..48));
-        edge + TimeDelta::microseconds(match self.random.u32(..6) {
+        let edge = self.centre + TimeDelta::minutes(5 * self.values.i64(-48..48));
+        edge + TimeDelta::microseconds(match self.values.u32(..6) {
             0..=2 => 0,
-            3 => self.pick(&[-1, 1, -1000, 1000, -1_000_000]),
-            _ => self.random.i64(..).rem_euclid(300_000_000),
+            3 => [-1, 1, -1000, 1000, -1_000_000][self.values.usize(..5)],
+            _ => self.values.i64(..).rem_euclid(300_000_000),
         })
     }
 
@@ -185,10 +191,23 @@ impl World {
             ),
             ("insert", format!("INSERT INTO {}", self.values(80))),
         ];
+        events.extend(self.one_in(6).then(|| ("bulk", self.bulk())));
         for _ in 0..self.random.u32(1..=3) {
             events.extend(self.new_projection());
         }
         events
+    }
+
+    /// Copies each row to a hundred later times, which makes enough slices for indexes and folding.
+    fn bulk(&self) -> String {
+        let digits = "(VALUES (0), (1), (2), (3), (4), (5), (6), (7), (8), (9))";
+        let later = "ts + INTERVAL '7' MINUTES * (10 * a.d + b.d)";
+        format!(
+            "INSERT INTO t (id, site, kind, flag, n, price, x, other, {}) \
+             SELECT id + a.d, site, COALESCE(kind, b.d), flag, n, price, x, other, {} FROM t, {digits} a (d), {digits} b (d)",
+            self.stored_time(),
+            if self.time_type == "computed" { format!("CAST({later} AS VARCHAR)") } else { later.into() },
+        )
     }
 
     fn new_projection(&mut self) -> [Event; 2] {
@@ -267,6 +286,7 @@ impl World {
                     self.pick(&["COMMIT", "ROLLBACK"])
                 ),
             ),
+            41 => ("view", format!("CREATE OR REPLACE VIEW v AS SELECT {}", self.rows)),
             _ => return Vec::new(),
         }]
     }

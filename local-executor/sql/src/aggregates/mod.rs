@@ -2,6 +2,7 @@
 
 mod finish;
 mod float_extreme;
+mod interner;
 mod measure;
 mod moments;
 mod one_group;
@@ -13,6 +14,7 @@ use std::sync::Arc;
 use datafusion::logical_expr::{AggregateUDF, ScalarUDF};
 
 pub(crate) use float_extreme::FloatExtreme;
+pub(crate) use interner::Interner;
 pub use measure::{Finish, Measure, Split, split};
 
 /// Our own aggregate of this name. Any other name is DataFusion's.

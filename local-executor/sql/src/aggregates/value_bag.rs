@@ -12,9 +12,8 @@ use datafusion::common::HashMap;
 use datafusion::error::Result;
 use datafusion::logical_expr::function::{AccumulatorArgs, StateFieldsArgs};
 use datafusion::logical_expr::{Accumulator, AggregateUDFImpl, EmitTo, GroupsAccumulator};
-use datafusion::physical_plan::aggregates::group_values::{GroupValues, new_group_values};
-use datafusion::physical_plan::aggregates::order::GroupOrdering;
 
+use super::Interner;
 use super::one_group::{Grouped, OneGroup, each_counted, state_by_row};
 use crate::{SqlError, SqlState};
 
@@ -111,9 +110,11 @@ struct Groups {
     bag: Bag,
     value_type: DataType,
     // The lock is never taken. It makes the interner, which is only `Send`, `Sync` as well.
-    values: std::sync::Mutex<Box<dyn GroupValues>>,
+    values: std::sync::Mutex<Interner>,
     values_size: usize,
     counts: HashMap<(u32, u32), i64>,
+    /// For each value, the group that it was last added to. A set need not look it up for that one again.
+    last_groups: Vec<u32>,
     groups: usize,
 }
 
@@ -123,25 +124,34 @@ impl Groups {
         Ok(Self {
             bag,
             value_type,
-            values: new_group_values(Arc::new(schema), &GroupOrdering::None)?.into(),
+            values: Interner::new(Arc::new(schema))?.into(),
             values_size: 0,
             counts: HashMap::default(),
+            last_groups: Vec::new(),
             groups: 0,
         })
     }
 
-    fn interner(&mut self) -> &mut dyn GroupValues {
-        self.values.get_mut().unwrap_or_else(std::sync::PoisonError::into_inner).as_mut()
+    fn interner(&mut self) -> &mut Interner {
+        self.values.get_mut().unwrap_or_else(std::sync::PoisonError::into_inner)
     }
 
     fn number(&mut self, values: &ArrayRef) -> Result<Vec<usize>> {
         let mut numbers = Vec::new();
         self.interner().intern(std::slice::from_ref(values), &mut numbers)?;
         self.values_size = self.interner().size();
-        if self.interner().len().max(self.groups) > i32::MAX as usize {
+        let distinct = self.interner().len();
+        self.last_groups.resize(distinct, u32::MAX);
+        if distinct.max(self.groups) > i32::MAX as usize {
             return Err(too_many().into());
         }
         Ok(numbers)
+    }
+
+    fn add(&mut self, group: u32, number: usize, count: i64) {
+        if std::mem::replace(&mut self.last_groups[number], group) != group || self.bag.counts() {
+            *self.counts.entry((group, number as u32)).or_default() += count;
+        }
     }
 
     fn add_lists(&mut self, lists: &ArrayRef, groups: &[usize], filter: Option<&BooleanArray>) -> Result<()> {
@@ -154,8 +164,7 @@ impl Groups {
         each_counted(lists, filter, |row| {
             let items = offsets[row] as usize - first..offsets[row + 1] as usize - first;
             for (item, number) in items.clone().zip(&numbers[items]) {
-                let count = counts.map_or(1, |counts| counts.value(item));
-                *self.counts.entry((groups[row] as u32, *number as u32)).or_default() += count;
+                self.add(groups[row] as u32, *number, counts.map_or(1, |counts| counts.value(item)));
             }
         });
         Ok(())
@@ -171,6 +180,7 @@ impl Groups {
             std::mem::take(&mut self.counts).into_iter().partition(|((group, _), _)| (*group as usize) < taken);
         self.counts = kept.into_iter().map(|((group, value), count)| ((group - taken as u32, value), count)).collect();
         self.groups -= taken;
+        self.last_groups.clear();
         (taken, entries)
     }
 
@@ -178,9 +188,9 @@ impl Groups {
         let (groups, mut entries) = self.take_entries(emit);
         i32::try_from(entries.len()).map_err(|_| too_many())?;
         entries.sort_unstable_by_key(|(key, _)| *key);
-        let all = match self.interner().is_empty() {
-            true => new_empty_array(&self.value_type),
-            false => self.interner().emit(EmitTo::All)?.remove(0),
+        let all = match self.interner().len() {
+            0 => new_empty_array(&self.value_type),
+            _ => self.interner().take()?.remove(0),
         };
         let values = take(&all, &UInt32Array::from_iter_values(entries.iter().map(|((_, value), _)| *value)), None)?;
         self.values = Self::new(self.bag, self.value_type.clone())?.values;
@@ -232,9 +242,7 @@ impl GroupsAccumulator for Groups {
             return self.add_lists(&values[0], groups, filter);
         }
         let numbers = self.number(&values[0])?;
-        each_counted(&values[0], filter, |row| {
-            *self.counts.entry((groups[row] as u32, numbers[row] as u32)).or_default() += 1
-        });
+        each_counted(&values[0], filter, |row| self.add(groups[row] as u32, numbers[row], 1));
         Ok(())
     }
 
@@ -260,6 +268,8 @@ impl GroupsAccumulator for Groups {
     }
 
     fn size(&self) -> usize {
-        self.values_size + self.counts.capacity() * (size_of::<Entry>() + 1)
+        self.values_size
+            + self.last_groups.capacity() * size_of::<u32>()
+            + self.counts.capacity() * (size_of::<Entry>() + 1)
     }
 }

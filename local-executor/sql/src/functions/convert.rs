@@ -162,7 +162,13 @@ impl Convert {
             DataType::Timestamp(unit, _) if unmoved && *unit == from => typed_values(values, to),
             DataType::Timestamp(unit, _) if unmoved && tick(*unit) > tick(from) => {
                 let ratio = (tick(*unit) / tick(from)) as i64;
-                typed_values(values.unary(|value| value.div_euclid(ratio)), to)
+                // To divide by a constant is several times quicker, and this is the ratio between disk and memory.
+                let rounded = if ratio == 1000 {
+                    values.unary(|it| it.div_euclid(1000))
+                } else {
+                    values.unary(|it| it.div_euclid(ratio))
+                };
+                typed_values(rounded, to)
             }
             DataType::Timestamp(unit, _) if unmoved && !self.lenient => {
                 let ratio = (tick(from) / tick(*unit)) as i64;

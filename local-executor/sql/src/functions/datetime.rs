@@ -14,7 +14,7 @@ use super::definition::{Arg, Body, Call, Definition, Typing};
 use super::{Convert, Lowering, Part, convert_array};
 use crate::time::{
     DAY, HOUR, MILLISECOND, MINUTE, Nanos, SECOND, Zone, calendar, nanos_of, out_of_range, parse_timestamp, raw_values,
-    tick, ticks, timestamp_scalar, typed_values, write_timestamp,
+    tick, ticks, typed_values, write_timestamp,
 };
 use crate::{Result, SqlState};
 
@@ -109,14 +109,16 @@ pub(super) const ALL: &[Definition] = &[
         takes: &[],
         required: 0,
         returns: |_| DataType::Int64,
-        body: Body::Ambient(|call| Ok(lit(ticks(call.now, TimeUnit::Second)?))),
+        body: Body::Ambient(|call| {
+            let seconds = super::find("unix_timestamp", &call.settings.zone).map(|it| it.call(vec![call.now.clone()]));
+            seconds.ok_or_else(|| crate::SqlError::internal("unix_timestamp is missing"))
+        }),
     },
 ];
 
 fn clock(call: &Lowering<'_>) -> Result<Expr> {
     let zone = &call.settings.zone;
-    let now = timestamp_scalar(ticks(call.now, MILLIS)?, MILLIS, Some(zone.name().clone()));
-    Convert::expr(lit(now.clone()), &now.data_type(), call.returns, zone)
+    Convert::expr(call.now.clone(), &DataType::Timestamp(MILLIS, Some(zone.name().clone())), call.returns, zone)
 }
 
 /// The timestamp type as which a field is read from a value of this type.

@@ -119,7 +119,8 @@ pub(crate) struct Lowering<'a> {
     pub(crate) types: &'a [DataType],
     pub(crate) returns: &'a DataType,
     pub(crate) settings: &'a crate::Settings,
-    pub(crate) now: Nanos,
+    /// The time of the statement, as a TIMESTAMP_LTZ(3).
+    pub(crate) now: &'a Expr,
 }
 
 impl Lowering<'_> {

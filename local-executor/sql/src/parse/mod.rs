@@ -16,6 +16,7 @@ mod reader;
 mod statement;
 mod statements;
 mod sub_query;
+mod template;
 mod tokens;
 mod writes;
 
@@ -24,6 +25,7 @@ use datafusion::sql::sqlparser::ast::{self, FunctionArg, FunctionArgExpr, Functi
 pub use hints::Hints;
 pub use names::without_marks;
 pub use statement::*;
+pub use template::{Outline, Template, parameter_index};
 pub use writes::{ROW_NUMBER, WRITE_TARGET};
 
 use crate::{Result, SqlState};

@@ -1,7 +1,7 @@
 //! What a statement asks for, once it has been read.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use datafusion::sql::sqlparser::ast;
 
@@ -181,12 +181,13 @@ pub struct Query {
     pub hints: Hints,
     /// The subqueries marked to become projections, as SQL that stands alone.
     pub marked: Vec<String>,
+    pub(super) template: Arc<OnceLock<Option<super::Template>>>,
 }
 
 impl Query {
     pub(super) fn new(mut ast: Box<ast::Query>, mut hints: Hints) -> Result<Self> {
         let marked = super::sub_query::marked(&ast, &mut hints);
         super::normalize::normalize(ast.as_mut())?;
-        Ok(Self { ast: ast.into(), hints, marked })
+        Ok(Self { ast: ast.into(), hints, marked, template: Arc::default() })
     }
 }

@@ -10,8 +10,8 @@
 use std::sync::Arc;
 
 use datafusion::arrow::datatypes::{DataType, TimeUnit};
-use datafusion::common::DFSchema;
 use datafusion::common::tree_node::Transformed;
+use datafusion::common::{DFSchema, ScalarValue};
 use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, Operator, Union, cast};
 
 use crate::Result;
@@ -49,6 +49,12 @@ pub(super) fn apply(plan: LogicalPlan) -> Result<LogicalPlan> {
     })
 }
 
+/// Whether a plan that was analyzed with a parameter in the place of this value holds for it. Text that
+/// is read as a time is given microseconds, unless it is a literal with more digits.
+pub fn can_stay_open(value: &ScalarValue) -> bool {
+    value.try_as_str().flatten().and_then(parse_timestamp).is_none_or(|(time, _)| time % 1000 == 0)
+}
+
 fn compares(op: Operator) -> bool {
     use Operator::{Eq, Gt, GtEq, IsDistinctFrom, IsNotDistinctFrom, Lt, LtEq, NotEq};
     matches!(op, Eq | NotEq | Lt | LtEq | Gt | GtEq | IsDistinctFrom | IsNotDistinctFrom)
@@ -57,6 +63,7 @@ fn compares(op: Operator) -> bool {
 /// The type that `value` is to be cast to, in the company of `all`.
 fn target(value: &Expr, own: &DataType, all: &[DataType]) -> Option<DataType> {
     let text = value.as_literal().and_then(|it| it.try_as_str()?);
+    let is_text = text.is_some() || matches!(value, Expr::Placeholder(_)) && own.is_string();
     let timestamp = all.iter().find_map(|it| match it {
         DataType::Timestamp(unit, zone) => Some((*unit, zone)),
         _ => None,
@@ -70,8 +77,8 @@ fn target(value: &Expr, own: &DataType, all: &[DataType]) -> Option<DataType> {
             let holds = units.into_iter().find(|it| tick(*it) <= tick(unit) && time % tick(*it) == 0)?;
             Some(DataType::Timestamp(holds, zone.clone()))
         }
-        _ if text.is_some() && all.iter().any(DataType::is_floating) => Some(DataType::Float64),
-        _ if text.is_some() && all.iter().any(DataType::is_integer) => Some(DataType::Int64),
+        _ if is_text && all.iter().any(DataType::is_floating) => Some(DataType::Float64),
+        _ if is_text && all.iter().any(DataType::is_integer) => Some(DataType::Int64),
         _ => None,
     }
 }

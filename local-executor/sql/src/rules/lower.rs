@@ -18,7 +18,7 @@ use crate::functions::{Checked, Convert, Function, Lowering, constant};
 use crate::time::{DAY, Nanos, Zone, scalar_interval};
 use crate::{Result, Settings};
 
-pub(super) fn apply(plan: LogicalPlan, settings: &Settings, now: Nanos) -> Result<LogicalPlan> {
+pub(super) fn apply(plan: LogicalPlan, settings: &Settings, now: &Expr) -> Result<LogicalPlan> {
     super::rewrite_expressions(
         plan,
         |node| Ok(Transformed::no(node)),
@@ -26,7 +26,7 @@ pub(super) fn apply(plan: LogicalPlan, settings: &Settings, now: Nanos) -> Resul
     )
 }
 
-fn lower(expr: &Expr, schema: &DFSchema, settings: &Settings, now: Nanos) -> Result<Option<Expr>> {
+fn lower(expr: &Expr, schema: &DFSchema, settings: &Settings, now: &Expr) -> Result<Option<Expr>> {
     Ok(match expr {
         Expr::Cast(Cast { expr: value, field }) | Expr::TryCast(TryCast { expr: value, field }) => {
             match (&value.get_type(schema)?, field.data_type()) {

@@ -12,20 +12,23 @@ mod window_range;
 
 use std::sync::{Arc, LazyLock};
 
+use datafusion::arrow::datatypes::Field;
 use datafusion::common::alias::AliasGenerator;
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
-use datafusion::common::{DFSchema, config::ConfigOptions};
+use datafusion::common::{DFSchema, ScalarValue, config::ConfigOptions};
+use datafusion::logical_expr::expr::Placeholder;
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
 use datafusion::logical_expr::utils::merge_schema;
-use datafusion::logical_expr::{Expr, LogicalPlan};
+use datafusion::logical_expr::{Expr, LogicalPlan, lit};
 use datafusion::optimizer::{Analyzer, Optimizer, OptimizerConfig};
 
+pub use common_types::can_stay_open;
 pub(crate) use forget_order::ForgetOrderPlanner;
 pub use window_range::{impossible_windows, narrow_windows};
 
 use crate::runtime::OPTIONS;
 use crate::time::Nanos;
-use crate::{Result, Settings};
+use crate::{Result, Settings, parameter_index};
 
 struct Config(Arc<AliasGenerator>, Arc<ConfigOptions>);
 
@@ -65,6 +68,32 @@ impl Passes {
 
 /// Settles types and functions, folds constants, and moves filters toward the tables.
 pub fn analyze(plan: LogicalPlan, settings: &Settings, now: Nanos) -> Result<LogicalPlan> {
+    analyze_at(plan, settings, &lit(settings.zone.instant(now)?))
+}
+
+/// The same, for a plan that is to hold for any value of the parameters that are not `fixed`. The
+/// time of the statement becomes one more parameter, after those.
+pub fn analyze_open(plan: LogicalPlan, settings: &Settings, fixed: &[Option<ScalarValue>]) -> Result<LogicalPlan> {
+    let plan = rewrite_expressions(
+        plan,
+        |node| Ok(Transformed::no(node)),
+        |expr, _| {
+            let value = match &expr {
+                Expr::Placeholder(it) => parameter_index(&it.id).and_then(|index| fixed.get(index)?.clone()),
+                _ => None,
+            };
+            Ok(value.map_or(Transformed::no(expr), |value| Transformed::yes(lit(value))))
+        },
+    )?;
+    let now = Arc::new(Field::new("", settings.zone.instant(0)?.data_type(), false));
+    analyze_at(
+        plan,
+        settings,
+        &Expr::Placeholder(Placeholder::new_with_field(format!("${}", fixed.len() + 1), Some(now))),
+    )
+}
+
+fn analyze_at(plan: LogicalPlan, settings: &Settings, now: &Expr) -> Result<LogicalPlan> {
     const SIMPLIFYING: [&str; 3] = ["simplify_expressions", "replace_distinct_aggregate", "eliminate_duplicated_expr"];
     static IN_PLACE: LazyLock<Passes> = LazyLock::new(|| Passes::new(1, |rule| SIMPLIFYING.contains(&rule)));
     static CANONICAL: LazyLock<Passes> =

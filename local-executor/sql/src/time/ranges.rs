@@ -54,7 +54,7 @@ impl TimeRanges {
     }
 
     pub fn is_all(&self) -> bool {
-        *self == Self::all()
+        self.null && matches!(self.ranges.as_slice(), [only] if *only == (-Self::END..Self::END))
     }
 
     pub fn union(&self, other: &Self) -> Self {
@@ -70,11 +70,16 @@ impl TimeRanges {
     }
 
     pub fn intersect(&self, other: &Self) -> Self {
-        self.complement().union(&other.complement()).complement()
+        let (mut own, mut theirs, mut ranges) = (self.ranges.as_slice(), other.ranges.as_slice(), Vec::new());
+        while let ([a, after_a @ ..], [b, after_b @ ..]) = (own, theirs) {
+            ranges.extend(Some(a.start.max(b.start)..a.end.min(b.end)).filter(|shared| !shared.is_empty()));
+            if a.end < b.end { own = after_a } else { theirs = after_b }
+        }
+        Self { ranges, null: self.null && other.null }
     }
 
     pub fn without(&self, other: &Self) -> Self {
-        self.complement().union(other).complement()
+        self.intersect(&other.complement())
     }
 
     /// How much of `range` lies in the set.

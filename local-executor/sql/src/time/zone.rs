@@ -67,6 +67,12 @@ impl Zone {
         }
     }
 
+    /// A time as a TIMESTAMP_LTZ(3) that is shown in this zone.
+    pub fn instant(&self, time: Nanos) -> Result<datafusion::common::ScalarValue> {
+        let unit = datafusion::arrow::datatypes::TimeUnit::Millisecond;
+        Ok(super::timestamp_scalar(super::ticks(time, unit)?, unit, Some(self.name().clone())))
+    }
+
     /// The name, which also labels the Arrow type of a TIMESTAMP_LTZ.
     pub fn name(&self) -> &Arc<str> {
         &self.name

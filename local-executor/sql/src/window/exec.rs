@@ -1,12 +1,11 @@
-//! The operator behind [`Window`]: copies rows into their windows, a bounded batch at a time.
+//! The operator behind [`Window`], for DataFusion.
 
 use std::fmt;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use datafusion::arrow::array::{Array, Int64Array, RecordBatch, TimestampMillisecondArray, UInt32Array};
-use datafusion::arrow::compute::take_arrays;
-use datafusion::arrow::datatypes::{Field, Schema, SchemaRef, TimeUnit};
+
+use datafusion::arrow::datatypes::{Field, Schema};
 use datafusion::catalog::Session;
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::error::Result;
@@ -19,8 +18,8 @@ use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, Pla
 use datafusion::physical_planner::{ExtensionPlanner, PhysicalPlanner};
 use futures::{StreamExt, TryStreamExt, stream};
 
-use super::{Window, WindowSpec};
-use crate::time::{Nanos, TimeRanges, raw_values, tick, ticks};
+use super::{Copies, Window, WindowSpec};
+use crate::time::TimeRanges;
 
 pub(crate) struct WindowPlanner;
 
@@ -98,90 +97,11 @@ impl ExecutionPlan for WindowExec {
     }
 
     fn execute(&self, partition: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
-        let (this, limit) = (self.clone(), context.session_config().batch_size());
+        let this = self.clone();
         let batches = self.input.execute(partition, context)?.map(move |batch| -> Result<_> {
-            let batch = batch?;
-            let (times, unit) = raw_values(&this.time.evaluate(&batch)?.into_array(batch.num_rows())?)?;
-            Ok(stream::iter(Copies {
-                schema: this.schema(),
-                spec: this.spec,
-                ends: this.ends.clone(),
-                limit,
-                batch,
-                times,
-                unit,
-                row: 0,
-                resume_at: None,
-            }))
+            Ok(stream::iter(Copies::new(batch?, this.time.as_ref(), this.spec, this.ends.clone(), this.schema())?))
         });
         let batches = RecordBatchStreamAdapter::new(self.schema(), batches.try_flatten());
         Ok(datafusion::physical_plan::coop::make_cooperative(Box::pin(batches)))
-    }
-}
-
-/// The copies of one input batch.
-struct Copies {
-    schema: SchemaRef,
-    spec: WindowSpec,
-    ends: Arc<TimeRanges>,
-    limit: usize,
-    batch: RecordBatch,
-    times: Int64Array,
-    unit: TimeUnit,
-    row: usize,
-    /// The next end of `row`'s windows, if the last batch filled up among them.
-    resume_at: Option<Nanos>,
-}
-
-impl Copies {
-    fn fill(&mut self) -> Result<RecordBatch> {
-        let (mut rows, mut starts, mut ends) = (Vec::new(), Vec::new(), Vec::new());
-        // Neighbouring rows are mostly in one slice, and so in the same windows.
-        let mut previous: Option<(std::ops::Range<Nanos>, std::ops::Range<usize>)> = None;
-        let grid = self.spec.grid();
-        'rows: while self.row < self.times.len() && rows.len() < self.limit {
-            let time = Nanos::from(self.times.value(self.row)) * tick(self.unit);
-            let first = rows.len();
-            match &previous {
-                _ if self.times.is_null(self.row) => {}
-                Some((slice, made)) if slice.contains(&time) => {
-                    starts.extend_from_within(made.clone());
-                    ends.extend_from_within(made.clone());
-                    rows.resize(starts.len(), self.row as u32);
-                }
-                _ => {
-                    let holding = self.spec.ends_holding(time);
-                    let resumed = self.resume_at.take();
-                    for wanted in self.ends.ranges() {
-                        let mut end = resumed.unwrap_or(holding.start).max(wanted.start);
-                        while end < holding.end.min(wanted.end) {
-                            if rows.len() - first >= self.limit {
-                                self.resume_at = Some(end);
-                                break 'rows;
-                            }
-                            rows.push(self.row as u32);
-                            starts.push(ticks(self.spec.start_of(end), TimeUnit::Millisecond)?);
-                            ends.push(ticks(end, TimeUnit::Millisecond)?);
-                            end += self.spec.step();
-                        }
-                    }
-                    previous = resumed
-                        .is_none()
-                        .then(|| (grid.floor(time)..grid.floor(time) + grid.width(), first..rows.len()));
-                }
-            }
-            self.row += 1;
-        }
-        let mut columns = take_arrays(self.batch.columns(), &UInt32Array::from(rows), None)?;
-        columns.extend([starts, ends].map(|bounds| Arc::new(TimestampMillisecondArray::from(bounds)) as _));
-        Ok(RecordBatch::try_new(self.schema.clone(), columns)?)
-    }
-}
-
-impl Iterator for Copies {
-    type Item = Result<RecordBatch>;
-
-    fn next(&mut self) -> Option<Self::Item> {
-        (self.row < self.times.len()).then(|| self.fill().inspect_err(|_| self.row = usize::MAX))
     }
 }

@@ -75,7 +75,13 @@ impl Window {
         self.ends.as_ref()
     }
 
-    fn ends_passing(spec: WindowSpec, conditions: &[Expr]) -> TimeRanges {
+    /// Whether every window with an end among [`Self::ends_passing`] passes this one of the conditions.
+    pub(crate) fn is_settled_by_ends(condition: &Expr) -> bool {
+        let [_, end] = Self::bounds();
+        select_times([condition], &end, TimeUnit::Millisecond).exact
+    }
+
+    pub(crate) fn ends_passing(spec: WindowSpec, conditions: &[Expr]) -> TimeRanges {
         let [starts, ends] = Self::bounds().map(|bound| select_times(conditions, &bound, TimeUnit::Millisecond).times);
         spec.ends_within(&starts, &ends)
     }

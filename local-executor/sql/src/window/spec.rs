@@ -46,6 +46,12 @@ impl WindowSpec {
         self.size > self.step
     }
 
+    /// The most windows that one row is copied into, when the rows of `span` are all that are needed.
+    pub fn copies(self, span: Nanos) -> u64 {
+        let windows = if self.cumulates { span } else { span - self.size + self.step };
+        u64::try_from(windows.min(self.size) / self.step).unwrap_or(0).max(1)
+    }
+
     fn end_grid(self) -> Grid {
         Grid::new(self.step, self.offset + self.size)
     }

@@ -1,0 +1,86 @@
+//! Slices a table's rows for a projection to store, on all cores and in bounded memory.
+//!
+//! The threads aggregate until their memory is full. What they hold is then merged, sorted by time and
+//! written, while they go on with the next rows. Rows that come in time order need little memory,
+//! since no later part has the same slices. When parts do share slices, the next are made larger.
+
+use std::sync::Arc;
+
+use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::compute::max;
+use datafusion::logical_expr::LogicalPlanBuilder;
+use hopgate_sql::pipeline::Pipeline;
+use hopgate_sql::time::{TimeRanges, raw_values};
+use hopgate_sql::{Result, Runtime};
+use hopgate_tables::{DataFile, Draft, View};
+
+use crate::Definition;
+use crate::feed::{Feed, Sliced, Workload, input};
+use crate::slices::{SLICES, START, column};
+
+/// What each thread may hold at first.
+const FIRST_PART_BYTES: usize = 4 << 20;
+
+/// Appends to `draft` the slices of those rows of `files` whose time is among `times`.
+pub(crate) async fn add_slices(
+    runtime: &Runtime,
+    definition: &Definition,
+    draft: &mut Draft,
+    view: &View,
+    files: &[Arc<DataFile>],
+    times: &TimeRanges,
+) -> Result<()> {
+    if files.is_empty() || times.is_empty() {
+        return Ok(());
+    }
+    let (slices, all) = (&definition.slices, definition.slices.all_columns());
+    let feed = Feed::of_rows(slices, &definition.source.schema, &slices.filter, &all)?;
+    let given: Vec<_> = slices.names(&all).into_iter().map(column).collect();
+    let mut merged = slices.folded(input(Some(SLICES), feed.schema(), &given)?, &all)?;
+    if slices.cut.is_some() {
+        merged = LogicalPlanBuilder::new(merged).sort([column(START).sort(true, true)])?.build()?;
+    }
+    let merge = Arc::new(Pipeline::compile(&merged)?);
+    let workload = Workload::new(vec![feed.open(&view.table, files.to_vec(), times, &Arc::default())?]);
+
+    let (mut budget, mut made, mut latest) = (FIRST_PART_BYTES, Vec::new(), None);
+    while !workload.is_done() || !made.is_empty() {
+        let (shared, limit) = (workload.clone(), budget.min(runtime.share()));
+        let slicing = runtime.spread(workload.effort(), move |meter| shared.work(&meter.lenient(limit)));
+        let writing = async {
+            let (batches, _accounted) = merge_parts(runtime, &merge, made).await?;
+            let repeats = repeats_slices(&batches, &mut latest)?;
+            for batch in batches {
+                draft.append(batch).await?;
+            }
+            draft.end_block().await.map(|()| repeats)
+        };
+        let (parts, repeats) = futures::try_join!(slicing, writing)?;
+        made = parts.into_iter().flatten().collect();
+        budget = if repeats { limit * 4 } else { limit };
+    }
+    draft.end_file().await
+}
+
+async fn merge_parts(runtime: &Runtime, merge: &Arc<Pipeline>, parts: Vec<Sliced>) -> Result<Sliced> {
+    let merge = merge.clone();
+    let merging = runtime.aside(0, move |meter| {
+        let mut run = merge.start(None, &[], meter.lenient(usize::MAX))?;
+        parts.into_iter().flat_map(|(batches, _)| batches).try_for_each(|batch| run.push(&batch))?;
+        run.finish()
+    });
+    merging.await
+}
+
+/// Whether many of these rows start no later than `latest`, which then becomes their own latest start.
+fn repeats_slices(batches: &[RecordBatch], latest: &mut Option<i64>) -> Result<bool> {
+    let (before, mut rows, mut new) = (*latest, 0, 0);
+    for batch in batches {
+        rows += batch.num_rows();
+        if let Some((starts, _)) = batch.column_by_name(START).map(|starts| raw_values(starts)).transpose()? {
+            new += starts.iter().filter(|start| *start > before).count();
+            *latest = max(&starts).max(*latest);
+        }
+    }
+    Ok(new < rows / 4 * 3)
+}

@@ -1,0 +1,211 @@
+//! A query with one aggregate over one table, planned once for any values of its parameters.
+//!
+//! It holds a [`Route`] for each projection that fits, and one from the table itself. It holds no rows
+//! and nothing of any snapshot. Whenever anything is out of the ordinary it gives no answer, and the
+//! general plan then gives the answer, the notice or the error.
+
+use std::fmt;
+use std::sync::Arc;
+
+use datafusion::arrow::array::RecordBatch;
+use datafusion::common::ScalarValue;
+use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
+use datafusion::logical_expr::{Aggregate, Expr, LogicalPlan};
+use hopgate_sql::pipeline::{Meter, has_parameter};
+use hopgate_sql::time::Nanos;
+use hopgate_sql::{Materialization, Result, Runtime, Settings, SqlError, Window};
+use hopgate_tables::View;
+use uuid::Uuid;
+
+use crate::coverage::{Access, Candidate};
+use crate::decision::{Reason, Refusal};
+use crate::route::Route;
+use crate::shape::{Reach, Shape};
+use crate::slices::Slices;
+use crate::{Pinned, Projection, Source};
+
+#[derive(Debug)]
+pub struct Shortcut {
+    table: Uuid,
+    projected: Vec<(Uuid, Route)>,
+    plain: Option<Route>,
+    size: usize,
+}
+
+/// All of a query's rows.
+pub struct Answer {
+    pub batches: Vec<RecordBatch>,
+    /// Accounts for them.
+    pub meter: Meter,
+    pub projection: Option<Arc<Projection>>,
+}
+
+fn unfit(why: &str) -> SqlError {
+    SqlError::unsupported(format!("a shortcut for a query that {why}"))
+}
+
+/// The lowest aggregate, if the plan is a chain with no window above that.
+fn lowest_aggregate(plan: &LogicalPlan) -> Result<Option<&Aggregate>> {
+    let below = match plan.inputs().as_slice() {
+        [] => None,
+        [input] => lowest_aggregate(input)?,
+        _ => return Err(unfit("has a join or a union")),
+    };
+    match (plan, below) {
+        (LogicalPlan::Aggregate(aggregate), None) => Ok(Some(aggregate)),
+        (_, Some(_)) if Window::of(plan).is_some() => Err(unfit("has a window above its aggregate")),
+        _ => Ok(below),
+    }
+}
+
+impl Shortcut {
+    /// Takes an analyzed plan with parameters and one set of values for them, or says why it does not fit.
+    pub fn new<'a>(
+        plan: &LogicalPlan,
+        sample: &[ScalarValue],
+        projections: impl Iterator<Item = &'a Arc<Projection>>,
+        settings: &Settings,
+    ) -> Result<Self> {
+        let aggregate = lowest_aggregate(plan)?.ok_or_else(|| unfit("has no aggregate"))?;
+        let [Source { table, via: None, .. }] = *Source::all_in(plan)? else {
+            return Err(unfit("reads other than one table"));
+        };
+        let refused = |refusal| match refusal {
+            Refusal::Declined(decision) => unfit(&format!("is refused: {}", decision.detail)),
+            Refusal::Broken(error) => error,
+        };
+        let shape = Shape::of(aggregate, Reach::Table(table)).map_err(refused)?;
+        let varying: Vec<_> =
+            shape.row_filter.iter().filter(|it| has_parameter(it)).flat_map(Expr::column_refs).collect();
+
+        let mut projected = Vec::new();
+        for projection in projections.filter(|it| it.definition.table() == table && settings.materialization.enabled) {
+            let definition = &projection.definition;
+            if definition.follows_zone && definition.zone != settings.zone {
+                continue;
+            }
+            let mut filtered = definition.slices.filter.iter().flat_map(Expr::column_refs);
+            match Route::new(plan, shape.clone(), definition.slices.clone(), Some((definition, &settings.zone)), sample)
+            {
+                Ok(route) => projected.push((projection.id, route)),
+                // Whether this one fits depends on the values, so the choice has to be made for each statement.
+                Err(Refusal::Declined(it))
+                    if it.reason == Reason::FilterNotCovered && filtered.any(|it| varying.contains(&it)) =>
+                {
+                    projected.clear();
+                    break;
+                }
+                Err(Refusal::Declined(_)) => {}
+                Err(Refusal::Broken(error)) => return Err(error),
+            }
+        }
+        // DataFusion aggregates whole batches at once when there is nothing to group by.
+        let slices =
+            Slices::for_shape(&shape, Reach::Table(table)).ok().filter(|it| it.cut.is_some() || !it.keys.is_empty());
+        let plain = slices.and_then(|slices| Route::new(plan, shape, slices, None, sample).ok());
+        if projected.is_empty() && plain.is_none() {
+            return Err(unfit("has no route"));
+        }
+        let size = (16_384 + 512 * count_expressions(plan)?) * (projected.len() + 1);
+        Ok(Self { table, projected, plain, size })
+    }
+
+    pub fn table(&self) -> Uuid {
+        self.table
+    }
+
+    /// The projections that it can use.
+    pub fn projections(&self) -> impl Iterator<Item = Uuid> {
+        self.projected.iter().map(|(id, _)| *id)
+    }
+
+    /// About how many bytes it takes.
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// Whether it can answer with no projection.
+    pub fn reads_table(&self) -> bool {
+        self.plain.is_some()
+    }
+
+    /// Answers from the cheapest projection that can serve now, if any can.
+    pub async fn via_projection(
+        &self,
+        runtime: &Runtime,
+        pinned: &Pinned,
+        wishes: &Materialization,
+        values: &Arc<[ScalarValue]>,
+        now: Nanos,
+    ) -> Result<Option<Answer>> {
+        let (view, mut offers) = (&pinned.view, Vec::new());
+        for (projection, progress) in &pinned.projections {
+            let Some((_, route)) = self.projected.iter().find(|(id, _)| *id == projection.id) else { continue };
+            let Some(asked) = route.asked(values)? else { return Ok(None) };
+            let candidate = Candidate { projection, progress, view };
+            let offer = candidate.cover(&asked, Access::Rewrite(wishes), now).and_then(|coverage| {
+                candidate.check_cost(&coverage, &asked, wishes, &route.schema, || route.rows.conditions(values))?;
+                Ok(coverage)
+            });
+            match offer {
+                Ok(coverage) => offers.push((projection, route, asked, coverage)),
+                Err(Refusal::Declined(_)) => {}
+                Err(Refusal::Broken(error)) => return Err(error),
+            }
+        }
+        let best = offers.into_iter().min_by_key(|(_, route, _, coverage)| (coverage.cost(), route.slices.keys.len()));
+        let Some((projection, route, asked, coverage)) = best else { return Ok(None) };
+        let mut supplies = Vec::new();
+        if let Some(feed) = route.stored.as_ref().filter(|_| !coverage.stored.is_empty()) {
+            supplies.push(feed.open(projection.store(), coverage.stored, &coverage.from_slices, values)?);
+        }
+        for (files, times) in [(coverage.tail, &coverage.from_slices), (coverage.base, &coverage.from_base)] {
+            if !files.is_empty() {
+                if route.slices.are_irregular(view, &files, times, asked.valid_from) {
+                    return Ok(None);
+                }
+                supplies.push(route.rows.open(&view.table, files, times, values)?);
+            }
+        }
+        let answer = route.run(runtime, supplies, &asked.times, values).await?;
+        Ok(answer.map(|(batches, meter)| Answer { batches, meter, projection: Some(projection.clone()) }))
+    }
+
+    /// Answers from the table's own rows.
+    pub async fn via_table(
+        &self,
+        runtime: &Runtime,
+        view: &View,
+        values: &Arc<[ScalarValue]>,
+    ) -> Result<Option<Answer>> {
+        let (Some(route), files) = (&self.plain, &view.snapshot.files) else { return Ok(None) };
+        let is_regular =
+            |it: &crate::matching::Asked| !route.slices.are_irregular(view, files, &it.times, it.valid_from);
+        let Some(asked) = route.asked(values)?.filter(is_regular) else { return Ok(None) };
+        let supply = route.rows.open(&view.table, files.clone(), &asked.times, values)?;
+        let answer = route.run(runtime, vec![supply], &asked.times, values).await?;
+        Ok(answer.map(|(batches, meter)| Answer { batches, meter, projection: None }))
+    }
+}
+
+/// The steps after slicing, which are the same on every route.
+impl fmt::Display for Shortcut {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut routes = self.projected.iter().map(|(_, route)| route).chain(&self.plain);
+        routes.next().map_or(Ok(()), |route| route.merge.fmt(f))
+    }
+}
+
+fn count_expressions(plan: &LogicalPlan) -> Result<usize> {
+    let mut count = 0;
+    plan.apply(|node| {
+        count += node.schema().fields().len() / 8;
+        node.apply_expressions(|expr| {
+            expr.apply(|part| {
+                count += 1 + part.as_literal().map_or(0, ScalarValue::size) / 512;
+                Ok(TreeNodeRecursion::Continue)
+            })
+        })
+    })?;
+    Ok(count)
+}

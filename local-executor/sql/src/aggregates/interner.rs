@@ -1,0 +1,128 @@
+//! Gives each distinct row of some columns a number.
+//!
+//! DataFusion's hash table decides what is distinct. In front of it stands a small table with one
+//! place for each hash, which remembers recent rows of integers and times. Events come in time order
+//! with few keys at once, so most rows are found there, at a fraction of the cost.
+
+use datafusion::arrow::array::{Array, ArrayRef, AsArray, UInt32Array};
+use datafusion::arrow::buffer::ScalarBuffer;
+use datafusion::arrow::compute::take_arrays;
+use datafusion::arrow::datatypes::{DataType, Date32Type, Int8Type, Int16Type, Int32Type, Int64Type, SchemaRef};
+use datafusion::error::Result;
+use datafusion::logical_expr::EmitTo;
+use datafusion::physical_plan::aggregates::group_values::{GroupValues, new_group_values};
+use datafusion::physical_plan::aggregates::order::GroupOrdering;
+
+use crate::time::raw_values;
+
+const PLACE_BITS: u32 = 14;
+/// Fewer rows than this do not pay for clearing the small table.
+const FEWEST_ROWS: usize = 1024;
+const EMPTY: u32 = u32::MAX;
+/// Marks the position of a row among those that have yet to get their numbers.
+const PENDING: u32 = 1 << 31;
+
+pub(crate) struct Interner {
+    all: Box<dyn GroupValues>,
+    /// For each place, a row's columns and its number.
+    recent_rows: Vec<i64>,
+    recent_numbers: Vec<u32>,
+    /// So many batches pass the small table by, because it has been of little use.
+    resting: u32,
+}
+
+impl Interner {
+    pub(crate) fn new(schema: SchemaRef) -> Result<Self> {
+        let all = new_group_values(schema, &GroupOrdering::None)?;
+        Ok(Self { all, recent_rows: Vec::new(), recent_numbers: Vec::new(), resting: 0 })
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.all.len()
+    }
+
+    pub(crate) fn size(&self) -> usize {
+        self.all.size() + size_of_val(self.recent_rows.as_slice()) + size_of_val(self.recent_numbers.as_slice())
+    }
+
+    /// The distinct rows, in the order of their numbers. The interner is not to be used after this.
+    pub(crate) fn take(&mut self) -> Result<Vec<ArrayRef>> {
+        self.all.emit(EmitTo::All)
+    }
+
+    /// Replaces `numbers` by those of the rows.
+    pub(crate) fn intern(&mut self, columns: &[ArrayRef], numbers: &mut Vec<usize>) -> Result<()> {
+        self.resting = self.resting.saturating_sub(1);
+        let rows = columns[0].len();
+        let pays = self.resting == 0 && rows >= FEWEST_ROWS && self.len() + rows < (PENDING - 1) as usize;
+        let words = pays.then(|| columns.iter().map(words).collect::<Option<Vec<_>>>()).flatten();
+        match words.as_deref() {
+            Some([a]) => self.intern_words([a], columns, numbers),
+            Some([a, b]) => self.intern_words([a, b], columns, numbers),
+            Some([a, b, c]) => self.intern_words([a, b, c], columns, numbers),
+            Some([a, b, c, d]) => self.intern_words([a, b, c, d], columns, numbers),
+            _ => self.all.intern(columns, numbers),
+        }
+    }
+
+    fn intern_words<const N: usize>(
+        &mut self,
+        words: [&[i64]; N],
+        columns: &[ArrayRef],
+        numbers: &mut Vec<usize>,
+    ) -> Result<()> {
+        self.recent_rows.resize(N << PLACE_BITS, 0);
+        self.recent_numbers.resize(1 << PLACE_BITS, EMPTY);
+        let recent_rows = &mut self.recent_rows.as_chunks_mut::<N>().0[..1 << PLACE_BITS];
+        let recent_numbers = &mut self.recent_numbers[..1 << PLACE_BITS];
+        let rows = words[0].len();
+        let words = words.map(|column| &column[..rows]);
+        let (mut missed, mut places) = (Vec::new(), Vec::new());
+        numbers.resize(rows, 0);
+        for (row, number) in numbers.iter_mut().enumerate() {
+            let values = words.map(|column| column[row]);
+            // Multiplying by the golden ratio spreads neighbouring values evenly.
+            let hash =
+                values.iter().fold(0_u64, |hash, it| hash.wrapping_add(*it as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15));
+            let place = (hash >> (64 - PLACE_BITS)) as usize;
+            let differs =
+                recent_rows[place].iter().zip(values).fold(0, |bits, (held, value)| bits | (held ^ value)) != 0;
+            if differs || recent_numbers[place] == EMPTY {
+                (recent_rows[place], recent_numbers[place]) = (values, PENDING | missed.len() as u32);
+                missed.push(row as u32);
+                places.push(place);
+            }
+            *number = recent_numbers[place] as usize;
+        }
+        if missed.is_empty() {
+            return Ok(());
+        }
+        self.resting = if missed.len() > rows / 4 * 3 { 16 } else { 0 };
+        let mut found = Vec::new();
+        self.all.intern(&take_arrays(columns, &UInt32Array::from(missed), None)?, &mut found)?;
+        // Of two rows that took one place, the later one holds it.
+        places.into_iter().zip(&found).for_each(|(place, number)| recent_numbers[place] = *number as u32);
+        for number in numbers {
+            let settled = found.get(number.wrapping_sub(PENDING as usize));
+            *number = settled.copied().unwrap_or(*number);
+        }
+        Ok(())
+    }
+}
+
+/// A column's values as 64-bit integers, if they are such and none is NULL.
+fn words(column: &ArrayRef) -> Option<ScalarBuffer<i64>> {
+    fn widened(values: &[impl Into<i64> + Copy]) -> ScalarBuffer<i64> {
+        values.iter().map(|value| (*value).into()).collect::<Vec<_>>().into()
+    }
+    Some(match column.data_type() {
+        _ if column.null_count() > 0 => return None,
+        DataType::Int8 => widened(column.as_primitive::<Int8Type>().values()),
+        DataType::Int16 => widened(column.as_primitive::<Int16Type>().values()),
+        DataType::Int32 => widened(column.as_primitive::<Int32Type>().values()),
+        DataType::Date32 => widened(column.as_primitive::<Date32Type>().values()),
+        DataType::Int64 => column.as_primitive::<Int64Type>().values().clone(),
+        DataType::Timestamp(..) => raw_values(column).ok()?.0.values().clone(),
+        _ => return None,
+    })
+}

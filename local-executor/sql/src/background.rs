@@ -1,0 +1,41 @@
+//! The threads for long work: large queries, backfills and compaction.
+//!
+//! They are apart from those that serve connections and have a lower priority, so the system takes
+//! a core from them the moment that a short query wants it.
+
+use tokio::runtime::{Builder, Handle, Runtime};
+
+use crate::{Result, SqlError};
+
+/// Plans are walked recursively. This holds the deepest that the parser lets through; unused stack costs nothing.
+pub const STACK_BYTES: usize = 256 << 20;
+/// So much nicer than the process. Against a busy thread that is not, one gets about a tenth of a core.
+const NICENESS: i32 = 10;
+
+pub(crate) struct Background {
+    pub(crate) handle: Handle,
+    runtime: Option<Runtime>,
+}
+
+impl Background {
+    pub(crate) fn start() -> Result<Self> {
+        let niceness = rustix::process::getpriority_process(None).unwrap_or(0) + NICENESS;
+        let step_back = move || {
+            // Only on Linux has a thread a priority of its own. Without a lower one, it still works.
+            if cfg!(target_os = "linux") {
+                let _ = rustix::process::setpriority_process(None, niceness);
+            }
+        };
+        let mut threads = Builder::new_multi_thread();
+        threads.enable_all().thread_name("background").thread_stack_size(STACK_BYTES).on_thread_start(step_back);
+        let runtime = threads.build().map_err(|error| SqlError::io("start the background threads", &error))?;
+        Ok(Self { handle: runtime.handle().clone(), runtime: Some(runtime) })
+    }
+}
+
+impl Drop for Background {
+    fn drop(&mut self) {
+        // To wait for the threads, as a plain drop does, is not allowed within a task.
+        self.runtime.take().into_iter().for_each(Runtime::shutdown_background);
+    }
+}

@@ -1,0 +1,174 @@
+//! Lifts from a query the literals that a dashboard changes from one request to the next.
+//!
+//!     WHERE f1 = 7 AND ts >= TIMESTAMP '2022-08-01 12:00'   =>   WHERE f1 = $1 AND ts >= CAST($2 AS TIMESTAMP)
+//!
+//! Only whole numbers and texts that WHERE or HAVING compares something with are lifted. They decide
+//! no column's name or type, which a literal in any other place may.
+
+use std::hash::{BuildHasher, Hash, Hasher, RandomState};
+use std::ops::ControlFlow;
+use std::sync::{Arc, LazyLock};
+
+use datafusion::common::ScalarValue;
+use datafusion::sql::sqlparser::ast::{
+    self, BinaryOperator as Op, Expr, FunctionArg, FunctionArgExpr, FunctionArguments, UnaryOperator, Value, VisitMut,
+    VisitorMut,
+};
+
+use super::Query;
+use super::build::cast;
+
+/// A query with a thousand expressions is seldom sent twice.
+const LARGEST: usize = 1 << 20;
+
+/// The index of the parameter `$1`, `$2`, …
+pub fn parameter_index(name: &str) -> Option<usize> {
+    name.strip_prefix('$')?.parse::<usize>().ok()?.checked_sub(1)
+}
+
+#[derive(Debug)]
+pub struct Template {
+    pub outline: Outline,
+    /// How many parameters the query has of its own. The literals are numbered after those.
+    pub parameters: usize,
+    pub literals: Vec<ScalarValue>,
+    /// About how many bytes the outline takes.
+    pub size: usize,
+}
+
+/// What queries have in common that differ only in lifted literals, spacing and hints.
+#[derive(Debug, Clone)]
+pub struct Outline {
+    ast: Arc<ast::Query>,
+    hash: u64,
+}
+
+impl Outline {
+    pub fn query(&self) -> Query {
+        Query { ast: self.ast.clone(), hints: Default::default(), marked: Vec::new(), template: Arc::default() }
+    }
+}
+
+impl PartialEq for Outline {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.ast, &other.ast) || self.hash == other.hash && self.ast == other.ast
+    }
+}
+
+impl Eq for Outline {}
+
+impl Hash for Outline {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.hash.hash(state);
+    }
+}
+
+impl Query {
+    /// `None` if the query has no FROM, or is very large.
+    pub fn template(&self) -> Option<&Template> {
+        self.template.get_or_init(|| Template::of(&self.ast)).as_ref()
+    }
+}
+
+impl Template {
+    fn of(query: &ast::Query) -> Option<Self> {
+        static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+        let (mut lifter, mut size) = (Lifter::default(), 16_384);
+        let _ = ast::visit_expressions(query, |expr| {
+            if let Expr::Value(ast::ValueWithSpan { value: Value::Placeholder(name), .. }) = expr {
+                lifter.parameters = lifter.parameters.max(parameter_index(name).map_or(0, |index| index + 1));
+            }
+            size += 2 * size_of::<Expr>()
+                + match expr {
+                    Expr::Value(ast::ValueWithSpan { value: Value::SingleQuotedString(text), .. }) => text.len(),
+                    _ => 0,
+                };
+            ControlFlow::<()>::Continue(())
+        });
+        if size > LARGEST {
+            return None;
+        }
+        let mut ast = query.clone();
+        let _ = ast.visit(&mut lifter);
+        let Lifter { parameters, literals, reads_table } = lifter;
+        reads_table.then(|| Self {
+            outline: Outline { hash: HASHER.hash_one(&ast), ast: Arc::new(ast) },
+            parameters,
+            literals,
+            size,
+        })
+    }
+}
+
+#[derive(Default)]
+struct Lifter {
+    parameters: usize,
+    literals: Vec<ScalarValue>,
+    reads_table: bool,
+}
+
+impl VisitorMut for Lifter {
+    type Break = ();
+
+    fn pre_visit_select(&mut self, select: &mut ast::Select) -> ControlFlow<()> {
+        self.reads_table |= !select.from.is_empty();
+        select.selection.iter_mut().chain(&mut select.having).for_each(|condition| self.condition(condition));
+        ControlFlow::Continue(())
+    }
+}
+
+impl Lifter {
+    fn condition(&mut self, condition: &mut Expr) {
+        match condition {
+            Expr::Nested(inner) | Expr::UnaryOp { op: UnaryOperator::Not, expr: inner } => self.condition(inner),
+            Expr::BinaryOp { left, op: Op::And | Op::Or, right } => {
+                [left, right].into_iter().for_each(|it| self.condition(it))
+            }
+            Expr::BinaryOp { left, op: Op::Eq | Op::NotEq | Op::Lt | Op::LtEq | Op::Gt | Op::GtEq, right }
+            | Expr::Between { low: left, high: right, .. } => [left, right].into_iter().for_each(|it| self.operand(it)),
+            Expr::InList { list, .. } => list.iter_mut().for_each(|item| self.operand(item)),
+            _ => {}
+        }
+    }
+
+    fn operand(&mut self, operand: &mut Expr) {
+        let number = |value: &Value, sign: i64| match value {
+            Value::Number(digits, false) => digits.parse::<i64>().ok().map(|number| ScalarValue::from(sign * number)),
+            _ => None,
+        };
+        let text = |value: &Value| match value {
+            Value::SingleQuotedString(text) => Some(ScalarValue::from(text.as_str())),
+            _ => None,
+        };
+        let literal = match operand {
+            Expr::Nested(inner) | Expr::Cast { expr: inner, .. } => return self.operand(inner),
+            Expr::Function(call) => return time_argument(call).into_iter().for_each(|it| self.operand(it)),
+            Expr::Value(it) => number(&it.value, 1).or_else(|| text(&it.value)),
+            Expr::UnaryOp { op: UnaryOperator::Minus, expr } if let Expr::Value(it) = &**expr => number(&it.value, -1),
+            Expr::TypedString(typed) => text(&typed.value.value),
+            _ => None,
+        };
+        if let Some(literal) = literal {
+            self.literals.push(literal);
+            let parameter = Expr::value(Value::Placeholder(format!("${}", self.parameters + self.literals.len())));
+            *operand = match operand {
+                Expr::TypedString(typed) => cast(parameter, typed.data_type.clone()),
+                _ => parameter,
+            };
+        }
+    }
+}
+
+/// The text or number that a call turns into a time.
+fn time_argument(call: &mut ast::Function) -> Option<&mut Expr> {
+    let name = super::folded(call.name.0.first()?.as_ident()?);
+    match (name.as_str(), &mut call.args) {
+        ("to_timestamp" | "to_timestamp_ltz" | "to_date", FunctionArguments::List(list)) => {
+            match list.args.first_mut()? {
+                FunctionArg::Unnamed(FunctionArgExpr::Expr(argument)) => Some(argument),
+                _ => None,
+            }
+        }
+        _ => None,
+    }
+}

@@ -1,0 +1,84 @@
+//! What a Parquet file says of itself: its blocks, their times, and where their pages are.
+
+use std::fs::File;
+use std::path::Path;
+
+use datafusion::arrow::array::{Array, ArrayRef};
+use datafusion::arrow::datatypes::{DataType, TimeUnit};
+use datafusion::parquet::arrow::arrow_reader::statistics::StatisticsConverter;
+use datafusion::parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions};
+use datafusion::parquet::errors::ParquetError;
+use datafusion::parquet::file::metadata::{PageIndexPolicy, RowGroupMetaData};
+use hopgate_sql::Result;
+use hopgate_sql::time::{Nanos, raw_values, tick, ticks};
+
+use crate::cache::Place;
+use crate::file::{Span, Spans};
+use crate::log::corrupt;
+
+#[derive(Debug)]
+pub(crate) struct Footer {
+    pub(crate) parquet: ArrowReaderMetadata,
+    /// For each block, the times in its timestamp columns.
+    pub(crate) times: Vec<Spans>,
+}
+
+impl Footer {
+    pub(crate) fn read(file: &File, path: &Path) -> Result<Self> {
+        let options = ArrowReaderOptions::new().with_page_index_policy(PageIndexPolicy::Optional);
+        ArrowReaderMetadata::load(file, options).and_then(Self::new).map_err(|error| corrupt(path, error))
+    }
+
+    fn new(parquet: ArrowReaderMetadata) -> Result<Self, ParquetError> {
+        let blocks = parquet.metadata().row_groups();
+        let mut times = vec![Spans::default(); blocks.len()];
+        for field in parquet.schema().fields().iter().filter(|it| matches!(it.data_type(), DataType::Timestamp(..))) {
+            let statistics = StatisticsConverter::try_new(field.name(), parquet.schema(), parquet.parquet_schema())?
+                .with_missing_null_counts_as_zero(false);
+            let (firsts, lasts) = (statistics.row_group_mins(blocks)?, statistics.row_group_maxes(blocks)?);
+            let nulls = statistics.row_group_null_counts(blocks)?;
+            for (block, spans) in times.iter_mut().enumerate() {
+                if let Some(millis) = millis(&firsts, block).zip(millis(&lasts, block)) {
+                    let nulls = nulls.is_null(block) || nulls.value(block) > 0;
+                    spans.0.insert(field.name().clone(), Span { millis: Some(millis), nulls });
+                }
+            }
+        }
+        Ok(Self { parquet, times })
+    }
+
+    pub(crate) fn size(&self) -> usize {
+        self.parquet.metadata().memory_size() + 512 * (self.times.len() + self.parquet.schema().fields().len())
+    }
+
+    pub(crate) fn block(&self, block: usize) -> &RowGroupMetaData {
+        self.parquet.metadata().row_group(block)
+    }
+
+    pub(crate) fn rows(&self, block: usize) -> usize {
+        self.block(block).num_rows() as usize
+    }
+
+    /// The place of a column, unless it was added to the table after the file was written.
+    pub(crate) fn column(&self, name: &str) -> Option<usize> {
+        self.parquet.schema().fields().find(name).map(|(column, _)| column)
+    }
+
+    /// About how many bytes a column of a block takes once it is decoded.
+    pub(crate) fn decoded_bytes(&self, (block, column): Place) -> usize {
+        let leaves = self.block(block).columns().iter().enumerate();
+        let leaves = leaves.filter(|(leaf, _)| self.parquet.parquet_schema().get_column_root_idx(*leaf) == column);
+        leaves.map(|(_, it)| it.num_values() * 16 + it.unencoded_byte_array_data_bytes().unwrap_or(0)).sum::<i64>()
+            as usize
+    }
+
+    pub(crate) fn places(&self) -> impl Iterator<Item = Place> {
+        let columns = self.parquet.schema().fields().len();
+        (0..self.times.len()).flat_map(move |block| (0..columns).map(move |column| (block, column)))
+    }
+}
+
+fn millis(times: &ArrayRef, row: usize) -> Option<i64> {
+    let (times, unit) = raw_values(times).ok().filter(|_| times.is_valid(row))?;
+    ticks(Nanos::from(times.value(row)) * tick(unit), TimeUnit::Millisecond).ok()
+}

@@ -1,0 +1,270 @@
+//! Reads some files block by block, leaving out as much as the conditions allow.
+//!
+//! | a block that is | is narrowed by |
+//! |---|---|
+//! | anywhere | its range of times |
+//! | in memory | bisection if it is in time order, and an index on a key |
+//! | on disk | the statistics of the block and of its pages |
+//!
+//! What comes out may still hold rows that fail the conditions.
+
+use std::fs::File;
+use std::ops::Range;
+use std::sync::Arc;
+
+use datafusion::arrow::array::{Array, RecordBatch, RecordBatchOptions, new_null_array};
+use datafusion::arrow::compute::{concat_batches, take_record_batch};
+use datafusion::arrow::datatypes::{Schema, SchemaRef};
+use datafusion::datasource::physical_plan::parquet::{ParquetAccessPlan, RowGroupAccess};
+use datafusion::logical_expr::Expr;
+use datafusion::parquet::arrow::ProjectionMask;
+use datafusion::parquet::arrow::arrow_reader::{ParquetRecordBatchReaderBuilder, RowSelection};
+use hopgate_sql::time::Nanos;
+use hopgate_sql::{BATCH_ROWS, Result, SqlError, bytes_of};
+use parking_lot::Mutex;
+
+use crate::cache::Cached;
+use crate::footer::Footer;
+use crate::index::{Index, Lookup};
+use crate::layout::{conform, converted};
+use crate::log::corrupt;
+use crate::pruning::Pruning;
+use crate::scan::Wanted;
+use crate::{DataFile, FileScan, Residence, Table, disk};
+
+/// Batches that are read as they are asked for, which may block.
+pub type Batches = Box<dyn Iterator<Item = Result<RecordBatch>> + Send>;
+
+#[derive(Debug)]
+pub struct Reading {
+    table: Arc<Table>,
+    pub(crate) files: Vec<Arc<DataFile>>,
+    schema: SchemaRef,
+    conditions: Vec<Expr>,
+    pub(crate) wanted: Wanted,
+    lookups: Vec<Lookup>,
+    /// That of the last file on disk, which mostly fits the next.
+    pruning: Mutex<Option<Pruning>>,
+}
+
+/// One block of a reading.
+pub struct Piece {
+    reading: Arc<Reading>,
+    file: Arc<DataFile>,
+    footer: Arc<Footer>,
+    block: usize,
+    source: Source,
+}
+
+enum Source {
+    /// What is not in the cache is put there.
+    Cache,
+    Disk(Option<RowSelection>),
+}
+
+impl FileScan {
+    /// A reading of the scan's columns. Each of `conditions` holds for all rows that are needed.
+    pub fn reading(mut self, conditions: Vec<Expr>) -> Reading {
+        let wanted = self.table.wanted(&conditions);
+        self.files.retain(|file| file.rows_wanted(&wanted) > 0);
+        let is_hot = self.table.residence == Residence::Hot;
+        let lookups = if is_hot { Lookup::all(&conditions, &self.schema) } else { Vec::new() };
+        let Self { table, files, schema } = self;
+        Reading { table, files, schema, conditions, wanted, lookups, pruning: Mutex::default() }
+    }
+}
+
+impl Reading {
+    /// About how much work it is, as a number of narrow rows. A row may hold a long list.
+    pub fn effort(&self) -> u64 {
+        self.files.iter().map(|file| file.rows_wanted(&self.wanted) * (file.bytes / file.rows.max(1) / 16).max(1)).sum()
+    }
+
+    /// All of the rows, if they are in memory and take at most `room` bytes, which are taken off it.
+    pub fn in_memory(&self, room: &mut usize) -> Result<Option<Vec<RecordBatch>>> {
+        let mut batches = Vec::new();
+        for file in &self.files {
+            let Some(rows) = self.file_in_memory(file, room)? else { return Ok(None) };
+            batches.extend(rows);
+        }
+        Ok(Some(batches))
+    }
+
+    pub(crate) fn file_in_memory(&self, file: &DataFile, room: &mut usize) -> Result<Option<Vec<RecordBatch>>> {
+        let Some(footer) = self.table.cache.footer(file) else { return Ok(None) };
+        let mut batches = Vec::new();
+        for block in self.blocks(&footer) {
+            let Some(rows) = self.cached(file, &footer, block, false)? else { return Ok(None) };
+            let Some(left) = room.checked_sub(rows.iter().map(bytes_of).sum()) else { return Ok(None) };
+            *room = left;
+            batches.extend(rows);
+        }
+        Ok(Some(batches))
+    }
+
+    /// The blocks, for threads to share. This blocks.
+    pub fn pieces(self: &Arc<Self>) -> Result<Vec<Piece>> {
+        let (mut pieces, mut room) = (Vec::new(), self.room());
+        for file in &self.files {
+            pieces.extend(self.pieces_of(file, &mut room)?);
+        }
+        Ok(pieces)
+    }
+
+    /// How much it may bring into the cache: half, so that a large table does not chase its own tail.
+    pub(crate) fn room(&self) -> usize {
+        if self.table.residence == Residence::Hot { self.table.cache.capacity() / 2 } else { 0 }
+    }
+
+    pub(crate) fn pieces_of(self: &Arc<Self>, file: &Arc<DataFile>, room: &mut usize) -> Result<Vec<Piece>> {
+        let footer = match self.table.cache.footer(file) {
+            Some(footer) => footer,
+            None => {
+                let path = self.table.path_of(file);
+                self.table.cache.keep_footer(file, Footer::read(&disk::on("open", &path, File::open(&path))?, &path)?)
+            }
+        };
+        let (mut pieces, mut access) = (Vec::new(), None);
+        for block in self.blocks(&footer) {
+            let places = || self.columns(&footer).flatten().map(|column| (block, column));
+            let left = room.checked_sub(places().map(|place| footer.decoded_bytes(place)).sum());
+            *room = left.unwrap_or(0);
+            let source = if left.is_some() || places().all(|place| self.table.cache.column(file, place).is_some()) {
+                Source::Cache
+            } else {
+                match &access.get_or_insert_with(|| self.access(&footer)).inner()[block] {
+                    RowGroupAccess::Skip => continue,
+                    RowGroupAccess::Scan => Source::Disk(None),
+                    RowGroupAccess::Selection(rows) => Source::Disk(Some(rows.clone())),
+                }
+            };
+            pieces.push(Piece { reading: self.clone(), file: file.clone(), footer: footer.clone(), block, source });
+        }
+        Ok(pieces)
+    }
+
+    fn access(&self, footer: &Footer) -> ParquetAccessPlan {
+        let mut pruning = self.pruning.lock();
+        pruning.take_if(|it| !it.fits(footer));
+        let pruning = pruning.get_or_insert_with(|| Pruning::new(&self.schema, footer, &self.conditions, &self.wanted));
+        pruning.access(footer, self.blocks(footer))
+    }
+
+    fn blocks(&self, footer: &Footer) -> impl Iterator<Item = usize> {
+        let is_wanted =
+            |block: &usize| self.wanted.iter().all(|(clock, times)| footer.times[*block].meet(clock, times));
+        (0..footer.times.len()).filter(is_wanted)
+    }
+
+    /// The place in the file of each column that is read.
+    fn columns(&self, footer: &Footer) -> impl Iterator<Item = Option<usize>> {
+        self.schema.fields().iter().map(|field| footer.column(field.name()))
+    }
+
+    /// A block's rows out of the cache. What is missing there is brought in, or else gives `None`.
+    fn cached(&self, file: &DataFile, footer: &Footer, block: usize, loads: bool) -> Result<Option<Vec<RecordBatch>>> {
+        let (cache, rows) = (&self.table.cache, footer.rows(block));
+        let mut columns = Vec::with_capacity(self.schema.fields().len());
+        for column in self.columns(footer) {
+            columns.push(match column.map(|column| (column, cache.column(file, (block, column)))) {
+                None => None,
+                Some((column, Some(cached))) => Some((column, cached)),
+                Some((column, None)) if loads => Some((column, self.load(file, footer, block, column)?)),
+                Some((_, None)) => return Ok(None),
+            });
+        }
+        let arrays = self.schema.fields().iter().zip(&columns).map(|(field, column)| match column {
+            Some((_, cached)) => converted(&cached.values, field.data_type()),
+            None => Ok(new_null_array(field.data_type(), rows)),
+        });
+        let count = RecordBatchOptions::new().with_row_count(Some(rows));
+        let batch = RecordBatch::try_new_with_options(self.schema.clone(), arrays.collect::<Result<_>>()?, &count)?;
+        let runs = self.runs(&columns).unwrap_or_else(|| std::iter::once(0..rows).collect());
+
+        // To pick out more than this is slower than to filter.
+        let (mut most, mut found) = (runs.iter().map(Range::len).sum::<usize>() / 4, None);
+        for lookup in self.lookups.iter().filter(|_| rows >= Index::FEWEST_ROWS) {
+            let Some((column, cached)) = &columns[lookup.column] else { continue };
+            let index = match cache.index(file, (block, *column)) {
+                Some(index) => index,
+                None if loads => cache.keep_index(file, (block, *column), Index::new(&cached.values)?),
+                None => return Ok(None),
+            };
+            if let Some(fewer) = index.find(lookup, &runs, most)? {
+                most = found.insert(fewer).len();
+            }
+        }
+        Ok(Some(match found {
+            Some(found) => vec![take_record_batch(&batch, &found)?],
+            None => runs.into_iter().map(|run| batch.slice(run.start, run.len())).collect(),
+        }))
+    }
+
+    /// The rows whose times are wanted, if one of the clocks is in order.
+    fn runs(&self, columns: &[Option<(usize, Arc<Cached>)>]) -> Option<Vec<Range<usize>>> {
+        let (wanted, (times, tick)) = self.wanted.iter().find_map(|(clock, wanted)| {
+            Some((wanted, columns[self.schema.fields().find(clock)?.0].as_ref()?.1.order.as_ref()?))
+        })?;
+        let nulls = times.null_count();
+        let row_of =
+            |time: Nanos| nulls + times.values()[nulls..].partition_point(|value| Nanos::from(*value) * tick < time);
+        let runs = wanted.ranges().iter().map(|range| row_of(range.start)..row_of(range.end));
+        Some(wanted.has_null().then_some(0..nulls).into_iter().chain(runs).filter(|run| !run.is_empty()).collect())
+    }
+
+    fn load(&self, file: &DataFile, footer: &Footer, block: usize, column: usize) -> Result<Arc<Cached>> {
+        let layout = self.table.layout();
+        let name = footer.parquet.schema().field(column).name();
+        let field = layout.schema().field_with_name(name).map_err(SqlError::internal)?;
+        let schema = Arc::new(Schema::new(vec![field.clone()]));
+        let batches = self.decode(file, footer, block, schema.clone(), None, footer.rows(block))?;
+        let mut values = concat_batches(&schema, &batches.collect::<Result<Vec<_>>>()?)?.remove_column(0);
+        values.shrink_to_fit();
+        Ok(self.table.cache.keep_column(file, (block, column), values))
+    }
+
+    fn decode(
+        &self,
+        file: &DataFile,
+        footer: &Footer,
+        block: usize,
+        schema: SchemaRef,
+        rows: Option<RowSelection>,
+        batch_rows: usize,
+    ) -> Result<Batches> {
+        let path = self.table.path_of(file);
+        let columns = schema.fields().iter().filter_map(|field| footer.column(field.name()));
+        let opened = disk::on("open", &path, File::open(&path))?;
+        let mut reader = ParquetRecordBatchReaderBuilder::new_with_metadata(opened, footer.parquet.clone())
+            .with_projection(ProjectionMask::roots(footer.parquet.parquet_schema(), columns))
+            .with_row_groups(vec![block])
+            .with_batch_size(batch_rows);
+        if let Some(rows) = rows {
+            reader = reader.with_row_selection(rows);
+        }
+        let reader = reader.build().map_err(|error| corrupt(&path, error))?;
+        Ok(Box::new(reader.map(move |batch| conform(&batch.map_err(|error| corrupt(&path, error))?, &schema))))
+    }
+}
+
+impl Piece {
+    pub(crate) fn is_for_cache(&self) -> bool {
+        matches!(self.source, Source::Cache)
+    }
+
+    /// Nothing is read before the first batch is asked for.
+    pub fn read(self) -> Batches {
+        Box::new(
+            std::iter::once(self)
+                .flat_map(|piece| piece.open().unwrap_or_else(|error| Box::new(std::iter::once(Err(error))))),
+        )
+    }
+
+    fn open(self) -> Result<Batches> {
+        let Self { reading, file, footer, block, source } = self;
+        match source {
+            Source::Cache => Ok(Box::new(reading.cached(&file, &footer, block, true)?.into_iter().flatten().map(Ok))),
+            Source::Disk(rows) => reading.decode(&file, &footer, block, reading.schema.clone(), rows, BATCH_ROWS),
+        }
+    }
+}
