@@ -16,6 +16,9 @@ use tracing_subscriber::EnvFilter;
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
+/// Every connection may hold a thread while it waits for work on others, so there must be more than connections.
+const MOST_THREADS: usize = 1024;
+
 fn main() -> ExitCode {
     let command = cli::Cli::parse().command;
     let filter = EnvFilter::try_from_env("HOPGATE_LOG").unwrap_or_else(|_| EnvFilter::new("warn,hopgate=info"));
@@ -40,8 +43,9 @@ fn run(command: cli::Command) -> Result<()> {
         cli::Command::Demo(flags) => (flags, true),
     };
     let options = flags.resolve()?;
-    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().thread_stack_size(STACK_BYTES).build();
-    let runtime = runtime.map_err(|error| SqlError::io("start the server's threads", &error))?;
+    let mut threads = tokio::runtime::Builder::new_multi_thread();
+    threads.enable_all().thread_stack_size(STACK_BYTES).max_blocking_threads(MOST_THREADS);
+    let runtime = threads.build().map_err(|error| SqlError::io("start the server's threads", &error))?;
     let outcome =
         runtime.block_on(async { tokio::spawn(server::run(options, is_demo)).await.map_err(SqlError::internal)? });
     runtime.shutdown_timeout(std::time::Duration::from_secs(5));

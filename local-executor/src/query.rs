@@ -16,7 +16,7 @@ use hopgate_projections::{Decision, Pinned, Reason, Rewritten, Source, estimate_
 use hopgate_sql::time::now;
 use hopgate_sql::{
     Consistency, Executable, ExplainMode, Notice, Planner, Query, ROW_NUMBER, Result, Settings, SqlError, analyze,
-    impossible_windows, narrow_windows, without_marks,
+    apart, impossible_windows, narrow_windows, without_marks,
 };
 use hopgate_tables::{FileScan, NumberedScan};
 use uuid::Uuid;
@@ -87,7 +87,8 @@ impl Session {
         {
             return Ok(rows);
         }
-        let (rewritten, pins) = self.decide(&context, query, self.plan_with(&context, query, values)?, false).await?;
+        let (rewritten, pins) =
+            apart(async { self.decide(&context, query, self.plan_with(&context, query, values)?, false).await })?;
         self.report(&context, query, &rewritten, record).await?;
         if let Some(attempt) = attempt.filter(|_| context.settings.materialization.enabled && rewritten.used.is_empty())
             && let Some(rows) = self.fall_back(&attempt, &pins, record).await
@@ -96,7 +97,7 @@ impl Session {
         }
         record.plan(Planning::General);
         let columns = columns_of(rewritten.plan.schema().as_arrow()).into();
-        let batches = context.prepare(&self.engine, rewritten.plan, &pins).await?.run()?;
+        let batches = apart(context.prepare(&self.engine, rewritten.plan, &pins))?.run()?;
         Ok(Rows::new(columns, batches.boxed(), pins))
     }
 

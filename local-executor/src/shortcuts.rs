@@ -7,7 +7,7 @@ use datafusion::common::ScalarValue;
 use futures::StreamExt;
 use hopgate_projections::{Answer, Pinned, Reason, Shortcut};
 use hopgate_sql::time::{Nanos, now};
-use hopgate_sql::{Consistency, Query, Result, SqlError, SqlState, Template, analyze_open, can_stay_open};
+use hopgate_sql::{Consistency, Query, Result, SqlError, SqlState, Template, analyze_open, apart, can_stay_open};
 
 use crate::plan_cache::Plan;
 use crate::query::{Context, Pins};
@@ -61,7 +61,8 @@ impl Session {
         if !values.iter().all(can_stay_open) {
             return None;
         }
-        let make = |fixed: &[_]| self.shortcut(context, template, fixed, &values).inspect_err(log).ok();
+        let make =
+            |fixed: &[_]| apart(async { self.shortcut(context, template, fixed, &values) }).inspect_err(log).ok();
         let (plan, is_cached) = self.engine.plans.plan(context, template, &values[..values.len() - 1], make);
         let planning = if is_cached { Planning::Cached } else { Planning::Compiled };
         plan.shortcut.is_some().then_some(Attempt { plan, planning, values, now })

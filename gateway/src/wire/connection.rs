@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use datafusion::common::ScalarValue;
-use hopgate_executor::sql::{Definition, Parsed, ProjectionChange, SqlState, Statement, parse};
+use hopgate_executor::sql::{Definition, Parsed, ProjectionChange, SqlState, Statement, apart, parse};
 use hopgate_executor::{Outcome, Rows, Session, TransactionState};
 use pgwire::messages::PgWireFrontendMessage as Request;
 use pgwire::messages::copy::CopyInResponse;
@@ -70,6 +70,12 @@ async fn converse(channel: &mut Channel, shared: &Shared) -> Result<(), Failure>
     Connection { channel, session, prepared: Prepared::default(), shared, enrolment, reported: Default::default() }
         .serve()
         .await
+}
+
+pub(super) fn read(sql: &str) -> Result<Vec<Parsed>, Failure> {
+    /// To parse more takes over a millisecond.
+    const BRIEF_BYTES: usize = 4096;
+    Ok(if sql.len() > BRIEF_BYTES { apart(async { parse(sql) }) } else { parse(sql) }?)
 }
 
 impl Connection<'_> {
@@ -141,7 +147,7 @@ impl Connection<'_> {
     }
 
     async fn simple(&mut self, sql: &str) -> Result<(), Failure> {
-        let statements = parse(sql)?;
+        let statements = read(sql)?;
         if statements.is_empty() {
             self.channel.send(EmptyQueryResponse::new())?;
         }
@@ -173,10 +179,11 @@ impl Connection<'_> {
         let outcome = match &parsed.statement {
             Statement::Define(Definition::AlterProjection { change: ProjectionChange::Refresh, .. })
             | Statement::Query(_)
-            | Statement::Explain(..)
-            | Statement::Write(_)
             | Statement::CopyOut { .. } => {
                 watch.over(self.session.execute(parsed, values), self.channel.hung_up()).await?
+            }
+            Statement::Explain(..) | Statement::Write(_) => {
+                apart(watch.over(self.session.execute(parsed, values), self.channel.hung_up()))?
             }
             // These take effect even if nobody waits, so to report them as cancelled would be untrue.
             _ => self.session.execute(parsed, values).await?,
@@ -190,7 +197,7 @@ impl Connection<'_> {
         Ok(match outcome {
             Outcome::Done(tag) => Started::Done(tag),
             Outcome::Rows(rows) => Started::Rows(rows),
-            Outcome::CopyIn(fields) => Started::Done(format!("COPY {}", self.copy_in(fields, watch).await?)),
+            Outcome::CopyIn(fields) => Started::Done(format!("COPY {}", apart(self.copy_in(fields, watch))?)),
             Outcome::CopyOut(rows, format) => {
                 Started::Done(format!("COPY {}", self.copy_out(rows, &format, watch).await?))
             }

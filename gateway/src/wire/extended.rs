@@ -5,14 +5,14 @@ use std::sync::Arc;
 
 use datafusion::common::ScalarValue;
 use hopgate_executor::Column;
-use hopgate_executor::sql::{Parsed, SqlError, SqlState, parse};
+use hopgate_executor::sql::{Parsed, SqlError, SqlState};
 use pgwire::messages::PgWireFrontendMessage as Request;
 use pgwire::messages::data::{NoData, ParameterDescription};
 use pgwire::messages::extendedquery::{Bind, BindComplete, CloseComplete, Parse, ParseComplete, PortalSuspended};
 use pgwire::messages::response::{CommandComplete, EmptyQueryResponse};
 
 use super::channel::{Failure, violation};
-use super::connection::{Connection, Started};
+use super::connection::{Connection, Started, read};
 use super::decode::decode;
 use super::pg_type::PgType;
 use super::results::{Cursor, Formats, row_description};
@@ -120,7 +120,7 @@ impl Connection<'_> {
         } else if self.prepared.statements.len() >= MOST_STATEMENTS {
             return Err(too_many(MOST_STATEMENTS, "prepared statements"));
         }
-        let mut statements = parse(&message.query)?;
+        let mut statements = read(&message.query)?;
         let parsed = statements.pop();
         if !statements.is_empty() {
             return Err(SqlState::SyntaxError

@@ -26,6 +26,7 @@ mod shortcut;
 mod slices;
 mod source;
 mod upkeep;
+mod way;
 mod window_slicing;
 
 pub use decision::{Decision, Reason};

@@ -33,6 +33,8 @@ pub(crate) struct Match {
     /// The columns that everything after the slice filter reads.
     pub(crate) columns: Columns,
     pub(crate) window: Option<(WindowSpec, Expr)>,
+    /// Nothing but the window reads the slices' start.
+    pub(crate) start_is_for_window: bool,
     pub(crate) joins: Vec<Dimension>,
     pub(crate) late_filter: Vec<Expr>,
     pub(crate) groups: Vec<Expr>,
@@ -55,7 +57,7 @@ impl Match {
             *on = restater.restate(on, Reason::MissingKey, None)?;
         }
         let aggregates = shape.aggregates.iter().map(|it| restater.aggregate(it)).collect::<Result<_, _>>()?;
-        let mut window = shape.window.clone();
+        let (mut window, start_is_for_window) = (shape.window.clone(), !restater.columns.start);
         if let Some((spec, clock)) = &mut window {
             if let Some(cut) = &slices.cut {
                 let needed = Window::times_passing(*spec, &shape.late_filter);
@@ -69,6 +71,7 @@ impl Match {
             slice_filter,
             columns,
             window,
+            start_is_for_window,
             joins,
             late_filter,
             groups,

@@ -13,13 +13,13 @@ use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::{Aggregate, Expr, LogicalPlan};
 use hopgate_sql::pipeline::{Meter, has_parameter};
 use hopgate_sql::time::Nanos;
-use hopgate_sql::{Materialization, Result, Runtime, Settings, SqlError, Window};
+use hopgate_sql::{Materialization, Result, Runtime, Settings, SqlError, Window, in_zone};
 use hopgate_tables::View;
 use uuid::Uuid;
 
 use crate::coverage::{Access, Candidate};
 use crate::decision::{Reason, Refusal};
-use crate::route::Route;
+use crate::route::{Route, Trip};
 use crate::shape::{Reach, Shape};
 use crate::slices::Slices;
 use crate::{Pinned, Projection, Source};
@@ -85,8 +85,8 @@ impl Shortcut {
                 continue;
             }
             let mut filtered = definition.slices.filter.iter().flat_map(Expr::column_refs);
-            match Route::new(plan, shape.clone(), definition.slices.clone(), Some((definition, &settings.zone)), sample)
-            {
+            let store = in_zone(&definition.schema, &settings.zone);
+            match Route::new(plan, shape.clone(), definition.slices.clone(), Some(&store), sample) {
                 Ok(route) => projected.push((projection.id, route)),
                 // Whether this one fits depends on the values, so the choice has to be made for each statement.
                 Err(Refusal::Declined(it))
@@ -106,7 +106,7 @@ impl Shortcut {
         if projected.is_empty() && plain.is_none() {
             return Err(unfit("has no route"));
         }
-        let size = (16_384 + 512 * count_expressions(plan)?) * (projected.len() + 1);
+        let size = (16_384 + 768 * count_expressions(plan)?) * (projected.len() + 1);
         Ok(Self { table, projected, plain, size })
     }
 
@@ -141,33 +141,34 @@ impl Shortcut {
         let (view, mut offers) = (&pinned.view, Vec::new());
         for (projection, progress) in &pinned.projections {
             let Some((_, route)) = self.projected.iter().find(|(id, _)| *id == projection.id) else { continue };
-            let Some(asked) = route.asked(values)? else { return Ok(None) };
+            let Some(trip) = route.trip(values)? else { return Ok(None) };
             let candidate = Candidate { projection, progress, view };
-            let offer = candidate.cover(&asked, Access::Rewrite(wishes), now).and_then(|coverage| {
-                candidate.check_cost(&coverage, &asked, wishes, &route.schema, || route.rows.conditions(values))?;
+            let offer = candidate.cover(&trip.asked, Access::Rewrite(wishes), now).and_then(|coverage| {
+                candidate
+                    .check_cost(&coverage, &trip.asked, wishes, &route.schema, || trip.way.rows.conditions(values))?;
                 Ok(coverage)
             });
             match offer {
-                Ok(coverage) => offers.push((projection, route, asked, coverage)),
+                Ok(coverage) => offers.push((projection, route, trip, coverage)),
                 Err(Refusal::Declined(_)) => {}
                 Err(Refusal::Broken(error)) => return Err(error),
             }
         }
         let best = offers.into_iter().min_by_key(|(_, route, _, coverage)| (coverage.cost(), route.slices.keys.len()));
-        let Some((projection, route, asked, coverage)) = best else { return Ok(None) };
+        let Some((projection, route, Trip { asked, way, values, copies }, coverage)) = best else { return Ok(None) };
         let mut supplies = Vec::new();
-        if let Some(feed) = route.stored.as_ref().filter(|_| !coverage.stored.is_empty()) {
-            supplies.push(feed.open(projection.store(), coverage.stored, &coverage.from_slices, values)?);
+        if let Some(feed) = way.stored.as_ref().filter(|_| !coverage.stored.is_empty()) {
+            supplies.push(feed.open(projection.store(), coverage.stored, &coverage.from_slices, &values)?);
         }
         for (files, times) in [(coverage.tail, &coverage.from_slices), (coverage.base, &coverage.from_base)] {
             if !files.is_empty() {
                 if route.slices.are_irregular(view, &files, times, asked.valid_from) {
                     return Ok(None);
                 }
-                supplies.push(route.rows.open(&view.table, files, times, values)?);
+                supplies.push(way.rows.open(&view.table, files, times, &values)?);
             }
         }
-        let answer = route.run(runtime, supplies, &asked.times, values).await?;
+        let answer = way.run(runtime, supplies, copies, &values).await?;
         Ok(answer.map(|(batches, meter)| Answer { batches, meter, projection: Some(projection.clone()) }))
     }
 
@@ -179,11 +180,12 @@ impl Shortcut {
         values: &Arc<[ScalarValue]>,
     ) -> Result<Option<Answer>> {
         let (Some(route), files) = (&self.plain, &view.snapshot.files) else { return Ok(None) };
-        let is_regular =
-            |it: &crate::matching::Asked| !route.slices.are_irregular(view, files, &it.times, it.valid_from);
-        let Some(asked) = route.asked(values)?.filter(is_regular) else { return Ok(None) };
-        let supply = route.rows.open(&view.table, files.clone(), &asked.times, values)?;
-        let answer = route.run(runtime, vec![supply], &asked.times, values).await?;
+        let Some(Trip { asked, way, values, copies }) = route.trip(values)? else { return Ok(None) };
+        if route.slices.are_irregular(view, files, &asked.times, asked.valid_from) {
+            return Ok(None);
+        }
+        let supply = way.rows.open(&view.table, files.clone(), &asked.times, &values)?;
+        let answer = way.run(runtime, vec![supply], copies, &values).await?;
         Ok(answer.map(|(batches, meter)| Answer { batches, meter, projection: None }))
     }
 }
@@ -192,7 +194,7 @@ impl Shortcut {
 impl fmt::Display for Shortcut {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut routes = self.projected.iter().map(|(_, route)| route).chain(&self.plain);
-        routes.next().map_or(Ok(()), |route| route.merge.fmt(f))
+        routes.next().map_or(Ok(()), |route| route.by_slice.merge.fmt(f))
     }
 }
 

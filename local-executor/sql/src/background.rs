@@ -12,6 +12,12 @@ pub const STACK_BYTES: usize = 256 << 20;
 /// So much nicer than the process. Against a busy thread that is not, one gets about a tenth of a core.
 const NICENESS: i32 = 10;
 
+/// Runs work that computes for long between its waits. The thread's other connections move to another
+/// thread meanwhile. The work cannot be dropped, so whatever is to cancel it must be part of it.
+pub fn apart<T>(work: impl Future<Output = T>) -> T {
+    tokio::task::block_in_place(|| Handle::current().block_on(work))
+}
+
 pub(crate) struct Background {
     pub(crate) handle: Handle,
     runtime: Option<Runtime>,

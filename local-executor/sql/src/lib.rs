@@ -24,7 +24,7 @@ pub mod time;
 mod types;
 mod window;
 
-pub use background::STACK_BYTES;
+pub use background::{STACK_BYTES, apart};
 pub use batch::{BATCH_ROWS, bytes_of};
 pub use blocking_scan::{Emit, blocking_scan, unblocked};
 pub use error::{Notice, Result, SqlError, SqlState};

@@ -76,7 +76,7 @@ impl FileWriter {
         let litter = Litter(Some(path));
         // A block is read into the cache whole, so those that are meant for it are small.
         let (rows, bytes) = match table.residence {
-            Residence::Fresh => (256 << 10, 32 << 20),
+            Residence::Fresh => (128 << 10, 32 << 20),
             Residence::Hot => (64 << 10, 1 << 20),
         };
         let mut properties = WriterProperties::builder()
@@ -88,6 +88,7 @@ impl FileWriter {
             let column = ColumnPath::new(vec![field.name().clone()]);
             properties = properties
                 .set_column_dictionary_enabled(column.clone(), false)
+                .set_column_compression(column.clone(), Compression::UNCOMPRESSED)
                 .set_column_encoding(column, Encoding::DELTA_BINARY_PACKED);
         }
         let parquet = ArrowWriter::try_new(file, layout.stored.clone(), Some(properties.build())).map_err(failed)?;

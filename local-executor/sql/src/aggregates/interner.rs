@@ -57,12 +57,24 @@ impl Interner {
         let pays = self.resting == 0 && rows >= FEWEST_ROWS && self.len() + rows < (PENDING - 1) as usize;
         let words = pays.then(|| columns.iter().map(words).collect::<Option<Vec<_>>>()).flatten();
         match words.as_deref() {
+            Some([a]) if come_in_runs(a) => self.intern_runs(a, columns, numbers),
             Some([a]) => self.intern_words([a], columns, numbers),
             Some([a, b]) => self.intern_words([a, b], columns, numbers),
             Some([a, b, c]) => self.intern_words([a, b, c], columns, numbers),
             Some([a, b, c, d]) => self.intern_words([a, b, c, d], columns, numbers),
             _ => self.all.intern(columns, numbers),
         }
+    }
+
+    /// Looks up only the first row of each run of equal values.
+    fn intern_runs(&mut self, words: &[i64], columns: &[ArrayRef], numbers: &mut Vec<usize>) -> Result<()> {
+        let lengths: Vec<_> = words.chunk_by(|a, b| a == b).map(<[i64]>::len).collect();
+        let firsts = lengths.iter().scan(0, |next, length| Some(std::mem::replace(next, *next + length) as u32));
+        let mut found = Vec::new();
+        self.all.intern(&take_arrays(columns, &UInt32Array::from_iter_values(firsts), None)?, &mut found)?;
+        numbers.clear();
+        found.into_iter().zip(lengths).for_each(|(number, length)| numbers.resize(numbers.len() + length, number));
+        Ok(())
     }
 
     fn intern_words<const N: usize>(
@@ -108,6 +120,12 @@ impl Interner {
         }
         Ok(())
     }
+}
+
+/// Whether equal values mostly stand side by side, judging by a few places.
+pub(super) fn come_in_runs<T: PartialEq>(values: &[T]) -> bool {
+    let alike = values.chunks_exact((values.len() / 8).max(8)).filter(|part| part[..8].iter().all(|it| *it == part[0]));
+    alike.count() >= 6
 }
 
 /// A column's values as 64-bit integers, if they are such and none is NULL.

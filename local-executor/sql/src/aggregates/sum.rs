@@ -18,6 +18,7 @@ use datafusion::logical_expr::{
 };
 
 use super::finish;
+use super::interner::come_in_runs;
 use super::one_group::{each_counted, state_by_row};
 use crate::{SqlError, SqlState, type_name};
 
@@ -198,11 +199,22 @@ impl<T: Total> Totals<T> {
         mut add: impl FnMut(T::Native, I::Native) -> T::Native,
     ) {
         let numbers = values.as_primitive::<I>().values();
-        each_counted(values, filter, |row| {
-            let group = groups[row];
-            self.totals[group] = add(self.totals[group], numbers[row]);
-            self.counts[group] += 1;
-        });
+        let (totals, counts) = (self.totals.as_mut_slice(), self.counts.as_mut_slice());
+        let mut add_to = |group: usize, numbers: &[I::Native]| {
+            totals[group] = numbers.iter().fold(totals[group], |total, number| add(total, *number));
+            counts[group] += numbers.len() as i64;
+        };
+        if filter.is_some() || values.null_count() > 0 {
+            each_counted(values, filter, |row| add_to(groups[row], &numbers[row..=row]));
+        } else if come_in_runs(groups) {
+            // A total that stays in a register need not wait for its own last store.
+            let mut rest = &numbers[..];
+            for run in groups.chunk_by(|a, b| a == b) {
+                add_to(run[0], rest.split_off(..run.len()).unwrap_or_default());
+            }
+        } else {
+            groups.iter().zip(numbers).for_each(|(group, number)| add_to(*group, &[*number]));
+        }
     }
 
     fn emptied(&self) -> Self {

@@ -91,6 +91,11 @@ impl Window {
         spec.times_in(&Self::ends_passing(spec, conditions))
     }
 
+    /// Whether just one window can pass `conditions`.
+    pub fn is_single(spec: WindowSpec, conditions: &[Expr]) -> bool {
+        matches!(Self::ends_passing(spec, conditions).ranges(), [only] if only.end - only.start == 1)
+    }
+
     /// Promises that `conditions` are applied above, so that fewer windows need be made.
     pub fn narrowed(mut self, conditions: &[Expr]) -> Self {
         self.ends = Some(Self::ends_passing(self.spec, conditions));

@@ -1,0 +1,126 @@
+//! The pipelines of a route: two that give slices, and one that merges them and runs the rest of the query.
+//!
+//!     stored slices ───────────────┐
+//!     tail, base ──► slice ────────┴──► window ► merge ► the rest of the query
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use datafusion::arrow::datatypes::{Field, Schema};
+use datafusion::common::ScalarValue;
+use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::logical_expr::expr::Placeholder;
+use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder};
+use hopgate_sql::pipeline::{Meter, Pipeline};
+use hopgate_sql::{Result, Runtime, SqlError, SqlState, Window, bytes_of};
+
+use crate::assemble::assemble;
+use crate::feed::{Feed, Sliced, Supply, Workload, input};
+use crate::matching::Match;
+use crate::slices::{Columns, SLICES, START, Slices, column};
+
+/// So many bytes, about a millisecond's work, may pass through the thread that serves the connection.
+const BRIEF_BYTES: usize = 16 << 20;
+
+/// What a way is made from.
+#[derive(Clone, Copy)]
+pub(crate) struct Blueprint<'a> {
+    pub(crate) plan: &'a LogicalPlan,
+    pub(crate) slices: &'a Slices,
+    pub(crate) matched: &'a Match,
+    pub(crate) table: &'a Schema,
+    pub(crate) row_filter: &'a [Expr],
+    /// The columns of the projection, if there is one.
+    pub(crate) store: Option<&'a Schema>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Way {
+    pub(crate) stored: Option<Feed>,
+    pub(crate) rows: Feed,
+    pub(crate) merge: Arc<Pipeline>,
+    /// The least effort at which a run has needed too much memory.
+    outgrown_at: AtomicU64,
+}
+
+impl Way {
+    /// With `start`, all rows count as one slice, which starts at the parameter of that number.
+    pub(crate) fn new(blueprint: Blueprint<'_>, start: Option<usize>) -> Result<Self> {
+        let Blueprint { plan, slices, matched, table, row_filter, store } = blueprint;
+        let columns = Columns { start: matched.columns.start && start.is_none(), ..matched.columns.clone() };
+        let rows = Feed::of_rows(slices, table, row_filter, &columns)?;
+        let stored = store.map(|store| Feed::of_stored(slices, store, &matched.slice_filter, &columns)).transpose()?;
+        let types = |schema: &Schema| schema.fields().iter().map(|it| it.data_type().clone()).collect::<Vec<_>>();
+        if stored.as_ref().is_some_and(|stored| types(stored.schema()) != types(rows.schema())) {
+            return Err(SqlError::unsupported("merging slices of different types in a pipeline"));
+        }
+
+        let given: Vec<_> = slices.names(&columns).into_iter().map(column).collect();
+        let mut leaf = input(Some(SLICES), rows.schema(), &given)?;
+        if let Some(number) = start {
+            let field = Arc::new(Field::new(START, Window::BOUND_TYPE, false));
+            let start = Expr::Placeholder(Placeholder::new_with_field(format!("${number}"), Some(field)));
+            let all = [start.alias_qualified(Some(SLICES), START)].into_iter().chain(given);
+            leaf = LogicalPlanBuilder::new(leaf).project(all)?.build()?;
+        }
+        let mut leaf = Some(leaf);
+        let merged = plan.clone().transform_up(|node| match &node {
+            LogicalPlan::Aggregate(lowest) if let Some(leaf) = leaf.take() => {
+                Ok(Transformed::yes(assemble(lowest, matched, vec![leaf])?))
+            }
+            _ => Ok(Transformed::no(node)),
+        })?;
+        Ok(Self {
+            stored,
+            rows,
+            merge: Arc::new(Pipeline::compile(&merged.data)?),
+            outgrown_at: AtomicU64::new(u64::MAX),
+        })
+    }
+
+    /// Runs over `supplies`, of whose slices a window makes so many `copies`. `None` if that has needed
+    /// too much memory before.
+    pub(crate) async fn run(
+        &self,
+        runtime: &Runtime,
+        supplies: Vec<Supply>,
+        copies: u64,
+        values: &Arc<[ScalarValue]>,
+    ) -> Result<Option<Sliced>> {
+        let brief = BRIEF_BYTES / copies as usize;
+        let mut room = brief;
+        let in_memory = supplies.iter().map(|it| it.reading.in_memory(&mut room).transpose());
+        let in_memory = in_memory.collect::<Option<Result<Vec<_>>>>().transpose()?;
+        let (pipeline, values) = (self.merge.clone(), values.clone());
+        let merge = move |parts: Vec<Sliced>, meter: Meter| {
+            let mut run = pipeline.start(None, &values, meter)?;
+            parts.iter().flat_map(|(batches, _)| batches).try_for_each(|batch| run.push(batch))?;
+            run.finish()
+        };
+        if let Some(in_memory) = in_memory {
+            let parts = supplies.iter().zip(in_memory).map(|(supply, rows)| supply.slice(&rows, runtime.meter()));
+            return merge(parts.collect::<Result<_>>()?, runtime.meter()).map(Some);
+        }
+
+        let workload = Workload::new(supplies);
+        let effort = workload.effort();
+        if effort >= self.outgrown_at.load(Ordering::Relaxed) {
+            return Ok(None);
+        }
+        let answer = async {
+            let parts = runtime.spread(effort, move |meter| workload.work(&meter)).await?;
+            let parts: Vec<_> = parts.into_iter().flatten().collect();
+            match parts.iter().flat_map(|(batches, _)| batches).map(bytes_of).sum::<usize>() {
+                bytes if bytes <= brief / 16 => merge(parts, runtime.meter()),
+                bytes => {
+                    runtime.aside(copies.saturating_mul(bytes as u64 / 16), move |meter| merge(parts, meter)).await
+                }
+            }
+        };
+        answer.await.map(Some).inspect_err(|error: &SqlError| {
+            if error.state == SqlState::OutOfMemory {
+                self.outgrown_at.fetch_min(effort / 4 * 3, Ordering::Relaxed);
+            }
+        })
+    }
+}
