@@ -6,7 +6,7 @@ use datafusion::arrow::datatypes::DataType;
 use datafusion::common::ScalarValue;
 use hopgate_sql::{
     CopyFormat, Definition, ExplainMode, Notice, Parsed, Query, Result, Settings, SqlError, SqlState, Statement,
-    WriteKind,
+    WriteKind, apart,
 };
 
 use crate::query_log::Record;
@@ -110,8 +110,10 @@ impl Session {
             Ok(Description { parameters, columns: Some(columns_of(plan.schema().as_arrow())) })
         };
         match context.settings.plan_cache.then(|| query.template()).flatten() {
-            Some(template) => self.engine.plans.description(&context, template, declared, describe),
-            None => describe(),
+            Some(template) => {
+                self.engine.plans.description(&context, template, declared, || apart(async { describe() }))
+            }
+            None => apart(async { describe() }),
         }
     }
 

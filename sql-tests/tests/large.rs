@@ -54,6 +54,27 @@ async fn check(naive: &Client, others: [&Client; 2], shop: i64, minute: u32, pla
 }
 
 #[tokio::test]
+async fn a_long_window_is_merged_in_two_rounds() {
+    let server = crate::serve();
+    let client = server.connect().await;
+    client.run("CREATE TABLE hits (shop INT, page STRING, n BIGINT, ts TIMESTAMP(3))").await;
+    client.copy("COPY hits FROM STDIN WITH (FORMAT csv)", [lines(0..5000)]).await.unwrap();
+    let sql = "SELECT window_end, page, COUNT(*), AVG(n), MAX(n)
+        FROM TABLE(HOP(TABLE hits, DESCRIPTOR(ts), INTERVAL '1' MINUTES, INTERVAL '1' HOUR))
+        WHERE window_end > '2022-08-01 00:02:30' GROUP BY 1, 2 ORDER BY 1, 2";
+    let naive = client.run(&format!("SET 'table.optimizer.window-slicing-enabled' = 'false'; {sql}; RESET ALL")).await;
+    assert_eq!(client.run(sql).await, naive);
+    client.run(&format!("CREATE PROJECTION p AS {sql}; ALTER PROJECTION p REFRESH; {REQUIRED}")).await;
+    assert_eq!(client.run(sql).await, naive);
+    let plan = client.run(&format!("EXPLAIN {sql}")).await;
+    assert_eq!(
+        plan.matches("HOP(1 min, 1 h) from parts of 6 min").count(),
+        2,
+        "in the pipeline and the general plan: {plan}"
+    );
+}
+
+#[tokio::test]
 async fn a_projection_larger_than_the_cache_gives_the_naive_rows() {
     let server = Server::start(BINARY, &["serve", "--memory-limit", "64MB"]);
     let (naive, plain, rewritten) = (server.connect().await, server.connect().await, server.connect().await);

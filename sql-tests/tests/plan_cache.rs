@@ -128,3 +128,32 @@ async fn a_value_that_decides_which_projection_fits_is_matched_for_each_statemen
         assert_eq!(format!("{} {}", ask(&client, &sum(site)).await, used().await), expected);
     }
 }
+
+#[tokio::test]
+async fn an_aggregate_of_no_rows_is_null() {
+    let server = serve();
+    let client = server.connect().await;
+    client.run("CREATE TABLE t (k INT, flag BOOLEAN); INSERT INTO t VALUES (1, true)").await;
+    let aggregates = "BOOL_OR(flag), BOOL_AND(flag), MIN(k), COUNT(*), COUNT(DISTINCT flag), VAR_POP(k)";
+    client
+        .run(&format!(
+            "CREATE PROJECTION p AS SELECT {aggregates} FROM t GROUP BY k; ALTER PROJECTION p REFRESH; {REQUIRED}"
+        ))
+        .await;
+    assert_eq!(
+        ask(&client, &format!("SELECT {aggregates} FROM t WHERE k = 2")).await,
+        "NULL NULL NULL 0 0 NULL compiled"
+    );
+}
+
+#[tokio::test]
+async fn one_window_holds_its_rows_though_it_starts_between_their_ticks() {
+    let server = serve();
+    let client = server.connect().await;
+    client
+        .run("CREATE TABLE t (ts TIMESTAMP(0)); INSERT INTO t VALUES ('2022-08-01 00:00:01'), ('2022-08-01 00:00:02')")
+        .await;
+    let sql = "SELECT COUNT(*) FROM TABLE(HOP(TABLE t, DESCRIPTOR(ts), INTERVAL '0.5' SECONDS, INTERVAL '2' SECONDS))
+        WHERE window_start = '2022-08-01 00:00:00.500' GROUP BY window_start";
+    assert_eq!(ask(&client, sql).await, "2 compiled");
+}

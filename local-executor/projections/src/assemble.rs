@@ -8,19 +8,26 @@
 //!             Scan                          stored slices
 //!                                           slices of the tail, made on the spot
 //!                                           slices of the base table, made on the spot
+//!
+//! A HOP of many steps is merged in two rounds: slices into shorter windows, and those into its own.
 
 use std::sync::Arc;
 
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{Column, TableReference};
 use datafusion::logical_expr::{Aggregate, Expr, LogicalPlan, LogicalPlanBuilder, Projection, Union, lit};
-use hopgate_sql::{Result, Window};
+use hopgate_sql::{Result, Window, WindowSpec};
 
 use crate::matching::Match;
-use crate::slices::{SLICES, filtered};
+use crate::slices::{SLICES, START, Slices, column, filtered};
 
 /// `parts` each give the match's columns of some slices. There is at least one.
-pub(crate) fn assemble(original: &Aggregate, matched: &Match, mut parts: Vec<LogicalPlan>) -> Result<LogicalPlan> {
+pub(crate) fn assemble(
+    original: &Aggregate,
+    slices: &Slices,
+    matched: &Match,
+    mut parts: Vec<LogicalPlan>,
+) -> Result<LogicalPlan> {
     let mut plan = match parts.len() {
         1 => parts.swap_remove(0),
         _ => {
@@ -29,7 +36,13 @@ pub(crate) fn assemble(original: &Aggregate, matched: &Match, mut parts: Vec<Log
         }
     };
     if let Some((spec, time)) = &matched.window {
-        plan = Window::new(plan, time.clone(), *spec)?.narrowed(&matched.late_filter).into_plan();
+        let (mut spec, mut time) = (*spec, time.clone());
+        if let Some((shorter, tiling)) = spec.in_two_rounds().filter(|_| gains_by_two_rounds(slices, matched, spec)) {
+            let [start, _] = Window::bounds();
+            plan = slices.merged_by(Window::new(plan, time, shorter)?.into_plan(), start, &matched.columns)?;
+            (spec, time) = (tiling, column(START));
+        }
+        plan = Window::new(plan, time, spec)?.narrowed(&matched.late_filter).into_plan();
     }
     for join in &matched.joins {
         plan = LogicalPlanBuilder::new(plan)
@@ -71,6 +84,11 @@ pub(crate) fn assemble(original: &Aggregate, matched: &Match, mut parts: Vec<Log
     let outputs = key_columns.map(Expr::Column).chain(finished).zip(original.schema.iter());
     let outputs = outputs.map(|(value, (qualifier, field))| value.alias_qualified(qualifier.cloned(), field.name()));
     Ok(LogicalPlan::Projection(Projection::try_new(outputs.collect(), Arc::new(LogicalPlan::Aggregate(merged)))?))
+}
+
+fn gains_by_two_rounds(slices: &Slices, matched: &Match, spec: WindowSpec) -> bool {
+    let shrinks = matched.columns.measures.iter().all(|index| !slices.measures[*index].keeps_values());
+    shrinks && matched.columns.start && matched.start_is_for_window && !Window::is_single(spec, &matched.late_filter)
 }
 
 /// Gives each distinct expression a name of its own.

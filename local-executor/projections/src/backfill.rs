@@ -72,7 +72,7 @@ async fn merge_parts(runtime: &Runtime, merge: &Arc<Pipeline>, parts: Vec<Sliced
     merging.await
 }
 
-/// Whether many of these rows start no later than `latest`, which then becomes their own latest start.
+/// Whether most of these rows start no later than `latest`, which then becomes their own latest start.
 fn repeats_slices(batches: &[RecordBatch], latest: &mut Option<i64>) -> Result<bool> {
     let (before, mut rows, mut new) = (*latest, 0, 0);
     for batch in batches {
@@ -82,5 +82,5 @@ fn repeats_slices(batches: &[RecordBatch], latest: &mut Option<i64>) -> Result<b
             *latest = max(&starts).max(*latest);
         }
     }
-    Ok(new < rows / 4 * 3)
+    Ok(new < rows / 2)
 }

@@ -26,7 +26,7 @@ pub(crate) struct Asked {
 }
 
 /// A query, restated. Its expressions read the slices' columns.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(crate) struct Match {
     pub(crate) asked: Asked,
     pub(crate) slice_filter: Vec<Expr>,

@@ -158,7 +158,7 @@ impl<'a> Rewriter<'a> {
 
         let zone = if matches!(access, Access::ByName) { &projection.definition.zone } else { &self.settings.zone };
         let parts = best.candidate.parts(&best.shape, &best.matched, best.coverage, zone)?;
-        assemble(aggregate, &best.matched, parts).map(Some)
+        assemble(aggregate, &projection.definition.slices, &best.matched, parts).map(Some)
     }
 
     /// The projections of the tables that this aggregate is the first to aggregate.

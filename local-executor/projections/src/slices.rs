@@ -192,7 +192,13 @@ impl Slices {
 
     /// Merges the rows of stored slices that agree in the start and the keys among `columns`.
     pub(crate) fn folded(&self, stored: LogicalPlan, columns: &Columns) -> Result<LogicalPlan> {
-        let mut groups: Vec<_> = self.names(columns).into_iter().map(column).collect();
+        self.merged_by(stored, column(START), columns)
+    }
+
+    /// The same, with `start` in the place of their own.
+    pub(crate) fn merged_by(&self, stored: LogicalPlan, start: Expr, columns: &Columns) -> Result<LogicalPlan> {
+        let named = |name| if name == START { start.clone() } else { column(name) };
+        let mut groups: Vec<_> = self.names(columns).into_iter().map(named).collect();
         let parts = groups.split_off(groups.len() - columns.measures.len());
         let merges = columns.measures.iter().zip(parts).map(|(index, parts)| self.measures[*index].merge(parts));
         self.aggregate(stored, groups, merges.collect(), columns)

@@ -63,10 +63,12 @@ impl Way {
             let all = [start.alias_qualified(Some(SLICES), START)].into_iter().chain(given);
             leaf = LogicalPlanBuilder::new(leaf).project(all)?.build()?;
         }
+        // One slice in one window has nothing to gain from two rounds, which a start that is needed rules out.
+        let matched = Match { start_is_for_window: matched.start_is_for_window && start.is_none(), ..matched.clone() };
         let mut leaf = Some(leaf);
         let merged = plan.clone().transform_up(|node| match &node {
             LogicalPlan::Aggregate(lowest) if let Some(leaf) = leaf.take() => {
-                Ok(Transformed::yes(assemble(lowest, matched, vec![leaf])?))
+                Ok(Transformed::yes(assemble(lowest, slices, &matched, vec![leaf])?))
             }
             _ => Ok(Transformed::no(node)),
         })?;

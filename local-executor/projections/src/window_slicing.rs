@@ -42,5 +42,5 @@ fn slice(aggregate: &Aggregate) -> Result<Option<LogicalPlan>, Refusal> {
         return Ok(None);
     }
     let rows = slices.of_rows(shape.input.clone(), &shape.row_filter, &matched.asked.times, &matched.columns)?;
-    Ok(Some(assemble(aggregate, &matched, vec![rows])?))
+    Ok(Some(assemble(aggregate, &slices, &matched, vec![rows])?))
 }

@@ -107,7 +107,8 @@ impl Asker {
 }
 
 async fn compare(asker: &mut Asker, world: &mut World, tally: &mut Tally) -> Result<(), String> {
-    let (zone, query, is_prepared) = (world.query_zone(), world.query(), world.one_in(3));
+    let (zone, (seed, query)) = (world.query_zone(), world.query());
+    let is_prepared = seed.is_multiple_of(3);
     let settings = |options: &[&str]| {
         let options: Vec<_> = options.iter().map(|option| format!("SET 'table.optimizer.{option}';")).collect();
         format!("RESET ALL; SET TimeZone = '{zone}'; {}", options.join(" "))
@@ -141,7 +142,9 @@ async fn compare(asker: &mut Asker, world: &mut World, tally: &mut Tally) -> Res
             Ok(rows) if way == 0 => {
                 tally.rewritten += 1;
                 tally.with_rows += usize::from(!rows.is_empty());
-                *tally.plans.entry(asker.client.last_plan().await).or_default() += 1;
+                let plan = asker.client.last_plan().await;
+                world.asked.extend(Some(seed).filter(|seed| plan != "general" && !world.asked.contains(seed)));
+                *tally.plans.entry(plan).or_default() += 1;
             }
             Ok(_) => {}
             Err(error) => match error.as_db_error().and_then(|it| it.message().split_once(" used: ")) {

@@ -31,16 +31,16 @@ const BUCKETS: [(i64, &str); 22] = [
 ];
 
 impl World {
-    /// A query in which `{table}` stands for a subquery that gives the table's rows. Text in `«»` can be
-    /// a parameter. Half of the time it is a recent query again, with other values.
-    pub(super) fn query(&mut self) -> String {
-        let recent = self.asked[self.asked.len().saturating_sub(6)..].to_vec();
+    /// A seed and its query, in which `{table}` stands for a subquery that gives the table's rows. Text in `«»` can be
+    /// a parameter. Half of the time it is one of `asked` again, with other values.
+    pub(super) fn query(&mut self) -> (u64, String) {
+        let recent = self.asked[self.asked.len().saturating_sub(3)..].to_vec();
         let seed = if recent.is_empty() || self.one_in(2) { self.random.u64(..) } else { self.pick(&recent) };
-        self.asked.push(seed);
+
         let random = std::mem::replace(&mut self.random, fastrand::Rng::with_seed(seed));
         let query = self.made_up_query();
         self.random = random;
-        query
+        (seed, query)
     }
 
     fn made_up_query(&mut self) -> String {
@@ -148,7 +148,8 @@ impl World {
     fn window(&mut self, minutes: i64) -> String {
         let mut interval = |most: i64| minutes * self.random.i64(1..=most);
         let (step, size, offset) = (interval(3), interval(6), interval(5) - 3 * minutes);
-        let (name, lengths) = match self.random.u32(..4) {
+        let (name, lengths) = match self.random.u32(..5) {
+            4 => ("HOP", vec![step, step * self.pick(&[32, 35, 36, 37]), offset]),
             0 => ("TUMBLE", vec![size, offset]),
             1 => ("CUMULATE", vec![step, step * self.random.i64(1..5), offset]),
             2 => ("HOP", vec![step, size, offset]),

@@ -58,7 +58,7 @@ pub(super) struct World {
     pub(super) random: Rng,
     /// For the times and keys that a query asks for, which change when it is asked again.
     pub(super) values: Rng,
-    /// The seeds of the queries so far.
+    /// The seeds of the queries whose plans are in the cache.
     pub(super) asked: Vec<u64>,
     pub(super) projections: Vec<Projection>,
     pub(super) is_instant: bool,

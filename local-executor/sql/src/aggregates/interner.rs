@@ -15,7 +15,8 @@ use datafusion::physical_plan::aggregates::order::GroupOrdering;
 
 use crate::time::raw_values;
 
-const PLACE_BITS: u32 = 14;
+/// The small table grows with the number of distinct rows, within these bounds.
+const PLACES: std::ops::RangeInclusive<usize> = 1 << 12..=1 << 16;
 /// Fewer rows than this do not pay for clearing the small table.
 const FEWEST_ROWS: usize = 1024;
 const EMPTY: u32 = u32::MAX;
@@ -29,12 +30,14 @@ pub(crate) struct Interner {
     recent_numbers: Vec<u32>,
     /// So many batches pass the small table by, because it has been of little use.
     resting: u32,
+    /// The batches in a row that it has been of little use for.
+    failures: u32,
 }
 
 impl Interner {
     pub(crate) fn new(schema: SchemaRef) -> Result<Self> {
         let all = new_group_values(schema, &GroupOrdering::None)?;
-        Ok(Self { all, recent_rows: Vec::new(), recent_numbers: Vec::new(), resting: 0 })
+        Ok(Self { all, recent_rows: Vec::new(), recent_numbers: Vec::new(), resting: 0, failures: 0 })
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -83,10 +86,12 @@ impl Interner {
         columns: &[ArrayRef],
         numbers: &mut Vec<usize>,
     ) -> Result<()> {
-        self.recent_rows.resize(N << PLACE_BITS, 0);
-        self.recent_numbers.resize(1 << PLACE_BITS, EMPTY);
-        let recent_rows = &mut self.recent_rows.as_chunks_mut::<N>().0[..1 << PLACE_BITS];
-        let recent_numbers = &mut self.recent_numbers[..1 << PLACE_BITS];
+        let size = (self.len() * 2).next_power_of_two().clamp(*PLACES.start(), *PLACES.end());
+        if size > self.recent_numbers.len() {
+            (self.recent_rows, self.recent_numbers) = (vec![0; N * size], vec![EMPTY; size]);
+        }
+        let recent_rows = &mut self.recent_rows.as_chunks_mut::<N>().0[..size];
+        let recent_numbers = &mut self.recent_numbers[..size];
         let rows = words[0].len();
         let words = words.map(|column| &column[..rows]);
         let (mut missed, mut places) = (Vec::new(), Vec::new());
@@ -96,7 +101,7 @@ impl Interner {
             // Multiplying by the golden ratio spreads neighbouring values evenly.
             let hash =
                 values.iter().fold(0_u64, |hash, it| hash.wrapping_add(*it as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15));
-            let place = (hash >> (64 - PLACE_BITS)) as usize;
+            let place = (hash >> (64 - size.trailing_zeros())) as usize;
             let differs =
                 recent_rows[place].iter().zip(values).fold(0, |bits, (held, value)| bits | (held ^ value)) != 0;
             if differs || recent_numbers[place] == EMPTY {
@@ -106,10 +111,13 @@ impl Interner {
             }
             *number = recent_numbers[place] as usize;
         }
+        self.failures = if missed.len() > rows / 4 * 3 { self.failures + 1 } else { 0 };
+        if self.failures == 8 {
+            (self.failures, self.resting) = (0, 64);
+        }
         if missed.is_empty() {
             return Ok(());
         }
-        self.resting = if missed.len() > rows / 4 * 3 { 16 } else { 0 };
         let mut found = Vec::new();
         self.all.intern(&take_arrays(columns, &UInt32Array::from(missed), None)?, &mut found)?;
         // Of two rows that took one place, the later one holds it.

@@ -73,6 +73,11 @@ impl Measure {
         }
     }
 
+    /// Whether it keeps the values themselves, so that merging does not make it smaller.
+    pub fn keeps_values(&self) -> bool {
+        matches!(self.kind, Kind::Distinct | Kind::ValueCounts)
+    }
+
     /// The expressions that it reads from each row.
     pub fn inputs(&self) -> impl Iterator<Item = &Expr> {
         [&self.argument].into_iter().chain(&self.filter)

@@ -7,6 +7,7 @@ mod measure;
 mod moments;
 mod one_group;
 mod sum;
+mod tally;
 mod value_bag;
 
 use std::sync::Arc;

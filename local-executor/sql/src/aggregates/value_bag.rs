@@ -8,13 +8,13 @@ use datafusion::arrow::array::{
 use datafusion::arrow::buffer::OffsetBuffer;
 use datafusion::arrow::compute::take;
 use datafusion::arrow::datatypes::{DataType, Field, FieldRef, Fields, Int64Type, Schema};
-use datafusion::common::HashMap;
 use datafusion::error::Result;
 use datafusion::logical_expr::function::{AccumulatorArgs, StateFieldsArgs};
 use datafusion::logical_expr::{Accumulator, AggregateUDFImpl, EmitTo, GroupsAccumulator};
 
 use super::Interner;
 use super::one_group::{Grouped, OneGroup, each_counted, state_by_row};
+use super::tally::{Entry, Tally};
 use crate::{SqlError, SqlState};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -102,19 +102,14 @@ impl AggregateUDFImpl for Bag {
     }
 }
 
-/// A group and the number of a value, with their count.
-type Entry = ((u32, u32), i64);
-
-/// Each value gets a number; each (group, number) a count.
+/// Each value gets a number, and the tally counts those for each group.
 struct Groups {
     bag: Bag,
     value_type: DataType,
     // The lock is never taken. It makes the interner, which is only `Send`, `Sync` as well.
     values: std::sync::Mutex<Interner>,
     values_size: usize,
-    counts: HashMap<(u32, u32), i64>,
-    /// For each value, the group that it was last added to. A set need not look it up for that one again.
-    last_groups: Vec<u32>,
+    tally: Tally,
     groups: usize,
 }
 
@@ -126,8 +121,7 @@ impl Groups {
             value_type,
             values: Interner::new(Arc::new(schema))?.into(),
             values_size: 0,
-            counts: HashMap::default(),
-            last_groups: Vec::new(),
+            tally: Tally::new(bag.counts()),
             groups: 0,
         })
     }
@@ -141,17 +135,11 @@ impl Groups {
         self.interner().intern(std::slice::from_ref(values), &mut numbers)?;
         self.values_size = self.interner().size();
         let distinct = self.interner().len();
-        self.last_groups.resize(distinct, u32::MAX);
+        self.tally.make_room(self.groups, distinct);
         if distinct.max(self.groups) > i32::MAX as usize {
             return Err(too_many().into());
         }
         Ok(numbers)
-    }
-
-    fn add(&mut self, group: u32, number: usize, count: i64) {
-        if std::mem::replace(&mut self.last_groups[number], group) != group || self.bag.counts() {
-            *self.counts.entry((group, number as u32)).or_default() += count;
-        }
     }
 
     fn add_lists(&mut self, lists: &ArrayRef, groups: &[usize], filter: Option<&BooleanArray>) -> Result<()> {
@@ -164,7 +152,7 @@ impl Groups {
         each_counted(lists, filter, |row| {
             let items = offsets[row] as usize - first..offsets[row + 1] as usize - first;
             for (item, number) in items.clone().zip(&numbers[items]) {
-                self.add(groups[row] as u32, *number, counts.map_or(1, |counts| counts.value(item)));
+                self.tally.add(groups[row], *number, counts.map_or(1, |counts| counts.value(item)));
             }
         });
         Ok(())
@@ -176,34 +164,30 @@ impl Groups {
             EmitTo::All => self.groups,
             EmitTo::First(groups) => groups,
         };
-        let (entries, kept): (Vec<_>, Vec<_>) =
-            std::mem::take(&mut self.counts).into_iter().partition(|((group, _), _)| (*group as usize) < taken);
-        self.counts = kept.into_iter().map(|((group, value), count)| ((group - taken as u32, value), count)).collect();
+        let entries = self.tally.take(self.groups, taken);
         self.groups -= taken;
-        self.last_groups.clear();
         (taken, entries)
     }
 
     fn take_lists(&mut self, emit: EmitTo) -> Result<ArrayRef> {
-        let (groups, mut entries) = self.take_entries(emit);
+        let (groups, entries) = self.take_entries(emit);
         i32::try_from(entries.len()).map_err(|_| too_many())?;
-        entries.sort_unstable_by_key(|(key, _)| *key);
         let all = match self.interner().len() {
             0 => new_empty_array(&self.value_type),
             _ => self.interner().take()?.remove(0),
         };
-        let values = take(&all, &UInt32Array::from_iter_values(entries.iter().map(|((_, value), _)| *value)), None)?;
-        self.values = Self::new(self.bag, self.value_type.clone())?.values;
-        self.values_size = 0;
-        let kept: Vec<_> = std::mem::take(&mut self.counts).into_iter().collect();
-        let numbers =
-            self.number(&take(&all, &UInt32Array::from_iter_values(kept.iter().map(|((_, value), _)| *value)), None)?)?;
-        self.counts =
-            kept.into_iter().zip(numbers).map(|(((group, _), count), value)| ((group, value as u32), count)).collect();
+        let values_of =
+            |entries: &[Entry]| take(&all, &UInt32Array::from_iter_values(entries.iter().map(|it| it.value)), None);
+        let (values, kept) = (values_of(&entries)?, self.tally.take(self.groups, self.groups));
+        // The groups that remain are counted anew, so that the values which only the others had are let go.
+        *self = Self { groups: self.groups, ..Self::new(self.bag, self.value_type.clone())? };
+        for (number, entry) in self.number(&values_of(&kept)?)?.into_iter().zip(kept) {
+            self.tally.add(entry.group as usize, number, entry.count);
+        }
 
         let items = match self.bag.counts() {
             true => {
-                let counts = Arc::new(Int64Array::from_iter_values(entries.iter().map(|(_, count)| *count)));
+                let counts = Arc::new(Int64Array::from_iter_values(entries.iter().map(|it| it.count)));
                 Arc::new(StructArray::try_new(pair(self.value_type.clone()), vec![values, counts], None)?)
             }
             false => values,
@@ -215,7 +199,7 @@ impl Groups {
 
 fn lengths(groups: usize, entries: &[Entry]) -> Vec<usize> {
     let mut lengths = vec![0; groups];
-    entries.iter().for_each(|((group, _), _)| lengths[*group as usize] += 1);
+    entries.iter().for_each(|it| lengths[it.group as usize] += 1);
     lengths
 }
 
@@ -242,7 +226,7 @@ impl GroupsAccumulator for Groups {
             return self.add_lists(&values[0], groups, filter);
         }
         let numbers = self.number(&values[0])?;
-        each_counted(&values[0], filter, |row| self.add(groups[row] as u32, numbers[row], 1));
+        each_counted(&values[0], filter, |row| self.tally.add(groups[row], numbers[row], 1));
         Ok(())
     }
 
@@ -268,8 +252,6 @@ impl GroupsAccumulator for Groups {
     }
 
     fn size(&self) -> usize {
-        self.values_size
-            + self.last_groups.capacity() * size_of::<u32>()
-            + self.counts.capacity() * (size_of::<Entry>() + 1)
+        self.values_size + self.tally.size()
     }
 }

@@ -10,7 +10,7 @@ use datafusion::physical_expr::PhysicalExpr;
 
 use super::WindowSpec;
 use crate::BATCH_ROWS;
-use crate::time::{Nanos, TimeRanges, raw_values, tick, ticks};
+use crate::time::{Grid, Nanos, TimeRanges, raw_values, tick, ticks};
 
 /// The copies of one input batch.
 pub(crate) struct Copies {
@@ -57,7 +57,10 @@ impl Copies {
                     let holding = self.spec.ends_holding(time);
                     let resumed = self.resume_at.take();
                     for wanted in self.ends.ranges() {
-                        let mut end = resumed.unwrap_or(holding.start).max(wanted.start);
+                        let mut end = resumed.unwrap_or(holding.start);
+                        if end < wanted.start {
+                            end = Grid::new(self.spec.stride(), end).ceil(wanted.start);
+                        }
                         while end < holding.end.min(wanted.end) {
                             if rows.len() - first >= BATCH_ROWS {
                                 self.resume_at = Some(end);
@@ -66,7 +69,7 @@ impl Copies {
                             rows.push(self.row as u32);
                             starts.push(ticks(self.spec.start_of(end), TimeUnit::Millisecond)?);
                             ends.push(ticks(end, TimeUnit::Millisecond)?);
-                            end += self.spec.step();
+                            end += self.spec.stride();
                         }
                     }
                     previous = resumed

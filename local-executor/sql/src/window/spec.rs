@@ -14,6 +14,8 @@ pub struct WindowSpec {
     size: Nanos,
     offset: Nanos,
     cumulates: bool,
+    /// How much time a row stands for. It is copied only into windows that far apart, which it helps to tile.
+    stride: Nanos,
 }
 
 impl WindowSpec {
@@ -33,7 +35,7 @@ impl WindowSpec {
         if cumulates && size % step.1 != 0 {
             return invalid("the size of CUMULATE must be a multiple of its step".into());
         }
-        Ok(Self { step: step.1, size, offset, cumulates })
+        Ok(Self { step: step.1, size, offset, cumulates, stride: step.1 })
     }
 
     /// The coarsest grid that has every window's start and end.
@@ -56,18 +58,29 @@ impl WindowSpec {
         Grid::new(self.step, self.offset + self.size)
     }
 
-    pub(super) fn step(self) -> Nanos {
-        self.step
+    pub(super) fn stride(self) -> Nanos {
+        self.stride
+    }
+
+    /// Splits a HOP of many steps in two: shorter windows, and the tiling of these windows with those,
+    /// whose rows have their start for a time. A row then makes about 2√n copies instead of n.
+    pub fn in_two_rounds(self) -> Option<(Self, Self)> {
+        /// With fewer, the second aggregate costs more than the copies that it saves.
+        const FEWEST_STEPS: Nanos = 32;
+        let steps = Some(self.size / self.step)
+            .filter(|steps| !self.cumulates && self.size % self.step == 0 && *steps >= FEWEST_STEPS)?;
+        let stride = self.step * (3..=steps.isqrt()).rfind(|shorter| steps % shorter == 0)?;
+        Some((Self { size: stride, ..self }, Self { stride, ..self }))
     }
 
     pub(super) fn start_of(self, end: Nanos) -> Nanos {
         if self.cumulates { Grid::new(self.size, self.offset).floor(end - 1) } else { end - self.size }
     }
 
-    /// The ends of the windows that hold `time` are those in this range, a step apart.
+    /// The ends of the windows that hold `time` are those in this range, a stride apart.
     pub(super) fn ends_holding(self, time: Nanos) -> std::ops::Range<Nanos> {
         let latest_start = if self.cumulates { Grid::new(self.size, self.offset).floor(time) } else { time };
-        self.end_grid().ceil(time + 1)..latest_start + self.size + 1
+        self.end_grid().ceil(time + 1) + self.stride - self.step..latest_start + self.size + 1
     }
 
     /// The ends of the windows that start in `starts` and end in `ends`. Each range begins with one.
@@ -92,7 +105,8 @@ impl fmt::Display for WindowSpec {
         match self.cumulates {
             true => write!(f, "CUMULATE({step}, {size})"),
             false if self.step == self.size => write!(f, "TUMBLE({size})"),
-            false => write!(f, "HOP({step}, {size})"),
+            false if self.stride == self.step => write!(f, "HOP({step}, {size})"),
+            false => write!(f, "HOP({step}, {size}) from parts of {}", Grid::new(self.stride, 0)),
         }
     }
 }
