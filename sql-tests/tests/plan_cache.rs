@@ -157,3 +157,28 @@ async fn one_window_holds_its_rows_though_it_starts_between_their_ticks() {
         WHERE window_start = '2022-08-01 00:00:00.500' GROUP BY window_start";
     assert_eq!(ask(&client, sql).await, "2 compiled");
 }
+
+#[tokio::test]
+async fn an_open_value_may_equal_any_other() {
+    let server = serve();
+    let client = server.connect().await;
+    client
+        .run(
+            "CREATE TABLE t (s STRING, f DOUBLE); INSERT INTO t VALUES ('a', CAST('-0' AS DOUBLE)), ('b', 0), ('c', 1)",
+        )
+        .await;
+    let cases = [
+        ("s IN ('{}') AND s IN ('a', 'b')", ["a", "b", "c"], ["a", "b", ""]),
+        ("s IN ('{}', 'c') AND s NOT IN ('a', 'c')", ["b", "c", "a"], ["b", "", ""]),
+        ("s NOT IN ('{}', 'x') OR s NOT IN ('a', 'y')", ["b", "c", "a"], ["a\nb\nc", "a\nb\nc", "b\nc"]),
+        ("s = '{}' AND s <> 'a'", ["b", "c", "a"], ["b", "c", ""]),
+        ("f IN ({}, 7, 8, 9, 10)", ["1", "2", "0"], ["c", "", "a\nb"]),
+    ];
+    for (condition, values, expected) in cases {
+        for (value, expected) in values.into_iter().zip(expected) {
+            let sql = format!("SELECT s FROM t WHERE {} GROUP BY s ORDER BY s", condition.replace("{}", value));
+            assert_eq!(client.run(&sql).await, expected, "{sql}");
+        }
+        assert_eq!(client.last_plan().await, "cached");
+    }
+}

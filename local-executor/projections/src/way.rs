@@ -5,6 +5,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
 
 use datafusion::arrow::datatypes::{Field, Schema};
 use datafusion::common::ScalarValue;
@@ -21,6 +22,7 @@ use crate::slices::{Columns, SLICES, START, Slices, column};
 
 /// So many bytes, about a millisecond's work, may pass through the thread that serves the connection.
 const BRIEF_BYTES: usize = 16 << 20;
+const BRIEF_TIME: Duration = Duration::from_millis(10);
 
 /// What a way is made from.
 #[derive(Clone, Copy)]
@@ -94,14 +96,18 @@ impl Way {
         let in_memory = supplies.iter().map(|it| it.reading.in_memory(&mut room).transpose());
         let in_memory = in_memory.collect::<Option<Result<Vec<_>>>>().transpose()?;
         let (pipeline, values) = (self.merge.clone(), values.clone());
-        let merge = move |parts: Vec<Sliced>, meter: Meter| {
+        let merge = move |parts: &[Sliced], meter: Meter| {
             let mut run = pipeline.start(None, &values, meter)?;
             parts.iter().flat_map(|(batches, _)| batches).try_for_each(|batch| run.push(batch))?;
             run.finish()
         };
-        if let Some(in_memory) = in_memory {
-            let parts = supplies.iter().zip(in_memory).map(|(supply, rows)| supply.slice(&rows, runtime.meter()));
-            return merge(parts.collect::<Result<_>>()?, runtime.meter()).map(Some);
+        if let Some(in_memory) = in_memory
+            && let Some(answer) = briefly(runtime, |meter| {
+                let parts = supplies.iter().zip(in_memory).map(|(supply, rows)| supply.slice(&rows, meter.another()));
+                merge(&parts.collect::<Result<Vec<_>>>()?, meter)
+            })
+        {
+            return answer.map(Some);
         }
 
         let workload = Workload::new(supplies);
@@ -112,10 +118,11 @@ impl Way {
         let answer = async {
             let parts = runtime.spread(effort, move |meter| workload.work(&meter)).await?;
             let parts: Vec<_> = parts.into_iter().flatten().collect();
-            match parts.iter().flat_map(|(batches, _)| batches).map(bytes_of).sum::<usize>() {
-                bytes if bytes <= brief / 16 => merge(parts, runtime.meter()),
-                bytes => {
-                    runtime.aside(copies.saturating_mul(bytes as u64 / 16), move |meter| merge(parts, meter)).await
+            let bytes = parts.iter().flat_map(|(batches, _)| batches).map(bytes_of).sum::<usize>();
+            match (bytes <= brief / 16).then(|| briefly(runtime, |meter| merge(&parts, meter))).flatten() {
+                Some(answer) => answer,
+                None => {
+                    runtime.aside(copies.saturating_mul(bytes as u64 / 16), move |meter| merge(&parts, meter)).await
                 }
             }
         };
@@ -125,4 +132,10 @@ impl Way {
             }
         })
     }
+}
+
+/// Does the work on this thread, unless its expressions make it take too long for that.
+fn briefly(runtime: &Runtime, work: impl FnOnce(Meter) -> Result<Sliced>) -> Option<Result<Sliced>> {
+    let outcome = work(runtime.meter().until(Instant::now() + BRIEF_TIME));
+    Some(outcome).filter(|it| !it.as_ref().is_err_and(|error| error.state == SqlState::QueryCanceled))
 }

@@ -135,14 +135,22 @@ impl World {
         let tests: &[&str] = match key {
             "site" => &["= «{site}»", "<> 'us'", "IN ('{site}', 'asia', '')", "LIKE '%s%'"],
             "UPPER(site)" => &["= 'EU'", "> 'B'"],
-            "kind" | "kind % 2" => &["= {kind}", "= «{kind}»", "< {kind}", "NOT IN (0, {kind})", "IN ({kind}, 1)"],
+            "kind" | "kind % 2" => &[
+                "= {kind}",
+                "= «{kind}»",
+                "< {kind}",
+                "NOT IN (0, {kind})",
+                "IN ({kind}, 1)",
+                "IN ({kind}, 2) AND {key} NOT IN (0, 1)",
+                "NOT IN ({kind}, 2) OR {key} NOT IN (1, 3)",
+            ],
             "flag" => &["IS TRUE", "IS NOT TRUE"],
             _ => &["> DATE '2000-01-01'"],
         };
         let test = if self.one_in(6) { self.pick(&["IS NULL", "IS NOT NULL"]) } else { self.pick(tests) };
         let site = ["eu", "eu", "us", "asia", "mars"][self.values.usize(..5)];
         let kind = [0, 1, 1, 2, 3, -1, 1_i64 << 32][self.values.usize(..7)];
-        format!("{key} {}", test.replace("{site}", site).replace("{kind}", &kind.to_string()))
+        format!("{key} {}", test.replace("{key}", key).replace("{site}", site).replace("{kind}", &kind.to_string()))
     }
 
     fn window(&mut self, minutes: i64) -> String {

@@ -11,6 +11,7 @@ mod convert;
 mod datetime;
 mod definition;
 mod formatting;
+mod opaque;
 mod part;
 mod pattern;
 mod system;
@@ -30,6 +31,7 @@ pub(crate) use convert::Shift;
 pub use convert::{Convert, convert_array};
 pub(crate) use definition::{Function, Lowering};
 pub(crate) use formatting::formatted_grid;
+pub(crate) use opaque::Opaque;
 pub(crate) use part::Part;
 
 use crate::Result;

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Instant;
 
 use datafusion::execution::memory_pool::MemoryReservation;
 
@@ -14,6 +15,7 @@ pub struct Meter {
     /// Past the limit the run is only marked as full, and its owner finishes it.
     is_lenient: bool,
     abandoned: Arc<AtomicBool>,
+    deadline: Option<Instant>,
 }
 
 /// Abandons the runs of a meter and of its copies when it is dropped.
@@ -27,7 +29,7 @@ impl Drop for Leash {
 
 impl Meter {
     pub(crate) fn new(reservation: MemoryReservation, limit: usize) -> Self {
-        Self { reservation, limit, is_lenient: false, abandoned: Arc::default() }
+        Self { reservation, limit, is_lenient: false, abandoned: Arc::default(), deadline: None }
     }
 
     /// A meter for another run of the same work.
@@ -40,14 +42,19 @@ impl Meter {
         Self { limit, is_lenient: true, ..self }
     }
 
+    /// A meter for work that nobody can abandon, because it holds the thread that would.
+    pub fn until(self, deadline: Instant) -> Self {
+        Self { deadline: Some(deadline), ..self }
+    }
+
     pub(crate) fn leashed(&self) -> (Self, Leash) {
         let abandoned = Arc::<AtomicBool>::default();
         (Self { abandoned: abandoned.clone(), ..self.another() }, Leash(abandoned))
     }
 
-    /// Fails once nobody waits for the work.
+    /// Fails once nobody waits for the work, or its time is up.
     pub(super) fn check(&self) -> Result<()> {
-        match self.abandoned.load(Ordering::Relaxed) {
+        match self.abandoned.load(Ordering::Relaxed) || self.deadline.is_some_and(|it| it < Instant::now()) {
             true => Err(SqlState::QueryCanceled.error("the work was abandoned")),
             false => Ok(()),
         }

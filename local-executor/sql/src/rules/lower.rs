@@ -14,7 +14,7 @@ use datafusion::logical_expr::{
 };
 
 use crate::aggregates::FloatExtreme;
-use crate::functions::{Checked, Convert, Function, Lowering, constant};
+use crate::functions::{Checked, Convert, Function, Lowering, Opaque, constant};
 use crate::time::{DAY, Nanos, Zone, scalar_interval};
 use crate::{Result, Settings};
 
@@ -32,6 +32,7 @@ fn lower(expr: &Expr, schema: &DFSchema, settings: &Settings, now: &Expr) -> Res
             match (&value.get_type(schema)?, field.data_type()) {
                 (from, to) if from == to && !field.data_type().is_nested() => Some((**value).clone()),
                 (DataType::Boolean, DataType::Utf8) => Some(datafusion::functions::expr_fn::upper(expr.clone())),
+                (from, to) if loses_numbers(expr, value, from, to) => Some(Opaque::Always.around(expr.clone())),
                 (from @ DataType::Timestamp(..), to) | (from, to @ DataType::Timestamp(..)) => {
                     let lenient = matches!(expr, Expr::TryCast(_));
                     let converted = Convert::new(from, to, &settings.zone, lenient)?.call((**value).clone());
@@ -81,6 +82,15 @@ fn lower(expr: &Expr, schema: &DFSchema, settings: &Settings, now: &Expr) -> Res
         },
         _ => None,
     })
+}
+
+/// Whether a cast gives one result for several numbers. DataFusion would compare the number itself
+/// in the place of such a cast.
+fn loses_numbers(cast: &Expr, value: &Expr, from: &DataType, to: &DataType) -> bool {
+    let scale = |it: &DataType| if let DataType::Decimal128(_, scale) = it { *scale } else { 0 };
+    let is_whole = matches!(value, Expr::ScalarFunction(call) if matches!(call.name(), "floor" | "ceil"));
+    let is_exact = |it: &DataType| it.is_integer() || it.is_decimal();
+    is_exact(from) && is_exact(to) && (matches!(cast, Expr::TryCast(_)) || scale(to) < scale(from) && !is_whole)
 }
 
 fn float_aggregate(call: &AggregateFunction, argument: &DataType) -> Option<Expr> {

@@ -7,6 +7,7 @@ mod common_types;
 mod forget_order;
 mod lower;
 mod push_down_filter;
+mod simplify_expressions;
 mod subqueries;
 mod window_range;
 
@@ -55,8 +56,10 @@ impl Passes {
         let mut options = ConfigOptions::clone(&OPTIONS);
         options.optimizer.max_passes = passes;
         let rules = Optimizer::new().rules.into_iter().filter(|rule| wanted(rule.name()));
-        let rules = rules.map(|rule| {
-            if rule.name() == "push_down_filter" { Arc::new(push_down_filter::PushDownFilter) } else { rule }
+        let rules = rules.map(|rule| match rule.name() {
+            "push_down_filter" => Arc::new(push_down_filter::PushDownFilter) as _,
+            "simplify_expressions" => Arc::new(simplify_expressions::SimplifyExpressions) as _,
+            _ => rule,
         });
         Self(Optimizer::with_rules(rules.collect()), Arc::new(options))
     }
@@ -125,6 +128,7 @@ pub(crate) fn optimize(plan: LogicalPlan) -> Result<LogicalPlan> {
     static SIMPLE: LazyLock<Passes> = LazyLock::new(|| {
         let rules = [
             "eliminate_filter",
+            "eliminate_limit",
             "propagate_empty_relation",
             "push_down_limit",
             "push_down_filter",
