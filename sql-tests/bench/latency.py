@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from measuring import check_alike, median, p99, print_heading, print_row, race, times, verdict
 from peers import clickhouse, embedded, open_duckdb, postgres
 from server import Hopgate
-from workload import DASHBOARD, distinct, headline, projection, questions, requests, rollup
+from workload import DASHBOARD, distinct, headline, projection, questions, requests, rollup, series
 
 LOOKUP = "SELECT $2::text, f1, total FROM windows WHERE f1 = $1 AND window_end = $3"
 
@@ -55,6 +55,9 @@ def plain(servers: list[Hopgate], count: int) -> None:
         with embedded(open_duckdb, server.events) as duck:
             for ask in DASHBOARD:
                 asked = questions(ask, max(10, count // 25))
+                # One that reads everything brings both engines' files into the system's cache.
+                whole = questions(series, 1)[0]
+                check_alike("series", [server.plain.run(whole.plain)], [duck.run(whole.duckdb)])
                 ours, theirs = race(
                     len(asked),
                     server.plain.asking([it.plain for it in asked]),
@@ -68,19 +71,27 @@ def plain(servers: list[Hopgate], count: int) -> None:
 
 
 def count_distinct(servers: list[Hopgate], count: int) -> None:
-    columns = ["rows", "Hopgate", "p99", "ClickHouse", "p99", "ClickHouse / Hopgate", "backfill, s", "peak MB"]
+    columns = [
+        "rows",
+        "Hopgate",
+        "ClickHouse's projection",
+        "ClickHouse without it",
+        "Hopgate's backfill, s",
+        "peak MB",
+    ]
     print_heading("COUNT(DISTINCT) over all keys, ms", columns)
-    asked = questions(distinct, max(10, count // 5))
+    asked = questions(distinct, max(10, count // 50))
     for server in servers:
         server.restart()
         backfill = server.plain.run(projection("users", "COUNT(DISTINCT user_id % 10000)"))
         with clickhouse(server.events, "uniqExact(user_id % 10000)") as house:
-            ours, theirs = race(
+            unaided = " SETTINGS optimize_use_projections = 0, force_optimize_projection = 0"
+            runs = race(
                 len(asked),
                 server.rewritten.asking([it.hopgate for it in asked]),
                 house.asking([it.clickhouse for it in asked]),
+                house.asking([it.clickhouse + unaided for it in asked]),
             )
-        check_alike("distinct", ours, theirs)
-        figures = median(ours), p99(ours), median(theirs), p99(theirs), times(median(theirs) / median(ours))
-        print_row(server.events, *figures, backfill.ms / 1000, server.peak_megabytes())
+        check_alike("distinct", *runs)
+        print_row(server.events, *map(median, runs), backfill.ms / 1000, server.peak_megabytes())
         server.plain.run("DROP PROJECTION users")

@@ -181,3 +181,26 @@ async fn a_projection_is_not_used_before_its_backfill_ends() {
         "projection \"by_site\" was not used: backfilling"
     );
 }
+
+#[tokio::test]
+async fn extremes_are_found_over_files_both_on_disk_and_in_memory() {
+    let mut server = serve();
+    server.connect().await.run("CREATE TABLE t (n BIGINT, x DOUBLE); INSERT INTO t VALUES (1, 2), (3, 4)").await;
+    server.restart();
+    let client = server.connect().await;
+    assert_eq!(client.run("INSERT INTO t VALUES (0, 0); SELECT MIN(n), MAX(x), MAX(n + 1) FROM t").await, "0 4 4");
+}
+
+#[tokio::test]
+async fn a_file_is_not_skipped_for_its_largest_number_if_it_has_a_nan() {
+    let mut server = serve();
+    server
+        .connect()
+        .await
+        .run("CREATE TABLE t (n INT, x DOUBLE); INSERT INTO t VALUES (1, 6), (2, CAST('NaN' AS DOUBLE))")
+        .await;
+    server.restart();
+    let client = server.connect().await;
+    assert_eq!(client.run("SELECT n FROM t WHERE x > 10").await, "2");
+    assert_eq!(client.run("SELECT n, COUNT(*) FROM t WHERE x > 10 GROUP BY n").await, "2 1");
+}

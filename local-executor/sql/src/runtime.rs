@@ -36,6 +36,8 @@ pub(crate) static OPTIONS: LazyLock<Arc<ConfigOptions>> = LazyLock::new(|| {
     options.execution.enable_recursive_ctes = false;
     // A TIMESTAMP_LTZ's label and a column's nullability may be more precise in one plan than the other.
     options.execution.skip_physical_aggregate_schema_check = true;
+    // It asks for a MIN or MAX after each batch, which empties ours, and it may skip files that another aggregate needs.
+    options.optimizer.enable_aggregate_dynamic_filter_pushdown = false;
     Arc::new(options)
 });
 

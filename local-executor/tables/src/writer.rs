@@ -11,7 +11,7 @@ use datafusion::parquet::arrow::ArrowWriter;
 use datafusion::parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 use datafusion::parquet::basic::{Compression, Encoding};
 use datafusion::parquet::errors::ParquetError;
-use datafusion::parquet::file::properties::WriterProperties;
+use datafusion::parquet::file::properties::{EnabledStatistics, WriterProperties};
 use datafusion::parquet::schema::types::ColumnPath;
 use hopgate_sql::{BATCH_ROWS, Result, SqlError, SqlState, bytes_of};
 
@@ -90,6 +90,11 @@ impl FileWriter {
                 .set_column_dictionary_enabled(column.clone(), false)
                 .set_column_compression(column.clone(), Compression::UNCOMPRESSED)
                 .set_column_encoding(column, Encoding::DELTA_BINARY_PACKED);
+        }
+        // Statistics leave out NaN, which is above every number, so a reader that trusted them would skip rows.
+        for field in layout.stored.fields().iter().filter(|field| field.data_type().is_floating()) {
+            properties = properties
+                .set_column_statistics_enabled(ColumnPath::new(vec![field.name().clone()]), EnabledStatistics::None);
         }
         let parquet = ArrowWriter::try_new(file, layout.stored.clone(), Some(properties.build())).map_err(failed)?;
         let room = RETAINED_BYTES.min(table.cache.capacity() / 4);

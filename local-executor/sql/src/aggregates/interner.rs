@@ -15,7 +15,7 @@ use datafusion::physical_plan::aggregates::order::GroupOrdering;
 
 use crate::time::raw_values;
 
-/// The small table grows with the number of distinct rows, within these bounds.
+/// The small table grows while it misses many rows, within these bounds.
 const PLACES: std::ops::RangeInclusive<usize> = 1 << 12..=1 << 16;
 /// Fewer rows than this do not pay for clearing the small table.
 const FEWEST_ROWS: usize = 1024;
@@ -28,6 +28,7 @@ pub(crate) struct Interner {
     /// For each place, a row's columns and its number.
     recent_rows: Vec<i64>,
     recent_numbers: Vec<u32>,
+    places: usize,
     /// So many batches pass the small table by, because it has been of little use.
     resting: u32,
     /// The batches in a row that it has been of little use for.
@@ -37,7 +38,14 @@ pub(crate) struct Interner {
 impl Interner {
     pub(crate) fn new(schema: SchemaRef) -> Result<Self> {
         let all = new_group_values(schema, &GroupOrdering::None)?;
-        Ok(Self { all, recent_rows: Vec::new(), recent_numbers: Vec::new(), resting: 0, failures: 0 })
+        Ok(Self {
+            all,
+            recent_rows: Vec::new(),
+            recent_numbers: Vec::new(),
+            places: *PLACES.start(),
+            resting: 0,
+            failures: 0,
+        })
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -86,7 +94,7 @@ impl Interner {
         columns: &[ArrayRef],
         numbers: &mut Vec<usize>,
     ) -> Result<()> {
-        let size = (self.len() * 2).next_power_of_two().clamp(*PLACES.start(), *PLACES.end());
+        let size = self.places;
         if size > self.recent_numbers.len() {
             (self.recent_rows, self.recent_numbers) = (vec![0; N * size], vec![EMPTY; size]);
         }
@@ -110,6 +118,9 @@ impl Interner {
                 places.push(place);
             }
             *number = recent_numbers[place] as usize;
+        }
+        if missed.len() > rows / 3 {
+            self.places = (size * 4).min(*PLACES.end());
         }
         self.failures = if missed.len() > rows / 4 * 3 { self.failures + 1 } else { 0 };
         if self.failures == 8 {

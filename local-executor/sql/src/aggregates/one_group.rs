@@ -1,4 +1,4 @@
-//! Runs a grouped accumulator for a query that has no GROUP BY.
+//! Runs a grouped accumulator for a query that has no GROUP BY. Asking for its value empties it.
 
 use datafusion::arrow::array::{ArrayRef, BooleanArray};
 use datafusion::common::ScalarValue;
