@@ -11,7 +11,11 @@ use serde::Deserialize;
 
 /// Answers window queries from projections. Speaks the Postgres protocol and Flink SQL.
 #[derive(Debug, Parser)]
-#[command(name = "hopgate", version)]
+#[command(
+    name = "hopgate",
+    version,
+    after_help = "HOPGATE_ADMIN_PASSWORD gives the role admin its password, and makes both ports ask for one."
+)]
 pub(crate) struct Cli {
     #[command(subcommand)]
     pub(crate) command: Command,
@@ -46,21 +50,26 @@ pub(crate) struct Flags {
     /// How long replaced files stay, for other programs that read the tables [default: "1 h"]
     #[arg(long, env = "HOPGATE_VACUUM_GRACE", value_name = "DURATION")]
     vacuum_grace: Option<String>,
+    /// The most connections of all roles together [default: 500]
+    #[arg(long, env = "HOPGATE_MAX_CONNECTIONS", value_name = "COUNT")]
+    max_connections: Option<usize>,
     /// A TOML file whose keys are these flags' names
     #[arg(long, env = "HOPGATE_CONFIG", value_name = "FILE")]
     #[serde(skip)]
     config: Option<PathBuf>,
-    #[arg(long, env = "HOPGATE_TLS_CERT", hide = true)]
+    /// A PEM file with the certificate and its chain. Both ports then serve only TLS
+    #[arg(long, env = "HOPGATE_TLS_CERT", value_name = "FILE")]
     tls_cert: Option<PathBuf>,
-    #[arg(long, env = "HOPGATE_TLS_KEY", hide = true)]
+    /// A PEM file with the certificate's private key
+    #[arg(long, env = "HOPGATE_TLS_KEY", value_name = "FILE")]
     tls_key: Option<PathBuf>,
 }
 
-#[derive(Debug)]
 pub(crate) struct Options {
     pub(crate) engine: Config,
     pub(crate) listen: SocketAddr,
     pub(crate) http: SocketAddr,
+    pub(crate) tls: Option<tokio_rustls::TlsAcceptor>,
 }
 
 fn invalid(message: String) -> SqlError {
@@ -77,13 +86,18 @@ impl Flags {
             }
             None => Self::default(),
         };
-        // To start without them would leave the server more open than its operator believes.
-        if [&self.tls_cert, &self.tls_key, &file.tls_cert, &file.tls_key].iter().any(|path| path.is_some()) {
-            return Err(SqlError::unsupported("TLS"));
-        }
-        if std::env::var_os("HOPGATE_ADMIN_PASSWORD").is_some() {
-            return Err(SqlError::unsupported("authentication")
-                .with_hint("Unset HOPGATE_ADMIN_PASSWORD. The server listens on loopback only."));
+        let tls = match (self.tls_cert.or(file.tls_cert), self.tls_key.or(file.tls_key)) {
+            (Some(certificate), Some(key)) => Some(crate::listener::tls(&certificate, &key)?),
+            (None, None) => None,
+            _ => return Err(invalid("--tls-cert and --tls-key must be given together".into())),
+        };
+        let admin_password = std::env::var_os("HOPGATE_ADMIN_PASSWORD").map(|password| {
+            let password = password.into_string().ok().filter(|password| !password.is_empty());
+            password.ok_or_else(|| invalid("HOPGATE_ADMIN_PASSWORD is empty, or not UTF-8".into()))
+        });
+        let max_connections = self.max_connections.or(file.max_connections).unwrap_or(500);
+        if !(1..=10_000).contains(&max_connections) {
+            return Err(invalid(format!("--max-connections {max_connections} is not from 1 to 10000")));
         }
         let data_dir = self.data_dir.or(file.data_dir).unwrap_or_else(|| "hopgate-data".into());
         let warehouse = self.warehouse.or(file.warehouse).unwrap_or_else(|| data_dir.join("warehouse"));
@@ -92,11 +106,14 @@ impl Flags {
                 .with_hint("Give a local directory."));
         }
         Ok(Options {
-            listen: loopback("--listen", self.listen.or(file.listen).as_deref().unwrap_or("127.0.0.1:5433"))?,
-            http: loopback("--http", self.http.or(file.http).as_deref().unwrap_or("127.0.0.1:8433"))?,
+            tls,
+            listen: address("--listen", self.listen.or(file.listen).as_deref().unwrap_or("127.0.0.1:5433"))?,
+            http: address("--http", self.http.or(file.http).as_deref().unwrap_or("127.0.0.1:8433"))?,
             engine: Config {
                 data_dir,
                 warehouse,
+                max_connections,
+                admin_password: admin_password.transpose()?,
                 memory_limit: size(self.memory_limit.or(file.memory_limit).as_deref().unwrap_or("4GB"))?,
                 vacuum_grace: parse_duration(
                     "--vacuum-grace",
@@ -107,14 +124,9 @@ impl Flags {
     }
 }
 
-fn loopback(flag: &str, text: &str) -> Result<SocketAddr> {
-    match text.to_socket_addrs().ok().and_then(|addresses| addresses.min_by_key(SocketAddr::is_ipv6)) {
-        Some(address) if address.ip().is_loopback() => Ok(address),
-        Some(_) => Err(invalid(format!("{flag} {text} is not a loopback address")).with_hint(
-            "Hopgate asks for no password, so it serves only this machine. Reach it through an SSH tunnel.",
-        )),
-        None => Err(invalid(format!("{flag} {text} is not an address")).with_hint("Write it as 127.0.0.1:5433.")),
-    }
+fn address(flag: &str, text: &str) -> Result<SocketAddr> {
+    let address = text.to_socket_addrs().ok().and_then(|addresses| addresses.min_by_key(SocketAddr::is_ipv6));
+    address.ok_or_else(|| invalid(format!("{flag} {text} is not an address")).with_hint("Write it as 127.0.0.1:5433."))
 }
 
 fn size(text: &str) -> Result<usize> {

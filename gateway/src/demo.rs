@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use datafusion::arrow::datatypes::TimeUnit;
 use hopgate_executor::sql::time::{DAY, MILLISECOND, Nanos, now, write_timestamp};
-use hopgate_executor::sql::{Result, Settings, parse};
+use hopgate_executor::sql::{Result, parse};
 use hopgate_executor::{Engine, Outcome, Session};
 
 pub(crate) const TOUR: &str = include_str!("demo_tour.txt");
@@ -37,17 +37,17 @@ const PROJECTIONS: &str = "
 
 /// Runs statements, feeding `csv` to a COPY among them, and counts the rows that they return.
 async fn run(engine: &Arc<Engine>, sql: &str, csv: &str) -> Result<usize> {
-    let mut session = Session::new(engine.clone(), "demo", Settings::default());
+    let mut session = Session::as_admin(engine.clone())?;
     let mut count = 0;
     for statement in parse(sql)? {
-        match session.execute(&statement, &[]).await? {
+        match session.execute(&statement, &[], &session.watch(), std::future::pending()).await? {
             Outcome::Done(_) => {}
             Outcome::Rows(mut rows) | Outcome::CopyOut(mut rows, _) => {
                 while let Some(batch) = rows.next().await? {
                     count += batch.num_rows();
                 }
             }
-            Outcome::CopyIn(_) => {
+            Outcome::CopyIn(..) => {
                 session.copy_data(csv.as_bytes()).await?;
                 session.copy_done().await?;
             }

@@ -2,8 +2,10 @@
 
 mod cli;
 mod demo;
-mod rest;
+mod http;
+mod listener;
 mod server;
+mod values;
 mod wire;
 
 use std::io::IsTerminal;
@@ -11,13 +13,14 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use hopgate_executor::sql::{Result, STACK_BYTES, SqlError};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tracing_subscriber::EnvFilter;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-/// Every connection may hold a thread while it waits for work on others, so there must be more than connections.
-const MOST_THREADS: usize = 1024;
+/// Every connection and background query may hold a thread while it waits for work on others. These are for that work.
+const SPARE_THREADS: usize = 1024;
 
 fn main() -> ExitCode {
     let command = cli::Cli::parse().command;
@@ -43,8 +46,14 @@ fn run(command: cli::Command) -> Result<()> {
         cli::Command::Demo(flags) => (flags, true),
     };
     let options = flags.resolve()?;
+    // The usual limit of 1,024 open files is below what the connections alone may need. If it stays, some are refused.
+    let files = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
     let mut threads = tokio::runtime::Builder::new_multi_thread();
-    threads.enable_all().thread_stack_size(STACK_BYTES).max_blocking_threads(MOST_THREADS);
+    threads
+        .enable_all()
+        .thread_stack_size(STACK_BYTES)
+        .max_blocking_threads(options.engine.max_connections + http::MOST_UNDER_WAY + SPARE_THREADS);
     let runtime = threads.build().map_err(|error| SqlError::io("start the server's threads", &error))?;
     let outcome =
         runtime.block_on(async { tokio::spawn(server::run(options, is_demo)).await.map_err(SqlError::internal)? });

@@ -4,19 +4,23 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use hopgate_manager::{Edit, Manager, StoreError};
+use hopgate_manager::{Manager, StoreError};
 use hopgate_projections::Projection;
-use hopgate_sql::{Name, Result, Runtime, SqlError, SqlState};
+use hopgate_sql::{Result, Runtime, SqlError, SqlState};
 use hopgate_tables::{FileCache, Table, write_durably};
 use parking_lot::RwLock;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use crate::admission::Gates;
+use crate::connections::Connections;
 use crate::objects::Objects;
 use crate::plan_cache::PlanCache;
 use crate::query_log::QueryLog;
 
-#[derive(Debug, Clone)]
+const SPILL: &str = "hopgate-spill";
+
+#[derive(Clone)]
 pub struct Config {
     pub data_dir: PathBuf,
     pub warehouse: PathBuf,
@@ -24,6 +28,9 @@ pub struct Config {
     pub memory_limit: usize,
     /// How long an obsolete file is kept for readers outside this process.
     pub vacuum_grace: Duration,
+    pub max_connections: usize,
+    /// Becomes the password of the role `admin`.
+    pub admin_password: Option<String>,
 }
 
 pub struct Engine {
@@ -33,6 +40,8 @@ pub struct Engine {
     pub(crate) cache: FileCache,
     pub(crate) plans: PlanCache,
     pub(crate) queries: QueryLog,
+    pub(crate) connections: Connections,
+    pub(crate) gates: Gates,
     /// Held through each change to the catalog.
     pub(crate) ddl: tokio::sync::Mutex<()>,
     pub(crate) tasks: TaskTracker,
@@ -74,11 +83,12 @@ impl Engine {
         let (data_dir, data_lock) = claim("data directory", &config.data_dir, "hopgate.lock")?;
         let (warehouse, warehouse_lock) = claim("warehouse", &config.warehouse, "_hopgate.lock")?;
         let manager = Manager::open(&data_dir.join("catalog")).map_err(catalog_error)?;
-        if !manager.catalog().has_schema(Name::DEFAULT_SCHEMA) {
-            manager.apply(vec![Edit::AddSchema(Name::DEFAULT_SCHEMA.into())]).map_err(catalog_error)?;
+        let missing = crate::ddl::foundations(&manager.catalog(), config.admin_password.as_deref())?;
+        if !missing.is_empty() {
+            manager.apply(missing).map_err(catalog_error)?;
         }
         Table::sweep(&warehouse)?;
-        let spill = data_dir.join("hopgate-spill");
+        let spill = data_dir.join(SPILL);
         // What a crashed process spilled is of no use. If it cannot go, it only takes room.
         let _ = std::fs::remove_dir_all(&spill);
         let plans = (config.memory_limit / 32).min(128 << 20);
@@ -88,11 +98,13 @@ impl Engine {
             cache: FileCache::new(config.memory_limit / 4 - plans),
             plans: PlanCache::new(plans),
             queries: QueryLog::default(),
+            connections: Connections::default(),
+            gates: Gates::default(),
             ddl: tokio::sync::Mutex::default(),
             tasks: TaskTracker::new(),
             stopping: CancellationToken::new(),
             objects: RwLock::default(),
-            config: Config { data_dir, warehouse, ..config },
+            config: Config { data_dir, warehouse, admin_password: None, ..config },
             _locks: [data_lock, warehouse_lock],
         });
         let objects = Objects::open(&engine).await;
@@ -102,13 +114,18 @@ impl Engine {
         Ok(engine)
     }
 
-    /// Stops upkeep and housekeeping. Whatever has been acknowledged is on disk already.
+    /// Ends all sessions, upkeep and housekeeping. Whatever has been acknowledged is on disk already.
     pub async fn stop(&self) {
         let _no_ddl = self.ddl.lock().await;
         self.stopping.cancel();
         self.objects().projections().for_each(|projection| projection.stop());
         self.tasks.close();
         self.tasks.wait().await;
+    }
+
+    /// A directory for files that need not outlast the process.
+    pub fn scratch_directory(&self) -> PathBuf {
+        self.config.data_dir.join(SPILL)
     }
 
     pub(crate) fn objects(&self) -> Arc<Objects> {

@@ -3,7 +3,7 @@
 //! Here is the way of the headline query, a `SUM` over `HOP(5 min, 60 min)` for one key and window.
 //!
 //! 1. The gateway parses the text and hands the statement to its connection's [`Session`].
-//! 2. `relations` plans it over the `objects` of the catalog. The HOP stays as a logical node.
+//! 2. `relations` plans it over the `objects` that the role has `access` to. The HOP stays as a logical node.
 //! 3. `query` pins the table's projections and then its snapshot, and asks `hopgate_projections`
 //!    to rewrite the aggregate. On the first run there is no projection, so the hint registers one
 //!    (`ddl`) and the base table answers, sliced on the spot.
@@ -12,12 +12,18 @@
 //! 5. The batches stream back as [`Rows`], and `query_log` records the decision.
 //!
 //! Writes go through `write` into the `transaction`'s draft. `housekeeping` compacts and vacuums.
+//! `connections` and `admission` keep roles within their limits, and `catalogs` answers their tools.
 
+mod access;
+mod admission;
+mod catalogs;
+mod connections;
 mod ddl;
 mod engine;
 mod housekeeping;
 mod objects;
 mod parameters;
+mod password;
 mod plan_cache;
 mod query;
 mod query_log;
@@ -31,9 +37,12 @@ mod system_tables;
 mod transaction;
 mod write;
 
+pub use connections::{Waiting, Watch};
 pub use engine::{Config, Engine};
-pub use hopgate_connectors::from_text;
+pub use hopgate_pg_catalog::{PgType, Scalar};
 pub use hopgate_sql as sql;
+pub use password::Scram;
+pub use query_log::QueryHandle;
 pub use rows::{Column, Rows};
-pub use session::{Description, Outcome, Session};
+pub use session::{Description, Login, Outcome, Session};
 pub use transaction::TransactionState;

@@ -96,9 +96,10 @@ impl Objects {
                 Ok(Opened::Table(Arc::new(table)))
             }
             Body::Projection(record) => {
-                let settings = Settings::of_definition(&record.default_schema, Zone::parse(&record.time_zone)?);
-                let definition =
-                    Definition::new(Scope::new(engine, self).plan(&parse_query(&record.sql)?, &settings)?, &settings)?;
+                let mut settings = Settings::default().of_definition(&record.default_schema, &record.other_schemas);
+                settings.zone = Zone::parse(&record.time_zone)?;
+                let plan = Scope::unchecked(engine, self).within(object).plan(&parse_query(&record.sql)?, &settings)?;
+                let definition = Definition::new(plan, &settings)?;
                 let (source, store) =
                     (self.source_of(&definition)?, open(&record.location, definition.layout()?, Residence::Hot).await?);
                 Ok(Opened::Projection(Projection::open(
@@ -124,17 +125,8 @@ impl Objects {
                 Err(SqlState::WrongObjectType.error(format!("\"{name}\" is a {}, not a {kind}", kind_of(object))))
             }
             (Some(object), _) => Ok(object),
-            (None, _) => {
-                let error = SqlState::UndefinedTable
-                    .error(format!("{} \"{name}\" does not exist", kind.unwrap_or(ObjectKind::Table)));
-                let known: Vec<_> = self.catalog.objects().map(|object| name_of(object).to_string()).collect();
-                Err(match self.catalog.objects().find(|object| object.name == name.name) {
-                    Some(elsewhere) => {
-                        error.with_hint(format!("Did you mean \"{}.{}\"?", elsewhere.schema, elsewhere.name))
-                    }
-                    None => error.suggesting(&name.to_string(), known.iter().map(String::as_str)),
-                })
-            }
+            (None, _) => Err(SqlState::UndefinedTable
+                .error(format!("{} \"{name}\" does not exist", kind.unwrap_or(ObjectKind::Table)))),
         }
     }
 
@@ -200,6 +192,9 @@ impl OpenTable {
             hopgate_connectors::connect(&definition.options, schema.clone(), &Zone::default())?;
             return Ok((Self { definition, schema, storage: None, retention: None }, None));
         }
+        if !definition.primary_key.is_empty() {
+            return Err(SqlError::unsupported("a PRIMARY KEY on a managed table"));
+        }
         check_options("a managed table", &definition.options, &[CONNECTOR, "retention"])?;
         let retention = retention(&definition.options)?;
         let event_time = definition.watermark.as_ref().map(|watermark| &watermark.column);
@@ -225,7 +220,7 @@ pub(crate) fn orders_of(record: &manager::Projection) -> Result<Orders> {
     })
 }
 
-fn definition_of(record: &manager::Table) -> TableDefinition {
+pub(crate) fn definition_of(record: &manager::Table) -> TableDefinition {
     let columns = record.columns.iter().cloned().map(|column| match column {
         manager::Column::Stored { name, data_type, nullable } => {
             ColumnDefinition { name, kind: ColumnKind::Stored { data_type, nullable } }
@@ -235,7 +230,12 @@ fn definition_of(record: &manager::Table) -> TableDefinition {
         }
     });
     let watermark = record.watermark.clone().map(|it| Watermark { column: it.column, expression: it.expression });
-    TableDefinition { columns: columns.collect(), watermark, options: record.options.clone() }
+    TableDefinition {
+        columns: columns.collect(),
+        watermark,
+        primary_key: record.primary_key.clone(),
+        options: record.options.clone(),
+    }
 }
 
 pub(crate) fn record_of(definition: &TableDefinition, location: Option<String>) -> manager::Table {
@@ -245,5 +245,11 @@ pub(crate) fn record_of(definition: &TableDefinition, location: Option<String>) 
     });
     let watermark =
         definition.watermark.clone().map(|it| manager::Watermark { column: it.column, expression: it.expression });
-    manager::Table { columns: columns.collect(), watermark, options: definition.options.clone(), location }
+    manager::Table {
+        columns: columns.collect(),
+        watermark,
+        primary_key: definition.primary_key.clone(),
+        options: definition.options.clone(),
+        location,
+    }
 }

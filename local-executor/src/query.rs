@@ -7,6 +7,7 @@ use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::DataType::{self, Utf8};
 use datafusion::catalog::TableProvider;
 use datafusion::common::ScalarValue;
+use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::datasource::provider_as_source;
 use datafusion::logical_expr::LogicalPlan;
 use datafusion::physical_plan::display::DisplayableExecutionPlan;
@@ -21,6 +22,7 @@ use hopgate_sql::{
 use hopgate_tables::{FileScan, NumberedScan};
 use uuid::Uuid;
 
+use crate::access::{Access, denied};
 use crate::objects::Objects;
 use crate::query_log::{Planning, Record};
 use crate::relations::Scope;
@@ -71,24 +73,43 @@ impl Session {
         query: &Query,
         parameters: &[Option<DataType>],
     ) -> Result<LogicalPlan> {
-        Planner { relations: &Scope::new(&self.engine, &context.objects), settings: &context.settings }
-            .plan(query, parameters)
+        Planner {
+            relations: &Scope::new(&self.engine, &context.objects, &self.settings.role),
+            settings: &context.settings,
+        }
+        .plan(query, parameters)
     }
 
     fn plan_with(&self, context: &Context, query: &Query, values: &[ScalarValue]) -> Result<LogicalPlan> {
         parameters::bind(self.plan(context, query, &parameters::types_of(values))?, values)
     }
 
+    /// An explanation tells of the tables behind a view, so it is only for those who may read them.
+    fn plan_to_explain(&self, context: &Context, query: &Query, values: &[ScalarValue]) -> Result<LogicalPlan> {
+        let (plan, access) =
+            (self.plan_with(context, query, values)?, Access::new(&context.objects, &self.settings.role));
+        match Source::all_in(&plan)?.iter().all(|source| access.reads(source.table)) {
+            true => Ok(plan),
+            false => {
+                Err(denied("to explain this query").with_detail("It takes SELECT on the tables behind its views."))
+            }
+        }
+    }
+
     pub(crate) async fn query(&mut self, query: &Query, values: &[ScalarValue], record: &Record) -> Result<Rows> {
         let context = self.context(query)?;
         let attempt = self.attempt(&context, query, values);
-        if let Some(attempt) = &attempt
-            && let Some(rows) = self.take_shortcut(&context, query, attempt, record).await?
-        {
-            return Ok(rows);
+        if let Some(attempt) = &attempt {
+            self.admit(&context.objects.catalog, record).await?;
+            if let Some(rows) = self.take_shortcut(&context, query, attempt, record).await? {
+                return Ok(rows);
+            }
         }
-        let (rewritten, pins) =
-            apart(async { self.decide(&context, query, self.plan_with(&context, query, values)?, false).await })?;
+        let plan = apart(async { self.plan_with(&context, query, values) })?;
+        if !is_slight(&plan)? {
+            self.admit(&context.objects.catalog, record).await?;
+        }
+        let (rewritten, pins) = apart(self.decide(&context, query, plan, false))?;
         self.report(&context, query, &rewritten, record).await?;
         if let Some(attempt) = attempt.filter(|_| context.settings.materialization.enabled && rewritten.used.is_empty())
             && let Some(rows) = self.fall_back(&attempt, &pins, record).await
@@ -122,7 +143,16 @@ impl Session {
                 pins.insert(source.table, Pinned { projections, view: self.transaction.view(storage).await? });
             }
         }
-        Ok((rewrite(plan, &pins, &context.settings, always || context.settings.materialization.enabled, now)?, pins))
+        let mut rewritten =
+            rewrite(plan, &pins, &context.settings, always || context.settings.materialization.enabled, now)?;
+        let access = Access::new(&context.objects, &self.settings.role);
+        if !pins.keys().all(|table| access.reads(*table)) {
+            for fallback in &mut rewritten.fallbacks {
+                let detail = "The details are for those who may select from the tables behind the view.".into();
+                *fallback = Decision { projection: None, reason: fallback.reason, detail, hint: None };
+            }
+        }
+        Ok((rewritten, pins))
     }
 
     /// Tells the user and the log what was decided, and registers the marked subqueries.
@@ -137,9 +167,8 @@ impl Session {
         let disabled = (!wishes.enabled && rewritten.used.is_empty() && !Source::all_in(&rewritten.plan)?.is_empty())
             .then(|| disabled(None));
         let fallback = rewritten.fallbacks.first().or(disabled.as_ref());
-        let used: Vec<_> = rewritten.used.iter().map(|projection| projection.name.to_string()).collect();
-        if let Some(reason) = fallback.map(|it| it.reason).or((!used.is_empty()).then_some(Reason::Used)) {
-            record.decide((!used.is_empty()).then(|| used.join(", ")), reason);
+        if let Some(reason) = fallback.map(|it| it.reason).or((!rewritten.used.is_empty()).then_some(Reason::Used)) {
+            record.decide(&rewritten.used, reason);
         }
         let is_covered = query.marked.len() == 1
             && rewritten.fallbacks.iter().all(|it| it.reason.fits())
@@ -152,11 +181,8 @@ impl Session {
             match self.engine.register(sql.clone(), &context.settings).await {
                 Ok(notices) => self.notices.extend(notices),
                 Err(SqlError { message, detail, hint, .. }) => {
-                    self.notices.push(Notice {
-                        message: format!("the marked subquery was not registered: {message}"),
-                        detail,
-                        hint,
-                    });
+                    let notice = Notice::new(format!("the marked subquery was not registered: {message}"));
+                    self.notices.push(Notice { detail, hint, ..notice });
                 }
             }
         }
@@ -172,12 +198,17 @@ impl Session {
         mode: ExplainMode,
         query: &Query,
         values: &[ScalarValue],
+        record: &Record,
     ) -> Result<RecordBatch> {
         if mode == ExplainMode::Rewrite {
             return explanations(&self.explain_rewrite(query, values).await?);
         }
         let context = self.context(query)?;
-        let (rewritten, pins) = self.decide(&context, query, self.plan_with(&context, query, values)?, false).await?;
+        let plan = self.plan_to_explain(&context, query, values)?;
+        if mode == ExplainMode::Analyze {
+            self.admit(&context.objects.catalog, record).await?;
+        }
+        let (rewritten, pins) = self.decide(&context, query, plan, false).await?;
         let mut lines: Vec<_> =
             rewritten.used.iter().map(|it| format!("Answered from projection \"{}\"", it.name)).collect();
         let attempt = self.attempt(&context, query, values);
@@ -198,10 +229,11 @@ impl Session {
         plan_lines(&lines)
     }
 
-    pub(crate) async fn explain_rewrite(&mut self, query: &Query, values: &[ScalarValue]) -> Result<Vec<Explanation>> {
+    /// The rows of EXPLAIN REWRITE.
+    pub async fn explain_rewrite(&mut self, query: &Query, values: &[ScalarValue]) -> Result<Vec<Explanation>> {
         let context = self.context(query)?;
         let (Rewritten { mut decisions, .. }, _) =
-            self.decide(&context, query, self.plan_with(&context, query, values)?, true).await?;
+            self.decide(&context, query, self.plan_to_explain(&context, query, values)?, true).await?;
         if decisions.is_empty() {
             decisions.push(Decision {
                 projection: None,
@@ -220,6 +252,15 @@ impl Session {
         });
         Ok(explained.collect())
     }
+}
+
+/// Whether a plan reads only system tables, and cannot multiply their rows. It then waits for no other query.
+fn is_slight(plan: &LogicalPlan) -> Result<bool> {
+    let search = plan.apply_with_subqueries(|node| match node {
+        LogicalPlan::Join(_) | LogicalPlan::Unnest(_) | LogicalPlan::Extension(_) => Ok(TreeNodeRecursion::Stop),
+        _ => Ok(TreeNodeRecursion::Continue),
+    })?;
+    Ok(search == TreeNodeRecursion::Continue && Source::all_in(plan)?.is_empty())
 }
 
 fn disabled(otherwise: Option<Decision>) -> Decision {

@@ -4,10 +4,17 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use hopgate_projections::Reason;
+use hopgate_manager::QueryStatus;
+use hopgate_projections::{Projection, Reason};
 use hopgate_sql::time::{Nanos, now};
 use hopgate_sql::{SqlError, SqlState};
 use parking_lot::Mutex;
+use uuid::Uuid;
+
+use crate::Session;
+use crate::access::Access;
+use crate::connections::Presence;
+use crate::status::instant;
 
 const ENTRIES_KEPT: usize = 1000;
 const LONGEST_SQL: usize = 8192;
@@ -23,7 +30,7 @@ pub(crate) enum Planning {
 }
 
 impl Planning {
-    pub(crate) fn name(self) -> &'static str {
+    fn name(self) -> &'static str {
         match self {
             Self::General => "general",
             Self::Compiled => "compiled",
@@ -32,103 +39,185 @@ impl Planning {
     }
 }
 
-#[derive(Debug, Clone)]
-pub(crate) struct Entry {
-    pub(crate) id: u64,
-    pub(crate) role: Arc<str>,
-    pub(crate) sql: Arc<str>,
-    pub(crate) state: &'static str,
-    pub(crate) started_at: Nanos,
+struct Entry {
+    id: u64,
+    role: Arc<str>,
+    sql: Arc<str>,
+    session: i32,
+    is_on_connection: bool,
+    started_at: Nanos,
     started: Instant,
-    took: Option<Duration>,
-    pub(crate) rows: u64,
-    pub(crate) projection: Option<String>,
-    pub(crate) reason: Option<Reason>,
-    pub(crate) plan: Option<Planning>,
-    pub(crate) error: Option<String>,
+    progress: Mutex<Progress>,
 }
 
-impl Entry {
-    pub(crate) fn duration(&self) -> Duration {
-        self.took.unwrap_or_else(|| self.started.elapsed())
+#[derive(Default)]
+struct Progress {
+    is_queued: bool,
+    is_cancelled: bool,
+    took: Option<Duration>,
+    rows: u64,
+    /// Each with the table that it is on.
+    projections: Vec<(Uuid, String)>,
+    reason: Option<Reason>,
+    plan: Option<Planning>,
+    error: Option<(SqlState, String)>,
+}
+
+impl Progress {
+    fn state(&self) -> &'static str {
+        match (self.took, &self.error) {
+            (None, _) if self.is_queued => "queued",
+            (None, _) => "running",
+            (_, None) => "finished",
+            (_, Some((SqlState::QueryCanceled | SqlState::AdminShutdown, _))) => "cancelled",
+            (_, Some(_)) => "failed",
+        }
     }
 }
 
-#[derive(Debug, Default)]
-pub(crate) struct QueryLog(Mutex<(u64, VecDeque<Arc<Mutex<Entry>>>)>);
+/// A statement, for as long as anyone asks about it.
+#[derive(Clone)]
+pub struct QueryHandle(Arc<Entry>);
+
+impl QueryHandle {
+    pub fn id(&self) -> u64 {
+        self.0.id
+    }
+
+    pub(crate) fn text_and_start(&self) -> (String, Nanos) {
+        (self.0.sql.to_string(), self.0.started_at)
+    }
+
+    /// `None` if it is another role's.
+    pub(crate) fn status(&self, access: &Access<'_>) -> Option<QueryStatus> {
+        let entry = Some(&self.0).filter(|entry| access.oversees(&entry.role, entry.started_at))?;
+        let progress = entry.progress.lock();
+        let projections = progress.projections.iter().filter(|(table, _)| access.reads(*table));
+        let projections: Vec<_> = projections.map(|(_, name)| name.as_str()).collect();
+        Some(QueryStatus {
+            id: entry.id as i64,
+            role: entry.role.to_string(),
+            sql: entry.sql.to_string(),
+            state: progress.state().into(),
+            started_at: instant(entry.started_at),
+            duration_ms: progress.took.unwrap_or_else(|| entry.started.elapsed()).as_micros() as f64 / 1000.0,
+            rows: progress.rows as i64,
+            projection: (!projections.is_empty()).then(|| projections.join(", ")),
+            reason: progress.reason.map(|reason| reason.to_string()),
+            plan: progress.plan.map(|plan| plan.name().into()),
+            error: progress.error.as_ref().map(|(_, message)| message.clone()),
+            sqlstate: progress.error.as_ref().map(|(state, _)| state.code().into()),
+            connection_id: entry.is_on_connection.then_some(entry.session),
+        })
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct QueryLog(Mutex<(u64, VecDeque<QueryHandle>)>);
 
 impl QueryLog {
-    pub(crate) fn begin(&self, role: &Arc<str>, sql: &Arc<str>) -> Record {
+    pub(crate) fn begin(&self, presence: &Presence, role: &Arc<str>, sql: &Arc<str>) -> Record {
         let sql = if sql.len() > LONGEST_SQL {
             format!("{}…", &sql[..sql.floor_char_boundary(LONGEST_SQL)]).into()
         } else {
             sql.clone()
         };
-        let (count, entries) = &mut *self.0.lock();
+        let is_on_connection = presence.is_connection();
+        let mut log = self.0.lock();
+        let (count, entries) = &mut *log;
         *count += 1;
-        let entry = Arc::new(Mutex::new(Entry {
+        let query = QueryHandle(Arc::new(Entry {
             id: *count,
             role: role.clone(),
             sql,
-            state: "running",
+            session: presence.id,
+            is_on_connection,
             started_at: now(),
             started: Instant::now(),
-            took: None,
-            rows: 0,
-            projection: None,
-            reason: None,
-            plan: None,
-            error: None,
+            progress: Mutex::default(),
         }));
         // A statement that still runs outlasts those that have ended.
         if entries.len() >= ENTRIES_KEPT {
-            let ended = entries.iter().take(ENTRIES_KEPT / 2).position(|entry| entry.lock().took.is_some());
+            let ended = entries.iter().take(ENTRIES_KEPT / 2).position(|it| it.0.progress.lock().took.is_some());
             entries.remove(ended.unwrap_or(0));
         }
-        entries.push_back(entry.clone());
-        Record(entry)
+        entries.push_back(query.clone());
+        drop(log);
+        presence.runs(query.clone());
+        Record(query)
     }
 
-    pub(crate) fn entries(&self) -> Vec<Entry> {
-        self.0.lock().1.iter().map(|entry| entry.lock().clone()).collect()
+    pub(crate) fn seen_by(&self, access: &Access<'_>) -> Vec<QueryStatus> {
+        let entries = self.0.lock().1.clone();
+        entries.iter().filter_map(|query| query.status(access)).collect()
+    }
+}
+
+impl Session {
+    /// The statement of this number, if it is still in the log.
+    pub fn find_query(&self, id: u64) -> Option<QueryHandle> {
+        self.engine.queries.0.lock().1.iter().find(|query| query.id() == id).cloned()
+    }
+
+    /// `None` if the statement is another role's.
+    pub fn query_status(&self, query: &QueryHandle) -> Option<QueryStatus> {
+        query.status(&Access::new(&self.engine.objects(), &self.settings.role))
+    }
+
+    /// Cancels a statement, unless it has ended or is another role's.
+    pub fn cancel_query(&self, query: &QueryHandle) {
+        if self.query_status(query).is_some() {
+            query.0.progress.lock().is_cancelled = true;
+            self.engine.connections.find(query.0.session).inspect(|presence| presence.cancel_if(query.id()));
+        }
     }
 }
 
 /// A statement's entry. If it is dropped before the statement has ended, that was cancelled.
-#[derive(Debug)]
-pub(crate) struct Record(Arc<Mutex<Entry>>);
+pub(crate) struct Record(pub(crate) QueryHandle);
 
 impl Record {
-    pub(crate) fn decide(&self, projection: Option<String>, reason: Reason) {
-        let mut entry = self.0.lock();
-        (entry.projection, entry.reason) = (projection, Some(reason));
+    fn progress(&self) -> parking_lot::MutexGuard<'_, Progress> {
+        self.0.0.progress.lock()
+    }
+
+    pub(crate) fn decide(&self, used: &[Arc<Projection>], reason: Reason) {
+        let projections = used.iter().map(|it| (it.definition.table(), it.name.to_string())).collect();
+        let mut progress = self.progress();
+        (progress.projections, progress.reason) = (projections, Some(reason));
     }
 
     pub(crate) fn plan(&self, planning: Planning) {
-        self.0.lock().plan = Some(planning);
+        self.progress().plan = Some(planning);
+    }
+
+    pub(crate) fn set_queued(&self, is_queued: bool) {
+        self.progress().is_queued = is_queued;
+    }
+
+    pub(crate) fn is_cancelled(&self) -> bool {
+        self.progress().is_cancelled
     }
 
     pub(crate) fn count(&self, rows: u64) {
-        self.0.lock().rows += rows;
+        self.progress().rows += rows;
     }
 
     pub(crate) fn end(&self, error: Option<&SqlError>) {
-        let mut entry = self.0.lock();
-        if entry.took.is_none() {
-            entry.took = Some(entry.started.elapsed());
-            entry.error = error.map(|error| error.message.chars().take(LONGEST_SQL).collect());
-            entry.state = match error {
-                None => "finished",
-                Some(error) if error.state == SqlState::QueryCanceled => "cancelled",
-                Some(_) => "failed",
-            };
-            tracing::debug!(id = entry.id, state = entry.state, took = ?entry.took, projection = entry.projection, sql = &*entry.sql, "statement");
+        let (entry, mut progress) = (&self.0.0, self.progress());
+        if progress.took.is_none() {
+            progress.took = Some(entry.started.elapsed());
+            progress.error = error.map(|error| (error.state, error.message.chars().take(LONGEST_SQL).collect()));
+            let (state, projection) = (progress.state(), progress.projections.first().map(|(_, name)| name));
+            tracing::debug!(id = entry.id, role = &*entry.role, state, took = ?progress.took, projection, sql = &*entry.sql, "statement");
         }
     }
 }
 
 impl Drop for Record {
     fn drop(&mut self) {
-        self.end(Some(&SqlState::QueryCanceled.error("the statement was not run to its end")));
+        if self.progress().took.is_none() {
+            self.end(Some(&SqlState::QueryCanceled.error("the statement was not run to its end")));
+        }
     }
 }

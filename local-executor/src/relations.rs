@@ -2,37 +2,63 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
+use std::rc::Rc;
+use std::sync::Arc;
 
+use datafusion::arrow::array::RecordBatch;
+use datafusion::datasource::{MemTable, provider_as_source};
 use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, cast};
-use hopgate_manager::Body;
+use hopgate_manager::{Body, Object, Role};
 use hopgate_projections::Source;
-use hopgate_sql::{Name, Planner, Query, Relations, Result, Settings, SqlState, WRITE_TARGET, in_zone};
+use hopgate_sql::{
+    Name, PartialName, Planner, Privilege, Query, Relations, Result, Settings, SqlError, SqlState, WRITE_TARGET,
+    in_zone,
+};
 use hopgate_tables::NumberedScan;
 use uuid::Uuid;
 
-use crate::objects::{Objects, Opened};
+use crate::access::Access;
+use crate::catalogs::Sight;
+use crate::objects::{Objects, Opened, name_of};
 use crate::{Engine, system_tables};
 
 /// So many views may be expanded for one statement.
 const MOST_VIEWS: usize = 256;
 
 /// The names that one statement can use.
+#[derive(Clone)]
 pub(crate) struct Scope<'a> {
     engine: &'a Engine,
     objects: &'a Objects,
+    /// Within a view, that of its owner.
+    access: Access<'a>,
+    /// Only the columns are wanted, or a projection is being opened: no privilege is needed.
+    is_unchecked: bool,
+    /// The view or projection whose query this is. Its names mean what they did when it was made.
+    within: Option<&'a Object>,
     /// The table of a DELETE or UPDATE.
     target: Option<&'a Name>,
-    views: Cell<usize>,
-    read: RefCell<BTreeSet<Uuid>>,
+    views: Rc<Cell<usize>>,
+    read: Rc<RefCell<BTreeSet<Uuid>>>,
 }
 
 impl<'a> Scope<'a> {
-    pub(crate) fn new(engine: &'a Engine, objects: &'a Objects) -> Self {
-        Self { engine, objects, target: None, views: Cell::new(0), read: RefCell::default() }
+    pub(crate) fn new(engine: &'a Engine, objects: &'a Objects, role: &'a str) -> Self {
+        let (access, views, read) = (Access::new(objects, role), Rc::default(), Rc::default());
+        Self { engine, objects, access, is_unchecked: false, within: None, target: None, views, read }
+    }
+
+    pub(crate) fn unchecked(engine: &'a Engine, objects: &'a Objects) -> Self {
+        Self { is_unchecked: true, ..Self::new(engine, objects, Role::ADMIN) }
     }
 
     pub(crate) fn writing(self, target: &'a Name) -> Self {
         Self { target: Some(target), ..self }
+    }
+
+    pub(crate) fn within(&self, object: &'a Object) -> Self {
+        let access = if self.is_unchecked { self.access.clone() } else { Access::new(self.objects, &object.owner) };
+        Self { access, within: Some(object), ..self.clone() }
     }
 
     pub(crate) fn plan(&self, query: &Query, settings: &Settings) -> Result<LogicalPlan> {
@@ -41,20 +67,33 @@ impl<'a> Scope<'a> {
 
     /// The objects that have been planned over, directly or through views.
     pub(crate) fn into_read(self) -> BTreeSet<Uuid> {
-        self.read.into_inner()
+        self.read.take()
     }
 
-    pub(crate) fn relation(&self, name: &Name, settings: &Settings) -> Result<LogicalPlan> {
+    pub(crate) fn relation(&self, given: &PartialName, settings: &Settings) -> Result<LogicalPlan> {
+        let target = self.target.filter(|_| given.name == WRITE_TARGET);
+        let was_read = |object: &Object| self.within.is_none_or(|within| within.reads.contains(&object.id));
+        let name = target.cloned().unwrap_or_else(|| self.access.locate(given, settings, was_read));
         if name.schema == system_tables::SCHEMA {
-            return system_tables::plan(self.engine, self.objects, &name.name, settings);
+            let asker = Access::new(self.objects, &settings.role);
+            return in_memory(&name, system_tables::rows(self.engine, self.objects, &asker, &name.name, settings)?);
         }
-        if matches!(name.schema.as_str(), "pg_catalog" | "information_schema") {
-            let error = SqlState::UndefinedTable
-                .error(format!("table \"{name}\" does not exist: Hopgate has no {}", name.schema));
-            return Err(error.with_hint("Use SHOW TABLES, SHOW PROJECTIONS and DESCRIBE, or read sys.tables."));
+        if hopgate_pg_catalog::is_catalog(given) {
+            return in_memory(
+                &name,
+                hopgate_pg_catalog::table(given, &Sight::new(self.engine, self.objects, settings), !self.is_unchecked)?,
+            );
         }
-        let target = self.target.filter(|_| name.name == WRITE_TARGET);
-        let object = self.objects.require(target.unwrap_or(name), None)?;
+        let object =
+            self.access.require(&name, None).and_then(|it| self.access.check(Privilege::Select, it).map(|()| it));
+        let object = object.map_err(|error| match self.within {
+            // Its reader may not be meant to know what is behind it.
+            Some(view) if error.state == SqlState::InsufficientPrivilege => {
+                crate::access::denied(format!("for view \"{}\"", name_of(view)))
+                    .with_detail("Its owner may no longer select what it reads.")
+            }
+            _ => error,
+        })?;
         self.read.borrow_mut().insert(object.id);
         match (self.objects.opened(object)?, &object.body) {
             (Opened::Table(table), _) => {
@@ -68,18 +107,23 @@ impl<'a> Scope<'a> {
                     return Err(SqlState::ProgramLimitExceeded
                         .error(format!("the statement reads more than {MOST_VIEWS} views")));
                 }
-                self.plan(query, &Settings::of_definition(&view.default_schema, settings.zone.clone()))
+                self.within(object).plan(query, &settings.of_definition(&view.default_schema, &view.other_schemas))
             }
             (Opened::Projection(projection), _) => shown_in_zone(projection.definition.plan_via(object.id)?, settings),
-            (Opened::View(_), _) => Err(hopgate_sql::SqlError::internal("something else was opened as a view")),
+            (Opened::View(_), _) => Err(SqlError::internal("something else was opened as a view")),
         }
     }
 }
 
 impl Relations for Scope<'_> {
-    fn plan(&self, name: &Name, settings: &Settings) -> Result<LogicalPlan> {
+    fn plan(&self, name: &PartialName, settings: &Settings) -> Result<LogicalPlan> {
         self.relation(name, settings)
     }
+}
+
+fn in_memory(name: &Name, rows: RecordBatch) -> Result<LogicalPlan> {
+    let table = MemTable::try_new(rows.schema(), vec![vec![rows]])?;
+    Ok(LogicalPlanBuilder::scan(&name.name, provider_as_source(Arc::new(table)), None)?.build()?)
 }
 
 /// A projection computes in its own zone, but its instants are shown in the reader's.

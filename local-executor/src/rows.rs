@@ -6,29 +6,39 @@ use std::sync::Arc;
 use datafusion::arrow::array::{RecordBatch, new_empty_array};
 use datafusion::arrow::datatypes::{DataType, Field, Schema};
 use datafusion::common::ScalarValue;
-use futures::stream::BoxStream;
+use futures::stream::{BoxStream, Fuse};
 use futures::{StreamExt, TryStreamExt};
-use hopgate_sql::{Result, without_marks};
+use hopgate_sql::{Result, SqlError, without_marks};
 
+use crate::PgType;
+use crate::admission::Slot;
 use crate::query_log::Record;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Column {
     pub name: String,
     pub data_type: DataType,
+    /// What it travels as.
+    pub pg_type: PgType,
+}
+
+impl Column {
+    pub(crate) fn new(name: String, data_type: DataType) -> Self {
+        Self { name, pg_type: PgType::of(&data_type), data_type }
+    }
 }
 
 pub(crate) fn columns_of(schema: &Schema) -> Vec<Column> {
-    let column =
-        |field: &Arc<Field>| Column { name: without_marks(field.name()), data_type: field.data_type().clone() };
+    let column = |field: &Arc<Field>| Column::new(without_marks(field.name()), field.data_type().clone());
     schema.fields().iter().map(column).collect()
 }
 
 /// Batches are computed as they are asked for. Dropping the stream cancels the query.
 pub struct Rows {
     columns: Arc<[Column]>,
-    batches: BoxStream<'static, datafusion::error::Result<RecordBatch>>,
+    batches: Fuse<BoxStream<'static, datafusion::error::Result<RecordBatch>>>,
     record: Option<Record>,
+    slot: Option<Slot>,
     /// Keeps the files that are being read from being vacuumed, or accounts for the rows in memory.
     _pins: Box<dyn Any + Send>,
 }
@@ -39,15 +49,25 @@ impl Rows {
         batches: BoxStream<'static, datafusion::error::Result<RecordBatch>>,
         pins: impl Any + Send,
     ) -> Self {
-        Self { columns, batches, record: None, _pins: Box::new(pins) }
+        Self { columns, batches: batches.fuse(), record: None, slot: None, _pins: Box::new(pins) }
     }
 
     pub(crate) fn of_batch(batch: RecordBatch) -> Self {
         Self::new(columns_of(&batch.schema()).into(), futures::stream::iter([Ok(batch)]).boxed(), ())
     }
 
-    pub(crate) fn recorded_in(self, record: Record) -> Self {
-        Self { record: Some(record), ..self }
+    pub(crate) fn under(self, record: Record, slot: Option<Slot>) -> Self {
+        Self { record: Some(record), slot, ..self }
+    }
+
+    /// Lets another query of the role compute, until the next batch is asked for.
+    pub fn pause(&mut self) {
+        self.slot.iter_mut().for_each(Slot::give_up);
+    }
+
+    /// Records why the rest of the rows will not be asked for.
+    pub fn abandon(&self, error: &SqlError) {
+        self.record.iter().for_each(|record| record.end(Some(error)));
     }
 
     pub fn columns(&self) -> &[Column] {
@@ -55,7 +75,14 @@ impl Rows {
     }
 
     pub async fn next(&mut self) -> Result<Option<RecordBatch>> {
-        let next = self.batches.try_next().await.map_err(Into::into);
+        if let Some(slot) = &mut self.slot {
+            slot.take_back().await;
+        }
+        let next = match self.record.as_ref().is_some_and(Record::is_cancelled) {
+            true => Err(crate::connections::cancelled()),
+            false => self.batches.try_next().await.map_err(Into::into),
+        };
+        self.slot.take_if(|_| !matches!(next, Ok(Some(_))));
         match (&self.record, &next) {
             (Some(record), Ok(Some(batch))) => record.count(batch.num_rows() as u64),
             (Some(record), end) => record.end(end.as_ref().err()),

@@ -4,32 +4,49 @@ use std::sync::Arc;
 
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::ScalarValue;
+use hopgate_manager::Role;
 use hopgate_sql::{
-    CopyFormat, Definition, ExplainMode, Notice, Parsed, Query, Result, Settings, SqlError, SqlState, Statement,
-    WriteKind, apart,
+    CopyFormat, Definition, ExplainMode, Notice, Parsed, ProjectionChange, Query, Result, Settings, SqlError, SqlState,
+    Statement, WriteKind, apart,
 };
 
+use crate::access::{Access, requires_password};
+use crate::admission::{Gate, Slot};
+use crate::connections::Presence;
 use crate::query_log::Record;
 use crate::rows::columns_of;
 use crate::transaction::Transaction;
 use crate::write::Copying;
-use crate::{Column, Engine, Rows, TransactionState, parameters, query};
+use crate::{Column, Engine, PgType, QueryHandle, Rows, TransactionState, Watch, parameters, query};
+
+/// Who a session is for. Whoever asks for it has checked the password.
+#[derive(Debug, Clone, Default)]
+pub struct Login {
+    pub role: String,
+    /// Any name reaches the same tables.
+    pub database: Option<String>,
+    /// They win over the role's.
+    pub settings: Vec<(String, String)>,
+}
 
 pub struct Session {
     pub(crate) engine: Arc<Engine>,
-    role: Arc<str>,
+    pub(crate) presence: Arc<Presence>,
     pub(crate) settings: Settings,
     /// What RESET goes back to.
-    defaults: Settings,
+    pub(crate) defaults: Settings,
     pub(crate) transaction: Transaction,
     pub(crate) notices: Vec<Notice>,
     pub(crate) copying: Option<Copying>,
+    pub(crate) gate: Option<Arc<Gate>>,
+    pub(crate) slot: Option<Slot>,
+    announced: Option<Record>,
 }
 
 /// What a statement takes and gives.
 #[derive(Debug, Clone, Default)]
 pub struct Description {
-    pub parameters: Vec<DataType>,
+    pub parameters: Vec<Column>,
     /// `None` if it gives no rows.
     pub columns: Option<Vec<Column>>,
 }
@@ -39,18 +56,52 @@ pub enum Outcome {
     Done(String),
     Rows(Rows),
     CopyOut(Rows, CopyFormat),
-    /// The session waits for rows of so many fields: see [`Session::copy_data`].
-    CopyIn(usize),
+    /// The session waits for rows of these columns: see [`Session::copy_data`].
+    CopyIn(Vec<Column>, CopyFormat),
+}
+
+fn unnamed(types: Vec<DataType>) -> Vec<Column> {
+    types.into_iter().map(|data_type| Column::new(String::new(), data_type)).collect()
 }
 
 impl Session {
-    pub fn new(engine: Arc<Engine>, role: &str, settings: Settings) -> Self {
-        let (transaction, defaults) = (Transaction::default(), settings.clone());
-        Self { engine, role: role.into(), settings, defaults, transaction, notices: Vec::new(), copying: None }
+    pub fn new(engine: Arc<Engine>, login: Login) -> Result<Self> {
+        let (objects, mut settings) = (engine.objects(), Settings::default());
+        let role = objects.catalog.role(&login.role);
+        if role.map_or_else(|| requires_password(&objects.catalog), |role| !role.can_login) {
+            let message = format!("role \"{}\" is not permitted to log in", login.role);
+            return Err(SqlState::InvalidAuthorizationSpecification.error(message));
+        }
+        settings.role = login.role.into();
+        settings.database = login.database.map_or(settings.database, Into::into);
+        let given =
+            role.iter().flat_map(|role| &role.settings).chain(login.settings.iter().map(|(key, value)| (key, value)));
+        given.into_iter().try_for_each(|(key, value)| settings.set(key, value))?;
+        Ok(Self {
+            presence: engine.connections.enter(&settings, &engine.stopping)?,
+            engine,
+            defaults: settings.clone(),
+            settings,
+            transaction: Transaction::default(),
+            notices: Vec::new(),
+            copying: None,
+            gate: None,
+            slot: None,
+            announced: None,
+        })
+    }
+
+    /// A session for the server's own work.
+    pub fn as_admin(engine: Arc<Engine>) -> Result<Self> {
+        Self::new(engine, Login { role: Role::ADMIN.into(), ..Login::default() })
     }
 
     pub fn settings(&self) -> &Settings {
         &self.settings
+    }
+
+    pub fn is_superuser(&self) -> bool {
+        Access::new(&self.engine.objects(), &self.settings.role).is_admin
     }
 
     pub fn transaction_state(&self) -> TransactionState {
@@ -58,8 +109,7 @@ impl Session {
     }
 
     pub fn take_notices(&mut self) -> Vec<Notice> {
-        let notices = std::mem::take(&mut self.notices);
-        if self.settings.is_quiet() { Vec::new() } else { notices }
+        self.notices.drain(..).filter(|notice| self.settings.wants(notice)).collect()
     }
 
     /// Commits the writes that were made outside BEGIN. They are acknowledged only after this.
@@ -72,32 +122,39 @@ impl Session {
 
     /// Undoes the uncommitted writes. It must follow every error and every cancellation.
     pub fn fail(&mut self) {
-        self.copying = None;
+        (self.copying, self.slot) = (None, None);
         self.transaction.fail();
     }
 
     /// Finds the types of a statement's parameters and columns without running it.
-    pub fn describe(&self, statement: &Statement, declared: &[Option<DataType>]) -> Result<Description> {
+    pub fn describe(&self, statement: &Statement, declared: &[Option<PgType>]) -> Result<Description> {
         self.check_accepts(statement)?;
+        let types: Vec<_> = declared.iter().map(|it| it.map(|it| it.data_type(&self.settings.zone))).collect();
         let of_batch = |batch: datafusion::arrow::array::RecordBatch| Some(columns_of(&batch.schema()));
-        let given = || declared.iter().map(|it| it.clone().unwrap_or(DataType::Utf8)).collect();
+        let given = || unnamed(types.iter().map(|it| it.clone().unwrap_or(DataType::Utf8)).collect());
         Ok(match statement {
-            Statement::Query(query) => self.describe_query(query, declared)?,
-            Statement::CopyOut { query, .. } => Description { columns: None, ..self.describe_query(query, declared)? },
+            Statement::Query(query) => self.describe_query(query, &types)?,
+            Statement::Catalog(query) => match self.describe_catalog(query, declared)? {
+                Ok(description) => description,
+                Err(general) => self.describe_query(general, &types)?,
+            },
+            Statement::CopyOut { query, .. } | Statement::Declare { query, .. } => {
+                Description { columns: None, ..self.describe(query, declared)? }
+            }
             Statement::Explain(mode, query) => {
                 let empty =
                     if *mode == ExplainMode::Rewrite { query::explanations(&[])? } else { query::plan_lines(&[])? };
-                Description { columns: of_batch(empty), ..self.describe_query(query, declared)? }
+                Description { columns: of_batch(empty), ..self.describe_query(query, &types)? }
             }
             Statement::Write(write) => {
-                Description { parameters: self.write_parameters(write, declared)?, columns: None }
+                Description { parameters: unnamed(self.write_parameters(write, &types)?), columns: None }
             }
             Statement::Show(what) => Description { parameters: given(), columns: of_batch(self.show(what)?) },
             _ => Description { parameters: given(), columns: None },
         })
     }
 
-    fn describe_query(&self, query: &Query, declared: &[Option<DataType>]) -> Result<Description> {
+    pub(crate) fn describe_query(&self, query: &Query, declared: &[Option<DataType>]) -> Result<Description> {
         let context = self.context(query)?;
         let describe = || {
             let mut plan = self.plan(&context, query, declared)?;
@@ -107,7 +164,7 @@ impl Session {
                 plan = self.plan(&context, query, &known)?;
             }
             let plan = hopgate_sql::settle_types(plan)?;
-            Ok(Description { parameters, columns: Some(columns_of(plan.schema().as_arrow())) })
+            Ok(Description { parameters: unnamed(parameters), columns: Some(columns_of(plan.schema().as_arrow())) })
         };
         match context.settings.plan_cache.then(|| query.template()).flatten() {
             Some(template) => {
@@ -117,41 +174,85 @@ impl Session {
         }
     }
 
-    fn check_accepts(&self, statement: &Statement) -> Result<()> {
+    /// Fails in a transaction that has failed, unless the statement ends that.
+    pub fn check_accepts(&self, statement: &Statement) -> Result<()> {
         match (self.transaction.state, statement) {
-            (TransactionState::Implicit | TransactionState::Open, _) | (_, Statement::Commit | Statement::Rollback) => {
-                Ok(())
-            }
+            (TransactionState::Implicit | TransactionState::Open, _)
+            | (_, Statement::Commit | Statement::Rollback | Statement::RollbackTo(_)) => Ok(()),
             (TransactionState::Failed, _) => Err(SqlState::InFailedSqlTransaction
                 .error("current transaction is aborted, commands ignored until end of transaction block")),
         }
     }
 
-    pub async fn execute(&mut self, parsed: &Parsed, values: &[ScalarValue]) -> Result<Outcome> {
+    /// Gives the next statement its place in the log before it runs.
+    pub fn announce(&mut self, parsed: &Parsed) -> QueryHandle {
+        self.announced.insert(self.engine.queries.begin(&self.presence, &self.settings.role, &parsed.text)).0.clone()
+    }
+
+    /// Runs a statement up to its first row, or until `watch` or the client's going ends it.
+    pub async fn execute(
+        &mut self,
+        parsed: &Parsed,
+        values: &[ScalarValue],
+        watch: &Watch,
+        client_gone: impl Future<Output = ()>,
+    ) -> Result<Outcome> {
         self.check_accepts(&parsed.statement)?;
-        let record = self.engine.queries.begin(&self.role, &parsed.text);
+        let begin = || self.engine.queries.begin(&self.presence, &self.settings.role, &parsed.text);
+        let record = self.announced.take().unwrap_or_else(begin);
         if let Statement::CopyIn { table, columns, format } = &parsed.statement {
-            return self.begin_copy(table, columns, format, record).map(Outcome::CopyIn);
+            return self
+                .begin_copy(table, columns, format, record)
+                .map(|columns| Outcome::CopyIn(columns, format.clone()));
         }
-        match self.run(&parsed.statement, values, &record).await {
-            Ok(Outcome::Rows(rows)) => Ok(Outcome::Rows(rows.recorded_in(record))),
-            Ok(Outcome::CopyOut(rows, format)) => Ok(Outcome::CopyOut(rows.recorded_in(record), format)),
-            ended => {
+        let work = self.run(&parsed.statement, values, &record);
+        let outcome = match &parsed.statement {
+            Statement::Define(Definition::AlterProjection { change: ProjectionChange::Refresh, .. })
+            | Statement::Query(_)
+            | Statement::Catalog(_)
+            | Statement::Declare { .. }
+            | Statement::CopyOut { .. } => watch.over(work, client_gone).await,
+            Statement::Explain(..) | Statement::Write(_) => apart(watch.over(work, client_gone)),
+            // These take effect even if nobody waits, so to report them as cancelled would be untrue.
+            _ => work.await,
+        };
+        match (outcome, self.slot.take()) {
+            (Ok(Outcome::Rows(rows)), slot) => Ok(Outcome::Rows(rows.under(record, slot))),
+            (Ok(Outcome::CopyOut(rows, format)), slot) => Ok(Outcome::CopyOut(rows.under(record, slot), format)),
+            (ended, _) => {
                 record.end(ended.as_ref().err());
                 ended
             }
         }
     }
 
+    async fn rows(&mut self, statement: &Statement, values: &[ScalarValue], record: &Record) -> Result<Rows> {
+        let query = match statement {
+            Statement::Query(query) => query,
+            Statement::Catalog(query) => match self.query_catalog(query, values).await? {
+                Ok(rows) => return Ok(rows),
+                Err(general) => general,
+            },
+            _ => return Err(SqlError::internal("a statement that gives no rows was run as a query")),
+        };
+        self.query(query, values, record).await
+    }
+
     async fn run(&mut self, statement: &Statement, values: &[ScalarValue], record: &Record) -> Result<Outcome> {
         let done = |tag: &str| Outcome::Done(tag.into());
         Ok(match statement {
-            Statement::Query(query) => Outcome::Rows(self.query(query, values, record).await?),
+            Statement::Query(_) | Statement::Catalog(_) => Outcome::Rows(self.rows(statement, values, record).await?),
+            Statement::Declare { is_held: false, .. } if self.transaction.state == TransactionState::Implicit => {
+                return Err(SqlState::NoActiveSqlTransaction.error("a cursor needs BEGIN, or WITH HOLD"));
+            }
+            Statement::Declare { query, .. } => Outcome::Rows(self.rows(query, values, record).await?),
             Statement::CopyOut { query, format } => {
-                Outcome::CopyOut(self.query(query, values, record).await?, format.clone())
+                Outcome::CopyOut(self.rows(query, values, record).await?, format.clone())
             }
             Statement::CopyIn { .. } => return Err(SqlError::internal("COPY FROM was run as a plain statement")),
-            Statement::Explain(mode, query) => Outcome::Rows(Rows::of_batch(self.explain(*mode, query, values).await?)),
+            Statement::Explain(mode, query) => {
+                Outcome::Rows(Rows::of_batch(self.explain(*mode, query, values, record).await?))
+            }
             Statement::Show(what) => Outcome::Rows(Rows::of_batch(self.show(what)?)),
             Statement::Write(write) => {
                 let rows = self.write(write, values, record).await?;
@@ -163,69 +264,55 @@ impl Session {
                     WriteKind::Truncate => "TRUNCATE TABLE".into(),
                 })
             }
-            Statement::Define(definition) => Outcome::Done(self.define(definition).await?),
-            Statement::Set { key, value: Some(value) } => self.settings.set(key, value).map(|()| done("SET"))?,
-            Statement::Set { key, value: None } => {
-                self.settings.set(key, self.defaults.get(key)?.1).map(|()| done("RESET"))?
-            }
+            Statement::Define(definition) => self.define(definition).await.map(|()| Outcome::Done(definition.tag()))?,
+            Statement::Set { key, value, is_local } => self
+                .set(key, value.as_deref(), *is_local)
+                .map(|()| done(if value.is_some() { "SET" } else { "RESET" }))?,
             Statement::ResetAll | Statement::DiscardAll => {
-                self.settings = self.defaults.clone();
+                let defaults = self.defaults.clone();
+                self.change_settings(|settings| {
+                    settings.clone_from(&defaults);
+                    Ok(())
+                })?;
                 done(if matches!(statement, Statement::ResetAll) { "RESET" } else { "DISCARD ALL" })
             }
             Statement::Use(schema) => match self.engine.objects() {
                 objects if objects.catalog.has_schema(schema) => {
-                    self.settings.use_schema(schema);
-                    done("USE")
+                    self.set("search_path", Some(&hopgate_sql::quote(schema)), false).map(|()| done("USE"))?
                 }
-                objects => return Err(crate::ddl::missing_schema(&objects, schema)),
+                objects => return Err(Access::new(&objects, &self.settings.role).missing_schema(schema)),
             },
-            Statement::Begin { read_only } => {
-                if self.transaction.state == TransactionState::Open {
-                    self.notices.push(Notice::new("there is already a transaction in progress"));
-                } else {
-                    self.settle().await?;
-                    (self.transaction.state, self.transaction.read_only) = (TransactionState::Open, *read_only);
-                    self.transaction.settings_before = Some(self.settings.clone());
-                }
-                done("BEGIN")
-            }
+            Statement::Begin { read_only } => self.begin(*read_only).await.map(|()| done("BEGIN"))?,
             Statement::Commit if self.transaction.state != TransactionState::Failed => {
-                std::mem::take(&mut self.transaction).commit_writes().await?;
-                done("COMMIT")
+                self.commit().await.map(|()| done("COMMIT"))?
             }
-            Statement::Commit | Statement::Rollback => {
-                let undone = std::mem::take(&mut self.transaction);
-                if let Some(settings) = undone.settings_before {
-                    self.settings = settings;
-                }
-                if undone.has_defined {
-                    self.notices
-                        .push(Notice::new("CREATE, ALTER and DROP take effect at once, and were not rolled back"));
-                }
-                done("ROLLBACK")
-            }
-            // Prepared statements belong to the gateway.
-            Statement::Deallocate(_) => done("DEALLOCATE"),
+            Statement::Commit | Statement::Rollback => self.roll_back().await.map(|()| done("ROLLBACK"))?,
+            Statement::Savepoint(name) => self.savepoint(name).await.map(|()| done("SAVEPOINT"))?,
+            Statement::Release(name) => self.transaction.release(name).map(|()| done("RELEASE"))?,
+            Statement::RollbackTo(name) => self.roll_back_to(name).await.map(|()| done("ROLLBACK"))?,
+            Statement::Unlisten => done("UNLISTEN"),
+            // Prepared statements and cursors belong to the gateway.
+            Statement::Deallocate(name) => done(if name.is_some() { "DEALLOCATE" } else { "DEALLOCATE ALL" }),
+            Statement::Close(_) => done("CLOSE CURSOR"),
+            Statement::Fetch { .. } | Statement::Move { .. } => done(""),
         })
     }
 
-    async fn define(&mut self, definition: &Definition) -> Result<String> {
-        self.transaction.check_writable()?;
+    /// Carries out CREATE, ALTER, DROP, GRANT or REVOKE.
+    pub async fn define(&mut self, definition: &Definition) -> Result<()> {
+        self.check_writable()?;
         self.settle().await?;
         if self.transaction.has_written() && matches!(definition, Definition::AlterTable { .. }) {
             return Err(SqlError::unsupported("ALTER TABLE after a write in the same transaction"));
         }
         self.notices.extend(self.engine.define(definition.clone(), &self.settings).await?);
-        self.transaction.has_defined = self.transaction.state == TransactionState::Open;
-        Ok(match definition {
-            Definition::CreateSchema { .. } => "CREATE SCHEMA".into(),
-            Definition::DropSchema { .. } => "DROP SCHEMA".into(),
-            Definition::CreateTable { .. } => "CREATE TABLE".into(),
-            Definition::CreateView { .. } => "CREATE VIEW".into(),
-            Definition::CreateProjection { .. } => "CREATE PROJECTION".into(),
-            Definition::AlterTable { .. } => "ALTER TABLE".into(),
-            Definition::AlterProjection { .. } => "ALTER PROJECTION".into(),
-            Definition::Drop { kind, .. } => format!("DROP {}", kind.to_string().to_uppercase()),
-        })
+        self.transaction.definitions += usize::from(self.transaction.state == TransactionState::Open);
+        Ok(())
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        self.engine.connections.leave(self.presence.id);
     }
 }

@@ -40,7 +40,7 @@ impl Attempt {
         let answer = answer.inspect_err(log).ok()??;
         if let Some(projection) = answer.projection {
             projection.count_hit();
-            record.decide(Some(projection.name.to_string()), Reason::Used);
+            record.decide(&[projection], Reason::Used);
         }
         record.plan(self.planning);
         let batches = futures::stream::iter(answer.batches.into_iter().map(Ok)).boxed();
@@ -104,7 +104,7 @@ impl Session {
         } else if wishes.required || !query.marked.is_empty() {
             Ok(None)
         } else {
-            record.decide(None, Reason::Disabled);
+            record.decide(&[], Reason::Disabled);
             shortcut.via_table(runtime, &pinned.view, &attempt.values).await
         };
         let rows = attempt.rows(answer, record);

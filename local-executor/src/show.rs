@@ -2,9 +2,14 @@
 
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::DataType::{Boolean, Utf8};
-use hopgate_sql::{ColumnKind, Name, ObjectKind, Result, Show, type_name, without_marks};
+use hopgate_manager::{Body, Object};
+use hopgate_sql::{
+    ColumnKind, ObjectKind, Options, PartialName, Privilege, Result, Show, TableDefinition, quote, shown_option,
+    type_name, without_marks,
+};
 
-use crate::objects::kind_of;
+use crate::access::Access;
+use crate::objects::{Objects, definition_of, kind_of};
 use crate::relations::Scope;
 use crate::rows::{tabulate, text};
 use crate::{Session, system_tables};
@@ -13,36 +18,84 @@ fn list(title: &str, items: &[&str]) -> Result<RecordBatch> {
     tabulate(items, &[(title, Utf8, &|item| text(Some(item)))])
 }
 
+fn seen<'a>(access: &Access<'a>, object: &'a Object) -> Result<&'a Object> {
+    if access.sees(object) { Ok(object) } else { access.check(Privilege::Select, object).map(|()| object) }
+}
+
+/// The statement that would make the object again, but for its secrets.
+fn creation(object: &Object) -> String {
+    let name = format!("{}.{}", quote(&object.schema), quote(&object.name));
+    let with = |options: &Options| {
+        let literal = |text: &str| format!("'{}'", text.replace('\'', "''"));
+        let pairs =
+            options.iter().map(|(key, value)| format!("  {} = {}", literal(key), literal(&shown_option(key, value))));
+        if options.is_empty() {
+            String::new()
+        } else {
+            format!(" WITH (\n{}\n)", pairs.collect::<Vec<_>>().join(",\n"))
+        }
+    };
+    let table = match &object.body {
+        Body::View(view) => return format!("CREATE VIEW {name} AS\n{}", view.sql),
+        Body::Projection(it) => return format!("CREATE PROJECTION {name}{} AS\n{}", with(&it.options), it.sql),
+        Body::Table(record) => definition_of(record),
+    };
+    let columns = table.columns.iter().map(|column| match &column.kind {
+        ColumnKind::Stored { data_type, nullable: true } => format!("{} {data_type}", quote(&column.name)),
+        ColumnKind::Stored { data_type, nullable: false } => format!("{} {data_type} NOT NULL", quote(&column.name)),
+        ColumnKind::Computed { expression } => format!("{} AS {expression}", quote(&column.name)),
+    });
+    let watermark =
+        table.watermark.iter().map(|it| format!("WATERMARK FOR {} AS {}", quote(&it.column), it.expression));
+    let key: Vec<_> = table.primary_key.iter().map(|column| quote(column)).collect();
+    let key = (!key.is_empty()).then(|| format!("PRIMARY KEY ({}) NOT ENFORCED", key.join(", ")));
+    let parts: Vec<_> = columns.chain(watermark).chain(key).collect();
+    format!("CREATE TABLE {name} (\n  {}\n){}", parts.join(",\n  "), with(&table.options))
+}
+
 impl Session {
     pub(crate) fn show(&self, what: &Show) -> Result<RecordBatch> {
         let objects = self.engine.objects();
+        let access = Access::new(&objects, &self.settings.role);
         match what {
             Show::Setting(key) => self.settings.get(key).and_then(|(key, value)| list(key, &[value])),
             Show::Settings => {
                 let all: Vec<_> = self.settings.all().collect();
                 tabulate(&all, &[("name", Utf8, &|it| text(Some(it.0))), ("setting", Utf8, &|it| text(Some(it.1)))])
             }
-            Show::Schemas => list("database name", &objects.catalog.schemas().collect::<Vec<_>>()),
+            Show::Schemas => list("database name", &access.schemas().collect::<Vec<_>>()),
             Show::Objects(ObjectKind::Projection) => {
-                let all = system_tables::projections(&self.engine, &objects)?;
+                let all = system_tables::projections(&self.engine.projections(&objects, &access))?;
                 // The location and the query are too wide for a listing.
                 Ok(all.project(&(0..all.num_columns() - 2).collect::<Vec<_>>())?)
             }
             Show::Objects(kind) => {
-                let own = objects
-                    .catalog
-                    .objects()
-                    .filter(|object| object.schema == self.settings.schema && kind_of(object) == *kind);
+                let own = access
+                    .visible()
+                    .filter(|object| object.schema == self.settings.schema() && kind_of(object) == *kind);
                 list(&format!("{kind} name"), &own.map(|object| object.name.as_str()).collect::<Vec<_>>())
             }
-            Show::Columns(name) => self.columns(&name.resolve(&self.settings.schema)),
+            Show::Columns(given) => {
+                let name = access.locate(given, &self.settings, |_| true);
+                if name.schema == system_tables::SCHEMA || hopgate_pg_catalog::is_catalog(given) {
+                    return self.columns(&objects, given, None);
+                }
+                let object = seen(&access, access.require(&name, None)?)?;
+                self.columns(&objects, &name.into(), objects.table(object.id).map(|table| &table.definition))
+            }
+            Show::Create(kind, name) => {
+                list("result", &[&creation(seen(&access, access.find(name, &self.settings, Some(*kind))?)?)])
+            }
         }
     }
 
-    fn columns(&self, name: &Name) -> Result<RecordBatch> {
-        let objects = self.engine.objects();
-        let plan = Scope::new(&self.engine, &objects).relation(name, &self.settings)?;
-        let definition = objects.named_table(name).ok().map(|(_, table)| &table.definition);
+    fn columns(
+        &self,
+        objects: &Objects,
+        name: &PartialName,
+        definition: Option<&TableDefinition>,
+    ) -> Result<RecordBatch> {
+        let plan = Scope::unchecked(&self.engine, objects).relation(name, &self.settings)?;
         let computed = |name: &str| match &definition?.columns.iter().find(|column| column.name == name)?.kind {
             ColumnKind::Computed { expression } => Some(format!("AS {expression}")),
             ColumnKind::Stored { .. } => None,

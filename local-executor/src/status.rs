@@ -1,13 +1,14 @@
-//! How each projection is doing, for `sys.projections` and the REST API alike.
+//! How projections, tables and connections are doing, for the system tables and the REST API alike.
 
-use std::sync::Arc;
-
+use chrono::{DateTime, Utc};
 use datafusion::arrow::datatypes::TimeUnit;
-use hopgate_manager::{Body, Explanation, Object, ProjectionStatus, Sample};
+use hopgate_connectors::CONNECTOR;
+use hopgate_manager::{Body, ConnectionStatus, Object, ProjectionStatus, QueryStatus, Sample, TableStatus};
 use hopgate_projections::State;
-use hopgate_sql::time::{Nanos, calendar, now, write_timestamp};
-use hopgate_sql::{Name, ObjectKind, Query, Result, Settings};
+use hopgate_sql::time::{Nanos, now, write_timestamp};
+use hopgate_sql::{ObjectKind, PartialName, Privilege, Result, shown_option};
 
+use crate::access::Access;
 use crate::objects::{Objects, name_of};
 use crate::{Engine, Session};
 
@@ -16,8 +17,34 @@ fn printed(time: Nanos) -> Option<String> {
     write_timestamp(&mut text, time, TimeUnit::Millisecond).ok().map(|()| text)
 }
 
+pub(crate) fn instant(time: Nanos) -> DateTime<Utc> {
+    DateTime::from_timestamp_millis((time / 1_000_000) as i64).unwrap_or_default()
+}
+
+pub(crate) fn tables(objects: &Objects, access: &Access<'_>) -> Vec<TableStatus> {
+    let all = objects.catalog.objects().filter(|object| access.holds(Privilege::Select, object)).filter_map(|object| {
+        let Body::Table(record) = &object.body else { return None };
+        let storage = objects.table(object.id).and_then(|table| table.storage.as_ref());
+        let (snapshot, path) = (storage.map(|it| it.snapshot()), record.options.get("path"));
+        Some(TableStatus {
+            schema_name: object.schema.clone(),
+            name: object.name.clone(),
+            connector: record.options.get(CONNECTOR).map_or("managed", String::as_str).into(),
+            location: storage
+                .map(|it| it.directory().display().to_string())
+                .or(path.map(|it| shown_option("path", it).into())),
+            bytes: snapshot.as_ref().map(|it| it.bytes() as i64),
+            rows: snapshot.as_ref().map(|it| it.files.iter().map(|file| file.rows as i64).sum()),
+            files: snapshot.as_ref().map(|it| it.files.len() as i64),
+            version: snapshot.as_ref().map(|it| u64::from(it.version) as i64),
+            owner: object.owner.clone(),
+        })
+    });
+    all.collect()
+}
+
 impl Engine {
-    pub(crate) fn status_of(&self, objects: &Objects, object: &Object) -> Option<ProjectionStatus> {
+    fn status_of(&self, objects: &Objects, object: &Object) -> Option<ProjectionStatus> {
         let Body::Projection(record) = &object.body else {
             return None;
         };
@@ -41,7 +68,7 @@ impl Engine {
             }
         };
         let health = projection.health(now());
-        let source = objects.catalog.objects().find(|it| it.id == projection.definition.table());
+        let source = objects.catalog.object(projection.definition.table());
         Some(ProjectionStatus {
             source: source.map(|source| name_of(source).to_string()),
             state: health.state.to_string(),
@@ -56,26 +83,66 @@ impl Engine {
         })
     }
 
-    pub fn projections(&self) -> Vec<ProjectionStatus> {
-        let objects = self.objects();
-        objects.catalog.objects().filter_map(|object| self.status_of(&objects, object)).collect()
+    pub(crate) fn projections(&self, objects: &Objects, access: &Access<'_>) -> Vec<ProjectionStatus> {
+        access.visible().filter_map(|object| self.status_of(objects, object)).collect()
     }
 
-    pub fn projection(&self, name: &Name) -> Result<ProjectionStatus> {
-        let objects = self.objects();
-        Ok(self.status_of(&objects, objects.require(name, Some(ObjectKind::Projection))?).unwrap_or_default())
-    }
-
-    pub fn history(&self, name: &Name) -> Result<Vec<Sample>> {
-        let samples = self.objects().named_projection(name)?.1.history(now()).into_iter().map(|health| {
-            let at = calendar(health.at)?.and_utc().to_rfc3339_opts(chrono::SecondsFormat::Millis, true);
-            Ok(Sample { at, lag_seconds: health.lag.map(|lag| lag.as_secs_f64()), hits: health.hits as i64 })
+    pub(crate) fn connections(&self, access: &Access<'_>) -> Vec<ConnectionStatus> {
+        let all = self.connections.seen_by(access).into_iter().map(|it| ConnectionStatus {
+            id: it.id,
+            role: it.role,
+            client: it.client.to_string(),
+            started_at: instant(it.started_at),
+            application_name: it.application,
+            state: it.state.into(),
+            encrypted: it.is_encrypted,
         });
-        samples.collect()
+        all.collect()
+    }
+}
+
+// Each gives what the session's role may see.
+impl Session {
+    fn look<T>(&self, at: impl FnOnce(&Objects, &Access<'_>) -> T) -> T {
+        let objects = self.engine.objects();
+        at(&objects, &Access::new(&objects, &self.settings.role))
     }
 
-    /// The rows of EXPLAIN REWRITE on a new connection.
-    pub async fn explain(self: &Arc<Self>, query: &Query) -> Result<Vec<Explanation>> {
-        Session::new(self.clone(), "", Settings::default()).explain_rewrite(query, &[]).await
+    pub fn projections(&self) -> Vec<ProjectionStatus> {
+        self.look(|objects, access| self.engine.projections(objects, access))
+    }
+
+    pub fn tables(&self) -> Vec<TableStatus> {
+        self.look(tables)
+    }
+
+    pub fn connections(&self) -> Vec<ConnectionStatus> {
+        self.look(|_, access| self.engine.connections(access))
+    }
+
+    pub fn queries(&self) -> Vec<QueryStatus> {
+        self.look(|_, access| self.engine.queries.seen_by(access))
+    }
+
+    fn look_at_projection<T>(&self, name: &PartialName, at: impl FnOnce(&Objects, &Object) -> Result<T>) -> Result<T> {
+        self.look(|objects, access| {
+            let object = access.find(name, &self.settings, Some(ObjectKind::Projection))?;
+            access.check(Privilege::Select, object).and_then(|()| at(objects, object))
+        })
+    }
+
+    pub fn projection(&self, name: &PartialName) -> Result<ProjectionStatus> {
+        self.look_at_projection(name, |objects, object| Ok(self.engine.status_of(objects, object).unwrap_or_default()))
+    }
+
+    pub fn history(&self, name: &PartialName) -> Result<Vec<Sample>> {
+        let history =
+            self.look_at_projection(name, |objects, it| Ok(objects.named_projection(&name_of(it))?.1.history(now())))?;
+        let samples = history.into_iter().map(|health| Sample {
+            at: instant(health.at).to_rfc3339_opts(chrono::SecondsFormat::Millis, true),
+            lag_seconds: health.lag.map(|lag| lag.as_secs_f64()),
+            hits: health.hits as i64,
+        });
+        Ok(samples.collect())
     }
 }

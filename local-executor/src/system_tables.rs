@@ -1,49 +1,51 @@
 //! The tables of the schema `sys`. Each is filled when a statement that reads it is planned.
 
-use std::sync::Arc;
-
+use chrono::{DateTime, Utc};
 use datafusion::arrow::array::RecordBatch;
-use datafusion::arrow::datatypes::DataType::{self, Float64, Int64, Utf8};
+use datafusion::arrow::datatypes::DataType::{self, Boolean, Float64, Int32, Int64, Utf8};
 use datafusion::arrow::datatypes::TimeUnit::Millisecond;
 use datafusion::common::ScalarValue;
-use datafusion::datasource::{MemTable, provider_as_source};
-use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
-use hopgate_connectors::CONNECTOR;
-use hopgate_sql::time::{Nanos, parse_timestamp, ticks};
+use hopgate_manager::{ConnectionStatus, ProjectionStatus, QueryStatus, TableStatus};
+use hopgate_sql::time::{Nanos, Zone, parse_timestamp, ticks};
 use hopgate_sql::{Result, Settings, SqlState};
 
-use crate::Engine;
+use crate::access::Access;
 use crate::objects::Objects;
-use crate::query_log::Planning;
 use crate::rows::{tabulate, text};
+use crate::{Engine, status};
 
 pub(crate) const SCHEMA: &str = "sys";
+pub(crate) const NAMES: [&str; 4] = ["connections", "projections", "queries", "tables"];
 
-pub(crate) fn plan(engine: &Engine, objects: &Objects, name: &str, settings: &Settings) -> Result<LogicalPlan> {
-    let batch = match name {
-        "projections" => projections(engine, objects)?,
-        "tables" => tables(objects)?,
-        "queries" => queries(engine, settings)?,
-        _ => {
-            let error = SqlState::UndefinedTable.error(format!("table \"sys.{name}\" does not exist"));
-            return Err(error.with_hint("The system tables are sys.projections, sys.tables and sys.queries."));
-        }
-    };
-    let table = MemTable::try_new(batch.schema(), vec![vec![batch]])?;
-    Ok(LogicalPlanBuilder::scan(name, provider_as_source(Arc::new(table)), None)?.build()?)
+/// The rows that a role may see.
+pub(crate) fn rows(
+    engine: &Engine,
+    objects: &Objects,
+    access: &Access<'_>,
+    name: &str,
+    settings: &Settings,
+) -> Result<RecordBatch> {
+    match name {
+        "connections" => connections(&engine.connections(access), &settings.zone),
+        "projections" => projections(&engine.projections(objects, access)),
+        "queries" => queries(&engine.queries.seen_by(access), &settings.zone),
+        "tables" => tables(&status::tables(objects, access)),
+        _ => Err(SqlState::UndefinedTable
+            .error(format!("table \"sys.{name}\" does not exist"))
+            .with_hint(format!("The system tables are: {}.", NAMES.join(", ")))),
+    }
 }
 
 fn millis(time: Nanos) -> Option<i64> {
     ticks(time, Millisecond).ok()
 }
 
-pub(crate) fn projections(engine: &Engine, objects: &Objects) -> Result<RecordBatch> {
-    let all: Vec<_> = objects.catalog.objects().filter_map(|object| engine.status_of(objects, object)).collect();
+pub(crate) fn projections(all: &[ProjectionStatus]) -> Result<RecordBatch> {
     let time = |text: &Option<String>| {
         ScalarValue::TimestampMillisecond(text.as_deref().and_then(|it| millis(parse_timestamp(it)?.0)), None)
     };
     tabulate(
-        &all,
+        all,
         &[
             ("name", Utf8, &|it| text(Some(&it.name))),
             ("source", Utf8, &|it| text(it.source.as_ref())),
@@ -68,57 +70,63 @@ pub(crate) fn projections(engine: &Engine, objects: &Objects) -> Result<RecordBa
     )
 }
 
-fn tables(objects: &Objects) -> Result<RecordBatch> {
-    let all = objects.catalog.objects().filter_map(|object| match &object.body {
-        hopgate_manager::Body::Table(record) => {
-            let storage = objects.table(object.id).and_then(|table| table.storage.as_ref());
-            Some((
-                object,
-                record,
-                storage.map(|it| it.directory().display().to_string()),
-                storage.map(|it| it.snapshot()),
-            ))
-        }
-        _ => None,
-    });
-    let count = |value: Option<u64>| ScalarValue::Int64(value.map(|value| value as i64));
+fn tables(all: &[TableStatus]) -> Result<RecordBatch> {
     tabulate(
-        &all.collect::<Vec<_>>(),
+        all,
         &[
-            ("schema_name", Utf8, &|(object, ..)| text(Some(&object.schema))),
-            ("name", Utf8, &|(object, ..)| text(Some(&object.name))),
-            ("connector", Utf8, &|(_, record, ..)| {
-                text(Some(record.options.get(CONNECTOR).map_or("managed", String::as_str)))
-            }),
-            ("location", Utf8, &|(_, record, directory, _)| text(directory.as_ref().or(record.options.get("path")))),
-            ("bytes", Int64, &|(.., snapshot)| count(snapshot.as_ref().map(|it| it.bytes()))),
-            ("rows", Int64, &|(.., snapshot)| {
-                count(snapshot.as_ref().map(|it| it.files.iter().map(|file| file.rows).sum()))
-            }),
-            ("files", Int64, &|(.., snapshot)| count(snapshot.as_ref().map(|it| it.files.len() as u64))),
-            ("version", Int64, &|(.., snapshot)| count(snapshot.as_ref().map(|it| it.version.into()))),
+            ("schema_name", Utf8, &|it| text(Some(&it.schema_name))),
+            ("name", Utf8, &|it| text(Some(&it.name))),
+            ("connector", Utf8, &|it| text(Some(&it.connector))),
+            ("location", Utf8, &|it| text(it.location.as_ref())),
+            ("bytes", Int64, &|it| it.bytes.into()),
+            ("rows", Int64, &|it| it.rows.into()),
+            ("files", Int64, &|it| it.files.into()),
+            ("version", Int64, &|it| it.version.into()),
+            ("owner", Utf8, &|it| text(Some(&it.owner))),
         ],
     )
 }
 
-fn queries(engine: &Engine, settings: &Settings) -> Result<RecordBatch> {
-    let zone = Some(settings.zone.name().clone());
+fn instant(time: DateTime<Utc>, zone: &Zone) -> ScalarValue {
+    ScalarValue::TimestampMillisecond(Some(time.timestamp_millis()), Some(zone.name().clone()))
+}
+
+fn connections(all: &[ConnectionStatus], zone: &Zone) -> Result<RecordBatch> {
     tabulate(
-        &engine.queries.entries(),
+        all,
         &[
-            ("id", Int64, &|it| (it.id as i64).into()),
+            ("id", Int32, &|it| it.id.into()),
+            ("role", Utf8, &|it| text(Some(&it.role))),
+            ("client", Utf8, &|it| text(Some(&it.client))),
+            ("started_at", DataType::Timestamp(Millisecond, Some(zone.name().clone())), &|it| {
+                instant(it.started_at, zone)
+            }),
+            ("application_name", Utf8, &|it| text(Some(&it.application_name))),
+            ("state", Utf8, &|it| text(Some(&it.state))),
+            ("encrypted", Boolean, &|it| it.encrypted.into()),
+        ],
+    )
+}
+
+fn queries(all: &[QueryStatus], zone: &Zone) -> Result<RecordBatch> {
+    tabulate(
+        all,
+        &[
+            ("id", Int64, &|it| it.id.into()),
             ("role", Utf8, &|it| text(Some(&it.role))),
             ("sql", Utf8, &|it| text(Some(&it.sql))),
-            ("state", Utf8, &|it| text(Some(it.state))),
-            ("started_at", DataType::Timestamp(Millisecond, zone.clone()), &|it| {
-                ScalarValue::TimestampMillisecond(millis(it.started_at), zone.clone())
+            ("state", Utf8, &|it| text(Some(&it.state))),
+            ("started_at", DataType::Timestamp(Millisecond, Some(zone.name().clone())), &|it| {
+                instant(it.started_at, zone)
             }),
-            ("duration_ms", Float64, &|it| (it.duration().as_micros() as f64 / 1000.0).into()),
-            ("rows", Int64, &|it| (it.rows as i64).into()),
+            ("duration_ms", Float64, &|it| it.duration_ms.into()),
+            ("rows", Int64, &|it| it.rows.into()),
             ("projection", Utf8, &|it| text(it.projection.as_ref())),
-            ("reason", Utf8, &|it| text(it.reason)),
-            ("plan", Utf8, &|it| text(it.plan.map(Planning::name))),
+            ("reason", Utf8, &|it| text(it.reason.as_ref())),
+            ("plan", Utf8, &|it| text(it.plan.as_ref())),
             ("error", Utf8, &|it| text(it.error.as_ref())),
+            ("sqlstate", Utf8, &|it| text(it.sqlstate.as_ref())),
+            ("connection_id", Int32, &|it| it.connection_id.into()),
         ],
     )
 }

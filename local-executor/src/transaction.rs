@@ -1,13 +1,17 @@
-//! A connection's transaction: its state, and its uncommitted writes to one table.
+//! A connection's transaction: its state, its savepoints, and its uncommitted writes to one table.
 
 use std::sync::Arc;
 
-use hopgate_sql::{Result, Settings, SqlError, SqlState};
+use hopgate_sql::{Notice, Result, Settings, SqlError, SqlState};
 use hopgate_tables::{Draft, Table, View};
+
+use crate::Session;
+
+const MOST_SAVEPOINTS: usize = 1000;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum TransactionState {
-    /// No BEGIN is in force. Writes wait for [`crate::Session::settle`].
+    /// No BEGIN is in force. Writes wait for [`Session::settle`].
     #[default]
     Implicit,
     Open,
@@ -18,30 +22,37 @@ pub enum TransactionState {
 #[derive(Default)]
 pub(crate) struct Transaction {
     pub(crate) state: TransactionState,
-    pub(crate) read_only: bool,
-    /// The catalog has been changed, which ROLLBACK cannot undo.
-    pub(crate) has_defined: bool,
-    /// What ROLLBACK goes back to.
-    pub(crate) settings_before: Option<Settings>,
+    /// How often it has changed the catalog, which ROLLBACK cannot undo.
+    pub(crate) definitions: usize,
+    draft: Option<Draft>,
+    /// The settings without those of SET LOCAL, which COMMIT leaves.
+    lasting: Option<Settings>,
+    /// The first has no name, and stands for BEGIN.
+    savepoints: Vec<Savepoint>,
+}
+
+struct Savepoint {
+    name: String,
+    settings: Settings,
+    lasting: Option<Settings>,
+    definitions: usize,
     draft: Option<Draft>,
 }
 
-impl Transaction {
-    pub(crate) fn check_writable(&self) -> Result<()> {
-        if self.read_only {
-            Err(SqlState::ReadOnlySqlTransaction.error("the transaction is read-only"))
-        } else {
-            Ok(())
-        }
+async fn fork(draft: &mut Option<Draft>) -> Result<Option<Draft>> {
+    match draft {
+        Some(draft) => draft.fork().await.map(Some),
+        None => Ok(None),
     }
+}
 
+impl Transaction {
     pub(crate) fn has_written(&self) -> bool {
         self.draft.is_some()
     }
 
     /// The draft for writes to `table`.
     pub(crate) async fn draft(&mut self, table: &Arc<Table>) -> Result<&mut Draft> {
-        self.check_writable()?;
         if self.draft.as_ref().is_some_and(|draft| !Arc::ptr_eq(draft.table(), table)) {
             if self.state != TransactionState::Implicit {
                 return Err(SqlError::unsupported("writing to a second table in one transaction")
@@ -72,5 +83,117 @@ impl Transaction {
         if self.state == TransactionState::Open {
             self.state = TransactionState::Failed;
         }
+    }
+
+    fn check_begun(&self) -> Result<()> {
+        match self.state {
+            TransactionState::Implicit => Err(SqlState::NoActiveSqlTransaction.error("a savepoint needs BEGIN")),
+            TransactionState::Open | TransactionState::Failed => Ok(()),
+        }
+    }
+
+    fn place_of(&self, name: &str) -> Result<usize> {
+        self.check_begun()?;
+        let place = self.savepoints.iter().rposition(|savepoint| savepoint.name == name);
+        place.ok_or_else(|| {
+            SqlState::InvalidSavepointSpecification.error(format!("savepoint \"{name}\" does not exist"))
+        })
+    }
+
+    pub(crate) fn release(&mut self, name: &str) -> Result<()> {
+        self.place_of(name).map(|place| self.savepoints.truncate(place))
+    }
+}
+
+impl Session {
+    pub(crate) fn check_writable(&self) -> Result<()> {
+        match self.settings.is_read_only() {
+            true => Err(SqlState::ReadOnlySqlTransaction.error("the transaction is read-only")),
+            false => Ok(()),
+        }
+    }
+
+    pub(crate) async fn begin(&mut self, read_only: Option<bool>) -> Result<()> {
+        if self.transaction.state == TransactionState::Open {
+            self.notices.push(Notice::warning("there is already a transaction in progress"));
+            return Ok(());
+        }
+        self.settle().await?;
+        self.transaction.state = TransactionState::Open;
+        self.savepoint("").await?;
+        read_only.map_or(Ok(()), |it| self.set(Settings::READ_ONLY, Some(&it.to_string()), true))
+    }
+
+    pub(crate) async fn commit(&mut self) -> Result<()> {
+        let mut ended = std::mem::take(&mut self.transaction);
+        ended.savepoints.clear();
+        if let Some(lasting) = ended.lasting.take() {
+            self.settings = lasting;
+        }
+        ended.commit_writes().await
+    }
+
+    pub(crate) async fn roll_back(&mut self) -> Result<()> {
+        if self.transaction.state != TransactionState::Implicit {
+            self.roll_back_to("").await?;
+        }
+        self.transaction = Transaction::default();
+        Ok(())
+    }
+
+    pub(crate) async fn savepoint(&mut self, name: &str) -> Result<()> {
+        let transaction = &mut self.transaction;
+        transaction.check_begun()?;
+        if transaction.savepoints.len() > MOST_SAVEPOINTS {
+            return Err(SqlState::ProgramLimitExceeded
+                .error(format!("a transaction may have {MOST_SAVEPOINTS} savepoints"))
+                .with_hint("Release those that are no longer needed."));
+        }
+        transaction.savepoints.push(Savepoint {
+            name: name.into(),
+            settings: self.settings.clone(),
+            lasting: transaction.lasting.clone(),
+            definitions: transaction.definitions,
+            draft: fork(&mut transaction.draft).await?,
+        });
+        Ok(())
+    }
+
+    pub(crate) async fn roll_back_to(&mut self, name: &str) -> Result<()> {
+        let (place, transaction) = (self.transaction.place_of(name)?, &mut self.transaction);
+        transaction.savepoints.truncate(place + 1);
+        let savepoint = &mut transaction.savepoints[place];
+        if transaction.definitions > savepoint.definitions {
+            self.notices.push(Notice::warning(
+                "CREATE, ALTER, DROP, GRANT and REVOKE take effect at once, and were not rolled back",
+            ));
+        }
+        transaction.draft = fork(&mut savepoint.draft).await?;
+        (transaction.state, transaction.definitions) = (TransactionState::Open, savepoint.definitions);
+        (self.settings, transaction.lasting) = (savepoint.settings.clone(), savepoint.lasting.clone());
+        Ok(())
+    }
+
+    /// No value means the one that the connection began with.
+    pub(crate) fn set(&mut self, key: &str, value: Option<&str>, is_local: bool) -> Result<()> {
+        let (key, default) = self.defaults.get(key)?;
+        let value = value.unwrap_or(default).to_owned();
+        if !is_local && key != Settings::READ_ONLY {
+            return self.change_settings(|settings| settings.set(key, &value));
+        }
+        let mut changed = self.settings.clone();
+        changed.set(key, &value)?;
+        match self.transaction.state {
+            TransactionState::Implicit => {
+                self.notices.push(Notice::warning(format!("\"{key}\" was not set: that needs BEGIN")))
+            }
+            _ => _ = self.transaction.lasting.get_or_insert(std::mem::replace(&mut self.settings, changed)),
+        }
+        Ok(())
+    }
+
+    /// Makes a change that outlasts the transaction.
+    pub(crate) fn change_settings(&mut self, change: impl Fn(&mut Settings) -> Result<()>) -> Result<()> {
+        [&mut self.settings].into_iter().chain(&mut self.transaction.lasting).try_for_each(change)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::{AsArray, RecordBatch};
+use datafusion::arrow::array::{ArrayRef, AsArray, RecordBatch};
 use datafusion::arrow::compute::{max, min};
 use datafusion::arrow::datatypes::{DataType, FieldRef, Schema, SchemaRef, UInt64Type};
 use datafusion::common::ScalarValue;
@@ -10,19 +10,21 @@ use datafusion::common::tree_node::TreeNode;
 use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, cast};
 use futures::TryStreamExt;
 use hopgate_connectors::{Columns, RowDecoder};
-use hopgate_sql::time::{FOUR_DIGIT_YEARS, Nanos, raw_values, tick};
+use hopgate_sql::time::{FOUR_DIGIT_YEARS, Nanos, Zone, raw_values, tick};
 use hopgate_sql::{
-    CopyFormat, Name, PartialName, Planner, ROW_NUMBER, Result, SqlError, SqlState, Write, WriteKind, in_zone,
-    type_name,
+    CopyFormat, Name, ObjectKind, PartialName, Planner, Privilege, ROW_NUMBER, Result, SqlError, SqlState, Write,
+    WriteKind, assign_nested, in_zone, loses_fraction, type_name,
 };
 use hopgate_tables::Table;
 use uuid::Uuid;
 
-use crate::objects::Objects;
+use crate::access::Access;
+use crate::objects::{Objects, name_of};
 use crate::query::Context;
 use crate::query_log::Record;
 use crate::relations::Scope;
-use crate::{Session, parameters};
+use crate::rows::columns_of;
+use crate::{Column, Session, parameters};
 
 /// A managed table, and those of its columns that a statement gives values for.
 struct Target {
@@ -42,8 +44,18 @@ pub(crate) struct Copying {
 }
 
 impl Session {
-    fn target(&self, objects: &Objects, name: &PartialName, columns: &[String]) -> Result<Target> {
-        let name = name.resolve(&self.settings.schema);
+    fn target(&self, objects: &Objects, name: &PartialName, columns: &[String], kind: WriteKind) -> Result<Target> {
+        let access = Access::new(objects, &self.settings.role);
+        let object = access.find(name, &self.settings, Some(ObjectKind::Table))?;
+        let needed: &[_] = match kind {
+            WriteKind::Insert => &[Privilege::Insert],
+            WriteKind::Overwrite => &[Privilege::Insert, Privilege::Delete],
+            WriteKind::Delete => &[Privilege::Delete, Privilege::Select],
+            WriteKind::Update => &[Privilege::Update, Privilege::Select],
+            WriteKind::Truncate => &[Privilege::Truncate],
+        };
+        needed.iter().try_for_each(|privilege| access.check(*privilege, object))?;
+        let name = name_of(object);
         let (object, open) = objects.named_table(&name)?;
         let table = open
             .storage
@@ -74,7 +86,7 @@ impl Session {
         target: &Target,
         types: &[Option<DataType>],
     ) -> Result<LogicalPlan> {
-        let scope = Scope::new(&self.engine, &context.objects).writing(&target.name);
+        let scope = Scope::new(&self.engine, &context.objects, &self.settings.role).writing(&target.name);
         // A NULL in VALUES is refused later, with the name of its column.
         let fields: Vec<_> =
             target.given.fields().iter().map(|field| field.as_ref().clone().with_nullable(true)).collect();
@@ -87,7 +99,7 @@ impl Session {
 
     pub(crate) fn write_parameters(&self, write: &Write, declared: &[Option<DataType>]) -> Result<Vec<DataType>> {
         let context = self.context(&write.rows)?;
-        let target = self.target(&context.objects, &write.table, &write.columns)?;
+        let target = self.target(&context.objects, &write.table, &write.columns, write.kind)?;
         let numbers = matches!(write.kind, WriteKind::Update | WriteKind::Delete).then_some(None);
         let bound_for: Vec<_> = numbers.into_iter().chain(target.given.fields().iter().map(Some)).collect();
         parameters::infer(&self.plan_rows(&context, write, &target, declared)?, declared, &bound_for)
@@ -95,13 +107,16 @@ impl Session {
 
     /// Gives the number of rows that were inserted, deleted or updated.
     pub(crate) async fn write(&mut self, write: &Write, values: &[ScalarValue], record: &Record) -> Result<u64> {
+        self.check_writable()?;
         if write.kind != WriteKind::Insert {
             // First, so that the statement is planned with the columns that the rows have once it may go on.
-            let table = self.target(&self.engine.objects(), &write.table, &[])?.table;
+            let table = self.target(&self.engine.objects(), &write.table, &[], write.kind)?.table;
             self.transaction.draft(&table).await?.lock().await?;
         }
+        // After the lock, or those who wait for it could keep its holder from running.
+        self.admit(&self.engine.objects().catalog, record).await?;
         let context = self.context(&write.rows)?;
-        let target = self.target(&context.objects, &write.table, &write.columns)?;
+        let target = self.target(&context.objects, &write.table, &write.columns, write.kind)?;
         if matches!(write.kind, WriteKind::Overwrite | WriteKind::Truncate) {
             let before = self.transaction.view(&target.table).await?;
             let rows = if write.kind == WriteKind::Overwrite {
@@ -126,7 +141,8 @@ impl Session {
         self.transaction.draft(&target.table).await?;
         let plan = parameters::bind(self.plan_rows(context, write, target, &parameters::types_of(values))?, values)?;
         let aggregates = plan.exists(|node| Ok(matches!(node, LogicalPlan::Aggregate(_))))?;
-        let (rewritten, pins) = self.decide(context, &write.rows, target.shaped(plan, write.kind)?, false).await?;
+        let (rewritten, pins) =
+            self.decide(context, &write.rows, target.shaped(plan, write.kind, &context.settings.zone)?, false).await?;
         if aggregates {
             self.report(context, &write.rows, &rewritten, record).await?;
         }
@@ -148,27 +164,40 @@ impl Session {
         Ok(rows)
     }
 
-    /// Gives the number of fields that a row must have.
+    /// Gives the columns that a row must have.
     pub(crate) fn begin_copy(
         &mut self,
         table: &PartialName,
         columns: &[String],
         format: &CopyFormat,
         record: Record,
-    ) -> Result<usize> {
+    ) -> Result<Vec<Column>> {
         let target =
-            self.transaction.check_writable().and_then(|()| self.target(&self.engine.objects(), table, columns));
+            self.check_writable().and_then(|()| self.target(&self.engine.objects(), table, columns, WriteKind::Insert));
         let target = target.inspect_err(|error| record.end(Some(error)))?;
         let decoder = RowDecoder::new(format.clone(), target.given.clone(), Columns::Copy, self.settings.zone.clone());
-        let width = target.given.fields().len();
+        let columns = columns_of(&target.given);
         self.copying = Some(Copying { target, decoder, rows: 0, record });
-        Ok(width)
+        Ok(columns)
     }
 
     /// Takes the next bytes of the COPY that [`crate::Outcome::CopyIn`] began.
     pub async fn copy_data(&mut self, bytes: &[u8]) -> Result<()> {
+        self.copy(|copying| copying.decoder.push(bytes)).await
+    }
+
+    /// Takes the next rows of a COPY that the caller decodes itself, or the fault that it has met.
+    pub async fn copy_columns(&mut self, columns: Result<Vec<ArrayRef>>) -> Result<()> {
+        self.copy(|copying| {
+            let fields = copying.target.given.fields().iter().map(|field| field.as_ref().clone().with_nullable(true));
+            Ok(vec![RecordBatch::try_new(Arc::new(Schema::new(fields.collect::<Vec<_>>())), columns?)?])
+        })
+        .await
+    }
+
+    async fn copy(&mut self, decode: impl FnOnce(&mut Copying) -> Result<Vec<RecordBatch>>) -> Result<()> {
         let mut copying = self.copying.take().ok_or_else(|| SqlError::internal("no COPY is in progress"))?;
-        let batches = copying.decoder.push(bytes);
+        let batches = decode(&mut copying);
         copying.rows +=
             self.copy_batches(&copying.target, batches).await.inspect_err(|error| copying.record.end(Some(error)))?;
         self.copying = Some(copying);
@@ -201,7 +230,7 @@ impl Session {
 
 impl Target {
     /// Names the plan's columns after the table's, and gives them its types.
-    fn shaped(&self, plan: LogicalPlan, kind: WriteKind) -> Result<LogicalPlan> {
+    fn shaped(&self, plan: LogicalPlan, kind: WriteKind, zone: &Zone) -> Result<LogicalPlan> {
         let mut sources = plan.schema().columns().into_iter().map(Expr::Column).zip(plan.schema().fields());
         let mut columns = Vec::new();
         if matches!(kind, WriteKind::Update | WriteKind::Delete) {
@@ -212,7 +241,7 @@ impl Target {
             return Err(SqlState::SyntaxError.error(message));
         }
         for (column, (value, source)) in self.given.fields().iter().zip(sources.by_ref()) {
-            columns.push(assigned(value, source.data_type(), column)?);
+            columns.push(assigned(value, source.data_type(), column, zone)?);
         }
         let is_kept =
             |field: &FieldRef| self.all.index_of(field.name()).is_ok() && self.given.index_of(field.name()).is_err();
@@ -245,17 +274,20 @@ impl Target {
     }
 }
 
-fn assigned(value: Expr, from: &DataType, column: &FieldRef) -> Result<Expr> {
+fn assigned(value: Expr, from: &DataType, column: &FieldRef, zone: &Zone) -> Result<Expr> {
     let to = column.data_type();
-    let has_fraction = from.is_floating() || matches!(from, DataType::Decimal128(_, 1..));
-    let is_alike = from.is_numeric() == to.is_numeric()
-        && from.is_nested() == to.is_nested()
-        && !(has_fraction && to.is_integer());
-    let is_via_text = from.is_string() && !to.is_nested() || to.is_string();
+    let is_alike =
+        from.is_numeric() == to.is_numeric() && from.is_nested() == to.is_nested() && !loses_fraction(from, to);
+    let is_via_text = from.is_string() || to.is_string();
     if !(is_alike || is_via_text || from.is_null()) {
         return Err(SqlState::DatatypeMismatch
             .error(format!("column \"{}\" is {}, but the value is {}", column.name(), type_name(to), type_name(from)))
             .with_hint("Add a CAST."));
     }
-    Ok(if from == to { value } else { cast(value, to.clone()) }.alias(column.name()))
+    let value = match from == to {
+        true => value,
+        false if to.is_nested() => assign_nested(value, to, zone),
+        false => cast(value, to.clone()),
+    };
+    Ok(value.alias(column.name()))
 }

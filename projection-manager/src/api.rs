@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
 
 /// Options to set. One that is `null` goes back to its default.
 pub type Options = BTreeMap<String, Option<String>>;
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct NewProjection {
     /// As SQL spells it, with or without a schema.
@@ -19,7 +20,7 @@ pub struct NewProjection {
 }
 
 /// A row of `sys.projections`.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct ProjectionStatus {
     pub name: String,
     pub schema_name: String,
@@ -39,7 +40,7 @@ pub struct ProjectionStatus {
 }
 
 /// A projection's lag, and its hits so far, at one moment.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Sample {
     /// In RFC 3339.
     pub at: String,
@@ -48,7 +49,7 @@ pub struct Sample {
 }
 
 /// A row of `EXPLAIN REWRITE`.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Explanation {
     pub projection: Option<String>,
     pub reason: String,
@@ -64,8 +65,6 @@ pub enum Action {
 }
 
 impl Action {
-    pub(crate) const ALL: [Self; 4] = [Self::Suspend, Self::Resume, Self::Refresh, Self::Rebuild];
-
     pub(crate) fn word(self) -> &'static str {
         match self {
             Self::Suspend => "suspend",
@@ -77,7 +76,7 @@ impl Action {
 }
 
 /// An error, as RFC 9457 problem details.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema, thiserror::Error)]
 #[error("{detail}")]
 pub struct Problem {
     pub status: u16,
@@ -96,7 +95,7 @@ impl Problem {
     }
 }
 
-/// The engine's side of the API.
+/// The engine's side of the API, as one role may use it.
 #[async_trait]
 pub trait Projections: Send + Sync {
     async fn list(&self) -> Result<Vec<ProjectionStatus>, Problem>;
@@ -109,13 +108,15 @@ pub trait Projections: Send + Sync {
     async fn explain(&self, sql: &str) -> Result<Vec<Explanation>, Problem>;
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Change {
+    /// One that is `null` goes back to its default.
+    #[schema(value_type = BTreeMap<String, Option<String>>)]
     pub(crate) options: Options,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Explain {
     pub(crate) sql: String,

@@ -6,6 +6,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
+use crate::Role;
+
 /// A table, view or projection. The three share the names of a schema.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Object {
@@ -13,6 +15,8 @@ pub struct Object {
     pub id: Uuid,
     pub schema: String,
     pub name: String,
+    #[serde(default = "Role::admin_name")]
+    pub owner: String,
     /// The objects that its query names.
     pub reads: BTreeSet<Uuid>,
     pub body: Body,
@@ -30,6 +34,8 @@ pub enum Body {
 pub struct Table {
     pub columns: Vec<Column>,
     pub watermark: Option<Watermark>,
+    #[serde(default)]
+    pub primary_key: Vec<String>,
     pub options: BTreeMap<String, String>,
     /// Its directory in the warehouse, if it is managed.
     pub location: Option<String>,
@@ -53,12 +59,17 @@ pub struct View {
     pub sql: String,
     /// The schema of the names in `sql` that have none.
     pub default_schema: String,
+    /// The rest of the search path.
+    #[serde(default)]
+    pub other_schemas: Vec<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Projection {
     pub sql: String,
     pub default_schema: String,
+    #[serde(default)]
+    pub other_schemas: Vec<String>,
     pub time_zone: String,
     pub options: BTreeMap<String, String>,
     pub suspended: bool,
@@ -75,12 +86,15 @@ pub enum Edit {
     /// Adds the object, or replaces the one of its name.
     Put(Arc<Object>),
     Remove(Arc<Object>),
+    PutRole(Arc<Role>),
+    RemoveRole(String),
 }
 
 /// The catalog at one moment.
 #[derive(Debug, Clone, Default)]
 pub struct Catalog {
     schemas: BTreeMap<String, BTreeMap<String, Arc<Object>>>,
+    roles: BTreeMap<String, Arc<Role>>,
 }
 
 impl Catalog {
@@ -101,6 +115,18 @@ impl Catalog {
         self.schemas.values().flat_map(BTreeMap::values)
     }
 
+    pub fn object(&self, id: Uuid) -> Option<&Arc<Object>> {
+        self.objects().find(|object| object.id == id)
+    }
+
+    pub fn role(&self, name: &str) -> Option<&Arc<Role>> {
+        self.roles.get(name)
+    }
+
+    pub fn roles(&self) -> impl Iterator<Item = &Arc<Role>> {
+        self.roles.values()
+    }
+
     /// The objects outside `ids` that read one of them, directly or through others.
     pub fn dependents(&self, ids: impl IntoIterator<Item = Uuid>) -> Vec<Arc<Object>> {
         let mut reached: BTreeSet<Uuid> = ids.into_iter().collect();
@@ -116,6 +142,8 @@ impl Catalog {
         match edit {
             Edit::AddSchema(schema) => _ = self.schemas.entry(schema).or_default(),
             Edit::RemoveSchema(schema) => drop(self.schemas.remove(&schema)),
+            Edit::PutRole(role) => drop(self.roles.insert(role.name.clone(), role)),
+            Edit::RemoveRole(name) => drop(self.roles.remove(&name)),
             Edit::Put(object) => {
                 drop(self.schemas.entry(object.schema.clone()).or_default().insert(object.name.clone(), object))
             }

@@ -9,7 +9,7 @@ use crate::{Action, Explanation, NewProjection, Options, Problem, ProjectionStat
 
 #[derive(Debug, thiserror::Error)]
 pub enum ClientError {
-    #[error("\"{0}\" is not the http:// address of a manager")]
+    #[error("\"{0}\" is not the http:// or https:// address of a manager")]
     Address(String),
     #[error("the manager could not be reached: {0}")]
     Transport(#[from] reqwest::Error),
@@ -19,10 +19,11 @@ pub enum ClientError {
 }
 
 /// Manages the projections of one server. Names are spelt as in SQL.
-#[derive(Debug, Clone)]
+#[derive(Clone)]
 pub struct Client {
     base: Url,
     http: reqwest::Client,
+    login: Option<(String, String)>,
 }
 
 type Result<T> = std::result::Result<T, ClientError>;
@@ -30,9 +31,23 @@ type Result<T> = std::result::Result<T, ClientError>;
 impl Client {
     /// A client of the server at an address such as `http://127.0.0.1:8433`.
     pub fn new(address: &str) -> Result<Self> {
-        let base = Url::parse(address).ok().filter(|url| url.scheme() == "http");
+        let base = Url::parse(address).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
         let base = base.ok_or_else(|| ClientError::Address(address.into()))?;
-        Ok(Self { base, http: reqwest::Client::builder().no_proxy().tls_certs_only([]).build()? })
+        let http = reqwest::Client::builder().no_proxy();
+        // Loading the system's certificates fails where there are none.
+        let http = if base.scheme() == "http" { http.tls_certs_only([]) } else { http };
+        Ok(Self { base, http: http.build()?, login: None })
+    }
+
+    /// Acts as this role.
+    pub fn with_login(self, role: &str, password: &str) -> Self {
+        Self { login: Some((role.into(), password.into())), ..self }
+    }
+
+    /// Trusts the certificates of this PEM text, and no others.
+    pub fn trusting(self, pem: &[u8]) -> Result<Self> {
+        let trusted = reqwest::Certificate::from_pem_bundle(pem)?;
+        Ok(Self { http: reqwest::Client::builder().no_proxy().tls_certs_only(trusted).build()?, ..self })
     }
 
     pub async fn list(&self) -> Result<Vec<ProjectionStatus>> {
@@ -72,7 +87,11 @@ impl Client {
         if let Ok(mut segments) = url.path_segments_mut() {
             segments.pop_if_empty().extend(["api", "v1"]).extend(path);
         }
-        self.http.request(method, url)
+        let request = self.http.request(method, url);
+        match &self.login {
+            Some((role, password)) => request.basic_auth(role, Some(password)),
+            None => request,
+        }
     }
 }
 

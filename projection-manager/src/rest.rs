@@ -1,95 +1,101 @@
-//! The REST routes. `openapi.json` describes them.
+//! The REST routes for projections, each with its part of the OpenAPI document.
 
 use std::sync::Arc;
 
-use axum::extract::rejection::{JsonRejection, PathRejection};
-use axum::extract::{Path, Request, State};
-use axum::http::{HeaderMap, StatusCode, header, uri::Authority};
-use axum::middleware::{self, Next};
+use axum::extract::Path;
+use axum::extract::rejection::{JsonRejection, PathRejection, QueryRejection};
+use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use axum::routing::{get, post};
-use axum::{Json, Router};
+use axum::{Extension, Json};
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
 
 use crate::api::{Change, Explain};
 use crate::{Action, Explanation, NewProjection, Problem, ProjectionStatus, Projections, Sample};
 
-type Engine = State<Arc<dyn Projections>>;
+type Engine = Extension<Arc<dyn Projections>>;
 type Name = Result<Path<String>, PathRejection>;
 type Body<T> = Result<Json<T>, JsonRejection>;
 type Answer<T> = Result<Json<T>, Problem>;
 
-/// Every route of the HTTP port.
-pub fn router(projections: Arc<dyn Projections>) -> Router {
-    let mut routes = Router::new()
-        .route("/health", get(async || Json(serde_json::json!({"status": "ok"}))))
-        .route(
-            "/openapi.json",
-            get(async || ([(header::CONTENT_TYPE, "application/json")], include_str!("openapi.json"))),
-        )
-        .route("/api/v1/projections", get(list).post(create))
-        .route("/api/v1/projections/{name}", get(show).patch(change).delete(remove))
-        .route("/api/v1/projections/{name}/history", get(history))
-        .route("/api/v1/explain", post(explain));
-    for action in Action::ALL {
-        let act = async move |engine: Engine, name: Name| engine.act(&name?, action).await.map(Json);
-        routes = routes.route(&format!("/api/v1/projections/{{name}}/{}", action.word()), post(act));
-    }
-    routes
-        .fallback(async || Problem::new(404, "There is no such route. /openapi.json lists them."))
-        .method_not_allowed_fallback(async || {
-            Problem::new(405, "The route has no such method. /openapi.json lists them.")
-        })
-        .layer(middleware::from_fn(local_only))
-        .with_state(projections)
+/// Each request must carry its caller's `Arc<dyn Projections>` as an extension.
+pub fn router() -> OpenApiRouter {
+    OpenApiRouter::new()
+        .routes(routes!(list_projections, create_projection))
+        .routes(routes!(show_projection, change_projection, drop_projection))
+        .routes(routes!(suspend))
+        .routes(routes!(resume))
+        .routes(routes!(refresh))
+        .routes(routes!(rebuild))
+        .routes(routes!(history))
+        .routes(routes!(explain))
 }
 
-async fn list(engine: Engine) -> Answer<Vec<ProjectionStatus>> {
+/// List the projections
+#[utoipa::path(get, path = "/projections", responses((status = 200, body = [ProjectionStatus])))]
+async fn list_projections(engine: Engine) -> Answer<Vec<ProjectionStatus>> {
     engine.list().await.map(Json)
 }
 
-async fn create(engine: Engine, body: Body<NewProjection>) -> Result<(StatusCode, Json<ProjectionStatus>), Problem> {
+/// Create a projection, which then backfills
+#[utoipa::path(post, path = "/projections", request_body = NewProjection, responses((status = 201, body = ProjectionStatus)))]
+async fn create_projection(
+    engine: Engine,
+    body: Body<NewProjection>,
+) -> Result<(StatusCode, Json<ProjectionStatus>), Problem> {
     Ok((StatusCode::CREATED, Json(engine.create(body?.0).await?)))
 }
 
-async fn show(engine: Engine, name: Name) -> Answer<ProjectionStatus> {
+/// Show a projection
+#[utoipa::path(get, path = "/projections/{name}", params(("name" = String, Path)), responses((status = 200, body = ProjectionStatus)))]
+async fn show_projection(engine: Engine, name: Name) -> Answer<ProjectionStatus> {
     engine.get(&name?).await.map(Json)
 }
 
-async fn change(engine: Engine, name: Name, body: Body<Change>) -> Answer<ProjectionStatus> {
+/// Change a projection's options
+#[utoipa::path(patch, path = "/projections/{name}", params(("name" = String, Path)), request_body = Change,
+    responses((status = 200, body = ProjectionStatus)))]
+async fn change_projection(engine: Engine, name: Name, body: Body<Change>) -> Answer<ProjectionStatus> {
     engine.change(&name?, body?.0.options).await.map(Json)
 }
 
-async fn remove(engine: Engine, name: Name) -> Result<StatusCode, Problem> {
+/// Drop a projection
+#[utoipa::path(delete, path = "/projections/{name}", params(("name" = String, Path)), responses((status = 204)))]
+async fn drop_projection(engine: Engine, name: Name) -> Result<StatusCode, Problem> {
     engine.remove(&name?).await.map(|()| StatusCode::NO_CONTENT)
 }
 
+macro_rules! action {
+    ($(#[doc = $doc:literal] $handler:ident $path:literal $action:ident)*) => {$(
+        #[doc = $doc]
+        #[utoipa::path(post, path = $path, params(("name" = String, Path)), responses((status = 200, body = ProjectionStatus)))]
+        async fn $handler(engine: Engine, name: Name) -> Answer<ProjectionStatus> {
+            engine.act(&name?, Action::$action).await.map(Json)
+        }
+    )*};
+}
+
+action! {
+    /// Stop a projection's upkeep
+    suspend "/projections/{name}/suspend" Suspend
+    /// Start its upkeep again
+    resume "/projections/{name}/resume" Resume
+    /// Wait until it covers what its table holds now
+    refresh "/projections/{name}/refresh" Refresh
+    /// Backfill it anew
+    rebuild "/projections/{name}/rebuild" Rebuild
+}
+
+/// Its lag and hits, every 10 seconds of the last hour
+#[utoipa::path(get, path = "/projections/{name}/history", params(("name" = String, Path)), responses((status = 200, body = [Sample])))]
 async fn history(engine: Engine, name: Name) -> Answer<Vec<Sample>> {
     engine.history(&name?).await.map(Json)
 }
 
+/// The rows of EXPLAIN REWRITE
+#[utoipa::path(post, path = "/explain", request_body = Explain, responses((status = 200, body = [Explanation])))]
 async fn explain(engine: Engine, body: Body<Explain>) -> Answer<Vec<Explanation>> {
     engine.explain(&body?.sql).await.map(Json)
-}
-
-/// The port asks for no password, so a page in a browser on this machine must not be able to use it.
-async fn local_only(request: Request, next: Next) -> Result<Response, Problem> {
-    match is_local(request.headers()) {
-        true => Ok(next.run(request).await),
-        false => Err(Problem::new(403, "Only requests to a loopback address, and from no other site, are served.")),
-    }
-}
-
-fn is_local(headers: &HeaderMap) -> bool {
-    let text = |name| headers.get(name).map(|value: &header::HeaderValue| value.to_str().unwrap_or_default());
-    let is_loopback = |authority: &str| {
-        authority.parse::<Authority>().is_ok_and(|it| {
-            it.host() == "localhost"
-                || it.host().trim_matches(['[', ']']).parse::<std::net::IpAddr>().is_ok_and(|ip| ip.is_loopback())
-        })
-    };
-    let host = text(header::HOST);
-    host.is_none_or(is_loopback)
-        && text(header::ORIGIN).is_none_or(|origin| host.is_some() && origin.strip_prefix("http://") == host)
 }
 
 impl IntoResponse for Problem {
@@ -112,6 +118,12 @@ impl From<JsonRejection> for Problem {
 
 impl From<PathRejection> for Problem {
     fn from(rejection: PathRejection) -> Self {
+        Self::new(400, rejection.body_text())
+    }
+}
+
+impl From<QueryRejection> for Problem {
+    fn from(rejection: QueryRejection) -> Self {
         Self::new(400, rejection.body_text())
     }
 }

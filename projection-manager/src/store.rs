@@ -1,4 +1,4 @@
-//! Keeps the catalog in sled: one JSON record for each schema and object.
+//! Keeps the catalog in sled: one JSON record for each schema, object and role.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -12,6 +12,7 @@ const FORMAT: &str = "1";
 const FORMAT_KEY: &str = "format";
 const SCHEMA: &str = "schema/";
 const OBJECT: &str = "object/";
+const ROLE: &str = "role/";
 
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {
@@ -53,6 +54,9 @@ impl Manager {
         for record in db.scan_prefix(OBJECT).values() {
             catalog.apply(Edit::Put(serde_json::from_slice(&record?)?));
         }
+        for record in db.scan_prefix(ROLE).values() {
+            catalog.apply(Edit::PutRole(serde_json::from_slice(&record?)?));
+        }
         Ok(Self { db: Mutex::new(db), catalog: RwLock::new(Arc::new(catalog)) })
     }
 
@@ -74,6 +78,8 @@ impl Manager {
                 Edit::Put(object) => {
                     batch.insert(format!("{OBJECT}{}", object.id).as_str(), serde_json::to_vec(object)?)
                 }
+                Edit::PutRole(role) => batch.insert(format!("{ROLE}{}", role.name).as_str(), serde_json::to_vec(role)?),
+                Edit::RemoveRole(name) => batch.remove(format!("{ROLE}{name}").as_str()),
                 Edit::Remove(object) => batch.remove(format!("{OBJECT}{}", object.id).as_str()),
             }
             catalog.apply(edit);

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import busy
 import latency
+import sharing
 import size
 from peers import embedded, open_duckdb
 from server import Hopgate
@@ -24,6 +25,7 @@ SUITES: dict[str, Callable[[list[Hopgate], int], None]] = {
     "disk": lambda servers, count: size.from_disk(servers[-1], count),
     "ingest": lambda servers, count: busy.under_ingest(servers[:2], count),
     "busy": lambda servers, count: busy.beside_long_work(servers[:2][-1], count),
+    "sharing": lambda servers, _: sharing.run(servers[:2]),
     "start": lambda servers, count: size.start_up(servers[0], count),
 }
 

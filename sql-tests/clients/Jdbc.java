@@ -30,7 +30,7 @@ import org.postgresql.util.PGobject;
 /** Checks the Postgres JDBC driver against the server that the PG* variables name, which holds the fixture. */
 public class Jdbc {
     static final String AWKWARD = "it's \"a\", {b}\\\t\n; -- \u00e9\ud83d\ude42";
-    static final String ENDLESS = "WITH n AS (SELECT unnest(range(10000)) AS i) SELECT MAX(a.i + b.i + c.i) FROM n a, n b, n c";
+    static final String ENDLESS = "WITH n AS (SELECT unnest(range(10000)) AS i) SELECT MAX(a.i + d.i) FROM n a, (SELECT b.i + c.i AS i FROM n b, n c) d";
     static final String RUNNING = "SELECT COUNT(*) FROM pg_stat_activity WHERE state = 'active' AND query LIKE 'WITH n AS%'";
     static final String NUMBERS = "SELECT n FROM numbers ORDER BY n";
     static final String VERSION = "SELECT version FROM sys.tables WHERE name = 'numbers'";

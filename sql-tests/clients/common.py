@@ -58,7 +58,7 @@ ROWS = [FULL, SPARSE, NULLS]
 READ_KINDS = "SELECT * FROM kinds ORDER BY c"
 READ_NUMBERS = "SELECT n FROM numbers ORDER BY n"
 THOUSAND = "SELECT i FROM (SELECT unnest(range(1000)) AS i) t ORDER BY i"
-ENDLESS = "WITH n AS (SELECT unnest(range(10000)) AS i) SELECT MAX(a.i + b.i + c.i) FROM n a, n b, n c"
+ENDLESS = "WITH n AS (SELECT unnest(range(10000)) AS i) SELECT MAX(a.i + d.i) FROM n a, (SELECT b.i + c.i AS i FROM n b, n c) d"
 RUNNING = "SELECT COUNT(*) FROM pg_stat_activity WHERE state = 'active' AND query LIKE 'WITH n AS%'"
 
 

@@ -9,7 +9,7 @@ const { Client, Pool } = require('pg');
 
 const TLS = { ssl: { ca: fs.readFileSync(process.env.PGSSLROOTCERT), host: process.env.PGHOST } };
 const AWKWARD = 'it\'s "a", {b}\\\t\n; -- é🙂';
-const ENDLESS = 'WITH n AS (SELECT unnest(range(10000)) AS i) SELECT MAX(a.i + b.i + c.i) FROM n a, n b, n c';
+const ENDLESS = 'WITH n AS (SELECT unnest(range(10000)) AS i) SELECT MAX(a.i + d.i) FROM n a, (SELECT b.i + c.i AS i FROM n b, n c) d';
 const RUNNING = "SELECT COUNT(*) FROM pg_stat_activity WHERE state = 'active' AND query LIKE 'WITH n AS%'";
 const NUMBERS = 'SELECT n FROM numbers ORDER BY n';
 

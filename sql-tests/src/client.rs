@@ -4,9 +4,11 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use futures::{SinkExt, StreamExt};
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_postgres::error::DbError;
+use tokio_postgres::tls::NoTlsStream;
 use tokio_postgres::types::{FromSql, ToSql, Type};
-use tokio_postgres::{AsyncMessage, Error, NoTls, SimpleQueryMessage, Statement};
+use tokio_postgres::{AsyncMessage, Config, Connection, Error, NoTls, SimpleQueryMessage, Statement};
 
 /// NULL is `None`.
 pub type Row = Vec<Option<String>>;
@@ -31,13 +33,15 @@ pub struct Client {
 impl Client {
     /// `options` are the connection's, such as `-c TimeZone=Asia/Tokyo`.
     pub async fn connect(port: u16, options: &str) -> Result<Self, Error> {
-        let (driver, mut connection) = tokio_postgres::Config::new()
-            .host("127.0.0.1")
-            .port(port)
-            .user("test")
-            .options(options)
-            .connect(NoTls)
-            .await?;
+        let (driver, connection) =
+            Config::new().host("127.0.0.1").port(port).user("test").options(options).connect(NoTls).await?;
+        Ok(Self::over(driver, connection))
+    }
+
+    pub(crate) fn over<S>(driver: tokio_postgres::Client, mut connection: Connection<S, NoTlsStream>) -> Self
+    where
+        S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    {
         let notices = Arc::<Mutex<Vec<_>>>::default();
         let heard = notices.clone();
         tokio::spawn(async move {
@@ -46,7 +50,7 @@ impl Client {
                 heard.lock().unwrap().push(notice);
             }
         });
-        Ok(Self { driver, notices })
+        Self { driver, notices }
     }
 
     pub async fn try_rows(&self, sql: &str) -> Result<Vec<Row>, Error> {
@@ -88,6 +92,11 @@ impl Client {
             Ok(rows) => panic!("{sql}\nsucceeded with {rows:?}"),
             Err(error) => error.as_db_error().unwrap_or_else(|| panic!("{sql}\n{error:?}")).clone(),
         }
+    }
+
+    /// The SQLSTATE of a statement that must fail.
+    pub async fn state(&self, sql: &str) -> String {
+        self.error(sql).await.code().code().into()
     }
 
     /// The notices since the start of the last statement that was given as text.

@@ -6,6 +6,7 @@ mod client;
 pub mod differential;
 mod server;
 pub mod slt;
+mod tls;
 
 pub use client::{Client, Row, eventually};
 pub use server::Server;

@@ -5,20 +5,25 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
 use tempfile::TempDir;
+use tokio_postgres::{Config, Error, NoTls};
 
-use crate::Client;
+use crate::{Client, tls};
 
 pub struct Server {
     binary: PathBuf,
     arguments: Vec<String>,
     directory: TempDir,
     process: Option<Child>,
+    /// Its variables, besides the test's own.
+    pub variables: Vec<(&'static str, String)>,
     pub port: u16,
     /// Such as `http://127.0.0.1:8433`.
     pub http: String,
 }
 
 impl Server {
+    pub const PASSWORD: &str = "correct: horse 'battery' é";
+
     /// `arguments` begin with the command, such as `serve`.
     pub fn start(binary: &str, arguments: &[&str]) -> Self {
         let mut server = Self::stopped(binary, arguments);
@@ -34,9 +39,28 @@ impl Server {
             arguments,
             directory: TempDir::new().unwrap(),
             process: None,
+            variables: vec![("HOPGATE_LOG", "error".into())],
             port: 0,
             http: String::new(),
         }
+    }
+
+    /// The same, with TLS and with [`Self::PASSWORD`] for `admin`.
+    pub fn secured(mut self) -> Self {
+        tls::issue(self.directory());
+        let path = |name| self.directory.path().join(name).display().to_string();
+        self.variables.extend([("HOPGATE_TLS_CERT", path("certificate.pem")), ("HOPGATE_TLS_KEY", path("key.pem"))]);
+        self.variables.push(("HOPGATE_ADMIN_PASSWORD", Self::PASSWORD.into()));
+        self
+    }
+
+    /// The certificate that clients of a secured server trust.
+    pub fn authority(&self) -> PathBuf {
+        self.directory().join("authority.pem")
+    }
+
+    pub fn process_id(&self) -> u32 {
+        self.process.as_ref().expect("the server is running").id()
     }
 
     /// A place for a test's own files, beside the data directory.
@@ -55,7 +79,10 @@ impl Server {
             .args(&self.arguments)
             .args(["--listen", "127.0.0.1:0", "--http", "127.0.0.1:0", "--data-dir"])
             .arg(self.data_dir());
-        let process = self.process.insert(command.env("HOPGATE_LOG", "error").stdout(Stdio::piped()).spawn().unwrap());
+        if self.variables.iter().any(|(key, value)| *key == "HOPGATE_LOG" && value != "error") {
+            command.stderr(std::fs::File::create(self.directory().join("log")).unwrap());
+        }
+        let process = self.process.insert(command.envs(self.variables.clone()).stdout(Stdio::piped()).spawn().unwrap());
         let lines: Vec<_> =
             BufReader::new(process.stdout.take().unwrap()).lines().take(3).map(Result::unwrap).collect();
         let [_, sql, rest] = lines.as_slice() else { panic!("the server did not start: {lines:?}") };
@@ -89,11 +116,43 @@ impl Server {
         Client::connect(self.port, "").await.unwrap()
     }
 
+    /// Over TLS, if the server is secured.
+    pub async fn log_in(&self, role: &str, password: &str) -> Result<Client, Error> {
+        let socket = tokio::net::TcpStream::connect(("127.0.0.1", self.port)).await.unwrap();
+        let mut config = Config::new();
+        config.user(role).password(password).ssl_mode(tokio_postgres::config::SslMode::Disable);
+        if self.authority().exists() {
+            let (driver, connection) = config.connect_raw(tls::encrypt(socket, &self.authority()).await, NoTls).await?;
+            return Ok(Client::over(driver, connection));
+        }
+        config.connect_raw(socket, NoTls).await.map(|(driver, connection)| Client::over(driver, connection))
+    }
+
+    /// A client program, with the variables by which libpq finds this server.
+    pub fn program(&self, name: impl AsRef<std::ffi::OsStr>) -> Command {
+        let mut command = Command::new(name);
+        command.envs([
+            ("PGHOST", "127.0.0.1"),
+            ("PGPORT", &self.port.to_string()),
+            ("PGUSER", "test"),
+            ("PGDATABASE", "hopgate"),
+        ]);
+        if self.authority().exists() {
+            command.envs([
+                ("PGHOST", "localhost"),
+                ("PGUSER", "admin"),
+                ("PGPASSWORD", Self::PASSWORD),
+                ("PGSSLMODE", "verify-full"),
+            ]);
+            command.env("PGSSLROOTCERT", self.authority());
+        }
+        command.current_dir(self.directory());
+        command
+    }
+
     /// Runs psql with these arguments, and gives what it printed to standard output and error.
     pub fn psql(&self, arguments: &[&str]) -> (String, String) {
-        let mut command = Command::new("psql");
-        command.args(["-X", "-h", "127.0.0.1", "-U", "test", "-p", &self.port.to_string()]).args(arguments);
-        let output = command.current_dir(self.directory()).output().expect("psql is installed");
+        let output = self.program("psql").arg("-X").args(arguments).output().expect("psql is installed");
         (String::from_utf8_lossy(&output.stdout).into(), String::from_utf8_lossy(&output.stderr).into())
     }
 }

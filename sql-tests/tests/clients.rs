@@ -4,6 +4,7 @@ use std::process::Command;
 
 use hopgate_sql_tests::{Server, eventually};
 
+use crate::drivers::{has_psql, jdbc};
 use crate::{BINARY, repository};
 
 const TOUR: &str = include_str!("../../gateway/src/demo_tour.txt");
@@ -21,6 +22,9 @@ async fn expected(server: &Server) -> String {
 
 #[tokio::test]
 async fn psql_gets_the_headline_query_from_a_projection() {
+    if !has_psql() {
+        return;
+    }
     let mut server = Server::start(BINARY, &["demo"]);
     let answered = "SELECT projection, reason FROM sys.queries WHERE role = 'test' AND projection IS NOT NULL";
     let want = (format!("{}\nbili.example_by_f1 used\n", expected(&server).await), String::new());
@@ -33,6 +37,9 @@ async fn psql_gets_the_headline_query_from_a_projection() {
 
 #[tokio::test]
 async fn the_demos_tour_runs_and_its_live_table_grows() {
+    if !has_psql() {
+        return;
+    }
     let server = Server::start(BINARY, &["demo"]);
     let client = server.connect().await;
     let first = client.run("SELECT COUNT(*) FROM bili.live_clicks").await;
@@ -46,10 +53,10 @@ async fn the_demos_tour_runs_and_its_live_table_grows() {
 
 #[tokio::test]
 async fn jdbc_gets_the_headline_query_from_a_projection() {
+    let Some(driver) = jdbc() else { return };
     let server = Server::start(BINARY, &["demo"]);
-    let driver = std::env::var("POSTGRES_JDBC_JAR").unwrap_or("/usr/share/java/postgresql.jar".into());
     let mut java = Command::new("java");
-    java.args(["-Duser.timezone=Asia/Shanghai", "-cp", &driver]).arg(repository("sql-tests/jdbc/Headline.java"));
+    java.args(["-Duser.timezone=Asia/Shanghai", "-cp", &driver]).arg(repository("sql-tests/clients/Headline.java"));
     let output = java.args([&server.port.to_string(), headline()]).output().expect("a JDK is installed");
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
 

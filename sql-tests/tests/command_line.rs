@@ -42,13 +42,24 @@ fn what_cannot_be_honoured_is_refused() {
         (["--http", "8433"], "not an address"),
         (["--memory-limit", "lots"], "not a size"),
         (["--warehouse", "s3://bucket/path"], "not supported"),
-        (["--tls-cert", "cert.pem"], "TLS is not supported"),
+        (["--http", "0.0.0.0:0"], "no password is set"),
+        (["--tls-cert", "cert.pem"], "must be given together"),
+        (["--max-connections", "0"], "not from 1 to"),
         (["--config", "missing.toml"], "could not read missing.toml"),
     ] {
         let text = refusal(&arguments, &[]);
         assert!(text.contains(words), "{text}");
     }
-    assert!(refusal(&[], &[("HOPGATE_ADMIN_PASSWORD", "secret")]).contains("authentication is not supported"));
+    assert!(refusal(&[], &[("HOPGATE_ADMIN_PASSWORD", "")]).contains("HOPGATE_ADMIN_PASSWORD is empty"));
+    assert!(
+        refusal(&["--tls-cert", "no.pem", "--tls-key", "no.pem"], &[])
+            .contains("could not set up TLS: --tls-cert no.pem")
+    );
+    let used = tempfile::tempdir().unwrap();
+    assert!(
+        refusal(&["--listen", "0.0.0.0:0", "--data-dir", used.path().to_str().unwrap()], &[])
+            .contains("no password is set")
+    );
 }
 
 #[tokio::test]

@@ -64,11 +64,14 @@ async fn exponents_are_read_and_a_shuffled_header_is_refused() {
 
 #[tokio::test]
 async fn psql_copies_out_what_it_copies_back_in() {
+    if !crate::drivers::has_psql() {
+        return;
+    }
     let server = serve();
     let client = server.connect().await;
     let rows = r#"(1, E'tab\t"quote",\\N\nline', 1.5, '2022-08-01 12:00:00.5'), (2, '', NULL, NULL), (3, NULL, 0, '0001-01-01'), (4, '\.', 0, NULL)"#;
     client.run(&format!("{TABLE}; {}; INSERT INTO t VALUES {rows}", TABLE.replace(" t ", " back "))).await;
-    for options in ["", "CSV HEADER", "(FORMAT csv, DELIMITER ';', QUOTE '''', ESCAPE '\\')"] {
+    for options in ["", "(FORMAT binary)", "CSV HEADER", "(FORMAT csv, DELIMITER ';', QUOTE '''', ESCAPE '\\')"] {
         let (out, back) = (format!("\\copy t TO 'rows' {options}"), format!("\\copy back FROM 'rows' {options}"));
         assert_eq!(
             server.psql(&["-c", "TRUNCATE back", "-c", &out, "-c", &back]),

@@ -2,17 +2,24 @@
 
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "a test fails by panicking")]
 
+mod background;
+mod catalogs;
 mod clients;
 mod command_line;
 mod copy;
 mod differential;
+mod drivers;
 mod durability;
 mod housekeeping;
 mod large;
+mod limits;
+mod logins;
 mod manual;
 mod plan_cache;
+mod privileges;
 mod rest;
 mod slt;
+mod transactions;
 mod wire;
 
 use std::path::PathBuf;
@@ -23,6 +30,13 @@ const BINARY: &str = env!("CARGO_BIN_EXE_hopgate");
 
 fn serve() -> Server {
     Server::start(BINARY, &["serve"])
+}
+
+/// With TLS and a password.
+fn serve_secured() -> Server {
+    let mut server = Server::stopped(BINARY, &["serve"]).secured();
+    server.resume();
+    server
 }
 
 /// A path within the repository.

@@ -1,6 +1,9 @@
 //! The REST API, through its own client and through plain HTTP.
 
+use std::collections::BTreeSet;
+
 use hopgate_manager::{Action, Client, ClientError, NewProjection};
+use hopgate_sql_tests::{Server, eventually};
 use reqwest::Method;
 use serde_json::Value;
 
@@ -8,6 +11,48 @@ use crate::{BY_SITE, EVENTS, serve};
 
 fn http() -> reqwest::Client {
     reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap()
+}
+
+/// Calls the routes under `/api/v1` as one role.
+pub(crate) struct Http {
+    pub(crate) client: reqwest::Client,
+    base: String,
+    login: (String, String),
+}
+
+impl Http {
+    pub(crate) fn new(server: &Server, role: &str, password: &str) -> Self {
+        let trusted = std::fs::read(server.authority()).map(|pem| reqwest::Certificate::from_pem(&pem).unwrap());
+        let client = reqwest::Client::builder().no_proxy().tls_certs_only(trusted).build().unwrap();
+        Self { client, base: format!("{}/api/v1", server.http), login: (role.into(), password.into()) }
+    }
+
+    pub(crate) async fn send(&self, method: Method, path: &str, body: Option<Value>) -> (u16, Value) {
+        let request =
+            self.client.request(method, format!("{}{path}", self.base)).basic_auth(&self.login.0, Some(&self.login.1));
+        let response = body.iter().fold(request, reqwest::RequestBuilder::json).send().await.unwrap();
+        (response.status().as_u16(), response.json().await.unwrap_or_default())
+    }
+
+    pub(crate) async fn get(&self, path: &str) -> (u16, Value) {
+        self.send(Method::GET, path, None).await
+    }
+
+    pub(crate) async fn post(&self, path: &str, body: Value) -> (u16, Value) {
+        self.send(Method::POST, path, Some(body)).await
+    }
+
+    /// The status of a background query, once it has ended.
+    pub(crate) async fn ended(&self, query: &Value) -> Value {
+        let status = async || self.get(&format!("/queries/{}", query["id"])).await.1;
+        eventually("the query ends", async || !matches!(status().await["state"].as_str(), Some("queued" | "running")))
+            .await;
+        status().await
+    }
+
+    pub(crate) async fn run(&self, sql: &str) -> Value {
+        self.ended(&self.post("/queries", serde_json::json!({"sql": sql})).await.1).await
+    }
 }
 
 fn status<T: std::fmt::Debug>(outcome: Result<T, ClientError>) -> u16 {
@@ -91,6 +136,8 @@ async fn bad_requests_get_problem_details_and_change_nothing() {
         (http().get(url("/api/v2")), 404),
         (http().post(url("/api/v1/projections/by_site/suspend")).header("origin", "http://example.com"), 403),
         (http().get(url("/api/v1/projections")).header("host", "example.com"), 403),
+        (http().post(url("/api/v1/queries")).header("origin", "null"), 403),
+        (http().get(url("/api/v1/queries")).header("sec-fetch-site", "cross-site"), 403),
     ] {
         let response = request.send().await.unwrap();
         assert_eq!(response.headers()["content-type"], "application/problem+json");
@@ -114,13 +161,16 @@ async fn every_documented_route_answers_as_documented() {
         for (method, operation) in item.as_object().unwrap().iter().filter(|(key, _)| *key != "parameters") {
             sql.run(&format!("DROP PROJECTION IF EXISTS q; CREATE PROJECTION IF NOT EXISTS p AS {BY_SITE}")).await;
             let example = serde_json::json!({"name": "q", "sql": BY_SITE, "options": {}});
-            let required = operation["requestBody"]["content"]["application/json"]["schema"]["required"].as_array();
+            let required =
+                resolved(&document, &operation["requestBody"]["content"]["application/json"]["schema"])["required"]
+                    .as_array();
             let body: Value = required
                 .into_iter()
                 .flatten()
                 .map(|key| (key.as_str().unwrap(), example[key.as_str().unwrap()].clone()))
                 .collect();
-            let url = format!("{}{}", server.http, path.replace("{name}", "p"));
+            let id = Http::new(&server, "admin", "").run("SELECT 1").await["id"].to_string();
+            let url = format!("{}{}", server.http, path.replace("{name}", "p").replace("{id}", &id));
             let response = http()
                 .request(Method::from_bytes(method.to_uppercase().as_bytes()).unwrap(), url)
                 .json(&body)
@@ -131,18 +181,25 @@ async fn every_documented_route_answers_as_documented() {
             assert!(promised.is_object(), "{method} {path} gave {}", response.status());
 
             let schema = &promised["content"]["application/json"]["schema"];
-            if let Some(reference) = schema["$ref"].as_str().or(schema["items"]["$ref"].as_str()) {
+            if !schema.is_null() {
                 let answer: Value = response.json().await.unwrap();
-                let fields = |object: &Value| {
-                    object.as_object().unwrap().keys().cloned().collect::<std::collections::BTreeSet<_>>()
-                };
-                assert_eq!(
-                    fields(answer.get(0).unwrap_or(&answer)),
-                    fields(&document.pointer(&reference[1..]).unwrap()["properties"])
-                );
+                let given: BTreeSet<_> =
+                    answer.get(0).unwrap_or(&answer).as_object().unwrap().keys().cloned().collect();
+                assert_eq!(given, fields(&document, schema.get("items").unwrap_or(schema)), "{method} {path}");
             }
             operations += 1;
         }
     }
-    assert_eq!(operations, 12);
+    assert_eq!(operations, 19);
+}
+
+fn resolved<'a>(document: &'a Value, schema: &'a Value) -> &'a Value {
+    schema["$ref"].as_str().map_or(schema, |reference| document.pointer(&reference[1..]).unwrap())
+}
+
+/// The names of the fields of an object of this schema.
+fn fields(document: &Value, schema: &Value) -> BTreeSet<String> {
+    let schema = resolved(document, schema);
+    let own = schema["properties"].as_object().into_iter().flat_map(|it| it.keys().cloned());
+    own.chain(schema["allOf"].as_array().into_iter().flatten().flat_map(|part| fields(document, part))).collect()
 }

@@ -38,4 +38,5 @@ files! {
     slt / floats,
     slt / headline,
     slt / matching,
+    slt / nested,
 }

@@ -5,14 +5,14 @@ use hopgate_sql_tests::{Client, eventually};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio_postgres::types::{FromSql, IsNull, ToSql, Type};
 
-use crate::{BY_SITE, EVENTS, REQUIRED, serve};
+use crate::{EVENTS, REQUIRED, serve};
 
-/// 10^12 rows.
-pub(crate) const ENDLESS: &str =
-    "WITH n AS (SELECT unnest(range(10000)) AS i) SELECT MAX(a.i + b.i + c.i) AS endless FROM n a, n b, n c";
+/// 10^12 rows, in little memory.
+pub(crate) const ENDLESS: &str = "WITH n AS (SELECT unnest(range(10000)) AS i)
+    SELECT MAX(a.i + d.i) AS endless FROM n a, (SELECT b.i + c.i AS i FROM n b, n c) d";
 
 pub(crate) async fn until_endless_runs(client: &Client) {
-    let sql = "SELECT COUNT(*) FROM sys.queries WHERE state = 'running' AND sql LIKE 'WITH n AS%'";
+    let sql = "SELECT COUNT(*) FROM sys.queries WHERE state = 'running' AND plan IS NOT NULL AND sql LIKE 'WITH n AS%'";
     eventually("the query runs", async || client.run(sql).await == "1").await;
 }
 
@@ -188,41 +188,18 @@ async fn settings_belong_to_their_connection() {
     assert_eq!(error.as_db_error().unwrap().message(), "unknown time zone \"Mars/Base\"");
 }
 
-#[tokio::test]
-async fn a_transactions_writes_are_its_own_until_it_commits() {
-    let server = serve();
-    let (writer, reader) = (server.connect().await, server.connect().await);
-    writer
-        .run(&format!(
-            "{EVENTS}; CREATE TABLE other (n INT); INSERT INTO events VALUES ('eu', 1, '2022-08-01 11:01:00')"
-        ))
-        .await;
-    writer.run(&format!("CREATE PROJECTION by_site AS {BY_SITE}; ALTER PROJECTION by_site REFRESH; {REQUIRED}")).await;
-    let (insert, total) = ("INSERT INTO events VALUES ('eu', 10, '2022-08-01 11:02:00')", "SELECT SUM(n) FROM events");
-
-    assert_eq!(writer.run(&format!("BEGIN; {insert}; {total}")).await, "11");
-    assert_eq!(writer.run(&format!("DELETE FROM events WHERE n = 1; {total}")).await, "10");
-    assert_eq!(reader.run(total).await, "1");
-    assert_eq!(writer.run(&format!("ROLLBACK; {total}")).await, "1");
-
-    assert_eq!(writer.error(&format!("BEGIN; {insert}; INSERT INTO other VALUES (1)")).await.code().code(), "0A000");
-    assert_eq!(writer.error(total).await.code().code(), "25P02");
-    assert_eq!(writer.run(&format!("COMMIT; BEGIN; {insert}; COMMIT; {total}")).await, "11");
-    assert_eq!(reader.run(total).await, "11");
-}
-
-fn frame(kind: u8, body: &[u8]) -> Vec<u8> {
+pub(crate) fn frame(kind: u8, body: &[u8]) -> Vec<u8> {
     [&[kind][..], &(body.len() as u32 + 4).to_be_bytes(), body].concat()
 }
 
 /// Reads up to the next ReadyForQuery, or to the end.
-async fn answer(socket: &mut tokio::net::TcpStream) -> String {
+pub(crate) async fn answer(socket: &mut tokio::net::TcpStream) -> String {
     let mut bytes = Vec::new();
     while !bytes.ends_with(&frame(b'Z', b"I")) && socket.read_buf(&mut bytes).await.is_ok_and(|length| length > 0) {}
     String::from_utf8_lossy(&bytes).into()
 }
 
-async fn raw_connection(port: u16) -> tokio::net::TcpStream {
+pub(crate) async fn raw_connection(port: u16) -> tokio::net::TcpStream {
     let mut socket = tokio::net::TcpStream::connect(("127.0.0.1", port)).await.unwrap();
     socket.write_all(&frame(0, b"\0\x03\0\0user\0raw\0\0")[1..]).await.unwrap();
     answer(&mut socket).await;

@@ -5,12 +5,17 @@ use hopgate_executor::sql::{Notice, SqlError, SqlState};
 use pgwire::messages::response::{ErrorResponse, NoticeResponse};
 use pgwire::messages::{DecodeContext, Message, PgWireFrontendMessage, ProtocolVersion};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
+use tokio_rustls::TlsAcceptor;
 
-const LONGEST_MESSAGE: usize = 256 << 20;
+use crate::listener::Socket;
+
+const LONGEST_MESSAGE: usize = 64 << 20;
+const LONGEST_BEFORE_LOGIN: usize = 10_000;
 const FLUSH_AT: usize = 64 << 10;
 /// pgwire refuses to send a report of more than 30,000 bytes.
 const LONGEST_FIELD: usize = 8000;
+
+pub(super) const STALE_STATEMENT: &str = "cached plan must not change result type";
 
 /// Why the handling of a message stopped.
 #[derive(Debug)]
@@ -25,7 +30,12 @@ pub(super) enum Failure {
 
 impl From<SqlError> for Failure {
     fn from(error: SqlError) -> Self {
-        if error.state == SqlState::AdminShutdown { Self::Fatal(error) } else { Self::Statement(error) }
+        match error.state {
+            SqlState::AdminShutdown | SqlState::IdleSessionTimeout | SqlState::IdleInTransactionSessionTimeout => {
+                Self::Fatal(error)
+            }
+            _ => Self::Statement(error),
+        }
     }
 }
 
@@ -34,33 +44,50 @@ pub(super) fn violation(what: impl std::fmt::Display) -> SqlError {
 }
 
 pub(super) struct Channel {
-    socket: TcpStream,
+    socket: Box<dyn Socket>,
+    pub(super) is_encrypted: bool,
+    pub(super) has_logged_in: bool,
     input: BytesMut,
     pub(super) output: BytesMut,
     pub(super) context: DecodeContext,
 }
 
 impl Channel {
-    pub(super) fn new(socket: TcpStream) -> Self {
-        // Without it an answer is only slower.
-        let _ = socket.set_nodelay(true);
+    pub(super) fn new(socket: impl Socket + 'static) -> Self {
         Self {
-            socket,
+            socket: Box::new(socket),
+            is_encrypted: false,
+            has_logged_in: false,
             input: BytesMut::new(),
             output: BytesMut::new(),
             context: DecodeContext::new(ProtocolVersion::PROTOCOL3_0),
         }
     }
 
+    /// Agrees to the client's request for TLS.
+    pub(super) async fn encrypt(&mut self, tls: &TlsAcceptor) -> Result<(), Failure> {
+        // What came before the handshake could be from anyone on the way.
+        if !self.input.is_empty() || self.is_encrypted {
+            return Err(Failure::Fatal(violation("data came between the request for TLS and its handshake")));
+        }
+        self.output.extend_from_slice(b"S");
+        self.flush().await?;
+        let plain = std::mem::replace(&mut self.socket, Box::new(tokio::io::empty()));
+        self.socket = Box::new(tls.accept(plain).await.map_err(|_| Failure::Closed)?);
+        self.is_encrypted = true;
+        Ok(())
+    }
+
     /// A message whose SQL is not UTF-8 is an error beside its type: pgwire would change the text in silence.
     pub(super) async fn receive(&mut self) -> Result<Result<PgWireFrontendMessage, (u8, SqlError)>, Failure> {
         loop {
+            if !self.has_logged_in && self.input.len() > LONGEST_BEFORE_LOGIN {
+                return Err(Failure::Fatal(violation("a message before the login is longer than 10,000 bytes")));
+            }
             if let Some(header) = self.input.first_chunk::<5>().filter(|_| !self.context.awaiting_frontend_startup) {
                 let (kind, length) = (header[0], (&header[1..]).get_u32() as usize);
                 if length > LONGEST_MESSAGE {
-                    return Err(Failure::Fatal(
-                        SqlState::ProgramLimitExceeded.error("a message is longer than 256 MB"),
-                    ));
+                    return Err(Failure::Fatal(SqlState::ProgramLimitExceeded.error("a message is longer than 64 MB")));
                 }
                 let texts = self.input.get(5..=length).filter(|_| matches!(kind, b'Q' | b'P')).unwrap_or_default();
                 if texts.split(|byte| *byte == 0).take(2).any(|text| std::str::from_utf8(text).is_err()) {
@@ -76,18 +103,23 @@ impl Channel {
             {
                 return Ok(Ok(message));
             }
-            self.input.reserve(FLUSH_AT);
-            if self.socket.read_buf(&mut self.input).await.map_err(|_| Failure::Closed)? == 0 {
-                return Err(Failure::Closed);
-            }
+            self.read().await?;
         }
     }
 
-    /// Ends if the client hangs up before it sends anything more.
-    pub(super) async fn hung_up(&self) {
-        if !self.input.is_empty() || matches!(self.socket.peek(&mut [0]).await, Ok(1..)) {
-            std::future::pending().await
+    async fn read(&mut self) -> Result<(), Failure> {
+        self.input.reserve(FLUSH_AT / 4);
+        self.socket.read_buf(&mut self.input).await.ok().filter(|length| *length > 0).map(drop).ok_or(Failure::Closed)
+    }
+
+    /// Ends if the client hangs up. It reads ahead to see that, though only so far.
+    pub(super) async fn hung_up(&mut self) {
+        while self.input.len() < 16 * FLUSH_AT {
+            if self.read().await.is_err() {
+                return;
+            }
         }
+        std::future::pending().await
     }
 
     pub(super) fn send(&mut self, message: impl Message) -> Result<(), Failure> {
@@ -101,20 +133,30 @@ impl Channel {
     pub(super) fn send_error(&mut self, severity: &str, error: &SqlError) -> Result<(), Failure> {
         let mut fields = fields(severity, error.state.code(), &error.message, &error.detail, &error.hint);
         fields.extend(error.position.map(|position| (b'P', position.to_string())));
+        // JDBC and asyncpg prepare the statement again if the error comes from this routine of Postgres's.
+        fields.extend((error.message == STALE_STATEMENT).then(|| (b'R', "RevalidateCachedQuery".into())));
         self.send(ErrorResponse::new(fields))
     }
 
     pub(super) fn send_notice(&mut self, notice: &Notice) -> Result<(), Failure> {
-        self.send(NoticeResponse::new(fields("NOTICE", "00000", &notice.message, &notice.detail, &notice.hint)))
+        let (severity, code) = if notice.is_warning { ("WARNING", "01000") } else { ("NOTICE", "00000") };
+        self.send(NoticeResponse::new(fields(severity, code, &notice.message, &notice.detail, &notice.hint)))
     }
 
     pub(super) fn is_full(&self) -> bool {
         self.output.len() >= FLUSH_AT
     }
 
+    /// Sends what is left, and ends TLS properly.
+    pub(super) async fn close(mut self) -> Result<(), Failure> {
+        self.flush().await?;
+        self.socket.shutdown().await.map_err(|_| Failure::Closed)
+    }
+
     /// Waits until the client has taken the output, which is what slows a query down to its pace.
     pub(super) async fn flush(&mut self) -> Result<(), Failure> {
-        self.socket.write_all_buf(&mut self.output).await.map_err(|_| Failure::Closed)
+        self.socket.write_all_buf(&mut self.output).await.map_err(|_| Failure::Closed)?;
+        self.socket.flush().await.map_err(|_| Failure::Closed)
     }
 }
 

@@ -1,19 +1,26 @@
 //! COPY … TO STDOUT, in the spelling that COPY … FROM reads back.
 
 use bytes::{BufMut, BytesMut};
-use hopgate_executor::Rows;
 use hopgate_executor::sql::CopyFormat;
+use hopgate_executor::{Rows, Watch};
 use pgwire::messages::copy::{CopyData, CopyDone, CopyOutResponse};
 
-use super::cancel::Watch;
 use super::channel::Failure;
 use super::connection::Connection;
-use super::results::Cursor;
+use super::copy_in::SIGNATURE;
+use super::results::{Cursor, Formats, write_row};
 
 impl Connection<'_> {
     pub(super) async fn copy_out(&mut self, rows: Rows, format: &CopyFormat, watch: &Watch) -> Result<u64, Failure> {
         let width = rows.columns().len();
-        self.channel.send(CopyOutResponse::new(0, width as i16, vec![0; width]))?;
+        self.channel.send(CopyOutResponse::new(
+            format.binary.into(),
+            width as i16,
+            vec![format.binary.into(); width],
+        ))?;
+        if format.binary {
+            return self.copy_out_binary(rows, watch).await;
+        }
         let (mut line, mut value) = (BytesMut::new(), BytesMut::new());
         let end = |index: usize| if index + 1 == width { b'\n' } else { format.delimiter };
         if format.header {
@@ -38,6 +45,19 @@ impl Connection<'_> {
             self.channel.send(CopyData::new(line.split().freeze()))?;
             count += 1;
         }
+        self.channel.send(CopyDone::new()).map(|()| count)
+    }
+
+    /// As in Postgres, the header shares a message with what follows it, which some drivers count on.
+    async fn copy_out_binary(&mut self, rows: Rows, watch: &Watch) -> Result<u64, Failure> {
+        let (mut cursor, mut count, formats) = (Cursor::new(rows), 0, Formats::binary());
+        let mut header = [SIGNATURE, &[0; 8]].concat();
+        while let Some(row) = self.next_row(&mut cursor, watch).await? {
+            write_row(&mut self.channel.output, b'd', &std::mem::take(&mut header), &cursor.columns, &formats, row)?;
+            count += 1;
+        }
+        header.put_i16(-1);
+        self.channel.send(CopyData::new(header.into()))?;
         self.channel.send(CopyDone::new()).map(|()| count)
     }
 }

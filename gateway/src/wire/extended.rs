@@ -4,20 +4,21 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use datafusion::common::ScalarValue;
-use hopgate_executor::Column;
-use hopgate_executor::sql::{Parsed, SqlError, SqlState};
+use hopgate_executor::sql::{self, Parsed, SqlError, SqlState};
+use hopgate_executor::{Column, Description, PgType, Scalar, Watch};
 use pgwire::messages::PgWireFrontendMessage as Request;
 use pgwire::messages::data::{NoData, ParameterDescription};
 use pgwire::messages::extendedquery::{Bind, BindComplete, CloseComplete, Parse, ParseComplete, PortalSuspended};
 use pgwire::messages::response::{CommandComplete, EmptyQueryResponse};
 
-use super::channel::{Failure, violation};
-use super::connection::{Connection, Started, read};
-use super::decode::decode;
-use super::pg_type::PgType;
-use super::results::{Cursor, Formats, row_description};
+use super::channel::{Failure, STALE_STATEMENT, violation};
+use super::connection::{Connection, read};
+use super::results::{Formats, Progress, row_description};
+use crate::values::decode;
 
 const MOST_STATEMENTS: usize = 10_000;
+/// Of text, which takes far more room once it is parsed.
+const MOST_STATEMENT_BYTES: usize = 32 << 20;
 const MOST_PORTALS: usize = 100;
 
 /// A connection's prepared statements and portals. The unnamed one of each has the empty name.
@@ -31,8 +32,8 @@ pub(super) struct Prepared {
 struct Statement {
     /// `None` for the empty query.
     parsed: Option<Parsed>,
-    /// With the number by which the client knows each type.
-    parameters: Vec<(u32, PgType)>,
+    bytes: usize,
+    parameters: Vec<Column>,
     columns: Option<Vec<Column>>,
 }
 
@@ -40,13 +41,8 @@ struct Portal {
     statement: Arc<Statement>,
     values: Vec<ScalarValue>,
     formats: Formats,
-    progress: Progress,
-}
-
-enum Progress {
-    NotStarted,
-    Suspended(Box<Cursor>),
-    Done(String),
+    /// `None` until it has started.
+    progress: Option<Progress>,
 }
 
 impl Prepared {
@@ -77,11 +73,19 @@ fn no_portal(name: &str) -> SqlError {
     SqlState::InvalidCursorName.error(format!("portal \"{name}\" does not exist"))
 }
 
-fn too_many(most: usize, what: &str) -> Failure {
+pub(super) fn too_many(most: usize, what: &str) -> SqlError {
     SqlState::ProgramLimitExceeded
         .error(format!("a connection may have {most} {what}"))
         .with_hint("Close those that are no longer used.")
-        .into()
+}
+
+/// The type that a client declares for a parameter, if it declares one.
+fn declared_type(oid: u32) -> Result<Option<PgType>, SqlError> {
+    match PgType::from_oid(oid) {
+        _ if oid == 0 || oid == Scalar::Unknown as u32 => Ok(None),
+        Some(kind) if kind.sent() == kind => Ok(Some(kind)),
+        _ => Err(SqlError::unsupported(format!("a parameter of the Postgres type {oid}"))),
+    }
 }
 
 impl Connection<'_> {
@@ -118,7 +122,9 @@ impl Connection<'_> {
                 .error(format!("prepared statement \"{name}\" already exists"))
                 .into());
         } else if self.prepared.statements.len() >= MOST_STATEMENTS {
-            return Err(too_many(MOST_STATEMENTS, "prepared statements"));
+            return Err(too_many(MOST_STATEMENTS, "prepared statements").into());
+        } else if self.prepared.statements.values().map(|it| it.bytes).sum::<usize>() > MOST_STATEMENT_BYTES {
+            return Err(too_many(MOST_STATEMENT_BYTES >> 20, "MB of prepared statements").into());
         }
         let mut statements = read(&message.query)?;
         let parsed = statements.pop();
@@ -127,16 +133,17 @@ impl Connection<'_> {
                 .error("cannot insert multiple commands into a prepared statement")
                 .into());
         }
-        let declared = message.type_oids.iter().map(|oid| PgType::of_parameter(*oid)).collect::<Result<Vec<_>, _>>()?;
-        let zone = &self.session.settings().zone;
-        let types: Vec<_> = declared.iter().map(|it| it.map(|it| it.data_type(zone))).collect();
-        let description =
-            parsed.as_ref().map(|it| self.session.describe(&it.statement, &types)).transpose()?.unwrap_or_default();
-        let parameters = description.parameters.iter().enumerate().map(|(index, inferred)| match declared.get(index) {
-            Some(Some(declared)) => (message.type_oids[index], *declared),
-            _ => (PgType::of(inferred).oid(), PgType::of(inferred)),
-        });
-        let statement = Statement { parsed, parameters: parameters.collect(), columns: description.columns };
+        let declared = message.type_oids.iter().map(|oid| declared_type(*oid)).collect::<Result<Vec<_>, _>>()?;
+        let mut description =
+            parsed.as_ref().map(|it| self.session.describe(&it.statement, &declared)).transpose()?.unwrap_or_default();
+        if let Some(Parsed { statement: sql::Statement::Fetch { name, .. }, .. }) = &parsed {
+            description.columns = Some(self.cursors.get(name)?.rows.columns().into());
+        }
+        for (parameter, declared) in description.parameters.iter_mut().zip(declared) {
+            parameter.pg_type = declared.unwrap_or(parameter.pg_type);
+        }
+        let Description { parameters, columns } = description;
+        let statement = Statement { parsed, bytes: message.query.len(), parameters, columns };
         self.prepared.statements.insert(name, Arc::new(statement));
         self.channel.send(ParseComplete::new())
     }
@@ -150,15 +157,15 @@ impl Connection<'_> {
         let name = message.portal_name.unwrap_or_default();
         if !name.is_empty() && self.prepared.portals.len() >= MOST_PORTALS {
             // A portal that has run to its end holds nothing that anyone could miss.
-            self.prepared.portals.retain(|_, portal| !matches!(portal.progress, Progress::Done(_)));
+            self.prepared.portals.retain(|_, portal| !matches!(portal.progress, Some(Progress::Done(_))));
             if self.prepared.portals.len() >= MOST_PORTALS {
-                return Err(too_many(MOST_PORTALS, "open portals"));
+                return Err(too_many(MOST_PORTALS, "open portals").into());
             }
         }
         let encodings = Formats::new(message.parameter_format_codes, given)?;
         let values =
-            message.parameters.iter().zip(&statement.parameters).enumerate().map(|(index, (bytes, (_, kind)))| {
-                decode(bytes.as_deref(), *kind, encodings.is_binary(index), &self.session.settings().zone)
+            message.parameters.iter().zip(&statement.parameters).enumerate().map(|(index, (bytes, parameter))| {
+                decode(bytes.as_deref(), parameter, encodings.is_binary(index), &self.session.settings().zone)
                     .map_err(|error| SqlError { message: format!("parameter ${}: {error}", index + 1), ..error })
             });
         let values = values.collect::<Result<_, _>>()?;
@@ -166,15 +173,18 @@ impl Connection<'_> {
             Some(columns) => Formats::new(message.result_column_format_codes, columns.len())?,
             None => Formats::default(),
         };
-        self.prepared.portals.insert(name, Portal { statement, values, formats, progress: Progress::NotStarted });
+        self.prepared.portals.insert(name, Portal { statement, values, formats, progress: None });
         self.channel.send(BindComplete::new())
     }
 
     fn describe(&mut self, target: u8, name: &str) -> Result<(), Failure> {
         let (statement, formats) = if target == b'S' {
             let statement = self.prepared.statement(name)?;
-            self.channel.send(ParameterDescription::new(statement.parameters.iter().map(|(oid, _)| *oid).collect()))?;
+            self.channel
+                .send(ParameterDescription::new(statement.parameters.iter().map(|it| it.pg_type.oid()).collect()))?;
             (statement, Formats::default())
+        } else if let Ok(cursor) = self.cursors.get(name) {
+            return self.channel.send(row_description(cursor.rows.columns(), &Formats::default())?);
         } else {
             let portal = self.prepared.portals.get(name).ok_or_else(|| no_portal(name))?;
             (portal.statement.clone(), portal.formats.clone())
@@ -185,44 +195,49 @@ impl Connection<'_> {
         }
     }
 
+    pub(super) async fn pass_over_in_portal(
+        &mut self,
+        name: &str,
+        count: Option<u64>,
+        watch: &Watch,
+    ) -> Result<u64, Failure> {
+        let portal = self.prepared.portals.remove(name).filter(|portal| portal.statement.columns.is_some());
+        let (mut portal, mut passed) = (portal.ok_or_else(|| no_portal(name))?, 0);
+        self.open(&mut portal, watch).await?;
+        if let Some(Progress::Sending(cursor)) = &mut portal.progress {
+            passed = self.skip_rows(cursor, count, watch).await?;
+        }
+        self.prepared.portals.insert(name.into(), portal);
+        Ok(passed)
+    }
+
+    /// Starts a portal's statement, unless it is empty or has started.
+    async fn open(&mut self, portal: &mut Portal, watch: &Watch) -> Result<(), Failure> {
+        let Some(parsed) = &portal.statement.parsed else { return Ok(()) };
+        self.session.check_accepts(&parsed.statement)?;
+        if portal.progress.is_none() {
+            let progress = self.start(parsed, &portal.values, watch).await?;
+            let types = |columns: &[Column]| columns.iter().map(|it| (it.name.clone(), it.pg_type)).collect::<Vec<_>>();
+            if portal.statement.columns.as_deref().map(types) != self.columns(&progress)?.map(types) {
+                return Err(SqlState::FeatureNotSupported
+                    .error(STALE_STATEMENT)
+                    .with_hint("The columns have changed since the statement was prepared. Prepare it again.")
+                    .into());
+            }
+            portal.progress = Some(progress);
+        }
+        Ok(())
+    }
+
     async fn execute(&mut self, name: String, limit: Option<u64>) -> Result<(), Failure> {
         let mut portal = self.prepared.portals.remove(&name).ok_or_else(|| no_portal(&name))?;
-        let Some(parsed) = &portal.statement.parsed else {
-            return self.channel.send(EmptyQueryResponse::new());
-        };
-        let watch = self.watch();
-        let progress = match portal.progress {
-            Progress::NotStarted => match self.start(parsed, &portal.values, &watch).await? {
-                Started::Done(tag) => Progress::Done(tag),
-                Started::Rows(rows) => {
-                    let types = |columns: &[Column]| {
-                        columns.iter().map(|it| (it.name.clone(), PgType::of(&it.data_type))).collect::<Vec<_>>()
-                    };
-                    if portal.statement.columns.as_deref().map(types) != Some(types(rows.columns())) {
-                        let error = SqlState::FeatureNotSupported.error("cached plan must not change result type");
-                        return Err(error
-                            .with_hint("The columns have changed since the statement was prepared. Prepare it again.")
-                            .into());
-                    }
-                    Progress::Suspended(Box::new(Cursor::new(rows)))
-                }
-            },
-            started => started,
-        };
-        portal.progress = match progress {
-            Progress::Suspended(mut cursor) => match self.send_rows(&mut cursor, &portal.formats, limit, &watch).await?
-            {
-                sent if sent.is_all => self
-                    .channel
-                    .send(CommandComplete::new(format!("SELECT {}", sent.rows)))
-                    .map(|()| Progress::Done("SELECT 0".into()))?,
-                _ => self.channel.send(PortalSuspended::new()).map(|()| Progress::Suspended(cursor))?,
-            },
-            Progress::Done(tag) => {
-                self.channel.send(CommandComplete::new(tag.clone())).map(|()| Progress::Done(tag))?
-            }
-            Progress::NotStarted => Progress::NotStarted,
-        };
+        let watch = self.session.watch();
+        self.open(&mut portal, &watch).await?;
+        let Some(progress) = &mut portal.progress else { return self.channel.send(EmptyQueryResponse::new()) };
+        match self.advance(progress, &portal.formats, limit, &watch).await? {
+            Some(tag) => self.channel.send(CommandComplete::new(tag))?,
+            None => self.channel.send(PortalSuspended::new())?,
+        }
         self.prepared.portals.insert(name, portal);
         Ok(())
     }

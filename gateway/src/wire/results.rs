@@ -1,15 +1,18 @@
 //! Sends a result's rows as they are computed, no faster than the client takes them.
 
-use bytes::BufMut;
+use std::time::Duration;
+
+use bytes::{BufMut, BytesMut};
 use hopgate_executor::sql::{Result, SqlState};
-use hopgate_executor::{Column, Rows};
+use hopgate_executor::{Column, PgType, Rows, Waiting, Watch};
 use pgwire::messages::data::{FieldDescription, RowDescription};
 
-use super::cancel::Watch;
 use super::channel::{Failure, violation};
 use super::connection::Connection;
-use super::encode::Encoder;
-use super::pg_type::PgType;
+use crate::values::Encoder;
+
+/// A query whose client keeps it waiting longer lets another of its role compute meanwhile.
+const BRIEF_WAIT: Duration = Duration::from_millis(20);
 
 /// Text or binary, for each of some values: no code means text, and one code holds for all.
 #[derive(Debug, Clone, Default)]
@@ -23,6 +26,10 @@ impl Formats {
         }
     }
 
+    pub(super) fn binary() -> Self {
+        Self(vec![1])
+    }
+
     pub(super) fn is_binary(&self, index: usize) -> bool {
         self.0.get(index).or(self.0.first()) == Some(&1)
     }
@@ -32,8 +39,7 @@ pub(super) fn row_description(columns: &[Column], formats: &Formats) -> Result<R
     if columns.len() > i16::MAX as usize {
         return Err(SqlState::ProgramLimitExceeded.error(format!("a result may have {} columns", i16::MAX)));
     }
-    let fields = columns.iter().enumerate().map(|(index, Column { name, data_type })| {
-        let kind = PgType::of(data_type);
+    let fields = columns.iter().enumerate().map(|(index, Column { name, data_type, pg_type: kind })| {
         FieldDescription::new(
             name.replace('\0', " "),
             0,
@@ -49,14 +55,20 @@ pub(super) fn row_description(columns: &[Column], formats: &Formats) -> Result<R
 
 /// A result, and how far it has been sent.
 pub(super) struct Cursor {
-    rows: Rows,
+    pub(super) rows: Rows,
     pub(super) columns: Vec<Encoder>,
     unsent: std::ops::Range<usize>,
 }
 
-pub(super) struct Sent {
-    pub(super) rows: u64,
-    pub(super) is_all: bool,
+/// How far a statement has come, once it needs nothing more from the client.
+pub(super) enum Progress {
+    Sending(Box<Cursor>),
+    /// So many rows of a declared cursor are left to send.
+    Fetching {
+        name: String,
+        left: Option<u64>,
+    },
+    Done(String),
 }
 
 impl Cursor {
@@ -66,61 +78,115 @@ impl Cursor {
 }
 
 impl Connection<'_> {
+    pub(super) fn columns<'c>(&'c self, progress: &'c Progress) -> Result<Option<&'c [Column]>> {
+        Ok(match progress {
+            Progress::Sending(cursor) => Some(cursor.rows.columns()),
+            Progress::Fetching { name, .. } => Some(self.cursors.get(name)?.rows.columns()),
+            Progress::Done(_) => None,
+        })
+    }
+
+    /// Sends up to `limit` more rows, and gives the command's tag if that has brought it to its end.
+    pub(super) async fn advance(
+        &mut self,
+        progress: &mut Progress,
+        formats: &Formats,
+        limit: Option<u64>,
+        watch: &Watch,
+    ) -> Result<Option<String>, Failure> {
+        let (command, sent, is_all) = match progress {
+            Progress::Done(tag) => return Ok(Some(tag.clone())),
+            Progress::Sending(cursor) => ("SELECT", self.send_rows(cursor, formats, limit, watch).await?, false),
+            Progress::Fetching { name, left } => {
+                let sent = self.fetch(name, formats, left.iter().copied().chain(limit).min(), watch).await?;
+                *left = left.map(|left| left - sent);
+                ("FETCH", sent, *left == Some(0))
+            }
+        };
+        if limit == Some(sent) && !is_all {
+            return Ok(None);
+        }
+        *progress = Progress::Done(format!("{command} 0"));
+        Ok(Some(format!("{command} {sent}")))
+    }
+
     /// The index, in the cursor's present columns, of the next row.
     pub(super) async fn next_row(&mut self, cursor: &mut Cursor, watch: &Watch) -> Result<Option<usize>, Failure> {
         if self.channel.is_full() {
-            watch.over(async { Ok(self.channel.flush().await) }, std::future::pending()).await??;
+            let flush = async {
+                if let Ok(flushed) = tokio::time::timeout(BRIEF_WAIT, self.channel.flush()).await {
+                    return flushed;
+                }
+                cursor.rows.pause();
+                self.channel.flush().await
+            };
+            let flushed = watch.over(self.session.wait(Waiting::Midway, flush), std::future::pending()).await;
+            flushed.inspect_err(|error| cursor.rows.abandon(error))??;
         }
         while cursor.unsent.is_empty() {
-            let Some(batch) = watch.over(cursor.rows.next(), self.channel.hung_up()).await? else {
+            let next = watch.over(cursor.rows.next(), self.channel.hung_up()).await;
+            let Some(batch) = next.inspect_err(|error| cursor.rows.abandon(error))? else {
                 return Ok(None);
             };
-            let zone = &self.session.settings().zone;
-            cursor.columns = batch.columns().iter().map(|column| Encoder::new(column, zone)).collect::<Result<_>>()?;
+            cursor.columns = Encoder::all(&batch, cursor.rows.columns(), &self.session.settings().zone)?;
             cursor.unsent = 0..batch.num_rows();
         }
         Ok(cursor.unsent.next())
     }
 
+    pub(super) async fn skip_rows(
+        &mut self,
+        cursor: &mut Cursor,
+        limit: Option<u64>,
+        watch: &Watch,
+    ) -> Result<u64, Failure> {
+        let mut rows = 0;
+        while limit != Some(rows) && self.next_row(cursor, watch).await?.is_some() {
+            rows += 1;
+        }
+        cursor.rows.pause();
+        Ok(rows)
+    }
+
+    /// Gives the number of rows that it has sent, which is below the limit if there are no more.
     pub(super) async fn send_rows(
         &mut self,
         cursor: &mut Cursor,
         formats: &Formats,
         limit: Option<u64>,
         watch: &Watch,
-    ) -> Result<Sent, Failure> {
+    ) -> Result<u64, Failure> {
         let mut rows = 0;
-        while limit != Some(rows) {
-            let Some(row) = self.next_row(cursor, watch).await? else {
-                return Ok(Sent { rows, is_all: true });
-            };
-            let (start, output) = (self.channel.output.len(), &mut self.channel.output);
-            data_row(output, &cursor.columns, formats, row).inspect_err(|_| output.truncate(start))?;
+        while limit != Some(rows)
+            && let Some(row) = self.next_row(cursor, watch).await?
+        {
+            write_row(&mut self.channel.output, b'D', &[], &cursor.columns, formats, row)?;
             rows += 1;
         }
-        Ok(Sent { rows, is_all: false })
+        cursor.rows.pause();
+        Ok(rows)
     }
 }
 
-/// Writes a DataRow straight into the output, and each length once it is known.
-fn data_row(out: &mut bytes::BytesMut, columns: &[Encoder], formats: &Formats, row: usize) -> Result<()> {
-    let set_length = |out: &mut bytes::BytesMut, at: usize, length: usize| {
-        let length =
-            i32::try_from(length).map_err(|_| SqlState::ProgramLimitExceeded.error("a row is longer than 2 GB"))?;
-        out[at..at + 4].copy_from_slice(&length.to_be_bytes());
-        Ok(())
-    };
-    out.put_u8(b'D');
+/// Writes a message of this kind straight into the output: the preface, and then a row's values.
+pub(super) fn write_row(
+    out: &mut BytesMut,
+    kind: u8,
+    preface: &[u8],
+    columns: &[Encoder],
+    formats: &Formats,
+    row: usize,
+) -> Result<()> {
     let start = out.len();
+    out.put_u8(kind);
     out.put_i32(0);
+    out.put_slice(preface);
     out.put_i16(columns.len() as i16);
-    for (index, column) in columns.iter().enumerate() {
-        let at = out.len();
-        out.put_i32(-1);
-        if !column.is_null(row) {
-            if formats.is_binary(index) { column.binary(row, out) } else { column.text(row, out) }?;
-            set_length(out, at, out.len() - at - 4)?;
-        }
-    }
-    set_length(out, start, out.len() - start)
+    let fields =
+        columns.iter().enumerate().try_for_each(|(index, column)| column.field(row, formats.is_binary(index), out));
+    let too_long = |_| SqlState::ProgramLimitExceeded.error("a row is longer than 2 GB");
+    let length = fields.and_then(|()| i32::try_from(out.len() - start - 1).map_err(too_long));
+    let length = length.inspect_err(|_| out.truncate(start))?;
+    out[start + 1..start + 5].copy_from_slice(&length.to_be_bytes());
+    Ok(())
 }

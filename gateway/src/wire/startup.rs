@@ -1,29 +1,38 @@
-//! The first messages of a connection: encryption, the start-up parameters, or a cancellation.
+//! The first messages of a connection: encryption, the start-up parameters and the password, or a cancellation.
 
 use std::collections::BTreeMap;
 
-use bytes::BufMut;
-use hopgate_executor::sql::{Result, Settings, SqlState};
-use pgwire::messages::startup::{NegotiateProtocolVersion, SecretKey};
+use bytes::{BufMut, BytesMut};
+use hopgate_executor::sql::{Result, SqlState};
+use hopgate_executor::{Engine, Login, Scram};
+use pgwire::messages::startup::{Authentication, NegotiateProtocolVersion, PasswordMessageFamily, SecretKey};
 use pgwire::messages::{PgWireFrontendMessage as Request, SslNegotiationMetaMessage as Encryption};
 
-use super::Shared;
 use super::channel::{Channel, Failure, violation};
+use crate::listener::Shared;
 
-/// The user's name and the connection's settings.
-pub(super) async fn negotiate(channel: &mut Channel, shared: &Shared) -> Result<(String, Settings), Failure> {
+/// Who the client has proved to be, and what it asks for.
+pub(super) async fn negotiate(channel: &mut Channel, shared: &Shared) -> Result<Login, Failure> {
     loop {
         match channel.receive().await?.map_err(|(_, error)| error)? {
             Request::SslNegotiation(Encryption::None) => channel.context.awaiting_frontend_ssl = false,
+            Request::SslNegotiation(Encryption::PostgresSsl(_)) if let Some(tls) = &shared.tls => {
+                channel.encrypt(tls).await?
+            }
             Request::SslNegotiation(_) => {
                 channel.output.put_u8(b'N');
                 channel.flush().await?;
             }
+            // Most clients send it in plain text, whatever their connection has.
             Request::CancelRequest(request) => {
                 if let SecretKey::I32(secret) = request.secret_key {
-                    shared.cancels.cancel((request.pid, secret));
+                    shared.engine.cancel(request.pid, secret);
                 }
                 return Err(Failure::Closed);
+            }
+            Request::Startup(_) if shared.tls.is_some() && !channel.is_encrypted => {
+                let error = SqlState::InvalidAuthorizationSpecification.error("this server requires TLS");
+                return Err(error.with_hint("Connect with sslmode=verify-full, or sslmode=require.").into());
             }
             Request::Startup(mut startup) => {
                 channel.context.awaiting_frontend_startup = false;
@@ -32,29 +41,50 @@ pub(super) async fn negotiate(channel: &mut Channel, shared: &Shared) -> Result<
                 if startup.protocol_number_minor > 0 || !extensions.is_empty() {
                     channel.send(NegotiateProtocolVersion::new(3 << 16, extensions))?;
                 }
-                let user = startup.parameters.remove("user").unwrap_or_default();
-                return Ok((user, settings(startup.parameters)?));
+                let login = login(startup.parameters)?;
+                if shared.engine.requires_password() {
+                    authenticate(channel, &shared.engine, &login.role).await?;
+                }
+                channel.has_logged_in = true;
+                return Ok(login);
             }
             _ => return Err(violation("expected a start-up message").into()),
         }
     }
 }
 
-fn settings(mut parameters: BTreeMap<String, String>) -> Result<Settings> {
-    parameters.remove("database");
-    let options = parameters.remove("options").unwrap_or_default();
-    let mut settings = Settings::default();
-    parameters.iter().try_for_each(|(key, value)| settings.set(key, value))?;
-    for word in words(&options).iter().filter(|word| *word != "-c") {
+async fn authenticate(channel: &mut Channel, engine: &Engine, role: &str) -> Result<(), Failure> {
+    let first = ask(channel, Authentication::SASL(vec![Scram::MECHANISM.into()])).await?;
+    // After the mechanism come a zero, and the length of the rest.
+    let first = first.strip_prefix(Scram::MECHANISM.as_bytes()).and_then(|it| it.strip_prefix(&[0])?.get(4..));
+    let (scram, challenge) = Scram::begin(engine, role, first.ok_or_else(|| violation("expected SCRAM-SHA-256"))?)?;
+    let last = ask(channel, Authentication::SASLContinue(challenge.into())).await?;
+    let proof = scram.finish(engine, &last).inspect_err(|_| tracing::warn!(?role, "a login failed"))?;
+    channel.send(Authentication::SASLFinal(proof.into()))
+}
+
+async fn ask(channel: &mut Channel, question: Authentication) -> Result<BytesMut, Failure> {
+    channel.send(question)?;
+    channel.flush().await?;
+    match channel.receive().await? {
+        Ok(Request::PasswordMessageFamily(PasswordMessageFamily::Raw(answer))) => Ok(answer),
+        _ => Err(violation("expected the password's proof").into()),
+    }
+}
+
+fn login(mut parameters: BTreeMap<String, String>) -> Result<Login> {
+    let [role, database, options] = ["user", "database", "options"].map(|key| parameters.remove(key));
+    let mut settings: Vec<_> = parameters.into_iter().collect();
+    for word in words(&options.unwrap_or_default()).iter().filter(|word| *word != "-c") {
         let setting = word.strip_prefix("--").or(word.strip_prefix("-c")).unwrap_or(word);
         let (key, value) = setting.split_once('=').ok_or_else(|| {
             SqlState::SyntaxError
                 .error(format!("invalid word in the connection's options: {word}"))
                 .with_hint("Write -c key=value.")
         })?;
-        settings.set(key, value)?;
+        settings.push((key.into(), value.into()));
     }
-    Ok(settings)
+    Ok(Login { role: role.unwrap_or_default(), database: database.filter(|name| !name.is_empty()), settings })
 }
 
 /// Splits at spaces. A backslash takes the next character as it is.

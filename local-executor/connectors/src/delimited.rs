@@ -10,7 +10,7 @@ use datafusion::arrow::datatypes::{DataType, Field, SchemaRef};
 use hopgate_sql::time::Zone;
 use hopgate_sql::{CopyFormat, Result, SqlError, SqlState, type_name};
 
-use crate::from_text;
+use hopgate_sql::from_text;
 
 const BATCH_ROWS: usize = 8192;
 const BATCH_BYTES: usize = 16 << 20;

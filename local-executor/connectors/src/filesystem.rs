@@ -57,13 +57,14 @@ impl FileSystem {
             }
         };
         let path = required("path")?;
+        let shown = hopgate_sql::shown_option("path", path);
         let path = match url::Url::parse(path) {
             Ok(url) => url.to_file_path().ok().filter(|_| url.scheme() == "file").ok_or_else(|| {
-                SqlError::unsupported(format!("the path \"{path}\""))
+                SqlError::unsupported(format!("the path \"{shown}\""))
                     .with_hint("Give a file or a directory on the server's machine.")
             })?,
             Err(_) => {
-                std::path::absolute(path).map_err(|error| invalid(format!("invalid path \"{path}\": {error}")))?
+                std::path::absolute(path).map_err(|error| invalid(format!("invalid path \"{shown}\": {error}")))?
             }
         };
         Ok(Self { path, csv, schema, zone: zone.clone() })
@@ -131,6 +132,7 @@ fn csv_format(options: &Options) -> Result<CopyFormat> {
     };
     let quote = character("csv.quote-character", b'"')?;
     Ok(CopyFormat {
+        binary: false,
         csv: true,
         header: options.get("csv.header").map_or(Ok(false), |value| parse_bool("csv.header", value))?,
         delimiter: character("csv.field-delimiter", b',')?,

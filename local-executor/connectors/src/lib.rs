@@ -2,7 +2,6 @@
 
 mod delimited;
 mod filesystem;
-mod from_text;
 
 use std::sync::Arc;
 
@@ -12,7 +11,6 @@ use hopgate_sql::time::Zone;
 use hopgate_sql::{Options, Result, SqlError, SqlState};
 
 pub use delimited::{Columns, RowDecoder};
-pub use from_text::from_text;
 
 /// The option that makes a table external.
 pub const CONNECTOR: &str = "connector";

@@ -80,12 +80,12 @@ impl Decision {
             Some(name) => format!("projection \"{name}\" was not used: {}", self.reason),
             None => format!("no projection was used: {}", self.reason),
         };
-        Notice { message, detail: Some(self.detail.clone()), hint: self.hint.clone() }
+        Notice { detail: Some(self.detail.clone()), hint: self.hint.clone(), ..Notice::new(message) }
     }
 
     /// The same report, where falling back is not allowed.
     pub fn error(&self) -> SqlError {
-        let Notice { message, detail, hint } = self.notice();
+        let Notice { message, detail, hint, .. } = self.notice();
         SqlError { detail, hint, ..SqlState::ObjectNotInPrerequisiteState.error(message) }
     }
 }

@@ -13,7 +13,9 @@ pub enum SqlState {
     AdminShutdown,
     AmbiguousColumn,
     BadCopyFileFormat,
+    CardinalityViolation,
     CharacterNotInRepertoire,
+    ConfigurationLimitExceeded,
     DataCorrupted,
     DataException,
     DatatypeMismatch,
@@ -22,23 +24,33 @@ pub enum SqlState {
     DiskFull,
     DivisionByZero,
     DuplicateColumn,
+    DuplicateCursor,
     DuplicateObject,
     DuplicatePreparedStatement,
     DuplicateSchema,
     DuplicateTable,
     FeatureNotSupported,
     GroupingError,
+    IdleInTransactionSessionTimeout,
+    IdleSessionTimeout,
     InFailedSqlTransaction,
+    InsufficientPrivilege,
     InternalError,
+    InvalidAuthorizationSpecification,
     InvalidBinaryRepresentation,
     InvalidCursorName,
     InvalidDatetimeFormat,
+    InvalidGrantOperation,
     InvalidObjectDefinition,
     InvalidParameterValue,
+    InvalidPassword,
+    InvalidRegularExpression,
+    InvalidSavepointSpecification,
     InvalidSchemaName,
     InvalidSqlStatementName,
     InvalidTextRepresentation,
     IoError,
+    NoActiveSqlTransaction,
     NotNullViolation,
     NumericValueOutOfRange,
     ObjectNotInPrerequisiteState,
@@ -65,7 +77,9 @@ impl SqlState {
             Self::AdminShutdown => "57P01",
             Self::AmbiguousColumn => "42702",
             Self::BadCopyFileFormat => "22P04",
+            Self::CardinalityViolation => "21000",
             Self::CharacterNotInRepertoire => "22021",
+            Self::ConfigurationLimitExceeded => "53400",
             Self::DataCorrupted => "XX001",
             Self::DataException => "22000",
             Self::DatatypeMismatch => "42804",
@@ -74,23 +88,33 @@ impl SqlState {
             Self::DiskFull => "53100",
             Self::DivisionByZero => "22012",
             Self::DuplicateColumn => "42701",
+            Self::DuplicateCursor => "42P03",
             Self::DuplicateObject => "42710",
             Self::DuplicatePreparedStatement => "42P05",
             Self::DuplicateSchema => "42P06",
             Self::DuplicateTable => "42P07",
             Self::FeatureNotSupported => "0A000",
             Self::GroupingError => "42803",
+            Self::IdleInTransactionSessionTimeout => "25P03",
+            Self::IdleSessionTimeout => "57P05",
             Self::InFailedSqlTransaction => "25P02",
+            Self::InsufficientPrivilege => "42501",
             Self::InternalError => "XX000",
+            Self::InvalidAuthorizationSpecification => "28000",
             Self::InvalidBinaryRepresentation => "22P03",
             Self::InvalidCursorName => "34000",
             Self::InvalidDatetimeFormat => "22007",
+            Self::InvalidGrantOperation => "0LP01",
             Self::InvalidObjectDefinition => "42P17",
             Self::InvalidParameterValue => "22023",
+            Self::InvalidPassword => "28P01",
+            Self::InvalidRegularExpression => "2201B",
+            Self::InvalidSavepointSpecification => "3B001",
             Self::InvalidSchemaName => "3F000",
             Self::InvalidSqlStatementName => "26000",
             Self::InvalidTextRepresentation => "22P02",
             Self::IoError => "58030",
+            Self::NoActiveSqlTransaction => "25P01",
             Self::NotNullViolation => "23502",
             Self::NumericValueOutOfRange => "22003",
             Self::ObjectNotInPrerequisiteState => "55000",
@@ -185,11 +209,21 @@ pub struct Notice {
     pub message: String,
     pub detail: Option<String>,
     pub hint: Option<String>,
+    /// The statement has not done all that was asked.
+    pub is_warning: bool,
 }
 
 impl Notice {
     pub fn new(message: impl Into<String>) -> Self {
-        Self { message: message.into(), detail: None, hint: None }
+        Self { message: message.into(), detail: None, hint: None, is_warning: false }
+    }
+
+    pub fn warning(message: impl Into<String>) -> Self {
+        Self { is_warning: true, ..Self::new(message) }
+    }
+
+    pub fn with_hint(self, hint: impl Into<String>) -> Self {
+        Self { hint: Some(hint.into()), ..self }
     }
 }
 

@@ -24,6 +24,7 @@ use datafusion::physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner};
 use datafusion::prelude::SessionConfig;
 
 use crate::compile;
+use crate::memory::Share;
 use crate::rules::ForgetOrderPlanner;
 use crate::runtime::{OPTIONS, PROPERTIES};
 use crate::window::WindowPlanner;
@@ -52,6 +53,14 @@ impl LeanSession {
             extension_types: Arc::new(MemoryExtensionTypeRegistry::default()),
             table_options: TableOptions::default(),
         }
+    }
+
+    /// What one query runs with.
+    pub(crate) fn query_context(&self) -> Arc<TaskContext> {
+        let memory_pool = Share::of(&self.environment.memory_pool);
+        let environment = Arc::new(RuntimeEnv { memory_pool, ..RuntimeEnv::clone(&self.environment) });
+        let (id, config) = (self.session_id().into(), self.config().clone());
+        Arc::new(TaskContext::new(None, id, config, [].into(), [].into(), [].into(), [].into(), environment))
     }
 }
 

@@ -49,6 +49,22 @@ impl PartialName {
     }
 }
 
-fn quote(identifier: &str) -> String {
-    datafusion::common::utils::quote_identifier(identifier).into_owned()
+impl From<Name> for PartialName {
+    fn from(name: Name) -> Self {
+        Self { schema: Some(name.schema), name: name.name }
+    }
+}
+
+/// The words that are names only in quotes, with spaces between them.
+pub const RESERVED: &str = "all and any array as asc both case cast check collate column constraint create default \
+    desc distinct do else end except false fetch for foreign from grant group having in intersect into leading \
+    limit map not null offset on only or order primary references row select some table then to trailing true \
+    union unique user using watermark when where window with";
+
+/// An identifier as SQL that reads back as the same.
+pub fn quote(identifier: &str) -> String {
+    match RESERVED.split(' ').any(|word| word == identifier) {
+        true => format!("\"{identifier}\""),
+        false => datafusion::common::utils::quote_identifier(identifier).into_owned(),
+    }
 }

@@ -13,15 +13,15 @@ use datafusion::logical_expr::{AggregateUDF, Expr, HigherOrderUDF, LogicalPlan, 
 use datafusion::sql::planner::{PlannerContext, SqlToRel};
 use datafusion::sql::sqlparser::ast;
 
-use crate::functions::Arithmetic;
+use crate::functions::{Arithmetic, Capped};
 use crate::types::Types;
 use crate::window::WindowFunctions;
-use crate::{Name, Query, Result, Settings, SqlError, SqlState, aggregates, functions};
+use crate::{PartialName, Query, Result, Settings, SqlError, SqlState, aggregates, functions, type_name};
 
 /// Where a query's tables, views and projections come from.
 pub trait Relations {
     /// The plan that gives the rows of `name`, for a connection with these settings.
-    fn plan(&self, name: &Name, settings: &Settings) -> Result<LogicalPlan>;
+    fn plan(&self, name: &PartialName, settings: &Settings) -> Result<LogicalPlan>;
 }
 
 /// Plans queries for one connection at one moment.
@@ -45,7 +45,8 @@ impl Planner<'_> {
     ) -> Result<LogicalPlan> {
         let fields = parameters.iter().map(|it| it.clone().map(|data_type| Arc::new(Field::new("", data_type, true))));
         let mut context = PlannerContext::new().with_prepare_param_data_types(fields.collect());
-        if let (Some(columns), ast::SetExpr::Values(values)) = (columns, query.ast.body.as_ref()) {
+        let mut query = Box::new(query.ast.as_ref().clone());
+        if let (Some(columns), ast::SetExpr::Values(values)) = (columns, query.body.as_mut()) {
             if let Some(row) = values.rows.iter().find(|row| row.len() != columns.fields().len()) {
                 let message =
                     format!("INSERT has {} values in a row for {} columns", row.len(), columns.fields().len());
@@ -59,9 +60,14 @@ impl Planner<'_> {
                     format!("column \"{}\" holds whole numbers, so {value} would lose its fraction", column.name());
                 return Err(SqlState::DatatypeMismatch.error(message));
             }
+            for (value, column) in values.rows.iter_mut().flat_map(|row| row.iter_mut().zip(columns.fields())) {
+                if column.data_type().is_nested() {
+                    crate::parse::assign_nested(value, type_name(column.data_type()));
+                }
+            }
             context.set_table_schema(Some(Arc::new(DFSchema::try_from(columns.clone())?)));
         }
-        let statement = ast::Statement::Query(Box::new(query.ast.as_ref().clone()));
+        let statement = ast::Statement::Query(query);
         Ok(SqlToRel::new(self).sql_statement_to_plan_with_context(statement, &mut context)?)
     }
 
@@ -98,7 +104,8 @@ fn by_name<F>(functions: Vec<Arc<F>>, names: fn(&F) -> (&str, &[String])) -> Has
 }
 
 static BUILTINS: LazyLock<Builtins> = LazyLock::new(|| {
-    let mut scalar = by_name(SessionStateDefaults::default_scalar_functions(), |it| (it.name(), it.aliases()));
+    let scalar = SessionStateDefaults::default_scalar_functions().into_iter().map(Capped::around);
+    let mut scalar = by_name(scalar.collect(), |it| (it.name(), it.aliases()));
     // These know nothing of the connection's zone, or expose Arrow's types.
     scalar.retain(|name, _| {
         !["to_timestamp_", "to_local_time", "to_unixtime", "arrow_"].iter().any(|it| name.starts_with(it))
@@ -131,7 +138,7 @@ impl ContextProvider for Planner<'_> {
         if table.catalog().is_some() {
             return Err(SqlError::unsupported(format!("a name of three parts, such as {table},")).into());
         }
-        let name = Name::new(table.schema().unwrap_or(&self.settings.schema), table.table());
+        let name = PartialName { schema: table.schema().map(String::from), name: table.table().into() };
         Ok(Arc::new(Inlined(self.relations.plan(&name, self.settings)?)))
     }
 

@@ -1,6 +1,7 @@
 //! Runs plans within the memory limit, on the threads that suit their size.
 
 use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
 
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::catalog::Session;
@@ -18,7 +19,9 @@ use datafusion::logical_expr::{Expr, LogicalPlan};
 use datafusion::physical_expr::aggregate::{AggregateFunctionExpr, LoweredAggregateBuilder};
 use datafusion::physical_expr::{EquivalenceProperties, PhysicalExpr, create_physical_expr};
 use datafusion::physical_plan::coop::CooperativeExec;
-use datafusion::physical_plan::stream::RecordBatchReceiverStreamBuilder;
+use datafusion::physical_plan::stream::{
+    EmptyRecordBatchStream, RecordBatchReceiverStreamBuilder, RecordBatchStreamAdapter,
+};
 use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties, Partitioning, PlanProperties, execute_stream};
 use futures::StreamExt;
 use tokio::runtime::Handle;
@@ -82,28 +85,54 @@ pub struct Runtime {
 pub struct Executable {
     pub plan: Arc<dyn ExecutionPlan>,
     context: Arc<TaskContext>,
-    /// Set if it is too long to run on the threads that serve connections.
-    elsewhere: Option<Handle>,
+    background: Handle,
+    /// It is known to be too long for the threads that serve connections.
+    is_large: bool,
 }
 
 impl Executable {
+    /// A plan that was taken for short moves to the background once it has computed for this long.
+    const BRIEF: Duration = Duration::from_millis(10);
+
     pub fn run(&self) -> Result<SendableRecordBatchStream> {
-        let (plan, context) = (self.plan.clone(), self.context.clone());
-        let Some(threads) = &self.elsewhere else {
-            return Ok(execute_stream(plan, context)?);
-        };
-        let mut relay = RecordBatchReceiverStreamBuilder::new(plan.schema(), 2);
-        let sender = relay.tx();
-        let work = async move {
-            let mut batches = execute_stream(plan, context)?;
-            while let Some(batch) = batches.next().await.transpose()?
-                && sender.send(Ok(batch)).await.is_ok()
-            {}
-            Ok(())
-        };
-        relay.spawn_on(work, threads);
-        Ok(relay.build())
+        let (plan, context, background) = (self.plan.clone(), self.context.clone(), self.background.clone());
+        let schema = plan.schema();
+        if self.is_large {
+            return Ok(relayed(schema, move || execute_stream(plan, context), &background));
+        }
+        let (mut batches, mut patience) = (execute_stream(plan, context)?, Some(Self::BRIEF));
+        let moving = futures::stream::poll_fn(move |task| {
+            if patience == Some(Duration::ZERO) {
+                let (schema, nothing) = (batches.schema(), EmptyRecordBatchStream::new(batches.schema()));
+                let rest = std::mem::replace(&mut batches, Box::pin(nothing));
+                (batches, patience) = (relayed(schema, || Ok(rest), &background), None);
+            }
+            let started = Instant::now();
+            let next = batches.poll_next_unpin(task);
+            patience = patience.map(|left| left.saturating_sub(started.elapsed()));
+            next
+        });
+        Ok(Box::pin(RecordBatchStreamAdapter::new(schema, moving)))
     }
+}
+
+/// The same batches, computed on other threads and at most two ahead.
+fn relayed(
+    schema: SchemaRef,
+    start: impl FnOnce() -> datafusion::error::Result<SendableRecordBatchStream> + Send + 'static,
+    threads: &Handle,
+) -> SendableRecordBatchStream {
+    let mut relay = RecordBatchReceiverStreamBuilder::new(schema, 2);
+    let sender = relay.tx();
+    let work = async move {
+        let mut batches = start()?;
+        while let Some(batch) = batches.next().await.transpose()?
+            && sender.send(Ok(batch)).await.is_ok()
+        {}
+        Ok(())
+    };
+    relay.spawn_on(work, threads);
+    relay.build()
 }
 
 impl Runtime {
@@ -156,8 +185,9 @@ impl Runtime {
         let session = if is_large { &self.parallel } else { &self.serial };
         Ok(Executable {
             plan: yielding(session.create_physical_plan(&plan).await?)?,
-            context: session.task_ctx(),
-            elsewhere: is_large.then(|| self.background().clone()),
+            context: session.query_context(),
+            background: self.background().clone(),
+            is_large,
         })
     }
 

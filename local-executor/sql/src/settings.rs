@@ -1,10 +1,11 @@
 //! A connection's settings. `SET`, `RESET`, `SHOW`, hints and start-up options all come here.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::time::{Zone, parse_duration};
-use crate::{Name, Result, SqlError, SqlState};
+use crate::{Name, Notice, Result, SqlError, SqlState};
 
 /// How much of the newest and the oldest data a rewritten query sees.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
@@ -32,14 +33,21 @@ pub struct Materialization {
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Settings {
     pub zone: Zone,
-    /// Where names without a schema are found and created.
-    pub schema: String,
+    /// Where names without a schema are found. Never empty.
+    path: Arc<[String]>,
+    /// Who is connected, and to which name. Cached plans are kept by settings, and so for each role apart.
+    pub role: Arc<str>,
+    pub database: Arc<str>,
     pub materialization: Materialization,
     /// Plan windows by slices and ranges of time. Off, every row is copied into each of its windows.
     pub window_slicing: bool,
     /// Run aggregates over one table as pipelines, and keep those for the next statement that is like it.
     pub plan_cache: bool,
     pub statement_timeout: Option<Duration>,
+    /// How long the client may be silent outside a transaction.
+    pub idle_timeout: Option<Duration>,
+    /// The same inside one, and how long it may leave a result unread or a COPY unfed.
+    pub stall_timeout: Option<Duration>,
     /// The text of each setting that differs from its default.
     given: BTreeMap<&'static str, String>,
 }
@@ -53,7 +61,7 @@ const PLAN_CACHE: &str = "table.optimizer.plan-cache-enabled";
 pub(crate) const SUB_QUERY: &str = "table.optimizer.materialization.sub-query";
 
 /// Every setting and its default.
-const KNOWN: [(&str, &str); 23] = [
+const KNOWN: &[(&str, &str)] = &[
     (ENABLED, "false"),
     (REQUIRED, "false"),
     (MAX_LAG, ""),
@@ -64,6 +72,10 @@ const KNOWN: [(&str, &str); 23] = [
     ("TimeZone", "UTC"),
     ("search_path", Name::DEFAULT_SCHEMA),
     ("statement_timeout", "0"),
+    ("idle_session_timeout", "1 h"),
+    ("idle_in_transaction_session_timeout", "10 min"),
+    (Settings::READ_ONLY, "off"),
+    (Settings::READ_ONLY_BY_DEFAULT, "off"),
     ("application_name", ""),
     ("extra_float_digits", "1"),
     ("client_min_messages", "notice"),
@@ -77,31 +89,80 @@ const KNOWN: [(&str, &str); 23] = [
     ("standard_conforming_strings", "on"),
     ("transaction_isolation", "read committed"),
     ("default_transaction_isolation", "read committed"),
+    ("bytea_output", "hex"),
+    ("default_table_access_method", "heap"),
+    ("default_tablespace", ""),
+    ("in_hot_standby", "off"),
+    ("jit", "off"),
+    ("lc_collate", "C"),
+    ("lock_timeout", "0"),
+    ("max_identifier_length", "255"),
+    ("max_index_keys", "32"),
+    ("password_encryption", "scram-sha-256"),
+    ("synchronous_commit", "on"),
 ];
 
 impl Default for Settings {
     fn default() -> Self {
         Self {
             zone: Zone::default(),
-            schema: Name::DEFAULT_SCHEMA.into(),
+            path: [Name::DEFAULT_SCHEMA.into()].into(),
+            role: "".into(),
+            database: "hopgate".into(),
             materialization: Materialization::default(),
             window_slicing: true,
             plan_cache: true,
             statement_timeout: None,
+            idle_timeout: Some(Duration::from_secs(3600)),
+            stall_timeout: Some(Duration::from_secs(600)),
             given: BTreeMap::new(),
         }
     }
 }
 
 impl Settings {
-    /// The settings under which a stored definition is planned.
-    pub fn of_definition(schema: &str, zone: Zone) -> Self {
-        Self { zone, schema: schema.into(), ..Self::default() }
+    /// It holds for one transaction, and is the next unless it is set.
+    pub const READ_ONLY: &str = "transaction_read_only";
+    pub const READ_ONLY_BY_DEFAULT: &str = "default_transaction_read_only";
+
+    /// The settings under which a stored definition is planned for this connection.
+    pub fn of_definition(&self, schema: &str, other_schemas: &[String]) -> Self {
+        let path = [schema.to_owned()].into_iter().chain(other_schemas.iter().cloned()).collect();
+        Self {
+            zone: self.zone.clone(),
+            path,
+            role: self.role.clone(),
+            database: self.database.clone(),
+            ..Self::default()
+        }
+    }
+
+    /// Where names without a schema are created.
+    pub fn schema(&self) -> &str {
+        &self.path[0]
+    }
+
+    /// Where they are looked for, in this order.
+    pub fn path(&self) -> &[String] {
+        &self.path
+    }
+
+    /// What `version()` gives. Clients look for Postgres's in it.
+    pub fn version(&self) -> Result<String> {
+        Ok(format!("PostgreSQL {} (Hopgate {})", self.get("server_version")?.1, env!("CARGO_PKG_VERSION")))
+    }
+
+    pub fn is_read_only(&self) -> bool {
+        matches!(self.get(Self::READ_ONLY), Ok((_, "on")))
     }
 
     /// Changes a setting, or leaves all as it was and says why not.
     pub fn set(&mut self, key: &str, value: &str) -> Result<()> {
         let (key, default) = find(key)?;
+        if value.len() > 4096 || value.contains('\0') {
+            let message = format!("the value of \"{key}\" may have 4096 bytes, and no zero byte");
+            return Err(SqlState::InvalidParameterValue.error(message));
+        }
         let lower = value.trim().to_lowercase();
         let invalid = |allowed: &str| {
             SqlState::InvalidParameterValue
@@ -133,11 +194,14 @@ impl Settings {
                 self.zone = Zone::parse(value)?;
                 text = self.zone.name().to_string();
             }
-            "search_path" => self.schema = first_schema(value),
-            "statement_timeout" => {
-                self.statement_timeout = Some(parse_duration(key, value)?).filter(|it| !it.is_zero())
+            "search_path" => self.path = schemas(value),
+            "statement_timeout" => self.statement_timeout = timeout(key, value)?,
+            "idle_session_timeout" => self.idle_timeout = timeout(key, value)?,
+            "idle_in_transaction_session_timeout" => self.stall_timeout = timeout(key, value)?,
+            Self::READ_ONLY | Self::READ_ONLY_BY_DEFAULT => {
+                text = if parse_bool(key, value)? { "on" } else { "off" }.into()
             }
-            "application_name" => {}
+            "application_name" => text.truncate(text.floor_char_boundary(255)),
             // Floats are always sent with the digits that read back as the same value.
             "extra_float_digits" if lower.parse::<i8>().is_ok() => {}
             "client_min_messages" if ["debug", "log", "notice", "warning", "error"].contains(&lower.as_str()) => {
@@ -154,16 +218,11 @@ impl Settings {
         Ok(())
     }
 
-    /// Sets the schema by its exact name, which may hold what `search_path` would split at.
-    pub fn use_schema(&mut self, schema: &str) {
-        self.schema = schema.into();
-        self.given.insert("search_path", schema.into());
-    }
-
     /// A setting's proper name and its value.
     pub fn get(&self, key: &str) -> Result<(&'static str, &str)> {
         let (key, default) = find(key)?;
-        Ok((key, self.given.get(key).map_or(default, String::as_str)))
+        let inherited = || self.given.get(Self::READ_ONLY_BY_DEFAULT).filter(|_| key == Self::READ_ONLY);
+        Ok((key, self.given.get(key).or_else(inherited).map_or(default, String::as_str)))
     }
 
     /// Every setting and its value.
@@ -171,9 +230,13 @@ impl Settings {
         KNOWN.iter().filter_map(|(key, _)| self.get(key).ok())
     }
 
-    /// Whether the client has asked not to be sent notices.
-    pub fn is_quiet(&self) -> bool {
-        matches!(self.get("client_min_messages"), Ok((_, "warning" | "error")))
+    /// Whether the client wants to be sent this.
+    pub fn wants(&self, notice: &Notice) -> bool {
+        match self.get("client_min_messages") {
+            Ok((_, "error")) => false,
+            Ok((_, "warning")) => notice.is_warning,
+            _ => true,
+        }
     }
 }
 
@@ -187,17 +250,30 @@ fn find(key: &str) -> Result<(&'static str, &'static str)> {
             .error(format!("\"{SUB_QUERY}\" is a hint, not a setting"))
             .with_hint("Put it in /*+ OPTIONS(…) */ after the SELECT of the subquery."));
     }
-    KNOWN.into_iter().find(|(name, _)| name.eq_ignore_ascii_case(key)).ok_or_else(|| {
+    KNOWN.iter().copied().find(|(name, _)| name.eq_ignore_ascii_case(key)).ok_or_else(|| {
         SqlState::UndefinedObject
             .error(format!("unknown setting \"{key}\""))
             .suggesting(key, KNOWN.iter().map(|(name, _)| *name))
     })
 }
 
-fn first_schema(path: &str) -> String {
-    let mut schemas = path.split(',').map(|schema| schema.trim().trim_matches('"'));
-    let first = schemas.find(|schema| !matches!(*schema, "" | "$user" | "pg_catalog"));
-    first.unwrap_or(Name::DEFAULT_SCHEMA).to_owned()
+fn timeout(key: &str, value: &str) -> Result<Option<Duration>> {
+    Ok(Some(parse_duration(key, value)?).filter(|it| !it.is_zero()))
+}
+
+/// The schemas of a `search_path`: names with commas between them, each perhaps in double quotes.
+fn schemas(path: &str) -> Arc<[String]> {
+    let mut is_quoted = false;
+    let names = path.split(|character| {
+        is_quoted ^= character == '"';
+        character == ',' && !is_quoted
+    });
+    let names = names.map(|name| match name.trim().strip_prefix('"').and_then(|it| it.strip_suffix('"')) {
+        Some(quoted) => quoted.replace("\"\"", "\""),
+        None => name.trim().to_ascii_lowercase(),
+    });
+    let names: Arc<[_]> = names.filter(|name| !matches!(name.as_str(), "" | "$user" | "pg_catalog")).collect();
+    if names.is_empty() { [Name::DEFAULT_SCHEMA.into()].into() } else { names }
 }
 
 /// Reads the value of the boolean option `key`.

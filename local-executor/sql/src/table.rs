@@ -12,7 +12,9 @@ use datafusion::logical_expr::{
 use crate::parse::parse_type;
 use crate::time::{Nanos, Zone, scalar_interval};
 use crate::types::arrow_type;
-use crate::{ColumnKind, Name, Planner, Relations, Result, Settings, SqlError, SqlState, TableDefinition, type_name};
+use crate::{
+    ColumnKind, PartialName, Planner, Relations, Result, Settings, SqlError, SqlState, TableDefinition, type_name,
+};
 
 /// A timestamp column, stored or computed, whose range is worth recording for each file.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -28,7 +30,7 @@ pub struct Clock {
 struct NoRelations;
 
 impl Relations for NoRelations {
-    fn plan(&self, _: &Name, _: &Settings) -> Result<LogicalPlan> {
+    fn plan(&self, _: &PartialName, _: &Settings) -> Result<LogicalPlan> {
         Err(SqlState::InvalidObjectDefinition.error("a computed column cannot read a table"))
     }
 }
@@ -50,6 +52,9 @@ impl TableDefinition {
                     *nullable,
                 ));
             }
+        }
+        if let Some(unknown) = self.primary_key.iter().find(|key| fields.iter().all(|field| field.name() != *key)) {
+            return Err(SqlState::UndefinedColumn.error(format!("the key's column \"{unknown}\" is no stored column")));
         }
         if fields.is_empty() {
             return Err(SqlState::InvalidObjectDefinition.error("a table needs a column that is not computed"));

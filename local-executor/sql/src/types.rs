@@ -20,6 +20,24 @@ impl TypePlanner for Types {
 }
 
 pub(crate) fn arrow_type(sql: &ast::DataType, zone: &Zone) -> Result<DataType> {
+    fn depth(data_type: &DataType) -> usize {
+        match data_type {
+            DataType::List(inner) | DataType::Map(inner, _) => 1 + depth(inner.data_type()),
+            DataType::Struct(fields) => 1 + fields.iter().map(|it| depth(it.data_type())).max().unwrap_or(0),
+            _ => 0,
+        }
+    }
+    declared_type(sql, zone).and_then(|it| if depth(&it) > DEEPEST_TYPE { Err(too_deep()) } else { Ok(it) })
+}
+
+/// Delta's schema is JSON, whose readers give up at a depth of 128. A ROW takes three of those, and a MAP counts twice.
+pub(crate) const DEEPEST_TYPE: usize = 16;
+
+pub(crate) fn too_deep() -> SqlError {
+    SqlState::ProgramLimitExceeded.error(format!("a type may be nested {DEEPEST_TYPE} deep"))
+}
+
+fn declared_type(sql: &ast::DataType, zone: &Zone) -> Result<DataType> {
     use ast::DataType as Sql;
     let instant = Some(zone.name().clone());
     Ok(match sql {
@@ -49,6 +67,8 @@ pub(crate) fn arrow_type(sql: &ast::DataType, zone: &Zone) -> Result<DataType> {
         Sql::Array(ArrayElemTypeDef::AngleBracket(item) | ArrayElemTypeDef::SquareBracket(item, None)) => {
             DataType::new_list(arrow_type(item, zone)?, true)
         }
+        Sql::Struct(fields, _) if !fields.is_empty() => row(fields, zone)?,
+        Sql::Map(key, value) => map(arrow_type(key, zone)?, arrow_type(value, zone)?)?,
         Sql::Custom(name, _) => {
             let name = name.to_string();
             let known = [
@@ -68,6 +88,29 @@ pub(crate) fn arrow_type(sql: &ast::DataType, zone: &Zone) -> Result<DataType> {
         }
         other => return Err(SqlError::unsupported(format!("the type {other}"))),
     })
+}
+
+fn row(declared: &[ast::StructField], zone: &Zone) -> Result<DataType> {
+    let mut fields: Vec<Field> = Vec::new();
+    for field in declared {
+        let name = field.field_name.as_ref().map(crate::parse::folded).ok_or_else(|| {
+            SqlState::SyntaxError.error("each field of a ROW needs a name").with_hint("Write ROW<x INT, y STRING>.")
+        })?;
+        if fields.iter().any(|earlier| earlier.name().eq_ignore_ascii_case(&name)) {
+            return Err(SqlState::DuplicateColumn.error(format!("field \"{name}\" is declared more than once")));
+        }
+        fields.push(Field::new(name, arrow_type(&field.field_type, zone)?, true));
+    }
+    Ok(DataType::Struct(fields.into()))
+}
+
+/// Its parts have the names that Parquet prescribes.
+fn map(key: DataType, value: DataType) -> Result<DataType> {
+    if key.is_nested() {
+        return Err(SqlError::unsupported(format!("a MAP whose key is a {}", type_name(&key))));
+    }
+    let entry = vec![Field::new("key", key, false), Field::new("value", value, true)];
+    Ok(DataType::Map(Arc::new(Field::new_struct("key_value", entry, false)), false))
 }
 
 fn decimal(size: &ExactNumberInfo) -> Result<DataType> {
@@ -116,16 +159,24 @@ pub fn type_name(data_type: &DataType) -> String {
         }
         DataType::Interval(_) | DataType::Duration(_) => "INTERVAL".into(),
         DataType::List(item) => format!("{}[]", type_name(item.data_type())),
+        DataType::Struct(fields) => {
+            let named = fields.iter().map(|it| format!("{} {}", crate::quote(it.name()), type_name(it.data_type())));
+            format!("ROW<{}>", named.collect::<Vec<_>>().join(", "))
+        }
+        DataType::Map(entry, _) if let DataType::Struct(parts) = entry.data_type() => {
+            format!("MAP<{}>", parts.iter().map(|it| type_name(it.data_type())).collect::<Vec<_>>().join(", "))
+        }
         other => other.to_string(),
     }
 }
 
-/// The same type with `leaf` applied to everything in it that is not a list or a row.
+/// The same type with `leaf` applied to everything in it that is not an ARRAY, ROW or MAP.
 pub fn map_leaves(data_type: &DataType, leaf: &dyn Fn(&DataType) -> DataType) -> DataType {
     let field = |field: &FieldRef| Arc::new(field.as_ref().clone().with_data_type(map_leaves(field.data_type(), leaf)));
     match data_type {
         DataType::List(item) => DataType::List(field(item)),
         DataType::Struct(fields) => DataType::Struct(fields.iter().map(field).collect()),
+        DataType::Map(entry, sorted) => DataType::Map(field(entry), *sorted),
         other => leaf(other),
     }
 }

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use hopgate_manager::{Edit, Object};
-use hopgate_sql::{Name, Notice, ObjectKind, Result, SqlState};
+use hopgate_sql::{Name, Notice, ObjectKind, PartialName, Result, SqlState};
 
-use super::{Change, missing_schema};
+use super::Change;
 use crate::objects::{Opened, kind_of, name_of};
 
 fn listed(objects: &[Arc<Object>]) -> String {
@@ -16,14 +16,14 @@ impl Change {
     pub(super) async fn drop_objects(
         &mut self,
         kind: ObjectKind,
-        names: &[Name],
+        names: &[PartialName],
         if_exists: bool,
         cascade: bool,
     ) -> Result<()> {
         let mut named = Vec::new();
         for name in names {
-            match self.objects.require(name, Some(kind)) {
-                Ok(object) => named.push(object.clone()),
+            match self.owned(name, kind) {
+                Ok(name) => named.extend(self.objects.find(&name).cloned()),
                 Err(error) => self.skip_or(if_exists && error.state == SqlState::UndefinedTable, error)?,
             }
         }
@@ -33,8 +33,9 @@ impl Change {
     }
 
     pub(super) async fn drop_schema(&mut self, name: String, if_exists: bool, cascade: bool) -> Result<()> {
+        self.access().check_admin("drop a schema")?;
         if !self.objects.catalog.has_schema(&name) {
-            return self.skip_or(if_exists, missing_schema(&self.objects, &name));
+            return self.skip_or(if_exists, self.access().missing_schema(&name));
         }
         if name == Name::DEFAULT_SCHEMA {
             return Err(SqlState::DependentObjectsStillExist.error("the schema \"public\" cannot be dropped"));
@@ -59,7 +60,11 @@ impl Change {
     }
 
     async fn remove(&mut self, objects: Vec<Arc<Object>>, schema: Option<String>) -> Result<()> {
-        let edits = objects.iter().cloned().map(Edit::Remove).chain(schema.map(Edit::RemoveSchema));
+        let forgotten = self.change_every_role(|role| {
+            role.on_objects.retain(|id, _| objects.iter().all(|object| object.id != *id));
+            role.on_schemas.retain(|name, _| Some(name) != schema.as_ref());
+        });
+        let edits = objects.iter().cloned().map(Edit::Remove).chain(schema.map(Edit::RemoveSchema)).chain(forgotten);
         self.commit(edits.collect(), None).await?;
         // The files of one that could not be opened are left for its owner to look at.
         for opened in objects.iter().filter_map(|object| self.objects.opened(object).ok()) {

@@ -1,20 +1,28 @@
 //! Changes to the catalog. Each is checked, then stored, and only then shown.
 
 mod drops;
+mod grants;
 mod projections;
+mod roles;
 mod tables;
 mod views;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use hopgate_manager::{Body, Edit, Object};
 use hopgate_sql::{
-    Definition, Name, Notice, OptionChanges, Options, ProjectionChange, Result, Settings, SqlError, SqlState, unblocked,
+    AccessChange, Definition, Name, Notice, ObjectKind, OptionChanges, Options, PartialName, Privilege,
+    ProjectionChange, Result, Settings, SqlError, SqlState, unblocked,
 };
 use uuid::Uuid;
 
+pub(crate) use roles::foundations;
+
+use crate::access::Access;
 use crate::engine::catalog_error;
-use crate::objects::{Objects, Opened, kind_of};
+use crate::objects::{Objects, Opened, kind_of, name_of};
+use crate::relations::Scope;
 use crate::{Engine, system_tables};
 
 /// One change, made while no other is.
@@ -27,9 +35,12 @@ pub(crate) struct Change {
 
 impl Engine {
     /// Carries out CREATE, ALTER or DROP under a connection's settings.
-    pub async fn define(self: &Arc<Self>, definition: Definition, settings: &Settings) -> Result<Vec<Notice>> {
+    pub(crate) async fn define(self: &Arc<Self>, definition: Definition, settings: &Settings) -> Result<Vec<Notice>> {
         if let Definition::AlterProjection { name, change: ProjectionChange::Refresh } = &definition {
-            let projection = self.objects().named_projection(&name.resolve(&settings.schema))?.1.clone();
+            let objects = self.objects();
+            let name = owned(&Access::new(&objects, &settings.role), name, settings, ObjectKind::Projection)?;
+            let projection = objects.named_projection(&name)?.1.clone();
+            drop(objects);
             return projection.refresh().await.map(|()| Vec::new());
         }
         self.change(settings, |mut change| async move { change.define(definition).await.map(|()| change.notices) })
@@ -64,7 +75,7 @@ impl Engine {
 
 impl Change {
     async fn define(&mut self, definition: Definition) -> Result<()> {
-        let schema = self.settings.schema.clone();
+        let schema = self.settings.schema().to_owned();
         match definition {
             Definition::CreateSchema { name, if_not_exists } => self.create_schema(name, if_not_exists).await,
             Definition::DropSchema { name, if_exists, cascade } => self.drop_schema(name, if_exists, cascade).await,
@@ -77,17 +88,49 @@ impl Change {
             Definition::CreateProjection { name, sql, options, if_not_exists } => {
                 self.create_projection(name.resolve(&schema), sql, options, if_not_exists).await
             }
-            Definition::AlterTable { name, change } => self.alter_table(&name.resolve(&schema), change).await,
-            Definition::AlterProjection { name, change } => self.alter_projection(&name.resolve(&schema), change).await,
+            Definition::AlterTable { name, change } => {
+                self.alter_table(&self.owned(&name, ObjectKind::Table)?, change).await
+            }
+            Definition::AlterProjection { name, change } => {
+                self.alter_projection(&self.owned(&name, ObjectKind::Projection)?, change).await
+            }
             Definition::Drop { kind, names, if_exists, cascade } => {
-                let names: Vec<_> = names.iter().map(|name| name.resolve(&schema)).collect();
                 self.drop_objects(kind, &names, if_exists, cascade).await
             }
+            Definition::Access(change) => match change {
+                AccessChange::CreateRole { name, options, if_not_exists } => {
+                    self.create_role(name, options, if_not_exists).await
+                }
+                AccessChange::AlterRole { name, options } => self.alter_role(name, options).await,
+                AccessChange::DropRoles { names, if_exists } => self.drop_roles(names, if_exists).await,
+                AccessChange::Membership { is_granted, groups, roles } => self.enrol(is_granted, &groups, &roles).await,
+                AccessChange::Privileges { is_granted, privileges, on, roles } => {
+                    self.grant(is_granted, &privileges, &on, &roles).await
+                }
+                AccessChange::Owner { kind, name, owner } => self.hand_over(kind, &name, owner).await,
+            },
         }
     }
 
+    fn access(&self) -> Access<'_> {
+        Access::new(&self.objects, &self.settings.role)
+    }
+
+    fn owned(&self, name: &PartialName, kind: ObjectKind) -> Result<Name> {
+        owned(&self.access(), name, &self.settings, kind)
+    }
+
+    fn scope(&self) -> Scope<'_> {
+        Scope::new(&self.engine, &self.objects, &self.settings.role)
+    }
+
+    fn new_object(&self, id: Uuid, name: Name, reads: BTreeSet<Uuid>, body: Body) -> Object {
+        Object { id, schema: name.schema, name: name.name, owner: self.access().as_owner().into(), reads, body }
+    }
+
     async fn create_schema(&mut self, name: String, if_not_exists: bool) -> Result<()> {
-        let is_reserved = [system_tables::SCHEMA, "pg_catalog", "information_schema"].contains(&name.as_str());
+        self.access().check_admin("create a schema")?;
+        let is_reserved = name == system_tables::SCHEMA || hopgate_pg_catalog::SCHEMAS.contains(&name.as_str());
         if is_reserved || self.objects.catalog.has_schema(&name) {
             return self
                 .skip_or(if_not_exists, SqlState::DuplicateSchema.error(format!("schema \"{name}\" already exists")));
@@ -106,8 +149,9 @@ impl Change {
     /// Whether an object of this name is to be created.
     fn is_free(&mut self, name: &Name, if_not_exists: bool) -> Result<bool> {
         if !self.objects.catalog.has_schema(&name.schema) {
-            return Err(missing_schema(&self.objects, &name.schema));
+            return Err(self.access().missing_schema(&name.schema));
         }
+        self.access().check_schema(Privilege::Create, &name.schema)?;
         match self.objects.find(name).map(|taken| kind_of(taken)) {
             Some(kind) => self
                 .skip_or(if_not_exists, SqlState::DuplicateTable.error(format!("{kind} \"{name}\" already exists")))
@@ -136,17 +180,10 @@ impl Change {
     }
 }
 
-pub(crate) fn missing_schema(objects: &Objects, schema: &str) -> SqlError {
-    match schema {
-        system_tables::SCHEMA => SqlState::InvalidSchemaName.error("the schema \"sys\" holds only the system tables"),
-        _ => SqlState::InvalidSchemaName
-            .error(format!("schema \"{schema}\" does not exist"))
-            .suggesting(schema, objects.catalog.schemas()),
-    }
-}
-
-fn new_object(id: Uuid, name: Name, reads: std::collections::BTreeSet<Uuid>, body: Body) -> Object {
-    Object { id, schema: name.schema, name: name.name, reads, body }
+/// The full name of an object that the role may change.
+fn owned(access: &Access<'_>, name: &PartialName, settings: &Settings, kind: ObjectKind) -> Result<Name> {
+    let object = access.find(name, settings, Some(kind))?;
+    access.check_owns(object).map(|()| name_of(object))
 }
 
 /// A directory name that tells whose it is. Only plain characters of the user's name get into it.

@@ -8,9 +8,9 @@ use hopgate_sql::{Name, Notice, Options, ProjectionChange, Result, SqlError, Sql
 use hopgate_tables::{Residence, Table};
 use uuid::Uuid;
 
-use super::{Change, change_options, location, new_object};
+use super::{Change, change_options, location};
+use crate::access::denied;
 use crate::objects::{Opened, orders_of};
-use crate::relations::Scope;
 
 /// Hints stop registering once a table has this many projections, so that literals cannot pile them up.
 const MOST_BY_HINT: usize = 64;
@@ -26,8 +26,13 @@ fn checked_orders(record: &manager::Projection, definition: &Definition) -> Resu
 
 impl Change {
     fn definition(&self, sql: &str) -> Result<(Definition, BTreeSet<Uuid>)> {
-        let scope = Scope::new(&self.engine, &self.objects);
+        let scope = self.scope();
         let definition = Definition::new(scope.plan(&parse_query(sql)?, &self.settings)?, &self.settings)?;
+        if !self.access().reads(definition.table()) {
+            return Err(
+                denied("to make a projection").with_detail("It takes SELECT on the table itself, not on a view of it.")
+            );
+        }
         Ok((definition, scope.into_read()))
     }
 
@@ -45,7 +50,8 @@ impl Change {
         let (id, source) = (Uuid::new_v4(), self.objects.source_of(&definition)?);
         let record = manager::Projection {
             sql,
-            default_schema: self.settings.schema.clone(),
+            default_schema: self.settings.schema().into(),
+            other_schemas: self.settings.path()[1..].into(),
             time_zone: self.settings.zone.name().to_string(),
             options,
             suspended: false,
@@ -58,7 +64,8 @@ impl Change {
             Table::create(directory, id.to_string(), definition.layout()?, self.engine.cache.clone(), Residence::Hot)
                 .await?;
         let projection = Projection::open(id, name.clone(), definition, orders, source, store);
-        self.put(new_object(id, name, reads, Body::Projection(record)), Opened::Projection(projection.clone())).await?;
+        self.put(self.new_object(id, name, reads, Body::Projection(record)), Opened::Projection(projection.clone()))
+            .await?;
         self.engine.start(&projection);
         Ok(())
     }
@@ -75,7 +82,7 @@ impl Change {
                 .error(format!("its table has {MOST_BY_HINT} projections already"))
                 .with_hint("Compare with parameters, or move the conditions that vary outside the marked subquery."));
         }
-        let table = objects.catalog.objects().find(|object| object.id == wanted.table());
+        let table = objects.catalog.object(wanted.table());
         let table = table.ok_or_else(|| SqlError::internal("a projection's table is not in the catalog"))?;
         let stem: String = table.name.chars().take(60).collect();
         let mut names = (1..).map(|number| Name::new(&table.schema, format!("{stem}_auto_{number}")));

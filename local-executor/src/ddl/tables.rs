@@ -8,10 +8,18 @@ use hopgate_sql::{ColumnKind, Name, Result, SqlError, TableChange, TableDefiniti
 use hopgate_tables::{Residence, Table};
 use uuid::Uuid;
 
-use super::{Change, change_options, location, new_object};
+use super::{Change, change_options, location};
 use crate::objects::{OpenTable, Opened, record_of};
 
 impl Change {
+    /// A connector reaches whatever the server can.
+    fn check_connector(&self, definition: &TableDefinition) -> Result<()> {
+        match definition.options.contains_key(CONNECTOR) {
+            true => self.access().check_admin("create or alter a table with a connector"),
+            false => Ok(()),
+        }
+    }
+
     pub(super) async fn create_table(
         &mut self,
         name: Name,
@@ -21,6 +29,7 @@ impl Change {
         if !self.is_free(&name, if_not_exists)? {
             return Ok(());
         }
+        self.check_connector(&definition)?;
         let (mut table, layout) = OpenTable::check(definition)?;
         let id = Uuid::new_v4();
         let location = layout.is_some().then(|| location(&name, id));
@@ -31,13 +40,14 @@ impl Change {
             );
         }
         let body = Body::Table(record_of(&table.definition, location));
-        self.put(new_object(id, name, Default::default(), body), Opened::Table(Arc::new(table))).await
+        self.put(self.new_object(id, name, Default::default(), body), Opened::Table(Arc::new(table))).await
     }
 
     pub(super) async fn alter_table(&mut self, name: &Name, change: TableChange) -> Result<()> {
         let objects = self.objects.clone();
         let (object, old) = objects.named_table(name)?;
         let mut definition = old.definition.clone();
+        self.check_connector(&definition)?;
         match change {
             TableChange::AddColumns(columns) => {
                 if columns.iter().any(|column| matches!(column.kind, ColumnKind::Stored { nullable: false, .. })) {

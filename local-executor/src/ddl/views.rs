@@ -1,12 +1,11 @@
 //! CREATE VIEW.
 
-use hopgate_manager::{Body, View};
-use hopgate_sql::{Name, Notice, ObjectKind, Result, SqlState, analyze, parse_query, without_marks};
+use hopgate_manager::{Body, Object, View};
+use hopgate_sql::{Name, Notice, ObjectKind, Privilege, Result, SqlState, analyze, parse_query, without_marks};
 use uuid::Uuid;
 
-use super::{Change, new_object};
+use super::Change;
 use crate::objects::{Opened, kind_of, name_of};
-use crate::relations::Scope;
 
 impl Change {
     pub(super) async fn create_view(
@@ -18,12 +17,16 @@ impl Change {
     ) -> Result<()> {
         let objects = self.objects.clone();
         let replaced = objects.find(&name).filter(|old| or_replace && kind_of(old) == ObjectKind::View);
+        if let Some(old) = replaced {
+            self.access().check_schema(Privilege::Create, &name.schema)?;
+            self.access().check_owns(old)?;
+        }
         if replaced.is_none() && !self.is_free(&name, if_not_exists)? {
             return Ok(());
         }
         let query = parse_query(&sql)?;
         let (plan, reads) = {
-            let scope = Scope::new(&self.engine, &objects);
+            let scope = self.scope();
             (scope.plan(&query, &self.settings)?, scope.into_read())
         };
         let invalid =
@@ -53,8 +56,15 @@ impl Change {
             let hint = Some("Put it in the query that reads the view, or use SET.".into());
             self.notices.push(Notice { hint, ..Notice::new("a hint in a view has no effect") });
         }
-        let body = Body::View(View { sql, default_schema: self.settings.schema.clone() });
-        self.put(new_object(replaced.map_or_else(Uuid::new_v4, |old| old.id), name, reads, body), Opened::View(query))
-            .await
+        let body = Body::View(View {
+            sql,
+            default_schema: self.settings.schema().into(),
+            other_schemas: self.settings.path()[1..].into(),
+        });
+        let object = match replaced {
+            Some(old) => Object { reads, body, ..Object::clone(old) },
+            None => self.new_object(Uuid::new_v4(), name, reads, body),
+        };
+        self.put(object, Opened::View(query)).await
     }
 }

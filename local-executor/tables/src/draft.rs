@@ -21,7 +21,7 @@ pub struct Draft {
     table: Arc<Table>,
     /// Away while a thread that may block works on it. If that was cancelled, it is lost.
     work: Option<Work>,
-    removal: Option<OwnedMutexGuard<()>>,
+    removal: Option<Arc<OwnedMutexGuard<()>>>,
 }
 
 pub(crate) struct Work {
@@ -103,7 +103,7 @@ impl Draft {
     /// Waits for the sole right to remove rows, which the draft then keeps.
     pub async fn lock(&mut self) -> Result<()> {
         if self.removal.is_none() {
-            self.removal = Some(self.table.removal.clone().lock_owned().await);
+            self.removal = Some(Arc::new(self.table.removal.clone().lock_owned().await));
         }
         self.follow_layout().await
     }
@@ -117,6 +117,28 @@ impl Draft {
         let uncommitted = Some(Arc::new(Commit { at: now(), effect: work.effect(), added }));
         self.work = Some(work);
         Ok(View { table: self.table.clone(), snapshot, uncommitted })
+    }
+
+    /// A draft of the writes so far, to go back to. Only one of the two may be committed.
+    pub async fn fork(&mut self) -> Result<Self> {
+        if self.work.as_ref().is_some_and(|work| work.open.is_some()) {
+            self.end_file().await?;
+        }
+        let work = self.take()?;
+        let copy = Work {
+            table: work.table.clone(),
+            layout: work.layout.clone(),
+            buffer: work.buffer.clone(),
+            buffer_bytes: work.buffer_bytes,
+            open: None,
+            added: work.added.clone(),
+            superseded: work.superseded.clone(),
+            removed: work.removed.clone(),
+            came: work.came.clone(),
+            went: work.went.clone(),
+        };
+        self.work = Some(work);
+        Ok(Self { table: self.table.clone(), work: Some(copy), removal: self.removal.clone() })
     }
 
     /// Removes whole files of a view that was taken after [`Self::lock`].
@@ -182,7 +204,7 @@ impl Draft {
         let Ok(removal) = table.removal.clone().try_lock_owned() else {
             return Ok(None);
         };
-        let mut draft = Self { removal: Some(removal), ..Self::new(table.clone()) };
+        let mut draft = Self { removal: Some(Arc::new(removal)), ..Self::new(table.clone()) };
         draft.blocking(step).await?;
         Ok(Some(draft))
     }

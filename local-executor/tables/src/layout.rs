@@ -129,6 +129,10 @@ fn delta_type(data_type: &DataType) -> Result<Value> {
             json!({"type": "array", "elementType": delta_type(item.data_type())?, "containsNull": true})
         }
         DataType::Struct(fields) => delta_struct(fields)?,
+        DataType::Map(entry, _) if let DataType::Struct(parts) = entry.data_type() => {
+            let (key, value) = (delta_type(parts[0].data_type())?, delta_type(parts[1].data_type())?);
+            json!({"type": "map", "keyType": key, "valueType": value, "valueContainsNull": true})
+        }
         other => return Err(SqlError::unsupported(format!("storing a value of type {}", type_name(other)))),
     })
 }

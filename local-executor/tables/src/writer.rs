@@ -7,13 +7,14 @@ use std::sync::Arc;
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::compute::concat_batches;
 use datafusion::arrow::datatypes::{DataType, SchemaRef};
-use datafusion::parquet::arrow::ArrowWriter;
 use datafusion::parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
-use datafusion::parquet::basic::{Compression, Encoding};
+use datafusion::parquet::arrow::{ArrowSchemaConverter, ArrowWriter};
+use datafusion::parquet::basic::{Compression, Encoding, Type};
 use datafusion::parquet::errors::ParquetError;
 use datafusion::parquet::file::properties::{EnabledStatistics, WriterProperties};
 use datafusion::parquet::schema::types::ColumnPath;
 use hopgate_sql::{BATCH_ROWS, Result, SqlError, SqlState, bytes_of};
+use parking_lot::Mutex;
 
 use crate::footer::Footer;
 use crate::layout::conform;
@@ -25,26 +26,26 @@ const RETAINED_BYTES: usize = 4 << 20;
 
 /// Removes a file that never made it into a commit.
 #[derive(Debug)]
-struct Litter(Option<PathBuf>);
+struct Litter(Mutex<Option<PathBuf>>);
 
 impl Drop for Litter {
     fn drop(&mut self) {
-        if let Some(Err(error)) = self.0.as_deref().map(disk::remove) {
+        if let Some(Err(error)) = self.0.get_mut().as_deref().map(disk::remove) {
             tracing::warn!(%error, "could not remove a file that was not committed");
         }
     }
 }
 
 /// A file that is on disk but in no commit yet. It is removed unless it is kept.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(crate) struct Staged {
     pub(crate) file: Arc<DataFile>,
-    litter: Litter,
+    litter: Arc<Litter>,
 }
 
 impl Staged {
-    pub(crate) fn keep(mut self) {
-        self.litter.0 = None;
+    pub(crate) fn keep(self) {
+        *self.litter.0.lock() = None;
     }
 }
 
@@ -73,7 +74,7 @@ impl FileWriter {
         let name = format!("part-{}.parquet", uuid::Uuid::new_v4());
         let path = table.directory.join(&name);
         let file = disk::on("create", &path, File::create_new(&path))?;
-        let litter = Litter(Some(path));
+        let litter = Litter(Mutex::new(Some(path)));
         // A block is read into the cache whole, so those that are meant for it are small.
         let (rows, bytes) = match table.residence {
             Residence::Fresh => (128 << 10, 32 << 20),
@@ -92,9 +93,9 @@ impl FileWriter {
                 .set_column_encoding(column, Encoding::DELTA_BINARY_PACKED);
         }
         // Statistics leave out NaN, which is above every number, so a reader that trusted them would skip rows.
-        for field in layout.stored.fields().iter().filter(|field| field.data_type().is_floating()) {
-            properties = properties
-                .set_column_statistics_enabled(ColumnPath::new(vec![field.name().clone()]), EnabledStatistics::None);
+        let leaves = ArrowSchemaConverter::new().convert(&layout.stored).map_err(failed)?;
+        for leaf in leaves.columns().iter().filter(|leaf| matches!(leaf.physical_type(), Type::FLOAT | Type::DOUBLE)) {
+            properties = properties.set_column_statistics_enabled(leaf.path().clone(), EnabledStatistics::None);
         }
         let parquet = ArrowWriter::try_new(file, layout.stored.clone(), Some(properties.build())).map_err(failed)?;
         let room = RETAINED_BYTES.min(table.cache.capacity() / 4);
@@ -144,7 +145,7 @@ impl FileWriter {
                 first += footer.rows(block);
             }
         }
-        Ok(Staged { file, litter: self.litter })
+        Ok(Staged { file, litter: Arc::new(self.litter) })
     }
 }
 

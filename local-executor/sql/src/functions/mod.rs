@@ -7,10 +7,12 @@
 mod arithmetic;
 mod bucket;
 mod bucketing;
+mod capped;
 mod convert;
 mod datetime;
 mod definition;
 mod formatting;
+mod nested;
 mod opaque;
 mod part;
 mod pattern;
@@ -27,10 +29,12 @@ use datafusion::logical_expr::{Expr, ScalarUDF, ScalarUDFImpl};
 pub(crate) use arithmetic::{Arithmetic, Checked, Divide, scaled_quotient};
 pub use bucket::floor_to;
 pub(crate) use bucket::{Bucket, Step};
+pub(crate) use capped::Capped;
 pub(crate) use convert::Shift;
 pub use convert::{Convert, convert_array};
 pub(crate) use definition::{Function, Lowering};
 pub(crate) use formatting::formatted_grid;
+pub use nested::assign_nested;
 pub(crate) use opaque::Opaque;
 pub(crate) use part::Part;
 
@@ -39,7 +43,9 @@ use crate::time::Zone;
 use definition::Definition;
 
 fn definitions() -> impl Iterator<Item = &'static Definition> {
-    [convert::ALL, bucketing::ALL, datetime::ALL, formatting::ALL, system::ALL, text::ALL].into_iter().flatten()
+    [convert::ALL, bucketing::ALL, datetime::ALL, formatting::ALL, nested::ALL, system::ALL, text::ALL]
+        .into_iter()
+        .flatten()
 }
 
 /// The function of this name, as a connection in `zone` means it.

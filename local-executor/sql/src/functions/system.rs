@@ -16,10 +16,9 @@ const fn text(
 }
 
 pub(super) const ALL: &[Definition] = &[
-    text(&["version"], &[], |call| {
-        let (_, postgres) = call.settings.get("server_version")?;
-        Ok(lit(format!("PostgreSQL {postgres} (Hopgate {})", env!("CARGO_PKG_VERSION"))))
-    }),
-    text(&["current_schema"], &[], |call| Ok(lit(&call.settings.schema))),
+    text(&["version"], &[], |call| Ok(lit(call.settings.version()?))),
+    text(&["current_schema"], &[], |call| Ok(lit(call.settings.schema()))),
+    text(&["current_user", "session_user", "user"], &[], |call| Ok(lit(&*call.settings.role))),
+    text(&["current_database", "current_catalog"], &[], |call| Ok(lit(&*call.settings.database))),
     text(&["current_setting"], &[Arg::Text], |call| Ok(lit(call.settings.get(&call.text(0)?)?.1))),
 ];

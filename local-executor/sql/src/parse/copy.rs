@@ -10,7 +10,7 @@ use crate::{Result, SqlError, SqlState, parse_bool};
 
 pub(super) fn read(reader: &mut Reader<'_>) -> Result<Statement> {
     if reader.eat_token(&Token::LParen) {
-        let query = reader.query()?;
+        let query = Box::new(reader.rows()?);
         reader.expect_token(&Token::RParen)?;
         reader.expect("TO")?;
         return Ok(Statement::CopyOut { query, format: format(reader, "STDOUT")? });
@@ -25,7 +25,7 @@ pub(super) fn read(reader: &mut Reader<'_>) -> Result<Statement> {
     let quoted = |name: &String| Ident::with_quote('"', name);
     let items = columns.iter().map(|column| SelectItem::UnnamedExpr(Expr::Identifier(quoted(column))));
     let from = from_table(table.schema.iter().chain([&table.name]).map(quoted).collect(), &table.name);
-    let query = reader.adopt(select(items.collect(), from, None)?)?;
+    let query = Box::new(Statement::Query(reader.adopt(select(items.collect(), from, None)?)?));
     Ok(Statement::CopyOut { query, format: format(reader, "STDOUT")? })
 }
 
@@ -61,8 +61,9 @@ fn format(reader: &mut Reader<'_>, stream: &str) -> Result<CopyFormat> {
 
 fn interpret(given: &[(String, String)]) -> Result<CopyFormat> {
     let csv = given.iter().any(|(key, value)| key == "format" && value.eq_ignore_ascii_case("csv"));
+    let binary = given.iter().any(|(key, value)| key == "format" && value.eq_ignore_ascii_case("binary"));
     let (delimiter, null) = if csv { (b',', "") } else { (b'\t', "\\N") };
-    let mut format = CopyFormat { csv, header: false, delimiter, quote: b'"', escape: b'"', null: null.into() };
+    let mut format = CopyFormat { binary, csv, header: false, delimiter, quote: b'"', escape: b'"', null: null.into() };
     let mut escape = None;
     for (key, value) in given {
         let character = || match value.as_bytes() {
@@ -72,9 +73,14 @@ fn interpret(given: &[(String, String)]) -> Result<CopyFormat> {
             }
         };
         match key.as_str() {
-            "format" if csv || value.eq_ignore_ascii_case("text") => {}
+            _ if binary && given.len() > 1 => {
+                return Err(SqlState::SyntaxError.error("COPY in the binary format has no options"));
+            }
+            "format" if csv || binary || value.eq_ignore_ascii_case("text") => {}
             "format" => {
-                return Err(SqlError::unsupported(format!("the COPY format \"{value}\"")).with_hint("Use csv or text."));
+                return Err(
+                    SqlError::unsupported(format!("the COPY format \"{value}\"")).with_hint("Use csv, text or binary.")
+                );
             }
             "header" => format.header = parse_bool(key, value)?,
             "delimiter" => format.delimiter = character()?,

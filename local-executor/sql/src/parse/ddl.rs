@@ -5,8 +5,8 @@ use datafusion::sql::sqlparser::tokenizer::Token;
 
 use super::reader::Reader;
 use super::{
-    ColumnDefinition, ColumnKind, Definition, ObjectKind, OptionChanges, Options, ProjectionChange, TableChange,
-    TableDefinition, Watermark,
+    AccessChange, ColumnDefinition, ColumnKind, Definition, ObjectKind, OptionChanges, Options, ProjectionChange,
+    TableChange, TableDefinition, Watermark,
 };
 use crate::time::Zone;
 use crate::types::{arrow_type, type_name};
@@ -24,7 +24,7 @@ pub(super) fn read(reader: &mut Reader<'_>) -> Result<Option<Definition>> {
     }))
 }
 
-fn kind(reader: &mut Reader<'_>, verb: &str) -> Result<ObjectKind> {
+pub(super) fn kind(reader: &mut Reader<'_>, verb: &str) -> Result<ObjectKind> {
     let kinds = [("TABLE", ObjectKind::Table), ("VIEW", ObjectKind::View), ("PROJECTION", ObjectKind::Projection)];
     if let Some((_, kind)) = kinds.into_iter().find(|(word, _)| reader.eat(word)) {
         return Ok(kind);
@@ -32,8 +32,8 @@ fn kind(reader: &mut Reader<'_>, verb: &str) -> Result<ObjectKind> {
     if reader.at("MATERIALIZED") {
         return Err(SqlError::unsupported("a materialized view").with_hint("Use CREATE PROJECTION name AS SELECT …."));
     }
-    reader.refuse(verb, &["CATALOG", "FUNCTION", "INDEX", "JOB", "ROLE", "SEQUENCE", "TEMP", "TEMPORARY", "USER"])?;
-    Err(reader.expected("DATABASE, SCHEMA, TABLE, VIEW or PROJECTION"))
+    reader.refuse(verb, &["CATALOG", "FUNCTION", "INDEX", "JOB", "SEQUENCE", "TEMP", "TEMPORARY"])?;
+    Err(reader.expected("DATABASE, SCHEMA, TABLE, VIEW, PROJECTION or ROLE"))
 }
 
 fn create(reader: &mut Reader<'_>) -> Result<Definition> {
@@ -75,10 +75,18 @@ fn table(reader: &mut Reader<'_>) -> Result<TableDefinition> {
     reader.refuse("CREATE TABLE … ", &["AS", "LIKE"])?;
     let mut table = TableDefinition::default();
     reader.in_parentheses(|reader| {
-        reader.refuse("", &["PRIMARY KEY", "CONSTRAINT", "FOREIGN KEY", "UNIQUE"])?;
+        reader.refuse("", &["CONSTRAINT", "FOREIGN KEY", "UNIQUE"])?;
+        if reader.eat("PRIMARY KEY") {
+            let key = reader.in_parentheses(Reader::identifier)?;
+            return primary_key(reader, &mut table, key);
+        }
         if !reader.eat("WATERMARK FOR") {
-            table.columns.push(column(reader)?);
-            return Ok(());
+            let column = column(reader)?;
+            if reader.eat("PRIMARY KEY") {
+                primary_key(reader, &mut table, vec![column.name.clone()])?;
+            }
+            table.columns.push(column);
+            return skip_comment(reader);
         }
         let column = reader.identifier()?;
         reader.expect("AS")?;
@@ -95,6 +103,16 @@ fn table(reader: &mut Reader<'_>) -> Result<TableDefinition> {
     Ok(table)
 }
 
+fn primary_key(reader: &mut Reader<'_>, table: &mut TableDefinition, key: Vec<String>) -> Result<()> {
+    if !reader.eat("NOT ENFORCED") {
+        return Err(SqlError::unsupported("a PRIMARY KEY that is enforced").with_hint("Add NOT ENFORCED."));
+    }
+    match std::mem::replace(&mut table.primary_key, key).as_slice() {
+        [] => Ok(()),
+        _ => Err(SqlState::InvalidObjectDefinition.error("a table has at most one PRIMARY KEY")),
+    }
+}
+
 fn column(reader: &mut Reader<'_>) -> Result<ColumnDefinition> {
     let name = reader.identifier()?;
     let kind = if reader.eat("AS") {
@@ -104,7 +122,7 @@ fn column(reader: &mut Reader<'_>) -> Result<ColumnDefinition> {
         let nullable = reader.eat("NULL") || !reader.eat("NOT NULL");
         ColumnKind::Stored { data_type, nullable }
     };
-    reader.refuse("a column's ", &["PRIMARY KEY", "METADATA", "DEFAULT", "UNIQUE", "CHECK", "REFERENCES"])?;
+    reader.refuse("a column's ", &["METADATA", "DEFAULT", "UNIQUE", "CHECK", "REFERENCES"])?;
     skip_comment(reader)?;
     Ok(ColumnDefinition { name, kind })
 }
@@ -122,6 +140,9 @@ fn option_changes(reader: &mut Reader<'_>) -> Result<Option<OptionChanges>> {
 fn alter(reader: &mut Reader<'_>) -> Result<Definition> {
     let kind = kind(reader, "ALTER ")?;
     let name = reader.name()?;
+    if reader.eat("OWNER TO") {
+        return Ok(Definition::Access(AccessChange::Owner { kind, name, owner: reader.identifier()? }));
+    }
     let options = option_changes(reader)?;
     match (kind, options) {
         (ObjectKind::View, _) => Err(SqlError::unsupported("ALTER VIEW").with_hint("Use CREATE OR REPLACE VIEW.")),

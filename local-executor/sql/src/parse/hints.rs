@@ -62,7 +62,7 @@ impl Hints {
 
     pub(super) fn ignore(&mut self, message: String, detail: Option<String>, meant: Option<&str>) {
         let hint = meant.map(|meant| format!("Did you mean \"{meant}\"?"));
-        self.notices.push(Notice { message, detail, hint });
+        self.notices.push(Notice { detail, hint, ..Notice::new(message) });
     }
 
     pub fn is_empty(&self) -> bool {

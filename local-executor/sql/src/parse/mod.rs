@@ -1,10 +1,13 @@
 //! From text to [`Statement`]s.
 //!
-//! `tokens` smooths what sqlparser cannot read, `statements` and `ddl` read the statements, and
-//! `normalize` respells a query's Flink forms as ones that DataFusion plans.
+//! `tokens` smooths what sqlparser cannot read, `statements` and the modules that it calls read the
+//! statements, and `normalize` respells a query's Flink forms as ones that DataFusion plans.
 
+mod access;
 mod build;
 mod calls;
+mod catalog;
+mod connection;
 mod copy;
 mod ddl;
 mod dialect;
@@ -22,6 +25,8 @@ mod writes;
 
 use datafusion::sql::sqlparser::ast::{self, FunctionArg, FunctionArgExpr, FunctionArguments};
 
+pub use access::{AccessChange, Grantable, Privilege, RoleOption};
+pub use catalog::CatalogQuery;
 pub use hints::Hints;
 pub use names::without_marks;
 pub use statement::*;
@@ -41,6 +46,7 @@ pub fn parse(sql: &str) -> Result<Vec<Parsed>> {
 pub fn parse_query(sql: &str) -> Result<Query> {
     match <[Parsed; 1]>::try_from(parse(sql)?) {
         Ok([Parsed { statement: Statement::Query(query), .. }]) => Ok(query),
+        Ok([Parsed { statement: Statement::Catalog(query), .. }]) => query.otherwise,
         _ => Err(SqlState::SyntaxError.error("expected one SELECT statement")),
     }
 }
@@ -60,6 +66,17 @@ pub fn parse_name(text: &str) -> Result<crate::PartialName> {
     read_whole(text, |reader| reader.name())
 }
 
+/// Reads the parts of a name, however many.
+pub fn parse_identifiers(text: &str) -> Result<Vec<String>> {
+    read_whole(text, |reader| {
+        let mut parts = vec![reader.identifier()?];
+        while reader.eat_token(&datafusion::sql::sqlparser::tokenizer::Token::Period) {
+            parts.push(reader.identifier()?);
+        }
+        Ok(parts)
+    })
+}
+
 pub(crate) fn parse_type(sql: &str) -> Result<ast::DataType> {
     read_whole(sql, |reader| reader.with(|parser| parser.parse_data_type()))
 }
@@ -68,6 +85,11 @@ pub(crate) fn parse_expression(sql: &str) -> Result<ast::Expr> {
     let mut expr = read_whole(sql, |reader| reader.with(|parser| parser.parse_expr()))?;
     normalize::normalize(&mut expr)?;
     Ok(expr)
+}
+
+/// Casts a value of VALUES to the nested type of its column.
+pub(crate) fn assign_nested(value: &mut ast::Expr, type_name: String) {
+    *value = call("assign_nested", vec![build::take(value), build::text(type_name)]);
 }
 
 /// A call's arguments, if it has nothing else: no names, DISTINCT, FILTER or OVER.
@@ -88,7 +110,7 @@ fn arguments(list: &ast::FunctionArgumentList) -> Option<Vec<ast::Expr>> {
 }
 
 /// An identifier as it is stored: folded to lower case unless it was quoted.
-fn folded(identifier: &ast::Ident) -> String {
+pub fn folded(identifier: &ast::Ident) -> String {
     match identifier.quote_style {
         Some(_) => identifier.value.clone(),
         None => identifier.value.to_ascii_lowercase(),

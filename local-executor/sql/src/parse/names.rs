@@ -5,7 +5,7 @@
 
 use std::collections::HashSet;
 
-use datafusion::sql::sqlparser::ast::{Expr, Ident, SelectItem};
+use datafusion::sql::sqlparser::ast::{AccessExpr, Expr, Ident, Select, SelectItem, TableFactor};
 
 use super::folded;
 
@@ -36,6 +36,39 @@ fn made_up_name(expr: &Expr) -> String {
         Expr::Floor { .. } => "floor".into(),
         Expr::Ceil { .. } => "ceil".into(),
         other => column_name(other).unwrap_or_else(|| "?column?".into()),
+    }
+}
+
+/// Names `a.b` after its field, where `a` is a ROW and not one of the tables.
+pub(super) fn name_fields(select: &mut Select) {
+    let tables = select.from.iter().flat_map(|it| it.joins.iter().map(|join| &join.relation).chain([&it.relation]));
+    let tables = tables.map(|table| match table {
+        TableFactor::Table { alias: Some(alias), .. }
+        | TableFactor::Derived { alias: Some(alias), .. }
+        | TableFactor::TableFunction { alias: Some(alias), .. }
+        | TableFactor::UNNEST { alias: Some(alias), .. } => Some(folded(&alias.name)),
+        TableFactor::Table { name, .. } => name.0.last()?.as_ident().map(folded),
+        TableFactor::Derived { .. } | TableFactor::TableFunction { .. } => Some(String::new()),
+        _ => None,
+    });
+    let Some(tables) = tables.collect::<Option<Vec<_>>>() else { return };
+    for item in &mut select.projection {
+        let SelectItem::UnnamedExpr(expr) = item else { continue };
+        let field = match &*expr {
+            Expr::CompoundIdentifier(parts)
+                if let [.., owner, field] = &parts[..]
+                    && !tables.contains(&folded(owner)) =>
+            {
+                field
+            }
+            Expr::CompoundFieldAccess { access_chain, .. }
+                if let Some(AccessExpr::Dot(Expr::Identifier(field))) = access_chain.last() =>
+            {
+                field
+            }
+            _ => continue,
+        };
+        *item = SelectItem::ExprWithAlias { alias: field.clone(), expr: expr.clone() };
     }
 }
 

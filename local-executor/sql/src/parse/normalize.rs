@@ -3,11 +3,11 @@
 use std::ops::ControlFlow;
 
 use datafusion::sql::sqlparser::ast::{
-    self, CastKind, CeilFloorKind, CharacterLength, DataType, DateTimeField, ExactNumberInfo, Expr, SetExpr,
-    TableFactor, Value, VisitMut, VisitorMut,
+    self, AccessExpr, BinaryOperator, CastKind, CeilFloorKind, CharacterLength, DataType, DateTimeField,
+    ExactNumberInfo, Expr, SetExpr, TableFactor, Value, VisitMut, VisitorMut,
 };
 
-use super::build::{call, cast, number, take, text, unit};
+use super::build::{binary, call, cast, number, take, text, unit};
 use super::calls::respell_call;
 use super::{group_window, names};
 use crate::time::Zone;
@@ -45,6 +45,7 @@ impl VisitorMut for Normalizer {
             );
         }
         select.optimizer_hints.clear();
+        names::name_fields(select);
         names::name_items(&mut select.projection, &mut self.named_items);
         for item in &mut select.projection {
             // DataFusion takes every whole number for a BIGINT.
@@ -157,10 +158,47 @@ fn respell(expr: &mut Expr) -> Result<Option<Expr>> {
             }
             _ => None,
         },
+        Expr::AnyOp { left, compare_op: BinaryOperator::Eq, right, .. } => among(left, right)?,
+        Expr::AllOp { left, compare_op: BinaryOperator::NotEq, right } => among(left, right)?.map(not),
+        Expr::CompoundFieldAccess { root, access_chain } => {
+            // After the dotted name that it begins with, DataFusion takes a field only by its text.
+            let is_name = matches!(**root, Expr::Identifier(_) | Expr::CompoundIdentifier(_));
+            for step in access_chain.iter_mut().skip_while(|step| is_name && matches!(step, AccessExpr::Dot(_))) {
+                if let AccessExpr::Dot(Expr::Identifier(field)) = step {
+                    *step = AccessExpr::Dot(text(super::folded(field)));
+                }
+            }
+            None
+        }
         Expr::Cast { .. } => respell_cast(expr)?,
         Expr::Function(function) => respell_call(function)?,
         _ => None,
     })
+}
+
+fn not(condition: Expr) -> Expr {
+    Expr::UnaryOp { op: ast::UnaryOperator::Not, expr: Box::new(condition) }
+}
+
+/// `value = ANY (array)`. DataFusion's own is false, and not unknown, if a NULL in the array is all that could match.
+fn among(value: &Expr, array: &Expr) -> Result<Option<Expr>> {
+    let null = || Expr::value(Value::Null);
+    let list = match array {
+        Expr::Subquery(_) => return Ok(None),
+        Expr::Array(array) => array.elem.clone(),
+        Expr::Value(ast::ValueWithSpan { value: Value::SingleQuotedString(items), .. }) => {
+            crate::array_items(items)?.into_iter().map(|item| item.map_or_else(null, text)).collect()
+        }
+        _ => {
+            let has = call("array_has", vec![array.clone(), value.clone()]);
+            let has = binary(has, BinaryOperator::Or, call("unknown_if_has_null", vec![array.clone()]));
+            return Ok(Some(binary(has, BinaryOperator::And, not(call("array_empty", vec![array.clone()])))));
+        }
+    };
+    Ok(Some(match list.is_empty() {
+        true => Expr::value(Value::Boolean(false)),
+        false => Expr::InList { expr: Box::new(value.clone()), list, negated: false },
+    }))
 }
 
 fn respell_cast(cast: &mut Expr) -> Result<Option<Expr>> {
@@ -176,7 +214,14 @@ fn respell_cast(cast: &mut Expr) -> Result<Option<Expr>> {
         ) => {
             *data_type = DataType::Decimal(ExactNumberInfo::PrecisionAndScale(38, 10));
         }
+        // Drivers put these after the literals that they write.
+        (_, DataType::JSON | DataType::JSONB | DataType::Uuid) => *data_type = DataType::Text,
         _ => {}
+    }
+    let target = arrow_type(data_type, &Zone::default())?;
+    // A BYTEA is read from text as in Postgres, which these casts do too.
+    if (target.is_nested() || *data_type == DataType::Bytea) && *kind != CastKind::TryCast {
+        return Ok(Some(call("cast_nested", vec![take(value), text(type_name(&target))])));
     }
     let fitted = match *data_type {
         DataType::Varchar(Some(CharacterLength::IntegerLength { length, .. })) => Some(("left", length)),
@@ -189,7 +234,7 @@ fn respell_cast(cast: &mut Expr) -> Result<Option<Expr>> {
         _ => ControlFlow::Continue(()),
     });
     let lenient = if *kind == CastKind::TryCast { " or NULL" } else { "" };
-    let label = format!("{}{lenient}", type_name(&arrow_type(data_type, &Zone::default())?));
+    let label = format!("{}{lenient}", type_name(&target));
     let named = reads_column.is_break().then(|| call("as_type", vec![take(cast), text(label)]));
     Ok(match fitted {
         Some((fit, length)) => Some(call(fit, vec![named.unwrap_or_else(|| take(cast)), number(length)])),

@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use datafusion::sql::sqlparser::ast::DollarQuotedString;
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
-use datafusion::sql::sqlparser::tokenizer::{Location, Token};
+use datafusion::sql::sqlparser::tokenizer::{Location, Token, TokenWithSpan};
 
 use super::dialect::Hopgate;
 use super::tokens::{Cursor, Piece, syntax_error};
-use super::{Hints, Query, folded};
+use super::{CatalogQuery, Hints, Query, Statement, catalog, folded};
 use crate::{PartialName, Result, SqlError, SqlState};
 
 pub(super) struct Reader<'a> {
@@ -15,6 +16,8 @@ pub(super) struct Reader<'a> {
     end: usize,
     parser: Parser<'static>,
     pub(super) hints: Vec<String>,
+    /// The tokens again, if some of them speak of Postgres's catalogs.
+    catalog_tokens: Option<Vec<TokenWithSpan>>,
 }
 
 impl<'a> Reader<'a> {
@@ -22,6 +25,7 @@ impl<'a> Reader<'a> {
         Self {
             sql,
             end: piece.range.end,
+            catalog_tokens: catalog::is_mentioned(&piece.tokens).then(|| piece.tokens.clone()),
             parser: Parser::new(&Hopgate).with_tokens_with_locations(piece.tokens),
             hints: piece.hints,
         }
@@ -134,11 +138,24 @@ impl<'a> Reader<'a> {
 
     pub(super) fn string(&mut self) -> Result<String> {
         match self.peek(0).clone() {
-            Token::SingleQuotedString(text) | Token::EscapedStringLiteral(text) => {
+            Token::SingleQuotedString(text)
+            | Token::EscapedStringLiteral(text)
+            | Token::DollarQuotedString(DollarQuotedString { value: text, .. }) => {
                 self.next();
                 Ok(text)
             }
             _ => Err(self.expected("text in single quotes")),
+        }
+    }
+
+    pub(super) fn integer(&mut self) -> Result<i64> {
+        let sign = if self.eat_token(&Token::Minus) { -1 } else { 1 };
+        match self.peek(0) {
+            Token::Number(digits, _) if let Ok(number) = digits.parse::<i64>() => {
+                self.next();
+                Ok(sign * number)
+            }
+            _ => Err(self.expected("a whole number")),
         }
     }
 
@@ -174,6 +191,24 @@ impl<'a> Reader<'a> {
     pub(super) fn query(&mut self) -> Result<Query> {
         let query = self.with(Parser::parse_query)?;
         self.adopt(query)
+    }
+
+    /// A query, in Postgres's dialect as well if it may be about the catalogs.
+    pub(super) fn rows(&mut self) -> Result<Statement> {
+        let start = self.parser.index();
+        let postgres = self.catalog_tokens.take().and_then(|tokens| catalog::read(tokens.get(start..)?));
+        let own = self.query();
+        let Some((ast, end)) = postgres.map(|(ast, length)| (ast, start + length)) else {
+            return own.map(Statement::Query);
+        };
+        let own = own.and_then(|query| match self.parser.index() < end && *self.peek(0) != Token::EOF {
+            true => Err(self.expected("the end of the query")),
+            false => Ok(query),
+        });
+        while self.parser.index() < end {
+            self.parser.next_token_no_skip();
+        }
+        Ok(Statement::Catalog(CatalogQuery { ast, otherwise: own }))
     }
 
     pub(super) fn adopt(&self, query: Box<datafusion::sql::sqlparser::ast::Query>) -> Result<Query> {

@@ -5,12 +5,13 @@ use std::sync::{Arc, OnceLock};
 
 use datafusion::sql::sqlparser::ast;
 
-use super::Hints;
+use super::{AccessChange, CatalogQuery, Hints};
 use crate::{PartialName, Result};
 
 /// A statement and its text.
 #[derive(Debug, Clone)]
 pub struct Parsed {
+    /// Without its passwords and other secrets.
     pub text: Arc<str>,
     pub statement: Statement,
 }
@@ -21,6 +22,8 @@ pub type Options = BTreeMap<String, String>;
 #[derive(Debug, Clone)]
 pub enum Statement {
     Query(Query),
+    /// A query that may be about Postgres's catalogs.
+    Catalog(CatalogQuery),
     Explain(ExplainMode, Query),
     Write(Write),
     CopyIn {
@@ -29,7 +32,7 @@ pub enum Statement {
         format: CopyFormat,
     },
     CopyOut {
-        query: Query,
+        query: Box<Statement>,
         format: CopyFormat,
     },
     Define(Definition),
@@ -37,15 +40,40 @@ pub enum Statement {
     Set {
         key: String,
         value: Option<String>,
+        /// Until the transaction ends.
+        is_local: bool,
     },
     ResetAll,
     Use(String),
     Show(Show),
     Begin {
-        read_only: bool,
+        read_only: Option<bool>,
     },
     Commit,
     Rollback,
+    Savepoint(String),
+    Release(String),
+    RollbackTo(String),
+    Declare {
+        name: String,
+        query: Box<Statement>,
+        is_binary: bool,
+        /// It outlasts its transaction.
+        is_held: bool,
+    },
+    /// No count means all.
+    Fetch {
+        name: String,
+        count: Option<u64>,
+    },
+    Move {
+        name: String,
+        count: Option<u64>,
+    },
+    /// No name means all.
+    Close(Option<String>),
+    /// Nobody can LISTEN, so there is nothing to undo. Connection pools send it.
+    Unlisten,
     /// No name means all.
     Deallocate(Option<String>),
     DiscardAll,
@@ -90,6 +118,38 @@ pub enum Definition {
     AlterTable { name: PartialName, change: TableChange },
     AlterProjection { name: PartialName, change: ProjectionChange },
     Drop { kind: ObjectKind, names: Vec<PartialName>, if_exists: bool, cascade: bool },
+    Access(AccessChange),
+}
+
+impl Definition {
+    /// Postgres's tag for the command.
+    pub fn tag(&self) -> String {
+        let of_kind = |verb, kind: &ObjectKind| format!("{verb} {}", kind.to_string().to_uppercase());
+        match self {
+            Self::CreateSchema { .. } => "CREATE SCHEMA",
+            Self::DropSchema { .. } => "DROP SCHEMA",
+            Self::CreateTable { .. } => "CREATE TABLE",
+            Self::CreateView { .. } => "CREATE VIEW",
+            Self::CreateProjection { .. } => "CREATE PROJECTION",
+            Self::AlterTable { .. } => "ALTER TABLE",
+            Self::AlterProjection { .. } => "ALTER PROJECTION",
+            Self::Drop { kind, .. } => return of_kind("DROP", kind),
+            Self::Access(change) => match change {
+                AccessChange::Owner { kind, .. } => return of_kind("ALTER", kind),
+                AccessChange::CreateRole { .. } => "CREATE ROLE",
+                AccessChange::AlterRole { .. } => "ALTER ROLE",
+                AccessChange::DropRoles { .. } => "DROP ROLE",
+                AccessChange::Privileges { is_granted, .. } | AccessChange::Membership { is_granted, .. } => {
+                    if *is_granted {
+                        "GRANT"
+                    } else {
+                        "REVOKE"
+                    }
+                }
+            },
+        }
+        .into()
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -132,6 +192,8 @@ pub type OptionChanges = BTreeMap<String, Option<String>>;
 pub struct TableDefinition {
     pub columns: Vec<ColumnDefinition>,
     pub watermark: Option<Watermark>,
+    /// The columns that are said to tell rows apart. Nothing checks that they do.
+    pub primary_key: Vec<String>,
     pub options: Options,
 }
 
@@ -160,11 +222,14 @@ pub enum Show {
     Schemas,
     Objects(ObjectKind),
     Columns(PartialName),
+    Create(ObjectKind, PartialName),
 }
 
 /// How the rows of a COPY are spelt.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct CopyFormat {
+    /// Postgres's binary format, to which none of the rest applies.
+    pub binary: bool,
     /// Otherwise Postgres's text format, with backslash escapes.
     pub csv: bool,
     pub header: bool,

@@ -4,12 +4,18 @@
 //!     `Name`                          =>  "name"
 //!     TIMESTAMP_LTZ(3)                =>  TIMESTAMPTZ(3)
 //!     TIMESTAMP WITH LOCAL TIME ZONE  =>  TIMESTAMP WITH TIME ZONE
+//!     ROW<a ARRAY<INT>>               =>  STRUCT<a ARRAY<INT> >
+//!     MAP[k, v]                       =>  make_map(k, v)
 
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::tokenizer::{Location, Token, TokenWithSpan, Tokenizer, Whitespace};
 
 use super::dialect::Hopgate;
-use crate::{Result, SqlError, SqlState};
+use crate::types::{DEEPEST_TYPE, too_deep};
+use crate::{Result, SqlError, SqlState, shown_option};
+
+/// Tokens and syntax take about a hundred times the room of their text.
+const LONGEST_TEXT: usize = 16 << 20;
 
 /// One statement's share of the text.
 #[derive(Debug, Default)]
@@ -19,6 +25,20 @@ pub(super) struct Piece {
     pub(super) hints: Vec<String>,
     /// Where it lies in the text, in bytes.
     pub(super) range: std::ops::Range<usize>,
+    /// Where a secret lies, and what is shown in its place.
+    secrets: Vec<(std::ops::Range<usize>, String)>,
+}
+
+impl Piece {
+    /// Its text, without the secrets.
+    pub(super) fn shown(&self, sql: &str) -> std::sync::Arc<str> {
+        let (mut shown, mut from) = (String::new(), self.range.start);
+        for (place, stand_in) in &self.secrets {
+            shown.extend([&sql[from..place.start], "'", stand_in, "'"]);
+            from = place.end;
+        }
+        (shown + &sql[from..self.range.end]).into()
+    }
 }
 
 /// Turns the tokenizer's lines and columns into offsets, moving only forward.
@@ -50,6 +70,11 @@ pub(super) fn syntax_error(sql: &str, offset: usize, message: impl Into<String>)
 }
 
 pub(super) fn split(sql: &str) -> Result<Vec<Piece>> {
+    if sql.len() > LONGEST_TEXT {
+        return Err(SqlState::ProgramLimitExceeded
+            .error("the statement is longer than 16 MB")
+            .with_hint("Load rows with COPY, or in several statements."));
+    }
     let tokens = Tokenizer::new(&Hopgate, sql).tokenize_with_location().map_err(|error| {
         syntax_error(
             sql,
@@ -62,11 +87,39 @@ pub(super) fn split(sql: &str) -> Result<Vec<Piece>> {
     for tokens in tokens.split(|token| token.token == Token::SemiColon) {
         let mut words = tokens.iter().filter(|token| !matches!(token.token, Token::Whitespace(_)));
         let Some(first) = words.next() else { continue };
-        let range = cursor.offset_of(first.span.start)..cursor.offset_of(words.next_back().unwrap_or(first).span.end);
         check_depth(tokens)?;
-        pieces.push(rewrite(tokens, range));
+        let (start, secrets) = (cursor.offset_of(first.span.start), secrets(tokens, &mut cursor));
+        let range = start..cursor.offset_of(words.next_back().unwrap_or(first).span.end);
+        pieces.push(Piece { secrets, ..rewrite(tokens, range) });
     }
     Ok(pieces)
+}
+
+/// Finds `PASSWORD 'secret'` and `'key' = 'secret'`.
+fn secrets(tokens: &[TokenWithSpan], cursor: &mut Cursor<'_>) -> Vec<(std::ops::Range<usize>, String)> {
+    fn text(token: &Token) -> Option<&str> {
+        match token {
+            Token::SingleQuotedString(text) | Token::EscapedStringLiteral(text) => Some(text),
+            Token::DollarQuotedString(text) => Some(&text.value),
+            _ => None,
+        }
+    }
+    let (mut found, mut before) = (Vec::new(), [&Token::EOF; 2]);
+    for TokenWithSpan { token, span } in tokens.iter().filter(|it| !matches!(it.token, Token::Whitespace(_))) {
+        let key = match before {
+            [_, Token::Word(word)] if word.keyword == Keyword::PASSWORD => Some("password"),
+            [key, Token::Eq] => text(key),
+            _ => None,
+        };
+        if let Some((key, value)) = key.zip(text(token))
+            && let shown = shown_option(key, value)
+            && shown != value
+        {
+            found.push((cursor.offset_of(span.start)..cursor.offset_of(span.end), shown.replace('\'', "''")));
+        }
+        before = [before[1], token];
+    }
+    found
 }
 
 fn keyword(token: Option<&TokenWithSpan>) -> Keyword {
@@ -79,11 +132,14 @@ fn keyword(token: Option<&TokenWithSpan>) -> Keyword {
 fn rewrite(tokens: &[TokenWithSpan], range: std::ops::Range<usize>) -> Piece {
     let mut piece = Piece { range, ..Piece::default() };
     let mut in_table_argument = false;
+    // How many types are open, and for each open bracket whether it is a MAP's.
+    let (mut angles, mut brackets) = (0, Vec::new());
     let mut previous = Token::EOF;
     let significant = |from: usize| tokens[from..].iter().find(|token| !matches!(token.token, Token::Whitespace(_)));
     for (index, TokenWithSpan { token, span }) in tokens.iter().enumerate() {
         let mut push = |token| piece.tokens.push(TokenWithSpan::new(token, *span));
         let after = |wanted: Keyword| matches!(&previous, Token::Word(word) if word.keyword == wanted);
+        let before = |wanted: Token| significant(index + 1).is_some_and(|next| next.token == wanted);
         match token {
             Token::Whitespace(Whitespace::MultiLineComment(text)) if text.starts_with('+') => {
                 piece.hints.push(text[1..].to_owned());
@@ -116,6 +172,26 @@ fn rewrite(tokens: &[TokenWithSpan], range: std::ops::Range<usize>) -> Piece {
                     .for_each(push);
                 in_table_argument = true;
             }
+            Token::Word(word) if word.keyword == Keyword::ROW && before(Token::Lt) => {
+                push(Token::make_keyword("STRUCT"))
+            }
+            Token::Lt if [Keyword::ARRAY, Keyword::MAP, Keyword::ROW].into_iter().any(after) => {
+                angles += 1;
+                push(Token::Lt);
+            }
+            Token::Gt | Token::ShiftRight if angles > 0 => {
+                let closed = if *token == Token::Gt { 1 } else { 2 };
+                angles -= closed.min(angles);
+                (0..closed).for_each(|_| push(Token::Gt));
+            }
+            Token::Word(word) if word.keyword == Keyword::MAP && before(Token::LBracket) => {
+                push(Token::make_word("make_map", None))
+            }
+            Token::LBracket => {
+                brackets.push(after(Keyword::MAP));
+                push(if after(Keyword::MAP) { Token::LParen } else { Token::LBracket });
+            }
+            Token::RBracket => push(if brackets.pop() == Some(true) { Token::RParen } else { Token::RBracket }),
             Token::Comma | Token::RParen if in_table_argument => {
                 [Token::RParen, token.clone()].into_iter().for_each(push);
                 in_table_argument = false;
@@ -131,10 +207,20 @@ fn rewrite(tokens: &[TokenWithSpan], range: std::ops::Range<usize>) -> Piece {
 fn check_depth(tokens: &[TokenWithSpan]) -> Result<()> {
     const MOST_CHAINED: usize = 8000;
     const MOST_INPUTS: usize = 1000;
-    let (mut outer, mut chained, mut inputs) = (Vec::new(), 0, 0);
-    for token in tokens {
+    let (mut outer, mut chained, mut inputs, mut types) = (Vec::new(), 0, 0, 0_usize);
+    let mut previous = None;
+    for token in tokens.iter().filter(|token| !matches!(token.token, Token::Whitespace(_))) {
+        types = match (keyword(previous), &token.token) {
+            (Keyword::ARRAY | Keyword::MAP | Keyword::ROW | Keyword::STRUCT, Token::Lt) => types + 1,
+            (_, Token::Gt) => types.saturating_sub(1),
+            (_, Token::ShiftRight) => types.saturating_sub(2),
+            _ => types,
+        };
+        if types > DEEPEST_TYPE {
+            return Err(too_deep());
+        }
+        previous = Some(token);
         match &token.token {
-            Token::Whitespace(_) => {}
             Token::LParen | Token::LBracket => outer.push(chained),
             Token::RParen | Token::RBracket => chained = outer.pop().unwrap_or(0) + 1,
             Token::Comma => chained = outer.last().copied().unwrap_or(0),

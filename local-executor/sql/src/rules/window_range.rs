@@ -62,6 +62,7 @@ pub fn impossible_windows(plan: &LogicalPlan) -> Result<Vec<Notice>> {
                 .filter(|_| prints && Window::times_passing(window.spec(), std::slice::from_ref(&condition)).is_empty())
             {
                 notices.push(Notice {
+                    is_warning: false,
                     message: format!("no window prints as '{text}', so no row matches"),
                     detail: Some(format!(
                         "The windows are {}, and their bounds print as 'yyyy-MM-dd HH:mm:ss.SSS'.",

@@ -99,7 +99,7 @@ pub(crate) fn scalar_nanos(value: &ScalarValue) -> Option<Nanos> {
 }
 
 /// An interval as months and a fixed length.
-pub(crate) fn scalar_interval(value: &ScalarValue) -> Option<(i32, Nanos)> {
+pub fn scalar_interval(value: &ScalarValue) -> Option<(i32, Nanos)> {
     match value {
         ScalarValue::IntervalMonthDayNano(Some(it)) => {
             Some((it.months, Nanos::from(it.days) * DAY + Nanos::from(it.nanoseconds)))

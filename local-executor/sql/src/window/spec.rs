@@ -5,6 +5,9 @@ use std::fmt;
 use crate::time::{DAY, Grid, MILLISECOND, Nanos, TimeRanges};
 use crate::{Result, SqlState};
 
+/// That a row can be in. A day of seconds fits.
+const MOST_WINDOWS: Nanos = 100_000;
+
 /// The windows of one TUMBLE, HOP or CUMULATE.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Hash)]
 pub struct WindowSpec {
@@ -34,6 +37,11 @@ impl WindowSpec {
         }
         if cumulates && size % step.1 != 0 {
             return invalid("the size of CUMULATE must be a multiple of its step".into());
+        }
+        if size / step.1 > MOST_WINDOWS {
+            return Err(SqlState::ProgramLimitExceeded
+                .error(format!("each row would be in {} windows, and may be in {MOST_WINDOWS}", size / step.1))
+                .with_hint(format!("Choose a longer {}.", step.0)));
         }
         Ok(Self { step: step.1, size, offset, cumulates, stride: step.1 })
     }

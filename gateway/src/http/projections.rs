@@ -1,40 +1,27 @@
 //! Serves the manager's REST routes from the engine, through the same code as SQL.
 
-use std::sync::Arc;
-
 use async_trait::async_trait;
-use hopgate_executor::Engine;
 use hopgate_executor::sql::{
-    Definition, Name, ObjectKind, PartialName, ProjectionChange, Settings, SqlError, SqlState, parse_name, parse_query,
+    Definition, ObjectKind, PartialName, ProjectionChange, SqlError, SqlState, apart, parse_name, parse_query,
 };
 use hopgate_manager::{Action, Explanation, NewProjection, Options, Problem, ProjectionStatus, Projections, Sample};
 
-pub(crate) struct Api(pub(crate) Arc<Engine>);
+use super::guard::Caller;
+use super::problem;
 
-fn problem(error: SqlError) -> Problem {
-    let status = match error.state {
-        SqlState::DuplicateTable | SqlState::DependentObjectsStillExist | SqlState::ObjectNotInPrerequisiteState => 409,
-        SqlState::InternalError | SqlState::IoError | SqlState::DataCorrupted | SqlState::DiskFull => 500,
-        SqlState::AdminShutdown | SqlState::OutOfMemory => 503,
-        _ => 400,
-    };
-    let detail = error.detail.map_or_else(|| error.message.clone(), |detail| format!("{}. {detail}", error.message));
-    Problem { sqlstate: Some(error.state.code().into()), hint: error.hint, ..Problem::new(status, detail) }
-}
-
-impl Api {
+impl Caller {
     /// The projection that a path names. Whatever is wrong with the name, there is no such resource.
     fn find(&self, name: &str) -> Result<(PartialName, ProjectionStatus), Problem> {
-        let found =
-            parse_name(name).and_then(|name| Ok((self.0.projection(&name.resolve(Name::DEFAULT_SCHEMA))?, name)));
-        found.map(|(status, name)| (name, status)).map_err(|error| Problem {
-            hint: error.hint,
-            ..Problem::new(404, format!("projection \"{name}\" does not exist"))
+        let session = self.session()?;
+        let found = parse_name(name).and_then(|name| Ok((session.projection(&name)?, name)));
+        found.map(|(status, name)| (name, status)).map_err(|error| match error.state {
+            SqlState::InsufficientPrivilege => problem(error),
+            _ => Problem { hint: error.hint, ..Problem::new(404, format!("projection \"{name}\" does not exist")) },
         })
     }
 
     async fn define(&self, definition: Definition) -> Result<(), Problem> {
-        self.0.define(definition, &Settings::default()).await.map(drop).map_err(problem)
+        self.session()?.define(&definition).await.map_err(problem)
     }
 
     async fn alter(&self, name: &str, change: ProjectionChange) -> Result<ProjectionStatus, Problem> {
@@ -44,9 +31,9 @@ impl Api {
 }
 
 #[async_trait]
-impl Projections for Api {
+impl Projections for Caller {
     async fn list(&self) -> Result<Vec<ProjectionStatus>, Problem> {
-        Ok(self.0.projections())
+        Ok(self.session()?.projections())
     }
 
     async fn get(&self, name: &str) -> Result<ProjectionStatus, Problem> {
@@ -84,10 +71,11 @@ impl Projections for Api {
     }
 
     async fn history(&self, name: &str) -> Result<Vec<Sample>, Problem> {
-        self.0.history(&self.find(name)?.0.resolve(Name::DEFAULT_SCHEMA)).map_err(problem)
+        self.session()?.history(&self.find(name)?.0).map_err(problem)
     }
 
     async fn explain(&self, sql: &str) -> Result<Vec<Explanation>, Problem> {
-        self.0.explain(&parse_query(sql).map_err(problem)?).await.map_err(problem)
+        let mut session = self.session()?;
+        apart(async { session.explain_rewrite(&parse_query(sql)?, &[]).await }).map_err(problem)
     }
 }

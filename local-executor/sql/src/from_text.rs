@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::{ArrayRef, BinaryArray, StringArray};
 use datafusion::arrow::datatypes::DataType;
-use hopgate_sql::time::Zone;
-use hopgate_sql::{Result, SqlError, SqlState, convert_array, type_name};
+
+use crate::time::Zone;
+use crate::{Result, SqlState, convert_array};
 
 pub fn from_text(texts: StringArray, data_type: &DataType, zone: &Zone) -> Result<ArrayRef> {
     match data_type {
@@ -13,9 +14,7 @@ pub fn from_text(texts: StringArray, data_type: &DataType, zone: &Zone) -> Resul
         DataType::Binary => {
             Ok(Arc::new(texts.iter().map(|text| text.map(bytes).transpose()).collect::<Result<BinaryArray>>()?))
         }
-        nested if nested.is_nested() => {
-            Err(SqlError::unsupported(format!("reading a {} from text", type_name(nested))))
-        }
+        nested if nested.is_nested() => crate::nested::read(&texts, nested, zone),
         _ => {
             let padded = texts.iter().flatten().any(|text| text.trim_ascii().len() < text.len());
             let texts = if padded { texts.iter().map(|text| text.map(str::trim_ascii)).collect() } else { texts };

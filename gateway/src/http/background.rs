@@ -1,0 +1,110 @@
+//! Runs statements that nobody waits for, and keeps their results for a while.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use hopgate_executor::sql::{Notice, Parsed, Result, SqlError, SqlState, Statement};
+use hopgate_executor::{Column, Outcome, QueryHandle, Session, Watch};
+use parking_lot::Mutex;
+
+use super::spool::Spool;
+use crate::listener::Shared;
+
+/// Of all roles together. Each may hold a thread.
+pub(crate) const MOST_UNDER_WAY: usize = 1000;
+const KEPT_FOR: Duration = Duration::from_secs(3600);
+/// How many results are kept, and how many bytes of them. The oldest go first.
+const KEPT_FOR_A_ROLE: (usize, u64) = (1000, 1 << 30);
+const KEPT_IN_ALL: (usize, u64) = (10_000, 8 << 30);
+
+pub(super) struct Task {
+    pub(super) query: QueryHandle,
+    role: Arc<str>,
+    pub(super) end: OnceLock<End>,
+}
+
+pub(super) struct End {
+    at: Instant,
+    pub(super) notices: Vec<Notice>,
+    /// No spool, if the statement gives no rows.
+    pub(super) outcome: Result<(Vec<Column>, Option<Spool>)>,
+}
+
+#[derive(Default)]
+pub(super) struct Background(Mutex<BTreeMap<u64, Arc<Task>>>);
+
+impl Background {
+    pub(super) fn submit(self: &Arc<Self>, mut session: Session, parsed: Parsed, shared: &Shared) -> Result<Arc<Task>> {
+        use Statement::{Catalog, Define, Explain, Query, Show, Write};
+        if !matches!(parsed.statement, Query(_) | Catalog(_) | Explain(..) | Show(_) | Write(_) | Define(_)) {
+            return Err(SqlError::unsupported("a statement that needs a connection, in the background,").with_hint(
+                "Give settings as \"settings\", and run COPY and transactions over the Postgres protocol.",
+            ));
+        }
+        let (mut tasks, role) = (self.0.lock(), session.settings().role.clone());
+        let under_way = || tasks.values().filter(|task| task.end.get().is_none());
+        session.check_room(under_way().filter(|task| task.role == role).count())?;
+        if under_way().count() >= MOST_UNDER_WAY {
+            let message = format!("the server has {MOST_UNDER_WAY} background queries under way");
+            return Err(SqlState::ConfigurationLimitExceeded.error(message));
+        }
+        let watch = session.watch();
+        let task = Arc::new(Task { query: session.announce(&parsed), role, end: OnceLock::new() });
+        tasks.insert(task.query.id(), task.clone());
+        let (background, running, directory) = (self.clone(), task.clone(), shared.engine.scratch_directory());
+        shared.tasks.spawn(async move {
+            let outcome = run(&mut session, &parsed, &watch, &directory).await;
+            running.end.get_or_init(|| End { at: Instant::now(), notices: session.take_notices(), outcome });
+            background.trim(&running.role);
+        });
+        Ok(task)
+    }
+
+    pub(super) fn get(&self, id: u64) -> Option<Arc<Task>> {
+        self.0.lock().get(&id).cloned()
+    }
+
+    /// Drops its result, if it has ended.
+    pub(super) fn forget(&self, id: u64) {
+        self.0.lock().retain(|known, task| *known != id || task.end.get().is_none());
+    }
+
+    /// Makes room for a result, at the cost of the same role's older ones first.
+    fn trim(&self, role: &str) {
+        let mut tasks = self.0.lock();
+        for (of_role, (most, most_bytes)) in [(Some(role), KEPT_FOR_A_ROLE), (None, KEPT_IN_ALL)] {
+            let counted = tasks.iter().filter(|(_, task)| of_role.is_none_or(|role| *task.role == *role));
+            let mut ended: Vec<_> = counted.filter_map(|(id, task)| Some((*id, task.end.get()?))).collect();
+            ended.sort_by_key(|(_, end)| std::cmp::Reverse(end.at));
+            let mut bytes = 0;
+            let surplus = ended.into_iter().enumerate().filter(|(newer, (_, end))| {
+                bytes += end.outcome.iter().flat_map(|(_, spool)| spool).map(|spool| spool.bytes).sum::<u64>();
+                *newer >= most || bytes > most_bytes
+            });
+            for id in surplus.map(|(_, (id, _))| id).collect::<Vec<_>>() {
+                tasks.remove(&id);
+            }
+        }
+    }
+
+    pub(super) async fn expire(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(Duration::from_secs(60)).await;
+            self.0.lock().retain(|_, task| task.end.get().is_none_or(|end| end.at.elapsed() < KEPT_FOR));
+        }
+    }
+}
+
+async fn run(
+    session: &mut Session,
+    parsed: &Parsed,
+    watch: &Watch,
+    directory: &std::path::Path,
+) -> Result<(Vec<Column>, Option<Spool>)> {
+    let Outcome::Rows(mut rows) = session.execute(parsed, &[], watch, std::future::pending()).await? else {
+        return session.settle().await.map(|()| (Vec::new(), None));
+    };
+    let spool = watch.over(Spool::write(&mut rows, &session.settings().zone, directory), std::future::pending()).await;
+    Ok((rows.columns().into(), Some(spool.inspect_err(|error| rows.abandon(error))?)))
+}

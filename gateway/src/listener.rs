@@ -1,0 +1,99 @@
+//! What the two ports have in common: taking sockets, and TLS.
+
+use std::net::SocketAddr;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hopgate_executor::Engine;
+use hopgate_executor::sql::{Result, SqlError, SqlState};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::sync::Semaphore;
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::rustls::pki_types::pem::PemObject;
+use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use tokio_rustls::rustls::{ServerConfig, crypto};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+/// How long a client may take to log in, or to send a request.
+pub(crate) const GREETING: Duration = Duration::from_secs(20);
+
+/// With or without TLS.
+pub(crate) trait Socket: AsyncRead + AsyncWrite + Unpin + Send + Sync {}
+
+impl<T: AsyncRead + AsyncWrite + Unpin + Send + Sync> Socket for T {}
+
+/// What all connections share.
+#[derive(Clone)]
+pub(crate) struct Shared {
+    pub(crate) engine: Arc<Engine>,
+    /// If there is one, nothing is served without it.
+    pub(crate) tls: Option<TlsAcceptor>,
+    pub(crate) stopping: CancellationToken,
+    pub(crate) tasks: TaskTracker,
+}
+
+pub(crate) fn tls(certificate: &Path, key: &Path) -> Result<TlsAcceptor> {
+    let invalid = |what: String| SqlState::InvalidParameterValue.error(format!("could not set up TLS: {what}"));
+    let chain = CertificateDer::pem_file_iter(certificate).and_then(Iterator::collect);
+    let chain = chain.map_err(|error| invalid(format!("--tls-cert {}: {error}", certificate.display())))?;
+    // The error could quote the key.
+    let secret = PrivateKeyDer::from_pem_file(key).map_err(|_| {
+        invalid(format!("--tls-key {} is not a readable PEM file with an unencrypted key", key.display()))
+    })?;
+    let config = ServerConfig::builder_with_provider(Arc::new(crypto::aws_lc_rs::default_provider()))
+        .with_safe_default_protocol_versions()
+        .and_then(|config| config.with_no_client_auth().with_single_cert(chain, secret));
+    Ok(Arc::new(config.map_err(|error| invalid(format!("{} and {}: {error}", certificate.display(), key.display())))?)
+        .into())
+}
+
+pub(crate) fn listen(flag: &str, address: SocketAddr) -> Result<(TcpListener, SocketAddr)> {
+    let bind = || {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(true)?;
+        // Accepted sockets inherit it, so a client whose machine has gone is noticed.
+        socket.set_keepalive(true)?;
+        socket.bind(address)?;
+        let listener = socket.listen(1024)?;
+        listener.local_addr().map(|address| (listener, address))
+    };
+    bind().map_err(|error| {
+        SqlError::io(format_args!("listen on {address}"), &error)
+            .with_hint(format!("Choose another address with {flag}."))
+    })
+}
+
+impl Shared {
+    /// Serves each socket in a task of its own, so many at once, until the server stops.
+    pub(crate) async fn accept<F>(
+        self,
+        listener: TcpListener,
+        most: usize,
+        serve: impl Fn(TcpStream, SocketAddr, Self) -> F,
+    ) where
+        F: Future<Output = ()> + Send + 'static,
+    {
+        let sockets = Arc::new(Semaphore::new(most));
+        let next = || async { (sockets.clone().acquire_owned().await, listener.accept().await) };
+        while let Some((permit, accepted)) = self.stopping.run_until_cancelled(next()).await {
+            match accepted {
+                Ok((socket, client)) => {
+                    // Without it an answer is only slower.
+                    let _ = socket.set_nodelay(true);
+                    let serving = serve(socket, client, self.clone());
+                    self.tasks.spawn(async move {
+                        serving.await;
+                        drop(permit);
+                    });
+                }
+                Err(error) => {
+                    tracing::warn!(%error, "could not accept a connection");
+                    tokio::time::sleep(Duration::from_millis(100)).await;
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,262 @@
+//! Writes a column's values in Postgres's text and binary forms.
+
+use std::fmt::Write;
+use std::ops::Range;
+
+use bytes::{BufMut, BytesMut};
+use datafusion::arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
+use datafusion::arrow::buffer::{NullBuffer, OffsetBuffer};
+use datafusion::arrow::compute::cast;
+use datafusion::arrow::datatypes::{
+    DataType, Date32Type, Fields, Float32Type, Float64Type, Int16Type, Int32Type, Int64Type, IntervalMonthDayNano,
+    IntervalMonthDayNanoType, Time64MicrosecondType, TimeUnit, TimestampMicrosecondType,
+};
+use hopgate_executor::sql::time::{DAY, Nanos, SECOND, Zone, write_timestamp};
+use hopgate_executor::sql::{Result, SqlState, convert_array, quote_item};
+use hopgate_executor::{Column, PgType, Scalar};
+
+use super::{DAYS_TO_2000, MICROS_TO_2000};
+
+/// One column of one batch, in the Arrow type that stands for its Postgres type. A decimal is held as text.
+pub(crate) struct Encoder {
+    pub(super) kind: PgType,
+    pub(super) parts: Option<Box<Parts>>,
+    array: ArrayRef,
+    nulls: Option<NullBuffer>,
+    zone: Zone,
+}
+
+/// What nested values are made of.
+pub(super) enum Parts {
+    Items(OffsetBuffer<i32>, Encoder),
+    Fields(Fields, Vec<Encoder>),
+    Entries(OffsetBuffer<i32>, Encoder, Encoder),
+}
+
+/// The places of one row's items or entries.
+pub(super) fn places(offsets: &OffsetBuffer<i32>, row: usize) -> Range<usize> {
+    offsets[row] as usize..offsets[row + 1] as usize
+}
+
+// Writing to a growing buffer cannot fail, so the results of `write!` are dropped in this file.
+impl Encoder {
+    pub(crate) fn all(batch: &RecordBatch, columns: &[Column], zone: &Zone) -> Result<Vec<Self>> {
+        batch.columns().iter().zip(columns).map(|(array, column)| Self::new(array, column.pg_type, zone)).collect()
+    }
+
+    fn new(array: &ArrayRef, kind: PgType, zone: &Zone) -> Result<Self> {
+        let part = |array: &ArrayRef| Self::new(array, PgType::of(array.data_type()), zone);
+        let parts = match array.data_type() {
+            DataType::List(item) | DataType::LargeList(item) | DataType::FixedSizeList(item, _) => {
+                let lists = cast(array, &DataType::List(item.clone()))?;
+                let (offsets, items) = (lists.as_list().offsets().clone(), lists.as_list::<i32>().values());
+                Parts::Items(
+                    offsets,
+                    if kind.is_array { Self::new(items, kind.scalar.into(), zone) } else { part(items) }?,
+                )
+            }
+            DataType::Struct(fields) => {
+                Parts::Fields(fields.clone(), array.as_struct().columns().iter().map(part).collect::<Result<_>>()?)
+            }
+            DataType::Map(..) => {
+                let maps = array.as_map();
+                Parts::Entries(maps.offsets().clone(), part(maps.keys())?, part(maps.values())?)
+            }
+            _ => {
+                let held = if kind.scalar == Scalar::Numeric { DataType::Utf8 } else { kind.data_type(zone) };
+                let array = convert_array(array, &held, zone)?;
+                return Ok(Self { kind, parts: None, nulls: array.logical_nulls(), array, zone: zone.clone() });
+            }
+        };
+        Ok(Self {
+            kind,
+            parts: Some(Box::new(parts)),
+            nulls: array.logical_nulls(),
+            array: array.clone(),
+            zone: zone.clone(),
+        })
+    }
+
+    /// A value after its length, or -1 for NULL, as rows and arrays hold it.
+    pub(crate) fn field(&self, row: usize, is_binary: bool, out: &mut BytesMut) -> Result<()> {
+        let at = out.len();
+        out.put_i32(-1);
+        if !self.is_null(row) {
+            if is_binary { self.binary(row, out) } else { self.text(row, out) }?;
+            let length = i32::try_from(out.len() - at - 4);
+            let length = length.map_err(|_| SqlState::ProgramLimitExceeded.error("a value is longer than 2 GB"))?;
+            out[at..at + 4].copy_from_slice(&length.to_be_bytes());
+        }
+        Ok(())
+    }
+
+    fn nested(&self, parts: &Parts, row: usize, is_binary: bool, out: &mut BytesMut) -> Result<()> {
+        let (Parts::Items(offsets, items), true) = (parts, self.kind.is_array) else { return self.json(row, out) };
+        let mut places = places(offsets, row);
+        if is_binary {
+            // The dimensions, whether there is a NULL, the items' type, and each dimension's length and first index.
+            let has_null = places.clone().any(|place| items.is_null(place));
+            let header = [(!places.is_empty()).into(), has_null.into(), items.kind.oid(), places.len() as u32, 1];
+            header[..if places.is_empty() { 3 } else { 5 }].iter().for_each(|word| out.put_u32(*word));
+            return places.try_for_each(|place| items.field(place, true, out));
+        }
+        out.put_u8(b'{');
+        for place in places.clone() {
+            out.extend((place > places.start).then_some(b','));
+            match items.is_null(place) {
+                true => out.put_slice(b"NULL"),
+                false => out.put_slice(quote_item(&items.string(place)?).as_bytes()),
+            }
+        }
+        out.put_u8(b'}');
+        Ok(())
+    }
+
+    pub(super) fn string(&self, row: usize) -> Result<String> {
+        let mut text = BytesMut::new();
+        self.text(row, &mut text).map(|()| String::from_utf8_lossy(&text).into_owned())
+    }
+
+    pub(crate) fn is_null(&self, row: usize) -> bool {
+        self.nulls.as_ref().is_some_and(|nulls| nulls.is_null(row))
+    }
+
+    fn value<T: datafusion::arrow::datatypes::ArrowPrimitiveType>(&self, row: usize) -> T::Native {
+        self.array.as_primitive::<T>().value(row)
+    }
+
+    pub(crate) fn text(&self, row: usize, out: &mut BytesMut) -> Result<()> {
+        if let Some(parts) = &self.parts {
+            return self.nested(parts, row, false, out);
+        }
+        let mut digits = itoa::Buffer::new();
+        match self.kind.scalar {
+            Scalar::Bool => out.put_u8(if self.array.as_boolean().value(row) { b't' } else { b'f' }),
+            Scalar::Int2 => out.put_slice(digits.format(self.value::<Int16Type>(row)).as_bytes()),
+            Scalar::Int4 => out.put_slice(digits.format(self.value::<Int32Type>(row)).as_bytes()),
+            Scalar::Int8 | Scalar::Oid => out.put_slice(digits.format(self.value::<Int64Type>(row)).as_bytes()),
+            Scalar::Float4 => float(self.value::<Float32Type>(row), 1e6, out),
+            Scalar::Float8 => float(self.value::<Float64Type>(row), 1e15, out),
+            Scalar::Bytea => {
+                out.put_slice(b"\\x");
+                self.array.as_binary::<i32>().value(row).iter().for_each(|byte| _ = write!(out, "{byte:02x}"));
+            }
+            Scalar::Date => {
+                let text = timestamp(Nanos::from(self.value::<Date32Type>(row)) * DAY)?;
+                out.put_slice(text.split(' ').next().unwrap_or_default().as_bytes());
+            }
+            Scalar::Time => clock(self.value::<Time64MicrosecondType>(row), out),
+            Scalar::Timestamp => {
+                out.put_slice(timestamp(Nanos::from(self.value::<TimestampMicrosecondType>(row)) * 1000)?.as_bytes())
+            }
+            Scalar::Timestamptz => {
+                let instant = Nanos::from(self.value::<TimestampMicrosecondType>(row)) * 1000;
+                let offset = self.zone.offset_at(instant)?;
+                let seconds = offset.abs() / SECOND;
+                let parts = format!("{:02}:{:02}:{:02}", seconds / 3600, seconds / 60 % 60, seconds % 60);
+                _ = write!(
+                    out,
+                    "{}{}{}",
+                    timestamp(instant + offset)?,
+                    if offset < 0 { '-' } else { '+' },
+                    parts.trim_end_matches(":00")
+                );
+            }
+            Scalar::Interval => interval(self.value::<IntervalMonthDayNanoType>(row), out),
+            _ => out.put_slice(self.array.as_string::<i32>().value(row).as_bytes()),
+        }
+        Ok(())
+    }
+
+    fn binary(&self, row: usize, out: &mut BytesMut) -> Result<()> {
+        if let Some(parts) = &self.parts {
+            return self.nested(parts, row, true, out);
+        }
+        match self.kind.scalar {
+            Scalar::Bool => out.put_u8(self.array.as_boolean().value(row).into()),
+            Scalar::Int2 => out.put_i16(self.value::<Int16Type>(row)),
+            Scalar::Int4 => out.put_i32(self.value::<Int32Type>(row)),
+            Scalar::Int8 => out.put_i64(self.value::<Int64Type>(row)),
+            Scalar::Float4 => out.put_f32(self.value::<Float32Type>(row)),
+            Scalar::Float8 => out.put_f64(self.value::<Float64Type>(row)),
+            Scalar::Oid => out.put_u32(self.value::<Int64Type>(row) as u32),
+            Scalar::Char => out.put_u8(self.array.as_string::<i32>().value(row).bytes().next().unwrap_or(0)),
+            Scalar::Numeric => numeric(self.array.as_string::<i32>().value(row), out),
+            Scalar::Bytea => out.put_slice(self.array.as_binary::<i32>().value(row)),
+            Scalar::Date => out.put_i32(self.value::<Date32Type>(row).saturating_sub(DAYS_TO_2000)),
+            Scalar::Time => out.put_i64(self.value::<Time64MicrosecondType>(row)),
+            Scalar::Timestamp | Scalar::Timestamptz => {
+                out.put_i64(self.value::<TimestampMicrosecondType>(row).saturating_sub(MICROS_TO_2000))
+            }
+            Scalar::Interval => {
+                let value = self.value::<IntervalMonthDayNanoType>(row);
+                out.put_i64(value.nanoseconds / 1000);
+                out.put_i32(value.days);
+                out.put_i32(value.months);
+            }
+            _ => return self.text(row, out),
+        }
+        Ok(())
+    }
+}
+
+/// The shortest digits that read back as the same value, with an exponent from `large` on.
+fn float<F: Into<f64> + Copy + std::fmt::Display + std::fmt::LowerExp>(value: F, large: f64, out: &mut BytesMut) {
+    let wide: f64 = value.into();
+    _ = match wide.abs() {
+        f64::INFINITY => out.write_str(if wide < 0.0 { "-Infinity" } else { "Infinity" }),
+        size if size >= large || size < 1e-4 && size != 0.0 => {
+            let text = format!("{value:e}");
+            let (digits, exponent) = text.split_once('e').unwrap_or((&text, "0"));
+            write!(out, "{digits}e{:+03}", exponent.parse::<i32>().unwrap_or_default())
+        }
+        _ => write!(out, "{value}"),
+    };
+}
+
+/// Postgres leaves out the trailing zeros of a fraction.
+fn timestamp(time: Nanos) -> Result<String> {
+    let mut text = String::with_capacity(26);
+    write_timestamp(&mut text, time, if time % SECOND == 0 { TimeUnit::Second } else { TimeUnit::Microsecond })?;
+    if time % SECOND != 0 {
+        text.truncate(text.trim_end_matches('0').len());
+    }
+    Ok(text)
+}
+
+fn clock(micros: i64, out: &mut BytesMut) {
+    let (seconds, fraction) = (micros.unsigned_abs() / 1_000_000, format!(".{:06}", micros.unsigned_abs() % 1_000_000));
+    let (sign, fraction) = (if micros < 0 { "-" } else { "" }, fraction.trim_end_matches('0').trim_end_matches('.'));
+    _ = write!(out, "{sign}{:02}:{:02}:{:02}{fraction}", seconds / 3600, seconds / 60 % 60, seconds % 60);
+}
+
+fn interval(value: IntervalMonthDayNano, out: &mut BytesMut) {
+    let start = out.len();
+    for (count, unit) in [(value.months / 12, "year"), (value.months % 12, "mon"), (value.days, "day")] {
+        if count != 0 {
+            _ = write!(out, "{count} {unit}{} ", if count == 1 { "" } else { "s" });
+        }
+    }
+    if value.nanoseconds != 0 || out.len() == start {
+        clock(value.nanoseconds / 1000, out)
+    } else {
+        out.truncate(out.len() - 1)
+    }
+}
+
+/// A decimal's text as digits of base 10,000, after their count, weight, sign and scale.
+fn numeric(text: &str, out: &mut BytesMut) {
+    let (whole, fraction) = text.trim_start_matches('-').split_once('.').unwrap_or((text.trim_start_matches('-'), ""));
+    let (before, after) = (whole.len().next_multiple_of(4), fraction.len().next_multiple_of(4));
+    let padded = format!("{whole:0>before$}{fraction:0<after$}");
+    let digits: Vec<i16> = padded
+        .as_bytes()
+        .chunks(4)
+        .map(|four| four.iter().fold(0, |sum, digit| sum * 10 + i16::from(digit - b'0')))
+        .collect();
+    let first = digits.iter().position(|digit| *digit != 0).unwrap_or(0);
+    let end = digits.iter().rposition(|digit| *digit != 0).map_or(0, |last| last + 1);
+    let sign = if text.starts_with('-') { 0x4000 } else { 0 };
+    let header = [(end - first) as i16, (before / 4) as i16 - 1 - first as i16, sign, fraction.len() as i16];
+    header.iter().chain(&digits[first..end]).for_each(|word| out.put_i16(*word));
+}

@@ -1,0 +1,14 @@
+//! Values as clients get and give them: in Postgres's text and binary forms, and as JSON.
+
+mod decode;
+mod encode;
+mod json;
+
+use hopgate_executor::sql::time::{DAY, Nanos};
+
+pub(crate) use decode::{decode, decode_binary, take_field};
+pub(crate) use encode::Encoder;
+
+/// Binary dates and timestamps count from 2000.
+const DAYS_TO_2000: i32 = 10_957;
+const MICROS_TO_2000: i64 = (DAYS_TO_2000 as Nanos * DAY / 1000) as i64;

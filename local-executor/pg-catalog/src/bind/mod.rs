@@ -1,0 +1,219 @@
+//! Turns a query's syntax into typed closures.
+//!
+//! Each item of a FROM has a *register*, which holds its present row while the joins loop. A column
+//! is a closure that reads a register, so a correlated subquery needs nothing more.
+
+mod calls;
+mod casts;
+mod expressions;
+mod from;
+mod joins;
+mod operators;
+mod queries;
+mod select;
+
+use std::cell::{Cell, OnceCell, RefCell};
+use std::collections::BTreeSet;
+use std::ops::ControlFlow;
+use std::rc::Rc;
+
+use datafusion::sql::sqlparser::ast::{self, Visit, Visitor};
+use hopgate_sql::{Result, folded};
+
+use crate::run::{Row, Run, Table};
+use crate::tables::{self, Catalog};
+use crate::value::Value;
+use crate::{PgType, Scalar};
+
+pub(crate) struct Binder<'a> {
+    run: &'a Run<'a>,
+    /// The type of each, once it is known, and its value.
+    parameters: RefCell<Vec<(Option<PgType>, Value)>>,
+    registers: Cell<usize>,
+}
+
+struct Register {
+    id: usize,
+    /// `None` reads as all NULL.
+    row: RefCell<Option<Row>>,
+}
+
+impl Register {
+    fn set(&self, row: Option<Row>) {
+        *self.row.borrow_mut() = row;
+    }
+}
+
+/// The registers whose rows something depends on.
+type Uses = BTreeSet<usize>;
+
+#[derive(Clone)]
+struct Expr<'a> {
+    kind: PgType,
+    value: Rc<dyn Fn() -> Result<Value> + 'a>,
+    uses: Uses,
+    form: Form<'a>,
+}
+
+/// What an expression is, where that matters to those around it.
+#[derive(Clone)]
+enum Form<'a> {
+    Column { register: usize, index: usize },
+    Parameter(usize),
+    Equality(Rc<[Expr<'a>; 2]>),
+    Other,
+}
+
+impl<'a> Expr<'a> {
+    fn new(kind: impl Into<PgType>, uses: Uses, value: impl Fn() -> Result<Value> + 'a) -> Self {
+        Self { kind: kind.into(), value: Rc::new(value), uses, form: Form::Other }
+    }
+
+    fn constant(kind: impl Into<PgType>, value: Value) -> Self {
+        Self::new(kind, Uses::new(), move || Ok(value.clone()))
+    }
+
+    fn column(kind: PgType, register: &Rc<Register>, index: usize) -> Self {
+        let (id, register) = (register.id, register.clone());
+        let value = move || Ok(register.row.borrow().as_ref().map_or(Value::Null, |row| row[index].clone()));
+        Self { form: Form::Column { register: id, index }, ..Self::new(kind, [id].into(), value) }
+    }
+
+    /// Computed from its parts, which it evaluates as far as it needs them.
+    fn over(kind: impl Into<PgType>, parts: Vec<Self>, value: impl Fn(&[Self]) -> Result<Value> + 'a) -> Self {
+        Self::new(kind, uses_of(&parts), move || value(&parts))
+    }
+
+    /// NULL if any of its parts is.
+    fn strict(kind: impl Into<PgType>, parts: Vec<Self>, value: impl Fn(&[Value]) -> Result<Value> + 'a) -> Self {
+        Self::over(kind, parts, move |parts| match values(parts)? {
+            values if values.contains(&Value::Null) => Ok(Value::Null),
+            values => value(&values),
+        })
+    }
+
+    fn get(&self) -> Result<Value> {
+        (self.value)()
+    }
+}
+
+fn values(parts: &[Expr<'_>]) -> Result<Vec<Value>> {
+    parts.iter().map(Expr::get).collect()
+}
+
+fn uses_of<'e, 'a: 'e>(parts: impl IntoIterator<Item = &'e Expr<'a>>) -> Uses {
+    parts.into_iter().flat_map(|part| &part.uses).copied().collect()
+}
+
+#[derive(Clone)]
+pub(crate) struct Relation<'a> {
+    pub(crate) columns: Vec<(String, PgType)>,
+    pub(crate) rows: Rc<dyn Fn() -> Result<Rc<Table>> + 'a>,
+    uses: Uses,
+}
+
+impl<'a> Relation<'a> {
+    /// One that depends on no register is computed once.
+    fn new(columns: Vec<(String, PgType)>, uses: Uses, rows: impl Fn() -> Result<Rc<Table>> + 'a) -> Self {
+        let (kept, is_steady) = (OnceCell::<Rc<Table>>::new(), uses.is_empty());
+        let rows = move || match kept.get() {
+            Some(table) => Ok(table.clone()),
+            None => rows().inspect(|table| _ = is_steady.then(|| kept.set(table.clone()))),
+        };
+        Self { columns, rows: Rc::new(rows), uses }
+    }
+}
+
+/// A column that a name can stand for.
+#[derive(Clone)]
+struct Named<'a> {
+    table: String,
+    name: String,
+    expr: Expr<'a>,
+    /// USING has merged it with another, so it is found only with its table's name.
+    is_merged: bool,
+}
+
+/// The names that an expression can use.
+#[derive(Clone, Copy, Default)]
+struct Scope<'s, 'a> {
+    outer: Option<&'s Scope<'s, 'a>>,
+    columns: &'s [Named<'a>],
+    with: &'s [(String, Relation<'a>)],
+    /// Where aggregates and their like are collected, if they are allowed here.
+    stages: Option<&'s RefCell<select::Stages<'a>>>,
+}
+
+impl<'s, 'a> Scope<'s, 'a> {
+    fn inner(&'s self) -> Self {
+        Self { outer: Some(self), ..Self::default() }
+    }
+
+    fn levels(&self) -> impl Iterator<Item = &Self> {
+        std::iter::successors(Some(self), |scope| scope.outer)
+    }
+}
+
+impl<'a> Binder<'a> {
+    pub(crate) fn new(run: &'a Run<'a>, mut parameters: Vec<(Option<PgType>, Value)>) -> Self {
+        // Text takes the type that its place wants, as a literal does.
+        for (kind, _) in &mut parameters {
+            kind.take_if(|kind| !kind.is_array && kind.scalar.class() == crate::value::Class::Text);
+        }
+        Self { run, parameters: parameters.into(), registers: Cell::new(0) }
+    }
+
+    pub(crate) fn whole(&self, query: &ast::Query) -> Result<Relation<'a>> {
+        self.query(query, &Scope::default())
+    }
+
+    pub(crate) fn catalog(&self, catalog: &'static Catalog) -> Result<Relation<'a>> {
+        let run = self.run;
+        match catalog.view() {
+            Some(query) => self.whole(query?),
+            None => Ok(Relation::new(catalog.columns(), Uses::new(), move || catalog.rows(run))),
+        }
+    }
+
+    pub(crate) fn parameter_types(&self) -> Vec<PgType> {
+        self.parameters.borrow().iter().map(|(kind, _)| kind.map_or(Scalar::Text.into(), PgType::sent)).collect()
+    }
+
+    fn register(&self) -> Rc<Register> {
+        self.registers.set(self.registers.get() + 1);
+        Rc::new(Register { id: self.registers.get(), row: RefCell::default() })
+    }
+}
+
+/// The last part of a name, and the one before it.
+fn last_parts(name: &ast::ObjectName) -> (Option<String>, String) {
+    let mut parts = name.0.iter().rev().filter_map(|part| part.as_ident()).map(folded);
+    let last = parts.next().unwrap_or_default();
+    (parts.next(), last)
+}
+
+pub(crate) fn reads_only_catalogs(query: &ast::Query) -> bool {
+    struct Search(Vec<String>);
+
+    impl Visitor for Search {
+        type Break = ();
+
+        fn pre_visit_query(&mut self, query: &ast::Query) -> ControlFlow<()> {
+            self.0.extend(query.with.iter().flat_map(|with| &with.cte_tables).map(|it| folded(&it.alias.name)));
+            ControlFlow::Continue(())
+        }
+
+        fn pre_visit_table_factor(&mut self, table: &ast::TableFactor) -> ControlFlow<()> {
+            let ast::TableFactor::Table { name, args: None, .. } = table else { return ControlFlow::Continue(()) };
+            match last_parts(name) {
+                (Some(schema), _) if tables::SCHEMAS.contains(&schema.as_str()) => ControlFlow::Continue(()),
+                (None, name) if self.0.contains(&name) || tables::find(None, &name).is_some() => {
+                    ControlFlow::Continue(())
+                }
+                _ => ControlFlow::Break(()),
+            }
+        }
+    }
+
+    query.visit(&mut Search(Vec::new())).is_continue()
+}

@@ -1,0 +1,86 @@
+//! The functions that catalog queries call, each with one signature.
+
+mod objects;
+mod session;
+mod text;
+
+use hopgate_sql::Result;
+
+use crate::run::Run;
+use crate::value::{Class, Value};
+use crate::{PgType, Scalar};
+
+/// What NULL arguments do.
+#[derive(Clone, Copy)]
+pub(crate) enum Nulls {
+    GiveNull,
+    Count,
+}
+
+type Compute = fn(&Run<'_>, &[Value]) -> Result<Value>;
+
+pub(crate) struct Function {
+    /// With spaces between them.
+    names: &'static str,
+    /// `ANY` takes every value, as its text.
+    pub(crate) takes: &'static [PgType],
+    counts: (usize, usize),
+    pub(crate) returns: PgType,
+    pub(crate) nulls: Nulls,
+    pub(crate) compute: Compute,
+}
+
+const fn one(scalar: Scalar) -> PgType {
+    PgType { scalar, is_array: false }
+}
+
+const ANY: PgType = one(Scalar::Unknown);
+const ARRAY: PgType = Scalar::Unknown.array();
+const BIGINT: PgType = one(Scalar::Int8);
+const BOOL: PgType = one(Scalar::Bool);
+const CLASS: PgType = one(Scalar::RegClass);
+const INT: PgType = one(Scalar::Int4);
+const NAME: PgType = one(Scalar::Name);
+const OID: PgType = one(Scalar::Oid);
+const TEXT: PgType = one(Scalar::Text);
+
+const fn function(names: &'static str, takes: &'static [PgType], returns: PgType, compute: Compute) -> Function {
+    Function { names, takes, counts: (takes.len(), takes.len()), returns, nulls: Nulls::GiveNull, compute }
+}
+
+impl Function {
+    /// So many of its last arguments may be left out.
+    const fn optional(self, count: usize) -> Self {
+        Self { counts: (self.counts.0 - count, self.counts.1), ..self }
+    }
+
+    const fn with_nulls(self) -> Self {
+        Self { nulls: Nulls::Count, ..self }
+    }
+
+    /// It takes any number of further values.
+    const fn variadic(self) -> Self {
+        Self { counts: (self.counts.0, usize::MAX), nulls: Nulls::Count, ..self }
+    }
+}
+
+pub(crate) fn named(name: &str, count: usize) -> impl Iterator<Item = &'static Function> {
+    let all = [objects::ALL, session::ALL, text::ALL].into_iter().flatten();
+    all.filter(move |it| {
+        it.names.split_whitespace().any(|it| it == name) && (it.counts.0..=it.counts.1).contains(&count)
+    })
+}
+
+pub(crate) fn json(run: &Run<'_>, value: &Value, kind: PgType) -> Result<String> {
+    let text = run.print(value, kind)?;
+    Ok(match (value, kind.scalar) {
+        (Value::Null, _) => "null".into(),
+        (Value::Array(items, _), scalar) => {
+            let items = items.iter().map(|item| json(run, item, kind.item().unwrap_or(scalar).into()));
+            format!("[{}]", items.collect::<Result<Vec<_>>>()?.join(","))
+        }
+        (_, Scalar::Bool | Scalar::Json) => text.text().into(),
+        (_, number) if number.class() == Class::Int && !number.is_reference() => text.text().into(),
+        _ => serde_json::Value::from(text.text()).to_string(),
+    })
+}

@@ -1,0 +1,118 @@
+//! What one run of a query shares: the server, what has been read from it, and a budget.
+
+use std::cell::{Cell, OnceCell, RefCell};
+use std::collections::HashMap;
+use std::rc::Rc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use hopgate_sql::time::{Nanos, Zone, now};
+use hopgate_sql::{Result, SqlState};
+use regex::{Regex, RegexBuilder};
+
+use crate::Server;
+use crate::directory::Directory;
+use crate::value::Value;
+
+/// For all the rows and values that a query makes, whether or not it keeps them.
+const MOST_BYTES: usize = 256 << 20;
+const MOST_STEPS: usize = 100_000_000;
+
+pub(crate) type Row = Rc<[Value]>;
+
+/// Rows, with an index on each column that has been searched.
+#[derive(Default)]
+pub(crate) struct Table {
+    pub(crate) rows: Vec<Row>,
+    indexes: RefCell<HashMap<usize, HashMap<Value, Vec<usize>>>>,
+}
+
+impl Table {
+    pub(crate) fn new(rows: Vec<Row>) -> Rc<Self> {
+        Rc::new(Self { rows, indexes: RefCell::default() })
+    }
+
+    /// The places of the rows that have this value in this column.
+    pub(crate) fn find(&self, column: usize, value: &Value) -> Vec<usize> {
+        let mut indexes = self.indexes.borrow_mut();
+        let index = indexes.entry(column).or_insert_with(|| {
+            let mut index = HashMap::<_, Vec<_>>::new();
+            self.rows
+                .iter()
+                .enumerate()
+                .for_each(|(place, row)| index.entry(row[column].clone()).or_default().push(place));
+            index
+        });
+        index.get(value).filter(|_| !value.is_null()).cloned().unwrap_or_default()
+    }
+}
+
+pub(crate) struct Run<'a> {
+    pub(crate) server: &'a dyn Server,
+    pub(crate) now: Nanos,
+    /// The catalogs that have been read.
+    pub(crate) tables: RefCell<HashMap<u32, Rc<Table>>>,
+    directory: OnceCell<Directory>,
+    patterns: RefCell<HashMap<(String, bool), Rc<Regex>>>,
+    abandoned: &'a AtomicBool,
+    steps: Cell<usize>,
+    bytes: Cell<usize>,
+}
+
+impl<'a> Run<'a> {
+    pub(crate) fn new(server: &'a dyn Server, abandoned: &'a AtomicBool) -> Self {
+        Self {
+            server,
+            now: now(),
+            tables: RefCell::default(),
+            directory: OnceCell::new(),
+            patterns: RefCell::default(),
+            abandoned,
+            steps: Cell::new(0),
+            bytes: Cell::new(0),
+        }
+    }
+
+    pub(crate) fn directory(&self) -> &Directory {
+        self.directory.get_or_init(|| Directory::new(self.server))
+    }
+
+    pub(crate) fn zone(&self) -> Zone {
+        self.server.settings().zone
+    }
+
+    /// Accounts for one step that makes so many bytes.
+    pub(crate) fn spend(&self, bytes: usize) -> Result<()> {
+        self.steps.set(self.steps.get() + 1);
+        self.bytes.set(self.bytes.get().saturating_add(bytes));
+        if self.abandoned.load(Ordering::Relaxed) {
+            return Err(SqlState::QueryCanceled.error("the work was abandoned"));
+        }
+        if self.steps.get() > MOST_STEPS || self.bytes.get() > MOST_BYTES {
+            return Err(SqlState::ProgramLimitExceeded
+                .error("a query of the catalogs may take 100 million steps, and make 256 MB of rows"));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn row(&self, values: impl Iterator<Item = Result<Value>>) -> Result<Row> {
+        let row = values.collect::<Result<Row>>()?;
+        self.spend(64 + row.iter().map(|value| size_of::<Value>() + value.size()).sum::<usize>()).map(|()| row)
+    }
+
+    pub(crate) fn pattern(&self, pattern: &str, ignores_case: bool) -> Result<Rc<Regex>> {
+        let key = (pattern.to_owned(), ignores_case);
+        if let Some(regex) = self.patterns.borrow().get(&key) {
+            return Ok(regex.clone());
+        }
+        const SIZE: usize = 1 << 20;
+        self.spend(SIZE)?;
+        let regex = RegexBuilder::new(pattern)
+            .case_insensitive(ignores_case)
+            .dot_matches_new_line(true)
+            .size_limit(SIZE)
+            .build();
+        let regex = Rc::new(regex.map_err(|error| SqlState::InvalidRegularExpression.error(error.to_string()))?);
+        self.patterns.borrow_mut().insert(key, regex.clone());
+        Ok(regex)
+    }
+}

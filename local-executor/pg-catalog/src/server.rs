@@ -1,0 +1,98 @@
+//! What the catalogs are made from.
+
+use std::net::SocketAddr;
+
+use datafusion::arrow::datatypes::Fields;
+use hopgate_sql::time::Nanos;
+use hopgate_sql::{Name, Privilege, Result};
+
+/// The server, as far as one connection may see it.
+pub trait Server {
+    fn settings(&self) -> hopgate_sql::Settings;
+    /// Changes a setting, to its default if there is no value.
+    fn set(&self, key: &str, value: Option<&str>, is_local: bool) -> Result<()>;
+    fn schemas(&self) -> Vec<String>;
+    fn relations(&self) -> Vec<Relation>;
+    /// None, if the relation is broken.
+    fn columns(&self, relation: &Name) -> Fields;
+    fn roles(&self) -> Vec<Role>;
+    /// Whether a role holds a privilege on a schema, or on the relation of this name in it.
+    fn holds(&self, role: &str, privilege: Privilege, schema: &str, relation: Option<&str>) -> bool;
+    fn connection_id(&self) -> i32;
+    fn connections(&self) -> Vec<Activity>;
+    /// Cancels a connection's statement, or ends the connection. False if there is none of this number.
+    fn signal(&self, connection: i32, terminates: bool) -> Result<bool>;
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum RelationKind {
+    Table,
+    View,
+    /// It shows as a materialized view.
+    Projection,
+}
+
+#[derive(Debug, Clone)]
+pub struct Relation {
+    /// Its number in the catalogs is made from this.
+    pub id: u128,
+    pub name: Name,
+    pub kind: RelationKind,
+    pub owner: String,
+    /// The query of a view or projection.
+    pub sql: Option<String>,
+    pub primary_key: Vec<String>,
+    /// It is a table that can be written to.
+    pub is_managed: bool,
+    pub rows: Option<u64>,
+    pub bytes: u64,
+    pub grants: Vec<(String, Privilege)>,
+}
+
+impl Relation {
+    /// One that the server has of itself.
+    pub fn built_in(name: Name, kind: RelationKind) -> Self {
+        let (primary_key, grants) = (Vec::new(), Vec::new());
+        Self {
+            id: 0,
+            name,
+            kind,
+            owner: "admin".into(),
+            sql: None,
+            primary_key,
+            is_managed: false,
+            rows: None,
+            bytes: 0,
+            grants,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Role {
+    pub name: String,
+    pub is_superuser: bool,
+    pub can_login: bool,
+    pub connection_limit: Option<u32>,
+    pub member_of: Vec<String>,
+    /// Each as `key=value`.
+    pub settings: Vec<String>,
+}
+
+/// A connection, and what it is doing.
+#[derive(Debug, Clone)]
+pub struct Activity {
+    pub id: i32,
+    pub role: String,
+    pub database: String,
+    pub application: String,
+    pub client: SocketAddr,
+    pub is_encrypted: bool,
+    pub started_at: Nanos,
+    /// In Postgres's words: `active`, `idle`, `idle in transaction`.
+    pub state: &'static str,
+    pub state_since: Nanos,
+    pub transaction_since: Option<Nanos>,
+    /// The present or latest statement, and when it began.
+    pub statement: Option<(String, Nanos)>,
+}

@@ -1,0 +1,236 @@
+//! The values of a catalog query, and their conversions.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use datafusion::arrow::array::{ArrayRef, AsArray, ListArray, StringArray, new_empty_array};
+use datafusion::arrow::buffer::OffsetBuffer;
+use datafusion::arrow::datatypes::{DataType, Field, IntervalMonthDayNano};
+use datafusion::common::ScalarValue;
+use hopgate_sql::time::{Nanos, scalar_interval};
+use hopgate_sql::{Result, SqlError, SqlState, array_items, convert_array, from_text, quote_item};
+
+use crate::run::Run;
+use crate::{PgType, Scalar};
+
+/// NULL sorts last, as in Postgres.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum Value {
+    Bool(bool),
+    /// Also an object's number, and a time or an interval in microseconds.
+    Int(i64),
+    Text(Rc<str>),
+    /// The items, and the index of the first.
+    Array(Rc<[Value]>, i64),
+    Null,
+}
+
+/// The types of one class hold the same values.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Class {
+    Bool,
+    Int,
+    Text,
+    Time,
+    Interval,
+    /// No catalog holds one, so it is left to Flink SQL.
+    Other,
+}
+
+impl Scalar {
+    pub(crate) fn class(self) -> Class {
+        use Scalar::*;
+        match self {
+            Bool => Class::Bool,
+            // The few floats of the catalogs count rows.
+            Int2 | Int4 | Int8 | Oid | Float4 | Int2Vector | OidVector | Record => Class::Int,
+            RegClass | RegNamespace | RegProc | RegRole | RegType => Class::Int,
+            Char | Name | Text | Json | Unknown | Bpchar | Varchar => Class::Text,
+            Timestamptz => Class::Time,
+            Interval => Class::Interval,
+            Bytea | Float8 | Numeric | Date | Time | Timestamp | Uuid | Jsonb => Class::Other,
+        }
+    }
+}
+
+macro_rules! value_from {
+    ($($from:ty => $make:expr,)*) => {$(
+        impl From<$from> for Value {
+            fn from(value: $from) -> Self {
+                $make(value)
+            }
+        }
+    )*};
+}
+
+value_from! {
+    bool => Self::Bool,
+    i64 => Self::Int,
+    i32 => |it| Self::Int(i64::from(it)),
+    u32 => |it| Self::Int(i64::from(it)),
+    u64 => |it| Self::Int(it as i64),
+    usize => |it| Self::Int(it as i64),
+    &str => |it| Self::Text(Rc::from(it)),
+    &String => |it: &String| Self::from(it.as_str()),
+    String => |it| Self::Text(Rc::from(it)),
+}
+
+impl<T: Into<Value>> From<Option<T>> for Value {
+    fn from(value: Option<T>) -> Self {
+        value.map_or(Self::Null, Into::into)
+    }
+}
+
+impl<T: Into<Value>> FromIterator<T> for Value {
+    fn from_iter<I: IntoIterator<Item = T>>(items: I) -> Self {
+        Self::Array(items.into_iter().map(Into::into).collect(), 1)
+    }
+}
+
+pub(crate) fn unsupported(what: impl std::fmt::Display) -> SqlError {
+    SqlError::unsupported(format!("{what}, in a query of the catalogs,"))
+}
+
+// The binder has checked the types, so an accessor meets only its own kind of value, or NULL.
+impl Value {
+    pub(crate) fn int(&self) -> i64 {
+        if let Self::Int(number) = self { *number } else { 0 }
+    }
+
+    pub(crate) fn text(&self) -> &str {
+        if let Self::Text(text) = self { text } else { "" }
+    }
+
+    pub(crate) fn items(&self) -> &[Self] {
+        if let Self::Array(items, _) = self { items } else { &[] }
+    }
+
+    pub(crate) fn first_index(&self) -> i64 {
+        if let Self::Array(_, first) = self { *first } else { 1 }
+    }
+
+    pub(crate) fn is_true(&self) -> bool {
+        *self == Self::Bool(true)
+    }
+
+    pub(crate) fn is_null(&self) -> bool {
+        *self == Self::Null
+    }
+
+    pub(crate) fn time(time: Nanos) -> Self {
+        Self::Int((time / 1000) as i64)
+    }
+
+    /// About how many bytes it takes.
+    pub(crate) fn size(&self) -> usize {
+        self.text().len() + self.items().iter().map(|item| size_of::<Self>() + item.size()).sum::<usize>()
+    }
+
+    pub(crate) fn of(value: &ScalarValue) -> Result<Self> {
+        Ok(match value {
+            _ if value.is_null() => Self::Null,
+            ScalarValue::Boolean(value) => (*value).into(),
+            ScalarValue::Int16(value) => value.map(i32::from).into(),
+            ScalarValue::Int32(value) => (*value).into(),
+            ScalarValue::Int64(value) | ScalarValue::TimestampMicrosecond(value, Some(_)) => (*value).into(),
+            ScalarValue::Utf8(value) => value.as_ref().into(),
+            ScalarValue::List(list) => {
+                let items = list.value(0);
+                (0..items.len())
+                    .map(|index| Self::of(&ScalarValue::try_from_array(&items, index)?))
+                    .collect::<Result<_>>()?
+            }
+            interval if let Some((0, length)) = scalar_interval(interval) => Self::time(length),
+            other => return Err(unsupported(format!("the value {other}"))),
+        })
+    }
+}
+
+impl Run<'_> {
+    /// A value as Postgres prints it.
+    pub(crate) fn print(&self, value: &Value, kind: PgType) -> Result<Value> {
+        let printed = |items: &[Value], scalar: Scalar| -> Result<Vec<_>> {
+            items.iter().map(|item| self.print(item, scalar.into())).collect()
+        };
+        Ok(match value {
+            Value::Null | Value::Text(_) => value.clone(),
+            Value::Bool(value) => value.to_string().into(),
+            Value::Array(items, _) => {
+                let items = printed(items, kind.item().unwrap_or(Scalar::Int8))?;
+                let items = items.iter().map(|it| if it.is_null() { "NULL".into() } else { quote_item(it.text()) });
+                match items.collect::<Vec<_>>() {
+                    items if kind.is_array => format!("{{{}}}", items.join(",")),
+                    items if kind.scalar == Scalar::Record => format!("({})", items.join(",")),
+                    items => items.join(" "),
+                }
+                .into()
+            }
+            Value::Int(number) => match kind.scalar.class() {
+                Class::Time => {
+                    let text = convert_array(&self.array([value].into_iter(), kind)?, &DataType::Utf8, &self.zone())?;
+                    text.as_string::<i32>().value(0).into()
+                }
+                Class::Interval => return Err(unsupported("an interval as text")),
+                _ if kind.scalar.is_reference() => self.name_of(kind.scalar, *number).into(),
+                _ => number.to_string().into(),
+            },
+        })
+    }
+
+    /// Reads a value from its text.
+    pub(crate) fn read(&self, text: &str, kind: PgType) -> Result<Value> {
+        if kind.is_array {
+            let item = |item: Option<String>| item.map_or(Ok(Value::Null), |it| self.read(&it, kind.scalar.into()));
+            return array_items(text)?.into_iter().map(item).collect();
+        }
+        if let Some(item) = kind.item() {
+            let items = text.split_whitespace().map(|it| self.read(it, item.into()));
+            return Ok(Value::Array(items.collect::<Result<_>>()?, 0));
+        }
+        match kind.scalar.class() {
+            Class::Text => Ok(text.into()),
+            Class::Int if let Ok(number) = text.trim().parse::<i64>() => Ok(number.into()),
+            Class::Int if kind.scalar.is_reference() => self.number_of(kind.scalar, text).map(Value::from),
+            Class::Int => {
+                Err(SqlState::InvalidTextRepresentation.error(format!("invalid input for {kind}: \"{text}\"")))
+            }
+            _ => {
+                let array = from_text(StringArray::from(vec![text]), &kind.data_type(&self.zone()), &self.zone())?;
+                Value::of(&ScalarValue::try_from_array(&array, 0)?)
+            }
+        }
+    }
+
+    /// The values in the Arrow type of what they are sent as.
+    pub(crate) fn array<'v>(&self, values: impl Iterator<Item = &'v Value>, kind: PgType) -> Result<ArrayRef> {
+        let (values, zone): (Vec<_>, _) = (values.collect(), self.zone());
+        let data_type = kind.sent().data_type(&zone);
+        if kind.is_array {
+            let items: Vec<_> = values.iter().flat_map(|value| value.items()).collect();
+            let items = self.array(items.into_iter(), kind.scalar.into())?;
+            let offsets = OffsetBuffer::from_lengths(values.iter().map(|value| value.items().len()));
+            let field = Arc::new(Field::new_list_field(items.data_type().clone(), true));
+            let nulls = values.iter().map(|value| !value.is_null()).collect();
+            return Ok(Arc::new(ListArray::try_new(field, offsets, items, Some(nulls))?));
+        }
+        let scalar = |value: &&Value| -> Result<ScalarValue> {
+            let number = (!value.is_null()).then(|| value.int());
+            Ok(match (&data_type, kind.scalar.class()) {
+                (DataType::Utf8, _) => match self.print(value, kind)? {
+                    Value::Text(text) => text.as_ref().into(),
+                    _ => ScalarValue::Utf8(None),
+                },
+                (_, Class::Bool) => number.map(|_| value.is_true()).into(),
+                (_, Class::Time) => ScalarValue::TimestampMicrosecond(number, Some(zone.name().clone())),
+                (_, Class::Interval) => ScalarValue::IntervalMonthDayNano(
+                    number.map(|micros| IntervalMonthDayNano::new(0, 0, micros.saturating_mul(1000))),
+                ),
+                _ => number.into(),
+            })
+        };
+        match values.iter().map(scalar).collect::<Result<Vec<_>>>()? {
+            none if none.is_empty() => Ok(new_empty_array(&data_type)),
+            scalars => convert_array(&ScalarValue::iter_to_array(scalars)?, &data_type, &zone),
+        }
+    }
+}

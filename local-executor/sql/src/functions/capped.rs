@@ -1,0 +1,108 @@
+//! Refuses calls such as `range(1000000000000)`, whose result is made at once and outside the memory limit.
+
+use std::sync::Arc;
+
+use datafusion::arrow::array::{Array, ArrayRef, AsArray, Float64Array};
+use datafusion::arrow::compute::cast;
+use datafusion::arrow::compute::kernels::length::length;
+use datafusion::arrow::datatypes::{DataType, FieldRef, IntervalMonthDayNanoType};
+use datafusion::error::Result;
+use datafusion::logical_expr::{
+    ColumnarValue, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature,
+};
+
+use crate::SqlState;
+use crate::time::{DAY, tick};
+
+/// What one call may make for one batch of rows.
+const MOST_BYTES: f64 = (512 << 20) as f64;
+
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Capped(Arc<ScalarUDF>);
+
+impl Capped {
+    /// The function, with the check if an argument says how large its result is.
+    pub(crate) fn around(function: Arc<ScalarUDF>) -> Arc<ScalarUDF> {
+        match function.name() {
+            "range" | "generate_series" | "repeat" | "lpad" | "rpad" | "array_repeat" | "array_resize" => {
+                Arc::new(Self(function).into())
+            }
+            _ => function,
+        }
+    }
+
+    fn bytes(&self, args: &[ArrayRef]) -> Result<f64> {
+        let sum = |each: &dyn Fn(usize) -> f64| -> f64 {
+            let given = (0..args[0].len()).filter(|row| args.iter().take(2).all(|arg| arg.is_valid(*row)));
+            given.map(each).filter(|bytes| bytes.is_finite() && *bytes > 0.0).sum()
+        };
+        let number = |index: usize| args.get(index).map(numbers).transpose();
+        Ok(match (self.name(), args) {
+            ("range" | "generate_series", [_, ..]) => {
+                let (first, second, step) = (numbers(&args[0])?, number(1)?, number(2)?);
+                let span = |row| second.as_ref().map_or(first.value(row), |stop| stop.value(row) - first.value(row));
+                sum(&|row| 8.0 * span(row) / step.as_ref().map_or(1.0, |step| step.value(row)))
+            }
+            ("repeat", [text, count]) => {
+                let (lengths, counts) = (numbers(&length(text)?)?, numbers(count)?);
+                sum(&|row| lengths.value(row) * counts.value(row))
+            }
+            (name, [value, count, filler @ ..]) => {
+                let item = filler.first().unwrap_or(value);
+                let each = item.to_data().get_slice_memory_size()? as f64 / item.len().max(1) as f64;
+                let (each, counts) = (if name.ends_with("pad") { 1.0 } else { each.max(8.0) }, numbers(count)?);
+                sum(&|row| each * counts.value(row))
+            }
+            _ => 0.0,
+        })
+    }
+}
+
+/// Times and intervals count in nanoseconds.
+fn numbers(array: &ArrayRef) -> Result<Float64Array> {
+    let unit = match array.data_type() {
+        DataType::Interval(_) if let Some(intervals) = array.as_primitive_opt::<IntervalMonthDayNanoType>() => {
+            let days = |months: i32, days: i32| f64::from(months) * 28.0 + f64::from(days);
+            return Ok(intervals.unary(|it| days(it.months, it.days) * DAY as f64 + it.nanoseconds as f64));
+        }
+        DataType::Timestamp(unit, _) => tick(*unit),
+        DataType::Date32 => DAY,
+        _ => 1,
+    };
+    let whole = cast(array, &DataType::Int64)?;
+    Ok(whole.as_primitive::<datafusion::arrow::datatypes::Int64Type>().unary(|it| it as f64 * unit as f64))
+}
+
+impl ScalarUDFImpl for Capped {
+    fn name(&self) -> &str {
+        self.0.name()
+    }
+
+    fn aliases(&self) -> &[String] {
+        self.0.aliases()
+    }
+
+    fn signature(&self) -> &Signature {
+        self.0.signature()
+    }
+
+    fn coerce_types(&self, types: &[DataType]) -> Result<Vec<DataType>> {
+        self.0.coerce_types(types)
+    }
+
+    fn return_type(&self, types: &[DataType]) -> Result<DataType> {
+        self.0.return_type(types)
+    }
+
+    fn return_field_from_args(&self, args: ReturnFieldArgs<'_>) -> Result<FieldRef> {
+        self.0.return_field_from_args(args)
+    }
+
+    fn invoke_with_args(&self, call: ScalarFunctionArgs) -> Result<ColumnarValue> {
+        if self.bytes(&ColumnarValue::values_to_arrays(&call.args)?)? > MOST_BYTES {
+            let message = format!("{} would make more than 512 MB at once", self.name());
+            return Err(SqlState::ProgramLimitExceeded.error(message).into());
+        }
+        self.0.invoke_with_args(call)
+    }
+}

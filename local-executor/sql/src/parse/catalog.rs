@@ -1,0 +1,51 @@
+//! Tells the queries that tools send to Postgres's catalogs, and reads them in Postgres's dialect.
+
+use std::sync::Arc;
+
+use datafusion::sql::sqlparser::ast;
+use datafusion::sql::sqlparser::dialect::PostgreSqlDialect;
+use datafusion::sql::sqlparser::parser::Parser;
+use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
+
+use super::Query;
+use crate::Result;
+
+/// Which of the two readings holds depends on what its names turn out to be.
+#[derive(Debug, Clone)]
+pub struct CatalogQuery {
+    pub ast: Arc<ast::Query>,
+    /// The same text as Flink SQL.
+    pub otherwise: Result<Query>,
+}
+
+pub(super) fn is_mentioned(tokens: &[TokenWithSpan]) -> bool {
+    const STARTS: [&str; 3] = ["pg_", "to_reg", "current_s"];
+    const ENDS: [&str; 3] = ["_privilege", "_description", "_ident"];
+    const WORDS: [&str; 9] = [
+        "information_schema",
+        "current_role",
+        "format_type",
+        "quote_literal",
+        "regclass",
+        "regnamespace",
+        "regtype",
+        "set_config",
+        "oid",
+    ];
+    tokens.array_windows().any(|[before, token]| {
+        let Token::Word(word) = &token.token else { return false };
+        let word = word.value.as_bytes();
+        let is = |part: Option<&[u8]>, wanted: &str| part.is_some_and(|it| it.eq_ignore_ascii_case(wanted.as_bytes()));
+        STARTS.iter().any(|start| is(word.get(..start.len()), start))
+            || ENDS.iter().any(|end| is(word.get(word.len().saturating_sub(end.len())..), end))
+            || before.token == Token::DoubleColon && is(Some(word), "name")
+            || WORDS.iter().any(|whole| is(Some(word), whole))
+    })
+}
+
+/// The query that the tokens begin with, and how many of them it takes.
+pub(super) fn read(tokens: &[TokenWithSpan]) -> Option<(Arc<ast::Query>, usize)> {
+    let mut parser = Parser::new(&PostgreSqlDialect {}).with_tokens_with_locations(tokens.into());
+    let query = parser.parse_query().ok()?;
+    matches!(parser.peek_token_ref().token, Token::EOF | Token::RParen).then(|| (query.into(), parser.index()))
+}

@@ -1,0 +1,163 @@
+//! Reads the statements that govern a connection: settings, transactions and cursors.
+
+use datafusion::sql::sqlparser::tokenizer::Token;
+
+use super::reader::Reader;
+use super::{Show, Statement};
+use crate::{Result, Settings, SqlError, quote};
+
+pub(super) fn read(reader: &mut Reader<'_>) -> Result<Option<Statement>> {
+    let all_or_one = |reader: &mut Reader<'_>| (!reader.eat("ALL")).then(|| reader.identifier()).transpose();
+    Ok(Some(if reader.eat("SET") {
+        set(reader)?
+    } else if reader.eat("RESET") {
+        match reader.eat("ALL") || *reader.peek(0) == Token::EOF {
+            true => Statement::ResetAll,
+            false => Statement::Set { key: setting(reader)?, value: None, is_local: false },
+        }
+    } else if reader.eat("USE") {
+        Statement::Use(reader.identifier()?)
+    } else if reader.eat_any(&["BEGIN", "START TRANSACTION"]) {
+        reader.eat_any(&["WORK", "TRANSACTION"]);
+        Statement::Begin { read_only: transaction_modes(reader)? }
+    } else if reader.eat_any(&["COMMIT", "END"]) {
+        reader.eat_any(&["WORK", "TRANSACTION"]);
+        Statement::Commit
+    } else if reader.eat_any(&["ROLLBACK", "ABORT"]) {
+        reader.eat_any(&["WORK", "TRANSACTION"]);
+        match reader.eat_any(&["TO SAVEPOINT", "TO"]) {
+            true => Statement::RollbackTo(reader.identifier()?),
+            false => Statement::Rollback,
+        }
+    } else if reader.eat("SAVEPOINT") {
+        Statement::Savepoint(reader.identifier()?)
+    } else if reader.eat_any(&["RELEASE SAVEPOINT", "RELEASE"]) {
+        Statement::Release(reader.identifier()?)
+    } else if reader.eat("DECLARE") {
+        declare(reader)?
+    } else if reader.eat("FETCH") {
+        step(reader).map(|(name, count)| Statement::Fetch { name, count })?
+    } else if reader.eat("MOVE") {
+        step(reader).map(|(name, count)| Statement::Move { name, count })?
+    } else if reader.eat("CLOSE") {
+        Statement::Close(all_or_one(reader)?)
+    } else if reader.eat_any(&["DEALLOCATE PREPARE", "DEALLOCATE"]) {
+        Statement::Deallocate(all_or_one(reader)?)
+    } else if reader.eat("DISCARD ALL") {
+        Statement::DiscardAll
+    } else if reader.eat("UNLISTEN") {
+        reader.next();
+        Statement::Unlisten
+    } else {
+        return Ok(None);
+    }))
+}
+
+/// Reads the modes of a transaction, and tells whether it is read only, if they say.
+fn transaction_modes(reader: &mut Reader<'_>) -> Result<Option<bool>> {
+    let mut read_only = None;
+    loop {
+        if reader.eat("ISOLATION LEVEL") {
+            if !reader.eat_any(&["READ COMMITTED", "READ UNCOMMITTED"]) {
+                return Err(SqlError::unsupported("an isolation level above READ COMMITTED"));
+            }
+        } else if reader.eat("READ ONLY") {
+            read_only = Some(true);
+        } else if reader.eat("READ WRITE") {
+            read_only = Some(false);
+        } else if !reader.eat_any(&["DEFERRABLE", "NOT DEFERRABLE"]) && !reader.eat_token(&Token::Comma) {
+            return Ok(read_only);
+        }
+    }
+}
+
+fn set(reader: &mut Reader<'_>) -> Result<Statement> {
+    if *reader.peek(0) == Token::EOF {
+        return Ok(Statement::Show(Show::Settings));
+    }
+    let is_local = reader.at("TRANSACTION");
+    if reader.eat_any(&["SESSION CHARACTERISTICS AS TRANSACTION", "TRANSACTION"]) {
+        let key = if is_local { Settings::READ_ONLY } else { Settings::READ_ONLY_BY_DEFAULT };
+        return Ok(match transaction_modes(reader)? {
+            Some(read_only) => Statement::Set { key: key.into(), value: Some(read_only.to_string()), is_local },
+            None => Statement::Set { key: "transaction_isolation".into(), value: None, is_local: false },
+        });
+    }
+    reader.refuse("SET ", &["ROLE", "SESSION AUTHORIZATION"])?;
+    let is_local = !reader.eat("SESSION") && reader.eat("LOCAL");
+    let (key, value) = assignment(reader)?;
+    Ok(Statement::Set { key, value, is_local })
+}
+
+/// `key = value`, where no value means the default.
+pub(super) fn assignment(reader: &mut Reader<'_>) -> Result<(String, Option<String>)> {
+    if reader.eat("SCHEMA") {
+        return Ok(("search_path".into(), Some(quote(&reader.string()?))));
+    }
+    let key = setting(reader)?;
+    if !reader.eat_token(&Token::Eq) && !reader.eat("TO") && key != "timezone" {
+        return Err(reader.expected("= or TO"));
+    }
+    if reader.eat_any(&["DEFAULT", "LOCAL"]) {
+        return Ok((key, None));
+    }
+    let values = reader.list(|reader| {
+        let sign = if reader.eat_token(&Token::Minus) { "-" } else { "" };
+        match reader.peek(0).clone() {
+            Token::Number(number, _) => {
+                reader.next();
+                Ok(format!("{sign}{number}"))
+            }
+            Token::Word(_) if key == "search_path" => reader.identifier().map(|schema| quote(&schema)),
+            Token::Word(_) if sign.is_empty() => reader.identifier(),
+            _ => reader.string(),
+        }
+    })?;
+    Ok((key, Some(values.join(", "))))
+}
+
+/// A setting's name: in quotes, or bare with dots and dashes.
+pub(super) fn setting(reader: &mut Reader<'_>) -> Result<String> {
+    if matches!(reader.peek(0), Token::SingleQuotedString(_)) {
+        return reader.string();
+    }
+    if reader.eat("TIME ZONE") {
+        return Ok("timezone".into());
+    }
+    if reader.eat("TRANSACTION ISOLATION LEVEL") {
+        return Ok("transaction_isolation".into());
+    }
+    let mut key = reader.identifier()?;
+    while matches!((reader.peek(0), reader.peek(1)), (Token::Period | Token::Minus, Token::Word(_))) {
+        key += &reader.next().to_string();
+        key += &reader.identifier()?;
+    }
+    Ok(key)
+}
+
+fn declare(reader: &mut Reader<'_>) -> Result<Statement> {
+    let (name, is_binary) = (reader.identifier()?, reader.eat("BINARY"));
+    reader.eat_any(&["INSENSITIVE", "ASENSITIVE"]);
+    reader.refuse("a cursor with ", &["SCROLL"])?;
+    reader.eat("NO SCROLL");
+    reader.expect("CURSOR")?;
+    let is_held = !reader.eat("WITHOUT HOLD") && reader.eat("WITH HOLD");
+    reader.expect("FOR")?;
+    Ok(Statement::Declare { name, query: Box::new(reader.rows()?), is_binary, is_held })
+}
+
+/// A cursor, and how far it is to go.
+fn step(reader: &mut Reader<'_>) -> Result<(String, Option<u64>)> {
+    reader.refuse("a cursor's step ", &["ABSOLUTE", "BACKWARD", "FIRST", "LAST", "PRIOR", "RELATIVE"])?;
+    reader.eat_any(&["FORWARD", "NEXT"]);
+    let count = if reader.eat("ALL") {
+        None
+    } else if matches!(reader.peek(0), Token::Word(_)) {
+        Some(1)
+    } else {
+        let count = u64::try_from(reader.integer()?).ok().filter(|count| *count > 0);
+        Some(count.ok_or_else(|| SqlError::unsupported("a cursor's step that is not forward"))?)
+    };
+    reader.eat_any(&["FROM", "IN"]);
+    Ok((reader.identifier()?, count))
+}

@@ -1,0 +1,38 @@
+//! Which options hold secrets, and how those are shown.
+
+use std::borrow::Cow;
+
+const HIDDEN: &str = "******";
+
+/// An option's value as anyone may see it.
+pub fn shown_option<'a>(key: &str, value: &'a str) -> Cow<'a, str> {
+    if names_secret(key) {
+        return HIDDEN.into();
+    }
+    // A URL can carry them before its host, and among its parameters.
+    let Some((scheme, rest)) = value.split_once("://") else { return value.into() };
+    let host = rest.rfind('@').map_or(rest.into(), |at| format!("{HIDDEN}{}", &rest[at..]));
+    match host.split_once(['?', ';']) {
+        Some((path, parameters)) if names_secret(parameters) => format!("{scheme}://{path}?{HIDDEN}"),
+        _ => format!("{scheme}://{host}"),
+    }
+    .into()
+}
+
+fn names_secret(key: &str) -> bool {
+    const WORDS: [&str; 11] = [
+        "password",
+        "passwd",
+        "secret",
+        "token",
+        "credential",
+        "jaas",
+        "accesskey",
+        "apikey",
+        "privatekey",
+        "keypem",
+        "keystorekey",
+    ];
+    let key = key.to_ascii_lowercase().replace(['.', '-', '_'], "");
+    WORDS.iter().any(|word| key.contains(word))
+}

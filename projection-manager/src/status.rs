@@ -1,0 +1,56 @@
+//! The rows of the system tables, as the REST API gives them too.
+
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+/// A row of `sys.tables`. The counts are those of a managed table.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct TableStatus {
+    pub schema_name: String,
+    pub name: String,
+    pub connector: String,
+    pub location: Option<String>,
+    pub bytes: Option<i64>,
+    pub rows: Option<i64>,
+    pub files: Option<i64>,
+    pub version: Option<i64>,
+    pub owner: String,
+}
+
+/// A row of `sys.connections`.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct ConnectionStatus {
+    /// What `pg_backend_pid()` gives on it.
+    pub id: i32,
+    pub role: String,
+    pub client: String,
+    #[schema(value_type = String, format = DateTime)]
+    pub started_at: DateTime<Utc>,
+    pub application_name: String,
+    /// `active`, `idle`, `idle in transaction` or `idle in transaction (aborted)`.
+    pub state: String,
+    pub encrypted: bool,
+}
+
+/// A row of `sys.queries`.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct QueryStatus {
+    pub id: i64,
+    pub role: String,
+    /// Without its secrets.
+    pub sql: String,
+    /// `queued`, `running`, `finished`, `failed` or `cancelled`.
+    pub state: String,
+    #[schema(value_type = String, format = DateTime)]
+    pub started_at: DateTime<Utc>,
+    pub duration_ms: f64,
+    pub rows: i64,
+    pub projection: Option<String>,
+    pub reason: Option<String>,
+    pub plan: Option<String>,
+    pub error: Option<String>,
+    pub sqlstate: Option<String>,
+    /// None for a query that came over REST.
+    pub connection_id: Option<i32>,
+}
