@@ -35,7 +35,7 @@ pub(crate) struct Flags {
     /// Where the catalog is kept [default: ./hopgate-data]
     #[arg(long, env = "HOPGATE_DATA_DIR", value_name = "DIR")]
     data_dir: Option<PathBuf>,
-    /// Where tables and projections are kept [default: warehouse, in the data directory]
+    /// Where tables and projections are kept: a directory or s3://bucket/prefix [default: warehouse, in the data directory]
     #[arg(long, env = "HOPGATE_WAREHOUSE", value_name = "DIR")]
     warehouse: Option<PathBuf>,
     /// The address for psql and JDBC [default: 127.0.0.1:5433]
@@ -101,10 +101,6 @@ impl Flags {
         }
         let data_dir = self.data_dir.or(file.data_dir).unwrap_or_else(|| "hopgate-data".into());
         let warehouse = self.warehouse.or(file.warehouse).unwrap_or_else(|| data_dir.join("warehouse"));
-        if warehouse.to_string_lossy().contains("://") {
-            return Err(SqlError::unsupported(format!("the warehouse {}", warehouse.display()))
-                .with_hint("Give a local directory."));
-        }
         Ok(Options {
             tls,
             listen: address("--listen", self.listen.or(file.listen).as_deref().unwrap_or("127.0.0.1:5433"))?,

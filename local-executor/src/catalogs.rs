@@ -40,7 +40,7 @@ impl<'a> Sight<'a> {
             Body::View(view) => (RelationKind::View, Some(view.sql.clone()), Vec::new()),
             Body::Projection(projection) => (RelationKind::Projection, Some(projection.sql.clone()), Vec::new()),
         };
-        let managed = self.objects.table(object.id).and_then(|table| table.storage.as_ref());
+        let managed = self.objects.table(object.id).and_then(|table| table.managed());
         let storage = managed.or(self.objects.projection(object.id).map(|projection| projection.store()));
         let snapshot = storage.filter(|_| self.access.holds(Privilege::Select, object)).map(|it| it.snapshot());
         let grants = self.objects.catalog.roles().flat_map(|role| {

@@ -7,7 +7,8 @@ use std::time::Duration;
 use hopgate_manager::{Manager, StoreError};
 use hopgate_projections::Projection;
 use hopgate_sql::{Result, Runtime, SqlError, SqlState};
-use hopgate_tables::{FileCache, Table, write_durably};
+use hopgate_tables::storage::Location;
+use hopgate_tables::{FileCache, Table};
 use parking_lot::RwLock;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -23,6 +24,7 @@ const SPILL: &str = "hopgate-spill";
 #[derive(Clone)]
 pub struct Config {
     pub data_dir: PathBuf,
+    /// A directory, or `s3://…`.
     pub warehouse: PathBuf,
     /// In bytes. A quarter is for cached files and plans, and the rest for running queries.
     pub memory_limit: usize,
@@ -35,6 +37,7 @@ pub struct Config {
 
 pub struct Engine {
     pub(crate) config: Config,
+    pub(crate) warehouse: Location,
     pub(crate) manager: Arc<Manager>,
     pub(crate) runtime: Arc<Runtime>,
     pub(crate) cache: FileCache,
@@ -47,7 +50,7 @@ pub struct Engine {
     pub(crate) tasks: TaskTracker,
     pub(crate) stopping: CancellationToken,
     objects: RwLock<Arc<Objects>>,
-    _locks: [std::fs::File; 2],
+    _locks: (std::fs::File, Option<std::fs::File>),
 }
 
 pub(crate) fn catalog_error(error: StoreError) -> SqlError {
@@ -63,9 +66,10 @@ pub(crate) fn catalog_error(error: StoreError) -> SqlError {
 fn claim(what: &str, directory: &Path, file: &str) -> Result<(PathBuf, std::fs::File)> {
     let failed =
         |error: &std::io::Error| SqlError::io(format_args!("use {} as the {what}", directory.display()), error);
-    let path = std::path::absolute(directory).map_err(|error| failed(&error))?.join(file);
+    let whole = std::path::absolute(directory).map_err(|error| failed(&error))?;
+    let path = whole.join(file);
     if !path.exists() {
-        write_durably(&path, b"")?;
+        Location::Local(whole).write_durably(file, b"")?;
     }
     let lock = std::fs::File::options().write(true).open(&path).map_err(|error| failed(&error))?;
     match lock.try_lock() {
@@ -81,7 +85,16 @@ impl Engine {
     /// Opens the catalog, its tables and its projections, and starts their upkeep.
     pub async fn open(config: Config) -> Result<Arc<Self>> {
         let (data_dir, data_lock) = claim("data directory", &config.data_dir, "hopgate.lock")?;
-        let (warehouse, warehouse_lock) = claim("warehouse", &config.warehouse, "_hopgate.lock")?;
+        let (warehouse, warehouse_lock) =
+            match config.warehouse.to_str().map(|text| Location::parse(text, &|_| None)).transpose()? {
+                // It has no lock. Of two writers to one table, the store turns one away.
+                Some(bucket @ Location::S3(_)) => (bucket, None),
+                local => {
+                    let directory = if let Some(Location::Local(path)) = &local { path } else { &config.warehouse };
+                    claim("warehouse", directory, "_hopgate.lock")
+                        .map(|(path, lock)| (Location::Local(path), Some(lock)))?
+                }
+            };
         let manager = Manager::open(&data_dir.join("catalog")).map_err(catalog_error)?;
         let missing = crate::ddl::foundations(&manager.catalog(), config.admin_password.as_deref())?;
         if !missing.is_empty() {
@@ -104,8 +117,9 @@ impl Engine {
             tasks: TaskTracker::new(),
             stopping: CancellationToken::new(),
             objects: RwLock::default(),
-            config: Config { data_dir, warehouse, admin_password: None, ..config },
-            _locks: [data_lock, warehouse_lock],
+            config: Config { data_dir, admin_password: None, ..config },
+            warehouse,
+            _locks: (data_lock, warehouse_lock),
         });
         let objects = Objects::open(&engine).await;
         objects.projections().for_each(|projection| engine.start(projection));

@@ -54,8 +54,7 @@ async fn round(engine: &Engine, schedule: &mut Schedule) {
     let (objects, grace) = (engine.objects(), engine.config.vacuum_grace);
     let tidy_every = TIDY_EVERY.min(grace);
     for object in objects.catalog.objects().collect::<Vec<_>>() {
-        let Some((table, storage)) = objects.table(object.id).and_then(|table| Some((table, table.storage.as_ref()?)))
-        else {
+        let Some((table, storage)) = objects.table(object.id).and_then(|table| Some((table, table.managed()?))) else {
             continue;
         };
         if !schedule.0.contains_key(&(object.id, Chore::Rest)) && !succeeded(storage, compact(storage).await) {
@@ -91,7 +90,5 @@ async fn compact(table: &Arc<Table>) -> Result<()> {
 }
 
 fn succeeded(table: &Table, outcome: Result<()>) -> bool {
-    outcome
-        .inspect_err(|error| tracing::warn!(table = %table.directory().display(), %error, "housekeeping failed"))
-        .is_ok()
+    outcome.inspect_err(|error| tracing::warn!(table = %table.directory(), %error, "housekeeping failed")).is_ok()
 }

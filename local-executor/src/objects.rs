@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use datafusion::arrow::datatypes::SchemaRef;
 use futures::StreamExt;
-use hopgate_connectors::CONNECTOR;
+use hopgate_connectors::{CONNECTOR, External};
 use hopgate_manager::{self as manager, Body, Catalog, Object};
-use hopgate_projections::{Definition, Orders, Projection, ProjectionOptions, retention};
+use hopgate_projections::{Definition, Orders, Projection, ProjectionOptions, Storage, retention};
 use hopgate_sql::time::Zone;
 use hopgate_sql::{
     ColumnDefinition, ColumnKind, Name, ObjectKind, Query, Result, Settings, SqlError, SqlState, TableDefinition,
@@ -39,8 +39,8 @@ pub(crate) struct OpenTable {
     pub(crate) definition: TableDefinition,
     /// The stored columns.
     pub(crate) schema: SchemaRef,
-    /// Where the rows are, if the table is managed.
-    pub(crate) storage: Option<Arc<Table>>,
+    /// A managed table has none while it is only being checked.
+    pub(crate) storage: Option<Storage>,
     pub(crate) retention: Option<Duration>,
 }
 
@@ -78,20 +78,14 @@ impl Objects {
 
     async fn reopen(&self, engine: &Engine, object: &Object) -> Result<Opened> {
         let open = |location: &str, layout, residence| {
-            Table::open(
-                engine.config.warehouse.join(location),
-                object.id.to_string(),
-                layout,
-                engine.cache.clone(),
-                residence,
-            )
+            Table::open(engine.warehouse.join(location), object.id.to_string(), layout, engine.cache.clone(), residence)
         };
         match &object.body {
             Body::View(view) => parse_query(&view.sql).map(Opened::View),
             Body::Table(record) => {
                 let (mut table, layout) = OpenTable::check(definition_of(record))?;
                 if let Some((location, layout)) = record.location.as_ref().zip(layout) {
-                    table.storage = Some(open(location, layout, Residence::Fresh).await?);
+                    table.storage = Some(Storage::Managed(open(location, layout, Residence::Fresh).await?));
                 }
                 Ok(Opened::Table(Arc::new(table)))
             }
@@ -100,8 +94,10 @@ impl Objects {
                 settings.zone = Zone::parse(&record.time_zone)?;
                 let plan = Scope::unchecked(engine, self).within(object).plan(&parse_query(&record.sql)?, &settings)?;
                 let definition = Definition::new(plan, &settings)?;
-                let (source, store) =
-                    (self.source_of(&definition)?, open(&record.location, definition.layout()?, Residence::Hot).await?);
+                let (source, store) = (
+                    self.storage(definition.table())?.clone(),
+                    open(&record.location, definition.layout()?, Residence::Hot).await?,
+                );
                 Ok(Opened::Projection(Projection::open(
                     object.id,
                     name_of(object),
@@ -109,7 +105,7 @@ impl Objects {
                     orders_of(record)?,
                     source,
                     store,
-                )))
+                )?))
             }
         }
     }
@@ -176,24 +172,41 @@ impl Objects {
         }
     }
 
-    pub(crate) fn source_of(&self, definition: &Definition) -> Result<Arc<Table>> {
-        self.table(definition.table()).and_then(|table| table.storage.clone()).ok_or_else(|| {
-            SqlError::unsupported("a projection on a table with a connector")
-                .with_hint("Copy the rows into a managed table with INSERT … SELECT.")
-        })
+    pub(crate) fn projections_on(&self, table: Uuid) -> impl Iterator<Item = &Arc<Projection>> {
+        self.projections().filter(move |projection| projection.definition.table() == table)
+    }
+
+    pub(crate) fn storage(&self, table: Uuid) -> Result<&Storage> {
+        self.table(table)
+            .and_then(|table| table.storage.as_ref())
+            .ok_or_else(|| SqlError::internal("a table is not open"))
     }
 }
 
 impl OpenTable {
+    pub(crate) fn managed(&self) -> Option<&Arc<Table>> {
+        if let Some(Storage::Managed(table)) = &self.storage { Some(table) } else { None }
+    }
+
+    pub(crate) fn external(&self) -> Option<&Arc<External>> {
+        if let Some(Storage::External(table)) = &self.storage { Some(table) } else { None }
+    }
+
     /// Checks a definition. A managed table's layout comes with it; its storage is left to the caller.
     pub(crate) fn check(definition: TableDefinition) -> Result<(Self, Option<Arc<Layout>>)> {
         let (schema, clocks) = (definition.stored_schema()?, definition.clocks()?);
         if definition.options.contains_key(CONNECTOR) {
-            hopgate_connectors::connect(&definition.options, schema.clone(), &Zone::default())?;
-            return Ok((Self { definition, schema, storage: None, retention: None }, None));
+            let storage = Some(Storage::External(Arc::new(External::new(&definition)?)));
+            return Ok((Self { definition, schema, storage, retention: None }, None));
         }
         if !definition.primary_key.is_empty() {
             return Err(SqlError::unsupported("a PRIMARY KEY on a managed table"));
+        }
+        if !definition.partitioned_by.is_empty() {
+            return Err(SqlError::unsupported("PARTITIONED BY on a managed table"));
+        }
+        if definition.columns.iter().any(|column| matches!(column.kind, ColumnKind::Stored { metadata: Some(_), .. })) {
+            return Err(SqlError::unsupported("METADATA on a managed table"));
         }
         check_options("a managed table", &definition.options, &[CONNECTOR, "retention"])?;
         let retention = retention(&definition.options)?;
@@ -222,8 +235,8 @@ pub(crate) fn orders_of(record: &manager::Projection) -> Result<Orders> {
 
 pub(crate) fn definition_of(record: &manager::Table) -> TableDefinition {
     let columns = record.columns.iter().cloned().map(|column| match column {
-        manager::Column::Stored { name, data_type, nullable } => {
-            ColumnDefinition { name, kind: ColumnKind::Stored { data_type, nullable } }
+        manager::Column::Stored { name, data_type, nullable, metadata } => {
+            ColumnDefinition { name, kind: ColumnKind::Stored { data_type, nullable, metadata } }
         }
         manager::Column::Computed { name, expression } => {
             ColumnDefinition { name, kind: ColumnKind::Computed { expression } }
@@ -234,13 +247,16 @@ pub(crate) fn definition_of(record: &manager::Table) -> TableDefinition {
         columns: columns.collect(),
         watermark,
         primary_key: record.primary_key.clone(),
+        partitioned_by: record.partitioned_by.clone(),
         options: record.options.clone(),
     }
 }
 
 pub(crate) fn record_of(definition: &TableDefinition, location: Option<String>) -> manager::Table {
     let columns = definition.columns.iter().cloned().map(|ColumnDefinition { name, kind }| match kind {
-        ColumnKind::Stored { data_type, nullable } => manager::Column::Stored { name, data_type, nullable },
+        ColumnKind::Stored { data_type, nullable, metadata } => {
+            manager::Column::Stored { name, data_type, nullable, metadata }
+        }
         ColumnKind::Computed { expression } => manager::Column::Computed { name, expression },
     });
     let watermark =
@@ -249,6 +265,7 @@ pub(crate) fn record_of(definition: &TableDefinition, location: Option<String>) 
         columns: columns.collect(),
         watermark,
         primary_key: definition.primary_key.clone(),
+        partitioned_by: definition.partitioned_by.clone(),
         options: definition.options.clone(),
         location,
     }

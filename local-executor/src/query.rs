@@ -1,25 +1,28 @@
 //! From a planned query to running batches: pin, rewrite, report the decision, bind, optimize.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::DataType::{self, Utf8};
-use datafusion::catalog::TableProvider;
 use datafusion::common::ScalarValue;
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::datasource::provider_as_source;
 use datafusion::logical_expr::LogicalPlan;
 use datafusion::physical_plan::display::DisplayableExecutionPlan;
 use futures::{StreamExt, TryStreamExt};
+use hopgate_connectors::ExternalScan;
 use hopgate_manager::Explanation;
-use hopgate_projections::{Decision, Pinned, Reason, Rewritten, Source, estimate_rows, rewrite, slice_windows};
+use hopgate_projections::{
+    Base, Decision, Pinned, Projection, Reason, Rewritten, Source, Storage, estimate_rows, rewrite, slice_windows,
+};
 use hopgate_sql::time::now;
 use hopgate_sql::{
     Consistency, Executable, ExplainMode, Notice, Planner, Query, ROW_NUMBER, Result, Settings, SqlError, analyze,
     apart, impossible_windows, narrow_windows, without_marks,
 };
-use hopgate_tables::{FileScan, NumberedScan};
+use hopgate_tables::NumberedScan;
 use uuid::Uuid;
 
 use crate::access::{Access, denied};
@@ -39,26 +42,21 @@ pub(crate) struct Context {
 }
 
 impl Context {
-    /// Puts the pinned files, or a connector, behind each table that is still read, and optimizes.
+    /// Puts the pinned rows behind each table that is still read, and optimizes.
     pub(crate) async fn prepare(&self, engine: &Engine, plan: LogicalPlan, pins: &Pins) -> Result<Executable> {
         let plan = if self.settings.window_slicing { narrow_windows(slice_windows(plan)?)? } else { plan };
         let plan = Source::replace_all(plan, |source| {
             let schema = source.schema.clone();
-            let provider: Arc<dyn TableProvider> = match (pins.get(&source.table), self.objects.table(source.table)) {
-                (Some(Pinned { view, .. }), _) if schema.index_of(ROW_NUMBER).is_ok() => {
+            let pinned =
+                pins.get(&source.table).ok_or_else(|| SqlError::internal("a table in a plan is not pinned"))?;
+            Ok(provider_as_source(match &pinned.base {
+                Base::Managed(view) if schema.index_of(ROW_NUMBER).is_ok() => {
                     Arc::new(NumberedScan { view: view.clone(), schema })
                 }
-                (Some(Pinned { view, .. }), _) => {
-                    Arc::new(FileScan { table: view.table.clone(), files: view.snapshot.files.clone(), schema })
-                }
-                (None, Some(table)) => {
-                    hopgate_connectors::connect(&table.definition.options, schema, &self.settings.zone)?
-                }
-                (None, None) => return Err(SqlError::internal("a table in a plan is not in the catalog")),
-            };
-            Ok(provider_as_source(provider))
+                base => base.provider(schema),
+            }))
         })?;
-        engine.runtime.prepare(plan, estimate_rows).await
+        engine.runtime.prepare_with(plan, ExternalScan::narrow_all, estimate_rows).await
     }
 }
 
@@ -110,6 +108,7 @@ impl Session {
             self.admit(&context.objects.catalog, record).await?;
         }
         let (rewritten, pins) = apart(self.decide(&context, query, plan, false))?;
+        pins.values().for_each(|pinned| record.reads(&pinned.base));
         self.report(&context, query, &rewritten, record).await?;
         if let Some(attempt) = attempt.filter(|_| context.settings.materialization.enabled && rewritten.used.is_empty())
             && let Some(rows) = self.fall_back(&attempt, &pins, record).await
@@ -120,6 +119,25 @@ impl Session {
         let columns = columns_of(rewritten.plan.schema().as_arrow()).into();
         let batches = apart(context.prepare(&self.engine, rewritten.plan, &pins))?.run()?;
         Ok(Rows::new(columns, batches.boxed(), pins))
+    }
+
+    /// The projections' progress and then the table, so that no position is ahead of it.
+    pub(crate) async fn pin(
+        &mut self,
+        storage: &Storage,
+        projections: impl Iterator<Item = &Arc<Projection>> + Send,
+    ) -> Result<Pinned> {
+        Ok(match storage {
+            Storage::Managed(table) => {
+                let projections = projections.map(|it| (it.clone(), it.progress())).collect();
+                Pinned { projections, base: Base::Managed(self.transaction.view(table).await?) }
+            }
+            Storage::External(table) => {
+                let checked = projections.cloned().map(|it| async move { (it.clone(), it.checked_progress().await) });
+                let projections = futures::future::join_all(checked).await;
+                Pinned { projections, base: Base::External(table.head().await?) }
+            }
+        })
     }
 
     /// Analyzes a plan, pins what it reads, and rewrites it if the settings or `always` say so.
@@ -135,12 +153,9 @@ impl Session {
         self.notices.extend(query.hints.notices.iter().cloned().chain(impossible_windows(&plan)?));
         let mut pins = Pins::new();
         for source in Source::all_in(&plan)? {
-            let storage = context.objects.table(source.table).and_then(|table| table.storage.as_ref());
-            if let Some(storage) = storage.filter(|_| !pins.contains_key(&source.table)) {
-                let own =
-                    context.objects.projections().filter(|projection| projection.definition.table() == source.table);
-                let projections = own.map(|projection| (projection.clone(), projection.progress())).collect();
-                pins.insert(source.table, Pinned { projections, view: self.transaction.view(storage).await? });
+            if let Entry::Vacant(place) = pins.entry(source.table) {
+                let projections = context.objects.projections_on(source.table);
+                place.insert(self.pin(context.objects.storage(source.table)?, projections).await?);
             }
         }
         let mut rewritten =

@@ -2,10 +2,11 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use hopgate_manager::QueryStatus;
-use hopgate_projections::{Projection, Reason};
+use hopgate_projections::{Base, Projection, Reason};
 use hopgate_sql::time::{Nanos, now};
 use hopgate_sql::{SqlError, SqlState};
 use parking_lot::Mutex;
@@ -56,6 +57,8 @@ struct Progress {
     is_cancelled: bool,
     took: Option<Duration>,
     rows: u64,
+    /// For each external table that it reads, the malformed records so far.
+    skipped: Vec<Arc<AtomicU64>>,
     /// Each with the table that it is on.
     projections: Vec<(Uuid, String)>,
     reason: Option<Reason>,
@@ -102,6 +105,7 @@ impl QueryHandle {
             started_at: instant(entry.started_at),
             duration_ms: progress.took.unwrap_or_else(|| entry.started.elapsed()).as_micros() as f64 / 1000.0,
             rows: progress.rows as i64,
+            skipped: progress.skipped.iter().map(|count| count.load(Ordering::Relaxed) as i64).sum(),
             projection: (!projections.is_empty()).then(|| projections.join(", ")),
             reason: progress.reason.map(|reason| reason.to_string()),
             plan: progress.plan.map(|plan| plan.name().into()),
@@ -185,6 +189,12 @@ impl Record {
         let projections = used.iter().map(|it| (it.definition.table(), it.name.to_string())).collect();
         let mut progress = self.progress();
         (progress.projections, progress.reason) = (projections, Some(reason));
+    }
+
+    pub(crate) fn reads(&self, base: &Base) {
+        if let Base::External(head) = base {
+            self.progress().skipped.push(head.skipped.clone());
+        }
     }
 
     pub(crate) fn plan(&self, planning: Planning) {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use datafusion::common::ScalarValue;
 use futures::StreamExt;
-use hopgate_projections::{Answer, Pinned, Reason, Shortcut};
+use hopgate_projections::{Answer, Reason, Shortcut};
 use hopgate_sql::time::{Nanos, now};
 use hopgate_sql::{Consistency, Query, Result, SqlError, SqlState, Template, analyze_open, apart, can_stay_open};
 
@@ -95,9 +95,13 @@ impl Session {
         else {
             return Ok(None);
         };
-        let projections = shortcut.projections().filter_map(|id| objects.projection(id));
-        let projections = projections.map(|projection| (projection.clone(), projection.progress())).collect();
-        let pinned = Pinned { projections, view: self.transaction.view(storage).await? };
+        let projections = || shortcut.projections().filter_map(|id| objects.projection(id));
+        // An answer that may be old need not ask an external table what it holds now.
+        let mut may_be_old = projections().filter(|_| wishes.consistency == Consistency::Bounded);
+        let pinned = match may_be_old.find_map(|it| it.as_last_seen(wishes.max_lag, attempt.now)) {
+            Some(pinned) => pinned,
+            None => self.pin(storage, projections()).await?,
+        };
         let runtime = &self.engine.runtime;
         let answer = if wishes.enabled {
             shortcut.via_projection(runtime, &pinned, wishes, &attempt.values, attempt.now).await
@@ -105,9 +109,9 @@ impl Session {
             Ok(None)
         } else {
             record.decide(&[], Reason::Disabled);
-            shortcut.via_table(runtime, &pinned.view, &attempt.values).await
+            shortcut.via_table(runtime, &pinned.base, &attempt.values).await
         };
-        let rows = attempt.rows(answer, record);
+        let rows = attempt.rows(answer, record).inspect(|_| record.reads(&pinned.base));
         self.notices.extend(rows.iter().flat_map(|_| &query.hints.notices).cloned());
         Ok(rows)
     }
@@ -115,7 +119,7 @@ impl Session {
     /// The rows from the table itself, once the user has been told why no projection answers.
     pub(crate) async fn fall_back(&mut self, attempt: &Attempt, pins: &Pins, record: &Record) -> Option<Rows> {
         let shortcut = attempt.shortcut()?;
-        let answer = shortcut.via_table(&self.engine.runtime, &pins.get(&shortcut.table())?.view, &attempt.values);
+        let answer = shortcut.via_table(&self.engine.runtime, &pins.get(&shortcut.table())?.base, &attempt.values);
         attempt.rows(answer.await, record)
     }
 }

@@ -25,8 +25,8 @@ fn seen<'a>(access: &Access<'a>, object: &'a Object) -> Result<&'a Object> {
 /// The statement that would make the object again, but for its secrets.
 fn creation(object: &Object) -> String {
     let name = format!("{}.{}", quote(&object.schema), quote(&object.name));
+    let literal = |text: &str| format!("'{}'", text.replace('\'', "''"));
     let with = |options: &Options| {
-        let literal = |text: &str| format!("'{}'", text.replace('\'', "''"));
         let pairs =
             options.iter().map(|(key, value)| format!("  {} = {}", literal(key), literal(&shown_option(key, value))));
         if options.is_empty() {
@@ -41,8 +41,11 @@ fn creation(object: &Object) -> String {
         Body::Table(record) => definition_of(record),
     };
     let columns = table.columns.iter().map(|column| match &column.kind {
-        ColumnKind::Stored { data_type, nullable: true } => format!("{} {data_type}", quote(&column.name)),
-        ColumnKind::Stored { data_type, nullable: false } => format!("{} {data_type} NOT NULL", quote(&column.name)),
+        ColumnKind::Stored { data_type, nullable, metadata } => {
+            let origin =
+                metadata.as_deref().map(|key| format!(" METADATA FROM {} VIRTUAL", literal(key))).unwrap_or_default();
+            format!("{} {data_type}{}{origin}", quote(&column.name), if *nullable { "" } else { " NOT NULL" })
+        }
         ColumnKind::Computed { expression } => format!("{} AS {expression}", quote(&column.name)),
     });
     let watermark =
@@ -50,7 +53,10 @@ fn creation(object: &Object) -> String {
     let key: Vec<_> = table.primary_key.iter().map(|column| quote(column)).collect();
     let key = (!key.is_empty()).then(|| format!("PRIMARY KEY ({}) NOT ENFORCED", key.join(", ")));
     let parts: Vec<_> = columns.chain(watermark).chain(key).collect();
-    format!("CREATE TABLE {name} (\n  {}\n){}", parts.join(",\n  "), with(&table.options))
+    let partitions: Vec<_> = table.partitioned_by.iter().map(|column| quote(column)).collect();
+    let partitions =
+        if partitions.is_empty() { String::new() } else { format!(" PARTITIONED BY ({})", partitions.join(", ")) };
+    format!("CREATE TABLE {name} (\n  {}\n){partitions}{}", parts.join(",\n  "), with(&table.options))
 }
 
 impl Session {
@@ -98,7 +104,9 @@ impl Session {
         let plan = Scope::unchecked(&self.engine, objects).relation(name, &self.settings)?;
         let computed = |name: &str| match &definition?.columns.iter().find(|column| column.name == name)?.kind {
             ColumnKind::Computed { expression } => Some(format!("AS {expression}")),
-            ColumnKind::Stored { .. } => None,
+            ColumnKind::Stored { metadata, .. } => {
+                metadata.as_ref().map(|key| format!("METADATA FROM '{key}' VIRTUAL"))
+            }
         };
         let watermark =
             |name: &str| definition?.watermark.as_ref().filter(|it| it.column == name).map(|it| &it.expression);

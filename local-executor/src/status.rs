@@ -24,15 +24,13 @@ pub(crate) fn instant(time: Nanos) -> DateTime<Utc> {
 pub(crate) fn tables(objects: &Objects, access: &Access<'_>) -> Vec<TableStatus> {
     let all = objects.catalog.objects().filter(|object| access.holds(Privilege::Select, object)).filter_map(|object| {
         let Body::Table(record) = &object.body else { return None };
-        let storage = objects.table(object.id).and_then(|table| table.storage.as_ref());
+        let storage = objects.table(object.id).and_then(|table| table.managed());
         let (snapshot, path) = (storage.map(|it| it.snapshot()), record.options.get("path"));
         Some(TableStatus {
             schema_name: object.schema.clone(),
             name: object.name.clone(),
             connector: record.options.get(CONNECTOR).map_or("managed", String::as_str).into(),
-            location: storage
-                .map(|it| it.directory().display().to_string())
-                .or(path.map(|it| shown_option("path", it).into())),
+            location: storage.map(|it| it.directory().to_string()).or(path.map(|it| shown_option("path", it).into())),
             bytes: snapshot.as_ref().map(|it| it.bytes() as i64),
             rows: snapshot.as_ref().map(|it| it.files.iter().map(|file| file.rows as i64).sum()),
             files: snapshot.as_ref().map(|it| it.files.len() as i64),
@@ -53,7 +51,7 @@ impl Engine {
             schema_name: object.schema.clone(),
             time_zone: record.time_zone.clone(),
             options: record.options.clone(),
-            location: self.config.warehouse.join(&record.location).display().to_string(),
+            location: self.warehouse.join(&record.location).to_string(),
             sql: record.sql.clone(),
             ..ProjectionStatus::default()
         };
@@ -78,6 +76,7 @@ impl Engine {
             hits: health.hits as i64,
             bytes: health.bytes as i64,
             error: health.error,
+            skipped: health.skipped as i64,
             slice: projection.definition.slice_width(),
             ..recorded
         })

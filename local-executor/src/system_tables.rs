@@ -59,6 +59,7 @@ pub(crate) fn projections(all: &[ProjectionStatus]) -> Result<RecordBatch> {
             ("error", Utf8, &|it| text(it.error.as_ref())),
             ("schema_name", Utf8, &|it| text(Some(&it.schema_name))),
             ("slice", Utf8, &|it| text(it.slice.as_ref())),
+            ("skipped", Int64, &|it| it.skipped.into()),
             ("options", Utf8, &|it| {
                 text(Some(
                     it.options.iter().map(|(key, value)| format!("'{key}' = '{value}'")).collect::<Vec<_>>().join(", "),
@@ -127,6 +128,7 @@ fn queries(all: &[QueryStatus], zone: &Zone) -> Result<RecordBatch> {
             ("error", Utf8, &|it| text(it.error.as_ref())),
             ("sqlstate", Utf8, &|it| text(it.sqlstate.as_ref())),
             ("connection_id", Int32, &|it| it.connection_id.into()),
+            ("skipped", Int64, &|it| it.skipped.into()),
         ],
     )
 }

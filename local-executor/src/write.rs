@@ -7,30 +7,32 @@ use datafusion::arrow::compute::{max, min};
 use datafusion::arrow::datatypes::{DataType, FieldRef, Schema, SchemaRef, UInt64Type};
 use datafusion::common::ScalarValue;
 use datafusion::common::tree_node::TreeNode;
+use datafusion::execution::SendableRecordBatchStream;
 use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, cast};
 use futures::TryStreamExt;
-use hopgate_connectors::{Columns, RowDecoder};
+use hopgate_connectors::{FileSink, RowDecoder};
+use hopgate_projections::{Base, Pinned, Storage};
 use hopgate_sql::time::{FOUR_DIGIT_YEARS, Nanos, Zone, raw_values, tick};
 use hopgate_sql::{
-    CopyFormat, Name, ObjectKind, PartialName, Planner, Privilege, ROW_NUMBER, Result, SqlError, SqlState, Write,
-    WriteKind, assign_nested, in_zone, loses_fraction, type_name,
+    ColumnKind, CopyFormat, Name, ObjectKind, PartialName, Planner, Privilege, ROW_NUMBER, Result, SqlError, SqlState,
+    Write, WriteKind, assign_nested, in_zone, loses_fraction, type_name, unblocked,
 };
-use hopgate_tables::Table;
+use hopgate_tables::{Table, conform};
 use uuid::Uuid;
 
 use crate::access::Access;
 use crate::objects::{Objects, name_of};
-use crate::query::Context;
+use crate::query::{Context, Pins};
 use crate::query_log::Record;
 use crate::relations::Scope;
 use crate::rows::columns_of;
-use crate::{Column, Session, parameters};
+use crate::{Column, Session, TransactionState, parameters};
 
-/// A managed table, and those of its columns that a statement gives values for.
+/// A table, and those of its columns that a statement gives values for.
 struct Target {
     id: Uuid,
     name: Name,
-    table: Arc<Table>,
+    storage: Storage,
     all: SchemaRef,
     given: SchemaRef,
 }
@@ -57,11 +59,14 @@ impl Session {
         needed.iter().try_for_each(|privilege| access.check(*privilege, object))?;
         let name = name_of(object);
         let (object, open) = objects.named_table(&name)?;
-        let table = open
-            .storage
-            .clone()
-            .ok_or_else(|| SqlError::unsupported(format!("writing to \"{name}\", a table with a connector,")))?;
-        let all = in_zone(&open.schema, &self.settings.zone);
+        let is_written =
+            |field: &&FieldRef| {
+                !open.definition.columns.iter().any(|it| {
+                    it.name == *field.name() && matches!(it.kind, ColumnKind::Stored { metadata: Some(_), .. })
+                })
+            };
+        let all = Schema::new(open.schema.fields().iter().filter(is_written).cloned().collect::<Vec<_>>());
+        let all = in_zone(&Arc::new(all), &self.settings.zone);
         let given = columns.iter().enumerate().map(|(position, column)| match all.index_of(column) {
             _ if columns[..position].contains(column) => {
                 Err(SqlState::DuplicateColumn.error(format!("column \"{column}\" is given twice")))
@@ -76,7 +81,7 @@ impl Session {
         });
         let given =
             if columns.is_empty() { all.clone() } else { Arc::new(Schema::new(given.collect::<Result<Vec<_>>>()?)) };
-        Ok(Target { id: object.id, name, table, all, given })
+        Ok(Target { id: object.id, name, storage: objects.storage(object.id)?.clone(), all, given })
     }
 
     fn plan_rows(
@@ -110,24 +115,78 @@ impl Session {
         self.check_writable()?;
         if write.kind != WriteKind::Insert {
             // First, so that the statement is planned with the columns that the rows have once it may go on.
-            let table = self.target(&self.engine.objects(), &write.table, &[], write.kind)?.table;
-            self.transaction.draft(&table).await?.lock().await?;
+            let target = self.target(&self.engine.objects(), &write.table, &[], write.kind)?;
+            self.transaction.draft(target.table()?).await?.lock().await?;
         }
         // After the lock, or those who wait for it could keep its holder from running.
         self.admit(&self.engine.objects().catalog, record).await?;
         let context = self.context(&write.rows)?;
         let target = self.target(&context.objects, &write.table, &write.columns, write.kind)?;
+        if let Storage::External(table) = &target.storage {
+            let sink = table
+                .sink()
+                .ok_or_else(|| SqlError::unsupported(format!("writing to the connector of \"{}\"", target.name)))??;
+            return self.export(&context, write, &target, sink, values, record).await;
+        }
         if matches!(write.kind, WriteKind::Overwrite | WriteKind::Truncate) {
-            let before = self.transaction.view(&target.table).await?;
+            let before = self.transaction.view(target.table()?).await?;
             let rows = if write.kind == WriteKind::Overwrite {
                 self.apply(&context, write, &target, values, record).await?
             } else {
                 0
             };
-            self.transaction.draft(&target.table).await?.remove_files(&before.snapshot.files)?;
+            self.transaction.draft(target.table()?).await?.remove_files(&before.snapshot.files)?;
             return Ok(rows);
         }
         self.apply(&context, write, &target, values, record).await
+    }
+
+    /// Writes to a connector, which has no transactions.
+    async fn export(
+        &mut self,
+        context: &Context,
+        write: &Write,
+        target: &Target,
+        mut sink: FileSink,
+        values: &[ScalarValue],
+        record: &Record,
+    ) -> Result<u64> {
+        if self.transaction.state != TransactionState::Implicit {
+            return Err(SqlState::ActiveSqlTransaction
+                .error(format!(
+                    "a write to \"{}\" cannot be rolled back, so it cannot be part of a transaction",
+                    target.name
+                ))
+                .with_hint("Run it with autocommit."));
+        }
+        self.transaction.commit_writes().await?;
+        let ((mut batches, _pins), mut rows) = (self.rows_for(context, write, target, values, record).await?, 0);
+        while let Some(batch) = batches.try_next().await? {
+            rows += batch.num_rows() as u64;
+            let batch = conform(&target.checked(batch)?, &target.all)?;
+            sink = unblocked(move || sink.write(&batch).map(|()| sink)).await?;
+        }
+        unblocked(move || sink.commit()).await.map(|()| rows)
+    }
+
+    /// Starts the query that gives a statement's rows.
+    async fn rows_for(
+        &mut self,
+        context: &Context,
+        write: &Write,
+        target: &Target,
+        values: &[ScalarValue],
+        record: &Record,
+    ) -> Result<(SendableRecordBatchStream, Pins)> {
+        let plan = parameters::bind(self.plan_rows(context, write, target, &parameters::types_of(values))?, values)?;
+        let aggregates = plan.exists(|node| Ok(matches!(node, LogicalPlan::Aggregate(_))))?;
+        let (rewritten, pins) =
+            self.decide(context, &write.rows, target.shaped(plan, write.kind, &context.settings.zone)?, false).await?;
+        if aggregates {
+            self.report(context, &write.rows, &rewritten, record).await?;
+        }
+        pins.values().for_each(|pinned| record.reads(&pinned.base));
+        Ok((context.prepare(&self.engine, rewritten.plan, &pins).await?.run()?, pins))
     }
 
     async fn apply(
@@ -138,16 +197,9 @@ impl Session {
         values: &[ScalarValue],
         record: &Record,
     ) -> Result<u64> {
-        self.transaction.draft(&target.table).await?;
-        let plan = parameters::bind(self.plan_rows(context, write, target, &parameters::types_of(values))?, values)?;
-        let aggregates = plan.exists(|node| Ok(matches!(node, LogicalPlan::Aggregate(_))))?;
-        let (rewritten, pins) =
-            self.decide(context, &write.rows, target.shaped(plan, write.kind, &context.settings.zone)?, false).await?;
-        if aggregates {
-            self.report(context, &write.rows, &rewritten, record).await?;
-        }
-        let mut batches = context.prepare(&self.engine, rewritten.plan, &pins).await?.run()?;
-        let draft = self.transaction.draft(&target.table).await?;
+        self.transaction.draft(target.table()?).await?;
+        let (mut batches, pins) = self.rows_for(context, write, target, values, record).await?;
+        let draft = self.transaction.draft(target.table()?).await?;
         let (mut rows, mut numbers) = (0, Vec::new());
         while let Some(batch) = batches.try_next().await? {
             rows += batch.num_rows() as u64;
@@ -158,8 +210,8 @@ impl Session {
                 draft.append(target.checked(batch)?).await?;
             }
         }
-        if let Some(pinned) = pins.get(&target.id).filter(|_| !numbers.is_empty()) {
-            draft.remove_rows(&pinned.view, numbers).await?;
+        if let Some(Pinned { base: Base::Managed(view), .. }) = pins.get(&target.id).filter(|_| !numbers.is_empty()) {
+            draft.remove_rows(view, numbers).await?;
         }
         Ok(rows)
     }
@@ -174,8 +226,13 @@ impl Session {
     ) -> Result<Vec<Column>> {
         let target =
             self.check_writable().and_then(|()| self.target(&self.engine.objects(), table, columns, WriteKind::Insert));
-        let target = target.inspect_err(|error| record.end(Some(error)))?;
-        let decoder = RowDecoder::new(format.clone(), target.given.clone(), Columns::Copy, self.settings.zone.clone());
+        let prepared = target.and_then(|target| {
+            let decoder = target
+                .table()
+                .and_then(|_| RowDecoder::new(format.clone(), target.given.clone(), self.settings.zone.clone()));
+            decoder.map(|decoder| (target, decoder))
+        });
+        let (target, decoder) = prepared.inspect_err(|error| record.end(Some(error)))?;
         let columns = columns_of(&target.given);
         self.copying = Some(Copying { target, decoder, rows: 0, record });
         Ok(columns)
@@ -222,13 +279,24 @@ impl Session {
         let mut rows = 0;
         for batch in batches {
             rows += batch.num_rows() as u64;
-            self.transaction.draft(&target.table).await?.append(target.checked(batch)?).await?;
+            self.transaction.draft(target.table()?).await?.append(target.checked(batch)?).await?;
         }
         Ok(rows)
     }
 }
 
 impl Target {
+    fn table(&self) -> Result<&Arc<Table>> {
+        match &self.storage {
+            Storage::Managed(table) => Ok(table),
+            Storage::External(_) => Err(SqlError::unsupported(format!(
+                "this way of writing to \"{}\", a table with a connector,",
+                self.name
+            ))
+            .with_hint("A filesystem table takes INSERT INTO.")),
+        }
+    }
+
     /// Names the plan's columns after the table's, and gives them its types.
     fn shaped(&self, plan: LogicalPlan, kind: WriteKind, zone: &Zone) -> Result<LogicalPlan> {
         let mut sources = plan.schema().columns().into_iter().map(Expr::Column).zip(plan.schema().fields());

@@ -33,6 +33,8 @@ pub struct ProjectionStatus {
     pub hits: i64,
     pub bytes: i64,
     pub error: Option<String>,
+    /// How many malformed records `ignore-parse-errors` has kept out of it.
+    pub skipped: i64,
     pub slice: Option<String>,
     pub options: BTreeMap<String, String>,
     pub location: String,

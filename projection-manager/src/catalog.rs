@@ -36,6 +36,8 @@ pub struct Table {
     pub watermark: Option<Watermark>,
     #[serde(default)]
     pub primary_key: Vec<String>,
+    #[serde(default)]
+    pub partitioned_by: Vec<String>,
     pub options: BTreeMap<String, String>,
     /// Its directory in the warehouse, if it is managed.
     pub location: Option<String>,
@@ -44,8 +46,17 @@ pub struct Table {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case", tag = "kind")]
 pub enum Column {
-    Stored { name: String, data_type: String, nullable: bool },
-    Computed { name: String, expression: String },
+    Stored {
+        name: String,
+        data_type: String,
+        nullable: bool,
+        #[serde(default)]
+        metadata: Option<String>,
+    },
+    Computed {
+        name: String,
+        expression: String,
+    },
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -46,6 +46,8 @@ pub struct QueryStatus {
     pub started_at: DateTime<Utc>,
     pub duration_ms: f64,
     pub rows: i64,
+    /// How many malformed records `ignore-parse-errors` has passed over, among those that it read.
+    pub skipped: i64,
     pub projection: Option<String>,
     pub reason: Option<String>,
     pub plan: Option<String>,

@@ -11,6 +11,7 @@ import busy
 import latency
 import sharing
 import size
+import sources
 from peers import embedded, open_duckdb
 from server import Hopgate
 from workload import Events, projection
@@ -26,6 +27,8 @@ SUITES: dict[str, Callable[[list[Hopgate], int], None]] = {
     "ingest": lambda servers, count: busy.under_ingest(servers[:2], count),
     "busy": lambda servers, count: busy.beside_long_work(servers[:2][-1], count),
     "sharing": lambda servers, _: sharing.run(servers[:2]),
+    "upkeep": lambda servers, _: sources.upkeep(servers[0]),
+    "push-down": lambda servers, _: sources.push_down(servers[0]),
     "start": lambda servers, count: size.start_up(servers[0], count),
 }
 

@@ -41,7 +41,7 @@ fn what_cannot_be_honoured_is_refused() {
         (["--listen", "0.0.0.0:0"], "not a loopback address"),
         (["--http", "8433"], "not an address"),
         (["--memory-limit", "lots"], "not a size"),
-        (["--warehouse", "s3://bucket/path"], "not supported"),
+        (["--warehouse", "gs://bucket/path"], "invalid path"),
         (["--http", "0.0.0.0:0"], "no password is set"),
         (["--tls-cert", "cert.pem"], "must be given together"),
         (["--max-connections", "0"], "not from 1 to"),

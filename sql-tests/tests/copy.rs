@@ -1,4 +1,4 @@
-//! COPY both ways, and the filesystem connector.
+//! COPY both ways.
 
 use crate::serve;
 
@@ -52,14 +52,32 @@ async fn a_bad_row_is_named_and_nothing_of_its_copy_is_kept() {
 }
 
 #[tokio::test]
-async fn exponents_are_read_and_a_shuffled_header_is_refused() {
+async fn exponents_and_a_shuffled_header_are_read() {
     let server = serve();
     let client = server.connect().await;
     client.run("CREATE TABLE t (a DECIMAL(8, 3), b DECIMAL(8, 3))").await;
     client.copy("COPY t FROM STDIN CSV HEADER", ["a,b\n1.2345E+3,-25e-3\n1e2,7\n"]).await.unwrap();
     assert_eq!(client.run("SELECT * FROM t").await, "1234.500 -0.025\n100.000 7.000");
-    let error = client.copy("COPY t FROM STDIN CSV HEADER", ["B,A\n1,2\n"]).await.unwrap_err();
-    assert_eq!(error.as_db_error().unwrap().message(), "COPY t, line 1: the header has the columns in another order");
+    client.copy("COPY t FROM STDIN CSV HEADER", ["B,A\n1,2\n"]).await.unwrap();
+    assert_eq!(client.run("SELECT * FROM t WHERE b = 1").await, "2.000 1.000");
+}
+
+#[tokio::test]
+async fn what_is_ambiguous_names_its_option() {
+    let server = serve();
+    let client = server.connect().await;
+    client.run("CREATE TABLE t (city STRING, ts TIMESTAMP(0))").await;
+    for (data, option) in [
+        (&b"city;ts\nK\xc3\xb6ln;2022-08-01 13:05\n"[..], "DELIMITER E';'"),
+        (b"Report\ncity,ts\nK\xc3\xb6ln,2022/08/01 13:05\n", "SKIP_LINES 1"),
+        (b"city,ts\nK\xf6ln,1 Aug 2022 1:05 PM\n", "ENCODING 'WIN1252'"),
+        (b"city,ts\nK\xc3\xb6ln,01/08/2022 13:05\n", "DAY_ORDER 'dmy'"),
+    ] {
+        let error = client.copy("COPY t FROM STDIN CSV HEADER", [data]).await.unwrap_err();
+        assert!(error.as_db_error().unwrap().hint().unwrap().contains(option.split(' ').next().unwrap()), "{error:?}");
+        client.copy(&format!("COPY t FROM STDIN (FORMAT csv, HEADER, {option})"), data.chunks(3)).await.unwrap();
+        assert_eq!(client.run("SELECT * FROM t; TRUNCATE t").await, "Köln 2022-08-01 13:05:00");
+    }
 }
 
 #[tokio::test]
@@ -82,48 +100,4 @@ async fn psql_copies_out_what_it_copies_back_in() {
             client.try_rows("SELECT * FROM t ORDER BY id").await.unwrap()
         );
     }
-}
-
-#[tokio::test]
-async fn the_filesystem_connector_reads_csv_and_parquet_by_name() {
-    let server = serve();
-    let client = server.connect().await;
-    let folder = server.directory().join("drop");
-    std::fs::create_dir_all(folder.join("later")).unwrap();
-    std::fs::write(folder.join("a.csv"), "Note;extra;ID\n5\" nail;x;1\n").unwrap();
-    std::fs::write(folder.join("later/b.csv"), "id;note\n;\n").unwrap();
-    std::fs::write(folder.join("_SUCCESS"), "not a row").unwrap();
-    let external = |name: &str, path: &str, options: &str| {
-        format!(
-            "CREATE TABLE {name} (id BIGINT, note STRING) WITH ('connector' = 'filesystem', 'path' = '{path}', {options})"
-        )
-    };
-    client
-        .run(&external(
-            "text",
-            folder.to_str().unwrap(),
-            "'format' = 'csv', 'csv.header' = 'true', 'csv.field-delimiter' = ';'",
-        ))
-        .await;
-    assert_eq!(client.run("SELECT id, note FROM text ORDER BY id").await, "NULL \n1 5\" nail");
-
-    // A managed table's directory is a directory of Parquet files.
-    client.run("CREATE TABLE managed (\"NOTE\" STRING, spare DATE, id INT); INSERT INTO managed (id, \"NOTE\") SELECT * FROM text").await;
-    client
-        .run(&external(
-            "columns",
-            &client.run("SELECT location FROM sys.tables WHERE name = 'managed'").await,
-            "'format' = 'parquet'",
-        ))
-        .await;
-    assert_eq!(
-        client.run("SELECT id, note FROM columns ORDER BY id; SELECT COUNT(*) FROM columns").await,
-        "NULL \n1 5\" nail\n2"
-    );
-
-    std::fs::write(folder.join("later/b.csv"), "id;note\n2;fine\ntwo;bad\n").unwrap();
-    let error = client.error("SELECT * FROM text").await;
-    assert!(error.message().ends_with("b.csv: line 3, column \"id\": \"two\" is not a valid BIGINT"), "{error}");
-    client.run(&external("wrong", folder.to_str().unwrap(), "'format' = 'parquet'")).await;
-    assert!(client.error("SELECT * FROM wrong").await.message().contains(".csv: it is no readable Parquet file"));
 }

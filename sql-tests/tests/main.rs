@@ -7,10 +7,14 @@ mod catalogs;
 mod clients;
 mod command_line;
 mod copy;
+mod delta;
 mod differential;
 mod drivers;
 mod durability;
+mod files;
+mod following;
 mod housekeeping;
+mod kafka;
 mod large;
 mod limits;
 mod logins;
@@ -18,13 +22,14 @@ mod manual;
 mod plan_cache;
 mod privileges;
 mod rest;
+mod s3;
 mod slt;
 mod transactions;
 mod wire;
 
 use std::path::PathBuf;
 
-use hopgate_sql_tests::Server;
+use hopgate_sql_tests::{Client, Server};
 
 const BINARY: &str = env!("CARGO_BIN_EXE_hopgate");
 
@@ -51,3 +56,21 @@ const BY_SITE: &str = "SELECT window_end, site, COUNT(*) AS events, SUM(n) AS to
 /// After this, a query that no projection answers is an error.
 const REQUIRED: &str =
     "SET 'table.optimizer.materialization-enabled' = 'true'; SET 'table.optimizer.materialization.required' = 'true'";
+
+/// The rows of a query, which a projection must give and the plain query must agree with.
+async fn exact(client: &Client, query: &str) -> String {
+    let plain = client.run(&format!("RESET ALL; {query}")).await;
+    for cache in [true, false] {
+        let rewritten =
+            client.run(&format!("{REQUIRED}; SET 'table.optimizer.plan-cache-enabled' = '{cache}'; {query}")).await;
+        assert_eq!(rewritten, plain, "{query}");
+    }
+    client.run("RESET ALL").await;
+    plain
+}
+
+/// The message of a statement that must fail, with its hint.
+async fn complaint(client: &Client, sql: &str) -> String {
+    let error = client.error(sql).await;
+    format!("{} {}", error.message(), error.hint().unwrap_or_default())
+}

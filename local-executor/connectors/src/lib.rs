@@ -1,29 +1,27 @@
 //! Tables whose rows lie outside Hopgate, and the formats that rows come in.
+//!
+//! An [`External`] table is probed for its [`Head`]: the files that it has now, or the offsets that its
+//! partitions have now. Each is a [`Part`]. An [`Extent`] is some of those, and is read in pieces that
+//! threads share. A query reads the whole head; a projection remembers which parts it has read.
 
-mod delimited;
-mod filesystem;
+mod columns;
+mod copy;
+mod delta;
+mod extent;
+mod external;
+mod files;
+mod formats;
+mod kafka;
+mod options;
+mod paths;
+mod scan;
 
-use std::sync::Arc;
-
-use datafusion::arrow::datatypes::SchemaRef;
-use datafusion::catalog::TableProvider;
-use hopgate_sql::time::Zone;
-use hopgate_sql::{Options, Result, SqlError, SqlState};
-
-pub use delimited::{Columns, RowDecoder};
+pub use copy::RowDecoder;
+pub use extent::{Chunk, Chunks, Extent, Head, Part, Pieces, Seal};
+pub use external::External;
+pub use files::FileSink;
+pub use paths::Paths;
+pub use scan::ExternalScan;
 
 /// The option that makes a table external.
 pub const CONNECTOR: &str = "connector";
-
-/// Checks a table's options, and gives its rows as a connection in `zone` sees them. Nothing is read yet.
-pub fn connect(options: &Options, schema: SchemaRef, zone: &Zone) -> Result<Arc<dyn TableProvider>> {
-    const PLANNED: [&str; 9] =
-        ["kafka", "upsert-kafka", "mysql-cdc", "jdbc", "hudi", "delta", "datagen", "print", "blackhole"];
-    match options.get(CONNECTOR).map_or("", String::as_str) {
-        "filesystem" => Ok(Arc::new(filesystem::FileSystem::new(options, schema, zone)?)),
-        known if PLANNED.contains(&known) => Err(SqlError::unsupported(format!("the connector \"{known}\""))),
-        unknown => Err(SqlState::InvalidParameterValue
-            .error(format!("unknown connector \"{unknown}\""))
-            .suggesting(unknown, ["filesystem"])),
-    }
-}

@@ -12,25 +12,29 @@ use datafusion::logical_expr::LogicalPlanBuilder;
 use hopgate_sql::pipeline::Pipeline;
 use hopgate_sql::time::{TimeRanges, raw_values};
 use hopgate_sql::{Result, Runtime};
-use hopgate_tables::{DataFile, Draft, View};
+use hopgate_tables::Draft;
+use parking_lot::Mutex;
 
 use crate::Definition;
+use crate::base::Portion;
 use crate::feed::{Feed, Sliced, Workload, input};
+use crate::ledger::Ledger;
 use crate::slices::{SLICES, START, column};
+use crate::tap::Tap;
 
 /// What each thread may hold at first.
 const FIRST_PART_BYTES: usize = 4 << 20;
 
-/// Appends to `draft` the slices of those rows of `files` whose time is among `times`.
+/// Appends to `draft` the slices of those `rows` whose time is among `times`. All of them are entered in `ledger`.
 pub(crate) async fn add_slices(
     runtime: &Runtime,
     definition: &Definition,
     draft: &mut Draft,
-    view: &View,
-    files: &[Arc<DataFile>],
+    rows: Portion,
     times: &TimeRanges,
+    ledger: Option<Arc<Mutex<Ledger>>>,
 ) -> Result<()> {
-    if files.is_empty() || times.is_empty() {
+    if rows.is_empty() || times.is_empty() && ledger.is_none() {
         return Ok(());
     }
     let (slices, all) = (&definition.slices, definition.slices.all_columns());
@@ -41,7 +45,9 @@ pub(crate) async fn add_slices(
         merged = LogicalPlanBuilder::new(merged).sort([column(START).sort(true, true)])?.build()?;
     }
     let merge = Arc::new(Pipeline::compile(&merged)?);
-    let workload = Workload::new(vec![feed.open(&view.table, files.to_vec(), times, &Arc::default())?]);
+    let mut supply = feed.open(rows, times, &Arc::default())?;
+    supply.tap = ledger.map(|ledger| Tap::new(ledger, slices, feed.input()).map(Arc::new)).transpose()?;
+    let workload = Workload::new(vec![supply]);
 
     let (mut budget, mut made, mut latest) = (FIRST_PART_BYTES, Vec::new(), None);
     while !workload.is_done() || !made.is_empty() {

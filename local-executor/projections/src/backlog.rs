@@ -1,4 +1,4 @@
-//! What has happened to a source since a projection's position: the tail, the dirty slices, the lag.
+//! What has happened to a managed table since a projection's position: the tail, the dirty slices, the lag.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,7 +6,7 @@ use std::time::Duration;
 use datafusion::arrow::datatypes::TimeUnit;
 use hopgate_sql::time::{MILLISECOND, Nanos, TimeRanges, ticks};
 use hopgate_sql::{Clock, Result};
-use hopgate_tables::{DataFile, Effect, View};
+use hopgate_tables::{DataFile, Effect, Table, View};
 
 use crate::position::{Position, before};
 use crate::slices::Slices;
@@ -23,9 +23,9 @@ pub(crate) struct Backlog {
 
 impl Slices {
     /// The source's clock that these slices are cut by, if its files record that one.
-    pub(crate) fn clock(&self, view: &View) -> Option<Clock> {
+    pub(crate) fn clock(&self, table: &Table) -> Option<Clock> {
         let cut = self.cut.as_ref()?;
-        view.table.layout().clocks().iter().find(|clock| clock.expr == cut.time).cloned()
+        table.layout().clocks().iter().find(|clock| clock.expr == cut.time).cloned()
     }
 
     /// The clock that lag is measured on: the watermark's, or else the slices'.
@@ -36,7 +36,7 @@ impl Slices {
             .first()
             .filter(|clock| clock.watermark_delay.is_some())
             .cloned()
-            .or_else(|| self.clock(view))
+            .or_else(|| self.clock(&view.table))
     }
 
     /// The latest event time in the view, in milliseconds.
@@ -47,21 +47,6 @@ impl Slices {
             TimeUnit::Millisecond,
         )
         .ok()
-    }
-
-    /// Whether some rows of `files` may have one of `times` that is before the slices begin to fit a zone.
-    pub(crate) fn are_irregular(
-        &self,
-        view: &View,
-        files: &[Arc<DataFile>],
-        times: &TimeRanges,
-        valid_from: Nanos,
-    ) -> bool {
-        let early = times.intersect(&TimeRanges::of(-TimeRanges::END..valid_from));
-        !early.is_empty() && {
-            let clock = self.clock(view).map(|clock| clock.name).unwrap_or_default();
-            files.iter().any(|file| file.rows_within(&clock, &early) > 0)
-        }
     }
 
     /// The slices that have some time in `times`.
@@ -85,7 +70,7 @@ impl Backlog {
             let Some(commit) = commit? else {
                 return Ok(None);
             };
-            let clock = || slices.clock(view).map(|clock| clock.name);
+            let clock = || slices.clock(&view.table).map(|clock| clock.name);
             let touched = match &commit.effect {
                 Effect::Rearrange => continue,
                 Effect::Append => {
@@ -119,18 +104,23 @@ pub(crate) struct Lag {
     pub(crate) waiting: Duration,
 }
 
+fn length(nanos: Nanos) -> Duration {
+    Duration::from_millis(u64::try_from(nanos / MILLISECOND).unwrap_or_default())
+}
+
 impl Lag {
+    /// `arrived` is when the oldest uncovered rows did, if there are any.
+    pub(crate) fn since(arrived: Option<Nanos>, now: Nanos) -> Self {
+        Self { waiting: arrived.map(|at| length((now - at).max(MILLISECOND))).unwrap_or_default(), ..Self::default() }
+    }
+
     pub(crate) fn of(position: &Position, view: &View, slices: &Slices, now: Nanos) -> Result<Self> {
-        let length = |nanos: Nanos| Duration::from_millis(u64::try_from(nanos / MILLISECOND).unwrap_or_default());
         for commit in view.commits_after(position.version) {
             match commit? {
                 Some(commit) if matches!(commit.effect, Effect::Append | Effect::Change { .. }) => {
                     let behind =
                         slices.newest(view).zip(position.newest).map_or(0, |(source, own)| Nanos::from(source - own));
-                    return Ok(Self {
-                        event_time: length(behind * MILLISECOND),
-                        waiting: length(now - commit.at).max(Duration::from_millis(1)),
-                    });
+                    return Ok(Self { event_time: length(behind * MILLISECOND), ..Self::since(Some(commit.at), now) });
                 }
                 Some(_) => {}
                 None => break,

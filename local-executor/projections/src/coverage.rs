@@ -6,31 +6,35 @@
 
 use std::sync::Arc;
 
+use datafusion::arrow::datatypes::TimeUnit;
 use datafusion::common::DFSchema;
 use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder};
-use hopgate_sql::time::{Grid, Nanos, SECOND, TimeRanges, Zone, describe_duration};
+use hopgate_connectors::Extent;
+use hopgate_sql::time::{Grid, Nanos, SECOND, TimeRanges, Zone, describe_duration, ticks};
 use hopgate_sql::{Consistency, Materialization, Window, in_zone};
 use hopgate_tables::{DataFile, FileScan, View};
 
 use crate::backlog::{Backlog, Lag};
+use crate::base::{Portion, narrow_files};
 use crate::decision::{Decision, Reason, Refusal, decline};
 use crate::matching::{Asked, Match};
 use crate::position::before;
 use crate::projection::Covered;
 use crate::shape::Shape;
 use crate::slices::{SLICES, START, column, filtered};
-use crate::source::scan_files;
-use crate::{Progress, Projection};
+use crate::source::scan;
+use crate::upkeep::HISTORY_LOST;
+use crate::{Base, Progress, Projection};
 
 /// A query that reads fewer rows than this is quick either way.
 const SMALL: u64 = 100_000;
 
-/// A projection in the state that a statement has pinned, with a view of its source taken after.
+/// A projection in the state that a statement has pinned, with its source as it was after that.
 #[derive(Clone, Copy)]
 pub(crate) struct Candidate<'a> {
     pub(crate) projection: &'a Arc<Projection>,
     pub(crate) progress: &'a Progress,
-    pub(crate) view: &'a View,
+    pub(crate) base: &'a Base,
 }
 
 /// How a query reads a projection.
@@ -47,11 +51,18 @@ pub(crate) struct Coverage {
     pub(crate) from_slices: TimeRanges,
     pub(crate) from_base: TimeRanges,
     pub(crate) stored: Vec<Arc<DataFile>>,
-    pub(crate) tail: Vec<Arc<DataFile>>,
-    pub(crate) base: Vec<Arc<DataFile>>,
+    pub(crate) tail: Option<Portion>,
+    pub(crate) base: Option<Portion>,
     /// About how many rows are read from the three.
     pub(crate) rows: [u64; 3],
     pub(crate) lag: Lag,
+}
+
+/// What has happened to the source since the position, whichever kind it is.
+struct Standing {
+    tail: Option<Portion>,
+    dirty: TimeRanges,
+    expired: TimeRanges,
 }
 
 impl Coverage {
@@ -63,35 +74,30 @@ impl Coverage {
 impl Candidate<'_> {
     pub(crate) fn cover(self, asked: &Asked, access: Access<'_>, now: Nanos) -> Result<Coverage, Refusal> {
         let slices = &self.projection.definition.slices;
-        let mut coverage = Coverage::default();
+        let (mut coverage, mut unread) = (Coverage::default(), None);
         match (self.serving(), access) {
             (Err(Refusal::Declined(Decision { reason: Reason::Backfilling, .. })), Access::ByName) => {
                 coverage.from_base = asked.times.clone()
             }
             (Err(refusal), _) => return Err(refusal),
             (Ok(covered), _) => {
-                coverage.lag = Lag::of(&covered.position, self.view, slices, now)?;
-                if let Access::Rewrite(settings) = access {
-                    self.check_lag(coverage.lag, settings)?;
+                let standing = self.standing(covered, access, &mut coverage.lag, now)?;
+                if let Some(Portion::Extent(tail)) = &standing.tail {
+                    unread = Some((&covered.position.ledger, tail.clone()));
                 }
-                self.divide(covered, asked, access, &mut coverage)?;
+                self.divide(covered, standing, asked, access, &mut coverage)?;
             }
         }
-        let clock = slices.clock(self.view).map(|clock| clock.name).unwrap_or_default();
-        coverage.base = if coverage.from_base.is_empty() { Vec::new() } else { self.view.snapshot.files.clone() };
-        let within = |files: &mut Vec<Arc<DataFile>>, clock: &str, times: &TimeRanges| {
-            let mut rows = 0;
-            files.retain(|file| {
-                let wanted = file.rows_within(clock, times);
-                rows += wanted;
-                wanted > 0
-            });
-            rows
-        };
+        coverage.base = (!coverage.from_base.is_empty()).then(|| match unread {
+            Some((ledger, Extent { head, parts })) => {
+                Portion::Extent(Extent::new(&head, [ledger.within(&head, &coverage.from_base), parts].concat()))
+            }
+            None => self.base.whole(),
+        });
         coverage.rows = [
-            within(&mut coverage.stored, START, &coverage.from_slices),
-            within(&mut coverage.tail, &clock, &coverage.from_slices),
-            within(&mut coverage.base, &clock, &coverage.from_base),
+            narrow_files(&mut coverage.stored, START, &coverage.from_slices),
+            coverage.tail.as_mut().map_or(0, |tail| tail.narrow(slices, &coverage.from_slices)),
+            coverage.base.as_mut().map_or(0, |base| base.narrow(slices, &coverage.from_base)),
         ];
         Ok(coverage)
     }
@@ -105,7 +111,8 @@ impl Candidate<'_> {
         schema: &DFSchema,
         conditions: impl FnOnce() -> hopgate_sql::Result<Vec<Expr>>,
     ) -> Result<(), Refusal> {
-        let cost = coverage.cost();
+        // The plain query reads all of an external table.
+        let (cost, Base::Managed(view)) = (coverage.cost(), self.base) else { return Ok(()) };
         if cost <= SMALL || wishes.required || wishes.consistency == Consistency::Archive {
             return Ok(());
         }
@@ -113,7 +120,7 @@ impl Candidate<'_> {
         if let Some(cut) = self.projection.definition.slices.cut.as_ref().filter(|_| !asked.times.is_all()) {
             conditions.push(asked.times.condition(&cut.time, &cut.time.get_type(schema)?));
         }
-        let (table, files) = (self.view.table.clone(), self.view.snapshot.files.clone());
+        let (table, files) = (view.table.clone(), view.snapshot.files.clone());
         match (FileScan { table, files, schema: schema.inner().clone() }).rows(&conditions) {
             plain if cost > 2 * plain => {
                 decline(Reason::Costlier, format!("It would read about {cost} rows, and the plain query {plain}."))
@@ -124,8 +131,17 @@ impl Candidate<'_> {
 
     /// The time from which an `archive` answer has every row that the source ever held, as far as the query asks.
     pub(crate) fn archived_from(self, asked: &Asked) -> Nanos {
-        let (slices, expired) = (&self.projection.definition.slices, self.view.snapshot.mark);
-        let keeps_expired = slices.clock(self.view).as_ref() == self.view.table.layout().clocks().first();
+        let (expired, keeps_expired) = match self.base {
+            Base::Managed(View { snapshot, table, .. }) => (
+                snapshot.mark,
+                self.projection.definition.slices.clock(table).as_ref() == table.layout().clocks().first(),
+            ),
+            Base::External(head) => {
+                let expired = self.progress.covered.as_ref().map(|it| it.position.ledger.expired());
+                let end = expired.and_then(|it| ticks(it.ranges().last()?.end, TimeUnit::Millisecond).ok());
+                (end.or((head.is_log() && self.progress.covered.is_none()).then_some(i64::MAX)), true)
+            }
+        };
         let position = self.progress.covered.as_ref().map(|covered| &covered.position).filter(|_| keeps_expired);
         let lacking = before(position.map_or(expired, |it| it.missed_before.max(it.dropped_before.min(expired))));
         let lacking = if keeps_expired { lacking.intersect(&asked.times) } else { lacking };
@@ -136,22 +152,27 @@ impl Candidate<'_> {
         format!("ALTER PROJECTION {} {action}", self.projection.name.to_sql())
     }
 
-    fn lost(self) -> Refusal {
-        let detail = "The source no longer has all of the commits after the projection's position.";
+    fn lost(self, cause: &str) -> Refusal {
+        let detail = format!("{}{}.", cause[..1].to_uppercase(), &cause[1..]);
         Decision::new(Reason::PositionLost, detail).with_hint(format!("Run {}.", self.command("REBUILD"))).into()
     }
 
     fn serving(&self) -> Result<&Covered, Refusal> {
         match (&self.progress.failure, &self.progress.covered) {
-            (Some(_), _) if self.progress.is_lost => Err(self.lost()),
+            (Some(_), _) if let Some(cause) = &self.progress.lost => Err(self.lost(cause)),
             (Some(error), _) => {
                 let hint = format!("Remove the cause, then run {}.", self.command("REFRESH"));
                 Err(Decision::new(Reason::Failed, format!("Its upkeep has failed: {error}.")).with_hint(hint).into())
             }
-            (None, Some(covered)) => Ok(covered),
-            (None, None) => {
-                let rows: u64 = self.view.snapshot.files.iter().map(|file| file.rows).sum();
-                let detail = format!("It has not yet finished reading the {rows} rows of its source.");
+            (None, Some(covered)) if !covered.position.ledger.is_partial => Ok(covered),
+            (None, _) => {
+                let rows = match self.base {
+                    Base::Managed(view) => {
+                        format!("the {} rows of ", view.snapshot.files.iter().map(|file| file.rows).sum::<u64>())
+                    }
+                    Base::External(_) => String::new(),
+                };
+                let detail = format!("It has not yet finished reading {rows}its source.");
                 Err(Decision::new(Reason::Backfilling, detail)
                     .with_hint(format!("{} waits for it.", self.command("REFRESH")))
                     .into())
@@ -177,33 +198,60 @@ impl Candidate<'_> {
         Err(Decision::new(Reason::LagExceeded, detail).with_hint(hint).into())
     }
 
+    /// Declines if the position is lost or the lag, which it sets, is too great.
+    fn standing(self, covered: &Covered, access: Access<'_>, lag: &mut Lag, now: Nanos) -> Result<Standing, Refusal> {
+        let (slices, position) = (&self.projection.definition.slices, &covered.position);
+        let mut check = |found: Lag| {
+            *lag = found;
+            if let Access::Rewrite(settings) = access { self.check_lag(found, settings) } else { Ok(()) }
+        };
+        match self.base {
+            Base::Managed(view) => {
+                check(Lag::of(position, view, slices, now)?)?;
+                let backlog = Backlog::since(position, view, slices)?.ok_or_else(|| self.lost(HISTORY_LOST))?;
+                let expired = backlog.expired(slices);
+                let tail = (!backlog.tail.is_empty()).then(|| Portion::Files(view.table.clone(), backlog.tail));
+                Ok(Standing { tail, dirty: backlog.dirty, expired })
+            }
+            Base::External(head) => {
+                let difference = position.ledger.compare(head).map_err(|cause| self.lost(&cause))?;
+                check(Lag::since(self.progress.behind_since(&difference), now))?;
+                Ok(Standing {
+                    tail: Some(Portion::Extent(difference.tail)),
+                    dirty: difference.dirty,
+                    expired: difference.expired,
+                })
+            }
+        }
+    }
+
     fn divide(
         self,
         covered: &Covered,
+        Standing { mut tail, mut dirty, expired }: Standing,
         asked: &Asked,
         access: Access<'_>,
         coverage: &mut Coverage,
     ) -> Result<(), Refusal> {
         let slices = &self.projection.definition.slices;
-        let mut backlog = Backlog::since(&covered.position, self.view, slices)?.ok_or_else(|| self.lost())?;
         let consistency = match access {
             Access::Rewrite(settings) => settings.consistency,
             Access::ByName => Consistency::Archive,
         };
         if consistency == Consistency::Bounded {
-            (backlog.tail, backlog.dirty) = Default::default();
+            (tail, dirty) = Default::default();
         }
-        let (expired, dropped) = (backlog.expired(slices), before(covered.position.dropped_before));
+        let dropped = before(covered.position.dropped_before);
         let fitting = TimeRanges::of(asked.valid_from..TimeRanges::END).with_null(true);
         let whole = asked.times.intersect(&fitting);
         let whole = slices.cut.as_ref().map_or(whole.clone(), |cut| whole.shrunk_to(cut.grid));
         let unusable = match consistency {
-            Consistency::Archive => backlog.dirty.without(&expired),
-            Consistency::Exact | Consistency::Bounded => backlog.dirty.union(&expired),
+            Consistency::Archive => dirty.without(&expired),
+            Consistency::Exact | Consistency::Bounded => dirty.union(&expired),
         };
         coverage.from_slices = whole.without(&unusable).without(&dropped);
         coverage.from_base = asked.times.without(&coverage.from_slices);
-        (coverage.stored, coverage.tail) = (covered.slices.files.clone(), backlog.tail);
+        (coverage.stored, coverage.tail) = (covered.slices.files.clone(), tail);
 
         let ragged = asked.times.intersect(&fitting).without(&whole);
         match (access, &slices.cut) {
@@ -242,32 +290,28 @@ impl Candidate<'_> {
     ) -> hopgate_sql::Result<Vec<LogicalPlan>> {
         let definition = &self.projection.definition;
         let mut parts = Vec::new();
-        for (name, files, times) in
+        for (name, rows, times) in
             [("tail", coverage.tail, &coverage.from_slices), ("base", coverage.base, &coverage.from_base)]
         {
-            if !files.is_empty() {
+            if let Some(rows) = rows.filter(|rows| !rows.is_empty()) {
                 let mut slices = definition.slices.clone();
-                let are_irregular = slices.are_irregular(self.view, &files, times, matched.asked.valid_from);
+                let are_irregular = rows.is_irregular(&slices, times, matched.asked.valid_from);
                 if let Some(cut) = slices.cut.as_mut().filter(|_| are_irregular) {
                     // Before a zone became regular, all that is sure is that its offset was whole seconds.
                     cut.grid = cut.grid.meet(Grid::new(SECOND, 0));
                 }
-                let rows = scan_files(
-                    name,
-                    FileScan { table: self.view.table.clone(), files, schema: shape.input.schema().inner().clone() },
-                )?;
+                let rows = scan(name, rows, shape.input.schema().inner().clone())?;
                 parts.push(slices.of_rows(rows, &shape.row_filter, times, &matched.columns)?);
             }
         }
         if !coverage.stored.is_empty() || parts.is_empty() {
-            let files = FileScan {
-                table: self.projection.store.clone(),
-                files: coverage.stored,
-                schema: in_zone(&definition.schema, zone),
-            };
+            let files = Portion::Files(self.projection.store.clone(), coverage.stored);
             let is_cut = definition.slices.cut.is_some() && !coverage.from_slices.is_all();
             let range = is_cut.then(|| coverage.from_slices.condition(&column(START), &Window::BOUND_TYPE));
-            let stored = filtered(scan_files(SLICES, files)?, matched.slice_filter.iter().cloned().chain(range))?;
+            let stored = filtered(
+                scan(SLICES, files, in_zone(&definition.schema, zone))?,
+                matched.slice_filter.iter().cloned().chain(range),
+            )?;
             let columns = definition.slices.names(&matched.columns).into_iter().map(column);
             // Slices that differ only in keys which the query drops are merged before windows copy them.
             let is_copied = matched.window.as_ref().is_some_and(|(spec, _)| spec.overlaps());

@@ -165,6 +165,6 @@ fn only_aggregate(plan: &LogicalPlan) -> Result<(Aggregate, Source)> {
         }
         (Some(_), [Source { via: Some(_), .. }]) => Err(unmaintainable("it reads another projection")),
         (Some(aggregate), [source]) => Ok((aggregate, source.clone())),
-        (Some(_), _) => Err(unmaintainable("it reads no managed table")),
+        (Some(_), _) => Err(unmaintainable("it reads none of the tables that CREATE TABLE makes")),
     }
 }

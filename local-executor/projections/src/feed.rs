@@ -1,6 +1,6 @@
-//! Turns files into slices with pipelines: a table's rows by slicing them, stored slices as they are.
+//! Turns rows into slices with pipelines: a table's rows by slicing them, stored slices as they are.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use datafusion::arrow::array::RecordBatch;
@@ -8,13 +8,16 @@ use datafusion::arrow::datatypes::{DataType, Schema};
 use datafusion::common::{DFSchema, ScalarValue, TableReference};
 use datafusion::logical_expr::utils::conjunction;
 use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder};
+use hopgate_connectors::{Chunk, Extent, Paths};
 use hopgate_sql::pipeline::{Meter, Pipeline, Run, bind};
 use hopgate_sql::time::TimeRanges;
 use hopgate_sql::{Result, Window};
-use hopgate_tables::{Batches, DataFile, FileScan, Reading, Table};
+use hopgate_tables::{Batches, FileScan, Piece, Reading};
 use parking_lot::Mutex;
 
+use crate::base::Portion;
 use crate::slices::{Columns, SLICES, START, Slices, column};
+use crate::tap::Tap;
 
 /// Slices, with the meter that accounts for them.
 pub(crate) type Sliced = (Vec<RecordBatch>, Meter);
@@ -25,14 +28,23 @@ pub(crate) struct Feed {
     /// What a row must pass. They may have parameters.
     conditions: Vec<Expr>,
     time: Option<(Expr, DataType)>,
+    paths: Arc<Paths>,
     pipeline: Arc<Pipeline>,
     /// For stored slices of which some keys are not needed: it merges those that differ only in them.
     folding: Option<Arc<Pipeline>>,
 }
 
-/// A feed with its files, for one statement.
+enum Rows {
+    Files(Arc<Reading>),
+    /// With the fields that are used, and what a row must pass.
+    Extent(Extent, Arc<Paths>, Vec<Expr>),
+}
+
+/// A feed with its rows, for one statement.
 pub(crate) struct Supply {
-    pub(crate) reading: Arc<Reading>,
+    rows: Rows,
+    /// It is shown every row of an extent.
+    pub(crate) tap: Option<Arc<Tap>>,
     condition: Option<Expr>,
     values: Arc<[ScalarValue]>,
     pipeline: Arc<Pipeline>,
@@ -56,10 +68,11 @@ impl Feed {
         let time = slices.cut.as_ref().map(|cut| &cut.time);
         let keys = columns.keys.iter().map(|index| &slices.keys[*index]);
         let measured = columns.measures.iter().flat_map(|index| slices.measures[*index].inputs());
-        let rows = input(None, table, conditions.iter().chain(time).chain(keys).chain(measured))?;
+        let read: Vec<_> = conditions.iter().chain(time).chain(keys).chain(measured).collect();
+        let (rows, paths) = (input(None, table, read.iter().copied())?, Arc::new(Paths::of_expressions(read)));
         let time = time.map(|time| time.get_type(rows.schema()).map(|it| (time.clone(), it))).transpose()?;
         let pipeline = Pipeline::compile(&slices.of_rows(rows, &[], &TimeRanges::all(), columns)?)?;
-        Ok(Self { conditions: conditions.to_vec(), time, pipeline: Arc::new(pipeline), folding: None })
+        Ok(Self { conditions: conditions.to_vec(), time, paths, pipeline: Arc::new(pipeline), folding: None })
     }
 
     pub(crate) fn of_stored(slices: &Slices, store: &Schema, conditions: &[Expr], columns: &Columns) -> Result<Self> {
@@ -71,6 +84,7 @@ impl Feed {
         Ok(Self {
             conditions: conditions.to_vec(),
             time: time.map(|time| (time, Window::BOUND_TYPE)),
+            paths: Arc::default(),
             pipeline: Arc::new(Pipeline::compile(&LogicalPlanBuilder::new(stored).project(given)?.build()?)?),
             folding: folding.map(Arc::new),
         })
@@ -81,25 +95,30 @@ impl Feed {
         self.pipeline.output_schema()
     }
 
+    /// The columns that it reads.
+    pub(crate) fn input(&self) -> &DFSchema {
+        self.pipeline.input_schema()
+    }
+
     pub(crate) fn conditions(&self, values: &[ScalarValue]) -> Result<Vec<Expr>> {
         self.conditions.iter().map(|condition| bind(condition, self.pipeline.input_schema(), values)).collect()
     }
 
-    /// For those rows of `files` whose time is among `times`.
-    pub(crate) fn open(
-        &self,
-        table: &Arc<Table>,
-        files: Vec<Arc<DataFile>>,
-        times: &TimeRanges,
-        values: &Arc<[ScalarValue]>,
-    ) -> Result<Supply> {
+    /// For those `rows` whose time is among `times`.
+    pub(crate) fn open(&self, rows: Portion, times: &TimeRanges, values: &Arc<[ScalarValue]>) -> Result<Supply> {
         let mut conditions = self.conditions(values)?;
         let time = self.time.as_ref().filter(|_| !times.is_all());
         conditions.extend(time.map(|(time, data_type)| times.condition(time, data_type)));
-        let scan = FileScan { table: table.clone(), files, schema: self.pipeline.input_schema().inner().clone() };
+        let schema = self.input().inner().clone();
         Ok(Supply {
             condition: conjunction(conditions.iter().cloned()),
-            reading: Arc::new(scan.reading(conditions)),
+            rows: match rows {
+                Portion::Files(table, files) => {
+                    Rows::Files(Arc::new(FileScan { table, files, schema }.reading(conditions)))
+                }
+                Portion::Extent(extent) => Rows::Extent(extent, self.paths.clone(), conditions),
+            },
+            tap: None,
             values: values.clone(),
             pipeline: self.pipeline.clone(),
             folding: self.folding.clone(),
@@ -116,7 +135,30 @@ impl Supply {
         pipeline.start(self.condition.as_ref(), &self.values, meter)
     }
 
-    /// The slices of rows that its reading had in memory.
+    /// All of its rows, if they are in memory and take at most `room` bytes, which are taken off it.
+    pub(crate) fn in_memory(&self, room: &mut usize) -> Result<Option<Vec<RecordBatch>>> {
+        if let Rows::Files(reading) = &self.rows { reading.in_memory(room) } else { Ok(None) }
+    }
+
+    /// This blocks, and so does taking the next.
+    fn blocks(&self) -> Result<Box<dyn Iterator<Item = Batches> + Send>> {
+        let (extent, paths, conditions) = match &self.rows {
+            Rows::Files(reading) => return Ok(Box::new(reading.pieces()?.into_iter().map(Piece::read))),
+            Rows::Extent(extent, paths, conditions) => (extent, paths, conditions),
+        };
+        let (schema, tap) = (self.pipeline.input_schema().inner().clone(), self.tap.clone());
+        let pieces = extent.read(schema, paths, if tap.is_some() { &[] } else { conditions })?;
+        Ok(Box::new(pieces.map(move |chunks| -> Batches {
+            let tap = tap.clone();
+            let tapped = move |chunk: Chunk| {
+                tap.iter().for_each(|tap| tap.note(&chunk));
+                chunk.batch
+            };
+            Box::new(chunks.map(move |chunk| chunk.map(&tapped)))
+        })))
+    }
+
+    /// The slices of rows that it had in memory.
     pub(crate) fn slice(&self, rows: &[RecordBatch], meter: Meter) -> Result<Sliced> {
         let mut run = self.start(rows.iter().map(RecordBatch::num_rows).sum::<usize>() >= Self::FOLD_FROM, meter)?;
         rows.iter().try_for_each(|batch| run.push(batch))?;
@@ -127,34 +169,48 @@ impl Supply {
 /// The blocks of some supplies, which threads take in turn.
 pub(crate) struct Workload {
     supplies: Vec<Supply>,
-    /// Each with the index of its supply. The first thread to come lists them.
-    blocks: Mutex<Option<VecDeque<(usize, Batches)>>>,
+    queue: Mutex<Queue>,
+}
+
+#[derive(Default)]
+struct Queue {
+    /// Blocks that were put back, each with the index of its supply.
+    begun: Vec<(usize, Batches)>,
+    /// The index of the supply whose turn it is, and its blocks once a thread has come for them.
+    supply: usize,
+    blocks: Option<Box<dyn Iterator<Item = Batches> + Send>>,
 }
 
 impl Workload {
     pub(crate) fn new(supplies: Vec<Supply>) -> Arc<Self> {
-        Arc::new(Self { supplies, blocks: Mutex::default() })
+        Arc::new(Self { supplies, queue: Mutex::default() })
     }
 
     /// As so many plain rows.
     pub(crate) fn effort(&self) -> u64 {
-        self.supplies.iter().map(|supply| supply.reading.effort()).sum()
+        let efforts = self.supplies.iter().map(|supply| match &supply.rows {
+            Rows::Files(reading) => reading.effort(),
+            // They have to be parsed.
+            Rows::Extent(extent, ..) => extent.rows().saturating_mul(4),
+        });
+        efforts.fold(0, u64::saturating_add)
     }
 
     pub(crate) fn is_done(&self) -> bool {
-        self.blocks.lock().as_ref().is_some_and(VecDeque::is_empty)
+        let queue = self.queue.lock();
+        queue.begun.is_empty() && queue.supply == self.supplies.len()
     }
 
     fn next(&self) -> Result<Option<(usize, Batches)>> {
-        let mut blocks = self.blocks.lock();
-        if blocks.is_none() {
-            let mut all = VecDeque::new();
-            for (index, supply) in self.supplies.iter().enumerate() {
-                all.extend(supply.reading.pieces()?.into_iter().map(|piece| (index, piece.read())));
+        let Queue { begun, supply, blocks } = &mut *self.queue.lock();
+        while begun.is_empty() && *supply < self.supplies.len() {
+            match blocks.as_mut().map(Iterator::next) {
+                None => *blocks = Some(self.supplies[*supply].blocks()?),
+                Some(None) => (*supply, *blocks) = (*supply + 1, None),
+                Some(Some(block)) => return Ok(Some((*supply, block))),
             }
-            *blocks = Some(all);
         }
-        Ok(blocks.as_mut().and_then(VecDeque::pop_front))
+        Ok(begun.pop())
     }
 
     /// One thread's share. It ends when no block is left, or when a lenient meter is full.
@@ -168,7 +224,7 @@ impl Workload {
             while let Some(batch) = batches.next() {
                 run.push(&batch?)?;
                 if run.is_full() {
-                    self.blocks.lock().get_or_insert_default().push_front((index, batches));
+                    self.queue.lock().begun.push((index, batches));
                     break 'blocks;
                 }
             }

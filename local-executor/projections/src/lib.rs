@@ -5,16 +5,20 @@
 //! `coverage` which rows come from slices, the tail and the base table, and `assemble` builds the
 //! plan. [`rewrite`] does all that for a statement and returns a [`Decision`] for each candidate.
 //! A [`Shortcut`] does the matching once for all statements that differ only in their values.
-//! `upkeep` moves a [`Projection`]'s position forward.
+//! `upkeep` moves a [`Projection`]'s position forward: along a managed table's commits, or, `following`
+//! an external one, by a `ledger` of the files and offsets that have been read.
 
 mod assemble;
 mod backfill;
 mod backlog;
+mod base;
 mod coverage;
 mod decision;
 mod definition;
 mod feed;
+mod following;
 mod implication;
+mod ledger;
 mod matching;
 mod options;
 mod position;
@@ -25,10 +29,12 @@ mod shape;
 mod shortcut;
 mod slices;
 mod source;
+mod tap;
 mod upkeep;
 mod way;
 mod window_slicing;
 
+pub use base::{Base, Storage};
 pub use decision::{Decision, Reason};
 pub use definition::Definition;
 pub use options::{ProjectionOptions, retention};

@@ -3,16 +3,16 @@
 //! A Delta commit can carry one number. So a position is written to a file first, and the commit
 //! of the slices then names that file. A crash in between leaves a file that nothing names.
 
-use std::path::PathBuf;
-
 use hopgate_sql::time::{MILLISECOND, Nanos, TimeRanges};
 use hopgate_sql::{Result, SqlError, SqlState};
-use hopgate_tables::{Table, Version, write_durably};
+use hopgate_tables::{Table, Version};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
+use crate::ledger::Ledger;
+
 /// Times are in milliseconds since 1970. This is a stored format: a new field needs a default.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Position {
     pub(crate) source: Uuid,
     /// The slices hold the source's rows as of this version.
@@ -29,29 +29,36 @@ pub(crate) struct Position {
     pub(crate) missed_before: Option<i64>,
     /// The projection has dropped its slices before this.
     pub(crate) dropped_before: Option<i64>,
+    /// For an external table, it takes the place of the version and of the times that are the source's.
+    #[serde(default)]
+    pub(crate) ledger: Ledger,
 }
 
 pub(crate) fn before(millis: Option<i64>) -> TimeRanges {
     millis.map(|millis| -TimeRanges::END..Nanos::from(millis) * MILLISECOND).into_iter().collect()
 }
 
-fn path(store: &Table, mark: i64) -> PathBuf {
-    store.directory().join("_hopgate").join(format!("position-{mark}.json"))
+const DIRECTORY: &str = "_hopgate";
+
+fn name(mark: i64) -> String {
+    format!("position-{mark}.json")
 }
 
 impl Position {
     pub(crate) fn write(&self, store: &Table, mark: i64) -> Result<()> {
-        write_durably(&path(store, mark), &serde_json::to_vec(self).map_err(SqlError::internal)?)?;
+        let directory = store.directory().join(DIRECTORY);
+        directory.write_durably(&name(mark), &serde_json::to_vec(self).map_err(SqlError::internal)?)?;
         // The one before is still in force until the commit. Nothing names the one before that.
-        let _ = std::fs::remove_file(path(store, mark - 2));
+        let _ = directory.join(&name(mark - 2)).remove();
         Ok(())
     }
 
-    pub(crate) fn read(store: &Table, mark: i64) -> Result<Self> {
-        let path = path(store, mark);
-        let text =
-            std::fs::read(&path).map_err(|error| SqlError::io(format_args!("read {}", path.display()), &error))?;
-        serde_json::from_slice(&text)
-            .map_err(|error| SqlState::DataCorrupted.error(format!("could not read {}: {error}", path.display())))
+    /// Fails only if the store does. Within is why the file is of no use, if so.
+    pub(crate) fn read(store: &Table, mark: i64) -> Result<Result<Self>> {
+        let file = store.directory().join(DIRECTORY).join(&name(mark));
+        let position = file
+            .read()?
+            .map_or(Err("it is missing".into()), |text| serde_json::from_slice(&text).map_err(|it| it.to_string()));
+        Ok(position.map_err(|cause| SqlState::DataCorrupted.error(format!("could not read {file}: {cause}"))))
     }
 }

@@ -14,8 +14,9 @@ use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
 use crate::backlog::Lag;
+use crate::following::Sighting;
 use crate::position::Position;
-use crate::{Definition, ProjectionOptions};
+use crate::{Definition, ProjectionOptions, Storage};
 
 const SAMPLES_KEPT: usize = 360;
 
@@ -34,7 +35,7 @@ pub(crate) struct Covered {
     pub(crate) position: Position,
     pub(crate) slices: Arc<Snapshot>,
     /// Keeps the tail for as long as a statement holds this position.
-    pub(crate) _pin: Pin,
+    pub(crate) _pin: Option<Pin>,
 }
 
 /// A projection's state at one moment.
@@ -42,8 +43,10 @@ pub(crate) struct Covered {
 pub struct Progress {
     pub(crate) covered: Option<Arc<Covered>>,
     pub(crate) failure: Option<SqlError>,
-    /// The failure is that the position is lost, which only a rebuild mends.
-    pub(crate) is_lost: bool,
+    /// The failure is that the position is lost, for this cause. Only a rebuild mends that.
+    pub(crate) lost: Option<String>,
+    /// The last look at an external table.
+    pub(crate) sighting: Option<Sighting>,
     /// How many requests to refresh have been served.
     pub(crate) refreshed: u64,
 }
@@ -80,6 +83,8 @@ pub struct Health {
     pub hits: u64,
     pub bytes: u64,
     pub error: Option<String>,
+    /// How many malformed records it has passed over.
+    pub skipped: u64,
 }
 
 #[derive(Debug)]
@@ -87,7 +92,7 @@ pub struct Projection {
     pub id: Uuid,
     pub name: Name,
     pub definition: Definition,
-    pub(crate) source: Arc<Table>,
+    pub(crate) source: Storage,
     pub(crate) store: Arc<Table>,
     /// With the number of requests to refresh.
     pub(crate) requests: watch::Sender<(Orders, u64)>,
@@ -104,34 +109,46 @@ impl Projection {
         name: Name,
         definition: Definition,
         orders: Orders,
-        source: Arc<Table>,
+        source: Storage,
         store: Arc<Table>,
-    ) -> Arc<Self> {
-        let slices = store.snapshot();
-        let progress = match slices.mark.map(|mark| Position::read(&store, mark)) {
-            None => Progress::default(),
-            Some(Ok(position)) if position.source == definition.table() && position.columns == definition.columns() => {
-                let _pin = source.pin(position.version);
-                Progress { covered: Some(Arc::new(Covered { position, slices, _pin })), ..Progress::default() }
-            }
-            Some(unusable) => {
-                // With no position the slices say nothing, and the first round of upkeep replaces them.
-                tracing::warn!(projection = %name, cause = ?unusable.err(), "the position is unusable; backfilling again");
-                Progress::default()
-            }
-        };
-        Arc::new(Self {
+    ) -> Result<Arc<Self>> {
+        let projection = Self {
             id,
             name,
             definition,
             source,
             store,
             requests: watch::Sender::new((orders, 0)),
-            progress: watch::Sender::new(progress),
+            progress: watch::Sender::default(),
             stopped: CancellationToken::new(),
             hits: AtomicU64::new(0),
             samples: Mutex::default(),
-        })
+        };
+        projection.take_up()?;
+        Ok(Arc::new(projection))
+    }
+
+    /// Reads the position that the stored slices name, unless it is the one that is shown.
+    pub(crate) fn take_up(&self) -> Result<()> {
+        let (slices, shown) = (self.store.snapshot(), self.progress().covered.and_then(|it| it.slices.mark));
+        let Some(mark) = slices.mark.filter(|mark| Some(*mark) != shown) else { return Ok(()) };
+        match Position::read(&self.store, mark)? {
+            Ok(position)
+                if position.source == self.definition.table() && position.columns == self.definition.columns() =>
+            {
+                self.show(position, slices)
+            }
+            // With no position the slices say nothing, and the first round of upkeep replaces them.
+            unusable => {
+                tracing::warn!(projection = %self.name, cause = ?unusable.err(), "the position is unusable; backfilling again")
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn show(&self, position: Position, slices: Arc<Snapshot>) {
+        let _pin = if let Storage::Managed(table) = &self.source { Some(table.pin(position.version)) } else { None };
+        self.progress.send_modify(|progress| progress.covered = Some(Arc::new(Covered { position, slices, _pin })));
     }
 
     pub fn store(&self) -> &Arc<Table> {
@@ -149,6 +166,11 @@ impl Projection {
     /// Gives new orders. After a suspension, upkeep takes up no row that is committed later.
     pub fn order(&self, orders: Orders) {
         self.requests.send_modify(|(own, _)| *own = orders);
+    }
+
+    /// Has it look at its source now, whose options have changed.
+    pub fn wake(&self) {
+        self.requests.send_modify(|_| {});
     }
 
     /// Waits until it covers what the source holds now, even if it is suspended.
@@ -181,28 +203,41 @@ impl Projection {
     }
 
     pub fn health(&self, now: Nanos) -> Health {
-        let (progress, orders, view) = (self.progress(), self.orders(), self.source.view());
+        let (progress, orders, slices) = (self.progress(), self.orders(), &self.definition.slices);
         let position = progress.covered.as_ref().map(|covered| &covered.position);
-        let slices = &self.definition.slices;
         let nanos = |millis: i64| Nanos::from(millis) * MILLISECOND;
-        let delay = slices.lag_clock(&view).and_then(|clock| clock.watermark_delay).unwrap_or(0);
+        let (watermark, lag) = match (&self.source, position) {
+            (_, None) => (None, None),
+            (Storage::Managed(table), Some(position)) => {
+                let view = table.view();
+                let delay = slices.lag_clock(&view).and_then(|clock| clock.watermark_delay).unwrap_or(0);
+                (position.newest.map(|newest| nanos(newest) - delay), Lag::of(position, &view, slices, now).ok())
+            }
+            (Storage::External(_), Some(position)) => {
+                let (sighting, has_failed) = (progress.sighting.as_ref(), progress.failure.is_some());
+                let behind_since =
+                    sighting.and_then(|it| it.behind_since).or(has_failed.then(|| progress.complete_at()));
+                (
+                    sighting.and_then(|it| it.watermark(&position.ledger, slices, now)),
+                    Some(Lag::since(behind_since, now)),
+                )
+            }
+        };
         let state = match position {
             _ if progress.failure.is_some() => State::Failed,
             _ if orders.suspended => State::Suspended,
-            Some(position) if position.generation >= orders.generation => State::Running,
+            Some(position) if position.generation >= orders.generation && !position.ledger.is_partial => State::Running,
             _ => State::Backfilling,
         };
         Health {
             at: now,
             state,
-            watermark: position.and_then(|it| it.newest).map(|newest| nanos(newest) - delay),
-            lag: position
-                .filter(|_| !progress.is_lost)
-                .and_then(|it| Lag::of(it, &view, slices, now).ok())
-                .map(Lag::total),
+            watermark,
+            lag: lag.filter(|_| progress.lost.is_none()).map(Lag::total),
             complete_from: position.and_then(|it| it.dropped_before.max(it.missed_before)).map(nanos),
             hits: self.hits.load(Ordering::Relaxed),
             bytes: self.store.snapshot().bytes(),
+            skipped: position.map_or(0, |it| it.ledger.skipped()),
             error: progress.failure.map(|error| error.message),
         }
     }

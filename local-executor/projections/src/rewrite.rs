@@ -7,7 +7,6 @@ use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::{Aggregate, LogicalPlan};
 use hopgate_sql::time::{Nanos, describe_duration};
 use hopgate_sql::{Consistency, Result, Settings};
-use hopgate_tables::View;
 use uuid::Uuid;
 
 use crate::assemble::assemble;
@@ -15,14 +14,14 @@ use crate::coverage::{Access, Candidate, Coverage};
 use crate::decision::{Decision, Reason, Refusal, decline};
 use crate::matching::Match;
 use crate::shape::{Reach, Shape};
-use crate::{Progress, Projection, Source};
+use crate::{Base, Progress, Projection, Source};
 
-/// A managed table as one statement sees it.
+/// A table as one statement sees it.
 #[derive(Debug)]
 pub struct Pinned {
-    /// Its projections. Their progress was read before the view was taken, so none is ahead of it.
+    /// Its projections. Their progress was read before the base was taken, so none is ahead of it.
     pub projections: Vec<(Arc<Projection>, Progress)>,
-    pub view: View,
+    pub base: Base,
 }
 
 #[derive(Debug)]
@@ -179,7 +178,7 @@ impl<'a> Rewriter<'a> {
         let candidates = pinned.flat_map(|(table, via)| {
             let access = if via.is_some() { Access::ByName } else { Access::Rewrite(&settings.materialization) };
             let eligible = table.projections.iter().filter(move |(it, _)| via.map_or(consider, |via| via == it.id));
-            eligible.map(move |(projection, progress)| (Candidate { projection, progress, view: &table.view }, access))
+            eligible.map(move |(projection, progress)| (Candidate { projection, progress, base: &table.base }, access))
         });
         Ok(candidates.collect())
     }

@@ -14,15 +14,15 @@ use datafusion::logical_expr::{Aggregate, Expr, LogicalPlan};
 use hopgate_sql::pipeline::{Meter, has_parameter};
 use hopgate_sql::time::Nanos;
 use hopgate_sql::{Materialization, Result, Runtime, Settings, SqlError, Window, in_zone};
-use hopgate_tables::View;
 use uuid::Uuid;
 
+use crate::base::Portion;
 use crate::coverage::{Access, Candidate};
 use crate::decision::{Reason, Refusal};
 use crate::route::{Route, Trip};
 use crate::shape::{Reach, Shape};
 use crate::slices::Slices;
-use crate::{Pinned, Projection, Source};
+use crate::{Base, Pinned, Projection, Source};
 
 #[derive(Debug)]
 pub struct Shortcut {
@@ -138,11 +138,11 @@ impl Shortcut {
         values: &Arc<[ScalarValue]>,
         now: Nanos,
     ) -> Result<Option<Answer>> {
-        let (view, mut offers) = (&pinned.view, Vec::new());
+        let (base, mut offers) = (&pinned.base, Vec::new());
         for (projection, progress) in &pinned.projections {
             let Some((_, route)) = self.projected.iter().find(|(id, _)| *id == projection.id) else { continue };
             let Some(trip) = route.trip(values)? else { return Ok(None) };
-            let candidate = Candidate { projection, progress, view };
+            let candidate = Candidate { projection, progress, base };
             let offer = candidate.cover(&trip.asked, Access::Rewrite(wishes), now).and_then(|coverage| {
                 candidate
                     .check_cost(&coverage, &trip.asked, wishes, &route.schema, || trip.way.rows.conditions(values))?;
@@ -158,14 +158,18 @@ impl Shortcut {
         let Some((projection, route, Trip { asked, way, values, copies }, coverage)) = best else { return Ok(None) };
         let mut supplies = Vec::new();
         if let Some(feed) = way.stored.as_ref().filter(|_| !coverage.stored.is_empty()) {
-            supplies.push(feed.open(projection.store(), coverage.stored, &coverage.from_slices, &values)?);
+            supplies.push(feed.open(
+                Portion::Files(projection.store().clone(), coverage.stored),
+                &coverage.from_slices,
+                &values,
+            )?);
         }
-        for (files, times) in [(coverage.tail, &coverage.from_slices), (coverage.base, &coverage.from_base)] {
-            if !files.is_empty() {
-                if route.slices.are_irregular(view, &files, times, asked.valid_from) {
+        for (rows, times) in [(coverage.tail, &coverage.from_slices), (coverage.base, &coverage.from_base)] {
+            if let Some(rows) = rows.filter(|rows| !rows.is_empty()) {
+                if rows.is_irregular(&route.slices, times, asked.valid_from) {
                     return Ok(None);
                 }
-                supplies.push(way.rows.open(&view.table, files, times, &values)?);
+                supplies.push(way.rows.open(rows, times, &values)?);
             }
         }
         let answer = way.run(runtime, supplies, copies, &values).await?;
@@ -176,15 +180,15 @@ impl Shortcut {
     pub async fn via_table(
         &self,
         runtime: &Runtime,
-        view: &View,
+        base: &Base,
         values: &Arc<[ScalarValue]>,
     ) -> Result<Option<Answer>> {
-        let (Some(route), files) = (&self.plain, &view.snapshot.files) else { return Ok(None) };
+        let (Some(route), rows) = (&self.plain, base.whole()) else { return Ok(None) };
         let Some(Trip { asked, way, values, copies }) = route.trip(values)? else { return Ok(None) };
-        if route.slices.are_irregular(view, files, &asked.times, asked.valid_from) {
+        if rows.is_irregular(&route.slices, &asked.times, asked.valid_from) {
             return Ok(None);
         }
-        let supply = way.rows.open(&view.table, files.clone(), &asked.times, &values)?;
+        let supply = way.rows.open(rows, &asked.times, &values)?;
         let answer = way.run(runtime, vec![supply], copies, &values).await?;
         Ok(answer.map(|(batches, meter)| Answer { batches, meter, projection: None }))
     }

@@ -7,9 +7,12 @@ use datafusion::common::TableReference;
 use datafusion::common::tree_node::{Transformed, TreeNodeRecursion};
 use datafusion::datasource::{provider_as_source, source_as_provider};
 use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder, TableScan, TableSource};
+use hopgate_connectors::ExternalScan;
 use hopgate_sql::Result;
 use hopgate_tables::FileScan;
 use uuid::Uuid;
+
+use crate::base::Portion;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Source {
@@ -59,11 +62,12 @@ impl Source {
     }
 }
 
-pub(crate) fn scan_files(name: &str, files: FileScan) -> Result<LogicalPlan> {
-    Ok(LogicalPlanBuilder::scan(TableReference::bare(name), provider_as_source(Arc::new(files)), None)?.build()?)
+pub(crate) fn scan(name: &str, rows: Portion, schema: SchemaRef) -> Result<LogicalPlan> {
+    Ok(LogicalPlanBuilder::scan(TableReference::bare(name), provider_as_source(rows.provider(schema)), None)?
+        .build()?)
 }
 
-/// About how many rows an optimized plan reads. What is not a managed table counts as large.
+/// About how many rows an optimized plan reads. What is no table of the catalog counts as large.
 pub fn estimate_rows(plan: &LogicalPlan) -> u64 {
     let mut rows = 0_u64;
     // The closure never fails.
@@ -71,7 +75,9 @@ pub fn estimate_rows(plan: &LogicalPlan) -> u64 {
         if let LogicalPlan::TableScan(scan) = node {
             let provider = source_as_provider(&scan.source).ok();
             let files = provider.as_ref().and_then(|provider| provider.downcast_ref::<FileScan>());
-            rows = rows.saturating_add(files.map_or(u64::MAX, |files| files.rows(&scan.filters)));
+            let external = || Some(provider.as_ref()?.downcast_ref::<ExternalScan>()?.rows());
+            rows =
+                rows.saturating_add(files.map(|files| files.rows(&scan.filters)).or_else(external).unwrap_or(u64::MAX));
         }
         Ok(TreeNodeRecursion::Continue)
     });

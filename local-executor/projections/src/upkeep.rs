@@ -9,23 +9,26 @@ use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
 use futures::TryStreamExt;
 use hopgate_sql::time::{Nanos, TimeRanges, now, ticks};
 use hopgate_sql::{Result, Runtime, SqlError, SqlState, Window, unblocked};
-use hopgate_tables::{DataFile, Draft, FileScan, View};
+use hopgate_tables::{DataFile, Draft, Table, View};
 
 use crate::backfill::add_slices;
 use crate::backlog::Backlog;
+use crate::base::Portion;
 use crate::position::{Position, before};
-use crate::projection::Covered;
 use crate::slices::{SLICES, START, column, filtered};
-use crate::source::scan_files;
-use crate::{Orders, Projection, estimate_rows};
+use crate::source::scan;
+use crate::{Orders, Projection, Storage, estimate_rows};
 
 /// Commits that arrive within this time are taken up together. Queries read them from the tail meanwhile.
 const PAUSE: Duration = Duration::from_millis(200);
 /// How soon a failed round is tried again, and how often retention is applied.
-const IDLE: Duration = Duration::from_secs(10);
+pub(crate) const IDLE: Duration = Duration::from_secs(10);
 
-enum Fault {
-    PositionLost,
+pub(crate) const HISTORY_LOST: &str = "the source no longer has all of the commits after the projection's position";
+
+pub(crate) enum Fault {
+    /// With the cause.
+    PositionLost(String),
     Other(SqlError),
 }
 
@@ -42,53 +45,58 @@ fn within(files: &[Arc<DataFile>], clock: &str, times: &TimeRanges) -> Vec<Arc<D
 impl Projection {
     /// Runs until [`Self::stop`].
     pub async fn keep_current(self: Arc<Self>, runtime: Arc<Runtime>) {
-        let (mut requests, mut commits) = (self.requests.subscribe(), self.source.watch());
-        let rounds = async {
-            loop {
-                // The view is taken before the orders are read, so that it holds nothing from after a suspension.
-                commits.mark_unchanged();
-                let refreshes = requests.borrow_and_update().1;
-                let (view, orders) = (self.source.view(), self.orders());
-                let progress = self.progress();
-                let rebuilds = progress.covered.as_ref().is_some_and(|it| it.position.generation < orders.generation);
-                if !orders.suspended || refreshes > progress.refreshed || rebuilds {
-                    let outcome = self.round(&runtime, view, orders).await;
-                    self.report(outcome, refreshes);
-                }
-                let waits_for_rows = !orders.suspended && self.progress.borrow().failure.is_none();
-                let rows = async {
-                    tokio::time::sleep(PAUSE).await;
-                    commits.changed().await
-                };
-                tokio::select! {
-                    _ = requests.changed() => {}
-                    _ = rows, if waits_for_rows => {}
-                    () = tokio::time::sleep(IDLE) => {}
-                }
-            }
+        match &self.source {
+            Storage::Managed(table) => self.stopped.run_until_cancelled(self.follow_commits(&runtime, table)).await,
+            Storage::External(table) => self.stopped.run_until_cancelled(self.follow_heads(&runtime, table)).await,
         };
-        self.stopped.run_until_cancelled(rounds).await;
     }
 
-    fn report(&self, outcome: Result<(), Fault>, refreshes: u64) {
-        let is_lost = matches!(outcome, Err(Fault::PositionLost));
+    async fn follow_commits(&self, runtime: &Runtime, table: &Arc<Table>) {
+        let (mut requests, mut commits) = (self.requests.subscribe(), table.watch());
+        loop {
+            // The view is taken before the orders are read, so that it holds nothing from after a suspension.
+            commits.mark_unchanged();
+            let refreshes = requests.borrow_and_update().1;
+            let (view, orders) = (table.view(), self.orders());
+            let progress = self.progress();
+            let rebuilds = progress.covered.as_ref().is_some_and(|it| it.position.generation < orders.generation);
+            if !orders.suspended || refreshes > progress.refreshed || rebuilds {
+                let outcome = self.round(runtime, view, orders).await;
+                self.report(outcome, refreshes);
+            }
+            let waits_for_rows = !orders.suspended && self.progress.borrow().failure.is_none();
+            let rows = async {
+                tokio::time::sleep(PAUSE).await;
+                commits.changed().await
+            };
+            tokio::select! {
+                _ = requests.changed() => {}
+                _ = rows, if waits_for_rows => {}
+                () = tokio::time::sleep(IDLE) => {}
+            }
+        }
+    }
+
+    pub(crate) fn report(&self, outcome: Result<(), Fault>, refreshes: u64) {
+        let lost = if let Err(Fault::PositionLost(cause)) = &outcome { Some(cause.clone()) } else { None };
         let failure = outcome.err().map(|fault| match fault {
             Fault::Other(error) => error,
-            Fault::PositionLost => SqlState::ObjectNotInPrerequisiteState
-                .error("position_lost: the source no longer has all of the commits after the projection's position")
+            Fault::PositionLost(cause) => SqlState::ObjectNotInPrerequisiteState
+                .error(format!("position_lost: {cause}"))
                 .with_hint(format!("Run ALTER PROJECTION {} REBUILD.", self.name.to_sql())),
         });
         self.progress.send_modify(|progress| {
             if let Some(error) = failure.as_ref().filter(|_| failure != progress.failure) {
                 tracing::warn!(projection = %self.name, %error, "upkeep failed");
             }
-            (progress.failure, progress.is_lost, progress.refreshed) = (failure, is_lost, refreshes);
+            (progress.failure, progress.lost, progress.refreshed) = (failure, lost, refreshes);
         });
     }
 
     async fn round(&self, runtime: &Runtime, view: View, orders: Orders) -> Result<(), Fault> {
         let slices = &self.definition.slices;
-        let pin = self.source.pin(view.snapshot.version);
+        let _pin = view.table.pin(view.snapshot.version);
+        self.settle().await?;
         let covered = self.progress().covered;
         let old = covered.as_ref().map(|covered| &covered.position);
         let is_rebuild = old.is_none_or(|old| old.generation < orders.generation);
@@ -97,7 +105,7 @@ impl Projection {
             None if is_rebuild => {
                 Backlog { expired_before: old.and_then(|old| old.expired_before), ..Backlog::default() }
             }
-            None => return Err(Fault::PositionLost),
+            None => return Err(Fault::PositionLost(HISTORY_LOST.into())),
         };
         let expired = backlog.expired(slices);
         let still_dropped = old.and_then(|old| old.dropped_before);
@@ -119,6 +127,7 @@ impl Projection {
                 _ => view.snapshot.mark,
             },
             dropped_before: still_dropped.max(self.retention_edge(orders, still_dropped)?),
+            ..Position::default()
         };
         if old == Some(&position) {
             return Ok(());
@@ -129,33 +138,47 @@ impl Projection {
         let dropped = before(position.dropped_before);
         let recomputed = backlog.dirty.without(&expired).without(&dropped);
 
-        if old.is_none() && self.store.snapshot().mark.is_some() {
+        let mut draft = self.draft_without(runtime, &recomputed.union(&dropped)).await?;
+        for (files, times) in
+            [(view.snapshot.files.clone(), recomputed.clone()), (backlog.tail, recomputed.union(&dropped).complement())]
+        {
+            add_slices(runtime, &self.definition, &mut draft, Portion::Files(view.table.clone(), files), &times, None)
+                .await?;
+        }
+        Ok(self.commit(runtime, draft, position, is_rebuild).await?)
+    }
+
+    /// A commit that seemed to fail may have landed, and the next round must then begin where that one ended.
+    pub(crate) async fn settle(&self) -> Result<()> {
+        self.store.settle().await?;
+        self.take_up()
+    }
+
+    /// A draft in which the slices of these times are gone.
+    pub(crate) async fn draft_without(&self, runtime: &Runtime, times: &TimeRanges) -> Result<Draft> {
+        if self.progress().covered.is_none() && self.store.snapshot().mark.is_some() {
             self.store.set_layout(self.definition.layout()?).await?;
         }
         let mut draft = self.store.draft();
         draft.lock().await?;
-        self.remove_slices(runtime, &mut draft, &recomputed.union(&dropped)).await?;
-        add_slices(runtime, &self.definition, &mut draft, &view, &view.snapshot.files, &recomputed).await?;
-        add_slices(
-            runtime,
-            &self.definition,
-            &mut draft,
-            &view,
-            &backlog.tail,
-            &recomputed.union(&dropped).complement(),
-        )
-        .await?;
-        self.fold(runtime, &mut draft).await?;
+        self.remove_slices(runtime, &mut draft, times).await.map(|()| draft)
+    }
 
-        let (store, written) = (self.store.clone(), position.clone());
-        let mark = store.snapshot().mark.unwrap_or(0) + 1;
-        unblocked(move || written.write(&store, mark)).await?;
+    pub(crate) async fn commit(
+        &self,
+        runtime: &Runtime,
+        mut draft: Draft,
+        position: Position,
+        is_backfill: bool,
+    ) -> Result<()> {
+        self.fold(runtime, &mut draft).await?;
+        let (store, mark) = (self.store.clone(), self.store.snapshot().mark.unwrap_or(0) + 1);
+        let position = unblocked(move || position.write(&store, mark).map(|()| position)).await?;
         let slices = draft.commit_with_mark(mark).await?;
-        if is_rebuild {
+        if is_backfill {
             tracing::info!(projection = %self.name, slice_rows = slices.files.iter().map(|file| file.rows).sum::<u64>(), "backfilled");
         }
-        self.progress
-            .send_modify(|progress| progress.covered = Some(Arc::new(Covered { position, slices, _pin: pin })));
+        self.show(position, slices);
         Ok(())
     }
 
@@ -166,7 +189,7 @@ impl Projection {
     }
 
     /// Where retention now ends. It moves in steps of a twentieth, so that files are seldom rewritten.
-    fn retention_edge(&self, orders: Orders, present: Option<i64>) -> Result<Option<i64>> {
+    pub(crate) fn retention_edge(&self, orders: Orders, present: Option<i64>) -> Result<Option<i64>> {
         let Some((retention, cut)) = orders.options.retention.zip(self.definition.slices.cut.as_ref()) else {
             return Ok(None);
         };
@@ -177,7 +200,7 @@ impl Projection {
     }
 
     fn stored(&self, files: Vec<Arc<DataFile>>) -> Result<LogicalPlan> {
-        scan_files(SLICES, FileScan { table: self.store.clone(), files, schema: self.definition.schema.clone() })
+        scan(SLICES, Portion::Files(self.store.clone(), files), self.definition.schema.clone())
     }
 
     async fn remove_slices(&self, runtime: &Runtime, draft: &mut Draft, times: &TimeRanges) -> Result<()> {

@@ -93,7 +93,7 @@ impl Way {
     ) -> Result<Option<Sliced>> {
         let brief = BRIEF_BYTES / copies as usize;
         let mut room = brief;
-        let in_memory = supplies.iter().map(|it| it.reading.in_memory(&mut room).transpose());
+        let in_memory = supplies.iter().map(|it| it.in_memory(&mut room).transpose());
         let in_memory = in_memory.collect::<Option<Result<Vec<_>>>>().transpose()?;
         let (pipeline, values) = (self.merge.clone(), values.clone());
         let merge = move |parts: &[Sliced], meter: Meter| {

@@ -10,6 +10,7 @@ pub type Result<T, E = SqlError> = std::result::Result<T, E>;
 /// The class of an error, named as in Postgres's table of error codes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum SqlState {
+    ActiveSqlTransaction,
     AdminShutdown,
     AmbiguousColumn,
     BadCopyFileFormat,
@@ -74,6 +75,7 @@ impl SqlState {
     /// The five characters that go on the wire.
     pub fn code(self) -> &'static str {
         match self {
+            Self::ActiveSqlTransaction => "25001",
             Self::AdminShutdown => "57P01",
             Self::AmbiguousColumn => "42702",
             Self::BadCopyFileFormat => "22P04",
@@ -171,6 +173,11 @@ impl SqlError {
             _ => SqlState::IoError,
         };
         state.error(format!("could not {doing}: {cause}"))
+    }
+
+    /// The same error, after the place that it is in.
+    pub fn within(self, place: impl std::fmt::Display) -> Self {
+        Self { message: format!("{place}: {}", self.message), ..self }
     }
 
     pub fn with_detail(mut self, detail: impl Into<String>) -> Self {

@@ -180,7 +180,17 @@ impl Runtime {
 
     /// Optimizes an analyzed plan. `rows` estimates how many rows the optimized plan will read.
     pub async fn prepare(&self, plan: LogicalPlan, rows: impl FnOnce(&LogicalPlan) -> u64) -> Result<Executable> {
-        let plan = crate::rules::optimize(plan)?;
+        self.prepare_with(plan, Ok, rows).await
+    }
+
+    /// The same, with a last step over the optimized plan.
+    pub async fn prepare_with(
+        &self,
+        plan: LogicalPlan,
+        finish: fn(LogicalPlan) -> Result<LogicalPlan>,
+        rows: impl FnOnce(&LogicalPlan) -> u64,
+    ) -> Result<Executable> {
+        let plan = finish(crate::rules::optimize(plan)?)?;
         let is_large = rows(&plan) >= Self::PARALLEL_FROM;
         let session = if is_large { &self.parallel } else { &self.serial };
         Ok(Executable {

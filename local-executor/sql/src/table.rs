@@ -45,7 +45,7 @@ impl TableDefinition {
                     SqlState::DuplicateColumn.error(format!("column \"{}\" is declared more than once", column.name))
                 );
             }
-            if let ColumnKind::Stored { data_type, nullable } = &column.kind {
+            if let ColumnKind::Stored { data_type, nullable, .. } = &column.kind {
                 fields.push(Field::new(
                     &column.name,
                     arrow_type(&parse_type(data_type)?, &Zone::default())?,
@@ -53,8 +53,14 @@ impl TableDefinition {
                 ));
             }
         }
-        if let Some(unknown) = self.primary_key.iter().find(|key| fields.iter().all(|field| field.name() != *key)) {
-            return Err(SqlState::UndefinedColumn.error(format!("the key's column \"{unknown}\" is no stored column")));
+        if let Some(unknown) = self
+            .primary_key
+            .iter()
+            .chain(&self.partitioned_by)
+            .find(|key| fields.iter().all(|field| field.name() != *key))
+        {
+            return Err(SqlState::UndefinedColumn
+                .error(format!("\"{unknown}\" of the key or the partitions is no stored column")));
         }
         if fields.is_empty() {
             return Err(SqlState::InvalidObjectDefinition.error("a table needs a column that is not computed"));

@@ -69,7 +69,7 @@ impl Change {
         // The files of one that could not be opened are left for its owner to look at.
         for opened in objects.iter().filter_map(|object| self.objects.opened(object).ok()) {
             match opened {
-                Opened::Table(table) => table.storage.iter().for_each(|storage| storage.destroy()),
+                Opened::Table(table) => table.managed().into_iter().for_each(|storage| storage.destroy()),
                 Opened::Projection(projection) => {
                     projection.stop();
                     projection.store().destroy();

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use hopgate_manager::{self as manager, Body, Object};
-use hopgate_projections::{Definition, Orders, Projection, ProjectionOptions};
+use hopgate_projections::{Definition, Orders, Projection, ProjectionOptions, Storage};
 use hopgate_sql::{Name, Notice, Options, ProjectionChange, Result, SqlError, SqlState, parse_query};
 use hopgate_tables::{Residence, Table};
 use uuid::Uuid;
@@ -47,7 +47,10 @@ impl Change {
             return Ok(());
         }
         let (definition, reads) = self.definition(&sql)?;
-        let (id, source) = (Uuid::new_v4(), self.objects.source_of(&definition)?);
+        let (id, source) = (Uuid::new_v4(), self.objects.storage(definition.table())?.clone());
+        if let Storage::External(table) = &source {
+            table.check_projectable()?;
+        }
         let record = manager::Projection {
             sql,
             default_schema: self.settings.schema().into(),
@@ -59,11 +62,11 @@ impl Change {
             location: location(&name, id),
         };
         let orders = checked_orders(&record, &definition)?;
-        let directory = self.engine.config.warehouse.join(&record.location);
+        let directory = self.engine.warehouse.join(&record.location);
         let store =
             Table::create(directory, id.to_string(), definition.layout()?, self.engine.cache.clone(), Residence::Hot)
                 .await?;
-        let projection = Projection::open(id, name.clone(), definition, orders, source, store);
+        let projection = Projection::open(id, name.clone(), definition, orders, source, store)?;
         self.put(self.new_object(id, name, reads, Body::Projection(record)), Opened::Projection(projection.clone()))
             .await?;
         self.engine.start(&projection);
@@ -73,7 +76,7 @@ impl Change {
     pub(super) async fn register(&mut self, sql: String) -> Result<()> {
         let objects = self.objects.clone();
         let (wanted, _) = self.definition(&sql)?;
-        let siblings: Vec<_> = objects.projections().filter(|it| it.definition.table() == wanted.table()).collect();
+        let siblings: Vec<_> = objects.projections_on(wanted.table()).collect();
         if siblings.iter().any(|it| it.definition.covers(&wanted)) {
             return Ok(());
         }
@@ -104,7 +107,7 @@ impl Change {
         match change {
             ProjectionChange::Suspend => record.suspended = true,
             ProjectionChange::Resume => record.suspended = false,
-            ProjectionChange::Rebuild => record.generation += 1,
+            ProjectionChange::Rebuild => projection.check_rebuild().map(|()| record.generation += 1)?,
             ProjectionChange::Options(changes) => {
                 change_options(&mut record.options, changes, |it| ProjectionOptions::parse(it).map(drop))?
             }

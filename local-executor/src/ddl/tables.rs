@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use hopgate_connectors::CONNECTOR;
 use hopgate_manager::{Body, Object};
+use hopgate_projections::Storage;
 use hopgate_sql::{ColumnKind, Name, Result, SqlError, TableChange, TableDefinition};
 use hopgate_tables::{Residence, Table};
 use uuid::Uuid;
@@ -34,10 +35,10 @@ impl Change {
         let id = Uuid::new_v4();
         let location = layout.is_some().then(|| location(&name, id));
         if let Some((location, layout)) = location.as_ref().zip(layout) {
-            let directory = self.engine.config.warehouse.join(location);
-            table.storage = Some(
+            let directory = self.engine.warehouse.join(location);
+            table.storage = Some(Storage::Managed(
                 Table::create(directory, id.to_string(), layout, self.engine.cache.clone(), Residence::Fresh).await?,
-            );
+            ));
         }
         let body = Body::Table(record_of(&table.definition, location));
         self.put(self.new_object(id, name, Default::default(), body), Opened::Table(Arc::new(table))).await
@@ -70,12 +71,21 @@ impl Change {
         }
         let (table, layout) = OpenTable::check(definition)?;
         if let Some((storage, layout)) =
-            old.storage.as_ref().zip(layout).filter(|_| table.definition.columns != old.definition.columns)
+            old.managed().zip(layout).filter(|_| table.definition.columns != old.definition.columns)
         {
             storage.set_layout(layout).await?;
         }
         let location = if let Body::Table(record) = &object.body { record.location.clone() } else { None };
         let object = Object { body: Body::Table(record_of(&table.definition, location)), ..Object::clone(object) };
-        self.put(object, Opened::Table(Arc::new(OpenTable { storage: old.storage.clone(), ..table }))).await
+        let (id, changed) = (object.id, old.external().zip(table.external().cloned()));
+        if let Some((_, new)) = changed.as_ref().filter(|_| objects.projections_on(id).next().is_some()) {
+            new.check_projectable()?;
+        }
+        self.put(object, Opened::Table(Arc::new(OpenTable { storage: old.storage.clone(), ..table }))).await?;
+        if let Some((old, new)) = changed {
+            old.become_like(&new);
+            objects.projections_on(id).for_each(|projection| projection.wake());
+        }
+        Ok(())
     }
 }

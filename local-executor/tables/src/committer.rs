@@ -8,12 +8,13 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::RecordBatch;
 use hopgate_sql::time::now;
-use hopgate_sql::{Result, SqlError, SqlState};
+use hopgate_sql::{Result, SqlError, SqlState, unblocked};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
+use crate::storage::Location;
 use crate::writer::{FileWriter, Staged};
-use crate::{Commit, DataFile, Effect, Layout, Snapshot, Table, disk, log};
+use crate::{Commit, DataFile, Effect, Layout, Snapshot, Table, log};
 
 /// A change that is ready to be committed.
 #[derive(Debug)]
@@ -53,8 +54,26 @@ type Reply = oneshot::Sender<Result<Arc<Snapshot>>>;
 pub(crate) struct Committer {
     /// Each writer waits for its answer, so this holds at most one proposal for each connection.
     waiting: Mutex<VecDeque<(Proposal, Reply)>>,
-    /// Held while committing. It keeps a failure after which the state of the log is unknown.
-    turn: Mutex<Option<SqlError>>,
+    /// Held while committing.
+    turn: Mutex<Option<Doubt>>,
+}
+
+/// What is left of a failure after which the state of the log is unknown.
+#[derive(Debug)]
+enum Doubt {
+    /// The disk could not be synced.
+    Lasting(SqlError),
+    /// The store did not answer, and may have this entry or get it yet.
+    Unanswered(Box<Sent>),
+}
+
+/// An entry, and what to show once it is in the log.
+#[derive(Debug)]
+struct Sent {
+    text: String,
+    commit: Commit,
+    removed: Vec<Arc<DataFile>>,
+    after: Snapshot,
 }
 
 impl Table {
@@ -65,6 +84,33 @@ impl Table {
         // This goes on even if the proposer stops waiting: others may share its commit.
         tokio::task::spawn_blocking(move || table.take_turn());
         answer.await.map_err(SqlError::internal)?
+    }
+
+    /// Finds out what has become of a commit that the store did not answer, so that the snapshot is the latest.
+    pub async fn settle(self: &Arc<Self>) -> Result<()> {
+        let table = self.clone();
+        unblocked(move || table.resolve(&mut table.committer.turn.lock())).await
+    }
+
+    /// An empty entry takes the place of the one in doubt, unless that has got there first.
+    fn resolve(&self, doubt: &mut Option<Doubt>) -> Result<()> {
+        let sent = match doubt {
+            None => return Ok(()),
+            Some(Doubt::Lasting(error)) => return Err(error.clone()),
+            Some(Doubt::Unanswered(sent)) => sent,
+        };
+        let (version, nothing) =
+            (sent.after.version, Commit { at: sent.commit.at, effect: Effect::Rearrange, added: Vec::new() });
+        let empty = log::Entry { commit: &nothing, removed: &[], mark: None, columns: None }.text();
+        match log::claim(&self.directory, version, &empty)? {
+            found if found == sent.text.as_bytes() => self.publish(sent.after.clone(), &sent.commit, &sent.removed),
+            found if found == empty.as_bytes() => {
+                self.publish(Snapshot { version, ..Snapshot::clone(&self.snapshot()) }, &nothing, &[])
+            }
+            _ => return Err(log::taken(&self.directory)),
+        }
+        *doubt = None;
+        Ok(())
     }
 
     fn take_turn(&self) {
@@ -87,9 +133,9 @@ impl Table {
         }
     }
 
-    fn commit(&self, mut proposal: Proposal, doubt: &mut Option<SqlError>) -> Result<Arc<Snapshot>> {
+    fn commit(&self, mut proposal: Proposal, doubt: &mut Option<Doubt>) -> Result<Arc<Snapshot>> {
         self.check_alive()?;
-        doubt.clone().map_or(Ok(()), Err)?;
+        self.resolve(doubt)?;
         let before = self.snapshot();
         if before.with(&proposal.removed, &[]).files.len() + proposal.removed.len() != before.files.len() {
             return Err(SqlState::SerializationFailure
@@ -102,22 +148,34 @@ impl Table {
             proposal.added.push(writer.finish(self)?);
         }
         if !proposal.added.is_empty() {
-            disk::sync(&self.directory)?;
+            self.directory.sync()?;
         }
         let added = proposal.added.iter().map(|staged| staged.file.clone()).collect();
         let commit = Commit { at: now(), effect: proposal.effect, added };
         let columns = proposal.sets_columns.then_some((self.id.as_str(), proposal.layout.as_ref()));
         let entry = log::Entry { commit: &commit, removed: &proposal.removed, mark: proposal.mark, columns };
-        let version = before.version.next();
-        log::link(&self.directory, version, &entry.text())?;
-        proposal.added.into_iter().for_each(Staged::keep);
-        disk::sync(&log::directory(&self.directory)).map_err(|error| {
+        let (version, text, mark) = (before.version.next(), entry.text(), proposal.mark.or(before.mark));
+        let after = Snapshot { version, mark, ..before.with(&proposal.removed, &commit.added) };
+        let sent = Sent { text, commit, removed: proposal.removed, after };
+        match log::claim(&self.directory, version, &sent.text) {
+            Ok(found) if found == sent.text.as_bytes() => proposal.added.into_iter().for_each(Staged::keep),
+            Ok(_) => return Err(log::taken(&self.directory)),
+            Err(error) if matches!(self.directory, Location::Local(_)) => return Err(error),
+            Err(error) => {
+                proposal.added.into_iter().for_each(Staged::keep);
+                *doubt = Some(Doubt::Unanswered(Box::new(sent)));
+                return Err(
+                    error.with_detail("The commit may have reached the store even so. If it has, it will show.")
+                );
+            }
+        }
+        log::directory(&self.directory).sync().map_err(|error| {
             let error = error.with_detail("The commit may or may not be on disk, so the table takes no more.");
-            doubt.insert(error.with_hint("Check the disk and restart the server.")).clone()
+            let error = error.with_hint("Check the disk and restart the server.");
+            *doubt = Some(Doubt::Lasting(error.clone()));
+            error
         })?;
-        let after =
-            Snapshot { version, mark: proposal.mark.or(before.mark), ..before.with(&proposal.removed, &commit.added) };
-        self.publish(after, &commit, &proposal.removed);
+        self.publish(sent.after, &sent.commit, &sent.removed);
         Ok(self.snapshot())
     }
 }

@@ -1,8 +1,5 @@
 //! What a Parquet file says of itself: its blocks, their times, and where their pages are.
 
-use std::fs::File;
-use std::path::Path;
-
 use datafusion::arrow::array::{Array, ArrayRef};
 use datafusion::arrow::datatypes::{DataType, TimeUnit};
 use datafusion::parquet::arrow::arrow_reader::statistics::StatisticsConverter;
@@ -14,7 +11,8 @@ use hopgate_sql::time::{Nanos, raw_values, tick, ticks};
 
 use crate::cache::Place;
 use crate::file::{Span, Spans};
-use crate::log::corrupt;
+use crate::log::unreadable;
+use crate::storage::Location;
 
 #[derive(Debug)]
 pub(crate) struct Footer {
@@ -24,9 +22,11 @@ pub(crate) struct Footer {
 }
 
 impl Footer {
-    pub(crate) fn read(file: &File, path: &Path) -> Result<Self> {
+    pub(crate) fn read(path: &Location, size: u64) -> Result<Self> {
         let options = ArrowReaderOptions::new().with_page_index_policy(PageIndexPolicy::Optional);
-        ArrowReaderMetadata::load(file, options).and_then(Self::new).map_err(|error| corrupt(path, error))
+        ArrowReaderMetadata::load(&path.open(size)?, options)
+            .and_then(Self::new)
+            .map_err(|error| unreadable(path, error))
     }
 
     fn new(parquet: ArrowReaderMetadata) -> Result<Self, ParquetError> {

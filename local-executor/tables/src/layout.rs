@@ -75,7 +75,7 @@ pub(crate) fn stored_schema(schema: &Schema) -> SchemaRef {
 }
 
 /// The columns of `schema`, found by name in `batch`. One that was added later is NULL.
-pub(crate) fn conform(batch: &RecordBatch, schema: &SchemaRef) -> Result<RecordBatch> {
+pub fn conform(batch: &RecordBatch, schema: &SchemaRef) -> Result<RecordBatch> {
     let columns = schema.fields().iter().map(|field| match batch.column_by_name(field.name()) {
         Some(column) => converted(column, field.data_type()),
         None => Ok(new_null_array(field.data_type(), batch.num_rows())),

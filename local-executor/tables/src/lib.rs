@@ -1,4 +1,4 @@
-//! Managed tables: Delta Lake tables on local disk, for users' rows and for projections' slices.
+//! Managed tables: Delta Lake tables on local disk or S3, for users' rows and for projections' slices.
 //!
 //! Readers take a [`View`], which never changes. Writers fill a [`Draft`] and commit it; the
 //! commit is on disk before any view shows it. [`View::commits_after`] tells a projection what
@@ -6,7 +6,6 @@
 
 mod cache;
 mod committer;
-mod disk;
 mod draft;
 mod file;
 mod footer;
@@ -20,14 +19,14 @@ mod reading;
 mod recovery;
 mod scan;
 mod snapshot;
+pub mod storage;
 mod table;
 mod writer;
 
 pub use cache::FileCache;
-pub use disk::write_durably;
 pub use draft::Draft;
 pub use file::{DataFile, Spans};
-pub use layout::Layout;
+pub use layout::{Layout, conform};
 pub use numbered::NumberedScan;
 pub use reading::{Batches, Piece, Reading};
 pub use scan::FileScan;

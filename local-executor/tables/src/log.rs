@@ -3,25 +3,27 @@
 //! Two things in an entry are Hopgate's own, and other readers pass over them: `hopgateTimes` in
 //! a file's statistics, and `hopgate` in the commit's information, which holds its [`Effect`].
 
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use datafusion::parquet::errors::ParquetError;
 use hopgate_sql::time::{MILLISECOND, Nanos};
-use hopgate_sql::{Result, SqlError, SqlState};
+use hopgate_sql::{Result, SqlError, SqlState, apart};
+use object_store::PutMode;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::{Commit, DataFile, Effect, Layout, Spans, Version, disk};
+use crate::storage::Location;
+use crate::{Commit, DataFile, Effect, Layout, Spans, Version};
 
 /// The application under whose name a mark is committed.
 pub(crate) const MARK: &str = "hopgate";
 
-pub(crate) fn directory(table: &Path) -> PathBuf {
+pub(crate) fn directory(table: &Location) -> Location {
     table.join("_delta_log")
 }
 
-pub(crate) fn entry_path(table: &Path, version: Version) -> PathBuf {
-    directory(table).join(format!("{:020}.json", version.0))
+fn entry(table: &Location, version: Version) -> Location {
+    directory(table).join(&format!("{:020}.json", version.0))
 }
 
 /// The version that a file in the log belongs to.
@@ -92,30 +94,37 @@ impl Entry<'_> {
     }
 }
 
-/// Gives the entry its name, after its contents are on disk. The caller then syncs the directory.
-pub(crate) fn link(table: &Path, version: Version, text: &str) -> Result<()> {
-    let (unnamed, named) = (directory(table).join(".entry.tmp"), entry_path(table, version));
-    // A leftover may be another name of an entry that is in use, so it must not be written through.
-    disk::remove(&unnamed)?;
-    disk::write_synced(&unnamed, text.as_bytes())?;
-    match std::fs::hard_link(&unnamed, &named) {
-        Ok(()) => Ok(()),
-        // The link may have been made even so.
-        Err(_) if std::fs::read(&named).is_ok_and(|found| found == text.as_bytes()) => Ok(()),
-        Err(error) if error.kind() == std::io::ErrorKind::AlreadyExists => Err(SqlState::ObjectNotInPrerequisiteState
-            .error(format!("another program has written to the managed table in {}", table.display()))
-            .with_hint("Only Hopgate may write to it. Restart the server to take up that write.")),
-        Err(error) => disk::on("write", &named, Err(error)),
-    }
+/// Gives the entry its name, after its contents are on disk, unless that is taken. Gives the text that then has
+/// the name. The caller then syncs the directory.
+pub(crate) fn claim(table: &Location, version: Version, text: &str) -> Result<Vec<u8>> {
+    let named = entry(table, version);
+    let outcome = match (&named, directory(table).join(".entry.tmp")) {
+        (Location::Local(path), ref unnamed @ Location::Local(ref source)) => {
+            // A leftover may be another name of an entry that is in use, so it must not be written through.
+            unnamed.remove()?;
+            unnamed.write(text.as_bytes())?;
+            std::fs::hard_link(source, path).map_err(|error| SqlError::io(format_args!("write {named}"), &error))
+        }
+        (Location::S3(it), _) => {
+            it.on("write", apart(it.store.put_opts(&it.path, text.to_owned().into(), PutMode::Create.into()))).map(drop)
+        }
+        _ => Err(SqlError::internal("a log lies in two stores")),
+    };
+    // After an error, it may have been written even so.
+    outcome.map(|()| text.into()).or_else(|error| named.read().ok().flatten().ok_or(error))
+}
+
+pub(crate) fn taken(table: &Location) -> SqlError {
+    SqlState::ObjectNotInPrerequisiteState
+        .error(format!("another program has written to the managed table in {table}"))
+        .with_hint("Only Hopgate may write to it. Restart the server to take up that write.")
 }
 
 /// Reads an entry, unless it has been trimmed. One that we did not write may have changed anything.
-pub(crate) fn read(table: &Path, version: Version) -> Result<Option<Commit>> {
-    let path = entry_path(table, version);
-    let text = match std::fs::read_to_string(&path) {
-        Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(None),
-        text => disk::on("read", &path, text)?,
-    };
+pub(crate) fn read(table: &Location, version: Version) -> Result<Option<Commit>> {
+    let path = entry(table, version);
+    let Some(text) = path.read()? else { return Ok(None) };
+    let text = String::from_utf8(text).map_err(|error| corrupt(&path, error))?;
     let mut commit = Commit { at: 0, effect: Effect::Change { touched: Spans::default() }, added: Vec::new() };
     for line in text.lines() {
         let action: Value = serde_json::from_str(line).map_err(|error| corrupt(&path, error))?;
@@ -130,6 +139,14 @@ pub(crate) fn read(table: &Path, version: Version) -> Result<Option<Commit>> {
     Ok(Some(commit))
 }
 
-pub(crate) fn corrupt(path: &Path, cause: impl std::fmt::Display) -> SqlError {
-    SqlState::DataCorrupted.error(format!("could not read {}: {cause}", path.display()))
+/// The error of a read, which may have failed for the store's sake and not for the file's.
+pub(crate) fn unreadable(path: &Location, error: ParquetError) -> SqlError {
+    match &error {
+        ParquetError::External(cause) if let Some(own) = cause.downcast_ref::<SqlError>() => own.clone(),
+        _ => corrupt(path, error),
+    }
+}
+
+pub(crate) fn corrupt(path: &Location, cause: impl std::fmt::Display) -> SqlError {
+    SqlState::DataCorrupted.error(format!("could not read {path}: {cause}"))
 }

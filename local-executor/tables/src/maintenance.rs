@@ -9,7 +9,7 @@ use datafusion::arrow::datatypes::TimeUnit;
 use hopgate_sql::time::{MILLISECOND, Nanos, TimeRanges, raw_values, tick, ticks};
 use hopgate_sql::{Result, SqlState, unblocked};
 
-use crate::{DataFile, Draft, Effect, Snapshot, Table, Version, disk, log, recovery};
+use crate::{DataFile, Draft, Effect, Snapshot, Table, Version, log, recovery};
 
 /// So many files of about one size are merged into one.
 const FAN_IN: usize = 8;
@@ -89,15 +89,17 @@ impl Table {
     /// view needs and that have been obsolete for `grace`, which protects outside readers.
     pub async fn tidy(self: &Arc<Self>, now: Nanos, grace: Duration) -> Result<()> {
         let table = self.clone();
-        let logged = unblocked(move || disk::names(&log::directory(&table.directory))).await?;
-        let checkpoints = logged.iter().filter(|name| name.ends_with(".checkpoint.parquet"));
+        let logged = unblocked(move || log::directory(&table.directory).entries()).await?;
+        let checkpoints = logged.iter().map(|(name, _)| name).filter(|name| name.ends_with(".checkpoint.parquet"));
         let mut checkpoint = checkpoints.filter_map(|name| log::version_of(name)).max();
         let latest = self.snapshot().version;
         if latest.0 >= checkpoint.unwrap_or_default().0 + COMMITS_PER_CHECKPOINT {
-            let url = recovery::url(&self.directory)?;
-            deltalake_core::checkpoints::create_checkpoint_from_table_url_and_cleanup(url, latest.0, Some(false), None)
-                .await
-                .map_err(|error| SqlState::IoError.error(format!("could not write a checkpoint: {error}")))?;
+            let mut delta = recovery::delta(&self.directory)?;
+            let written = async {
+                delta.load_version(latest.0).await?;
+                deltalake_core::checkpoints::create_checkpoint(&delta, None).await
+            };
+            written.await.map_err(|error| SqlState::IoError.error(format!("could not write a checkpoint: {error}")))?;
             checkpoint = Some(latest);
         }
         let (table, obsolete_by) = (self.clone(), now - grace.as_nanos() as Nanos);
@@ -111,30 +113,28 @@ impl Table {
         .await
     }
 
-    fn trim(&self, logged: &[String], checkpoint: Version, pinned: Version, obsolete_by: Nanos) -> Result<()> {
+    fn trim(
+        &self,
+        logged: &[(String, Option<Nanos>)],
+        checkpoint: Version,
+        pinned: Version,
+        obsolete_by: Nanos,
+    ) -> Result<()> {
         let directory = log::directory(&self.directory);
-        let mut old: Vec<_> =
-            logged.iter().filter(|name| log::version_of(name).is_some_and(|it| it < checkpoint.min(pinned))).collect();
+        let is_old = |(name, _): &&(String, _)| log::version_of(name).is_some_and(|it| it < checkpoint.min(pinned));
+        let mut old: Vec<_> = logged.iter().filter(is_old).collect();
         old.sort();
-        let written = |name: &String| {
-            let age = std::fs::metadata(directory.join(name))
-                .ok()?
-                .modified()
-                .ok()?
-                .duration_since(std::time::UNIX_EPOCH)
-                .ok()?;
-            Some(age.as_nanos() as Nanos)
-        };
-        let due: Vec<_> = old.into_iter().take_while(|name| written(name).is_none_or(|at| at <= obsolete_by)).collect();
+        let due: Vec<_> =
+            old.into_iter().take_while(|(_, written)| written.is_none_or(|at| at <= obsolete_by)).collect();
         if !due.is_empty() {
             // From here on the checkpoint is the only record of those entries.
-            disk::sync(&directory.join(format!("{:020}.checkpoint.parquet", checkpoint.0)))?;
-            if directory.join("_last_checkpoint").exists() {
-                disk::sync(&directory.join("_last_checkpoint"))?;
+            directory.join(&format!("{:020}.checkpoint.parquet", checkpoint.0)).sync()?;
+            if directory.join("_last_checkpoint").read()?.is_some() {
+                directory.join("_last_checkpoint").sync()?;
             }
-            disk::sync(&directory)?;
+            directory.sync()?;
         }
-        due.into_iter().try_for_each(|name| disk::remove(&directory.join(name)))
+        due.into_iter().try_for_each(|(name, _)| directory.join(name).remove())
     }
 
     fn vacuum(&self, pinned: Version, obsolete_by: Nanos) -> Result<()> {
@@ -142,6 +142,6 @@ impl Table {
             it.version <= pinned && it.at <= obsolete_by && it.readers.strong_count() == 0
         };
         let due: Vec<_> = self.history.lock().retired.extract_if(.., is_due).collect();
-        due.into_iter().try_for_each(|file| disk::remove(&self.directory.join(file.name)))
+        due.into_iter().try_for_each(|file| self.directory.join(&file.name).remove())
     }
 }

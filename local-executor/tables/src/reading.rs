@@ -8,7 +8,6 @@
 //!
 //! What comes out may still hold rows that fail the conditions.
 
-use std::fs::File;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -27,10 +26,10 @@ use crate::cache::Cached;
 use crate::footer::Footer;
 use crate::index::{Index, Lookup};
 use crate::layout::{conform, converted};
-use crate::log::corrupt;
+use crate::log::{corrupt, unreadable};
 use crate::pruning::Pruning;
 use crate::scan::Wanted;
-use crate::{DataFile, FileScan, Residence, Table, disk};
+use crate::{DataFile, FileScan, Residence, Table};
 
 /// Batches that are read as they are asked for, which may block.
 pub type Batches = Box<dyn Iterator<Item = Result<RecordBatch>> + Send>;
@@ -119,10 +118,7 @@ impl Reading {
     pub(crate) fn pieces_of(self: &Arc<Self>, file: &Arc<DataFile>, room: &mut usize) -> Result<Vec<Piece>> {
         let footer = match self.table.cache.footer(file) {
             Some(footer) => footer,
-            None => {
-                let path = self.table.path_of(file);
-                self.table.cache.keep_footer(file, Footer::read(&disk::on("open", &path, File::open(&path))?, &path)?)
-            }
+            None => self.table.cache.keep_footer(file, Footer::read(&self.table.path_of(file), file.bytes)?),
         };
         let (mut pieces, mut access) = (Vec::new(), None);
         for block in self.blocks(&footer) {
@@ -234,15 +230,17 @@ impl Reading {
     ) -> Result<Batches> {
         let path = self.table.path_of(file);
         let columns = schema.fields().iter().filter_map(|field| footer.column(field.name()));
-        let opened = disk::on("open", &path, File::open(&path))?;
+        let mask = ProjectionMask::roots(footer.parquet.parquet_schema(), columns);
+        let leaves = footer.block(block).columns().iter().enumerate().filter(|(leaf, _)| mask.leaf_included(*leaf));
+        let opened = path.open(file.bytes)?.with_columns(leaves.map(|(_, leaf)| leaf))?;
         let mut reader = ParquetRecordBatchReaderBuilder::new_with_metadata(opened, footer.parquet.clone())
-            .with_projection(ProjectionMask::roots(footer.parquet.parquet_schema(), columns))
+            .with_projection(mask)
             .with_row_groups(vec![block])
             .with_batch_size(batch_rows);
         if let Some(rows) = rows {
             reader = reader.with_row_selection(rows);
         }
-        let reader = reader.build().map_err(|error| corrupt(&path, error))?;
+        let reader = reader.build().map_err(|error| unreadable(&path, error))?;
         Ok(Box::new(reader.map(move |batch| conform(&batch.map_err(|error| corrupt(&path, error))?, &schema))))
     }
 }

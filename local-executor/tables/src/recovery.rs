@@ -1,25 +1,34 @@
-//! Finds a table's latest snapshot on disk, after a stop or a crash.
+//! Finds a table's latest snapshot in its log, after a stop or a crash.
 
 use std::io::{Read, Seek, SeekFrom};
-use std::path::Path;
 
-use hopgate_sql::{Result, SqlError};
-use url::Url;
+use deltalake_core::logstore::default_logstore;
+use deltalake_core::{DeltaTable, DeltaTableError};
+use hopgate_sql::{Result, SqlError, SqlState};
+use object_store::prefix::PrefixStore;
 
 use crate::log::{self, corrupt};
-use crate::{Snapshot, Version, disk};
+use crate::storage::Location;
+use crate::{Snapshot, Version};
 
-pub(crate) fn url(table: &Path) -> Result<Url> {
-    Url::from_directory_path(table)
-        .map_err(|()| SqlError::internal(format!("{} is not an absolute path", table.display())))
+/// The table as the Delta library knows it, not yet loaded.
+pub(crate) fn delta(table: &Location) -> Result<DeltaTable> {
+    let (store, url) = table.as_store()?;
+    let prefix = object_store::path::Path::from_url_path(url.path()).map_err(SqlError::internal)?;
+    let within = std::sync::Arc::new(PrefixStore::new(store.clone(), prefix));
+    Ok(DeltaTable::new(default_logstore(within, store, &url, &Default::default())))
 }
 
-pub(crate) async fn load(table: &Path) -> Result<Snapshot> {
+pub(crate) async fn load(table: &Location) -> Result<Snapshot> {
     discard_torn_checkpoints(table)?;
     // The last entry may have been linked but not synced. What is shown from now on must stay.
-    disk::sync(&log::directory(table))?;
-    let failed = |error| corrupt(table, error);
-    let delta = deltalake_core::open_table(url(table)?).await.map_err(failed)?;
+    log::directory(table).sync()?;
+    let failed = |error| match error {
+        DeltaTableError::ObjectStore { source } => SqlState::IoError.error(format!("could not read {table}: {source}")),
+        error => corrupt(table, error),
+    };
+    let mut delta = delta(table)?;
+    delta.load().await.map_err(failed)?;
     let state = delta.snapshot().map_err(failed)?;
     let files = state.log_data().into_iter().map(|file| {
         (file.modification_time(), log::data_file(&file.path(), file.size().unsigned_abs(), file.stats().as_deref()))
@@ -33,20 +42,20 @@ pub(crate) async fn load(table: &Path) -> Result<Snapshot> {
     })
 }
 
-/// A checkpoint is named before it is synced. The log is trimmed only after that, so none is needed.
-fn discard_torn_checkpoints(table: &Path) -> Result<()> {
+/// On disk a checkpoint is named before it is synced. The log is trimmed only after that, so none is needed.
+fn discard_torn_checkpoints(table: &Location) -> Result<()> {
     let directory = log::directory(table);
-    let hint = directory.join("_last_checkpoint");
-    let mut torn = std::fs::read(&hint).is_ok_and(|text| serde_json::from_slice::<serde_json::Value>(&text).is_err());
-    for name in disk::names(&directory)?.iter().filter(|name| name.ends_with(".checkpoint.parquet")) {
-        let path = directory.join(name);
-        let mut file = disk::on("open", &path, std::fs::File::open(&path))?;
-        let mut magic = [0; 4];
+    let (Location::Local(local), hint) = (&directory, directory.join("_last_checkpoint")) else { return Ok(()) };
+    let mut torn = hint.read()?.is_some_and(|text| serde_json::from_slice::<serde_json::Value>(&text).is_err());
+    for (name, _) in directory.entries()?.iter().filter(|(name, _)| name.ends_with(".checkpoint.parquet")) {
+        let (path, mut magic) = (directory.join(name), [0; 4]);
+        let mut file =
+            std::fs::File::open(local.join(name)).map_err(|error| SqlError::io(format_args!("open {path}"), &error))?;
         if file.seek(SeekFrom::End(-4)).and_then(|_| file.read_exact(&mut magic)).is_err() || magic != *b"PAR1" {
-            tracing::warn!(path = %path.display(), "discarding a checkpoint that was not written to its end");
-            disk::remove(&path)?;
+            tracing::warn!(%path, "discarding a checkpoint that was not written to its end");
+            path.remove()?;
             torn = true;
         }
     }
-    if torn { disk::remove(&hint) } else { Ok(()) }
+    if torn { hint.remove() } else { Ok(()) }
 }

@@ -27,6 +27,7 @@ use hopgate_sql::{Convert, Result, SqlError, compile, unblocked};
 
 use crate::layout::stored_schema;
 use crate::pruning::on_stored;
+use crate::storage::Location;
 use crate::{DataFile, Piece, Reading, Table};
 
 /// Some files of a table, as a table that DataFusion can scan.
@@ -87,7 +88,15 @@ impl FileScan {
         wanted: &Wanted,
     ) -> Result<Arc<dyn ExecutionPlan>> {
         let stored = stored_schema(&self.schema);
-        let (url, environment) = (ObjectStoreUrl::local_filesystem(), session.runtime_env());
+        let environment = session.runtime_env();
+        let url = match &self.table.directory {
+            Location::Local(_) => ObjectStoreUrl::local_filesystem(),
+            Location::S3(object) => {
+                let url = ObjectStoreUrl::parse(format!("s3://{}", object.bucket))?;
+                environment.register_object_store(url.as_ref(), object.store.clone());
+                url
+            }
+        };
         let readers = CachedParquetFileReaderFactory::new(
             environment.object_store(&url)?,
             environment.cache_manager.get_file_metadata_cache(),
@@ -99,8 +108,12 @@ impl FileScan {
         }
 
         let described = files.iter().map(|file| {
-            let location =
-                object_store::path::Path::from_absolute_path(self.table.path_of(file)).map_err(SqlError::internal)?;
+            let location = match self.table.path_of(file) {
+                Location::Local(path) => {
+                    object_store::path::Path::from_absolute_path(path).map_err(SqlError::internal)?
+                }
+                Location::S3(object) => object.path,
+            };
             let last_modified = chrono::DateTime::UNIX_EPOCH;
             Ok(PartitionedFile::new_from_meta(object_store::ObjectMeta {
                 location,

@@ -1,7 +1,6 @@
 //! An open table: its latest snapshot, its recent history, and the pins on that history.
 
 use std::collections::VecDeque;
-use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 
@@ -12,7 +11,8 @@ use tokio::sync::watch;
 
 use crate::committer::{Committer, Proposal};
 use crate::snapshot::Pins;
-use crate::{Commit, DataFile, Draft, Effect, FileCache, Layout, Snapshot, Version, View, disk, log, recovery};
+use crate::storage::Location;
+use crate::{Commit, DataFile, Draft, Effect, FileCache, Layout, Snapshot, Version, View, log, recovery};
 
 /// How many commits are remembered. Older ones are read from the log.
 const RECENT_COMMITS: usize = 4096;
@@ -31,7 +31,7 @@ pub enum Residence {
 /// A Delta table that this process alone writes.
 #[derive(Debug)]
 pub struct Table {
-    pub(crate) directory: PathBuf,
+    pub(crate) directory: Location,
     pub(crate) id: String,
     pub(crate) cache: FileCache,
     pub(crate) residence: Residence,
@@ -62,27 +62,27 @@ pub(crate) struct Retired {
 }
 
 impl Table {
-    /// Makes an empty table in a new directory, whose path is absolute.
+    /// Makes an empty table in a new directory.
     pub async fn create(
-        directory: PathBuf,
+        directory: Location,
         id: String,
         layout: Arc<Layout>,
         cache: FileCache,
         residence: Residence,
     ) -> Result<Arc<Self>> {
         unblocked(move || {
-            disk::create_directory(&log::directory(&directory))?;
+            log::directory(&directory).create_directory()?;
             let commit = Commit { at: now(), effect: Effect::Rearrange, added: Vec::new() };
             let entry = log::Entry { commit: &commit, removed: &[], mark: None, columns: Some((&id, &layout)) };
-            log::link(&directory, Version(0), &entry.text())?;
-            disk::sync(&log::directory(&directory))?;
+            log::claim(&directory, Version(0), &entry.text())?;
+            log::directory(&directory).sync()?;
             Ok(Self::new(directory, id, layout, cache, residence, Snapshot::default()))
         })
         .await
     }
 
     pub async fn open(
-        directory: PathBuf,
+        directory: Location,
         id: String,
         layout: Arc<Layout>,
         cache: FileCache,
@@ -90,9 +90,8 @@ impl Table {
     ) -> Result<Arc<Self>> {
         let snapshot = recovery::load(&directory).await?;
         let live: std::collections::HashSet<_> = snapshot.files.iter().map(|file| &*file.name).collect();
-        let strays = disk::names(&directory)?
-            .into_iter()
-            .filter(|name| name.ends_with(".parquet") && !live.contains(name.as_str()));
+        let names = directory.entries()?.into_iter().map(|(name, _)| name);
+        let strays = names.filter(|name| name.ends_with(".parquet") && !live.contains(name.as_str()));
         let retired =
             strays.map(|name| Retired { name, readers: Weak::new(), version: snapshot.version, at: now() }).collect();
         let table = Self::new(directory, id, layout, cache, residence, snapshot);
@@ -101,7 +100,7 @@ impl Table {
     }
 
     fn new(
-        directory: PathBuf,
+        directory: Location,
         id: String,
         layout: Arc<Layout>,
         cache: FileCache,
@@ -122,7 +121,7 @@ impl Table {
         })
     }
 
-    pub fn directory(&self) -> &Path {
+    pub fn directory(&self) -> &Location {
         &self.directory
     }
 
@@ -203,7 +202,7 @@ impl Table {
     /// Refuses further commits, and removes the directory once the last reader has finished.
     pub fn destroy(&self) {
         self.dropped.store(true, Ordering::SeqCst);
-        if let Err(error) = disk::write_synced(&self.directory.join(DROPPED), b"") {
+        if let Err(error) = self.directory.join(DROPPED).write(b"") {
             tracing::warn!(%error, "could not mark a table as dropped");
         }
     }
@@ -216,12 +215,10 @@ impl Table {
     }
 
     /// Removes the dropped tables that a crash left in `warehouse`.
-    pub fn sweep(warehouse: &Path) -> Result<()> {
-        disk::create_directory(warehouse)?;
-        let directories = disk::names(warehouse)?.into_iter().map(|name| warehouse.join(name));
-        directories
-            .filter(|it| it.join(DROPPED).exists())
-            .try_for_each(|it| disk::on("remove", &it, std::fs::remove_dir_all(&it)))
+    pub fn sweep(warehouse: &Location) -> Result<()> {
+        warehouse.create_directory()?;
+        let mut directories = warehouse.entries()?.into_iter().map(|(name, _)| warehouse.join(&name));
+        directories.try_for_each(|it| it.join(DROPPED).read().ok().flatten().map_or(Ok(()), |_| it.remove_all(DROPPED)))
     }
 }
 
@@ -229,9 +226,7 @@ impl Drop for Table {
     fn drop(&mut self) {
         if *self.dropped.get_mut() {
             self.latest.borrow().files.iter().for_each(|file| self.cache.forget(file));
-            if let Err(error) = std::fs::remove_dir_all(&self.directory) {
-                tracing::warn!(%error, path = %self.directory.display(), "could not remove a dropped table");
-            }
+            self.directory.clone().discard(|directory| directory.remove_all(DROPPED));
         }
     }
 }

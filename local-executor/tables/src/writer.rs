@@ -1,7 +1,5 @@
 //! Writes and reads a table's Parquet files. All of it blocks.
 
-use std::fs::File;
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use datafusion::arrow::array::RecordBatch;
@@ -18,21 +16,20 @@ use parking_lot::Mutex;
 
 use crate::footer::Footer;
 use crate::layout::conform;
-use crate::log::corrupt;
-use crate::{DataFile, Layout, Residence, Spans, Table, disk};
+use crate::log::{corrupt, unreadable};
+use crate::storage::{Location, Output};
+use crate::{Batches, DataFile, Layout, Residence, Spans, Table};
 
 /// The rows of a file stay in memory after it is written, if they are no more than this.
 const RETAINED_BYTES: usize = 4 << 20;
 
 /// Removes a file that never made it into a commit.
 #[derive(Debug)]
-struct Litter(Mutex<Option<PathBuf>>);
+struct Litter(Mutex<Option<Location>>);
 
 impl Drop for Litter {
     fn drop(&mut self) {
-        if let Some(Err(error)) = self.0.get_mut().as_deref().map(disk::remove) {
-            tracing::warn!(%error, "could not remove a file that was not committed");
-        }
+        self.0.get_mut().take().into_iter().for_each(|file| file.discard(Location::remove));
     }
 }
 
@@ -52,7 +49,7 @@ impl Staged {
 pub(crate) struct FileWriter {
     layout: Arc<Layout>,
     name: String,
-    parquet: ArrowWriter<File>,
+    parquet: ArrowWriter<Output>,
     litter: Litter,
     rows: u64,
     times: Option<Spans>,
@@ -73,7 +70,7 @@ impl FileWriter {
     pub(crate) fn new(table: &Table, layout: Arc<Layout>) -> Result<Self> {
         let name = format!("part-{}.parquet", uuid::Uuid::new_v4());
         let path = table.directory.join(&name);
-        let file = disk::on("create", &path, File::create_new(&path))?;
+        let file = path.create()?;
         let litter = Litter(Mutex::new(Some(path)));
         // A block is read into the cache whole, so those that are meant for it are small.
         let (rows, bytes) = match table.residence {
@@ -127,8 +124,7 @@ impl FileWriter {
 
     pub(crate) fn finish(self, table: &Table) -> Result<Staged> {
         let path = table.directory.join(&self.name);
-        let written = self.parquet.into_inner().map_err(failed)?;
-        let bytes = disk::on("sync", &path, written.sync_all().and_then(|()| written.metadata()))?.len();
+        let bytes = self.parquet.into_inner().map_err(failed)?.finish()?;
         let file = Arc::new(DataFile {
             name: self.name.into(),
             bytes,
@@ -136,7 +132,7 @@ impl FileWriter {
             times: self.times.unwrap_or_default(),
         });
         if let Some((batches, _)) = self.retained {
-            let footer = table.cache.keep_footer(&file, Footer::read(&written, &path)?);
+            let footer = table.cache.keep_footer(&file, Footer::read(&path, bytes)?);
             let (rows, mut first) = (concat_batches(self.layout.schema(), &batches)?, 0);
             for block in 0..footer.times.len() {
                 for (column, values) in rows.columns().iter().enumerate() {
@@ -154,8 +150,8 @@ impl Table {
     pub(crate) const FULL_ROWS: u64 = 2 * 1024 * 1024;
     pub(crate) const FULL_BYTES: u64 = 128 << 20;
 
-    pub(crate) fn path_of(&self, file: &DataFile) -> PathBuf {
-        self.directory.join(&*file.name)
+    pub(crate) fn path_of(&self, file: &DataFile) -> Location {
+        self.directory.join(&file.name)
     }
 
     /// Reads a whole file in order, as the columns of `schema`.
@@ -165,9 +161,16 @@ impl Table {
         schema: SchemaRef,
     ) -> Result<impl Iterator<Item = Result<RecordBatch>> + use<>> {
         let path = self.path_of(file);
-        let reader = ParquetRecordBatchReaderBuilder::try_new(disk::on("open", &path, File::open(&path))?);
-        let reader =
-            reader.and_then(|it| it.with_batch_size(BATCH_ROWS).build()).map_err(|error| corrupt(&path, error))?;
-        Ok(reader.map(move |batch| conform(&batch.map_err(|error| corrupt(&path, error))?, &schema)))
+        let footer = Footer::read(&path, file.bytes)?;
+        let size = file.bytes;
+        let blocks = (0..footer.times.len()).map(move |block| -> Result<Batches> {
+            let opened = path.open(size)?.with_columns(footer.block(block).columns().iter())?;
+            let reader = ParquetRecordBatchReaderBuilder::new_with_metadata(opened, footer.parquet.clone());
+            let reader = reader.with_row_groups(vec![block]).with_batch_size(BATCH_ROWS).build();
+            let (reader, path, schema) =
+                (reader.map_err(|error| unreadable(&path, error))?, path.clone(), schema.clone());
+            Ok(Box::new(reader.map(move |batch| conform(&batch.map_err(|error| corrupt(&path, error))?, &schema))))
+        });
+        Ok(blocks.flat_map(|block| block.unwrap_or_else(|error| Box::new(std::iter::once(Err(error))))))
     }
 }

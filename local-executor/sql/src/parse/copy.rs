@@ -6,6 +6,7 @@ use datafusion::sql::sqlparser::tokenizer::Token;
 use super::reader::Reader;
 use super::writes::from_table;
 use super::{CopyFormat, Statement, select};
+use crate::time::DayOrder;
 use crate::{Result, SqlError, SqlState, parse_bool};
 
 pub(super) fn read(reader: &mut Reader<'_>) -> Result<Statement> {
@@ -56,14 +57,33 @@ fn format(reader: &mut Reader<'_>, stream: &str) -> Result<CopyFormat> {
             _ => (key, "true".into()),
         });
     }
-    interpret(&given)
+    match interpret(&given)? {
+        format
+            if stream == "STDOUT"
+                && (format.encoding.is_some() || format.skipped_lines > 0 || format.day_order.is_some()) =>
+        {
+            Err(SqlError::unsupported("COPY TO with SKIP_LINES, DAY_ORDER or an encoding other than UTF-8"))
+        }
+        format => Ok(format),
+    }
 }
 
 fn interpret(given: &[(String, String)]) -> Result<CopyFormat> {
     let csv = given.iter().any(|(key, value)| key == "format" && value.eq_ignore_ascii_case("csv"));
     let binary = given.iter().any(|(key, value)| key == "format" && value.eq_ignore_ascii_case("binary"));
     let (delimiter, null) = if csv { (b',', "") } else { (b'\t', "\\N") };
-    let mut format = CopyFormat { binary, csv, header: false, delimiter, quote: b'"', escape: b'"', null: null.into() };
+    let mut format = CopyFormat {
+        binary,
+        csv,
+        header: false,
+        delimiter,
+        quote: b'"',
+        escape: b'"',
+        null: null.into(),
+        encoding: None,
+        skipped_lines: 0,
+        day_order: None,
+    };
     let mut escape = None;
     for (key, value) in given {
         let character = || match value.as_bytes() {
@@ -88,13 +108,20 @@ fn interpret(given: &[(String, String)]) -> Result<CopyFormat> {
             "escape" if csv => escape = Some(character()?),
             "null" => format.null.clone_from(value),
             "encoding" if value.replace('-', "").eq_ignore_ascii_case("utf8") => {}
-            "encoding" => {
+            "encoding" => format.encoding = Some(value.clone()),
+            "skip_lines" if let Ok(lines) = value.parse() => format.skipped_lines = lines,
+            "day_order"
+                if let Some((_, order)) = DayOrder::NAMES.iter().find(|(name, _)| name.eq_ignore_ascii_case(value)) =>
+            {
+                format.day_order = Some(*order)
+            }
+            "skip_lines" | "day_order" => {
                 return Err(
-                    SqlError::unsupported(format!("the encoding \"{value}\"")).with_hint("Convert the file to UTF-8.")
+                    SqlState::InvalidParameterValue.error(format!("invalid value for COPY's {key}: \"{value}\""))
                 );
             }
             _ => {
-                let known = ["format", "header", "delimiter", "null", "encoding"];
+                let known = ["format", "header", "delimiter", "null", "encoding", "skip_lines", "day_order"];
                 return Err(SqlState::SyntaxError
                     .error(format!("COPY in this format has no option \"{key}\""))
                     .suggesting(key, known));

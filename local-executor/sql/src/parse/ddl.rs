@@ -97,7 +97,10 @@ fn table(reader: &mut Reader<'_>) -> Result<TableDefinition> {
         }
     })?;
     skip_comment(reader)?;
-    reader.refuse("", &["PARTITIONED BY", "DISTRIBUTED"])?;
+    reader.refuse("", &["DISTRIBUTED"])?;
+    if reader.eat("PARTITIONED BY") {
+        table.partitioned_by = reader.in_parentheses(Reader::identifier)?;
+    }
     table.options = with_options(reader)?;
     reader.refuse("CREATE TABLE … ", &["AS", "LIKE"])?;
     Ok(table)
@@ -120,9 +123,15 @@ fn column(reader: &mut Reader<'_>) -> Result<ColumnDefinition> {
     } else {
         let data_type = type_name(&arrow_type(&reader.with(Parser::parse_data_type)?, &Zone::default())?);
         let nullable = reader.eat("NULL") || !reader.eat("NOT NULL");
-        ColumnKind::Stored { data_type, nullable }
+        let metadata = reader
+            .eat("METADATA")
+            .then(|| if reader.eat("FROM") { reader.string() } else { Ok(name.clone()) })
+            .transpose()?;
+        // No connector writes metadata, so all of it is.
+        let _is_virtual = metadata.is_some() && reader.eat("VIRTUAL");
+        ColumnKind::Stored { data_type, nullable, metadata }
     };
-    reader.refuse("a column's ", &["METADATA", "DEFAULT", "UNIQUE", "CHECK", "REFERENCES"])?;
+    reader.refuse("a column's ", &["DEFAULT", "UNIQUE", "CHECK", "REFERENCES"])?;
     skip_comment(reader)?;
     Ok(ColumnDefinition { name, kind })
 }

@@ -194,6 +194,7 @@ pub struct TableDefinition {
     pub watermark: Option<Watermark>,
     /// The columns that are said to tell rows apart. Nothing checks that they do.
     pub primary_key: Vec<String>,
+    pub partitioned_by: Vec<String>,
     pub options: Options,
 }
 
@@ -205,8 +206,15 @@ pub struct ColumnDefinition {
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum ColumnKind {
-    Stored { data_type: String, nullable: bool },
-    Computed { expression: String },
+    /// With `metadata`, a connector fills it with what it knows of the record under that key.
+    Stored {
+        data_type: String,
+        nullable: bool,
+        metadata: Option<String>,
+    },
+    Computed {
+        expression: String,
+    },
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -237,6 +245,11 @@ pub struct CopyFormat {
     pub quote: u8,
     pub escape: u8,
     pub null: String,
+    /// The rest is only for reading. No encoding means UTF-8.
+    pub encoding: Option<String>,
+    /// So many lines stand above the header, or the first row.
+    pub skipped_lines: u64,
+    pub day_order: Option<crate::time::DayOrder>,
 }
 
 /// A query that is ready to be planned.

@@ -1,4 +1,4 @@
-//! Decodes CSV and Postgres's text format, a chunk of bytes at a time.
+//! Decodes COPY's CSV and text formats, by Postgres's rules, a chunk of bytes at a time.
 //!
 //! The CSV crates do not tell whether a field was quoted, and COPY needs that: `""` is an empty
 //! string, while nothing at all is NULL.
@@ -6,26 +6,16 @@
 use std::sync::Arc;
 
 use datafusion::arrow::array::{Array, ArrayRef, RecordBatch, RecordBatchOptions, StringArray, StringBuilder};
-use datafusion::arrow::datatypes::{DataType, Field, SchemaRef};
-use hopgate_sql::time::Zone;
-use hopgate_sql::{CopyFormat, Result, SqlError, SqlState, type_name};
+use datafusion::arrow::datatypes::{DataType, Field, SchemaRef, TimeUnit};
+use encoding_rs::{Decoder, Encoding};
+use hopgate_sql::time::{Zone, parse_any_timestamp, parse_timestamp, write_timestamp};
+use hopgate_sql::{CopyFormat, Result, SqlError, SqlState, from_text, type_name};
 
-use hopgate_sql::from_text;
+use crate::formats::csv::likelier_separator;
 
 const BATCH_ROWS: usize = 8192;
 const BATCH_BYTES: usize = 16 << 20;
 const LONGEST_ROW: usize = 64 << 20;
-
-/// How the fields of a row are matched with columns.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Columns {
-    /// COPY: one field for each column, in order. A header is passed over.
-    Copy,
-    /// A file with this many fields, of which the columns are those at these positions.
-    Positions(usize, Vec<usize>),
-    /// A file whose header names its fields, in any case.
-    Header,
-}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum State {
@@ -46,10 +36,11 @@ pub struct RowDecoder {
     format: CopyFormat,
     schema: SchemaRef,
     zone: Zone,
-    columns: Columns,
-    /// For each field, the column that it fills.
-    targets: Vec<Option<usize>>,
+    /// For data that is not UTF-8.
+    charset: Option<Decoder>,
     awaits_header: bool,
+    /// The column of each field, if it has them in another order.
+    order: Option<Vec<usize>>,
     state: State,
     /// The present row: its bytes, and for each field where it ends and whether it was quoted.
     row: Vec<u8>,
@@ -66,21 +57,21 @@ pub struct RowDecoder {
 const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 
 impl RowDecoder {
-    pub fn new(format: CopyFormat, schema: SchemaRef, columns: Columns, zone: Zone) -> Self {
-        let targets = match &columns {
-            Columns::Positions(fields, positions) => {
-                (0..*fields).map(|field| positions.iter().position(|it| *it == field)).collect()
-            }
-            Columns::Copy | Columns::Header => (0..schema.fields().len()).map(Some).collect(),
-        };
-        Self {
+    pub fn new(format: CopyFormat, schema: SchemaRef, zone: Zone) -> Result<Self> {
+        // Postgres says WIN1252 for windows-1252.
+        let charset = format.encoding.as_ref().map(|name| {
+            let label = name.to_lowercase().replace("windows", "win").replace("win-", "win").replace("win", "windows-");
+            Encoding::for_label_no_replacement(label.as_bytes())
+                .ok_or_else(|| SqlError::unsupported(format!("the encoding \"{name}\"")))
+        });
+        Ok(Self {
+            charset: charset.transpose()?.map(Encoding::new_decoder),
+            order: None,
             awaits_header: format.header,
             texts: schema.fields().iter().map(|_| StringBuilder::new()).collect(),
             format,
             schema,
             zone,
-            columns,
-            targets,
             state: State::Bare,
             row: Vec::new(),
             fields: Vec::new(),
@@ -90,11 +81,22 @@ impl RowDecoder {
             lines: Vec::new(),
             bytes: 0,
             ready: Vec::new(),
-        }
+        })
     }
 
     /// Takes the next bytes, and gives the batches that they complete.
-    pub fn push(&mut self, mut bytes: &[u8]) -> Result<Vec<RecordBatch>> {
+    pub fn push(&mut self, bytes: &[u8]) -> Result<Vec<RecordBatch>> {
+        let Some(charset) = &mut self.charset else { return self.push_utf8(bytes) };
+        let mut text = String::with_capacity(charset.max_utf8_buffer_length(bytes.len()).unwrap_or_default());
+        match charset.decode_to_string_without_replacement(bytes, &mut text, false).0 {
+            encoding_rs::DecoderResult::InputEmpty => self.push_utf8(text.as_bytes()),
+            _ => self
+                .push_utf8(text.as_bytes())
+                .and(Err(self.malformed("the text is not in the encoding that was given"))),
+        }
+    }
+
+    fn push_utf8(&mut self, mut bytes: &[u8]) -> Result<Vec<RecordBatch>> {
         let CopyFormat { csv, delimiter, quote, escape, .. } = self.format;
         let opener = if csv { quote } else { b'\\' };
         while let Some((&byte, rest)) = bytes.split_first() {
@@ -106,8 +108,7 @@ impl RowDecoder {
                     self.line += 1;
                     self.end_row()?;
                 }
-                // In COPY a quote opens anywhere; in a file, as in `5" nail`, only at a field's start.
-                State::Bare if byte == opener && csv && (self.columns == Columns::Copy || self.field_is_empty()) => {
+                State::Bare if byte == opener && csv => {
                     (self.state, self.quoted) = (State::Quoted, true);
                 }
                 State::Bare if byte == opener && !csv => {
@@ -163,10 +164,6 @@ impl RowDecoder {
         Ok(self.ready)
     }
 
-    fn field_is_empty(&self) -> bool {
-        !self.quoted && self.row.len() == self.fields.last().map_or(0, |(end, _)| *end)
-    }
-
     fn end_field(&mut self) {
         self.fields.push((self.row.len(), std::mem::take(&mut self.quoted)));
     }
@@ -178,9 +175,11 @@ impl RowDecoder {
     fn end_row(&mut self) -> Result<()> {
         self.end_field();
         let alone = matches!(self.fields.as_slice(), [(_, false)]);
-        if alone && self.row == b"\\." && self.columns == Columns::Copy {
+        if alone && self.row == b"\\." {
             self.state = State::Ended;
-        } else if alone && self.row.is_empty() && (self.targets.len() > 1 || self.awaits_header) {
+        } else if self.row_line <= self.format.skipped_lines {
+            // A title.
+        } else if alone && self.row.is_empty() && (self.texts.len() > 1 || self.awaits_header) {
             // A blank line holds no row.
         } else if std::mem::take(&mut self.awaits_header) {
             self.read_header()?;
@@ -200,44 +199,40 @@ impl RowDecoder {
         };
         let names: Vec<_> = starts.zip(&self.fields).map(name).collect();
         let columns: Vec<_> = self.schema.fields().iter().map(|field| field.name().to_lowercase()).collect();
-        if self.columns != Columns::Header {
-            let is_shuffled =
-                names != columns && names.len() == columns.len() && columns.iter().all(|column| names.contains(column));
-            let error = || {
-                self.malformed("the header has the columns in another order")
-                    .with_hint("List them in that order after the table's name.")
-            };
-            return if is_shuffled { Err(error()) } else { Ok(()) };
+        let is_all_names = names.len() == columns.len() && columns.iter().all(|column| names.contains(column));
+        if is_all_names && names != columns {
+            self.order = names.iter().map(|name| columns.iter().position(|column| column == name)).collect();
+        } else if names.len() != columns.len() {
+            return self.check_width();
         }
-        for column in &columns {
-            match names.iter().filter(|name| *name == column).count() {
-                1 => {}
-                0 => {
-                    return Err(self
-                        .malformed(format!("the header has no column \"{column}\""))
-                        .suggesting(column, names.iter().map(String::as_str)));
+        Ok(())
+    }
+
+    fn check_width(&self) -> Result<()> {
+        let (found, expected) = (self.fields.len(), self.texts.len());
+        if found != expected {
+            let missing = self.schema.fields().get(found).map(|field| field.name());
+            let missing = missing.map(|name| format!("; column \"{name}\" is missing")).unwrap_or_default();
+            let error = self.malformed(format!("there are {found} fields, not {expected}{missing}"));
+            return Err(match likelier_separator(&self.row, self.format.delimiter, expected) {
+                Some(separator) => error.with_hint(format!("It seems to need DELIMITER E'{separator}'.")),
+                None if self.row_line == 1 => {
+                    error.with_hint("If a title stands above the data, set SKIP_LINES to the number of its lines.")
                 }
-                _ => return Err(self.malformed(format!("the header has \"{column}\" more than once"))),
-            }
+                None => error,
+            });
         }
-        self.targets = names.iter().map(|name| columns.iter().position(|column| column == name)).collect();
         Ok(())
     }
 
     fn read_row(&mut self) -> Result<()> {
-        let (found, expected) = (self.fields.len(), self.targets.len());
-        if found != expected {
-            let missing = self.targets.get(found).copied().flatten().map(|column| self.schema.field(column).name());
-            let missing = missing.map(|name| format!("; column \"{name}\" is missing")).unwrap_or_default();
-            return Err(self.malformed(format!("there are {found} fields, not {expected}{missing}")));
-        }
+        self.check_width()?;
         let mut start = 0;
-        for (&(end, quoted), target) in self.fields.iter().zip(&self.targets) {
+        for (index, &(end, quoted)) in self.fields.iter().enumerate() {
             let raw = &self.row[std::mem::replace(&mut start, end)..end];
-            let Some(column) = *target else { continue };
+            let column = self.order.as_ref().map_or(index, |order| order[index]);
             let field = self.schema.field(column);
-            let is_blank = raw.is_empty() && self.columns != Columns::Copy && *field.data_type() != DataType::Utf8;
-            if is_blank || !quoted && raw == self.format.null.as_bytes() {
+            if !quoted && raw == self.format.null.as_bytes() {
                 self.texts[column].append_null();
                 continue;
             }
@@ -250,7 +245,8 @@ impl RowDecoder {
                         self.row_line,
                         field,
                         "the text is not UTF-8, or holds a zero byte",
-                    ));
+                    )
+                    .with_hint("Set ENCODING, for instance to 'windows-1252' or 'utf-16le'."));
                 }
             }
         }
@@ -276,6 +272,22 @@ impl RowDecoder {
         Ok(())
     }
 
+    /// Times in ISO's spelling, as far as they are in one of the other usual ones.
+    fn respelt(&self, texts: &StringArray, field: &Field) -> Result<StringArray> {
+        let respell = |text: &str, line: u64| {
+            let time = parse_any_timestamp(text, self.format.day_order).map_err(|error| {
+                at(error.state, line, field, &error.message).with_hint("Set DAY_ORDER to 'dmy' or 'mdy'.")
+            })?;
+            let (Some((wall, offset)), None, mut iso) = (time, parse_timestamp(text), String::new()) else {
+                return Ok(text.into());
+            };
+            let offset = offset.filter(|_| matches!(field.data_type(), DataType::Timestamp(_, Some(_))));
+            write_timestamp(&mut iso, wall - offset.unwrap_or(0), TimeUnit::Nanosecond)?;
+            Ok(iso + if offset.is_some() { "Z" } else { "" })
+        };
+        texts.iter().zip(&self.lines).map(|(text, line)| text.map(|text| respell(text, *line)).transpose()).collect()
+    }
+
     fn convert(&self, texts: StringArray, field: &Field) -> Result<ArrayRef> {
         if let Some(row) = (0..texts.len()).find(|row| !field.is_nullable() && texts.is_null(*row)) {
             return Err(at(
@@ -285,7 +297,16 @@ impl RowDecoder {
                 "the column is NOT NULL, but the value is NULL",
             ));
         }
-        from_text(texts.clone(), field.data_type(), &self.zone).map_err(|error| {
+        let error = match from_text(texts.clone(), field.data_type(), &self.zone) {
+            Ok(values) => return Ok(values),
+            Err(error) => error,
+        };
+        let texts = if matches!(field.data_type(), DataType::Timestamp(..) | DataType::Date32) {
+            self.respelt(&texts, field)?
+        } else {
+            texts
+        };
+        from_text(texts.clone(), field.data_type(), &self.zone).map_err(|_| {
             let is_bad = |row: &usize| from_text(texts.slice(*row, 1), field.data_type(), &self.zone).is_err();
             match (0..texts.len()).find(is_bad).filter(|_| error.state != SqlState::FeatureNotSupported) {
                 Some(row) => {

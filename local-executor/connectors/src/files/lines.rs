@@ -1,0 +1,236 @@
+//! Cuts a text file into blocks of whole records. One thread at a time does that, and all decode the blocks.
+
+use std::io::Read;
+use std::sync::Arc;
+
+use bytes::{Buf, Bytes};
+use datafusion::arrow::array::RecordBatch;
+use encoding_rs::Encoding;
+use encoding_rs_io::DecodeReaderBytesBuilder;
+use hopgate_sql::{BATCH_ROWS, Result, SqlError, SqlState};
+use memchr::{memchr, memchr_iter, memrchr, memrchr2};
+
+use super::Blob;
+use crate::formats::{Decoder, Format};
+use crate::options::{Given, invalid};
+
+const BLOCK_BYTES: usize = 1 << 20;
+const FETCH_BYTES: u64 = 4 << 20;
+const LONGEST_RECORD: usize = 64 << 20;
+
+/// What stands between a file's bytes and its records.
+#[derive(Debug, Clone)]
+pub(super) struct Framing {
+    charset: Option<&'static Encoding>,
+    skipped_lines: usize,
+    pub(super) has_header: bool,
+}
+
+impl Framing {
+    pub(super) fn new(given: &Given<'_>, format: &Format) -> Result<Self> {
+        let key = |option: &str| format!("{}{option}", format.prefix);
+        let charset = given.get(&key("charset")).map(|label| {
+            Encoding::for_label_no_replacement(label.as_bytes())
+                .ok_or_else(|| invalid(format!("unknown charset \"{label}\"")))
+        });
+        Ok(Self {
+            charset: charset.transpose()?.filter(|charset| *charset != encoding_rs::UTF_8),
+            skipped_lines: given.number(&key("skip-lines"))?.unwrap_or(0),
+            has_header: format.csv.is_some() && given.flag(&key("header"))?,
+        })
+    }
+
+    /// Whether files that are written can be read with it.
+    pub(super) fn is_writable(&self) -> bool {
+        self.charset.is_none() && self.skipped_lines == 0
+    }
+
+    pub(super) fn reading(&self) -> String {
+        format!("{} {} {}", self.charset.map_or("", Encoding::name), self.skipped_lines, self.has_header)
+    }
+}
+
+struct Stream {
+    blob: Arc<Blob>,
+    offset: u64,
+    fetched: Bytes,
+}
+
+impl Read for Stream {
+    fn read(&mut self, out: &mut [u8]) -> std::io::Result<usize> {
+        if self.fetched.is_empty() {
+            let end = self.blob.size.min(self.offset + FETCH_BYTES);
+            self.fetched =
+                self.blob.read(std::mem::replace(&mut self.offset, end)..end).map_err(std::io::Error::other)?;
+        }
+        let length = out.len().min(self.fetched.len());
+        self.fetched.copy_to_slice(&mut out[..length]);
+        Ok(length)
+    }
+}
+
+fn unreadable(error: std::io::Error) -> SqlError {
+    let own = error.get_ref().and_then(|cause| cause.downcast_ref::<SqlError>()).cloned();
+    own.unwrap_or_else(|| SqlState::DataException.error(format!("it could not be decompressed: {error}")))
+}
+
+/// The file as UTF-8. Its first bytes tell whether it is compressed, and a byte order mark wins over the option.
+fn text(blob: Arc<Blob>, framing: &Framing) -> Result<Box<dyn Read + Send>> {
+    let fetched = blob.read(0..blob.size.min(FETCH_BYTES))?;
+    let stream = Stream { offset: fetched.len() as u64, blob, fetched: fetched.clone() };
+    let bytes: Box<dyn Read + Send> = match fetched[..] {
+        [0x1f, 0x8b, ..] => Box::new(flate2::read::MultiGzDecoder::new(stream)),
+        [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
+            Box::new(zstd::Decoder::new(stream).map_err(unreadable)?)
+        }
+        _ => Box::new(stream),
+    };
+    let mut decoding = DecodeReaderBytesBuilder::new();
+    Ok(Box::new(decoding.encoding(framing.charset).bom_override(true).strip_bom(true).utf8_passthru(true).build(bytes)))
+}
+
+fn line_breaks(bytes: &[u8]) -> usize {
+    let lone_returns = memchr_iter(b'\r', bytes).filter(|at| bytes.get(at + 1) != Some(&b'\n'));
+    memchr_iter(b'\n', bytes).count() + lone_returns.count()
+}
+
+/// The first record, and what follows its line break. At the end of a file it needs none.
+fn split<'a>(bytes: &'a [u8], format: &Format) -> Option<(&'a [u8], &'a [u8])> {
+    let length = format.csv.as_ref().map_or_else(|| memchr(b'\n', bytes), |csv| csv.record_length(bytes))?;
+    Some((&bytes[..length], &bytes[length + if bytes[length..].starts_with(b"\r\n") { 2 } else { 1 }..]))
+}
+
+pub(super) struct Blocks {
+    text: Box<dyn Read + Send>,
+    unread: Vec<u8>,
+    has_ended: bool,
+    /// The number of the line that `unread` begins with.
+    line: usize,
+    decoder: Arc<Decoder>,
+    /// A header that was not announced has been passed over as a malformed record.
+    skipped: u64,
+}
+
+impl Blocks {
+    /// Reads up to the first record.
+    pub(super) fn open(blob: Arc<Blob>, framing: &Framing, decoder: &Arc<Decoder>) -> Result<Self> {
+        let mut blocks = Self {
+            text: text(blob, framing)?,
+            unread: Vec::new(),
+            has_ended: false,
+            line: 1,
+            decoder: decoder.clone(),
+            skipped: 0,
+        };
+        let format = &decoder.format;
+        loop {
+            let (record, rest) = match split(&blocks.unread, format) {
+                Some((record, rest)) if !rest.is_empty() || blocks.has_ended => (record, rest),
+                _ if blocks.has_ended => (&blocks.unread[..], &[][..]),
+                _ => {
+                    blocks.fill()?;
+                    continue;
+                }
+            };
+            let (length, place) = (blocks.unread.len() - rest.len(), format!("line {}", blocks.line));
+            let is_first = blocks.line > framing.skipped_lines && !record.trim_ascii().is_empty();
+            if length == 0 || is_first && !framing.has_header && !decoder.is_header(record) {
+                return Ok(blocks);
+            } else if is_first && framing.has_header {
+                blocks.decoder = Arc::new(decoder.under(record).map_err(|error| error.within(place))?);
+            } else if is_first && format.ignores_errors {
+                blocks.skipped = 1;
+            } else if is_first {
+                let error =
+                    SqlState::BadCopyFileFormat.error("it has the names of the columns, and no row").within(place);
+                return Err(error.with_hint(format!("Set '{}header' = 'true'.", format.prefix)));
+            }
+            blocks.line += line_breaks(&blocks.unread[..length]);
+            blocks.unread.drain(..length);
+            if is_first {
+                return Ok(blocks);
+            }
+        }
+    }
+
+    fn fill(&mut self) -> Result<()> {
+        if self.unread.len() > LONGEST_RECORD {
+            let error = SqlState::BadCopyFileFormat.error("the record is longer than 64 MB; a quote may not be closed");
+            return Err(error.within(format_args!("line {}", self.line)));
+        }
+        let more = BLOCK_BYTES.max(self.unread.len());
+        self.unread.reserve(more);
+        self.has_ended = self.text.by_ref().take(more as u64).read_to_end(&mut self.unread).map_err(unreadable)? < more;
+        Ok(())
+    }
+
+    /// How many of the unread bytes are whole records. A return at the end may be half of a line break.
+    fn whole(&self) -> usize {
+        let (format, bytes) = (&self.decoder.format, self.unread.strip_suffix(b"\r").unwrap_or(&self.unread));
+        let last_break = match &format.csv {
+            _ if self.has_ended => return self.unread.len(),
+            Some(csv) if memchr(csv.quote, bytes).is_some() => {
+                let rests = std::iter::successors(Some(bytes), |rest| Some(split(rest, format)?.1));
+                return bytes.len() - rests.last().map_or(0, <[u8]>::len);
+            }
+            Some(_) => memrchr2(b'\n', b'\r', bytes),
+            None => memrchr(b'\n', bytes),
+        };
+        last_break.map_or(0, |at| at + 1)
+    }
+
+    pub(super) fn next(&mut self) -> Result<Option<Block>> {
+        loop {
+            if !self.has_ended {
+                self.fill()?;
+            }
+            match self.whole() {
+                0 if self.has_ended && self.skipped == 0 => return Ok(None),
+                0 if !self.has_ended => {}
+                length => {
+                    let rest = self.unread.split_off(length);
+                    let bytes = std::mem::replace(&mut self.unread, rest);
+                    let line = self.line;
+                    self.line += line_breaks(&bytes);
+                    return Ok(Some(Block {
+                        bytes,
+                        at: 0,
+                        line,
+                        decoder: self.decoder.clone(),
+                        skipped: std::mem::take(&mut self.skipped),
+                    }));
+                }
+            }
+        }
+    }
+}
+
+/// Gives batches, each with the number of records that it has skipped.
+pub(super) struct Block {
+    bytes: Vec<u8>,
+    at: usize,
+    line: usize,
+    decoder: Arc<Decoder>,
+    skipped: u64,
+}
+
+impl Iterator for Block {
+    type Item = Result<(RecordBatch, u64)>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let (mut records, mut starts) = (Vec::with_capacity(BATCH_ROWS), Vec::with_capacity(BATCH_ROWS));
+        while self.at < self.bytes.len() && records.len() < BATCH_ROWS {
+            let unread = &self.bytes[self.at..];
+            let (record, rest) = split(unread, &self.decoder.format).unwrap_or((unread, &[]));
+            if !self.decoder.is_blank(record) {
+                records.push(record);
+                starts.push(self.at);
+            }
+            self.at = self.bytes.len() - rest.len();
+        }
+        let skipped = std::mem::take(&mut self.skipped);
+        let place = |index: usize| format!("line {}", self.line + line_breaks(&self.bytes[..starts[index]]));
+        (!records.is_empty() || skipped > 0)
+            .then(|| self.decoder.decode(&records, &place).map(|(batch, more)| (batch, skipped + more.len() as u64)))
+    }
+}

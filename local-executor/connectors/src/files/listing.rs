@@ -1,0 +1,147 @@
+//! Lists the files in a local directory or on S3, and reads them as they were then. All of it blocks.
+
+use std::fs::Metadata;
+use std::ops::Range;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::Path;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt};
+use hopgate_sql::time::{MILLISECOND, Nanos, SECOND};
+use hopgate_sql::{Result, SqlError, SqlState, apart};
+use hopgate_tables::storage::{Location, Object};
+use object_store::{GetOptions, ObjectMeta, ObjectStoreExt};
+
+use crate::options::invalid;
+
+const MOST_FILES: usize = 100_000;
+
+/// A file as it was listed. Reading it fails once it has changed.
+pub(crate) struct Blob {
+    /// Its whole path or URL.
+    pub(crate) name: Arc<str>,
+    /// It changes whenever the file does.
+    pub(crate) stamp: Arc<str>,
+    pub(crate) size: u64,
+    pub(crate) modified: Nanos,
+    at: Location,
+    tag: Option<String>,
+}
+
+/// Such as `_SUCCESS`, and the files that a writer has not finished.
+fn is_hidden(name: &str) -> bool {
+    name.starts_with(['.', '_']) && !name.contains('=')
+}
+
+fn too_many() -> SqlError {
+    SqlState::ProgramLimitExceeded.error(format!("a table may have {MOST_FILES} files"))
+}
+
+fn changed() -> SqlError {
+    SqlState::SerializationFailure
+        .error("it changed while it was being read")
+        .with_hint("Try again. Write a file under a name that begins with a dot, and rename it when it is whole.")
+}
+
+/// The file that it is, or the files under it that are not hidden, in order.
+pub(super) fn list(location: &Location) -> Result<Vec<Blob>> {
+    let mut blobs = Vec::new();
+    match location {
+        Location::Local(path) => walk(path, 0, &mut blobs)?,
+        Location::S3(root @ Object { store, path, .. }) => {
+            let is_shown = |it: &ObjectMeta| {
+                it.location.prefix_match(path).is_some_and(|mut rest| !rest.any(|it| is_hidden(it.as_ref())))
+            };
+            let listing = store.list(Some(path)).try_filter(|it| std::future::ready(is_shown(it))).take(MOST_FILES + 1);
+            let mut objects: Vec<_> = root.on("list", apart(listing.try_collect()))?;
+            if objects.is_empty() && !path.as_ref().is_empty() {
+                match apart(store.head(path)) {
+                    // On S3 an empty directory is no different from none.
+                    Err(object_store::Error::NotFound { .. }) => {}
+                    alone => objects.push(root.on("read", alone)?),
+                }
+            }
+            blobs.extend(objects.into_iter().map(|ObjectMeta { location, size, e_tag, last_modified, .. }| {
+                let at = Location::S3(Object { path: location, ..root.clone() });
+                let stamp = format!("{size} {}", e_tag.clone().unwrap_or(last_modified.to_rfc3339())).into();
+                let modified = Nanos::from(last_modified.timestamp_millis()) * MILLISECOND;
+                Blob { name: at.to_string().into(), stamp, size, modified, at, tag: e_tag }
+            }));
+        }
+    }
+    blobs.sort_by(|a, b| a.name.cmp(&b.name));
+    if blobs.len() > MOST_FILES { Err(too_many()) } else { Ok(blobs) }
+}
+
+fn stamp(file: &Metadata) -> String {
+    format!(
+        "{} {} {}.{} {}.{}",
+        file.len(),
+        file.ino(),
+        file.mtime(),
+        file.mtime_nsec(),
+        file.ctime(),
+        file.ctime_nsec()
+    )
+}
+
+fn walk(path: &Path, depth: usize, blobs: &mut Vec<Blob>) -> Result<()> {
+    let failed = |error| SqlError::io(format_args!("read {}", path.display()), &error);
+    let file = match std::fs::metadata(path) {
+        // It has gone since its directory was read.
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound && depth > 0 && !path.is_symlink() => return Ok(()),
+        file => file.map_err(failed)?,
+    };
+    if file.is_file() {
+        let modified = Nanos::from(file.mtime()) * SECOND + Nanos::from(file.mtime_nsec());
+        let name = path.to_str().ok_or_else(|| invalid(format!("the name of {} is not UTF-8", path.display())))?.into();
+        blobs.push(Blob {
+            name,
+            stamp: stamp(&file).into(),
+            size: file.len(),
+            modified,
+            at: Location::Local(path.into()),
+            tag: None,
+        });
+        return if blobs.len() > MOST_FILES { Err(too_many()) } else { Ok(()) };
+    }
+    if !file.is_dir() || depth > 32 {
+        return Err(SqlState::IoError.error(format!("{} is not a regular file, or lies too deep", path.display())));
+    }
+    std::fs::read_dir(path).map_err(failed)?.try_for_each(|entry| match entry.map_err(failed)? {
+        hidden if is_hidden(&hidden.file_name().to_string_lossy()) => Ok(()),
+        entry => walk(&entry.path(), depth + 1, blobs),
+    })
+}
+
+impl Blob {
+    pub(crate) fn read(&self, range: Range<u64>) -> Result<Bytes> {
+        if range.end > self.size {
+            return Err(SqlState::DataException.error("it is cut short"));
+        }
+        match &self.at {
+            _ if range.is_empty() => Ok(Bytes::new()),
+            Location::Local(path) => {
+                let (failed, mut bytes) =
+                    (|error| SqlError::io("read it", &error), vec![0; (range.end - range.start) as usize]);
+                let file = std::fs::File::open(path).map_err(failed)?;
+                let outcome = file.read_exact_at(&mut bytes, range.start);
+                match stamp(&file.metadata().map_err(failed)?) == *self.stamp {
+                    true => outcome.map(|()| bytes.into()).map_err(failed),
+                    false => Err(changed()),
+                }
+            }
+            Location::S3(it) => {
+                let options =
+                    GetOptions { range: Some(range.into()), if_match: self.tag.clone(), ..GetOptions::default() };
+                match apart(async { it.store.get_opts(&it.path, options).await?.bytes().await }) {
+                    Err(object_store::Error::Precondition { .. } | object_store::Error::NotFound { .. }) => {
+                        Err(changed())
+                    }
+                    bytes => it.on("read", bytes),
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,204 @@
+//! The `filesystem` connector: CSV, JSON Lines or Parquet, in a file or under a directory.
+
+mod lines;
+mod listing;
+mod parquet;
+mod partitions;
+mod sink;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::datatypes::{DataType, FieldRef, Fields, SchemaRef, TimeUnit};
+use datafusion::common::ScalarValue;
+use datafusion::logical_expr::Expr;
+use hopgate_sql::time::ticks;
+use hopgate_sql::{Result, SqlError};
+use hopgate_tables::storage::Location;
+
+use crate::columns::{Columns, Origin, extended};
+use crate::extent::{Reader, failing, lazily};
+use crate::external::{Connector, Traits};
+use crate::formats::{Decoder, Format};
+use crate::options::Given;
+use crate::{Chunk, Chunks, Part, Pieces};
+use lines::{Blocks, Framing};
+use listing::Blob;
+use parquet::Parquet;
+use sink::Compression;
+pub use sink::FileSink;
+
+struct Files {
+    place: Location,
+    columns: Columns,
+    /// Otherwise they are Parquet.
+    text: Option<(Format, Framing)>,
+    null_partition: String,
+    /// For the files that it writes.
+    compression: Compression,
+}
+
+/// How often a projection lists the files.
+pub(crate) fn interval(given: &Given<'_>) -> Result<Duration> {
+    Ok(given.duration("source.monitor-interval")?.unwrap_or(Duration::from_secs(10)).max(Duration::from_millis(50)))
+}
+
+pub(crate) fn connect(given: &Given<'_>, columns: Columns) -> Result<(Arc<dyn Connector>, Traits)> {
+    let instant = DataType::Timestamp(TimeUnit::Millisecond, Some("UTC".into()));
+    columns.check(
+        true,
+        &[
+            ("file.path", DataType::Utf8),
+            ("file.name", DataType::Utf8),
+            ("file.size", DataType::Int64),
+            ("file.modification-time", instant),
+        ],
+    )?;
+    let text = match given.required("format")? {
+        "parquet" => None,
+        name => {
+            let format = Format::new(name, "", given, columns.with(&Origin::Record))?;
+            Some(Framing::new(given, &format).map(|framing| (format, framing))?)
+        }
+    };
+    let codecs = [
+        ("uncompressed", Compression::None),
+        ("gzip", Compression::Gzip),
+        ("zstd", Compression::Zstd),
+        ("snappy", Compression::Snappy),
+    ];
+    let compression = match &text {
+        Some((format, _)) => {
+            given.choice(&format!("{}compression", format.prefix), &codecs[..3])?.unwrap_or(Compression::None)
+        }
+        None => given.choice("parquet.compression", &codecs)?.unwrap_or(Compression::Snappy),
+    };
+    let null_partition = given.get("partition.default-name").unwrap_or("__DEFAULT_PARTITION__").to_owned();
+    let reading = text
+        .as_ref()
+        .map(|(format, framing)| format!("{}; {}; ", format.reading(), framing.reading()))
+        .unwrap_or_default();
+    let traits = Traits { interval: interval(given)?, reading: reading + &null_partition, ..Traits::default() };
+    Ok((Arc::new(Files { place: given.location()?, columns, text, null_partition, compression }), traits))
+}
+
+impl Connector for Files {
+    fn sink(self: Arc<Self>) -> Option<Result<FileSink>> {
+        Some(FileSink::new(self))
+    }
+
+    fn probe(self: Arc<Self>) -> Result<(Vec<Part>, Arc<dyn Reader>)> {
+        let blobs: Vec<_> =
+            listing::list(&self.place)?.into_iter().filter(|blob| blob.size > 0).map(Arc::new).collect();
+        let parts = blobs.iter().map(|blob| {
+            let is_packed = self.text.is_none() || blob.name.ends_with(".gz") || blob.name.ends_with(".zst");
+            let density = blob.size.div_ceil(if is_packed { 10 } else { 40 });
+            Part {
+                key: blob.name.clone(),
+                stamp: blob.stamp.clone(),
+                offsets: 0..1,
+                is_trimmed: false,
+                density,
+                arrived: Some(blob.modified),
+            }
+        });
+        Ok((
+            parts.collect(),
+            Arc::new(Listing {
+                blobs: blobs.iter().map(|blob| (blob.name.clone(), blob.clone())).collect(),
+                files: self,
+            }),
+        ))
+    }
+}
+
+struct Listing {
+    files: Arc<Files>,
+    blobs: HashMap<Arc<str>, Arc<Blob>>,
+}
+
+/// A file that is being read, with the values that all its rows share.
+struct File {
+    blob: Arc<Blob>,
+    constants: Vec<(String, ScalarValue)>,
+}
+
+impl Reader for Listing {
+    fn read(self: Arc<Self>, parts: Vec<Part>, schema: SchemaRef, conditions: &[Expr]) -> Result<Pieces> {
+        let (wanted, shared) = self.files.columns.divide(&schema);
+        let (sieve, mut files) = (partitions::Sieve::new(&shared, conditions)?, Vec::new());
+        for part in parts {
+            let blob = self.blobs.get(&part.key).ok_or_else(|| SqlError::internal("a file was not listed"))?.clone();
+            let constants = shared
+                .iter()
+                .map(|(field, origin)| Ok((field.name().clone(), self.files.constant(&blob, field, origin)?)));
+            let constants = constants.collect::<Result<Vec<_>>>().map_err(|error| error.within(&blob.name))?;
+            files.extend(sieve.passes(&constants).then(|| Arc::new(File { blob, constants })));
+        }
+        let text = self.files.text.clone().map(|(format, framing)| (Arc::new(format.decoder(&wanted)), framing));
+        Ok(Box::new(files.into_iter().flat_map(move |file| {
+            let pieces = match &text {
+                Some((decoder, framing)) => file.clone().text(decoder, framing),
+                None => file.clone().parquet(&wanted),
+            };
+            pieces.unwrap_or_else(|error| Box::new(std::iter::once(failing(error.within(&file.blob.name)))))
+        })))
+    }
+}
+
+impl Files {
+    fn constant(&self, blob: &Blob, field: &FieldRef, origin: &Origin) -> Result<ScalarValue> {
+        let Origin::Metadata(key) = origin else { return partitions::value(&blob.name, field, &self.null_partition) };
+        Ok(match key.as_str() {
+            "file.path" => (*blob.name).into(),
+            "file.name" => blob.name.rsplit('/').next().into(),
+            "file.size" => (blob.size as i64).into(),
+            _ => ScalarValue::TimestampMillisecond(
+                Some(ticks(blob.modified, TimeUnit::Millisecond)?),
+                Some("UTC".into()),
+            ),
+        })
+    }
+}
+
+impl File {
+    fn chunk(&self, rows: Result<(RecordBatch, u64)>) -> Result<Chunk> {
+        let (batch, skipped) = rows.map_err(|error| error.within(&self.blob.name))?;
+        let constants =
+            self.constants.iter().map(|(name, value)| Ok((name.clone(), value.to_array_of_size(batch.num_rows())?)));
+        Ok(Chunk {
+            batch: extended(&batch, constants.collect::<Result<_>>()?)?,
+            key: self.blob.name.clone(),
+            offsets: 0..1,
+            skipped,
+            seal: None,
+        })
+    }
+
+    fn text(self: Arc<Self>, decoder: &Arc<Decoder>, framing: &Framing) -> Result<Pieces> {
+        let mut blocks = Some(Blocks::open(self.blob.clone(), framing, decoder)?);
+        Ok(Box::new(std::iter::from_fn(move || -> Option<Chunks> {
+            let file = self.clone();
+            Some(match blocks.as_mut()?.next().transpose()? {
+                Ok(block) => Box::new(block.map(move |rows| file.chunk(rows))),
+                Err(error) => {
+                    blocks = None;
+                    failing(error.within(&file.blob.name))
+                }
+            })
+        })))
+    }
+
+    fn parquet(self: Arc<Self>, wanted: &Fields) -> Result<Pieces> {
+        let parquet = Arc::new(Parquet::open(self.blob.clone(), wanted)?);
+        Ok(Box::new((0..parquet.groups()).map(move |group| {
+            let (file, parquet) = (self.clone(), parquet.clone());
+            lazily(move || {
+                let batches = parquet.read(group).map_err(|error| error.within(&file.blob.name))?;
+                Ok(batches.map(move |batch| file.chunk(batch.map(|batch| (batch, 0)))))
+            })
+        })))
+    }
+}

@@ -1,0 +1,192 @@
+//! Writes rows as new files. They have hidden names until all of them are whole. All of it blocks.
+
+use std::collections::BTreeMap;
+use std::io::{BufWriter, Write};
+use std::sync::Arc;
+
+use datafusion::arrow::array::{Array, RecordBatch, UInt32Array};
+use datafusion::arrow::compute::take_record_batch;
+use datafusion::arrow::datatypes::{Fields, Schema, SchemaRef};
+use datafusion::parquet::arrow::ArrowWriter;
+use datafusion::parquet::basic::Compression as Codec;
+use datafusion::parquet::file::properties::WriterProperties;
+use flate2::write::GzEncoder;
+use hopgate_sql::{Result, SqlError, SqlState};
+use hopgate_tables::storage::{Location, Output};
+
+use super::{Files, partitions};
+use crate::columns::{Origin, conform_batch};
+use crate::formats::encoder::texts;
+
+const FULL_BYTES: u64 = 128 << 20;
+/// With rows for more partitions at once, a partition gets several files.
+const MOST_OPEN: usize = 32;
+const MOST_WRITTEN: usize = 10_000;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Compression {
+    None,
+    Gzip,
+    Zstd,
+    Snappy,
+}
+
+/// Dropping it removes what it has written.
+pub struct FileSink {
+    files: Arc<Files>,
+    record: SchemaRef,
+    partitions: Fields,
+    /// By directory.
+    open: BTreeMap<String, Writer>,
+    /// The directory and the name of each file, open or not.
+    hidden: Vec<(Location, String)>,
+}
+
+enum Writer {
+    Plain(BufWriter<Output>),
+    Gzip(BufWriter<GzEncoder<Output>>),
+    Zstd(zstd::Encoder<'static, Output>),
+    Parquet(Box<ArrowWriter<Output>>),
+}
+
+fn hidden(directory: &Location, name: &str) -> Location {
+    directory.join(&format!(".{name}.inprogress"))
+}
+
+fn failed(error: impl Into<std::io::Error>) -> SqlError {
+    SqlError::io("write a file", &error.into())
+}
+
+impl FileSink {
+    pub(super) fn new(files: Arc<Files>) -> Result<Self> {
+        let record = Arc::new(Schema::new(files.columns.with(&Origin::Record)));
+        if record.fields().is_empty() || files.text.as_ref().is_some_and(|(_, framing)| !framing.is_writable()) {
+            return Err(SqlError::unsupported("writing files with a charset, with lines to skip, or with no columns"));
+        }
+        Ok(Self { record, partitions: files.columns.partitions(), files, open: BTreeMap::new(), hidden: Vec::new() })
+    }
+
+    /// Columns are found by name.
+    pub fn write(&mut self, batch: &RecordBatch) -> Result<()> {
+        let keys = conform_batch(batch, &Arc::new(Schema::new(self.partitions.clone())))?;
+        let keys = keys.columns().iter().map(texts).collect::<Result<Vec<_>>>()?;
+        let mut groups: BTreeMap<Vec<_>, Vec<u32>> = BTreeMap::new();
+        for row in 0..batch.num_rows() {
+            groups
+                .entry(keys.iter().map(|key| key.is_valid(row).then(|| key.value(row))).collect())
+                .or_default()
+                .push(row as u32);
+        }
+        let batch = conform_batch(batch, &self.record)?;
+        for (values, rows) in groups {
+            let named = self.partitions.iter().zip(values);
+            let path =
+                named.map(|(column, text)| partitions::directory(column.name(), text, &self.files.null_partition));
+            self.append(path.collect::<Vec<_>>().join("/"), &take_record_batch(&batch, &UInt32Array::from(rows))?)?;
+        }
+        Ok(())
+    }
+
+    fn append(&mut self, directory: String, rows: &RecordBatch) -> Result<()> {
+        let mut writer = self.open.remove(&directory).map_or_else(|| self.begin(&directory), Ok)?;
+        match (&mut writer, &self.files.text) {
+            (Writer::Parquet(parquet), _) => parquet.write(rows).map_err(failed)?,
+            (text, format) => {
+                format.iter().try_for_each(|(format, _)| format.encode(rows, |record| text.line(record)))?
+            }
+        }
+        match writer.bytes() < FULL_BYTES {
+            true => drop(self.open.insert(directory, writer)),
+            false => writer.finish()?,
+        }
+        Ok(())
+    }
+
+    fn begin(&mut self, directory: &str) -> Result<Writer> {
+        if self.hidden.len() >= MOST_WRITTEN {
+            return Err(SqlState::ProgramLimitExceeded
+                .error(format!("one statement may write {MOST_WRITTEN} files"))
+                .with_hint("Order the rows by the columns that the table is partitioned by."));
+        }
+        if let Some((_, first)) = (self.open.len() >= MOST_OPEN).then(|| self.open.pop_first()).flatten() {
+            first.finish()?;
+        }
+        let Files { place, text, compression, .. } = &*self.files;
+        let extension =
+            match (text.as_ref().map(|(format, _)| if format.csv.is_some() { "csv" } else { "json" }), compression) {
+                (None, _) => "parquet".into(),
+                (Some(format), Compression::Gzip) => format!("{format}.gz"),
+                (Some(format), Compression::Zstd) => format!("{format}.zst"),
+                (Some(format), _) => format.into(),
+            };
+        let directory = if directory.is_empty() { place.clone() } else { place.join(directory) };
+        let name = format!("part-{}.{extension}", uuid::Uuid::new_v4());
+        directory.create_directory()?;
+        let output = hidden(&directory, &name).create()?;
+        self.hidden.push((directory, name));
+        let Some((format, framing)) = text else {
+            let properties =
+                WriterProperties::builder().set_max_row_group_bytes(Some(8 << 20)).set_compression(match compression {
+                    Compression::None => Codec::UNCOMPRESSED,
+                    Compression::Gzip => Codec::GZIP(Default::default()),
+                    Compression::Zstd => Codec::ZSTD(Default::default()),
+                    Compression::Snappy => Codec::SNAPPY,
+                });
+            let parquet = ArrowWriter::try_new(output, self.record.clone(), Some(properties.build()));
+            return parquet.map(|it| Writer::Parquet(Box::new(it))).map_err(failed);
+        };
+        let mut writer = match compression {
+            Compression::Gzip => Writer::Gzip(BufWriter::new(GzEncoder::new(output, Default::default()))),
+            Compression::Zstd => Writer::Zstd(zstd::Encoder::new(output, 0).map_err(failed)?),
+            _ => Writer::Plain(BufWriter::with_capacity(64 << 10, output)),
+        };
+        if framing.has_header {
+            writer.line(&format.header()?)?;
+        }
+        Ok(writer)
+    }
+
+    /// Shows the files, one after another. They are on disk afterwards.
+    pub fn commit(mut self) -> Result<()> {
+        std::mem::take(&mut self.open).into_values().try_for_each(Writer::finish)?;
+        self.hidden.iter().try_for_each(|(directory, name)| hidden(directory, name).rename(&directory.join(name)))?;
+        std::mem::take(&mut self.hidden).iter().try_for_each(|(directory, _)| directory.sync())
+    }
+}
+
+impl Drop for FileSink {
+    fn drop(&mut self) {
+        self.hidden.iter().for_each(|(directory, name)| hidden(directory, name).discard(Location::remove));
+    }
+}
+
+impl Writer {
+    fn line(&mut self, record: &[u8]) -> Result<()> {
+        let out: &mut dyn Write = match self {
+            Self::Plain(out) => out,
+            Self::Gzip(out) => out,
+            Self::Zstd(out) => out,
+            Self::Parquet(_) => return Err(SqlError::internal("a line was written to Parquet")),
+        };
+        out.write_all(record).and_then(|()| out.write_all(b"\n")).map_err(failed)
+    }
+
+    fn bytes(&self) -> u64 {
+        match self {
+            Self::Plain(out) => out.get_ref().bytes(),
+            Self::Gzip(out) => out.get_ref().get_ref().bytes(),
+            Self::Zstd(out) => out.get_ref().bytes(),
+            Self::Parquet(out) => out.inner().bytes(),
+        }
+    }
+
+    fn finish(self) -> Result<()> {
+        let output = match self {
+            Self::Plain(out) => out.into_inner().map_err(failed),
+            Self::Gzip(out) => out.into_inner().map_err(failed)?.finish().map_err(failed),
+            Self::Zstd(out) => out.finish().map_err(failed),
+            Self::Parquet(out) => out.into_inner().map_err(failed),
+        };
+        output?.finish().map(drop)
+    }
+}

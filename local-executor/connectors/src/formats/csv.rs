@@ -1,0 +1,252 @@
+//! CSV as files and messages have it. A quote opens a field only at its start, so `5" nail` is plain text.
+
+use std::borrow::Cow;
+
+use hopgate_sql::{Result, SqlError, SqlState};
+use memchr::{memchr, memchr2, memchr3};
+
+use super::values::Builder;
+use super::{Decoder, Format};
+use crate::options::{Given, invalid};
+
+#[derive(Debug, Clone)]
+pub(crate) struct Csv {
+    delimiter: u8,
+    /// Without quotes it is a line break, which is in no record.
+    pub(crate) quote: u8,
+    escape: u8,
+    null: Option<String>,
+}
+
+fn malformed(problem: impl Into<String>) -> SqlError {
+    SqlState::BadCopyFileFormat.error(problem)
+}
+
+/// Another separator, if that would give a line so many fields.
+pub(crate) fn likelier_separator(line: &[u8], own: u8, fields: usize) -> Option<&'static str> {
+    let fits = |separator: u8| {
+        line.starts_with(&[b's', b'e', b'p', b'=', separator])
+            || line.split(|it| *it == separator).count() >= fields.max(2)
+    };
+    let all = [(b';', ";"), (b'\t', "\\t"), (b'|', "|"), (b',', ",")];
+    all.into_iter().find(|(separator, _)| *separator != own && fits(*separator)).map(|(_, spelt)| spelt)
+}
+
+impl Csv {
+    pub(super) fn new(given: &Given<'_>, prefix: &str) -> Result<Self> {
+        let character = |option: &str, default: u8| match given.get(&format!("{prefix}{option}")).map(str::as_bytes) {
+            None => Ok(default),
+            Some(b"\\t") => Ok(b'\t'),
+            Some([byte]) if !matches!(byte, b'\n' | b'\r') => Ok(*byte),
+            Some(_) => Err(invalid(format!("the option \"{prefix}{option}\" must be a single one-byte character"))),
+        };
+        let (delimiter, quote) = (character("field-delimiter", b',')?, character("quote-character", b'"')?);
+        let quote = if given.flag(&format!("{prefix}disable-quote-character"))? { b'\n' } else { quote };
+        if delimiter == quote {
+            return Err(invalid("the field delimiter cannot be the quote character"));
+        }
+        let null = given.get(&format!("{prefix}null-literal")).map(String::from);
+        Ok(Self { delimiter, quote, escape: character("escape-character", quote)?, null })
+    }
+
+    pub(super) fn reading(&self) -> String {
+        format!("{} {} {} {}", self.delimiter, self.quote, self.escape, self.null.as_deref().unwrap_or("\n"))
+    }
+
+    /// How long a quoted field is, up to and with its closing quote. `None` if the bytes end first.
+    fn quoted_length(&self, bytes: &[u8]) -> Option<usize> {
+        let mut at = 1;
+        loop {
+            at += memchr2(self.quote, self.escape, bytes.get(at..)?)?;
+            match bytes[at] == self.escape
+                && bytes.get(at + 1).is_some_and(|next| *next == self.quote || *next == self.escape)
+            {
+                true => at += 2,
+                false if bytes[at] == self.quote => return Some(at + 1),
+                false => at += 1,
+            }
+        }
+    }
+
+    /// How long the first record is, without its line break. `None` if the bytes end first.
+    pub(crate) fn record_length(&self, bytes: &[u8]) -> Option<usize> {
+        let mut at = 0;
+        loop {
+            at += memchr3(b'\n', b'\r', self.quote, &bytes[at..])?;
+            match bytes[at] {
+                b'\n' | b'\r' => return Some(at),
+                _ if at == 0 || bytes[at - 1] == self.delimiter => at += self.quoted_length(&bytes[at..])?,
+                _ => at += 1,
+            }
+        }
+    }
+
+    /// Takes the next field off a record. `rest` is `None` after the last.
+    fn field<'a>(&self, rest: &mut Option<&'a str>) -> Result<Option<&'a str>> {
+        let Some(text) = *rest else { return Ok(None) };
+        let bytes = text.as_bytes();
+        let length = match bytes.first() == Some(&self.quote) {
+            true => self.quoted_length(bytes).ok_or_else(|| malformed("a quoted field is not closed"))?,
+            // Most fields are too short for a vectorized search to pay.
+            false if bytes.len() < 64 => bytes.iter().position(|byte| *byte == self.delimiter).unwrap_or(bytes.len()),
+            false => memchr(self.delimiter, bytes).unwrap_or(bytes.len()),
+        };
+        if bytes.get(length).is_some_and(|next| *next != self.delimiter) {
+            return Err(malformed("a quoted field has text after its closing quote"));
+        }
+        *rest = text.get(length + 1..);
+        Ok(Some(&text[..length]))
+    }
+
+    /// `None` if the field has no quotes.
+    fn unquoted<'a>(&self, field: &'a str) -> Option<Cow<'a, str>> {
+        let (quote, escape) = (char::from(self.quote), char::from(self.escape));
+        let inner = field.strip_prefix(quote)?.strip_suffix(quote)?;
+        if !inner.contains(escape) {
+            return Some(inner.into());
+        }
+        let (mut text, mut characters) = (String::new(), inner.chars().peekable());
+        while let Some(character) = characters.next() {
+            text.push(
+                characters.next_if(|next| character == escape && [quote, escape].contains(next)).unwrap_or(character),
+            );
+        }
+        Some(text.into())
+    }
+
+    /// Adds the field at this place to a record.
+    pub(super) fn write(&self, place: usize, field: Option<&[u8]>, record: &mut Vec<u8>) -> Result<()> {
+        record.extend((place > 0).then_some(self.delimiter));
+        let null = self.null.as_deref().map(str::as_bytes);
+        let is_special = |byte: &u8| [self.delimiter, self.quote, b'\n', b'\r'].contains(byte);
+        match field {
+            None => record.extend(null.unwrap_or_default()),
+            Some(plain) if field != null && !plain.iter().any(is_special) => record.extend(plain),
+            Some(_) if self.quote == b'\n' => return Err(malformed("a value needs quotes, and the table has none")),
+            Some(text) => {
+                record.push(self.quote);
+                for byte in text {
+                    record.extend(
+                        [self.quote, self.escape].contains(byte).then_some(self.escape).into_iter().chain([*byte]),
+                    );
+                }
+                record.push(self.quote);
+            }
+        }
+        Ok(())
+    }
+
+    /// A record of one empty field must not look like a blank line.
+    pub(super) fn end(&self, record: &mut Vec<u8>) {
+        if record.is_empty() && self.quote != b'\n' {
+            record.extend([self.quote; 2]);
+        }
+    }
+
+    fn names(&self, record: &str) -> Result<Vec<String>> {
+        let (mut rest, mut names) = (Some(record), Vec::new());
+        while let Some(field) = self.field(&mut rest)? {
+            names.push(self.unquoted(field.trim()).unwrap_or(field.into()).trim().to_lowercase());
+        }
+        Ok(names)
+    }
+
+    /// Says which option would make sense of a record that does not have the fields that it should.
+    fn explained(&self, error: SqlError, record: &str, fields: usize, format: &Format) -> SqlError {
+        match likelier_separator(record.as_bytes(), self.delimiter, fields) {
+            Some(separator) => {
+                error.with_hint(format!("It seems to need '{}field-delimiter' = '{separator}'.", format.prefix))
+            }
+            None => error,
+        }
+    }
+
+    pub(super) fn read(
+        &self,
+        record: &str,
+        targets: &[Option<usize>],
+        columns: &mut [Builder],
+        format: &Format,
+    ) -> Result<()> {
+        let mut rest = Some(record);
+        let mut fill = || {
+            for target in targets {
+                let Some(field) = self.field(&mut rest)? else { return Ok(false) };
+                let Some(column) = target.map(|index| &mut columns[index]) else { continue };
+                match self.unquoted(field) {
+                    None if self.null.as_deref() == Some(field) => column.push_null(),
+                    text => match text.as_deref().unwrap_or(field) {
+                        "" if !column.is_string() => column.push_null(),
+                        text => column.push(text, format).map_err(|error| column.named(error))?,
+                    },
+                }
+            }
+            Ok(rest.is_none())
+        };
+        match fill() {
+            Ok(true) => Ok(()),
+            outcome => {
+                let error = match self.names(record).map(|fields| fields.len()) {
+                    Ok(found) if found == targets.len() => return outcome.map(drop),
+                    Ok(found) => malformed(format!("there are {found} fields, not {}", targets.len())),
+                    Err(error) => error,
+                };
+                Err(self.explained(error, record, targets.len(), format))
+            }
+        }
+    }
+}
+
+impl Decoder {
+    /// Whether a line holds no record. In a CSV file of one column it holds an empty field.
+    pub(crate) fn is_blank(&self, line: &[u8]) -> bool {
+        match &self.format.csv {
+            Some(csv) => {
+                self.targets.len() > 1 && line.iter().all(|byte| byte.is_ascii_whitespace() && *byte != csv.delimiter)
+            }
+            None => line.trim_ascii().is_empty(),
+        }
+    }
+
+    /// Whether a record is the names of the columns.
+    pub(crate) fn is_header(&self, record: &[u8]) -> bool {
+        let names =
+            self.format.csv.as_ref().and_then(|csv| csv.names(str::from_utf8(record).ok()?).ok()).unwrap_or_default();
+        !names.is_empty() && self.format.declared.iter().all(|field| names.contains(&field.name().to_lowercase()))
+    }
+
+    /// The decoder for the records under this header.
+    pub(crate) fn under(&self, header: &[u8]) -> Result<Self> {
+        let (Some(csv), format, header) = (&self.format.csv, &self.format, String::from_utf8_lossy(header)) else {
+            return Ok(self.clone());
+        };
+        let explained = |error| csv.explained(error, &header, format.declared.len(), format);
+        let names = csv.names(&header).map_err(explained)?;
+        let count = |field: &datafusion::arrow::datatypes::FieldRef| {
+            names.iter().filter(|it| **it == field.name().to_lowercase()).count()
+        };
+        if let Some(field) = format.declared.iter().find(|field| count(field) != 1) {
+            let error = malformed(format!(
+                "the header has {} column \"{}\"",
+                if count(field) == 0 { "no" } else { "more than one" },
+                field.name()
+            ));
+            return Err(explained(if header.contains(['\0', char::REPLACEMENT_CHARACTER]) {
+                error.with_hint(format!(
+                    "It is not UTF-8: set '{}charset', for instance to 'windows-1252'.",
+                    format.prefix
+                ))
+            } else if format.declared.iter().all(|field| count(field) == 0) {
+                error.with_hint(format!(
+                    "If a title stands above the header, set '{}skip-lines' to the number of lines above it.",
+                    format.prefix
+                ))
+            } else {
+                error.suggesting(field.name(), names.iter().map(String::as_str))
+            }));
+        }
+        let targets =
+            names.iter().map(|name| self.fields.iter().position(|field| field.name().to_lowercase() == *name));
+        Ok(Self { targets: targets.collect(), ..self.clone() })
+    }
+}

@@ -1,0 +1,154 @@
+//! The formats that have a record for each row: CSV and JSON.
+
+pub(crate) mod csv;
+pub(crate) mod encoder;
+mod json;
+mod values;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::datatypes::Fields;
+use hopgate_sql::time::{DayOrder, MILLISECOND, Nanos, SECOND};
+use hopgate_sql::{Result, SqlError, SqlState};
+
+use crate::columns::batch;
+use crate::options::Given;
+use csv::Csv;
+use values::Builder;
+
+#[derive(Debug, Clone)]
+pub(crate) struct Format {
+    /// The start of its options' keys, such as `json.`.
+    pub(crate) prefix: Arc<str>,
+    /// Otherwise it is JSON.
+    pub(crate) csv: Option<Csv>,
+    pub(crate) ignores_errors: bool,
+    needs_every_field: bool,
+    day_order: Option<DayOrder>,
+    /// The unit of a time that is given as a number.
+    epoch_unit: Option<Nanos>,
+    /// The columns that a record holds.
+    declared: Fields,
+}
+
+impl Format {
+    /// `scope` stands before the format's name in its options' keys.
+    pub(crate) fn new(name: &str, scope: &str, given: &Given<'_>, declared: Fields) -> Result<Self> {
+        let prefix = format!("{scope}{name}.");
+        let key = |option: &str| format!("{prefix}{option}");
+        let csv = match name {
+            "csv" => Some(Csv::new(given, &prefix)?),
+            "json" => None,
+            other => return Err(SqlError::unsupported(format!("the format \"{other}\" with this connector"))),
+        };
+        // Both of Flink's standards are always read.
+        given.choice(&key("timestamp-format.standard"), &[("SQL", ()), ("ISO-8601", ())])?;
+        let units = [("seconds", SECOND), ("milliseconds", MILLISECOND), ("microseconds", 1000)];
+        Ok(Self {
+            ignores_errors: given.flag(&key("ignore-parse-errors"))?,
+            needs_every_field: csv.is_none() && given.flag(&key("fail-on-missing-field"))?,
+            day_order: given.choice(&key("day-order"), &DayOrder::NAMES)?,
+            epoch_unit: given.choice(&key("epoch-unit"), &units)?,
+            prefix: prefix.into(),
+            csv,
+            declared,
+        })
+    }
+
+    /// Whatever decides which rows the same records give.
+    pub(crate) fn reading(&self) -> String {
+        let types = self
+            .declared
+            .iter()
+            .map(|it| format!("{} {} {}", it.name(), hopgate_sql::type_name(it.data_type()), it.is_nullable()));
+        let order =
+            DayOrder::NAMES.iter().position(|(_, order)| Some(*order) == self.day_order).map_or(0, |index| index + 1);
+        let mut parts = vec![format!(
+            "{} {} {order} {}",
+            self.ignores_errors,
+            self.needs_every_field,
+            self.epoch_unit.unwrap_or(0)
+        )];
+        parts.extend(self.csv.as_ref().map(Csv::reading));
+        parts.extend(types.filter(|_| self.ignores_errors || self.needs_every_field || self.csv.is_some()));
+        parts.join("; ")
+    }
+
+    /// Whether a record is skipped must not depend on the columns that are asked for, so then all are decoded.
+    pub(crate) fn decoder(&self, wanted: &Fields) -> Decoder {
+        let fields = if self.ignores_errors { &self.declared } else { wanted };
+        let targets = self.declared.iter().map(|field| fields.find(field.name()).map(|(index, _)| index)).collect();
+        Decoder { format: self.clone(), fields: fields.clone(), targets }
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Decoder {
+    pub(crate) format: Format,
+    fields: Fields,
+    /// For each field of a CSV record, the column that it fills.
+    targets: Vec<Option<usize>>,
+}
+
+impl Decoder {
+    /// The rows, and the indexes of the records that were skipped. `place` says where a record is.
+    pub(crate) fn decode(
+        &self,
+        records: &[&[u8]],
+        place: &dyn Fn(usize) -> String,
+    ) -> Result<(RecordBatch, Vec<usize>)> {
+        if let Ok(batch) = self.all(records) {
+            return Ok((batch, Vec::new()));
+        }
+        let mut found = Vec::new();
+        self.search(records, 0..records.len(), &mut found);
+        if let Some((index, error)) = found.first().filter(|_| !self.format.ignores_errors).cloned() {
+            let skip = format!(
+                "Mend the record, or set '{}ignore-parse-errors' = 'true' to skip such records.",
+                self.format.prefix
+            );
+            return Err(SqlError { hint: error.hint.clone().or(Some(skip)), ..error }.within(place(index)));
+        }
+        let skipped: Vec<_> = found.into_iter().map(|(index, _)| index).collect();
+        let kept = records.iter().enumerate().filter(|(index, _)| skipped.binary_search(index).is_err());
+        Ok((self.all(&kept.map(|(_, record)| *record).collect::<Vec<_>>())?, skipped))
+    }
+
+    fn all(&self, records: &[&[u8]]) -> Result<RecordBatch> {
+        let mut columns: Vec<_> = self.fields.iter().map(|field| Builder::new(field, records.len())).collect();
+        for (row, record) in records.iter().enumerate() {
+            let text = str::from_utf8(record).ok().filter(|_| !record.contains(&0)).ok_or_else(|| {
+                SqlState::CharacterNotInRepertoire.error("the text is not UTF-8, or holds a zero byte").with_hint(
+                    format!(
+                        "For a file, set '{}charset', for instance to 'windows-1252' or 'utf-16le'.",
+                        self.format.prefix
+                    ),
+                )
+            })?;
+            match &self.format.csv {
+                Some(csv) => csv.read(text, &self.targets, &mut columns, &self.format),
+                None => json::read(text, row, &mut columns, &self.format),
+            }?;
+        }
+        let arrays =
+            columns.into_iter().zip(&self.fields).map(|(column, field)| Ok((field.name().clone(), column.finish()?)));
+        batch(arrays.collect::<Result<Vec<_>>>()?, records.len())
+    }
+
+    /// Finds the malformed records by halving: the first, or all if they are to be skipped.
+    fn search(&self, records: &[&[u8]], among: Range<usize>, found: &mut Vec<(usize, SqlError)>) {
+        if (found.is_empty() || self.format.ignores_errors)
+            && let Err(error) = self.all(&records[among.clone()])
+        {
+            let middle = among.start.midpoint(among.end);
+            match among.len() {
+                0 | 1 => found.push((among.start, error)),
+                _ => [among.start..middle, middle..among.end]
+                    .into_iter()
+                    .for_each(|half| self.search(records, half, found)),
+            }
+        }
+    }
+}

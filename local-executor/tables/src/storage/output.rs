@@ -1,0 +1,101 @@
+//! A new file that is being written. On S3 it goes up in parts, and appears once it is finished.
+
+use std::fs::File;
+use std::io::Write;
+use std::path::PathBuf;
+
+use hopgate_sql::{Result, apart};
+use object_store::{MultipartUpload, ObjectStoreExt};
+
+use super::{Location, Object, on};
+
+const PART_BYTES: usize = 8 << 20;
+
+pub struct Output {
+    target: Target,
+    bytes: u64,
+}
+
+enum Target {
+    Local(File, PathBuf),
+    S3(Upload),
+}
+
+struct Upload {
+    object: Object,
+    unsent: Vec<u8>,
+    parts: Option<Box<dyn MultipartUpload>>,
+}
+
+impl Location {
+    pub fn create(&self) -> Result<Output> {
+        let target = match self.clone() {
+            Self::Local(path) => Target::Local(on("create", &path, File::create_new(&path))?, path),
+            Self::S3(object) => Target::S3(Upload { object, unsent: Vec::new(), parts: None }),
+        };
+        Ok(Output { target, bytes: 0 })
+    }
+}
+
+impl Output {
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    /// Its contents are on disk afterwards. Gives its length.
+    pub fn finish(self) -> Result<u64> {
+        match self.target {
+            Target::Local(file, path) => on("sync", &path, file.sync_all())?,
+            Target::S3(mut upload) => {
+                apart(upload.send(true)).or_else(|error| upload.object.on("write", Err(error)))?
+            }
+        }
+        Ok(self.bytes)
+    }
+}
+
+impl Upload {
+    async fn send(&mut self, is_last: bool) -> object_store::Result<()> {
+        let (Object { store, path, .. }, bytes) = (&self.object, std::mem::take(&mut self.unsent).into());
+        let parts = match &mut self.parts {
+            None if is_last => return store.put(path, bytes).await.map(drop),
+            None => self.parts.insert(store.put_multipart(path).await?),
+            Some(parts) => parts,
+        };
+        parts.put_part(bytes).await?;
+        if is_last {
+            parts.complete().await?;
+            self.parts = None;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Upload {
+    fn drop(&mut self) {
+        // Parts that are left behind cost money. If this fails too, only the bucket's own rules can remove them.
+        if let Some((mut parts, threads)) = self.parts.take().zip(tokio::runtime::Handle::try_current().ok()) {
+            threads.spawn(async move { parts.abort().await });
+        }
+    }
+}
+
+impl Write for Output {
+    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+        let written = match &mut self.target {
+            Target::Local(file, _) => file.write(bytes)?,
+            Target::S3(upload) => {
+                if upload.unsent.len() == PART_BYTES {
+                    apart(upload.send(false)).map_err(std::io::Error::other)?;
+                }
+                upload.unsent.write(&bytes[..bytes.len().min(PART_BYTES - upload.unsent.len())])?
+            }
+        };
+        self.bytes += written as u64;
+        Ok(written)
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}

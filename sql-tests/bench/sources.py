@@ -1,0 +1,76 @@
+"""Rows in CSV and JSON files: the upkeep of a projection on them, and reading a few of many columns."""
+
+import os
+import shutil
+
+from flink import flink
+from measuring import Timed, check_alike, median, print_heading, print_row, times, verdict
+from peers import embedded, open_duckdb
+from server import COLUMNS, Hopgate
+from workload import HINT, HOP, literal, projection
+
+TARGETS = {"csv": 10, "json": 7}
+WIDE_ROWS, WIDE_COLUMNS = 1_000_000, 50
+
+
+def upkeep(server: Hopgate) -> None:
+    """Flink reads a CSV file with one task, so each core gets a file, in time order."""
+    cores, rows = len(os.sched_getaffinity(0)), server.events.rows
+    hop = HOP.replace("events", "incoming")
+    windows = f"CAST(window_end AS STRING), f1, SUM(f2) FROM {hop} GROUP BY window_start, window_end, f1"
+    columns = ["rows", "format", "Hopgate", "Flink", "Hopgate / Flink", "target"]
+    print_heading("Upkeep from files, million rows/s", columns)
+    for form, target in TARGETS.items():
+        directory = server.events.directory / form
+        directory.mkdir()
+        with embedded(open_duckdb, server.events) as duck:
+            for part in range(cores):
+                options = f"FORMAT {form}" + (", HEADER false" if form == "csv" else "")
+                duck.run(f"""COPY (SELECT * REPLACE (strftime(ts, '%Y-%m-%d %H:%M:%S.%g') AS ts) FROM events
+                    WHERE user_id % {cores} = {part}) TO {literal(directory / str(part))} ({options})""")
+        table = f"""CREATE TABLE incoming ({COLUMNS})
+            WITH ('connector' = 'filesystem', 'format' = '{form}', 'path' = {literal(directory)})"""
+        server.plain.run(table)
+        ours = []
+        for _ in range(5):
+            server.plain.run("DROP PROJECTION IF EXISTS kept")
+            ours.append(server.plain.run(projection("kept", "SUM(f2)", hop)))
+        answer = Timed(0, sorted(server.rewritten.run(f"SELECT {HINT} {windows}").rows))
+        with flink() as peer:
+            peer(table)
+            peer("CREATE TABLE nowhere (e STRING, f1 INT, total BIGINT) WITH ('connector' = 'blackhole')")
+            check_alike(f"upkeep from {form}", [answer], [Timed(0, sorted(peer(f"SELECT {windows}").rows))])
+            theirs = [peer(f"INSERT INTO nowhere SELECT {windows}") for _ in range(3)]
+        ratio = median(theirs) / median(ours)
+        rates = (rows / median(run) / 1000 for run in (ours, theirs))
+        print_row(server.events, form.upper(), *rates, times(ratio), verdict(f"{target}×", ratio >= target))
+        server.plain.run("DROP TABLE incoming CASCADE")
+        shutil.rmtree(directory)
+
+
+def push_down(server: Hopgate) -> None:
+    kinds = [
+        ("BIGINT", "(hash(i + {}) % 1000000)::BIGINT"),
+        ("DOUBLE", "hash(i + {}) % 1000000 / 100"),
+        ("STRING", "'name-' || hash(i + {}) % 100000"),
+        ("TIMESTAMP(3)", "epoch_ms((1659312000000 + hash(i + {}) % 86400000)::BIGINT)"),
+    ]
+    wide = [(f"c{index}", *kinds[index % len(kinds)]) for index in range(WIDE_COLUMNS)]
+    values = ", ".join(f"{value.format(name[1:])} AS {name}" for name, _, value in wide)
+    title = f"Reading 3 of {WIDE_COLUMNS} columns in {WIDE_ROWS:,} rows, ms"
+    print_heading(title, ["format", "3 columns", "all", "all / 3"])
+    for form in ("csv", "json", "parquet"):
+        file = server.events.directory / f"wide.{form}"
+        with embedded(open_duckdb, server.events) as duck:
+            duck.run(f"COPY (SELECT {values} FROM range({WIDE_ROWS}) AS numbers(i)) TO {literal(file)}")
+        header = ", 'csv.header' = 'true'" if form == "csv" else ""
+        server.plain.run(f"""CREATE TABLE wide ({", ".join(f"{name} {kind}" for name, kind, _ in wide)})
+            WITH ('connector' = 'filesystem', 'format' = '{form}', 'path' = {literal(file)}{header})""")
+        few, every = (
+            [server.plain.run(f"SELECT {', '.join(f'MAX({it[0]})' for it in some)} FROM wide") for _ in range(5)]
+            for some in (wide[::21], wide)
+        )
+        check_alike(f"push-down into {form}", few[:1], [Timed(0, [every[0].rows[0][::21]])])
+        print_row(form, median(few), median(every), times(median(every) / median(few)))
+        server.plain.run("DROP TABLE wide")
+        file.unlink()
