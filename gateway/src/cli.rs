@@ -38,6 +38,9 @@ pub(crate) struct Flags {
     /// Where tables and projections are kept: a directory or s3://bucket/prefix [default: warehouse, in the data directory]
     #[arg(long, env = "HOPGATE_WAREHOUSE", value_name = "DIR")]
     warehouse: Option<PathBuf>,
+    /// Where jobs keep their state, with commas between; each takes the least loaded [default: jobs, in the data directory]
+    #[arg(long, env = "HOPGATE_STATE_DIRS", value_name = "DIRS", value_delimiter = ',')]
+    state_dirs: Option<Vec<PathBuf>>,
     /// The address for psql and JDBC [default: 127.0.0.1:5433]
     #[arg(long, env = "HOPGATE_LISTEN", value_name = "ADDRESS")]
     listen: Option<String>,
@@ -108,6 +111,7 @@ impl Flags {
             engine: Config {
                 data_dir,
                 warehouse,
+                state_dirs: self.state_dirs.or(file.state_dirs).unwrap_or_default(),
                 max_connections,
                 admin_password: admin_password.transpose()?,
                 memory_limit: size(self.memory_limit.or(file.memory_limit).as_deref().unwrap_or("4GB"))?,

@@ -119,8 +119,10 @@ impl<'a> Access<'a> {
         Privilege::ON_TABLES.into_iter().any(|privilege| self.holds(privilege, object))
     }
 
+    /// Tables, views and projections.
     pub(crate) fn visible(&self) -> impl Iterator<Item = &'a Arc<Object>> {
-        self.objects.catalog.objects().filter(|object| self.sees(object))
+        let has_rows = |object: &Object| !matches!(object.body, Body::Function(_) | Body::Job(_));
+        self.objects.catalog.objects().filter(move |object| has_rows(object) && self.sees(object))
     }
 
     pub(crate) fn schemas(&self) -> impl Iterator<Item = &'a str> {

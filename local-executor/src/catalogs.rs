@@ -34,10 +34,11 @@ impl<'a> Sight<'a> {
         Self { engine, objects, access, connection: 0, defaults: settings, settings: settings.clone().into(), changes }
     }
 
-    fn relation(&self, object: &'a Object) -> Relation {
+    fn relation(&self, object: &'a Object) -> Option<Relation> {
         let (kind, sql, primary_key) = match &object.body {
             Body::Table(table) => (RelationKind::Table, None, table.primary_key.clone()),
             Body::View(view) => (RelationKind::View, Some(view.sql.clone()), Vec::new()),
+            Body::Function(_) | Body::Job(_) => return None,
             Body::Projection(projection) => (RelationKind::Projection, Some(projection.sql.clone()), Vec::new()),
         };
         let managed = self.objects.table(object.id).and_then(|table| table.managed());
@@ -48,7 +49,7 @@ impl<'a> Sight<'a> {
             let is_granted = move |it: &Privilege| granted.iter().flatten().any(|words| words.contains(it.word()));
             Privilege::ON_TABLES.into_iter().filter(is_granted).map(|privilege| (role.name.clone(), privilege))
         });
-        Relation {
+        Some(Relation {
             id: object.id.as_u128(),
             name: name_of(object),
             kind,
@@ -59,7 +60,7 @@ impl<'a> Sight<'a> {
             rows: managed.and(snapshot.as_ref()).map(|it| it.files.iter().map(|file| file.rows).sum()),
             bytes: snapshot.map_or(0, |snapshot| snapshot.bytes()),
             grants: grants.filter(|_| kind != RelationKind::Projection).collect(),
-        }
+        })
     }
 }
 
@@ -85,7 +86,7 @@ impl Server for Sight<'_> {
             id,
             ..Relation::built_in(Name::new(system_tables::SCHEMA, name), RelationKind::View)
         });
-        self.access.visible().map(|object| self.relation(object)).chain(system).collect()
+        self.access.visible().filter_map(|object| self.relation(object)).chain(system).collect()
     }
 
     fn columns(&self, relation: &Name) -> Fields {

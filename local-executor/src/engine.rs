@@ -7,6 +7,7 @@ use std::time::Duration;
 use hopgate_manager::{Manager, StoreError};
 use hopgate_projections::Projection;
 use hopgate_sql::{Result, Runtime, SqlError, SqlState};
+use hopgate_streaming::Resources;
 use hopgate_tables::storage::Location;
 use hopgate_tables::{FileCache, Table};
 use parking_lot::RwLock;
@@ -26,6 +27,8 @@ pub struct Config {
     pub data_dir: PathBuf,
     /// A directory, or `s3://…`.
     pub warehouse: PathBuf,
+    /// For the state of jobs. With none, that is in the data directory.
+    pub state_dirs: Vec<PathBuf>,
     /// In bytes. A quarter is for cached files and plans, and the rest for running queries.
     pub memory_limit: usize,
     /// How long an obsolete file is kept for readers outside this process.
@@ -40,6 +43,7 @@ pub struct Engine {
     pub(crate) warehouse: Location,
     pub(crate) manager: Arc<Manager>,
     pub(crate) runtime: Arc<Runtime>,
+    pub(crate) streaming: Arc<Resources>,
     pub(crate) cache: FileCache,
     pub(crate) plans: PlanCache,
     pub(crate) queries: QueryLog,
@@ -82,7 +86,7 @@ fn claim(what: &str, directory: &Path, file: &str) -> Result<(PathBuf, std::fs::
 }
 
 impl Engine {
-    /// Opens the catalog, its tables and its projections, and starts their upkeep.
+    /// Opens the catalog, its tables and its projections, and starts their upkeep and the jobs.
     pub async fn open(config: Config) -> Result<Arc<Self>> {
         let (data_dir, data_lock) = claim("data directory", &config.data_dir, "hopgate.lock")?;
         let (warehouse, warehouse_lock) =
@@ -105,9 +109,11 @@ impl Engine {
         // What a crashed process spilled is of no use. If it cannot go, it only takes room.
         let _ = std::fs::remove_dir_all(&spill);
         let plans = (config.memory_limit / 32).min(128 << 20);
+        let runtime = Arc::new(Runtime::new(config.memory_limit / 4 * 3, &spill)?);
         let engine = Arc::new(Self {
             manager: Arc::new(manager),
-            runtime: Arc::new(Runtime::new(config.memory_limit / 4 * 3, &spill)?),
+            streaming: Resources::new(config.memory_limit, runtime.background().clone()),
+            runtime,
             cache: FileCache::new(config.memory_limit / 4 - plans),
             plans: PlanCache::new(plans),
             queries: QueryLog::default(),
@@ -124,6 +130,7 @@ impl Engine {
         let objects = Objects::open(&engine).await;
         objects.projections().for_each(|projection| engine.start(projection));
         engine.publish(objects);
+        engine.take_up_jobs().await;
         engine.tasks.spawn_on(crate::housekeeping::run(engine.clone()), engine.runtime.background());
         Ok(engine)
     }
@@ -133,6 +140,7 @@ impl Engine {
         let _no_ddl = self.ddl.lock().await;
         self.stopping.cancel();
         self.objects().projections().for_each(|projection| projection.stop());
+        futures::future::join_all(self.objects().jobs().map(|(_, _, job)| job.stop())).await;
         self.tasks.close();
         self.tasks.wait().await;
     }

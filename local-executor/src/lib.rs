@@ -12,6 +12,7 @@
 //! 5. The batches stream back as [`Rows`], and `query_log` records the decision.
 //!
 //! Writes go through `write` into the `transaction`'s draft. `housekeeping` compacts and vacuums.
+//! `streams` plans streaming queries for `hopgate_streaming`, and `jobs` runs those that write to a table.
 //! `connections` and `admission` keep roles within their limits, and `catalogs` answers their tools.
 
 mod access;
@@ -21,6 +22,7 @@ mod connections;
 mod ddl;
 mod engine;
 mod housekeeping;
+mod jobs;
 mod objects;
 mod parameters;
 mod password;
@@ -33,7 +35,9 @@ mod session;
 mod shortcuts;
 mod show;
 mod status;
+mod streams;
 mod system_tables;
+mod target;
 mod transaction;
 mod write;
 

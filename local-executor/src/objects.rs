@@ -11,9 +11,10 @@ use hopgate_manager::{self as manager, Body, Catalog, Object};
 use hopgate_projections::{Definition, Orders, Projection, ProjectionOptions, Storage, retention};
 use hopgate_sql::time::Zone;
 use hopgate_sql::{
-    ColumnDefinition, ColumnKind, Name, ObjectKind, Query, Result, Settings, SqlError, SqlState, TableDefinition,
-    Watermark, check_options, parse_query,
+    ColumnDefinition, ColumnKind, FunctionDefinition, Name, ObjectKind, Planner, Query, Result, Settings, SqlError,
+    SqlState, TableDefinition, UserFunction, Watermark, check_options, parse_query,
 };
+use hopgate_streaming::Job;
 use hopgate_tables::{Layout, Residence, Table};
 use uuid::Uuid;
 
@@ -32,6 +33,8 @@ pub(crate) enum Opened {
     Table(Arc<OpenTable>),
     View(Query),
     Projection(Arc<Projection>),
+    Function(UserFunction),
+    Job(Arc<Job>),
 }
 
 #[derive(Debug)]
@@ -53,6 +56,8 @@ pub(crate) fn kind_of(object: &Object) -> ObjectKind {
         Body::Table(_) => ObjectKind::Table,
         Body::View(_) => ObjectKind::View,
         Body::Projection(_) => ObjectKind::Projection,
+        Body::Function(_) => ObjectKind::Function,
+        Body::Job(_) => ObjectKind::Job,
     }
 }
 
@@ -60,12 +65,16 @@ impl Objects {
     pub(crate) async fn open(engine: &Engine) -> Self {
         let catalog = engine.manager.catalog();
         let mut objects = Self { catalog: catalog.clone(), opened: HashMap::new() };
-        // A projection is planned over tables and views, so those come first.
-        for is_projection in [false, true] {
-            let wanted =
-                catalog.objects().filter(|object| (kind_of(object) == ObjectKind::Projection) == is_projection);
+        // Each comes after those that it reads.
+        while objects.opened.len() < catalog.objects().count() {
+            let is_open = |id: &Uuid| objects.opened.contains_key(id);
+            let is_ready = |it: &Object| it.reads.iter().all(|id| is_open(id) || catalog.object(*id).is_none());
+            let wanted = catalog.objects().filter(|object| !is_open(&object.id) && is_ready(object));
             let opening: Vec<_> =
                 wanted.map(|object| async { (object.clone(), objects.reopen(engine, object).await) }).collect();
+            if opening.is_empty() {
+                break;
+            }
             for (object, opened) in futures::stream::iter(opening).buffer_unordered(8).collect::<Vec<_>>().await {
                 if let Err(error) = &opened {
                     tracing::error!(name = %name_of(&object), %error, "could not open a {}", kind_of(&object));
@@ -82,10 +91,22 @@ impl Objects {
         };
         match &object.body {
             Body::View(view) => parse_query(&view.sql).map(Opened::View),
+            Body::Job(record) => Ok(Opened::Job(Job::new(
+                object.id,
+                engine.config.data_dir.join(&record.directory),
+                engine.streaming.clone(),
+            ))),
+            Body::Function(record) => {
+                let mut settings = Settings::default().of_definition(&record.default_schema, &record.other_schemas);
+                settings.zone = Zone::parse(&record.time_zone)?;
+                let planner =
+                    Planner { relations: &Scope::unchecked(engine, self).within(object), settings: &settings };
+                UserFunction::new(&object.name, &function_of(record), &planner).map(Opened::Function)
+            }
             Body::Table(record) => {
                 let (mut table, layout) = OpenTable::check(definition_of(record))?;
                 if let Some((location, layout)) = record.location.as_ref().zip(layout) {
-                    table.storage = Some(Storage::Managed(open(location, layout, Residence::Fresh).await?));
+                    table.storage = Some(Storage::Managed(open(location, layout, table.residence()).await?));
                 }
                 Ok(Opened::Table(Arc::new(table)))
             }
@@ -176,6 +197,13 @@ impl Objects {
         self.projections().filter(move |projection| projection.definition.table() == table)
     }
 
+    pub(crate) fn jobs(&self) -> impl Iterator<Item = (&Arc<Object>, &manager::Job, &Arc<Job>)> {
+        self.catalog.objects().filter_map(|object| match (&object.body, self.opened.get(&object.id)?) {
+            (Body::Job(record), Ok(Opened::Job(job))) => Some((object, record, job)),
+            _ => None,
+        })
+    }
+
     pub(crate) fn storage(&self, table: Uuid) -> Result<&Storage> {
         self.table(table)
             .and_then(|table| table.storage.as_ref())
@@ -184,6 +212,11 @@ impl Objects {
 }
 
 impl OpenTable {
+    /// A table with a key is searched at each commit, and by lookups.
+    pub(crate) fn residence(&self) -> Residence {
+        if self.definition.primary_key.is_empty() { Residence::Fresh } else { Residence::Hot }
+    }
+
     pub(crate) fn managed(&self) -> Option<&Arc<Table>> {
         if let Some(Storage::Managed(table)) = &self.storage { Some(table) } else { None }
     }
@@ -193,14 +226,18 @@ impl OpenTable {
     }
 
     /// Checks a definition. A managed table's layout comes with it; its storage is left to the caller.
-    pub(crate) fn check(definition: TableDefinition) -> Result<(Self, Option<Arc<Layout>>)> {
+    pub(crate) fn check(mut definition: TableDefinition) -> Result<(Self, Option<Arc<Layout>>)> {
+        let is_managed = !definition.options.contains_key(CONNECTOR);
+        for column in definition.columns.iter_mut().filter(|it| is_managed && definition.primary_key.contains(&it.name))
+        {
+            if let ColumnKind::Stored { nullable, .. } = &mut column.kind {
+                *nullable = false;
+            }
+        }
         let (schema, clocks) = (definition.stored_schema()?, definition.clocks()?);
-        if definition.options.contains_key(CONNECTOR) {
+        if !is_managed {
             let storage = Some(Storage::External(Arc::new(External::new(&definition)?)));
             return Ok((Self { definition, schema, storage, retention: None }, None));
-        }
-        if !definition.primary_key.is_empty() {
-            return Err(SqlError::unsupported("a PRIMARY KEY on a managed table"));
         }
         if !definition.partitioned_by.is_empty() {
             return Err(SqlError::unsupported("PARTITIONED BY on a managed table"));
@@ -220,7 +257,7 @@ impl OpenTable {
                 .error("\"retention\" needs to know which column is the event time")
                 .with_hint("Declare a WATERMARK on a timestamp that depends on neither the clock nor the time zone."));
         }
-        let layout = Layout::new(schema.clone(), clocks)?;
+        let layout = Layout::with_key(schema.clone(), clocks, &definition.primary_key)?;
         Ok((Self { definition, schema, storage: None, retention }, Some(layout)))
     }
 }
@@ -231,6 +268,11 @@ pub(crate) fn orders_of(record: &manager::Projection) -> Result<Orders> {
         suspended: record.suspended,
         generation: record.generation,
     })
+}
+
+pub(crate) fn function_of(record: &manager::Function) -> FunctionDefinition {
+    let manager::Function { parameters, returns, body, is_volatile, .. } = record.clone();
+    FunctionDefinition { parameters, returns, body, is_volatile }
 }
 
 pub(crate) fn definition_of(record: &manager::Table) -> TableDefinition {

@@ -20,7 +20,7 @@ use hopgate_projections::{
 use hopgate_sql::time::now;
 use hopgate_sql::{
     Consistency, Executable, ExplainMode, Notice, Planner, Query, ROW_NUMBER, Result, Settings, SqlError, analyze,
-    apart, impossible_windows, narrow_windows, without_marks,
+    apart, impossible_windows, narrow_windows, reuse_functions, without_marks,
 };
 use hopgate_tables::NumberedScan;
 use uuid::Uuid;
@@ -56,7 +56,8 @@ impl Context {
                 base => base.provider(schema),
             }))
         })?;
-        engine.runtime.prepare_with(plan, ExternalScan::narrow_all, estimate_rows).await
+        let finish = |plan| reuse_functions(ExternalScan::narrow_all(plan)?, &self.settings);
+        engine.runtime.prepare_with(plan, finish, estimate_rows).await
     }
 }
 
@@ -83,7 +84,12 @@ impl Session {
     }
 
     /// An explanation tells of the tables behind a view, so it is only for those who may read them.
-    fn plan_to_explain(&self, context: &Context, query: &Query, values: &[ScalarValue]) -> Result<LogicalPlan> {
+    pub(crate) fn plan_to_explain(
+        &self,
+        context: &Context,
+        query: &Query,
+        values: &[ScalarValue],
+    ) -> Result<LogicalPlan> {
         let (plan, access) =
             (self.plan_with(context, query, values)?, Access::new(&context.objects, &self.settings.role));
         match Source::all_in(&plan)?.iter().all(|source| access.reads(source.table)) {
@@ -96,6 +102,11 @@ impl Session {
 
     pub(crate) async fn query(&mut self, query: &Query, values: &[ScalarValue], record: &Record) -> Result<Rows> {
         let context = self.context(query)?;
+        if let Some(plan) = self.plan_stream(&context, query, values)? {
+            self.admit(&context.objects.catalog, record).await?;
+            self.notices.extend(query.hints.notices.iter().cloned());
+            return self.engine.changelog(plan);
+        }
         let attempt = self.attempt(&context, query, values);
         if let Some(attempt) = &attempt {
             self.admit(&context.objects.catalog, record).await?;
@@ -220,6 +231,11 @@ impl Session {
         }
         let context = self.context(query)?;
         let plan = self.plan_to_explain(&context, query, values)?;
+        match self.plan_stream(&context, query, values)? {
+            Some(plan) if mode == ExplainMode::Plan => return plan_lines(&plan.explain()),
+            Some(_) => return Err(SqlError::unsupported("EXPLAIN ANALYZE of a streaming query")),
+            None => {}
+        }
         if mode == ExplainMode::Analyze {
             self.admit(&context.objects.catalog, record).await?;
         }

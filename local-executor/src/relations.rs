@@ -7,19 +7,18 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::RecordBatch;
 use datafusion::datasource::{MemTable, provider_as_source};
-use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, cast};
+use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, ScalarUDF, cast};
 use hopgate_manager::{Body, Object, Role};
 use hopgate_projections::Source;
 use hopgate_sql::{
-    Name, PartialName, Planner, Privilege, Query, Relations, Result, Settings, SqlError, SqlState, WRITE_TARGET,
-    in_zone,
+    Name, PartialName, Planner, Privilege, Query, Relations, Result, Settings, SqlState, WRITE_TARGET, in_zone,
 };
 use hopgate_tables::NumberedScan;
 use uuid::Uuid;
 
 use crate::access::Access;
 use crate::catalogs::Sight;
-use crate::objects::{Objects, Opened, name_of};
+use crate::objects::{Objects, Opened, kind_of, name_of};
 use crate::{Engine, system_tables};
 
 /// So many views may be expanded for one statement.
@@ -36,6 +35,8 @@ pub(crate) struct Scope<'a> {
     is_unchecked: bool,
     /// The view or projection whose query this is. Its names mean what they did when it was made.
     within: Option<&'a Object>,
+    /// Tables are read as streams.
+    pub(crate) is_stream: bool,
     /// The table of a DELETE or UPDATE.
     target: Option<&'a Name>,
     views: Rc<Cell<usize>>,
@@ -45,7 +46,7 @@ pub(crate) struct Scope<'a> {
 impl<'a> Scope<'a> {
     pub(crate) fn new(engine: &'a Engine, objects: &'a Objects, role: &'a str) -> Self {
         let (access, views, read) = (Access::new(objects, role), Rc::default(), Rc::default());
-        Self { engine, objects, access, is_unchecked: false, within: None, target: None, views, read }
+        Self { engine, objects, access, is_unchecked: false, is_stream: false, within: None, target: None, views, read }
     }
 
     pub(crate) fn unchecked(engine: &'a Engine, objects: &'a Objects) -> Self {
@@ -96,6 +97,7 @@ impl<'a> Scope<'a> {
         })?;
         self.read.borrow_mut().insert(object.id);
         match (self.objects.opened(object)?, &object.body) {
+            (Opened::Table(table), _) if self.is_stream => crate::streams::scan(object, table, settings),
             (Opened::Table(table), _) => {
                 let schema = in_zone(&table.schema, &settings.zone);
                 let schema = if target.is_some() { NumberedScan::schema_of(&schema) } else { schema };
@@ -110,7 +112,7 @@ impl<'a> Scope<'a> {
                 self.within(object).plan(query, &settings.of_definition(&view.default_schema, &view.other_schemas))
             }
             (Opened::Projection(projection), _) => shown_in_zone(projection.definition.plan_via(object.id)?, settings),
-            (Opened::View(_), _) => Err(SqlError::internal("something else was opened as a view")),
+            _ => Err(SqlState::WrongObjectType.error(format!("\"{name}\" is a {}, and has no rows", kind_of(object)))),
         }
     }
 }
@@ -118,6 +120,17 @@ impl<'a> Scope<'a> {
 impl Relations for Scope<'_> {
     fn plan(&self, name: &PartialName, settings: &Settings) -> Result<LogicalPlan> {
         self.relation(name, settings)
+    }
+
+    /// Whoever may use its schema may call it.
+    fn function(&self, name: &PartialName, settings: &Settings) -> Option<Arc<ScalarUDF>> {
+        let fits = |it: &Object| {
+            matches!(it.body, Body::Function(_)) && self.within.is_none_or(|own| own.reads.contains(&it.id))
+        };
+        let object = self.objects.find(&self.access.locate(name, settings, fits))?;
+        let Ok(Opened::Function(function)) = self.objects.opened(object) else { return None };
+        self.read.borrow_mut().insert(object.id);
+        self.access.holds_on_schema(Privilege::Usage, &object.schema).then(|| function.callable())
     }
 }
 

@@ -39,6 +39,7 @@ pub struct Rows {
     batches: Fuse<BoxStream<'static, datafusion::error::Result<RecordBatch>>>,
     record: Option<Record>,
     slot: Option<Slot>,
+    is_live: bool,
     /// Keeps the files that are being read from being vacuumed, or accounts for the rows in memory.
     _pins: Box<dyn Any + Send>,
 }
@@ -49,11 +50,20 @@ impl Rows {
         batches: BoxStream<'static, datafusion::error::Result<RecordBatch>>,
         pins: impl Any + Send,
     ) -> Self {
-        Self { columns, batches: batches.fuse(), record: None, slot: None, _pins: Box::new(pins) }
+        Self { columns, batches: batches.fuse(), record: None, slot: None, is_live: false, _pins: Box::new(pins) }
     }
 
     pub(crate) fn of_batch(batch: RecordBatch) -> Self {
         Self::new(columns_of(&batch.schema()).into(), futures::stream::iter([Ok(batch)]).boxed(), ())
+    }
+
+    pub(crate) fn live(self) -> Self {
+        Self { is_live: true, ..self }
+    }
+
+    /// Whether its next batch may be long in coming, so that those before should be sent at once.
+    pub fn is_live(&self) -> bool {
+        self.is_live
     }
 
     pub(crate) fn under(self, record: Record, slot: Option<Slot>) -> Self {

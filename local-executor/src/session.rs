@@ -17,7 +17,7 @@ use crate::query_log::Record;
 use crate::rows::columns_of;
 use crate::transaction::Transaction;
 use crate::write::Copying;
-use crate::{Column, Engine, PgType, QueryHandle, Rows, TransactionState, Watch, parameters, query};
+use crate::{Column, Engine, PgType, QueryHandle, Rows, TransactionState, Watch, jobs, parameters, query, streams};
 
 /// Who a session is for. Whoever asks for it has checked the password.
 #[derive(Debug, Clone, Default)]
@@ -147,7 +147,14 @@ impl Session {
                 Description { columns: of_batch(empty), ..self.describe_query(query, &types)? }
             }
             Statement::Write(write) => {
-                Description { parameters: unnamed(self.write_parameters(write, &types)?), columns: None }
+                let parameters = unnamed(self.write_parameters(write, &types)?);
+                Description {
+                    parameters,
+                    columns: if self.is_job(write, &types)? { of_batch(jobs::job_ids(&[])?) } else { None },
+                }
+            }
+            Statement::ExplainInsert(_) => {
+                Description { parameters: given(), columns: of_batch(query::plan_lines(&[])?) }
             }
             Statement::Show(what) => Description { parameters: given(), columns: of_batch(self.show(what)?) },
             _ => Description { parameters: given(), columns: None },
@@ -163,8 +170,10 @@ impl Session {
             if known != declared {
                 plan = self.plan(&context, query, &known)?;
             }
-            let plan = hopgate_sql::settle_types(plan)?;
-            Ok(Description { parameters: unnamed(parameters), columns: Some(columns_of(plan.schema().as_arrow())) })
+            let has_op = streams::is_stream(&plan, &context.settings)? && !context.settings.shows_table();
+            let schema = hopgate_sql::settle_types(plan)?.schema().inner().clone();
+            let schema = if has_op { hopgate_streaming::Changelog::schema_of(&schema) } else { schema };
+            Ok(Description { parameters: unnamed(parameters), columns: Some(columns_of(&schema)) })
         };
         match context.settings.plan_cache.then(|| query.template()).flatten() {
             Some(template) => {
@@ -212,7 +221,9 @@ impl Session {
             | Statement::Catalog(_)
             | Statement::Declare { .. }
             | Statement::CopyOut { .. } => watch.over(work, client_gone).await,
-            Statement::Explain(..) | Statement::Write(_) => apart(watch.over(work, client_gone)),
+            Statement::Explain(..) | Statement::ExplainInsert(_) | Statement::Write(_) => {
+                apart(watch.over(work, client_gone))
+            }
             // These take effect even if nobody waits, so to report them as cancelled would be untrue.
             _ => work.await,
         };
@@ -253,7 +264,11 @@ impl Session {
             Statement::Explain(mode, query) => {
                 Outcome::Rows(Rows::of_batch(self.explain(*mode, query, values, record).await?))
             }
+            Statement::ExplainInsert(write) => Outcome::Rows(Rows::of_batch(self.explain_insert(write, record).await?)),
             Statement::Show(what) => Outcome::Rows(Rows::of_batch(self.show(what)?)),
+            Statement::Write(write) if self.is_job(write, &parameters::types_of(values))? => {
+                Outcome::Rows(Rows::of_batch(self.start_job(write).await?))
+            }
             Statement::Write(write) => {
                 let rows = self.write(write, values, record).await?;
                 record.count(rows);

@@ -12,7 +12,7 @@ use crate::access::Access;
 use crate::objects::{Objects, definition_of, kind_of};
 use crate::relations::Scope;
 use crate::rows::{tabulate, text};
-use crate::{Session, system_tables};
+use crate::{Session, status, system_tables};
 
 fn list(title: &str, items: &[&str]) -> Result<RecordBatch> {
     tabulate(items, &[(title, Utf8, &|item| text(Some(item)))])
@@ -38,6 +38,19 @@ fn creation(object: &Object) -> String {
     let table = match &object.body {
         Body::View(view) => return format!("CREATE VIEW {name} AS\n{}", view.sql),
         Body::Projection(it) => return format!("CREATE PROJECTION {name}{} AS\n{}", with(&it.options), it.sql),
+        Body::Job(job) => return job.sql.clone(),
+        Body::Function(it) => {
+            let parameters: Vec<_> =
+                it.parameters.iter().map(|(name, data_type)| format!("{} {data_type}", quote(name))).collect();
+            let volatility =
+                it.is_volatile.map_or("", |is_volatile| if is_volatile { " VOLATILE" } else { " IMMUTABLE" });
+            return format!(
+                "CREATE FUNCTION {name}({}) RETURNS {}{volatility} RETURN {}",
+                parameters.join(", "),
+                it.returns,
+                it.body
+            );
+        }
         Body::Table(record) => definition_of(record),
     };
     let columns = table.columns.iter().map(|column| match &column.kind {
@@ -75,6 +88,11 @@ impl Session {
                 // The location and the query are too wide for a listing.
                 Ok(all.project(&(0..all.num_columns() - 2).collect::<Vec<_>>())?)
             }
+            Show::Objects(ObjectKind::Job) => {
+                let all = system_tables::jobs(&status::jobs(&objects, &access))?;
+                Ok(all.project(&(0..all.num_columns() - 2).collect::<Vec<_>>())?)
+            }
+            Show::Objects(ObjectKind::Function) => system_tables::functions(&objects, &access),
             Show::Objects(kind) => {
                 let own = access
                     .visible()

@@ -3,7 +3,7 @@
 use chrono::{DateTime, Utc};
 use datafusion::arrow::datatypes::TimeUnit;
 use hopgate_connectors::CONNECTOR;
-use hopgate_manager::{Body, ConnectionStatus, Object, ProjectionStatus, QueryStatus, Sample, TableStatus};
+use hopgate_manager::{Body, ConnectionStatus, JobStatus, Object, ProjectionStatus, QueryStatus, Sample, TableStatus};
 use hopgate_projections::State;
 use hopgate_sql::time::{Nanos, now, write_timestamp};
 use hopgate_sql::{ObjectKind, PartialName, Privilege, Result, shown_option};
@@ -37,6 +37,28 @@ pub(crate) fn tables(objects: &Objects, access: &Access<'_>) -> Vec<TableStatus>
             version: snapshot.as_ref().map(|it| u64::from(it.version) as i64),
             owner: object.owner.clone(),
         })
+    });
+    all.collect()
+}
+
+pub(crate) fn jobs(objects: &Objects, access: &Access<'_>) -> Vec<JobStatus> {
+    let all = objects.jobs().filter(|(object, ..)| access.owns(object)).map(|(object, record, job)| {
+        let health = job.health();
+        JobStatus {
+            id: object.id.to_string(),
+            name: object.name.clone(),
+            state: health.state.to_string(),
+            rows_in: health.rows_in as i64,
+            rows_out: health.rows_out as i64,
+            late_rows: health.late_rows as i64,
+            watermark: health.watermark.and_then(printed),
+            error: health.error.map(|error| error.message),
+            skipped: health.skipped as i64,
+            checkpoints: health.checkpoints as i64,
+            owner: object.owner.clone(),
+            location: job.directory().display().to_string(),
+            sql: record.sql.clone(),
+        }
     });
     all.collect()
 }
@@ -113,6 +135,10 @@ impl Session {
 
     pub fn tables(&self) -> Vec<TableStatus> {
         self.look(tables)
+    }
+
+    pub fn jobs(&self) -> Vec<JobStatus> {
+        self.look(jobs)
     }
 
     pub fn connections(&self) -> Vec<ConnectionStatus> {

@@ -5,17 +5,18 @@ use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::DataType::{self, Boolean, Float64, Int32, Int64, Utf8};
 use datafusion::arrow::datatypes::TimeUnit::Millisecond;
 use datafusion::common::ScalarValue;
-use hopgate_manager::{ConnectionStatus, ProjectionStatus, QueryStatus, TableStatus};
+use hopgate_manager::{ConnectionStatus, JobStatus, ProjectionStatus, QueryStatus, TableStatus};
 use hopgate_sql::time::{Nanos, Zone, parse_timestamp, ticks};
-use hopgate_sql::{Result, Settings, SqlState};
+use hopgate_sql::{Privilege, Result, Settings, SqlState};
 
 use crate::access::Access;
-use crate::objects::Objects;
+use crate::objects::{Objects, Opened};
 use crate::rows::{tabulate, text};
 use crate::{Engine, status};
 
 pub(crate) const SCHEMA: &str = "sys";
-pub(crate) const NAMES: [&str; 4] = ["connections", "projections", "queries", "tables"];
+pub(crate) const NAMES: [&str; 7] =
+    ["connections", "functions", "job_state", "jobs", "projections", "queries", "tables"];
 
 /// The rows that a role may see.
 pub(crate) fn rows(
@@ -27,6 +28,9 @@ pub(crate) fn rows(
 ) -> Result<RecordBatch> {
     match name {
         "connections" => connections(&engine.connections(access), &settings.zone),
+        "functions" => functions(objects, access),
+        "job_state" => job_state(objects, access),
+        "jobs" => jobs(&status::jobs(objects, access)),
         "projections" => projections(&engine.projections(objects, access)),
         "queries" => queries(&engine.queries.seen_by(access), &settings.zone),
         "tables" => tables(&status::tables(objects, access)),
@@ -40,10 +44,65 @@ fn millis(time: Nanos) -> Option<i64> {
     ticks(time, Millisecond).ok()
 }
 
+fn time(text: &Option<String>) -> ScalarValue {
+    ScalarValue::TimestampMillisecond(text.as_deref().and_then(|it| millis(parse_timestamp(it)?.0)), None)
+}
+
+pub(crate) fn jobs(all: &[JobStatus]) -> Result<RecordBatch> {
+    tabulate(
+        all,
+        &[
+            ("id", Utf8, &|it| text(Some(&it.id))),
+            ("name", Utf8, &|it| text(Some(&it.name))),
+            ("state", Utf8, &|it| text(Some(&it.state))),
+            ("rows_in", Int64, &|it| it.rows_in.into()),
+            ("rows_out", Int64, &|it| it.rows_out.into()),
+            ("late_rows", Int64, &|it| it.late_rows.into()),
+            ("watermark", DataType::Timestamp(Millisecond, None), &|it| time(&it.watermark)),
+            ("error", Utf8, &|it| text(it.error.as_ref())),
+            ("skipped", Int64, &|it| it.skipped.into()),
+            ("checkpoints", Int64, &|it| it.checkpoints.into()),
+            ("owner", Utf8, &|it| text(Some(&it.owner))),
+            ("location", Utf8, &|it| text(Some(&it.location))),
+            ("sql", Utf8, &|it| text(Some(&it.sql))),
+        ],
+    )
+}
+
+fn job_state(objects: &Objects, access: &Access<'_>) -> Result<RecordBatch> {
+    let own = objects.jobs().filter(|(object, ..)| access.owns(object));
+    let all: Vec<_> = own.flat_map(|(object, _, job)| job.operations().map(|it| (&object.name, it))).collect();
+    tabulate(
+        &all,
+        &[
+            ("job", Utf8, &|(job, _)| text(Some(job))),
+            ("operation", Utf8, &|(_, (name, ..))| text(Some(name))),
+            ("count", Int64, &|(_, (_, count, _))| (*count as i64).into()),
+            ("mean_micros", Float64, &|(_, (_, count, took))| {
+                (*count > 0).then(|| took.as_secs_f64() * 1e6 / *count as f64).into()
+            }),
+        ],
+    )
+}
+
+pub(crate) fn functions(objects: &Objects, access: &Access<'_>) -> Result<RecordBatch> {
+    let usable = objects.catalog.objects().filter(|object| access.holds_on_schema(Privilege::Usage, &object.schema));
+    let all = usable.filter_map(|object| {
+        if let Ok(Opened::Function(it)) = objects.opened(object) { Some((object, it)) } else { None }
+    });
+    tabulate(
+        &all.collect::<Vec<_>>(),
+        &[
+            ("schema_name", Utf8, &|(object, _)| text(Some(&object.schema))),
+            ("name", Utf8, &|(object, _)| text(Some(&object.name))),
+            ("volatile", Boolean, &|(_, function)| function.is_volatile().into()),
+            ("calls", Int64, &|(object, function)| access.owns(object).then(|| function.calls() as i64).into()),
+            ("owner", Utf8, &|(object, _)| text(Some(&object.owner))),
+        ],
+    )
+}
+
 pub(crate) fn projections(all: &[ProjectionStatus]) -> Result<RecordBatch> {
-    let time = |text: &Option<String>| {
-        ScalarValue::TimestampMillisecond(text.as_deref().and_then(|it| millis(parse_timestamp(it)?.0)), None)
-    };
     tabulate(
         all,
         &[

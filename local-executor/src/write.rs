@@ -3,39 +3,27 @@
 use std::sync::Arc;
 
 use datafusion::arrow::array::{ArrayRef, AsArray, RecordBatch};
-use datafusion::arrow::compute::{max, min};
-use datafusion::arrow::datatypes::{DataType, FieldRef, Schema, SchemaRef, UInt64Type};
+use datafusion::arrow::datatypes::{DataType, Schema, UInt64Type};
 use datafusion::common::ScalarValue;
 use datafusion::common::tree_node::TreeNode;
 use datafusion::execution::SendableRecordBatchStream;
-use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, cast};
+use datafusion::logical_expr::LogicalPlan;
 use futures::TryStreamExt;
-use hopgate_connectors::{FileSink, RowDecoder};
+use hopgate_connectors::{RowDecoder, Sink};
 use hopgate_projections::{Base, Pinned, Storage};
-use hopgate_sql::time::{FOUR_DIGIT_YEARS, Nanos, Zone, raw_values, tick};
 use hopgate_sql::{
-    ColumnKind, CopyFormat, Name, ObjectKind, PartialName, Planner, Privilege, ROW_NUMBER, Result, SqlError, SqlState,
-    Write, WriteKind, assign_nested, in_zone, loses_fraction, type_name, unblocked,
+    CopyFormat, PartialName, Planner, ROW_NUMBER, Result, SqlError, SqlState, Write, WriteKind, unblocked,
 };
-use hopgate_tables::{Table, conform};
+use hopgate_tables::conform;
 use uuid::Uuid;
 
-use crate::access::Access;
-use crate::objects::{Objects, name_of};
+use crate::objects::Objects;
 use crate::query::{Context, Pins};
 use crate::query_log::Record;
 use crate::relations::Scope;
 use crate::rows::columns_of;
+use crate::target::Target;
 use crate::{Column, Session, TransactionState, parameters};
-
-/// A table, and those of its columns that a statement gives values for.
-struct Target {
-    id: Uuid,
-    name: Name,
-    storage: Storage,
-    all: SchemaRef,
-    given: SchemaRef,
-}
 
 /// A COPY that is waiting for its data.
 pub(crate) struct Copying {
@@ -47,41 +35,7 @@ pub(crate) struct Copying {
 
 impl Session {
     fn target(&self, objects: &Objects, name: &PartialName, columns: &[String], kind: WriteKind) -> Result<Target> {
-        let access = Access::new(objects, &self.settings.role);
-        let object = access.find(name, &self.settings, Some(ObjectKind::Table))?;
-        let needed: &[_] = match kind {
-            WriteKind::Insert => &[Privilege::Insert],
-            WriteKind::Overwrite => &[Privilege::Insert, Privilege::Delete],
-            WriteKind::Delete => &[Privilege::Delete, Privilege::Select],
-            WriteKind::Update => &[Privilege::Update, Privilege::Select],
-            WriteKind::Truncate => &[Privilege::Truncate],
-        };
-        needed.iter().try_for_each(|privilege| access.check(*privilege, object))?;
-        let name = name_of(object);
-        let (object, open) = objects.named_table(&name)?;
-        let is_written =
-            |field: &&FieldRef| {
-                !open.definition.columns.iter().any(|it| {
-                    it.name == *field.name() && matches!(it.kind, ColumnKind::Stored { metadata: Some(_), .. })
-                })
-            };
-        let all = Schema::new(open.schema.fields().iter().filter(is_written).cloned().collect::<Vec<_>>());
-        let all = in_zone(&Arc::new(all), &self.settings.zone);
-        let given = columns.iter().enumerate().map(|(position, column)| match all.index_of(column) {
-            _ if columns[..position].contains(column) => {
-                Err(SqlState::DuplicateColumn.error(format!("column \"{column}\" is given twice")))
-            }
-            Ok(index) => Ok(all.fields()[index].clone()),
-            Err(_) if open.definition.columns.iter().any(|it| it.name == *column) => {
-                Err(SqlState::WrongObjectType.error(format!("column \"{column}\" is computed, and cannot be written")))
-            }
-            Err(_) => Err(SqlState::UndefinedColumn
-                .error(format!("column \"{column}\" of table \"{name}\" does not exist"))
-                .suggesting(column, all.fields().iter().map(|field| field.name().as_str()))),
-        });
-        let given =
-            if columns.is_empty() { all.clone() } else { Arc::new(Schema::new(given.collect::<Result<Vec<_>>>()?)) };
-        Ok(Target { id: object.id, name, storage: objects.storage(object.id)?.clone(), all, given })
+        Target::new(objects, &self.settings, name, columns, kind)
     }
 
     fn plan_rows(
@@ -123,9 +77,7 @@ impl Session {
         let context = self.context(&write.rows)?;
         let target = self.target(&context.objects, &write.table, &write.columns, write.kind)?;
         if let Storage::External(table) = &target.storage {
-            let sink = table
-                .sink()
-                .ok_or_else(|| SqlError::unsupported(format!("writing to the connector of \"{}\"", target.name)))??;
+            let sink = table.sink(&Uuid::new_v4().to_string()).map_err(|error| error.within(&target.name))?;
             return self.export(&context, write, &target, sink, values, record).await;
         }
         if matches!(write.kind, WriteKind::Overwrite | WriteKind::Truncate) {
@@ -147,7 +99,7 @@ impl Session {
         context: &Context,
         write: &Write,
         target: &Target,
-        mut sink: FileSink,
+        mut sink: Box<dyn Sink>,
         values: &[ScalarValue],
         record: &Record,
     ) -> Result<u64> {
@@ -164,7 +116,7 @@ impl Session {
         while let Some(batch) = batches.try_next().await? {
             rows += batch.num_rows() as u64;
             let batch = conform(&target.checked(batch)?, &target.all)?;
-            sink = unblocked(move || sink.write(&batch).map(|()| sink)).await?;
+            sink = unblocked(move || sink.write(&batch, None).map(|()| sink)).await?;
         }
         unblocked(move || sink.commit()).await.map(|()| rows)
     }
@@ -283,79 +235,4 @@ impl Session {
         }
         Ok(rows)
     }
-}
-
-impl Target {
-    fn table(&self) -> Result<&Arc<Table>> {
-        match &self.storage {
-            Storage::Managed(table) => Ok(table),
-            Storage::External(_) => Err(SqlError::unsupported(format!(
-                "this way of writing to \"{}\", a table with a connector,",
-                self.name
-            ))
-            .with_hint("A filesystem table takes INSERT INTO.")),
-        }
-    }
-
-    /// Names the plan's columns after the table's, and gives them its types.
-    fn shaped(&self, plan: LogicalPlan, kind: WriteKind, zone: &Zone) -> Result<LogicalPlan> {
-        let mut sources = plan.schema().columns().into_iter().map(Expr::Column).zip(plan.schema().fields());
-        let mut columns = Vec::new();
-        if matches!(kind, WriteKind::Update | WriteKind::Delete) {
-            columns.extend(sources.next().map(|(number, _)| number.alias(ROW_NUMBER)));
-        } else if sources.len() != self.given.fields().len() {
-            let message =
-                format!("INSERT has {} values in a row for {} columns", sources.len(), self.given.fields().len());
-            return Err(SqlState::SyntaxError.error(message));
-        }
-        for (column, (value, source)) in self.given.fields().iter().zip(sources.by_ref()) {
-            columns.push(assigned(value, source.data_type(), column, zone)?);
-        }
-        let is_kept =
-            |field: &FieldRef| self.all.index_of(field.name()).is_ok() && self.given.index_of(field.name()).is_err();
-        columns.extend(sources.filter(|(_, field)| is_kept(field)).map(|(value, field)| value.alias(field.name())));
-        Ok(LogicalPlanBuilder::new(plan).project(columns)?.build()?)
-    }
-
-    fn checked(&self, batch: RecordBatch) -> Result<RecordBatch> {
-        for field in self.all.fields() {
-            let column = batch.column_by_name(field.name());
-            if !field.is_nullable() && batch.num_rows() > 0 && column.is_none_or(|it| it.logical_null_count() > 0) {
-                let message =
-                    format!("column \"{}\" of table \"{}\" is NOT NULL, but a value is NULL", field.name(), self.name);
-                return Err(SqlState::NotNullViolation.error(message));
-            }
-            if let Some(column) = column.filter(|it| matches!(it.data_type(), DataType::Timestamp(..))) {
-                let (values, unit) = raw_values(column)?;
-                if min(&values)
-                    .into_iter()
-                    .chain(max(&values))
-                    .any(|it| !FOUR_DIGIT_YEARS.contains(&(Nanos::from(it) * tick(unit))))
-                {
-                    let message =
-                        format!("column \"{}\" holds the years 0 to 9999, and a value is outside them", field.name());
-                    return Err(SqlState::DatetimeFieldOverflow.error(message));
-                }
-            }
-        }
-        Ok(batch)
-    }
-}
-
-fn assigned(value: Expr, from: &DataType, column: &FieldRef, zone: &Zone) -> Result<Expr> {
-    let to = column.data_type();
-    let is_alike =
-        from.is_numeric() == to.is_numeric() && from.is_nested() == to.is_nested() && !loses_fraction(from, to);
-    let is_via_text = from.is_string() || to.is_string();
-    if !(is_alike || is_via_text || from.is_null()) {
-        return Err(SqlState::DatatypeMismatch
-            .error(format!("column \"{}\" is {}, but the value is {}", column.name(), type_name(to), type_name(from)))
-            .with_hint("Add a CAST."));
-    }
-    let value = match from == to {
-        true => value,
-        false if to.is_nested() => assign_nested(value, to, zone),
-        false => cast(value, to.clone()),
-    };
-    Ok(value.alias(column.name()))
 }

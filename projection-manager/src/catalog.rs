@@ -8,7 +8,7 @@ use uuid::Uuid;
 
 use crate::Role;
 
-/// A table, view or projection. The three share the names of a schema.
+/// Tables, views, projections and functions share the names of a schema. A job has no schema: its is empty.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Object {
     /// Never used again, so a new table of an old name shares nothing with the old one.
@@ -28,6 +28,8 @@ pub enum Body {
     Table(Table),
     View(View),
     Projection(Projection),
+    Function(Function),
+    Job(Job),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -89,6 +91,31 @@ pub struct Projection {
     pub location: String,
 }
 
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Function {
+    /// Each with its name and its type.
+    pub parameters: Vec<(String, String)>,
+    pub returns: String,
+    pub body: String,
+    pub is_volatile: Option<bool>,
+    pub default_schema: String,
+    pub other_schemas: Vec<String>,
+    pub time_zone: String,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Job {
+    /// Its INSERT.
+    pub sql: String,
+    /// The table that it writes, and the columns that it gives values for.
+    pub table: Uuid,
+    pub columns: Vec<String>,
+    pub settings: BTreeMap<String, String>,
+    /// That of its state, from the data directory.
+    pub directory: String,
+    pub stopped: bool,
+}
+
 /// One step of a change to the catalog.
 #[derive(Debug, Clone)]
 pub enum Edit {
@@ -110,11 +137,11 @@ pub struct Catalog {
 
 impl Catalog {
     pub fn schemas(&self) -> impl Iterator<Item = &str> {
-        self.schemas.keys().map(String::as_str)
+        self.schemas.keys().map(String::as_str).filter(|schema| !schema.is_empty())
     }
 
     pub fn has_schema(&self, schema: &str) -> bool {
-        self.schemas.contains_key(schema)
+        !schema.is_empty() && self.schemas.contains_key(schema)
     }
 
     pub fn find(&self, schema: &str, name: &str) -> Option<&Arc<Object>> {

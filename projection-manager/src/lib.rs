@@ -12,9 +12,9 @@ mod status;
 mod store;
 
 pub use api::{Action, Explanation, NewProjection, Options, Problem, ProjectionStatus, Projections, Sample};
-pub use catalog::{Body, Catalog, Column, Edit, Object, Projection, Table, View, Watermark};
+pub use catalog::{Body, Catalog, Column, Edit, Function, Job, Object, Projection, Table, View, Watermark};
 pub use client::{Client, ClientError};
 pub use rest::router;
 pub use role::{Privileges, Role};
-pub use status::{ConnectionStatus, QueryStatus, TableStatus};
+pub use status::{ConnectionStatus, JobStatus, QueryStatus, TableStatus};
 pub use store::{Manager, StoreError};

@@ -18,6 +18,28 @@ pub struct TableStatus {
     pub owner: String,
 }
 
+/// A row of `sys.jobs`.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct JobStatus {
+    pub id: String,
+    /// Its `pipeline.name`, or else its id.
+    pub name: String,
+    /// `starting`, `running`, `restarting`, `stopped`, `finished` or `failed`.
+    pub state: String,
+    pub rows_in: i64,
+    pub rows_out: i64,
+    pub late_rows: i64,
+    pub watermark: Option<String>,
+    pub error: Option<String>,
+    /// How many malformed records `ignore-parse-errors` has passed over.
+    pub skipped: i64,
+    pub checkpoints: i64,
+    pub owner: String,
+    /// The directory of its state.
+    pub location: String,
+    pub sql: String,
+}
+
 /// A row of `sys.connections`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct ConnectionStatus {

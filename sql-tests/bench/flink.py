@@ -25,11 +25,11 @@ SETTINGS = {
 
 
 @contextmanager
-def flink() -> Iterator[Callable[[str], Timed]]:
+def flink(settings: dict[str, str] | None = None) -> Iterator[Callable[[str], Timed]]:
     """A SELECT gives the rows that its changelog leaves, in no order."""
     jars = Path(sysconfig.get_path("purelib")) / "pyflink" / "lib" / "*"
     command = ["java", "-Xmx8g", "-XX:+UseParallelGC", "-cp", str(jars), str(Path(__file__).with_name("Flink.java"))]
-    command += [f"{key}={value}" for key, value in SETTINGS.items()]
+    command += [f"{key}={value}" for key, value in (SETTINGS | (settings or {})).items()]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
 
         def run(sql: str) -> Timed:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import busy
 import latency
+import nexmark
 import sharing
 import size
 import sources
@@ -29,6 +30,9 @@ SUITES: dict[str, Callable[[list[Hopgate], int], None]] = {
     "sharing": lambda servers, _: sharing.run(servers[:2]),
     "upkeep": lambda servers, _: sources.upkeep(servers[0]),
     "push-down": lambda servers, _: sources.push_down(servers[0]),
+    "nexmark": lambda servers, _: nexmark.beside_flink(servers[0]),
+    "optimizations": lambda servers, _: nexmark.optimizations(servers[0]),
+    "delay-join": lambda servers, _: nexmark.delay_join(servers[0]),
     "start": lambda servers, count: size.start_up(servers[0], count),
 }
 

@@ -61,7 +61,7 @@ impl Broker {
     }
 }
 
-fn event(n: u32) -> String {
+pub(crate) fn event(n: u32) -> String {
     format!(r#"{{"site": "s{}", "n": {n}, "ts": "2022-08-01 {:02}:{:02}:00"}}"#, n % 3, n * 7 % 5, n * 13 % 60)
 }
 

@@ -30,13 +30,17 @@ macro_rules! files {
 files! {
     conformance / dialect,
     conformance / rewrite,
+    conformance / streaming,
     conformance / windows,
     slt / bad_input,
     slt / changes,
     slt / dashboards,
     slt / expressions,
     slt / floats,
+    slt / functions,
     slt / headline,
+    slt / keys,
     slt / matching,
     slt / nested,
+    slt / streams,
 }

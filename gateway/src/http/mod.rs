@@ -12,7 +12,7 @@ use axum::extract::DefaultBodyLimit;
 use axum::http::header;
 use axum::{Extension, Json, Router, middleware};
 use hopgate_executor::sql::{SqlError, SqlState};
-use hopgate_manager::{ConnectionStatus, Problem, TableStatus};
+use hopgate_manager::{ConnectionStatus, JobStatus, Problem, TableStatus};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use tokio::net::{TcpListener, TcpStream};
@@ -58,6 +58,7 @@ fn router(shared: &Shared) -> Router {
     let api = hopgate_manager::router()
         .merge(queries::router())
         .routes(routes!(list_tables))
+        .routes(routes!(list_jobs))
         .routes(routes!(list_connections));
     let api = api.route_layer(middleware::from_fn_with_state(shared.clone(), guard::authenticate));
     let (routes, mut document) =
@@ -112,6 +113,12 @@ async fn health() -> Json<serde_json::Value> {
 #[utoipa::path(get, path = "/tables", responses((status = 200, body = [TableStatus])))]
 async fn list_tables(caller: Extension<Caller>) -> Result<Json<Vec<TableStatus>>, Problem> {
     Ok(Json(caller.session()?.tables()))
+}
+
+/// The rows of sys.jobs
+#[utoipa::path(get, path = "/jobs", responses((status = 200, body = [JobStatus])))]
+async fn list_jobs(caller: Extension<Caller>) -> Result<Json<Vec<JobStatus>>, Problem> {
+    Ok(Json(caller.session()?.jobs()))
 }
 
 /// The rows of sys.connections

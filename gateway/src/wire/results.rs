@@ -112,7 +112,7 @@ impl Connection<'_> {
 
     /// The index, in the cursor's present columns, of the next row.
     pub(super) async fn next_row(&mut self, cursor: &mut Cursor, watch: &Watch) -> Result<Option<usize>, Failure> {
-        if self.channel.is_full() {
+        if self.channel.is_full() || cursor.unsent.is_empty() && cursor.rows.is_live() {
             let flush = async {
                 if let Ok(flushed) = tokio::time::timeout(BRIEF_WAIT, self.channel.flush()).await {
                     return flushed;

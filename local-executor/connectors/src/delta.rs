@@ -39,7 +39,12 @@ struct Version {
 
 pub(crate) fn connect(given: &Given<'_>, columns: Columns) -> Result<(Arc<dyn Connector>, Traits)> {
     columns.check(true, &[])?;
-    let traits = Traits { interval: crate::files::interval(given)?, ..Traits::default() };
+    let traits = Traits {
+        is_endless: given.get("source.monitor-interval").is_some(),
+        removes_rows: true,
+        interval: crate::files::interval(given)?,
+        ..Traits::default()
+    };
     Ok((Arc::new(Delta { place: given.location()?, latest: Mutex::default() }), traits))
 }
 
@@ -83,6 +88,7 @@ impl Version {
             stamp: format!("{} {schema} {:?}", file.size, file.dv_info).into(),
             offsets: 0..1,
             is_trimmed: false,
+            first: 0,
             density: file.stats.map_or(file.size.unsigned_abs() / 10, |stats| stats.num_records).max(1),
             arrived: Some(Nanos::from(file.modification_time) * MILLISECOND),
             key: file.path.into(),

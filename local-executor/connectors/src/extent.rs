@@ -27,11 +27,18 @@ pub struct Part {
     pub density: u64,
     /// A log begins here because what came before is gone, and not because the table is to start here.
     pub is_trimmed: bool,
+    /// The first offset that it still has, which may be before the table starts.
+    pub first: i64,
     /// Its rows were not there before this.
     pub arrived: Option<Nanos>,
 }
 
 impl Part {
+    /// One that comes and goes whole, with about so many rows.
+    pub(crate) fn whole(key: Arc<str>, stamp: Arc<str>, density: u64) -> Self {
+        Self { key, stamp, offsets: 0..1, density, is_trimmed: false, first: 0, arrived: None }
+    }
+
     /// About how many rows it has.
     pub fn rows(&self) -> u64 {
         self.density.saturating_mul((self.offsets.end - self.offsets.start).unsigned_abs())

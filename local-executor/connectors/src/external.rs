@@ -3,26 +3,51 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use datafusion::arrow::array::ArrayRef;
+use datafusion::arrow::datatypes::SchemaRef;
 use hopgate_sql::time::now;
 use hopgate_sql::{Clock, Result, SqlError, TableDefinition, unblocked};
+use hopgate_tables::{Batches, Table};
 use parking_lot::RwLock;
 
 use crate::columns::Columns;
 use crate::extent::Reader;
 use crate::options::{Given, invalid};
-use crate::{CONNECTOR, FileSink, Head, Part, delta, files, kafka};
+use crate::{CONNECTOR, Head, Part, Sink, Takes, datagen, delta, files, jdbc, kafka, print};
+
+/// Where a table's rows are.
+#[derive(Debug, Clone)]
+pub enum Storage {
+    Managed(Arc<Table>),
+    External(Arc<External>),
+}
+
+fn unreadable() -> SqlError {
+    SqlError::unsupported("reading a table whose connector is only a sink")
+}
+
+fn unwritable() -> SqlError {
+    SqlError::unsupported("writing to a table whose connector is only a source")
+}
 
 pub(crate) trait Connector: Send + Sync {
     /// What it holds now, and how to read that. It blocks, for some seconds at most if nothing answers.
-    fn probe(self: Arc<Self>) -> Result<(Vec<Part>, Arc<dyn Reader>)>;
+    fn probe(self: Arc<Self>) -> Result<(Vec<Part>, Arc<dyn Reader>)> {
+        Err(unreadable())
+    }
+
+    /// At least the rows that have these values in these columns, if it can search for them.
+    fn find(self: Arc<Self>, _: &SchemaRef, _: &[(usize, ArrayRef)]) -> Option<Result<Batches>> {
+        None
+    }
 
     /// Fails if rows may go in a way that no probe shows. It blocks.
     fn check_followable(&self) -> Result<()> {
         Ok(())
     }
 
-    fn sink(self: Arc<Self>) -> Option<Result<FileSink>> {
-        None
+    fn sink(self: Arc<Self>, _label: &str) -> Result<Box<dyn Sink>> {
+        Err(unwritable())
     }
 }
 
@@ -40,6 +65,24 @@ pub(crate) struct Traits {
     pub(crate) watermark: Option<Clock>,
     /// Why no projection can be kept on it.
     pub(crate) unprojectable: Option<SqlError>,
+    /// A job follows it for ever.
+    pub(crate) is_endless: bool,
+    /// Not even a batch query comes to its end.
+    pub(crate) lacks_end: bool,
+    /// The most rows that a job reads in a second.
+    pub(crate) rate: Option<u64>,
+    /// A part that goes means that its rows were deleted, and not that they were cleared away.
+    pub(crate) removes_rows: bool,
+    pub(crate) is_searched: bool,
+    pub(crate) is_only_written: bool,
+    pub(crate) takes: Option<Takes>,
+    pub(crate) slot_group: Option<String>,
+}
+
+impl Traits {
+    pub(crate) fn only_written(takes: Takes) -> Self {
+        Self { takes: Some(takes), is_only_written: true, unprojectable: Some(unreadable()), ..Self::default() }
+    }
 }
 
 /// ALTER TABLE changes it in place, so that its projections follow.
@@ -54,20 +97,26 @@ impl std::fmt::Debug for External {
 impl External {
     /// Checks a table's options. Nothing is read yet.
     pub fn new(definition: &TableDefinition) -> Result<Self> {
-        const PLANNED: [&str; 8] =
-            ["upsert-kafka", "mysql-cdc", "jdbc", "hudi", "datagen", "print", "bsql-log", "blackhole"];
+        const PLANNED: [&str; 2] = ["mysql-cdc", "hudi"];
         let name = definition.options.get(CONNECTOR).map_or("", String::as_str);
         let (given, columns) = (Given::new(name, &definition.options), Columns::new(definition)?);
         let (connector, traits) = match name {
             "filesystem" => files::connect(&given, columns),
             "kafka" | "bsql-kafka" => kafka::connect(&given, columns),
+            "upsert-kafka" => kafka::connect_upserts(&given, &columns, &definition.primary_key),
             "delta" => delta::connect(&given, columns),
+            "jdbc" => jdbc::connect(&given, &columns),
+            "datagen" => datagen::connect(&given, &columns),
+            "print" | "bsql-log" | "blackhole" => print::connect(&given, name != "blackhole"),
             known if PLANNED.contains(&known) => Err(SqlError::unsupported(format!("the connector \"{known}\""))),
-            unknown => Err(invalid(format!("unknown connector \"{unknown}\""))
-                .suggesting(unknown, ["filesystem", "kafka", "delta"])),
+            unknown => Err(invalid(format!("unknown connector \"{unknown}\"")).suggesting(
+                unknown,
+                ["filesystem", "kafka", "upsert-kafka", "delta", "jdbc", "datagen", "print", "blackhole"],
+            )),
         }?;
         let traits = Traits {
             watermark: definition.clocks()?.into_iter().find(|clock| clock.watermark_delay.is_some()),
+            slot_group: given.get("slot-group").map(|name| name.replace(char::is_control, " ")),
             ..traits
         };
         given.finish().map(|()| Self(RwLock::new((connector, Arc::new(traits)))))
@@ -93,9 +142,50 @@ impl External {
         unblocked(move || connector.check_followable()).await
     }
 
-    /// `None` if it cannot be written.
-    pub fn sink(&self) -> Option<Result<FileSink>> {
-        self.0.read().0.clone().sink()
+    pub(crate) fn parts(&self) -> (Arc<dyn Connector>, Arc<Traits>) {
+        self.0.read().clone()
+    }
+
+    /// Whether its parts grow at one end and expire at the other.
+    pub fn is_log(&self) -> bool {
+        self.0.read().1.is_log
+    }
+
+    /// Whether a job follows it for ever.
+    pub fn is_endless(&self) -> bool {
+        self.0.read().1.is_endless
+    }
+
+    /// Whether a batch query comes to its end.
+    pub fn has_end(&self) -> bool {
+        !self.0.read().1.lacks_end
+    }
+
+    /// The most rows that a job is to read in a second.
+    pub fn rate(&self) -> Option<u64> {
+        self.0.read().1.rate
+    }
+
+    /// Whether a part that goes means that its rows were deleted.
+    pub fn removes_rows(&self) -> bool {
+        self.0.read().1.removes_rows
+    }
+
+    pub fn slot_group(&self) -> Option<String> {
+        self.0.read().1.slot_group.clone()
+    }
+
+    pub fn check_readable(&self) -> Result<()> {
+        if self.0.read().1.is_only_written { Err(unreadable()) } else { Ok(()) }
+    }
+
+    pub fn takes(&self) -> Result<Takes> {
+        self.0.read().1.takes.ok_or_else(unwritable)
+    }
+
+    /// To write the same rows again under the same label doubles no file.
+    pub fn sink(&self, label: &str) -> Result<Box<dyn Sink>> {
+        self.parts().0.sink(label)
     }
 
     pub async fn head(&self) -> Result<Arc<Head>> {

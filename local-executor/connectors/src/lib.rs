@@ -6,22 +6,28 @@
 
 mod columns;
 mod copy;
+mod datagen;
 mod delta;
+mod dimension;
 mod extent;
 mod external;
 mod files;
 mod formats;
+mod jdbc;
 mod kafka;
 mod options;
 mod paths;
+mod print;
 mod scan;
+mod sink;
 
 pub use copy::RowDecoder;
+pub use dimension::Dimension;
 pub use extent::{Chunk, Chunks, Extent, Head, Part, Pieces, Seal};
-pub use external::External;
-pub use files::FileSink;
+pub use external::{External, Storage};
 pub use paths::Paths;
 pub use scan::ExternalScan;
+pub use sink::{Change, Sink, Takes};
 
 /// The option that makes a table external.
 pub const CONNECTOR: &str = "connector";

@@ -80,6 +80,11 @@ impl Paths {
         search.map_or(Self(None), |_| Self::of_expressions(&used))
     }
 
+    /// These, and what an expression uses.
+    pub fn with(self, expr: Option<&Expr>) -> Self {
+        Self(self.0.zip(Self::of_expressions(expr).0).map(|(own, more)| &own | &more))
+    }
+
     /// The columns without the fields that are not used. A ROW keeps at least one, which tells whether it is NULL.
     pub(crate) fn prune(&self, schema: &SchemaRef) -> SchemaRef {
         let Some(paths) = &self.0 else { return schema.clone() };

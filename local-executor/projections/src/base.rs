@@ -4,18 +4,11 @@ use std::sync::Arc;
 
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::catalog::TableProvider;
-use hopgate_connectors::{Extent, External, ExternalScan, Head};
+use hopgate_connectors::{Extent, ExternalScan, Head};
 use hopgate_sql::time::{Nanos, TimeRanges};
 use hopgate_tables::{DataFile, FileScan, Table, View};
 
 use crate::slices::Slices;
-
-/// Where a table's rows are.
-#[derive(Debug, Clone)]
-pub enum Storage {
-    Managed(Arc<Table>),
-    External(Arc<External>),
-}
 
 /// What a table holds at one moment.
 #[derive(Debug, Clone)]

@@ -34,9 +34,10 @@ mod upkeep;
 mod way;
 mod window_slicing;
 
-pub use base::{Base, Storage};
+pub use base::Base;
 pub use decision::{Decision, Reason};
 pub use definition::Definition;
+pub use hopgate_connectors::Storage;
 pub use options::{ProjectionOptions, retention};
 pub use projection::{Health, Orders, Progress, Projection, State};
 pub use rewrite::{Pinned, Rewritten, rewrite};

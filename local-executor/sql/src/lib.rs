@@ -6,12 +6,14 @@
 //! [`pipeline::Pipeline`] instead. This crate knows nothing of storage or of projections.
 
 pub mod aggregates;
+mod as_of;
 mod background;
 mod batch;
 mod blocking_scan;
 mod error;
 mod from_text;
 mod functions;
+mod job_settings;
 mod lean_session;
 mod memory;
 mod name;
@@ -26,22 +28,29 @@ mod settings;
 mod table;
 pub mod time;
 mod types;
+mod unnest;
 mod window;
 
+pub use as_of::AsOfJoin;
 pub use background::{STACK_BYTES, apart};
 pub use batch::{BATCH_ROWS, bytes_of};
 pub use blocking_scan::{Emit, blocking_scan, unblocked};
 pub use error::{Notice, Result, SqlError, SqlState};
 pub use from_text::from_text;
-pub use functions::{Convert, assign_nested, constant, convert_array, floor_to};
+pub use functions::{
+    Convert, Shift, UserFunction, assign_nested, constant, convert_array, floor_to, is_processing_time,
+};
 pub use name::{Name, PartialName, RESERVED, quote};
 pub use nested::{array_items, loses_fraction, quote_item};
 pub use parse::*;
 pub use planner::{Planner, Relations};
-pub use rules::{analyze, analyze_open, can_stay_open, impossible_windows, narrow_windows, settle_types};
-pub use runtime::{Executable, Runtime, compile};
+pub use rules::{
+    analyze, analyze_open, analyze_stream, can_stay_open, impossible_windows, narrow_windows, reuse_functions,
+    settle_types,
+};
+pub use runtime::{Executable, Runtime, compile, compile_aggregate};
 pub use secrets::shown_option;
-pub use settings::{Consistency, Materialization, Settings, check_options, parse_bool};
+pub use settings::{Consistency, Materialization, RuntimeMode, Settings, check_options, parse_bool};
 pub use table::{Clock, depends_on_zone, is_repeatable};
 pub use types::{in_zone, map_leaves, type_name};
-pub use window::{Window, WindowSpec};
+pub use window::{Copies, Session, Window, WindowSpec};

@@ -29,7 +29,7 @@ impl Name {
 impl fmt::Display for Name {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.schema.as_str() {
-            Self::DEFAULT_SCHEMA => f.write_str(&self.name),
+            Self::DEFAULT_SCHEMA | "" => f.write_str(&self.name),
             schema => write!(f, "{schema}.{}", self.name),
         }
     }

@@ -22,6 +22,11 @@ use crate::{PartialName, Query, Result, Settings, SqlError, SqlState, aggregates
 pub trait Relations {
     /// The plan that gives the rows of `name`, for a connection with these settings.
     fn plan(&self, name: &PartialName, settings: &Settings) -> Result<LogicalPlan>;
+
+    /// The function of this name from CREATE FUNCTION.
+    fn function(&self, _: &PartialName, _: &Settings) -> Option<Arc<ScalarUDF>> {
+        None
+    }
 }
 
 /// Plans queries for one connection at one moment.
@@ -120,6 +125,16 @@ static BUILTINS: LazyLock<Builtins> = LazyLock::new(|| {
     }
 });
 
+pub(crate) fn is_built_in(name: &str) -> bool {
+    let Builtins { scalar, aggregate, window, .. } = &*BUILTINS;
+    let is_ours = functions::names().any(|it| it == name) || aggregates::find_percentile(name).is_some();
+    is_ours
+        || aggregates::find(name).is_some()
+        || scalar.contains_key(name)
+        || aggregate.contains_key(name)
+        || window.contains_key(name)
+}
+
 /// A relation that DataFusion replaces by its plan.
 struct Inlined(LogicalPlan);
 
@@ -144,7 +159,12 @@ impl ContextProvider for Planner<'_> {
 
     fn get_function_meta(&self, name: &str) -> Option<Arc<ScalarUDF>> {
         let ours = functions::find(name, &self.settings.zone).or_else(|| aggregates::find_percentile(name));
-        ours.or_else(|| BUILTINS.scalar.get(name).cloned())
+        ours.or_else(|| BUILTINS.scalar.get(name).cloned()).or_else(|| {
+            // DataFusion folds a name of one part, and gives one of two as it is written.
+            let plain = PartialName { schema: None, name: name.into() };
+            let name = if name.contains('.') { crate::parse_name(name).unwrap_or(plain) } else { plain };
+            self.relations.function(&name, self.settings)
+        })
     }
 
     fn get_higher_order_meta(&self, _: &str) -> Option<Arc<HigherOrderUDF>> {

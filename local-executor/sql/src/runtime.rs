@@ -55,7 +55,7 @@ pub fn compile(expr: &Expr, schema: &DFSchema) -> datafusion::error::Result<Arc<
     create_physical_expr(expr, schema, &PROPERTIES, &PhysicalPlanningContext::default())
 }
 
-pub(crate) fn compile_aggregate(call: AggregateFunction, schema: &DFSchema) -> Result<Arc<AggregateFunctionExpr>> {
+pub fn compile_aggregate(call: AggregateFunction, schema: &DFSchema) -> Result<Arc<AggregateFunctionExpr>> {
     let (call, context) = (Expr::AggregateFunction(call), PhysicalPlanningContext::default());
     Ok(LoweredAggregateBuilder::new(&call, schema, schema.as_arrow(), &PROPERTIES, &context).build()?.aggregate)
 }
@@ -187,7 +187,7 @@ impl Runtime {
     pub async fn prepare_with(
         &self,
         plan: LogicalPlan,
-        finish: fn(LogicalPlan) -> Result<LogicalPlan>,
+        finish: impl FnOnce(LogicalPlan) -> Result<LogicalPlan>,
         rows: impl FnOnce(&LogicalPlan) -> u64,
     ) -> Result<Executable> {
         let plan = finish(crate::rules::optimize(plan)?)?;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::time::{Zone, parse_duration};
-use crate::{Name, Notice, Result, SqlError, SqlState};
+use crate::{Name, Notice, Options, Result, SqlState, job_settings};
 
 /// How much of the newest and the oldest data a rewritten query sees.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
@@ -17,6 +17,15 @@ pub enum Consistency {
     Bounded,
     /// With the slices whose source rows have expired.
     Archive,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub enum RuntimeMode {
+    /// A SELECT reads a snapshot, and an INSERT from a source that never ends is a job.
+    #[default]
+    Automatic,
+    Batch,
+    Streaming,
 }
 
 /// The settings that govern the use of projections.
@@ -43,6 +52,9 @@ pub struct Settings {
     pub window_slicing: bool,
     /// Run aggregates over one table as pipelines, and keep those for the next statement that is like it.
     pub plan_cache: bool,
+    pub mode: RuntimeMode,
+    /// The options of the statement's LOOKUP hints.
+    pub lookups: Vec<Options>,
     pub statement_timeout: Option<Duration>,
     /// How long the client may be silent outside a transaction.
     pub idle_timeout: Option<Duration>,
@@ -112,6 +124,8 @@ impl Default for Settings {
             materialization: Materialization::default(),
             window_slicing: true,
             plan_cache: true,
+            mode: RuntimeMode::Automatic,
+            lookups: Vec::new(),
             statement_timeout: None,
             idle_timeout: Some(Duration::from_secs(3600)),
             stall_timeout: Some(Duration::from_secs(600)),
@@ -156,6 +170,24 @@ impl Settings {
         matches!(self.get(Self::READ_ONLY), Ok((_, "on")))
     }
 
+    /// The value of one of the flags of streaming queries.
+    pub fn is_on(&self, key: &str) -> bool {
+        matches!(self.get(key), Ok((_, "true")))
+    }
+
+    /// Whether a streaming SELECT gives its final rows, and not their changes.
+    pub fn shows_table(&self) -> bool {
+        matches!(self.get("sql-client.execution.result-mode"), Ok((_, "table")))
+    }
+
+    /// Those that have been set, and that a job goes by.
+    pub fn of_job(&self) -> Options {
+        let is_kept = |key: &str| {
+            ["TimeZone", "search_path"].contains(&key) || job_settings::ALL[3..].iter().any(|it| it.0 == key)
+        };
+        self.given.iter().filter(|(key, _)| is_kept(key)).map(|(key, value)| (key.to_string(), value.clone())).collect()
+    }
+
     /// Changes a setting, or leaves all as it was and says why not.
     pub fn set(&mut self, key: &str, value: &str) -> Result<()> {
         let (key, default) = find(key)?;
@@ -185,11 +217,15 @@ impl Settings {
                     _ => return Err(invalid("exact, bounded or archive")),
                 }
             }
-            "execution.runtime-mode" => match lower.as_str() {
-                "automatic" | "batch" => {}
-                "streaming" => return Err(SqlError::unsupported("the streaming runtime mode")),
-                _ => return Err(invalid("automatic or batch")),
-            },
+            "execution.runtime-mode" => {
+                self.mode = match lower.as_str() {
+                    "automatic" => RuntimeMode::Automatic,
+                    "batch" => RuntimeMode::Batch,
+                    "streaming" => RuntimeMode::Streaming,
+                    _ => return Err(invalid("automatic, batch or streaming")),
+                }
+            }
+            _ if let Some(kept) = job_settings::checked(key, value)? => text = kept,
             "TimeZone" => {
                 self.zone = Zone::parse(value)?;
                 text = self.zone.name().to_string();
@@ -227,7 +263,7 @@ impl Settings {
 
     /// Every setting and its value.
     pub fn all(&self) -> impl Iterator<Item = (&'static str, &str)> {
-        KNOWN.iter().filter_map(|(key, _)| self.get(key).ok())
+        known().filter_map(|(key, _)| self.get(key).ok())
     }
 
     /// Whether the client wants to be sent this.
@@ -243,6 +279,10 @@ impl Settings {
 /// The options that a hint may carry.
 pub(crate) const HINT_KEYS: [&str; 7] = [ENABLED, REQUIRED, MAX_LAG, CONSISTENCY, SLICING, PLAN_CACHE, SUB_QUERY];
 
+fn known() -> impl Iterator<Item = (&'static str, &'static str)> {
+    KNOWN.iter().copied().chain(job_settings::ALL.iter().map(|it| (it.0, it.1)))
+}
+
 fn find(key: &str) -> Result<(&'static str, &'static str)> {
     let key = if key.eq_ignore_ascii_case("table.local-time-zone") { "TimeZone" } else { key };
     if key.eq_ignore_ascii_case(SUB_QUERY) {
@@ -250,10 +290,10 @@ fn find(key: &str) -> Result<(&'static str, &'static str)> {
             .error(format!("\"{SUB_QUERY}\" is a hint, not a setting"))
             .with_hint("Put it in /*+ OPTIONS(…) */ after the SELECT of the subquery."));
     }
-    KNOWN.iter().copied().find(|(name, _)| name.eq_ignore_ascii_case(key)).ok_or_else(|| {
+    known().find(|(name, _)| name.eq_ignore_ascii_case(key)).ok_or_else(|| {
         SqlState::UndefinedObject
             .error(format!("unknown setting \"{key}\""))
-            .suggesting(key, KNOWN.iter().map(|(name, _)| *name))
+            .suggesting(key, known().map(|(name, _)| name))
     })
 }
 

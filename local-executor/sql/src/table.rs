@@ -6,7 +6,7 @@ use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef, TimeUnit}
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{Column, DFSchema};
 use datafusion::logical_expr::{
-    BinaryExpr, Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, Operator, Volatility, ident,
+    BinaryExpr, EmptyRelation, Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, Operator, Volatility, ident,
 };
 
 use crate::parse::parse_type;
@@ -87,13 +87,28 @@ impl TableDefinition {
         Ok(LogicalPlanBuilder::new(scan).project(columns)?.build()?)
     }
 
+    /// The WATERMARK's column as an analyzed expression over the `stored` ones, and the watermark's delay.
+    pub fn event_time(&self, stored: SchemaRef, settings: &Settings) -> Result<Option<(Expr, Nanos)>> {
+        let Some(watermark) = &self.watermark else { return Ok(None) };
+        let schema = Arc::new(DFSchema::try_from(stored)?);
+        let empty = LogicalPlan::EmptyRelation(EmptyRelation { produce_one_row: false, schema });
+        let table = self.plan(empty.clone(), settings)?;
+        let time = match &table {
+            LogicalPlan::Projection(it) => {
+                it.expr[it.schema.index_of_column(&Column::from_name(&watermark.column))?].clone()
+            }
+            _ => ident(&watermark.column),
+        };
+        let plan = LogicalPlanBuilder::new(empty).project([time])?.build()?;
+        let plan = crate::rules::analyze_at(plan, settings, &crate::functions::processing_time(&settings.zone))?;
+        let delay = watermark_delay(&watermark.column, &watermark.expression, table.schema())?;
+        Ok(Some((plan.expressions().swap_remove(0).unalias_nested().data, delay)))
+    }
+
     /// Checks the computed columns and the watermark, and gives the clocks, the watermark's first.
     pub fn clocks(&self) -> Result<Vec<Clock>> {
         let stored = Arc::new(DFSchema::try_from(self.stored_schema()?)?);
-        let empty = LogicalPlan::EmptyRelation(datafusion::logical_expr::EmptyRelation {
-            produce_one_row: false,
-            schema: stored.clone(),
-        });
+        let empty = LogicalPlan::EmptyRelation(EmptyRelation { produce_one_row: false, schema: stored.clone() });
         let settings = Settings::default();
         let table = self.plan(empty.clone(), &settings)?;
         let columns = match &table {

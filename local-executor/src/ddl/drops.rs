@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use hopgate_manager::{Edit, Object};
 use hopgate_sql::{Name, Notice, ObjectKind, PartialName, Result, SqlState};
+use hopgate_streaming::JobState;
 
 use super::Change;
 use crate::objects::{Opened, kind_of, name_of};
@@ -47,6 +48,9 @@ impl Change {
     }
 
     fn check_cascade(&mut self, dropped: &str, dependents: &[Arc<Object>], cascade: bool) -> Result<()> {
+        // A job that has finished needs nothing any more.
+        let is_done = |it: &Object| matches!(self.objects.opened(it), Ok(Opened::Job(job)) if job.health().state == JobState::Finished);
+        let dependents = &dependents.iter().filter(|it| !is_done(it)).cloned().collect::<Vec<_>>()[..];
         match (dependents, cascade) {
             ([], _) => {}
             (_, true) => self.notices.push(Notice::new(format!("the drop cascades to {}", listed(dependents)))),
@@ -59,13 +63,19 @@ impl Change {
         Ok(())
     }
 
-    async fn remove(&mut self, objects: Vec<Arc<Object>>, schema: Option<String>) -> Result<()> {
+    pub(super) async fn remove(&mut self, objects: Vec<Arc<Object>>, schema: Option<String>) -> Result<()> {
         let forgotten = self.change_every_role(|role| {
             role.on_objects.retain(|id, _| objects.iter().all(|object| object.id != *id));
             role.on_schemas.retain(|name, _| Some(name) != schema.as_ref());
         });
         let edits = objects.iter().cloned().map(Edit::Remove).chain(schema.map(Edit::RemoveSchema)).chain(forgotten);
         self.commit(edits.collect(), None).await?;
+        for job in self.objects.jobs().filter(|(job, ..)| objects.contains(job)).map(|(.., job)| job) {
+            job.stop().await;
+            if let Err(error) = tokio::fs::remove_dir_all(job.directory()).await {
+                tracing::warn!(%error, "could not remove a job's state");
+            }
+        }
         // The files of one that could not be opened are left for its owner to look at.
         for opened in objects.iter().filter_map(|object| self.objects.opened(object).ok()) {
             match opened {
@@ -74,7 +84,7 @@ impl Change {
                     projection.stop();
                     projection.store().destroy();
                 }
-                Opened::View(_) => {}
+                Opened::View(_) | Opened::Function(_) | Opened::Job(_) => {}
             }
         }
         Ok(())

@@ -91,8 +91,7 @@ impl Change {
                 if let Some(missing) = schemas.iter().find(|schema| !catalog.has_schema(schema)) {
                     return Err(access.missing_schema(missing));
                 }
-                let held =
-                    catalog.objects().filter(|object| schemas.contains(&object.schema) && !is_projection(object));
+                let held = access.visible().filter(|object| schemas.contains(&object.schema) && !is_projection(object));
                 held.filter(|_| matches!(on, Grantable::TablesIn(_))).collect()
             }
         };

@@ -1,7 +1,9 @@
 //! Changes to the catalog. Each is checked, then stored, and only then shown.
 
 mod drops;
+mod functions;
 mod grants;
+mod jobs;
 mod projections;
 mod roles;
 mod tables;
@@ -88,6 +90,10 @@ impl Change {
             Definition::CreateProjection { name, sql, options, if_not_exists } => {
                 self.create_projection(name.resolve(&schema), sql, options, if_not_exists).await
             }
+            Definition::CreateFunction { name, function, if_not_exists, or_replace } => {
+                self.create_function(name.resolve(&schema), function, if_not_exists, or_replace).await
+            }
+            Definition::Job { name, change } => self.change_job(&name, change).await,
             Definition::AlterTable { name, change } => {
                 self.alter_table(&self.owned(&name, ObjectKind::Table)?, change).await
             }
@@ -157,6 +163,23 @@ impl Change {
                 .skip_or(if_not_exists, SqlState::DuplicateTable.error(format!("{kind} \"{name}\" already exists")))
                 .map(|()| false),
             None => Ok(true),
+        }
+    }
+
+    /// What OR REPLACE is to replace.
+    fn replaceable(&self, name: &Name, kind: ObjectKind, or_replace: bool) -> Result<Option<Arc<Object>>> {
+        let Some(old) = self.objects.find(name).filter(|old| or_replace && kind_of(old) == kind) else {
+            return Ok(None);
+        };
+        self.access().check_schema(Privilege::Create, &name.schema)?;
+        self.access().check_owns(old)?;
+        match self.objects.catalog.dependents([old.id]).first() {
+            Some(other) => Err(SqlState::DependentObjectsStillExist.error(format!(
+                "cannot replace {kind} \"{name}\": {} \"{}\" depends on it",
+                kind_of(other),
+                name_of(other)
+            ))),
+            None => Ok(Some(old.clone())),
         }
     }
 

@@ -6,7 +6,7 @@ use hopgate_connectors::CONNECTOR;
 use hopgate_manager::{Body, Object};
 use hopgate_projections::Storage;
 use hopgate_sql::{ColumnKind, Name, Result, SqlError, TableChange, TableDefinition};
-use hopgate_tables::{Residence, Table};
+use hopgate_tables::Table;
 use uuid::Uuid;
 
 use super::{Change, change_options, location};
@@ -37,7 +37,7 @@ impl Change {
         if let Some((location, layout)) = location.as_ref().zip(layout) {
             let directory = self.engine.warehouse.join(location);
             table.storage = Some(Storage::Managed(
-                Table::create(directory, id.to_string(), layout, self.engine.cache.clone(), Residence::Fresh).await?,
+                Table::create(directory, id.to_string(), layout, self.engine.cache.clone(), table.residence()).await?,
             ));
         }
         let body = Body::Table(record_of(&table.definition, location));

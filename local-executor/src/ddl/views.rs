@@ -1,11 +1,11 @@
 //! CREATE VIEW.
 
 use hopgate_manager::{Body, Object, View};
-use hopgate_sql::{Name, Notice, ObjectKind, Privilege, Result, SqlState, analyze, parse_query, without_marks};
+use hopgate_sql::{Name, Notice, ObjectKind, Result, SqlState, analyze, parse_query, without_marks};
 use uuid::Uuid;
 
 use super::Change;
-use crate::objects::{Opened, kind_of, name_of};
+use crate::objects::Opened;
 
 impl Change {
     pub(super) async fn create_view(
@@ -15,12 +15,7 @@ impl Change {
         if_not_exists: bool,
         or_replace: bool,
     ) -> Result<()> {
-        let objects = self.objects.clone();
-        let replaced = objects.find(&name).filter(|old| or_replace && kind_of(old) == ObjectKind::View);
-        if let Some(old) = replaced {
-            self.access().check_schema(Privilege::Create, &name.schema)?;
-            self.access().check_owns(old)?;
-        }
+        let replaced = self.replaceable(&name, ObjectKind::View, or_replace)?;
         if replaced.is_none() && !self.is_free(&name, if_not_exists)? {
             return Ok(());
         }
@@ -40,17 +35,8 @@ impl Change {
             return invalid(format!("has two columns named \"{twice}\""));
         }
         analyze(plan, &self.settings, 0)?;
-        if let Some(old) = replaced {
-            if reads.contains(&old.id) {
-                return invalid("cannot read itself".into());
-            }
-            if let Some(dependent) = objects.catalog.dependents([old.id]).first() {
-                return Err(SqlState::DependentObjectsStillExist.error(format!(
-                    "cannot replace view \"{name}\": {} \"{}\" depends on it",
-                    kind_of(dependent),
-                    name_of(dependent)
-                )));
-            }
+        if replaced.as_ref().is_some_and(|old| reads.contains(&old.id)) {
+            return invalid("cannot read itself".into());
         }
         if !query.hints.is_empty() {
             let hint = Some("Put it in the query that reads the view, or use SET.".into());
@@ -62,7 +48,7 @@ impl Change {
             other_schemas: self.settings.path()[1..].into(),
         });
         let object = match replaced {
-            Some(old) => Object { reads, body, ..Object::clone(old) },
+            Some(old) => Object { reads, body, ..Object::clone(&old) },
             None => self.new_object(Uuid::new_v4(), name, reads, body),
         };
         self.put(object, Opened::View(query)).await

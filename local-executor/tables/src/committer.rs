@@ -26,7 +26,10 @@ pub(crate) struct Proposal {
     pub(crate) rows: Vec<RecordBatch>,
     pub(crate) removed: Vec<Arc<DataFile>>,
     pub(crate) mark: Option<i64>,
+    pub(crate) once: Option<(String, i64)>,
     pub(crate) sets_columns: bool,
+    /// The right to remove rows, which must outlast a proposer that stops waiting.
+    pub(crate) _removal: Option<Arc<tokio::sync::OwnedMutexGuard<()>>>,
 }
 
 impl Proposal {
@@ -38,12 +41,14 @@ impl Proposal {
             rows: Vec::new(),
             removed: Vec::new(),
             mark: None,
+            once: None,
             sets_columns: false,
+            _removal: None,
         }
     }
 
     fn can_share_with(&self, other: &Self) -> bool {
-        let plain = |it: &Self| it.effect == Effect::Append && it.mark.is_none();
+        let plain = |it: &Self| it.effect == Effect::Append && it.mark.is_none() && it.once.is_none();
         plain(self) && plain(other) && Arc::ptr_eq(&self.layout, &other.layout)
     }
 }
@@ -101,7 +106,7 @@ impl Table {
         };
         let (version, nothing) =
             (sent.after.version, Commit { at: sent.commit.at, effect: Effect::Rearrange, added: Vec::new() });
-        let empty = log::Entry { commit: &nothing, removed: &[], mark: None, columns: None }.text();
+        let empty = log::Entry { commit: &nothing, removed: &[], mark: None, once: None, columns: None }.text();
         match log::claim(&self.directory, version, &empty)? {
             found if found == sent.text.as_bytes() => self.publish(sent.after.clone(), &sent.commit, &sent.removed),
             found if found == empty.as_bytes() => {
@@ -135,9 +140,11 @@ impl Table {
 
     fn commit(&self, mut proposal: Proposal, doubt: &mut Option<Doubt>) -> Result<Arc<Snapshot>> {
         self.check_alive()?;
+        // What was in doubt may have brought rows with the same keys, or deleted others.
+        let is_blind = doubt.is_some() && proposal.layout.has_key();
         self.resolve(doubt)?;
         let before = self.snapshot();
-        if before.with(&proposal.removed, &[]).files.len() + proposal.removed.len() != before.files.len() {
+        if is_blind || before.with(&proposal.removed, &[]).files.len() + proposal.removed.len() != before.files.len() {
             return Err(SqlState::SerializationFailure
                 .error("the rows were changed by another statement")
                 .with_hint("Try again."));
@@ -153,7 +160,13 @@ impl Table {
         let added = proposal.added.iter().map(|staged| staged.file.clone()).collect();
         let commit = Commit { at: now(), effect: proposal.effect, added };
         let columns = proposal.sets_columns.then_some((self.id.as_str(), proposal.layout.as_ref()));
-        let entry = log::Entry { commit: &commit, removed: &proposal.removed, mark: proposal.mark, columns };
+        let entry = log::Entry {
+            commit: &commit,
+            removed: &proposal.removed,
+            mark: proposal.mark,
+            once: proposal.once.as_ref(),
+            columns,
+        };
         let (version, text, mark) = (before.version.next(), entry.text(), proposal.mark.or(before.mark));
         let after = Snapshot { version, mark, ..before.with(&proposal.removed, &commit.added) };
         let sent = Sent { text, commit, removed: proposal.removed, after };

@@ -6,9 +6,11 @@ use datafusion::arrow::array::{BooleanArray, RecordBatch};
 use datafusion::arrow::compute::{filter_record_batch, not};
 use hopgate_sql::time::now;
 use hopgate_sql::{Result, SqlError, bytes_of, unblocked};
+use roaring::RoaringTreemap;
 use tokio::sync::OwnedMutexGuard;
 
 use crate::committer::Proposal;
+use crate::keys::Event;
 use crate::layout::conform;
 use crate::writer::{FileWriter, Staged};
 use crate::{Commit, DataFile, Effect, Layout, Snapshot, Spans, Table, View};
@@ -33,7 +35,8 @@ pub(crate) struct Work {
     added: Vec<Staged>,
     /// Files of this draft that it has replaced again. A view may still be reading them.
     superseded: Vec<Staged>,
-    removed: Vec<Arc<DataFile>>,
+    pub(crate) removed: Vec<Arc<DataFile>>,
+    pub(crate) events: Vec<Event>,
     /// The times of the rows that came, and of those that went.
     came: Option<Spans>,
     went: Option<Spans>,
@@ -108,11 +111,32 @@ impl Draft {
         self.follow_layout().await
     }
 
+    /// Removes the rows that have the PRIMARY KEY of one of these.
+    pub async fn remove_keys(&mut self, rows: RecordBatch) -> Result<()> {
+        self.blocking(move |work| {
+            work.close_file()?;
+            conform(&rows, &work.layout.key).map(|keys| work.events.push(Event::Went(keys)))
+        })
+        .await
+    }
+
+    /// Leaves one row for each PRIMARY KEY.
+    async fn settle_keys(&mut self) -> Result<()> {
+        let is_due =
+            |it: &Work| it.layout.has_key() && !(it.events.is_empty() && it.buffer.is_empty() && it.open.is_none());
+        if self.work.as_ref().is_some_and(is_due) {
+            self.lock().await?;
+            self.blocking(Work::settle).await?;
+        }
+        Ok(())
+    }
+
     /// The latest snapshot with this draft on top.
     pub async fn view(&mut self) -> Result<View> {
+        self.settle_keys().await?;
         self.end_file().await?;
         let work = self.take()?;
-        let added: Vec<_> = work.added.iter().map(|staged| staged.file.clone()).collect();
+        let added = work.own_files();
         let snapshot = Arc::new(self.table.snapshot().with(&work.removed, &added));
         let uncommitted = Some(Arc::new(Commit { at: now(), effect: work.effect(), added }));
         self.work = Some(work);
@@ -134,6 +158,7 @@ impl Draft {
             added: work.added.clone(),
             superseded: work.superseded.clone(),
             removed: work.removed.clone(),
+            events: work.events.clone(),
             came: work.came.clone(),
             went: work.went.clone(),
         };
@@ -158,9 +183,16 @@ impl Draft {
         self.blocking(move |work| {
             numbers.sort_unstable();
             for numbers in numbers.chunk_by(|a, b| a >> 32 == b >> 32) {
+                let file = &snapshot.files[(numbers[0] >> 32) as usize];
+                if work.layout.has_key() {
+                    let mut wanted = numbers.iter().map(|number| *number as u32).peekable();
+                    let doomed = file.live().into_iter().zip(0..).filter(|(_, row)| wanted.next_if_eq(row).is_some());
+                    work.delete(file, doomed.map(|(place, _)| place).collect())?;
+                    continue;
+                }
                 let mut doomed = numbers.iter().map(|number| *number as u32).peekable();
                 let mut rows = 0..;
-                work.rewrite(&snapshot.files[(numbers[0] >> 32) as usize], |batch| {
+                work.rewrite(file, |batch| {
                     let goes = rows.by_ref().take(batch.num_rows()).map(|row| doomed.next_if_eq(&row).is_some());
                     Ok(goes.collect::<Vec<_>>().into())
                 })?;
@@ -172,15 +204,28 @@ impl Draft {
 
     /// Commits, and gives the table's snapshot as of then or later.
     pub async fn commit(self) -> Result<Arc<Snapshot>> {
-        self.commit_as(None, None).await
+        self.commit_as(None, None, None).await
     }
 
     /// Commits together with a number that [`Snapshot::mark`] then shows.
     pub async fn commit_with_mark(self, mark: i64) -> Result<Arc<Snapshot>> {
-        self.commit_as(None, Some(mark)).await
+        self.commit_as(None, Some(mark), None).await
     }
 
-    pub(crate) async fn commit_as(mut self, effect: Option<Effect>, mark: Option<i64>) -> Result<Arc<Snapshot>> {
+    /// Commits together with a number by which the writer can tell, after a crash, that it has.
+    pub async fn commit_once(self, writer: String, number: i64) -> Result<()> {
+        self.commit_as(None, None, Some((writer, number))).await.map(drop)
+    }
+
+    pub(crate) async fn commit_as(
+        mut self,
+        effect: Option<Effect>,
+        mark: Option<i64>,
+        once: Option<(String, i64)>,
+    ) -> Result<Arc<Snapshot>> {
+        if effect.is_none() {
+            self.settle_keys().await?;
+        }
         if self.work.as_ref().is_some_and(|work| work.open.is_some()) {
             self.end_file().await?;
         }
@@ -188,12 +233,23 @@ impl Draft {
         if work.added.is_empty()
             && work.buffer.is_empty()
             && work.removed.is_empty()
+            && once.is_none()
             && (mark.is_none() || effect.is_some())
         {
             return Ok(self.table.snapshot());
         }
         let base = Proposal::new(work.layout.clone(), effect.unwrap_or_else(|| work.effect()));
-        self.table.propose(Proposal { added: work.added, rows: work.buffer, removed: work.removed, mark, ..base }).await
+        self.table
+            .propose(Proposal {
+                added: work.added,
+                rows: work.buffer,
+                removed: work.removed,
+                mark,
+                once,
+                _removal: self.removal.take(),
+                ..base
+            })
+            .await
     }
 
     /// Lets upkeep work on the files, unless somebody is removing rows.
@@ -221,6 +277,7 @@ impl Work {
             added: Vec::new(),
             superseded: Vec::new(),
             removed: Vec::new(),
+            events: Vec::new(),
             came: None,
             went: None,
         }
@@ -241,7 +298,7 @@ impl Work {
         };
         writer.write(batch)?;
         match writer.is_full() {
-            true => self.added.push(writer.finish(&self.table)?),
+            true => self.finish(writer)?,
             false => self.open = Some(writer),
         }
         Ok(())
@@ -252,10 +309,45 @@ impl Work {
         std::mem::take(&mut self.buffer).iter().try_for_each(|batch| self.write(batch))
     }
 
-    fn close_file(&mut self) -> Result<()> {
+    fn finish(&mut self, writer: FileWriter) -> Result<()> {
+        let staged = writer.finish(&self.table)?;
+        self.events.extend(self.layout.has_key().then(|| Event::Came(staged.file.name.clone())));
+        self.added.push(staged);
+        Ok(())
+    }
+
+    pub(crate) fn close_file(&mut self) -> Result<()> {
         self.drain()?;
-        if let Some(writer) = self.open.take() {
-            self.added.push(writer.finish(&self.table)?);
+        self.open.take().map_or(Ok(()), |writer| self.finish(writer))
+    }
+
+    pub(crate) fn own_files(&self) -> Vec<Arc<DataFile>> {
+        self.added.iter().map(|staged| staged.file.clone()).collect()
+    }
+
+    /// Marks the rows in these places of a file as deleted.
+    pub(crate) fn delete(&mut self, file: &Arc<DataFile>, doomed: RoaringTreemap) -> Result<()> {
+        if doomed.is_empty() {
+            return Ok(());
+        }
+        let own = self.added.iter().position(|staged| staged.file.name == file.name);
+        if own.is_none_or(|own| !self.added[own].is_new()) {
+            let footer = self.table.footer(file)?;
+            let blocks = footer
+                .times
+                .iter()
+                .enumerate()
+                .filter(|(block, _)| doomed.range_cardinality(footer.rows_in(*block)) > 0);
+            blocks.for_each(|(_, times)| Spans::include(&mut self.went, times));
+        }
+        let thinner = Arc::new(file.without(file.deleted() | doomed));
+        match own {
+            _ if thinner.rows == 0 => self.remove_file(file),
+            Some(own) => self.added[own].file = thinner,
+            None => {
+                self.removed.push(file.clone());
+                self.added.push(Staged::again(thinner));
+            }
         }
         Ok(())
     }

@@ -8,13 +8,16 @@ use hopgate_sql::time::{MILLISECOND, Nanos, TimeRanges};
 use serde::{Deserialize, Serialize};
 
 /// One Parquet file of a table.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct DataFile {
     /// Relative to the table's directory, and unique among all tables.
     pub(crate) name: Arc<str>,
     pub bytes: u64,
+    /// Without those that are deleted.
     pub rows: u64,
     pub times: Spans,
+    /// The places of the rows that no longer count.
+    pub(crate) deleted: Option<Arc<roaring::RoaringTreemap>>,
 }
 
 /// The first and last millisecond that some rows have on each of a table's clocks.

@@ -82,3 +82,11 @@ fn millis(times: &ArrayRef, row: usize) -> Option<i64> {
     let (times, unit) = raw_values(times).ok().filter(|_| times.is_valid(row))?;
     ticks(Nanos::from(times.value(row)) * tick(unit), TimeUnit::Millisecond).ok()
 }
+
+impl Footer {
+    /// The places in the file of a block's rows.
+    pub(crate) fn rows_in(&self, block: usize) -> std::ops::Range<u64> {
+        let first = (0..block).map(|earlier| self.rows(earlier) as u64).sum();
+        first..first + self.rows(block) as u64
+    }
+}

@@ -21,6 +21,8 @@ pub struct Layout {
     schema: SchemaRef,
     pub(crate) stored: SchemaRef,
     pub(crate) delta_schema: String,
+    /// The columns of its PRIMARY KEY.
+    pub(crate) key: SchemaRef,
     clocks: Vec<Clock>,
     readers: Vec<Arc<dyn PhysicalExpr>>,
 }
@@ -28,10 +30,20 @@ pub struct Layout {
 impl Layout {
     /// Fails if Delta cannot store one of the columns.
     pub fn new(schema: SchemaRef, clocks: Vec<Clock>) -> Result<Arc<Self>> {
+        Self::with_key(schema, clocks, &[])
+    }
+
+    pub fn with_key(schema: SchemaRef, clocks: Vec<Clock>, key: &[String]) -> Result<Arc<Self>> {
+        let key =
+            Arc::new(schema.project(&key.iter().map(|name| schema.index_of(name)).collect::<Result<Vec<_>, _>>()?)?);
         let delta_schema = delta_struct(schema.fields())?.to_string();
         let columns = DFSchema::try_from(schema.clone())?;
         let readers = clocks.iter().map(|clock| compile(&clock.expr, &columns)).collect::<Result<_, _>>()?;
-        Ok(Arc::new(Self { stored: stored_schema(&schema), schema, delta_schema, clocks, readers }))
+        Ok(Arc::new(Self { stored: stored_schema(&schema), schema, delta_schema, key, clocks, readers }))
+    }
+
+    pub fn has_key(&self) -> bool {
+        !self.key.fields().is_empty()
     }
 
     pub fn schema(&self) -> &SchemaRef {

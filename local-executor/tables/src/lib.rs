@@ -6,10 +6,12 @@
 
 mod cache;
 mod committer;
+mod deletions;
 mod draft;
 mod file;
 mod footer;
 mod index;
+mod keys;
 mod layout;
 mod log;
 mod maintenance;

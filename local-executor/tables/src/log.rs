@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::storage::Location;
-use crate::{Commit, DataFile, Effect, Layout, Spans, Version};
+use crate::{Commit, DataFile, Effect, Layout, Spans, Version, deletions};
 
 /// The application under whose name a mark is committed.
 pub(crate) const MARK: &str = "hopgate";
@@ -38,9 +38,44 @@ struct Statistics {
     hopgate_times: Spans,
 }
 
-pub(crate) fn data_file(name: &str, bytes: u64, statistics: Option<&str>) -> Arc<DataFile> {
-    let statistics: Statistics = statistics.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default();
-    Arc::new(DataFile { name: name.into(), bytes, rows: statistics.num_records, times: statistics.hopgate_times })
+/// `None` if its deletion vector is not one of ours.
+pub(crate) fn data_file(
+    name: &str,
+    bytes: u64,
+    statistics: Option<&str>,
+    vector: Option<&str>,
+) -> Option<Arc<DataFile>> {
+    let Statistics { num_records: rows, hopgate_times: times } =
+        statistics.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default();
+    let file = DataFile { name: name.into(), bytes, rows, times, deleted: None };
+    Some(Arc::new(if let Some(vector) = vector { file.without(deletions::parse(vector)?) } else { file }))
+}
+
+impl DataFile {
+    /// What `add` and `remove` both say of it, and these fields.
+    fn action(&self, mut fields: Value) -> Value {
+        let statistics = json!(Statistics { num_records: self.stored_rows(), hopgate_times: self.times.clone() });
+        (fields["path"], fields["size"], fields["partitionValues"]) = (json!(self.name), json!(self.bytes), json!({}));
+        fields["stats"] = statistics.to_string().into();
+        if let Some(deleted) = &self.deleted {
+            fields["deletionVector"] = deletions::descriptor(deleted);
+        }
+        fields
+    }
+
+    fn of_action(action: &Value) -> Option<Arc<Self>> {
+        let vector = action["deletionVector"]["pathOrInlineDv"].as_str();
+        data_file(action["path"].as_str()?, action["size"].as_u64()?, action["stats"].as_str(), vector)
+    }
+
+    /// This is a stored format.
+    pub fn to_text(&self) -> String {
+        self.action(json!({})).to_string()
+    }
+
+    pub fn from_text(text: &str) -> Option<Arc<Self>> {
+        Self::of_action(&serde_json::from_str(text).ok()?)
+    }
 }
 
 /// Everything that one entry says.
@@ -48,6 +83,8 @@ pub(crate) struct Entry<'a> {
     pub(crate) commit: &'a Commit,
     pub(crate) removed: &'a [Arc<DataFile>],
     pub(crate) mark: Option<i64>,
+    /// A writer, and the number by which it tells that this was committed.
+    pub(crate) once: Option<&'a (String, i64)>,
     /// The table's identity and columns, when they are new.
     pub(crate) columns: Option<(&'a str, &'a Layout)>,
 }
@@ -67,29 +104,24 @@ impl Entry<'_> {
             json!({"commitInfo": {"timestamp": at, "operation": operation, "engineInfo": engine, "hopgate": effect}}),
         ];
         if let Some((id, layout)) = self.columns {
-            let features = ["timestampNtz"];
+            let features = &["timestampNtz", "deletionVectors"][..1 + usize::from(layout.has_key())];
             actions.push(json!({"protocol": {
                 "minReaderVersion": 3, "minWriterVersion": 7, "readerFeatures": features, "writerFeatures": features,
             }}));
             actions.push(json!({"metaData": {
                 "id": id, "format": {"provider": "parquet", "options": {}}, "schemaString": layout.delta_schema,
-                "partitionColumns": [], "configuration": {"delta.deletedFileRetentionDuration": "interval 1 hour"},
+                "partitionColumns": [], "configuration": {
+                    "delta.deletedFileRetentionDuration": "interval 1 hour",
+                    "delta.enableDeletionVectors": layout.has_key().to_string(),
+                },
             }}));
         }
         actions.extend(self.mark.map(|mark| json!({"txn": {"appId": MARK, "version": mark}})));
-        actions.extend(self.removed.iter().map(|file| {
-            json!({"remove": {
-                "path": file.name, "deletionTimestamp": at, "dataChange": data_change,
-                "extendedFileMetadata": true, "partitionValues": {}, "size": file.bytes,
-            }})
-        }));
-        actions.extend(added.iter().map(|file| {
-            let statistics = json!(Statistics { num_records: file.rows, hopgate_times: file.times.clone() });
-            json!({"add": {
-                "path": file.name, "partitionValues": {}, "size": file.bytes, "modificationTime": at,
-                "dataChange": data_change, "stats": statistics.to_string(),
-            }})
-        }));
+        actions.extend(self.once.map(|(writer, number)| json!({"txn": {"appId": writer, "version": number}})));
+        let removal = json!({"deletionTimestamp": at, "dataChange": data_change, "extendedFileMetadata": true});
+        actions.extend(self.removed.iter().map(|file| json!({"remove": file.action(removal.clone())})));
+        let addition = json!({"modificationTime": at, "dataChange": data_change});
+        actions.extend(added.iter().map(|file| json!({"add": file.action(addition.clone())})));
         actions.iter().map(|action| format!("{action}\n")).collect()
     }
 }
@@ -120,24 +152,30 @@ pub(crate) fn taken(table: &Location) -> SqlError {
         .with_hint("Only Hopgate may write to it. Restart the server to take up that write.")
 }
 
-/// Reads an entry, unless it has been trimmed. One that we did not write may have changed anything.
-pub(crate) fn read(table: &Location, version: Version) -> Result<Option<Commit>> {
+/// Reads an entry and the files that it removes, unless it has been trimmed. One that we did not write may have
+/// changed anything.
+pub(crate) fn read(table: &Location, version: Version) -> Result<Option<(Commit, Vec<Arc<DataFile>>)>> {
     let path = entry(table, version);
     let Some(text) = path.read()? else { return Ok(None) };
     let text = String::from_utf8(text).map_err(|error| corrupt(&path, error))?;
     let mut commit = Commit { at: 0, effect: Effect::Change { touched: Spans::default() }, added: Vec::new() };
+    let mut removed = Vec::new();
     for line in text.lines() {
         let action: Value = serde_json::from_str(line).map_err(|error| corrupt(&path, error))?;
-        let (info, add) = (&action["commitInfo"], &action["add"]);
+        let info = &action["commitInfo"];
         if let (Some(at), Ok(effect)) = (info["timestamp"].as_i64(), Effect::deserialize(&info["hopgate"])) {
             (commit.at, commit.effect) = (Nanos::from(at) * MILLISECOND, effect);
         }
-        if let (Some(name), Some(bytes)) = (add["path"].as_str(), add["size"].as_u64()) {
-            commit.added.push(data_file(name, bytes, add["stats"].as_str()));
+        for (files, action) in [(&mut commit.added, &action["add"]), (&mut removed, &action["remove"])] {
+            if action["size"].is_u64() {
+                files.push(DataFile::of_action(action).ok_or_else(|| corrupt(&path, FOREIGN_VECTOR))?);
+            }
         }
     }
-    Ok(Some(commit))
+    Ok(Some((commit, removed)))
 }
+
+pub(crate) const FOREIGN_VECTOR: &str = "it has a deletion vector that Hopgate did not write";
 
 /// The error of a read, which may have failed for the store's sake and not for the file's.
 pub(crate) fn unreadable(path: &Location, error: ParquetError) -> SqlError {

@@ -1,6 +1,6 @@
 //! A table's housekeeping: compaction, retention, checkpoints, log trimming and vacuum.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,6 +18,9 @@ const COMMITS_PER_CHECKPOINT: u64 = 100;
 impl Snapshot {
     /// Files that are worth merging. A row is rewritten about once for each factor of eight in size.
     pub fn crowded_files(&self) -> Vec<Arc<DataFile>> {
+        if let Some(thinned) = self.files.iter().find(|file| file.stored_rows() > 2 * file.rows + 4096) {
+            return vec![thinned.clone()];
+        }
         let mut tiers: BTreeMap<u32, Vec<&Arc<DataFile>>> = BTreeMap::new();
         for file in
             self.files.iter().filter(|file| file.rows < Table::FULL_ROWS / 4 && file.bytes < Table::FULL_BYTES / 4)
@@ -45,7 +48,7 @@ impl Table {
             files.iter().try_for_each(|file| work.rewrite(file, |batch| Ok(vec![false; batch.num_rows()].into())))
         });
         match draft.await? {
-            Some(draft) => draft.commit_as(Some(Effect::Rearrange), None).await.map(|_| true),
+            Some(draft) => draft.commit_as(Some(Effect::Rearrange), None, None).await.map(|_| true),
             None => Ok(false),
         }
     }
@@ -78,7 +81,7 @@ impl Table {
         });
         match draft.await? {
             Some(draft) => draft
-                .commit_as(Some(Effect::Expire { clock, before }), self.snapshot().mark.max(Some(before)))
+                .commit_as(Some(Effect::Expire { clock, before }), self.snapshot().mark.max(Some(before)), None)
                 .await
                 .map(drop),
             None => Ok(()),
@@ -141,7 +144,11 @@ impl Table {
         let is_due = |it: &mut crate::table::Retired| {
             it.version <= pinned && it.at <= obsolete_by && it.readers.strong_count() == 0
         };
-        let due: Vec<_> = self.history.lock().retired.extract_if(.., is_due).collect();
-        due.into_iter().try_for_each(|file| self.directory.join(&file.name).remove())
+        let (snapshot, mut history) = (self.snapshot(), self.history.lock());
+        let mut due: BTreeSet<_> = history.retired.extract_if(.., is_due).map(|file| file.name).collect();
+        let others = history.retired.iter().map(|file| file.name.as_str());
+        others.chain(snapshot.files.iter().map(|file| &*file.name)).for_each(|name| _ = due.remove(name));
+        drop(history);
+        due.into_iter().try_for_each(|name| self.directory.join(&name).remove())
     }
 }

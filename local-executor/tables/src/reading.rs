@@ -11,7 +11,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use datafusion::arrow::array::{Array, RecordBatch, RecordBatchOptions, new_null_array};
+use datafusion::arrow::array::{Array, RecordBatch, RecordBatchOptions, UInt32Array, new_null_array};
 use datafusion::arrow::compute::{concat_batches, take_record_batch};
 use datafusion::arrow::datatypes::{Schema, SchemaRef};
 use datafusion::datasource::physical_plan::parquet::{ParquetAccessPlan, RowGroupAccess};
@@ -33,6 +33,9 @@ use crate::{DataFile, FileScan, Residence, Table};
 
 /// Batches that are read as they are asked for, which may block.
 pub type Batches = Box<dyn Iterator<Item = Result<RecordBatch>> + Send>;
+
+/// For each column that is read, its place in the file and its values, if the file has it.
+type Places = Vec<Option<(usize, Arc<Cached>)>>;
 
 #[derive(Debug)]
 pub struct Reading {
@@ -116,10 +119,7 @@ impl Reading {
     }
 
     pub(crate) fn pieces_of(self: &Arc<Self>, file: &Arc<DataFile>, room: &mut usize) -> Result<Vec<Piece>> {
-        let footer = match self.table.cache.footer(file) {
-            Some(footer) => footer,
-            None => self.table.cache.keep_footer(file, Footer::read(&self.table.path_of(file), file.bytes)?),
-        };
+        let footer = self.table.footer(file)?;
         let (mut pieces, mut access) = (Vec::new(), None);
         for block in self.blocks(&footer) {
             let places = || self.columns(&footer).flatten().map(|column| (block, column));
@@ -157,8 +157,14 @@ impl Reading {
         self.schema.fields().iter().map(|field| footer.column(field.name()))
     }
 
-    /// A block's rows out of the cache. What is missing there is brought in, or else gives `None`.
-    fn cached(&self, file: &DataFile, footer: &Footer, block: usize, loads: bool) -> Result<Option<Vec<RecordBatch>>> {
+    /// A block's columns out of the cache. What is missing there is brought in, or else gives `None`.
+    fn block(
+        &self,
+        file: &DataFile,
+        footer: &Footer,
+        block: usize,
+        loads: bool,
+    ) -> Result<Option<(RecordBatch, Places)>> {
         let (cache, rows) = (&self.table.cache, footer.rows(block));
         let mut columns = Vec::with_capacity(self.schema.fields().len());
         for column in self.columns(footer) {
@@ -174,7 +180,23 @@ impl Reading {
             None => Ok(new_null_array(field.data_type(), rows)),
         });
         let count = RecordBatchOptions::new().with_row_count(Some(rows));
-        let batch = RecordBatch::try_new_with_options(self.schema.clone(), arrays.collect::<Result<_>>()?, &count)?;
+        Ok(Some((
+            RecordBatch::try_new_with_options(self.schema.clone(), arrays.collect::<Result<_>>()?, &count)?,
+            columns,
+        )))
+    }
+
+    /// With the rows that are deleted.
+    pub(crate) fn stored_block(&self, file: &DataFile, footer: &Footer, block: usize) -> Result<RecordBatch> {
+        self.block(file, footer, block, true)?
+            .map(|it| it.0)
+            .ok_or_else(|| SqlError::internal("a block was not loaded"))
+    }
+
+    /// Those of such a block's rows that may be wanted.
+    fn cached(&self, file: &DataFile, footer: &Footer, block: usize, loads: bool) -> Result<Option<Vec<RecordBatch>>> {
+        let Some((batch, columns)) = self.block(file, footer, block, loads)? else { return Ok(None) };
+        let (cache, rows) = (&self.table.cache, batch.num_rows());
         let runs = self.runs(&columns).unwrap_or_else(|| std::iter::once(0..rows).collect());
 
         // To pick out more than this is slower than to filter.
@@ -190,9 +212,19 @@ impl Reading {
                 most = found.insert(fewer).len();
             }
         }
-        Ok(Some(match found {
-            Some(found) => vec![take_record_batch(&batch, &found)?],
-            None => runs.into_iter().map(|run| batch.slice(run.start, run.len())).collect(),
+        Ok(Some(match (found, file.deleted.as_ref().and_then(|_| file.mask(footer.rows_in(block)))) {
+            (Some(found), None) => vec![take_record_batch(&batch, &found)?],
+            (None, None) => runs.into_iter().map(|run| batch.slice(run.start, run.len())).collect(),
+            (found, Some(mask)) => {
+                let rows = found.map_or_else(
+                    || runs.into_iter().flatten().map(|row| row as u32).collect(),
+                    |it| it.values().to_vec(),
+                );
+                vec![take_record_batch(
+                    &batch,
+                    &rows.into_iter().filter(|row| mask.value(*row as usize)).collect::<UInt32Array>(),
+                )?]
+            }
         }))
     }
 
@@ -262,7 +294,11 @@ impl Piece {
         let Self { reading, file, footer, block, source } = self;
         match source {
             Source::Cache => Ok(Box::new(reading.cached(&file, &footer, block, true)?.into_iter().flatten().map(Ok))),
-            Source::Disk(rows) => reading.decode(&file, &footer, block, reading.schema.clone(), rows, BATCH_ROWS),
+            Source::Disk(rows) => {
+                let live = file.mask(footer.rows_in(block)).map(|mask| RowSelection::from_filters(&[mask]));
+                let rows = rows.into_iter().chain(live).reduce(|a, b| a.intersection(&b));
+                reading.decode(&file, &footer, block, reading.schema.clone(), rows, BATCH_ROWS)
+            }
         }
     }
 }

@@ -19,10 +19,15 @@ pub(crate) fn delta(table: &Location) -> Result<DeltaTable> {
     Ok(DeltaTable::new(default_logstore(within, store, &url, &Default::default())))
 }
 
-pub(crate) async fn load(table: &Location) -> Result<Snapshot> {
+pub(crate) async fn recover(table: &Location) -> Result<Snapshot> {
     discard_torn_checkpoints(table)?;
     // The last entry may have been linked but not synced. What is shown from now on must stay.
     log::directory(table).sync()?;
+    load(table, log::MARK).await
+}
+
+/// Its mark is that of this writer.
+pub(crate) async fn load(table: &Location, writer: &str) -> Result<Snapshot> {
     let failed = |error| match error {
         DeltaTableError::ObjectStore { source } => SqlState::IoError.error(format!("could not read {table}: {source}")),
         error => corrupt(table, error),
@@ -31,14 +36,16 @@ pub(crate) async fn load(table: &Location) -> Result<Snapshot> {
     delta.load().await.map_err(failed)?;
     let state = delta.snapshot().map_err(failed)?;
     let files = state.log_data().into_iter().map(|file| {
-        (file.modification_time(), log::data_file(&file.path(), file.size().unsigned_abs(), file.stats().as_deref()))
+        let vector = file.deletion_vector_descriptor().map(|it| it.path_or_inline_dv);
+        let own = log::data_file(&file.path(), file.size().unsigned_abs(), file.stats().as_deref(), vector.as_deref());
+        own.map(|own| (file.modification_time(), own)).ok_or_else(|| corrupt(table, log::FOREIGN_VECTOR))
     });
-    let mut files: Vec<_> = files.collect();
+    let mut files = files.collect::<Result<Vec<_>>>()?;
     files.sort_by_key(|(written, _)| *written);
     Ok(Snapshot {
         version: Version(state.version()),
         files: files.into_iter().map(|(_, file)| file).collect(),
-        mark: state.transaction_version(delta.log_store().as_ref(), log::MARK).await.map_err(failed)?,
+        mark: state.transaction_version(delta.log_store().as_ref(), writer).await.map_err(failed)?,
     })
 }
 

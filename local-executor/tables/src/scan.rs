@@ -1,7 +1,7 @@
 //! Some of a table's files, a snapshot or the tail, as a table that DataFusion can scan.
 //!
 //! Conditions on the table's clocks choose the files. Cached files are served from memory, and the
-//! others are left to DataFusion's Parquet reader.
+//! others are left to DataFusion's Parquet reader, unless they have deleted rows.
 
 use std::sync::Arc;
 
@@ -23,7 +23,7 @@ use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::union::UnionExec;
 use hopgate_sql::time::{TimeRanges, Zone, select_times};
-use hopgate_sql::{Convert, Result, SqlError, compile, unblocked};
+use hopgate_sql::{Convert, Result, SqlError, blocking_scan, compile, unblocked};
 
 use crate::layout::stored_schema;
 use crate::pruning::on_stored;
@@ -201,6 +201,20 @@ impl TableProvider for FileScan {
         let reading = Arc::new(Self { schema: schema.clone(), ..self.clone() }.reading(conditions.to_vec()));
         let (batches, on_disk) = divide(&reading).await?;
         let mut plans: Vec<Arc<dyn ExecutionPlan>> = Vec::new();
+        let (on_disk, thinned): (Vec<_>, Vec<_>) = on_disk.into_iter().partition(|file| file.deleted.is_none());
+        if !thinned.is_empty() {
+            let (reading, threads) = (reading.clone(), thinned.len().min(session.config().target_partitions()));
+            plans.push(blocking_scan(schema.clone(), threads, move |thread, emit| {
+                for file in thinned.iter().skip(thread).step_by(threads) {
+                    reading
+                        .pieces_of(file, &mut 0)?
+                        .into_iter()
+                        .flat_map(Piece::read)
+                        .try_for_each(|batch| emit(batch?))?;
+                }
+                Ok(())
+            })?);
+        }
         if !on_disk.is_empty() {
             plans.push(self.parquet(session, &on_disk, &columns, conditions, &reading.wanted)?);
         }

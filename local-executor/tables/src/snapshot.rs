@@ -14,7 +14,7 @@ use crate::{DataFile, Spans, Table};
 pub struct Version(pub(crate) u64);
 
 impl Version {
-    pub(crate) fn next(self) -> Self {
+    pub fn next(self) -> Self {
         Self(self.0 + 1)
     }
 }

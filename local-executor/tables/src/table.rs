@@ -19,6 +19,9 @@ const RECENT_COMMITS: usize = 4096;
 /// The file that says that a directory's table is dropped.
 const DROPPED: &str = "_dropped";
 
+/// Files, each with whether its rows came or went.
+type Changed = Vec<(bool, Arc<DataFile>)>;
+
 /// Which of a table's files are kept in memory.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Residence {
@@ -52,7 +55,7 @@ pub(crate) struct History {
     pins_made: u64,
 }
 
-/// A file that is on disk but no longer in the table.
+/// A file that is on disk but no longer in the table, or is there with more rows deleted.
 #[derive(Debug)]
 pub(crate) struct Retired {
     pub(crate) name: String,
@@ -73,7 +76,8 @@ impl Table {
         unblocked(move || {
             log::directory(&directory).create_directory()?;
             let commit = Commit { at: now(), effect: Effect::Rearrange, added: Vec::new() };
-            let entry = log::Entry { commit: &commit, removed: &[], mark: None, columns: Some((&id, &layout)) };
+            let entry =
+                log::Entry { commit: &commit, removed: &[], mark: None, once: None, columns: Some((&id, &layout)) };
             log::claim(&directory, Version(0), &entry.text())?;
             log::directory(&directory).sync()?;
             Ok(Self::new(directory, id, layout, cache, residence, Snapshot::default()))
@@ -88,7 +92,7 @@ impl Table {
         cache: FileCache,
         residence: Residence,
     ) -> Result<Arc<Self>> {
-        let snapshot = recovery::load(&directory).await?;
+        let snapshot = recovery::recover(&directory).await?;
         let live: std::collections::HashSet<_> = snapshot.files.iter().map(|file| &*file.name).collect();
         let names = directory.entries()?.into_iter().map(|(name, _)| name);
         let strays = names.filter(|name| name.ends_with(".parquet") && !live.contains(name.as_str()));
@@ -172,8 +176,29 @@ impl Table {
         };
         match remembered {
             Some(commit) => Ok(Some(commit)),
-            None => Ok(log::read(&self.directory, version)?.map(Arc::new)),
+            None => Ok(log::read(&self.directory, version)?.map(|(commit, _)| Arc::new(commit))),
         }
+    }
+
+    /// The rows that a commit took away, and then those that it brought, each with whether they came.
+    pub fn changes_at(&self, version: Version) -> Result<Option<Changed>> {
+        let (added, removed) = match self.commit_at(version)? {
+            Some(commit) if commit.effect == Effect::Append => (commit.added.clone(), Vec::new()),
+            _ if let Some((commit, removed)) = log::read(&self.directory, version)? => (commit.added, removed),
+            _ => return Ok(None),
+        };
+        let went = removed.iter().map(|old| match added.iter().find(|new| new.name == old.name) {
+            Some(new) => (false, Arc::new(old.without(old.deleted() | new.live()))),
+            None => (false, old.clone()),
+        });
+        let came = added.iter().filter(|new| removed.iter().all(|old| old.name != new.name));
+        Ok(Some(went.chain(came.map(|file| (true, file.clone()))).collect()))
+    }
+
+    /// The number that this writer last gave to [`Draft::commit_once`].
+    pub async fn transaction(self: &Arc<Self>, writer: &str) -> Result<Option<i64>> {
+        self.settle().await?;
+        recovery::load(&self.directory, writer).await.map(|snapshot| snapshot.mark)
     }
 
     /// Shows a commit that is on disk.
@@ -195,7 +220,8 @@ impl Table {
         });
         history.retired.extend(retired);
         drop(history);
-        removed.iter().for_each(|file| self.cache.forget(file));
+        let gone = removed.iter().filter(|old| commit.added.iter().all(|new| new.name != old.name));
+        gone.for_each(|file| self.cache.forget(file));
         self.latest.send_replace(Arc::new(snapshot));
     }
 

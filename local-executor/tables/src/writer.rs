@@ -5,7 +5,7 @@ use std::sync::Arc;
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::compute::concat_batches;
 use datafusion::arrow::datatypes::{DataType, SchemaRef};
-use datafusion::parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
+use datafusion::parquet::arrow::arrow_reader::{ParquetRecordBatchReaderBuilder, RowSelection};
 use datafusion::parquet::arrow::{ArrowSchemaConverter, ArrowWriter};
 use datafusion::parquet::basic::{Compression, Encoding, Type};
 use datafusion::parquet::errors::ParquetError;
@@ -41,6 +41,15 @@ pub(crate) struct Staged {
 }
 
 impl Staged {
+    /// For a file that is in the table already.
+    pub(crate) fn again(file: Arc<DataFile>) -> Self {
+        Self { file, litter: Arc::new(Litter(Mutex::new(None))) }
+    }
+
+    pub(crate) fn is_new(&self) -> bool {
+        self.litter.0.lock().is_some()
+    }
+
     pub(crate) fn keep(self) {
         *self.litter.0.lock() = None;
     }
@@ -130,6 +139,7 @@ impl FileWriter {
             bytes,
             rows: self.rows,
             times: self.times.unwrap_or_default(),
+            deleted: None,
         });
         if let Some((batches, _)) = self.retained {
             let footer = table.cache.keep_footer(&file, Footer::read(&path, bytes)?);
@@ -154,7 +164,12 @@ impl Table {
         self.directory.join(&file.name)
     }
 
-    /// Reads a whole file in order, as the columns of `schema`.
+    pub(crate) fn footer(&self, file: &DataFile) -> Result<Arc<Footer>> {
+        let read = || Footer::read(&self.path_of(file), file.bytes).map(|footer| self.cache.keep_footer(file, footer));
+        self.cache.footer(file).map_or_else(read, Ok)
+    }
+
+    /// Reads all rows of a file that count, in order, as the columns of `schema`.
     pub(crate) fn read(
         &self,
         file: &DataFile,
@@ -162,11 +177,15 @@ impl Table {
     ) -> Result<impl Iterator<Item = Result<RecordBatch>> + use<>> {
         let path = self.path_of(file);
         let footer = Footer::read(&path, file.bytes)?;
-        let size = file.bytes;
+        let file = file.clone();
         let blocks = (0..footer.times.len()).map(move |block| -> Result<Batches> {
-            let opened = path.open(size)?.with_columns(footer.block(block).columns().iter())?;
+            let opened = path.open(file.bytes)?.with_columns(footer.block(block).columns().iter())?;
             let reader = ParquetRecordBatchReaderBuilder::new_with_metadata(opened, footer.parquet.clone());
-            let reader = reader.with_row_groups(vec![block]).with_batch_size(BATCH_ROWS).build();
+            let mut reader = reader.with_row_groups(vec![block]).with_batch_size(BATCH_ROWS);
+            if let Some(mask) = file.mask(footer.rows_in(block)) {
+                reader = reader.with_row_selection(RowSelection::from_filters(&[mask]));
+            }
+            let reader = reader.build();
             let (reader, path, schema) =
                 (reader.map_err(|error| unreadable(&path, error))?, path.clone(), schema.clone());
             Ok(Box::new(reader.map(move |batch| conform(&batch.map_err(|error| corrupt(&path, error))?, &schema))))

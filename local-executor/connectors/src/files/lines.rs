@@ -195,6 +195,7 @@ impl Blocks {
                     return Ok(Some(Block {
                         bytes,
                         at: 0,
+                        plain: None,
                         line,
                         decoder: self.decoder.clone(),
                         skipped: std::mem::take(&mut self.skipped),
@@ -209,6 +210,8 @@ impl Blocks {
 pub(super) struct Block {
     bytes: Vec<u8>,
     at: usize,
+    /// The bytes are here instead, for as long as the quick way reads them.
+    plain: Option<String>,
     line: usize,
     decoder: Arc<Decoder>,
     skipped: u64,
@@ -218,6 +221,19 @@ impl Iterator for Block {
     type Item = Result<(RecordBatch, u64)>;
 
     fn next(&mut self) -> Option<Self::Item> {
+        if self.at == 0 {
+            match self.decoder.plain_text(std::mem::take(&mut self.bytes)) {
+                Ok(text) => self.plain = Some(text),
+                Err(bytes) => self.bytes = bytes,
+            }
+        }
+        if let Some(text) = self.plain.take() {
+            if let Some((batch, length)) = self.decoder.plain(&text[self.at..]).filter(|(_, length)| *length > 0) {
+                (self.at, self.plain) = (self.at + length, Some(text));
+                return Some(Ok((batch, std::mem::take(&mut self.skipped))));
+            }
+            self.bytes = text.into_bytes();
+        }
         let (mut records, mut starts) = (Vec::with_capacity(BATCH_ROWS), Vec::with_capacity(BATCH_ROWS));
         while self.at < self.bytes.len() && records.len() < BATCH_ROWS {
             let unread = &self.bytes[self.at..];

@@ -23,12 +23,12 @@ use crate::extent::{Reader, failing, lazily};
 use crate::external::{Connector, Traits};
 use crate::formats::{Decoder, Format};
 use crate::options::Given;
-use crate::{Chunk, Chunks, Part, Pieces};
+use crate::{Chunk, Chunks, Part, Pieces, Sink, Takes};
 use lines::{Blocks, Framing};
 use listing::Blob;
 use parquet::Parquet;
 use sink::Compression;
-pub use sink::FileSink;
+use sink::FileSink;
 
 struct Files {
     place: Location,
@@ -80,13 +80,19 @@ pub(crate) fn connect(given: &Given<'_>, columns: Columns) -> Result<(Arc<dyn Co
         .as_ref()
         .map(|(format, framing)| format!("{}; {}; ", format.reading(), framing.reading()))
         .unwrap_or_default();
-    let traits = Traits { interval: interval(given)?, reading: reading + &null_partition, ..Traits::default() };
+    let traits = Traits {
+        interval: interval(given)?,
+        reading: reading + &null_partition,
+        is_endless: given.get("source.monitor-interval").is_some(),
+        takes: Some(Takes::Inserts),
+        ..Traits::default()
+    };
     Ok((Arc::new(Files { place: given.location()?, columns, text, null_partition, compression }), traits))
 }
 
 impl Connector for Files {
-    fn sink(self: Arc<Self>) -> Option<Result<FileSink>> {
-        Some(FileSink::new(self))
+    fn sink(self: Arc<Self>, label: &str) -> Result<Box<dyn Sink>> {
+        Ok(Box::new(FileSink::new(self, label)?))
     }
 
     fn probe(self: Arc<Self>) -> Result<(Vec<Part>, Arc<dyn Reader>)> {
@@ -95,14 +101,7 @@ impl Connector for Files {
         let parts = blobs.iter().map(|blob| {
             let is_packed = self.text.is_none() || blob.name.ends_with(".gz") || blob.name.ends_with(".zst");
             let density = blob.size.div_ceil(if is_packed { 10 } else { 40 });
-            Part {
-                key: blob.name.clone(),
-                stamp: blob.stamp.clone(),
-                offsets: 0..1,
-                is_trimmed: false,
-                density,
-                arrived: Some(blob.modified),
-            }
+            Part { arrived: Some(blob.modified), ..Part::whole(blob.name.clone(), blob.stamp.clone(), density) }
         });
         Ok((
             parts.collect(),

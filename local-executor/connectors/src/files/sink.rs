@@ -17,6 +17,7 @@ use hopgate_tables::storage::{Location, Output};
 use super::{Files, partitions};
 use crate::columns::{Origin, conform_batch};
 use crate::formats::encoder::texts;
+use crate::{Change, Sink};
 
 const FULL_BYTES: u64 = 128 << 20;
 /// With rows for more partitions at once, a partition gets several files.
@@ -32,7 +33,8 @@ pub(super) enum Compression {
 }
 
 /// Dropping it removes what it has written.
-pub struct FileSink {
+pub(super) struct FileSink {
+    label: String,
     files: Arc<Files>,
     record: SchemaRef,
     partitions: Fields,
@@ -58,33 +60,19 @@ fn failed(error: impl Into<std::io::Error>) -> SqlError {
 }
 
 impl FileSink {
-    pub(super) fn new(files: Arc<Files>) -> Result<Self> {
+    pub(super) fn new(files: Arc<Files>, label: &str) -> Result<Self> {
         let record = Arc::new(Schema::new(files.columns.with(&Origin::Record)));
         if record.fields().is_empty() || files.text.as_ref().is_some_and(|(_, framing)| !framing.is_writable()) {
             return Err(SqlError::unsupported("writing files with a charset, with lines to skip, or with no columns"));
         }
-        Ok(Self { record, partitions: files.columns.partitions(), files, open: BTreeMap::new(), hidden: Vec::new() })
-    }
-
-    /// Columns are found by name.
-    pub fn write(&mut self, batch: &RecordBatch) -> Result<()> {
-        let keys = conform_batch(batch, &Arc::new(Schema::new(self.partitions.clone())))?;
-        let keys = keys.columns().iter().map(texts).collect::<Result<Vec<_>>>()?;
-        let mut groups: BTreeMap<Vec<_>, Vec<u32>> = BTreeMap::new();
-        for row in 0..batch.num_rows() {
-            groups
-                .entry(keys.iter().map(|key| key.is_valid(row).then(|| key.value(row))).collect())
-                .or_default()
-                .push(row as u32);
-        }
-        let batch = conform_batch(batch, &self.record)?;
-        for (values, rows) in groups {
-            let named = self.partitions.iter().zip(values);
-            let path =
-                named.map(|(column, text)| partitions::directory(column.name(), text, &self.files.null_partition));
-            self.append(path.collect::<Vec<_>>().join("/"), &take_record_batch(&batch, &UInt32Array::from(rows))?)?;
-        }
-        Ok(())
+        Ok(Self {
+            label: label.into(),
+            record,
+            partitions: files.columns.partitions(),
+            files,
+            open: BTreeMap::new(),
+            hidden: Vec::new(),
+        })
     }
 
     fn append(&mut self, directory: String, rows: &RecordBatch) -> Result<()> {
@@ -120,8 +108,9 @@ impl FileSink {
                 (Some(format), _) => format.into(),
             };
         let directory = if directory.is_empty() { place.clone() } else { place.join(directory) };
-        let name = format!("part-{}.{extension}", uuid::Uuid::new_v4());
+        let name = format!("part-{}-{}.{extension}", self.label, self.hidden.len());
         directory.create_directory()?;
+        hidden(&directory, &name).remove()?;
         let output = hidden(&directory, &name).create()?;
         self.hidden.push((directory, name));
         let Some((format, framing)) = text else {
@@ -145,11 +134,36 @@ impl FileSink {
         }
         Ok(writer)
     }
+}
 
-    /// Shows the files, one after another. They are on disk afterwards.
-    pub fn commit(mut self) -> Result<()> {
+impl Sink for FileSink {
+    fn write(&mut self, batch: &RecordBatch, _: Option<&[Change]>) -> Result<()> {
+        let keys = conform_batch(batch, &Arc::new(Schema::new(self.partitions.clone())))?;
+        let keys = keys.columns().iter().map(texts).collect::<Result<Vec<_>>>()?;
+        let mut groups: BTreeMap<Vec<_>, Vec<u32>> = BTreeMap::new();
+        for row in 0..batch.num_rows() {
+            groups
+                .entry(keys.iter().map(|key| key.is_valid(row).then(|| key.value(row))).collect())
+                .or_default()
+                .push(row as u32);
+        }
+        let batch = conform_batch(batch, &self.record)?;
+        for (values, rows) in groups {
+            let named = self.partitions.iter().zip(values);
+            let path =
+                named.map(|(column, text)| partitions::directory(column.name(), text, &self.files.null_partition));
+            self.append(path.collect::<Vec<_>>().join("/"), &take_record_batch(&batch, &UInt32Array::from(rows))?)?;
+        }
+        Ok(())
+    }
+
+    /// Shows the files, one after another. One that is there from an earlier try stays as it is.
+    fn commit(mut self: Box<Self>) -> Result<()> {
         std::mem::take(&mut self.open).into_values().try_for_each(Writer::finish)?;
-        self.hidden.iter().try_for_each(|(directory, name)| hidden(directory, name).rename(&directory.join(name)))?;
+        self.hidden.iter().try_for_each(|(directory, name)| match directory.join(name) {
+            Location::Local(path) if path.exists() => hidden(directory, name).remove(),
+            shown => hidden(directory, name).rename(&shown),
+        })?;
         std::mem::take(&mut self.hidden).iter().try_for_each(|(directory, _)| directory.sync())
     }
 }

@@ -11,11 +11,11 @@ use crate::options::{Given, invalid};
 
 #[derive(Debug, Clone)]
 pub(crate) struct Csv {
-    delimiter: u8,
+    pub(super) delimiter: u8,
     /// Without quotes it is a line break, which is in no record.
     pub(crate) quote: u8,
     escape: u8,
-    null: Option<String>,
+    pub(super) null: Option<String>,
 }
 
 fn malformed(problem: impl Into<String>) -> SqlError {

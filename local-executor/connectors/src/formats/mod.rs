@@ -3,6 +3,7 @@
 pub(crate) mod csv;
 pub(crate) mod encoder;
 mod json;
+mod plain;
 mod values;
 
 use std::ops::Range;
@@ -132,9 +133,12 @@ impl Decoder {
                 None => json::read(text, row, &mut columns, &self.format),
             }?;
         }
-        let arrays =
-            columns.into_iter().zip(&self.fields).map(|(column, field)| Ok((field.name().clone(), column.finish()?)));
-        batch(arrays.collect::<Result<Vec<_>>>()?, records.len())
+        self.finish(columns.into_iter(), records.len())
+    }
+
+    fn finish(&self, columns: impl Iterator<Item = Builder>, rows: usize) -> Result<RecordBatch> {
+        let arrays = columns.zip(&self.fields).map(|(column, field)| Ok((field.name().clone(), column.finish()?)));
+        batch(arrays.collect::<Result<Vec<_>>>()?, rows)
     }
 
     /// Finds the malformed records by halving: the first, or all if they are to be skipped.

@@ -3,12 +3,13 @@
 mod clients;
 mod config;
 mod records;
+mod writer;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::arrow::datatypes::{Fields, SchemaRef};
 use datafusion::logical_expr::Expr;
 use hopgate_sql::{Result, SqlError, SqlState};
 use rdkafka::consumer::Consumer;
@@ -22,8 +23,9 @@ use crate::extent::{Reader, lazily};
 use crate::external::{Connector, Traits};
 use crate::formats::Format;
 use crate::options::{Given, invalid};
-use crate::{Part, Pieces, Seal};
+use crate::{Part, Pieces, Seal, Sink, Takes};
 use clients::{Client, Clients, PATIENCE};
+use writer::{Half, Writer};
 
 type Partition = (String, i32);
 
@@ -33,6 +35,8 @@ struct Kafka {
     start: Start,
     columns: Columns,
     format: Format,
+    /// Only a table of one topic has it.
+    writer: Option<Arc<Writer>>,
 }
 
 enum Topics {
@@ -49,14 +53,37 @@ enum Start {
     Offsets(HashMap<i32, i64>),
 }
 
+fn is_topic(name: &str) -> bool {
+    !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
+}
+
+/// A record for each change to a PRIMARY KEY, with no value for a deletion.
+pub(crate) fn connect_upserts(
+    given: &Given<'_>,
+    columns: &Columns,
+    key: &[String],
+) -> Result<(Arc<dyn Connector>, Traits)> {
+    columns.check(false, &[])?;
+    let (topic, all) = (given.required("topic")?, columns.with(&Origin::Record));
+    if key.is_empty() || !is_topic(topic) {
+        return Err(invalid("the upsert-kafka connector needs a PRIMARY KEY, and the name of one topic"));
+    }
+    let repeats_key = given.choice("value.fields-include", &[("ALL", true), ("EXCEPT_KEY", false)])?.unwrap_or(true);
+    let half = |scope: &str, fields: Fields| {
+        Format::new(given.required(&format!("{scope}format"))?, scope, given, fields.clone())
+            .map(|it| Half::new(it, fields))
+    };
+    let value = half("value.", all.iter().filter(|it| repeats_key || !key.contains(it.name())).cloned().collect())?;
+    let key = half("key.", key.iter().filter_map(|name| Some(all.find(name)?.1.clone())).collect())?;
+    Ok((Writer::new(given, topic, Some(key), value)?, Traits::only_written(Takes::Upserts)))
+}
+
 pub(crate) fn connect(given: &Given<'_>, columns: Columns) -> Result<(Arc<dyn Connector>, Traits)> {
     columns.check(false, &records::metadata())?;
     let topics = match (given.get("topic"), given.get("topic-pattern")) {
         (Some(names), None) => {
             let mut names: Vec<_> = names.split(';').map(|name| name.trim().to_owned()).collect();
-            if names.iter().any(|name| {
-                name.is_empty() || name.contains(|c: char| !c.is_ascii_alphanumeric() && !"._-".contains(c))
-            }) {
+            if !names.iter().all(|name| is_topic(name)) {
                 return Err(invalid("the option \"topic\" must be names of topics, with semicolons between them"));
             }
             names.sort();
@@ -73,14 +100,22 @@ pub(crate) fn connect(given: &Given<'_>, columns: Columns) -> Result<(Arc<dyn Co
         .get("value.format")
         .map_or_else(|| given.required("format").map(|it| ("", it)), |it| Ok(("value.", it)))?;
     let (format, start) = (Format::new(name, scope, given, columns.with(&Origin::Record))?, Start::new(given)?);
-    // A query always ends at the offsets of its start, and each probe finds new partitions.
-    given.choice("scan.bounded.mode", &[("unbounded", ()), ("latest-offset", ())])?;
+    let writer = match &topics {
+        Topics::Named(names) if let [topic] = &names[..] => {
+            Some(Writer::new(given, topic, None, Half::new(format.clone(), columns.with(&Origin::Record)))?)
+        }
+        _ => None,
+    };
+    let is_endless =
+        given.choice("scan.bounded.mode", &[("unbounded", true), ("latest-offset", false)])?.unwrap_or(true);
+    // Each probe finds new partitions.
     given.duration("scan.topic-partition-discovery.interval")?;
     let follows_end =
         matches!(&start, Start::Latest) || matches!(&start, Start::Group(Some(it)) if matches!(**it, Start::Latest));
     let traits = Traits {
         is_log: true,
-        watermark: None,
+        is_endless,
+        takes: writer.is_some().then_some(Takes::Inserts),
         interval: Duration::from_millis(200),
         idle_timeout: given.duration("scan.watermark.idle-timeout")?.filter(|it| !it.is_zero()),
         reading: format.reading(),
@@ -89,8 +124,12 @@ pub(crate) fn connect(given: &Given<'_>, columns: Columns) -> Result<(Arc<dyn Co
                 "A query of such a table finds no rows. Start it at a 'timestamp', or at the 'earliest-offset'.",
             )
         }),
+        ..Traits::default()
     };
-    Ok((Arc::new(Kafka { clients: Clients::new(config::config(given)?), topics, start, columns, format }), traits))
+    Ok((
+        Arc::new(Kafka { clients: Clients::new(config::config(given)?), topics, start, columns, format, writer }),
+        traits,
+    ))
 }
 
 impl Start {
@@ -197,6 +236,10 @@ impl Kafka {
 }
 
 impl Connector for Kafka {
+    fn sink(self: Arc<Self>, label: &str) -> Result<Box<dyn Sink>> {
+        self.writer.clone().ok_or_else(|| SqlError::unsupported("writing to several topics"))?.sink(label)
+    }
+
     /// A broker that will not describe its topics gets the benefit of the doubt.
     fn check_followable(&self) -> Result<()> {
         let mut topics: Vec<_> = self.partitions(&self.clients.lend()?)?.into_iter().map(|(topic, _)| topic).collect();
@@ -230,6 +273,7 @@ impl Connector for Kafka {
             stamp: stamp.clone(),
             offsets: firsts[index].max(starts[index]).min(ends[index])..ends[index],
             is_trimmed: starts[index] <= firsts[index],
+            first: firsts[index],
             density: 1,
             arrived: None,
         });

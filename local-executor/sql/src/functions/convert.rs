@@ -28,7 +28,7 @@ pub(super) const ALL: &[Definition] = &[Definition {
 
 /// Which clock a value is moved to.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Shift<'a> {
+pub enum Shift<'a> {
     None,
     ToLocal(&'a Zone),
     ToInstant(&'a Zone),
@@ -102,6 +102,13 @@ impl Convert {
             Some(zone) if is_instant(&self.from) => Shift::ToLocal(zone),
             Some(zone) => Shift::ToInstant(zone),
         }
+    }
+
+    /// The operand of a cast between timestamps that have at least milliseconds, and the clock that it is moved to.
+    pub fn keeping_milliseconds(expr: &Expr) -> Option<(&Expr, Shift<'_>)> {
+        let (convert, value) = super::call_of::<Self>(expr)?;
+        let is_fine = |it: &DataType| matches!(it, DataType::Timestamp(unit, _) if *unit != TimeUnit::Second);
+        (convert.is_lossless() || is_fine(&convert.from) && is_fine(&convert.to)).then(|| (value, convert.shift()))
     }
 
     /// Whether it goes from a timestamp to one that is at least as precise.

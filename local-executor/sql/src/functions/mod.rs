@@ -16,8 +16,10 @@ mod nested;
 mod opaque;
 mod part;
 mod pattern;
+mod processing_time;
 mod system;
 mod text;
+mod user;
 
 use std::sync::Arc;
 
@@ -30,13 +32,15 @@ pub(crate) use arithmetic::{Arithmetic, Checked, Divide, scaled_quotient};
 pub use bucket::floor_to;
 pub(crate) use bucket::{Bucket, Step};
 pub(crate) use capped::Capped;
-pub(crate) use convert::Shift;
-pub use convert::{Convert, convert_array};
+pub use convert::{Convert, Shift, convert_array};
 pub(crate) use definition::{Function, Lowering};
 pub(crate) use formatting::formatted_grid;
 pub use nested::assign_nested;
 pub(crate) use opaque::Opaque;
 pub(crate) use part::Part;
+pub use processing_time::is_processing_time;
+pub(crate) use processing_time::processing_time;
+pub use user::UserFunction;
 
 use crate::Result;
 use crate::time::Zone;

@@ -16,6 +16,13 @@ const fn text(
 }
 
 pub(super) const ALL: &[Definition] = &[
+    Definition {
+        names: &[crate::as_of::MARKER],
+        takes: &[Arg::Time],
+        required: 1,
+        returns: |_| DataType::Boolean,
+        body: Body::Lowered(|_| Err(crate::SqlError::unsupported("FOR SYSTEM_TIME AS OF in this place"))),
+    },
     text(&["version"], &[], |call| Ok(lit(call.settings.version()?))),
     text(&["current_schema"], &[], |call| Ok(lit(call.settings.schema()))),
     text(&["current_user", "session_user", "user"], &[], |call| Ok(lit(&*call.settings.role))),

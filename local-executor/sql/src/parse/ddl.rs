@@ -5,8 +5,8 @@ use datafusion::sql::sqlparser::tokenizer::Token;
 
 use super::reader::Reader;
 use super::{
-    AccessChange, ColumnDefinition, ColumnKind, Definition, ObjectKind, OptionChanges, Options, ProjectionChange,
-    TableChange, TableDefinition, Watermark,
+    AccessChange, ColumnDefinition, ColumnKind, Definition, FunctionDefinition, ObjectKind, OptionChanges, Options,
+    ProjectionChange, TableChange, TableDefinition, Watermark,
 };
 use crate::time::Zone;
 use crate::types::{arrow_type, type_name};
@@ -25,15 +25,20 @@ pub(super) fn read(reader: &mut Reader<'_>) -> Result<Option<Definition>> {
 }
 
 pub(super) fn kind(reader: &mut Reader<'_>, verb: &str) -> Result<ObjectKind> {
-    let kinds = [("TABLE", ObjectKind::Table), ("VIEW", ObjectKind::View), ("PROJECTION", ObjectKind::Projection)];
+    let kinds = [
+        ("TABLE", ObjectKind::Table),
+        ("VIEW", ObjectKind::View),
+        ("PROJECTION", ObjectKind::Projection),
+        ("FUNCTION", ObjectKind::Function),
+    ];
     if let Some((_, kind)) = kinds.into_iter().find(|(word, _)| reader.eat(word)) {
         return Ok(kind);
     }
     if reader.at("MATERIALIZED") {
         return Err(SqlError::unsupported("a materialized view").with_hint("Use CREATE PROJECTION name AS SELECT …."));
     }
-    reader.refuse(verb, &["CATALOG", "FUNCTION", "INDEX", "JOB", "SEQUENCE", "TEMP", "TEMPORARY"])?;
-    Err(reader.expected("DATABASE, SCHEMA, TABLE, VIEW, PROJECTION or ROLE"))
+    reader.refuse(verb, &["CATALOG", "INDEX", "JOB", "SEQUENCE", "TEMP", "TEMPORARY"])?;
+    Err(reader.expected("DATABASE, SCHEMA, TABLE, VIEW, PROJECTION, FUNCTION or ROLE"))
 }
 
 fn create(reader: &mut Reader<'_>) -> Result<Definition> {
@@ -43,7 +48,7 @@ fn create(reader: &mut Reader<'_>) -> Result<Definition> {
     }
     let or_replace = reader.eat("OR REPLACE");
     let kind = kind(reader, "CREATE ")?;
-    if or_replace && kind != ObjectKind::View {
+    if or_replace && !matches!(kind, ObjectKind::View | ObjectKind::Function) {
         return Err(SqlError::unsupported(format!("OR REPLACE for a {kind}")));
     }
     let if_not_exists = reader.eat("IF NOT EXISTS");
@@ -59,7 +64,46 @@ fn create(reader: &mut Reader<'_>) -> Result<Definition> {
             reader.expect("AS")?;
             Definition::CreateProjection { name, sql: reader.query_text()?, options, if_not_exists }
         }
+        ObjectKind::Function | ObjectKind::Job => {
+            Definition::CreateFunction { name, function: function(reader)?, if_not_exists, or_replace }
+        }
     })
+}
+
+fn data_type(reader: &mut Reader<'_>) -> Result<String> {
+    Ok(type_name(&arrow_type(&reader.with(Parser::parse_data_type)?, &Zone::default())?))
+}
+
+fn parameters<T>(reader: &mut Reader<'_>, one: impl FnMut(&mut Reader<'_>) -> Result<T>) -> Result<Vec<T>> {
+    match (reader.peek(0), reader.peek(1)) {
+        (Token::LParen, Token::RParen) => {
+            [Token::LParen, Token::RParen].iter().try_for_each(|it| reader.expect_token(it)).map(|()| Vec::new())
+        }
+        _ => reader.in_parentheses(one),
+    }
+}
+
+fn function(reader: &mut Reader<'_>) -> Result<FunctionDefinition> {
+    let in_sql = || {
+        SqlError::unsupported("a function that is not one SQL expression")
+            .with_hint("Write it as CREATE FUNCTION f(x BIGINT) RETURNS BIGINT RETURN x + 1.")
+    };
+    if reader.at("AS") {
+        return Err(in_sql());
+    }
+    let parameters = parameters(reader, |reader| Ok((reader.identifier()?, data_type(reader)?)))?;
+    let (returns, mut is_volatile) = (reader.expect("RETURNS").and_then(|()| data_type(reader))?, None);
+    while !reader.eat("RETURN") {
+        if reader.eat_any(&["VOLATILE", "STABLE"]) {
+            is_volatile = Some(true);
+        } else if reader.eat("IMMUTABLE") {
+            is_volatile = Some(false);
+        } else if !reader.eat("LANGUAGE SQL") {
+            return Err(in_sql());
+        }
+    }
+    let body = reader.rest().to_owned();
+    reader.with(Parser::parse_expr).map(|_| FunctionDefinition { parameters, returns, body, is_volatile })
 }
 
 fn with_options(reader: &mut Reader<'_>) -> Result<Options> {
@@ -121,7 +165,7 @@ fn column(reader: &mut Reader<'_>) -> Result<ColumnDefinition> {
     let kind = if reader.eat("AS") {
         ColumnKind::Computed { expression: reader.with(Parser::parse_expr)?.to_string() }
     } else {
-        let data_type = type_name(&arrow_type(&reader.with(Parser::parse_data_type)?, &Zone::default())?);
+        let data_type = data_type(reader)?;
         let nullable = reader.eat("NULL") || !reader.eat("NOT NULL");
         let metadata = reader
             .eat("METADATA")
@@ -136,7 +180,7 @@ fn column(reader: &mut Reader<'_>) -> Result<ColumnDefinition> {
     Ok(ColumnDefinition { name, kind })
 }
 
-fn option_changes(reader: &mut Reader<'_>) -> Result<Option<OptionChanges>> {
+pub(super) fn option_changes(reader: &mut Reader<'_>) -> Result<Option<OptionChanges>> {
     Ok(if reader.eat("SET") {
         Some(reader.options()?.into_iter().map(|(key, value)| (key, Some(value))).collect())
     } else if reader.eat("RESET") {
@@ -154,7 +198,10 @@ fn alter(reader: &mut Reader<'_>) -> Result<Definition> {
     }
     let options = option_changes(reader)?;
     match (kind, options) {
-        (ObjectKind::View, _) => Err(SqlError::unsupported("ALTER VIEW").with_hint("Use CREATE OR REPLACE VIEW.")),
+        (ObjectKind::View | ObjectKind::Function | ObjectKind::Job, _) => {
+            let kind = kind.to_string().to_uppercase();
+            Err(SqlError::unsupported(format!("ALTER {kind}")).with_hint(format!("Use CREATE OR REPLACE {kind}.")))
+        }
         (ObjectKind::Table, Some(options)) => {
             Ok(Definition::AlterTable { name, change: TableChange::Options(options) })
         }
@@ -192,5 +239,13 @@ fn drop_objects(reader: &mut Reader<'_>) -> Result<Definition> {
     }
     let kind = kind(reader, "DROP ")?;
     let if_exists = reader.eat("IF EXISTS");
-    Ok(Definition::Drop { kind, names: reader.list(Reader::name)?, if_exists, cascade: cascades(reader) })
+    let names = reader.list(|reader| {
+        let name = reader.name()?;
+        // A name is one function's alone, so its types tell nothing more.
+        if kind == ObjectKind::Function && *reader.peek(0) == Token::LParen {
+            parameters(reader, data_type)?;
+        }
+        Ok(name)
+    })?;
+    Ok(Definition::Drop { kind, names, if_exists, cascade: cascades(reader) })
 }

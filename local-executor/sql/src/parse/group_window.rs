@@ -33,6 +33,7 @@ pub(super) fn respell(query: &mut ast::Select, order: Option<&mut ast::OrderBy>)
         return Ok(());
     };
     keys.remove(index);
+    let partitions = keys.clone();
 
     let mut bounds = vec![column("window_start"), column("window_end")];
     let spelt =
@@ -68,7 +69,12 @@ pub(super) fn respell(query: &mut ast::Select, order: Option<&mut ast::OrderBy>)
     }
     keys.extend(bounds);
 
-    let input = Expr::Subquery(select(Vec::new(), std::mem::take(&mut query.from), None)?);
+    let mut input = select(Vec::new(), std::mem::take(&mut query.from), None)?;
+    // Rows that fail the condition keep no session open.
+    if let ("session", ast::SetExpr::Select(input)) = (kind.as_str(), input.body.as_mut()) {
+        (input.selection, input.distribute_by) = (query.selection.take(), partitions);
+    }
+    let input = Expr::Subquery(input);
     let leading = [input, call("descriptor", args[..1].to_vec())];
     let expr = call(&kind, leading.into_iter().chain(args.into_iter().skip(1)).collect());
     query.from = vec![ast::TableWithJoins {

@@ -1,16 +1,18 @@
-//! Reads `/*+ OPTIONS('key' = 'value', …) */`. A hint that cannot be used earns a notice.
+//! Reads `/*+ OPTIONS('key' = 'value', …) */` and `/*+ LOOKUP(…) */`. A hint that cannot be used earns a notice.
 
 use datafusion::sql::sqlparser::tokenizer::Token;
 
 use super::read_whole;
 use crate::error::nearest;
+use crate::job_settings::{self, DELAY_JOIN};
 use crate::settings::{HINT_KEYS, SUB_QUERY};
-use crate::{Notice, Result, Settings, SqlError, parse_bool};
+use crate::{Notice, Result, Settings, SqlError, check_options, parse_bool};
 
 /// The hints of a statement. Wherever they stand, they hold for all of it.
 #[derive(Debug, Clone, Default)]
 pub struct Hints {
     options: Vec<(String, String)>,
+    lookups: Vec<super::Options>,
     /// How many of them mark a subquery.
     pub(super) marks: usize,
     pub notices: Vec<Notice>,
@@ -22,6 +24,9 @@ impl Hints {
         for comment in comments {
             match read_comment(comment) {
                 Ok(found) => found.into_iter().try_for_each(|(name, options)| hints.add(&name, options))?,
+                Err(error) if comment.to_lowercase().contains("lookup") => {
+                    return Err(SqlError { position: None, ..error }.within("the LOOKUP hint"));
+                }
                 Err(error) => hints.ignore(format!("the hint /*+{comment}*/ was ignored"), Some(error.message), None),
             }
         }
@@ -29,11 +34,14 @@ impl Hints {
     }
 
     fn add(&mut self, name: &str, options: super::Options) -> Result<()> {
+        if name == "lookup" {
+            return check_lookup(&options).map(|()| self.lookups.push(options));
+        }
         if name != "options" {
             self.ignore(
                 format!("the unknown hint {} was ignored", name.to_uppercase()),
                 None,
-                nearest(name, ["OPTIONS"]),
+                nearest(name, ["OPTIONS", "LOOKUP"]),
             );
         }
         for (key, value) in options {
@@ -66,23 +74,33 @@ impl Hints {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.options.is_empty() && self.marks == 0 && self.notices.is_empty()
+        self.options.is_empty() && self.lookups.is_empty() && self.marks == 0 && self.notices.is_empty()
     }
 
     /// `settings` with these hints on top.
     pub fn over(&self, settings: &Settings) -> Result<Settings> {
         let mut settings = settings.clone();
+        settings.lookups.clone_from(&self.lookups);
         // The outermost hint comes first in the text, and wins.
         self.options.iter().rev().try_for_each(|(key, value)| settings.set(key, value))?;
         Ok(settings)
     }
 }
 
+/// This hint decides which rows join, so a fault in it is an error.
+fn check_lookup(options: &super::Options) -> Result<()> {
+    let keys = job_settings::ALL.iter().filter_map(|it| it.0.strip_prefix(DELAY_JOIN));
+    // Batches are always looked up side by side, so Flink's options for that have nothing to change.
+    let keys: Vec<_> = keys.chain(["table", "async", "output-mode", "capacity", "timeout"]).collect();
+    check_options("the LOOKUP hint", options, &keys)?;
+    options.iter().try_for_each(|(key, value)| job_settings::checked(&format!("{DELAY_JOIN}{key}"), value).map(drop))
+}
+
 fn read_comment(comment: &str) -> Result<Vec<(String, super::Options)>> {
     read_whole(comment, |reader| {
         reader.list(|reader| {
             let name = reader.identifier()?;
-            if name == "options" {
+            if name == "options" || name == "lookup" {
                 return Ok((name, reader.options()?));
             }
             if reader.eat_token(&Token::LParen) {

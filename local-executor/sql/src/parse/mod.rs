@@ -13,6 +13,8 @@ mod ddl;
 mod dialect;
 mod group_window;
 mod hints;
+mod jobs;
+mod laterals;
 mod names;
 mod normalize;
 mod reader;

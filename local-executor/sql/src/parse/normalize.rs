@@ -9,7 +9,7 @@ use datafusion::sql::sqlparser::ast::{
 
 use super::build::{binary, call, cast, number, take, text, unit};
 use super::calls::respell_call;
-use super::{group_window, names};
+use super::{group_window, laterals, names};
 use crate::time::Zone;
 use crate::types::{arrow_type, type_name};
 use crate::{Result, SqlError, SqlState};
@@ -56,12 +56,12 @@ impl VisitorMut for Normalizer {
                 *expr = cast(take(expr), DataType::Int(None));
             }
         }
-        flow(group_window::respell(select, None))
+        flow(group_window::respell(select, None).and_then(|()| laterals::respell(select)))
     }
 
     fn pre_visit_table_factor(&mut self, table: &mut TableFactor) -> ControlFlow<SqlError> {
         let clause = match table {
-            TableFactor::Table { version: Some(_), .. } => "FOR SYSTEM_TIME AS OF",
+            TableFactor::Table { version: Some(_), .. } => "FOR SYSTEM_TIME AS OF outside a join",
             TableFactor::Table { sample: Some(_), .. } | TableFactor::Derived { sample: Some(_), .. } => "TABLESAMPLE",
             TableFactor::Table { partitions, .. } if !partitions.is_empty() => "PARTITION after a table",
             TableFactor::Table { with_hints, .. } if !with_hints.is_empty() => "WITH after a table",

@@ -217,8 +217,11 @@ impl<'a> Reader<'a> {
 
     /// The rest of the statement as it was written, once it has proved to be a query.
     pub(super) fn query_text(&mut self) -> Result<String> {
-        let start = self.offset_of(self.parser.peek_token_ref().span.start);
-        self.query()?;
-        Ok(self.sql[start..self.end].to_owned())
+        let text = self.rest();
+        self.query().map(|_| text.to_owned())
+    }
+
+    pub(super) fn rest(&self) -> &'a str {
+        &self.sql[self.offset_of(self.parser.peek_token_ref().span.start)..self.end]
     }
 }

@@ -25,6 +25,7 @@ pub enum Statement {
     /// A query that may be about Postgres's catalogs.
     Catalog(CatalogQuery),
     Explain(ExplainMode, Query),
+    ExplainInsert(Write),
     Write(Write),
     CopyIn {
         table: PartialName,
@@ -96,6 +97,8 @@ pub struct Write {
     /// UPDATE, it ends with that row as it was.
     pub rows: Query,
     pub kind: WriteKind,
+    /// The text of an INSERT INTO with a SELECT, which is what can be a job.
+    pub text: Option<Arc<str>>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -110,14 +113,57 @@ pub enum WriteKind {
 /// A change to the catalog.
 #[derive(Debug, Clone)]
 pub enum Definition {
-    CreateSchema { name: String, if_not_exists: bool },
-    DropSchema { name: String, if_exists: bool, cascade: bool },
-    CreateTable { name: PartialName, table: TableDefinition, if_not_exists: bool },
-    CreateView { name: PartialName, sql: String, if_not_exists: bool, or_replace: bool },
-    CreateProjection { name: PartialName, sql: String, options: Options, if_not_exists: bool },
-    AlterTable { name: PartialName, change: TableChange },
-    AlterProjection { name: PartialName, change: ProjectionChange },
-    Drop { kind: ObjectKind, names: Vec<PartialName>, if_exists: bool, cascade: bool },
+    CreateSchema {
+        name: String,
+        if_not_exists: bool,
+    },
+    DropSchema {
+        name: String,
+        if_exists: bool,
+        cascade: bool,
+    },
+    CreateTable {
+        name: PartialName,
+        table: TableDefinition,
+        if_not_exists: bool,
+    },
+    CreateView {
+        name: PartialName,
+        sql: String,
+        if_not_exists: bool,
+        or_replace: bool,
+    },
+    CreateProjection {
+        name: PartialName,
+        sql: String,
+        options: Options,
+        if_not_exists: bool,
+    },
+    CreateFunction {
+        name: PartialName,
+        function: FunctionDefinition,
+        if_not_exists: bool,
+        or_replace: bool,
+    },
+    /// A job goes by its id or its name.
+    Job {
+        name: String,
+        change: JobChange,
+    },
+    AlterTable {
+        name: PartialName,
+        change: TableChange,
+    },
+    AlterProjection {
+        name: PartialName,
+        change: ProjectionChange,
+    },
+    Drop {
+        kind: ObjectKind,
+        names: Vec<PartialName>,
+        if_exists: bool,
+        cascade: bool,
+    },
     Access(AccessChange),
 }
 
@@ -131,6 +177,11 @@ impl Definition {
             Self::CreateTable { .. } => "CREATE TABLE",
             Self::CreateView { .. } => "CREATE VIEW",
             Self::CreateProjection { .. } => "CREATE PROJECTION",
+            Self::CreateFunction { .. } => "CREATE FUNCTION",
+            Self::Job { change: JobChange::Stop, .. } => "STOP JOB",
+            Self::Job { change: JobChange::Resume, .. } => "RESUME JOB",
+            Self::Job { change: JobChange::Drop { .. }, .. } => "DROP JOB",
+            Self::Job { .. } => "ALTER JOB",
             Self::AlterTable { .. } => "ALTER TABLE",
             Self::AlterProjection { .. } => "ALTER PROJECTION",
             Self::Drop { kind, .. } => return of_kind("DROP", kind),
@@ -157,6 +208,8 @@ pub enum ObjectKind {
     Table,
     View,
     Projection,
+    Function,
+    Job,
 }
 
 impl std::fmt::Display for ObjectKind {
@@ -165,6 +218,8 @@ impl std::fmt::Display for ObjectKind {
             Self::Table => "table",
             Self::View => "view",
             Self::Projection => "projection",
+            Self::Function => "function",
+            Self::Job => "job",
         })
     }
 }
@@ -182,6 +237,26 @@ pub enum ProjectionChange {
     Refresh,
     Rebuild,
     Options(OptionChanges),
+}
+
+#[derive(Debug, Clone)]
+pub enum JobChange {
+    Stop,
+    Resume,
+    Drop { if_exists: bool },
+    Settings(OptionChanges),
+    Query(Write),
+}
+
+/// A function as CREATE FUNCTION declares it. Types and the body are kept as SQL.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct FunctionDefinition {
+    /// Each with its name and its type.
+    pub parameters: Vec<(String, String)>,
+    pub returns: String,
+    pub body: String,
+    /// `None` leaves that to the body.
+    pub is_volatile: Option<bool>,
 }
 
 /// Options to set, and those without a value to reset.

@@ -4,7 +4,9 @@ use datafusion::sql::sqlparser::tokenizer::Token;
 
 use super::reader::Reader;
 use super::tokens::Piece;
-use super::{Definition, ExplainMode, ObjectKind, Parsed, Show, Statement, access, connection, copy, ddl, writes};
+use super::{
+    Definition, ExplainMode, ObjectKind, Parsed, Show, Statement, access, connection, copy, ddl, jobs, writes,
+};
 use crate::Result;
 
 pub(super) fn read(sql: &str, piece: Piece) -> Result<Parsed> {
@@ -27,6 +29,9 @@ fn statement(reader: &mut Reader<'_>) -> Result<Statement> {
     }
     if let Some(change) = access::read(reader)? {
         return Ok(Statement::Define(Definition::Access(change)));
+    }
+    if let Some(definition) = jobs::read(reader)? {
+        return Ok(Statement::Define(definition));
     }
     if let Some(definition) = ddl::read(reader)? {
         return Ok(Statement::Define(definition));
@@ -54,12 +59,18 @@ fn explain(reader: &mut Reader<'_>) -> Result<Statement> {
         reader.eat("PLAN FOR");
         ExplainMode::Plan
     };
+    if mode == ExplainMode::Plan
+        && reader.at("INSERT INTO")
+        && let Some(insert) = writes::read(reader)?
+    {
+        return Ok(Statement::ExplainInsert(insert));
+    }
     reader.refuse("EXPLAIN of ", &["INSERT", "UPDATE", "DELETE", "CREATE", "ALTER"])?;
     Ok(Statement::Explain(mode, reader.query()?))
 }
 
 fn show(reader: &mut Reader<'_>) -> Result<Show> {
-    reader.refuse("SHOW ", &["JOBS", "PARTITIONS"])?;
+    reader.refuse("SHOW ", &["PARTITIONS"])?;
     Ok(if reader.eat("ALL") {
         Show::Settings
     } else if reader.eat_any(&["DATABASES", "SCHEMAS"]) {
@@ -68,6 +79,10 @@ fn show(reader: &mut Reader<'_>) -> Result<Show> {
         Show::Create(ddl::kind(reader, "SHOW CREATE ")?, reader.name()?)
     } else if reader.eat("TABLES") {
         Show::Objects(ObjectKind::Table)
+    } else if reader.eat("JOBS") {
+        Show::Objects(ObjectKind::Job)
+    } else if reader.eat("USER FUNCTIONS") {
+        Show::Objects(ObjectKind::Function)
     } else if reader.eat("VIEWS") {
         Show::Objects(ObjectKind::View)
     } else if reader.eat("PROJECTIONS") {

@@ -1,6 +1,7 @@
 //! Splits text into statements, and rewrites the tokens that sqlparser cannot read.
 //!
 //!     HOP(TABLE bili.t, …)            =>  HOP((SELECT * FROM bili.t), …)
+//!     TABLE t PARTITION BY k          =>  (SELECT * FROM t DISTRIBUTE BY k)
 //!     `Name`                          =>  "name"
 //!     TIMESTAMP_LTZ(3)                =>  TIMESTAMPTZ(3)
 //!     TIMESTAMP WITH LOCAL TIME ZONE  =>  TIMESTAMP WITH TIME ZONE
@@ -131,7 +132,8 @@ fn keyword(token: Option<&TokenWithSpan>) -> Keyword {
 
 fn rewrite(tokens: &[TokenWithSpan], range: std::ops::Range<usize>) -> Piece {
     let mut piece = Piece { range, ..Piece::default() };
-    let mut in_table_argument = false;
+    // Within a TABLE argument, how many parentheses are open.
+    let mut in_table_argument = None;
     // How many types are open, and for each open bracket whether it is a MAP's.
     let (mut angles, mut brackets) = (0, Vec::new());
     let mut previous = Token::EOF;
@@ -170,7 +172,10 @@ fn rewrite(tokens: &[TokenWithSpan], range: std::ops::Range<usize>) -> Piece {
                 [Token::LParen, Token::make_keyword("SELECT"), Token::Mul, Token::make_keyword("FROM")]
                     .into_iter()
                     .for_each(push);
-                in_table_argument = true;
+                in_table_argument = Some(0);
+            }
+            Token::Word(word) if word.keyword == Keyword::PARTITION && in_table_argument == Some(0) => {
+                push(Token::make_keyword("DISTRIBUTE"))
             }
             Token::Word(word) if word.keyword == Keyword::ROW && before(Token::Lt) => {
                 push(Token::make_keyword("STRUCT"))
@@ -192,9 +197,13 @@ fn rewrite(tokens: &[TokenWithSpan], range: std::ops::Range<usize>) -> Piece {
                 push(if after(Keyword::MAP) { Token::LParen } else { Token::LBracket });
             }
             Token::RBracket => push(if brackets.pop() == Some(true) { Token::RParen } else { Token::RBracket }),
-            Token::Comma | Token::RParen if in_table_argument => {
+            Token::Comma | Token::RParen if in_table_argument == Some(0) => {
                 [Token::RParen, token.clone()].into_iter().for_each(push);
-                in_table_argument = false;
+                in_table_argument = None;
+            }
+            Token::LParen | Token::RParen if let Some(open) = &mut in_table_argument => {
+                *open += if *token == Token::LParen { 1 } else { -1 };
+                push(token.clone());
             }
             _ => push(token.clone()),
         }

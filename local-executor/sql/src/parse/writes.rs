@@ -19,8 +19,10 @@ pub const WRITE_TARGET: &str = "\u{1}target";
 pub const ROW_NUMBER: &str = "\u{1}row";
 
 pub(super) fn read(reader: &mut Reader<'_>) -> Result<Option<Write>> {
-    let write = if reader.eat("INSERT INTO") {
-        insert(reader, WriteKind::Insert)?
+    let write = if reader.at("INSERT INTO") {
+        let text = reader.rest();
+        let write = reader.expect("INSERT INTO").and_then(|()| insert(reader, WriteKind::Insert))?;
+        Write { text: (!matches!(*write.rows.ast.body, ast::SetExpr::Values(_))).then(|| text.into()), ..write }
     } else if reader.eat("INSERT OVERWRITE") {
         reader.eat("TABLE");
         insert(reader, WriteKind::Overwrite)?
@@ -32,7 +34,7 @@ pub(super) fn read(reader: &mut Reader<'_>) -> Result<Option<Write>> {
         reader.eat("TABLE");
         let table = reader.name()?;
         let rows = select(vec![SelectItem::UnnamedExpr(ast::Expr::value(ast::Value::Null))], Vec::new(), None)?;
-        Write { table, columns: Vec::new(), rows: reader.adopt(rows)?, kind: WriteKind::Truncate }
+        Write { table, columns: Vec::new(), rows: reader.adopt(rows)?, kind: WriteKind::Truncate, text: None }
     } else {
         return Ok(None);
     };
@@ -45,7 +47,7 @@ fn insert(reader: &mut Reader<'_>, kind: WriteKind) -> Result<Write> {
     reader.refuse("INSERT … ", &["PARTITION", "DEFAULT VALUES"])?;
     let lists_columns = *reader.peek(0) == Token::LParen && matches!(reader.peek(2), Token::Comma | Token::RParen);
     let columns = if lists_columns { reader.in_parentheses(Reader::identifier)? } else { Vec::new() };
-    Ok(Write { table, columns, rows: reader.query()?, kind })
+    Ok(Write { table, columns, rows: reader.query()?, kind, text: None })
 }
 
 fn change(reader: &mut Reader<'_>, kind: WriteKind) -> Result<Write> {
@@ -69,7 +71,7 @@ fn change(reader: &mut Reader<'_>, kind: WriteKind) -> Result<Write> {
     reader.refuse("a join by ", &["USING", "FROM"])?;
     let condition = if reader.eat("WHERE") { Some(reader.with(Parser::parse_expr)?) } else { None };
     let from = from_table(vec![Ident::with_quote('"', WRITE_TARGET)], &alias);
-    Ok(Write { table, columns, rows: reader.adopt(select(items, from, condition)?)?, kind })
+    Ok(Write { table, columns, rows: reader.adopt(select(items, from, condition)?)?, kind, text: None })
 }
 
 /// `FROM name AS alias`

@@ -25,13 +25,17 @@ use datafusion::physical_planner::{ExtensionPlanner, PhysicalPlanner};
 pub(super) fn apply(plan: LogicalPlan) -> Result<LogicalPlan> {
     let plan = plan.transform_up_with_subqueries(|node| match node {
         LogicalPlan::Aggregate(mut aggregate) if matches!(aggregate.group_expr.first(), Some(Expr::GroupingSet(_))) => {
-            aggregate.input =
-                Arc::new(LogicalPlan::Extension(Extension { node: Arc::new(ForgetOrder(aggregate.input)) }));
+            aggregate.input = Arc::new(hidden(Arc::unwrap_or_clone(aggregate.input)));
             Ok(Transformed::yes(LogicalPlan::Aggregate(aggregate)))
         }
         other => Ok(Transformed::no(other)),
     })?;
     Ok(plan.data)
+}
+
+/// The same rows, behind a node that no rule sees through.
+pub(super) fn hidden(plan: LogicalPlan) -> LogicalPlan {
+    LogicalPlan::Extension(Extension { node: Arc::new(ForgetOrder(Arc::new(plan))) })
 }
 
 #[derive(Debug, PartialEq, Eq, PartialOrd, Hash)]

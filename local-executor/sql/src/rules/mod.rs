@@ -7,6 +7,7 @@ mod common_types;
 mod forget_order;
 mod lower;
 mod push_down_filter;
+mod reuse_functions;
 mod simplify_expressions;
 mod subqueries;
 mod window_range;
@@ -25,11 +26,12 @@ use datafusion::optimizer::{Analyzer, Optimizer, OptimizerConfig};
 
 pub use common_types::can_stay_open;
 pub(crate) use forget_order::ForgetOrderPlanner;
+pub use reuse_functions::reuse_functions;
 pub use window_range::{impossible_windows, narrow_windows};
 
 use crate::runtime::OPTIONS;
 use crate::time::Nanos;
-use crate::{Result, Settings, parameter_index};
+use crate::{AsOfJoin, Result, Session, Settings, parameter_index};
 
 struct Config(Arc<AliasGenerator>, Arc<ConfigOptions>);
 
@@ -71,14 +73,32 @@ impl Passes {
 
 /// Settles types and functions, folds constants, and moves filters toward the tables.
 pub fn analyze(plan: LogicalPlan, settings: &Settings, now: Nanos) -> Result<LogicalPlan> {
-    analyze_at(plan, settings, &lit(settings.zone.instant(now)?))
+    analyze_at(for_engine(plan, false)?, settings, &lit(settings.zone.instant(now)?))
+}
+
+/// Analyzes and optimizes a streaming query.
+pub fn analyze_stream(plan: LogicalPlan, settings: &Settings) -> Result<LogicalPlan> {
+    let plan = analyze_at(for_engine(plan, true)?, settings, &crate::functions::processing_time(&settings.zone))?;
+    reuse_functions::apply(optimize_logic(plan)?, settings, |plan| plan)
+}
+
+/// Gives SESSION and FOR SYSTEM_TIME AS OF the form that the batch or the streaming engine takes.
+fn for_engine(plan: LogicalPlan, is_stream: bool) -> Result<LogicalPlan> {
+    let plan = plan.transform_up_with_subqueries(|node| {
+        let other = match Session::of(&node).filter(|_| !is_stream) {
+            Some(session) => Some(session.expanded()?),
+            None => AsOfJoin::replacing(&node, is_stream)?,
+        };
+        Ok(other.map_or(Transformed::no(node), Transformed::yes))
+    })?;
+    Ok(plan.data)
 }
 
 /// The same, for a plan that is to hold for any value of the parameters that are not `fixed`. The
 /// time of the statement becomes one more parameter, after those.
 pub fn analyze_open(plan: LogicalPlan, settings: &Settings, fixed: &[Option<ScalarValue>]) -> Result<LogicalPlan> {
     let plan = rewrite_expressions(
-        plan,
+        for_engine(plan, false)?,
         |node| Ok(Transformed::no(node)),
         |expr, _| {
             let value = match &expr {
@@ -96,7 +116,7 @@ pub fn analyze_open(plan: LogicalPlan, settings: &Settings, fixed: &[Option<Scal
     )
 }
 
-fn analyze_at(plan: LogicalPlan, settings: &Settings, now: &Expr) -> Result<LogicalPlan> {
+pub(crate) fn analyze_at(plan: LogicalPlan, settings: &Settings, now: &Expr) -> Result<LogicalPlan> {
     const SIMPLIFYING: [&str; 3] = ["simplify_expressions", "replace_distinct_aggregate", "eliminate_duplicated_expr"];
     static IN_PLACE: LazyLock<Passes> = LazyLock::new(|| Passes::new(1, |rule| SIMPLIFYING.contains(&rule)));
     static CANONICAL: LazyLock<Passes> =
@@ -121,6 +141,10 @@ pub fn settle_types(plan: LogicalPlan) -> Result<LogicalPlan> {
 
 /// Optimizes an analyzed plan.
 pub(crate) fn optimize(plan: LogicalPlan) -> Result<LogicalPlan> {
+    Ok(forget_order::apply(optimize_logic(plan)?)?)
+}
+
+fn optimize_logic(plan: LogicalPlan) -> Result<LogicalPlan> {
     // The first would apply our SUM to its own results, narrowing them to 64 bits on the way. The
     // second would drop the constant key that keeps a partial aggregate of no rows empty.
     const UNSOUND: [&str; 2] = ["single_distinct_aggregation_to_group_by", "eliminate_group_by_constant"];
@@ -136,8 +160,7 @@ pub(crate) fn optimize(plan: LogicalPlan) -> Result<LogicalPlan> {
         ];
         Passes::new(1, |rule| rules.contains(&rule))
     });
-    let plan = if is_simple(&plan)? { SIMPLE.run(plan) } else { ALL.run(subqueries::apply(plan)?) }?;
-    Ok(forget_order::apply(plan)?)
+    if is_simple(&plan)? { SIMPLE.run(plan) } else { ALL.run(subqueries::apply(plan)?) }
 }
 
 /// Most rules are about joins and subqueries, and on a short query cost more than running it.

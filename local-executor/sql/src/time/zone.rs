@@ -78,7 +78,7 @@ impl Zone {
         &self.name
     }
 
-    pub(crate) fn fixed_offset(&self) -> Option<Nanos> {
+    pub fn fixed_offset(&self) -> Option<Nanos> {
         match self.rules {
             Rules::Fixed(offset) => Some(offset),
             Rules::Named(_) => None,

@@ -13,7 +13,7 @@ use crate::BATCH_ROWS;
 use crate::time::{Grid, Nanos, TimeRanges, raw_values, tick, ticks};
 
 /// The copies of one input batch.
-pub(crate) struct Copies {
+pub struct Copies {
     schema: SchemaRef,
     spec: WindowSpec,
     ends: Arc<TimeRanges>,
@@ -27,7 +27,7 @@ pub(crate) struct Copies {
 
 impl Copies {
     /// Only the windows with these `ends` are made.
-    pub(crate) fn new(
+    pub fn new(
         batch: RecordBatch,
         time: &dyn PhysicalExpr,
         spec: WindowSpec,

@@ -1,13 +1,15 @@
-//! TUMBLE, HOP and CUMULATE: their arithmetic, their logical node, its planning and its operator.
+//! TUMBLE, HOP, CUMULATE and SESSION: their arithmetic, their logical nodes, their planning and their operator.
 
 mod copies;
 mod exec;
 mod node;
 mod relation;
+mod session;
 mod spec;
 
-pub(crate) use copies::Copies;
+pub use copies::Copies;
 pub(crate) use exec::WindowPlanner;
 pub use node::Window;
 pub(crate) use relation::WindowFunctions;
+pub use session::Session;
 pub use spec::WindowSpec;

@@ -31,12 +31,15 @@ impl Window {
     pub const BOUND_TYPE: DataType = DataType::Timestamp(TimeUnit::Millisecond, None);
 
     pub fn new(input: LogicalPlan, time: Expr, spec: WindowSpec) -> Result<Self> {
+        Ok(Self { schema: Self::with_bounds(&input)?, input, time, spec, ends: None })
+    }
+
+    pub(super) fn with_bounds(input: &LogicalPlan) -> Result<DFSchemaRef> {
         let bounds = Schema::new(Self::BOUNDS.map(|name| Field::new(name, Self::BOUND_TYPE, false)).to_vec());
         // Copying rows breaks whatever was unique in the input, so its dependencies are not kept.
         let fields = input.schema().iter().map(|(qualifier, field)| (qualifier.cloned(), field.clone()));
         let schema = DFSchema::new_with_metadata(fields.collect(), Default::default())?;
-        let schema = Arc::new(schema.join(&DFSchema::try_from_qualified_schema(Self::QUALIFIER, &bounds)?)?);
-        Ok(Self { input, time, spec, ends: None, schema })
+        Ok(Arc::new(schema.join(&DFSchema::try_from_qualified_schema(Self::QUALIFIER, &bounds)?)?))
     }
 
     /// The node, if `plan` is one.

@@ -1,4 +1,4 @@
-//! Plans `TUMBLE(…)`, `HOP(…)` and `CUMULATE(…)` in FROM, with or without `TABLE(…)` around them.
+//! Plans `TUMBLE(…)`, `HOP(…)`, `CUMULATE(…)` and `SESSION(…)` in FROM, with or without `TABLE(…)` around them.
 
 use datafusion::arrow::datatypes::{DataType, IntervalMonthDayNano, TimeUnit};
 use datafusion::common::{DFSchema, ScalarValue};
@@ -6,7 +6,7 @@ use datafusion::logical_expr::planner::{PlannedRelation, RelationPlanner, Relati
 use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, cast, lit};
 use datafusion::sql::sqlparser::ast::{self, FunctionArg, FunctionArgExpr, FunctionArguments, TableFactor};
 
-use super::{Window, WindowSpec};
+use super::{Session, Window, WindowSpec};
 use crate::functions::constant;
 use crate::time::{Nanos, scalar_interval};
 use crate::{Result, SqlError, SqlState, type_name};
@@ -28,7 +28,10 @@ impl RelationPlanner for WindowFunctions {
             } => (name, list.args, alias),
             other => return Ok(RelationPlanning::Original(Box::new(other))),
         };
-        let plan = plan_call(&name.to_string().to_uppercase(), args, context)?;
+        let plan = match name.0.first().and_then(|part| part.as_ident()) {
+            Some(name) if name.value == crate::unnest::LATERAL => crate::unnest::plan(args, context)?,
+            _ => plan_call(&name.to_string().to_uppercase(), args, context)?,
+        };
         Ok(RelationPlanning::Planned(Box::new(PlannedRelation::new(plan, alias))))
     }
 }
@@ -38,16 +41,24 @@ fn plan_call(name: &str, args: Vec<FunctionArg>, context: &mut dyn RelationPlann
         "TUMBLE" => &["data", "timecol", "size", "offset"],
         "HOP" => &["data", "timecol", "slide", "size", "offset"],
         "CUMULATE" => &["data", "timecol", "step", "size", "offset"],
-        "SESSION" => return Err(SqlError::unsupported("the SESSION window")),
+        "SESSION" => &["data", "timecol", "gap"],
         _ => {
             let error = SqlState::UndefinedFunction.error(format!("table function {name} does not exist"));
-            return Err(error.suggesting(name, ["TUMBLE", "HOP", "CUMULATE"]));
+            return Err(error.suggesting(name, ["TUMBLE", "HOP", "CUMULATE", "SESSION"]));
         }
     };
     let mut arguments = Arguments::bind(name, parameters, args)?;
-    let ast::Expr::Subquery(subquery) = arguments.required("data")? else {
+    let ast::Expr::Subquery(mut subquery) = arguments.required("data")? else {
         return Err(arguments.misuse("the first argument is TABLE name, or a subquery"));
     };
+    // The tokens' rewriting has spelt PARTITION BY so.
+    let keys = match subquery.body.as_mut() {
+        ast::SetExpr::Select(select) => std::mem::take(&mut select.distribute_by),
+        _ => Vec::new(),
+    };
+    if name != "SESSION" && !keys.is_empty() {
+        return Err(arguments.misuse("only SESSION takes PARTITION BY"));
+    }
     let input = context.plan(TableFactor::Derived { lateral: false, subquery, alias: None, sample: None })?;
     if let Some(taken) = input.schema().fields().iter().find(|field| is_window_column(field.name())) {
         return Err(SqlState::DuplicateColumn
@@ -64,14 +75,19 @@ fn plan_call(name: &str, args: Vec<FunctionArg>, context: &mut dyn RelationPlann
         return Err(SqlState::DatatypeMismatch.error(message));
     };
 
-    let size = length("size", arguments.required("size")?, context)?;
-    let step =
-        if name == "TUMBLE" { size } else { length(parameters[2], arguments.required(parameters[2])?, context)? };
-    let offset = arguments.optional("offset").map(|it| length("offset", it, context)).transpose()?;
-    let spec = WindowSpec::new((parameters[2], step), size, offset.unwrap_or(0), name == "CUMULATE")?;
-
     let wall_time = if label.is_some() { cast(time, DataType::Timestamp(*unit, None)) } else { time };
-    let window = Window::new(input, wall_time, spec)?.into_plan();
+    let step = length(parameters[2], arguments.required(parameters[2])?, context)?;
+    let window = if name == "SESSION" {
+        WindowSpec::new(("gap", step), step, 0, false)?;
+        let keys = keys.into_iter().flat_map(|key| if let ast::Expr::Tuple(keys) = key { keys } else { vec![key] });
+        let keys = keys.map(|key| context.sql_to_expr(key, input.schema())).collect::<Result<_, _>>()?;
+        Session::new(input, wall_time, keys, step)?.into_plan()
+    } else {
+        let size = if name == "TUMBLE" { step } else { length("size", arguments.required("size")?, context)? };
+        let offset = arguments.optional("offset").map(|it| length("offset", it, context)).transpose()?;
+        let spec = WindowSpec::new((parameters[2], step), size, offset.unwrap_or(0), name == "CUMULATE")?;
+        Window::new(input, wall_time, spec)?.into_plan()
+    };
     let [_, end] = Window::bounds();
     let last = end - lit(ScalarValue::IntervalMonthDayNano(Some(IntervalMonthDayNano::new(0, 0, 1_000_000))));
     let last =
@@ -140,8 +156,9 @@ impl<'a> Arguments<'a> {
     }
 
     fn misuse(&self, problem: &str) -> SqlError {
-        SqlState::SyntaxError
-            .error(format!("wrong call of {}: {problem}", self.function))
-            .with_hint(format!("It takes ({}), the last being optional.", self.parameters.join(", ").to_uppercase()))
+        SqlState::SyntaxError.error(format!("wrong call of {}: {problem}", self.function)).with_hint(format!(
+            "It takes ({}).",
+            self.parameters.join(", ").to_uppercase().replace(", OFFSET", "[, OFFSET]")
+        ))
     }
 }

@@ -66,7 +66,7 @@ impl WindowSpec {
         Grid::new(self.step, self.offset + self.size)
     }
 
-    pub(super) fn stride(self) -> Nanos {
+    pub fn stride(self) -> Nanos {
         self.stride
     }
 
@@ -81,12 +81,12 @@ impl WindowSpec {
         Some((Self { size: stride, ..self }, Self { stride, ..self }))
     }
 
-    pub(super) fn start_of(self, end: Nanos) -> Nanos {
+    pub fn start_of(self, end: Nanos) -> Nanos {
         if self.cumulates { Grid::new(self.size, self.offset).floor(end - 1) } else { end - self.size }
     }
 
     /// The ends of the windows that hold `time` are those in this range, a stride apart.
-    pub(super) fn ends_holding(self, time: Nanos) -> std::ops::Range<Nanos> {
+    pub fn ends_holding(self, time: Nanos) -> std::ops::Range<Nanos> {
         let latest_start = if self.cumulates { Grid::new(self.size, self.offset).floor(time) } else { time };
         self.end_grid().ceil(time + 1) + self.stride - self.step..latest_start + self.size + 1
     }

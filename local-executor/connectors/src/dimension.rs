@@ -1,0 +1,103 @@
+//! A table as a lookup join reads it. All of it blocks.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
+use std::time::Instant;
+
+use datafusion::arrow::array::ArrayRef;
+use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::common::ScalarValue;
+use datafusion::logical_expr::{Expr, ident, lit};
+use hopgate_sql::{Result, SqlError, apart};
+use hopgate_tables::{Batches, FileScan, Piece, View};
+use parking_lot::Mutex;
+
+use crate::{Extent, External, Head, Paths, Storage};
+
+/// A managed table with more rows is searched, and not read whole after each commit.
+const MOST_WHOLE: u64 = 200_000;
+
+pub struct Dimension {
+    storage: Storage,
+    schema: SchemaRef,
+    head: Mutex<Option<(Arc<Head>, Instant)>>,
+}
+
+/// Nothing is read before the first batch is asked for.
+fn later(open: impl FnOnce() -> Result<Batches> + Send + 'static) -> Batches {
+    Box::new(std::iter::once_with(open).flat_map(|it| it.unwrap_or_else(|error| Box::new(std::iter::once(Err(error))))))
+}
+
+impl Dimension {
+    /// `schema` has the table's stored columns.
+    pub fn new(storage: Storage, schema: SchemaRef) -> Result<Self> {
+        match &storage {
+            Storage::External(table) if table.is_log() => {
+                return Err(SqlError::unsupported("a lookup in a topic or in datagen"));
+            }
+            Storage::External(table) => table.check_readable()?,
+            Storage::Managed(_) => {}
+        }
+        Ok(Self { storage, schema, head: Mutex::default() })
+    }
+
+    pub fn schema(&self) -> &SchemaRef {
+        &self.schema
+    }
+
+    fn managed(&self, view: View, conditions: Vec<Expr>) -> Batches {
+        let schema = self.schema.clone();
+        later(move || {
+            let reading =
+                FileScan { table: view.table, files: view.snapshot.files.clone(), schema }.reading(conditions);
+            Ok(Box::new(Arc::new(reading).pieces()?.into_iter().flat_map(Piece::read)))
+        })
+    }
+
+    fn external(&self, table: &External) -> Result<(u64, Batches)> {
+        let mut known = self.head.lock();
+        let head = match known.as_ref().filter(|(_, at)| at.elapsed() < table.interval()) {
+            Some((head, _)) => head.clone(),
+            None => known.insert((apart(table.head())?, Instant::now())).0.clone(),
+        };
+        let (mut version, schema) = (DefaultHasher::new(), self.schema.clone());
+        head.parts.iter().for_each(|part| (&part.key, &part.stamp).hash(&mut version));
+        let read = move || -> Result<Batches> {
+            Ok(Box::new(Extent::whole(&head).read(schema, &Paths::default(), &[])?.flatten().map(|it| Ok(it?.batch))))
+        };
+        Ok((version.finish(), later(read)))
+    }
+
+    /// All of its rows, after a number that changes when they do. `None` if it is better searched.
+    pub fn whole(&self) -> Result<Option<(u64, Batches)>> {
+        match &self.storage {
+            Storage::Managed(table) => {
+                let view = table.view();
+                let is_small = view.snapshot.files.iter().map(|file| file.rows).sum::<u64>() <= MOST_WHOLE;
+                Ok(is_small.then(|| (view.snapshot.version.into(), self.managed(view, Vec::new()))))
+            }
+            Storage::External(table) => (!table.parts().1.is_searched).then(|| self.external(table)).transpose(),
+        }
+    }
+
+    /// At least the rows that have, in these columns, the values of one of the arrays' rows.
+    pub fn find(&self, values: &[(usize, ArrayRef)]) -> Result<Batches> {
+        match &self.storage {
+            _ if values.iter().any(|(_, values)| values.null_count() == values.len()) => {
+                Ok(Box::new(std::iter::empty()))
+            }
+            Storage::Managed(table) => {
+                let conditions = values.iter().map(|(column, values)| {
+                    let rows = (0..values.len()).filter(|row| values.is_valid(*row));
+                    let list =
+                        rows.map(|row| ScalarValue::try_from_array(values, row).map(lit)).collect::<Result<_, _>>()?;
+                    Ok(ident(self.schema.field(*column).name()).in_list(list, false))
+                });
+                Ok(self.managed(table.view(), conditions.collect::<Result<_>>()?))
+            }
+            Storage::External(table) => {
+                table.parts().0.find(&self.schema, values).unwrap_or_else(|| Ok(self.external(table)?.1))
+            }
+        }
+    }
+}

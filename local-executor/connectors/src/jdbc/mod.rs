@@ -1,0 +1,152 @@
+//! The `jdbc` connector: a table in Postgres or MySQL, for lookups and for scans. Values travel as text.
+
+mod connection;
+
+use std::sync::Arc;
+
+use datafusion::arrow::array::{Array, ArrayRef, RecordBatch, StringBuilder};
+use datafusion::arrow::datatypes::{DataType, SchemaRef};
+use datafusion::logical_expr::Expr;
+use hopgate_sql::{BATCH_ROWS, Result, SqlError, type_name};
+use hopgate_tables::Batches;
+use parking_lot::Mutex;
+use tokio::sync::mpsc::{Sender, channel};
+
+use crate::columns::{Columns, Origin, batch, conform_batch};
+use crate::extent::{Reader, lazily};
+use crate::external::{Connector, Traits};
+use crate::formats::encoder::texts;
+use crate::options::Given;
+use crate::{Chunk, Part, Pieces};
+use connection::{Connection, Server};
+
+const MOST_IDLE: usize = 4;
+
+struct Jdbc {
+    server: Server,
+    /// In quotes.
+    table: String,
+    idle: Mutex<Vec<Connection>>,
+}
+
+pub(crate) fn connect(given: &Given<'_>, columns: &Columns) -> Result<(Arc<dyn Connector>, Traits)> {
+    columns.check(false, &[])?;
+    let is_unfit = |it: &DataType| it.is_nested() || *it == DataType::Binary;
+    if let Some(column) = columns.with(&Origin::Record).iter().find(|it| is_unfit(it.data_type())) {
+        return Err(SqlError::unsupported(format!(
+            "a column of type {} with the jdbc connector",
+            type_name(column.data_type())
+        )));
+    }
+    let server = Server::new(given)?;
+    let table = given.required("table-name")?.split('.').map(|part| server.name(part)).collect::<Vec<_>>().join(".");
+    let unprojectable = Some(SqlError::unsupported("a projection on a jdbc table"));
+    Ok((
+        Arc::new(Jdbc { server, table, idle: Mutex::default() }),
+        Traits { is_searched: true, unprojectable, ..Traits::default() },
+    ))
+}
+
+impl Jdbc {
+    fn select(self: Arc<Self>, schema: SchemaRef, condition: &str) -> Batches {
+        let columns: Vec<_> =
+            schema.fields().iter().map(|field| self.server.name(field.name())).chain(["1".into()]).collect();
+        let (sql, (sender, mut batches)) =
+            (format!("SELECT {} FROM {}{condition}", columns.join(", "), self.table), channel(2));
+        let mut is_whole = false;
+        tokio::spawn(async move {
+            let outcome = self.run(&sql, &schema, &sender).await;
+            // A reader that has gone needs no answer.
+            let _ = sender.send(outcome.map(|()| None)).await;
+        });
+        Box::new(std::iter::from_fn(move || {
+            let next =
+                batches.blocking_recv().or((!is_whole).then(|| Err(SqlError::internal("a jdbc query has crashed"))))?;
+            is_whole = !matches!(next, Ok(Some(_)));
+            next.transpose()
+        }))
+    }
+
+    async fn run(&self, sql: &str, schema: &SchemaRef, out: &Sender<Result<Option<RecordBatch>>>) -> Result<()> {
+        let idle = self.idle.lock().pop();
+        let mut connection = match idle {
+            Some(mut idle) => {
+                if idle.is_alive().await {
+                    idle
+                } else {
+                    self.server.connect().await?
+                }
+            }
+            None => self.server.connect().await?,
+        };
+        let mut rows = connection.query(sql, &self.server).await?;
+        loop {
+            let mut columns: Vec<_> = schema.fields().iter().map(|_| StringBuilder::new()).collect();
+            let (mut count, mut bytes) = (0, 0);
+            while count < BATCH_ROWS
+                && bytes < 8 << 20
+                && let Some(row) = self.server.next(&mut rows).await?
+            {
+                bytes += row.iter().flatten().map(String::len).sum::<usize>();
+                columns.iter_mut().zip(row).for_each(|(column, value)| column.append_option(value));
+                count += 1;
+            }
+            if count == 0 {
+                break;
+            }
+            let named = schema
+                .fields()
+                .iter()
+                .zip(columns)
+                .map(|(field, mut it)| (field.name().clone(), Arc::new(it.finish()) as _));
+            if out.send(conform_batch(&batch(named, count)?, schema).map(Some)).await.is_err() {
+                return Ok(());
+            }
+        }
+        drop(rows);
+        let mut idle = self.idle.lock();
+        if idle.len() < MOST_IDLE {
+            idle.push(connection);
+        }
+        Ok(())
+    }
+}
+
+impl Connector for Jdbc {
+    /// No two scans need give the same rows, or the same order.
+    fn probe(self: Arc<Self>) -> Result<(Vec<Part>, Arc<dyn Reader>)> {
+        Ok((
+            vec![Part::whole(format!("table {}", self.table).into(), uuid::Uuid::new_v4().to_string().into(), 100_000)],
+            self,
+        ))
+    }
+
+    fn find(self: Arc<Self>, schema: &SchemaRef, values: &[(usize, ArrayRef)]) -> Option<Result<Batches>> {
+        let conditions = values.iter().map(|(column, values)| {
+            let (field, texts) = (schema.field(*column), texts(values)?);
+            let literals = texts
+                .iter()
+                .flatten()
+                .filter(|it| !it.contains('\0'))
+                .map(|it| self.server.literal(it, values.data_type()));
+            let list: Vec<_> = literals.collect::<std::collections::BTreeSet<_>>().into_iter().collect();
+            Ok(if list.is_empty() {
+                "1 = 0".into()
+            } else {
+                format!("{} IN ({})", self.server.name(field.name()), list.join(", "))
+            })
+        });
+        let conditions = conditions.collect::<Result<Vec<_>>>();
+        Some(conditions.map(|all| self.select(schema.clone(), &format!(" WHERE {}", all.join(" AND ")))))
+    }
+}
+
+impl Reader for Jdbc {
+    fn read(self: Arc<Self>, parts: Vec<Part>, schema: SchemaRef, _: &[Expr]) -> Result<Pieces> {
+        Ok(Box::new(parts.into_iter().map(move |Part { key, .. }| {
+            let (table, schema) = (self.clone(), schema.clone());
+            let chunk = move |batch| Chunk { batch, key: key.clone(), offsets: 0..1, skipped: 0, seal: None };
+            lazily(move || Ok(table.select(schema, "").map(move |batch| batch.map(&chunk))))
+        })))
+    }
+}

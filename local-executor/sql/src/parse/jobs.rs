@@ -1,0 +1,34 @@
+//! Reads STOP, RESUME, ALTER and DROP JOB.
+
+use super::reader::Reader;
+use super::{Definition, JobChange, ddl, writes};
+use crate::Result;
+
+pub(super) fn read(reader: &mut Reader<'_>) -> Result<Option<Definition>> {
+    let (name, change) = if reader.eat("STOP JOB") {
+        let name = reader.string()?;
+        // It always stops at a checkpoint.
+        reader.eat("WITH SAVEPOINT");
+        reader.refuse("STOP JOB … ", &["WITH DRAIN"])?;
+        (name, JobChange::Stop)
+    } else if reader.eat("RESUME JOB") {
+        (reader.string()?, JobChange::Resume)
+    } else if reader.eat("DROP JOB") {
+        let if_exists = reader.eat("IF EXISTS");
+        (reader.string()?, JobChange::Drop { if_exists })
+    } else if reader.eat("ALTER JOB") {
+        (reader.string()?, alteration(reader)?)
+    } else {
+        return Ok(None);
+    };
+    Ok(Some(Definition::Job { name, change }))
+}
+
+fn alteration(reader: &mut Reader<'_>) -> Result<JobChange> {
+    if let Some(changes) = ddl::option_changes(reader)? {
+        return Ok(JobChange::Settings(changes));
+    }
+    reader.expect("AS")?;
+    let insert = writes::read(reader)?.filter(|write| write.text.is_some());
+    insert.map(JobChange::Query).ok_or_else(|| reader.expected("INSERT INTO … SELECT"))
+}

@@ -1,0 +1,48 @@
+//! CREATE FUNCTION.
+
+use hopgate_manager::{Body, Function, Object};
+use hopgate_sql::{FunctionDefinition, Name, ObjectKind, Planner, Result, SqlState, UserFunction};
+use uuid::Uuid;
+
+use super::Change;
+use crate::objects::Opened;
+
+impl Change {
+    pub(super) async fn create_function(
+        &mut self,
+        name: Name,
+        definition: FunctionDefinition,
+        if_not_exists: bool,
+        or_replace: bool,
+    ) -> Result<()> {
+        let replaced = self.replaceable(&name, ObjectKind::Function, or_replace)?;
+        if replaced.is_none() && !self.is_free(&name, if_not_exists)? {
+            return Ok(());
+        }
+        let (function, reads) = {
+            let (scope, settings) =
+                (self.scope(), &self.settings.of_definition(self.settings.schema(), &self.settings.path()[1..]));
+            (UserFunction::new(&name.name, &definition, &Planner { relations: &scope, settings })?, scope.into_read())
+        };
+        if replaced.as_ref().is_some_and(|old| reads.contains(&old.id)) {
+            return Err(SqlState::InvalidObjectDefinition.error(format!("function \"{name}\" cannot call itself")));
+        }
+        let FunctionDefinition { parameters, returns, body, is_volatile } = definition;
+        let (default_schema, other_schemas) = (self.settings.schema().into(), self.settings.path()[1..].into());
+        let time_zone = self.settings.zone.name().to_string();
+        let body = Body::Function(Function {
+            parameters,
+            returns,
+            body,
+            is_volatile,
+            default_schema,
+            other_schemas,
+            time_zone,
+        });
+        let object = match replaced {
+            Some(old) => Object { reads, body, ..Object::clone(&old) },
+            None => self.new_object(Uuid::new_v4(), name, reads, body),
+        };
+        self.put(object, Opened::Function(function)).await
+    }
+}

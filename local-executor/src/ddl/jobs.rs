@@ -1,0 +1,136 @@
+//! Creating a job, and STOP, RESUME, ALTER and DROP JOB.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use hopgate_manager::{Body, Object};
+use hopgate_sql::{JobChange, Name, OptionChanges, Options, Result, Settings, SqlError, SqlState, Write, apart};
+use hopgate_streaming::{Job, JobState};
+use hopgate_tables::storage::Location;
+use uuid::Uuid;
+
+use super::Change;
+use crate::Engine;
+use crate::jobs::{Planned, record_for};
+use crate::objects::Opened;
+
+/// Beyond these, a finished job that has no name makes room.
+const MOST_JOBS: usize = 1000;
+
+impl Engine {
+    pub(crate) async fn create_job(self: &Arc<Self>, id: Uuid, write: Write, settings: &Settings) -> Result<()> {
+        self.change(settings, move |mut change| async move { change.create_job(id, &write).await.map(|()| Vec::new()) })
+            .await
+            .map(drop)
+    }
+}
+
+impl Change {
+    /// The directory with the fewest jobs that are not finished.
+    fn state_directory(&self) -> Result<PathBuf> {
+        let whole = self.engine.config.state_dirs.iter().map(std::path::absolute).collect::<Result<Vec<_>, _>>();
+        let load = |directory: &PathBuf| {
+            let there = self.objects.jobs().filter(|(.., job)| job.directory().parent() == Some(directory));
+            there.filter(|(.., job)| job.health().state != JobState::Finished).count()
+        };
+        Ok(whole
+            .map_err(|error| SqlError::io("find a state directory", &error))?
+            .into_iter()
+            .min_by_key(load)
+            .unwrap_or("jobs".into()))
+    }
+
+    async fn create_job(&mut self, id: Uuid, write: &Write) -> Result<()> {
+        let name = Some(self.settings.get("pipeline.name")?.1)
+            .filter(|it| !it.is_empty())
+            .map_or(id.to_string(), String::from);
+        let mut record = record_for(&self.objects, write, &self.settings)?;
+        if self.objects.jobs().any(|(other, ..)| other.name == name || other.id.to_string() == name) {
+            return Err(SqlState::DuplicateObject
+                .error(format!("job \"{name}\" already exists"))
+                .with_hint("Drop it, or SET 'pipeline.name' to another name."));
+        }
+        let Planned { plan, destination, uses } =
+            apart(async { self.engine.plan_job(&self.objects, &record, &self.settings.role, None) })?;
+        if self.objects.jobs().count() >= MOST_JOBS {
+            let spare = self
+                .objects
+                .jobs()
+                .find(|(it, _, job)| it.name == it.id.to_string() && job.health().state == JobState::Finished);
+            let full = || {
+                SqlState::ConfigurationLimitExceeded
+                    .error(format!("there are {MOST_JOBS} jobs already"))
+                    .with_hint("Drop one.")
+            };
+            self.remove(vec![spare.ok_or_else(full)?.0.clone()], None).await?;
+            self.objects = self.engine.objects();
+        }
+        record.directory = self.state_directory()?.join(id.simple().to_string()).to_string_lossy().into();
+        let job = Job::new(id, self.engine.config.data_dir.join(&record.directory), self.engine.streaming.clone());
+        Location::Local(job.directory().into()).create_directory()?;
+        self.put(self.new_object(id, Name::new("", &name), uses, Body::Job(record)), Opened::Job(job.clone())).await?;
+        job.start(plan, destination).await;
+        Ok(())
+    }
+
+    pub(super) async fn change_job(&mut self, name: &str, change: JobChange) -> Result<()> {
+        let objects = self.objects.clone();
+        let found =
+            objects.jobs().find(|(it, ..)| (it.name == name || it.id.to_string() == name) && self.access().owns(it));
+        let Some((object, old, job)) = found else {
+            let error = SqlState::UndefinedObject
+                .error(format!("job \"{name}\" does not exist"))
+                .with_hint("SHOW JOBS lists yours.");
+            return self.skip_or(matches!(change, JobChange::Drop { if_exists: true }), error);
+        };
+        let (mut record, mut within) = (old.clone(), Some(object.as_ref()));
+        let plan = |record: &_, within| apart(async { self.engine.plan_job(&objects, record, &object.owner, within) });
+        match change {
+            JobChange::Drop { .. } => return self.remove(vec![object.clone()], None).await,
+            JobChange::Stop => {
+                record.stopped = true;
+                self.put(Object { body: Body::Job(record), ..Object::clone(object) }, Opened::Job(job.clone())).await?;
+                job.stop().await;
+                return Ok(());
+            }
+            JobChange::Resume => record.stopped = false,
+            JobChange::Settings(changes) => record.settings = changed(&record.settings, changes)?,
+            JobChange::Query(write) => {
+                let new = record_for(&objects, &write, &self.settings)?;
+                (record.sql, record.table, record.columns, within) = (new.sql, new.table, new.columns, None);
+                record.settings.insert("search_path".into(), self.settings.get("search_path")?.1.into());
+                // One whose query can no longer be planned is refused when it starts, if it has state.
+                let has_state = plan(old, Some(object)).is_ok_and(|it| !it.plan.is_stateless());
+                if has_state || !plan(&record, None)?.plan.is_stateless() {
+                    return Err(SqlError::unsupported("changing the query of a job with state")
+                        .with_hint("Drop it, and start another."));
+                }
+                if record.table != old.table {
+                    return Err(SqlError::unsupported("changing the table that a job writes")
+                        .with_hint("Drop it, and start another."));
+                }
+            }
+        }
+        let (Planned { plan, destination, uses }, is_stopped) = (plan(&record, within)?, record.stopped);
+        self.put(Object { body: Body::Job(record), reads: uses, ..Object::clone(object) }, Opened::Job(job.clone()))
+            .await?;
+        if !is_stopped {
+            job.start(plan, destination).await;
+        }
+        Ok(())
+    }
+}
+
+fn changed(old: &Options, changes: OptionChanges) -> Result<Options> {
+    let mut new = old.clone();
+    for (key, value) in changes {
+        let mut probe = Settings::default();
+        let (key, default) = probe.get(&key).map(|(key, default)| (key, default.to_owned()))?;
+        probe.set(key, value.as_deref().unwrap_or(&default))?;
+        // These decide what its state means.
+        let is_fixed = ["TimeZone", "search_path", "pipeline.max-parallelism"].contains(&key);
+        let kept = probe.of_job().remove(key).filter(|_| !is_fixed);
+        new.insert(key.into(), kept.ok_or_else(|| SqlError::unsupported(format!("changing \"{key}\" of a job")))?);
+    }
+    Ok(new)
+}

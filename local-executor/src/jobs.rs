@@ -1,0 +1,156 @@
+//! Which INSERT is a job, planning one, and starting those of the catalog.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::datatypes::DataType;
+use hopgate_manager::{self as manager, Object};
+use hopgate_projections::Source;
+use hopgate_sql::{
+    ExplainMode, Notice, Parsed, Result, RuntimeMode, Settings, SqlError, SqlState, Statement, Write, WriteKind, apart,
+    parse,
+};
+use hopgate_streaming::{Destination, Job, JobState, Plan};
+use uuid::Uuid;
+
+use crate::objects::{Objects, name_of};
+use crate::query::plan_lines;
+use crate::query_log::Record;
+use crate::relations::Scope;
+use crate::rows::{tabulate, text};
+use crate::target::Target;
+use crate::{Engine, Session, TransactionState};
+
+pub(crate) struct Planned {
+    pub(crate) plan: Plan,
+    pub(crate) destination: Destination,
+    /// The objects that it reads, and the table that it writes.
+    pub(crate) uses: BTreeSet<Uuid>,
+}
+
+/// What the INSERT that starts a job gives.
+pub(crate) fn job_ids(ids: &[Uuid]) -> Result<RecordBatch> {
+    tabulate(ids, &[("job_id", DataType::Utf8, &|id| text(Some(id)))])
+}
+
+/// The record of a job that is yet to be given a directory.
+pub(crate) fn record_for(objects: &Objects, write: &Write, settings: &Settings) -> Result<manager::Job> {
+    let target = Target::new(objects, settings, &write.table, &write.columns, WriteKind::Insert)?;
+    Ok(manager::Job {
+        sql: write.text.as_deref().unwrap_or_default().into(),
+        table: target.id,
+        columns: target.given.fields().iter().map(|field| field.name().clone()).collect(),
+        settings: settings.of_job(),
+        directory: String::new(),
+        stopped: false,
+    })
+}
+
+impl Engine {
+    /// With the privileges that `role` has now. Names mean what they did for the job `within`.
+    pub(crate) fn plan_job(
+        &self,
+        objects: &Objects,
+        record: &manager::Job,
+        role: &str,
+        within: Option<&Object>,
+    ) -> Result<Planned> {
+        let Some(Parsed { statement: Statement::Write(write), .. }) = parse(&record.sql)?.pop() else {
+            return Err(SqlError::internal("a job has no INSERT"));
+        };
+        let mut settings = Settings::default();
+        settings.role = role.into();
+        record.settings.iter().try_for_each(|(key, value)| settings.set(key, value))?;
+        let settings = write.rows.hints.over(&settings)?;
+        let table = objects.catalog.object(record.table).ok_or_else(|| SqlError::internal("a job's table is gone"))?;
+        let target = Target::new(objects, &settings, &name_of(table).into(), &record.columns, WriteKind::Insert)?;
+        let scope = Scope::new(self, objects, role);
+        let mut scope = within.map(|job| scope.within(job)).unwrap_or(scope);
+        scope.is_stream = true;
+        let query = target.shaped(scope.plan(&write.rows, &settings)?, WriteKind::Insert, &settings.zone)?;
+        if !query.get_parameter_names()?.is_empty() {
+            return Err(SqlError::unsupported("a parameter in a job"));
+        }
+        let mut uses = scope.into_read();
+        if !uses.insert(target.id) {
+            return Err(SqlError::unsupported("a job that reads the table which it writes"));
+        }
+        let destination = Destination {
+            name: target.name.to_string(),
+            storage: target.storage.clone(),
+            schema: target.all.clone(),
+            key: objects.named_table(&target.name)?.1.definition.primary_key.clone(),
+            check: Arc::new(move |batch| target.checked(batch)),
+        };
+        Ok(Planned { plan: Plan::new(query, &settings, Some(&destination), &self.streaming)?, destination, uses })
+    }
+
+    pub(crate) async fn take_up_jobs(&self) {
+        let objects = self.objects();
+        for (object, record, job) in objects.jobs() {
+            let taken_up = apart(async {
+                let planned = self.plan_job(&objects, record, &object.owner, Some(object))?;
+                job.take_up(&planned.plan).map(|()| planned)
+            });
+            match taken_up {
+                Ok(_) if record.stopped || job.health().state == JobState::Finished => {}
+                Ok(Planned { plan, destination, .. }) => job.start(plan, destination).await,
+                Err(error) => job.fail(error),
+            }
+        }
+    }
+}
+
+impl Session {
+    pub(crate) fn is_job(&self, write: &Write, types: &[Option<DataType>]) -> Result<bool> {
+        if write.text.is_none() || self.settings.mode != RuntimeMode::Automatic {
+            return Ok(write.text.is_some() && self.settings.mode == RuntimeMode::Streaming);
+        }
+        let context = self.context(&write.rows)?;
+        let is_endless = |it: &Source| {
+            context.objects.table(it.table).and_then(|it| it.external()).is_some_and(|it| it.is_endless())
+        };
+        Ok(Source::all_in(&self.plan(&context, &write.rows, types)?)?.iter().any(is_endless))
+    }
+
+    /// Returns once the job knows where it starts, so that it misses no row that is written afterwards.
+    pub(crate) async fn start_job(&mut self, write: &Write) -> Result<RecordBatch> {
+        self.check_writable()?;
+        if self.transaction.state != TransactionState::Implicit {
+            return Err(SqlState::ActiveSqlTransaction
+                .error("a job cannot be rolled back, so it cannot be started in a transaction")
+                .with_hint("Run it with autocommit."));
+        }
+        self.settle().await?;
+        let id = Uuid::new_v4();
+        self.notices.extend(write.rows.hints.notices.iter().cloned());
+        self.engine.create_job(id, write.clone(), &self.settings).await?;
+        let job: Option<Arc<Job>> = self.engine.objects().jobs().find(|it| it.0.id == id).map(|it| it.2.clone());
+        let unsettled = [JobState::Starting, JobState::Running, JobState::Restarting];
+        let waits_out = &unsettled[..if self.settings.is_on("table.dml-sync") { 3 } else { 1 }];
+        if let Some(job) = job {
+            match job.outlast(waits_out).await {
+                Ok(JobState::Stopped) => {
+                    return Err(SqlState::QueryCanceled.error(format!("job {id} was stopped before its end")));
+                }
+                Ok(_) => {}
+                Err(error) if job.health().state == JobState::Failed => {
+                    return Err(error.within(format_args!("job {id}")));
+                }
+                Err(error) => self.notices.push(Notice::warning(format!("the job keeps trying: {error}"))),
+            }
+        }
+        job_ids(&[id])
+    }
+
+    pub(crate) async fn explain_insert(&mut self, write: &Write, record: &Record) -> Result<RecordBatch> {
+        let context = self.context(&write.rows)?;
+        let job = record_for(&context.objects, write, &self.settings)?;
+        if !self.is_job(write, &[])? {
+            return self.explain(ExplainMode::Plan, &write.rows, &[], record).await;
+        }
+        self.plan_to_explain(&context, &write.rows, &[])?;
+        plan_lines(&self.engine.plan_job(&context.objects, &job, &self.settings.role, None)?.plan.explain())
+    }
+}

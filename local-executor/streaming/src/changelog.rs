@@ -1,0 +1,124 @@
+//! A streaming SELECT: a run whose rows go to a client, and which ends when that goes.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use datafusion::arrow::array::{RecordBatch, StringArray};
+use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use hopgate_sql::{BATCH_ROWS, Result, SqlError, SqlState};
+use tokio::sync::mpsc::{Receiver, Sender, channel};
+
+use crate::changes::{Changes, batch_of};
+use crate::encoding::Key;
+use crate::run::{Checkpoint, Run};
+use crate::source::PAUSE;
+use crate::state::{Fjall, Measured};
+use crate::{Map, Plan, Resources};
+
+pub struct Changelog {
+    pub schema: SchemaRef,
+    /// Dropping it ends the run.
+    pub batches: Receiver<Result<RecordBatch>>,
+}
+
+impl Changelog {
+    /// The columns of a query's changelog.
+    pub fn schema_of(columns: &Schema) -> SchemaRef {
+        let op = Arc::new(Field::new("op", DataType::Utf8, false));
+        Arc::new(Schema::new([op].into_iter().chain(columns.fields().iter().cloned()).collect::<Vec<_>>()))
+    }
+
+    /// State that outgrows its memory goes to a directory of its own under `scratch`.
+    pub fn start(plan: Plan, resources: &Arc<Resources>, scratch: PathBuf) -> Result<Self> {
+        let (share, (sender, batches)) = (resources.claim()?, channel(2));
+        let schema = if plan.gives_table { plan.schema() } else { Self::schema_of(&plan.schema()) };
+        let (plan, shown) = (Arc::new(plan), schema.clone());
+        resources.threads.spawn_blocking(move || {
+            let outcome = catch_unwind(AssertUnwindSafe(|| run(&plan, &share.0, scratch, &shown, &sender)));
+            if let Err(error) = outcome.unwrap_or_else(|_| Err(SqlError::internal("the query has crashed"))) {
+                // A client that has gone needs no error.
+                let _ = sender.blocking_send(Err(error));
+            }
+        });
+        Ok(Self { schema, batches })
+    }
+}
+
+fn run(
+    plan: &Arc<Plan>,
+    resources: &Arc<Resources>,
+    scratch: PathBuf,
+    schema: &Schema,
+    client: &Sender<Result<RecordBatch>>,
+) -> Result<()> {
+    let store =
+        Box::new(Fjall::new(scratch.join(format!("state-{}", uuid::Uuid::new_v4())), resources.allowance() / 2, true)?);
+    let mut run = Run::start(
+        plan.clone(),
+        resources,
+        Arc::new(Measured { store, operations: Arc::default() }),
+        Checkpoint::default(),
+    )?;
+    let gone = || SqlState::QueryCanceled.error("the client has gone");
+    let send = |changes: &Changes| client.blocking_send(changes.named(schema)).map_err(|_| gone());
+    let mut table = Table::default();
+    while !run.progress.is_finished {
+        for changes in run.step()? {
+            if !plan.gives_table {
+                let ops = StringArray::from_iter_values((0..changes.len()).map(|row| changes.kind(row).symbol()));
+                send(&changes.with([&[Arc::new(ops) as _], changes.batch.columns()].concat())?)?;
+            } else if plan.is_updating || plan.order.is_some() {
+                table.apply(plan, &changes, resources.room())?;
+            } else {
+                send(&changes)?;
+            }
+        }
+        if client.is_closed() {
+            return Err(gone());
+        } else if run.is_full() {
+            run.save()?;
+        } else if run.is_idle() && !run.progress.is_finished {
+            std::thread::sleep(PAUSE);
+        }
+    }
+    let mut rows: Vec<_> =
+        table.rows.iter().flat_map(|(row, count)| std::iter::repeat_n(row, *count as usize)).collect();
+    rows.sort_unstable();
+    rows.chunks(BATCH_ROWS).try_for_each(|rows| {
+        send(&Changes::inserts(batch_of(plan.rows.decode(rows.iter().map(|(_, row)| &**row))?, rows.len())?))
+    })
+}
+
+/// The rows that the changes so far leave, each after its place in the order.
+#[derive(Default)]
+struct Table {
+    rows: Map<(Key, Key), u64>,
+    bytes: usize,
+}
+
+impl Table {
+    fn apply(&mut self, plan: &Plan, changes: &Changes, room: usize) -> Result<()> {
+        let (rows, order) = (
+            plan.rows.encode(changes.batch.columns())?,
+            plan.order.as_ref().map(|it| it.encode(&changes.batch)).transpose()?,
+        );
+        for index in 0..changes.len() {
+            let row = (Key::from(order.as_ref().map_or(&[][..], |it| it.get(index))), Key::from(rows.get(index)));
+            let size = 2 * (row.0.size() + row.1.size());
+            if changes.kind(index).adds() {
+                *self.rows.entry(row).or_default() += 1;
+                self.bytes += size;
+            } else if let Some(count) = self.rows.remove(&row) {
+                self.rows.extend((count > 1).then_some((row, count - 1)));
+                self.bytes -= size;
+            }
+        }
+        match self.bytes <= room {
+            true => Ok(()),
+            false => Err(SqlState::OutOfMemory
+                .error("the result does not fit in memory")
+                .with_hint("Ask for its changelog, or insert it into a table.")),
+        }
+    }
+}

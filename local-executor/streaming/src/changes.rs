@@ -1,0 +1,127 @@
+//! What passes between operators: an Arrow batch, with what each row means.
+
+use std::sync::Arc;
+
+use datafusion::arrow::array::{ArrayRef, AsArray, BooleanArray, RecordBatch, RecordBatchOptions, UInt32Array};
+use datafusion::arrow::compute::{filter_record_batch, prep_null_mask_filter, take_arrays};
+use datafusion::arrow::datatypes::{Field, Schema, TimeUnit};
+use datafusion::physical_expr::PhysicalExpr;
+use hopgate_connectors::Change;
+use hopgate_sql::time::{raw_values, tick};
+use hopgate_sql::{Result, SqlError};
+
+use crate::{START, Watermark};
+
+pub(crate) type Compiled = Arc<dyn PhysicalExpr>;
+
+#[derive(Debug, Clone)]
+pub(crate) struct Changes {
+    /// Its columns go by their places, and not by their names.
+    pub(crate) batch: RecordBatch,
+    /// None means that all are inserts.
+    pub(crate) kinds: Option<Arc<[Change]>>,
+    /// The watermark just before each row, so that what is late does not depend on the size of a batch.
+    /// None means that no row is behind it.
+    pub(crate) marks: Option<Arc<[Watermark]>>,
+}
+
+pub(crate) fn batch_of(columns: Vec<ArrayRef>, rows: usize) -> Result<RecordBatch> {
+    let fields: Vec<_> = columns.iter().map(|column| Field::new("", column.data_type().clone(), true)).collect();
+    Ok(RecordBatch::try_new_with_options(
+        Arc::new(Schema::new(fields)),
+        columns,
+        &RecordBatchOptions::new().with_row_count(Some(rows)),
+    )?)
+}
+
+pub(crate) fn evaluate(expr: &Compiled, batch: &RecordBatch) -> Result<ArrayRef> {
+    Ok(expr.evaluate(batch)?.into_array(batch.num_rows())?)
+}
+
+/// Where a condition is true. It has no NULL.
+pub(crate) fn holds(condition: &Compiled, batch: &RecordBatch) -> Result<BooleanArray> {
+    let truth = datafusion::arrow::compute::cast(
+        &evaluate(condition, batch)?,
+        &datafusion::arrow::datatypes::DataType::Boolean,
+    )?;
+    let truth = truth.as_boolean_opt().ok_or_else(|| SqlError::internal("a condition is no boolean"))?;
+    Ok(if datafusion::arrow::array::Array::nulls(truth).is_some() {
+        prep_null_mask_filter(truth)
+    } else {
+        truth.clone()
+    })
+}
+
+/// Timestamps in milliseconds, rounded down.
+pub(crate) fn millis(times: &ArrayRef) -> Result<datafusion::arrow::array::Int64Array> {
+    Ok(match raw_values(times)? {
+        (values, TimeUnit::Millisecond) => values,
+        (values, TimeUnit::Second) => values.unary(|it| it.saturating_mul(1000)),
+        (values, unit) => values.unary(|it| it.div_euclid((tick(TimeUnit::Millisecond) / tick(unit)) as i64)),
+    })
+}
+
+impl Changes {
+    pub(crate) fn inserts(batch: RecordBatch) -> Self {
+        Self { batch, kinds: None, marks: None }
+    }
+
+    pub(crate) fn new(columns: Vec<ArrayRef>, kinds: &[Change]) -> Result<Self> {
+        let batch = batch_of(columns, kinds.len())?;
+        Ok(Self {
+            kinds: kinds.iter().any(|kind| *kind != Change::Insert).then(|| kinds.into()),
+            ..Self::inserts(batch)
+        })
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.batch.num_rows()
+    }
+
+    pub(crate) fn kind(&self, row: usize) -> Change {
+        self.kinds.as_ref().map_or(Change::Insert, |kinds| kinds[row])
+    }
+
+    /// 1 if the row comes, and -1 if it goes.
+    pub(crate) fn sign(&self, row: usize) -> i64 {
+        if self.kind(row).adds() { 1 } else { -1 }
+    }
+
+    pub(crate) fn mark(&self, row: usize) -> Watermark {
+        self.marks.as_ref().map_or(START, |marks| marks[row])
+    }
+
+    /// The same rows with other columns.
+    pub(crate) fn with(&self, columns: Vec<ArrayRef>) -> Result<Self> {
+        Ok(Self { batch: batch_of(columns, self.len())?, ..self.clone() })
+    }
+
+    /// Its rows under the names of these columns, and with just their types.
+    pub(crate) fn named(&self, schema: &Schema) -> Result<RecordBatch> {
+        let columns = self
+            .batch
+            .columns()
+            .iter()
+            .zip(schema.fields())
+            .map(|(column, field)| datafusion::arrow::compute::cast(column, field.data_type()));
+        let fields: Vec<_> =
+            schema.fields().iter().map(|field| Field::new(field.name(), field.data_type().clone(), true)).collect();
+        let rows = RecordBatchOptions::new().with_row_count(Some(self.len()));
+        Ok(RecordBatch::try_new_with_options(Arc::new(Schema::new(fields)), columns.collect::<Result<_, _>>()?, &rows)?)
+    }
+
+    fn picked(&self, batch: RecordBatch, rows: impl Iterator<Item = usize> + Clone) -> Self {
+        let kinds = self.kinds.as_ref().map(|kinds| rows.clone().map(|row| kinds[row]).collect());
+        Self { batch, kinds, marks: self.marks.as_ref().map(|marks| rows.map(|row| marks[row]).collect()) }
+    }
+
+    pub(crate) fn take(&self, rows: &UInt32Array) -> Result<Self> {
+        let batch = batch_of(take_arrays(self.batch.columns(), rows, None)?, rows.len())?;
+        Ok(self.picked(batch, rows.values().iter().map(|row| *row as usize)))
+    }
+
+    /// `passed` has no NULL.
+    pub(crate) fn filter(&self, passed: &BooleanArray) -> Result<Self> {
+        Ok(self.picked(filter_record_batch(&self.batch, passed)?, (0..passed.len()).filter(|row| passed.value(*row))))
+    }
+}

@@ -1,0 +1,165 @@
+//! Rows as bytes, which is how keys are compared and how state keeps rows.
+//!
+//! The bytes are Arrow's row format, and are a stored format: the test of stored formats fails if an upgrade changes it.
+
+use std::borrow::Borrow;
+use std::ops::Deref;
+use std::sync::Arc;
+
+use datafusion::arrow::array::{ArrayRef, AsArray, RecordBatch};
+use datafusion::arrow::compute::SortOptions;
+use datafusion::arrow::datatypes::{DataType, Float32Type, Float64Type};
+use datafusion::arrow::row::{RowConverter, Rows, SortField};
+use datafusion::common::DFSchema;
+use datafusion::logical_expr::{Expr, ExprSchemable};
+use hopgate_sql::{Result, compile};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use smallvec::SmallVec;
+
+use crate::changes::{Compiled, evaluate};
+
+/// Bytes that need no allocation while they are few.
+#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Key(SmallVec<[u8; 24]>);
+
+impl Key {
+    pub(crate) fn of(parts: &[&[u8]]) -> Self {
+        let mut bytes = SmallVec::with_capacity(parts.iter().map(|part| part.len()).sum());
+        parts.iter().for_each(|part| bytes.extend_from_slice(part));
+        Self(bytes)
+    }
+
+    /// With what it takes in a collection.
+    pub(crate) fn size(&self) -> usize {
+        size_of::<Self>() + if self.0.spilled() { self.len() } else { 0 }
+    }
+}
+
+impl From<&[u8]> for Key {
+    fn from(bytes: &[u8]) -> Self {
+        Self(SmallVec::from_slice(bytes))
+    }
+}
+
+impl Deref for Key {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl Borrow<[u8]> for Key {
+    fn borrow(&self) -> &[u8] {
+        self
+    }
+}
+
+impl Serialize for Key {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        out.serialize_bytes(self)
+    }
+}
+
+impl<'a> Deserialize<'a> for Key {
+    fn deserialize<D: Deserializer<'a>>(bytes: D) -> Result<Self, D::Error> {
+        <&[u8]>::deserialize(bytes).map(Self::from)
+    }
+}
+
+/// The rows of a batch. With no columns, each is empty.
+pub(crate) struct Encoded(Option<Rows>);
+
+impl Encoded {
+    pub(crate) fn get(&self, row: usize) -> &[u8] {
+        self.0.as_ref().map_or(&[], |rows| rows.row(row).data())
+    }
+}
+
+/// For whole rows.
+pub(crate) struct Codec {
+    converter: RowConverter,
+    pub(crate) types: Vec<DataType>,
+}
+
+impl Codec {
+    pub(crate) fn new(types: impl IntoIterator<Item = DataType>) -> Result<Self> {
+        Self::ordered(types.into_iter().map(|data_type| (data_type, SortOptions::default())).collect())
+    }
+
+    pub(crate) fn of(schema: &DFSchema) -> Result<Self> {
+        Self::new(schema.fields().iter().map(|field| field.data_type().clone()))
+    }
+
+    fn ordered(columns: Vec<(DataType, SortOptions)>) -> Result<Self> {
+        let fields = columns.iter().map(|(data_type, order)| SortField::new_with_options(data_type.clone(), *order));
+        Ok(Self {
+            converter: RowConverter::new(fields.collect())?,
+            types: columns.into_iter().map(|it| it.0).collect(),
+        })
+    }
+
+    pub(crate) fn encode(&self, columns: &[ArrayRef]) -> Result<Encoded> {
+        // A plan and its expressions may differ in the names and nullability within a nested type.
+        let typed = columns.iter().zip(&self.types).map(|(column, own)| datafusion::arrow::compute::cast(column, own));
+        let typed = typed.collect::<Result<Vec<_>, _>>()?;
+        Ok(Encoded((!typed.is_empty()).then(|| self.converter.convert_columns(&typed)).transpose()?))
+    }
+
+    pub(crate) fn decode<'a>(&self, rows: impl IntoIterator<Item = &'a [u8]>) -> Result<Vec<ArrayRef>> {
+        let parser = self.converter.parser();
+        Ok(self.converter.convert_rows(rows.into_iter().map(|row| parser.parse(row)))?)
+    }
+
+    /// A row of NULLs.
+    pub(crate) fn nulls(&self) -> Result<Key> {
+        let columns: Vec<_> = self.types.iter().map(|it| datafusion::arrow::array::new_null_array(it, 1)).collect();
+        Ok(self.encode(&columns)?.get(0).into())
+    }
+}
+
+/// For some expressions, so that values which SQL takes for equal have the same bytes.
+pub(crate) struct Keys {
+    exprs: Vec<Compiled>,
+    pub(crate) codec: Codec,
+}
+
+impl Keys {
+    pub(crate) fn new<'a>(exprs: impl IntoIterator<Item = &'a Expr>, schema: &DFSchema) -> Result<Self> {
+        Self::ordered(exprs.into_iter().map(|expr| (expr, SortOptions::default())), schema)
+    }
+
+    pub(crate) fn ordered<'a>(
+        exprs: impl IntoIterator<Item = (&'a Expr, SortOptions)>,
+        schema: &DFSchema,
+    ) -> Result<Self> {
+        let each = exprs.into_iter().map(|(expr, order)| Ok((compile(expr, schema)?, (expr.get_type(schema)?, order))));
+        let (exprs, columns) = each.collect::<Result<_>>()?;
+        Ok(Self { exprs, codec: Codec::ordered(columns)? })
+    }
+
+    pub(crate) fn columns(&self, batch: &RecordBatch) -> Result<Vec<ArrayRef>> {
+        self.exprs.iter().map(|expr| evaluate(expr, batch).map(canonical)).collect()
+    }
+
+    pub(crate) fn encode(&self, batch: &RecordBatch) -> Result<Encoded> {
+        self.codec.encode(&self.columns(batch)?)
+    }
+}
+
+/// With one zero and one NaN.
+fn canonical(column: ArrayRef) -> ArrayRef {
+    match column.data_type() {
+        DataType::Float32 => Arc::new(
+            column
+                .as_primitive::<Float32Type>()
+                .unary::<_, Float32Type>(|it| if it.is_nan() { f32::NAN } else { it + 0.0 }),
+        ),
+        DataType::Float64 => Arc::new(
+            column
+                .as_primitive::<Float64Type>()
+                .unary::<_, Float64Type>(|it| if it.is_nan() { f64::NAN } else { it + 0.0 }),
+        ),
+        _ => column,
+    }
+}

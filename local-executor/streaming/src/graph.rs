@@ -1,0 +1,196 @@
+//! The tree of operators, and one step through it.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+use datafusion::arrow::array::RecordBatch;
+use hopgate_sql::Result;
+use rayon::prelude::*;
+
+use crate::changes::Changes;
+use crate::operators::stateless::Transform;
+use crate::operators::{Operator, Output, Step};
+use crate::state::{Measured, Router, State, Writes};
+use crate::{END, START, Watermark};
+
+pub(crate) struct Node {
+    pub(crate) kind: Kind,
+    pub(crate) inputs: Vec<Node>,
+    /// For EXPLAIN, from the last thing that it does to the first.
+    pub(crate) lines: Vec<String>,
+}
+
+pub(crate) enum Kind {
+    /// Some columns of the source with this number.
+    Scan(usize, Vec<String>),
+    /// Given once. It has a number among those that keep something.
+    Constant(usize, RecordBatch),
+    /// Each batch passes through all of them on one thread.
+    Chain(Vec<Transform>),
+    Union,
+    Keyed(usize),
+}
+
+/// An operator of any type.
+pub(crate) trait Keyed: Send + Sync {
+    fn start(
+        self: Arc<Self>,
+        store: &Arc<Measured>,
+        number: u16,
+        router: Router,
+        ttl: Option<i64>,
+    ) -> Result<Box<dyn Tasks>>;
+}
+
+/// An operator with the state of each of its tasks.
+pub(crate) trait Tasks: Send {
+    fn step(&mut self, input: Vec<(usize, Changes)>, step: &Step<'_>, room: usize)
+    -> Result<(Vec<Changes>, Watermark)>;
+    fn bytes(&self) -> usize;
+    fn is_dirty(&self) -> bool;
+    fn flush(&mut self, evicts: bool) -> Result<Vec<Writes>>;
+    fn sweep(&mut self, writes: &mut Writes) -> Result<()>;
+}
+
+impl<O: Operator> Keyed for O {
+    fn start(
+        self: Arc<Self>,
+        store: &Arc<Measured>,
+        number: u16,
+        router: Router,
+        ttl: Option<i64>,
+    ) -> Result<Box<dyn Tasks>> {
+        let states =
+            (0..router.tasks).map(|task| State::new(store, number, task, router, ttl)).collect::<Result<Vec<_>>>()?;
+        Ok(Box::new((self, states)))
+    }
+}
+
+impl<O: Operator> Tasks for (Arc<O>, Vec<State<O::Value>>) {
+    fn step(
+        &mut self,
+        input: Vec<(usize, Changes)>,
+        step: &Step<'_>,
+        room: usize,
+    ) -> Result<(Vec<Changes>, Watermark)> {
+        let (operator, states) = self;
+        let prepared = input
+            .into_par_iter()
+            .map(|(side, changes)| operator.prepare(side, changes, step))
+            .collect::<Result<Vec<_>>>()?;
+        let fewest = if prepared.is_empty() && step.before == step.watermark { usize::MAX } else { 1 };
+        let outputs = states.par_iter_mut().with_min_len(fewest).map(|state| {
+            let mut out = Output { batches: Vec::new(), room };
+            state.set_clock(step.now);
+            operator.process(state, &prepared, step, &mut out).map(|watermark| (out.batches, watermark))
+        });
+        let (batches, watermarks): (Vec<_>, Vec<_>) = outputs.collect::<Result<_>>()?;
+        Ok((batches.into_iter().flatten().collect(), watermarks.into_iter().min().unwrap_or(END)))
+    }
+
+    fn bytes(&self) -> usize {
+        self.1.iter().map(State::bytes).sum()
+    }
+
+    fn is_dirty(&self) -> bool {
+        self.1.iter().any(State::is_dirty)
+    }
+
+    fn flush(&mut self, evicts: bool) -> Result<Vec<Writes>> {
+        let each = self.1.par_iter_mut().map(|state| {
+            let mut writes = Writes::default();
+            state.flush(&mut writes, evicts).map(|()| writes)
+        });
+        each.collect()
+    }
+
+    fn sweep(&mut self, writes: &mut Writes) -> Result<()> {
+        self.1.first_mut().map_or(Ok(()), |state| state.sweep(writes))
+    }
+}
+
+/// What a node gives in one step, with its watermark before that and after.
+pub(crate) struct Flow {
+    pub(crate) batches: Vec<Changes>,
+    pub(crate) before: Watermark,
+    pub(crate) after: Watermark,
+}
+
+/// All that one step through the tree needs.
+pub(crate) struct Pass<'a> {
+    /// What each source gives, with the names of its columns.
+    pub(crate) sources: &'a [(&'a [String], Flow)],
+    pub(crate) tasks: &'a mut [Option<Box<dyn Tasks>>],
+    /// For each node that keeps something, the watermark of what has come to it and of what it has given.
+    pub(crate) watermarks: &'a mut [(Watermark, Watermark)],
+    pub(crate) router: Router,
+    pub(crate) now: i64,
+    pub(crate) room: usize,
+    pub(crate) late_rows: &'a AtomicU64,
+    pub(crate) has_more: &'a AtomicBool,
+}
+
+impl Pass<'_> {
+    pub(crate) fn run(&mut self, node: &Node) -> Result<Flow> {
+        let mut inputs = node.inputs.iter().map(|input| self.run(input)).collect::<Result<Vec<_>>>()?;
+        let least = |pick: fn(&Flow) -> Watermark| inputs.iter().map(pick).min().unwrap_or(START);
+        let (before, after) = (least(|it| it.before), least(|it| it.after));
+        Ok(match &node.kind {
+            Kind::Scan(source, columns) => {
+                let (names, flow) = &self.sources[*source];
+                let places: Vec<_> = columns.iter().filter_map(|name| names.iter().position(|it| it == name)).collect();
+                let batches =
+                    flow.batches.iter().map(|it| Ok(Changes { batch: it.batch.project(&places)?, ..it.clone() }));
+                Flow { batches: batches.collect::<Result<_>>()?, ..*flow }
+            }
+            Kind::Constant(number, rows) => {
+                let before = std::mem::replace(&mut self.watermarks[*number].1, END);
+                Flow {
+                    batches: (before < END).then(|| Changes::inserts(rows.clone())).into_iter().collect(),
+                    before,
+                    after: END,
+                }
+            }
+            Kind::Chain(transforms) => {
+                let room = self.room;
+                let each = inputs
+                    .swap_remove(0)
+                    .batches
+                    .into_par_iter()
+                    .map(|changes| Transform::apply_all(transforms, changes, room));
+                Flow { batches: each.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect(), before, after }
+            }
+            Kind::Union => {
+                // A row is late only if it is so for the other inputs too.
+                let befores: Vec<_> = inputs.iter().map(|it| it.before).collect();
+                let capped = inputs.into_iter().enumerate().flat_map(|(own, flow)| {
+                    let cap = befores
+                        .iter()
+                        .enumerate()
+                        .filter(|(other, _)| *other != own)
+                        .map(|(_, it)| *it)
+                        .min()
+                        .unwrap_or(END);
+                    let capped = move |marks: Arc<[Watermark]>| marks.iter().map(|mark| cap.min(*mark)).collect();
+                    flow.batches.into_iter().map(move |it| Changes { marks: it.marks.map(capped), ..it })
+                });
+                Flow { batches: capped.collect(), before, after }
+            }
+            Kind::Keyed(number) => {
+                let (came, given) = self.watermarks[*number];
+                let Self { now, router, late_rows, has_more, .. } = *self;
+                let step = Step { before: came, watermark: after.max(came), now, router, late_rows, has_more };
+                let input = inputs
+                    .into_iter()
+                    .enumerate()
+                    .flat_map(|(side, flow)| flow.batches.into_iter().map(move |it| (side, it)));
+                let tasks = self.tasks[*number]
+                    .as_mut()
+                    .ok_or_else(|| hopgate_sql::SqlError::internal("an operator has no tasks"))?;
+                let (batches, reached) = tasks.step(input.collect(), &step, self.room)?;
+                self.watermarks[*number] = (step.watermark, given.max(reached));
+                Flow { batches, before: given, after: given.max(reached) }
+            }
+        })
+    }
+}

@@ -1,0 +1,39 @@
+//! The streaming engine.
+//!
+//! `plan` turns a query into a [`Plan`]: sources, and a graph of `operators` between which batches of
+//! `changes` pass. A run goes in *steps*. In each, the sources give what they have, and that passes through the
+//! whole graph, on all cores. Between two steps nothing is under way, so the operators' `state` and the
+//! sources' positions make a checkpoint with no more ado. A [`Job`] takes those, and gives its `sink` the
+//! rows of each once it is on disk. A streaming SELECT is a [`Changelog`], which takes none.
+
+mod changelog;
+mod changes;
+mod encoding;
+mod graph;
+mod job;
+mod operators;
+mod options;
+mod plan;
+mod run;
+mod sink;
+mod source;
+mod state;
+
+pub use changelog::Changelog;
+pub use job::{Health, Job, JobState};
+pub use plan::Plan;
+pub use run::Resources;
+pub use sink::Destination;
+pub use source::Input;
+
+/// An event time in milliseconds. No row that is on time has one that is this or earlier.
+type Watermark = i64;
+/// Before the first row, and after the last.
+const START: Watermark = i64::MIN;
+const END: Watermark = i64::MAX;
+
+type Map<K, V> = std::collections::HashMap<K, V, foldhash::fast::RandomState>;
+
+fn now_millis() -> i64 {
+    (hopgate_sql::time::now() / hopgate_sql::time::MILLISECOND) as i64
+}

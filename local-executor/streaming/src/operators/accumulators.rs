@@ -1,0 +1,433 @@
+//! Aggregates that can take rows back, merge, and be stored.
+//!
+//! They hold the measures that slices hold, and the same expressions finish them. An aggregate that has no
+//! measures keeps its arguments, and the batch engine's accumulator computes it from those.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use datafusion::arrow::array::{
+    Array, ArrayRef, AsArray, Decimal128Array, Float64Array, Int64Array, RecordBatch, StructArray, new_empty_array,
+};
+use datafusion::arrow::buffer::{NullBuffer, ScalarBuffer};
+use datafusion::arrow::compute::cast;
+use datafusion::arrow::datatypes::{DataType, Decimal128Type, Float64Type, Int64Type};
+use datafusion::common::{DFSchema, ScalarValue};
+use datafusion::logical_expr::expr::AggregateFunction;
+use datafusion::logical_expr::{Expr, ExprSchemable};
+use datafusion::physical_expr::aggregate::AggregateFunctionExpr;
+use hopgate_sql::aggregates::Measure;
+use hopgate_sql::{Result, SqlError, SqlState, compile, compile_aggregate};
+use serde::{Deserialize, Serialize};
+
+use crate::Map;
+use crate::changes::{Compiled, evaluate, holds};
+use crate::encoding::{Codec, Encoded, Key, Keys};
+use crate::state::{Stored, Values, by_serde};
+
+/// This is a stored format: a new kind goes last.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+enum Accumulator {
+    Count(i64),
+    /// A sum, and how many values it has.
+    Whole(i128, i64),
+    Float(f64, i64),
+    /// Count, mean and M2.
+    Moments(i64, f64, f64),
+    /// The least or the greatest value, where none is taken back.
+    Extreme(Option<Key>),
+    /// Each value with how often it is there.
+    Ordered(BTreeMap<Key, i64>),
+    Set(Box<Map<Key, i64>>),
+    /// The arguments in their order, each with its sign.
+    Log(Vec<(Key, i64)>),
+}
+
+/// The accumulators of one group, or the changes to those.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Totals {
+    pub(crate) rows: i64,
+    accumulators: Vec<Accumulator>,
+}
+
+impl Stored for Totals {
+    by_serde!();
+
+    fn is_empty(&self) -> bool {
+        self.rows <= 0
+    }
+
+    fn size(&self) -> usize {
+        let many = |count: usize, first: Option<&Key>| first.map_or(0, |key| 256 + count * 2 * key.size());
+        let held = self.accumulators.iter().map(|accumulator| match accumulator {
+            Accumulator::Extreme(Some(value)) => value.size() - size_of::<Key>(),
+            Accumulator::Ordered(values) => many(values.len(), values.keys().next()),
+            Accumulator::Set(values) => many(values.len(), values.keys().next()),
+            Accumulator::Log(values) => many(values.len(), values.first().map(|(key, _)| key)),
+            _ => 0,
+        });
+        held.sum::<usize>() + size_of_val(self.accumulators.as_slice())
+    }
+}
+
+/// A measure's value.
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) enum Value {
+    Null,
+    Count(i64),
+    Whole(i128),
+    /// As bits, so that NaN is the same as before.
+    Float(u64),
+    Moments(i64, u64, u64),
+    Bytes(Key),
+    Other(Box<ScalarValue>),
+}
+
+/// What a log can do without, where no row is taken back.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Keeps {
+    All,
+    First,
+    Last,
+}
+
+struct Call {
+    empty: Accumulator,
+    /// Its place among the distinct lists of arguments.
+    arguments: usize,
+    filter: Option<Compiled>,
+    is_max: bool,
+    function: Option<(Arc<AggregateFunctionExpr>, Keeps)>,
+    returns: DataType,
+}
+
+/// The measures and other calls of one operator.
+#[derive(Default)]
+pub(crate) struct Calls {
+    calls: Vec<Call>,
+    arguments: Vec<(Vec<Expr>, Compiled, Keys)>,
+}
+
+enum Column {
+    Unread,
+    Whole(ScalarBuffer<i64>),
+    Wide(ScalarBuffer<i128>),
+    Float(ScalarBuffer<f64>),
+    Bytes(Arc<Encoded>),
+}
+
+/// For each call, its values in a batch, and the rows that count.
+pub(crate) struct Arguments(Vec<(Column, Option<NullBuffer>)>);
+
+fn overflow() -> SqlError {
+    SqlState::NumericValueOutOfRange.error("a sum is out of the range of its type")
+}
+
+impl Calls {
+    fn place_of(&mut self, exprs: &[Expr], schema: &DFSchema) -> Result<usize> {
+        if !self.arguments.iter().any(|(known, ..)| known == exprs) {
+            let first = exprs
+                .first()
+                .ok_or_else(|| SqlError::unsupported("an aggregate with no argument in a streaming query"))?;
+            self.arguments.push((exprs.into(), compile(first, schema)?, Keys::new(exprs, schema)?));
+        }
+        Ok(self.arguments.iter().position(|(known, ..)| known == exprs).unwrap_or_default())
+    }
+
+    /// Whether it has a kind of accumulator for this measure. Moments cannot hold that one value has replaced another.
+    pub(crate) fn knows(measure: &Measure, retracts: bool) -> bool {
+        measure.label() != "counts" && !(retracts && measure.label() == "moments")
+    }
+
+    /// Gives the type of its column. `retracts` says whether rows may be taken back.
+    pub(crate) fn add_measure(&mut self, measure: &Measure, schema: &DFSchema, retracts: bool) -> Result<DataType> {
+        let (inputs, label): (Vec<_>, _) = (measure.inputs().cloned().collect(), measure.label());
+        let returns = if label == "distinct" { DataType::Int64 } else { measure.of_rows().get_type(schema)? };
+        let empty = match label {
+            "count" => Accumulator::Count(0),
+            "sum" if returns.is_floating() => Accumulator::Float(0.0, 0),
+            "sum" => Accumulator::Whole(0, 0),
+            "moments" => Accumulator::Moments(0, 0.0, 0.0),
+            "distinct" => Accumulator::Set(Box::default()),
+            _ if retracts => Accumulator::Ordered(BTreeMap::new()),
+            _ => Accumulator::Extreme(None),
+        };
+        let (arguments, filter) =
+            (self.place_of(&inputs[..1], schema)?, inputs.get(1).map(|it| compile(it, schema)).transpose()?);
+        self.calls.push(Call {
+            empty,
+            arguments,
+            filter,
+            is_max: matches!(label, "max" | "any"),
+            function: None,
+            returns: returns.clone(),
+        });
+        Ok(returns)
+    }
+
+    pub(crate) fn add_function(
+        &mut self,
+        call: &AggregateFunction,
+        schema: &DFSchema,
+        retracts: bool,
+    ) -> Result<DataType> {
+        if !call.params.order_by.is_empty() {
+            return Err(SqlError::unsupported(format!("ORDER BY within {} in a streaming query", call.func.name())));
+        }
+        let (mut call, returns) = (call.clone(), Expr::AggregateFunction(call.clone()).get_type(schema)?);
+        let (arguments, filter) = (self.place_of(&call.params.args, schema)?, call.params.filter.take());
+        let keeps = match call.func.name() {
+            _ if retracts || call.params.null_treatment.is_some() => Keeps::All,
+            "first_value" => Keeps::First,
+            "last_value" => Keeps::Last,
+            _ => Keeps::All,
+        };
+        let (filter, function) =
+            (filter.map(|it| compile(&it, schema)).transpose()?, Some((compile_aggregate(call, schema)?, keeps)));
+        self.calls.push(Call {
+            empty: Accumulator::Log(Vec::new()),
+            arguments,
+            filter,
+            is_max: false,
+            function,
+            returns: returns.clone(),
+        });
+        Ok(returns)
+    }
+
+    /// Whether many rows take less room in its accumulators than by themselves.
+    pub(crate) fn shrink_rows(&self) -> bool {
+        self.calls.iter().all(|call| call.function.as_ref().is_none_or(|(_, keeps)| *keeps != Keeps::All))
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.calls.len()
+    }
+
+    pub(crate) fn empty(&self) -> Totals {
+        Totals { rows: 0, accumulators: self.calls.iter().map(|call| call.empty.clone()).collect() }
+    }
+
+    fn codec(&self, call: &Call) -> &Codec {
+        &self.arguments[call.arguments].2.codec
+    }
+
+    pub(crate) fn arguments(&self, batch: &RecordBatch) -> Result<Arguments> {
+        let values = self.arguments.iter().map(|(_, first, _)| evaluate(first, batch)).collect::<Result<Vec<_>>>()?;
+        let mut encoded: Vec<Option<Arc<Encoded>>> = vec![None; values.len()];
+        let columns = self.calls.iter().map(|call| {
+            let own = &values[call.arguments];
+            let column = match (&call.empty, &mut encoded[call.arguments]) {
+                (Accumulator::Count(_), _) => Column::Unread,
+                (Accumulator::Whole(..), _) => match own.as_primitive_opt::<Decimal128Type>() {
+                    Some(wide) => Column::Wide(wide.values().clone()),
+                    None => Column::Whole(cast(own, &DataType::Int64)?.as_primitive::<Int64Type>().values().clone()),
+                },
+                (Accumulator::Float(..) | Accumulator::Moments(..), _) => {
+                    Column::Float(cast(own, &DataType::Float64)?.as_primitive::<Float64Type>().values().clone())
+                }
+                (_, Some(bytes)) => Column::Bytes(bytes.clone()),
+                (_, none) => {
+                    Column::Bytes(none.insert(Arc::new(self.arguments[call.arguments].2.encode(batch)?)).clone())
+                }
+            };
+            let passed = call.filter.as_ref().map(|filter| holds(filter, batch)).transpose()?;
+            let (passed, present) = (passed.map(|it| NullBuffer::new(it.values().clone())), own.logical_nulls());
+            Ok((column, NullBuffer::union(passed.as_ref(), present.as_ref().filter(|_| call.function.is_none()))))
+        });
+        columns.collect::<Result<_>>().map(Arguments)
+    }
+
+    /// Adds a row, or with the sign -1 takes it back.
+    pub(crate) fn add(&self, totals: &mut Totals, arguments: &Arguments, row: usize, sign: i64) -> Result<()> {
+        totals.rows += sign;
+        for ((call, accumulator), (column, counted)) in
+            self.calls.iter().zip(&mut totals.accumulators).zip(&arguments.0)
+        {
+            match (accumulator, column) {
+                _ if counted.as_ref().is_some_and(|counted| counted.is_null(row)) => {}
+                (Accumulator::Count(count), _) => *count += sign,
+                (Accumulator::Whole(sum, count), Column::Whole(values)) => {
+                    (*sum, *count) = (*sum + i128::from(values[row]) * i128::from(sign), *count + sign)
+                }
+                (own, Column::Wide(values)) => {
+                    call.merge(own, &Accumulator::Whole(values[row] * i128::from(sign), sign))?
+                }
+                (own @ Accumulator::Float(..), Column::Float(values)) => {
+                    call.merge(own, &Accumulator::Float(values[row] * sign as f64, sign))?
+                }
+                (own, Column::Float(values)) => call.merge(own, &Accumulator::Moments(sign, values[row], 0.0))?,
+                (own, Column::Bytes(values)) => call.count(own, values.get(row), sign),
+                _ => return Err(SqlError::internal("an accumulator does not fit its call")),
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn merge(&self, totals: &mut Totals, other: &Totals) -> Result<()> {
+        if totals.accumulators.is_empty() {
+            *totals = self.empty();
+        }
+        totals.rows += other.rows;
+        self.calls
+            .iter()
+            .zip(&mut totals.accumulators)
+            .zip(&other.accumulators)
+            .try_for_each(|((call, own), other)| call.merge(own, other))
+    }
+
+    /// Keeps a group's distinct values apart from it, each as an entry of its own, so that a group may have any
+    /// number. What is left in `change` is how many more it has.
+    pub(crate) fn count_apart(&self, change: &mut Totals, key: &[u8], counts: &mut Values<i64>) -> Result<()> {
+        for (index, accumulator) in change.accumulators.iter_mut().enumerate() {
+            if let Accumulator::Set(values) = accumulator {
+                let mut more = 0;
+                for (value, times) in values.iter() {
+                    more += counts.update(&Key::of(&[key, &(index as u16).to_be_bytes(), value]), |count| {
+                        let before = std::mem::replace(count, (*count + times).max(0));
+                        count.signum() - before.signum()
+                    })?;
+                }
+                *accumulator = Accumulator::Count(more);
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds a value for each call to `values`.
+    pub(crate) fn finish(&self, totals: &Totals, values: &mut Vec<Value>) -> Result<()> {
+        for (call, accumulator) in self.calls.iter().zip(&totals.accumulators) {
+            values.push(match accumulator {
+                Accumulator::Whole(_, ..=0) | Accumulator::Float(_, ..=0) => Value::Null,
+                Accumulator::Count(count) => Value::Count(*count),
+                Accumulator::Whole(sum, _) => Value::Whole(*sum),
+                Accumulator::Float(sum, _) => Value::Float(sum.to_bits()),
+                Accumulator::Moments(count, mean, m2) => {
+                    Value::Moments(*count, mean.to_bits(), if *m2 < 0.0 { 0 } else { m2.to_bits() })
+                }
+                Accumulator::Extreme(value) => value.clone().map_or(Value::Null, Value::Bytes),
+                Accumulator::Ordered(all) => {
+                    let mut present = all.iter().filter(|(_, count)| **count > 0);
+                    if call.is_max { present.next_back() } else { present.next() }
+                        .map_or(Value::Null, |(value, _)| Value::Bytes(value.clone()))
+                }
+                Accumulator::Set(all) => Value::Count(all.len() as i64),
+                Accumulator::Log(all) => {
+                    let (function, _) =
+                        call.function.as_ref().ok_or_else(|| SqlError::internal("a log has no function"))?;
+                    let mut accumulator = function.create_accumulator()?;
+                    accumulator.update_batch(
+                        &self.codec(call).decode(all.iter().filter(|(_, sign)| *sign > 0).map(|(row, _)| &**row))?,
+                    )?;
+                    Value::Other(Box::new(accumulator.evaluate()?))
+                }
+            });
+        }
+        Ok(())
+    }
+
+    /// A column for each call, from the values of some groups.
+    pub(crate) fn columns(&self, values: &[Value]) -> Result<Vec<ArrayRef>> {
+        let columns = self.calls.iter().enumerate().map(|(index, call)| -> Result<ArrayRef> {
+            let own = values.iter().skip(index).step_by(self.calls.len());
+            let floats = |pick: fn(&Value) -> Option<u64>| {
+                Arc::new(own.clone().map(|it| pick(it).map(f64::from_bits)).collect::<Float64Array>())
+            };
+            let counts =
+                own.clone().map(|it| if let Value::Count(count) | Value::Moments(count, ..) = it { *count } else { 0 });
+            Ok(match (&call.empty, &call.returns) {
+                _ if values.is_empty() => new_empty_array(&call.returns),
+                (Accumulator::Count(_) | Accumulator::Set(_), _) => Arc::new(Int64Array::from_iter_values(counts)),
+                (Accumulator::Whole(..), returns) => {
+                    let sums: Decimal128Array =
+                        own.map(|it| if let Value::Whole(sum) = it { Some(*sum) } else { None }).collect();
+                    Arc::new(sums.with_data_type(returns.clone()))
+                }
+                (Accumulator::Float(..), _) => floats(|it| if let Value::Float(sum) = it { Some(*sum) } else { None }),
+                (Accumulator::Moments(..), DataType::Struct(fields)) => {
+                    let means = floats(|it| if let Value::Moments(_, mean, _) = it { Some(*mean) } else { None });
+                    let squares = floats(|it| if let Value::Moments(.., m2) = it { Some(*m2) } else { None });
+                    Arc::new(StructArray::try_new(
+                        fields.clone(),
+                        vec![Arc::new(Int64Array::from_iter_values(counts)), means, squares],
+                        None,
+                    )?)
+                }
+                (Accumulator::Log(_), _) => ScalarValue::iter_to_array(
+                    own.filter_map(|it| if let Value::Other(value) = it { Some((**value).clone()) } else { None }),
+                )?,
+                (_, returns) => {
+                    let null = self.codec(call).nulls()?;
+                    cast(
+                        &self
+                            .codec(call)
+                            .decode(own.map(|it| if let Value::Bytes(value) = it { &**value } else { &*null }))?[0],
+                        returns,
+                    )?
+                }
+            })
+        });
+        columns.collect()
+    }
+}
+
+impl Call {
+    /// Counts a value so many more times.
+    fn count(&self, accumulator: &mut Accumulator, value: &[u8], times: i64) {
+        macro_rules! count_in {
+            ($all:expr) => {
+                match $all.get_mut(value) {
+                    Some(count) if *count == -times => drop($all.remove(value)),
+                    Some(count) => *count += times,
+                    None => drop($all.insert(value.into(), times)),
+                }
+            };
+        }
+        match accumulator {
+            Accumulator::Extreme(best)
+                if best.as_ref().is_none_or(|best| if self.is_max { value > &**best } else { value < &**best }) =>
+            {
+                *best = Some(value.into())
+            }
+            Accumulator::Ordered(all) => count_in!(all),
+            Accumulator::Set(all) => count_in!(all),
+            Accumulator::Log(all) => match self.function.as_ref().map(|(_, keeps)| *keeps) {
+                Some(Keeps::First) if !all.is_empty() => {}
+                Some(Keeps::Last) => *all = vec![(value.into(), times)],
+                _ if times < 0
+                    && let Some(place) = all.iter().position(|(row, sign)| *sign > 0 && **row == *value) =>
+                {
+                    drop(all.remove(place))
+                }
+                _ => all.push((value.into(), times)),
+            },
+            _ => {}
+        }
+    }
+
+    fn merge(&self, own: &mut Accumulator, other: &Accumulator) -> Result<()> {
+        use Accumulator as A;
+        match (own, other) {
+            (A::Count(count), A::Count(more)) => *count += more,
+            (own @ A::Set(_), A::Count(_)) => *own = other.clone(),
+            (A::Whole(sum, count), A::Whole(added, more)) => {
+                (*sum, *count) = (sum.checked_add(*added).ok_or_else(overflow)?, *count + more)
+            }
+            (A::Float(sum, count), A::Float(added, more)) => (*sum, *count) = (*sum + added, *count + more),
+            (A::Moments(count, mean, m2), A::Moments(more, their_mean, their_m2)) => {
+                let (all, distance) = (*count + more, their_mean - *mean);
+                let share = *more as f64 / all as f64;
+                (*count, *mean, *m2) = match all {
+                    0 => (0, 0.0, 0.0),
+                    _ => (all, *mean + distance * share, *m2 + their_m2 + distance * distance * *count as f64 * share),
+                };
+            }
+            (own, A::Extreme(value)) => value.iter().for_each(|value| self.count(own, value, 1)),
+            (own, A::Ordered(all)) => all.iter().for_each(|(value, times)| self.count(own, value, *times)),
+            (own, A::Set(all)) => all.iter().for_each(|(value, times)| self.count(own, value, *times)),
+            (own, A::Log(all)) => all.iter().for_each(|(value, sign)| self.count(own, value, *sign)),
+            _ => return Err(SqlError::internal("accumulators of two kinds were merged")),
+        }
+        Ok(())
+    }
+}

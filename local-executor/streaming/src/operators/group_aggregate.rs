@@ -1,0 +1,80 @@
+//! GROUP BY with no window. A group's row is taken back and given anew whenever it changes.
+//!
+//! With mini-batch that is once in a step, however many of the step's rows it has.
+
+use std::collections::hash_map::Entry;
+
+use hopgate_connectors::Change;
+use hopgate_sql::Result;
+
+use super::accumulators::Totals;
+use super::grouping::{Grouping, Partial, Prepared, Results};
+use super::{Operator, Output, Step};
+use crate::changes::Changes;
+use crate::state::{State, Stored};
+use crate::{Map, Watermark};
+
+pub(crate) struct GroupAggregate {
+    pub(crate) grouping: Grouping,
+    pub(crate) mini_batch: bool,
+}
+
+impl Operator for GroupAggregate {
+    type Prepared = Prepared;
+    type Value = Totals;
+
+    fn prepare(&self, _: usize, changes: Changes, step: &Step<'_>) -> Result<Prepared> {
+        self.grouping.prepare(changes, Vec::new(), step)
+    }
+
+    fn process(
+        &self,
+        state: &mut State<Totals>,
+        input: &[Prepared],
+        step: &Step<'_>,
+        out: &mut Output,
+    ) -> Result<Watermark> {
+        let (calls, mut changes, mut numbers) =
+            (&self.grouping.calls, Vec::<Partial>::new(), Map::<_, usize>::default());
+        for prepared in input {
+            for partial in self.grouping.partials(prepared, state.task, self.mini_batch)? {
+                match self.mini_batch.then(|| numbers.entry(partial.key.clone())) {
+                    Some(Entry::Occupied(known)) => calls.merge(&mut changes[*known.get()].totals, &partial.totals)?,
+                    place => {
+                        place.into_iter().for_each(|place| _ = place.or_insert(changes.len()));
+                        changes.push(partial);
+                    }
+                }
+            }
+        }
+        let mut results = Results::default();
+        for Partial { key, totals: mut change, .. } in changes {
+            calls.count_apart(&mut change, &key, &mut state.counts)?;
+            let first = results.values.len();
+            let presence = state.values.update(&key, |totals| -> Result<_> {
+                let was_there = !totals.is_empty();
+                match was_there {
+                    true => calls.finish(totals, &mut results.values).and(calls.merge(totals, &change))?,
+                    false => *totals = change,
+                }
+                if !totals.is_empty() {
+                    calls.finish(totals, &mut results.values)?;
+                }
+                Ok((was_there, !totals.is_empty()))
+            })??;
+            let kinds: &[_] = match presence {
+                (true, true) if results.values[first..first + calls.len()] == results.values[first + calls.len()..] => {
+                    &[]
+                }
+                (true, true) => &[Change::Before, Change::After],
+                (true, false) => &[Change::Delete],
+                (false, true) => &[Change::Insert],
+                (false, false) => &[],
+            };
+            results.values.truncate(first + kinds.len() * calls.len());
+            kinds.iter().for_each(|kind| results.push(*kind, &key, None));
+            results.give(&self.grouping, false, out)?;
+        }
+        results.give(&self.grouping, true, out).map(|()| step.watermark)
+    }
+}

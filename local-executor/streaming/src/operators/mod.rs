@@ -1,0 +1,203 @@
+//! The operators. One with state prepares each batch on any thread, and each of its tasks then takes the rows of its keys.
+
+pub(crate) mod accumulators;
+pub(crate) mod group_aggregate;
+pub(crate) mod grouping;
+pub(crate) mod join;
+pub(crate) mod lookup_join;
+pub(crate) mod over;
+pub(crate) mod session_aggregate;
+pub(crate) mod stateless;
+pub(crate) mod temporal_join;
+pub(crate) mod top_n;
+pub(crate) mod window_aggregate;
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+use hopgate_sql::time::{MILLISECOND, Nanos, Zone};
+use hopgate_sql::{Result, SqlState, bytes_of};
+use smallvec::SmallVec;
+
+use crate::changes::Changes;
+use crate::encoding::{Encoded, Key};
+use crate::state::{Router, State, Stored, Timers};
+use crate::{END, Map, START, Watermark};
+
+pub(crate) trait Operator: Send + Sync + 'static {
+    type Prepared: Send + Sync;
+    type Value: Stored;
+
+    /// `side` is the number of the input.
+    fn prepare(&self, side: usize, changes: Changes, step: &Step<'_>) -> Result<Self::Prepared>;
+
+    /// Gives the watermark of what this task has given so far.
+    fn process(
+        &self,
+        state: &mut State<Self::Value>,
+        input: &[Self::Prepared],
+        step: &Step<'_>,
+        out: &mut Output,
+    ) -> Result<Watermark>;
+}
+
+/// One step, as one operator sees it.
+pub(crate) struct Step<'a> {
+    /// The watermark of its inputs before their batches, and after them.
+    pub(crate) before: Watermark,
+    pub(crate) watermark: Watermark,
+    pub(crate) now: i64,
+    pub(crate) router: Router,
+    pub(crate) late_rows: &'a AtomicU64,
+    /// Some timers are still due, so the next step is for those alone.
+    pub(crate) has_more: &'a AtomicBool,
+}
+
+impl Step<'_> {
+    pub(crate) fn count_late(&self, rows: usize) {
+        self.late_rows.fetch_add(rows as u64, Ordering::Relaxed);
+    }
+
+    /// `watermark`, unless the task has more to give for the timers up to `until`.
+    pub(crate) fn reached(&self, timers: &Timers, until: i64, watermark: Watermark) -> Watermark {
+        let has_more = timers.has_due(until);
+        self.has_more.fetch_or(has_more, Ordering::Relaxed);
+        if has_more { START } else { watermark }
+    }
+}
+
+/// What one task gives in one step.
+pub(crate) struct Output {
+    pub(crate) batches: Vec<Changes>,
+    /// The bytes that may still come.
+    pub(crate) room: usize,
+}
+
+impl Output {
+    pub(crate) fn push(&mut self, changes: Changes) -> Result<()> {
+        if changes.len() > 0 {
+            self.room = self.room.checked_sub(bytes_of(&changes.batch)).ok_or_else(|| {
+                SqlState::OutOfMemory
+                    .error("an operator makes more rows in one step than fit in memory")
+                    .with_hint("Lower 'table.exec.mini-batch.size', or raise --memory-limit.")
+            })?;
+            self.batches.push(changes);
+        }
+        Ok(())
+    }
+}
+
+/// What a time column is measured against.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) enum Clock {
+    Event,
+    /// The column is on the wall clock of this zone, and the watermark is an instant.
+    Wall(Zone),
+    /// The time of the step, on this wall clock.
+    Processing(Zone),
+}
+
+/// The wall time that no later instant is before. That is less than the present one shortly before clocks go back.
+fn wall(zone: &Zone, instant: i64) -> i64 {
+    const AHEAD: i64 = 2 * 3_600_000;
+    let local =
+        |time: i64| zone.to_local(Nanos::from(time) * MILLISECOND).map_or(time, |local| (local / MILLISECOND) as i64);
+    if matches!(instant, START | END) {
+        instant
+    } else {
+        local(instant).min(local(instant.saturating_add(AHEAD)) - AHEAD)
+    }
+}
+
+impl Clock {
+    /// A watermark on this clock.
+    pub(crate) fn reading(&self, watermark: Watermark, step: &Step<'_>) -> Watermark {
+        match self {
+            Self::Event => watermark,
+            Self::Processing(zone) if watermark != END => wall(zone, step.now - 1),
+            Self::Wall(zone) | Self::Processing(zone) => wall(zone, watermark),
+        }
+    }
+
+    /// Gives the watermark just before each row.
+    pub(crate) fn marks<'a>(&'a self, changes: &'a Changes, step: &'a Step<'_>) -> impl Fn(usize) -> Watermark + 'a {
+        let before = self.reading(step.before, step);
+        move |row| match changes.mark(row) {
+            mark if mark > step.before => self.reading(mark, step).max(before),
+            _ => before,
+        }
+    }
+}
+
+/// The keys of a batch's rows, and the rows of each task.
+pub(crate) struct Routed {
+    pub(crate) keys: Encoded,
+    pub(crate) rows: Vec<Vec<u32>>,
+}
+
+impl Routed {
+    pub(crate) fn new(keys: Encoded, rows: impl Iterator<Item = usize>, router: Router) -> Self {
+        let (mut by_task, mut last) = (vec![Vec::new(); router.tasks], (&[][..], 0));
+        for row in rows {
+            if keys.get(row) != last.0 {
+                last = (keys.get(row), router.task(keys.get(row)));
+            }
+            by_task[last.1].push(row as u32);
+        }
+        Self { keys, rows: by_task }
+    }
+
+    pub(crate) fn of(&self, task: usize) -> impl Iterator<Item = (usize, &[u8])> {
+        self.rows[task].iter().map(|row| (*row as usize, self.keys.get(*row as usize)))
+    }
+}
+
+/// A batch and a row in it.
+pub(crate) type Place = (u32, u32);
+
+/// A task's rows, key by key, so that each key's state is read and written once. Unless `are_gathered`, each stands alone.
+pub(crate) fn by_key<'a>(
+    batches: impl Iterator<Item = &'a Routed>,
+    task: usize,
+    are_gathered: bool,
+) -> Vec<(&'a [u8], SmallVec<[Place; 2]>)> {
+    let (mut groups, mut numbers): (Vec<(_, SmallVec<_>)>, _) = (Vec::new(), Map::default());
+    for (batch, routed) in batches.enumerate() {
+        for (row, key) in routed.of(task) {
+            let number = if are_gathered { *numbers.entry(key).or_insert(groups.len()) } else { groups.len() };
+            groups.extend((number == groups.len()).then(|| (key, SmallVec::new())));
+            groups[number].1.push((batch as u32, row as u32));
+        }
+    }
+    groups
+}
+
+/// Rows as bytes, one after another.
+#[derive(Default)]
+pub(crate) struct Arena {
+    bytes: Vec<u8>,
+    ends: Vec<usize>,
+}
+
+impl Arena {
+    pub(crate) fn push(&mut self, row: &[u8]) {
+        self.bytes.extend_from_slice(row);
+        self.ends.push(self.bytes.len());
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.ends.len()
+    }
+
+    pub(crate) fn is_full(&self) -> bool {
+        self.len() >= hopgate_sql::BATCH_ROWS || self.bytes.len() >= 16 << 20
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &[u8]> {
+        [0].iter().chain(&self.ends).zip(&self.ends).map(|(start, end)| &self.bytes[*start..*end])
+    }
+}
+
+/// A key of one of a join's two inputs.
+pub(crate) fn sided(key: &[u8], side: usize) -> Key {
+    Key::of(&[key, &[side as u8]])
+}

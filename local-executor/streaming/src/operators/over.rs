@@ -1,0 +1,210 @@
+//! Aggregates and LAG with OVER, in the order of time. A row is given once the watermark has passed it.
+
+use std::collections::VecDeque;
+
+use datafusion::arrow::array::{Array, Int64Array, UInt32Array};
+use datafusion::arrow::compute::take;
+use hopgate_sql::Result;
+use serde::{Deserialize, Serialize};
+
+use super::accumulators::{Calls, Totals};
+use super::{Arena, Operator, Output, Routed, Step, by_key};
+use crate::changes::{Changes, Compiled, batch_of, evaluate, millis};
+use crate::encoding::{Codec, Encoded, Key, Keys};
+use crate::state::{State, Stored, by_serde};
+use crate::{END, Watermark};
+
+/// How far back it reaches from the present row. None is to the first.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Frame {
+    Rows(Option<usize>),
+    /// In milliseconds. It also has the rows of the same time.
+    Range(Option<i64>),
+}
+
+pub(crate) struct Over {
+    pub(crate) keys: Keys,
+    pub(crate) rows: Codec,
+    /// With none, rows go by when they come.
+    pub(crate) time: Option<usize>,
+    pub(crate) frame: Frame,
+    pub(crate) calls: Calls,
+    /// Each is the value of so many rows before. With these there are no calls.
+    pub(crate) lags: Vec<(Compiled, usize)>,
+}
+
+/// This is a stored format.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Partition {
+    /// The rows that have not been given, and those that have and are still in the frame, each with its time.
+    waiting: Vec<(i64, Key)>,
+    framed: VecDeque<(i64, Key)>,
+    totals: Totals,
+}
+
+impl Stored for Partition {
+    by_serde!();
+
+    fn is_empty(&self) -> bool {
+        self.waiting.is_empty() && self.framed.is_empty() && self.totals.is_empty()
+    }
+
+    fn size(&self) -> usize {
+        let sample = self.waiting.first().or(self.framed.front()).map_or(0, |(_, row)| row.size() + 8);
+        self.totals.size() + sample * (self.waiting.len() + self.framed.len())
+    }
+}
+
+pub(crate) struct Prepared {
+    routed: Routed,
+    rows: Encoded,
+    times: Option<Int64Array>,
+}
+
+/// The rows that some keys need now: for each, those that leave its frame, and then those that are due.
+#[derive(Default)]
+struct Work {
+    rows: Arena,
+    times: Vec<i64>,
+    /// With the numbers of its first row, its first that is due, and the one after its last.
+    keys: Vec<(Key, [usize; 3])>,
+}
+
+impl Over {
+    fn take_due(&self, key: &[u8], partition: &mut Partition, until: i64, work: &mut Work) {
+        let Partition { waiting, framed, .. } = partition;
+        waiting.sort_by_key(|(time, _)| *time);
+        let (due, kept, first) = (waiting.partition_point(|(time, _)| *time < until), framed.len(), work.times.len());
+        framed.extend(waiting.drain(..due));
+        let leaving = match self.frame {
+            _ if due == 0 => return,
+            Frame::Rows(Some(before)) => framed.len().saturating_sub(before.saturating_add(1)),
+            Frame::Range(Some(range)) => {
+                framed.partition_point(|(time, _)| *time < framed[framed.len() - 1].0.saturating_sub(range))
+            }
+            Frame::Rows(None) | Frame::Range(None) => framed.len(),
+        };
+        let needed = if self.lags.is_empty() { leaving.min(kept) } else { kept };
+        for (time, row) in framed.range(..needed).chain(framed.range(kept..)) {
+            work.rows.push(row);
+            work.times.push(*time);
+        }
+        framed.drain(..leaving);
+        work.keys.push((key.into(), [first, first + needed, work.times.len()]));
+    }
+
+    fn give(&self, state: &mut State<Partition>, work: &mut Work, out: &mut Output) -> Result<()> {
+        let Work { rows, times, keys } = std::mem::take(work);
+        let (calls, mut values) = (&self.calls, Vec::new());
+        let batch = batch_of(self.rows.decode(rows.iter())?, rows.len())?;
+        let arguments = calls.arguments(&batch)?;
+        for (key, [first, due, end]) in keys.iter().filter(|_| self.lags.is_empty()) {
+            state.values.update(key, |Partition { totals, .. }| -> Result<()> {
+                if totals.is_empty() {
+                    *totals = calls.empty();
+                }
+                let (mut oldest, mut next) = (*first, *due);
+                for peers in times[*due..*end].chunk_by(|a, b| a == b && matches!(self.frame, Frame::Range(_))) {
+                    (next..next + peers.len()).try_for_each(|row| calls.add(totals, &arguments, row, 1))?;
+                    while match self.frame {
+                        Frame::Rows(before) => before.is_some_and(|before| totals.rows as usize - 1 > before),
+                        Frame::Range(range) => {
+                            range.is_some_and(|range| times[oldest] < peers[0].saturating_sub(range))
+                        }
+                    } {
+                        calls.add(totals, &arguments, oldest, -1)?;
+                        oldest += 1;
+                    }
+                    peers.iter().try_for_each(|_| calls.finish(totals, &mut values))?;
+                    next += peers.len();
+                }
+                Ok(())
+            })??;
+        }
+        let given = || keys.iter().flat_map(|(_, [first, due, end])| (*due..*end).map(|row| (row, *first)));
+        let changes = Changes::inserts(batch.clone()).take(&given().map(|(row, _)| row as u32).collect())?;
+        let mut columns = [changes.batch.columns(), &calls.columns(&values)?].concat();
+        for (value, back) in &self.lags {
+            let earlier: UInt32Array = given()
+                .map(|(row, first)| row.checked_sub(*back).filter(|it| *it >= first).map(|it| it as u32))
+                .collect();
+            columns.push(take(&evaluate(value, &batch)?, &earlier, None)?);
+        }
+        out.push(changes.with(columns)?)
+    }
+}
+
+impl Operator for Over {
+    type Prepared = Prepared;
+    type Value = Partition;
+
+    fn prepare(&self, _: usize, changes: Changes, step: &Step<'_>) -> Result<Prepared> {
+        let times = self.time.map(|column| millis(changes.batch.column(column))).transpose()?;
+        let is_on_time = |row: &usize| {
+            times.as_ref().is_none_or(|it| it.is_valid(*row) && it.value(*row) >= changes.mark(*row).max(step.before))
+        };
+        let routed = Routed::new(self.keys.encode(&changes.batch)?, (0..changes.len()).filter(is_on_time), step.router);
+        step.count_late(changes.len() - routed.rows.iter().map(Vec::len).sum::<usize>());
+        Ok(Prepared { routed, rows: self.rows.encode(changes.batch.columns())?, times })
+    }
+
+    fn process(
+        &self,
+        state: &mut State<Partition>,
+        input: &[Prepared],
+        step: &Step<'_>,
+        out: &mut Output,
+    ) -> Result<Watermark> {
+        let (until, mut work) = (if self.time.is_some() { step.watermark } else { step.now + 1 }, Work::default());
+        // A frame of time is forgotten once no row can come that it would hold.
+        let stale_at = |partition: &Partition| match self.frame {
+            Frame::Range(Some(range)) => {
+                partition.framed.back().map(|(time, _)| time.saturating_add(range).saturating_add(1))
+            }
+            _ => None,
+        };
+        let next = |partition: &Partition| {
+            partition.waiting.first().map(|(time, _)| time.saturating_add(1)).or(stale_at(partition))
+        };
+        for (key, rows) in by_key(input.iter().map(|it| &it.routed), state.task, true) {
+            state.values.update(key, |partition| {
+                let before = next(partition).unwrap_or(END);
+                partition.waiting.extend(
+                    rows.into_iter().map(|(batch, row)| (&input[batch as usize], row as usize)).map(|(batch, row)| {
+                        (batch.times.as_ref().map_or(step.now, |times| times.value(row)), batch.rows.get(row).into())
+                    }),
+                );
+                self.take_due(key, partition, until, &mut work);
+                next(partition).filter(|time| *time < before).into_iter().for_each(|time| state.timers.set(time, key));
+            })?;
+            if work.rows.is_full() {
+                self.give(state, &mut work, out)?;
+            }
+        }
+        self.give(state, &mut work, out)?;
+        // A key whose rows are in the work is not looked at again before those have been added to its totals.
+        let firing = if self.time.is_some() { until } else { step.now };
+        let mut fired = state.timers.fire(firing)?;
+        fired.sort_unstable();
+        fired.dedup();
+        for key in fired {
+            state.values.update(&key, |partition| {
+                if partition.waiting.is_empty() && stale_at(partition).is_some_and(|time| time <= firing) {
+                    *partition = Partition::default();
+                }
+                self.take_due(&key, partition, until, &mut work);
+                next(partition).into_iter().for_each(|time| state.timers.set(time, &key));
+            })?;
+            if work.rows.is_full() {
+                self.give(state, &mut work, out)?;
+            }
+        }
+        self.give(state, &mut work, out)?;
+        // The rows at the watermark itself are still to come.
+        Ok(step.reached(
+            &state.timers,
+            firing,
+            if step.watermark == END { END } else { step.watermark.saturating_sub(1) },
+        ))
+    }
+}

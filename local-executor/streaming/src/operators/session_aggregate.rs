@@ -1,0 +1,140 @@
+//! An aggregate over SESSION. A row opens a session that lasts for the gap, and sessions that touch become one.
+
+use datafusion::arrow::array::{Array, Int64Array};
+use hopgate_connectors::Change;
+use hopgate_sql::Result;
+use serde::{Deserialize, Serialize};
+
+use super::accumulators::{Arguments, Totals};
+use super::grouping::{Grouping, Results};
+use super::{Clock, Operator, Output, Routed, Step, by_key};
+use crate::changes::{Changes, Compiled, evaluate, millis};
+use crate::state::{State, Stored, by_serde};
+use crate::{END, Watermark};
+
+pub(crate) struct SessionAggregate {
+    pub(crate) grouping: Grouping,
+    pub(crate) time: Compiled,
+    pub(crate) gap: i64,
+    pub(crate) clock: Clock,
+}
+
+/// Each with its start and end, in order. This is a stored format.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Sessions(Vec<(i64, i64, Totals)>);
+
+impl Stored for Sessions {
+    by_serde!();
+
+    fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    fn size(&self) -> usize {
+        self.0.capacity() * size_of::<(i64, i64, Totals)>()
+            + self.0.len() * self.0.first().map_or(0, |(.., totals)| totals.size())
+    }
+}
+
+impl Sessions {
+    fn next_end(&self) -> i64 {
+        self.0.first().map_or(END, |(_, end, _)| *end)
+    }
+}
+
+pub(crate) struct Prepared {
+    routed: Routed,
+    times: Int64Array,
+    marks: Vec<Watermark>,
+    arguments: Arguments,
+}
+
+impl SessionAggregate {
+    /// Gives the sessions that no row after this watermark can touch.
+    fn close(&self, key: &[u8], sessions: &mut Sessions, watermark: Watermark, results: &mut Results) -> Result<()> {
+        for (start, end, totals) in sessions.0.drain(..sessions.0.partition_point(|(_, end, _)| *end < watermark)) {
+            self.grouping.calls.finish(&totals, &mut results.values)?;
+            results.push(Change::Insert, key, Some((start, end)));
+        }
+        Ok(())
+    }
+
+    /// Tells whether the row was on time.
+    fn add(&self, sessions: &mut Sessions, batch: &Prepared, row: usize) -> Result<bool> {
+        let (calls, start, all) = (&self.grouping.calls, batch.times.value(row), &mut sessions.0);
+        let end = start.saturating_add(self.gap).min(END - 2);
+        let touched = all.partition_point(|it| it.1 < start)..all.partition_point(|it| it.0 <= end);
+        if touched.is_empty() && end - 1 <= batch.marks[row] {
+            return Ok(false);
+        } else if touched.is_empty() {
+            all.insert(touched.start, (start, end, calls.empty()));
+        }
+        while all.get(touched.start + 1).is_some_and(|next| next.0 <= end) {
+            let (_, later_end, totals) = all.remove(touched.start + 1);
+            all[touched.start].1 = later_end;
+            calls.merge(&mut all[touched.start].2, &totals)?;
+        }
+        let session = &mut all[touched.start];
+        (session.0, session.1) = (session.0.min(start), session.1.max(end));
+        calls.add(&mut session.2, &batch.arguments, row, 1).map(|()| true)
+    }
+}
+
+impl Operator for SessionAggregate {
+    type Prepared = Prepared;
+    type Value = Sessions;
+
+    fn prepare(&self, _: usize, changes: Changes, step: &Step<'_>) -> Result<Prepared> {
+        let times = millis(&evaluate(&self.time, &changes.batch)?)?;
+        Ok(Prepared {
+            routed: Routed::new(
+                self.grouping.keys.encode(&changes.batch)?,
+                (0..times.len()).filter(|row| times.is_valid(*row)),
+                step.router,
+            ),
+            marks: (0..times.len()).map(self.clock.marks(&changes, step)).collect(),
+            arguments: self.grouping.calls.arguments(&changes.batch)?,
+            times,
+        })
+    }
+
+    fn process(
+        &self,
+        state: &mut State<Sessions>,
+        input: &[Prepared],
+        step: &Step<'_>,
+        out: &mut Output,
+    ) -> Result<Watermark> {
+        let (until, mut results) = (self.clock.reading(step.watermark, step), Results::default());
+        for (key, rows) in by_key(input.iter().map(|it| &it.routed), state.task, true) {
+            state.values.update(key, |sessions| -> Result<()> {
+                let before = sessions.next_end();
+                for (batch, row) in rows.into_iter().map(|(batch, row)| (&input[batch as usize], row as usize)) {
+                    self.close(key, sessions, batch.marks[row], &mut results)?;
+                    if !self.add(sessions, batch, row)? {
+                        step.count_late(1);
+                    }
+                }
+                if sessions.next_end() < before {
+                    state.timers.set(sessions.next_end() + 1, key);
+                }
+                Ok(())
+            })??;
+            results.give(&self.grouping, false, out)?;
+        }
+        for key in state.timers.fire(until)? {
+            state.values.update(&key, |sessions| -> Result<()> {
+                self.close(&key, sessions, until, &mut results)?;
+                if !sessions.is_empty() {
+                    state.timers.set(sessions.next_end() + 1, &key);
+                }
+                Ok(())
+            })??;
+            results.give(&self.grouping, false, out)?;
+        }
+        results.give(&self.grouping, true, out)?;
+        let watermark = if matches!(self.clock, Clock::Processing(_)) { until } else { step.watermark };
+        // A session that ends right at the watermark is still open.
+        Ok(step.reached(&state.timers, until, if watermark == END { END } else { watermark.saturating_sub(2) }))
+    }
+}

@@ -1,0 +1,207 @@
+//! The first rows of each key in some order: Top-N, deduplication, and both of those within windows.
+//!
+//! Where no row is taken back it keeps only the first, and otherwise all. Outside a window it gives what has
+//! changed among the first. Within one it gives them once, when the window ends.
+
+use std::collections::{HashSet, VecDeque};
+use std::sync::Arc;
+
+use datafusion::arrow::array::{Array, Int64Array, UInt64Array};
+use hopgate_connectors::Change;
+use hopgate_sql::Result;
+use serde::{Deserialize, Serialize};
+
+use super::{Arena, Clock, Operator, Output, Routed, Step, by_key};
+use crate::Watermark;
+use crate::changes::{Changes, millis};
+use crate::encoding::{Codec, Encoded, Keys};
+use crate::state::{State, Stored, by_serde};
+
+pub(crate) struct TopN {
+    pub(crate) keys: Keys,
+    pub(crate) order: Keys,
+    pub(crate) rows: Codec,
+    pub(crate) limit: usize,
+    /// Of rows that are equal in the order.
+    pub(crate) later_wins: bool,
+    pub(crate) retracts: bool,
+    /// Whether the column that it adds is read. If not it is 1, and a row that only moves is not given again.
+    pub(crate) is_ranked: bool,
+    pub(crate) mini_batch: bool,
+    /// The column with the window's end.
+    pub(crate) window: Option<(usize, Clock)>,
+}
+
+/// A row's place in the order, and then the row.
+#[derive(Clone, Serialize, Deserialize)]
+struct Entry {
+    bytes: Arc<[u8]>,
+    split: u32,
+}
+
+impl Entry {
+    fn parts(&self) -> (&[u8], &[u8]) {
+        self.bytes.split_at(self.split as usize)
+    }
+}
+
+/// In order. This is a stored format.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Ranking(VecDeque<Entry>);
+
+impl Stored for Ranking {
+    by_serde!();
+
+    fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    fn size(&self) -> usize {
+        self.0.capacity() * size_of::<Entry>() + self.0.len() * self.0.front().map_or(0, |it| it.bytes.len() + 24)
+    }
+}
+
+pub(crate) struct Prepared {
+    routed: Routed,
+    changes: Changes,
+    order: Encoded,
+    rows: Encoded,
+    ends: Option<Int64Array>,
+}
+
+#[derive(Default)]
+struct Results {
+    rows: Arena,
+    kinds: Vec<Change>,
+    ranks: Vec<u64>,
+}
+
+impl Results {
+    fn push(&mut self, kind: Change, entry: &Entry, place: usize) {
+        self.rows.push(entry.parts().1);
+        self.kinds.push(kind);
+        self.ranks.push(place as u64 + 1);
+    }
+}
+
+impl TopN {
+    fn apply(&self, Ranking(all): &mut Ranking, batch: &Prepared, row: usize) {
+        let (order, bytes) = (batch.order.get(row), batch.rows.get(row));
+        let first_equal = || match self.retracts && !self.later_wins {
+            // Ties go by the rows themselves, so that one that is taken back is found at once.
+            true => all.partition_point(|it| it.parts() < (order, bytes)),
+            false => all.partition_point(|it| it.parts().0 < order),
+        };
+        if !batch.changes.kind(row).adds() {
+            let mut equals = (first_equal()..all.len()).take_while(|place| all[*place].parts().0 == order);
+            equals.find(|place| all[*place].parts().1 == bytes).and_then(|place| all.remove(place));
+            return;
+        }
+        let place = if self.retracts || self.later_wins {
+            first_equal()
+        } else {
+            all.partition_point(|it| it.parts().0 <= order)
+        };
+        if !self.retracts && place >= self.limit {
+            return;
+        } else if !self.retracts {
+            all.truncate(self.limit - 1);
+        }
+        all.reserve_exact(usize::from(all.is_empty()));
+        all.insert(place, Entry { bytes: order.iter().chain(bytes).copied().collect(), split: order.len() as u32 });
+    }
+
+    fn compare(&self, old: &[Entry], Ranking(all): &Ranking, results: &mut Results) {
+        let new = || all.iter().take(self.limit);
+        if self.is_ranked || self.limit == 1 {
+            for place in 0..old.len().max(new().len()) {
+                match (old.get(place), all.get(place)) {
+                    (Some(old), Some(new)) if old.parts().1 == new.parts().1 => {}
+                    (Some(old), Some(new)) => [(Change::Before, old), (Change::After, new)]
+                        .into_iter()
+                        .for_each(|(kind, it)| results.push(kind, it, place)),
+                    (Some(old), None) => results.push(Change::Delete, old, place),
+                    (None, new) => new.into_iter().for_each(|new| results.push(Change::Insert, new, place)),
+                }
+            }
+            return;
+        }
+        let identity = |entry: &Entry| entry.bytes.as_ptr();
+        let (before, after): (HashSet<_>, HashSet<_>) =
+            (old.iter().map(identity).collect(), new().map(identity).collect());
+        old.iter().filter(|it| !after.contains(&identity(it))).for_each(|it| results.push(Change::Delete, it, 0));
+        new().filter(|it| !before.contains(&identity(it))).for_each(|it| results.push(Change::Insert, it, 0));
+    }
+
+    fn give(&self, results: &mut Results, out: &mut Output) -> Result<()> {
+        let Results { rows, kinds, ranks } = std::mem::take(results);
+        let mut columns = self.rows.decode(rows.iter())?;
+        columns.push(Arc::new(UInt64Array::from(ranks)));
+        out.push(Changes::new(columns, &kinds)?)
+    }
+}
+
+impl Operator for TopN {
+    type Prepared = Prepared;
+    type Value = Ranking;
+
+    fn prepare(&self, _: usize, changes: Changes, step: &Step<'_>) -> Result<Prepared> {
+        let (batch, all) = (&changes.batch, 0..changes.len());
+        let ends = self.window.as_ref().map(|(column, _)| millis(batch.column(*column))).transpose()?;
+        let routed = match self.window.as_ref().zip(ends.as_ref()) {
+            Some(((_, clock), ends)) => {
+                let mark = clock.marks(&changes, step);
+                Routed::new(
+                    self.keys.encode(batch)?,
+                    all.filter(|row| ends.is_valid(*row) && ends.value(*row) - 1 > mark(*row)),
+                    step.router,
+                )
+            }
+            None => Routed::new(self.keys.encode(batch)?, all, step.router),
+        };
+        step.count_late(changes.len() - routed.rows.iter().map(Vec::len).sum::<usize>());
+        Ok(Prepared {
+            routed,
+            order: self.order.encode(batch)?,
+            rows: self.rows.encode(batch.columns())?,
+            ends,
+            changes,
+        })
+    }
+
+    fn process(
+        &self,
+        state: &mut State<Ranking>,
+        input: &[Prepared],
+        step: &Step<'_>,
+        out: &mut Output,
+    ) -> Result<Watermark> {
+        let (mut results, mut old) = (Results::default(), Vec::new());
+        for (key, rows) in by_key(input.iter().map(|it| &it.routed), state.task, self.mini_batch) {
+            state.values.update(key, |ranking| {
+                old.clear();
+                match &input[rows[0].0 as usize].ends {
+                    Some(ends) if ranking.is_empty() => state.timers.set(ends.value(rows[0].1 as usize) - 1, key),
+                    Some(_) => {}
+                    None => old.extend(ranking.0.iter().take(self.limit).cloned()),
+                }
+                rows.iter().for_each(|(batch, row)| self.apply(ranking, &input[*batch as usize], *row as usize));
+                if self.window.is_none() {
+                    self.compare(&old, ranking, &mut results);
+                }
+            })?;
+            if results.rows.is_full() {
+                self.give(&mut results, out)?;
+            }
+        }
+        let until = self.window.as_ref().map_or(step.watermark, |(_, clock)| clock.reading(step.watermark, step));
+        for key in state.timers.fire(until)? {
+            self.compare(&[], &state.values.update(&key, std::mem::take)?, &mut results);
+            if results.rows.is_full() {
+                self.give(&mut results, out)?;
+            }
+        }
+        self.give(&mut results, out)?;
+        Ok(step.reached(&state.timers, until, step.watermark))
+    }
+}

@@ -1,0 +1,178 @@
+//! An aggregate over TUMBLE, HOP or CUMULATE. Each window is given once, when the watermark passes its end.
+//!
+//! A row is added to one *pane*: the rows of a key that count in the same windows. One that is on time counts in
+//! all that hold it, so its pane is its slice. A late one counts in those that are still open.
+
+use hopgate_connectors::Change;
+use hopgate_sql::time::{MILLISECOND, Nanos};
+use hopgate_sql::{Result, WindowSpec};
+use serde::{Deserialize, Serialize};
+
+use super::accumulators::{Calls, Totals};
+use super::grouping::{Grouping, Pane, Partial, Prepared, Results};
+use super::{Clock, Operator, Output, Step};
+use crate::changes::{Changes, Compiled, evaluate, millis};
+use crate::state::{State, Stored, by_serde};
+use crate::{END, Watermark};
+
+pub(crate) struct WindowAggregate {
+    pub(crate) grouping: Grouping,
+    pub(crate) time: Compiled,
+    pub(crate) spec: WindowSpec,
+    pub(crate) clock: Clock,
+}
+
+/// In order. This is a stored format.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Panes(Vec<(Pane, Totals)>);
+
+impl Stored for Panes {
+    by_serde!();
+
+    fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    fn size(&self) -> usize {
+        self.0.capacity() * size_of::<(Pane, Totals)>()
+            + self.0.len() * self.0.first().map_or(0, |(_, totals)| totals.size())
+    }
+}
+
+impl Panes {
+    fn next_end(&self) -> Option<i64> {
+        self.0.first().map(|((first, _), _)| *first)
+    }
+
+    fn add(&mut self, pane: Pane, totals: Totals, calls: &Calls) -> Result<()> {
+        match self.0.binary_search_by_key(&pane, |(own, _)| *own) {
+            Ok(place) => calls.merge(&mut self.0[place].1, &totals)?,
+            Err(place) => {
+                self.0.reserve_exact(usize::from(self.0.is_empty()));
+                self.0.insert(place, (pane, totals));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn nanos(millis: i64) -> Nanos {
+    Nanos::from(millis) * MILLISECOND
+}
+
+impl WindowAggregate {
+    fn step(&self) -> i64 {
+        (self.spec.stride() / MILLISECOND) as i64
+    }
+
+    fn panes(&self, changes: &Changes, step: &Step<'_>) -> Result<Vec<Option<Pane>>> {
+        let (times, mark, stride) =
+            (millis(&evaluate(&self.time, &changes.batch)?)?, self.clock.marks(changes, step), self.step());
+        let (grid, mut slice, mut whole, mut late) = (self.spec.grid(), 0..0, None, 0);
+        let panes = times.iter().enumerate().map(|(row, time)| {
+            // A row that has waited, as in a Delay-Join, belongs to the time at which it comes here.
+            let time =
+                if matches!(self.clock, Clock::Processing(_)) { time?.max(mark(row).saturating_add(1)) } else { time? };
+            if !slice.contains(&nanos(time)) {
+                let ends = self.spec.ends_holding(nanos(time));
+                let (first, last) = (
+                    i64::try_from(ends.start / MILLISECOND).ok()?,
+                    i64::try_from((ends.end - 1).div_euclid(MILLISECOND)).ok()?,
+                );
+                slice = grid.floor(nanos(time))..grid.ceil(nanos(time) + 1);
+                whole = (first <= last).then(|| (first, last - (last - first) % stride));
+            }
+            match (whole?, mark(row)) {
+                ((first, last), mark) if mark < first - 1 => Some((first, last)),
+                ((first, last), mark) if mark < last - 1 => {
+                    Some((first + ((mark + 1 - first) / stride + 1) * stride, last))
+                }
+                _ => {
+                    late += 1;
+                    None
+                }
+            }
+        });
+        let panes = panes.collect();
+        step.count_late(late);
+        Ok(panes)
+    }
+
+    /// Gives the first window, and moves its panes on to the next.
+    fn fire(&self, key: &[u8], panes: &mut Panes, end: i64, results: &mut Results) -> Result<()> {
+        let (calls, count) = (&self.grouping.calls, panes.0.partition_point(|((first, _), _)| *first == end));
+        if let [(_, only)] = &panes.0[..count] {
+            calls.finish(only, &mut results.values)?;
+        } else {
+            let mut merged = calls.empty();
+            panes.0[..count].iter().try_for_each(|(_, totals)| calls.merge(&mut merged, totals))?;
+            calls.finish(&merged, &mut results.values)?;
+        }
+        results.push(Change::Insert, key, Some(((self.spec.start_of(nanos(end)) / MILLISECOND) as i64, end)));
+        let next = end + self.step();
+        panes.0[..count].iter_mut().for_each(|((first, _), _)| *first = next);
+        panes.0.drain(..panes.0[..count].partition_point(|((_, last), _)| *last < next));
+        // Those that now count in the same windows become one.
+        let moved = panes.0.partition_point(|((first, _), _)| *first == next);
+        panes.0[..moved].sort_by_key(|(pane, _)| *pane);
+        for place in (1..moved).rev() {
+            if panes.0[place - 1].0 == panes.0[place].0 {
+                let (_, later) = panes.0.remove(place);
+                calls.merge(&mut panes.0[place - 1].1, &later)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Operator for WindowAggregate {
+    type Prepared = Prepared;
+    type Value = Panes;
+
+    fn prepare(&self, _: usize, changes: Changes, step: &Step<'_>) -> Result<Prepared> {
+        let panes = self.panes(&changes, step)?;
+        self.grouping.prepare(changes, panes, step)
+    }
+
+    fn process(
+        &self,
+        state: &mut State<Panes>,
+        input: &[Prepared],
+        step: &Step<'_>,
+        out: &mut Output,
+    ) -> Result<Watermark> {
+        /// A key that has more windows to give gives the rest in the next step.
+        const MOST_WINDOWS: usize = 1 << 18;
+        for prepared in input {
+            for Partial { key, pane, totals } in self.grouping.partials(prepared, state.task, true)? {
+                state.values.update(&key, |panes| {
+                    if panes.next_end().is_none_or(|next| pane.0 < next) {
+                        state.timers.set(pane.0 - 1, &key);
+                    }
+                    panes.add(pane, totals, &self.grouping.calls)
+                })??;
+            }
+        }
+        let (until, mut results, mut windows) = (self.clock.reading(step.watermark, step), Results::default(), 0);
+        for key in state.timers.fire(until)? {
+            if state.values.get(&key)?.and_then(Panes::next_end).unwrap_or(END) - 1 > until {
+                continue;
+            }
+            state.values.update(&key, |panes| -> Result<()> {
+                while let Some(end) = panes.next_end().filter(|end| end - 1 <= until && windows < MOST_WINDOWS) {
+                    self.fire(&key, panes, end, &mut results)?;
+                    results.give(&self.grouping, false, out)?;
+                    windows += 1;
+                }
+                panes.next_end().into_iter().for_each(|end| state.timers.set(end - 1, &key));
+                Ok(())
+            })??;
+        }
+        results.give(&self.grouping, true, out)?;
+        Ok(step.reached(
+            &state.timers,
+            until,
+            if matches!(self.clock, Clock::Processing(_)) { until } else { step.watermark },
+        ))
+    }
+}

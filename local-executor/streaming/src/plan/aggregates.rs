@@ -1,0 +1,234 @@
+//! Plans GROUP BY. It is a window aggregate if it has both bounds of a window, and else an updating one.
+
+use std::sync::Arc;
+
+use datafusion::arrow::datatypes::{DataType, Field};
+use datafusion::common::{DFSchema, DFSchemaRef, TableReference};
+use datafusion::logical_expr::expr::AggregateFunction;
+use datafusion::logical_expr::utils::split_conjunction;
+use datafusion::logical_expr::{Aggregate, Expr, ExprSchemable, LogicalPlan, ident};
+use hopgate_sql::aggregates::{Measure, split};
+use hopgate_sql::time::MILLISECOND;
+use hopgate_sql::{Result, Session, Window, compile};
+
+use super::roles::{Role, lacking};
+use super::{Planner, Stream, inline, listed, refused, see_through, types};
+use crate::encoding::Keys;
+use crate::operators::Clock;
+use crate::operators::accumulators::Calls;
+use crate::operators::group_aggregate::GroupAggregate;
+use crate::operators::grouping::Grouping;
+use crate::operators::session_aggregate::SessionAggregate;
+use crate::operators::window_aggregate::WindowAggregate;
+
+/// Some aggregates, taken apart.
+#[derive(Default)]
+pub(super) struct Measured {
+    pub(super) calls: Calls,
+    /// The columns that the calls give, and the aggregates over those.
+    pub(super) columns: Vec<(String, DataType)>,
+    pub(super) finished: Vec<Expr>,
+}
+
+impl Measured {
+    pub(super) fn new(aggregates: &[AggregateFunction], schema: &DFSchema, retracts: bool) -> Result<Self> {
+        let (mut all, mut known) = (Self::default(), Vec::<(Measure, Expr)>::new());
+        for aggregate in aggregates {
+            let Some(parts) =
+                split(aggregate, schema)?.filter(|it| it.measures.iter().all(|it| Calls::knows(it, retracts)))
+            else {
+                let data_type = all.calls.add_function(aggregate, schema, retracts)?;
+                let column = all.column(aggregate.func.name(), data_type);
+                all.finished.push(column);
+                continue;
+            };
+            for measure in &parts.measures {
+                if known.iter().all(|(own, _)| own != measure) {
+                    let data_type = all.calls.add_measure(measure, schema, retracts)?;
+                    known.push((measure.clone(), all.column(measure.label(), data_type)));
+                }
+            }
+            let columns = parts
+                .measures
+                .iter()
+                .filter_map(|measure| Some(known.iter().find(|(own, _)| own == measure)?.1.clone()));
+            all.finished.push(parts.finish.apply(columns.collect()));
+        }
+        Ok(all)
+    }
+
+    fn column(&mut self, label: &str, data_type: DataType) -> Expr {
+        let name = format!("{label}_{}\u{1f}", self.columns.len() + 1);
+        self.columns.push((name.clone(), data_type));
+        ident(name)
+    }
+
+    pub(super) fn layout(&self) -> String {
+        listed(self.columns.iter().map(|(name, data_type)| format!("{name} {}", hopgate_sql::type_name(data_type))))
+    }
+
+    /// These columns, and then its own.
+    pub(super) fn after(
+        &self,
+        first: impl Iterator<Item = (Option<TableReference>, Arc<Field>)>,
+    ) -> Result<DFSchemaRef> {
+        let own =
+            self.columns.iter().map(|(name, data_type)| (None, Arc::new(Field::new(name, data_type.clone(), true))));
+        Ok(Arc::new(DFSchema::new_with_metadata(first.chain(own).collect(), Default::default())?))
+    }
+}
+
+/// An aggregate in the terms of the node below it.
+struct Restated<'a> {
+    input: &'a LogicalPlan,
+    groups: Vec<Expr>,
+    calls: Vec<Expr>,
+    /// The lowest first.
+    conditions: Vec<Expr>,
+}
+
+/// Whether an expression reads a window's bounds, and whether it reads anything else.
+fn reads(expr: &Expr) -> (bool, bool) {
+    let columns = expr.column_refs();
+    (columns.iter().any(|it| Window::owns(it)), columns.iter().any(|it| !Window::owns(it)))
+}
+
+/// The aggregate over the window below it, if it is by both bounds and no row's values depend on its window.
+fn over_window(aggregate: &Aggregate) -> Result<Option<Restated<'_>>> {
+    let (mut input, mut lists) =
+        (aggregate.input.as_ref(), [aggregate.group_expr.clone(), aggregate.aggr_expr.clone(), Vec::new()]);
+    while Window::of(input).is_none() && Session::of(input).is_none() {
+        if let LogicalPlan::Filter(filter) = input {
+            lists[2].splice(..0, split_conjunction(&filter.predicate).into_iter().cloned());
+            input = &filter.input;
+            continue;
+        }
+        let Some((below, values)) = see_through(input) else { return Ok(None) };
+        for expr in lists.iter_mut().flatten() {
+            *expr = inline(std::mem::take(expr), input.schema(), &values)?;
+        }
+        input = below;
+    }
+    let [groups, calls, conditions] =
+        lists.map(|list| list.into_iter().map(|it| it.unalias_nested().data).collect::<Vec<_>>());
+    let is_apart =
+        groups.iter().chain(&conditions).all(|it| reads(it) != (true, true)) && calls.iter().all(|it| !reads(it).0);
+    Ok((is_apart && Window::bounds().iter().all(|bound| groups.contains(bound))).then_some(Restated {
+        input,
+        groups,
+        calls,
+        conditions,
+    }))
+}
+
+impl Planner<'_> {
+    pub(super) fn aggregate(&mut self, aggregate: &Aggregate) -> Result<Stream> {
+        if matches!(aggregate.group_expr.first(), Some(Expr::GroupingSet(_))) {
+            return Err(refused("ROLLUP, CUBE or GROUPING SETS"));
+        }
+        let windowed = over_window(aggregate)?;
+        let window = windowed.as_ref().map(|it| it.input);
+        let plain = || Restated {
+            input: &aggregate.input,
+            groups: aggregate.group_expr.clone(),
+            calls: aggregate.aggr_expr.clone(),
+            conditions: Vec::new(),
+        };
+        let Restated { input, groups, calls, conditions } = windowed.unwrap_or_else(plain);
+        let is_bound = |expr: &Expr| window.is_some() && reads(expr).0;
+        let (on_bounds, on_rows): (Vec<_>, Vec<_>) = conditions.iter().partition(|it| is_bound(it));
+        let below = self.plan(window.map_or(input, |it| it.inputs()[0]), None)?;
+        let below = on_rows.iter().try_fold(below, |below, condition| self.filter(below, condition))?;
+
+        let keys: Vec<_> = groups.iter().filter(|it| !is_bound(it)).collect();
+        let calls = calls.into_iter().map(|call| match call.unalias_nested().data {
+            Expr::AggregateFunction(call) => Ok(call),
+            other => Err(refused(other)),
+        });
+        let calls = calls.collect::<Result<Vec<_>>>()?;
+        let mut measured = Measured::new(&calls, &below.schema, below.is_updating)?;
+        let key_name = |place: usize| format!("key_{}\u{1f}", place + 1);
+        let fields = keys
+            .iter()
+            .enumerate()
+            .map(|(place, key)| Ok((None, Arc::new(Field::new(key_name(place), key.get_type(&below.schema)?, true)))));
+        let bounds = window
+            .into_iter()
+            .flat_map(|it| it.schema().iter().skip(below.schema.fields().len()))
+            .map(|(own, field)| (own.cloned(), field.clone()));
+        let schema = measured.after(fields.collect::<Result<Vec<_>>>()?.into_iter().chain(bounds))?;
+
+        // Adding up rows beforehand gains nothing if each has a key of its own, or if all are kept.
+        let is_unique = below
+            .key
+            .as_ref()
+            .is_some_and(|key| key.iter().all(|own| keys.iter().any(|it| below.place_of(it) == Some(*own))));
+        let mini_batch = self.options.mini_batch || window.is_some();
+        let two_phase = mini_batch && self.options.two_phase.unwrap_or(measured.calls.shrink_rows() && !is_unique);
+        let grouping = Grouping {
+            keys: Keys::new(keys.iter().copied(), &below.schema)?,
+            calls: std::mem::take(&mut measured.calls),
+            two_phase,
+        };
+        let layout = format!("by {}: {}", types(&grouping.keys.codec.types), measured.layout());
+        let what = format!("by [{}], [{}]", listed(&keys), listed(calls.into_iter().map(Expr::AggregateFunction)));
+        let phases = if two_phase { "two-phase" } else { "one-phase" };
+        let mut roles = vec![Role::None; schema.fields().len()];
+        let stream = match window {
+            None => {
+                let line =
+                    format!("GroupAggregate: {what}, {phases}, mini-batch={}", if mini_batch { "on" } else { "off" });
+                let layout = format!("aggregate {} {layout}", below.is_updating);
+                let stream = self.keyed(GroupAggregate { grouping, mini_batch }, vec![below], line, layout, true)?;
+                Stream { is_updating: true, key: Some((0..keys.len()).collect()), ..stream }
+            }
+            Some(window) => {
+                below.check_inserts("a window aggregate")?;
+                let time = window.expressions().swap_remove(0);
+                let Role::Time(clock) = below.role(&time) else { return Err(lacking("a window aggregate")) };
+                let closes_by = if matches!(clock, Clock::Processing(_)) { Clock::Event } else { clock.clone() };
+                roles[keys.len()..keys.len() + 2].clone_from_slice(&[Role::Start, Role::End(closes_by)]);
+                let time = compile(&time, &below.schema)?;
+                match (Window::of(window), Session::of(window)) {
+                    (Some(window), _) => {
+                        let (spec, line) =
+                            (window.spec(), format!("WindowAggregate: {} {what}, {phases}", window.spec()));
+                        self.keyed(
+                            WindowAggregate { grouping, time, spec, clock },
+                            vec![below],
+                            line,
+                            format!("{spec} {layout}"),
+                            false,
+                        )?
+                    }
+                    (_, Some(session)) if is_by_its_keys(session, &keys, &on_rows) => {
+                        let gap = (session.gap() / MILLISECOND) as i64;
+                        let line = format!("SessionAggregate: gap={gap} ms {what}");
+                        self.keyed(
+                            SessionAggregate { grouping, time, gap, clock },
+                            vec![below],
+                            line,
+                            format!("session {gap} {layout}"),
+                            false,
+                        )?
+                    }
+                    _ => return Err(refused("grouping or filtering a SESSION by other than its PARTITION BY")),
+                }
+            }
+        };
+        let stream =
+            on_bounds.into_iter().try_fold(Stream { schema, roles, ..stream }, |stream, it| self.filter(stream, it))?;
+        let mut places = 0..;
+        let groups = groups
+            .iter()
+            .map(|it| if is_bound(it) { it.clone() } else { ident(key_name(places.next().unwrap_or_default())) });
+        self.project(stream, &groups.chain(measured.finished).collect::<Vec<_>>())
+    }
+}
+
+fn is_by_its_keys(session: &Session, keys: &[&Expr], conditions: &[&Expr]) -> bool {
+    let is_of_keys = |expr: &&Expr| {
+        expr.column_refs().into_iter().all(|column| session.keys().iter().any(|key| key.try_as_col() == Some(column)))
+    };
+    session.keys().iter().all(|key| keys.contains(&key)) && keys.iter().chain(conditions).all(is_of_keys)
+}

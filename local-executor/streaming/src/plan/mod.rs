@@ -1,0 +1,487 @@
+//! From an optimized logical plan to a tree of operators. What has no operator is refused here, by name.
+
+mod aggregates;
+mod joins;
+mod lookups;
+mod ranks;
+mod roles;
+
+use std::collections::{BTreeSet, HashSet};
+use std::sync::Arc;
+
+use datafusion::arrow::compute::SortOptions;
+use datafusion::arrow::datatypes::{DataType, SchemaRef};
+use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
+use datafusion::common::{Column, DFSchema, DFSchemaRef, ScalarValue};
+use datafusion::logical_expr::expr::Sort;
+use datafusion::logical_expr::{Expr, LogicalPlan, TableScan};
+use hopgate_connectors::{Paths, Storage, Takes};
+use hopgate_sql::{
+    AsOfJoin, Result, Session, Settings, SqlError, SqlState, Window, analyze_stream, compile, constant, without_marks,
+};
+
+use crate::changes::batch_of;
+use crate::encoding::{Codec, Keys};
+use crate::graph::{Keyed, Kind, Node};
+use crate::operators::stateless::Transform;
+use crate::operators::{Clock, Operator};
+use crate::options::Options;
+use crate::source::Source;
+use crate::state::Router;
+use crate::{Destination, Input, Resources};
+use roles::Role;
+
+/// A streaming query that is ready to run.
+pub struct Plan {
+    pub(crate) root: Node,
+    pub(crate) sources: Vec<Arc<Source>>,
+    pub(crate) stages: Vec<Stage>,
+    pub(crate) options: Options,
+    schema: SchemaRef,
+    pub(crate) rows: Codec,
+    pub(crate) is_updating: bool,
+    /// It gives the rows that are left at the end, in this order, and not their changes.
+    pub(crate) gives_table: bool,
+    pub(crate) order: Option<Keys>,
+    /// After so many it has no more to give.
+    pub(crate) most_rows: Option<u64>,
+    sink: Option<String>,
+}
+
+/// A node that keeps something between steps.
+pub(crate) struct Stage {
+    pub(crate) operator: Option<Arc<dyn Keyed>>,
+    /// Whatever decides how its state is to be read.
+    pub(crate) layout: String,
+    pub(crate) ttl: Option<i64>,
+}
+
+/// A node, and what is known of its rows.
+struct Stream {
+    node: Node,
+    schema: DFSchemaRef,
+    roles: Vec<Role>,
+    is_updating: bool,
+    /// A row that it takes back may not be as it was given.
+    is_unsteady: bool,
+    /// No two of its rows agree in these columns, and the changes to one such row keep their order.
+    key: Option<Vec<usize>>,
+}
+
+struct Planner<'a> {
+    settings: &'a Settings,
+    options: Options,
+    room: usize,
+    /// Each table that is read as a stream, with the names of the columns that are.
+    inputs: Vec<(Input, BTreeSet<String>)>,
+    stages: Vec<Stage>,
+    /// For the ROW_NUMBER that is planned next: how many rows pass, and whether their numbers are read.
+    rank: Option<(usize, bool)>,
+    /// The LOOKUP hints that a join has taken, by their places.
+    hinted: BTreeSet<usize>,
+}
+
+fn refused(what: impl std::fmt::Display) -> SqlError {
+    SqlError::unsupported(format!("{what} in a streaming query"))
+}
+
+fn listed<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
+}
+
+fn types(types: &[DataType]) -> String {
+    listed(types.iter().map(hopgate_sql::type_name))
+}
+
+fn ordering(order: &[Sort], schema: &DFSchema) -> Result<Keys> {
+    Keys::ordered(
+        order.iter().map(|key| (&key.expr, SortOptions { descending: !key.asc, nulls_first: key.nulls_first })),
+        schema,
+    )
+}
+
+fn input_of(scan: &TableScan) -> Result<&Input> {
+    scan.source.downcast_ref().ok_or_else(|| refused(format!("reading \"{}\"", scan.table_name)))
+}
+
+impl Plan {
+    /// Takes a query as the planner gives it, over [`Input`]s. With no destination, its rows are for a client.
+    pub fn new(
+        query: LogicalPlan,
+        settings: &Settings,
+        destination: Option<&Destination>,
+        resources: &Resources,
+    ) -> Result<Self> {
+        let (plan, options) = (analyze_stream(query, settings)?, Options::new(settings)?);
+        let gives_table = destination.is_none() && settings.shows_table();
+        let (inputs, stages, hinted) = Default::default();
+        let mut planner = Planner { settings, options, room: resources.room(), inputs, stages, rank: None, hinted };
+        let top = if let LogicalPlan::Limit(limit) = &plan { limit.input.as_ref() } else { &plan };
+        let (body, order) = match top {
+            LogicalPlan::Sort(sort) if gives_table => {
+                (if sort.fetch.is_some() { &plan } else { &sort.input }, Some(ordering(&sort.expr, top.schema())?))
+            }
+            _ => (&plan, None),
+        };
+        if matches!(top, LogicalPlan::Sort(sort) if sort.fetch.is_none()) && !std::ptr::eq(top, &plan) {
+            return Err(refused("OFFSET"));
+        }
+        let mut stream = planner.plan(body, None)?;
+        if let Some(unused) = settings.lookups.iter().enumerate().find(|(place, _)| !planner.hinted.contains(place)) {
+            let table = unused.1.get("table").map_or("", String::as_str);
+            return Err(SqlState::UndefinedTable
+                .error(format!("the LOOKUP hint is for \"{table}\", which no lookup join reads")));
+        }
+        match destination.map(|it| it.takes().map(|takes| (it, takes))).transpose()? {
+            Some((table, Takes::Inserts)) if stream.is_updating => {
+                return Err(SqlError::unsupported(format!(
+                    "writing updating results to \"{}\", which takes only inserts,",
+                    table.name
+                ))
+                .with_hint("Give the table a PRIMARY KEY, or aggregate by window_start and window_end."));
+            }
+            Some((table, Takes::Upserts)) if stream.is_updating => stream = planner.materialize(stream, &table.key)?,
+            None if gives_table => stream.check_steady("a table of results")?,
+            _ => {}
+        }
+        let most_rows = match &plan {
+            LogicalPlan::Limit(limit) if !stream.is_updating => ranks::fetch(limit)?.map(|rows| rows as u64),
+            _ => None,
+        };
+        let Planner { inputs, stages, options, .. } = planner;
+        let sources =
+            inputs.into_iter().map(|(input, read)| source(input, &read, &plan, gives_table, &options).map(Arc::new));
+        Ok(Self {
+            sources: sources.collect::<Result<_>>()?,
+            schema: plan.schema().inner().clone(),
+            rows: Codec::of(plan.schema())?,
+            sink: destination.map(|it| it.name.clone()),
+            is_updating: stream.is_updating,
+            root: stream.node,
+            stages,
+            options,
+            gives_table,
+            order,
+            most_rows,
+        })
+    }
+
+    pub(crate) fn schema(&self) -> SchemaRef {
+        self.schema.clone()
+    }
+
+    pub(crate) fn router(&self) -> Router {
+        Router { tasks: self.options.tasks, key_groups: self.options.key_groups }
+    }
+
+    pub fn is_stateless(&self) -> bool {
+        self.stages.iter().all(|stage| stage.layout.is_empty())
+    }
+
+    /// The lines of EXPLAIN.
+    pub fn explain(&self) -> Vec<String> {
+        let Options { tasks, key_groups, shares_buffers, .. } = self.options;
+        let (fewest, most, reuse) =
+            (key_groups / tasks, key_groups.div_ceil(tasks), if shares_buffers { "on" } else { "off" });
+        let mut lines = vec![format!(
+            "Streaming: parallelism={tasks}, key groups={key_groups} ({fewest} to {most} a task), object reuse={reuse}"
+        )];
+        lines.extend(self.sink.iter().map(|name| format!("Sink: {name}")));
+        let mut nodes = vec![(&self.root, usize::from(self.sink.is_some()))];
+        while let Some((node, depth)) = nodes.pop() {
+            lines.extend(
+                node.lines
+                    .iter()
+                    .enumerate()
+                    .map(|(more, line)| format!("{}{}", "  ".repeat(depth + more), without_marks(line))),
+            );
+            nodes.extend(node.inputs.iter().rev().map(|input| (input, depth + node.lines.len())));
+        }
+        lines
+    }
+}
+
+fn source(
+    input: Input,
+    read: &BTreeSet<String>,
+    plan: &LogicalPlan,
+    gives_table: bool,
+    options: &Options,
+) -> Result<Source> {
+    let (fields, time) = (input.schema.fields(), input.event_time.as_ref());
+    let is_needed = |name: &String| {
+        read.contains(name) || time.is_some_and(|(time, _)| time.column_refs().iter().any(|it| it.name == *name))
+    };
+    let stored: Vec<_> =
+        (0..fields.len() - usize::from(time.is_some())).filter(|place| is_needed(fields[*place].name())).collect();
+    let schema = Arc::new(input.schema.project(&stored)?);
+    let is_endless = match &input.storage {
+        Storage::External(table) if gives_table && !table.has_end() => {
+            return Err(refused(format!("a table of results from \"{}\", which never ends,", input.name)));
+        }
+        Storage::External(table) => table.check_readable().map(|()| table.is_endless())?,
+        Storage::Managed(_) => true,
+    };
+    Ok(Source {
+        columns: schema.fields().iter().chain(time.and(fields.last())).map(|field| field.name().clone()).collect(),
+        time: time
+            .map(|(time, delay)| compile(time, &DFSchema::try_from(schema.clone())?).map(|time| (time, *delay)))
+            .transpose()?,
+        paths: Paths::of_plan(plan).with(time.map(|(time, _)| time)),
+        is_endless: is_endless && !gives_table,
+        step_rows: options.step_rows,
+        schema,
+        input,
+    })
+}
+
+impl Stream {
+    fn check_steady(&self, what: &str) -> Result<()> {
+        match self.is_unsteady {
+            true => Err(refused(format!(
+                "{what} over updating rows that have passed now(), RAND(), a VOLATILE function or a lookup"
+            ))
+            .with_detail("A row would be taken back with other values than it was given with.")),
+            false => Ok(()),
+        }
+    }
+
+    fn check_inserts(&self, what: &str) -> Result<()> {
+        if self.is_updating { Err(refused(format!("{what} over updating rows"))) } else { Ok(()) }
+    }
+
+    fn place_of(&self, expr: &Expr) -> Option<usize> {
+        match expr {
+            Expr::Alias(alias) => self.place_of(&alias.expr),
+            other => self.schema.maybe_index_of_column(other.try_as_col()?),
+        }
+    }
+
+    fn role(&self, expr: &Expr) -> Role {
+        roles::of(expr, &self.schema, &self.roles)
+    }
+}
+
+impl Planner<'_> {
+    /// `read` has the columns that the parent uses, if it is known to leave some out.
+    fn plan(&mut self, plan: &LogicalPlan, read: Option<HashSet<&Column>>) -> Result<Stream> {
+        plan.apply_subqueries(|_| Err(refused("this subquery").into()))?;
+        let stream = match plan {
+            LogicalPlan::TableScan(scan) => self.scan(scan)?,
+            LogicalPlan::SubqueryAlias(it) => self.plan(&it.input, None)?,
+            LogicalPlan::Projection(it) => {
+                let input = self.plan(&it.input, Some(it.expr.iter().flat_map(Expr::column_refs).collect()))?;
+                self.project(input, &it.expr)?
+            }
+            LogicalPlan::Filter(it) => {
+                self.rank = ranks::bound(it, read.as_ref());
+                let input = self.plan(&it.input, None)?;
+                self.filter(input, &it.predicate)?
+            }
+            LogicalPlan::Union(it) => self.union(&it.inputs)?,
+            LogicalPlan::Unnest(it) => {
+                let ([(place, list)], []) = (&it.list_type_columns[..], &it.struct_type_columns[..]) else {
+                    return Err(refused("UNNEST of other than one ARRAY"));
+                };
+                let mut input = self.plan(&it.input, None)?;
+                if list.depth != 1 || it.options.preserve_nulls() {
+                    return Err(refused("this form of UNNEST"));
+                }
+                (input.roles[*place], input.key) = (Role::None, None);
+                self.chain(input, Transform::Unnest(*place), format!("Unnest: {}", list.output_column))
+            }
+            LogicalPlan::Aggregate(it) => self.aggregate(it)?,
+            LogicalPlan::Join(it) => self.join(it)?,
+            LogicalPlan::Window(it) => self.analytic(it)?,
+            LogicalPlan::Sort(it) => self.sort(it)?,
+            LogicalPlan::Limit(it) => self.limit(it)?,
+            LogicalPlan::Values(it) => self.constant(&it.values, plan.schema())?,
+            LogicalPlan::EmptyRelation(it) => {
+                self.constant(&vec![Vec::new(); usize::from(it.produce_one_row)], plan.schema())?
+            }
+            _ if let Some(join) = AsOfJoin::of(plan) => self.join_as_of(join)?,
+            _ if let Some(window) = Window::of(plan) => {
+                let mut input = self.plan(window.input(), None)?;
+                input.roles.extend(match input.role(window.time()) {
+                    Role::Time(clock @ (Clock::Event | Clock::Wall(_))) => [Role::Start, Role::End(clock)],
+                    _ => [Role::None, Role::None],
+                });
+                let transform = Transform::Window(compile(window.time(), &input.schema)?, window.spec());
+                self.chain(
+                    Stream { key: None, ..input },
+                    transform,
+                    format!("Window: {} over {}", window.spec(), window.time()),
+                )
+            }
+            _ if Session::of(plan).is_some() => {
+                return Err(refused("SESSION with no aggregate by its keys, window_start and window_end"));
+            }
+            other => return Err(refused(other.display().to_string().split(':').next().unwrap_or_default())),
+        };
+        Ok(Stream { schema: plan.schema().clone(), ..stream })
+    }
+
+    fn scan(&mut self, scan: &TableScan) -> Result<Stream> {
+        let (input, fields) = (input_of(scan)?, scan.projected_schema.fields());
+        let columns: Vec<_> = fields.iter().map(|field| field.name().clone()).collect();
+        let number = self.inputs.iter().position(|(known, _)| known.id == input.id).unwrap_or(self.inputs.len());
+        self.inputs.extend((number == self.inputs.len()).then(|| (input.clone(), BTreeSet::new())));
+        self.inputs[number].1.extend(columns.iter().cloned());
+        let is_time = |name: &String| {
+            input.event_time.is_some() && input.schema.fields().last().is_some_and(|it| it.name() == name)
+        };
+        let (is_managed, group) = match &input.storage {
+            Storage::Managed(_) => (true, None),
+            Storage::External(table) => (false, table.slot_group()),
+        };
+        let group = group.map(|name| format!(", slot group={name}")).unwrap_or_default();
+        let key = input.key.iter().map(|name| columns.iter().position(|it| it == name)).collect::<Option<Vec<_>>>();
+        Ok(Stream {
+            roles: columns
+                .iter()
+                .map(|name| if is_time(name) { Role::Time(Clock::Event) } else { Role::None })
+                .collect(),
+            node: Node {
+                lines: vec![format!("Source: {}, projection=[{}]{group}", input.name, listed(&columns))],
+                kind: Kind::Scan(number, columns),
+                inputs: Vec::new(),
+            },
+            schema: scan.projected_schema.clone(),
+            is_updating: is_managed && !input.key.is_empty(),
+            is_unsteady: false,
+            key: key.filter(|key| !key.is_empty()),
+        })
+    }
+
+    fn constant(&mut self, rows: &[Vec<Expr>], schema: &DFSchemaRef) -> Result<Stream> {
+        let columns = schema.fields().iter().enumerate().map(|(place, field)| {
+            let values = rows.iter().map(|row| {
+                Ok(constant(&row[place])?.ok_or_else(|| refused("VALUES that vary"))?.cast_to(field.data_type())?)
+            });
+            match values.collect::<Result<Vec<_>>>()? {
+                none if none.is_empty() => Ok(datafusion::arrow::array::new_empty_array(field.data_type())),
+                values => Ok(ScalarValue::iter_to_array(values)?),
+            }
+        });
+        let kind = Kind::Constant(self.stages.len(), batch_of(columns.collect::<Result<_>>()?, rows.len())?);
+        self.stages.push(Stage { operator: None, layout: "values".into(), ttl: None });
+        let node = Node { kind, inputs: Vec::new(), lines: vec![format!("Values: rows={}", rows.len())] };
+        Ok(Stream {
+            node,
+            schema: schema.clone(),
+            roles: vec![Role::None; schema.fields().len()],
+            is_updating: false,
+            is_unsteady: false,
+            key: None,
+        })
+    }
+
+    fn chain(&self, mut stream: Stream, transform: Transform, line: String) -> Stream {
+        if !matches!(stream.node.kind, Kind::Chain(_)) {
+            stream.node = Node { kind: Kind::Chain(Vec::new()), inputs: vec![stream.node], lines: Vec::new() };
+        }
+        if let Kind::Chain(transforms) = &mut stream.node.kind {
+            transforms.extend((!self.options.shares_buffers).then_some(Transform::Copy).into_iter().chain([transform]));
+        }
+        stream.node.lines.insert(0, line);
+        stream
+    }
+
+    /// The caller gives it its schema.
+    fn project(&self, input: Stream, exprs: &[Expr]) -> Result<Stream> {
+        let columns = exprs.iter().map(|expr| compile(expr, &input.schema)).collect::<Result<_, _>>()?;
+        let roles = exprs.iter().map(|expr| input.role(expr)).collect();
+        let key = input.key.as_ref().and_then(|key| {
+            key.iter().map(|own| exprs.iter().position(|expr| input.place_of(expr) == Some(*own))).collect()
+        });
+        let is_unsteady = input.is_unsteady || input.is_updating && exprs.iter().any(Expr::is_volatile);
+        Ok(self.chain(
+            Stream { roles, key, is_unsteady, ..input },
+            Transform::Project(columns),
+            format!("Project: {}", listed(exprs)),
+        ))
+    }
+
+    fn filter(&self, input: Stream, condition: &Expr) -> Result<Stream> {
+        if input.is_updating && condition.is_volatile() {
+            return Err(refused("a condition with now(), RAND() or a VOLATILE function over updating rows"));
+        }
+        input.check_steady("a condition")?;
+        let transform = Transform::Filter(compile(condition, &input.schema)?);
+        Ok(self.chain(input, transform, format!("Filter: {condition}")))
+    }
+
+    fn union(&mut self, inputs: &[Arc<LogicalPlan>]) -> Result<Stream> {
+        let all = inputs.iter().map(|input| self.plan(input, None)).collect::<Result<Vec<_>>>()?;
+        let shared = |(place, role): (usize, &Role)| {
+            if all.iter().all(|it| it.roles[place] == *role) { role.clone() } else { Role::None }
+        };
+        Ok(Stream {
+            schema: all[0].schema.clone(),
+            roles: all[0].roles.iter().enumerate().map(shared).collect(),
+            is_updating: all.iter().any(|it| it.is_updating),
+            is_unsteady: all.iter().any(|it| it.is_unsteady),
+            key: None,
+            node: Node {
+                kind: Kind::Union,
+                inputs: all.into_iter().map(|it| it.node).collect(),
+                lines: vec!["Union".into()],
+            },
+        })
+    }
+
+    /// A stream of inserts with no roles, whose columns are yet to be told. One that `ages` has a time to live.
+    fn keyed(
+        &mut self,
+        operator: impl Operator,
+        inputs: Vec<Stream>,
+        line: String,
+        layout: String,
+        ages: bool,
+    ) -> Result<Stream> {
+        let name = line.split(':').next().unwrap_or_default();
+        inputs.iter().try_for_each(|input| input.check_steady(name))?;
+        let ttl = self.options.ttl.filter(|_| ages);
+        let line = line.clone() + &ttl.map(|ttl| format!(", ttl={ttl} ms")).unwrap_or_default();
+        let node = Node {
+            kind: Kind::Keyed(self.stages.len()),
+            inputs: inputs.into_iter().map(|it| it.node).collect(),
+            lines: vec![line],
+        };
+        self.stages.push(Stage { operator: Some(Arc::new(operator)), layout, ttl });
+        Ok(Stream {
+            node,
+            schema: Arc::new(DFSchema::empty()),
+            roles: Vec::new(),
+            is_updating: false,
+            is_unsteady: false,
+            key: None,
+        })
+    }
+}
+
+/// Puts `values` in the places of `schema`'s columns.
+fn inline(expr: Expr, schema: &DFSchema, values: &[Expr]) -> Result<Expr> {
+    let inlined = expr.transform_down(|part| {
+        Ok(match part.try_as_col().and_then(|column| schema.maybe_index_of_column(column)) {
+            Some(place) => datafusion::common::tree_node::Transformed::new(
+                values[place].clone().unalias_nested().data,
+                true,
+                TreeNodeRecursion::Jump,
+            ),
+            None => datafusion::common::tree_node::Transformed::no(part),
+        })
+    })?;
+    Ok(inlined.data)
+}
+
+/// For a node that only computes or renames columns: its input, and its columns over that.
+fn see_through(plan: &LogicalPlan) -> Option<(&LogicalPlan, Vec<Expr>)> {
+    match plan {
+        LogicalPlan::Projection(it) => Some((&it.input, it.expr.clone())),
+        LogicalPlan::SubqueryAlias(it) => {
+            Some((&it.input, it.input.schema().columns().into_iter().map(Expr::Column).collect()))
+        }
+        _ => None,
+    }
+}

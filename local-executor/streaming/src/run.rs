@@ -1,0 +1,254 @@
+//! A plan that is running: its sources, its state and its threads. All of it blocks.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, Weak};
+
+use hopgate_connectors::Storage;
+use hopgate_sql::{Result, STACK_BYTES, SqlError, SqlState};
+use parking_lot::Mutex;
+use rayon::{ThreadPool, ThreadPoolBuilder};
+use serde::{Deserialize, Serialize};
+use tokio::runtime::Handle;
+use uuid::Uuid;
+
+use crate::changes::Changes;
+use crate::graph::{Flow, Pass, Tasks};
+use crate::source::{Feed, Position};
+use crate::state::{Measured, Writes, damaged};
+use crate::{END, Plan, START, Watermark, now_millis};
+
+const MOST_RUNS: usize = 100;
+/// Where the store has the checkpoint, before the keys of the first operator.
+const CHECKPOINT: &[u8] = &[0, 0];
+
+/// What all jobs and streaming queries share.
+pub struct Resources {
+    pub(crate) memory: usize,
+    pub(crate) threads: Handle,
+    runs: AtomicUsize,
+    slot_groups: Mutex<BTreeMap<String, Weak<ThreadPool>>>,
+}
+
+/// A run's claim on the resources.
+pub(crate) struct Share(pub(crate) Arc<Resources>);
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        self.0.runs.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+impl Resources {
+    /// The caches of state take an eighth of `memory`. The runs' threads take their priority from `threads`.
+    pub fn new(memory: usize, threads: Handle) -> Arc<Self> {
+        Arc::new(Self { memory, threads, runs: AtomicUsize::new(0), slot_groups: Mutex::default() })
+    }
+
+    pub(crate) fn claim(self: &Arc<Self>) -> Result<Share> {
+        let (others, share) = (self.runs.fetch_add(1, Ordering::Relaxed), Share(self.clone()));
+        match others < MOST_RUNS {
+            true => Ok(share),
+            false => Err(SqlState::ConfigurationLimitExceeded
+                .error(format!("{MOST_RUNS} jobs and streaming queries are running already"))),
+        }
+    }
+
+    /// The bytes that one run's cache may have, and its store besides.
+    pub(crate) fn allowance(&self) -> usize {
+        self.memory / 8 / self.runs.load(Ordering::Relaxed).max(1)
+    }
+
+    /// The bytes that an operator's task may give in one step.
+    pub(crate) fn room(&self) -> usize {
+        (self.memory / 4).max(256 << 20)
+    }
+
+    fn pool(&self, name: String, most: usize) -> Result<Arc<ThreadPool>> {
+        let (threads, cores) = (self.threads.clone(), std::thread::available_parallelism().map_or(1, usize::from));
+        let pool = ThreadPoolBuilder::new().num_threads(most.min(cores)).spawn_handler(move |thread| {
+            let threads = threads.clone();
+            let work = move || {
+                let _within = threads.enter();
+                thread.run();
+            };
+            std::thread::Builder::new().name(name.clone()).stack_size(STACK_BYTES).spawn(work).map(drop)
+        });
+        pool.build()
+            .map(Arc::new)
+            .map_err(|error| SqlState::IoError.error(format!("could not start a job's threads: {error}")))
+    }
+
+    fn slot_group(&self, name: &str) -> Result<Arc<ThreadPool>> {
+        let mut groups = self.slot_groups.lock();
+        groups.retain(|_, pool| pool.strong_count() > 0);
+        let pool = groups
+            .get(name)
+            .and_then(Weak::upgrade)
+            .map_or_else(|| self.pool(format!("slot-{name}"), usize::MAX), Ok)?;
+        groups.insert(name.into(), Arc::downgrade(&pool));
+        Ok(pool)
+    }
+}
+
+/// All that a run needs to go on, besides its operators' state. This is a stored format: a new field needs a default.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Checkpoint {
+    pub(crate) number: u64,
+    /// What the state is of.
+    pub(crate) layout: Vec<String>,
+    pub(crate) positions: BTreeMap<Uuid, Position>,
+    watermarks: Vec<(Watermark, Watermark)>,
+    pub(crate) rows_in: u64,
+    pub(crate) rows_out: u64,
+    pub(crate) late_rows: u64,
+    pub(crate) skipped: u64,
+    pub(crate) is_finished: bool,
+}
+
+impl Checkpoint {
+    pub(crate) fn read(store: &Measured) -> Result<Self> {
+        store.get(CHECKPOINT)?.map_or(Ok(Self::default()), |text| serde_json::from_slice(&text).map_err(damaged))
+    }
+}
+
+pub(crate) struct Run {
+    plan: Arc<Plan>,
+    resources: Arc<Resources>,
+    store: Arc<Measured>,
+    pool: Arc<ThreadPool>,
+    /// Each with whether it has more to give at once.
+    feeds: Vec<(Feed, bool)>,
+    tasks: Vec<Option<Box<dyn Tasks>>>,
+    skipped: Arc<AtomicU64>,
+    /// Some timers are still due.
+    has_more: bool,
+    /// What a checkpoint would be now.
+    pub(crate) progress: Checkpoint,
+}
+
+impl Run {
+    pub(crate) fn start(
+        plan: Arc<Plan>,
+        resources: &Arc<Resources>,
+        store: Arc<Measured>,
+        mut progress: Checkpoint,
+    ) -> Result<Self> {
+        let layout: Vec<_> = plan.stages.iter().map(|stage| stage.layout.clone()).collect();
+        if progress.number > 0 && progress.layout != layout {
+            return Err(SqlState::ObjectNotInPrerequisiteState
+                .error("the job's state does not fit its plan, whose tables or functions have changed")
+                .with_hint("Drop the job, and start it anew."));
+        }
+        progress.watermarks.resize(layout.len(), (START, START));
+        let (router, skipped) = (plan.router(), Arc::new(AtomicU64::new(progress.skipped)));
+        let tasks = (1..).zip(&plan.stages).map(|(number, stage)| {
+            stage.operator.clone().map(|it| it.start(&store, number, router, stage.ttl)).transpose()
+        });
+        let feeds = plan.sources.iter().map(|source| {
+            let group = if let Storage::External(table) = &source.input.storage { table.slot_group() } else { None };
+            let position = progress.positions.get(&source.input.id).cloned().unwrap_or_default();
+            Ok((
+                source.open(position, skipped.clone(), group.map(|name| resources.slot_group(&name)).transpose()?)?,
+                true,
+            ))
+        });
+        Ok(Self {
+            feeds: feeds.collect::<Result<_>>()?,
+            tasks: tasks.collect::<Result<_>>()?,
+            pool: resources.pool("streaming".into(), router.tasks)?,
+            progress: Checkpoint { layout, ..progress },
+            resources: resources.clone(),
+            has_more: false,
+            plan,
+            store,
+            skipped,
+        })
+    }
+
+    fn watermark_of(&self, source: usize) -> Watermark {
+        self.progress.positions.get(&self.plan.sources[source].input.id).map_or(START, |it| it.watermark)
+    }
+
+    /// That of the slowest source that has one.
+    pub(crate) fn watermark(&self) -> Option<Watermark> {
+        let timed = (0..self.feeds.len()).filter(|source| self.plan.sources[*source].time.is_some());
+        timed.map(|source| self.watermark_of(source)).min().filter(|it| ![START, END].contains(it))
+    }
+
+    /// Whether every source has found where it starts.
+    pub(crate) fn has_begun(&self) -> bool {
+        self.plan.sources.iter().all(|source| self.progress.positions.contains_key(&source.input.id))
+    }
+
+    pub(crate) fn is_idle(&self) -> bool {
+        !self.has_more && self.feeds.iter().all(|(_, is_busy)| !is_busy)
+    }
+
+    /// A source that is ahead of another which has more to give waits for that, or the state would only grow.
+    fn pull(&mut self, source: usize) -> Result<Flow> {
+        let (before, own) = (self.watermark_of(source), &self.plan.sources[source]);
+        let is_timed = |source: usize| self.plan.sources[source].time.is_some();
+        let is_ahead = is_timed(source)
+            && (0..self.feeds.len())
+                .any(|other| is_timed(other) && self.feeds[other].1 && self.watermark_of(other) < before);
+        let (feed, is_busy) = &mut self.feeds[source];
+        let pull = if self.has_more || is_ahead && before < END { None } else { feed.pull(*is_busy)? };
+        let Some(pull) = pull else { return Ok(Flow { batches: Vec::new(), before, after: before }) };
+        *is_busy = pull.is_busy;
+        self.progress.rows_in += pull.batches.iter().map(|it| it.len() as u64).sum::<u64>();
+        let after = pull.position.watermark;
+        self.progress.positions.insert(own.input.id, pull.position);
+        Ok(Flow { batches: pull.batches, before, after })
+    }
+
+    pub(crate) fn step(&mut self) -> Result<Vec<Changes>> {
+        let (plan, pool, late_rows, has_more) =
+            (self.plan.clone(), self.pool.clone(), AtomicU64::new(0), AtomicBool::new(false));
+        let flow = pool.install(|| {
+            let sources =
+                plan.sources.iter().enumerate().map(|(index, source)| Ok((&source.columns[..], self.pull(index)?)));
+            let sources = &sources.collect::<Result<Vec<_>>>()?;
+            let (tasks, watermarks, room) = (&mut self.tasks, &mut self.progress.watermarks, self.resources.room());
+            Pass {
+                sources,
+                tasks,
+                watermarks,
+                router: plan.router(),
+                now: now_millis(),
+                room,
+                late_rows: &late_rows,
+                has_more: &has_more,
+            }
+            .run(&plan.root)
+        })?;
+        let progress = &mut self.progress;
+        progress.rows_out += flow.batches.iter().map(|it| it.len() as u64).sum::<u64>();
+        progress.late_rows += late_rows.into_inner();
+        (progress.skipped, self.has_more) = (self.skipped.load(Ordering::Relaxed), has_more.into_inner());
+        progress.is_finished = flow.after == END || plan.most_rows.is_some_and(|most| progress.rows_out >= most);
+        Ok(flow.batches)
+    }
+
+    pub(crate) fn is_dirty(&self) -> bool {
+        self.tasks.iter().flatten().any(|tasks| tasks.is_dirty())
+    }
+
+    pub(crate) fn is_full(&self) -> bool {
+        self.tasks.iter().flatten().map(|tasks| tasks.bytes()).sum::<usize>() > self.resources.allowance()
+    }
+
+    /// Writes the state and the progress, both or neither. A run that has finished has no use for its state.
+    pub(crate) fn save(&mut self) -> Result<()> {
+        let (mut writes, evicts, is_finished) = (Writes::default(), self.is_full(), self.progress.is_finished);
+        for tasks in self.tasks.iter_mut().flatten().filter(|_| !is_finished) {
+            self.pool.install(|| tasks.flush(evicts))?.into_iter().for_each(|more| writes.extend(more));
+        }
+        self.progress.number += 1;
+        writes.put(CHECKPOINT, &serde_json::to_vec(&self.progress).map_err(SqlError::internal)?);
+        self.store.write(writes)?;
+        let mut expired = Writes::default();
+        self.tasks.iter_mut().flatten().filter(|_| !is_finished).try_for_each(|tasks| tasks.sweep(&mut expired))?;
+        if expired.is_empty() { Ok(()) } else { self.store.write(expired) }
+    }
+}

@@ -1,0 +1,175 @@
+//! Reads a table as a stream: its rows, the watermark before each, and the position after them.
+
+mod log;
+mod sequence;
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::mpsc::{Receiver, RecvTimeoutError, sync_channel};
+use std::time::Duration;
+
+use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::logical_expr::{Expr, TableSource};
+use hopgate_connectors::{Change, Paths, Storage};
+use hopgate_sql::{Result, SqlError};
+use rayon::ThreadPool;
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::changes::{Changes, Compiled, batch_of, evaluate, millis};
+use crate::{END, START, Watermark};
+
+/// How long a run rests when its sources have nothing.
+pub(crate) const PAUSE: Duration = Duration::from_millis(20);
+/// A thread decodes no more than this at once.
+const PIECE_BYTES: usize = 8 << 20;
+
+/// A table in the logical plan of a streaming query.
+#[derive(Debug, Clone)]
+pub struct Input {
+    pub id: Uuid,
+    pub name: String,
+    pub storage: Storage,
+    /// Its stored columns, and then its event time if it has one.
+    pub schema: SchemaRef,
+    /// Over the stored columns, with how many milliseconds the watermark stays behind it.
+    pub event_time: Option<(Expr, i64)>,
+    /// The columns of its PRIMARY KEY, as the schema names them.
+    pub key: Vec<String>,
+}
+
+impl TableSource for Input {
+    fn schema(&self) -> SchemaRef {
+        self.schema.clone()
+    }
+}
+
+/// All scans of one table in a plan share this.
+pub(crate) struct Source {
+    pub(crate) input: Input,
+    /// The stored columns that are read.
+    pub(crate) schema: SchemaRef,
+    /// Those, and the event time.
+    pub(crate) columns: Vec<String>,
+    pub(crate) time: Option<(Compiled, i64)>,
+    pub(crate) paths: Paths,
+    /// Otherwise it ends with what the table holds at the start.
+    pub(crate) is_endless: bool,
+    pub(crate) step_rows: usize,
+}
+
+/// This is a stored format: a new field needs a default.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Position {
+    pub(crate) watermark: Watermark,
+    offsets: log::Offsets,
+    pub(crate) files: sequence::Progress,
+}
+
+impl Default for Position {
+    fn default() -> Self {
+        Self { watermark: START, offsets: Default::default(), files: Default::default() }
+    }
+}
+
+/// What a source gives in one step.
+pub(crate) struct Pull {
+    pub(crate) batches: Vec<Changes>,
+    pub(crate) position: Position,
+    /// It has more to give at once.
+    pub(crate) is_busy: bool,
+}
+
+trait Reader: Send {
+    /// Moves the position, whose watermark is [`END`] after the last row.
+    fn pull(&mut self, position: &mut Position) -> Result<Vec<Changes>>;
+
+    /// Whether it has more to give at once, though it may have given nothing.
+    fn is_busy(&self) -> bool {
+        false
+    }
+}
+
+impl Source {
+    /// Puts the event time after the stored columns.
+    fn timed(&self, batch: RecordBatch) -> Result<RecordBatch> {
+        let time = self.time.as_ref().map(|(time, _)| evaluate(time, &batch)).transpose()?;
+        batch_of(batch.columns().iter().cloned().chain(time).collect(), batch.num_rows())
+    }
+
+    /// Moves the watermark row by row, by the `newest` time of the rows' own lane, and no further than the `others`.
+    fn marked(
+        &self,
+        batch: RecordBatch,
+        change: Change,
+        newest: &mut i64,
+        others: i64,
+        watermark: &mut Watermark,
+    ) -> Result<Changes> {
+        let mut changes = Changes::inserts(batch);
+        changes.kinds = (change != Change::Insert).then(|| vec![change; changes.len()].into());
+        let (Some((_, delay)), Some(times)) = (&self.time, changes.batch.columns().last()) else { return Ok(changes) };
+        let (mut marks, mut has_late) = (Vec::with_capacity(changes.len()), false);
+        for time in &millis(times)? {
+            marks.push(*watermark);
+            has_late |= time.is_some_and(|time| time <= *watermark);
+            *newest = time.unwrap_or(START).min(END - 3).max(*newest);
+            *watermark = others.min(*newest).saturating_sub(*delay).max(*watermark);
+        }
+        Ok(Changes { marks: has_late.then(|| marks.into()), ..changes })
+    }
+
+    /// With a pool of its own, it reads a step ahead on that.
+    pub(crate) fn open(
+        self: &Arc<Self>,
+        position: Position,
+        skipped: Arc<AtomicU64>,
+        own: Option<Arc<ThreadPool>>,
+    ) -> Result<Feed> {
+        let reader: Box<dyn Reader> = match &self.input.storage {
+            Storage::External(table) if table.is_log() => Box::new(log::Log::new(self.clone(), table.clone(), skipped)),
+            _ => Box::new(sequence::Sequence::new(self.clone(), skipped)),
+        };
+        let mut feed = Feed(Way::Inline(reader, position));
+        let Some(pool) = own else { return Ok(feed) };
+        let (sender, receiver) = sync_channel(1);
+        let work = move || {
+            loop {
+                let pull = pool.install(|| feed.pull(false));
+                let is_idle = !matches!(&pull, Ok(Some(pull)) if pull.is_busy);
+                if pull.transpose().is_some_and(|pull| sender.send(pull).is_err()) {
+                    return;
+                } else if is_idle {
+                    std::thread::sleep(PAUSE);
+                }
+            }
+        };
+        std::thread::Builder::new().spawn(work).map_err(|error| SqlError::io("start a source's thread", &error))?;
+        Ok(Feed(Way::Ahead(receiver)))
+    }
+}
+
+pub(crate) struct Feed(Way);
+
+enum Way {
+    Inline(Box<dyn Reader>, Position),
+    Ahead(Receiver<Result<Pull>>),
+}
+
+impl Feed {
+    /// `None` if its own threads have nothing ready.
+    pub(crate) fn pull(&mut self, waits: bool) -> Result<Option<Pull>> {
+        match &mut self.0 {
+            Way::Inline(reader, position) => {
+                let batches = if position.watermark == END { Vec::new() } else { reader.pull(position)? };
+                Ok(Some(Pull { is_busy: !batches.is_empty() || reader.is_busy(), batches, position: position.clone() }))
+            }
+            Way::Ahead(pulls) => match pulls.recv_timeout(if waits { 10 * PAUSE } else { Duration::ZERO }) {
+                Ok(pull) => pull.map(Some),
+                Err(RecvTimeoutError::Timeout) => Ok(None),
+                Err(RecvTimeoutError::Disconnected) => Err(SqlError::internal("a source's thread has ended")),
+            },
+        }
+    }
+}

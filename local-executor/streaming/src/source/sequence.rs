@@ -1,0 +1,265 @@
+//! A source that is files, read one after another: those of a directory or a Delta table, or a managed table's
+//! snapshot and then its commits. Their pieces are decoded on all threads, and given in order.
+//!
+//! While a file waits its turn, the watermark stands still, since that may have any time.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Instant;
+
+use datafusion::arrow::array::RecordBatch;
+use hopgate_connectors::{Change, Extent, External, Head, Part, Storage};
+use hopgate_sql::{BATCH_ROWS, Result, SqlState, apart, bytes_of};
+use hopgate_tables::{Batches, DataFile, Effect, FileScan, Piece, Pin, Table, Version};
+use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
+
+use super::{PIECE_BYTES, Position, Reader, Source};
+use crate::changes::Changes;
+use crate::state::damaged;
+use crate::{END, START};
+
+/// So many of a managed table's files are listed at once.
+const MOST_LISTED: usize = 1000;
+
+/// This is a stored format.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Progress {
+    newest: Option<i64>,
+    /// The rows of the present file that have been given.
+    rows: u64,
+    /// Of an external table: the stamps of the files that have been read, and the present one's name and stamp.
+    read: Arc<BTreeMap<Arc<str>, Arc<str>>>,
+    present: Option<(Arc<str>, Arc<str>)>,
+    /// Of a managed table: the listed files lead from the first of these versions to the second, or are its snapshot.
+    pub(crate) versions: Option<(Version, Version)>,
+    /// Each with whether its rows come or go. So many of them have been read.
+    listed: Arc<Vec<(bool, String)>>,
+    finished: usize,
+}
+
+enum File {
+    External(Arc<Head>, Part),
+    Managed(Arc<Table>, Arc<DataFile>, Change),
+}
+
+/// A piece of a file, or with no batches at all the end of one.
+struct Slot {
+    file: Arc<File>,
+    is_end: bool,
+    unread: Option<Batches>,
+    ready: VecDeque<RecordBatch>,
+}
+
+type Pieces = Box<dyn Iterator<Item = Batches> + Send>;
+
+pub(super) struct Sequence {
+    source: Arc<Source>,
+    skipped: Arc<AtomicU64>,
+    waiting: VecDeque<Arc<File>>,
+    open: Option<(Arc<File>, Pieces)>,
+    slots: VecDeque<Slot>,
+    /// The files whose ends have not been given.
+    unfinished: usize,
+    /// The rows of the first file that were given before a restart.
+    repeated: u64,
+    looked: Option<Instant>,
+    _pin: Option<Pin>,
+}
+
+fn cannot_follow(what: String) -> hopgate_sql::SqlError {
+    SqlState::ObjectNotInPrerequisiteState
+        .error(what)
+        .with_hint("A stream cannot take back rows that it has given. Drop the job, and start it anew.")
+}
+
+impl Sequence {
+    pub(super) fn new(source: Arc<Source>, skipped: Arc<AtomicU64>) -> Self {
+        Self {
+            source,
+            skipped,
+            waiting: VecDeque::new(),
+            open: None,
+            slots: VecDeque::new(),
+            unfinished: 0,
+            repeated: 0,
+            looked: None,
+            _pin: None,
+        }
+    }
+
+    fn list_external(&mut self, table: &External, progress: &mut Progress) -> Result<()> {
+        let head = apart(table.head())?;
+        let stamps: BTreeMap<_, _> = head.parts.iter().map(|part| (&part.key, &part.stamp)).collect();
+        let known = progress.read.iter().chain(progress.present.as_ref().map(|(key, stamp)| (key, stamp)));
+        for (key, stamp) in known {
+            let is_needed = table.removes_rows() || !progress.read.contains_key(key);
+            if stamps.get(key).map_or(is_needed, |now| *now != stamp) {
+                return Err(cannot_follow(format!("{key} has changed or gone since it was read")));
+            }
+        }
+        if progress.read.keys().any(|key| !stamps.contains_key(key)) {
+            Arc::make_mut(&mut progress.read).retain(|key, _| stamps.contains_key(key));
+        }
+        let mut parts: Vec<_> = head.parts.iter().filter(|part| !progress.read.contains_key(&part.key)).collect();
+        parts.sort_by_key(|part| progress.present.as_ref().is_none_or(|(key, _)| *key != part.key));
+        self.waiting = parts.into_iter().map(|part| Arc::new(File::External(head.clone(), part.clone()))).collect();
+        Ok(())
+    }
+
+    fn list_managed(&mut self, table: &Arc<Table>, progress: &mut Progress) -> Result<()> {
+        let (view, name) = (table.view(), &self.source.input.name);
+        let spelt = |(adds, file): (bool, Arc<DataFile>)| (adds, file.to_text());
+        match progress.versions {
+            None => {
+                progress.versions = Some((view.snapshot.version, view.snapshot.version));
+                progress.listed =
+                    Arc::new(view.snapshot.files.iter().map(|file| spelt((true, file.clone()))).collect());
+            }
+            Some((_, from))
+                if progress.finished == progress.listed.len()
+                    && from < view.snapshot.version
+                    && self.source.is_endless =>
+            {
+                let (mut listed, mut to) = (Vec::new(), from);
+                for commit in view.commits_after(from).take(MOST_LISTED) {
+                    let lost = || cannot_follow(format!("position_lost: the log of \"{name}\" lacks a commit"));
+                    match commit?.ok_or_else(lost)?.effect {
+                        Effect::Change { .. } if self.source.input.key.is_empty() && listed.is_empty() => {
+                            return Err(cannot_follow(format!(
+                                "rows of \"{name}\", which has no PRIMARY KEY, were deleted or updated"
+                            )));
+                        }
+                        Effect::Change { .. } if self.source.input.key.is_empty() => break,
+                        Effect::Change { .. } | Effect::Append => {
+                            listed.extend(table.changes_at(to.next())?.ok_or_else(lost)?.into_iter().map(spelt))
+                        }
+                        Effect::Expire { .. } | Effect::Rearrange => {}
+                    }
+                    to = to.next();
+                }
+                (progress.versions, progress.listed, progress.finished) = (Some((from, to)), Arc::new(listed), 0);
+            }
+            Some(_) => {}
+        }
+        self._pin = progress.versions.map(|(from, _)| table.pin(from));
+        let files = progress.listed[progress.finished..].iter().map(|(adds, text)| {
+            let file = DataFile::from_text(text).ok_or_else(|| damaged("a file of its position cannot be read"))?;
+            Ok(Arc::new(File::Managed(table.clone(), file, if *adds { Change::Insert } else { Change::Delete })))
+        });
+        self.waiting = files.collect::<Result<_>>()?;
+        Ok(())
+    }
+
+    fn pieces(&self, file: &File) -> Result<Pieces> {
+        let (schema, skipped) = (self.source.schema.clone(), self.skipped.clone());
+        Ok(match file {
+            File::Managed(table, file, _) => {
+                let reading = FileScan { table: table.clone(), files: vec![file.clone()], schema }.reading(Vec::new());
+                Box::new(Arc::new(reading).pieces()?.into_iter().map(Piece::read))
+            }
+            File::External(head, part) => {
+                Box::new(Extent::new(head, [part.clone()]).read(schema, &self.source.paths, &[])?.map(
+                    move |chunks| -> Batches {
+                        let skipped = skipped.clone();
+                        Box::new(chunks.map(move |chunk| {
+                            chunk.inspect(|it| _ = skipped.fetch_add(it.skipped, Ordering::Relaxed)).map(|it| it.batch)
+                        }))
+                    },
+                ))
+            }
+        })
+    }
+
+    fn fill(&mut self) -> Result<()> {
+        while self.slots.len() < 8 * rayon::current_num_threads() {
+            let Some((file, pieces)) = &mut self.open else {
+                let Some(file) = self.waiting.pop_front() else { break };
+                self.open = Some((file.clone(), self.pieces(&file)?));
+                continue;
+            };
+            let unread = pieces.next();
+            let is_end = unread.is_none();
+            self.slots.push_back(Slot { file: file.clone(), is_end, unread, ready: VecDeque::new() });
+            self.open.take_if(|_| is_end);
+        }
+        let source = &self.source;
+        self.slots.par_iter_mut().filter(|slot| slot.ready.is_empty()).try_for_each(|slot| {
+            let mut bytes = 0;
+            while let Some(batches) = slot.unread.as_mut().filter(|_| bytes < PIECE_BYTES && slot.ready.len() < 16) {
+                match batches.next().transpose()? {
+                    Some(batch) => {
+                        bytes += bytes_of(&batch);
+                        slot.ready.push_back(source.timed(batch)?);
+                    }
+                    None => slot.unread = None,
+                }
+            }
+            Ok(())
+        })
+    }
+}
+
+impl Reader for Sequence {
+    fn is_busy(&self) -> bool {
+        self.unfinished > 0
+    }
+
+    fn pull(&mut self, Position { files: progress, watermark, .. }: &mut Position) -> Result<Vec<Changes>> {
+        let source = self.source.clone();
+        if self.unfinished == 0 && (self.looked.is_none() || source.is_endless) {
+            match &source.input.storage {
+                Storage::External(table) if self.looked.is_some_and(|at| at.elapsed() < table.interval()) => {
+                    return Ok(Vec::new());
+                }
+                Storage::External(table) => self.list_external(table, progress)?,
+                Storage::Managed(table) => self.list_managed(table, progress)?,
+            }
+            (self.looked, self.unfinished, self.repeated) = (Some(Instant::now()), self.waiting.len(), progress.rows);
+        }
+        if self.slots.front().is_none_or(|slot| slot.ready.is_empty()) || source.step_rows >= BATCH_ROWS {
+            self.fill()?;
+        }
+        // Compaction has put a snapshot's rows in any order.
+        let is_snapshot = progress.versions.is_some_and(|(from, to)| from == to);
+        let (mut given, mut room, mut newest) = (Vec::new(), source.step_rows, progress.newest.unwrap_or(START));
+        while let Some(slot) = self.slots.front_mut().filter(|_| room > 0) {
+            let (part, change) = match &*slot.file {
+                File::External(_, part) => (Some((part.key.clone(), part.stamp.clone())), Change::Insert),
+                File::Managed(.., change) => (None, *change),
+            };
+            if let Some(batch) = slot.ready.pop_front() {
+                let repeated = self.repeated.min(batch.num_rows() as u64) as usize;
+                let rows = room.min(BATCH_ROWS).min(batch.num_rows() - repeated);
+                if repeated + rows < batch.num_rows() {
+                    slot.ready.push_front(batch.slice(repeated + rows, batch.num_rows() - repeated - rows));
+                }
+                let others = if self.unfinished > 1 || is_snapshot { START } else { END };
+                given.extend(
+                    (rows > 0)
+                        .then(|| source.marked(batch.slice(repeated, rows), change, &mut newest, others, watermark))
+                        .transpose()?,
+                );
+                (self.repeated, room) = (self.repeated - repeated as u64, room - rows);
+                (progress.rows, progress.present) = (progress.rows + rows as u64, part);
+            } else if slot.unread.is_some() {
+                break;
+            } else if self.slots.pop_front().is_some_and(|slot| slot.is_end) {
+                match part {
+                    Some((key, stamp)) => drop(Arc::make_mut(&mut progress.read).insert(key, stamp)),
+                    None => progress.finished += 1,
+                }
+                (self.unfinished, self.repeated, progress.rows, progress.present) = (self.unfinished - 1, 0, 0, None);
+            }
+        }
+        progress.newest = Some(newest);
+        match &source.time {
+            _ if self.unfinished > 0 => {}
+            _ if !source.is_endless => *watermark = END,
+            Some((_, delay)) => *watermark = newest.saturating_sub(*delay).max(*watermark),
+            None => {}
+        }
+        Ok(given)
+    }
+}

@@ -1,0 +1,162 @@
+//! Keyed state: write-back caches over one store for each run.
+//!
+//! The store changes only at a checkpoint, in one atomic batch, so it never holds anything to undo. When the
+//! caches outgrow their share of memory, the run takes a checkpoint early and empties them. Keys in the
+//! store say nothing of tasks, so a job can resume with any number of those.
+
+mod list;
+mod store;
+mod timers;
+mod values;
+
+use std::sync::Arc;
+
+use hopgate_sql::{Result, SqlError, SqlState};
+
+pub(crate) use list::{Item, List};
+pub(crate) use store::{Fjall, Measured, Operation, Writes};
+pub(crate) use timers::Timers;
+pub(crate) use values::Values;
+
+use crate::encoding::Key;
+
+/// What an operator keeps for one key. Its bytes are a stored format.
+pub(crate) trait Stored: Default + Send + Sized {
+    /// An empty one is not kept.
+    fn is_empty(&self) -> bool;
+    /// About how many bytes it holds outside itself. This must be quick.
+    fn size(&self) -> usize;
+    fn encode(&self, out: &mut Vec<u8>) -> Result<()>;
+    fn decode(bytes: &[u8]) -> Result<Self>;
+
+    /// Its encoding, if adding to the value only adds to that. What is added is then stored apart.
+    fn appendable(&self) -> Option<&[u8]> {
+        None
+    }
+}
+
+pub(crate) fn damaged(cause: impl std::fmt::Display) -> SqlError {
+    SqlState::DataCorrupted.error(format!("the job's state is damaged: {cause}"))
+}
+
+/// The encoding of a [`Stored`] that serde knows.
+macro_rules! by_serde {
+    () => {
+        fn encode(&self, out: &mut Vec<u8>) -> hopgate_sql::Result<()> {
+            *out = postcard::to_extend(self, std::mem::take(out)).map_err(hopgate_sql::SqlError::internal)?;
+            Ok(())
+        }
+
+        fn decode(bytes: &[u8]) -> hopgate_sql::Result<Self> {
+            postcard::from_bytes(bytes).map_err(crate::state::damaged)
+        }
+    };
+}
+pub(crate) use by_serde;
+
+impl Stored for i64 {
+    by_serde!();
+
+    fn is_empty(&self) -> bool {
+        *self == 0
+    }
+
+    fn size(&self) -> usize {
+        0
+    }
+}
+
+/// A part of the store, whose keys begin alike.
+#[derive(Clone)]
+pub(crate) struct Space {
+    store: Arc<Measured>,
+    prefix: [u8; 3],
+}
+
+impl Space {
+    /// A key that is longer ends in its hash instead, since the store's keys are limited.
+    const LONGEST: usize = 512;
+
+    /// With the time of a timer, if it is one.
+    fn key(&self, time: &[u8], key: &[u8]) -> Key {
+        match key.len() <= Self::LONGEST {
+            true => Key::of(&[&self.prefix, time, key]),
+            false => {
+                Key::of(&[&self.prefix, time, &key[..Self::LONGEST], &xxhash_rust::xxh3::xxh3_128(key).to_be_bytes()])
+            }
+        }
+    }
+
+    fn end(&self) -> Key {
+        Key::of(&[&self.prefix[..2], &[self.prefix[2] + 1]])
+    }
+}
+
+/// Which task has a key.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Router {
+    pub(crate) tasks: usize,
+    pub(crate) key_groups: usize,
+}
+
+impl Router {
+    /// The empty key is the first task's.
+    pub(crate) fn task(self, key: &[u8]) -> usize {
+        if self.tasks == 1 || key.is_empty() {
+            return 0;
+        }
+        let group = ((xxhash_rust::xxh3::xxh3_64(key) >> 32) * self.key_groups as u64) >> 32;
+        (group as u32 * self.tasks as u32 / self.key_groups as u32) as usize
+    }
+}
+
+/// All that one task of one operator keeps.
+pub(crate) struct State<V> {
+    pub(crate) task: usize,
+    pub(crate) values: Values<V>,
+    pub(crate) counts: Values<i64>,
+    pub(crate) timers: Timers,
+}
+
+impl<V: Stored> State<V> {
+    /// The operator with the number 0 is the run itself.
+    pub(crate) fn new(
+        store: &Arc<Measured>,
+        operator: u16,
+        task: usize,
+        router: Router,
+        ttl: Option<i64>,
+    ) -> Result<Self> {
+        let [high, low] = operator.to_be_bytes();
+        let space = |kind| Space { store: store.clone(), prefix: [high, low, kind] };
+        Ok(Self {
+            task,
+            values: Values::new(space(0), ttl)?,
+            counts: Values::new(space(1), ttl)?,
+            timers: Timers::new(space(2), router, task),
+        })
+    }
+
+    pub(crate) fn set_clock(&mut self, now: i64) {
+        (self.values.now, self.counts.now) = (now, now);
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        self.values.bytes() + self.counts.bytes() + self.timers.bytes()
+    }
+
+    pub(crate) fn is_dirty(&self) -> bool {
+        self.values.is_dirty() || self.counts.is_dirty() || self.timers.is_dirty()
+    }
+
+    /// Hands over what has changed. It must be written before the state is used again.
+    pub(crate) fn flush(&mut self, writes: &mut Writes, evicts: bool) -> Result<()> {
+        self.timers.flush(writes);
+        self.values.flush(writes, evicts).and(self.counts.flush(writes, evicts))
+    }
+
+    /// Hands over the removal of some entries whose time to live is over.
+    pub(crate) fn sweep(&mut self, writes: &mut Writes) -> Result<()> {
+        self.values.sweep(writes).and(self.counts.sweep(writes))
+    }
+}

@@ -1,0 +1,207 @@
+//! A value for each key. In the store it follows the time at which it was written, and what has been
+//! appended to it lies under its key with a number.
+
+use hopgate_sql::Result;
+
+use super::{Space, Stored, Writes, damaged};
+use crate::Map;
+use crate::encoding::Key;
+
+/// With more, a value is written whole again.
+const MOST_APPENDED: u8 = 64;
+/// So many entries are looked at for their age at each checkpoint, and twice as many as were written.
+const SWEPT: usize = 10_000;
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+enum Dirt {
+    #[default]
+    Clean,
+    Appended,
+    Changed,
+}
+
+#[derive(Default)]
+struct Entry<V> {
+    value: V,
+    written_at: i64,
+    dirt: Dirt,
+    /// How many records it has in the store, and how many bytes those hold.
+    records: u8,
+    stored_bytes: u32,
+}
+
+pub(crate) struct Values<V> {
+    space: Space,
+    entries: Map<Key, Entry<V>>,
+    /// Some of them may be gone or clean by now.
+    dirty: Vec<Key>,
+    /// What is not in the cache is not in the store either.
+    is_complete: bool,
+    bytes: usize,
+    ttl: Option<i64>,
+    pub(super) now: i64,
+    /// Where the next sweep begins, and how many entries it is to look at besides.
+    sweep: (Key, usize),
+}
+
+impl<V: Stored> Values<V> {
+    pub(super) fn new(space: Space, ttl: Option<i64>) -> Result<Self> {
+        let first = space.key(&[], &[]);
+        let is_complete = space.store.range(first.clone()..space.end()).next().transpose()?.is_none();
+        Ok(Self {
+            space,
+            entries: Map::default(),
+            dirty: Vec::new(),
+            is_complete,
+            bytes: 0,
+            ttl,
+            now: 0,
+            sweep: (first, 0),
+        })
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        self.bytes + self.entries.capacity() * size_of::<(Key, Entry<V>)>() + self.dirty.capacity() * size_of::<Key>()
+    }
+
+    pub(super) fn is_dirty(&self) -> bool {
+        !self.dirty.is_empty()
+    }
+
+    fn is_expired(&self, written_at: i64) -> bool {
+        self.ttl.is_some_and(|ttl| written_at + ttl <= self.now)
+    }
+
+    fn load(&self, key: &[u8]) -> Result<Entry<V>> {
+        let key = self.space.key(&[], key);
+        let Some(record) = self.space.store.get(&key)? else { return Ok(Entry::default()) };
+        let (written_at, first) = record.split_first_chunk().ok_or_else(|| damaged("a record is cut short"))?;
+        let (mut bytes, mut records) = (first.to_vec(), 1);
+        if V::default().appendable().is_some() {
+            for appended in self.space.store.range(Key::of(&[&key, &[1]])..Key::of(&[&key, &[u8::MAX]])) {
+                bytes.extend_from_slice(&appended?.1[8..]);
+                records += 1;
+            }
+        }
+        let written_at = i64::from_le_bytes(*written_at);
+        Ok(Entry {
+            value: V::decode(&bytes)?,
+            written_at,
+            dirt: Dirt::Clean,
+            records,
+            stored_bytes: bytes.len() as u32,
+        })
+    }
+
+    fn bring_in(&mut self, key: &[u8]) -> Result<()> {
+        if !self.is_complete && !self.entries.contains_key(key) {
+            let entry = self.load(key)?;
+            self.bytes += entry.value.size() + key.len();
+            self.entries.insert(key.into(), entry);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn get(&mut self, key: &[u8]) -> Result<Option<&V>> {
+        self.bring_in(key)?;
+        Ok(self
+            .entries
+            .get(key)
+            .filter(|it| !it.value.is_empty() && !self.is_expired(it.written_at))
+            .map(|it| &it.value))
+    }
+
+    /// A key that has no value has an empty one.
+    pub(crate) fn update<T>(&mut self, key: &[u8], change: impl FnOnce(&mut V) -> T) -> Result<T> {
+        self.change(key, Dirt::Changed, change)
+    }
+
+    /// The same, for a change that only adds to the value's encoding.
+    pub(crate) fn append<T>(&mut self, key: &[u8], change: impl FnOnce(&mut V) -> T) -> Result<T> {
+        self.change(key, if self.ttl.is_some() { Dirt::Changed } else { Dirt::Appended }, change)
+    }
+
+    fn change<T>(&mut self, key: &[u8], dirt: Dirt, change: impl FnOnce(&mut V) -> T) -> Result<T> {
+        self.bring_in(key)?;
+        let entry = match self.entries.get_mut(key) {
+            Some(entry) => entry,
+            None => {
+                self.bytes += key.len();
+                self.entries.entry(key.into()).or_default()
+            }
+        };
+        let before = entry.value.size();
+        if self.ttl.is_some_and(|ttl| entry.written_at + ttl <= self.now) {
+            entry.value = V::default();
+        }
+        let outcome = change(&mut entry.value);
+        self.bytes = (self.bytes + entry.value.size()).saturating_sub(before);
+        if entry.value.is_empty() && entry.records == 0 {
+            self.bytes = self.bytes.saturating_sub(key.len() + entry.value.size());
+            self.entries.remove(key);
+        } else {
+            self.dirty.extend((entry.dirt == Dirt::Clean).then(|| key.into()));
+            (entry.dirt, entry.written_at) = (entry.dirt.max(dirt), self.now);
+        }
+        if self.dirty.len() > 2 * self.entries.len() + 1024 {
+            self.dirty =
+                self.entries.iter().filter(|(_, it)| it.dirt != Dirt::Clean).map(|(key, _)| key.clone()).collect();
+        }
+        Ok(outcome)
+    }
+
+    pub(super) fn flush(&mut self, writes: &mut Writes, evicts: bool) -> Result<()> {
+        let mut record = Vec::new();
+        self.sweep.1 = 2 * self.dirty.len();
+        for key in std::mem::take(&mut self.dirty) {
+            let Some(entry) = self.entries.get_mut(&key).filter(|entry| entry.dirt != Dirt::Clean) else { continue };
+            let (stored, dirt) = (self.space.key(&[], &key), std::mem::take(&mut entry.dirt));
+            record.clear();
+            record.extend(entry.written_at.to_le_bytes());
+            if let (Dirt::Appended, 1..MOST_APPENDED, Some(all)) = (dirt, entry.records, entry.value.appendable()) {
+                record.extend_from_slice(&all[entry.stored_bytes as usize..]);
+                writes.merge(&Key::of(&[&stored, &[entry.records]]), &record);
+                (entry.records, entry.stored_bytes) = (entry.records + 1, all.len() as u32);
+                continue;
+            }
+            (1..entry.records).for_each(|number| writes.delete(&Key::of(&[&stored, &[number]])));
+            if entry.value.is_empty() {
+                writes.delete(&stored);
+                self.bytes = self.bytes.saturating_sub(key.len() + entry.value.size());
+                self.entries.remove(&key);
+            } else {
+                entry.value.encode(&mut record)?;
+                if record.len() > 1 << 31 {
+                    return Err(
+                        hopgate_sql::SqlState::ProgramLimitExceeded.error("the state of one key is larger than 2 GB")
+                    );
+                }
+                writes.put(&stored, &record);
+                (entry.records, entry.stored_bytes) = (1, record.len() as u32 - 8);
+            }
+        }
+        if evicts {
+            self.is_complete &= self.entries.is_empty();
+            (self.entries, self.bytes) = (Map::default(), 0);
+        }
+        Ok(())
+    }
+
+    /// What it leaves in the cache has expired too, and goes with the next eviction.
+    pub(super) fn sweep(&mut self, writes: &mut Writes) -> Result<()> {
+        if self.ttl.is_none() {
+            return Ok(());
+        }
+        let from = std::mem::replace(&mut self.sweep.0, self.space.key(&[], &[]));
+        let mut records = self.space.store.range(from..self.space.end());
+        for record in records.by_ref().take(SWEPT + self.sweep.1) {
+            let (key, value) = record?;
+            if value.first_chunk().is_some_and(|at| self.is_expired(i64::from_le_bytes(*at))) {
+                writes.delete(&key);
+            }
+        }
+        let next = records.next().transpose()?;
+        next.into_iter().for_each(|(key, _)| self.sweep.0 = Key::from(&*key));
+        Ok(())
+    }
+}

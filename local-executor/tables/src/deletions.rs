@@ -1,0 +1,62 @@
+//! Delta's deletion vectors, by which rows leave a file that is not written again. Ours lie in the log itself.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use datafusion::arrow::array::{BooleanArray, BooleanBufferBuilder};
+use roaring::RoaringTreemap;
+use serde_json::{Value, json};
+
+use crate::DataFile;
+
+const MAGIC: [u8; 4] = 1_681_511_377_u32.to_le_bytes();
+
+pub(crate) fn descriptor(deleted: &RoaringTreemap) -> Value {
+    let mut bytes = MAGIC.to_vec();
+    // Writing to memory cannot fail.
+    let _ = deleted.serialize_into(&mut bytes);
+    let size = bytes.len();
+    bytes.resize(size.next_multiple_of(4), 0);
+    json!({"storageType": "i", "pathOrInlineDv": z85::encode(bytes), "sizeInBytes": size, "cardinality": deleted.len()})
+}
+
+/// `None` if it is not one of ours.
+pub(crate) fn parse(inline: &str) -> Option<RoaringTreemap> {
+    RoaringTreemap::deserialize_from(z85::decode(inline).ok()?.strip_prefix(&MAGIC)?).ok()
+}
+
+impl DataFile {
+    /// With those that are deleted.
+    pub(crate) fn stored_rows(&self) -> u64 {
+        self.rows + self.deleted.as_ref().map_or(0, |deleted| deleted.len())
+    }
+
+    /// The same file, with just these rows deleted.
+    pub(crate) fn without(&self, deleted: RoaringTreemap) -> Self {
+        let rows = self.stored_rows().saturating_sub(deleted.len());
+        Self { rows, deleted: (!deleted.is_empty()).then(|| Arc::new(deleted)), ..self.clone() }
+    }
+
+    pub(crate) fn deleted(&self) -> RoaringTreemap {
+        self.deleted.as_deref().cloned().unwrap_or_default()
+    }
+
+    /// The places of the rows that count.
+    pub(crate) fn live(&self) -> RoaringTreemap {
+        let mut all = RoaringTreemap::new();
+        all.insert_range(0..self.stored_rows());
+        all - self.deleted()
+    }
+
+    /// Which of the rows in these places count, unless all do.
+    pub(crate) fn mask(&self, places: Range<u64>) -> Option<BooleanArray> {
+        let mut deleted = self.deleted.as_ref()?.iter();
+        deleted.advance_to(places.start);
+        let mut deleted = deleted.take_while(|place| places.contains(place)).peekable();
+        deleted.peek()?;
+        let mut mask = BooleanBufferBuilder::new(0);
+        mask.append_n((places.end - places.start) as usize, true);
+        deleted.for_each(|place| mask.set_bit((place - places.start) as usize, false));
+        Some(mask.finish().into())
+    }
+}

@@ -1,0 +1,144 @@
+//! Lookup joins and Delay-Join, in a managed table and in Debian's Postgres and MariaDB.
+
+use std::net::TcpListener;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+
+use hopgate_sql_tests::{Client, eventually};
+
+use crate::drivers::has;
+use crate::jobs::{STREAMING, until};
+use crate::{complaint, serve};
+
+const ORDERS: &str = "CREATE TABLE orders (id INT, buyer STRING, ts TIMESTAMP(3), seen AS PROCTIME(), WATERMARK FOR ts AS ts);
+    CREATE TABLE joined (id INT, level INT)";
+
+fn delayed(options: &str) -> String {
+    format!(
+        "SELECT /*+ LOOKUP('table'='b', 'retry-predicate'='lookup_miss', {options}) */ o.id, b.level, o.ts
+         FROM orders o LEFT JOIN buyers FOR SYSTEM_TIME AS OF o.seen AS b ON o.buyer = b.name"
+    )
+}
+
+const PATIENT: &str = "'retry-strategy'='exponential_delay', 'fixed-delay'='20 ms', 'max-delay'='100 ms', 'max-attempts'='100000'";
+
+#[tokio::test]
+async fn a_waiting_row_outlasts_a_crash_and_holds_only_the_watermark() {
+    let mut server = serve();
+    let client = server.connect().await;
+    client
+        .run(&format!(
+            "{ORDERS}; CREATE TABLE buyers (name STRING PRIMARY KEY NOT ENFORCED, level INT); INSERT INTO buyers VALUES ('early', 1);
+             CREATE TABLE hourly (n BIGINT); {STREAMING}; INSERT INTO joined SELECT id, level FROM ({0});
+             INSERT INTO hourly SELECT SUM(level) FROM TABLE(TUMBLE(({0}), DESCRIPTOR(ts), INTERVAL '1' HOUR)) GROUP BY window_start, window_end;
+             INSERT INTO orders VALUES (1, 'late', '2022-08-01 10:00:00'), (2, 'early', '2022-08-01 10:30:00'), (3, 'early', '2022-08-01 12:00:00')",
+            delayed(PATIENT)
+        ))
+        .await;
+    until(&client, "SELECT * FROM joined ORDER BY id", "2 1\n3 1").await;
+    server.kill();
+    server.resume();
+    let client = server.connect().await;
+    client.run("INSERT INTO buyers VALUES ('late', 20)").await;
+    until(&client, "SELECT * FROM joined ORDER BY id", "1 20\n2 1\n3 1").await;
+    until(&client, "SELECT * FROM hourly", "21").await;
+
+    let brief = "'retry-strategy'='fixed_delay', 'fixed-delay'='10 ms', 'max-attempts'='2'";
+    client.run(&format!("DELETE FROM buyers WHERE name = 'late'; {STREAMING}; SET 'sql-client.execution.result-mode' = 'table'")).await;
+    let ordered = |options: &str| format!("SELECT id, level FROM ({}) ORDER BY id", delayed(options));
+    assert_eq!(client.run(&ordered(brief)).await, "1 NULL\n2 1\n3 1");
+    assert_eq!(client.run(&ordered(&format!("{brief}, 'suppress-unmatched'='true'"))).await, "2 1\n3 1");
+    assert!(client.run(&format!("EXPLAIN {}", delayed(brief))).await.contains("DelayJoin: Left in buyers"));
+    assert!(complaint(&client, &delayed("'max-atempts'='2'")).await.contains("max-attempts"));
+}
+
+/// A database server on loopback, which has a user `tester` and a database `postgres` or `mysql`.
+struct Database {
+    process: Child,
+    port: u16,
+    _directory: tempfile::TempDir,
+}
+
+impl Database {
+    /// Neither server runs as root.
+    fn start(install: (&str, &[&str]), serve: (&str, &[&str])) -> Option<Self> {
+        has(serve.0, Command::new(serve.0).arg("--version")).then_some(())?;
+        let (directory, port) = (tempfile::tempdir().unwrap(), TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port());
+        std::fs::set_permissions(&directory, PermissionsExt::from_mode(0o777)).unwrap();
+        let command = |(program, arguments): (&str, &[&str])| {
+            let (mut command, place) = (Command::new(program), directory.path().to_str().unwrap());
+            command.args(arguments.iter().map(|it| it.replace("DIRECTORY", place).replace("PORT", &port.to_string())));
+            if directory.path().metadata().unwrap().uid() == 0 {
+                command.uid(65_534).gid(65_534);
+            }
+            command.current_dir(place).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap()
+        };
+        assert!(command(install).wait().unwrap().success(), "{} failed", install.0);
+        Some(Self { process: command(serve), port, _directory: directory })
+    }
+
+    /// `execute` runs a statement there, and tells whether it could.
+    async fn check(&self, url: &str, execute: impl Fn(&str) -> bool) {
+        eventually("the database serves", async || execute("CREATE TABLE buyers (name VARCHAR(20), level INT, since TIMESTAMP NULL, vip BOOLEAN)")).await;
+        assert!(execute("INSERT INTO buyers VALUES ('o''é', 1, '2022-08-01 10:00:00', true), ('other', NULL, NULL, false)"));
+        let server = serve();
+        let client: Client = server.connect().await;
+        let table = |name: &str, table: &str| {
+            format!(
+                "CREATE TABLE {name} (name STRING, level INT, since TIMESTAMP(3), vip BOOLEAN)
+                 WITH ('connector' = 'jdbc', 'url' = '{}', 'table-name' = '{table}', 'username' = 'tester')",
+                url.replace("PORT", &self.port.to_string())
+            )
+        };
+        let rows = client.run(&format!("{ORDERS}; {}; {}; SELECT * FROM buyers ORDER BY level", table("buyers", "buyers"), table("wrong", "nowhere"))).await;
+        assert_eq!(rows, "other NULL NULL f\no'é 1 2022-08-01 10:00:00 t");
+        assert!(complaint(&client, "SELECT * FROM wrong").await.contains("nowhere"));
+        client
+            .run(&format!(
+                "{STREAMING}; INSERT INTO joined SELECT id, level FROM ({});
+                 INSERT INTO orders (id, buyer) VALUES (1, 'late'), (2, 'o''é'), (3, '\\'') OR 1 = 1 -- ')",
+                delayed(PATIENT)
+            ))
+            .await;
+        until(&client, "SELECT * FROM joined", "2 1").await;
+        assert!(execute("INSERT INTO buyers VALUES ('late', 7, NULL, NULL)"));
+        until(&client, "SELECT * FROM joined ORDER BY id", "1 7\n2 1").await;
+    }
+}
+
+impl Drop for Database {
+    fn drop(&mut self) {
+        self.process.kill().unwrap();
+        self.process.wait().unwrap();
+    }
+}
+
+#[tokio::test]
+async fn a_late_row_in_postgres_joins() {
+    let versions = std::fs::read_dir("/usr/lib/postgresql").into_iter().flatten().map(|it| it.unwrap().path().join("bin"));
+    let programs = versions.filter(|it| it.join("postgres").exists()).max().unwrap_or_default();
+    let [install, serve] = ["initdb", "postgres"].map(|name| programs.join(name).display().to_string());
+    let Some(database) = Database::start(
+        (&install, &["--no-sync", "-E", "UTF8", "-U", "tester", "DIRECTORY/data"]),
+        (&serve, &["-D", "DIRECTORY/data", "-k", "DIRECTORY", "-h", "127.0.0.1", "-p", "PORT"]),
+    ) else {
+        return;
+    };
+    let url = format!("postgresql://tester@127.0.0.1:{}/postgres", database.port);
+    let execute = |sql: &str| Command::new("psql").args(["-X", &url, "-c", sql]).output().unwrap().status.success();
+    database.check("jdbc:postgresql://127.0.0.1:PORT/postgres", execute).await;
+}
+
+#[tokio::test]
+async fn a_late_row_in_mariadb_joins() {
+    let Some(database) = Database::start(
+        ("mariadb-install-db", &["--no-defaults", "--datadir=DIRECTORY/data"]),
+        ("/usr/sbin/mariadbd", &["--no-defaults", "--datadir=DIRECTORY/data", "--socket=DIRECTORY/socket", "--bind-address=127.0.0.1", "--port=PORT", "--skip-grant-tables", "--character-set-server=utf8mb4", "--default-time-zone=+00:00"]),
+    ) else {
+        return;
+    };
+    let options = ["--no-defaults", "--default-character-set=utf8mb4", "-h", "127.0.0.1", "-P", &database.port.to_string(), "mysql", "-e"];
+    let execute = |sql: &str| Command::new("mariadb").args(options).arg(sql).output().unwrap().status.success();
+    database.check("jdbc:mysql://127.0.0.1:PORT/mysql", execute).await;
+}
