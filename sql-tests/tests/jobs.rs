@@ -11,7 +11,8 @@ use rdkafka::{ClientConfig, Message, Offset, TopicPartitionList};
 use crate::kafka::{Broker, event};
 use crate::{BINARY, BY_SITE, EVENTS, complaint, exact, serve};
 
-pub(crate) const STREAMING: &str = "SET 'execution.runtime-mode' = 'streaming'; SET 'execution.checkpointing.interval' = '50 ms'";
+pub(crate) const STREAMING: &str =
+    "SET 'execution.runtime-mode' = 'streaming'; SET 'execution.checkpointing.interval' = '50 ms'";
 
 pub(crate) async fn until(client: &Client, query: &str, expected: &str) {
     let in_batch = format!("SET 'execution.runtime-mode' = 'automatic'; {query}");
@@ -23,7 +24,10 @@ pub(crate) async fn until(client: &Client, query: &str, expected: &str) {
 }
 
 fn topic(broker: &Broker, name: &str, topic: &str) -> String {
-    format!("CREATE TABLE {name} (site STRING, n BIGINT, ts TIMESTAMP(3)) WITH ({}, 'topic' = '{topic}', 'format' = 'json')", broker.options())
+    format!(
+        "CREATE TABLE {name} (site STRING, n BIGINT, ts TIMESTAMP(3)) WITH ({}, 'topic' = '{topic}', 'format' = 'json')",
+        broker.options()
+    )
 }
 
 #[tokio::test]
@@ -54,7 +58,12 @@ async fn from_kafka_into_tables_with_projections_is_exact_through_crashes() {
     let sum = u64::from(sent) * u64::from(sent - 1) / 2;
     until(&client, "SELECT MIN(rows_in) FROM sys.jobs", &sent.to_string()).await;
     for table in ["events", "files"] {
-        until(&client, &format!("SELECT COUNT(*), COUNT(DISTINCT n), SUM(n) FROM {table}"), &format!("{sent} {sent} {sum}")).await;
+        until(
+            &client,
+            &format!("SELECT COUNT(*), COUNT(DISTINCT n), SUM(n) FROM {table}"),
+            &format!("{sent} {sent} {sum}"),
+        )
+        .await;
     }
     until(&client, "SELECT COUNT(*), SUM(total) FROM totals", &format!("500 {sum}")).await;
     exact(&client, &format!("{BY_SITE} ORDER BY 1, 2")).await;
@@ -84,7 +93,8 @@ async fn topics_and_the_log_are_written() {
     until(&client, "SELECT state, rows_out FROM sys.jobs WHERE sql LIKE '%STD_LOG%'", "running 1").await;
 
     let mut config = ClientConfig::new();
-    let consumer: BaseConsumer = config.set("bootstrap.servers", broker.cluster.bootstrap_servers()).set("group.id", "test").create().unwrap();
+    let consumer: BaseConsumer =
+        config.set("bootstrap.servers", broker.cluster.bootstrap_servers()).set("group.id", "test").create().unwrap();
     let (mut partitions, mut latest) = (TopicPartitionList::new(), BTreeMap::new());
     partitions.add_partition_offset("latest", 0, Offset::Beginning).unwrap();
     consumer.assign(&partitions).unwrap();
@@ -100,7 +110,11 @@ async fn topics_and_the_log_are_written() {
     becomes([r#"{"n":4}"#, r#"{"n":3}"#, r#"{"n":3}"#]).await;
     broker.send("events", [(0, event(12)), (0, event(13))]);
     becomes(["gone", r#"{"n":4}"#, r#"{"n":3}"#]).await;
-    assert!(complaint(&client, "INSERT INTO copy SELECT site, COUNT(*), MAX(ts) FROM incoming GROUP BY site").await.contains("takes only inserts"));
+    assert!(
+        complaint(&client, "INSERT INTO copy SELECT site, COUNT(*), MAX(ts) FROM incoming GROUP BY site")
+            .await
+            .contains("takes only inserts")
+    );
 }
 
 #[tokio::test]
@@ -121,7 +135,11 @@ async fn a_job_is_named_stopped_changed_and_dropped() {
     assert_eq!(client.run("SELECT state FROM sys.jobs; SELECT * FROM copies").await, "stopped\n1");
     client.run(&format!("ALTER JOB 'copy' AS INSERT INTO copies SELECT n * 10 FROM numbers; RESUME JOB '{id}'")).await;
     until(&client, "SELECT * FROM copies ORDER BY n", "1\n20").await;
-    assert!(complaint(&client, "ALTER JOB 'copy' AS INSERT INTO copies SELECT n FROM numbers LIMIT 3").await.contains("with state"));
+    assert!(
+        complaint(&client, "ALTER JOB 'copy' AS INSERT INTO copies SELECT n FROM numbers LIMIT 3")
+            .await
+            .contains("with state")
+    );
     assert!(complaint(&client, "DROP TABLE numbers").await.contains("job \"copy\""));
 
     client.run(&format!("CREATE TABLE sums (k INT PRIMARY KEY NOT ENFORCED, n BIGINT); {STREAMING}; INSERT INTO sums SELECT n % 2, SUM(n) FROM numbers GROUP BY 1")).await;
@@ -149,7 +167,8 @@ async fn a_changelog_follows_a_table_with_a_key_and_forgets_old_state() {
     reader.run(STREAMING).await;
     let described = reader.driver.prepare("SELECT price FROM prices").await.unwrap();
     assert_eq!(described.columns().iter().map(|it| it.name()).collect::<Vec<_>>(), ["op", "price"]);
-    let mut lines = std::pin::pin!(reader.driver.copy_out("COPY (SELECT SUM(price) FROM prices) TO STDOUT").await.unwrap());
+    let mut lines =
+        std::pin::pin!(reader.driver.copy_out("COPY (SELECT SUM(price) FROM prices) TO STDOUT").await.unwrap());
     for (write, changes) in [
         ("", &["+I\t30\n"][..]),
         ("INSERT INTO prices VALUES (1, 15)", &["-U\t30\n", "+U\t35\n"]),

@@ -11,7 +11,8 @@ use crate::drivers::has;
 use crate::jobs::{STREAMING, until};
 use crate::{complaint, serve};
 
-const ORDERS: &str = "CREATE TABLE orders (id INT, buyer STRING, ts TIMESTAMP(3), seen AS PROCTIME(), WATERMARK FOR ts AS ts);
+const ORDERS: &str =
+    "CREATE TABLE orders (id INT, buyer STRING, ts TIMESTAMP(3), seen AS PROCTIME(), WATERMARK FOR ts AS ts);
     CREATE TABLE joined (id INT, level INT)";
 
 fn delayed(options: &str) -> String {
@@ -21,7 +22,8 @@ fn delayed(options: &str) -> String {
     )
 }
 
-const PATIENT: &str = "'retry-strategy'='exponential_delay', 'fixed-delay'='20 ms', 'max-delay'='100 ms', 'max-attempts'='100000'";
+const PATIENT: &str =
+    "'retry-strategy'='exponential_delay', 'fixed-delay'='20 ms', 'max-delay'='100 ms', 'max-attempts'='100000'";
 
 #[tokio::test]
 async fn a_waiting_row_outlasts_a_crash_and_holds_only_the_watermark() {
@@ -45,7 +47,11 @@ async fn a_waiting_row_outlasts_a_crash_and_holds_only_the_watermark() {
     until(&client, "SELECT * FROM hourly", "21").await;
 
     let brief = "'retry-strategy'='fixed_delay', 'fixed-delay'='10 ms', 'max-attempts'='2'";
-    client.run(&format!("DELETE FROM buyers WHERE name = 'late'; {STREAMING}; SET 'sql-client.execution.result-mode' = 'table'")).await;
+    client
+        .run(&format!(
+            "DELETE FROM buyers WHERE name = 'late'; {STREAMING}; SET 'sql-client.execution.result-mode' = 'table'"
+        ))
+        .await;
     let ordered = |options: &str| format!("SELECT id, level FROM ({}) ORDER BY id", delayed(options));
     assert_eq!(client.run(&ordered(brief)).await, "1 NULL\n2 1\n3 1");
     assert_eq!(client.run(&ordered(&format!("{brief}, 'suppress-unmatched'='true'"))).await, "2 1\n3 1");
@@ -64,7 +70,8 @@ impl Database {
     /// Neither server runs as root.
     fn start(install: (&str, &[&str]), serve: (&str, &[&str])) -> Option<Self> {
         has(serve.0, Command::new(serve.0).arg("--version")).then_some(())?;
-        let (directory, port) = (tempfile::tempdir().unwrap(), TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port());
+        let (directory, port) =
+            (tempfile::tempdir().unwrap(), TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port());
         std::fs::set_permissions(&directory, PermissionsExt::from_mode(0o777)).unwrap();
         let command = |(program, arguments): (&str, &[&str])| {
             let (mut command, place) = (Command::new(program), directory.path().to_str().unwrap());
@@ -80,8 +87,13 @@ impl Database {
 
     /// `execute` runs a statement there, and tells whether it could.
     async fn check(&self, url: &str, execute: impl Fn(&str) -> bool) {
-        eventually("the database serves", async || execute("CREATE TABLE buyers (name VARCHAR(20), level INT, since TIMESTAMP NULL, vip BOOLEAN)")).await;
-        assert!(execute("INSERT INTO buyers VALUES ('o''é', 1, '2022-08-01 10:00:00', true), ('other', NULL, NULL, false)"));
+        eventually("the database serves", async || {
+            execute("CREATE TABLE buyers (name VARCHAR(20), level INT, since TIMESTAMP NULL, vip BOOLEAN)")
+        })
+        .await;
+        assert!(execute(
+            "INSERT INTO buyers VALUES ('o''é', 1, '2022-08-01 10:00:00', true), ('other', NULL, NULL, false)"
+        ));
         let server = serve();
         let client: Client = server.connect().await;
         let table = |name: &str, table: &str| {
@@ -91,7 +103,13 @@ impl Database {
                 url.replace("PORT", &self.port.to_string())
             )
         };
-        let rows = client.run(&format!("{ORDERS}; {}; {}; SELECT * FROM buyers ORDER BY level", table("buyers", "buyers"), table("wrong", "nowhere"))).await;
+        let rows = client
+            .run(&format!(
+                "{ORDERS}; {}; {}; SELECT * FROM buyers ORDER BY level",
+                table("buyers", "buyers"),
+                table("wrong", "nowhere")
+            ))
+            .await;
         assert_eq!(rows, "other NULL NULL f\no'é 1 2022-08-01 10:00:00 t");
         assert!(complaint(&client, "SELECT * FROM wrong").await.contains("nowhere"));
         client
@@ -116,7 +134,8 @@ impl Drop for Database {
 
 #[tokio::test]
 async fn a_late_row_in_postgres_joins() {
-    let versions = std::fs::read_dir("/usr/lib/postgresql").into_iter().flatten().map(|it| it.unwrap().path().join("bin"));
+    let versions =
+        std::fs::read_dir("/usr/lib/postgresql").into_iter().flatten().map(|it| it.unwrap().path().join("bin"));
     let programs = versions.filter(|it| it.join("postgres").exists()).max().unwrap_or_default();
     let [install, serve] = ["initdb", "postgres"].map(|name| programs.join(name).display().to_string());
     let Some(database) = Database::start(
@@ -134,11 +153,32 @@ async fn a_late_row_in_postgres_joins() {
 async fn a_late_row_in_mariadb_joins() {
     let Some(database) = Database::start(
         ("mariadb-install-db", &["--no-defaults", "--datadir=DIRECTORY/data"]),
-        ("/usr/sbin/mariadbd", &["--no-defaults", "--datadir=DIRECTORY/data", "--socket=DIRECTORY/socket", "--bind-address=127.0.0.1", "--port=PORT", "--skip-grant-tables", "--character-set-server=utf8mb4", "--default-time-zone=+00:00"]),
+        (
+            "/usr/sbin/mariadbd",
+            &[
+                "--no-defaults",
+                "--datadir=DIRECTORY/data",
+                "--socket=DIRECTORY/socket",
+                "--bind-address=127.0.0.1",
+                "--port=PORT",
+                "--skip-grant-tables",
+                "--character-set-server=utf8mb4",
+                "--default-time-zone=+00:00",
+            ],
+        ),
     ) else {
         return;
     };
-    let options = ["--no-defaults", "--default-character-set=utf8mb4", "-h", "127.0.0.1", "-P", &database.port.to_string(), "mysql", "-e"];
+    let options = [
+        "--no-defaults",
+        "--default-character-set=utf8mb4",
+        "-h",
+        "127.0.0.1",
+        "-P",
+        &database.port.to_string(),
+        "mysql",
+        "-e",
+    ];
     let execute = |sql: &str| Command::new("mariadb").args(options).arg(sql).output().unwrap().status.success();
     database.check("jdbc:mysql://127.0.0.1:PORT/mysql", execute).await;
 }

@@ -18,15 +18,29 @@ fn cases() -> Vec<(usize, String, Option<String>)> {
         format!("TABLE({kind}(TABLE {table}, DESCRIPTOR(ts), {}))", lengths.join(", "))
     };
     let all = "COUNT(*), SUM(v), MIN(v), MAX(s), COUNT(DISTINCT v), COUNT(v) FILTER (WHERE v > 4)";
-    let windowed = |from: String| (9, format!("SELECT k, window_start, window_end, {all} FROM {from} GROUP BY window_start, window_end, k"));
+    let windowed = |from: String| {
+        (9, format!("SELECT k, window_start, window_end, {all} FROM {from} GROUP BY window_start, window_end, k"))
+    };
     let sums = |table: &str| format!("(SELECT k, v, COUNT(*) AS n, SUM(id) AS total FROM {table} GROUP BY k, v)");
     let by_window = |table| {
-        format!("(SELECT k, window_start, window_end, SUM(id) AS total FROM {} GROUP BY window_start, window_end, k)", window("TUMBLE", table, &[20]))
+        format!(
+            "(SELECT k, window_start, window_end, SUM(id) AS total FROM {} GROUP BY window_start, window_end, k)",
+            window("TUMBLE", table, &[20])
+        )
     };
     let first = |columns: &str, from: &str, by: &str, order: &str, most: u32| {
-        format!("SELECT {columns} FROM (SELECT *, ROW_NUMBER() OVER (PARTITION BY {by} ORDER BY {order}) AS rn FROM {from}) WHERE rn <= {most}")
+        format!(
+            "SELECT {columns} FROM (SELECT *, ROW_NUMBER() OVER (PARTITION BY {by} ORDER BY {order}) AS rn FROM {from}) WHERE rn <= {most}"
+        )
     };
-    let over = |frame: &str| (4, format!("SELECT id, SUM(v) OVER w, MAX(v) OVER w, COUNT(*) OVER w FROM a WINDOW w AS (PARTITION BY k ORDER BY ts {frame})"));
+    let over = |frame: &str| {
+        (
+            4,
+            format!(
+                "SELECT id, SUM(v) OVER w, MAX(v) OVER w, COUNT(*) OVER w FROM a WINDOW w AS (PARTITION BY k ORDER BY ts {frame})"
+            ),
+        )
+    };
     let mut cases = vec![
         (2, "SELECT id + 1, UPPER(s) FROM a WHERE v > 2 AND UPPER(s) <> 'S1'".to_owned()),
         (2, "SELECT k, v FROM a UNION ALL SELECT k, v FROM b WHERE v < 5".into()),
@@ -57,9 +71,23 @@ fn cases() -> Vec<(usize, String, Option<String>)> {
         let same_window = "x.window_start = y.window_start AND x.window_end = y.window_end";
         cases.extend([
             (2, format!("SELECT a.id, b.id FROM a {join} b ON a.k = b.k AND a.v = b.v AND a.s < b.s")),
-            (4, format!("SELECT x.k, x.total, y.k, y.total FROM {} x {join} {} y ON x.n = y.n AND x.v = y.v", sums("a"), sums("b"))),
+            (
+                4,
+                format!(
+                    "SELECT x.k, x.total, y.k, y.total FROM {} x {join} {} y ON x.n = y.n AND x.v = y.v",
+                    sums("a"),
+                    sums("b")
+                ),
+            ),
             (2, format!("SELECT a.id, b.id FROM a {join} b ON a.k = b.k AND {near}")),
-            (2, format!("SELECT x.total, y.total FROM {} x {join} {} y ON x.k = y.k AND {same_window}", by_window("a"), by_window("b"))),
+            (
+                2,
+                format!(
+                    "SELECT x.total, y.total FROM {} x {join} {} y ON x.k = y.k AND {same_window}",
+                    by_window("a"),
+                    by_window("b")
+                ),
+            ),
         ]);
     }
     let mut cases: Vec<_> = cases.into_iter().map(|(width, query)| (width, query, None)).collect();
@@ -76,7 +104,9 @@ async fn declare(server: &Server, client: &Client, random: &mut Rng) {
         let path = server.directory().join(file);
         if !path.exists() {
             let rows = (0..240).map(|id| {
-                let (millis, mut some) = (id * 1000 + random.u32(0..4) * 1000 + id, |most| Some(random.u32(0..=most)).filter(|it| *it > 0).map_or(String::new(), |it| it.to_string()));
+                let (millis, mut some) = (id * 1000 + random.u32(0..4) * 1000 + id, |most| {
+                    Some(random.u32(0..=most)).filter(|it| *it > 0).map_or(String::new(), |it| it.to_string())
+                });
                 format!("{id},{},{},s{},{}\n", some(5), some(8), some(3), 1_659_312_000_000 + u64::from(millis))
             });
             std::fs::write(&path, rows.collect::<String>()).unwrap();
@@ -123,20 +153,33 @@ async fn a_changelog_adds_up_to_the_batch_answer() {
     let (server, mut random) = (serve(), seeded());
     let client = server.connect().await;
     declare(&server, &client, &mut random).await;
+    let mut faults = Vec::new();
     for (width, query, batch) in cases() {
         let expected = counted(&client, &spelt(width, batch.as_ref().unwrap_or(&query))).await;
         assert!(!expected.is_empty(), "{query}");
         for step_rows in [3, 40, 500] {
             let (tuning, mut rows) = (tuning(&mut random, step_rows), BTreeMap::<String, i64>::new());
-            for change in client.run(&format!("{STREAMING}; {tuning}; {}", spelt(width, &query))).await.lines() {
-                let count = rows.entry(change[3..].into()).or_default();
+            let changes = match client.try_rows(&format!("{STREAMING}; {tuning}; {}", spelt(width, &query))).await {
+                Ok(changes) => changes,
+                Err(error) => {
+                    faults.push(format!("{query}\n{error:?}"));
+                    break;
+                }
+            };
+            let mut is_sound = true;
+            for change in changes.into_iter().map(|row| row.into_iter().flatten().collect::<String>()) {
+                let count = rows.entry(change[2..].into()).or_default();
                 *count += if change.starts_with('+') { 1 } else { -1 };
-                assert!(*count >= 0, "{change} takes back a row that is not there\n{tuning}\n{query}");
+                is_sound &= *count >= 0;
             }
-            let left: Vec<_> = rows.iter().filter(|it| *it.1 > 0).map(|(line, count)| format!("{line} {count}")).collect();
-            assert_eq!(left.join("\n"), expected, "\n{tuning}\n{query}");
+            let left: Vec<_> =
+                rows.iter().filter(|it| *it.1 > 0).map(|(line, count)| format!("{line} {count}")).collect();
+            if !is_sound || left.join("\n") != expected {
+                faults.push(format!("{query}\n{tuning}\ngives {:?}\n  not {expected:?}", left.join("\n")));
+            }
         }
     }
+    assert!(faults.is_empty(), "{}", faults.join("\n\n"));
 }
 
 #[tokio::test]
@@ -166,13 +209,21 @@ async fn a_job_ends_with_the_batch_answer_through_restores() {
             } else {
                 let (tasks, rows) = (random.u32(1..6), random.u32(10..60));
                 let tuning = format!("'parallelism.default' = '{tasks}', 'table.exec.mini-batch.size' = '{rows}'");
-                client.run(&format!("STOP JOB 'job{number}'; ALTER JOB 'job{number}' SET ({tuning}); RESUME JOB 'job{number}'")).await;
+                client
+                    .run(&format!(
+                        "STOP JOB 'job{number}'; ALTER JOB 'job{number}' SET ({tuning}); RESUME JOB 'job{number}'"
+                    ))
+                    .await;
             }
         }
         eventually("the job ends", async || client.run(&status).await.starts_with('f')).await;
         assert_eq!(client.run(&status).await, "finished NULL", "{query}");
         let expected = counted(&client, &spelt(width, batch.as_ref().unwrap_or(&query))).await;
-        assert_eq!(client.run(&format!("SELECT * FROM answer{number} ORDER BY line")).await, expected, "\n{tuning}\n{query}");
+        assert_eq!(
+            client.run(&format!("SELECT * FROM answer{number} ORDER BY line")).await,
+            expected,
+            "\n{tuning}\n{query}"
+        );
         client.run(&format!("DROP TABLE answer{number}")).await;
     }
     assert!(restored >= 10, "only {restored} restores were of a job that had not ended");

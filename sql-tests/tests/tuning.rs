@@ -14,11 +14,15 @@ async fn a_function_in_both_where_and_select_is_called_once_for_a_row() {
         .await;
     let calls = async || client.run("SELECT SUM(calls) FROM sys.functions").await.parse::<u32>().unwrap();
     for mode in ["batch", "streaming"] {
-        for (function, more, is_on, expected) in
-            [("steady", "", true, 4), ("steady", "AND steady(n) < n * 9", true, 4), ("steady", "", false, 7), ("moody", "", true, 7)]
-        {
+        for (function, more, is_on, expected) in [
+            ("steady", "", true, 4),
+            ("steady", "AND steady(n) < n * 9", true, 4),
+            ("steady", "", false, 7),
+            ("moody", "", true, 7),
+        ] {
             client.run(&format!("SET 'execution.runtime-mode' = '{mode}'; SET 'table.optimizer.reuse-user-defined-function.enabled' = '{is_on}'")).await;
-            let (before, query) = (calls().await, format!("SELECT {function}(n) FROM t WHERE {function}(n) > 2 {more}"));
+            let (before, query) =
+                (calls().await, format!("SELECT {function}(n) FROM t WHERE {function}(n) > 2 {more}"));
             assert_eq!(client.run(&query).await, "3\n4\n5");
             assert_eq!(calls().await - before, expected, "{mode}: {query}");
         }
@@ -37,7 +41,11 @@ async fn explain_shows_what_was_chosen() {
              CREATE TABLE nowhere (k INT, n BIGINT) WITH ('connector' = 'blackhole')",
         )
         .await;
-    let explain = async |setting: &str| client.run(&format!("RESET ALL; {setting}; EXPLAIN INSERT INTO nowhere SELECT k, SUM(n) FROM t GROUP BY k")).await;
+    let explain = async |setting: &str| {
+        client
+            .run(&format!("RESET ALL; {setting}; EXPLAIN INSERT INTO nowhere SELECT k, SUM(n) FROM t GROUP BY k"))
+            .await
+    };
     for (setting, shown) in [
         ("", "two-phase, mini-batch=on"),
         ("", "object reuse=on"),

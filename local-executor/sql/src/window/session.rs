@@ -68,7 +68,7 @@ impl Session {
         let bounds = bounds.map(|(bound, name)| bound.alias_qualified(Some(Window::QUALIFIER), name));
         LogicalPlanBuilder::new(self.input.clone())
             .filter(time.clone().is_not_null())?
-            .window([in_order(lag(time.clone(), None, None))?.alias(before)])?
+            .window([in_order(lag(time.clone(), Some(1), None))?.alias(before)])?
             .window([in_order(latest(when(begins, time.clone()).end()?))?.alias(start)])?
             .window([latest(time.clone()).partition_by(in_session).build()?.alias(last)])?
             .project(self.input.schema().columns().into_iter().map(Expr::Column).chain(bounds))?
