@@ -104,3 +104,28 @@ async fn another_hopgates_table_is_followed() {
         assert_eq!(writing.run(&format!("{change}; {query}")).await, exact(&client, query).await);
     }
 }
+
+#[tokio::test]
+async fn a_table_with_a_key_is_plain_delta_through_checkpoints_and_vacuum() {
+    let mut server = hopgate_sql_tests::Server::start(crate::BINARY, &["serve", "--vacuum-grace", "200 ms"]);
+    let client = server.connect().await;
+    client
+        .run(
+            "CREATE TABLE numbers (n BIGINT) WITH ('connector' = 'datagen', 'fields.n.kind' = 'sequence', 'fields.n.start' = '0', 'fields.n.end' = '69999');
+             CREATE TABLE t (k BIGINT PRIMARY KEY NOT ENFORCED, v BIGINT); INSERT INTO t SELECT n, 0 FROM numbers",
+        )
+        .await;
+    for round in 1..=110 {
+        client.run(&format!("INSERT INTO t VALUES ({}, 1), (1, {round})", round * 631)).await;
+    }
+    let location = client.run("SELECT location FROM sys.tables WHERE name = 't'").await;
+    let log = std::path::Path::new(&location).join("_delta_log");
+    hopgate_sql_tests::eventually("the log is trimmed", async || !log.join(format!("{:020}.json", 1)).exists()).await;
+    server.restart();
+    let client = server.connect().await;
+    client.run(&format!("CREATE TABLE outside (k BIGINT, v BIGINT) WITH ('connector' = 'delta', 'path' = '{location}')")).await;
+    for table in ["t", "outside"] {
+        assert_eq!(client.run(&format!("SELECT COUNT(*), COUNT(DISTINCT k), SUM(v) FROM {table}")).await, "70000 70000 220");
+        assert_eq!(client.run(&format!("SELECT v FROM {table} WHERE k IN (1, 69410) ORDER BY k")).await, "110\n1");
+    }
+}

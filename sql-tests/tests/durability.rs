@@ -186,3 +186,24 @@ async fn a_data_directory_of_format_1_opens_whole() {
     assert_eq!(client.run(sql).await, rows, "from the stored slices and the tail");
     assert_eq!(client.run(&format!("ALTER PROJECTION shop.by_site REFRESH; {sql}")).await, rows);
 }
+
+/// `formats/1-jobs.sql` made this one, in which a job has stopped with state in each kind of operator.
+#[tokio::test]
+async fn a_job_of_format_1_goes_on() {
+    let mut server = Server::stopped(BINARY, &["serve"]);
+    copy_tree(&repository("sql-tests/formats/1-jobs"), &server.data_dir());
+    server.resume();
+    let client = server.connect().await;
+    assert_eq!(client.run("SELECT name FROM names ORDER BY k").await, "second\nthird");
+    client
+        .run(
+            "INSERT INTO names VALUES ('a', 'first'); RESUME JOB 'all';
+             INSERT INTO clicks VALUES ('a', 4, '2022-08-01 10:02:00'), ('b', 9, '2022-08-01 12:00:00')",
+        )
+        .await;
+    let lines = [
+        "hour 7", "join 1 2", "join 2 4", "name 1 first", "name 2 first", "name 4 first", "name 9 second", "over 1", "over 3",
+        "over 7", "over 9", "session 7", "top 2", "top 4", "top 9", "total a 14 3 1", "total b 18 1 9",
+    ];
+    crate::jobs::until(&client, "SELECT * FROM lines ORDER BY line", &lines.join("\n")).await;
+}

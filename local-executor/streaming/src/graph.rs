@@ -60,6 +60,7 @@ impl<O: Operator> Keyed for O {
         router: Router,
         ttl: Option<i64>,
     ) -> Result<Box<dyn Tasks>> {
+        let router = if O::IS_SPREAD { router } else { Router { tasks: 1, ..router } };
         let states =
             (0..router.tasks).map(|task| State::new(store, number, task, router, ttl)).collect::<Result<Vec<_>>>()?;
         Ok(Box::new((self, states)))

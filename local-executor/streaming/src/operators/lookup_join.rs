@@ -20,7 +20,7 @@ use super::{Operator, Output, Step};
 use crate::changes::{Changes, Compiled, batch_of, evaluate, holds};
 use crate::encoding::{Codec, Key, Keys};
 use crate::state::{State, Stored, by_serde};
-use crate::{END, Map, START, Watermark};
+use crate::{Map, Watermark};
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Retry {
@@ -224,6 +224,7 @@ impl LookupJoin {
 impl Operator for LookupJoin {
     type Prepared = Prepared;
     type Value = Waiting;
+    const IS_SPREAD: bool = false;
 
     fn prepare(&self, _: usize, changes: Changes, _: &Step<'_>) -> Result<Prepared> {
         let mut out = Output { batches: Vec::new(), room: self.room };
@@ -243,9 +244,6 @@ impl Operator for LookupJoin {
         step: &Step<'_>,
         out: &mut Output,
     ) -> Result<Watermark> {
-        if state.task > 0 {
-            return Ok(END);
-        }
         out.batches.extend(input.iter().flat_map(|batch| batch.joined.iter().cloned()));
         let Some(retry) = self.retry else { return Ok(step.watermark) };
         let released = self.try_again(state, retry, step.now, out)?;
@@ -279,7 +277,6 @@ impl Operator for LookupJoin {
         } else {
             None
         };
-        step.reached(&state.timers, step.now, START);
         Ok(held.unwrap_or(step.watermark))
     }
 }

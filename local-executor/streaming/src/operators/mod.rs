@@ -26,6 +26,8 @@ use crate::{END, Map, START, Watermark};
 pub(crate) trait Operator: Send + Sync + 'static {
     type Prepared: Send + Sync;
     type Value: Stored;
+    /// Otherwise the first task has all of its state.
+    const IS_SPREAD: bool = true;
 
     /// `side` is the number of the input.
     fn prepare(&self, side: usize, changes: Changes, step: &Step<'_>) -> Result<Self::Prepared>;
