@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import duckdb
+
 from flink import flink
 from measuring import Timed, check_alike, median, print_heading, print_row, times, verdict
 from nexmark_queries import CHANNEL_ID, KINDS, QUERIES, TABLES, TIMED
@@ -18,6 +19,8 @@ from workload import literal
 Run = Callable[[str], Timed]
 COMPARED_EVENTS = 200_000
 STREAMING = "SET 'execution.runtime-mode' = 'streaming'; SET 'table.dml-sync' = 'true'"
+# Its heap and its managed memory.
+FLINKS_MEMORY = "10GB"
 # As Nexmark's own set-up has them.
 CHECKPOINTS = "180 s"
 FOR_FLINK = {
@@ -45,7 +48,9 @@ def generate(directory: Path, events: int, parts: int) -> None:
             names = [it.split()[0] for it in TABLES[table].split(",")] + ["date_time", "extra"]
             columns = ", ".join(spelt.get(it, it) for it in names)
             duck.execute(f"COPY (SELECT {columns} FROM {rows}) TO {literal(directory / table)} (HEADER false)")
-        duck.execute(f"COPY (SELECT i, 'label ' || i FROM range(10000) t(i)) TO {literal(directory / 'side')} (HEADER 0)")
+        duck.execute(
+            f"COPY (SELECT i, 'label ' || i FROM range(10000) t(i)) TO {literal(directory / 'side')} (HEADER 0)"
+        )
     raw.unlink()
     subprocess.run(["split", f"--number=r/{parts}", directory / "bid", directory / "dealt" / "bid"], check=True)
 
@@ -83,6 +88,7 @@ def job(run: Run, kinds: str, query: str, files: Path | None = None) -> Timed:
 
 
 def beside_flink(server: Hopgate) -> None:
+    server.restart("--memory-limit", FLINKS_MEMORY)
     directory, ours, ratios = server.events.directory / "nexmark", server.plain.run, []
     generate(directory / "few", COMPARED_EVENTS, 1)
     generate(directory, server.events.rows, len(os.sched_getaffinity(0)))
@@ -105,7 +111,7 @@ def beside_flink(server: Hopgate) -> None:
             print_row(f"q{number}", own / 1000, other / 1000, times(other / own))
     mean = statistics.geometric_mean(ratios)
     print_row("geometric mean", "", "", f"{times(mean)} ({verdict('5×, none slower', mean >= 5 and min(ratios) >= 1)})")
-    ours("RESET ALL")
+    server.restart()
 
 
 def optimizations(server: Hopgate) -> None:
@@ -117,7 +123,12 @@ def optimizations(server: Hopgate) -> None:
     cases = [
         ("mini-batch", "q17", QUERIES[17], "SET 'table.exec.mini-batch.enabled' = 'false'"),
         ("two phases", "sums by channel", skewed, "SET 'table.optimizer.agg-phase-strategy' = 'ONE_PHASE'"),
-        ("function reuse", "a regular expression", twice, "SET 'table.optimizer.reuse-user-defined-function.enabled' = 0"),
+        (
+            "function reuse",
+            "a regular expression",
+            twice,
+            "SET 'table.optimizer.reuse-user-defined-function.enabled' = 0",
+        ),
         ("object reuse", "q22", QUERIES[22], "SET 'pipeline.object-reuse' = 'false'"),
         ("4,096 key groups, not 3", "q19", QUERIES[19], "SET 'pipeline.max-parallelism' = '3'"),
         ("a slot group", "q17", QUERIES[17], ""),

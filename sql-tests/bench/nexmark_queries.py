@@ -62,7 +62,8 @@ QUERIES: dict[int, tuple[str, str]] = {
     7: (
         "nnnts",
         f"""SELECT b.auction, b.price, b.bidder, b.ts, b.extra FROM bid b JOIN
-        (SELECT MAX(price) AS most, window_end AS ended FROM {tumbling("bid")} GROUP BY window_start, window_end) peak
+        (SELECT MAX(price) AS most, window_time AS ended FROM {tumbling("bid")}
+         GROUP BY window_start, window_end, window_time) peak
         ON b.price = peak.most WHERE b.ts BETWEEN peak.ended - INTERVAL '10' SECOND AND peak.ended""",
     ),
     8: (

@@ -123,9 +123,14 @@ async fn a_table_with_a_key_is_plain_delta_through_checkpoints_and_vacuum() {
     hopgate_sql_tests::eventually("the log is trimmed", async || !log.join(format!("{:020}.json", 1)).exists()).await;
     server.restart();
     let client = server.connect().await;
-    client.run(&format!("CREATE TABLE outside (k BIGINT, v BIGINT) WITH ('connector' = 'delta', 'path' = '{location}')")).await;
+    client
+        .run(&format!("CREATE TABLE outside (k BIGINT, v BIGINT) WITH ('connector' = 'delta', 'path' = '{location}')"))
+        .await;
     for table in ["t", "outside"] {
-        assert_eq!(client.run(&format!("SELECT COUNT(*), COUNT(DISTINCT k), SUM(v) FROM {table}")).await, "70000 70000 220");
+        assert_eq!(
+            client.run(&format!("SELECT COUNT(*), COUNT(DISTINCT k), SUM(v) FROM {table}")).await,
+            "70000 70000 220"
+        );
         assert_eq!(client.run(&format!("SELECT v FROM {table} WHERE k IN (1, 69410) ORDER BY k")).await, "110\n1");
     }
 }

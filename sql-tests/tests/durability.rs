@@ -202,8 +202,23 @@ async fn a_job_of_format_1_goes_on() {
         )
         .await;
     let lines = [
-        "hour 7", "join 1 2", "join 2 4", "name 1 first", "name 2 first", "name 4 first", "name 9 second", "over 1", "over 3",
-        "over 7", "over 9", "session 7", "top 2", "top 4", "top 9", "total a 14 3 1", "total b 18 1 9",
+        "hour 7",
+        "join 1 2",
+        "join 2 4",
+        "name 1 first",
+        "name 2 first",
+        "name 4 first",
+        "name 9 second",
+        "over 1",
+        "over 3",
+        "over 7",
+        "over 9",
+        "session 7",
+        "top 2",
+        "top 4",
+        "top 9",
+        "total a 14 3 1",
+        "total b 18 1 9",
     ];
     crate::jobs::until(&client, "SELECT * FROM lines ORDER BY line", &lines.join("\n")).await;
 }

@@ -237,12 +237,41 @@ async fn the_filesystem_connector_reads_csv_and_parquet_by_name() {
 async fn the_quick_way_through_plain_lines_agrees_with_the_general_one() {
     let server = serve();
     let client = server.connect().await;
-    let numbers = ["0", "-0", "7", "-12", "007", "+3", "7.0", "7.5", "1e3", "-", "9223372036854775807", "9223372036854775808", "null", "true", "\"5\""];
-    let times = ["2022-08-01 10:00:00", "1969-12-31T23:59:59.9", "2022-08-01 10:00:00.123456789", "2022-08-01 10:00:00.", "2022-08-01 10:00:00+02:00", "2022-02-30 10:00:00", "2022-08-01 24:00:00", "2022-08-01 10:0a:00", "2022-8-1 10:00:00"];
+    let numbers = [
+        "0",
+        "-0",
+        "7",
+        "-12",
+        "007",
+        "+3",
+        "7.0",
+        "7.5",
+        "1e3",
+        "-",
+        "9223372036854775807",
+        "9223372036854775808",
+        "null",
+        "true",
+        "\"5\"",
+    ];
+    let times = [
+        "2022-08-01 10:00:00",
+        "1969-12-31T23:59:59.9",
+        "2022-08-01 10:00:00.123456789",
+        "2022-08-01 10:00:00.",
+        "2022-08-01 10:00:00+02:00",
+        "2022-02-30 10:00:00",
+        "2022-08-01 24:00:00",
+        "2022-08-01 10:0a:00",
+        "2022-8-1 10:00:00",
+    ];
     let rows = numbers.map(|n| (n, times[0])).into_iter().chain(times.map(|ts| ("1", ts)));
     let mut read = 0;
     for (n, ts) in rows {
-        let forms = [("csv", format!("{n},{ts},{ts},x"), "1,,,\"q\""), ("json", format!(r#"{{"N": {n}, "other":{n},"ts":"{ts}","at":"{ts}","s":{n}}}"#), r#"{"other": []}"#)];
+        let forms = [
+            ("csv", format!("{n},{ts},{ts},x"), "1,,,\"q\""),
+            ("json", format!(r#"{{"N": {n}, "other":{n},"ts":"{ts}","at":"{ts}","s":{n}}}"#), r#"{"other": []}"#),
+        ];
         for (format, line, unusual) in forms {
             let mut answers = Vec::new();
             for more in ["", unusual] {
@@ -253,7 +282,9 @@ async fn the_quick_way_through_plain_lines_agrees_with_the_general_one() {
                      WITH ('connector' = 'filesystem', 'format' = '{format}', 'path' = '{}'); SELECT * FROM t LIMIT 1",
                     path.display()
                 );
-                answers.push(client.try_rows(&table).await.map_err(|error| error.as_db_error().unwrap().message().to_owned()));
+                answers.push(
+                    client.try_rows(&table).await.map_err(|error| error.as_db_error().unwrap().message().to_owned()),
+                );
             }
             assert_eq!(answers[0], answers[1], "{line}");
             read += usize::from(answers[0].is_ok());

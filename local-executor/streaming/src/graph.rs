@@ -180,7 +180,8 @@ impl Pass<'_> {
             Kind::Keyed(number) => {
                 let (came, given) = self.watermarks[*number];
                 let Self { now, router, late_rows, has_more, .. } = *self;
-                let step = Step { before: came, watermark: after.max(came), now, router, late_rows, has_more };
+                let ended = [0, 1].map(|side| inputs.get(side).is_some_and(|it| it.before == END));
+                let step = Step { before: came, watermark: after.max(came), ended, now, router, late_rows, has_more };
                 let input = inputs
                     .into_iter()
                     .enumerate()

@@ -40,7 +40,7 @@ impl Drop for Share {
 }
 
 impl Resources {
-    /// The caches of state take an eighth of `memory`. The runs' threads take their priority from `threads`.
+    /// The caches of state take a fifth of `memory`. The runs' threads take their priority from `threads`.
     pub fn new(memory: usize, threads: Handle) -> Arc<Self> {
         Arc::new(Self { memory, threads, runs: AtomicUsize::new(0), slot_groups: Mutex::default() })
     }
@@ -56,7 +56,7 @@ impl Resources {
 
     /// The bytes that one run's cache may have, and its store besides.
     pub(crate) fn allowance(&self) -> usize {
-        self.memory / 8 / self.runs.load(Ordering::Relaxed).max(1)
+        self.memory / 5 / self.runs.load(Ordering::Relaxed).max(1)
     }
 
     /// The bytes that an operator's task may give in one step.

@@ -141,11 +141,9 @@ impl Sink for FileSink {
         let keys = conform_batch(batch, &Arc::new(Schema::new(self.partitions.clone())))?;
         let keys = keys.columns().iter().map(texts).collect::<Result<Vec<_>>>()?;
         let mut groups: BTreeMap<Vec<_>, Vec<u32>> = BTreeMap::new();
-        for row in 0..batch.num_rows() {
-            groups
-                .entry(keys.iter().map(|key| key.is_valid(row).then(|| key.value(row))).collect())
-                .or_default()
-                .push(row as u32);
+        let values = |row| keys.iter().map(move |key| key.is_valid(row).then(|| key.value(row)));
+        for run in (0..batch.num_rows()).collect::<Vec<_>>().chunk_by(|a, b| values(*a).eq(values(*b))) {
+            groups.entry(values(run[0]).collect()).or_default().extend(run.iter().map(|row| *row as u32));
         }
         let batch = conform_batch(batch, &self.record)?;
         for (values, rows) in groups {

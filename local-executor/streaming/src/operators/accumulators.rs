@@ -97,6 +97,7 @@ struct Call {
     arguments: usize,
     filter: Option<Compiled>,
     is_max: bool,
+    retracts: bool,
     function: Option<(Arc<AggregateFunctionExpr>, Keeps)>,
     returns: DataType,
 }
@@ -159,6 +160,7 @@ impl Calls {
             arguments,
             filter,
             is_max: matches!(label, "max" | "any"),
+            retracts,
             function: None,
             returns: returns.clone(),
         });
@@ -189,6 +191,7 @@ impl Calls {
             arguments,
             filter,
             is_max: false,
+            retracts,
             function,
             returns: returns.clone(),
         });
@@ -281,11 +284,14 @@ impl Calls {
     pub(crate) fn count_apart(&self, change: &mut Totals, key: &[u8], counts: &mut Values<i64>) -> Result<()> {
         for (index, accumulator) in change.accumulators.iter_mut().enumerate() {
             if let Accumulator::Set(values) = accumulator {
-                let mut more = 0;
+                // Where nothing is taken back, calls that differ only in their FILTER share an entry, with a bit each.
+                let (call, mut more) = (&self.calls[index], 0);
+                let bit = (!call.retracts && self.len() < 64).then(|| 1 << index);
+                let owner = if bit.is_some() { call.arguments } else { index } as u16;
                 for (value, times) in values.iter() {
-                    more += counts.update(&Key::of(&[key, &(index as u16).to_be_bytes(), value]), |count| {
-                        let before = std::mem::replace(count, (*count + times).max(0));
-                        count.signum() - before.signum()
+                    more += counts.update(&Key::of(&[key, &owner.to_be_bytes(), value]), |count| match bit {
+                        Some(bit) => i64::from(std::mem::replace(count, *count | bit) & bit == 0),
+                        None => -std::mem::replace(count, (*count + times).max(0)).signum() + count.signum(),
                     })?;
                 }
                 *accumulator = Accumulator::Count(more);

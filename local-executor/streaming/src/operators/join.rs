@@ -104,7 +104,10 @@ impl Join {
         let last = timed.map_or(self.ttl.map_or(END, |ttl| step.now + ttl), |(timing, time)| {
             time.saturating_add(timing.times[side].1).min(END - 1)
         });
-        let id = if !batch.changes.kind(row).adds() {
+        let id = if step.ended[1 - side] && self.alone == [Alone::Never; 2] {
+            // No row can come that would look for it.
+            0
+        } else if !batch.changes.kind(row).adds() {
             let mut found = None;
             let mut stays = |item: Item<'_>| found.is_some() || item.row != bytes || found.replace(item.id).is_some();
             state.values.update(&sided(key, side), |list| list.retain(&mut stays))?;

@@ -47,6 +47,8 @@ pub(crate) struct Step<'a> {
     /// The watermark of its inputs before their batches, and after them.
     pub(crate) before: Watermark,
     pub(crate) watermark: Watermark,
+    /// For each input, whether it had ended before this step.
+    pub(crate) ended: [bool; 2],
     pub(crate) now: i64,
     pub(crate) router: Router,
     pub(crate) late_rows: &'a AtomicU64,

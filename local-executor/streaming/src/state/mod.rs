@@ -5,6 +5,7 @@
 //! store say nothing of tasks, so a job can resume with any number of those.
 
 mod list;
+mod sieve;
 mod store;
 mod timers;
 mod values;

@@ -3,6 +3,7 @@
 
 use hopgate_sql::Result;
 
+use super::sieve::Sieve;
 use super::{Space, Stored, Writes, damaged};
 use crate::Map;
 use crate::encoding::Key;
@@ -37,6 +38,8 @@ pub(crate) struct Values<V> {
     dirty: Vec<Key>,
     /// What is not in the cache is not in the store either.
     is_complete: bool,
+    /// The keys that have left the cache, if the store had none at the start.
+    evicted: Option<Sieve>,
     bytes: usize,
     ttl: Option<i64>,
     pub(super) now: i64,
@@ -53,6 +56,7 @@ impl<V: Stored> Values<V> {
             entries: Map::default(),
             dirty: Vec::new(),
             is_complete,
+            evicted: None,
             bytes: 0,
             ttl,
             now: 0,
@@ -61,7 +65,10 @@ impl<V: Stored> Values<V> {
     }
 
     pub(super) fn bytes(&self) -> usize {
-        self.bytes + self.entries.capacity() * size_of::<(Key, Entry<V>)>() + self.dirty.capacity() * size_of::<Key>()
+        self.evicted.as_ref().map_or(0, Sieve::bytes)
+            + self.bytes
+            + self.entries.capacity() * size_of::<(Key, Entry<V>)>()
+            + self.dirty.capacity() * size_of::<Key>()
     }
 
     pub(super) fn is_dirty(&self) -> bool {
@@ -94,7 +101,10 @@ impl<V: Stored> Values<V> {
     }
 
     fn bring_in(&mut self, key: &[u8]) -> Result<()> {
-        if !self.is_complete && !self.entries.contains_key(key) {
+        if !self.is_complete
+            && !self.entries.contains_key(key)
+            && self.evicted.as_ref().is_none_or(|it| it.may_have(key))
+        {
             let entry = self.load(key)?;
             self.bytes += entry.value.size() + key.len();
             self.entries.insert(key.into(), entry);
@@ -181,7 +191,12 @@ impl<V: Stored> Values<V> {
             }
         }
         if evicts {
-            self.is_complete &= self.entries.is_empty();
+            if self.is_complete && !self.entries.is_empty() {
+                (self.is_complete, self.evicted) = (false, Some(Sieve::new((self.bytes() / 16).min(16 << 20))));
+            }
+            if let Some(evicted) = &mut self.evicted {
+                self.entries.keys().for_each(|key| evicted.add(key));
+            }
             (self.entries, self.bytes) = (Map::default(), 0);
         }
         Ok(())
