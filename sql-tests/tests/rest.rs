@@ -153,7 +153,11 @@ async fn bad_requests_get_problem_details_and_change_nothing() {
 async fn every_documented_route_answers_as_documented() {
     let server = serve();
     let sql = server.connect().await;
-    sql.run(EVENTS).await;
+    sql.run(&format!(
+        "{EVENTS}; CREATE TABLE one (n INT); {}; INSERT INTO one SELECT 1; RESET ALL",
+        crate::jobs::STREAMING
+    ))
+    .await;
     let document: Value =
         http().get(format!("{}/openapi.json", server.http)).send().await.unwrap().json().await.unwrap();
     let mut operations = 0;
@@ -190,7 +194,7 @@ async fn every_documented_route_answers_as_documented() {
             operations += 1;
         }
     }
-    assert_eq!(operations, 19);
+    assert_eq!(operations, 20);
 }
 
 fn resolved<'a>(document: &'a Value, schema: &'a Value) -> &'a Value {
