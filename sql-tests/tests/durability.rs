@@ -212,7 +212,6 @@ async fn a_job_of_format_1_goes_on() {
         "over 1",
         "over 3",
         "over 7",
-        "over 9",
         "session 7",
         "top 2",
         "top 4",

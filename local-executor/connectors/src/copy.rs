@@ -179,7 +179,7 @@ impl RowDecoder {
             self.state = State::Ended;
         } else if self.row_line <= self.format.skipped_lines {
             // A title.
-        } else if alone && self.row.is_empty() && (self.texts.len() > 1 || self.awaits_header) {
+        } else if alone && self.row.trim_ascii().is_empty() && (self.texts.len() > 1 || self.awaits_header) {
             // A blank line holds no row.
         } else if std::mem::take(&mut self.awaits_header) {
             self.read_header()?;
@@ -216,9 +216,9 @@ impl RowDecoder {
             let error = self.malformed(format!("there are {found} fields, not {expected}{missing}"));
             return Err(match likelier_separator(&self.row, self.format.delimiter, expected) {
                 Some(separator) => error.with_hint(format!("It seems to need DELIMITER E'{separator}'.")),
-                None if self.row_line == 1 => {
-                    error.with_hint("If a title stands above the data, set SKIP_LINES to the number of its lines.")
-                }
+                None if self.row_line == 1 => error.with_hint(
+                    "List the file's columns after the table's name, or set SKIP_LINES to the lines of a title.",
+                ),
                 None => error,
             });
         }
