@@ -12,6 +12,7 @@ use hopgate_sql::{Result, SqlError, apart};
 use hopgate_tables::{Batches, FileScan, Piece, View};
 use parking_lot::Mutex;
 
+use crate::extent::lazily;
 use crate::{Extent, External, Head, Paths, Storage};
 
 /// A managed table with more rows is searched, and not read whole after each commit.
@@ -21,11 +22,6 @@ pub struct Dimension {
     storage: Storage,
     schema: SchemaRef,
     head: Mutex<Option<(Arc<Head>, Instant)>>,
-}
-
-/// Nothing is read before the first batch is asked for.
-fn later(open: impl FnOnce() -> Result<Batches> + Send + 'static) -> Batches {
-    Box::new(std::iter::once_with(open).flat_map(|it| it.unwrap_or_else(|error| Box::new(std::iter::once(Err(error))))))
 }
 
 impl Dimension {
@@ -47,10 +43,10 @@ impl Dimension {
 
     fn managed(&self, view: View, conditions: Vec<Expr>) -> Batches {
         let schema = self.schema.clone();
-        later(move || {
+        lazily(move || {
             let reading =
                 FileScan { table: view.table, files: view.snapshot.files.clone(), schema }.reading(conditions);
-            Ok(Box::new(Arc::new(reading).pieces()?.into_iter().flat_map(Piece::read)))
+            Ok(Arc::new(reading).pieces()?.into_iter().flat_map(Piece::read))
         })
     }
 
@@ -65,7 +61,7 @@ impl Dimension {
         let read = move || -> Result<Batches> {
             Ok(Box::new(Extent::whole(&head).read(schema, &Paths::default(), &[])?.flatten().map(|it| Ok(it?.batch))))
         };
-        Ok((version.finish(), later(read)))
+        Ok((version.finish(), lazily(read)))
     }
 
     /// All of its rows, after a number that changes when they do. `None` if it is better searched.

@@ -69,13 +69,13 @@ pub type Chunks = Box<dyn Iterator<Item = Result<Chunk>> + Send>;
 pub type Pieces = Box<dyn Iterator<Item = Chunks> + Send>;
 
 /// What is made only once its first item is asked for, and may fail to be made.
-pub(crate) fn lazily<I: Iterator<Item = Result<Chunk>> + Send + 'static>(
+pub(crate) fn lazily<T: Send + 'static, I: Iterator<Item = Result<T>> + Send + 'static>(
     make: impl FnOnce() -> Result<I> + Send + 'static,
-) -> Chunks {
-    Box::new(std::iter::once_with(make).flat_map(|made| made.map_or_else(failing, |chunks| Box::new(chunks))))
+) -> Box<dyn Iterator<Item = Result<T>> + Send> {
+    Box::new(std::iter::once_with(make).flat_map(|made| made.map_or_else(failing, |items| Box::new(items))))
 }
 
-pub(crate) fn failing(error: hopgate_sql::SqlError) -> Chunks {
+pub(crate) fn failing<T: Send + 'static>(error: hopgate_sql::SqlError) -> Box<dyn Iterator<Item = Result<T>> + Send> {
     Box::new(std::iter::once(Err(error)))
 }
 

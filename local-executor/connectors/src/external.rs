@@ -189,7 +189,7 @@ impl External {
     }
 
     pub async fn head(&self) -> Result<Arc<Head>> {
-        let ((connector, traits), at) = (self.0.read().clone(), now());
+        let ((connector, traits), at) = (self.parts(), now());
         let (parts, reader) = unblocked(move || connector.probe()).await?;
         Ok(Arc::new(Head { parts, at, reader, traits, skipped: Arc::default() }))
     }

@@ -97,7 +97,7 @@ impl Job {
     }
 
     /// Whether rows of its last checkpoint may not have reached the sink.
-    pub fn has_undelivered(&self) -> bool {
+    fn has_undelivered(&self) -> bool {
         outbox(&self.directory, self.health.borrow().checkpoints).exists()
     }
 
