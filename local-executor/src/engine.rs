@@ -137,8 +137,8 @@ impl Engine {
 
     /// Ends all sessions, upkeep and housekeeping. Whatever has been acknowledged is on disk already.
     pub async fn stop(&self) {
-        let _no_ddl = self.ddl.lock().await;
         self.stopping.cancel();
+        let _no_ddl = self.ddl.lock().await;
         self.objects().projections().for_each(|projection| projection.stop());
         futures::future::join_all(self.objects().jobs().map(|(_, _, job)| job.stop())).await;
         self.tasks.close();
@@ -148,6 +148,11 @@ impl Engine {
     /// A directory for files that need not outlast the process.
     pub fn scratch_directory(&self) -> PathBuf {
         self.config.data_dir.join(SPILL)
+    }
+
+    /// The bytes that the load or the check of a zipper table may take.
+    pub(crate) fn room_for_loads(&self) -> usize {
+        self.config.memory_limit / 2
     }
 
     pub(crate) fn objects(&self) -> Arc<Objects> {

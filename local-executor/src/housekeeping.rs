@@ -66,7 +66,7 @@ async fn round(engine: &Engine, schedule: &mut Schedule) {
             succeeded(storage, storage.expire(now() - retention.as_nanos() as Nanos).await);
         }
         if schedule.is_due(object.id, Chore::Tidy, tidy_every) {
-            succeeded(storage, storage.tidy(now(), grace).await);
+            succeeded(storage, storage.tidy(now(), grace.max(table.history)).await);
         }
     }
     for projection in objects.projections().collect::<Vec<_>>() {

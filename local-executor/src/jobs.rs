@@ -1,6 +1,6 @@
 //! Which INSERT is a job, planning one, and starting those of the catalog.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use datafusion::arrow::array::RecordBatch;
@@ -8,10 +8,10 @@ use datafusion::arrow::datatypes::DataType;
 use hopgate_manager::{self as manager, Object};
 use hopgate_projections::Source;
 use hopgate_sql::{
-    ExplainMode, Notice, Parsed, Result, RuntimeMode, Settings, SqlError, SqlState, Statement, Write, WriteKind, apart,
-    parse,
+    ExplainMode, Notice, Parsed, PartialName, Result, RuntimeMode, Settings, SqlError, SqlState, Statement, Write,
+    WriteKind, apart, parse,
 };
-use hopgate_streaming::{Destination, Job, JobState, Plan};
+use hopgate_streaming::{Calendar, Destination, Job, JobState, Plan};
 use uuid::Uuid;
 
 use crate::objects::{Objects, name_of};
@@ -19,7 +19,7 @@ use crate::query::plan_lines;
 use crate::query_log::Record;
 use crate::relations::Scope;
 use crate::rows::{tabulate, text};
-use crate::target::Target;
+use crate::target::{Target, without};
 use crate::{Engine, Session, TransactionState};
 
 pub(crate) struct Planned {
@@ -29,18 +29,43 @@ pub(crate) struct Planned {
     pub(crate) uses: BTreeSet<Uuid>,
 }
 
+pub(crate) fn widths(objects: &Objects, uses: &BTreeSet<Uuid>) -> BTreeMap<Uuid, usize> {
+    uses.iter().filter_map(|id| Some((*id, objects.table(*id)?.definition.columns.len()))).collect()
+}
+
 /// What the INSERT that starts a job gives.
 pub(crate) fn job_ids(ids: &[Uuid]) -> Result<RecordBatch> {
     tabulate(ids, &[("job_id", DataType::Utf8, &|id| text(Some(id)))])
 }
 
+fn target_of(
+    objects: &Objects,
+    settings: &Settings,
+    write: &Write,
+    table: &PartialName,
+    columns: &[String],
+) -> Result<Target> {
+    let target = Target::new(objects, settings, table, columns, write.kind)?
+        .in_partition(write.partitions.first(), !columns.is_empty())?;
+    Ok(match target.zipper.as_ref().map(|it| it.day_column()).filter(|_| write.kind == WriteKind::Apply) {
+        // The job gives each row its day.
+        Some(day) => {
+            let mut target = target.clone();
+            (target.all, target.given) = (without(&target.all, day), without(&target.given, day));
+            target
+        }
+        None => target,
+    })
+}
+
 /// The record of a job that is yet to be given a directory.
 pub(crate) fn record_for(objects: &Objects, write: &Write, settings: &Settings) -> Result<manager::Job> {
-    let target = Target::new(objects, settings, &write.table, &write.columns, WriteKind::Insert)?;
+    let target = target_of(objects, settings, write, &write.table, &write.columns)?;
     Ok(manager::Job {
         sql: write.text.as_deref().unwrap_or_default().into(),
         table: target.id,
         columns: target.given.fields().iter().map(|field| field.name().clone()).collect(),
+        widths: Default::default(),
         settings: settings.of_job(),
         directory: String::new(),
         stopped: false,
@@ -64,11 +89,19 @@ impl Engine {
         record.settings.iter().try_for_each(|(key, value)| settings.set(key, value))?;
         let settings = write.rows.hints.over(&settings)?;
         let table = objects.catalog.object(record.table).ok_or_else(|| SqlError::internal("a job's table is gone"))?;
-        let target = Target::new(objects, &settings, &name_of(table).into(), &record.columns, WriteKind::Insert)?;
+        let target = target_of(objects, &settings, &write, &name_of(table).into(), &record.columns)?;
+        if target.zipper.is_some() && (write.kind != WriteKind::Apply || write.sequence.is_some()) {
+            return Err(SqlError::unsupported("this job into a zipper table")
+                .with_hint("Write APPLY CHANGES INTO t SELECT … FROM a mysql-cdc table, with no SEQUENCE BY."));
+        }
         let scope = Scope::new(self, objects, role);
         let mut scope = within.map(|job| scope.within(job)).unwrap_or(scope);
-        scope.is_stream = true;
-        let query = target.shaped(scope.plan(&write.rows, &settings)?, WriteKind::Insert, &settings.zone)?;
+        (scope.is_stream, scope.widths) = (true, Some(&record.widths));
+        let query = target.shaped(
+            scope.plan(&write.rows, &settings)?,
+            &Write { kind: WriteKind::Insert, ..write },
+            &settings.zone,
+        )?;
         if !query.get_parameter_names()?.is_empty() {
             return Err(SqlError::unsupported("a parameter in a job"));
         }
@@ -80,7 +113,14 @@ impl Engine {
             name: target.name.to_string(),
             storage: target.storage.clone(),
             schema: target.all.clone(),
-            key: objects.named_table(&target.name)?.1.definition.primary_key.clone(),
+            key: target
+                .zipper
+                .as_ref()
+                .map_or(objects.named_table(&target.name)?.1.definition.primary_key.clone(), |it| it.key()),
+            calendar: target
+                .zipper
+                .as_ref()
+                .map(|_| Calendar { zone: settings.zone.clone(), room: self.room_for_loads() }),
             check: Arc::new(move |batch| target.checked(batch)),
         };
         Ok(Planned { plan: Plan::new(query, &settings, Some(&destination), &self.streaming)?, destination, uses })

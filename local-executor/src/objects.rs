@@ -2,23 +2,22 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Duration;
 
-use datafusion::arrow::datatypes::SchemaRef;
 use futures::StreamExt;
-use hopgate_connectors::{CONNECTOR, External};
+
 use hopgate_manager::{self as manager, Body, Catalog, Object};
-use hopgate_projections::{Definition, Orders, Projection, ProjectionOptions, Storage, retention};
+use hopgate_projections::{Definition, Orders, Projection, ProjectionOptions, Storage};
 use hopgate_sql::time::Zone;
 use hopgate_sql::{
     ColumnDefinition, ColumnKind, FunctionDefinition, Name, ObjectKind, Planner, Query, Result, Settings, SqlError,
-    SqlState, TableDefinition, UserFunction, Watermark, check_options, parse_query,
+    SqlState, TableDefinition, UserFunction, Watermark, parse_query,
 };
 use hopgate_streaming::Job;
-use hopgate_tables::{Layout, Residence, Table};
+use hopgate_tables::{Residence, Table};
 use uuid::Uuid;
 
 use crate::Engine;
+use crate::open_table::OpenTable;
 use crate::relations::Scope;
 
 #[derive(Debug, Clone, Default)]
@@ -35,16 +34,6 @@ pub(crate) enum Opened {
     Projection(Arc<Projection>),
     Function(UserFunction),
     Job(Arc<Job>),
-}
-
-#[derive(Debug)]
-pub(crate) struct OpenTable {
-    pub(crate) definition: TableDefinition,
-    /// The stored columns.
-    pub(crate) schema: SchemaRef,
-    /// A managed table has none while it is only being checked.
-    pub(crate) storage: Option<Storage>,
-    pub(crate) retention: Option<Duration>,
 }
 
 pub(crate) fn name_of(object: &Object) -> Name {
@@ -106,7 +95,7 @@ impl Objects {
             Body::Table(record) => {
                 let (mut table, layout) = OpenTable::check(definition_of(record))?;
                 if let Some((location, layout)) = record.location.as_ref().zip(layout) {
-                    table.storage = Some(Storage::Managed(open(location, layout, table.residence()).await?));
+                    table.attach(open(location, layout, table.residence()).await?)?;
                 }
                 Ok(Opened::Table(Arc::new(table)))
             }
@@ -208,57 +197,6 @@ impl Objects {
         self.table(table)
             .and_then(|table| table.storage.as_ref())
             .ok_or_else(|| SqlError::internal("a table is not open"))
-    }
-}
-
-impl OpenTable {
-    /// A table with a key is searched at each commit, and by lookups.
-    pub(crate) fn residence(&self) -> Residence {
-        if self.definition.primary_key.is_empty() { Residence::Fresh } else { Residence::Hot }
-    }
-
-    pub(crate) fn managed(&self) -> Option<&Arc<Table>> {
-        if let Some(Storage::Managed(table)) = &self.storage { Some(table) } else { None }
-    }
-
-    pub(crate) fn external(&self) -> Option<&Arc<External>> {
-        if let Some(Storage::External(table)) = &self.storage { Some(table) } else { None }
-    }
-
-    /// Checks a definition. A managed table's layout comes with it; its storage is left to the caller.
-    pub(crate) fn check(mut definition: TableDefinition) -> Result<(Self, Option<Arc<Layout>>)> {
-        let is_managed = !definition.options.contains_key(CONNECTOR);
-        for column in definition.columns.iter_mut().filter(|it| is_managed && definition.primary_key.contains(&it.name))
-        {
-            if let ColumnKind::Stored { nullable, .. } = &mut column.kind {
-                *nullable = false;
-            }
-        }
-        let (schema, clocks) = (definition.stored_schema()?, definition.clocks()?);
-        if !is_managed {
-            let storage = Some(Storage::External(Arc::new(External::new(&definition)?)));
-            return Ok((Self { definition, schema, storage, retention: None }, None));
-        }
-        if !definition.partitioned_by.is_empty() {
-            return Err(SqlError::unsupported("PARTITIONED BY on a managed table"));
-        }
-        if definition.columns.iter().any(|column| matches!(column.kind, ColumnKind::Stored { metadata: Some(_), .. })) {
-            return Err(SqlError::unsupported("METADATA on a managed table"));
-        }
-        check_options("a managed table", &definition.options, &[CONNECTOR, "retention"])?;
-        let retention = retention(&definition.options)?;
-        let event_time = definition.watermark.as_ref().map(|watermark| &watermark.column);
-        let is_timed = match (clocks.as_slice(), event_time) {
-            ([first, ..], Some(column)) => first.name == *column,
-            (only, _) => only.len() == 1 && event_time.is_none(),
-        };
-        if retention.is_some() && !is_timed {
-            return Err(SqlState::InvalidObjectDefinition
-                .error("\"retention\" needs to know which column is the event time")
-                .with_hint("Declare a WATERMARK on a timestamp that depends on neither the clock nor the time zone."));
-        }
-        let layout = Layout::with_key(schema.clone(), clocks, &definition.primary_key)?;
-        Ok((Self { definition, schema, storage: None, retention }, Some(layout)))
     }
 }
 

@@ -92,7 +92,8 @@ impl Session {
     ) -> Result<LogicalPlan> {
         let (plan, access) =
             (self.plan_with(context, query, values)?, Access::new(&context.objects, &self.settings.role));
-        match Source::all_in(&plan)?.iter().all(|source| access.reads(source.table)) {
+        let tables = Source::all_in(&plan)?.into_iter().map(|source| source.table);
+        match tables.chain(context.objects.pasts_in(&plan)?).all(|table| access.reads(table)) {
             true => Ok(plan),
             false => {
                 Err(denied("to explain this query").with_detail("It takes SELECT on the tables behind its views."))
@@ -115,7 +116,7 @@ impl Session {
             }
         }
         let plan = apart(async { self.plan_with(&context, query, values) })?;
-        if !is_slight(&plan)? {
+        if !is_slight(&plan)? || !context.objects.pasts_in(&plan)?.is_empty() {
             self.admit(&context.objects.catalog, record).await?;
         }
         let (rewritten, pins) = apart(self.decide(&context, query, plan, false))?;
@@ -146,7 +147,11 @@ impl Session {
             Storage::External(table) => {
                 let checked = projections.cloned().map(|it| async move { (it.clone(), it.checked_progress().await) });
                 let projections = futures::future::join_all(checked).await;
-                Pinned { projections, base: Base::External(table.head().await?) }
+                let head = match table.zipper() {
+                    Some(files) => table.head_of(self.transaction.view(&files).await?)?,
+                    None => table.head_of_batch().await?,
+                };
+                Pinned { projections, base: Base::External(head) }
             }
         })
     }

@@ -1,7 +1,7 @@
 //! Gives the planner the plan behind each name: a table, a view, a projection or a system table.
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -10,6 +10,7 @@ use datafusion::datasource::{MemTable, provider_as_source};
 use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, ScalarUDF, cast};
 use hopgate_manager::{Body, Object, Role};
 use hopgate_projections::Source;
+use hopgate_sql::time::Nanos;
 use hopgate_sql::{
     Name, PartialName, Planner, Privilege, Query, Relations, Result, Settings, SqlState, WRITE_TARGET, in_zone,
 };
@@ -19,6 +20,7 @@ use uuid::Uuid;
 use crate::access::Access;
 use crate::catalogs::Sight;
 use crate::objects::{Objects, Opened, kind_of, name_of};
+use crate::past::HISTORY;
 use crate::{Engine, system_tables};
 
 /// So many views may be expanded for one statement.
@@ -37,6 +39,8 @@ pub(crate) struct Scope<'a> {
     within: Option<&'a Object>,
     /// Tables are read as streams.
     pub(crate) is_stream: bool,
+    /// Of a job: how many of each table's columns it knows.
+    pub(crate) widths: Option<&'a BTreeMap<Uuid, usize>>,
     /// The table of a DELETE or UPDATE.
     target: Option<&'a Name>,
     views: Rc<Cell<usize>>,
@@ -46,7 +50,18 @@ pub(crate) struct Scope<'a> {
 impl<'a> Scope<'a> {
     pub(crate) fn new(engine: &'a Engine, objects: &'a Objects, role: &'a str) -> Self {
         let (access, views, read) = (Access::new(objects, role), Rc::default(), Rc::default());
-        Self { engine, objects, access, is_unchecked: false, is_stream: false, within: None, target: None, views, read }
+        Self {
+            engine,
+            objects,
+            access,
+            is_unchecked: false,
+            is_stream: false,
+            widths: None,
+            within: None,
+            target: None,
+            views,
+            read,
+        }
     }
 
     pub(crate) fn unchecked(engine: &'a Engine, objects: &'a Objects) -> Self {
@@ -71,9 +86,28 @@ impl<'a> Scope<'a> {
         self.read.take()
     }
 
+    fn was_read(&self, object: &Object) -> bool {
+        self.within.is_none_or(|within| within.reads.contains(&object.id))
+    }
+
+    fn selectable(&self, name: &Name) -> Result<&'a Arc<Object>> {
+        let object =
+            self.access.require(name, None).and_then(|it| self.access.check(Privilege::Select, it).map(|()| it));
+        let object = object.map_err(|error| match self.within {
+            // Its reader may not be meant to know what is behind it.
+            Some(view) if error.state == SqlState::InsufficientPrivilege => {
+                crate::access::denied(format!("for view \"{}\"", name_of(view)))
+                    .with_detail("Its owner may no longer select what it reads.")
+            }
+            _ => error,
+        })?;
+        self.read.borrow_mut().insert(object.id);
+        Ok(object)
+    }
+
     pub(crate) fn relation(&self, given: &PartialName, settings: &Settings) -> Result<LogicalPlan> {
         let target = self.target.filter(|_| given.name == WRITE_TARGET);
-        let was_read = |object: &Object| self.within.is_none_or(|within| within.reads.contains(&object.id));
+        let was_read = |object: &Object| self.was_read(object);
         let name = target.cloned().unwrap_or_else(|| self.access.locate(given, settings, was_read));
         if name.schema == system_tables::SCHEMA {
             let asker = Access::new(self.objects, &settings.role);
@@ -85,23 +119,26 @@ impl<'a> Scope<'a> {
                 hopgate_pg_catalog::table(given, &Sight::new(self.engine, self.objects, settings), !self.is_unchecked)?,
             );
         }
-        let object =
-            self.access.require(&name, None).and_then(|it| self.access.check(Privilege::Select, it).map(|()| it));
-        let object = object.map_err(|error| match self.within {
-            // Its reader may not be meant to know what is behind it.
-            Some(view) if error.state == SqlState::InsufficientPrivilege => {
-                crate::access::denied(format!("for view \"{}\"", name_of(view)))
-                    .with_detail("Its owner may no longer select what it reads.")
-            }
-            _ => error,
-        })?;
-        self.read.borrow_mut().insert(object.id);
+        if let Some(table) =
+            given.name.strip_suffix(HISTORY).filter(|_| self.objects.find(&name).is_none_or(|it| !was_read(it)))
+        {
+            let table = self.access.locate(&PartialName { name: table.into(), ..given.clone() }, settings, was_read);
+            return self.objects.history_of(self.selectable(&table)?, settings);
+        }
+        let object = self.selectable(&name)?;
         match (self.objects.opened(object)?, &object.body) {
-            (Opened::Table(table), _) if self.is_stream => crate::streams::scan(object, table, settings),
+            (Opened::Table(table), _) if self.is_stream => {
+                crate::streams::scan(object, table, self.widths.and_then(|it| it.get(&object.id)).copied(), settings)
+            }
             (Opened::Table(table), _) => {
                 let schema = in_zone(&table.schema, &settings.zone);
-                let schema = if target.is_some() { NumberedScan::schema_of(&schema) } else { schema };
-                table.definition.plan(Source { table: object.id, schema, via: None }.scan(&object.name)?, settings)
+                let scan = |schema| Source { table: object.id, schema, via: None }.scan(&object.name);
+                let rows = match (target, table.managed().and_then(|it| it.layout().zipper().cloned())) {
+                    (None, _) => scan(schema)?,
+                    (Some(_), None) => scan(NumberedScan::schema_of(&schema))?,
+                    (Some(_), Some(zipper)) => crate::zipper::identified(scan(schema)?, &zipper)?,
+                };
+                table.definition.plan(rows, settings)
             }
             (Opened::View(query), Body::View(view)) => {
                 self.views.set(self.views.get() + 1);
@@ -120,6 +157,11 @@ impl<'a> Scope<'a> {
 impl Relations for Scope<'_> {
     fn plan(&self, name: &PartialName, settings: &Settings) -> Result<LogicalPlan> {
         self.relation(name, settings)
+    }
+
+    fn plan_at(&self, name: &PartialName, time: Nanos, settings: &Settings) -> Result<LogicalPlan> {
+        let object = self.selectable(&self.access.locate(name, settings, |it| self.was_read(it)))?;
+        self.objects.table_at(object, time, settings)
     }
 
     /// Whoever may use its schema may call it.

@@ -156,6 +156,9 @@ impl Session {
             Statement::ExplainInsert(_) => {
                 Description { parameters: given(), columns: of_batch(query::plan_lines(&[])?) }
             }
+            Statement::Inspect(_, what) => {
+                Description { parameters: given(), columns: of_batch(crate::inspect::no_rows(what)?) }
+            }
             Statement::Show(what) => Description { parameters: given(), columns: of_batch(self.show(what)?) },
             _ => Description { parameters: given(), columns: None },
         })
@@ -219,6 +222,7 @@ impl Session {
             Statement::Define(Definition::AlterProjection { change: ProjectionChange::Refresh, .. })
             | Statement::Query(_)
             | Statement::Catalog(_)
+            | Statement::Inspect(..)
             | Statement::Declare { .. }
             | Statement::CopyOut { .. } => watch.over(work, client_gone).await,
             Statement::Explain(..) | Statement::ExplainInsert(_) | Statement::Write(_) => {
@@ -265,6 +269,7 @@ impl Session {
                 Outcome::Rows(Rows::of_batch(self.explain(*mode, query, values, record).await?))
             }
             Statement::ExplainInsert(write) => Outcome::Rows(Rows::of_batch(self.explain_insert(write, record).await?)),
+            Statement::Inspect(name, what) => Outcome::Rows(Rows::of_batch(self.inspect(name, what, record).await?)),
             Statement::Show(what) => Outcome::Rows(Rows::of_batch(self.show(what)?)),
             Statement::Write(write) if self.is_job(write, &parameters::types_of(values))? => {
                 Outcome::Rows(Rows::of_batch(self.start_job(write).await?))
@@ -273,7 +278,8 @@ impl Session {
                 let rows = self.write(write, values, record).await?;
                 record.count(rows);
                 Outcome::Done(match write.kind {
-                    WriteKind::Insert | WriteKind::Overwrite => format!("INSERT 0 {rows}"),
+                    WriteKind::DropPartitions { .. } => "ALTER TABLE".into(),
+                    WriteKind::Insert | WriteKind::Overwrite | WriteKind::Apply => format!("INSERT 0 {rows}"),
                     WriteKind::Delete => format!("DELETE {rows}"),
                     WriteKind::Update => format!("UPDATE {rows}"),
                     WriteKind::Truncate => "TRUNCATE TABLE".into(),

@@ -1,7 +1,7 @@
 //! How projections, tables and connections are doing, for the system tables and the REST API alike.
 
 use chrono::{DateTime, Utc};
-use datafusion::arrow::datatypes::TimeUnit;
+use datafusion::arrow::datatypes::{Date32Type, TimeUnit};
 use hopgate_connectors::CONNECTOR;
 use hopgate_manager::{Body, ConnectionStatus, JobStatus, Object, ProjectionStatus, QueryStatus, Sample, TableStatus};
 use hopgate_projections::State;
@@ -35,6 +35,9 @@ pub(crate) fn tables(objects: &Objects, access: &Access<'_>) -> Vec<TableStatus>
             rows: snapshot.as_ref().map(|it| it.files.iter().map(|file| file.rows as i64).sum()),
             files: snapshot.as_ref().map(|it| it.files.len() as i64),
             version: snapshot.as_ref().map(|it| u64::from(it.version) as i64),
+            complete_through: snapshot
+                .and_then(|it| Date32Type::to_naive_date_opt(it.days.complete_through()?))
+                .map(|it| it.to_string()),
             owner: object.owner.clone(),
         })
     });
@@ -52,7 +55,9 @@ pub(crate) fn jobs(objects: &Objects, access: &Access<'_>) -> Vec<JobStatus> {
             rows_out: health.rows_out as i64,
             late_rows: health.late_rows as i64,
             watermark: health.watermark.and_then(printed),
-            error: health.error.map(|error| error.message),
+            error: health
+                .error
+                .map(|error| [Some(error.message), error.hint].into_iter().flatten().collect::<Vec<_>>().join(". ")),
             skipped: health.skipped as i64,
             checkpoints: health.checkpoints as i64,
             owner: object.owner.clone(),

@@ -12,14 +12,20 @@ use hopgate_sql::time::MILLISECOND;
 use hopgate_sql::{Planner, Query, Result, RuntimeMode, Settings, SqlError, apart, in_zone};
 use hopgate_streaming::{Changelog, Input, Plan};
 
-use crate::objects::{OpenTable, name_of};
+use crate::objects::name_of;
+use crate::open_table::OpenTable;
 use crate::query::Context;
 use crate::relations::Scope;
 use crate::rows::columns_of;
 use crate::{Engine, Rows, Session, parameters};
 
 /// The source computes the event time, which then takes the place of the WATERMARK's column.
-pub(crate) fn scan(object: &Object, table: &OpenTable, settings: &Settings) -> Result<LogicalPlan> {
+pub(crate) fn scan(
+    object: &Object,
+    table: &OpenTable,
+    width: Option<usize>,
+    settings: &Settings,
+) -> Result<LogicalPlan> {
     let (definition, stored) = (&table.definition, in_zone(&table.schema, &settings.zone));
     let is_time = |name: &str| definition.watermark.as_ref().is_some_and(|it| it.column == name);
     let named = |name: &str| if is_time(name) { format!("{name}\u{1f}0") } else { name.into() };
@@ -36,7 +42,11 @@ pub(crate) fn scan(object: &Object, table: &OpenTable, settings: &Settings) -> R
         key: definition.primary_key.iter().map(|name| named(name)).collect(),
     };
     let scan = LogicalPlanBuilder::scan(TableReference::bare(object.name.as_str()), Arc::new(input), None)?.build()?;
-    let columns = definition.columns.iter().map(|column| ident(named(&column.name)).alias(&column.name));
+    let columns = definition
+        .columns
+        .iter()
+        .take(width.unwrap_or(usize::MAX))
+        .map(|column| ident(named(&column.name)).alias(&column.name));
     Ok(LogicalPlanBuilder::new(definition.plan(scan, settings)?).project(columns)?.build()?)
 }
 

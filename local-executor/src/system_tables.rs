@@ -6,7 +6,7 @@ use datafusion::arrow::datatypes::DataType::{self, Boolean, Float64, Int32, Int6
 use datafusion::arrow::datatypes::TimeUnit::Millisecond;
 use datafusion::common::ScalarValue;
 use hopgate_manager::{ConnectionStatus, JobStatus, ProjectionStatus, QueryStatus, TableStatus};
-use hopgate_sql::time::{Nanos, Zone, parse_timestamp, ticks};
+use hopgate_sql::time::{DAY, Nanos, Zone, parse_timestamp, ticks};
 use hopgate_sql::{Privilege, Result, Settings, SqlState};
 
 use crate::access::Access;
@@ -143,6 +143,11 @@ fn tables(all: &[TableStatus]) -> Result<RecordBatch> {
             ("files", Int64, &|it| it.files.into()),
             ("version", Int64, &|it| it.version.into()),
             ("owner", Utf8, &|it| text(Some(&it.owner))),
+            ("complete_through", DataType::Date32, &|it| {
+                ScalarValue::Date32(
+                    it.complete_through.as_deref().and_then(parse_timestamp).map(|it| (it.0 / DAY) as i32),
+                )
+            }),
         ],
     )
 }

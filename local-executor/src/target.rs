@@ -5,18 +5,22 @@ use std::sync::Arc;
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::compute::{max, min};
 use datafusion::arrow::datatypes::{DataType, FieldRef, Schema, SchemaRef};
-use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, cast};
+use datafusion::common::ScalarValue;
+use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, cast, lit};
 use hopgate_projections::Storage;
 use hopgate_sql::time::{FOUR_DIGIT_YEARS, Nanos, Zone, raw_values, tick};
 use hopgate_sql::{
-    ColumnKind, Name, ObjectKind, PartialName, Privilege, ROW_NUMBER, Result, Settings, SqlError, SqlState, WriteKind,
-    assign_nested, in_zone, loses_fraction, type_name,
+    ColumnKind, Name, ObjectKind, PartialName, PartitionSpec, Privilege, ROW_NUMBER, Result, Settings, SqlError,
+    SqlState, Write, WriteKind, assign_nested, in_zone, loses_fraction, type_name,
 };
-use hopgate_tables::Table;
+use hopgate_tables::zipper::Zipper;
+use hopgate_tables::{Partition, Table};
 use uuid::Uuid;
 
 use crate::access::Access;
 use crate::objects::{Objects, name_of};
+use crate::partitions::{Selection, spelt, values_of};
+use crate::zipper::controls;
 
 /// A table, and those of its columns that a statement gives values for.
 #[derive(Clone)]
@@ -26,6 +30,10 @@ pub(crate) struct Target {
     pub(crate) storage: Storage,
     pub(crate) all: SchemaRef,
     pub(crate) given: SchemaRef,
+    pub(crate) zipper: Option<Arc<Zipper>>,
+    partitioned_by: Vec<String>,
+    /// The columns that PARTITION gives a value.
+    fixed: Vec<(String, ScalarValue)>,
 }
 
 impl Target {
@@ -41,7 +49,8 @@ impl Target {
         let object = access.find(name, settings, Some(ObjectKind::Table))?;
         let needed: &[_] = match kind {
             WriteKind::Insert => &[Privilege::Insert],
-            WriteKind::Overwrite => &[Privilege::Insert, Privilege::Delete],
+            WriteKind::Overwrite | WriteKind::Apply => &[Privilege::Insert, Privilege::Delete],
+            WriteKind::DropPartitions { .. } => &[Privilege::Delete],
             WriteKind::Delete => &[Privilege::Delete, Privilege::Select],
             WriteKind::Update => &[Privilege::Update, Privilege::Select],
             WriteKind::Truncate => &[Privilege::Truncate],
@@ -71,7 +80,42 @@ impl Target {
         });
         let given =
             if columns.is_empty() { all.clone() } else { Arc::new(Schema::new(given.collect::<Result<Vec<_>>>()?)) };
-        Ok(Self { id: object.id, name, storage: objects.storage(object.id)?.clone(), all, given })
+        let zipper = open.managed().and_then(|files| files.layout().zipper().cloned());
+        if kind == WriteKind::Apply && zipper.is_none() {
+            return Err(SqlState::WrongObjectType
+                .error(format!("APPLY CHANGES is for zipper tables, and \"{name}\" is none"))
+                .with_hint("A table with a PRIMARY KEY takes changes by INSERT INTO."));
+        }
+        let storage = open.managed().cloned().map_or(objects.storage(object.id)?.clone(), Storage::Managed);
+        let partitioned_by = open.definition.partitioned_by.clone();
+        Ok(Self { id: object.id, name, storage, all, given, zipper, partitioned_by, fixed: Vec::new() })
+    }
+
+    /// The same, for the rows of the partition that a statement names. `is_listed` if that names its columns too.
+    pub(crate) fn in_partition(mut self, spec: Option<&PartitionSpec>, is_listed: bool) -> Result<Self> {
+        for (name, value) in spec
+            .map(|spec| values_of(spec, &self.partitioned_by, &self.all, &self.name))
+            .transpose()?
+            .unwrap_or_default()
+        {
+            if is_listed && self.given.index_of(&name).is_ok() {
+                return Err(SqlState::DuplicateColumn.error(format!("column \"{name}\" is given twice")));
+            }
+            self.given = without(&self.given, &name);
+            self.fixed.push((name, value));
+        }
+        Ok(self)
+    }
+
+    /// The partition that all its rows are of, if PARTITION has given each value.
+    pub(crate) fn partition(&self) -> Result<Option<Partition>> {
+        let values =
+            self.partitioned_by.iter().map(|name| self.fixed.iter().find(|it| it.0 == *name).map(|it| spelt(&it.1)));
+        values.collect::<Option<Result<_>>>().transpose()
+    }
+
+    pub(crate) fn selection(&self, spec: &PartitionSpec) -> Result<Selection> {
+        Selection::new(spec, &self.partitioned_by, &self.all, &self.name)
     }
 
     pub(crate) fn table(&self) -> Result<&Arc<Table>> {
@@ -86,9 +130,13 @@ impl Target {
     }
 
     /// Names the plan's columns after the table's, and gives them its types.
-    pub(crate) fn shaped(&self, plan: LogicalPlan, kind: WriteKind, zone: &Zone) -> Result<LogicalPlan> {
-        let mut sources = plan.schema().columns().into_iter().map(Expr::Column).zip(plan.schema().fields());
-        let mut columns = Vec::new();
+    pub(crate) fn shaped(&self, plan: LogicalPlan, write: &Write, zone: &Zone) -> Result<LogicalPlan> {
+        let (kind, sequence) = (write.kind, write.sequence.as_deref());
+        let (mut columns, spare) =
+            if kind == WriteKind::Apply { controls(&plan, self, sequence)? } else { Default::default() };
+        let sources = plan.schema().columns().into_iter().map(Expr::Column).zip(plan.schema().fields()).enumerate();
+        let mut sources =
+            sources.filter(|(place, _)| !spare.contains(place)).map(|(_, it)| it).collect::<Vec<_>>().into_iter();
         if matches!(kind, WriteKind::Update | WriteKind::Delete) {
             columns.extend(sources.next().map(|(number, _)| number.alias(ROW_NUMBER)));
         } else if sources.len() != self.given.fields().len() {
@@ -99,6 +147,7 @@ impl Target {
         for (column, (value, source)) in self.given.fields().iter().zip(sources.by_ref()) {
             columns.push(assigned(value, source.data_type(), column, zone)?);
         }
+        columns.extend(self.fixed.iter().map(|(name, value)| lit(value.clone()).alias(name)));
         let is_kept =
             |field: &FieldRef| self.all.index_of(field.name()).is_ok() && self.given.index_of(field.name()).is_err();
         columns.extend(sources.filter(|(_, field)| is_kept(field)).map(|(value, field)| value.alias(field.name())));
@@ -128,6 +177,10 @@ impl Target {
         }
         Ok(batch)
     }
+}
+
+pub(crate) fn without(schema: &Schema, name: &str) -> SchemaRef {
+    Arc::new(Schema::new(schema.fields().iter().filter(|it| it.name() != name).cloned().collect::<Vec<_>>()))
 }
 
 fn assigned(value: Expr, from: &DataType, column: &FieldRef, zone: &Zone) -> Result<Expr> {

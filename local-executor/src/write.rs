@@ -1,5 +1,6 @@
-//! INSERT, COPY, DELETE, UPDATE and TRUNCATE: rows into the transaction's draft.
+//! The statements that write: rows into the transaction's draft.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use datafusion::arrow::array::{ArrayRef, AsArray, RecordBatch};
@@ -12,9 +13,10 @@ use futures::TryStreamExt;
 use hopgate_connectors::{RowDecoder, Sink};
 use hopgate_projections::{Base, Pinned, Storage};
 use hopgate_sql::{
-    CopyFormat, PartialName, Planner, ROW_NUMBER, Result, SqlError, SqlState, Write, WriteKind, unblocked,
+    CopyFormat, PartialName, Planner, ROW_NUMBER, Result, SqlError, SqlState, Write, WriteKind, apart, unblocked,
 };
 use hopgate_tables::conform;
+use hopgate_tables::zipper::{DayRows, Load};
 use uuid::Uuid;
 
 use crate::objects::Objects;
@@ -30,12 +32,15 @@ pub(crate) struct Copying {
     target: Target,
     decoder: RowDecoder,
     rows: u64,
+    /// For a zipper table, which takes them all at once.
+    days: Option<DayRows>,
     record: Record,
 }
 
 impl Session {
-    fn target(&self, objects: &Objects, name: &PartialName, columns: &[String], kind: WriteKind) -> Result<Target> {
-        Target::new(objects, &self.settings, name, columns, kind)
+    fn target(&self, objects: &Objects, write: &Write) -> Result<Target> {
+        Target::new(objects, &self.settings, &write.table, &write.columns, write.kind)?
+            .in_partition(write.partitions.first(), !write.columns.is_empty())
     }
 
     fn plan_rows(
@@ -58,7 +63,7 @@ impl Session {
 
     pub(crate) fn write_parameters(&self, write: &Write, declared: &[Option<DataType>]) -> Result<Vec<DataType>> {
         let context = self.context(&write.rows)?;
-        let target = self.target(&context.objects, &write.table, &write.columns, write.kind)?;
+        let target = self.target(&context.objects, write)?;
         let numbers = matches!(write.kind, WriteKind::Update | WriteKind::Delete).then_some(None);
         let bound_for: Vec<_> = numbers.into_iter().chain(target.given.fields().iter().map(Some)).collect();
         parameters::infer(&self.plan_rows(&context, write, &target, declared)?, declared, &bound_for)
@@ -67,30 +72,31 @@ impl Session {
     /// Gives the number of rows that were inserted, deleted or updated.
     pub(crate) async fn write(&mut self, write: &Write, values: &[ScalarValue], record: &Record) -> Result<u64> {
         self.check_writable()?;
-        if write.kind != WriteKind::Insert {
+        if write.kind != WriteKind::Insert || self.target(&self.engine.objects(), write)?.zipper.is_some() {
             // First, so that the statement is planned with the columns that the rows have once it may go on.
-            let target = self.target(&self.engine.objects(), &write.table, &[], write.kind)?;
+            let target = self.target(&self.engine.objects(), write)?;
             self.transaction.draft(target.table()?).await?.lock().await?;
         }
         // After the lock, or those who wait for it could keep its holder from running.
         self.admit(&self.engine.objects().catalog, record).await?;
         let context = self.context(&write.rows)?;
-        let target = self.target(&context.objects, &write.table, &write.columns, write.kind)?;
+        let target = self.target(&context.objects, write)?;
         if let Storage::External(table) = &target.storage {
             let sink = table.sink(&Uuid::new_v4().to_string()).map_err(|error| error.within(&target.name))?;
             return self.export(&context, write, &target, sink, values, record).await;
         }
-        if matches!(write.kind, WriteKind::Overwrite | WriteKind::Truncate) {
-            let before = self.transaction.view(target.table()?).await?;
-            let rows = if write.kind == WriteKind::Overwrite {
-                self.apply(&context, write, &target, values, record).await?
-            } else {
-                0
-            };
-            self.transaction.draft(target.table()?).await?.remove_files(&before.snapshot.files)?;
-            return Ok(rows);
+        match write.kind {
+            WriteKind::DropPartitions { if_exists } => {
+                self.drop_partitions(&target, &write.partitions, if_exists).await.map(|()| 0)
+            }
+            WriteKind::Truncate => {
+                let before = self.transaction.view(target.table()?).await?;
+                let draft = self.transaction.draft(target.table()?).await?;
+                draft.remove_files(&before.snapshot.files)?;
+                draft.forget_days().await.map(|()| 0)
+            }
+            _ => self.apply(&context, write, &target, values, record).await,
         }
-        self.apply(&context, write, &target, values, record).await
     }
 
     /// Writes to a connector, which has no transactions.
@@ -133,7 +139,7 @@ impl Session {
         let plan = parameters::bind(self.plan_rows(context, write, target, &parameters::types_of(values))?, values)?;
         let aggregates = plan.exists(|node| Ok(matches!(node, LogicalPlan::Aggregate(_))))?;
         let (rewritten, pins) =
-            self.decide(context, &write.rows, target.shaped(plan, write.kind, &context.settings.zone)?, false).await?;
+            self.decide(context, &write.rows, target.shaped(plan, write, &context.settings.zone)?, false).await?;
         if aggregates {
             self.report(context, &write.rows, &rewritten, record).await?;
         }
@@ -150,11 +156,19 @@ impl Session {
         record: &Record,
     ) -> Result<u64> {
         self.transaction.draft(target.table()?).await?;
+        let is_overwrite = write.kind == WriteKind::Overwrite;
+        let before = if is_overwrite { Some(self.transaction.view(target.table()?).await?) } else { None };
         let (mut batches, pins) = self.rows_for(context, write, target, values, record).await?;
-        let draft = self.transaction.draft(target.table()?).await?;
-        let (mut rows, mut numbers) = (0, Vec::new());
+        if let Some(zipper) = &target.zipper {
+            return self.load(target, zipper, write.kind, batches).await;
+        }
+        let (draft, layout) = (self.transaction.draft(target.table()?).await?, target.table()?.layout());
+        let (mut rows, mut numbers, mut partitions) = (0, Vec::new(), BTreeSet::from_iter(target.partition()?));
         while let Some(batch) = batches.try_next().await? {
             rows += batch.num_rows() as u64;
+            if is_overwrite {
+                partitions.extend(layout.partitions_in(&target.checked(batch.clone())?)?);
+            }
             if let Some(replaced) = batch.column_by_name(ROW_NUMBER) {
                 numbers.extend_from_slice(replaced.as_primitive::<UInt64Type>().values());
             }
@@ -165,7 +179,9 @@ impl Session {
         if let Some(Pinned { base: Base::Managed(view), .. }) = pins.get(&target.id).filter(|_| !numbers.is_empty()) {
             draft.remove_rows(view, numbers).await?;
         }
-        Ok(rows)
+        let replaced =
+            before.iter().flat_map(|view| &view.snapshot.files).filter(|file| partitions.contains(&file.partition));
+        draft.remove_files(&replaced.cloned().collect::<Vec<_>>()).map(|()| rows)
     }
 
     /// Gives the columns that a row must have.
@@ -176,17 +192,18 @@ impl Session {
         format: &CopyFormat,
         record: Record,
     ) -> Result<Vec<Column>> {
-        let target =
-            self.check_writable().and_then(|()| self.target(&self.engine.objects(), table, columns, WriteKind::Insert));
+        let target = self
+            .check_writable()
+            .and_then(|()| Target::new(&self.engine.objects(), &self.settings, table, columns, WriteKind::Insert));
         let prepared = target.and_then(|target| {
             let decoder = target
                 .table()
                 .and_then(|_| RowDecoder::new(format.clone(), target.given.clone(), self.settings.zone.clone()));
-            decoder.map(|decoder| (target, decoder))
+            Ok((target.zipper.as_ref().map(|_| self.day_rows(&target)).transpose()?, decoder?, target))
         });
-        let (target, decoder) = prepared.inspect_err(|error| record.end(Some(error)))?;
+        let (days, decoder, target) = prepared.inspect_err(|error| record.end(Some(error)))?;
         let columns = columns_of(&target.given);
-        self.copying = Some(Copying { target, decoder, rows: 0, record });
+        self.copying = Some(Copying { target, decoder, rows: 0, days, record });
         Ok(columns)
     }
 
@@ -207,23 +224,37 @@ impl Session {
     async fn copy(&mut self, decode: impl FnOnce(&mut Copying) -> Result<Vec<RecordBatch>>) -> Result<()> {
         let mut copying = self.copying.take().ok_or_else(|| SqlError::internal("no COPY is in progress"))?;
         let batches = decode(&mut copying);
-        copying.rows +=
-            self.copy_batches(&copying.target, batches).await.inspect_err(|error| copying.record.end(Some(error)))?;
+        copying.rows += self
+            .copy_batches(&copying.target, &mut copying.days, batches)
+            .await
+            .inspect_err(|error| copying.record.end(Some(error)))?;
         self.copying = Some(copying);
         Ok(())
     }
 
     /// Ends that COPY, and gives the number of its rows.
     pub async fn copy_done(&mut self) -> Result<u64> {
-        let Copying { target, decoder, rows, record } =
+        let Copying { target, decoder, rows, mut days, record } =
             self.copying.take().ok_or_else(|| SqlError::internal("no COPY is in progress"))?;
-        let rows = self.copy_batches(&target, decoder.finish()).await.map(|last| rows + last);
+        let finish = async {
+            let last = self.copy_batches(&target, &mut days, decoder.finish()).await?;
+            if let Some(days) = days {
+                self.transaction.draft(target.table()?).await?.load(days, Load::Insert).await?;
+            }
+            Ok(rows + last)
+        };
+        let rows = finish.await;
         record.count(*rows.as_ref().unwrap_or(&0));
         record.end(rows.as_ref().err());
         rows
     }
 
-    async fn copy_batches(&mut self, target: &Target, batches: Result<Vec<RecordBatch>>) -> Result<u64> {
+    async fn copy_batches(
+        &mut self,
+        target: &Target,
+        days: &mut Option<DayRows>,
+        batches: Result<Vec<RecordBatch>>,
+    ) -> Result<u64> {
         let batches = batches.map_err(|error| {
             SqlError { message: format!("COPY {}, {error}", target.name), ..error }
                 .with_detail("None of this COPY was kept.")
@@ -231,7 +262,10 @@ impl Session {
         let mut rows = 0;
         for batch in batches {
             rows += batch.num_rows() as u64;
-            self.transaction.draft(target.table()?).await?.append(target.checked(batch)?).await?;
+            match days {
+                Some(days) => apart(async { days.push(&target.checked(batch)?) })?,
+                None => self.transaction.draft(target.table()?).await?.append(target.checked(batch)?).await?,
+            }
         }
         Ok(rows)
     }

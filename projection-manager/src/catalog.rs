@@ -110,6 +110,9 @@ pub struct Job {
     /// The table that it writes, and the columns that it gives values for.
     pub table: Uuid,
     pub columns: Vec<String>,
+    /// How many columns each table had when the INSERT was given, so that its `*` keeps its meaning.
+    #[serde(default)]
+    pub widths: BTreeMap<Uuid, usize>,
     pub settings: BTreeMap<String, String>,
     /// That of its state, from the data directory.
     pub directory: String,

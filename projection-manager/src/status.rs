@@ -16,6 +16,8 @@ pub struct TableStatus {
     pub files: Option<i64>,
     pub version: Option<i64>,
     pub owner: String,
+    /// The last day of a zipper table that no job is still adding to, as `2022-08-01`.
+    pub complete_through: Option<String>,
 }
 
 /// A row of `sys.jobs`.

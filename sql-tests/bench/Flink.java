@@ -2,11 +2,16 @@ import java.io.BufferedReader;
 import java.io.InputStreamReader;
 import java.nio.charset.StandardCharsets;
 import java.util.StringJoiner;
+import java.util.concurrent.TimeUnit;
+import java.util.concurrent.TimeoutException;
 import org.apache.flink.configuration.Configuration;
 import org.apache.flink.table.api.TableEnvironment;
 import org.apache.flink.table.api.TableResult;
 
-/** Runs Flink in this process. Each line of input is a statement; its rows follow, and then a line "done". */
+/**
+ * Runs Flink in this process. Each line of input is a statement; its rows follow, and then a line "done".
+ * After "PATIENCE n", a job is cancelled once it has run for n ms, and then gives a row.
+ */
 public class Flink {
     public static void main(String[] settings) throws Exception {
         Configuration configuration = new Configuration();
@@ -15,9 +20,12 @@ public class Flink {
         }
         TableEnvironment tables = TableEnvironment.create(configuration);
         BufferedReader input = new BufferedReader(new InputStreamReader(System.in, StandardCharsets.UTF_8));
+        long patience = Long.MAX_VALUE;
         for (String sql = input.readLine(); sql != null; sql = input.readLine()) {
-            TableResult result = tables.executeSql(sql);
-            if (sql.startsWith("SELECT")) {
+            TableResult result = sql.startsWith("PATIENCE") ? null : tables.executeSql(sql);
+            if (result == null) {
+                patience = Long.parseLong(sql.split(" ")[1]);
+            } else if (sql.startsWith("SELECT")) {
                 result.collect().forEachRemaining(row -> {
                     StringJoiner line = new StringJoiner("\t").add(row.getKind().shortString());
                     for (int field = 0; field < row.getArity(); field++) {
@@ -26,7 +34,13 @@ public class Flink {
                     System.out.println(line);
                 });
             } else {
-                result.await();
+                try {
+                    result.await(patience, TimeUnit.MILLISECONDS);
+                } catch (TimeoutException late) {
+                    result.getJobClient().get().cancel().get();
+                    result.getJobClient().get().getJobExecutionResult().exceptionally(cancelled -> null).get();
+                    System.out.println("+I\tcancelled");
+                }
             }
             System.out.println("done");
         }

@@ -11,7 +11,7 @@ from pathlib import Path
 import duckdb
 
 from flink import flink
-from measuring import Timed, check_alike, median, print_heading, print_row, times, verdict
+from measuring import Timed, check_alike, figure, median, print_heading, print_row, times, verdict
 from nexmark_queries import CHANNEL_ID, KINDS, QUERIES, TABLES, TIMED
 from server import Hopgate
 from workload import literal
@@ -106,11 +106,16 @@ def beside_flink(server: Hopgate) -> None:
         print_heading(f"Nexmark over {server.events} events, s", ["query", "Hopgate", "Flink", "Flink / Hopgate"])
         for number, (kinds, query) in QUERIES.items():
             files = directory / "written" if number == 10 else None
-            own, other = (job(run, kinds, query, files).ms for run in (ours, theirs))
+            own = job(ours, kinds, query, files).ms
+            patience = max(30_000, 10 * own)
+            theirs(f"PATIENCE {patience:.0f}")
+            timed = job(theirs, kinds, query, files)
+            other, over = (patience, "over ") if timed.rows else (timed.ms, "")
             ratios.append(other / own)
-            print_row(f"q{number}", own / 1000, other / 1000, times(other / own))
+            print_row(f"q{number}", own / 1000, over + figure(other / 1000), over + times(other / own))
     mean = statistics.geometric_mean(ratios)
-    print_row("geometric mean", "", "", f"{times(mean)} ({verdict('5×, none slower', mean >= 5 and min(ratios) >= 1)})")
+    is_met = mean >= 5 and min(ratios) >= 1
+    print_row("geometric mean", "", "", f"at least {times(mean)} ({verdict('5×, none slower', is_met)})")
     server.restart()
 
 

@@ -205,3 +205,51 @@ async fn state_outgrows_the_memory() {
         .await;
     assert_eq!(answer, "2 100000");
 }
+
+#[tokio::test]
+async fn a_replaced_row_is_a_version_and_leaves_no_trace_in_a_sum() {
+    let server = serve();
+    let client = server.connect().await;
+    client.run(&format!(
+            "CREATE TABLE orders (id INT, c STRING, ts TIMESTAMP(3), WATERMARK FOR ts AS ts); CREATE TABLE priced (id INT, r DOUBLE);
+             CREATE TABLE rates (c STRING PRIMARY KEY NOT ENFORCED, r DOUBLE, ts TIMESTAMP(3), WATERMARK FOR ts AS ts);
+             CREATE TABLE total (one INT PRIMARY KEY NOT ENFORCED, r DOUBLE);
+             INSERT INTO rates VALUES ('E', 1e20, '2022-08-01 10:00:00'), ('U', 0.5, '2022-08-01 10:00:00'); {STREAMING};
+             INSERT INTO priced SELECT id, r FROM orders o LEFT JOIN rates FOR SYSTEM_TIME AS OF o.ts v ON o.c = v.c;
+             INSERT INTO total SELECT 1, SUM(r) FROM rates"
+        )).await;
+    for (hour, rate, total) in [(11, "'Infinity'", "Infinity"), (12, "2", "2.5")] {
+        client.run(&format!("INSERT INTO orders VALUES ({hour}, 'E', '2022-08-01 {}:30:00')", hour - 1)).await;
+        client.run(&format!("INSERT INTO rates VALUES ('E', CAST({rate} AS DOUBLE), '2022-08-01 {hour}:00:00')")).await;
+        until(&client, "SELECT r FROM total", total).await;
+    }
+    client.run("INSERT INTO orders VALUES (13, 'E', '2022-08-01 12:30:00')").await;
+    until(&client, "SELECT id, r FROM priced ORDER BY id", "11 1e+20\n12 Infinity").await;
+}
+
+#[tokio::test]
+async fn a_job_outlasts_a_new_column_a_new_query_and_its_time_to_live() {
+    let server = serve();
+    let client = server.connect().await;
+    client.run(&format!(
+            "CREATE TABLE a (n INT, ts TIMESTAMP(3), seen AS PROCTIME(), WATERMARK FOR ts AS ts); CREATE TABLE sums (n INT, total INT);
+             CREATE TABLE b (n INT); CREATE TABLE c (n INT, one INT); CREATE TABLE copy (n INT); INSERT INTO b VALUES (1); {STREAMING};
+             SET 'pipeline.name' = 'star'; INSERT INTO c SELECT *, 1 FROM b;
+             SET 'pipeline.name' = 'copy'; INSERT INTO copy SELECT n FROM a;
+             SET 'pipeline.name' = 'sums'; SET 'table.exec.state.ttl' = '1 ms'; INSERT INTO sums SELECT n, SUM(n) OVER (ORDER BY ts) FROM a;
+             INSERT INTO a VALUES (1, '2022-08-01 10:00:00')"
+        )).await;
+    until(&client, "SELECT (SELECT n FROM copy), rows_in, checkpoints > 1 FROM sys.jobs WHERE name = 'sums'", "1 1 t")
+        .await;
+    client.run(
+            "STOP JOB 'star'; ALTER TABLE b ADD more INT; INSERT INTO b VALUES (2, 7); RESUME JOB 'star'; STOP JOB 'sums'; RESUME JOB 'sums';
+             ALTER JOB 'copy' AS INSERT INTO copy SELECT more FROM a JOIN b FOR SYSTEM_TIME AS OF a.seen ON a.n = b.n;
+             INSERT INTO a VALUES (2, '2022-08-01 11:00:00')",
+        ).await;
+    until(
+        &client,
+        "SELECT * FROM c ORDER BY n; SELECT * FROM copy ORDER BY n; SELECT * FROM sums",
+        "1 1\n2 1\n1\n7\n1 1",
+    )
+    .await;
+}

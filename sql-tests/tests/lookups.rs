@@ -1,13 +1,10 @@
 //! Lookup joins and Delay-Join, in a managed table and in Debian's Postgres and MariaDB.
 
-use std::net::TcpListener;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
-use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, Stdio};
+use std::process::Command;
 
 use hopgate_sql_tests::{Client, eventually};
 
-use crate::drivers::has;
+use crate::database::Database;
 use crate::jobs::{STREAMING, until};
 use crate::{complaint, serve};
 
@@ -59,32 +56,7 @@ async fn a_waiting_row_outlasts_a_crash_and_holds_only_the_watermark() {
     assert!(complaint(&client, &delayed("'max-atempts'='2'")).await.contains("max-attempts"));
 }
 
-/// A database server on loopback, which has a user `tester` and a database `postgres` or `mysql`.
-struct Database {
-    process: Child,
-    port: u16,
-    _directory: tempfile::TempDir,
-}
-
 impl Database {
-    /// Neither server runs as root.
-    fn start(install: (&str, &[&str]), serve: (&str, &[&str])) -> Option<Self> {
-        has(serve.0, Command::new(serve.0).arg("--version")).then_some(())?;
-        let (directory, port) =
-            (tempfile::tempdir().unwrap(), TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port());
-        std::fs::set_permissions(&directory, PermissionsExt::from_mode(0o777)).unwrap();
-        let command = |(program, arguments): (&str, &[&str])| {
-            let (mut command, place) = (Command::new(program), directory.path().to_str().unwrap());
-            command.args(arguments.iter().map(|it| it.replace("DIRECTORY", place).replace("PORT", &port.to_string())));
-            if directory.path().metadata().unwrap().uid() == 0 {
-                command.uid(65_534).gid(65_534);
-            }
-            command.current_dir(place).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap()
-        };
-        assert!(command(install).wait().unwrap().success(), "{} failed", install.0);
-        Some(Self { process: command(serve), port, _directory: directory })
-    }
-
     /// `execute` runs a statement there, and tells whether it could.
     async fn check(&self, url: &str, execute: impl Fn(&str) -> bool) {
         eventually("the database serves", async || {
@@ -125,25 +97,9 @@ impl Database {
     }
 }
 
-impl Drop for Database {
-    fn drop(&mut self) {
-        self.process.kill().unwrap();
-        self.process.wait().unwrap();
-    }
-}
-
 #[tokio::test]
 async fn a_late_row_in_postgres_joins() {
-    let versions =
-        std::fs::read_dir("/usr/lib/postgresql").into_iter().flatten().map(|it| it.unwrap().path().join("bin"));
-    let programs = versions.filter(|it| it.join("postgres").exists()).max().unwrap_or_default();
-    let [install, serve] = ["initdb", "postgres"].map(|name| programs.join(name).display().to_string());
-    let Some(database) = Database::start(
-        (&install, &["--no-sync", "-E", "UTF8", "-U", "tester", "DIRECTORY/data"]),
-        (&serve, &["-D", "DIRECTORY/data", "-k", "DIRECTORY", "-h", "127.0.0.1", "-p", "PORT"]),
-    ) else {
-        return;
-    };
+    let Some(database) = Database::postgres() else { return };
     let url = format!("postgresql://tester@127.0.0.1:{}/postgres", database.port);
     let execute = |sql: &str| Command::new("psql").args(["-X", &url, "-c", sql]).output().unwrap().status.success();
     database.check("jdbc:postgresql://127.0.0.1:PORT/postgres", execute).await;
@@ -151,34 +107,6 @@ async fn a_late_row_in_postgres_joins() {
 
 #[tokio::test]
 async fn a_late_row_in_mariadb_joins() {
-    let Some(database) = Database::start(
-        ("mariadb-install-db", &["--no-defaults", "--datadir=DIRECTORY/data"]),
-        (
-            "/usr/sbin/mariadbd",
-            &[
-                "--no-defaults",
-                "--datadir=DIRECTORY/data",
-                "--socket=DIRECTORY/socket",
-                "--bind-address=127.0.0.1",
-                "--port=PORT",
-                "--skip-grant-tables",
-                "--character-set-server=utf8mb4",
-                "--default-time-zone=+00:00",
-            ],
-        ),
-    ) else {
-        return;
-    };
-    let options = [
-        "--no-defaults",
-        "--default-character-set=utf8mb4",
-        "-h",
-        "127.0.0.1",
-        "-P",
-        &database.port.to_string(),
-        "mysql",
-        "-e",
-    ];
-    let execute = |sql: &str| Command::new("mariadb").args(options).arg(sql).output().unwrap().status.success();
-    database.check("jdbc:mysql://127.0.0.1:PORT/mysql", execute).await;
+    let Some(database) = Database::mariadb() else { return };
+    database.check("jdbc:mysql://127.0.0.1:PORT/shop", |sql| database.try_run(sql).is_ok()).await;
 }

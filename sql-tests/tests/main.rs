@@ -4,9 +4,12 @@
 
 mod background;
 mod catalogs;
+mod cdc;
+mod changelogs;
 mod clients;
 mod command_line;
 mod copy;
+mod database;
 mod delta;
 mod differential;
 mod drivers;
@@ -22,6 +25,7 @@ mod logins;
 mod lookups;
 mod manual;
 mod operators;
+mod past;
 mod plan_cache;
 mod privileges;
 mod rest;
@@ -30,6 +34,7 @@ mod slt;
 mod transactions;
 mod tuning;
 mod wire;
+mod zipper;
 
 use std::path::PathBuf;
 
@@ -46,6 +51,11 @@ fn serve_secured() -> Server {
     let mut server = Server::stopped(BINARY, &["serve"]).secured();
     server.resume();
     server
+}
+
+/// For a test that makes up its steps.
+fn seed() -> u64 {
+    std::env::var("HOPGATE_SEED").map_or(1, |seed| seed.parse().unwrap())
 }
 
 /// A path within the repository.

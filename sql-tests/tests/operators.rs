@@ -144,7 +144,7 @@ async fn counted(client: &Client, query: &str) -> String {
 }
 
 fn seeded() -> Rng {
-    let seed = std::env::var("HOPGATE_SEED").map_or(1, |seed| seed.parse().unwrap());
+    let seed = crate::seed();
     Rng::with_seed(seed)
 }
 

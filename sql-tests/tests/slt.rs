@@ -42,5 +42,7 @@ files! {
     slt / keys,
     slt / matching,
     slt / nested,
+    slt / partitions,
     slt / streams,
+    slt / zipper,
 }

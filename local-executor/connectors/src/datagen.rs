@@ -153,7 +153,7 @@ impl Reader for Datagen {
                 let wanted = table.columns.iter().filter(|column| schema.index_of(column.field.name()).is_ok());
                 let columns = wanted.map(|column| column.generate(offsets.clone())).collect::<Result<Vec<_>>>()?;
                 let batch = batch(columns, (offsets.end - offsets.start) as usize)?;
-                Ok(std::iter::once(Ok(Chunk { batch, key, offsets, skipped: 0, seal: None })))
+                Ok(std::iter::once(Ok(Chunk::of(batch, key, offsets))))
             })
         })))
     }

@@ -150,6 +150,7 @@ impl Reader for Version {
                 let batches = version.batches(scan, file).map_err(|error| failed(error).within(&key))?;
                 Ok(batches.map(move |batch| {
                     Ok(Chunk {
+                        changes: None,
                         batch: batch.map_err(|error| failed(error).within(&key))?,
                         key: key.clone(),
                         offsets: 0..1,

@@ -31,6 +31,9 @@ impl Dimension {
             Storage::External(table) if table.is_log() => {
                 return Err(SqlError::unsupported("a lookup in a topic or in datagen"));
             }
+            Storage::External(table) if table.is_binlog() => {
+                return Err(SqlError::unsupported("a lookup in a mysql-cdc table").with_hint("Use the jdbc connector."));
+            }
             Storage::External(table) => table.check_readable()?,
             Storage::Managed(_) => {}
         }

@@ -55,6 +55,14 @@ pub struct Chunk {
     pub skipped: u64,
     /// That of its last record, in a log.
     pub seal: Option<Seal>,
+    /// None means that all are inserts.
+    pub changes: Option<Vec<crate::Change>>,
+}
+
+impl Chunk {
+    pub(crate) fn of(batch: RecordBatch, key: Arc<str>, offsets: Range<i64>) -> Self {
+        Self { batch, key, offsets, skipped: 0, seal: None, changes: None }
+    }
 }
 
 /// A record's offset and checksum. A log that has another record there is another log. This is a stored format.
@@ -83,6 +91,11 @@ pub(crate) trait Reader: Send + Sync {
     /// Gives at least the columns of `schema`, whose ROWs may lack some of the declared fields. It may leave
     /// out rows that fail one of `conditions`.
     fn read(self: Arc<Self>, parts: Vec<Part>, schema: SchemaRef, conditions: &[Expr]) -> Result<Pieces>;
+
+    /// Leaves out parts that are known to have no row for which all conditions hold.
+    fn prune(&self, _: &mut Vec<Part>, _: &[Expr]) -> Result<()> {
+        Ok(())
+    }
 
     /// That of the last record of a part of a log.
     fn seal(&self, _: Part) -> Result<Option<Seal>> {

@@ -13,7 +13,9 @@ use parking_lot::RwLock;
 use crate::columns::Columns;
 use crate::extent::Reader;
 use crate::options::{Given, invalid};
-use crate::{CONNECTOR, Head, Part, Sink, Takes, datagen, delta, files, jdbc, kafka, print};
+use crate::{
+    CONNECTOR, Head, LogFeed, LogPosition, Part, Sink, Takes, datagen, delta, files, jdbc, kafka, mysql_cdc, print,
+};
 
 /// Where a table's rows are.
 #[derive(Debug, Clone)]
@@ -30,6 +32,11 @@ fn unwritable() -> SqlError {
     SqlError::unsupported("writing to a table whose connector is only a source")
 }
 
+pub(crate) fn unprojectable_changes() -> SqlError {
+    SqlError::unsupported("a projection on a changelog")
+        .with_hint("Let a job copy it into a table with a PRIMARY KEY, and project that.")
+}
+
 pub(crate) trait Connector: Send + Sync {
     /// What it holds now, and how to read that. It blocks, for some seconds at most if nothing answers.
     fn probe(self: Arc<Self>) -> Result<(Vec<Part>, Arc<dyn Reader>)> {
@@ -39,6 +46,10 @@ pub(crate) trait Connector: Send + Sync {
     /// At least the rows that have these values in these columns, if it can search for them.
     fn find(self: Arc<Self>, _: &SchemaRef, _: &[(usize, ArrayRef)]) -> Option<Result<Batches>> {
         None
+    }
+
+    fn follow(self: Arc<Self>, _: SchemaRef, _from: Option<LogPosition>, _is_endless: bool) -> Result<LogFeed> {
+        Err(SqlError::internal("a table has no binlog"))
     }
 
     /// Fails if rows may go in a way that no probe shows. It blocks.
@@ -73,10 +84,14 @@ pub(crate) struct Traits {
     pub(crate) rate: Option<u64>,
     /// A part that goes means that its rows were deleted, and not that they were cleared away.
     pub(crate) removes_rows: bool,
+    /// Its rows may take back earlier ones.
+    pub(crate) is_changelog: bool,
+    pub(crate) is_binlog: bool,
     pub(crate) is_searched: bool,
     pub(crate) is_only_written: bool,
     pub(crate) takes: Option<Takes>,
     pub(crate) slot_group: Option<String>,
+    pub(crate) zipper: Option<Arc<Table>>,
 }
 
 impl Traits {
@@ -97,7 +112,6 @@ impl std::fmt::Debug for External {
 impl External {
     /// Checks a table's options. Nothing is read yet.
     pub fn new(definition: &TableDefinition) -> Result<Self> {
-        const PLANNED: [&str; 2] = ["mysql-cdc", "hudi"];
         let name = definition.options.get(CONNECTOR).map_or("", String::as_str);
         let (given, columns) = (Given::new(name, &definition.options), Columns::new(definition)?);
         let (connector, traits) = match name {
@@ -106,20 +120,22 @@ impl External {
             "upsert-kafka" => kafka::connect_upserts(&given, &columns, &definition.primary_key),
             "delta" => delta::connect(&given, columns),
             "jdbc" => jdbc::connect(&given, &columns),
+            "mysql-cdc" => mysql_cdc::connect(&given, &columns),
             "datagen" => datagen::connect(&given, &columns),
             "print" | "bsql-log" | "blackhole" => print::connect(&given, name != "blackhole"),
-            known if PLANNED.contains(&known) => Err(SqlError::unsupported(format!("the connector \"{known}\""))),
+            "hudi" => Err(SqlError::unsupported("the connector \"hudi\"")),
             unknown => Err(invalid(format!("unknown connector \"{unknown}\"")).suggesting(
                 unknown,
-                ["filesystem", "kafka", "upsert-kafka", "delta", "jdbc", "datagen", "print", "blackhole"],
+                ["filesystem", "kafka", "upsert-kafka", "delta", "jdbc", "mysql-cdc", "datagen", "print", "blackhole"],
             )),
         }?;
-        let traits = Traits {
-            watermark: definition.clocks()?.into_iter().find(|clock| clock.watermark_delay.is_some()),
-            slot_group: given.get("slot-group").map(|name| name.replace(char::is_control, " ")),
-            ..traits
-        };
-        given.finish().map(|()| Self(RwLock::new((connector, Arc::new(traits)))))
+        let slot_group = given.get("slot-group").map(|name| name.replace(char::is_control, " "));
+        given.finish().and_then(|()| Self::with(connector, Traits { slot_group, ..traits }, definition))
+    }
+
+    pub(crate) fn with(connector: Arc<dyn Connector>, traits: Traits, definition: &TableDefinition) -> Result<Self> {
+        let watermark = definition.clocks()?.into_iter().find(|clock| clock.watermark_delay.is_some());
+        Ok(Self(RwLock::new((connector, Arc::new(Traits { watermark, ..traits })))))
     }
 
     pub fn become_like(&self, other: &Self) {
@@ -149,6 +165,21 @@ impl External {
     /// Whether its parts grow at one end and expire at the other.
     pub fn is_log(&self) -> bool {
         self.0.read().1.is_log
+    }
+
+    /// Whether, as a stream, its rows may take back earlier ones.
+    pub fn is_changelog(&self) -> bool {
+        self.0.read().1.is_changelog
+    }
+
+    /// Whether a job reads it by [`Self::follow`], and not by its head.
+    pub fn is_binlog(&self) -> bool {
+        self.0.read().1.is_binlog
+    }
+
+    /// With no position it begins as its options say. Unless it `is_endless`, it gives a snapshot and ends.
+    pub fn follow(&self, schema: SchemaRef, from: Option<LogPosition>, is_endless: bool) -> Result<LogFeed> {
+        self.parts().0.follow(schema, from, is_endless)
     }
 
     /// Whether a job follows it for ever.
@@ -186,6 +217,16 @@ impl External {
     /// To write the same rows again under the same label doubles no file.
     pub fn sink(&self, label: &str) -> Result<Box<dyn Sink>> {
         self.parts().0.sink(label)
+    }
+
+    /// Fails if its parts are changes, and not rows.
+    pub async fn head_of_batch(&self) -> Result<Arc<Head>> {
+        if self.is_changelog() && self.is_log() {
+            return Err(SqlError::unsupported("a batch query of a changelog").with_hint(
+                "SET 'execution.runtime-mode' = 'streaming', or let a job copy it into a table with a PRIMARY KEY.",
+            ));
+        }
+        self.head().await
     }
 
     pub async fn head(&self) -> Result<Arc<Head>> {

@@ -81,11 +81,13 @@ impl TableProvider for ExternalScan {
     ) -> Result<Arc<dyn ExecutionPlan>> {
         let schema =
             projection.map_or(Ok(self.schema.clone()), |columns| self.schema.project(columns).map(Arc::new))?;
-        let threads = if self.extent.rows() < SHARED_FROM { 1 } else { session.config().target_partitions() };
+        let mut extent = self.extent.clone();
+        self.extent.head.reader.prune(&mut extent.parts, conditions)?;
+        let threads = if extent.rows() < SHARED_FROM { 1 } else { session.config().target_partitions() };
         let (equivalences, partitions) =
             (EquivalenceProperties::new(schema.clone()), Partitioning::UnknownPartitioning(threads));
         Ok(Arc::new(ExternalScanExec {
-            scan: Arc::new(Self { schema, ..self.clone() }),
+            scan: Arc::new(Self { extent, schema, paths: self.paths.clone() }),
             conditions: unnormalize_cols(conditions.iter().cloned()).into(),
             pieces: Arc::default(),
             properties: Arc::new(PlanProperties::new(
@@ -125,7 +127,13 @@ impl DisplayAs for ExternalScanExec {
     fn fmt_as(&self, _: DisplayFormatType, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let ExternalScan { extent, schema, paths } = self.scan.as_ref();
         let columns: Vec<_> = paths.prune(schema).fields().iter().flat_map(|field| leaves(field)).collect();
-        let what = if extent.head.is_log() { "partitions" } else { "files" };
+        let what = if extent.head.is_log() {
+            "partitions"
+        } else if extent.head.traits.zipper.is_some() {
+            "days"
+        } else {
+            "files"
+        };
         write!(f, "{}: {what}={}, projection=[{}]", self.name(), extent.parts.len(), columns.join(", "))
     }
 }

@@ -68,6 +68,7 @@ pub enum SqlState {
     UndefinedFunction,
     UndefinedObject,
     UndefinedTable,
+    UniqueViolation,
     WrongObjectType,
 }
 
@@ -133,6 +134,7 @@ impl SqlState {
             Self::UndefinedFunction => "42883",
             Self::UndefinedObject => "42704",
             Self::UndefinedTable => "42P01",
+            Self::UniqueViolation => "23505",
             Self::WrongObjectType => "42809",
         }
     }

@@ -27,6 +27,7 @@ mod secrets;
 mod settings;
 mod table;
 pub mod time;
+mod time_travel;
 mod types;
 mod unnest;
 mod window;

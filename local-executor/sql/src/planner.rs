@@ -23,6 +23,11 @@ pub trait Relations {
     /// The plan that gives the rows of `name`, for a connection with these settings.
     fn plan(&self, name: &PartialName, settings: &Settings) -> Result<LogicalPlan>;
 
+    /// The same, as it was at `time`.
+    fn plan_at(&self, name: &PartialName, _time: crate::time::Nanos, settings: &Settings) -> Result<LogicalPlan> {
+        self.plan(name, settings).and(Err(SqlError::unsupported("FOR SYSTEM_TIME AS OF in this place")))
+    }
+
     /// The function of this name from CREATE FUNCTION.
     fn function(&self, _: &PartialName, _: &Settings) -> Option<Arc<ScalarUDF>> {
         None
@@ -72,6 +77,7 @@ impl Planner<'_> {
             }
             context.set_table_schema(Some(Arc::new(DFSchema::try_from(columns.clone())?)));
         }
+        crate::time_travel::respell(&mut query, self)?;
         let statement = ast::Statement::Query(query);
         Ok(SqlToRel::new(self).sql_statement_to_plan_with_context(statement, &mut context)?)
     }
@@ -153,8 +159,11 @@ impl ContextProvider for Planner<'_> {
         if table.catalog().is_some() {
             return Err(SqlError::unsupported(format!("a name of three parts, such as {table},")).into());
         }
-        let name = PartialName { schema: table.schema().map(String::from), name: table.table().into() };
-        Ok(Arc::new(Inlined(self.relations.plan(&name, self.settings)?)))
+        let named = |name: &str| PartialName { schema: table.schema().map(String::from), name: name.into() };
+        Ok(Arc::new(Inlined(match crate::time_travel::split(table.table()) {
+            Some((name, time)) => self.relations.plan_at(&named(name), time, self.settings)?,
+            None => self.relations.plan(&named(table.table()), self.settings)?,
+        })))
     }
 
     fn get_function_meta(&self, name: &str) -> Option<Arc<ScalarUDF>> {

@@ -11,7 +11,7 @@ use uuid::Uuid;
 
 use super::Change;
 use crate::Engine;
-use crate::jobs::{Planned, record_for};
+use crate::jobs::{Planned, record_for, widths};
 use crate::objects::Opened;
 
 /// Beyond these, a finished job that has no name makes room.
@@ -65,6 +65,7 @@ impl Change {
             self.remove(vec![spare.ok_or_else(full)?.0.clone()], None).await?;
             self.objects = self.engine.objects();
         }
+        record.widths = widths(&self.objects, &uses);
         record.directory = self.state_directory()?.join(id.simple().to_string()).to_string_lossy().into();
         let job = Job::new(id, self.engine.config.data_dir.join(&record.directory), self.engine.streaming.clone());
         Location::Local(job.directory().into()).create_directory()?;
@@ -98,6 +99,7 @@ impl Change {
             JobChange::Query(write) => {
                 let new = record_for(&objects, &write, &self.settings)?;
                 (record.sql, record.table, record.columns, within) = (new.sql, new.table, new.columns, None);
+                record.widths.clear();
                 record.settings.insert("search_path".into(), self.settings.get("search_path")?.1.into());
                 // One whose query can no longer be planned is refused when it starts, if it has state.
                 let has_state = plan(old, Some(object)).is_ok_and(|it| !it.plan.is_stateless());
@@ -112,6 +114,9 @@ impl Change {
             }
         }
         let (Planned { plan, destination, uses }, is_stopped) = (plan(&record, within)?, record.stopped);
+        if record.widths.is_empty() {
+            record.widths = widths(&objects, &uses);
+        }
         self.put(Object { body: Body::Job(record), reads: uses, ..Object::clone(object) }, Opened::Job(job.clone()))
             .await?;
         if !is_stopped {

@@ -1,5 +1,6 @@
 //! Changes to the catalog. Each is checked, then stored, and only then shown.
 
+mod conversion;
 mod drops;
 mod functions;
 mod grants;

@@ -4,13 +4,14 @@ use std::sync::Arc;
 
 use hopgate_connectors::CONNECTOR;
 use hopgate_manager::{Body, Object};
-use hopgate_projections::Storage;
+
 use hopgate_sql::{ColumnKind, Name, Result, SqlError, TableChange, TableDefinition};
 use hopgate_tables::Table;
 use uuid::Uuid;
 
 use super::{Change, change_options, location};
-use crate::objects::{OpenTable, Opened, record_of};
+use crate::objects::{Opened, record_of};
+use crate::open_table::OpenTable;
 
 impl Change {
     /// A connector reaches whatever the server can.
@@ -36,9 +37,9 @@ impl Change {
         let location = layout.is_some().then(|| location(&name, id));
         if let Some((location, layout)) = location.as_ref().zip(layout) {
             let directory = self.engine.warehouse.join(location);
-            table.storage = Some(Storage::Managed(
+            table.attach(
                 Table::create(directory, id.to_string(), layout, self.engine.cache.clone(), table.residence()).await?,
-            ));
+            )?;
         }
         let body = Body::Table(record_of(&table.definition, location));
         self.put(self.new_object(id, name, Default::default(), body), Opened::Table(Arc::new(table))).await
@@ -69,11 +70,14 @@ impl Change {
                 change_options(&mut definition.options, changes, check)?;
             }
         }
-        let (table, layout) = OpenTable::check(definition)?;
-        if let Some((storage, layout)) =
-            old.managed().zip(layout).filter(|_| table.definition.columns != old.definition.columns)
-        {
-            storage.set_layout(layout).await?;
+        let (mut table, layout) = OpenTable::check(definition)?;
+        if let Some((files, layout)) = old.managed().zip(layout) {
+            if table.zipper_options() != old.zipper_options() {
+                return self.convert(object, old, table, layout).await;
+            } else if table.definition.columns != old.definition.columns {
+                files.set_layout(layout).await?;
+            }
+            table.attach(files.clone())?;
         }
         let location = if let Body::Table(record) = &object.body { record.location.clone() } else { None };
         let object = Object { body: Body::Table(record_of(&table.definition, location)), ..Object::clone(object) };
@@ -81,7 +85,7 @@ impl Change {
         if let Some((_, new)) = changed.as_ref().filter(|_| objects.projections_on(id).next().is_some()) {
             new.check_projectable()?;
         }
-        self.put(object, Opened::Table(Arc::new(OpenTable { storage: old.storage.clone(), ..table }))).await?;
+        self.put(object, Opened::Table(Arc::new(table.stored_like(old)))).await?;
         if let Some((old, new)) = changed {
             old.become_like(&new);
             objects.projections_on(id).for_each(|projection| projection.wake());

@@ -207,7 +207,7 @@ impl Job {
         let mut saved = Checkpoint::read(&store)?;
         self.note(plan, &saved);
         let mut outlet = Outlet::new(self.id, self.directory.clone(), destination.clone(), plan.schema())?;
-        outlet.recover(saved.number)?;
+        outlet.recover(&saved)?;
         if saved.is_finished {
             return Ok(JobState::Finished);
         }
@@ -216,17 +216,19 @@ impl Job {
         loop {
             let is_stopping = stop.is_cancelled();
             if !is_stopping {
-                run.step()?.iter().try_for_each(|changes| outlet.push(changes, saved.number + 1))?;
+                run.step()?.iter().try_for_each(|changes| outlet.push(changes, &run.progress))?;
             }
             let begins = !has_begun && run.has_begun();
-            let is_due =
-                since.elapsed() >= plan.options.checkpoint_interval || is_stopping || begins && saved.number == 0;
+            let is_due = since.elapsed() >= plan.options.checkpoint_interval
+                || is_stopping
+                || run.has_begun() && saved.number == 0;
+            let is_due = is_due && run.is_between_transactions();
             if run.progress.is_finished || run.is_full() || is_due && (run.progress != saved || run.is_dirty()) {
                 outlet.seal()?;
                 run.save()?;
                 saved = run.progress.clone();
                 self.note(plan, &saved);
-                outlet.deliver(saved.number)?;
+                outlet.deliver(&saved)?;
                 since = Instant::now();
             }
             self.count(&run.progress);

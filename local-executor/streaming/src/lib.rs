@@ -6,6 +6,7 @@
 //! sources' positions make a checkpoint with no more ado. A [`Job`] takes those, and gives its `sink` the
 //! rows of each once it is on disk. A streaming SELECT is a [`Changelog`], which takes none.
 
+mod calendar;
 mod changelog;
 mod changes;
 mod encoding;
@@ -19,6 +20,7 @@ mod sink;
 mod source;
 mod state;
 
+pub use calendar::Calendar;
 pub use changelog::Changelog;
 pub use job::{Health, Job, JobState};
 pub use plan::Plan;

@@ -107,6 +107,11 @@ pub(crate) struct Checkpoint {
 }
 
 impl Checkpoint {
+    /// That of the first source that has one.
+    pub(crate) fn binlog(&self) -> Option<&hopgate_connectors::LogPosition> {
+        self.positions.values().find_map(|it| it.binlog.as_ref())
+    }
+
     pub(crate) fn read(store: &Measured) -> Result<Self> {
         store.get(CHECKPOINT)?.map_or(Ok(Self::default()), |text| serde_json::from_slice(&text).map_err(damaged))
     }
@@ -135,7 +140,8 @@ impl Run {
         mut progress: Checkpoint,
     ) -> Result<Self> {
         let layout: Vec<_> = plan.stages.iter().map(|stage| stage.layout.clone()).collect();
-        if progress.number > 0 && progress.layout != layout {
+        let has_state = progress.layout.iter().chain(&layout).any(|it| !it.is_empty());
+        if progress.number > 0 && progress.layout != layout && has_state {
             return Err(SqlState::ObjectNotInPrerequisiteState
                 .error("the job's state does not fit its plan, whose tables or functions have changed")
                 .with_hint("Drop the job, and start it anew."));
@@ -179,6 +185,17 @@ impl Run {
     /// Whether every source has found where it starts.
     pub(crate) fn has_begun(&self) -> bool {
         self.plan.sources.iter().all(|source| self.progress.positions.contains_key(&source.input.id))
+    }
+
+    /// Whether no source is within a snapshot or a transaction of a database.
+    pub(crate) fn is_between_transactions(&self) -> bool {
+        let mut positions = self
+            .plan
+            .sources
+            .iter()
+            .filter(|it| it.is_binlog())
+            .map(|it| self.progress.positions.get(&it.input.id)?.binlog.as_ref());
+        positions.all(|it| it.is_some_and(|it| it.is_between_transactions()))
     }
 
     pub(crate) fn is_idle(&self) -> bool {

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::{AsArray, BooleanArray, RecordBatch};
 use datafusion::arrow::compute::{filter_record_batch, interleave_record_batch, not};
-use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use datafusion::arrow::datatypes::{Field, Schema, SchemaRef};
 use datafusion::arrow::error::ArrowError;
 use datafusion::arrow::ipc::reader::StreamReader;
 use datafusion::arrow::ipc::writer::StreamWriter;
@@ -20,9 +20,10 @@ use hopgate_tables::storage::Location;
 use hopgate_tables::{Table, conform};
 use uuid::Uuid;
 
-use crate::Map;
 use crate::changes::Changes;
 use crate::encoding::Codec;
+use crate::run::Checkpoint;
+use crate::{Calendar, Map};
 
 /// The changes to keys are netted in parts of this size.
 const NETTED_BYTES: usize = 32 << 20;
@@ -35,6 +36,8 @@ pub struct Destination {
     /// All the columns that it is written with, and the names of those that are its PRIMARY KEY.
     pub schema: SchemaRef,
     pub key: Vec<String>,
+    /// If it is a zipper table.
+    pub calendar: Option<Calendar>,
     /// Fails for rows that the table cannot hold.
     pub check: Arc<dyn Fn(RecordBatch) -> Result<RecordBatch> + Send + Sync>,
 }
@@ -79,21 +82,24 @@ impl Outlet {
         Ok(Self { job, directory, destination, given, outbox: None, direct })
     }
 
-    /// Takes rows that belong to the checkpoint of this number.
-    pub(crate) fn push(&mut self, changes: &Changes, checkpoint: u64) -> Result<()> {
+    /// Takes the rows of the step that has led to `progress`. They belong to the next checkpoint.
+    pub(crate) fn push(&mut self, changes: &Changes, progress: &Checkpoint) -> Result<()> {
         let batch = conform(&(self.destination.check)(changes.named(&self.given)?)?, &self.destination.schema)?;
         if let Some(sink) = &mut self.direct {
             return sink.write(&batch, changes.kinds.as_deref());
         }
         let adds: BooleanArray = (0..changes.len()).map(|row| Some(changes.kind(row).adds())).collect();
-        let fields =
-            batch.schema_ref().fields().iter().cloned().chain([Arc::new(Field::new("", DataType::Boolean, false))]);
-        let columns = batch.columns().iter().cloned().chain([Arc::new(adds) as _]).collect();
+        let days = self.destination.calendar.as_ref().map(|it| it.days(progress, changes.len())).transpose()?;
+        let more: Vec<_> = days.into_iter().chain([Arc::new(adds) as _]).collect();
+        let fields = more.iter().map(|it| Arc::new(Field::new("", it.data_type().clone(), false)));
+        let (fields, columns) =
+            (batch.schema_ref().fields().iter().cloned().chain(fields), [batch.columns(), &more].concat());
         let batch = RecordBatch::try_new(Arc::new(Schema::new(fields.collect::<Vec<_>>())), columns)?;
         let writer = match &mut self.outbox {
             Some(writer) => writer,
             none => {
-                let file = File::create(outbox(&self.directory, checkpoint)).map_err(|error| failed(error.into()))?;
+                let file =
+                    File::create(outbox(&self.directory, progress.number + 1)).map_err(|error| failed(error.into()))?;
                 none.insert(StreamWriter::try_new_buffered(file, batch.schema_ref()).map_err(failed)?)
             }
         };
@@ -110,17 +116,18 @@ impl Outlet {
     }
 
     /// Delivers what the last checkpoint may have left, and drops what came after it.
-    pub(crate) fn recover(&self, checkpoint: u64) -> Result<()> {
+    pub(crate) fn recover(&self, saved: &Checkpoint) -> Result<()> {
+        let checkpoint = saved.number;
         Location::Local(outbox(&self.directory, checkpoint + 1)).remove()?;
         Location::Local(self.directory.clone()).sync()?;
         match &self.destination.storage {
             Storage::Managed(table)
-                if outbox(&self.directory, checkpoint).exists()
+                if (outbox(&self.directory, checkpoint).exists() || self.destination.calendar.is_some())
                     && apart(table.transaction(&self.writer()))? >= Some(checkpoint as i64) =>
             {
                 Location::Local(outbox(&self.directory, checkpoint)).remove()
             }
-            _ => self.deliver(checkpoint),
+            _ => self.deliver(saved),
         }
     }
 
@@ -128,15 +135,25 @@ impl Outlet {
         format!("hopgate-job-{}", self.job)
     }
 
-    pub(crate) fn deliver(&self, checkpoint: u64) -> Result<()> {
-        let path = outbox(&self.directory, checkpoint);
+    pub(crate) fn deliver(&self, saved: &Checkpoint) -> Result<()> {
+        let (checkpoint, path) = (saved.number, outbox(&self.directory, saved.number));
         let file = match File::open(&path) {
-            Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(()),
-            file => file.map_err(|error| failed(error.into()))?,
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => None,
+            file => Some(file.map_err(|error| failed(error.into()))?),
         };
-        let batches =
-            StreamReader::try_new(BufReader::new(file), None).map_err(failed)?.map(|batch| batch.map_err(failed));
-        let mut batches = batches.peekable();
+        let batches = file.map(|file| StreamReader::try_new(BufReader::new(file), None)).transpose().map_err(failed)?;
+        let (has_rows, mut batches) =
+            (batches.is_some(), batches.into_iter().flatten().map(|batch| batch.map_err(failed)).peekable());
+        if let (Some(calendar), Storage::Managed(table)) = (&self.destination.calendar, &self.destination.storage) {
+            let draft = calendar.draft(table, batches, saved)?;
+            match has_rows || Calendar::is_snapshot(saved) {
+                true => apart(draft.commit_once(self.writer(), checkpoint as i64))?,
+                false => drop(apart(draft.commit())?),
+            }
+            return Location::Local(path).remove();
+        } else if !has_rows {
+            return Ok(());
+        }
         let parts = std::iter::from_fn(|| batches.peek().is_some().then(|| self.next_part(&mut batches)));
         match &self.destination.storage {
             Storage::Managed(table) => self.write_table(table, parts, checkpoint)?,

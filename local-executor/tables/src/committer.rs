@@ -5,6 +5,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use datafusion::arrow::array::RecordBatch;
 use hopgate_sql::time::now;
@@ -13,8 +14,9 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use crate::storage::Location;
-use crate::writer::{FileWriter, Staged};
-use crate::{Commit, DataFile, Effect, Layout, Snapshot, Table, log};
+use crate::writer::{Staged, Writers};
+use crate::zipper::Days;
+use crate::{Commit, DataFile, Effect, Layout, Snapshot, Table, Version, log};
 
 /// A change that is ready to be committed.
 #[derive(Debug)]
@@ -28,6 +30,7 @@ pub(crate) struct Proposal {
     pub(crate) mark: Option<i64>,
     pub(crate) once: Option<(String, i64)>,
     pub(crate) sets_columns: bool,
+    pub(crate) days: Option<Arc<Days>>,
     /// The right to remove rows, which must outlast a proposer that stops waiting.
     pub(crate) _removal: Option<Arc<tokio::sync::OwnedMutexGuard<()>>>,
 }
@@ -43,12 +46,14 @@ impl Proposal {
             mark: None,
             once: None,
             sets_columns: false,
+            days: None,
             _removal: None,
         }
     }
 
     fn can_share_with(&self, other: &Self) -> bool {
-        let plain = |it: &Self| it.effect == Effect::Append && it.mark.is_none() && it.once.is_none();
+        let plain =
+            |it: &Self| it.effect == Effect::Append && it.mark.is_none() && it.once.is_none() && it.days.is_none();
         plain(self) && plain(other) && Arc::ptr_eq(&self.layout, &other.layout)
     }
 }
@@ -66,7 +71,7 @@ pub(crate) struct Committer {
 /// What is left of a failure after which the state of the log is unknown.
 #[derive(Debug)]
 enum Doubt {
-    /// The disk could not be synced.
+    /// The disk could not be synced, or the table is sealed.
     Lasting(SqlError),
     /// The store did not answer, and may have this entry or get it yet.
     Unanswered(Box<Sent>),
@@ -95,6 +100,19 @@ impl Table {
     pub async fn settle(self: &Arc<Self>) -> Result<()> {
         let table = self.clone();
         unblocked(move || table.resolve(&mut table.committer.turn.lock())).await
+    }
+
+    /// Refuses further commits, unless there has been one since `version`. It blocks.
+    pub fn seal(&self, version: Version) -> Result<()> {
+        let mut doubt = self.committer.turn.lock();
+        self.resolve(&mut doubt)?;
+        if self.snapshot().version != version {
+            return Err(SqlState::SerializationFailure.error("rows were inserted meanwhile").with_hint("Try again."));
+        }
+        let sealed =
+            SqlState::SerializationFailure.error("the table's layout was changed meanwhile").with_hint("Try again.");
+        *doubt = Some(Doubt::Lasting(sealed));
+        Ok(())
     }
 
     /// An empty entry takes the place of the one in doubt, unless that has got there first.
@@ -139,7 +157,9 @@ impl Table {
     }
 
     fn commit(&self, mut proposal: Proposal, doubt: &mut Option<Doubt>) -> Result<Arc<Snapshot>> {
-        self.check_alive()?;
+        if !matches!(doubt, Some(Doubt::Lasting(_))) {
+            self.check_alive()?;
+        }
         // What was in doubt may have brought rows with the same keys, or deleted others.
         let is_blind = doubt.is_some() && proposal.layout.has_key();
         self.resolve(doubt)?;
@@ -149,17 +169,17 @@ impl Table {
                 .error("the rows were changed by another statement")
                 .with_hint("Try again."));
         }
-        if !proposal.rows.is_empty() {
-            let mut writer = FileWriter::new(self, proposal.layout.clone())?;
-            proposal.rows.iter().try_for_each(|batch| writer.write(batch))?;
-            proposal.added.push(writer.finish(self)?);
-        }
+        let mut writers = Writers::default();
+        proposal.added.extend(writers.write(self, &proposal.layout, &proposal.rows)?);
+        proposal.added.extend(writers.finish(self)?);
         if !proposal.added.is_empty() {
             self.directory.sync()?;
         }
         let added = proposal.added.iter().map(|staged| staged.file.clone()).collect();
         let commit = Commit { at: now(), effect: proposal.effect, added };
-        let columns = proposal.sets_columns.then_some((self.id.as_str(), proposal.layout.as_ref()));
+        let is_described = proposal.sets_columns || proposal.days.is_some();
+        let days = proposal.days.unwrap_or_else(|| before.days.clone());
+        let columns = is_described.then_some((self.id.as_str(), proposal.layout.as_ref(), days.as_ref()));
         let entry = log::Entry {
             commit: &commit,
             removed: &proposal.removed,
@@ -168,7 +188,7 @@ impl Table {
             columns,
         };
         let (version, text, mark) = (before.version.next(), entry.text(), proposal.mark.or(before.mark));
-        let after = Snapshot { version, mark, ..before.with(&proposal.removed, &commit.added) };
+        let after = Snapshot { version, mark, days, ..before.with(&proposal.removed, &commit.added) };
         let sent = Sent { text, commit, removed: proposal.removed, after };
         match log::claim(&self.directory, version, &sent.text) {
             Ok(found) if found == sent.text.as_bytes() => proposal.added.into_iter().for_each(Staged::keep),
@@ -188,6 +208,7 @@ impl Table {
             *doubt = Some(Doubt::Lasting(error.clone()));
             error
         })?;
+        self.unsummarized.fetch_add(sent.text.len(), Ordering::Relaxed);
         self.publish(sent.after, &sent.commit, &sent.removed);
         Ok(self.snapshot())
     }

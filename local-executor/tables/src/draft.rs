@@ -12,7 +12,8 @@ use tokio::sync::OwnedMutexGuard;
 use crate::committer::Proposal;
 use crate::keys::Event;
 use crate::layout::conform;
-use crate::writer::{FileWriter, Staged};
+use crate::writer::{Staged, Writers};
+use crate::zipper::Days;
 use crate::{Commit, DataFile, Effect, Layout, Snapshot, Spans, Table, View};
 
 /// Rows are held in memory until there are this many bytes of them.
@@ -31,12 +32,14 @@ pub(crate) struct Work {
     pub(crate) layout: Arc<Layout>,
     buffer: Vec<RecordBatch>,
     buffer_bytes: usize,
-    open: Option<FileWriter>,
+    open: Writers,
     added: Vec<Staged>,
     /// Files of this draft that it has replaced again. A view may still be reading them.
     superseded: Vec<Staged>,
     pub(crate) removed: Vec<Arc<DataFile>>,
     pub(crate) events: Vec<Event>,
+    /// Those of a zipper table, if they have changed.
+    pub(crate) days: Option<Arc<Days>>,
     /// The times of the rows that came, and of those that went.
     came: Option<Spans>,
     went: Option<Spans>,
@@ -55,7 +58,7 @@ impl Draft {
         self.work.take().ok_or_else(|| SqlError::internal("a draft was used after it had failed"))
     }
 
-    async fn blocking(&mut self, step: impl FnOnce(&mut Work) -> Result<()> + Send + 'static) -> Result<()> {
+    pub(crate) async fn blocking(&mut self, step: impl FnOnce(&mut Work) -> Result<()> + Send + 'static) -> Result<()> {
         let mut work = self.take()?;
         self.work = Some(unblocked(move || step(&mut work).map(|()| work)).await?);
         Ok(())
@@ -81,7 +84,9 @@ impl Draft {
         Spans::include(&mut work.came, &work.layout.spans(&batch)?);
         work.buffer_bytes += bytes_of(&batch) + 1024;
         work.buffer.push(batch);
-        let is_full = work.buffer_bytes >= BUFFER_BYTES;
+        // Rows of many partitions would make many small files.
+        let is_full =
+            work.buffer_bytes >= BUFFER_BYTES * if work.layout.partitions.fields().is_empty() { 1 } else { 16 };
         self.work = Some(work);
         if is_full { self.blocking(Work::drain).await } else { Ok(()) }
     }
@@ -90,7 +95,7 @@ impl Draft {
     pub async fn end_block(&mut self) -> Result<()> {
         self.blocking(|work| {
             work.drain()?;
-            work.open.as_mut().map_or(Ok(()), FileWriter::end_block)
+            work.open.end_block()
         })
         .await
     }
@@ -98,7 +103,7 @@ impl Draft {
     /// Ends the present file, so that the next rows begin another.
     pub async fn end_file(&mut self) -> Result<()> {
         match &self.work {
-            Some(work) if work.open.is_none() && work.buffer.is_empty() => Ok(()),
+            Some(work) if work.open.is_empty() && work.buffer.is_empty() => Ok(()),
             _ => self.blocking(Work::close_file).await,
         }
     }
@@ -123,7 +128,7 @@ impl Draft {
     /// Leaves one row for each PRIMARY KEY.
     async fn settle_keys(&mut self) -> Result<()> {
         let is_due =
-            |it: &Work| it.layout.has_key() && !(it.events.is_empty() && it.buffer.is_empty() && it.open.is_none());
+            |it: &Work| it.layout.has_key() && !(it.events.is_empty() && it.buffer.is_empty() && it.open.is_empty());
         if self.work.as_ref().is_some_and(is_due) {
             self.lock().await?;
             self.blocking(Work::settle).await?;
@@ -136,8 +141,7 @@ impl Draft {
         self.settle_keys().await?;
         self.end_file().await?;
         let work = self.take()?;
-        let added = work.own_files();
-        let snapshot = Arc::new(self.table.snapshot().with(&work.removed, &added));
+        let (added, snapshot) = (work.own_files(), Arc::new(work.snapshot()));
         let uncommitted = Some(Arc::new(Commit { at: now(), effect: work.effect(), added }));
         self.work = Some(work);
         Ok(View { table: self.table.clone(), snapshot, uncommitted })
@@ -145,7 +149,7 @@ impl Draft {
 
     /// A draft of the writes so far, to go back to. Only one of the two may be committed.
     pub async fn fork(&mut self) -> Result<Self> {
-        if self.work.as_ref().is_some_and(|work| work.open.is_some()) {
+        if self.work.as_ref().is_some_and(|work| !work.open.is_empty()) {
             self.end_file().await?;
         }
         let work = self.take()?;
@@ -154,7 +158,8 @@ impl Draft {
             layout: work.layout.clone(),
             buffer: work.buffer.clone(),
             buffer_bytes: work.buffer_bytes,
-            open: None,
+            open: Writers::default(),
+            days: work.days.clone(),
             added: work.added.clone(),
             superseded: work.superseded.clone(),
             removed: work.removed.clone(),
@@ -226,7 +231,7 @@ impl Draft {
         if effect.is_none() {
             self.settle_keys().await?;
         }
-        if self.work.as_ref().is_some_and(|work| work.open.is_some()) {
+        if self.work.as_ref().is_some_and(|work| !work.open.is_empty()) {
             self.end_file().await?;
         }
         let work = self.take()?;
@@ -234,6 +239,7 @@ impl Draft {
             && work.buffer.is_empty()
             && work.removed.is_empty()
             && once.is_none()
+            && work.days.is_none()
             && (mark.is_none() || effect.is_some())
         {
             return Ok(self.table.snapshot());
@@ -246,6 +252,7 @@ impl Draft {
                 removed: work.removed,
                 mark,
                 once,
+                days: work.days,
                 _removal: self.removal.take(),
                 ..base
             })
@@ -273,7 +280,8 @@ impl Work {
             table,
             buffer: Vec::new(),
             buffer_bytes: 0,
-            open: None,
+            open: Writers::default(),
+            days: None,
             added: Vec::new(),
             superseded: Vec::new(),
             removed: Vec::new(),
@@ -291,34 +299,30 @@ impl Work {
         touched.map_or(Effect::Append, |touched| Effect::Change { touched })
     }
 
-    fn write(&mut self, batch: &RecordBatch) -> Result<()> {
-        let mut writer = match self.open.take() {
-            Some(writer) => writer,
-            None => FileWriter::new(&self.table, self.layout.clone())?,
-        };
-        writer.write(batch)?;
-        match writer.is_full() {
-            true => self.finish(writer)?,
-            false => self.open = Some(writer),
-        }
-        Ok(())
+    /// The latest, with the files that have been finished on top.
+    pub(crate) fn snapshot(&self) -> Snapshot {
+        let latest = self.table.snapshot().with(&self.removed, &self.own_files());
+        Snapshot { days: self.days.clone().unwrap_or(latest.days), ..latest }
+    }
+
+    pub(crate) fn write(&mut self, batches: &[RecordBatch]) -> Result<()> {
+        self.open.write(&self.table, &self.layout, batches).map(|files| self.add(files))
     }
 
     fn drain(&mut self) -> Result<()> {
         self.buffer_bytes = 0;
-        std::mem::take(&mut self.buffer).iter().try_for_each(|batch| self.write(batch))
+        let batches = std::mem::take(&mut self.buffer);
+        self.write(&batches)
     }
 
-    fn finish(&mut self, writer: FileWriter) -> Result<()> {
-        let staged = writer.finish(&self.table)?;
-        self.events.extend(self.layout.has_key().then(|| Event::Came(staged.file.name.clone())));
-        self.added.push(staged);
-        Ok(())
+    fn add(&mut self, files: Vec<Staged>) {
+        self.events.extend(files.iter().filter(|_| self.layout.has_key()).map(|it| Event::Came(it.file.name.clone())));
+        self.added.extend(files);
     }
 
     pub(crate) fn close_file(&mut self) -> Result<()> {
         self.drain()?;
-        self.open.take().map_or(Ok(()), |writer| self.finish(writer))
+        self.open.finish(&self.table).map(|files| self.add(files))
     }
 
     pub(crate) fn own_files(&self) -> Vec<Arc<DataFile>> {
@@ -372,7 +376,7 @@ impl Work {
                 Spans::include(&mut self.went, &self.layout.spans(&filter_record_batch(&batch, &goes)?)?);
             }
             if goes.true_count() < batch.num_rows() {
-                self.write(&filter_record_batch(&batch, &not(&goes)?)?)?;
+                self.write(&[filter_record_batch(&batch, &not(&goes)?)?])?;
             }
         }
         self.remove_file(file);

@@ -16,6 +16,8 @@ pub struct DataFile {
     /// Without those that are deleted.
     pub rows: u64,
     pub times: Spans,
+    /// That of all its rows.
+    pub partition: crate::Partition,
     /// The places of the rows that no longer count.
     pub(crate) deleted: Option<Arc<roaring::RoaringTreemap>>,
 }

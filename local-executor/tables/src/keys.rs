@@ -23,8 +23,9 @@ pub(crate) enum Event {
 /// A key stands here as 128 bits of a hash with a secret seed.
 type Keys = std::collections::HashSet<u128, foldhash::fast::RandomState>;
 
+pub(crate) static SEED: LazyLock<u64> = LazyLock::new(|| uuid::Uuid::new_v4().as_u64_pair().0);
+
 fn hashes(keys: &RecordBatch) -> Result<Vec<u128>> {
-    static SEED: LazyLock<u64> = LazyLock::new(|| uuid::Uuid::new_v4().as_u64_pair().0);
     let fields = keys.columns().iter().map(|column| SortField::new(column.data_type().clone()));
     let rows = RowConverter::new(fields.collect())?.convert_columns(keys.columns())?;
     Ok(rows.iter().map(|row| xxhash_rust::xxh3::xxh3_128_with_seed(row.as_ref(), *SEED)).collect())
@@ -46,7 +47,7 @@ impl Work {
                 }
             }
             if keys.len() >= KEYS_PER_PASS || self.events.is_empty() {
-                let all = self.table.snapshot().with(&self.removed, &self.own_files());
+                let all = self.snapshot();
                 for file in all.files.iter().filter(|file| !newer.contains(&file.name)) {
                     self.delete_where(file, |key| keys.contains(&key))?;
                 }

@@ -14,6 +14,7 @@ use hopgate_sql::{Clock, Result, SqlError, compile, map_leaves, type_name};
 use serde_json::{Value, json};
 
 use crate::file::{Span, Spans};
+use crate::zipper::Zipper;
 
 /// The columns of a table and the clocks whose ranges are recorded for each file.
 #[derive(Debug)]
@@ -23,6 +24,9 @@ pub struct Layout {
     pub(crate) delta_schema: String,
     /// The columns of its PRIMARY KEY.
     pub(crate) key: SchemaRef,
+    pub(crate) partitions: SchemaRef,
+    /// If the rows are versions.
+    pub(crate) zipper: Option<Arc<Zipper>>,
     clocks: Vec<Clock>,
     readers: Vec<Arc<dyn PhysicalExpr>>,
 }
@@ -30,16 +34,56 @@ pub struct Layout {
 impl Layout {
     /// Fails if Delta cannot store one of the columns.
     pub fn new(schema: SchemaRef, clocks: Vec<Clock>) -> Result<Arc<Self>> {
-        Self::with_key(schema, clocks, &[])
+        Self::of_table(schema, clocks, &[], &[])
     }
 
-    pub fn with_key(schema: SchemaRef, clocks: Vec<Clock>, key: &[String]) -> Result<Arc<Self>> {
-        let key =
-            Arc::new(schema.project(&key.iter().map(|name| schema.index_of(name)).collect::<Result<Vec<_>, _>>()?)?);
+    /// With the names in PRIMARY KEY and in PARTITIONED BY.
+    pub fn of_table(schema: SchemaRef, clocks: Vec<Clock>, key: &[String], partitions: &[String]) -> Result<Arc<Self>> {
+        // Otherwise to write one partition would take rows from another.
+        if !key.is_empty()
+            && let Some(name) = partitions.iter().find(|name| !key.contains(name))
+        {
+            return Err(SqlError::unsupported(format!("a PRIMARY KEY without the partition column \"{name}\"")));
+        }
+        let (key, partitions) = (named(&schema, key)?, named(&schema, partitions)?);
+        let is_plain =
+            |it: &DataType| it.is_integer() || matches!(it, DataType::Utf8 | DataType::Date32 | DataType::Boolean);
+        if let Some(column) = partitions.fields().iter().find(|it| !is_plain(it.data_type())) {
+            return Err(SqlError::unsupported(format!("partitioning by a {}", type_name(column.data_type())))
+                .with_hint("A partition column is a DATE, a STRING, a whole number or a BOOLEAN."));
+        }
+        Self::build(schema, clocks, key, partitions).map(Arc::new)
+    }
+
+    pub fn of_zipper(zipper: Zipper) -> Result<Arc<Self>> {
+        let none = Arc::new(Schema::empty());
+        let plain = Self::build(zipper.history(), Zipper::clocks(), none.clone(), none)?;
+        Ok(Arc::new(Self { zipper: Some(Arc::new(zipper)), ..plain }))
+    }
+
+    fn build(schema: SchemaRef, clocks: Vec<Clock>, key: SchemaRef, partitions: SchemaRef) -> Result<Self> {
         let delta_schema = delta_struct(schema.fields())?.to_string();
         let columns = DFSchema::try_from(schema.clone())?;
         let readers = clocks.iter().map(|clock| compile(&clock.expr, &columns)).collect::<Result<_, _>>()?;
-        Ok(Arc::new(Self { stored: stored_schema(&schema), schema, delta_schema, key, clocks, readers }))
+        Ok(Self {
+            stored: stored_schema(&schema),
+            schema,
+            delta_schema,
+            key,
+            partitions,
+            zipper: None,
+            clocks,
+            readers,
+        })
+    }
+
+    pub fn zipper(&self) -> Option<&Arc<Zipper>> {
+        self.zipper.as_ref()
+    }
+
+    /// Whether rows leave its files by deletion vectors.
+    pub(crate) fn marks_deletions(&self) -> bool {
+        self.has_key() || self.zipper.is_some()
     }
 
     pub fn has_key(&self) -> bool {
@@ -71,6 +115,10 @@ impl Layout {
         });
         spans.collect::<Result<_>>().map(Spans)
     }
+}
+
+pub(crate) fn named(schema: &Schema, names: &[String]) -> Result<SchemaRef> {
+    Ok(Arc::new(schema.project(&names.iter().map(|name| schema.index_of(name)).collect::<Result<Vec<_>, _>>()?)?))
 }
 
 /// Delta has timestamps in microseconds only, and no type for a time of day.

@@ -1,7 +1,8 @@
 //! The entries of the Delta log: how a commit is spelt, written durably, and read back.
 //!
-//! Two things in an entry are Hopgate's own, and other readers pass over them: `hopgateTimes` in
-//! a file's statistics, and `hopgate` in the commit's information, which holds its [`Effect`].
+//! Some things in an entry are Hopgate's own, and other readers pass over them: `hopgateTimes` and
+//! `hopgatePartition` in a file's statistics, a zipper table's property [`DAYS`], and `hopgate` in the
+//! commit's information, which holds its [`Effect`].
 
 use std::sync::Arc;
 
@@ -13,10 +14,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::storage::Location;
-use crate::{Commit, DataFile, Effect, Layout, Spans, Version, deletions};
+use crate::zipper::Days;
+use crate::{Commit, DataFile, Effect, Layout, Partition, Spans, Version, deletions};
 
 /// The application under whose name a mark is committed.
 pub(crate) const MARK: &str = "hopgate";
+pub(crate) const DAYS: &str = "hopgate.days";
 
 pub(crate) fn directory(table: &Location) -> Location {
     table.join("_delta_log")
@@ -36,6 +39,8 @@ pub(crate) fn version_of(name: &str) -> Option<Version> {
 struct Statistics {
     num_records: u64,
     hopgate_times: Spans,
+    #[serde(skip_serializing_if = "<[_]>::is_empty")]
+    hopgate_partition: Partition,
 }
 
 /// `None` if its deletion vector is not one of ours.
@@ -45,16 +50,17 @@ pub(crate) fn data_file(
     statistics: Option<&str>,
     vector: Option<&str>,
 ) -> Option<Arc<DataFile>> {
-    let Statistics { num_records: rows, hopgate_times: times } =
+    let Statistics { num_records: rows, hopgate_times: times, hopgate_partition: partition } =
         statistics.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default();
-    let file = DataFile { name: name.into(), bytes, rows, times, deleted: None };
+    let file = DataFile { name: name.into(), bytes, rows, times, partition, deleted: None };
     Some(Arc::new(if let Some(vector) = vector { file.without(deletions::parse(vector)?) } else { file }))
 }
 
 impl DataFile {
     /// What `add` and `remove` both say of it, and these fields.
     fn action(&self, mut fields: Value) -> Value {
-        let statistics = json!(Statistics { num_records: self.stored_rows(), hopgate_times: self.times.clone() });
+        let (hopgate_times, hopgate_partition) = (self.times.clone(), self.partition.clone());
+        let statistics = json!(Statistics { num_records: self.stored_rows(), hopgate_times, hopgate_partition });
         (fields["path"], fields["size"], fields["partitionValues"]) = (json!(self.name), json!(self.bytes), json!({}));
         fields["stats"] = statistics.to_string().into();
         if let Some(deleted) = &self.deleted {
@@ -85,8 +91,8 @@ pub(crate) struct Entry<'a> {
     pub(crate) mark: Option<i64>,
     /// A writer, and the number by which it tells that this was committed.
     pub(crate) once: Option<&'a (String, i64)>,
-    /// The table's identity and columns, when they are new.
-    pub(crate) columns: Option<(&'a str, &'a Layout)>,
+    /// The table's identity, columns and days, when one of them is new.
+    pub(crate) columns: Option<(&'a str, &'a Layout, &'a Days)>,
 }
 
 impl Entry<'_> {
@@ -94,7 +100,7 @@ impl Entry<'_> {
         let Commit { at, effect, added } = self.commit;
         let (at, data_change) = ((at / MILLISECOND) as i64, *effect != Effect::Rearrange);
         let operation = match effect {
-            _ if self.columns.is_some() => "SET COLUMNS",
+            Effect::Rearrange if self.columns.is_some() => "SET COLUMNS",
             Effect::Append | Effect::Change { .. } => "WRITE",
             Effect::Expire { .. } => "DELETE",
             Effect::Rearrange => "OPTIMIZE",
@@ -103,17 +109,21 @@ impl Entry<'_> {
         let mut actions = vec![
             json!({"commitInfo": {"timestamp": at, "operation": operation, "engineInfo": engine, "hopgate": effect}}),
         ];
-        if let Some((id, layout)) = self.columns {
-            let features = &["timestampNtz", "deletionVectors"][..1 + usize::from(layout.has_key())];
+        if let Some((id, layout, days)) = self.columns {
+            let mut properties = json!({
+                "delta.deletedFileRetentionDuration": "interval 1 hour",
+                "delta.enableDeletionVectors": layout.marks_deletions().to_string(),
+            });
+            if layout.zipper.is_some() {
+                properties[DAYS] = json!(days).to_string().into();
+            }
+            let features = &["timestampNtz", "deletionVectors"][..1 + usize::from(layout.marks_deletions())];
             actions.push(json!({"protocol": {
                 "minReaderVersion": 3, "minWriterVersion": 7, "readerFeatures": features, "writerFeatures": features,
             }}));
             actions.push(json!({"metaData": {
                 "id": id, "format": {"provider": "parquet", "options": {}}, "schemaString": layout.delta_schema,
-                "partitionColumns": [], "configuration": {
-                    "delta.deletedFileRetentionDuration": "interval 1 hour",
-                    "delta.enableDeletionVectors": layout.has_key().to_string(),
-                },
+                "partitionColumns": [], "configuration": properties,
             }}));
         }
         actions.extend(self.mark.map(|mark| json!({"txn": {"appId": MARK, "version": mark}})));

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use datafusion::arrow::array::BooleanArray;
@@ -14,18 +15,22 @@ use crate::{DataFile, Draft, Effect, Snapshot, Table, Version, log, recovery};
 /// So many files of about one size are merged into one.
 const FAN_IN: usize = 8;
 const COMMITS_PER_CHECKPOINT: u64 = 100;
+/// Entries with deletion vectors are large, and none is trimmed before a checkpoint stands for it.
+const BYTES_PER_CHECKPOINT: usize = 256 << 10;
 
 impl Snapshot {
     /// Files that are worth merging. A row is rewritten about once for each factor of eight in size.
     pub fn crowded_files(&self) -> Vec<Arc<DataFile>> {
-        if let Some(thinned) = self.files.iter().find(|file| file.stored_rows() > 2 * file.rows + 4096) {
+        // A zipper table is there to be small.
+        let tolerated = |rows: u64| 4096 + if self.days.is_empty() { rows } else { rows / 50 };
+        if let Some(thinned) = self.files.iter().find(|file| file.stored_rows() > file.rows + tolerated(file.rows)) {
             return vec![thinned.clone()];
         }
-        let mut tiers: BTreeMap<u32, Vec<&Arc<DataFile>>> = BTreeMap::new();
+        let mut tiers: BTreeMap<_, Vec<&Arc<DataFile>>> = BTreeMap::new();
         for file in
             self.files.iter().filter(|file| file.rows < Table::FULL_ROWS / 4 && file.bytes < Table::FULL_BYTES / 4)
         {
-            tiers.entry(file.rows.max(512).ilog(FAN_IN as u64)).or_default().push(file);
+            tiers.entry((&file.partition, file.rows.max(512).ilog(FAN_IN as u64))).or_default().push(file);
         }
         let (mut rows, mut bytes) = (0, 0);
         let crowded = tiers.into_values().find(|tier| tier.len() >= FAN_IN).unwrap_or_default();
@@ -96,7 +101,10 @@ impl Table {
         let checkpoints = logged.iter().map(|(name, _)| name).filter(|name| name.ends_with(".checkpoint.parquet"));
         let mut checkpoint = checkpoints.filter_map(|name| log::version_of(name)).max();
         let latest = self.snapshot().version;
-        if latest.0 >= checkpoint.unwrap_or_default().0 + COMMITS_PER_CHECKPOINT {
+        let commits =
+            if self.unsummarized.load(Ordering::Relaxed) > BYTES_PER_CHECKPOINT { 1 } else { COMMITS_PER_CHECKPOINT };
+        if latest.0 >= checkpoint.unwrap_or_default().0 + commits {
+            self.unsummarized.store(0, Ordering::Relaxed);
             let mut delta = recovery::delta(&self.directory)?;
             let written = async {
                 delta.load_version(latest.0).await?;
@@ -127,8 +135,16 @@ impl Table {
         let is_old = |(name, _): &&(String, _)| log::version_of(name).is_some_and(|it| it < checkpoint.min(pinned));
         let mut old: Vec<_> = logged.iter().filter(is_old).collect();
         old.sort();
-        let due: Vec<_> =
+        let mut due: Vec<_> =
             old.into_iter().take_while(|(_, written)| written.is_none_or(|at| at <= obsolete_by)).collect();
+        // The last tells since when the table was as the next one found it, unless that is old as well.
+        let next = due.last().and_then(|(name, _)| log::version_of(name)).map(Version::next);
+        if !logged
+            .iter()
+            .any(|(name, at)| name.ends_with(".json") && log::version_of(name) == next && *at <= Some(obsolete_by))
+        {
+            due.pop_if(|(name, _)| name.ends_with(".json"));
+        }
         if !due.is_empty() {
             // From here on the checkpoint is the only record of those entries.
             directory.join(&format!("{:020}.checkpoint.parquet", checkpoint.0)).sync()?;

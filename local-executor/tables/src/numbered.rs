@@ -56,9 +56,14 @@ impl TableProvider for NumberedScan {
         let all: Vec<_> = (0..schema.fields().len()).collect();
         let stored = Arc::new(schema.project(&all[..all.len() - 1])?);
         let (columns, wanted) = (projection.cloned().unwrap_or(all), view.table.wanted(conditions));
+        let passes = view.table.layout().passing(&view.snapshot.files, conditions);
         blocking_scan(Arc::new(schema.project(&columns)?), 1, move |_, emit| {
-            for (index, file) in
-                view.snapshot.files.iter().enumerate().filter(|(_, file)| file.rows_wanted(&wanted) > 0)
+            for (index, file) in view
+                .snapshot
+                .files
+                .iter()
+                .enumerate()
+                .filter(|(index, file)| passes[*index] && file.rows_wanted(&wanted) > 0)
             {
                 let mut numbers = (index as u64) << 32..;
                 for batch in view.table.read(file, stored.clone())? {

@@ -68,7 +68,8 @@ impl FileScan {
     /// A reading of the scan's columns. Each of `conditions` holds for all rows that are needed.
     pub fn reading(mut self, conditions: Vec<Expr>) -> Reading {
         let wanted = self.table.wanted(&conditions);
-        self.files.retain(|file| file.rows_wanted(&wanted) > 0);
+        let mut passes = self.table.layout().passing(&self.files, &conditions).into_iter();
+        self.files.retain(|file| passes.next() == Some(true) && file.rows_wanted(&wanted) > 0);
         let is_hot = self.table.residence == Residence::Hot;
         let lookups = if is_hot { Lookup::all(&conditions, &self.schema) } else { Vec::new() };
         let Self { table, files, schema } = self;
@@ -220,10 +221,13 @@ impl Reading {
                     || runs.into_iter().flatten().map(|row| row as u32).collect(),
                     |it| it.values().to_vec(),
                 );
-                vec![take_record_batch(
-                    &batch,
-                    &rows.into_iter().filter(|row| mask.value(*row as usize)).collect::<UInt32Array>(),
-                )?]
+                let rows: UInt32Array = rows.into_iter().filter(|row| mask.value(*row as usize)).collect();
+                // COUNT(*) reads no column, and Arrow takes rows only from a batch that has one.
+                vec![if batch.num_columns() == 0 {
+                    batch.slice(0, rows.len())
+                } else {
+                    take_record_batch(&batch, &rows)?
+                }]
             }
         }))
     }

@@ -42,7 +42,9 @@ pub(crate) async fn load(table: &Location, writer: &str) -> Result<Snapshot> {
     });
     let mut files = files.collect::<Result<Vec<_>>>()?;
     files.sort_by_key(|(written, _)| *written);
+    let days = state.metadata().configuration().get(log::DAYS).map(|text| serde_json::from_str(text));
     Ok(Snapshot {
+        days: days.transpose().map_err(|error| corrupt(table, error))?.unwrap_or_default(),
         version: Version(state.version()),
         files: files.into_iter().map(|(_, file)| file).collect(),
         mark: state.transaction_version(delta.log_store().as_ref(), writer).await.map_err(failed)?,

@@ -1,6 +1,6 @@
 //! Some of a table's files, a snapshot or the tail, as a table that DataFusion can scan.
 //!
-//! Conditions on the table's clocks choose the files. Cached files are served from memory, and the
+//! Conditions on clocks and partitions choose the files. Cached files are served from memory, and the
 //! others are left to DataFusion's Parquet reader, unless they have deleted rows.
 
 use std::sync::Arc;
@@ -75,8 +75,8 @@ impl DataFile {
 impl FileScan {
     /// About how many rows a scan under these conditions reads.
     pub fn rows(&self, conditions: &[Expr]) -> u64 {
-        let wanted = self.table.wanted(conditions);
-        self.files.iter().map(|file| file.rows_wanted(&wanted)).sum()
+        let (wanted, passes) = (self.table.wanted(conditions), self.table.layout().passing(&self.files, conditions));
+        self.files.iter().zip(passes).filter(|(_, passes)| *passes).map(|(file, _)| file.rows_wanted(&wanted)).sum()
     }
 
     fn parquet(

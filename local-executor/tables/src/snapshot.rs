@@ -7,6 +7,7 @@ use hopgate_sql::Result;
 use hopgate_sql::time::Nanos;
 use serde::{Deserialize, Serialize};
 
+use crate::zipper::Days;
 use crate::{DataFile, Spans, Table};
 
 /// The number of a commit in a table's log.
@@ -32,6 +33,8 @@ pub struct Snapshot {
     pub files: Vec<Arc<DataFile>>,
     /// The number that the table's writer last committed along with its rows.
     pub mark: Option<i64>,
+    /// Only a zipper table has any.
+    pub days: Arc<Days>,
 }
 
 impl Snapshot {
@@ -42,7 +45,7 @@ impl Snapshot {
     pub(crate) fn with(&self, removed: &[Arc<DataFile>], added: &[Arc<DataFile>]) -> Self {
         let removed: HashSet<&str> = removed.iter().map(|file| &*file.name).collect();
         let kept = self.files.iter().filter(|file| !removed.contains(&*file.name));
-        Self { files: kept.chain(added).cloned().collect(), ..*self }
+        Self { files: kept.chain(added).cloned().collect(), days: self.days.clone(), ..*self }
     }
 }
 

@@ -1,7 +1,7 @@
 //! An open table: its latest snapshot, its recent history, and the pins on that history.
 
 use std::collections::VecDeque;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 
 use hopgate_sql::time::{Nanos, now};
@@ -42,6 +42,8 @@ pub struct Table {
     /// Held by whoever means to remove files.
     pub(crate) removal: Arc<tokio::sync::Mutex<()>>,
     pub(crate) history: Mutex<History>,
+    /// The bytes that have been logged since the last checkpoint.
+    pub(crate) unsummarized: AtomicUsize,
     layout: RwLock<Arc<Layout>>,
     latest: watch::Sender<Arc<Snapshot>>,
     dropped: AtomicBool,
@@ -76,8 +78,13 @@ impl Table {
         unblocked(move || {
             log::directory(&directory).create_directory()?;
             let commit = Commit { at: now(), effect: Effect::Rearrange, added: Vec::new() };
-            let entry =
-                log::Entry { commit: &commit, removed: &[], mark: None, once: None, columns: Some((&id, &layout)) };
+            let entry = log::Entry {
+                commit: &commit,
+                removed: &[],
+                mark: None,
+                once: None,
+                columns: Some((&id, &layout, &Default::default())),
+            };
             log::claim(&directory, Version(0), &entry.text())?;
             log::directory(&directory).sync()?;
             Ok(Self::new(directory, id, layout, cache, residence, Snapshot::default()))
@@ -119,6 +126,7 @@ impl Table {
             committer: Committer::default(),
             removal: Arc::default(),
             history: Mutex::default(),
+            unsummarized: AtomicUsize::new(0),
             layout: RwLock::new(layout),
             latest: watch::Sender::new(Arc::new(snapshot)),
             dropped: AtomicBool::new(false),
@@ -231,6 +239,12 @@ impl Table {
         if let Err(error) = self.directory.join(DROPPED).write(b"") {
             tracing::warn!(%error, "could not mark a table as dropped");
         }
+    }
+
+    /// Whether the next start of the server is to remove it, as it is if a crash finds it half made. It blocks.
+    pub fn set_provisional(&self, is_provisional: bool) -> Result<()> {
+        let mark = self.directory.join(DROPPED);
+        if is_provisional { mark.write(b"") } else { mark.remove() }.and_then(|()| self.directory.sync())
     }
 
     pub(crate) fn check_alive(&self) -> Result<()> {

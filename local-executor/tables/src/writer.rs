@@ -1,5 +1,6 @@
 //! Writes and reads a table's Parquet files. All of it blocks.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use datafusion::arrow::array::RecordBatch;
@@ -18,7 +19,7 @@ use crate::footer::Footer;
 use crate::layout::conform;
 use crate::log::{corrupt, unreadable};
 use crate::storage::{Location, Output};
-use crate::{Batches, DataFile, Layout, Residence, Spans, Table};
+use crate::{Batches, DataFile, Layout, Partition, Residence, Spans, Table};
 
 /// The rows of a file stay in memory after it is written, if they are no more than this.
 const RETAINED_BYTES: usize = 4 << 20;
@@ -55,8 +56,63 @@ impl Staged {
     }
 }
 
-pub(crate) struct FileWriter {
+/// The files that are being written, one for each partition. The last has had rows most recently.
+#[derive(Default)]
+pub(crate) struct Writers(Vec<FileWriter>);
+
+impl Writers {
+    const MOST_OPEN: usize = 16;
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Gives the files that this has finished.
+    pub(crate) fn write(
+        &mut self,
+        table: &Table,
+        layout: &Arc<Layout>,
+        batches: &[RecordBatch],
+    ) -> Result<Vec<Staged>> {
+        let (mut lots, mut finished) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
+        for batch in batches {
+            layout
+                .split(batch)?
+                .into_iter()
+                .for_each(|(partition, rows)| lots.entry(partition).or_default().push(rows));
+        }
+        for (partition, rows) in lots.iter().flat_map(|(partition, lot)| lot.iter().map(move |rows| (partition, rows)))
+        {
+            let mut writer = match self.0.iter().position(|it| it.partition == *partition) {
+                Some(place) => self.0.remove(place),
+                None => FileWriter::new(table, layout.clone(), partition.clone())?,
+            };
+            writer.write(rows)?;
+            if writer.is_full() {
+                finished.push(writer.finish(table)?);
+            } else {
+                self.0.push(writer);
+            }
+            if self.0.len() > Self::MOST_OPEN {
+                finished.push(self.0.remove(0).finish(table)?);
+            }
+        }
+        Ok(finished)
+    }
+
+    /// Ends the present blocks, so that the next rows begin others.
+    pub(crate) fn end_block(&mut self) -> Result<()> {
+        self.0.iter_mut().try_for_each(|writer| writer.parquet.flush().map_err(failed))
+    }
+
+    pub(crate) fn finish(&mut self, table: &Table) -> Result<Vec<Staged>> {
+        self.0.drain(..).map(|writer| writer.finish(table)).collect()
+    }
+}
+
+struct FileWriter {
     layout: Arc<Layout>,
+    partition: Partition,
     name: String,
     parquet: ArrowWriter<Output>,
     litter: Litter,
@@ -76,7 +132,7 @@ fn failed(error: ParquetError) -> SqlError {
 }
 
 impl FileWriter {
-    pub(crate) fn new(table: &Table, layout: Arc<Layout>) -> Result<Self> {
+    fn new(table: &Table, layout: Arc<Layout>, partition: Partition) -> Result<Self> {
         let name = format!("part-{}.parquet", uuid::Uuid::new_v4());
         let path = table.directory.join(&name);
         let file = path.create()?;
@@ -105,15 +161,15 @@ impl FileWriter {
         }
         let parquet = ArrowWriter::try_new(file, layout.stored.clone(), Some(properties.build())).map_err(failed)?;
         let room = RETAINED_BYTES.min(table.cache.capacity() / 4);
-        Ok(Self { layout, name, parquet, litter, rows: 0, times: None, retained: Some((Vec::new(), room)) })
+        Ok(Self { layout, partition, name, parquet, litter, rows: 0, times: None, retained: Some((Vec::new(), room)) })
     }
 
-    pub(crate) fn is_full(&self) -> bool {
+    fn is_full(&self) -> bool {
         self.rows >= Table::FULL_ROWS
             || (self.parquet.bytes_written() + self.parquet.in_progress_size()) as u64 >= Table::FULL_BYTES
     }
 
-    pub(crate) fn write(&mut self, batch: &RecordBatch) -> Result<()> {
+    fn write(&mut self, batch: &RecordBatch) -> Result<()> {
         let batch = conform(batch, self.layout.schema())?;
         Spans::include(&mut self.times, &self.layout.spans(&batch)?);
         self.parquet.write(&conform(&batch, &self.layout.stored)?).map_err(failed)?;
@@ -126,12 +182,7 @@ impl FileWriter {
         Ok(())
     }
 
-    /// Ends the present block, so that the next rows begin another.
-    pub(crate) fn end_block(&mut self) -> Result<()> {
-        self.parquet.flush().map_err(failed)
-    }
-
-    pub(crate) fn finish(self, table: &Table) -> Result<Staged> {
+    fn finish(self, table: &Table) -> Result<Staged> {
         let path = table.directory.join(&self.name);
         let bytes = self.parquet.into_inner().map_err(failed)?.finish()?;
         let file = Arc::new(DataFile {
@@ -139,6 +190,7 @@ impl FileWriter {
             bytes,
             rows: self.rows,
             times: self.times.unwrap_or_default(),
+            partition: self.partition,
             deleted: None,
         });
         if let Some((batches, _)) = self.retained {

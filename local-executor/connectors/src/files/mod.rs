@@ -168,6 +168,7 @@ impl File {
         let constants =
             self.constants.iter().map(|(name, value)| Ok((name.clone(), value.to_array_of_size(batch.num_rows())?)));
         Ok(Chunk {
+            changes: None,
             batch: extended(&batch, constants.collect::<Result<_>>()?)?,
             key: self.blob.name.clone(),
             offsets: 0..1,

@@ -2,6 +2,7 @@
 
 pub(crate) mod csv;
 pub(crate) mod encoder;
+mod envelope;
 mod json;
 mod plain;
 mod values;
@@ -17,6 +18,7 @@ use hopgate_sql::{Result, SqlError, SqlState};
 use crate::columns::batch;
 use crate::options::Given;
 use csv::Csv;
+use envelope::Envelope;
 use values::Builder;
 
 #[derive(Debug, Clone)]
@@ -25,6 +27,8 @@ pub(crate) struct Format {
     pub(crate) prefix: Arc<str>,
     /// Otherwise it is JSON.
     pub(crate) csv: Option<Csv>,
+    /// If a record tells of changes to rows.
+    pub(crate) envelope: Option<Envelope>,
     pub(crate) ignores_errors: bool,
     needs_every_field: bool,
     day_order: Option<DayOrder>,
@@ -37,11 +41,21 @@ pub(crate) struct Format {
 impl Format {
     /// `scope` stands before the format's name in its options' keys.
     pub(crate) fn new(name: &str, scope: &str, given: &Given<'_>, declared: Fields) -> Result<Self> {
+        Self::with(None, name, scope, given, declared)
+    }
+
+    /// The same, where it may be a format of changes.
+    pub(crate) fn of_topic(name: &str, scope: &str, given: &Given<'_>, declared: Fields) -> Result<Self> {
+        Self::with(Envelope::new(name, &format!("{scope}{name}."), given)?, name, scope, given, declared)
+    }
+
+    fn with(envelope: Option<Envelope>, name: &str, scope: &str, given: &Given<'_>, declared: Fields) -> Result<Self> {
         let prefix = format!("{scope}{name}.");
         let key = |option: &str| format!("{prefix}{option}");
         let csv = match name {
             "csv" => Some(Csv::new(given, &prefix)?),
             "json" => None,
+            _ if envelope.is_some() => None,
             other => return Err(SqlError::unsupported(format!("the format \"{other}\" with this connector"))),
         };
         // Both of Flink's standards are always read.
@@ -54,6 +68,7 @@ impl Format {
             epoch_unit: given.choice(&key("epoch-unit"), &units)?,
             prefix: prefix.into(),
             csv,
+            envelope,
             declared,
         })
     }

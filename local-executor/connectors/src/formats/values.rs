@@ -177,6 +177,10 @@ fn time(field: &FieldRef, text: &str, format: &Format) -> Result<(Nanos, Option<
             .map_err(|it| it.with_hint(hint))?
             .ok_or_else(|| invalid(field, text));
     };
+    if *field.data_type() == DataType::Date32 && matches!(format.envelope, Some(super::Envelope::Debezium)) {
+        let time = Some(Nanos::from(number) * DAY).filter(|time| FOUR_DIGIT_YEARS.contains(time));
+        return time.map(|time| (time, None)).ok_or_else(|| invalid(field, text));
+    }
     // As milliseconds these are all before 1974. They are far more likely seconds, or a date such as 20220801.
     let is_doubtful = (10_000_000..100_000_000_000).contains(&number) || *field.data_type() == DataType::Date32;
     let time = format.epoch_unit.or((!is_doubtful).then_some(MILLISECOND)).map(|unit| Nanos::from(number) * unit);

@@ -145,7 +145,7 @@ impl Reader for Jdbc {
     fn read(self: Arc<Self>, parts: Vec<Part>, schema: SchemaRef, _: &[Expr]) -> Result<Pieces> {
         Ok(Box::new(parts.into_iter().map(move |Part { key, .. }| {
             let (table, schema) = (self.clone(), schema.clone());
-            let chunk = move |batch| Chunk { batch, key: key.clone(), offsets: 0..1, skipped: 0, seal: None };
+            let chunk = move |batch| Chunk::of(batch, key.clone(), 0..1);
             lazily(move || Ok(table.select(schema, "").map(move |batch| batch.map(&chunk))))
         })))
     }

@@ -99,9 +99,10 @@ pub(crate) fn connect(given: &Given<'_>, columns: Columns) -> Result<(Arc<dyn Co
     let (scope, name) = given
         .get("value.format")
         .map_or_else(|| given.required("format").map(|it| ("", it)), |it| Ok(("value.", it)))?;
-    let (format, start) = (Format::new(name, scope, given, columns.with(&Origin::Record))?, Start::new(given)?);
+    let (format, start) = (Format::of_topic(name, scope, given, columns.with(&Origin::Record))?, Start::new(given)?);
+    let is_changelog = format.envelope.is_some();
     let writer = match &topics {
-        Topics::Named(names) if let [topic] = &names[..] => {
+        Topics::Named(names) if !is_changelog && let [topic] = &names[..] => {
             Some(Writer::new(given, topic, None, Half::new(format.clone(), columns.with(&Origin::Record)))?)
         }
         _ => None,
@@ -119,11 +120,12 @@ pub(crate) fn connect(given: &Given<'_>, columns: Columns) -> Result<(Arc<dyn Co
         interval: Duration::from_millis(200),
         idle_timeout: given.duration("scan.watermark.idle-timeout")?.filter(|it| !it.is_zero()),
         reading: format.reading(),
-        unprojectable: follows_end.then(|| {
+        is_changelog,
+        unprojectable: is_changelog.then(crate::external::unprojectable_changes).or(follows_end.then(|| {
             SqlError::unsupported("a projection on a table that starts at the latest offset").with_hint(
                 "A query of such a table finds no rows. Start it at a 'timestamp', or at the 'earliest-offset'.",
             )
-        }),
+        })),
         ..Traits::default()
     };
     Ok((
@@ -237,7 +239,10 @@ impl Kafka {
 
 impl Connector for Kafka {
     fn sink(self: Arc<Self>, label: &str) -> Result<Box<dyn Sink>> {
-        self.writer.clone().ok_or_else(|| SqlError::unsupported("writing to several topics"))?.sink(label)
+        self.writer
+            .clone()
+            .ok_or_else(|| SqlError::unsupported("writing to several topics, or in a format of changes,"))?
+            .sink(label)
     }
 
     /// A broker that will not describe its topics gets the benefit of the doubt.

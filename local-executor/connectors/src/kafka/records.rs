@@ -124,9 +124,16 @@ impl Records {
         let values: Vec<_> =
             messages.iter().map(|it| it.payload().unwrap_or_default()).map(without_line_break).collect();
         let place = |index: usize| format!("{}, offset {}", self.part.key, messages[index].offset());
-        let (batch, skipped) = self.decoder.decode(&values, &place)?;
-        let mut indexes = 0..;
-        messages.retain(|_| indexes.next().is_some_and(|index| skipped.binary_search(&index).is_err()));
+        let (batch, changes, skipped) = if let Some(envelope) = &self.decoder.format.envelope {
+            let opened = self.decoder.open(envelope, &values, &place)?;
+            let owners = opened.changes.iter().filter(|_| !self.metadata.is_empty());
+            messages = owners.map(|(_, index)| messages[*index].clone().set_payload(None)).collect();
+            (opened.batch, Some(opened.changes.into_iter().map(|(change, _)| change).collect()), opened.skipped)
+        } else {
+            let ((batch, skipped), mut indexes) = (self.decoder.decode(&values, &place)?, 0..);
+            messages.retain(|_| indexes.next().is_some_and(|index| skipped.binary_search(&index).is_err()));
+            (batch, None, skipped.len())
+        };
         let metadata = self.metadata.iter().filter_map(|(field, origin)| match origin {
             Origin::Metadata(key) => Some(column(key, &messages).map(|values| (field.name().clone(), values))),
             _ => None,
@@ -136,8 +143,9 @@ impl Records {
             batch,
             key: self.part.key.clone(),
             offsets: first..self.part.offsets.start,
-            skipped: skipped.len() as u64,
+            skipped: skipped as u64,
             seal,
+            changes,
         })
     }
 }

@@ -206,7 +206,7 @@ fn alter(reader: &mut Reader<'_>) -> Result<Definition> {
             Ok(Definition::AlterTable { name, change: TableChange::Options(options) })
         }
         (ObjectKind::Table, None) => {
-            reader.refuse("ALTER TABLE … ", &["ALTER", "DROP", "MODIFY", "RENAME"])?;
+            reader.refuse("ALTER TABLE … ", &["ADD PARTITION", "ALTER", "DROP", "MODIFY", "RENAME"])?;
             reader.expect("ADD")?;
             reader.eat("COLUMN");
             let columns =

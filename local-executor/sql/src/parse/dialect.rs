@@ -1,6 +1,9 @@
 //! What sqlparser is to accept: Flink's SQL, with Postgres's literals, casts and parameters.
 
+use datafusion::sql::sqlparser::ast::Expr;
 use datafusion::sql::sqlparser::dialect::{Dialect, GenericDialect};
+use datafusion::sql::sqlparser::keywords::Keyword;
+use datafusion::sql::sqlparser::parser::{Parser, ParserError};
 
 #[derive(Debug)]
 pub(super) struct Hopgate;
@@ -67,7 +70,14 @@ impl Dialect for Hopgate {
         true
     }
 
-    /// Only so that it can be refused by name.
+    /// sqlparser takes all that follows IS DISTINCT FROM for its operand, with any AND and OR.
+    fn parse_infix(&self, parser: &mut Parser<'_>, left: &Expr, precedence: u8) -> Option<Result<Expr, ParserError>> {
+        let is_negated = parser.parse_keywords(&[Keyword::IS, Keyword::NOT, Keyword::DISTINCT, Keyword::FROM]);
+        let compare = if is_negated { Expr::IsNotDistinctFrom } else { Expr::IsDistinctFrom };
+        (is_negated || parser.parse_keywords(&[Keyword::IS, Keyword::DISTINCT, Keyword::FROM]))
+            .then(|| Ok(compare(Box::new(left.clone()), Box::new(parser.parse_subexpr(precedence)?))))
+    }
+
     fn supports_table_versioning(&self) -> bool {
         true
     }

@@ -3,6 +3,8 @@
 //!     t JOIN d FOR SYSTEM_TIME AS OF t.ts ON c    =>  t JOIN d ON c AND as_of(t.ts)
 //!     t CROSS JOIN UNNEST(a) AS u (x)             =>  lateral((SELECT * FROM t), a, 'u', 'x')
 
+use std::ops::ControlFlow;
+
 use datafusion::sql::sqlparser::ast::{self, BinaryOperator, Expr, JoinConstraint, JoinOperator, TableFactor};
 
 use super::build::{binary, call, take, text};
@@ -51,6 +53,15 @@ fn lateral(before: Vec<ast::TableWithJoins>, unnest: TableFactor) -> Result<Tabl
 fn as_of(join: &mut ast::Join) -> Result<()> {
     let TableFactor::Table { version, .. } = &mut join.relation else { return Ok(()) };
     let Some(ast::TableVersion::ForSystemTimeAsOf(time)) = version else { return Ok(()) };
+    let column = |part: &Expr| match part {
+        Expr::Identifier(_) | Expr::CompoundIdentifier(_) => ControlFlow::Break(()),
+        _ => ControlFlow::Continue(()),
+    };
+    let is_now = matches!(time, Expr::Function(call) if super::plain_arguments(call).is_none_or(|it| it.is_empty()));
+    // A time that is the same for all rows asks for the table as it was.
+    if !is_now && ast::visit_expressions(time, column).is_continue() {
+        return Ok(());
+    }
     let (JoinOperator::Join(JoinConstraint::On(condition))
     | JoinOperator::Inner(JoinConstraint::On(condition))
     | JoinOperator::Left(JoinConstraint::On(condition))

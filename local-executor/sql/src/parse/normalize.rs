@@ -61,7 +61,11 @@ impl VisitorMut for Normalizer {
 
     fn pre_visit_table_factor(&mut self, table: &mut TableFactor) -> ControlFlow<SqlError> {
         let clause = match table {
-            TableFactor::Table { version: Some(_), .. } => "FOR SYSTEM_TIME AS OF outside a join",
+            TableFactor::Table { version: Some(version), args, .. }
+                if args.is_some() || !matches!(version, ast::TableVersion::ForSystemTimeAsOf(_)) =>
+            {
+                "this way of naming a table's version"
+            }
             TableFactor::Table { sample: Some(_), .. } | TableFactor::Derived { sample: Some(_), .. } => "TABLESAMPLE",
             TableFactor::Table { partitions, .. } if !partitions.is_empty() => "PARTITION after a table",
             TableFactor::Table { with_hints, .. } if !with_hints.is_empty() => "WITH after a table",

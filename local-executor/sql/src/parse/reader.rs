@@ -76,7 +76,11 @@ impl<'a> Reader<'a> {
 
     /// Whether these unquoted words, given with spaces between them, come next.
     pub(super) fn at(&self, words: &str) -> bool {
-        words.split(' ').enumerate().all(|(ahead, wanted)| {
+        self.has_at(0, words)
+    }
+
+    pub(super) fn has_at(&self, ahead: usize, words: &str) -> bool {
+        (ahead..).zip(words.split(' ')).all(|(ahead, wanted)| {
             matches!(self.peek(ahead), Token::Word(word) if word.quote_style.is_none() && word.value.eq_ignore_ascii_case(wanted))
         })
     }

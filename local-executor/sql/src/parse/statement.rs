@@ -26,6 +26,7 @@ pub enum Statement {
     Catalog(CatalogQuery),
     Explain(ExplainMode, Query),
     ExplainInsert(Write),
+    Inspect(PartialName, Inspection),
     Write(Write),
     CopyIn {
         table: PartialName,
@@ -87,6 +88,25 @@ pub enum ExplainMode {
     Rewrite,
 }
 
+/// A question about a managed table that takes a look at its files.
+#[derive(Debug, Clone)]
+pub enum Inspection {
+    /// SHOW PARTITIONS
+    Partitions(PartitionSpec),
+    /// CHECK TABLE
+    Problems,
+    /// EXPLAIN ALTER TABLE … SET
+    Conversion(Options),
+}
+
+/// `PARTITION (dt = '2022-08-01', site)`
+#[derive(Debug, Clone, Default)]
+pub struct PartitionSpec {
+    /// Each column with its value's text, or NULL.
+    pub fixed: Vec<(String, Option<String>)>,
+    pub free: Vec<String>,
+}
+
 /// A change to a table's rows.
 #[derive(Debug, Clone)]
 pub struct Write {
@@ -97,7 +117,11 @@ pub struct Write {
     /// UPDATE, it ends with that row as it was.
     pub rows: Query,
     pub kind: WriteKind,
-    /// The text of an INSERT INTO with a SELECT, which is what can be a job.
+    /// Only DROP PARTITION has more than one.
+    pub partitions: Vec<PartitionSpec>,
+    /// The column of SEQUENCE BY.
+    pub sequence: Option<String>,
+    /// The text of a statement that can be a job.
     pub text: Option<Arc<str>>,
 }
 
@@ -108,6 +132,11 @@ pub enum WriteKind {
     Delete,
     Update,
     Truncate,
+    /// APPLY CHANGES
+    Apply,
+    DropPartitions {
+        if_exists: bool,
+    },
 }
 
 /// A change to the catalog.

@@ -5,7 +5,8 @@ use datafusion::sql::sqlparser::tokenizer::Token;
 use super::reader::Reader;
 use super::tokens::Piece;
 use super::{
-    Definition, ExplainMode, ObjectKind, Parsed, Show, Statement, access, connection, copy, ddl, jobs, writes,
+    Definition, ExplainMode, Inspection, ObjectKind, Parsed, Show, Statement, access, connection, copy, ddl, jobs,
+    writes,
 };
 use crate::Result;
 
@@ -40,6 +41,10 @@ fn statement(reader: &mut Reader<'_>) -> Result<Statement> {
         explain(reader)?
     } else if reader.eat("COPY") {
         copy::read(reader)?
+    } else if reader.eat("SHOW PARTITIONS") {
+        Statement::Inspect(reader.name()?, Inspection::Partitions(writes::partition(reader)?.unwrap_or_default()))
+    } else if reader.eat("CHECK TABLE") {
+        Statement::Inspect(reader.name()?, Inspection::Problems)
     } else if reader.eat("SHOW") {
         Statement::Show(show(reader)?)
     } else if reader.eat_any(&["DESCRIBE", "DESC"]) {
@@ -60,17 +65,22 @@ fn explain(reader: &mut Reader<'_>) -> Result<Statement> {
         ExplainMode::Plan
     };
     if mode == ExplainMode::Plan
-        && reader.at("INSERT INTO")
+        && (reader.at("INSERT INTO") || reader.at("APPLY CHANGES"))
         && let Some(insert) = writes::read(reader)?
     {
         return Ok(Statement::ExplainInsert(insert));
     }
-    reader.refuse("EXPLAIN of ", &["INSERT", "UPDATE", "DELETE", "CREATE", "ALTER"])?;
+    if mode == ExplainMode::Plan && reader.eat("ALTER TABLE") {
+        let name = reader.name()?;
+        return reader
+            .expect("SET")
+            .and_then(|()| Ok(Statement::Inspect(name, Inspection::Conversion(reader.options()?))));
+    }
+    reader.refuse("EXPLAIN of ", &["INSERT", "APPLY", "UPDATE", "DELETE", "CREATE", "ALTER"])?;
     Ok(Statement::Explain(mode, reader.query()?))
 }
 
 fn show(reader: &mut Reader<'_>) -> Result<Show> {
-    reader.refuse("SHOW ", &["PARTITIONS"])?;
     Ok(if reader.eat("ALL") {
         Show::Settings
     } else if reader.eat_any(&["DATABASES", "SCHEMAS"]) {

@@ -7,6 +7,7 @@
 //!     TIMESTAMP WITH LOCAL TIME ZONE  =>  TIMESTAMP WITH TIME ZONE
 //!     ROW<a ARRAY<INT>>               =>  STRUCT<a ARRAY<INT> >
 //!     MAP[k, v]                       =>  make_map(k, v)
+//!     FROM t SEQUENCE BY c            =>  FROM t; SEQUENCE BY c
 
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::tokenizer::{Location, Token, TokenWithSpan, Tokenizer, Whitespace};
@@ -176,6 +177,11 @@ fn rewrite(tokens: &[TokenWithSpan], range: std::ops::Range<usize>) -> Piece {
             }
             Token::Word(word) if word.keyword == Keyword::PARTITION && in_table_argument == Some(0) => {
                 push(Token::make_keyword("DISTRIBUTE"))
+            }
+            Token::Word(word)
+                if word.keyword == Keyword::SEQUENCE && keyword(significant(index + 1)) == Keyword::BY =>
+            {
+                [Token::SemiColon, token.clone()].into_iter().for_each(push)
             }
             Token::Word(word) if word.keyword == Keyword::ROW && before(Token::Lt) => {
                 push(Token::make_keyword("STRUCT"))

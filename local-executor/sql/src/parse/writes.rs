@@ -1,4 +1,4 @@
-//! Reads INSERT, DELETE, UPDATE and TRUNCATE, each as a table and a query.
+//! Reads INSERT, APPLY CHANGES, DELETE, UPDATE, TRUNCATE and DROP PARTITION, each as a table and a query.
 //!
 //!     UPDATE t SET a = a + 1 WHERE b   =>   SELECT row number, a + 1, * FROM t WHERE b
 //!
@@ -10,8 +10,8 @@ use datafusion::sql::sqlparser::parser::Parser;
 use datafusion::sql::sqlparser::tokenizer::Token;
 
 use super::reader::Reader;
-use super::{Write, WriteKind, select};
-use crate::{PartialName, Result};
+use super::{PartitionSpec, Write, WriteKind, select};
+use crate::{PartialName, Result, SqlState};
 
 /// The name under which a DELETE or UPDATE reads its own table. No user can give a table this name.
 pub const WRITE_TARGET: &str = "\u{1}target";
@@ -23,6 +23,20 @@ pub(super) fn read(reader: &mut Reader<'_>) -> Result<Option<Write>> {
         let text = reader.rest();
         let write = reader.expect("INSERT INTO").and_then(|()| insert(reader, WriteKind::Insert))?;
         Write { text: (!matches!(*write.rows.ast.body, ast::SetExpr::Values(_))).then(|| text.into()), ..write }
+    } else if reader.at("APPLY CHANGES") {
+        let text = reader.rest();
+        let write = reader.expect("APPLY CHANGES INTO").and_then(|()| insert(reader, WriteKind::Apply))?;
+        // The tokens' rewriting has ended the query so.
+        let sequence = reader
+            .eat_token(&Token::SemiColon)
+            .then(|| reader.expect("SEQUENCE BY").and_then(|()| reader.identifier()));
+        let can_be_job = write.partitions.is_empty() && !matches!(*write.rows.ast.body, ast::SetExpr::Values(_));
+        Write { text: can_be_job.then(|| text.into()), sequence: sequence.transpose()?, ..write }
+    } else if reader.at("ALTER TABLE") && drops_partitions(reader) {
+        let table = reader.expect("ALTER TABLE").and_then(|()| reader.name())?;
+        let if_exists = reader.eat("DROP") && reader.eat("IF EXISTS");
+        let partitions = reader.list(|reader| partition(reader)?.ok_or_else(|| reader.expected("PARTITION")))?;
+        Write { partitions, ..without_rows(reader, table, WriteKind::DropPartitions { if_exists })? }
     } else if reader.eat("INSERT OVERWRITE") {
         reader.eat("TABLE");
         insert(reader, WriteKind::Overwrite)?
@@ -33,8 +47,7 @@ pub(super) fn read(reader: &mut Reader<'_>) -> Result<Option<Write>> {
     } else if reader.eat("TRUNCATE") {
         reader.eat("TABLE");
         let table = reader.name()?;
-        let rows = select(vec![SelectItem::UnnamedExpr(ast::Expr::value(ast::Value::Null))], Vec::new(), None)?;
-        Write { table, columns: Vec::new(), rows: reader.adopt(rows)?, kind: WriteKind::Truncate, text: None }
+        without_rows(reader, table, WriteKind::Truncate)?
     } else {
         return Ok(None);
     };
@@ -42,12 +55,56 @@ pub(super) fn read(reader: &mut Reader<'_>) -> Result<Option<Write>> {
     Ok(Some(write))
 }
 
+fn drops_partitions(reader: &Reader<'_>) -> bool {
+    let after_name = if *reader.peek(3) == Token::Period { 5 } else { 3 };
+    ["DROP PARTITION", "DROP IF EXISTS PARTITION"].iter().any(|words| reader.has_at(after_name, words))
+}
+
+fn without_rows(reader: &Reader<'_>, table: PartialName, kind: WriteKind) -> Result<Write> {
+    let rows =
+        reader.adopt(select(vec![SelectItem::UnnamedExpr(ast::Expr::value(ast::Value::Null))], Vec::new(), None)?)?;
+    Ok(Write { table, columns: Vec::new(), rows, kind, partitions: Vec::new(), sequence: None, text: None })
+}
+
 fn insert(reader: &mut Reader<'_>, kind: WriteKind) -> Result<Write> {
     let table = reader.name()?;
-    reader.refuse("INSERT … ", &["PARTITION", "DEFAULT VALUES"])?;
+    reader.refuse("INSERT … ", &["DEFAULT VALUES"])?;
+    let before = partition(reader)?;
     let lists_columns = *reader.peek(0) == Token::LParen && matches!(reader.peek(2), Token::Comma | Token::RParen);
     let columns = if lists_columns { reader.in_parentheses(Reader::identifier)? } else { Vec::new() };
-    Ok(Write { table, columns, rows: reader.query()?, kind, text: None })
+    let partitions = Vec::from_iter(if before.is_some() { before } else { partition(reader)? });
+    Ok(Write { table, columns, rows: reader.query()?, kind, partitions, sequence: None, text: None })
+}
+
+pub(super) fn partition(reader: &mut Reader<'_>) -> Result<Option<PartitionSpec>> {
+    if !reader.eat("PARTITION") {
+        return Ok(None);
+    }
+    let mut spec = PartitionSpec::default();
+    reader.in_parentheses(|reader| {
+        let name = reader.identifier()?;
+        if spec.fixed.iter().map(|(name, _)| name).chain(&spec.free).any(|earlier| *earlier == name) {
+            return Err(SqlState::DuplicateColumn.error(format!("column \"{name}\" is given twice")));
+        }
+        if reader.eat_token(&Token::Eq) {
+            spec.fixed.push((name, literal(reader)?));
+        } else {
+            spec.free.push(name);
+        }
+        Ok(())
+    })?;
+    Ok(Some(spec))
+}
+
+fn literal(reader: &mut Reader<'_>) -> Result<Option<String>> {
+    if let Some(word) = ["null", "true", "false"].into_iter().find(|word| reader.eat(word)) {
+        return Ok((word != "null").then(|| word.into()));
+    }
+    if matches!(reader.peek(0), Token::Number(..) | Token::Minus) {
+        return reader.integer().map(|number| Some(number.to_string()));
+    }
+    reader.eat("DATE");
+    reader.string().map(Some).map_err(|_| reader.expected("a literal as the partition's value"))
 }
 
 fn change(reader: &mut Reader<'_>, kind: WriteKind) -> Result<Write> {
@@ -71,7 +128,7 @@ fn change(reader: &mut Reader<'_>, kind: WriteKind) -> Result<Write> {
     reader.refuse("a join by ", &["USING", "FROM"])?;
     let condition = if reader.eat("WHERE") { Some(reader.with(Parser::parse_expr)?) } else { None };
     let from = from_table(vec![Ident::with_quote('"', WRITE_TARGET)], &alias);
-    Ok(Write { table, columns, rows: reader.adopt(select(items, from, condition)?)?, kind, text: None })
+    Ok(Write { columns, rows: reader.adopt(select(items, from, condition)?)?, ..without_rows(reader, table, kind)? })
 }
 
 /// `FROM name AS alias`

@@ -29,6 +29,8 @@ pub(crate) use forget_order::ForgetOrderPlanner;
 pub use reuse_functions::reuse_functions;
 pub use window_range::{impossible_windows, narrow_windows};
 
+use datafusion::logical_expr::registry::{FunctionRegistry, MemoryFunctionRegistry};
+
 use crate::runtime::OPTIONS;
 use crate::time::Nanos;
 use crate::{AsOfJoin, Result, Session, Settings, parameter_index};
@@ -39,6 +41,18 @@ impl OptimizerConfig for Config {
     /// The clock has been read once, by `lower`.
     fn query_execution_start_time(&self) -> Option<chrono::DateTime<chrono::Utc>> {
         None
+    }
+
+    /// DISTINCT ON becomes FIRST_VALUE.
+    fn function_registry(&self) -> Option<&dyn FunctionRegistry> {
+        static FUNCTIONS: std::sync::LazyLock<Option<MemoryFunctionRegistry>> = std::sync::LazyLock::new(|| {
+            let mut functions = MemoryFunctionRegistry::new();
+            functions
+                .register_udaf(datafusion::functions_aggregate::first_last::first_value_udaf())
+                .ok()
+                .map(|_| functions)
+        });
+        Some(FUNCTIONS.as_ref()?)
     }
 
     fn alias_generator(&self) -> &Arc<AliasGenerator> {

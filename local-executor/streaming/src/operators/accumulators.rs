@@ -20,6 +20,7 @@ use hopgate_sql::aggregates::Measure;
 use hopgate_sql::{Result, SqlError, SqlState, compile, compile_aggregate};
 use serde::{Deserialize, Serialize};
 
+use super::exact_sum::ExactSum;
 use crate::Map;
 use crate::changes::{Compiled, evaluate, holds};
 use crate::encoding::{Codec, Encoded, Key, Keys};
@@ -41,6 +42,8 @@ enum Accumulator {
     Set(Box<Map<Key, i64>>),
     /// The arguments in their order, each with its sign.
     Log(Vec<(Key, i64)>),
+    /// A sum of floats that may be taken back.
+    Exact(ExactSum, i64),
 }
 
 /// The accumulators of one group, or the changes to those.
@@ -60,6 +63,7 @@ impl Stored for Totals {
     fn size(&self) -> usize {
         let many = |count: usize, first: Option<&Key>| first.map_or(0, |key| 256 + count * 2 * key.size());
         let held = self.accumulators.iter().map(|accumulator| match accumulator {
+            Accumulator::Exact(..) => 128,
             Accumulator::Extreme(Some(value)) => value.size() - size_of::<Key>(),
             Accumulator::Ordered(values) => many(values.len(), values.keys().next()),
             Accumulator::Set(values) => many(values.len(), values.keys().next()),
@@ -146,6 +150,7 @@ impl Calls {
         let returns = if label == "distinct" { DataType::Int64 } else { measure.of_rows().get_type(schema)? };
         let empty = match label {
             "count" => Accumulator::Count(0),
+            "sum" if returns.is_floating() && retracts => Accumulator::Exact(ExactSum::default(), 0),
             "sum" if returns.is_floating() => Accumulator::Float(0.0, 0),
             "sum" => Accumulator::Whole(0, 0),
             "moments" => Accumulator::Moments(0, 0.0, 0.0),
@@ -226,7 +231,7 @@ impl Calls {
                     Some(wide) => Column::Wide(wide.values().clone()),
                     None => Column::Whole(cast(own, &DataType::Int64)?.as_primitive::<Int64Type>().values().clone()),
                 },
-                (Accumulator::Float(..) | Accumulator::Moments(..), _) => {
+                (Accumulator::Float(..) | Accumulator::Exact(..) | Accumulator::Moments(..), _) => {
                     Column::Float(cast(own, &DataType::Float64)?.as_primitive::<Float64Type>().values().clone())
                 }
                 (_, Some(bytes)) => Column::Bytes(bytes.clone()),
@@ -255,6 +260,10 @@ impl Calls {
                 }
                 (own, Column::Wide(values)) => {
                     call.merge(own, &Accumulator::Whole(values[row] * i128::from(sign), sign))?
+                }
+                (Accumulator::Exact(sum, count), Column::Float(values)) => {
+                    sum.add(values[row], sign);
+                    *count += sign;
                 }
                 (own @ Accumulator::Float(..), Column::Float(values)) => {
                     call.merge(own, &Accumulator::Float(values[row] * sign as f64, sign))?
@@ -304,10 +313,11 @@ impl Calls {
     pub(crate) fn finish(&self, totals: &Totals, values: &mut Vec<Value>) -> Result<()> {
         for (call, accumulator) in self.calls.iter().zip(&totals.accumulators) {
             values.push(match accumulator {
-                Accumulator::Whole(_, ..=0) | Accumulator::Float(_, ..=0) => Value::Null,
+                Accumulator::Whole(_, ..=0) | Accumulator::Float(_, ..=0) | Accumulator::Exact(_, ..=0) => Value::Null,
                 Accumulator::Count(count) => Value::Count(*count),
                 Accumulator::Whole(sum, _) => Value::Whole(*sum),
                 Accumulator::Float(sum, _) => Value::Float(sum.to_bits()),
+                Accumulator::Exact(sum, _) => Value::Float(sum.value().to_bits()),
                 Accumulator::Moments(count, mean, m2) => {
                     Value::Moments(*count, mean.to_bits(), if *m2 < 0.0 { 0 } else { m2.to_bits() })
                 }
@@ -349,7 +359,9 @@ impl Calls {
                         own.map(|it| if let Value::Whole(sum) = it { Some(*sum) } else { None }).collect();
                     Arc::new(sums.with_data_type(returns.clone()))
                 }
-                (Accumulator::Float(..), _) => floats(|it| if let Value::Float(sum) = it { Some(*sum) } else { None }),
+                (Accumulator::Float(..) | Accumulator::Exact(..), _) => {
+                    floats(|it| if let Value::Float(sum) = it { Some(*sum) } else { None })
+                }
                 (Accumulator::Moments(..), DataType::Struct(fields)) => {
                     let means = floats(|it| if let Value::Moments(_, mean, _) = it { Some(*mean) } else { None });
                     let squares = floats(|it| if let Value::Moments(.., m2) = it { Some(*m2) } else { None });
@@ -418,6 +430,10 @@ impl Call {
             (own @ A::Set(_), A::Count(_)) => *own = other.clone(),
             (A::Whole(sum, count), A::Whole(added, more)) => {
                 (*sum, *count) = (sum.checked_add(*added).ok_or_else(overflow)?, *count + more)
+            }
+            (A::Exact(sum, count), A::Exact(added, more)) => {
+                sum.merge(added);
+                *count += more;
             }
             (A::Float(sum, count), A::Float(added, more)) => (*sum, *count) = (*sum + added, *count + more),
             (A::Moments(count, mean, m2), A::Moments(more, their_mean, their_m2)) => {

@@ -1,6 +1,7 @@
 //! The operators. One with state prepares each batch on any thread, and each of its tasks then takes the rows of its keys.
 
 pub(crate) mod accumulators;
+mod exact_sum;
 pub(crate) mod group_aggregate;
 pub(crate) mod grouping;
 pub(crate) mod join;

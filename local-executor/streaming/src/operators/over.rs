@@ -49,6 +49,10 @@ impl Stored for Partition {
         self.waiting.is_empty() && self.framed.is_empty() && self.totals.is_empty()
     }
 
+    fn is_owed(&self) -> bool {
+        !self.waiting.is_empty()
+    }
+
     fn size(&self) -> usize {
         let sample = self.waiting.first().or(self.framed.front()).map_or(0, |(_, row)| row.size() + 8);
         self.totals.size() + sample * (self.waiting.len() + self.framed.len())
@@ -98,13 +102,15 @@ impl Over {
         let (calls, mut values) = (&self.calls, Vec::new());
         let batch = batch_of(self.rows.decode(rows.iter())?, rows.len())?;
         let arguments = calls.arguments(&batch)?;
+        // Rows that come in one step have one processing time, and still one came first.
+        let has_peers = self.time.is_some() && matches!(self.frame, Frame::Range(_));
         for (key, [first, due, end]) in keys.iter().filter(|_| self.lags.is_empty()) {
             state.values.update(key, |Partition { totals, .. }| -> Result<()> {
                 if totals.is_empty() {
                     *totals = calls.empty();
                 }
                 let (mut oldest, mut next) = (*first, *due);
-                for peers in times[*due..*end].chunk_by(|a, b| a == b && matches!(self.frame, Frame::Range(_))) {
+                for peers in times[*due..*end].chunk_by(|a, b| a == b && has_peers) {
                     (next..next + peers.len()).try_for_each(|row| calls.add(totals, &arguments, row, 1))?;
                     while match self.frame {
                         Frame::Rows(before) => before.is_some_and(|before| totals.rows as usize - 1 > before),

@@ -117,6 +117,15 @@ impl Operator for TemporalJoin {
             for (row, key) in batch.routed.of(state.task) {
                 let time = if batch.times.is_valid(row) { batch.times.value(row).min(END - 2) } else { START };
                 let bytes = if batch.changes.kind(row).adds() { batch.rows.get(row) } else { &[] };
+                // A managed table tells of a replaced row as one that has gone and one that has come.
+                let last = if batch.side == 1 && !bytes.is_empty() {
+                    state.values.get(&sided(key, 1))?.and_then(|it| it.iter().last())
+                } else {
+                    None
+                };
+                if let Some(gone) = last.filter(|it| it.row.is_empty()).map(|it| it.id) {
+                    state.values.update(&sided(key, 1), |versions| versions.retain(|it| it.id != gone))?;
+                }
                 state.values.append(&sided(key, batch.side), |list| {
                     // A version needs a timer only to clear out those before it.
                     if if batch.side == 0 { time < list.earliest() } else { !list.is_empty() } {

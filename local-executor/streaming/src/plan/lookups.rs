@@ -48,6 +48,16 @@ fn column_under<'a>(expr: &'a Expr, schema: &DFSchema) -> Option<&'a datafusion:
     }
 }
 
+/// Whether a filter other than that of a deduplication may keep back the version that ends another.
+fn hides_versions(plan: &LogicalPlan) -> bool {
+    match plan {
+        LogicalPlan::Filter(it) => {
+            split_conjunction(&it.predicate).len() > 1 || super::ranks::bound(it, None).is_none()
+        }
+        other => see_through(other).is_some_and(|(input, _)| hides_versions(input)),
+    }
+}
+
 impl Planner<'_> {
     pub(super) fn join_as_of(&mut self, join: &AsOfJoin) -> Result<Stream> {
         let (left, (own, theirs, rest)) = (self.plan(&join.left, None)?, equalities(join));
@@ -79,6 +89,8 @@ impl Planner<'_> {
                     left.check_inserts("a Delay-Join")?;
                 }
                 let line = format!("{name}: {kind} in {table} on [{}]{retry}", join.on);
+                // It keeps no row that it would have to find again, and what follows it is told.
+                let left = Stream { is_unsteady: false, ..left };
                 Stream {
                     is_updating,
                     is_unsteady: is_updating,
@@ -87,7 +99,14 @@ impl Planner<'_> {
             }
             (Role::Time(Clock::Event), Some(time)) => {
                 left.check_inserts("a temporal join")?;
+                // Each version counts, and not only the last of a step.
+                let mini_batch = std::mem::replace(&mut self.options.mini_batch, false);
                 let right = self.plan(&join.right, None)?;
+                self.options.mini_batch = mini_batch;
+                if right.is_updating && hides_versions(&join.right) {
+                    return Err(refused("a temporal join with updating rows that have passed a condition")
+                        .with_hint("Move the condition into ON."));
+                }
                 let version = right.roles.iter().position(|role| *role == Role::Time(Clock::Event));
                 let joined: Vec<_> =
                     theirs.iter().map(|it| right.schema.maybe_index_of_column(column_under(it, schema)?)).collect();
@@ -98,6 +117,9 @@ impl Planner<'_> {
                         "a temporal join that is not on just the PRIMARY KEY of a table with a WATERMARK",
                     ));
                 };
+                [(&left, time), (&right, version)]
+                    .into_iter()
+                    .try_for_each(|(side, place)| side.check_millis(place, "a temporal join"))?;
                 let layout = format!(
                     "temporal by {}: {}; {}",
                     types(&keys[0].codec.types),

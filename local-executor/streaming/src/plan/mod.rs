@@ -10,7 +10,7 @@ use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
 use datafusion::arrow::compute::SortOptions;
-use datafusion::arrow::datatypes::{DataType, SchemaRef};
+use datafusion::arrow::datatypes::{DataType, SchemaRef, TimeUnit};
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::common::{Column, DFSchema, DFSchemaRef, ScalarValue};
 use datafusion::logical_expr::expr::Sort;
@@ -100,6 +100,13 @@ fn ordering(order: &[Sort], schema: &DFSchema) -> Result<Keys> {
     )
 }
 
+fn is_sorted(plan: &LogicalPlan) -> bool {
+    match plan {
+        LogicalPlan::Projection(_) | LogicalPlan::Limit(_) => plan.inputs().into_iter().any(is_sorted),
+        other => matches!(other, LogicalPlan::Sort(_)),
+    }
+}
+
 fn input_of(scan: &TableScan) -> Result<&Input> {
     scan.source.downcast_ref().ok_or_else(|| refused(format!("reading \"{}\"", scan.table_name)))
 }
@@ -126,6 +133,9 @@ impl Plan {
         if matches!(top, LogicalPlan::Sort(sort) if sort.fetch.is_none()) && !std::ptr::eq(top, &plan) {
             return Err(refused("OFFSET"));
         }
+        if gives_table && order.is_none() && is_sorted(&plan) {
+            return Err(refused("ORDER BY what the select list lacks"));
+        }
         let mut stream = planner.plan(body, None)?;
         if let Some(unused) = settings.lookups.iter().enumerate().find(|(place, _)| !planner.hinted.contains(place)) {
             let table = unused.1.get("table").map_or("", String::as_str);
@@ -138,7 +148,7 @@ impl Plan {
                     "writing updating results to \"{}\", which takes only inserts,",
                     table.name
                 ))
-                .with_hint("Give the table a PRIMARY KEY, or aggregate by window_start and window_end."));
+                .with_hint("Give the table a PRIMARY KEY, or group by window_start and window_end right above the window function."));
             }
             Some((table, Takes::Upserts)) if stream.is_updating => stream = planner.materialize(stream, &table.key)?,
             None if gives_table => stream.check_steady("a table of results")?,
@@ -151,8 +161,13 @@ impl Plan {
         let Planner { inputs, stages, options, .. } = planner;
         let sources =
             inputs.into_iter().map(|(input, read)| source(input, &read, &plan, gives_table, &options).map(Arc::new));
+        let sources = sources.collect::<Result<Vec<_>>>()?;
+        if destination.is_some_and(|it| it.calendar.is_some()) && !matches!(&sources[..], [only] if only.is_binlog()) {
+            return Err(SqlError::unsupported("APPLY CHANGES as a job from other than one mysql-cdc table")
+                .with_detail("A change is dated by its commit. Other tables may be joined by lookups."));
+        }
         Ok(Self {
-            sources: sources.collect::<Result<_>>()?,
+            sources,
             schema: plan.schema().inner().clone(),
             rows: Codec::of(plan.schema())?,
             sink: destination.map(|it| it.name.clone()),
@@ -239,10 +254,20 @@ impl Stream {
     fn check_steady(&self, what: &str) -> Result<()> {
         match self.is_unsteady {
             true => Err(refused(format!(
-                "{what} over updating rows that have passed now(), RAND(), a VOLATILE function or a lookup"
+                "{what} over updating rows that have passed PROCTIME(), now(), RAND(), a VOLATILE function or a lookup"
             ))
             .with_detail("A row would be taken back with other values than it was given with.")),
             false => Ok(()),
+        }
+    }
+
+    fn check_millis(&self, time: usize, what: &str) -> Result<()> {
+        match self.schema.field(time).data_type() {
+            DataType::Timestamp(TimeUnit::Microsecond | TimeUnit::Nanosecond, _) => {
+                Err(refused(format!("{what} by a time that is finer than milliseconds"))
+                    .with_hint("Declare the WATERMARK's column as TIMESTAMP(3)."))
+            }
+            _ => Ok(()),
         }
     }
 
@@ -330,9 +355,12 @@ impl Planner<'_> {
         let is_time = |name: &String| {
             input.event_time.is_some() && input.schema.fields().last().is_some_and(|it| it.name() == name)
         };
-        let (is_managed, group) = match &input.storage {
-            Storage::Managed(_) => (true, None),
-            Storage::External(table) => (false, table.slot_group()),
+        let (is_updating, group) = match &input.storage {
+            Storage::Managed(_) => (!input.key.is_empty(), None),
+            Storage::External(table) if table.zipper().is_some() => {
+                return Err(refused("reading a zipper table, other than by a lookup,"));
+            }
+            Storage::External(table) => (table.is_changelog(), table.slot_group()),
         };
         let group = group.map(|name| format!(", slot group={name}")).unwrap_or_default();
         let key = input.key.iter().map(|name| columns.iter().position(|it| it == name)).collect::<Option<Vec<_>>>();
@@ -347,7 +375,7 @@ impl Planner<'_> {
                 inputs: Vec::new(),
             },
             schema: scan.projected_schema.clone(),
-            is_updating: is_managed && !input.key.is_empty(),
+            is_updating,
             is_unsteady: false,
             key: key.filter(|key| !key.is_empty()),
         })

@@ -263,7 +263,7 @@ impl Planner<'_> {
             [Sort { expr, asc: true, .. }]
                 if let (Role::Time(Clock::Event), Some(place)) = (input.role(expr), input.place_of(expr)) =>
             {
-                Some(place)
+                input.check_millis(place, "OVER").map(|()| Some(place))?
             }
             _ => return Err(lacking("OVER in descending order, or in an order")),
         };

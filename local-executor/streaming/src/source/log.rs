@@ -5,8 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use datafusion::arrow::array::RecordBatch;
-use hopgate_connectors::{Change, Extent, External, Head, Part};
+use hopgate_connectors::{Extent, External, Head, Part};
 use hopgate_sql::{Result, SqlState, apart, bytes_of};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
@@ -71,14 +70,17 @@ impl Log {
     }
 
     /// The batches of a part, as far as they fit in a piece, and the offset after those.
-    fn read(&self, head: &Arc<Head>, part: &Part) -> Result<(Vec<RecordBatch>, i64)> {
+    fn read(&self, head: &Arc<Head>, part: &Part) -> Result<(Vec<Changes>, i64)> {
         let chunks = Extent::new(head, [part.clone()]).read(self.source.schema.clone(), &self.source.paths, &[])?;
         let (mut batches, mut bytes) = (Vec::new(), 0);
         for chunk in chunks.flatten() {
             let chunk = chunk?;
             self.skipped.fetch_add(chunk.skipped, Ordering::Relaxed);
             bytes += bytes_of(&chunk.batch);
-            batches.push(self.source.timed(chunk.batch)?);
+            batches.push(Changes {
+                kinds: chunk.changes.map(Into::into),
+                ..Changes::inserts(self.source.timed(chunk.batch)?)
+            });
             if bytes > PIECE_BYTES {
                 return Ok((batches, chunk.offsets.end));
             }
@@ -141,8 +143,8 @@ impl Reader for Log {
             let others = slowest(lanes, &part.key).unwrap_or(END);
             let Some(lane) = lanes.get_mut(&part.key) else { continue };
             self.pace.1 += (next - std::mem::replace(&mut lane.next, next)).unsigned_abs();
-            for batch in batches {
-                given.push(self.source.marked(batch, Change::Insert, &mut lane.newest, others, watermark)?);
+            for Changes { batch, kinds, .. } in batches {
+                given.push(self.source.marked(batch, kinds, &mut lane.newest, others, watermark)?);
             }
         }
         let newest = slowest(lanes, "").or(lanes.values().map(|lane| lane.newest).max()).unwrap_or(START);

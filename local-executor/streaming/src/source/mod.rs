@@ -1,5 +1,6 @@
 //! Reads a table as a stream: its rows, the watermark before each, and the position after them.
 
+mod binlog;
 mod log;
 mod sequence;
 
@@ -11,7 +12,7 @@ use std::time::Duration;
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::logical_expr::{Expr, TableSource};
-use hopgate_connectors::{Change, Paths, Storage};
+use hopgate_connectors::{Change, LogPosition, Paths, Storage};
 use hopgate_sql::{Result, SqlError};
 use rayon::ThreadPool;
 use serde::{Deserialize, Serialize};
@@ -65,11 +66,13 @@ pub(crate) struct Position {
     pub(crate) watermark: Watermark,
     offsets: log::Offsets,
     pub(crate) files: sequence::Progress,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) binlog: Option<LogPosition>,
 }
 
 impl Default for Position {
     fn default() -> Self {
-        Self { watermark: START, offsets: Default::default(), files: Default::default() }
+        Self { watermark: START, offsets: Default::default(), files: Default::default(), binlog: None }
     }
 }
 
@@ -92,6 +95,10 @@ trait Reader: Send {
 }
 
 impl Source {
+    pub(crate) fn is_binlog(&self) -> bool {
+        matches!(&self.input.storage, Storage::External(table) if table.is_binlog())
+    }
+
     /// Puts the event time after the stored columns.
     fn timed(&self, batch: RecordBatch) -> Result<RecordBatch> {
         let time = self.time.as_ref().map(|(time, _)| evaluate(time, &batch)).transpose()?;
@@ -102,13 +109,12 @@ impl Source {
     fn marked(
         &self,
         batch: RecordBatch,
-        change: Change,
+        kinds: Option<Arc<[Change]>>,
         newest: &mut i64,
         others: i64,
         watermark: &mut Watermark,
     ) -> Result<Changes> {
-        let mut changes = Changes::inserts(batch);
-        changes.kinds = (change != Change::Insert).then(|| vec![change; changes.len()].into());
+        let changes = Changes { kinds, ..Changes::inserts(batch) };
         let (Some((_, delay)), Some(times)) = (&self.time, changes.batch.columns().last()) else { return Ok(changes) };
         let (mut marks, mut has_late) = (Vec::with_capacity(changes.len()), false);
         for time in &millis(times)? {
@@ -128,6 +134,9 @@ impl Source {
         own: Option<Arc<ThreadPool>>,
     ) -> Result<Feed> {
         let reader: Box<dyn Reader> = match &self.input.storage {
+            Storage::External(table) if table.is_binlog() => {
+                Box::new(binlog::Binlog::new(self.clone(), table, &position)?)
+            }
             Storage::External(table) if table.is_log() => Box::new(log::Log::new(self.clone(), table.clone(), skipped)),
             _ => Box::new(sequence::Sequence::new(self.clone(), skipped)),
         };

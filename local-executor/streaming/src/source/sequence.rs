@@ -235,10 +235,11 @@ impl Reader for Sequence {
                 if repeated + rows < batch.num_rows() {
                     slot.ready.push_front(batch.slice(repeated + rows, batch.num_rows() - repeated - rows));
                 }
+                let kinds = (change != Change::Insert).then(|| vec![change; rows].into());
                 let others = if self.unfinished > 1 || is_snapshot { START } else { END };
                 given.extend(
                     (rows > 0)
-                        .then(|| source.marked(batch.slice(repeated, rows), change, &mut newest, others, watermark))
+                        .then(|| source.marked(batch.slice(repeated, rows), kinds, &mut newest, others, watermark))
                         .transpose()?,
                 );
                 (self.repeated, room) = (self.repeated - repeated as u64, room - rows);

@@ -30,6 +30,11 @@ pub(crate) trait Stored: Default + Send + Sized {
     fn encode(&self, out: &mut Vec<u8>) -> Result<()>;
     fn decode(bytes: &[u8]) -> Result<Self>;
 
+    /// It holds rows that have yet to be given, so it does not expire.
+    fn is_owed(&self) -> bool {
+        false
+    }
+
     /// Its encoding, if adding to the value only adds to that. What is added is then stored apart.
     fn appendable(&self) -> Option<&[u8]> {
         None

@@ -117,7 +117,7 @@ impl<V: Stored> Values<V> {
         Ok(self
             .entries
             .get(key)
-            .filter(|it| !it.value.is_empty() && !self.is_expired(it.written_at))
+            .filter(|it| !it.value.is_empty() && (!self.is_expired(it.written_at) || it.value.is_owed()))
             .map(|it| &it.value))
     }
 
@@ -141,7 +141,7 @@ impl<V: Stored> Values<V> {
             }
         };
         let before = entry.value.size();
-        if self.ttl.is_some_and(|ttl| entry.written_at + ttl <= self.now) {
+        if self.ttl.is_some_and(|ttl| entry.written_at + ttl <= self.now) && !entry.value.is_owed() {
             entry.value = V::default();
         }
         let outcome = change(&mut entry.value);
@@ -211,7 +211,9 @@ impl<V: Stored> Values<V> {
         let mut records = self.space.store.range(from..self.space.end());
         for record in records.by_ref().take(SWEPT + self.sweep.1) {
             let (key, value) = record?;
-            if value.first_chunk().is_some_and(|at| self.is_expired(i64::from_le_bytes(*at))) {
+            if value.first_chunk().is_some_and(|at| self.is_expired(i64::from_le_bytes(*at)))
+                && !V::decode(&value[8..]).is_ok_and(|it| it.is_owed())
+            {
                 writes.delete(&key);
             }
         }

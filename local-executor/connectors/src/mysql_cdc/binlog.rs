@@ -1,0 +1,297 @@
+//! Follows the binlog as a replica does. An event that is not known to be harmless stops the job.
+
+use std::time::Instant;
+
+use futures::{FutureExt, StreamExt};
+use hopgate_sql::{Result, SqlError, SqlState};
+use mysql_async::binlog::events::{Event, EventData, RowsEventData, TableMapEvent};
+use mysql_async::binlog::row::BinlogRow;
+use mysql_async::consts::ColumnType;
+use mysql_async::{BinlogStream, BinlogStreamRequest, Row, Value};
+
+use super::feed::Output;
+use super::server::{ANEW, stop};
+use super::statements::{Meaning, meaning};
+use crate::Change;
+
+/// The kinds of event. Those from 160 on are MariaDB's, of which the client library knows none.
+const QUERY: u8 = 2;
+const ROTATE: u8 = 4;
+const FORMAT: u8 = 15;
+const COMMIT: u8 = 16;
+const TABLE_MAP: u8 = 19;
+const XA_PREPARE: u8 = 38;
+const PARTIAL_UPDATE: u8 = 39;
+const MARIADB_BEGIN: u8 = 162;
+const ROWS: [u8; 6] = [23, 24, 25, 30, 31, 32];
+const HEARTBEATS: [u8; 2] = [27, 41];
+const MYSQL_BEGINS: [u8; 3] = [33, 34, 42];
+const COMPRESSED: [u8; 8] = [40, 165, 166, 167, 168, 169, 170, 171];
+/// A stop, earlier GTIDs, a checkpoint, a list of GTIDs, and the start of encryption.
+const BETWEEN: [u8; 5] = [3, 35, 161, 163, 164];
+/// What a logged statement needs, and comments.
+const WITHIN: [u8; 6] = [5, 13, 14, 28, 29, 160];
+
+struct Follower<'a> {
+    out: &'a mut Output,
+    /// The source's clock at a moment of ours.
+    clock: (i64, Instant),
+    has_format: bool,
+    is_open: bool,
+    is_xa: bool,
+    /// The rows of the table in this transaction so far, with those that an earlier run has given.
+    rows: u64,
+    /// The last piece has ended within a transaction.
+    is_torn: bool,
+    is_unsent: bool,
+}
+
+fn unreadable(error: impl std::fmt::Display) -> SqlError {
+    SqlState::DataException.error(format!("an event of the binlog cannot be read: {error}"))
+}
+
+fn too_late(name: &str, was: &str, needed: &str) -> SqlError {
+    stop(
+        format!("the table was changed with {name} = {was}"),
+        format!("Set {name} = {needed} for all sessions. {ANEW}"),
+    )
+}
+
+impl Output {
+    pub(super) async fn follow(&mut self) -> Result<()> {
+        let table = self.table.clone();
+        let (server, mut connection) = (&table.server, table.server.connect().await?);
+        let clock = (server.time(&mut connection).await?, Instant::now());
+        server
+            .ask::<Row>(&mut connection, "SET @mariadb_slave_capability = 4, @master_heartbeat_period = 1000000000")
+            .await?;
+        let replica = table.replica.unwrap_or_else(|| uuid::Uuid::new_v4().as_fields().0 | 1 << 30);
+        let file = self.position.file.clone();
+        let request = BinlogStreamRequest::new(replica).with_filename(file.as_bytes()).with_pos(self.position.offset);
+        let mut events = server.within(30, connection.get_binlog_stream(request)).await?;
+        let mut follower = Follower {
+            out: self,
+            clock,
+            has_format: false,
+            is_open: false,
+            is_xa: false,
+            rows: 0,
+            is_torn: false,
+            is_unsent: false,
+        };
+        loop {
+            let next = match events.next().now_or_never() {
+                Some(next) => next.transpose().map_err(|error| server.failure(&error))?,
+                None => {
+                    if follower.is_unsent && follower.rows == 0 {
+                        follower.send().await?;
+                    }
+                    server.within(30, events.next().map(Option::transpose)).await?
+                }
+            };
+            let event = next.ok_or_else(|| SqlState::IoError.error("the source server has closed the connection"))?;
+            let taken = follower.take(&event, &events).await;
+            let position = &follower.out.position;
+            taken.map_err(|error| error.within(format_args!("{} at {}", position.file, position.offset)))?;
+        }
+    }
+}
+
+impl Follower<'_> {
+    async fn send(&mut self) -> Result<()> {
+        (self.is_unsent, self.is_torn) = (false, self.rows > 0);
+        self.out.send().await
+    }
+
+    fn now(&self) -> i64 {
+        self.clock.0 + self.clock.1.elapsed().as_secs() as i64
+    }
+
+    async fn take(&mut self, event: &Event, events: &BinlogStream) -> Result<()> {
+        let (header, table) = (event.header(), self.out.table.clone());
+        let data = || event.read_data().map_err(unreadable);
+        let is_ours = |map: &&TableMapEvent<'_>| {
+            map.database_name() == *table.server.database && map.table_name() == *table.server.table
+        };
+        match header.event_type_raw() {
+            // The first only repeats what was asked for, and its checksum cannot be told from its name.
+            ROTATE if !self.has_format => return Ok(()),
+            ROTATE if let Some(EventData::RotateEvent(next)) = data()? => {
+                let position = &mut self.out.position;
+                if position.file != next.name() {
+                    (position.file, position.offset, position.created) = (next.name().into(), 4, None);
+                }
+                return Ok(());
+            }
+            FORMAT if *self.out.position.created.get_or_insert(header.timestamp()) != header.timestamp() => {
+                return Err(stop(
+                    "position_lost: the binlog has been reset, and this is another file of that name",
+                    ANEW,
+                ));
+            }
+            FORMAT => self.has_format = true,
+            kind if HEARTBEATS.contains(&kind) => return self.catch_up().await,
+            kind if kind == MARIADB_BEGIN || MYSQL_BEGINS.contains(&kind) => {
+                let flags = event.data().get(12).filter(|_| kind == MARIADB_BEGIN);
+                (self.is_open, self.is_xa) =
+                    (flags.is_some_and(|it| it & 1 == 0), flags.is_some_and(|it| it & 64 != 0));
+                // A session can say that it is any time.
+                return self.reach(i64::from(header.timestamp()).min(self.now() + 2)).await;
+            }
+            QUERY if let Some(EventData::QueryEvent(query)) = data()? => {
+                self.statement(&query.query(), &query.schema()).await?
+            }
+            COMMIT | XA_PREPARE => self.is_open = false,
+            TABLE_MAP if self.is_open => {}
+            kind if ROWS.contains(&kind) || kind == PARTIAL_UPDATE || kind == TABLE_MAP => {
+                let found = if let Some(EventData::RowsEvent(rows)) = data()? {
+                    events.get_tme(rows.table_id()).zip(Some(rows))
+                } else {
+                    None
+                };
+                let Some((map, rows)) = found.filter(|_| self.is_open) else {
+                    return Err(stop(
+                        "no transaction begins here",
+                        "Start at a position that SHOW MASTER STATUS has given.",
+                    ));
+                };
+                if is_ours(&map) && kind == PARTIAL_UPDATE {
+                    return Err(too_late("binlog_row_value_options", "PARTIAL_JSON", "''"));
+                } else if is_ours(&map) {
+                    self.rows(&rows, map).await?;
+                }
+            }
+            kind if COMPRESSED.contains(&kind) => {
+                return Err(stop(
+                    "the binlog is compressed",
+                    format!("Turn off log_bin_compress or binlog_transaction_compression. {ANEW}"),
+                ));
+            }
+            kind if WITHIN.contains(&kind) => return Ok(()),
+            kind if BETWEEN.contains(&kind) => {}
+            kind => {
+                let cure =
+                    format!("It may tell of lost changes, or of LOAD DATA with another binlog_format than ROW. {ANEW}");
+                return Err(stop(format!("the binlog has an event of the unknown kind {kind}"), cure));
+            }
+        }
+        if !self.is_open {
+            self.is_unsent = true;
+            if u64::from(header.log_pos()) > self.out.position.offset {
+                (self.out.position.offset, self.out.position.given, self.rows) = (header.log_pos().into(), 0, 0);
+            }
+            if self.is_torn || self.out.is_full() {
+                self.send().await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn reach(&mut self, seconds: i64) -> Result<()> {
+        if self.out.is_before(seconds) {
+            self.send().await?;
+            self.out.reach(seconds);
+            self.is_unsent = true;
+        }
+        Ok(())
+    }
+
+    /// If the log has nothing more, the time moves on without it. So a day closes though nothing has changed.
+    async fn catch_up(&mut self) -> Result<()> {
+        let table = self.out.table.clone();
+        if self.is_open || !self.out.is_before(self.now()) {
+            return Ok(());
+        }
+        let mut connection = table.server.connect().await?;
+        self.clock = (table.server.time(&mut connection).await?, Instant::now());
+        let (file, offset) = table.server.end_of_log(&mut connection).await?;
+        let is_at_end = self.out.position.file == file && self.out.position.offset >= offset;
+        if is_at_end { self.reach(self.clock.0).await } else { Ok(()) }
+    }
+
+    async fn statement(&mut self, sql: &str, schema: &str) -> Result<()> {
+        let (table, old) = (self.out.table.clone(), self.out.position.columns.clone());
+        let read: Vec<_> = self.out.builders.iter().map(|(place, _)| &old[*place]).collect();
+        let breaks = |what: &str| {
+            stop(format!("{} {what}", table.server.quoted()), ANEW).with_detail(&sql[..sql.floor_char_boundary(300)])
+        };
+        match meaning(sql, schema, &table.server, &old, &read) {
+            Meaning::Begin { is_xa } => (self.is_open, self.is_xa) = (true, is_xa),
+            Meaning::Rollback { .. } if self.rows > 0 => {
+                return Err(breaks("has logged changes that were then rolled back"));
+            }
+            Meaning::Commit | Meaning::Rollback { is_whole: true } => self.is_open = false,
+            Meaning::Rollback { .. } | Meaning::Nothing => {}
+            Meaning::Unlogged => {
+                return Err(too_late("binlog_format", "STATEMENT or MIXED", "'ROW'"));
+            }
+            Meaning::Breaks(what) => return Err(breaks(&what)),
+            Meaning::Alters { mut columns, retyped } => {
+                let now = table.server.columns(&mut table.server.connect().await?).await?;
+                for column in columns.iter_mut().filter(|column| retyped.contains(&column.name)) {
+                    let new = now.iter().find(|it| it.name == column.name);
+                    if read.iter().any(|it| it.name == column.name) && !new.is_some_and(|new| column.survives_as(new)) {
+                        return Err(breaks(&format!("has changed the type of its column \"{}\"", column.name)));
+                    }
+                    new.into_iter().for_each(|new| column.clone_from(new));
+                }
+                self.send().await?;
+                self.out.set_columns(columns.into())?;
+                // The new columns are sent with the position after this, and no other.
+                self.is_torn = true;
+            }
+        }
+        Ok(())
+    }
+
+    async fn rows(&mut self, event: &RowsEventData<'_>, map: &TableMapEvent<'_>) -> Result<()> {
+        let (name, width) = (self.out.table.server.quoted(), self.out.position.columns.len());
+        if self.is_xa {
+            return Err(stop(format!("an XA transaction has changed {name}, and is not supported"), ANEW));
+        } else if map.columns_count() != width as u64 {
+            return Err(stop(
+                format!("{name} has {} columns here, and {width} were expected", map.columns_count()),
+                ANEW,
+            ));
+        } else if [event.columns_before_image(), event.columns_after_image()]
+            .into_iter()
+            .flatten()
+            .any(|it| it.count_ones() < width)
+        {
+            return Err(too_late("binlog_row_image", "MINIMAL or NOBLOB", "'FULL'"));
+        }
+        let bits = self.out.builders.iter().map(|(place, _)| match map.get_column_type(*place).ok()?? {
+            ColumnType::MYSQL_TYPE_TINY => Some(8),
+            ColumnType::MYSQL_TYPE_SHORT => Some(16),
+            ColumnType::MYSQL_TYPE_INT24 => Some(24),
+            ColumnType::MYSQL_TYPE_LONG => Some(32),
+            ColumnType::MYSQL_TYPE_LONGLONG => Some(64),
+            _ => None,
+        });
+        let bits: Vec<_> = bits.collect();
+        for images in event.rows(map) {
+            match images.map_err(unreadable)? {
+                (Some(before), Some(after)) => {
+                    self.row(before, Change::Before, &bits).and_then(|()| self.row(after, Change::After, &bits))
+                }
+                (Some(before), None) => self.row(before, Change::Delete, &bits),
+                (None, after) => after.map_or(Ok(()), |after| self.row(after, Change::Insert, &bits)),
+            }?;
+        }
+        if self.out.is_full() { self.send().await } else { Ok(()) }
+    }
+
+    fn row(&mut self, mut row: BinlogRow, change: Change, bits: &[Option<u32>]) -> Result<()> {
+        self.rows += 1;
+        if self.rows > self.out.position.given {
+            for ((place, builder), bits) in self.out.builders.iter_mut().zip(bits) {
+                let value = Value::try_from(row.take(*place).ok_or_else(|| unreadable("a row is short"))?)
+                    .map_err(unreadable)?;
+                self.out.bytes += builder.push(&value, *bits)?;
+            }
+            self.out.changes.push(change);
+            self.out.position.given = self.rows;
+        }
+        Ok(())
+    }
+}

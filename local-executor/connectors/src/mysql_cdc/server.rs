@@ -1,0 +1,189 @@
+//! The source server: connecting, what it says of itself and of the table, and whether its log can be trusted.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use hopgate_sql::{Result, SqlError, SqlState};
+use mysql_async::prelude::{FromRow, Queryable};
+use mysql_async::{Conn, OptsBuilder, Params, Row};
+
+use super::values::Column;
+use crate::options::Given;
+
+pub(super) const ANEW: &str = "Drop the job, empty its table, and start it anew.";
+
+pub(super) struct Server {
+    host: String,
+    port: u16,
+    user: String,
+    password: Option<String>,
+    pub(super) database: String,
+    pub(super) table: String,
+}
+
+/// What stops a job, and what cures it.
+pub(super) fn stop(cause: impl Into<String>, cure: impl Into<String>) -> SqlError {
+    SqlState::ObjectNotInPrerequisiteState.error(cause).with_hint(cure)
+}
+
+fn wrong_setting(name: &str, is: &str, needed: &str) -> SqlError {
+    stop(format!("the source server has {name} = {is}"), format!("Set {name} = {needed} there, for all sessions."))
+}
+
+pub(super) fn quote(name: &str) -> String {
+    format!("`{}`", name.replace('`', "``"))
+}
+
+impl Server {
+    pub(super) fn new(given: &Given<'_>) -> Result<Self> {
+        let text = |key| given.required(key).map(String::from);
+        Ok(Self {
+            host: text("hostname")?,
+            port: given.number("port")?.unwrap_or(3306),
+            user: text("username")?,
+            password: given.get("password").map(String::from),
+            database: text("database-name")?,
+            table: text("table-name")?,
+        })
+    }
+
+    pub(super) fn quoted(&self) -> String {
+        format!("{}.{}", quote(&self.database), quote(&self.table))
+    }
+
+    /// A job tries again after a fault that may pass.
+    pub(super) fn failure(&self, error: &mysql_async::Error) -> SqlError {
+        const CANNOT_READ_LOG: u16 = 1236;
+        let message = format!("the database at {}:{} failed: {error}", self.host, self.port);
+        match error {
+            mysql_async::Error::Server(it) if it.code == CANNOT_READ_LOG && !it.message.contains("same server_") => {
+                stop(
+                    format!("position_lost: the source server no longer has that part of its binlog: {}", it.message),
+                    format!("{ANEW} Raise binlog_expire_logs_seconds there, so that the log outlasts a pause."),
+                )
+            }
+            mysql_async::Error::Server(it) if ["28", "42"].iter().any(|class| it.state.starts_with(class)) => {
+                stop(message, "The user needs SELECT on the table, REPLICATION SLAVE and REPLICATION CLIENT.")
+            }
+            _ => SqlState::IoError.error(message),
+        }
+    }
+
+    pub(super) async fn within<T>(
+        &self,
+        seconds: u64,
+        work: impl Future<Output = mysql_async::Result<T>>,
+    ) -> Result<T> {
+        let silent =
+            |_| SqlState::IoError.error(format!("the database at {}:{} does not answer", self.host, self.port));
+        tokio::time::timeout(Duration::from_secs(seconds), work)
+            .await
+            .map_err(silent)?
+            .map_err(|error| self.failure(&error))
+    }
+
+    pub(super) async fn connect(&self) -> Result<Conn> {
+        let options = OptsBuilder::default().ip_or_hostname(&self.host).tcp_port(self.port).prefer_socket(false);
+        // The server has to wait while the job commits.
+        let settings =
+            "SET time_zone = '+00:00', sql_mode = '', net_write_timeout = 3600, lock_wait_timeout = 10, NAMES utf8mb4";
+        let options = options.user(Some(&self.user)).pass(self.password.as_ref()).max_allowed_packet(Some(1 << 30));
+        self.within(5, Conn::new(options.init(vec![settings]))).await
+    }
+
+    pub(super) async fn ask<T: FromRow + Send + 'static>(&self, connection: &mut Conn, sql: &str) -> Result<Vec<T>> {
+        self.typed(self.within(30, connection.query(sql)).await?)
+    }
+
+    /// For a query of `information_schema` whose parameters are the table's schema and name.
+    async fn ask_of_table<T: FromRow + Send + 'static>(&self, connection: &mut Conn, sql: &str) -> Result<Vec<T>> {
+        self.typed(self.within(30, connection.exec(sql, Params::from((&self.database, &self.table)))).await?)
+    }
+
+    fn typed<T: FromRow>(&self, rows: Vec<Row>) -> Result<Vec<T>> {
+        let strange = |error| SqlState::DataException.error(format!("the database gave an unexpected answer: {error}"));
+        rows.into_iter().map(|row| T::from_row_opt(row).map_err(strange)).collect()
+    }
+
+    pub(super) async fn columns(&self, connection: &mut Conn) -> Result<Vec<Column>> {
+        let sql = "SELECT column_name, column_type, character_set_name FROM information_schema.columns
+            WHERE table_schema = ? AND table_name = ? ORDER BY ordinal_position";
+        let all = self.ask_of_table::<(String, _, _)>(connection, sql).await?.into_iter();
+        Ok(all.map(|(name, declared, charset)| Column { name: name.to_lowercase(), declared, charset }).collect())
+    }
+
+    /// Gives the server's id, unless its log would miss some changes.
+    pub(super) async fn check_log(&self, connection: &mut Conn) -> Result<String> {
+        let needed = [
+            ("log_bin", "ON"),
+            ("binlog_format", "ROW"),
+            ("binlog_row_image", "FULL"),
+            ("log_bin_compress", "OFF"),
+            ("binlog_transaction_compression", "OFF"),
+            ("binlog_row_value_options", ""),
+        ];
+        let names = needed.map(|(name, _)| format!("'{name}'")).join(", ");
+        let sql = format!("SHOW GLOBAL VARIABLES WHERE Variable_name IN ('server_id', {names})");
+        let mut found: BTreeMap<String, String> = self.ask(connection, &sql).await?.into_iter().collect();
+        for (name, value) in needed {
+            if let Some(is) = found.get(name).filter(|is| !is.eq_ignore_ascii_case(value)) {
+                return Err(wrong_setting(name, is, &format!("'{value}'")));
+            }
+        }
+        Ok(found.remove("server_id").unwrap_or_default())
+    }
+
+    /// Fails unless the table is there, and all its changes are logged.
+    pub(super) async fn check_table(&self, connection: &mut Conn) -> Result<()> {
+        let sql = "SELECT table_schema, table_name, CONCAT(table_type, ' ', COALESCE(engine, '')) FROM information_schema.tables
+            WHERE table_schema = ? AND table_name = ?";
+        let found = self.ask_of_table::<(String, String, String)>(connection, sql).await?;
+        match found.iter().find(|it| it.0 == self.database && it.1 == self.table).map(|it| it.2.trim()) {
+            Some("BASE TABLE InnoDB") => {}
+            Some(other) => {
+                return Err(stop(
+                    format!("{} is a {other}", self.quoted()),
+                    "Only a plain InnoDB table can be followed.",
+                ));
+            }
+            None => {
+                let cure = "Give one database and one table, as the server spells them, that the user may select from.";
+                return Err(stop(format!("the source server has no table {}", self.quoted()), cure));
+            }
+        }
+        let sql = "SELECT constraint_name FROM information_schema.referential_constraints WHERE constraint_schema = ? AND table_name = ?
+            AND (update_rule IN ('CASCADE', 'SET NULL') OR delete_rule IN ('CASCADE', 'SET NULL'))";
+        match self.ask_of_table::<String>(connection, sql).await?.first() {
+            Some(key) => Err(stop(
+                format!(
+                    "the foreign key {key} cascades into {}, and the binlog leaves out such changes",
+                    self.quoted()
+                ),
+                "Make it RESTRICT, and change those rows by statements.",
+            )),
+            None => Ok(()),
+        }
+    }
+
+    /// In seconds.
+    pub(super) async fn time(&self, connection: &mut Conn) -> Result<i64> {
+        Ok(self.ask(connection, "SELECT UNIX_TIMESTAMP()").await?.pop().unwrap_or_default())
+    }
+
+    /// The last file of the log, and its length.
+    pub(super) async fn end_of_log(&self, connection: &mut Conn) -> Result<(String, u64)> {
+        let is_renamed = ((8, 2, 0)..(10, 0, 0)).contains(&connection.server_version());
+        let status: Option<Row> =
+            self.ask(connection, if is_renamed { "SHOW BINARY LOG STATUS" } else { "SHOW MASTER STATUS" }).await?.pop();
+        let field =
+            |place: usize| status.as_ref().and_then(|it| it.get_opt::<String, _>(place)?.ok()).unwrap_or_default();
+        let lists = |place| field(place).split(',').any(|name| name == self.database);
+        if !field(2).is_empty() && !lists(2) || lists(3) {
+            return Err(stop(
+                format!("the binlog leaves out the database {}", quote(&self.database)),
+                "Change binlog_do_db or binlog_ignore_db.",
+            ));
+        }
+        Ok((field(0), field(1).parse().map_err(|_| wrong_setting("log_bin", "OFF", "'ON'"))?))
+    }
+}

@@ -1,0 +1,289 @@
+//! MySQL's values as Arrow's. A snapshot and the binlog spell many of them differently, and must give the same.
+
+use std::fmt::Write;
+use std::sync::Arc;
+
+use datafusion::arrow::array::{ArrayRef, BinaryBuilder, StringBuilder};
+use datafusion::arrow::datatypes::{DataType, FieldRef, TimeUnit};
+use encoding_rs::Encoding;
+use hopgate_sql::time::{Nanos, SECOND, Zone, parse_timestamp, write_timestamp};
+use hopgate_sql::{Result, SqlState, type_name};
+use mysql_async::Value;
+use serde::{Deserialize, Serialize};
+
+use super::server::quote;
+
+/// As `information_schema` has it. This is a stored format.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Column {
+    /// In lower case.
+    pub(super) name: String,
+    /// Such as `int(11) unsigned`.
+    pub(super) declared: String,
+    pub(super) charset: Option<String>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+enum Kind {
+    Whole {
+        bits: u32,
+        is_unsigned: bool,
+    },
+    Bits,
+    Year,
+    Fraction,
+    Date,
+    DateTime,
+    Instant,
+    Time,
+    Text(&'static Encoding),
+    Json,
+    /// It is padded to so many.
+    Bytes(usize),
+    Enum(Vec<String>),
+    Set(Vec<String>),
+}
+
+/// Those of `enum('a','it''s')`.
+fn labels(list: &str) -> Vec<String> {
+    let (mut labels, mut chars, mut label) = (Vec::new(), list.chars().peekable(), None::<String>);
+    while let Some(c) = chars.next() {
+        match (&mut label, c) {
+            (None, '\'') => label = Some(String::new()),
+            (None, _) => {}
+            (Some(_), '\'') if chars.next_if_eq(&'\'').is_none() => labels.extend(label.take()),
+            (Some(label), '\\') => label.extend(chars.next().map(|c| match c {
+                'n' => '\n',
+                'r' => '\r',
+                '0' => '\0',
+                c => c,
+            })),
+            (Some(label), c) => label.push(c),
+        }
+    }
+    labels
+}
+
+impl Column {
+    /// The name of its type, and the number after that.
+    fn parts(&self) -> (&str, usize) {
+        let mut words = self.declared.split(['(', ')', ',', ' ']);
+        (words.next().unwrap_or_default(), words.next().and_then(|it| it.parse().ok()).unwrap_or(0))
+    }
+
+    fn kind(&self) -> Option<Kind> {
+        let whole = |bits| Kind::Whole { bits, is_unsigned: self.declared.contains("unsigned") };
+        let charset = self.charset.as_deref().unwrap_or_default();
+        Some(match self.parts() {
+            _ if self.declared.ends_with("*/") => return None,
+            ("tinyint", _) => whole(8),
+            ("smallint", _) => whole(16),
+            ("mediumint", _) => whole(24),
+            ("int", _) => whole(32),
+            ("bigint", _) => whole(64),
+            ("bit", _) => Kind::Bits,
+            ("year", _) => Kind::Year,
+            ("float" | "double" | "decimal", _) => Kind::Fraction,
+            ("date", _) => Kind::Date,
+            ("datetime", _) => Kind::DateTime,
+            ("timestamp", _) => Kind::Instant,
+            // The client library misreads negative times of one or two digits.
+            ("time", 0 | 3..) => Kind::Time,
+            ("json", _) => Kind::Json,
+            ("binary", length) => Kind::Bytes(length),
+            ("varbinary" | "tinyblob" | "blob" | "mediumblob" | "longblob", _) => Kind::Bytes(0),
+            // The server shows a character of four bytes so.
+            ("enum" | "set", _) if charset == "utf8mb4" && self.declared.contains('?') => return None,
+            ("enum", _) => Kind::Enum(labels(&self.declared)),
+            ("set", _) => Kind::Set(labels(&self.declared)),
+            ("char" | "varchar" | "tinytext" | "text" | "mediumtext" | "longtext", _) => Kind::Text(match charset {
+                "utf8mb3" | "utf8mb4" => encoding_rs::UTF_8,
+                "utf8" | "ascii" | "latin1" | "latin2" | "cp1250" | "cp1251" | "gbk" | "gb2312" | "gb18030"
+                | "big5" | "sjis" => Encoding::for_label(charset.as_bytes())?,
+                _ => return None,
+            }),
+            _ => return None,
+        })
+    }
+
+    /// Whether a change of the column to `new` has left each value as it was.
+    pub(super) fn survives_as(&self, new: &Self) -> bool {
+        let room = |column: &Self| match column.parts() {
+            ("varchar" | "varbinary", length) => Some(length),
+            ("text" | "blob", _) => Some(1 << 16),
+            ("mediumtext" | "mediumblob", _) => Some(1 << 24),
+            ("longtext" | "longblob", _) => Some(usize::MAX),
+            _ => None,
+        };
+        let scale = |column: &Self| column.declared.strip_prefix("decimal")?.split_once(',').map(|it| it.1.to_owned());
+        self == new
+            || match (self.kind(), new.kind()) {
+                (Some(Kind::Whole { bits: was, is_unsigned: a }), Some(Kind::Whole { bits, is_unsigned: b })) => {
+                    was <= bits && a == b
+                }
+                (Some(Kind::Enum(was)), Some(Kind::Enum(is))) | (Some(Kind::Set(was)), Some(Kind::Set(is))) => {
+                    is.starts_with(&was)
+                }
+                (Some(Kind::Fraction), _) => {
+                    scale(self).is_some() && scale(self) == scale(new) && self.parts().1 <= new.parts().1
+                }
+                (was, is) => was == is && room(self).is_some() && room(self) <= room(new),
+            }
+    }
+}
+
+/// Makes one column of a batch.
+pub(super) struct Builder {
+    pub(super) field: FieldRef,
+    name: String,
+    kind: Kind,
+    zone: Zone,
+    texts: StringBuilder,
+    bytes: BinaryBuilder,
+    text: String,
+}
+
+impl Builder {
+    pub(super) fn new(field: &FieldRef, column: &Column, zone: &Zone) -> Result<Self> {
+        let (to, declared) = (field.data_type(), &column.declared);
+        let kind = column.kind().filter(|kind| match kind {
+            Kind::Bytes(_) => *to == DataType::Binary,
+            Kind::Bits => true,
+            Kind::Fraction => *to != DataType::Binary && !to.is_integer(),
+            _ => *to != DataType::Binary,
+        });
+        let kind = kind.ok_or_else(|| {
+            let charset = column.charset.as_ref().map(|it| format!(" in {it}")).unwrap_or_default();
+            SqlState::DatatypeMismatch.error(format!(
+                "column \"{}\" is {declared}{charset}, which cannot be read as {}",
+                field.name(),
+                type_name(to)
+            ))
+        })?;
+        let (texts, bytes, text) = Default::default();
+        Ok(Self { field: field.clone(), name: quote(&column.name), kind, zone: zone.clone(), texts, bytes, text })
+    }
+
+    /// What a snapshot selects, to get as near to the binlog as it can.
+    pub(super) fn selection(&self) -> String {
+        match self.kind {
+            Kind::Enum(_) | Kind::Set(_) => format!("CAST({} AS UNSIGNED)", self.name),
+            Kind::Text(_) => format!("CAST({} AS BINARY)", self.name),
+            _ => self.name.clone(),
+        }
+    }
+
+    /// `logged_bits` is the width of an integer in the binlog, which does not say whether it has a sign. Gives its size.
+    pub(super) fn push(&mut self, value: &Value, logged_bits: Option<u32>) -> Result<usize> {
+        if *self.field.data_type() == DataType::Binary {
+            let mut bytes = if let Value::Bytes(bytes) = value { Some(bytes.clone()) } else { None };
+            if let (Some(bytes), Kind::Bytes(length)) = (&mut bytes, &self.kind) {
+                bytes.resize(bytes.len().max(*length), 0);
+            }
+            self.bytes.append_option(bytes.as_ref());
+            return Ok(bytes.map_or(0, |it| it.len()));
+        }
+        let mut text = std::mem::take(&mut self.text);
+        text.clear();
+        let is_there = self.spell(value, logged_bits, &mut text).ok_or_else(|| {
+            let shown: String = value.as_sql(true).chars().take(100).collect();
+            SqlState::DataException.error(format!("column \"{}\": cannot read {shown}", self.field.name()))
+        })?;
+        self.texts.append_option(is_there.then_some(&text));
+        self.text = text;
+        Ok(self.text.len())
+    }
+
+    /// False for NULL, and for a date that has a zero for its month or its day.
+    fn spell(&self, value: &Value, logged_bits: Option<u32>, out: &mut String) -> Option<bool> {
+        let number = || match (value, &self.kind) {
+            (Value::Int(number), _) => Some(i128::from(*number)),
+            (Value::UInt(number), _) => Some(i128::from(*number)),
+            (Value::Bytes(bytes), Kind::Bits) => Some(bytes.iter().fold(0, |sum, byte| sum << 8 | i128::from(*byte))),
+            (Value::Bytes(bytes), Kind::Set(_)) => {
+                Some(bytes.iter().rfold(0, |sum, byte| sum << 8 | i128::from(*byte)))
+            }
+            (Value::Bytes(digits), Kind::Year) => str::from_utf8(digits).ok()?.parse().ok(),
+            _ => None,
+        };
+        let whole = |out: &mut String, number: i128| match self.field.data_type() {
+            DataType::Boolean => write!(out, "{}", number != 0),
+            _ => write!(out, "{number}"),
+        };
+        match (&self.kind, value) {
+            (_, Value::NULL | Value::Date(_, 0, ..) | Value::Date(_, _, 0, ..)) => return Some(false),
+            (Kind::Whole { is_unsigned, .. }, _) => {
+                let spare = 128 - logged_bits.unwrap_or(128);
+                let high = number()? << spare;
+                whole(out, if *is_unsigned { (high as u128 >> spare) as i128 } else { high >> spare })
+            }
+            (Kind::Bits, _) => whole(out, number()?),
+            (Kind::Year, _) => whole(out, number().map(|year| if year == 1900 { 0 } else { year })?),
+            (Kind::Fraction, Value::Float(number)) => write!(out, "{number}"),
+            (Kind::Fraction, Value::Double(number)) => write!(out, "{number}"),
+            // ZEROFILL pads it in a snapshot alone.
+            (Kind::Fraction, Value::Bytes(digits)) => {
+                let zeros = digits.windows(2).take_while(|pair| pair[0] == b'0' && pair[1].is_ascii_digit()).count();
+                out.write_str(str::from_utf8(&digits[zeros..]).ok()?)
+            }
+            (Kind::Date, Value::Date(year, month, day, ..)) => write!(out, "{year:04}-{month:02}-{day:02}"),
+            (Kind::DateTime | Kind::Instant, Value::Date(year, month, day, hour, minute, second, micros)) => {
+                write!(out, "{year:04}-{month:02}-{day:02} {hour:02}:{minute:02}:{second:02}.{micros:06}").ok()?;
+                return self.time(parse_timestamp(out)?.0, out);
+            }
+            (Kind::Instant, Value::Bytes(digits)) => {
+                let digits = str::from_utf8(digits).ok()?;
+                let (seconds, micros) = digits.split_once('.').unwrap_or((digits, "0"));
+                let time = Nanos::from(seconds.parse::<i32>().ok()?.cast_unsigned()) * SECOND
+                    + micros.parse::<Nanos>().ok()? * 1000;
+                return if time == 0 { Some(false) } else { self.time(time, out) };
+            }
+            (Kind::Time, Value::Time(is_negative, days, hours, minutes, seconds, micros)) => {
+                let (sign, hours) = (if *is_negative { "-" } else { "" }, days * 24 + u32::from(*hours));
+                write!(out, "{sign}{hours:02}:{minutes:02}:{seconds:02}")
+                    .and_then(|()| if *micros > 0 { write!(out, ".{micros:06}") } else { Ok(()) })
+            }
+            (Kind::Text(encoding), Value::Bytes(bytes)) => {
+                out.write_str(&encoding.decode_without_bom_handling_and_without_replacement(bytes)?)
+            }
+            (Kind::Json, Value::Bytes(bytes)) => {
+                write!(out, "{}", serde_json::from_slice::<serde_json::Value>(bytes).ok()?)
+            }
+            (Kind::Enum(labels), _) => match usize::try_from(number()?).ok()?.checked_sub(1) {
+                Some(index) => out.write_str(labels.get(index)?),
+                None => Ok(()),
+            },
+            (Kind::Set(labels), _) => {
+                let mask = number().filter(|mask| mask >> labels.len() == 0)?;
+                let chosen = labels.iter().enumerate().filter(|(bit, _)| mask >> bit & 1 == 1);
+                out.write_str(&chosen.map(|(_, label)| label.as_str()).collect::<Vec<_>>().join(","))
+            }
+            _ => return None,
+        }
+        .ok()
+        .map(|()| true)
+    }
+
+    /// A TIMESTAMP of MySQL is an instant, and a DATETIME is a wall time.
+    fn time(&self, time: Nanos, out: &mut String) -> Option<bool> {
+        let wants_instant = matches!(self.field.data_type(), DataType::Timestamp(_, Some(_)));
+        let time = match (self.kind == Kind::Instant, wants_instant) {
+            (true, false) => self.zone.to_local(time).ok()?,
+            (false, true) => self.zone.to_instant(time).ok()?,
+            _ => time,
+        };
+        out.clear();
+        write_timestamp(out, time, TimeUnit::Microsecond).ok()?;
+        out.extend(wants_instant.then_some('Z'));
+        Some(true)
+    }
+
+    /// Bytes or texts, which are yet to be read as the column's type.
+    pub(super) fn finish(&mut self) -> ArrayRef {
+        if *self.field.data_type() == DataType::Binary {
+            Arc::new(self.bytes.finish())
+        } else {
+            Arc::new(self.texts.finish())
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! Delivers a job's changes to a zipper table, each on the day of its commit in the source.
+
+use std::sync::Arc;
+
+use datafusion::arrow::array::{ArrayRef, AsArray, Date32Array, RecordBatch};
+use datafusion::arrow::compute::not;
+use datafusion::arrow::datatypes::Date32Type;
+use hopgate_sql::time::{DAY, Zone};
+use hopgate_sql::{Result, SqlError, apart};
+use hopgate_tables::zipper::{DELETED, Day, DayRows, Load};
+use hopgate_tables::{Draft, Table};
+
+use crate::run::Checkpoint;
+
+#[derive(Debug, Clone)]
+pub struct Calendar {
+    pub zone: Zone,
+    /// The bytes that a delivery may take.
+    pub room: usize,
+}
+
+impl Calendar {
+    fn today(&self, progress: &Checkpoint) -> Result<Option<Day>> {
+        let time = progress.binlog().and_then(|position| position.time());
+        time.map(|time| Ok(self.zone.to_local(time)?.div_euclid(DAY) as Day)).transpose()
+    }
+
+    /// The column of the outbox for rows that the last step gave.
+    pub(crate) fn days(&self, progress: &Checkpoint, rows: usize) -> Result<ArrayRef> {
+        let today = self.today(progress)?.ok_or_else(|| SqlError::unsupported("a change with no time of commit"))?;
+        Ok(Arc::new(Date32Array::from_value(today, rows)))
+    }
+
+    /// Whether the checkpoint has the snapshot, which is a whole day even if it has no rows.
+    pub(crate) fn is_snapshot(checkpoint: &Checkpoint) -> bool {
+        checkpoint.number == 1 && checkpoint.binlog().is_some_and(|it| it.had_snapshot())
+    }
+
+    /// The last two columns of a batch are its day, and whether each row comes.
+    pub(crate) fn draft(
+        &self,
+        table: &Arc<Table>,
+        batches: impl Iterator<Item = Result<RecordBatch>>,
+        checkpoint: &Checkpoint,
+    ) -> Result<Draft> {
+        let (mut draft, mut rows) = (table.draft(), DayRows::new(table, self.room)?);
+        let Some((today, zipper)) = self.today(checkpoint)?.zip(table.layout().zipper().cloned()) else {
+            return Ok(draft);
+        };
+        apart(draft.lock())?;
+        // A change that was dated before the table's last day would be missing from that, and from all after it.
+        let last = table.snapshot().days.all().next_back().map(|(day, _)| day);
+        let (today, mut first) = (last.unwrap_or(today).max(today), last.filter(|_| !Self::is_snapshot(checkpoint)));
+        for batch in batches {
+            let (schema, mut columns, count) = batch?.into_parts();
+            let (adds, day) = (columns.remove(columns.len() - 1), columns.remove(columns.len() - 1));
+            let Some(day) = day.as_primitive::<Date32Type>().values().first().map(|day| last.unwrap_or(*day).max(*day))
+            else {
+                continue;
+            };
+            let own = schema.fields().iter().map(|field| field.name().as_str()).zip(columns);
+            let more = [
+                (zipper.day_column().as_str(), zipper.column(day, count)?),
+                (DELETED, Arc::new(not(adds.as_boolean())?)),
+            ];
+            rows.push(&RecordBatch::try_from_iter_with_nullable(own.chain(more).map(|(name, it)| (name, it, true)))?)?;
+            first.get_or_insert(day);
+        }
+        if Self::is_snapshot(checkpoint) {
+            rows.add_day(today);
+        }
+        apart(draft.load(rows, if Self::is_snapshot(checkpoint) { Load::Snapshot } else { Load::Amend }))?;
+        apart(draft.reach(first.unwrap_or(today)..=today)).map(|()| draft)
+    }
+}

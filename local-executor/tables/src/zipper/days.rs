@@ -1,0 +1,59 @@
+//! The days that a zipper table has. They are committed with its versions. This is a stored format.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::OPEN;
+use super::fingerprint::Print;
+
+/// Since 1970.
+pub type Day = i32;
+
+/// What a day was loaded with.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tally {
+    pub rows: u64,
+    /// The sum of its rows' checksums.
+    pub sum: u64,
+}
+
+impl Tally {
+    /// Adds a row, or with a sign of -1 takes it away.
+    pub(super) fn count(&mut self, row: Print, sign: i64) {
+        self.rows = self.rows.wrapping_add_signed(sign);
+        self.sum = self.sum.wrapping_add(row.checksum.wrapping_mul(sign as u64));
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Days {
+    pub(super) loaded: BTreeMap<Day, Tally>,
+    /// The day that a job is still adding to.
+    pub(super) unfinished: Option<Day>,
+}
+
+impl Days {
+    pub fn is_empty(&self) -> bool {
+        self.loaded.is_empty()
+    }
+
+    /// With those that were loaded with no rows.
+    pub fn all(&self) -> impl DoubleEndedIterator<Item = (Day, Tally)> {
+        self.loaded.iter().map(|(day, tally)| (*day, *tally))
+    }
+
+    pub fn complete_through(&self) -> Option<Day> {
+        self.loaded.range(..self.unfinished.unwrap_or(OPEN)).next_back().map(|(day, _)| *day)
+    }
+
+    /// The end of a version that is there for this day alone.
+    pub(super) fn end_of(&self, day: Day) -> Day {
+        self.loaded.range(day + 1..).next().map_or(OPEN, |(next, _)| next - 1)
+    }
+
+    /// That of the versions which cover a day, loaded or not.
+    pub(super) fn tally_on(&self, day: Day) -> Tally {
+        self.loaded.range(..=day).next_back().map(|(_, tally)| *tally).unwrap_or_default()
+    }
+}

@@ -1,0 +1,74 @@
+//! The versions of one key, while a load changes them.
+
+use smallvec::SmallVec;
+
+use super::Day;
+use super::fingerprint::Print;
+
+/// Where the values of a version are.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Origin {
+    /// A file of the snapshot, by its index, and a place in that.
+    Stored(u32, u32),
+    /// A row of those that the load has for a day.
+    Given(Day, u32),
+}
+
+impl Origin {
+    pub(super) fn place(self) -> u32 {
+        let (Self::Stored(_, place) | Self::Given(_, place)) = self;
+        place
+    }
+
+    /// Whether they differ in nothing but their places.
+    pub(super) fn is_beside(self, other: Self) -> bool {
+        match (self, other) {
+            (Self::Stored(own, _), Self::Stored(file, _)) => own == file,
+            (Self::Given(own, _), Self::Given(day, _)) => own == day,
+            _ => false,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Version {
+    pub(super) start: Day,
+    pub(super) end: Day,
+    pub(super) values: Print,
+    pub(super) origin: Origin,
+    /// It is stored with just these dates.
+    pub(super) is_intact: bool,
+}
+
+/// In no order.
+#[derive(Debug, Default)]
+pub(super) struct Timeline(pub(super) SmallVec<[Version; 1]>);
+
+impl Timeline {
+    pub(super) fn on(&self, day: Day) -> Option<(Print, Origin)> {
+        self.0.iter().find(|it| it.start <= day && day <= it.end).map(|it| (it.values, it.origin))
+    }
+
+    /// Gives the key these values, or none, from `start` to `end`, between which no version starts or ends.
+    /// The stored versions that this changes go to `spoilt`.
+    pub(super) fn set(&mut self, (start, end): (Day, Day), new: Option<(Print, Origin)>, spoilt: &mut Vec<Origin>) {
+        if self.on(start).map(|it| it.0) == new.map(|it| it.0) {
+            return;
+        }
+        if let Some(old) = self.take(|it| it.start <= start && start <= it.end, spoilt) {
+            self.0.extend((old.start < start).then_some(Version { end: start - 1, ..old }));
+            self.0.extend((old.end > end).then_some(Version { start: end + 1, ..old }));
+        }
+        if let Some((values, origin)) = new {
+            let start = self.take(|it| it.values == values && it.end == start - 1, spoilt).map_or(start, |it| it.start);
+            let end = self.take(|it| it.values == values && it.start == end + 1, spoilt).map_or(end, |it| it.end);
+            self.0.push(Version { start, end, values, origin, is_intact: false });
+        }
+    }
+
+    fn take(&mut self, wanted: impl Fn(&Version) -> bool, spoilt: &mut Vec<Origin>) -> Option<Version> {
+        let version = self.0.swap_remove(self.0.iter().position(wanted)?);
+        spoilt.extend(version.is_intact.then_some(version.origin));
+        Some(Version { is_intact: false, ..version })
+    }
+}

@@ -1,0 +1,122 @@
+//! Debian's Postgres or MariaDB on loopback, with a user `tester`.
+
+use std::io::Write;
+use std::net::TcpListener;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use crate::drivers::has;
+
+pub(crate) struct Database {
+    command: Command,
+    process: Child,
+    pub(crate) port: u16,
+    _directory: tempfile::TempDir,
+}
+
+impl Database {
+    /// Neither server runs as root.
+    fn start(install: (&str, &str), serve: (&str, &str)) -> Option<Self> {
+        has(serve.0, Command::new(serve.0).arg("--version")).then_some(())?;
+        let (directory, port) =
+            (tempfile::tempdir().unwrap(), TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port());
+        std::fs::set_permissions(&directory, PermissionsExt::from_mode(0o777)).unwrap();
+        let command = |(program, arguments): (&str, &str)| {
+            let (mut command, place) = (Command::new(program), directory.path().to_str().unwrap());
+            command.args(
+                arguments
+                    .split_whitespace()
+                    .map(|it| it.replace("DIRECTORY", place).replace("PORT", &port.to_string())),
+            );
+            if directory.path().metadata().unwrap().uid() == 0 {
+                command.uid(65_534).gid(65_534);
+            }
+            command.current_dir(place).env("TMPDIR", place).stdout(Stdio::null()).stderr(Stdio::null());
+            command
+        };
+        assert!(command(install).status().unwrap().success(), "{} failed", install.0);
+        let mut command = command(serve);
+        Some(Self { process: command.spawn().unwrap(), command, port, _directory: directory })
+    }
+
+    /// It may not serve yet.
+    pub(crate) fn postgres() -> Option<Self> {
+        let versions =
+            std::fs::read_dir("/usr/lib/postgresql").into_iter().flatten().map(|it| it.unwrap().path().join("bin"));
+        let programs = versions.filter(|it| it.join("postgres").exists()).max().unwrap_or_default();
+        let [install, serve] = ["initdb", "postgres"].map(|name| programs.join(name).display().to_string());
+        Self::start(
+            (&install, "--no-sync -E UTF8 -U tester DIRECTORY/data"),
+            (&serve, "-D DIRECTORY/data -k DIRECTORY -h 127.0.0.1 -p PORT"),
+        )
+    }
+
+    /// With a row binlog, and a database `shop`.
+    pub(crate) fn mariadb() -> Option<Self> {
+        let options =
+            "--no-defaults --datadir=DIRECTORY/data --socket=DIRECTORY/socket --bind-address=127.0.0.1 --port=PORT
+            --skip-grant-tables --character-set-server=utf8mb4 --default-time-zone=+00:00
+            --log-bin=binlog --binlog-format=ROW --server-id=1";
+        let database = Self::start(
+            ("mariadb-install-db", "--no-defaults --datadir=DIRECTORY/data"),
+            ("/usr/sbin/mariadbd", options),
+        )?;
+        database.wait_for("CREATE DATABASE shop");
+        Some(database)
+    }
+
+    fn wait_for(&self, sql: &str) {
+        let give_up = Instant::now() + Duration::from_secs(120);
+        while let Err(error) = self.send(sql) {
+            assert!(Instant::now() < give_up, "{error}");
+            std::thread::sleep(Duration::from_millis(100));
+        }
+    }
+
+    /// Sends MariaDB SIGKILL, and starts it again.
+    pub(crate) fn crash(&mut self) {
+        self.process.kill().unwrap();
+        self.process.wait().unwrap();
+        self.process = self.command.spawn().unwrap();
+        self.wait_for("SELECT 1");
+    }
+
+    /// MariaDB's client, at work on these statements.
+    pub(crate) fn client(&self, sql: &str) -> Child {
+        let mut script = tempfile::tempfile().unwrap();
+        script.write_all(sql.as_bytes()).and_then(|()| std::io::Seek::rewind(&mut script)).unwrap();
+        let options =
+            ["--no-defaults", "--default-character-set=utf8mb4", "-N", "-h", "127.0.0.1", "-P", &self.port.to_string()];
+        Command::new("mariadb")
+            .args(options)
+            .stdin(script)
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap()
+    }
+
+    fn send(&self, sql: &str) -> Result<String, String> {
+        let output = self.client(sql).wait_with_output().unwrap();
+        let text = |bytes| String::from_utf8_lossy(bytes).trim_end().replace('\t', " ");
+        if output.status.success() { Ok(text(&output.stdout)) } else { Err(text(&output.stderr)) }
+    }
+
+    pub(crate) fn try_run(&self, sql: &str) -> Result<String, String> {
+        self.send(&format!("USE shop; {sql}"))
+    }
+
+    /// Gives a line for each row, with a space between its values.
+    pub(crate) fn run(&self, sql: &str) -> String {
+        self.try_run(sql).unwrap_or_else(|error| panic!("{sql}\n{error}"))
+    }
+}
+
+impl Drop for Database {
+    fn drop(&mut self) {
+        self.process.kill().unwrap();
+        self.process.wait().unwrap();
+    }
+}
