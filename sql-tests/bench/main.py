@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
+import business
 import busy
 import latency
 import nexmark
@@ -33,6 +34,8 @@ SUITES: dict[str, Callable[[list[Hopgate], int], None]] = {
     "nexmark": lambda servers, _: nexmark.beside_flink(servers[0]),
     "optimizations": lambda servers, _: nexmark.optimizations(servers[0]),
     "delay-join": lambda servers, _: nexmark.delay_join(servers[0]),
+    "zipper": lambda servers, _: business.zipper(servers[0]),
+    "cdc": lambda servers, _: business.cdc(servers[0]),
     "start": lambda servers, count: size.start_up(servers[0], count),
 }
 

@@ -10,7 +10,7 @@ use crate::{complaint, exact, seed, serve};
 
 const OFTEN: &str = "SET 'execution.checkpointing.interval' = '20 ms'";
 
-fn source(database: &Database, table: &str, columns: &str, options: &str) -> String {
+pub(crate) fn source(database: &Database, table: &str, columns: &str, options: &str) -> String {
     format!(
         "CREATE TABLE {table}_log ({columns}) WITH ('connector' = 'mysql-cdc', 'hostname' = '127.0.0.1', 'port' = '{}',
          'username' = 'tester', 'database-name' = 'shop', 'table-name' = '{table}' {options})",

@@ -221,3 +221,18 @@ async fn a_job_of_format_1_goes_on() {
     ];
     crate::jobs::until(&client, "SELECT * FROM lines ORDER BY line", &lines.join("\n")).await;
 }
+
+/// `formats/1-history.sql` made this one.
+#[tokio::test]
+async fn partitions_and_a_zipper_table_of_format_1_open_whole() {
+    let mut server = Server::stopped(BINARY, &["serve"]);
+    copy_tree(&repository("sql-tests/formats/1-history"), &server.data_dir());
+    server.resume();
+    let client = server.connect().await;
+    assert_eq!(
+        client.run("SELECT name FROM daily WHERE dt = '2022-08-02'; SHOW PARTITIONS daily").await,
+        "bob\ndt=2022-08-01\ndt=2022-08-02"
+    );
+    let days = "INSERT OVERWRITE zipped SELECT * FROM daily; CHECK TABLE zipped; SELECT name, DAYOFMONTH(dt) FROM zipped ORDER BY dt, id";
+    assert_eq!(client.run(&format!("CHECK TABLE zipped; {days}")).await, "ann 1\nbob 2\nbob 4\ncy 4\nrob 5\ncy 5");
+}

@@ -17,6 +17,7 @@ mod durability;
 mod files;
 mod following;
 mod housekeeping;
+mod hudi;
 mod jobs;
 mod kafka;
 mod large;

@@ -36,8 +36,11 @@ pub(super) struct Background(Mutex<BTreeMap<u64, Arc<Task>>>);
 
 impl Background {
     pub(super) fn submit(self: &Arc<Self>, mut session: Session, parsed: Parsed, shared: &Shared) -> Result<Arc<Task>> {
-        use Statement::{Catalog, Define, Explain, Query, Show, Write};
-        if !matches!(parsed.statement, Query(_) | Catalog(_) | Explain(..) | Show(_) | Write(_) | Define(_)) {
+        use Statement::{Catalog, Define, Explain, ExplainInsert, Inspect, Query, Show, Write};
+        if !matches!(
+            parsed.statement,
+            Query(_) | Catalog(_) | Explain(..) | ExplainInsert(_) | Inspect(..) | Show(_) | Write(_) | Define(_)
+        ) {
             return Err(SqlError::unsupported("a statement that needs a connection, in the background,").with_hint(
                 "Give settings as \"settings\", and run COPY and transactions over the Postgres protocol.",
             ));

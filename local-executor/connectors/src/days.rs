@@ -24,6 +24,7 @@ impl External {
             zipper: Some(table.clone()),
             interval: Duration::from_millis(200),
             removes_rows: true,
+            is_unordered: true,
             ..Traits::default()
         };
         Self::with(Arc::new(Zipped(table)), traits, definition)

@@ -87,6 +87,8 @@ pub(crate) struct Traits {
     /// Its rows may take back earlier ones.
     pub(crate) is_changelog: bool,
     pub(crate) is_binlog: bool,
+    /// The same part may give its rows in another order.
+    pub(crate) is_unordered: bool,
     pub(crate) is_searched: bool,
     pub(crate) is_only_written: bool,
     pub(crate) takes: Option<Takes>,
@@ -123,10 +125,26 @@ impl External {
             "mysql-cdc" => mysql_cdc::connect(&given, &columns),
             "datagen" => datagen::connect(&given, &columns),
             "print" | "bsql-log" | "blackhole" => print::connect(&given, name != "blackhole"),
-            "hudi" => Err(SqlError::unsupported("the connector \"hudi\"")),
+            #[cfg(feature = "hudi")]
+            "hudi" => crate::hudi::connect(&given, &columns, definition),
+            #[cfg(not(feature = "hudi"))]
+            "hudi" => Err(SqlError::unsupported("in this build, the connector \"hudi\"").with_hint(
+                "Install protobuf-compiler and libprotobuf-dev, and run cargo build --release --features hudi.",
+            )),
             unknown => Err(invalid(format!("unknown connector \"{unknown}\"")).suggesting(
                 unknown,
-                ["filesystem", "kafka", "upsert-kafka", "delta", "jdbc", "mysql-cdc", "datagen", "print", "blackhole"],
+                [
+                    "filesystem",
+                    "kafka",
+                    "upsert-kafka",
+                    "delta",
+                    "hudi",
+                    "jdbc",
+                    "mysql-cdc",
+                    "datagen",
+                    "print",
+                    "blackhole",
+                ],
             )),
         }?;
         let slot_group = given.get("slot-group").map(|name| name.replace(char::is_control, " "));
@@ -200,6 +218,10 @@ impl External {
     /// Whether a part that goes means that its rows were deleted.
     pub fn removes_rows(&self) -> bool {
         self.0.read().1.removes_rows
+    }
+
+    pub fn is_unordered(&self) -> bool {
+        self.0.read().1.is_unordered
     }
 
     pub fn slot_group(&self) -> Option<String> {

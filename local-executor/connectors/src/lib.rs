@@ -4,6 +4,9 @@
 //! partitions have now. Each is a [`Part`]. An [`Extent`] is some of those, and is read in pieces that
 //! threads share. A query reads the whole head; a projection remembers which parts it has read.
 
+// The Hudi library's futures are nested more deeply than the default allows.
+#![recursion_limit = "256"]
+
 mod columns;
 mod copy;
 mod datagen;
@@ -14,6 +17,8 @@ mod extent;
 mod external;
 mod files;
 mod formats;
+#[cfg(feature = "hudi")]
+mod hudi;
 mod jdbc;
 mod kafka;
 mod mysql_cdc;

@@ -6,8 +6,9 @@ use futures::{FutureExt, StreamExt};
 use hopgate_sql::{Result, SqlError, SqlState};
 use mysql_async::binlog::events::{Event, EventData, RowsEventData, TableMapEvent};
 use mysql_async::binlog::row::BinlogRow;
+use mysql_async::binlog::value::BinlogValue;
 use mysql_async::consts::ColumnType;
-use mysql_async::{BinlogStream, BinlogStreamRequest, Row, Value};
+use mysql_async::{BinlogStream, BinlogStreamRequest, Row};
 
 use super::feed::Output;
 use super::server::{ANEW, stop};
@@ -285,8 +286,13 @@ impl Follower<'_> {
         self.rows += 1;
         if self.rows > self.out.position.given {
             for ((place, builder), bits) in self.out.builders.iter_mut().zip(bits) {
-                let value = Value::try_from(row.take(*place).ok_or_else(|| unreadable("a row is short"))?)
-                    .map_err(unreadable)?;
+                let value = match row.take(*place) {
+                    Some(BinlogValue::Value(value)) => value,
+                    Some(BinlogValue::Jsonb(json)) => {
+                        serde_json::Value::from(json.parse().map_err(unreadable)?).to_string().into()
+                    }
+                    _ => return Err(unreadable("a row lacks a value")),
+                };
                 self.out.bytes += builder.push(&value, *bits)?;
             }
             self.out.changes.push(change);

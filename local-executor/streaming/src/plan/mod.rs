@@ -357,9 +357,7 @@ impl Planner<'_> {
         };
         let (is_updating, group) = match &input.storage {
             Storage::Managed(_) => (!input.key.is_empty(), None),
-            Storage::External(table) if table.zipper().is_some() => {
-                return Err(refused("reading a zipper table, other than by a lookup,"));
-            }
+
             Storage::External(table) => (table.is_changelog(), table.slot_group()),
         };
         let group = group.map(|name| format!(", slot group={name}")).unwrap_or_default();

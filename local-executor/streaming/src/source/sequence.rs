@@ -90,6 +90,9 @@ impl Sequence {
     }
 
     fn list_external(&mut self, table: &External, progress: &mut Progress) -> Result<()> {
+        if let Some((key, _)) = progress.present.as_ref().filter(|_| table.is_unordered()) {
+            return Err(cannot_follow(format!("the job was stopped within {key}, whose rows have no fixed order")));
+        }
         let head = apart(table.head())?;
         let stamps: BTreeMap<_, _> = head.parts.iter().map(|part| (&part.key, &part.stamp)).collect();
         let known = progress.read.iter().chain(progress.present.as_ref().map(|(key, stamp)| (key, stamp)));
