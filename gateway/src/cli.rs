@@ -1,11 +1,9 @@
 //! The command line. A flag wins over its variable, and that over the configuration file.
 
-use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 
-use clap::{Args, Parser, Subcommand};
-use hopgate_executor::Config;
-use hopgate_executor::sql::time::parse_duration;
+use clap::parser::ValueSource;
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use hopgate_executor::sql::{Result, SqlError, SqlState};
 use serde::Deserialize;
 
@@ -14,11 +12,12 @@ use serde::Deserialize;
 #[command(
     name = "hopgate",
     version,
-    after_help = "HOPGATE_ADMIN_PASSWORD gives the role admin its password, and makes both ports ask for one."
+    after_help = "HOPGATE_ADMIN_PASSWORD gives the role admin its password, and makes both ports ask for one.\n\
+                  HOPGATE_CLUSTER_SECRET lets gateways and executors call the manager."
 )]
-pub(crate) struct Cli {
+struct Cli {
     #[command(subcommand)]
-    pub(crate) command: Command,
+    command: Command,
 }
 
 #[derive(Debug, Subcommand)]
@@ -27,114 +26,181 @@ pub(crate) enum Command {
     Serve(Flags),
     /// Serve, with example tables and projections to try
     Demo(Flags),
+    /// Keep the catalog and the leases for gateways and executors
+    Manager(Flags),
+    /// Answer psql, JDBC and REST
+    Gateway(Flags),
+    /// Keep projections current, and run jobs
+    Executor(Flags),
+    /// Divide large queries and backfills among workers
+    Scheduler(Flags),
+    /// Run a scheduler's tasks
+    Worker(Flags),
+    /// Write a running manager's catalog to a new file
+    Backup {
+        file: PathBuf,
+        #[command(flatten)]
+        flags: Flags,
+    },
+    /// Make the catalog of a new data directory from such a file
+    Restore {
+        file: PathBuf,
+        #[command(flatten)]
+        flags: Flags,
+    },
+}
+
+/// The flags that a command has besides `--config` and `--log-format`. It passes over the others' variables and keys.
+fn flags_of(command: &str) -> Vec<&'static str> {
+    let engine = ["data_dir", "warehouse", "http", "memory_limit", "tls_cert", "tls_key", "scheduler", "cluster_from"];
+    let member = ["manager", "manager_ca", "manager_grace"];
+    let (sql, upkeep) = (["listen", "max_connections"], ["state_dirs", "vacuum_grace"]);
+    match command {
+        "manager" => [&engine[..], &["vacuum_grace"]].concat(),
+        "gateway" => [&engine[..], &member, &sql].concat(),
+        "executor" => [&engine[..], &member, &upkeep].concat(),
+        "scheduler" => vec!["listen"],
+        "worker" => vec!["scheduler", "listen", "http", "data_dir", "memory_limit"],
+        "backup" => vec!["manager", "manager_ca"],
+        "restore" => vec!["data_dir"],
+        _ => [&engine[..], &sql, &upkeep].concat(),
+    }
+}
+
+pub(crate) fn parse() -> Result<Command> {
+    let has = |command: &str, flag: &str| {
+        ["config", "log_format", "file"].contains(&flag) || flags_of(command).contains(&flag)
+    };
+    let cli = Cli::command().mut_subcommands(|command| {
+        let name = command.get_name().to_owned();
+        command.mut_args(|flag| if has(&name, flag.get_id().as_str()) { flag } else { flag.hide(true).env(None) })
+    });
+    let matches = cli.get_matches();
+    if let Some((name, given)) = matches.subcommand() {
+        let is_given = |flag: &&str| given.value_source(flag) == Some(ValueSource::CommandLine);
+        if let Some(flag) = given
+            .ids()
+            .map(|it| it.as_str())
+            .filter(is_given)
+            .find(|it| it.starts_with(char::is_lowercase) && !has(name, it))
+        {
+            return Err(invalid(format!("hopgate {name} has no --{}", flag.replace('_', "-")))
+                .with_hint(format!("hopgate {name} --help lists its flags.")));
+        }
+    }
+    Ok(Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()).command)
 }
 
 #[derive(Debug, Default, Args, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub(crate) struct Flags {
-    /// Where the catalog is kept [default: ./hopgate-data]
+    /// Where the catalog is kept, and what is spilled [default: ./hopgate-data]
     #[arg(long, env = "HOPGATE_DATA_DIR", value_name = "DIR")]
-    data_dir: Option<PathBuf>,
-    /// Where tables and projections are kept: a directory or s3://bucket/prefix [default: warehouse, in the data directory]
+    pub(crate) data_dir: Option<PathBuf>,
+    /// Where tables and projections are kept: a directory or s3://bucket/prefix [default: the manager's, or warehouse in the data directory]
     #[arg(long, env = "HOPGATE_WAREHOUSE", value_name = "DIR")]
-    warehouse: Option<PathBuf>,
+    pub(crate) warehouse: Option<PathBuf>,
     /// Where jobs keep their state, with commas between; each takes the least loaded [default: jobs, in the data directory]
     #[arg(long, env = "HOPGATE_STATE_DIRS", value_name = "DIRS", value_delimiter = ',')]
-    state_dirs: Option<Vec<PathBuf>>,
-    /// The address for psql and JDBC [default: 127.0.0.1:5433]
+    pub(crate) state_dirs: Option<Vec<PathBuf>>,
+    /// The address for psql and JDBC [default: 127.0.0.1:5433], of a scheduler [127.0.0.1:50050] or of a worker [127.0.0.1:0]
     #[arg(long, env = "HOPGATE_LISTEN", value_name = "ADDRESS")]
-    listen: Option<String>,
-    /// The address for REST [default: 127.0.0.1:8433]
+    pub(crate) listen: Option<String>,
+    /// The address for REST and metrics [default: 127.0.0.1:8433; an executor or worker has none]
     #[arg(long, env = "HOPGATE_HTTP", value_name = "ADDRESS")]
-    http: Option<String>,
+    pub(crate) http: Option<String>,
     /// Memory for queries and caches, such as 512MB [default: 4GB]
     #[arg(long, env = "HOPGATE_MEMORY_LIMIT", value_name = "SIZE")]
-    memory_limit: Option<String>,
-    /// How long replaced files stay, for other programs that read the tables [default: "1 h"]
+    pub(crate) memory_limit: Option<String>,
+    /// How long replaced files stay, for other processes that read the tables [default: "1 h"]
     #[arg(long, env = "HOPGATE_VACUUM_GRACE", value_name = "DURATION")]
-    vacuum_grace: Option<String>,
+    pub(crate) vacuum_grace: Option<String>,
     /// The most connections of all roles together [default: 500]
     #[arg(long, env = "HOPGATE_MAX_CONNECTIONS", value_name = "COUNT")]
-    max_connections: Option<usize>,
+    pub(crate) max_connections: Option<usize>,
+    /// The manager's --http, such as http://127.0.0.1:8433
+    #[arg(long, env = "HOPGATE_MANAGER", value_name = "URL")]
+    pub(crate) manager: Option<String>,
+    /// A PEM file with the certificates to trust for an https:// manager [default: the system's]
+    #[arg(long, env = "HOPGATE_MANAGER_CA", value_name = "FILE")]
+    pub(crate) manager_ca: Option<PathBuf>,
+    /// How long statements are answered while the manager cannot be reached [default: "5 min"]
+    #[arg(long, env = "HOPGATE_MANAGER_GRACE", value_name = "DURATION")]
+    pub(crate) manager_grace: Option<String>,
+    /// A scheduler's --listen, such as http://127.0.0.1:50050
+    #[arg(long, env = "HOPGATE_SCHEDULER", value_name = "URL")]
+    pub(crate) scheduler: Option<String>,
+    /// The rows from which a query or a backfill goes to the scheduler [default: 50000000]
+    #[arg(long, env = "HOPGATE_CLUSTER_FROM", value_name = "ROWS")]
+    pub(crate) cluster_from: Option<u64>,
+    /// How the log on standard error is spelt [default: text]
+    #[arg(long, env = "HOPGATE_LOG_FORMAT", value_name = "FORMAT")]
+    pub(crate) log_format: Option<LogFormat>,
     /// A TOML file whose keys are these flags' names
     #[arg(long, env = "HOPGATE_CONFIG", value_name = "FILE")]
     #[serde(skip)]
     config: Option<PathBuf>,
     /// A PEM file with the certificate and its chain. Both ports then serve only TLS
     #[arg(long, env = "HOPGATE_TLS_CERT", value_name = "FILE")]
-    tls_cert: Option<PathBuf>,
+    pub(crate) tls_cert: Option<PathBuf>,
     /// A PEM file with the certificate's private key
     #[arg(long, env = "HOPGATE_TLS_KEY", value_name = "FILE")]
-    tls_key: Option<PathBuf>,
+    pub(crate) tls_key: Option<PathBuf>,
 }
 
-pub(crate) struct Options {
-    pub(crate) engine: Config,
-    pub(crate) listen: SocketAddr,
-    pub(crate) http: SocketAddr,
-    pub(crate) tls: Option<tokio_rustls::TlsAcceptor>,
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum LogFormat {
+    #[default]
+    Text,
+    Json,
 }
 
-fn invalid(message: String) -> SqlError {
+pub(crate) fn invalid(message: impl Into<String>) -> SqlError {
     SqlState::InvalidParameterValue.error(message)
 }
 
-impl Flags {
-    pub(crate) fn resolve(self) -> Result<Options> {
-        let file = match &self.config {
-            Some(path) => {
-                let text = std::fs::read_to_string(path)
-                    .map_err(|error| SqlError::io(format_args!("read {}", path.display()), &error))?;
-                toml::from_str(&text).map_err(|error| invalid(format!("{} is not valid: {error}", path.display())))?
-            }
-            None => Self::default(),
-        };
-        let tls = match (self.tls_cert.or(file.tls_cert), self.tls_key.or(file.tls_key)) {
-            (Some(certificate), Some(key)) => Some(crate::listener::tls(&certificate, &key)?),
-            (None, None) => None,
-            _ => return Err(invalid("--tls-cert and --tls-key must be given together".into())),
-        };
-        let admin_password = std::env::var_os("HOPGATE_ADMIN_PASSWORD").map(|password| {
-            let password = password.into_string().ok().filter(|password| !password.is_empty());
-            password.ok_or_else(|| invalid("HOPGATE_ADMIN_PASSWORD is empty, or not UTF-8".into()))
-        });
-        let max_connections = self.max_connections.or(file.max_connections).unwrap_or(500);
-        if !(1..=10_000).contains(&max_connections) {
-            return Err(invalid(format!("--max-connections {max_connections} is not from 1 to 10000")));
+pub(crate) fn read(path: &std::path::Path) -> Result<Vec<u8>> {
+    std::fs::read(path).map_err(|error| SqlError::io(format_args!("read {}", path.display()), &error))
+}
+
+impl Command {
+    /// Its flags, with the configuration file beneath them.
+    pub(crate) fn take_flags(&mut self) -> Result<Flags> {
+        let (Self::Serve(flags)
+        | Self::Demo(flags)
+        | Self::Manager(flags)
+        | Self::Gateway(flags)
+        | Self::Executor(flags)
+        | Self::Scheduler(flags)
+        | Self::Worker(flags)
+        | Self::Backup { flags, .. }
+        | Self::Restore { flags, .. }) = self;
+        let flags = std::mem::take(flags);
+        let Some(path) = &flags.config else { return Ok(flags) };
+        let file: Flags = toml::from_slice(&read(path)?)
+            .map_err(|error| invalid(format!("{} is not valid: {error}", path.display())))?;
+        macro_rules! merged {
+            ($($flag:ident),*) => { Flags { $($flag: flags.$flag.or(file.$flag)),* } };
         }
-        let data_dir = self.data_dir.or(file.data_dir).unwrap_or_else(|| "hopgate-data".into());
-        let warehouse = self.warehouse.or(file.warehouse).unwrap_or_else(|| data_dir.join("warehouse"));
-        Ok(Options {
-            tls,
-            listen: address("--listen", self.listen.or(file.listen).as_deref().unwrap_or("127.0.0.1:5433"))?,
-            http: address("--http", self.http.or(file.http).as_deref().unwrap_or("127.0.0.1:8433"))?,
-            engine: Config {
-                data_dir,
-                warehouse,
-                state_dirs: self.state_dirs.or(file.state_dirs).unwrap_or_default(),
-                max_connections,
-                admin_password: admin_password.transpose()?,
-                memory_limit: size(self.memory_limit.or(file.memory_limit).as_deref().unwrap_or("4GB"))?,
-                vacuum_grace: parse_duration(
-                    "--vacuum-grace",
-                    self.vacuum_grace.or(file.vacuum_grace).as_deref().unwrap_or("1 h"),
-                )?,
-            },
-        })
+        Ok(merged!(
+            data_dir,
+            warehouse,
+            state_dirs,
+            listen,
+            http,
+            memory_limit,
+            vacuum_grace,
+            max_connections,
+            manager,
+            manager_ca,
+            manager_grace,
+            scheduler,
+            cluster_from,
+            log_format,
+            config,
+            tls_cert,
+            tls_key
+        ))
     }
-}
-
-fn address(flag: &str, text: &str) -> Result<SocketAddr> {
-    let address = text.to_socket_addrs().ok().and_then(|addresses| addresses.min_by_key(SocketAddr::is_ipv6));
-    address.ok_or_else(|| invalid(format!("{flag} {text} is not an address")).with_hint("Write it as 127.0.0.1:5433."))
-}
-
-fn size(text: &str) -> Result<usize> {
-    let upper = text.to_ascii_uppercase();
-    let bytes = [("MB", 1_usize << 20), ("GB", 1 << 30), ("TB", 1 << 40)]
-        .into_iter()
-        .find_map(|(unit, bytes)| upper.trim().strip_suffix(unit)?.trim().parse::<usize>().ok()?.checked_mul(bytes));
-    bytes.filter(|bytes| *bytes >= 64 << 20).ok_or_else(|| {
-        invalid(format!("--memory-limit {text} is not a size of at least 64MB")).with_hint("Write it as 512MB or 4GB.")
-    })
 }

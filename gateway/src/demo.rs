@@ -1,4 +1,4 @@
-//! `hopgate demo`: a day of made-up events with its projection, and a second table that is fed live.
+//! `hopgate demo`: a day of made-up events with its projection, a table that is fed live and its job, and a zipper table.
 
 use std::fmt::Write;
 use std::sync::Arc;
@@ -21,7 +21,16 @@ const TABLES: &str = "
       f1 INT, f2 BIGINT, ts TIMESTAMP(3), WATERMARK FOR ts AS ts - INTERVAL '5' SECOND);
     CREATE TABLE IF NOT EXISTS bili.live_clicks (
       site STRING, user_id BIGINT, ts TIMESTAMP(3), WATERMARK FOR ts AS ts - INTERVAL '5' SECOND
-    ) WITH ('retention' = '1 d')";
+    ) WITH ('retention' = '1 d');
+    CREATE TABLE IF NOT EXISTS bili.clicks_per_minute (minute_end TIMESTAMP(3), site STRING, clicks BIGINT) WITH ('retention' = '1 d');
+    CREATE TABLE IF NOT EXISTS bili.users (id BIGINT, level BIGINT, dt DATE) PARTITIONED BY (dt)
+    WITH ('layout' = 'zipper', 'zipper.key' = 'id')";
+
+const JOB: &str = "
+    SET 'execution.runtime-mode' = 'streaming'; SET 'pipeline.name' = 'clicks_per_minute';
+INSERT INTO bili.clicks_per_minute SELECT window_end, site, COUNT(*)
+FROM TABLE(TUMBLE(TABLE bili.live_clicks, DESCRIPTOR(ts), INTERVAL '1' MINUTE))
+GROUP BY window_start, window_end, site";
 
 const PROJECTIONS: &str = "
     CREATE PROJECTION IF NOT EXISTS bili.example_by_f1 AS
@@ -79,6 +88,14 @@ pub(crate) async fn prepare(engine: &Arc<Engine>) -> Result<()> {
             )?;
         }
         run(engine, "COPY bili.dwd_data_example FROM STDIN (FORMAT csv)", &csv).await?;
+    }
+    if run(engine, "SHOW PARTITIONS bili.users", "").await? == 0 {
+        let days =
+            (1..=30).flat_map(|day| (0..500).map(move |id| format!("{id},{},2022-08-{day:02}\n", (id + day) / 100)));
+        run(engine, "COPY bili.users FROM STDIN (FORMAT csv)", &days.collect::<String>()).await?;
+    }
+    if run(engine, "SELECT id FROM sys.jobs WHERE name = 'clicks_per_minute'", "").await? == 0 {
+        run(engine, JOB, "").await?;
     }
     run(engine, PROJECTIONS, "").await.map(drop)
 }

@@ -31,6 +31,8 @@ pub(crate) struct Shared {
     pub(crate) engine: Arc<Engine>,
     /// If there is one, nothing is served without it.
     pub(crate) tls: Option<TlsAcceptor>,
+    /// It listens beyond loopback.
+    pub(crate) is_exposed: bool,
     pub(crate) stopping: CancellationToken,
     pub(crate) tasks: TaskTracker,
 }
@@ -67,6 +69,16 @@ pub(crate) fn listen(flag: &str, address: SocketAddr) -> Result<(TcpListener, So
 }
 
 impl Shared {
+    /// Comes before each login. A manager may have been restored from before there was a password.
+    pub(crate) async fn check_open(&self) -> Result<()> {
+        self.engine.catch_up().await?;
+        match self.is_exposed && !self.engine.requires_password() {
+            true => Err(SqlState::InvalidAuthorizationSpecification
+                .error("the server listens beyond loopback, and its catalog no longer has a password")),
+            false => Ok(()),
+        }
+    }
+
     /// Serves each socket in a task of its own, so many at once, until the server stops.
     pub(crate) async fn accept<F>(
         self,

@@ -1,9 +1,12 @@
 //! The `hopgate` binary: the command line, the Postgres wire and the REST API over one engine.
 
+mod backup;
+mod ballista;
 mod cli;
 mod demo;
 mod http;
 mod listener;
+mod options;
 mod server;
 mod values;
 mod wire;
@@ -11,10 +14,11 @@ mod wire;
 use std::io::IsTerminal;
 use std::process::ExitCode;
 
-use clap::Parser;
 use hopgate_executor::sql::{Result, STACK_BYTES, SqlError};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tracing_subscriber::EnvFilter;
+
+use crate::cli::Command;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -23,14 +27,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 const SPARE_THREADS: usize = 1024;
 
 fn main() -> ExitCode {
-    let command = cli::Cli::parse().command;
-    let filter = EnvFilter::try_from_env("HOPGATE_LOG").unwrap_or_else(|_| EnvFilter::new("warn,hopgate=info"));
-    tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_writer(std::io::stderr)
-        .with_ansi(std::io::stderr().is_terminal())
-        .init();
-    match run(command) {
+    match cli::parse().and_then(run) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("hopgate: {error}");
@@ -40,12 +37,14 @@ fn main() -> ExitCode {
     }
 }
 
-fn run(command: cli::Command) -> Result<()> {
-    let (flags, is_demo) = match command {
-        cli::Command::Serve(flags) => (flags, false),
-        cli::Command::Demo(flags) => (flags, true),
-    };
-    let options = flags.resolve()?;
+fn run(mut command: Command) -> Result<()> {
+    let flags = command.take_flags()?;
+    let filter = EnvFilter::try_from_env("HOPGATE_LOG").unwrap_or_else(|_| EnvFilter::new("warn,hopgate=info"));
+    let log = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr);
+    match flags.log_format.unwrap_or_default() {
+        cli::LogFormat::Text => log.with_ansi(std::io::stderr().is_terminal()).init(),
+        cli::LogFormat::Json => log.json().flatten_event(true).with_span_list(false).init(),
+    }
     // The usual limit of 1,024 open files is below what the connections alone may need. If it stays, some are refused.
     let files = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
@@ -53,10 +52,18 @@ fn run(command: cli::Command) -> Result<()> {
     threads
         .enable_all()
         .thread_stack_size(STACK_BYTES)
-        .max_blocking_threads(options.engine.max_connections + http::MOST_UNDER_WAY + SPARE_THREADS);
+        .max_blocking_threads(flags.max_connections.unwrap_or(500).min(10_000) + http::MOST_UNDER_WAY + SPARE_THREADS);
     let runtime = threads.build().map_err(|error| SqlError::io("start the server's threads", &error))?;
-    let outcome =
-        runtime.block_on(async { tokio::spawn(server::run(options, is_demo)).await.map_err(SqlError::internal)? });
+    let work = async move {
+        match command {
+            Command::Scheduler(_) => ballista::schedule(flags).await,
+            Command::Worker(_) => ballista::work(flags).await,
+            Command::Backup { file, .. } => backup::back_up(flags, &file).await,
+            Command::Restore { file, .. } => backup::restore(&flags, &file),
+            _ => server::run(flags.options(&command)?).await,
+        }
+    };
+    let outcome = runtime.block_on(async { tokio::spawn(work).await.map_err(SqlError::internal)? });
     runtime.shutdown_timeout(std::time::Duration::from_secs(5));
     outcome
 }

@@ -1,16 +1,16 @@
-//! Starts both ports over one engine, and stops them on SIGTERM or Ctrl-C.
+//! Starts the ports over one engine, and stops them on SIGTERM or Ctrl-C.
 
 use std::io::Write;
 use std::time::Duration;
 
-use hopgate_executor::Engine;
 use hopgate_executor::sql::{Result, SqlError, SqlState};
+use hopgate_executor::{Engine, Part};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::cli::Options;
 use crate::listener::{Shared, listen};
+use crate::options::Options;
 use crate::{demo, http, wire};
 
 /// How long a stop waits for clients that do not read their last message.
@@ -18,24 +18,46 @@ const PATIENCE: Duration = Duration::from_secs(10);
 /// Beyond the connections: for those that are logging in, to take cancellations, and to tell a client that it is one too many.
 const SPARE_SOCKETS: usize = 1000;
 
-pub(crate) async fn run(options: Options, is_demo: bool) -> Result<()> {
+/// Ends at SIGTERM or Ctrl-C, from the call on.
+pub(crate) fn stop_signal() -> Result<impl Future<Output = ()>> {
     let listen_for = |kind| signal(kind).map_err(|error| SqlError::io("listen for signals", &error));
     let (mut terminate, mut interrupt) = (listen_for(SignalKind::terminate())?, listen_for(SignalKind::interrupt())?);
-    let Options { engine: config, listen: postgres_address, http: http_address, tls } = options;
-    let exposed =
-        [("--listen", postgres_address), ("--http", http_address)].into_iter().find(|(_, it)| !it.ip().is_loopback());
+    Ok(async move {
+        tokio::select! {
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+        }
+    })
+}
+
+pub(crate) fn announce(addresses: std::fmt::Arguments<'_>) {
+    // A closed standard output is no reason to stop serving.
+    let _ = std::io::stdout().write_all(format!("Hopgate is ready.\n{addresses}").as_bytes());
+}
+
+pub(crate) async fn run(options: Options) -> Result<()> {
+    let (mut stop, Options { engine: config, listen: postgres, http, tls, is_demo }) =
+        (Box::pin(stop_signal()?), options);
+    let exposed = [("--listen", postgres), ("--http", http)]
+        .into_iter()
+        .find_map(|(flag, it)| Some((flag, it.filter(|it| !it.ip().is_loopback())?)));
     let check_exposure = |has_password: bool| match exposed.filter(|_| !has_password) {
         Some((flag, address)) => Err(SqlState::InvalidParameterValue
             .error(format!("{flag} {address} is not a loopback address, and no password is set"))
             .with_hint("Set HOPGATE_ADMIN_PASSWORD.")),
         None => Ok(()),
     };
+    let is_member = matches!(config.part, Part::Gateway(_) | Part::Executor(_));
     // What can be refused without the data directory comes first, and leaves that untouched.
-    check_exposure(config.admin_password.is_some() || config.data_dir.exists())?;
-    let (postgres, postgres_address) = listen("--listen", postgres_address)?;
-    let (http, http_address) = listen("--http", http_address)?;
+    check_exposure(config.admin_password.is_some() || config.data_dir.exists() || is_member)?;
+    let postgres = postgres.map(|address| listen("--listen", address)).transpose()?;
+    let http = http.map(|address| listen("--http", address)).transpose()?;
     let sockets = config.max_connections + SPARE_SOCKETS;
-    let engine = Engine::open(config).await?;
+    let engine = tokio::select! {
+    engine = Engine::open(config) => engine?,
+    // It may be waiting for its manager.
+    () = &mut stop, if is_member => return Ok(()),
+    };
     check_exposure(engine.requires_password())?;
     if exposed.is_some() && tls.is_none() {
         tracing::warn!(
@@ -48,24 +70,28 @@ pub(crate) async fn run(options: Options, is_demo: bool) -> Result<()> {
         demo::prepare(&engine).await?;
         tasks.spawn(stopping.clone().run_until_cancelled_owned(demo::feed(engine.clone())));
     }
-    let shared = Shared { engine: engine.clone(), tls, stopping: stopping.clone(), tasks: tasks.clone() };
-    tasks.spawn(shared.clone().accept(postgres, sockets, wire::run));
-    tasks.spawn(http::serve(http, shared));
-
-    let user = if engine.requires_password() { " -U admin" } else { "" };
-    let psql = format!("psql{user} -h {} -p {}", postgres_address.ip(), postgres_address.port());
-    let tour = if is_demo { demo::TOUR } else { "" };
-    // A closed standard output is no reason to stop serving.
-    let _ = write!(
-        std::io::stdout(),
-        "Hopgate is ready.\n  SQL:  {psql}\n  REST: {scheme}://{http_address}/api/v1/projections\n{tour}"
-    );
-    tracing::info!(%postgres_address, %http_address, "serving");
-
-    tokio::select! {
-        _ = terminate.recv() => {}
-        _ = interrupt.recv() => {}
+    let shared = Shared {
+        engine: engine.clone(),
+        tls,
+        is_exposed: exposed.is_some(),
+        stopping: stopping.clone(),
+        tasks: tasks.clone(),
+    };
+    let mut shown = String::new();
+    if let Some((listener, address)) = postgres {
+        tasks.spawn(shared.clone().accept(listener, sockets, wire::run));
+        let user = if engine.requires_password() { " -U admin" } else { "" };
+        shown += &format!("  SQL:  psql{user} -h {} -p {}\n", address.ip(), address.port());
+        tracing::info!(%address, "serving SQL");
     }
+    if let Some((listener, address)) = http {
+        tasks.spawn(http::serve(listener, shared));
+        shown += &format!("  REST: {scheme}://{address}/api/v1/projections\n  Console: {scheme}://{address}/\n");
+        tracing::info!(%address, "serving HTTP");
+    }
+    announce(format_args!("{shown}{}", if is_demo { demo::TOUR } else { "" }));
+
+    stop.await;
     tracing::info!("stopping");
     stopping.cancel();
     tasks.close();

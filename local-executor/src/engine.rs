@@ -1,12 +1,14 @@
-//! The engine of one data directory: opening it, and stopping it.
+//! The engine of one process: opening it, and stopping it.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use hopgate_manager::{Manager, StoreError};
+use hopgate_cluster::{Cluster, Scheduler};
+use hopgate_manager::{Catalog, Edit, Link, Manager, Service, StoreError, Warehouse};
 use hopgate_projections::Projection;
-use hopgate_sql::{Result, Runtime, SqlError, SqlState};
+use hopgate_sql::time::Nanos;
+use hopgate_sql::{Result, Runtime, SqlError, SqlState, unblocked};
 use hopgate_streaming::Resources;
 use hopgate_tables::storage::Location;
 use hopgate_tables::{FileCache, Table};
@@ -16,37 +18,64 @@ use tokio_util::task::TaskTracker;
 
 use crate::admission::Gates;
 use crate::connections::Connections;
+use crate::deployment::{Member, manager_error};
+use crate::directories::{Locks, identity_of, location_of};
 use crate::objects::Objects;
 use crate::plan_cache::PlanCache;
 use crate::query_log::QueryLog;
 
-const SPILL: &str = "hopgate-spill";
+const CATALOG: &str = "catalog";
+
+/// What this process is of a deployment.
+#[derive(Clone)]
+pub enum Part {
+    /// All of it.
+    Whole,
+    Manager {
+        secret: Option<String>,
+    },
+    Gateway(Link),
+    Executor(Link),
+}
 
 #[derive(Clone)]
 pub struct Config {
+    pub part: Part,
     pub data_dir: PathBuf,
-    /// A directory, or `s3://…`.
-    pub warehouse: PathBuf,
+    /// A directory, or `s3://…`. With none, it is the manager's, or in the data directory.
+    pub warehouse: Option<PathBuf>,
     /// For the state of jobs. With none, that is in the data directory.
     pub state_dirs: Vec<PathBuf>,
     /// In bytes. A quarter is for cached files and plans, and the rest for running queries.
     pub memory_limit: usize,
     /// How long an obsolete file is kept for readers outside this process.
     pub vacuum_grace: Duration,
+    /// How long statements are answered while the manager cannot be reached.
+    pub manager_grace: Duration,
     pub max_connections: usize,
     /// Becomes the password of the role `admin`.
     pub admin_password: Option<String>,
+    /// With the rows from which a plan goes there.
+    pub scheduler: Option<(Scheduler, u64)>,
+}
+
+/// How the catalog is reached.
+pub(crate) enum Keeper {
+    Own(Arc<Manager>),
+    Member(Arc<Member>),
 }
 
 pub struct Engine {
     pub(crate) config: Config,
     pub(crate) warehouse: Location,
-    pub(crate) manager: Arc<Manager>,
+    pub(crate) keeper: Keeper,
     pub(crate) runtime: Arc<Runtime>,
+    pub(crate) cluster: Option<Arc<Cluster>>,
     pub(crate) streaming: Arc<Resources>,
     pub(crate) cache: FileCache,
     pub(crate) plans: PlanCache,
     pub(crate) queries: QueryLog,
+    pub(crate) last_advice: crate::advice::LastAdvice,
     pub(crate) connections: Connections,
     pub(crate) gates: Gates,
     /// Held through each change to the catalog.
@@ -54,69 +83,122 @@ pub struct Engine {
     pub(crate) tasks: TaskTracker,
     pub(crate) stopping: CancellationToken,
     objects: RwLock<Arc<Objects>>,
-    _locks: (std::fs::File, Option<std::fs::File>),
+    service: Option<Arc<Service>>,
+    scratch: PathBuf,
+    _locks: Locks,
 }
 
-pub(crate) fn catalog_error(error: StoreError) -> SqlError {
+fn catalog_error(error: StoreError) -> SqlError {
     let state = match error {
         StoreError::Sled(_) => SqlState::IoError,
         StoreError::Record(_) => SqlState::DataCorrupted,
-        StoreError::Format(_) => SqlState::ObjectNotInPrerequisiteState,
+        StoreError::Overtaken => SqlState::SerializationFailure,
+        StoreError::Format(_) | StoreError::NotEmpty => SqlState::ObjectNotInPrerequisiteState,
     };
-    state.error(error.to_string())
+    let hint = (state == SqlState::IoError)
+        .then(|| "Check the disk and restart the server. A change may have been made even so.".into());
+    SqlError { hint, ..state.error(error.to_string()) }
 }
 
-/// Creates the directory if need be, and takes the lock that the system frees when the process ends.
-fn claim(what: &str, directory: &Path, file: &str) -> Result<(PathBuf, std::fs::File)> {
-    let failed =
-        |error: &std::io::Error| SqlError::io(format_args!("use {} as the {what}", directory.display()), error);
-    let whole = std::path::absolute(directory).map_err(|error| failed(&error))?;
-    let path = whole.join(file);
-    if !path.exists() {
-        Location::Local(whole).write_durably(file, b"")?;
+/// Makes the catalog of a new data directory from a backup.
+pub fn restore(data_dir: &Path, backup: &[u8]) -> Result<()> {
+    let mut locks = Locks::default();
+    Manager::restore(&locks.data_directory(data_dir)?.join(CATALOG), backup).map_err(catalog_error)
+}
+
+/// What an engine starts from.
+struct Footing {
+    warehouse: Location,
+    catalog: Arc<Catalog>,
+    keeper: Keeper,
+    service: Option<Arc<Service>>,
+}
+
+impl Footing {
+    fn own(config: &Config, locks: &mut Locks) -> Result<Self> {
+        let data_dir = locks.data_directory(&config.data_dir)?;
+        let given = config.warehouse.clone().unwrap_or_else(|| data_dir.join("warehouse"));
+        let warehouse = locks.warehouse(&given, matches!(config.part, Part::Manager { .. }))?;
+        let manager = Arc::new(Manager::open(&data_dir.join(CATALOG)).map_err(catalog_error)?);
+        let mut catalog = manager.catalog();
+        if let Part::Manager { secret: None } = config.part
+            && (config.admin_password.is_some() || crate::access::requires_password(&catalog))
+        {
+            return Err(SqlState::InvalidParameterValue
+                .error("a password is set, but anyone could read the catalog as a gateway does")
+                .with_hint("Set HOPGATE_CLUSTER_SECRET for all roles."));
+        }
+        if matches!(config.part, Part::Manager { .. })
+            && catalog.roles().next().is_none()
+            && !identity_of(&warehouse)?.is_empty()
+        {
+            return Err(SqlState::ObjectNotInPrerequisiteState
+                .error(format!("{warehouse} has had a manager, and this data directory has no catalog"))
+                .with_hint("Give that manager's --data-dir, run hopgate restore, or give a new --warehouse."));
+        }
+        let missing = crate::ddl::foundations(&catalog, config.admin_password.as_deref())?;
+        if !missing.is_empty() {
+            catalog = manager.apply(catalog.stamp, missing).map_err(catalog_error)?;
+        }
+        let Part::Manager { secret } = &config.part else {
+            crate::housekeeping::sweep(&warehouse, &catalog, Nanos::MAX)?;
+            return Ok(Self { warehouse, catalog, keeper: Keeper::Own(manager), service: None });
+        };
+        let shown = Warehouse { location: warehouse.to_string(), identity: locks.manage(&warehouse)? };
+        let service = Service::new(manager, shown, secret.clone());
+        Ok(Self {
+            warehouse,
+            catalog,
+            keeper: Keeper::Member(Member::new(Link::within(service.clone()))),
+            service: Some(service),
+        })
     }
-    let lock = std::fs::File::options().write(true).open(&path).map_err(|error| failed(&error))?;
-    match lock.try_lock() {
-        Ok(()) => Ok((directory.canonicalize().map_err(|error| failed(&error))?, lock)),
-        Err(std::fs::TryLockError::Error(error)) => Err(failed(&error)),
-        Err(std::fs::TryLockError::WouldBlock) => Err(SqlState::ObjectNotInPrerequisiteState
-            .error(format!("the {what} {} is in use by another Hopgate", directory.display()))
-            .with_hint(format!("Stop that one, or give another {what}."))),
+
+    async fn joined(link: &Link, config: &Config, locks: &mut Locks) -> Result<Self> {
+        let Warehouse { location, identity } = crate::deployment::reach(link).await?;
+        let given = config.warehouse.clone().unwrap_or_else(|| location.clone().into());
+        if identity_of(&location_of(&given)?)? != identity {
+            return Err(SqlState::InvalidParameterValue
+                .error(format!("{} is not the manager's warehouse", given.display()))
+                .with_hint(format!("The manager has it at {location}. Give --warehouse as this machine finds it.")));
+        }
+        let catalog = link.catalog(None).await.map_err(manager_error)?.unwrap_or_default();
+        if config.admin_password.is_some() && !crate::access::requires_password(&catalog) {
+            return Err(SqlState::InvalidParameterValue
+                .error("HOPGATE_ADMIN_PASSWORD is set here, but it is the manager that needs it"));
+        }
+        Ok(Self {
+            warehouse: locks.warehouse(&given, true)?,
+            catalog,
+            keeper: Keeper::Member(Member::new(link.clone())),
+            service: None,
+        })
     }
 }
 
 impl Engine {
-    /// Opens the catalog, its tables and its projections, and starts their upkeep and the jobs.
+    /// Opens the catalog, its tables and its projections, and starts the upkeep and the jobs that are its part.
     pub async fn open(config: Config) -> Result<Arc<Self>> {
-        let (data_dir, data_lock) = claim("data directory", &config.data_dir, "hopgate.lock")?;
-        let (warehouse, warehouse_lock) =
-            match config.warehouse.to_str().map(|text| Location::parse(text, &|_| None)).transpose()? {
-                // It has no lock. Of two writers to one table, the store turns one away.
-                Some(bucket @ Location::S3(_)) => (bucket, None),
-                local => {
-                    let directory = if let Some(Location::Local(path)) = &local { path } else { &config.warehouse };
-                    claim("warehouse", directory, "_hopgate.lock")
-                        .map(|(path, lock)| (Location::Local(path), Some(lock)))?
-                }
-            };
-        let manager = Manager::open(&data_dir.join("catalog")).map_err(catalog_error)?;
-        let missing = crate::ddl::foundations(&manager.catalog(), config.admin_password.as_deref())?;
-        if !missing.is_empty() {
-            manager.apply(missing).map_err(catalog_error)?;
-        }
-        Table::sweep(&warehouse)?;
-        let spill = data_dir.join(SPILL);
-        // What a crashed process spilled is of no use. If it cannot go, it only takes room.
-        let _ = std::fs::remove_dir_all(&spill);
+        let mut locks = Locks::default();
+        let Footing { warehouse, catalog, keeper, service } = match &config.part {
+            Part::Whole | Part::Manager { .. } => Footing::own(&config, &mut locks)?,
+            Part::Gateway(link) | Part::Executor(link) => Footing::joined(link, &config, &mut locks).await?,
+        };
+        let scratch = locks.scratch(&config.data_dir)?;
+        let data_dir =
+            config.data_dir.canonicalize().map_err(|error| SqlError::io("find the data directory", &error))?;
         let plans = (config.memory_limit / 32).min(128 << 20);
-        let runtime = Arc::new(Runtime::new(config.memory_limit / 4 * 3, &spill)?);
+        let runtime = Arc::new(Runtime::new(config.memory_limit / 4 * 3, &scratch)?);
+        let cluster = |(scheduler, from_rows)| Arc::new(Cluster { scheduler, from_rows, scratch: scratch.clone() });
         let engine = Arc::new(Self {
-            manager: Arc::new(manager),
+            keeper,
             streaming: Resources::new(config.memory_limit, runtime.background().clone()),
             runtime,
+            cluster: config.scheduler.clone().map(cluster),
             cache: FileCache::new(config.memory_limit / 4 - plans),
             plans: PlanCache::new(plans),
             queries: QueryLog::default(),
+            last_advice: Default::default(),
             connections: Connections::default(),
             gates: Gates::default(),
             ddl: tokio::sync::Mutex::default(),
@@ -125,12 +207,15 @@ impl Engine {
             objects: RwLock::default(),
             config: Config { data_dir, admin_password: None, ..config },
             warehouse,
-            _locks: (data_lock, warehouse_lock),
+            service,
+            scratch,
+            _locks: locks,
         });
-        let objects = Objects::open(&engine).await;
-        objects.projections().for_each(|projection| engine.start(projection));
-        engine.publish(objects);
-        engine.take_up_jobs().await;
+        engine.adopt(catalog).await;
+        match engine.member() {
+            Some(member) => member.clone().join(&engine),
+            None => engine.take_up_jobs().await,
+        }
         engine.tasks.spawn_on(crate::housekeeping::run(engine.clone()), engine.runtime.background());
         Ok(engine)
     }
@@ -138,21 +223,34 @@ impl Engine {
     /// Ends all sessions, upkeep and housekeeping. Whatever has been acknowledged is on disk already.
     pub async fn stop(&self) {
         self.stopping.cancel();
-        let _no_ddl = self.ddl.lock().await;
+        drop(self.ddl.lock().await);
         self.objects().projections().for_each(|projection| projection.stop());
         futures::future::join_all(self.objects().jobs().map(|(_, _, job)| job.stop())).await;
         self.tasks.close();
         self.tasks.wait().await;
+        if let Some(member) = self.member() {
+            member.leave().await;
+        }
+    }
+
+    /// That of the manager, for the other processes.
+    pub fn service(&self) -> Option<Arc<Service>> {
+        self.service.clone()
     }
 
     /// A directory for files that need not outlast the process.
     pub fn scratch_directory(&self) -> PathBuf {
-        self.config.data_dir.join(SPILL)
+        self.scratch.clone()
     }
 
     /// The bytes that the load or the check of a zipper table may take.
     pub(crate) fn room_for_loads(&self) -> usize {
         self.config.memory_limit / 2
+    }
+
+    /// Its part in a deployment of several processes.
+    pub(crate) fn member(&self) -> Option<&Arc<Member>> {
+        if let Keeper::Member(member) = &self.keeper { Some(member) } else { None }
     }
 
     pub(crate) fn objects(&self) -> Arc<Objects> {
@@ -161,9 +259,33 @@ impl Engine {
 
     pub(crate) fn publish(&self, objects: Objects) {
         *self.objects.write() = Arc::new(objects);
+        self.member().into_iter().for_each(|member| member.announce());
+    }
+
+    /// Changes the catalog, if it is still this one.
+    pub(crate) async fn store(&self, catalog: &Catalog, edits: Vec<Edit>) -> Result<Arc<Catalog>> {
+        match (&self.keeper, catalog.stamp) {
+            (Keeper::Member(member), stamp) => member.apply(stamp, edits).await,
+            (Keeper::Own(manager), stamp) => {
+                let manager = manager.clone();
+                unblocked(move || manager.apply(stamp, edits).map_err(catalog_error)).await
+            }
+        }
+    }
+
+    /// Readies a table that has just been made or opened. A projection's needs no turns: only its holder writes.
+    pub(crate) async fn shared(&self, table: Arc<Table>, takes_turns: bool) -> Result<Arc<Table>> {
+        if let Some(member) = self.member() {
+            table.share(takes_turns.then(|| member.clone() as _)).await?;
+        }
+        Ok(table)
     }
 
     pub(crate) fn start(&self, projection: &Arc<Projection>) {
-        self.tasks.spawn_on(projection.clone().keep_current(self.runtime.clone()), self.runtime.background());
+        let (projection, runtime, threads) = (projection.clone(), self.runtime.clone(), self.runtime.background());
+        match self.keeper {
+            Keeper::Own(_) => self.tasks.spawn_on(projection.keep_current(runtime), threads),
+            Keeper::Member(_) => self.tasks.spawn_on(projection.take_part(runtime), threads),
+        };
     }
 }

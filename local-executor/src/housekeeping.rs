@@ -1,24 +1,31 @@
 //! The background loop that compacts, expires and vacuums tables, and samples projections' lag.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use hopgate_sql::Result;
+use hopgate_manager::{Body, Catalog};
 use hopgate_sql::time::{Nanos, now};
-use hopgate_tables::Table;
+use hopgate_sql::{Result, unblocked};
+use hopgate_tables::storage::Location;
+use hopgate_tables::{Pin, Table, Version};
 use uuid::Uuid;
 
-use crate::Engine;
+use crate::objects::Objects;
+use crate::{Engine, Part};
 
 const TICK: Duration = Duration::from_secs(1);
 const SAMPLE_EVERY: Duration = Duration::from_secs(10);
 const TIDY_EVERY: Duration = Duration::from_secs(20);
+/// For what has been dropped, and what crashed processes have left.
+const SEARCH_EVERY: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Chore {
     Sample,
     Tidy,
+    Sweep,
+    Adopt,
     Expire(Duration),
     /// Stands for a compaction that has failed, so that it is not tried at every tick.
     Rest,
@@ -40,6 +47,12 @@ impl Schedule {
 
 pub(crate) async fn run(engine: Arc<Engine>) {
     let mut schedule = Schedule::default();
+    // Not at once: a conversion that is under way must first have told the new manager of its turn.
+    schedule.is_due(
+        Uuid::nil(),
+        Chore::Sweep,
+        SEARCH_EVERY.min(engine.config.vacuum_grace).max(hopgate_manager::LEASE_TIME),
+    );
     let rounds = async {
         loop {
             tokio::time::sleep(TICK).await;
@@ -53,7 +66,14 @@ pub(crate) async fn run(engine: Arc<Engine>) {
 async fn round(engine: &Engine, schedule: &mut Schedule) {
     let (objects, grace) = (engine.objects(), engine.config.vacuum_grace);
     let tidy_every = TIDY_EVERY.min(grace);
-    for object in objects.catalog.objects().collect::<Vec<_>>() {
+    let holds = |id| engine.member().is_none_or(|member| member.holds(id));
+    if matches!(engine.config.part, Part::Whole | Part::Manager { .. })
+        && schedule.is_due(Uuid::nil(), Chore::Sweep, SEARCH_EVERY.min(grace))
+        && let Err(error) = sweep_in_turn(engine).await
+    {
+        tracing::warn!(%error, "could not remove what has been dropped");
+    }
+    for object in objects.catalog.objects().filter(|it| holds(it.id)).collect::<Vec<_>>() {
         let Some((table, storage)) = objects.table(object.id).and_then(|table| Some((table, table.managed()?))) else {
             continue;
         };
@@ -66,17 +86,66 @@ async fn round(engine: &Engine, schedule: &mut Schedule) {
             succeeded(storage, storage.expire(now() - retention.as_nanos() as Nanos).await);
         }
         if schedule.is_due(object.id, Chore::Tidy, tidy_every) {
-            succeeded(storage, storage.tidy(now(), grace.max(table.history)).await);
+            let _pins = pins_elsewhere(engine, &objects, object.id, storage);
+            tidy(schedule, object.id, storage, grace.max(table.history)).await;
         }
     }
     for projection in objects.projections().collect::<Vec<_>>() {
         if schedule.is_due(projection.id, Chore::Sample, SAMPLE_EVERY) {
             projection.sample(now());
         }
-        if schedule.is_due(projection.id, Chore::Tidy, tidy_every) {
-            succeeded(projection.store(), projection.store().tidy(now(), grace).await);
+        if holds(projection.id) && schedule.is_due(projection.id, Chore::Tidy, tidy_every) {
+            tidy(schedule, projection.id, projection.store(), grace).await;
         }
     }
+}
+
+async fn tidy(schedule: &mut Schedule, id: Uuid, table: &Arc<Table>, grace: Duration) {
+    if table.is_shared() && (schedule.is_due(id, Chore::Adopt, SEARCH_EVERY) || !table.is_adopted()) {
+        let own = table.clone();
+        succeeded(table, unblocked(move || own.adopt()).await);
+    }
+    succeeded(table, table.tidy(now(), grace).await);
+}
+
+/// For the jobs and first backfills of other processes. One whose place is not known keeps all.
+fn pins_elsewhere(engine: &Engine, objects: &Objects, id: Uuid, table: &Arc<Table>) -> Vec<Pin> {
+    let Some(member) = engine.member() else { return Vec::new() };
+    let needs = objects.catalog.objects().filter(|it| it.reads.contains(&id)).filter_map(|object| match &object.body {
+        Body::Projection(_) => objects.projection(object.id).is_none_or(|it| !it.has_position()).then(Version::default),
+        Body::Job(job) if job.table != id => member.pins_of(object.id).map_or(Some(Version::default()), |pins| {
+            pins.into_iter().filter(|it| it.0 == id.to_string()).map(|it| it.1).min()
+        }),
+        _ => None,
+    });
+    needs.map(|version| table.pin(version)).collect()
+}
+
+/// While the catalog is not changed, since a conversion's new table counts as dropped until it ends.
+async fn sweep_in_turn(engine: &Engine) -> Result<()> {
+    let Ok(_here) = engine.ddl.try_lock() else { return Ok(()) };
+    let _elsewhere = match engine.member() {
+        Some(member) => member.turn_to_define(engine).await?,
+        None => None,
+    };
+    let (warehouse, catalog, before) = (
+        engine.warehouse.clone(),
+        engine.objects().catalog.clone(),
+        now() - engine.config.vacuum_grace.as_nanos() as Nanos,
+    );
+    unblocked(move || sweep(&warehouse, &catalog, before)).await
+}
+
+/// Removes the directories of what was dropped before a time. It blocks.
+pub(crate) fn sweep(warehouse: &Location, catalog: &Catalog, before: Nanos) -> Result<()> {
+    let named = catalog.objects().filter_map(|object| match &object.body {
+        Body::Table(table) => table.location.as_deref(),
+        Body::Projection(projection) => Some(projection.location.as_str()),
+        Body::Job(job) => Some(job.directory.as_str()),
+        Body::View(_) | Body::Function(_) => None,
+    });
+    let named: HashSet<_> = named.collect();
+    Table::sweep(warehouse, |name| named.contains(name), before)
 }
 
 /// A few merges at a time, so that one busy table does not keep the others waiting.

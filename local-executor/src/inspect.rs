@@ -8,10 +8,10 @@ use hopgate_tables::zipper::{Estimate, Problem};
 
 use crate::Session;
 use crate::access::Access;
+use crate::explain::plan_lines;
 use crate::objects::name_of;
 use crate::open_table::OpenTable;
 use crate::partitions::{Selection, label, partitions_of};
-use crate::query::plan_lines;
 use crate::query_log::Record;
 use crate::rows::{tabulate, text};
 

@@ -12,10 +12,12 @@ use hopgate_sql::{
     WriteKind, apart, parse,
 };
 use hopgate_streaming::{Calendar, Destination, Job, JobState, Plan};
+use hopgate_tables::Fence;
 use uuid::Uuid;
 
+use crate::deployment::Wish;
+use crate::explain::plan_lines;
 use crate::objects::{Objects, name_of};
-use crate::query::plan_lines;
 use crate::query_log::Record;
 use crate::relations::Scope;
 use crate::rows::{tabulate, text};
@@ -68,7 +70,10 @@ pub(crate) fn record_for(objects: &Objects, write: &Write, settings: &Settings) 
         widths: Default::default(),
         settings: settings.of_job(),
         directory: String::new(),
+        is_remote: false,
+        is_homeless: false,
         stopped: false,
+        generation: 0,
     })
 }
 
@@ -126,18 +131,29 @@ impl Engine {
         Ok(Planned { plan: Plan::new(query, &settings, Some(&destination), &self.streaming)?, destination, uses })
     }
 
-    pub(crate) async fn take_up_jobs(&self) {
+    pub(crate) async fn take_up_jobs(self: &Arc<Self>) {
+        for (object, ..) in self.objects().jobs().filter(|(_, record, _)| record.is_homeless).collect::<Vec<_>>() {
+            // It then fails for want of its directory.
+            let _ = self.house_job(object.id).await;
+        }
         let objects = self.objects();
-        for (object, record, job) in objects.jobs() {
-            let taken_up = apart(async {
-                let planned = self.plan_job(&objects, record, &object.owner, Some(object))?;
-                job.take_up(&planned.plan).map(|()| planned)
-            });
-            match taken_up {
-                Ok(_) if record.stopped || job.health().state == JobState::Finished => {}
-                Ok(Planned { plan, destination, .. }) => job.start(plan, destination).await,
-                Err(error) => job.fail(error),
-            }
+        for (object, ..) in objects.jobs().collect::<Vec<_>>() {
+            self.take_up_job(&objects, object, None).await;
+        }
+    }
+
+    /// Has a job that is not running go on from its last checkpoint, unless it is stopped or finished.
+    pub(crate) async fn take_up_job(&self, objects: &Objects, object: &Object, fence: Option<Arc<Fence>>) {
+        let Some((_, record, job)) = objects.jobs().find(|it| it.0.id == object.id) else { return };
+        let Planned { plan, destination, .. } =
+            match apart(async { self.plan_job(objects, record, &object.owner, Some(object)) }) {
+                Ok(planned) => planned,
+                Err(error) => return job.fail(error),
+            };
+        match apart(async { job.take_up(&plan, fence.as_ref()) }) {
+            Ok(()) if record.stopped || job.health().state == JobState::Finished => {}
+            Err(error) if error.state != SqlState::IoError || record.stopped => job.fail(error),
+            _ => job.start(plan, destination, fence).await,
         }
     }
 }
@@ -166,6 +182,18 @@ impl Session {
         let id = Uuid::new_v4();
         self.notices.extend(write.rows.hints.notices.iter().cloned());
         self.engine.create_job(id, write.clone(), &self.settings).await?;
+        if let Some(member) = self.engine.member()
+            && let Err(error) = member.ask(id, Wish::Start).await
+        {
+            if self.settings.is_on("table.dml-sync") {
+                return Err(error.within(format_args!("job {id}")));
+            }
+            self.notices.push(Notice {
+                hint: error.hint,
+                ..Notice::warning(format!("the job has not started: {}", error.message))
+            });
+            return job_ids(&[id]);
+        }
         let job: Option<Arc<Job>> = self.engine.objects().jobs().find(|it| it.0.id == id).map(|it| it.2.clone());
         let unsettled = [JobState::Starting, JobState::Running, JobState::Restarting];
         let waits_out = &unsettled[..if self.settings.is_on("table.dml-sync") { 3 } else { 1 }];

@@ -14,16 +14,25 @@
 //! Writes go through `write` into the `transaction`'s draft. `housekeeping` compacts and vacuums.
 //! `streams` plans streaming queries for `hopgate_streaming`, and `jobs` runs those that write to a table.
 //! `connections` and `admission` keep roles within their limits, and `catalogs` answers their tools.
+//! `deployment` lets several processes share all this.
+//! `advice` and `metrics` tell an operator what to make of it all.
 
 mod access;
 mod admission;
+mod adoption;
+mod advice;
 mod catalogs;
 mod connections;
 mod ddl;
+mod deployment;
+mod directories;
+mod distribution;
 mod engine;
+mod explain;
 mod housekeeping;
 mod inspect;
 mod jobs;
+mod metrics;
 mod objects;
 mod open_table;
 mod parameters;
@@ -47,7 +56,10 @@ mod write;
 mod zipper;
 
 pub use connections::{Waiting, Watch};
-pub use engine::{Config, Engine};
+pub use deployment::manager_error;
+pub use directories::Locks;
+pub use engine::{Config, Engine, Part, restore};
+pub use hopgate_cluster as cluster;
 pub use hopgate_pg_catalog::{PgType, Scalar};
 pub use hopgate_sql as sql;
 pub use password::Scram;

@@ -3,22 +3,16 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use futures::StreamExt;
-
 use hopgate_manager::{self as manager, Body, Catalog, Object};
-use hopgate_projections::{Definition, Orders, Projection, ProjectionOptions, Storage};
-use hopgate_sql::time::Zone;
+use hopgate_projections::{Orders, Projection, ProjectionOptions, Storage};
 use hopgate_sql::{
-    ColumnDefinition, ColumnKind, FunctionDefinition, Name, ObjectKind, Planner, Query, Result, Settings, SqlError,
-    SqlState, TableDefinition, UserFunction, Watermark, parse_query,
+    ColumnDefinition, ColumnKind, FunctionDefinition, Name, ObjectKind, Query, Result, SqlError, SqlState,
+    TableDefinition, UserFunction, Watermark,
 };
 use hopgate_streaming::Job;
-use hopgate_tables::{Residence, Table};
 use uuid::Uuid;
 
-use crate::Engine;
 use crate::open_table::OpenTable;
-use crate::relations::Scope;
 
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Objects {
@@ -51,75 +45,6 @@ pub(crate) fn kind_of(object: &Object) -> ObjectKind {
 }
 
 impl Objects {
-    pub(crate) async fn open(engine: &Engine) -> Self {
-        let catalog = engine.manager.catalog();
-        let mut objects = Self { catalog: catalog.clone(), opened: HashMap::new() };
-        // Each comes after those that it reads.
-        while objects.opened.len() < catalog.objects().count() {
-            let is_open = |id: &Uuid| objects.opened.contains_key(id);
-            let is_ready = |it: &Object| it.reads.iter().all(|id| is_open(id) || catalog.object(*id).is_none());
-            let wanted = catalog.objects().filter(|object| !is_open(&object.id) && is_ready(object));
-            let opening: Vec<_> =
-                wanted.map(|object| async { (object.clone(), objects.reopen(engine, object).await) }).collect();
-            if opening.is_empty() {
-                break;
-            }
-            for (object, opened) in futures::stream::iter(opening).buffer_unordered(8).collect::<Vec<_>>().await {
-                if let Err(error) = &opened {
-                    tracing::error!(name = %name_of(&object), %error, "could not open a {}", kind_of(&object));
-                }
-                objects.opened.insert(object.id, opened);
-            }
-        }
-        objects
-    }
-
-    async fn reopen(&self, engine: &Engine, object: &Object) -> Result<Opened> {
-        let open = |location: &str, layout, residence| {
-            Table::open(engine.warehouse.join(location), object.id.to_string(), layout, engine.cache.clone(), residence)
-        };
-        match &object.body {
-            Body::View(view) => parse_query(&view.sql).map(Opened::View),
-            Body::Job(record) => Ok(Opened::Job(Job::new(
-                object.id,
-                engine.config.data_dir.join(&record.directory),
-                engine.streaming.clone(),
-            ))),
-            Body::Function(record) => {
-                let mut settings = Settings::default().of_definition(&record.default_schema, &record.other_schemas);
-                settings.zone = Zone::parse(&record.time_zone)?;
-                let planner =
-                    Planner { relations: &Scope::unchecked(engine, self).within(object), settings: &settings };
-                UserFunction::new(&object.name, &function_of(record), &planner).map(Opened::Function)
-            }
-            Body::Table(record) => {
-                let (mut table, layout) = OpenTable::check(definition_of(record))?;
-                if let Some((location, layout)) = record.location.as_ref().zip(layout) {
-                    table.attach(open(location, layout, table.residence()).await?)?;
-                }
-                Ok(Opened::Table(Arc::new(table)))
-            }
-            Body::Projection(record) => {
-                let mut settings = Settings::default().of_definition(&record.default_schema, &record.other_schemas);
-                settings.zone = Zone::parse(&record.time_zone)?;
-                let plan = Scope::unchecked(engine, self).within(object).plan(&parse_query(&record.sql)?, &settings)?;
-                let definition = Definition::new(plan, &settings)?;
-                let (source, store) = (
-                    self.storage(definition.table())?.clone(),
-                    open(&record.location, definition.layout()?, Residence::Hot).await?,
-                );
-                Ok(Opened::Projection(Projection::open(
-                    object.id,
-                    name_of(object),
-                    definition,
-                    orders_of(record)?,
-                    source,
-                    store,
-                )?))
-            }
-        }
-    }
-
     pub(crate) fn find(&self, name: &Name) -> Option<&Arc<Object>> {
         self.catalog.find(&name.schema, &name.name)
     }
@@ -142,7 +67,12 @@ impl Objects {
             Some(Err(error)) => Err(error
                 .state
                 .error(format!("{} \"{}\" could not be opened: {error}", kind_of(object), name_of(object)))
-                .with_hint("Remove the cause and restart the server, or drop it.")),
+                .with_hint(match object.body {
+                    Body::Projection(_) => {
+                        "Run ALTER PROJECTION … REBUILD, or remove the cause and restart the server."
+                    }
+                    _ => "Remove the cause and restart the server, or drop it.",
+                })),
             None => Err(SqlError::internal(format!("\"{}\" is in the catalog but not open", name_of(object)))),
         }
     }

@@ -30,6 +30,7 @@ impl Objects {
                 "FOR SYSTEM_TIME AS OF a time on a zipper table or one with a connector",
             ));
         };
+        table.refresh_blocking()?;
         let files = table.files_at(time).map_err(|error| error.within(format_args!("table \"{name}\"")))?;
         let schema = in_zone(&open.schema, &settings.zone);
         open.definition.plan(scan(&object.name, FileScan { table, files, schema })?, settings)
@@ -42,6 +43,7 @@ impl Objects {
                 SqlState::WrongObjectType.error(format!("\"{name}\" is no zipper table, so it has no {HISTORY}"))
             );
         };
+        table.refresh_blocking()?;
         let (files, schema) = (table.snapshot().files.clone(), in_zone(table.layout().schema(), &settings.zone));
         scan(&format!("{}{HISTORY}", object.name), FileScan { table, files, schema })
     }

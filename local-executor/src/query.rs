@@ -4,32 +4,31 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
-use datafusion::arrow::array::RecordBatch;
-use datafusion::arrow::datatypes::DataType::{self, Utf8};
+use datafusion::arrow::datatypes::DataType;
 use datafusion::common::ScalarValue;
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::datasource::provider_as_source;
 use datafusion::logical_expr::LogicalPlan;
-use datafusion::physical_plan::display::DisplayableExecutionPlan;
-use futures::{StreamExt, TryStreamExt};
+
+use futures::StreamExt;
 use hopgate_connectors::ExternalScan;
-use hopgate_manager::Explanation;
+
 use hopgate_projections::{
     Base, Decision, Pinned, Projection, Reason, Rewritten, Source, Storage, estimate_rows, rewrite, slice_windows,
 };
 use hopgate_sql::time::now;
 use hopgate_sql::{
-    Consistency, Executable, ExplainMode, Notice, Planner, Query, ROW_NUMBER, Result, Settings, SqlError, analyze,
-    apart, impossible_windows, narrow_windows, reuse_functions, without_marks,
+    Consistency, Executable, Notice, Planner, Query, ROW_NUMBER, Result, Settings, SqlError, analyze, apart,
+    impossible_windows, narrow_windows, optimize, reuse_functions,
 };
 use hopgate_tables::NumberedScan;
 use uuid::Uuid;
 
-use crate::access::{Access, denied};
+use crate::access::Access;
 use crate::objects::Objects;
 use crate::query_log::{Planning, Record};
 use crate::relations::Scope;
-use crate::rows::{columns_of, tabulate, text};
+use crate::rows::columns_of;
 use crate::{Engine, Rows, Session, parameters};
 
 pub(crate) type Pins = HashMap<Uuid, Pinned>;
@@ -42,8 +41,12 @@ pub(crate) struct Context {
 }
 
 impl Context {
-    /// Puts the pinned rows behind each table that is still read, and optimizes.
     pub(crate) async fn prepare(&self, engine: &Engine, plan: LogicalPlan, pins: &Pins) -> Result<Executable> {
+        engine.runtime.prepare_optimized(self.bind(plan, pins)?, estimate_rows).await
+    }
+
+    /// Puts the pinned rows behind each table that is still read, and optimizes.
+    pub(crate) fn bind(&self, plan: LogicalPlan, pins: &Pins) -> Result<LogicalPlan> {
         let plan = if self.settings.window_slicing { narrow_windows(slice_windows(plan)?)? } else { plan };
         let plan = Source::replace_all(plan, |source| {
             let schema = source.schema.clone();
@@ -56,8 +59,7 @@ impl Context {
                 base => base.provider(schema),
             }))
         })?;
-        let finish = |plan| reuse_functions(ExternalScan::narrow_all(plan)?, &self.settings);
-        engine.runtime.prepare_with(plan, finish, estimate_rows).await
+        reuse_functions(ExternalScan::narrow_all(optimize(plan)?)?, &self.settings)
     }
 }
 
@@ -79,35 +81,31 @@ impl Session {
         .plan(query, parameters)
     }
 
-    fn plan_with(&self, context: &Context, query: &Query, values: &[ScalarValue]) -> Result<LogicalPlan> {
+    pub(crate) fn plan_with(&self, context: &Context, query: &Query, values: &[ScalarValue]) -> Result<LogicalPlan> {
         parameters::bind(self.plan(context, query, &parameters::types_of(values))?, values)
     }
 
-    /// An explanation tells of the tables behind a view, so it is only for those who may read them.
-    pub(crate) fn plan_to_explain(
-        &self,
-        context: &Context,
-        query: &Query,
-        values: &[ScalarValue],
-    ) -> Result<LogicalPlan> {
-        let (plan, access) =
-            (self.plan_with(context, query, values)?, Access::new(&context.objects, &self.settings.role));
-        let tables = Source::all_in(&plan)?.into_iter().map(|source| source.table);
-        match tables.chain(context.objects.pasts_in(&plan)?).all(|table| access.reads(table)) {
-            true => Ok(plan),
-            false => {
-                Err(denied("to explain this query").with_detail("It takes SELECT on the tables behind its views."))
+    pub(crate) async fn query(&mut self, query: &Query, values: &[ScalarValue], record: &Record) -> Result<Rows> {
+        match self.query_once(query, values, record).await {
+            // It may have been the first to find a projection damaged, which is then passed over.
+            Err(error)
+                if self.engine.objects().projections().any(|it| it.store().damage().as_ref() == Some(&error)) =>
+            {
+                Box::pin(self.query_once(query, values, record)).await
             }
+            outcome => outcome,
         }
     }
 
-    pub(crate) async fn query(&mut self, query: &Query, values: &[ScalarValue], record: &Record) -> Result<Rows> {
+    async fn query_once(&mut self, query: &Query, values: &[ScalarValue], record: &Record) -> Result<Rows> {
         let context = self.context(query)?;
         if let Some(plan) = self.plan_stream(&context, query, values)? {
             self.admit(&context.objects.catalog, record).await?;
             self.notices.extend(query.hints.notices.iter().cloned());
+            self.engine.survey().await;
             return self.engine.changelog(plan);
         }
+        record.asks(query, &context.settings, values);
         let attempt = self.attempt(&context, query, values);
         if let Some(attempt) = &attempt {
             self.admit(&context.objects.catalog, record).await?;
@@ -122,13 +120,18 @@ impl Session {
         let (rewritten, pins) = apart(self.decide(&context, query, plan, false))?;
         pins.values().for_each(|pinned| record.reads(&pinned.base));
         self.report(&context, query, &rewritten, record).await?;
-        if let Some(attempt) = attempt.filter(|_| context.settings.materialization.enabled && rewritten.used.is_empty())
+        let columns = columns_of(rewritten.plan.schema().as_arrow()).into();
+        if let Some(batches) = self.distribute(&context, &rewritten, &pins, record).await? {
+            return Ok(Rows::new(columns, batches.boxed(), ()));
+        }
+        let has_waited =
+            context.settings.materialization.enabled || pins.values().any(|it| self.engine.may_distribute(&it.base));
+        if let Some(attempt) = attempt.filter(|_| has_waited && rewritten.used.is_empty())
             && let Some(rows) = self.fall_back(&attempt, &pins, record).await
         {
             return Ok(rows);
         }
         record.plan(Planning::General);
-        let columns = columns_of(rewritten.plan.schema().as_arrow()).into();
         let batches = apart(context.prepare(&self.engine, rewritten.plan, &pins))?.run()?;
         Ok(Rows::new(columns, batches.boxed(), pins))
     }
@@ -139,6 +142,12 @@ impl Session {
         storage: &Storage,
         projections: impl Iterator<Item = &Arc<Projection>> + Send,
     ) -> Result<Pinned> {
+        let projections: Vec<_> = projections.collect();
+        if self.engine.member().is_some() {
+            // One that cannot be read has an older position, which is as exact.
+            futures::future::join_all(projections.iter().map(|it| it.follow())).await;
+        }
+        let projections = projections.into_iter();
         Ok(match storage {
             Storage::Managed(table) => {
                 let projections = projections.map(|it| (it.clone(), it.progress())).collect();
@@ -201,6 +210,9 @@ impl Session {
         if let Some(reason) = fallback.map(|it| it.reason).or((!rewritten.used.is_empty()).then_some(Reason::Used)) {
             record.decide(&rewritten.used, reason);
         }
+        let nearest =
+            rewritten.fallbacks.iter().filter_map(|it| context.objects.named_projection(it.projection.as_ref()?).ok());
+        nearest.for_each(|(_, projection)| projection.usage.miss());
         let is_covered = query.marked.len() == 1
             && rewritten.fallbacks.iter().all(|it| it.reason.fits())
             && !rewritten.decisions.is_empty();
@@ -220,73 +232,8 @@ impl Session {
         if let Some(fallback) = fallback.filter(|_| is_fatal) {
             return Err(fallback.error());
         }
-        rewritten.used.iter().for_each(|projection| projection.count_hit());
+        rewritten.used.iter().for_each(|projection| projection.usage.hit());
         Ok(())
-    }
-
-    pub(crate) async fn explain(
-        &mut self,
-        mode: ExplainMode,
-        query: &Query,
-        values: &[ScalarValue],
-        record: &Record,
-    ) -> Result<RecordBatch> {
-        if mode == ExplainMode::Rewrite {
-            return explanations(&self.explain_rewrite(query, values).await?);
-        }
-        let context = self.context(query)?;
-        let plan = self.plan_to_explain(&context, query, values)?;
-        match self.plan_stream(&context, query, values)? {
-            Some(plan) if mode == ExplainMode::Plan => return plan_lines(&plan.explain()),
-            Some(_) => return Err(SqlError::unsupported("EXPLAIN ANALYZE of a streaming query")),
-            None => {}
-        }
-        if mode == ExplainMode::Analyze {
-            self.admit(&context.objects.catalog, record).await?;
-        }
-        let (rewritten, pins) = self.decide(&context, query, plan, false).await?;
-        let mut lines: Vec<_> =
-            rewritten.used.iter().map(|it| format!("Answered from projection \"{}\"", it.name)).collect();
-        let attempt = self.attempt(&context, query, values);
-        let shortcut = attempt.as_ref().and_then(|it| it.shortcut()).filter(|it| match rewritten.used.first() {
-            Some(used) => it.projections().any(|id| id == used.id),
-            None => it.reads_table(),
-        });
-        lines.extend(shortcut.map(|it| format!("Runs as a pipeline ({it}), or else by this plan:")));
-        self.notices.extend(rewritten.fallbacks.iter().map(Decision::notice));
-        let executable = context.prepare(&self.engine, rewritten.plan, &pins).await?;
-        let shown = if mode == ExplainMode::Analyze {
-            executable.run()?.try_for_each(|_| async { Ok(()) }).await?;
-            DisplayableExecutionPlan::with_metrics(executable.plan.as_ref()).indent(false).to_string()
-        } else {
-            DisplayableExecutionPlan::new(executable.plan.as_ref()).indent(false).to_string()
-        };
-        lines.extend(shown.lines().map(without_marks));
-        plan_lines(&lines)
-    }
-
-    /// The rows of EXPLAIN REWRITE.
-    pub async fn explain_rewrite(&mut self, query: &Query, values: &[ScalarValue]) -> Result<Vec<Explanation>> {
-        let context = self.context(query)?;
-        let (Rewritten { mut decisions, .. }, _) =
-            self.decide(&context, query, self.plan_to_explain(&context, query, values)?, true).await?;
-        if decisions.is_empty() {
-            decisions.push(Decision {
-                projection: None,
-                reason: Reason::NoProjection,
-                detail: "The query reads no table.".into(),
-                hint: None,
-            });
-        }
-        let explained = decisions.into_iter().map(|decision| {
-            let decision = if context.settings.materialization.enabled { decision } else { disabled(Some(decision)) };
-            Explanation {
-                projection: decision.projection.map(|name| name.to_string()),
-                reason: decision.reason.to_string(),
-                detail: decision.detail,
-            }
-        });
-        Ok(explained.collect())
     }
 }
 
@@ -299,7 +246,7 @@ fn is_slight(plan: &LogicalPlan) -> Result<bool> {
     Ok(search == TreeNodeRecursion::Continue && Source::all_in(plan)?.is_empty())
 }
 
-fn disabled(otherwise: Option<Decision>) -> Decision {
+pub(crate) fn disabled(otherwise: Option<Decision>) -> Decision {
     let would =
         otherwise.as_ref().map(|it| format!(" If it were true, the reason would be {}: {}", it.reason, it.detail));
     Decision {
@@ -308,19 +255,4 @@ fn disabled(otherwise: Option<Decision>) -> Decision {
         detail: format!("table.optimizer.materialization-enabled is false.{}", would.unwrap_or_default()),
         hint: Some("SET 'table.optimizer.materialization-enabled' = 'true', or give that as a hint.".into()),
     }
-}
-
-pub(crate) fn explanations(rows: &[Explanation]) -> Result<RecordBatch> {
-    tabulate(
-        rows,
-        &[
-            ("projection", Utf8, &|it| text(it.projection.as_ref())),
-            ("reason", Utf8, &|it| text(Some(&it.reason))),
-            ("detail", Utf8, &|it| text(Some(&it.detail))),
-        ],
-    )
-}
-
-pub(crate) fn plan_lines(lines: &[String]) -> Result<RecordBatch> {
-    tabulate(lines, &[("QUERY PLAN", Utf8, &|line| text(Some(line)))])
 }

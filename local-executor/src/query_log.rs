@@ -1,20 +1,23 @@
 //! The running and the most recent statements, for `sys.queries`.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
+
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use datafusion::common::ScalarValue;
 use hopgate_manager::QueryStatus;
 use hopgate_projections::{Base, Projection, Reason};
-use hopgate_sql::time::{Nanos, now};
-use hopgate_sql::{SqlError, SqlState};
+use hopgate_sql::time::{Nanos, Zone, now};
+use hopgate_sql::{Query, Settings, SqlError, SqlState};
 use parking_lot::Mutex;
 use uuid::Uuid;
 
 use crate::Session;
 use crate::access::Access;
 use crate::connections::Presence;
+use crate::metrics::Metrics;
 use crate::status::instant;
 
 const ENTRIES_KEPT: usize = 1000;
@@ -28,6 +31,8 @@ pub(crate) enum Planning {
     /// As a shortcut, which is now in the cache.
     Compiled,
     Cached,
+    /// For Ballista.
+    Cluster,
 }
 
 impl Planning {
@@ -36,6 +41,7 @@ impl Planning {
             Self::General => "general",
             Self::Compiled => "compiled",
             Self::Cached => "cached",
+            Self::Cluster => "cluster",
         }
     }
 }
@@ -49,6 +55,28 @@ struct Entry {
     started_at: Nanos,
     started: Instant,
     progress: Mutex<Progress>,
+    metrics: Arc<Metrics>,
+}
+
+/// What it takes to plan a query again.
+#[derive(Clone)]
+pub(crate) struct Asked {
+    /// The same for queries that differ only in their values and hints.
+    pub(crate) outline: u64,
+    pub(crate) path: Vec<String>,
+    pub(crate) zone: Zone,
+    pub(crate) values: Vec<ScalarValue>,
+}
+
+/// A query of a table that has finished, for the advice.
+pub(crate) struct Finished {
+    pub(crate) id: u64,
+    pub(crate) role: Arc<str>,
+    pub(crate) sql: Arc<str>,
+    pub(crate) asked: Asked,
+    pub(crate) started: Instant,
+    pub(crate) took: Duration,
+    pub(crate) reason: Reason,
 }
 
 #[derive(Default)]
@@ -61,6 +89,9 @@ struct Progress {
     skipped: Vec<Arc<AtomicU64>>,
     /// Each with the table that it is on.
     projections: Vec<(Uuid, String)>,
+    /// The first of those.
+    answering: Weak<Projection>,
+    asked: Option<Asked>,
     reason: Option<Reason>,
     plan: Option<Planning>,
     error: Option<(SqlState, String)>,
@@ -117,7 +148,7 @@ impl QueryHandle {
 }
 
 #[derive(Default)]
-pub(crate) struct QueryLog(Mutex<(u64, VecDeque<QueryHandle>)>);
+pub(crate) struct QueryLog(Mutex<(u64, VecDeque<QueryHandle>)>, pub(crate) Arc<Metrics>);
 
 impl QueryLog {
     pub(crate) fn begin(&self, presence: &Presence, role: &Arc<str>, sql: &Arc<str>) -> Record {
@@ -139,6 +170,7 @@ impl QueryLog {
             started_at: now(),
             started: Instant::now(),
             progress: Mutex::default(),
+            metrics: self.1.clone(),
         }));
         // A statement that still runs outlasts those that have ended.
         if entries.len() >= ENTRIES_KEPT {
@@ -149,6 +181,19 @@ impl QueryLog {
         drop(log);
         presence.runs(query.clone());
         Record(query)
+    }
+
+    pub(crate) fn finished(&self, access: &Access<'_>) -> Vec<Finished> {
+        let entries = self.0.lock().1.clone();
+        let all = entries.iter().filter(|it| access.oversees(&it.0.role, it.0.started_at)).filter_map(
+            |QueryHandle(entry)| {
+                let (Entry { id, role, sql, started, .. }, progress) = (entry.as_ref(), entry.progress.lock());
+                let (took, reason, asked) =
+                    (progress.took.filter(|_| progress.error.is_none())?, progress.reason?, progress.asked.clone()?);
+                Some(Finished { id: *id, role: role.clone(), sql: sql.clone(), asked, started: *started, took, reason })
+            },
+        );
+        all.collect()
     }
 
     pub(crate) fn seen_by(&self, access: &Access<'_>) -> Vec<QueryStatus> {
@@ -189,6 +234,17 @@ impl Record {
         let projections = used.iter().map(|it| (it.definition.table(), it.name.to_string())).collect();
         let mut progress = self.progress();
         (progress.projections, progress.reason) = (projections, Some(reason));
+        progress.answering = used.first().map(Arc::downgrade).unwrap_or_default();
+    }
+
+    pub(crate) fn asks(&self, query: &Query, settings: &Settings, values: &[ScalarValue]) {
+        let template = query.template().filter(|_| values.iter().map(ScalarValue::size).sum::<usize>() <= LONGEST_SQL);
+        self.progress().asked = template.map(|it| Asked {
+            outline: it.outline.number(),
+            path: settings.path().into(),
+            zone: settings.zone.clone(),
+            values: values.into(),
+        });
     }
 
     pub(crate) fn reads(&self, base: &Base) {
@@ -219,6 +275,11 @@ impl Record {
             progress.took = Some(entry.started.elapsed());
             progress.error = error.map(|error| (error.state, error.message.chars().take(LONGEST_SQL).collect()));
             let (state, projection) = (progress.state(), progress.projections.first().map(|(_, name)| name));
+            let (took, outline) = (progress.took.unwrap_or_default(), progress.asked.as_ref().map(|it| it.outline));
+            entry.metrics.count(state, progress.reason, took);
+            if let Some((outline, reason)) = outline.zip(progress.reason).filter(|_| error.is_none()) {
+                entry.metrics.compare(outline, (reason == Reason::Used).then(|| progress.answering.upgrade()), took);
+            }
             tracing::debug!(id = entry.id, role = &*entry.role, state, took = ?progress.took, projection, sql = &*entry.sql, "statement");
         }
     }

@@ -35,6 +35,8 @@ pub(crate) struct Scope<'a> {
     access: Access<'a>,
     /// Only the columns are wanted, or a projection is being opened: no privilege is needed.
     is_unchecked: bool,
+    /// A logged query is being planned again for the advice, which it may itself read.
+    is_advising: bool,
     /// The view or projection whose query this is. Its names mean what they did when it was made.
     within: Option<&'a Object>,
     /// Tables are read as streams.
@@ -55,6 +57,7 @@ impl<'a> Scope<'a> {
             objects,
             access,
             is_unchecked: false,
+            is_advising: false,
             is_stream: false,
             widths: None,
             within: None,
@@ -66,6 +69,10 @@ impl<'a> Scope<'a> {
 
     pub(crate) fn unchecked(engine: &'a Engine, objects: &'a Objects) -> Self {
         Self { is_unchecked: true, ..Self::new(engine, objects, Role::ADMIN) }
+    }
+
+    pub(crate) fn advising(engine: &'a Engine, objects: &'a Objects, role: &'a str) -> Self {
+        Self { is_advising: true, ..Self::new(engine, objects, role) }
     }
 
     pub(crate) fn writing(self, target: &'a Name) -> Self {
@@ -111,7 +118,17 @@ impl<'a> Scope<'a> {
         let name = target.cloned().unwrap_or_else(|| self.access.locate(given, settings, was_read));
         if name.schema == system_tables::SCHEMA {
             let asker = Access::new(self.objects, &settings.role);
-            return in_memory(&name, system_tables::rows(self.engine, self.objects, &asker, &name.name, settings)?);
+            return in_memory(
+                &name,
+                system_tables::rows(
+                    self.engine,
+                    self.objects,
+                    &asker,
+                    &name.name,
+                    settings,
+                    !self.is_unchecked && !self.is_advising,
+                )?,
+            );
         }
         if hopgate_pg_catalog::is_catalog(given) {
             return in_memory(

@@ -10,6 +10,8 @@ use hopgate_sql::{
     Statement, WriteKind, apart,
 };
 
+use tracing::Instrument;
+
 use crate::access::{Access, requires_password};
 use crate::admission::{Gate, Slot};
 use crate::connections::Presence;
@@ -17,7 +19,7 @@ use crate::query_log::Record;
 use crate::rows::columns_of;
 use crate::transaction::Transaction;
 use crate::write::Copying;
-use crate::{Column, Engine, PgType, QueryHandle, Rows, TransactionState, Watch, jobs, parameters, query, streams};
+use crate::{Column, Engine, PgType, QueryHandle, Rows, TransactionState, Watch, explain, jobs, parameters, streams};
 
 /// Who a session is for. Whoever asks for it has checked the password.
 #[derive(Debug, Clone, Default)]
@@ -100,6 +102,10 @@ impl Session {
         &self.settings
     }
 
+    pub fn engine(&self) -> &Arc<Engine> {
+        &self.engine
+    }
+
     pub fn is_superuser(&self) -> bool {
         Access::new(&self.engine.objects(), &self.settings.role).is_admin
     }
@@ -143,7 +149,7 @@ impl Session {
             }
             Statement::Explain(mode, query) => {
                 let empty =
-                    if *mode == ExplainMode::Rewrite { query::explanations(&[])? } else { query::plan_lines(&[])? };
+                    if *mode == ExplainMode::Rewrite { explain::explanations(&[])? } else { explain::plan_lines(&[])? };
                 Description { columns: of_batch(empty), ..self.describe_query(query, &types)? }
             }
             Statement::Write(write) => {
@@ -154,7 +160,7 @@ impl Session {
                 }
             }
             Statement::ExplainInsert(_) => {
-                Description { parameters: given(), columns: of_batch(query::plan_lines(&[])?) }
+                Description { parameters: given(), columns: of_batch(explain::plan_lines(&[])?) }
             }
             Statement::Inspect(_, what) => {
                 Description { parameters: given(), columns: of_batch(crate::inspect::no_rows(what)?) }
@@ -212,12 +218,16 @@ impl Session {
         self.check_accepts(&parsed.statement)?;
         let begin = || self.engine.queries.begin(&self.presence, &self.settings.role, &parsed.text);
         let record = self.announced.take().unwrap_or_else(begin);
+        if !matches!(parsed.statement, Statement::Rollback) {
+            self.engine.catch_up().await.inspect_err(|error| record.end(Some(error)))?;
+        }
         if let Statement::CopyIn { table, columns, format } = &parsed.statement {
             return self
                 .begin_copy(table, columns, format, record)
                 .map(|columns| Outcome::CopyIn(columns, format.clone()));
         }
-        let work = self.run(&parsed.statement, values, &record);
+        let work =
+            self.run(&parsed.statement, values, &record).instrument(tracing::info_span!("query", id = record.0.id()));
         let outcome = match &parsed.statement {
             Statement::Define(Definition::AlterProjection { change: ProjectionChange::Refresh, .. })
             | Statement::Query(_)
@@ -270,7 +280,12 @@ impl Session {
             }
             Statement::ExplainInsert(write) => Outcome::Rows(Rows::of_batch(self.explain_insert(write, record).await?)),
             Statement::Inspect(name, what) => Outcome::Rows(Rows::of_batch(self.inspect(name, what, record).await?)),
-            Statement::Show(what) => Outcome::Rows(Rows::of_batch(self.show(what)?)),
+            Statement::Show(what) => {
+                if matches!(what, hopgate_sql::Show::Objects(_)) {
+                    self.engine.survey().await;
+                }
+                Outcome::Rows(Rows::of_batch(self.show(what)?))
+            }
             Statement::Write(write) if self.is_job(write, &parameters::types_of(values))? => {
                 Outcome::Rows(Rows::of_batch(self.start_job(write).await?))
             }

@@ -39,7 +39,7 @@ impl Attempt {
     fn rows(&self, answer: Result<Option<Answer>>, record: &Record) -> Option<Rows> {
         let answer = answer.inspect_err(log).ok()??;
         if let Some(projection) = answer.projection {
-            projection.count_hit();
+            projection.usage.hit();
             record.decide(&[projection], Reason::Used);
         }
         record.plan(self.planning);
@@ -105,7 +105,7 @@ impl Session {
         let runtime = &self.engine.runtime;
         let answer = if wishes.enabled {
             shortcut.via_projection(runtime, &pinned, wishes, &attempt.values, attempt.now).await
-        } else if wishes.required || !query.marked.is_empty() {
+        } else if wishes.required || !query.marked.is_empty() || self.engine.may_distribute(&pinned.base) {
             Ok(None)
         } else {
             record.decide(&[], Reason::Disabled);

@@ -12,7 +12,7 @@ use crate::access::Access;
 use crate::objects::{Objects, definition_of, kind_of};
 use crate::relations::Scope;
 use crate::rows::{tabulate, text};
-use crate::{Session, status, system_tables};
+use crate::{Session, system_tables};
 
 fn list(title: &str, items: &[&str]) -> Result<RecordBatch> {
     tabulate(items, &[(title, Utf8, &|item| text(Some(item)))])
@@ -89,7 +89,7 @@ impl Session {
                 Ok(all.project(&(0..all.num_columns() - 2).collect::<Vec<_>>())?)
             }
             Show::Objects(ObjectKind::Job) => {
-                let all = system_tables::jobs(&status::jobs(&objects, &access))?;
+                let all = system_tables::jobs(&self.engine.jobs(&objects, &access))?;
                 Ok(all.project(&(0..all.num_columns() - 2).collect::<Vec<_>>())?)
             }
             Show::Objects(ObjectKind::Function) => system_tables::functions(&objects, &access),

@@ -3,7 +3,9 @@
 use chrono::{DateTime, Utc};
 use datafusion::arrow::datatypes::{Date32Type, TimeUnit};
 use hopgate_connectors::CONNECTOR;
-use hopgate_manager::{Body, ConnectionStatus, JobStatus, Object, ProjectionStatus, QueryStatus, Sample, TableStatus};
+use hopgate_manager::{
+    Body, ConnectionStatus, JobStatus, Object, OperatorStatus, ProjectionStatus, QueryStatus, Sample, TableStatus,
+};
 use hopgate_projections::State;
 use hopgate_sql::time::{Nanos, now, write_timestamp};
 use hopgate_sql::{ObjectKind, PartialName, Privilege, Result, shown_option};
@@ -35,6 +37,10 @@ pub(crate) fn tables(objects: &Objects, access: &Access<'_>) -> Vec<TableStatus>
             rows: snapshot.as_ref().map(|it| it.files.iter().map(|file| file.rows as i64).sum()),
             files: snapshot.as_ref().map(|it| it.files.len() as i64),
             version: snapshot.as_ref().map(|it| u64::from(it.version) as i64),
+            daily_rows: snapshot
+                .as_ref()
+                .filter(|it| !it.days.is_empty())
+                .map(|it| it.days.all().map(|(_, day)| day.rows as i64).sum()),
             complete_through: snapshot
                 .and_then(|it| Date32Type::to_naive_date_opt(it.days.complete_through()?))
                 .map(|it| it.to_string()),
@@ -44,31 +50,40 @@ pub(crate) fn tables(objects: &Objects, access: &Access<'_>) -> Vec<TableStatus>
     all.collect()
 }
 
-pub(crate) fn jobs(objects: &Objects, access: &Access<'_>) -> Vec<JobStatus> {
-    let all = objects.jobs().filter(|(object, ..)| access.owns(object)).map(|(object, record, job)| {
-        let health = job.health();
-        JobStatus {
-            id: object.id.to_string(),
-            name: object.name.clone(),
-            state: health.state.to_string(),
-            rows_in: health.rows_in as i64,
-            rows_out: health.rows_out as i64,
-            late_rows: health.late_rows as i64,
-            watermark: health.watermark.and_then(printed),
-            error: health
-                .error
-                .map(|error| [Some(error.message), error.hint].into_iter().flatten().collect::<Vec<_>>().join(". ")),
-            skipped: health.skipped as i64,
-            checkpoints: health.checkpoints as i64,
-            owner: object.owner.clone(),
-            location: job.directory().display().to_string(),
-            sql: record.sql.clone(),
-        }
-    });
-    all.collect()
-}
-
 impl Engine {
+    pub(crate) fn jobs(&self, objects: &Objects, access: &Access<'_>) -> Vec<JobStatus> {
+        let all = objects.jobs().filter(|(object, ..)| access.owns(object)).map(|(object, record, job)| {
+            let hopgate_streaming::Report { health, operators, .. } = job.report();
+            JobStatus {
+                id: object.id.to_string(),
+                name: object.name.clone(),
+                state: health.state.to_string(),
+                rows_in: health.rows_in as i64,
+                rows_out: health.rows_out as i64,
+                late_rows: health.late_rows as i64,
+                watermark: health.watermark.and_then(|millis| printed(Nanos::from(millis) * 1_000_000)),
+                error: health.error.map(|error| {
+                    [Some(error.message), error.hint].into_iter().flatten().collect::<Vec<_>>().join(". ")
+                }),
+                skipped: health.skipped as i64,
+                checkpoints: health.checkpoints as i64,
+                owner: object.owner.clone(),
+                location: job
+                    .home()
+                    .remote
+                    .as_ref()
+                    .map_or_else(|| job.home().directory.display().to_string(), ToString::to_string),
+                executor: self.member().and_then(|it| it.holder(object.id)),
+                operators: operators
+                    .into_iter()
+                    .map(|(depth, text, rows)| OperatorStatus { depth, text, rows: rows.map(|it| it as i64) })
+                    .collect(),
+                sql: record.sql.clone(),
+            }
+        });
+        all.collect()
+    }
+
     fn status_of(&self, objects: &Objects, object: &Object) -> Option<ProjectionStatus> {
         let Body::Projection(record) = &object.body else {
             return None;
@@ -80,6 +95,7 @@ impl Engine {
             options: record.options.clone(),
             location: self.warehouse.join(&record.location).to_string(),
             sql: record.sql.clone(),
+            executor: self.member().and_then(|it| it.holder(object.id)),
             ..ProjectionStatus::default()
         };
         let projection = match objects.named_projection(&name_of(object)) {
@@ -105,6 +121,11 @@ impl Engine {
             error: health.error,
             skipped: health.skipped as i64,
             slice: projection.definition.slice_width(),
+            misses: projection.usage.misses() as i64,
+            seconds_saved: projection.usage.seconds_saved(),
+            upkeep_seconds: projection.usage.upkeep_seconds(),
+            max_lag_seconds: Some(projection.orders().options.max_lag.as_secs_f64()),
+            backfilled: (health.state == State::Backfilling).then(|| projection.usage.backfilled()),
             ..recorded
         })
     }
@@ -143,7 +164,7 @@ impl Session {
     }
 
     pub fn jobs(&self) -> Vec<JobStatus> {
-        self.look(jobs)
+        self.look(|objects, access| self.engine.jobs(objects, access))
     }
 
     pub fn connections(&self) -> Vec<ConnectionStatus> {

@@ -5,9 +5,9 @@ use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::DataType::{self, Boolean, Float64, Int32, Int64, Utf8};
 use datafusion::arrow::datatypes::TimeUnit::Millisecond;
 use datafusion::common::ScalarValue;
-use hopgate_manager::{ConnectionStatus, JobStatus, ProjectionStatus, QueryStatus, TableStatus};
+use hopgate_manager::{Advice, ConnectionStatus, JobStatus, ProjectionStatus, QueryStatus, TableStatus};
 use hopgate_sql::time::{DAY, Nanos, Zone, parse_timestamp, ticks};
-use hopgate_sql::{Privilege, Result, Settings, SqlState};
+use hopgate_sql::{Privilege, Result, Settings, SqlState, apart};
 
 use crate::access::Access;
 use crate::objects::{Objects, Opened};
@@ -15,22 +15,32 @@ use crate::rows::{tabulate, text};
 use crate::{Engine, status};
 
 pub(crate) const SCHEMA: &str = "sys";
-pub(crate) const NAMES: [&str; 7] =
-    ["connections", "functions", "job_state", "jobs", "projections", "queries", "tables"];
+pub(crate) const NAMES: [&str; 8] =
+    ["connections", "functions", "job_state", "jobs", "projection_advice", "projections", "queries", "tables"];
 
-/// The rows that a role may see.
+/// The rows that a role may see. Unless `is_read`, its columns may be enough.
 pub(crate) fn rows(
     engine: &Engine,
     objects: &Objects,
     access: &Access<'_>,
     name: &str,
     settings: &Settings,
+    is_read: bool,
 ) -> Result<RecordBatch> {
+    if is_read
+        && let Some(member) = engine.member()
+        && ["job_state", "jobs", "projections", "tables"].contains(&name)
+    {
+        apart(member.survey(engine));
+    }
     match name {
+        "projection_advice" => {
+            advice(&if is_read { apart(async { engine.advice(objects, &settings.role) }) } else { Vec::new() })
+        }
         "connections" => connections(&engine.connections(access), &settings.zone),
         "functions" => functions(objects, access),
         "job_state" => job_state(objects, access),
-        "jobs" => jobs(&status::jobs(objects, access)),
+        "jobs" => jobs(&engine.jobs(objects, access)),
         "projections" => projections(&engine.projections(objects, access)),
         "queries" => queries(&engine.queries.seen_by(access), &settings.zone),
         "tables" => tables(&status::tables(objects, access)),
@@ -64,14 +74,30 @@ pub(crate) fn jobs(all: &[JobStatus]) -> Result<RecordBatch> {
             ("checkpoints", Int64, &|it| it.checkpoints.into()),
             ("owner", Utf8, &|it| text(Some(&it.owner))),
             ("location", Utf8, &|it| text(Some(&it.location))),
+            ("executor", Utf8, &|it| text(it.executor.as_ref())),
             ("sql", Utf8, &|it| text(Some(&it.sql))),
+        ],
+    )
+}
+
+fn advice(all: &[Advice]) -> Result<RecordBatch> {
+    tabulate(
+        all,
+        &[
+            ("sql", Utf8, &|it| text(Some(&it.sql))),
+            ("queries", Int64, &|it| it.queries.into()),
+            ("seconds_spent", Float64, &|it| it.seconds_spent.into()),
+            ("kind", Utf8, &|it| text(Some(&it.kind))),
+            ("detail", Utf8, &|it| text(Some(&it.detail))),
+            ("time_zone", Utf8, &|it| text(it.time_zone.as_ref())),
         ],
     )
 }
 
 fn job_state(objects: &Objects, access: &Access<'_>) -> Result<RecordBatch> {
     let own = objects.jobs().filter(|(object, ..)| access.owns(object));
-    let all: Vec<_> = own.flat_map(|(object, _, job)| job.operations().map(|it| (&object.name, it))).collect();
+    let all: Vec<_> =
+        own.flat_map(|(object, _, job)| job.report().operations.into_iter().map(|it| (&object.name, it))).collect();
     tabulate(
         &all,
         &[
@@ -124,7 +150,13 @@ pub(crate) fn projections(all: &[ProjectionStatus]) -> Result<RecordBatch> {
                     it.options.iter().map(|(key, value)| format!("'{key}' = '{value}'")).collect::<Vec<_>>().join(", "),
                 ))
             }),
+            ("misses", Int64, &|it| it.misses.into()),
+            ("seconds_saved", Float64, &|it| it.seconds_saved.into()),
+            ("upkeep_seconds", Float64, &|it| it.upkeep_seconds.into()),
+            ("max_lag_seconds", Float64, &|it| it.max_lag_seconds.into()),
+            ("backfilled", Float64, &|it| it.backfilled.into()),
             ("location", Utf8, &|it| text(Some(&it.location))),
+            ("executor", Utf8, &|it| text(it.executor.as_ref())),
             ("sql", Utf8, &|it| text(Some(&it.sql))),
         ],
     )
@@ -143,6 +175,7 @@ fn tables(all: &[TableStatus]) -> Result<RecordBatch> {
             ("files", Int64, &|it| it.files.into()),
             ("version", Int64, &|it| it.version.into()),
             ("owner", Utf8, &|it| text(Some(&it.owner))),
+            ("daily_rows", Int64, &|it| it.daily_rows.into()),
             ("complete_through", DataType::Date32, &|it| {
                 ScalarValue::Date32(
                     it.complete_through.as_deref().and_then(parse_timestamp).map(|it| (it.0 / DAY) as i32),

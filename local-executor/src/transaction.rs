@@ -65,6 +65,7 @@ impl Transaction {
 
     /// The table as this transaction sees it.
     pub(crate) async fn view(&mut self, table: &Arc<Table>) -> Result<View> {
+        table.refresh().await?;
         match self.draft.as_mut().filter(|draft| Arc::ptr_eq(draft.table(), table)) {
             Some(draft) => draft.view().await,
             None => Ok(table.view()),

@@ -144,7 +144,10 @@ impl Session {
             self.report(context, &write.rows, &rewritten, record).await?;
         }
         pins.values().for_each(|pinned| record.reads(&pinned.base));
-        Ok((context.prepare(&self.engine, rewritten.plan, &pins).await?.run()?, pins))
+        match self.distribute(context, &rewritten, &pins, record).await? {
+            Some(batches) => Ok((batches, pins)),
+            None => Ok((context.prepare(&self.engine, rewritten.plan, &pins).await?.run()?, pins)),
+        }
     }
 
     async fn apply(

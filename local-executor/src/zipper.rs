@@ -43,7 +43,8 @@ pub(crate) fn controls(plan: &LogicalPlan, target: &Target, sequence: Option<&st
             SqlState::UndefinedColumn.error(format!("the query gives no column \"{name}\" to SEQUENCE BY"))
         })?;
         columns.push(column(place).alias(SEQUENCE));
-        spare.extend((schema.fields().len() > spare.len() + target.given.fields().len()).then_some(place));
+        let is_own = target.given.index_of(name).is_ok();
+        spare.extend((!is_own && schema.fields().len() > spare.len() + target.given.fields().len()).then_some(place));
     }
     Ok((columns, spare))
 }

@@ -39,6 +39,16 @@ pub struct ProjectionStatus {
     pub options: BTreeMap<String, String>,
     pub location: String,
     pub sql: String,
+    /// The queries that no projection answered, and of which it came nearest.
+    pub misses: i64,
+    /// Over the hits of queries that have also run with no projection, by the time of their last such run.
+    pub seconds_saved: Option<f64>,
+    pub upkeep_seconds: f64,
+    pub max_lag_seconds: Option<f64>,
+    /// While it backfills, about how much of that is done, from 0 to 1.
+    pub backfilled: Option<f64>,
+    /// The one that holds its lease, if the roles are separate.
+    pub executor: Option<String>,
 }
 
 /// A projection's lag, and its hits so far, at one moment.

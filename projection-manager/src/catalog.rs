@@ -116,11 +116,20 @@ pub struct Job {
     pub settings: BTreeMap<String, String>,
     /// That of its state, from the data directory.
     pub directory: String,
+    /// Its state is in the warehouse, and `directory` is from there.
+    #[serde(default)]
+    pub is_remote: bool,
+    /// No executor has made its directory yet.
+    #[serde(default)]
+    pub is_homeless: bool,
     pub stopped: bool,
+    /// How often it has been resumed or altered.
+    #[serde(default)]
+    pub generation: u64,
 }
 
 /// One step of a change to the catalog.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub enum Edit {
     AddSchema(String),
     RemoveSchema(String),
@@ -132,8 +141,10 @@ pub enum Edit {
 }
 
 /// The catalog at one moment.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Catalog {
+    /// Every change gives it another.
+    pub stamp: Uuid,
     schemas: BTreeMap<String, BTreeMap<String, Arc<Object>>>,
     roles: BTreeMap<String, Arc<Role>>,
 }
@@ -177,6 +188,13 @@ impl Catalog {
             found.push(next.clone());
         }
         found
+    }
+
+    /// Those that make it from nothing.
+    pub(crate) fn edits(&self) -> Vec<Edit> {
+        let (schemas, roles) =
+            (self.schemas().map(|it| Edit::AddSchema(it.into())), self.roles().cloned().map(Edit::PutRole));
+        schemas.chain(self.objects().cloned().map(Edit::Put)).chain(roles).collect()
     }
 
     pub(crate) fn apply(&mut self, edit: Edit) {

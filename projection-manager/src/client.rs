@@ -31,8 +31,7 @@ type Result<T> = std::result::Result<T, ClientError>;
 impl Client {
     /// A client of the server at an address such as `http://127.0.0.1:8433`.
     pub fn new(address: &str) -> Result<Self> {
-        let base = Url::parse(address).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
-        let base = base.ok_or_else(|| ClientError::Address(address.into()))?;
+        let base = address_of(address)?;
         let http = reqwest::Client::builder().no_proxy();
         // Loading the system's certificates fails where there are none.
         let http = if base.scheme() == "http" { http.tls_certs_only([]) } else { http };
@@ -95,6 +94,13 @@ impl Client {
     }
 }
 
+pub(crate) fn address_of(text: &str) -> Result<Url> {
+    Url::parse(text)
+        .ok()
+        .filter(|url| matches!(url.scheme(), "http" | "https"))
+        .ok_or_else(|| ClientError::Address(text.into()))
+}
+
 async fn send(request: RequestBuilder) -> Result<Response> {
     let response = request.send().await?;
     if response.status().is_success() {
@@ -105,6 +111,6 @@ async fn send(request: RequestBuilder) -> Result<Response> {
     Err(ClientError::Refused(serde_json::from_str(&text).unwrap_or_else(|_| Problem::new(status, text))))
 }
 
-async fn json<T: DeserializeOwned>(request: RequestBuilder) -> Result<T> {
+pub(crate) async fn json<T: DeserializeOwned>(request: RequestBuilder) -> Result<T> {
     Ok(send(request).await?.json().await?)
 }

@@ -18,6 +18,33 @@ pub struct TableStatus {
     pub owner: String,
     /// The last day of a zipper table that no job is still adding to, as `2022-08-01`.
     pub complete_through: Option<String>,
+    /// Of a zipper table: the rows of all its days, which plain partitions would store.
+    pub daily_rows: Option<i64>,
+}
+
+/// A row of `sys.projection_advice`.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Advice {
+    /// The statement to run.
+    pub sql: String,
+    /// The logged queries that it would help, and how long they took.
+    pub queries: i64,
+    pub seconds_spent: f64,
+    /// `create`, `enable` or `drop`.
+    pub kind: String,
+    pub detail: String,
+    /// The zone of those queries, in which to create the projection.
+    pub time_zone: Option<String>,
+}
+
+/// A line of a job's EXPLAIN.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct OperatorStatus {
+    /// Its inputs follow it, one deeper.
+    pub depth: usize,
+    pub text: String,
+    /// What it has given since the job was last started. Of operators that are chained, only the last counts.
+    pub rows: Option<i64>,
 }
 
 /// A row of `sys.jobs`.
@@ -40,6 +67,9 @@ pub struct JobStatus {
     /// The directory of its state.
     pub location: String,
     pub sql: String,
+    pub operators: Vec<OperatorStatus>,
+    /// The one that holds its lease, if the roles are separate.
+    pub executor: Option<String>,
 }
 
 /// A row of `sys.connections`.

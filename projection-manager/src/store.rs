@@ -1,15 +1,19 @@
 //! Keeps the catalog in sled: one JSON record for each schema, object and role.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use parking_lot::{Mutex, RwLock};
+
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
 
 use crate::{Catalog, Edit};
 
 /// The version of everything in a data directory.
 const FORMAT: &str = "1";
 const FORMAT_KEY: &str = "format";
+const STAMP_KEY: &str = "stamp";
 const SCHEMA: &str = "schema/";
 const OBJECT: &str = "object/";
 const ROLE: &str = "role/";
@@ -22,13 +26,48 @@ pub enum StoreError {
     Record(#[from] serde_json::Error),
     #[error("the data directory has format {0}, and this version of Hopgate reads format {FORMAT}; use a newer one")]
     Format(String),
+    #[error("the catalog was changed by another statement meanwhile")]
+    Overtaken,
+    #[error("the data directory has a catalog already; restore into a new one")]
+    NotEmpty,
+}
+
+/// A copy of the catalog, with its secrets. This is a stored format.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Backup<T> {
+    format: String,
+    catalog: T,
+}
+
+impl Backup<Arc<Catalog>> {
+    pub(crate) fn of(catalog: Arc<Catalog>) -> Self {
+        Self { format: FORMAT.into(), catalog }
+    }
 }
 
 /// The catalog, on disk and in memory.
 #[derive(Debug)]
 pub struct Manager {
     db: Mutex<sled::Db>,
+    directory: PathBuf,
     catalog: RwLock<Arc<Catalog>>,
+}
+
+/// On Linux sled's own flush is `sync_file_range`, which neither empties the disk's cache nor records a file's new
+/// length. It syncs no directory either, nor the files that hold large records.
+fn flush(db: &sled::Db, directory: &Path) -> sled::Result<()> {
+    fn sync_all(path: &Path) -> std::io::Result<()> {
+        let synced = || {
+            if path.is_dir() {
+                std::fs::read_dir(path)?.try_for_each(|entry| sync_all(&entry?.path()))?;
+            }
+            std::fs::File::open(path)?.sync_all()
+        };
+        // sled removes the files that it no longer needs at any time.
+        synced().or_else(|error| if error.kind() == std::io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
+    }
+    db.flush()?;
+    Ok(sync_all(directory)?)
 }
 
 impl Manager {
@@ -40,14 +79,14 @@ impl Manager {
             Some(format) => return Err(StoreError::Format(String::from_utf8_lossy(&format).into_owned())),
             None => {
                 db.insert(FORMAT_KEY, FORMAT)?;
-                db.flush()?;
-                // sled syncs its file, but not the directories that name it.
-                for directory in directory.ancestors().take(2) {
-                    std::fs::File::open(directory).and_then(|it| it.sync_all()).map_err(sled::Error::Io)?;
-                }
+                flush(&db, directory)?;
+                directory.parent().map_or(Ok(()), |it| std::fs::File::open(it)?.sync_all()).map_err(sled::Error::Io)?;
             }
         }
+        // What a crashed process had only flushed is shown from now on, and must stay.
+        flush(&db, directory)?;
         let mut catalog = Catalog::default();
+        catalog.stamp = db.get(STAMP_KEY)?.and_then(|it| Uuid::from_slice(&it).ok()).unwrap_or_default();
         for record in db.scan_prefix(SCHEMA).values() {
             catalog.apply(Edit::AddSchema(serde_json::from_slice(&record?)?));
         }
@@ -57,18 +96,36 @@ impl Manager {
         for record in db.scan_prefix(ROLE).values() {
             catalog.apply(Edit::PutRole(serde_json::from_slice(&record?)?));
         }
-        Ok(Self { db: Mutex::new(db), catalog: RwLock::new(Arc::new(catalog)) })
+        Ok(Self { db: Mutex::new(db), directory: directory.into(), catalog: RwLock::new(Arc::new(catalog)) })
+    }
+
+    /// Fills a new catalog from the text of a backup.
+    pub fn restore(directory: &Path, backup: &[u8]) -> Result<(), StoreError> {
+        let Backup { format, catalog } = serde_json::from_slice::<Backup<serde_json::Value>>(backup)?;
+        if format != FORMAT {
+            return Err(StoreError::Format(format));
+        }
+        let (edits, manager) = (Catalog::deserialize(catalog)?.edits(), Self::open(directory)?);
+        match manager.catalog() {
+            empty if empty.roles().next().is_none() => manager.apply(empty.stamp, edits).map(drop),
+            _ => Err(StoreError::NotEmpty),
+        }
     }
 
     pub fn catalog(&self) -> Arc<Catalog> {
         self.catalog.read().clone()
     }
 
-    /// Makes all of the edits or none, and blocks until they are on disk.
-    pub fn apply(&self, edits: Vec<Edit>) -> Result<Arc<Catalog>, StoreError> {
+    /// Makes all of the edits or none, if the catalog still has this stamp. It blocks until they are on disk.
+    pub fn apply(&self, stamp: Uuid, edits: Vec<Edit>) -> Result<Arc<Catalog>, StoreError> {
         let db = self.db.lock();
         let mut catalog = Catalog::clone(&self.catalog());
+        if catalog.stamp != stamp {
+            return Err(StoreError::Overtaken);
+        }
+        catalog.stamp = Uuid::new_v4();
         let mut batch = sled::Batch::default();
+        batch.insert(STAMP_KEY, catalog.stamp.as_bytes());
         for edit in edits {
             match &edit {
                 Edit::AddSchema(schema) => {
@@ -85,7 +142,7 @@ impl Manager {
             catalog.apply(edit);
         }
         db.apply_batch(batch)?;
-        db.flush()?;
+        flush(&db, &self.directory)?;
         *self.catalog.write() = Arc::new(catalog);
         Ok(self.catalog())
     }

@@ -9,10 +9,12 @@ from pathlib import Path
 
 import business
 import busy
+import deployment
 import latency
 import nexmark
 import sharing
 import size
+import soak
 import sources
 from peers import embedded, open_duckdb
 from server import Hopgate
@@ -36,6 +38,9 @@ SUITES: dict[str, Callable[[list[Hopgate], int], None]] = {
     "delay-join": lambda servers, _: nexmark.delay_join(servers[0]),
     "zipper": lambda servers, _: business.zipper(servers[0]),
     "cdc": lambda servers, _: business.cdc(servers[0]),
+    "remote-state": lambda servers, _: deployment.remote_state(servers[0]),
+    "roles": lambda servers, count: deployment.roles(servers[0], count),
+    "soak": lambda servers, _: soak.run(servers[0]),
     "start": lambda servers, count: size.start_up(servers[0], count),
 }
 

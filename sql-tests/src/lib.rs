@@ -3,10 +3,14 @@
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "a harness fails a test by panicking")]
 
 mod client;
+mod deployment;
 pub mod differential;
+mod disk;
 mod server;
 pub mod slt;
 mod tls;
 
 pub use client::{Client, Row, eventually};
+pub use deployment::{Ballista, Deployment};
+pub use disk::{Disk, Trouble};
 pub use server::Server;

@@ -75,28 +75,43 @@ impl Server {
     /// Starts the process, and waits until it serves.
     pub fn resume(&mut self) {
         let mut command = Command::new(&self.binary);
-        command
-            .args(&self.arguments)
-            .args(["--listen", "127.0.0.1:0", "--http", "127.0.0.1:0", "--data-dir"])
-            .arg(self.data_dir());
+        let role = self.arguments[0].as_str();
+        command.args(&self.arguments);
+        // Others know where a manager or a scheduler was.
+        let listen = format!("127.0.0.1:{}", if role == "scheduler" { self.port } else { 0 });
+        let http = self.http.split_once("//").filter(|_| role == "manager").map_or("127.0.0.1:0", |it| it.1);
+        command.env("HOPGATE_LISTEN", listen).env("HOPGATE_HTTP", http).env("HOPGATE_DATA_DIR", self.data_dir());
         if self.variables.iter().any(|(key, value)| *key == "HOPGATE_LOG" && value != "error") {
             command.stderr(std::fs::File::create(self.directory().join("log")).unwrap());
         }
         let process = self.process.insert(command.envs(self.variables.clone()).stdout(Stdio::piped()).spawn().unwrap());
-        let lines: Vec<_> =
-            BufReader::new(process.stdout.take().unwrap()).lines().take(3).map(Result::unwrap).collect();
-        let [_, sql, rest] = lines.as_slice() else { panic!("the server did not start: {lines:?}") };
-        self.port = sql.rsplit(' ').next().unwrap().parse().unwrap();
-        self.http = rest.rsplit(' ').next().unwrap().split("/api").next().unwrap().into();
+        let mut lines = BufReader::new(process.stdout.take().unwrap()).lines().skip(1).map(Result::unwrap);
+        for line in (0..if role == "scheduler" { 1 } else { 2 }).map(|_| lines.next().expect("the server starts")) {
+            match line.trim().split_once(':').unwrap() {
+                ("SQL" | "Scheduler", rest) => self.port = rest.rsplit([' ', ':']).next().unwrap().parse().unwrap(),
+                ("REST" | "Metrics", rest) => {
+                    self.http = rest.trim().split("/api").next().unwrap().trim_end_matches("/metrics").into()
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// Such as `STOP` or `CONT`.
+    pub fn signal(&self, name: &str) {
+        assert!(
+            Command::new("sh")
+                .args(["-c", "kill -s \"$0\" \"$1\"", name, &self.process_id().to_string()])
+                .status()
+                .unwrap()
+                .success()
+        );
     }
 
     /// Sends SIGTERM, and checks that the server ends cleanly.
     pub fn stop(&mut self) {
-        let mut process = self.process.take().expect("the server is running");
-        assert!(
-            Command::new("sh").args(["-c", "kill -TERM \"$0\"", &process.id().to_string()]).status().unwrap().success()
-        );
-        assert!(process.wait().unwrap().success(), "the server did not stop cleanly");
+        self.signal("TERM");
+        assert!(self.process.take().unwrap().wait().unwrap().success(), "the server did not stop cleanly");
     }
 
     /// Sends SIGKILL.

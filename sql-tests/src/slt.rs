@@ -66,8 +66,7 @@ impl AsyncDB for Database {
 }
 
 /// `${DATA}` in the file is the directory `data`.
-pub async fn run(binary: &str, file: &Path, data: &Path, restarts: Restarts) {
-    let server = Server::start(binary, &["serve"]);
+pub async fn run(server: Server, file: &Path, data: &Path, restarts: Restarts) {
     let database =
         Mutex::new(Some(Database { client: server.connect().await, server, restarts, settings: Vec::new() }));
     let mut runner =

@@ -178,16 +178,28 @@ async fn harmless_changes_pass_and_others_stop_the_job_with_cause_and_cure() {
         "INSERT INTO t VALUES (2, 0, -2); ALTER TABLE t ADD `first` CHAR(1) DEFAULT ',' FIRST, ADD KEY (n); INSERT INTO t VALUES ('', 3, 0, 3);
          ALTER TABLE shop.t DROP spare, ADD (a INT, b DECIMAL(5, 2)), ALGORITHM = COPY; INSERT INTO t VALUES ('', 4, 4, 0, 0);
          ALTER TABLE t MODIFY n BIGINT AFTER b, RENAME COLUMN a TO c; INSERT INTO t VALUES ('', 5, 0, 0, 5000000000);
+         CREATE TABLE T LIKE t; ALTER TABLE T DROP n; ALTER TABLE t ADD long_text TEXT, ADD UNIQUE (long_text);
          CREATE TABLE u LIKE t; TRUNCATE u; OPTIMIZE TABLE t; CREATE DATABASE other; CREATE TABLE other.t (n INT); DROP TABLE other.t;
          BEGIN; UPDATE t SET n = 10 WHERE id = 1; SAVEPOINT s; DELETE FROM t; ROLLBACK TO s; COMMIT",
     );
     client.run("RESUME JOB 't'").await;
     until(&client, "SELECT * FROM t ORDER BY id", &database.run("SELECT id, n FROM t ORDER BY id")).await;
+    // The statements that follow in its database would stop it.
+    client.run("STOP JOB 't'").await;
 
     let cases = [
         ("ALTER TABLE @ DROP n", "has lost its column \"n\". Drop the job"),
         ("ALTER TABLE @ CHANGE n m INT", "has renamed its column \"n\""),
         ("ALTER TABLE @ MODIFY n INT UNSIGNED", "has changed the type of its column \"n\""),
+        ("SET sql_mode = ''; ALTER TABLE @ MODIFY n INT NOT NULL", "has changed the type of its column \"n\""),
+        (
+            "ALTER TABLE @ MODIFY n TINYINT, MODIFY spare INT; ALTER TABLE @ MODIFY n INT",
+            "has changed the type of its column \"n\"",
+        ),
+        (
+            "CREATE VIEW v AS SELECT * FROM @; SET binlog_format = STATEMENT; UPDATE v SET n = 2",
+            "Set binlog_format = 'ROW'",
+        ),
         ("TRUNCATE @", "was truncated"),
         ("RENAME TABLE @ TO gone", "was dropped or renamed"),
         ("SET binlog_format = STATEMENT; UPDATE @ SET n = 2", "Set binlog_format = 'ROW'"),
@@ -211,7 +223,14 @@ async fn harmless_changes_pass_and_others_stop_the_job_with_cause_and_cure() {
     ] {
         assert!(complaint(&client, &copying(&database, table, columns, "")).await.contains(told));
     }
-    client.run("STOP JOB 't'").await;
+    create("moved");
+    let start = from_here(&database);
+    database.run("INSERT INTO moved VALUES (2, 99, 2); ALTER TABLE moved DROP spare, ADD note INT");
+    assert!(
+        complaint(&client, &copying(&database, "moved", "id INT, n INT", &start))
+            .await
+            .contains("have been altered since")
+    );
     database.run("SET GLOBAL binlog_format = MIXED");
     client.run("RESUME JOB 't'").await;
     assert!(failure(&client, "t").await.contains("binlog_format = MIXED"));
@@ -285,4 +304,10 @@ async fn a_zipper_table_gets_each_change_on_its_day() {
             .await,
         "1"
     );
+    for job in client.run("SELECT id FROM sys.jobs").await.lines() {
+        client.run(&format!("DROP JOB '{job}'")).await;
+    }
+    let later = "INSERT OVERWRITE fresh PARTITION (dt = '2999-01-01') VALUES (1, 'anna'); SELECT complete_through FROM sys.tables WHERE name = 'fresh'";
+    client.run(later).await;
+    assert_eq!(client.run(later).await, "2999-01-01");
 }

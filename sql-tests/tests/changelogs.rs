@@ -45,6 +45,7 @@ async fn debezium_keeps_a_copy() {
         "",
         r#"{"before": {"id": 4, "name": "cy"}, "after": {"id": "four"}, "op": "u"}"#,
         "not JSON",
+        r#"{"schema": null, "payload": null}"#,
     ];
     follow("debezium-json", "", &records, r#"{"op": "t"}"#).await;
 }
@@ -60,6 +61,10 @@ async fn canal_keeps_a_copy() {
         r#"{"table": "users", "type": "INSERT", "data": [{"id": "7"}, {"id": "eight"}]}"#,
         r#"{"table": "users", "type": "UPDATE", "data": [{"id": "7"}]}"#,
     ];
-    let truncation = r#"{"table": "users", "type": "TRUNCATE", "isDdl": true}"#;
-    follow("canal-json", ", 'canal-json.table.include' = 'users'", &records, truncation).await;
+    for truncation in [
+        r#"{"table": "users", "type": "TRUNCATE", "isDdl": true}"#,
+        r#"{"table": "users", "type": "ALTER", "isDdl": true, "sql": "alter table users drop partition p1"}"#,
+    ] {
+        follow("canal-json", ", 'canal-json.table.include' = 'users'", &records, truncation).await;
+    }
 }

@@ -7,7 +7,7 @@ use hopgate_sql_tests::Server;
 use crate::{BINARY, EVENTS, serve};
 
 /// What a server that must not start prints.
-fn refusal(arguments: &[&str], variables: &[(&str, &str)]) -> String {
+pub(crate) fn refusal(arguments: &[&str], variables: &[(&str, &str)]) -> String {
     let directory = tempfile::tempdir().unwrap();
     let mut command = Command::new(BINARY);
     command.envs([("HOPGATE_LISTEN", "127.0.0.1:0"), ("HOPGATE_HTTP", "127.0.0.1:0")]).envs(variables.iter().copied());

@@ -2,7 +2,7 @@
 
 use crate::BINARY;
 
-fn setting<T: std::str::FromStr<Err: std::fmt::Debug>>(name: &str, default: T) -> T {
+pub(crate) fn setting<T: std::str::FromStr<Err: std::fmt::Debug>>(name: &str, default: T) -> T {
     std::env::var(name).map_or(default, |value| value.parse().unwrap())
 }
 
@@ -10,6 +10,7 @@ fn setting<T: std::str::FromStr<Err: std::fmt::Debug>>(name: &str, default: T) -
 async fn rewritten_rows_equal_naive_rows() {
     let tally = hopgate_sql_tests::differential::run(
         BINARY,
+        &[],
         setting("DIFFERENTIAL_SEED", 1),
         setting("DIFFERENTIAL_QUERIES", 1400),
     )

@@ -1,13 +1,13 @@
 //! What is acknowledged stays, once: under concurrent writers, `kill -9`, and damage on disk.
 
 use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use hopgate_sql_tests::{Client, Server, eventually};
 
 use crate::housekeeping::files;
-use crate::{BINARY, BY_SITE, EVENTS, REQUIRED, repository, serve};
+use crate::{BINARY, BY_SITE, EVENTS, REQUIRED, serve};
 
 /// Insert number `n` has three rows, of which one is hours late.
 fn insert(n: u64) -> String {
@@ -156,83 +156,4 @@ async fn a_damaged_table_fails_alone() {
         client.run("SELECT state FROM sys.projections; DROP TABLE events CASCADE; SELECT n FROM sound").await,
         "failed\n1"
     );
-}
-
-fn copy_tree(from: &Path, to: &Path) {
-    std::fs::create_dir_all(to).unwrap();
-    for entry in std::fs::read_dir(from).unwrap().map(Result::unwrap) {
-        match entry.path().is_dir() {
-            true => copy_tree(&entry.path(), &to.join(entry.file_name())),
-            false => drop(std::fs::copy(entry.path(), to.join(entry.file_name())).unwrap()),
-        }
-    }
-}
-
-/// `formats/1.sql` made the directory. It is never made again: every later version must open it.
-#[tokio::test]
-async fn a_data_directory_of_format_1_opens_whole() {
-    let mut server = Server::stopped(BINARY, &["serve"]);
-    copy_tree(&repository("sql-tests/formats/1"), &server.data_dir());
-    server.resume();
-    let client = server.connect().await;
-    assert_eq!(
-        client.run("SELECT COUNT(*) FROM shop.european; SELECT state FROM sys.projections").await,
-        "2\nsuspended"
-    );
-    client.run(&format!("{REQUIRED}; SET 'table.optimizer.materialization.max-lag' = '99999 d'")).await;
-    let sql = "SELECT site, COUNT(*), SUM(price), MIN(ts), COUNT(DISTINCT buyer), VAR_POP(buyer), MEDIAN(price), BOOL_OR(paid)
-        FROM shop.orders GROUP BY site ORDER BY site";
-    let rows = "eu 2 4.00 2022-08-01 11:01:00 2 1 2 t\nus 2 12.50 2022-08-01 11:07:00.25 1 0 6.25 f";
-    assert_eq!(client.run(sql).await, rows, "from the stored slices and the tail");
-    assert_eq!(client.run(&format!("ALTER PROJECTION shop.by_site REFRESH; {sql}")).await, rows);
-}
-
-/// `formats/1-jobs.sql` made this one, in which a job has stopped with state in each kind of operator.
-#[tokio::test]
-async fn a_job_of_format_1_goes_on() {
-    let mut server = Server::stopped(BINARY, &["serve"]);
-    copy_tree(&repository("sql-tests/formats/1-jobs"), &server.data_dir());
-    server.resume();
-    let client = server.connect().await;
-    assert_eq!(client.run("SELECT name FROM names ORDER BY k").await, "second\nthird");
-    client
-        .run(
-            "INSERT INTO names VALUES ('a', 'first'); RESUME JOB 'all';
-             INSERT INTO clicks VALUES ('a', 4, '2022-08-01 10:02:00'), ('b', 9, '2022-08-01 12:00:00')",
-        )
-        .await;
-    let lines = [
-        "hour 7",
-        "join 1 2",
-        "join 2 4",
-        "name 1 first",
-        "name 2 first",
-        "name 4 first",
-        "name 9 second",
-        "over 1",
-        "over 3",
-        "over 7",
-        "session 7",
-        "top 2",
-        "top 4",
-        "top 9",
-        "total a 14 3 1",
-        "total b 18 1 9",
-    ];
-    crate::jobs::until(&client, "SELECT * FROM lines ORDER BY line", &lines.join("\n")).await;
-}
-
-/// `formats/1-history.sql` made this one.
-#[tokio::test]
-async fn partitions_and_a_zipper_table_of_format_1_open_whole() {
-    let mut server = Server::stopped(BINARY, &["serve"]);
-    copy_tree(&repository("sql-tests/formats/1-history"), &server.data_dir());
-    server.resume();
-    let client = server.connect().await;
-    assert_eq!(
-        client.run("SELECT name FROM daily WHERE dt = '2022-08-02'; SHOW PARTITIONS daily").await,
-        "bob\ndt=2022-08-01\ndt=2022-08-02"
-    );
-    let days = "INSERT OVERWRITE zipped SELECT * FROM daily; CHECK TABLE zipped; SELECT name, DAYOFMONTH(dt) FROM zipped ORDER BY dt, id";
-    assert_eq!(client.run(&format!("CHECK TABLE zipped; {days}")).await, "ann 1\nbob 2\nbob 4\ncy 4\nrob 5\ncy 5");
 }

@@ -15,10 +15,14 @@ pub(crate) const STREAMING: &str =
     "SET 'execution.runtime-mode' = 'streaming'; SET 'execution.checkpointing.interval' = '50 ms'";
 
 pub(crate) async fn until(client: &Client, query: &str, expected: &str) {
-    let in_batch = format!("SET 'execution.runtime-mode' = 'automatic'; {query}");
+    let (in_batch, mut last) = (format!("SET 'execution.runtime-mode' = 'automatic'; {query}"), None);
     eventually(&format!("{query} gives {expected}"), async || {
         assert_eq!(client.run("SELECT error FROM sys.jobs WHERE state = 'failed'").await, "");
-        client.run(&in_batch).await == expected
+        let found = client.run(&in_batch).await;
+        if last.replace(found.clone()).as_ref() != Some(&found) {
+            println!("so far: {}", &found[..found.floor_char_boundary(200)]);
+        }
+        found == expected
     })
     .await;
 }

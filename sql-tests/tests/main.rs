@@ -2,20 +2,28 @@
 
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "a test fails by panicking")]
 
+mod advice;
 mod background;
+mod ballista;
 mod catalogs;
 mod cdc;
 mod changelogs;
 mod clients;
 mod command_line;
+mod console;
 mod copy;
 mod database;
 mod delta;
+mod deployment;
 mod differential;
 mod drivers;
 mod durability;
+mod failover;
+mod faults;
 mod files;
 mod following;
+mod formats;
+mod fuzz;
 mod housekeeping;
 mod hudi;
 mod jobs;

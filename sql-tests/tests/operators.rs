@@ -189,11 +189,12 @@ async fn a_job_ends_with_the_batch_answer_through_restores() {
     declare(&server, &client, &mut random).await;
     let mut restored = 0;
     for (number, (width, query, batch)) in cases().into_iter().enumerate() {
-        let tuning = tuning(&mut random, 30);
+        let (tuning, backend) = (tuning(&mut random, 30), ["local", "remote"][(number + crate::seed() as usize) % 2]);
         client
             .run(&format!(
                 "RESET ALL; CREATE TABLE answer{number} (line STRING PRIMARY KEY NOT ENFORCED, n BIGINT);
                  {STREAMING}; {tuning}; SET 'execution.checkpointing.interval' = '0'; SET 'pipeline.name' = 'job{number}';
+                 SET 'state.backend' = '{backend}';
                  INSERT INTO answer{number} SELECT line, COUNT(*) FROM ({}) GROUP BY line",
                 spelt(width, &query)
             ))

@@ -163,7 +163,8 @@ async fn every_documented_route_answers_as_documented() {
     let mut operations = 0;
     for (path, item) in document["paths"].as_object().unwrap() {
         for (method, operation) in item.as_object().unwrap().iter().filter(|(key, _)| *key != "parameters") {
-            sql.run(&format!("DROP PROJECTION IF EXISTS q; CREATE PROJECTION IF NOT EXISTS p AS {BY_SITE}")).await;
+            sql.run(&format!("DROP PROJECTION IF EXISTS q; CREATE PROJECTION IF NOT EXISTS p AS {BY_SITE}; {BY_SITE}"))
+                .await;
             let example = serde_json::json!({"name": "q", "sql": BY_SITE, "options": {}});
             let required =
                 resolved(&document, &operation["requestBody"]["content"]["application/json"]["schema"])["required"]
@@ -194,7 +195,7 @@ async fn every_documented_route_answers_as_documented() {
             operations += 1;
         }
     }
-    assert_eq!(operations, 20);
+    assert_eq!(operations, 22);
 }
 
 fn resolved<'a>(document: &'a Value, schema: &'a Value) -> &'a Value {

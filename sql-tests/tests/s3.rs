@@ -7,18 +7,18 @@ use hopgate_sql_tests::{Server, eventually};
 
 use crate::{BINARY, BY_SITE, EVENTS, complaint, exact, serve};
 
-struct Minio {
+pub(crate) struct Minio {
     process: Option<Child>,
     data: std::path::PathBuf,
     port: u16,
 }
 
 impl Minio {
-    /// With the bucket `lake`, in a server's directory.
-    async fn start(server: &Server) -> Option<Self> {
+    /// With the bucket `lake`, in this directory.
+    pub(crate) async fn start(directory: &std::path::Path) -> Option<Self> {
         crate::drivers::has("MinIO", Command::new("minio").arg("--version")).then_some(())?;
         let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
-        let mut minio = Self { process: None, data: server.directory().join("minio"), port };
+        let mut minio = Self { process: None, data: directory.join("minio"), port };
         std::fs::create_dir_all(minio.data.join("lake")).unwrap();
         minio.resume().await;
         Some(minio)
@@ -55,6 +55,17 @@ impl Minio {
         format!("http://127.0.0.1:{}", self.port)
     }
 
+    /// For a server whose warehouse is there.
+    pub(crate) fn variables(&self) -> Vec<(&'static str, String)> {
+        let given = [
+            ("HOPGATE_WAREHOUSE", "s3://lake/ware house"),
+            ("AWS_ENDPOINT", &self.endpoint()),
+            ("AWS_ACCESS_KEY_ID", "tester"),
+            ("AWS_SECRET_ACCESS_KEY", "hush-hush"),
+        ];
+        given.map(|(key, value)| (key, value.into())).into()
+    }
+
     fn options(&self) -> String {
         format!("'s3.endpoint' = '{}', 's3.access-key' = 'tester', 's3.secret-key' = 'hush-hush'", self.endpoint())
     }
@@ -76,7 +87,7 @@ fn insert(from: u32, to: u32) -> String {
 #[tokio::test]
 async fn files_are_written_read_and_followed_through_an_outage() {
     let server = serve();
-    let Some(mut minio) = Minio::start(&server).await else { return };
+    let Some(mut minio) = Minio::start(server.directory()).await else { return };
     let client = server.connect().await;
     for format in ["parquet", "json"] {
         let with = format!(
@@ -109,7 +120,7 @@ async fn files_are_written_read_and_followed_through_an_outage() {
 #[tokio::test]
 async fn the_warehouse_outlasts_a_crash_and_an_outage() {
     let mut server = Server::stopped(BINARY, &["serve", "--warehouse", "s3://lake/house", "--vacuum-grace", "1 s"]);
-    let Some(mut minio) = Minio::start(&server).await else { return };
+    let Some(mut minio) = Minio::start(server.directory()).await else { return };
     server.variables.extend([("AWS_ACCESS_KEY_ID", "tester".into()), ("AWS_SECRET_ACCESS_KEY", "hush-hush".into())]);
     server.variables.push(("AWS_ENDPOINT", minio.endpoint()));
     server.resume();

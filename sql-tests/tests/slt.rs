@@ -2,7 +2,7 @@
 
 use hopgate_sql_tests::slt::{Restarts, run};
 
-use crate::{BINARY, repository};
+use crate::{repository, serve};
 
 macro_rules! files {
     ($($folder:ident / $name:ident),* $(,)?) => {$(
@@ -11,7 +11,7 @@ macro_rules! files {
 
             async fn check(restarts: Restarts) {
                 let file = repository(concat!("sql-tests/", stringify!($folder), "/", stringify!($name), ".slt"));
-                run(BINARY, &file, &repository("sql-tests/conformance/data"), restarts).await;
+                run(serve(), &file, &repository("sql-tests/conformance/data"), restarts).await;
             }
 
             #[tokio::test]

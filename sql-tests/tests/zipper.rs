@@ -220,7 +220,8 @@ async fn a_load_leaves_closed_versions_alone_and_check_table_finds_damage() {
     client.run("APPLY CHANGES INTO t PARTITION (dt = '2022-08-03') VALUES (0, 9)").await;
     assert!(complaint(&client, "INSERT INTO t VALUES (0, 0, '2022-08-03')").await.contains("id = 0"));
     let entry = location(&client, "t").await.join("_delta_log/00000000000000000002.json");
-    let text = std::fs::read_to_string(&entry).unwrap();
+    // As another writer's would be, with no checksum.
+    let text = std::fs::read_to_string(&entry).unwrap().replacen("hopgateChecksum", "note", 1);
     let removed: Vec<_> = text.lines().filter(|line| line.starts_with(r#"{"remove""#)).collect();
     assert!(matches!(removed[..], [open] if open.contains(r#"\"hopgatePartition\":[\"true\"]"#)), "{removed:?}");
 

@@ -76,6 +76,11 @@ pub(super) async fn authenticate(State(shared): State<Shared>, request: Request,
 
 async fn admit(shared: Shared, request: Request) -> Result<Request, Problem> {
     let (mut parts, body) = request.into_parts();
+    shared.check_open().await.map_err(|error| Problem {
+        status: 503,
+        title: "Service Unavailable".into(),
+        ..problem(error)
+    })?;
     let role = match (credentials(&parts.headers), shared.engine.requires_password()) {
         (None, true) => return Err(Problem::new(401, "Give a role and its password, by HTTP Basic.")),
         (None, false) => Role::ADMIN.into(),
@@ -92,6 +97,9 @@ async fn admit(shared: Shared, request: Request) -> Result<Request, Problem> {
     let body = tokio::time::timeout(GREETING, to_bytes(body, LONGEST_BODY)).await;
     let body = body.map_err(|_| Problem::new(408, "The request's body did not come in time."))?;
     let body = body.map_err(|_| Problem::new(413, "The request's body is cut short, or longer than 2 MB."))?;
+    if !parts.uri.path().contains("/queries") {
+        shared.engine.survey().await;
+    }
     let caller = Caller { shared, role };
     parts.extensions.insert(Arc::new(caller.clone()) as Arc<dyn Projections>);
     parts.extensions.insert(caller);

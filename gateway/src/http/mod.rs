@@ -1,6 +1,7 @@
 //! The HTTP port: its routes, and the OpenAPI document that is made from them.
 
 mod background;
+mod console;
 mod guard;
 mod projections;
 mod queries;
@@ -11,8 +12,8 @@ use std::sync::Arc;
 use axum::extract::DefaultBodyLimit;
 use axum::http::header;
 use axum::{Extension, Json, Router, middleware};
-use hopgate_executor::sql::{SqlError, SqlState};
-use hopgate_manager::{ConnectionStatus, JobStatus, Problem, TableStatus};
+use hopgate_executor::sql::{SqlError, SqlState, unblocked};
+use hopgate_manager::{Advice, ConnectionStatus, JobStatus, Problem, TableStatus};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use tokio::net::{TcpListener, TcpStream};
@@ -27,6 +28,7 @@ use background::Background;
 pub(crate) use background::MOST_UNDER_WAY;
 use guard::Caller;
 
+pub(crate) const METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 const MOST_SOCKETS: usize = 1000;
 
 pub(crate) async fn serve(listener: TcpListener, shared: Shared) {
@@ -59,17 +61,19 @@ fn router(shared: &Shared) -> Router {
         .merge(queries::router())
         .routes(routes!(list_tables))
         .routes(routes!(list_jobs))
-        .routes(routes!(list_connections));
-    let api = api.route_layer(middleware::from_fn_with_state(shared.clone(), guard::authenticate));
+        .routes(routes!(list_connections))
+        .routes(routes!(list_advice));
+    let guarded = OpenApiRouter::new().nest("/api/v1", api).routes(routes!(metrics));
+    let guarded = guarded.route_layer(middleware::from_fn_with_state(shared.clone(), guard::authenticate));
     let (routes, mut document) =
-        OpenApiRouter::with_openapi(Api::openapi()).nest("/api/v1", api).routes(routes!(health)).split_for_parts();
+        OpenApiRouter::with_openapi(Api::openapi()).merge(guarded).routes(routes!(health)).split_for_parts();
 
     let basic = SecurityScheme::Http(Http::new(HttpAuthScheme::Basic));
     document.components.get_or_insert_default().add_security_scheme("basic", basic);
     let problem = Content::new(Some(Ref::from_schema_name(Problem::name())));
     let failure =
         ResponseBuilder::new().description("What went wrong").content("application/problem+json", problem).build();
-    for (_, path) in document.paths.paths.iter_mut().filter(|(path, _)| path.starts_with("/api")) {
+    for (_, path) in document.paths.paths.iter_mut().filter(|(path, _)| *path != "/health") {
         for operation in [&mut path.get, &mut path.post, &mut path.patch, &mut path.delete].into_iter().flatten() {
             operation.responses.responses.insert("default".into(), failure.clone().into());
             operation.security = Some(vec![SecurityRequirement::new("basic", [""; 0]), SecurityRequirement::default()]);
@@ -77,6 +81,8 @@ fn router(shared: &Shared) -> Router {
     }
     let document = bytes::Bytes::from(document.to_json().unwrap_or_default());
     routes
+        .merge(console::router())
+        .merge(shared.engine.service().map(|it| it.router()).unwrap_or_default())
         .route(
             "/openapi.json",
             axum::routing::get(async move || ([(header::CONTENT_TYPE, "application/json")], document)),
@@ -105,7 +111,7 @@ fn problem(error: SqlError) -> Problem {
 
 /// Whether both ports serve. It needs no password.
 #[utoipa::path(get, path = "/health", responses((status = 200)))]
-async fn health() -> Json<serde_json::Value> {
+pub(crate) async fn health() -> Json<serde_json::Value> {
     Json(serde_json::json!({"status": "ok"}))
 }
 
@@ -119,6 +125,20 @@ async fn list_tables(caller: Extension<Caller>) -> Result<Json<Vec<TableStatus>>
 #[utoipa::path(get, path = "/jobs", responses((status = 200, body = [JobStatus])))]
 async fn list_jobs(caller: Extension<Caller>) -> Result<Json<Vec<JobStatus>>, Problem> {
     Ok(Json(caller.session()?.jobs()))
+}
+
+/// The rows of sys.projection_advice
+#[utoipa::path(get, path = "/advice", responses((status = 200, body = [Advice])))]
+async fn list_advice(caller: Extension<Caller>) -> Result<Json<Vec<Advice>>, Problem> {
+    let session = caller.session()?;
+    unblocked(move || Ok(Json(session.advice()))).await.map_err(problem)
+}
+
+/// Figures for Prometheus
+#[utoipa::path(get, path = "/metrics", responses((status = 200, body = String)))]
+async fn metrics(caller: Extension<Caller>) -> Result<impl axum::response::IntoResponse, Problem> {
+    let text = caller.session()?.metrics().map_err(problem)?;
+    Ok(([(header::CONTENT_TYPE, METRICS)], text))
 }
 
 /// The rows of sys.connections

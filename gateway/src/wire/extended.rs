@@ -91,7 +91,11 @@ fn declared_type(oid: u32) -> Result<Option<PgType>, SqlError> {
 impl Connection<'_> {
     pub(super) async fn extended(&mut self, request: Request) -> Result<(), Failure> {
         match request {
-            Request::Parse(message) => self.parse(message),
+            Request::Parse(message) => {
+                // If it fails, so does the statement when it is run, unless that is ROLLBACK.
+                let _ = self.session.engine().catch_up().await;
+                self.parse(message)
+            }
             Request::Bind(message) => self.bind(message),
             Request::Describe(message) => self.describe(message.target_type, &message.name.unwrap_or_default()),
             Request::Execute(message) => {

@@ -42,6 +42,7 @@ pub(super) async fn negotiate(channel: &mut Channel, shared: &Shared) -> Result<
                     channel.send(NegotiateProtocolVersion::new(3 << 16, extensions))?;
                 }
                 let login = login(startup.parameters)?;
+                shared.check_open().await?;
                 if shared.engine.requires_password() {
                     authenticate(channel, &shared.engine, &login.role).await?;
                 }

@@ -52,6 +52,7 @@ fn days(view: View) -> Result<(Vec<Part>, Arc<dyn Reader>)> {
 
 impl Connector for Zipped {
     fn probe(self: Arc<Self>) -> Result<(Vec<Part>, Arc<dyn Reader>)> {
+        self.0.refresh_blocking()?;
         days(self.0.view())
     }
 }

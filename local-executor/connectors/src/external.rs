@@ -6,7 +6,7 @@ use std::time::Duration;
 use datafusion::arrow::array::ArrayRef;
 use datafusion::arrow::datatypes::SchemaRef;
 use hopgate_sql::time::now;
-use hopgate_sql::{Clock, Result, SqlError, TableDefinition, unblocked};
+use hopgate_sql::{Clock, Result, SqlError, TableDefinition, shown_option, unblocked};
 use hopgate_tables::{Batches, Table};
 use parking_lot::RwLock;
 
@@ -94,6 +94,8 @@ pub(crate) struct Traits {
     pub(crate) takes: Option<Takes>,
     pub(crate) slot_group: Option<String>,
     pub(crate) zipper: Option<Arc<Table>>,
+    /// If another process can read the same rows by it, and it holds no secret.
+    pub(crate) portable: Option<Arc<TableDefinition>>,
 }
 
 impl Traits {
@@ -148,7 +150,12 @@ impl External {
             )),
         }?;
         let slot_group = given.get("slot-group").map(|name| name.replace(char::is_control, " "));
-        given.finish().and_then(|()| Self::with(connector, Traits { slot_group, ..traits }, definition))
+        let stays = |(key, value): (&String, &String)| {
+            key.ends_with("ignore-parse-errors") || shown_option(key, value) != *value
+        };
+        let is_portable = matches!(name, "filesystem" | "delta") && !definition.options.iter().any(stays);
+        let portable = is_portable.then(|| Arc::new(definition.clone()));
+        given.finish().and_then(|()| Self::with(connector, Traits { slot_group, portable, ..traits }, definition))
     }
 
     pub(crate) fn with(connector: Arc<dyn Connector>, traits: Traits, definition: &TableDefinition) -> Result<Self> {

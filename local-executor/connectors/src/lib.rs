@@ -8,6 +8,7 @@
 #![recursion_limit = "256"]
 
 mod columns;
+mod consignment;
 mod copy;
 mod datagen;
 mod days;
@@ -28,6 +29,7 @@ mod print;
 mod scan;
 mod sink;
 
+pub use consignment::Consignment;
 pub use copy::RowDecoder;
 pub use dimension::Dimension;
 pub use extent::{Chunk, Chunks, Extent, Head, Part, Pieces, Seal};

@@ -26,7 +26,7 @@ const SHARED_FROM: u64 = 200_000;
 
 #[derive(Debug, Clone)]
 pub struct ExternalScan {
-    extent: Extent,
+    pub(crate) extent: Extent,
     schema: SchemaRef,
     paths: Paths,
 }

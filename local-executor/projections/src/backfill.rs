@@ -8,18 +8,23 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::compute::max;
+use datafusion::execution::SendableRecordBatchStream;
 use datafusion::logical_expr::LogicalPlanBuilder;
+use futures::TryStreamExt;
+use hopgate_cluster::Cluster;
 use hopgate_sql::pipeline::Pipeline;
 use hopgate_sql::time::{TimeRanges, raw_values};
-use hopgate_sql::{Result, Runtime};
+use hopgate_sql::{Result, Runtime, optimize};
 use hopgate_tables::Draft;
 use parking_lot::Mutex;
 
-use crate::Definition;
+use crate::Projection;
 use crate::base::Portion;
 use crate::feed::{Feed, Sliced, Workload, input};
 use crate::ledger::Ledger;
+
 use crate::slices::{SLICES, START, column};
+use crate::source::scan;
 use crate::tap::Tap;
 
 /// What each thread may hold at first.
@@ -28,7 +33,7 @@ const FIRST_PART_BYTES: usize = 4 << 20;
 /// Appends to `draft` the slices of those `rows` whose time is among `times`. All of them are entered in `ledger`.
 pub(crate) async fn add_slices(
     runtime: &Runtime,
-    definition: &Definition,
+    projection: &Projection,
     draft: &mut Draft,
     rows: Portion,
     times: &TimeRanges,
@@ -37,6 +42,13 @@ pub(crate) async fn add_slices(
     if rows.is_empty() || times.is_empty() && ledger.is_none() {
         return Ok(());
     }
+    if let Some(mut batches) = on_cluster(runtime, projection, &rows, times).await? {
+        while let Some(batch) = batches.try_next().await? {
+            draft.append(batch).await?;
+        }
+        return draft.end_file().await;
+    }
+    let definition = &projection.definition;
     let (slices, all) = (&definition.slices, definition.slices.all_columns());
     let feed = Feed::of_rows(slices, &definition.source.schema, &slices.filter, &all)?;
     let given: Vec<_> = slices.names(&all).into_iter().map(column).collect();
@@ -47,6 +59,7 @@ pub(crate) async fn add_slices(
     let merge = Arc::new(Pipeline::compile(&merged)?);
     let mut supply = feed.open(rows, times, &Arc::default())?;
     supply.tap = ledger.map(|ledger| Tap::new(ledger, slices, feed.input()).map(Arc::new)).transpose()?;
+    supply.count = Some(projection.usage.read.clone());
     let workload = Workload::new(vec![supply]);
 
     let (mut budget, mut made, mut latest) = (FIRST_PART_BYTES, Vec::new(), None);
@@ -66,6 +79,38 @@ pub(crate) async fn add_slices(
         budget = if repeats { limit * 4 } else { limit };
     }
     draft.end_file().await
+}
+
+/// The slices in the order of their starts, if there is a cluster that has computed them.
+async fn on_cluster(
+    runtime: &Runtime,
+    projection: &Projection,
+    rows: &Portion,
+    times: &TimeRanges,
+) -> Result<Option<SendableRecordBatchStream>> {
+    let (definition, slices) = (&projection.definition, &projection.definition.slices);
+    let is_large =
+        |it: &&Arc<Cluster>| matches!(rows, Portion::Files(..)) && rows.clone().narrow(slices, times) >= it.from_rows;
+    let Some(cluster) = projection.cluster.as_ref().filter(is_large) else { return Ok(None) };
+    let mut plan = slices.of_rows(
+        scan("base", rows.clone(), definition.source.schema.clone())?,
+        &slices.filter,
+        times,
+        &slices.all_columns(),
+    )?;
+    if slices.cut.is_some() {
+        plan = LogicalPlanBuilder::new(plan).sort([column(START).sort(true, true)])?.build()?;
+    }
+    let batches = async {
+        cluster
+            .run(&cluster.plan(runtime, &optimize(plan).map_err(|it| it.message)?).await?)
+            .await
+            .map_err(|it| it.message)
+    };
+    Ok(batches
+        .await
+        .inspect_err(|cause| tracing::warn!(projection = %projection.name, cause, "slices are computed locally"))
+        .ok())
 }
 
 async fn merge_parts(runtime: &Runtime, merge: &Arc<Pipeline>, parts: Vec<Sliced>) -> Result<Sliced> {

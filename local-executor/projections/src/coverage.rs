@@ -158,6 +158,12 @@ impl Candidate<'_> {
     }
 
     fn serving(&self) -> Result<&Covered, Refusal> {
+        if let Some(error) = self.projection.store.damage() {
+            let hint = format!("Run {}.", self.command("REBUILD"));
+            return Err(Decision::new(Reason::Failed, format!("Its slices are damaged: {error}."))
+                .with_hint(hint)
+                .into());
+        }
         match (&self.progress.failure, &self.progress.covered) {
             (Some(_), _) if let Some(cause) = &self.progress.lost => Err(self.lost(cause)),
             (Some(error), _) => {

@@ -36,7 +36,13 @@ impl Reason {
 
 impl fmt::Display for Reason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
+        f.write_str(self.name())
+    }
+}
+
+impl Reason {
+    pub fn name(self) -> &'static str {
+        match self {
             Self::Disabled => "disabled",
             Self::NoProjection => "no_projection",
             Self::ShapeMismatch => "shape_mismatch",
@@ -52,7 +58,7 @@ impl fmt::Display for Reason {
             Self::LagExceeded => "lag_exceeded",
             Self::Costlier => "costlier",
             Self::Used => "used",
-        })
+        }
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::{DataType, Schema};
@@ -45,6 +46,8 @@ pub(crate) struct Supply {
     rows: Rows,
     /// It is shown every row of an extent.
     pub(crate) tap: Option<Arc<Tap>>,
+    /// Of the rows that a workload has taken from it.
+    pub(crate) count: Option<Arc<AtomicU64>>,
     condition: Option<Expr>,
     values: Arc<[ScalarValue]>,
     pipeline: Arc<Pipeline>,
@@ -119,6 +122,7 @@ impl Feed {
                 Portion::Extent(extent) => Rows::Extent(extent, self.paths.clone(), conditions),
             },
             tap: None,
+            count: None,
             values: values.clone(),
             pipeline: self.pipeline.clone(),
             folding: self.folding.clone(),
@@ -221,8 +225,12 @@ impl Workload {
                 Some(run) => run,
                 none => none.insert(self.supplies[index].start(true, meter.another())?),
             };
-            while let Some(batch) = batches.next() {
-                run.push(&batch?)?;
+            while let Some(batch) = batches.next().transpose()? {
+                run.push(&batch)?;
+                self.supplies[index]
+                    .count
+                    .iter()
+                    .for_each(|it| _ = it.fetch_add(batch.num_rows() as u64, Ordering::Relaxed));
                 if run.is_full() {
                     self.queue.lock().begun.push((index, batches));
                     break 'blocks;

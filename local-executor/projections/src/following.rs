@@ -108,7 +108,9 @@ impl Projection {
         let (mut requests, mut retry, mut is_doubtful) = (self.requests.subscribe(), FIRST_RETRY, true);
         loop {
             let refreshes = requests.borrow_and_update().1;
+            let began = std::time::Instant::now();
             let outcome = self.catch_up(runtime, table, refreshes, is_doubtful).await;
+            self.usage.work(began);
             is_doubtful = outcome.is_err();
             self.report(outcome, refreshes);
             let pause = if is_doubtful { retry } else { table.interval() };
@@ -155,7 +157,12 @@ impl Projection {
         Ok(())
     }
 
-    async fn check_continues(&self, ledger: &Ledger, head: &Arc<Head>, is_doubtful: bool) -> Result<(), Fault> {
+    pub(crate) async fn check_continues(
+        &self,
+        ledger: &Ledger,
+        head: &Arc<Head>,
+        is_doubtful: bool,
+    ) -> Result<(), Fault> {
         for part in head.parts.iter().filter(|_| is_doubtful) {
             if let Some(seal) = ledger.seal(part)
                 && !head.has(part, seal).await?
@@ -166,7 +173,7 @@ impl Projection {
         ledger.check(head).map_err(Fault::PositionLost)
     }
 
-    fn sight(&self, head: &Arc<Head>) {
+    pub(crate) fn sight(&self, head: &Arc<Head>) {
         let progress = self.progress();
         if let Some(Ok(difference)) = progress.covered.as_ref().map(|it| it.position.ledger.compare(head)) {
             let behind_since = progress.behind_since(&difference);
@@ -195,6 +202,7 @@ impl Projection {
         let recomputed = if starts_over { TimeRanges::all() } else { dirty }.without(&expired).without(&dropped);
         let step = if starts_over && old.is_some() { tail.clone() } else { first_step(&tail) };
         let has_more = step.parts != tail.parts;
+        self.usage.expect(tail.rows(), starts_over);
 
         ledger.follow(head);
         let reread =
@@ -211,7 +219,7 @@ impl Projection {
             (step.clone(), if starts_over { recomputed } else { dropped.complement() }, Some(ledger.clone())),
             (Extent::new(head, unread), if starts_over { expired.without(&dropped) } else { TimeRanges::none() }, None),
         ] {
-            add_slices(runtime, &self.definition, &mut draft, Portion::Extent(extent), &times, tap).await?;
+            add_slices(runtime, self, &mut draft, Portion::Extent(extent), &times, tap).await?;
         }
         let mut ledger = std::mem::take(&mut *ledger.lock());
         step.parts.iter().filter(|_| !head.is_log()).for_each(|part| ledger.close(part));

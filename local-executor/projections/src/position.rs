@@ -5,7 +5,7 @@
 
 use hopgate_sql::time::{MILLISECOND, Nanos, TimeRanges};
 use hopgate_sql::{Result, SqlError, SqlState};
-use hopgate_tables::{Table, Version};
+use hopgate_tables::{Table, Version, checksum};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -47,18 +47,37 @@ fn name(mark: i64) -> String {
 impl Position {
     pub(crate) fn write(&self, store: &Table, mark: i64) -> Result<()> {
         let directory = store.directory().join(DIRECTORY);
-        directory.write_durably(&name(mark), &serde_json::to_vec(self).map_err(SqlError::internal)?)?;
-        // The one before is still in force until the commit. Nothing names the one before that.
-        let _ = directory.join(&name(mark - 2)).remove();
+        let text = serde_json::to_string(self).map_err(SqlError::internal)?;
+        directory.write_durably(&name(mark), format!("{text}\n{}", checksum(text.as_bytes())).as_bytes())?;
+        // The one in force stays until the commit. Marks skip some numbers when a lease moves. A file that stays does no harm.
+        let in_force = store.snapshot().mark.unwrap_or(0).min(mark - 1);
+        let numbers: Vec<_> = match mark % 64 == 0 || mark > in_force + 1 {
+            true => directory
+                .entries()
+                .unwrap_or_default()
+                .iter()
+                .filter_map(|(name, _)| name.strip_prefix("position-")?.strip_suffix(".json")?.parse().ok())
+                .collect(),
+            false => vec![in_force - 1],
+        };
+        numbers
+            .into_iter()
+            .filter(|number| *number < in_force)
+            .for_each(|number| _ = directory.join(&name(number)).remove());
         Ok(())
     }
 
     /// Fails only if the store does. Within is why the file is of no use, if so.
     pub(crate) fn read(store: &Table, mark: i64) -> Result<Result<Self>> {
         let file = store.directory().join(DIRECTORY).join(&name(mark));
-        let position = file
-            .read()?
-            .map_or(Err("it is missing".into()), |text| serde_json::from_slice(&text).map_err(|it| it.to_string()));
+        let position = file.read()?.map_or(Err("it is missing".into()), |bytes| {
+            let mut lines = bytes.splitn(2, |byte| *byte == b'\n');
+            let text = lines.next().unwrap_or_default();
+            match lines.next().is_none_or(|claimed| claimed == checksum(text).as_bytes()) {
+                true => serde_json::from_slice(text).map_err(|it| it.to_string()),
+                false => Err("its checksum does not match".into()),
+            }
+        });
         Ok(position.map_err(|cause| SqlState::DataCorrupted.error(format!("could not read {file}: {cause}"))))
     }
 }

@@ -2,12 +2,13 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+
 use std::time::Duration;
 
+use hopgate_cluster::Cluster;
 use hopgate_sql::time::{MILLISECOND, Nanos};
 use hopgate_sql::{Name, Result, SqlError, SqlState};
-use hopgate_tables::{Pin, Snapshot, Table};
+use hopgate_tables::{Fence, Pin, Snapshot, Table};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
@@ -15,8 +16,9 @@ use uuid::Uuid;
 
 use crate::backlog::Lag;
 use crate::following::Sighting;
+use crate::lease::Trouble;
 use crate::position::Position;
-use crate::{Definition, ProjectionOptions, Storage};
+use crate::{Definition, ProjectionOptions, Storage, Usage};
 
 const SAMPLES_KEPT: usize = 360;
 
@@ -98,7 +100,12 @@ pub struct Projection {
     pub(crate) requests: watch::Sender<(Orders, u64)>,
     pub(crate) progress: watch::Sender<Progress>,
     pub(crate) stopped: CancellationToken,
-    hits: AtomicU64,
+    pub usage: Usage,
+    /// In a deployment of several processes: its lease, and what the holder has reported if that is another.
+    pub(crate) lease: watch::Sender<Option<Arc<Fence>>>,
+    pub(crate) trouble: watch::Sender<Option<Trouble>>,
+    /// Where a large backfill runs.
+    pub(crate) cluster: Option<Arc<Cluster>>,
     samples: Mutex<VecDeque<Health>>,
 }
 
@@ -111,6 +118,7 @@ impl Projection {
         orders: Orders,
         source: Storage,
         store: Arc<Table>,
+        cluster: Option<Arc<Cluster>>,
     ) -> Result<Arc<Self>> {
         let projection = Self {
             id,
@@ -121,45 +129,59 @@ impl Projection {
             requests: watch::Sender::new((orders, 0)),
             progress: watch::Sender::default(),
             stopped: CancellationToken::new(),
-            hits: AtomicU64::new(0),
+            usage: Usage::new(),
+            lease: watch::Sender::default(),
+            trouble: watch::Sender::default(),
+            cluster,
             samples: Mutex::default(),
         };
         projection.take_up()?;
         Ok(Arc::new(projection))
     }
 
-    /// Reads the position that the stored slices name, unless it is the one that is shown.
-    pub(crate) fn take_up(&self) -> Result<()> {
+    /// Reads the position that the stored slices name, unless it is the one that is shown. Tells whether it was not.
+    pub(crate) fn take_up(&self) -> Result<bool> {
         let (slices, shown) = (self.store.snapshot(), self.progress().covered.and_then(|it| it.slices.mark));
-        let Some(mark) = slices.mark.filter(|mark| Some(*mark) != shown) else { return Ok(()) };
+        let Some(mark) = slices.mark.filter(|mark| Some(*mark) > shown) else { return Ok(false) };
         match Position::read(&self.store, mark)? {
             Ok(position)
                 if position.source == self.definition.table() && position.columns == self.definition.columns() =>
             {
-                self.show(position, slices)
+                self.show(position, slices);
+                Ok(true)
             }
             // With no position the slices say nothing, and the first round of upkeep replaces them.
             unusable => {
-                tracing::warn!(projection = %self.name, cause = ?unusable.err(), "the position is unusable; backfilling again")
+                tracing::warn!(projection = %self.name, cause = ?unusable.err(), "the position is unusable; backfilling again");
+                Ok(false)
             }
         }
-        Ok(())
     }
 
     pub(crate) fn show(&self, position: Position, slices: Arc<Snapshot>) {
         let _pin = if let Storage::Managed(table) = &self.source { Some(table.pin(position.version)) } else { None };
-        self.progress.send_modify(|progress| progress.covered = Some(Arc::new(Covered { position, slices, _pin })));
+        // Another thread may have taken up a later one meanwhile.
+        self.progress.send_modify(|progress| {
+            if progress.covered.as_ref().is_none_or(|it| it.slices.mark < slices.mark) {
+                progress.covered = Some(Arc::new(Covered { position, slices, _pin }))
+            }
+        });
     }
 
     pub fn store(&self) -> &Arc<Table> {
         &self.store
     }
 
+    /// Whether its slices cover some version of its source, from which on that is then pinned.
+    pub fn has_position(&self) -> bool {
+        self.progress.borrow().covered.is_some()
+    }
+
     pub fn progress(&self) -> Progress {
         self.progress.borrow().clone()
     }
 
-    pub(crate) fn orders(&self) -> Orders {
+    pub fn orders(&self) -> Orders {
         self.requests.borrow().0
     }
 
@@ -198,12 +220,9 @@ impl Projection {
         self.stopped.cancel();
     }
 
-    pub fn count_hit(&self) {
-        self.hits.fetch_add(1, Ordering::Relaxed);
-    }
-
     pub fn health(&self, now: Nanos) -> Health {
         let (progress, orders, slices) = (self.progress(), self.orders(), &self.definition.slices);
+        let failure = progress.failure.clone().or(self.store.damage());
         let position = progress.covered.as_ref().map(|covered| &covered.position);
         let nanos = |millis: i64| Nanos::from(millis) * MILLISECOND;
         let (watermark, lag) = match (&self.source, position) {
@@ -224,7 +243,7 @@ impl Projection {
             }
         };
         let state = match position {
-            _ if progress.failure.is_some() => State::Failed,
+            _ if failure.is_some() => State::Failed,
             _ if orders.suspended => State::Suspended,
             Some(position) if position.generation >= orders.generation && !position.ledger.is_partial => State::Running,
             _ => State::Backfilling,
@@ -235,10 +254,10 @@ impl Projection {
             watermark,
             lag: lag.filter(|_| progress.lost.is_none()).map(Lag::total),
             complete_from: position.and_then(|it| it.dropped_before.max(it.missed_before)).map(nanos),
-            hits: self.hits.load(Ordering::Relaxed),
+            hits: self.usage.hits(),
             bytes: self.store.snapshot().bytes(),
             skipped: position.map_or(0, |it| it.ledger.skipped()),
-            error: progress.failure.map(|error| error.message),
+            error: failure.map(|error| error.message),
         }
     }
 

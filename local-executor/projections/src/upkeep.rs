@@ -45,23 +45,34 @@ fn within(files: &[Arc<DataFile>], clock: &str, times: &TimeRanges) -> Vec<Arc<D
 impl Projection {
     /// Runs until [`Self::stop`].
     pub async fn keep_current(self: Arc<Self>, runtime: Arc<Runtime>) {
+        self.stopped.run_until_cancelled(self.upkeep(&runtime)).await;
+    }
+
+    pub(crate) async fn upkeep(&self, runtime: &Runtime) {
         match &self.source {
-            Storage::Managed(table) => self.stopped.run_until_cancelled(self.follow_commits(&runtime, table)).await,
-            Storage::External(table) => self.stopped.run_until_cancelled(self.follow_heads(&runtime, table)).await,
-        };
+            Storage::Managed(table) => self.follow_commits(runtime, table).await,
+            Storage::External(table) => self.follow_heads(runtime, table).await,
+        }
     }
 
     async fn follow_commits(&self, runtime: &Runtime, table: &Arc<Table>) {
         let (mut requests, mut commits) = (self.requests.subscribe(), table.watch());
         loop {
             // The view is taken before the orders are read, so that it holds nothing from after a suspension.
-            commits.mark_unchanged();
             let refreshes = requests.borrow_and_update().1;
+            let sight = table.refresh().await;
+            commits.mark_unchanged();
             let (view, orders) = (table.view(), self.orders());
             let progress = self.progress();
             let rebuilds = progress.covered.as_ref().is_some_and(|it| it.position.generation < orders.generation);
             if !orders.suspended || refreshes > progress.refreshed || rebuilds {
-                let outcome = self.round(runtime, view, orders).await;
+                let began = std::time::Instant::now();
+                let outcome = async {
+                    sight?;
+                    self.round(runtime, view, orders).await
+                }
+                .await;
+                self.usage.work(began);
                 self.report(outcome, refreshes);
             }
             let waits_for_rows = !orders.suspended && self.progress.borrow().failure.is_none();
@@ -134,6 +145,7 @@ impl Projection {
         }
         if is_rebuild {
             backlog.dirty = TimeRanges::all();
+            self.usage.expect(view.snapshot.files.iter().map(|file| file.rows).sum(), true);
         }
         let dropped = before(position.dropped_before);
         let recomputed = backlog.dirty.without(&expired).without(&dropped);
@@ -142,8 +154,7 @@ impl Projection {
         for (files, times) in
             [(view.snapshot.files.clone(), recomputed.clone()), (backlog.tail, recomputed.union(&dropped).complement())]
         {
-            add_slices(runtime, &self.definition, &mut draft, Portion::Files(view.table.clone(), files), &times, None)
-                .await?;
+            add_slices(runtime, self, &mut draft, Portion::Files(view.table.clone(), files), &times, None).await?;
         }
         Ok(self.commit(runtime, draft, position, is_rebuild).await?)
     }
@@ -151,7 +162,12 @@ impl Projection {
     /// A commit that seemed to fail may have landed, and the next round must then begin where that one ended.
     pub(crate) async fn settle(&self) -> Result<()> {
         self.store.settle().await?;
-        self.take_up()
+        self.store.refresh().await?;
+        self.take_up()?;
+        // Slices that are added to an older position's would count some rows twice.
+        let mark = self.store.snapshot().mark;
+        self.progress.send_if_modified(|it| it.covered.take_if(|covered| covered.slices.mark < mark).is_some());
+        Ok(())
     }
 
     /// A draft in which the slices of these times are gone.
@@ -159,7 +175,7 @@ impl Projection {
         if self.progress().covered.is_none() && self.store.snapshot().mark.is_some() {
             self.store.set_layout(self.definition.layout()?).await?;
         }
-        let mut draft = self.store.draft();
+        let mut draft = self.store.draft().behind(self.lease.borrow().clone());
         draft.lock().await?;
         self.remove_slices(runtime, &mut draft, times).await.map(|()| draft)
     }
@@ -172,9 +188,20 @@ impl Projection {
         is_backfill: bool,
     ) -> Result<()> {
         self.fold(runtime, &mut draft).await?;
-        let (store, mark) = (self.store.clone(), self.store.snapshot().mark.unwrap_or(0) + 1);
+        let (store, before) = (self.store.clone(), self.store.snapshot());
+        let mark = match draft.fence() {
+            // No holder in another epoch has this version, so none writes a position of this number.
+            Some(fence) => store.check_fence(fence).map(|()| u64::from(before.version.next()) as i64)?,
+            None if store.is_shared() => {
+                return Err(SqlState::ObjectNotInPrerequisiteState.error("this executor has no lease"));
+            }
+            None => before.mark.unwrap_or(0) + 1,
+        };
         let position = unblocked(move || position.write(&store, mark).map(|()| position)).await?;
         let slices = draft.commit_with_mark(mark).await?;
+        if slices.mark != Some(mark) {
+            return self.take_up().map(drop);
+        }
         if is_backfill {
             tracing::info!(projection = %self.name, slice_rows = slices.files.iter().map(|file| file.rows).sum::<u64>(), "backfilled");
         }

@@ -8,7 +8,7 @@ use datafusion::error::DataFusionError;
 pub type Result<T, E = SqlError> = std::result::Result<T, E>;
 
 /// The class of an error, named as in Postgres's table of error codes.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum SqlState {
     ActiveSqlTransaction,
     AdminShutdown,
@@ -146,7 +146,7 @@ impl SqlState {
 }
 
 /// A failed statement.
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error, serde::Serialize, serde::Deserialize)]
 #[error("{message}")]
 pub struct SqlError {
     pub state: SqlState,

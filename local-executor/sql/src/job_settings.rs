@@ -24,6 +24,7 @@ pub(crate) const ALL: &[(&str, &str, Kind)] = &[
     ("pipeline.max-parallelism", "4096", Kind::Number(32_768)),
     ("pipeline.object-reuse", "true", Kind::Flag),
     ("execution.checkpointing.interval", "1 s", Kind::Duration),
+    ("state.backend", "local", Kind::Choice(&["local", "remote"])),
     ("table.exec.state.ttl", "0", Kind::Duration),
     ("table.exec.mini-batch.enabled", "true", Kind::Flag),
     ("table.exec.mini-batch.size", "", Kind::Number(1_000_000)),

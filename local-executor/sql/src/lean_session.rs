@@ -39,7 +39,10 @@ pub(crate) struct LeanSession {
 
 impl LeanSession {
     pub(crate) fn new(partitions: usize, environment: Arc<RuntimeEnv>) -> Self {
-        let config = SessionConfig::from(ConfigOptions::clone(&OPTIONS)).with_target_partitions(partitions);
+        Self::with(SessionConfig::from(ConfigOptions::clone(&OPTIONS)).with_target_partitions(partitions), environment)
+    }
+
+    pub(crate) fn with(config: SessionConfig, environment: Arc<RuntimeEnv>) -> Self {
         let context = TaskContext::default().with_session_config(config).with_runtime(environment.clone());
         Self {
             context: Arc::new(context),

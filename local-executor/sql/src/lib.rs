@@ -10,6 +10,7 @@ mod as_of;
 mod background;
 mod batch;
 mod blocking_scan;
+mod codec;
 mod error;
 mod from_text;
 mod functions;
@@ -36,6 +37,7 @@ pub use as_of::AsOfJoin;
 pub use background::{STACK_BYTES, apart};
 pub use batch::{BATCH_ROWS, bytes_of};
 pub use blocking_scan::{Emit, blocking_scan, unblocked};
+pub use codec::Codec;
 pub use error::{Notice, Result, SqlError, SqlState};
 pub use from_text::from_text;
 pub use functions::{
@@ -46,8 +48,8 @@ pub use nested::{array_items, loses_fraction, quote_item};
 pub use parse::*;
 pub use planner::{Planner, Relations};
 pub use rules::{
-    analyze, analyze_open, analyze_stream, can_stay_open, impossible_windows, narrow_windows, reuse_functions,
-    settle_types,
+    analyze, analyze_open, analyze_stream, can_stay_open, impossible_windows, narrow_windows, optimize,
+    reuse_functions, settle_types,
 };
 pub use runtime::{Executable, Runtime, compile, compile_aggregate};
 pub use secrets::shown_option;

@@ -18,17 +18,21 @@ use datafusion::logical_expr::physical_planning_context::PhysicalPlanningContext
 use datafusion::logical_expr::{Expr, LogicalPlan};
 use datafusion::physical_expr::aggregate::{AggregateFunctionExpr, LoweredAggregateBuilder};
 use datafusion::physical_expr::{EquivalenceProperties, PhysicalExpr, create_physical_expr};
+use datafusion::physical_plan::aggregates::{AggregateExec, AggregateInputMode};
 use datafusion::physical_plan::coop::CooperativeExec;
+use datafusion::physical_plan::replace_children_if_necessary;
 use datafusion::physical_plan::stream::{
     EmptyRecordBatchStream, RecordBatchReceiverStreamBuilder, RecordBatchStreamAdapter,
 };
 use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties, Partitioning, PlanProperties, execute_stream};
+use datafusion::prelude::SessionConfig;
 use futures::StreamExt;
 use tokio::runtime::Handle;
 
 use crate::background::Background;
 use crate::lean_session::LeanSession;
 use crate::pipeline::Meter;
+use crate::rules::ForgetOrderExec;
 use crate::{Result, SqlError};
 
 pub(crate) static OPTIONS: LazyLock<Arc<ConfigOptions>> = LazyLock::new(|| {
@@ -78,6 +82,7 @@ pub struct Runtime {
     background: Background,
     cores: usize,
     memory: usize,
+    pool: Arc<dyn datafusion::execution::memory_pool::MemoryPool>,
     meter: Meter,
 }
 
@@ -155,6 +160,7 @@ impl Runtime {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let reservation = MemoryConsumer::new("pipelines").register(&environment.memory_pool);
         Ok(Self {
+            pool: environment.memory_pool.clone(),
             serial: LeanSession::new(1, environment.clone()),
             parallel: LeanSession::new(cores, environment),
             background: Background::start()?,
@@ -174,23 +180,49 @@ impl Runtime {
         self.memory / 4 / self.cores
     }
 
+    /// The bytes that running queries hold.
+    pub fn reserved(&self) -> usize {
+        self.pool.reserved()
+    }
+
     pub fn meter(&self) -> Meter {
         self.meter.another()
     }
 
     /// Optimizes an analyzed plan. `rows` estimates how many rows the optimized plan will read.
     pub async fn prepare(&self, plan: LogicalPlan, rows: impl FnOnce(&LogicalPlan) -> u64) -> Result<Executable> {
-        self.prepare_with(plan, Ok, rows).await
+        self.prepare_optimized(crate::optimize(plan)?, rows).await
     }
 
-    /// The same, with a last step over the optimized plan.
-    pub async fn prepare_with(
+    /// The operators of an optimized plan that others are to run, under the settings that they need.
+    pub async fn plan_for_others(
+        &self,
+        plan: &LogicalPlan,
+        adjust: impl FnOnce(SessionConfig) -> SessionConfig,
+    ) -> Result<(Arc<dyn ExecutionPlan>, SessionConfig)> {
+        let config = adjust(ConfigOptions::clone(&OPTIONS).into());
+        let plan =
+            LeanSession::with(config.clone(), self.serial.runtime_env().clone()).create_physical_plan(plan).await?;
+        // They would answer COUNT(DISTINCT) from statistics that a filter has only guessed.
+        let plan = plan.transform_up(|node| match node.downcast_ref::<AggregateExec>() {
+            Some(it)
+                if it.group_expr().is_empty()
+                    && it.aggr_expr().iter().any(|call| call.is_distinct())
+                    && it.mode().input_mode() == AggregateInputMode::Raw =>
+            {
+                let input = ForgetOrderExec::over(it.input().clone());
+                replace_children_if_necessary(node, vec![input]).map(Transformed::yes)
+            }
+            _ => Ok(Transformed::no(node)),
+        })?;
+        Ok((plan.data, config))
+    }
+
+    pub async fn prepare_optimized(
         &self,
         plan: LogicalPlan,
-        finish: impl FnOnce(LogicalPlan) -> Result<LogicalPlan>,
         rows: impl FnOnce(&LogicalPlan) -> u64,
     ) -> Result<Executable> {
-        let plan = finish(crate::rules::optimize(plan)?)?;
         let is_large = rows(&plan) >= Self::PARALLEL_FROM;
         let session = if is_large { &self.parallel } else { &self.serial };
         Ok(Executable {

@@ -49,6 +49,7 @@ impl Change {
             unblocked(move || new.set_provisional(false).and_then(|()| old.seal(version))).await
         };
         built.await.inspect_err(|_| zipped.destroy())?;
+        self.engine.shared(zipped, true).await?;
         let object = Object { body: Body::Table(record_of(&table.definition, Some(location))), ..object.clone() };
         // After a failure the catalog on disk may name either, so both stay, and the old one takes no more rows.
         self.put(object, Opened::Table(Arc::new(table))).await.map(|()| plain.destroy())

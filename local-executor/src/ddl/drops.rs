@@ -64,15 +64,26 @@ impl Change {
     }
 
     pub(super) async fn remove(&mut self, objects: Vec<Arc<Object>>, schema: Option<String>) -> Result<()> {
+        let before = self.objects.clone();
+        let jobs: Vec<_> = before.jobs().filter(|(job, ..)| objects.contains(job)).collect();
+        for (job, ..) in
+            jobs.iter().filter(|(_, record, _)| self.engine.member().is_some() && !record.stopped).collect::<Vec<_>>()
+        {
+            self.stop_job(job.id).await?;
+        }
         let forgotten = self.change_every_role(|role| {
             role.on_objects.retain(|id, _| objects.iter().all(|object| object.id != *id));
             role.on_schemas.retain(|name, _| Some(name) != schema.as_ref());
         });
         let edits = objects.iter().cloned().map(Edit::Remove).chain(schema.map(Edit::RemoveSchema)).chain(forgotten);
         self.commit(edits.collect(), None).await?;
-        for job in self.objects.jobs().filter(|(job, ..)| objects.contains(job)).map(|(.., job)| job) {
+        for (.., job) in jobs {
             job.stop().await;
-            if let Err(error) = tokio::fs::remove_dir_all(job.directory()).await {
+            job.home().remote.iter().for_each(hopgate_tables::Table::abandon);
+            if self.engine.member().is_none()
+                && job.home().directory.exists()
+                && let Err(error) = tokio::fs::remove_dir_all(&job.home().directory).await
+            {
                 tracing::warn!(%error, "could not remove a job's state");
             }
         }

@@ -3,10 +3,10 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use hopgate_manager::{Body, Object};
+use hopgate_manager::{self as manager, Body, Object};
 use hopgate_sql::{JobChange, Name, OptionChanges, Options, Result, Settings, SqlError, SqlState, Write, apart};
-use hopgate_streaming::{Job, JobState};
-use hopgate_tables::storage::Location;
+use hopgate_streaming::JobState;
+
 use uuid::Uuid;
 
 use super::Change;
@@ -23,21 +23,42 @@ impl Engine {
             .await
             .map(drop)
     }
+
+    /// Gives a job that a gateway has made a directory on this machine.
+    pub(crate) async fn house_job(self: &Arc<Self>, id: Uuid) -> Result<()> {
+        self.change(&Settings::default(), move |mut change| async move {
+            let objects = change.objects.clone();
+            if let Some((object, record, _)) = objects.jobs().find(|(it, record, _)| it.id == id && record.is_homeless)
+            {
+                let record =
+                    manager::Job { is_homeless: false, directory: change.state_directory(id)?, ..record.clone() };
+                let job = change.engine.new_job(id, &record);
+                job.home().create()?;
+                change.put(Object { body: Body::Job(record), ..Object::clone(object) }, Opened::Job(job)).await?;
+            }
+            Ok(Vec::new())
+        })
+        .await
+        .map(drop)
+    }
 }
 
 impl Change {
-    /// The directory with the fewest jobs that are not finished.
-    fn state_directory(&self) -> Result<PathBuf> {
+    /// A job's own, in the directory with the fewest jobs that are not finished.
+    fn state_directory(&self, id: Uuid) -> Result<String> {
         let whole = self.engine.config.state_dirs.iter().map(std::path::absolute).collect::<Result<Vec<_>, _>>();
         let load = |directory: &PathBuf| {
-            let there = self.objects.jobs().filter(|(.., job)| job.directory().parent() == Some(directory));
+            let there = self.objects.jobs().filter(|(.., job)| job.home().directory.parent() == Some(directory));
             there.filter(|(.., job)| job.health().state != JobState::Finished).count()
         };
         Ok(whole
             .map_err(|error| SqlError::io("find a state directory", &error))?
             .into_iter()
             .min_by_key(load)
-            .unwrap_or("jobs".into()))
+            .unwrap_or("jobs".into())
+            .join(id.simple().to_string())
+            .to_string_lossy()
+            .into())
     }
 
     async fn create_job(&mut self, id: Uuid, write: &Write) -> Result<()> {
@@ -66,11 +87,18 @@ impl Change {
             self.objects = self.engine.objects();
         }
         record.widths = widths(&self.objects, &uses);
-        record.directory = self.state_directory()?.join(id.simple().to_string()).to_string_lossy().into();
-        let job = Job::new(id, self.engine.config.data_dir.join(&record.directory), self.engine.streaming.clone());
-        Location::Local(job.directory().into()).create_directory()?;
+        let is_shared = self.engine.member().is_some();
+        record.is_remote = self.settings.get("state.backend")?.1 == "remote" || is_shared && plan.is_stateless();
+        record.is_homeless = is_shared && !record.is_remote;
+        record.directory = if record.is_remote { format!("j-{}", id.simple()) } else { self.state_directory(id)? };
+        let job = self.engine.new_job(id, &record);
+        if !record.is_homeless {
+            job.home().create()?;
+        }
         self.put(self.new_object(id, Name::new("", &name), uses, Body::Job(record)), Opened::Job(job.clone())).await?;
-        job.start(plan, destination).await;
+        if !is_shared {
+            job.start(plan, destination, None).await;
+        }
         Ok(())
     }
 
@@ -88,12 +116,7 @@ impl Change {
         let plan = |record: &_, within| apart(async { self.engine.plan_job(&objects, record, &object.owner, within) });
         match change {
             JobChange::Drop { .. } => return self.remove(vec![object.clone()], None).await,
-            JobChange::Stop => {
-                record.stopped = true;
-                self.put(Object { body: Body::Job(record), ..Object::clone(object) }, Opened::Job(job.clone())).await?;
-                job.stop().await;
-                return Ok(());
-            }
+            JobChange::Stop => return self.stop_job(object.id).await,
             JobChange::Resume => record.stopped = false,
             JobChange::Settings(changes) => record.settings = changed(&record.settings, changes)?,
             JobChange::Query(write) => {
@@ -114,13 +137,30 @@ impl Change {
             }
         }
         let (Planned { plan, destination, uses }, is_stopped) = (plan(&record, within)?, record.stopped);
+        record.generation += 1;
         if record.widths.is_empty() {
             record.widths = widths(&objects, &uses);
         }
         self.put(Object { body: Body::Job(record), reads: uses, ..Object::clone(object) }, Opened::Job(job.clone()))
             .await?;
-        if !is_stopped {
-            job.start(plan, destination).await;
+        match self.engine.member() {
+            Some(_) if !old.is_homeless => self.tell_holder(object.id).await,
+            None if !is_stopped => job.start(plan, destination, None).await,
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Returns once it has taken its last checkpoint.
+    pub(super) async fn stop_job(&mut self, id: Uuid) -> Result<()> {
+        let objects = self.engine.objects();
+        let Some((object, record, job)) = objects.jobs().find(|it| it.0.id == id) else { return Ok(()) };
+        let body = Body::Job(manager::Job { stopped: true, ..record.clone() });
+        self.put(Object { body, ..Object::clone(object) }, Opened::Job(job.clone())).await?;
+        job.stop().await;
+        // One with no home has never run, and its holder may be waiting for this change to end.
+        if !record.is_homeless {
+            self.tell_holder(id).await;
         }
         Ok(())
     }
@@ -133,7 +173,7 @@ fn changed(old: &Options, changes: OptionChanges) -> Result<Options> {
         let (key, default) = probe.get(&key).map(|(key, default)| (key, default.to_owned()))?;
         probe.set(key, value.as_deref().unwrap_or(&default))?;
         // These decide what its state means.
-        let is_fixed = ["TimeZone", "search_path", "pipeline.max-parallelism"].contains(&key);
+        let is_fixed = ["TimeZone", "search_path", "pipeline.max-parallelism", "state.backend"].contains(&key);
         let kept = probe.of_job().remove(key).filter(|_| !is_fixed);
         new.insert(key.into(), kept.ok_or_else(|| SqlError::unsupported(format!("changing \"{key}\" of a job")))?);
     }

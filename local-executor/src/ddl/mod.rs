@@ -13,17 +13,17 @@ mod views;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use hopgate_manager::{Body, Edit, Object};
+use hopgate_manager::{Body, Catalog, Edit, Object};
 use hopgate_sql::{
     AccessChange, Definition, Name, Notice, ObjectKind, OptionChanges, Options, PartialName, Privilege,
-    ProjectionChange, Result, Settings, SqlError, SqlState, unblocked,
+    ProjectionChange, Result, Settings, SqlError, SqlState,
 };
 use uuid::Uuid;
 
 pub(crate) use roles::foundations;
 
 use crate::access::Access;
-use crate::engine::catalog_error;
+use crate::deployment::Wish;
 use crate::objects::{Objects, Opened, kind_of, name_of};
 use crate::relations::Scope;
 use crate::{Engine, system_tables};
@@ -32,6 +32,8 @@ use crate::{Engine, system_tables};
 pub(crate) struct Change {
     engine: Arc<Engine>,
     objects: Arc<Objects>,
+    /// The catalog with its edits so far.
+    base: Arc<Catalog>,
     settings: Settings,
     notices: Vec<Notice>,
 }
@@ -44,7 +46,14 @@ impl Engine {
             let name = owned(&Access::new(&objects, &settings.role), name, settings, ObjectKind::Projection)?;
             let projection = objects.named_projection(&name)?.1.clone();
             drop(objects);
-            return projection.refresh().await.map(|()| Vec::new());
+            match self.member() {
+                Some(member) => {
+                    member.ask(projection.id, Wish::Refresh).await?;
+                    projection.follow().await?
+                }
+                None => projection.refresh().await?,
+            }
+            return Ok(Vec::new());
         }
         self.change(settings, |mut change| async move { change.define(definition).await.map(|()| change.notices) })
             .await
@@ -70,7 +79,19 @@ impl Engine {
             if engine.stopping.is_cancelled() {
                 return Err(SqlState::AdminShutdown.error("the server is stopping"));
             }
-            make(Change { objects: engine.objects(), engine: engine.clone(), settings, notices: Vec::new() }).await
+            let _elsewhere = match engine.member() {
+                Some(member) => member.turn_to_define(&engine).await?,
+                None => None,
+            };
+            let objects = engine.objects();
+            make(Change {
+                base: objects.catalog.clone(),
+                objects,
+                engine: engine.clone(),
+                settings,
+                notices: Vec::new(),
+            })
+            .await
         });
         task.await.map_err(SqlError::internal)?
     }
@@ -190,17 +211,31 @@ impl Change {
     }
 
     async fn commit(&mut self, edits: Vec<Edit>, opened: Option<(Uuid, Opened)>) -> Result<()> {
-        let mut objects = Objects::clone(&self.objects);
+        let _no_fetches = match self.engine.member() {
+            Some(member) => Some(member.fetched.lock().await),
+            None => None,
+        };
+        let mut objects = Objects::clone(&self.engine.objects());
         for edit in &edits {
             if let Edit::Remove(object) = edit {
                 objects.opened.remove(&object.id);
             }
         }
         objects.opened.extend(opened.map(|(id, opened)| (id, Ok(opened))));
-        let manager = self.engine.manager.clone();
-        objects.catalog = unblocked(move || manager.apply(edits).map_err(catalog_error)).await?;
+        objects.catalog = self.engine.store(&self.base, edits).await?;
+        self.base = objects.catalog.clone();
         self.engine.publish(objects);
         Ok(())
+    }
+
+    /// Waits until the executor that holds an object goes by the catalog as it is now.
+    async fn tell_holder(&mut self, object: Uuid) {
+        if let Some(member) = self.engine.member()
+            && let Err(error) = member.ask(object, Wish::Heed).await
+        {
+            self.notices
+                .push(Notice::warning(format!("the change is made, but its executor may not know yet: {error}")));
+        }
     }
 }
 

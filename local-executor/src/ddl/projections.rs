@@ -10,7 +10,7 @@ use uuid::Uuid;
 
 use super::{Change, change_options, location};
 use crate::access::denied;
-use crate::objects::{Opened, orders_of};
+use crate::objects::{Opened, name_of, orders_of};
 
 /// Hints stop registering once a table has this many projections, so that literals cannot pile them up.
 const MOST_BY_HINT: usize = 64;
@@ -61,14 +61,39 @@ impl Change {
             generation: 0,
             location: location(&name, id),
         };
-        let orders = checked_orders(&record, &definition)?;
+        self.start_projection(self.new_object(id, name, reads, Body::Projection(record.clone())), &record, definition)
+            .await
+    }
+
+    /// With no slices, in the directory that its record names.
+    async fn start_projection(
+        &mut self,
+        object: Object,
+        record: &manager::Projection,
+        definition: Definition,
+    ) -> Result<()> {
+        let (orders, source) =
+            (checked_orders(record, &definition)?, self.objects.storage(definition.table())?.clone());
         let directory = self.engine.warehouse.join(&record.location);
-        let store =
-            Table::create(directory, id.to_string(), definition.layout()?, self.engine.cache.clone(), Residence::Hot)
-                .await?;
-        let projection = Projection::open(id, name.clone(), definition, orders, source, store)?;
-        self.put(self.new_object(id, name, reads, Body::Projection(record)), Opened::Projection(projection.clone()))
-            .await?;
+        let store = Table::create(
+            directory,
+            object.id.to_string(),
+            definition.layout()?,
+            self.engine.cache.clone(),
+            Residence::Hot,
+        )
+        .await?;
+        let store = self.engine.shared(store, false).await?;
+        let projection = Projection::open(
+            object.id,
+            name_of(&object),
+            definition,
+            orders,
+            source,
+            store,
+            self.engine.cluster.clone(),
+        )?;
+        self.put(object, Opened::Projection(projection.clone())).await?;
         self.engine.start(&projection);
         Ok(())
     }
@@ -100,6 +125,18 @@ impl Change {
 
     pub(super) async fn alter_projection(&mut self, name: &Name, change: ProjectionChange) -> Result<()> {
         let objects = self.objects.clone();
+        let object = objects.require(name, None)?;
+        if let (Err(error), Body::Projection(old), ProjectionChange::Rebuild) =
+            (objects.opened(object), &object.body, &change)
+            && error.state == SqlState::DataCorrupted
+        {
+            let record = manager::Projection { location: location(name, Uuid::new_v4()), ..old.clone() };
+            let (definition, body) =
+                (objects.definition(&self.engine, object, &record)?, Body::Projection(record.clone()));
+            self.start_projection(Object { body, ..Object::clone(object) }, &record, definition).await?;
+            Table::abandon(&self.engine.warehouse.join(&old.location));
+            return Ok(());
+        }
         let (object, projection) = objects.named_projection(name)?;
         let Body::Projection(mut record) = object.body.clone() else {
             return Err(SqlError::internal("a projection is recorded as something else"));
@@ -107,7 +144,9 @@ impl Change {
         match change {
             ProjectionChange::Suspend => record.suspended = true,
             ProjectionChange::Resume => record.suspended = false,
-            ProjectionChange::Rebuild => projection.check_rebuild().map(|()| record.generation += 1)?,
+            ProjectionChange::Rebuild => {
+                projection.follow().await.and_then(|()| projection.check_rebuild()).map(|()| record.generation += 1)?
+            }
             ProjectionChange::Options(changes) => {
                 change_options(&mut record.options, changes, |it| ProjectionOptions::parse(it).map(drop))?
             }
@@ -120,6 +159,7 @@ impl Change {
         )
         .await?;
         projection.order(orders);
+        self.tell_holder(object.id).await;
         Ok(())
     }
 }

@@ -37,9 +37,9 @@ impl Change {
         let location = layout.is_some().then(|| location(&name, id));
         if let Some((location, layout)) = location.as_ref().zip(layout) {
             let directory = self.engine.warehouse.join(location);
-            table.attach(
-                Table::create(directory, id.to_string(), layout, self.engine.cache.clone(), table.residence()).await?,
-            )?;
+            let files =
+                Table::create(directory, id.to_string(), layout, self.engine.cache.clone(), table.residence()).await?;
+            table.attach(self.engine.shared(files, true).await?)?;
         }
         let body = Body::Table(record_of(&table.definition, location));
         self.put(self.new_object(id, name, Default::default(), body), Opened::Table(Arc::new(table))).await
@@ -88,7 +88,10 @@ impl Change {
         self.put(object, Opened::Table(Arc::new(table.stored_like(old)))).await?;
         if let Some((old, new)) = changed {
             old.become_like(&new);
-            objects.projections_on(id).for_each(|projection| projection.wake());
+            for projection in objects.projections_on(id).collect::<Vec<_>>() {
+                projection.wake();
+                self.tell_holder(projection.id).await;
+            }
         }
         Ok(())
     }

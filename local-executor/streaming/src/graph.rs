@@ -1,7 +1,7 @@
 //! The tree of operators, and one step through it.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use datafusion::arrow::array::RecordBatch;
 use hopgate_sql::Result;
@@ -18,6 +18,14 @@ pub(crate) struct Node {
     pub(crate) inputs: Vec<Node>,
     /// For EXPLAIN, from the last thing that it does to the first.
     pub(crate) lines: Vec<String>,
+    /// How many it has given.
+    pub(crate) rows: Arc<AtomicU64>,
+}
+
+impl Node {
+    pub(crate) fn new(kind: Kind, inputs: Vec<Self>, lines: Vec<String>) -> Self {
+        Self { kind, inputs, lines, rows: Arc::default() }
+    }
 }
 
 pub(crate) enum Kind {
@@ -133,6 +141,12 @@ pub(crate) struct Pass<'a> {
 
 impl Pass<'_> {
     pub(crate) fn run(&mut self, node: &Node) -> Result<Flow> {
+        self.pass(node).inspect(|flow| {
+            _ = node.rows.fetch_add(flow.batches.iter().map(|it| it.len() as u64).sum(), Ordering::Relaxed)
+        })
+    }
+
+    fn pass(&mut self, node: &Node) -> Result<Flow> {
         let mut inputs = node.inputs.iter().map(|input| self.run(input)).collect::<Result<Vec<_>>>()?;
         let least = |pick: fn(&Flow) -> Watermark| inputs.iter().map(pick).min().unwrap_or(START);
         let (before, after) = (least(|it| it.before), least(|it| it.after));

@@ -1,16 +1,18 @@
 //! A run that outlasts the server: it takes checkpoints, and after a failure goes on from the last.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use hopgate_connectors::Storage;
-use hopgate_sql::time::{MILLISECOND, Nanos};
+
 use hopgate_sql::{Result, SqlError, SqlState, apart};
-use hopgate_tables::Pin;
 use hopgate_tables::storage::Location;
+use hopgate_tables::{Fence, Pin, Version};
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
@@ -18,12 +20,12 @@ use uuid::Uuid;
 use crate::run::{Checkpoint, Run};
 use crate::sink::{Outlet, outbox};
 use crate::source::PAUSE;
-use crate::state::{Fjall, Measured, Operation};
+use crate::state::{Fjall, Measured, Operation, Slate, Store};
 use crate::{Destination, Plan, Resources};
 
 const RETRY: std::ops::Range<Duration> = Duration::from_millis(500)..Duration::from_secs(10);
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum JobState {
     /// Its sources have yet to find where they start.
     Starting,
@@ -43,7 +45,7 @@ impl std::fmt::Display for JobState {
 }
 
 /// What an operator wants to know.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Health {
     pub state: JobState,
     pub rows_in: u64,
@@ -51,20 +53,57 @@ pub struct Health {
     pub late_rows: u64,
     /// The malformed records that it has passed over.
     pub skipped: u64,
-    pub watermark: Option<Nanos>,
+    /// In milliseconds.
+    pub watermark: Option<i64>,
     pub checkpoints: u64,
     pub error: Option<SqlError>,
 }
 
+/// Where a job keeps its state.
+#[derive(Debug, Clone)]
+pub struct Home {
+    /// On this machine. With remote state, nothing in it is needed again.
+    pub directory: PathBuf,
+    pub remote: Option<Location>,
+}
+
+/// What only the process that runs a job knows of it.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Report {
+    pub health: Health,
+    /// As EXPLAIN has them: the depth, the text, and the rows that it has given since the job was last started.
+    pub operators: Vec<(usize, String, Option<u64>)>,
+    /// For each thing that is asked of its store: the name, how often, and how long it took in all.
+    pub operations: Vec<(String, u64, Duration)>,
+    /// The managed tables that it reads, by their identities, each with the version from which it needs its history.
+    pub pins: Vec<(String, Version)>,
+}
+
 pub struct Job {
     id: Uuid,
-    directory: PathBuf,
+    home: Home,
+    /// Another process's, which stands in for its own.
+    mirrored: Mutex<Option<Report>>,
     resources: Arc<Resources>,
     health: watch::Sender<Health>,
     operations: Arc<[Operation; 6]>,
     /// They keep what managed tables have had since the last checkpoint.
     pins: Mutex<Vec<Pin>>,
+    lines: Mutex<Vec<crate::plan::Line>>,
     running: tokio::sync::Mutex<Option<(CancellationToken, tokio::task::JoinHandle<()>)>>,
+}
+
+impl Home {
+    /// S3 has no empty directories.
+    const MARK: &str = "_job";
+
+    /// For a new job. It blocks.
+    pub fn create(&self) -> Result<()> {
+        match &self.remote {
+            Some(remote) => remote.write_durably(Self::MARK, b""),
+            None => Location::Local(self.directory.clone()).create_directory(),
+        }
+    }
 }
 
 impl std::fmt::Debug for Job {
@@ -75,50 +114,75 @@ impl std::fmt::Debug for Job {
 
 impl Job {
     /// It is stopped, and knows nothing of its checkpoint before [`Self::take_up`].
-    pub fn new(id: Uuid, directory: PathBuf, resources: Arc<Resources>) -> Arc<Self> {
-        let (health, operations, pins, running) = Default::default();
-        Arc::new(Self { id, directory, resources, health, operations, pins, running })
+    pub fn new(id: Uuid, home: Home, resources: Arc<Resources>) -> Arc<Self> {
+        let (health, operations, pins, lines, running, mirrored) = Default::default();
+        Arc::new(Self { id, home, mirrored, resources, health, operations, pins, lines, running })
     }
 
-    pub fn directory(&self) -> &Path {
-        &self.directory
+    pub fn home(&self) -> &Home {
+        &self.home
     }
 
     pub fn health(&self) -> Health {
         self.health.borrow().clone()
     }
 
-    /// For each thing that is asked of its store: the name, how often, and how long it took in all.
-    pub fn operations(&self) -> impl Iterator<Item = (&'static str, u64, Duration)> {
-        Operation::NAMES
-            .into_iter()
-            .zip(self.operations.iter().map(Operation::totals))
-            .map(|(name, (count, took))| (name, count, took))
+    pub fn report(&self) -> Report {
+        self.mirrored.lock().clone().unwrap_or_else(|| {
+            let line = |(depth, text, rows): &crate::plan::Line| {
+                (*depth, text.clone(), rows.as_ref().map(|it| it.load(Ordering::Relaxed)))
+            };
+            let operations = Operation::NAMES.into_iter().zip(self.operations.iter().map(Operation::totals));
+            Report {
+                health: self.health(),
+                operators: self.lines.lock().iter().map(line).collect(),
+                operations: operations.map(|(name, (count, took))| (name.into(), count, took)).collect(),
+                pins: self.pins.lock().iter().map(Pin::place).collect(),
+            }
+        })
+    }
+
+    /// Shows what another process says of it, until [`Self::take_up`].
+    pub fn mirror(&self, report: Report) {
+        self.pins.lock().clear();
+        self.health.send_replace(report.health.clone());
+        *self.mirrored.lock() = Some(report);
     }
 
     /// Whether rows of its last checkpoint may not have reached the sink.
-    fn has_undelivered(&self) -> bool {
-        outbox(&self.directory, self.health.borrow().checkpoints).exists()
+    fn has_undelivered(&self, saved: &Checkpoint) -> Result<bool> {
+        match self.home.remote.as_ref().zip(saved.outbox.as_ref()) {
+            Some((remote, name)) => remote.join(name).exists(),
+            None => Ok(outbox(&self.home.directory, saved.number).exists()),
+        }
     }
 
-    fn store(&self) -> Result<Arc<Measured>> {
-        Location::Local(self.directory.clone()).create_directory()?;
-        let store = Box::new(Fjall::new(self.directory.join("state"), self.resources.allowance() / 2, false)?);
+    fn store(&self, fence: Option<&Arc<Fence>>) -> Result<Arc<Measured>> {
+        let (Home { directory, remote }, bytes) = (&self.home, self.resources.allowance() / 2);
+        fence.iter().try_for_each(|fence| fence.check())?;
+        let place = remote.clone().unwrap_or_else(|| Location::Local(directory.clone()));
+        if !remote.as_ref().map_or(place.clone(), |it| it.join(Home::MARK)).exists()? {
+            return Err(SqlState::DataCorrupted.error(format!("the job's state in {place} is gone")));
+        } else if remote.is_some() {
+            // An outbox from an earlier lease may be one that no checkpoint names. If it stays, the next step fails.
+            let _ = std::fs::remove_dir_all(directory);
+            std::fs::create_dir(directory)
+                .map_err(|error| SqlError::io(format_args!("create {}", directory.display()), &error))?;
+        }
+        let store: Box<dyn Store> = match remote {
+            Some(remote) => Box::new(Slate::open(remote, bytes, self.resources.threads.clone(), fence.cloned())?),
+            None => Box::new(Fjall::new(directory.join("state"), bytes, false)?),
+        };
         Ok(Arc::new(Measured { store, operations: self.operations.clone() }))
     }
 
     /// Reads its last checkpoint while it is stopped, and keeps what it has yet to read. This blocks.
-    pub fn take_up(&self, plan: &Plan) -> Result<()> {
-        if !self.directory.exists() {
-            return Err(
-                SqlState::DataCorrupted.error(format!("the job's state in {} is gone", self.directory.display()))
-            );
-        }
-        let checkpoint = Checkpoint::read(&*self.store()?)?;
+    pub fn take_up(&self, plan: &Plan, fence: Option<&Arc<Fence>>) -> Result<()> {
+        let checkpoint = Checkpoint::read(&*self.store(fence)?)?;
+        (*self.lines.lock(), *self.mirrored.lock()) = (plan.lines(), None);
         self.note(plan, &checkpoint);
-        if checkpoint.is_finished && !self.has_undelivered() {
-            self.set(JobState::Finished, None);
-        }
+        let is_finished = checkpoint.is_finished && !self.has_undelivered(&checkpoint)?;
+        self.set(if is_finished { JobState::Finished } else { JobState::Stopped }, None);
         Ok(())
     }
 
@@ -146,17 +210,19 @@ impl Job {
 
     pub fn fail(&self, error: SqlError) {
         tracing::warn!(job = %self.id, %error, "a job has failed");
+        *self.mirrored.lock() = None;
         self.set(JobState::Failed, Some(error));
     }
 
     /// Stops it if it runs, and has it go on from its last checkpoint by this plan.
-    pub async fn start(self: &Arc<Self>, plan: Plan, destination: Destination) {
+    pub async fn start(self: &Arc<Self>, plan: Plan, destination: Destination, fence: Option<Arc<Fence>>) {
         self.stop().await;
         let (job, stop, plan) = (self.clone(), CancellationToken::new(), Arc::new(plan));
+        (*self.lines.lock(), *self.mirrored.lock()) = (plan.lines(), None);
         self.set(JobState::Starting, None);
         let work = {
             let stop = stop.clone();
-            move || job.keep_running(&plan, &destination, &stop)
+            move || job.keep_running(&plan, &destination, fence.as_ref(), &stop)
         };
         *self.running.lock().await = Some((stop, self.resources.threads.spawn_blocking(work)));
     }
@@ -177,11 +243,17 @@ impl Job {
         health.error.clone().map_or(Ok(health.state), Err)
     }
 
-    fn keep_running(&self, plan: &Arc<Plan>, destination: &Destination, stop: &CancellationToken) {
+    fn keep_running(
+        &self,
+        plan: &Arc<Plan>,
+        destination: &Destination,
+        fence: Option<&Arc<Fence>>,
+        stop: &CancellationToken,
+    ) {
         let mut retry = RETRY.start;
         loop {
             let (began, outcome) =
-                (Instant::now(), catch_unwind(AssertUnwindSafe(|| self.run(plan, destination, stop))));
+                (Instant::now(), catch_unwind(AssertUnwindSafe(|| self.run(plan, destination, fence, stop))));
             match outcome.unwrap_or_else(|_| Err(SqlError::internal("the job has crashed"))) {
                 Ok(state) => return self.set(state, None),
                 Err(error)
@@ -202,11 +274,20 @@ impl Job {
         }
     }
 
-    fn run(&self, plan: &Arc<Plan>, destination: &Destination, stop: &CancellationToken) -> Result<JobState> {
-        let (_share, store) = (self.resources.claim()?, self.store()?);
+    fn run(
+        &self,
+        plan: &Arc<Plan>,
+        destination: &Destination,
+        fence: Option<&Arc<Fence>>,
+        stop: &CancellationToken,
+    ) -> Result<JobState> {
+        if let (Some(fence), Some(table)) = (fence, destination.files()) {
+            apart(table.raise(fence))?;
+        }
+        let (_share, store) = (self.resources.claim()?, self.store(fence)?);
         let mut saved = Checkpoint::read(&store)?;
         self.note(plan, &saved);
-        let mut outlet = Outlet::new(self.id, self.directory.clone(), destination.clone(), plan.schema())?;
+        let mut outlet = Outlet::new(self.id, &self.home, fence.cloned(), destination.clone(), plan.schema())?;
         outlet.recover(&saved)?;
         if saved.is_finished {
             return Ok(JobState::Finished);
@@ -214,6 +295,7 @@ impl Job {
         let (mut run, mut since, mut has_begun) =
             (Run::start(plan.clone(), &self.resources, store, saved.clone())?, Instant::now(), false);
         loop {
+            fence.iter().try_for_each(|fence| fence.check())?;
             let is_stopping = stop.is_cancelled();
             if !is_stopping {
                 run.step()?.iter().try_for_each(|changes| outlet.push(changes, &run.progress))?;
@@ -224,7 +306,7 @@ impl Job {
                 || run.has_begun() && saved.number == 0;
             let is_due = is_due && run.is_between_transactions();
             if run.progress.is_finished || run.is_full() || is_due && (run.progress != saved || run.is_dirty()) {
-                outlet.seal()?;
+                outlet.seal(&mut run.progress)?;
                 run.save()?;
                 saved = run.progress.clone();
                 self.note(plan, &saved);
@@ -232,9 +314,7 @@ impl Job {
                 since = Instant::now();
             }
             self.count(&run.progress);
-            self.health.send_modify(|health| {
-                health.watermark = run.watermark().map(|it| Nanos::from(it) * MILLISECOND).or(health.watermark)
-            });
+            self.health.send_modify(|health| health.watermark = run.watermark().or(health.watermark));
             if run.progress.is_finished || is_stopping {
                 let state = if run.progress.is_finished { JobState::Finished } else { JobState::Stopped };
                 return Ok(state);

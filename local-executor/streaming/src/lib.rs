@@ -22,7 +22,7 @@ mod state;
 
 pub use calendar::Calendar;
 pub use changelog::Changelog;
-pub use job::{Health, Job, JobState};
+pub use job::{Health, Home, Job, JobState, Report};
 pub use plan::Plan;
 pub use run::Resources;
 pub use sink::Destination;

@@ -104,6 +104,9 @@ pub(crate) struct Checkpoint {
     pub(crate) late_rows: u64,
     pub(crate) skipped: u64,
     pub(crate) is_finished: bool,
+    /// With remote state: the name under which this checkpoint's outbox lies beside that.
+    #[serde(default)]
+    pub(crate) outbox: Option<String>,
 }
 
 impl Checkpoint {

@@ -3,6 +3,7 @@
 //! They are first written to an *outbox*, a file that is synced before its checkpoint is written and is delivered after.
 //! So a table never shows a row that a restart would not give again, and a delivery that a crash has cut short is repeated.
 
+use std::cmp::Ordering;
 use std::fs::File;
 use std::io::{BufReader, BufWriter};
 use std::path::{Path, PathBuf};
@@ -15,15 +16,15 @@ use datafusion::arrow::error::ArrowError;
 use datafusion::arrow::ipc::reader::StreamReader;
 use datafusion::arrow::ipc::writer::StreamWriter;
 use hopgate_connectors::{Change, Sink, Storage, Takes};
-use hopgate_sql::{BATCH_ROWS, Result, SqlError, apart, bytes_of};
+use hopgate_sql::{BATCH_ROWS, Result, SqlError, SqlState, apart, bytes_of};
 use hopgate_tables::storage::Location;
-use hopgate_tables::{Table, conform};
+use hopgate_tables::{Fence, Table, conform};
 use uuid::Uuid;
 
 use crate::changes::Changes;
 use crate::encoding::Codec;
 use crate::run::Checkpoint;
-use crate::{Calendar, Map};
+use crate::{Calendar, Home, Map};
 
 /// The changes to keys are netted in parts of this size.
 const NETTED_BYTES: usize = 32 << 20;
@@ -43,6 +44,10 @@ pub struct Destination {
 }
 
 impl Destination {
+    pub(crate) fn files(&self) -> Option<&Arc<Table>> {
+        if let Storage::Managed(table) = &self.storage { Some(table) } else { None }
+    }
+
     pub(crate) fn takes(&self) -> Result<Takes> {
         match &self.storage {
             Storage::Managed(_) => Ok(if self.key.is_empty() { Takes::Inserts } else { Takes::Upserts }),
@@ -61,6 +66,9 @@ fn failed(error: ArrowError) -> SqlError {
 pub(crate) struct Outlet {
     job: Uuid,
     directory: PathBuf,
+    /// With remote state, where a sealed outbox is copied to, so that another machine can deliver it.
+    remote: Option<Location>,
+    fence: Option<Arc<Fence>>,
     destination: Destination,
     /// The columns that the plan gives.
     given: SchemaRef,
@@ -74,12 +82,27 @@ pub(crate) fn outbox(directory: &Path, checkpoint: u64) -> PathBuf {
 }
 
 impl Outlet {
-    pub(crate) fn new(job: Uuid, directory: PathBuf, destination: Destination, given: SchemaRef) -> Result<Self> {
+    pub(crate) fn new(
+        job: Uuid,
+        home: &Home,
+        fence: Option<Arc<Fence>>,
+        destination: Destination,
+        given: SchemaRef,
+    ) -> Result<Self> {
         let direct = match (&destination.storage, destination.takes()?) {
             (Storage::External(table), Takes::Changes) => Some(table.sink("")?),
             _ => None,
         };
-        Ok(Self { job, directory, destination, given, outbox: None, direct })
+        Ok(Self {
+            job,
+            directory: home.directory.clone(),
+            remote: home.remote.clone(),
+            fence,
+            destination,
+            given,
+            outbox: None,
+            direct,
+        })
     }
 
     /// Takes the rows of the step that has led to `progress`. They belong to the next checkpoint.
@@ -107,10 +130,20 @@ impl Outlet {
     }
 
     /// Puts the outbox on disk, if there is one.
-    pub(crate) fn seal(&mut self) -> Result<()> {
+    pub(crate) fn seal(&mut self, progress: &mut Checkpoint) -> Result<()> {
+        progress.outbox = None;
         let Some(writer) = self.outbox.take() else { return Ok(()) };
         let file =
             writer.into_inner().map_err(failed)?.into_inner().map_err(|error| failed(error.into_error().into()))?;
+        if let Some(remote) = &self.remote {
+            // A holder that has lost its lease may still write one of the same number.
+            let name =
+                progress.outbox.insert(format!("outbox-{}-{}.arrow", progress.number + 1, Uuid::new_v4().simple()));
+            let (mut copy, own) =
+                (remote.join(name).create()?, File::open(outbox(&self.directory, progress.number + 1)));
+            own.and_then(|mut own| std::io::copy(&mut own, &mut copy)).map_err(|error| failed(error.into()))?;
+            return copy.finish().and_then(|_| remote.sync());
+        }
         file.sync_all().map_err(|error| failed(error.into()))?;
         Location::Local(self.directory.clone()).sync()
     }
@@ -120,15 +153,42 @@ impl Outlet {
         let checkpoint = saved.number;
         Location::Local(outbox(&self.directory, checkpoint + 1)).remove()?;
         Location::Local(self.directory.clone()).sync()?;
-        match &self.destination.storage {
-            Storage::Managed(table)
-                if (outbox(&self.directory, checkpoint).exists() || self.destination.calendar.is_some())
-                    && apart(table.transaction(&self.writer()))? >= Some(checkpoint as i64) =>
-            {
-                Location::Local(outbox(&self.directory, checkpoint)).remove()
+        self.fetch(saved)?;
+        let delivered =
+            self.destination.files().map(|table| apart(table.transaction(&self.writer()))).transpose()?.flatten();
+        match delivered.map(|number| number.cmp(&(checkpoint as i64))) {
+            Some(Ordering::Equal) => self.clear(saved),
+            Some(Ordering::Greater) => {
+                self.fence
+                    .iter()
+                    .zip(self.destination.files())
+                    .try_for_each(|(fence, table)| table.refresh_blocking().and_then(|()| table.check_fence(fence)))?;
+                Err(SqlState::DataCorrupted
+                    .error(format!("table \"{}\" has rows from after the job's last checkpoint", self.destination.name))
+                    .with_hint("Restore the job's state and the warehouse from the same moment, or drop the job."))
             }
             _ => self.deliver(saved),
         }
+    }
+
+    /// Brings the last checkpoint's outbox here, and removes those of earlier ones that no checkpoint names.
+    fn fetch(&self, saved: &Checkpoint) -> Result<()> {
+        let Some(remote) = &self.remote else { return Ok(()) };
+        for (name, _) in remote.entries()? {
+            let number = name.strip_prefix("outbox-").and_then(|it| it.split_once('-')?.0.parse::<u64>().ok());
+            if saved.outbox.as_ref() == Some(&name) {
+                remote.join(&name).download(&outbox(&self.directory, saved.number))?;
+            } else if number.is_some_and(|number| number <= saved.number) {
+                remote.join(&name).remove()?;
+            }
+        }
+        Ok(())
+    }
+
+    /// For an outbox that has been delivered.
+    fn clear(&self, saved: &Checkpoint) -> Result<()> {
+        self.remote.iter().zip(&saved.outbox).try_for_each(|(remote, name)| remote.join(name).remove())?;
+        Location::Local(outbox(&self.directory, saved.number)).remove()
     }
 
     fn writer(&self) -> String {
@@ -145,12 +205,12 @@ impl Outlet {
         let (has_rows, mut batches) =
             (batches.is_some(), batches.into_iter().flatten().map(|batch| batch.map_err(failed)).peekable());
         if let (Some(calendar), Storage::Managed(table)) = (&self.destination.calendar, &self.destination.storage) {
-            let draft = calendar.draft(table, batches, saved)?;
+            let draft = calendar.draft(table, batches, saved)?.behind(self.fence.clone());
             match has_rows || Calendar::is_snapshot(saved) {
                 true => apart(draft.commit_once(self.writer(), checkpoint as i64))?,
                 false => drop(apart(draft.commit())?),
             }
-            return Location::Local(path).remove();
+            return self.clear(saved);
         } else if !has_rows {
             return Ok(());
         }
@@ -171,7 +231,7 @@ impl Outlet {
                 sink.commit()?;
             }
         }
-        Location::Local(path).remove()
+        self.clear(saved)
     }
 
     /// Some rows, and whether each comes or goes. For a table with a key, only the last of each key is among them.
@@ -217,7 +277,7 @@ impl Outlet {
         parts: impl Iterator<Item = Result<(RecordBatch, BooleanArray)>>,
         checkpoint: u64,
     ) -> Result<()> {
-        let mut draft = table.draft();
+        let mut draft = table.draft().behind(self.fence.clone());
         for part in parts {
             let (rows, adds) = part?;
             if adds.false_count() > 0 {

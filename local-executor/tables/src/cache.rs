@@ -57,6 +57,11 @@ impl FileCache {
         Self { entries: entries.eviction_policy(moka::policy::EvictionPolicy::lru()).build(), capacity }
     }
 
+    /// What it holds now.
+    pub fn bytes(&self) -> usize {
+        self.entries.weighted_size() as usize
+    }
+
     pub(crate) fn capacity(&self) -> usize {
         self.capacity
     }

@@ -3,7 +3,7 @@
 //! The order is: data files, their directory, the entry, its name, the log's directory. Only then
 //! is the new snapshot shown and the proposer answered.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -13,10 +13,14 @@ use hopgate_sql::{Result, SqlError, SqlState, unblocked};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
+use crate::sharing::{Removal, SEAL, changed_meanwhile};
 use crate::storage::Location;
 use crate::writer::{Staged, Writers};
 use crate::zipper::Days;
-use crate::{Commit, DataFile, Effect, Layout, Snapshot, Table, Version, log};
+use crate::{Commit, DataFile, Effect, Fence, Layout, Snapshot, Table, Version, log};
+
+/// How often a commit may find that another process was quicker.
+const MOST_TRIES: usize = 1000;
 
 /// A change that is ready to be committed.
 #[derive(Debug)]
@@ -32,7 +36,8 @@ pub(crate) struct Proposal {
     pub(crate) sets_columns: bool,
     pub(crate) days: Option<Arc<Days>>,
     /// The right to remove rows, which must outlast a proposer that stops waiting.
-    pub(crate) _removal: Option<Arc<tokio::sync::OwnedMutexGuard<()>>>,
+    pub(crate) removal: Option<Arc<Removal>>,
+    pub(crate) fence: Option<Arc<Fence>>,
 }
 
 impl Proposal {
@@ -47,14 +52,24 @@ impl Proposal {
             once: None,
             sets_columns: false,
             days: None,
-            _removal: None,
+            removal: None,
+            fence: None,
         }
     }
 
     fn can_share_with(&self, other: &Self) -> bool {
-        let plain =
-            |it: &Self| it.effect == Effect::Append && it.mark.is_none() && it.once.is_none() && it.days.is_none();
-        plain(self) && plain(other) && Arc::ptr_eq(&self.layout, &other.layout)
+        let plain = |it: &Self| {
+            it.effect == Effect::Append
+                && it.mark.is_none()
+                && it.once.is_none()
+                && it.days.is_none()
+                && it.fence.is_none()
+        };
+        plain(self)
+            && plain(other)
+            && Arc::ptr_eq(&self.layout, &other.layout)
+            && self.removal.is_none()
+            && other.removal.is_none()
     }
 }
 
@@ -65,12 +80,12 @@ pub(crate) struct Committer {
     /// Each writer waits for its answer, so this holds at most one proposal for each connection.
     waiting: Mutex<VecDeque<(Proposal, Reply)>>,
     /// Held while committing.
-    turn: Mutex<Option<Doubt>>,
+    pub(crate) turn: Mutex<Option<Doubt>>,
 }
 
 /// What is left of a failure after which the state of the log is unknown.
 #[derive(Debug)]
-enum Doubt {
+pub(crate) enum Doubt {
     /// The disk could not be synced, or the table is sealed.
     Lasting(SqlError),
     /// The store did not answer, and may have this entry or get it yet.
@@ -79,7 +94,7 @@ enum Doubt {
 
 /// An entry, and what to show once it is in the log.
 #[derive(Debug)]
-struct Sent {
+pub(crate) struct Sent {
     text: String,
     commit: Commit,
     removed: Vec<Arc<DataFile>>,
@@ -106,8 +121,17 @@ impl Table {
     pub fn seal(&self, version: Version) -> Result<()> {
         let mut doubt = self.committer.turn.lock();
         self.resolve(&mut doubt)?;
+        self.catch_up()?;
+        let overtaken = || SqlState::SerializationFailure.error("rows were inserted meanwhile").with_hint("Try again.");
         if self.snapshot().version != version {
-            return Err(SqlState::SerializationFailure.error("rows were inserted meanwhile").with_hint("Try again."));
+            return Err(overtaken());
+        } else if self.is_shared() {
+            let (nothing, once) =
+                (Commit { at: now(), effect: Effect::Rearrange, added: Vec::new() }, (SEAL.into(), 1));
+            let text =
+                log::Entry { commit: &nothing, removed: &[], mark: None, once: Some(&once), columns: None }.text();
+            let is_sealed = log::claim(&self.directory, version.next(), &text)? == text.as_bytes();
+            return self.catch_up().and(if is_sealed { Ok(()) } else { Err(overtaken()) });
         }
         let sealed =
             SqlState::SerializationFailure.error("the table's layout was changed meanwhile").with_hint("Try again.");
@@ -125,6 +149,13 @@ impl Table {
         let (version, nothing) =
             (sent.after.version, Commit { at: sent.commit.at, effect: Effect::Rearrange, added: Vec::new() });
         let empty = log::Entry { commit: &nothing, removed: &[], mark: None, once: None, columns: None }.text();
+        if self.is_shared() {
+            self.catch_up()?;
+            if self.snapshot().version < version {
+                log::claim(&self.directory, version, &empty)?;
+            }
+            return self.catch_up().map(|()| *doubt = None);
+        }
         match log::claim(&self.directory, version, &empty)? {
             found if found == sent.text.as_bytes() => self.publish(sent.after.clone(), &sent.commit, &sent.removed),
             found if found == empty.as_bytes() => {
@@ -163,11 +194,8 @@ impl Table {
         // What was in doubt may have brought rows with the same keys, or deleted others.
         let is_blind = doubt.is_some() && proposal.layout.has_key();
         self.resolve(doubt)?;
-        let before = self.snapshot();
-        if is_blind || before.with(&proposal.removed, &[]).files.len() + proposal.removed.len() != before.files.len() {
-            return Err(SqlState::SerializationFailure
-                .error("the rows were changed by another statement")
-                .with_hint("Try again."));
+        if is_blind {
+            return Err(changed_meanwhile());
         }
         let mut writers = Writers::default();
         proposal.added.extend(writers.write(self, &proposal.layout, &proposal.rows)?);
@@ -175,10 +203,34 @@ impl Table {
         if !proposal.added.is_empty() {
             self.directory.sync()?;
         }
+        for _ in 0..MOST_TRIES {
+            self.catch_up()?;
+            let before = self.snapshot();
+            if self.is_shared() && !self.check_shared(&proposal, &before)? {
+                return Ok(before);
+            }
+            let present: HashSet<_> = before
+                .files
+                .iter()
+                .filter(|_| !proposal.removed.is_empty())
+                .map(|file| (&file.name, file.rows))
+                .collect();
+            if !proposal.removed.iter().all(|file| present.contains(&(&file.name, file.rows))) {
+                return Err(changed_meanwhile());
+            }
+            if self.send(&mut proposal, &before, doubt)? {
+                return Ok(self.snapshot());
+            }
+        }
+        Err(SqlState::SerializationFailure.error("too many others are committing to the table").with_hint("Try again."))
+    }
+
+    /// Tells whether the version after `before` was still free.
+    fn send(&self, proposal: &mut Proposal, before: &Snapshot, doubt: &mut Option<Doubt>) -> Result<bool> {
         let added = proposal.added.iter().map(|staged| staged.file.clone()).collect();
-        let commit = Commit { at: now(), effect: proposal.effect, added };
+        let commit = Commit { at: now(), effect: proposal.effect.clone(), added };
         let is_described = proposal.sets_columns || proposal.days.is_some();
-        let days = proposal.days.unwrap_or_else(|| before.days.clone());
+        let days = proposal.days.clone().unwrap_or_else(|| before.days.clone());
         let columns = is_described.then_some((self.id.as_str(), proposal.layout.as_ref(), days.as_ref()));
         let entry = log::Entry {
             commit: &commit,
@@ -188,18 +240,21 @@ impl Table {
             columns,
         };
         let (version, text, mark) = (before.version.next(), entry.text(), proposal.mark.or(before.mark));
-        let after = Snapshot { version, mark, days, ..before.with(&proposal.removed, &commit.added) };
-        let sent = Sent { text, commit, removed: proposal.removed, after };
+        let columns = if is_described { proposal.layout.schema().fields().len() } else { before.columns };
+        let after = Snapshot { version, mark, days, columns, ..before.with(&proposal.removed, &commit.added) };
+        let sent = Sent { text, commit, removed: proposal.removed.clone(), after };
+        let in_doubt = |error: SqlError| {
+            error.with_detail("The commit may have reached the store even so. If it has, it will show.")
+        };
         match log::claim(&self.directory, version, &sent.text) {
-            Ok(found) if found == sent.text.as_bytes() => proposal.added.into_iter().for_each(Staged::keep),
+            Ok(found) if found == sent.text.as_bytes() => proposal.added.drain(..).for_each(Staged::keep),
+            Ok(_) if self.is_shared() => return Ok(false),
             Ok(_) => return Err(log::taken(&self.directory)),
             Err(error) if matches!(self.directory, Location::Local(_)) => return Err(error),
             Err(error) => {
-                proposal.added.into_iter().for_each(Staged::keep);
+                proposal.added.drain(..).for_each(Staged::keep);
                 *doubt = Some(Doubt::Unanswered(Box::new(sent)));
-                return Err(
-                    error.with_detail("The commit may have reached the store even so. If it has, it will show.")
-                );
+                return Err(in_doubt(error));
             }
         }
         log::directory(&self.directory).sync().map_err(|error| {
@@ -208,8 +263,14 @@ impl Table {
             *doubt = Some(Doubt::Lasting(error.clone()));
             error
         })?;
+        // If this process stood still for long, the version may have been free only because the log was trimmed.
+        if self.is_shared() && !log::has(&self.directory, before.version).map_err(in_doubt)? {
+            log::withdraw(&self.directory, version).map_err(in_doubt)?;
+            return Err(in_doubt(SqlState::IoError.error("the log was trimmed during the commit")));
+        }
+        proposal.once.iter().for_each(|(writer, number)| self.note_number(writer, *number));
         self.unsummarized.fetch_add(sent.text.len(), Ordering::Relaxed);
         self.publish(sent.after, &sent.commit, &sent.removed);
-        Ok(self.snapshot())
+        Ok(true)
     }
 }

@@ -4,17 +4,17 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::{BooleanArray, RecordBatch};
 use datafusion::arrow::compute::{filter_record_batch, not};
-use hopgate_sql::time::now;
-use hopgate_sql::{Result, SqlError, bytes_of, unblocked};
+use hopgate_sql::time::{Nanos, now};
+use hopgate_sql::{Result, SqlError, SqlState, bytes_of, unblocked};
 use roaring::RoaringTreemap;
-use tokio::sync::OwnedMutexGuard;
 
 use crate::committer::Proposal;
 use crate::keys::Event;
 use crate::layout::conform;
+use crate::sharing::{Removal, STRAY_AGE};
 use crate::writer::{Staged, Writers};
 use crate::zipper::Days;
-use crate::{Commit, DataFile, Effect, Layout, Snapshot, Spans, Table, View};
+use crate::{Commit, DataFile, Effect, Fence, Layout, Snapshot, Spans, Table, View};
 
 /// Rows are held in memory until there are this many bytes of them.
 const BUFFER_BYTES: usize = 4 << 20;
@@ -24,7 +24,9 @@ pub struct Draft {
     table: Arc<Table>,
     /// Away while a thread that may block works on it. If that was cancelled, it is lost.
     work: Option<Work>,
-    removal: Option<Arc<OwnedMutexGuard<()>>>,
+    removal: Option<Arc<Removal>>,
+    fence: Option<Arc<Fence>>,
+    began: Nanos,
 }
 
 pub(crate) struct Work {
@@ -47,7 +49,16 @@ pub(crate) struct Work {
 
 impl Draft {
     pub(crate) fn new(table: Arc<Table>) -> Self {
-        Self { work: Some(Work::new(table.clone())), table, removal: None }
+        Self { work: Some(Work::new(table.clone())), table, removal: None, fence: None, began: now() }
+    }
+
+    pub fn fence(&self) -> Option<&Arc<Fence>> {
+        self.fence.as_ref()
+    }
+
+    /// It is then committed only in this epoch.
+    pub fn behind(self, fence: Option<Arc<Fence>>) -> Self {
+        Self { fence, ..self }
     }
 
     pub fn table(&self) -> &Arc<Table> {
@@ -111,7 +122,7 @@ impl Draft {
     /// Waits for the sole right to remove rows, which the draft then keeps.
     pub async fn lock(&mut self) -> Result<()> {
         if self.removal.is_none() {
-            self.removal = Some(Arc::new(self.table.removal.clone().lock_owned().await));
+            self.removal = self.table.right_to_remove(true).await?;
         }
         self.follow_layout().await
     }
@@ -168,7 +179,13 @@ impl Draft {
             went: work.went.clone(),
         };
         self.work = Some(work);
-        Ok(Self { table: self.table.clone(), work: Some(copy), removal: self.removal.clone() })
+        Ok(Self {
+            table: self.table.clone(),
+            work: Some(copy),
+            removal: self.removal.clone(),
+            fence: self.fence.clone(),
+            began: self.began,
+        })
     }
 
     /// Removes whole files of a view that was taken after [`Self::lock`].
@@ -244,6 +261,10 @@ impl Draft {
         {
             return Ok(self.table.snapshot());
         }
+        if self.table.is_shared() && now() - self.began > STRAY_AGE.as_nanos() as Nanos / 2 {
+            return Err(SqlState::ProgramLimitExceeded
+                .error("a write may take a day at most, after which its files count as litter"));
+        }
         let base = Proposal::new(work.layout.clone(), effect.unwrap_or_else(|| work.effect()));
         self.table
             .propose(Proposal {
@@ -253,7 +274,8 @@ impl Draft {
                 mark,
                 once,
                 days: work.days,
-                _removal: self.removal.take(),
+                removal: self.removal.take(),
+                fence: self.fence.take(),
                 ..base
             })
             .await
@@ -264,10 +286,10 @@ impl Draft {
         table: &Arc<Table>,
         step: impl FnOnce(&mut Work) -> Result<()> + Send + 'static,
     ) -> Result<Option<Self>> {
-        let Ok(removal) = table.removal.clone().try_lock_owned() else {
+        let Some(removal) = table.right_to_remove(false).await? else {
             return Ok(None);
         };
-        let mut draft = Self { removal: Some(Arc::new(removal)), ..Self::new(table.clone()) };
+        let mut draft = Self { removal: Some(removal), ..Self::new(table.clone()) };
         draft.blocking(step).await?;
         Ok(Some(draft))
     }

@@ -20,6 +20,7 @@ pub struct DataFile {
     pub partition: crate::Partition,
     /// The places of the rows that no longer count.
     pub(crate) deleted: Option<Arc<roaring::RoaringTreemap>>,
+    pub(crate) checksum: crate::soundness::Checksum,
 }
 
 /// The first and last millisecond that some rows have on each of a table's clocks.

@@ -6,8 +6,10 @@
 
 mod cache;
 mod committer;
+mod consignment;
 mod deletions;
 mod draft;
+mod dropping;
 mod file;
 mod footer;
 mod index;
@@ -22,13 +24,16 @@ mod pruning;
 mod reading;
 mod recovery;
 mod scan;
+mod sharing;
 mod snapshot;
+mod soundness;
 pub mod storage;
 mod table;
 mod writer;
 pub mod zipper;
 
 pub use cache::FileCache;
+pub use consignment::Consignment;
 pub use draft::Draft;
 pub use file::{DataFile, Spans};
 pub use layout::{Layout, conform};
@@ -36,5 +41,7 @@ pub use numbered::NumberedScan;
 pub use partitions::Partition;
 pub use reading::{Batches, Piece, Reading};
 pub use scan::FileScan;
+pub use sharing::{Fence, Turns};
 pub use snapshot::{Commit, Effect, Snapshot, Version, View};
+pub use soundness::checksum;
 pub use table::{Pin, Residence, Table};

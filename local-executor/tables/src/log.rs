@@ -1,8 +1,8 @@
 //! The entries of the Delta log: how a commit is spelt, written durably, and read back.
 //!
-//! Some things in an entry are Hopgate's own, and other readers pass over them: `hopgateTimes` and
-//! `hopgatePartition` in a file's statistics, a zipper table's property [`DAYS`], and `hopgate` in the
-//! commit's information, which holds its [`Effect`].
+//! Some things in an entry are Hopgate's own, and other readers pass over them: `hopgateTimes`,
+//! `hopgatePartition` and `hopgateChecksum` in a file's statistics, a zipper table's property [`DAYS`], and `hopgate` in the
+//! commit's information, which holds its [`Effect`], after the entry's own checksum.
 
 use std::sync::Arc;
 
@@ -13,6 +13,7 @@ use object_store::PutMode;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use crate::soundness::{Checksum, MISMATCH, checksum};
 use crate::storage::Location;
 use crate::zipper::Days;
 use crate::{Commit, DataFile, Effect, Layout, Partition, Spans, Version, deletions};
@@ -20,6 +21,12 @@ use crate::{Commit, DataFile, Effect, Layout, Partition, Spans, Version, deletio
 /// The application under whose name a mark is committed.
 pub(crate) const MARK: &str = "hopgate";
 pub(crate) const DAYS: &str = "hopgate.days";
+/// The end of the name under which an entry is written on disk.
+pub(crate) const UNNAMED: &str = ".tmp";
+
+/// An entry begins with these two, and the checksum of all that follows it.
+const OPENING: &str = r#"{"commitInfo":{"#;
+const CHECKSUM: &str = r#""hopgateChecksum":""#;
 
 pub(crate) fn directory(table: &Location) -> Location {
     table.join("_delta_log")
@@ -27,6 +34,15 @@ pub(crate) fn directory(table: &Location) -> Location {
 
 fn entry(table: &Location, version: Version) -> Location {
     directory(table).join(&format!("{:020}.json", version.0))
+}
+
+pub(crate) fn has(table: &Location, version: Version) -> Result<bool> {
+    entry(table, version).exists()
+}
+
+/// In this order, since the log is trimmed from its start.
+pub(crate) fn is_last(table: &Location, version: Version) -> Result<bool> {
+    Ok(!has(table, version.next())? && has(table, version)?)
 }
 
 /// The version that a file in the log belongs to.
@@ -41,6 +57,8 @@ struct Statistics {
     hopgate_times: Spans,
     #[serde(skip_serializing_if = "<[_]>::is_empty")]
     hopgate_partition: Partition,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    hopgate_checksum: Option<String>,
 }
 
 /// `None` if its deletion vector is not one of ours.
@@ -50,9 +68,17 @@ pub(crate) fn data_file(
     statistics: Option<&str>,
     vector: Option<&str>,
 ) -> Option<Arc<DataFile>> {
-    let Statistics { num_records: rows, hopgate_times: times, hopgate_partition: partition } =
+    let Statistics { num_records: rows, hopgate_times: times, hopgate_partition: partition, hopgate_checksum } =
         statistics.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default();
-    let file = DataFile { name: name.into(), bytes, rows, times, partition, deleted: None };
+    let file = DataFile {
+        name: name.into(),
+        bytes,
+        rows,
+        times,
+        partition,
+        deleted: None,
+        checksum: Checksum::new(hopgate_checksum),
+    };
     Some(Arc::new(if let Some(vector) = vector { file.without(deletions::parse(vector)?) } else { file }))
 }
 
@@ -60,7 +86,12 @@ impl DataFile {
     /// What `add` and `remove` both say of it, and these fields.
     fn action(&self, mut fields: Value) -> Value {
         let (hopgate_times, hopgate_partition) = (self.times.clone(), self.partition.clone());
-        let statistics = json!(Statistics { num_records: self.stored_rows(), hopgate_times, hopgate_partition });
+        let statistics = json!(Statistics {
+            num_records: self.stored_rows(),
+            hopgate_times,
+            hopgate_partition,
+            hopgate_checksum: self.checksum.value.clone()
+        });
         (fields["path"], fields["size"], fields["partitionValues"]) = (json!(self.name), json!(self.bytes), json!({}));
         fields["stats"] = statistics.to_string().into();
         if let Some(deleted) = &self.deleted {
@@ -111,7 +142,8 @@ impl Entry<'_> {
         ];
         if let Some((id, layout, days)) = self.columns {
             let mut properties = json!({
-                "delta.deletedFileRetentionDuration": "interval 1 hour",
+                // Or each checkpoint would repeat the deletion vectors of that long. Vacuum needs no tombstones.
+            "delta.deletedFileRetentionDuration": "interval 0 hour",
                 "delta.enableDeletionVectors": layout.marks_deletions().to_string(),
             });
             if layout.zipper.is_some() {
@@ -132,7 +164,9 @@ impl Entry<'_> {
         actions.extend(self.removed.iter().map(|file| json!({"remove": file.action(removal.clone())})));
         let addition = json!({"modificationTime": at, "dataChange": data_change});
         actions.extend(added.iter().map(|file| json!({"add": file.action(addition.clone())})));
-        actions.iter().map(|action| format!("{action}\n")).collect()
+        let text: String = actions.iter().map(|action| format!("{action}\n")).collect();
+        let rest = text.strip_prefix(OPENING).unwrap_or_default();
+        format!("{OPENING}{CHECKSUM}{}\",{rest}", checksum(rest.as_bytes()))
     }
 }
 
@@ -140,12 +174,11 @@ impl Entry<'_> {
 /// the name. The caller then syncs the directory.
 pub(crate) fn claim(table: &Location, version: Version, text: &str) -> Result<Vec<u8>> {
     let named = entry(table, version);
-    let outcome = match (&named, directory(table).join(".entry.tmp")) {
+    let outcome = match (&named, directory(table).join(&format!(".{}{UNNAMED}", uuid::Uuid::new_v4().simple()))) {
         (Location::Local(path), ref unnamed @ Location::Local(ref source)) => {
-            // A leftover may be another name of an entry that is in use, so it must not be written through.
-            unnamed.remove()?;
-            unnamed.write(text.as_bytes())?;
-            std::fs::hard_link(source, path).map_err(|error| SqlError::io(format_args!("write {named}"), &error))
+            let linked = unnamed.write(text.as_bytes()).map(|()| std::fs::hard_link(source, path));
+            unnamed.clone().discard(Location::remove);
+            linked?.map_err(|error| SqlError::io(format_args!("write {named}"), &error))
         }
         (Location::S3(it), _) => {
             it.on("write", apart(it.store.put_opts(&it.path, text.to_owned().into(), PutMode::Create.into()))).map(drop)
@@ -154,6 +187,12 @@ pub(crate) fn claim(table: &Location, version: Version, text: &str) -> Result<Ve
     };
     // After an error, it may have been written even so.
     outcome.map(|()| text.into()).or_else(|error| named.read().ok().flatten().ok_or(error))
+}
+
+/// Removes an entry that may lie before the log's start, where another would take it for the last, unless it is needed.
+pub(crate) fn withdraw(table: &Location, version: Version) -> Result<()> {
+    let is_later = |(name, _): &(String, _)| name.ends_with(".checkpoint.parquet") && version_of(name) > Some(version);
+    if directory(table).entries()?.iter().any(is_later) { entry(table, version).remove() } else { Ok(()) }
 }
 
 pub(crate) fn taken(table: &Location) -> SqlError {
@@ -165,13 +204,46 @@ pub(crate) fn taken(table: &Location) -> SqlError {
 /// Reads an entry and the files that it removes, unless it has been trimmed. One that we did not write may have
 /// changed anything.
 pub(crate) fn read(table: &Location, version: Version) -> Result<Option<(Commit, Vec<Arc<DataFile>>)>> {
+    Ok(read_whole(table, version)?.map(|entry| (entry.commit, entry.removed)))
+}
+
+/// An entry as it is read.
+pub(crate) struct Logged {
+    pub(crate) commit: Commit,
+    pub(crate) removed: Vec<Arc<DataFile>>,
+    /// Each with its writer.
+    pub(crate) numbers: Vec<(String, i64)>,
+    /// The number of columns, and the days.
+    pub(crate) description: Option<(usize, Days)>,
+    pub(crate) bytes: usize,
+}
+
+pub(crate) fn read_whole(table: &Location, version: Version) -> Result<Option<Logged>> {
     let path = entry(table, version);
     let Some(text) = path.read()? else { return Ok(None) };
     let text = String::from_utf8(text).map_err(|error| corrupt(&path, error))?;
+    let claimed = text
+        .split_once(CHECKSUM)
+        .filter(|(before, _)| !before.contains('\n'))
+        .and_then(|(before, it)| Some((before, it.split_once("\",")?)));
+    if text.is_empty()
+        || claimed.is_some_and(|(before, (claimed, rest))| before != OPENING || claimed != checksum(rest.as_bytes()))
+    {
+        return Err(corrupt(&path, MISMATCH));
+    }
     let mut commit = Commit { at: 0, effect: Effect::Change { touched: Spans::default() }, added: Vec::new() };
-    let mut removed = Vec::new();
+    let (mut removed, mut numbers, mut description) = (Vec::new(), Vec::new(), None);
     for line in text.lines() {
         let action: Value = serde_json::from_str(line).map_err(|error| corrupt(&path, error))?;
+        numbers.extend(action["txn"]["appId"].as_str().map(String::from).zip(action["txn"]["version"].as_i64()));
+        if let Some(schema) = action["metaData"]["schemaString"].as_str() {
+            let schema: Value = serde_json::from_str(schema).map_err(|error| corrupt(&path, error))?;
+            let days = action["metaData"]["configuration"][DAYS].as_str().map(serde_json::from_str).transpose();
+            description = Some((
+                schema["fields"].as_array().map_or(0, Vec::len),
+                days.map_err(|error| corrupt(&path, error))?.unwrap_or_default(),
+            ));
+        }
         let info = &action["commitInfo"];
         if let (Some(at), Ok(effect)) = (info["timestamp"].as_i64(), Effect::deserialize(&info["hopgate"])) {
             (commit.at, commit.effect) = (Nanos::from(at) * MILLISECOND, effect);
@@ -182,7 +254,7 @@ pub(crate) fn read(table: &Location, version: Version) -> Result<Option<(Commit,
             }
         }
     }
-    Ok(Some((commit, removed)))
+    Ok(Some(Logged { commit, removed, numbers, description, bytes: text.len() }))
 }
 
 pub(crate) const FOREIGN_VECTOR: &str = "it has a deletion vector that Hopgate did not write";
@@ -196,5 +268,7 @@ pub(crate) fn unreadable(path: &Location, error: ParquetError) -> SqlError {
 }
 
 pub(crate) fn corrupt(path: &Location, cause: impl std::fmt::Display) -> SqlError {
-    SqlState::DataCorrupted.error(format!("could not read {path}: {cause}"))
+    let message = format!("could not read {path}: {cause}");
+    // The libraries turn the system's errors into text. Those may pass, so a job tries again.
+    if message.contains("(os error ") { SqlState::IoError } else { SqlState::DataCorrupted }.error(message)
 }

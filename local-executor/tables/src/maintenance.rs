@@ -7,9 +7,10 @@ use std::time::Duration;
 
 use datafusion::arrow::array::BooleanArray;
 use datafusion::arrow::datatypes::TimeUnit;
-use hopgate_sql::time::{MILLISECOND, Nanos, TimeRanges, raw_values, tick, ticks};
+use hopgate_sql::time::{DAY, MILLISECOND, Nanos, TimeRanges, raw_values, tick, ticks};
 use hopgate_sql::{Result, SqlState, unblocked};
 
+use crate::storage::Location;
 use crate::{DataFile, Draft, Effect, Snapshot, Table, Version, log, recovery};
 
 /// So many files of about one size are merged into one.
@@ -67,6 +68,9 @@ impl Table {
         let before = ticks(cutoff, TimeUnit::Millisecond)?;
         let cutoff = Nanos::from(before) * MILLISECOND;
         let (name, old) = (clock.clone(), TimeRanges::of(-TimeRanges::END..cutoff));
+        if self.snapshot().files.iter().all(|file| file.times.on(&name).intersect(&old).is_empty()) {
+            return Ok(());
+        }
         let draft = Draft::maintain(self, move |work| {
             let layout = work.layout.clone();
             for file in &work.table.snapshot().files {
@@ -96,6 +100,7 @@ impl Table {
     /// Writes a checkpoint when one is due, and removes the log entries and files that no pin or
     /// view needs and that have been obsolete for `grace`, which protects outside readers.
     pub async fn tidy(self: &Arc<Self>, now: Nanos, grace: Duration) -> Result<()> {
+        self.refresh().await?;
         let table = self.clone();
         let logged = unblocked(move || log::directory(&table.directory).entries()).await?;
         let checkpoints = logged.iter().map(|(name, _)| name).filter(|name| name.ends_with(".checkpoint.parquet"));
@@ -112,6 +117,15 @@ impl Table {
             };
             written.await.map_err(|error| SqlState::IoError.error(format!("could not write a checkpoint: {error}")))?;
             checkpoint = Some(latest);
+            let directory = log::directory(&self.directory);
+            unblocked(move || {
+                let name = format!("{:020}.checkpoint.parquet", latest.0);
+                let Location::Local(_) = directory else { return Ok(()) };
+                directory.join(&name).sync()?;
+                let bytes = directory.join(&name).read()?.unwrap_or_default();
+                directory.write_durably(&recovery::checksum_of(&name), crate::checksum(&bytes).as_bytes())
+            })
+            .await?;
         }
         let (table, obsolete_by) = (self.clone(), now - grace.as_nanos() as Nanos);
         unblocked(move || {
@@ -119,6 +133,12 @@ impl Table {
             if let Some(checkpoint) = checkpoint {
                 table.trim(&logged, checkpoint, pinned, obsolete_by)?;
             }
+            let is_litter =
+                |(name, written): &&(String, Option<Nanos>)| name.ends_with(log::UNNAMED) && *written < Some(now - DAY);
+            logged
+                .iter()
+                .filter(is_litter)
+                .try_for_each(|(name, _)| log::directory(&table.directory).join(name).remove())?;
             table.vacuum(pinned, obsolete_by)
         })
         .await
@@ -161,8 +181,9 @@ impl Table {
             it.version <= pinned && it.at <= obsolete_by && it.readers.strong_count() == 0
         };
         let (snapshot, mut history) = (self.snapshot(), self.history.lock());
-        let mut due: BTreeSet<_> = history.retired.extract_if(.., is_due).map(|file| file.name).collect();
-        let others = history.retired.iter().map(|file| file.name.as_str());
+        let Some(retired) = &mut history.retired else { return Ok(()) };
+        let mut due: BTreeSet<_> = retired.extract_if(.., is_due).map(|file| file.name).collect();
+        let others = retired.iter().map(|file| file.name.as_str());
         others.chain(snapshot.files.iter().map(|file| &*file.name)).for_each(|name| _ = due.remove(name));
         drop(history);
         due.into_iter().try_for_each(|name| self.directory.join(&name).remove())

@@ -54,7 +54,7 @@ pub struct Piece {
     reading: Arc<Reading>,
     file: Arc<DataFile>,
     footer: Arc<Footer>,
-    block: usize,
+    pub(crate) block: usize,
     source: Source,
 }
 
@@ -264,7 +264,7 @@ impl Reading {
         rows: Option<RowSelection>,
         batch_rows: usize,
     ) -> Result<Batches> {
-        let path = self.table.path_of(file);
+        let path = self.table.path_of(file)?;
         let columns = schema.fields().iter().filter_map(|field| footer.column(field.name()));
         let mask = ProjectionMask::roots(footer.parquet.parquet_schema(), columns);
         let leaves = footer.block(block).columns().iter().enumerate().filter(|(leaf, _)| mask.leaf_included(*leaf));

@@ -8,6 +8,7 @@ use hopgate_sql::{Result, SqlError, SqlState};
 use object_store::prefix::PrefixStore;
 
 use crate::log::{self, corrupt};
+use crate::soundness::{MISMATCH, checksum};
 use crate::storage::Location;
 use crate::{Snapshot, Version};
 
@@ -21,6 +22,7 @@ pub(crate) fn delta(table: &Location) -> Result<DeltaTable> {
 
 pub(crate) async fn recover(table: &Location) -> Result<Snapshot> {
     discard_torn_checkpoints(table)?;
+    check_log(table)?;
     // The last entry may have been linked but not synced. What is shown from now on must stay.
     log::directory(table).sync()?;
     load(table, log::MARK).await
@@ -46,9 +48,33 @@ pub(crate) async fn load(table: &Location, writer: &str) -> Result<Snapshot> {
     Ok(Snapshot {
         days: days.transpose().map_err(|error| corrupt(table, error))?.unwrap_or_default(),
         version: Version(state.version()),
+        columns: state.schema().num_fields(),
         files: files.into_iter().map(|(_, file)| file).collect(),
         mark: state.transaction_version(delta.log_store().as_ref(), writer).await.map_err(failed)?,
     })
+}
+
+/// The file with the checksum of a checkpoint, which is written once that is synced.
+pub(crate) fn checksum_of(checkpoint: &str) -> String {
+    format!("{checkpoint}.hopgate")
+}
+
+/// The Delta library would read what is damaged as far as it makes sense, and its errors name no file.
+fn check_log(table: &Location) -> Result<()> {
+    let directory = log::directory(table);
+    let Location::Local(_) = directory else { return Ok(()) };
+    let mut names: Vec<_> = directory.entries()?.into_iter().map(|(name, _)| name).collect();
+    names.sort();
+    let checkpoint = names.iter().rfind(|name| name.ends_with(".checkpoint.parquet"));
+    if let Some(name) = checkpoint
+        && let Some(claimed) = directory.join(&checksum_of(name)).read()?.filter(|it| it.len() == 16)
+        && directory.join(name).read()?.is_some_and(|bytes| checksum(&bytes).as_bytes() != claimed)
+    {
+        return Err(corrupt(&directory.join(name), MISMATCH));
+    }
+    let since = checkpoint.and_then(|name| log::version_of(name));
+    let versions = names.iter().filter(|name| name.ends_with(".json")).filter_map(|name| log::version_of(name));
+    versions.filter(|version| Some(*version) > since).try_for_each(|version| log::read(table, version).map(drop))
 }
 
 /// On disk a checkpoint is named before it is synced. The log is trimmed only after that, so none is needed.
@@ -57,6 +83,9 @@ fn discard_torn_checkpoints(table: &Location) -> Result<()> {
     let (Location::Local(local), hint) = (&directory, directory.join("_last_checkpoint")) else { return Ok(()) };
     let mut torn = hint.read()?.is_some_and(|text| serde_json::from_slice::<serde_json::Value>(&text).is_err());
     for (name, _) in directory.entries()?.iter().filter(|(name, _)| name.ends_with(".checkpoint.parquet")) {
+        if directory.join(&checksum_of(name)).exists()? {
+            continue;
+        }
         let (path, mut magic) = (directory.join(name), [0; 4]);
         let mut file =
             std::fs::File::open(local.join(name)).map_err(|error| SqlError::io(format_args!("open {path}"), &error))?;

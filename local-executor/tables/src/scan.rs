@@ -108,7 +108,7 @@ impl FileScan {
         }
 
         let described = files.iter().map(|file| {
-            let location = match self.table.path_of(file) {
+            let location = match self.table.directory.join(&file.name) {
                 Location::Local(path) => {
                     object_store::path::Path::from_absolute_path(path).map_err(SqlError::internal)?
                 }
@@ -216,6 +216,16 @@ impl TableProvider for FileScan {
             })?);
         }
         if !on_disk.is_empty() {
+            // One at a time, so that a query which is cancelled stops checking.
+            for file in on_disk
+                .iter()
+                .filter(|_| matches!(self.table.directory, Location::Local(_)))
+                .cloned()
+                .collect::<Vec<_>>()
+            {
+                let table = self.table.clone();
+                unblocked(move || table.path_of(&file)).await?;
+            }
             plans.push(self.parquet(session, &on_disk, &columns, conditions, &reading.wanted)?);
         }
         if !batches.is_empty() || plans.is_empty() {

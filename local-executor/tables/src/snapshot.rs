@@ -35,6 +35,8 @@ pub struct Snapshot {
     pub mark: Option<i64>,
     /// Only a zipper table has any.
     pub days: Arc<Days>,
+    /// How many the log says that there are.
+    pub(crate) columns: usize,
 }
 
 impl Snapshot {

@@ -1,24 +1,22 @@
 //! An open table: its latest snapshot, its recent history, and the pins on that history.
 
 use std::collections::VecDeque;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Arc, Weak};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, OnceLock, Weak};
 
 use hopgate_sql::time::{Nanos, now};
-use hopgate_sql::{Result, SqlState, unblocked};
+use hopgate_sql::{Result, SqlError, unblocked};
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::watch;
 
 use crate::committer::{Committer, Proposal};
+use crate::sharing::{STRAY_AGE, Sharing};
 use crate::snapshot::Pins;
 use crate::storage::Location;
 use crate::{Commit, DataFile, Draft, Effect, FileCache, Layout, Snapshot, Version, View, log, recovery};
 
 /// How many commits are remembered. Older ones are read from the log.
 const RECENT_COMMITS: usize = 4096;
-/// The file that says that a directory's table is dropped.
-const DROPPED: &str = "_dropped";
-
 /// Files, each with whether its rows came or went.
 type Changed = Vec<(bool, Arc<DataFile>)>;
 
@@ -31,7 +29,7 @@ pub enum Residence {
     Hot,
 }
 
-/// A Delta table that this process alone writes.
+/// A Delta table that this process alone writes, unless it is [shared](Self::share).
 #[derive(Debug)]
 pub struct Table {
     pub(crate) directory: Location,
@@ -44,15 +42,19 @@ pub struct Table {
     pub(crate) history: Mutex<History>,
     /// The bytes that have been logged since the last checkpoint.
     pub(crate) unsummarized: AtomicUsize,
+    pub(crate) sharing: OnceLock<Sharing>,
+    /// The file that was last found damaged.
+    pub(crate) damage: Mutex<Option<(Arc<str>, SqlError)>>,
     layout: RwLock<Arc<Layout>>,
     latest: watch::Sender<Arc<Snapshot>>,
-    dropped: AtomicBool,
+    pub(crate) dropped: AtomicBool,
 }
 
 #[derive(Debug, Default)]
 pub(crate) struct History {
     recent: VecDeque<(Version, Arc<Commit>)>,
-    pub(crate) retired: Vec<Retired>,
+    /// `None` while another process removes them.
+    pub(crate) retired: Option<Vec<Retired>>,
     pub(crate) pins: Pins,
     pins_made: u64,
 }
@@ -87,7 +89,8 @@ impl Table {
             };
             log::claim(&directory, Version(0), &entry.text())?;
             log::directory(&directory).sync()?;
-            Ok(Self::new(directory, id, layout, cache, residence, Snapshot::default()))
+            let snapshot = Snapshot { columns: layout.schema().fields().len(), ..Snapshot::default() };
+            Ok(Self::new(directory, id, layout, cache, residence, snapshot))
         })
         .await
     }
@@ -100,17 +103,44 @@ impl Table {
         residence: Residence,
     ) -> Result<Arc<Self>> {
         let snapshot = recovery::recover(&directory).await?;
-        let live: std::collections::HashSet<_> = snapshot.files.iter().map(|file| &*file.name).collect();
-        let names = directory.entries()?.into_iter().map(|(name, _)| name);
-        let strays = names.filter(|name| name.ends_with(".parquet") && !live.contains(name.as_str()));
-        let retired =
-            strays.map(|name| Retired { name, readers: Weak::new(), version: snapshot.version, at: now() }).collect();
         let table = Self::new(directory, id, layout, cache, residence, snapshot);
-        table.history.lock().retired = retired;
-        Ok(table)
+        table.adopt().map(|()| table)
     }
 
-    fn new(
+    /// Finds the files that are not in it, so that [`Self::tidy`] removes them in time. It blocks.
+    pub fn adopt(&self) -> Result<()> {
+        self.history.lock().retired.get_or_insert_default();
+        let (entries, snapshot) = (self.directory.entries()?, self.snapshot());
+        let mut history = self.history.lock();
+        let retired = history.retired.get_or_insert_default();
+        let known: std::collections::HashSet<_> =
+            snapshot.files.iter().map(|file| &*file.name).chain(retired.iter().map(|it| it.name.as_str())).collect();
+        let strays =
+            entries.into_iter().filter(|(name, _)| name.ends_with(".parquet") && !known.contains(name.as_str()));
+        let strays = strays.map(|(name, written)| {
+            let unwanted = written.filter(|_| self.is_shared()).map(|at| at + STRAY_AGE.as_nanos() as Nanos);
+            Retired {
+                name,
+                readers: Weak::new(),
+                version: snapshot.version,
+                at: unwanted.unwrap_or_default().max(now()),
+            }
+        });
+        let strays: Vec<_> = strays.collect();
+        retired.extend(strays);
+        Ok(())
+    }
+
+    pub fn is_adopted(&self) -> bool {
+        self.history.lock().retired.is_some()
+    }
+
+    /// Leaves that to another process.
+    pub fn disown(&self) {
+        self.history.lock().retired = None;
+    }
+
+    pub(crate) fn new(
         directory: Location,
         id: String,
         layout: Arc<Layout>,
@@ -125,8 +155,10 @@ impl Table {
             residence,
             committer: Committer::default(),
             removal: Arc::default(),
-            history: Mutex::default(),
+            history: Mutex::new(History { retired: Some(Vec::new()), ..History::default() }),
             unsummarized: AtomicUsize::new(0),
+            sharing: OnceLock::new(),
+            damage: Mutex::default(),
             layout: RwLock::new(layout),
             latest: watch::Sender::new(Arc::new(snapshot)),
             dropped: AtomicBool::new(false),
@@ -144,10 +176,15 @@ impl Table {
     /// Changes the columns. Those that files already have keep their types.
     pub async fn set_layout(self: &Arc<Self>, layout: Arc<Layout>) -> Result<()> {
         // A rewrite that began with the old columns would lose the values of the new ones.
-        let _no_rewrites = self.removal.lock().await;
+        let _no_rewrites = self.right_to_remove(true).await?;
         self.propose(Proposal { sets_columns: true, ..Proposal::new(layout.clone(), Effect::Rearrange) }).await?;
-        *self.layout.write() = layout;
+        self.show_layout(layout);
         Ok(())
+    }
+
+    /// Takes up the columns that another process has set.
+    pub fn show_layout(&self, layout: Arc<Layout>) {
+        *self.layout.write() = layout;
     }
 
     pub fn view(self: &Arc<Self>) -> View {
@@ -206,7 +243,7 @@ impl Table {
     /// The number that this writer last gave to [`Draft::commit_once`].
     pub async fn transaction(self: &Arc<Self>, writer: &str) -> Result<Option<i64>> {
         self.settle().await?;
-        recovery::load(&self.directory, writer).await.map(|snapshot| snapshot.mark)
+        self.number_of(writer).await
     }
 
     /// Shows a commit that is on disk.
@@ -226,48 +263,19 @@ impl Table {
             version,
             at: commit.at,
         });
-        history.retired.extend(retired);
+        if let Some(all) = &mut history.retired {
+            all.extend(retired);
+        }
         drop(history);
         let gone = removed.iter().filter(|old| commit.added.iter().all(|new| new.name != old.name));
         gone.for_each(|file| self.cache.forget(file));
         self.latest.send_replace(Arc::new(snapshot));
     }
 
-    /// Refuses further commits, and removes the directory once the last reader has finished.
-    pub fn destroy(&self) {
-        self.dropped.store(true, Ordering::SeqCst);
-        if let Err(error) = self.directory.join(DROPPED).write(b"") {
-            tracing::warn!(%error, "could not mark a table as dropped");
-        }
-    }
-
-    /// Whether the next start of the server is to remove it, as it is if a crash finds it half made. It blocks.
-    pub fn set_provisional(&self, is_provisional: bool) -> Result<()> {
-        let mark = self.directory.join(DROPPED);
-        if is_provisional { mark.write(b"") } else { mark.remove() }.and_then(|()| self.directory.sync())
-    }
-
-    pub(crate) fn check_alive(&self) -> Result<()> {
-        match self.dropped.load(Ordering::SeqCst) {
-            true => Err(SqlState::UndefinedTable.error("the table was dropped before the rows were committed")),
-            false => Ok(()),
-        }
-    }
-
-    /// Removes the dropped tables that a crash left in `warehouse`.
-    pub fn sweep(warehouse: &Location) -> Result<()> {
-        warehouse.create_directory()?;
-        let mut directories = warehouse.entries()?.into_iter().map(|(name, _)| warehouse.join(&name));
-        directories.try_for_each(|it| it.join(DROPPED).read().ok().flatten().map_or(Ok(()), |_| it.remove_all(DROPPED)))
-    }
-}
-
-impl Drop for Table {
-    fn drop(&mut self) {
-        if *self.dropped.get_mut() {
-            self.latest.borrow().files.iter().for_each(|file| self.cache.forget(file));
-            self.directory.clone().discard(|directory| directory.remove_all(DROPPED));
-        }
+    /// Shows a snapshot without the commits that have led to it.
+    pub(crate) fn leap_to(&self, snapshot: Snapshot) {
+        self.history.lock().recent.clear();
+        self.latest.send_replace(Arc::new(snapshot));
     }
 }
 
@@ -276,6 +284,13 @@ impl Drop for Table {
 pub struct Pin {
     table: Arc<Table>,
     number: u64,
+}
+
+impl Pin {
+    /// Its table's identity, and the version.
+    pub fn place(&self) -> (String, Version) {
+        (self.table.id.clone(), self.table.history.lock().pins.get(&self.number).copied().unwrap_or_default())
+    }
 }
 
 impl Drop for Pin {

@@ -18,6 +18,7 @@ use parking_lot::Mutex;
 use crate::footer::Footer;
 use crate::layout::conform;
 use crate::log::{corrupt, unreadable};
+use crate::soundness::Checksum;
 use crate::storage::{Location, Output};
 use crate::{Batches, DataFile, Layout, Partition, Residence, Spans, Table};
 
@@ -184,7 +185,8 @@ impl FileWriter {
 
     fn finish(self, table: &Table) -> Result<Staged> {
         let path = table.directory.join(&self.name);
-        let bytes = self.parquet.into_inner().map_err(failed)?.finish()?;
+        let output = self.parquet.into_inner().map_err(failed)?;
+        let (hash, bytes) = (output.hash(), output.finish()?);
         let file = Arc::new(DataFile {
             name: self.name.into(),
             bytes,
@@ -192,6 +194,7 @@ impl FileWriter {
             times: self.times.unwrap_or_default(),
             partition: self.partition,
             deleted: None,
+            checksum: Checksum::of_own(hash, &path),
         });
         if let Some((batches, _)) = self.retained {
             let footer = table.cache.keep_footer(&file, Footer::read(&path, bytes)?);
@@ -212,12 +215,8 @@ impl Table {
     pub(crate) const FULL_ROWS: u64 = 2 * 1024 * 1024;
     pub(crate) const FULL_BYTES: u64 = 128 << 20;
 
-    pub(crate) fn path_of(&self, file: &DataFile) -> Location {
-        self.directory.join(&file.name)
-    }
-
     pub(crate) fn footer(&self, file: &DataFile) -> Result<Arc<Footer>> {
-        let read = || Footer::read(&self.path_of(file), file.bytes).map(|footer| self.cache.keep_footer(file, footer));
+        let read = || Footer::read(&self.path_of(file)?, file.bytes).map(|footer| self.cache.keep_footer(file, footer));
         self.cache.footer(file).map_or_else(read, Ok)
     }
 
@@ -227,7 +226,7 @@ impl Table {
         file: &DataFile,
         schema: SchemaRef,
     ) -> Result<impl Iterator<Item = Result<RecordBatch>> + use<>> {
-        let path = self.path_of(file);
+        let path = self.path_of(file)?;
         let footer = Footer::read(&path, file.bytes)?;
         let file = file.clone();
         let blocks = (0..footer.times.len()).map(move |block| -> Result<Batches> {

@@ -30,16 +30,16 @@ pub struct Tally {
 const QUERIES_PER_WORLD: usize = 100;
 
 /// Checks `queries` queries, in worlds whose seeds count up from `seed`. Panics at the first difference.
-pub async fn run(binary: &str, seed: u64, queries: usize) -> Tally {
+pub async fn run(binary: &str, flags: &[&str], seed: u64, queries: usize) -> Tally {
     let mut tally = Tally::default();
     for seed in (seed..).take(queries.div_ceil(QUERIES_PER_WORLD)) {
-        explore(binary, seed, &mut tally).await;
+        explore(binary, flags, seed, &mut tally).await;
     }
     tally
 }
 
-async fn explore(binary: &str, seed: u64, tally: &mut Tally) {
-    let mut server = Server::start(binary, &["serve", "--vacuum-grace", "0 s"]);
+async fn explore(binary: &str, flags: &[&str], seed: u64, tally: &mut Tally) {
+    let mut server = Server::start(binary, &[&["serve", "--vacuum-grace", "0 s"], flags].concat());
     let mut world = World::new(seed);
     let mut history = Vec::new();
     let mut asker = Asker::new(&server).await;

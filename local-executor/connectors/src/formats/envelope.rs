@@ -37,6 +37,7 @@ struct Debezium<'a> {
 struct Canal<'a> {
     r#type: String,
     is_ddl: Option<bool>,
+    sql: Option<String>,
     database: Option<String>,
     table: Option<String>,
     #[serde(borrow)]
@@ -93,6 +94,7 @@ impl Envelope {
                     "In Postgres, give the table REPLICA IDENTITY FULL.",
                 )),
                 (Some("t"), ..) => Err(emptied()),
+                (None, None, None) if is_tombstone(record) => Ok(Vec::new()),
                 _ => Err(malformed("it needs an \"op\" of c, r, u or d, and the rows of that")),
             };
         };
@@ -105,6 +107,7 @@ impl Envelope {
         }
         match (event.r#type.as_str(), event.data, event.old) {
             ("TRUNCATE" | "ERASE" | "RENAME", ..) => Err(emptied()),
+            ("ALTER", ..) if event.sql.as_deref().is_some_and(replaces_partition) => Err(emptied()),
             (kind, ..) if event.is_ddl == Some(true) || kind == "CREATE" => Ok(Vec::new()),
             ("INSERT" | "INIT", Some(rows), _) => Ok(rows.into_iter().map(|it| row(Change::Insert, it)).collect()),
             ("DELETE", Some(rows), _) => Ok(rows.into_iter().map(|it| row(Change::Delete, it)).collect()),
@@ -162,4 +165,14 @@ impl Decoder {
             skipped += bad.len();
         }
     }
+}
+
+/// As it is with a schema.
+fn is_tombstone(record: &[u8]) -> bool {
+    serde_json::from_slice::<serde_json::Value>(record).is_ok_and(|it| it.get("payload").is_some_and(|it| it.is_null()))
+}
+
+fn replaces_partition(sql: &str) -> bool {
+    let words: Vec<_> = sql.split_whitespace().map(str::to_uppercase).collect();
+    words.windows(2).any(|it| ["DROP", "TRUNCATE", "EXCHANGE"].contains(&it[0].as_str()) && it[1] == "PARTITION")
 }

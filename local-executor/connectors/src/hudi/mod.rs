@@ -132,7 +132,7 @@ impl Hudi {
 impl Connector for Hudi {
     fn probe(self: Arc<Self>) -> Result<(Vec<Part>, Arc<dyn Reader>)> {
         let (table, options) = (self.open(false)?, ReadOptions::new());
-        let schema = apart(schema_of(&table))?.unwrap_or_else(|| Schema::clone(&self.columns));
+        let Some(schema) = apart(schema_of(&table))? else { return Ok((Vec::new(), Arc::new(Unwritten))) };
         let latest = table.get_timeline().get_latest_commit_timestamp().unwrap_or_default();
         let types: Vec<_> =
             schema.fields().iter().map(|field| format!("{} {}", field.name(), field.data_type())).collect();
@@ -162,6 +162,15 @@ impl Connector for Hudi {
             true => Err(SqlError::unsupported("writing to a Hudi table with no PRIMARY KEY")),
             false => Ok(Box::new(sink::Upserts::new(self))),
         }
+    }
+}
+
+/// A table that has had no commit.
+struct Unwritten;
+
+impl Reader for Unwritten {
+    fn read(self: Arc<Self>, _: Vec<Part>, _: SchemaRef, _: &[Expr]) -> Result<Pieces> {
+        Ok(Box::new(std::iter::empty()))
     }
 }
 

@@ -68,6 +68,15 @@ impl Upserts {
         // The library allows a table one writer, and two tables of ours may have the same path.
         static WRITER: Mutex<()> = Mutex::new(());
         let _turn = WRITER.lock();
+        let _other_processes = match &self.table.place {
+            Location::Local(path) => {
+                let lock = || {
+                    std::fs::create_dir_all(path).and(std::fs::File::open(path)).and_then(|it| it.lock().map(|()| it))
+                };
+                Some(lock().map_err(|error| SqlError::io(format_args!("lock {}", path.display()), &error))?)
+            }
+            Location::S3(_) => None,
+        };
         let mut table = self.table.open(true)?;
         let (schema, properties) = (self.schema(apart(schema_of(&table))?)?, table.hudi_options());
         let listed = |key: &str| {

@@ -8,11 +8,11 @@ use mysql_async::binlog::events::{Event, EventData, RowsEventData, TableMapEvent
 use mysql_async::binlog::row::BinlogRow;
 use mysql_async::binlog::value::BinlogValue;
 use mysql_async::consts::ColumnType;
-use mysql_async::{BinlogStream, BinlogStreamRequest, Row};
+use mysql_async::{BinlogStream, BinlogStreamRequest, Conn, Row};
 
 use super::feed::Output;
 use super::server::{ANEW, stop};
-use super::statements::{Meaning, meaning};
+use super::statements::{Meaning, Ours, meaning};
 use crate::Change;
 
 /// The kinds of event. Those from 160 on are MariaDB's, of which the client library knows none.
@@ -37,6 +37,8 @@ struct Follower<'a> {
     out: &'a mut Output,
     /// The source's clock at a moment of ours.
     clock: (i64, Instant),
+    folds_case: bool,
+    hidden_columns: u64,
     has_format: bool,
     is_open: bool,
     is_xa: bool,
@@ -59,20 +61,50 @@ fn too_late(name: &str, was: &str, needed: &str) -> SqlError {
 }
 
 impl Output {
+    /// From its position on. Unless it `waits`, they end with the log.
+    async fn events(&self, mut connection: Conn, waits: bool) -> Result<BinlogStream> {
+        let (server, position) = (&self.table.server, &self.position);
+        server
+            .ask::<Row>(&mut connection, "SET @mariadb_slave_capability = 4, @master_heartbeat_period = 1000000000")
+            .await?;
+        let replica = self.table.replica.unwrap_or_else(|| uuid::Uuid::new_v4().as_fields().0 | 1 << 30);
+        let request =
+            BinlogStreamRequest::new(replica).with_filename(position.file.as_bytes()).with_pos(position.offset);
+        server.within(30, connection.get_binlog_stream(if waits { request } else { request.with_non_blocking() })).await
+    }
+
+    /// For a start in the past. The log has values by their places, and only today's columns are known.
+    pub(super) async fn check_unaltered(&self) -> Result<()> {
+        let (server, mut connection) = (&self.table.server, self.table.server.connect().await?);
+        let ours = Ours { server, folds_case: server.folds_case(&mut connection).await? };
+        let mut events = self.events(connection, false).await?;
+        while let Some(event) = server.within(30, events.next().map(Option::transpose)).await? {
+            if event.header().event_type_raw() == QUERY
+                && let Some(EventData::QueryEvent(query)) = event.read_data().map_err(unreadable)?
+                && let Meaning::Alters { .. } =
+                    meaning(&query.query(), &query.schema(), &ours, &self.position.columns, &[])
+            {
+                return Err(stop(
+                    format!("the columns of {} have been altered since the position to start from", server.quoted()),
+                    "Load it again and start from a later position, or start with a snapshot.",
+                ));
+            }
+        }
+        Ok(())
+    }
+
     pub(super) async fn follow(&mut self) -> Result<()> {
         let table = self.table.clone();
         let (server, mut connection) = (&table.server, table.server.connect().await?);
         let clock = (server.time(&mut connection).await?, Instant::now());
-        server
-            .ask::<Row>(&mut connection, "SET @mariadb_slave_capability = 4, @master_heartbeat_period = 1000000000")
-            .await?;
-        let replica = table.replica.unwrap_or_else(|| uuid::Uuid::new_v4().as_fields().0 | 1 << 30);
-        let file = self.position.file.clone();
-        let request = BinlogStreamRequest::new(replica).with_filename(file.as_bytes()).with_pos(self.position.offset);
-        let mut events = server.within(30, connection.get_binlog_stream(request)).await?;
+        let (folds_case, hidden_columns) =
+            (server.folds_case(&mut connection).await?, server.hidden_columns(&mut connection).await?);
+        let mut events = self.events(connection, true).await?;
         let mut follower = Follower {
             out: self,
             clock,
+            folds_case,
+            hidden_columns,
             has_format: false,
             is_open: false,
             is_xa: false,
@@ -216,13 +248,14 @@ impl Follower<'_> {
         let breaks = |what: &str| {
             stop(format!("{} {what}", table.server.quoted()), ANEW).with_detail(&sql[..sql.floor_char_boundary(300)])
         };
-        match meaning(sql, schema, &table.server, &old, &read) {
+        match meaning(sql, schema, &Ours { server: &table.server, folds_case: self.folds_case }, &old, &read) {
             Meaning::Begin { is_xa } => (self.is_open, self.is_xa) = (true, is_xa),
             Meaning::Rollback { .. } if self.rows > 0 => {
                 return Err(breaks("has logged changes that were then rolled back"));
             }
             Meaning::Commit | Meaning::Rollback { is_whole: true } => self.is_open = false,
             Meaning::Rollback { .. } | Meaning::Nothing => {}
+            Meaning::Indexes => self.count_hidden_columns().await?,
             Meaning::Unlogged => {
                 return Err(too_late("binlog_format", "STATEMENT or MIXED", "'ROW'"));
             }
@@ -240,8 +273,15 @@ impl Follower<'_> {
                 self.out.set_columns(columns.into())?;
                 // The new columns are sent with the position after this, and no other.
                 self.is_torn = true;
+                self.count_hidden_columns().await?;
             }
         }
+        Ok(())
+    }
+
+    async fn count_hidden_columns(&mut self) -> Result<()> {
+        let server = &self.out.table.server;
+        self.hidden_columns = server.hidden_columns(&mut server.connect().await?).await?.max(self.hidden_columns);
         Ok(())
     }
 
@@ -249,7 +289,7 @@ impl Follower<'_> {
         let (name, width) = (self.out.table.server.quoted(), self.out.position.columns.len());
         if self.is_xa {
             return Err(stop(format!("an XA transaction has changed {name}, and is not supported"), ANEW));
-        } else if map.columns_count() != width as u64 {
+        } else if !(width as u64..=width as u64 + self.hidden_columns).contains(&map.columns_count()) {
             return Err(stop(
                 format!("{name} has {} columns here, and {width} were expected", map.columns_count()),
                 ANEW,

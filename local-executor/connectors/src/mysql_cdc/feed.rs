@@ -158,7 +158,10 @@ impl Output {
                     drop(connection);
                     self.snapshot(server.connect().await?, true).await?
                 }
-                _ => self.set_columns(server.columns(&mut { connection }).await?.into())?,
+                _ => {
+                    self.set_columns(server.columns(&mut { connection }).await?.into())?;
+                    self.check_unaltered().await?
+                }
             }
         }
         self.follow().await

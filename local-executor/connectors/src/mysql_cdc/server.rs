@@ -106,10 +106,30 @@ impl Server {
     }
 
     pub(super) async fn columns(&self, connection: &mut Conn) -> Result<Vec<Column>> {
-        let sql = "SELECT column_name, column_type, character_set_name FROM information_schema.columns
+        let sql =
+            "SELECT column_name, column_type, character_set_name, is_nullable = 'NO' FROM information_schema.columns
             WHERE table_schema = ? AND table_name = ? ORDER BY ordinal_position";
-        let all = self.ask_of_table::<(String, _, _)>(connection, sql).await?.into_iter();
-        Ok(all.map(|(name, declared, charset)| Column { name: name.to_lowercase(), declared, charset }).collect())
+        let all = self.ask_of_table::<(String, _, _, _)>(connection, sql).await?.into_iter();
+        Ok(all
+            .map(|(name, declared, charset, is_required)| Column {
+                name: name.to_lowercase(),
+                declared,
+                charset,
+                is_required,
+            })
+            .collect())
+    }
+
+    /// How many columns MariaDB keeps after the others for UNIQUE on long values, which only the binlog shows.
+    pub(super) async fn hidden_columns(&self, connection: &mut Conn) -> Result<u64> {
+        let sql = "SELECT COUNT(DISTINCT index_name) FROM information_schema.statistics
+            WHERE table_schema = ? AND table_name = ? AND index_type = 'HASH' AND non_unique = 0";
+        Ok(self.ask_of_table(connection, sql).await?.pop().unwrap_or(0))
+    }
+
+    /// Whether the names of tables mean the same in any case.
+    pub(super) async fn folds_case(&self, connection: &mut Conn) -> Result<bool> {
+        Ok(self.ask(connection, "SELECT @@lower_case_table_names > 0").await?.pop().unwrap_or(false))
     }
 
     /// Gives the server's id, unless its log would miss some changes.

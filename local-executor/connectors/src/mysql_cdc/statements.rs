@@ -17,13 +17,30 @@ pub(super) enum Meaning {
     },
     /// It may have changed rows, which the log does not show.
     Unlogged,
+    /// The table is altered, and its columns are as they were.
+    Indexes,
     /// The table has done this.
     Breaks(String),
-    /// The types of those that are `retyped` have to be asked for.
+    /// The types of those that are `retyped` have to be asked for. It has changed some column.
     Alters {
         columns: Vec<Column>,
         retyped: Vec<String>,
     },
+}
+
+pub(super) struct Ours<'a> {
+    pub(super) server: &'a Server,
+    pub(super) folds_case: bool,
+}
+
+impl Ours<'_> {
+    fn same(&self, given: &str, own: &str) -> bool {
+        given == own || self.folds_case && given.to_lowercase() == own.to_lowercase()
+    }
+
+    fn is_database(&self, name: &str) -> bool {
+        self.same(name, &self.server.database)
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -44,25 +61,40 @@ impl<'a> Words<'a> {
         choices.iter().any(|words| self.eat(words))
     }
 
+    /// That of a column.
     fn name(&mut self) -> String {
+        self.exact_name().to_lowercase()
+    }
+
+    fn exact_name(&mut self) -> &'a str {
         match self.0.split_off_first() {
-            Some(Token::Word(word)) => word.value.to_lowercase(),
-            Some(Token::DoubleQuotedString(name)) => name.to_lowercase(),
-            _ => String::new(),
+            Some(Token::Word(word)) => &word.value,
+            Some(Token::DoubleQuotedString(name)) => name,
+            _ => "",
         }
+    }
+
+    /// The type that comes next, as `information_schema` would have it.
+    fn data_type(mut self) -> String {
+        let mut declared = self.name();
+        if let [Token::LParen, ..] = self.0 {
+            let length = self.0.iter().position(|it| *it == Token::RParen).map_or(0, |end| end + 1);
+            declared.extend(self.0.split_off(..length).into_iter().flatten().map(ToString::to_string));
+        }
+        declared + if self.eat_any(&["UNSIGNED", "ZEROFILL"]) { " unsigned" } else { "" }
     }
 
     /// Reads the name of a table, and tells whether it is ours.
-    fn table(&mut self, schema: &str, ours: &Server) -> bool {
-        let mut names = [schema.to_lowercase(), self.name()];
+    fn table(&mut self, schema: &str, ours: &Ours<'_>) -> bool {
+        let mut names = [schema, self.exact_name()];
         if let [Token::Period, rest @ ..] = self.0 {
             self.0 = rest;
-            names = [std::mem::take(&mut names[1]), self.name()];
+            names = [names[1], self.exact_name()];
         }
-        names == [ours.database.to_lowercase(), ours.table.to_lowercase()]
+        ours.is_database(names[0]) && ours.same(names[1], &ours.server.table)
     }
 
-    fn mentions(mut self, schema: &str, ours: &Server) -> bool {
+    fn mentions(mut self, schema: &str, ours: &Ours<'_>) -> bool {
         std::iter::from_fn(|| (!self.0.is_empty()).then(|| self.table(schema, ours))).any(|is_ours| is_ours)
     }
 
@@ -84,10 +116,10 @@ impl<'a> Words<'a> {
 }
 
 /// `schema` is the statement's default. `read` are those of `columns` that the job reads.
-pub(super) fn meaning(sql: &str, schema: &str, ours: &Server, columns: &[Column], read: &[&Column]) -> Meaning {
+pub(super) fn meaning(sql: &str, schema: &str, ours: &Ours<'_>, columns: &[Column], read: &[&Column]) -> Meaning {
     let mut tokens = match Tokenizer::new(&MySqlDialect {}, sql).tokenize() {
         Ok(tokens) => tokens,
-        Err(_) if sql.contains(&ours.table) => {
+        Err(_) if sql.contains(&ours.server.table) => {
             return Meaning::Breaks("is named in a statement that cannot be read".into());
         }
         Err(_) => return Meaning::Nothing,
@@ -106,12 +138,15 @@ pub(super) fn meaning(sql: &str, schema: &str, ours: &Server, columns: &[Column]
         Meaning::Commit
     } else if words.eat("ROLLBACK") {
         Meaning::Rollback { is_whole: words.0.is_empty() }
-    } else if words.eat_any(&["INSERT", "UPDATE", "DELETE", "REPLACE", "WITH"]) {
-        if words.mentions(schema, ours) { Meaning::Unlogged } else { Meaning::Nothing }
+    } else if words.eat_any(&["INSERT", "UPDATE", "DELETE", "REPLACE", "WITH", "SELECT", "DO"]) {
+        // A view, a trigger or a function may lead to the table.
+        let names_database =
+            words.0.windows(2).any(|it| it[1] == Token::Period && ours.is_database(Words(it).exact_name()));
+        if ours.is_database(schema) || names_database { Meaning::Unlogged } else { Meaning::Nothing }
     } else if words.eat_any(&["DROP DATABASE", "DROP SCHEMA", "CREATE OR REPLACE DATABASE", "CREATE OR REPLACE SCHEMA"])
     {
         words.eat("IF EXISTS");
-        breaks(words.name() == ours.database.to_lowercase(), "was dropped with its database")
+        breaks(ours.is_database(words.exact_name()), "was dropped with its database")
     } else if words.eat("CREATE OR REPLACE TABLE") {
         breaks(words.table(schema, ours), "was replaced")
     } else if words.eat("TRUNCATE") {
@@ -139,7 +174,7 @@ fn alteration(mut words: Words<'_>, mut columns: Vec<Column>, read: &[&Column]) 
         ["CHECK", "CONSTRAINT", "FOREIGN", "FULLTEXT", "INDEX", "KEY", "PARTITION", "PRIMARY", "SPATIAL", "UNIQUE"];
     const REPLACING: [&str; 7] =
         ["DROP PARTITION", "TRUNCATE", "EXCHANGE", "DISCARD", "IMPORT", "CONVERT", "ADD SYSTEM VERSIONING"];
-    let (mut retyped, is_read) = (Vec::new(), |name: &str| read.iter().any(|it| it.name == name));
+    let (mut retyped, mut reshapes, is_read) = (Vec::new(), false, |name: &str| read.iter().any(|it| it.name == name));
     if !words.eat("NOWAIT") && words.eat("WAIT") {
         words.name();
     }
@@ -157,12 +192,17 @@ fn alteration(mut words: Words<'_>, mut columns: Vec<Column>, read: &[&Column]) 
             return Err("has got a foreign key that cascades, which the binlog does not show".into());
         } else if clause.eat("ADD") && !clause.eat_any(&NO_COLUMN) {
             ["COLUMN", "IF NOT EXISTS"].into_iter().for_each(|word| _ = clause.eat(word));
+            reshapes = true;
             let list = if let [Token::LParen, list @ .., Token::RParen] = clause.0 { Words(list) } else { clause };
             for name in list.parts().map(|mut it| it.name()).filter(|name| columns.iter().all(|it| it.name != *name)) {
-                moved.push((columns.len() + moved.len(), Column { name, declared: String::new(), charset: None }));
+                moved.push((
+                    columns.len() + moved.len(),
+                    Column { name, declared: String::new(), charset: None, is_required: false },
+                ));
             }
         } else if clause.eat("DROP") && !clause.eat_any(&NO_COLUMN) {
             ["COLUMN", "IF EXISTS"].into_iter().for_each(|word| _ = clause.eat(word));
+            reshapes = true;
             if let Some((_, gone)) = take(&clause.name()).filter(|(_, it)| is_read(&it.name)) {
                 return Err(format!("has lost its column \"{}\"", gone.name));
             }
@@ -173,6 +213,13 @@ fn alteration(mut words: Words<'_>, mut columns: Vec<Column>, read: &[&Column]) 
             if name != old && (is_read(&old) || is_read(&name)) {
                 return Err(format!("has renamed its column \"{old}\""));
             }
+            let is_lossy = |it: &&Column| {
+                it.name == old && (clause.after("AS").is_some() || !it.survives_being(&clause.data_type()))
+            };
+            if read.iter().any(is_lossy) {
+                return Err(format!("has changed the type of its column \"{old}\""));
+            }
+            reshapes = true;
             moved.extend(take(&old).map(|(place, column)| (place, Column { name, ..column })));
         } else if clause.eat("RENAME") && !clause.eat_any(&NO_COLUMN) {
             return Err("was renamed".into());
@@ -192,5 +239,5 @@ fn alteration(mut words: Words<'_>, mut columns: Vec<Column>, read: &[&Column]) 
             columns.insert(place, column);
         }
     }
-    Ok(Meaning::Alters { columns, retyped })
+    Ok(if reshapes { Meaning::Alters { columns, retyped } } else { Meaning::Indexes })
 }

@@ -21,6 +21,8 @@ pub(super) struct Column {
     /// Such as `int(11) unsigned`.
     pub(super) declared: String,
     pub(super) charset: Option<String>,
+    #[serde(default)]
+    pub(super) is_required: bool,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -106,6 +108,15 @@ impl Column {
         })
     }
 
+    /// The same for a type as a statement spells it. One that the server would spell otherwise passes.
+    pub(super) fn survives_being(&self, declared: &str) -> bool {
+        let new = Self { declared: declared.into(), ..self.clone() };
+        let is_vague =
+            matches!(new.parts(), ("enum" | "set" | "json" | "year", _) | ("char" | "binary" | "bit" | "decimal", 0))
+                || declared.starts_with("decimal") && !declared.contains(',');
+        is_vague || new.kind().is_none() || self.survives_as(&new)
+    }
+
     /// Whether a change of the column to `new` has left each value as it was.
     pub(super) fn survives_as(&self, new: &Self) -> bool {
         let room = |column: &Self| match column.parts() {
@@ -116,7 +127,11 @@ impl Column {
             _ => None,
         };
         let scale = |column: &Self| column.declared.strip_prefix("decimal")?.split_once(',').map(|it| it.1.to_owned());
-        self == new
+        // Outside strict mode, NOT NULL turns each NULL into a zero.
+        if new.is_required && !self.is_required {
+            return false;
+        }
+        (&self.declared, &self.charset) == (&new.declared, &new.charset)
             || match (self.kind(), new.kind()) {
                 (Some(Kind::Whole { bits: was, is_unsigned: a }), Some(Kind::Whole { bits, is_unsigned: b })) => {
                     was <= bits && a == b

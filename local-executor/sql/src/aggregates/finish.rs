@@ -42,11 +42,11 @@ pub(super) fn average(totals: &ArrayRef, counts: &Int64Array, result: &DataType)
 }
 
 /// Computes an aggregate of the given type from its merged measures.
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub(super) enum Last {
+#[derive(Debug, Clone, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+pub(crate) enum Last {
     Count,
-    Sum(DataType),
-    Average(DataType),
+    Sum(#[serde(with = "crate::codec::data_type")] DataType),
+    Average(#[serde(with = "crate::codec::data_type")] DataType),
     Variance { sample: bool, root: bool },
 }
 
@@ -95,8 +95,8 @@ impl ScalarUDFImpl for Last {
 }
 
 /// An exact percentile of `value_counts`, as Postgres defines the two kinds.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum Percentile {
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+pub(crate) enum Percentile {
     Continuous,
     Discrete,
 }

@@ -14,9 +14,13 @@ use std::sync::Arc;
 
 use datafusion::logical_expr::{AggregateUDF, ScalarUDF};
 
+pub(crate) use finish::{Last, Percentile};
 pub(crate) use float_extreme::FloatExtreme;
 pub(crate) use interner::Interner;
 pub use measure::{Finish, Measure, Split, split};
+pub(crate) use moments::Moments;
+pub(crate) use sum::Sum;
+pub(crate) use value_bag::Bag;
 
 /// Our own aggregate of this name. Any other name is DataFusion's.
 pub(crate) fn find(name: &str) -> Option<Arc<AggregateUDF>> {

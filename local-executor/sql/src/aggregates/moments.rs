@@ -12,7 +12,7 @@ use super::one_group::{Grouped, OneGroup, each_counted, state_by_row};
 
 /// Aggregates doubles, or merges its own results.
 #[derive(Debug, PartialEq, Eq, Hash)]
-pub(super) struct Moments;
+pub(crate) struct Moments;
 
 fn fields() -> Fields {
     let parts = [("count", DataType::Int64), ("mean", DataType::Float64), ("m2", DataType::Float64)];

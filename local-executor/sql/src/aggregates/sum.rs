@@ -22,8 +22,8 @@ use super::interner::come_in_runs;
 use super::one_group::{each_counted, state_by_row};
 use crate::{SqlError, SqlState, type_name};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum Sum {
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+pub(crate) enum Sum {
     Total,
     Average,
     /// The sum as it stands, not yet checked against the range of its type.

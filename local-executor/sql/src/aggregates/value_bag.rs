@@ -17,8 +17,8 @@ use super::one_group::{Grouped, OneGroup, each_counted, state_by_row};
 use super::tally::{Entry, Tally};
 use crate::{SqlError, SqlState};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum Bag {
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+pub(crate) enum Bag {
     /// Values to a list of the distinct ones.
     Distinct,
     /// Such lists to one.

@@ -12,7 +12,7 @@ use crate::time::{
 };
 
 /// Where buckets begin.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub(crate) enum Step {
     Fixed(Grid),
     /// Every so many months, counted from January 2000.
@@ -44,13 +44,14 @@ fn month_start(time: Nanos, months: i32, buckets_later: i64) -> Result<Nanos> {
 }
 
 /// The bucket edge at or before a timestamp, in the timestamp's own type.
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Bucket {
     step: Step,
     /// The edge at or after it instead.
     up: bool,
     /// For an instant: the zone on whose wall clock the edges lie.
     zone: Option<Zone>,
+    #[serde(with = "crate::codec::Unit")]
     unit: TimeUnit,
     name: String,
 }

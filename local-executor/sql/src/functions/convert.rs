@@ -45,9 +45,11 @@ impl Shift<'_> {
 }
 
 /// A cast in which at least one side is a timestamp.
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct Convert {
+    #[serde(with = "crate::codec::data_type")]
     from: DataType,
+    #[serde(with = "crate::codec::data_type")]
     to: DataType,
     /// Set when exactly one side is a TIMESTAMP_LTZ.
     zone: Option<Zone>,

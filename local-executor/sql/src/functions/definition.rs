@@ -140,7 +140,7 @@ impl Lowering<'_> {
 #[derive(Debug)]
 pub(crate) struct Function {
     definition: &'static Definition,
-    zone: Zone,
+    pub(crate) zone: Zone,
     signature: Signature,
 }
 

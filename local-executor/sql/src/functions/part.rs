@@ -11,7 +11,7 @@ use super::bucketing::MONDAY;
 use crate::time::{DAY, Grid, HOUR, MILLISECOND, MINUTE, Nanos, SECOND, calendar, raw_values, tick};
 use crate::{Result, SqlState};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub(crate) enum Part {
     Epoch,
     Year,

@@ -22,9 +22,9 @@ use crate::{FunctionDefinition, Planner, Result, SqlState, compile, is_repeatabl
 pub struct UserFunction {
     name: String,
     signature: Signature,
-    parameters: SchemaRef,
-    returns: DataType,
-    body: Arc<dyn PhysicalExpr>,
+    pub(crate) parameters: SchemaRef,
+    pub(crate) returns: DataType,
+    pub(crate) body: Arc<dyn PhysicalExpr>,
     calls: Arc<AtomicU64>,
 }
 
@@ -74,9 +74,19 @@ impl UserFunction {
             LogicalPlanBuilder::new(input).project([cast(body, returns.clone()).alias("value\u{1f}")])?.build()?;
         let plan = crate::rules::analyze_at(plan, planner.settings, &super::processing_time(&planner.settings.zone))?;
         let body = compile(&plan.expressions().swap_remove(0), &schema)?;
+        Ok(Self::compiled(name, parameters, returns, body, volatility))
+    }
+
+    pub(crate) fn compiled(
+        name: &str,
+        parameters: SchemaRef,
+        returns: DataType,
+        body: Arc<dyn PhysicalExpr>,
+        volatility: Volatility,
+    ) -> Self {
         let signature =
             if parameters.fields().is_empty() { Signature::nullary } else { Signature::user_defined }(volatility);
-        Ok(Self { name: name.into(), signature, parameters, returns, body, calls: Arc::default() })
+        Self { name: name.into(), signature, parameters, returns, body, calls: Arc::default() }
     }
 
     pub fn callable(&self) -> Arc<ScalarUDF> {
@@ -95,7 +105,12 @@ impl UserFunction {
 
 impl PartialEq for UserFunction {
     fn eq(&self, other: &Self) -> bool {
+        // In another process, each call has a copy of its own.
         Arc::ptr_eq(&self.calls, &other.calls)
+            || self.name == other.name
+                && self.signature == other.signature
+                && self.parameters == other.parameters
+                && self.body.eq(&other.body)
     }
 }
 

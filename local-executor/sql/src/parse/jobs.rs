@@ -30,5 +30,5 @@ fn alteration(reader: &mut Reader<'_>) -> Result<JobChange> {
     }
     reader.expect("AS")?;
     let insert = writes::read(reader)?.filter(|write| write.text.is_some());
-    insert.map(JobChange::Query).ok_or_else(|| reader.expected("INSERT INTO … SELECT"))
+    insert.map(Box::new).map(JobChange::Query).ok_or_else(|| reader.expected("INSERT INTO … SELECT"))
 }

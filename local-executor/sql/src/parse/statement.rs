@@ -274,7 +274,7 @@ pub enum JobChange {
     Resume,
     Drop { if_exists: bool },
     Settings(OptionChanges),
-    Query(Write),
+    Query(Box<Write>),
 }
 
 /// A function as CREATE FUNCTION declares it. Types and the body are kept as SQL.
@@ -292,7 +292,7 @@ pub struct FunctionDefinition {
 pub type OptionChanges = BTreeMap<String, Option<String>>;
 
 /// A table as CREATE TABLE declares it. Types and expressions are kept as SQL.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct TableDefinition {
     pub columns: Vec<ColumnDefinition>,
     pub watermark: Option<Watermark>,
@@ -302,13 +302,13 @@ pub struct TableDefinition {
     pub options: Options,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct ColumnDefinition {
     pub name: String,
     pub kind: ColumnKind,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum ColumnKind {
     /// With `metadata`, a connector fills it with what it knows of the record under that key.
     Stored {
@@ -321,7 +321,7 @@ pub enum ColumnKind {
     },
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Watermark {
     pub column: String,
     pub expression: String,

@@ -44,6 +44,11 @@ pub struct Outline {
 }
 
 impl Outline {
+    /// It tells outlines apart, but for chance, until the server stops.
+    pub fn number(&self) -> u64 {
+        self.hash
+    }
+
     pub fn query(&self) -> Query {
         Query { ast: self.ast.clone(), hints: Default::default(), marked: Vec::new(), template: Arc::default() }
     }

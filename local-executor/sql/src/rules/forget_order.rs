@@ -85,13 +85,13 @@ impl ExtensionPlanner for ForgetOrderPlanner {
 }
 
 #[derive(Debug)]
-struct ForgetOrderExec {
+pub(crate) struct ForgetOrderExec {
     input: Arc<dyn ExecutionPlan>,
     properties: Arc<PlanProperties>,
 }
 
 impl ForgetOrderExec {
-    fn over(input: Arc<dyn ExecutionPlan>) -> Arc<dyn ExecutionPlan> {
+    pub(crate) fn over(input: Arc<dyn ExecutionPlan>) -> Arc<dyn ExecutionPlan> {
         Arc::new(Self { properties: crate::runtime::unordered(input.schema(), &input), input })
     }
 }

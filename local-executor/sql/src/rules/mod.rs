@@ -25,7 +25,7 @@ use datafusion::logical_expr::{Expr, LogicalPlan, lit};
 use datafusion::optimizer::{Analyzer, Optimizer, OptimizerConfig};
 
 pub use common_types::can_stay_open;
-pub(crate) use forget_order::ForgetOrderPlanner;
+pub(crate) use forget_order::{ForgetOrderExec, ForgetOrderPlanner};
 pub use reuse_functions::reuse_functions;
 pub use window_range::{impossible_windows, narrow_windows};
 
@@ -154,7 +154,7 @@ pub fn settle_types(plan: LogicalPlan) -> Result<LogicalPlan> {
 }
 
 /// Optimizes an analyzed plan.
-pub(crate) fn optimize(plan: LogicalPlan) -> Result<LogicalPlan> {
+pub fn optimize(plan: LogicalPlan) -> Result<LogicalPlan> {
     Ok(forget_order::apply(optimize_logic(plan)?)?)
 }
 

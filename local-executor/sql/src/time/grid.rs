@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::{MILLISECOND, Nanos, describe_duration};
 
 /// The edges `offset + k * width` for every whole `k`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Hash, serde::Serialize, serde::Deserialize)]
 pub struct Grid {
     width: Nanos,
     offset: Nanos,

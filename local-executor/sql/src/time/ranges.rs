@@ -8,7 +8,7 @@ use datafusion::logical_expr::{Expr, lit};
 use super::{Grid, Nanos, tick, timestamp_scalar};
 
 /// Which values of a time column a filter keeps, a file holds, or a change touched.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct TimeRanges {
     /// Sorted, non-empty, and with gaps between them.
     ranges: Vec<Range<Nanos>>,

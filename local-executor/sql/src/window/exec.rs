@@ -44,16 +44,16 @@ impl ExtensionPlanner for WindowPlanner {
 }
 
 #[derive(Debug, Clone)]
-struct WindowExec {
+pub(crate) struct WindowExec {
     input: Arc<dyn ExecutionPlan>,
-    time: Arc<dyn PhysicalExpr>,
-    spec: WindowSpec,
-    ends: Arc<TimeRanges>,
+    pub(crate) time: Arc<dyn PhysicalExpr>,
+    pub(crate) spec: WindowSpec,
+    pub(crate) ends: Arc<TimeRanges>,
     properties: Arc<PlanProperties>,
 }
 
 impl WindowExec {
-    fn new(
+    pub(crate) fn new(
         input: Arc<dyn ExecutionPlan>,
         time: Arc<dyn PhysicalExpr>,
         spec: WindowSpec,

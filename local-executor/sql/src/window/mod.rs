@@ -8,7 +8,7 @@ mod session;
 mod spec;
 
 pub use copies::Copies;
-pub(crate) use exec::WindowPlanner;
+pub(crate) use exec::{WindowExec, WindowPlanner};
 pub use node::Window;
 pub(crate) use relation::WindowFunctions;
 pub use session::Session;

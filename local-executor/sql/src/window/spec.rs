@@ -9,7 +9,7 @@ use crate::{Result, SqlState};
 const MOST_WINDOWS: Nanos = 100_000;
 
 /// The windows of one TUMBLE, HOP or CUMULATE.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Hash, serde::Serialize, serde::Deserialize)]
 pub struct WindowSpec {
     /// How far each window's end is from the next one's.
     step: Nanos,

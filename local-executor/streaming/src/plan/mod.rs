@@ -198,23 +198,28 @@ impl Plan {
         let Options { tasks, key_groups, shares_buffers, .. } = self.options;
         let (fewest, most, reuse) =
             (key_groups / tasks, key_groups.div_ceil(tasks), if shares_buffers { "on" } else { "off" });
-        let mut lines = vec![format!(
+        let first = format!(
             "Streaming: parallelism={tasks}, key groups={key_groups} ({fewest} to {most} a task), object reuse={reuse}"
-        )];
-        lines.extend(self.sink.iter().map(|name| format!("Sink: {name}")));
-        let mut nodes = vec![(&self.root, usize::from(self.sink.is_some()))];
+        );
+        [first].into_iter().chain(self.lines().into_iter().map(|(depth, text, _)| "  ".repeat(depth) + &text)).collect()
+    }
+
+    pub(crate) fn lines(&self) -> Vec<Line> {
+        let mut lines: Vec<_> = self.sink.iter().map(|name| (0, format!("Sink: {name}"), None)).collect();
+        let mut nodes = vec![(&self.root, lines.len())];
         while let Some((node, depth)) = nodes.pop() {
+            let own = node.lines.iter().enumerate();
             lines.extend(
-                node.lines
-                    .iter()
-                    .enumerate()
-                    .map(|(more, line)| format!("{}{}", "  ".repeat(depth + more), without_marks(line))),
+                own.map(|(more, line)| (depth + more, without_marks(line), (more == 0).then(|| node.rows.clone()))),
             );
             nodes.extend(node.inputs.iter().rev().map(|input| (input, depth + node.lines.len())));
         }
         lines
     }
 }
+
+/// An operator's depth in the tree, its text, and the count of the rows that it has given.
+pub(crate) type Line = (usize, String, Option<Arc<std::sync::atomic::AtomicU64>>);
 
 fn source(
     input: Input,
@@ -367,11 +372,11 @@ impl Planner<'_> {
                 .iter()
                 .map(|name| if is_time(name) { Role::Time(Clock::Event) } else { Role::None })
                 .collect(),
-            node: Node {
-                lines: vec![format!("Source: {}, projection=[{}]{group}", input.name, listed(&columns))],
-                kind: Kind::Scan(number, columns),
-                inputs: Vec::new(),
-            },
+            node: Node::new(
+                Kind::Scan(number, columns.clone()),
+                Vec::new(),
+                vec![format!("Source: {}, projection=[{}]{group}", input.name, listed(&columns))],
+            ),
             schema: scan.projected_schema.clone(),
             is_updating,
             is_unsteady: false,
@@ -391,7 +396,7 @@ impl Planner<'_> {
         });
         let kind = Kind::Constant(self.stages.len(), batch_of(columns.collect::<Result<_>>()?, rows.len())?);
         self.stages.push(Stage { operator: None, layout: "values".into(), ttl: None });
-        let node = Node { kind, inputs: Vec::new(), lines: vec![format!("Values: rows={}", rows.len())] };
+        let node = Node::new(kind, Vec::new(), vec![format!("Values: rows={}", rows.len())]);
         Ok(Stream {
             node,
             schema: schema.clone(),
@@ -404,7 +409,7 @@ impl Planner<'_> {
 
     fn chain(&self, mut stream: Stream, transform: Transform, line: String) -> Stream {
         if !matches!(stream.node.kind, Kind::Chain(_)) {
-            stream.node = Node { kind: Kind::Chain(Vec::new()), inputs: vec![stream.node], lines: Vec::new() };
+            stream.node = Node::new(Kind::Chain(Vec::new()), vec![stream.node], Vec::new());
         }
         if let Kind::Chain(transforms) = &mut stream.node.kind {
             transforms.extend((!self.options.shares_buffers).then_some(Transform::Copy).into_iter().chain([transform]));
@@ -448,11 +453,7 @@ impl Planner<'_> {
             is_updating: all.iter().any(|it| it.is_updating),
             is_unsteady: all.iter().any(|it| it.is_unsteady),
             key: None,
-            node: Node {
-                kind: Kind::Union,
-                inputs: all.into_iter().map(|it| it.node).collect(),
-                lines: vec!["Union".into()],
-            },
+            node: Node::new(Kind::Union, all.into_iter().map(|it| it.node).collect(), vec!["Union".into()]),
         })
     }
 
@@ -469,11 +470,8 @@ impl Planner<'_> {
         inputs.iter().try_for_each(|input| input.check_steady(name))?;
         let ttl = self.options.ttl.filter(|_| ages);
         let line = line.clone() + &ttl.map(|ttl| format!(", ttl={ttl} ms")).unwrap_or_default();
-        let node = Node {
-            kind: Kind::Keyed(self.stages.len()),
-            inputs: inputs.into_iter().map(|it| it.node).collect(),
-            lines: vec![line],
-        };
+        let node =
+            Node::new(Kind::Keyed(self.stages.len()), inputs.into_iter().map(|it| it.node).collect(), vec![line]);
         self.stages.push(Stage { operator: Some(Arc::new(operator)), layout, ttl });
         Ok(Stream {
             node,

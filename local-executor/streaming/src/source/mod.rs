@@ -140,7 +140,7 @@ impl Source {
             Storage::External(table) if table.is_log() => Box::new(log::Log::new(self.clone(), table.clone(), skipped)),
             _ => Box::new(sequence::Sequence::new(self.clone(), skipped)),
         };
-        let mut feed = Feed(Way::Inline(reader, position));
+        let mut feed = Feed(Way::Inline(reader, Box::new(position)));
         let Some(pool) = own else { return Ok(feed) };
         let (sender, receiver) = sync_channel(1);
         let work = move || {
@@ -162,7 +162,7 @@ impl Source {
 pub(crate) struct Feed(Way);
 
 enum Way {
-    Inline(Box<dyn Reader>, Position),
+    Inline(Box<dyn Reader>, Box<Position>),
     Ahead(Receiver<Result<Pull>>),
 }
 
@@ -172,7 +172,11 @@ impl Feed {
         match &mut self.0 {
             Way::Inline(reader, position) => {
                 let batches = if position.watermark == END { Vec::new() } else { reader.pull(position)? };
-                Ok(Some(Pull { is_busy: !batches.is_empty() || reader.is_busy(), batches, position: position.clone() }))
+                Ok(Some(Pull {
+                    is_busy: !batches.is_empty() || reader.is_busy(),
+                    batches,
+                    position: Position::clone(position),
+                }))
             }
             Way::Ahead(pulls) => match pulls.recv_timeout(if waits { 10 * PAUSE } else { Duration::ZERO }) {
                 Ok(pull) => pull.map(Some),

@@ -5,6 +5,7 @@
 //! store say nothing of tasks, so a job can resume with any number of those.
 
 mod list;
+mod remote;
 mod sieve;
 mod store;
 mod timers;
@@ -15,7 +16,8 @@ use std::sync::Arc;
 use hopgate_sql::{Result, SqlError, SqlState};
 
 pub(crate) use list::{Item, List};
-pub(crate) use store::{Fjall, Measured, Operation, Writes};
+pub(crate) use remote::Slate;
+pub(crate) use store::{Fjall, Measured, Operation, Store, Writes};
 pub(crate) use timers::Timers;
 pub(crate) use values::Values;
 

@@ -9,12 +9,14 @@ use fjall::config::{BloomConstructionPolicy, CompressionPolicy, FilterPolicy, Fi
 use fjall::{CompressionType, Database, Keyspace, KeyspaceCreateOptions, PersistMode, Slice};
 use hopgate_sql::{Result, SqlError, SqlState};
 
+use hopgate_tables::storage::Location;
+
 use crate::encoding::Key;
 
 /// Changes that are made all at once, or not at all. No key is in it twice.
 #[derive(Default)]
 pub(crate) struct Writes {
-    entries: Vec<(Slice, Option<Slice>)>,
+    pub(super) entries: Vec<(Slice, Option<Slice>)>,
     merges: u64,
 }
 
@@ -95,6 +97,16 @@ impl Fjall {
                 .filter_block_partitioning_policy(PartitioningPolicy::all(true))
         };
         let keyspace = database.keyspace("state", options).map_err(failed)?;
+        if !self.is_temporary {
+            // A checkpoint whose sync failed or never came is read all the same, and its rows are then delivered.
+            database.persist(PersistMode::SyncAll).map_err(failed)?;
+            // fjall does not sync the names of its keyspaces.
+            self.directory
+                .join("keyspaces")
+                .ancestors()
+                .take(3)
+                .try_for_each(|it| Location::Local(it.into()).sync())?;
+        }
         Ok(self.open.get_or_init(|| (keyspace, database)))
     }
 }

@@ -126,8 +126,34 @@ impl Location {
         }
     }
 
+    /// Copies a file to local disk, where it is not synced.
+    pub fn download(&self, to: &Path) -> Result<()> {
+        match self {
+            Self::Local(path) => on("copy", path, std::fs::copy(path, to)).map(drop),
+            Self::S3(it) => {
+                let (mut file, size) =
+                    (on("create", to, File::create(to))?, it.on("read", apart(it.store.head(&it.path)))?.size);
+                (0..size).step_by(8 << 20).try_for_each(|start| {
+                    let bytes =
+                        it.on("read", apart(it.store.get_range(&it.path, start..size.min(start + (8 << 20)))))?;
+                    on("write", to, file.write_all(&bytes))
+                })
+            }
+        }
+    }
+
+    pub fn exists(&self) -> Result<bool> {
+        match self {
+            Self::Local(path) => on("read", path, path.try_exists()),
+            Self::S3(it) => match apart(it.store.head(&it.path)) {
+                Err(object_store::Error::NotFound { .. }) => Ok(false),
+                found => it.on("read", found).map(|_| true),
+            },
+        }
+    }
+
     /// The names in a directory, each with the time at which it was written, if that is known.
-    pub(crate) fn entries(&self) -> Result<Vec<(String, Option<Nanos>)>> {
+    pub fn entries(&self) -> Result<Vec<(String, Option<Nanos>)>> {
         Ok(match self {
             Self::Local(path) => {
                 let entries =

@@ -7,6 +7,8 @@ use std::path::PathBuf;
 use hopgate_sql::{Result, apart};
 use object_store::{MultipartUpload, ObjectStoreExt};
 
+use xxhash_rust::xxh3::Xxh3;
+
 use super::{Location, Object, on};
 
 const PART_BYTES: usize = 8 << 20;
@@ -14,6 +16,7 @@ const PART_BYTES: usize = 8 << 20;
 pub struct Output {
     target: Target,
     bytes: u64,
+    hash: Box<Xxh3>,
 }
 
 enum Target {
@@ -33,13 +36,17 @@ impl Location {
             Self::Local(path) => Target::Local(on("create", &path, File::create_new(&path))?, path),
             Self::S3(object) => Target::S3(Upload { object, unsent: Vec::new(), parts: None }),
         };
-        Ok(Output { target, bytes: 0 })
+        Ok(Output { target, bytes: 0, hash: Box::default() })
     }
 }
 
 impl Output {
     pub fn bytes(&self) -> u64 {
         self.bytes
+    }
+
+    pub(crate) fn hash(&self) -> u64 {
+        self.hash.digest()
     }
 
     /// Its contents are on disk afterwards. Gives its length.
@@ -92,6 +99,7 @@ impl Write for Output {
             }
         };
         self.bytes += written as u64;
+        self.hash.update(&bytes[..written]);
         Ok(written)
     }
 

@@ -52,8 +52,11 @@ fn fields(columns: &[ArrayRef]) -> Result<Speller> {
     }))
 }
 
+/// Spells the bytes or items in a range.
+type Content = Box<dyn Fn(std::ops::Range<usize>, &mut Vec<u8>)>;
+
 fn value(column: &ArrayRef) -> Result<Speller> {
-    let sized = |offsets: OffsetBuffer<i32>, content: Box<dyn Fn(std::ops::Range<usize>, &mut Vec<u8>)>| -> Speller {
+    let sized = |offsets: OffsetBuffer<i32>, content: Content| -> Speller {
         Box::new(move |row, out| {
             out.extend_from_slice(&(offsets[row + 1] - offsets[row]).to_le_bytes());
             content(offsets[row] as usize..offsets[row + 1] as usize, out);

@@ -146,7 +146,7 @@ impl Work {
             }
             rows.check_room(timelines.len() + spoilt.len())?;
         }
-        days.unfinished.take_if(|day| rows.days.contains_key(day) && load != Load::Amend);
+        days.unfinished.take_if(|day| rows.days.keys().any(|it| it >= day) && load != Load::Amend);
         self.days = Some(Arc::new(days));
 
         let mut fresh: Vec<_> = timelines.into_values().flat_map(|it| it.0).filter(|it| !it.is_intact).collect();

@@ -64,7 +64,9 @@ impl Zipper {
         let others = columns.fields().iter().filter(|it| it.name() != day);
         let values = Schema::new(others.map(|it| it.as_ref().clone().with_nullable(true)).collect::<Vec<_>>());
         let names = || values.fields().iter().map(|it| it.name().as_str());
-        if let Some(taken) = names().find(|name| [START, END, DELETED].contains(&name.to_lowercase().as_str())) {
+        if let Some(taken) =
+            names().chain([day.as_str()]).find(|name| [START, END, DELETED].contains(&name.to_lowercase().as_str()))
+        {
             return Err(invalid(format!("a zipper table needs the name \"{taken}\" for itself")));
         }
         let key = key.split(',').map(str::trim).map(|name| {

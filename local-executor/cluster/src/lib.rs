@@ -1,0 +1,121 @@
+//! Large batch plans on Apache DataFusion Ballista.
+//!
+//! A [`Cluster`] plans the operators here, where the snapshots are pinned. Each scan becomes some `tickets`, which
+//! say what to read. Ballista's scheduler cuts the plan into stages, and its workers run those. The whole result
+//! is fetched before its first row is given, so whatever fails, the plan can still be run again or locally.
+
+mod codec;
+mod roles;
+mod safety;
+mod submit;
+mod tickets;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use ballista_core::extension::SessionConfigExt;
+use datafusion::common::tree_node::TreeNode;
+use datafusion::logical_expr::LogicalPlan;
+
+use datafusion::physical_plan::{ExecutionPlan, displayable};
+use datafusion::prelude::SessionConfig;
+use datafusion_proto::bytes::{
+    physical_plan_from_bytes_with_extension_codec, physical_plan_to_bytes_with_extension_codec,
+};
+use hopgate_sql::{Result, Runtime, SqlError, SqlState};
+use url::Url;
+
+pub use roles::{Worker, schedule};
+
+/// The most that a plan, with its lists of files, may take.
+const MESSAGE_BYTES: usize = 64 << 20;
+const ROWS_PER_SHARE: u64 = 4_000_000;
+
+/// The address of a scheduler.
+#[derive(Debug, Clone)]
+pub struct Scheduler {
+    host: String,
+    port: u16,
+}
+
+impl Scheduler {
+    pub fn parse(text: &str) -> Result<Self> {
+        let url =
+            Url::parse(text).ok().filter(|it| it.scheme() == "http" && it.username().is_empty() && it.path() == "/");
+        url.and_then(|it| Some(Self { host: it.host_str()?.into(), port: it.port_or_known_default()? })).ok_or_else(
+            || {
+                SqlState::InvalidParameterValue
+                    .error("--scheduler is not the address of a scheduler")
+                    .with_hint("Write it as http://127.0.0.1:50050.")
+            },
+        )
+    }
+}
+
+impl std::fmt::Display for Scheduler {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "http://{}:{}", self.host, self.port)
+    }
+}
+
+#[derive(Debug)]
+pub struct Cluster {
+    pub scheduler: Scheduler,
+    /// A plan that reads fewer rows stays local.
+    pub from_rows: u64,
+    /// Where results wait.
+    pub scratch: PathBuf,
+}
+
+/// A plan that the cluster can run.
+pub struct Shipment {
+    pub plan: Arc<dyn ExecutionPlan>,
+    bytes: Vec<u8>,
+    config: SessionConfig,
+}
+
+impl Cluster {
+    /// Takes an optimized plan. If that is to stay here, it says why, to follow "because".
+    pub async fn plan(&self, runtime: &Runtime, plan: &LogicalPlan) -> Result<Shipment, String> {
+        let rows = tickets::rows(plan)?;
+        if rows < self.from_rows {
+            return Err(format!("it reads about {rows} rows, and --cluster-from is {}", self.from_rows));
+        }
+        let shares = (rows / ROWS_PER_SHARE).clamp(4, 256) as usize;
+        let shipment = async {
+            let adjust = |config: SessionConfig| {
+                config
+                    .upgrade_for_ballista()
+                    .with_target_partitions(shares)
+                    .set_bool("datafusion.optimizer.prefer_hash_join", true)
+            };
+            let (plan, config) = runtime.plan_for_others(&tickets::issue(plan.clone())?, adjust).await?;
+            safety::check(plan.as_ref(), safety::of_plan)?;
+            let codec = codec::Codec::new(None);
+            let bytes = physical_plan_to_bytes_with_extension_codec(plan.clone(), &codec)?.to_vec();
+            let arrived = physical_plan_from_bytes_with_extension_codec(&bytes, hopgate_sql::Codec::context(), &codec)?;
+            match outline(&plan)? == outline(&arrived)? && bytes.len() < MESSAGE_BYTES {
+                true => Ok::<_, SqlError>(Shipment { plan, bytes, config }),
+                false => Err(SqlError::unsupported("sending its operators unchanged")),
+            }
+        };
+        shipment.await.map_err(|error| error.message)
+    }
+}
+
+/// What the encoding must not lose: the operators, their limits, and the columns.
+fn outline(plan: &Arc<dyn ExecutionPlan>) -> Result<Vec<String>> {
+    let mut lines = Vec::new();
+    plan.apply(|node| {
+        let types: Vec<_> = node.schema().fields().iter().map(|field| field.data_type().to_string()).collect();
+        lines.push(format!("{} {:?} {types:?}", node.name(), node.fetch()));
+        Ok(datafusion::common::tree_node::TreeNodeRecursion::Continue)
+    })?;
+    Ok(lines)
+}
+
+impl std::fmt::Display for Shipment {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        displayable(self.plan.as_ref()).indent(false).fmt(f)
+    }
+}

@@ -1,0 +1,149 @@
+//! Ballista's scheduler and executor, with our encoding. Here the second is called a worker.
+
+use std::net::{SocketAddr, TcpListener};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use ballista_core::JobId;
+use ballista_core::config::TaskSchedulingPolicy;
+
+use ballista_executor::execution_engine::{DefaultExecutionEngine, ExecutionEngine, QueryStageExecutor};
+use ballista_executor::executor_process::{ExecutorProcessConfig, start_executor_process};
+use ballista_scheduler::cluster::BallistaCluster;
+use ballista_scheduler::config::{SchedulerConfig, TaskDistributionPolicy};
+use ballista_scheduler::scheduler_process::{create_scheduler, start_grpc_service_with_listener};
+use datafusion::physical_plan::ExecutionPlan;
+use datafusion::prelude::SessionConfig;
+use datafusion_proto::protobuf::{LogicalPlanNode, PhysicalPlanNode};
+use hopgate_sql::{Result, SqlError, SqlState};
+use hopgate_tables::FileCache;
+use tokio::runtime::Handle;
+
+use crate::codec::Codec;
+use crate::tickets::Readers;
+use crate::{MESSAGE_BYTES, Scheduler, safety};
+
+/// A worker that has been silent for so many seconds is lost.
+const SILENCE: u64 = 8;
+
+fn failed(cause: impl std::fmt::Display) -> SqlError {
+    SqlState::IoError.error(format!("Ballista has failed: {cause}"))
+}
+
+/// Serves as the scheduler until it is dropped.
+pub async fn schedule(listener: tokio::net::TcpListener) -> Result<()> {
+    let (address, bytes) = (listener.local_addr().map_err(failed)?, MESSAGE_BYTES as u32);
+    let config = Arc::new(SchedulerConfig {
+        external_host: address.ip().to_string(),
+        bind_port: address.port(),
+        // A worker that pulls its tasks is not told when one is cancelled.
+        scheduling_policy: TaskSchedulingPolicy::PushStaged,
+        task_distribution: TaskDistributionPolicy::RoundRobin,
+        executor_timeout_seconds: SILENCE,
+        no_executors_grace_period_seconds: SILENCE,
+        expire_dead_executor_interval_seconds: 1,
+        finished_job_state_clean_up_interval_seconds: 60,
+        finished_job_data_clean_up_interval_seconds: 3600,
+        grpc_server_max_decoding_message_size: bytes,
+        grpc_server_max_encoding_message_size: bytes,
+        grpc_client_max_message_size: bytes,
+        override_physical_codec: Some(Arc::new(Codec::new(None))),
+        ..SchedulerConfig::default()
+    });
+    let cluster = BallistaCluster::new_from_config(&config).await.map_err(failed)?;
+    let scheduler = create_scheduler::<LogicalPlanNode, PhysicalPlanNode>(cluster, config).await.map_err(failed)?;
+    // Otherwise a plan that comes while there is no worker would wait for one.
+    let turn_away = async {
+        loop {
+            tokio::time::sleep(Duration::from_millis(200)).await;
+            for job in scheduler.state.task_manager.get_running_job_cache().keys().filter(|_| !scheduler.is_ready()) {
+                scheduler.cancel_job(job.clone()).await?;
+            }
+        }
+    };
+    tokio::select! {
+    outcome = start_grpc_service_with_listener(listener, scheduler.clone()) => outcome,
+    outcome = turn_away => outcome,
+    }
+    .map_err(failed)
+}
+
+pub struct Worker {
+    pub scheduler: Scheduler,
+    /// Where others fetch its rows. The scheduler calls the next port. With port 0, both are any that is free.
+    pub listen: SocketAddr,
+    /// For what it shuffles and spills.
+    pub directory: PathBuf,
+    pub memory: usize,
+    /// It counts the tasks that it has begun.
+    pub tasks: Arc<AtomicU64>,
+}
+
+/// Counts and checks each task.
+struct Counting(Arc<AtomicU64>, DefaultExecutionEngine);
+
+impl ExecutionEngine for Counting {
+    fn create_query_stage_exec(
+        &self,
+        job: JobId,
+        stage: usize,
+        task: usize,
+        partitions: Vec<usize>,
+        plan: Arc<dyn ExecutionPlan>,
+        directory: &str,
+        config: &SessionConfig,
+    ) -> datafusion::error::Result<Arc<dyn QueryStageExecutor>> {
+        self.0.fetch_add(1, Ordering::Relaxed);
+        safety::check(plan.as_ref(), safety::of_task)?;
+        self.1.create_query_stage_exec(job, stage, task, partitions, plan, directory, config)
+    }
+}
+
+impl Worker {
+    /// Waits for the scheduler, calls `ready` once that knows of it, and serves until SIGTERM or Ctrl-C, or
+    /// until one of the two has lost the other. It can run only once in a process.
+    pub async fn run(self, ready: impl FnOnce(SocketAddr)) -> Result<()> {
+        let (ip, first) = (self.listen.ip(), self.listen.port());
+        let bind = |port| {
+            TcpListener::bind((ip, port))
+                .map_err(|error| SqlError::io(format_args!("listen on port {port} of {ip}"), &error))
+        };
+        let sockets = [bind(first)?, bind(if first == 0 { 0 } else { first.wrapping_add(1) })?];
+        let [port, grpc_port] = sockets.map(|it| it.local_addr().map_or(0, |it| it.port()));
+        let host = if ip.is_ipv6() { format!("[{ip}]") } else { ip.to_string() };
+        let readers = Readers { cache: FileCache::new(self.memory / 16), threads: Handle::current() };
+        let config = Arc::new(ExecutorProcessConfig {
+            external_host: (!ip.is_unspecified()).then(|| host.clone()),
+            bind_host: host,
+            port,
+            grpc_port,
+            scheduler_host: self.scheduler.host,
+            scheduler_port: self.scheduler.port,
+            scheduler_connect_timeout_seconds: u16::MAX,
+            task_scheduling_policy: TaskSchedulingPolicy::PushStaged,
+            executor_heartbeat_interval_seconds: 1,
+            work_dir: Some(self.directory.to_string_lossy().into()),
+            job_data_ttl_seconds: 86_400,
+            job_data_clean_up_interval_seconds: 3600,
+            grpc_max_decoding_message_size: MESSAGE_BYTES as u32,
+            grpc_max_encoding_message_size: MESSAGE_BYTES as u32,
+            memory_pool_size: Some(self.memory as u64 / 8 * 7),
+            override_physical_codec: Some(Arc::new(Codec::new(Some(readers)))),
+            override_execution_engine: Some(Arc::new(Counting(self.tasks, DefaultExecutionEngine::new()))),
+            ..ExecutorProcessConfig::default()
+        });
+        let announce = async {
+            while !config.health.is_ready() {
+                tokio::time::sleep(Duration::from_millis(20)).await;
+            }
+            ready(SocketAddr::new(ip, port));
+            std::future::pending().await
+        };
+        tokio::select! {
+            outcome = start_executor_process(config.clone()) => outcome.map_err(failed),
+            never = announce => never,
+        }
+    }
+}

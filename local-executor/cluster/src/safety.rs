@@ -1,0 +1,42 @@
+//! Operators that DataFusion gets right only when one process runs all of their partitions.
+//!
+//! A task has some of a stage's partitions, and Ballista plans each stage again. So a gateway keeps what is known to
+//! go wrong, and a worker refuses whatever still reaches it.
+
+use datafusion::logical_expr::JoinType;
+use datafusion::physical_plan::ExecutionPlan;
+use datafusion::physical_plan::joins::{HashJoinExec, NestedLoopJoinExec, PartitionMode};
+use datafusion::physical_plan::repartition::RepartitionExec;
+
+/// Each task would have all of the left side and some of the right, and find other rows unmatched.
+fn tracks_left(join: &JoinType) -> bool {
+    use JoinType::{Inner, Right, RightAnti, RightMark, RightSemi};
+    !matches!(join, Inner | Right | RightSemi | RightAnti | RightMark)
+}
+
+/// Why no plan with this operator can be divided, to follow "because".
+pub(crate) fn of_plan(operator: &dyn ExecutionPlan) -> Option<&'static str> {
+    match (operator.downcast_ref::<NestedLoopJoinExec>(), operator.downcast_ref::<HashJoinExec>()) {
+        (Some(join), _) if tracks_left(join.join_type()) => Some("it has an outer, semi or anti join with no equality"),
+        (_, Some(join)) if join.null_aware => Some("it has NOT IN over values that may be NULL"),
+        _ => None,
+    }
+}
+
+/// The same for one task. Ballista should have turned these into shuffles.
+pub(crate) fn of_task(operator: &dyn ExecutionPlan) -> Option<&'static str> {
+    let is_broadcast =
+        |it: &HashJoinExec| *it.partition_mode() != PartitionMode::Partitioned && tracks_left(it.join_type());
+    let needs_all = operator.is::<RepartitionExec>() || operator.downcast_ref().is_some_and(is_broadcast);
+    of_plan(operator).or(needs_all.then_some("a task would need the rows of the others"))
+}
+
+pub(crate) fn check(
+    plan: &dyn ExecutionPlan,
+    objection: fn(&dyn ExecutionPlan) -> Option<&'static str>,
+) -> hopgate_sql::Result<()> {
+    match objection(plan) {
+        Some(reason) => Err(hopgate_sql::SqlState::FeatureNotSupported.error(reason)),
+        None => plan.children().into_iter().try_for_each(|child| check(child.as_ref(), objection)),
+    }
+}

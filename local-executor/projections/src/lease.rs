@@ -1,0 +1,136 @@
+//! A projection that several processes have open. The one with the lease keeps it current, and the others watch.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use hopgate_connectors::External;
+use hopgate_sql::{Result, Runtime, SqlError, unblocked};
+use hopgate_tables::Fence;
+use serde::{Deserialize, Serialize};
+
+use crate::upkeep::{Fault, IDLE};
+use crate::{Projection, Storage};
+
+/// What only the holder of the lease knows.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Report {
+    trouble: Option<Trouble>,
+    pub(crate) upkeep_seconds: f64,
+    pub(crate) backfilled: f64,
+}
+
+/// The failure, and why the position is lost if it is.
+pub(crate) type Trouble = (SqlError, Option<String>);
+
+impl Projection {
+    /// Runs until [`Self::stop`], as [`Self::hold`] says.
+    pub async fn take_part(self: Arc<Self>, runtime: Arc<Runtime>) {
+        let mut leases = self.lease.subscribe();
+        let turns = async {
+            loop {
+                let lease = leases.borrow_and_update().clone();
+                let work = async {
+                    if let Some(fence) = &lease
+                        && self.take_over(fence).await
+                    {
+                        self.upkeep(&runtime).await;
+                    }
+                    self.observe().await
+                };
+                tokio::select! {
+                    biased;
+                    _ = leases.changed() => {}
+                    () = work => {}
+                }
+            }
+        };
+        self.stopped.run_until_cancelled(turns).await;
+    }
+
+    /// Gives it the lease, or takes that away.
+    pub fn hold(&self, fence: Option<Arc<Fence>>) {
+        self.lease.send_if_modified(|own| {
+            std::mem::replace(own, fence).map(|it| it.epoch) != own.as_ref().map(|it| it.epoch)
+        });
+    }
+
+    /// Tells whether its epoch is in the log, which it keeps trying for.
+    async fn take_over(&self, fence: &Arc<Fence>) -> bool {
+        while let Err(error) = self.store.raise(fence).await {
+            if fence.lost_to().is_some() {
+                return false;
+            }
+            self.report(Err(error.into()), self.requests.borrow().1);
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+        // The last holder's failure is not its own.
+        self.report(Ok(()), self.progress().refreshed);
+        true
+    }
+
+    /// Shows the slices that the holder has committed before the call.
+    pub async fn follow(self: &Arc<Self>) -> Result<()> {
+        if !self.store.is_shared() {
+            return Ok(());
+        }
+        let projection = self.clone();
+        unblocked(move || projection.follow_blocking()).await
+    }
+
+    fn follow_blocking(&self) -> Result<()> {
+        self.store.refresh_blocking()?;
+        if self.take_up()? && self.lease.borrow().is_none() {
+            self.wake();
+        }
+        Ok(())
+    }
+
+    pub fn own_report(&self) -> Report {
+        let progress = self.progress();
+        let trouble = progress.failure.map(|error| (error, progress.lost));
+        Report { trouble, upkeep_seconds: self.usage.upkeep_seconds(), backfilled: self.usage.backfilled() }
+    }
+
+    /// Takes the holder's report, or `None` if there is no other holder.
+    pub fn mirror(&self, report: Option<Report>) {
+        let trouble = report.as_ref().and_then(|it| it.trouble.clone());
+        *self.usage.reported.lock() = report;
+        if self.trouble.send_if_modified(|own| std::mem::replace(own, trouble) != *own) && self.lease.borrow().is_none()
+        {
+            self.show_trouble(Ok(()));
+        }
+    }
+
+    fn show_trouble(&self, own: Result<(), Fault>) {
+        match (own, self.trouble.borrow().clone()) {
+            (Ok(()), Some((error, lost))) => {
+                self.progress.send_modify(|it| (it.failure, it.lost) = (Some(error), lost))
+            }
+            (own, _) => self.report(own, self.progress().refreshed),
+        }
+    }
+
+    async fn observe(&self) {
+        let Storage::External(table) = &self.source else {
+            self.show_trouble(Ok(()));
+            return std::future::pending().await;
+        };
+        let (mut requests, mut is_doubtful) = (self.requests.subscribe(), true);
+        loop {
+            let outcome = self.look_at(table, is_doubtful).await;
+            is_doubtful = outcome.is_err();
+            self.show_trouble(outcome);
+            let pause = if is_doubtful { table.interval().min(IDLE) } else { table.interval() };
+            let _ = tokio::time::timeout(pause, requests.changed()).await;
+        }
+    }
+
+    /// The position is taken before the head, so that it is not ahead of that.
+    async fn look_at(&self, table: &External, is_doubtful: bool) -> Result<(), Fault> {
+        let Some(covered) = self.progress().covered else { return Ok(()) };
+        let (head, is_unseen) = (table.head().await?, self.progress().sighting.is_none());
+        self.check_continues(&covered.position.ledger, &head, is_doubtful || is_unseen).await?;
+        self.sight(&head);
+        Ok(())
+    }
+}

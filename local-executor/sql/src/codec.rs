@@ -1,0 +1,240 @@
+//! How our operators and functions go to another process of the same version, within DataFusion's encoding of a plan.
+
+use std::sync::{Arc, LazyLock};
+
+use datafusion::arrow::datatypes::{DataType, Field, Schema, TimeUnit};
+use datafusion::error::Result;
+use datafusion::execution::TaskContext;
+use datafusion::logical_expr::registry::FunctionRegistry;
+use datafusion::logical_expr::{AggregateUDF, ScalarUDF, Volatility};
+use datafusion::physical_expr::PhysicalExpr;
+use datafusion::physical_plan::ExecutionPlan;
+use datafusion::prelude::{SessionConfig, SessionContext};
+use datafusion_proto::physical_plan::from_proto::parse_physical_expr;
+use datafusion_proto::physical_plan::to_proto::serialize_physical_expr;
+use datafusion_proto::physical_plan::{PhysicalExtensionCodec, PhysicalProtoConverterExtension};
+use prost::Message;
+use serde::{Deserialize, Serialize};
+
+use crate::aggregates::{Bag, FloatExtreme, Last, Moments, Percentile, Sum};
+use crate::functions::{Bucket, Capped, Checked, Divide, Function, Opaque, Part};
+use crate::rules::ForgetOrderExec;
+use crate::time::{TimeRanges, Zone};
+use crate::window::WindowExec;
+use crate::{Convert, SqlError, UserFunction, WindowSpec};
+
+#[derive(Debug)]
+pub struct Codec;
+
+#[derive(Serialize, Deserialize)]
+enum Operator {
+    Window { time: Vec<u8>, spec: WindowSpec, ends: TimeRanges },
+    ForgetOrder,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Scalar {
+    Bucket(Bucket),
+    Capped,
+    Checked(Checked),
+    Convert(Convert),
+    Divide,
+    Function(Zone),
+    Last(Last),
+    Opaque(Opaque),
+    Part(Part),
+    Percentile(Percentile),
+    /// The type of its result follows those of its parameters.
+    User {
+        types: Vec<(String, Type)>,
+        body: Vec<u8>,
+        is_volatile: bool,
+    },
+}
+
+#[derive(Serialize, Deserialize)]
+enum Aggregate {
+    Bag(Bag),
+    FloatExtreme(FloatExtreme),
+    Moments,
+    Sum(Sum),
+}
+
+#[derive(Serialize, Deserialize)]
+struct Type(#[serde(with = "data_type")] DataType);
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "TimeUnit")]
+pub(crate) enum Unit {
+    Second,
+    Millisecond,
+    Microsecond,
+    Nanosecond,
+}
+
+pub(crate) mod data_type {
+    use datafusion::arrow::datatypes::DataType;
+    use datafusion_proto::protobuf::ArrowType;
+    use prost::Message;
+    use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
+
+    pub(crate) fn serialize<S: Serializer>(value: &DataType, serializer: S) -> Result<S::Ok, S::Error> {
+        ArrowType::try_from(value).map_err(ser::Error::custom)?.encode_to_vec().serialize(serializer)
+    }
+
+    pub(crate) fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<DataType, D::Error> {
+        let encoded = ArrowType::decode(Vec::<u8>::deserialize(deserializer)?.as_slice()).map_err(de::Error::custom)?;
+        DataType::try_from(&encoded).map_err(de::Error::custom)
+    }
+}
+
+impl Codec {
+    /// It knows DataFusion's own functions, which go by their names.
+    pub fn context() -> &'static Arc<TaskContext> {
+        static CONTEXT: LazyLock<Arc<TaskContext>> = LazyLock::new(|| {
+            SessionContext::new_with_config(SessionConfig::from(crate::runtime::OPTIONS.as_ref().clone())).task_ctx()
+        });
+        &CONTEXT
+    }
+
+    pub fn knows(operator: &dyn ExecutionPlan) -> bool {
+        operator.is::<WindowExec>() || operator.is::<ForgetOrderExec>()
+    }
+
+    fn write_expression(&self, expr: &Arc<dyn PhysicalExpr>) -> Result<Vec<u8>> {
+        Ok(serialize_physical_expr(expr, self)?.encode_to_vec())
+    }
+
+    fn read_expression(&self, bytes: &[u8], input: &Schema) -> Result<Arc<dyn PhysicalExpr>> {
+        parse_physical_expr(&Message::decode(bytes).map_err(SqlError::internal)?, Self::context(), input, self)
+    }
+}
+
+fn write(value: Option<impl Serialize>, bytes: &mut Vec<u8>) -> Result<()> {
+    Ok(value.map_or(Ok(()), |value| serde_json::to_writer(bytes, &value)).map_err(SqlError::internal)?)
+}
+
+fn read<T: serde::de::DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    Ok(serde_json::from_slice(bytes).map_err(SqlError::internal)?)
+}
+
+impl PhysicalExtensionCodec for Codec {
+    fn try_encode(
+        &self,
+        node: Arc<dyn ExecutionPlan>,
+        bytes: &mut Vec<u8>,
+        _: &dyn PhysicalProtoConverterExtension,
+    ) -> Result<()> {
+        let operator = match node.downcast_ref::<WindowExec>() {
+            Some(it) => Operator::Window {
+                time: self.write_expression(&it.time)?,
+                spec: it.spec,
+                ends: TimeRanges::clone(&it.ends),
+            },
+            None if node.is::<ForgetOrderExec>() => Operator::ForgetOrder,
+            None => return Err(SqlError::unsupported(format!("sending a {}", node.name())).into()),
+        };
+        write(Some(operator), bytes)
+    }
+
+    fn try_decode(
+        &self,
+        bytes: &[u8],
+        inputs: &[Arc<dyn ExecutionPlan>],
+        _: &TaskContext,
+        _: &dyn PhysicalProtoConverterExtension,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        let [input] = inputs else { return Err(SqlError::internal("an operator lacks its input").into()) };
+        Ok(match read(bytes)? {
+            Operator::Window { time, spec, ends } => Arc::new(WindowExec::new(
+                input.clone(),
+                self.read_expression(&time, &input.schema())?,
+                spec,
+                Arc::new(ends),
+            )),
+            Operator::ForgetOrder => ForgetOrderExec::over(input.clone()),
+        })
+    }
+
+    fn try_encode_udf(&self, function: &ScalarUDF, bytes: &mut Vec<u8>) -> Result<()> {
+        let inner = function.inner();
+        let scalar = match inner.downcast_ref::<UserFunction>() {
+            Some(user) => {
+                let types = user.parameters.fields().iter().map(|it| (it.name().clone(), Type(it.data_type().clone())));
+                let types = types.chain([(String::new(), Type(user.returns.clone()))]).collect();
+                Some(Scalar::User { types, body: self.write_expression(&user.body)?, is_volatile: user.is_volatile() })
+            }
+            None => inner
+                .downcast_ref()
+                .cloned()
+                .map(Scalar::Bucket)
+                .or_else(|| inner.downcast_ref::<Capped>().map(|_| Scalar::Capped))
+                .or_else(|| inner.downcast_ref().copied().map(Scalar::Checked))
+                .or_else(|| inner.downcast_ref().cloned().map(Scalar::Convert))
+                .or_else(|| inner.downcast_ref::<Divide>().map(|_| Scalar::Divide))
+                .or_else(|| inner.downcast_ref::<Function>().map(|it| Scalar::Function(it.zone.clone())))
+                .or_else(|| inner.downcast_ref().cloned().map(Scalar::Last))
+                .or_else(|| inner.downcast_ref().copied().map(Scalar::Opaque))
+                .or_else(|| inner.downcast_ref().copied().map(Scalar::Part))
+                .or_else(|| inner.downcast_ref().copied().map(Scalar::Percentile)),
+        };
+        // Its name must not mean another function at the other end.
+        if scalar.is_none() && !Self::context().udf(function.name()).is_ok_and(|it| *it == *function) {
+            return Err(SqlError::unsupported(format!("sending the function {}", function.name())).into());
+        }
+        write(scalar, bytes)
+    }
+
+    fn try_decode_udf(&self, name: &str, bytes: &[u8]) -> Result<Arc<ScalarUDF>> {
+        if bytes.is_empty() {
+            return Self::context().udf(name);
+        }
+        let unknown = || SqlError::internal(format!("there is no function {name}"));
+        Ok(Arc::new(match read(bytes)? {
+            Scalar::Bucket(it) => it.into(),
+            Scalar::Capped => return Self::context().udf(name).map(Capped::around),
+            Scalar::Checked(it) => it.into(),
+            Scalar::Convert(it) => it.into(),
+            Scalar::Divide => Divide.into(),
+            Scalar::Function(zone) => return Ok(crate::functions::find(name, &zone).ok_or_else(unknown)?),
+            Scalar::Last(it) => it.into(),
+            Scalar::Opaque(it) => it.into(),
+            Scalar::Part(it) => it.into(),
+            Scalar::Percentile(it) => it.into(),
+            Scalar::User { mut types, body, is_volatile } => {
+                let (_, Type(returns)) = types.pop().ok_or_else(unknown)?;
+                let parameters =
+                    Schema::new(types.into_iter().map(|(name, it)| Field::new(name, it.0, true)).collect::<Vec<_>>());
+                let (body, volatility) = (
+                    self.read_expression(&body, &parameters)?,
+                    if is_volatile { Volatility::Volatile } else { Volatility::Immutable },
+                );
+                UserFunction::compiled(name, Arc::new(parameters), returns, body, volatility).into()
+            }
+        }))
+    }
+
+    fn try_encode_udaf(&self, function: &AggregateUDF, bytes: &mut Vec<u8>) -> Result<()> {
+        let inner = function.inner();
+        let aggregate = inner
+            .downcast_ref()
+            .copied()
+            .map(Aggregate::Bag)
+            .or_else(|| inner.downcast_ref().copied().map(Aggregate::FloatExtreme))
+            .or_else(|| inner.downcast_ref::<Moments>().map(|_| Aggregate::Moments))
+            .or_else(|| inner.downcast_ref().copied().map(Aggregate::Sum));
+        write(aggregate, bytes)
+    }
+
+    fn try_decode_udaf(&self, name: &str, bytes: &[u8]) -> Result<Arc<AggregateUDF>> {
+        if bytes.is_empty() {
+            return Self::context().udaf(name);
+        }
+        Ok(Arc::new(match read(bytes)? {
+            Aggregate::Bag(it) => it.into(),
+            Aggregate::FloatExtreme(it) => it.into(),
+            Aggregate::Moments => Moments.into(),
+            Aggregate::Sum(it) => it.into(),
+        }))
+    }
+}

@@ -1,0 +1,235 @@
+//! Advice from the query log: the projections to make, the roles to let use them, and those to drop.
+//!
+//! Each aggregate that ran with no projection gets the smallest `draft` that would answer it. Beginning with those that
+//! took longest, a draft is merged into an earlier one while that stays small, as a sample of the table's rows shows.
+
+mod draft;
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use hopgate_manager::{Advice, Catalog};
+use hopgate_projections::{Projection, Question, Reason};
+use hopgate_sql::{Name, Result, Settings, analyze, parse_query, quote};
+use parking_lot::Mutex;
+
+use crate::access::Access;
+use crate::objects::Objects;
+use crate::query_log::Finished;
+use crate::relations::Scope;
+use crate::{Engine, Session, parameters};
+use draft::{Draft, Drafter, Size};
+
+/// Only so many outlines of queries are looked at, those that took longest.
+const MOST_OUTLINES: usize = 100;
+/// As a share of its table: a projection that is larger is left out, and one that is smaller may grow to serve more.
+const LARGEST: f64 = 0.5;
+const SMALL: f64 = 0.2;
+/// A table with fewer is read as quickly as any projection.
+const FEWEST_ROWS: u64 = 100;
+/// A projection is unused if it has fitted none of so many queries of its table, or had no hit for so long.
+const UNUSED_AFTER: (usize, Duration) = (20, Duration::from_secs(86_400));
+
+/// The last advice, with its role, its catalog, and how many queries it knew up to which.
+#[derive(Default)]
+pub(crate) struct LastAdvice(Mutex<Option<Given>>);
+
+type Given = (Arc<str>, Weak<Catalog>, (usize, u64), Vec<Advice>);
+
+/// The queries of one outline.
+struct Asking<'a> {
+    runs: Vec<&'a Finished>,
+    settings: Settings,
+    questions: Vec<Question>,
+}
+
+impl<'a> Asking<'a> {
+    fn plain(&self) -> impl Iterator<Item = &'a Finished> + Clone {
+        self.runs.iter().copied().filter(|it| it.reason != Reason::Used)
+    }
+
+    fn fits(&self, projection: &Projection) -> bool {
+        self.questions.iter().any(|it| projection.definition.answers(it, &self.settings.zone).is_some())
+    }
+}
+
+struct Proposal<'a> {
+    drafter: Drafter<'a>,
+    draft: Draft,
+    size: Size,
+    questions: Vec<&'a Question>,
+    runs: BTreeMap<u64, &'a Finished>,
+}
+
+fn advice<'a>(kind: &str, sql: String, detail: String, runs: impl Iterator<Item = &'a Finished>) -> Advice {
+    let (queries, spent) = runs.fold((0, Duration::ZERO), |(count, spent), it| (count + 1, spent + it.took));
+    Advice { sql, queries, seconds_spent: spent.as_secs_f64(), kind: kind.into(), detail, time_zone: None }
+}
+
+impl Engine {
+    /// From the queries that a role may see, with its privileges. It blocks.
+    pub(crate) fn advice(&self, objects: &Objects, role: &Arc<str>) -> Vec<Advice> {
+        let access = Access::new(objects, role);
+        let log = self.queries.finished(&access);
+        let (catalog, known) = (Arc::downgrade(&objects.catalog), (log.len(), log.last().map_or(0, |it| it.id)));
+        let last =
+            self.last_advice.0.lock().clone().filter(|it| it.0 == *role && it.1.ptr_eq(&catalog) && it.2 == known);
+        if let Some((.., advice)) = last.filter(|_| !log.is_empty()) {
+            return advice;
+        }
+        let askings = self.askings(objects, role, &log);
+        let proposals = self.proposals(objects, role, &askings);
+        let is_served = |asking: &&Asking<'_>| {
+            objects.projections().any(|it| asking.fits(it))
+                || proposals.iter().any(|it| asking.runs.iter().any(|run| it.runs.contains_key(&run.id)))
+        };
+        let mut all = creations(objects, &proposals);
+        all.extend(switches(objects, askings.iter().filter(is_served).flat_map(Asking::plain)));
+        all.extend(
+            objects
+                .projections()
+                .filter(|it| access.reads(it.definition.table()))
+                .filter_map(|it| unused(it, &askings)),
+        );
+        *self.last_advice.0.lock() = Some((role.clone(), catalog, known, all.clone()));
+        all
+    }
+
+    /// Those that took longest come first. One that can no longer be planned is left out.
+    fn askings<'a>(&self, objects: &Objects, role: &Arc<str>, log: &'a [Finished]) -> Vec<Asking<'a>> {
+        let mut outlines = BTreeMap::<_, Vec<_>>::new();
+        log.iter().for_each(|it| {
+            outlines.entry((it.asked.outline, &it.asked.path, it.asked.zone.name())).or_default().push(it)
+        });
+        let mut outlines: Vec<_> = outlines.into_values().collect();
+        outlines.sort_by_key(|runs| std::cmp::Reverse(runs.iter().map(|it| it.took).sum::<Duration>()));
+        let access = Access::new(objects, role);
+        let askings = outlines.into_iter().take(MOST_OUTLINES).filter_map(|runs| {
+            let Finished { sql, asked, .. } = runs.last()?;
+            let mut settings = Settings::default().of_definition(asked.path.first()?, &asked.path[1..]);
+            (settings.zone, settings.role) = (asked.zone.clone(), role.clone());
+            let plan = || -> Result<_> {
+                let planner =
+                    hopgate_sql::Planner { relations: &Scope::advising(self, objects, role), settings: &settings };
+                let plan = parameters::bind(
+                    planner.plan(&parse_query(sql)?, &parameters::types_of(&asked.values))?,
+                    &asked.values,
+                )?;
+                Question::all_in(&analyze(plan, &settings, hopgate_sql::time::now())?)
+            };
+            let questions = plan().ok()?.into_iter().filter(|it| access.reads(it.table)).collect();
+            Some(Asking { runs, settings, questions })
+        });
+        askings.collect()
+    }
+
+    fn proposals<'a>(&'a self, objects: &'a Objects, role: &'a str, askings: &'a [Asking<'a>]) -> Vec<Proposal<'a>> {
+        let mut proposals: Vec<Proposal<'a>> = Vec::new();
+        let questions = askings
+            .iter()
+            .filter(|it| it.plain().next().is_some())
+            .flat_map(|it| it.questions.iter().map(move |question| (it, question)));
+        for (asking, question) in questions {
+            let zone = &asking.settings.zone;
+            let is_answered = objects.projections().any(|it| it.definition.answers(question, zone).is_some());
+            let drafter = Drafter::new(self, objects, role, question.table, &asking.settings).filter(|_| !is_answered);
+            let Some((draft, drafter)) =
+                drafter.and_then(|it| Some((it.draft(question, &asking.runs[asking.runs.len() - 1].sql)?, it)))
+            else {
+                continue;
+            };
+            let Some(size) = drafter.size(&draft).filter(|size| size.share <= LARGEST && size.sampled >= FEWEST_ROWS)
+            else {
+                continue;
+            };
+            let merges = proposals.iter_mut().filter(|it| it.drafter.is_like(&drafter)).filter_map(|proposal| {
+                let merged = proposal.draft.merged(&draft)?;
+                let definition = drafter.definition(&merged)?;
+                proposal
+                    .questions
+                    .iter()
+                    .chain([&question])
+                    .all(|it| definition.answers(it, zone).is_some())
+                    .then_some(())?;
+                let grown = if merged == proposal.draft { proposal.size } else { drafter.size(&merged)? };
+                (grown.share <= SMALL.max(1.25 * proposal.size.share.max(size.share)).min(LARGEST))
+                    .then_some((proposal, merged, grown))
+            });
+            let runs = asking.plain().map(|it| (it.id, it));
+            match merges.min_by(|a, b| (a.2.share - a.0.size.share).total_cmp(&(b.2.share - b.0.size.share))) {
+                Some((proposal, merged, grown)) => {
+                    (proposal.draft, proposal.size) = (merged, grown);
+                    proposal.questions.push(question);
+                    proposal.runs.extend(runs);
+                }
+                None => {
+                    proposals.push(Proposal { drafter, draft, size, questions: vec![question], runs: runs.collect() })
+                }
+            }
+        }
+        proposals
+    }
+}
+
+fn creations(objects: &Objects, proposals: &[Proposal<'_>]) -> Vec<Advice> {
+    let mut taken = Vec::new();
+    let all = proposals.iter().filter_map(|Proposal { drafter, draft, size, runs, .. }| {
+        let stem: String = drafter.table.name.chars().take(60).collect();
+        let mut names = (1..).map(|number| Name::new(&drafter.table.schema, format!("{stem}_advised_{number}")));
+        taken.push(names.find(|name| objects.find(name).is_none() && !taken.contains(name))?);
+        let sql = format!("CREATE PROJECTION {} AS\n{}", taken.last()?.to_sql(), drafter.sql(draft));
+        let detail = format!(
+            "It would be about {:.1}% of the size of {}, by a sample of {} rows.",
+            size.share * 100.0,
+            drafter.table,
+            size.sampled
+        );
+        Some(Advice {
+            time_zone: Some(drafter.zone().name().to_string()),
+            ..advice("create", sql, detail, runs.values().copied())
+        })
+    });
+    let mut all: Vec<_> = all.collect();
+    all.sort_by(|a, b| b.seconds_spent.total_cmp(&a.seconds_spent));
+    all
+}
+
+/// For the roles whose queries a projection could answer, if they asked for that.
+fn switches<'a>(objects: &Objects, runs: impl Iterator<Item = &'a Finished>) -> Vec<Advice> {
+    let mut roles = BTreeMap::<_, Vec<_>>::new();
+    runs.filter(|it| it.reason == Reason::Disabled).for_each(|it| roles.entry(&it.role).or_default().push(it));
+    const ON: &str = "SET 'table.optimizer.materialization-enabled' = 'true'";
+    let all = roles.into_iter().filter_map(|(name, runs)| {
+        let (sql, how) = match objects.catalog.role(name) {
+            Some(role)
+                if role.settings.get("table.optimizer.materialization-enabled").is_some_and(|it| it == "true") =>
+            {
+                return None;
+            }
+            Some(_) => (format!("ALTER ROLE {} {ON}", quote(name)), "Its new connections then do."),
+            None => (ON.into(), "It is no role of the catalog, so each of its connections has to say this."),
+        };
+        Some(advice("enable", sql, format!("\"{name}\" does not let projections answer. {how}"), runs.into_iter()))
+    });
+    all.collect()
+}
+
+fn unused(projection: &Projection, askings: &[Asking<'_>]) -> Option<Advice> {
+    let (usage, table) = (&projection.usage, projection.definition.table());
+    let others = askings.iter().filter(|it| it.questions.iter().any(|question| question.table == table));
+    let queries = others.flat_map(|it| &it.runs).filter(|it| it.started > usage.since).count();
+    let is_unused = usage.hits() == 0 && !askings.iter().any(|it| it.fits(projection));
+    (is_unused && (queries >= UNUSED_AFTER.0 || usage.since.elapsed() >= UNUSED_AFTER.1)).then(|| {
+        let age = hopgate_sql::time::describe_duration(Duration::from_secs(usage.since.elapsed().as_secs()));
+        let detail = format!("It has answered no query in {age}, and fits none of the last {queries} of its table.");
+        advice("drop", format!("DROP PROJECTION {}", projection.name.to_sql()), detail, std::iter::empty())
+    })
+}
+
+impl Session {
+    /// The rows of `sys.projection_advice`. It blocks.
+    pub fn advice(&self) -> Vec<Advice> {
+        self.engine.advice(&self.engine.objects(), &self.settings.role)
+    }
+}

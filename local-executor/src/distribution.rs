@@ -1,0 +1,75 @@
+//! Which queries go to Ballista, and what happens when they cannot.
+
+use datafusion::execution::SendableRecordBatchStream;
+use hopgate_cluster::{Cluster, Shipment};
+use hopgate_connectors::Extent;
+use hopgate_projections::{Base, Rewritten};
+use hopgate_sql::{ExplainMode, Notice, Result, apart};
+
+use crate::query::{Context, Pins};
+use crate::query_log::{Planning, Record};
+use crate::{Engine, Session};
+
+/// Within is why it stays here, if so.
+async fn ship(
+    engine: &Engine,
+    cluster: &Cluster,
+    context: &Context,
+    rewritten: &Rewritten,
+    pins: &Pins,
+) -> Result<Result<Shipment, String>> {
+    match rewritten.used.is_empty() {
+        true => apart(async { Ok(cluster.plan(&engine.runtime, &context.bind(rewritten.plan.clone(), pins)?).await) }),
+        false => Ok(Err("a projection answers it".into())),
+    }
+}
+
+impl Engine {
+    /// Whether a query of nothing but this table could be large enough.
+    pub(crate) fn may_distribute(&self, base: &Base) -> bool {
+        self.cluster.as_ref().is_some_and(|cluster| match base {
+            Base::Managed(view) => view.snapshot.files.iter().map(|file| file.rows).sum::<u64>() >= cluster.from_rows,
+            Base::External(head) => Extent::whole(head).rows() >= cluster.from_rows,
+        })
+    }
+
+    /// If there is a cluster, the line of EXPLAIN that says where the query runs.
+    pub(crate) async fn placement(
+        &self,
+        context: &Context,
+        rewritten: &Rewritten,
+        pins: &Pins,
+        mode: ExplainMode,
+    ) -> Result<Option<(String, Option<Shipment>)>> {
+        let Some(cluster) = &self.cluster else { return Ok(None) };
+        Ok(Some(match ship(self, cluster, context, rewritten, pins).await? {
+            Ok(_) if mode == ExplainMode::Analyze => ("Runs on the cluster, but is analyzed locally".into(), None),
+            Ok(shipment) => ("Runs on the cluster".into(), Some(shipment)),
+            Err(reason) => (format!("Runs locally, because {reason}"), None),
+        }))
+    }
+}
+
+impl Session {
+    /// The rows, if the cluster has computed them. An error of the query's own shows when it is run here.
+    pub(crate) async fn distribute(
+        &mut self,
+        context: &Context,
+        rewritten: &Rewritten,
+        pins: &Pins,
+        record: &Record,
+    ) -> Result<Option<SendableRecordBatchStream>> {
+        let Some(cluster) = &self.engine.cluster else { return Ok(None) };
+        let Ok(shipment) = ship(&self.engine, cluster, context, rewritten, pins).await? else { return Ok(None) };
+        record.plan(Planning::Cluster);
+        let cause = match cluster.run(&shipment).await {
+            Ok(batches) => return Ok(Some(batches)),
+            Err(error) => error.message,
+        };
+        tracing::warn!(cause, "a query runs locally");
+        // It may name the files behind a view.
+        let detail = self.is_superuser().then_some(cause);
+        self.notices.push(Notice { detail, ..Notice::new("the cluster could not run the query, so it runs locally") });
+        Ok(None)
+    }
+}

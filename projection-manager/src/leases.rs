@@ -1,0 +1,176 @@
+//! Which executor holds what. None of it is stored: after a start, the executors tell what they hold.
+//!
+//! A lease only says who should work. What keeps two holders apart is its epoch, which the tables check.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::mem::discriminant;
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use uuid::Uuid;
+
+use crate::{Body, Catalog};
+
+/// How long a member may be silent.
+pub const LEASE_TIME: Duration = Duration::from_secs(8);
+/// After a start or a pause, the members have so long to be heard again.
+const ROLL_CALL: Duration = Duration::from_secs(3);
+/// One that has been silent for longer is given nothing more.
+const LIVELY: Duration = Duration::from_secs(1);
+
+/// What each process of a deployment tells the manager, several times a second.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Pulse {
+    pub member: Uuid,
+    pub name: String,
+    /// The tables, projections and jobs that it can hold.
+    pub able: BTreeSet<Uuid>,
+    /// Each with its epoch and its report.
+    pub held: BTreeMap<Uuid, (i64, Value)>,
+    /// The highest that it has found in a table's log.
+    pub highest_epoch: i64,
+    pub hits: BTreeMap<Uuid, u64>,
+    /// By their tickets. Each is repeated until it has its answer.
+    pub questions: BTreeMap<Uuid, Question>,
+    pub answers: BTreeMap<Uuid, Value>,
+}
+
+/// For the holder of an object, who first takes up the latest catalog.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Question {
+    pub object: Uuid,
+    pub refreshes: bool,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Lease {
+    pub member: Uuid,
+    pub name: String,
+    pub epoch: i64,
+    /// `None` until the holder has heard of it.
+    pub report: Option<Value>,
+}
+
+/// The answer to a [`Pulse`].
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Roster {
+    pub stamp: Uuid,
+    pub leases: BTreeMap<Uuid, Lease>,
+    /// An object with no lease may still have a holder that has not been heard yet.
+    pub is_incomplete: bool,
+    /// Those of all other members.
+    pub hits: BTreeMap<Uuid, u64>,
+    pub questions: BTreeMap<Uuid, Question>,
+    pub answers: BTreeMap<Uuid, Value>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Leases {
+    members: HashMap<Uuid, (Instant, Pulse)>,
+    leases: BTreeMap<Uuid, Lease>,
+    epoch: i64,
+    /// The objects that may have holders from before the start, which are waited for from the first pulse on.
+    inherited: BTreeSet<Uuid>,
+    first_pulse: Option<Instant>,
+    last_pulse: Instant,
+}
+
+impl Leases {
+    pub(crate) fn new(catalog: &Catalog) -> Self {
+        let (now, objects) = (Instant::now(), catalog.objects().map(|it| it.id).collect());
+        Self {
+            members: HashMap::new(),
+            leases: BTreeMap::new(),
+            epoch: 0,
+            inherited: objects,
+            first_pulse: None,
+            last_pulse: now,
+        }
+    }
+
+    pub(crate) fn hear(&mut self, mut pulse: Pulse, catalog: &Catalog) -> Roster {
+        let (now, me) = (Instant::now(), pulse.member);
+        if now - std::mem::replace(&mut self.last_pulse, now) > ROLL_CALL {
+            self.members.values_mut().for_each(|(heard, _)| *heard = now);
+        }
+        self.members.retain(|_, (heard, _)| now - *heard < LEASE_TIME);
+        if now - *self.first_pulse.get_or_insert(now) > ROLL_CALL {
+            self.inherited.clear();
+        }
+        self.epoch = self.epoch.max(pulse.highest_epoch);
+        let (objects, held): (BTreeSet<_>, _) =
+            (catalog.objects().map(|it| it.id).collect(), std::mem::take(&mut pulse.held));
+        self.leases.retain(|id, lease| {
+            objects.contains(id)
+                && match lease.member == me {
+                    // What it has heard of, it holds only as long as it says so.
+                    true => lease.report.is_none() && lease.epoch > pulse.highest_epoch && pulse.able.contains(id),
+                    false => self.members.contains_key(&lease.member),
+                }
+        });
+        for (id, (epoch, report)) in held.into_iter().filter(|(id, _)| objects.contains(id) && pulse.able.contains(id))
+        {
+            if self.leases.get(&id).is_none_or(|lease| lease.epoch <= epoch) {
+                self.epoch = self.epoch.max(epoch);
+                self.leases.insert(id, Lease { member: me, name: pulse.name.clone(), epoch, report: Some(report) });
+            }
+        }
+        self.members.insert(me, (now, pulse));
+        self.grant(me, catalog, now);
+        self.roster(me, catalog)
+    }
+
+    /// Gives the member what nobody holds, unless another has less of that kind, and projections of one who has more.
+    fn grant(&mut self, me: Uuid, catalog: &Catalog, now: Instant) {
+        let mut loads = HashMap::new();
+        for (object, lease) in catalog.objects().filter_map(|it| Some((it, self.leases.get(&it.id)?))) {
+            *loads.entry((lease.member, discriminant(&object.body))).or_insert(0) += 1;
+        }
+        let Some((_, own)) = self.members.get(&me) else { return };
+        for object in catalog.objects().filter(|it| own.able.contains(&it.id)) {
+            let kind = discriminant(&object.body);
+            let load = |member: Uuid| loads.get(&(member, kind)).copied().unwrap_or(0_usize);
+            let is_due = match self.leases.get(&object.id) {
+                Some(lease) => matches!(object.body, Body::Projection(_)) && load(lease.member) > load(me) + 1,
+                None => {
+                    let mut rivals = self
+                        .members
+                        .values()
+                        .filter(|(heard, it)| now - *heard < LIVELY && it.able.contains(&object.id));
+                    !self.inherited.contains(&object.id) && rivals.all(|(_, it)| load(it.member) >= load(me))
+                }
+            };
+            if is_due {
+                // By the clock, so that it is above those from before a start or a restore.
+                self.epoch = chrono::Utc::now().timestamp_millis().max(self.epoch + 1);
+                let lease = Lease { member: me, name: own.name.clone(), epoch: self.epoch, report: None };
+                if let Some(old) = self.leases.insert(object.id, lease) {
+                    loads.entry((old.member, kind)).and_modify(|load| *load -= 1);
+                }
+                *loads.entry((me, kind)).or_insert(0) += 1;
+            }
+        }
+    }
+
+    fn roster(&self, me: Uuid, catalog: &Catalog) -> Roster {
+        let mut roster = Roster {
+            stamp: catalog.stamp,
+            leases: self.leases.clone(),
+            is_incomplete: !self.inherited.is_empty(),
+            ..Roster::default()
+        };
+        let is_for_me = |it: &Question| self.leases.get(&it.object).is_some_and(|lease| lease.member == me);
+        let is_mine = |ticket| self.members.get(&me).is_some_and(|(_, own)| own.questions.contains_key(ticket));
+        for (_, pulse) in self.members.values() {
+            roster.questions.extend(pulse.questions.iter().filter(|(_, it)| is_for_me(it)));
+            roster.answers.extend(
+                pulse.answers.iter().filter(|(ticket, _)| is_mine(*ticket)).map(|(ticket, it)| (*ticket, it.clone())),
+            );
+            for (id, hits) in pulse.hits.iter().filter(|_| pulse.member != me) {
+                *roster.hits.entry(*id).or_default() += hits;
+            }
+        }
+        roster
+    }
+}

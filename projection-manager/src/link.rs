@@ -1,0 +1,130 @@
+//! A process's way to the manager's [`Service`].
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use tokio::sync::oneshot;
+use url::Url;
+use uuid::Uuid;
+
+use crate::client::{address_of, json};
+use crate::service::{Call, ROUTE};
+use crate::{Catalog, ClientError, Edit, Problem, Pulse, Roster, Service, Warehouse};
+
+const PATIENCE: Duration = Duration::from_secs(3);
+
+type Result<T> = std::result::Result<T, ClientError>;
+
+#[derive(Clone)]
+pub struct Link(Way);
+
+#[derive(Clone)]
+enum Way {
+    Own(Arc<Service>),
+    Http { url: Url, http: reqwest::Client, secret: Option<String> },
+}
+
+impl std::fmt::Debug for Link {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Link")
+    }
+}
+
+/// It lasts until it is dropped, or this process cannot be heard.
+#[derive(Debug)]
+pub struct Turn {
+    _end: oneshot::Sender<()>,
+}
+
+impl Link {
+    /// For the manager's own process.
+    pub fn within(service: Arc<Service>) -> Self {
+        Self(Way::Own(service))
+    }
+
+    /// With an `authority` in PEM, it trusts that and no other.
+    pub fn to(address: &str, secret: Option<String>, authority: Option<&[u8]>) -> Result<Self> {
+        let url = address_of(address)?.join(ROUTE).map_err(|_| ClientError::Address(address.into()))?;
+        let http =
+            reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none()).connect_timeout(PATIENCE);
+
+        let http = match (url.scheme(), authority) {
+            ("http", None) => http.tls_certs_only([]),
+            ("http", Some(_)) => return Err(ClientError::Address(format!("{address}, with a certificate to trust,"))),
+            (_, Some(pem)) => http.tls_certs_only(reqwest::Certificate::from_pem_bundle(pem)?),
+            (_, None) => http,
+        };
+        // The manager closes a socket that has been idle for a little longer.
+        Ok(Self(Way::Http { url, http: http.pool_idle_timeout(Duration::from_secs(10)).build()?, secret }))
+    }
+
+    pub fn is_on_loopback(&self) -> bool {
+        let Way::Http { url, .. } = &self.0 else { return true };
+        match url.host() {
+            Some(url::Host::Ipv4(ip)) => ip.is_loopback(),
+            Some(url::Host::Ipv6(ip)) => ip.is_loopback(),
+            name => name == Some(url::Host::Domain("localhost")),
+        }
+    }
+
+    async fn call<T: DeserializeOwned>(&self, call: Call) -> Result<T> {
+        match &self.0 {
+            Way::Own(service) => {
+                let answer = service.answer(call).await.map_err(ClientError::Refused)?;
+                serde_json::from_value(answer)
+                    .map_err(|error| ClientError::Refused(Problem::new(500, error.to_string())))
+            }
+            Way::Http { url, http, secret } => {
+                let patience = if matches!(call, Call::Apply(..) | Call::Backup) { 10 * PATIENCE } else { PATIENCE };
+                let request = http.post(url.clone()).timeout(patience).json(&call);
+                json(secret.iter().fold(request, |request, secret| request.bearer_auth(secret))).await
+            }
+        }
+    }
+
+    pub async fn warehouse(&self) -> Result<Warehouse> {
+        self.call(Call::Warehouse).await
+    }
+
+    /// `None` if it still has the `known` stamp.
+    pub async fn catalog(&self, known: Option<Uuid>) -> Result<Option<Arc<Catalog>>> {
+        self.call(Call::Catalog(known)).await
+    }
+
+    pub async fn apply(&self, stamp: Uuid, edits: Vec<Edit>) -> Result<Arc<Catalog>> {
+        self.call(Call::Apply(stamp, edits)).await
+    }
+
+    pub async fn pulse(&self, pulse: Pulse) -> Result<Roster> {
+        self.call(Call::Pulse(pulse)).await
+    }
+
+    /// The text for [`crate::Manager::restore`].
+    pub async fn backup(&self) -> Result<String> {
+        Ok(self.call::<serde_json::Value>(Call::Backup).await?.to_string())
+    }
+
+    /// Unless it `waits`, there is none while another has it.
+    pub async fn turn(&self, key: &str, waits: bool) -> Result<Option<Turn>> {
+        let ((_end, mut ended), (grant, granted)) = (oneshot::channel::<()>(), oneshot::channel());
+        let (link, key, ticket) = (self.clone(), key.to_owned(), Uuid::new_v4());
+        // One task makes all of the ticket's calls, so that none overtakes its release.
+        tokio::spawn(async move {
+            let ask = || link.call::<bool>(Call::Turn(key.clone(), ticket));
+            let mut answer = ask().await;
+            while waits && matches!(answer, Ok(false)) && !grant.is_closed() {
+                answer = ask().await;
+            }
+            let has_turn = matches!(answer, Ok(true));
+            let _ = grant.send(answer);
+            while has_turn && tokio::time::timeout(Duration::from_secs(1), &mut ended).await.is_err() {
+                // What the turn is for checks by itself that nobody has come between.
+                let _ = ask().await;
+            }
+            // Otherwise it lapses.
+            let _ = link.call::<()>(Call::Release(ticket)).await;
+        });
+        Ok(granted.await.unwrap_or(Ok(false))?.then_some(Turn { _end }))
+    }
+}

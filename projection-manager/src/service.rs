@@ -1,0 +1,111 @@
+//! What the manager does for the other processes of a deployment. It is one route, which only they may call.
+
+use std::sync::Arc;
+
+use aws_lc_rs::constant_time::verify_slices_are_equal;
+use axum::body::to_bytes;
+use axum::extract::{Request, State};
+use axum::http::header;
+use axum::{Json, Router};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use uuid::Uuid;
+
+use crate::leases::Leases;
+use crate::store::Backup;
+use crate::turns::Turns;
+use crate::{Edit, Manager, Problem, Pulse, Role, StoreError};
+
+/// All processes of a deployment are of one version.
+pub(crate) const ROUTE: &str = concat!("/internal/", env!("CARGO_PKG_VERSION"));
+const LONGEST_CALL: usize = 64 << 20;
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Call {
+    Warehouse,
+    /// Unless it still has this stamp.
+    Catalog(Option<Uuid>),
+    Apply(Uuid, Vec<Edit>),
+    Pulse(Pulse),
+    Turn(String, Uuid),
+    Release(Uuid),
+    Backup,
+}
+
+/// Where the manager finds the warehouse, and how another machine can tell that it has found the same.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Warehouse {
+    pub location: String,
+    pub identity: Vec<u8>,
+}
+
+pub struct Service {
+    manager: Arc<Manager>,
+    warehouse: Warehouse,
+    secret: Option<String>,
+    leases: Mutex<Leases>,
+    turns: Turns,
+}
+
+impl Service {
+    pub fn new(manager: Arc<Manager>, warehouse: Warehouse, secret: Option<String>) -> Arc<Self> {
+        let leases = Mutex::new(Leases::new(&manager.catalog()));
+        Arc::new(Self { manager, warehouse, secret, leases, turns: Turns::default() })
+    }
+
+    pub fn router(self: Arc<Self>) -> Router {
+        Router::new().route("/internal/{version}", axum::routing::post(serve)).with_state(self)
+    }
+
+    pub(crate) async fn answer(&self, call: Call) -> Result<Value, Problem> {
+        Ok(match call {
+            Call::Warehouse => json!(self.warehouse),
+            Call::Catalog(known) => json!(Some(self.manager.catalog()).filter(|it| Some(it.stamp) != known)),
+            Call::Apply(stamp, edits) => {
+                let sets_password = |it: &Edit| matches!(it, Edit::PutRole(role) if role.name == Role::ADMIN && role.verifier.is_some());
+                if self.secret.is_none() && edits.iter().any(sets_password) {
+                    return Err(Problem::new(403, "with no HOPGATE_CLUSTER_SECRET, a password would protect nothing"));
+                }
+                let manager = self.manager.clone();
+                let applied = tokio::task::spawn_blocking(move || manager.apply(stamp, edits)).await;
+                match applied.map_err(|error| Problem::new(500, error.to_string()))? {
+                    Ok(catalog) => json!(catalog),
+                    Err(error) => {
+                        return Err(Problem::new(
+                            if matches!(error, StoreError::Overtaken) { 409 } else { 500 },
+                            error.to_string(),
+                        ));
+                    }
+                }
+            }
+            Call::Pulse(pulse) => json!(self.leases.lock().hear(pulse, &self.manager.catalog())),
+            Call::Turn(key, ticket) => json!(self.turns.ask(&key, ticket).await),
+            Call::Release(ticket) => json!(self.turns.release(ticket)),
+            Call::Backup => json!(Backup::of(self.manager.catalog())),
+        })
+    }
+}
+
+async fn serve(State(service): State<Arc<Service>>, request: Request) -> Result<Json<Value>, Problem> {
+    let given = request.headers().get(header::AUTHORIZATION).and_then(|it| it.as_bytes().strip_prefix(b"Bearer "));
+    let is_member = match (&service.secret, given) {
+        (Some(secret), Some(given)) => verify_slices_are_equal(secret.as_bytes(), given).is_ok(),
+        (secret, given) => secret.is_none() && given.is_none(),
+    };
+    if !is_member {
+        return Err(Problem::new(401, "HOPGATE_CLUSTER_SECRET is not the same as the manager's"));
+    } else if request.uri().path() != ROUTE {
+        return Err(Problem::new(
+            400,
+            concat!("the manager is of version ", env!("CARGO_PKG_VERSION"), ", and the others must be too"),
+        ));
+    }
+    let body = to_bytes(request.into_body(), LONGEST_CALL)
+        .await
+        .map_err(|_| Problem::new(413, "the call is cut short, or too long"))?;
+    // The error could quote a secret.
+    let call =
+        serde_json::from_slice(&body).map_err(|_| Problem::new(400, "the call is not one that the manager knows"))?;
+    service.answer(call).await.map(Json)
+}

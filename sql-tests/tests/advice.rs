@@ -1,0 +1,97 @@
+//! `sys.projection_advice`.
+
+use hopgate_sql_tests::{Client, Server};
+
+use crate::serve;
+
+const DASHBOARD: [&str; 20] = [
+    "SELECT date_trunc('minute', ts), COUNT(*) FROM views WHERE ts >= now() - INTERVAL '1' HOUR GROUP BY 1",
+    "SELECT date_trunc('hour', ts), site, COUNT(*) FROM views GROUP BY 1, 2",
+    "SELECT window_end, SUM(bytes) FROM TABLE(HOP(TABLE views, DESCRIPTOR(ts), INTERVAL '5' MINUTES, INTERVAL '1' HOUR)) WHERE site = 's1' GROUP BY window_end",
+    "SELECT window_end, MAX(millis) FROM TABLE(CUMULATE(TABLE views, DESCRIPTOR(ts), INTERVAL '30' MINUTES, INTERVAL '1' DAY)) GROUP BY window_start, window_end",
+    "SELECT FLOOR(ts TO DAY), COUNT(DISTINCT visitor) FROM views GROUP BY 1",
+    "SELECT v.site, AVG(v.millis) AS mean FROM views v GROUP BY v.site HAVING COUNT(*) > 10 ORDER BY mean DESC, 1 LIMIT 3",
+    "SELECT SUM(CASE WHEN status >= 500 THEN 1 ELSE 0 END) * 100.0 / COUNT(*) FROM views WHERE ts >= now() - INTERVAL '6' HOURS",
+    "SELECT status, COUNT(*) FILTER (WHERE millis > 300) FROM views WHERE site IN ('s0', 's2') GROUP BY status",
+    "SELECT CASE WHEN millis < 100 THEN 'fast' ELSE 'slow' END AS speed, COUNT(*) FROM views GROUP BY speed",
+    "SELECT HOUR(ts), MIN(millis), MAX(millis) FROM views GROUP BY HOUR(ts)",
+    "SELECT s.region, SUM(bytes) FROM views JOIN sites s ON views.site = s.name GROUP BY s.region",
+    "SELECT device.os, COUNT(*) FROM views WHERE status <> 404 GROUP BY device.os",
+    "WITH slow AS (SELECT site AS place, millis AS took FROM views) SELECT place, SUM(took) FROM slow GROUP BY place",
+    "SELECT site, status, SUM(bytes) FROM views GROUP BY ROLLUP (site, status)",
+    "SELECT DATE_FORMAT(ts, 'yyyy-MM-dd HH'), ROUND(STDDEV(millis), 3) FROM views GROUP BY 1",
+    "SELECT site, total, RANK() OVER (ORDER BY total) FROM (SELECT site, SUM(bytes * 8) AS total FROM views GROUP BY site)",
+    "SELECT COUNT(*) FROM errors WHERE site = 's3'",
+    "SELECT TUMBLE_START(ts, INTERVAL '15' MINUTES), BOOL_OR(status = 500) FROM views GROUP BY TUMBLE(ts, INTERVAL '15' MINUTES)",
+    "SELECT UPPER(site), MEDIAN(millis) FROM views GROUP BY UPPER(site)",
+    "SELECT dt, SUM(price) FROM shop.orders WHERE dt >= '2022-08-03' GROUP BY dt",
+];
+
+/// Ten hours of views up to now, and some days of orders.
+async fn site() -> (Server, Client) {
+    let server = serve();
+    let client = server.connect().await;
+    client
+        .run(
+            "CREATE TABLE numbers (i BIGINT) WITH ('connector' = 'datagen', 'fields.i.kind' = 'sequence', 'fields.i.start' = '0', 'fields.i.end' = '59999');
+             CREATE TABLE views (id BIGINT, site STRING, status INT, visitor BIGINT, bytes BIGINT, millis BIGINT, device ROW<os STRING, serial BIGINT>, ts TIMESTAMP(3));
+             INSERT INTO views SELECT i, 's' || (i * 7 % 4), CASE i % 11 WHEN 0 THEN 404 WHEN 1 THEN 500 ELSE 200 END, i * 13 % 2000, i * 31 % 9973, i * 17 % 401,
+                 ROW('os' || (i % 3), i), TO_TIMESTAMP_LTZ(UNIX_TIMESTAMP() * 1000 - (60000 - i) * 600, 3) FROM numbers ORDER BY i;
+             CREATE VIEW errors AS SELECT * FROM views WHERE status >= 400;
+             CREATE TABLE sites (name STRING, region STRING); INSERT INTO sites VALUES ('s0', 'eu'), ('s1', 'eu'), ('s2', 'us');
+             CREATE SCHEMA shop; CREATE TABLE shop.orders (price DECIMAL(6, 2), dt DATE) PARTITIONED BY (dt);
+             INSERT INTO shop.orders SELECT i % 100, '2022-08-0' || (1 + i % 5) FROM numbers;
+             CREATE ROLE grafana LOGIN; GRANT SELECT ON views, errors, sites TO grafana; GRANT SELECT ON SCHEMA shop TO grafana",
+        )
+        .await;
+    (server, client)
+}
+
+#[tokio::test]
+async fn following_it_makes_a_dashboard_hit() {
+    let (server, admin) = site().await;
+    let refresh = async || {
+        let (dashboard, mut answers) = (server.log_in("grafana", "").await.unwrap(), Vec::new());
+        for sql in DASHBOARD {
+            let mut rows = dashboard.try_rows(sql).await.unwrap_or_else(|error| panic!("{sql}\n{error:?}"));
+            rows.sort();
+            answers.extend((!sql.contains("now()")).then_some(rows));
+        }
+        answers
+    };
+    let before = refresh().await;
+    let advice = admin.try_rows("SELECT sql, kind FROM sys.projection_advice").await.unwrap();
+    let told = admin.run("SELECT * FROM sys.projection_advice").await;
+    assert!(advice.iter().filter(|it| it[1].as_deref() == Some("create")).count() <= 6, "{told}");
+    for row in advice {
+        admin.run(row[0].as_deref().unwrap()).await;
+    }
+    for name in admin.run("SELECT schema_name || '.' || name FROM sys.projections").await.lines() {
+        admin.run(&format!("ALTER PROJECTION {name} REFRESH")).await;
+    }
+    assert_eq!(refresh().await, before);
+    let last = "SELECT * FROM sys.queries WHERE role = 'grafana' ORDER BY id DESC LIMIT 20";
+    assert_eq!(admin.run(&format!("SELECT reason, sql FROM ({last}) WHERE projection IS NULL")).await, "", "{told}");
+    assert_eq!(admin.run("SELECT * FROM sys.projection_advice").await, "");
+}
+
+#[tokio::test]
+async fn it_leaves_out_the_large_and_the_hidden_and_names_the_unused() {
+    let (server, admin) = site().await;
+    admin
+        .run("CREATE PROJECTION idle AS SELECT visitor, MIN(id) FROM views GROUP BY visitor; CREATE ROLE other LOGIN")
+        .await;
+    admin.run("SELECT id, site, status, SUM(bytes) FROM views GROUP BY 1, 2, 3 ORDER BY 1 LIMIT 1; SELECT COUNT(*) FROM sites, sys.projection_advice").await;
+    assert_eq!(admin.run("SELECT * FROM sys.projection_advice").await, "");
+    let statement = admin.driver.prepare("SELECT SUM(bytes) FROM views WHERE site = $1").await.unwrap();
+    for site in 0..20 {
+        admin.try_prepared(&statement, &[format!("s{site}")]).await.unwrap();
+    }
+    let advice = [
+        "create 20 CREATE PROJECTION views_advised_1 AS\nSELECT site, COUNT(*), SUM(bytes)\nFROM views\nGROUP BY site",
+        "enable 20 SET 'table.optimizer.materialization-enabled' = 'true'",
+        "drop 0 DROP PROJECTION idle",
+    ];
+    assert_eq!(admin.run("SELECT kind, queries, sql FROM sys.projection_advice").await, advice.join("\n"));
+    assert_eq!(server.log_in("other", "").await.unwrap().run("SELECT * FROM sys.projection_advice").await, "");
+}

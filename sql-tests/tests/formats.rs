@@ -1,0 +1,150 @@
+//! What a release has stored opens in every later one, and a copy of it is a backup.
+
+use std::path::Path;
+
+use hopgate_sql_tests::Server;
+
+use crate::jobs::until;
+use crate::{BINARY, REQUIRED, exact, repository, serve};
+
+fn copy_tree(from: &Path, to: &Path) {
+    std::fs::create_dir_all(to).unwrap();
+    for entry in std::fs::read_dir(from).unwrap().map(Result::unwrap) {
+        match entry.path().is_dir() {
+            true => copy_tree(&entry.path(), &to.join(entry.file_name())),
+            false => drop(std::fs::copy(entry.path(), to.join(entry.file_name())).unwrap()),
+        }
+    }
+}
+
+/// `formats/1.sql` made the directory. It is never made again: every later version must open it.
+#[tokio::test]
+async fn a_data_directory_of_format_1_opens_whole() {
+    let mut server = Server::stopped(BINARY, &["serve"]);
+    copy_tree(&repository("sql-tests/formats/1"), &server.data_dir());
+    server.resume();
+    let client = server.connect().await;
+    assert_eq!(
+        client.run("SELECT COUNT(*) FROM shop.european; SELECT state FROM sys.projections").await,
+        "2\nsuspended"
+    );
+    client.run(&format!("{REQUIRED}; SET 'table.optimizer.materialization.max-lag' = '99999 d'")).await;
+    let sql = "SELECT site, COUNT(*), SUM(price), MIN(ts), COUNT(DISTINCT buyer), VAR_POP(buyer), MEDIAN(price), BOOL_OR(paid)
+        FROM shop.orders GROUP BY site ORDER BY site";
+    let rows = "eu 2 4.00 2022-08-01 11:01:00 2 1 2 t\nus 2 12.50 2022-08-01 11:07:00.25 1 0 6.25 f";
+    assert_eq!(client.run(sql).await, rows, "from the stored slices and the tail");
+    assert_eq!(client.run(&format!("ALTER PROJECTION shop.by_site REFRESH; {sql}")).await, rows);
+}
+
+/// `formats/1-jobs.sql` made this one, in which a job has stopped with state in each kind of operator.
+#[tokio::test]
+async fn a_job_of_format_1_goes_on() {
+    let mut server = Server::stopped(BINARY, &["serve"]);
+    copy_tree(&repository("sql-tests/formats/1-jobs"), &server.data_dir());
+    server.resume();
+    let client = server.connect().await;
+    assert_eq!(client.run("SELECT name FROM names ORDER BY k").await, "second\nthird");
+    client
+        .run(
+            "INSERT INTO names VALUES ('a', 'first'); RESUME JOB 'all';
+             INSERT INTO clicks VALUES ('a', 4, '2022-08-01 10:02:00'), ('b', 9, '2022-08-01 12:00:00')",
+        )
+        .await;
+    let lines = [
+        "hour 7",
+        "join 1 2",
+        "join 2 4",
+        "name 1 first",
+        "name 2 first",
+        "name 4 first",
+        "name 9 second",
+        "over 1",
+        "over 3",
+        "over 7",
+        "session 7",
+        "top 2",
+        "top 4",
+        "top 9",
+        "total a 14 3 1",
+        "total b 18 1 9",
+    ];
+    until(&client, "SELECT * FROM lines ORDER BY line", &lines.join("\n")).await;
+}
+
+/// `formats/1-history.sql` made this one.
+#[tokio::test]
+async fn partitions_and_a_zipper_table_of_format_1_open_whole() {
+    let mut server = Server::stopped(BINARY, &["serve"]);
+    copy_tree(&repository("sql-tests/formats/1-history"), &server.data_dir());
+    server.resume();
+    let client = server.connect().await;
+    assert_eq!(
+        client.run("SELECT name FROM daily WHERE dt = '2022-08-02'; SHOW PARTITIONS daily").await,
+        "bob\ndt=2022-08-01\ndt=2022-08-02"
+    );
+    let days = "INSERT OVERWRITE zipped SELECT * FROM daily; CHECK TABLE zipped; SELECT name, DAYOFMONTH(dt) FROM zipped ORDER BY dt, id";
+    assert_eq!(client.run(&format!("CHECK TABLE zipped; {days}")).await, "ann 1\nbob 2\nbob 4\ncy 4\nrob 5\ncy 5");
+}
+
+/// Goes on from `formats/1-all.sql`.
+async fn check_every_kind(server: &Server) {
+    let client = server.connect().await;
+    client
+        .run("INSERT INTO shop.orders VALUES ('eu', 4, '2022-08-01 12:00:00'); RESUME JOB 'local'; RESUME JOB 'remote'")
+        .await;
+    until(&client, "SELECT * FROM shop.totals ORDER BY job", "local 14\nremote 14").await;
+    client.run("ALTER PROJECTION shop.by_site REFRESH").await;
+    assert_eq!(exact(&client, "SELECT site, SUM(n) FROM shop.orders GROUP BY site ORDER BY site").await, "eu 5\nus 2");
+    assert_eq!(
+        client.run("CHECK TABLE shop.users; SELECT * FROM shop.users$history; SELECT * FROM shop.numbers").await,
+        "1 2022-08-01 9999-12-31\n1\n2"
+    );
+    let reader = server.log_in("reader", "").await.unwrap();
+    assert_eq!(reader.run("SELECT COUNT(*) FROM shop.european; SHOW TimeZone").await, "2\nAsia/Tokyo");
+    assert_eq!(reader.state("SELECT * FROM shop.orders").await, "42501");
+}
+
+#[tokio::test]
+async fn every_kind_of_object_of_format_1_opens_whole() {
+    let mut server = Server::stopped(BINARY, &["serve"]);
+    copy_tree(&repository("sql-tests/formats/1-all"), &server.data_dir());
+    server.resume();
+    check_every_kind(&server).await;
+}
+
+#[tokio::test]
+async fn a_backup_of_format_1_is_restored() {
+    let mut server = Server::stopped(BINARY, &["serve"]);
+    ["jobs", "warehouse"]
+        .iter()
+        .for_each(|it| copy_tree(&repository("sql-tests/formats/1-all").join(it), &server.data_dir().join(it)));
+    let restore = std::process::Command::new(BINARY)
+        .args(["restore", "--data-dir"])
+        .args([server.data_dir(), repository("sql-tests/formats/1-all.json")])
+        .status();
+    assert!(restore.unwrap().success());
+    server.resume();
+    check_every_kind(&server).await;
+}
+
+#[tokio::test]
+async fn a_copy_of_a_stopped_server_goes_on_elsewhere() {
+    let (mut server, mut restored) = (serve(), Server::stopped(BINARY, &["serve"]));
+    server.connect().await.run(&std::fs::read_to_string(repository("sql-tests/formats/1-all.sql")).unwrap()).await;
+    server.stop();
+    copy_tree(&server.data_dir(), &restored.data_dir());
+    drop(server);
+    restored.resume();
+    check_every_kind(&restored).await;
+}
+
+#[test]
+fn a_newer_format_is_refused() {
+    let directory = tempfile::tempdir().unwrap();
+    let catalog = sled::open(directory.path().join("catalog")).unwrap();
+    catalog.insert("format", "2").and_then(|_| catalog.flush()).unwrap();
+    // A copy, since sled lets go of its lock only some time after it is dropped.
+    copy_tree(&directory.path().join("catalog"), &directory.path().join("data/catalog"));
+    let said = crate::command_line::refusal(&["--data-dir", directory.path().join("data").to_str().unwrap()], &[]);
+    assert!(said.contains("has format 2, and this version of Hopgate reads format 1"), "{said}");
+}
