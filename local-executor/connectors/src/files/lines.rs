@@ -74,19 +74,46 @@ fn unreadable(error: std::io::Error) -> SqlError {
     own.unwrap_or_else(|| SqlState::DataException.error(format!("it could not be decompressed: {error}")))
 }
 
-/// The file as UTF-8. Its first bytes tell whether it is compressed, and a byte order mark wins over the option.
-fn text(blob: Arc<Blob>, framing: &Framing) -> Result<Box<dyn Read + Send>> {
-    let fetched = blob.read(0..blob.size.min(FETCH_BYTES))?;
-    let stream = Stream { offset: fetched.len() as u64, blob, fetched: fetched.clone() };
-    let bytes: Box<dyn Read + Send> = match fetched[..] {
-        [0x1f, 0x8b, ..] => Box::new(flate2::read::MultiGzDecoder::new(stream)),
-        [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
-            Box::new(zstd::Decoder::new(stream).map_err(unreadable)?)
+/// A file as UTF-8.
+enum Text {
+    /// A local file that is so already, with how much of it has been read.
+    Bare(Arc<Blob>, u64),
+    Decoded(Box<dyn Read + Send>),
+}
+
+impl Text {
+    /// Its first bytes tell whether it is compressed, and a byte order mark wins over the option.
+    fn open(blob: Arc<Blob>, framing: &Framing) -> Result<Self> {
+        let fetched = blob.read(0..blob.size.min(if blob.is_local() { 4 } else { FETCH_BYTES }))?;
+        let stream = Stream { offset: fetched.len() as u64, blob: blob.clone(), fetched: fetched.clone() };
+        let bytes: Box<dyn Read + Send> = match fetched[..] {
+            [0x1f, 0x8b, ..] => Box::new(flate2::read::MultiGzDecoder::new(stream)),
+            [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
+                Box::new(zstd::Decoder::new(stream).map_err(unreadable)?)
+            }
+            _ if blob.is_local() && framing.charset.or(Encoding::for_bom(&fetched).map(|it| it.0)).is_none() => {
+                return Ok(Self::Bare(blob, 0));
+            }
+            _ => Box::new(stream),
+        };
+        let mut decoding = DecodeReaderBytesBuilder::new();
+        decoding.encoding(framing.charset).bom_override(true).strip_bom(true).utf8_passthru(true);
+        Ok(Self::Decoded(Box::new(decoding.build(bytes))))
+    }
+
+    /// Gives how many bytes it has added, which is fewer only at its end.
+    fn append(&mut self, most: usize, bytes: &mut Vec<u8>) -> Result<usize> {
+        match self {
+            Self::Bare(blob, offset) => {
+                let start = std::mem::replace(offset, blob.size.min(*offset + most as u64));
+                blob.append(start..*offset, bytes).map(|()| (*offset - start) as usize)
+            }
+            Self::Decoded(text) => {
+                bytes.reserve(most);
+                text.take(most as u64).read_to_end(bytes).map_err(unreadable)
+            }
         }
-        _ => Box::new(stream),
-    };
-    let mut decoding = DecodeReaderBytesBuilder::new();
-    Ok(Box::new(decoding.encoding(framing.charset).bom_override(true).strip_bom(true).utf8_passthru(true).build(bytes)))
+    }
 }
 
 fn line_breaks(bytes: &[u8]) -> usize {
@@ -101,7 +128,7 @@ fn split<'a>(bytes: &'a [u8], format: &Format) -> Option<(&'a [u8], &'a [u8])> {
 }
 
 pub(super) struct Blocks {
-    text: Box<dyn Read + Send>,
+    text: Text,
     unread: Vec<u8>,
     has_ended: bool,
     /// The number of the line that `unread` begins with.
@@ -115,7 +142,7 @@ impl Blocks {
     /// Reads up to the first record.
     pub(super) fn open(blob: Arc<Blob>, framing: &Framing, decoder: &Arc<Decoder>) -> Result<Self> {
         let mut blocks = Self {
-            text: text(blob, framing)?,
+            text: Text::open(blob, framing)?,
             unread: Vec::new(),
             has_ended: false,
             line: 1,
@@ -159,8 +186,7 @@ impl Blocks {
             return Err(error.within(format_args!("line {}", self.line)));
         }
         let more = BLOCK_BYTES.max(self.unread.len());
-        self.unread.reserve(more);
-        self.has_ended = self.text.by_ref().take(more as u64).read_to_end(&mut self.unread).map_err(unreadable)? < more;
+        self.has_ended = self.text.append(more, &mut self.unread)? < more;
         Ok(())
     }
 

@@ -1,8 +1,9 @@
 //! Lists the files in a local directory or on S3, and reads them as they were then. All of it blocks.
 
 use std::fs::Metadata;
+use std::io::{Read, Seek, SeekFrom};
 use std::ops::Range;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -116,21 +117,32 @@ fn walk(path: &Path, depth: usize, blobs: &mut Vec<Blob>) -> Result<()> {
 }
 
 impl Blob {
+    pub(crate) fn is_local(&self) -> bool {
+        matches!(self.at, Location::Local(_))
+    }
+
+    /// Reads to the end of `bytes`, with no copy between if it is local.
+    pub(crate) fn append(&self, range: Range<u64>, bytes: &mut Vec<u8>) -> Result<()> {
+        let Location::Local(path) = &self.at else {
+            return self.read(range).map(|read| bytes.extend_from_slice(&read));
+        };
+        let (failed, length) = (|error| SqlError::io("read it", &error), range.end - range.start);
+        let mut file = std::fs::File::open(path).map_err(failed)?;
+        bytes.reserve(length as usize);
+        let outcome = file.seek(SeekFrom::Start(range.start)).and_then(|_| (&file).take(length).read_to_end(bytes));
+        let is_same = stamp(&file.metadata().map_err(failed)?) == *self.stamp;
+        if is_same && outcome.map_err(failed)? as u64 == length { Ok(()) } else { Err(changed()) }
+    }
+
     pub(crate) fn read(&self, range: Range<u64>) -> Result<Bytes> {
         if range.end > self.size {
             return Err(SqlState::DataException.error("it is cut short"));
         }
         match &self.at {
             _ if range.is_empty() => Ok(Bytes::new()),
-            Location::Local(path) => {
-                let (failed, mut bytes) =
-                    (|error| SqlError::io("read it", &error), vec![0; (range.end - range.start) as usize]);
-                let file = std::fs::File::open(path).map_err(failed)?;
-                let outcome = file.read_exact_at(&mut bytes, range.start);
-                match stamp(&file.metadata().map_err(failed)?) == *self.stamp {
-                    true => outcome.map(|()| bytes.into()).map_err(failed),
-                    false => Err(changed()),
-                }
+            Location::Local(_) => {
+                let mut bytes = Vec::new();
+                self.append(range, &mut bytes).map(|()| bytes.into())
             }
             Location::S3(it) => {
                 let options =

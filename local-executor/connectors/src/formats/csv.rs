@@ -118,10 +118,12 @@ impl Csv {
     pub(super) fn write(&self, place: usize, field: Option<&[u8]>, record: &mut Vec<u8>) -> Result<()> {
         record.extend((place > 0).then_some(self.delimiter));
         let null = self.null.as_deref().map(str::as_bytes);
-        let is_special = |byte: &u8| [self.delimiter, self.quote, b'\n', b'\r'].contains(byte);
+        let is_plain = |text: &[u8]| {
+            memchr::memchr2(self.delimiter, self.quote, text).is_none() && memchr::memchr2(b'\n', b'\r', text).is_none()
+        };
         match field {
             None => record.extend(null.unwrap_or_default()),
-            Some(plain) if field != null && !plain.iter().any(is_special) => record.extend(plain),
+            Some(plain) if field != null && is_plain(plain) => record.extend_from_slice(plain),
             Some(_) if self.quote == b'\n' => return Err(malformed("a value needs quotes, and the table has none")),
             Some(text) => {
                 record.push(self.quote);

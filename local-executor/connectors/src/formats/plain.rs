@@ -171,7 +171,7 @@ fn fields(
             at += length;
             continue;
         }
-        let end = at + rest.iter().position(ends).unwrap_or(rest.len());
+        let end = at + memchr::memchr3(csv.delimiter, b'\n', b'\r', rest).unwrap_or(rest.len());
         if let Some(Column { builder, .. }) = column {
             match &text[at..end] {
                 field if csv.null.as_deref() == Some(field) || field.is_empty() && !builder.is_string() => {

@@ -76,10 +76,6 @@ impl Call<'_> {
         0..self.args[0].len()
     }
 
-    pub(super) fn has_null(&self, row: usize) -> bool {
-        self.args.iter().any(|arg| arg.is_null(row))
-    }
-
     pub(super) fn text(&self, index: usize) -> Option<&StringArray> {
         self.args.get(index)?.as_string_opt()
     }
@@ -108,7 +104,8 @@ impl Call<'_> {
         &self,
         mut row: impl FnMut(usize) -> Result<Option<T>>,
     ) -> Result<A> {
-        self.rows().map(|index| if self.has_null(index) { Ok(None) } else { row(index) }).collect()
+        let nulls: Vec<_> = self.args.iter().filter_map(|arg| arg.nulls()).collect();
+        self.rows().map(|index| if nulls.iter().any(|it| it.is_null(index)) { Ok(None) } else { row(index) }).collect()
     }
 }
 

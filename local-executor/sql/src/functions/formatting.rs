@@ -1,5 +1,7 @@
 //! Functions that print and read times by a pattern.
 
+use std::ops::Range;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use datafusion::arrow::array::{ArrayRef, Date32Array, Int64Array, StringArray};
@@ -83,10 +85,33 @@ fn date_format(call: &Lowering<'_>) -> Result<Expr> {
     Ok(print.call(vec![wall, call.args[1].clone()]))
 }
 
+/// A pattern with its last text, and the times that print so. Neighbouring rows mostly have such times.
+struct Printer {
+    pattern: Pattern,
+    width: Nanos,
+    alike: Range<Nanos>,
+    text: Rc<str>,
+}
+
+impl Printer {
+    fn new(pattern: &str) -> Result<Self> {
+        let pattern = Pattern::parse(pattern)?;
+        Ok(Self { width: pattern.grid().width(), pattern, alike: 0..0, text: "".into() })
+    }
+
+    fn print(&mut self, time: Nanos) -> Result<Rc<str>> {
+        if !self.alike.contains(&time) {
+            let start = time - time.rem_euclid(self.width);
+            (self.text, self.alike) = (self.pattern.print(time)?.into(), start..start + self.width);
+        }
+        Ok(self.text.clone())
+    }
+}
+
 fn print(call: &Call<'_>, time: impl Fn(usize) -> Result<Nanos>) -> Result<ArrayRef> {
-    let mut pattern = Last::default();
+    let mut printer = Last::default();
     let texts: StringArray = call.each(|row| {
-        pattern.get(call.text_or(1, row, "yyyy-MM-dd HH:mm:ss"), Pattern::parse)?.print(time(row)?).map(Some)
+        printer.get(call.text_or(1, row, "yyyy-MM-dd HH:mm:ss"), Printer::new)?.print(time(row)?).map(Some)
     })?;
     Ok(Arc::new(texts))
 }

@@ -39,12 +39,12 @@ impl<T> Default for Last<'_, T> {
 }
 
 impl<'a, T> Last<'a, T> {
-    pub(super) fn get(&mut self, text: &'a str, compile: impl FnOnce(&str) -> Result<T>) -> Result<&T> {
+    pub(super) fn get(&mut self, text: &'a str, compile: impl FnOnce(&str) -> Result<T>) -> Result<&mut T> {
         let entry = match self.0.take() {
             Some(entry) if entry.0 == text => entry,
             _ => (text, compile(text)?),
         };
-        Ok(&self.0.insert(entry).1)
+        Ok(&mut self.0.insert(entry).1)
     }
 }
 
@@ -52,8 +52,9 @@ fn split_index(call: &Call<'_>) -> Result<ArrayRef> {
     let parts: StringArray = call.each(|row| {
         let (text, separator) = (call.text_or(0, row, ""), call.text_or(1, row, ""));
         let index = usize::try_from(call.integer_or(2, row, 0)).ok().filter(|_| !text.is_empty());
-        Ok(index.and_then(|index| match separator {
-            "" => text.split(char::is_whitespace).nth(index),
+        Ok(index.and_then(|index| match separator.as_bytes() {
+            [] => text.split(char::is_whitespace).nth(index),
+            [only] => text.split(char::from(*only)).nth(index),
             _ => text.split(separator).nth(index),
         }))
     })?;
@@ -71,9 +72,10 @@ fn regex(pattern: &str) -> Result<Regex> {
 fn regexp_extract(call: &Call<'_>) -> Result<ArrayRef> {
     let mut last = Last::default();
     let groups: StringArray = call.each(|row| {
-        let captures = last.get(call.text_or(1, row, ""), regex)?.captures(call.text_or(0, row, ""));
-        let index = usize::try_from(call.integer_or(2, row, 0)).ok();
-        Ok(captures.and_then(|captures| Some(captures.get(index?)?.as_str())))
+        let compile = |pattern: &str| regex(pattern).map(|regex| (regex.capture_locations(), regex));
+        let (places, pattern) = last.get(call.text_or(1, row, ""), compile)?;
+        let (text, index) = (call.text_or(0, row, ""), usize::try_from(call.integer_or(2, row, 0)).ok());
+        Ok(pattern.captures_read(places, text).and_then(|_| places.get(index?)).map(|(start, end)| &text[start..end]))
     })?;
     Ok(Arc::new(groups))
 }

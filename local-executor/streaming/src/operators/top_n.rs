@@ -108,7 +108,7 @@ impl TopN {
             all.truncate(self.limit - 1);
         }
         all.reserve_exact(usize::from(all.is_empty()));
-        all.insert(place, Entry { bytes: order.iter().chain(bytes).copied().collect(), split: order.len() as u32 });
+        all.insert(place, Entry { bytes: [order, bytes].concat().into(), split: order.len() as u32 });
     }
 
     fn compare(&self, old: &[Entry], Ranking(all): &Ranking, results: &mut Results) {

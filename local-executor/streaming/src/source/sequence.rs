@@ -52,6 +52,22 @@ struct Slot {
     ready: VecDeque<RecordBatch>,
 }
 
+impl Slot {
+    fn decode(&mut self, source: &Source) -> Result<()> {
+        let mut bytes = 0;
+        while let Some(batches) = self.unread.as_mut().filter(|_| bytes < PIECE_BYTES && self.ready.len() < 16) {
+            match batches.next().transpose()? {
+                Some(batch) => {
+                    bytes += bytes_of(&batch);
+                    self.ready.push_back(source.timed(batch)?);
+                }
+                None => self.unread = None,
+            }
+        }
+        Ok(())
+    }
+}
+
 type Pieces = Box<dyn Iterator<Item = Batches> + Send>;
 
 pub(super) struct Sequence {
@@ -175,32 +191,28 @@ impl Sequence {
         })
     }
 
-    fn fill(&mut self) -> Result<()> {
-        while self.slots.len() < 8 * rayon::current_num_threads() {
-            let Some((file, pieces)) = &mut self.open else {
-                let Some(file) = self.waiting.pop_front() else { break };
-                self.open = Some((file.clone(), self.pieces(&file)?));
-                continue;
-            };
-            let unread = pieces.next();
-            let is_end = unread.is_none();
-            self.slots.push_back(Slot { file: file.clone(), is_end, unread, ready: VecDeque::new() });
-            self.open.take_if(|_| is_end);
+    /// The next piece. One thread at a time cuts those, while the others decode.
+    fn cut(&mut self) -> Result<Option<Slot>> {
+        if self.open.is_none()
+            && let Some(file) = self.waiting.pop_front()
+        {
+            self.open = Some((file.clone(), self.pieces(&file)?));
         }
-        let source = &self.source;
-        self.slots.par_iter_mut().filter(|slot| slot.ready.is_empty()).try_for_each(|slot| {
-            let mut bytes = 0;
-            while let Some(batches) = slot.unread.as_mut().filter(|_| bytes < PIECE_BYTES && slot.ready.len() < 16) {
-                match batches.next().transpose()? {
-                    Some(batch) => {
-                        bytes += bytes_of(&batch);
-                        slot.ready.push_back(source.timed(batch)?);
-                    }
-                    None => slot.unread = None,
-                }
-            }
-            Ok(())
-        })
+        let Some((file, pieces)) = &mut self.open else { return Ok(None) };
+        let (file, unread) = (file.clone(), pieces.next());
+        self.open.take_if(|_| unread.is_none());
+        Ok(Some(Slot { file, is_end: unread.is_none(), unread, ready: VecDeque::new() }))
+    }
+
+    fn fill(&mut self) -> Result<()> {
+        let source = self.source.clone();
+        self.slots.par_iter_mut().filter(|slot| slot.ready.is_empty()).try_for_each(|slot| slot.decode(&source))?;
+        let free = self.slots.len()..8 * rayon::current_num_threads();
+        let cut = free.zip(std::iter::from_fn(|| self.cut().transpose())).par_bridge();
+        let decoded = cut.map(|(place, slot)| slot.and_then(|mut slot| slot.decode(&source).map(|()| (place, slot))));
+        let decoded = decoded.collect::<Result<BTreeMap<_, _>>>()?;
+        self.slots.extend(decoded.into_values());
+        Ok(())
     }
 }
 
