@@ -3,11 +3,11 @@
 import { call, run } from "./api.js";
 import { act, badge, button, count, dialog, empty, h, seconds } from "./dom.js";
 
-/** @typedef {{sql: string, queries: number, seconds_spent: number, kind: string, detail: string, time_zone: string?}} Advice */
+/** @typedef {{sql: string, queries: number, seconds_spent: number, kind: string, detail: string, time_zone: string?, search_path: string?}} Advice */
 
 /** @param {Advice} it */
-function card({ sql, queries, seconds_spent: spent, kind, detail, time_zone: zone }) {
-  const follow = () => run(sql, zone ? { TimeZone: zone } : {});
+function card({ sql, queries, seconds_spent: spent, kind, detail, time_zone: zone, search_path: path }) {
+  const follow = () => run(sql, zone && path ? { TimeZone: zone, search_path: path } : {});
   const title = kind === "drop" ? "Nobody uses this projection" : `${count(queries)} ${queries === 1 ? "query" : "queries"} took ${seconds(spent)}`;
   const action = kind === "drop" ? button("Drop", () => dialog("Drop this projection?", [h("pre", {}, sql)], "Drop", follow), "danger.end")
     : kind === "create" ? button("Create", () => act(follow, "The projection is created, and backfills."), "primary.end")

@@ -52,8 +52,8 @@ export async function run(sql, settings = {}, onStart = () => {}) {
   }
   if (query.problem) throw new Problem(query.problem);
   // A BIGINT or a DECIMAL keeps all its digits.
-  const rows = await call("GET", `/queries/${query.id}/rows`, undefined, (key, value, context) =>
-    typeof value === "number" && /^\d+$/.test(key) ? (context?.source ?? value) : value,
+  const rows = await call("GET", `/queries/${query.id}/rows`, undefined, (_, value, context) =>
+    typeof value === "number" && context?.source ? /** @type {any} */ (JSON).rawJSON(context.source) : value,
   );
   await call("DELETE", `/queries/${query.id}`);
   return { ...query, ...rows };

@@ -30,7 +30,7 @@ function asChart({ columns, rows }) {
   for (const place of numbers) {
     for (const row of rows) {
       const at = text(row[time]).replace(" ", "T");
-      const point = /** @type {[number, number]} */ ([Date.parse(/T[\d:.]*$/.test(at) ? `${at}Z` : at), Number(row[place] ?? NaN)]);
+      const point = /** @type {[number, number]} */ ([Date.parse(/T[\d:.]*$/.test(at) ? `${at}Z` : at), Number(text(row[place]))]);
       const name = [columns[place].name, ...labelled(row)].join(" · ");
       if (point.every(Number.isFinite)) lines.set(name, [...(lines.get(name) ?? []), point]);
     }
@@ -54,14 +54,14 @@ function shown(result) {
   return [h("div.row", {}, views, h("span.faint.end", {}, `${rows}, in ${seconds(result.duration_ms / 1000)}`)), body];
 }
 
-/** @param {Result} result @param {string} sql @param {boolean} isEnabled */
-async function decision({ reason, projection, notices = [] }, sql, isEnabled) {
+/** @param {Result} result @param {string} sql @param {Record<string, string>} settings */
+async function decision({ reason, projection, notices = [] }, sql, settings) {
   /** @type {{projection: string?, reason: string, detail: string}[]} Not every statement can be explained. */
-  const candidates = reason ? await call("POST", "/explain", { sql: `/*+ OPTIONS('${ENABLED}'='${isEnabled}') */ ${sql}` }).catch(() => []) : [];
+  const candidates = reason ? await call("POST", "/explain", { sql, settings }).catch(() => []) : [];
   return [
     h("h2", {}, projection ? `Answered from ${projection}` : reason ? "Answered from the table" : "No table was queried"),
     ...candidates.map((it) => h("div", {}, h("div.row", {}, badge(it.reason), it.projection), h("p.faint", {}, it.detail))),
-    ...(candidates.length ? [] : notices).map((notice) => h("p.faint", {}, notice)),
+    ...notices.filter((notice) => !candidates.some((it) => notice.endsWith(it.detail))).map((notice) => h("p.faint", {}, notice)),
   ];
 }
 
@@ -76,11 +76,11 @@ function make() {
 
   async function submit() {
     if (!stop.hidden || !input.value.trim()) return;
-    const [sql, isEnabled] = [input.value, allows.checked];
+    const [sql, settings] = [input.value, { [ENABLED]: String(allows.checked) }];
     [stop.hidden, start.textContent] = [false, "Running…"];
     try {
-      const outcome = await run(sql, { [ENABLED]: String(isEnabled) }, (id) => (running = id));
-      verdict.replaceChildren(...(await decision(outcome, sql, isEnabled)));
+      const outcome = await run(sql, settings, (id) => (running = id));
+      verdict.replaceChildren(...(await decision(outcome, sql, settings)));
       result.replaceChildren(...shown(outcome));
     } catch (error) {
       verdict.replaceChildren(h("p.faint", {}, "The statement has not finished."));

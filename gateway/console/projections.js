@@ -38,7 +38,7 @@ async function card(it, place) {
       h("span.faint", {}, `on ${it.source ?? "an unknown table"}${it.slice ? `, in slices of ${it.slice}` : ""}`),
       button(verb, () => act(() => call("POST", `${path}/${verb.toLowerCase()}`), `${name} ${done}.`), "end"),
       button("Rebuild", confirming("Rebuild", "It reads its whole table again.", () => call("POST", `${path}/rebuild`))),
-      button("Drop", confirming("Drop", "Its slices are deleted, and its queries go back to the table.", () => call("DELETE", path)), "danger")),
+      button("Drop", confirming("Drop", "Its slices are deleted, and its queries go back to the table. Slices of rows that the table no longer has cannot be made again.", () => call("DELETE", path)), "danger")),
     it.error && problem(it.error),
     h("div.split", {},
       h("div.stack", {}, figures([

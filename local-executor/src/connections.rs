@@ -44,6 +44,7 @@ struct Doing {
     transaction_since: Option<Nanos>,
     statement: Option<QueryHandle>,
     cancelled: CancellationToken,
+    deadline: Option<Instant>,
 }
 
 impl Presence {
@@ -57,6 +58,15 @@ impl Presence {
         if doing.statement.as_ref().is_some_and(|statement| statement.id() == id) {
             doing.cancelled.cancel();
         }
+    }
+
+    /// For work that blocks, which a [`Watch`] cannot end.
+    pub(crate) fn check_wanted(&self) -> Result<()> {
+        let doing = self.doing.lock();
+        if doing.cancelled.is_cancelled() || self.terminated.is_cancelled() {
+            return Err(cancelled());
+        }
+        doing.deadline.filter(|it| *it <= Instant::now()).map_or(Ok(()), |_| Err(timed_out()))
     }
 
     pub(crate) fn runs(&self, statement: QueryHandle) {
@@ -180,8 +190,8 @@ impl Session {
         let (mut doing, cancelled) = (self.presence.doing.lock(), CancellationToken::new());
         (doing.state, doing.since, doing.cancelled) = ("active", now(), cancelled.clone());
         doing.transaction_since = doing.transaction_since.or(Some(doing.since));
-        let deadline = self.settings.statement_timeout.and_then(|it| Instant::now().checked_add(it));
-        Watch { presence: self.presence.clone(), cancelled, deadline }
+        doing.deadline = self.settings.statement_timeout.and_then(|it| Instant::now().checked_add(it));
+        Watch { presence: self.presence.clone(), cancelled, deadline: doing.deadline }
     }
 
     /// Notes that the client has had all its answers.
@@ -238,13 +248,17 @@ pub(crate) fn cancelled() -> SqlError {
     SqlState::QueryCanceled.error("canceling statement due to user request")
 }
 
+fn timed_out() -> SqlError {
+    SqlState::QueryCanceled.error("canceling statement due to statement timeout")
+}
+
 impl Watch {
     pub async fn over<T>(
         &self,
         work: impl Future<Output = Result<T>>,
         client_gone: impl Future<Output = ()>,
     ) -> Result<T> {
-        let timed_out = async {
+        let deadline = async {
             match self.deadline {
                 Some(deadline) => tokio::time::sleep_until(deadline).await,
                 None => std::future::pending().await,
@@ -254,7 +268,7 @@ impl Watch {
             biased;
             error = self.presence.ended() => Err(error),
             () = self.cancelled.cancelled() => Err(cancelled()),
-            () = timed_out => Err(SqlState::QueryCanceled.error("canceling statement due to statement timeout")),
+            () = deadline => Err(timed_out()),
             () = client_gone => Err(SqlState::QueryCanceled.error("the client has gone")),
             // Last, because busy work uses up the turn of whatever is polled after it.
             outcome = AssertUnwindSafe(work).catch_unwind() => outcome.unwrap_or_else(|_| {

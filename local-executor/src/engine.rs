@@ -75,7 +75,7 @@ pub struct Engine {
     pub(crate) cache: FileCache,
     pub(crate) plans: PlanCache,
     pub(crate) queries: QueryLog,
-    pub(crate) last_advice: crate::advice::LastAdvice,
+    pub(crate) adviser: crate::advice::Adviser,
     pub(crate) connections: Connections,
     pub(crate) gates: Gates,
     /// Held through each change to the catalog.
@@ -198,7 +198,7 @@ impl Engine {
             cache: FileCache::new(config.memory_limit / 4 - plans),
             plans: PlanCache::new(plans),
             queries: QueryLog::default(),
-            last_advice: Default::default(),
+            adviser: Default::default(),
             connections: Connections::default(),
             gates: Gates::default(),
             ddl: tokio::sync::Mutex::default(),

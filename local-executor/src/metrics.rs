@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
-use hopgate_projections::{Projection, Reason};
+use hopgate_projections::{Projection, Reason, Tally};
 use hopgate_sql::{Result, SqlError};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
@@ -21,7 +21,7 @@ pub(crate) struct Metrics {
     durations: Family<Label, Histogram, fn() -> Histogram>,
     statements: Family<Label, Counter>,
     decisions: Family<Label, Counter>,
-    /// What each outline of a query last took with no projection.
+    /// What each kind of query last took with no projection.
     plain: moka::sync::Cache<u64, Duration>,
 }
 
@@ -47,12 +47,10 @@ impl Metrics {
     }
 
     /// `hit` has the projection that answered, unless that is gone.
-    pub(crate) fn compare(&self, outline: u64, hit: Option<Option<Arc<Projection>>>, took: Duration) {
+    pub(crate) fn compare(&self, kind: u64, hit: Option<Option<Arc<Projection>>>, took: Duration) {
         match hit {
-            None => self.plain.insert(outline, took),
-            Some(it) => {
-                it.zip(self.plain.get(&outline)).into_iter().for_each(|(it, plain)| it.usage.compare(plain, took))
-            }
+            None => self.plain.insert(kind, took),
+            Some(it) => it.zip(self.plain.get(&kind)).into_iter().for_each(|(it, plain)| it.usage.compare(plain, took)),
         }
     }
 }
@@ -110,12 +108,15 @@ impl Session {
         );
         page.gauge("projection_failed", "1 if its upkeep has failed", each(|it| Some(it.error.is_some().into())));
         page.gauge("projection_bytes", "The size of its slices", each(|it| Some(it.bytes as f64)));
-        page.counter("projection_hits", "Queries that it has answered", each(|it| Some(it.hits as f64)));
-        page.counter(
-            "projection_misses",
-            "Queries that it came nearest to answering",
-            each(|it| Some(it.misses as f64)),
-        );
+        let own = |value: fn(Tally) -> u64| {
+            let seen =
+                objects.projections().filter(|it| objects.catalog.object(it.id).is_some_and(|it| access.sees(it)));
+            seen.map(move |it| {
+                (labels(&[("schema", &it.name.schema), ("projection", &it.name.name)]), value(it.usage.own()) as f64)
+            })
+        };
+        page.counter("projection_hits", "This process's queries that it has answered", own(|it| it.hits));
+        page.counter("projection_misses", "Those that it came nearest to answering", own(|it| it.misses));
         page.counter(
             "projection_upkeep_seconds",
             "The time that its upkeep has taken",

@@ -75,7 +75,7 @@ impl Session {
         parameters: &[Option<DataType>],
     ) -> Result<LogicalPlan> {
         Planner {
-            relations: &Scope::new(&self.engine, &context.objects, &self.settings.role),
+            relations: &Scope::new(&self.engine, &context.objects, &self.settings.role).watched(&self.presence),
             settings: &context.settings,
         }
         .plan(query, parameters)

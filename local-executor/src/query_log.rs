@@ -1,7 +1,7 @@
 //! The running and the most recent statements, for `sys.queries`.
 
 use std::collections::VecDeque;
-
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
@@ -62,10 +62,17 @@ struct Entry {
 #[derive(Clone)]
 pub(crate) struct Asked {
     /// The same for queries that differ only in their values and hints.
-    pub(crate) outline: u64,
+    outline: u64,
     pub(crate) path: Vec<String>,
     pub(crate) zone: Zone,
     pub(crate) values: Vec<ScalarValue>,
+}
+
+impl Asked {
+    /// The same for queries whose outlines mean the same.
+    pub(crate) fn kind(&self) -> u64 {
+        BuildHasherDefault::<DefaultHasher>::default().hash_one((self.outline, &self.path, self.zone.name()))
+    }
 }
 
 /// A query of a table that has finished, for the advice.
@@ -82,6 +89,8 @@ pub(crate) struct Finished {
 #[derive(Default)]
 struct Progress {
     is_queued: bool,
+    /// How long after its start it left the queue.
+    waited: Duration,
     is_cancelled: bool,
     took: Option<Duration>,
     rows: u64,
@@ -258,7 +267,8 @@ impl Record {
     }
 
     pub(crate) fn set_queued(&self, is_queued: bool) {
-        self.progress().is_queued = is_queued;
+        let mut progress = self.progress();
+        (progress.is_queued, progress.waited) = (is_queued, self.0.0.started.elapsed());
     }
 
     pub(crate) fn is_cancelled(&self) -> bool {
@@ -275,10 +285,11 @@ impl Record {
             progress.took = Some(entry.started.elapsed());
             progress.error = error.map(|error| (error.state, error.message.chars().take(LONGEST_SQL).collect()));
             let (state, projection) = (progress.state(), progress.projections.first().map(|(_, name)| name));
-            let (took, outline) = (progress.took.unwrap_or_default(), progress.asked.as_ref().map(|it| it.outline));
+            let (took, kind) = (progress.took.unwrap_or_default(), progress.asked.as_ref().map(Asked::kind));
             entry.metrics.count(state, progress.reason, took);
-            if let Some((outline, reason)) = outline.zip(progress.reason).filter(|_| error.is_none()) {
-                entry.metrics.compare(outline, (reason == Reason::Used).then(|| progress.answering.upgrade()), took);
+            if let Some((kind, reason)) = kind.zip(progress.reason).filter(|_| error.is_none()) {
+                let hit = (reason == Reason::Used).then(|| progress.answering.upgrade());
+                entry.metrics.compare(kind, hit, took.saturating_sub(progress.waited));
             }
             tracing::debug!(id = entry.id, role = &*entry.role, state, took = ?progress.took, projection, sql = &*entry.sql, "statement");
         }

@@ -19,6 +19,7 @@ use uuid::Uuid;
 
 use crate::access::Access;
 use crate::catalogs::Sight;
+use crate::connections::Presence;
 use crate::objects::{Objects, Opened, kind_of, name_of};
 use crate::past::HISTORY;
 use crate::{Engine, system_tables};
@@ -37,6 +38,8 @@ pub(crate) struct Scope<'a> {
     is_unchecked: bool,
     /// A logged query is being planned again for the advice, which it may itself read.
     is_advising: bool,
+    /// The session whose statement this is, if it can be cancelled.
+    presence: Option<&'a Presence>,
     /// The view or projection whose query this is. Its names mean what they did when it was made.
     within: Option<&'a Object>,
     /// Tables are read as streams.
@@ -58,6 +61,7 @@ impl<'a> Scope<'a> {
             access,
             is_unchecked: false,
             is_advising: false,
+            presence: None,
             is_stream: false,
             widths: None,
             within: None,
@@ -73,6 +77,10 @@ impl<'a> Scope<'a> {
 
     pub(crate) fn advising(engine: &'a Engine, objects: &'a Objects, role: &'a str) -> Self {
         Self { is_advising: true, ..Self::new(engine, objects, role) }
+    }
+
+    pub(crate) fn watched(self, presence: &'a Presence) -> Self {
+        Self { presence: Some(presence), ..self }
     }
 
     pub(crate) fn writing(self, target: &'a Name) -> Self {
@@ -126,6 +134,7 @@ impl<'a> Scope<'a> {
                     &asker,
                     &name.name,
                     settings,
+                    self.presence,
                     !self.is_unchecked && !self.is_advising,
                 )?,
             );

@@ -10,6 +10,7 @@ use hopgate_sql::time::{DAY, Nanos, Zone, parse_timestamp, ticks};
 use hopgate_sql::{Privilege, Result, Settings, SqlState, apart};
 
 use crate::access::Access;
+use crate::connections::Presence;
 use crate::objects::{Objects, Opened};
 use crate::rows::{tabulate, text};
 use crate::{Engine, status};
@@ -25,6 +26,7 @@ pub(crate) fn rows(
     access: &Access<'_>,
     name: &str,
     settings: &Settings,
+    presence: Option<&Presence>,
     is_read: bool,
 ) -> Result<RecordBatch> {
     if is_read
@@ -34,9 +36,8 @@ pub(crate) fn rows(
         apart(member.survey(engine));
     }
     match name {
-        "projection_advice" => {
-            advice(&if is_read { apart(async { engine.advice(objects, &settings.role) }) } else { Vec::new() })
-        }
+        "projection_advice" if is_read => advice(&apart(async { engine.advice(objects, &settings.role, presence) })?),
+        "projection_advice" => advice(&[]),
         "connections" => connections(&engine.connections(access), &settings.zone),
         "functions" => functions(objects, access),
         "job_state" => job_state(objects, access),
@@ -90,6 +91,7 @@ fn advice(all: &[Advice]) -> Result<RecordBatch> {
             ("kind", Utf8, &|it| text(Some(&it.kind))),
             ("detail", Utf8, &|it| text(Some(&it.detail))),
             ("time_zone", Utf8, &|it| text(it.time_zone.as_ref())),
+            ("search_path", Utf8, &|it| text(it.search_path.as_ref())),
         ],
     )
 }

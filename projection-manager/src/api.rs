@@ -117,7 +117,7 @@ pub trait Projections: Send + Sync {
     async fn act(&self, name: &str, action: Action) -> Result<ProjectionStatus, Problem>;
     async fn remove(&self, name: &str) -> Result<(), Problem>;
     async fn history(&self, name: &str) -> Result<Vec<Sample>, Problem>;
-    async fn explain(&self, sql: &str) -> Result<Vec<Explanation>, Problem>;
+    async fn explain(&self, sql: &str, settings: BTreeMap<String, String>) -> Result<Vec<Explanation>, Problem>;
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -132,4 +132,7 @@ pub(crate) struct Change {
 #[serde(deny_unknown_fields)]
 pub(crate) struct Explain {
     pub(crate) sql: String,
+    /// As SET takes them. They win over the role's.
+    #[serde(default)]
+    pub(crate) settings: BTreeMap<String, String>,
 }

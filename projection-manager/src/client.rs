@@ -78,7 +78,8 @@ impl Client {
     }
 
     pub async fn explain(&self, sql: &str) -> Result<Vec<Explanation>> {
-        json(self.request(Method::POST, &["explain"]).json(&Explain { sql: sql.into() })).await
+        json(self.request(Method::POST, &["explain"]).json(&Explain { sql: sql.into(), settings: Default::default() }))
+            .await
     }
 
     fn request(&self, method: Method, path: &[&str]) -> RequestBuilder {

@@ -30,7 +30,8 @@ pub struct Pulse {
     pub held: BTreeMap<Uuid, (i64, Value)>,
     /// The highest that it has found in a table's log.
     pub highest_epoch: i64,
-    pub hits: BTreeMap<Uuid, u64>,
+    /// What each projection has done for its queries.
+    pub tallies: BTreeMap<Uuid, Value>,
     /// By their tickets. Each is repeated until it has its answer.
     pub questions: BTreeMap<Uuid, Question>,
     pub answers: BTreeMap<Uuid, Value>,
@@ -60,7 +61,7 @@ pub struct Roster {
     /// An object with no lease may still have a holder that has not been heard yet.
     pub is_incomplete: bool,
     /// Those of all other members.
-    pub hits: BTreeMap<Uuid, u64>,
+    pub tallies: BTreeMap<Uuid, Vec<Value>>,
     pub questions: BTreeMap<Uuid, Question>,
     pub answers: BTreeMap<Uuid, Value>,
 }
@@ -167,8 +168,8 @@ impl Leases {
             roster.answers.extend(
                 pulse.answers.iter().filter(|(ticket, _)| is_mine(*ticket)).map(|(ticket, it)| (*ticket, it.clone())),
             );
-            for (id, hits) in pulse.hits.iter().filter(|_| pulse.member != me) {
-                *roster.hits.entry(*id).or_default() += hits;
+            for (id, tally) in pulse.tallies.iter().filter(|_| pulse.member != me) {
+                roster.tallies.entry(*id).or_default().push(tally.clone());
             }
         }
         roster

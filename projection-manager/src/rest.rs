@@ -95,7 +95,8 @@ async fn history(engine: Engine, name: Name) -> Answer<Vec<Sample>> {
 /// The rows of EXPLAIN REWRITE
 #[utoipa::path(post, path = "/explain", request_body = Explain, responses((status = 200, body = [Explanation])))]
 async fn explain(engine: Engine, body: Body<Explain>) -> Answer<Vec<Explanation>> {
-    engine.explain(&body?.sql).await.map(Json)
+    let Explain { sql, settings } = body?.0;
+    engine.explain(&sql, settings).await.map(Json)
 }
 
 impl IntoResponse for Problem {

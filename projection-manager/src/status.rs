@@ -33,8 +33,9 @@ pub struct Advice {
     /// `create`, `enable` or `drop`.
     pub kind: String,
     pub detail: String,
-    /// The zone of those queries, in which to create the projection.
+    /// The settings of those queries, under which to create the projection.
     pub time_zone: Option<String>,
+    pub search_path: Option<String>,
 }
 
 /// A line of a job's EXPLAIN.

@@ -77,14 +77,20 @@ async function drive(page) {
   await run(`SELECT 9007199254740993 AS "${NASTY.replaceAll('"', '""')}", '<b>' || 'bold'`, "<b>bold");
   await sees("9007199254740993", page.getByRole("table"));
   await sees(NASTY, page.getByRole("table"));
+  await run("SELECT ARRAY[1, 2], MAP['n', 9007199254740993]", '{"n":9007199254740993}');
+  await sees("[1,2]", page.getByRole("table"));
+  await run(`SELECT /*+ OPTIONS('table.optimizer.materialization-enabled'='false') */ MAX(f1) FROM bili.dwd_data_example`, "Answered from the table");
+  await sees("disabled", decision);
   await run(`CREATE PROJECTION "${NASTY.replaceAll('"', '""')}/?#" AS SELECT COUNT(*) FROM bili.users`, "Done");
   await go("Projections");
   await press("Suspend", page.getByRole("region", { name: NASTY }));
   await sees("suspended");
+  assert.equal(await page.locator("img").count(), 0);
 
   await run("SELECT COUNT(*) FROM bili.dwd_data_example a, bili.dwd_data_example b, bili.users WHERE a.f2 + b.f2 = id", "Running…");
   await go("Queries");
   await sees("bili.by_hour");
+  await sees("<img src=x", page.getByRole("table"));
   await shoot("queries");
   await press("Cancel", page.getByRole("table"));
   await sees("cancelled", page.getByRole("table"));
@@ -94,7 +100,6 @@ async function drive(page) {
   await go("Tables");
   await sees("× fewer rows");
   await shoot("tables");
-  assert.equal(await page.locator("img").count(), 0);
 
   await page.route("**/api/**", (route) => route.abort());
   await go("Jobs");

@@ -2,7 +2,8 @@
 
 use hopgate_sql_tests::{Client, Server};
 
-use crate::serve;
+use crate::jobs::until;
+use crate::{BY_SITE, EVENTS, serve};
 
 const DASHBOARD: [&str; 20] = [
     "SELECT date_trunc('minute', ts), COUNT(*) FROM views WHERE ts >= now() - INTERVAL '1' HOUR GROUP BY 1",
@@ -88,10 +89,52 @@ async fn it_leaves_out_the_large_and_the_hidden_and_names_the_unused() {
         admin.try_prepared(&statement, &[format!("s{site}")]).await.unwrap();
     }
     let advice = [
-        "create 20 CREATE PROJECTION views_advised_1 AS\nSELECT site, COUNT(*), SUM(bytes)\nFROM views\nGROUP BY site",
+        "create 20 CREATE PROJECTION public.views_advised_1 AS\nSELECT site, COUNT(*), SUM(bytes)\nFROM public.views\nGROUP BY site",
         "enable 20 SET 'table.optimizer.materialization-enabled' = 'true'",
-        "drop 0 DROP PROJECTION idle",
+        "drop 0 DROP PROJECTION public.idle",
     ];
     assert_eq!(admin.run("SELECT kind, queries, sql FROM sys.projection_advice").await, advice.join("\n"));
-    assert_eq!(server.log_in("other", "").await.unwrap().run("SELECT * FROM sys.projection_advice").await, "");
+    let other = server.log_in("other", "").await.unwrap();
+    admin.run("GRANT SELECT ON errors TO other").await;
+    other.run("SELECT site, COUNT(*) FROM errors GROUP BY site").await;
+    assert_eq!(other.run("SELECT * FROM sys.projection_advice").await, "", "it may not see behind the view");
+    admin.run("GRANT SELECT ON views TO other").await;
+    other.run(&"SELECT MAX(millis) FROM views;".repeat(20)).await;
+    assert_eq!(other.run("SELECT DISTINCT kind FROM sys.projection_advice ORDER BY 1").await, "create\nenable");
+}
+
+#[tokio::test]
+async fn it_names_its_objects_under_any_search_path_and_heeds_a_timeout() {
+    let (server, admin) = site().await;
+    admin.run("CREATE FUNCTION shop.kilo(n BIGINT) RETURNS BIGINT RETURN n / 1000; SET search_path = shop").await;
+    admin.run("CREATE TABLE views (bytes BIGINT); SELECT SUM(kilo(bytes)) FROM public.views; RESET ALL").await;
+    let hasty = server.connect().await;
+    assert_eq!(hasty.state("SET statement_timeout = 1; SELECT * FROM sys.projection_advice").await, "57014");
+    let advice = admin
+        .run(
+            "SELECT 'SET search_path = ' || search_path || ';' || sql FROM sys.projection_advice WHERE kind = 'create'",
+        )
+        .await;
+    admin.run(&advice).await;
+    assert_eq!(admin.run("SELECT schema_name, source FROM sys.projections").await, "public views");
+}
+
+#[tokio::test]
+async fn it_spares_a_projection_that_has_outlasted_its_rows() {
+    let server = serve();
+    let client = server.connect().await;
+    client
+        .run(&format!(
+            "{EVENTS}; INSERT INTO events VALUES ('old', 1, '2022-08-01 12:01:00'), ('new', 10, LOCALTIMESTAMP)"
+        ))
+        .await;
+    client.run(&format!("CREATE PROJECTION early AS {BY_SITE}; ALTER PROJECTION early REFRESH; ALTER TABLE events SET ('retention' = '7 d')")).await;
+    until(&client, "SELECT n FROM events", "10").await;
+    client
+        .run(&format!(
+            "CREATE PROJECTION late AS {BY_SITE}; ALTER PROJECTION late REFRESH; ALTER PROJECTION early REFRESH"
+        ))
+        .await;
+    client.run(&"SELECT STDDEV(n) FROM events;".repeat(20)).await;
+    assert_eq!(client.run("SELECT sql FROM sys.projection_advice").await, "DROP PROJECTION public.late");
 }

@@ -66,7 +66,8 @@ async fn the_next_statement_sees_what_another_gateway_has_done() {
         );
         assert_eq!(a.run("DELETE FROM events WHERE note IS NULL; SELECT note FROM events").await, "x");
     }
-    until(&b, "SELECT hits FROM sys.projections", "2").await;
+    a.run("SET 'table.optimizer.materialization-enabled' = 'true'; SELECT STDDEV(n) FROM events; RESET ALL").await;
+    until(&b, "SELECT hits, misses FROM sys.projections", "2 1").await;
 
     b.run("CREATE ROLE reader LOGIN; GRANT SELECT ON events TO reader").await;
     let reader = deployment.gateways[0].log_in("reader", "").await.unwrap();

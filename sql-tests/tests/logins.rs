@@ -105,6 +105,7 @@ async fn secrets_are_in_no_log_table_file_or_answer() {
         "ALTER ROLE ann PASSWORD \"hush-5\"",
         "CREATE TABLE t (n INT) WITH ('connector' = 'jdbc', 'url' = 'jdbc:mysql://me:hush-6@db/x', 'password' = 'hush-7')",
         "CREATE TABLE t (n INT) WITH ('connector' = 'kafka', 'properties.sasl.jaas.config' = 'hush-8')",
+        "CREATE TABLE t (n INT) WITH ('connector' = 'kafka', 'properties.sasl.oauthbearer.config' = 'hush-11')",
         "CREATE TABLE t (n INT) WITH ('connector' = 'filesystem', 'format' = 'csv', 'path' = 's3://me:hush-9@bucket/x')",
     ] {
         shown += &admin.error(sql).await.to_string();

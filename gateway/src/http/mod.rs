@@ -131,7 +131,7 @@ async fn list_jobs(caller: Extension<Caller>) -> Result<Json<Vec<JobStatus>>, Pr
 #[utoipa::path(get, path = "/advice", responses((status = 200, body = [Advice])))]
 async fn list_advice(caller: Extension<Caller>) -> Result<Json<Vec<Advice>>, Problem> {
     let session = caller.session()?;
-    unblocked(move || Ok(Json(session.advice()))).await.map_err(problem)
+    unblocked(move || session.advice().map(Json)).await.map_err(problem)
 }
 
 /// Figures for Prometheus

@@ -1,5 +1,7 @@
 //! Serves the manager's REST routes from the engine, through the same code as SQL.
 
+use std::collections::BTreeMap;
+
 use async_trait::async_trait;
 use hopgate_executor::sql::{
     Definition, ObjectKind, PartialName, ProjectionChange, SqlError, SqlState, apart, parse_name, parse_query,
@@ -74,8 +76,8 @@ impl Projections for Caller {
         self.session()?.history(&self.find(name)?.0).map_err(problem)
     }
 
-    async fn explain(&self, sql: &str) -> Result<Vec<Explanation>, Problem> {
-        let mut session = self.session()?;
+    async fn explain(&self, sql: &str, settings: BTreeMap<String, String>) -> Result<Vec<Explanation>, Problem> {
+        let mut session = self.session_with(settings.into_iter().collect())?;
         apart(async { session.explain_rewrite(&parse_query(sql)?, &[]).await }).map_err(problem)
     }
 }

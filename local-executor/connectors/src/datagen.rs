@@ -76,7 +76,10 @@ impl Column {
                 Values::Sequence(whole("start", 0)?, whole("end", 0)?)
             }
             DataType::Boolean => Values::Whole(0, 1),
-            DataType::Utf8 => Values::Text(whole("length", 100)?.clamp(0, 1 << 13) as usize),
+            DataType::Utf8 => match whole("length", 100)? {
+                length @ 0..=8192 => Values::Text(length as usize),
+                _ => return Err(invalid(format!("the option \"{}\" must be from 0 to 8192", key("length")))),
+            },
             DataType::Timestamp(..) | DataType::Date32 | DataType::Time64(_) => {
                 Values::Recent(given.duration(&key("max-past"))?.map_or(0, |it| it.as_millis().min(1 << 40) as u64))
             }

@@ -93,7 +93,7 @@ impl Projection {
         let (Storage::External(_), Some(covered), None) = (&self.source, &progress.covered, &progress.lost) else {
             return Ok(());
         };
-        if covered.position.ledger.expired().without(&before(covered.position.dropped_before)).is_empty() {
+        if !covered.position.has_expired_records() {
             return Ok(());
         }
         Err(SqlState::ObjectNotInPrerequisiteState

@@ -48,5 +48,5 @@ pub use question::Question;
 pub use rewrite::{Pinned, Rewritten, rewrite};
 pub use shortcut::{Answer, Shortcut};
 pub use source::{Source, estimate_rows};
-pub use usage::Usage;
+pub use usage::{Tally, Usage};
 pub use window_slicing::slice_windows;

@@ -45,6 +45,11 @@ fn name(mark: i64) -> String {
 }
 
 impl Position {
+    /// Whether there are slices of records that a log no longer has.
+    pub(crate) fn has_expired_records(&self) -> bool {
+        !self.ledger.expired().without(&before(self.dropped_before)).is_empty()
+    }
+
     pub(crate) fn write(&self, store: &Table, mark: i64) -> Result<()> {
         let directory = store.directory().join(DIRECTORY);
         let text = serde_json::to_string(self).map_err(SqlError::internal)?;

@@ -254,11 +254,19 @@ impl Projection {
             watermark,
             lag: lag.filter(|_| progress.lost.is_none()).map(Lag::total),
             complete_from: position.and_then(|it| it.dropped_before.max(it.missed_before)).map(nanos),
-            hits: self.usage.hits(),
+            hits: self.usage.all().hits,
             bytes: self.store.snapshot().bytes(),
             skipped: position.map_or(0, |it| it.ledger.skipped()),
             error: failure.map(|error| error.message),
         }
+    }
+
+    /// Whether it has slices of rows that have expired in its source.
+    pub fn outlasts_rows(&self) -> bool {
+        self.progress().covered.is_some_and(|covered| {
+            let it = &covered.position;
+            it.expired_before > it.missed_before.max(it.dropped_before) || it.has_expired_records()
+        })
     }
 
     /// Adds the present to its history.

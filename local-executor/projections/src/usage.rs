@@ -1,49 +1,63 @@
 //! What a projection has cost and saved since the server started.
 
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicI64, AtomicU64};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 
 use crate::Report;
+
+/// What a projection has done for queries.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct Tally {
+    pub hits: u64,
+    pub misses: u64,
+    /// By the hits for which there was a time to compare with.
+    pub seconds_saved: Option<f64>,
+}
+
+impl std::ops::Add for Tally {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        let seconds_saved = self.seconds_saved.into_iter().chain(other.seconds_saved).reduce(|a, b| a + b);
+        Self { hits: self.hits + other.hits, misses: self.misses + other.misses, seconds_saved }
+    }
+}
 
 #[derive(Debug)]
 pub struct Usage {
     pub since: Instant,
-    hits: AtomicU64,
-    misses: AtomicU64,
-    /// The hits for which there was a time to compare with, and the microseconds that they saved.
-    compared: AtomicU64,
-    saved: AtomicI64,
+    own: Mutex<Tally>,
+    /// From the other processes of a deployment.
+    pub elsewhere: Mutex<Tally>,
     upkeep: AtomicU64,
     /// The source's rows that upkeep has read, and how many that will be when the present backfill ends.
     pub(crate) read: std::sync::Arc<AtomicU64>,
     to_read: AtomicU64,
-    /// From the other processes of a deployment.
-    pub hits_elsewhere: AtomicU64,
     pub(crate) reported: Mutex<Option<Report>>,
 }
 
 impl Usage {
     pub(crate) fn new() -> Self {
-        let (hits, misses, compared, saved, upkeep, read, to_read, hits_elsewhere, reported) = Default::default();
-        Self { since: Instant::now(), hits, misses, compared, saved, upkeep, read, to_read, hits_elsewhere, reported }
+        let (own, elsewhere, upkeep, read, to_read, reported) = Default::default();
+        Self { since: Instant::now(), own, elsewhere, upkeep, read, to_read, reported }
     }
 
     pub fn hit(&self) {
-        self.hits.fetch_add(1, Relaxed);
+        self.own.lock().hits += 1;
     }
 
     /// For a query that no projection answered, and of which this one came nearest.
     pub fn miss(&self) {
-        self.misses.fetch_add(1, Relaxed);
+        self.own.lock().misses += 1;
     }
 
     /// For a hit that `took` so long, where the same query has taken `plain` with no projection.
     pub fn compare(&self, plain: Duration, took: Duration) {
-        self.compared.fetch_add(1, Relaxed);
-        self.saved.fetch_add(plain.as_micros() as i64 - took.as_micros() as i64, Relaxed);
+        *self.own.lock().seconds_saved.get_or_insert_default() += plain.as_secs_f64() - took.as_secs_f64();
     }
 
     pub(crate) fn work(&self, since: Instant) {
@@ -58,20 +72,12 @@ impl Usage {
         self.to_read.store(self.read.load(Relaxed).saturating_add(rows), Relaxed);
     }
 
-    pub fn hits(&self) -> u64 {
-        self.own_hits() + self.hits_elsewhere.load(Relaxed)
+    pub fn own(&self) -> Tally {
+        *self.own.lock()
     }
 
-    pub fn own_hits(&self) -> u64 {
-        self.hits.load(Relaxed)
-    }
-
-    pub fn misses(&self) -> u64 {
-        self.misses.load(Relaxed)
-    }
-
-    pub fn seconds_saved(&self) -> Option<f64> {
-        (self.compared.load(Relaxed) > 0).then(|| self.saved.load(Relaxed) as f64 / 1e6)
+    pub fn all(&self) -> Tally {
+        self.own() + *self.elsewhere.lock()
     }
 
     pub fn upkeep_seconds(&self) -> f64 {

@@ -20,13 +20,14 @@ pub fn shown_option<'a>(key: &str, value: &'a str) -> Cow<'a, str> {
 }
 
 fn names_secret(key: &str) -> bool {
-    const WORDS: [&str; 11] = [
+    const WORDS: [&str; 12] = [
         "password",
         "passwd",
         "secret",
         "token",
         "credential",
         "jaas",
+        "oauthbearerconfig",
         "accesskey",
         "apikey",
         "privatekey",

@@ -137,7 +137,7 @@ impl Default for Settings {
 impl Settings {
     /// It holds for one transaction, and is the next unless it is set.
     pub const READ_ONLY: &str = "transaction_read_only";
-    pub const READ_ONLY_BY_DEFAULT: &str = "default_transaction_read_only";
+    pub(crate) const READ_ONLY_BY_DEFAULT: &str = "default_transaction_read_only";
 
     /// The settings under which a stored definition is planned for this connection.
     pub fn of_definition(&self, schema: &str, other_schemas: &[String]) -> Self {

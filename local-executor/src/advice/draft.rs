@@ -12,6 +12,7 @@ use hopgate_sql::time::{Nanos, SECOND, Zone, now};
 use hopgate_sql::{Name, Result, Settings, SqlError, analyze, apart, parse_query, pieces_of, quote};
 use uuid::Uuid;
 
+use super::{SIZE_KEPT, qualified};
 use crate::Engine;
 use crate::objects::{Objects, name_of};
 use crate::query::{Context, Pins};
@@ -95,8 +96,12 @@ impl<'a> Drafter<'a> {
         &self.settings.zone
     }
 
+    pub(super) fn path(&self) -> &[String] {
+        self.settings.path()
+    }
+
     pub(super) fn is_like(&self, other: &Self) -> bool {
-        self.id == other.id && self.zone() == other.zone()
+        self.id == other.id && self.zone() == other.zone() && self.path() == other.path()
     }
 
     fn plan(&self, sql: &str) -> Result<LogicalPlan> {
@@ -106,7 +111,7 @@ impl<'a> Drafter<'a> {
     /// What a piece of SQL comes to over the table: a key, or else its first aggregate.
     fn meaning(&self, piece: &str) -> Option<Expr> {
         let asked = |end: &str| {
-            let plan = self.plan(&format!("SELECT {piece} FROM {} {end}", self.table.to_sql())).ok()?;
+            let plan = self.plan(&format!("SELECT {piece} FROM {} {end}", qualified(&self.table))).ok()?;
             Question::all_in(&analyze(plan, self.settings, now()).ok()?).ok()?.pop()
         };
         asked("GROUP BY 1").map_or_else(|| asked("")?.aggregates().next(), |key| key.groups().pop().cloned())
@@ -114,7 +119,7 @@ impl<'a> Drafter<'a> {
 
     /// The smallest that answers the question, which is of the query `sql`.
     pub(super) fn draft(&self, question: &Question, sql: &str) -> Option<Draft> {
-        let columns = self.plan(&format!("SELECT * FROM {}", self.table.to_sql())).ok()?.schema().clone();
+        let columns = self.plan(&format!("SELECT * FROM {}", qualified(&self.table))).ok()?.schema().clone();
         let times = columns
             .fields()
             .iter()
@@ -183,14 +188,23 @@ impl<'a> Drafter<'a> {
     pub(super) fn sql(&self, draft: &Draft) -> String {
         select(
             draft,
-            &self.table.to_sql(),
-            &format!("TABLE {}", self.table.to_sql()),
+            &qualified(&self.table),
+            &format!("TABLE {}", qualified(&self.table)),
             draft.measures.iter().map(|(_, text)| text.clone()),
         )
     }
 
     /// None if the table cannot be read now, or has no rows.
     pub(super) fn size(&self, draft: &Draft) -> Option<Size> {
+        let (sizes, key) = (&self.engine.adviser.sizes, (self.id, self.zone().name().clone(), self.sql(draft)));
+        sizes.get(&key).or_else(|| {
+            let size = self.sample(draft)?;
+            (size.sampled >= SIZE_KEPT.0).then(|| sizes.insert(key, size));
+            Some(size)
+        })
+    }
+
+    fn sample(&self, draft: &Draft) -> Option<Size> {
         let keeps_values = |call: &&Expr| matches!(call, Expr::AggregateFunction(it) if it.params.distinct || ["median", "percentile", "distinct"].iter().any(|word| it.func.name().contains(word)));
         let kept: BTreeSet<_> = draft
             .measures
@@ -201,7 +215,7 @@ impl<'a> Drafter<'a> {
             .collect();
         let values: String = kept.iter().map(|column| format!(" + COUNT(DISTINCT {column})")).collect();
         let cells = usize::from(draft.time.is_some()) + draft.keys.len() + draft.measures.len();
-        let sample = format!("(SELECT * FROM {} LIMIT {SAMPLE})", self.table.to_sql());
+        let sample = format!("(SELECT * FROM {} LIMIT {SAMPLE})", qualified(&self.table));
         let slices = select(
             draft,
             &sample,

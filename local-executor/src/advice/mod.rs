@@ -12,9 +12,12 @@ use std::time::Duration;
 use hopgate_manager::{Advice, Catalog};
 use hopgate_projections::{Projection, Question, Reason};
 use hopgate_sql::{Name, Result, Settings, analyze, parse_query, quote};
+use moka::sync::Cache;
 use parking_lot::Mutex;
+use uuid::Uuid;
 
 use crate::access::Access;
+use crate::connections::Presence;
 use crate::objects::Objects;
 use crate::query_log::Finished;
 use crate::relations::Scope;
@@ -31,11 +34,33 @@ const FEWEST_ROWS: u64 = 100;
 /// A projection is unused if it has fitted none of so many queries of its table, or had no hit for so long.
 const UNUSED_AFTER: (usize, Duration) = (20, Duration::from_secs(86_400));
 
-/// The last advice, with its role, its catalog, and how many queries it knew up to which.
-#[derive(Default)]
-pub(crate) struct LastAdvice(Mutex<Option<Given>>);
+/// A sample of so many rows is not taken again for so long.
+const SIZE_KEPT: (u64, Duration) = (10_000, Duration::from_secs(300));
 
+pub(crate) struct Adviser {
+    /// It is locked while advice is made, so that no number of askers takes more than one query's work.
+    last: Mutex<Option<Given>>,
+    /// By table, time zone and SQL.
+    sizes: Cache<(Uuid, Arc<str>, String), Size>,
+}
+
+impl Default for Adviser {
+    fn default() -> Self {
+        Self { last: Mutex::default(), sizes: Cache::builder().max_capacity(1000).time_to_live(SIZE_KEPT.1).build() }
+    }
+}
+
+/// Advice with its role, its catalog, and how many queries it knew up to which.
 type Given = (Arc<str>, Weak<Catalog>, (usize, u64), Vec<Advice>);
+
+fn check_wanted(presence: Option<&Presence>) -> Result<()> {
+    presence.map_or(Ok(()), Presence::check_wanted)
+}
+
+/// It means the same under any search path.
+fn qualified(name: &Name) -> String {
+    format!("{}.{}", quote(&name.schema), quote(&name.name))
+}
 
 /// The queries of one outline.
 struct Asking<'a> {
@@ -64,22 +89,40 @@ struct Proposal<'a> {
 
 fn advice<'a>(kind: &str, sql: String, detail: String, runs: impl Iterator<Item = &'a Finished>) -> Advice {
     let (queries, spent) = runs.fold((0, Duration::ZERO), |(count, spent), it| (count + 1, spent + it.took));
-    Advice { sql, queries, seconds_spent: spent.as_secs_f64(), kind: kind.into(), detail, time_zone: None }
+    Advice {
+        sql,
+        queries,
+        seconds_spent: spent.as_secs_f64(),
+        kind: kind.into(),
+        detail,
+        time_zone: None,
+        search_path: None,
+    }
 }
 
 impl Engine {
     /// From the queries that a role may see, with its privileges. It blocks.
-    pub(crate) fn advice(&self, objects: &Objects, role: &Arc<str>) -> Vec<Advice> {
+    pub(crate) fn advice(
+        &self,
+        objects: &Objects,
+        role: &Arc<str>,
+        presence: Option<&Presence>,
+    ) -> Result<Vec<Advice>> {
+        let mut given = loop {
+            check_wanted(presence)?;
+            if let Some(given) = self.adviser.last.try_lock_for(Duration::from_millis(50)) {
+                break given;
+            }
+        };
         let access = Access::new(objects, role);
         let log = self.queries.finished(&access);
         let (catalog, known) = (Arc::downgrade(&objects.catalog), (log.len(), log.last().map_or(0, |it| it.id)));
-        let last =
-            self.last_advice.0.lock().clone().filter(|it| it.0 == *role && it.1.ptr_eq(&catalog) && it.2 == known);
+        let last = given.clone().filter(|it| it.0 == *role && it.1.ptr_eq(&catalog) && it.2 == known);
         if let Some((.., advice)) = last.filter(|_| !log.is_empty()) {
-            return advice;
+            return Ok(advice);
         }
         let askings = self.askings(objects, role, &log);
-        let proposals = self.proposals(objects, role, &askings);
+        let proposals = self.proposals(objects, role, &askings, presence)?;
         let is_served = |asking: &&Asking<'_>| {
             objects.projections().any(|it| asking.fits(it))
                 || proposals.iter().any(|it| asking.runs.iter().any(|run| it.runs.contains_key(&run.id)))
@@ -89,19 +132,19 @@ impl Engine {
         all.extend(
             objects
                 .projections()
-                .filter(|it| access.reads(it.definition.table()))
+                .filter(|it| {
+                    objects.catalog.object(it.id).is_some_and(|it| access.sees(it) && access.check_owns(it).is_ok())
+                })
                 .filter_map(|it| unused(it, &askings)),
         );
-        *self.last_advice.0.lock() = Some((role.clone(), catalog, known, all.clone()));
-        all
+        *given = Some((role.clone(), catalog, known, all.clone()));
+        Ok(all)
     }
 
     /// Those that took longest come first. One that can no longer be planned is left out.
     fn askings<'a>(&self, objects: &Objects, role: &Arc<str>, log: &'a [Finished]) -> Vec<Asking<'a>> {
         let mut outlines = BTreeMap::<_, Vec<_>>::new();
-        log.iter().for_each(|it| {
-            outlines.entry((it.asked.outline, &it.asked.path, it.asked.zone.name())).or_default().push(it)
-        });
+        log.iter().for_each(|it| outlines.entry(it.asked.kind()).or_default().push(it));
         let mut outlines: Vec<_> = outlines.into_values().collect();
         outlines.sort_by_key(|runs| std::cmp::Reverse(runs.iter().map(|it| it.took).sum::<Duration>()));
         let access = Access::new(objects, role);
@@ -124,13 +167,20 @@ impl Engine {
         askings.collect()
     }
 
-    fn proposals<'a>(&'a self, objects: &'a Objects, role: &'a str, askings: &'a [Asking<'a>]) -> Vec<Proposal<'a>> {
+    fn proposals<'a>(
+        &'a self,
+        objects: &'a Objects,
+        role: &'a str,
+        askings: &'a [Asking<'a>],
+        presence: Option<&Presence>,
+    ) -> Result<Vec<Proposal<'a>>> {
         let mut proposals: Vec<Proposal<'a>> = Vec::new();
         let questions = askings
             .iter()
             .filter(|it| it.plain().next().is_some())
             .flat_map(|it| it.questions.iter().map(move |question| (it, question)));
         for (asking, question) in questions {
+            check_wanted(presence)?;
             let zone = &asking.settings.zone;
             let is_answered = objects.projections().any(|it| it.definition.answers(question, zone).is_some());
             let drafter = Drafter::new(self, objects, role, question.table, &asking.settings).filter(|_| !is_answered);
@@ -144,7 +194,7 @@ impl Engine {
                 continue;
             };
             let merges = proposals.iter_mut().filter(|it| it.drafter.is_like(&drafter)).filter_map(|proposal| {
-                let merged = proposal.draft.merged(&draft)?;
+                let merged = proposal.draft.merged(&draft).filter(|_| check_wanted(presence).is_ok())?;
                 let definition = drafter.definition(&merged)?;
                 proposal
                     .questions
@@ -168,7 +218,7 @@ impl Engine {
                 }
             }
         }
-        proposals
+        check_wanted(presence).map(|()| proposals)
     }
 }
 
@@ -178,7 +228,7 @@ fn creations(objects: &Objects, proposals: &[Proposal<'_>]) -> Vec<Advice> {
         let stem: String = drafter.table.name.chars().take(60).collect();
         let mut names = (1..).map(|number| Name::new(&drafter.table.schema, format!("{stem}_advised_{number}")));
         taken.push(names.find(|name| objects.find(name).is_none() && !taken.contains(name))?);
-        let sql = format!("CREATE PROJECTION {} AS\n{}", taken.last()?.to_sql(), drafter.sql(draft));
+        let sql = format!("CREATE PROJECTION {} AS\n{}", qualified(taken.last()?), drafter.sql(draft));
         let detail = format!(
             "It would be about {:.1}% of the size of {}, by a sample of {} rows.",
             size.share * 100.0,
@@ -187,6 +237,7 @@ fn creations(objects: &Objects, proposals: &[Proposal<'_>]) -> Vec<Advice> {
         );
         Some(Advice {
             time_zone: Some(drafter.zone().name().to_string()),
+            search_path: Some(drafter.path().iter().map(|it| quote(it)).collect::<Vec<_>>().join(", ")),
             ..advice("create", sql, detail, runs.values().copied())
         })
     });
@@ -219,17 +270,19 @@ fn unused(projection: &Projection, askings: &[Asking<'_>]) -> Option<Advice> {
     let (usage, table) = (&projection.usage, projection.definition.table());
     let others = askings.iter().filter(|it| it.questions.iter().any(|question| question.table == table));
     let queries = others.flat_map(|it| &it.runs).filter(|it| it.started > usage.since).count();
-    let is_unused = usage.hits() == 0 && !askings.iter().any(|it| it.fits(projection));
+    let is_unused =
+        usage.all().hits == 0 && !projection.outlasts_rows() && !askings.iter().any(|it| it.fits(projection));
     (is_unused && (queries >= UNUSED_AFTER.0 || usage.since.elapsed() >= UNUSED_AFTER.1)).then(|| {
         let age = hopgate_sql::time::describe_duration(Duration::from_secs(usage.since.elapsed().as_secs()));
         let detail = format!("It has answered no query in {age}, and fits none of the last {queries} of its table.");
-        advice("drop", format!("DROP PROJECTION {}", projection.name.to_sql()), detail, std::iter::empty())
+        advice("drop", format!("DROP PROJECTION {}", qualified(&projection.name)), detail, std::iter::empty())
     })
 }
 
 impl Session {
     /// The rows of `sys.projection_advice`. It blocks.
-    pub fn advice(&self) -> Vec<Advice> {
-        self.engine.advice(&self.engine.objects(), &self.settings.role)
+    pub fn advice(&self) -> Result<Vec<Advice>> {
+        self.watch();
+        self.engine.advice(&self.engine.objects(), &self.settings.role, Some(&self.presence))
     }
 }

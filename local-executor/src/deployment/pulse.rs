@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use hopgate_manager::{Body, LEASE_TIME, Pulse, Question, Roster};
+use hopgate_projections::Tally;
 use hopgate_sql::{Result, SqlError, SqlState};
 use hopgate_streaming::{Health, JobState, Report};
 use serde_json::json;
@@ -98,13 +99,14 @@ impl Member {
         let answers =
             self.answers.lock().iter().filter_map(|(ticket, it)| Some((*ticket, json!(it.0.as_ref()?)))).collect();
         let questions = self.questions.lock().clone();
+        let tallies = objects.projections().map(|it| (it.id, it.usage.own())).filter(|it| it.1 != Tally::default());
         let pulse = Pulse {
             member: self.id,
             name: self.name.clone(),
             able: engine.able_to_hold(&objects),
             held: self.reports(&objects),
             highest_epoch: *highest_epoch,
-            hits: objects.projections().map(|it| (it.id, it.usage.own_hits())).filter(|(_, hits)| *hits > 0).collect(),
+            tallies: tallies.map(|(id, tally)| (id, json!(tally))).collect(),
             questions,
             answers,
         };
@@ -135,10 +137,9 @@ impl Member {
             );
             match (objects.opened.get(&object.id), &object.body) {
                 (Some(Ok(Opened::Projection(projection))), _) => {
-                    projection
-                        .usage
-                        .hits_elsewhere
-                        .store(roster.hits.get(&object.id).copied().unwrap_or(0), Ordering::Relaxed);
+                    let tallies = roster.tallies.get(&object.id).into_iter().flatten();
+                    let tallies = tallies.filter_map(|it| serde_json::from_value::<Tally>(it.clone()).ok());
+                    *projection.usage.elsewhere.lock() = tallies.fold(Tally::default(), |all, more| all + more);
                     projection.mirror(serde_json::from_value(report).ok().filter(|_| !is_own));
                 }
                 (Some(Ok(Opened::Job(job))), Body::Job(record)) if !is_own => {

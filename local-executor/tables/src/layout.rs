@@ -86,7 +86,7 @@ impl Layout {
         self.has_key() || self.zipper.is_some()
     }
 
-    pub fn has_key(&self) -> bool {
+    pub(crate) fn has_key(&self) -> bool {
         !self.key.fields().is_empty()
     }
 

@@ -52,7 +52,7 @@ pub fn now() -> Nanos {
     nanos_of(chrono::Utc::now().naive_utc())
 }
 
-pub fn nanos_of(time: chrono::NaiveDateTime) -> Nanos {
+pub(crate) fn nanos_of(time: chrono::NaiveDateTime) -> Nanos {
     let time = time.and_utc();
     Nanos::from(time.timestamp()) * SECOND + Nanos::from(time.timestamp_subsec_nanos())
 }
@@ -111,7 +111,7 @@ pub fn scalar_interval(value: &ScalarValue) -> Option<(i32, Nanos)> {
 }
 
 /// A timestamp of this unit and zone label.
-pub fn timestamp_scalar(value: i64, unit: TimeUnit, zone: Option<std::sync::Arc<str>>) -> ScalarValue {
+pub(crate) fn timestamp_scalar(value: i64, unit: TimeUnit, zone: Option<std::sync::Arc<str>>) -> ScalarValue {
     match unit {
         TimeUnit::Second => ScalarValue::TimestampSecond(Some(value), zone),
         TimeUnit::Millisecond => ScalarValue::TimestampMillisecond(Some(value), zone),

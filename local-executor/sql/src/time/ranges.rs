@@ -107,7 +107,7 @@ impl TimeRanges {
     }
 
     /// The cells of `grid` whose first edge is in the set.
-    pub fn starts_on(&self, grid: Grid) -> Self {
+    pub(crate) fn starts_on(&self, grid: Grid) -> Self {
         self.map(|start| grid.ceil(start), |end| grid.ceil(end))
     }
 
