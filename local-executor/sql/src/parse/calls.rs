@@ -36,6 +36,13 @@ pub(super) fn respell_call(function: &mut ast::Function) -> Result<Option<Expr>>
         "median" | "percentile" | "percentile_cont" | "percentile_disc" if function.over.is_none() => {
             percentile(name, function)
         }
+        // In Flink they pass over NULL.
+        "first_value" | "last_value" if let FunctionArguments::List(list) = &function.args => {
+            if !list.clauses.iter().any(|it| matches!(it, ast::FunctionArgumentClause::IgnoreOrRespectNulls(_))) {
+                function.null_treatment.get_or_insert(ast::NullTreatment::IgnoreNulls);
+            }
+            Ok(None)
+        }
         "listagg" if count == 1 => {
             function.name = ast::Ident::new("string_agg").into();
             if let FunctionArguments::List(list) = &mut function.args {

@@ -13,7 +13,7 @@ use datafusion::arrow::buffer::{NullBuffer, ScalarBuffer};
 use datafusion::arrow::compute::cast;
 use datafusion::arrow::datatypes::{DataType, Decimal128Type, Float64Type, Int64Type};
 use datafusion::common::{DFSchema, ScalarValue};
-use datafusion::logical_expr::expr::AggregateFunction;
+use datafusion::logical_expr::expr::{AggregateFunction, NullTreatment};
 use datafusion::logical_expr::{Expr, ExprSchemable};
 use datafusion::physical_expr::aggregate::AggregateFunctionExpr;
 use hopgate_sql::aggregates::Measure;
@@ -102,6 +102,7 @@ struct Call {
     filter: Option<Compiled>,
     is_max: bool,
     retracts: bool,
+    skips_nulls: bool,
     function: Option<(Arc<AggregateFunctionExpr>, Keeps)>,
     returns: DataType,
 }
@@ -166,6 +167,7 @@ impl Calls {
             filter,
             is_max: matches!(label, "max" | "any"),
             retracts,
+            skips_nulls: true,
             function: None,
             returns: returns.clone(),
         });
@@ -184,11 +186,12 @@ impl Calls {
         let (mut call, returns) = (call.clone(), Expr::AggregateFunction(call.clone()).get_type(schema)?);
         let (arguments, filter) = (self.place_of(&call.params.args, schema)?, call.params.filter.take());
         let keeps = match call.func.name() {
-            _ if retracts || call.params.null_treatment.is_some() => Keeps::All,
+            _ if retracts => Keeps::All,
             "first_value" => Keeps::First,
             "last_value" => Keeps::Last,
             _ => Keeps::All,
         };
+        let skips_nulls = call.params.null_treatment == Some(NullTreatment::IgnoreNulls);
         let (filter, function) =
             (filter.map(|it| compile(&it, schema)).transpose()?, Some((compile_aggregate(call, schema)?, keeps)));
         self.calls.push(Call {
@@ -197,6 +200,7 @@ impl Calls {
             filter,
             is_max: false,
             retracts,
+            skips_nulls,
             function,
             returns: returns.clone(),
         });
@@ -241,7 +245,7 @@ impl Calls {
             };
             let passed = call.filter.as_ref().map(|filter| holds(filter, batch)).transpose()?;
             let (passed, present) = (passed.map(|it| NullBuffer::new(it.values().clone())), own.logical_nulls());
-            Ok((column, NullBuffer::union(passed.as_ref(), present.as_ref().filter(|_| call.function.is_none()))))
+            Ok((column, NullBuffer::union(passed.as_ref(), present.as_ref().filter(|_| call.skips_nulls))))
         });
         columns.collect::<Result<_>>().map(Arguments)
     }
