@@ -20,7 +20,6 @@ use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::logical_expr::expr_rewriter::unnormalize_cols;
 use datafusion::logical_expr::{Expr, LogicalPlan, TableProviderFilterPushDown, TableScan, TableType};
 use datafusion::physical_expr::{EquivalenceProperties, PhysicalExpr};
-use datafusion::physical_plan::coop::make_cooperative;
 use datafusion::physical_plan::stream::RecordBatchReceiverStreamBuilder;
 use datafusion::physical_plan::{
     DisplayAs, DisplayFormatType, ExecutionPlan, ExecutionPlanProperties, Partitioning, PlanProperties,
@@ -219,6 +218,6 @@ impl ExecutionPlan for TicketScanExec {
             Ok(())
         };
         stream.spawn_blocking_on(read, &threads);
-        Ok(make_cooperative(stream.build()))
+        Ok(hopgate_sql::paced(stream.build()))
     }
 }

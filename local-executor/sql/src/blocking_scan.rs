@@ -57,6 +57,6 @@ impl PartitionStream for Partition {
             sender.blocking_send(Ok(batch)).map_err(|_| SqlState::QueryCanceled.error("the scan was abandoned"))
         };
         stream.spawn_blocking(move || Ok(read(index, &mut emit)?));
-        stream.build()
+        crate::paced(stream.build())
     }
 }

@@ -19,6 +19,7 @@ mod lean_session;
 mod memory;
 mod name;
 mod nested;
+mod pacing;
 mod parse;
 pub mod pipeline;
 mod planner;
@@ -45,6 +46,7 @@ pub use functions::{
 };
 pub use name::{Name, PartialName, RESERVED, quote};
 pub use nested::{array_items, loses_fraction, quote_item};
+pub use pacing::paced;
 pub use parse::*;
 pub use planner::{Planner, Relations};
 pub use rules::{

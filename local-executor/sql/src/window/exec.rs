@@ -102,6 +102,6 @@ impl ExecutionPlan for WindowExec {
             Ok(stream::iter(Copies::new(batch?, this.time.as_ref(), this.spec, this.ends.clone(), this.schema())?))
         });
         let batches = RecordBatchStreamAdapter::new(self.schema(), batches.try_flatten());
-        Ok(datafusion::physical_plan::coop::make_cooperative(Box::pin(batches)))
+        Ok(crate::paced(Box::pin(batches)))
     }
 }
