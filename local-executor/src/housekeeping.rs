@@ -87,7 +87,7 @@ async fn round(engine: &Engine, schedule: &mut Schedule) {
         }
         if schedule.is_due(object.id, Chore::Tidy, tidy_every) {
             let _pins = pins_elsewhere(engine, &objects, object.id, storage);
-            tidy(schedule, object.id, storage, grace.max(table.history)).await;
+            tidy(engine, schedule, object.id, storage, grace.max(table.history)).await;
         }
     }
     for projection in objects.projections().collect::<Vec<_>>() {
@@ -95,17 +95,20 @@ async fn round(engine: &Engine, schedule: &mut Schedule) {
             projection.sample(now());
         }
         if holds(projection.id) && schedule.is_due(projection.id, Chore::Tidy, tidy_every) {
-            tidy(schedule, projection.id, projection.store(), grace).await;
+            tidy(engine, schedule, projection.id, projection.store(), grace).await;
         }
     }
 }
 
-async fn tidy(schedule: &mut Schedule, id: Uuid, table: &Arc<Table>, grace: Duration) {
+async fn tidy(engine: &Engine, schedule: &mut Schedule, id: Uuid, table: &Arc<Table>, grace: Duration) {
     if table.is_shared() && (schedule.is_due(id, Chore::Adopt, SEARCH_EVERY) || !table.is_adopted()) {
         let own = table.clone();
         succeeded(table, unblocked(move || own.adopt()).await);
     }
-    succeeded(table, table.tidy(now(), grace).await);
+    // A stop waits for it, so that it leaves no checkpoint without its checksum.
+    let own = table.clone();
+    let tidied = engine.tasks.spawn(async move { own.tidy(now(), grace).await }).await;
+    succeeded(table, tidied.map_err(hopgate_sql::SqlError::internal).flatten());
 }
 
 /// For the jobs and first backfills of other processes. One whose place is not known keeps all.

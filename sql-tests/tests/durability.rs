@@ -157,3 +157,30 @@ async fn a_damaged_table_fails_alone() {
         "failed\n1"
     );
 }
+
+#[tokio::test]
+async fn a_checkpoint_with_no_checksum_is_named_if_damaged_and_otherwise_made_anew() {
+    let mut server = serve();
+    let client = server.connect().await;
+    client.run(EVENTS).await;
+    for n in 0..101 {
+        client.run(&insert(n)).await;
+    }
+    let log = PathBuf::from(client.run("SELECT location FROM sys.tables").await).join("_delta_log");
+    server.restart();
+    eventually("there is a checksum", async || !files(&log, ".hopgate").is_empty()).await;
+    server.stop();
+    files(&log, ".hopgate").iter().for_each(|file| std::fs::remove_file(file).unwrap());
+    let checkpoint = files(&log, ".parquet").pop().unwrap();
+    let sound = std::fs::read(&checkpoint).unwrap();
+    std::fs::write(&checkpoint, &sound[sound.len() - 100..]).unwrap();
+    server.resume();
+    let error = server.connect().await.error("SELECT * FROM events").await;
+    assert!(error.message().contains(checkpoint.to_str().unwrap()), "{error:?}");
+
+    server.stop();
+    std::fs::write(&checkpoint, sound).unwrap();
+    server.resume();
+    eventually("there is a checksum again", async || !files(&log, ".hopgate").is_empty()).await;
+    assert_eq!(server.connect().await.run("SELECT COUNT(*) FROM events").await, "303");
+}

@@ -85,7 +85,7 @@ fn mangle_words(sql: &str, corpus: &[String], random: &mut Rng) -> String {
         let place = random.usize(..words.len());
         match random.u8(..7) {
             0 => words.truncate(place + 1),
-            1 => words[place] = words[place].repeat(random.choice([2, 3, 3000]).unwrap()),
+            1 if words[place].len() < 1000 => words[place] = words[place].repeat(random.choice([2, 3, 3000]).unwrap()),
             2 | 3 => {
                 words[place] = {
                     let other = split(&corpus[random.usize(..corpus.len())]);

@@ -163,23 +163,16 @@ async fn a_failed_projection_says_why_and_the_base_table_answers() {
 
 #[tokio::test]
 async fn a_projection_is_not_used_before_its_backfill_ends() {
-    let mut server = serve();
+    let server = serve();
     let client = server.connect().await;
-    client.run(&format!("{EVENTS}; INSERT INTO events VALUES ('eu', 1, '2022-08-01 12:00:00')")).await;
-    // A pipe in the place of the table's file holds the backfill for as long as nobody writes to it.
-    let file = files(client.run("SELECT location FROM sys.tables").await.as_ref(), ".parquet").remove(0);
-
-    server.restart();
-    std::fs::remove_file(&file).unwrap();
-    assert!(std::process::Command::new("mkfifo").arg(&file).status().unwrap().success());
-
-    let client = server.connect().await;
-    client.run(&format!("CREATE PROJECTION by_site AS {BY_SITE}; {REQUIRED}")).await;
+    // Its backfill has 40 GB to hash.
+    let query = "SELECT MAX(MD5(MD5(REPEAT(site, 10000)) || MD5(REPEAT(site, 10001)))) FROM events";
+    client
+        .run(&format!("{EVENTS}; INSERT INTO events (site) SELECT 'eu' FROM UNNEST(generate_series(1, 1000000))"))
+        .await;
+    client.run(&format!("CREATE PROJECTION slow AS {query}; {REQUIRED}")).await;
     assert_eq!(client.run("SELECT state FROM sys.projections").await, "backfilling");
-    assert_eq!(
-        client.error("SELECT SUM(n) FROM events").await.message(),
-        "projection \"by_site\" was not used: backfilling"
-    );
+    assert_eq!(client.error(query).await.message(), "projection \"slow\" was not used: backfilling");
 }
 
 #[tokio::test]

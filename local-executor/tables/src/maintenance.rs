@@ -104,7 +104,12 @@ impl Table {
         let table = self.clone();
         let logged = unblocked(move || log::directory(&table.directory).entries()).await?;
         let checkpoints = logged.iter().map(|(name, _)| name).filter(|name| name.ends_with(".checkpoint.parquet"));
-        let mut checkpoint = checkpoints.filter_map(|name| log::version_of(name)).max();
+        // On disk, one that has no checksum may not have been synced.
+        let is_whole = |name: &&String| {
+            let checksum = recovery::checksum_of(name);
+            matches!(self.directory, Location::S3(_)) || logged.iter().any(|(other, _)| *other == checksum)
+        };
+        let mut checkpoint = checkpoints.filter(is_whole).filter_map(|name| log::version_of(name)).max();
         let latest = self.snapshot().version;
         let commits =
             if self.unsummarized.load(Ordering::Relaxed) > BYTES_PER_CHECKPOINT { 1 } else { COMMITS_PER_CHECKPOINT };

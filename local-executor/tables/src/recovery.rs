@@ -22,14 +22,30 @@ pub(crate) fn delta(table: &Location) -> Result<DeltaTable> {
 
 pub(crate) async fn recover(table: &Location) -> Result<Snapshot> {
     discard_torn_checkpoints(table)?;
-    check_log(table)?;
+    let unchecked = check_log(table)?;
     // The last entry may have been linked but not synced. What is shown from now on must stay.
     log::directory(table).sync()?;
-    load(table, log::MARK).await
+    load(table, log::MARK).await.map_err(|error| match unchecked {
+        Some(checkpoint) if error.state == SqlState::DataCorrupted => {
+            corrupt(&checkpoint, format_args!("it has no checksum yet, and may be damaged: {}", error.message))
+        }
+        _ => error,
+    })
 }
 
 /// Its mark is that of this writer.
 pub(crate) async fn load(table: &Location, writer: &str) -> Result<Snapshot> {
+    // Entries that it has listed may be trimmed before it reads them. The checkpoint that replaces them is there by then.
+    for _ in 0..3 {
+        match load_once(table, writer).await {
+            Err(error) if error.state == SqlState::DataCorrupted => {}
+            outcome => return outcome,
+        }
+    }
+    load_once(table, writer).await
+}
+
+async fn load_once(table: &Location, writer: &str) -> Result<Snapshot> {
     let failed = |error| match error {
         DeltaTableError::ObjectStore { source } => SqlState::IoError.error(format!("could not read {table}: {source}")),
         error => corrupt(table, error),
@@ -60,21 +76,25 @@ pub(crate) fn checksum_of(checkpoint: &str) -> String {
 }
 
 /// The Delta library would read what is damaged as far as it makes sense, and its errors name no file.
-fn check_log(table: &Location) -> Result<()> {
+/// Gives the last checkpoint, if its writer was stopped before it had a checksum.
+fn check_log(table: &Location) -> Result<Option<Location>> {
     let directory = log::directory(table);
-    let Location::Local(_) = directory else { return Ok(()) };
+    let Location::Local(_) = directory else { return Ok(None) };
     let mut names: Vec<_> = directory.entries()?.into_iter().map(|(name, _)| name).collect();
     names.sort();
     let checkpoint = names.iter().rfind(|name| name.ends_with(".checkpoint.parquet"));
+    let mut unchecked = checkpoint.map(|name| directory.join(name));
     if let Some(name) = checkpoint
         && let Some(claimed) = directory.join(&checksum_of(name)).read()?.filter(|it| it.len() == 16)
-        && directory.join(name).read()?.is_some_and(|bytes| checksum(&bytes).as_bytes() != claimed)
+        && let Some(file) = unchecked.take()
+        && file.read()?.is_some_and(|bytes| checksum(&bytes).as_bytes() != claimed)
     {
-        return Err(corrupt(&directory.join(name), MISMATCH));
+        return Err(corrupt(&file, MISMATCH));
     }
     let since = checkpoint.and_then(|name| log::version_of(name));
     let versions = names.iter().filter(|name| name.ends_with(".json")).filter_map(|name| log::version_of(name));
-    versions.filter(|version| Some(*version) > since).try_for_each(|version| log::read(table, version).map(drop))
+    versions.filter(|version| Some(*version) > since).try_for_each(|version| log::read(table, version).map(drop))?;
+    Ok(unchecked)
 }
 
 /// On disk a checkpoint is named before it is synced. The log is trimmed only after that, so none is needed.
