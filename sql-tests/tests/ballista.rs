@@ -129,3 +129,30 @@ async fn workers_outlast_their_scheduler() {
     })
     .await;
 }
+
+/// Each batch takes long, and there are too many to wait for.
+#[tokio::test]
+async fn a_cancelled_query_leaves_the_workers_and_the_server_idle() {
+    let mut ballista = Ballista::start(BINARY, &[]);
+    let server = serve_with(&ballista);
+    let client = server.connect().await;
+    client.run("CREATE TABLE t (s STRING); INSERT INTO t SELECT 'eu' FROM UNNEST(generate_series(1, 2000000))").await;
+    client.run("SET 'table.optimizer.plan-cache-enabled' = 'false'; SET statement_timeout = '3 s'").await;
+    let ticks = |process: u32| -> u64 {
+        let stat = std::fs::read_to_string(format!("/proc/{process}/stat")).unwrap();
+        stat.split(' ').skip(13).take(2).map(|it| it.parse::<u64>().unwrap()).sum()
+    };
+    let cancel = async |processes: &[u32]| {
+        assert_eq!(client.state("SELECT MAX(MD5(REPEAT(s, 3000))) FROM t").await, "57014");
+        eventually("the work has stopped", async || {
+            let before: u64 = processes.iter().copied().map(ticks).sum();
+            tokio::time::sleep(std::time::Duration::from_secs(2)).await;
+            processes.iter().copied().map(ticks).sum::<u64>() < before + 10
+        })
+        .await;
+    };
+    cancel(&ballista.workers.each_ref().map(Server::process_id)).await;
+    assert_ne!(ballista.tasks().await, [0, 0]);
+    ballista.scheduler.kill();
+    cancel(&[server.process_id()]).await;
+}

@@ -8,6 +8,7 @@ mod codec;
 mod roles;
 mod safety;
 mod submit;
+mod tasks;
 mod tickets;
 
 use std::path::PathBuf;

@@ -3,27 +3,23 @@
 use std::net::{SocketAddr, TcpListener};
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
-use ballista_core::JobId;
 use ballista_core::config::TaskSchedulingPolicy;
-
-use ballista_executor::execution_engine::{DefaultExecutionEngine, ExecutionEngine, QueryStageExecutor};
 use ballista_executor::executor_process::{ExecutorProcessConfig, start_executor_process};
 use ballista_scheduler::cluster::BallistaCluster;
 use ballista_scheduler::config::{SchedulerConfig, TaskDistributionPolicy};
 use ballista_scheduler::scheduler_process::{create_scheduler, start_grpc_service_with_listener};
-use datafusion::physical_plan::ExecutionPlan;
-use datafusion::prelude::SessionConfig;
 use datafusion_proto::protobuf::{LogicalPlanNode, PhysicalPlanNode};
 use hopgate_sql::{Result, SqlError, SqlState};
 use hopgate_tables::FileCache;
 use tokio::runtime::Handle;
 
 use crate::codec::Codec;
+use crate::tasks::Tasks;
 use crate::tickets::Readers;
-use crate::{MESSAGE_BYTES, Scheduler, safety};
+use crate::{MESSAGE_BYTES, Scheduler};
 
 /// A worker that has been silent for so many seconds is lost.
 const SILENCE: u64 = 8;
@@ -81,26 +77,6 @@ pub struct Worker {
     pub tasks: Arc<AtomicU64>,
 }
 
-/// Counts and checks each task.
-struct Counting(Arc<AtomicU64>, DefaultExecutionEngine);
-
-impl ExecutionEngine for Counting {
-    fn create_query_stage_exec(
-        &self,
-        job: JobId,
-        stage: usize,
-        task: usize,
-        partitions: Vec<usize>,
-        plan: Arc<dyn ExecutionPlan>,
-        directory: &str,
-        config: &SessionConfig,
-    ) -> datafusion::error::Result<Arc<dyn QueryStageExecutor>> {
-        self.0.fetch_add(1, Ordering::Relaxed);
-        safety::check(plan.as_ref(), safety::of_task)?;
-        self.1.create_query_stage_exec(job, stage, task, partitions, plan, directory, config)
-    }
-}
-
 impl Worker {
     /// Waits for the scheduler, calls `ready` once that knows of it, and serves until SIGTERM or Ctrl-C, or
     /// until one of the two has lost the other. It can run only once in a process.
@@ -131,7 +107,7 @@ impl Worker {
             grpc_max_encoding_message_size: MESSAGE_BYTES as u32,
             memory_pool_size: Some(self.memory as u64 / 8 * 7),
             override_physical_codec: Some(Arc::new(Codec::new(Some(readers)))),
-            override_execution_engine: Some(Arc::new(Counting(self.tasks, DefaultExecutionEngine::new()))),
+            override_execution_engine: Some(Arc::new(Tasks(self.tasks))),
             ..ExecutorProcessConfig::default()
         });
         let announce = async {

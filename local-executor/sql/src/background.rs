@@ -18,13 +18,15 @@ pub fn apart<T>(work: impl Future<Output = T>) -> T {
     tokio::task::block_in_place(|| Handle::current().block_on(work))
 }
 
-pub(crate) struct Background {
-    pub(crate) handle: Handle,
+/// Threads of a lower priority. Dropping this ends the tasks on them.
+pub struct Background {
+    pub handle: Handle,
     runtime: Option<Runtime>,
 }
 
 impl Background {
-    pub(crate) fn start() -> Result<Self> {
+    /// There are no more than cores.
+    pub fn start(count: usize) -> Result<Self> {
         let niceness = rustix::process::getpriority_process(None).unwrap_or(0) + NICENESS;
         let step_back = move || {
             // Only on Linux has a thread a priority of its own. Without a lower one, it still works.
@@ -33,6 +35,9 @@ impl Background {
             }
         };
         let mut threads = Builder::new_multi_thread();
+        threads.worker_threads(count.clamp(1, std::thread::available_parallelism().map_or(1, usize::from)));
+        // Otherwise a busy thread would notice its end only after 61 more turns.
+        threads.event_interval(1);
         threads.enable_all().thread_name("background").thread_stack_size(STACK_BYTES).on_thread_start(step_back);
         let runtime = threads.build().map_err(|error| SqlError::io("start the background threads", &error))?;
         Ok(Self { handle: runtime.handle().clone(), runtime: Some(runtime) })

@@ -19,7 +19,6 @@ use datafusion::logical_expr::{Expr, LogicalPlan};
 use datafusion::physical_expr::aggregate::{AggregateFunctionExpr, LoweredAggregateBuilder};
 use datafusion::physical_expr::{EquivalenceProperties, PhysicalExpr, create_physical_expr};
 use datafusion::physical_plan::aggregates::{AggregateExec, AggregateInputMode};
-use datafusion::physical_plan::coop::CooperativeExec;
 use datafusion::physical_plan::replace_children_if_necessary;
 use datafusion::physical_plan::stream::{
     EmptyRecordBatchStream, RecordBatchReceiverStreamBuilder, RecordBatchStreamAdapter,
@@ -31,6 +30,7 @@ use tokio::runtime::Handle;
 
 use crate::background::Background;
 use crate::lean_session::LeanSession;
+use crate::pacing::with_pauses;
 use crate::pipeline::Meter;
 use crate::rules::ForgetOrderExec;
 use crate::{Result, SqlError};
@@ -163,7 +163,7 @@ impl Runtime {
             pool: environment.memory_pool.clone(),
             serial: LeanSession::new(1, environment.clone()),
             parallel: LeanSession::new(cores, environment),
-            background: Background::start()?,
+            background: Background::start(cores)?,
             cores,
             memory,
             meter: Meter::new(reservation, Self::PIPELINE_BYTES.min(memory / 4)),
@@ -226,7 +226,7 @@ impl Runtime {
         let is_large = rows(&plan) >= Self::PARALLEL_FROM;
         let session = if is_large { &self.parallel } else { &self.serial };
         Ok(Executable {
-            plan: yielding(session.create_physical_plan(&plan).await?)?,
+            plan: with_pauses(session.create_physical_plan(&plan).await?, is_large)?,
             context: session.query_context(),
             background: self.background().clone(),
             is_large,
@@ -259,14 +259,4 @@ impl Runtime {
         let threads = if rows >= Self::LONG_FROM { self.background().clone() } else { Handle::current() };
         threads.spawn_blocking(move || work(meter)).await.map_err(SqlError::internal)?
     }
-}
-
-/// DataFusion gives way to other tasks only when it reads, and a join can make rows for hours from
-/// one batch. Meanwhile no message would be read, not even a cancellation.
-fn yielding(plan: Arc<dyn ExecutionPlan>) -> Result<Arc<dyn ExecutionPlan>> {
-    let plan = plan.transform_up(|node| {
-        let multiplies = node.name().ends_with("JoinExec") || node.name() == "UnnestExec";
-        Ok(if multiplies { Transformed::yes(Arc::new(CooperativeExec::new(node)) as _) } else { Transformed::no(node) })
-    })?;
-    Ok(plan.data)
 }
