@@ -14,7 +14,7 @@ mod wire;
 use std::io::IsTerminal;
 use std::process::ExitCode;
 
-use hopgate_executor::sql::{Result, STACK_BYTES, SqlError};
+use hopgate_executor::sql::{Result, SPARE_THREAD_WAIT, STACK_BYTES, SqlError};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tracing_subscriber::EnvFilter;
 
@@ -52,6 +52,7 @@ fn run(mut command: Command) -> Result<()> {
     threads
         .enable_all()
         .thread_stack_size(STACK_BYTES)
+        .thread_keep_alive(SPARE_THREAD_WAIT)
         .max_blocking_threads(flags.max_connections.unwrap_or(500).min(10_000) + http::MOST_UNDER_WAY + SPARE_THREADS);
     let runtime = threads.build().map_err(|error| SqlError::io("start the server's threads", &error))?;
     let work = async move {

@@ -3,12 +3,17 @@
 //! They are apart from those that serve connections and have a lower priority, so the system takes
 //! a core from them the moment that a short query wants it.
 
+use std::time::Duration;
+
 use tokio::runtime::{Builder, Handle, Runtime};
 
 use crate::{Result, SqlError};
 
 /// Plans are walked recursively. This holds the deepest that the parser lets through; unused stack costs nothing.
 pub const STACK_BYTES: usize = 256 << 20;
+/// How long a thread for blocking work waits for more. Each keeps megabytes of the allocator's, and they take work in
+/// turn, so with a longer wait a trickle of work would keep all those of a burst.
+pub const SPARE_THREAD_WAIT: Duration = Duration::from_millis(100);
 /// So much nicer than the process. Against a busy thread that is not, one gets about a tenth of a core.
 const NICENESS: i32 = 10;
 
@@ -37,7 +42,7 @@ impl Background {
         let mut threads = Builder::new_multi_thread();
         threads.worker_threads(count.clamp(1, std::thread::available_parallelism().map_or(1, usize::from)));
         // Otherwise a busy thread would notice its end only after 61 more turns.
-        threads.event_interval(1);
+        threads.event_interval(1).thread_keep_alive(SPARE_THREAD_WAIT);
         threads.enable_all().thread_name("background").thread_stack_size(STACK_BYTES).on_thread_start(step_back);
         let runtime = threads.build().map_err(|error| SqlError::io("start the background threads", &error))?;
         Ok(Self { handle: runtime.handle().clone(), runtime: Some(runtime) })

@@ -35,7 +35,7 @@ mod unnest;
 mod window;
 
 pub use as_of::AsOfJoin;
-pub use background::{Background, STACK_BYTES, apart};
+pub use background::{Background, SPARE_THREAD_WAIT, STACK_BYTES, apart};
 pub use batch::{BATCH_ROWS, bytes_of};
 pub use blocking_scan::{Emit, blocking_scan, unblocked};
 pub use codec::Codec;
