@@ -45,6 +45,21 @@ async fn ordinary_files_read_as_clean_ones() {
 }
 
 #[tokio::test]
+async fn empty_fields_are_rows_and_hidden_names_are_none() {
+    let server = serve();
+    let (client, directory) = (server.connect().await, server.directory().join("t"));
+    put(directory.join("_day=1/a.csv"), "\n\t\n1\t2\n\t\n");
+    for hidden in ["_day=1/.b=1.csv", "_day=1/_b=1.csv", "._day=1/a.csv", "_tmp_day=1/a.csv"] {
+        put(directory.join(hidden), "1\t2\n");
+    }
+    let columns = "(a INT, b INT, _day INT) PARTITIONED BY (_day)";
+    declare(&client, columns, &directory, "'csv', 'csv.field-delimiter' = '\\t'").await;
+    assert_eq!(client.run("SELECT COUNT(*), COUNT(a), SUM(_day) FROM t").await, "3 1 3");
+    declare(&client, "(a INT)", &directory.join("_day=1/a.csv"), "'csv'").await;
+    assert!(complaint(&client, "INSERT INTO t VALUES (1)").await.contains("one file"));
+}
+
+#[tokio::test]
 async fn what_is_ambiguous_names_its_option() {
     let server = serve();
     let (client, file) = (server.connect().await, server.directory().join("visits"));

@@ -56,6 +56,23 @@ async fn a_waiting_row_outlasts_a_crash_and_holds_only_the_watermark() {
     assert!(complaint(&client, &delayed("'max-atempts'='2'")).await.contains("max-attempts"));
 }
 
+#[tokio::test]
+async fn a_lookup_in_files_follows_their_options() {
+    let server = serve();
+    let (client, file) = (server.connect().await, server.directory().join("levels"));
+    crate::files::put(&file, "ann,0");
+    crate::files::declare(&client, "(name STRING, level INT)", &file, "'csv', 'source.monitor-interval' = '50 ms'")
+        .await;
+    let job =
+        "INSERT INTO joined SELECT id, level FROM orders o JOIN t FOR SYSTEM_TIME AS OF o.seen ON o.buyer = t.name";
+    let order = "INSERT INTO orders VALUES (1, 'ann', NULL)";
+    client.run(&format!("{ORDERS}; {STREAMING}; {job}; RESET ALL; {order}")).await;
+    until(&client, "SELECT level FROM joined", "0").await;
+    client.run("ALTER TABLE t SET ('csv.null-literal' = '0')").await;
+    let is_null = format!("{order}; SELECT COUNT(*) > COUNT(level) FROM joined");
+    eventually("a level is NULL", async || client.run(&is_null).await == "t").await;
+}
+
 impl Database {
     /// `execute` runs a statement there, and tells whether it could.
     async fn check(&self, url: &str, execute: impl Fn(&str) -> bool) {

@@ -104,6 +104,19 @@ async fn files_are_written_read_and_followed_through_an_outage() {
         client.run("INSERT INTO events VALUES ('a/b', 5, NULL)").await;
         assert_eq!(exact(&client, "SELECT COUNT(*), SUM(n), MIN(site) FROM events").await, "600001 180000300005 a/b");
     }
+    let with = |path: &str| {
+        format!("WITH ('connector' = 'filesystem', 'path' = '{path}', 'format' = 'csv', {})", minio.options())
+    };
+    client
+        .run(&format!(
+            "CREATE TABLE all_files (n INT, path STRING METADATA FROM 'file.path') {}",
+            with("s3://lake/csv")
+        ))
+        .await;
+    let file = client.run("INSERT INTO all_files (n) VALUES (1); SELECT path FROM all_files").await;
+    assert_eq!(client.run(&format!("CREATE TABLE one (n INT) {}; SELECT * FROM one", with(&file))).await, "1");
+    assert!(complaint(&client, "INSERT INTO one VALUES (2)").await.contains("one file"));
+
     minio.kill();
     assert_eq!(client.state("SELECT * FROM events").await, "58030");
     assert!(complaint(&client, "ALTER PROJECTION p REFRESH").await.contains("could not list s3://lake/"));

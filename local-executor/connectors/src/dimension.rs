@@ -60,6 +60,7 @@ impl Dimension {
             None => known.insert((apart(table.head())?, Instant::now())).0.clone(),
         };
         let (mut version, schema) = (DefaultHasher::new(), self.schema.clone());
+        head.reading().hash(&mut version);
         head.parts.iter().for_each(|part| (&part.key, &part.stamp).hash(&mut version));
         let read = move || -> Result<Batches> {
             Ok(Box::new(Extent::whole(&head).read(schema, &Paths::default(), &[])?.flatten().map(|it| Ok(it?.batch))))

@@ -160,7 +160,8 @@ impl Blocks {
                 }
             };
             let (length, place) = (blocks.unread.len() - rest.len(), format!("line {}", blocks.line));
-            let is_first = blocks.line > framing.skipped_lines && !record.trim_ascii().is_empty();
+            let is_blank = if framing.has_header { record.trim_ascii().is_empty() } else { decoder.is_blank(record) };
+            let is_first = blocks.line > framing.skipped_lines && !is_blank;
             if length == 0 || is_first && !framing.has_header && !decoder.is_header(record) {
                 return Ok(blocks);
             } else if is_first && framing.has_header {

@@ -8,6 +8,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use datafusion::arrow::datatypes::Fields;
 use futures::{StreamExt, TryStreamExt};
 use hopgate_sql::time::{MILLISECOND, Nanos, SECOND};
 use hopgate_sql::{Result, SqlError, SqlState, apart};
@@ -31,8 +32,9 @@ pub(crate) struct Blob {
 }
 
 /// Such as `_SUCCESS`, and the files that a writer has not finished.
-fn is_hidden(name: &str) -> bool {
-    name.starts_with(['.', '_']) && !name.contains('=')
+fn is_hidden(name: &str, partitions: &Fields) -> bool {
+    let is_partition = |(key, _)| partitions.iter().any(|field| super::partitions::is_key_of(key, field));
+    name.starts_with(['.', '_']) && !name.split_once('=').is_some_and(is_partition)
 }
 
 fn too_many() -> SqlError {
@@ -46,13 +48,15 @@ fn changed() -> SqlError {
 }
 
 /// The file that it is, or the files under it that are not hidden, in order.
-pub(super) fn list(location: &Location) -> Result<Vec<Blob>> {
+pub(super) fn list(location: &Location, partitions: &Fields) -> Result<Vec<Blob>> {
     let mut blobs = Vec::new();
     match location {
-        Location::Local(path) => walk(path, 0, &mut blobs)?,
+        Location::Local(path) => walk(path, partitions, 0, &mut blobs)?,
         Location::S3(root @ Object { store, path, .. }) => {
             let is_shown = |it: &ObjectMeta| {
-                it.location.prefix_match(path).is_some_and(|mut rest| !rest.any(|it| is_hidden(it.as_ref())))
+                it.location
+                    .prefix_match(path)
+                    .is_some_and(|mut rest| !rest.any(|it| is_hidden(it.as_ref(), partitions)))
             };
             let listing = store.list(Some(path)).try_filter(|it| std::future::ready(is_shown(it))).take(MOST_FILES + 1);
             let mut objects: Vec<_> = root.on("list", apart(listing.try_collect()))?;
@@ -87,7 +91,7 @@ fn stamp(file: &Metadata) -> String {
     )
 }
 
-fn walk(path: &Path, depth: usize, blobs: &mut Vec<Blob>) -> Result<()> {
+fn walk(path: &Path, partitions: &Fields, depth: usize, blobs: &mut Vec<Blob>) -> Result<()> {
     let failed = |error| SqlError::io(format_args!("read {}", path.display()), &error);
     let file = match std::fs::metadata(path) {
         // It has gone since its directory was read.
@@ -111,8 +115,8 @@ fn walk(path: &Path, depth: usize, blobs: &mut Vec<Blob>) -> Result<()> {
         return Err(SqlState::IoError.error(format!("{} is not a regular file, or lies too deep", path.display())));
     }
     std::fs::read_dir(path).map_err(failed)?.try_for_each(|entry| match entry.map_err(failed)? {
-        hidden if is_hidden(&hidden.file_name().to_string_lossy()) => Ok(()),
-        entry => walk(&entry.path(), depth + 1, blobs),
+        hidden if is_hidden(&hidden.file_name().to_string_lossy(), partitions) => Ok(()),
+        entry => walk(&entry.path(), partitions, depth + 1, blobs),
     })
 }
 

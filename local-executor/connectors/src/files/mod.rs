@@ -96,8 +96,11 @@ impl Connector for Files {
     }
 
     fn probe(self: Arc<Self>) -> Result<(Vec<Part>, Arc<dyn Reader>)> {
-        let blobs: Vec<_> =
-            listing::list(&self.place)?.into_iter().filter(|blob| blob.size > 0).map(Arc::new).collect();
+        let blobs: Vec<_> = listing::list(&self.place, &self.columns.partitions())?
+            .into_iter()
+            .filter(|blob| blob.size > 0)
+            .map(Arc::new)
+            .collect();
         let parts = blobs.iter().map(|blob| {
             let is_packed = self.text.is_none() || blob.name.ends_with(".gz") || blob.name.ends_with(".zst");
             let density = blob.size.div_ceil(if is_packed { 10 } else { 40 });

@@ -13,14 +13,16 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str};
 
 use crate::columns::{Origin, batch, conform_batch};
 
+pub(super) fn is_key_of(key: &str, field: &FieldRef) -> bool {
+    percent_decode_str(key).decode_utf8_lossy().eq_ignore_ascii_case(field.name())
+}
+
 pub(super) fn value(path: &str, field: &FieldRef, null: &str) -> Result<ScalarValue> {
     let mut directories = path.rsplit('/').skip(1).filter_map(|directory| directory.split_once('='));
-    let (_, text) = directories
-        .find(|(key, _)| percent_decode_str(key).decode_utf8_lossy().eq_ignore_ascii_case(field.name()))
-        .ok_or_else(|| {
-            SqlState::DataException
-                .error(format!("it is in no directory {}=…, though the table is partitioned by that", field.name()))
-        })?;
+    let (_, text) = directories.find(|(key, _)| is_key_of(key, field)).ok_or_else(|| {
+        SqlState::DataException
+            .error(format!("it is in no directory {}=…, though the table is partitioned by that", field.name()))
+    })?;
     let text = percent_decode_str(text).decode_utf8_lossy();
     let text = Some(&*text).filter(|text| *text != null && *text != "__HIVE_DEFAULT_PARTITION__");
     let value = from_text(StringArray::from(vec![text]), field.data_type(), &Zone::default());

@@ -65,6 +65,13 @@ impl FileSink {
         if record.fields().is_empty() || files.text.as_ref().is_some_and(|(_, framing)| !framing.is_writable()) {
             return Err(SqlError::unsupported("writing files with a charset, with lines to skip, or with no columns"));
         }
+        let is_file = match &files.place {
+            Location::Local(path) => path.is_file(),
+            Location::S3(object) => !object.path.as_ref().is_empty() && files.place.exists()?,
+        };
+        if is_file {
+            return Err(SqlError::unsupported("writing to a table that is one file").with_hint("Give it a directory."));
+        }
         Ok(Self {
             label: label.into(),
             record,
