@@ -83,7 +83,12 @@ async fn round(engine: &Engine, schedule: &mut Schedule) {
         if let Some(retention) = table.retention
             && schedule.is_due(object.id, Chore::Expire(retention), (retention / 20).min(Duration::from_secs(3600)))
         {
-            succeeded(storage, storage.expire(now() - retention.as_nanos() as Nanos).await);
+            // Rows may have come since the retention was lifted or lengthened.
+            let still_holds = async {
+                engine.catch_up().await?;
+                Ok(engine.objects().table(object.id).and_then(|it| it.retention).is_some_and(|it| it <= retention))
+            };
+            succeeded(storage, storage.expire(now() - retention.as_nanos() as Nanos, still_holds).await);
         }
         if schedule.is_due(object.id, Chore::Tidy, tidy_every) {
             let _pins = pins_elsewhere(engine, &objects, object.id, storage);

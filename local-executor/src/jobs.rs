@@ -1,6 +1,6 @@
 //! Which INSERT is a job, planning one, and starting those of the catalog.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use datafusion::arrow::array::RecordBatch;
@@ -29,10 +29,6 @@ pub(crate) struct Planned {
     pub(crate) destination: Destination,
     /// The objects that it reads, and the table that it writes.
     pub(crate) uses: BTreeSet<Uuid>,
-}
-
-pub(crate) fn widths(objects: &Objects, uses: &BTreeSet<Uuid>) -> BTreeMap<Uuid, usize> {
-    uses.iter().filter_map(|id| Some((*id, objects.table(*id)?.definition.columns.len()))).collect()
 }
 
 /// What the INSERT that starts a job gives.

@@ -1,9 +1,9 @@
 //! The catalog at one moment, with each of its objects opened.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
-use hopgate_manager::{self as manager, Body, Catalog, Object};
+use hopgate_manager::{self as manager, Body, Catalog, Object, Widths};
 use hopgate_projections::{Orders, Projection, ProjectionOptions, Storage};
 use hopgate_sql::{
     ColumnDefinition, ColumnKind, FunctionDefinition, Name, ObjectKind, Query, Result, SqlError, SqlState,
@@ -82,6 +82,10 @@ impl Objects {
             Ok(Opened::Table(table)) => Some(table),
             _ => None,
         }
+    }
+
+    pub(crate) fn widths(&self, of: &BTreeSet<Uuid>) -> Widths {
+        of.iter().filter_map(|id| Some((*id, self.table(*id)?.definition.columns.len()))).collect()
     }
 
     pub(crate) fn named_table(&self, name: &Name) -> Result<(&Arc<Object>, &Arc<OpenTable>)> {

@@ -99,7 +99,7 @@ impl OpenTable {
         let event_time = watermark.as_ref().map(|watermark| &watermark.column);
         let is_timed = match (clocks.as_slice(), event_time) {
             ([first, ..], Some(column)) => first.name == *column,
-            (only, _) => only.len() == 1 && event_time.is_none(),
+            (only, _) => only.len() == 1 && event_time.is_none() && table.definition.timestamps()? == 1,
         };
         if table.retention.is_some() && !is_timed {
             return Err(SqlState::InvalidObjectDefinition

@@ -185,6 +185,7 @@ impl Session {
         }
         let mut rewritten =
             rewrite(plan, &pins, &context.settings, always || context.settings.materialization.enabled, now)?;
+        self.notices.extend(rewritten.warning.take());
         let access = Access::new(&context.objects, &self.settings.role);
         if !pins.keys().all(|table| access.reads(*table)) {
             for fallback in &mut rewritten.fallbacks {

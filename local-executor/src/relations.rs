@@ -1,14 +1,14 @@
 //! Gives the planner the plan behind each name: a table, a view, a projection or a system table.
 
 use std::cell::{Cell, RefCell};
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::sync::Arc;
 
 use datafusion::arrow::array::RecordBatch;
 use datafusion::datasource::{MemTable, provider_as_source};
 use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, ScalarUDF, cast};
-use hopgate_manager::{Body, Object, Role};
+use hopgate_manager::{Body, Object, Role, Widths};
 use hopgate_projections::Source;
 use hopgate_sql::time::Nanos;
 use hopgate_sql::{
@@ -44,8 +44,8 @@ pub(crate) struct Scope<'a> {
     within: Option<&'a Object>,
     /// Tables are read as streams.
     pub(crate) is_stream: bool,
-    /// Of a job: how many of each table's columns it knows.
-    pub(crate) widths: Option<&'a BTreeMap<Uuid, usize>>,
+    /// Of the view, projection or job.
+    pub(crate) widths: Option<&'a Widths>,
     /// The table of a DELETE or UPDATE.
     target: Option<&'a Name>,
     views: Rc<Cell<usize>>,
@@ -89,7 +89,17 @@ impl<'a> Scope<'a> {
 
     pub(crate) fn within(&self, object: &'a Object) -> Self {
         let access = if self.is_unchecked { self.access.clone() } else { Access::new(self.objects, &object.owner) };
-        Self { access, within: Some(object), ..self.clone() }
+        let widths = match &object.body {
+            Body::View(view) => Some(&view.widths),
+            Body::Projection(projection) => Some(&projection.widths),
+            _ => None,
+        };
+        Self {
+            access,
+            within: Some(object),
+            widths: widths.filter(|it| !it.is_empty()).or(self.widths),
+            ..self.clone()
+        }
     }
 
     pub(crate) fn plan(&self, query: &Query, settings: &Settings) -> Result<LogicalPlan> {
@@ -103,6 +113,18 @@ impl<'a> Scope<'a> {
 
     fn was_read(&self, object: &Object) -> bool {
         self.within.is_none_or(|within| within.reads.contains(&object.id))
+    }
+
+    fn width(&self, table: &Object) -> Option<usize> {
+        self.widths?.get(&table.id).copied()
+    }
+
+    /// Leaves out the columns that were added to a table after the query was given.
+    fn as_known(&self, table: &Object, rows: LogicalPlan) -> Result<LogicalPlan> {
+        let added = self.objects.table(table.id).and_then(|it| it.definition.columns.get(self.width(table)?..));
+        let Some(added) = added.filter(|it| !it.is_empty()) else { return Ok(rows) };
+        let known = rows.schema().columns().into_iter().filter(|column| added.iter().all(|it| it.name != column.name));
+        Ok(LogicalPlanBuilder::new(rows).project(known.map(Expr::Column))?.build()?)
     }
 
     fn selectable(&self, name: &Name) -> Result<&'a Arc<Object>> {
@@ -149,12 +171,13 @@ impl<'a> Scope<'a> {
             given.name.strip_suffix(HISTORY).filter(|_| self.objects.find(&name).is_none_or(|it| !was_read(it)))
         {
             let table = self.access.locate(&PartialName { name: table.into(), ..given.clone() }, settings, was_read);
-            return self.objects.history_of(self.selectable(&table)?, settings);
+            let table = self.selectable(&table)?;
+            return self.as_known(table, self.objects.history_of(table, settings)?);
         }
         let object = self.selectable(&name)?;
         match (self.objects.opened(object)?, &object.body) {
             (Opened::Table(table), _) if self.is_stream => {
-                crate::streams::scan(object, table, self.widths.and_then(|it| it.get(&object.id)).copied(), settings)
+                crate::streams::scan(object, table, self.width(object), settings)
             }
             (Opened::Table(table), _) => {
                 let schema = in_zone(&table.schema, &settings.zone);
@@ -164,7 +187,7 @@ impl<'a> Scope<'a> {
                     (Some(_), None) => scan(NumberedScan::schema_of(&schema))?,
                     (Some(_), Some(zipper)) => crate::zipper::identified(scan(schema)?, &zipper)?,
                 };
-                table.definition.plan(rows, settings)
+                self.as_known(object, table.definition.plan(rows, settings)?)
             }
             (Opened::View(query), Body::View(view)) => {
                 self.views.set(self.views.get() + 1);
@@ -187,7 +210,7 @@ impl Relations for Scope<'_> {
 
     fn plan_at(&self, name: &PartialName, time: Nanos, settings: &Settings) -> Result<LogicalPlan> {
         let object = self.selectable(&self.access.locate(name, settings, |it| self.was_read(it)))?;
-        self.objects.table_at(object, time, settings)
+        self.as_known(object, self.objects.table_at(object, time, settings)?)
     }
 
     /// Whoever may use its schema may call it.

@@ -13,7 +13,8 @@ use futures::TryStreamExt;
 use hopgate_connectors::{RowDecoder, Sink};
 use hopgate_projections::{Base, Pinned, Storage};
 use hopgate_sql::{
-    CopyFormat, PartialName, Planner, ROW_NUMBER, Result, SqlError, SqlState, Write, WriteKind, apart, unblocked,
+    Consistency, CopyFormat, PartialName, Planner, ROW_NUMBER, Result, SqlError, SqlState, Write, WriteKind, apart,
+    unblocked,
 };
 use hopgate_tables::conform;
 use hopgate_tables::zipper::{DayRows, Load};
@@ -72,15 +73,28 @@ impl Session {
     /// Gives the number of rows that were inserted, deleted or updated.
     pub(crate) async fn write(&mut self, write: &Write, values: &[ScalarValue], record: &Record) -> Result<u64> {
         self.check_writable()?;
-        if write.kind != WriteKind::Insert || self.target(&self.engine.objects(), write)?.zipper.is_some() {
-            // First, so that the statement is planned with the columns that the rows have once it may go on.
-            let target = self.target(&self.engine.objects(), write)?;
-            self.transaction.draft(target.table()?).await?.lock().await?;
+        let to_lock = |target: &Target| {
+            let removes = write.kind != WriteKind::Insert || target.zipper.is_some();
+            removes.then(|| target.table().cloned()).transpose()
+        };
+        // First, so that the statement is planned with the columns that the rows have once it may go on.
+        let locked = to_lock(&self.target(&self.engine.objects(), write)?)?;
+        if let Some(table) = &locked {
+            self.transaction.draft(table).await?.lock().await?;
         }
         // After the lock, or those who wait for it could keep its holder from running.
         self.admit(&self.engine.objects().catalog, record).await?;
-        let context = self.context(&write.rows)?;
+        let mut context = self.context(&write.rows)?;
+        // What is written stays, so the rows that an old answer lacks would be lost.
+        if context.settings.materialization.consistency == Consistency::Bounded {
+            context.settings.materialization.consistency = Consistency::Exact;
+        }
         let target = self.target(&context.objects, write)?;
+        if to_lock(&target)?.is_some_and(|table| locked.is_none_or(|locked| !Arc::ptr_eq(&locked, &table))) {
+            return Err(SqlState::SerializationFailure
+                .error(format!("table \"{}\" was converted or made anew while the statement waited", target.name))
+                .with_hint("Try again."));
+        }
         if let Storage::External(table) = &target.storage {
             let sink = table.sink(&Uuid::new_v4().to_string()).map_err(|error| error.within(&target.name))?;
             return self.export(&context, write, &target, sink, values, record).await;
@@ -160,11 +174,16 @@ impl Session {
     ) -> Result<u64> {
         self.transaction.draft(target.table()?).await?;
         let is_overwrite = write.kind == WriteKind::Overwrite;
-        let before = if is_overwrite { Some(self.transaction.view(target.table()?).await?) } else { None };
         let (mut batches, pins) = self.rows_for(context, write, target, values, record).await?;
         if let Some(zipper) = &target.zipper {
             return self.load(target, zipper, write.kind, batches).await;
         }
+        // The rows that go are those that the query has read, whatever is inserted meanwhile.
+        let before = match pins.get(&target.id) {
+            Some(Pinned { base: Base::Managed(view), .. }) => Some(view.clone()),
+            _ if is_overwrite => Some(self.transaction.view(target.table()?).await?),
+            _ => None,
+        };
         let (draft, layout) = (self.transaction.draft(target.table()?).await?, target.table()?.layout());
         let (mut rows, mut numbers, mut partitions) = (0, Vec::new(), BTreeSet::from_iter(target.partition()?));
         while let Some(batch) = batches.try_next().await? {
@@ -179,11 +198,11 @@ impl Session {
                 draft.append(target.checked(batch)?).await?;
             }
         }
-        if let Some(Pinned { base: Base::Managed(view), .. }) = pins.get(&target.id).filter(|_| !numbers.is_empty()) {
+        if let Some(view) = before.as_ref().filter(|_| !numbers.is_empty()) {
             draft.remove_rows(view, numbers).await?;
         }
-        let replaced =
-            before.iter().flat_map(|view| &view.snapshot.files).filter(|file| partitions.contains(&file.partition));
+        let files = before.iter().flat_map(|view| &view.snapshot.files);
+        let replaced = files.filter(|file| is_overwrite && partitions.contains(&file.partition));
         draft.remove_files(&replaced.cloned().collect::<Vec<_>>()).map(|()| rows)
     }
 

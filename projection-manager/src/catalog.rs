@@ -67,6 +67,9 @@ pub struct Watermark {
     pub expression: String,
 }
 
+/// How many columns each table had when a query was given, so that its names and its `*` keep their meaning.
+pub type Widths = BTreeMap<Uuid, usize>;
+
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct View {
     pub sql: String,
@@ -75,6 +78,8 @@ pub struct View {
     /// The rest of the search path.
     #[serde(default)]
     pub other_schemas: Vec<String>,
+    #[serde(default)]
+    pub widths: Widths,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -83,6 +88,8 @@ pub struct Projection {
     pub default_schema: String,
     #[serde(default)]
     pub other_schemas: Vec<String>,
+    #[serde(default)]
+    pub widths: Widths,
     pub time_zone: String,
     pub options: BTreeMap<String, String>,
     pub suspended: bool,
@@ -110,9 +117,8 @@ pub struct Job {
     /// The table that it writes, and the columns that it gives values for.
     pub table: Uuid,
     pub columns: Vec<String>,
-    /// How many columns each table had when the INSERT was given, so that its `*` keeps its meaning.
     #[serde(default)]
-    pub widths: BTreeMap<Uuid, usize>,
+    pub widths: Widths,
     pub settings: BTreeMap<String, String>,
     /// That of its state, from the data directory.
     pub directory: String,

@@ -17,7 +17,7 @@ mod store;
 mod turns;
 
 pub use api::{Action, Explanation, NewProjection, Options, Problem, ProjectionStatus, Projections, Sample};
-pub use catalog::{Body, Catalog, Column, Edit, Function, Job, Object, Projection, Table, View, Watermark};
+pub use catalog::{Body, Catalog, Column, Edit, Function, Job, Object, Projection, Table, View, Watermark, Widths};
 pub use client::{Client, ClientError};
 pub use leases::{LEASE_TIME, Lease, Pulse, Question, Roster};
 pub use link::{Link, Turn};

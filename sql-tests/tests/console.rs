@@ -83,13 +83,22 @@ async fn metrics_count_what_happened_and_show_a_role_its_own() {
 
 #[tokio::test]
 async fn a_log_in_json_has_the_id_of_the_query() {
-    let mut server = Server::stopped(BINARY, &["serve", "--log-format", "json"]);
+    // It has no worker, which is logged for each query that it is sent.
+    let scheduler = Server::start(BINARY, &["scheduler"]);
+    let url = format!("http://127.0.0.1:{}", scheduler.port);
+    let arguments = ["serve", "--log-format", "json", "--scheduler", &url, "--cluster-from", "1"];
+    let mut server = Server::stopped(BINARY, &arguments);
     server.variables.push(("HOPGATE_LOG", "hopgate=debug".into()));
     server.resume();
-    let id = server.connect().await.run("SELECT id FROM sys.queries WHERE sql LIKE '%\"\n%'").await;
+    let client = server.connect().await;
+    let id = client.run("SELECT id FROM sys.queries WHERE sql LIKE '%\"\n%'").await;
+    client.run("CREATE TABLE t (n INT); INSERT INTO t VALUES (1), (2); SELECT SUM(n) FROM t").await;
+    let warned = client.run("SELECT id FROM sys.queries WHERE sql LIKE 'SELECT SUM%'").await;
     server.stop();
     let log = std::fs::read_to_string(server.directory().join("log")).unwrap();
     let lines: Vec<Value> = log.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     let line = lines.iter().find(|it| it["message"] == "statement").unwrap();
     assert_eq!((line["id"].to_string(), &line["state"]), (id, &"finished".into()));
+    let warning = lines.iter().find(|it| it["message"] == "a query runs locally").unwrap();
+    assert_eq!(warning["span"]["id"].to_string(), warned);
 }

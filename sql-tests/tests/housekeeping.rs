@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use hopgate_sql_tests::{Server, eventually};
 
-use crate::{BINARY, BY_SITE, EVENTS, REQUIRED, serve};
+use crate::{BINARY, BY_SITE, EVENTS, REQUIRED, exact, serve};
 
 /// The files in a directory whose names end so, in order.
 pub(crate) fn files(directory: &Path, ending: &str) -> Vec<PathBuf> {
@@ -131,6 +131,32 @@ async fn archive_counts_the_slices_whose_rows_have_expired() {
             .message()
             .ends_with("window_misaligned")
     );
+}
+
+#[tokio::test]
+async fn an_answer_warns_if_a_change_came_too_late_for_an_expired_slice() {
+    let mut server = serve();
+    let client = server.connect().await;
+    client
+        .run(&format!("{EVENTS}; INSERT INTO events VALUES ('old', 1, '2022-08-01'), ('new', 10, '2999-01-01')"))
+        .await;
+    client.run("CREATE PROJECTION daily AS SELECT FLOOR(ts TO DAY) AS d, SUM(n) AS s FROM events GROUP BY 1").await;
+    client.run("ALTER PROJECTION daily REFRESH; ALTER TABLE events SET ('retention' = '1 s')").await;
+    eventually("the old row has expired", async || client.run("SELECT SUM(n) FROM events").await == "10").await;
+    client.run("ALTER TABLE events RESET ('retention'); INSERT INTO events VALUES ('late', 100, '2022-08-01')").await;
+    assert_eq!((client.run("SELECT SUM(s) FROM daily").await, client.notices().len()), ("111".into(), 0));
+    client
+        .run("ALTER PROJECTION daily REFRESH; ALTER PROJECTION daily SUSPEND; DELETE FROM events WHERE n = 100")
+        .await;
+    for _ in ["in the backlog", "in the position"] {
+        let client = server.connect().await;
+        assert_eq!(exact(&client, "SELECT SUM(n) FROM events").await, "10");
+        assert_eq!(client.run("SELECT SUM(s) FROM daily").await, "111");
+        let warnings: Vec<_> = client.notices().iter().map(|it| it.message().to_owned()).collect();
+        assert_eq!(warnings, ["the answer may lack changes that were made to the rows of expired slices"]);
+        client.run("ALTER PROJECTION daily REFRESH").await;
+        server.restart();
+    }
 }
 
 #[tokio::test]

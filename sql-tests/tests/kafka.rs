@@ -66,6 +66,24 @@ pub(crate) fn event(n: u32) -> String {
 }
 
 #[tokio::test]
+async fn records_that_were_read_with_other_options_never_count_again() {
+    let (broker, server) = (Broker::start(1), serve());
+    let (client, count) = (server.connect().await, "SELECT COUNT(s) FROM events");
+    broker.send("events", [(0, "NA".into()), (0, "NA".into())]);
+    client.run(&format!(
+        "CREATE TABLE events (s STRING) WITH ({}, 'topic' = 'events', 'format' = 'csv');
+         CREATE PROJECTION p AS {count}; ALTER PROJECTION p REFRESH;
+         ALTER TABLE events SET ('csv.null-literal' = 'NA', 'scan.startup.mode' = 'specific-offsets', 'scan.startup.specific-offsets' = 'partition:0,offset:1');
+         ALTER PROJECTION p REFRESH; ALTER TABLE events RESET ('scan.startup.mode', 'scan.startup.specific-offsets')",
+        broker.options()
+    )).await;
+    assert!(complaint(&client, "ALTER PROJECTION p REFRESH").await.contains("read with other options"));
+    assert!(complaint(&client, &format!("{REQUIRED}; {count}")).await.contains("position_lost"));
+    client.run("ALTER PROJECTION p REBUILD; ALTER PROJECTION p REFRESH").await;
+    assert_eq!(exact(&client, count).await, "0");
+}
+
+#[tokio::test]
 async fn a_projection_stays_exact_through_crashes_and_an_outage() {
     let (mut broker, mut server, mut sent) = (Broker::start(3), serve(), 0_u32);
     let mut client = server.connect().await;

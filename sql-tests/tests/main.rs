@@ -42,6 +42,7 @@ mod s3;
 mod slt;
 mod transactions;
 mod tuning;
+mod updates;
 mod wire;
 mod zipper;
 

@@ -32,6 +32,7 @@ files! {
     conformance / rewrite,
     conformance / streaming,
     conformance / windows,
+    slt / added_columns,
     slt / bad_input,
     slt / changes,
     slt / dashboards,

@@ -40,6 +40,38 @@ async fn a_lost_connection_leaves_no_rows_and_no_lock() {
 }
 
 #[tokio::test]
+async fn an_overwrite_of_a_table_with_its_own_rows_doubles_none_that_come_meanwhile() {
+    let server = serve();
+    let (inserter, overwriter) = (server.connect().await, server.connect().await);
+    inserter.run("CREATE TABLE t (n INT)").await;
+    let inserts = async {
+        for n in 0..300 {
+            inserter.run(&format!("INSERT INTO t VALUES ({n})")).await;
+        }
+    };
+    let overwrites = async {
+        loop {
+            overwriter.run("INSERT OVERWRITE t SELECT * FROM t").await;
+        }
+    };
+    tokio::select! { () = inserts => {}, () = overwrites => {} }
+    assert_eq!(inserter.run("SELECT COUNT(*), COUNT(DISTINCT n) FROM t").await, "300 300");
+}
+
+#[tokio::test]
+async fn a_write_reads_every_row_also_when_queries_may_be_old() {
+    let server = serve();
+    let client = server.connect().await;
+    client
+        .run("CREATE TABLE t (n BIGINT); INSERT INTO t VALUES (1); CREATE PROJECTION p AS SELECT SUM(n) FROM t")
+        .await;
+    client.run("ALTER PROJECTION p REFRESH; ALTER PROJECTION p SUSPEND; INSERT INTO t VALUES (10)").await;
+    client.run(&format!("{REQUIRED}; SET 'table.optimizer.materialization.consistency' = 'bounded'")).await;
+    assert_eq!(client.run("SELECT SUM(n) FROM t").await, "1");
+    assert_eq!(client.run("INSERT OVERWRITE t SELECT SUM(n) FROM t; RESET ALL; SELECT n FROM t").await, "11");
+}
+
+#[tokio::test]
 async fn a_savepoint_keeps_the_writes_before_it() {
     let mut server = serve();
     let client = server.connect().await;

@@ -212,6 +212,36 @@ async fn a_conversion_is_estimated_and_a_crash_leaves_the_old_table() {
 }
 
 #[tokio::test]
+async fn updates_that_wait_for_a_conversion_are_not_lost() {
+    let server = serve();
+    let [holder, converter, first, second] =
+        [server.connect().await, server.connect().await, server.connect().await, server.connect().await];
+    holder
+        .run("CREATE TABLE t (id INT, n INT, dt DATE) PARTITIONED BY (dt); INSERT INTO t VALUES (1, 0, '2022-08-01')")
+        .await;
+    holder.run("BEGIN; DELETE FROM t WHERE id = 2").await;
+    let watcher = server.connect().await;
+    let waiting = async |count: &str| {
+        let sql = "SELECT COUNT(*) FROM sys.queries WHERE state = 'running' AND sql NOT LIKE 'SELECT%'";
+        hopgate_sql_tests::eventually("they wait", async || watcher.run(sql).await == count).await
+    };
+    let update = "UPDATE t SET n = n + 1";
+    let others = async {
+        waiting("1").await;
+        let commit = async {
+            waiting("3").await;
+            holder.run("COMMIT").await
+        };
+        tokio::join!(first.try_rows(update), second.try_rows(update), commit)
+    };
+    let convert = format!("ALTER TABLE t SET {ZIPPER}");
+    let (_, (a, b, _)) = tokio::join!(converter.run(&convert), others);
+    let refused: Vec<_> = [a, b].into_iter().filter_map(Result::err).collect();
+    assert!(refused.iter().all(|it| it.code().unwrap().code() == "40001"), "{refused:?}");
+    assert_eq!(holder.run("SELECT n FROM t").await, (2 - refused.len()).to_string());
+}
+
+#[tokio::test]
 async fn a_load_leaves_closed_versions_alone_and_check_table_finds_damage() {
     let mut server = serve();
     let client = server.connect().await;

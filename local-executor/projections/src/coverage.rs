@@ -56,6 +56,8 @@ pub(crate) struct Coverage {
     /// About how many rows are read from the three.
     pub(crate) rows: [u64; 3],
     pub(crate) lag: Lag,
+    /// Some of its slices lack a change to their rows, since others of those have expired.
+    pub(crate) is_outdated: bool,
 }
 
 /// What has happened to the source since the position, whichever kind it is.
@@ -257,6 +259,7 @@ impl Candidate<'_> {
         };
         coverage.from_slices = whole.without(&unusable).without(&dropped);
         coverage.from_base = asked.times.without(&coverage.from_slices);
+        coverage.is_outdated = !dirty.union(&covered.position.outdated).intersect(&coverage.from_slices).is_empty();
         (coverage.stored, coverage.tail) = (covered.slices.files.clone(), tail);
 
         let ragged = asked.times.intersect(&fitting).without(&whole);

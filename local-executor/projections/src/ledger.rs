@@ -42,6 +42,9 @@ struct Account {
     newest: Option<Nanos>,
     /// When it last grew.
     at: Nanos,
+    /// The offsets before this were read with other options, and had expired when those changed.
+    #[serde(default)]
+    misread_before: i64,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -54,15 +57,15 @@ struct Stretch {
 }
 
 /// The ranges, and whether NULL is among them.
-mod stored_times {
+pub(crate) mod stored_times {
     use hopgate_sql::time::{Nanos, TimeRanges};
     use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-    pub(super) fn serialize<S: Serializer>(times: &TimeRanges, out: S) -> Result<S::Ok, S::Error> {
+    pub(crate) fn serialize<S: Serializer>(times: &TimeRanges, out: S) -> Result<S::Ok, S::Error> {
         (times.ranges().iter().map(|it| (it.start, it.end)).collect::<Vec<_>>(), times.has_null()).serialize(out)
     }
 
-    pub(super) fn deserialize<'a, D: Deserializer<'a>>(text: D) -> Result<TimeRanges, D::Error> {
+    pub(crate) fn deserialize<'a, D: Deserializer<'a>>(text: D) -> Result<TimeRanges, D::Error> {
         let (ranges, null) = <(Vec<(Nanos, Nanos)>, bool)>::deserialize(text)?;
         Ok(ranges.into_iter().map(|(start, end)| start..end).collect::<TimeRanges>().with_null(null))
     }
@@ -104,6 +107,8 @@ impl Account {
         let (Part { key, offsets, .. }, end) = (part, self.offsets().end);
         if part.stamp != self.stamp || offsets.end < end {
             return Some(replaced(key));
+        } else if offsets.start < self.misread_before {
+            return Some(format!("{key} now begins with records that were read with other options"));
         }
         let has_begun = part.is_trimmed || !self.offsets().is_empty();
         (has_begun && offsets.start > end)
@@ -248,6 +253,9 @@ impl Ledger {
             let key = if is_continued { part.key.clone() } else { format!("{} until {}", part.key, head.at).into() };
             self.accounts.extend((!account.stretches.is_empty()).then_some((key, account)));
         }
+        if self.reading != head.reading() && head.is_log() {
+            self.accounts.values_mut().for_each(|it| it.misread_before = it.offsets().end);
+        }
         head.reading().clone_into(&mut self.reading);
     }
 
@@ -262,6 +270,7 @@ impl Ledger {
             seal: None,
             newest: None,
             at: now,
+            misread_before: 0,
         });
     }
 

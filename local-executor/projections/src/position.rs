@@ -27,6 +27,9 @@ pub(crate) struct Position {
     pub(crate) expired_before: Option<i64>,
     /// The source dropped its rows before this when there were no slices of them to keep.
     pub(crate) missed_before: Option<i64>,
+    /// The slices in which rows may have changed when it was too late to compute them again.
+    #[serde(default, with = "crate::ledger::stored_times")]
+    pub(crate) outdated: TimeRanges,
     /// The projection has dropped its slices before this.
     pub(crate) dropped_before: Option<i64>,
     /// For an external table, it takes the place of the version and of the times that are the source's.

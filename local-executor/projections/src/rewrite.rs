@@ -6,7 +6,7 @@ use std::sync::Arc;
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::{Aggregate, LogicalPlan};
 use hopgate_sql::time::{Nanos, describe_duration};
-use hopgate_sql::{Consistency, Result, Settings};
+use hopgate_sql::{Consistency, Notice, Result, Settings};
 use uuid::Uuid;
 
 use crate::assemble::assemble;
@@ -32,6 +32,7 @@ pub struct Rewritten {
     /// For each aggregate that no projection answers, the candidate that came nearest.
     pub fallbacks: Vec<Decision>,
     pub used: Vec<Arc<Projection>>,
+    pub warning: Option<Notice>,
 }
 
 /// Takes an analyzed plan. Projections that it selects from by name are used even if `consider` is off.
@@ -43,8 +44,16 @@ pub fn rewrite(
     now: Nanos,
 ) -> Result<Rewritten> {
     let sources = Source::all_in(&plan)?;
-    let mut rewriter =
-        Rewriter { tables, settings, consider, now, decisions: Vec::new(), fallbacks: Vec::new(), used: Vec::new() };
+    let mut rewriter = Rewriter {
+        tables,
+        settings,
+        consider,
+        now,
+        decisions: Vec::new(),
+        fallbacks: Vec::new(),
+        used: Vec::new(),
+        is_outdated: false,
+    };
     let plan = match consider || sources.iter().any(|source| source.via.is_some()) {
         true => plan.transform_up_with_subqueries(|node| match &node {
             LogicalPlan::Aggregate(aggregate) => {
@@ -54,7 +63,7 @@ pub fn rewrite(
         })?,
         false => Transformed::no(plan),
     };
-    let Rewriter { mut decisions, mut fallbacks, used, .. } = rewriter;
+    let Rewriter { mut decisions, mut fallbacks, used, is_outdated, .. } = rewriter;
     if consider && decisions.is_empty() && !sources.is_empty() {
         let candidates =
             sources.iter().filter_map(|source| tables.get(&source.table)).flat_map(|table| &table.projections);
@@ -71,7 +80,11 @@ pub fn rewrite(
         }
         fallbacks.extend(decisions.first().cloned());
     }
-    Ok(Rewritten { plan: plan.data, decisions, fallbacks, used })
+    let warning = is_outdated.then(|| Notice {
+        detail: Some("A slice is not computed again once any of its rows has expired.".into()),
+        ..Notice::warning("the answer may lack changes that were made to the rows of expired slices")
+    });
+    Ok(Rewritten { plan: plan.data, decisions, fallbacks, used, warning })
 }
 
 struct Rewriter<'a> {
@@ -82,6 +95,7 @@ struct Rewriter<'a> {
     decisions: Vec<Decision>,
     fallbacks: Vec<Decision>,
     used: Vec<Arc<Projection>>,
+    is_outdated: bool,
 }
 
 /// A candidate that could answer.
@@ -154,6 +168,7 @@ impl<'a> Rewriter<'a> {
         }));
         self.decisions.extend(decisions);
         self.used.push(projection.clone());
+        self.is_outdated |= best.coverage.is_outdated;
 
         let zone = if matches!(access, Access::ByName) { &projection.definition.zone } else { &self.settings.zone };
         let parts = best.candidate.parts(&best.shape, &best.matched, best.coverage, zone)?;

@@ -133,6 +133,10 @@ impl Projection {
             generation: orders.generation,
             newest: slices.newest(&view),
             expired_before: backlog.expired_before,
+            outdated: old
+                .map(|old| old.outdated.union(&backlog.dirty.intersect(&expired)))
+                .unwrap_or_default()
+                .coarsened(32),
             missed_before: match old {
                 Some(old) if backlog.expired_before.max(old.missed_before) >= view.snapshot.mark => old.missed_before,
                 _ => view.snapshot.mark,

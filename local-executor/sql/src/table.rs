@@ -90,8 +90,7 @@ impl TableDefinition {
     /// The WATERMARK's column as an analyzed expression over the `stored` ones, and the watermark's delay.
     pub fn event_time(&self, stored: SchemaRef, settings: &Settings) -> Result<Option<(Expr, Nanos)>> {
         let Some(watermark) = &self.watermark else { return Ok(None) };
-        let schema = Arc::new(DFSchema::try_from(stored)?);
-        let empty = LogicalPlan::EmptyRelation(EmptyRelation { produce_one_row: false, schema });
+        let empty = no_rows(stored)?;
         let table = self.plan(empty.clone(), settings)?;
         let time = match &table {
             LogicalPlan::Projection(it) => {
@@ -105,11 +104,16 @@ impl TableDefinition {
         Ok(Some((plan.expressions().swap_remove(0).unalias_nested().data, delay)))
     }
 
+    /// How many of its columns are timestamps, also those that are no clocks.
+    pub fn timestamps(&self) -> Result<usize> {
+        let table = self.plan(no_rows(self.stored_schema()?)?, &Settings::default())?;
+        Ok(table.schema().fields().iter().filter(|it| matches!(it.data_type(), DataType::Timestamp(..))).count())
+    }
+
     /// Checks the computed columns and the watermark, and gives the clocks, the watermark's first.
     pub fn clocks(&self) -> Result<Vec<Clock>> {
-        let stored = Arc::new(DFSchema::try_from(self.stored_schema()?)?);
-        let empty = LogicalPlan::EmptyRelation(EmptyRelation { produce_one_row: false, schema: stored.clone() });
-        let settings = Settings::default();
+        let empty = no_rows(self.stored_schema()?)?;
+        let (stored, settings) = (empty.schema().clone(), Settings::default());
         let table = self.plan(empty.clone(), &settings)?;
         let columns = match &table {
             LogicalPlan::Projection(projection) => projection.expr.clone(),
@@ -148,6 +152,10 @@ impl TableDefinition {
         }
         Ok(clocks)
     }
+}
+
+fn no_rows(schema: SchemaRef) -> Result<LogicalPlan> {
+    Ok(LogicalPlan::EmptyRelation(EmptyRelation { produce_one_row: false, schema: Arc::new(schema.try_into()?) }))
 }
 
 /// Whether an expression, not yet analyzed, gives the same value whenever it is run.

@@ -11,7 +11,7 @@ use uuid::Uuid;
 
 use super::Change;
 use crate::Engine;
-use crate::jobs::{Planned, record_for, widths};
+use crate::jobs::{Planned, record_for};
 use crate::objects::Opened;
 
 /// Beyond these, a finished job that has no name makes room.
@@ -86,7 +86,7 @@ impl Change {
             self.remove(vec![spare.ok_or_else(full)?.0.clone()], None).await?;
             self.objects = self.engine.objects();
         }
-        record.widths = widths(&self.objects, &uses);
+        record.widths = self.objects.widths(&uses);
         let is_shared = self.engine.member().is_some();
         record.is_remote = self.settings.get("state.backend")?.1 == "remote" || is_shared && plan.is_stateless();
         record.is_homeless = is_shared && !record.is_remote;
@@ -118,7 +118,14 @@ impl Change {
             JobChange::Drop { .. } => return self.remove(vec![object.clone()], None).await,
             JobChange::Stop => return self.stop_job(object.id).await,
             JobChange::Resume => record.stopped = false,
-            JobChange::Settings(changes) => record.settings = changed(&record.settings, changes)?,
+            JobChange::Settings(changes) => {
+                record.settings = changed(&record.settings, changes)?;
+                let ttl = plan(&record, within)?.plan.ttl_of_joins();
+                if plan(old, within).is_ok_and(|it| it.plan.ttl_of_joins() != ttl) {
+                    return Err(SqlError::unsupported("changing the time to live of a job with a regular join")
+                        .with_hint("Drop it, and start another."));
+                }
+            }
             JobChange::Query(write) => {
                 let new = record_for(&objects, &write, &self.settings)?;
                 (record.sql, record.table, record.columns, within) = (new.sql, new.table, new.columns, None);
@@ -139,7 +146,7 @@ impl Change {
         let (Planned { plan, destination, uses }, is_stopped) = (plan(&record, within)?, record.stopped);
         record.generation += 1;
         if record.widths.is_empty() {
-            record.widths = widths(&objects, &uses);
+            record.widths = objects.widths(&uses);
         }
         self.put(Object { body: Body::Job(record), reads: uses, ..Object::clone(object) }, Opened::Job(job.clone()))
             .await?;

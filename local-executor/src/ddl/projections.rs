@@ -55,6 +55,7 @@ impl Change {
             sql,
             default_schema: self.settings.schema().into(),
             other_schemas: self.settings.path()[1..].into(),
+            widths: self.objects.widths(&reads),
             time_zone: self.settings.zone.name().to_string(),
             options,
             suspended: false,

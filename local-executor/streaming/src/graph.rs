@@ -133,6 +133,7 @@ pub(crate) struct Pass<'a> {
     /// For each node that keeps something, the watermark of what has come to it and of what it has given.
     pub(crate) watermarks: &'a mut [(Watermark, Watermark)],
     pub(crate) router: Router,
+    pub(crate) is_replacing: bool,
     pub(crate) now: i64,
     pub(crate) room: usize,
     pub(crate) late_rows: &'a AtomicU64,
@@ -193,9 +194,18 @@ impl Pass<'_> {
             }
             Kind::Keyed(number) => {
                 let (came, given) = self.watermarks[*number];
-                let Self { now, router, late_rows, has_more, .. } = *self;
+                let Self { is_replacing, now, router, late_rows, has_more, .. } = *self;
                 let ended = [0, 1].map(|side| inputs.get(side).is_some_and(|it| it.before == END));
-                let step = Step { before: came, watermark: after.max(came), ended, now, router, late_rows, has_more };
+                let step = Step {
+                    before: came,
+                    watermark: after.max(came),
+                    ended,
+                    is_replacing,
+                    now,
+                    router,
+                    late_rows,
+                    has_more,
+                };
                 let input = inputs
                     .into_iter()
                     .enumerate()

@@ -229,12 +229,14 @@ impl Run {
             let sources =
                 plan.sources.iter().enumerate().map(|(index, source)| Ok((&source.columns[..], self.pull(index)?)));
             let sources = &sources.collect::<Result<Vec<_>>>()?;
+            let is_replacing = self.progress.positions.values().any(|it| it.files.is_replacing());
             let (tasks, watermarks, room) = (&mut self.tasks, &mut self.progress.watermarks, self.resources.room());
             Pass {
                 sources,
                 tasks,
                 watermarks,
                 router: plan.router(),
+                is_replacing,
                 now: now_millis(),
                 room,
                 late_rows: &late_rows,

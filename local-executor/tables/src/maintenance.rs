@@ -60,8 +60,8 @@ impl Table {
     }
 
     /// Drops the rows whose event time is before `cutoff`. Rows with no event time stay. If any row
-    /// goes, the table's mark becomes the cutoff in milliseconds.
-    pub async fn expire(self: &Arc<Self>, cutoff: Nanos) -> Result<()> {
+    /// goes, the table's mark becomes the cutoff in milliseconds. `is_wanted` is asked once the rows are chosen.
+    pub async fn expire(self: &Arc<Self>, cutoff: Nanos, is_wanted: impl Future<Output = Result<bool>>) -> Result<()> {
         let Some(clock) = self.layout().clocks().first().map(|clock| clock.name.clone()) else {
             return Ok(());
         };
@@ -88,13 +88,12 @@ impl Table {
             }
             Ok(())
         });
-        match draft.await? {
-            Some(draft) => draft
-                .commit_as(Some(Effect::Expire { clock, before }), self.snapshot().mark.max(Some(before)), None)
-                .await
-                .map(drop),
-            None => Ok(()),
+        let Some(draft) = draft.await? else { return Ok(()) };
+        if is_wanted.await? {
+            let mark = self.snapshot().mark.max(Some(before));
+            draft.commit_as(Some(Effect::Expire { clock, before }), mark, None).await?;
         }
+        Ok(())
     }
 
     /// Writes a checkpoint when one is due, and removes the log entries and files that no pin or

@@ -50,6 +50,8 @@ pub(crate) struct Step<'a> {
     pub(crate) watermark: Watermark,
     /// For each input, whether it had ended before this step.
     pub(crate) ended: [bool; 2],
+    /// Some source has given a row as gone, and may give its replacement in a later step.
+    pub(crate) is_replacing: bool,
     pub(crate) now: i64,
     pub(crate) router: Router,
     pub(crate) late_rows: &'a AtomicU64,

@@ -135,6 +135,9 @@ impl Operator for TemporalJoin {
                 })?;
             }
         }
+        if step.is_replacing {
+            return Ok(START);
+        }
         let (mut pairs, mut keys) = (Pairs::default(), state.timers.fire(step.watermark)?);
         keys.sort_unstable();
         keys.dedup();

@@ -139,6 +139,7 @@ impl Planner<'_> {
         let (on_bounds, on_rows): (Vec<_>, Vec<_>) = conditions.iter().partition(|it| is_bound(it));
         let below = self.plan(window.map_or(input, |it| it.inputs()[0]), None)?;
         let below = on_rows.iter().try_fold(below, |below, condition| self.filter(below, condition))?;
+        below.check_repeatable("an aggregate", groups.iter().chain(&calls))?;
 
         let keys: Vec<_> = groups.iter().filter(|it| !is_bound(it)).collect();
         let calls = calls.into_iter().map(|call| match call.unalias_nested().data {
@@ -163,7 +164,9 @@ impl Planner<'_> {
             .key
             .as_ref()
             .is_some_and(|key| key.iter().all(|own| keys.iter().any(|it| below.place_of(it) == Some(*own))));
-        let mini_batch = self.options.mini_batch || window.is_some();
+        // An update adds up to no row at all, which would never bring back a group that has expired.
+        let may_miss_rows = below.is_updating && self.options.ttl.is_some();
+        let mini_batch = self.options.mini_batch && !may_miss_rows || window.is_some();
         let two_phase = mini_batch && self.options.two_phase.unwrap_or(measured.calls.shrink_rows() && !is_unique);
         let grouping = Grouping {
             keys: Keys::new(keys.iter().copied(), &below.schema)?,

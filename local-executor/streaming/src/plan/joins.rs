@@ -79,6 +79,8 @@ impl Planner<'_> {
             }
         };
         let (left, right) = (self.plan(&join.left, None)?, self.plan(&join.right, None)?);
+        left.check_repeatable("a join's key", join.on.iter().map(|it| &it.0))?;
+        right.check_repeatable("a join's key", join.on.iter().map(|it| &it.1))?;
         let (both, retracts) = (left.schema.join(&right.schema)?, left.is_updating || right.is_updating);
         let timing = (!retracts)
             .then(|| windows(join, &left, &right).or_else(|| interval(join, &left, &right, &both)))

@@ -193,6 +193,11 @@ impl Plan {
         self.stages.iter().all(|stage| stage.layout.is_empty())
     }
 
+    /// If it has a regular join, which stores each row with the end of its time to live.
+    pub fn ttl_of_joins(&self) -> Option<i64> {
+        self.stages.iter().find(|stage| stage.layout.starts_with("Join "))?.ttl
+    }
+
     /// The lines of EXPLAIN.
     pub fn explain(&self) -> Vec<String> {
         let Options { tasks, key_groups, shares_buffers, .. } = self.options;
@@ -262,6 +267,14 @@ impl Stream {
                 "{what} over updating rows that have passed PROCTIME(), now(), RAND(), a VOLATILE function or a lookup"
             ))
             .with_detail("A row would be taken back with other values than it was given with.")),
+            false => Ok(()),
+        }
+    }
+
+    /// For what is computed again when a row is taken back.
+    fn check_repeatable<'a>(&self, what: &str, exprs: impl IntoIterator<Item = &'a Expr>) -> Result<()> {
+        match self.is_updating && exprs.into_iter().any(Expr::is_volatile) {
+            true => Err(refused(format!("{what} with now(), RAND() or a VOLATILE function over updating rows"))),
             false => Ok(()),
         }
     }
@@ -434,9 +447,7 @@ impl Planner<'_> {
     }
 
     fn filter(&self, input: Stream, condition: &Expr) -> Result<Stream> {
-        if input.is_updating && condition.is_volatile() {
-            return Err(refused("a condition with now(), RAND() or a VOLATILE function over updating rows"));
-        }
+        input.check_repeatable("a condition", [condition])?;
         input.check_steady("a condition")?;
         let transform = Transform::Filter(compile(condition, &input.schema)?);
         Ok(self.chain(input, transform, format!("Filter: {condition}")))

@@ -97,6 +97,7 @@ impl Planner<'_> {
         (limit, is_ranked): (usize, bool),
         later_wins: Option<bool>,
     ) -> Result<Stream> {
+        input.check_repeatable("Top-N", keys.iter().chain(order.iter().map(|it| &it.expr)))?;
         let role = |wanted: fn(&Role) -> bool| keys.iter().find(|key| wanted(&input.role(key)));
         let window = role(|it| matches!(it, Role::End(_))).filter(|_| role(|it| *it == Role::Start).is_some());
         let window = window.and_then(|end| {

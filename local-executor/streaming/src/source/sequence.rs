@@ -39,6 +39,13 @@ pub(crate) struct Progress {
     finished: usize,
 }
 
+impl Progress {
+    /// Whether a row may have gone whose replacement is still to come.
+    pub(crate) fn is_replacing(&self) -> bool {
+        self.finished < self.listed.len() && self.listed[..=self.finished].iter().any(|(adds, _)| !adds)
+    }
+}
+
 enum File {
     External(Arc<Head>, Part),
     Managed(Arc<Table>, Arc<DataFile>, Change),
@@ -78,6 +85,8 @@ pub(super) struct Sequence {
     slots: VecDeque<Slot>,
     /// The files whose ends have not been given.
     unfinished: usize,
+    /// The latest time in the present file. Those before it may have later ones, as other partitions of a commit do.
+    newest: i64,
     /// The rows of the first file that were given before a restart.
     repeated: u64,
     looked: Option<Instant>,
@@ -99,6 +108,7 @@ impl Sequence {
             open: None,
             slots: VecDeque::new(),
             unfinished: 0,
+            newest: START,
             repeated: 0,
             looked: None,
             _pin: None,
@@ -254,9 +264,10 @@ impl Reader for Sequence {
                 let others = if self.unfinished > 1 || is_snapshot { START } else { END };
                 given.extend(
                     (rows > 0)
-                        .then(|| source.marked(batch.slice(repeated, rows), kinds, &mut newest, others, watermark))
+                        .then(|| source.marked(batch.slice(repeated, rows), kinds, &mut self.newest, others, watermark))
                         .transpose()?,
                 );
+                newest = newest.max(self.newest);
                 (self.repeated, room) = (self.repeated - repeated as u64, room - rows);
                 (progress.rows, progress.present) = (progress.rows + rows as u64, part);
             } else if slot.unread.is_some() {
@@ -267,6 +278,7 @@ impl Reader for Sequence {
                     None => progress.finished += 1,
                 }
                 (self.unfinished, self.repeated, progress.rows, progress.present) = (self.unfinished - 1, 0, 0, None);
+                self.newest = START;
             }
         }
         progress.newest = Some(newest);
