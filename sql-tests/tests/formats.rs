@@ -2,10 +2,12 @@
 
 use std::path::Path;
 
-use hopgate_sql_tests::Server;
+use hopgate_sql_tests::{Server, eventually};
 
+use crate::database::Database;
 use crate::jobs::until;
-use crate::{BINARY, REQUIRED, exact, repository, serve};
+use crate::kafka::Broker;
+use crate::{BINARY, REQUIRED, complaint, exact, repository, serve};
 
 fn copy_tree(from: &Path, to: &Path) {
     std::fs::create_dir_all(to).unwrap();
@@ -112,19 +114,61 @@ async fn every_kind_of_object_of_format_1_opens_whole() {
     check_every_kind(&server).await;
 }
 
+/// Starts a server on a directory of `formats/`, with the backup of its catalog.
+fn restore(server: &mut Server, name: &str, places: &[(&str, &str)]) {
+    let (stored, backup) = (repository("sql-tests/formats").join(name), server.directory().join("backup.json"));
+    ["jobs", "warehouse"].iter().for_each(|it| copy_tree(&stored.join(it), &server.data_dir().join(it)));
+    let catalog = std::fs::read_to_string(stored.with_extension("json")).unwrap();
+    std::fs::write(&backup, places.iter().fold(catalog, |text, (open, place)| text.replace(open, place))).unwrap();
+    let restore =
+        std::process::Command::new(BINARY).args(["restore", "--data-dir"]).args([server.data_dir(), backup]).status();
+    assert!(restore.unwrap().success());
+    server.resume();
+}
+
 #[tokio::test]
 async fn a_backup_of_format_1_is_restored() {
     let mut server = Server::stopped(BINARY, &["serve"]);
-    ["jobs", "warehouse"]
-        .iter()
-        .for_each(|it| copy_tree(&repository("sql-tests/formats/1-all").join(it), &server.data_dir().join(it)));
-    let restore = std::process::Command::new(BINARY)
-        .args(["restore", "--data-dir"])
-        .args([server.data_dir(), repository("sql-tests/formats/1-all.json")])
-        .status();
-    assert!(restore.unwrap().success());
-    server.resume();
+    restore(&mut server, "1-all", &[]);
     check_every_kind(&server).await;
+}
+
+/// `formats/1-sources.sql` made this one. Its sources are others now, which only their positions can tell.
+#[tokio::test]
+async fn positions_in_sources_and_a_password_of_format_1_are_read() {
+    let Some(database) = Database::mariadb() else { return };
+    database.run("CREATE TABLE events (site VARCHAR(9) PRIMARY KEY, n BIGINT, ts DATETIME)");
+    let (broker, mut server) = (Broker::start(1), Server::stopped(BINARY, &["serve"]).secured());
+    let files = server.directory().join("events.csv");
+    std::fs::write(&files, "eu,10,2022-08-01 11:00:00").unwrap();
+    let (address, port) = (broker.cluster.bootstrap_servers(), database.port.to_string());
+    restore(
+        &mut server,
+        "1-sources",
+        &[("${FILES}", files.to_str().unwrap()), ("${BROKER}", &address), ("${PORT}", &port)],
+    );
+    assert!(server.log_in("ann", "of format 1").await.is_ok() && server.log_in("ann", "another").await.is_err());
+
+    let client = server.log_in("admin", Server::PASSWORD).await.unwrap();
+    let stored = format!(
+        "{REQUIRED}; SET 'table.optimizer.materialization.consistency' = 'bounded';
+         SET 'table.optimizer.materialization.max-lag' = '99999 d'; SELECT SUM(n) FROM files"
+    );
+    assert_eq!(client.run(&stored).await, "1");
+    client.run("ALTER PROJECTION of_files REFRESH").await;
+    assert_eq!(exact(&client, "SELECT SUM(n) FROM files").await, "10");
+    assert!(complaint(&client, "ALTER PROJECTION of_topic REFRESH").await.contains("position_lost"));
+
+    client.run("RESUME JOB 'files'").await;
+    until(&client, "SELECT total FROM totals WHERE job = 'files'", "11").await;
+    client.run("RESUME JOB 'topic'; RESUME JOB 'binlog'").await;
+    let lost = "SELECT name FROM sys.jobs WHERE error LIKE '%position_lost%' ORDER BY name";
+    eventually("both have lost their places", async || client.run(lost).await == "binlog\ntopic").await;
+
+    client.run("ALTER PROJECTION of_topic REBUILD; ALTER PROJECTION of_topic REFRESH").await;
+    broker.send("events", [(0, "eu,10,2022-08-01 11:00:00".into())]);
+    client.run("ALTER PROJECTION of_topic REFRESH").await;
+    assert_eq!(client.run("SELECT * FROM of_topic").await, "2022-08-01 11:00:00 10");
 }
 
 #[tokio::test]
