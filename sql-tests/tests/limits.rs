@@ -133,11 +133,18 @@ async fn a_query_that_outgrows_the_memory_spills_or_fails_alone() {
 }
 
 #[tokio::test]
-async fn what_is_past_a_stated_limit_is_refused() {
-    let server = serve();
+async fn what_is_past_a_stated_limit_is_refused_in_little_memory() {
+    let server = Server::start(BINARY, &["serve", "--memory-limit", "64MB"]);
     let client = server.connect().await;
-    client.run(EVENTS).await;
+    let times = |count, each: fn(usize) -> String| (0..count).map(each).collect::<String>();
+    client.run(&format!("{EVENTS}; CREATE VIEW v0 AS SELECT n FROM events")).await;
+    client
+        .run(&times(7, |n| format!("CREATE VIEW v{} AS SELECT * FROM v{n} UNION ALL SELECT * FROM v{n};", n + 1)))
+        .await;
     for sql in [
+        "SELECT * FROM v7 UNION ALL SELECT * FROM v7".into(),
+        format!("BEGIN; {}", times(1001, |n| format!("SAVEPOINT s{n};"))),
+        format!("BEGIN; {}", times(101, |n| format!("DECLARE c{n} CURSOR FOR SELECT 1;"))),
         format!("SELECT '{}'", "x".repeat(17 << 20)),
         format!("CREATE TABLE deep (a {}INT{})", "ARRAY<".repeat(5000), ">".repeat(5000)),
         format!("CREATE TABLE deep (a INT{})", "[]".repeat(1000)),
@@ -151,6 +158,18 @@ async fn what_is_past_a_stated_limit_is_refused() {
         "WITH RECURSIVE r (t) AS (SELECT 'x' UNION ALL SELECT t || t FROM r) SELECT * FROM r, pg_am".into(),
     ] {
         assert_eq!(client.state(&sql).await, "54000", "{}", &sql[..sql.len().min(80)]);
+        client.run("ROLLBACK").await;
+    }
+    let parse = |name: &str| frame(b'P', format!("{name}\0SELECT 1\0\0\0").as_bytes());
+    let portals = (0..=100).map(|n| frame(b'B', format!("p{n}\0\0\0\0\0\0\0\0").as_bytes()));
+    for (messages, what) in [
+        ((0..=10_000).map(|n| parse(&format!("s{n}"))).collect::<Vec<_>>(), "prepared statements"),
+        ([parse("")].into_iter().chain(portals).collect(), "open portals"),
+    ] {
+        let mut socket = raw_connection(server.port).await;
+        socket.write_all(&[messages.concat(), frame(b'S', b"")].concat()).await.unwrap();
+        let text = answer(&mut socket).await;
+        assert!(text.contains("54000") && text.contains(what), "{text:?}");
     }
 
     let marked =
@@ -159,6 +178,10 @@ async fn what_is_past_a_stated_limit_is_refused() {
         client.run(&format!("{marked} {literal}")).await;
     }
     assert!(client.notices().iter().any(|it| it.message().contains("has 64 projections already")));
+
+    let status = std::fs::read_to_string(format!("/proc/{}/status", server.process_id())).unwrap();
+    let peak = status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap();
+    assert!(peak.parse::<u32>().unwrap() < 700 << 10, "the server has held {peak} kB");
 }
 
 #[tokio::test]

@@ -1,10 +1,18 @@
-//! The SQL in the README and the manual runs, page by page, against the demo.
+//! The SQL in the README and the manual runs, page by page, against the demo. A `text` block needs its source.
 
 use hopgate_sql_tests::Server;
 
+use crate::database::Database;
 use crate::housekeeping::files;
+use crate::jobs::until;
 use crate::kafka::Broker;
-use crate::{BINARY, repository, serve};
+use crate::{BINARY, exact, repository, serve};
+
+/// What a page's fences hold, each without its language.
+fn blocks(page: &str) -> Vec<String> {
+    let text = std::fs::read_to_string(repository(page)).unwrap();
+    text.split("```").skip(1).step_by(2).map(|block| block.split_once('\n').unwrap().1.to_owned()).collect()
+}
 
 #[tokio::test]
 async fn every_example_runs() {
@@ -22,6 +30,29 @@ async fn every_example_runs() {
         }
     }
     assert!(examples >= 8, "only {examples} examples were found");
+}
+
+#[tokio::test]
+async fn the_example_of_a_connector_keeps_a_projection() {
+    let (broker, server) = (Broker::start(1), serve());
+    broker.cluster.create_topic("clicks", 1, 1).unwrap();
+    broker.send("clicks", [(0, r#"{"userInfo": {"country": "fr"}, "eventTime": 1659355261000}"#.into())]);
+    let client = server.connect().await;
+    let example = blocks("docs/connectors.md")[..2].concat();
+    client.run(&example.replace("localhost:9092", &broker.cluster.bootstrap_servers())).await;
+    client.run("ALTER PROJECTION by_country REFRESH").await;
+    assert_eq!(exact(&client, "SELECT userInfo.country, COUNT(*) FROM clicks GROUP BY 1").await, "fr 1");
+}
+
+#[tokio::test]
+async fn the_examples_of_capture_copy_a_table() {
+    let (Some(database), server) = (Database::mariadb(), serve()) else { return };
+    database.run("CREATE TABLE users (id BIGINT PRIMARY KEY, nickname TEXT); INSERT INTO users VALUES (1, 'ann')");
+    let (client, place) = (server.connect().await, format!("'127.0.0.1', 'port' = '{}'", database.port));
+    client.run(&blocks("docs/cdc.md").concat().replace("'localhost'", &place)).await;
+    database.run("UPDATE users SET nickname = 'anna'");
+    until(&client, "SELECT * FROM users_now", "1 anna").await;
+    until(&client, "SELECT id, nickname FROM users$history WHERE end_date = '9999-12-31'", "1 anna").await;
 }
 
 /// Its comments are the rows that it promises.
