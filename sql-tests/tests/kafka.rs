@@ -74,13 +74,18 @@ async fn records_that_were_read_with_other_options_never_count_again() {
         "CREATE TABLE events (s STRING) WITH ({}, 'topic' = 'events', 'format' = 'csv');
          CREATE PROJECTION p AS {count}; ALTER PROJECTION p REFRESH;
          ALTER TABLE events SET ('csv.null-literal' = 'NA', 'scan.startup.mode' = 'specific-offsets', 'scan.startup.specific-offsets' = 'partition:0,offset:1');
-         ALTER PROJECTION p REFRESH; ALTER TABLE events RESET ('scan.startup.mode', 'scan.startup.specific-offsets')",
+         ALTER PROJECTION p REFRESH",
         broker.options()
     )).await;
+    assert_eq!(client.run("SELECT * FROM p").await, "2");
+    assert!(client.notices().iter().any(|it| it.message().contains("may lack changes")));
+    client.run("ALTER TABLE events RESET ('scan.startup.mode', 'scan.startup.specific-offsets')").await;
     assert!(complaint(&client, "ALTER PROJECTION p REFRESH").await.contains("read with other options"));
     assert!(complaint(&client, &format!("{REQUIRED}; {count}")).await.contains("position_lost"));
     client.run("ALTER PROJECTION p REBUILD; ALTER PROJECTION p REFRESH").await;
     assert_eq!(exact(&client, count).await, "0");
+    let client = server.connect().await;
+    assert_eq!((client.run("SELECT * FROM p").await, client.notices().len()), ("0".into(), 0));
 }
 
 #[tokio::test]

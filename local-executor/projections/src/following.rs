@@ -188,7 +188,8 @@ impl Projection {
         let old = progress.covered.as_ref().map(|covered| &covered.position);
         let mut ledger = old.map(|old| old.ledger.clone()).unwrap_or_default();
         let is_rebuild = old.is_some_and(|old| old.generation < orders.generation);
-        let starts_over = old.is_none() || is_rebuild || ledger.reading != head.reading();
+        let is_misread = old.is_some() && ledger.reading != head.reading();
+        let starts_over = old.is_none() || is_rebuild || is_misread;
         // Expired slices are not computed again, so they get only those rows that they do not hold yet.
         let mut unread = Vec::new();
         if starts_over {
@@ -200,6 +201,8 @@ impl Projection {
         let dropped_before = still_dropped.max(self.retention_edge(orders, still_dropped)?);
         let dropped = before(dropped_before);
         let recomputed = if starts_over { TimeRanges::all() } else { dirty }.without(&expired).without(&dropped);
+        let outdated = if is_misread { Some(&expired) } else { old.map(|old| &old.outdated) };
+        let outdated = outdated.map(|it| it.without(&recomputed)).unwrap_or_default();
         let step = if starts_over && old.is_some() { tail.clone() } else { first_step(&tail) };
         let has_more = step.parts != tail.parts;
         self.usage.expect(tail.rows(), starts_over);
@@ -230,6 +233,7 @@ impl Projection {
             columns: self.definition.columns(),
             generation: orders.generation,
             missed_before: ledger.missed_before().map(|time| ticks(time, TimeUnit::Millisecond)).transpose()?,
+            outdated,
             dropped_before,
             ledger,
             ..Position::default()

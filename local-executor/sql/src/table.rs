@@ -104,10 +104,12 @@ impl TableDefinition {
         Ok(Some((plan.expressions().swap_remove(0).unalias_nested().data, delay)))
     }
 
-    /// How many of its columns are timestamps, also those that are no clocks.
+    /// How many of its columns could be meant as the event time, also those that are no clocks.
     pub fn timestamps(&self) -> Result<usize> {
         let table = self.plan(no_rows(self.stored_schema()?)?, &Settings::default())?;
-        Ok(table.schema().fields().iter().filter(|it| matches!(it.data_type(), DataType::Timestamp(..))).count())
+        let columns = columns_of(&table).into_iter().zip(table.schema().fields());
+        let times = columns.filter(|(_, field)| matches!(field.data_type(), DataType::Timestamp(..)));
+        times.map(|(column, _)| is_repeatable(&column).map(usize::from)).sum()
     }
 
     /// Checks the computed columns and the watermark, and gives the clocks, the watermark's first.
@@ -115,12 +117,8 @@ impl TableDefinition {
         let empty = no_rows(self.stored_schema()?)?;
         let (stored, settings) = (empty.schema().clone(), Settings::default());
         let table = self.plan(empty.clone(), &settings)?;
-        let columns = match &table {
-            LogicalPlan::Projection(projection) => projection.expr.clone(),
-            _ => stored.columns().into_iter().map(Expr::Column).collect(),
-        };
         let mut clocks = Vec::new();
-        for (column, field) in columns.into_iter().zip(table.schema().fields()) {
+        for (column, field) in columns_of(&table).into_iter().zip(table.schema().fields()) {
             let is_scalar = |part: &Expr| {
                 !matches!(part, Expr::AggregateFunction(_) | Expr::WindowFunction(_) | Expr::Placeholder(_))
             };
@@ -151,6 +149,13 @@ impl TableDefinition {
             }
         }
         Ok(clocks)
+    }
+}
+
+fn columns_of(table: &LogicalPlan) -> Vec<Expr> {
+    match table {
+        LogicalPlan::Projection(projection) => projection.expr.clone(),
+        stored => stored.schema().columns().into_iter().map(Expr::Column).collect(),
     }
 }
 
