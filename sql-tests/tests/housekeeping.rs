@@ -134,6 +134,28 @@ async fn archive_counts_the_slices_whose_rows_have_expired() {
 }
 
 #[tokio::test]
+async fn files_that_were_never_committed_leave_the_cache() {
+    let server = serve();
+    let client = server.connect().await;
+    let cached = async || {
+        let metrics = reqwest::get(format!("{}/metrics", server.http)).await.unwrap().text().await.unwrap();
+        let bytes = metrics.lines().find_map(|line| line.strip_prefix(r#"hopgate_memory_bytes{kind="cache"} "#));
+        bytes.unwrap().parse::<f64>().unwrap()
+    };
+    let insert = "INSERT INTO events VALUES ('eu', 1, '2022-08-01')";
+    client.run(&format!("{EVENTS}; CREATE PROJECTION by_site AS {BY_SITE}")).await;
+    client.run(&format!("BEGIN; {insert}; SELECT * FROM events; ROLLBACK")).await;
+    // Upkeep folds some of its new files into others before it commits.
+    for _ in 0..20 {
+        client.run(insert).await;
+        client.run("ALTER PROJECTION by_site REFRESH").await;
+    }
+    assert!(cached().await > 0.0);
+    client.run("DROP TABLE events CASCADE").await;
+    eventually("the cache is empty", async || cached().await == 0.0).await;
+}
+
+#[tokio::test]
 async fn an_answer_warns_if_a_change_came_too_late_for_an_expired_slice() {
     let mut server = serve();
     let client = server.connect().await;

@@ -59,6 +59,7 @@ impl FileCache {
 
     /// What it holds now.
     pub fn bytes(&self) -> usize {
+        self.entries.run_pending_tasks();
         self.entries.weighted_size() as usize
     }
 
@@ -109,10 +110,11 @@ impl FileCache {
     }
 
     /// Makes room early. What this misses leaves when it is the oldest.
-    pub(crate) fn forget(&self, file: &DataFile) {
-        if let Some(Entry::Footer(footer)) = self.entries.remove(&(file.name.clone(), Part::Footer)) {
+    pub(crate) fn forget(&self, name: &str) {
+        let name = Arc::<str>::from(name);
+        if let Some(Entry::Footer(footer)) = self.entries.remove(&(name.clone(), Part::Footer)) {
             for part in footer.places().flat_map(|place| [Part::Column(place), Part::Index(place)]) {
-                self.entries.invalidate(&(file.name.clone(), part));
+                self.entries.invalidate(&(name.clone(), part));
             }
         }
     }

@@ -62,7 +62,8 @@ impl Table {
 impl Drop for Table {
     fn drop(&mut self) {
         if *self.dropped.get_mut() {
-            self.snapshot().files.iter().for_each(|file| self.cache.forget(file));
+            self.snapshot().files.iter().for_each(|file| self.cache.forget(&file.name));
+            self.history.get_mut().retired.iter().flatten().for_each(|file| self.cache.forget(&file.name));
             if !self.is_shared() {
                 self.directory.clone().discard(|directory| directory.remove_all(DROPPED));
             }

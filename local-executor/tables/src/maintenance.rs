@@ -190,6 +190,8 @@ impl Table {
         let others = retired.iter().map(|file| file.name.as_str());
         others.chain(snapshot.files.iter().map(|file| &*file.name)).for_each(|name| _ = due.remove(name));
         drop(history);
+        // A reader of an older version may have brought them back.
+        due.iter().for_each(|name| self.cache.forget(name));
         due.into_iter().try_for_each(|name| self.directory.join(&name).remove())
     }
 }

@@ -268,7 +268,7 @@ impl Table {
         }
         drop(history);
         let gone = removed.iter().filter(|old| commit.added.iter().all(|new| new.name != old.name));
-        gone.for_each(|file| self.cache.forget(file));
+        gone.for_each(|file| self.cache.forget(&file.name));
         self.latest.send_replace(Arc::new(snapshot));
     }
 

@@ -15,6 +15,7 @@ use datafusion::parquet::schema::types::ColumnPath;
 use hopgate_sql::{BATCH_ROWS, Result, SqlError, SqlState, bytes_of};
 use parking_lot::Mutex;
 
+use crate::cache::FileCache;
 use crate::footer::Footer;
 use crate::layout::conform;
 use crate::log::{corrupt, unreadable};
@@ -25,13 +26,16 @@ use crate::{Batches, DataFile, Layout, Partition, Residence, Spans, Table};
 /// The rows of a file stay in memory after it is written, if they are no more than this.
 const RETAINED_BYTES: usize = 4 << 20;
 
-/// Removes a file that never made it into a commit.
+/// Removes a file that never made it into a commit from its directory and from the cache.
 #[derive(Debug)]
-struct Litter(Mutex<Option<Location>>);
+struct Litter(Mutex<Option<(Location, String, FileCache)>>);
 
 impl Drop for Litter {
     fn drop(&mut self) {
-        self.0.get_mut().take().into_iter().for_each(|file| file.discard(Location::remove));
+        if let Some((path, name, cache)) = self.0.get_mut().take() {
+            cache.forget(&name);
+            path.discard(Location::remove);
+        }
     }
 }
 
@@ -137,7 +141,7 @@ impl FileWriter {
         let name = format!("part-{}.parquet", uuid::Uuid::new_v4());
         let path = table.directory.join(&name);
         let file = path.create()?;
-        let litter = Litter(Mutex::new(Some(path)));
+        let litter = Litter(Mutex::new(Some((path, name.clone(), table.cache.clone()))));
         // A block is read into the cache whole, so those that are meant for it are small.
         let (rows, bytes) = match table.residence {
             Residence::Fresh => (128 << 10, 32 << 20),
