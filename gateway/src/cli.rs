@@ -52,7 +52,17 @@ pub(crate) enum Command {
 
 /// The flags that a command has besides `--config` and `--log-format`. It passes over the others' variables and keys.
 fn flags_of(command: &str) -> Vec<&'static str> {
-    let engine = ["data_dir", "warehouse", "http", "memory_limit", "tls_cert", "tls_key", "scheduler", "cluster_from"];
+    let engine = [
+        "data_dir",
+        "warehouse",
+        "http",
+        "memory_limit",
+        "tls_cert",
+        "tls_key",
+        "scheduler",
+        "cluster_from",
+        "sql_dialect",
+    ];
     let member = ["manager", "manager_ca", "manager_grace"];
     let (sql, upkeep) = (["listen", "max_connections"], ["state_dirs", "vacuum_grace"]);
     match command {
@@ -118,6 +128,9 @@ pub(crate) struct Flags {
     /// The most connections of all roles together [default: 500]
     #[arg(long, env = "HOPGATE_MAX_CONNECTIONS", value_name = "COUNT")]
     pub(crate) max_connections: Option<usize>,
+    /// Whose meaning statements have unless a role or a connection says: auto, postgres or flink [default: auto]
+    #[arg(long, env = "HOPGATE_SQL_DIALECT", value_name = "DIALECT")]
+    pub(crate) sql_dialect: Option<String>,
     /// The manager's --http, such as http://127.0.0.1:8433
     #[arg(long, env = "HOPGATE_MANAGER", value_name = "URL")]
     pub(crate) manager: Option<String>,
@@ -191,6 +204,7 @@ impl Command {
             http,
             memory_limit,
             vacuum_grace,
+            sql_dialect,
             max_connections,
             manager,
             manager_ca,

@@ -4,8 +4,8 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 
 use hopgate_executor::cluster::Scheduler;
-use hopgate_executor::sql::Result;
 use hopgate_executor::sql::time::parse_duration;
+use hopgate_executor::sql::{Dialect, Result};
 use hopgate_executor::{Config, Part, manager_error};
 use hopgate_manager::Link;
 
@@ -107,6 +107,8 @@ impl Flags {
             data_dir: self.data_dir(),
             memory_limit: self.memory()?,
             max_connections,
+            dialect: Dialect::parse(self.sql_dialect.as_deref().unwrap_or("auto"))
+                .map_err(|error| error.within("--sql-dialect"))?,
             admin_password: variable("HOPGATE_ADMIN_PASSWORD")?,
             vacuum_grace: parse_duration("--vacuum-grace", self.vacuum_grace.as_deref().unwrap_or("1 h"))?,
             manager_grace: parse_duration("--manager-grace", self.manager_grace.as_deref().unwrap_or("5 min"))?,

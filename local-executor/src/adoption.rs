@@ -7,13 +7,13 @@ use futures::StreamExt;
 use hopgate_manager::{self as manager, Body, Catalog, Object};
 use hopgate_projections::{Definition, Projection};
 use hopgate_sql::time::Zone;
-use hopgate_sql::{Planner, Result, Settings, UserFunction, parse_query};
+use hopgate_sql::{Result, Settings, parse_query};
 use hopgate_streaming::{Home, Job};
 use hopgate_tables::{Residence, Table};
 use uuid::Uuid;
 
 use crate::Engine;
-use crate::objects::{Objects, Opened, definition_of, function_of, kind_of, name_of, orders_of};
+use crate::objects::{Objects, Opened, definition_of, dialect_of, kind_of, name_of, orders_of};
 use crate::open_table::OpenTable;
 use crate::relations::Scope;
 
@@ -113,11 +113,7 @@ impl Objects {
             Body::View(view) => parse_query(&view.sql).map(Opened::View),
             Body::Job(record) => Ok(Opened::Job(engine.new_job(object.id, record))),
             Body::Function(record) => {
-                let mut settings = Settings::default().of_definition(&record.default_schema, &record.other_schemas);
-                settings.zone = Zone::parse(&record.time_zone)?;
-                let planner =
-                    Planner { relations: &Scope::unchecked(engine, self).within(object), settings: &settings };
-                UserFunction::new(&object.name, &function_of(record), &planner).map(Opened::Function)
+                Scope::unchecked(engine, self).compile(object, record, &Settings::default()).map(Opened::Function)
             }
             Body::Table(record) => {
                 let (mut table, layout) = OpenTable::check(definition_of(record))?;
@@ -151,7 +147,11 @@ impl Objects {
         object: &Object,
         record: &manager::Projection,
     ) -> Result<Definition> {
-        let mut settings = Settings::default().of_definition(&record.default_schema, &record.other_schemas);
+        let mut settings = Settings::default().of_definition(
+            &record.default_schema,
+            &record.other_schemas,
+            dialect_of(&record.dialect),
+        );
         settings.zone = Zone::parse(&record.time_zone)?;
         Definition::new(
             Scope::unchecked(engine, self).within(object).plan(&parse_query(&record.sql)?, &settings)?,

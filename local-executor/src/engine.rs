@@ -8,7 +8,7 @@ use hopgate_cluster::{Cluster, Scheduler};
 use hopgate_manager::{Catalog, Edit, Link, Manager, Service, StoreError, Warehouse};
 use hopgate_projections::Projection;
 use hopgate_sql::time::Nanos;
-use hopgate_sql::{Result, Runtime, SqlError, SqlState, unblocked};
+use hopgate_sql::{Result, Runtime, SqlError, SqlState, unblocked, upgrade_format_1};
 use hopgate_streaming::Resources;
 use hopgate_tables::storage::Location;
 use hopgate_tables::{FileCache, Table};
@@ -53,6 +53,8 @@ pub struct Config {
     /// How long statements are answered while the manager cannot be reached.
     pub manager_grace: Duration,
     pub max_connections: usize,
+    /// That of connections which choose none. `None` is `auto`.
+    pub dialect: Option<hopgate_sql::Dialect>,
     /// Becomes the password of the role `admin`.
     pub admin_password: Option<String>,
     /// With the rows from which a plan goes there.
@@ -103,7 +105,7 @@ fn catalog_error(error: StoreError) -> SqlError {
 /// Makes the catalog of a new data directory from a backup.
 pub fn restore(data_dir: &Path, backup: &[u8]) -> Result<()> {
     let mut locks = Locks::default();
-    Manager::restore(&locks.data_directory(data_dir)?.join(CATALOG), backup).map_err(catalog_error)
+    Manager::restore(&locks.data_directory(data_dir)?.join(CATALOG), backup, upgrade_format_1).map_err(catalog_error)
 }
 
 /// What an engine starts from.
@@ -119,7 +121,7 @@ impl Footing {
         let data_dir = locks.data_directory(&config.data_dir)?;
         let given = config.warehouse.clone().unwrap_or_else(|| data_dir.join("warehouse"));
         let warehouse = locks.warehouse(&given, matches!(config.part, Part::Manager { .. }))?;
-        let manager = Arc::new(Manager::open(&data_dir.join(CATALOG)).map_err(catalog_error)?);
+        let manager = Arc::new(Manager::open(&data_dir.join(CATALOG), upgrade_format_1).map_err(catalog_error)?);
         let mut catalog = manager.catalog();
         if let Part::Manager { secret: None } = config.part
             && (config.admin_password.is_some() || crate::access::requires_password(&catalog))

@@ -8,7 +8,7 @@ use datafusion::physical_plan::display::DisplayableExecutionPlan;
 use futures::TryStreamExt;
 use hopgate_manager::Explanation;
 use hopgate_projections::{Decision, Reason, Rewritten, Source};
-use hopgate_sql::{ExplainMode, Query, Result, SqlError, without_marks};
+use hopgate_sql::{Dialect, ExplainMode, Query, Result, SqlError, without_marks};
 
 use crate::Session;
 use crate::access::{Access, denied};
@@ -46,9 +46,9 @@ impl Session {
             return explanations(&self.explain_rewrite(query, values).await?);
         }
         let context = self.context(query)?;
-        let plan = self.plan_to_explain(&context, query, values)?;
+        let (plan, dialect) = (self.plan_to_explain(&context, query, values)?, context.settings.dialect_of(query));
         match self.plan_stream(&context, query, values)? {
-            Some(plan) if mode == ExplainMode::Plan => return plan_lines(&plan.explain()),
+            Some(plan) if mode == ExplainMode::Plan => return explained(plan.explain(), dialect),
             Some(_) => return Err(SqlError::unsupported("EXPLAIN ANALYZE of a streaming query")),
             None => {}
         }
@@ -63,7 +63,7 @@ impl Session {
             if let Some(shipment) = shipment {
                 self.notices.extend(rewritten.fallbacks.iter().map(Decision::notice));
                 lines.extend(shipment.to_string().lines().map(without_marks));
-                return plan_lines(&lines);
+                return explained(lines, dialect);
             }
         }
         let attempt = self.attempt(&context, query, values);
@@ -81,7 +81,7 @@ impl Session {
             DisplayableExecutionPlan::new(executable.plan.as_ref()).indent(false).to_string()
         };
         lines.extend(shown.lines().map(without_marks));
-        plan_lines(&lines)
+        explained(lines, dialect)
     }
 
     /// The rows of EXPLAIN REWRITE.
@@ -118,6 +118,11 @@ pub(crate) fn explanations(rows: &[Explanation]) -> Result<RecordBatch> {
             ("detail", Utf8, &|it| text(Some(&it.detail))),
         ],
     )
+}
+
+pub(crate) fn explained(mut lines: Vec<String>, dialect: Dialect) -> Result<RecordBatch> {
+    lines.push(format!("Dialect: {}", dialect.name()));
+    plan_lines(&lines)
 }
 
 pub(crate) fn plan_lines(lines: &[String]) -> Result<RecordBatch> {

@@ -8,16 +8,17 @@ use datafusion::arrow::datatypes::DataType;
 use hopgate_manager::{self as manager, Object};
 use hopgate_projections::Source;
 use hopgate_sql::{
-    ExplainMode, Notice, Parsed, PartialName, Result, RuntimeMode, Settings, SqlError, SqlState, Statement, Write,
-    WriteKind, apart, parse,
+    Dialect, ExplainMode, Notice, Parsed, PartialName, Result, RuntimeMode, Settings, SqlError, SqlState, Statement,
+    Write, WriteKind, apart, parse,
 };
 use hopgate_streaming::{Calendar, Destination, Job, JobState, Plan};
 use hopgate_tables::Fence;
 use uuid::Uuid;
 
 use crate::deployment::Wish;
-use crate::explain::plan_lines;
+use crate::explain::explained;
 use crate::objects::{Objects, name_of};
+use crate::query::Context;
 use crate::query_log::Record;
 use crate::relations::Scope;
 use crate::rows::{tabulate, text};
@@ -64,7 +65,11 @@ pub(crate) fn record_for(objects: &Objects, write: &Write, settings: &Settings) 
         table: target.id,
         columns: target.given.fields().iter().map(|field| field.name().clone()).collect(),
         widths: Default::default(),
-        settings: settings.of_job(),
+        settings: settings
+            .of_job()
+            .into_iter()
+            .chain([(Dialect::SETTING.into(), settings.dialect_for(true).name().into())])
+            .collect(),
         directory: String::new(),
         is_remote: false,
         is_homeless: false,
@@ -88,6 +93,9 @@ impl Engine {
         let mut settings = Settings::default();
         settings.role = role.into();
         record.settings.iter().try_for_each(|(key, value)| settings.set(key, value))?;
+        // A job of format 1 names no dialect.
+        (settings.has_released_types, settings.dialect) =
+            (settings.dialect.is_none(), Some(settings.dialect_for(true)));
         let settings = write.rows.hints.over(&settings)?;
         let table = objects.catalog.object(record.table).ok_or_else(|| SqlError::internal("a job's table is gone"))?;
         let target = target_of(objects, &settings, &write, &name_of(table).into(), &record.columns)?;
@@ -101,7 +109,7 @@ impl Engine {
         let query = target.shaped(
             scope.plan(&write.rows, &settings)?,
             &Write { kind: WriteKind::Insert, ..write },
-            &settings.zone,
+            &settings,
         )?;
         if !query.get_parameter_names()?.is_empty() {
             return Err(SqlError::unsupported("a parameter in a job"));
@@ -163,7 +171,15 @@ impl Session {
         let is_endless = |it: &Source| {
             context.objects.table(it.table).and_then(|it| it.external()).is_some_and(|it| it.is_endless())
         };
-        Ok(Source::all_in(&self.plan(&context, &write.rows, types)?)?.iter().any(is_endless))
+        // It may make sense only as the job that it is.
+        let plan = self.plan(&context, &write.rows, types).or_else(|error| {
+            let as_job = Context {
+                objects: context.objects.clone(),
+                settings: context.settings.in_dialect(self.settings.dialect_for(true)),
+            };
+            self.plan(&as_job, &write.rows, types).map_err(|_| error)
+        })?;
+        Ok(Source::all_in(&plan)?.iter().any(is_endless))
     }
 
     /// Returns once the job knows where it starts, so that it misses no row that is written afterwards.
@@ -176,6 +192,7 @@ impl Session {
         }
         self.settle().await?;
         let id = Uuid::new_v4();
+        self.note_dialect(write.rows.spelling, self.settings.dialect_for(true));
         self.notices.extend(write.rows.hints.notices.iter().cloned());
         self.engine.create_job(id, write.clone(), &self.settings).await?;
         if let Some(member) = self.engine.member()
@@ -215,6 +232,9 @@ impl Session {
             return self.explain(ExplainMode::Plan, &write.rows, &[], record).await;
         }
         self.plan_to_explain(&context, &write.rows, &[])?;
-        plan_lines(&self.engine.plan_job(&context.objects, &job, &self.settings.role, None)?.plan.explain())
+        explained(
+            self.engine.plan_job(&context.objects, &job, &self.settings.role, None)?.plan.explain(),
+            self.settings.dialect_for(true),
+        )
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use hopgate_manager::{self as manager, Body, Catalog, Object, Widths};
 use hopgate_projections::{Orders, Projection, ProjectionOptions, Storage};
 use hopgate_sql::{
-    ColumnDefinition, ColumnKind, FunctionDefinition, Name, ObjectKind, Query, Result, SqlError, SqlState,
+    ColumnDefinition, ColumnKind, Dialect, FunctionDefinition, Name, ObjectKind, Query, Result, SqlError, SqlState,
     TableDefinition, UserFunction, Watermark,
 };
 use hopgate_streaming::Job;
@@ -142,9 +142,14 @@ pub(crate) fn orders_of(record: &manager::Projection) -> Result<Orders> {
     })
 }
 
+/// The dialect that a record of the catalog names.
+pub(crate) fn dialect_of(stored: &str) -> Dialect {
+    if stored == Dialect::Postgres.name() { Dialect::Postgres } else { Dialect::Flink }
+}
+
 pub(crate) fn function_of(record: &manager::Function) -> FunctionDefinition {
     let manager::Function { parameters, returns, body, is_volatile, .. } = record.clone();
-    FunctionDefinition { parameters, returns, body, is_volatile }
+    FunctionDefinition { parameters, returns, body, is_volatile, dialect: dialect_of(&record.dialect) }
 }
 
 pub(crate) fn definition_of(record: &manager::Table) -> TableDefinition {
@@ -152,8 +157,8 @@ pub(crate) fn definition_of(record: &manager::Table) -> TableDefinition {
         manager::Column::Stored { name, data_type, nullable, metadata } => {
             ColumnDefinition { name, kind: ColumnKind::Stored { data_type, nullable, metadata } }
         }
-        manager::Column::Computed { name, expression } => {
-            ColumnDefinition { name, kind: ColumnKind::Computed { expression } }
+        manager::Column::Computed { name, expression, dialect } => {
+            ColumnDefinition { name, kind: ColumnKind::Computed { expression, dialect: dialect_of(&dialect) } }
         }
     });
     let watermark = record.watermark.clone().map(|it| Watermark { column: it.column, expression: it.expression });
@@ -171,7 +176,9 @@ pub(crate) fn record_of(definition: &TableDefinition, location: Option<String>) 
         ColumnKind::Stored { data_type, nullable, metadata } => {
             manager::Column::Stored { name, data_type, nullable, metadata }
         }
-        ColumnKind::Computed { expression } => manager::Column::Computed { name, expression },
+        ColumnKind::Computed { expression, dialect } => {
+            manager::Column::Computed { name, expression, dialect: dialect.name().into() }
+        }
     });
     let watermark =
         definition.watermark.clone().map(|it| manager::Watermark { column: it.column, expression: it.expression });

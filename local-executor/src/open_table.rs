@@ -7,7 +7,7 @@ use datafusion::arrow::datatypes::SchemaRef;
 use hopgate_connectors::{CONNECTOR, External};
 use hopgate_projections::{Storage, retention};
 use hopgate_sql::time::parse_duration;
-use hopgate_sql::{ColumnKind, Result, SqlError, SqlState, TableDefinition, check_options};
+use hopgate_sql::{ColumnKind, Result, SqlError, SqlState, TableDefinition, check_options, without_marks};
 use hopgate_tables::zipper::Zipper;
 use hopgate_tables::{Layout, Residence, Table};
 
@@ -98,7 +98,7 @@ impl OpenTable {
         table.history = history.unwrap_or_default().min(Duration::from_secs(10_000 * 366 * 86_400));
         let event_time = watermark.as_ref().map(|watermark| &watermark.column);
         let is_timed = match (clocks.as_slice(), event_time) {
-            ([first, ..], Some(column)) => first.name == *column,
+            ([first, ..], Some(column)) => without_marks(&first.name) == *column,
             (only, _) => only.len() == 1 && event_time.is_none() && table.definition.timestamps()? == 1,
         };
         if table.retention.is_some() && !is_timed {

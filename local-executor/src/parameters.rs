@@ -3,8 +3,7 @@
 use datafusion::arrow::datatypes::{DataType, FieldRef};
 use datafusion::common::ScalarValue;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
-use datafusion::logical_expr::utils::merge_schema;
-use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan};
+use datafusion::logical_expr::{Expr, LogicalPlan};
 use hopgate_sql::{Result, SqlState, parameter_index};
 
 pub(crate) fn types_of(values: &[ScalarValue]) -> Vec<Option<DataType>> {
@@ -34,36 +33,14 @@ pub(crate) fn infer(
         }
     }
     plan.apply_with_subqueries(|node| {
-        let type_of = |expr: &Expr| expr.get_type(&merge_schema(&node.inputs())).ok().filter(|it| !it.is_null());
         node.apply_expressions(|expr| {
-            match node {
-                LogicalPlan::Limit(_) => learn(expr, Some(&DataType::Int64)),
-                LogicalPlan::Filter(_) => learn(expr, Some(&DataType::Boolean)),
-                _ => {}
-            }
             expr.apply(|part| {
-                match part {
-                    Expr::Cast(cast) => learn(&cast.expr, Some(cast.field.data_type())),
-                    Expr::ScalarFunction(call) => match (call.name(), call.args.as_slice()) {
-                        ("cast_nested" | "assign_nested", [value, _]) => learn(value, type_of(part).as_ref()),
-                        // `value = ANY ($1)`
-                        ("array_has", [array, value]) => {
-                            learn(array, type_of(value).map(|item| DataType::new_list(item, true)).as_ref());
-                            learn(value, type_of(array).as_ref().and_then(item_of));
-                        }
-                        _ => {}
-                    },
-                    other => learn(other, None),
-                }
+                learn(part, None);
                 Ok(TreeNodeRecursion::Continue)
             })
         })
     })?;
     Ok(types.into_iter().map(|data_type| data_type.unwrap_or(DataType::Utf8)).collect())
-}
-
-fn item_of(array: &DataType) -> Option<&DataType> {
-    if let DataType::List(item) = array { Some(item.data_type()) } else { None }
 }
 
 pub(crate) fn bind(plan: LogicalPlan, values: &[ScalarValue]) -> Result<LogicalPlan> {

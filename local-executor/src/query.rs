@@ -18,8 +18,8 @@ use hopgate_projections::{
 };
 use hopgate_sql::time::now;
 use hopgate_sql::{
-    Consistency, Executable, Notice, Planner, Query, ROW_NUMBER, Result, Settings, SqlError, analyze, apart,
-    impossible_windows, narrow_windows, optimize, reuse_functions,
+    Consistency, Dialect, Executable, Notice, Planner, Query, ROW_NUMBER, Result, RuntimeMode, Settings, Spelling,
+    SqlError, analyze, apart, impossible_windows, narrow_windows, optimize, reuse_functions,
 };
 use hopgate_tables::NumberedScan;
 use uuid::Uuid;
@@ -36,7 +36,7 @@ pub(crate) type Pins = HashMap<Uuid, Pinned>;
 /// What one statement is planned and run with.
 pub(crate) struct Context {
     pub(crate) objects: Arc<Objects>,
-    /// The connection's, with the statement's hints on top.
+    /// The connection's, with the statement's hints on top, and with its dialect chosen.
     pub(crate) settings: Settings,
 }
 
@@ -64,8 +64,28 @@ impl Context {
 }
 
 impl Session {
+    /// For a query whose rows go to the client. In the streaming mode it is a stream if it reads a table.
     pub(crate) fn context(&self, query: &Query) -> Result<Context> {
-        Ok(Context { objects: self.engine.objects(), settings: query.hints.over(&self.settings)? })
+        self.context_as(query, self.settings.mode == RuntimeMode::Streaming && query.spelling.reads_table)
+    }
+
+    pub(crate) fn context_as(&self, query: &Query, is_stream: bool) -> Result<Context> {
+        let mut settings = query.hints.over(&self.settings)?;
+        settings.dialect = Some(settings.dialect_for(is_stream || query.spelling.is_flinks));
+        Ok(Context { objects: self.engine.objects(), settings })
+    }
+
+    /// Says so the first time that `auto` gives a function or a cast this dialect's meaning.
+    pub(crate) fn note_dialect(&mut self, spelling: Spelling, dialect: Dialect) {
+        if spelling.is_ambiguous && self.settings.dialect.is_none() && self.noted_dialects.insert(dialect) {
+            let (why, other) = match dialect {
+                Dialect::Postgres => ("It has no syntax of Flink's, and is no stream.", Dialect::Flink),
+                Dialect::Flink => ("It has syntax of Flink's, or runs as a stream.", Dialect::Postgres),
+            };
+            let notice = Notice::new(format!("the functions and casts of this statement have {dialect}'s meaning"));
+            let hint = format!("For {other}'s, SET '{}' = '{}'.", Dialect::SETTING, other.name());
+            self.notices.push(Notice { detail: Some(why.into()), ..notice.with_hint(hint) });
+        }
     }
 
     pub(crate) fn plan(
@@ -99,6 +119,7 @@ impl Session {
 
     async fn query_once(&mut self, query: &Query, values: &[ScalarValue], record: &Record) -> Result<Rows> {
         let context = self.context(query)?;
+        self.note_dialect(query.spelling, context.settings.dialect_of(query));
         if let Some(plan) = self.plan_stream(&context, query, values)? {
             self.admit(&context.objects.catalog, record).await?;
             self.notices.extend(query.hints.notices.iter().cloned());

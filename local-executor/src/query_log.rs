@@ -65,13 +65,19 @@ pub(crate) struct Asked {
     outline: u64,
     pub(crate) path: Vec<String>,
     pub(crate) zone: Zone,
+    pub(crate) dialect: hopgate_sql::Dialect,
     pub(crate) values: Vec<ScalarValue>,
 }
 
 impl Asked {
     /// The same for queries whose outlines mean the same.
     pub(crate) fn kind(&self) -> u64 {
-        BuildHasherDefault::<DefaultHasher>::default().hash_one((self.outline, &self.path, self.zone.name()))
+        BuildHasherDefault::<DefaultHasher>::default().hash_one((
+            self.outline,
+            &self.path,
+            self.zone.name(),
+            self.dialect,
+        ))
     }
 }
 
@@ -252,6 +258,7 @@ impl Record {
             outline: it.outline.number(),
             path: settings.path().into(),
             zone: settings.zone.clone(),
+            dialect: settings.dialect_of(query),
             values: values.into(),
         });
     }

@@ -7,12 +7,13 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::RecordBatch;
 use datafusion::datasource::{MemTable, provider_as_source};
-use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, ScalarUDF, cast};
-use hopgate_manager::{Body, Object, Role, Widths};
+use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, cast};
+use hopgate_manager::{self as manager, Body, Object, Role, Widths};
 use hopgate_projections::Source;
-use hopgate_sql::time::Nanos;
+use hopgate_sql::time::{Nanos, Zone};
 use hopgate_sql::{
-    Name, PartialName, Planner, Privilege, Query, Relations, Result, Settings, SqlState, WRITE_TARGET, in_zone,
+    Name, PartialName, Planner, Privilege, Query, Relations, Result, Settings, SqlState, UserFunction, WRITE_TARGET,
+    in_zone,
 };
 use hopgate_tables::NumberedScan;
 use uuid::Uuid;
@@ -20,7 +21,7 @@ use uuid::Uuid;
 use crate::access::Access;
 use crate::catalogs::Sight;
 use crate::connections::Presence;
-use crate::objects::{Objects, Opened, kind_of, name_of};
+use crate::objects::{Objects, Opened, dialect_of, function_of, kind_of, name_of};
 use crate::past::HISTORY;
 use crate::{Engine, system_tables};
 
@@ -106,9 +107,35 @@ impl<'a> Scope<'a> {
         Planner { relations: self, settings }.plan(query, &[])
     }
 
+    /// A stored function, as the connection with these settings calls it.
+    pub(crate) fn compile(
+        &self,
+        object: &'a Object,
+        record: &manager::Function,
+        caller: &Settings,
+    ) -> Result<UserFunction> {
+        let mut settings =
+            caller.of_definition(&record.default_schema, &record.other_schemas, dialect_of(&record.dialect));
+        (settings.zone, settings.has_released_types) = (Zone::parse(&record.time_zone)?, false);
+        UserFunction::new(
+            &object.name,
+            &function_of(record),
+            &Planner { relations: &self.within(object), settings: &settings },
+        )
+    }
+
     /// The objects that have been planned over, directly or through views.
     pub(crate) fn into_read(self) -> BTreeSet<Uuid> {
         self.read.take()
+    }
+
+    fn count_expansion(&self) -> Result<()> {
+        self.views.set(self.views.get() + 1);
+        if self.views.get() > MOST_VIEWS {
+            let message = format!("the statement reads more than {MOST_VIEWS} views and volatile functions");
+            return Err(SqlState::ProgramLimitExceeded.error(message));
+        }
+        Ok(())
     }
 
     fn was_read(&self, object: &Object) -> bool {
@@ -190,12 +217,11 @@ impl<'a> Scope<'a> {
                 self.as_known(object, table.definition.plan(rows, settings)?)
             }
             (Opened::View(query), Body::View(view)) => {
-                self.views.set(self.views.get() + 1);
-                if self.views.get() > MOST_VIEWS {
-                    return Err(SqlState::ProgramLimitExceeded
-                        .error(format!("the statement reads more than {MOST_VIEWS} views")));
-                }
-                self.within(object).plan(query, &settings.of_definition(&view.default_schema, &view.other_schemas))
+                self.count_expansion()?;
+                self.within(object).plan(
+                    query,
+                    &settings.of_definition(&view.default_schema, &view.other_schemas, dialect_of(&view.dialect)),
+                )
             }
             (Opened::Projection(projection), _) => shown_in_zone(projection.definition.plan_via(object.id)?, settings),
             _ => Err(SqlState::WrongObjectType.error(format!("\"{name}\" is a {}, and has no rows", kind_of(object)))),
@@ -213,15 +239,30 @@ impl Relations for Scope<'_> {
         self.as_known(object, self.objects.table_at(object, time, settings)?)
     }
 
-    /// Whoever may use its schema may call it.
-    fn function(&self, name: &PartialName, settings: &Settings) -> Option<Arc<ScalarUDF>> {
-        let fits = |it: &Object| {
-            matches!(it.body, Body::Function(_)) && self.within.is_none_or(|own| own.reads.contains(&it.id))
+    /// Whoever may use its schema may call it. It hides a built-in function of its name, which can only have come later.
+    fn function(&self, name: &PartialName, settings: &Settings) -> Result<Option<UserFunction>> {
+        let fits = |it: &Object| matches!(it.body, Body::Function(_)) && self.was_read(it);
+        let Some(object) = self.objects.find(&self.access.locate(name, settings, fits)).filter(|it| fits(it)) else {
+            return Ok(None);
         };
-        let object = self.objects.find(&self.access.locate(name, settings, fits))?;
-        let Ok(Opened::Function(function)) = self.objects.opened(object) else { return None };
+        let (Body::Function(record), true) =
+            (&object.body, self.access.holds_on_schema(Privilege::Usage, &object.schema))
+        else {
+            return Ok(None);
+        };
+        let Opened::Function(function) = self.objects.opened(object)? else { return Ok(None) };
         self.read.borrow_mut().insert(object.id);
-        self.access.holds_on_schema(Privilege::Usage, &object.schema).then(|| function.callable())
+        if !function.is_volatile() {
+            return Ok(Some(function.clone()));
+        }
+        // It may ask who calls it.
+        self.count_expansion()?;
+        let inner = Self { views: self.views.clone(), ..Self::unchecked(self.engine, self.objects) };
+        Ok(Some(inner.compile(object, record, settings)?.counting_for(function)))
+    }
+
+    fn is_stream(&self) -> bool {
+        self.is_stream
     }
 }
 

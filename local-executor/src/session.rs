@@ -1,13 +1,14 @@
 //! One connection's side of the engine: its settings, its transaction, and the statements that it runs.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::ScalarValue;
 use hopgate_manager::Role;
 use hopgate_sql::{
-    CopyFormat, Definition, ExplainMode, Notice, Parsed, ProjectionChange, Query, Result, Settings, SqlError, SqlState,
-    Statement, WriteKind, apart,
+    CopyFormat, Definition, Dialect, ExplainMode, Notice, Parsed, ProjectionChange, Query, Result, Settings, Spelling,
+    SqlError, SqlState, Statement, WriteKind, apart,
 };
 
 use tracing::Instrument;
@@ -39,6 +40,8 @@ pub struct Session {
     pub(crate) defaults: Settings,
     pub(crate) transaction: Transaction,
     pub(crate) notices: Vec<Notice>,
+    /// Those that a notice has said `auto` to choose.
+    pub(crate) noted_dialects: BTreeSet<Dialect>,
     pub(crate) copying: Option<Copying>,
     pub(crate) gate: Option<Arc<Gate>>,
     pub(crate) slot: Option<Slot>,
@@ -76,9 +79,11 @@ impl Session {
         }
         settings.role = login.role.into();
         settings.database = login.database.map_or(settings.database, Into::into);
-        let given =
-            role.iter().flat_map(|role| &role.settings).chain(login.settings.iter().map(|(key, value)| (key, value)));
-        given.into_iter().try_for_each(|(key, value)| settings.set(key, value))?;
+        engine.config.dialect.iter().try_for_each(|dialect| settings.set(Dialect::SETTING, dialect.name()))?;
+        role.iter().flat_map(|role| &role.settings).try_for_each(|(key, value)| settings.set(key, value))?;
+        // Drivers write these for Postgres, whatever the dialect is.
+        let as_postgres = settings.in_dialect(Dialect::Postgres);
+        login.settings.iter().try_for_each(|(key, value)| settings.set(key, &as_postgres.as_written(key, value)))?;
         Ok(Self {
             presence: engine.connections.enter(&settings, &engine.stopping)?,
             engine,
@@ -86,6 +91,7 @@ impl Session {
             settings,
             transaction: Transaction::default(),
             notices: Vec::new(),
+            noted_dialects: BTreeSet::new(),
             copying: None,
             gate: None,
             slot: None,
@@ -226,8 +232,7 @@ impl Session {
                 .begin_copy(table, columns, format, record)
                 .map(|columns| Outcome::CopyIn(columns, format.clone()));
         }
-        let work =
-            self.run(&parsed.statement, values, &record).instrument(tracing::info_span!("query", id = record.0.id()));
+        let work = self.run(parsed, values, &record).instrument(tracing::info_span!("query", id = record.0.id()));
         let outcome = match &parsed.statement {
             Statement::Define(Definition::AlterProjection { change: ProjectionChange::Refresh, .. })
             | Statement::Query(_)
@@ -263,7 +268,12 @@ impl Session {
         self.query(query, values, record).await
     }
 
-    async fn run(&mut self, statement: &Statement, values: &[ScalarValue], record: &Record) -> Result<Outcome> {
+    async fn run(
+        &mut self,
+        Parsed { statement, spelling, .. }: &Parsed,
+        values: &[ScalarValue],
+        record: &Record,
+    ) -> Result<Outcome> {
         let done = |tag: &str| Outcome::Done(tag.into());
         Ok(match statement {
             Statement::Query(_) | Statement::Catalog(_) => Outcome::Rows(self.rows(statement, values, record).await?),
@@ -300,7 +310,9 @@ impl Session {
                     WriteKind::Truncate => "TRUNCATE TABLE".into(),
                 })
             }
-            Statement::Define(definition) => self.define(definition).await.map(|()| Outcome::Done(definition.tag()))?,
+            Statement::Define(definition) => {
+                self.define_spelt(definition, *spelling).await.map(|()| Outcome::Done(definition.tag()))?
+            }
             Statement::Set { key, value, is_local } => self
                 .set(key, value.as_deref(), *is_local)
                 .map(|()| done(if value.is_some() { "SET" } else { "RESET" }))?,
@@ -336,12 +348,19 @@ impl Session {
 
     /// Carries out CREATE, ALTER, DROP, GRANT or REVOKE.
     pub async fn define(&mut self, definition: &Definition) -> Result<()> {
+        self.define_spelt(definition, Spelling::default()).await
+    }
+
+    async fn define_spelt(&mut self, definition: &Definition, spelling: Spelling) -> Result<()> {
         self.check_writable()?;
         self.settle().await?;
         if self.transaction.has_written() && matches!(definition, Definition::AlterTable { .. }) {
             return Err(SqlError::unsupported("ALTER TABLE after a write in the same transaction"));
         }
-        self.notices.extend(self.engine.define(definition.clone(), &self.settings).await?);
+        let dialect = self.settings.dialect_for(spelling.is_flinks || matches!(definition, Definition::Job { .. }));
+        let settings = if spelling.is_flinks { self.settings.in_dialect(dialect) } else { self.settings.clone() };
+        self.notices.extend(self.engine.define(definition.clone(), &settings).await?);
+        self.note_dialect(spelling, dialect);
         self.transaction.definitions += usize::from(self.transaction.state == TransactionState::Open);
         Ok(())
     }

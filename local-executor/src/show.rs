@@ -4,8 +4,8 @@ use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::DataType::{Boolean, Utf8};
 use hopgate_manager::{Body, Object};
 use hopgate_sql::{
-    ColumnKind, ObjectKind, Options, PartialName, Privilege, Result, Show, TableDefinition, quote, shown_option,
-    type_name, without_marks,
+    ColumnKind, ObjectKind, Options, PartialName, Privilege, Result, Show, TableDefinition, built_in_functions,
+    portable_name, quote, shown_option, type_name, without_marks,
 };
 
 use crate::access::Access;
@@ -40,14 +40,17 @@ fn creation(object: &Object) -> String {
         Body::Projection(it) => return format!("CREATE PROJECTION {name}{} AS\n{}", with(&it.options), it.sql),
         Body::Job(job) => return job.sql.clone(),
         Body::Function(it) => {
-            let parameters: Vec<_> =
-                it.parameters.iter().map(|(name, data_type)| format!("{} {data_type}", quote(name))).collect();
+            let parameters: Vec<_> = it
+                .parameters
+                .iter()
+                .map(|(name, data_type)| format!("{} {}", quote(name), portable_name(data_type)))
+                .collect();
             let volatility =
                 it.is_volatile.map_or("", |is_volatile| if is_volatile { " VOLATILE" } else { " IMMUTABLE" });
             return format!(
                 "CREATE FUNCTION {name}({}) RETURNS {}{volatility} RETURN {}",
                 parameters.join(", "),
-                it.returns,
+                portable_name(&it.returns),
                 it.body
             );
         }
@@ -57,9 +60,14 @@ fn creation(object: &Object) -> String {
         ColumnKind::Stored { data_type, nullable, metadata } => {
             let origin =
                 metadata.as_deref().map(|key| format!(" METADATA FROM {} VIRTUAL", literal(key))).unwrap_or_default();
-            format!("{} {data_type}{}{origin}", quote(&column.name), if *nullable { "" } else { " NOT NULL" })
+            format!(
+                "{} {}{}{origin}",
+                quote(&column.name),
+                portable_name(data_type),
+                if *nullable { "" } else { " NOT NULL" }
+            )
         }
-        ColumnKind::Computed { expression } => format!("{} AS {expression}", quote(&column.name)),
+        ColumnKind::Computed { expression, .. } => format!("{} AS {expression}", quote(&column.name)),
     });
     let watermark =
         table.watermark.iter().map(|it| format!("WATERMARK FOR {} AS {}", quote(&it.column), it.expression));
@@ -82,6 +90,15 @@ impl Session {
                 let all: Vec<_> = self.settings.all().collect();
                 tabulate(&all, &[("name", Utf8, &|it| text(Some(it.0))), ("setting", Utf8, &|it| text(Some(it.1)))])
             }
+            Show::Functions => tabulate(
+                &built_in_functions(),
+                &[
+                    ("name", Utf8, &|it| text(Some(it.name))),
+                    ("meaning", Utf8, &|it| text(Some(it.meaning))),
+                    ("summary", Utf8, &|it| text(Some(it.summary))),
+                    ("family", Utf8, &|it| text(Some(it.family))),
+                ],
+            ),
             Show::Schemas => list("database name", &access.schemas().collect::<Vec<_>>()),
             Show::Objects(ObjectKind::Projection) => {
                 let all = system_tables::projections(&self.engine.projections(&objects, &access))?;
@@ -121,7 +138,7 @@ impl Session {
     ) -> Result<RecordBatch> {
         let plan = Scope::unchecked(&self.engine, objects).relation(name, &self.settings)?;
         let computed = |name: &str| match &definition?.columns.iter().find(|column| column.name == name)?.kind {
-            ColumnKind::Computed { expression } => Some(format!("AS {expression}")),
+            ColumnKind::Computed { expression, .. } => Some(format!("AS {expression}")),
             ColumnKind::Stored { metadata, .. } => {
                 metadata.as_ref().map(|key| format!("METADATA FROM '{key}' VIRTUAL"))
             }

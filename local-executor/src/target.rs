@@ -6,12 +6,12 @@ use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::compute::{max, min};
 use datafusion::arrow::datatypes::{DataType, FieldRef, Schema, SchemaRef};
 use datafusion::common::ScalarValue;
-use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, cast, lit};
+use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, lit};
 use hopgate_projections::Storage;
-use hopgate_sql::time::{FOUR_DIGIT_YEARS, Nanos, Zone, raw_values, tick};
+use hopgate_sql::time::{FOUR_DIGIT_YEARS, Nanos, raw_values, tick};
 use hopgate_sql::{
     ColumnKind, Name, ObjectKind, PartialName, PartitionSpec, Privilege, ROW_NUMBER, Result, Settings, SqlError,
-    SqlState, Write, WriteKind, assign_nested, in_zone, loses_fraction, type_name,
+    SqlState, Write, WriteKind, assign, in_zone, without_marks,
 };
 use hopgate_tables::zipper::Zipper;
 use hopgate_tables::{Partition, Table};
@@ -130,7 +130,7 @@ impl Target {
     }
 
     /// Names the plan's columns after the table's, and gives them its types.
-    pub(crate) fn shaped(&self, plan: LogicalPlan, write: &Write, zone: &Zone) -> Result<LogicalPlan> {
+    pub(crate) fn shaped(&self, plan: LogicalPlan, write: &Write, settings: &Settings) -> Result<LogicalPlan> {
         let (kind, sequence) = (write.kind, write.sequence.as_deref());
         let (mut columns, spare) =
             if kind == WriteKind::Apply { controls(&plan, self, sequence)? } else { Default::default() };
@@ -145,12 +145,16 @@ impl Target {
             return Err(SqlState::SyntaxError.error(message));
         }
         for (column, (value, source)) in self.given.fields().iter().zip(sources.by_ref()) {
-            columns.push(assigned(value, source.data_type(), column, zone)?);
+            columns.push(
+                assign(value, source.data_type(), column, settings.dialect_of(&write.rows), settings)?
+                    .alias(column.name()),
+            );
         }
         columns.extend(self.fixed.iter().map(|(name, value)| lit(value.clone()).alias(name)));
-        let is_kept =
-            |field: &FieldRef| self.all.index_of(field.name()).is_ok() && self.given.index_of(field.name()).is_err();
-        columns.extend(sources.filter(|(_, field)| is_kept(field)).map(|(value, field)| value.alias(field.name())));
+        let is_kept = |name: &str| self.all.index_of(name).is_ok() && self.given.index_of(name).is_err();
+        // A column's name has a mark if one of the new values has the same.
+        let rest = sources.map(|(value, field)| (value, without_marks(field.name())));
+        columns.extend(rest.filter(|(_, name)| is_kept(name)).map(|(value, name)| value.alias(name)));
         Ok(LogicalPlanBuilder::new(plan).project(columns)?.build()?)
     }
 
@@ -181,22 +185,4 @@ impl Target {
 
 pub(crate) fn without(schema: &Schema, name: &str) -> SchemaRef {
     Arc::new(Schema::new(schema.fields().iter().filter(|it| it.name() != name).cloned().collect::<Vec<_>>()))
-}
-
-fn assigned(value: Expr, from: &DataType, column: &FieldRef, zone: &Zone) -> Result<Expr> {
-    let to = column.data_type();
-    let is_alike =
-        from.is_numeric() == to.is_numeric() && from.is_nested() == to.is_nested() && !loses_fraction(from, to);
-    let is_via_text = from.is_string() || to.is_string();
-    if !(is_alike || is_via_text || from.is_null()) {
-        return Err(SqlState::DatatypeMismatch
-            .error(format!("column \"{}\" is {}, but the value is {}", column.name(), type_name(to), type_name(from)))
-            .with_hint("Add a CAST."));
-    }
-    let value = match from == to {
-        true => value,
-        false if to.is_nested() => assign_nested(value, to, zone),
-        false => cast(value, to.clone()),
-    };
-    Ok(value.alias(column.name()))
 }

@@ -177,13 +177,14 @@ impl Session {
 
     /// No value means the one that the connection began with.
     pub(crate) fn set(&mut self, key: &str, value: Option<&str>, is_local: bool) -> Result<()> {
-        let (key, default) = self.defaults.get(key)?;
-        let value = value.unwrap_or(default).to_owned();
+        let (spelt, (key, default)) = (key, self.defaults.get(key)?);
+        let (spelt, value) =
+            value.map_or((key, default.to_owned()), |value| (spelt, self.settings.as_written(spelt, value)));
         if !is_local && key != Settings::READ_ONLY {
-            return self.change_settings(|settings| settings.set(key, &value));
+            return self.change_settings(|settings| settings.set(spelt, &value));
         }
         let mut changed = self.settings.clone();
-        changed.set(key, &value)?;
+        changed.set(spelt, &value)?;
         match self.transaction.state {
             TransactionState::Implicit => {
                 self.notices.push(Notice::warning(format!("\"{key}\" was not set: that needs BEGIN")))

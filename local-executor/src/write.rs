@@ -63,7 +63,7 @@ impl Session {
     }
 
     pub(crate) fn write_parameters(&self, write: &Write, declared: &[Option<DataType>]) -> Result<Vec<DataType>> {
-        let context = self.context(&write.rows)?;
+        let context = self.context_as(&write.rows, false)?;
         let target = self.target(&context.objects, write)?;
         let numbers = matches!(write.kind, WriteKind::Update | WriteKind::Delete).then_some(None);
         let bound_for: Vec<_> = numbers.into_iter().chain(target.given.fields().iter().map(Some)).collect();
@@ -84,7 +84,8 @@ impl Session {
         }
         // After the lock, or those who wait for it could keep its holder from running.
         self.admit(&self.engine.objects().catalog, record).await?;
-        let mut context = self.context(&write.rows)?;
+        let mut context = self.context_as(&write.rows, false)?;
+        self.note_dialect(write.rows.spelling, context.settings.dialect_of(&write.rows));
         // What is written stays, so the rows that an old answer lacks would be lost.
         if context.settings.materialization.consistency == Consistency::Bounded {
             context.settings.materialization.consistency = Consistency::Exact;
@@ -153,7 +154,7 @@ impl Session {
         let plan = parameters::bind(self.plan_rows(context, write, target, &parameters::types_of(values))?, values)?;
         let aggregates = plan.exists(|node| Ok(matches!(node, LogicalPlan::Aggregate(_))))?;
         let (rewritten, pins) =
-            self.decide(context, &write.rows, target.shaped(plan, write, &context.settings.zone)?, false).await?;
+            self.decide(context, &write.rows, target.shaped(plan, write, &context.settings)?, false).await?;
         if aggregates {
             self.report(context, &write.rows, &rewritten, record).await?;
         }

@@ -8,6 +8,11 @@ use uuid::Uuid;
 
 use crate::Role;
 
+/// A definition keeps the dialect in which it was given, as `table.sql-dialect` spells it.
+fn dialect_of_format_1() -> String {
+    "flink".into()
+}
+
 /// Tables, views, projections and functions share the names of a schema. A job has no schema: its is empty.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Object {
@@ -30,6 +35,25 @@ pub enum Body {
     Projection(Projection),
     Function(Function),
     Job(Job),
+}
+
+impl Body {
+    /// The queries and expressions that it holds.
+    pub(crate) fn sql_mut(&mut self) -> Vec<&mut String> {
+        match self {
+            Self::Table(table) => {
+                let computed = table.columns.iter_mut().filter_map(|column| match column {
+                    Column::Computed { expression, .. } => Some(expression),
+                    Column::Stored { .. } => None,
+                });
+                computed.chain(table.watermark.as_mut().map(|it| &mut it.expression)).collect()
+            }
+            Self::View(View { sql, .. }) | Self::Projection(Projection { sql, .. }) | Self::Job(Job { sql, .. }) => {
+                vec![sql]
+            }
+            Self::Function(function) => vec![&mut function.body],
+        }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -58,6 +82,8 @@ pub enum Column {
     Computed {
         name: String,
         expression: String,
+        #[serde(default = "dialect_of_format_1")]
+        dialect: String,
     },
 }
 
@@ -80,6 +106,8 @@ pub struct View {
     pub other_schemas: Vec<String>,
     #[serde(default)]
     pub widths: Widths,
+    #[serde(default = "dialect_of_format_1")]
+    pub dialect: String,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -91,6 +119,8 @@ pub struct Projection {
     #[serde(default)]
     pub widths: Widths,
     pub time_zone: String,
+    #[serde(default = "dialect_of_format_1")]
+    pub dialect: String,
     pub options: BTreeMap<String, String>,
     pub suspended: bool,
     /// How many times a rebuild has been asked for.
@@ -108,6 +138,8 @@ pub struct Function {
     pub default_schema: String,
     pub other_schemas: Vec<String>,
     pub time_zone: String,
+    #[serde(default = "dialect_of_format_1")]
+    pub dialect: String,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

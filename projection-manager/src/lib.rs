@@ -25,4 +25,4 @@ pub use rest::router;
 pub use role::{Privileges, Role};
 pub use service::{Service, Warehouse};
 pub use status::{Advice, ConnectionStatus, JobStatus, OperatorStatus, QueryStatus, TableStatus};
-pub use store::{Manager, StoreError};
+pub use store::{Manager, StoreError, Upgrade};

@@ -8,15 +8,24 @@ use parking_lot::{Mutex, RwLock};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::{Catalog, Edit};
+use crate::{Catalog, Edit, Object};
 
 /// The version of everything in a data directory.
-const FORMAT: &str = "1";
+const FORMAT: &str = "2";
+/// What its records lack has a default, and their SQL goes through an [`Upgrade`].
+const EARLIER_FORMAT: &str = "1";
 const FORMAT_KEY: &str = "format";
 const STAMP_KEY: &str = "stamp";
 const SCHEMA: &str = "schema/";
 const OBJECT: &str = "object/";
 const ROLE: &str = "role/";
+
+/// Gives SQL that the earlier format stored the spelling that means the same now.
+pub type Upgrade = fn(&str) -> String;
+
+fn upgrade_object(object: &mut Object, upgrade: Upgrade) {
+    object.body.sql_mut().into_iter().for_each(|sql| *sql = upgrade(sql));
+}
 
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {
@@ -72,13 +81,23 @@ fn flush(db: &sled::Db, directory: &Path) -> sled::Result<()> {
 
 impl Manager {
     /// Opens the catalog in `directory`, or starts an empty one there.
-    pub fn open(directory: &Path) -> Result<Self, StoreError> {
+    pub fn open(directory: &Path, upgrade: Upgrade) -> Result<Self, StoreError> {
         let db = sled::Config::new().path(directory).cache_capacity(4 << 20).flush_every_ms(None).open()?;
         match db.get(FORMAT_KEY)? {
             Some(format) if format == FORMAT => {}
-            Some(format) => return Err(StoreError::Format(String::from_utf8_lossy(&format).into_owned())),
-            None => {
-                db.insert(FORMAT_KEY, FORMAT)?;
+            Some(format) if format != EARLIER_FORMAT => {
+                return Err(StoreError::Format(String::from_utf8_lossy(&format).into_owned()));
+            }
+            _ => {
+                let mut batch = sled::Batch::default();
+                for entry in db.scan_prefix(OBJECT) {
+                    let (key, record) = entry?;
+                    let mut object = serde_json::from_slice(&record)?;
+                    upgrade_object(&mut object, upgrade);
+                    batch.insert(key, serde_json::to_vec(&object)?);
+                }
+                batch.insert(FORMAT_KEY, FORMAT);
+                db.apply_batch(batch)?;
                 flush(&db, directory)?;
                 directory.parent().map_or(Ok(()), |it| std::fs::File::open(it)?.sync_all()).map_err(sled::Error::Io)?;
             }
@@ -100,12 +119,19 @@ impl Manager {
     }
 
     /// Fills a new catalog from the text of a backup.
-    pub fn restore(directory: &Path, backup: &[u8]) -> Result<(), StoreError> {
+    pub fn restore(directory: &Path, backup: &[u8], upgrade: Upgrade) -> Result<(), StoreError> {
         let Backup { format, catalog } = serde_json::from_slice::<Backup<serde_json::Value>>(backup)?;
-        if format != FORMAT {
+        if format != FORMAT && format != EARLIER_FORMAT {
             return Err(StoreError::Format(format));
         }
-        let (edits, manager) = (Catalog::deserialize(catalog)?.edits(), Self::open(directory)?);
+        let (mut edits, manager) = (Catalog::deserialize(catalog)?.edits(), Self::open(directory, upgrade)?);
+        for edit in &mut edits {
+            if let Edit::Put(object) = edit
+                && format == EARLIER_FORMAT
+            {
+                upgrade_object(Arc::make_mut(object), upgrade);
+            }
+        }
         match manager.catalog() {
             empty if empty.roles().next().is_none() => manager.apply(empty.stamp, edits).map(drop),
             _ => Err(StoreError::NotEmpty),

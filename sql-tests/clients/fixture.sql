@@ -8,7 +8,7 @@ ALTER PROJECTION shop.by_site REFRESH;
 CREATE TABLE shop.sites (site STRING NOT NULL, name STRING, PRIMARY KEY (site) NOT ENFORCED)
   WITH ('connector' = 'filesystem', 'path' = 'sites.csv', 'format' = 'csv');
 CREATE TABLE kinds (
-  a TINYINT, b SMALLINT, c INT, d BIGINT, e FLOAT, f DOUBLE, g DECIMAL(12, 3), h BOOLEAN, i STRING, j BYTES,
+  a TINYINT, b SMALLINT, c INT, d BIGINT, e REAL, f DOUBLE, g DECIMAL(12, 3), h BOOLEAN, i STRING, j BYTES,
   k DATE, l TIME, m TIMESTAMP(3), n TIMESTAMP_LTZ(6),
   o ARRAY<INT>, p ARRAY<STRING>, q ROW<x INT, y STRING>, r MAP<STRING, DOUBLE>
 );

@@ -6,6 +6,7 @@ mod client;
 mod deployment;
 pub mod differential;
 mod disk;
+pub mod judge;
 mod server;
 pub mod slt;
 mod tls;

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::sync::Mutex;
 
 use async_trait::async_trait;
-use sqllogictest::{AsyncDB, DBOutput, DefaultColumnType, Runner};
+use sqllogictest::{AsyncDB, DBOutput, DefaultColumnType, Record, Runner};
 
 use crate::{Client, Server};
 
@@ -67,6 +67,12 @@ impl AsyncDB for Database {
 
 /// `${DATA}` in the file is the directory `data`.
 pub async fn run(server: Server, file: &Path, data: &Path, restarts: Restarts) {
+    let reports: Vec<_> = failures(server, file, data, restarts).await.into_iter().map(|(_, report)| report).collect();
+    assert!(reports.is_empty(), "{}", reports.join("\n"));
+}
+
+/// The SQL of each record that fails, with its report.
+pub async fn failures(server: Server, file: &Path, data: &Path, restarts: Restarts) -> Vec<(String, String)> {
     let database =
         Mutex::new(Some(Database { client: server.connect().await, server, restarts, settings: Vec::new() }));
     let mut runner =
@@ -74,7 +80,11 @@ pub async fn run(server: Server, file: &Path, data: &Path, restarts: Restarts) {
     runner.set_var("DATA".into(), data.display().to_string());
     let mut failures = Vec::new();
     for record in sqllogictest::parse_file(file).unwrap() {
-        failures.extend(runner.run_async(record).await.err().map(|error| error.display(false).to_string()));
+        let sql = match &record {
+            Record::Query { sql, .. } | Record::Statement { sql, .. } => sql.clone(),
+            _ => String::new(),
+        };
+        failures.extend(runner.run_async(record).await.err().map(|error| (sql, error.display(false).to_string())));
     }
-    assert!(failures.is_empty(), "{}", failures.join("\n"));
+    failures
 }

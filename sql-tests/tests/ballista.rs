@@ -28,7 +28,9 @@ async fn large_plain_queries_and_backfills_run_on_both_workers() {
              CREATE TABLE sites (site STRING PRIMARY KEY NOT ENFORCED, n INT); INSERT INTO sites VALUES ('s1', 1), ('s2', 2), ('s9', NULL);
              CREATE TABLE files (site STRING, n BIGINT, ts TIMESTAMP(3)) PARTITIONED BY (site) WITH ('connector' = 'filesystem', 'format' = 'csv', 'path' = '{}/files');
              INSERT INTO files SELECT * FROM events", directory.display())).await;
-        client.run("DELETE FROM sites WHERE n = 2; SET TIME ZONE 'Asia/Kolkata'").await;
+        client
+            .run("DELETE FROM sites WHERE n = 2; SET TIME ZONE 'Asia/Kolkata'; SET 'table.sql-dialect' = 'flink'")
+            .await;
     }
     for query in [
         &format!("{BY_SITE} ORDER BY 1, 2"),

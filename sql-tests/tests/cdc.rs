@@ -90,7 +90,7 @@ async fn a_copy_equals_its_source_through_crashes_of_either_side() {
     until(&client, all, &database.run(all)).await;
     client.run("ALTER PROJECTION p REFRESH").await;
     assert_eq!(
-        exact(&client, &format!("{by_tier} ORDER BY tier")).await,
+        exact(&client, &format!("{by_tier} ORDER BY tier NULLS FIRST")).await,
         database.run(&format!("{by_tier} ORDER BY tier"))
     );
 }

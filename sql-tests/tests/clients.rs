@@ -14,6 +14,11 @@ fn headline() -> &'static str {
     &from[..from.find(';').unwrap()]
 }
 
+const FLINKS_MEANING: &str = "NOTICE:  the functions and casts of this statement have Flink's meaning
+DETAIL:  It has syntax of Flink's, or runs as a stream.
+HINT:  For Postgres's, SET 'table.sql-dialect' = 'postgres'.
+";
+
 /// The headline query's row, computed with neither a window nor a projection.
 async fn expected(server: &Server) -> String {
     let sql = "SELECT SUM(f2) FROM bili.dwd_data_example WHERE f1 = 1 AND HOUR(ts) = 11";
@@ -27,7 +32,7 @@ async fn psql_gets_the_headline_query_from_a_projection() {
     }
     let mut server = Server::start(BINARY, &["demo"]);
     let answered = "SELECT projection, reason FROM sys.queries WHERE role = 'test' AND projection IS NOT NULL";
-    let want = (format!("{}\nbili.example_by_f1 used\n", expected(&server).await), String::new());
+    let want = (format!("{}\nbili.example_by_f1 used\n", expected(&server).await), FLINKS_MEANING.into());
     assert_eq!(server.psql(&["-At", "-F", " ", "-c", headline(), "-c", answered]), want);
 
     server.restart();
@@ -47,7 +52,7 @@ async fn the_demos_tour_runs_and_its_live_table_grows() {
 
     std::fs::write(server.directory().join("tour.sql"), &TOUR[TOUR.find("--").unwrap()..]).unwrap();
     let (_, complaints) = server.psql(&["-f", "tour.sql"]);
-    assert_eq!(complaints, "");
+    assert_eq!(complaints, format!("psql:tour.sql:9: {FLINKS_MEANING}"));
     assert_eq!(client.run("SELECT name, hits FROM sys.projections").await, "clicks_by_site 1\nexample_by_f1 1");
 }
 

@@ -48,8 +48,8 @@ impl Database {
         let programs = versions.filter(|it| it.join("postgres").exists()).max().unwrap_or_default();
         let [install, serve] = ["initdb", "postgres"].map(|name| programs.join(name).display().to_string());
         Self::start(
-            (&install, "--no-sync -E UTF8 -U tester DIRECTORY/data"),
-            (&serve, "-D DIRECTORY/data -k DIRECTORY -h 127.0.0.1 -p PORT"),
+            (&install, "--no-sync -E UTF8 --locale=C.UTF-8 -U tester DIRECTORY/data"),
+            (&serve, "-D DIRECTORY/data -k DIRECTORY -h 127.0.0.1 -p PORT -c fsync=off -c jit=off"),
         )
     }
 

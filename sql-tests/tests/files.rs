@@ -224,7 +224,7 @@ async fn the_filesystem_connector_reads_csv_and_parquet_by_name() {
             "'format' = 'csv', 'csv.header' = 'true', 'csv.field-delimiter' = ';'",
         ))
         .await;
-    assert_eq!(client.run("SELECT id, note FROM text ORDER BY id").await, "NULL \n1 5\" nail");
+    assert_eq!(client.run("SELECT id, note FROM text ORDER BY id NULLS FIRST").await, "NULL \n1 5\" nail");
 
     // A managed table's directory is a directory of Parquet files.
     client.run("CREATE TABLE managed (\"NOTE\" STRING, spare DATE, id INT); INSERT INTO managed (id, \"NOTE\") SELECT * FROM text").await;
@@ -236,7 +236,7 @@ async fn the_filesystem_connector_reads_csv_and_parquet_by_name() {
         ))
         .await;
     assert_eq!(
-        client.run("SELECT id, note FROM columns ORDER BY id; SELECT COUNT(*) FROM columns").await,
+        client.run("SELECT id, note FROM columns ORDER BY id NULLS FIRST; SELECT COUNT(*) FROM columns").await,
         "NULL \n1 5\" nail\n2"
     );
 

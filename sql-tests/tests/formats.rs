@@ -38,6 +38,49 @@ async fn a_data_directory_of_format_1_opens_whole() {
     assert_eq!(client.run(&format!("ALTER PROJECTION shop.by_site REFRESH; {sql}")).await, rows);
 }
 
+/// `formats/1-meanings.sql` made this one, with definitions whose meaning a dialect decides or a release corrects.
+#[tokio::test]
+async fn definitions_of_format_1_keep_their_meaning_and_corrected_slices_are_made_again() {
+    let mut server = Server::stopped(BINARY, &["serve"]);
+    copy_tree(&repository("sql-tests/formats/1-meanings"), &server.data_dir());
+    for _ in 0..2 {
+        server.resume();
+        let client = server.connect().await;
+        let rows =
+            "2022-08-01 11:07 2022-08-01 11:07 NULL 2022/08/01\n2022-08-02 12:30 2022-08-02 12:30 usa! 2022/08/02";
+        assert_eq!(client.run("SELECT * FROM shown ORDER BY 1").await, rows);
+        let by_start = "SELECT SUBSTR(`site`, 0, 2), COUNT(*) FROM orders GROUP BY 1 ORDER BY 1";
+        let offered = "SET 'table.optimizer.materialization-enabled' = 'true'; SET 'table.optimizer.materialization.max-lag' = '99999 d'";
+        assert_eq!(client.run(&format!("{offered}; {by_start}")).await, "NULL 1\nus 1");
+        client.run("ALTER PROJECTION by_start REFRESH").await;
+        assert_eq!(exact(&client, by_start).await, "NULL 1\nus 1");
+        server.kill();
+    }
+}
+
+/// `formats/1-types.sql` made this one, whose job has state in types that its expressions would not have today.
+#[tokio::test]
+async fn a_job_of_format_1_keeps_the_types_of_its_state() {
+    let mut server = Server::stopped(BINARY, &["serve"]);
+    copy_tree(&repository("sql-tests/formats/1-types"), &server.data_dir());
+    server.resume();
+    let client = server.connect().await;
+    client.run("RESUME JOB 'totals'; INSERT INTO t VALUES (7, 2, '2022-08-01 11:00:00')").await;
+    until(&client, "SELECT * FROM totals", "1 1659351600 2.25 3.25").await;
+}
+
+/// `formats/2.sql` made this one.
+#[tokio::test]
+async fn a_data_directory_of_format_2_opens_whole() {
+    let mut server = Server::stopped(BINARY, &["serve"]);
+    copy_tree(&repository("sql-tests/formats/2"), &server.data_dir());
+    server.resume();
+    let client = server.connect().await;
+    assert_eq!(client.run("SELECT * FROM by_postgres; SELECT * FROM by_flink").await, "! 19.99\nNULL 19.99");
+    client.run(&format!("{REQUIRED}; SET 'table.optimizer.materialization.max-lag' = '99999 d'")).await;
+    assert_eq!(client.run("SELECT site, SUM(price) FROM orders GROUP BY site").await, "NULL 19.99");
+}
+
 /// `formats/1-jobs.sql` made this one, in which a job has stopped with state in each kind of operator.
 #[tokio::test]
 async fn a_job_of_format_1_goes_on() {
@@ -186,9 +229,9 @@ async fn a_copy_of_a_stopped_server_goes_on_elsewhere() {
 fn a_newer_format_is_refused() {
     let directory = tempfile::tempdir().unwrap();
     let catalog = sled::open(directory.path().join("catalog")).unwrap();
-    catalog.insert("format", "2").and_then(|_| catalog.flush()).unwrap();
+    catalog.insert("format", "3").and_then(|_| catalog.flush()).unwrap();
     // A copy, since sled lets go of its lock only some time after it is dropped.
     copy_tree(&directory.path().join("catalog"), &directory.path().join("data/catalog"));
     let said = crate::command_line::refusal(&["--data-dir", directory.path().join("data").to_str().unwrap()], &[]);
-    assert!(said.contains("has format 2, and this version of Hopgate reads format 1"), "{said}");
+    assert!(said.contains("has format 3, and this version of Hopgate reads format 2"), "{said}");
 }

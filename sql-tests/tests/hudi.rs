@@ -53,7 +53,7 @@ mod built {
                 "1 9.00 2022-08-01 10:00:00.5 2022-08-01 08:00:00+00 {x} a\n3"
             );
             client.run("ALTER PROJECTION p REFRESH").await;
-            assert_eq!(exact(&client, &format!("{by_city} ORDER BY city")).await, "NULL 1 4.00\na 2 11.50");
+            assert_eq!(exact(&client, &format!("{by_city} ORDER BY city")).await, "a 2 11.50\nNULL 1 4.00");
             let has_logs = std::fs::read_dir(path.join("city=a"))
                 .unwrap()
                 .any(|it| it.unwrap().file_name().to_string_lossy().contains(".log."));

@@ -94,7 +94,7 @@ impl Database {
         };
         let rows = client
             .run(&format!(
-                "{ORDERS}; {}; {}; SELECT * FROM buyers ORDER BY level",
+                "{ORDERS}; {}; {}; SELECT * FROM buyers ORDER BY level NULLS FIRST",
                 table("buyers", "buyers"),
                 table("wrong", "nowhere")
             ))

@@ -72,7 +72,35 @@ async fn the_tutorial_gives_its_rows() {
         }
         notices.extend(client.notices().iter().map(|it| it.message().to_owned()));
     }
-    assert_eq!(notices, ["projection \"by_minute\" was not used: missing_aggregate"]);
+    assert_eq!(
+        notices,
+        [
+            "the functions and casts of this statement have Flink's meaning",
+            "projection \"by_minute\" was not used: missing_aggregate"
+        ]
+    );
+}
+
+/// With `HOPGATE_REWRITE` set, it writes the page.
+#[tokio::test]
+async fn the_list_of_functions_is_the_catalog() {
+    let server = serve();
+    let (path, rows) =
+        (repository("docs/functions.md"), server.connect().await.try_rows("SHOW FUNCTIONS").await.unwrap());
+    let mut rows: Vec<Vec<String>> = rows.into_iter().map(|row| row.into_iter().flatten().collect()).collect();
+    rows.sort_by(|left, right| left[3].cmp(&right[3]));
+    let page = std::fs::read_to_string(&path).unwrap();
+    let mut listed = page[..page.find("\n## ").unwrap_or(page.len())].to_owned();
+    for family in rows.chunk_by(|left, right| left[3] == right[3]) {
+        listed += &format!("\n## {}\n\n| name | meaning | arguments and result |\n|---|---|---|\n", family[0][3]);
+        for row in family {
+            listed += &format!("| `{}` | {} | {} |\n", row[0], row[1], row[2].replace('|', "\\|"));
+        }
+    }
+    if std::env::var_os("HOPGATE_REWRITE").is_some() {
+        std::fs::write(&path, &listed).unwrap();
+    }
+    assert!(page == listed, "docs/functions.md is out of date; run this test with HOPGATE_REWRITE=1");
 }
 
 #[test]

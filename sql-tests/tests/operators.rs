@@ -140,7 +140,7 @@ fn spelt(width: usize, query: &str) -> String {
 }
 
 async fn counted(client: &Client, query: &str) -> String {
-    client.run(&format!("RESET ALL; SELECT line, COUNT(*) FROM ({query}) GROUP BY line ORDER BY line")).await
+    client.run(&format!("RESET ALL; SET 'table.sql-dialect' = 'flink'; SELECT line, COUNT(*) FROM ({query}) GROUP BY line ORDER BY line")).await
 }
 
 fn seeded() -> Rng {

@@ -67,6 +67,9 @@ async fn notices_and_errors_are_those_of_the_general_plan() {
 
     let sum = |site| format!("SELECT site, SUM(n) FROM events WHERE site = '{site}' GROUP BY site");
     assert_eq!(client.run(&sum("us")).await, "us 4");
+    assert_eq!(client.run(&sum("eu")).await, "eu 9223372036854775810");
+    client.run("SET 'table.sql-dialect' = 'flink'").await;
+    assert_eq!(client.run(&sum("us")).await, "us 4");
     assert_eq!(client.error(&sum("eu")).await.code().code(), "22003");
     assert_eq!(client.run(&format!("SELECT site FROM ({}) AS unused (site, total)", sum("eu"))).await, "eu");
     let since = |time| format!("SELECT site, COUNT(*) FROM events WHERE ts > '{time}' GROUP BY site");

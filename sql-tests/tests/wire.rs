@@ -47,7 +47,7 @@ impl ToSql for Raw {
 async fn binary_parameters_and_results_round_trip() {
     let server = serve();
     let client = server.connect().await;
-    let columns = "a SMALLINT, b INT, c BIGINT, d FLOAT, e DOUBLE, f BOOLEAN, g STRING, h BYTES, i DATE, j TIMESTAMP(3), k TIMESTAMP_LTZ";
+    let columns = "a SMALLINT, b INT, c BIGINT, d REAL, e DOUBLE, f BOOLEAN, g STRING, h BYTES, i DATE, j TIMESTAMP(3), k TIMESTAMP_LTZ";
     client.run(&format!("CREATE TABLE t ({columns}); SET TIME ZONE 'Asia/Kolkata'")).await;
     let date = NaiveDate::from_ymd_opt(1969, 12, 31).unwrap();
     let time = date.and_hms_milli_opt(23, 59, 59, 250).unwrap();
@@ -183,7 +183,10 @@ async fn settings_belong_to_their_connection() {
         tokyo.run("SET timezone = 'utc'; SHOW 'table.local-time-zone'; RESET TimeZone; SHOW TimeZone").await,
         "UTC\nAsia/Tokyo"
     );
-    assert_eq!(other.run("BEGIN; SET TIME ZONE '+08:00'; SHOW TimeZone; ROLLBACK; SHOW TimeZone").await, "+08:00\nUTC");
+    assert_eq!(
+        other.run("BEGIN; SET TIME ZONE '+08:00'; SHOW TimeZone; ROLLBACK; SHOW TimeZone").await,
+        "UTC+08:00\nUTC"
+    );
     let error = Client::connect(server.port, "-c TimeZone=Mars/Base").await.err().unwrap();
     assert_eq!(error.as_db_error().unwrap().message(), "unknown time zone \"Mars/Base\"");
 }

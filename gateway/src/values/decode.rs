@@ -146,7 +146,7 @@ fn decimal_type(values: &StringArray) -> Result<DataType> {
     }
     match before + scale {
         precision @ 0..=38 => Ok(DataType::Decimal128(precision.max(1) as u8, scale as i8)),
-        _ => Err(SqlState::NumericValueOutOfRange.error("a decimal has at most 38 digits")),
+        _ => Ok(hopgate_executor::sql::NUMERIC),
     }
 }
 

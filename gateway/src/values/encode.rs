@@ -8,10 +8,11 @@ use datafusion::arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
 use datafusion::arrow::buffer::{NullBuffer, OffsetBuffer};
 use datafusion::arrow::compute::cast;
 use datafusion::arrow::datatypes::{
-    DataType, Date32Type, Fields, Float32Type, Float64Type, Int16Type, Int32Type, Int64Type, IntervalMonthDayNano,
-    IntervalMonthDayNanoType, Time64MicrosecondType, TimeUnit, TimestampMicrosecondType,
+    DataType, Date32Type, Fields, Float32Type, Float64Type, Int16Type, Int32Type, Int64Type, IntervalMonthDayNanoType,
+    Time64MicrosecondType, TimestampMicrosecondType,
 };
-use hopgate_executor::sql::time::{DAY, Nanos, SECOND, Zone, write_timestamp};
+use hopgate_executor::sql::print::{write_postgres_float, write_postgres_timestamp, write_time};
+use hopgate_executor::sql::time::{DAY, Nanos, Zone, write_interval};
 use hopgate_executor::sql::{Result, SqlState, convert_array, quote_item};
 use hopgate_executor::{Column, PgType, Scalar};
 
@@ -135,34 +136,24 @@ impl Encoder {
             Scalar::Int2 => out.put_slice(digits.format(self.value::<Int16Type>(row)).as_bytes()),
             Scalar::Int4 => out.put_slice(digits.format(self.value::<Int32Type>(row)).as_bytes()),
             Scalar::Int8 | Scalar::Oid => out.put_slice(digits.format(self.value::<Int64Type>(row)).as_bytes()),
-            Scalar::Float4 => float(self.value::<Float32Type>(row), 1e6, out),
-            Scalar::Float8 => float(self.value::<Float64Type>(row), 1e15, out),
+            Scalar::Float4 => put(out, |text| write_postgres_float(text, self.value::<Float32Type>(row))),
+            Scalar::Float8 => put(out, |text| write_postgres_float(text, self.value::<Float64Type>(row))),
             Scalar::Bytea => {
                 out.put_slice(b"\\x");
                 self.array.as_binary::<i32>().value(row).iter().for_each(|byte| _ = write!(out, "{byte:02x}"));
             }
             Scalar::Date => {
-                let text = timestamp(Nanos::from(self.value::<Date32Type>(row)) * DAY)?;
+                let text = timestamp(Nanos::from(self.value::<Date32Type>(row)) * DAY, None)?;
                 out.put_slice(text.split(' ').next().unwrap_or_default().as_bytes());
             }
-            Scalar::Time => clock(self.value::<Time64MicrosecondType>(row), out),
-            Scalar::Timestamp => {
-                out.put_slice(timestamp(Nanos::from(self.value::<TimestampMicrosecondType>(row)) * 1000)?.as_bytes())
+            Scalar::Time => put(out, |text| write_time(text, self.value::<Time64MicrosecondType>(row))),
+            Scalar::Timestamp | Scalar::Timestamptz => {
+                let zone = (self.kind.scalar == Scalar::Timestamptz).then_some(&self.zone);
+                out.put_slice(
+                    timestamp(Nanos::from(self.value::<TimestampMicrosecondType>(row)) * 1000, zone)?.as_bytes(),
+                )
             }
-            Scalar::Timestamptz => {
-                let instant = Nanos::from(self.value::<TimestampMicrosecondType>(row)) * 1000;
-                let offset = self.zone.offset_at(instant)?;
-                let seconds = offset.abs() / SECOND;
-                let parts = format!("{:02}:{:02}:{:02}", seconds / 3600, seconds / 60 % 60, seconds % 60);
-                _ = write!(
-                    out,
-                    "{}{}{}",
-                    timestamp(instant + offset)?,
-                    if offset < 0 { '-' } else { '+' },
-                    parts.trim_end_matches(":00")
-                );
-            }
-            Scalar::Interval => interval(self.value::<IntervalMonthDayNanoType>(row), out),
+            Scalar::Interval => put(out, |text| write_interval(text, self.value::<IntervalMonthDayNanoType>(row))),
             _ => out.put_slice(self.array.as_string::<i32>().value(row).as_bytes()),
         }
         Ok(())
@@ -200,48 +191,16 @@ impl Encoder {
     }
 }
 
-/// The shortest digits that read back as the same value, with an exponent from `large` on.
-fn float<F: Into<f64> + Copy + std::fmt::Display + std::fmt::LowerExp>(value: F, large: f64, out: &mut BytesMut) {
-    let wide: f64 = value.into();
-    _ = match wide.abs() {
-        f64::INFINITY => out.write_str(if wide < 0.0 { "-Infinity" } else { "Infinity" }),
-        size if size >= large || size < 1e-4 && size != 0.0 => {
-            let text = format!("{value:e}");
-            let (digits, exponent) = text.split_once('e').unwrap_or((&text, "0"));
-            write!(out, "{digits}e{:+03}", exponent.parse::<i32>().unwrap_or_default())
-        }
-        _ => write!(out, "{value}"),
-    };
+/// Appends what a function writes as text.
+fn put(out: &mut BytesMut, write: impl FnOnce(&mut String)) {
+    let mut text = String::with_capacity(32);
+    write(&mut text);
+    out.put_slice(text.as_bytes());
 }
 
-/// Postgres leaves out the trailing zeros of a fraction.
-fn timestamp(time: Nanos) -> Result<String> {
-    let mut text = String::with_capacity(26);
-    write_timestamp(&mut text, time, if time % SECOND == 0 { TimeUnit::Second } else { TimeUnit::Microsecond })?;
-    if time % SECOND != 0 {
-        text.truncate(text.trim_end_matches('0').len());
-    }
-    Ok(text)
-}
-
-fn clock(micros: i64, out: &mut BytesMut) {
-    let (seconds, fraction) = (micros.unsigned_abs() / 1_000_000, format!(".{:06}", micros.unsigned_abs() % 1_000_000));
-    let (sign, fraction) = (if micros < 0 { "-" } else { "" }, fraction.trim_end_matches('0').trim_end_matches('.'));
-    _ = write!(out, "{sign}{:02}:{:02}:{:02}{fraction}", seconds / 3600, seconds / 60 % 60, seconds % 60);
-}
-
-fn interval(value: IntervalMonthDayNano, out: &mut BytesMut) {
-    let start = out.len();
-    for (count, unit) in [(value.months / 12, "year"), (value.months % 12, "mon"), (value.days, "day")] {
-        if count != 0 {
-            _ = write!(out, "{count} {unit}{} ", if count == 1 { "" } else { "s" });
-        }
-    }
-    if value.nanoseconds != 0 || out.len() == start {
-        clock(value.nanoseconds / 1000, out)
-    } else {
-        out.truncate(out.len() - 1)
-    }
+fn timestamp(time: Nanos, zone: Option<&Zone>) -> Result<String> {
+    let mut text = String::with_capacity(32);
+    write_postgres_timestamp(&mut text, time, zone).map(|()| text)
 }
 
 /// A decimal's text as digits of base 10,000, after their count, weight, sign and scale.

@@ -210,7 +210,7 @@ impl PgType {
             Scalar::Timestamp => DataType::Timestamp(TimeUnit::Microsecond, None),
             Scalar::Timestamptz => DataType::Timestamp(TimeUnit::Microsecond, Some(zone.name().clone())),
             Scalar::Interval => DataType::Interval(IntervalUnit::MonthDayNano),
-            Scalar::Numeric => DataType::Decimal128(38, 10),
+            Scalar::Numeric => hopgate_sql::NUMERIC,
             _ => DataType::Utf8,
         };
         if self.is_array { DataType::new_list(scalar, true) } else { scalar }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use datafusion::arrow::datatypes::TimeUnit;
 use hopgate_sql::time::{MILLISECOND, Nanos, TimeRanges, ticks};
-use hopgate_sql::{Clock, Result};
+use hopgate_sql::{Clock, Result, without_marks};
 use hopgate_tables::{DataFile, Effect, Table, View};
 
 use crate::position::{Position, before};
@@ -77,7 +77,9 @@ impl Backlog {
                     backlog.tail.extend(commit.added.iter().cloned());
                     continue;
                 }
-                Effect::Expire { clock: aged, before } if clock().as_ref() == Some(aged) => {
+                Effect::Expire { clock: aged, before }
+                    if clock().is_some_and(|own| without_marks(&own) == without_marks(aged)) =>
+                {
                     backlog.expired_before = backlog.expired_before.max(Some(*before));
                     continue;
                 }

@@ -172,7 +172,11 @@ impl Candidate<'_> {
                 let hint = format!("Remove the cause, then run {}.", self.command("REFRESH"));
                 Err(Decision::new(Reason::Failed, format!("Its upkeep has failed: {error}.")).with_hint(hint).into())
             }
-            (None, Some(covered)) if !covered.position.ledger.is_partial => Ok(covered),
+            (None, Some(covered))
+                if !covered.position.ledger.is_partial && self.projection.definition.has_made(&covered.position) =>
+            {
+                Ok(covered)
+            }
             (None, _) => {
                 let rows = match self.base {
                     Base::Managed(view) => {

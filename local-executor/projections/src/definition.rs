@@ -6,13 +6,17 @@ use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef, TimeUnit}
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::logical_expr::{Aggregate, LogicalPlan, ident};
 use hopgate_sql::time::{TimeRanges, Zone};
-use hopgate_sql::{Clock, Result, Settings, SqlError, SqlState, analyze, depends_on_zone, in_zone, is_repeatable};
+use hopgate_sql::{
+    Clock, Result, Revisions, Settings, SqlError, SqlState, analyze, depends_on_zone, in_zone, is_repeatable,
+    revisions_in,
+};
 use hopgate_tables::Layout;
 use uuid::Uuid;
 
 use crate::Source;
 use crate::decision::{Refusal, shown};
 use crate::matching::Match;
+use crate::position::Position;
 use crate::shape::{Reach, Shape};
 use crate::slices::{START, Slices};
 
@@ -28,6 +32,7 @@ pub struct Definition {
     pub(crate) follows_zone: bool,
     /// The columns of the stored slices.
     pub(crate) schema: SchemaRef,
+    pub(crate) revisions: Revisions,
 }
 
 fn unmaintainable(why: impl Into<String>) -> SqlError {
@@ -38,6 +43,7 @@ impl Definition {
     /// Takes a query as the planner gives it, or says why it cannot be kept current.
     pub fn new(plan: LogicalPlan, settings: &Settings) -> Result<Self> {
         check_repeatable(&plan)?;
+        let revisions = revisions_in(&plan)?;
         let plan = analyze(plan, settings, 0)?;
         let (aggregate, source) = only_aggregate(&plan)?;
         let reach = Reach::Table(source.table);
@@ -69,7 +75,8 @@ impl Definition {
         {
             follows_zone |= depends_on_zone(expr, shape.input.schema())?;
         }
-        let definition = Self { plan, source, shape, slices, zone: settings.zone.clone(), follows_zone, schema };
+        let definition =
+            Self { plan, source, shape, slices, zone: settings.zone.clone(), follows_zone, schema, revisions };
         definition.layout()?;
         Ok(definition)
     }
@@ -95,7 +102,12 @@ impl Definition {
         Layout::new(self.schema.clone(), self.slices.cut.iter().map(|_| start.clone()).collect())
     }
 
-    /// They change if the query has a `*` and its table gains a column.
+    /// Whether slices at this position were computed as the query now says. A release may have corrected a function
+    /// in it, or the type of one.
+    pub(crate) fn has_made(&self, position: &Position) -> bool {
+        position.revisions == self.revisions && position.columns == self.columns()
+    }
+
     pub(crate) fn columns(&self) -> Vec<String> {
         self.schema
             .fields()

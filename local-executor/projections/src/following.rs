@@ -135,7 +135,7 @@ impl Projection {
         }
         let progress = self.progress();
         let position = progress.covered.as_ref().map(|covered| &covered.position);
-        let is_rebuild = position.is_some_and(|it| it.generation < orders.generation);
+        let is_rebuild = position.is_some_and(|it| self.needs_rebuild(it, orders));
         if let Some(Position { ledger, .. }) = position {
             match self.check_continues(ledger, &head, is_doubtful).await {
                 Ok(()) => self.sight(&head),
@@ -187,8 +187,8 @@ impl Projection {
         let progress = self.progress();
         let old = progress.covered.as_ref().map(|covered| &covered.position);
         let mut ledger = old.map(|old| old.ledger.clone()).unwrap_or_default();
-        let is_rebuild = old.is_some_and(|old| old.generation < orders.generation);
-        let is_misread = old.is_some() && ledger.reading != head.reading();
+        let is_rebuild = old.is_some_and(|old| self.needs_rebuild(old, orders));
+        let is_misread = old.is_some_and(|old| ledger.reading != head.reading() || !self.definition.has_made(old));
         let starts_over = old.is_none() || is_rebuild || is_misread;
         // Expired slices are not computed again, so they get only those rows that they do not hold yet.
         let mut unread = Vec::new();
@@ -231,6 +231,7 @@ impl Projection {
         let position = Position {
             source: self.definition.table(),
             columns: self.definition.columns(),
+            revisions: self.definition.revisions.clone(),
             generation: orders.generation,
             missed_before: ledger.missed_before().map(|time| ticks(time, TimeUnit::Millisecond)).transpose()?,
             outdated,

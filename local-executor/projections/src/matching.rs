@@ -179,7 +179,8 @@ impl Restater<'_> {
             Expr::Cast(it) if it.field.data_type().is_string() => &*it.expr,
             Expr::TryCast(it) if it.field.data_type().is_string() => &it.expr,
             Expr::BinaryExpr(it) if it.op == Operator::Divide => &it.right,
-            Expr::ScalarFunction(it) if matches!(it.name(), "atan2" | "cot" | "power" | "concat_ws") => expr,
+            // Few functions do, but no list of them would stay whole.
+            Expr::ScalarFunction(it) if !matches!(it.name(), "coalesce" | "canonical" | "abs") => expr,
             _ => return false,
         };
         let is_float = |part: &Expr| part.get_type(self.shape.input.schema()).is_ok_and(|it| it.is_floating());

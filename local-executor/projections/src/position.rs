@@ -4,7 +4,7 @@
 //! of the slices then names that file. A crash in between leaves a file that nothing names.
 
 use hopgate_sql::time::{MILLISECOND, Nanos, TimeRanges};
-use hopgate_sql::{Result, SqlError, SqlState};
+use hopgate_sql::{Result, Revisions, SqlError, SqlState};
 use hopgate_tables::{Table, Version, checksum};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
@@ -19,6 +19,9 @@ pub(crate) struct Position {
     pub(crate) version: Version,
     /// The names and types of the slices' columns.
     pub(crate) columns: Vec<String>,
+    /// Those of the functions that they were computed with.
+    #[serde(default)]
+    pub(crate) revisions: Revisions,
     /// The rebuild that they come from.
     pub(crate) generation: u64,
     /// The latest event time in the source at that version.

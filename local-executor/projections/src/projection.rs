@@ -144,9 +144,7 @@ impl Projection {
         let (slices, shown) = (self.store.snapshot(), self.progress().covered.and_then(|it| it.slices.mark));
         let Some(mark) = slices.mark.filter(|mark| Some(*mark) > shown) else { return Ok(false) };
         match Position::read(&self.store, mark)? {
-            Ok(position)
-                if position.source == self.definition.table() && position.columns == self.definition.columns() =>
-            {
+            Ok(position) if position.source == self.definition.table() => {
                 self.show(position, slices);
                 Ok(true)
             }
@@ -166,6 +164,11 @@ impl Projection {
                 progress.covered = Some(Arc::new(Covered { position, slices, _pin }))
             }
         });
+    }
+
+    /// Whether all slices that can be computed again are to be.
+    pub(crate) fn needs_rebuild(&self, position: &Position, orders: Orders) -> bool {
+        position.generation < orders.generation || !self.definition.has_made(position)
     }
 
     pub fn store(&self) -> &Arc<Table> {
@@ -245,7 +248,7 @@ impl Projection {
         let state = match position {
             _ if failure.is_some() => State::Failed,
             _ if orders.suspended => State::Suspended,
-            Some(position) if position.generation >= orders.generation && !position.ledger.is_partial => State::Running,
+            Some(position) if !self.needs_rebuild(position, orders) && !position.ledger.is_partial => State::Running,
             _ => State::Backfilling,
         };
         Health {

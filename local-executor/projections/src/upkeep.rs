@@ -64,7 +64,7 @@ impl Projection {
             commits.mark_unchanged();
             let (view, orders) = (table.view(), self.orders());
             let progress = self.progress();
-            let rebuilds = progress.covered.as_ref().is_some_and(|it| it.position.generation < orders.generation);
+            let rebuilds = progress.covered.as_ref().is_some_and(|it| self.needs_rebuild(&it.position, orders));
             if !orders.suspended || refreshes > progress.refreshed || rebuilds {
                 let began = std::time::Instant::now();
                 let outcome = async {
@@ -110,7 +110,7 @@ impl Projection {
         self.settle().await?;
         let covered = self.progress().covered;
         let old = covered.as_ref().map(|covered| &covered.position);
-        let is_rebuild = old.is_none_or(|old| old.generation < orders.generation);
+        let is_rebuild = old.is_none_or(|old| self.needs_rebuild(old, orders));
         let mut backlog = match old.map(|old| Backlog::since(old, &view, slices)).transpose()?.flatten() {
             Some(backlog) => backlog,
             None if is_rebuild => {
@@ -130,11 +130,18 @@ impl Projection {
             source: self.definition.table(),
             version: view.snapshot.version,
             columns: self.definition.columns(),
+            revisions: self.definition.revisions.clone(),
             generation: orders.generation,
             newest: slices.newest(&view),
             expired_before: backlog.expired_before,
             outdated: old
-                .map(|old| old.outdated.union(&backlog.dirty.intersect(&expired)))
+                .map(|old| {
+                    if self.definition.has_made(old) {
+                        old.outdated.union(&backlog.dirty.intersect(&expired))
+                    } else {
+                        expired.clone()
+                    }
+                })
                 .unwrap_or_default()
                 .coarsened(32),
             missed_before: match old {
@@ -176,12 +183,36 @@ impl Projection {
 
     /// A draft in which the slices of these times are gone.
     pub(crate) async fn draft_without(&self, runtime: &Runtime, times: &TimeRanges) -> Result<Draft> {
-        if self.progress().covered.is_none() && self.store.snapshot().mark.is_some() {
+        let (covered, columns) = (self.progress().covered, self.definition.columns());
+        let stored = covered.as_ref().map(|it| &it.position.columns);
+        let changes_columns = stored != Some(&columns) && self.store.snapshot().mark.is_some();
+        if changes_columns {
+            self.check_convertible(stored.map_or(&[], Vec::as_slice), &times.complement())?;
             self.store.set_layout(self.definition.layout()?).await?;
         }
         let mut draft = self.store.draft().behind(self.lease.borrow().clone());
         draft.lock().await?;
-        self.remove_slices(runtime, &mut draft, times).await.map(|()| draft)
+        let files = self.store.snapshot().files.clone();
+        let files = if changes_columns { files } else { within(&files, START, times) };
+        self.remove_slices(runtime, &mut draft, &files, times).await.map(|()| draft)
+    }
+
+    /// Slices that are kept take the new types of their columns. Under other names they would be lost.
+    fn check_convertible(&self, stored: &[String], kept: &TimeRanges) -> Result<()> {
+        let names = |columns: &[String]| {
+            columns.iter().filter_map(|it| it.split(' ').next().map(String::from)).collect::<Vec<_>>()
+        };
+        if stored.is_empty()
+            || names(stored) == names(&self.definition.columns())
+            || within(&self.store.snapshot().files, START, kept).is_empty()
+        {
+            return Ok(());
+        }
+        Err(SqlState::ObjectNotInPrerequisiteState
+            .error("its query now gives other columns than its slices have, and some of those cannot be computed again")
+            .with_hint(
+                "The slices are kept in its directory. To start again without them, drop the projection and create it.",
+            ))
     }
 
     pub(crate) async fn commit(
@@ -234,9 +265,15 @@ impl Projection {
         scan(SLICES, Portion::Files(self.store.clone(), files), self.definition.schema.clone())
     }
 
-    async fn remove_slices(&self, runtime: &Runtime, draft: &mut Draft, times: &TimeRanges) -> Result<()> {
+    async fn remove_slices(
+        &self,
+        runtime: &Runtime,
+        draft: &mut Draft,
+        files: &[Arc<DataFile>],
+        times: &TimeRanges,
+    ) -> Result<()> {
         let kept = times.complement();
-        for file in &within(&self.store.snapshot().files, START, times) {
+        for file in files {
             if file.rows_within(START, &kept) > 0 {
                 let rest =
                     filtered(self.stored(vec![file.clone()])?, [kept.condition(&column(START), &Window::BOUND_TYPE)])?;

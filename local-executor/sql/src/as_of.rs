@@ -9,10 +9,17 @@ use datafusion::logical_expr::{
     build_join_schema,
 };
 
+use crate::functions::clock::NOW;
+use crate::functions::definition::{Arg, Body, Definition};
 use crate::{Result, SqlError};
 
-/// The call by which the parser marks such a join's condition.
-pub(crate) const MARKER: &str = "\u{1}as_of";
+/// The call by which the binder marks such a join's condition.
+pub(crate) static MARKER: Definition = Definition::new(
+    "as_of",
+    &[Arg::Time],
+    |_| datafusion::arrow::datatypes::DataType::Boolean,
+    Body::Lowered(|_| Err(SqlError::unsupported("FOR SYSTEM_TIME AS OF in this place"))),
+);
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct AsOfJoin {
@@ -32,7 +39,7 @@ fn join_type(is_outer: bool) -> JoinType {
 fn is_clock(expr: &Expr, plan: &LogicalPlan) -> bool {
     match (expr, plan) {
         (Expr::Alias(alias), _) => is_clock(&alias.expr, plan),
-        (Expr::ScalarFunction(call), _) => call.name() == "now",
+        (Expr::ScalarFunction(call), _) => call.name() == NOW.name,
         (Expr::Column(column), _) if let Some(place) = plan.schema().maybe_index_of_column(column) => match plan {
             LogicalPlan::Projection(it) => is_clock(&it.expr[place], &it.input),
             LogicalPlan::SubqueryAlias(it) => is_clock(&it.input.schema().qualified_field(place).into(), &it.input),
@@ -61,7 +68,7 @@ impl AsOfJoin {
             return Ok(None);
         };
         let time = match right.as_ref() {
-            Expr::ScalarFunction(call) if call.name() == MARKER => call.args[0].clone(),
+            Expr::ScalarFunction(call) if call.name() == MARKER.name => call.args[0].clone(),
             _ => return Ok(None),
         };
         let ([left, right], on) = ([&join.left, &join.right].map(|it| it.as_ref().clone()), on.as_ref().clone());

@@ -17,7 +17,7 @@ use prost::Message;
 use serde::{Deserialize, Serialize};
 
 use crate::aggregates::{Bag, FloatExtreme, Last, Moments, Percentile, Sum};
-use crate::functions::{Bucket, Capped, Checked, Divide, Function, Opaque, Part};
+use crate::functions::{Bucket, Capped, Checked, Function, Opaque, Part};
 use crate::rules::ForgetOrderExec;
 use crate::time::{TimeRanges, Zone};
 use crate::window::WindowExec;
@@ -38,7 +38,6 @@ enum Scalar {
     Capped,
     Checked(Checked),
     Convert(Convert),
-    Divide,
     Function(Zone),
     Last(Last),
     Opaque(Opaque),
@@ -171,7 +170,6 @@ impl PhysicalExtensionCodec for Codec {
                 .or_else(|| inner.downcast_ref::<Capped>().map(|_| Scalar::Capped))
                 .or_else(|| inner.downcast_ref().copied().map(Scalar::Checked))
                 .or_else(|| inner.downcast_ref().cloned().map(Scalar::Convert))
-                .or_else(|| inner.downcast_ref::<Divide>().map(|_| Scalar::Divide))
                 .or_else(|| inner.downcast_ref::<Function>().map(|it| Scalar::Function(it.zone.clone())))
                 .or_else(|| inner.downcast_ref().cloned().map(Scalar::Last))
                 .or_else(|| inner.downcast_ref().copied().map(Scalar::Opaque))
@@ -179,6 +177,12 @@ impl PhysicalExtensionCodec for Codec {
                 .or_else(|| inner.downcast_ref().copied().map(Scalar::Percentile)),
         };
         // Its name must not mean another function at the other end.
+        if let Some(own) = inner.downcast_ref::<Function>()
+            && !crate::functions::catalog::definition(function.name())
+                .is_some_and(|it| std::ptr::eq(it, own.definition))
+        {
+            return Err(SqlError::unsupported(format!("sending the function {}", function.name())).into());
+        }
         if scalar.is_none() && !Self::context().udf(function.name()).is_ok_and(|it| *it == *function) {
             return Err(SqlError::unsupported(format!("sending the function {}", function.name())).into());
         }
@@ -195,8 +199,10 @@ impl PhysicalExtensionCodec for Codec {
             Scalar::Capped => return Self::context().udf(name).map(Capped::around),
             Scalar::Checked(it) => it.into(),
             Scalar::Convert(it) => it.into(),
-            Scalar::Divide => Divide.into(),
-            Scalar::Function(zone) => return Ok(crate::functions::find(name, &zone).ok_or_else(unknown)?),
+
+            Scalar::Function(zone) => {
+                Function::new(crate::functions::catalog::definition(name).ok_or_else(unknown)?, &zone).into()
+            }
             Scalar::Last(it) => it.into(),
             Scalar::Opaque(it) => it.into(),
             Scalar::Part(it) => it.into(),
@@ -223,6 +229,9 @@ impl PhysicalExtensionCodec for Codec {
             .or_else(|| inner.downcast_ref().copied().map(Aggregate::FloatExtreme))
             .or_else(|| inner.downcast_ref::<Moments>().map(|_| Aggregate::Moments))
             .or_else(|| inner.downcast_ref().copied().map(Aggregate::Sum));
+        if aggregate.is_none() && !Self::context().udaf(function.name()).is_ok_and(|it| *it == *function) {
+            return Err(SqlError::unsupported(format!("sending this use of {}", function.name())).into());
+        }
         write(aggregate, bytes)
     }
 

@@ -23,9 +23,10 @@ use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner};
 use datafusion::prelude::SessionConfig;
 
+use crate::apply::ApplyPlanner;
 use crate::compile;
 use crate::memory::Share;
-use crate::rules::ForgetOrderPlanner;
+use crate::rules::{ForgetOrderPlanner, finish};
 use crate::runtime::{OPTIONS, PROPERTIES};
 use crate::window::WindowPlanner;
 
@@ -82,9 +83,13 @@ impl Session for LeanSession {
     }
 
     async fn create_physical_plan(&self, plan: &LogicalPlan) -> datafusion::error::Result<Arc<dyn ExecutionPlan>> {
-        DefaultPhysicalPlanner::with_extension_planners(vec![Arc::new(WindowPlanner), Arc::new(ForgetOrderPlanner)])
-            .create_physical_plan(plan, self)
-            .await
+        DefaultPhysicalPlanner::with_extension_planners(vec![
+            Arc::new(WindowPlanner),
+            Arc::new(ForgetOrderPlanner),
+            Arc::new(ApplyPlanner),
+        ])
+        .create_physical_plan(&finish(plan.clone())?, self)
+        .await
     }
 
     fn create_physical_expr(&self, expr: Expr, schema: &DFSchema) -> datafusion::error::Result<Arc<dyn PhysicalExpr>> {

@@ -1,16 +1,20 @@
-//! Hopgate's SQL: Flink's dialect, planned and run on DataFusion.
+//! Hopgate's SQL: Postgres's and Flink's, bound by us and run on DataFusion.
 //!
 //! [`parse`] reads text into statements. [`Planner`] turns a query into a logical plan, in which
-//! TUMBLE, HOP and CUMULATE stay as [`Window`] nodes. [`analyze`] settles its types and functions,
+//! TUMBLE, HOP and CUMULATE stay as [`Window`] nodes. [`analyze`] folds its constants and moves its filters,
 //! and [`Runtime`] optimizes and runs it; a plan that is one chain can run as a
 //! [`pipeline::Pipeline`] instead. This crate knows nothing of storage or of projections.
 
 pub mod aggregates;
+mod apply;
 mod as_of;
 mod background;
 mod batch;
+mod bind;
 mod blocking_scan;
+mod casts;
 mod codec;
+mod dialect;
 mod error;
 mod from_text;
 mod functions;
@@ -19,19 +23,20 @@ mod lean_session;
 mod memory;
 mod name;
 mod nested;
+mod numeric;
 mod pacing;
 mod parse;
 pub mod pipeline;
 mod planner;
+pub mod print;
 mod rules;
 mod runtime;
 mod secrets;
 mod settings;
 mod table;
 pub mod time;
-mod time_travel;
 mod types;
-mod unnest;
+mod typing;
 mod window;
 
 pub use as_of::AsOfJoin;
@@ -39,23 +44,26 @@ pub use background::{Background, SPARE_THREAD_WAIT, STACK_BYTES, apart};
 pub use batch::{BATCH_ROWS, bytes_of};
 pub use blocking_scan::{Emit, blocking_scan, unblocked};
 pub use codec::Codec;
+pub use dialect::Dialect;
 pub use error::{Notice, Result, SqlError, SqlState};
 pub use from_text::from_text;
 pub use functions::{
-    Convert, Shift, UserFunction, assign_nested, constant, convert_array, floor_to, is_processing_time,
+    BuiltIn, Convert, Revisions, Shift, UserFunction, built_in_functions, constant, convert_array, floor_to,
+    is_processing_time, key_of, revisions_in,
 };
 pub use name::{Name, PartialName, RESERVED, quote};
 pub use nested::{array_items, loses_fraction, quote_item};
+pub use numeric::NUMERIC;
 pub use pacing::paced;
 pub use parse::*;
-pub use planner::{Planner, Relations};
+pub use planner::{Planner, Relations, assign};
 pub use rules::{
     analyze, analyze_open, analyze_stream, can_stay_open, impossible_windows, narrow_windows, optimize,
     reuse_functions, settle_types,
 };
-pub use runtime::{Executable, Runtime, compile, compile_aggregate};
+pub use runtime::{Executable, Runtime, compile, compile_aggregate, compile_condition};
 pub use secrets::shown_option;
 pub use settings::{Consistency, Materialization, RuntimeMode, Settings, check_options, parse_bool};
 pub use table::{Clock, depends_on_zone, is_repeatable};
-pub use types::{in_zone, map_leaves, type_name};
+pub use types::{in_zone, map_leaves, portable_name, type_name};
 pub use window::{Copies, Session, Window, WindowSpec};

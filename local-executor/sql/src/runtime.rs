@@ -32,18 +32,16 @@ use crate::background::Background;
 use crate::lean_session::LeanSession;
 use crate::pacing::with_pauses;
 use crate::pipeline::Meter;
-use crate::rules::ForgetOrderExec;
+use crate::rules::{ForgetOrderExec, guarded};
 use crate::{Result, SqlError};
 
 pub(crate) static OPTIONS: LazyLock<Arc<ConfigOptions>> = LazyLock::new(|| {
     let mut options = ConfigOptions::new();
-    options.sql_parser.parse_float_as_decimal = true;
-    options.sql_parser.map_string_types_to_utf8view = false;
-    options.sql_parser.default_null_ordering = "nulls_min".into();
-    options.execution.enable_recursive_ctes = false;
     // A TIMESTAMP_LTZ's label and a column's nullability may be more precise in one plan than the other.
     options.execution.skip_physical_aggregate_schema_check = true;
     // It asks for a MIN or MAX after each batch, which empties ours, and it may skip files that another aggregate needs.
+    // It makes a table of the size of the LIMIT, however large that is.
+    options.optimizer.enable_topk_aggregation = false;
     options.optimizer.enable_aggregate_dynamic_filter_pushdown = false;
     Arc::new(options)
 });
@@ -56,11 +54,23 @@ pub(crate) static PROPERTIES: LazyLock<ExecutionProps> = LazyLock::new(|| {
 
 /// Makes an analyzed expression ready to evaluate on batches of `schema`.
 pub fn compile(expr: &Expr, schema: &DFSchema) -> datafusion::error::Result<Arc<dyn PhysicalExpr>> {
-    create_physical_expr(expr, schema, &PROPERTIES, &PhysicalPlanningContext::default())
+    create_physical_expr(
+        &guarded(expr.clone(), schema, false)?.data,
+        schema,
+        &PROPERTIES,
+        &PhysicalPlanningContext::default(),
+    )
+}
+
+/// The same for a condition, of which only matters whether it is true.
+pub fn compile_condition(condition: &Expr, schema: &DFSchema) -> datafusion::error::Result<Arc<dyn PhysicalExpr>> {
+    let condition = guarded(condition.clone(), schema, true)?.data;
+    create_physical_expr(&condition, schema, &PROPERTIES, &PhysicalPlanningContext::default())
 }
 
 pub fn compile_aggregate(call: AggregateFunction, schema: &DFSchema) -> Result<Arc<AggregateFunctionExpr>> {
-    let (call, context) = (Expr::AggregateFunction(call), PhysicalPlanningContext::default());
+    let (call, context) =
+        (guarded(Expr::AggregateFunction(call), schema, false)?.data, PhysicalPlanningContext::default());
     Ok(LoweredAggregateBuilder::new(&call, schema, schema.as_arrow(), &PROPERTIES, &context).build()?.aggregate)
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::time::{Zone, parse_duration};
-use crate::{Name, Notice, Options, Result, SqlState, job_settings};
+use crate::{Dialect, Name, Notice, Options, Query, Result, SqlState, job_settings};
 
 /// How much of the newest and the oldest data a rewritten query sees.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
@@ -42,6 +42,11 @@ pub struct Materialization {
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Settings {
     pub zone: Zone,
+    /// `None` is `auto`.
+    pub dialect: Option<Dialect>,
+    /// Expressions have the types that they have in the state of a job of format 1. An integer literal makes CASE and its
+    /// kin a BIGINT, SIGN of an integer is a DOUBLE, and an epoch and `::numeric` are decimals with a fixed scale.
+    pub has_released_types: bool,
     /// Where names without a schema are found. Never empty.
     path: Arc<[String]>,
     /// Who is connected, and to which name. Cached plans are kept by settings, and so for each role apart.
@@ -70,6 +75,7 @@ const MAX_LAG: &str = "table.optimizer.materialization.max-lag";
 const CONSISTENCY: &str = "table.optimizer.materialization.consistency";
 const SLICING: &str = "table.optimizer.window-slicing-enabled";
 const PLAN_CACHE: &str = "table.optimizer.plan-cache-enabled";
+const FLINKS_ZONE: &str = "table.local-time-zone";
 pub(crate) const SUB_QUERY: &str = "table.optimizer.materialization.sub-query";
 
 /// Every setting and its default.
@@ -80,6 +86,7 @@ const KNOWN: &[(&str, &str)] = &[
     (CONSISTENCY, "exact"),
     (SLICING, "true"),
     (PLAN_CACHE, "true"),
+    (Dialect::SETTING, "auto"),
     ("execution.runtime-mode", "automatic"),
     ("TimeZone", "UTC"),
     ("search_path", Name::DEFAULT_SCHEMA),
@@ -118,6 +125,8 @@ impl Default for Settings {
     fn default() -> Self {
         Self {
             zone: Zone::default(),
+            dialect: None,
+            has_released_types: false,
             path: [Name::DEFAULT_SCHEMA.into()].into(),
             role: "".into(),
             database: "hopgate".into(),
@@ -140,15 +149,23 @@ impl Settings {
     pub(crate) const READ_ONLY_BY_DEFAULT: &str = "default_transaction_read_only";
 
     /// The settings under which a stored definition is planned for this connection.
-    pub fn of_definition(&self, schema: &str, other_schemas: &[String]) -> Self {
+    pub fn of_definition(&self, schema: &str, other_schemas: &[String], dialect: Dialect) -> Self {
         let path = [schema.to_owned()].into_iter().chain(other_schemas.iter().cloned()).collect();
-        Self {
-            zone: self.zone.clone(),
-            path,
-            role: self.role.clone(),
-            database: self.database.clone(),
-            ..Self::default()
-        }
+        Self { path, dialect: Some(dialect), ..self.clone() }
+    }
+
+    /// The dialect of a statement. `is_flinks` says that it has Flink's syntax, or runs as a stream.
+    pub fn dialect_for(&self, is_flinks: bool) -> Dialect {
+        self.dialect.unwrap_or(if is_flinks { Dialect::Flink } else { Dialect::Postgres })
+    }
+
+    pub fn in_dialect(&self, dialect: Dialect) -> Self {
+        Self { dialect: Some(dialect), ..self.clone() }
+    }
+
+    /// That of a query which is no stream.
+    pub fn dialect_of(&self, query: &Query) -> Dialect {
+        self.dialect_for(query.spelling.is_flinks)
     }
 
     /// Where names without a schema are created.
@@ -183,14 +200,35 @@ impl Settings {
     /// Those that have been set, and that a job goes by.
     pub fn of_job(&self) -> Options {
         let is_kept = |key: &str| {
-            ["TimeZone", "search_path"].contains(&key) || job_settings::ALL[3..].iter().any(|it| it.0 == key)
+            ["TimeZone", "search_path", Dialect::SETTING].contains(&key)
+                || job_settings::ALL[3..].iter().any(|it| it.0 == key)
         };
         self.given.iter().filter(|(key, _)| is_kept(key)).map(|(key, value)| (key.to_string(), value.clone())).collect()
     }
 
+    /// A value as [`Self::set`] takes it, from one that a user has written. `TimeZone` is Postgres's setting, where an
+    /// offset such as `+08:00` is west of Greenwich, unless the dialect is Flink's. A plain number of hours is east.
+    pub fn as_written(&self, key: &str, value: &str) -> String {
+        let value = value.to_owned();
+        match (key.eq_ignore_ascii_case("TimeZone"), self.dialect) {
+            (true, Some(Dialect::Flink)) => Zone::parse(&value).map_or(value, |zone| zone.name().to_string()),
+            (true, _) if let Ok(hours) = value.trim().parse::<f64>() => {
+                let minutes = (hours * 60.0).round() as i64;
+                format!(
+                    "{}{}:{:02}",
+                    if hours < 0.0 { '-' } else { '+' },
+                    minutes.unsigned_abs() / 60,
+                    minutes.unsigned_abs() % 60
+                )
+            }
+            (true, _) if value.trim().starts_with(['+', '-']) => format!("UTC{}", value.trim()),
+            _ => value,
+        }
+    }
+
     /// Changes a setting, or leaves all as it was and says why not.
     pub fn set(&mut self, key: &str, value: &str) -> Result<()> {
-        let (key, default) = find(key)?;
+        let (spelt_key, (key, default)) = (key, find(key)?);
         if value.len() > 4096 || value.contains('\0') {
             let message = format!("the value of \"{key}\" may have 4096 bytes, and no zero byte");
             return Err(SqlState::InvalidParameterValue.error(message));
@@ -226,8 +264,18 @@ impl Settings {
                 }
             }
             _ if let Some(kept) = job_settings::checked(key, value)? => text = kept,
+            Dialect::SETTING => {
+                self.dialect = Dialect::parse(value)?;
+                text = self.dialect.map_or(default, Dialect::name).into();
+            }
+            // Postgres's name for it reads GMT-8 as POSIX does, and shows it so.
+            "TimeZone" if !spelt_key.eq_ignore_ascii_case(FLINKS_ZONE) && is_posix(value) => {
+                self.zone = Zone::parse_posix(value)?;
+                text = value.trim().to_ascii_uppercase();
+            }
             "TimeZone" => {
-                self.zone = Zone::parse(value)?;
+                self.zone =
+                    if value.contains(char::is_numeric) { Zone::parse(value) } else { Zone::parse_posix(value) }?;
                 text = self.zone.name().to_string();
             }
             "search_path" => self.path = schemas(value),
@@ -284,7 +332,7 @@ fn known() -> impl Iterator<Item = (&'static str, &'static str)> {
 }
 
 fn find(key: &str) -> Result<(&'static str, &'static str)> {
-    let key = if key.eq_ignore_ascii_case("table.local-time-zone") { "TimeZone" } else { key };
+    let key = if key.eq_ignore_ascii_case(FLINKS_ZONE) { "TimeZone" } else { key };
     if key.eq_ignore_ascii_case(SUB_QUERY) {
         return Err(SqlState::InvalidParameterValue
             .error(format!("\"{SUB_QUERY}\" is a hint, not a setting"))
@@ -295,6 +343,12 @@ fn find(key: &str) -> Result<(&'static str, &'static str)> {
             .error(format!("unknown setting \"{key}\""))
             .suggesting(key, known().map(|(name, _)| name))
     })
+}
+
+/// Whether a zone is letters and then an offset, such as `GMT-8`.
+fn is_posix(zone: &str) -> bool {
+    let offset = zone.trim().trim_start_matches(|it: char| it.is_ascii_alphabetic());
+    offset.len() < zone.trim().len() && offset.starts_with(['+', '-'])
 }
 
 fn timeout(key: &str, value: &str) -> Result<Option<Duration>> {

@@ -9,16 +9,18 @@ use datafusion::logical_expr::{
     BinaryExpr, EmptyRelation, Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, Operator, Volatility, ident,
 };
 
-use crate::parse::parse_type;
 use crate::time::{Nanos, Zone, scalar_interval};
-use crate::types::arrow_type;
+use crate::types::{resolved_name, stored_type};
 use crate::{
-    ColumnKind, PartialName, Planner, Relations, Result, Settings, SqlError, SqlState, TableDefinition, type_name,
+    ColumnDefinition, ColumnKind, Dialect, FunctionDefinition, PartialName, Planner, Relations, Result, Settings,
+    SqlError, SqlState, TableDefinition, type_name,
 };
 
 /// A timestamp column, stored or computed, whose range is worth recording for each file.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Clock {
+    /// The column's. If a function in it has been corrected, the name has a mark with their revisions, so that no
+    /// range is believed that a file has recorded before.
     pub name: String,
     /// Over the stored columns, unqualified and analyzed.
     pub expr: Expr,
@@ -35,6 +37,28 @@ impl Relations for NoRelations {
     }
 }
 
+impl ColumnDefinition {
+    /// Fixes what its declaration means.
+    pub fn resolve(&mut self, chosen: Dialect) -> Result<()> {
+        match &mut self.kind {
+            ColumnKind::Stored { data_type, .. } => *data_type = resolved_name(data_type, chosen)?,
+            ColumnKind::Computed { dialect, .. } => *dialect = chosen,
+        }
+        Ok(())
+    }
+}
+
+impl FunctionDefinition {
+    /// Fixes what its declaration means.
+    pub fn resolve(&mut self, chosen: Dialect) -> Result<()> {
+        for data_type in self.parameters.iter_mut().map(|(_, data_type)| data_type).chain([&mut self.returns]) {
+            *data_type = resolved_name(data_type, chosen)?;
+        }
+        self.dialect = chosen;
+        Ok(())
+    }
+}
+
 impl TableDefinition {
     /// The columns that rows are written and read with. A TIMESTAMP_LTZ is labelled UTC.
     pub fn stored_schema(&self) -> Result<SchemaRef> {
@@ -46,11 +70,7 @@ impl TableDefinition {
                 );
             }
             if let ColumnKind::Stored { data_type, nullable, .. } = &column.kind {
-                fields.push(Field::new(
-                    &column.name,
-                    arrow_type(&parse_type(data_type)?, &Zone::default())?,
-                    *nullable,
-                ));
+                fields.push(Field::new(&column.name, stored_type(data_type, &Zone::default())?, *nullable));
             }
         }
         if let Some(unknown) = self
@@ -76,8 +96,8 @@ impl TableDefinition {
         let planner = Planner { relations: &NoRelations, settings };
         let declared = self.columns.iter().map(|column| match &column.kind {
             ColumnKind::Stored { .. } => Ok(ident(&column.name)),
-            ColumnKind::Computed { expression } => {
-                Ok(planner.expression(expression, scan.schema())?.alias(&column.name))
+            ColumnKind::Computed { expression, dialect } => {
+                Ok(planner.expression(expression, *dialect, scan.schema())?.expr.alias(&column.name))
             }
         });
         let mut columns = declared.collect::<Result<Vec<_>>>()?;
@@ -122,11 +142,12 @@ impl TableDefinition {
             let is_scalar = |part: &Expr| {
                 !matches!(part, Expr::AggregateFunction(_) | Expr::WindowFunction(_) | Expr::Placeholder(_))
             };
-            if column.exists(|part| Ok(!is_scalar(part)))? {
+            if crate::apply::has_subquery(&column)? || column.exists(|part| Ok(!is_scalar(part)))? {
                 let message = format!("computed column \"{}\" can use only the other columns of its row", field.name());
                 return Err(SqlState::InvalidObjectDefinition.error(message));
             }
-            let repeatable = is_repeatable(&column)?;
+            let (repeatable, mut revisions) = (is_repeatable(&column)?, crate::Revisions::new());
+            crate::functions::add_revisions(&column, &mut revisions)?;
             let plan =
                 crate::analyze(LogicalPlanBuilder::new(empty.clone()).project([column])?.build()?, &settings, 0)?;
             let expr = plan.expressions().swap_remove(0).unalias_nested().data;
@@ -138,12 +159,16 @@ impl TableDefinition {
                 && repeatable
                 && (matches!(expr.data, Expr::Column(_)) || !depends_on_zone(&expr.data, &stored)?)
             {
-                clocks.push(Clock { name: field.name().clone(), expr: expr.data, unit: *unit, watermark_delay: None });
+                let name = match revisions.values().sum::<u32>() {
+                    0 => field.name().clone(),
+                    revision => format!("{}\u{1f}{revision}", field.name()),
+                };
+                clocks.push(Clock { name, expr: expr.data, unit: *unit, watermark_delay: None });
             }
         }
         if let Some(watermark) = &self.watermark {
             let delay = watermark_delay(&watermark.column, &watermark.expression, table.schema())?;
-            if let Some(index) = clocks.iter().position(|clock| clock.name == watermark.column) {
+            if let Some(index) = clocks.iter().position(|clock| crate::without_marks(&clock.name) == watermark.column) {
                 clocks[index].watermark_delay = Some(delay);
                 clocks[..=index].rotate_right(1);
             }
@@ -188,8 +213,18 @@ fn watermark_delay(column: &str, expression: &str, schema: &DFSchema) -> Result<
         let message = format!("the WATERMARK's column \"{column}\" must be a timestamp, not {}", type_name(&data_type));
         return Err(SqlState::DatatypeMismatch.error(message));
     }
-    let is_column = |expr: &Expr| expr.try_as_col().is_some_and(|it| it.name == column);
-    let delay = match planner.expression(expression, schema)? {
+    // A fine delay casts the column to a finer type.
+    let is_column = |expr: &Expr| {
+        let is_plain = |part: &Expr| match part {
+            Expr::ScalarFunction(call) => {
+                call.name() == crate::functions::casts::CORRECTED.name
+                    || crate::Convert::keeping_milliseconds(part).is_some()
+            }
+            other => other.try_as_col().is_some_and(|it| it.name == column),
+        };
+        expr.exists(|part| Ok(!is_plain(part))).is_ok_and(|has_more| !has_more)
+    };
+    let delay = match planner.expression(expression, Dialect::Flink, schema)?.expr {
         expr if is_column(&expr) => Some((0, 0)),
         Expr::BinaryExpr(BinaryExpr { left, op: Operator::Minus, right }) if is_column(&left) => {
             right.as_literal().and_then(scalar_interval)

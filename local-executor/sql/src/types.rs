@@ -3,23 +3,18 @@
 use std::sync::Arc;
 
 use datafusion::arrow::datatypes::{DataType, Field, FieldRef, IntervalUnit, Schema, SchemaRef, TimeUnit};
-use datafusion::logical_expr::planner::TypePlanner;
 use datafusion::sql::sqlparser::ast::{self, ArrayElemTypeDef, ExactNumberInfo, TimezoneInfo};
 
 use crate::time::{SECOND, Zone, tick};
-use crate::{Result, SqlError, SqlState};
+use crate::{Dialect, NUMERIC, Result, SqlError, SqlState};
 
-/// Plans type names for DataFusion. A TIMESTAMP_LTZ is labelled with the connection's zone.
-#[derive(Debug)]
-pub(crate) struct Types(pub(crate) Zone);
-
-impl TypePlanner for Types {
-    fn plan_type_field(&self, sql: &ast::DataType) -> datafusion::error::Result<Option<FieldRef>> {
-        Ok(Some(Arc::new(Field::new("", arrow_type(sql, &self.0)?, true))))
-    }
+/// A type as the catalog keeps it, which is as [`type_name`] gives it.
+pub(crate) fn stored_type(name: &str, zone: &Zone) -> Result<DataType> {
+    arrow_type(&crate::parse::parse_type(name)?, zone, Dialect::Flink)
 }
 
-pub(crate) fn arrow_type(sql: &ast::DataType, zone: &Zone) -> Result<DataType> {
+/// A TIMESTAMP_LTZ is labelled with the connection's zone.
+pub(crate) fn arrow_type(sql: &ast::DataType, zone: &Zone, dialect: Dialect) -> Result<DataType> {
     fn depth(data_type: &DataType) -> usize {
         match data_type {
             DataType::List(inner) | DataType::Map(inner, _) => 1 + depth(inner.data_type()),
@@ -27,7 +22,7 @@ pub(crate) fn arrow_type(sql: &ast::DataType, zone: &Zone) -> Result<DataType> {
             _ => 0,
         }
     }
-    declared_type(sql, zone).and_then(|it| if depth(&it) > DEEPEST_TYPE { Err(too_deep()) } else { Ok(it) })
+    declared_type(sql, zone, dialect).and_then(|it| if depth(&it) > DEEPEST_TYPE { Err(too_deep()) } else { Ok(it) })
 }
 
 /// Delta's schema is JSON, whose readers give up at a depth of 128. A ROW takes three of those, and a MAP counts twice.
@@ -37,7 +32,7 @@ pub(crate) fn too_deep() -> SqlError {
     SqlState::ProgramLimitExceeded.error(format!("a type may be nested {DEEPEST_TYPE} deep"))
 }
 
-fn declared_type(sql: &ast::DataType, zone: &Zone) -> Result<DataType> {
+fn declared_type(sql: &ast::DataType, zone: &Zone, dialect: Dialect) -> Result<DataType> {
     use ast::DataType as Sql;
     let instant = Some(zone.name().clone());
     Ok(match sql {
@@ -46,7 +41,17 @@ fn declared_type(sql: &ast::DataType, zone: &Zone) -> Result<DataType> {
         Sql::SmallInt(None) | Sql::Int2(None) => DataType::Int16,
         Sql::Int(None) | Sql::Integer(None) | Sql::Int4(None) => DataType::Int32,
         Sql::BigInt(None) | Sql::Int8(None) => DataType::Int64,
-        Sql::Float(ExactNumberInfo::None) | Sql::Real | Sql::Float4 => DataType::Float32,
+        Sql::Float(ExactNumberInfo::None) if dialect == Dialect::Postgres => DataType::Float64,
+        Sql::Float(ExactNumberInfo::None | ExactNumberInfo::Precision(1..=24)) | Sql::Real | Sql::Float4 => {
+            DataType::Float32
+        }
+        Sql::Float(ExactNumberInfo::Precision(25..=53)) => DataType::Float64,
+        Sql::Decimal(ExactNumberInfo::None) | Sql::Numeric(ExactNumberInfo::None) | Sql::Dec(ExactNumberInfo::None)
+            if dialect == Dialect::Postgres =>
+        {
+            NUMERIC
+        }
+        Sql::BigNumeric(ExactNumberInfo::None) => NUMERIC,
         Sql::Double(ExactNumberInfo::None) | Sql::DoublePrecision | Sql::Float8 => DataType::Float64,
         Sql::Decimal(size) | Sql::Numeric(size) | Sql::Dec(size) => decimal(size)?,
         // As in Flink by default, a length is not enforced.
@@ -65,10 +70,10 @@ fn declared_type(sql: &ast::DataType, zone: &Zone) -> Result<DataType> {
         Sql::Timestamp(digits, _) => DataType::Timestamp(unit(*digits)?, instant),
         Sql::Interval { fields: None, precision: None } => DataType::Interval(IntervalUnit::MonthDayNano),
         Sql::Array(ArrayElemTypeDef::AngleBracket(item) | ArrayElemTypeDef::SquareBracket(item, None)) => {
-            DataType::new_list(arrow_type(item, zone)?, true)
+            DataType::new_list(arrow_type(item, zone, dialect)?, true)
         }
-        Sql::Struct(fields, _) if !fields.is_empty() => row(fields, zone)?,
-        Sql::Map(key, value) => map(arrow_type(key, zone)?, arrow_type(value, zone)?)?,
+        Sql::Struct(fields, _) if !fields.is_empty() => row(fields, zone, dialect)?,
+        Sql::Map(key, value) => map(arrow_type(key, zone, dialect)?, arrow_type(value, zone, dialect)?)?,
         Sql::Custom(name, _) => {
             let name = name.to_string();
             let known = [
@@ -90,7 +95,7 @@ fn declared_type(sql: &ast::DataType, zone: &Zone) -> Result<DataType> {
     })
 }
 
-fn row(declared: &[ast::StructField], zone: &Zone) -> Result<DataType> {
+fn row(declared: &[ast::StructField], zone: &Zone, dialect: Dialect) -> Result<DataType> {
     let mut fields: Vec<Field> = Vec::new();
     for field in declared {
         let name = field.field_name.as_ref().map(crate::parse::folded).ok_or_else(|| {
@@ -99,7 +104,7 @@ fn row(declared: &[ast::StructField], zone: &Zone) -> Result<DataType> {
         if fields.iter().any(|earlier| earlier.name().eq_ignore_ascii_case(&name)) {
             return Err(SqlState::DuplicateColumn.error(format!("field \"{name}\" is declared more than once")));
         }
-        fields.push(Field::new(name, arrow_type(&field.field_type, zone)?, true));
+        fields.push(Field::new(name, arrow_type(&field.field_type, zone, dialect)?, true));
     }
     Ok(DataType::Struct(fields.into()))
 }
@@ -137,7 +142,40 @@ fn unit(digits: Option<u64>) -> Result<TimeUnit> {
     }
 }
 
-/// A type's name in SQL. Those that a column can be declared with read back as the same type.
+/// A declared type in SQL that reads back as the same, in either dialect.
+pub(crate) fn spelling(sql: &ast::DataType) -> String {
+    match sql {
+        ast::DataType::Array(ArrayElemTypeDef::AngleBracket(item) | ArrayElemTypeDef::SquareBracket(item, _)) => {
+            format!("{}[]", spelling(item))
+        }
+        ast::DataType::Struct(fields, _) => {
+            let name =
+                |field: &ast::StructField| field.field_name.as_ref().map(crate::parse::folded).unwrap_or_default();
+            let named = fields.iter().map(|it| format!("{} {}", crate::quote(&name(it)), spelling(&it.field_type)));
+            format!("ROW<{}>", named.collect::<Vec<_>>().join(", "))
+        }
+        ast::DataType::Map(key, value) => format!("MAP<{}, {}>", spelling(key), spelling(value)),
+        plain => plain.to_string(),
+    }
+}
+
+/// The name under which the catalog keeps a type that was declared in a dialect.
+pub(crate) fn resolved_name(declared: &str, dialect: Dialect) -> Result<String> {
+    Ok(type_name(&arrow_type(&crate::parse::parse_type(declared)?, &Zone::default(), dialect)?))
+}
+
+/// A name from the catalog in words that mean the same type in both dialects.
+pub fn portable_name(stored: &str) -> String {
+    let mut is_quoted = false;
+    let words = stored.split_inclusive(|it: char| !it.is_ascii_alphanumeric()).map(|word| {
+        let spelt = word.strip_prefix("FLOAT").filter(|_| !is_quoted).map_or(word.into(), |end| format!("REAL{end}"));
+        is_quoted ^= word.ends_with('"');
+        spelt
+    });
+    words.collect()
+}
+
+/// A type's name in SQL. Those that a column can be declared with read back as the same type under Flink's dialect.
 pub fn type_name(data_type: &DataType) -> String {
     match data_type {
         DataType::Null => "NULL".into(),
@@ -149,6 +187,7 @@ pub fn type_name(data_type: &DataType) -> String {
         DataType::Float32 => "FLOAT".into(),
         DataType::Float64 => "DOUBLE".into(),
         DataType::Decimal128(precision, scale) => format!("DECIMAL({precision}, {scale})"),
+        DataType::Decimal256(..) => "BIGNUMERIC".into(),
         DataType::Utf8 | DataType::LargeUtf8 | DataType::Utf8View => "STRING".into(),
         DataType::Binary | DataType::LargeBinary | DataType::BinaryView => "BYTES".into(),
         DataType::Date32 => "DATE".into(),

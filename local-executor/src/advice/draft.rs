@@ -182,7 +182,12 @@ impl<'a> Drafter<'a> {
     }
 
     pub(super) fn definition(&self, draft: &Draft) -> Option<Definition> {
-        Definition::new(self.plan(&self.sql(draft)).ok()?, self.settings).ok()
+        // Whoever follows the advice runs it under the server's default, which need not be the query's dialect.
+        let mut settings = self.settings.clone();
+        settings.dialect = self.engine.config.dialect;
+        let plan =
+            Scope::advising(self.engine, self.objects, self.role).plan(&parse_query(&self.sql(draft)).ok()?, &settings);
+        Definition::new(plan.ok()?, &settings).ok()
     }
 
     pub(super) fn sql(&self, draft: &Draft) -> String {

@@ -150,7 +150,7 @@ impl Engine {
         let access = Access::new(objects, role);
         let askings = outlines.into_iter().take(MOST_OUTLINES).filter_map(|runs| {
             let Finished { sql, asked, .. } = runs.last()?;
-            let mut settings = Settings::default().of_definition(asked.path.first()?, &asked.path[1..]);
+            let mut settings = Settings::default().of_definition(asked.path.first()?, &asked.path[1..], asked.dialect);
             (settings.zone, settings.role) = (asked.zone.clone(), role.clone());
             let plan = || -> Result<_> {
                 let planner =

@@ -11,7 +11,7 @@ impl Change {
     pub(super) async fn create_function(
         &mut self,
         name: Name,
-        definition: FunctionDefinition,
+        mut definition: FunctionDefinition,
         if_not_exists: bool,
         or_replace: bool,
     ) -> Result<()> {
@@ -19,15 +19,18 @@ impl Change {
         if replaced.is_none() && !self.is_free(&name, if_not_exists)? {
             return Ok(());
         }
+        if replaced.is_none() && UserFunction::is_built_in(&name.name) {
+            return Err(SqlState::InvalidObjectDefinition.error(format!("function \"{}\" is built in", name.name)));
+        }
+        definition.resolve(self.settings.dialect_for(false))?;
         let (function, reads) = {
-            let (scope, settings) =
-                (self.scope(), &self.settings.of_definition(self.settings.schema(), &self.settings.path()[1..]));
+            let (scope, settings) = (self.scope(), &self.settings);
             (UserFunction::new(&name.name, &definition, &Planner { relations: &scope, settings })?, scope.into_read())
         };
         if replaced.as_ref().is_some_and(|old| reads.contains(&old.id)) {
             return Err(SqlState::InvalidObjectDefinition.error(format!("function \"{name}\" cannot call itself")));
         }
-        let FunctionDefinition { parameters, returns, body, is_volatile } = definition;
+        let FunctionDefinition { parameters, returns, body, is_volatile, dialect } = definition;
         let (default_schema, other_schemas) = (self.settings.schema().into(), self.settings.path()[1..].into());
         let time_zone = self.settings.zone.name().to_string();
         let body = Body::Function(Function {
@@ -38,6 +41,7 @@ impl Change {
             default_schema,
             other_schemas,
             time_zone,
+            dialect: dialect.name().into(),
         });
         let object = match replaced {
             Some(old) => Object { reads, body, ..Object::clone(&old) },

@@ -4,7 +4,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use hopgate_manager::{self as manager, Body, Object};
-use hopgate_sql::{JobChange, Name, OptionChanges, Options, Result, Settings, SqlError, SqlState, Write, apart};
+use hopgate_sql::{
+    Dialect, JobChange, Name, OptionChanges, Options, Result, Settings, SqlError, SqlState, Write, apart,
+};
 use hopgate_streaming::JobState;
 
 use uuid::Uuid;
@@ -130,6 +132,7 @@ impl Change {
                 let new = record_for(&objects, &write, &self.settings)?;
                 (record.sql, record.table, record.columns, within) = (new.sql, new.table, new.columns, None);
                 record.widths.clear();
+                record.settings.insert(Dialect::SETTING.into(), self.settings.dialect_for(true).name().into());
                 record.settings.insert("search_path".into(), self.settings.get("search_path")?.1.into());
                 // One whose query can no longer be planned is refused when it starts, if it has state.
                 let has_state = plan(old, Some(object)).is_ok_and(|it| !it.plan.is_stateless());
@@ -180,7 +183,8 @@ fn changed(old: &Options, changes: OptionChanges) -> Result<Options> {
         let (key, default) = probe.get(&key).map(|(key, default)| (key, default.to_owned()))?;
         probe.set(key, value.as_deref().unwrap_or(&default))?;
         // These decide what its state means.
-        let is_fixed = ["TimeZone", "search_path", "pipeline.max-parallelism", "state.backend"].contains(&key);
+        let is_fixed =
+            ["TimeZone", "search_path", Dialect::SETTING, "pipeline.max-parallelism", "state.backend"].contains(&key);
         let kept = probe.of_job().remove(key).filter(|_| !is_fixed);
         new.insert(key.into(), kept.ok_or_else(|| SqlError::unsupported(format!("changing \"{key}\" of a job")))?);
     }

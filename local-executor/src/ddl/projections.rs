@@ -52,6 +52,7 @@ impl Change {
             table.check_projectable()?;
         }
         let record = manager::Projection {
+            dialect: self.settings.dialect_of(&parse_query(&sql)?).name().into(),
             sql,
             default_schema: self.settings.schema().into(),
             other_schemas: self.settings.path()[1..].into(),

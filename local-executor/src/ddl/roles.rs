@@ -103,7 +103,9 @@ impl Change {
                 RoleOption::Settings(changes) => {
                     for (key, value) in changes {
                         let mut settings = Settings::default();
-                        value.iter().try_for_each(|value| settings.set(&key, value))?;
+                        value
+                            .iter()
+                            .try_for_each(|value| settings.set(&key, &self.settings.as_written(&key, value)))?;
                         let (key, text) = settings.get(&key)?;
                         _ = if value.is_some() {
                             role.settings.insert(key.into(), text.into())

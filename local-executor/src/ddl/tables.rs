@@ -25,13 +25,14 @@ impl Change {
     pub(super) async fn create_table(
         &mut self,
         name: Name,
-        definition: TableDefinition,
+        mut definition: TableDefinition,
         if_not_exists: bool,
     ) -> Result<()> {
         if !self.is_free(&name, if_not_exists)? {
             return Ok(());
         }
         self.check_connector(&definition)?;
+        definition.columns.iter_mut().try_for_each(|column| column.resolve(self.settings.dialect_for(false)))?;
         let (mut table, layout) = OpenTable::check(definition)?;
         let id = Uuid::new_v4();
         let location = layout.is_some().then(|| location(&name, id));
@@ -51,7 +52,8 @@ impl Change {
         let mut definition = old.definition.clone();
         self.check_connector(&definition)?;
         match change {
-            TableChange::AddColumns(columns) => {
+            TableChange::AddColumns(mut columns) => {
+                columns.iter_mut().try_for_each(|column| column.resolve(self.settings.dialect_for(false)))?;
                 if columns.iter().any(|column| matches!(column.kind, ColumnKind::Stored { nullable: false, .. })) {
                     return Err(
                         SqlError::unsupported("adding a NOT NULL column").with_hint("The rows so far have NULL in it.")

@@ -46,6 +46,7 @@ impl Change {
             sql,
             default_schema: self.settings.schema().into(),
             other_schemas: self.settings.path()[1..].into(),
+            dialect: self.settings.dialect_of(&query).name().into(),
             widths: self.objects.widths(&reads),
         });
         let object = match replaced {

@@ -4,15 +4,14 @@
 
 use std::borrow::Borrow;
 use std::ops::Deref;
-use std::sync::Arc;
 
-use datafusion::arrow::array::{ArrayRef, AsArray, RecordBatch};
+use datafusion::arrow::array::{ArrayRef, RecordBatch};
 use datafusion::arrow::compute::SortOptions;
-use datafusion::arrow::datatypes::{DataType, Float32Type, Float64Type};
+use datafusion::arrow::datatypes::DataType;
 use datafusion::arrow::row::{RowConverter, Rows, SortField};
 use datafusion::common::DFSchema;
 use datafusion::logical_expr::{Expr, ExprSchemable};
-use hopgate_sql::{Result, compile};
+use hopgate_sql::{Result, compile, key_of};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use smallvec::SmallVec;
 
@@ -139,7 +138,7 @@ impl Keys {
     }
 
     pub(crate) fn columns(&self, batch: &RecordBatch) -> Result<Vec<ArrayRef>> {
-        self.exprs.iter().map(|expr| evaluate(expr, batch).map(canonical)).collect()
+        self.exprs.iter().map(|expr| evaluate(expr, batch).map(|column| canonical(&column))).collect()
     }
 
     pub(crate) fn encode(&self, batch: &RecordBatch) -> Result<Encoded> {
@@ -148,18 +147,6 @@ impl Keys {
 }
 
 /// With one zero and one NaN.
-fn canonical(column: ArrayRef) -> ArrayRef {
-    match column.data_type() {
-        DataType::Float32 => Arc::new(
-            column
-                .as_primitive::<Float32Type>()
-                .unary::<_, Float32Type>(|it| if it.is_nan() { f32::NAN } else { it + 0.0 }),
-        ),
-        DataType::Float64 => Arc::new(
-            column
-                .as_primitive::<Float64Type>()
-                .unary::<_, Float64Type>(|it| if it.is_nan() { f64::NAN } else { it + 0.0 }),
-        ),
-        _ => column,
-    }
+fn canonical(column: &ArrayRef) -> ArrayRef {
+    if column.data_type().is_floating() { key_of(column) } else { column.clone() }
 }

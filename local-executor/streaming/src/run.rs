@@ -135,6 +135,11 @@ pub(crate) struct Run {
     pub(crate) progress: Checkpoint,
 }
 
+/// What of a layout decides the bytes of the state. A decimal's precision does not.
+fn encoded(layout: &impl AsRef<str>) -> Vec<&str> {
+    layout.as_ref().split("DECIMAL(").map(|rest| rest.trim_start_matches(|it: char| it.is_ascii_digit())).collect()
+}
+
 impl Run {
     pub(crate) fn start(
         plan: Arc<Plan>,
@@ -144,9 +149,12 @@ impl Run {
     ) -> Result<Self> {
         let layout: Vec<_> = plan.stages.iter().map(|stage| stage.layout.clone()).collect();
         let has_state = progress.layout.iter().chain(&layout).any(|it| !it.is_empty());
-        if progress.number > 0 && progress.layout != layout && has_state {
+        if progress.number > 0 && has_state && !progress.layout.iter().map(encoded).eq(layout.iter().map(encoded)) {
             return Err(SqlState::ObjectNotInPrerequisiteState
                 .error("the job's state does not fit its plan, whose tables or functions have changed")
+                .with_detail(
+                    format!("It has {:?}, and the plan needs {layout:?}.", progress.layout).replace("\\u{1f}", ""),
+                )
                 .with_hint("Drop the job, and start it anew."));
         }
         progress.watermarks.resize(layout.len(), (START, START));

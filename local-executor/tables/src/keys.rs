@@ -4,7 +4,7 @@ use std::sync::{Arc, LazyLock};
 
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::row::{RowConverter, SortField};
-use hopgate_sql::Result;
+use hopgate_sql::{Result, key_of};
 use roaring::RoaringTreemap;
 
 use crate::draft::Work;
@@ -27,7 +27,8 @@ pub(crate) static SEED: LazyLock<u64> = LazyLock::new(|| uuid::Uuid::new_v4().as
 
 fn hashes(keys: &RecordBatch) -> Result<Vec<u128>> {
     let fields = keys.columns().iter().map(|column| SortField::new(column.data_type().clone()));
-    let rows = RowConverter::new(fields.collect())?.convert_columns(keys.columns())?;
+    let rows =
+        RowConverter::new(fields.collect())?.convert_columns(&keys.columns().iter().map(key_of).collect::<Vec<_>>())?;
     Ok(rows.iter().map(|row| xxhash_rust::xxh3::xxh3_128_with_seed(row.as_ref(), *SEED)).collect())
 }
 

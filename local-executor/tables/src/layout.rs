@@ -9,8 +9,8 @@ use datafusion::arrow::datatypes::{
 };
 use datafusion::common::DFSchema;
 use datafusion::physical_expr::PhysicalExpr;
-use hopgate_sql::time::{Nanos, raw_values, tick, ticks};
-use hopgate_sql::{Clock, Result, SqlError, compile, map_leaves, type_name};
+use hopgate_sql::time::{Nanos, Zone, raw_values, tick, ticks};
+use hopgate_sql::{Clock, Result, SqlError, compile, convert_array, from_text, map_leaves, type_name};
 use serde_json::{Value, json};
 
 use crate::file::{Span, Spans};
@@ -121,12 +121,12 @@ pub(crate) fn named(schema: &Schema, names: &[String]) -> Result<SchemaRef> {
     Ok(Arc::new(schema.project(&names.iter().map(|name| schema.index_of(name)).collect::<Result<Vec<_>, _>>()?)?))
 }
 
-/// Delta has timestamps in microseconds only, and no type for a time of day.
+/// Delta has timestamps in microseconds only, no type for a time of day, and no decimals of more than 38 digits.
 pub(crate) fn stored_schema(schema: &Schema) -> SchemaRef {
     let stored = |data_type: &DataType| match data_type {
         DataType::Timestamp(_, zone) => DataType::Timestamp(TimeUnit::Microsecond, zone.as_ref().map(|_| "UTC".into())),
         DataType::Time64(_) => DataType::Int64,
-        DataType::Utf8View | DataType::LargeUtf8 => DataType::Utf8,
+        DataType::Utf8View | DataType::LargeUtf8 | DataType::Decimal256(..) => DataType::Utf8,
         other => other.clone(),
     };
     let field =
@@ -153,6 +153,8 @@ pub(crate) fn converted(column: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
             let micros = column.as_primitive::<TimestampMicrosecondType>();
             Arc::new(micros.unary::<_, TimestampMillisecondType>(|time| time / 1000).with_timezone_opt(zone.clone()))
         }
+        (DataType::Decimal256(..), DataType::Utf8) => convert_array(column, to, &Zone::default())?,
+        (DataType::Utf8, DataType::Decimal256(..)) => from_text(column.as_string().clone(), to, &Zone::default())?,
         _ => cast_with_options(column, to, &CastOptions { safe: false, ..CastOptions::default() })?,
     })
 }
@@ -174,7 +176,7 @@ fn delta_type(data_type: &DataType) -> Result<Value> {
         DataType::Float32 => "float".into(),
         DataType::Float64 => "double".into(),
         DataType::Decimal128(precision, scale @ 0..) => format!("decimal({precision},{scale})").into(),
-        DataType::Utf8 | DataType::Utf8View | DataType::LargeUtf8 => "string".into(),
+        DataType::Utf8 | DataType::Utf8View | DataType::LargeUtf8 | DataType::Decimal256(..) => "string".into(),
         DataType::Binary => "binary".into(),
         DataType::Date32 => "date".into(),
         DataType::Timestamp(TimeUnit::Nanosecond, _) => {

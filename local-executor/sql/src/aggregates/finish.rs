@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::{Array, ArrayRef, AsArray, Decimal128Array, Float64Array, Int64Array, UInt32Array};
-use datafusion::arrow::compute::{binary, cast, sort_to_indices, take, try_binary};
+use datafusion::arrow::array::{Array, ArrayRef, AsArray, Float64Array, Int64Array, UInt32Array};
+use datafusion::arrow::compute::{binary, cast, sort_to_indices, take};
 use datafusion::arrow::datatypes::{DataType, Decimal128Type, Float64Type, Int64Type};
 use datafusion::logical_expr::{ColumnarValue, ScalarFunctionArgs, ScalarUDFImpl};
 
 use super::moments::Moment;
 use super::sum::overflow;
-use crate::functions::{any_arguments, on_arrays, scaled_quotient};
+use crate::functions::{any_arguments, on_arrays};
+use crate::numeric::{Decimal, NUMERIC, decimals, digits_of, from_unscaled};
 use crate::{Result, SqlState, type_name};
 
 /// A wide sum as a value of the sum's type.
@@ -24,13 +25,18 @@ pub(super) fn narrow(totals: &ArrayRef, result: &DataType) -> Result<ArrayRef> {
 }
 
 pub(super) fn average(totals: &ArrayRef, counts: &Int64Array, result: &DataType) -> Result<ArrayRef> {
+    if result.is_decimal() {
+        let (total, scale) = (decimals(totals)?, digits_of(result).1);
+        let means = counts.iter().enumerate().map(|(row, count)| {
+            let count = count.filter(|_| totals.is_valid(row)).map(|count| Decimal::new(count, 0));
+            let mean = |count| {
+                if *result == NUMERIC { total(row).over_as_postgres(count) } else { total(row).over(count, scale) }
+            };
+            count.map(mean).transpose()
+        });
+        return from_unscaled(means.collect::<Result<_>>()?, result);
+    }
     Ok(match (totals.as_primitive_opt::<Decimal128Type>(), result) {
-        (Some(totals), DataType::Decimal128(_, scale)) => {
-            let shift = (scale - totals.scale()) as u32;
-            let means: Decimal128Array =
-                try_binary(totals, counts, |total, count| scaled_quotient(total, shift, count.into()))?;
-            Arc::new(means.with_data_type(result.clone()))
-        }
         (Some(totals), _) => {
             Arc::new(binary::<_, _, _, Float64Type>(totals, counts, |total, count| total as f64 / count as f64)?)
         }

@@ -1,4 +1,4 @@
-//! Runs a grouped accumulator for a query that has no GROUP BY. Asking for its value empties it.
+//! Runs a grouped accumulator for a query that has no GROUP BY.
 
 use datafusion::arrow::array::{ArrayRef, BooleanArray};
 use datafusion::common::ScalarValue;
@@ -27,8 +27,12 @@ impl<A: Grouped> Accumulator for OneGroup<A> {
     }
 
     fn evaluate(&mut self) -> Result<ScalarValue> {
+        // Emitting empties it, and OVER asks again after more rows. So its state is put back.
         self.0.ensure_groups(1);
-        ScalarValue::try_from_array(&self.0.evaluate(EmitTo::All)?, 0)
+        let state = self.0.state(EmitTo::All)?;
+        self.merge_batch(&state)?;
+        let value = ScalarValue::try_from_array(&self.0.evaluate(EmitTo::All)?, 0)?;
+        self.merge_batch(&state).map(|()| value)
     }
 
     fn state(&mut self) -> Result<Vec<ScalarValue>> {

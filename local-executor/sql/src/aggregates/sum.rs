@@ -7,7 +7,8 @@ use datafusion::arrow::array::{Array, ArrayRef, AsArray, BooleanArray, Int64Arra
 use datafusion::arrow::buffer::NullBuffer;
 use datafusion::arrow::compute::cast;
 use datafusion::arrow::datatypes::{
-    ArrowNativeTypeOp, ArrowPrimitiveType, DataType, Decimal128Type, Field, FieldRef, Float64Type, Int32Type, Int64Type,
+    ArrowNativeTypeOp, ArrowPrimitiveType, DataType, Decimal128Type, Decimal256Type, Field, FieldRef, Float64Type,
+    Int32Type, Int64Type,
 };
 use datafusion::common::ScalarValue;
 use datafusion::error::Result;
@@ -28,11 +29,15 @@ pub(crate) enum Sum {
     Average,
     /// The sum as it stands, not yet checked against the range of its type.
     Wide,
+    /// As Postgres has them for BIGINTs and decimals, whose sum and mean are decimals.
+    ExactTotal,
+    ExactAverage,
 }
 
 pub(super) fn wide_type(input: &DataType) -> DataType {
     match input {
         DataType::Decimal128(_, scale) => DataType::Decimal128(38, *scale),
+        DataType::Decimal256(..) => input.clone(),
         integer if integer.is_integer() => DataType::Decimal128(38, 0),
         _ => DataType::Float64,
     }
@@ -45,8 +50,8 @@ pub(super) fn overflow() -> SqlError {
 impl Sum {
     fn finish(self, totals: ArrayRef, counts: &Int64Array, result: &DataType) -> Result<ArrayRef> {
         Ok(match self {
-            Self::Total | Self::Wide => finish::narrow(&totals, result)?,
-            Self::Average => finish::average(&totals, counts, result)?,
+            Self::Total | Self::Wide | Self::ExactTotal => finish::narrow(&totals, result)?,
+            Self::Average | Self::ExactAverage => finish::average(&totals, counts, result)?,
         })
     }
 
@@ -64,8 +69,8 @@ impl Sum {
 impl AggregateUDFImpl for Sum {
     fn name(&self) -> &str {
         match self {
-            Self::Total => "sum",
-            Self::Average => "avg",
+            Self::Total | Self::ExactTotal => "sum",
+            Self::Average | Self::ExactAverage => "avg",
             Self::Wide => "wide_sum",
         }
     }
@@ -88,7 +93,7 @@ impl AggregateUDFImpl for Sum {
 
     fn return_type(&self, types: &[DataType]) -> Result<DataType> {
         let input = match types {
-            [input] if input.is_integer() || input.is_floating() || matches!(input, DataType::Decimal128(..)) => input,
+            [input] if input.is_numeric() => input,
             _ => {
                 let given: Vec<_> = types.iter().map(type_name).collect();
                 let message = format!("function {}({}) does not exist", self.name(), given.join(", "));
@@ -97,7 +102,8 @@ impl AggregateUDFImpl for Sum {
         };
         Ok(match (self, input) {
             (Self::Total, integer) if integer.is_integer() => DataType::Int64,
-            (Self::Total | Self::Wide, _) => wide_type(input),
+            (Self::Total | Self::Wide | Self::ExactTotal, _) => wide_type(input),
+            (Self::ExactAverage, _) | (_, DataType::Decimal256(..)) => crate::NUMERIC,
             (Self::Average, DataType::Decimal128(_, scale)) => DataType::Decimal128(38, (*scale).max(6)),
             (Self::Average, _) => DataType::Float64,
         })
@@ -114,9 +120,10 @@ impl AggregateUDFImpl for Sum {
 
     fn accumulator(&self, args: AccumulatorArgs<'_>) -> Result<Box<dyn Accumulator>> {
         let input = args.expr_fields[0].data_type().clone();
-        let inner: Box<dyn Accumulator> = match input.is_floating() {
-            true => Box::new(self.totals::<Float64Type>(&args)),
-            false => Box::new(self.totals::<Decimal128Type>(&args)),
+        let inner: Box<dyn Accumulator> = match input {
+            DataType::Float64 => Box::new(self.totals::<Float64Type>(&args)),
+            DataType::Decimal256(..) => Box::new(self.totals::<Decimal256Type>(&args)),
+            _ => Box::new(self.totals::<Decimal128Type>(&args)),
         };
         let seen = HashMap::new();
         Ok(if args.is_distinct { Box::new(Distinct { inner, input, seen }) } else { inner })
@@ -127,9 +134,10 @@ impl AggregateUDFImpl for Sum {
     }
 
     fn create_groups_accumulator(&self, args: AccumulatorArgs<'_>) -> Result<Box<dyn GroupsAccumulator>> {
-        Ok(match args.expr_fields[0].data_type().is_floating() {
-            true => Box::new(self.totals::<Float64Type>(&args)),
-            false => Box::new(self.totals::<Decimal128Type>(&args)),
+        Ok(match args.expr_fields[0].data_type() {
+            DataType::Float64 => Box::new(self.totals::<Float64Type>(&args)),
+            DataType::Decimal256(..) => Box::new(self.totals::<Decimal256Type>(&args)),
+            _ => Box::new(self.totals::<Decimal128Type>(&args)),
         })
     }
 
@@ -152,6 +160,18 @@ impl Total for Float64Type {
     fn add(sums: &mut Totals<Self>, values: &ArrayRef, groups: &[usize], filter: Option<&BooleanArray>) -> Result<()> {
         sums.add_each::<Self>(values, groups, filter, |total, value| total + value);
         Ok(())
+    }
+}
+
+impl Total for Decimal256Type {
+    fn add(sums: &mut Totals<Self>, values: &ArrayRef, groups: &[usize], filter: Option<&BooleanArray>) -> Result<()> {
+        let mut overflowed = false;
+        sums.add_each::<Self>(values, groups, filter, |total, value| {
+            let (total, wrapped) = total.overflowing_add(value);
+            overflowed |= wrapped;
+            total
+        });
+        if overflowed { Err(overflow().into()) } else { Ok(()) }
     }
 }
 

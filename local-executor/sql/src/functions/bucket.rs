@@ -17,29 +17,33 @@ pub(crate) enum Step {
     Fixed(Grid),
     /// Every so many months, counted from January 2000.
     Months(i32),
+    /// The same, counted from January 2001, as centuries are.
+    Era(i32),
 }
 
 impl Step {
     fn floor(self, time: Nanos) -> Result<Nanos> {
         match self {
             Self::Fixed(grid) => Ok(grid.floor(time)),
-            Self::Months(months) => month_start(time, months, 0),
+            Self::Months(months) => month_start(time, 2000, months, 0),
+            Self::Era(months) => month_start(time, 2001, months, 0),
         }
     }
 
     fn ceil(self, time: Nanos) -> Result<Nanos> {
         match self {
             Self::Fixed(grid) => Ok(grid.ceil(time)),
-            Self::Months(months) => month_start(time - 1, months, 1),
+            Self::Months(months) => month_start(time - 1, 2000, months, 1),
+            Self::Era(months) => month_start(time - 1, 2001, months, 1),
         }
     }
 }
 
-fn month_start(time: Nanos, months: i32, buckets_later: i64) -> Result<Nanos> {
+fn month_start(time: Nanos, first_year: i64, months: i32, buckets_later: i64) -> Result<Nanos> {
     let time = calendar(time)?;
-    let month = (i64::from(time.year()) - 2000) * 12 + i64::from(time.month0());
+    let month = (i64::from(time.year()) - first_year) * 12 + i64::from(time.month0());
     let month = (month.div_euclid(months.into()) + buckets_later) * i64::from(months);
-    let date = NaiveDate::from_ymd_opt((2000 + month.div_euclid(12)) as i32, month.rem_euclid(12) as u32 + 1, 1);
+    let date = NaiveDate::from_ymd_opt((first_year + month.div_euclid(12)) as i32, month.rem_euclid(12) as u32 + 1, 1);
     Ok(nanos_of(date.ok_or_else(out_of_range)?.into()))
 }
 
@@ -62,6 +66,7 @@ impl Bucket {
         let size = match step {
             Step::Fixed(grid) => grid.to_string(),
             Step::Months(months) => format!("{months} mon"),
+            Step::Era(months) => format!("{months} mon from 2001"),
         };
         let place = zone.as_ref().map(|zone| format!(" in {}", zone.name())).unwrap_or_default();
         let name = format!("{}<{size}{place}>", if up { "ceil" } else { "floor" });
@@ -73,7 +78,7 @@ impl Bucket {
         match self.step {
             _ if self.up => None,
             Step::Fixed(grid) => Some(grid),
-            Step::Months(_) => Some(Grid::new(DAY, 0)),
+            Step::Months(_) | Step::Era(_) => Some(Grid::new(DAY, 0)),
         }
     }
 

@@ -1,58 +1,135 @@
 //! The spellings of a time bucket: `date_trunc`, `FLOOR … TO`, `CEIL … TO`, `date_bin`, `time_bucket`.
 
-use datafusion::arrow::datatypes::{DataType, TimeUnit};
+use std::sync::Arc;
+
+use datafusion::arrow::array::{ArrayRef, AsArray, IntervalMonthDayNanoArray};
+use datafusion::arrow::datatypes::{DataType, IntervalMonthDayNano, IntervalMonthDayNanoType, IntervalUnit, TimeUnit};
 use datafusion::logical_expr::Expr;
 
-use super::definition::{Arg, Body, Definition};
-use super::{Bucket, Convert, Lowering, Step, convert_array};
-use crate::time::{DAY, Grid, HOUR, MILLISECOND, MINUTE, Nanos, SECOND, Zone, scalar_interval, scalar_nanos};
-use crate::{Result, SqlError, SqlState};
+use super::casts::CORRECTED;
+use super::definition::{Arg, Body, Call, Definition, LastCompiled};
+use super::entry::{Entry, Meaning, Overload};
+use super::fields::field_name;
+use super::{Bucket, Convert, Lowering, Step, constant, convert_array};
+use crate::time::{
+    DAY, Grid, HOUR, MILLISECOND, MINUTE, Nanos, SECOND, Zone, parse_timestamp, scalar_interval, scalar_nanos, tick,
+};
+use crate::typing::{Typed, Typer};
+use crate::{Dialect, Result, SqlError, SqlState};
 
 /// The first Monday of 1970, and of 2000.
 pub(super) const MONDAY: Nanos = 4 * DAY;
 const MONDAY_IN_2000: Nanos = 10_959 * DAY;
 
-pub(super) const ALL: &[Definition] = &[
-    Definition {
-        names: &["date_trunc", "datetrunc"],
-        takes: &[Arg::Text, Arg::Time, Arg::Text],
-        required: 2,
-        returns: |it| it.types[1].clone(),
-        body: Body::Lowered(|call| bucket(call, 1, step_of(&call.text(0)?, MONDAY)?, false, zone_at(call, 2)?)),
-    },
-    Definition {
-        names: &["floor_time"],
-        takes: &[Arg::Any, Arg::Text],
-        required: 2,
-        returns: |it| it.types[0].clone(),
-        body: Body::Lowered(|call| round_to_unit(call, false)),
-    },
-    Definition {
-        names: &["ceil_time"],
-        takes: &[Arg::Any, Arg::Text],
-        required: 2,
-        returns: |it| it.types[0].clone(),
-        body: Body::Lowered(|call| round_to_unit(call, true)),
-    },
-    Definition {
-        names: &["date_bin"],
-        takes: &[Arg::Interval, Arg::Time, Arg::Any],
-        required: 2,
-        returns: |it| it.types[1].clone(),
-        body: Body::Lowered(date_bin),
-    },
-    Definition {
-        names: &["time_bucket"],
-        takes: &[Arg::Interval, Arg::Time, Arg::Any],
-        required: 2,
-        returns: |it| it.types[1].clone(),
-        body: Body::Lowered(time_bucket),
-    },
+const fn rounding(name: &'static str, takes: &'static [Arg], lower: fn(&Lowering<'_>) -> Result<Expr>) -> Definition {
+    Definition::new(name, takes, |it| it.types[1].clone(), Body::Lowered(lower)).revision(1)
+}
+
+static DATE_TRUNC: Definition = rounding("date_trunc", &[Arg::Text, Arg::Time, Arg::Text], |call| {
+    bucket(call, 1, step_of(&call.text(0)?, MONDAY)?, false, zone_at(call, 2)?)
+})
+.optional(1);
+pub(crate) static FLOOR_TIME: Definition =
+    rounding("floor_time", &[Arg::Text, Arg::Any], |call| round_to_unit(call, false));
+pub(crate) static CEIL_TIME: Definition =
+    rounding("ceil_time", &[Arg::Text, Arg::Any], |call| round_to_unit(call, true));
+static DATE_BIN: Definition = rounding("date_bin", &[Arg::Interval, Arg::Time, Arg::Any], date_bin).optional(1);
+static TIME_BUCKET: Definition =
+    rounding("time_bucket", &[Arg::Interval, Arg::Time, Arg::Any], time_bucket).optional(1);
+static TRUNCATE_INTERVAL: Definition = Definition::new(
+    "truncate_interval",
+    &[Arg::Text, Arg::Interval],
+    |it| it.types[1].clone(),
+    Body::Kernel(truncate_interval),
+);
+
+pub(super) static INTERNAL: &[&Definition] = &[&TRUNCATE_INTERVAL];
+
+pub(super) static CATALOG: &[Entry] = &[
+    Entry::new(
+        &["date_trunc"],
+        Meaning::Postgres(&[Overload::Composed(date_trunc)]),
+        "`(unit, time[, zone])` the start of its unit; a week begins on Monday, and a date gives an instant",
+    ),
+    Entry::new(&["datetrunc"], Meaning::Extension(&[Overload::Composed(date_trunc)]), "`(unit, time)` as `date_trunc`"),
+    Entry::new(
+        &["date_bin"],
+        Meaning::Postgres(&[Overload::Composed(date_bin_of)]),
+        "`(interval, time[, origin])` the start of its bucket, whatever the wall clock does",
+    ),
+    Entry::new(
+        &["time_bucket"],
+        Meaning::Extension(&[Overload::Own(&TIME_BUCKET)]),
+        "`(interval, time[, zone, offset or origin])` the start of its bucket, as in TimescaleDB",
+    ),
 ];
+
+/// Postgres takes a date for an instant.
+fn as_instant(typer: &Typer, time: &Typed) -> Result<Typed> {
+    let unit = if let DataType::Timestamp(unit, _) = time.data_type { unit } else { TimeUnit::Second };
+    let typer = typer.under(Dialect::Postgres);
+    typer.call(&CORRECTED, &[typer.cast(time.clone(), &DataType::Timestamp(unit, Some(typer.zone.name().clone())))?])
+}
+
+fn date_trunc(typer: &Typer, args: &[Typed]) -> Result<Option<Typed>> {
+    let mut args = args.to_vec();
+    match args.get(1).map(|time| &time.data_type) {
+        Some(DataType::Interval(_)) => return typer.try_call(&TRUNCATE_INTERVAL, &args),
+        Some(DataType::Date32) => args[1] = as_instant(typer, &args[1])?,
+        Some(DataType::Timestamp(_, None)) if args.len() == 3 => args[1] = as_instant(typer, &args[1])?,
+        _ => {}
+    }
+    typer.try_call(&DATE_TRUNC, &args)
+}
+
+/// A bucket's start is as precise as its length and its origin.
+fn date_bin_of(typer: &Typer, args: &[Typed]) -> Result<Option<Typed>> {
+    let [length, time, origin @ ..] = args else { return Ok(None) };
+    let has_instant = origin.iter().any(|it| matches!(it.data_type, DataType::Timestamp(_, Some(_))));
+    let has_wall_time = origin.iter().any(|it| matches!(it.data_type, DataType::Timestamp(_, None)));
+    let mut time = match time.data_type {
+        DataType::Date32 if !has_wall_time && !origin.is_empty() => as_instant(typer, time)?,
+        DataType::Timestamp(_, None) if has_instant => as_instant(typer, time)?,
+        _ => time.clone(),
+    };
+    let length = if length.is_untyped() {
+        typer.cast(length.clone(), &DataType::Interval(IntervalUnit::MonthDayNano))?
+    } else {
+        length.clone()
+    };
+    if let DataType::Timestamp(unit, label) = time.data_type.clone() {
+        let width = constant(&length.expr)?.as_ref().and_then(scalar_interval).map(|(_, width)| width);
+        let start = origin.first().map(|it| constant(&it.expr)).transpose()?.flatten();
+        let start = start.and_then(|it| scalar_nanos(&it).or_else(|| Some(parse_timestamp(it.try_as_str()??)?.0)));
+        if unit != TimeUnit::Nanosecond && width.into_iter().chain(start).any(|it| it % tick(unit) != 0) {
+            time = typer.call(&CORRECTED, &[typer.cast(time, &DataType::Timestamp(TimeUnit::Microsecond, label))?])?;
+        }
+    }
+    typer.try_call(&DATE_BIN, &[&[length, time], origin].concat())
+}
+
+fn truncate_interval(call: &Call<'_>) -> Result<ArrayRef> {
+    let (values, mut unit) = (call.args[1].as_primitive::<IntervalMonthDayNanoType>(), LastCompiled::default());
+    let truncated: IntervalMonthDayNanoArray = call.each(|row| {
+        let value = values.value(row);
+        Ok(Some(match *unit.get(call.text_or(0, row, ""), |unit| step_of(unit, 0))? {
+            Step::Months(months) | Step::Era(months) => IntervalMonthDayNano::new(value.months / months * months, 0, 0),
+            Step::Fixed(grid) if grid.width() > DAY => {
+                return Err(SqlError::unsupported("rounding an interval to a week"));
+            }
+            Step::Fixed(grid) if grid.width() == DAY => IntervalMonthDayNano { nanoseconds: 0, ..value },
+            Step::Fixed(grid) => IntervalMonthDayNano {
+                nanoseconds: value.nanoseconds - value.nanoseconds % grid.width() as i64,
+                ..value
+            },
+        }))
+    })?;
+    Ok(Arc::new(truncated))
+}
 
 fn step_of(unit: &str, week_start: Nanos) -> Result<Step> {
     let fixed = |width| Step::Fixed(Grid::new(width, 0));
-    Ok(match unit.to_lowercase().trim_end_matches('s') {
+    Ok(match field_name(unit).unwrap_or_default() {
         "microsecond" => fixed(1000),
         "millisecond" => fixed(MILLISECOND),
         "second" => fixed(SECOND),
@@ -63,9 +140,12 @@ fn step_of(unit: &str, week_start: Nanos) -> Result<Step> {
         "month" => Step::Months(1),
         "quarter" => Step::Months(3),
         "year" => Step::Months(12),
+        "decade" => Step::Months(120),
+        "century" => Step::Era(1200),
+        "millennium" => Step::Era(12_000),
         _ => {
             return Err(SqlState::InvalidParameterValue.error(format!("cannot round a time to \"{unit}\"")).with_hint(
-                "The units are microsecond, millisecond, second, minute, hour, day, week, month, quarter and year.",
+                "The units are microsecond, millisecond, second, minute, hour, day, week, month, quarter, year, decade, century and millennium.",
             ));
         }
     })
@@ -73,7 +153,7 @@ fn step_of(unit: &str, week_start: Nanos) -> Result<Step> {
 
 fn zone_at(call: &Lowering<'_>, index: usize) -> Result<Zone> {
     match call.args.get(index) {
-        Some(_) => Zone::parse(&call.text(index)?),
+        Some(_) => Zone::parse_posix(&call.text(index)?),
         None => Ok(call.settings.zone.clone()),
     }
 }
@@ -97,7 +177,7 @@ fn bucket(call: &Lowering<'_>, index: usize, step: Step, up: bool, zone: Zone) -
 
 /// Flink's weeks begin on Sunday; those of `date_trunc` on Monday.
 fn round_to_unit(call: &Lowering<'_>, up: bool) -> Result<Expr> {
-    bucket(call, 0, step_of(&call.text(1)?, MONDAY - DAY)?, up, call.settings.zone.clone())
+    bucket(call, 1, step_of(&call.text(0)?, MONDAY - DAY)?, up, call.settings.zone.clone())
 }
 
 fn stride(call: &Lowering<'_>, origin: Option<Nanos>, default_origin: Nanos) -> Result<Step> {
@@ -128,7 +208,7 @@ fn time_bucket(call: &Lowering<'_>) -> Result<Expr> {
     let mut zone = call.settings.zone.clone();
     let origin = match call.types.get(2) {
         None => None,
-        Some(DataType::Utf8) if crate::time::parse_timestamp(&call.text(2)?).is_none() => {
+        Some(DataType::Utf8) if parse_timestamp(&call.text(2)?).is_none() => {
             zone = zone_at(call, 2)?;
             None
         }

@@ -10,21 +10,11 @@ use datafusion::arrow::compute::{CastOptions, cast_with_options};
 use datafusion::arrow::datatypes::{DataType, Date32Type, Field, FieldRef, Int64Type, Time64MicrosecondType, TimeUnit};
 use datafusion::logical_expr::{ColumnarValue, Expr, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl};
 
-use super::definition::{Arg, Body, Definition};
 use crate::time::{
     DAY, Grid, Nanos, Zone, out_of_range, parse_timestamp, raw_values, tick, ticks, typed_values, write_timestamp,
 };
 use crate::types::type_name;
 use crate::{Result, SqlState};
-
-/// Marks a cast that the user wrote, until its column has been named.
-pub(super) const ALL: &[Definition] = &[Definition {
-    names: &["as_type"],
-    takes: &[Arg::Any, Arg::Text],
-    required: 2,
-    returns: |it| it.types[0].clone(),
-    body: Body::Lowered(|call| Ok(call.args[0].clone())),
-}];
 
 /// Which clock a value is moved to.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -71,11 +61,11 @@ impl Convert {
     pub(crate) fn new(from: &DataType, to: &DataType, zone: &Zone, lenient: bool) -> Result<Self> {
         let timely = |it: &DataType| it.is_string() || matches!(it, DataType::Timestamp(..) | DataType::Date32);
         if !(timely(from) || from.is_null()) || !(timely(to) || matches!(to, DataType::Time64(TimeUnit::Microsecond))) {
-            return Err(SqlState::DatatypeMismatch
-                .error(format!("cannot cast {} to {}", type_name(from), type_name(to)))
-                .with_hint("Between numbers and times, use TO_TIMESTAMP_LTZ(n, 3) or EXTRACT(EPOCH FROM ts)."));
+            return Err(crate::casts::cannot_cast(from, to));
         }
-        let zone = (is_instant(from) != is_instant(to)).then(|| zone.clone());
+        // The dialects differ only in how they read a wall time.
+        let zone = if is_instant(from) { zone.in_dialect(crate::Dialect::Flink) } else { zone.clone() };
+        let zone = (is_instant(from) != is_instant(to)).then_some(zone);
         let place = zone.as_ref().map(|zone| format!(" in {}", zone.name())).unwrap_or_default();
         Ok(Self {
             name: format!("{}cast<{}{place}>", if lenient { "try_" } else { "" }, type_name(to)),
@@ -128,7 +118,7 @@ impl Convert {
         }
     }
 
-    fn run(&self, input: &ArrayRef) -> Result<ArrayRef> {
+    pub(crate) fn run(&self, input: &ArrayRef) -> Result<ArrayRef> {
         match (input.data_type(), &self.to) {
             (DataType::Null, to) => Ok(new_null_array(to, input.len())),
             (DataType::Timestamp(..), to) => self.convert_timestamps(input, to),
@@ -225,6 +215,9 @@ pub fn convert_array(array: &ArrayRef, to: &DataType, zone: &Zone) -> Result<Arr
         (from, to) if from == to => Ok(array.clone()),
         (from @ DataType::Timestamp(..), _) | (from, DataType::Timestamp(..)) => {
             Convert::new(from, to, zone, false)?.run(array)
+        }
+        (DataType::Decimal256(..), DataType::Utf8) => {
+            Ok(Arc::new(crate::print::to_text(array, crate::Dialect::Postgres, zone)?))
         }
         _ => strict_cast(array, to),
     }

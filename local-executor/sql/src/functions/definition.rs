@@ -1,96 +1,161 @@
-//! How a function is declared: its names, what it takes and returns, and how it is computed.
+//! How one of our own scalar functions is declared: what it takes and returns, and how it is computed.
 
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
-use datafusion::arrow::array::{Array, ArrayRef, AsArray, Int64Array, StringArray};
-use datafusion::arrow::datatypes::{DataType, Field, FieldRef, IntervalUnit, TimeUnit};
+use datafusion::arrow::array::{Array, ArrayRef, AsArray, Float64Array, Int64Array, StringArray};
+use datafusion::arrow::datatypes::{DataType, Field, FieldRef, TimeUnit};
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::{
-    ColumnarValue, Expr, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDFImpl, Signature, Volatility,
+    ColumnarValue, Expr, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility,
 };
 
 use crate::time::{Nanos, Zone, raw_values, tick};
-use crate::types::type_name;
 use crate::{Result, SqlError, SqlState};
 
-/// What an argument may be, and what it is turned into.
+/// What an argument may be. The binder casts it, so a kernel sees only the Arrow type that is named here.
+/// NULL, a text literal and a parameter fit every kind.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Arg {
+pub(crate) enum Arg {
+    /// `Utf8`.
     Text,
+    /// Any integer, as `Int64`.
     Integer,
-    /// A timestamp. Dates and text are turned into one.
+    /// Any number, as `Float64`.
+    Double,
+    /// Any number, in its own type.
+    Number,
+    Boolean,
+    /// `Binary`. Text is taken as its UTF-8.
+    Bytes,
+    /// A timestamp of any precision, with or without a zone. Dates and text are cast to one.
     Time,
+    /// `Interval(MonthDayNano)`.
     Interval,
+    /// A `List`. All of a call's `Array` and `Item` arguments are given one type of item.
+    Array,
+    Item,
+    Map,
+    /// Anything, in its own type.
     Any,
 }
 
-#[derive(Debug)]
-pub(super) enum Body {
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Body {
     /// Computed row by row.
     Kernel(fn(&Call<'_>) -> Result<ArrayRef>),
     /// The same, and the result depends on the connection's zone.
     ZonedKernel(fn(&Call<'_>) -> Result<ArrayRef>),
-    /// Replaced by simpler functions when the query is planned.
+    /// Replaced by simpler functions once the parameters that are constant have their values.
     Lowered(fn(&Lowering<'_>) -> Result<Expr>),
     /// The same, and the result depends on when and by whom the statement is run.
     Ambient(fn(&Lowering<'_>) -> Result<Expr>),
 }
 
 #[derive(Debug)]
-pub(super) struct Definition {
-    pub(super) names: &'static [&'static str],
-    pub(super) takes: &'static [Arg],
+pub(crate) struct Definition {
+    /// No two definitions share one. Plans show it, and the catalog gives it the names that users write.
+    pub(crate) name: &'static str,
+    pub(crate) takes: &'static [Arg],
     /// How many arguments must be given.
-    pub(super) required: usize,
-    pub(super) returns: fn(&Typing<'_>) -> DataType,
-    pub(super) body: Body,
+    pub(crate) required: usize,
+    /// The last argument may be repeated.
+    pub(crate) is_variadic: bool,
+    pub(crate) returns: fn(&Typing<'_>) -> DataType,
+    pub(crate) body: Body,
+    /// Some value of a row makes it fail, so that it must not be computed for rows which are guarded against it.
+    pub(crate) can_fail: bool,
+    /// Raise it with each change to a result or its type. Projections that stored another are computed again.
+    /// 1 is the meaning that format 1 had.
+    pub(crate) revision: u32,
+}
+
+impl Definition {
+    pub(crate) const fn new(
+        name: &'static str,
+        takes: &'static [Arg],
+        returns: fn(&Typing<'_>) -> DataType,
+        body: Body,
+    ) -> Self {
+        Self { name, takes, required: takes.len(), is_variadic: false, returns, body, can_fail: true, revision: 2 }
+    }
+
+    /// The last `count` arguments may be left out.
+    pub(crate) const fn optional(self, count: usize) -> Self {
+        Self { required: self.takes.len() - count, ..self }
+    }
+
+    pub(crate) const fn variadic(self) -> Self {
+        Self { is_variadic: true, ..self }
+    }
+
+    pub(crate) const fn infallible(self) -> Self {
+        Self { can_fail: false, ..self }
+    }
+
+    pub(crate) const fn revision(self, revision: u32) -> Self {
+        Self { revision, ..self }
+    }
+
+    /// A call with arguments that already have the types it takes.
+    pub(crate) fn call(&'static self, zone: &Zone, args: Vec<Expr>) -> Expr {
+        ScalarUDF::from(Function::new(self, zone)).call(args)
+    }
 }
 
 /// What a result's type may depend on.
-pub(super) struct Typing<'a> {
-    pub(super) types: &'a [DataType],
-    pub(super) literals: &'a [Option<&'a ScalarValue>],
-    pub(super) zone: &'a Zone,
+pub(crate) struct Typing<'a> {
+    pub(crate) types: &'a [DataType],
+    pub(crate) literals: &'a [Option<&'a ScalarValue>],
+    pub(crate) zone: &'a Zone,
 }
 
 impl Typing<'_> {
-    pub(super) fn text(&self, index: usize) -> Option<&str> {
+    pub(crate) fn text(&self, index: usize) -> Option<&str> {
         self.literals.get(index).copied()??.try_as_str()?
     }
 
-    pub(super) fn instant(&self, unit: TimeUnit) -> DataType {
+    pub(crate) fn integer(&self, index: usize) -> Option<i64> {
+        if let ScalarValue::Int64(value) = self.literals.get(index).copied()?? { *value } else { None }
+    }
+
+    pub(crate) fn instant(&self, unit: TimeUnit) -> DataType {
         DataType::Timestamp(unit, Some(self.zone.name().clone()))
     }
 }
 
-/// A batch of calls.
-pub(super) struct Call<'a> {
-    pub(super) args: &'a [ArrayRef],
-    pub(super) zone: &'a Zone,
-    pub(super) returns: &'a DataType,
+/// A batch of calls. All arguments have the same length.
+pub(crate) struct Call<'a> {
+    pub(crate) args: &'a [ArrayRef],
+    pub(crate) zone: &'a Zone,
+    pub(crate) returns: &'a DataType,
 }
 
 impl Call<'_> {
-    pub(super) fn rows(&self) -> std::ops::Range<usize> {
+    pub(crate) fn rows(&self) -> std::ops::Range<usize> {
         0..self.args[0].len()
     }
 
-    pub(super) fn text(&self, index: usize) -> Option<&StringArray> {
+    pub(crate) fn text(&self, index: usize) -> Option<&StringArray> {
         self.args.get(index)?.as_string_opt()
     }
 
-    pub(super) fn text_or<'a>(&'a self, index: usize, row: usize, default: &'a str) -> &'a str {
+    pub(crate) fn text_or<'a>(&'a self, index: usize, row: usize, default: &'a str) -> &'a str {
         self.text(index).map_or(default, |array| array.value(row))
     }
 
-    pub(super) fn integer_or(&self, index: usize, row: usize, default: i64) -> i64 {
+    pub(crate) fn integer_or(&self, index: usize, row: usize, default: i64) -> i64 {
         let array: Option<&Int64Array> = self.args.get(index).and_then(|arg| arg.as_primitive_opt());
         array.map_or(default, |array| array.value(row))
     }
 
+    pub(crate) fn double_or(&self, index: usize, row: usize, default: f64) -> f64 {
+        let array: Option<&Float64Array> = self.args.get(index).and_then(|arg| arg.as_primitive_opt());
+        array.map_or(default, |array| array.value(row))
+    }
+
     /// Reads a `Time` argument on the connection's wall clock.
-    pub(super) fn wall_times(&self, index: usize) -> Result<impl Fn(usize) -> Result<Nanos>> {
+    pub(crate) fn wall_times(&self, index: usize) -> Result<impl Fn(usize) -> Result<Nanos>> {
         let (values, unit) = raw_values(&self.args[index])?;
         let is_instant = matches!(self.args[index].data_type(), DataType::Timestamp(_, Some(_)));
         Ok(move |row| {
@@ -100,12 +165,31 @@ impl Call<'_> {
     }
 
     /// Computes each row that has no NULL argument.
-    pub(super) fn each<T, A: FromIterator<Option<T>>>(
+    pub(crate) fn each<T, A: FromIterator<Option<T>>>(
         &self,
         mut row: impl FnMut(usize) -> Result<Option<T>>,
     ) -> Result<A> {
-        let nulls: Vec<_> = self.args.iter().filter_map(|arg| arg.nulls()).collect();
+        let nulls: Vec<_> = self.args.iter().filter_map(|arg| arg.logical_nulls()).collect();
         self.rows().map(|index| if nulls.iter().any(|it| it.is_null(index)) { Ok(None) } else { row(index) }).collect()
+    }
+}
+
+/// The last thing that was compiled from text. A pattern is nearly always the same in every row.
+pub(crate) struct LastCompiled<'a, T>(Option<(&'a str, T)>);
+
+impl<T> Default for LastCompiled<'_, T> {
+    fn default() -> Self {
+        Self(None)
+    }
+}
+
+impl<'a, T> LastCompiled<'a, T> {
+    pub(crate) fn get(&mut self, text: &'a str, compile: impl FnOnce(&str) -> Result<T>) -> Result<&mut T> {
+        let entry = match self.0.take() {
+            Some(entry) if entry.0 == text => entry,
+            _ => (text, compile(text)?),
+        };
+        Ok(&mut self.0.insert(entry).1)
     }
 }
 
@@ -121,14 +205,14 @@ pub(crate) struct Lowering<'a> {
 }
 
 impl Lowering<'_> {
-    pub(super) fn constant(&self, index: usize) -> Result<ScalarValue> {
+    pub(crate) fn constant(&self, index: usize) -> Result<ScalarValue> {
         super::constant(&self.args[index])?.filter(|value| !value.is_null()).ok_or_else(|| {
             let message = format!("argument {} of {} must be a constant that is not NULL", index + 1, self.name);
             SqlState::InvalidParameterValue.error(message)
         })
     }
 
-    pub(super) fn text(&self, index: usize) -> Result<String> {
+    pub(crate) fn text(&self, index: usize) -> Result<String> {
         Ok(self.constant(index)?.to_string())
     }
 }
@@ -136,20 +220,20 @@ impl Lowering<'_> {
 /// A [`Definition`] as DataFusion calls it.
 #[derive(Debug)]
 pub(crate) struct Function {
-    definition: &'static Definition,
+    pub(crate) definition: &'static Definition,
     pub(crate) zone: Zone,
     signature: Signature,
 }
 
 impl Function {
-    pub(super) fn new(definition: &'static Definition, zone: &Zone) -> Self {
+    pub(crate) fn new(definition: &'static Definition, zone: &Zone) -> Self {
         let volatility = match definition.body {
             Body::Ambient(_) => Volatility::Stable,
             _ => Volatility::Immutable,
         };
         let signature = match definition.takes {
             [] => Signature::nullary(volatility),
-            _ => Signature::user_defined(volatility),
+            _ => Signature::variadic_any(volatility),
         };
         Self { definition, zone: zone.clone(), signature }
     }
@@ -167,36 +251,6 @@ impl Function {
 
     fn identity(&self) -> (&str, Option<&Zone>) {
         (self.name(), self.follows_zone().then_some(&self.zone))
-    }
-
-    fn coerce(&self, types: &[DataType]) -> Result<Vec<DataType>> {
-        let Definition { takes, required, .. } = self.definition;
-        let coerced = types.iter().zip(*takes).map(|(given, arg)| coerce(given, *arg));
-        let fits = (*required..=takes.len()).contains(&types.len());
-        coerced.collect::<Option<_>>().filter(|_| fits).ok_or_else(|| {
-            let given: Vec<_> = types.iter().map(type_name).collect();
-            let optional = |index| if index < *required { "" } else { "optional " };
-            let takes =
-                takes.iter().enumerate().map(|(index, arg)| format!("{}{arg:?}", optional(index)).to_lowercase());
-            SqlState::UndefinedFunction
-                .error(format!("function {}({}) does not exist", self.name(), given.join(", ")))
-                .with_hint(format!("It takes ({}).", takes.collect::<Vec<_>>().join(", ")))
-        })
-    }
-}
-
-fn coerce(given: &DataType, arg: Arg) -> Option<DataType> {
-    let open = given.is_null() || given.is_string();
-    match (arg, given) {
-        (Arg::Text | Arg::Any, _) if open => Some(DataType::Utf8),
-        (Arg::Any, _) | (Arg::Time, DataType::Timestamp(..)) => Some(given.clone()),
-        (Arg::Integer, _) if open || given.is_integer() => Some(DataType::Int64),
-        (Arg::Time, DataType::Date32) => Some(DataType::Timestamp(TimeUnit::Second, None)),
-        (Arg::Time, _) if open => Some(DataType::Timestamp(TimeUnit::Microsecond, None)),
-        (Arg::Interval, _) if open || matches!(given, DataType::Interval(_)) => {
-            Some(DataType::Interval(IntervalUnit::MonthDayNano))
-        }
-        _ => None,
     }
 }
 
@@ -216,16 +270,11 @@ impl Hash for Function {
 
 impl ScalarUDFImpl for Function {
     fn name(&self) -> &str {
-        self.definition.names[0]
+        self.definition.name
     }
 
     fn signature(&self) -> &Signature {
         &self.signature
-    }
-
-    fn coerce_types(&self, types: &[DataType]) -> datafusion::error::Result<Vec<DataType>> {
-        // DataFusion would flatten an error here into text. `return_field_from_args` raises it.
-        Ok(self.coerce(types).unwrap_or_else(|_| types.to_vec()))
     }
 
     fn return_type(&self, _: &[DataType]) -> datafusion::error::Result<DataType> {
@@ -233,8 +282,8 @@ impl ScalarUDFImpl for Function {
     }
 
     fn return_field_from_args(&self, args: ReturnFieldArgs<'_>) -> datafusion::error::Result<FieldRef> {
-        let given: Vec<_> = args.arg_fields.iter().map(|field| field.data_type().clone()).collect();
-        let typing = Typing { types: &self.coerce(&given)?, literals: args.scalar_arguments, zone: &self.zone };
+        let types: Vec<_> = args.arg_fields.iter().map(|field| field.data_type().clone()).collect();
+        let typing = Typing { types: &types, literals: args.scalar_arguments, zone: &self.zone };
         Ok(Arc::new(Field::new(self.name(), (self.definition.returns)(&typing), true)))
     }
 

@@ -1,24 +1,37 @@
-//! Scalar functions: Flink's, and the few operations on time that they all come down to.
+//! Scalar functions: the catalog of them, and the few operations on time that they all come down to.
 //!
 //! `date_trunc`, `FLOOR … TO`, `date_bin` and `time_bucket` become [`Bucket`]; every cast of a
 //! timestamp becomes [`Convert`]; `EXTRACT` and its kin become [`Part`]. Matching and pruning then
 //! have three functions to understand, however a query was written.
 
-mod arithmetic;
+pub(crate) mod arithmetic;
 mod bucket;
-mod bucketing;
+pub(crate) mod bucketing;
+mod calendar;
 mod capped;
+pub(crate) mod casts;
+pub(crate) mod catalog;
+pub(crate) mod clock;
+mod collections;
+mod conditional;
 mod convert;
-mod datetime;
-mod definition;
+pub(crate) mod definition;
+pub(crate) mod entry;
+pub(crate) mod fields;
 mod formatting;
-mod nested;
+pub(crate) mod intervals;
+mod json;
+pub(crate) mod keys;
+pub(crate) mod library;
+mod math;
 mod opaque;
 mod part;
-mod pattern;
 mod processing_time;
+mod revisions;
+pub(crate) mod series;
+pub(crate) mod subscripts;
 mod system;
-mod text;
+pub(crate) mod text;
 mod user;
 
 use std::sync::Arc;
@@ -26,41 +39,28 @@ use std::sync::Arc;
 use datafusion::arrow::array::{RecordBatch, RecordBatchOptions};
 use datafusion::arrow::datatypes::Schema;
 use datafusion::common::{DFSchema, ScalarValue};
-use datafusion::logical_expr::{Expr, ScalarUDF, ScalarUDFImpl};
+use datafusion::logical_expr::{Expr, ScalarUDFImpl, Volatility};
 
-pub(crate) use arithmetic::{Arithmetic, Checked, Divide, scaled_quotient};
+pub(crate) use arithmetic::Checked;
 pub use bucket::floor_to;
 pub(crate) use bucket::{Bucket, Step};
 pub(crate) use capped::Capped;
+pub use catalog::{BuiltIn, built_in_functions};
 pub use convert::{Convert, Shift, convert_array};
 pub(crate) use definition::{Function, Lowering};
 pub(crate) use formatting::formatted_grid;
-pub use nested::assign_nested;
+pub(crate) use formatting::respell_released_pattern;
+pub(crate) use intervals::between_time_and_interval;
+pub use keys::key_of;
 pub(crate) use opaque::Opaque;
 pub(crate) use part::Part;
 pub use processing_time::is_processing_time;
 pub(crate) use processing_time::processing_time;
+pub(crate) use revisions::add_revisions;
+pub use revisions::{Revisions, revisions_in};
 pub use user::UserFunction;
 
 use crate::Result;
-use crate::time::Zone;
-use definition::Definition;
-
-fn definitions() -> impl Iterator<Item = &'static Definition> {
-    [convert::ALL, bucketing::ALL, datetime::ALL, formatting::ALL, nested::ALL, system::ALL, text::ALL]
-        .into_iter()
-        .flatten()
-}
-
-/// The function of this name, as a connection in `zone` means it.
-pub(crate) fn find(name: &str, zone: &Zone) -> Option<Arc<ScalarUDF>> {
-    let definition = definitions().find(|it| it.names.contains(&name))?;
-    Some(Arc::new(Function::new(definition, zone).into()))
-}
-
-pub(crate) fn names() -> impl Iterator<Item = &'static str> {
-    definitions().flat_map(|it| it.names.iter().copied())
-}
 
 /// The function and its first argument, if `expr` is a call of `F`.
 pub(crate) fn call_of<F: ScalarUDFImpl>(expr: &Expr) -> Option<(&F, &Expr)> {
@@ -84,7 +84,13 @@ pub fn constant(expr: &Expr) -> Result<Option<ScalarValue>> {
     }
     let varies = expr.exists(|part| {
         Ok(match part {
-            Expr::ScalarFunction(_) => part.is_volatile_node(),
+            Expr::ScalarFunction(call) => {
+                let own = call.func.inner().downcast_ref::<Function>();
+                call.func.signature().volatility != Volatility::Immutable
+                    || own.is_some_and(|it| it.lowering().is_some())
+                    // DataFusion computes it only once it has become a CASE.
+                    || call.name() == "coalesce"
+            }
             Expr::Literal(..) | Expr::Cast(_) | Expr::BinaryExpr(_) | Expr::Negative(_) | Expr::Alias(_) => false,
             Expr::InList(_) | Expr::Like(_) | Expr::Not(_) | Expr::IsNull(_) | Expr::IsNotNull(_) => false,
             _ => true,

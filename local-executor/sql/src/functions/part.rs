@@ -8,12 +8,15 @@ use datafusion::arrow::datatypes::{DataType, Decimal128Type, Int64Type, TimeUnit
 use datafusion::logical_expr::{ColumnarValue, ScalarFunctionArgs, ScalarUDFImpl};
 
 use super::bucketing::MONDAY;
-use crate::time::{DAY, Grid, HOUR, MILLISECOND, MINUTE, Nanos, SECOND, calendar, raw_values, tick};
-use crate::{Result, SqlState};
+use crate::time::{DAY, Grid, HOUR, MINUTE, Nanos, SECOND, calendar, raw_values, tick};
+use crate::{Dialect, Result};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub(crate) enum Part {
+    /// With its fraction, as Postgres has it.
     Epoch,
+    /// Cut off toward 1970, as Flink has it.
+    WholeEpoch,
     Year,
     IsoYear,
     Quarter,
@@ -29,12 +32,11 @@ pub(crate) enum Part {
     Hour,
     Minute,
     Second,
-    Millisecond,
-    Microsecond,
 }
 
-const NAMES: [(&str, Part); 16] = [
+const NAMES: [(&str, Part); 15] = [
     ("epoch", Part::Epoch),
+    ("whole_epoch", Part::WholeEpoch),
     ("year", Part::Year),
     ("isoyear", Part::IsoYear),
     ("quarter", Part::Quarter),
@@ -48,27 +50,32 @@ const NAMES: [(&str, Part); 16] = [
     ("hour", Part::Hour),
     ("minute", Part::Minute),
     ("second", Part::Second),
-    ("millisecond", Part::Millisecond),
-    ("microsecond", Part::Microsecond),
 ];
 
 impl Part {
-    pub(super) fn parse(text: &str) -> Result<Self> {
-        let lower = text.to_lowercase();
-        let found = NAMES.iter().find(|(name, _)| *name == lower.trim_end_matches('s'));
-        found.map(|(_, part)| *part).ok_or_else(|| {
-            SqlState::InvalidParameterValue
-                .error(format!("\"{text}\" is not a field of a time"))
-                .suggesting(text, NAMES.map(|(name, _)| name))
-        })
+    /// The part that a field is in a dialect, if it is one.
+    pub(super) fn named(field: &str, dialect: Dialect) -> Option<Self> {
+        match (field, dialect) {
+            ("epoch", Dialect::Flink) => Some(Self::WholeEpoch),
+            ("dow", Dialect::Flink) => Some(Self::DayOfWeek),
+            ("second", Dialect::Postgres) => None,
+            _ => NAMES.iter().find(|(name, _)| *name == field).map(|(_, part)| *part),
+        }
+    }
+
+    pub(super) fn result_type(self, time: &DataType) -> DataType {
+        match (self, time) {
+            (Self::Epoch, DataType::Timestamp(unit, _)) => Self::epoch_type(*unit),
+            _ => DataType::Int64,
+        }
     }
 
     pub(crate) fn is_epoch(self) -> bool {
-        self == Self::Epoch
+        matches!(self, Self::Epoch | Self::WholeEpoch)
     }
 
     /// Seconds with their fraction, exactly.
-    pub(super) fn epoch_type(unit: TimeUnit) -> DataType {
+    fn epoch_type(unit: TimeUnit) -> DataType {
         let digits = (SECOND / tick(unit)).ilog10() as u8;
         DataType::Decimal128(19, digits as i8)
     }
@@ -77,23 +84,23 @@ impl Part {
     pub(crate) fn cycle(self) -> (Grid, Option<Nanos>) {
         let (step, period) = match self {
             Self::Week | Self::IsoYear => return (Grid::new(7 * DAY, MONDAY), None),
-            Self::Epoch => (SECOND, None),
+            Self::Epoch | Self::WholeEpoch => (SECOND, None),
             Self::Hour => (HOUR, Some(DAY)),
             Self::Minute => (MINUTE, Some(HOUR)),
             Self::Second => (SECOND, Some(MINUTE)),
-            Self::Millisecond => (MILLISECOND, Some(MINUTE)),
-            Self::Microsecond => (1000, Some(MINUTE)),
+
             _ => (DAY, None),
         };
         (Grid::new(step, 0), period)
     }
 
-    fn of(self, time: Nanos) -> Result<i64> {
+    pub(super) fn of(self, time: Nanos) -> Result<i64> {
         if let (grid, Some(period)) = self.cycle() {
             return Ok((time.rem_euclid(period) / grid.width()) as i64);
         }
         let date = calendar(time)?;
         Ok(match self {
+            Self::WholeEpoch => (time / SECOND) as i64,
             Self::Year => date.year().into(),
             Self::IsoYear => date.iso_week().year().into(),
             Self::Quarter => date.quarter().into(),
@@ -126,10 +133,7 @@ impl ScalarUDFImpl for Part {
     }
 
     fn return_type(&self, types: &[DataType]) -> datafusion::error::Result<DataType> {
-        Ok(match (self, &types[0]) {
-            (Self::Epoch, DataType::Timestamp(unit, _)) => Self::epoch_type(*unit),
-            _ => DataType::Int64,
-        })
+        Ok(self.result_type(&types[0]))
     }
 
     fn invoke_with_args(&self, call: ScalarFunctionArgs) -> datafusion::error::Result<ColumnarValue> {

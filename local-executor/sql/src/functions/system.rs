@@ -3,29 +3,37 @@
 use datafusion::arrow::datatypes::DataType;
 use datafusion::logical_expr::{Expr, lit};
 
-use super::Lowering;
-use super::definition::{Arg, Body, Definition};
+use super::definition::{Arg, Body, Definition, Lowering};
+use super::entry::{Entry, Meaning, Overload};
 use crate::Result;
 
-const fn text(
-    names: &'static [&'static str],
-    takes: &'static [Arg],
-    value: fn(&Lowering<'_>) -> Result<Expr>,
-) -> Definition {
-    Definition { names, takes, required: takes.len(), returns: |_| DataType::Utf8, body: Body::Ambient(value) }
+const fn text(name: &'static str, takes: &'static [Arg], value: fn(&Lowering<'_>) -> Result<Expr>) -> Definition {
+    Definition::new(name, takes, |_| DataType::Utf8, Body::Ambient(value))
 }
 
-pub(super) const ALL: &[Definition] = &[
-    Definition {
-        names: &[crate::as_of::MARKER],
-        takes: &[Arg::Time],
-        required: 1,
-        returns: |_| DataType::Boolean,
-        body: Body::Lowered(|_| Err(crate::SqlError::unsupported("FOR SYSTEM_TIME AS OF in this place"))),
-    },
-    text(&["version"], &[], |call| Ok(lit(call.settings.version()?))),
-    text(&["current_schema"], &[], |call| Ok(lit(call.settings.schema()))),
-    text(&["current_user", "session_user", "user"], &[], |call| Ok(lit(&*call.settings.role))),
-    text(&["current_database", "current_catalog"], &[], |call| Ok(lit(&*call.settings.database))),
-    text(&["current_setting"], &[Arg::Text], |call| Ok(lit(call.settings.get(&call.text(0)?)?.1))),
+static VERSION: Definition = text("version", &[], |call| Ok(lit(call.settings.version()?)));
+static SCHEMA: Definition = text("current_schema", &[], |call| Ok(lit(call.settings.schema())));
+static USER: Definition = text("current_user", &[], |call| Ok(lit(&*call.settings.role)));
+static DATABASE: Definition = text("current_database", &[], |call| Ok(lit(&*call.settings.database)));
+static SETTING: Definition =
+    text("current_setting", &[Arg::Text], |call| Ok(lit(call.settings.get(&call.text(0)?)?.1)));
+
+pub(super) static CATALOG: &[Entry] = &[
+    Entry::new(&["version"], Meaning::Postgres(&[Overload::Own(&VERSION)]), "`()` the server's version"),
+    Entry::new(
+        &["current_schema"],
+        Meaning::Postgres(&[Overload::Own(&SCHEMA)]),
+        "`()` the first schema of the search path",
+    ),
+    Entry::new(
+        &["current_user", "session_user", "user"],
+        Meaning::Postgres(&[Overload::Own(&USER)]),
+        "`()` the role that runs the statement, in a view or a function too",
+    ),
+    Entry::new(
+        &["current_database", "current_catalog"],
+        Meaning::Postgres(&[Overload::Own(&DATABASE)]),
+        "`()` the database that the client has named",
+    ),
+    Entry::new(&["current_setting"], Meaning::Postgres(&[Overload::Own(&SETTING)]), "`(name)` a setting's value"),
 ];

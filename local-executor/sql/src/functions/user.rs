@@ -9,14 +9,17 @@ use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use datafusion::common::DFSchema;
 use datafusion::common::tree_node::TreeNode;
 use datafusion::logical_expr::{
-    ColumnarValue, EmptyRelation, Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, ScalarFunctionArgs, ScalarUDF,
-    ScalarUDFImpl, Signature, Volatility, cast,
+    ColumnarValue, EmptyRelation, Expr, LogicalPlan, LogicalPlanBuilder, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl,
+    Signature, Volatility,
 };
 use datafusion::physical_expr::PhysicalExpr;
 
-use crate::parse::parse_type;
-use crate::types::arrow_type;
-use crate::{FunctionDefinition, Planner, Result, SqlState, compile, is_repeatable, loses_fraction, type_name};
+use super::revisions::{Revisions, add_revisions};
+use crate::apply::has_subquery;
+use crate::nested::loses_fraction;
+use crate::types::stored_type;
+use crate::typing::{Typed, Typer, no_such_function};
+use crate::{FunctionDefinition, Planner, Result, SqlState, compile, is_repeatable, type_name};
 
 #[derive(Debug, Clone)]
 pub struct UserFunction {
@@ -25,6 +28,7 @@ pub struct UserFunction {
     pub(crate) parameters: SchemaRef,
     pub(crate) returns: DataType,
     pub(crate) body: Arc<dyn PhysicalExpr>,
+    pub(crate) revisions: Revisions,
     calls: Arc<AtomicU64>,
 }
 
@@ -34,47 +38,36 @@ fn fits(from: &DataType, to: &DataType) -> bool {
 }
 
 impl UserFunction {
-    /// It computes in the planner's time zone.
+    /// It computes in the planner's time zone, and for the planner's role.
     pub fn new(name: &str, definition: &FunctionDefinition, planner: &Planner<'_>) -> Result<Self> {
         let invalid =
             |problem: &str| Err(SqlState::InvalidObjectDefinition.error(format!("function \"{name}\" {problem}")));
-        if crate::planner::is_built_in(name) {
-            return invalid("is built in");
-        }
-        let typed = |sql: &str| arrow_type(&parse_type(sql)?, &planner.settings.zone);
+        let typer = Typer::new(definition.dialect, planner.settings);
+        let typed = |sql: &str| stored_type(sql, &typer.zone);
         let fields = definition.parameters.iter().map(|(name, sql)| Ok(Field::new(name, typed(sql)?, true)));
         let (parameters, returns) =
             (Arc::new(Schema::new(fields.collect::<Result<Vec<_>>>()?)), typed(&definition.returns)?);
         let schema = Arc::new(DFSchema::try_from(parameters.clone())?);
-        let body = planner.expression(&definition.body, &schema)?;
-        if body.exists(|it| {
-            Ok(matches!(
-                it,
-                Expr::AggregateFunction(_)
-                    | Expr::WindowFunction(_)
-                    | Expr::Placeholder(_)
-                    | Expr::ScalarSubquery(_)
-                    | Expr::InSubquery(_)
-                    | Expr::Exists(_)
-            ))
-        })? {
+        let body = planner.expression(&definition.body, definition.dialect, &schema)?;
+        let needs_more =
+            |it: &Expr| matches!(it, Expr::AggregateFunction(_) | Expr::WindowFunction(_) | Expr::Placeholder(_));
+        if has_subquery(&body.expr)? || body.expr.exists(|it| Ok(needs_more(it)))? {
             return invalid("can use only its parameters, by their names");
+        } else if !fits(&body.data_type, &returns) {
+            return invalid(&format!("gives {}, and not {}", type_name(&body.data_type), type_name(&returns)));
         }
-        let own = body.get_type(&schema)?;
-        if !fits(&own, &returns) {
-            return invalid(&format!("gives {}, and not {}", type_name(&own), type_name(&returns)));
-        }
+        let (body, mut revisions) = (typer.cast(body, &returns)?.expr, Revisions::new());
+        add_revisions(&body, &mut revisions)?;
         let volatility = match (definition.is_volatile, is_repeatable(&body)?) {
             (Some(false), false) => return invalid("is not IMMUTABLE: its value depends on more than its arguments"),
             (Some(true), _) | (_, false) => Volatility::Volatile,
             _ => Volatility::Immutable,
         };
         let input = LogicalPlan::EmptyRelation(EmptyRelation { produce_one_row: true, schema: schema.clone() });
-        let plan =
-            LogicalPlanBuilder::new(input).project([cast(body, returns.clone()).alias("value\u{1f}")])?.build()?;
+        let plan = LogicalPlanBuilder::new(input).project([body.alias("value\u{1f}")])?.build()?;
         let plan = crate::rules::analyze_at(plan, planner.settings, &super::processing_time(&planner.settings.zone))?;
         let body = compile(&plan.expressions().swap_remove(0), &schema)?;
-        Ok(Self::compiled(name, parameters, returns, body, volatility))
+        Ok(Self { revisions, ..Self::compiled(name, parameters, returns, body, volatility) })
     }
 
     pub(crate) fn compiled(
@@ -85,12 +78,38 @@ impl UserFunction {
         volatility: Volatility,
     ) -> Self {
         let signature =
-            if parameters.fields().is_empty() { Signature::nullary } else { Signature::user_defined }(volatility);
-        Self { name: name.into(), signature, parameters, returns, body, calls: Arc::default() }
+            if parameters.fields().is_empty() { Signature::nullary } else { Signature::variadic_any }(volatility);
+        Self {
+            name: name.into(),
+            signature,
+            parameters,
+            returns,
+            body,
+            revisions: Revisions::new(),
+            calls: Arc::default(),
+        }
     }
 
-    pub fn callable(&self) -> Arc<ScalarUDF> {
-        Arc::new(self.clone().into())
+    /// Whether CREATE FUNCTION may not take this name.
+    pub fn is_built_in(name: &str) -> bool {
+        super::catalog::find(name).is_some()
+    }
+
+    /// The same function planned for another connection. Its calls count as those of `stored`.
+    pub fn counting_for(self, stored: &Self) -> Self {
+        Self { calls: stored.calls.clone(), ..self }
+    }
+
+    pub(crate) fn call(self, typer: &Typer, args: Vec<Typed>) -> Result<Typed> {
+        let taken = || self.parameters.fields().iter().map(|field| field.data_type());
+        if args.len() != taken().len() || !args.iter().zip(taken()).all(|(arg, to)| fits(&arg.data_type, to)) {
+            let hint = format!("It takes ({}).", taken().map(type_name).collect::<Vec<_>>().join(", "));
+            return Err(no_such_function(&self.name, &args).with_hint(hint));
+        }
+        let args =
+            args.into_iter().zip(taken()).map(|(arg, to)| Ok(typer.cast(arg, to)?.expr)).collect::<Result<_>>()?;
+        let returns = self.returns.clone();
+        Ok(Typed::new(ScalarUDF::from(self).call(args), returns))
     }
 
     pub fn is_volatile(&self) -> bool {
@@ -131,22 +150,8 @@ impl ScalarUDFImpl for UserFunction {
         &self.signature
     }
 
-    fn coerce_types(&self, given: &[DataType]) -> datafusion::error::Result<Vec<DataType>> {
-        let taken: Vec<_> = self.parameters.fields().iter().map(|field| field.data_type().clone()).collect();
-        let is_fit = given.len() == taken.len() && given.iter().zip(&taken).all(|(from, to)| fits(from, to));
-        // DataFusion would flatten an error here into text. `return_type` raises it.
-        Ok(if is_fit { taken } else { given.into() })
-    }
-
-    fn return_type(&self, given: &[DataType]) -> datafusion::error::Result<DataType> {
-        let taken = || self.parameters.fields().iter().map(|field| field.data_type());
-        if self.coerce_types(given)?.iter().eq(taken()) {
-            return Ok(self.returns.clone());
-        }
-        let [given, taken] =
-            [given.iter().map(type_name).collect::<Vec<_>>(), taken().map(type_name).collect()].map(|it| it.join(", "));
-        let error = SqlState::UndefinedFunction.error(format!("function {}({given}) does not exist", self.name));
-        Err(error.with_hint(format!("It takes ({taken}).")).into())
+    fn return_type(&self, _: &[DataType]) -> datafusion::error::Result<DataType> {
+        Ok(self.returns.clone())
     }
 
     fn invoke_with_args(&self, call: ScalarFunctionArgs) -> datafusion::error::Result<ColumnarValue> {

@@ -2,40 +2,33 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::{Array, ArrayRef, AsArray, ListArray, MapArray, StructArray, new_null_array};
+use datafusion::arrow::array::{Array, ArrayRef, AsArray, ListArray, MapArray, StructArray};
 use datafusion::arrow::datatypes::{DataType, Fields};
 
-use crate::time::Zone;
-use crate::{Result, SqlState, convert_array, from_text, type_name};
+use crate::casts::Caster;
+use crate::{Result, convert_array, from_text};
 
-pub(crate) fn cast(array: &ArrayRef, to: &DataType, zone: &Zone) -> Result<ArrayRef> {
+pub(crate) fn cast(array: &ArrayRef, to: &DataType, caster: Caster<'_>) -> Result<ArrayRef> {
+    let zone = caster.zone;
     Ok(match (array.data_type(), to) {
-        (DataType::Null, _) => new_null_array(to, array.len()),
         (text, _) if text.is_string() => {
             from_text(convert_array(array, &DataType::Utf8, zone)?.as_string().clone(), to, zone)?
         }
         (DataType::List(_), DataType::List(item)) => {
             let (_, offsets, items, nulls) = array.as_list::<i32>().clone().into_parts();
-            Arc::new(ListArray::try_new(item.clone(), offsets, cast(&items, item.data_type(), zone)?, nulls)?)
+            Arc::new(ListArray::try_new(item.clone(), offsets, caster.cast(&items, item.data_type())?, nulls)?)
         }
         (DataType::Struct(from), DataType::Struct(fields)) if from.len() == fields.len() => {
             let parts = sources(from, fields).zip(fields);
-            let parts = parts.map(|(source, field)| cast(array.as_struct().column(source), field.data_type(), zone));
+            let parts = parts.map(|(source, field)| caster.cast(array.as_struct().column(source), field.data_type()));
             Arc::new(StructArray::try_new(fields.clone(), parts.collect::<Result<_>>()?, array.nulls().cloned())?)
         }
         (DataType::Map(..), DataType::Map(entry, sorted)) => {
             let (_, offsets, entries, nulls, _) = array.as_map().clone().into_parts();
-            let entries = cast(&(Arc::new(entries) as ArrayRef), entry.data_type(), zone)?;
+            let entries = caster.cast(&(Arc::new(entries) as ArrayRef), entry.data_type())?;
             Arc::new(MapArray::try_new(entry.clone(), offsets, entries.as_struct().clone(), nulls, *sorted)?)
         }
-        (from, _) if from.is_nested() || to.is_nested() => {
-            return Err(SqlState::DatatypeMismatch.error(format!(
-                "cannot cast {} to {}",
-                type_name(from),
-                type_name(to)
-            )));
-        }
-        _ => convert_array(array, to, zone)?,
+        (from, _) => return Err(crate::casts::cannot_cast(from, to)),
     })
 }
 
@@ -54,6 +47,9 @@ pub fn loses_fraction(from: &DataType, to: &DataType) -> bool {
         (DataType::Struct(from), DataType::Struct(to)) => sources(from, to)
             .zip(to)
             .any(|(source, to)| from.get(source).is_some_and(|from| loses_fraction(from.data_type(), to.data_type()))),
-        _ => to.is_integer() && (from.is_floating() || matches!(from, DataType::Decimal128(_, 1..))),
+        _ => {
+            to.is_integer()
+                && (from.is_floating() || matches!(from, DataType::Decimal128(_, 1..) | DataType::Decimal256(..)))
+        }
     }
 }

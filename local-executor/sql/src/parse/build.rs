@@ -1,13 +1,13 @@
 //! Builds pieces of syntax, so that a query is respelt without ever going back to text.
 
 use datafusion::sql::sqlparser::ast::{
-    self, BinaryOperator, CastKind, DataType, Expr, FunctionArg, FunctionArgExpr, FunctionArguments, Value,
+    self, CastKind, DataType, Expr, FunctionArg, FunctionArgExpr, FunctionArguments, Value,
 };
 
 use super::read_whole;
 use crate::Result;
 
-pub(super) fn argument_list(args: Vec<Expr>) -> FunctionArguments {
+fn argument_list(args: Vec<Expr>) -> FunctionArguments {
     FunctionArguments::List(ast::FunctionArgumentList {
         duplicate_treatment: None,
         args: args.into_iter().map(|arg| FunctionArg::Unnamed(FunctionArgExpr::Expr(arg))).collect(),
@@ -29,7 +29,7 @@ pub(super) fn call(name: &str, args: Vec<Expr>) -> Expr {
 }
 
 /// `SELECT items FROM from WHERE condition`, where no items mean `*`.
-pub(super) fn select(
+pub(crate) fn select(
     items: Vec<ast::SelectItem>,
     from: Vec<ast::TableWithJoins>,
     condition: Option<Expr>,
@@ -53,29 +53,6 @@ pub(super) fn number(value: impl ToString) -> Expr {
     Expr::value(Value::Number(value.to_string(), false))
 }
 
-pub(super) fn binary(left: Expr, op: BinaryOperator, right: Expr) -> Expr {
-    Expr::BinaryOp { left: Box::new(left), op, right: Box::new(right) }
-}
-
 pub(super) fn cast(expr: Expr, data_type: DataType) -> Expr {
     Expr::Cast { kind: CastKind::Cast, expr: Box::new(expr), data_type, array: false, format: None }
-}
-
-pub(super) fn case(condition: Expr, result: Expr, otherwise: Expr) -> Expr {
-    Expr::Case {
-        case_token: ast::helpers::attached_token::AttachedToken::empty(),
-        end_token: ast::helpers::attached_token::AttachedToken::empty(),
-        operand: None,
-        conditions: vec![ast::CaseWhen { condition, result }],
-        else_result: Some(Box::new(otherwise)),
-    }
-}
-
-/// A unit of time, written as a word or as text.
-pub(super) fn unit(unit: &impl ToString) -> String {
-    unit.to_string().trim_matches(['\'', '"']).to_lowercase()
-}
-
-pub(super) fn take(expr: &mut Expr) -> Expr {
-    std::mem::replace(expr, Expr::value(Value::Null))
 }

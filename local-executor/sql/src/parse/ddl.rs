@@ -9,8 +9,8 @@ use super::{
     ProjectionChange, TableChange, TableDefinition, Watermark,
 };
 use crate::time::Zone;
-use crate::types::{arrow_type, type_name};
-use crate::{Result, SqlError, SqlState};
+use crate::types::{arrow_type, spelling};
+use crate::{Dialect, Result, SqlError, SqlState};
 
 pub(super) fn read(reader: &mut Reader<'_>) -> Result<Option<Definition>> {
     Ok(Some(if reader.eat("CREATE") {
@@ -71,7 +71,10 @@ fn create(reader: &mut Reader<'_>) -> Result<Definition> {
 }
 
 fn data_type(reader: &mut Reader<'_>) -> Result<String> {
-    Ok(type_name(&arrow_type(&reader.with(Parser::parse_data_type)?, &Zone::default())?))
+    let declared = reader.with(Parser::parse_data_type)?;
+    let [postgres, flink] = [Dialect::Postgres, Dialect::Flink].map(|it| arrow_type(&declared, &Zone::default(), it));
+    reader.spelling.is_ambiguous |= postgres? != flink?;
+    Ok(spelling(&declared))
 }
 
 fn parameters<T>(reader: &mut Reader<'_>, one: impl FnMut(&mut Reader<'_>) -> Result<T>) -> Result<Vec<T>> {
@@ -103,7 +106,13 @@ fn function(reader: &mut Reader<'_>) -> Result<FunctionDefinition> {
         }
     }
     let body = reader.rest().to_owned();
-    reader.with(Parser::parse_expr).map(|_| FunctionDefinition { parameters, returns, body, is_volatile })
+    reader.expression_text().map(|_| FunctionDefinition {
+        parameters,
+        returns,
+        body,
+        is_volatile,
+        dialect: Dialect::Flink,
+    })
 }
 
 fn with_options(reader: &mut Reader<'_>) -> Result<Options> {
@@ -112,7 +121,7 @@ fn with_options(reader: &mut Reader<'_>) -> Result<Options> {
 
 /// A comment documents the statement that it stands in; the catalog does not keep it.
 fn skip_comment(reader: &mut Reader<'_>) -> Result<()> {
-    if reader.eat("COMMENT") { reader.string().map(drop) } else { Ok(()) }
+    if reader.eat_flinks("COMMENT") { reader.string().map(drop) } else { Ok(()) }
 }
 
 fn table(reader: &mut Reader<'_>) -> Result<TableDefinition> {
@@ -124,7 +133,7 @@ fn table(reader: &mut Reader<'_>) -> Result<TableDefinition> {
             let key = reader.in_parentheses(Reader::identifier)?;
             return primary_key(reader, &mut table, key);
         }
-        if !reader.eat("WATERMARK FOR") {
+        if !reader.eat_flinks("WATERMARK FOR") {
             let column = column(reader)?;
             if reader.eat("PRIMARY KEY") {
                 primary_key(reader, &mut table, vec![column.name.clone()])?;
@@ -142,16 +151,17 @@ fn table(reader: &mut Reader<'_>) -> Result<TableDefinition> {
     })?;
     skip_comment(reader)?;
     reader.refuse("", &["DISTRIBUTED"])?;
-    if reader.eat("PARTITIONED BY") {
+    if reader.eat_flinks("PARTITIONED BY") {
         table.partitioned_by = reader.in_parentheses(Reader::identifier)?;
     }
+    reader.spelling.is_flinks |= reader.at("WITH");
     table.options = with_options(reader)?;
     reader.refuse("CREATE TABLE … ", &["AS", "LIKE"])?;
     Ok(table)
 }
 
 fn primary_key(reader: &mut Reader<'_>, table: &mut TableDefinition, key: Vec<String>) -> Result<()> {
-    if !reader.eat("NOT ENFORCED") {
+    if !reader.eat_flinks("NOT ENFORCED") {
         return Err(SqlError::unsupported("a PRIMARY KEY that is enforced").with_hint("Add NOT ENFORCED."));
     }
     match std::mem::replace(&mut table.primary_key, key).as_slice() {
@@ -162,13 +172,13 @@ fn primary_key(reader: &mut Reader<'_>, table: &mut TableDefinition, key: Vec<St
 
 fn column(reader: &mut Reader<'_>) -> Result<ColumnDefinition> {
     let name = reader.identifier()?;
-    let kind = if reader.eat("AS") {
-        ColumnKind::Computed { expression: reader.with(Parser::parse_expr)?.to_string() }
+    let kind = if reader.eat_flinks("AS") {
+        ColumnKind::Computed { expression: reader.expression_text()?, dialect: Dialect::Flink }
     } else {
         let data_type = data_type(reader)?;
         let nullable = reader.eat("NULL") || !reader.eat("NOT NULL");
         let metadata = reader
-            .eat("METADATA")
+            .eat_flinks("METADATA")
             .then(|| if reader.eat("FROM") { reader.string() } else { Ok(name.clone()) })
             .transpose()?;
         // No connector writes metadata, so all of it is.

@@ -1,9 +1,10 @@
 //! What sqlparser is to accept: Flink's SQL, with Postgres's literals, casts and parameters.
 
-use datafusion::sql::sqlparser::ast::Expr;
-use datafusion::sql::sqlparser::dialect::{Dialect, GenericDialect};
+use datafusion::sql::sqlparser::ast::{BinaryOperator, Expr, UnaryOperator};
+use datafusion::sql::sqlparser::dialect::{Dialect, GenericDialect, PostgreSqlDialect, Precedence};
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
+use datafusion::sql::sqlparser::tokenizer::Token;
 
 #[derive(Debug)]
 pub(super) struct Hopgate;
@@ -70,12 +71,46 @@ impl Dialect for Hopgate {
         true
     }
 
-    /// sqlparser takes all that follows IS DISTINCT FROM for its operand, with any AND and OR.
+    /// Operators bind as in Postgres. Flink agrees wherever it has them.
+    fn prec_value(&self, precedence: Precedence) -> u8 {
+        PostgreSqlDialect {}.prec_value(precedence)
+    }
+
+    fn get_next_precedence(&self, parser: &Parser<'_>) -> Option<Result<u8, ParserError>> {
+        match parser.peek_token_ref().token {
+            Token::Tilde
+            | Token::TildeAsterisk
+            | Token::ExclamationMarkTilde
+            | Token::ExclamationMarkTildeAsterisk
+            | Token::DoubleTilde
+            | Token::DoubleTildeAsterisk
+            | Token::ExclamationMarkDoubleTilde
+            | Token::ExclamationMarkDoubleTildeAsterisk => Some(Ok(self.prec_value(Precedence::PgOther))),
+            _ => PostgreSqlDialect {}.get_next_precedence(parser),
+        }
+    }
+
+    /// A sign binds more tightly than `^`, so that `-2 ^ 2` is 4.
+    fn parse_prefix(&self, parser: &mut Parser<'_>) -> Option<Result<Expr, ParserError>> {
+        parser.consume_token(&Token::Minus).then(|| {
+            let operand = parser.parse_subexpr(self.prec_value(Precedence::AtTz))?;
+            Ok(Expr::UnaryOp { op: UnaryOperator::Minus, expr: Box::new(operand) })
+        })
+    }
+
     fn parse_infix(&self, parser: &mut Parser<'_>, left: &Expr, precedence: u8) -> Option<Result<Expr, ParserError>> {
-        let is_negated = parser.parse_keywords(&[Keyword::IS, Keyword::NOT, Keyword::DISTINCT, Keyword::FROM]);
-        let compare = if is_negated { Expr::IsNotDistinctFrom } else { Expr::IsDistinctFrom };
-        (is_negated || parser.parse_keywords(&[Keyword::IS, Keyword::DISTINCT, Keyword::FROM]))
-            .then(|| Ok(compare(Box::new(left.clone()), Box::new(parser.parse_subexpr(precedence)?))))
+        let op = match parser.peek_token_ref().token {
+            Token::Sharp => Some(BinaryOperator::PGBitwiseXor),
+            Token::ShiftLeft => Some(BinaryOperator::PGBitwiseShiftLeft),
+            Token::ShiftRight => Some(BinaryOperator::PGBitwiseShiftRight),
+            Token::Overlap => Some(BinaryOperator::PGOverlap),
+            _ => None,
+        };
+        if let Some(op) = op {
+            parser.advance_token();
+            return Some(parser.parse_subexpr(precedence).map(|right| binary(left.clone(), op, right)));
+        }
+        distinct_from(parser, left, precedence).or_else(|| between_symmetric(parser, left))
     }
 
     fn supports_table_versioning(&self) -> bool {
@@ -85,4 +120,30 @@ impl Dialect for Hopgate {
     fn allow_extract_custom(&self) -> bool {
         true
     }
+}
+
+fn binary(left: Expr, op: BinaryOperator, right: Expr) -> Expr {
+    Expr::BinaryOp { left: Box::new(left), op, right: Box::new(right) }
+}
+
+/// sqlparser takes all that follows IS DISTINCT FROM for its operand, with any AND and OR.
+fn distinct_from(parser: &mut Parser<'_>, left: &Expr, precedence: u8) -> Option<Result<Expr, ParserError>> {
+    let is_negated = parser.parse_keywords(&[Keyword::IS, Keyword::NOT, Keyword::DISTINCT, Keyword::FROM]);
+    let compare = if is_negated { Expr::IsNotDistinctFrom } else { Expr::IsDistinctFrom };
+    (is_negated || parser.parse_keywords(&[Keyword::IS, Keyword::DISTINCT, Keyword::FROM]))
+        .then(|| Ok(compare(Box::new(left.clone()), Box::new(parser.parse_subexpr(precedence)?))))
+}
+
+/// It is BETWEEN with the bounds in either order.
+fn between_symmetric(parser: &mut Parser<'_>, value: &Expr) -> Option<Result<Expr, ParserError>> {
+    let is_negated = parser.parse_keywords(&[Keyword::NOT, Keyword::BETWEEN, Keyword::SYMMETRIC]);
+    (is_negated || parser.parse_keywords(&[Keyword::BETWEEN, Keyword::SYMMETRIC])).then(|| {
+        let one_way = parser.parse_between(value.clone(), is_negated)?;
+        let mut other_way = one_way.clone();
+        if let Expr::Between { low, high, .. } = &mut other_way {
+            std::mem::swap(low, high);
+        }
+        let op = if is_negated { BinaryOperator::And } else { BinaryOperator::Or };
+        Ok(Expr::Nested(Box::new(binary(one_way, op, other_way))))
+    })
 }

@@ -1,11 +1,10 @@
 //! From text to [`Statement`]s.
 //!
 //! `tokens` smooths what sqlparser cannot read, `statements` and the modules that it calls read the
-//! statements, and `normalize` respells a query's Flink forms as ones that DataFusion plans.
+//! statements, and `normalize` gives forms that mean the same one spelling.
 
 mod access;
 mod build;
-mod calls;
 mod catalog;
 mod connection;
 mod copy;
@@ -14,11 +13,11 @@ mod dialect;
 mod group_window;
 mod hints;
 mod jobs;
-mod laterals;
 mod names;
 mod normalize;
 mod pieces;
 mod reader;
+mod released;
 mod statement;
 mod statements;
 mod sub_query;
@@ -31,14 +30,18 @@ use datafusion::sql::sqlparser::ast::{self, FunctionArg, FunctionArgExpr, Functi
 pub use access::{AccessChange, Grantable, Privilege, RoleOption};
 pub use catalog::CatalogQuery;
 pub use hints::Hints;
-pub use names::without_marks;
+pub(crate) use names::item_name;
+pub use names::{marked, without_marks};
+pub use normalize::Spelling;
 pub use pieces::pieces_of;
+pub use released::upgrade_format_1;
 pub use statement::*;
 pub use template::{Outline, Template, parameter_index};
 pub use writes::{ROW_NUMBER, WRITE_TARGET};
 
 use crate::{Result, SqlState};
-use build::{call, select};
+use build::call;
+pub(crate) use build::select;
 use reader::Reader;
 
 /// Reads every statement of `sql`, or none.
@@ -89,11 +92,6 @@ pub(crate) fn parse_expression(sql: &str) -> Result<ast::Expr> {
     let mut expr = read_whole(sql, |reader| reader.with(|parser| parser.parse_expr()))?;
     normalize::normalize(&mut expr)?;
     Ok(expr)
-}
-
-/// Casts a value of VALUES to the nested type of its column.
-pub(crate) fn assign_nested(value: &mut ast::Expr, type_name: String) {
-    *value = call("assign_nested", vec![build::take(value), build::text(type_name)]);
 }
 
 /// A call's arguments, if it has nothing else: no names, DISTINCT, FILTER or OVER.

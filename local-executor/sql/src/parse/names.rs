@@ -1,15 +1,21 @@
-//! Names the columns of a select list as Postgres does.
+//! The names of columns: those that Postgres makes up, and marks that keep equal ones apart.
 //!
-//! DataFusion wants the names in a list to differ, and SQL does not. So a made-up or repeated name
+//! DataFusion wants the names in a plan to differ, and SQL does not. So a made-up or repeated name
 //! carries a mark and a number, which are taken off again before anyone sees it.
 
-use std::collections::HashSet;
+use std::sync::atomic::{AtomicU64, Ordering};
 
-use datafusion::sql::sqlparser::ast::{AccessExpr, Expr, Ident, Select, SelectItem, TableFactor};
+use datafusion::sql::sqlparser::ast::{AccessExpr, Expr, SelectItem, SetExpr, TrimWhereField};
 
 use super::folded;
 
 const MARK: char = '\u{1f}';
+
+/// A name that shows as `name`, and that nothing else has, not even in a view that was planned apart.
+pub fn marked(name: &str) -> String {
+    static COUNT: AtomicU64 = AtomicU64::new(1);
+    format!("{name}{MARK}{}", COUNT.fetch_add(1, Ordering::Relaxed))
+}
 
 /// `text` without the marks and numbers that keep column names apart.
 pub fn without_marks(text: &str) -> String {
@@ -27,69 +33,38 @@ pub(super) fn column_name(expr: &Expr) -> Option<String> {
     }
 }
 
-fn made_up_name(expr: &Expr) -> String {
-    match expr {
-        Expr::Function(call) => call.name.0.last().and_then(|part| part.as_ident()).map(folded).unwrap_or_default(),
-        Expr::Cast { expr, .. } | Expr::Nested(expr) => made_up_name(expr),
-        Expr::Case { .. } => "case".into(),
-        Expr::Extract { .. } => "extract".into(),
-        Expr::Floor { .. } => "floor".into(),
-        Expr::Ceil { .. } => "ceil".into(),
-        other => column_name(other).unwrap_or_else(|| "?column?".into()),
-    }
-}
-
-/// Names `a.b` after its field, where `a` is a ROW and not one of the tables.
-pub(super) fn name_fields(select: &mut Select) {
-    let tables = select.from.iter().flat_map(|it| it.joins.iter().map(|join| &join.relation).chain([&it.relation]));
-    let tables = tables.map(|table| match table {
-        TableFactor::Table { alias: Some(alias), .. }
-        | TableFactor::Derived { alias: Some(alias), .. }
-        | TableFactor::TableFunction { alias: Some(alias), .. }
-        | TableFactor::UNNEST { alias: Some(alias), .. } => Some(folded(&alias.name)),
-        TableFactor::Table { name, .. } => name.0.last()?.as_ident().map(folded),
-        TableFactor::Derived { .. } | TableFactor::TableFunction { .. } => Some(String::new()),
-        _ => None,
-    });
-    let Some(tables) = tables.collect::<Option<Vec<_>>>() else { return };
-    for item in &mut select.projection {
-        let SelectItem::UnnamedExpr(expr) = item else { continue };
-        let field = match &*expr {
-            Expr::CompoundIdentifier(parts)
-                if let [.., owner, field] = &parts[..]
-                    && !tables.contains(&folded(owner)) =>
-            {
-                field
-            }
-            Expr::CompoundFieldAccess { access_chain, .. }
-                if let Some(AccessExpr::Dot(Expr::Identifier(field))) = access_chain.last() =>
-            {
-                field
-            }
-            _ => continue,
-        };
-        *item = SelectItem::ExprWithAlias { alias: field.clone(), expr: expr.clone() };
-    }
-}
-
-pub(super) fn name_items(items: &mut [SelectItem], counter: &mut usize) {
-    let has_wildcard = items.iter().any(|item| matches!(item, SelectItem::Wildcard(_)));
-    let mut taken = HashSet::new();
-    let mut marked = |name: String| {
-        *counter += 1;
-        Ident::with_quote('"', format!("{name}{MARK}{counter}"))
-    };
-    for item in items {
-        match item {
-            SelectItem::ExprWithAlias { alias, .. } if !taken.insert(folded(alias)) => *alias = marked(folded(alias)),
-            SelectItem::UnnamedExpr(expr)
-                if has_wildcard || column_name(expr).is_none_or(|name| !taken.insert(name)) =>
-            {
-                let alias = marked(made_up_name(expr));
-                let expr = std::mem::replace(expr, Expr::Tuple(Vec::new()));
-                *item = SelectItem::ExprWithAlias { expr, alias };
-            }
-            _ => {}
+/// The name of a select item that has no alias.
+pub(crate) fn item_name(expr: &Expr) -> String {
+    let word = match expr {
+        Expr::Function(call) => {
+            return call.name.0.last().and_then(|part| part.as_ident()).map(folded).unwrap_or_default();
         }
-    }
+        Expr::Cast { expr, .. } | Expr::Nested(expr) | Expr::Collate { expr, .. } => return item_name(expr),
+        Expr::CompoundFieldAccess { root, access_chain } => {
+            let field = |step: &AccessExpr| if let AccessExpr::Dot(field) = step { column_name(field) } else { None };
+            return access_chain.iter().rev().find_map(field).unwrap_or_else(|| item_name(root));
+        }
+        Expr::Subquery(query) if let SetExpr::Select(select) = query.body.as_ref() => match select.projection.first() {
+            Some(SelectItem::UnnamedExpr(expr)) => return item_name(expr),
+            Some(SelectItem::ExprWithAlias { alias, .. }) => return folded(alias),
+            _ => "?column?",
+        },
+        Expr::Case { .. } => "case",
+        Expr::Extract { .. } => "extract",
+        Expr::Floor { .. } => "floor",
+        Expr::Ceil { .. } => "ceil",
+        Expr::Exists { negated: false, .. } => "exists",
+        Expr::Array(_) => "array",
+        Expr::Tuple(_) => "row",
+        Expr::AtTimeZone { .. } => "timezone",
+        Expr::Position { .. } => "position",
+        Expr::Overlay { .. } => "overlay",
+        Expr::Substring { shorthand: true, .. } => "substr",
+        Expr::Substring { .. } => "substring",
+        Expr::Trim { trim_where: Some(TrimWhereField::Leading), .. } => "ltrim",
+        Expr::Trim { trim_where: Some(TrimWhereField::Trailing), .. } => "rtrim",
+        Expr::Trim { .. } => "btrim",
+        other => return column_name(other).unwrap_or_else(|| "?column?".into()),
+    };
+    word.into()
 }

@@ -8,7 +8,7 @@ use datafusion::sql::sqlparser::tokenizer::{Location, Token, TokenWithSpan};
 
 use super::dialect::Hopgate;
 use super::tokens::{Cursor, Piece, syntax_error};
-use super::{CatalogQuery, Hints, Query, Statement, catalog, folded};
+use super::{CatalogQuery, Hints, Query, Spelling, Statement, catalog, folded};
 use crate::{PartialName, Result, SqlError, SqlState};
 
 pub(super) struct Reader<'a> {
@@ -16,6 +16,8 @@ pub(super) struct Reader<'a> {
     end: usize,
     parser: Parser<'static>,
     pub(super) hints: Vec<String>,
+    /// That of what has been read so far.
+    pub(super) spelling: Spelling,
     /// The tokens again, if some of them speak of Postgres's catalogs.
     catalog_tokens: Option<Vec<TokenWithSpan>>,
 }
@@ -28,6 +30,7 @@ impl<'a> Reader<'a> {
             catalog_tokens: catalog::is_mentioned(&piece.tokens).then(|| piece.tokens.clone()),
             parser: Parser::new(&Hopgate).with_tokens_with_locations(piece.tokens),
             hints: piece.hints,
+            spelling: Spelling { is_flinks: piece.has_backticks, ..Spelling::default() },
         }
     }
 
@@ -215,8 +218,23 @@ impl<'a> Reader<'a> {
         Ok(Statement::Catalog(CatalogQuery { ast, otherwise: own }))
     }
 
-    pub(super) fn adopt(&self, query: Box<datafusion::sql::sqlparser::ast::Query>) -> Result<Query> {
-        Query::new(query, Hints::read(&self.hints)?)
+    pub(super) fn adopt(&mut self, query: Box<datafusion::sql::sqlparser::ast::Query>) -> Result<Query> {
+        Query::new(query, Hints::read(&self.hints)?, self.spelling).inspect(|query| self.spelling = query.spelling)
+    }
+
+    /// Like [`Self::eat`], for words that only Flink's grammar has.
+    pub(super) fn eat_flinks(&mut self, words: &str) -> bool {
+        let there = self.eat(words);
+        self.spelling.is_flinks |= there;
+        there
+    }
+
+    /// An expression, as it is stored.
+    pub(super) fn expression_text(&mut self) -> Result<String> {
+        let mut expr = self.with(Parser::parse_expr)?;
+        let text = expr.to_string();
+        self.spelling = self.spelling | super::normalize::normalize(&mut expr)?;
+        Ok(text)
     }
 
     /// The rest of the statement as it was written, once it has proved to be a query.

@@ -5,8 +5,8 @@ use std::sync::{Arc, OnceLock};
 
 use datafusion::sql::sqlparser::ast;
 
-use super::{AccessChange, CatalogQuery, Hints};
-use crate::{PartialName, Result};
+use super::{AccessChange, CatalogQuery, Hints, Spelling};
+use crate::{Dialect, PartialName, Result};
 
 /// A statement and its text.
 #[derive(Debug, Clone)]
@@ -14,6 +14,7 @@ pub struct Parsed {
     /// Without its passwords and other secrets.
     pub text: Arc<str>,
     pub statement: Statement,
+    pub spelling: Spelling,
 }
 
 /// `'key' = 'value'` pairs.
@@ -286,12 +287,13 @@ pub struct FunctionDefinition {
     pub body: String,
     /// `None` leaves that to the body.
     pub is_volatile: Option<bool>,
+    pub dialect: Dialect,
 }
 
 /// Options to set, and those without a value to reset.
 pub type OptionChanges = BTreeMap<String, Option<String>>;
 
-/// A table as CREATE TABLE declares it. Types and expressions are kept as SQL.
+/// A table as CREATE TABLE declares it. Types and expressions are kept as SQL, to be resolved in a dialect.
 #[derive(Debug, Clone, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct TableDefinition {
     pub columns: Vec<ColumnDefinition>,
@@ -318,6 +320,7 @@ pub enum ColumnKind {
     },
     Computed {
         expression: String,
+        dialect: Dialect,
     },
 }
 
@@ -332,6 +335,8 @@ pub enum Show {
     Setting(String),
     Settings,
     Schemas,
+    /// The built-in ones.
+    Functions,
     Objects(ObjectKind),
     Columns(PartialName),
     Create(ObjectKind, PartialName),
@@ -363,13 +368,14 @@ pub struct Query {
     pub hints: Hints,
     /// The subqueries marked to become projections, as SQL that stands alone.
     pub marked: Vec<String>,
+    pub spelling: Spelling,
     pub(super) template: Arc<OnceLock<Option<super::Template>>>,
 }
 
 impl Query {
-    pub(super) fn new(mut ast: Box<ast::Query>, mut hints: Hints) -> Result<Self> {
+    pub(super) fn new(mut ast: Box<ast::Query>, mut hints: Hints, so_far: Spelling) -> Result<Self> {
         let marked = super::sub_query::marked(&ast, &mut hints);
-        super::normalize::normalize(ast.as_mut())?;
-        Ok(Self { ast: ast.into(), hints, marked, template: Arc::default() })
+        let spelling = so_far | super::normalize::normalize(ast.as_mut())?;
+        Ok(Self { ast: ast.into(), hints, marked, spelling, template: Arc::default() })
     }
 }

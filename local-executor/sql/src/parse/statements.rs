@@ -15,7 +15,7 @@ pub(super) fn read(sql: &str, piece: Piece) -> Result<Parsed> {
     let mut reader = Reader::new(sql, piece);
     let statement = statement(&mut reader)?;
     reader.finish()?;
-    Ok(Parsed { text, statement })
+    Ok(Parsed { text, statement, spelling: reader.spelling })
 }
 
 fn statement(reader: &mut Reader<'_>) -> Result<Statement> {
@@ -91,6 +91,8 @@ fn show(reader: &mut Reader<'_>) -> Result<Show> {
         Show::Objects(ObjectKind::Table)
     } else if reader.eat("JOBS") {
         Show::Objects(ObjectKind::Job)
+    } else if reader.eat("FUNCTIONS") {
+        Show::Functions
     } else if reader.eat("USER FUNCTIONS") {
         Show::Objects(ObjectKind::Function)
     } else if reader.eat("VIEWS") {

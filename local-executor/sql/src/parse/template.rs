@@ -50,7 +50,13 @@ impl Outline {
     }
 
     pub fn query(&self) -> Query {
-        Query { ast: self.ast.clone(), hints: Default::default(), marked: Vec::new(), template: Arc::default() }
+        Query {
+            ast: self.ast.clone(),
+            hints: Default::default(),
+            marked: Vec::new(),
+            spelling: Default::default(),
+            template: Arc::default(),
+        }
     }
 }
 
@@ -147,6 +153,12 @@ impl Lifter {
         };
         let literal = match operand {
             Expr::Nested(inner) | Expr::Cast { expr: inner, .. } => return self.operand(inner),
+            // Its digits give it its type.
+            Expr::TypedString(typed)
+                if matches!(typed.data_type, ast::DataType::Decimal(_) | ast::DataType::Numeric(_)) =>
+            {
+                None
+            }
             Expr::Function(call) => return time_argument(call).into_iter().for_each(|it| self.operand(it)),
             Expr::Value(it) => number(&it.value, 1).or_else(|| text(&it.value)),
             Expr::UnaryOp { op: UnaryOperator::Minus, expr } if let Expr::Value(it) = &**expr => number(&it.value, -1),
@@ -169,7 +181,13 @@ fn time_argument(call: &mut ast::Function) -> Option<&mut Expr> {
     let name = super::folded(call.name.0.first()?.as_ident()?);
     match (name.as_str(), &mut call.args) {
         ("to_timestamp" | "to_timestamp_ltz" | "to_date", FunctionArguments::List(list)) => {
+            let is_alone = list.args.len() == 1;
             match list.args.first_mut()? {
+                // Postgres reads a number in quotes as a number.
+                FunctionArg::Unnamed(FunctionArgExpr::Expr(Expr::Value(ast::ValueWithSpan {
+                    value: Value::SingleQuotedString(text),
+                    ..
+                }))) if text.trim().parse::<f64>().is_ok() && is_alone => None,
                 FunctionArg::Unnamed(FunctionArgExpr::Expr(argument)) => Some(argument),
                 _ => None,
             }

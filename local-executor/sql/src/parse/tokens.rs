@@ -6,6 +6,7 @@
 //!     TIMESTAMP_LTZ(3)                =>  TIMESTAMPTZ(3)
 //!     TIMESTAMP WITH LOCAL TIME ZONE  =>  TIMESTAMP WITH TIME ZONE
 //!     ROW<a ARRAY<INT>>               =>  STRUCT<a ARRAY<INT> >
+//!     TRIM(BOTH FROM s)               =>  TRIM(BOTH ' ' FROM s)
 //!     MAP[k, v]                       =>  make_map(k, v)
 //!     FROM t SEQUENCE BY c            =>  FROM t; SEQUENCE BY c
 
@@ -25,6 +26,7 @@ pub(super) struct Piece {
     pub(super) tokens: Vec<TokenWithSpan>,
     /// What stands between `/*+` and `*/`, wherever in the statement.
     pub(super) hints: Vec<String>,
+    pub(super) has_backticks: bool,
     /// Where it lies in the text, in bytes.
     pub(super) range: std::ops::Range<usize>,
     /// Where a secret lies, and what is shown in its place.
@@ -143,6 +145,10 @@ fn rewrite(tokens: &[TokenWithSpan], range: std::ops::Range<usize>) -> Piece {
         let mut push = |token| piece.tokens.push(TokenWithSpan::new(token, *span));
         let after = |wanted: Keyword| matches!(&previous, Token::Word(word) if word.keyword == wanted);
         let before = |wanted: Token| significant(index + 1).is_some_and(|next| next.token == wanted);
+        let is_in_trim = || {
+            keyword(tokens[..index].iter().rev().filter(|it| !matches!(it.token, Token::Whitespace(_))).nth(2))
+                == Keyword::TRIM
+        };
         match token {
             Token::Whitespace(Whitespace::MultiLineComment(text)) if text.starts_with('+') => {
                 piece.hints.push(text[1..].to_owned());
@@ -156,6 +162,7 @@ fn rewrite(tokens: &[TokenWithSpan], range: std::ops::Range<usize>) -> Piece {
                 continue;
             }
             Token::Word(word) if word.quote_style == Some('`') => {
+                piece.has_backticks = true;
                 push(Token::make_word(&word.value.to_ascii_lowercase(), Some('"')))
             }
             Token::Word(word) if word.quote_style.is_none() && word.value.eq_ignore_ascii_case("timestamp_ltz") => {
@@ -174,6 +181,13 @@ fn rewrite(tokens: &[TokenWithSpan], range: std::ops::Range<usize>) -> Piece {
                     .into_iter()
                     .for_each(push);
                 in_table_argument = Some(0);
+            }
+            Token::Word(word)
+                if word.keyword == Keyword::FROM
+                    && is_in_trim()
+                    && [Keyword::BOTH, Keyword::LEADING, Keyword::TRAILING].into_iter().any(after) =>
+            {
+                [Token::SingleQuotedString(" ".into()), token.clone()].into_iter().for_each(push)
             }
             Token::Word(word) if word.keyword == Keyword::PARTITION && in_table_argument == Some(0) => {
                 push(Token::make_keyword("DISTRIBUTE"))

@@ -25,6 +25,7 @@ pub(super) fn read(reader: &mut Reader<'_>) -> Result<Option<Write>> {
         Write { text: (!matches!(*write.rows.ast.body, ast::SetExpr::Values(_))).then(|| text.into()), ..write }
     } else if reader.at("APPLY CHANGES") {
         let text = reader.rest();
+        reader.spelling.is_flinks = true;
         let write = reader.expect("APPLY CHANGES INTO").and_then(|()| insert(reader, WriteKind::Apply))?;
         // The tokens' rewriting has ended the query so.
         let sequence = reader
@@ -37,7 +38,7 @@ pub(super) fn read(reader: &mut Reader<'_>) -> Result<Option<Write>> {
         let if_exists = reader.eat("DROP") && reader.eat("IF EXISTS");
         let partitions = reader.list(|reader| partition(reader)?.ok_or_else(|| reader.expected("PARTITION")))?;
         Write { partitions, ..without_rows(reader, table, WriteKind::DropPartitions { if_exists })? }
-    } else if reader.eat("INSERT OVERWRITE") {
+    } else if reader.eat_flinks("INSERT OVERWRITE") {
         reader.eat("TABLE");
         insert(reader, WriteKind::Overwrite)?
     } else if reader.eat("DELETE FROM") {
@@ -60,7 +61,7 @@ fn drops_partitions(reader: &Reader<'_>) -> bool {
     ["DROP PARTITION", "DROP IF EXISTS PARTITION"].iter().any(|words| reader.has_at(after_name, words))
 }
 
-fn without_rows(reader: &Reader<'_>, table: PartialName, kind: WriteKind) -> Result<Write> {
+fn without_rows(reader: &mut Reader<'_>, table: PartialName, kind: WriteKind) -> Result<Write> {
     let rows =
         reader.adopt(select(vec![SelectItem::UnnamedExpr(ast::Expr::value(ast::Value::Null))], Vec::new(), None)?)?;
     Ok(Write { table, columns: Vec::new(), rows, kind, partitions: Vec::new(), sequence: None, text: None })

@@ -10,7 +10,7 @@ use datafusion::common::{DFSchema, DFSchemaRef, ScalarValue};
 use datafusion::logical_expr::{Expr, ExprSchemable, lit};
 use datafusion::physical_expr::PhysicalExpr;
 
-use crate::{Result, SqlError, compile, constant, parameter_index};
+use crate::{Result, SqlError, compile, compile_condition, constant, parameter_index};
 
 pub(super) type Compiled = Arc<dyn PhysicalExpr>;
 
@@ -19,19 +19,33 @@ pub(super) type Compiled = Arc<dyn PhysicalExpr>;
 pub(super) struct Formula {
     expr: Expr,
     schema: DFSchemaRef,
+    /// Only whether it is true matters.
+    is_condition: bool,
     compiled: Option<Compiled>,
 }
 
 impl Formula {
     pub(super) fn new(expr: &Expr, schema: &DFSchemaRef) -> Result<Self> {
+        Self::of(expr, schema, false)
+    }
+
+    pub(super) fn condition(expr: &Expr, schema: &DFSchemaRef) -> Result<Self> {
+        Self::of(expr, schema, true)
+    }
+
+    fn of(expr: &Expr, schema: &DFSchemaRef, is_condition: bool) -> Result<Self> {
         let has_subquery = expr.exists(|part| {
             Ok(matches!(part, Expr::ScalarSubquery(_) | Expr::InSubquery(_) | Expr::Exists(_) | Expr::SetComparison(_)))
         })?;
         if has_subquery {
             return Err(super::unfit("a subquery"));
         }
-        let compiled = (!has_parameter(expr)).then(|| compile(expr, schema)).transpose()?;
-        Ok(Self { expr: expr.clone(), schema: schema.clone(), compiled })
+        let open = Self { expr: expr.clone(), schema: schema.clone(), is_condition, compiled: None };
+        Ok(Self { compiled: (!has_parameter(expr)).then(|| open.compile(expr)).transpose()?, ..open })
+    }
+
+    fn compile(&self, expr: &Expr) -> Result<Compiled> {
+        Ok(if self.is_condition { compile_condition(expr, &self.schema) } else { compile(expr, &self.schema) }?)
     }
 
     pub(super) fn bound(&self, values: &[ScalarValue]) -> Result<Cow<'_, Expr>> {
@@ -44,7 +58,7 @@ impl Formula {
     pub(super) fn compiled(&self, values: &[ScalarValue]) -> Result<Compiled> {
         match &self.compiled {
             Some(compiled) => Ok(compiled.clone()),
-            None => Ok(compile(&*self.bound(values)?, &self.schema)?),
+            None => self.compile(&*self.bound(values)?),
         }
     }
 }

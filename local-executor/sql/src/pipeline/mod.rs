@@ -101,7 +101,7 @@ impl Pipeline {
                 }
                 return Ok(());
             }
-            (LogicalPlan::Filter(filter), _) => Step::Filter(formula(&filter.predicate)?),
+            (LogicalPlan::Filter(filter), _) => Step::Filter(Formula::condition(&filter.predicate, input)?),
             (LogicalPlan::Projection(it), _) => {
                 Step::Project(it.expr.iter().map(formula).collect::<Result<_>>()?, schema)
             }

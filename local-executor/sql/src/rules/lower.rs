@@ -1,29 +1,23 @@
-//! Replaces expressions by ones with Flink's meaning, once every type is known.
+//! Replaces the calls that stand for others, once the parameters that are constant have their values.
 //!
-//!     CAST(ts AS VARCHAR)       =>  cast<STRING>(ts)
 //!     date_trunc('hour', ts)    =>  floor<1 h>(ts)
 //!     now()                     =>  the statement's time
-//!     a + b, on integers        =>  add(a, b), which fails on overflow
+//!     MIN of floats             =>  our own MIN
 
-use datafusion::arrow::datatypes::{DataType, IntervalMonthDayNano};
+use datafusion::arrow::datatypes::DataType;
 use datafusion::common::tree_node::Transformed;
 use datafusion::common::{DFSchema, ScalarValue};
 use datafusion::logical_expr::expr::AggregateFunction;
-use datafusion::logical_expr::{
-    BinaryExpr, Cast, Expr, ExprSchemable, LogicalPlan, Operator, ScalarUDF, TryCast, binary_expr, lit,
-};
+use datafusion::logical_expr::{Cast, Expr, ExprSchemable, LogicalPlan, TryCast, WindowFunctionDefinition, lit};
 
 use crate::aggregates::FloatExtreme;
-use crate::functions::{Checked, Convert, Function, Lowering, Opaque, constant};
-use crate::time::{DAY, Nanos, Zone, scalar_interval};
+use crate::functions::{Convert, Function, Lowering, Opaque, constant};
 use crate::{Result, Settings};
 
 pub(super) fn apply(plan: LogicalPlan, settings: &Settings, now: &Expr) -> Result<LogicalPlan> {
-    super::rewrite_expressions(
-        plan,
-        |node| Ok(Transformed::no(node)),
-        |expr, schema| Ok(lower(&expr, schema, settings, now)?.map_or(Transformed::no(expr), Transformed::yes)),
-    )
+    super::rewrite_expressions(plan, |expr, schema| {
+        Ok(lower(&expr, schema, settings, now)?.map_or(Transformed::no(expr), Transformed::yes))
+    })
 }
 
 fn lower(expr: &Expr, schema: &DFSchema, settings: &Settings, now: &Expr) -> Result<Option<Expr>> {
@@ -31,7 +25,6 @@ fn lower(expr: &Expr, schema: &DFSchema, settings: &Settings, now: &Expr) -> Res
         Expr::Cast(Cast { expr: value, field }) | Expr::TryCast(TryCast { expr: value, field }) => {
             match (&value.get_type(schema)?, field.data_type()) {
                 (from, to) if from == to && !field.data_type().is_nested() => Some((**value).clone()),
-                (DataType::Boolean, DataType::Utf8) => Some(datafusion::functions::expr_fn::upper(expr.clone())),
                 (from, to) if loses_numbers(expr, value, from, to) => Some(Opaque::Always.around(expr.clone())),
                 (from @ DataType::Timestamp(..), to) | (from, to @ DataType::Timestamp(..)) => {
                     let lenient = matches!(expr, Expr::TryCast(_));
@@ -46,28 +39,15 @@ fn lower(expr: &Expr, schema: &DFSchema, settings: &Settings, now: &Expr) -> Res
                 _ => None,
             }
         }
-        Expr::BinaryExpr(BinaryExpr { left, op, right }) => match Checked::of(*op) {
-            Some(checked) => match (left.get_type(schema)?, right.get_type(schema)?) {
-                (a, b) if a.is_integer() && a == b => {
-                    Some(ScalarUDF::from(checked).call(vec![(**left).clone(), (**right).clone()]))
-                }
-                (DataType::Timestamp(_, None), DataType::Interval(_)) => with_fixed_days(left, *op, right)?,
-                (instant @ DataType::Timestamp(..), DataType::Interval(_)) => {
-                    moved_instant(left, &instant, *op, right, &settings.zone)?
-                }
-                (DataType::Interval(_), instant @ DataType::Timestamp(_, Some(_))) => {
-                    moved_instant(right, &instant, *op, left, &settings.zone)?
-                }
-                _ => None,
-            },
-            None => None,
-        },
         Expr::AggregateFunction(call) if let [argument] = call.params.args.as_slice() => {
             float_aggregate(call, &argument.get_type(schema)?)
         }
-        Expr::Negative(value) if value.get_type(schema)?.is_integer() => {
-            let zero = lit(ScalarValue::new_zero(&value.get_type(schema)?)?);
-            Some(ScalarUDF::from(Checked::Subtract).call(vec![zero, (**value).clone()]))
+        Expr::WindowFunction(call) if let [argument] = call.params.args.as_slice() => {
+            FloatExtreme::replacing(call.fun.name(), &argument.get_type(schema)?).map(|extreme| {
+                let mut call = call.clone();
+                call.fun = WindowFunctionDefinition::AggregateUDF(extreme.function());
+                Expr::WindowFunction(call)
+            })
         }
         Expr::ScalarFunction(call) => match call.func.inner().downcast_ref::<Function>().and_then(Function::lowering) {
             Some(lower) => Some(lower(&Lowering {
@@ -98,52 +78,10 @@ fn float_aggregate(call: &AggregateFunction, argument: &DataType) -> Option<Expr
     match FloatExtreme::replacing(call.func.name(), argument) {
         Some(extreme) => (call.func, call.params.distinct) = (extreme.function(), false),
         // Adding zero turns -0 into 0, so that the two count as one value, as they do in GROUP BY.
-        None if call.params.distinct => {
+        None if call.params.distinct && call.params.order_by.is_empty() => {
             call.params.args[0] = call.params.args[0].clone() + lit(ScalarValue::new_zero(argument).ok()?)
         }
         None => return None,
     }
     Some(Expr::AggregateFunction(call))
-}
-
-fn interval_of(months: i32, nanos: Nanos) -> Option<Expr> {
-    Some(lit(ScalarValue::IntervalMonthDayNano(Some(IntervalMonthDayNano::new(months, 0, nanos.try_into().ok()?)))))
-}
-
-/// Months and days move an instant on the wall clock. Arrow fails when they land in a change of the clock.
-fn moved_instant(time: &Expr, instant: &DataType, op: Operator, interval: &Expr, zone: &Zone) -> Result<Option<Expr>> {
-    let (DataType::Timestamp(unit, _), Some(ScalarValue::IntervalMonthDayNano(Some(by)))) =
-        (instant, constant(interval)?)
-    else {
-        return Ok(in_general(time, op, interval, zone));
-    };
-    if by.months == 0 && (by.days == 0 || zone.fixed_offset().is_some()) {
-        return with_fixed_days(time, op, interval);
-    }
-    let (Some(calendar), Some(rest)) =
-        (interval_of(by.months, Nanos::from(by.days) * DAY), interval_of(0, by.nanoseconds.into()))
-    else {
-        return Ok(in_general(time, op, interval, zone));
-    };
-    let wall = DataType::Timestamp(*unit, None);
-    let moved = Convert::expr(
-        binary_expr(Convert::expr(time.clone(), instant, &wall, zone)?, op, calendar),
-        &wall,
-        instant,
-        zone,
-    )?;
-    Ok(Some(if by.nanoseconds == 0 { moved } else { binary_expr(moved, op, rest) }))
-}
-
-fn in_general(time: &Expr, op: Operator, interval: &Expr, zone: &Zone) -> Option<Expr> {
-    let interval = if op == Operator::Minus { Expr::Negative(Box::new(interval.clone())) } else { interval.clone() };
-    Some(crate::functions::find("add_to_instant", zone)?.call(vec![time.clone(), interval]))
-}
-
-/// On a wall time every day has 24 hours. Saying so lets the planner see a plain shift.
-fn with_fixed_days(time: &Expr, op: Operator, interval: &Expr) -> Result<Option<Expr>> {
-    let Some((0, length)) = constant(interval)?.as_ref().and_then(scalar_interval) else {
-        return Ok(None);
-    };
-    Ok(interval_of(0, length).map(|interval| binary_expr(time.clone(), op, interval)))
 }

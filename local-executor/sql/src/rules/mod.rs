@@ -3,13 +3,14 @@
 //! [`analyze`] gives a plan its meaning, and leaves it in the form in which aggregates are matched
 //! with projections. [`optimize`] then makes it fast.
 
-mod common_types;
+mod common_subexpressions;
+mod finish;
 mod forget_order;
+mod guards;
 mod lower;
 mod push_down_filter;
 mod reuse_functions;
 mod simplify_expressions;
-mod subqueries;
 mod window_range;
 
 use std::sync::{Arc, LazyLock};
@@ -24,12 +25,11 @@ use datafusion::logical_expr::utils::merge_schema;
 use datafusion::logical_expr::{Expr, LogicalPlan, lit};
 use datafusion::optimizer::{Analyzer, Optimizer, OptimizerConfig};
 
-pub use common_types::can_stay_open;
+pub(crate) use finish::finish;
 pub(crate) use forget_order::{ForgetOrderExec, ForgetOrderPlanner};
+pub(crate) use guards::{can_fail, guarded};
 pub use reuse_functions::reuse_functions;
 pub use window_range::{impossible_windows, narrow_windows};
-
-use datafusion::logical_expr::registry::{FunctionRegistry, MemoryFunctionRegistry};
 
 use crate::runtime::OPTIONS;
 use crate::time::Nanos;
@@ -41,18 +41,6 @@ impl OptimizerConfig for Config {
     /// The clock has been read once, by `lower`.
     fn query_execution_start_time(&self) -> Option<chrono::DateTime<chrono::Utc>> {
         None
-    }
-
-    /// DISTINCT ON becomes FIRST_VALUE.
-    fn function_registry(&self) -> Option<&dyn FunctionRegistry> {
-        static FUNCTIONS: std::sync::LazyLock<Option<MemoryFunctionRegistry>> = std::sync::LazyLock::new(|| {
-            let mut functions = MemoryFunctionRegistry::new();
-            functions
-                .register_udaf(datafusion::functions_aggregate::first_last::first_value_udaf())
-                .ok()
-                .map(|_| functions)
-        });
-        Some(FUNCTIONS.as_ref()?)
     }
 
     fn alias_generator(&self) -> &Arc<AliasGenerator> {
@@ -73,6 +61,7 @@ impl Passes {
         options.optimizer.max_passes = passes;
         let rules = Optimizer::new().rules.into_iter().filter(|rule| wanted(rule.name()));
         let rules = rules.map(|rule| match rule.name() {
+            "common_sub_expression_eliminate" => Arc::new(common_subexpressions::CommonSubexpressions) as _,
             "push_down_filter" => Arc::new(push_down_filter::PushDownFilter) as _,
             "simplify_expressions" => Arc::new(simplify_expressions::SimplifyExpressions) as _,
             _ => rule,
@@ -83,6 +72,12 @@ impl Passes {
     fn run(&self, plan: LogicalPlan) -> Result<LogicalPlan> {
         Ok(self.0.optimize(plan, &Config(Arc::default(), self.1.clone()), |_, _| {})?)
     }
+}
+
+/// Whether a plan that was analyzed with a parameter in the place of this value holds for it. Text that
+/// is read as a time is given microseconds, unless it is a literal with more digits.
+pub fn can_stay_open(value: &ScalarValue) -> bool {
+    value.try_as_str().flatten().and_then(crate::time::parse_timestamp).is_none_or(|(time, _)| time % 1000 == 0)
 }
 
 /// Settles types and functions, folds constants, and moves filters toward the tables.
@@ -111,17 +106,13 @@ fn for_engine(plan: LogicalPlan, is_stream: bool) -> Result<LogicalPlan> {
 /// The same, for a plan that is to hold for any value of the parameters that are not `fixed`. The
 /// time of the statement becomes one more parameter, after those.
 pub fn analyze_open(plan: LogicalPlan, settings: &Settings, fixed: &[Option<ScalarValue>]) -> Result<LogicalPlan> {
-    let plan = rewrite_expressions(
-        for_engine(plan, false)?,
-        |node| Ok(Transformed::no(node)),
-        |expr, _| {
-            let value = match &expr {
-                Expr::Placeholder(it) => parameter_index(&it.id).and_then(|index| fixed.get(index)?.clone()),
-                _ => None,
-            };
-            Ok(value.map_or(Transformed::no(expr), |value| Transformed::yes(lit(value))))
-        },
-    )?;
+    let plan = rewrite_expressions(for_engine(plan, false)?, |expr, _| {
+        let value = match &expr {
+            Expr::Placeholder(it) => parameter_index(&it.id).and_then(|index| fixed.get(index)?.clone()),
+            _ => None,
+        };
+        Ok(value.map_or(Transformed::no(expr), |value| Transformed::yes(lit(value))))
+    })?;
     let now = Arc::new(Field::new("", settings.zone.instant(0)?.data_type(), false));
     analyze_at(
         plan,
@@ -150,12 +141,12 @@ fn is_correlated(plan: &LogicalPlan) -> Result<bool> {
 
 /// The first step of [`analyze`], after which every column has its final type.
 pub fn settle_types(plan: LogicalPlan) -> Result<LogicalPlan> {
-    Ok(Analyzer::new().execute_and_check(common_types::apply(plan)?, &OPTIONS, |_, _| {})?)
+    Ok(Analyzer::new().execute_and_check(plan, &OPTIONS, |_, _| {})?)
 }
 
 /// Optimizes an analyzed plan.
 pub fn optimize(plan: LogicalPlan) -> Result<LogicalPlan> {
-    Ok(forget_order::apply(optimize_logic(plan)?)?)
+    Ok(forget_order::apply(optimize_logic(crate::apply::lift_deferred(plan)?)?)?)
 }
 
 fn optimize_logic(plan: LogicalPlan) -> Result<LogicalPlan> {
@@ -174,7 +165,7 @@ fn optimize_logic(plan: LogicalPlan) -> Result<LogicalPlan> {
         ];
         Passes::new(1, |rule| rules.contains(&rule))
     });
-    if is_simple(&plan)? { SIMPLE.run(plan) } else { ALL.run(subqueries::apply(plan)?) }
+    if is_simple(&plan)? { SIMPLE.run(plan) } else { ALL.run(plan) }
 }
 
 /// Most rules are about joins and subqueries, and on a short query cost more than running it.
@@ -203,13 +194,10 @@ fn is_simple(plan: &LogicalPlan) -> Result<bool> {
 /// Rewrites every expression in `plan` from the leaves up, keeping the names of its columns.
 fn rewrite_expressions(
     plan: LogicalPlan,
-    prepare: fn(LogicalPlan) -> datafusion::error::Result<Transformed<LogicalPlan>>,
     rewrite: impl Fn(Expr, &DFSchema) -> Result<Transformed<Expr>>,
 ) -> Result<LogicalPlan> {
     let mut changed = false;
     let plan = plan.transform_up_with_subqueries(|node| {
-        let Transformed { data: node, transformed, .. } = prepare(node)?;
-        changed |= transformed;
         let schema = match node.inputs().as_slice() {
             [input] => input.schema().clone(),
             inputs => Arc::new(merge_schema(inputs)),

@@ -4,12 +4,14 @@
 
 mod duration;
 mod grid;
+mod interval_text;
 mod predicate;
 mod ranges;
 mod spellings;
 mod steadiness;
 mod text;
 mod zone;
+mod zone_names;
 
 use datafusion::arrow::array::{Array, ArrayRef, AsArray, Int64Array, make_array};
 use datafusion::arrow::datatypes::{DataType, Int64Type, TimeUnit};
@@ -17,6 +19,7 @@ use datafusion::common::ScalarValue;
 
 pub use duration::{describe_duration, parse_duration};
 pub use grid::Grid;
+pub use interval_text::{parse_interval, write_interval};
 pub use predicate::{Selection, select_times};
 pub use ranges::TimeRanges;
 pub use spellings::{DayOrder, parse_any_timestamp};

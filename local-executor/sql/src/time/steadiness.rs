@@ -13,7 +13,8 @@ use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::{BinaryExpr, Expr, Operator};
 
 use super::{DAY, Grid, Nanos, SECOND, TimeRanges, Zone};
-use crate::functions::{Bucket, Convert, Divide, Part, Shift, call_of, formatted_grid};
+use crate::functions::arithmetic::{FLINK_DIVIDE, PG_DIVIDE};
+use crate::functions::{Bucket, Convert, Part, Shift, call_of, formatted_grid};
 
 /// How an expression depends on a time.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -76,7 +77,13 @@ pub fn steadiness(expr: &Expr, time: &Expr) -> Steadiness {
         return Steadiness::Unsteady;
     }
     if let Some((clock, grid, shift)) = rounding(expr) {
-        return Steadiness::shifted(clock, grid, shift, time);
+        return match Steadiness::shifted(clock, grid, shift, time) {
+            // Before 1970 a count that is cut off toward zero has other edges.
+            Steadiness::Within { grid, from } if count_of(expr).is_some_and(|count| count.is_truncated) => {
+                if clock == time { Steadiness::Within { grid, from: from.max(0) } } else { steadiness(clock, time) }
+            }
+            steadiness => steadiness,
+        };
     }
     let mut all = Steadiness::Independent;
     // The closure never fails.
@@ -160,6 +167,8 @@ struct Count<'a> {
     whole: bool,
     /// It can be divided further: it starts from 0, and is never negative unless it is `!whole`.
     divisible: bool,
+    /// It is rounded toward zero, and may be negative.
+    is_truncated: bool,
 }
 
 fn count_of(expr: &Expr) -> Option<Count<'_>> {
@@ -170,7 +179,8 @@ fn count_of(expr: &Expr) -> Option<Count<'_>> {
             step: grid.width(),
             origin: grid.offset(),
             period,
-            whole: !part.is_epoch(),
+            whole: *part != Part::Epoch,
+            is_truncated: *part == Part::WholeEpoch,
             divisible: part.is_epoch() || period.is_some(),
         });
     }
@@ -182,21 +192,24 @@ fn count_of(expr: &Expr) -> Option<Count<'_>> {
     match expr {
         Expr::ScalarFunction(call) if call.name() == "floor" => {
             let count = count_of(call.args.first()?)?;
-            let divisible = count.divisible && count.period.is_some();
+            let divisible = count.divisible && (count.period.is_some() || count.is_truncated);
             Some(Count { whole: true, divisible, ..count })
         }
-        Expr::ScalarFunction(call) if call_of::<Divide>(expr).is_some() => {
+        Expr::ScalarFunction(call) if [FLINK_DIVIDE.name, PG_DIVIDE.name].contains(&call.name()) => {
             divided(call.args.first()?, call.args.get(1)?)
         }
         Expr::BinaryExpr(BinaryExpr { left, op: Operator::Divide, right }) => {
-            // Only small numbers divide exactly enough as integers or doubles.
-            let count = divided(left, right).filter(|count| count.period.is_some())?;
+            // Integers and doubles get here only for counts that they divide exactly enough.
+            let count = divided(left, right)?;
             let whole = right.as_literal()?.data_type().is_integer();
             Some(Count { whole, ..count })
         }
         Expr::Cast(cast) => {
-            let count = count_of(&cast.expr).filter(|count| count.whole && count.period.is_some())?;
-            cast.field.data_type().is_numeric().then_some(count)
+            let (count, to) = (count_of(&cast.expr)?, cast.field.data_type());
+            // The binder casts an epoch so only where it has at most milliseconds.
+            let is_epoch = call_of::<Part>(&cast.expr).is_some_and(|(part, _)| part.is_epoch());
+            (count.whole && count.period.is_some() && to.is_numeric() || is_epoch && *to == DataType::Float64)
+                .then_some(count)
         }
         _ => None,
     }

@@ -6,12 +6,15 @@ use chrono::{Datelike, NaiveDate, Timelike};
 use datafusion::arrow::datatypes::TimeUnit;
 
 use super::zone::parse_offset;
-use super::{HOUR, MINUTE, Nanos, SECOND, calendar, nanos_of, tick};
+use super::{HOUR, MINUTE, Nanos, SECOND, Zone, calendar, nanos_of, tick};
 use crate::Result;
 
 /// Reads `2022-08-01[ 12:00[:00[.123]]][Z|+08:00]` as a wall time and the offset that it names.
 pub fn parse_timestamp(text: &str) -> Option<(Nanos, Option<Nanos>)> {
     let mut rest = text.trim();
+    if rest.eq_ignore_ascii_case("epoch") {
+        return Some((0, Some(0)));
+    }
     let year = number(&mut rest, 4, 4)?;
     rest = rest.strip_prefix('-')?;
     let month = number(&mut rest, 1, 2)?;
@@ -22,7 +25,8 @@ pub fn parse_timestamp(text: &str) -> Option<(Nanos, Option<Nanos>)> {
     let time = rest.strip_prefix([' ', 'T', 't']);
     if let Some(time) = time.filter(|time| time.starts_with(|c: char| c.is_ascii_digit())) {
         rest = time;
-        nanos += Nanos::from(number(&mut rest, 1, 2).filter(|hour| *hour < 24)?) * HOUR;
+        let hour = number(&mut rest, 1, 2).filter(|hour| *hour < 24)?;
+        nanos += Nanos::from(hour) * HOUR;
         rest = rest.strip_prefix(':')?;
         nanos += Nanos::from(number(&mut rest, 1, 2).filter(|minute| *minute < 60)?) * MINUTE;
         if let Some(seconds) = rest.strip_prefix(':') {
@@ -34,10 +38,21 @@ pub fn parse_timestamp(text: &str) -> Option<(Nanos, Option<Nanos>)> {
                 nanos += Nanos::from(value) * 10_i128.pow((9 - (fraction.len() - rest.len())) as u32);
             }
         }
+        if let Some((half, after)) = rest.trim_start().split_at_checked(2)
+            && let Some(half) = ["am", "pm"].iter().position(|it| half.eq_ignore_ascii_case(it))
+            && hour <= 12
+            && !after.starts_with(char::is_alphabetic)
+        {
+            nanos += (half as Nanos - Nanos::from(hour / 12)) * 12 * HOUR;
+            rest = after;
+        }
     }
     let offset = match rest.trim_start() {
         "" => None,
         "Z" | "z" | "UTC" | "GMT" => Some(0),
+        name if name.contains('/') => {
+            Some(nanos - Zone::parse(name).and_then(|zone| zone.to_instant_later(nanos)).ok()?)
+        }
         offset => Some(parse_offset(offset)?),
     };
     Some((nanos, offset))

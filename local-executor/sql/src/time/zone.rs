@@ -4,16 +4,20 @@ use std::collections::HashMap;
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
 use chrono::{Offset, TimeZone};
+use chrono_tz::OffsetName;
 
 use super::grid::gcd;
+use super::zone_names::{ABBREVIATIONS, JAVA_IDS};
 use super::{DAY, Grid, HOUR, MINUTE, Nanos, SECOND, TimeRanges, calendar};
-use crate::{Result, SqlState};
+use crate::{Dialect, Result, SqlState};
 
 /// A named zone such as `Asia/Shanghai`, or a fixed offset such as `+08:00`.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Zone {
     name: Arc<str>,
     rules: Rules,
+    /// A wall time that occurs twice is read as the later instant, as in Postgres. Java takes the earlier.
+    prefers_later: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -34,7 +38,7 @@ struct Changes {
 
 impl Default for Zone {
     fn default() -> Self {
-        Self { name: "UTC".into(), rules: Rules::Fixed(0) }
+        Self::new("UTC", Rules::Fixed(0))
     }
 }
 
@@ -44,6 +48,55 @@ impl Zone {
     /// No wall clock is further than this from UTC.
     pub(crate) const MAX_OFFSET: Nanos = 18 * HOUR;
 
+    fn new(name: &str, rules: Rules) -> Self {
+        Self { name: name.into(), rules, prefers_later: false }
+    }
+
+    fn fixed(east: Nanos) -> Self {
+        let (sign, minutes) = (if east < 0 { '-' } else { '+' }, east.abs() / MINUTE);
+        Self::new(&format!("{sign}{:02}:{:02}", minutes / 60, minutes % 60), Rules::Fixed(east))
+    }
+
+    /// As Postgres reads a zone: an offset, with or without letters before it, is west of Greenwich.
+    pub fn parse_posix(text: &str) -> Result<Self> {
+        let offset = text.trim().trim_start_matches(|it: char| it.is_ascii_alphabetic());
+        let sign = if offset.starts_with(['+', '-']) { "" } else { "+" };
+        match parse_offset(&format!("{sign}{offset}")).filter(|west| west % MINUTE == 0) {
+            Some(0) => Ok(Self::default()),
+            Some(west) => Ok(Self::fixed(-west)),
+            None if JAVA_IDS.iter().any(|(id, _)| id.eq_ignore_ascii_case(text.trim())) => {
+                Err(SqlState::InvalidParameterValue
+                    .error(format!("the time zone \"{text}\" is ambiguous"))
+                    .with_hint("Use a name such as Europe/Berlin."))
+            }
+            None => Self::parse(text),
+        }
+    }
+
+    /// The same in AT TIME ZONE, where an abbreviation such as CET is a fixed offset.
+    pub(crate) fn parse_in_expression(text: &str) -> Result<Self> {
+        match ABBREVIATIONS.iter().find(|(name, _)| name.eq_ignore_ascii_case(text.trim())) {
+            Some((_, minutes)) => Ok(Self::fixed(Nanos::from(*minutes) * MINUTE)),
+            None => Self::parse_posix(text),
+        }
+    }
+
+    /// The same zone, reading a wall time that occurs twice as the dialect does.
+    pub fn in_dialect(&self, dialect: Dialect) -> Self {
+        Self { prefers_later: dialect == Dialect::Postgres && self.fixed_offset().is_none(), ..self.clone() }
+    }
+
+    /// Such as `CEST`, or else the offset.
+    pub(crate) fn abbreviation_at(&self, instant: Nanos) -> Result<String> {
+        Ok(match self.rules {
+            Rules::Fixed(_) => self.name.trim_end_matches(":00").into(),
+            Rules::Named(zone) => {
+                let offset = zone.offset_from_utc_datetime(&calendar(instant)?);
+                offset.abbreviation().map_or_else(|| offset.to_string(), String::from)
+            }
+        })
+    }
+
     /// Reads a name in any case, or an offset east of Greenwich with an optional `GMT` or `UTC`.
     pub fn parse(text: &str) -> Result<Self> {
         let upper = text.trim().to_ascii_uppercase();
@@ -52,15 +105,12 @@ impl Zone {
             return Ok(Self::default());
         }
         if let Some(offset) = parse_offset(offset).filter(|offset| offset % MINUTE == 0) {
-            let (sign, minutes) = (if offset < 0 { '-' } else { '+' }, offset.abs() / MINUTE);
-            return Ok(Self {
-                name: format!("{sign}{:02}:{:02}", minutes / 60, minutes % 60).into(),
-                rules: Rules::Fixed(offset),
-            });
+            return Ok(Self::fixed(offset));
         }
+        let name = JAVA_IDS.iter().find(|(id, _)| *id == upper).map_or(upper.as_str(), |(_, name)| name);
         let known = || chrono_tz::TZ_VARIANTS.iter();
-        match known().find(|zone| zone.name().eq_ignore_ascii_case(&upper)) {
-            Some(zone) => Ok(Self { name: zone.name().into(), rules: Rules::Named(*zone) }),
+        match known().find(|zone| zone.name().eq_ignore_ascii_case(name)) {
+            Some(zone) => Ok(Self::new(zone.name(), Rules::Named(*zone))),
             None => Err(SqlState::InvalidParameterValue
                 .error(format!("unknown time zone \"{text}\""))
                 .suggesting(text, known().map(|zone| zone.name()))),
@@ -100,15 +150,26 @@ impl Zone {
         Ok(instant + self.offset_at(instant)?)
     }
 
-    /// As in Java, a wall time that occurs twice is the earlier instant, and one that is skipped
-    /// is read with the offset from before the change.
+    /// A wall time that is skipped is read with the offset from before the change.
     pub fn to_instant(&self, local: Nanos) -> Result<Nanos> {
+        self.instant_of(local, self.prefers_later)
+    }
+
+    /// The same, as Postgres reads it.
+    pub(crate) fn to_instant_later(&self, local: Nanos) -> Result<Nanos> {
+        self.instant_of(local, true)
+    }
+
+    fn instant_of(&self, local: Nanos, prefers_later: bool) -> Result<Nanos> {
         let offset = match self.rules {
             Rules::Fixed(offset) => offset,
-            Rules::Named(zone) => match zone.offset_from_local_datetime(&calendar(local)?).earliest() {
-                Some(offset) => Nanos::from(offset.fix().local_minus_utc()) * SECOND,
-                None => self.offset_at(local - DAY)?,
-            },
+            Rules::Named(zone) => {
+                let offsets = zone.offset_from_local_datetime(&calendar(local)?);
+                match if prefers_later { offsets.latest() } else { offsets.earliest() } {
+                    Some(offset) => Nanos::from(offset.fix().local_minus_utc()) * SECOND,
+                    None => self.offset_at(local - DAY)?,
+                }
+            }
         };
         Ok(local - offset)
     }
@@ -140,7 +201,7 @@ impl Zone {
     /// The wall times that [`Self::to_instant`] reads as `instant` or later.
     pub(crate) fn wall_times_from(&self, instant: Nanos) -> Option<TimeRanges> {
         let (earlier, change, later) = self.change_near(instant)?;
-        let switch = change + earlier.max(later);
+        let switch = change + if self.prefers_later { later } else { earlier.max(later) };
         Some([instant + earlier..switch, switch.max(instant + later)..TimeRanges::END].into_iter().collect())
     }
 
@@ -212,12 +273,13 @@ pub(super) fn parse_offset(text: &str) -> Option<Nanos> {
 
 impl serde::Serialize for Zone {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_str(&self.name)
+        serde::Serialize::serialize(&(&*self.name, self.prefers_later), serializer)
     }
 }
 
 impl<'de> serde::Deserialize<'de> for Zone {
     fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        Self::parse(&String::deserialize(deserializer)?).map_err(serde::de::Error::custom)
+        let (name, prefers_later) = <(String, bool)>::deserialize(deserializer)?;
+        Self::parse(&name).map(|zone| Self { prefers_later, ..zone }).map_err(serde::de::Error::custom)
     }
 }

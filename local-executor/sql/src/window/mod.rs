@@ -3,13 +3,11 @@
 mod copies;
 mod exec;
 mod node;
-mod relation;
 mod session;
 mod spec;
 
 pub use copies::Copies;
 pub(crate) use exec::{WindowExec, WindowPlanner};
 pub use node::Window;
-pub(crate) use relation::WindowFunctions;
 pub use session::Session;
 pub use spec::WindowSpec;

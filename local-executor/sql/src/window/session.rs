@@ -30,11 +30,11 @@ pub struct Session {
 }
 
 impl Session {
-    pub(super) fn new(input: LogicalPlan, time: Expr, keys: Vec<Expr>, gap: Nanos) -> Result<Self> {
+    pub(crate) fn new(input: LogicalPlan, time: Expr, keys: Vec<Expr>, gap: Nanos) -> Result<Self> {
         Ok(Self { schema: Window::with_bounds(&input)?, input, time, keys, gap })
     }
 
-    pub(super) fn into_plan(self) -> LogicalPlan {
+    pub(crate) fn into_plan(self) -> LogicalPlan {
         LogicalPlan::Extension(Extension { node: Arc::new(self) })
     }
 

@@ -34,9 +34,13 @@ impl Measured {
     pub(super) fn new(aggregates: &[AggregateFunction], schema: &DFSchema, retracts: bool) -> Result<Self> {
         let (mut all, mut known) = (Self::default(), Vec::<(Measure, Expr)>::new());
         for aggregate in aggregates {
-            let Some(parts) =
-                split(aggregate, schema)?.filter(|it| it.measures.iter().all(|it| Calls::knows(it, retracts)))
-            else {
+            // A sum's accumulator has 128 bits, so one of wider decimals is computed from its values.
+            let is_wide = matches!(
+                aggregate.params.args.first().map(|it| it.get_type(schema)),
+                Some(Ok(DataType::Decimal256(..)))
+            );
+            let is_known = |it: &Measure| Calls::knows(it, retracts) && !(is_wide && it.label() == "sum");
+            let Some(parts) = split(aggregate, schema)?.filter(|it| it.measures.iter().all(is_known)) else {
                 let data_type = all.calls.add_function(aggregate, schema, retracts)?;
                 let column = all.column(aggregate.func.name(), data_type);
                 all.finished.push(column);

@@ -17,7 +17,8 @@ use datafusion::logical_expr::expr::Sort;
 use datafusion::logical_expr::{Expr, LogicalPlan, TableScan};
 use hopgate_connectors::{Paths, Storage, Takes};
 use hopgate_sql::{
-    AsOfJoin, Result, Session, Settings, SqlError, SqlState, Window, analyze_stream, compile, constant, without_marks,
+    AsOfJoin, Result, Session, Settings, SqlError, SqlState, Window, analyze_stream, compile, compile_condition,
+    constant, without_marks,
 };
 
 use crate::changes::batch_of;
@@ -449,7 +450,7 @@ impl Planner<'_> {
     fn filter(&self, input: Stream, condition: &Expr) -> Result<Stream> {
         input.check_repeatable("a condition", [condition])?;
         input.check_steady("a condition")?;
-        let transform = Transform::Filter(compile(condition, &input.schema)?);
+        let transform = Transform::Filter(compile_condition(condition, &input.schema)?);
         Ok(self.chain(input, transform, format!("Filter: {condition}")))
     }
 

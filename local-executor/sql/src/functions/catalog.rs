@@ -1,0 +1,91 @@
+//! The catalog of functions. A name is a function only if it stands here, and each is tested against its engine.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::LazyLock;
+
+use super::definition::Definition;
+use super::entry::{Entry, Meaning, Overload};
+use super::{
+    arithmetic, bucketing, calendar, casts, clock, collections, conditional, fields, formatting, intervals, json, keys,
+    math, series, subscripts, system, text,
+};
+use crate::{Dialect, aggregates};
+
+/// Each family's name in the manual, and its entries.
+fn families() -> Vec<(&'static str, Vec<&'static [Entry]>)> {
+    vec![
+        ("conditional", vec![conditional::CATALOG]),
+        ("numbers", math::CATALOGS.to_vec()),
+        ("text", text::CATALOGS.to_vec()),
+        ("JSON", vec![json::CATALOG]),
+        ("time", vec![clock::CATALOG, bucketing::CATALOG, fields::CATALOG, calendar::CATALOG, intervals::CATALOG]),
+        ("patterns", vec![formatting::CATALOG]),
+        ("collections", [collections::CATALOGS, &[series::CATALOG]].concat()),
+        ("aggregate", vec![aggregates::CATALOG]),
+        ("OVER", vec![aggregates::OVER_CATALOG]),
+        ("system", vec![system::CATALOG]),
+    ]
+}
+
+static BY_NAME: LazyLock<BTreeMap<&'static str, (&'static str, &'static Entry)>> = LazyLock::new(|| {
+    let entries =
+        families().into_iter().flat_map(|(family, lists)| lists.into_iter().flatten().map(move |it| (family, it)));
+    entries.flat_map(|(family, entry)| entry.names.iter().map(move |name| (*name, (family, entry)))).collect()
+});
+
+pub(crate) fn find(name: &str) -> Option<&'static Entry> {
+    BY_NAME.get(name).map(|(_, entry)| *entry)
+}
+
+pub(crate) fn names() -> impl Iterator<Item = &'static str> {
+    BY_NAME.keys().copied()
+}
+
+/// One of our own functions by the name that it has in plans.
+pub(crate) fn definition(name: &str) -> Option<&'static Definition> {
+    static ALL: LazyLock<HashMap<&'static str, &'static Definition>> = LazyLock::new(|| {
+        let overloads = BY_NAME.values().flat_map(|(_, entry)| entry.overloads(Dialect::Postgres));
+        let named = overloads.filter_map(|(it, _)| if let Overload::Own(own) = it { Some(*own) } else { None });
+        let internal = [
+            arithmetic::INTERNAL,
+            bucketing::INTERNAL,
+            calendar::INTERNAL,
+            casts::INTERNAL,
+            collections::INTERNAL,
+            fields::INTERNAL,
+            formatting::INTERNAL,
+            intervals::INTERNAL,
+            keys::INTERNAL,
+            math::INTERNAL,
+            series::INTERNAL,
+            subscripts::INTERNAL,
+            text::INTERNAL,
+        ];
+        named.chain(internal.into_iter().flatten().copied()).map(|it| (it.name, it)).collect()
+    });
+    ALL.get(name).copied()
+}
+
+/// A row of SHOW FUNCTIONS.
+#[derive(Debug, Clone, Copy)]
+pub struct BuiltIn {
+    pub name: &'static str,
+    pub family: &'static str,
+    pub meaning: &'static str,
+    pub summary: &'static str,
+}
+
+/// In the order of their names.
+pub fn built_in_functions() -> Vec<BuiltIn> {
+    let described = BY_NAME.iter().map(|(name, (family, entry))| {
+        let meaning = match entry.meaning {
+            Meaning::Shared(_) => "both",
+            Meaning::Postgres(_) => "postgres",
+            Meaning::Flink(_) => "flink",
+            Meaning::ByDialect { .. } => "by dialect",
+            Meaning::Extension(_) => "extension",
+        };
+        BuiltIn { name, family, meaning, summary: entry.summary }
+    });
+    described.collect()
+}

@@ -1,0 +1,43 @@
+//! The functions that read the clock. All of a statement's calls see one time.
+
+use datafusion::arrow::datatypes::{DataType, TimeUnit};
+use datafusion::logical_expr::Expr;
+
+use super::Convert;
+use super::definition::{Body, Definition, Lowering, Typing};
+use super::entry::{Entry, Meaning, Overload};
+use crate::Result;
+
+const MILLIS: TimeUnit = TimeUnit::Millisecond;
+
+const fn reading(name: &'static str, returns: fn(&Typing<'_>) -> DataType) -> Definition {
+    Definition::new(name, &[], returns, Body::Ambient(read)).revision(1)
+}
+
+pub(crate) static NOW: Definition = reading("now", |it| it.instant(MILLIS));
+static WALL_TIME: Definition = reading("localtimestamp", |_| DataType::Timestamp(MILLIS, None));
+static DATE: Definition = reading("current_date", |_| DataType::Date32);
+static TIME: Definition = reading("localtime", |_| DataType::Time64(TimeUnit::Microsecond));
+
+pub(super) static CATALOG: &[Entry] = &[
+    Entry::new(
+        &["now", "current_timestamp"],
+        Meaning::Shared(&[Overload::Own(&NOW)]),
+        "`()` the statement's time, an instant",
+    ),
+    Entry::new(
+        &["proctime", "current_row_timestamp"],
+        Meaning::Flink(&[Overload::Own(&NOW)]),
+        "`()` the same; in a stream, the time at which the row is processed",
+    ),
+    Entry::new(&["localtimestamp"], Meaning::Shared(&[Overload::Own(&WALL_TIME)]), "`()` the statement's wall time"),
+    Entry::new(&["current_date"], Meaning::Shared(&[Overload::Own(&DATE)]), "`()` its date"),
+    Entry::new(&["today"], Meaning::Extension(&[Overload::Own(&DATE)]), "`()` as `current_date`"),
+    Entry::new(&["localtime"], Meaning::Shared(&[Overload::Own(&TIME)]), "`()` its time of day"),
+    Entry::new(&["current_time"], Meaning::Flink(&[Overload::Own(&TIME)]), "`()` the same, with no offset"),
+];
+
+fn read(call: &Lowering<'_>) -> Result<Expr> {
+    let zone = &call.settings.zone;
+    Convert::expr(call.now.clone(), &DataType::Timestamp(MILLIS, Some(zone.name().clone())), call.returns, zone)
+}

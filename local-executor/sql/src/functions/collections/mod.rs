@@ -1,0 +1,26 @@
+//! Functions of ARRAY, MAP and ROW. Subscripts, `= ANY` and UNNEST are the binder's.
+
+mod editing;
+mod joining;
+mod library;
+mod lists;
+mod maps;
+mod searching;
+mod sets;
+mod shape;
+
+use super::definition::Definition;
+use super::entry::Entry;
+
+pub(crate) static CATALOGS: &[&[Entry]] = &[
+    editing::CATALOG,
+    joining::CATALOG,
+    library::CATALOG,
+    maps::CATALOG,
+    searching::CATALOG,
+    sets::CATALOG,
+    shape::CATALOG,
+];
+
+pub(crate) static INTERNAL: &[&Definition] =
+    &[&editing::SORT, &joining::FLINK_JOIN, &joining::PG_JOIN, &maps::FROM_ARRAYS, &maps::UNION, &shape::COUNT_LEAVES];

@@ -1,0 +1,55 @@
+//! Writes a time by one of Java's patterns.
+
+use super::pattern::{Pattern, Piece, Signs, leave_section};
+use crate::functions::formatting::civil::{Civil, push_number};
+use crate::time::{Nanos, Zone};
+use crate::{Result, SqlState};
+
+impl Pattern {
+    /// Without an `instant`, a zone in the pattern is an error, or leaves out the optional section that it is in.
+    pub(crate) fn print(&self, out: &mut String, wall: Nanos, instant: Option<(Nanos, &Zone)>) -> Result<()> {
+        let time = Civil::of(wall);
+        let (mut pieces, mut sections, mut pad) = (self.pieces.iter(), Vec::new(), None);
+        while let Some(piece) = pieces.next() {
+            let (start, width) = (out.len(), pad.take());
+            match (*piece, instant) {
+                (Piece::Literal(character), _) => out.push(character),
+                (Piece::Number { field, fewest, signs, .. }, _) => {
+                    let value = field.of(&time);
+                    if signs == Signs::IfWider && value.checked_ilog10().is_some_and(|log| log as usize >= fewest) {
+                        out.push('+');
+                    }
+                    push_number(out, value, fewest);
+                }
+                (Piece::TwoDigitYear(field), _) => push_number(out, field.of(&time).abs() % 100, 2),
+                (Piece::Fraction(digits), _) => {
+                    push_number(out, time.nanosecond / 10_i64.pow(9 - digits as u32), digits)
+                }
+                (Piece::Name(field, style), _) => {
+                    let (names, first) = field.names(style);
+                    out.push_str(names.get((field.of(&time) - first) as usize).unwrap_or(&""));
+                }
+                (Piece::Zone(format), Some((instant, zone))) => format.print(out, instant, zone)?,
+                (Piece::Zone(_), None) => {
+                    out.truncate(sections.pop().ok_or_else(|| {
+                        SqlState::InvalidDatetimeFormat
+                            .error("DATE_FORMAT prints a wall time, which has no zone")
+                            .with_hint("FROM_UNIXTIME and to_char can print the zone.")
+                    })?);
+                    leave_section(&mut pieces);
+                    continue;
+                }
+                (Piece::Pad(width), _) => pad = Some(width),
+                (Piece::Open, _) => sections.push(start),
+                (Piece::Close, _) => _ = sections.pop(),
+            }
+            if let Some(width) = width {
+                let spaces = width.checked_sub(out.len() - start).ok_or_else(|| {
+                    SqlState::DatetimeFieldOverflow.error(format!("\"{}\" is wider than its padding", &out[start..]))
+                })?;
+                out.insert_str(start, &" ".repeat(spaces));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,187 @@
+//! Reads the fields of a time by one of Postgres's templates, as loosely as Postgres does.
+
+use super::resolve::{Fields, Numbering, Reading};
+use super::template::{Field, Keyword, Piece, ROMAN_MONTHS, Template, is_separator, is_space};
+use crate::functions::formatting::civil::{
+    MONTHS, SHORT_MONTHS, SHORT_WEEKDAYS, WEEKDAYS, leading_digits, take, take_name,
+};
+use crate::{Result, SqlError, SqlState};
+
+impl Template {
+    /// The text may end before the template does, and what follows the template's end is ignored.
+    pub(crate) fn read(&self, text: &str) -> Result<Reading> {
+        let (mut scanner, mut fields) = (Scanner { text, rest: text, spare: 0 }, Fields::default());
+        let mut is_exact = false;
+        for (index, piece) in self.pieces.iter().enumerate() {
+            if scanner.rest.is_empty() {
+                break;
+            }
+            match piece {
+                Piece::Keyword(Keyword { field: Field::Exact, .. }) => is_exact = true,
+                Piece::Keyword(keyword) => {
+                    if !is_exact {
+                        scanner.skip_spaces();
+                    }
+                    scanner.field(keyword, self.pieces.get(index + 1), &mut fields)?;
+                    if !is_exact {
+                        scanner.spare = 0;
+                        scanner.skip_spaces();
+                    }
+                }
+                _ if is_exact => scanner.skip_character(),
+                _ => {
+                    if index == 0 {
+                        scanner.skip_spaces();
+                    }
+                    scanner.filler(piece);
+                }
+            }
+        }
+        fields.resolve()
+    }
+}
+
+struct Scanner<'a> {
+    text: &'a str,
+    rest: &'a str,
+    /// How many more characters were skipped since the last field than the template has there.
+    spare: i64,
+}
+
+impl Scanner<'_> {
+    fn skip_spaces(&mut self) {
+        let rest = self.rest.trim_start_matches(is_space);
+        self.spare += (self.rest.len() - rest.len()) as i64;
+        self.rest = rest;
+    }
+
+    fn skip_character(&mut self) {
+        self.rest = self.rest.strip_prefix(|_| true).unwrap_or_default();
+    }
+
+    fn filler(&mut self, piece: &Piece) {
+        let skips = if let Piece::Separator(_) = piece { self.rest.starts_with(is_separator) } else { self.spare <= 0 };
+        if skips {
+            self.skip_character();
+        } else {
+            self.spare -= 1;
+        }
+    }
+
+    fn field(&mut self, keyword: &Keyword, next: Option<&Piece>, fields: &mut Fields) -> Result<()> {
+        if let Some(numbering) = numbering(keyword.field)
+            && fields.numbering.replace(numbering).is_some_and(|earlier| earlier != numbering)
+        {
+            return Err(
+                SqlState::InvalidDatetimeFormat.error("the template mixes ISO week fields with calendar fields")
+            );
+        }
+        if keyword.field == Field::OffsetHours {
+            // A minus sign may have been skipped as a separator.
+            let was_skipped = self.spare > 0 && self.text[..self.text.len() - self.rest.len()].ends_with('-');
+            let is_positive = take(&mut self.rest, "+") || take(&mut self.rest, " ");
+            fields.offset_sign = Some(if !is_positive && (take(&mut self.rest, "-") || was_skipped) { -1 } else { 1 });
+        }
+        let (value, length) = match names(keyword.field) {
+            Some(names) => (take_name(&mut self.rest, names).ok_or_else(|| self.invalid(keyword))? + 1, 0),
+            None => {
+                let before = self.rest.len();
+                let value = self.number(keyword, next)?;
+                let length = before - self.rest.len();
+                if keyword.ordinal.is_some() {
+                    (0..2).for_each(|_| self.skip_character());
+                }
+                (value, length)
+            }
+        };
+        fields.set(keyword, value, length)
+    }
+
+    fn number(&mut self, keyword: &Keyword, next: Option<&Piece>) -> Result<i64> {
+        let width = match keyword.field {
+            Field::ZoneName | Field::Offset => {
+                return Err(SqlError::unsupported(format!("reading {}", keyword.name)));
+            }
+            Field::YearWithComma => {
+                let thousands = self.integer(keyword, usize::MAX)?;
+                if !take(&mut self.rest, ",") {
+                    return Err(self.invalid(keyword));
+                }
+                return Ok(thousands * 1000 + self.integer(keyword, 3)?);
+            }
+            Field::Hour12 | Field::Hour24 | Field::OffsetHours | Field::OffsetMinutes => 2,
+            Field::Millisecond | Field::IsoDayOfYear => 3,
+            Field::Microsecond => 6,
+            Field::Fraction(digits) => digits as usize,
+            Field::IsoWeekday => 1,
+            _ => keyword.name.len(),
+        };
+        // Only a field that is followed by more digits has a fixed width.
+        if keyword.is_compact || keyword.ordinal.is_some() || !next.is_some_and(starts_with_digit) {
+            return self.integer(keyword, usize::MAX);
+        }
+        self.rest = self.rest.trim_start_matches(is_space);
+        let (before, short) = (self.rest.len(), Self { ..*self });
+        let value = self.integer(keyword, width)?;
+        if before - self.rest.len() < width {
+            return Err(short
+                .invalid(keyword)
+                .with_detail(format!("It takes {width} digits, unless FM stands before it.")));
+        }
+        Ok(value)
+    }
+
+    /// Takes a number of at most `width` characters, its sign among them.
+    fn integer(&mut self, keyword: &Keyword, width: usize) -> Result<i64> {
+        let text = self.rest.trim_start_matches(is_space);
+        let sign = usize::from(text.starts_with(['+', '-']));
+        let (number, rest) = text.split_at((sign + leading_digits(&text[sign..])).min(width));
+        if number.len() == sign {
+            return Err(self.invalid(keyword));
+        }
+        self.rest = rest;
+        let too_large =
+            |_| SqlState::DatetimeFieldOverflow.error(format!("the value for {} is too large", keyword.name));
+        number.parse::<i32>().map(i64::from).map_err(too_large)
+    }
+
+    fn invalid(&self, keyword: &Keyword) -> SqlError {
+        let found: String = self.rest.chars().take(12).collect();
+        SqlState::InvalidDatetimeFormat.error(format!("\"{found}\" is not a value for {}", keyword.name))
+    }
+}
+
+fn names(field: Field) -> Option<&'static [&'static str]> {
+    Some(match field {
+        Field::Era { has_dots: true } => &["A.D.", "B.C."],
+        Field::Era { has_dots: false } => &["AD", "BC"],
+        Field::Meridiem { has_dots: true } => &["A.M.", "P.M."],
+        Field::Meridiem { has_dots: false } => &["AM", "PM"],
+        Field::MonthName => &MONTHS,
+        Field::ShortMonthName => &SHORT_MONTHS,
+        Field::RomanMonth => &ROMAN_MONTHS,
+        Field::WeekdayName => &WEEKDAYS,
+        Field::ShortWeekdayName => &SHORT_WEEKDAYS,
+        _ => return None,
+    })
+}
+
+fn starts_with_digit(piece: &Piece) -> bool {
+    match piece {
+        Piece::Keyword(Keyword { field, .. }) => {
+            let is_zone = matches!(field, Field::ZoneName | Field::Offset | Field::OffsetHours);
+            names(*field).is_none() && !is_zone && *field != Field::Exact
+        }
+        Piece::Separator(character) | Piece::Literal(character) => character.is_ascii_digit(),
+    }
+}
+
+fn numbering(field: Field) -> Option<Numbering> {
+    match field {
+        Field::IsoYear(_) | Field::IsoWeek | Field::IsoDayOfYear | Field::IsoWeekday => Some(Numbering::IsoWeeks),
+        Field::Year(_) | Field::YearWithComma | Field::WeekOfYear | Field::WeekOfMonth => Some(Numbering::Calendar),
+        Field::Month | Field::MonthName | Field::ShortMonthName | Field::RomanMonth => Some(Numbering::Calendar),
+        Field::DayOfYear | Field::Day | Field::Weekday => Some(Numbering::Calendar),
+        _ => None,
+    }
+}

@@ -1,0 +1,112 @@
+//! Prints a batch of values by patterns that may differ from row to row.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use datafusion::arrow::array::{ArrayRef, StringBuilder};
+
+use super::java::Pattern;
+use super::postgres::Template;
+use crate::functions::definition::{Call, LastCompiled};
+use crate::time::{Nanos, Zone};
+use crate::{Result, SqlState};
+
+/// What one call may make for one batch of rows.
+const MOST_BYTES: usize = 512 << 20;
+/// The pattern of a call that has none.
+pub(super) const DEFAULT_PATTERN: &str = "yyyy-MM-dd HH:mm:ss";
+
+/// A pattern in either notation.
+pub(super) enum Format {
+    Postgres(Template),
+    Java(Pattern),
+}
+
+impl Format {
+    /// The width of the grid within whose cells all wall times print alike.
+    pub(super) fn resolution(&self) -> Nanos {
+        match self {
+            Self::Postgres(template) => template.resolution(),
+            Self::Java(pattern) => pattern.resolution(),
+        }
+    }
+
+    fn shows_zone(&self) -> bool {
+        match self {
+            Self::Postgres(template) => template.shows_zone(),
+            Self::Java(pattern) => pattern.shows_zone(),
+        }
+    }
+}
+
+/// A pattern, and the wall times that print as its last text. Neighbouring rows mostly have such times.
+struct Printer {
+    format: Format,
+    resolution: Nanos,
+    shows_zone: bool,
+    alike: Range<Nanos>,
+}
+
+impl Printer {
+    fn new(format: Format) -> Self {
+        Self { resolution: format.resolution(), shows_zone: format.shows_zone(), format, alike: 0..0 }
+    }
+
+    /// `text` holds what the last call left there. With a `zone`, the time is an instant.
+    fn print(&mut self, text: &mut String, time: Nanos, zone: Option<&Zone>) -> Result<()> {
+        let wall = zone.map_or(Ok(time), |zone| zone.to_local(time))?;
+        // One wall time may occur under two offsets.
+        if self.alike.contains(&wall) && !(self.shows_zone && zone.is_some()) {
+            return Ok(());
+        }
+        let (start, instant) = (wall - wall.rem_euclid(self.resolution), zone.map(|zone| (time, zone)));
+        self.alike = start..start + self.resolution;
+        text.clear();
+        match &self.format {
+            Format::Postgres(template) => template.print(text, wall, instant),
+            Format::Java(pattern) => pattern.print(text, wall, instant),
+        }
+    }
+}
+
+/// Prints each row's `time` by the pattern in the second argument. With a `zone`, the times are instants.
+pub(super) fn print_times(
+    call: &Call<'_>,
+    compile: fn(&str) -> Result<Format>,
+    zone: Option<&Zone>,
+    time: impl Fn(usize) -> Option<Nanos>,
+) -> Result<ArrayRef> {
+    let mut last = LastCompiled::default();
+    print_rows(call, |row, text| {
+        let pattern = call.text_or(1, row, DEFAULT_PATTERN);
+        let printer = last.get(pattern, |pattern| compile(pattern).map(Printer::new))?;
+        // Postgres makes NULL of a time under an empty template.
+        let is_void = pattern.is_empty() && matches!(printer.format, Format::Postgres(_));
+        match time(row) {
+            Some(time) if !is_void => printer.print(text, time, zone).map(|()| true),
+            _ => Ok(false),
+        }
+    })
+}
+
+/// Calls `print` for each row that has no NULL argument, with the text that it left for the row before.
+/// It gives `false` for NULL.
+pub(super) fn print_rows(
+    call: &Call<'_>,
+    mut print: impl FnMut(usize, &mut String) -> Result<bool>,
+) -> Result<ArrayRef> {
+    let nulls: Vec<_> = call.args.iter().filter_map(|arg| arg.logical_nulls()).collect();
+    let (mut texts, mut text) =
+        (StringBuilder::with_capacity(call.rows().len(), call.rows().len() * 16), String::new());
+    for row in call.rows() {
+        if nulls.iter().any(|nulls| nulls.is_null(row)) || !print(row, &mut text)? {
+            texts.append_null();
+        } else if texts.values_slice().len() + text.len() <= MOST_BYTES {
+            texts.append_value(&text);
+        } else {
+            return Err(SqlState::ProgramLimitExceeded
+                .error("the pattern makes more than 512 MB of text for one batch of rows"));
+        }
+    }
+    Ok(Arc::new(texts.finish()))
+}

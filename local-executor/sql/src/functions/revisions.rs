@@ -1,0 +1,40 @@
+//! Which meaning of each function a stored result was computed with.
+//!
+//! When a function is corrected its revision is raised, and whatever stored its results is computed again.
+
+use std::collections::BTreeMap;
+
+use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
+use datafusion::logical_expr::{Expr, LogicalPlan};
+
+use super::{Function, Part, UserFunction};
+use crate::Result;
+
+/// Each function that is past its first revision, with its present one.
+pub type Revisions = BTreeMap<String, u32>;
+
+/// Takes a plan as the binder gives it, since analysis folds calls into their values.
+pub fn revisions_in(plan: &LogicalPlan) -> Result<Revisions> {
+    let mut revisions = Revisions::new();
+    plan.apply_with_subqueries(|node| {
+        node.apply_expressions(|expr| add_revisions(expr, &mut revisions).map(|()| TreeNodeRecursion::Continue))
+    })?;
+    Ok(revisions)
+}
+
+pub(crate) fn add_revisions(expr: &Expr, revisions: &mut Revisions) -> datafusion::error::Result<()> {
+    let visited = expr.apply(|part| {
+        if let Expr::ScalarFunction(call) = part {
+            let function = call.func.inner();
+            revisions.extend(function.downcast_ref::<UserFunction>().into_iter().flat_map(|it| it.revisions.clone()));
+            let revision = match (function.downcast_ref::<Function>(), function.downcast_ref::<Part>()) {
+                (Some(own), _) => own.definition.revision,
+                (_, Some(Part::WholeEpoch)) => 2,
+                _ => 1,
+            };
+            revisions.extend((revision > 1).then(|| (call.name().to_owned(), revision)));
+        }
+        Ok(TreeNodeRecursion::Continue)
+    });
+    visited.map(drop)
+}

@@ -1,0 +1,169 @@
+//! What the kernels of text functions share: their declarations, and results that are held to a size.
+
+use std::sync::Arc;
+
+use datafusion::arrow::array::{
+    Array, ArrayBuilder, ArrayRef, AsArray, BinaryArray, BooleanArray, Int32Array, ListBuilder, StringArray,
+    StringBuilder,
+};
+use datafusion::arrow::datatypes::DataType;
+
+use crate::functions::definition::{Arg, Body, Call, Definition};
+use crate::{Result, SqlState};
+
+/// What one call may make for one batch of rows.
+const MOST_BYTES: usize = 512 << 20;
+
+type Kernel = fn(&Call<'_>) -> Result<ArrayRef>;
+
+pub(crate) const fn to_text(name: &'static str, takes: &'static [Arg], kernel: Kernel) -> Definition {
+    Definition::new(name, takes, |_| DataType::Utf8, Body::Kernel(kernel))
+}
+
+pub(crate) const fn to_boolean(name: &'static str, takes: &'static [Arg], kernel: Kernel) -> Definition {
+    Definition::new(name, takes, |_| DataType::Boolean, Body::Kernel(kernel))
+}
+
+pub(super) const fn to_integer(name: &'static str, takes: &'static [Arg], kernel: Kernel) -> Definition {
+    Definition::new(name, takes, |_| DataType::Int32, Body::Kernel(kernel))
+}
+
+pub(super) const fn to_bytes(name: &'static str, takes: &'static [Arg], kernel: Kernel) -> Definition {
+    Definition::new(name, takes, |_| DataType::Binary, Body::Kernel(kernel))
+}
+
+pub(super) const fn to_text_array(name: &'static str, takes: &'static [Arg], kernel: Kernel) -> Definition {
+    Definition::new(name, takes, |_| DataType::new_list(DataType::Utf8, true), Body::Kernel(kernel))
+}
+
+fn check_size(bytes: usize) -> Result<()> {
+    if bytes > MOST_BYTES {
+        return Err(SqlState::ProgramLimitExceeded.error("a function of text would make more than 512 MB at once"));
+    }
+    Ok(())
+}
+
+pub(super) fn is_null(call: &Call<'_>, index: usize, row: usize) -> bool {
+    call.args.get(index).is_none_or(|arg| arg.is_null(row))
+}
+
+/// A row's value of a `Bytes` argument.
+pub(super) fn bytes_of<'a>(call: &'a Call<'_>, index: usize, row: usize) -> &'a [u8] {
+    call.args.get(index).and_then(|arg| arg.as_binary_opt::<i32>()).map_or(&[], |array| array.value(row))
+}
+
+/// The byte offset that follows the first `count` characters, if the text has so many.
+pub(super) fn offset_of(text: &str, count: usize) -> Option<usize> {
+    if text.as_bytes().get(..count)?.is_ascii() {
+        return Some(count);
+    }
+    text.char_indices().map(|(offset, _)| offset).chain([text.len()]).nth(count)
+}
+
+/// The position, from 1, of the character at a byte offset.
+pub(super) fn position(text: &str, offset: usize) -> usize {
+    text[..offset].chars().count() + 1
+}
+
+pub(crate) fn booleans(call: &Call<'_>, row: impl FnMut(usize) -> Result<Option<bool>>) -> Result<ArrayRef> {
+    Ok(Arc::new(call.each::<_, BooleanArray>(row)?))
+}
+
+/// Lengths, positions and counts, which are INT in both engines.
+pub(super) fn integers(call: &Call<'_>, mut row: impl FnMut(usize) -> Result<Option<usize>>) -> Result<ArrayRef> {
+    let narrow =
+        |value| i32::try_from(value).map_err(|_| SqlState::NumericValueOutOfRange.error("integer out of range"));
+    Ok(Arc::new(call.each::<_, Int32Array>(|index| row(index)?.map(narrow).transpose())?))
+}
+
+/// Results that are parts of an argument, and so need no limit.
+pub(super) fn slices<'a>(call: &Call<'_>, row: impl FnMut(usize) -> Result<Option<&'a str>>) -> Result<ArrayRef> {
+    Ok(Arc::new(call.each::<_, StringArray>(row)?))
+}
+
+/// Results that are at most a few times as long as their argument.
+pub(super) fn binaries(call: &Call<'_>, mut row: impl FnMut(usize) -> Result<Option<Vec<u8>>>) -> Result<ArrayRef> {
+    let mut total = 0;
+    Ok(Arc::new(call.each::<_, BinaryArray>(|index| {
+        let bytes = row(index)?;
+        total += bytes.as_ref().map_or(0, Vec::len);
+        check_size(total).map(|()| bytes)
+    })?))
+}
+
+/// The text of one row, as it is written.
+#[derive(Default)]
+pub(crate) struct Output {
+    text: String,
+    earlier_rows_bytes: usize,
+}
+
+impl Output {
+    pub(crate) fn push(&mut self, text: &str) -> Result<()> {
+        check_size(self.earlier_rows_bytes + self.text.len() + text.len())?;
+        self.text.push_str(text);
+        Ok(())
+    }
+
+    pub(crate) fn push_char(&mut self, character: char) -> Result<()> {
+        check_size(self.earlier_rows_bytes + self.text.len() + character.len_utf8())?;
+        self.text.push(character);
+        Ok(())
+    }
+
+    /// Refuses at once what would be too long in the end.
+    pub(super) fn check_room(&self, bytes: usize) -> Result<()> {
+        check_size(bytes.saturating_add(self.earlier_rows_bytes + self.text.len()))
+    }
+
+    pub(super) fn extend(&mut self, characters: impl IntoIterator<Item = char>) -> Result<()> {
+        characters.into_iter().try_for_each(|character| self.push_char(character))
+    }
+
+    pub(super) fn written(&mut self) -> &mut str {
+        &mut self.text
+    }
+}
+
+/// Writes a text for each row that has no NULL argument. A row that gives `false` is NULL.
+pub(crate) fn texts(call: &Call<'_>, mut row: impl FnMut(usize, &mut Output) -> Result<bool>) -> Result<ArrayRef> {
+    let (mut builder, mut output) = (StringBuilder::with_capacity(call.rows().len(), 0), Output::default());
+    for index in call.rows() {
+        output.text.clear();
+        output.earlier_rows_bytes = builder.values_slice().len();
+        let has_value = call.args.iter().all(|arg| arg.is_valid(index)) && row(index, &mut output)?;
+        builder.append_option(has_value.then_some(&output.text));
+    }
+    Ok(Arc::new(builder.finish()))
+}
+
+/// The same, where only a NULL argument makes a row NULL.
+pub(crate) fn written(call: &Call<'_>, mut row: impl FnMut(usize, &mut Output) -> Result<()>) -> Result<ArrayRef> {
+    texts(call, |index, output| row(index, output).map(|()| true))
+}
+
+/// The items of one row's array, as they are added.
+pub(super) struct Items<'a>(&'a mut StringBuilder);
+
+impl Items<'_> {
+    pub(super) fn push(&mut self, item: Option<&str>) -> Result<()> {
+        check_size(self.0.values_slice().len() + self.0.len() * size_of::<i32>() + item.map_or(0, str::len))?;
+        self.0.append_option(item);
+        Ok(())
+    }
+}
+
+/// Makes an array for each row whose first `strict` arguments are not NULL. A row that gives `false` is NULL.
+pub(super) fn text_arrays(
+    call: &Call<'_>,
+    strict: usize,
+    mut row: impl FnMut(usize, &mut Items<'_>) -> Result<bool>,
+) -> Result<ArrayRef> {
+    let mut builder = ListBuilder::new(StringBuilder::new());
+    for index in call.rows() {
+        let is_given = call.args.iter().take(strict).all(|arg| arg.is_valid(index));
+        let has_value = is_given && row(index, &mut Items(builder.values()))?;
+        builder.append(has_value);
+    }
+    Ok(Arc::new(builder.finish()))
+}

@@ -1,0 +1,48 @@
+//! Scalar functions of text and bytes, and the operators LIKE and SIMILAR TO.
+//!
+//! Lengths and positions count Unicode's code points in both dialects.
+
+mod arguments;
+mod case;
+mod characters;
+mod codecs;
+mod concat;
+mod encoding;
+mod hash;
+pub(super) mod kernel;
+mod like;
+mod regexp;
+mod search;
+mod split;
+mod substring;
+mod url;
+
+pub(crate) use like::like;
+pub(crate) use regexp::similar_to;
+
+use crate::functions::definition::Definition;
+use crate::functions::entry::Entry;
+
+pub(crate) static CATALOGS: &[&[Entry]] = &[
+    characters::CATALOG,
+    case::CATALOG,
+    concat::CATALOG,
+    substring::CATALOG,
+    search::CATALOG,
+    split::CATALOG,
+    regexp::CATALOG,
+    encoding::CATALOG,
+    hash::CATALOG,
+    url::CATALOG,
+];
+
+/// The definitions that the catalog reaches only through other expressions.
+pub(crate) static INTERNAL: &[&Definition] = &[
+    &encoding::INT_TO_HEX,
+    &like::FLINK_LIKE_PATTERN,
+    &like::PG_LIKE_PATTERN,
+    &regexp::FLINK_SIMILAR_TO,
+    &regexp::PG_REGEXP_INSTR,
+    &regexp::PG_REGEXP_SUBSTRING,
+    &regexp::PG_SIMILAR_TO,
+];

@@ -1,0 +1,78 @@
+//! Comparisons of values, of rows and with lists, and the keys by which values are sorted and grouped.
+
+use datafusion::arrow::datatypes::DataType;
+use datafusion::logical_expr::{Expr, Operator, binary_expr};
+
+use super::common::Purpose;
+use super::{Typed, Typer, no_such_operator};
+use crate::functions::casts::CORRECTED;
+use crate::functions::keys::{ARRAY_ORDER, FLOAT_KEY, INTERVAL_KEY};
+use crate::{Result, SqlState};
+
+impl Typer {
+    /// A value whose plain equality is SQL's. Intervals are equal if they are equally long.
+    pub(crate) fn equality_key(&self, value: Typed) -> Result<Typed> {
+        match value.data_type {
+            DataType::Interval(_) => self.call(&INTERVAL_KEY, &[value]),
+            _ => Ok(value),
+        }
+    }
+
+    /// The same for operators that compare bits, as sorts do. They must see one zero and one NaN.
+    pub(crate) fn sort_key(&self, value: Typed) -> Result<Typed> {
+        if value.data_type.is_floating() { self.call(&FLOAT_KEY, &[value]) } else { self.equality_key(value) }
+    }
+
+    /// The type in which `op` takes the values.
+    pub(crate) fn compared_type(&self, values: &[Typed], op: Operator) -> Result<DataType> {
+        let common = self.common_type(values, Purpose::Comparing).map_err(|types| {
+            let [left, right] = types.map(|data_type| Typed::new(Expr::default(), data_type));
+            no_such_operator(&left, op, &right)
+        })?;
+        Ok(if common.is_null() { DataType::Utf8 } else { common })
+    }
+
+    /// The values in the form in which they are compared with each other.
+    pub(crate) fn comparable(&self, values: Vec<Typed>, op: Operator) -> Result<Vec<Typed>> {
+        let common = self.compared_type(&values, op)?;
+        values.into_iter().map(|value| self.equality_key(self.cast(value, &common)?)).collect()
+    }
+
+    pub(super) fn compare(&self, left: Typed, op: Operator, right: Typed) -> Result<Typed> {
+        let mut both = self.comparable(vec![left, right], op)?;
+        let is_ordering = matches!(op, Operator::Lt | Operator::LtEq | Operator::Gt | Operator::GtEq);
+        if is_ordering && self.is_postgres() && matches!(both[0].data_type, DataType::List(_)) {
+            both = vec![self.call(&ARRAY_ORDER, &both)?, Typed::literal(0_i32)];
+        }
+        let mut both = both.into_iter().map(|it| it.expr);
+        Ok(Typed::truth(binary_expr(both.next().unwrap_or_default(), op, both.next().unwrap_or_default())))
+    }
+
+    /// Rows are compared field by field, so that a NULL makes the result unknown only where it could decide.
+    pub(crate) fn compare_rows(&self, left: Vec<Typed>, op: Operator, right: Vec<Typed>) -> Result<Typed> {
+        if left.len() != right.len() {
+            return Err(SqlState::SyntaxError.error("rows that are compared must have the same number of fields"));
+        }
+        let mut later: Option<Expr> = None;
+        for (left, right) in left.into_iter().zip(right).rev() {
+            let compared = |op| self.compare(left.clone(), op, right.clone()).map(|it| it.expr);
+            later = Some(match (later, op) {
+                (None, _) => compared(op)?,
+                (Some(later), Operator::Eq | Operator::IsNotDistinctFrom) => compared(op)?.and(later),
+                (Some(later), Operator::NotEq | Operator::IsDistinctFrom) => compared(op)?.or(later),
+                (Some(later), _) => {
+                    let strictly =
+                        if matches!(op, Operator::Lt | Operator::LtEq) { Operator::Lt } else { Operator::Gt };
+                    compared(strictly)?.or(compared(Operator::Eq)?.and(later))
+                }
+            });
+        }
+        self.call(&CORRECTED, &[Typed::truth(later.unwrap_or_default())])
+    }
+
+    pub(crate) fn in_list(&self, value: Typed, list: Vec<Typed>, negated: bool) -> Result<Typed> {
+        let mut all = self.comparable([value].into_iter().chain(list).collect(), Operator::Eq)?.into_iter();
+        let value = all.next().map(|it| it.expr).unwrap_or_default();
+        Ok(Typed::truth(value.in_list(all.map(|it| it.expr).collect(), negated)))
+    }
+}

@@ -1,0 +1,6 @@
+CREATE TABLE orders (site STRING, ts TIMESTAMP(3), day AS DATE_FORMAT(ts, 'YYYY/MM/DD'));
+INSERT INTO orders VALUES (NULL, '2022-08-01 11:07:00'), ('usa', '2022-08-02 12:30:00');
+CREATE VIEW shown AS
+SELECT to_char(ts, 'yyyy-MM-dd HH:mm') AS a, DATE_FORMAT(ts, 'YYYY-MM-DD HH24:MI') AS b, CONCAT(site, '!') AS c, day FROM orders;
+CREATE PROJECTION by_start AS SELECT SUBSTR(site, 0, 2), COUNT(*) FROM orders GROUP BY 1;
+ALTER PROJECTION by_start REFRESH;
