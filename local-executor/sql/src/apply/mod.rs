@@ -53,11 +53,11 @@ pub(crate) fn join(left: LogicalPlan, right: LogicalPlan, kind: JoinType, on: Op
     )?))
 }
 
-fn columns(plan: &LogicalPlan) -> Vec<Expr> {
+pub(crate) fn columns(plan: &LogicalPlan) -> Vec<Expr> {
     plan.schema().columns().into_iter().map(Expr::Column).collect()
 }
 
-fn project(input: LogicalPlan, values: impl IntoIterator<Item = Expr>) -> Result<LogicalPlan> {
+pub(crate) fn project(input: LogicalPlan, values: impl IntoIterator<Item = Expr>) -> Result<LogicalPlan> {
     Ok(LogicalPlan::Projection(Projection::try_new(values.into_iter().collect(), Arc::new(input))?))
 }
 

@@ -23,9 +23,10 @@ use std::collections::HashSet;
 
 use datafusion::arrow::datatypes::{DataType, SchemaRef};
 use datafusion::common::DFSchema;
-use datafusion::logical_expr::{Expr, LogicalPlan, Projection};
+use datafusion::logical_expr::{Expr, LogicalPlan};
 use datafusion::sql::sqlparser::ast;
 
+use crate::apply::project;
 use crate::typing::{Typed, Typer};
 use crate::{Dialect, Planner, Result, SqlError, SqlState};
 use scope::Scope;
@@ -90,10 +91,6 @@ impl<'a> Binder<'a> {
 fn columns_of(plan: &LogicalPlan) -> Vec<Typed> {
     let columns = plan.schema().iter();
     columns.map(|(table, field)| Typed::new(Expr::from((table, field)), field.data_type().clone())).collect()
-}
-
-fn project(input: LogicalPlan, values: impl IntoIterator<Item = Expr>) -> Result<LogicalPlan> {
-    Ok(LogicalPlan::Projection(Projection::try_new(values.into_iter().collect(), input.into())?))
 }
 
 fn syntax_error(message: impl Into<String>) -> SqlError {

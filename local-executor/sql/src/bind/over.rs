@@ -350,7 +350,7 @@ fn with_computed_keys(input: LogicalPlan, calls: &mut [Expr]) -> Result<LogicalP
     if computed.is_empty() {
         return Ok(input);
     }
-    let own = super::columns_of(&input).into_iter().map(|column| column.expr);
+    let own = crate::apply::columns(&input).into_iter();
     super::project(input, own.chain(computed.into_iter().map(|(value, name)| value.alias(name))))
 }
 

@@ -15,7 +15,7 @@ use crate::SqlState;
 use crate::time::{DAY, tick};
 
 /// What one call may make for one batch of rows.
-const MOST_BYTES: f64 = (512 << 20) as f64;
+pub(super) const MOST_BYTES: usize = 512 << 20;
 
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Capped(Arc<ScalarUDF>);
@@ -99,7 +99,7 @@ impl ScalarUDFImpl for Capped {
     }
 
     fn invoke_with_args(&self, call: ScalarFunctionArgs) -> Result<ColumnarValue> {
-        if self.bytes(&ColumnarValue::values_to_arrays(&call.args)?)? > MOST_BYTES {
+        if self.bytes(&ColumnarValue::values_to_arrays(&call.args)?)? > MOST_BYTES as f64 {
             let message = format!("{} would make more than 512 MB at once", self.name());
             return Err(SqlState::ProgramLimitExceeded.error(message).into());
         }

@@ -9,11 +9,9 @@ use datafusion::arrow::compute::interleave;
 use datafusion::arrow::datatypes::{DataType, Field, Float32Type, Float64Type};
 use datafusion::arrow::row::{RowConverter, Rows, SortField};
 
+use crate::functions::capped::MOST_BYTES;
 use crate::functions::definition::{Call, Typing};
 use crate::{Result, SqlError, SqlState};
-
-/// What one call may make for one batch of rows.
-const MOST_BYTES: usize = 512 << 20;
 
 pub(super) fn check_size(bytes: usize) -> Result<()> {
     if bytes > MOST_BYTES {

@@ -7,12 +7,11 @@ use datafusion::arrow::array::{ArrayRef, StringBuilder};
 
 use super::java::Pattern;
 use super::postgres::Template;
+use crate::functions::capped::MOST_BYTES;
 use crate::functions::definition::{Call, LastCompiled};
 use crate::time::{Nanos, Zone};
 use crate::{Result, SqlState};
 
-/// What one call may make for one batch of rows.
-const MOST_BYTES: usize = 512 << 20;
 /// The pattern of a call that has none.
 pub(super) const DEFAULT_PATTERN: &str = "yyyy-MM-dd HH:mm:ss";
 

@@ -8,11 +8,9 @@ use datafusion::arrow::array::{
 };
 use datafusion::arrow::datatypes::DataType;
 
+use crate::functions::capped::MOST_BYTES;
 use crate::functions::definition::{Arg, Body, Call, Definition};
 use crate::{Result, SqlState};
-
-/// What one call may make for one batch of rows.
-const MOST_BYTES: usize = 512 << 20;
 
 type Kernel = fn(&Call<'_>) -> Result<ArrayRef>;
 
