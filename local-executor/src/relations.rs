@@ -218,10 +218,10 @@ impl<'a> Scope<'a> {
             }
             (Opened::View(query), Body::View(view)) => {
                 self.count_expansion()?;
-                self.within(object).plan(
-                    query,
-                    &settings.of_definition(&view.default_schema, &view.other_schemas, dialect_of(&view.dialect)),
-                )
+                let mut settings =
+                    settings.of_definition(&view.default_schema, &view.other_schemas, dialect_of(&view.dialect));
+                settings.zone_of_literals = view.time_zone.as_deref().map(Zone::parse).transpose()?;
+                self.within(object).plan(query, &settings)
             }
             (Opened::Projection(projection), _) => shown_in_zone(projection.definition.plan_via(object.id)?, settings),
             _ => Err(SqlState::WrongObjectType.error(format!("\"{name}\" is a {}, and has no rows", kind_of(object)))),

@@ -108,6 +108,9 @@ pub struct View {
     pub widths: Widths,
     #[serde(default = "dialect_of_format_1")]
     pub dialect: String,
+    /// That of its literals. With none, it is the reader's.
+    #[serde(default)]
+    pub time_zone: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

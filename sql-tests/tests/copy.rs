@@ -101,3 +101,16 @@ async fn psql_copies_out_what_it_copies_back_in() {
         );
     }
 }
+
+/// Postgres 15 stores the same.
+#[tokio::test]
+async fn values_are_read_as_postgres_reads_them() {
+    let server = serve();
+    let client = server.connect().await;
+    client.run("SET TIME ZONE 'America/New_York'").await;
+    client.run("CREATE TABLE t (d DATE, ts TIMESTAMP(3), tz TIMESTAMPTZ, b BYTEA, r REAL)").await;
+    let copy = async |row: &str| client.copy("COPY t FROM STDIN (FORMAT csv)", [row]).await;
+    copy("2024-01-01T23:00:00-08:00,2024-01-01 10:00:00.9996,2024-11-03 01:30,a\\101,1").await.unwrap();
+    assert_eq!(client.run("SELECT * FROM t").await, "2024-01-01 2024-01-01 10:00:01 2024-11-03 01:30:00-05 \\x6141 1");
+    assert_eq!(copy(",,,,1e50").await.unwrap_err().code().unwrap().code(), "22003");
+}

@@ -69,6 +69,22 @@ async fn a_job_of_format_1_keeps_the_types_of_its_state() {
     until(&client, "SELECT * FROM totals", "1 1659351600 2.25 3.25").await;
 }
 
+/// `formats/1-differences.sql` made this one, whose jobs keep hashes and differences of timestamps.
+#[tokio::test]
+async fn jobs_of_format_1_with_hashes_and_differences_of_timestamps_go_on() {
+    let mut server = Server::stopped(BINARY, &["serve"]);
+    copy_tree(&repository("sql-tests/formats/1-differences"), &server.data_dir());
+    server.resume();
+    let client = server.connect().await;
+    client.run("RESUME JOB 'hashed'; RESUME JOB 'longest'; RESUME JOB 'ranked'").await;
+    client.run("INSERT INTO t VALUES ('a', '2022-08-01 11:00:00', '2022-08-01 11:00:01')").await;
+    until(&client, "SELECT * FROM hashed", "0cc175b9c0f1b6a831c399e269772661 2").await;
+    until(&client, "SELECT * FROM ranked ORDER BY place", "a 1 1\na 2 90000").await;
+    assert_eq!(client.run("SELECT * FROM longest").await, "a 90000");
+    client.run("INSERT INTO t VALUES ('a', '2022-08-01 11:00:00', '2022-08-03 11:00:00')").await;
+    until(&client, "SELECT * FROM longest", "a 172800").await;
+}
+
 /// `formats/2.sql` made this one.
 #[tokio::test]
 async fn a_data_directory_of_format_2_opens_whole() {

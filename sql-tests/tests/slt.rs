@@ -51,6 +51,7 @@ files! {
     slt / partitions,
     slt / streams,
     slt / subqueries,
+    slt / optimizer,
     slt / text_functions,
     slt / zipper,
 }

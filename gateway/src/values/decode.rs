@@ -8,7 +8,7 @@ use datafusion::arrow::buffer::OffsetBuffer;
 use datafusion::arrow::datatypes::{DataType, Field, IntervalMonthDayNano};
 use datafusion::common::ScalarValue;
 use hopgate_executor::sql::time::Zone;
-use hopgate_executor::sql::{Result, SqlError, SqlState, array_items, convert_array, from_text};
+use hopgate_executor::sql::{Result, SqlError, SqlState, array_items, convert_array, from_postgres_text, from_text};
 use hopgate_executor::{Column, PgType, Scalar};
 
 use super::{DAYS_TO_2000, MICROS_TO_2000};
@@ -52,16 +52,8 @@ impl Decoder<'_> {
         let texts = texts.collect::<Result<StringArray>>()?;
         match (kind.scalar, target) {
             (Scalar::Numeric, None) => decimal_type(&texts).and_then(|narrowest| from_text(texts, &narrowest, zone)),
-            // JDBC puts an offset after a date, and after a time.
-            (Scalar::Date, _) => convert_array(
-                &from_text(texts, &PgType::from(Scalar::Timestamp).data_type(zone), zone)?,
-                &natural,
-                zone,
-            ),
-            (Scalar::Time, _) => {
-                from_text(texts.iter().map(|it| it?.split(['+', '-']).next()).collect(), &natural, zone)
-            }
-            _ => from_text(texts, target.unwrap_or(&natural), zone),
+            (Scalar::Date | Scalar::Time, _) => from_postgres_text(texts, &natural, zone),
+            _ => from_postgres_text(texts, target.unwrap_or(&natural), zone),
         }
     }
 

@@ -9,7 +9,7 @@ use datafusion::arrow::array::{Array, ArrayRef, RecordBatch, RecordBatchOptions,
 use datafusion::arrow::datatypes::{DataType, Field, SchemaRef, TimeUnit};
 use encoding_rs::{Decoder, Encoding};
 use hopgate_sql::time::{Zone, parse_any_timestamp, parse_timestamp, write_timestamp};
-use hopgate_sql::{CopyFormat, Result, SqlError, SqlState, from_text, type_name};
+use hopgate_sql::{CopyFormat, Result, SqlError, SqlState, from_postgres_text, type_name};
 
 use crate::formats::csv::likelier_separator;
 
@@ -297,7 +297,7 @@ impl RowDecoder {
                 "the column is NOT NULL, but the value is NULL",
             ));
         }
-        let error = match from_text(texts.clone(), field.data_type(), &self.zone) {
+        let error = match from_postgres_text(texts.clone(), field.data_type(), &self.zone) {
             Ok(values) => return Ok(values),
             Err(error) => error,
         };
@@ -306,8 +306,8 @@ impl RowDecoder {
         } else {
             texts
         };
-        from_text(texts.clone(), field.data_type(), &self.zone).map_err(|_| {
-            let is_bad = |row: &usize| from_text(texts.slice(*row, 1), field.data_type(), &self.zone).is_err();
+        from_postgres_text(texts.clone(), field.data_type(), &self.zone).map_err(|_| {
+            let is_bad = |row: &usize| from_postgres_text(texts.slice(*row, 1), field.data_type(), &self.zone).is_err();
             match (0..texts.len()).find(is_bad).filter(|_| error.state != SqlState::FeatureNotSupported) {
                 Some(row) => {
                     let text: String = texts.value(row).chars().take(100).collect();

@@ -28,6 +28,39 @@ pub fn from_text(texts: StringArray, data_type: &DataType, zone: &Zone) -> Resul
     }
 }
 
+/// The same as Postgres reads a value of COPY or a parameter.
+pub fn from_postgres_text(texts: StringArray, data_type: &DataType, zone: &Zone) -> Result<ArrayRef> {
+    match data_type {
+        DataType::Binary => {
+            Ok(Arc::new(texts.iter().map(|text| text.map(bytea).transpose()).collect::<Result<BinaryArray>>()?))
+        }
+        _ if data_type.is_temporal() || data_type.is_floating() => {
+            Caster { dialect: Dialect::Postgres, zone, is_lenient: false }
+                .cast(&(Arc::new(texts) as ArrayRef), data_type)
+        }
+        _ => from_text(texts, data_type, zone),
+    }
+}
+
+/// Besides `\x48656c`, Postgres has `\\` for a backslash, and `\110` for a byte in octal.
+fn bytea(text: &str) -> Result<Vec<u8>> {
+    let (mut rest, mut read) = (text.as_bytes(), Vec::with_capacity(text.len()));
+    while !text.starts_with("\\x") {
+        let byte;
+        (byte, rest) = match rest {
+            [] => return Ok(read),
+            [b'\\', b'\\', rest @ ..] => (b'\\', rest),
+            [b'\\', a @ b'0'..=b'3', b @ b'0'..=b'7', c @ b'0'..=b'7', rest @ ..] => {
+                ((a - b'0') << 6 | (b - b'0') << 3 | (c - b'0'), rest)
+            }
+            [b'\\', ..] => return Err(SqlState::InvalidTextRepresentation.error("invalid escape in a bytea")),
+            [byte, rest @ ..] => (*byte, rest),
+        };
+        read.push(byte);
+    }
+    bytes(text)
+}
+
 /// Postgres's `\x48656c`, or else the text's own bytes.
 fn bytes(text: &str) -> Result<Vec<u8>> {
     let Some(digits) = text.strip_prefix("\\x") else {

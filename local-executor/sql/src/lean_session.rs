@@ -25,6 +25,7 @@ use datafusion::prelude::SessionConfig;
 
 use crate::apply::ApplyPlanner;
 use crate::compile;
+use crate::materialize::MaterializePlanner;
 use crate::memory::Share;
 use crate::rules::{ForgetOrderPlanner, finish};
 use crate::runtime::{OPTIONS, PROPERTIES};
@@ -87,6 +88,7 @@ impl Session for LeanSession {
             Arc::new(WindowPlanner),
             Arc::new(ForgetOrderPlanner),
             Arc::new(ApplyPlanner),
+            Arc::new(MaterializePlanner),
         ])
         .create_physical_plan(&finish(plan.clone())?, self)
         .await

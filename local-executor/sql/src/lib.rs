@@ -20,6 +20,7 @@ mod from_text;
 mod functions;
 mod job_settings;
 mod lean_session;
+mod materialize;
 mod memory;
 mod name;
 mod nested;
@@ -46,7 +47,7 @@ pub use blocking_scan::{Emit, blocking_scan, unblocked};
 pub use codec::Codec;
 pub use dialect::Dialect;
 pub use error::{Notice, Result, SqlError, SqlState};
-pub use from_text::from_text;
+pub use from_text::{from_postgres_text, from_text};
 pub use functions::{
     BuiltIn, Convert, Revisions, Shift, UserFunction, built_in_functions, constant, convert_array, floor_to,
     is_processing_time, key_of, revisions_in,

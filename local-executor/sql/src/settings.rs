@@ -47,6 +47,8 @@ pub struct Settings {
     /// Expressions have the types that they have in the state of a job of format 1. An integer literal makes CASE and its
     /// kin a BIGINT, SIGN of an integer is a DOUBLE, and an epoch and `::numeric` are decimals with a fixed scale.
     pub has_released_types: bool,
+    /// Within a view of Postgres's dialect: the zone in which it was made, and in which its literals are read.
+    pub zone_of_literals: Option<Zone>,
     /// Where names without a schema are found. Never empty.
     path: Arc<[String]>,
     /// Who is connected, and to which name. Cached plans are kept by settings, and so for each role apart.
@@ -127,6 +129,7 @@ impl Default for Settings {
             zone: Zone::default(),
             dialect: None,
             has_released_types: false,
+            zone_of_literals: None,
             path: [Name::DEFAULT_SCHEMA.into()].into(),
             role: "".into(),
             database: "hopgate".into(),
@@ -151,7 +154,7 @@ impl Settings {
     /// The settings under which a stored definition is planned for this connection.
     pub fn of_definition(&self, schema: &str, other_schemas: &[String], dialect: Dialect) -> Self {
         let path = [schema.to_owned()].into_iter().chain(other_schemas.iter().cloned()).collect();
-        Self { path, dialect: Some(dialect), ..self.clone() }
+        Self { path, dialect: Some(dialect), zone_of_literals: None, ..self.clone() }
     }
 
     /// The dialect of a statement. `is_flinks` says that it has Flink's syntax, or runs as a stream.
@@ -213,13 +216,10 @@ impl Settings {
         match (key.eq_ignore_ascii_case("TimeZone"), self.dialect) {
             (true, Some(Dialect::Flink)) => Zone::parse(&value).map_or(value, |zone| zone.name().to_string()),
             (true, _) if let Ok(hours) = value.trim().parse::<f64>() => {
-                let minutes = (hours * 60.0).round() as i64;
-                format!(
-                    "{}{}:{:02}",
-                    if hours < 0.0 { '-' } else { '+' },
-                    minutes.unsigned_abs() / 60,
-                    minutes.unsigned_abs() % 60
-                )
+                let (minutes, [east, west]) =
+                    ((hours.abs() * 60.0).round() as u64, if hours < 0.0 { ['-', '+'] } else { ['+', '-'] });
+                let offset = format!("{:02}:{:02}", minutes / 60, minutes % 60);
+                format!("<{east}{0}>{west}{0}", offset.strip_suffix(":00").unwrap_or(&offset))
             }
             (true, _) if value.trim().starts_with(['+', '-']) => format!("UTC{}", value.trim()),
             _ => value,
@@ -345,9 +345,9 @@ fn find(key: &str) -> Result<(&'static str, &'static str)> {
     })
 }
 
-/// Whether a zone is letters and then an offset, such as `GMT-8`.
+/// Whether a zone is a label and then an offset, such as `GMT-8` or `<+08>-08`.
 fn is_posix(zone: &str) -> bool {
-    let offset = zone.trim().trim_start_matches(|it: char| it.is_ascii_alphabetic());
+    let offset = Zone::without_label(zone);
     offset.len() < zone.trim().len() && offset.starts_with(['+', '-'])
 }
 

@@ -1,7 +1,7 @@
 //! CREATE VIEW.
 
 use hopgate_manager::{Body, Object, View};
-use hopgate_sql::{Name, Notice, ObjectKind, Result, SqlState, analyze, parse_query, without_marks};
+use hopgate_sql::{Dialect, Name, Notice, ObjectKind, Result, SqlState, analyze, parse_query, without_marks};
 use uuid::Uuid;
 
 use super::Change;
@@ -47,6 +47,8 @@ impl Change {
             default_schema: self.settings.schema().into(),
             other_schemas: self.settings.path()[1..].into(),
             dialect: self.settings.dialect_of(&query).name().into(),
+            time_zone: (self.settings.dialect_of(&query) == Dialect::Postgres)
+                .then(|| self.settings.zone.name().to_string()),
             widths: self.objects.widths(&reads),
         });
         let object = match replaced {

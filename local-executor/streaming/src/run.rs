@@ -149,7 +149,16 @@ impl Run {
     ) -> Result<Self> {
         let layout: Vec<_> = plan.stages.iter().map(|stage| stage.layout.clone()).collect();
         let has_state = progress.layout.iter().chain(&layout).any(|it| !it.is_empty());
-        if progress.number > 0 && has_state && !progress.layout.iter().map(encoded).eq(layout.iter().map(encoded)) {
+        // An earlier version may have kept the sink's rows, since it did not see that they have the sink's key.
+        let stored = match progress.layout.split_last() {
+            Some((last, rest))
+                if plan.has_key_of_sink && rest.len() == layout.len() && last.starts_with("top 1 true") =>
+            {
+                rest
+            }
+            _ => &progress.layout,
+        };
+        if progress.number > 0 && has_state && !stored.iter().map(encoded).eq(layout.iter().map(encoded)) {
             return Err(SqlState::ObjectNotInPrerequisiteState
                 .error("the job's state does not fit its plan, whose tables or functions have changed")
                 .with_detail(

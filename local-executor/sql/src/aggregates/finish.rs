@@ -105,6 +105,7 @@ impl ScalarUDFImpl for Last {
 pub(crate) enum Percentile {
     Continuous,
     Discrete,
+    DiscreteDescending,
 }
 
 impl Percentile {
@@ -133,13 +134,14 @@ impl Percentile {
             let rank = fraction.map(|fraction| match self {
                 Self::Continuous => fraction * (total - 1.0),
                 Self::Discrete => ((fraction * total).ceil() - 1.0).max(0.0),
+                Self::DiscreteDescending => (total - (fraction * total).ceil().max(1.0)).max(0.0),
             });
             lower.push(rank.and_then(|rank| at_rank(rank.floor())));
             upper.push(rank.and_then(|rank| at_rank(rank.ceil())));
             weights.push(rank.unwrap_or_default().fract());
         }
         let pick = |items: Vec<Option<u32>>| take(values, &UInt32Array::from(items), None);
-        if self == Self::Discrete {
+        if self != Self::Continuous {
             return Ok(pick(lower)?);
         }
         let (lower, upper) = (cast(&pick(lower)?, &DataType::Float64)?, cast(&pick(upper)?, &DataType::Float64)?);
@@ -158,6 +160,7 @@ impl ScalarUDFImpl for Percentile {
         match self {
             Self::Continuous => "interpolated_percentile",
             Self::Discrete => "discrete_percentile",
+            Self::DiscreteDescending => "descending_percentile",
         }
     }
 
@@ -172,7 +175,7 @@ impl ScalarUDFImpl for Percentile {
             _ => None,
         };
         match (self, value) {
-            (Self::Discrete, Some(value)) => Ok(value.clone()),
+            (Self::Discrete | Self::DiscreteDescending, Some(value)) => Ok(value.clone()),
             (Self::Continuous, Some(value)) if value.is_numeric() => Ok(DataType::Float64),
             (_, Some(value)) => Err(SqlState::DatatypeMismatch
                 .error(format!("cannot interpolate values of type {}", type_name(value)))

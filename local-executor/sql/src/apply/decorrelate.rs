@@ -30,7 +30,7 @@ pub(super) struct Numbered {
 
 pub(super) struct Decorrelator<'a>(pub(super) &'a [Parameter]);
 
-fn is_correlated(plan: &LogicalPlan) -> Result<bool> {
+pub(crate) fn is_correlated(plan: &LogicalPlan) -> Result<bool> {
     Ok(!parameters_of(plan)?.is_empty())
 }
 

@@ -67,6 +67,7 @@ impl ExtensionPlanner for ApplyPlanner {
             guard: compile(&apply.guard, apply.input.schema())?,
             arguments: compiled(&apply.arguments)?,
             probes: compiled(&apply.probes)?,
+            is_for_each_row: !apply.arguments.is_empty() && crate::materialize::is_volatile(&apply.rows)?,
         })))
     }
 }
@@ -79,6 +80,8 @@ struct ApplyExec {
     guard: Compiled,
     arguments: Vec<Compiled>,
     probes: Vec<Compiled>,
+    /// Rows with the same arguments do not share their answer, which is left to chance.
+    is_for_each_row: bool,
     properties: Arc<PlanProperties>,
 }
 
@@ -224,6 +227,8 @@ impl ApplyExec {
         let (first, mut fresh, mut bytes) = (numbering.known.len() as u32, Vec::new(), 0);
         let numbers = guard.as_boolean().iter().enumerate().map(|(row, is_asked)| {
             let key = keys.as_ref().map_or(&[][..], |keys| keys.row(row).data());
+            let own = self.is_for_each_row.then(|| [key, &numbering.known.len().to_le_bytes()].concat());
+            let key = own.as_deref().unwrap_or(key);
             is_asked.unwrap_or(false).then(|| {
                 numbering.known.get(key).copied().unwrap_or_else(|| {
                     numbering.known.insert(key.into(), first + fresh.len() as u32);

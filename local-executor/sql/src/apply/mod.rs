@@ -31,7 +31,7 @@ use datafusion::common::NullEquality;
 use datafusion::logical_expr::{Expr, Join, JoinConstraint, JoinType, LogicalPlan, Projection, lit};
 
 pub(crate) use call::{SubqueryCall, has_subquery, reads_columns_of};
-pub(crate) use decorrelate::with_sort_keys;
+pub(crate) use decorrelate::{is_correlated, with_sort_keys};
 pub(crate) use exec::ApplyPlanner;
 pub(crate) use lift::{Lifting, filter, join_on_subqueries, lateral, lift, lift_deferred};
 pub(crate) use node::{Apply, Question};

@@ -92,7 +92,10 @@ impl Binder<'_> {
             [key] if is_ranking && !args.is_empty() => {
                 args.insert(0, self.expression(&key.expr)?);
                 if key.options.asc == Some(false) {
-                    refuse_any([(call.name == "percentile_disc", "percentile_disc in descending order")])?;
+                    if let ("percentile_disc", [value, fraction]) = (call.name, &args[..]) {
+                        let found = self.percentile(Percentile::DiscreteDescending, value, fraction, &clauses)?;
+                        return found.ok_or_else(|| no_such_function(call.name, &args));
+                    }
                     let place = args.len() - 1 - usize::from(call.name == "approx_percentile_cont" && args.len() > 2);
                     args[place] = self.typer.binary(Typed::literal(1), Operator::Minus, args[place].clone())?;
                 }

@@ -129,6 +129,12 @@ fn cast(typer: &Typer, value: Typed, to: &ast::DataType, is_lenient: bool) -> Re
         _ => None,
     };
     match to {
+        Sql::Time(Some(digits @ ..6), _) if typer.is_postgres() => {
+            let seconds = typer.function("extract", &[Typed::literal("epoch"), value])?;
+            let seconds = typer.function("round", &[seconds, Typed::literal(*digits as i32)])?;
+            let second = Typed::literal(ScalarValue::new_interval_mdn(0, 0, 1_000_000_000));
+            typer.cast(typer.binary(second, datafusion::logical_expr::Operator::Multiply, seconds)?, &target)
+        }
         Sql::Binary(Some(_)) | Sql::Varbinary(Some(_)) => {
             Err(SqlError::unsupported("a cast to bytes of a given length"))
         }

@@ -67,18 +67,25 @@ impl Binder<'_> {
         }
     }
 
-    pub(super) fn sorted(&self, value: Expr, options: &ast::OrderByOptions) -> Sort {
+    /// Arrow puts the NULLs within a value where it puts a NULL value. In Postgres they are always the greatest.
+    pub(super) fn sorted(&self, value: Typed, options: &ast::OrderByOptions) -> Vec<Sort> {
         let asc = options.asc.unwrap_or(true);
-        Sort::new(value, asc, options.nulls_first.unwrap_or(asc != self.typer.is_postgres()))
+        let nulls_first = options.nulls_first.unwrap_or(asc != self.typer.is_postgres());
+        if self.typer.is_postgres() && value.data_type.is_nested() && nulls_first == asc {
+            return vec![Sort::new(value.expr.clone().is_null(), !nulls_first, true), Sort::new(value.expr, asc, !asc)];
+        }
+        vec![Sort::new(value.expr, asc, nulls_first)]
     }
 
     /// With DISTINCT an aggregate must be sorted by its argument itself, and not `by_keys`.
     pub(super) fn sort_keys(&mut self, keys: &[ast::OrderByExpr], by_keys: bool) -> Result<Vec<Sort>> {
         let one = |key: &ast::OrderByExpr| {
             let value = self.expression(&key.expr)?;
-            Ok(self.sorted(if by_keys { self.key(value)? } else { value }.expr, &key.options))
+            let sorts = self.sorted(if by_keys { self.key(value)? } else { value }, &key.options);
+            refuse_any([(!by_keys && sorts.len() > 1, "this place for NULLs among DISTINCT arrays")])?;
+            Ok(sorts)
         };
-        keys.iter().map(one).collect()
+        Ok(keys.iter().map(one).collect::<Result<Vec<_>>>()?.concat())
     }
 
     /// A window with what it takes from the one that it names.
@@ -285,7 +292,10 @@ impl Binder<'_> {
             }
             _ => return Err(no_such_function(name, args)),
         };
-        match over.is_filled.clone().filter(|_| is_also_aggregate) {
+        // DataFusion takes a NULL for the default.
+        let offset = args.get(1).map(count).transpose()?.filter(|it| it.expr.as_literal().is_none());
+        let is_given = offset.map(|it| it.expr.is_not_null());
+        match over.is_filled.clone().filter(|_| is_also_aggregate).into_iter().chain(is_given).reduce(Expr::and) {
             Some(is_filled) => typer.case(vec![(Typed::truth(is_filled), result)], None).map(Some),
             None => Ok(Some(result)),
         }

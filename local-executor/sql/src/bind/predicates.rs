@@ -125,18 +125,24 @@ impl Binder<'_> {
     }
 
     pub(super) fn compared(&mut self, left: &ast::Expr, op: Operator, right: &ast::Expr) -> Result<Typed> {
-        if let Some((left, right)) = row_fields(left).zip(row_fields(right)) {
-            let (left, right) = (self.expressions(&left)?, self.expressions(&right)?);
-            return self.typer.compare_rows(left, op, right);
-        }
         let is_wide = |side: &ast::Expr| row_fields(side).is_some_and(|fields| fields.len() > 1);
-        let is_subquery = |side: &ast::Expr| matches!(side, ast::Expr::Subquery(_));
-        if is_wide(left) && is_subquery(right) || is_subquery(left) && is_wide(right) {
-            return Err(SqlError::unsupported("comparing a row with a subquery's")
-                .with_hint("Write IN, or compare each field."));
+        let is_row = |side: &ast::Expr, other: &ast::Expr| {
+            row_fields(side).is_some() || matches!(side, ast::Expr::Subquery(_)) && is_wide(other)
+        };
+        if is_row(left, right) && is_row(right, left) {
+            let (left, right) = (self.fields(left)?, self.fields(right)?);
+            return self.typer.compare_rows(left, op, right);
         }
         let (left, right) = (self.expression(left)?, self.expression(right)?);
         self.typer.binary(left, op, right)
+    }
+
+    /// Those of a row that is written out, or of a subquery's only row.
+    fn fields(&mut self, row: &ast::Expr) -> Result<Vec<Typed>> {
+        let ast::Expr::Subquery(query) = row else { return self.expressions(&row_fields(row).unwrap_or_default()) };
+        let rows = self.query(query, Destination::default())?;
+        let column = |column: Typed| self.only_value(project(rows.clone(), [column.expr])?);
+        columns_of(&rows).into_iter().map(column).collect()
     }
 
     fn between(&mut self, [value, low, high]: [&ast::Expr; 3], negated: bool) -> Result<Typed> {

@@ -11,8 +11,9 @@ use super::aggregates::Clauses;
 use super::scope::Scope;
 use super::select::{Item, check_plain};
 use super::{Binder, columns_of, project, refuse_any, syntax_error};
-use crate::apply::{has_subquery, lift};
+use crate::apply::{has_subquery, is_correlated, lift};
 use crate::functions::{constant, library};
+use crate::materialize::{is_volatile, materialized};
 use crate::parse::marked;
 use crate::typing::Typed;
 use crate::{Result, SqlError, SqlState, folded, without_marks};
@@ -40,7 +41,12 @@ impl Binder<'_> {
                 return Err(SqlState::DuplicateTable.error(format!("WITH names \"{name}\" more than once")));
             }
             let rows = self.query(&named.query, Destination::default())?;
-            self.named_queries.push((name, renamed(rows, &named.alias)?));
+            let is_once = self.typer.is_postgres() && !self.is_stream() && is_volatile(&rows)?;
+            refuse_any([(
+                is_once && is_correlated(&rows)?,
+                "a volatile function in a WITH that reads an outer query",
+            )])?;
+            self.named_queries.push((name, renamed(if is_once { materialized(rows) } else { rows }, &named.alias)?));
         }
         let is_outermost = to.is_outermost;
         let rows =

@@ -242,13 +242,14 @@ impl Binder<'_> {
         }
         let mut plan = project(input, named)?;
         let columns = columns_of(&plan);
-        let key = |place: &usize| Ok(self.key(columns[*place].clone())?.expr);
+        let key = |place: &usize| self.key(columns[*place].clone());
         let sorts = keys.iter().zip(order).map(|(place, given)| Ok(self.sorted(key(place)?, &given.options)));
-        let sorts: Vec<Sort> = sorts.collect::<Result<_>>()?;
+        let sorts: Vec<Sort> = sorts.collect::<Result<Vec<_>>>()?.concat();
         if is_distinct {
             plan = self.distinct(plan)?;
         } else if !distinct_on.is_empty() {
-            let (number, partition) = (marked("row_number"), distinct_on.iter().map(key).collect::<Result<_>>()?);
+            let number = marked("row_number");
+            let partition = distinct_on.iter().map(|place| Ok(key(place)?.expr)).collect::<Result<_>>()?;
             let numbered = LogicalPlanBuilder::new(plan)
                 .window([Over::new(partition, sorts.clone()).row_number()?.alias(&number)])?;
             plan = numbered.filter(ident(number).eq(lit(1_u64)))?.build()?;

@@ -52,8 +52,7 @@ impl Caster<'_> {
             _ if !can_cast(from, to) => Err(cannot_cast(from, to)),
             (_, DataType::Utf8) => Ok(Arc::new(to_text(array, self.dialect, self.zone)?)),
             (_, DataType::Timestamp(unit, label)) if self.dialect == Dialect::Postgres && rounds(from, *unit) => {
-                let fine = if from.is_string() { TimeUnit::Microsecond } else { unit_of(from) };
-                let exact = self.convert(array, &DataType::Timestamp(fine, label.clone()))?;
+                let exact = self.convert(array, &DataType::Timestamp(unit_of(from), label.clone()))?;
                 let (values, fine) = raw_values(&exact)?;
                 let rounded = |value| ticks(nearest(Nanos::from(value) * tick(fine), tick(*unit)), *unit);
                 typed_values(values.try_unary::<_, Int64Type, _>(rounded)?, to)
@@ -67,7 +66,9 @@ impl Caster<'_> {
     }
 
     fn convert(self, array: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
-        Convert::new(array.data_type(), to, &self.zone.in_dialect(self.dialect), self.is_lenient)?.run(array)
+        Convert::new(array.data_type(), to, &self.zone.in_dialect(self.dialect), self.is_lenient)?
+            .in_dialect(self.dialect)
+            .run(array)
     }
 
     /// What becomes of a value that could not be cast.
@@ -80,9 +81,9 @@ fn unit_of(data_type: &DataType) -> TimeUnit {
     if let DataType::Timestamp(unit, _) = data_type { *unit } else { TimeUnit::Second }
 }
 
-/// Whether a cast to a timestamp of this unit may have more digits than it can keep. Postgres rounds them.
+/// Whether a cast between timestamps, to one of this unit, may have more digits than it can keep. Postgres rounds them.
 pub(crate) fn rounds(from: &DataType, unit: TimeUnit) -> bool {
-    tick(unit) > if from.is_string() { 1000 } else { tick(unit_of(from)) }
+    tick(unit) > tick(unit_of(from))
 }
 
 /// Postgres counts from the year 2000, and rounds a half away from there.

@@ -11,8 +11,8 @@ use datafusion::arrow::datatypes::DataType;
 
 use super::{Caster, cannot_cast};
 use crate::numeric::{Decimal, from_unscaled, is_exact, out_of_range_for};
-use crate::time::{DAY, parse_interval, parse_timestamp};
-use crate::{Dialect, Result, SqlError, SqlState, from_text, type_name};
+use crate::time::{DAY, in_microseconds, parse_interval, read_timestamp};
+use crate::{Dialect, Result, SqlError, SqlState, from_postgres_text, type_name};
 
 fn invalid(text: &str, to: &DataType) -> SqlError {
     let state = if to.is_temporal() { SqlState::InvalidDatetimeFormat } else { SqlState::InvalidTextRepresentation };
@@ -23,7 +23,7 @@ impl Caster<'_> {
     pub(super) fn parse(self, texts: &StringArray, to: &DataType) -> Result<ArrayRef> {
         let or_invalid = |text: &str| invalid(text, to);
         Ok(match to {
-            DataType::Binary if self.dialect == Dialect::Postgres => from_text(texts.clone(), to, self.zone)?,
+            DataType::Binary if self.dialect == Dialect::Postgres => from_postgres_text(texts.clone(), to, self.zone)?,
             DataType::Binary => Arc::new(BinaryArray::from(texts.clone())),
             DataType::Boolean => {
                 Arc::new(self.read::<_, BooleanArray>(texts, |it| self.truth(it).ok_or_else(|| or_invalid(it)))?)
@@ -34,7 +34,9 @@ impl Caster<'_> {
                 Arc::new(self.read::<_, Date32Array>(texts, |it| day(it).ok_or_else(|| or_invalid(it)))?)
             }
             DataType::Time64(_) => {
-                Arc::new(self.read::<_, Time64MicrosecondArray>(texts, |it| time(it).ok_or_else(|| or_invalid(it)))?)
+                Arc::new(self.read::<_, Time64MicrosecondArray>(texts, |it| {
+                    time(it, self.dialect).ok_or_else(|| or_invalid(it))
+                })?)
             }
             DataType::Interval(_) => {
                 Arc::new(self.read::<_, IntervalMonthDayNanoArray>(texts, |it| parse_interval(it, None, None))?)
@@ -92,15 +94,12 @@ impl Caster<'_> {
 
 /// A time that follows the date is passed over.
 fn day(text: &str) -> Option<i32> {
-    let compact = || {
-        let is_compact = text.len() == 8 && text.bytes().all(|it| it.is_ascii_digit());
-        is_compact.then(|| parse_timestamp(&format!("{}-{}-{}", &text[..4], &text[4..6], &text[6..]))).flatten()
-    };
-    parse_timestamp(text).or_else(compact).map(|(time, _)| time.div_euclid(DAY) as i32)
+    read_timestamp(text).map(|it| (it.day / DAY) as i32)
 }
 
 /// A date before the time, and an offset after it, are passed over.
-fn time(text: &str) -> Option<i64> {
-    let (time, _) = parse_timestamp(&format!("1970-01-01 {text}")).or_else(|| parse_timestamp(text))?;
-    text.contains(':').then_some((time.rem_euclid(DAY) / 1000) as i64)
+fn time(text: &str, dialect: Dialect) -> Option<i64> {
+    let time = read_timestamp(&format!("1970-01-01 {text}")).or_else(|| read_timestamp(text))?.time;
+    let time = if dialect == Dialect::Postgres { in_microseconds(time) } else { time };
+    (text.contains(':') && time < DAY).then_some((time / 1000) as i64)
 }

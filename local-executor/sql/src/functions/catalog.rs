@@ -52,6 +52,7 @@ pub(crate) fn definition(name: &str) -> Option<&'static Definition> {
             calendar::INTERNAL,
             casts::INTERNAL,
             collections::INTERNAL,
+            conditional::INTERNAL,
             fields::INTERNAL,
             formatting::INTERNAL,
             intervals::INTERNAL,

@@ -23,6 +23,16 @@ static PG_LEAST: Definition = choosing("pg_least", |call| extreme(call, false, D
 static FLINK_GREATEST: Definition = choosing("flink_greatest", |call| extreme(call, true, Dialect::Flink));
 static FLINK_LEAST: Definition = choosing("flink_least", |call| extreme(call, false, Dialect::Flink));
 
+static FIRST_PRESENT: Definition = choosing("first_present", |call| {
+    let first = |row| (call.args.iter().position(|it| it.is_valid(row)).unwrap_or(0), row);
+    Ok(interleave(
+        &call.args.iter().map(AsRef::as_ref).collect::<Vec<_>>(),
+        &call.rows().map(first).collect::<Vec<_>>(),
+    )?)
+});
+
+pub(super) static INTERNAL: &[&Definition] = &[&FIRST_PRESENT];
+
 pub(super) static CATALOG: &[Entry] = &[
     Entry::new(
         &["coalesce"],
@@ -76,6 +86,10 @@ pub(super) static CATALOG: &[Entry] = &[
 fn coalesce(typer: &Typer, args: &[Typed]) -> Result<Option<Typed>> {
     let values = typer.unify(args.to_vec())?;
     let Some(data_type) = values.first().map(|it| it.data_type.clone()) else { return Ok(None) };
+    // DataFusion computes a value once to test it, and again to give it.
+    if values.iter().rev().skip(1).any(|it| it.expr.is_volatile()) {
+        return typer.call(&FIRST_PRESENT, &values).map(Some);
+    }
     let call = datafusion::functions::core::expr_fn::coalesce(values.into_iter().map(|it| it.expr).collect());
     Ok(Some(Typed::new(call, data_type)))
 }
@@ -109,6 +123,9 @@ fn nullif(typer: &Typer, args: &[Typed]) -> Result<Option<Typed>> {
     let is_plain = result.data_type.is_integer() || result.data_type.is_decimal() || result.data_type == DataType::Utf8;
     if is_plain && result.data_type == both[0].data_type {
         return typer.try_library("nullif", &both);
+    } else if value.expr.is_volatile() && !matches!(value.data_type, DataType::Interval(_) | DataType::List(_)) {
+        let keys = [typer.sort_key(both[0].clone())?, typer.sort_key(both[1].clone())?];
+        return typer.try_library("nullif", &keys)?.map(|it| typer.cast(it, &result.data_type)).transpose();
     }
     let are_equal = typer.binary(value.clone(), Operator::Eq, other.clone())?;
     typer.case(vec![(are_equal, Typed::null(&result.data_type)?)], Some(result)).map(Some)

@@ -11,7 +11,8 @@ use datafusion::arrow::datatypes::{DataType, Date32Type, Field, FieldRef, Int64T
 use datafusion::logical_expr::{ColumnarValue, Expr, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl};
 
 use crate::time::{
-    DAY, Grid, Nanos, Zone, out_of_range, parse_timestamp, raw_values, tick, ticks, typed_values, write_timestamp,
+    DAY, Grid, Nanos, Zone, in_microseconds, out_of_range, parse_timestamp, raw_values, tick, ticks, typed_values,
+    write_timestamp,
 };
 use crate::types::type_name;
 use crate::{Result, SqlState};
@@ -45,6 +46,8 @@ pub struct Convert {
     zone: Option<Zone>,
     /// Gives NULL instead of an error, as TRY_CAST does.
     lenient: bool,
+    /// Digits of a text that the timestamp cannot keep are rounded, as in Postgres, and not cut off.
+    rounds: bool,
     name: String,
 }
 
@@ -73,7 +76,14 @@ impl Convert {
             to: to.clone(),
             zone,
             lenient,
+            rounds: false,
         })
+    }
+
+    /// The same cast, reading text as the dialect does.
+    pub(crate) fn in_dialect(self, dialect: crate::Dialect) -> Self {
+        let rounds = dialect == crate::Dialect::Postgres && self.from.is_string();
+        Self { name: if rounds { format!("pg_{}", self.name) } else { self.name }, rounds, ..self }
     }
 
     pub(crate) fn call(self, value: Expr) -> Expr {
@@ -146,6 +156,11 @@ impl Convert {
                 .error(format!("invalid input for a timestamp: \"{text}\""))
                 .with_hint("Write it as 2022-08-01 12:00:00.000.")
         })?;
+        let wall = match unit {
+            TimeUnit::Nanosecond => wall,
+            _ if self.rounds => crate::casts::nearest(in_microseconds(wall), tick(unit)),
+            _ => wall,
+        };
         match offset {
             Some(offset) if is_instant(&self.to) => ticks(wall - offset, unit),
             _ => ticks(self.shift().apply(wall)?, unit),

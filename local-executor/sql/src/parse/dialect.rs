@@ -1,6 +1,6 @@
 //! What sqlparser is to accept: Flink's SQL, with Postgres's literals, casts and parameters.
 
-use datafusion::sql::sqlparser::ast::{BinaryOperator, Expr, UnaryOperator};
+use datafusion::sql::sqlparser::ast::{BinaryOperator, Expr, Query, UnaryOperator};
 use datafusion::sql::sqlparser::dialect::{Dialect, GenericDialect, PostgreSqlDialect, Precedence};
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
@@ -110,7 +110,10 @@ impl Dialect for Hopgate {
             parser.advance_token();
             return Some(parser.parse_subexpr(precedence).map(|right| binary(left.clone(), op, right)));
         }
-        distinct_from(parser, left, precedence).or_else(|| between_symmetric(parser, left))
+        distinct_from(parser, left, precedence)
+            .or_else(|| between_symmetric(parser, left))
+            .or_else(|| in_parentheses(parser, left))
+            .or_else(|| quantified_set_operation(parser, left))
     }
 
     fn supports_table_versioning(&self) -> bool {
@@ -146,4 +149,54 @@ fn between_symmetric(parser: &mut Parser<'_>, value: &Expr) -> Option<Result<Exp
         let op = if is_negated { BinaryOperator::And } else { BinaryOperator::Or };
         Ok(Expr::Nested(Box::new(binary(one_way, op, other_way))))
     })
+}
+
+/// Whether two opening parentheses follow the next `skipped` tokens.
+fn opens_twice(parser: &Parser<'_>, skipped: usize) -> bool {
+    (skipped..skipped + 2).all(|place| parser.peek_nth_token_ref(place).token == Token::LParen)
+}
+
+fn query_in_parentheses(parser: &mut Parser<'_>) -> Result<Box<Query>, ParserError> {
+    parser.expect_token(&Token::LParen)?;
+    let query = parser.parse_query()?;
+    parser.expect_token(&Token::RParen).map(|_| query)
+}
+
+/// sqlparser takes `IN ((SELECT …), 2)` for a subquery, and stops at the comma.
+fn in_parentheses(parser: &mut Parser<'_>, value: &Expr) -> Option<Result<Expr, ParserError>> {
+    let negated = opens_twice(parser, 2) && parser.parse_keywords(&[Keyword::NOT, Keyword::IN]);
+    (negated || opens_twice(parser, 1) && parser.parse_keyword(Keyword::IN)).then(|| {
+        let expr = Box::new(value.clone());
+        if let Some(subquery) = parser.maybe_parse(query_in_parentheses)? {
+            return Ok(Expr::InSubquery { expr, subquery, negated });
+        }
+        parser.expect_token(&Token::LParen)?;
+        let list = parser.parse_comma_separated(Parser::parse_expr)?;
+        parser.expect_token(&Token::RParen).map(|_| Expr::InList { expr, list, negated })
+    })
+}
+
+/// It takes `> ALL ((SELECT …) UNION …)` for an array, and stops at UNION.
+fn quantified_set_operation(parser: &mut Parser<'_>, value: &Expr) -> Option<Result<Expr, ParserError>> {
+    let compare_op = match parser.peek_token_ref().token {
+        _ if !opens_twice(parser, 2) => return None,
+        Token::Eq => BinaryOperator::Eq,
+        Token::Neq => BinaryOperator::NotEq,
+        Token::Lt => BinaryOperator::Lt,
+        Token::LtEq => BinaryOperator::LtEq,
+        Token::Gt => BinaryOperator::Gt,
+        Token::GtEq => BinaryOperator::GtEq,
+        _ => return None,
+    };
+    let quantified = parser.maybe_parse(|parser| {
+        parser.advance_token();
+        let word = parser.expect_one_of_keywords(&[Keyword::ALL, Keyword::ANY, Keyword::SOME])?;
+        let (right, left) = (Box::new(Expr::Subquery(query_in_parentheses(parser)?)), Box::new(value.clone()));
+        let compare_op = compare_op.clone();
+        Ok(match word {
+            Keyword::ALL => Expr::AllOp { left, compare_op, right },
+            _ => Expr::AnyOp { left, compare_op, right, is_some: word == Keyword::SOME },
+        })
+    });
+    quantified.transpose()
 }

@@ -7,11 +7,13 @@
 //!     TIMESTAMP WITH LOCAL TIME ZONE  =>  TIMESTAMP WITH TIME ZONE
 //!     ROW<a ARRAY<INT>>               =>  STRUCT<a ARRAY<INT> >
 //!     TRIM(BOTH FROM s)               =>  TRIM(BOTH ' ' FROM s)
+//!     k ISNULL                        =>  k IS NULL
+//!     AS MATERIALIZED (…)             =>  AS (…)
 //!     MAP[k, v]                       =>  make_map(k, v)
 //!     FROM t SEQUENCE BY c            =>  FROM t; SEQUENCE BY c
 
 use datafusion::sql::sqlparser::keywords::Keyword;
-use datafusion::sql::sqlparser::tokenizer::{Location, Token, TokenWithSpan, Tokenizer, Whitespace};
+use datafusion::sql::sqlparser::tokenizer::{Location, Token, TokenWithSpan, Tokenizer, Whitespace, Word};
 
 use super::dialect::Hopgate;
 use crate::types::{DEEPEST_TYPE, too_deep};
@@ -86,6 +88,11 @@ pub(super) fn split(sql: &str) -> Result<Vec<Piece>> {
             format!("syntax error: {}", error.message.to_lowercase()),
         )
     })?;
+    let is_split_number = |pair: &&[TokenWithSpan]| matches!((&pair[0].token, &pair[1].token), (Token::Number(..), Token::Word(it)) if it.value.starts_with('_'));
+    if let Some(pair) = tokens.windows(2).find(is_split_number) {
+        let offset = Cursor::new(sql).offset_of(pair[1].span.start);
+        return Err(syntax_error(sql, offset, "syntax error: a number cannot have an underscore"));
+    }
     let mut cursor = Cursor::new(sql);
     let mut pieces = Vec::new();
     for tokens in tokens.split(|token| token.token == Token::SemiColon) {
@@ -131,6 +138,16 @@ fn keyword(token: Option<&TokenWithSpan>) -> Keyword {
         Some(Token::Word(word)) => word.keyword,
         _ => Keyword::NoKeyword,
     }
+}
+
+/// Whether a word is of `AS [NOT] MATERIALIZED (`, which changes no answer.
+fn is_materialized(tokens: &[TokenWithSpan], index: usize, word: &Word) -> bool {
+    let is_word = |it: &&TokenWithSpan| !matches!(it.token, Token::Whitespace(_));
+    let is_own = |it: &&TokenWithSpan| matches!(keyword(Some(it)), Keyword::NOT | Keyword::MATERIALIZED);
+    let mut later = tokens[index..].iter().filter(is_word).skip(usize::from(word.keyword == Keyword::NOT));
+    keyword(later.next()) == Keyword::MATERIALIZED
+        && later.next().is_some_and(|it| it.token == Token::LParen)
+        && keyword(tokens[..index].iter().rev().filter(is_word).find(|it| !is_own(it))) == Keyword::AS
 }
 
 fn rewrite(tokens: &[TokenWithSpan], range: std::ops::Range<usize>) -> Piece {
@@ -196,6 +213,19 @@ fn rewrite(tokens: &[TokenWithSpan], range: std::ops::Range<usize>) -> Piece {
                 if word.keyword == Keyword::SEQUENCE && keyword(significant(index + 1)) == Keyword::BY =>
             {
                 [Token::SemiColon, token.clone()].into_iter().for_each(push)
+            }
+            Token::Word(word) if is_materialized(tokens, index, word) => {}
+            Token::Word(word)
+                if word.quote_style.is_none()
+                    && !after(Keyword::AS)
+                    && !matches!(previous, Token::Period | Token::Comma | Token::LParen)
+                    && !after(Keyword::SELECT)
+                    && !before(Token::LParen)
+                    && let Some(negated) =
+                        ["isnull", "notnull"].iter().position(|it| word.value.eq_ignore_ascii_case(it)) =>
+            {
+                let words = [&["IS", "NULL"][..], &["IS", "NOT", "NULL"]][negated];
+                words.iter().copied().map(Token::make_keyword).for_each(push)
             }
             Token::Word(word) if word.keyword == Keyword::ROW && before(Token::Lt) => {
                 push(Token::make_keyword("STRUCT"))

@@ -1,4 +1,4 @@
-//! Hides from an aggregate with grouping sets what is known about the order of its input.
+//! Hides from OVER, and from an aggregate with grouping sets, what is known about the order of its input.
 //!
 //!     Aggregate ROLLUP (kind)         Aggregate ROLLUP (kind)
 //!       Filter kind = 1         =>      ForgetOrder
@@ -6,6 +6,7 @@
 //!
 //! DataFusion 55 believes that a key which is constant or sorted below such an aggregate is so
 //! above it too, though the other sets put NULL there. It then emits a group twice, or skips a sort.
+//! For OVER it leaves a constant key out of the sort, moves that below a join, and then rejects its own plan.
 
 use std::fmt;
 use std::sync::Arc;
@@ -27,6 +28,10 @@ pub(super) fn apply(plan: LogicalPlan) -> Result<LogicalPlan> {
         LogicalPlan::Aggregate(mut aggregate) if matches!(aggregate.group_expr.first(), Some(Expr::GroupingSet(_))) => {
             aggregate.input = Arc::new(hidden(Arc::unwrap_or_clone(aggregate.input)));
             Ok(Transformed::yes(LogicalPlan::Aggregate(aggregate)))
+        }
+        LogicalPlan::Window(mut window) => {
+            window.input = Arc::new(hidden(Arc::unwrap_or_clone(window.input)));
+            Ok(Transformed::yes(LogicalPlan::Window(window)))
         }
         other => Ok(Transformed::no(other)),
     })?;

@@ -3,12 +3,13 @@
 //!     date_trunc('hour', ts)    =>  floor<1 h>(ts)
 //!     now()                     =>  the statement's time
 //!     MIN of floats             =>  our own MIN
+//!     CASE WHEN that guards     =>  CASE true WHEN, which DataFusion does not take apart into AND and OR
 
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::tree_node::Transformed;
 use datafusion::common::{DFSchema, ScalarValue};
 use datafusion::logical_expr::expr::AggregateFunction;
-use datafusion::logical_expr::{Cast, Expr, ExprSchemable, LogicalPlan, TryCast, WindowFunctionDefinition, lit};
+use datafusion::logical_expr::{Case, Cast, Expr, ExprSchemable, LogicalPlan, TryCast, WindowFunctionDefinition, lit};
 
 use crate::aggregates::FloatExtreme;
 use crate::functions::{Convert, Function, Lowering, Opaque, constant};
@@ -39,6 +40,9 @@ fn lower(expr: &Expr, schema: &DFSchema, settings: &Settings, now: &Expr) -> Res
                 _ => None,
             }
         }
+        Expr::Case(case) if is_guard(case, schema)? => {
+            Some(Expr::Case(Case { expr: Some(Box::new(lit(true))), ..case.clone() }))
+        }
         Expr::AggregateFunction(call) if let [argument] = call.params.args.as_slice() => {
             float_aggregate(call, &argument.get_type(schema)?)
         }
@@ -62,6 +66,14 @@ fn lower(expr: &Expr, schema: &DFSchema, settings: &Settings, now: &Expr) -> Res
         },
         _ => None,
     })
+}
+
+/// Whether a CASE keeps a condition, or a result that is a truth value, from the rows on which it could fail.
+fn is_guard(case: &Case, schema: &DFSchema) -> Result<bool> {
+    let results = || case.when_then_expr.iter().map(|(_, result)| result).chain(&case.else_expr);
+    let is_truth = results().next().map(|it| it.get_type(schema)).transpose()? == Some(DataType::Boolean);
+    let later_tests = case.when_then_expr.iter().skip(1).map(|(test, _)| test);
+    Ok(case.expr.is_none() && later_tests.chain(results().filter(|_| is_truth)).any(|it| super::can_fail(it, schema)))
 }
 
 /// Whether a cast gives one result for several numbers. DataFusion would compare the number itself

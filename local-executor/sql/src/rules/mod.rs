@@ -8,6 +8,7 @@ mod finish;
 mod forget_order;
 mod guards;
 mod lower;
+mod null_safe_joins;
 mod push_down_filter;
 mod reuse_functions;
 mod simplify_expressions;
@@ -62,6 +63,7 @@ impl Passes {
         let rules = Optimizer::new().rules.into_iter().filter(|rule| wanted(rule.name()));
         let rules = rules.map(|rule| match rule.name() {
             "common_sub_expression_eliminate" => Arc::new(common_subexpressions::CommonSubexpressions) as _,
+            "extract_equijoin_predicate" => Arc::new(null_safe_joins::ExtractEqualities) as _,
             "push_down_filter" => Arc::new(push_down_filter::PushDownFilter) as _,
             "simplify_expressions" => Arc::new(simplify_expressions::SimplifyExpressions) as _,
             _ => rule,
@@ -70,7 +72,9 @@ impl Passes {
     }
 
     fn run(&self, plan: LogicalPlan) -> Result<LogicalPlan> {
-        Ok(self.0.optimize(plan, &Config(Arc::default(), self.1.clone()), |_, _| {})?)
+        // A subquery is optimized twice, and the names of the first time must stay its own.
+        static NAMES: LazyLock<Arc<AliasGenerator>> = LazyLock::new(Arc::default);
+        Ok(self.0.optimize(plan, &Config(NAMES.clone(), self.1.clone()), |_, _| {})?)
     }
 }
 
@@ -165,7 +169,10 @@ fn optimize_logic(plan: LogicalPlan) -> Result<LogicalPlan> {
         ];
         Passes::new(1, |rule| rules.contains(&rule))
     });
-    if is_simple(&plan)? { SIMPLE.run(plan) } else { ALL.run(plan) }
+    static LAST: LazyLock<Passes> = LazyLock::new(|| {
+        Passes(Optimizer::with_rules(vec![Arc::new(null_safe_joins::ExtractNullSafeKeys)]), OPTIONS.clone())
+    });
+    if is_simple(&plan)? { SIMPLE.run(plan) } else { LAST.run(ALL.run(plan)?) }
 }
 
 /// Most rules are about joins and subqueries, and on a short query cost more than running it.

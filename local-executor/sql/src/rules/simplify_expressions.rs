@@ -6,6 +6,9 @@
 //! It takes items that are spelt differently to differ, and forgets that `k` or an item may be NULL.
 //! An OR or a NOT can become such a list on the way, so each of the three is hidden from what is around
 //! it. A list of floats is also made to take -0 for 0, as `=` does.
+//!
+//! Its rules for the bitwise operators take `-k` for the complement of `k`, and `k # k` for 0 even if `k` is NULL. So
+//! those are hidden too, and their operands from each other.
 
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{DFSchema, ScalarValue};
@@ -58,6 +61,12 @@ fn under_same_names(
 
 fn is_to_be_hidden(expr: &Expr) -> bool {
     matches!(expr, Expr::Not(_) | Expr::InList(_) | Expr::BinaryExpr(BinaryExpr { op: Operator::Or, .. }))
+        || is_bitwise(expr)
+}
+
+fn is_bitwise(expr: &Expr) -> bool {
+    use Operator::{BitwiseAnd, BitwiseOr, BitwiseXor};
+    matches!(expr, Expr::BinaryExpr(BinaryExpr { op: BitwiseAnd | BitwiseOr | BitwiseXor, .. }))
 }
 
 fn is_hidden(expr: &Expr) -> bool {
@@ -73,6 +82,12 @@ fn hide(mut expr: Expr) -> Transformed<Expr> {
                 **side = call.args.swap_remove(0);
             }
         }
+    }
+    if is_bitwise(&expr)
+        && let Expr::BinaryExpr(BinaryExpr { left, right, .. }) = &mut expr
+    {
+        **left = Opaque::ToSimplifier.around(Opaque::ToSimplifier.around(std::mem::take(left)));
+        **right = Opaque::ToSimplifier.around(std::mem::take(right));
     }
     if is_to_be_hidden(&expr) { Transformed::yes(Opaque::ToSimplifier.around(expr)) } else { Transformed::no(expr) }
 }

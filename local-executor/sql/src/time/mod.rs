@@ -24,6 +24,7 @@ pub use predicate::{Selection, select_times};
 pub use ranges::TimeRanges;
 pub use spellings::{DayOrder, parse_any_timestamp};
 pub use steadiness::{Steadiness, clock_under, steadiness, time_under};
+pub(crate) use text::{in_microseconds, read_timestamp};
 pub use text::{parse_timestamp, write_timestamp};
 pub use zone::Zone;
 

@@ -6,26 +6,39 @@ use chrono::{Datelike, NaiveDate, Timelike};
 use datafusion::arrow::datatypes::TimeUnit;
 
 use super::zone::parse_offset;
-use super::{HOUR, MINUTE, Nanos, SECOND, Zone, calendar, nanos_of, tick};
+use super::{DAY, HOUR, MINUTE, Nanos, SECOND, Zone, calendar, nanos_of, tick};
 use crate::Result;
+
+/// A timestamp as it is written.
+pub(crate) struct Written {
+    pub(crate) day: Nanos,
+    /// Up to `24:00:00`.
+    pub(crate) time: Nanos,
+    offset: Option<Nanos>,
+}
 
 /// Reads `2022-08-01[ 12:00[:00[.123]]][Z|+08:00]` as a wall time and the offset that it names.
 pub fn parse_timestamp(text: &str) -> Option<(Nanos, Option<Nanos>)> {
+    read_timestamp(text).map(|it| (it.day + it.time, it.offset))
+}
+
+pub(crate) fn read_timestamp(text: &str) -> Option<Written> {
     let mut rest = text.trim();
     if rest.eq_ignore_ascii_case("epoch") {
-        return Some((0, Some(0)));
+        return Some(Written { day: 0, time: 0, offset: Some(0) });
     }
     let year = number(&mut rest, 4, 4)?;
-    rest = rest.strip_prefix('-')?;
-    let month = number(&mut rest, 1, 2)?;
-    rest = rest.strip_prefix('-')?;
-    let date = NaiveDate::from_ymd_opt(year as i32, month, number(&mut rest, 1, 2)?)?;
-    let mut nanos = nanos_of(date.into());
+    let is_compact = !rest.starts_with('-');
+    let mut part = || {
+        rest = if is_compact { rest } else { rest.strip_prefix('-')? };
+        number(&mut rest, 1 + usize::from(is_compact), 2)
+    };
+    let (day, mut nanos) = (nanos_of(NaiveDate::from_ymd_opt(year as i32, part()?, part()?)?.into()), 0);
 
     let time = rest.strip_prefix([' ', 'T', 't']);
     if let Some(time) = time.filter(|time| time.starts_with(|c: char| c.is_ascii_digit())) {
         rest = time;
-        let hour = number(&mut rest, 1, 2).filter(|hour| *hour < 24)?;
+        let hour = number(&mut rest, 1, 2)?;
         nanos += Nanos::from(hour) * HOUR;
         rest = rest.strip_prefix(':')?;
         nanos += Nanos::from(number(&mut rest, 1, 2).filter(|minute| *minute < 60)?) * MINUTE;
@@ -36,6 +49,7 @@ pub fn parse_timestamp(text: &str) -> Option<(Nanos, Option<Nanos>)> {
                 rest = fraction;
                 let value = number(&mut rest, 1, 9)?;
                 nanos += Nanos::from(value) * 10_i128.pow((9 - (fraction.len() - rest.len())) as u32);
+                rest = rest.trim_start_matches(|c: char| c.is_ascii_digit());
             }
         }
         if let Some((half, after)) = rest.trim_start().split_at_checked(2)
@@ -51,11 +65,17 @@ pub fn parse_timestamp(text: &str) -> Option<(Nanos, Option<Nanos>)> {
         "" => None,
         "Z" | "z" | "UTC" | "GMT" => Some(0),
         name if name.contains('/') => {
-            Some(nanos - Zone::parse(name).and_then(|zone| zone.to_instant_later(nanos)).ok()?)
+            Some(day + nanos - Zone::parse(name).and_then(|zone| zone.to_instant_later(day + nanos)).ok()?)
         }
         offset => Some(parse_offset(offset)?),
     };
-    Some((nanos, offset))
+    (nanos <= DAY).then_some(Written { day, time: nanos, offset })
+}
+
+/// As Postgres reads a fraction of a second: to the nearest microsecond, by way of a double.
+pub(crate) fn in_microseconds(time: Nanos) -> Nanos {
+    let fraction = time.rem_euclid(SECOND);
+    time - fraction + (fraction as f64 / 1e9 * 1e6).round_ties_even() as Nanos * 1000
 }
 
 fn number(text: &mut &str, fewest: usize, most: usize) -> Option<u32> {

@@ -59,7 +59,7 @@ impl Zone {
 
     /// As Postgres reads a zone: an offset, with or without letters before it, is west of Greenwich.
     pub fn parse_posix(text: &str) -> Result<Self> {
-        let offset = text.trim().trim_start_matches(|it: char| it.is_ascii_alphabetic());
+        let offset = Self::without_label(text);
         let sign = if offset.starts_with(['+', '-']) { "" } else { "+" };
         match parse_offset(&format!("{sign}{offset}")).filter(|west| west % MINUTE == 0) {
             Some(0) => Ok(Self::default()),
@@ -71,6 +71,12 @@ impl Zone {
             }
             None => Self::parse(text),
         }
+    }
+
+    /// What follows the letters, or the `<…>`, at the start.
+    pub(crate) fn without_label(text: &str) -> &str {
+        let quoted = text.trim().strip_prefix('<').and_then(|it| it.split_once('>'));
+        quoted.map_or(text.trim().trim_start_matches(|it: char| it.is_ascii_alphabetic()), |(_, rest)| rest)
     }
 
     /// The same in AT TIME ZONE, where an abbreviation such as CET is a fixed offset.

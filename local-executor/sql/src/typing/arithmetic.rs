@@ -87,7 +87,7 @@ impl Typer {
     }
 
     pub(crate) fn negate(&self, value: Typed) -> Result<Typed> {
-        let value = if value.is_untyped() { self.to_numeric(value)? } else { self.settled(value)? };
+        let value = if value.is_untyped() { self.to_numeric(value)? } else { self.as_interval(self.settled(value)?)? };
         let (data_type, is_literal) = (value.data_type.clone(), value.expr.as_literal().is_some());
         let negated = if data_type.is_integer() {
             ScalarUDF::from(Checked::Subtract).call(vec![lit(ScalarValue::new_zero(&data_type)?), value.expr])

@@ -34,6 +34,10 @@ fn literals_of(args: &[Typed]) -> Vec<Option<&ScalarValue>> {
 impl Typer {
     /// A call of the catalog's scalar function of this name.
     pub(crate) fn function(&self, name: &str, args: &[Typed]) -> Result<Typed> {
+        if args.iter().any(|arg| matches!(arg.data_type, DataType::Duration(_))) {
+            return self
+                .function(name, &args.iter().map(|arg| self.as_interval(arg.clone())).collect::<Result<Vec<_>>>()?);
+        }
         let value = catalog::find(name).map_or(Ok(None), |entry| self.try_entry(entry, args))?;
         let value = value.ok_or_else(|| no_such_function(name, args))?;
         match (name, args) {

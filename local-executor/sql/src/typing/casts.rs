@@ -52,6 +52,7 @@ impl Typer {
         if let Some(declared) = value.declared(to) {
             return Ok(declared);
         }
+        let value = if value.data_type == *to { value } else { self.as_interval(value)? };
         let from = value.data_type.clone();
         if from == *to {
             return Ok(value);
@@ -71,7 +72,10 @@ impl Typer {
         };
         let cuts_off = !self.is_postgres() && to.is_integer() && from.is_numeric() && from != NUMERIC;
         let expr = if has_timestamp && !is_own {
-            Convert::new(&from, to, &self.zone.in_dialect(self.dialect), is_lenient)?.call(value.expr)
+            let zone = self.zone_of_literals.as_ref().filter(|_| folds).unwrap_or(&self.zone);
+            Convert::new(&from, to, &zone.in_dialect(self.dialect), is_lenient)?
+                .in_dialect(self.dialect)
+                .call(value.expr)
         } else if is_arrows(&from, to) || cuts_off || from.is_null() || from.is_binary() && to.is_binary() {
             if is_lenient { try_cast(value.expr, to.clone()) } else { cast(value.expr, to.clone()) }
         } else {

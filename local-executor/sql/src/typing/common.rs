@@ -95,6 +95,8 @@ impl Typer {
         Some(match (a, b) {
             _ if a == b => a.clone(),
             (Null, other) | (other, Null) => other.clone(),
+            (DataType::Duration(_), interval @ DataType::Interval(_))
+            | (interval @ DataType::Interval(_), DataType::Duration(_)) => interval.clone(),
             _ if a.is_string() && b.is_string() => Utf8,
             _ if a.is_binary() && b.is_binary() => DataType::Binary,
             (text, other) | (other, text) if text.is_string() && !other.is_nested() => match (purpose, other) {

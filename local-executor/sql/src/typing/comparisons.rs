@@ -6,7 +6,7 @@ use datafusion::logical_expr::{Expr, Operator, binary_expr};
 use super::common::Purpose;
 use super::{Typed, Typer, no_such_operator};
 use crate::functions::casts::CORRECTED;
-use crate::functions::keys::{ARRAY_ORDER, FLOAT_KEY, INTERVAL_KEY};
+use crate::functions::keys::{ARRAY_KEY, ARRAY_ORDER, FLOAT_KEY, INTERVAL_KEY, has_other_key};
 use crate::{Result, SqlState};
 
 impl Typer {
@@ -14,6 +14,9 @@ impl Typer {
     pub(crate) fn equality_key(&self, value: Typed) -> Result<Typed> {
         match value.data_type {
             DataType::Interval(_) => self.call(&INTERVAL_KEY, &[value]),
+            DataType::List(ref item) if self.is_postgres() && has_other_key(item.data_type()) => {
+                self.call(&ARRAY_KEY, &[value])
+            }
             _ => Ok(value),
         }
     }
@@ -71,6 +74,17 @@ impl Typer {
     }
 
     pub(crate) fn in_list(&self, value: Typed, list: Vec<Typed>, negated: bool) -> Result<Typed> {
+        // Postgres gives several constants the type that they would have in a column with the value.
+        let is_constant = |item: &Typed| !item.expr.any_column_refs() && !item.expr.contains_outer();
+        let are_reals = self.is_postgres()
+            && value.data_type == DataType::Float32
+            && list.iter().filter(|it| is_constant(it)).count() > 1
+            && list.iter().all(|it| !is_constant(it) || it.data_type != DataType::Float64);
+        let as_real = |item: Typed| match are_reals && is_constant(&item) && item.data_type.is_numeric() {
+            true => self.cast(item, &DataType::Float32),
+            false => Ok(item),
+        };
+        let list = list.into_iter().map(as_real).collect::<Result<Vec<_>>>()?;
         let mut all = self.comparable([value].into_iter().chain(list).collect(), Operator::Eq)?.into_iter();
         let value = all.next().map(|it| it.expr).unwrap_or_default();
         Ok(Typed::truth(value.in_list(all.map(|it| it.expr).collect(), negated)))

@@ -69,13 +69,21 @@ impl Typed {
 pub(crate) struct Typer {
     pub(crate) dialect: Dialect,
     pub(crate) zone: Zone,
+    /// See [`Settings::zone_of_literals`].
+    zone_of_literals: Option<Zone>,
     /// See [`Settings::has_released_types`].
     pub(crate) has_released_types: bool,
 }
 
 impl Typer {
     pub(crate) fn new(dialect: Dialect, settings: &Settings) -> Self {
-        Self { dialect, zone: settings.zone.clone(), has_released_types: settings.has_released_types }
+        let Settings { zone, zone_of_literals, has_released_types, .. } = settings;
+        Self {
+            dialect,
+            zone: zone.clone(),
+            zone_of_literals: zone_of_literals.clone(),
+            has_released_types: *has_released_types,
+        }
     }
 
     pub(crate) fn under(&self, dialect: Dialect) -> Self {
@@ -87,6 +95,7 @@ impl Typer {
     }
 
     pub(crate) fn binary(&self, left: Typed, op: Operator, right: Typed) -> Result<Typed> {
+        let (left, right) = (self.as_interval(left)?, self.as_interval(right)?);
         match op {
             Operator::And | Operator::Or => {
                 let place = op.to_string();

@@ -2,7 +2,7 @@
 
 use datafusion::arrow::datatypes::{DataType, IntervalMonthDayNano, IntervalUnit, TimeUnit};
 use datafusion::common::ScalarValue;
-use datafusion::logical_expr::{Expr, Operator, binary_expr, lit};
+use datafusion::logical_expr::{Expr, Operator, binary_expr, cast, lit};
 
 use super::common::Purpose;
 use super::{Typed, Typer, no_such_operator};
@@ -56,7 +56,13 @@ impl Typer {
             (a @ (Timestamp(..) | Date32), Minus, b @ (Timestamp(..) | Date32))
                 if let Some(common) = self.wider(a, b, Purpose::Comparing) =>
             {
-                self.call(&intervals::DIFFERENCE, &[self.cast(left, &common)?, self.cast(right, &common)?])
+                let (left, right) = (self.cast(left, &common)?, self.cast(right, &common)?);
+                match common {
+                    Timestamp(unit, _) if self.has_released_types => {
+                        Ok(Typed::new(left.expr - right.expr, DataType::Duration(unit)))
+                    }
+                    _ => self.call(&intervals::DIFFERENCE, &[left, right]),
+                }
             }
             (Time64(_), Minus, Time64(_)) => {
                 self.time_arithmetic(self.cast(left, &INTERVAL)?, op, self.cast(right, &INTERVAL)?)
@@ -76,6 +82,16 @@ impl Typer {
             (number, Plus, Date32) if number.is_integer() => self.time_arithmetic(right, op, left),
             (number, Multiply, Interval(_)) if number.is_numeric() => self.time_arithmetic(right, op, left),
             _ => Err(no_such_operator(&left, op, &right)),
+        }
+    }
+
+    /// A job of format 1 stores a difference of timestamps as a count of their unit. This makes an interval of one.
+    pub(super) fn as_interval(&self, value: Typed) -> Result<Typed> {
+        match value.data_type {
+            DataType::Duration(_) => {
+                self.function("justify_hours", &[Typed::new(cast(value.expr, INTERVAL), INTERVAL)])
+            }
+            _ => Ok(value),
         }
     }
 

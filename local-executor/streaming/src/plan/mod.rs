@@ -46,6 +46,8 @@ pub struct Plan {
     pub(crate) order: Option<Keys>,
     /// After so many it has no more to give.
     pub(crate) most_rows: Option<u64>,
+    /// Its updates go to the sink as they are.
+    pub(crate) has_key_of_sink: bool,
     sink: Option<String>,
 }
 
@@ -143,6 +145,7 @@ impl Plan {
             return Err(SqlState::UndefinedTable
                 .error(format!("the LOOKUP hint is for \"{table}\", which no lookup join reads")));
         }
+        let mut has_key_of_sink = false;
         match destination.map(|it| it.takes().map(|takes| (it, takes))).transpose()? {
             Some((table, Takes::Inserts)) if stream.is_updating => {
                 return Err(SqlError::unsupported(format!(
@@ -151,7 +154,11 @@ impl Plan {
                 ))
                 .with_hint("Give the table a PRIMARY KEY, or group by window_start and window_end right above the window function."));
             }
-            Some((table, Takes::Upserts)) if stream.is_updating => stream = planner.materialize(stream, &table.key)?,
+            Some((table, Takes::Upserts)) if stream.is_updating => {
+                let stages = planner.stages.len();
+                stream = planner.materialize(stream, &table.key)?;
+                has_key_of_sink = planner.stages.len() == stages;
+            }
             None if gives_table => stream.check_steady("a table of results")?,
             _ => {}
         }
@@ -179,6 +186,7 @@ impl Plan {
             gives_table,
             order,
             most_rows,
+            has_key_of_sink,
         })
     }
 

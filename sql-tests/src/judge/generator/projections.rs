@@ -145,7 +145,8 @@ impl Generator<'_> {
         let outputs = aggregates.iter().map(|aggregate| aggregate.0).chain(keys.iter().map(String::as_str));
         let list: Vec<_> = (1..).zip(outputs).map(|(position, sql)| format!("{sql} AS c{position}")).collect();
         let mut sql = format!("SELECT {} FROM {MAIN_TABLE}{}", list.join(", "), clause("WHERE", &conditions, " AND "));
-        if !keys.is_empty() && self.one_in(6) {
+        let has_sets = !keys.is_empty() && self.one_in(6);
+        if has_sets {
             sql += &format!(" GROUP BY {} ({})", self.fill_in("{ROLLUP|CUBE}"), keys.join(", "));
         } else {
             sql += &clause("GROUP BY", &keys, ", ");
@@ -153,7 +154,9 @@ impl Generator<'_> {
         if self.one_in(4) {
             sql += &format!(" HAVING COUNT(*) >= {}", values.u32(..3));
         }
-        let is_ordered = aggregates.iter().all(|aggregate| aggregate.1.is_exact()) && self.one_in(2);
+        // Postgres 15 does not sort by a key that WHERE has fixed, though a grouping set makes it NULL.
+        let is_sortable = !has_sets || !conditions.iter().any(|it| it.contains(" = ") || it.contains(" IN "));
+        let is_ordered = aggregates.iter().all(|aggregate| aggregate.1.is_exact()) && self.one_in(2) && is_sortable;
         if is_ordered {
             let order: Vec<_> = (1..=list.len()).map(|position| format!("c{position}{}", self.direction())).collect();
             sql += &(clause("ORDER BY", &order, ", ") + &self.fill_in("{| LIMIT 3}"));

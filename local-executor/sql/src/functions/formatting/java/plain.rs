@@ -1,7 +1,7 @@
 //! The ways in which Flink reads `2022-08-01 12:00:00` without a pattern.
 
 use crate::functions::formatting::civil::{days_in_month, days_of, leading_digits, time_of};
-use crate::time::{DAY, Nanos, parse_timestamp};
+use crate::time::{DAY, Nanos, parse_timestamp, read_timestamp as read_iso};
 
 /// A date and a clock as they are written.
 struct Written {
@@ -40,7 +40,7 @@ impl Written {
 /// The wall time, and the offset if there is one. Beside ISO text this takes 24:00:00, and a day up to 31 that the
 /// month lacks as its last.
 pub(crate) fn read_timestamp(text: &str) -> Option<(Nanos, Option<Nanos>)> {
-    parse_timestamp(text).or_else(|| {
+    parse_timestamp(text).filter(|_| text.contains('-')).or_else(|| {
         let it = Written::parse(text, 2).filter(|it| it.clock[1] < 60 && it.clock[2] < 60 && it.clock() <= DAY)?;
         let days = days_of(it.year, it.month, it.day.min(days_in_month(it.year, it.month)));
         Some((Nanos::from(days) * DAY + it.clock(), None))
@@ -55,7 +55,7 @@ pub(crate) fn read_jdbc_literal(text: &str) -> Option<Nanos> {
 
 /// Days since 1970. Beside ISO text this takes a year or a month alone, and ignores whatever follows a space.
 pub(crate) fn read_date(text: &str) -> Option<i64> {
-    parse_timestamp(text).map(|(time, _)| time.div_euclid(DAY) as i64).or_else(|| {
+    read_iso(text).filter(|_| text.contains('-')).map(|it| (it.day / DAY) as i64).or_else(|| {
         let date = text.split_once(' ').map(|(date, _)| date).filter(|date| !date.is_empty()).unwrap_or(text);
         let mut parts = date.splitn(3, '-').map(|part| number(part.trim_ascii(), 9));
         let (year, month, day) = (parts.next()??, parts.next().unwrap_or(Some(1))?, parts.next().unwrap_or(Some(1))?);
