@@ -61,7 +61,7 @@ async fn run(engine: &Arc<Engine>, sql: &str, csv: &str) -> Result<usize> {
                 session.copy_done().await?;
             }
         }
-        session.settle().await?;
+        session.settle(std::future::pending()).await?;
     }
     Ok(count)
 }

@@ -21,7 +21,7 @@ use tracing_subscriber::EnvFilter;
 use crate::cli::Command;
 
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: hopgate_heap::Allocator = hopgate_heap::Allocator;
 
 /// Every connection and background query may hold a thread while it waits for work on others. These are for that work.
 const SPARE_THREADS: usize = 1024;

@@ -5,10 +5,12 @@ use std::sync::Arc;
 use hopgate_manager::{Body, Catalog, Object, Role};
 use hopgate_sql::time::Nanos;
 use hopgate_sql::{Name, ObjectKind, PartialName, Privilege, Result, Settings, SqlError, SqlState};
+use hopgate_streaming::Permission;
+use parking_lot::Mutex;
 use uuid::Uuid;
 
 use crate::objects::{Objects, kind_of, name_of};
-use crate::system_tables;
+use crate::{Engine, system_tables};
 
 pub(crate) fn requires_password(catalog: &Catalog) -> bool {
     catalog.role(Role::ADMIN).is_some_and(|admin| admin.verifier.is_some())
@@ -30,6 +32,27 @@ pub(crate) fn groups<'a>(catalog: &'a Catalog, name: &str) -> Vec<&'a Role> {
 
 pub(crate) fn denied(what: impl std::fmt::Display) -> SqlError {
     SqlState::InsufficientPrivilege.error(format!("permission denied {what}"))
+}
+
+/// A privilege that a plan rests on, with the role that has it and the object.
+pub(crate) type Claim = (String, Privilege, Uuid);
+
+impl Engine {
+    /// Checks the claims again whenever it is called, for work that outlasts its statement.
+    pub(crate) fn permission(&self, claims: Vec<Claim>) -> Permission {
+        let (latest, checked) = (self.objects.clone(), Mutex::new(None));
+        Arc::new(move || {
+            let objects = latest.read().clone();
+            if *checked.lock() != Some(objects.catalog.stamp) {
+                for (role, privilege, id) in &claims {
+                    let access = Access::new(&objects, role);
+                    objects.catalog.object(*id).into_iter().try_for_each(|object| access.check(*privilege, object))?;
+                }
+                *checked.lock() = Some(objects.catalog.stamp);
+            }
+            Ok(())
+        })
+    }
 }
 
 #[derive(Clone)]

@@ -38,6 +38,8 @@ pub(crate) struct Gate {
     limits: Limits,
     running: Arc<Semaphore>,
     waiting: Semaphore,
+    /// A streaming query computes even while its client asks for nothing.
+    streaming: Arc<Semaphore>,
 }
 
 /// The gates that sessions hold.
@@ -51,7 +53,8 @@ impl Gates {
         gates.retain(|_, gate| gate.strong_count() > 0);
         gates.get(role).and_then(Weak::upgrade).filter(|gate| gate.limits == limits).unwrap_or_else(|| {
             let [running, waiting] = [limits.running, limits.waiting].map(|count| Semaphore::new(count as usize));
-            let gate = Arc::new(Gate { limits, running: Arc::new(running), waiting });
+            let streaming = Arc::new(Semaphore::new(limits.running as usize));
+            let gate = Arc::new(Gate { limits, running: Arc::new(running), waiting, streaming });
             gates.insert(role.clone(), Arc::downgrade(&gate));
             gate
         })
@@ -96,6 +99,17 @@ impl Session {
         }
         self.slot = Some(slot);
         Ok(())
+    }
+
+    /// A place for a streaming query, of which a role may have as many as its QUERY LIMIT.
+    pub(crate) async fn admit_stream(&mut self, catalog: &Catalog, record: &Record) -> Result<OwnedSemaphorePermit> {
+        self.admit(catalog, record).await?;
+        let gate = &self.slot.as_ref().ok_or_else(|| SqlError::internal("a query was admitted with no slot"))?.gate;
+        gate.streaming.clone().try_acquire_owned().map_err(|_| {
+            SqlState::ConfigurationLimitExceeded
+                .error(format!("role \"{}\" has {} streaming queries already", self.settings.role, gate.limits.running))
+                .with_hint("Close one, or raise its QUERY LIMIT.")
+        })
     }
 
     /// Fails if the role, which has so many statements under way, would have no room for another.

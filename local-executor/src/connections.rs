@@ -9,7 +9,7 @@ use std::time::Duration;
 use futures::FutureExt;
 use hopgate_pg_catalog::Activity;
 use hopgate_sql::time::{Nanos, now};
-use hopgate_sql::{Result, Settings, SqlError, SqlState};
+use hopgate_sql::{Budget, Result, Settings, SqlError, SqlState};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
@@ -63,10 +63,7 @@ impl Presence {
     /// For work that blocks, which a [`Watch`] cannot end.
     pub(crate) fn check_wanted(&self) -> Result<()> {
         let doing = self.doing.lock();
-        if doing.cancelled.is_cancelled() || self.terminated.is_cancelled() {
-            return Err(cancelled());
-        }
-        doing.deadline.filter(|it| *it <= Instant::now()).map_or(Ok(()), |_| Err(timed_out()))
+        check_wanted(&self.terminated, &doing.cancelled, doing.deadline)
     }
 
     pub(crate) fn runs(&self, statement: QueryHandle) {
@@ -191,7 +188,13 @@ impl Session {
         (doing.state, doing.since, doing.cancelled) = ("active", now(), cancelled.clone());
         doing.transaction_since = doing.transaction_since.or(Some(doing.since));
         doing.deadline = self.settings.statement_timeout.and_then(|it| Instant::now().checked_add(it));
-        Watch { presence: self.presence.clone(), cancelled, deadline: doing.deadline }
+        Watch::new(self.presence.clone(), cancelled, doing.deadline)
+    }
+
+    /// That of the statement which runs, or ran last.
+    pub(crate) fn current_watch(&self) -> Watch {
+        let doing = self.presence.doing.lock();
+        Watch::new(self.presence.clone(), doing.cancelled.clone(), doing.deadline)
     }
 
     /// Notes that the client has had all its answers.
@@ -209,7 +212,9 @@ impl Session {
 
     /// Waits for the client, until the session is terminated or has waited too long.
     pub fn wait<T>(&self, waiting: Waiting, client: impl Future<Output = T>) -> impl Future<Output = Result<T>> {
-        let is_free = waiting == Waiting::Idle && self.transaction.state == TransactionState::Implicit;
+        let is_free = waiting == Waiting::Idle
+            && self.transaction.state == TransactionState::Implicit
+            && !self.transaction.has_written();
         let limit = if is_free { self.settings.idle_timeout } else { self.settings.stall_timeout };
         let presence = &self.presence;
         async move {
@@ -242,10 +247,18 @@ pub struct Watch {
     presence: Arc<Presence>,
     cancelled: CancellationToken,
     deadline: Option<Instant>,
+    pub(crate) budget: Budget,
 }
 
 pub(crate) fn cancelled() -> SqlError {
     SqlState::QueryCanceled.error("canceling statement due to user request")
+}
+
+fn check_wanted(terminated: &CancellationToken, own: &CancellationToken, deadline: Option<Instant>) -> Result<()> {
+    if own.is_cancelled() || terminated.is_cancelled() {
+        return Err(cancelled());
+    }
+    deadline.filter(|it| *it <= Instant::now()).map_or(Ok(()), |_| Err(timed_out()))
 }
 
 fn timed_out() -> SqlError {
@@ -253,6 +266,30 @@ fn timed_out() -> SqlError {
 }
 
 impl Watch {
+    fn new(presence: Arc<Presence>, cancelled: CancellationToken, deadline: Option<Instant>) -> Self {
+        let (terminated, own) = (presence.terminated.clone(), cancelled.clone());
+        let budget = Budget::new(move || check_wanted(&terminated, &own, deadline));
+        Self { presence, cancelled, deadline, budget }
+    }
+
+    /// For planning that is no part of a statement's run.
+    pub fn during<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.budget.during(work)
+    }
+
+    /// As [`Self::over`], but what need not wait is done even if the statement's time is up.
+    pub(crate) async fn over_wait<T>(
+        &self,
+        wait: impl Future<Output = Result<T>>,
+        client_gone: impl Future<Output = ()>,
+    ) -> Result<T> {
+        let mut wait = std::pin::pin!(wait);
+        match futures::poll!(&mut wait) {
+            std::task::Poll::Ready(outcome) => outcome,
+            std::task::Poll::Pending => self.over(wait, client_gone).await,
+        }
+    }
+
     pub async fn over<T>(
         &self,
         work: impl Future<Output = Result<T>>,
@@ -271,7 +308,7 @@ impl Watch {
             () = deadline => Err(timed_out()),
             () = client_gone => Err(SqlState::QueryCanceled.error("the client has gone")),
             // Last, because busy work uses up the turn of whatever is polled after it.
-            outcome = AssertUnwindSafe(work).catch_unwind() => outcome.unwrap_or_else(|_| {
+            outcome = AssertUnwindSafe(self.budget.clone().over(work)).catch_unwind() => outcome.unwrap_or_else(|_| {
                 Err(SqlError::internal("the statement failed in an unforeseen way; the server's log has more"))
             }),
         }

@@ -81,10 +81,11 @@ pub struct Engine {
     pub(crate) connections: Connections,
     pub(crate) gates: Gates,
     /// Held through each change to the catalog.
-    pub(crate) ddl: tokio::sync::Mutex<()>,
+    pub(crate) ddl: Arc<tokio::sync::Mutex<()>>,
+    pub(crate) conversions: Arc<tokio::sync::Mutex<()>>,
     pub(crate) tasks: TaskTracker,
     pub(crate) stopping: CancellationToken,
-    objects: RwLock<Arc<Objects>>,
+    pub(crate) objects: Arc<RwLock<Arc<Objects>>>,
     service: Option<Arc<Service>>,
     scratch: PathBuf,
     _locks: Locks,
@@ -189,6 +190,7 @@ impl Engine {
         let scratch = locks.scratch(&config.data_dir)?;
         let data_dir =
             config.data_dir.canonicalize().map_err(|error| SqlError::io("find the data directory", &error))?;
+        hopgate_sql::limit_memory(config.memory_limit);
         let plans = (config.memory_limit / 32).min(128 << 20);
         let runtime = Arc::new(Runtime::new(config.memory_limit / 4 * 3, &scratch)?);
         let cluster = |(scheduler, from_rows)| Arc::new(Cluster { scheduler, from_rows, scratch: scratch.clone() });
@@ -203,10 +205,11 @@ impl Engine {
             adviser: Default::default(),
             connections: Connections::default(),
             gates: Gates::default(),
-            ddl: tokio::sync::Mutex::default(),
+            ddl: Arc::default(),
+            conversions: Arc::default(),
             tasks: TaskTracker::new(),
             stopping: CancellationToken::new(),
-            objects: RwLock::default(),
+            objects: Arc::default(),
             config: Config { data_dir, admin_password: None, ..config },
             warehouse,
             service,

@@ -8,7 +8,8 @@ use hopgate_manager::{Body, Catalog};
 use hopgate_sql::time::{Nanos, now};
 use hopgate_sql::{Result, unblocked};
 use hopgate_tables::storage::Location;
-use hopgate_tables::{Pin, Table, Version};
+use hopgate_tables::{Pin, Table, TableLock, Version};
+use tokio_util::task::AbortOnDropHandle;
 use uuid::Uuid;
 
 use crate::objects::Objects;
@@ -16,6 +17,10 @@ use crate::{Engine, Part};
 
 const TICK: Duration = Duration::from_secs(1);
 const SAMPLE_EVERY: Duration = Duration::from_secs(10);
+/// After a compaction that has failed.
+const REST: Duration = Duration::from_secs(60);
+/// A table whose lock takes longer to get is left to a task of its own.
+const BRIEF_WAIT: Duration = Duration::from_millis(50);
 const TIDY_EVERY: Duration = Duration::from_secs(20);
 /// For what has been dropped, and what crashed processes have left.
 const SEARCH_EVERY: Duration = Duration::from_secs(600);
@@ -46,7 +51,7 @@ impl Schedule {
 }
 
 pub(crate) async fn run(engine: Arc<Engine>) {
-    let mut schedule = Schedule::default();
+    let (mut schedule, mut waiting) = (Schedule::default(), Waiting::default());
     // Not at once: a conversion that is under way must first have told the new manager of its turn.
     schedule.is_due(
         Uuid::nil(),
@@ -57,13 +62,16 @@ pub(crate) async fn run(engine: Arc<Engine>) {
         loop {
             tokio::time::sleep(TICK).await;
             schedule.0.retain(|_, next| *next > Instant::now());
-            round(&engine, &mut schedule).await;
+            for failed in waiting.collect().await {
+                schedule.is_due(failed, Chore::Rest, REST);
+            }
+            round(&engine, &mut schedule, &mut waiting).await;
         }
     };
     engine.stopping.run_until_cancelled(rounds).await;
 }
 
-async fn round(engine: &Engine, schedule: &mut Schedule) {
+async fn round(engine: &Arc<Engine>, schedule: &mut Schedule, waiting: &mut Waiting) {
     let (objects, grace) = (engine.objects(), engine.config.vacuum_grace);
     let tidy_every = TIDY_EVERY.min(grace);
     let holds = |id| engine.member().is_none_or(|member| member.holds(id));
@@ -77,18 +85,21 @@ async fn round(engine: &Engine, schedule: &mut Schedule) {
         let Some((table, storage)) = objects.table(object.id).and_then(|table| Some((table, table.managed()?))) else {
             continue;
         };
-        if !schedule.0.contains_key(&(object.id, Chore::Rest)) && !succeeded(storage, compact(storage).await) {
-            schedule.is_due(object.id, Chore::Rest, Duration::from_secs(60));
-        }
-        if let Some(retention) = table.retention
-            && schedule.is_due(object.id, Chore::Expire(retention), (retention / 20).min(Duration::from_secs(3600)))
-        {
-            // Rows may have come since the retention was lifted or lengthened.
-            let still_holds = async {
-                engine.catch_up().await?;
-                Ok(engine.objects().table(object.id).and_then(|it| it.retention).is_some_and(|it| it <= retention))
-            };
-            succeeded(storage, storage.expire(now() - retention.as_nanos() as Nanos, still_holds).await);
+        let is_waiting = waiting.0.contains_key(&object.id);
+        let retention = table.retention.filter(|retention| {
+            let every = (*retention / 20).min(Duration::from_secs(3600));
+            !is_waiting
+                && schedule.is_due(object.id, Chore::Expire(*retention), every)
+                && storage.has_rows_before(now() - retention.as_nanos() as Nanos)
+        });
+        let is_resting = is_waiting || schedule.0.contains_key(&(object.id, Chore::Rest));
+        let compacts = !is_resting && !storage.snapshot().crowded_files().is_empty();
+        if compacts || retention.is_some() {
+            let rewrite =
+                Rewrite { engine: engine.clone(), id: object.id, table: storage.clone(), compacts, retention };
+            if !waiting.run(rewrite).await {
+                schedule.is_due(object.id, Chore::Rest, REST);
+            }
         }
         if schedule.is_due(object.id, Chore::Tidy, tidy_every) {
             let _pins = pins_elsewhere(engine, &objects, object.id, storage);
@@ -129,13 +140,10 @@ fn pins_elsewhere(engine: &Engine, objects: &Objects, id: Uuid, table: &Arc<Tabl
     needs.map(|version| table.pin(version)).collect()
 }
 
-/// While the catalog is not changed, since a conversion's new table counts as dropped until it ends.
+/// While no table is converted, since the new one counts as dropped until then.
 async fn sweep_in_turn(engine: &Engine) -> Result<()> {
-    let Ok(_here) = engine.ddl.try_lock() else { return Ok(()) };
-    let _elsewhere = match engine.member() {
-        Some(member) => member.turn_to_define(engine).await?,
-        None => None,
-    };
+    let Ok(lock) = tokio::time::timeout(TICK, engine.lock_conversions()).await else { return Ok(()) };
+    let _no_conversions = lock?;
     let (warehouse, catalog, before) = (
         engine.warehouse.clone(),
         engine.objects().catalog.clone(),
@@ -156,14 +164,69 @@ pub(crate) fn sweep(warehouse: &Location, catalog: &Catalog, before: Nanos) -> R
     Table::sweep(warehouse, |name| named.contains(name), before)
 }
 
-/// A few merges at a time, so that one busy table does not keep the others waiting.
-async fn compact(table: &Arc<Table>) -> Result<()> {
-    for _ in 0..4 {
-        if !table.compact().await? {
-            break;
+/// The chores that need a table's lock.
+struct Rewrite {
+    engine: Arc<Engine>,
+    id: Uuid,
+    table: Arc<Table>,
+    compacts: bool,
+    retention: Option<Duration>,
+}
+
+impl Rewrite {
+    /// False if compaction has failed.
+    async fn run(self, lock: Result<Arc<TableLock>>) -> bool {
+        let Self { engine, id, table, compacts, retention } = self;
+        let lock = match lock {
+            Ok(lock) => lock,
+            Err(error) => return succeeded(&table, Err(error)),
+        };
+        // A few merges at a time, so that one busy table does not keep the others waiting.
+        let merges = async {
+            for _ in 0..4 {
+                if !compacts || !table.compact(&lock).await? {
+                    break;
+                }
+            }
+            Ok(())
+        };
+        let has_compacted = succeeded(&table, merges.await);
+        if let Some(retention) = retention {
+            // Rows may have come since the retention was lifted or lengthened.
+            let still_holds = async {
+                engine.catch_up().await?;
+                Ok(engine.objects().table(id).and_then(|it| it.retention).is_some_and(|it| it <= retention))
+            };
+            succeeded(&table, table.expire(&lock, now() - retention.as_nanos() as Nanos, still_holds).await);
         }
+        has_compacted
     }
-    Ok(())
+}
+
+/// The rewrites that queue for their tables among the writers, at most one for each.
+#[derive(Default)]
+struct Waiting(HashMap<Uuid, AbortOnDropHandle<bool>>);
+
+impl Waiting {
+    /// False if it has run at once, and compaction has failed.
+    async fn run(&mut self, rewrite: Rewrite) -> bool {
+        let table = rewrite.table.clone();
+        let mut lock = Box::pin(async move { table.lock().await });
+        if let Ok(lock) = tokio::time::timeout(BRIEF_WAIT, &mut lock).await {
+            return rewrite.run(lock).await;
+        }
+        self.0.insert(rewrite.id, AbortOnDropHandle::new(tokio::spawn(async move { rewrite.run(lock.await).await })));
+        true
+    }
+
+    /// Forgets those that have ended, and gives the tables whose compaction has failed.
+    async fn collect(&mut self) -> Vec<Uuid> {
+        let mut failed = Vec::new();
+        for (id, task) in self.0.extract_if(|_, task| task.is_finished()).collect::<Vec<_>>() {
+            failed.extend((!task.await.unwrap_or(false)).then_some(id));
+        }
+        failed
+    }
 }
 
 fn succeeded(table: &Table, outcome: Result<()>) -> bool {

@@ -72,7 +72,7 @@ impl Session {
         let (name, table) = (name_of(object), objects.named_table(&name_of(object))?.1);
         let files =
             table.managed().ok_or_else(|| SqlError::unsupported("this statement on a table with a connector"))?;
-        let (view, room) = (self.transaction.view(files).await?, self.engine.room_for_loads());
+        let (view, room) = (self.view(files).await?, self.engine.room_for_loads());
         let wrong = |what: &str| Err(SqlState::WrongObjectType.error(format!("table \"{name}\" is {what}")));
         let columns = &table.definition.partitioned_by;
         match inspection {

@@ -8,8 +8,8 @@ use datafusion::arrow::datatypes::DataType;
 use hopgate_manager::{self as manager, Object};
 use hopgate_projections::Source;
 use hopgate_sql::{
-    Dialect, ExplainMode, Notice, Parsed, PartialName, Result, RuntimeMode, Settings, SqlError, SqlState, Statement,
-    Write, WriteKind, apart, parse,
+    Dialect, ExplainMode, Notice, Parsed, PartialName, Privilege, Result, RuntimeMode, Settings, SqlError, SqlState,
+    Statement, Write, WriteKind, apart, parse,
 };
 use hopgate_streaming::{Calendar, Destination, Job, JobState, Plan};
 use hopgate_tables::Fence;
@@ -103,7 +103,7 @@ impl Engine {
             return Err(SqlError::unsupported("this job into a zipper table")
                 .with_hint("Write APPLY CHANGES INTO t SELECT … FROM a mysql-cdc table, with no SEQUENCE BY."));
         }
-        let scope = Scope::new(self, objects, role);
+        let (scope, kind) = (Scope::new(self, objects, role), write.kind);
         let mut scope = within.map(|job| scope.within(job)).unwrap_or(scope);
         (scope.is_stream, scope.widths) = (true, Some(&record.widths));
         let query = target.shaped(
@@ -114,6 +114,8 @@ impl Engine {
         if !query.get_parameter_names()?.is_empty() {
             return Err(SqlError::unsupported("a parameter in a job"));
         }
+        let mut claims = scope.claims();
+        claims.extend(Target::privileges(kind).iter().map(|privilege| (role.into(), *privilege, target.id)));
         let mut uses = scope.into_read();
         if !uses.insert(target.id) {
             return Err(SqlError::unsupported("a job that reads the table which it writes"));
@@ -130,9 +132,11 @@ impl Engine {
                 .zipper
                 .as_ref()
                 .map(|_| Calendar { zone: settings.zone.clone(), room: self.room_for_loads() }),
+            may_delete: self.permission(vec![(role.into(), Privilege::Delete, target.id)]),
             check: Arc::new(move |batch| target.checked(batch)),
         };
-        Ok(Planned { plan: Plan::new(query, &settings, Some(&destination), &self.streaming)?, destination, uses })
+        let plan = Plan::new(query, &settings, Some(&destination), &self.streaming, self.permission(claims))?;
+        Ok(Planned { plan, destination, uses })
     }
 
     pub(crate) async fn take_up_jobs(self: &Arc<Self>) {
@@ -190,7 +194,7 @@ impl Session {
                 .error("a job cannot be rolled back, so it cannot be started in a transaction")
                 .with_hint("Run it with autocommit."));
         }
-        self.settle().await?;
+        self.settle(std::future::pending()).await?;
         let id = Uuid::new_v4();
         self.note_dialect(write.rows.spelling, self.settings.dialect_for(true));
         self.notices.extend(write.rows.hints.notices.iter().cloned());
@@ -212,7 +216,7 @@ impl Session {
         let waits_out = &unsettled[..if self.settings.is_on("table.dml-sync") { 3 } else { 1 }];
         if let Some(job) = job {
             match job.outlast(waits_out).await {
-                Ok(JobState::Stopped) => {
+                _ if job.health().state == JobState::Stopped => {
                     return Err(SqlState::QueryCanceled.error(format!("job {id} was stopped before its end")));
                 }
                 Ok(_) => {}

@@ -94,7 +94,7 @@ impl Session {
         specs: &[PartitionSpec],
         if_exists: bool,
     ) -> Result<()> {
-        let view = self.transaction.view(target.table()?).await?;
+        let view = self.view(target.table()?).await?;
         let (all, mut doomed) = (partitions_of(&view, true), BTreeSet::new());
         for spec in specs {
             let selection = target.selection(spec)?;
@@ -110,13 +110,14 @@ impl Session {
                 });
             }
         }
-        let draft = self.transaction.draft(target.table()?).await?;
+        let room = self.engine.room_for_loads();
+        let draft = self.draft(target.table()?).await?;
         let Some(zipper) = &target.zipper else {
             return draft.remove_files(
                 &view.snapshot.files.iter().filter(|it| doomed.contains(&it.partition)).cloned().collect::<Vec<_>>(),
             );
         };
-        let mut days = DayRows::new(&view.table, self.engine.room_for_loads())?;
+        let mut days = DayRows::new(&view.table, room)?;
         doomed.into_iter().try_for_each(|it| zipper.day_of(it).map(|day| days.add_day(day)))?;
         draft.load(days, Load::Drop).await
     }

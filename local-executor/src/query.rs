@@ -10,7 +10,7 @@ use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::datasource::provider_as_source;
 use datafusion::logical_expr::LogicalPlan;
 
-use futures::StreamExt;
+use futures::{StreamExt, TryFutureExt};
 use hopgate_connectors::ExternalScan;
 
 use hopgate_projections::{
@@ -121,10 +121,10 @@ impl Session {
         let context = self.context(query)?;
         self.note_dialect(query.spelling, context.settings.dialect_of(query));
         if let Some(plan) = self.plan_stream(&context, query, values)? {
-            self.admit(&context.objects.catalog, record).await?;
+            let place = self.admit_stream(&context.objects.catalog, record).await?;
             self.notices.extend(query.hints.notices.iter().cloned());
             self.engine.survey().await;
-            return self.engine.changelog(plan);
+            return self.engine.changelog(plan, place);
         }
         record.asks(query, &context.settings, values);
         let attempt = self.attempt(&context, query, values);
@@ -172,13 +172,13 @@ impl Session {
         Ok(match storage {
             Storage::Managed(table) => {
                 let projections = projections.map(|it| (it.clone(), it.progress())).collect();
-                Pinned { projections, base: Base::Managed(self.transaction.view(table).await?) }
+                Pinned { projections, base: Base::Managed(self.view(table).await?) }
             }
             Storage::External(table) => {
                 let checked = projections.cloned().map(|it| async move { (it.clone(), it.checked_progress().await) });
                 let projections = futures::future::join_all(checked).await;
                 let head = match table.zipper() {
-                    Some(files) => table.head_of(self.transaction.view(&files).await?)?,
+                    Some(files) => table.head_of(self.view(&files).await?)?,
                     None => table.head_of_batch().await?,
                 };
                 Pinned { projections, base: Base::External(head) }
@@ -243,7 +243,8 @@ impl Session {
             self.notices.extend(rewritten.fallbacks.iter().map(Decision::notice));
         }
         for sql in query.marked.iter().filter(|_| !is_covered) {
-            match self.engine.register(sql.clone(), &context.settings).await {
+            let registered = async { self.engine.register(sql.clone(), &context.settings).await };
+            match futures::future::ready(self.check_writable()).and_then(|()| registered).await {
                 Ok(notices) => self.notices.extend(notices),
                 Err(SqlError { message, detail, hint, .. }) => {
                     let notice = Notice::new(format!("the marked subquery was not registered: {message}"));

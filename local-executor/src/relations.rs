@@ -18,7 +18,7 @@ use hopgate_sql::{
 use hopgate_tables::NumberedScan;
 use uuid::Uuid;
 
-use crate::access::Access;
+use crate::access::{Access, Claim};
 use crate::catalogs::Sight;
 use crate::connections::Presence;
 use crate::objects::{Objects, Opened, dialect_of, function_of, kind_of, name_of};
@@ -51,6 +51,7 @@ pub(crate) struct Scope<'a> {
     target: Option<&'a Name>,
     views: Rc<Cell<usize>>,
     read: Rc<RefCell<BTreeSet<Uuid>>>,
+    claims: Rc<RefCell<Vec<Claim>>>,
 }
 
 impl<'a> Scope<'a> {
@@ -69,6 +70,7 @@ impl<'a> Scope<'a> {
             target: None,
             views,
             read,
+            claims: Rc::default(),
         }
     }
 
@@ -129,6 +131,11 @@ impl<'a> Scope<'a> {
         self.read.take()
     }
 
+    /// The privileges that have been checked.
+    pub(crate) fn claims(&self) -> Vec<Claim> {
+        self.claims.borrow().clone()
+    }
+
     fn count_expansion(&self) -> Result<()> {
         self.views.set(self.views.get() + 1);
         if self.views.get() > MOST_VIEWS {
@@ -157,6 +164,7 @@ impl<'a> Scope<'a> {
     fn selectable(&self, name: &Name) -> Result<&'a Arc<Object>> {
         let object =
             self.access.require(name, None).and_then(|it| self.access.check(Privilege::Select, it).map(|()| it));
+        self.claims.borrow_mut().extend(object.iter().map(|it| (self.access.name.into(), Privilege::Select, it.id)));
         let object = object.map_err(|error| match self.within {
             // Its reader may not be meant to know what is behind it.
             Some(view) if error.state == SqlState::InsufficientPrivilege => {

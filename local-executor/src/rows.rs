@@ -8,7 +8,7 @@ use datafusion::arrow::datatypes::{DataType, Field, Schema};
 use datafusion::common::ScalarValue;
 use futures::stream::{BoxStream, Fuse};
 use futures::{StreamExt, TryStreamExt};
-use hopgate_sql::{Result, SqlError, without_marks};
+use hopgate_sql::{Budget, Result, SqlError, without_marks};
 
 use crate::PgType;
 use crate::admission::Slot;
@@ -40,6 +40,9 @@ pub struct Rows {
     record: Option<Record>,
     slot: Option<Slot>,
     is_live: bool,
+    budget: Arc<Budget>,
+    /// The batch that was given last, so that it is freed on the budget that has made it.
+    given: Option<RecordBatch>,
     /// Keeps the files that are being read from being vacuumed, or accounts for the rows in memory.
     _pins: Box<dyn Any + Send>,
 }
@@ -50,7 +53,8 @@ impl Rows {
         batches: BoxStream<'static, datafusion::error::Result<RecordBatch>>,
         pins: impl Any + Send,
     ) -> Self {
-        Self { columns, batches: batches.fuse(), record: None, slot: None, is_live: false, _pins: Box::new(pins) }
+        let (record, slot, is_live, budget, given) = Default::default();
+        Self { columns, batches: batches.fuse(), record, slot, is_live, budget, given, _pins: Box::new(pins) }
     }
 
     pub(crate) fn of_batch(batch: RecordBatch) -> Self {
@@ -66,8 +70,8 @@ impl Rows {
         self.is_live
     }
 
-    pub(crate) fn under(self, record: Record, slot: Option<Slot>) -> Self {
-        Self { record: Some(record), slot, ..self }
+    pub(crate) fn under(self, record: Record, slot: Option<Slot>, budget: Arc<Budget>) -> Self {
+        Self { record: Some(record), slot, budget, ..self }
     }
 
     /// Lets another query of the role compute, until the next batch is asked for.
@@ -90,8 +94,12 @@ impl Rows {
         }
         let next = match self.record.as_ref().is_some_and(Record::is_cancelled) {
             true => Err(crate::connections::cancelled()),
-            false => self.batches.try_next().await.map_err(Into::into),
+            false => {
+                self.budget.during(|| self.given = None);
+                Budget::clone(&self.budget).over(self.batches.try_next()).await.map_err(Into::into)
+            }
         };
+        self.given = next.as_ref().ok().cloned().flatten();
         self.slot.take_if(|_| !matches!(next, Ok(Some(_))));
         match (&self.record, &next) {
             (Some(record), Ok(Some(batch))) => record.count(batch.num_rows() as u64),

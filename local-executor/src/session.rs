@@ -1,14 +1,14 @@
 //! One connection's side of the engine: its settings, its transaction, and the statements that it runs.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::ScalarValue;
 use hopgate_manager::Role;
 use hopgate_sql::{
-    CopyFormat, Definition, Dialect, ExplainMode, Notice, Parsed, ProjectionChange, Query, Result, Settings, Spelling,
-    SqlError, SqlState, Statement, WriteKind, apart,
+    Budget, CopyFormat, Definition, Dialect, ExplainMode, Notice, Parsed, ProjectionChange, Query, Result, Settings,
+    Spelling, SqlError, SqlState, Statement, WriteKind, apart,
 };
 
 use tracing::Instrument;
@@ -46,6 +46,7 @@ pub struct Session {
     pub(crate) gate: Option<Arc<Gate>>,
     pub(crate) slot: Option<Slot>,
     announced: Option<Record>,
+    open_results: Vec<Weak<Budget>>,
 }
 
 /// What a statement takes and gives.
@@ -96,6 +97,7 @@ impl Session {
             gate: None,
             slot: None,
             announced: None,
+            open_results: Vec::new(),
         })
     }
 
@@ -125,9 +127,9 @@ impl Session {
     }
 
     /// Commits the writes that were made outside BEGIN. They are acknowledged only after this.
-    pub async fn settle(&mut self) -> Result<()> {
+    pub async fn settle(&mut self, client_gone: impl Future<Output = ()>) -> Result<()> {
         match self.transaction.state {
-            TransactionState::Implicit => self.transaction.commit_writes().await,
+            TransactionState::Implicit => self.commit_writes(client_gone).await,
             TransactionState::Open | TransactionState::Failed => Ok(()),
         }
     }
@@ -232,6 +234,14 @@ impl Session {
                 .begin_copy(table, columns, format, record)
                 .map(|columns| Outcome::CopyIn(columns, format.clone()));
         }
+        if !matches!(parsed.statement, Statement::Commit | Statement::Rollback) {
+            self.transaction.unsettled.take().into_iter().for_each(|earlier| earlier.end(None));
+        }
+        if matches!(parsed.statement, Statement::Commit) && self.transaction.state != TransactionState::Failed {
+            let outcome = self.commit(client_gone).await.map(|()| Outcome::Done("COMMIT".into()));
+            record.end(outcome.as_ref().err());
+            return outcome;
+        }
         let work = self.run(parsed, values, &record).instrument(tracing::info_span!("query", id = record.0.id()));
         let outcome = match &parsed.statement {
             Statement::Define(Definition::AlterProjection { change: ProjectionChange::Refresh, .. })
@@ -243,12 +253,18 @@ impl Session {
             Statement::Explain(..) | Statement::ExplainInsert(_) | Statement::Write(_) => {
                 apart(watch.over(work, client_gone))
             }
-            // These take effect even if nobody waits, so to report them as cancelled would be untrue.
-            _ => work.await,
+            // These take effect even if nobody waits, so they let the watch end only their waits.
+            _ => watch.budget.clone().over(work).await,
         };
         match (outcome, self.slot.take()) {
-            (Ok(Outcome::Rows(rows)), slot) => Ok(Outcome::Rows(rows.under(record, slot))),
-            (Ok(Outcome::CopyOut(rows, format)), slot) => Ok(Outcome::CopyOut(rows.under(record, slot), format)),
+            (Ok(Outcome::Rows(rows)), slot) => Ok(Outcome::Rows(self.opened(rows, record, slot, watch))),
+            (Ok(Outcome::CopyOut(rows, format)), slot) => {
+                Ok(Outcome::CopyOut(self.opened(rows, record, slot, watch), format))
+            }
+            (Ok(done), _) if matches!(parsed.statement, Statement::Write(_)) => {
+                self.end_write(record);
+                Ok(done)
+            }
             (ended, _) => {
                 record.end(ended.as_ref().err());
                 ended
@@ -256,7 +272,34 @@ impl Session {
         }
     }
 
+    /// Outside BEGIN, a write ends with its commit.
+    pub(crate) fn end_write(&mut self, record: Record) {
+        match self.transaction.state {
+            TransactionState::Implicit => self.transaction.unsettled = Some(record),
+            TransactionState::Open | TransactionState::Failed => record.end(None),
+        }
+    }
+
+    fn opened(&mut self, rows: Rows, record: Record, slot: Option<Slot>, watch: &Watch) -> Rows {
+        let budget = Arc::new(watch.budget.clone());
+        self.open_results.retain(|it| it.strong_count() > 0);
+        self.open_results.push(Arc::downgrade(&budget));
+        rows.under(record, slot, budget)
+    }
+
+    /// Results that wait for the client hold their read-ahead. One may be large, and the others have a share.
+    fn check_open_results(&self) -> Result<()> {
+        let sizes = || self.open_results.iter().filter_map(Weak::upgrade).map(|it| it.bytes());
+        match sizes().sum::<usize>().saturating_sub(sizes().max().unwrap_or(0)) <= self.engine.config.memory_limit / 4 {
+            true => Ok(()),
+            false => Err(SqlState::OutOfMemory
+                .error("the connection's open cursors hold more than a quarter of --memory-limit")
+                .with_hint("Close one, or read it to its end.")),
+        }
+    }
+
     async fn rows(&mut self, statement: &Statement, values: &[ScalarValue], record: &Record) -> Result<Rows> {
+        self.check_open_results()?;
         let query = match statement {
             Statement::Query(query) => query,
             Statement::Catalog(query) => match self.query_catalog(query, values).await? {
@@ -331,9 +374,6 @@ impl Session {
                 objects => return Err(Access::new(&objects, &self.settings.role).missing_schema(schema)),
             },
             Statement::Begin { read_only } => self.begin(*read_only).await.map(|()| done("BEGIN"))?,
-            Statement::Commit if self.transaction.state != TransactionState::Failed => {
-                self.commit().await.map(|()| done("COMMIT"))?
-            }
             Statement::Commit | Statement::Rollback => self.roll_back().await.map(|()| done("ROLLBACK"))?,
             Statement::Savepoint(name) => self.savepoint(name).await.map(|()| done("SAVEPOINT"))?,
             Statement::Release(name) => self.transaction.release(name).map(|()| done("RELEASE"))?,
@@ -348,18 +388,18 @@ impl Session {
 
     /// Carries out CREATE, ALTER, DROP, GRANT or REVOKE.
     pub async fn define(&mut self, definition: &Definition) -> Result<()> {
-        self.define_spelt(definition, Spelling::default()).await
+        self.watch().budget.over(self.define_spelt(definition, Spelling::default())).await
     }
 
     async fn define_spelt(&mut self, definition: &Definition, spelling: Spelling) -> Result<()> {
         self.check_writable()?;
-        self.settle().await?;
+        self.settle(std::future::pending()).await?;
         if self.transaction.has_written() && matches!(definition, Definition::AlterTable { .. }) {
             return Err(SqlError::unsupported("ALTER TABLE after a write in the same transaction"));
         }
         let dialect = self.settings.dialect_for(spelling.is_flinks || matches!(definition, Definition::Job { .. }));
         let settings = if spelling.is_flinks { self.settings.in_dialect(dialect) } else { self.settings.clone() };
-        self.notices.extend(self.engine.define(definition.clone(), &settings).await?);
+        self.notices.extend(self.engine.define(definition.clone(), &settings, &self.current_watch()).await?);
         self.note_dialect(spelling, dialect);
         self.transaction.definitions += usize::from(self.transaction.state == TransactionState::Open);
         Ok(())

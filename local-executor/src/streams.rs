@@ -11,6 +11,7 @@ use hopgate_projections::Source;
 use hopgate_sql::time::MILLISECOND;
 use hopgate_sql::{Planner, Query, Result, RuntimeMode, Settings, SqlError, apart, in_zone};
 use hopgate_streaming::{Changelog, Input, Plan};
+use tokio::sync::OwnedSemaphorePermit;
 
 use crate::objects::name_of;
 use crate::open_table::OpenTable;
@@ -66,16 +67,16 @@ impl Session {
             let mut scope = Scope::new(&self.engine, &context.objects, &settings.role);
             scope.is_stream = true;
             let plan = parameters::bind(Planner { relations: &scope, settings }.plan(query, &types)?, values)?;
-            Plan::new(plan, settings, None, &self.engine.streaming).map(Some)
+            Plan::new(plan, settings, None, &self.engine.streaming, self.engine.permission(scope.claims())).map(Some)
         };
         if settings.mode == RuntimeMode::Streaming { apart(plan) } else { Ok(None) }
     }
 }
 
 impl Engine {
-    pub(crate) fn changelog(&self, plan: Plan) -> Result<Rows> {
+    pub(crate) fn changelog(&self, plan: Plan, place: OwnedSemaphorePermit) -> Result<Rows> {
         let Changelog { schema, mut batches } = Changelog::start(plan, &self.streaming, self.scratch_directory())?;
         let batches = futures::stream::poll_fn(move |task| batches.poll_recv(task)).map(|batch| Ok(batch?));
-        Ok(Rows::new(columns_of(&schema).into(), batches.boxed(), ()).live())
+        Ok(Rows::new(columns_of(&schema).into(), batches.boxed(), place).live())
     }
 }

@@ -37,6 +37,17 @@ pub(crate) struct Target {
 }
 
 impl Target {
+    pub(crate) fn privileges(kind: WriteKind) -> &'static [Privilege] {
+        match kind {
+            WriteKind::Insert => &[Privilege::Insert],
+            WriteKind::Overwrite | WriteKind::Apply => &[Privilege::Insert, Privilege::Delete],
+            WriteKind::DropPartitions { .. } => &[Privilege::Delete],
+            WriteKind::Delete => &[Privilege::Delete, Privilege::Select],
+            WriteKind::Update => &[Privilege::Update, Privilege::Select],
+            WriteKind::Truncate => &[Privilege::Truncate],
+        }
+    }
+
     /// Fails unless the role of `settings` may write it so.
     pub(crate) fn new(
         objects: &Objects,
@@ -47,15 +58,7 @@ impl Target {
     ) -> Result<Self> {
         let access = Access::new(objects, &settings.role);
         let object = access.find(name, settings, Some(ObjectKind::Table))?;
-        let needed: &[_] = match kind {
-            WriteKind::Insert => &[Privilege::Insert],
-            WriteKind::Overwrite | WriteKind::Apply => &[Privilege::Insert, Privilege::Delete],
-            WriteKind::DropPartitions { .. } => &[Privilege::Delete],
-            WriteKind::Delete => &[Privilege::Delete, Privilege::Select],
-            WriteKind::Update => &[Privilege::Update, Privilege::Select],
-            WriteKind::Truncate => &[Privilege::Truncate],
-        };
-        needed.iter().try_for_each(|privilege| access.check(*privilege, object))?;
+        Self::privileges(kind).iter().try_for_each(|privilege| access.check(*privilege, object))?;
         let name = name_of(object);
         let (object, open) = objects.named_table(&name)?;
         let is_written =

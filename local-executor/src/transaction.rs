@@ -6,6 +6,8 @@ use hopgate_sql::{Notice, Result, Settings, SqlError, SqlState};
 use hopgate_tables::{Draft, Table, View};
 
 use crate::Session;
+use crate::admission::Slot;
+use crate::query_log::Record;
 
 const MOST_SAVEPOINTS: usize = 1000;
 
@@ -25,6 +27,8 @@ pub(crate) struct Transaction {
     /// How often it has changed the catalog, which ROLLBACK cannot undo.
     pub(crate) definitions: usize,
     draft: Option<Draft>,
+    /// The last write outside BEGIN, which has not ended before it is committed.
+    pub(crate) unsettled: Option<Record>,
     /// The settings without those of SET LOCAL, which COMMIT leaves.
     lasting: Option<Settings>,
     /// The first has no name, and stands for BEGIN.
@@ -51,36 +55,8 @@ impl Transaction {
         self.draft.is_some()
     }
 
-    /// The draft for writes to `table`.
-    pub(crate) async fn draft(&mut self, table: &Arc<Table>) -> Result<&mut Draft> {
-        if self.draft.as_ref().is_some_and(|draft| !Arc::ptr_eq(draft.table(), table)) {
-            if self.state != TransactionState::Implicit {
-                return Err(SqlError::unsupported("writing to a second table in one transaction")
-                    .with_hint("Commit the first write, then make the second."));
-            }
-            self.commit_writes().await?;
-        }
-        Ok(self.draft.get_or_insert_with(|| table.draft()))
-    }
-
-    /// The table as this transaction sees it.
-    pub(crate) async fn view(&mut self, table: &Arc<Table>) -> Result<View> {
-        table.refresh().await?;
-        match self.draft.as_mut().filter(|draft| Arc::ptr_eq(draft.table(), table)) {
-            Some(draft) => draft.view().await,
-            None => Ok(table.view()),
-        }
-    }
-
-    pub(crate) async fn commit_writes(&mut self) -> Result<()> {
-        match self.draft.take() {
-            Some(draft) => draft.commit().await.map(drop),
-            None => Ok(()),
-        }
-    }
-
     pub(crate) fn fail(&mut self) {
-        self.draft = None;
+        (self.draft, self.unsettled) = (None, None);
         if self.state == TransactionState::Open {
             self.state = TransactionState::Failed;
         }
@@ -107,6 +83,56 @@ impl Transaction {
 }
 
 impl Session {
+    /// The draft for writes to `table`.
+    pub(crate) async fn draft(&mut self, table: &Arc<Table>) -> Result<&mut Draft> {
+        if self.transaction.draft.as_ref().is_some_and(|draft| !Arc::ptr_eq(draft.table(), table)) {
+            if self.transaction.state != TransactionState::Implicit {
+                return Err(SqlError::unsupported("writing to a second table in one transaction")
+                    .with_hint("Commit the first write, then make the second."));
+            }
+            self.commit_writes(std::future::pending()).await?;
+        }
+        Ok(self.transaction.draft.get_or_insert_with(|| table.draft()))
+    }
+
+    /// The table as this transaction sees it.
+    pub(crate) async fn view(&mut self, table: &Arc<Table>) -> Result<View> {
+        let is_own = |draft: &Draft| Arc::ptr_eq(draft.table(), table);
+        if self.transaction.draft.as_ref().is_some_and(|draft| is_own(draft) && draft.needs_lock()) {
+            self.lock_table().await?;
+        }
+        table.refresh().await?;
+        match self.transaction.draft.as_mut().filter(|draft| is_own(draft)) {
+            Some(draft) => draft.view().await,
+            None => Ok(table.view()),
+        }
+    }
+
+    /// Waits for the lock of the draft's table. It has no slot meanwhile, since the lock's holder may need one.
+    pub(crate) async fn lock_table(&mut self) -> Result<()> {
+        let Some(draft) = &mut self.transaction.draft else { return Ok(()) };
+        self.slot.iter_mut().for_each(Slot::give_up);
+        draft.lock().await?;
+        if let Some(slot) = &mut self.slot {
+            slot.take_back().await;
+        }
+        Ok(())
+    }
+
+    /// Whatever ends a statement ends the wait for the lock. The commit itself runs to its end.
+    pub(crate) async fn commit_writes(&mut self, client_gone: impl Future<Output = ()>) -> Result<()> {
+        let mut outcome = Ok(());
+        if self.transaction.draft.as_ref().is_some_and(Draft::needs_lock) {
+            let watch = self.current_watch();
+            outcome = watch.over_wait(self.lock_table(), client_gone).await;
+        }
+        if let Some(draft) = self.transaction.draft.take().filter(|_| outcome.is_ok()) {
+            outcome = draft.commit().await.map(drop);
+        }
+        self.transaction.unsettled.take().into_iter().for_each(|record| record.end(outcome.as_ref().err()));
+        outcome
+    }
+
     pub(crate) fn check_writable(&self) -> Result<()> {
         match self.settings.is_read_only() {
             true => Err(SqlState::ReadOnlySqlTransaction.error("the transaction is read-only")),
@@ -119,19 +145,19 @@ impl Session {
             self.notices.push(Notice::warning("there is already a transaction in progress"));
             return Ok(());
         }
-        self.settle().await?;
+        self.settle(std::future::pending()).await?;
         self.transaction.state = TransactionState::Open;
         self.savepoint("").await?;
         read_only.map_or(Ok(()), |it| self.set(Settings::READ_ONLY, Some(&it.to_string()), true))
     }
 
-    pub(crate) async fn commit(&mut self) -> Result<()> {
-        let mut ended = std::mem::take(&mut self.transaction);
-        ended.savepoints.clear();
-        if let Some(lasting) = ended.lasting.take() {
+    pub(crate) async fn commit(&mut self, client_gone: impl Future<Output = ()>) -> Result<()> {
+        let Transaction { draft, unsettled, lasting, .. } = std::mem::take(&mut self.transaction);
+        self.transaction = Transaction { draft, unsettled, ..Transaction::default() };
+        if let Some(lasting) = lasting {
             self.settings = lasting;
         }
-        ended.commit_writes().await
+        self.commit_writes(client_gone).await
     }
 
     pub(crate) async fn roll_back(&mut self) -> Result<()> {

@@ -80,7 +80,10 @@ impl Session {
         // First, so that the statement is planned with the columns that the rows have once it may go on.
         let locked = to_lock(&self.target(&self.engine.objects(), write)?)?;
         if let Some(table) = &locked {
-            self.transaction.draft(table).await?.lock().await?;
+            self.draft(table).await?;
+            self.lock_table().await?;
+            // Another process may have had the lock for ALTER TABLE.
+            self.engine.catch_up().await?;
         }
         // After the lock, or those who wait for it could keep its holder from running.
         self.admit(&self.engine.objects().catalog, record).await?;
@@ -105,8 +108,8 @@ impl Session {
                 self.drop_partitions(&target, &write.partitions, if_exists).await.map(|()| 0)
             }
             WriteKind::Truncate => {
-                let before = self.transaction.view(target.table()?).await?;
-                let draft = self.transaction.draft(target.table()?).await?;
+                let before = self.view(target.table()?).await?;
+                let draft = self.draft(target.table()?).await?;
                 draft.remove_files(&before.snapshot.files)?;
                 draft.forget_days().await.map(|()| 0)
             }
@@ -132,7 +135,7 @@ impl Session {
                 ))
                 .with_hint("Run it with autocommit."));
         }
-        self.transaction.commit_writes().await?;
+        self.commit_writes(std::future::pending()).await?;
         let ((mut batches, _pins), mut rows) = (self.rows_for(context, write, target, values, record).await?, 0);
         while let Some(batch) = batches.try_next().await? {
             rows += batch.num_rows() as u64;
@@ -173,7 +176,7 @@ impl Session {
         values: &[ScalarValue],
         record: &Record,
     ) -> Result<u64> {
-        self.transaction.draft(target.table()?).await?;
+        self.draft(target.table()?).await?;
         let is_overwrite = write.kind == WriteKind::Overwrite;
         let (mut batches, pins) = self.rows_for(context, write, target, values, record).await?;
         if let Some(zipper) = &target.zipper {
@@ -182,10 +185,10 @@ impl Session {
         // The rows that go are those that the query has read, whatever is inserted meanwhile.
         let before = match pins.get(&target.id) {
             Some(Pinned { base: Base::Managed(view), .. }) => Some(view.clone()),
-            _ if is_overwrite => Some(self.transaction.view(target.table()?).await?),
+            _ if is_overwrite => Some(self.view(target.table()?).await?),
             _ => None,
         };
-        let (draft, layout) = (self.transaction.draft(target.table()?).await?, target.table()?.layout());
+        let (draft, layout) = (self.draft(target.table()?).await?, target.table()?.layout());
         let (mut rows, mut numbers, mut partitions) = (0, Vec::new(), BTreeSet::from_iter(target.partition()?));
         while let Some(batch) = batches.try_next().await? {
             rows += batch.num_rows() as u64;
@@ -198,6 +201,13 @@ impl Session {
             if write.kind != WriteKind::Delete {
                 draft.append(target.checked(batch)?).await?;
             }
+        }
+        // Another process has added a column, whose values the new rows would lack.
+        if write.kind == WriteKind::Update
+            && draft.table().is_shared()
+            && draft.table().layout().schema().fields().len() > target.all.fields().len()
+        {
+            return Err(SqlState::SerializationFailure.error("a column was added meanwhile").with_hint("Try again."));
         }
         if let Some(view) = before.as_ref().filter(|_| !numbers.is_empty()) {
             draft.remove_rows(view, numbers).await?;
@@ -262,13 +272,16 @@ impl Session {
         let finish = async {
             let last = self.copy_batches(&target, &mut days, decoder.finish()).await?;
             if let Some(days) = days {
-                self.transaction.draft(target.table()?).await?.load(days, Load::Insert).await?;
+                self.draft(target.table()?).await?.load(days, Load::Insert).await?;
             }
             Ok(rows + last)
         };
         let rows = finish.await;
         record.count(*rows.as_ref().unwrap_or(&0));
-        record.end(rows.as_ref().err());
+        match &rows {
+            Ok(_) => self.end_write(record),
+            Err(error) => record.end(Some(error)),
+        }
         rows
     }
 
@@ -287,7 +300,7 @@ impl Session {
             rows += batch.num_rows() as u64;
             match days {
                 Some(days) => apart(async { days.push(&target.checked(batch)?) })?,
-                None => self.transaction.draft(target.table()?).await?.append(target.checked(batch)?).await?,
+                None => self.draft(target.table()?).await?.append(target.checked(batch)?).await?,
             }
         }
         Ok(rows)

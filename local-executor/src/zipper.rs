@@ -90,7 +90,7 @@ impl Session {
             WriteKind::Apply => Load::Changes,
             _ => Load::Insert,
         };
-        let draft = self.transaction.draft(target.table()?).await?;
+        let draft = self.draft(target.table()?).await?;
         draft.load(ended, Load::Amend).await?;
         draft.load(given, load).await.map(|()| count)
     }

@@ -106,7 +106,7 @@ async fn run(
     directory: &std::path::Path,
 ) -> Result<(Vec<Column>, Option<Spool>)> {
     let Outcome::Rows(mut rows) = session.execute(parsed, &[], watch, std::future::pending()).await? else {
-        return session.settle().await.map(|()| (Vec::new(), None));
+        return session.settle(std::future::pending()).await.map(|()| (Vec::new(), None));
     };
     let spool = watch.over(Spool::write(&mut rows, &session.settings().zone, directory), std::future::pending()).await;
     Ok((rows.columns().into(), Some(spool.inspect_err(|error| rows.abandon(error))?)))

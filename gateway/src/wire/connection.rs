@@ -85,7 +85,9 @@ impl Connection<'_> {
         loop {
             let (outcome, ends_exchange) = match self.receive(Waiting::Idle).await? {
                 Ok(Request::Terminate(_)) => return Ok(()),
-                Ok(Request::Sync(_)) => (self.session.settle().await.map_err(Failure::from), true),
+                Ok(Request::Sync(_)) => {
+                    (self.session.settle(self.channel.hung_up()).await.map_err(Failure::from), true)
+                }
                 _ if skipping => continue,
                 Ok(Request::Query(query)) => (self.simple(&query.query).await, true),
                 Ok(Request::Flush(_)) => (self.flush().await, false),
@@ -160,7 +162,7 @@ impl Connection<'_> {
             }
             let tag = self.advance(&mut progress, &formats, None, &watch).await?;
             if index + 1 == statements.len() {
-                self.session.settle().await?;
+                self.session.settle(self.channel.hung_up()).await?;
             }
             self.channel.send(CommandComplete::new(tag.unwrap_or_default()))?;
             if self.channel.is_full() {

@@ -57,7 +57,7 @@ impl Connection<'_> {
             };
             watch.over(work, std::future::pending()).await?;
             if is_last {
-                return Ok(self.session.copy_done().await?);
+                return Ok(watch.over(self.session.copy_done(), self.channel.hung_up()).await?);
             }
         }
     }

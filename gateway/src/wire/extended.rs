@@ -138,8 +138,11 @@ impl Connection<'_> {
                 .into());
         }
         let declared = message.type_oids.iter().map(|oid| declared_type(*oid)).collect::<Result<Vec<_>, _>>()?;
-        let mut description =
-            parsed.as_ref().map(|it| self.session.describe(&it.statement, &declared)).transpose()?.unwrap_or_default();
+        let mut description = self
+            .session
+            .watch()
+            .during(|| parsed.as_ref().map(|it| self.session.describe(&it.statement, &declared)).transpose())?
+            .unwrap_or_default();
         if let Some(Parsed { statement: sql::Statement::Fetch { name, .. }, .. }) = &parsed {
             description.columns = Some(self.cursors.get(name)?.rows.columns().into());
         }

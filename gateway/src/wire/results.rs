@@ -124,6 +124,7 @@ impl Connection<'_> {
             flushed.inspect_err(|error| cursor.rows.abandon(error))??;
         }
         while cursor.unsent.is_empty() {
+            cursor.columns.clear();
             let next = watch.over(cursor.rows.next(), self.channel.hung_up()).await;
             let Some(batch) = next.inspect_err(|error| cursor.rows.abandon(error))? else {
                 return Ok(None);

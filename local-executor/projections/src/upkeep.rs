@@ -188,7 +188,7 @@ impl Projection {
         let changes_columns = stored != Some(&columns) && self.store.snapshot().mark.is_some();
         if changes_columns {
             self.check_convertible(stored.map_or(&[], Vec::as_slice), &times.complement())?;
-            self.store.set_layout(self.definition.layout()?).await?;
+            self.store.set_layout(self.definition.layout()?, &*self.store.lock().await?).await?;
         }
         let mut draft = self.store.draft().behind(self.lease.borrow().clone());
         draft.lock().await?;

@@ -51,6 +51,7 @@ pub enum SqlState {
     InvalidSqlStatementName,
     InvalidTextRepresentation,
     IoError,
+    LockNotAvailable,
     NoActiveSqlTransaction,
     NotNullViolation,
     NumericValueOutOfRange,
@@ -117,6 +118,7 @@ impl SqlState {
             Self::InvalidSqlStatementName => "26000",
             Self::InvalidTextRepresentation => "22P02",
             Self::IoError => "58030",
+            Self::LockNotAvailable => "55P03",
             Self::NoActiveSqlTransaction => "25P01",
             Self::NotNullViolation => "23502",
             Self::NumericValueOutOfRange => "22003",
@@ -278,10 +280,7 @@ fn classify(error: &DataFusionError) -> SqlError {
         E::Plan(message) => classify_plan(message),
         E::SchemaError(error, _) => classify_schema(error),
         E::Execution(message) | E::Configuration(message) => SqlState::DataException.error(message),
-        E::ResourcesExhausted(message) => SqlState::OutOfMemory
-            .error("the query needs more memory than the server allows")
-            .with_detail(message)
-            .with_hint("Narrow the query, or raise --memory-limit."),
+        E::ResourcesExhausted(message) => crate::budget::out_of_memory(message),
         E::IoError(error) => SqlError::io("read or write a file", error),
         E::ObjectStore(error) => SqlState::IoError.error(error.to_string()),
         E::ParquetError(error) => SqlState::DataException.error(error.to_string()),

@@ -2,14 +2,56 @@
 
 use std::sync::Arc;
 
-use hopgate_manager::{Body, Object};
+use hopgate_manager::{Body, Object, Turn};
 use hopgate_sql::{Result, SqlError, SqlState, unblocked};
-use hopgate_tables::{Layout, Table};
+use hopgate_tables::{Layout, Residence, Table, Version};
+use tokio::sync::OwnedMutexGuard;
 use uuid::Uuid;
 
 use super::{Change, location};
+use crate::Engine;
 use crate::objects::{Opened, kind_of, name_of, record_of};
 use crate::open_table::OpenTable;
+
+/// The right to build such a table, which counts as dropped until it is whole. So a sweep takes this too.
+pub(crate) type ConversionLock = (OwnedMutexGuard<()>, Option<Turn>);
+
+/// A zipper table that the catalog does not name yet. Dropping it undoes it.
+pub(super) struct Converted {
+    /// The table as it was defined, and the version that has been copied.
+    source: (Object, Version),
+    files: Option<Arc<Table>>,
+    location: String,
+    _lock: ConversionLock,
+}
+
+impl Drop for Converted {
+    fn drop(&mut self) {
+        self.files.take().into_iter().for_each(|files| files.destroy());
+    }
+}
+
+impl Engine {
+    pub(crate) async fn lock_conversions(&self) -> Result<ConversionLock> {
+        let here = self.conversions.clone().lock_owned().await;
+        match self.member() {
+            Some(member) => Ok((here, member.turn("conversion", self).await?)),
+            None => Ok((here, None)),
+        }
+    }
+
+    async fn convert(&self, object: Object, plain: Arc<Table>, layout: Arc<Layout>) -> Result<Converted> {
+        let _lock = self.lock_conversions().await?;
+        let (view, location) = (plain.view(), location(&name_of(&object), Uuid::new_v4()));
+        let (directory, cache) = (self.warehouse.join(&location), self.cache.clone());
+        let zipped = Table::create(directory, object.id.to_string(), layout, cache, Residence::Hot).await?;
+        let converted =
+            Converted { source: (object, view.snapshot.version), files: Some(zipped.clone()), location, _lock };
+        let new = zipped.clone();
+        unblocked(move || new.set_provisional(true)).await?;
+        view.copy_into(&zipped, self.room_for_loads()).await.map(|()| converted)
+    }
+}
 
 impl Change {
     pub(super) async fn convert(
@@ -33,25 +75,20 @@ impl Change {
                 ))
                 .with_hint("Drop it, and create it again afterwards."));
         }
-        let mut no_removals = plain.draft();
-        no_removals.lock().await?;
-        let (view, location) = (plain.view(), location(&name_of(object), Uuid::new_v4()));
-        let (directory, cache) = (self.engine.warehouse.join(&location), self.engine.cache.clone());
-        let zipped = Table::create(directory, object.id.to_string(), layout, cache, table.residence()).await?;
-        let (room, version) = (self.engine.room_for_loads(), view.snapshot.version);
-        let built = async {
-            let (new, old) = (zipped.clone(), plain.clone());
-            table.attach(zipped.clone())?;
-            unblocked(move || new.set_provisional(true)).await?;
-            let stopping = || SqlState::AdminShutdown.error("the server is stopping");
-            self.engine.stopping.run_until_cancelled(view.copy_into(&zipped, room)).await.ok_or_else(stopping)??;
-            let new = zipped.clone();
-            unblocked(move || new.set_provisional(false).and_then(|()| old.seal(version))).await
+        let Some(_no_removals) = self.lock_of(plain) else { return Ok(()) };
+        let built = self.held.converted.take().filter(|it| it.source.0 == *object);
+        let Some((zipped, mut converted)) = built.and_then(|it| Some((it.files.clone()?, it))) else {
+            let (engine, object, plain) = (self.engine.clone(), object.clone(), plain.clone());
+            self.again_after(|held| async move { Ok(held.with(engine.convert(object, plain, layout).await?)) });
+            return Ok(());
         };
-        built.await.inspect_err(|_| zipped.destroy())?;
-        self.engine.shared(zipped, true).await?;
-        let object = Object { body: Body::Table(record_of(&table.definition, Some(location))), ..object.clone() };
+        table.attach(zipped.clone())?;
+        let (new, old, version) = (zipped.clone(), plain.clone(), converted.source.1);
+        unblocked(move || new.set_provisional(false).and_then(|()| old.seal(version))).await?;
         // After a failure the catalog on disk may name either, so both stay, and the old one takes no more rows.
-        self.put(object, Opened::Table(Arc::new(table))).await.map(|()| plain.destroy())
+        converted.files = None;
+        self.engine.shared(zipped, true).await?;
+        let body = Body::Table(record_of(&table.definition, Some(converted.location.clone())));
+        self.put(Object { body, ..object.clone() }, Opened::Table(Arc::new(table))).await.map(|()| plain.destroy())
     }
 }

@@ -66,10 +66,16 @@ impl Change {
     pub(super) async fn remove(&mut self, objects: Vec<Arc<Object>>, schema: Option<String>) -> Result<()> {
         let before = self.objects.clone();
         let jobs: Vec<_> = before.jobs().filter(|(job, ..)| objects.contains(job)).collect();
-        for (job, ..) in
-            jobs.iter().filter(|(_, record, _)| self.engine.member().is_some() && !record.stopped).collect::<Vec<_>>()
-        {
-            self.stop_job(job.id).await?;
+        let elsewhere: Vec<_> = jobs
+            .iter()
+            .filter(|it| self.engine.member().is_some() && !it.1.stopped && it.2.health().state != JobState::Finished)
+            .collect();
+        if !elsewhere.is_empty() {
+            for (job, ..) in elsewhere {
+                self.stop_job(job.id).await?;
+            }
+            self.again_after(|held| async { Ok(held) });
+            return Ok(());
         }
         let forgotten = self.change_every_role(|role| {
             role.on_objects.retain(|id, _| objects.iter().all(|object| object.id != *id));
@@ -78,14 +84,18 @@ impl Change {
         let edits = objects.iter().cloned().map(Edit::Remove).chain(schema.map(Edit::RemoveSchema)).chain(forgotten);
         self.commit(edits.collect(), None).await?;
         for (.., job) in jobs {
-            job.stop().await;
-            job.home().remote.iter().for_each(hopgate_tables::Table::abandon);
-            if self.engine.member().is_none()
-                && job.home().directory.exists()
-                && let Err(error) = tokio::fs::remove_dir_all(&job.home().directory).await
-            {
-                tracing::warn!(%error, "could not remove a job's state");
-            }
+            let (stopped, home, is_here) = (job.stop(), job.home().clone(), self.engine.member().is_none());
+            self.afterwards(async move {
+                stopped.await;
+                home.remote.iter().for_each(hopgate_tables::Table::abandon);
+                if is_here
+                    && home.directory.exists()
+                    && let Err(error) = tokio::fs::remove_dir_all(&home.directory).await
+                {
+                    tracing::warn!(%error, "could not remove a job's state");
+                }
+                None
+            });
         }
         // The files of one that could not be opened are left for its owner to look at.
         for opened in objects.iter().filter_map(|object| self.objects.opened(object).ok()) {

@@ -3,16 +3,18 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use futures::FutureExt;
 use hopgate_manager::{self as manager, Body, Object};
 use hopgate_sql::{
-    Dialect, JobChange, Name, OptionChanges, Options, Result, Settings, SqlError, SqlState, Write, apart,
+    Dialect, JobChange, Name, Notice, OptionChanges, Options, Result, Settings, SqlError, SqlState, Write, apart,
 };
-use hopgate_streaming::JobState;
+use hopgate_streaming::{Job, JobState, MOST_RUNNING};
 
 use uuid::Uuid;
 
 use super::Change;
 use crate::Engine;
+use crate::access::Access;
 use crate::jobs::{Planned, record_for};
 use crate::objects::Opened;
 
@@ -21,24 +23,25 @@ const MOST_JOBS: usize = 1000;
 
 impl Engine {
     pub(crate) async fn create_job(self: &Arc<Self>, id: Uuid, write: Write, settings: &Settings) -> Result<()> {
-        self.change(settings, move |mut change| async move { change.create_job(id, &write).await.map(|()| Vec::new()) })
-            .await
-            .map(drop)
+        self.change(settings, None, move |change| Box::pin(change.create_job(id, write.clone()))).await.map(drop)
     }
 
     /// Gives a job that a gateway has made a directory on this machine.
     pub(crate) async fn house_job(self: &Arc<Self>, id: Uuid) -> Result<()> {
-        self.change(&Settings::default(), move |mut change| async move {
-            let objects = change.objects.clone();
-            if let Some((object, record, _)) = objects.jobs().find(|(it, record, _)| it.id == id && record.is_homeless)
-            {
-                let record =
-                    manager::Job { is_homeless: false, directory: change.state_directory(id)?, ..record.clone() };
-                let job = change.engine.new_job(id, &record);
-                job.home().create()?;
-                change.put(Object { body: Body::Job(record), ..Object::clone(object) }, Opened::Job(job)).await?;
-            }
-            Ok(Vec::new())
+        self.change(&Settings::default(), None, move |change| {
+            Box::pin(async move {
+                let objects = change.objects.clone();
+                if let Some((object, record, _)) =
+                    objects.jobs().find(|(it, record, _)| it.id == id && record.is_homeless)
+                {
+                    let record =
+                        manager::Job { is_homeless: false, directory: change.state_directory(id)?, ..record.clone() };
+                    let job = change.engine.new_job(id, &record);
+                    job.home().create()?;
+                    change.put(Object { body: Body::Job(record), ..Object::clone(object) }, Opened::Job(job)).await?;
+                }
+                Ok(())
+            })
         })
         .await
         .map(drop)
@@ -63,11 +66,28 @@ impl Change {
             .into())
     }
 
-    async fn create_job(&mut self, id: Uuid, write: &Write) -> Result<()> {
+    /// No role takes all the places of a process, and the last are kept for superusers.
+    fn check_room_for_job(&self, owner: &str) -> Result<()> {
+        let owners: Vec<_> = self.objects.jobs().filter(|it| is_running(it.1, it.2)).map(|it| &it.0.owner).collect();
+        let is_limited = |role: &str| !Access::new(&self.objects, role).is_admin;
+        let problem = match () {
+            _ if !is_limited(owner) => return Ok(()),
+            _ if owners.iter().filter(|it| **it == owner).count() >= MOST_RUNNING / 2 => {
+                format!("role \"{owner}\" has {} running jobs already", MOST_RUNNING / 2)
+            }
+            _ if self.engine.member().is_none() && owners.len() >= MOST_RUNNING / 10 * 9 => {
+                "the remaining places for jobs are kept for superusers".into()
+            }
+            _ => return Ok(()),
+        };
+        Err(SqlState::ConfigurationLimitExceeded.error(problem).with_hint("Stop or drop a job."))
+    }
+
+    async fn create_job(&mut self, id: Uuid, write: Write) -> Result<()> {
         let name = Some(self.settings.get("pipeline.name")?.1)
             .filter(|it| !it.is_empty())
             .map_or(id.to_string(), String::from);
-        let mut record = record_for(&self.objects, write, &self.settings)?;
+        let mut record = record_for(&self.objects, &write, &self.settings)?;
         if self.objects.jobs().any(|(other, ..)| other.name == name || other.id.to_string() == name) {
             return Err(SqlState::DuplicateObject
                 .error(format!("job \"{name}\" already exists"))
@@ -75,6 +95,7 @@ impl Change {
         }
         let Planned { plan, destination, uses } =
             apart(async { self.engine.plan_job(&self.objects, &record, &self.settings.role, None) })?;
+        self.check_room_for_job(self.access().as_owner())?;
         if self.objects.jobs().count() >= MOST_JOBS {
             let spare = self
                 .objects
@@ -99,7 +120,7 @@ impl Change {
         }
         self.put(self.new_object(id, Name::new("", &name), uses, Body::Job(record)), Opened::Job(job.clone())).await?;
         if !is_shared {
-            job.start(plan, destination, None).await;
+            self.afterwards(job.start(plan, destination, None).map(|()| None));
         }
         Ok(())
     }
@@ -119,7 +140,8 @@ impl Change {
         match change {
             JobChange::Drop { .. } => return self.remove(vec![object.clone()], None).await,
             JobChange::Stop => return self.stop_job(object.id).await,
-            JobChange::Resume => record.stopped = false,
+            JobChange::Resume if is_running(&record, job) => {}
+            JobChange::Resume => self.check_room_for_job(&object.owner).map(|()| record.stopped = false)?,
             JobChange::Settings(changes) => {
                 record.settings = changed(&record.settings, changes)?;
                 let ttl = plan(&record, within)?.plan.ttl_of_joins();
@@ -154,26 +176,35 @@ impl Change {
         self.put(Object { body: Body::Job(record), reads: uses, ..Object::clone(object) }, Opened::Job(job.clone()))
             .await?;
         match self.engine.member() {
-            Some(_) if !old.is_homeless => self.tell_holder(object.id).await,
-            None if !is_stopped => job.start(plan, destination, None).await,
+            Some(_) if !old.is_homeless => self.tell_holder(object.id),
+            None if !is_stopped => self.afterwards(job.start(plan, destination, None).map(|()| None)),
             _ => {}
         }
         Ok(())
     }
 
-    /// Returns once it has taken its last checkpoint.
+    /// The statement ends once the job has taken its last checkpoint.
     pub(super) async fn stop_job(&mut self, id: Uuid) -> Result<()> {
         let objects = self.engine.objects();
         let Some((object, record, job)) = objects.jobs().find(|it| it.0.id == id) else { return Ok(()) };
         let body = Body::Job(manager::Job { stopped: true, ..record.clone() });
         self.put(Object { body, ..Object::clone(object) }, Opened::Job(job.clone())).await?;
-        job.stop().await;
+        let (stopped, job) = (job.stop(), job.clone());
+        self.afterwards(async move {
+            stopped.await;
+            let error = job.health().error.filter(|it| it.state == SqlState::LockNotAvailable)?;
+            Some(Notice { hint: error.hint, ..Notice::warning(error.message) })
+        });
         // One with no home has never run, and its holder may be waiting for this change to end.
         if !record.is_homeless {
-            self.tell_holder(id).await;
+            self.tell_holder(id);
         }
         Ok(())
     }
+}
+
+fn is_running(record: &manager::Job, job: &Job) -> bool {
+    !record.stopped && !matches!(job.health().state, JobState::Finished | JobState::Failed)
 }
 
 fn changed(old: &Options, changes: OptionChanges) -> Result<Options> {

@@ -8,25 +8,29 @@ mod jobs;
 mod projections;
 mod roles;
 mod tables;
+mod turn;
 mod views;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use futures::TryFutureExt;
 use hopgate_manager::{Body, Catalog, Edit, Object};
 use hopgate_sql::{
     AccessChange, Definition, Name, Notice, ObjectKind, OptionChanges, Options, PartialName, Privilege,
     ProjectionChange, Result, Settings, SqlError, SqlState,
 };
+use tokio::task::JoinHandle;
 use uuid::Uuid;
 
 pub(crate) use roles::foundations;
 
+use self::turn::{Errand, Held};
 use crate::access::Access;
 use crate::deployment::Wish;
 use crate::objects::{Objects, Opened, kind_of, name_of};
 use crate::relations::Scope;
-use crate::{Engine, system_tables};
+use crate::{Engine, Watch, system_tables};
 
 /// One change, made while no other is.
 pub(crate) struct Change {
@@ -36,68 +40,57 @@ pub(crate) struct Change {
     base: Arc<Catalog>,
     settings: Settings,
     notices: Vec<Notice>,
+    held: Held,
+    /// The lock only makes it `Sync`.
+    errand: parking_lot::Mutex<Option<Errand>>,
+    afterwards: Vec<JoinHandle<Option<Notice>>>,
 }
 
 impl Engine {
-    /// Carries out CREATE, ALTER or DROP under a connection's settings.
-    pub(crate) async fn define(self: &Arc<Self>, definition: Definition, settings: &Settings) -> Result<Vec<Notice>> {
+    /// Carries out CREATE, ALTER or DROP under a connection's settings. `watch` ends its waits, but never its work.
+    pub(crate) async fn define(
+        self: &Arc<Self>,
+        definition: Definition,
+        settings: &Settings,
+        watch: &Watch,
+    ) -> Result<Vec<Notice>> {
         if let Definition::AlterProjection { name, change: ProjectionChange::Refresh } = &definition {
-            let objects = self.objects();
-            let name = owned(&Access::new(&objects, &settings.role), name, settings, ObjectKind::Projection)?;
-            let projection = objects.named_projection(&name)?.1.clone();
-            drop(objects);
-            match self.member() {
-                Some(member) => {
-                    member.ask(projection.id, Wish::Refresh).await?;
-                    projection.follow().await?
-                }
-                None => projection.refresh().await?,
-            }
-            return Ok(Vec::new());
+            return self.refresh(name, settings).await.map(|()| Vec::new());
         }
-        self.change(settings, |mut change| async move { change.define(definition).await.map(|()| change.notices) })
-            .await
+        self.change(settings, Some(watch), move |change| Box::pin(change.define(definition.clone()))).await
+    }
+
+    /// It reads the table, and its error may quote a row. So the role needs SELECT until it has that error.
+    async fn refresh(&self, name: &PartialName, settings: &Settings) -> Result<()> {
+        let allowed = || {
+            let objects = self.objects();
+            let access = Access::new(&objects, &settings.role);
+            let (object, projection) =
+                objects.named_projection(&owned(&access, name, settings, ObjectKind::Projection)?)?;
+            access.check(Privilege::Select, object).map(|()| projection.clone())
+        };
+        let projection = allowed()?;
+        let outcome = match self.member() {
+            Some(member) => member.ask(projection.id, Wish::Refresh).and_then(|()| projection.follow()).await,
+            None => projection.refresh().await,
+        };
+        outcome
+            .map_err(|error| allowed().err().filter(|it| it.state == SqlState::InsufficientPrivilege).unwrap_or(error))
     }
 
     /// Makes a projection of a subquery that a hint has marked, unless one covers it.
     pub(crate) async fn register(self: &Arc<Self>, sql: String, settings: &Settings) -> Result<Vec<Notice>> {
-        self.change(settings, |mut change| async move { change.register(sql).await.map(|()| change.notices) }).await
-    }
-
-    /// Runs in a task of its own, so that a client that goes away cannot leave a change half made.
-    async fn change<F>(
-        self: &Arc<Self>,
-        settings: &Settings,
-        make: impl FnOnce(Change) -> F + Send + 'static,
-    ) -> Result<Vec<Notice>>
-    where
-        F: Future<Output = Result<Vec<Notice>>> + Send,
-    {
-        let (engine, settings) = (self.clone(), settings.clone());
-        let task = tokio::spawn(async move {
-            let _turn = engine.ddl.lock().await;
-            if engine.stopping.is_cancelled() {
-                return Err(SqlState::AdminShutdown.error("the server is stopping"));
-            }
-            let _elsewhere = match engine.member() {
-                Some(member) => member.turn_to_define(&engine).await?,
-                None => None,
-            };
-            let objects = engine.objects();
-            make(Change {
-                base: objects.catalog.clone(),
-                objects,
-                engine: engine.clone(),
-                settings,
-                notices: Vec::new(),
-            })
-            .await
-        });
-        task.await.map_err(SqlError::internal)?
+        self.change(settings, None, move |change| Box::pin(change.register(sql.clone()))).await
     }
 }
 
 impl Change {
+    fn new(engine: &Arc<Engine>, settings: &Settings, held: Held) -> Self {
+        let (objects, (notices, errand, afterwards)) = (engine.objects(), Default::default());
+        let (engine, settings, base) = (engine.clone(), settings.clone(), objects.catalog.clone());
+        Self { engine, objects, base, settings, notices, held, errand, afterwards }
+    }
+
     async fn define(&mut self, definition: Definition) -> Result<()> {
         let schema = self.settings.schema().to_owned();
         match definition {
@@ -211,11 +204,13 @@ impl Change {
     }
 
     async fn commit(&mut self, edits: Vec<Edit>, opened: Option<(Uuid, Opened)>) -> Result<()> {
-        let _no_fetches = match self.engine.member() {
+        let member = self.engine.member().cloned();
+        let _no_fetches = match &member {
             Some(member) => Some(member.fetched.lock().await),
             None => None,
         };
         let mut objects = Objects::clone(&self.engine.objects());
+        let revokes = edits.iter().all(|edit| matches!(edit, Edit::PutRole(_) | Edit::RemoveRole(_)));
         for edit in &edits {
             if let Edit::Remove(object) = edit {
                 objects.opened.remove(&object.id);
@@ -225,17 +220,24 @@ impl Change {
         objects.catalog = self.engine.store(&self.base, edits).await?;
         self.base = objects.catalog.clone();
         self.engine.publish(objects);
+        if revokes {
+            // Their executors must know of it before any row that is written later.
+            let before = self.objects.clone();
+            before
+                .jobs()
+                .filter(|(_, job, _)| !job.stopped && !job.is_homeless)
+                .for_each(|it| self.tell_holder(it.0.id));
+        }
         Ok(())
     }
 
-    /// Waits until the executor that holds an object goes by the catalog as it is now.
-    async fn tell_holder(&mut self, object: Uuid) {
-        if let Some(member) = self.engine.member()
-            && let Err(error) = member.ask(object, Wish::Heed).await
-        {
-            self.notices
-                .push(Notice::warning(format!("the change is made, but its executor may not know yet: {error}")));
-        }
+    /// Has the statement wait until the executor that holds an object goes by the catalog as it is now.
+    fn tell_holder(&mut self, object: Uuid) {
+        let (Some(member), stopping) = (self.engine.member().cloned(), self.engine.stopping.clone()) else { return };
+        self.afterwards(async move {
+            let error = stopping.run_until_cancelled(member.ask(object, Wish::Heed)).await?.err()?;
+            Some(Notice::warning(format!("the change is made, but its executor may not know yet: {error}")))
+        });
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use hopgate_manager::{self as manager, Body, Object};
 use hopgate_projections::{Definition, Orders, Projection, ProjectionOptions, Storage};
-use hopgate_sql::{Name, Notice, Options, ProjectionChange, Result, SqlError, SqlState, parse_query};
+use hopgate_sql::{Name, Notice, Options, Privilege, ProjectionChange, Result, SqlError, SqlState, parse_query};
 use hopgate_tables::{Residence, Table};
 use uuid::Uuid;
 
@@ -128,6 +128,9 @@ impl Change {
     pub(super) async fn alter_projection(&mut self, name: &Name, change: ProjectionChange) -> Result<()> {
         let objects = self.objects.clone();
         let object = objects.require(name, None)?;
+        if matches!(change, ProjectionChange::Rebuild | ProjectionChange::Resume) {
+            self.access().check(Privilege::Select, object)?;
+        }
         if let (Err(error), Body::Projection(old), ProjectionChange::Rebuild) =
             (objects.opened(object), &object.body, &change)
             && error.state == SqlState::DataCorrupted
@@ -152,7 +155,7 @@ impl Change {
             ProjectionChange::Options(changes) => {
                 change_options(&mut record.options, changes, |it| ProjectionOptions::parse(it).map(drop))?
             }
-            ProjectionChange::Refresh => return projection.refresh().await,
+            ProjectionChange::Refresh => return Err(SqlError::internal("REFRESH was taken for a change")),
         }
         let orders = checked_orders(&record, &projection.definition)?;
         self.put(
@@ -161,7 +164,7 @@ impl Change {
         )
         .await?;
         projection.order(orders);
-        self.tell_holder(object.id).await;
+        self.tell_holder(object.id);
         Ok(())
     }
 }

@@ -77,7 +77,8 @@ impl Change {
             if table.zipper_options() != old.zipper_options() {
                 return self.convert(object, old, table, layout).await;
             } else if table.definition.columns != old.definition.columns {
-                files.set_layout(layout).await?;
+                let Some(lock) = self.lock_of(files) else { return Ok(()) };
+                files.set_layout(layout, &lock).await?;
             }
             table.attach(files.clone())?;
         }
@@ -92,7 +93,7 @@ impl Change {
             old.become_like(&new);
             for projection in objects.projections_on(id).collect::<Vec<_>>() {
                 projection.wake();
-                self.tell_holder(projection.id).await;
+                self.tell_holder(projection.id);
             }
         }
         Ok(())

@@ -156,9 +156,9 @@ impl Member {
         })
     }
 
-    /// The right to change the catalog, which is then the latest.
-    pub(crate) async fn turn_to_define(&self, engine: &Engine) -> Result<Option<Turn>> {
-        let turn = async { Ok((self.heard(self.link.turn("catalog", true).await)?, self.fetch(engine).await?).0) };
+    /// The sole right to do what `key` stands for. The catalog is then the latest.
+    pub(crate) async fn turn(&self, key: &str, engine: &Engine) -> Result<Option<Turn>> {
+        let turn = async { Ok((self.heard(self.link.turn(key, true).await)?, self.fetch(engine).await?).0) };
         turn.await.map_err(|error: SqlError| {
             error.with_detail("The catalog cannot be changed without it. Queries and writes go on for a while.")
         })
@@ -185,13 +185,10 @@ impl Member {
 #[async_trait]
 impl Turns for Member {
     /// With no manager a statement goes ahead, and its commit finds out whether another has come between.
-    async fn take(&self, table: &str, waits: bool) -> Option<Box<dyn Any + Send + Sync>> {
-        let asking = async {
-            if self.is_silent.load(Ordering::Relaxed) { None } else { self.link.turn(table, waits).await.ok() }
-        };
-        match asking.await {
-            Some(turn) => turn.map(|turn| Box::new(turn) as _),
-            None => Some(Box::new(())),
+    async fn take(&self, table: &str) -> Box<dyn Any + Send + Sync> {
+        match self.is_silent.load(Ordering::Relaxed) {
+            true => Box::new(()),
+            false => Box::new(self.link.turn(table, true).await.ok()),
         }
     }
 }

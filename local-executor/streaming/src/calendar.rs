@@ -40,6 +40,7 @@ impl Calendar {
     pub(crate) fn draft(
         &self,
         table: &Arc<Table>,
+        lock: impl FnOnce(&mut Draft) -> Result<()>,
         batches: impl Iterator<Item = Result<RecordBatch>>,
         checkpoint: &Checkpoint,
     ) -> Result<Draft> {
@@ -47,7 +48,7 @@ impl Calendar {
         let Some((today, zipper)) = self.today(checkpoint)?.zip(table.layout().zipper().cloned()) else {
             return Ok(draft);
         };
-        apart(draft.lock())?;
+        lock(&mut draft)?;
         // A change that was dated before the table's last day would be missing from that, and from all after it.
         let last = table.snapshot().days.all().next_back().map(|(day, _)| day);
         let (today, mut first) = (last.unwrap_or(today).max(today), last.filter(|_| !Self::is_snapshot(checkpoint)));

@@ -11,7 +11,7 @@ use tokio::sync::mpsc::{Receiver, Sender, channel};
 
 use crate::changes::{Changes, batch_of};
 use crate::encoding::Key;
-use crate::run::{Checkpoint, Run};
+use crate::run::{Checkpoint, Kind, Run};
 use crate::source::PAUSE;
 use crate::state::{Fjall, Measured};
 use crate::{Map, Plan, Resources};
@@ -31,7 +31,7 @@ impl Changelog {
 
     /// State that outgrows its memory goes to a directory of its own under `scratch`.
     pub fn start(plan: Plan, resources: &Arc<Resources>, scratch: PathBuf) -> Result<Self> {
-        let (share, (sender, batches)) = (resources.claim()?, channel(2));
+        let (share, (sender, batches)) = (resources.claim(Kind::Query)?, channel(2));
         let schema = if plan.gives_table { plan.schema() } else { Self::schema_of(&plan.schema()) };
         let (plan, shown) = (Arc::new(plan), schema.clone());
         resources.threads.spawn_blocking(move || {

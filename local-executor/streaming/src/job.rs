@@ -6,6 +6,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
+use futures::FutureExt;
+use futures::future::{BoxFuture, OptionFuture, Shared};
 use hopgate_connectors::Storage;
 
 use hopgate_sql::{Result, SqlError, SqlState, apart};
@@ -17,7 +19,7 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
-use crate::run::{Checkpoint, Run};
+use crate::run::{Checkpoint, Kind, Run};
 use crate::sink::{Outlet, outbox};
 use crate::source::PAUSE;
 use crate::state::{Fjall, Measured, Operation, Slate, Store};
@@ -90,7 +92,8 @@ pub struct Job {
     /// They keep what managed tables have had since the last checkpoint.
     pins: Mutex<Vec<Pin>>,
     lines: Mutex<Vec<crate::plan::Line>>,
-    running: tokio::sync::Mutex<Option<(CancellationToken, tokio::task::JoinHandle<()>)>>,
+    /// What ends the last run that was asked for, and its end.
+    running: Mutex<Option<(CancellationToken, Shared<BoxFuture<'static, ()>>)>>,
 }
 
 impl Home {
@@ -214,26 +217,32 @@ impl Job {
         self.set(JobState::Failed, Some(error));
     }
 
-    /// Stops it if it runs, and has it go on from its last checkpoint by this plan.
-    pub async fn start(self: &Arc<Self>, plan: Plan, destination: Destination, fence: Option<Arc<Fence>>) {
-        self.stop().await;
+    /// Stops it if it runs, and has it go on from its last checkpoint by this plan. Orders take effect in the order in
+    /// which they are given, whether or not anyone waits for them.
+    pub fn start(
+        self: &Arc<Self>,
+        plan: Plan,
+        destination: Destination,
+        fence: Option<Arc<Fence>>,
+    ) -> impl Future<Output = ()> + use<> {
         let (job, stop, plan) = (self.clone(), CancellationToken::new(), Arc::new(plan));
-        (*self.lines.lock(), *self.mirrored.lock()) = (plan.lines(), None);
-        self.set(JobState::Starting, None);
-        let work = {
-            let stop = stop.clone();
-            move || job.keep_running(&plan, &destination, fence.as_ref(), &stop)
-        };
-        *self.running.lock().await = Some((stop, self.resources.threads.spawn_blocking(work)));
+        let (mut running, (is_starting, started)) = (self.running.lock(), tokio::sync::oneshot::channel::<()>());
+        let (before, own) = (ending(running.as_ref()), stop.clone());
+        let work = self.resources.threads.spawn(async move {
+            before.await;
+            (*job.lines.lock(), *job.mirrored.lock()) = (plan.lines(), None);
+            job.set(JobState::Starting, None);
+            drop(is_starting);
+            // The work catches its own panics.
+            tokio::task::spawn_blocking(move || job.keep_running(&plan, &destination, fence.as_ref(), &own)).await
+        });
+        *running = Some((stop, work.map(drop).boxed().shared()));
+        started.map(drop)
     }
 
-    /// Takes a last checkpoint, and delivers its rows.
-    pub async fn stop(&self) {
-        if let Some((stop, work)) = self.running.lock().await.take() {
-            stop.cancel();
-            // The work catches its own panics.
-            let _ = work.await;
-        }
+    /// Has it take a last checkpoint, and deliver its rows unless a transaction keeps the table locked.
+    pub fn stop(&self) -> impl Future<Output = ()> + use<> {
+        ending(self.running.lock().as_ref())
     }
 
     /// Waits until its state is none of these, and fails if it then has an error.
@@ -256,6 +265,9 @@ impl Job {
                 (Instant::now(), catch_unwind(AssertUnwindSafe(|| self.run(plan, destination, fence, stop))));
             match outcome.unwrap_or_else(|_| Err(SqlError::internal("the job has crashed"))) {
                 Ok(state) => return self.set(state, None),
+                Err(error) if error.state == SqlState::LockNotAvailable => {
+                    return self.set(JobState::Stopped, Some(error));
+                }
                 Err(error)
                     if matches!(
                         error.state,
@@ -284,10 +296,11 @@ impl Job {
         if let (Some(fence), Some(table)) = (fence, destination.files()) {
             apart(table.raise(fence))?;
         }
-        let (_share, store) = (self.resources.claim()?, self.store(fence)?);
+        let (_share, store) = (self.resources.claim(Kind::Job)?, self.store(fence)?);
         let mut saved = Checkpoint::read(&store)?;
         self.note(plan, &saved);
-        let mut outlet = Outlet::new(self.id, &self.home, fence.cloned(), destination.clone(), plan.schema())?;
+        let mut outlet =
+            Outlet::new(self.id, &self.home, fence.cloned(), destination.clone(), plan.schema(), stop.clone())?;
         outlet.recover(&saved)?;
         if saved.is_finished {
             return Ok(JobState::Finished);
@@ -327,4 +340,8 @@ impl Job {
             }
         }
     }
+}
+
+fn ending(run: Option<&(CancellationToken, Shared<BoxFuture<'static, ()>>)>) -> impl Future<Output = ()> + use<> {
+    OptionFuture::from(run.inspect(|(stop, _)| stop.cancel()).map(|(_, end)| end.clone())).map(drop)
 }

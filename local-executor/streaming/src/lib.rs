@@ -24,8 +24,8 @@ pub use calendar::Calendar;
 pub use changelog::Changelog;
 pub use job::{Health, Home, Job, JobState, Report};
 pub use plan::Plan;
-pub use run::Resources;
-pub use sink::Destination;
+pub use run::{MOST_RUNNING, Resources};
+pub use sink::{Destination, Permission};
 pub use source::Input;
 
 /// An event time in milliseconds. No row that is on time has one that is this or earlier.

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 
 use hopgate_connectors::Storage;
-use hopgate_sql::{Result, STACK_BYTES, SqlError, SqlState};
+use hopgate_sql::{Budget, Result, STACK_BYTES, SqlError, SqlState};
 use parking_lot::Mutex;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use serde::{Deserialize, Serialize};
@@ -18,7 +18,8 @@ use crate::source::{Feed, Position};
 use crate::state::{Measured, Writes, damaged};
 use crate::{END, Plan, START, Watermark, now_millis};
 
-const MOST_RUNS: usize = 100;
+/// So many jobs may run in a process, and as many streaming queries.
+pub const MOST_RUNNING: usize = 100;
 /// Where the store has the checkpoint, before the keys of the first operator.
 const CHECKPOINT: &[u8] = &[0, 0];
 
@@ -26,51 +27,61 @@ const CHECKPOINT: &[u8] = &[0, 0];
 pub struct Resources {
     pub(crate) memory: usize,
     pub(crate) threads: Handle,
-    runs: AtomicUsize,
+    /// Of each [`Kind`].
+    runs: [AtomicUsize; 2],
     slot_groups: Mutex<BTreeMap<String, Weak<ThreadPool>>>,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Job,
+    Query,
+}
+
 /// A run's claim on the resources.
-pub(crate) struct Share(pub(crate) Arc<Resources>);
+pub(crate) struct Share(pub(crate) Arc<Resources>, Kind);
 
 impl Drop for Share {
     fn drop(&mut self) {
-        self.0.runs.fetch_sub(1, Ordering::Relaxed);
+        self.0.runs[self.1 as usize].fetch_sub(1, Ordering::Relaxed);
     }
 }
 
 impl Resources {
     /// The caches of state take a fifth of `memory`. The runs' threads take their priority from `threads`.
     pub fn new(memory: usize, threads: Handle) -> Arc<Self> {
-        Arc::new(Self { memory, threads, runs: AtomicUsize::new(0), slot_groups: Mutex::default() })
+        Arc::new(Self { memory, threads, runs: Default::default(), slot_groups: Mutex::default() })
     }
 
-    pub(crate) fn claim(self: &Arc<Self>) -> Result<Share> {
-        let (others, share) = (self.runs.fetch_add(1, Ordering::Relaxed), Share(self.clone()));
-        match others < MOST_RUNS {
+    pub(crate) fn claim(self: &Arc<Self>, kind: Kind) -> Result<Share> {
+        let (others, share) = (self.runs[kind as usize].fetch_add(1, Ordering::Relaxed), Share(self.clone(), kind));
+        let name = if kind == Kind::Job { "jobs" } else { "streaming queries" };
+        match others < MOST_RUNNING {
             true => Ok(share),
-            false => Err(SqlState::ConfigurationLimitExceeded
-                .error(format!("{MOST_RUNS} jobs and streaming queries are running already"))),
+            false => {
+                Err(SqlState::ConfigurationLimitExceeded.error(format!("{MOST_RUNNING} {name} are running already")))
+            }
         }
     }
 
     /// The bytes that one run's cache may have, and its store besides.
     pub(crate) fn allowance(&self) -> usize {
-        self.memory / 5 / self.runs.load(Ordering::Relaxed).max(1)
+        self.memory / 5 / self.runs.iter().map(|it| it.load(Ordering::Relaxed)).sum::<usize>().max(1)
     }
 
     /// The bytes that an operator's task may give in one step.
     pub(crate) fn room(&self) -> usize {
-        (self.memory / 4).max(256 << 20)
+        (self.memory / 4).max(64 << 20)
     }
 
     fn pool(&self, name: String, most: usize) -> Result<Arc<ThreadPool>> {
         let (threads, cores) = (self.threads.clone(), std::thread::available_parallelism().map_or(1, usize::from));
+        let budget = Budget::default();
         let pool = ThreadPoolBuilder::new().num_threads(most.min(cores)).spawn_handler(move |thread| {
-            let threads = threads.clone();
+            let (threads, budget) = (threads.clone(), budget.clone());
             let work = move || {
                 let _within = threads.enter();
-                thread.run();
+                budget.during(|| thread.run());
             };
             std::thread::Builder::new().name(name.clone()).stack_size(STACK_BYTES).spawn(work).map(drop)
         });
@@ -260,7 +271,9 @@ impl Run {
                 has_more: &has_more,
             }
             .run(&plan.root)
-        })?;
+        });
+        // Afterwards, so that neither a row nor an error tells of what was written after a REVOKE.
+        let flow = (plan.is_allowed)().and(flow)?;
         let progress = &mut self.progress;
         progress.rows_out += flow.batches.iter().map(|it| it.len() as u64).sum::<u64>();
         progress.late_rows += late_rows.into_inner();

@@ -18,7 +18,8 @@ use datafusion::arrow::ipc::writer::StreamWriter;
 use hopgate_connectors::{Change, Sink, Storage, Takes};
 use hopgate_sql::{BATCH_ROWS, Result, SqlError, SqlState, apart, bytes_of};
 use hopgate_tables::storage::Location;
-use hopgate_tables::{Fence, Table, conform};
+use hopgate_tables::{Draft, Fence, Table, conform};
+use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
 use crate::changes::Changes;
@@ -28,6 +29,7 @@ use crate::{Calendar, Home, Map};
 
 /// The changes to keys are netted in parts of this size.
 const NETTED_BYTES: usize = 32 << 20;
+const LAST_WAIT: std::time::Duration = std::time::Duration::from_secs(2);
 
 /// The table that a job writes.
 #[derive(Clone)]
@@ -41,7 +43,11 @@ pub struct Destination {
     pub calendar: Option<Calendar>,
     /// Fails for rows that the table cannot hold.
     pub check: Arc<dyn Fn(RecordBatch) -> Result<RecordBatch> + Send + Sync>,
+    pub may_delete: Permission,
 }
+
+/// Fails if a role lacks a privilege by now.
+pub type Permission = Arc<dyn Fn() -> Result<()> + Send + Sync>;
 
 impl Destination {
     pub(crate) fn files(&self) -> Option<&Arc<Table>> {
@@ -72,6 +78,7 @@ pub(crate) struct Outlet {
     destination: Destination,
     /// The columns that the plan gives.
     given: SchemaRef,
+    stop: CancellationToken,
     outbox: Option<StreamWriter<BufWriter<File>>>,
     /// For a table that promises nothing, and so needs no outbox.
     direct: Option<Box<dyn Sink>>,
@@ -88,6 +95,7 @@ impl Outlet {
         fence: Option<Arc<Fence>>,
         destination: Destination,
         given: SchemaRef,
+        stop: CancellationToken,
     ) -> Result<Self> {
         let direct = match (&destination.storage, destination.takes()?) {
             (Storage::External(table), Takes::Changes) => Some(table.sink("")?),
@@ -100,6 +108,7 @@ impl Outlet {
             fence,
             destination,
             given,
+            stop,
             outbox: None,
             direct,
         })
@@ -205,7 +214,7 @@ impl Outlet {
         let (has_rows, mut batches) =
             (batches.is_some(), batches.into_iter().flatten().map(|batch| batch.map_err(failed)).peekable());
         if let (Some(calendar), Storage::Managed(table)) = (&self.destination.calendar, &self.destination.storage) {
-            let draft = calendar.draft(table, batches, saved)?.behind(self.fence.clone());
+            let draft = calendar.draft(table, |draft| self.lock(draft), batches, saved)?.behind(self.fence.clone());
             match has_rows || Calendar::is_snapshot(saved) {
                 true => apart(draft.commit_once(self.writer(), checkpoint as i64))?,
                 false => drop(apart(draft.commit())?),
@@ -268,6 +277,9 @@ impl Outlet {
             rows = interleave_record_batch(&part.iter().collect::<Vec<_>>(), &last)?;
         }
         let adds = rows.remove_column(rows.num_columns() - 1).as_boolean().clone();
+        if is_keyed && adds.false_count() > 0 {
+            (self.destination.may_delete)()?;
+        }
         Ok((rows, adds))
     }
 
@@ -285,6 +297,31 @@ impl Outlet {
             }
             apart(draft.append(filter_record_batch(&rows, &adds)?))?;
         }
+        if draft.needs_lock() {
+            self.lock(&mut draft)?;
+        }
         apart(draft.commit_once(self.writer(), checkpoint as i64))
+    }
+
+    /// A job that is told to stop does not wait long, since the lock's holder may be waiting for that.
+    fn lock(&self, draft: &mut Draft) -> Result<()> {
+        let overdue = async {
+            self.stop.cancelled().await;
+            tokio::time::sleep(LAST_WAIT).await;
+        };
+        let locked = apart(async {
+            tokio::select! {
+                locked = draft.lock() => Some(locked),
+                () = overdue => None,
+            }
+        });
+        locked.unwrap_or_else(|| {
+            Err(SqlState::LockNotAvailable
+                .error(format!(
+                    "the job has stopped with rows undelivered, since table \"{}\" is locked",
+                    self.destination.name
+                ))
+                .with_hint("They are delivered when it is resumed."))
+        })
     }
 }

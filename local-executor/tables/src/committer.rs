@@ -13,7 +13,7 @@ use hopgate_sql::{Result, SqlError, SqlState, unblocked};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use crate::sharing::{Removal, SEAL, changed_meanwhile};
+use crate::sharing::{SEAL, TableLock, changed_meanwhile};
 use crate::storage::Location;
 use crate::writer::{Staged, Writers};
 use crate::zipper::Days;
@@ -36,7 +36,7 @@ pub(crate) struct Proposal {
     pub(crate) sets_columns: bool,
     pub(crate) days: Option<Arc<Days>>,
     /// The right to remove rows, which must outlast a proposer that stops waiting.
-    pub(crate) removal: Option<Arc<Removal>>,
+    pub(crate) removal: Option<Arc<TableLock>>,
     pub(crate) fence: Option<Arc<Fence>>,
 }
 

@@ -11,7 +11,7 @@ use roaring::RoaringTreemap;
 use crate::committer::Proposal;
 use crate::keys::Event;
 use crate::layout::conform;
-use crate::sharing::{Removal, STRAY_AGE};
+use crate::sharing::{STRAY_AGE, TableLock};
 use crate::writer::{Staged, Writers};
 use crate::zipper::Days;
 use crate::{Commit, DataFile, Effect, Fence, Layout, Snapshot, Spans, Table, View};
@@ -24,7 +24,7 @@ pub struct Draft {
     table: Arc<Table>,
     /// Away while a thread that may block works on it. If that was cancelled, it is lost.
     work: Option<Work>,
-    removal: Option<Arc<Removal>>,
+    removal: Option<Arc<TableLock>>,
     fence: Option<Arc<Fence>>,
     began: Nanos,
 }
@@ -122,9 +122,20 @@ impl Draft {
     /// Waits for the sole right to remove rows, which the draft then keeps.
     pub async fn lock(&mut self) -> Result<()> {
         if self.removal.is_none() {
-            self.removal = self.table.right_to_remove(true).await?;
+            self.removal = Some(self.table.lock().await?);
         }
         self.follow_layout().await
+    }
+
+    /// Whether it must wait for that right before it can be read or committed.
+    pub fn needs_lock(&self) -> bool {
+        self.removal.is_none() && self.has_unsettled_keys()
+    }
+
+    fn has_unsettled_keys(&self) -> bool {
+        let is_due =
+            |it: &Work| it.layout.has_key() && !(it.events.is_empty() && it.buffer.is_empty() && it.open.is_empty());
+        self.work.as_ref().is_some_and(is_due)
     }
 
     /// Removes the rows that have the PRIMARY KEY of one of these.
@@ -138,9 +149,7 @@ impl Draft {
 
     /// Leaves one row for each PRIMARY KEY.
     async fn settle_keys(&mut self) -> Result<()> {
-        let is_due =
-            |it: &Work| it.layout.has_key() && !(it.events.is_empty() && it.buffer.is_empty() && it.open.is_empty());
-        if self.work.as_ref().is_some_and(is_due) {
+        if self.has_unsettled_keys() {
             self.lock().await?;
             self.blocking(Work::settle).await?;
         }
@@ -281,17 +290,14 @@ impl Draft {
             .await
     }
 
-    /// Lets upkeep work on the files, unless somebody is removing rows.
+    /// Lets housekeeping work on the files.
     pub(crate) async fn maintain(
         table: &Arc<Table>,
+        lock: &Arc<TableLock>,
         step: impl FnOnce(&mut Work) -> Result<()> + Send + 'static,
-    ) -> Result<Option<Self>> {
-        let Some(removal) = table.right_to_remove(false).await? else {
-            return Ok(None);
-        };
-        let mut draft = Self { removal: Some(removal), ..Self::new(table.clone()) };
-        draft.blocking(step).await?;
-        Ok(Some(draft))
+    ) -> Result<Self> {
+        let mut draft = Self { removal: Some(lock.clone()), ..Self::new(table.clone()) };
+        draft.blocking(step).await.map(|()| draft)
     }
 }
 

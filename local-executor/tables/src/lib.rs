@@ -41,7 +41,7 @@ pub use numbered::NumberedScan;
 pub use partitions::Partition;
 pub use reading::{Batches, Piece, Reading};
 pub use scan::FileScan;
-pub use sharing::{Fence, Turns};
+pub use sharing::{Fence, TableLock, Turns};
 pub use snapshot::{Commit, Effect, Snapshot, Version, View};
 pub use soundness::checksum;
 pub use table::{Pin, Residence, Table};

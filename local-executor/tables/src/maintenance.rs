@@ -11,7 +11,7 @@ use hopgate_sql::time::{DAY, MILLISECOND, Nanos, TimeRanges, raw_values, tick, t
 use hopgate_sql::{Result, SqlState, unblocked};
 
 use crate::storage::Location;
-use crate::{DataFile, Draft, Effect, Snapshot, Table, Version, log, recovery};
+use crate::{DataFile, Draft, Effect, Snapshot, Table, TableLock, Version, log, recovery};
 
 /// So many files of about one size are merged into one.
 const FAN_IN: usize = 8;
@@ -45,33 +45,39 @@ impl Snapshot {
 
 impl Table {
     /// Merges small files, and tells whether there were any.
-    pub async fn compact(self: &Arc<Self>) -> Result<bool> {
+    pub async fn compact(self: &Arc<Self>, lock: &Arc<TableLock>) -> Result<bool> {
         if self.snapshot().crowded_files().is_empty() {
             return Ok(false);
         }
-        let draft = Draft::maintain(self, |work| {
+        let draft = Draft::maintain(self, lock, |work| {
             let files = work.table.snapshot().crowded_files();
             files.iter().try_for_each(|file| work.rewrite(file, |batch| Ok(vec![false; batch.num_rows()].into())))
         });
-        match draft.await? {
-            Some(draft) => draft.commit_as(Some(Effect::Rearrange), None, None).await.map(|_| true),
-            None => Ok(false),
-        }
+        draft.await?.commit_as(Some(Effect::Rearrange), None, None).await.map(|_| true)
+    }
+
+    /// Whether the event time of some row may be before `cutoff`.
+    pub fn has_rows_before(&self, cutoff: Nanos) -> bool {
+        let (layout, old) = (self.layout(), TimeRanges::of(-TimeRanges::END..cutoff));
+        let clock = layout.clocks().first();
+        clock.is_some_and(|clock| self.snapshot().files.iter().any(|file| file.times.meet(&clock.name, &old)))
     }
 
     /// Drops the rows whose event time is before `cutoff`. Rows with no event time stay. If any row
     /// goes, the table's mark becomes the cutoff in milliseconds. `is_wanted` is asked once the rows are chosen.
-    pub async fn expire(self: &Arc<Self>, cutoff: Nanos, is_wanted: impl Future<Output = Result<bool>>) -> Result<()> {
+    pub async fn expire(
+        self: &Arc<Self>,
+        lock: &Arc<TableLock>,
+        cutoff: Nanos,
+        is_wanted: impl Future<Output = Result<bool>>,
+    ) -> Result<()> {
         let Some(clock) = self.layout().clocks().first().map(|clock| clock.name.clone()) else {
             return Ok(());
         };
         let before = ticks(cutoff, TimeUnit::Millisecond)?;
         let cutoff = Nanos::from(before) * MILLISECOND;
         let (name, old) = (clock.clone(), TimeRanges::of(-TimeRanges::END..cutoff));
-        if self.snapshot().files.iter().all(|file| file.times.on(&name).intersect(&old).is_empty()) {
-            return Ok(());
-        }
-        let draft = Draft::maintain(self, move |work| {
+        let draft = Draft::maintain(self, lock, move |work| {
             let layout = work.layout.clone();
             for file in &work.table.snapshot().files {
                 let times = file.times.on(&name);
@@ -88,7 +94,7 @@ impl Table {
             }
             Ok(())
         });
-        let Some(draft) = draft.await? else { return Ok(()) };
+        let draft = draft.await?;
         if is_wanted.await? {
             let mark = self.snapshot().mark.max(Some(before));
             draft.commit_as(Some(Effect::Expire { clock, before }), mark, None).await?;

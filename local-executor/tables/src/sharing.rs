@@ -25,8 +25,8 @@ pub(crate) const SEAL: &str = "hopgate-sealed";
 /// Gives the right to remove a table's rows to one process at a time, as well as it can.
 #[async_trait]
 pub trait Turns: std::fmt::Debug + Send + Sync {
-    /// The turn lasts as long as the value. Unless it `waits`, there is none while another has it.
-    async fn take(&self, table: &str, waits: bool) -> Option<Box<dyn Any + Send + Sync>>;
+    /// The turn lasts as long as the value.
+    async fn take(&self, table: &str) -> Box<dyn Any + Send + Sync>;
 }
 
 #[derive(Debug)]
@@ -36,9 +36,9 @@ pub(crate) struct Sharing {
     numbers: Mutex<HashMap<String, Option<i64>>>,
 }
 
-/// The right to remove rows.
+/// The sole right to remove a table's rows or change its columns. To append needs none.
 #[derive(Debug)]
-pub(crate) struct Removal {
+pub struct TableLock {
     _here: OwnedMutexGuard<()>,
     _elsewhere: Option<Box<dyn Any + Send + Sync>>,
     /// The latest when it was given.
@@ -198,21 +198,15 @@ impl Table {
         fence.check()
     }
 
-    /// Unless it `waits`, there is none while another has it.
-    pub(crate) async fn right_to_remove(self: &Arc<Self>, waits: bool) -> Result<Option<Arc<Removal>>> {
-        let here = if waits {
-            Some(self.removal.clone().lock_owned().await)
-        } else {
-            self.removal.clone().try_lock_owned().ok()
-        };
-        let Some(_here) = here else { return Ok(None) };
+    /// Those who wait get it in their order.
+    pub async fn lock(self: &Arc<Self>) -> Result<Arc<TableLock>> {
+        let _here = self.removal.clone().lock_owned().await;
         let _elsewhere = match self.sharing.get().and_then(|it| it.turns.as_ref()) {
-            Some(turns) if let Some(turn) = turns.take(&self.id, waits).await => Some(turn),
-            Some(_) => return Ok(None),
+            Some(turns) => Some(turns.take(&self.id).await),
             None => None,
         };
         self.refresh().await?;
-        Ok(Some(Arc::new(Removal { _here, _elsewhere, since: self.snapshot().version })))
+        Ok(Arc::new(TableLock { _here, _elsewhere, since: self.snapshot().version }))
     }
 
     /// Whether a proposal is still to be committed on top of what others have. It is not if it has been already.

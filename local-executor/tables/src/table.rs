@@ -10,7 +10,7 @@ use parking_lot::{Mutex, RwLock};
 use tokio::sync::watch;
 
 use crate::committer::{Committer, Proposal};
-use crate::sharing::{STRAY_AGE, Sharing};
+use crate::sharing::{STRAY_AGE, Sharing, TableLock};
 use crate::snapshot::Pins;
 use crate::storage::Location;
 use crate::{Commit, DataFile, Draft, Effect, FileCache, Layout, Snapshot, Version, View, log, recovery};
@@ -173,10 +173,9 @@ impl Table {
         self.layout.read().clone()
     }
 
-    /// Changes the columns. Those that files already have keep their types.
-    pub async fn set_layout(self: &Arc<Self>, layout: Arc<Layout>) -> Result<()> {
-        // A rewrite that began with the old columns would lose the values of the new ones.
-        let _no_rewrites = self.right_to_remove(true).await?;
+    /// Changes the columns. Those that files already have keep their types. A rewrite that began with the old columns
+    /// would lose the values of the new ones, so the lock must be held until writers are told of those.
+    pub async fn set_layout(self: &Arc<Self>, layout: Arc<Layout>, _: &TableLock) -> Result<()> {
         self.propose(Proposal { sets_columns: true, ..Proposal::new(layout.clone(), Effect::Rearrange) }).await?;
         self.show_layout(layout);
         Ok(())

@@ -48,6 +48,7 @@ pub struct Plan {
     pub(crate) most_rows: Option<u64>,
     /// Its updates go to the sink as they are.
     pub(crate) has_key_of_sink: bool,
+    pub(crate) is_allowed: crate::Permission,
     sink: Option<String>,
 }
 
@@ -121,6 +122,7 @@ impl Plan {
         settings: &Settings,
         destination: Option<&Destination>,
         resources: &Resources,
+        is_allowed: crate::Permission,
     ) -> Result<Self> {
         let (plan, options) = (analyze_stream(query, settings)?, Options::new(settings)?);
         let gives_table = destination.is_none() && settings.shows_table();
@@ -187,6 +189,7 @@ impl Plan {
             order,
             most_rows,
             has_key_of_sink,
+            is_allowed,
         })
     }
 
