@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use hopgate_manager::{Body, Catalog, Object, Role};
+use hopgate_projections::Projection;
 use hopgate_sql::time::Nanos;
 use hopgate_sql::{Name, ObjectKind, PartialName, Privilege, Result, Settings, SqlError, SqlState};
 use hopgate_streaming::Permission;
@@ -36,6 +37,16 @@ pub(crate) fn denied(what: impl std::fmt::Display) -> SqlError {
 
 /// A privilege that a plan rests on, with the role that has it and the object.
 pub(crate) type Claim = (String, Privilege, Uuid);
+
+impl Objects {
+    /// Whether a projection is neither the role's own, nor that of its table's owner or of a superuser.
+    pub(crate) fn is_foreign(&self, projection: &Projection, role: &str) -> bool {
+        let [own, table] = [projection.id, projection.definition.table()].map(|id| self.catalog.object(id));
+        own.zip(table).is_none_or(|(own, table)| {
+            own.owner != role && own.owner != table.owner && !Access::new(self, &own.owner).owns(table)
+        })
+    }
+}
 
 impl Engine {
     /// Checks the claims again whenever it is called, for work that outlasts its statement.

@@ -63,7 +63,7 @@ impl Presence {
     /// For work that blocks, which a [`Watch`] cannot end.
     pub(crate) fn check_wanted(&self) -> Result<()> {
         let doing = self.doing.lock();
-        check_wanted(&self.terminated, &doing.cancelled, doing.deadline)
+        check_wanted(self, &doing.cancelled, doing.deadline)
     }
 
     pub(crate) fn runs(&self, statement: QueryHandle) {
@@ -76,6 +76,10 @@ impl Presence {
 
     async fn ended(&self) -> SqlError {
         self.terminated.cancelled().await;
+        self.farewell()
+    }
+
+    fn farewell(&self) -> SqlError {
         SqlState::AdminShutdown.error(match self.stopping.is_cancelled() {
             true => "terminating connection because the server is stopping",
             false => "terminating connection due to administrator command",
@@ -254,8 +258,10 @@ pub(crate) fn cancelled() -> SqlError {
     SqlState::QueryCanceled.error("canceling statement due to user request")
 }
 
-fn check_wanted(terminated: &CancellationToken, own: &CancellationToken, deadline: Option<Instant>) -> Result<()> {
-    if own.is_cancelled() || terminated.is_cancelled() {
+fn check_wanted(presence: &Presence, own: &CancellationToken, deadline: Option<Instant>) -> Result<()> {
+    if presence.terminated.is_cancelled() {
+        return Err(presence.farewell());
+    } else if own.is_cancelled() {
         return Err(cancelled());
     }
     deadline.filter(|it| *it <= Instant::now()).map_or(Ok(()), |_| Err(timed_out()))
@@ -267,8 +273,9 @@ fn timed_out() -> SqlError {
 
 impl Watch {
     fn new(presence: Arc<Presence>, cancelled: CancellationToken, deadline: Option<Instant>) -> Self {
-        let (terminated, own) = (presence.terminated.clone(), cancelled.clone());
-        let budget = Budget::new(move || check_wanted(&terminated, &own, deadline));
+        let (within, own) = (Arc::downgrade(&presence), cancelled.clone());
+        let is_wanted = move || within.upgrade().map_or(Ok(()), |it| check_wanted(&it, &own, deadline));
+        let budget = Budget::new(is_wanted);
         Self { presence, cancelled, deadline, budget }
     }
 

@@ -56,8 +56,12 @@ impl Session {
             self.admit(&context.objects.catalog, record).await?;
         }
         let (rewritten, pins) = self.decide(&context, query, plan, false).await?;
-        let mut lines: Vec<_> =
-            rewritten.used.iter().map(|it| format!("Answered from projection \"{}\"", it.name)).collect();
+        let access = Access::new(&context.objects, &self.settings.role);
+        let lines = rewritten.used.iter().map(|it| match access.reads(it.id) {
+            true => format!("Answered from projection \"{}\"", it.name),
+            false => "Answered from a projection".into(),
+        });
+        let mut lines: Vec<_> = lines.collect();
         if let Some((line, shipment)) = self.engine.placement(&context, &rewritten, &pins, mode).await? {
             lines.push(line);
             if let Some(shipment) = shipment {

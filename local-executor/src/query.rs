@@ -8,9 +8,11 @@ use datafusion::arrow::datatypes::DataType;
 use datafusion::common::ScalarValue;
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::datasource::provider_as_source;
+use datafusion::execution::SendableRecordBatchStream;
 use datafusion::logical_expr::LogicalPlan;
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 
-use futures::{StreamExt, TryFutureExt};
+use futures::{StreamExt, TryFutureExt, TryStreamExt};
 use hopgate_connectors::ExternalScan;
 
 use hopgate_projections::{
@@ -19,7 +21,7 @@ use hopgate_projections::{
 use hopgate_sql::time::now;
 use hopgate_sql::{
     Consistency, Dialect, Executable, Notice, Planner, Query, ROW_NUMBER, Result, RuntimeMode, Settings, Spelling,
-    SqlError, analyze, apart, impossible_windows, narrow_windows, optimize, reuse_functions,
+    SqlError, SqlState, analyze, apart, impossible_windows, narrow_windows, optimize, reuse_functions,
 };
 use hopgate_tables::NumberedScan;
 use uuid::Uuid;
@@ -153,8 +155,41 @@ impl Session {
             return Ok(rows);
         }
         record.plan(Planning::General);
-        let batches = apart(context.prepare(&self.engine, rewritten.plan, &pins))?.run()?;
+        let batches = self.start(&context, rewritten, &pins, record).await?;
         Ok(Rows::new(columns, batches.boxed(), pins))
+    }
+
+    /// Starts a plan here. If it uses projections and fails before its first row, the tables answer.
+    pub(crate) async fn start(
+        &mut self,
+        context: &Context,
+        Rewritten { plan, plain, .. }: Rewritten,
+        pins: &Pins,
+        record: &Record,
+    ) -> Result<SendableRecordBatchStream> {
+        let prepared = |plan| apart(context.prepare(&self.engine, plan, pins));
+        let Some(plain) = plain else { return prepared(plan)?.run() };
+        let begun = async {
+            let mut batches = prepared(plan)?.start()?;
+            let (schema, first) = (batches.schema(), batches.try_next().await?);
+            Ok::<_, SqlError>(RecordBatchStreamAdapter::new(
+                schema,
+                futures::stream::iter(first.map(Ok)).chain(batches),
+            ))
+        };
+        match begun.await {
+            Ok(batches) => Ok(Box::pin(batches)),
+            Err(error) if error.state == SqlState::QueryCanceled => Err(error),
+            Err(error) => {
+                // Its message may quote a row that the query leaves out.
+                let detail = format!("To read it failed with SQLSTATE {}.", error.state.code());
+                tracing::debug!(%error, "a rewritten plan has failed");
+                record.decide(&[], Reason::Failed);
+                let batches = prepared(plain)?.run();
+                self.notices.push(Decision { projection: None, reason: Reason::Failed, detail, hint: None }.notice());
+                batches
+            }
+        }
     }
 
     /// The projections' progress and then the table, so that no position is ahead of it.
@@ -168,8 +203,8 @@ impl Session {
             // One that cannot be read has an older position, which is as exact.
             futures::future::join_all(projections.iter().map(|it| it.follow())).await;
         }
-        let projections = projections.into_iter();
-        Ok(match storage {
+        let (projections, objects) = (projections.into_iter(), self.engine.objects());
+        let mut pinned = match storage {
             Storage::Managed(table) => {
                 let projections = projections.map(|it| (it.clone(), it.progress())).collect();
                 Pinned { projections, base: Base::Managed(self.view(table).await?) }
@@ -183,7 +218,11 @@ impl Session {
                 };
                 Pinned { projections, base: Base::External(head) }
             }
-        })
+        };
+        for (projection, progress) in &mut pinned.projections {
+            progress.is_foreign = objects.is_foreign(projection, &self.settings.role);
+        }
+        Ok(pinned)
     }
 
     /// Analyzes a plan, pins what it reads, and rewrites it if the settings or `always` say so.
@@ -208,6 +247,15 @@ impl Session {
             rewrite(plan, &pins, &context.settings, always || context.settings.materialization.enabled, now)?;
         self.notices.extend(rewritten.warning.take());
         let access = Access::new(&context.objects, &self.settings.role);
+        if !access.is_admin {
+            let is_hidden = |it: &Decision| {
+                it.projection.as_ref().and_then(|name| context.objects.find(name)).is_some_and(|it| !access.sees(it))
+            };
+            for decision in rewritten.decisions.iter_mut().chain(&mut rewritten.fallbacks).filter(|it| is_hidden(it)) {
+                let detail = "The details are for those who may see the projection.".into();
+                *decision = Decision { projection: None, reason: decision.reason, detail, hint: None };
+            }
+        }
         if !pins.keys().all(|table| access.reads(*table)) {
             for fallback in &mut rewritten.fallbacks {
                 let detail = "The details are for those who may select from the tables behind the view.".into();

@@ -102,7 +102,6 @@ struct Progress {
     rows: u64,
     /// For each external table that it reads, the malformed records so far.
     skipped: Vec<Arc<AtomicU64>>,
-    /// Each with the table that it is on.
     projections: Vec<(Uuid, String)>,
     /// The first of those.
     answering: Weak<Projection>,
@@ -141,7 +140,7 @@ impl QueryHandle {
     pub(crate) fn status(&self, access: &Access<'_>) -> Option<QueryStatus> {
         let entry = Some(&self.0).filter(|entry| access.oversees(&entry.role, entry.started_at))?;
         let progress = entry.progress.lock();
-        let projections = progress.projections.iter().filter(|(table, _)| access.reads(*table));
+        let projections = progress.projections.iter().filter(|(id, _)| access.reads(*id));
         let projections: Vec<_> = projections.map(|(_, name)| name.as_str()).collect();
         Some(QueryStatus {
             id: entry.id as i64,
@@ -246,7 +245,7 @@ impl Record {
     }
 
     pub(crate) fn decide(&self, used: &[Arc<Projection>], reason: Reason) {
-        let projections = used.iter().map(|it| (it.definition.table(), it.name.to_string())).collect();
+        let projections = used.iter().map(|it| (it.id, it.name.to_string())).collect();
         let mut progress = self.progress();
         (progress.projections, progress.reason) = (projections, Some(reason));
         progress.answering = used.first().map(Arc::downgrade).unwrap_or_default();

@@ -13,7 +13,7 @@ use hopgate_projections::Source;
 use hopgate_sql::time::{Nanos, Zone};
 use hopgate_sql::{
     Name, PartialName, Planner, Privilege, Query, Relations, Result, Settings, SqlState, UserFunction, WRITE_TARGET,
-    in_zone,
+    behind_barrier, in_zone,
 };
 use hopgate_tables::NumberedScan;
 use uuid::Uuid;
@@ -229,7 +229,13 @@ impl<'a> Scope<'a> {
                 let mut settings =
                     settings.of_definition(&view.default_schema, &view.other_schemas, dialect_of(&view.dialect));
                 settings.zone_of_literals = view.time_zone.as_deref().map(Zone::parse).transpose()?;
-                self.within(object).plan(query, &settings)
+                let rows = self.within(object).plan(query, &settings)?;
+                // What a job keeps as state must not depend on privileges, which change.
+                let hides_rows = match self.is_stream {
+                    true => !settings.has_released_types,
+                    false => !self.is_unchecked && !object.reads.iter().all(|id| self.access.reads(*id)),
+                };
+                if hides_rows { behind_barrier(rows) } else { Ok(rows) }
             }
             (Opened::Projection(projection), _) => shown_in_zone(projection.definition.plan_via(object.id)?, settings),
             _ => Err(SqlState::WrongObjectType.error(format!("\"{name}\" is a {}, and has no rows", kind_of(object)))),

@@ -97,7 +97,8 @@ impl Session {
         };
         let projections = || shortcut.projections().filter_map(|id| objects.projection(id));
         // An answer that may be old need not ask an external table what it holds now.
-        let mut may_be_old = projections().filter(|_| wishes.consistency == Consistency::Bounded);
+        let mut may_be_old = projections()
+            .filter(|it| wishes.consistency == Consistency::Bounded && !objects.is_foreign(it, &self.settings.role));
         let pinned = match may_be_old.find_map(|it| it.as_last_seen(wishes.max_lag, attempt.now)) {
             Some(pinned) => pinned,
             None => self.pin(storage, projections()).await?,

@@ -164,7 +164,7 @@ impl Session {
         pins.values().for_each(|pinned| record.reads(&pinned.base));
         match self.distribute(context, &rewritten, &pins, record).await? {
             Some(batches) => Ok((batches, pins)),
-            None => Ok((context.prepare(&self.engine, rewritten.plan, &pins).await?.run()?, pins)),
+            None => Ok((self.start(context, rewritten, &pins, record).await?, pins)),
         }
     }
 

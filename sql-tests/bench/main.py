@@ -11,6 +11,7 @@ import business
 import busy
 import deployment
 import latency
+import memory
 import nexmark
 import sharing
 import size
@@ -40,6 +41,7 @@ SUITES: dict[str, Callable[[list[Hopgate], int], None]] = {
     "cdc": lambda servers, _: business.cdc(servers[0]),
     "remote-state": lambda servers, _: deployment.remote_state(servers[0]),
     "roles": lambda servers, count: deployment.roles(servers[0], count),
+    "memory": lambda servers, _: memory.run(servers[0]),
     "soak": lambda servers, _: soak.run(servers[0]),
     "start": lambda servers, count: size.start_up(servers[0], count),
 }

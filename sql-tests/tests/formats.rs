@@ -85,6 +85,23 @@ async fn jobs_of_format_1_with_hashes_and_differences_of_timestamps_go_on() {
     until(&client, "SELECT * FROM longest", "a 172800").await;
 }
 
+/// `formats/1-unreadable.sql` made this one, with two tables that its own version could not read.
+#[tokio::test]
+async fn wide_rows_and_fields_that_differ_only_in_case_are_read() {
+    let mut server = Server::stopped(BINARY, &["serve"]);
+    copy_tree(&repository("sql-tests/formats/1-unreadable"), &server.data_dir());
+    for _ in 0..2 {
+        server.resume();
+        let client = server.connect().await;
+        assert_eq!(
+            client.run("SELECT SUM(octet_length(doc)) FROM wide; SELECT * FROM cased").await,
+            "2400000000\n{\"É\":1,\"é\":2}"
+        );
+        assert_eq!(client.state("CREATE TABLE again (r ARRAY<ROW<\"É\" INT, \"é\" INT>>)").await, "42701");
+        server.stop();
+    }
+}
+
 /// `formats/2.sql` made this one.
 #[tokio::test]
 async fn a_data_directory_of_format_2_opens_whole() {

@@ -108,7 +108,7 @@ async fn idle_connections_time_out_and_let_go_of_their_writes() {
 }
 
 #[tokio::test]
-async fn a_query_that_outgrows_the_memory_spills_or_fails_alone() {
+async fn a_query_that_outgrows_the_memory_leaves_room_for_others() {
     let server = Server::start(BINARY, &["serve", "--memory-limit", "128MB"]);
     let (large, small) = (server.connect().await, server.connect().await);
     small.run("CREATE TABLE t (n BIGINT); INSERT INTO t SELECT unnest(range(2000))").await;
@@ -116,7 +116,7 @@ async fn a_query_that_outgrows_the_memory_spills_or_fails_alone() {
     let work = async {
         let sorted = large.run(&format!("EXPLAIN ANALYZE SELECT * FROM ({wide}) ORDER BY k DESC")).await;
         assert!(sorted.lines().any(|line| line.contains("SortExec") && !line.contains("spill_count=0")), "{sorted}");
-        large.state(&format!("SELECT COUNT(*) FROM ({wide}) x JOIN ({wide}) y ON x.k = y.k AND x.pad <= y.pad")).await
+        large.run(&format!("SELECT COUNT(*) FROM ({wide}) x JOIN ({wide}) y ON x.k = y.k AND x.pad <= y.pad")).await
     };
     let others = async {
         loop {
@@ -127,7 +127,7 @@ async fn a_query_that_outgrows_the_memory_spills_or_fails_alone() {
         }
     };
     tokio::select! {
-        state = work => assert_eq!(state, "53200"),
+        count = work => assert_eq!(count, "800000"),
         () = others => {}
     }
 }

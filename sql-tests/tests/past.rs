@@ -7,7 +7,7 @@ use hopgate_sql_tests::{Client, Server, eventually};
 use crate::{BINARY, REQUIRED, complaint};
 
 /// A time after all that has been committed, and before all that will be.
-async fn moment(client: &Client) -> String {
+pub(crate) async fn moment(client: &Client) -> String {
     let now = client.run("SELECT CAST(NOW() AS TIMESTAMP(3))").await;
     tokio::time::sleep(Duration::from_millis(5)).await;
     format!("FOR SYSTEM_TIME AS OF TIMESTAMP '{now}'")

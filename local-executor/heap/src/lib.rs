@@ -56,8 +56,9 @@ pub fn release() {
     unsafe { libmimalloc_sys::mi_collect(true) }
 }
 
-/// The process's resident bytes. Only Linux tells.
+/// The process's resident bytes, without the pages of its own code, which the system can drop. Only Linux tells.
 pub fn resident() -> Option<usize> {
-    let pages: usize = std::fs::read_to_string("/proc/self/statm").ok()?.split(' ').nth(1)?.parse().ok()?;
-    Some(pages * rustix::param::page_size())
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let (_, rest) = status.split_once("RssAnon:")?;
+    rest.split_whitespace().next()?.parse::<usize>().ok().map(|kilobytes| kilobytes << 10)
 }

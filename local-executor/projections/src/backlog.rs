@@ -49,6 +49,19 @@ impl Slices {
         .ok()
     }
 
+    /// Whether a commit has dropped rows for their age on the slices' own clock, so that those stay as they are.
+    fn outlast(&self, effect: &Effect, view: &View) -> bool {
+        let is_own = |aged| self.clock(&view.table).is_some_and(|own| without_marks(&own.name) == without_marks(aged));
+        matches!(effect, Effect::Expire { clock, .. } if is_own(clock))
+    }
+
+    /// The time before which the source has dropped rows whose slices may be stored.
+    pub(crate) fn expired_before(&self, view: &View) -> Option<i64> {
+        view.snapshot
+            .mark
+            .filter(|_| self.clock(&view.table).is_some_and(|own| view.table.layout().clocks().first() == Some(&own)))
+    }
+
     /// The slices that have some time in `times`.
     pub(crate) fn touching(&self, times: &TimeRanges) -> TimeRanges {
         match &self.cut {
@@ -77,9 +90,7 @@ impl Backlog {
                     backlog.tail.extend(commit.added.iter().cloned());
                     continue;
                 }
-                Effect::Expire { clock: aged, before }
-                    if clock().is_some_and(|own| without_marks(&own) == without_marks(aged)) =>
-                {
+                Effect::Expire { before, .. } if slices.outlast(&commit.effect, view) => {
                     backlog.expired_before = backlog.expired_before.max(Some(*before));
                     continue;
                 }
@@ -119,7 +130,7 @@ impl Lag {
     pub(crate) fn of(position: &Position, view: &View, slices: &Slices, now: Nanos) -> Result<Self> {
         for commit in view.commits_after(position.version) {
             match commit? {
-                Some(commit) if matches!(commit.effect, Effect::Append | Effect::Change { .. }) => {
+                Some(commit) if commit.effect != Effect::Rearrange && !slices.outlast(&commit.effect, view) => {
                     let behind =
                         slices.newest(view).zip(position.newest).map_or(0, |(source, own)| Nanos::from(source - own));
                     return Ok(Self { event_time: length(behind * MILLISECOND), ..Self::since(Some(commit.at), now) });

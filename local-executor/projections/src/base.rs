@@ -45,6 +45,13 @@ impl Portion {
         }
     }
 
+    pub(crate) fn files(&self) -> usize {
+        match self {
+            Self::Files(_, files) => files.len(),
+            Self::Extent(extent) => extent.parts.len(),
+        }
+    }
+
     pub(crate) fn provider(self, schema: SchemaRef) -> Arc<dyn TableProvider> {
         match self {
             Self::Files(table, files) => Arc::new(FileScan { table, files, schema }),

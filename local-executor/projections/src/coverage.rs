@@ -28,6 +28,8 @@ use crate::{Base, Progress, Projection};
 
 /// A query that reads fewer rows than this is quick either way.
 const SMALL: u64 = 100_000;
+/// To open a file, or to look a commit up, takes about as long as to read so many rows.
+const FILE_ROWS: u64 = 1000;
 
 /// A projection in the state that a statement has pinned, with its source as it was after that.
 #[derive(Clone, Copy)]
@@ -55,6 +57,8 @@ pub(crate) struct Coverage {
     pub(crate) base: Option<Portion>,
     /// About how many rows are read from the three.
     pub(crate) rows: [u64; 3],
+    /// In how many files.
+    pieces: u64,
     pub(crate) lag: Lag,
     /// Some of its slices lack a change to their rows, since others of those have expired.
     pub(crate) is_outdated: bool,
@@ -69,7 +73,7 @@ struct Standing {
 
 impl Coverage {
     pub(crate) fn cost(&self) -> u64 {
-        self.rows.iter().sum()
+        self.rows.iter().sum::<u64>() + self.pieces * FILE_ROWS
     }
 }
 
@@ -101,7 +105,27 @@ impl Candidate<'_> {
             coverage.tail.as_mut().map_or(0, |tail| tail.narrow(slices, &coverage.from_slices)),
             coverage.base.as_mut().map_or(0, |base| base.narrow(slices, &coverage.from_base)),
         ];
+        let files = [&coverage.tail, &coverage.base].into_iter().flatten().map(Portion::files).sum::<usize>();
+        coverage.pieces = (coverage.stored.len() + files) as u64;
         Ok(coverage)
+    }
+
+    /// Declines before the commits since the position are looked up, if that alone takes longer than to read the table.
+    fn check_commits(self, covered: &Covered, view: &View, wishes: &Materialization) -> Result<(), Refusal> {
+        let commits = u64::from(view.snapshot.version).saturating_sub(covered.position.version.into());
+        let plain = || view.snapshot.files.iter().map(|file| file.rows + FILE_ROWS).sum::<u64>();
+        if commits * FILE_ROWS <= SMALL
+            || wishes.required
+            || wishes.consistency == Consistency::Archive
+            || commits * FILE_ROWS <= 2 * plain()
+            || matches!(view.commits_after(covered.position.version).next(), Some(Ok(None)))
+        {
+            return Ok(());
+        }
+        decline(
+            Reason::Costlier,
+            format!("It is {commits} commits behind, and the table has {} files.", view.snapshot.files.len()),
+        )
     }
 
     /// Declines if the plain query, whose rows of `schema` pass `conditions`, would read clearly less.
@@ -124,8 +148,12 @@ impl Candidate<'_> {
         }
         let (table, files) = (view.table.clone(), view.snapshot.files.clone());
         match (FileScan { table, files, schema: schema.inner().clone() }).rows(&conditions) {
-            plain if cost > 2 * plain => {
-                decline(Reason::Costlier, format!("It would read about {cost} rows, and the plain query {plain}."))
+            plain if cost > 2 * (plain + view.snapshot.files.len() as u64 * FILE_ROWS) => {
+                let (rows, files) = (coverage.rows.iter().sum::<u64>(), coverage.pieces);
+                decline(
+                    Reason::Costlier,
+                    format!("It would read about {rows} rows in {files} files, and the plain query {plain}."),
+                )
             }
             _ => Ok(()),
         }
@@ -220,6 +248,9 @@ impl Candidate<'_> {
         match self.base {
             Base::Managed(view) => {
                 check(Lag::of(position, view, slices, now)?)?;
+                if let Access::Rewrite(wishes) = access {
+                    self.check_commits(covered, view, wishes)?;
+                }
                 let backlog = Backlog::since(position, view, slices)?.ok_or_else(|| self.lost(HISTORY_LOST))?;
                 let expired = backlog.expired(slices);
                 let tail = (!backlog.tail.is_empty()).then(|| Portion::Files(view.table.clone(), backlog.tail));
@@ -247,6 +278,11 @@ impl Candidate<'_> {
     ) -> Result<(), Refusal> {
         let slices = &self.projection.definition.slices;
         let consistency = match access {
+            Access::Rewrite(Materialization { consistency: Consistency::Bounded, max_lag: None, .. })
+                if self.progress.is_foreign =>
+            {
+                Consistency::Exact
+            }
             Access::Rewrite(settings) => settings.consistency,
             Access::ByName => Consistency::Archive,
         };

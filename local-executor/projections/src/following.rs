@@ -136,6 +136,14 @@ impl Projection {
         let progress = self.progress();
         let position = progress.covered.as_ref().map(|covered| &covered.position);
         let is_rebuild = position.is_some_and(|it| self.needs_rebuild(it, orders));
+        if position.is_none() && head.is_log() && self.store.snapshot().files.iter().any(|file| file.rows > 0) {
+            return Err(SqlState::DataCorrupted
+                .error("its position cannot be read, and its slices may be of records that have expired")
+                .with_hint(
+                    "They are kept in its directory. To start again without them, drop the projection and create it.",
+                )
+                .into());
+        }
         if let Some(Position { ledger, .. }) = position {
             match self.check_continues(ledger, &head, is_doubtful).await {
                 Ok(()) => self.sight(&head),

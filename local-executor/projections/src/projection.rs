@@ -51,6 +51,8 @@ pub struct Progress {
     pub(crate) sighting: Option<Sighting>,
     /// How many requests to refresh have been served.
     pub(crate) refreshed: u64,
+    /// Its owner has no say in how old the answers of this statement's role may be.
+    pub is_foreign: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -148,7 +150,7 @@ impl Projection {
                 self.show(position, slices);
                 Ok(true)
             }
-            // With no position the slices say nothing, and the first round of upkeep replaces them.
+            // With no position the slices say nothing, and upkeep replaces those that it can.
             unusable => {
                 tracing::warn!(projection = %self.name, cause = ?unusable.err(), "the position is unusable; backfilling again");
                 Ok(false)

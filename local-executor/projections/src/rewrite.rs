@@ -33,6 +33,8 @@ pub struct Rewritten {
     pub fallbacks: Vec<Decision>,
     pub used: Vec<Arc<Projection>>,
     pub warning: Option<Notice>,
+    /// The plan as it was, if projections are used and it gives the same answer without them.
+    pub plain: Option<LogicalPlan>,
 }
 
 /// Takes an analyzed plan. Projections that it selects from by name are used even if `consider` is off.
@@ -54,6 +56,9 @@ pub fn rewrite(
         used: Vec::new(),
         is_outdated: false,
     };
+    let wishes = &settings.materialization;
+    let is_optional = consider && !wishes.required && wishes.consistency != Consistency::Archive;
+    let plain = (is_optional && sources.iter().all(|source| source.via.is_none())).then(|| plan.clone());
     let plan = match consider || sources.iter().any(|source| source.via.is_some()) {
         true => plan.transform_up_with_subqueries(|node| match &node {
             LogicalPlan::Aggregate(aggregate) => {
@@ -84,7 +89,7 @@ pub fn rewrite(
         detail: Some("A slice is not computed again once any of its rows has expired.".into()),
         ..Notice::warning("the answer may lack changes that were made to the rows of expired slices")
     });
-    Ok(Rewritten { plan: plan.data, decisions, fallbacks, used, warning })
+    Ok(Rewritten { plan: plan.data, decisions, fallbacks, plain: plain.filter(|_| !used.is_empty()), used, warning })
 }
 
 struct Rewriter<'a> {
@@ -155,12 +160,8 @@ impl<'a> Rewriter<'a> {
         self.decisions
             .push(Decision { projection: Some(projection.name.clone()), ..Decision::new(Reason::Used, detail) });
         self.decisions.extend(offers.map(|(offer, _)| {
-            let detail = format!(
-                "It would read about {} rows, and \"{}\" reads {}.",
-                offer.coverage.cost(),
-                projection.name,
-                best.coverage.cost()
-            );
+            let [own, least] = [&offer.coverage, &best.coverage].map(|it| it.rows.iter().sum::<u64>());
+            let detail = format!("It would read about {own} rows, and the one that is used reads {least}.");
             Decision {
                 projection: Some(offer.candidate.projection.name.clone()),
                 ..Decision::new(Reason::Costlier, detail)

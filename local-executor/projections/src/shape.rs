@@ -10,7 +10,7 @@
 //! question have one shape. A table's columns are unqualified; a window's bounds and a
 //! dimension's columns are qualified.
 
-use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::common::{Column, DFSchema, NullEquality, TableReference};
 use datafusion::logical_expr::expr::AggregateFunction;
 use datafusion::logical_expr::utils::{conjunction, split_conjunction_owned};
@@ -50,6 +50,9 @@ pub(crate) struct Dimension {
     pub(crate) kind: JoinType,
     pub(crate) on: Option<Expr>,
 }
+
+/// A column that is used twice doubles an expression with each subquery around it.
+const MOST_NODES: usize = 5000;
 
 const DIMENSION: &str = "dimension ";
 
@@ -212,6 +215,18 @@ fn inline(expr: &Expr, schema: &DFSchema, columns: &[Expr]) -> Result<Expr, Refu
     })?;
     if correlated {
         return decline(Reason::ShapeMismatch, "A subquery refers to the query around it.");
+    }
+    hopgate_sql::checkpoint()?;
+    let mut nodes = 0;
+    expr.apply(|part| match part {
+        Expr::Column(column) => columns[schema.index_of_column(column)?].apply(|_| {
+            nodes += 1;
+            Ok(if nodes > MOST_NODES { TreeNodeRecursion::Stop } else { TreeNodeRecursion::Continue })
+        }),
+        _ => Ok(TreeNodeRecursion::Continue),
+    })?;
+    if nodes > MOST_NODES {
+        return decline(Reason::ShapeMismatch, "An expression is too large once its columns are written out.");
     }
     let inlined = expr.clone().transform_up(|part| match part {
         Expr::Column(column) => Ok(Transformed::yes(columns[schema.index_of_column(&column)?].clone())),

@@ -111,10 +111,15 @@ impl Projection {
         let covered = self.progress().covered;
         let old = covered.as_ref().map(|covered| &covered.position);
         let is_rebuild = old.is_none_or(|old| self.needs_rebuild(old, orders));
+        // With no word on what has happened since, the slices of all that has expired by now stay as they are.
+        let (has_slices, mut is_blind) = (self.store.snapshot().mark.is_some(), false);
         let mut backlog = match old.map(|old| Backlog::since(old, &view, slices)).transpose()?.flatten() {
             Some(backlog) => backlog,
             None if is_rebuild => {
-                Backlog { expired_before: old.and_then(|old| old.expired_before), ..Backlog::default() }
+                is_blind = has_slices;
+                let expired_before =
+                    old.and_then(|old| old.expired_before).max(slices.expired_before(&view).filter(|_| has_slices));
+                Backlog { expired_before, ..Backlog::default() }
             }
             None => return Err(Fault::PositionLost(HISTORY_LOST.into())),
         };
@@ -134,16 +139,12 @@ impl Projection {
             generation: orders.generation,
             newest: slices.newest(&view),
             expired_before: backlog.expired_before,
-            outdated: old
-                .map(|old| {
-                    if self.definition.has_made(old) {
-                        old.outdated.union(&backlog.dirty.intersect(&expired))
-                    } else {
-                        expired.clone()
-                    }
-                })
-                .unwrap_or_default()
-                .coarsened(32),
+            outdated: match old {
+                Some(old) if !is_blind && self.definition.has_made(old) => {
+                    old.outdated.union(&backlog.dirty.intersect(&expired)).coarsened(32)
+                }
+                _ => expired.clone(),
+            },
             missed_before: match old {
                 Some(old) if backlog.expired_before.max(old.missed_before) >= view.snapshot.mark => old.missed_before,
                 _ => view.snapshot.mark,

@@ -3,15 +3,21 @@
 use datafusion::arrow::array::{Array, AsArray, RecordBatch};
 use datafusion::arrow::datatypes::DataType;
 
+use crate::budget::batch_bytes;
+
 /// So many rows of a few columns stay in a core's cache from one operator to the next.
 pub const BATCH_ROWS: usize = 8192;
+
+pub fn rows_per_batch(row_bytes: usize) -> usize {
+    (batch_bytes() / row_bytes.max(1)).clamp(1, BATCH_ROWS)
+}
 
 /// About the size of a batch's own rows, though its buffers may be shared with many more.
 pub fn bytes_of(batch: &RecordBatch) -> usize {
     batch.columns().iter().map(|column| bytes_in(column)).sum()
 }
 
-fn bytes_in(column: &dyn Array) -> usize {
+pub(crate) fn bytes_in(column: &dyn Array) -> usize {
     match column.data_type() {
         fixed if let Some(width) = fixed.primitive_width() => column.len() * width,
         DataType::List(_) => {

@@ -45,11 +45,17 @@ impl std::fmt::Debug for Budget {
     }
 }
 
-/// Sets the ceiling for a `--memory-limit`. It lies below the promised size by what can be allocated between two looks.
+/// Sets the ceiling for a `--memory-limit`. It lies below the promised size by the code, and by what can be allocated
+/// between two looks.
 pub fn limit_memory(limit: usize) {
-    CEILING.store(limit.saturating_add(limit / 5 + (150 << 20)), Relaxed);
+    CEILING.store(limit.saturating_add(limit / 5 + (70 << 20)), Relaxed);
     // It fails only if it has been set already.
     let _ = set_join_set_tracer(&Inheritance);
+}
+
+/// The bytes of a batch of wide rows. A statement has several copies of one at a time.
+pub(crate) fn batch_bytes() -> usize {
+    (CEILING.load(Relaxed) / 64).min(8 << 20)
 }
 
 /// Makes a budget the current one, and gives the one that was.

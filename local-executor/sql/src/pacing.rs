@@ -1,28 +1,41 @@
-//! Has a plan give way by the clock, since only then does a task find that it has been cancelled.
+//! Stands between operators, to keep a plan within its time and its memory.
 //!
-//! DataFusion gives way after it has read 128 batches, which can take minutes to compute. A join can make rows for
-//! hours from one.
+//! It gives way by the clock, since only then does a task find that it has been cancelled. DataFusion gives way after
+//! it has read 128 batches, which can take minutes to compute, and a join can make rows for hours from one. It also
+//! cuts batches to the plan's size, and accounts for the operators that do not do so themselves.
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
+use datafusion::arrow::array::RecordBatch;
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::error::Result;
+use datafusion::execution::memory_pool::MemoryConsumer;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_expr::PhysicalExpr;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
-use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties};
-use futures::StreamExt;
+use datafusion::physical_plan::windows::WindowAggExec;
+use datafusion::physical_plan::{
+    DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties, replace_children_if_necessary,
+};
+use futures::{StreamExt, TryStreamExt};
+
+use crate::budget::batch_bytes;
+use crate::{BATCH_ROWS, bytes_of, check_memory, make_room};
 
 const TURN: Duration = Duration::from_millis(10);
+/// What OVER takes for each row and call, while it computes a whole partition.
+const WINDOW_BYTES: usize = 3 * size_of::<datafusion::common::ScalarValue>();
 
 /// The same batches, with a pause before the next once its reader has had its turn.
 pub fn paced(mut batches: SendableRecordBatchStream) -> SendableRecordBatchStream {
     let (schema, mut since) = (batches.schema(), None::<Instant>);
     let pausing = futures::stream::poll_fn(move |task| {
         let next = match since.get_or_insert_with(Instant::now).elapsed() < TURN {
+            true if let Err(error) = check_memory(0) => Poll::Ready(Some(Err(error.into()))),
             true => batches.poll_next_unpin(task),
             false => {
                 task.waker().wake_by_ref();
@@ -35,25 +48,63 @@ pub fn paced(mut batches: SendableRecordBatchStream) -> SendableRecordBatchStrea
     Box::pin(RecordBatchStreamAdapter::new(schema, pausing))
 }
 
-/// Paces what multiplies rows, and in a large plan DataFusion's own scans too.
-pub(crate) fn with_pauses(plan: Arc<dyn ExecutionPlan>, is_large: bool) -> Result<Arc<dyn ExecutionPlan>> {
+/// The bytes of the widest rows that a plan is known to have.
+pub(crate) type RowBytes = Arc<AtomicUsize>;
+
+/// Marks a scan whose rows are so wide that the plan needs smaller batches.
+pub fn wide_rows(scan: Arc<dyn ExecutionPlan>, bytes: usize) -> Arc<dyn ExecutionPlan> {
+    Arc::new(PacedExec(scan, Duty::Wide(bytes)))
+}
+
+pub(crate) fn widest_scan(plan: &Arc<dyn ExecutionPlan>) -> usize {
+    let own = plan.downcast_ref().map_or(0, |it: &PacedExec| if let Duty::Wide(bytes) = it.1 { bytes } else { 0 });
+    plan.children().into_iter().map(widest_scan).fold(own, usize::max)
+}
+
+/// Paces what multiplies rows, and with `paces_scans` the leaves too.
+pub(crate) fn with_pauses(
+    plan: Arc<dyn ExecutionPlan>,
+    paces_scans: bool,
+    widest: &RowBytes,
+) -> Result<Arc<dyn ExecutionPlan>> {
     let plan = plan.transform_up(|node| {
         let multiplies = node.name().ends_with("JoinExec") || node.name() == "UnnestExec";
-        Ok(match multiplies || is_large && node.name() == "DataSourceExec" {
-            true => Transformed::yes(Arc::new(PacedExec(node)) as _),
-            false => Transformed::no(node),
-        })
+        let duty = match node.downcast_ref::<WindowAggExec>() {
+            Some(window) => Duty::Buffered(window.window_expr().len()),
+            None if multiplies => Duty::Repeated(widest.clone()),
+            None if paces_scans && node.children().is_empty() => {
+                return Ok(Transformed::yes(Arc::new(PacedExec(node, Duty::None)) as _));
+            }
+            None => return Ok(Transformed::no(node)),
+        };
+        let inputs = node.children().into_iter().map(|it| Arc::new(PacedExec(it.clone(), duty.clone())) as _).collect();
+        Ok(Transformed::yes(Arc::new(PacedExec(replace_children_if_necessary(node, inputs)?, Duty::None)) as _))
     })?;
     Ok(plan.data)
 }
 
+/// What becomes of the rows that pass.
+#[derive(Debug, Clone)]
+enum Duty {
+    None,
+    Wide(usize),
+    /// One of them may fill a whole batch.
+    Repeated(RowBytes),
+    /// OVER holds them all, and computes so many calls.
+    Buffered(usize),
+}
+
 #[derive(Debug)]
-struct PacedExec(Arc<dyn ExecutionPlan>);
+struct PacedExec(Arc<dyn ExecutionPlan>, Duty);
 
 impl DisplayAs for PacedExec {
     fn fmt_as(&self, _: DisplayFormatType, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.name())
     }
+}
+
+fn in_pieces(batch: RecordBatch, most: usize) -> impl Iterator<Item = Result<RecordBatch>> {
+    (0..batch.num_rows()).step_by(most).map(move |first| Ok(batch.slice(first, most.min(batch.num_rows() - first))))
 }
 
 impl ExecutionPlan for PacedExec {
@@ -62,7 +113,34 @@ impl ExecutionPlan for PacedExec {
     }
 
     fn execute(&self, partition: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
-        self.0.execute(partition, context).map(paced)
+        let (batches, most) = (self.0.execute(partition, context.clone())?, context.session_config().batch_size());
+        let batches = match self.1.clone() {
+            Duty::None | Duty::Wide(_) if most >= BATCH_ROWS => return Ok(paced(batches)),
+            Duty::None | Duty::Wide(_) => {
+                batches.map_ok(move |batch| futures::stream::iter(in_pieces(batch, most))).try_flatten().boxed()
+            }
+            Duty::Repeated(widest) => batches
+                .map(move |batch| {
+                    let bytes = batch.as_ref().map_or(0, |it| bytes_of(it) / it.num_rows().max(1));
+                    if bytes * most > batch_bytes() {
+                        widest.fetch_max(bytes, Ordering::Relaxed);
+                        make_room(2 * bytes * most)?;
+                    }
+                    batch
+                })
+                .boxed(),
+            Duty::Buffered(calls) => {
+                let memory = Arc::new(MemoryConsumer::new("OVER").register(context.memory_pool()));
+                let hold = move |batch: RecordBatch| {
+                    let bytes = 2 * bytes_of(&batch) + batch.num_rows() * calls * WINDOW_BYTES;
+                    memory.try_grow(bytes)?;
+                    // Most of it is taken only after the last row.
+                    Ok(check_memory(memory.size() / 4 * 3).map(|()| batch)?)
+                };
+                batches.map(move |batch| hold(batch?)).boxed()
+            }
+        };
+        Ok(paced(Box::pin(RecordBatchStreamAdapter::new(self.schema(), batches))))
     }
 
     fn properties(&self) -> &Arc<PlanProperties> {
@@ -74,7 +152,7 @@ impl ExecutionPlan for PacedExec {
     }
 
     fn with_new_children(self: Arc<Self>, mut children: Vec<Arc<dyn ExecutionPlan>>) -> Result<Arc<dyn ExecutionPlan>> {
-        Ok(Arc::new(Self(children.swap_remove(0))))
+        Ok(Arc::new(Self(children.swap_remove(0), self.1.clone())))
     }
 
     fn apply_expressions(

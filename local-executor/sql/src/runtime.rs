@@ -1,7 +1,6 @@
 //! Runs plans within the memory limit, on the threads that suit their size.
 
 use std::sync::{Arc, LazyLock};
-use std::time::{Duration, Instant};
 
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::catalog::Session;
@@ -11,7 +10,6 @@ use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::execution::disk_manager::{DiskManagerBuilder, DiskManagerMode};
 use datafusion::execution::memory_pool::MemoryConsumer;
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
-use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::logical_expr::execution_props::ExecutionProps;
 use datafusion::logical_expr::expr::AggregateFunction;
 use datafusion::logical_expr::physical_planning_context::PhysicalPlanningContext;
@@ -20,29 +18,26 @@ use datafusion::physical_expr::aggregate::{AggregateFunctionExpr, LoweredAggrega
 use datafusion::physical_expr::{EquivalenceProperties, PhysicalExpr, create_physical_expr};
 use datafusion::physical_plan::aggregates::{AggregateExec, AggregateInputMode};
 use datafusion::physical_plan::replace_children_if_necessary;
-use datafusion::physical_plan::stream::{
-    EmptyRecordBatchStream, RecordBatchReceiverStreamBuilder, RecordBatchStreamAdapter,
-};
-use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties, Partitioning, PlanProperties, execute_stream};
+use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties, Partitioning, PlanProperties};
 use datafusion::prelude::SessionConfig;
-use futures::StreamExt;
 use tokio::runtime::Handle;
 
 use crate::background::Background;
 use crate::lean_session::LeanSession;
-use crate::pacing::with_pauses;
 use crate::pipeline::Meter;
-use crate::rules::{ForgetOrderExec, guarded};
-use crate::{Result, SqlError};
+use crate::rules::{ForgetOrderExec, guarded, measured};
+use crate::{Budget, Executable, Result, SqlError};
 
 pub(crate) static OPTIONS: LazyLock<Arc<ConfigOptions>> = LazyLock::new(|| {
     let mut options = ConfigOptions::new();
     // A TIMESTAMP_LTZ's label and a column's nullability may be more precise in one plan than the other.
     options.execution.skip_physical_aggregate_schema_check = true;
-    // It asks for a MIN or MAX after each batch, which empties ours, and it may skip files that another aggregate needs.
     // It makes a table of the size of the LIMIT, however large that is.
     options.optimizer.enable_topk_aggregation = false;
+    // It asks for a MIN or MAX after each batch, which empties ours, and it may skip files that another aggregate needs.
     options.optimizer.enable_aggregate_dynamic_filter_pushdown = false;
+    // It moves a ROW's fields toward scans that make no use of that, and can give two columns one name.
+    options.optimizer.enable_leaf_expression_pushdown = false;
     Arc::new(options)
 });
 
@@ -55,7 +50,7 @@ pub(crate) static PROPERTIES: LazyLock<ExecutionProps> = LazyLock::new(|| {
 /// Makes an analyzed expression ready to evaluate on batches of `schema`.
 pub fn compile(expr: &Expr, schema: &DFSchema) -> datafusion::error::Result<Arc<dyn PhysicalExpr>> {
     create_physical_expr(
-        &guarded(expr.clone(), schema, false)?.data,
+        &measured(guarded(expr.clone(), schema, false)?.data)?.data,
         schema,
         &PROPERTIES,
         &PhysicalPlanningContext::default(),
@@ -64,7 +59,7 @@ pub fn compile(expr: &Expr, schema: &DFSchema) -> datafusion::error::Result<Arc<
 
 /// The same for a condition, of which only matters whether it is true.
 pub fn compile_condition(condition: &Expr, schema: &DFSchema) -> datafusion::error::Result<Arc<dyn PhysicalExpr>> {
-    let condition = guarded(condition.clone(), schema, true)?.data;
+    let condition = measured(guarded(condition.clone(), schema, true)?.data)?.data;
     create_physical_expr(&condition, schema, &PROPERTIES, &PhysicalPlanningContext::default())
 }
 
@@ -87,67 +82,13 @@ pub(crate) fn unordered(schema: SchemaRef, input: &Arc<dyn ExecutionPlan>) -> Ar
 
 /// The process's query engine, with its memory budget.
 pub struct Runtime {
-    serial: LeanSession,
-    parallel: LeanSession,
+    serial: Arc<LeanSession>,
+    parallel: Arc<LeanSession>,
     background: Background,
     cores: usize,
     memory: usize,
     pool: Arc<dyn datafusion::execution::memory_pool::MemoryPool>,
     meter: Meter,
-}
-
-/// A plan that is ready to run.
-pub struct Executable {
-    pub plan: Arc<dyn ExecutionPlan>,
-    context: Arc<TaskContext>,
-    background: Handle,
-    /// It is known to be too long for the threads that serve connections.
-    is_large: bool,
-}
-
-impl Executable {
-    /// A plan that was taken for short moves to the background once it has computed for this long.
-    const BRIEF: Duration = Duration::from_millis(10);
-
-    pub fn run(&self) -> Result<SendableRecordBatchStream> {
-        let (plan, context, background) = (self.plan.clone(), self.context.clone(), self.background.clone());
-        let schema = plan.schema();
-        if self.is_large {
-            return Ok(relayed(schema, move || execute_stream(plan, context), &background));
-        }
-        let (mut batches, mut patience) = (execute_stream(plan, context)?, Some(Self::BRIEF));
-        let moving = futures::stream::poll_fn(move |task| {
-            if patience == Some(Duration::ZERO) {
-                let (schema, nothing) = (batches.schema(), EmptyRecordBatchStream::new(batches.schema()));
-                let rest = std::mem::replace(&mut batches, Box::pin(nothing));
-                (batches, patience) = (relayed(schema, || Ok(rest), &background), None);
-            }
-            let started = Instant::now();
-            let next = batches.poll_next_unpin(task);
-            patience = patience.map(|left| left.saturating_sub(started.elapsed()));
-            next
-        });
-        Ok(Box::pin(RecordBatchStreamAdapter::new(schema, moving)))
-    }
-}
-
-/// The same batches, computed on other threads and at most two ahead.
-fn relayed(
-    schema: SchemaRef,
-    start: impl FnOnce() -> datafusion::error::Result<SendableRecordBatchStream> + Send + 'static,
-    threads: &Handle,
-) -> SendableRecordBatchStream {
-    let mut relay = RecordBatchReceiverStreamBuilder::new(schema, 2);
-    let sender = relay.tx();
-    let work = async move {
-        let mut batches = start()?;
-        while let Some(batch) = batches.next().await.transpose()?
-            && sender.send(Ok(batch)).await.is_ok()
-        {}
-        Ok(())
-    };
-    relay.spawn_on(work, threads);
-    relay.build()
 }
 
 impl Runtime {
@@ -171,8 +112,8 @@ impl Runtime {
         let reservation = MemoryConsumer::new("pipelines").register(&environment.memory_pool);
         Ok(Self {
             pool: environment.memory_pool.clone(),
-            serial: LeanSession::new(1, environment.clone()),
-            parallel: LeanSession::new(cores, environment),
+            serial: Arc::new(LeanSession::new(1, environment.clone())),
+            parallel: Arc::new(LeanSession::new(cores, environment)),
             background: Background::start(cores)?,
             cores,
             memory,
@@ -235,12 +176,7 @@ impl Runtime {
     ) -> Result<Executable> {
         let is_large = rows(&plan) >= Self::PARALLEL_FROM;
         let session = if is_large { &self.parallel } else { &self.serial };
-        Ok(Executable {
-            plan: with_pauses(session.create_physical_plan(&plan).await?, is_large)?,
-            context: session.query_context(),
-            background: self.background().clone(),
-            is_large,
-        })
+        Executable::new(plan, session.clone(), self.background().clone(), is_large).await
     }
 
     /// Runs work that blocks, over about `rows` rows, on as many threads at once as that is worth.
@@ -267,6 +203,7 @@ impl Runtime {
     ) -> Result<T> {
         let (meter, _leash) = self.meter.leashed();
         let threads = if rows >= Self::LONG_FROM { self.background().clone() } else { Handle::current() };
-        threads.spawn_blocking(move || work(meter)).await.map_err(SqlError::internal)?
+        let budget = Budget::current();
+        threads.spawn_blocking(move || budget.during(|| work(meter))).await.map_err(SqlError::internal)?
     }
 }

@@ -41,7 +41,12 @@ impl ColumnDefinition {
     /// Fixes what its declaration means.
     pub fn resolve(&mut self, chosen: Dialect) -> Result<()> {
         match &mut self.kind {
-            ColumnKind::Stored { data_type, .. } => *data_type = resolved_name(data_type, chosen)?,
+            ColumnKind::Stored { data_type, .. } => {
+                *data_type = resolved_name(data_type, chosen)?;
+                if let Some(name) = crate::ambiguous_field(&stored_type(data_type, &Zone::default())?) {
+                    return Err(SqlState::DuplicateColumn.error(format!("field \"{name}\" is declared more than once")));
+                }
+            }
             ColumnKind::Computed { dialect, .. } => *dialect = chosen,
         }
         Ok(())

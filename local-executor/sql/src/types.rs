@@ -230,3 +230,16 @@ pub fn in_zone(schema: &SchemaRef, zone: &Zone) -> SchemaRef {
     let fields = fields.map(|field| field.as_ref().clone().with_data_type(map_leaves(field.data_type(), &label)));
     Arc::new(Schema::new(fields.collect::<Vec<_>>()))
 }
+
+/// A field whose name differs from that of another in its ROW only by case. Delta takes the two for one.
+pub fn ambiguous_field(data_type: &DataType) -> Option<&str> {
+    match data_type {
+        DataType::List(inner) | DataType::Map(inner, _) => ambiguous_field(inner.data_type()),
+        DataType::Struct(fields) => {
+            let mut names = std::collections::HashSet::new();
+            let twice = fields.iter().find(|field| !names.insert(field.name().to_lowercase()));
+            twice.map(|it| it.name().as_str()).or_else(|| fields.iter().find_map(|it| ambiguous_field(it.data_type())))
+        }
+        _ => None,
+    }
+}

@@ -138,8 +138,19 @@ impl Change {
             let record = manager::Projection { location: location(name, Uuid::new_v4()), ..old.clone() };
             let (definition, body) =
                 (objects.definition(&self.engine, object, &record)?, Body::Projection(record.clone()));
+            let has_expired = match objects.storage(definition.table())? {
+                Storage::Managed(table) => table.snapshot().mark.is_some(),
+                Storage::External(table) => table.is_endless(),
+            };
             self.start_projection(Object { body, ..Object::clone(object) }, &record, definition).await?;
-            Table::abandon(&self.engine.warehouse.join(&old.location));
+            let directory = self.engine.warehouse.join(&old.location);
+            if has_expired {
+                let kept =
+                    format!("slices whose rows have expired are not in the new projection, and stay in {directory}");
+                self.notices.push(Notice::warning(kept));
+            } else {
+                Table::abandon(&directory);
+            }
             return Ok(());
         }
         let (object, projection) = objects.named_projection(name)?;

@@ -14,7 +14,7 @@ use uuid::Uuid;
 
 use crate::changes::Changes;
 use crate::graph::{Flow, Pass, Tasks};
-use crate::source::{Feed, Position};
+use crate::source::{Feed, Position, Source};
 use crate::state::{Measured, Writes, damaged};
 use crate::{END, Plan, START, Watermark, now_millis};
 
@@ -72,6 +72,11 @@ impl Resources {
     /// The bytes that an operator's task may give in one step.
     pub(crate) fn room(&self) -> usize {
         (self.memory / 4).max(64 << 20)
+    }
+
+    /// The most rows that a source gives in one step. Its query may make them far wider than they are.
+    fn step_rows(&self) -> usize {
+        (self.memory / 16384).max(1024)
     }
 
     fn pool(&self, name: String, most: usize) -> Result<Arc<ThreadPool>> {
@@ -185,6 +190,8 @@ impl Run {
         let feeds = plan.sources.iter().map(|source| {
             let group = if let Storage::External(table) = &source.input.storage { table.slot_group() } else { None };
             let position = progress.positions.get(&source.input.id).cloned().unwrap_or_default();
+            let source =
+                Arc::new(Source { step_rows: source.step_rows.min(resources.step_rows()), ..Source::clone(source) });
             Ok((
                 source.open(position, skipped.clone(), group.map(|name| resources.slot_group(&name)).transpose()?)?,
                 true,

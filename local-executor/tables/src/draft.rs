@@ -401,7 +401,7 @@ impl Work {
             let batch = batch?;
             let goes = goes(&batch)?;
             if goes.true_count() > 0 {
-                Spans::include(&mut self.went, &self.layout.spans(&filter_record_batch(&batch, &goes)?)?);
+                Spans::include(&mut self.went, &self.layout.stored_spans(&filter_record_batch(&batch, &goes)?)?);
             }
             if goes.true_count() < batch.num_rows() {
                 self.write(&[filter_record_batch(&batch, &not(&goes)?)?])?;

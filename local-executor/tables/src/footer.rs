@@ -1,7 +1,7 @@
 //! What a Parquet file says of itself: its blocks, their times, and where their pages are.
 
 use datafusion::arrow::array::{Array, ArrayRef};
-use datafusion::arrow::datatypes::{DataType, TimeUnit};
+use datafusion::arrow::datatypes::{DataType, Schema, TimeUnit};
 use datafusion::parquet::arrow::arrow_reader::statistics::StatisticsConverter;
 use datafusion::parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions};
 use datafusion::parquet::errors::ParquetError;
@@ -70,6 +70,13 @@ impl Footer {
         let leaves = leaves.filter(|(leaf, _)| self.parquet.parquet_schema().get_column_root_idx(*leaf) == column);
         leaves.map(|(_, it)| it.num_values() * 16 + it.unencoded_byte_array_data_bytes().unwrap_or(0)).sum::<i64>()
             as usize
+    }
+
+    /// About how many bytes these columns of one of a block's rows take once they are decoded.
+    pub(crate) fn row_bytes(&self, block: usize, schema: &Schema) -> usize {
+        let columns =
+            schema.fields().iter().filter(|it| !it.data_type().is_primitive()).filter_map(|it| self.column(it.name()));
+        columns.map(|column| self.decoded_bytes((block, column))).sum::<usize>() / self.rows(block).max(1)
     }
 
     pub(crate) fn places(&self) -> impl Iterator<Item = Place> {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use datafusion::arrow::array::{Array, ArrayRef, AsArray, RecordBatch, RecordBatchOptions, new_null_array};
-use datafusion::arrow::compute::{CastOptions, cast_with_options, max, min};
+use datafusion::arrow::compute::{CastOptions, cast_with_options, concat, max, min};
 use datafusion::arrow::datatypes::{
     DataType, Field, Schema, SchemaRef, TimeUnit, TimestampMicrosecondType, TimestampMillisecondType,
 };
@@ -99,13 +99,37 @@ impl Layout {
         &self.clocks
     }
 
-    pub(crate) fn read_clock(&self, index: usize, batch: &RecordBatch) -> Result<ArrayRef> {
+    fn read_clock(&self, index: usize, batch: &RecordBatch) -> Result<ArrayRef> {
         Ok(self.readers[index].evaluate(batch)?.into_array(batch.num_rows())?)
     }
 
+    /// The same for rows that are stored already. A computed column that was added later may fail on one, which then
+    /// has no time.
+    pub(crate) fn read_stored_clock(&self, index: usize, batch: &RecordBatch) -> Result<ArrayRef> {
+        match (self.read_clock(index, batch), batch.num_rows()) {
+            (Err(error), _) if !error.state.code().starts_with("22") => Err(error),
+            (Err(_), rows @ ..=1) => Ok(new_null_array(&self.readers[index].data_type(batch.schema_ref())?, rows)),
+            (Err(_), rows) => {
+                let halves = [batch.slice(0, rows / 2), batch.slice(rows / 2, rows - rows / 2)];
+                let [first, second] = halves.map(|half| self.read_stored_clock(index, &half));
+                Ok(concat(&[&first?, &second?])?)
+            }
+            (times, _) => times,
+        }
+    }
+
+    /// Fails for a row on which a clock does.
     pub(crate) fn spans(&self, batch: &RecordBatch) -> Result<Spans> {
+        self.spans_by(|index| self.read_clock(index, batch))
+    }
+
+    pub(crate) fn stored_spans(&self, batch: &RecordBatch) -> Result<Spans> {
+        self.spans_by(|index| self.read_stored_clock(index, batch))
+    }
+
+    fn spans_by(&self, read: impl Fn(usize) -> Result<ArrayRef>) -> Result<Spans> {
         let spans = self.clocks.iter().enumerate().map(|(index, clock)| {
-            let (values, unit) = raw_values(&self.read_clock(index, batch)?)?;
+            let (values, unit) = raw_values(&read(index)?)?;
             let millis = |value: i64| ticks(Nanos::from(value) * tick(unit), TimeUnit::Millisecond);
             let millis = match min(&values).zip(max(&values)) {
                 Some((first, last)) => Some((millis(first)?, millis(last)?)),
@@ -160,8 +184,12 @@ pub(crate) fn converted(column: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
 }
 
 fn delta_struct(fields: &[Arc<Field>]) -> Result<Value> {
-    let fields = fields.iter().map(|field| {
-        Ok(json!({"name": field.name(), "type": delta_type(field.data_type())?, "nullable": field.is_nullable(), "metadata": {}}))
+    let mut names = std::collections::HashSet::new();
+    let fields = fields.iter().enumerate().map(|(place, field)| {
+        // Delta reads no table in which two names differ only by case.
+        let is_own = names.insert(field.name().to_lowercase());
+        let name = if is_own { field.name().clone() } else { format!("{}#{place}", field.name()) };
+        Ok(json!({"name": name, "type": delta_type(field.data_type())?, "nullable": field.is_nullable(), "metadata": {}}))
     });
     Ok(json!({"type": "struct", "fields": fields.collect::<Result<Vec<_>>>()?}))
 }

@@ -85,7 +85,7 @@ impl Table {
                     work.remove_file(file);
                 } else if !times.intersect(&old).is_empty() {
                     work.rewrite(file, |batch| {
-                        let (times, unit) = raw_values(&layout.read_clock(0, batch)?)?;
+                        let (times, unit) = raw_values(&layout.read_stored_clock(0, batch)?)?;
                         let is_old =
                             |time: Option<i64>| time.is_some_and(|time| Nanos::from(time) * tick(unit) < cutoff);
                         Ok(BooleanArray::from(times.iter().map(is_old).collect::<Vec<_>>()))

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use datafusion::arrow::array::{RecordBatch, UInt64Array};
+use datafusion::arrow::array::{RecordBatch, RecordBatchOptions, UInt64Array};
 use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableType};
 use datafusion::physical_plan::ExecutionPlan;
-use hopgate_sql::{ROW_NUMBER, blocking_scan};
+use hopgate_sql::{BATCH_ROWS, ROW_NUMBER, blocking_scan, rows_per_batch, unblocked, wide_rows};
 
-use crate::View;
+use crate::{FileScan, View};
 
 /// A view's rows, each with its file's index in the upper half of its number and its row in the lower.
 #[derive(Debug)]
@@ -54,10 +54,17 @@ impl TableProvider for NumberedScan {
     ) -> datafusion::error::Result<Arc<dyn ExecutionPlan>> {
         let (view, schema) = (self.view.clone(), self.schema.clone());
         let all: Vec<_> = (0..schema.fields().len()).collect();
-        let stored = Arc::new(schema.project(&all[..all.len() - 1])?);
         let (columns, wanted) = (projection.cloned().unwrap_or(all), view.table.wanted(conditions));
+        let (read, number) = (Arc::new(schema.project(&columns)?), schema.fields().len() - 1);
+        let stored = Arc::new(schema.project(&Vec::from_iter(columns.iter().copied().filter(|it| *it != number)))?);
+        let reading =
+            FileScan { table: view.table.clone(), files: view.snapshot.files.clone(), schema: stored.clone() };
+        let reading = reading.reading(conditions.to_vec());
+        let widest =
+            unblocked(move || reading.files.iter().try_fold(0, |widest, it| Ok(reading.row_bytes(it)?.max(widest))))
+                .await?;
         let passes = view.table.layout().passing(&view.snapshot.files, conditions);
-        blocking_scan(Arc::new(schema.project(&columns)?), 1, move |_, emit| {
+        let scan = blocking_scan(read.clone(), 1, move |_, emit| {
             for (index, file) in view
                 .snapshot
                 .files
@@ -68,11 +75,21 @@ impl TableProvider for NumberedScan {
                 let mut numbers = (index as u64) << 32..;
                 for batch in view.table.read(file, stored.clone())? {
                     let (_, mut arrays, rows) = batch?.into_parts();
-                    arrays.push(Arc::new(UInt64Array::from(numbers.by_ref().take(rows).collect::<Vec<_>>())));
-                    emit(RecordBatch::try_new(schema.clone(), arrays)?.project(&columns)?)?;
+                    let own = Arc::new(UInt64Array::from(numbers.by_ref().take(rows).collect::<Vec<_>>()));
+                    columns
+                        .iter()
+                        .position(|it| *it == number)
+                        .into_iter()
+                        .for_each(|place| arrays.insert(place, own.clone()));
+                    emit(RecordBatch::try_new_with_options(
+                        read.clone(),
+                        arrays,
+                        &RecordBatchOptions::new().with_row_count(Some(rows)),
+                    )?)?;
                 }
             }
             Ok(())
-        })
+        })?;
+        Ok(if rows_per_batch(widest) < BATCH_ROWS { wide_rows(scan, widest) } else { scan })
     }
 }

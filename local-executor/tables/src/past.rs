@@ -1,10 +1,12 @@
 //! FOR SYSTEM_TIME AS OF: the files that a table had, found by undoing its commits from the last.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use hopgate_sql::time::Nanos;
 use hopgate_sql::{Result, SqlState};
 
+use crate::table::Retired;
 use crate::{DataFile, Snapshot, Table, Version, log};
 
 impl Table {
@@ -23,9 +25,21 @@ impl Table {
                 then = then.with(&commit.added, &removed);
                 continue;
             }
+            // Those from the log are copies, whose readers vacuum would not know of.
+            let own: HashSet<_> = latest.files.iter().map(Arc::as_ptr).collect();
+            let copies = then.files.iter().filter(|file| !own.contains(&Arc::as_ptr(file)));
+            let read = copies.map(|it| Retired {
+                name: it.name.to_string(),
+                readers: Arc::downgrade(it),
+                version: Version(0),
+                at: 0,
+            });
+            if let Some(retired) = &mut self.history.lock().retired {
+                retired.extend(read);
+            }
             let retired = then.with(&latest.files, &[]).files;
             let present = if retired.is_empty() { Vec::new() } else { self.directory.entries()? };
-            let present: std::collections::HashSet<_> = present.iter().map(|(name, _)| name.as_str()).collect();
+            let present: HashSet<_> = present.iter().map(|(name, _)| name.as_str()).collect();
             return if retired.iter().all(|file| present.contains(&*file.name)) { Ok(then.files) } else { Err(gone()) };
         }
         Err(SqlState::ObjectNotInPrerequisiteState.error("it did not exist at that time"))

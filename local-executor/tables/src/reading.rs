@@ -19,7 +19,7 @@ use datafusion::logical_expr::Expr;
 use datafusion::parquet::arrow::ProjectionMask;
 use datafusion::parquet::arrow::arrow_reader::{ParquetRecordBatchReaderBuilder, RowSelection};
 use hopgate_sql::time::Nanos;
-use hopgate_sql::{BATCH_ROWS, Result, SqlError, bytes_of};
+use hopgate_sql::{Result, SqlError, bytes_of, rows_per_batch};
 use parking_lot::Mutex;
 
 use crate::cache::Cached;
@@ -138,6 +138,15 @@ impl Reading {
             pieces.push(Piece { reading: self.clone(), file: file.clone(), footer: footer.clone(), block, source });
         }
         Ok(pieces)
+    }
+
+    /// The bytes of a file's widest rows. This blocks.
+    pub(crate) fn row_bytes(&self, file: &DataFile) -> Result<usize> {
+        if self.schema.fields().iter().all(|field| field.data_type().is_primitive()) {
+            return Ok(0);
+        }
+        let footer = self.table.footer(file)?;
+        Ok(self.blocks(&footer).map(|block| footer.row_bytes(block, &self.schema)).max().unwrap_or(0))
     }
 
     fn access(&self, footer: &Footer) -> ParquetAccessPlan {
@@ -301,7 +310,8 @@ impl Piece {
             Source::Disk(rows) => {
                 let live = file.mask(footer.rows_in(block)).map(|mask| RowSelection::from_filters(&[mask]));
                 let rows = rows.into_iter().chain(live).reduce(|a, b| a.intersection(&b));
-                reading.decode(&file, &footer, block, reading.schema.clone(), rows, BATCH_ROWS)
+                let batch_rows = rows_per_batch(footer.row_bytes(block, &reading.schema));
+                reading.decode(&file, &footer, block, reading.schema.clone(), rows, batch_rows)
             }
         }
     }

@@ -4,13 +4,13 @@ use std::io::{Read, Seek, SeekFrom};
 
 use deltalake_core::logstore::default_logstore;
 use deltalake_core::{DeltaTable, DeltaTableError};
-use hopgate_sql::{Result, SqlError, SqlState};
+use hopgate_sql::{Result, SqlError, SqlState, ambiguous_field};
 use object_store::prefix::PrefixStore;
 
 use crate::log::{self, corrupt};
 use crate::soundness::{MISMATCH, checksum};
 use crate::storage::Location;
-use crate::{Snapshot, Version};
+use crate::{Commit, Effect, Layout, Snapshot, Version};
 
 /// The table as the Delta library knows it, not yet loaded.
 pub(crate) fn delta(table: &Location) -> Result<DeltaTable> {
@@ -31,6 +31,23 @@ pub(crate) async fn recover(table: &Location) -> Result<Snapshot> {
         }
         _ => error,
     })
+}
+
+/// Format 1 could describe fields that differ only by case, which the Delta library refuses. So it wrote no checkpoint
+/// either. This gives such a log a description that can be read, and tells whether it has.
+pub(crate) fn describe_again(table: &Location, id: &str, layout: &Layout) -> Result<bool> {
+    if layout.schema().fields().iter().all(|field| ambiguous_field(field.data_type()).is_none()) {
+        return Ok(false);
+    }
+    let (mut version, mut days) = (Version(0), Default::default());
+    while let Some(entry) = log::read_whole(table, version)? {
+        (version, days) = (version.next(), entry.description.map_or(days, |(_, days)| days));
+    }
+    let is_whole = log::directory(table).entries()?.iter().all(|(name, _)| log::version_of(name) < Some(version));
+    let commit = Commit { at: hopgate_sql::time::now(), effect: Effect::Rearrange, added: Vec::new() };
+    let entry =
+        log::Entry { commit: &commit, removed: &[], mark: None, once: None, columns: Some((id, layout, &days)) };
+    Ok(is_whole && log::claim(table, version, &entry.text()).map(|_| true)?)
 }
 
 /// Its mark is that of this writer.

@@ -1,7 +1,7 @@
 //! Some of a table's files, a snapshot or the tail, as a table that DataFusion can scan.
 //!
 //! Conditions on clocks and partitions choose the files. Cached files are served from memory, and the
-//! others are left to DataFusion's Parquet reader, unless they have deleted rows.
+//! others are left to DataFusion's Parquet reader, unless they have deleted or wide rows.
 
 use std::sync::Arc;
 
@@ -23,7 +23,9 @@ use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::union::UnionExec;
 use hopgate_sql::time::{TimeRanges, Zone, select_times};
-use hopgate_sql::{Convert, Result, SqlError, blocking_scan, compile, unblocked};
+use hopgate_sql::{
+    BATCH_ROWS, Convert, Result, SqlError, blocking_scan, compile, rows_per_batch, unblocked, wide_rows,
+};
 
 use crate::layout::stored_schema;
 use crate::pruning::on_stored;
@@ -201,11 +203,19 @@ impl TableProvider for FileScan {
         let reading = Arc::new(Self { schema: schema.clone(), ..self.clone() }.reading(conditions.to_vec()));
         let (batches, on_disk) = divide(&reading).await?;
         let mut plans: Vec<Arc<dyn ExecutionPlan>> = Vec::new();
-        let (on_disk, thinned): (Vec<_>, Vec<_>) = on_disk.into_iter().partition(|file| file.deleted.is_none());
-        if !thinned.is_empty() {
-            let (reading, threads) = (reading.clone(), thinned.len().min(session.config().target_partitions()));
+        let (mut plain, mut ours, mut widest) = (Vec::new(), Vec::new(), 0);
+        // One at a time, so that a query which is cancelled stops checking.
+        for file in on_disk {
+            let (table, reading, own) = (self.table.clone(), reading.clone(), file.clone());
+            let row_bytes = unblocked(move || table.path_of(&own).and_then(|_| reading.row_bytes(&own))).await?;
+            widest = widest.max(row_bytes);
+            if file.deleted.is_none() && rows_per_batch(row_bytes) == BATCH_ROWS { &mut plain } else { &mut ours }
+                .push(file);
+        }
+        if !ours.is_empty() {
+            let (reading, threads) = (reading.clone(), ours.len().min(session.config().target_partitions()));
             plans.push(blocking_scan(schema.clone(), threads, move |thread, emit| {
-                for file in thinned.iter().skip(thread).step_by(threads) {
+                for file in ours.iter().skip(thread).step_by(threads) {
                     reading
                         .pieces_of(file, &mut 0)?
                         .into_iter()
@@ -215,22 +225,13 @@ impl TableProvider for FileScan {
                 Ok(())
             })?);
         }
-        if !on_disk.is_empty() {
-            // One at a time, so that a query which is cancelled stops checking.
-            for file in on_disk
-                .iter()
-                .filter(|_| matches!(self.table.directory, Location::Local(_)))
-                .cloned()
-                .collect::<Vec<_>>()
-            {
-                let table = self.table.clone();
-                unblocked(move || table.path_of(&file)).await?;
-            }
-            plans.push(self.parquet(session, &on_disk, &columns, conditions, &reading.wanted)?);
+        if !plain.is_empty() {
+            plans.push(self.parquet(session, &plain, &columns, conditions, &reading.wanted)?);
         }
         if !batches.is_empty() || plans.is_empty() {
             plans.push(MemorySourceConfig::try_new_exec(&[batches], schema, None)?);
         }
-        UnionExec::try_new(plans)
+        let all = UnionExec::try_new(plans)?;
+        Ok(if rows_per_batch(widest) < BATCH_ROWS { wide_rows(all, widest) } else { all })
     }
 }

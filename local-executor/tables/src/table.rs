@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, OnceLock, Weak};
 
 use hopgate_sql::time::{Nanos, now};
-use hopgate_sql::{Result, SqlError, unblocked};
+use hopgate_sql::{Result, SqlError, SqlState, unblocked};
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::watch;
 
@@ -102,7 +102,14 @@ impl Table {
         cache: FileCache,
         residence: Residence,
     ) -> Result<Arc<Self>> {
-        let snapshot = recovery::recover(&directory).await?;
+        let snapshot = match recovery::recover(&directory).await {
+            Err(error)
+                if error.state == SqlState::DataCorrupted && recovery::describe_again(&directory, &id, &layout)? =>
+            {
+                recovery::recover(&directory).await?
+            }
+            outcome => outcome?,
+        };
         let table = Self::new(directory, id, layout, cache, residence, snapshot);
         table.adopt().map(|()| table)
     }

@@ -7,12 +7,12 @@ use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::compute::concat_batches;
 use datafusion::arrow::datatypes::{DataType, SchemaRef};
 use datafusion::parquet::arrow::arrow_reader::{ParquetRecordBatchReaderBuilder, RowSelection};
-use datafusion::parquet::arrow::{ArrowSchemaConverter, ArrowWriter};
+use datafusion::parquet::arrow::{ArrowSchemaConverter, ArrowWriter, ProjectionMask};
 use datafusion::parquet::basic::{Compression, Encoding, Type};
 use datafusion::parquet::errors::ParquetError;
 use datafusion::parquet::file::properties::{EnabledStatistics, WriterProperties};
 use datafusion::parquet::schema::types::ColumnPath;
-use hopgate_sql::{BATCH_ROWS, Result, SqlError, SqlState, bytes_of};
+use hopgate_sql::{Result, SqlError, SqlState, bytes_of, rows_per_batch};
 use parking_lot::Mutex;
 
 use crate::cache::FileCache;
@@ -25,6 +25,9 @@ use crate::{Batches, DataFile, Layout, Partition, Residence, Spans, Table};
 
 /// The rows of a file stay in memory after it is written, if they are no more than this.
 const RETAINED_BYTES: usize = 4 << 20;
+
+/// A block ends once its rows take this much in memory.
+const BLOCK_BYTES: usize = 32 << 20;
 
 /// Removes a file that never made it into a commit from its directory and from the cache.
 #[derive(Debug)]
@@ -122,6 +125,7 @@ struct FileWriter {
     parquet: ArrowWriter<Output>,
     litter: Litter,
     rows: u64,
+    block_bytes: usize,
     times: Option<Spans>,
     /// The rows so far, while they are few enough for the cache, and how many more bytes may come.
     retained: Option<(Vec<RecordBatch>, usize)>,
@@ -166,7 +170,17 @@ impl FileWriter {
         }
         let parquet = ArrowWriter::try_new(file, layout.stored.clone(), Some(properties.build())).map_err(failed)?;
         let room = RETAINED_BYTES.min(table.cache.capacity() / 4);
-        Ok(Self { layout, partition, name, parquet, litter, rows: 0, times: None, retained: Some((Vec::new(), room)) })
+        Ok(Self {
+            layout,
+            partition,
+            name,
+            parquet,
+            litter,
+            rows: 0,
+            block_bytes: 0,
+            times: None,
+            retained: Some((Vec::new(), room)),
+        })
     }
 
     fn is_full(&self) -> bool {
@@ -176,8 +190,23 @@ impl FileWriter {
 
     fn write(&mut self, batch: &RecordBatch) -> Result<()> {
         let batch = conform(batch, self.layout.schema())?;
-        Spans::include(&mut self.times, &self.layout.spans(&batch)?);
-        self.parquet.write(&conform(&batch, &self.layout.stored)?).map_err(failed)?;
+        Spans::include(&mut self.times, &self.layout.stored_spans(&batch)?);
+        let (stored, step) =
+            (conform(&batch, &self.layout.stored)?, rows_per_batch(bytes_of(&batch) / batch.num_rows().max(1)));
+        for first in (0..stored.num_rows()).step_by(step) {
+            let piece = stored.slice(first, step.min(stored.num_rows() - first));
+            self.parquet.write(&piece).map_err(failed)?;
+            // The writer bounds a block by its encoded size, which may be a thousandth of this.
+            self.block_bytes = if self.parquet.in_progress_rows() < piece.num_rows() {
+                0
+            } else {
+                self.block_bytes + bytes_of(&piece)
+            };
+            if self.block_bytes >= BLOCK_BYTES {
+                self.parquet.flush().map_err(failed)?;
+                self.block_bytes = 0;
+            }
+        }
         self.rows += batch.num_rows() as u64;
         self.retained = self.retained.take().and_then(|(mut batches, room)| {
             let room = room.checked_sub(bytes_of(&batch))?;
@@ -234,9 +263,13 @@ impl Table {
         let footer = Footer::read(&path, file.bytes)?;
         let file = file.clone();
         let blocks = (0..footer.times.len()).map(move |block| -> Result<Batches> {
+            let columns = schema.fields().iter().filter_map(|field| footer.column(field.name()));
+            let mask = ProjectionMask::roots(footer.parquet.parquet_schema(), columns);
             let opened = path.open(file.bytes)?.with_columns(footer.block(block).columns().iter())?;
-            let reader = ParquetRecordBatchReaderBuilder::new_with_metadata(opened, footer.parquet.clone());
-            let mut reader = reader.with_row_groups(vec![block]).with_batch_size(BATCH_ROWS);
+            let reader = ParquetRecordBatchReaderBuilder::new_with_metadata(opened, footer.parquet.clone())
+                .with_projection(mask);
+            let mut reader =
+                reader.with_row_groups(vec![block]).with_batch_size(rows_per_batch(footer.row_bytes(block, &schema)));
             if let Some(mask) = file.mask(footer.rows_in(block)) {
                 reader = reader.with_row_selection(RowSelection::from_filters(&[mask]));
             }

@@ -30,6 +30,7 @@ impl Binder<'_> {
 
     pub(super) fn expression(&mut self, expr: &ast::Expr) -> Result<Typed> {
         use ast::Expr as Sql;
+        crate::checkpoint()?;
         match expr {
             Sql::Identifier(name) => {
                 self.name(std::slice::from_ref(name)).or_else(|error| self.keyword(name).unwrap_or(Err(error)))

@@ -3,6 +3,7 @@
 use std::ops::ControlFlow;
 
 use datafusion::arrow::datatypes::{DataType, TimeUnit};
+use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::common::{ScalarValue, TableReference};
 use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
 use datafusion::sql::sqlparser::ast::{self, TableFactor};
@@ -28,6 +29,8 @@ pub(super) fn time_of_each_row(table: &TableFactor) -> Option<&ast::Expr> {
         matches!(time, ast::Expr::Function(call) if crate::parse::plain_arguments(call).is_none_or(|it| it.is_empty()));
     (is_now || ast::visit_expressions(time, column).is_break()).then_some(time)
 }
+
+const MOST_COPIED_NODES: usize = 100_000;
 
 impl Binder<'_> {
     pub(super) fn from(&mut self, items: &[ast::TableWithJoins]) -> Result<Relation> {
@@ -101,7 +104,22 @@ impl Binder<'_> {
         let named = self.named_queries.iter().rev().find(|(own, _)| name.schema.is_none() && *own == name.name);
         let (relations, settings) = (self.planner.relations, self.planner.settings);
         match (named, version) {
-            (Some((_, rows)), None) => Ok(rows.clone()),
+            (Some((_, rows)), None) => {
+                // Each reading is a copy, so a chain of them can double the plan at every link.
+                rows.apply(|_| {
+                    self.copied_nodes += 1;
+                    Ok(TreeNodeRecursion::Continue)
+                })?;
+                if self.copied_nodes > MOST_COPIED_NODES {
+                    return Err(crate::SqlState::ProgramLimitExceeded
+                        .error("the statement is too complex")
+                        .with_detail(format!(
+                            "The subqueries of WITH have more than {MOST_COPIED_NODES} steps, counted for each reading."
+                        ))
+                        .with_hint("Store the rows of one that is read often in a table."));
+                }
+                Ok(rows.clone())
+            }
             (Some(_), Some(_)) => Err(SqlError::unsupported("FOR SYSTEM_TIME AS OF on a subquery of WITH")),
             (None, None) => relations.plan(name, settings),
             (None, Some(ast::TableVersion::ForSystemTimeAsOf(time))) => {

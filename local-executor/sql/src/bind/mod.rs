@@ -41,6 +41,8 @@ pub(crate) struct Binder<'a> {
     named_queries: Vec<(String, LogicalPlan)>,
     /// The qualifiers that tables have been given.
     qualifiers: HashSet<String>,
+    /// How many nodes the readings of those subqueries have had.
+    copied_nodes: usize,
 }
 
 /// Rows, and the names by which a query may read them.
@@ -52,7 +54,8 @@ struct Relation {
 impl<'a> Binder<'a> {
     pub(crate) fn new(planner: &'a Planner<'a>, dialect: Dialect, parameters: &'a [Option<DataType>]) -> Self {
         let typer = Typer::new(dialect, planner.settings);
-        Self { planner, typer, parameters, scopes: Vec::new(), named_queries: Vec::new(), qualifiers: HashSet::new() }
+        let (scopes, named_queries, qualifiers, copied_nodes) = Default::default();
+        Self { planner, typer, parameters, scopes, named_queries, qualifiers, copied_nodes }
     }
 
     /// With `columns`, the rows are to be written to those, and each value of VALUES is read as its column's type.

@@ -1,5 +1,6 @@
 //! Binds OVER: the window's keys and frame, the functions that exist only there, and the plan that computes them.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use datafusion::arrow::datatypes::{DataType, IntervalUnit};
@@ -85,7 +86,10 @@ impl Binder<'_> {
             refuse_any([(!by_keys && sorts.len() > 1, "this place for NULLs among DISTINCT arrays")])?;
             Ok(sorts)
         };
-        Ok(keys.iter().map(one).collect::<Result<Vec<_>>>()?.concat())
+        let (mut all, mut seen) = (keys.iter().map(one).collect::<Result<Vec<_>>>()?.concat(), HashSet::new());
+        // An aggregate fails on a key that it is given twice.
+        all.retain(|key| seen.insert(key.expr.clone()));
+        Ok(all)
     }
 
     /// A window with what it takes from the one that it names.

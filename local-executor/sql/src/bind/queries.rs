@@ -48,9 +48,7 @@ impl Binder<'_> {
             )])?;
             self.named_queries.push((name, renamed(if is_once { materialized(rows) } else { rows }, &named.alias)?));
         }
-        let is_outermost = to.is_outermost;
-        let rows =
-            self.sorted_body(query, to).and_then(|rows| self.limit(rows, query.limit_clause.as_ref(), is_outermost));
+        let rows = self.sorted_body(query, to).and_then(|rows| self.limit(rows, query.limit_clause.as_ref()));
         self.named_queries.truncate(before);
         rows
     }
@@ -97,12 +95,7 @@ impl Binder<'_> {
         }
     }
 
-    fn limit(
-        &mut self,
-        rows: LogicalPlan,
-        clause: Option<&ast::LimitClause>,
-        is_outermost: bool,
-    ) -> Result<LogicalPlan> {
+    fn limit(&mut self, rows: LogicalPlan, clause: Option<&ast::LimitClause>) -> Result<LogicalPlan> {
         let (fetch, skip) = match clause {
             None | Some(ast::LimitClause::LimitOffset { limit: None, offset: None, .. }) => return Ok(rows),
             Some(ast::LimitClause::LimitOffset { limit, offset, limit_by }) if limit_by.is_empty() => {
@@ -110,9 +103,6 @@ impl Binder<'_> {
             }
             Some(_) => return Err(SqlError::unsupported("this form of LIMIT")),
         };
-        // DataFusion drops the sort of a subquery that has OFFSET alone.
-        let all_rows =
-            (!is_outermost && !self.is_stream()).then(|| Box::new(datafusion::logical_expr::lit(1_i64 << 60)));
         let mut count = |given: Option<&ast::Expr>, name: &str| -> Result<Option<Box<Expr>>> {
             let Some(given) = given else { return Ok(None) };
             let count = self.within(&mut Scope::default(), |binder| binder.expression(given))?;
@@ -126,7 +116,7 @@ impl Binder<'_> {
             }
         };
         Ok(LogicalPlan::Limit(Limit {
-            fetch: count(fetch, "LIMIT")?.filter(|it| !it.as_literal().is_some_and(|it| it.is_null())).or(all_rows),
+            fetch: count(fetch, "LIMIT")?.filter(|it| !it.as_literal().is_some_and(|it| it.is_null())),
             skip: count(skip, "OFFSET")?,
             input: Arc::new(rows),
         }))

@@ -45,6 +45,7 @@ impl ScalarUDFImpl for Checked {
     }
 
     fn return_type(&self, types: &[DataType]) -> datafusion::error::Result<DataType> {
+        crate::checkpoint()?;
         Ok(types[0].clone())
     }
 

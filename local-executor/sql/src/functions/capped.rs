@@ -1,4 +1,4 @@
-//! Refuses calls such as `range(1000000000000)`, whose result is made at once and outside the memory limit.
+//! Refuses calls such as `range(1000000000000)`, whose result is made at once and would not fit in memory.
 
 use std::sync::Arc;
 
@@ -11,11 +11,37 @@ use datafusion::logical_expr::{
     ColumnarValue, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature,
 };
 
-use crate::SqlState;
+use crate::batch::bytes_in;
 use crate::time::{DAY, tick};
+use crate::{SqlState, check_memory, make_room};
 
 /// What one call may make for one batch of rows.
-pub(super) const MOST_BYTES: usize = 512 << 20;
+const MOST_BYTES: usize = 512 << 20;
+
+/// Fails if a result that has so many bytes by now may not grow. It doubles its room when it does.
+pub(super) fn check_size(bytes: usize) -> crate::Result<()> {
+    check_limit(bytes).and_then(|()| check_memory(3 * bytes))
+}
+
+/// Fails if a result of so many bytes may not be made.
+pub(super) fn reserve(bytes: usize) -> crate::Result<()> {
+    check_limit(bytes).and_then(|()| make_room(bytes))
+}
+
+fn check_limit(bytes: usize) -> crate::Result<()> {
+    match bytes <= MOST_BYTES {
+        true => Ok(()),
+        false => Err(SqlState::ProgramLimitExceeded.error("a function would make more than 512 MB at once")),
+    }
+}
+
+/// What the constants among some arguments take once each is written out for every row.
+pub(super) fn broadcast_bytes(args: &[ColumnarValue]) -> usize {
+    let rows = args.iter().find_map(|arg| if let ColumnarValue::Array(it) = arg { Some(it.len()) } else { None });
+    let sizes =
+        args.iter().map(|arg| if let ColumnarValue::Scalar(it) = arg { it.size() - size_of_val(it) } else { 0 });
+    sizes.sum::<usize>() * rows.unwrap_or(1)
+}
 
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Capped(Arc<ScalarUDF>);
@@ -24,7 +50,8 @@ impl Capped {
     /// The function, with the check if an argument says how large its result is.
     pub(crate) fn around(function: Arc<ScalarUDF>) -> Arc<ScalarUDF> {
         match function.name() {
-            "range" | "generate_series" | "repeat" | "lpad" | "rpad" | "array_repeat" | "array_resize" => {
+            "range" | "generate_series" | "repeat" | "lpad" | "rpad" | "array_repeat" | "array_resize" | "replace"
+            | "make_array" | "array_concat" | "array_to_string" | "array_replace_all" | "array_replace_n" => {
                 Arc::new(Self(function).into())
             }
             _ => function,
@@ -46,6 +73,24 @@ impl Capped {
             ("repeat", [text, count]) => {
                 let (lengths, counts) = (numbers(&length(text)?)?, numbers(count)?);
                 sum(&|row| lengths.value(row) * counts.value(row))
+            }
+            ("make_array" | "array_concat", _) => args.iter().map(|arg| bytes_in(arg)).sum::<usize>() as f64,
+            ("replace", [texts, olds, news]) => {
+                let [texts, olds, news] = [texts, olds, news].map(|it| cast(it, &DataType::Utf8));
+                let (texts, olds, news) = (texts?, olds?, news?);
+                let [texts, olds, news] = [&texts, &olds, &news].map(|it| it.as_string::<i32>());
+                sum(&|row| {
+                    let (text, old) = (texts.value(row), olds.value(row));
+                    let growth = news.value(row).len().saturating_sub(old.len());
+                    (text.len() + if growth > 8 { growth * text.matches(old).count() } else { growth * text.len() })
+                        as f64
+                })
+            }
+            (name @ ("array_to_string" | "array_replace_all" | "array_replace_n"), [array, more @ ..]) => {
+                let items = array.as_list_opt::<i32>().map_or(0, |it| it.values().len());
+                let added =
+                    more.iter().skip(usize::from(name != "array_to_string")).map(|it| bytes_in(it) / it.len().max(1));
+                bytes_in(array) as f64 + items as f64 * added.sum::<usize>() as f64
             }
             (name, [value, count, filler @ ..]) => {
                 let item = filler.first().unwrap_or(value);
@@ -99,10 +144,13 @@ impl ScalarUDFImpl for Capped {
     }
 
     fn invoke_with_args(&self, call: ScalarFunctionArgs) -> Result<ColumnarValue> {
-        if self.bytes(&ColumnarValue::values_to_arrays(&call.args)?)? > MOST_BYTES as f64 {
-            let message = format!("{} would make more than 512 MB at once", self.name());
-            return Err(SqlState::ProgramLimitExceeded.error(message).into());
-        }
+        make_room(broadcast_bytes(&call.args))?;
+        let (bytes, is_constant) = (
+            self.bytes(&ColumnarValue::values_to_arrays(&call.args)?)? as usize,
+            call.args.iter().all(|arg| matches!(arg, ColumnarValue::Scalar(_))),
+        );
+        // A constant is copied several times while it is planned.
+        reserve(bytes).and_then(|()| make_room(if is_constant { 4 * bytes } else { 0 }))?;
         self.0.invoke_with_args(call)
     }
 }

@@ -282,6 +282,7 @@ impl ScalarUDFImpl for Function {
     }
 
     fn return_field_from_args(&self, args: ReturnFieldArgs<'_>) -> datafusion::error::Result<FieldRef> {
+        crate::checkpoint()?;
         let types: Vec<_> = args.arg_fields.iter().map(|field| field.data_type().clone()).collect();
         let typing = Typing { types: &types, literals: args.scalar_arguments, zone: &self.zone };
         Ok(Arc::new(Field::new(self.name(), (self.definition.returns)(&typing), true)))
@@ -291,6 +292,10 @@ impl ScalarUDFImpl for Function {
         let (Body::Kernel(kernel) | Body::ZonedKernel(kernel)) = self.definition.body else {
             return Err(SqlError::unsupported(format!("{} in this place", self.name())).into());
         };
+        // DataFusion tries conditions out on a column of no type. After a failure it assumes nothing of them.
+        if call.arg_fields.iter().any(|field| field.data_type().is_null()) && crate::rules::is_moving_filters() {
+            return Err(SqlError::internal("an argument has no type").into());
+        }
         super::on_arrays(&call.args, |args| {
             kernel(&Call { args, zone: &self.zone, returns: call.return_field.data_type() })
         })

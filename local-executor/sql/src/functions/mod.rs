@@ -124,6 +124,7 @@ pub(crate) fn on_arrays(
     kernel: impl FnOnce(&[datafusion::arrow::array::ArrayRef]) -> Result<datafusion::arrow::array::ArrayRef>,
 ) -> datafusion::error::Result<datafusion::logical_expr::ColumnarValue> {
     use datafusion::logical_expr::ColumnarValue;
+    crate::make_room(capped::broadcast_bytes(args))?;
     let result = kernel(&ColumnarValue::values_to_arrays(args)?)?;
     Ok(match args.iter().all(|arg| matches!(arg, ColumnarValue::Scalar(_))) {
         true => ColumnarValue::Scalar(ScalarValue::try_from_array(&result, 0)?),

@@ -10,6 +10,8 @@ pub(crate) enum Opaque {
     Always,
     /// It is taken off again after the simplifier has run.
     ToSimplifier,
+    /// It fails unless there is room for twice its argument, of which `||` is to make a longer copy.
+    Measured,
 }
 
 impl Opaque {
@@ -38,6 +40,13 @@ impl ScalarUDFImpl for Opaque {
     }
 
     fn invoke_with_args(&self, mut call: ScalarFunctionArgs) -> Result<ColumnarValue> {
+        if *self == Self::Measured {
+            let bytes = match &call.args[0] {
+                ColumnarValue::Array(values) => crate::batch::bytes_in(values),
+                ColumnarValue::Scalar(value) => (value.size() - size_of_val(value)) * call.number_rows,
+            };
+            super::capped::reserve(2 * bytes)?;
+        }
         Ok(call.args.swap_remove(0))
     }
 }

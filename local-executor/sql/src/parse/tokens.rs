@@ -81,6 +81,7 @@ pub(super) fn split(sql: &str) -> Result<Vec<Piece>> {
             .error("the statement is longer than 16 MB")
             .with_hint("Load rows with COPY, or in several statements."));
     }
+    crate::make_room(room_to_parse(sql))?;
     let tokens = Tokenizer::new(&Hopgate, sql).tokenize_with_location().map_err(|error| {
         syntax_error(
             sql,
@@ -104,6 +105,13 @@ pub(super) fn split(sql: &str) -> Result<Vec<Piece>> {
         pieces.push(Piece { secrets, ..rewrite(tokens, range) });
     }
     Ok(pieces)
+}
+
+/// About what the tokens and the syntax take. Outside quotes, a token ends wherever no letter or digit stands.
+fn room_to_parse(sql: &str) -> usize {
+    const TOKEN_BYTES: usize = 500;
+    let outside = sql.split('\'').step_by(2).flat_map(str::bytes);
+    4 * sql.len() + TOKEN_BYTES * outside.filter(|it| it.is_ascii() && !it.is_ascii_alphanumeric()).count()
 }
 
 /// Finds `PASSWORD 'secret'` and `'key' = 'secret'`.

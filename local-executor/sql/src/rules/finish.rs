@@ -8,10 +8,11 @@ use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::error::Result;
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
 use datafusion::logical_expr::utils::merge_schema;
-use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, WindowFunctionDefinition};
+use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, Operator, WindowFunctionDefinition, binary_expr};
 
 use super::guards::{can_fail, guarded};
 use crate::aggregates::Sliding;
+use crate::functions::Opaque;
 
 pub(crate) fn finish(plan: LogicalPlan) -> Result<LogicalPlan> {
     let plan = plan.transform_up_with_subqueries(|node| match node {
@@ -27,11 +28,14 @@ pub(crate) fn finish(plan: LogicalPlan) -> Result<LogicalPlan> {
             let (is_test, has_frames) =
                 (matches!(node, LogicalPlan::Filter(_)), matches!(node, LogicalPlan::Window(_)));
             node.map_expressions(|expr| {
-                if matches!(expr, Expr::GroupingSet(_)) || !has_frames && !can_fail(&expr, &schema) {
+                if matches!(expr, Expr::GroupingSet(_))
+                    || !has_frames && !can_fail(&expr, &schema) && !expr.exists(|it| Ok(concatenates(it)))?
+                {
                     return Ok(Transformed::no(expr));
                 }
                 let name = names.save(&expr);
                 let expr = guarded(expr, &schema, is_test)?
+                    .transform_data(measured)?
                     .transform_data(|expr| expr.transform_up(|part| sliding(part, &schema)))?;
                 Ok(expr.update_data(|expr| name.restore(expr)))
             })
@@ -39,6 +43,21 @@ pub(crate) fn finish(plan: LogicalPlan) -> Result<LogicalPlan> {
         other => Ok(Transformed::no(other)),
     })?;
     Ok(plan.data)
+}
+
+fn concatenates(expr: &Expr) -> bool {
+    matches!(expr, Expr::BinaryExpr(it) if it.op == Operator::StringConcat)
+}
+
+/// Has `||` check that its result fits in memory, as functions do.
+pub(crate) fn measured(expr: Expr) -> Result<Transformed<Expr>> {
+    expr.transform_up(|part| match part {
+        Expr::BinaryExpr(it) if it.op == Operator::StringConcat => {
+            let [left, right] = [it.left, it.right].map(|side| Opaque::Measured.around(*side));
+            Ok(Transformed::yes(binary_expr(left, it.op, right)))
+        }
+        other => Ok(Transformed::no(other)),
+    })
 }
 
 fn sliding(expr: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {

@@ -19,8 +19,8 @@ use datafusion::error::Result;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::logical_expr::physical_planning_context::PhysicalPlanningContext;
 use datafusion::logical_expr::{Expr, Extension, LogicalPlan, UserDefinedLogicalNode, UserDefinedLogicalNodeCore};
-use datafusion::physical_expr::PhysicalExpr;
-use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties};
+use datafusion::physical_expr::{Distribution, LexOrdering, OrderingRequirements, PhysicalExpr};
+use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, ExecutionPlanProperties, PlanProperties};
 use datafusion::physical_planner::{ExtensionPlanner, PhysicalPlanner};
 
 pub(super) fn apply(plan: LogicalPlan) -> Result<LogicalPlan> {
@@ -40,11 +40,17 @@ pub(super) fn apply(plan: LogicalPlan) -> Result<LogicalPlan> {
 
 /// The same rows, behind a node that no rule sees through.
 pub(super) fn hidden(plan: LogicalPlan) -> LogicalPlan {
-    LogicalPlan::Extension(Extension { node: Arc::new(ForgetOrder(Arc::new(plan))) })
+    LogicalPlan::Extension(Extension { node: Arc::new(ForgetOrder(Arc::new(plan), false)) })
 }
 
+/// The same node above a sort, which it then insists on.
+pub(super) fn kept_in_order(sort: LogicalPlan) -> LogicalPlan {
+    LogicalPlan::Extension(Extension { node: Arc::new(ForgetOrder(Arc::new(sort), true)) })
+}
+
+/// With whether its input must keep its order.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Hash)]
-struct ForgetOrder(Arc<LogicalPlan>);
+struct ForgetOrder(Arc<LogicalPlan>, bool);
 
 impl UserDefinedLogicalNodeCore for ForgetOrder {
     fn name(&self) -> &str {
@@ -68,7 +74,7 @@ impl UserDefinedLogicalNodeCore for ForgetOrder {
     }
 
     fn with_exprs_and_inputs(&self, _: Vec<Expr>, mut inputs: Vec<LogicalPlan>) -> Result<Self> {
-        Ok(Self(Arc::new(inputs.swap_remove(0))))
+        Ok(Self(Arc::new(inputs.swap_remove(0)), self.1))
     }
 }
 
@@ -85,19 +91,25 @@ impl ExtensionPlanner for ForgetOrderPlanner {
         _: &dyn Session,
         _: &PhysicalPlanningContext,
     ) -> Result<Option<Arc<dyn ExecutionPlan>>> {
-        Ok(node.as_any().is::<ForgetOrder>().then(|| ForgetOrderExec::over(inputs[0].clone())))
+        let order = |it: &ForgetOrder| inputs[0].output_ordering().filter(|_| it.1).cloned();
+        Ok(node.as_any().downcast_ref().map(|it| ForgetOrderExec::requiring(inputs[0].clone(), order(it))))
     }
 }
 
 #[derive(Debug)]
 pub(crate) struct ForgetOrderExec {
     input: Arc<dyn ExecutionPlan>,
+    order: Option<LexOrdering>,
     properties: Arc<PlanProperties>,
 }
 
 impl ForgetOrderExec {
     pub(crate) fn over(input: Arc<dyn ExecutionPlan>) -> Arc<dyn ExecutionPlan> {
-        Arc::new(Self { properties: crate::runtime::unordered(input.schema(), &input), input })
+        Self::requiring(input, None)
+    }
+
+    fn requiring(input: Arc<dyn ExecutionPlan>, order: Option<LexOrdering>) -> Arc<dyn ExecutionPlan> {
+        Arc::new(Self { properties: crate::runtime::unordered(input.schema(), &input), input, order })
     }
 }
 
@@ -120,6 +132,14 @@ impl ExecutionPlan for ForgetOrderExec {
         vec![&self.input]
     }
 
+    fn required_input_ordering(&self) -> Vec<Option<OrderingRequirements>> {
+        vec![self.order.clone().map(Into::into)]
+    }
+
+    fn required_input_distribution(&self) -> Vec<Distribution> {
+        vec![if self.order.is_some() { Distribution::SinglePartition } else { Distribution::UnspecifiedDistribution }]
+    }
+
     fn apply_expressions(
         &self,
         _: &mut dyn FnMut(&Arc<dyn PhysicalExpr>) -> Result<TreeNodeRecursion>,
@@ -128,7 +148,7 @@ impl ExecutionPlan for ForgetOrderExec {
     }
 
     fn with_new_children(self: Arc<Self>, mut children: Vec<Arc<dyn ExecutionPlan>>) -> Result<Arc<dyn ExecutionPlan>> {
-        Ok(Self::over(children.swap_remove(0)))
+        Ok(Self::requiring(children.swap_remove(0), self.order.clone()))
     }
 
     fn execute(&self, partition: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {

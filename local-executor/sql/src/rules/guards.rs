@@ -56,7 +56,7 @@ fn holds_all(to: &DataType, from: &DataType) -> bool {
 /// With `is_test`, all that matters is whether the value is true.
 pub(crate) fn guarded(expr: Expr, schema: &DFSchema, is_test: bool) -> Result<Transformed<Expr>> {
     let guard = |expr: Expr, is_test| guarded(expr, schema, is_test).map(|it| it.data);
-    let under = |filter: &Option<Box<Expr>>, args: &mut Vec<Expr>| {
+    let under = |filter: &Option<Box<Expr>>, args: Vec<&mut Expr>| {
         for (filter, arg) in
             filter.iter().cycle().zip(args).filter(|(filter, arg)| !filter.is_volatile() && can_fail(arg, schema))
         {
@@ -103,11 +103,12 @@ pub(crate) fn guarded(expr: Expr, schema: &DFSchema, is_test: bool) -> Result<Tr
         }
         other => match other.map_children(|part| guarded(part, schema, false))?.data {
             Expr::AggregateFunction(mut call) => {
-                under(&call.params.filter, &mut call.params.args);
+                let keys = call.params.order_by.iter_mut().map(|key| &mut key.expr);
+                under(&call.params.filter, call.params.args.iter_mut().chain(keys).collect());
                 Expr::AggregateFunction(call)
             }
             Expr::WindowFunction(mut call) => {
-                under(&call.params.filter, &mut call.params.args);
+                under(&call.params.filter, call.params.args.iter_mut().collect());
                 Expr::WindowFunction(call)
             }
             other => other,

@@ -3,15 +3,18 @@
 //! [`analyze`] gives a plan its meaning, and leaves it in the form in which aggregates are matched
 //! with projections. [`optimize`] then makes it fast.
 
+mod barrier;
 mod common_subexpressions;
 mod finish;
 mod forget_order;
 mod guards;
 mod lower;
 mod null_safe_joins;
+mod offset;
 mod push_down_filter;
 mod reuse_functions;
 mod simplify_expressions;
+mod spill;
 mod window_range;
 
 use std::sync::{Arc, LazyLock};
@@ -24,12 +27,15 @@ use datafusion::logical_expr::expr::Placeholder;
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
 use datafusion::logical_expr::utils::merge_schema;
 use datafusion::logical_expr::{Expr, LogicalPlan, lit};
-use datafusion::optimizer::{Analyzer, Optimizer, OptimizerConfig};
+use datafusion::optimizer::{Analyzer, ApplyOrder, Optimizer, OptimizerConfig, OptimizerRule};
 
-pub(crate) use finish::finish;
+pub use barrier::behind_barrier;
+pub(crate) use finish::{finish, measured};
 pub(crate) use forget_order::{ForgetOrderExec, ForgetOrderPlanner};
 pub(crate) use guards::{can_fail, guarded};
+pub(crate) use push_down_filter::is_moving_filters;
 pub use reuse_functions::reuse_functions;
+pub(crate) use spill::spilling;
 pub use window_range::{impossible_windows, narrow_windows};
 
 use crate::runtime::OPTIONS;
@@ -53,6 +59,29 @@ impl OptimizerConfig for Config {
     }
 }
 
+/// A rule, at each step of which planning can be ended.
+#[derive(Debug)]
+struct Checked(Arc<dyn OptimizerRule + Send + Sync>);
+
+impl OptimizerRule for Checked {
+    fn name(&self) -> &str {
+        self.0.name()
+    }
+
+    fn apply_order(&self) -> Option<ApplyOrder> {
+        self.0.apply_order()
+    }
+
+    fn rewrite(
+        &self,
+        plan: LogicalPlan,
+        config: &dyn OptimizerConfig,
+    ) -> datafusion::error::Result<Transformed<LogicalPlan>> {
+        crate::checkpoint()?;
+        self.0.rewrite(plan, config)
+    }
+}
+
 /// DataFusion's rules of these names, in this order, run a fixed number of times.
 struct Passes(Optimizer, Arc<ConfigOptions>);
 
@@ -68,7 +97,7 @@ impl Passes {
             "simplify_expressions" => Arc::new(simplify_expressions::SimplifyExpressions) as _,
             _ => rule,
         });
-        Self(Optimizer::with_rules(rules.collect()), Arc::new(options))
+        Self(Optimizer::with_rules(rules.map(|rule| Arc::new(Checked(rule)) as _).collect()), Arc::new(options))
     }
 
     fn run(&self, plan: LogicalPlan) -> Result<LogicalPlan> {
@@ -150,7 +179,7 @@ pub fn settle_types(plan: LogicalPlan) -> Result<LogicalPlan> {
 
 /// Optimizes an analyzed plan.
 pub fn optimize(plan: LogicalPlan) -> Result<LogicalPlan> {
-    Ok(forget_order::apply(optimize_logic(crate::apply::lift_deferred(plan)?)?)?)
+    Ok(forget_order::apply(offset::apply(optimize_logic(crate::apply::lift_deferred(plan)?)?)?)?)
 }
 
 fn optimize_logic(plan: LogicalPlan) -> Result<LogicalPlan> {
@@ -211,6 +240,7 @@ fn rewrite_expressions(
         };
         let names = NamePreserver::new(&node);
         let named = |expr: Expr| {
+            crate::checkpoint()?;
             let original = expr.clone();
             let rewritten = expr.transform_up(|expr| Ok(rewrite(expr, &schema)?))?;
             Ok(match rewritten.transformed {

@@ -4,9 +4,10 @@
 //!       Aggregate COUNT(*)      =/=>      Filter 1 = 0
 //!
 //! It moves every condition that reads only keys, and so also one that reads no column at all.
-//! It also knows nothing of [`Apply`], below which a condition on the outer row belongs. And it copies a
+//! It also knows nothing of [`Apply`] and of barriers, which only conditions that cannot fail may pass. And it copies a
 //! condition on a join's key to the other side, where it could fail on a row that has no partner.
 
+use std::cell::Cell;
 use std::sync::Arc;
 
 use datafusion::common::tree_node::{Transformed, TreeNode};
@@ -15,11 +16,32 @@ use datafusion::logical_expr::utils::{conjunction, merge_schema, split_conjuncti
 use datafusion::logical_expr::{Expr, Filter, Join, LogicalPlan};
 use datafusion::optimizer::{ApplyOrder, OptimizerConfig, OptimizerRule, push_down_filter};
 
+use super::barrier::is_barrier;
 use super::can_fail;
 use crate::apply::Apply;
 
 #[derive(Debug)]
 pub(super) struct PushDownFilter;
+
+thread_local! {
+    static IS_MOVING: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether this thread is within DataFusion's rule.
+pub(crate) fn is_moving_filters() -> bool {
+    IS_MOVING.get()
+}
+
+fn moved(plan: LogicalPlan, config: &dyn OptimizerConfig) -> Result<Transformed<LogicalPlan>> {
+    struct Leave;
+    impl Drop for Leave {
+        fn drop(&mut self) {
+            IS_MOVING.set(false);
+        }
+    }
+    let _leave = (IS_MOVING.set(true), Leave);
+    push_down_filter::PushDownFilter::new().rewrite(plan, config)
+}
 
 fn is_global_aggregate(plan: &LogicalPlan) -> bool {
     match plan {
@@ -41,30 +63,42 @@ impl OptimizerRule for PushDownFilter {
     fn rewrite(&self, plan: LogicalPlan, config: &dyn OptimizerConfig) -> Result<Transformed<LogicalPlan>> {
         if is_global_aggregate(&plan) {
             Ok(Transformed::no(plan))
-        } else if let LogicalPlan::Filter(filter) = &plan
-            && let Some(apply) = Apply::of(&filter.input)
+        } else if let Some((conditions, node)) = filters_above(&plan)
+            && (Apply::of(node).is_some()
+                || is_barrier(node) && conditions.iter().any(|it| can_fail(it, node.schema())))
         {
-            let schema = apply.input.schema();
+            let apply = Apply::of(node);
+            let schema = apply.map_or(node.schema(), |apply| apply.input.schema());
             let can_move = |it: &Expr| {
                 !it.is_volatile() && !can_fail(it, schema) && it.column_refs().iter().all(|it| schema.has_column(it))
             };
-            let (below, above): (Vec<_>, Vec<_>) =
-                split_conjunction_owned(filter.predicate.clone()).into_iter().partition(can_move);
+            let (below, above): (Vec<_>, Vec<_>) = conditions.into_iter().partition(can_move);
             let Some(below) = conjunction(below) else { return Ok(Transformed::no(plan)) };
-            let moved = apply.over(LogicalPlan::Filter(Filter::try_new(below, apply.input.clone().into())?))?;
-            Ok(Transformed::yes(match conjunction(above) {
-                Some(above) => LogicalPlan::Filter(Filter::try_new(above, moved.into())?),
-                None => moved,
-            }))
+            let filtered = |condition, input: &LogicalPlan| {
+                Filter::try_new(condition, input.clone().into()).map(LogicalPlan::Filter)
+            };
+            let moved = match apply {
+                Some(apply) => apply.over(filtered(below, &apply.input)?)?,
+                None => self.rewrite(filtered(below, node)?, config)?.data,
+            };
+            Ok(Transformed::yes(conjunction(above).map_or(Ok(moved.clone()), |above| filtered(above, &moved))?))
         } else {
             let before = join_within(&plan).cloned().map(|join| (fallible_conditions(&plan, &join), join));
-            let moved = push_down_filter::PushDownFilter::new().rewrite(plan, config)?;
+            let moved = moved(plan, config)?;
             match before.filter(|(written, _)| !written.is_empty()) {
                 Some((written, join)) => moved.map_data(|plan| without_copies(plan, &join, &written)),
                 None => Ok(moved),
             }
         }
     }
+}
+
+/// The conditions of some filters, the lowest first, and the node below them.
+fn filters_above(plan: &LogicalPlan) -> Option<(Vec<Expr>, &LogicalPlan)> {
+    let LogicalPlan::Filter(filter) = plan else { return None };
+    let (mut conditions, node) = filters_above(&filter.input).unwrap_or((Vec::new(), &filter.input));
+    conditions.extend(split_conjunction_owned(filter.predicate.clone()));
+    Some((conditions, node))
 }
 
 fn join_within(plan: &LogicalPlan) -> Option<&Join> {

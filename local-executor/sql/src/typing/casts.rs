@@ -2,7 +2,7 @@
 
 use datafusion::arrow::datatypes::{DataType, Field, TimeUnit};
 use datafusion::common::ScalarValue;
-use datafusion::logical_expr::{cast, lit, try_cast};
+use datafusion::logical_expr::{Expr, cast, lit, try_cast};
 
 use super::{Typed, Typer};
 use crate::casts::{can_cast, cannot_cast, rounds};
@@ -81,8 +81,14 @@ impl Typer {
         } else {
             self.kernel(&from, to, is_lenient).call(&self.zone, vec![value.expr, Typed::null(to)?.expr])
         };
-        let folded = if folds { constant(&expr)? } else { None };
-        Ok(Typed::new(folded.map_or(expr, lit), to.clone()))
+        let expr = match (folds.then(|| constant(&expr)), expr) {
+            // CASE may guard it. DataFusion would report a cast of its own at once.
+            (Some(Err(_)), Expr::Cast(cast)) if from.is_numeric() => {
+                self.kernel(&from, to, false).call(&self.zone, vec![*cast.expr, Typed::null(to)?.expr])
+            }
+            (folded, expr) => folded.transpose()?.flatten().map_or(expr, lit),
+        };
+        Ok(Typed::new(expr, to.clone()))
     }
 
     fn kernel(&self, from: &DataType, to: &DataType, is_lenient: bool) -> &'static Definition {

@@ -47,6 +47,7 @@ impl TableSource for Input {
 }
 
 /// All scans of one table in a plan share this.
+#[derive(Clone)]
 pub(crate) struct Source {
     pub(crate) input: Input,
     /// The stored columns that are read.

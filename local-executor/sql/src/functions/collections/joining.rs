@@ -5,7 +5,8 @@ use std::sync::Arc;
 use datafusion::arrow::array::{Array, ArrayRef, AsArray, StringBuilder};
 use datafusion::arrow::datatypes::DataType;
 
-use super::lists::{check_size, leaves, visit_leaves};
+use super::lists::{leaves, visit_leaves};
+use crate::functions::capped::check_size;
 use crate::functions::definition::{Arg, Body, Call, Definition};
 use crate::functions::entry::Overload::Composed;
 use crate::functions::entry::{Entry, Meaning};

@@ -9,16 +9,9 @@ use datafusion::arrow::compute::interleave;
 use datafusion::arrow::datatypes::{DataType, Field, Float32Type, Float64Type};
 use datafusion::arrow::row::{RowConverter, Rows, SortField};
 
-use crate::functions::capped::MOST_BYTES;
+use crate::functions::capped::{check_size, reserve};
 use crate::functions::definition::{Call, Typing};
-use crate::{Result, SqlError, SqlState};
-
-pub(super) fn check_size(bytes: usize) -> Result<()> {
-    if bytes > MOST_BYTES {
-        return Err(SqlState::ProgramLimitExceeded.error("a function of arrays would make more than 512 MB at once"));
-    }
-    Ok(())
-}
+use crate::{Result, SqlError};
 
 pub(super) fn item_type(array: &DataType) -> DataType {
     if let DataType::List(item) = array { item.data_type().clone() } else { DataType::Null }
@@ -127,7 +120,7 @@ impl<T> Layout<T> {
 pub(super) fn gather(sources: &[&ArrayRef], picks: &[Pick]) -> Result<ArrayRef> {
     let mean_size = |source: &&ArrayRef| Ok(source.to_data().get_slice_memory_size()? / source.len().max(1));
     let sizes = sources.iter().map(mean_size).collect::<Result<Vec<_>>>()?;
-    check_size(picks.iter().fold(0, |bytes: usize, (source, _)| bytes.saturating_add(sizes[*source])))?;
+    reserve(picks.iter().fold(0, |bytes: usize, (source, _)| bytes.saturating_add(sizes[*source])))?;
     Ok(interleave(&sources.iter().map(|source| source.as_ref()).collect::<Vec<_>>(), picks)?)
 }
 

@@ -7,10 +7,10 @@ use datafusion::arrow::array::{ArrayRef, StringBuilder};
 
 use super::java::Pattern;
 use super::postgres::Template;
-use crate::functions::capped::MOST_BYTES;
+use crate::Result;
+use crate::functions::capped::check_size;
 use crate::functions::definition::{Call, LastCompiled};
 use crate::time::{Nanos, Zone};
-use crate::{Result, SqlState};
 
 /// The pattern of a call that has none.
 pub(super) const DEFAULT_PATTERN: &str = "yyyy-MM-dd HH:mm:ss";
@@ -100,11 +100,9 @@ pub(super) fn print_rows(
     for row in call.rows() {
         if nulls.iter().any(|nulls| nulls.is_null(row)) || !print(row, &mut text)? {
             texts.append_null();
-        } else if texts.values_slice().len() + text.len() <= MOST_BYTES {
-            texts.append_value(&text);
         } else {
-            return Err(SqlState::ProgramLimitExceeded
-                .error("the pattern makes more than 512 MB of text for one batch of rows"));
+            check_size(texts.values_slice().len() + text.len())?;
+            texts.append_value(&text);
         }
     }
     Ok(Arc::new(texts.finish()))

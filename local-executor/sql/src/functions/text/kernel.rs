@@ -8,7 +8,7 @@ use datafusion::arrow::array::{
 };
 use datafusion::arrow::datatypes::DataType;
 
-use crate::functions::capped::MOST_BYTES;
+use crate::functions::capped::{check_size, reserve};
 use crate::functions::definition::{Arg, Body, Call, Definition};
 use crate::{Result, SqlState};
 
@@ -32,13 +32,6 @@ pub(super) const fn to_bytes(name: &'static str, takes: &'static [Arg], kernel: 
 
 pub(super) const fn to_text_array(name: &'static str, takes: &'static [Arg], kernel: Kernel) -> Definition {
     Definition::new(name, takes, |_| DataType::new_list(DataType::Utf8, true), Body::Kernel(kernel))
-}
-
-fn check_size(bytes: usize) -> Result<()> {
-    if bytes > MOST_BYTES {
-        return Err(SqlState::ProgramLimitExceeded.error("a function of text would make more than 512 MB at once"));
-    }
-    Ok(())
 }
 
 pub(super) fn is_null(call: &Call<'_>, index: usize, row: usize) -> bool {
@@ -85,7 +78,7 @@ pub(super) fn binaries(call: &Call<'_>, mut row: impl FnMut(usize) -> Result<Opt
     Ok(Arc::new(call.each::<_, BinaryArray>(|index| {
         let bytes = row(index)?;
         total += bytes.as_ref().map_or(0, Vec::len);
-        check_size(total).map(|()| bytes)
+        reserve(total).map(|()| bytes)
     })?))
 }
 
@@ -111,7 +104,7 @@ impl Output {
 
     /// Refuses at once what would be too long in the end.
     pub(super) fn check_room(&self, bytes: usize) -> Result<()> {
-        check_size(bytes.saturating_add(self.earlier_rows_bytes + self.text.len()))
+        reserve(bytes).and_then(|()| check_size(bytes.saturating_add(self.earlier_rows_bytes + self.text.len())))
     }
 
     pub(super) fn extend(&mut self, characters: impl IntoIterator<Item = char>) -> Result<()> {

@@ -114,6 +114,10 @@ fn replace(call: &Call<'_>, finds_empty: bool) -> Result<ArrayRef> {
     written(call, |row, output| {
         let (text, part, mut copied) = (call.text_or(0, row, ""), call.text_or(1, row, ""), 0);
         if finds_empty || !part.is_empty() {
+            let growth = call.text_or(2, row, "").len().saturating_sub(part.len());
+            if growth.saturating_mul(text.len()) > 1 << 20 {
+                output.check_room(growth.saturating_mul(text.matches(part).count()))?;
+            }
             for (start, _) in text.match_indices(part) {
                 output.push(&text[copied..start])?;
                 output.push(call.text_or(2, row, ""))?;

@@ -1,0 +1,19 @@
+//! The edge of a view whose reader may not see the rows that it leaves out.
+//!
+//! A condition that can fail stays above it, or its error would tell of such a row. It is an alias with a name that
+//! no user can write, so that matching sees through it.
+
+use datafusion::common::TableReference;
+use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
+
+use crate::Result;
+
+const NAME: &str = "view\u{1f}0";
+
+pub fn behind_barrier(view: LogicalPlan) -> Result<LogicalPlan> {
+    Ok(LogicalPlanBuilder::new(view).alias(TableReference::bare(NAME))?.build()?)
+}
+
+pub(super) fn is_barrier(plan: &LogicalPlan) -> bool {
+    matches!(plan, LogicalPlan::SubqueryAlias(it) if it.alias.table() == NAME)
+}
