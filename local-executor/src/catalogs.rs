@@ -163,6 +163,12 @@ impl Session {
         let (objects, zone) = (self.engine.objects(), &self.settings.zone);
         let column = |(name, pg_type): (String, PgType)| Column { name, data_type: pg_type.data_type(zone), pg_type };
         let types: Vec<_> = declared.iter().map(|it| it.map(|it| it.data_type(zone))).collect();
+        if let Ok(general) = &query.otherwise
+            && query.is_ordinary()
+            && self.describe_query(general, &types).is_ok()
+        {
+            return Ok(Err(general));
+        }
         match (
             apart(async { pg::describe(&query.ast, declared, &Sight::new(&self.engine, &objects, &self.settings)) }),
             &query.otherwise,

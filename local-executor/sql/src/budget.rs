@@ -118,12 +118,17 @@ impl Budget {
 
 /// For planning, which never waits and so cannot be dropped: fails if it is to end, or has outgrown the memory.
 pub fn checkpoint() -> Result<()> {
+    check_wanted().and_then(|()| check_memory(0))
+}
+
+/// Once this has failed, the work is sure to end at a later checkpoint.
+pub(crate) fn check_wanted() -> Result<()> {
     if CALLS.replace(CALLS.get().wrapping_add(1)).is_multiple_of(8)
         && let Some(is_wanted) = CURRENT.with_borrow(|current| current.as_ref()?.is_wanted.clone())
     {
         is_wanted()?;
     }
-    check_memory(0)
+    Ok(())
 }
 
 /// Fails unless so many bytes may be allocated at once.

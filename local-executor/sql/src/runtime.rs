@@ -38,6 +38,8 @@ pub(crate) static OPTIONS: LazyLock<Arc<ConfigOptions>> = LazyLock::new(|| {
     options.optimizer.enable_aggregate_dynamic_filter_pushdown = false;
     // It moves a ROW's fields toward scans that make no use of that, and can give two columns one name.
     options.optimizer.enable_leaf_expression_pushdown = false;
+    // It fails once a later rule has sorted the aggregate's input.
+    options.optimizer.enable_distinct_aggregation_soft_limit = false;
     Arc::new(options)
 });
 

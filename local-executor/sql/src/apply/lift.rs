@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use datafusion::common::Spans;
 use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::functions_aggregate::expr_fn::first_value;
 use datafusion::logical_expr::expr::{Exists, InSubquery};
 use datafusion::logical_expr::utils::{conjunction, split_conjunction, split_conjunction_owned};
 use datafusion::logical_expr::{
-    BinaryExpr, Expr, JoinType, LogicalPlan, LogicalPlanBuilder, Operator, Subquery, ident, lit,
+    Aggregate, BinaryExpr, Expr, JoinType, LogicalPlan, LogicalPlanBuilder, Operator, Subquery, ident, lit,
 };
 
 use super::call::{SubqueryCall, arguments, has_subquery, parameters_of, with_arguments};
@@ -269,11 +270,12 @@ impl Lifter {
             match (call.question, probes) {
                 // DataFusion computes it before all else, so it must not be one that fails for having several rows.
                 // Nor does it know that no row gives a NULL.
-                (Question::Value, _)
-                    if has_one_row(&call.rows)
-                        && (call.rows.schema().field(0).is_nullable() || is_total(&call.rows)) =>
-                {
-                    return Ok(Expr::ScalarSubquery(rows));
+                (Question::Value, _) if is_total(&call.rows) => return Ok(Expr::ScalarSubquery(rows)),
+                (Question::Value, _) if has_one_row(&call.rows) => {
+                    let only =
+                        columns(&call.rows).into_iter().map(|it| first_value(it, Vec::new()).alias(marked("value")));
+                    let total = Aggregate::try_new(rows.subquery, Vec::new(), only.collect())?;
+                    return Ok(Expr::ScalarSubquery(subquery(LogicalPlan::Aggregate(total), Vec::new())));
                 }
                 (Question::Exists, _) if self.is_condition => return Ok(Expr::Exists(Exists::new(rows, false))),
                 (Question::Any(Operator::Eq), [probe]) if self.is_condition => {

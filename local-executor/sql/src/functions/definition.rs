@@ -1,5 +1,6 @@
 //! How one of our own scalar functions is declared: what it takes and returns, and how it is computed.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
@@ -268,6 +269,8 @@ impl Hash for Function {
     }
 }
 
+const LONGEST_NAME: usize = 4096;
+
 impl ScalarUDFImpl for Function {
     fn name(&self) -> &str {
         self.definition.name
@@ -275,6 +278,17 @@ impl ScalarUDFImpl for Function {
 
     fn signature(&self) -> &Signature {
         &self.signature
+    }
+
+    /// DataFusion asks for it at each level of an expression, so it is kept short: the time would grow with the cube of
+    /// the depth.
+    fn schema_name(&self, args: &[Expr]) -> datafusion::error::Result<String> {
+        crate::budget::check_wanted()?;
+        let args = args.iter().map(|it| it.schema_name().to_string()).collect::<Vec<_>>().join(",");
+        Ok(match args.len() > LONGEST_NAME {
+            true => format!("{}(#{:x})", self.name(), BuildHasherDefault::<DefaultHasher>::default().hash_one(args)),
+            false => format!("{}({args})", self.name()),
+        })
     }
 
     fn return_type(&self, _: &[DataType]) -> datafusion::error::Result<DataType> {

@@ -82,6 +82,10 @@ pub fn constant(expr: &Expr) -> Result<Option<ScalarValue>> {
     if let Expr::Literal(value, _) = expr {
         return Ok(Some(value.clone()));
     }
+    // Each run of a cached plan reads its times from text.
+    if let Some((convert, Expr::Literal(value, _))) = call_of::<Convert>(expr) {
+        return Ok(Some(ScalarValue::try_from_array(&convert.run(&value.to_array()?)?, 0)?));
+    }
     let varies = expr.exists(|part| {
         Ok(match part {
             Expr::ScalarFunction(call) => {

@@ -1,5 +1,6 @@
 //! Tells the queries that tools send to Postgres's catalogs, and reads them in Postgres's dialect.
 
+use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use datafusion::sql::sqlparser::ast;
@@ -16,6 +17,18 @@ pub struct CatalogQuery {
     pub ast: Arc<ast::Query>,
     /// The same text as Flink SQL.
     pub otherwise: Result<Query>,
+}
+
+impl CatalogQuery {
+    /// Whether it computes with rows of its own, and at most calls a function of the catalogs.
+    pub fn is_ordinary(&self) -> bool {
+        let has_rows = self.ast.with.is_some() || self.ast.body.as_select().is_none_or(|it| !it.from.is_empty());
+        let search = ast::visit_relations(&*self.ast, |name| match name.to_string().to_lowercase() {
+            name if name.contains("pg_") || name.contains("information_schema") => ControlFlow::Break(()),
+            _ => ControlFlow::Continue(()),
+        });
+        has_rows && search.is_continue()
+    }
 }
 
 pub(super) fn is_mentioned(tokens: &[TokenWithSpan]) -> bool {

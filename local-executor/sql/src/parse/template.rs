@@ -5,7 +5,7 @@
 //! Only whole numbers and texts that WHERE or HAVING compares something with are lifted. They decide
 //! no column's name or type, which a literal in any other place may.
 
-use std::hash::{BuildHasher, Hash, Hasher, RandomState};
+use std::hash::{BuildHasher, Hash, Hasher};
 use std::ops::ControlFlow;
 use std::sync::{Arc, LazyLock};
 
@@ -14,6 +14,7 @@ use datafusion::sql::sqlparser::ast::{
     self, BinaryOperator as Op, Expr, FunctionArg, FunctionArgExpr, FunctionArguments, UnaryOperator, Value, VisitMut,
     VisitorMut,
 };
+use foldhash::quality::RandomState;
 
 use super::Query;
 use super::build::cast;
@@ -83,7 +84,7 @@ impl Query {
 
 impl Template {
     fn of(query: &ast::Query) -> Option<Self> {
-        static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+        static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::default);
         let (mut lifter, mut size) = (Lifter::default(), 16_384);
         let _ = ast::visit_expressions(query, |expr| {
             if let Expr::Value(ast::ValueWithSpan { value: Value::Placeholder(name), .. }) = expr {

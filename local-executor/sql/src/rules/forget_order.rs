@@ -7,6 +7,7 @@
 //! DataFusion 55 believes that a key which is constant or sorted below such an aggregate is so
 //! above it too, though the other sets put NULL there. It then emits a group twice, or skips a sort.
 //! For OVER it leaves a constant key out of the sort, moves that below a join, and then rejects its own plan.
+//! So it does when it moves a sort into a union. And it takes a running MAX for sorted, though NULLs come first in that.
 
 use std::fmt;
 use std::sync::Arc;
@@ -18,7 +19,9 @@ use datafusion::common::tree_node::{Transformed, TreeNodeRecursion};
 use datafusion::error::Result;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::logical_expr::physical_planning_context::PhysicalPlanningContext;
-use datafusion::logical_expr::{Expr, Extension, LogicalPlan, UserDefinedLogicalNode, UserDefinedLogicalNodeCore};
+use datafusion::logical_expr::{
+    Expr, Extension, LogicalPlan, UserDefinedLogicalNode, UserDefinedLogicalNodeCore, WindowFunctionDefinition,
+};
 use datafusion::physical_expr::{Distribution, LexOrdering, OrderingRequirements, PhysicalExpr};
 use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, ExecutionPlanProperties, PlanProperties};
 use datafusion::physical_planner::{ExtensionPlanner, PhysicalPlanner};
@@ -31,11 +34,38 @@ pub(super) fn apply(plan: LogicalPlan) -> Result<LogicalPlan> {
         }
         LogicalPlan::Window(mut window) => {
             window.input = Arc::new(hidden(Arc::unwrap_or_clone(window.input)));
-            Ok(Transformed::yes(LogicalPlan::Window(window)))
+            let aggregates = window.window_expr.iter().any(is_aggregate);
+            Ok(Transformed::yes(if aggregates {
+                hidden(LogicalPlan::Window(window))
+            } else {
+                LogicalPlan::Window(window)
+            }))
+        }
+        LogicalPlan::Sort(mut sort) if is_union(&sort.input) => {
+            sort.input = Arc::new(hidden(Arc::unwrap_or_clone(sort.input)));
+            Ok(Transformed::yes(LogicalPlan::Sort(sort)))
         }
         other => Ok(Transformed::no(other)),
     })?;
     Ok(plan.data)
+}
+
+fn is_aggregate(call: &Expr) -> bool {
+    match call {
+        Expr::Alias(it) => is_aggregate(&it.expr),
+        other => {
+            matches!(other, Expr::WindowFunction(it) if matches!(it.fun, WindowFunctionDefinition::AggregateUDF(_)))
+        }
+    }
+}
+
+fn is_union(plan: &LogicalPlan) -> bool {
+    match plan {
+        LogicalPlan::Projection(_) | LogicalPlan::SubqueryAlias(_) | LogicalPlan::Filter(_) => {
+            is_union(plan.inputs()[0])
+        }
+        other => matches!(other, LogicalPlan::Union(_)),
+    }
 }
 
 /// The same rows, behind a node that no rule sees through.

@@ -59,6 +59,17 @@ impl OptimizerConfig for Config {
     }
 }
 
+const MOST_REORDERED_JOINS: usize = 64;
+
+fn joins_in(plan: &LogicalPlan) -> datafusion::error::Result<usize> {
+    let mut joins = 0;
+    plan.apply_with_subqueries(|node| {
+        joins += usize::from(matches!(node, LogicalPlan::Join(_)));
+        Ok(TreeNodeRecursion::Continue)
+    })?;
+    Ok(joins)
+}
+
 /// A rule, at each step of which planning can be ended.
 #[derive(Debug)]
 struct Checked(Arc<dyn OptimizerRule + Send + Sync>);
@@ -78,6 +89,10 @@ impl OptimizerRule for Checked {
         config: &dyn OptimizerConfig,
     ) -> datafusion::error::Result<Transformed<LogicalPlan>> {
         crate::checkpoint()?;
+        // That rule cannot be ended, and takes minutes over hundreds of joins.
+        if self.name() == "eliminate_cross_join" && joins_in(&plan)? > MOST_REORDERED_JOINS {
+            return Ok(Transformed::no(plan));
+        }
         self.0.rewrite(plan, config)
     }
 }

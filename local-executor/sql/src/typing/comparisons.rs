@@ -86,7 +86,16 @@ impl Typer {
         };
         let list = list.into_iter().map(as_real).collect::<Result<Vec<_>>>()?;
         let mut all = self.comparable([value].into_iter().chain(list).collect(), Operator::Eq)?.into_iter();
+        let is_folded = all.as_slice().first().is_some_and(|it| it.data_type.is_floating() && is_constant(it));
         let value = all.next().map(|it| it.expr).unwrap_or_default();
+        // DataFusion would look it up by its bits, and so tell -0 from 0.
+        if is_folded && all.len() <= 1000 {
+            let any = all
+                .map(|item| value.clone().eq(item.expr))
+                .reduce(Expr::or)
+                .unwrap_or(datafusion::logical_expr::lit(false));
+            return Ok(Typed::truth(if negated { Expr::Not(Box::new(any)) } else { any }));
+        }
         Ok(Typed::truth(value.in_list(all.map(|it| it.expr).collect(), negated)))
     }
 }

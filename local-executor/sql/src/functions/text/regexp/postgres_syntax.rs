@@ -192,10 +192,10 @@ fn class(reader: &mut Reader<'_>, flags: Flags) -> Result<Escape> {
     let is_negated = reader.eat("^");
     let mut members = String::new();
     while members.is_empty() || !reader.eat("]") {
-        members += &match (member(reader)?, reader.eat_range_dash(&[])) {
+        members += &match (member(reader, flags)?, reader.eat_range_dash(&[])) {
             (Escape::Char(only), false) => literal(only),
             (Escape::Class(class), false) => class,
-            (Escape::Char(first), true) => match member(reader)? {
+            (Escape::Char(first), true) => match member(reader, flags)? {
                 Escape::Char(last) if !reader.eat_range_dash(&[]) => range(first, last)?,
                 _ => return Err(bad_range()),
             },
@@ -209,10 +209,14 @@ fn class(reader: &mut Reader<'_>, flags: Flags) -> Result<Escape> {
     Ok(Escape::class(&members, is_negated))
 }
 
-fn member(reader: &mut Reader<'_>) -> Result<Escape> {
+fn member(reader: &mut Reader<'_>, flags: Flags) -> Result<Escape> {
     let unclosed = || unbalanced("brackets");
     if reader.eat("[:") {
-        return Ok(Escape::class(&named_class(reader.until(":]").ok_or_else(unclosed)?)?, false));
+        let name = match reader.until(":]").ok_or_else(unclosed)? {
+            "lower" | "upper" if flags.ignores_case => "alpha",
+            name => name,
+        };
+        return Ok(Escape::class(&named_class(name)?, false));
     }
     for (opening, closing) in [("[.", ".]"), ("[=", "=]")] {
         if reader.eat(opening) {
