@@ -85,6 +85,7 @@ impl Objects {
             }
             (Body::Table(was), Body::Table(is), Opened::Table(old)) if was.location == is.location => {
                 let (mut table, layout) = OpenTable::check(definition_of(is))?;
+                table.keep_memo(&engine.warehouse, object.id);
                 if let Some((files, layout)) = old.managed().zip(layout) {
                     files.show_layout(layout);
                     table.attach(files.clone())?;
@@ -117,6 +118,7 @@ impl Objects {
             }
             Body::Table(record) => {
                 let (mut table, layout) = OpenTable::check(definition_of(record))?;
+                table.keep_memo(&engine.warehouse, object.id);
                 if let Some((location, layout)) = record.location.as_ref().zip(layout) {
                     table.attach(open(location, layout, table.residence()).await?)?;
                 }

@@ -1,12 +1,14 @@
 //! The data directory and the warehouse, and the locks that keep other processes out of them.
 
 use std::fs::{File, TryLockError};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use hopgate_sql::{Result, SqlError, SqlState};
-use hopgate_tables::storage::Location;
+use hopgate_tables::storage::{Location, make_private};
 
 const SPILL: &str = "hopgate-spill";
+const DATA_LOCK: &str = "hopgate.lock";
 const WAREHOUSE_LOCK: &str = "_hopgate.lock";
 const IDENTITY: &str = "_hopgate.id";
 
@@ -43,7 +45,7 @@ impl Locks {
 
     /// For the process that keeps the catalog there.
     pub(crate) fn data_directory(&mut self, directory: &Path) -> Result<PathBuf> {
-        self.take("data directory", directory, "hopgate.lock", false)
+        self.take("data directory", directory, DATA_LOCK, false)
     }
 
     /// An empty directory for files that need not outlast the process. Others may have theirs beside it.
@@ -54,6 +56,7 @@ impl Locks {
             if let Some(all) =
                 self.try_take("data directory", &data_dir.join(SPILL), &format!("{number}.lock"), false)?
             {
+                make_private(&all)?;
                 break all.join(number.to_string());
             }
         };
@@ -61,14 +64,14 @@ impl Locks {
         let _ = std::fs::remove_dir_all(&scratch);
         std::fs::create_dir_all(&scratch)
             .map_err(|error| SqlError::io(format_args!("create {}", scratch.display()), &error))?;
-        Ok(scratch)
+        make_private(&scratch).map(|()| scratch)
     }
 
-    /// One on S3 has no lock. Of two writers to one table, the store turns one away.
+    /// One on S3 has no lock: see [`hold_bucket`].
     pub(crate) fn warehouse(&mut self, given: &Path, is_shared: bool) -> Result<Location> {
         match location_of(given)? {
             Location::Local(path) => self.take("warehouse", &path, WAREHOUSE_LOCK, is_shared).map(Location::Local),
-            bucket @ Location::S3(_) => Ok(bucket),
+            bucket @ Location::S3(_) => bucket.check_claims().map(|()| bucket),
         }
     }
 
@@ -82,6 +85,13 @@ impl Locks {
         }
         identity_of(warehouse)
     }
+}
+
+/// For the process that has the lock of this data directory, and keeps the catalog there.
+pub(crate) fn hold_bucket(warehouse: &Location, data_dir: &Path) -> Result<()> {
+    let Location::S3(_) = warehouse else { return Ok(()) };
+    let lock = data_dir.join(DATA_LOCK).metadata().map_err(|error| SqlError::io("read the data directory", &error))?;
+    crate::tenure::hold(warehouse, format!("{data_dir:?} {} {}.{}", lock.ino(), lock.mtime(), lock.mtime_nsec()))
 }
 
 pub(crate) fn location_of(warehouse: &Path) -> Result<Location> {

@@ -10,7 +10,7 @@ use hopgate_projections::Projection;
 use hopgate_sql::time::Nanos;
 use hopgate_sql::{Result, Runtime, SqlError, SqlState, unblocked, upgrade_format_1};
 use hopgate_streaming::Resources;
-use hopgate_tables::storage::Location;
+use hopgate_tables::storage::{Location, make_private};
 use hopgate_tables::{FileCache, Table};
 use parking_lot::RwLock;
 use tokio_util::sync::CancellationToken;
@@ -19,7 +19,7 @@ use tokio_util::task::TaskTracker;
 use crate::admission::Gates;
 use crate::connections::Connections;
 use crate::deployment::{Member, manager_error};
-use crate::directories::{Locks, identity_of, location_of};
+use crate::directories::{Locks, hold_bucket, identity_of, location_of};
 use crate::objects::Objects;
 use crate::plan_cache::PlanCache;
 use crate::query_log::QueryLog;
@@ -139,6 +139,7 @@ impl Footing {
                 .error(format!("{warehouse} has had a manager, and this data directory has no catalog"))
                 .with_hint("Give that manager's --data-dir, run hopgate restore, or give a new --warehouse."));
         }
+        hold_bucket(&warehouse, &data_dir)?;
         let missing = crate::ddl::foundations(&catalog, config.admin_password.as_deref())?;
         if !missing.is_empty() {
             catalog = manager.apply(catalog.stamp, missing).map_err(catalog_error)?;
@@ -216,7 +217,11 @@ impl Engine {
             scratch,
             _locks: locks,
         });
+        crate::housekeeping::resume_clock(&engine.config.data_dir);
         engine.adopt(catalog).await;
+        for (.., job) in engine.objects().jobs().filter(|(.., job)| job.home().directory.is_dir()) {
+            make_private(&job.home().directory)?;
+        }
         match engine.member() {
             Some(member) => member.clone().join(&engine),
             None => engine.take_up_jobs().await,

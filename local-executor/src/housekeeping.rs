@@ -1,11 +1,13 @@
 //! The background loop that compacts, expires and vacuums tables, and samples projections' lag.
 
 use std::collections::{HashMap, HashSet};
+use std::io::Write;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use hopgate_manager::{Body, Catalog};
-use hopgate_sql::time::{Nanos, now};
+use hopgate_sql::time::{Nanos, now, resume_trusted, trusted_now};
 use hopgate_sql::{Result, unblocked};
 use hopgate_tables::storage::Location;
 use hopgate_tables::{Pin, Table, TableLock, Version};
@@ -15,6 +17,7 @@ use uuid::Uuid;
 use crate::objects::Objects;
 use crate::{Engine, Part};
 
+const CLOCK: &str = "hopgate.clock";
 const TICK: Duration = Duration::from_secs(1);
 const SAMPLE_EVERY: Duration = Duration::from_secs(10);
 /// After a compaction that has failed.
@@ -27,6 +30,7 @@ const SEARCH_EVERY: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Chore {
+    NoteClock,
     Sample,
     Tidy,
     Sweep,
@@ -48,6 +52,19 @@ impl Schedule {
         });
         is_due
     }
+}
+
+/// So that a clock which has jumped while the server was stopped is doubted too.
+pub(crate) fn resume_clock(data_dir: &Path) {
+    let noted = std::fs::read_to_string(data_dir.join(CLOCK)).ok().and_then(|it| it.trim().parse().ok());
+    resume_trusted(noted.unwrap_or_else(now));
+    note_clock(data_dir);
+}
+
+/// It is written over in place, so a crash leaves the old time or the new. Without it, the next start trusts the clock.
+fn note_clock(data_dir: &Path) {
+    let file = std::fs::File::options().write(true).create(true).truncate(false).open(data_dir.join(CLOCK));
+    let _ = file.and_then(|mut it| it.write_all(format!("{:24}", trusted_now()).as_bytes()));
 }
 
 pub(crate) async fn run(engine: Arc<Engine>) {
@@ -73,6 +90,9 @@ pub(crate) async fn run(engine: Arc<Engine>) {
 
 async fn round(engine: &Arc<Engine>, schedule: &mut Schedule, waiting: &mut Waiting) {
     let (objects, grace) = (engine.objects(), engine.config.vacuum_grace);
+    if schedule.is_due(Uuid::nil(), Chore::NoteClock, SAMPLE_EVERY) {
+        note_clock(&engine.config.data_dir);
+    }
     let tidy_every = TIDY_EVERY.min(grace);
     let holds = |id| engine.member().is_none_or(|member| member.holds(id));
     if matches!(engine.config.part, Part::Whole | Part::Manager { .. })
@@ -86,17 +106,17 @@ async fn round(engine: &Arc<Engine>, schedule: &mut Schedule, waiting: &mut Wait
             continue;
         };
         let is_waiting = waiting.0.contains_key(&object.id);
-        let retention = table.retention.filter(|retention| {
-            let every = (*retention / 20).min(Duration::from_secs(3600));
+        let cutoff = table.retention.as_ref().zip(table.cutoff()).filter(|(retention, cutoff)| {
+            let every = (retention.length / 20).min(Duration::from_secs(3600));
             !is_waiting
-                && schedule.is_due(object.id, Chore::Expire(*retention), every)
-                && storage.has_rows_before(now() - retention.as_nanos() as Nanos)
+                && schedule.is_due(object.id, Chore::Expire(retention.length), every)
+                && storage.has_rows_before(*cutoff)
         });
+        let cutoff = cutoff.map(|(_, cutoff)| cutoff);
         let is_resting = is_waiting || schedule.0.contains_key(&(object.id, Chore::Rest));
         let compacts = !is_resting && !storage.snapshot().crowded_files().is_empty();
-        if compacts || retention.is_some() {
-            let rewrite =
-                Rewrite { engine: engine.clone(), id: object.id, table: storage.clone(), compacts, retention };
+        if compacts || cutoff.is_some() {
+            let rewrite = Rewrite { engine: engine.clone(), id: object.id, table: storage.clone(), compacts, cutoff };
             if !waiting.run(rewrite).await {
                 schedule.is_due(object.id, Chore::Rest, REST);
             }
@@ -123,7 +143,7 @@ async fn tidy(engine: &Engine, schedule: &mut Schedule, id: Uuid, table: &Arc<Ta
     }
     // A stop waits for it, so that it leaves no checkpoint without its checksum.
     let own = table.clone();
-    let tidied = engine.tasks.spawn(async move { own.tidy(now(), grace).await }).await;
+    let tidied = engine.tasks.spawn(async move { own.tidy(trusted_now(), grace).await }).await;
     succeeded(table, tidied.map_err(hopgate_sql::SqlError::internal).flatten());
 }
 
@@ -147,7 +167,7 @@ async fn sweep_in_turn(engine: &Engine) -> Result<()> {
     let (warehouse, catalog, before) = (
         engine.warehouse.clone(),
         engine.objects().catalog.clone(),
-        now() - engine.config.vacuum_grace.as_nanos() as Nanos,
+        trusted_now() - engine.config.vacuum_grace.as_nanos() as Nanos,
     );
     unblocked(move || sweep(&warehouse, &catalog, before)).await
 }
@@ -161,6 +181,7 @@ pub(crate) fn sweep(warehouse: &Location, catalog: &Catalog, before: Nanos) -> R
         Body::View(_) | Body::Function(_) => None,
     });
     let named: HashSet<_> = named.collect();
+    hopgate_connectors::Memo::sweep(warehouse, |id| catalog.object(id).is_some())?;
     Table::sweep(warehouse, |name| named.contains(name), before)
 }
 
@@ -170,13 +191,13 @@ struct Rewrite {
     id: Uuid,
     table: Arc<Table>,
     compacts: bool,
-    retention: Option<Duration>,
+    cutoff: Option<Nanos>,
 }
 
 impl Rewrite {
     /// False if compaction has failed.
     async fn run(self, lock: Result<Arc<TableLock>>) -> bool {
-        let Self { engine, id, table, compacts, retention } = self;
+        let Self { engine, id, table, compacts, cutoff } = self;
         let lock = match lock {
             Ok(lock) => lock,
             Err(error) => return succeeded(&table, Err(error)),
@@ -191,13 +212,13 @@ impl Rewrite {
             Ok(())
         };
         let has_compacted = succeeded(&table, merges.await);
-        if let Some(retention) = retention {
+        if let Some(cutoff) = cutoff {
             // Rows may have come since the retention was lifted or lengthened.
             let still_holds = async {
                 engine.catch_up().await?;
-                Ok(engine.objects().table(id).and_then(|it| it.retention).is_some_and(|it| it <= retention))
+                Ok(engine.objects().table(id).and_then(|it| it.cutoff()).is_some_and(|it| it >= cutoff))
             };
-            succeeded(&table, table.expire(&lock, now() - retention.as_nanos() as Nanos, still_holds).await);
+            succeeded(&table, table.expire(&lock, cutoff, still_holds).await);
         }
         has_compacted
     }

@@ -51,6 +51,7 @@ mod status;
 mod streams;
 mod system_tables;
 mod target;
+mod tenure;
 mod transaction;
 mod write;
 mod zipper;

@@ -154,12 +154,14 @@ pub(crate) fn function_of(record: &manager::Function) -> FunctionDefinition {
 
 pub(crate) fn definition_of(record: &manager::Table) -> TableDefinition {
     let columns = record.columns.iter().cloned().map(|column| match column {
-        manager::Column::Stored { name, data_type, nullable, metadata } => {
-            ColumnDefinition { name, kind: ColumnKind::Stored { data_type, nullable, metadata } }
+        manager::Column::Stored { name, data_type, nullable, metadata, spellings } => {
+            ColumnDefinition { name, spellings, kind: ColumnKind::Stored { data_type, nullable, metadata } }
         }
-        manager::Column::Computed { name, expression, dialect } => {
-            ColumnDefinition { name, kind: ColumnKind::Computed { expression, dialect: dialect_of(&dialect) } }
-        }
+        manager::Column::Computed { name, expression, dialect } => ColumnDefinition {
+            name,
+            spellings: Vec::new(),
+            kind: ColumnKind::Computed { expression, dialect: dialect_of(&dialect) },
+        },
     });
     let watermark = record.watermark.clone().map(|it| Watermark { column: it.column, expression: it.expression });
     TableDefinition {
@@ -172,9 +174,9 @@ pub(crate) fn definition_of(record: &manager::Table) -> TableDefinition {
 }
 
 pub(crate) fn record_of(definition: &TableDefinition, location: Option<String>) -> manager::Table {
-    let columns = definition.columns.iter().cloned().map(|ColumnDefinition { name, kind }| match kind {
+    let columns = definition.columns.iter().cloned().map(|ColumnDefinition { name, spellings, kind }| match kind {
         ColumnKind::Stored { data_type, nullable, metadata } => {
-            manager::Column::Stored { name, data_type, nullable, metadata }
+            manager::Column::Stored { name, data_type, nullable, metadata, spellings }
         }
         ColumnKind::Computed { expression, dialect } => {
             manager::Column::Computed { name, expression, dialect: dialect.name().into() }

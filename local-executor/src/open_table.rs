@@ -3,13 +3,17 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use datafusion::arrow::datatypes::SchemaRef;
-use hopgate_connectors::{CONNECTOR, External};
-use hopgate_projections::{Storage, retention};
-use hopgate_sql::time::parse_duration;
+use datafusion::arrow::datatypes::{DataType, SchemaRef};
+use datafusion::common::DFSchema;
+use datafusion::logical_expr::ExprSchemable;
+use hopgate_connectors::{CONNECTOR, External, Memo};
+use hopgate_projections::{Retention, Storage};
+use hopgate_sql::time::{Nanos, Zone, parse_duration};
 use hopgate_sql::{ColumnKind, Result, SqlError, SqlState, TableDefinition, check_options, without_marks};
+use hopgate_tables::storage::Location;
 use hopgate_tables::zipper::Zipper;
 use hopgate_tables::{Layout, Residence, Table};
+use uuid::Uuid;
 
 const ZIPPER_OPTIONS: [&str; 3] = ["layout", "zipper.key", "zipper.date-format"];
 
@@ -22,7 +26,9 @@ pub(crate) struct OpenTable {
     /// external, since its files do not hold its rows as they are.
     pub(crate) storage: Option<Storage>,
     files: Option<Arc<Table>>,
-    pub(crate) retention: Option<Duration>,
+    pub(crate) retention: Option<Retention>,
+    /// Its event time is a TIMESTAMP, and no instant.
+    has_wall_time: bool,
     /// For how long FOR SYSTEM_TIME AS OF is to reach back.
     pub(crate) history: Duration,
 }
@@ -31,6 +37,11 @@ impl OpenTable {
     /// A table with a key is searched at each commit, and by lookups.
     pub(crate) fn residence(&self) -> Residence {
         if self.definition.primary_key.is_empty() && !self.is_zipper() { Residence::Fresh } else { Residence::Hot }
+    }
+
+    /// The event time before which its rows have expired, if they do.
+    pub(crate) fn cutoff(&self) -> Option<Nanos> {
+        self.retention.as_ref()?.cutoff(self.has_wall_time.then(Zone::default).as_ref()).ok()
     }
 
     /// The files, unless it has a connector.
@@ -48,6 +59,11 @@ impl OpenTable {
 
     pub(crate) fn zipper_options(&self) -> [Option<&String>; 3] {
         ZIPPER_OPTIONS.map(|key| self.definition.options.get(key))
+    }
+
+    /// Tells a connector where to keep what it settles about the table with this id.
+    pub(crate) fn keep_memo(&self, warehouse: &Location, id: Uuid) {
+        self.external().into_iter().for_each(|table| table.keep_in(Memo::new(warehouse, id)));
     }
 
     /// Gives a managed table its files.
@@ -75,8 +91,15 @@ impl OpenTable {
             }
         }
         let (schema, clocks) = (definition.stored_schema()?, definition.clocks()?);
-        let mut table =
-            Self { definition, schema, storage: None, files: None, retention: None, history: Duration::ZERO };
+        let mut table = Self {
+            definition,
+            schema,
+            storage: None,
+            files: None,
+            retention: None,
+            has_wall_time: false,
+            history: Duration::ZERO,
+        };
         let TableDefinition { columns, watermark, primary_key, partitioned_by, options } = &table.definition;
         if !is_managed {
             table.storage = Some(Storage::External(Arc::new(External::new(&table.definition)?)));
@@ -88,12 +111,12 @@ impl OpenTable {
         check_options(
             "a managed table",
             options,
-            &[&[CONNECTOR, "retention", "history"], &ZIPPER_OPTIONS[..]].concat(),
+            &[&[CONNECTOR, "history"], &Retention::OPTIONS[..], &ZIPPER_OPTIONS[..]].concat(),
         )?;
         if table.zipper_options().iter().any(Option::is_some) {
             return table.zipper_layout().map(|layout| (table, Some(layout)));
         }
-        table.retention = retention(options)?;
+        table.retention = Retention::parse(options)?;
         let history = options.get("history").map(|text| parse_duration("history", text)).transpose()?;
         table.history = history.unwrap_or_default().min(Duration::from_secs(10_000 * 366 * 86_400));
         let event_time = watermark.as_ref().map(|watermark| &watermark.column);
@@ -106,6 +129,9 @@ impl OpenTable {
                 .error("\"retention\" needs to know which column is the event time")
                 .with_hint("Declare a WATERMARK on a timestamp that depends on neither the clock nor the time zone."));
         }
+        let columns = DFSchema::try_from(table.schema.clone())?;
+        let time = clocks.first().map(|clock| clock.expr.get_type(&columns)).transpose()?;
+        table.has_wall_time = !matches!(time, Some(DataType::Timestamp(_, Some(_))));
         let layout = Layout::of_table(table.schema.clone(), clocks, primary_key, partitioned_by)?;
         Ok((table, Some(layout)))
     }

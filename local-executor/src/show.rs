@@ -60,12 +60,11 @@ fn creation(object: &Object) -> String {
         ColumnKind::Stored { data_type, nullable, metadata } => {
             let origin =
                 metadata.as_deref().map(|key| format!(" METADATA FROM {} VIRTUAL", literal(key))).unwrap_or_default();
-            format!(
-                "{} {}{}{origin}",
-                quote(&column.name),
-                portable_name(data_type),
-                if *nullable { "" } else { " NOT NULL" }
-            )
+            let declared = format!("{} {}", quote(&column.name), portable_name(data_type));
+            // Only a connector shows names to other programs.
+            let spellings =
+                if table.options.contains_key(hopgate_connectors::CONNECTOR) { &column.spellings[..] } else { &[] };
+            format!("{}{}{origin}", respelt(&declared, spellings), if *nullable { "" } else { " NOT NULL" })
         }
         ColumnKind::Computed { expression, .. } => format!("{} AS {expression}", quote(&column.name)),
     });
@@ -156,4 +155,18 @@ impl Session {
             ],
         )
     }
+}
+
+/// A column's declaration, with its names in the case that they were given in.
+fn respelt(declared: &str, spellings: &[String]) -> String {
+    let (mut spellings, mut is_quoted) = (spellings.iter().filter(|it| !it.is_empty()).peekable(), false);
+    let is_between = |it: char| " ,<>\"".contains(it);
+    let words = declared.split_inclusive(is_between).map(|word| {
+        let name = word.trim_end_matches(is_between);
+        // A keyword is shown in quotes, which keep the folded name.
+        let spelt = spellings.next_if(|it| it.to_ascii_lowercase() == name).filter(|_| !is_quoted);
+        is_quoted ^= word.ends_with('"');
+        spelt.map_or(word.into(), |it| word.replacen(name, it, 1))
+    });
+    words.collect()
 }

@@ -78,6 +78,9 @@ pub enum Column {
         nullable: bool,
         #[serde(default)]
         metadata: Option<String>,
+        /// Its name and those of its fields, as other programs are to see them.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        spellings: Vec<String>,
     },
     Computed {
         name: String,

@@ -1,5 +1,6 @@
 //! Keeps the catalog in sled: one JSON record for each schema, object and role.
 
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -63,14 +64,20 @@ pub struct Manager {
 }
 
 /// On Linux sled's own flush is `sync_file_range`, which neither empties the disk's cache nor records a file's new
-/// length. It syncs no directory either, nor the files that hold large records.
+/// length. It syncs no directory either, nor the files that hold large records. They hold secrets, so this also makes
+/// them private.
 fn flush(db: &sled::Db, directory: &Path) -> sled::Result<()> {
     fn sync_all(path: &Path) -> std::io::Result<()> {
         let synced = || {
             if path.is_dir() {
                 std::fs::read_dir(path)?.try_for_each(|entry| sync_all(&entry?.path()))?;
             }
-            std::fs::File::open(path)?.sync_all()
+            let file = std::fs::File::open(path)?;
+            let mode = file.metadata()?.permissions().mode();
+            if mode & 0o077 != 0 {
+                file.set_permissions(PermissionsExt::from_mode(mode & 0o700))?;
+            }
+            file.sync_all()
         };
         // sled removes the files that it no longer needs at any time.
         synced().or_else(|error| if error.kind() == std::io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
@@ -82,6 +89,7 @@ fn flush(db: &sled::Db, directory: &Path) -> sled::Result<()> {
 impl Manager {
     /// Opens the catalog in `directory`, or starts an empty one there.
     pub fn open(directory: &Path, upgrade: Upgrade) -> Result<Self, StoreError> {
+        std::fs::DirBuilder::new().recursive(true).mode(0o700).create(directory).map_err(sled::Error::Io)?;
         let db = sled::Config::new().path(directory).cache_capacity(4 << 20).flush_every_ms(None).open()?;
         match db.get(FORMAT_KEY)? {
             Some(format) if format == FORMAT => {}

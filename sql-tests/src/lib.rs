@@ -9,7 +9,7 @@ mod disk;
 pub mod judge;
 mod server;
 pub mod slt;
-mod tls;
+pub mod tls;
 
 pub use client::{Client, Row, eventually};
 pub use deployment::{Ballista, Deployment};

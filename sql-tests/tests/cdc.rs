@@ -1,4 +1,4 @@
-//! `mysql-cdc`, against Debian's MariaDB.
+//! `mysql-cdc`, against MariaDB, and where both must do the same against MySQL too.
 
 use std::time::Duration;
 
@@ -19,7 +19,7 @@ pub(crate) fn source(database: &Database, table: &str, columns: &str, options: &
 }
 
 /// The job has the table's name.
-fn copying(database: &Database, table: &str, columns: &str, options: &str) -> String {
+pub(crate) fn copying(database: &Database, table: &str, columns: &str, options: &str) -> String {
     let columns = format!("{columns}, PRIMARY KEY (id) NOT ENFORCED");
     format!(
         "{}; CREATE TABLE {table} ({columns}); {OFTEN}; SET 'pipeline.name' = '{table}'; INSERT INTO {table} SELECT * FROM {table}_log",
@@ -55,14 +55,24 @@ fn transactions(random: &mut fastrand::Rng) -> String {
 }
 
 #[tokio::test]
-async fn a_copy_equals_its_source_through_crashes_of_either_side() {
-    let (Some(mut database), mut server, mut random) = (Database::mariadb(), serve(), fastrand::Rng::with_seed(seed()))
-    else {
+async fn a_copy_of_mariadb_equals_it_through_crashes_of_either_side() {
+    copy_through_crashes(Database::mariadb()).await;
+}
+
+#[tokio::test]
+async fn a_copy_of_mysql_equals_it_through_crashes_of_either_side() {
+    copy_through_crashes(Database::mysql()).await;
+}
+
+async fn copy_through_crashes(database: Option<Database>) {
+    let (Some(mut database), mut server, mut random) = (database, serve(), fastrand::Rng::with_seed(seed())) else {
         return;
     };
     database.run(
         "CREATE TABLE accounts (id INT PRIMARY KEY, balance BIGINT, tier INT); CREATE TABLE others (n INT);
-         INSERT INTO accounts SELECT seq, 1 - 2 * CAST(seq % 4 = 0 AS SIGNED) - CAST(seq % 2 AS SIGNED), seq % 3 FROM seq_1_to_18000",
+         INSERT INTO accounts WITH RECURSIVE up (n) AS (SELECT 0 UNION ALL SELECT n + 1 FROM up WHERE n < 179)
+         SELECT seq, 1 - 2 * CAST(seq % 4 = 0 AS SIGNED) - CAST(seq % 2 AS SIGNED), seq % 3
+         FROM (SELECT 1 + 100 * a.n + b.n AS seq FROM up a, up b WHERE b.n < 100) numbers",
     );
     let (mut client, by_tier) =
         (server.connect().await, "SELECT tier, COUNT(*), SUM(balance) FROM accounts GROUP BY tier");
@@ -96,8 +106,30 @@ async fn a_copy_equals_its_source_through_crashes_of_either_side() {
 }
 
 #[tokio::test]
-async fn every_type_is_the_same_from_the_snapshot_and_from_the_binlog() {
-    let (Some(database), server) = (Database::mariadb(), serve()) else { return };
+async fn every_type_of_mariadb_is_the_same_from_the_snapshot_and_from_the_binlog() {
+    check_types(Database::mariadb(), &[("JSON", r#"'{"a": [1]}'"#, "STRING", r#"{"a": [1]}"#)]).await;
+}
+
+#[tokio::test]
+async fn every_type_of_mysql_is_the_same_from_the_snapshot_and_from_the_binlog() {
+    let json = |value, shown| ("JSON", value, "STRING", shown);
+    let own = [
+        json(r#"'{"bb": [1, 1.0, 1e20, 0.1], "c": "é", "a": null}'"#, r#"{"a":null,"bb":[1,1.0,1e+20,0.1],"c":"é"}"#),
+        json(
+            "JSON_ARRAY(19.90, -0.5, CAST(7 AS DECIMAL), 12345678901234567890.123456789)",
+            "[19.9,-0.5,7,12345678901234567890.123456789]",
+        ),
+        json(
+            "JSON_ARRAY(DATE '2022-08-01', TIME '-01:02:03', TIMESTAMP '2022-08-01 10:00:00', x'00ff')",
+            r#"["2022-08-01","-01:02:03.000000","2022-08-01 10:00:00.000000","base64:type15:AP8="]"#,
+        ),
+    ];
+    check_types(Database::mysql(), &own).await;
+}
+
+/// Each case has its type and its value there, and its type and its text here.
+async fn check_types(database: Option<Database>, own: &[(&str, &str, &str, &str)]) {
+    let (Some(database), server) = (database, serve()) else { return };
     let cases = [
         ("TINYINT(1)", "2", "BOOLEAN", "t"),
         ("TINYINT", "-128", "TINYINT", "-128"),
@@ -127,12 +159,12 @@ async fn every_type_is_the_same_from_the_snapshot_and_from_the_binlog() {
         ("CHAR(100)", "'é😀 '", "STRING", "é😀"),
         ("VARCHAR(9) CHARSET latin1", "'€é '", "STRING", "€é "),
         ("TEXT CHARSET gbk", "'哔哩'", "STRING", "哔哩"),
-        ("JSON", r#"'{"a": [1]}'"#, "STRING", r#"{"a": [1]}"#),
         ("ENUM('a', 'it''s, b')", "'it''s, b'", "STRING", "it's, b"),
         ("SET('a', 'b', 'c', 'd', 'e', 'f', 'g', 'h', 'i')", "'i,a'", "STRING", "a,i"),
         ("BINARY(3)", "x'ff'", "BYTES", r"\xff0000"),
         ("BLOB", "x'00ff00'", "BYTES", r"\x00ff00"),
     ];
+    let cases = [&cases, own].concat();
     let list = |part: &dyn Fn(usize) -> String| (0..cases.len()).map(part).collect::<Vec<_>>().join(", ");
     let insert = |id: u32| {
         format!(
@@ -157,7 +189,7 @@ async fn every_type_is_the_same_from_the_snapshot_and_from_the_binlog() {
     }
 }
 
-async fn failure(client: &Client, job: &str) -> String {
+pub(crate) async fn failure(client: &Client, job: &str) -> String {
     let query = format!("SELECT error FROM sys.jobs WHERE name = '{job}' AND state = 'failed'");
     eventually(&format!("{job} fails"), async || !client.run(&query).await.is_empty()).await;
     client.run(&query).await
@@ -201,6 +233,9 @@ async fn harmless_changes_pass_and_others_stop_the_job_with_cause_and_cure() {
             "Set binlog_format = 'ROW'",
         ),
         ("TRUNCATE @", "was truncated"),
+        ("/*M!100000 TRUNCATE @ */", "was truncated"),
+        ("ALTER TABLE @ /*M! DROP n, */ ADD m INT", "has lost its column \"n\""),
+        ("/*!50100 TRUNCATE @ */", "was truncated"),
         ("RENAME TABLE @ TO gone", "was dropped or renamed"),
         ("SET binlog_format = STATEMENT; UPDATE @ SET n = 2", "Set binlog_format = 'ROW'"),
         ("SET binlog_row_image = MINIMAL; UPDATE @ SET n = 2", "Set binlog_row_image = 'FULL'"),

@@ -43,7 +43,7 @@ async fn debezium_keeps_a_copy() {
         r#"{"before": {"id": 3, "name": "cy"}, "after": {"id": 4, "name": "cy"}, "op": "u"}"#,
         r#"{"before": {"id": 2, "name": "bob"}, "after": null, "op": "d"}"#,
         "",
-        r#"{"before": {"id": 4, "name": "cy"}, "after": {"id": "four"}, "op": "u"}"#,
+        r#"{"before": {"id": 4, "name": "cy"}, "after": "four", "op": "u"}"#,
         "not JSON",
         r#"{"schema": null, "payload": null}"#,
     ];
@@ -67,4 +67,60 @@ async fn canal_keeps_a_copy() {
     ] {
         follow("canal-json", ", 'canal-json.table.include' = 'users'", &records, truncation).await;
     }
+}
+
+#[tokio::test]
+async fn debeziums_numbers_are_read_by_their_schema() {
+    let (broker, server) = (Broker::start(1), serve());
+    let client = server.connect().await;
+    let fields = [
+        r#"{"field": "made", "name": "io.debezium.time.Timestamp"}"#,
+        r#"{"field": "seen", "name": "io.debezium.time.MicroTimestamp"}"#,
+        r#"{"field": "at", "name": "io.debezium.time.MicroTime"}"#,
+        r#"{"field": "price", "name": "org.apache.kafka.connect.data.Decimal", "parameters": {"scale": "2"}}"#,
+    ];
+    let change =
+        r#"{"op": "c", "after": {"made": 1659348000000, "seen": 1659348000000001, "at": 3600000000, "price": "+DE="}}"#;
+    let schema = format!(r#"{{"fields": [{{"field": "after", "fields": [{}]}}]}}"#, fields.join(", "));
+    broker.send("events", [(0, format!(r#"{{"schema": {schema}, "payload": {change}}}"#))]);
+    client
+        .run(&format!(
+            "CREATE TABLE log (made TIMESTAMP(3), seen TIMESTAMP(6), at TIME, price DECIMAL(9, 2))
+         WITH ({}, 'topic' = 'events', 'format' = 'debezium-json', 'debezium-json.epoch-unit' = 'microseconds');
+         SET 'execution.runtime-mode' = 'streaming'; SET 'sql-client.execution.result-mode' = 'table'",
+            broker.options()
+        ))
+        .await;
+    assert_eq!(client.run("SELECT * FROM log").await, "2022-08-01 10:00:00 2022-08-01 10:00:00.000001 01:00:00 -19.99");
+    broker.send("events", [(0, change.into())]);
+    assert!(complaint(&client, "SELECT made FROM log").await.contains("may be milliseconds"));
+}
+
+#[tokio::test]
+async fn a_change_that_comes_twice_counts_once() {
+    let (broker, server) = (Broker::start(1), serve());
+    let client = server.connect().await;
+    let row = |id: u32, name: &str| format!(r#"{{"id": {id}, "name": "{name}", "city": "Oslo"}}"#);
+    let create = |id| format!(r#"{{"op": "c", "after": {}}}"#, row(id, "a"));
+    let update = format!(r#"{{"op": "u", "before": {}, "after": {}}}"#, row(1, "a"), row(1, "b"));
+    let delete = |id, name| format!(r#"{{"op": "d", "before": {}}}"#, row(id, name));
+    let changes =
+        [create(1), create(2), update.clone(), create(2), update, create(3), delete(1, "b"), delete(2, "a"), create(4)];
+    broker.send("events", changes.map(|it| (0, it)));
+    let with = format!("WITH ({}, 'topic' = 'events', 'format' = 'debezium-json')", broker.options());
+    client.run(&format!(
+        "CREATE TABLE log (id INT, name STRING, city STRING) {with};
+         CREATE TABLE keyed (id INT PRIMARY KEY NOT ENFORCED, name STRING, city STRING) {with};
+         CREATE TABLE users (id INT PRIMARY KEY NOT ENFORCED, name STRING);
+         CREATE TABLE cities (city STRING PRIMARY KEY NOT ENFORCED); CREATE TABLE counts (city STRING PRIMARY KEY NOT ENFORCED, n BIGINT);
+         SET 'table.exec.mini-batch.enabled' = 'false';
+         INSERT INTO users SELECT id, UPPER(name) FROM log; INSERT INTO cities SELECT city FROM log;
+         SET 'table.exec.source.cdc-events-duplicate' = 'true'; INSERT INTO counts SELECT city, COUNT(*) FROM keyed GROUP BY city"
+    )).await;
+    until(
+        &client,
+        "SELECT * FROM users ORDER BY id; SELECT * FROM cities; SELECT * FROM counts",
+        "3 A\n4 A\nOslo\nOslo 2",
+    )
+    .await;
 }

@@ -68,7 +68,7 @@ async fn what_is_ambiguous_names_its_option() {
     let client = server.connect().await;
     client.run("CREATE TABLE t (city STRING, ts TIMESTAMP(0))").await;
     for (data, option) in [
-        (&b"city;ts\nK\xc3\xb6ln;2022-08-01 13:05\n"[..], "DELIMITER E';'"),
+        (&b"town;time\nK\xc3\xb6ln;2022-08-01 13:05\n"[..], "DELIMITER E';'"),
         (b"Report\ncity,ts\n  \nK\xc3\xb6ln,2022/08/01 13:05\n", "SKIP_LINES 1"),
         (b"city,ts\nK\xf6ln,1 Aug 2022 1:05 PM\n", "ENCODING 'WIN1252'"),
         (b"city,ts\nK\xc3\xb6ln,01/08/2022 13:05\n", "DAY_ORDER 'dmy'"),

@@ -2,11 +2,12 @@
 
 use std::path::Path;
 
-use hopgate_sql_tests::Client;
+use hopgate_sql_tests::{Client, eventually};
 use serde_json::{Value, json};
 
 use crate::files::{declare, put};
 use crate::housekeeping::files;
+use crate::jobs::{STREAMING, until};
 use crate::{EVENTS, complaint, exact, serve};
 
 /// Z85, of a portable bitmap with one array of these rows.
@@ -32,14 +33,14 @@ async fn data_file(client: &Client, table: &Path, site: &str, values: &str) -> V
         "modificationTime": 0, "dataChange": true})
 }
 
-fn metadata(names: [&str; 3]) -> Value {
+fn metadata(names: &[&str]) -> Value {
     let fields = (1..).zip(names).map(|(id, name)| {
         let mapping = json!({"delta.columnMapping.id": id, "delta.columnMapping.physicalName": format!("col-{id}")});
         json!({"name": name, "type": if id == 3 { "string" } else { "long" }, "nullable": true, "metadata": mapping})
     });
     json!({"metaData": {"id": "one", "format": {"provider": "parquet", "options": {}}, "partitionColumns": ["site"],
         "schemaString": json!({"type": "struct", "fields": fields.collect::<Vec<_>>()}).to_string(),
-        "configuration": {"delta.columnMapping.mode": "name", "delta.columnMapping.maxColumnId": "3"}}})
+        "configuration": {"delta.columnMapping.mode": "name", "delta.columnMapping.maxColumnId": "4"}}})
 }
 
 #[tokio::test]
@@ -55,7 +56,7 @@ async fn deletion_vectors_and_column_mapping_are_followed() {
     let features = ["deletionVectors", "columnMapping"];
     let protocol =
         json!({"minReaderVersion": 3, "minWriterVersion": 7, "readerFeatures": features, "writerFeatures": features});
-    commit(&[json!({"protocol": protocol}), metadata(["n", "other", "site"]), json!({"add": eu})]);
+    commit(&[json!({"protocol": protocol}), metadata(&["n", "other", "site"]), json!({"add": eu})]);
     let query = "SELECT site, SUM(n) FROM lake GROUP BY site ORDER BY site";
     client
         .run(&format!(
@@ -72,7 +73,7 @@ async fn deletion_vectors_and_column_mapping_are_followed() {
     for (actions, expected) in [
         (vec![json!({"add": us})], "eu 15\nus 16"),
         (vec![json!({"remove": eu}), json!({"add": thinned})], "eu 10\nus 16"),
-        (vec![metadata(["other", "n", "site"])], "eu 100\nus 160"),
+        (vec![metadata(&["other", "n", "site"])], "eu 100\nus 160"),
         (vec![json!({"remove": us})], "eu 100"),
     ] {
         commit(&actions);
@@ -81,7 +82,7 @@ async fn deletion_vectors_and_column_mapping_are_followed() {
         assert_eq!(exact(&client, query).await, expected);
     }
     assert_eq!(client.run("SELECT COUNT(*), MIN(site) FROM lake").await, "2 eu");
-    commit(&[metadata(["other", "renamed", "site"])]);
+    commit(&[metadata(&["other", "renamed", "site"])]);
     assert!(complaint(&client, query).await.contains("it has no column \"n\""));
 }
 
@@ -133,4 +134,43 @@ async fn a_table_with_a_key_is_plain_delta_through_checkpoints_and_vacuum() {
         );
         assert_eq!(client.run(&format!("SELECT v FROM {table} WHERE k IN (1, 69410) ORDER BY k")).await, "110\n1");
     }
+}
+
+#[tokio::test]
+async fn a_job_outlasts_optimize_and_a_new_column() {
+    let server = serve();
+    let (client, table, mut versions) = (server.connect().await, server.directory().join("lake"), 0..);
+    let mut commit = |actions: &[Value]| {
+        let entry = table.join(format!("_delta_log/{:020}.json", versions.next().unwrap()));
+        put(entry, actions.iter().map(|action| format!("{action}\n")).collect::<String>());
+    };
+    let mut all = Vec::new();
+    for (site, rows) in [("a", "(1, 0)"), ("b", "(2, 0)"), ("ab", "(1, 0), (2, 0)"), ("c", "(4, 0)")] {
+        all.push(data_file(&client, &table, site, rows).await);
+    }
+    let moved = |verb: &str, file: &Value| {
+        let mut action = json!({verb: file});
+        action[verb]["dataChange"] = false.into();
+        action
+    };
+    let protocol = json!({"protocol": {"minReaderVersion": 2, "minWriterVersion": 5}});
+    commit(&[protocol, metadata(&["n", "other", "site"]), json!({"add": all[0]})]);
+    client
+        .run(&format!(
+        "CREATE TABLE lake (n BIGINT) WITH ('connector' = 'delta', 'path' = '{}', 'source.monitor-interval' = '50 ms');
+         CREATE TABLE copy (n BIGINT); {STREAMING}; SET 'pipeline.name' = 'j'; INSERT INTO copy SELECT n FROM lake",
+        table.display()
+    ))
+        .await;
+    until(&client, "SELECT SUM(n) FROM copy", "1").await;
+    // A file that the job has read is merged with one that it has not.
+    client.run("STOP JOB 'j'").await;
+    commit(&[json!({"add": all[1]})]);
+    commit(&[moved("remove", &all[0]), moved("remove", &all[1]), moved("add", &all[2])]);
+    commit(&[metadata(&["n", "other", "site", "later"])]);
+    commit(&[json!({"add": all[3]})]);
+    client.run("RESUME JOB 'j'").await;
+    until(&client, "SELECT n FROM copy ORDER BY n", "1\n2\n4").await;
+    commit(&[metadata(&["other", "n", "site", "later"])]);
+    eventually("the job fails", async || client.run("SELECT error FROM sys.jobs").await.contains("has changed")).await;
 }

@@ -33,6 +33,8 @@ async fn ordinary_files_read_as_clean_ones() {
     let utf16: Vec<_> = format!("\u{feff}{clean}").encode_utf16().flat_map(u16::to_le_bytes).collect();
     let mut forms = vec![clean.into(), gzip.finish().unwrap(), zstd::encode_all(clean.as_bytes(), 0).unwrap(), utf16];
     forms.push("\u{feff}\r\nTS, Spare,City,ID\r\n\r\n2022-08-01T13:05,x,\"Köln,\nam \"\"Rhein\"\"\", 1\r\n,,,2".into());
+    forms.push(format!(",,\r\n{clean},,\r\n , ,\r\n").into());
+    forms.extend([";", "\t"].map(|it| clean.replace(',', it).replace(&format!("Köln{it}"), "Köln,").into()));
     for time in ["2022-08-01T13:05:00Z", "2022/08/01 13:05", "1 Aug 2022 1:05 PM", "1659359100000"] {
         forms.push(clean.replace("2022-08-01 13:05:00", time).into());
     }
@@ -64,8 +66,7 @@ async fn what_is_ambiguous_names_its_option() {
     let server = serve();
     let (client, file) = (server.connect().await, server.directory().join("visits"));
     for (data, option, value) in [
-        (&b"id;city;ts\n1;K\xc3\xb6ln;2022-08-01 13:05\n"[..], "csv.field-delimiter", ";"),
-        (b"Visits\nid,city,ts\n1,K\xc3\xb6ln,2022-08-01 13:05\n", "csv.skip-lines", "1"),
+        (&b"Visits\nid,city,ts\n1,K\xc3\xb6ln,2022-08-01 13:05\n"[..], "csv.skip-lines", "1"),
         (b"id,city,ts\n1,K\xf6ln,2022-08-01 13:05\n", "csv.charset", "windows-1252"),
         (b"id,city,ts\n1,K\xc3\xb6ln,01/08/2022 13:05\n", "csv.day-order", "dmy"),
         (b"id,city,ts\n1,K\xc3\xb6ln,1659359100\n", "csv.epoch-unit", "seconds"),
@@ -77,6 +78,10 @@ async fn what_is_ambiguous_names_its_option() {
         let mended = client.run(&format!("ALTER TABLE t SET ('{option}' = '{value}'); SELECT * FROM t")).await;
         assert_eq!(mended, "1 Köln 2022-08-01 13:05:00");
     }
+    put(&file, "id;city;ts\n");
+    declare(&client, VISITS, &file, &format!("{HEADED}, 'csv.field-delimiter' = ','")).await;
+    assert!(complaint(&client, "SELECT city FROM t").await.contains("'csv.field-delimiter' = ';'"));
+    put(&file, "id,city,ts\n");
     declare(&client, VISITS, &file, "'csv'").await;
     assert!(complaint(&client, "SELECT city FROM t").await.contains("'csv.header' = 'true'"));
 }
@@ -86,11 +91,11 @@ async fn a_bad_record_is_named_by_its_line_in_a_large_file() {
     let server = serve();
     let (client, file) = (server.connect().await, server.directory().join("visits"));
     let row =
-        |id: u32| if id == 250_000 { "x,,\n".into() } else { format!("{id},\"two\nlines\",2022-08-01 00:00:00\r\n") };
+        |id: u32| if id == 250_000 { "x,,,\n".into() } else { format!("{id},\"two\nlines\",2022-08-01 00:00:00\r\n") };
     put(&file, (1..=300_000).map(row).collect::<String>());
     declare(&client, VISITS, &file, "'csv'").await;
     let said = complaint(&client, "SELECT SUM(id) FROM t").await;
-    assert!(said.contains("visits: line 499999: column \"id\": \"x\" is not a valid INT"), "{said}");
+    assert!(said.contains("visits: line 499999: there are 4 fields, not 3"), "{said}");
     client.run("ALTER TABLE t SET ('csv.ignore-parse-errors' = 'true')").await;
     assert_eq!(client.run("SELECT COUNT(*), SUM(id) FROM t").await, "299999 44999900000");
     assert_eq!(client.run("SELECT COUNT(*) FROM t").await, "299999");
@@ -180,7 +185,7 @@ async fn what_is_written_reads_back() {
             r#"SET TimeZone = 'Asia/Tokyo'; CREATE TABLE source {columns};
             INSERT INTO source VALUES (1, E'a,"b"\nNA\\', 1e-300, -1.5, true, X'00ff', '2022-08-01', '2022-08-01 12:00:00.5',
                 '2022-08-01 01:00:00.000001', ARRAY['x,"', NULL], ROW(1, TIMESTAMP '2022-08-01 12:00:00'), MAP['k', 1], '../a b/é=%');
-            INSERT INTO source (id, s, d, site) VALUES (2, 'NA', CAST('NaN' AS DOUBLE), ''), (3, '', CAST('-Infinity' AS DOUBLE), NULL);
+            INSERT INTO source (id, s, d, site) VALUES (2, 'NA', CAST('NaN' AS DOUBLE), '-'), (3, '', CAST('-Infinity' AS DOUBLE), NULL);
             INSERT INTO source (id) VALUES (4)"#
         ))
         .await;
@@ -210,7 +215,7 @@ async fn the_filesystem_connector_reads_csv_and_parquet_by_name() {
     let folder = server.directory().join("drop");
     std::fs::create_dir_all(folder.join("later")).unwrap();
     std::fs::write(folder.join("a.csv"), "Note;extra;ID\n5\" nail;x;1\n").unwrap();
-    std::fs::write(folder.join("later/b.csv"), "id;note\n;\n").unwrap();
+    std::fs::write(folder.join("later/b.csv"), "id;note\n;\"\"\n;\n").unwrap();
     std::fs::write(folder.join("_SUCCESS"), "not a row").unwrap();
     let external = |name: &str, path: &str, options: &str| {
         format!(

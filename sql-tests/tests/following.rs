@@ -78,7 +78,7 @@ async fn a_bad_record_fails_the_projection_until_it_is_mended_or_skipped() {
     let (client, root) = (server.connect().await, server.directory().join("in"));
     // The projection has no use for the first column, so at first this record counts.
     put(root.join("a.csv"), "x,1,2022-08-01 01:00:00\n7,2,2022-08-01 01:00:00\n");
-    declare(&client, "(site INT, n BIGINT, ts TIMESTAMP(3))", &root, "'csv'").await;
+    declare(&client, "(site INT NOT NULL, n BIGINT, ts TIMESTAMP(3))", &root, "'csv'").await;
     client.run(&format!("CREATE PROJECTION p AS {HOURLY}; ALTER PROJECTION p REFRESH")).await;
     put(root.join("b.csv"), "7,4,2022-08-01 01:00:00\n7,eight,2022-08-01 01:00:00\n");
     for failing in ["ALTER PROJECTION p REFRESH", HOURLY] {

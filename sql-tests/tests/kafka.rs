@@ -257,7 +257,7 @@ async fn a_javas_properties_are_taken_and_their_secrets_kept() {
     broker.declare(&client, "n INT", login).await;
     // The mock cluster speaks no TLS, which shows that the client does.
     let error = client.error("SELECT * FROM events").await;
-    assert!(error.detail().unwrap().contains("sasl_ssl://"), "{error:?}");
+    assert!(error.message().contains("sasl_ssl://"), "{error:?}");
     assert!(
         !format!("{error:?}{}", client.run("SHOW CREATE TABLE events; SELECT * FROM sys.queries").await)
             .contains("hush")

@@ -28,7 +28,7 @@ async fn an_alter_table_that_waits_holds_up_no_other_change_and_can_be_ended() {
         admin.run("SELECT pg_cancel_backend(pid) FROM pg_stat_activity WHERE query LIKE 'ALTER%'").await;
     };
     assert_eq!(tokio::join!(waiter.state("ALTER TABLE t ADD COLUMN c INT"), meanwhile).0, "57014");
-    assert_eq!(waiter.state("SET statement_timeout = 100; ALTER TABLE t ADD COLUMN c INT").await, "57014");
+    assert_eq!(waiter.state("SET statement_timeout = 20; ALTER TABLE t ADD COLUMN c INT").await, "57014");
     assert_eq!(holder.run("ROLLBACK; SELECT * FROM t").await, "1 1");
 }
 
@@ -124,7 +124,7 @@ async fn planning_ends_with_its_statement() {
     let server = serve();
     let client = server.connect().await;
     client.run("CREATE TABLE t (i INT); SET statement_timeout = 100").await;
-    let joins: String = (0..400).map(|n| format!(" JOIN t a{} ON a{0}.i = a{n}.i", n + 1)).collect();
+    let joins: String = (0..600).map(|n| format!(" JOIN t a{} ON a{0}.i = a{n}.i", n + 1)).collect();
     for query in [format!("SELECT COUNT(*) FROM t a0{joins}"), format!("SELECT {} FROM t", ["i"; 3900].join("+"))] {
         assert_eq!(client.state(&query).await, "57014");
         assert_eq!(client.driver.prepare(&query).await.unwrap_err().code().unwrap().code(), "57014");

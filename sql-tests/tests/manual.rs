@@ -48,6 +48,9 @@ async fn the_example_of_a_connector_keeps_a_projection() {
 async fn the_examples_of_capture_copy_a_table() {
     let (Some(database), server) = (Database::mariadb(), serve()) else { return };
     database.run("CREATE TABLE users (id BIGINT PRIMARY KEY, nickname TEXT); INSERT INTO users VALUES (1, 'ann')");
+    database.run(
+        "CREATE USER cdc IDENTIFIED BY 'secret'; GRANT SELECT, REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO cdc",
+    );
     let (client, place) = (server.connect().await, format!("'127.0.0.1', 'port' = '{}'", database.port));
     client.run(&blocks("docs/cdc.md").concat().replace("'localhost'", &place)).await;
     database.run("UPDATE users SET nickname = 'anna'");

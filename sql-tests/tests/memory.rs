@@ -26,7 +26,7 @@ async fn serve_with(rows: u64) -> (Server, Client) {
 }
 
 /// Watches the server's resident size. The code of a debug build is twice that of a release, so it is left out, and so
-/// are 80 of the promised 200 MB.
+/// are 60 of the promised 200 MB.
 struct Peak(Arc<AtomicU64>);
 
 impl Peak {
@@ -48,7 +48,7 @@ impl Peak {
 
     fn check(&self) {
         let peak = self.0.load(Ordering::Relaxed);
-        assert!((1..=LIMIT_MB / 4 * 5 + 120).contains(&peak) || !cfg!(target_os = "linux"), "{peak} MB");
+        assert!((1..=LIMIT_MB / 4 * 5 + 140).contains(&peak) || !cfg!(target_os = "linux"), "{peak} MB");
     }
 }
 

@@ -110,11 +110,11 @@ async fn no_role_takes_all_places_for_streams_or_jobs() {
     eve.run(&format!("{STREAMING}; DECLARE a CURSOR WITH HOLD FOR SELECT * FROM t")).await;
     assert_eq!(eve.state("DECLARE b CURSOR WITH HOLD FOR SELECT * FROM t").await, "53400");
     let job = "INSERT INTO own.copy SELECT * FROM t WHERE id < 0";
-    for _ in 0..50 {
-        eve.run(job).await;
+    for n in 0..50 {
+        eve.run(&format!("{job} - {n}")).await;
     }
     assert!(complaint(&eve, job).await.contains("50 running jobs"));
-    admin.run(&format!("{STREAMING}; {job}")).await;
+    admin.run(&format!("{STREAMING}; {job} - 50")).await;
 }
 
 #[tokio::test]

@@ -1,5 +1,6 @@
 //! Where each column of an external table comes from, and fitting what is found to what is declared.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use datafusion::arrow::array::{
@@ -22,7 +23,37 @@ pub(crate) enum Origin {
 }
 
 #[derive(Debug, Clone)]
-pub(crate) struct Columns(Vec<(FieldRef, Origin)>, Vec<String>);
+pub(crate) struct Columns {
+    all: Vec<(FieldRef, Origin)>,
+    partitioned_by: Vec<String>,
+    spellings: HashMap<String, Vec<String>>,
+}
+
+/// The same field, with the next spellings for its name and for those within it.
+fn respelt<'a>(field: &FieldRef, spellings: &mut impl Iterator<Item = &'a String>) -> FieldRef {
+    fn within<'a>(field: &FieldRef, spellings: &mut impl Iterator<Item = &'a String>) -> Field {
+        field.as_ref().clone().with_data_type(match field.data_type() {
+            DataType::Struct(fields) => DataType::Struct(fields.iter().map(|it| respelt(it, spellings)).collect()),
+            DataType::List(item) => DataType::List(within(item, spellings).into()),
+            DataType::Map(entry, is_sorted) if let DataType::Struct(parts) = entry.data_type() => {
+                let parts = DataType::Struct(parts.iter().map(|it| within(it, spellings)).collect());
+                DataType::Map(entry.as_ref().clone().with_data_type(parts).into(), *is_sorted)
+            }
+            other => other.clone(),
+        })
+    }
+    let name = spellings.next().filter(|it| !it.is_empty()).unwrap_or(field.name());
+    within(field, spellings).with_name(name).into()
+}
+
+/// Whether a type is, or holds, one that is `wanted`.
+pub(crate) fn holds(data_type: &DataType, wanted: fn(&DataType) -> bool) -> bool {
+    match data_type {
+        DataType::Struct(fields) => fields.iter().any(|it| holds(it.data_type(), wanted)),
+        DataType::List(item) | DataType::Map(item, _) => holds(item.data_type(), wanted),
+        leaf => wanted(leaf),
+    }
+}
 
 impl Columns {
     pub(crate) fn new(definition: &TableDefinition) -> Result<Self> {
@@ -32,15 +63,27 @@ impl Columns {
             ColumnKind::Stored { .. } => Some(Origin::Record),
             ColumnKind::Computed { .. } => None,
         });
-        Ok(Self(
-            definition.stored_schema()?.fields().iter().cloned().zip(origins).collect(),
-            definition.partitioned_by.clone(),
-        ))
+        Ok(Self {
+            all: definition.stored_schema()?.fields().iter().cloned().zip(origins).collect(),
+            partitioned_by: definition.partitioned_by.clone(),
+            spellings: definition.columns.iter().map(|it| (it.name.clone(), it.spellings.clone())).collect(),
+        })
+    }
+
+    /// These columns, with their names in the case that they were declared in. Flink reads no other.
+    pub(crate) fn as_declared(&self, fields: &Fields) -> Fields {
+        fields.iter().map(|it| respelt(it, &mut self.spellings.get(it.name()).into_iter().flatten())).collect()
+    }
+
+    pub(crate) fn has_times(&self) -> bool {
+        self.all
+            .iter()
+            .any(|(field, _)| holds(field.data_type(), |it| matches!(it, DataType::Timestamp(..) | DataType::Date32)))
     }
 
     /// Fails unless the connector has what the columns ask for: partitions, and metadata of these keys and types.
     pub(crate) fn check(&self, has_partitions: bool, metadata: &[(&str, DataType)]) -> Result<()> {
-        for (field, origin) in &self.0 {
+        for (field, origin) in &self.all {
             match origin {
                 Origin::Partition if !has_partitions => {
                     return Err(SqlError::unsupported("PARTITIONED BY with this connector"));
@@ -61,19 +104,19 @@ impl Columns {
     }
 
     pub(crate) fn with(&self, origin: &Origin) -> Fields {
-        self.0.iter().filter(|(_, own)| own == origin).map(|(field, _)| field.clone()).collect()
+        self.all.iter().filter(|(_, own)| own == origin).map(|(field, _)| field.clone()).collect()
     }
 
     /// In the order of their directories.
     pub(crate) fn partitions(&self) -> Fields {
         let all = self.with(&Origin::Partition);
-        self.1.iter().filter_map(|name| Some(all.find(name)?.1.clone())).collect()
+        self.partitioned_by.iter().filter_map(|name| Some(all.find(name)?.1.clone())).collect()
     }
 
     /// Those of a schema's columns that the records hold, and the others with their origins.
     pub(crate) fn divide(&self, schema: &Schema) -> (Fields, Vec<(FieldRef, Origin)>) {
         let origin = |field: &FieldRef| {
-            self.0.iter().find(|(own, _)| own.name() == field.name()).map_or(Origin::Record, |it| it.1.clone())
+            self.all.iter().find(|(own, _)| own.name() == field.name()).map_or(Origin::Record, |it| it.1.clone())
         };
         let (own, others): (Vec<_>, _) =
             schema.fields().iter().map(|it| (it.clone(), origin(it))).partition(|it| it.1 == Origin::Record);

@@ -11,7 +11,7 @@ use encoding_rs::{Decoder, Encoding};
 use hopgate_sql::time::{Zone, parse_any_timestamp, parse_timestamp, write_timestamp};
 use hopgate_sql::{CopyFormat, Result, SqlError, SqlState, from_postgres_text, type_name};
 
-use crate::formats::csv::likelier_separator;
+use crate::formats::csv::{OTHER_DELIMITERS, likelier_separator};
 
 const BATCH_ROWS: usize = 8192;
 const BATCH_BYTES: usize = 16 << 20;
@@ -39,6 +39,8 @@ pub struct RowDecoder {
     /// For data that is not UTF-8.
     charset: Option<Decoder>,
     awaits_header: bool,
+    /// The lines of nothing but delimiters since the last row.
+    empty_rows: u64,
     /// The column of each field, if it has them in another order.
     order: Option<Vec<usize>>,
     state: State,
@@ -67,6 +69,7 @@ impl RowDecoder {
         Ok(Self {
             charset: charset.transpose()?.map(Encoding::new_decoder),
             order: None,
+            empty_rows: 0,
             awaits_header: format.header,
             texts: schema.fields().iter().map(|_| StringBuilder::new()).collect(),
             format,
@@ -97,10 +100,10 @@ impl RowDecoder {
     }
 
     fn push_utf8(&mut self, mut bytes: &[u8]) -> Result<Vec<RecordBatch>> {
-        let CopyFormat { csv, delimiter, quote, escape, .. } = self.format;
+        let CopyFormat { csv, quote, escape, .. } = self.format;
         let opener = if csv { quote } else { b'\\' };
         while let Some((&byte, rest)) = bytes.split_first() {
-            let mut next = rest;
+            let (mut next, delimiter) = (rest, self.format.delimiter);
             match self.state {
                 State::Bare if byte == delimiter => self.end_field(),
                 State::Bare if byte == b'\n' || byte == b'\r' => {
@@ -181,9 +184,13 @@ impl RowDecoder {
             // A title.
         } else if alone && self.row.trim_ascii().is_empty() && (self.texts.len() > 1 || self.awaits_header) {
             // A blank line holds no row.
+        } else if self.format.csv && self.format.header && !alone && self.fields.iter().all(|it| *it == (0, false)) {
+            // At the end these are a spreadsheet's padding. Elsewhere they are rows of NULLs, as in Postgres.
+            self.empty_rows += u64::from(!self.awaits_header);
         } else if std::mem::take(&mut self.awaits_header) {
             self.read_header()?;
         } else {
+            self.read_empty_rows()?;
             self.read_row()?;
         }
         self.row.clear();
@@ -192,15 +199,39 @@ impl RowDecoder {
         if self.lines.len() >= BATCH_ROWS || self.bytes >= BATCH_BYTES { self.end_batch() } else { Ok(()) }
     }
 
+    /// Reads those that have turned out not to be the last.
+    fn read_empty_rows(&mut self) -> Result<()> {
+        if self.empty_rows == 0 {
+            return Ok(());
+        }
+        let (fields, line) = (std::mem::replace(&mut self.fields, vec![(0, false); self.texts.len()]), self.row_line);
+        for back in (1..=std::mem::take(&mut self.empty_rows)).rev() {
+            self.row_line = line - back;
+            self.read_row()?;
+            if self.lines.len() >= BATCH_ROWS {
+                hopgate_sql::check_memory(0).and_then(|()| self.end_batch())?;
+            }
+        }
+        (self.fields, self.row_line) = (fields, line);
+        Ok(())
+    }
+
     fn read_header(&mut self) -> Result<()> {
         let starts = [0].into_iter().chain(self.fields.iter().map(|(end, _)| *end));
         let name = |(start, (end, _)): (usize, &(usize, bool))| {
             String::from_utf8_lossy(&self.row[start..*end]).trim().to_lowercase()
         };
-        let names: Vec<_> = starts.zip(&self.fields).map(name).collect();
+        let mut names: Vec<_> = starts.zip(&self.fields).map(name).collect();
         let columns: Vec<_> = self.schema.fields().iter().map(|field| field.name().to_lowercase()).collect();
-        let is_all_names = names.len() == columns.len() && columns.iter().all(|column| names.contains(column));
-        if is_all_names && names != columns {
+        let is_all =
+            |names: &[String]| names.len() == columns.len() && columns.iter().all(|column| names.contains(column));
+        if let ([line], true) = (&names[..], self.format.csv && !self.format.is_delimiter_given && !is_all(&names)) {
+            let split = |by: u8| (by, line.split(char::from(by)).map(|it| it.trim().to_owned()).collect::<Vec<_>>());
+            if let Some(found) = OTHER_DELIMITERS.into_iter().map(split).find(|(_, names)| is_all(names)) {
+                (self.format.delimiter, names) = found;
+            }
+        }
+        if is_all(&names) && names != columns {
             self.order = names.iter().map(|name| columns.iter().position(|column| column == name)).collect();
         } else if names.len() != columns.len() {
             return self.check_width();
@@ -250,7 +281,7 @@ impl RowDecoder {
                 }
             }
         }
-        self.bytes += self.row.len();
+        self.bytes += start;
         self.lines.push(self.row_line);
         Ok(())
     }

@@ -6,14 +6,17 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use datafusion::arrow::array::RecordBatch;
-use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::arrow::datatypes::{Schema, SchemaRef};
 use datafusion::logical_expr::Expr;
 use hopgate_sql::time::Nanos;
-use hopgate_sql::{Clock, Result, unblocked};
+use hopgate_sql::{Clock, Result, SqlError, SqlState, unblocked};
 
 use crate::Paths;
 use crate::columns::conform_batch;
 use crate::external::Traits;
+
+/// Stands between a stamp and a digest.
+const DIGEST: char = '\n';
 
 /// A file, or some offsets of a partition.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -31,12 +34,21 @@ pub struct Part {
     pub first: i64,
     /// Its rows were not there before this.
     pub arrived: Option<Nanos>,
+    /// That of a record before these offsets, which has been read. They are read only if the log still has it.
+    pub after: Option<Seal>,
 }
 
 impl Part {
     /// One that comes and goes whole, with about so many rows.
     pub(crate) fn whole(key: Arc<str>, stamp: Arc<str>, density: u64) -> Self {
-        Self { key, stamp, offsets: 0..1, density, is_trimmed: false, first: 0, arrived: None }
+        Self { key, stamp, offsets: 0..1, density, is_trimmed: false, first: 0, arrived: None, after: None }
+    }
+
+    pub fn replaced(&self) -> SqlError {
+        SqlState::ObjectNotInPrerequisiteState.error(format!(
+            "position_lost: {} no longer has the records that were read: it was cut back, or made anew",
+            self.key
+        ))
     }
 
     /// About how many rows it has.
@@ -97,10 +109,36 @@ pub(crate) trait Reader: Send + Sync {
         Ok(())
     }
 
-    /// That of the last record of a part of a log.
-    fn seal(&self, _: Part) -> Result<Option<Seal>> {
+    /// Whether a part of a log has the record that it had.
+    fn has(&self, _: Part, _: Seal) -> Result<bool> {
+        Ok(true)
+    }
+
+    /// What tells whether a file still gives these columns the same rows, though its stamp may have changed.
+    fn digest(&self, _: &Part, _: &Schema) -> Result<Option<u64>> {
         Ok(None)
     }
+
+    /// What of a stamp must stay the same for that: with a digest to compare, or with none.
+    fn essence<'a>(&self, stamp: &'a str, _has_digest: bool) -> Vec<&'a str> {
+        vec![stamp]
+    }
+
+    fn version(&self) -> Option<u64> {
+        None
+    }
+
+    fn rearranged(&self) -> &[Arc<str>] {
+        &[]
+    }
+}
+
+/// Which version of a table a job is to look at.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Wanted {
+    At(u64),
+    /// The latest up to which commits have only changed rows, or else the next.
+    After(u64),
 }
 
 /// All that a table holds.
@@ -142,7 +180,36 @@ impl Head {
         if !part.offsets.contains(&seal.offset) {
             return Ok(true);
         }
-        unblocked(move || Ok(reader.seal(Part { offsets: seal.offset..seal.offset + 1, ..part })? == Some(seal))).await
+        unblocked(move || reader.has(part, seal)).await
+    }
+
+    /// What a job keeps of a file whose columns of `schema` it reads. It blocks. This is a stored format.
+    pub fn fingerprint(&self, part: &Part, schema: &Schema) -> Result<Arc<str>> {
+        let digest = self.reader.digest(part, schema)?;
+        Ok(digest.map_or(part.stamp.clone(), |digest| format!("{}{DIGEST}{digest:x}", part.stamp).into()))
+    }
+
+    /// A file's fingerprint from now on, if it has the rows that it had `then`. It blocks.
+    pub fn recognize(&self, part: &Part, then: &Arc<str>, schema: &Schema) -> Result<Option<Arc<str>>> {
+        let (stamp, digest) = then.split_once(DIGEST).map_or((&**then, None), |(stamp, digest)| (stamp, Some(digest)));
+        // A table's version has its digests at hand.
+        if stamp == &*part.stamp && (digest.is_some() || self.version().is_none()) {
+            return Ok(Some(then.clone()));
+        } else if self.reader.essence(stamp, digest.is_some()) != self.reader.essence(&part.stamp, digest.is_some()) {
+            return Ok(None);
+        }
+        let now = self.fingerprint(part, schema)?;
+        Ok((digest.is_none() || now.split_once(DIGEST).map(|it| it.1) == digest).then_some(now))
+    }
+
+    /// That of a table which counts its commits.
+    pub fn version(&self) -> Option<u64> {
+        self.reader.version()
+    }
+
+    /// The files that this version has removed or added with no change to the rows, if it was wanted as the next.
+    pub fn rearranged(&self) -> &[Arc<str>] {
+        self.reader.rearranged()
     }
 
     pub fn idle_timeout(&self) -> Option<Duration> {

@@ -10,11 +10,12 @@ use hopgate_sql::{Clock, Result, SqlError, TableDefinition, shown_option, unbloc
 use hopgate_tables::{Batches, Table};
 use parking_lot::RwLock;
 
-use crate::columns::Columns;
+use crate::columns::{Columns, Origin};
 use crate::extent::Reader;
 use crate::options::{Given, invalid};
 use crate::{
-    CONNECTOR, Head, LogFeed, LogPosition, Part, Sink, Takes, datagen, delta, files, jdbc, kafka, mysql_cdc, print,
+    CONNECTOR, Head, LogFeed, LogPosition, Memo, Part, Sink, Takes, Wanted, datagen, delta, files, jdbc, kafka,
+    mysql_cdc, print,
 };
 
 /// Where a table's rows are.
@@ -42,6 +43,13 @@ pub(crate) trait Connector: Send + Sync {
     fn probe(self: Arc<Self>) -> Result<(Vec<Part>, Arc<dyn Reader>)> {
         Err(unreadable())
     }
+
+    /// The same for a job, which goes through a table's versions if that has them.
+    fn probe_version(self: Arc<Self>, _: Wanted) -> Result<(Vec<Part>, Arc<dyn Reader>)> {
+        self.probe()
+    }
+
+    fn keep_in(&self, _: Memo) {}
 
     /// At least the rows that have these values in these columns, if it can search for them.
     fn find(self: Arc<Self>, _: &SchemaRef, _: &[(usize, ArrayRef)]) -> Option<Result<Batches>> {
@@ -92,6 +100,7 @@ pub(crate) struct Traits {
     pub(crate) is_searched: bool,
     pub(crate) is_only_written: bool,
     pub(crate) takes: Option<Takes>,
+    pub(crate) record_columns: Vec<String>,
     pub(crate) slot_group: Option<String>,
     pub(crate) zipper: Option<Arc<Table>>,
     /// If another process can read the same rows by it, and it holds no secret.
@@ -118,9 +127,10 @@ impl External {
     pub fn new(definition: &TableDefinition) -> Result<Self> {
         let name = definition.options.get(CONNECTOR).map_or("", String::as_str);
         let (given, columns) = (Given::new(name, &definition.options), Columns::new(definition)?);
+        let record_columns = columns.with(&Origin::Record).iter().map(|it| it.name().clone()).collect();
         let (connector, traits) = match name {
             "filesystem" => files::connect(&given, columns),
-            "kafka" | "bsql-kafka" => kafka::connect(&given, columns),
+            "kafka" | "bsql-kafka" => kafka::connect(&given, columns, &definition.primary_key),
             "upsert-kafka" => kafka::connect_upserts(&given, &columns, &definition.primary_key),
             "delta" => delta::connect(&given, columns),
             "jdbc" => jdbc::connect(&given, &columns),
@@ -155,12 +165,23 @@ impl External {
         };
         let is_portable = matches!(name, "filesystem" | "delta") && !definition.options.iter().any(stays);
         let portable = is_portable.then(|| Arc::new(definition.clone()));
-        given.finish().and_then(|()| Self::with(connector, Traits { slot_group, portable, ..traits }, definition))
+        given
+            .finish()
+            .and_then(|()| Self::with(connector, Traits { slot_group, portable, record_columns, ..traits }, definition))
     }
 
     pub(crate) fn with(connector: Arc<dyn Connector>, traits: Traits, definition: &TableDefinition) -> Result<Self> {
         let watermark = definition.clocks()?.into_iter().find(|clock| clock.watermark_delay.is_some());
         Ok(Self(RwLock::new((connector, Arc::new(Traits { watermark, ..traits })))))
+    }
+
+    pub fn keep_in(&self, memo: Memo) {
+        self.parts().0.keep_in(memo);
+    }
+
+    /// The columns that come from its records.
+    pub fn record_columns(&self) -> Vec<String> {
+        self.0.read().1.record_columns.clone()
     }
 
     pub fn become_like(&self, other: &Self) {
@@ -259,8 +280,16 @@ impl External {
     }
 
     pub async fn head(&self) -> Result<Arc<Head>> {
+        self.head_for_job(None).await
+    }
+
+    pub async fn head_for_job(&self, wanted: Option<Wanted>) -> Result<Arc<Head>> {
         let ((connector, traits), at) = (self.parts(), now());
-        let (parts, reader) = unblocked(move || connector.probe()).await?;
+        let probe = move || match wanted {
+            Some(wanted) => connector.probe_version(wanted),
+            None => connector.probe(),
+        };
+        let (parts, reader) = unblocked(probe).await?;
         Ok(Arc::new(Head { parts, at, reader, traits, skipped: Arc::default() }))
     }
 }

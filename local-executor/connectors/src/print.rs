@@ -38,7 +38,8 @@ impl Connector for Output {
 impl Sink for Output {
     fn write(&mut self, batch: &RecordBatch, changes: Option<&[Change]>) -> Result<()> {
         let Self::Lines { prefix, is_error } = self else { return Ok(()) };
-        let (columns, mut lines) = (batch.columns().iter().map(texts).collect::<Result<Vec<_>>>()?, String::new());
+        let (columns, mut lines) =
+            (batch.columns().iter().map(|it| texts(it, false)).collect::<Result<Vec<_>>>()?, String::new());
         for row in 0..batch.num_rows() {
             let values: Vec<_> =
                 columns.iter().map(|it| if it.is_null(row) { "null" } else { it.value(row) }).collect();

@@ -19,6 +19,10 @@ use crate::{Base, Orders, Pinned, Progress, Projection, Storage};
 
 /// A long backlog is committed in steps of about so many rows, which a crash then does not undo.
 const STEP_ROWS: u64 = 16_000_000;
+/// How often the source is asked whether it has begun to drop rows without a trace.
+const POLICY_EVERY: Duration = Duration::from_secs(5);
+/// In the place of a ledger's reading, once that has been so.
+const UNFOLLOWABLE: &str = "unfollowable";
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 
 /// A head that continues the ledger.
@@ -106,10 +110,21 @@ impl Projection {
 
     pub(crate) async fn follow_heads(&self, runtime: &Runtime, table: &External) {
         let (mut requests, mut retry, mut is_doubtful) = (self.requests.subscribe(), FIRST_RETRY, true);
+        let mut asked = std::time::Instant::now();
         loop {
             let refreshes = requests.borrow_and_update().1;
             let began = std::time::Instant::now();
-            let outcome = self.catch_up(runtime, table, refreshes, is_doubtful).await;
+            let outcome = async {
+                if is_doubtful {
+                    self.settle().await?;
+                }
+                if is_doubtful || asked.elapsed() > POLICY_EVERY {
+                    asked = began;
+                    self.check_followable(runtime, table).await?;
+                }
+                self.catch_up(runtime, table, refreshes, is_doubtful).await
+            };
+            let outcome = outcome.await;
             self.usage.work(began);
             is_doubtful = outcome.is_err();
             self.report(outcome, refreshes);
@@ -117,6 +132,19 @@ impl Projection {
             retry = if is_doubtful { IDLE.min(retry * 2) } else { FIRST_RETRY };
             let _ = tokio::time::timeout(pause, requests.changed()).await;
         }
+    }
+
+    /// Rows that have gone so are gone for good. If the source becomes followable again, all is read again.
+    async fn check_followable(&self, runtime: &Runtime, table: &External) -> Result<()> {
+        let Err(error) = table.check_followable().await else { return Ok(()) };
+        let position = self.progress().covered.map(|it| it.position.clone());
+        if let Some(mut position) = position.filter(|it| it.ledger.reading != UNFOLLOWABLE)
+            && error.state == SqlState::ObjectNotInPrerequisiteState
+        {
+            position.ledger.reading = UNFOLLOWABLE.into();
+            self.commit(runtime, self.draft_without(runtime, &TimeRanges::none()).await?, position, false).await?;
+        }
+        Err(error)
     }
 
     /// `is_doubtful` means that the source has been out of sight, and may be another by now.
@@ -129,13 +157,9 @@ impl Projection {
     ) -> Result<(), Fault> {
         // The head is taken before the orders are read, so that it holds nothing from after a suspension.
         let (head, orders) = (table.head().await?, self.orders());
-        if is_doubtful {
-            self.settle().await?;
-            table.check_followable().await?;
-        }
         let progress = self.progress();
         let position = progress.covered.as_ref().map(|covered| &covered.position);
-        let is_rebuild = position.is_some_and(|it| self.needs_rebuild(it, orders));
+        let is_rebuild = position.is_some_and(|it| self.needs_rebuild(it, &orders));
         if position.is_none() && head.is_log() && self.store.snapshot().files.iter().any(|file| file.rows > 0) {
             return Err(SqlState::DataCorrupted
                 .error("its position cannot be read, and its slices may be of records that have expired")
@@ -154,7 +178,7 @@ impl Projection {
             }
         }
         if !orders.suspended || refreshes > progress.refreshed || is_rebuild {
-            while self.step(runtime, &head, orders).await? {
+            while self.step(runtime, &head, &orders).await? {
                 self.sight(&head);
                 if self.orders() != orders && refreshes == progress.refreshed {
                     break;
@@ -191,7 +215,7 @@ impl Projection {
     }
 
     /// Commits the next slices, if there are any, and tells whether the head has more.
-    async fn step(&self, runtime: &Runtime, head: &Arc<Head>, orders: Orders) -> Result<bool, Fault> {
+    async fn step(&self, runtime: &Runtime, head: &Arc<Head>, orders: &Orders) -> Result<bool, Fault> {
         let progress = self.progress();
         let old = progress.covered.as_ref().map(|covered| &covered.position);
         let mut ledger = old.map(|old| old.ledger.clone()).unwrap_or_default();

@@ -174,7 +174,8 @@ impl Ledger {
             times_of(self.accounts.iter().flat_map(|(key, it)| it.before(kept.get(key).map_or(i64::MAX, |low| *low))));
         let (dirty, expired) = if head.is_log() { (TimeRanges::none(), gone) } else { (gone, TimeRanges::none()) };
         let dirty = if self.reading == head.reading() { dirty } else { TimeRanges::all() };
-        Ok(Difference { tail: Extent::new(head, self.unread(head)), dirty, expired })
+        let tail = self.unread(head).into_iter().map(|part| Part { after: self.seal(&part), ..part });
+        Ok(Difference { tail: Extent::new(head, tail), dirty, expired })
     }
 
     /// What it has read and the head still has, as far as its rows may have one of `times`.

@@ -23,7 +23,7 @@ use crate::{Definition, ProjectionOptions, Storage, Usage};
 const SAMPLES_KEPT: usize = 360;
 
 /// What the catalog asks of a projection.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Orders {
     pub options: ProjectionOptions,
     pub suspended: bool,
@@ -169,7 +169,7 @@ impl Projection {
     }
 
     /// Whether all slices that can be computed again are to be.
-    pub(crate) fn needs_rebuild(&self, position: &Position, orders: Orders) -> bool {
+    pub(crate) fn needs_rebuild(&self, position: &Position, orders: &Orders) -> bool {
         position.generation < orders.generation || !self.definition.has_made(position)
     }
 
@@ -187,7 +187,7 @@ impl Projection {
     }
 
     pub fn orders(&self) -> Orders {
-        self.requests.borrow().0
+        self.requests.borrow().0.clone()
     }
 
     /// Gives new orders. After a suspension, upkeep takes up no row that is committed later.
@@ -250,7 +250,7 @@ impl Projection {
         let state = match position {
             _ if failure.is_some() => State::Failed,
             _ if orders.suspended => State::Suspended,
-            Some(position) if !self.needs_rebuild(position, orders) && !position.ledger.is_partial => State::Running,
+            Some(position) if !self.needs_rebuild(position, &orders) && !position.ledger.is_partial => State::Running,
             _ => State::Backfilling,
         };
         Health {

@@ -28,6 +28,7 @@ pub(crate) fn column(name: impl Into<String>) -> Expr {
 pub(crate) struct Cut {
     pub(crate) time: Expr,
     pub(crate) unit: TimeUnit,
+    pub(crate) is_instant: bool,
     /// For a TIMESTAMP_LTZ it lies on instants, so that no change of the clock falls inside a slice.
     pub(crate) grid: Grid,
 }
@@ -117,11 +118,16 @@ impl Slices {
         }
         let cut = match (time, needs) {
             (Some(time), Steadiness::Within { grid, .. })
-                if let DataType::Timestamp(unit, _) = time.get_type(schema)? =>
+                if let DataType::Timestamp(unit, zone) = time.get_type(schema)? =>
             {
                 // Each slice must start on a value that the time can have.
                 let ticks = Grid::new(tick(unit).max(MILLISECOND), 0);
-                Some(Cut { time: time.clone(), unit, grid: if ticks.refines(grid) { grid } else { ticks } })
+                Some(Cut {
+                    time: time.clone(),
+                    unit,
+                    is_instant: zone.is_some(),
+                    grid: if ticks.refines(grid) { grid } else { ticks },
+                })
             }
             _ => None,
         };

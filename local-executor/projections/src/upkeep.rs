@@ -7,7 +7,7 @@ use std::time::Duration;
 use datafusion::arrow::datatypes::TimeUnit;
 use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
 use futures::TryStreamExt;
-use hopgate_sql::time::{Nanos, TimeRanges, now, ticks};
+use hopgate_sql::time::{TimeRanges, ticks};
 use hopgate_sql::{Result, Runtime, SqlError, SqlState, Window, unblocked};
 use hopgate_tables::{DataFile, Draft, Table, View};
 
@@ -64,12 +64,12 @@ impl Projection {
             commits.mark_unchanged();
             let (view, orders) = (table.view(), self.orders());
             let progress = self.progress();
-            let rebuilds = progress.covered.as_ref().is_some_and(|it| self.needs_rebuild(&it.position, orders));
+            let rebuilds = progress.covered.as_ref().is_some_and(|it| self.needs_rebuild(&it.position, &orders));
             if !orders.suspended || refreshes > progress.refreshed || rebuilds {
                 let began = std::time::Instant::now();
                 let outcome = async {
                     sight?;
-                    self.round(runtime, view, orders).await
+                    self.round(runtime, view, &orders).await
                 }
                 .await;
                 self.usage.work(began);
@@ -104,7 +104,7 @@ impl Projection {
         });
     }
 
-    async fn round(&self, runtime: &Runtime, view: View, orders: Orders) -> Result<(), Fault> {
+    async fn round(&self, runtime: &Runtime, view: View, orders: &Orders) -> Result<(), Fault> {
         let slices = &self.definition.slices;
         let _pin = view.table.pin(view.snapshot.version);
         self.settle().await?;
@@ -252,13 +252,14 @@ impl Projection {
     }
 
     /// Where retention now ends. It moves in steps of a twentieth, so that files are seldom rewritten.
-    pub(crate) fn retention_edge(&self, orders: Orders, present: Option<i64>) -> Result<Option<i64>> {
-        let Some((retention, cut)) = orders.options.retention.zip(self.definition.slices.cut.as_ref()) else {
+    pub(crate) fn retention_edge(&self, orders: &Orders, present: Option<i64>) -> Result<Option<i64>> {
+        let Some((retention, cut)) = orders.options.retention.as_ref().zip(self.definition.slices.cut.as_ref()) else {
             return Ok(None);
         };
-        let edge = ticks(cut.grid.floor(now() - retention.as_nanos() as Nanos), TimeUnit::Millisecond)?;
+        let cutoff = retention.cutoff((!cut.is_instant).then_some(&self.definition.zone))?;
+        let edge = ticks(cut.grid.floor(cutoff), TimeUnit::Millisecond)?;
         Ok(Some(edge).filter(|edge| {
-            present.is_none_or(|present| i128::from(edge - present) >= retention.as_millis() as i128 / 20)
+            present.is_none_or(|present| i128::from(edge - present) >= retention.length.as_millis() as i128 / 20)
         }))
     }
 

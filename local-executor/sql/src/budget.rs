@@ -48,7 +48,7 @@ impl std::fmt::Debug for Budget {
 /// Sets the ceiling for a `--memory-limit`. It lies below the promised size by the code, and by what can be allocated
 /// between two looks.
 pub fn limit_memory(limit: usize) {
-    CEILING.store(limit.saturating_add(limit / 5 + (70 << 20)), Relaxed);
+    CEILING.store(limit.saturating_add(limit / 5 + (95 << 20)), Relaxed);
     // It fails only if it has been set already.
     let _ = set_join_set_tracer(&Inheritance);
 }

@@ -45,7 +45,11 @@ fn widest_literals(plan: &LogicalPlan) -> Result<usize> {
                 Ok(if is_list { TreeNodeRecursion::Jump } else { TreeNodeRecursion::Continue })
             })
         })?;
-        widest = widest.max(if matches!(node, LogicalPlan::Values(_)) { 0 } else { bytes });
+        let is_once = || match node {
+            LogicalPlan::Projection(it) => matches!(*it.input, LogicalPlan::EmptyRelation(_)),
+            other => matches!(other, LogicalPlan::Values(_)),
+        };
+        widest = widest.max(if is_once() { 0 } else { bytes });
         Ok(TreeNodeRecursion::Continue)
     })?;
     Ok(widest)

@@ -26,6 +26,7 @@ pub(crate) const ALL: &[(&str, &str, Kind)] = &[
     ("execution.checkpointing.interval", "1 s", Kind::Duration),
     ("state.backend", "local", Kind::Choice(&["local", "remote"])),
     ("table.exec.state.ttl", "0", Kind::Duration),
+    ("table.exec.source.cdc-events-duplicate", "", Kind::Flag),
     ("table.exec.mini-batch.enabled", "true", Kind::Flag),
     ("table.exec.mini-batch.size", "", Kind::Number(1_000_000)),
     ("table.exec.mini-batch.allow-latency", "0", Kind::Duration),

@@ -18,10 +18,11 @@ use datafusion::logical_expr::execution_props::ExecutionProps;
 use datafusion::logical_expr::registry::{ExtensionTypeRegistryRef, MemoryExtensionTypeRegistry};
 use datafusion::logical_expr::{AggregateUDF, Expr, HigherOrderUDF, LogicalPlan, ScalarUDF, WindowUDF};
 use datafusion::physical_expr::PhysicalExpr;
+use datafusion::physical_expr::expressions::CaseExpr;
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_optimizer::optimizer::PhysicalOptimizer;
 use datafusion::physical_plan::ExecutionPlan;
-use datafusion::physical_plan::joins::HashJoinExec;
+use datafusion::physical_plan::joins::{HashJoinExec, NestedLoopJoinExec};
 use datafusion::physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner};
 use datafusion::prelude::SessionConfig;
 
@@ -54,7 +55,9 @@ impl PhysicalOptimizerRule for Checked {
         options: &ConfigOptions,
     ) -> datafusion::error::Result<Arc<dyn ExecutionPlan>> {
         checkpoint()?;
-        if self.name() == "FilterPushdown(Post)" && plan.exists(|node| Ok(misleads_filters(node.as_ref())))? {
+        if self.name() == "FilterPushdown(Post)" && plan.exists(|node| Ok(misleads_filters(node.as_ref())))?
+            || self.name() == "ProjectionPushdown" && plan.exists(|node| joins_by_cases(node.as_ref()))?
+        {
             return Ok(plan);
         } else if options.optimizer.prefer_hash_join {
             return self.0.optimize(plan, options);
@@ -83,6 +86,12 @@ fn misleads_filters(node: &dyn ExecutionPlan) -> bool {
             .any(|(key, _)| key.data_type(&join.left().schema()).is_ok_and(|it| it.is_floating() || it.is_nested()))
     };
     !schema.fields().iter().all(|field| names.insert(field.name())) || node.downcast_ref().is_some_and(has_float_key)
+}
+
+/// DataFusion computes parts of such a join's condition beforehand, for all rows, and heeds no CASE that guards them.
+fn joins_by_cases(node: &dyn ExecutionPlan) -> datafusion::error::Result<bool> {
+    let condition = node.downcast_ref().and_then(NestedLoopJoinExec::filter);
+    condition.map_or(Ok(false), |it| it.expression().exists(|part| Ok(part.is::<CaseExpr>())))
 }
 
 impl LeanSession {

@@ -17,12 +17,14 @@ use datafusion::execution::memory_pool::MemoryConsumer;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_expr::PhysicalExpr;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use datafusion::physical_plan::unnest::UnnestExec;
 use datafusion::physical_plan::windows::WindowAggExec;
 use datafusion::physical_plan::{
     DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties, replace_children_if_necessary,
 };
 use futures::{StreamExt, TryStreamExt};
 
+use crate::batch::bytes_in;
 use crate::budget::batch_bytes;
 use crate::{BATCH_ROWS, bytes_of, check_memory, make_room};
 
@@ -71,7 +73,10 @@ pub(crate) fn with_pauses(
         let multiplies = node.name().ends_with("JoinExec") || node.name() == "UnnestExec";
         let duty = match node.downcast_ref::<WindowAggExec>() {
             Some(window) => Duty::Buffered(window.window_expr().len()),
-            None if multiplies => Duty::Repeated(widest.clone()),
+            None if multiplies => {
+                let lists = node.downcast_ref().map(UnnestExec::list_column_indices).unwrap_or_default();
+                Duty::Repeated(widest.clone(), lists.iter().map(|it| it.index_in_input_schema).collect())
+            }
             None if paces_scans && node.children().is_empty() => {
                 return Ok(Transformed::yes(Arc::new(PacedExec(node, Duty::None)) as _));
             }
@@ -88,8 +93,8 @@ pub(crate) fn with_pauses(
 enum Duty {
     None,
     Wide(usize),
-    /// One of them may fill a whole batch.
-    Repeated(RowBytes),
+    /// One of them may fill a whole batch, but for these columns, which are taken apart.
+    Repeated(RowBytes, Vec<usize>),
     /// OVER holds them all, and computes so many calls.
     Buffered(usize),
 }
@@ -119,9 +124,13 @@ impl ExecutionPlan for PacedExec {
             Duty::None | Duty::Wide(_) => {
                 batches.map_ok(move |batch| futures::stream::iter(in_pieces(batch, most))).try_flatten().boxed()
             }
-            Duty::Repeated(widest) => batches
+            Duty::Repeated(widest, lists) => batches
                 .map(move |batch| {
-                    let bytes = batch.as_ref().map_or(0, |it| bytes_of(it) / it.num_rows().max(1));
+                    let repeated = |batch: &RecordBatch| {
+                        let columns = batch.columns().iter().enumerate().filter(|(place, _)| !lists.contains(place));
+                        columns.map(|(_, column)| bytes_in(column)).sum::<usize>() / batch.num_rows().max(1)
+                    };
+                    let bytes = batch.as_ref().map_or(0, repeated);
                     if bytes * most > batch_bytes() {
                         widest.fetch_max(bytes, Ordering::Relaxed);
                         make_room(2 * bytes * most)?;

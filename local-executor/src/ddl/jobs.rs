@@ -1,5 +1,6 @@
 //! Creating a job, and STOP, RESUME, ALTER and DROP JOB.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -8,7 +9,7 @@ use hopgate_manager::{self as manager, Body, Object};
 use hopgate_sql::{
     Dialect, JobChange, Name, Notice, OptionChanges, Options, Result, Settings, SqlError, SqlState, Write, apart,
 };
-use hopgate_streaming::{Job, JobState, MOST_RUNNING};
+use hopgate_streaming::{Job, JobState, MOST_RUNNING, Plan};
 
 use uuid::Uuid;
 
@@ -83,6 +84,22 @@ impl Change {
         Err(SqlState::ConfigurationLimitExceeded.error(problem).with_hint("Stop or drop a job."))
     }
 
+    /// For a job with no name, which may have been submitted twice by mistake.
+    fn check_no_twin(&self, record: &manager::Job, plan: &Plan, uses: &BTreeSet<Uuid>) -> Result<()> {
+        let words = |sql: &str| sql.split_whitespace().map(String::from).collect::<Vec<_>>();
+        let is_twin = |(object, other, job): &(&Arc<Object>, &manager::Job, &Arc<Job>)| {
+            let planned = || apart(async { self.engine.plan_job(&self.objects, other, &object.owner, Some(object)) });
+            is_running(other, job)
+                && (other.table, &other.columns, &object.reads) == (record.table, &record.columns, uses)
+                && (words(&other.sql) == words(&record.sql) || planned().is_ok_and(|it| it.plan.does_as(plan)))
+        };
+        let Some((twin, ..)) = self.objects.jobs().find(is_twin) else { return Ok(()) };
+        let name = if self.access().owns(twin) { format!(" as \"{}\"", twin.name) } else { String::new() };
+        Err(SqlState::DuplicateObject
+            .error(format!("the same job is running already{name}, and a second would write every row again"))
+            .with_hint("To run both, SET 'pipeline.name' to a name for this one."))
+    }
+
     async fn create_job(&mut self, id: Uuid, write: Write) -> Result<()> {
         let name = Some(self.settings.get("pipeline.name")?.1)
             .filter(|it| !it.is_empty())
@@ -96,6 +113,9 @@ impl Change {
         let Planned { plan, destination, uses } =
             apart(async { self.engine.plan_job(&self.objects, &record, &self.settings.role, None) })?;
         self.check_room_for_job(self.access().as_owner())?;
+        if name == id.to_string() {
+            self.check_no_twin(&record, &plan, &uses)?;
+        }
         if self.objects.jobs().count() >= MOST_JOBS {
             let spare = self
                 .objects
@@ -169,6 +189,9 @@ impl Change {
             }
         }
         let (Planned { plan, destination, uses }, is_stopped) = (plan(&record, within)?, record.stopped);
+        if !is_stopped && !is_running(old, job) && object.name == object.id.to_string() {
+            self.check_no_twin(&record, &plan, &uses)?;
+        }
         record.generation += 1;
         if record.widths.is_empty() {
             record.widths = objects.widths(&uses);

@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 
 use hopgate_manager::{self as manager, Body, Object};
-use hopgate_projections::{Definition, Orders, Projection, ProjectionOptions, Storage};
+use hopgate_projections::{Definition, Orders, Projection, ProjectionOptions, Retention, Storage};
+use hopgate_sql::time::Zone;
 use hopgate_sql::{Name, Notice, Options, Privilege, ProjectionChange, Result, SqlError, SqlState, parse_query};
 use hopgate_tables::{Residence, Table};
 use uuid::Uuid;
@@ -164,7 +165,10 @@ impl Change {
                 projection.follow().await.and_then(|()| projection.check_rebuild()).map(|()| record.generation += 1)?
             }
             ProjectionChange::Options(changes) => {
-                change_options(&mut record.options, changes, |it| ProjectionOptions::parse(it).map(drop))?
+                let is_given = |key: &str| changes.get(key).is_some_and(Option::is_some);
+                let zone = Retention::noted_zone(is_given, &self.settings.zone, &Zone::parse(&record.time_zone)?);
+                change_options(&mut record.options, changes, |it| ProjectionOptions::parse(it).map(drop))?;
+                record.options.extend(zone);
             }
             ProjectionChange::Refresh => return Err(SqlError::internal("REFRESH was taken for a change")),
         }

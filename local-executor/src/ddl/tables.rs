@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use hopgate_connectors::CONNECTOR;
 use hopgate_manager::{Body, Object};
-
+use hopgate_projections::Retention;
+use hopgate_sql::time::Zone;
 use hopgate_sql::{ColumnKind, Name, Result, SqlError, TableChange, TableDefinition};
 use hopgate_tables::Table;
 use uuid::Uuid;
@@ -33,8 +34,12 @@ impl Change {
         }
         self.check_connector(&definition)?;
         definition.columns.iter_mut().try_for_each(|column| column.resolve(self.settings.dialect_for(false)))?;
+        let zone =
+            Retention::noted_zone(|key| definition.options.contains_key(key), &self.settings.zone, &Zone::default());
+        definition.options.extend(zone);
         let (mut table, layout) = OpenTable::check(definition)?;
         let id = Uuid::new_v4();
+        table.keep_memo(&self.engine.warehouse, id);
         let location = layout.is_some().then(|| location(&name, id));
         if let Some((location, layout)) = location.as_ref().zip(layout) {
             let directory = self.engine.warehouse.join(location);
@@ -69,10 +74,14 @@ impl Change {
                     OpenTable::check(TableDefinition { options: Clone::clone(options), ..old.definition.clone() })
                         .map(drop)
                 };
+                let is_given = |key: &str| changes.get(key).is_some_and(Option::is_some);
+                let zone = Retention::noted_zone(is_given, &self.settings.zone, &Zone::default());
                 change_options(&mut definition.options, changes, check)?;
+                definition.options.extend(zone);
             }
         }
         let (mut table, layout) = OpenTable::check(definition)?;
+        table.keep_memo(&self.engine.warehouse, object.id);
         if let Some((files, layout)) = old.managed().zip(layout) {
             if table.zipper_options() != old.zipper_options() {
                 return self.convert(object, old, table, layout).await;

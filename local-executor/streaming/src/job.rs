@@ -104,7 +104,9 @@ impl Home {
     pub fn create(&self) -> Result<()> {
         match &self.remote {
             Some(remote) => remote.write_durably(Self::MARK, b""),
-            None => Location::Local(self.directory.clone()).create_directory(),
+            None => Location::Local(self.directory.clone())
+                .create_directory()
+                .and_then(|()| hopgate_tables::storage::make_private(&self.directory)),
         }
     }
 }

@@ -5,6 +5,8 @@ use std::time::Duration;
 use hopgate_sql::time::parse_duration;
 use hopgate_sql::{BATCH_ROWS, Result, Settings, SqlState, parse_bool};
 
+const REPEATS: &str = "table.exec.source.cdc-events-duplicate";
+
 #[derive(Debug, Clone)]
 pub(crate) struct Options {
     pub(crate) tasks: usize,
@@ -12,6 +14,8 @@ pub(crate) struct Options {
     pub(crate) checkpoint_interval: Duration,
     /// In milliseconds.
     pub(crate) ttl: Option<i64>,
+    /// Whether a topic may have a change twice. `None` leaves it to the plan.
+    pub(crate) has_repeats: Option<bool>,
     pub(crate) mini_batch: bool,
     /// The most that a source gives in one step.
     pub(crate) step_rows: usize,
@@ -38,6 +42,7 @@ impl Options {
             key_groups,
             checkpoint_interval: duration("execution.checkpointing.interval")?,
             ttl: Some(duration("table.exec.state.ttl")?.as_millis().min(1 << 50) as i64).filter(|ttl| *ttl > 0),
+            has_repeats: (!text(REPEATS)?.is_empty()).then(|| flag(REPEATS)).transpose()?,
             mini_batch: flag("table.exec.mini-batch.enabled")?,
             step_rows: number("table.exec.mini-batch.size")?.unwrap_or(8 * BATCH_ROWS * tasks.min(cores)),
             two_phase: Some(text("table.optimizer.agg-phase-strategy")?)

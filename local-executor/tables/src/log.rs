@@ -8,8 +8,7 @@ use std::sync::Arc;
 
 use datafusion::parquet::errors::ParquetError;
 use hopgate_sql::time::{MILLISECOND, Nanos};
-use hopgate_sql::{Result, SqlError, SqlState, apart};
-use object_store::PutMode;
+use hopgate_sql::{Result, SqlError, SqlState};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -21,8 +20,6 @@ use crate::{Commit, DataFile, Effect, Layout, Partition, Spans, Version, deletio
 /// The application under whose name a mark is committed.
 pub(crate) const MARK: &str = "hopgate";
 pub(crate) const DAYS: &str = "hopgate.days";
-/// The end of the name under which an entry is written on disk.
-pub(crate) const UNNAMED: &str = ".tmp";
 
 /// An entry begins with these two, and the checksum of all that follows it.
 const OPENING: &str = r#"{"commitInfo":{"#;
@@ -33,7 +30,11 @@ pub(crate) fn directory(table: &Location) -> Location {
 }
 
 fn entry(table: &Location, version: Version) -> Location {
-    directory(table).join(&format!("{:020}.json", version.0))
+    directory(table).join(&entry_name(version))
+}
+
+fn entry_name(version: Version) -> String {
+    format!("{:020}.json", version.0)
 }
 
 pub(crate) fn has(table: &Location, version: Version) -> Result<bool> {
@@ -173,20 +174,7 @@ impl Entry<'_> {
 /// Gives the entry its name, after its contents are on disk, unless that is taken. Gives the text that then has
 /// the name. The caller then syncs the directory.
 pub(crate) fn claim(table: &Location, version: Version, text: &str) -> Result<Vec<u8>> {
-    let named = entry(table, version);
-    let outcome = match (&named, directory(table).join(&format!(".{}{UNNAMED}", uuid::Uuid::new_v4().simple()))) {
-        (Location::Local(path), ref unnamed @ Location::Local(ref source)) => {
-            let linked = unnamed.write(text.as_bytes()).map(|()| std::fs::hard_link(source, path));
-            unnamed.clone().discard(Location::remove);
-            linked?.map_err(|error| SqlError::io(format_args!("write {named}"), &error))
-        }
-        (Location::S3(it), _) => {
-            it.on("write", apart(it.store.put_opts(&it.path, text.to_owned().into(), PutMode::Create.into()))).map(drop)
-        }
-        _ => Err(SqlError::internal("a log lies in two stores")),
-    };
-    // After an error, it may have been written even so.
-    outcome.map(|()| text.into()).or_else(|error| named.read().ok().flatten().ok_or(error))
+    directory(table).claim(&entry_name(version), text.as_bytes())
 }
 
 /// Removes an entry that may lie before the log's start, where another would take it for the last, unless it is needed.

@@ -143,8 +143,9 @@ impl Table {
             if let Some(checkpoint) = checkpoint {
                 table.trim(&logged, checkpoint, pinned, obsolete_by)?;
             }
-            let is_litter =
-                |(name, written): &&(String, Option<Nanos>)| name.ends_with(log::UNNAMED) && *written < Some(now - DAY);
+            let is_litter = |(name, written): &&(String, Option<Nanos>)| {
+                name.ends_with(crate::storage::UNNAMED) && *written < Some(now - DAY)
+            };
             logged
                 .iter()
                 .filter(is_litter)

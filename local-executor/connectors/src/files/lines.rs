@@ -46,7 +46,8 @@ impl Framing {
     }
 
     pub(super) fn reading(&self) -> String {
-        format!("{} {} {}", self.charset.map_or("", Encoding::name), self.skipped_lines, self.has_header)
+        let header = if self.has_header { "true, revision 2" } else { "false" };
+        format!("{} {} {header}", self.charset.map_or("", Encoding::name), self.skipped_lines)
     }
 }
 
@@ -141,6 +142,7 @@ pub(super) struct Blocks {
 impl Blocks {
     /// Reads up to the first record.
     pub(super) fn open(blob: Arc<Blob>, framing: &Framing, decoder: &Arc<Decoder>) -> Result<Self> {
+        let is_from_sink = super::sink::has_written(&blob.name);
         let mut blocks = Self {
             text: Text::open(blob, framing)?,
             unread: Vec::new(),
@@ -160,12 +162,13 @@ impl Blocks {
                 }
             };
             let (length, place) = (blocks.unread.len() - rest.len(), format!("line {}", blocks.line));
-            let is_blank = if framing.has_header { record.trim_ascii().is_empty() } else { decoder.is_blank(record) };
+            let is_filler = |byte: &u8| byte.is_ascii_whitespace() || b",;".contains(byte);
+            let is_blank = if framing.has_header { record.iter().all(is_filler) } else { decoder.is_blank(record) };
             let is_first = blocks.line > framing.skipped_lines && !is_blank;
             if length == 0 || is_first && !framing.has_header && !decoder.is_header(record) {
                 return Ok(blocks);
             } else if is_first && framing.has_header {
-                blocks.decoder = Arc::new(decoder.under(record).map_err(|error| error.within(place))?);
+                blocks.decoder = Arc::new(decoder.under(record, !is_from_sink).map_err(|error| error.within(place))?);
             } else if is_first && format.ignores_errors {
                 blocks.skipped = 1;
             } else if is_first {

@@ -18,6 +18,7 @@ use object_store::{GetOptions, ObjectMeta, ObjectStoreExt};
 use crate::options::invalid;
 
 const MOST_FILES: usize = 100_000;
+const LARGEST_DIGESTED: u64 = 256 << 20;
 
 /// A file as it was listed. Reading it fails once it has changed.
 pub(crate) struct Blob {
@@ -91,6 +92,11 @@ fn stamp(file: &Metadata) -> String {
     )
 }
 
+/// A stamp's size, or with no digest all but the time at which the file's mode, owner or links have changed.
+pub(super) fn essence(stamp: &str, has_digest: bool) -> Vec<&str> {
+    stamp.split(' ').take(if has_digest { 1 } else { 3 }).collect()
+}
+
 fn walk(path: &Path, partitions: &Fields, depth: usize, blobs: &mut Vec<Blob>) -> Result<()> {
     let failed = |error| SqlError::io(format_args!("read {}", path.display()), &error);
     let file = match std::fs::metadata(path) {
@@ -125,6 +131,18 @@ impl Blob {
         matches!(self.at, Location::Local(_))
     }
 
+    /// That of a local file that is not large. A store's own tag changes only with the contents.
+    pub(super) fn digest(&self) -> Result<Option<u64>> {
+        if !self.is_local() || self.size > LARGEST_DIGESTED {
+            return Ok(None);
+        }
+        let mut digest = xxhash_rust::xxh3::Xxh3::new();
+        for start in (0..self.size).step_by(1 << 20) {
+            digest.update(&self.read(start..self.size.min(start + (1 << 20)))?);
+        }
+        Ok(Some(digest.digest()))
+    }
+
     /// Reads to the end of `bytes`, with no copy between if it is local.
     pub(crate) fn append(&self, range: Range<u64>, bytes: &mut Vec<u8>) -> Result<()> {
         let Location::Local(path) = &self.at else {
@@ -134,7 +152,7 @@ impl Blob {
         let mut file = std::fs::File::open(path).map_err(failed)?;
         bytes.reserve(length as usize);
         let outcome = file.seek(SeekFrom::Start(range.start)).and_then(|_| (&file).take(length).read_to_end(bytes));
-        let is_same = stamp(&file.metadata().map_err(failed)?) == *self.stamp;
+        let is_same = essence(&stamp(&file.metadata().map_err(failed)?), false) == essence(&self.stamp, false);
         if is_same && outcome.map_err(failed)? as u64 == length { Ok(()) } else { Err(changed()) }
     }
 

@@ -2,7 +2,7 @@
 
 mod lines;
 mod listing;
-mod parquet;
+pub(crate) mod parquet;
 mod partitions;
 mod sink;
 
@@ -11,14 +11,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use datafusion::arrow::array::RecordBatch;
-use datafusion::arrow::datatypes::{DataType, FieldRef, Fields, SchemaRef, TimeUnit};
+use datafusion::arrow::datatypes::{DataType, FieldRef, Fields, Schema, SchemaRef, TimeUnit};
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::Expr;
 use hopgate_sql::time::ticks;
 use hopgate_sql::{Result, SqlError};
 use hopgate_tables::storage::Location;
+use parking_lot::Mutex;
 
-use crate::columns::{Columns, Origin, extended};
+use crate::columns::{Columns, Origin, extended, find, missing};
 use crate::extent::{Reader, failing, lazily};
 use crate::external::{Connector, Traits};
 use crate::formats::{Decoder, Format};
@@ -79,7 +80,8 @@ pub(crate) fn connect(given: &Given<'_>, columns: Columns) -> Result<(Arc<dyn Co
     let reading = text
         .as_ref()
         .map(|(format, framing)| format!("{}; {}; ", format.reading(), framing.reading()))
-        .unwrap_or_default();
+        // Format 1 read INT96 otherwise.
+        .unwrap_or_else(|| if columns.has_times() { "revision 2; " } else { "" }.into());
     let traits = Traits {
         interval: interval(given)?,
         reading: reading + &null_partition,
@@ -111,6 +113,7 @@ impl Connector for Files {
             Arc::new(Listing {
                 blobs: blobs.iter().map(|blob| (blob.name.clone(), blob.clone())).collect(),
                 files: self,
+                found: Mutex::default(),
             }),
         ))
     }
@@ -119,6 +122,27 @@ impl Connector for Files {
 struct Listing {
     files: Arc<Files>,
     blobs: HashMap<Arc<str>, Arc<Blob>>,
+    /// The columns that some Parquet file is known to have.
+    found: Mutex<Vec<String>>,
+}
+
+impl Listing {
+    fn blob(&self, part: &Part) -> Result<&Arc<Blob>> {
+        self.blobs.get(&part.key).ok_or_else(|| SqlError::internal("a file was not listed"))
+    }
+
+    /// A column that one file lacks may have been added later. One that all lack is a mistake.
+    fn has_column(&self, name: &str) -> bool {
+        let mut found = self.found.lock();
+        if find(found.iter(), name).is_none() {
+            let mut blobs: Vec<_> = self.blobs.values().collect();
+            blobs.sort_by_key(|blob| -blob.modified);
+            let mut files = blobs.into_iter().filter_map(|blob| Parquet::open(blob.clone(), &Fields::empty()).ok());
+            let Some(file) = files.find(|file| find(file.names(), name).is_some()) else { return false };
+            found.extend(file.names().cloned());
+        }
+        true
+    }
 }
 
 /// A file that is being read, with the values that all its rows share.
@@ -128,11 +152,19 @@ struct File {
 }
 
 impl Reader for Listing {
+    fn digest(&self, part: &Part, _: &Schema) -> Result<Option<u64>> {
+        self.blob(part)?.digest().map_err(|error| error.within(&part.key))
+    }
+
+    fn essence<'a>(&self, stamp: &'a str, has_digest: bool) -> Vec<&'a str> {
+        listing::essence(stamp, has_digest)
+    }
+
     fn read(self: Arc<Self>, parts: Vec<Part>, schema: SchemaRef, conditions: &[Expr]) -> Result<Pieces> {
         let (wanted, shared) = self.files.columns.divide(&schema);
         let (sieve, mut files) = (partitions::Sieve::new(&shared, conditions)?, Vec::new());
         for part in parts {
-            let blob = self.blobs.get(&part.key).ok_or_else(|| SqlError::internal("a file was not listed"))?.clone();
+            let blob = self.blob(&part)?.clone();
             let constants = shared
                 .iter()
                 .map(|(field, origin)| Ok((field.name().clone(), self.files.constant(&blob, field, origin)?)));
@@ -143,7 +175,7 @@ impl Reader for Listing {
         Ok(Box::new(files.into_iter().flat_map(move |file| {
             let pieces = match &text {
                 Some((decoder, framing)) => file.clone().text(decoder, framing),
-                None => file.clone().parquet(&wanted),
+                None => file.parquet(&wanted, &self),
             };
             pieces.unwrap_or_else(|error| Box::new(std::iter::once(failing(error.within(&file.blob.name)))))
         })))
@@ -194,10 +226,17 @@ impl File {
         })))
     }
 
-    fn parquet(self: Arc<Self>, wanted: &Fields) -> Result<Pieces> {
-        let parquet = Arc::new(Parquet::open(self.blob.clone(), wanted)?);
+    fn parquet(&self, wanted: &Fields, others: &Listing) -> Result<Pieces> {
+        let (parquet, mut constants) = (Arc::new(Parquet::open(self.blob.clone(), wanted)?), self.constants.clone());
+        for name in wanted.iter().map(|it| it.name()).filter(|name| find(parquet.names(), name).is_none()) {
+            if !others.has_column(name) {
+                return Err(missing(name, parquet.names()));
+            }
+            constants.push((name.clone(), ScalarValue::Null));
+        }
+        let file = Arc::new(Self { blob: self.blob.clone(), constants });
         Ok(Box::new((0..parquet.groups()).map(move |group| {
-            let (file, parquet) = (self.clone(), parquet.clone());
+            let (file, parquet) = (file.clone(), parquet.clone());
             lazily(move || {
                 let batches = parquet.read(group).map_err(|error| error.within(&file.blob.name))?;
                 Ok(batches.map(move |batch| file.chunk(batch.map(|batch| (batch, 0)))))

@@ -1,21 +1,24 @@
 //! A Parquet file, a row group at a time. Only the bytes of the wanted columns and fields are fetched.
 
+use std::cell::RefCell;
 use std::sync::Arc;
 
 use datafusion::arrow::array::RecordBatch;
-use datafusion::arrow::datatypes::{DataType, Fields};
+use datafusion::arrow::compute::{CastOptions, cast_with_options};
+use datafusion::arrow::datatypes::{DataType, Fields, Schema, TimeUnit};
 use datafusion::parquet::arrow::ProjectionMask;
 use datafusion::parquet::arrow::arrow_reader::{
     ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder,
 };
+use datafusion::parquet::basic::Type;
 use datafusion::parquet::errors::ParquetError;
-use hopgate_sql::{BATCH_ROWS, Result, SqlError, SqlState};
+use hopgate_sql::{BATCH_ROWS, Result, SqlError, SqlState, map_leaves};
 use hopgate_tables::storage::Input;
 
 use super::Blob;
-use crate::columns::{find, missing};
+use crate::columns::{batch, find, holds};
 
-fn unreadable(error: impl Into<Box<dyn std::error::Error>>) -> SqlError {
+pub(crate) fn unreadable(error: impl Into<Box<dyn std::error::Error>>) -> SqlError {
     let error = error.into();
     match error.downcast_ref() {
         Some(ParquetError::External(cause)) if let Some(own) = cause.downcast_ref::<SqlError>() => own.clone(),
@@ -28,10 +31,37 @@ fn input(blob: &Arc<Blob>) -> Input {
     Input::ranged(blob.size, move |range| blob.read(range))
 }
 
+/// A file's metadata, in which INT96 has this unit, and whether it has any. In nanoseconds it wraps after 2262.
+pub(crate) fn with_int96(
+    metadata: ArrowReaderMetadata,
+    unit: TimeUnit,
+) -> Result<(ArrowReaderMetadata, bool), ParquetError> {
+    let leaves = metadata.parquet_schema().columns();
+    if leaves.iter().all(|leaf| leaf.physical_type() != Type::INT96) {
+        return Ok((metadata, false));
+    }
+    let plain = ArrowReaderOptions::new().with_skip_arrow_metadata(true);
+    let (inferred, leaves) =
+        (ArrowReaderMetadata::try_new(metadata.metadata().clone(), plain.clone())?, RefCell::new(leaves.iter()));
+    let retyped = |leaf: &DataType| match leaves.borrow_mut().next().map(|it| it.physical_type()) {
+        Some(Type::INT96) => DataType::Timestamp(unit, None),
+        _ => leaf.clone(),
+    };
+    let fields = inferred
+        .schema()
+        .fields()
+        .iter()
+        .map(|it| it.as_ref().clone().with_data_type(map_leaves(it.data_type(), &retyped)));
+    let options = plain.with_schema(Arc::new(Schema::new(fields.collect::<Fields>())));
+    ArrowReaderMetadata::try_new(metadata.metadata().clone(), options).map(|it| (it, true))
+}
+
 pub(crate) struct Parquet {
     blob: Arc<Blob>,
     metadata: ArrowReaderMetadata,
     leaves: Vec<usize>,
+    /// If columns that want nanoseconds may be INT96: their names, and the metadata to read them by.
+    finer: Option<(Vec<String>, ArrowReaderMetadata)>,
 }
 
 /// Whether a leaf at this path is needed for these fields.
@@ -43,23 +73,51 @@ fn is_needed(path: &[String], fields: &Fields) -> bool {
     })
 }
 
+/// Takes these columns from the same rows in nanoseconds, unless they do not fit there.
+fn refined(coarse: RecordBatch, fine: RecordBatch, names: &[String]) -> Result<RecordBatch> {
+    let columns = coarse.schema_ref().fields().iter().enumerate().map(|(place, field)| {
+        let (name, [coarse, fine]) = (field.name().clone(), [&coarse, &fine].map(|it| it.column(place).clone()));
+        if find(names.iter(), &name).is_none() {
+            return Ok((name, coarse));
+        }
+        let checked =
+            cast_with_options(&coarse, fine.data_type(), &CastOptions { safe: false, ..CastOptions::default() });
+        let beyond = format!("column \"{name}\": a time is beyond the range of TIMESTAMP(9)");
+        checked
+            .map(|_| (name, fine))
+            .map_err(|_| SqlState::DataException.error(beyond).with_hint("Declare it as TIMESTAMP(6)."))
+    });
+    batch(columns.collect::<Result<Vec<_>>>()?, coarse.num_rows())
+}
+
 impl Parquet {
+    /// It leaves out those of the `wanted` columns that it lacks.
     pub(crate) fn open(blob: Arc<Blob>, wanted: &Fields) -> Result<Self> {
-        let metadata = ArrowReaderMetadata::load(&input(&blob), ArrowReaderOptions::new());
-        let metadata = metadata.map_err(unreadable)?;
+        let stored = ArrowReaderMetadata::load(&input(&blob), ArrowReaderOptions::new()).map_err(unreadable)?;
+        let (metadata, has_int96) = with_int96(stored.clone(), TimeUnit::Microsecond).map_err(unreadable)?;
         let (names, paths) =
             (metadata.schema().fields().iter().map(|it| it.name()), metadata.parquet_schema().columns());
         let mut leaves: Vec<_> =
             (0..paths.len()).filter(|leaf| is_needed(paths[*leaf].path().parts(), wanted)).collect();
-        for field in wanted {
-            let root = find(names.clone(), field.name()).ok_or_else(|| missing(field.name(), names.clone()))?;
+        for root in wanted.iter().filter_map(|field| find(names.clone(), field.name())) {
             let mut own = (0..paths.len()).filter(|leaf| metadata.parquet_schema().get_column_root_idx(*leaf) == root);
             // A ROW that has none of the wanted fields still tells where it is NULL.
             if !own.clone().any(|leaf| leaves.contains(&leaf)) {
                 leaves.extend(own.next());
             }
         }
-        Ok(Self { blob, leaves, metadata })
+        let is_fine = |it: &DataType| matches!(it, DataType::Timestamp(TimeUnit::Nanosecond, _));
+        let fine: Vec<_> = wanted
+            .iter()
+            .filter(|it| has_int96 && holds(it.data_type(), is_fine))
+            .map(|it| it.name().clone())
+            .collect();
+        let finer = (!fine.is_empty()).then(|| with_int96(stored, TimeUnit::Nanosecond).map(|it| (fine, it.0)));
+        Ok(Self { blob, leaves, metadata, finer: finer.transpose().map_err(unreadable)? })
+    }
+
+    pub(crate) fn names(&self) -> impl Iterator<Item = &String> + Clone {
+        self.metadata.schema().fields().iter().map(|it| it.name())
     }
 
     pub(crate) fn groups(&self) -> usize {
@@ -67,12 +125,28 @@ impl Parquet {
     }
 
     pub(crate) fn read(&self, group: usize) -> Result<impl Iterator<Item = Result<RecordBatch>> + use<>> {
-        let columns = self.leaves.iter().map(|leaf| self.metadata.metadata().row_group(group).column(*leaf));
-        let fetched = input(&self.blob).with_columns(columns)?;
-        let reader = ParquetRecordBatchReaderBuilder::new_with_metadata(fetched, self.metadata.clone())
-            .with_projection(ProjectionMask::leaves(self.metadata.parquet_schema(), self.leaves.iter().copied()))
-            .with_row_groups(vec![group])
-            .with_batch_size(BATCH_ROWS);
-        Ok(reader.build().map_err(unreadable)?.map(|batch| batch.map_err(unreadable)))
+        let read = |metadata| read_group(input(&self.blob), metadata, &self.leaves, group);
+        let mut finer =
+            self.finer.as_ref().map(|(names, metadata)| read(metadata).map(|it| (names.clone(), it))).transpose()?;
+        Ok(read(&self.metadata)?.map(move |batch| {
+            match finer.as_mut().and_then(|(names, it)| Some((names, it.next()?))) {
+                Some((names, fine)) => refined(batch?, fine?, names),
+                None => batch,
+            }
+        }))
     }
+}
+
+pub(crate) fn read_group(
+    input: Input,
+    metadata: &ArrowReaderMetadata,
+    leaves: &[usize],
+    group: usize,
+) -> Result<impl Iterator<Item = Result<RecordBatch>> + use<>> {
+    let fetched = input.with_columns(leaves.iter().map(|leaf| metadata.metadata().row_group(group).column(*leaf)))?;
+    let reader = ParquetRecordBatchReaderBuilder::new_with_metadata(fetched, metadata.clone())
+        .with_projection(ProjectionMask::leaves(metadata.parquet_schema(), leaves.iter().copied()))
+        .with_row_groups(vec![group])
+        .with_batch_size(BATCH_ROWS);
+    Ok(reader.build().map_err(unreadable)?.map(|batch| batch.map_err(unreadable)))
 }

@@ -9,9 +9,11 @@ use datafusion::logical_expr::Expr;
 use datafusion::physical_expr::PhysicalExpr;
 use hopgate_sql::time::Zone;
 use hopgate_sql::{Result, SqlState, compile, from_text};
-use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str};
+use percent_encoding::percent_decode_str;
 
 use crate::columns::{Origin, batch, conform_batch};
+
+const HIVE_NULL: &str = "__HIVE_DEFAULT_PARTITION__";
 
 pub(super) fn is_key_of(key: &str, field: &FieldRef) -> bool {
     percent_decode_str(key).decode_utf8_lossy().eq_ignore_ascii_case(field.name())
@@ -24,7 +26,7 @@ pub(super) fn value(path: &str, field: &FieldRef, null: &str) -> Result<ScalarVa
             .error(format!("it is in no directory {}=…, though the table is partitioned by that", field.name()))
     })?;
     let text = percent_decode_str(text).decode_utf8_lossy();
-    let text = Some(&*text).filter(|text| *text != null && *text != "__HIVE_DEFAULT_PARTITION__");
+    let text = Some(&*text).filter(|text| *text != null && *text != HIVE_NULL);
     let value = from_text(StringArray::from(vec![text]), field.data_type(), &Zone::default());
     Ok(ScalarValue::try_from_array(
         &value.map_err(|error| error.within(format_args!("column \"{}\"", field.name())))?,
@@ -32,11 +34,19 @@ pub(super) fn value(path: &str, field: &FieldRef, null: &str) -> Result<ScalarVa
     )?)
 }
 
-/// The directory for a value's text.
-pub(super) fn directory(column: &str, text: Option<&str>, null: &str) -> String {
-    const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
-    let escaped = |text| percent_encoding::utf8_percent_encode(text, ESCAPED);
-    format!("{}={}", escaped(column), escaped(text.unwrap_or(null)))
+/// The directory for a value's text. Flink finds it only if no more is escaped than this.
+pub(super) fn directory(column: &str, text: Option<&str>, null: &str) -> Result<String> {
+    let escape = |it: char| match it.is_ascii_control() || "\"#%'*/:=?\\{}[]^".contains(it) {
+        true => format!("%{:02X}", u32::from(it)),
+        false => it.into(),
+    };
+    let escaped = |text: &str| text.chars().map(escape).collect::<String>();
+    match text {
+        Some(text) if ["", null, HIVE_NULL].contains(&text) => Err(SqlState::DataException
+            .error(format!("column \"{column}\": no directory can be named for the value \"{text}\""))
+            .with_hint("Make it NULL with NULLIF, or give it another value.")),
+        _ => Ok(format!("{}={}", escaped(column), escaped(text.unwrap_or(null)))),
+    }
 }
 
 /// The conditions that read only what all rows of a file share.

@@ -55,13 +55,19 @@ fn hidden(directory: &Location, name: &str) -> Location {
     directory.join(&format!(".{name}.inprogress"))
 }
 
+/// Whether a file has a name that a sink gives. Its lines of nothing but delimiters are rows, and no spreadsheet's padding.
+pub(super) fn has_written(path: &str) -> bool {
+    let label = path.rsplit('/').next().and_then(|name| name.strip_prefix("part-")).unwrap_or_default();
+    label.bytes().filter(|it| *it != b'-').take_while(u8::is_ascii_hexdigit).count() > 32
+}
+
 fn failed(error: impl Into<std::io::Error>) -> SqlError {
     SqlError::io("write a file", &error.into())
 }
 
 impl FileSink {
     pub(super) fn new(files: Arc<Files>, label: &str) -> Result<Self> {
-        let record = Arc::new(Schema::new(files.columns.with(&Origin::Record)));
+        let record = Arc::new(Schema::new(files.columns.as_declared(&files.columns.with(&Origin::Record))));
         if record.fields().is_empty() || files.text.as_ref().is_some_and(|(_, framing)| !framing.is_writable()) {
             return Err(SqlError::unsupported("writing files with a charset, with lines to skip, or with no columns"));
         }
@@ -75,7 +81,7 @@ impl FileSink {
         Ok(Self {
             label: label.into(),
             record,
-            partitions: files.columns.partitions(),
+            partitions: files.columns.as_declared(&files.columns.partitions()),
             files,
             open: BTreeMap::new(),
             hidden: Vec::new(),
@@ -137,7 +143,7 @@ impl FileSink {
             _ => Writer::Plain(BufWriter::with_capacity(64 << 10, output)),
         };
         if framing.has_header {
-            writer.line(&format.header()?)?;
+            writer.line(&format.header(self.record.fields())?)?;
         }
         Ok(writer)
     }
@@ -146,7 +152,7 @@ impl FileSink {
 impl Sink for FileSink {
     fn write(&mut self, batch: &RecordBatch, _: Option<&[Change]>) -> Result<()> {
         let keys = conform_batch(batch, &Arc::new(Schema::new(self.partitions.clone())))?;
-        let keys = keys.columns().iter().map(texts).collect::<Result<Vec<_>>>()?;
+        let keys = keys.columns().iter().map(|it| texts(it, true)).collect::<Result<Vec<_>>>()?;
         let mut groups: BTreeMap<Vec<_>, Vec<u32>> = BTreeMap::new();
         let values = |row| keys.iter().map(move |key| key.is_valid(row).then(|| key.value(row)));
         for run in (0..batch.num_rows()).collect::<Vec<_>>().chunk_by(|a, b| values(*a).eq(values(*b))) {
@@ -157,7 +163,10 @@ impl Sink for FileSink {
             let named = self.partitions.iter().zip(values);
             let path =
                 named.map(|(column, text)| partitions::directory(column.name(), text, &self.files.null_partition));
-            self.append(path.collect::<Vec<_>>().join("/"), &take_record_batch(&batch, &UInt32Array::from(rows))?)?;
+            self.append(
+                path.collect::<Result<Vec<_>>>()?.join("/"),
+                &take_record_batch(&batch, &UInt32Array::from(rows))?,
+            )?;
         }
         Ok(())
     }

@@ -2,9 +2,11 @@
 
 use std::borrow::Cow;
 
+use datafusion::arrow::datatypes::DataType;
 use hopgate_sql::{Result, SqlError, SqlState};
 use memchr::{memchr, memchr2, memchr3};
 
+use super::mending::fits;
 use super::values::Builder;
 use super::{Decoder, Format};
 use crate::options::{Given, invalid};
@@ -12,6 +14,8 @@ use crate::options::{Given, invalid};
 #[derive(Debug, Clone)]
 pub(crate) struct Csv {
     pub(super) delimiter: u8,
+    is_delimiter_given: bool,
+    pub(super) element_delimiter: String,
     /// Without quotes it is a line break, which is in no record.
     pub(crate) quote: u8,
     escape: u8,
@@ -20,6 +24,23 @@ pub(crate) struct Csv {
 
 fn malformed(problem: impl Into<String>) -> SqlError {
     SqlState::BadCopyFileFormat.error(problem)
+}
+
+/// What spreadsheets have in the place of a comma.
+pub(crate) const OTHER_DELIMITERS: [u8; 3] = *b";\t|";
+
+/// Whether it is an ARRAY or a ROW that Flink's CSV can hold. Any other is JSON there.
+pub(super) fn has_elements(data_type: &DataType) -> bool {
+    match data_type {
+        DataType::List(item) => !item.data_type().is_nested(),
+        DataType::Struct(fields) => fields.iter().all(|it| !it.data_type().is_nested()),
+        _ => false,
+    }
+}
+
+/// Whether a field looks like JSON, or like an array of Postgres.
+pub(super) fn is_enclosed(text: &str) -> bool {
+    matches!(text.trim_ascii().as_bytes(), [b'[', .., b']'] | [b'{', .., b'}'])
 }
 
 /// Another separator, if that would give a line so many fields.
@@ -46,11 +67,24 @@ impl Csv {
             return Err(invalid("the field delimiter cannot be the quote character"));
         }
         let null = given.get(&format!("{prefix}null-literal")).map(String::from);
-        Ok(Self { delimiter, quote, escape: character("escape-character", quote)?, null })
+        let element_delimiter = given.get(&format!("{prefix}array-element-delimiter")).unwrap_or(";").to_owned();
+        if element_delimiter.is_empty() {
+            return Err(invalid(format!("the option \"{prefix}array-element-delimiter\" cannot be empty")));
+        }
+        let is_delimiter_given = given.get(&format!("{prefix}field-delimiter")).is_some();
+        Ok(Self {
+            delimiter,
+            is_delimiter_given,
+            element_delimiter,
+            quote,
+            escape: character("escape-character", quote)?,
+            null,
+        })
     }
 
     pub(super) fn reading(&self) -> String {
-        format!("{} {} {} {}", self.delimiter, self.quote, self.escape, self.null.as_deref().unwrap_or("\n"))
+        let elements = Some(self.element_delimiter.as_str()).filter(|it| *it != ";").unwrap_or_default();
+        format!("{} {} {} {}{elements}", self.delimiter, self.quote, self.escape, self.null.as_deref().unwrap_or("\n"))
     }
 
     /// How long a quoted field is, up to and with its closing quote. `None` if the bytes end first.
@@ -114,8 +148,14 @@ impl Csv {
         Some(text.into())
     }
 
-    /// Adds the field at this place to a record.
-    pub(super) fn write(&self, place: usize, field: Option<&[u8]>, record: &mut Vec<u8>) -> Result<()> {
+    /// Adds the field at this place to a record. An empty one is NULL, unless it `is_string` or has quotes.
+    pub(super) fn write(
+        &self,
+        place: usize,
+        field: Option<&[u8]>,
+        is_string: bool,
+        record: &mut Vec<u8>,
+    ) -> Result<()> {
         record.extend((place > 0).then_some(self.delimiter));
         let null = self.null.as_deref().map(str::as_bytes);
         let is_plain = |text: &[u8]| {
@@ -123,7 +163,9 @@ impl Csv {
         };
         match field {
             None => record.extend(null.unwrap_or_default()),
-            Some(plain) if field != null && is_plain(plain) => record.extend_from_slice(plain),
+            Some(plain) if field != null && is_plain(plain) && (is_string || !plain.is_empty()) => {
+                record.extend_from_slice(plain)
+            }
             Some(_) if self.quote == b'\n' => return Err(malformed("a value needs quotes, and the table has none")),
             Some(text) => {
                 record.push(self.quote);
@@ -163,6 +205,42 @@ impl Csv {
         }
     }
 
+    /// In quotes, an empty field is an ARRAY or BYTES with nothing in it.
+    fn push(&self, field: &str, column: &mut Builder, format: &Format) -> Result<()> {
+        let (text, data_type) = (self.unquoted(field), column.field.data_type());
+        let is_null = match text.as_deref() {
+            None => self.null.as_deref() == Some(field) || field.is_empty() && !column.is_string(),
+            Some(text) => {
+                text.is_empty() && !matches!(data_type, DataType::Utf8 | DataType::Binary | DataType::List(_))
+            }
+        };
+        if is_null {
+            column.push_null();
+            return Ok(());
+        }
+        column.push(text.as_deref().unwrap_or(field), format)
+    }
+
+    /// A field that is missing, or does not fit its column, is NULL.
+    pub(super) fn read_mended(
+        &self,
+        record: &str,
+        targets: &[Option<usize>],
+        columns: &mut [Builder],
+        format: &Format,
+    ) -> Result<()> {
+        let mut rest = Some(record);
+        for target in targets {
+            let field = self.field(&mut rest)?;
+            let Some(column) = target.map(|index| &mut columns[index]) else { continue };
+            match field.filter(|field| fits(&column.field, |probe| self.push(field, probe, format))) {
+                Some(field) => self.push(field, column, format)?,
+                None => column.push_null(),
+            }
+        }
+        rest.map_or(Ok(()), |_| Err(malformed("there are too many fields")))
+    }
+
     pub(super) fn read(
         &self,
         record: &str,
@@ -175,13 +253,7 @@ impl Csv {
             for target in targets {
                 let Some(field) = self.field(&mut rest)? else { return Ok(false) };
                 let Some(column) = target.map(|index| &mut columns[index]) else { continue };
-                match self.unquoted(field) {
-                    None if self.null.as_deref() == Some(field) => column.push_null(),
-                    text => match text.as_deref().unwrap_or(field) {
-                        "" if !column.is_string() => column.push_null(),
-                        text => column.push(text, format).map_err(|error| column.named(error))?,
-                    },
-                }
+                self.push(field, column, format).map_err(|error| column.named(error))?;
             }
             Ok(rest.is_none())
         };
@@ -204,7 +276,9 @@ impl Decoder {
     pub(crate) fn is_blank(&self, line: &[u8]) -> bool {
         match &self.format.csv {
             Some(csv) => {
-                self.targets.len() > 1 && line.iter().all(|byte| byte.is_ascii_whitespace() && *byte != csv.delimiter)
+                let is_filler =
+                    |byte: &u8| if *byte == csv.delimiter { self.skips_empty_rows } else { byte.is_ascii_whitespace() };
+                self.targets.len() > 1 && line.iter().all(is_filler)
             }
             None => line.trim_ascii().is_empty(),
         }
@@ -217,8 +291,19 @@ impl Decoder {
         !names.is_empty() && self.format.declared.iter().all(|field| names.contains(&field.name().to_lowercase()))
     }
 
-    /// The decoder for the records under this header.
-    pub(crate) fn under(&self, header: &[u8]) -> Result<Self> {
+    /// The decoder for the records under this header. With no delimiter given, it is the one that gives the columns.
+    pub(crate) fn under(&self, header: &[u8], skips_empty_rows: bool) -> Result<Self> {
+        let with = |delimiter| {
+            let mut decoder = Self { skips_empty_rows, ..self.clone() };
+            decoder.format.csv.iter_mut().for_each(|csv| csv.delimiter = delimiter);
+            decoder.by_names(header)
+        };
+        let Some(csv) = &self.format.csv else { return Ok(self.clone()) };
+        let mut others = OTHER_DELIMITERS.into_iter().filter(|it| !csv.is_delimiter_given && *it != csv.quote);
+        with(csv.delimiter).or_else(|error| others.find_map(|it| with(it).ok()).ok_or(error))
+    }
+
+    fn by_names(&self, header: &[u8]) -> Result<Self> {
         let (Some(csv), format, header) = (&self.format.csv, &self.format, String::from_utf8_lossy(header)) else {
             return Ok(self.clone());
         };

@@ -10,6 +10,7 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use super::Decoder;
+use super::debezium::Encodings;
 use crate::Change;
 use crate::options::{Given, invalid};
 
@@ -30,6 +31,7 @@ struct Debezium<'a> {
     after: Option<&'a RawValue>,
     /// All of the above, in a record that has its schema with it.
     payload: Option<Box<Debezium<'a>>>,
+    schema: Option<&'a RawValue>,
 }
 
 #[derive(Deserialize)]
@@ -78,10 +80,12 @@ impl Envelope {
         })
     }
 
-    fn open<'a>(&self, record: &'a [u8]) -> Result<Rows<'a>> {
+    /// Gives the record's `schema` too, if it has one.
+    fn open<'a>(&self, record: &'a [u8], schema: &mut &'a str) -> Result<Rows<'a>> {
         let row = |change, raw: &'a RawValue| (change, Cow::from(raw.get()));
         let Self::Canal(patterns) = self else {
             let mut event: Debezium<'a> = serde_json::from_slice(record).map_err(malformed)?;
+            *schema = event.schema.map_or("", RawValue::get);
             let Debezium { op, before, after, .. } = event.payload.take().map_or(event, |inner| *inner);
             return match (op.as_deref(), before, after) {
                 (Some("c" | "r"), _, Some(after)) => Ok(vec![row(Change::Insert, after)]),
@@ -141,9 +145,15 @@ impl Decoder {
         place: &dyn Fn(usize) -> String,
     ) -> Result<Opened> {
         let (mut rows, mut skipped) = (Vec::new(), 0);
+        let (mut schema, mut known) = ("", ("", Encodings::default()));
         for (index, record) in records.iter().enumerate() {
-            match envelope.open(record) {
-                Ok(own) => rows.extend(own.into_iter().map(|(change, text)| (change, index, text))),
+            match envelope.open(record, &mut schema) {
+                Ok(own) => {
+                    if schema != known.0 {
+                        known = (schema, Encodings::new(schema, &self.format.declared));
+                    }
+                    rows.extend(own.into_iter().map(|(change, text)| (change, index, known.1.spelt(text))))
+                }
                 Err(error) if self.format.ignores_errors && error.state == SqlState::InvalidTextRepresentation => {
                     skipped += 1
                 }

@@ -56,6 +56,10 @@ pub(super) fn read(text: &str, row: usize, columns: &mut [Builder], format: &For
     })
 }
 
+pub(super) fn read_value(text: &str, column: &mut Builder, format: &Format) -> Result<()> {
+    Context::run(format, text, |reader, context| value(reader, column, context))
+}
+
 /// Reads an ARRAY, ROW or MAP that stands as text in a field.
 pub(super) fn read_nested(text: &str, column: &mut Builder, format: &Format) -> Result<()> {
     let (Values::List(lengths, items), true) = (&mut column.values, text.starts_with('{')) else {

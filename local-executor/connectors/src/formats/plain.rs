@@ -105,6 +105,11 @@ impl Decoder {
         }
     }
 
+    fn starts_blank(&self, text: &str) -> bool {
+        !text.starts_with(|it: char| it.is_ascii_alphanumeric())
+            && self.is_blank(text.lines().next().unwrap_or_default().as_bytes())
+    }
+
     /// The first lines of such a text, and their length.
     pub(crate) fn plain(&self, text: &str) -> Option<(RecordBatch, usize)> {
         let columns = self.fields.iter().map(|field| {
@@ -130,6 +135,7 @@ impl Decoder {
         let (mut columns, mut at, mut rows) = (columns.collect::<Option<Vec<_>>>()?, 0, 0);
         while at < text.len() && rows < BATCH_ROWS {
             at = match &self.format.csv {
+                Some(_) if self.skips_empty_rows && self.starts_blank(&text[at..]) => None,
                 Some(csv) => fields(text, at, csv, &self.targets, &mut columns, &self.format),
                 None => members(text, at, rows, &mut columns, &self.format),
             }?;

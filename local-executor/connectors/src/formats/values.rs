@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
 use datafusion::arrow::array::{
     ArrayRef, Date32Array, Float64Array, Int64Array, ListArray, MapArray, NullBufferBuilder, StringBuilder, StructArray,
 };
@@ -12,6 +14,8 @@ use hopgate_sql::time::{DAY, FOUR_DIGIT_YEARS, MILLISECOND, Nanos, Zone, parse_a
 use hopgate_sql::{Result, SqlError, SqlState, convert_array, from_text, type_name};
 
 use super::Format;
+use super::csv::{Csv, has_elements, is_enclosed};
+use super::encoder::hexadecimal;
 use crate::columns::null_violation;
 
 pub(super) struct Builder {
@@ -78,6 +82,13 @@ impl Builder {
     pub(super) fn push(&mut self, text: &str, format: &Format) -> Result<()> {
         let (field, trimmed) = (&self.field, text.trim_ascii());
         match &mut self.values {
+            // Format 1 wrote `\x` and hexadecimal digits, which no base64 begins with.
+            Values::Text(texts) if *field.data_type() == DataType::Binary && !trimmed.starts_with("\\x") => {
+                let hint = "BYTES are base64. To read them as text, declare a STRING.";
+                texts.append_value(hexadecimal(
+                    &STANDARD.decode(trimmed).map_err(|_| invalid(field, text).with_hint(hint))?,
+                ))
+            }
             Values::Text(texts) => texts.append_value(text),
             Values::Double(values) => values.push(trimmed.parse().map_err(|_| invalid(field, text))?),
             Values::Whole(values) => values.push(match field.data_type() {
@@ -88,7 +99,45 @@ impl Builder {
                 DataType::Date32 => time(field, trimmed, format)?.0.div_euclid(DAY) as i64,
                 _ => trimmed.parse().ok().or_else(|| whole(trimmed)).ok_or_else(|| invalid(field, text))?,
             }),
+            _ if let Some(csv) =
+                format.csv.as_ref().filter(|_| has_elements(field.data_type()) && !is_enclosed(trimmed)) =>
+            {
+                return self.push_elements(text, csv, format);
+            }
             _ => return super::json::read_nested(trimmed, self, format),
+        }
+        self.nulls.append_non_null();
+        Ok(())
+    }
+
+    /// An ARRAY or a ROW as Flink's CSV has it.
+    fn push_elements(&mut self, text: &str, csv: &Csv, format: &Format) -> Result<()> {
+        let elements: Vec<_> = text.split(&csv.element_delimiter).filter(|_| !text.is_empty()).collect();
+        let declared = format.declared.find(self.field.name()).map(|(_, it)| it.data_type());
+        let push = |column: &mut Self, text: &str| match csv.null.as_deref() == Some(text)
+            || text.is_empty() && !column.is_string()
+        {
+            true => {
+                column.push_null();
+                Ok(())
+            }
+            false => column.push(text, format),
+        };
+        match &mut self.values {
+            Values::List(lengths, items) => {
+                elements.iter().try_for_each(|text| push(items, text))?;
+                lengths.push(elements.len());
+            }
+            // It has only those of the declared fields that are wanted.
+            Values::Row(fields)
+                if let Some(DataType::Struct(all)) = declared
+                    && all.len() == elements.len() =>
+            {
+                for field in fields {
+                    push(field, all.find(field.field.name()).map_or("", |(place, _)| elements[place]))?;
+                }
+            }
+            _ => return Err(self.invalid(text)),
         }
         self.nulls.append_non_null();
         Ok(())
@@ -180,6 +229,15 @@ fn time(field: &FieldRef, text: &str, format: &Format) -> Result<(Nanos, Option<
     if *field.data_type() == DataType::Date32 && matches!(format.envelope, Some(super::Envelope::Debezium)) {
         let time = Some(Nanos::from(number) * DAY).filter(|time| FOUR_DIGIT_YEARS.contains(time));
         return time.map(|time| (time, None)).ok_or_else(|| invalid(field, text));
+    }
+    // Debezium has each column in the unit of its precision, so a table may have two.
+    if matches!(format.envelope, Some(super::Envelope::Debezium))
+        && format.epoch_unit == Some(1000)
+        && (1_000_000_000..30_000_000_000_000).contains(&number.unsigned_abs())
+    {
+        return Err(SqlState::InvalidDatetimeFormat
+            .error(format!("{number} is in 1970 as microseconds, and may be milliseconds"))
+            .with_hint("Have Debezium send each record's schema with it, or declare a BIGINT."));
     }
     // As milliseconds these are all before 1974. They are far more likely seconds, or a date such as 20220801.
     let is_doubtful = (10_000_000..100_000_000_000).contains(&number) || *field.data_type() == DataType::Date32;

@@ -2,33 +2,44 @@
 
 use std::time::Duration;
 
-use datafusion::arrow::datatypes::DataType;
+use datafusion::arrow::datatypes::{DataType, Schema};
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
+use hopgate_sql::time::Zone;
 use hopgate_sql::{Result, SqlError, SqlState};
 use mysql_async::prelude::Queryable;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::net::TcpStream;
 use tokio::time::timeout;
+use tokio_postgres::config::SslMode;
 use tokio_postgres::{NoTls, SimpleQueryMessage};
 
 use crate::options::{Given, invalid};
+use crate::tls::{self, Mode, Tls};
 
 /// How long a server may take to let a client in, and to give its next row.
 const TO_CONNECT: Duration = Duration::from_secs(5);
 const TO_ANSWER: Duration = Duration::from_secs(60);
 
 pub(super) struct Server {
-    is_postgres: bool,
+    pub(super) is_postgres: bool,
     host: String,
     port: u16,
     database: String,
     user: String,
     password: Option<String>,
+    tls: Tls,
+    /// That of MySQL's wall times. With none, it is the server's.
+    pub(super) zone: Option<Zone>,
 }
 
 pub(super) enum Connection {
     Postgres(tokio_postgres::Client),
-    Mysql(mysql_async::Conn),
+    Mysql(mysql_async::Conn, Result<Zone>),
 }
+
+/// Asks Postgres for TLS.
+const SSL_REQUEST: [u8; 8] = [0, 0, 0, 8, 4, 210, 22, 47];
 
 type Row = Vec<Option<String>>;
 type Rows<'a> = BoxStream<'a, Result<Row>>;
@@ -46,12 +57,14 @@ impl Server {
             "mysql" | "mariadb" => false,
             other => return Err(SqlError::unsupported(format!("the database \"{other}\" with the jdbc connector"))),
         };
-        let is_harmless =
-            |key: &str, value: &str| matches!((key, value), ("useSSL" | "ssl", "false") | ("sslmode", "disable"));
-        if !url.username().is_empty() || url.query_pairs().any(|(key, value)| !is_harmless(&key, &value)) {
-            return Err(SqlError::unsupported("a jdbc url with a user, with TLS or with other parameters")
+        if !url.username().is_empty() || url.query_pairs().any(|(key, _)| key == "user" || key == "password") {
+            return Err(SqlError::unsupported("a jdbc url with a user")
                 .with_hint("Give 'username' and 'password' as options of their own."));
         }
+        let is_zone = |key: &str| !is_postgres && ["serverTimezone", "connectionTimeZone"].contains(&key);
+        let (zones, others): (Vec<_>, Vec<_>) = url.query_pairs().partition(|(key, _)| is_zone(key));
+        let zone =
+            (!is_postgres).then(|| given.get("server-time-zone")).flatten().or(zones.last().map(|(_, it)| &**it));
         // The scheme tells which driver it is.
         given.get("driver");
         Ok(Self {
@@ -63,6 +76,8 @@ impl Server {
                 .into(),
             user: given.required("username")?.into(),
             password: given.get("password").map(String::from),
+            tls: Tls::new(given, others.iter().map(|(key, value)| (&**key, &**value)))?,
+            zone: zone.map(Zone::parse).transpose()?,
         })
     }
 
@@ -104,24 +119,52 @@ impl Server {
     }
 
     pub(super) async fn connect(&self) -> Result<Connection> {
-        let Self { host, port, database, user, password, .. } = self;
-        let connect = async {
-            if !self.is_postgres {
-                let options =
-                    mysql_async::OptsBuilder::default().ip_or_hostname(host).tcp_port(*port).prefer_socket(false);
-                let options = options.db_name(Some(database)).user(Some(user)).pass(password.as_ref());
-                let connection =
-                    mysql_async::Conn::new(options.init(vec!["SET time_zone = '+00:00', NAMES utf8mb4"])).await;
-                return connection.map(Connection::Mysql).map_err(|error| self.mysql(&error));
-            }
-            let mut config = tokio_postgres::Config::new();
-            config.host(host).port(*port).dbname(database).user(user).password(password.as_deref().unwrap_or_default());
-            config.application_name("hopgate").options("-c TimeZone=UTC -c DateStyle=ISO");
-            let (client, socket) = config.connect(NoTls).await.map_err(|error| self.postgres(&error))?;
-            tokio::spawn(socket);
-            Ok(Connection::Postgres(client))
+        self.within(TO_CONNECT, async {
+            if self.is_postgres { self.connect_postgres().await } else { self.connect_mysql().await }
+        })
+        .await
+    }
+
+    async fn connect_mysql(&self) -> Result<Connection> {
+        let options = mysql_async::OptsBuilder::default().ip_or_hostname(&self.host).tcp_port(self.port);
+        let options = options.db_name(Some(&self.database)).user(Some(&self.user)).pass(self.password.as_ref());
+        let options = options.init(vec!["SET time_zone = '+00:00', NAMES utf8mb4"]);
+        let mut connection = crate::mysql::connect(options, &self.tls, |error| self.mysql(error)).await?;
+        let zone = match &self.zone {
+            Some(given) => Ok(given.clone()),
+            None => crate::mysql::zone(&mut connection).await.map_err(|error| self.mysql(&error))?,
         };
-        self.within(TO_CONNECT, connect).await
+        Ok(Connection::Mysql(connection, zone))
+    }
+
+    async fn connect_postgres(&self) -> Result<Connection> {
+        let (failed, refused) =
+            (|error| self.failure(None, error), |why: String| self.failure(Some("28"), why).with_hint(tls::HINT));
+        let mut socket = TcpStream::connect((self.host.as_str(), self.port)).await.map_err(failed)?;
+        socket.set_nodelay(true).map_err(failed)?;
+        if self.tls.mode > Mode::Disabled {
+            socket.write_all(&SSL_REQUEST).await.map_err(failed)?;
+            if socket.read_u8().await.map_err(failed)? == b'S' {
+                let name = self.host.clone().try_into().map_err(|_| refused("its name fits no certificate".into()))?;
+                let encrypted = self.tls.connector()?.connect(name, socket).await.map_err(|error| match error.kind() {
+                    std::io::ErrorKind::InvalidData => refused(error.to_string()),
+                    _ => failed(error),
+                });
+                return self.log_in(encrypted?).await;
+            } else if self.tls.mode > Mode::Preferred {
+                return Err(refused("it offers no TLS".into()));
+            }
+        }
+        self.log_in(socket).await
+    }
+
+    async fn log_in(&self, socket: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) -> Result<Connection> {
+        let mut config = tokio_postgres::Config::new();
+        config.dbname(&self.database).user(&self.user).password(self.password.as_deref().unwrap_or_default());
+        config.application_name("hopgate").options("-c TimeZone=UTC -c DateStyle=ISO").ssl_mode(SslMode::Disable);
+        let (client, socket) = config.connect_raw(socket, NoTls).await.map_err(|error| self.postgres(&error))?;
+        tokio::spawn(socket);
+        Ok(Connection::Postgres(client))
     }
 
     pub(super) async fn next(&self, rows: &mut Rows<'_>) -> Result<Option<Row>> {
@@ -133,11 +176,16 @@ impl Connection {
     pub(super) async fn is_alive(&mut self) -> bool {
         match self {
             Self::Postgres(client) => !client.is_closed(),
-            Self::Mysql(connection) => matches!(timeout(TO_CONNECT, connection.ping()).await, Ok(Ok(()))),
+            Self::Mysql(connection, _) => matches!(timeout(TO_CONNECT, connection.ping()).await, Ok(Ok(()))),
         }
     }
 
-    pub(super) async fn query<'a>(&'a mut self, sql: &'a str, server: &'a Server) -> Result<Rows<'a>> {
+    pub(super) async fn query<'a>(
+        &'a mut self,
+        sql: &'a str,
+        wanted: &'a Schema,
+        server: &'a Server,
+    ) -> Result<Rows<'a>> {
         let start = async move {
             Ok(match self {
                 Self::Postgres(client) => {
@@ -151,17 +199,19 @@ impl Connection {
                     });
                     rows.map_err(|error| server.postgres(&error)).fuse().boxed()
                 }
-                Self::Mysql(connection) => {
+                Self::Mysql(connection, zone) => {
                     let rows = connection
-                        .query_stream::<mysql_async::Row, _>(sql)
+                        .exec_stream::<mysql_async::Row, _, _>(sql, ())
                         .await
                         .map_err(|error| server.mysql(&error))?;
-                    let text = |value| {
-                        mysql_async::from_value_opt(value)
-                            .map_err(|_| server.failure(Some("22"), "a value is not UTF-8"))
+                    let row = move |row: mysql_async::Row| {
+                        let (columns, values) = (row.columns(), row.unwrap().into_iter().zip(wanted.fields()));
+                        values
+                            .zip(&*columns)
+                            .map(|((value, field), column)| super::values::text(value, column, field.data_type(), zone))
+                            .collect()
                     };
-                    let row = move |row: mysql_async::Row| row.unwrap().into_iter().map(text).collect();
-                    rows.map(move |found| found.map_err(|error| server.mysql(&error)).and_then(row)).fuse().boxed()
+                    rows.map(move |found| found.map_err(|error| server.mysql(&error)).and_then(&row)).fuse().boxed()
                 }
             })
         };

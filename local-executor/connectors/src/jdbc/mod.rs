@@ -1,10 +1,11 @@
 //! The `jdbc` connector: a table in Postgres or MySQL, for lookups and for scans. Values travel as text.
 
 mod connection;
+mod values;
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::{Array, ArrayRef, RecordBatch, StringBuilder};
+use datafusion::arrow::array::{Array, ArrayRef, RecordBatch, StringArray, StringBuilder};
 use datafusion::arrow::datatypes::{DataType, SchemaRef};
 use datafusion::logical_expr::Expr;
 use hopgate_sql::{BATCH_ROWS, Result, SqlError, type_name};
@@ -48,6 +49,26 @@ pub(crate) fn connect(given: &Given<'_>, columns: &Columns) -> Result<(Arc<dyn C
 }
 
 impl Jdbc {
+    /// That a column is one of these times in some zone.
+    fn around(&self, column: &str, times: &StringArray) -> String {
+        let (times, column) =
+            (times.iter().flatten().collect::<std::collections::BTreeSet<_>>(), self.server.name(column));
+        let times = times.into_iter().map(|time| format!("CAST('{}' AS DATETIME(6))", time.trim_end_matches('Z')));
+        if self.server.zone.is_none() {
+            let moved = |time: String| {
+                let instant = format!("CONVERT_TZ({time}, @@global.time_zone, '+00:00')");
+                // A wall time may come twice.
+                format!(
+                    ", {time}, CONVERT_TZ({time}, '+00:00', @@global.time_zone), {instant}, {instant} + INTERVAL 1 HOUR"
+                )
+            };
+            return format!("{column} IN (NULL{})", times.map(moved).collect::<String>());
+        }
+        let ranges =
+            times.map(|time| format!(" OR {column} BETWEEN {time} - INTERVAL 15 HOUR AND {time} + INTERVAL 15 HOUR"));
+        format!("(1 = 0{})", ranges.collect::<String>())
+    }
+
     fn select(self: Arc<Self>, schema: SchemaRef, condition: &str) -> Batches {
         let columns: Vec<_> =
             schema.fields().iter().map(|field| self.server.name(field.name())).chain(["1".into()]).collect();
@@ -79,7 +100,7 @@ impl Jdbc {
             }
             None => self.server.connect().await?,
         };
-        let mut rows = connection.query(sql, &self.server).await?;
+        let mut rows = connection.query(sql, schema, &self.server).await?;
         loop {
             let mut columns: Vec<_> = schema.fields().iter().map(|_| StringBuilder::new()).collect();
             let (mut count, mut bytes) = (0, 0);
@@ -123,7 +144,14 @@ impl Connector for Jdbc {
 
     fn find(self: Arc<Self>, schema: &SchemaRef, values: &[(usize, ArrayRef)]) -> Option<Result<Batches>> {
         let conditions = values.iter().map(|(column, values)| {
-            let (field, texts) = (schema.field(*column), texts(values)?);
+            let (field, texts) = (schema.field(*column), texts(values, false)?);
+            // In MySQL no text equals a FLOAT, any number but 0 is true, and a time may be in either of two zones.
+            match values.data_type() {
+                _ if self.server.is_postgres => {}
+                DataType::Float32 | DataType::Boolean => return Ok("1 = 1".into()),
+                DataType::Timestamp(..) => return Ok(self.around(field.name(), &texts)),
+                _ => {}
+            }
             let literals = texts
                 .iter()
                 .flatten()

@@ -2,14 +2,18 @@
 
 use std::ops::Deref;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use hopgate_sql::{Result, SqlError, SqlState, apart};
 use parking_lot::Mutex;
-use rdkafka::admin::{AdminClient, AdminOptions, ConfigResource, OwnedResourceSpecifier, ResourceSpecifier};
+use rdkafka::admin::{AdminClient, AdminOptions, ResourceSpecifier};
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
-use rdkafka::{ClientConfig, ClientContext};
+use rdkafka::error::{KafkaError, KafkaResult};
+use rdkafka::types::RDKafkaErrorCode;
+use rdkafka::{ClientConfig, ClientContext, Offset, TopicPartitionList};
+
+use super::Partition;
 
 /// How long a broker may take to answer.
 pub(super) const PATIENCE: Duration = Duration::from_secs(5);
@@ -21,7 +25,7 @@ pub(super) struct Complaints(Mutex<String>);
 
 impl ClientContext for Complaints {
     /// It has been logged already.
-    fn error(&self, _: rdkafka::error::KafkaError, _: &str) {}
+    fn error(&self, _: KafkaError, _: &str) {}
 
     fn log(&self, _: RDKafkaLogLevel, facility: &str, text: &str) {
         if facility == "FAIL" {
@@ -35,12 +39,13 @@ impl ConsumerContext for Complaints {}
 pub(super) struct Clients {
     config: ClientConfig,
     idle: Mutex<Vec<Arc<BaseConsumer<Complaints>>>>,
+    admin: Mutex<Option<Arc<AdminClient<Complaints>>>>,
 }
 
 /// A consumer that is on loan.
 pub(super) struct Client {
     consumer: Arc<BaseConsumer<Complaints>>,
-    clients: Arc<Clients>,
+    pub(super) clients: Arc<Clients>,
 }
 
 /// Closing waits for the brokers, which nobody else should.
@@ -51,22 +56,41 @@ fn close(consumers: impl Send + 'static) {
 
 impl Clients {
     pub(super) fn new(config: ClientConfig) -> Arc<Self> {
-        Arc::new(Self { config, idle: Mutex::default() })
+        Arc::new(Self { config, idle: Mutex::default(), admin: Mutex::default() })
     }
 
-    /// One of these topics that the brokers say is compacted.
-    pub(super) fn compacted(&self, topics: &[String]) -> Option<String> {
-        let admin: AdminClient<_> = self.config.create_with_context(Complaints::default()).ok()?;
-        let asked: Vec<_> = topics.iter().map(|topic| ResourceSpecifier::Topic(topic)).collect();
-        let answers = apart(admin.describe_configs(&asked, &AdminOptions::new().request_timeout(Some(PATIENCE))));
-        close(admin);
-        let is_compacted = |it: &ConfigResource| {
-            it.get("cleanup.policy").and_then(|it| it.value.as_ref()).is_some_and(|it| it.contains("compact"))
-        };
-        match answers.ok()?.into_iter().flatten().find(is_compacted)?.specifier {
-            OwnedResourceSpecifier::Topic(name) => Some(name),
-            _ => None,
+    /// One of these topics that is compacted. It fails unless the brokers tell of them all.
+    pub(super) fn compacted(&self, topics: &[String]) -> Result<Option<String>> {
+        if topics.is_empty() {
+            return Ok(None);
         }
+        let create =
+            || self.config.create_with_context(Complaints::default()).map(Arc::new).map_err(super::config::refused);
+        let admin = self.admin.lock().clone().map_or_else(create, Ok)?;
+        *self.admin.lock() = Some(admin.clone());
+        let asked: Vec<_> = topics.iter().map(|topic| ResourceSpecifier::Topic(topic)).collect();
+        let unknown = |topic: &str, why: &dyn std::fmt::Display| {
+            SqlState::IoError.error(format!("Kafka does not say whether topic \"{topic}\" is compacted: {why}"))
+        };
+        // Any broker can answer, also while none is the controller.
+        let brokers =
+            admin.inner().fetch_metadata(Some(&topics[0]), PATIENCE).map_err(|error| unknown(&topics[0], &error))?;
+        let options =
+            AdminOptions::new().request_timeout(Some(PATIENCE)).broker_id(brokers.brokers().first().map(|it| it.id()));
+        let answers = match apart(admin.describe_configs(&asked, &options)) {
+            // Every broker that has transactions has this request. Only stand-ins lack it, and they compact nothing.
+            Err(KafkaError::AdminOp(RDKafkaErrorCode::UnsupportedFeature)) => return Ok(None),
+            answers => answers.map_err(|error| unknown(&topics[0], &error))?,
+        };
+        for (topic, answer) in topics.iter().zip(answers) {
+            let described = answer.map_err(|error| unknown(topic, &error))?;
+            match described.get("cleanup.policy").and_then(|it| it.value.as_ref()) {
+                Some(policy) if policy.contains("compact") => return Ok(Some(topic.clone())),
+                Some(_) => {}
+                None => return Err(unknown(topic, &"it has refused to describe it")),
+            }
+        }
+        Ok(None)
     }
 
     pub(super) fn lend(self: &Arc<Self>) -> Result<Client> {
@@ -80,6 +104,7 @@ impl Clients {
 impl Drop for Clients {
     fn drop(&mut self) {
         Some(std::mem::take(self.idle.get_mut())).filter(|idle| !idle.is_empty()).into_iter().for_each(close);
+        self.admin.get_mut().take().into_iter().for_each(close);
     }
 }
 
@@ -93,7 +118,59 @@ impl Client {
         self.drain(Duration::from_millis(20));
         let servers = self.clients.config.get("bootstrap.servers").unwrap_or_default();
         let complaint = Some(std::mem::take(&mut *self.context().0.lock())).filter(|it| !it.is_empty());
-        SqlError { detail: complaint, ..SqlState::IoError.error(format!("Kafka at {servers} failed: {what}")) }
+        let cause = complaint.map(|it| format!("; {it}")).unwrap_or_default();
+        SqlState::IoError.error(format!("Kafka at {servers} failed: {what}{cause}"))
+    }
+
+    /// Those of one topic, or with none of all that are `wanted`.
+    pub(super) fn partitions(&self, name: Option<&str>, wanted: impl Fn(&str) -> bool) -> Result<Vec<Partition>> {
+        let (metadata, mut partitions) =
+            (self.fetch_metadata(name, PATIENCE).map_err(|error| self.failure(error))?, Vec::new());
+        for topic in metadata.topics().iter().filter(|topic| wanted(topic.name())) {
+            if let Some(error) = topic.error() {
+                return Err(self.failure(format_args!(
+                    "topic \"{}\": {}",
+                    topic.name(),
+                    RDKafkaErrorCode::from(error)
+                )));
+            }
+            partitions.extend(topic.partitions().iter().map(|partition| (topic.name().to_owned(), partition.id())));
+        }
+        Ok(partitions)
+    }
+
+    /// Asks the brokers for one offset of each partition.
+    pub(super) fn ask(
+        &self,
+        partitions: &[Partition],
+        question: Offset,
+        request: impl FnOnce(TopicPartitionList) -> KafkaResult<TopicPartitionList>,
+    ) -> Result<Vec<Option<i64>>> {
+        let ask = || {
+            let mut list = TopicPartitionList::new();
+            partitions
+                .iter()
+                .try_for_each(|(topic, number)| list.add_partition(topic, *number).set_offset(question))?;
+            let list = request(list)?;
+            list.elements().iter().try_for_each(|answer| answer.error()).map(|()| list.to_topic_map())
+        };
+        let answers = ask().map_err(|error| self.failure(error))?;
+        Ok(partitions.iter().map(|partition| answers.get(partition)?.to_raw().filter(|offset| *offset >= 0)).collect())
+    }
+
+    /// Their beginnings or their ends. Under read_committed, the end is the first offset of any open transaction.
+    pub(super) fn edges(&self, partitions: &[Partition], edge: Offset) -> Result<Vec<i64>> {
+        let began = Instant::now();
+        loop {
+            match self.ask(partitions, edge, |list| self.offsets_for_times(list, PATIENCE)) {
+                // A new leader does not answer until it knows the end.
+                Err(_) if began.elapsed() < PATIENCE => std::thread::sleep(Duration::from_millis(100)),
+                offsets => {
+                    let all = offsets?.into_iter().collect::<Option<_>>();
+                    return all.ok_or_else(|| self.failure("a partition's offsets are not known"));
+                }
+            }
+        }
     }
 }
 

@@ -31,6 +31,12 @@ pub(super) fn config(given: &Given<'_>) -> Result<ClientConfig> {
             ("ssl.truststore.location", _) if given.get("properties.ssl.truststore.type").is_some() => {
                 _ = config.set("ssl.ca.location", value)
             }
+            // Java has the key and its certificates in one file.
+            ("ssl.keystore.location", _)
+                if given.get("properties.ssl.keystore.type").is_some_and(|it| it.eq_ignore_ascii_case("pem")) =>
+            {
+                _ = config.set("ssl.key.location", value).set("ssl.certificate.location", value)
+            }
             ("ssl.truststore.certificates", _) => _ = config.set("ssl.ca.pem", value),
             ("ssl.keystore.certificate.chain", _) => _ = config.set("ssl.certificate.pem", value),
             ("ssl.keystore.key", _) => _ = config.set("ssl.key.pem", value),
@@ -42,6 +48,11 @@ pub(super) fn config(given: &Given<'_>) -> Result<ClientConfig> {
             }
             _ => _ = config.set(key, value),
         }
+    }
+    // The built-in OpenSSL knows these variables, but not where the system has its certificates.
+    let is_told = ["SSL_CERT_FILE", "SSL_CERT_DIR"].iter().any(|name| std::env::var_os(name).is_some());
+    if !is_told && config.get("ssl.ca.location").or(config.get("ssl.ca.pem")).is_none() {
+        config.set("ssl.ca.location", "probe");
     }
     // An offset that is gone must be an error, and never a jump.
     fixed.into_iter().chain([("auto.offset.reset", "error")]).for_each(|(key, value)| _ = config.set(key, value));

@@ -3,19 +3,17 @@
 mod clients;
 mod config;
 mod records;
+mod start;
 mod writer;
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use datafusion::arrow::datatypes::{Fields, SchemaRef};
 use datafusion::logical_expr::Expr;
 use hopgate_sql::{Result, SqlError, SqlState};
+use rdkafka::Offset;
 use rdkafka::consumer::Consumer;
-use rdkafka::error::KafkaResult;
-use rdkafka::types::RDKafkaErrorCode;
-use rdkafka::{Offset, TopicPartitionList};
 use regex::Regex;
 
 use crate::columns::{Columns, Origin};
@@ -23,8 +21,9 @@ use crate::extent::{Reader, lazily};
 use crate::external::{Connector, Traits};
 use crate::formats::Format;
 use crate::options::{Given, invalid};
-use crate::{Part, Pieces, Seal, Sink, Takes};
-use clients::{Client, Clients, PATIENCE};
+use crate::{Memo, Part, Pieces, Seal, Sink, Takes};
+use clients::{Client, Clients};
+use start::Start;
 use writer::{Half, Writer};
 
 type Partition = (String, i32);
@@ -33,6 +32,8 @@ struct Kafka {
     clients: Arc<Clients>,
     topics: Topics,
     start: Start,
+    /// So the user says, for brokers that will not.
+    is_uncompacted: bool,
     columns: Columns,
     format: Format,
     /// Only a table of one topic has it.
@@ -42,15 +43,6 @@ struct Kafka {
 enum Topics {
     Named(Vec<String>),
     Matching(Regex),
-}
-
-enum Start {
-    Earliest,
-    Latest,
-    /// The group's committed offsets, and where to start without one, if anywhere.
-    Group(Option<Box<Start>>),
-    Time(i64),
-    Offsets(HashMap<i32, i64>),
 }
 
 fn is_topic(name: &str) -> bool {
@@ -71,14 +63,14 @@ pub(crate) fn connect_upserts(
     let repeats_key = given.choice("value.fields-include", &[("ALL", true), ("EXCEPT_KEY", false)])?.unwrap_or(true);
     let half = |scope: &str, fields: Fields| {
         Format::new(given.required(&format!("{scope}format"))?, scope, given, fields.clone())
-            .map(|it| Half::new(it, fields))
+            .map(|it| Half::new(it, columns.as_declared(&fields)))
     };
     let value = half("value.", all.iter().filter(|it| repeats_key || !key.contains(it.name())).cloned().collect())?;
     let key = half("key.", key.iter().filter_map(|name| Some(all.find(name)?.1.clone())).collect())?;
     Ok((Writer::new(given, topic, Some(key), value)?, Traits::only_written(Takes::Upserts)))
 }
 
-pub(crate) fn connect(given: &Given<'_>, columns: Columns) -> Result<(Arc<dyn Connector>, Traits)> {
+pub(crate) fn connect(given: &Given<'_>, columns: Columns, key: &[String]) -> Result<(Arc<dyn Connector>, Traits)> {
     columns.check(false, &records::metadata())?;
     let topics = match (given.get("topic"), given.get("topic-pattern")) {
         (Some(names), None) => {
@@ -99,20 +91,24 @@ pub(crate) fn connect(given: &Given<'_>, columns: Columns) -> Result<(Arc<dyn Co
     let (scope, name) = given
         .get("value.format")
         .map_or_else(|| given.required("format").map(|it| ("", it)), |it| Ok(("value.", it)))?;
-    let (format, start) = (Format::of_topic(name, scope, given, columns.with(&Origin::Record))?, Start::new(given)?);
+    let (format, start) =
+        (Format::of_topic(name, scope, given, columns.with(&Origin::Record), key)?, Start::new(given)?);
     let is_changelog = format.envelope.is_some();
     let writer = match &topics {
-        Topics::Named(names) if !is_changelog && let [topic] = &names[..] => {
-            Some(Writer::new(given, topic, None, Half::new(format.clone(), columns.with(&Origin::Record)))?)
-        }
+        Topics::Named(names) if !is_changelog && let [topic] = &names[..] => Some(Writer::new(
+            given,
+            topic,
+            None,
+            Half::new(format.clone(), columns.as_declared(&columns.with(&Origin::Record))),
+        )?),
         _ => None,
     };
     let is_endless =
         given.choice("scan.bounded.mode", &[("unbounded", true), ("latest-offset", false)])?.unwrap_or(true);
     // Each probe finds new partitions.
     given.duration("scan.topic-partition-discovery.interval")?;
-    let follows_end =
-        matches!(&start, Start::Latest) || matches!(&start, Start::Group(Some(it)) if matches!(**it, Start::Latest));
+    let follows_end = start.may_be_latest();
+    let is_uncompacted = given.choice("topic.cleanup-policy", &[("delete", ())])?.is_some();
     let traits = Traits {
         is_log: true,
         is_endless,
@@ -129,109 +125,27 @@ pub(crate) fn connect(given: &Given<'_>, columns: Columns) -> Result<(Arc<dyn Co
         ..Traits::default()
     };
     Ok((
-        Arc::new(Kafka { clients: Clients::new(config::config(given)?), topics, start, columns, format, writer }),
+        Arc::new(Kafka {
+            clients: Clients::new(config::config(given)?),
+            topics,
+            start,
+            is_uncompacted,
+            columns,
+            format,
+            writer,
+        }),
         traits,
     ))
 }
 
-impl Start {
-    fn new(given: &Given<'_>) -> Result<Self> {
-        let modes =
-            ["earliest-offset", "latest-offset", "group-offsets", "timestamp", "specific-offsets"].map(|it| (it, it));
-        let default = if given.get("properties.group.id").is_some() { "group-offsets" } else { "earliest-offset" };
-        let reset = given.choice("properties.auto.offset.reset", &["earliest", "latest", "none"].map(|it| (it, it)))?;
-        Ok(match given.choice("scan.startup.mode", &modes)?.unwrap_or(default) {
-            "earliest-offset" => Self::Earliest,
-            "latest-offset" => Self::Latest,
-            "group-offsets" => given.required("properties.group.id").map(|_| match reset {
-                Some("none") => Self::Group(None),
-                Some("latest") => Self::Group(Some(Box::new(Self::Latest))),
-                _ => Self::Group(Some(Box::new(Self::Earliest))),
-            })?,
-            "timestamp" => {
-                let key = "scan.startup.timestamp-millis";
-                Self::Time(given.required(key).and(given.number::<i64>(key))?.unwrap_or(0).max(0))
-            }
-            _ => {
-                let offsets = given.required("scan.startup.specific-offsets")?.split(';').map(|pair| {
-                    let (partition, offset) = pair.trim().strip_prefix("partition:")?.split_once(",offset:")?;
-                    Some((partition.parse().ok()?, offset.parse().ok()?))
-                });
-                Self::Offsets(offsets.collect::<Option<_>>().ok_or_else(|| {
-                    invalid("invalid \"scan.startup.specific-offsets\"")
-                        .with_hint("Write it as partition:0,offset:42;partition:1,offset:300.")
-                })?)
-            }
-        })
-    }
-
-    /// Where each partition starts, if that is after its first offset.
-    fn offsets(&self, client: &Client, partitions: &[Partition]) -> Result<Vec<i64>> {
-        Ok(match self {
-            Self::Earliest => vec![0; partitions.len()],
-            Self::Latest => vec![i64::MAX; partitions.len()],
-            Self::Offsets(offsets) => {
-                partitions.iter().map(|(_, number)| offsets.get(number).copied().unwrap_or(0)).collect()
-            }
-            Self::Time(millis) => {
-                let found =
-                    ask(client, partitions, Offset::Offset(*millis), |list| client.offsets_for_times(list, PATIENCE))?;
-                found.into_iter().map(|offset| offset.unwrap_or(i64::MAX)).collect()
-            }
-            Self::Group(otherwise) => {
-                let committed =
-                    ask(client, partitions, Offset::Invalid, |list| client.committed_offsets(list, PATIENCE))?;
-                let otherwise = otherwise.as_ref().map(|it| it.offsets(client, partitions)).transpose()?;
-                let offsets = committed
-                    .into_iter()
-                    .enumerate()
-                    .map(|(index, offset)| offset.or(Some(otherwise.as_ref()?[index])));
-                offsets.collect::<Option<_>>().ok_or_else(|| {
-                    SqlState::ObjectNotInPrerequisiteState
-                        .error("the consumer group has committed no offset for a partition")
-                })?
-            }
-        })
-    }
-}
-
-/// Asks the brokers for one offset of each partition.
-fn ask(
-    client: &Client,
-    partitions: &[Partition],
-    question: Offset,
-    request: impl FnOnce(TopicPartitionList) -> KafkaResult<TopicPartitionList>,
-) -> Result<Vec<Option<i64>>> {
-    let ask = || {
-        let mut list = TopicPartitionList::new();
-        partitions.iter().try_for_each(|(topic, number)| list.add_partition(topic, *number).set_offset(question))?;
-        let list = request(list)?;
-        list.elements().iter().try_for_each(|answer| answer.error()).map(|()| list.to_topic_map())
-    };
-    let answers = ask().map_err(|error| client.failure(error))?;
-    Ok(partitions.iter().map(|partition| answers.get(partition)?.to_raw().filter(|offset| *offset >= 0)).collect())
-}
-
 impl Kafka {
     fn partitions(&self, client: &Client) -> Result<Vec<Partition>> {
-        let (names, pattern) = match &self.topics {
-            Topics::Named(names) => (names.iter().map(|name| Some(name.as_str())).collect(), None),
-            Topics::Matching(pattern) => (vec![None], Some(pattern)),
-        };
-        let mut partitions = Vec::new();
-        for name in names {
-            let metadata = client.fetch_metadata(name, PATIENCE).map_err(|error| client.failure(error))?;
-            for topic in metadata.topics().iter().filter(|topic| pattern.is_none_or(|it| it.is_match(topic.name()))) {
-                if let Some(error) = topic.error() {
-                    return Err(client.failure(format_args!(
-                        "topic \"{}\": {}",
-                        topic.name(),
-                        RDKafkaErrorCode::from(error)
-                    )));
-                }
-                partitions.extend(topic.partitions().iter().map(|partition| (topic.name().to_owned(), partition.id())));
+        let mut partitions = match &self.topics {
+            Topics::Named(names) => {
+                names.iter().map(|it| client.partitions(Some(it), |_| true)).collect::<Result<Vec<_>>>()?.concat()
             }
-        }
+            Topics::Matching(pattern) => client.partitions(None, |topic| pattern.is_match(topic))?,
+        };
         partitions.sort();
         Ok(partitions)
     }
@@ -245,11 +159,21 @@ impl Connector for Kafka {
             .sink(label)
     }
 
-    /// A broker that will not describe its topics gets the benefit of the doubt.
+    fn keep_in(&self, memo: Memo) {
+        self.start.keep_in(memo);
+    }
+
     fn check_followable(&self) -> Result<()> {
         let mut topics: Vec<_> = self.partitions(&self.clients.lend()?)?.into_iter().map(|(topic, _)| topic).collect();
         topics.dedup();
-        let Some(compacted) = self.clients.compacted(&topics) else { return Ok(()) };
+        let compacted = match self.clients.compacted(&topics) {
+            Ok(Some(compacted)) => compacted,
+            Err(error) if !self.is_uncompacted => {
+                let hint = "Allow DescribeConfigs on it. If you are sure that it is not, set 'topic.cleanup-policy' = 'delete'.";
+                return Err(error.with_hint(hint));
+            }
+            _ => return Ok(()),
+        };
         Err(SqlState::ObjectNotInPrerequisiteState
             .error(format!("topic \"{compacted}\" is compacted, so its records vanish with no trace in the offsets"))
             .with_hint("Keep projections on topics whose cleanup.policy is delete."))
@@ -261,17 +185,12 @@ impl Connector for Kafka {
         if partitions.is_empty() {
             return Ok((Vec::new(), self));
         }
-        // Under read_committed, the end is the first offset of any transaction that is still open.
-        let edge = |edge| {
-            let offsets = ask(&client, &partitions, edge, |list| client.offsets_for_times(list, PATIENCE))?;
-            offsets
-                .into_iter()
-                .collect::<Option<Vec<_>>>()
-                .ok_or_else(|| client.failure("a partition's offsets are not known"))
-        };
         // The ends come first: a start that is not found then lies after them.
-        let (ends, firsts, starts) =
-            (edge(Offset::End)?, edge(Offset::Beginning)?, self.start.offsets(&client, &partitions)?);
+        let (ends, firsts, starts) = (
+            client.edges(&partitions, Offset::End)?,
+            client.edges(&partitions, Offset::Beginning)?,
+            self.start.offsets(&client, &partitions)?,
+        );
         let stamp: Arc<str> = client.client().fetch_cluster_id(Duration::ZERO).unwrap_or_default().into();
         let parts = partitions.iter().enumerate().map(|(index, (topic, number))| Part {
             key: format!("topic {topic}, partition {number}").into(),
@@ -281,20 +200,21 @@ impl Connector for Kafka {
             first: firsts[index],
             density: 1,
             arrived: None,
+            after: None,
         });
         Ok((parts.collect(), self))
     }
 }
 
 impl Reader for Kafka {
-    fn seal(&self, part: Part) -> Result<Option<Seal>> {
+    fn has(&self, part: Part, seal: Seal) -> Result<bool> {
         records::Records::open(
             self.clients.lend()?,
-            part,
+            Part { offsets: seal.offset..seal.offset + 1, after: None, ..part },
             Arc::new(self.format.decoder(&Default::default())),
             Arc::default(),
         )?
-        .seal()
+        .has(seal)
     }
 
     fn read(self: Arc<Self>, parts: Vec<Part>, schema: SchemaRef, _: &[Expr]) -> Result<Pieces> {

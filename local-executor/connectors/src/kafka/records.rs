@@ -14,12 +14,15 @@ use rdkafka::message::{Headers, OwnedMessage};
 use rdkafka::types::RDKafkaErrorCode;
 use rdkafka::{Message, Offset, Timestamp, TopicPartitionList};
 
+use super::Partition;
 use super::clients::{Client, PATIENCE};
 use crate::columns::{Origin, extended};
 use crate::formats::Decoder;
 use crate::{Chunk, Part, Seal};
 
 const BATCH_BYTES: usize = 8 << 20;
+/// A seal that lies further back is not looked for.
+const MOST_REREAD: i64 = 10_000;
 const KEYS: [&str; 6] = ["topic", "partition", "offset", "timestamp", "timestamp-type", "headers"];
 
 /// What a METADATA column can ask for.
@@ -60,8 +63,11 @@ fn column(key: &str, messages: &[OwnedMessage]) -> Result<ArrayRef> {
 
 pub(super) struct Records {
     client: Client,
+    partition: Partition,
     /// What is left to read.
     part: Part,
+    /// The offset from which the brokers have been asked again, after they had told of an end beyond the part's.
+    asked_again: Option<i64>,
     decoder: Arc<Decoder>,
     metadata: Arc<[(FieldRef, Origin)]>,
 }
@@ -69,36 +75,85 @@ pub(super) struct Records {
 impl Records {
     pub(super) fn open(
         client: Client,
-        part: Part,
+        mut part: Part,
         decoder: Arc<Decoder>,
         metadata: Arc<[(FieldRef, Origin)]>,
     ) -> Result<Self> {
         let named = part.key.strip_prefix("topic ").and_then(|it| it.split_once(", partition "));
-        let named = named.and_then(|(topic, number)| Some((topic, number.parse().ok()?)));
-        let ((topic, number), mut list) =
-            (named.ok_or_else(|| SqlError::internal("a part is no partition"))?, TopicPartitionList::new());
-        let assigned = list
-            .add_partition_offset(topic, number, Offset::Offset(part.offsets.start))
-            .and_then(|()| client.assign(&list));
-        assigned.map_err(|error| client.failure(error))?;
-        Ok(Self { client, part, decoder, metadata })
+        let partition = named.and_then(|(topic, number)| Some((topic.into(), number.parse().ok()?)));
+        let partition = partition.ok_or_else(|| SqlError::internal("a part is no partition"))?;
+        let within_reach = part.first.max(part.offsets.start - MOST_REREAD)..part.offsets.start;
+        part.after.take_if(|seal| !within_reach.contains(&seal.offset));
+        let records = Self { client, partition, part, asked_again: None, decoder, metadata };
+        records.assign().map(|()| records)
+    }
+
+    fn assign(&self) -> Result<()> {
+        let ((topic, number), mut list) = (&self.partition, TopicPartitionList::new());
+        let from = Offset::Offset(self.part.after.map_or(self.part.offsets.start, |seal| seal.offset));
+        let assigned = list.add_partition_offset(topic, *number, from).and_then(|()| self.client.assign(&list));
+        assigned.map_err(|error| self.client.failure(error))
+    }
+
+    /// Whether the end that the brokers have just told of is at or past the part's. A new leader tells of an earlier one.
+    fn is_at_end(&mut self) -> Result<bool> {
+        let (left, list) = (self.part.offsets.clone(), self.client.position().map_err(|it| self.client.failure(it))?);
+        let position = list.find_partition(&self.partition.0, self.partition.1).and_then(|it| it.offset().to_raw());
+        if position >= Some(left.end) {
+            return Ok(true);
+        }
+        // The client does not count offsets whose records are gone. So it takes the word of a leader that knows of them.
+        let knows = self.client.edges(std::slice::from_ref(&self.partition), Offset::End)?[0] >= left.end;
+        if knows && self.asked_again == Some(left.start) {
+            return Ok(true);
+        }
+        self.asked_again = knows.then_some(left.start);
+        if knows {
+            self.client.unassign().map_err(|error| self.client.failure(error))?;
+            self.assign()?;
+        }
+        Ok(false)
+    }
+
+    /// Whether the record at a seal's offset, if there is one, can be that which was read. Compaction may remove it.
+    fn fits(&self, seal: Seal, found: Option<Seal>) -> bool {
+        match found.filter(|it| it.offset == seal.offset) {
+            Some(found) => found == seal,
+            None => !matches!(self.client.clients.compacted(std::slice::from_ref(&self.partition.0)), Ok(None)),
+        }
+    }
+
+    /// Takes the first record, or that there is none.
+    fn check_continues(&mut self, first: Option<Seal>) -> Result<()> {
+        match self.part.after.take() {
+            Some(seal) if !self.fits(seal, first) => Err(self.part.replaced()),
+            _ => Ok(()),
+        }
     }
 
     /// The next messages that have a value. A transaction's markers and aborted records leave gaps among the offsets.
     fn fetch(&mut self) -> Result<Vec<OwnedMessage>> {
-        let (mut messages, mut bytes, mut heard, left) = (Vec::new(), 0, Instant::now(), &mut self.part.offsets);
-        while !left.is_empty() && messages.len() < BATCH_ROWS && bytes < BATCH_BYTES {
-            match self.client.poll(Duration::from_millis(100)) {
-                Some(Ok(message)) if message.offset() >= left.end => left.start = left.end,
+        let (mut messages, mut bytes, mut heard) = (Vec::new(), 0, Instant::now());
+        while !self.part.offsets.is_empty() && messages.len() < BATCH_ROWS && bytes < BATCH_BYTES {
+            match self.client.poll(Duration::from_millis(100)).map(|polled| polled.map(|it| it.detach())) {
                 Some(Ok(message)) => {
-                    (left.start, bytes, heard) =
-                        (message.offset() + 1, bytes + message.payload_len() + message.key_len(), Instant::now());
-                    messages.extend((message.payload_len() > 0).then(|| message.detach()));
+                    if self.part.after.is_some() {
+                        self.check_continues(Some(seal(&message)))?;
+                    }
+                    let (left, size) = (&mut self.part.offsets, message.payload().map_or(0, <[u8]>::len));
+                    let is_wanted = left.contains(&message.offset()) && size > 0;
+                    (left.start, heard) = ((message.offset() + 1).clamp(left.start, left.end), Instant::now());
+                    bytes += size + message.key().map_or(0, <[u8]>::len);
+                    messages.extend(is_wanted.then_some(message));
                 }
-                Some(Err(KafkaError::PartitionEOF(_))) => left.start = left.end,
+                Some(Err(KafkaError::PartitionEOF(_))) if !self.is_at_end()? => {}
+                Some(Err(KafkaError::PartitionEOF(_))) => {
+                    self.check_continues(None)?;
+                    self.part.offsets.start = self.part.offsets.end;
+                }
                 Some(Err(error)) if error.rdkafka_error_code() == Some(RDKafkaErrorCode::AutoOffsetReset) => {
-                    let gone =
-                        format!("{}: the broker dropped offset {} while it was being read", self.part.key, left.start);
+                    let Part { key, offsets, .. } = &self.part;
+                    let gone = format!("{key}: the broker dropped offset {} while it was being read", offsets.start);
                     return Err(SqlState::SerializationFailure.error(gone).with_hint("Try again."));
                 }
                 // The client tries again by itself after most errors, but passes over a batch that it cannot decode.
@@ -114,8 +169,10 @@ impl Records {
         Ok(messages)
     }
 
-    pub(super) fn seal(mut self) -> Result<Option<Seal>> {
-        Ok(self.fetch()?.last().map(seal))
+    /// For a part of just that offset.
+    pub(super) fn has(mut self, known: Seal) -> Result<bool> {
+        let found = self.fetch()?.last().map(seal);
+        Ok(self.fits(known, found))
     }
 
     fn chunk(&mut self) -> Result<Chunk> {

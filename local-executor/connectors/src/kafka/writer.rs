@@ -13,6 +13,7 @@ use rdkafka::producer::{BaseProducer, BaseRecord, DeliveryResult, Producer, Prod
 use rdkafka::types::RDKafkaErrorCode;
 use rdkafka::{ClientConfig, ClientContext};
 
+use super::clients::Clients;
 use crate::columns::conform_batch;
 use crate::external::Connector;
 use crate::formats::Format;
@@ -54,6 +55,7 @@ impl Half {
 
 pub(super) struct Writer {
     config: ClientConfig,
+    clients: Arc<Clients>,
     topic: String,
     key: Option<Half>,
     value: Half,
@@ -65,6 +67,7 @@ impl Writer {
     pub(super) fn new(given: &Given<'_>, topic: &str, key: Option<Half>, value: Half) -> Result<Arc<Self>> {
         given.choice("sink.delivery-guarantee", &[("at-least-once", ()), ("none", ())])?;
         let mut config = super::config::config(given)?;
+        let clients = Clients::new(config.clone());
         // Idempotence keeps a key's records in order. The partitioner is the Java client's.
         let defaults = [
             ("enable.idempotence", "true"),
@@ -77,14 +80,26 @@ impl Writer {
                 config.set(key, value);
             }
         }
-        Ok(Arc::new(Self { config, topic: topic.into(), key, value, idle: Mutex::default() }))
+        Ok(Arc::new(Self { config, clients, topic: topic.into(), key, value, idle: Mutex::default() }))
+    }
+
+    /// A producer says no more than that its records have timed out.
+    fn check_topic(&self) -> Result<()> {
+        match self.config.get("allow.auto.create.topics") {
+            Some("true") => Ok(()),
+            _ => self.clients.lend()?.partitions(Some(&self.topic), |_| true).map(drop),
+        }
     }
 }
 
 impl Connector for Writer {
     fn sink(self: Arc<Self>, _: &str) -> Result<Box<dyn Sink>> {
-        let create = || self.config.create_with_context(Receipts::default()).map_err(super::config::refused);
-        let producer = self.idle.lock().take().map_or_else(create, Ok)?;
+        let create = || {
+            self.check_topic()?;
+            self.config.create_with_context(Receipts::default()).map_err(super::config::refused)
+        };
+        let idle = self.idle.lock().take();
+        let producer = idle.map_or_else(create, Ok)?;
         Ok(Box::new(Producing { producer, writer: self }))
     }
 }
@@ -96,6 +111,11 @@ struct Producing {
 
 impl Producing {
     fn failure(&self, error: &KafkaError) -> SqlError {
+        if error.rdkafka_error_code() == Some(RDKafkaErrorCode::MessageTimedOut)
+            && let Err(cause) = self.writer.check_topic()
+        {
+            return cause;
+        }
         let is_lasting = error.rdkafka_error_code() == Some(RDKafkaErrorCode::MessageSizeTooLarge);
         let servers = self.writer.config.get("bootstrap.servers").unwrap_or_default();
         let state = if is_lasting { SqlState::ProgramLimitExceeded } else { SqlState::IoError };

@@ -1,14 +1,15 @@
 //! Follows the binlog as a replica does. An event that is not known to be harmless stops the job.
 
-use std::time::Instant;
+use std::io::Read;
+use std::time::{Duration, Instant};
 
 use futures::{FutureExt, StreamExt};
 use hopgate_sql::{Result, SqlError, SqlState};
-use mysql_async::binlog::events::{Event, EventData, RowsEventData, TableMapEvent};
+use mysql_async::binlog::events::{Event, EventData, QueryEvent, RowsEventData, TableMapEvent};
 use mysql_async::binlog::row::BinlogRow;
 use mysql_async::binlog::value::BinlogValue;
 use mysql_async::consts::ColumnType;
-use mysql_async::{BinlogStream, BinlogStreamRequest, Conn, Row};
+use mysql_async::{BinlogStream, BinlogStreamRequest, Conn, Row, Value};
 
 use super::feed::Output;
 use super::server::{ANEW, stop};
@@ -16,32 +17,39 @@ use super::statements::{Meaning, Ours, meaning};
 use crate::Change;
 
 /// The kinds of event. Those from 160 on are MariaDB's, of which the client library knows none.
-const QUERY: u8 = 2;
-const ROTATE: u8 = 4;
-const FORMAT: u8 = 15;
-const COMMIT: u8 = 16;
+pub(super) const QUERY: u8 = 2;
+pub(super) const ROTATE: u8 = 4;
+pub(super) const FORMAT: u8 = 15;
+pub(super) const COMMIT: u8 = 16;
 const TABLE_MAP: u8 = 19;
-const XA_PREPARE: u8 = 38;
-const PARTIAL_UPDATE: u8 = 39;
+pub(super) const XA_PREPARE: u8 = 38;
+pub(super) const PARTIAL_UPDATE: u8 = 39;
 const MARIADB_BEGIN: u8 = 162;
-const ROWS: [u8; 6] = [23, 24, 25, 30, 31, 32];
+pub(super) const ROWS: [u8; 6] = [23, 24, 25, 30, 31, 32];
 const HEARTBEATS: [u8; 2] = [27, 41];
 const MYSQL_BEGINS: [u8; 3] = [33, 34, 42];
-const COMPRESSED: [u8; 8] = [40, 165, 166, 167, 168, 169, 170, 171];
+/// A compressed transaction. The library gives its events after it, and those have no positions.
+pub(super) const PAYLOAD: u8 = 40;
+const COMPRESSED_QUERY: u8 = 165;
+const COMPRESSED_ROWS: [u8; 6] = [166, 167, 168, 169, 170, 171];
 /// A stop, earlier GTIDs, a checkpoint, a list of GTIDs, and the start of encryption.
 const BETWEEN: [u8; 5] = [3, 35, 161, 163, 164];
-/// What a logged statement needs, and comments.
-const WITHIN: [u8; 6] = [5, 13, 14, 28, 29, 160];
+/// What a logged statement needs, comments, and what Group Replication says of its members.
+const WITHIN: [u8; 8] = [5, 13, 14, 28, 29, 36, 37, 160];
+/// How often the server is asked whether it has become a replica.
+const RECHECK: Duration = Duration::from_secs(5);
 
 struct Follower<'a> {
     out: &'a mut Output,
     /// The source's clock at a moment of ours.
     clock: (i64, Instant),
-    folds_case: bool,
+    ours: Ours<'a>,
     hidden_columns: u64,
     has_format: bool,
     is_open: bool,
     is_xa: bool,
+    /// Where the compressed transaction that is being read ends.
+    payload_end: Option<u32>,
     /// The rows of the table in this transaction so far, with those that an earlier run has given.
     rows: u64,
     /// The last piece has ended within a transaction.
@@ -49,7 +57,7 @@ struct Follower<'a> {
     is_unsent: bool,
 }
 
-fn unreadable(error: impl std::fmt::Display) -> SqlError {
+pub(super) fn unreadable(error: impl std::fmt::Display) -> SqlError {
     SqlState::DataException.error(format!("an event of the binlog cannot be read: {error}"))
 }
 
@@ -60,9 +68,66 @@ fn too_late(name: &str, was: &str, needed: &str) -> SqlError {
     )
 }
 
+/// The text of a statement's event, and its default database.
+pub(super) fn statement(event: &Event) -> Result<Option<(String, String)>> {
+    let kind = event.header().event_type_raw();
+    if kind != QUERY && kind != COMPRESSED_QUERY {
+        return Ok(None);
+    }
+    let (query, mut text) = (event.read_event::<QueryEvent<'_>>().map_err(unreadable)?, Vec::new());
+    match query.query_raw() {
+        // The first byte says how many more tell the length.
+        [first, rest @ ..] if kind == COMPRESSED_QUERY => {
+            let packed = rest.get(usize::from(first & 7)..).unwrap_or_default();
+            flate2::read::ZlibDecoder::new(packed).take(1 << 30).read_to_end(&mut text).map_err(unreadable)?;
+        }
+        plain => text.extend(plain),
+    }
+    Ok(Some((String::from_utf8_lossy(&text).into(), query.schema().into())))
+}
+
+/// The value at a place of a row.
+pub(super) fn logged_value(row: &BinlogRow, place: usize) -> Result<Value> {
+    match row.as_ref(place).cloned() {
+        Some(BinlogValue::Value(value)) => Ok(value),
+        Some(BinlogValue::Jsonb(json)) => super::json::as_text(json.parse().map_err(unreadable)?)
+            .map(Value::from)
+            .ok_or_else(|| unreadable("its JSON is strange")),
+        _ => Err(unreadable("a row lacks a value")),
+    }
+}
+
 impl Output {
+    /// For each column, its width in this event if it is an integer. It fails unless the event has all columns.
+    pub(super) fn widths(
+        &self,
+        event: &RowsEventData<'_>,
+        map: &TableMapEvent<'_>,
+        hidden_columns: u64,
+    ) -> Result<Vec<Option<u32>>> {
+        let (name, width) = (self.table.server.quoted(), self.position.columns.len());
+        let mut images = [event.columns_before_image(), event.columns_after_image()].into_iter().flatten();
+        if !(width as u64..=width as u64 + hidden_columns).contains(&map.columns_count()) {
+            return Err(stop(
+                format!("{name} has {} columns here, and {width} were expected", map.columns_count()),
+                ANEW,
+            ));
+        } else if images.any(|it| it.count_ones() < width) {
+            return Err(too_late("binlog_row_image", "MINIMAL or NOBLOB", "'FULL'"));
+        }
+        let bits = (0..width).map(|place| match map.get_column_type(place).ok()?? {
+            ColumnType::MYSQL_TYPE_TINY => Some(8),
+            ColumnType::MYSQL_TYPE_SHORT => Some(16),
+            ColumnType::MYSQL_TYPE_INT24 => Some(24),
+            ColumnType::MYSQL_TYPE_LONG => Some(32),
+            ColumnType::MYSQL_TYPE_LONGLONG => Some(64),
+            _ => None,
+        });
+        Ok(bits.collect())
+    }
+
     /// From its position on. Unless it `waits`, they end with the log.
-    async fn events(&self, mut connection: Conn, waits: bool) -> Result<BinlogStream> {
+    pub(super) async fn events(&self, mut connection: Conn, waits: bool) -> Result<BinlogStream> {
         let (server, position) = (&self.table.server, &self.position);
         server
             .ask::<Row>(&mut connection, "SET @mariadb_slave_capability = 4, @master_heartbeat_period = 1000000000")
@@ -76,13 +141,11 @@ impl Output {
     /// For a start in the past. The log has values by their places, and only today's columns are known.
     pub(super) async fn check_unaltered(&self) -> Result<()> {
         let (server, mut connection) = (&self.table.server, self.table.server.connect().await?);
-        let ours = Ours { server, folds_case: server.folds_case(&mut connection).await? };
+        let ours = Ours::at(server, &mut connection).await?;
         let mut events = self.events(connection, false).await?;
         while let Some(event) = server.within(30, events.next().map(Option::transpose)).await? {
-            if event.header().event_type_raw() == QUERY
-                && let Some(EventData::QueryEvent(query)) = event.read_data().map_err(unreadable)?
-                && let Meaning::Alters { .. } =
-                    meaning(&query.query(), &query.schema(), &ours, &self.position.columns, &[])
+            if let Some((sql, schema)) = statement(&event)?
+                && let Meaning::Alters { .. } = meaning(&sql, &schema, &ours, &self.position.columns, &[])
             {
                 return Err(stop(
                     format!("the columns of {} have been altered since the position to start from", server.quoted()),
@@ -97,13 +160,14 @@ impl Output {
         let table = self.table.clone();
         let (server, mut connection) = (&table.server, table.server.connect().await?);
         let clock = (server.time(&mut connection).await?, Instant::now());
-        let (folds_case, hidden_columns) =
-            (server.folds_case(&mut connection).await?, server.hidden_columns(&mut connection).await?);
+        let (ours, hidden_columns) =
+            (Ours::at(server, &mut connection).await?, server.hidden_columns(&mut connection).await?);
         let mut events = self.events(connection, true).await?;
         let mut follower = Follower {
             out: self,
             clock,
-            folds_case,
+            ours,
+            payload_end: None,
             hidden_columns,
             has_format: false,
             is_open: false,
@@ -112,7 +176,13 @@ impl Output {
             is_torn: false,
             is_unsent: false,
         };
+        let mut checked = Instant::now();
         loop {
+            if checked.elapsed() > RECHECK {
+                let mut connection = server.connect().await?;
+                server.check_replica(&mut connection).await?;
+                checked = server.within(5, connection.disconnect()).await.map(|()| Instant::now())?;
+            }
             let next = match events.next().now_or_never() {
                 Some(next) => next.transpose().map_err(|error| server.failure(&error))?,
                 None => {
@@ -143,9 +213,7 @@ impl Follower<'_> {
     async fn take(&mut self, event: &Event, events: &BinlogStream) -> Result<()> {
         let (header, table) = (event.header(), self.out.table.clone());
         let data = || event.read_data().map_err(unreadable);
-        let is_ours = |map: &&TableMapEvent<'_>| {
-            map.database_name() == *table.server.database && map.table_name() == *table.server.table
-        };
+        let is_ours = |map: &&TableMapEvent<'_>| table.server.is_mapped(map);
         match header.event_type_raw() {
             // The first only repeats what was asked for, and its checksum cannot be told from its name.
             ROTATE if !self.has_format => return Ok(()),
@@ -164,6 +232,13 @@ impl Follower<'_> {
             }
             FORMAT => self.has_format = true,
             kind if HEARTBEATS.contains(&kind) => return self.catch_up().await,
+            kind if (kind == PAYLOAD || MYSQL_BEGINS.contains(&kind)) && self.payload_end.is_some() => {
+                return Err(unreadable("a compressed transaction is cut short"));
+            }
+            PAYLOAD => {
+                self.payload_end = Some(header.log_pos());
+                return Ok(());
+            }
             kind if kind == MARIADB_BEGIN || MYSQL_BEGINS.contains(&kind) => {
                 let flags = event.data().get(12).filter(|_| kind == MARIADB_BEGIN);
                 (self.is_open, self.is_xa) =
@@ -171,9 +246,7 @@ impl Follower<'_> {
                 // A session can say that it is any time.
                 return self.reach(i64::from(header.timestamp()).min(self.now() + 2)).await;
             }
-            QUERY if let Some(EventData::QueryEvent(query)) = data()? => {
-                self.statement(&query.query(), &query.schema()).await?
-            }
+            _ if let Some((sql, schema)) = statement(event)? => self.statement(&sql, &schema).await?,
             COMMIT | XA_PREPARE => self.is_open = false,
             TABLE_MAP if self.is_open => {}
             kind if ROWS.contains(&kind) || kind == PARTIAL_UPDATE || kind == TABLE_MAP => {
@@ -194,11 +267,11 @@ impl Follower<'_> {
                     self.rows(&rows, map).await?;
                 }
             }
-            kind if COMPRESSED.contains(&kind) => {
-                return Err(stop(
-                    "the binlog is compressed",
-                    format!("Turn off log_bin_compress or binlog_transaction_compression. {ANEW}"),
-                ));
+            kind if COMPRESSED_ROWS.contains(&kind) => {
+                let id = event.data().iter().take(6).rfold(0, |id, byte| id << 8 | u64::from(*byte));
+                if events.get_tme(id).is_none_or(|map| is_ours(&map)) {
+                    return Err(too_late("log_bin_compress", "ON", "OFF"));
+                }
             }
             kind if WITHIN.contains(&kind) => return Ok(()),
             kind if BETWEEN.contains(&kind) => {}
@@ -210,8 +283,9 @@ impl Follower<'_> {
         }
         if !self.is_open {
             self.is_unsent = true;
-            if u64::from(header.log_pos()) > self.out.position.offset {
-                (self.out.position.offset, self.out.position.given, self.rows) = (header.log_pos().into(), 0, 0);
+            let end = self.payload_end.take().unwrap_or(header.log_pos()).into();
+            if end > self.out.position.offset {
+                (self.out.position.offset, self.out.position.given, self.rows) = (end, 0, 0);
             }
             if self.is_torn || self.out.is_full() {
                 self.send().await?;
@@ -248,7 +322,7 @@ impl Follower<'_> {
         let breaks = |what: &str| {
             stop(format!("{} {what}", table.server.quoted()), ANEW).with_detail(&sql[..sql.floor_char_boundary(300)])
         };
-        match meaning(sql, schema, &Ours { server: &table.server, folds_case: self.folds_case }, &old, &read) {
+        match meaning(sql, schema, &self.ours, &old, &read) {
             Meaning::Begin { is_xa } => (self.is_open, self.is_xa) = (true, is_xa),
             Meaning::Rollback { .. } if self.rows > 0 => {
                 return Err(breaks("has logged changes that were then rolled back"));
@@ -286,30 +360,13 @@ impl Follower<'_> {
     }
 
     async fn rows(&mut self, event: &RowsEventData<'_>, map: &TableMapEvent<'_>) -> Result<()> {
-        let (name, width) = (self.out.table.server.quoted(), self.out.position.columns.len());
         if self.is_xa {
-            return Err(stop(format!("an XA transaction has changed {name}, and is not supported"), ANEW));
-        } else if !(width as u64..=width as u64 + self.hidden_columns).contains(&map.columns_count()) {
             return Err(stop(
-                format!("{name} has {} columns here, and {width} were expected", map.columns_count()),
+                format!("an XA transaction has changed {}, and is not supported", self.out.table.server.quoted()),
                 ANEW,
             ));
-        } else if [event.columns_before_image(), event.columns_after_image()]
-            .into_iter()
-            .flatten()
-            .any(|it| it.count_ones() < width)
-        {
-            return Err(too_late("binlog_row_image", "MINIMAL or NOBLOB", "'FULL'"));
         }
-        let bits = self.out.builders.iter().map(|(place, _)| match map.get_column_type(*place).ok()?? {
-            ColumnType::MYSQL_TYPE_TINY => Some(8),
-            ColumnType::MYSQL_TYPE_SHORT => Some(16),
-            ColumnType::MYSQL_TYPE_INT24 => Some(24),
-            ColumnType::MYSQL_TYPE_LONG => Some(32),
-            ColumnType::MYSQL_TYPE_LONGLONG => Some(64),
-            _ => None,
-        });
-        let bits: Vec<_> = bits.collect();
+        let bits = self.out.widths(event, map, self.hidden_columns)?;
         for images in event.rows(map) {
             match images.map_err(unreadable)? {
                 (Some(before), Some(after)) => {
@@ -322,18 +379,11 @@ impl Follower<'_> {
         if self.out.is_full() { self.send().await } else { Ok(()) }
     }
 
-    fn row(&mut self, mut row: BinlogRow, change: Change, bits: &[Option<u32>]) -> Result<()> {
+    fn row(&mut self, row: BinlogRow, change: Change, bits: &[Option<u32>]) -> Result<()> {
         self.rows += 1;
         if self.rows > self.out.position.given {
-            for ((place, builder), bits) in self.out.builders.iter_mut().zip(bits) {
-                let value = match row.take(*place) {
-                    Some(BinlogValue::Value(value)) => value,
-                    Some(BinlogValue::Jsonb(json)) => {
-                        serde_json::Value::from(json.parse().map_err(unreadable)?).to_string().into()
-                    }
-                    _ => return Err(unreadable("a row lacks a value")),
-                };
-                self.out.bytes += builder.push(&value, *bits)?;
+            for (place, builder) in &mut self.out.builders {
+                self.out.bytes += builder.push(&logged_value(&row, *place)?, bits[*place])?;
             }
             self.out.changes.push(change);
             self.out.position.given = self.rows;

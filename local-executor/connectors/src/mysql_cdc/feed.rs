@@ -5,7 +5,7 @@ use std::sync::Arc;
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::common::runtime::SpawnedTask;
-use hopgate_sql::time::{Nanos, SECOND};
+use hopgate_sql::time::{Nanos, SECOND, Zone};
 use hopgate_sql::{BATCH_ROWS, Result, SqlError, SqlState};
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc::error::TryRecvError;
@@ -37,6 +37,9 @@ pub struct LogPosition {
     pub(super) quarter: Option<i64>,
     /// All that the table has here.
     pub(super) columns: Arc<Vec<Column>>,
+    /// The server's, when the job began. A row must be taken back with the times that it was given with.
+    #[serde(default)]
+    zone: Option<Arc<str>>,
 }
 
 impl LogPosition {
@@ -76,7 +79,8 @@ impl LogFeed {
         let (sender, pieces) = channel(8);
         let work = async move {
             let (builders, changes, position) = Default::default();
-            let mut out = Output { table, schema, builders, changes, bytes: 0, position, sender };
+            let mut out =
+                Output { table, schema, zone: Ok(Zone::default()), builders, changes, bytes: 0, position, sender };
             let outcome = out.run(from, is_endless).await;
             // A reader that has gone needs no answer.
             let _ = out.sender.send(outcome.map(|()| None)).await;
@@ -109,6 +113,7 @@ impl LogFeed {
 pub(super) struct Output {
     pub(super) table: Arc<Cdc>,
     schema: SchemaRef,
+    zone: Result<Zone>,
     /// Each with its place among the table's columns.
     pub(super) builders: Vec<(usize, Builder)>,
     pub(super) changes: Vec<Change>,
@@ -128,6 +133,17 @@ impl Output {
             ));
         }
         let mut connection = server.connect().await?;
+        self.zone = match (&table.zone, from.as_ref().and_then(|it| it.zone.as_deref())) {
+            (Some(given), _) => Ok(given.clone()),
+            (None, Some(kept)) => Zone::parse(kept),
+            (None, None) => match server.within(30, crate::mysql::zone(&mut connection)).await? {
+                Ok(zone) if from.is_some() && zone != Zone::default() => Err(stop(
+                    format!("the job has taken the server's times for UTC, and its zone is {}", zone.name()),
+                    format!("{ANEW} To go on as before, set 'server-time-zone' = 'UTC'."),
+                )),
+                found => found,
+            },
+        };
         if !is_endless {
             return if from.is_some() { Ok(()) } else { self.snapshot(connection, false).await };
         }
@@ -139,10 +155,15 @@ impl Output {
                     format!("position_lost: the job has read the server with id {}, and this is {id}", position.server);
                 return Err(stop(cause, ANEW));
             }
+            // What has become of a table that is gone, the log will tell.
+            if !server.columns(&mut connection).await?.is_empty() {
+                server.check_keys(&mut connection).await?;
+            }
             drop(connection);
             self.position = position;
             self.set_columns(self.position.columns.clone())?;
         } else {
+            self.position.zone = self.zone.as_ref().ok().map(|it| it.name().clone());
             server.check_table(&mut connection).await?;
             self.position.server = id;
             (self.position.file, self.position.offset) = match table.start.clone() {
@@ -172,7 +193,7 @@ impl Output {
         let builders = self.schema.fields().iter().map(|field| {
             let place = columns.iter().position(|column| column.name == field.name().to_lowercase());
             let place = place.ok_or_else(|| missing(field.name(), columns.iter().map(|it| &it.name)))?;
-            Ok((place, Builder::new(field, &columns[place], &self.table.zone)?))
+            Ok((place, Builder::new(field, &columns[place], &self.zone)?))
         });
         self.builders = builders.collect::<Result<_>>().map_err(|error| error.within(self.table.server.quoted()))?;
         self.position.columns = columns;

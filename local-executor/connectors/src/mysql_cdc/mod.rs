@@ -4,6 +4,8 @@
 
 mod binlog;
 mod feed;
+mod json;
+mod overlap;
 mod server;
 mod snapshot;
 mod statements;
@@ -38,8 +40,8 @@ struct Cdc {
     start: Start,
     /// A server serves one replica of each id.
     replica: Option<u32>,
-    /// Between TIMESTAMP and TIMESTAMP_LTZ.
-    zone: Zone,
+    /// Between TIMESTAMP and TIMESTAMP_LTZ. With none, it is the server's.
+    zone: Option<Zone>,
 }
 
 pub(crate) fn connect(given: &Given<'_>, columns: &Columns) -> Result<(Arc<dyn Connector>, Traits)> {
@@ -69,7 +71,7 @@ pub(crate) fn connect(given: &Given<'_>, columns: &Columns) -> Result<(Arc<dyn C
         let first = ids.split('-').next().and_then(|id| id.trim().parse().ok()).filter(|id| *id > 0);
         first.ok_or_else(|| invalid("the option \"server-id\" must be a number above 0, or a range such as 5400-5404"))
     });
-    let zone = given.get("server-time-zone").map(Zone::parse).transpose()?.unwrap_or_default();
+    let zone = given.get("server-time-zone").map(Zone::parse).transpose()?;
     let traits = Traits {
         is_endless: mode != "snapshot",
         is_changelog: true,

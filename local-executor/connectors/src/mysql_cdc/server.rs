@@ -4,11 +4,15 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use hopgate_sql::{Result, SqlError, SqlState};
+use mysql_async::binlog::events::TableMapEvent;
 use mysql_async::prelude::{FromRow, Queryable};
 use mysql_async::{Conn, OptsBuilder, Params, Row};
+use tokio::time::timeout;
 
+use super::statements::cascading_key;
 use super::values::Column;
 use crate::options::Given;
+use crate::tls::Tls;
 
 pub(super) const ANEW: &str = "Drop the job, empty its table, and start it anew.";
 
@@ -17,6 +21,7 @@ pub(super) struct Server {
     port: u16,
     user: String,
     password: Option<String>,
+    tls: Tls,
     pub(super) database: String,
     pub(super) table: String,
 }
@@ -42,6 +47,7 @@ impl Server {
             port: given.number("port")?.unwrap_or(3306),
             user: text("username")?,
             password: given.get("password").map(String::from),
+            tls: Tls::new(given, given.under("jdbc.properties."))?,
             database: text("database-name")?,
             table: text("table-name")?,
         })
@@ -49,6 +55,11 @@ impl Server {
 
     pub(super) fn quoted(&self) -> String {
         format!("{}.{}", quote(&self.database), quote(&self.table))
+    }
+
+    /// Whether an event of the binlog is about the table.
+    pub(super) fn is_mapped(&self, map: &TableMapEvent<'_>) -> bool {
+        map.database_name() == *self.database && map.table_name() == *self.table
     }
 
     /// A job tries again after a fault that may pass.
@@ -74,21 +85,24 @@ impl Server {
         seconds: u64,
         work: impl Future<Output = mysql_async::Result<T>>,
     ) -> Result<T> {
-        let silent =
-            |_| SqlState::IoError.error(format!("the database at {}:{} does not answer", self.host, self.port));
-        tokio::time::timeout(Duration::from_secs(seconds), work)
+        timeout(Duration::from_secs(seconds), work)
             .await
-            .map_err(silent)?
+            .map_err(|_| self.silence())?
             .map_err(|error| self.failure(&error))
     }
 
+    fn silence(&self) -> SqlError {
+        SqlState::IoError.error(format!("the database at {}:{} does not answer", self.host, self.port))
+    }
+
     pub(super) async fn connect(&self) -> Result<Conn> {
-        let options = OptsBuilder::default().ip_or_hostname(&self.host).tcp_port(self.port).prefer_socket(false);
+        let options = OptsBuilder::default().ip_or_hostname(&self.host).tcp_port(self.port);
         // The server has to wait while the job commits.
         let settings =
             "SET time_zone = '+00:00', sql_mode = '', net_write_timeout = 3600, lock_wait_timeout = 10, NAMES utf8mb4";
         let options = options.user(Some(&self.user)).pass(self.password.as_ref()).max_allowed_packet(Some(1 << 30));
-        self.within(5, Conn::new(options.init(vec![settings]))).await
+        let connection = crate::mysql::connect(options.init(vec![settings]), &self.tls, |error| self.failure(error));
+        timeout(Duration::from_secs(5), connection).await.map_err(|_| self.silence())?
     }
 
     pub(super) async fn ask<T: FromRow + Send + 'static>(&self, connection: &mut Conn, sql: &str) -> Result<Vec<T>> {
@@ -139,7 +153,6 @@ impl Server {
             ("binlog_format", "ROW"),
             ("binlog_row_image", "FULL"),
             ("log_bin_compress", "OFF"),
-            ("binlog_transaction_compression", "OFF"),
             ("binlog_row_value_options", ""),
         ];
         let names = needed.map(|(name, _)| format!("'{name}'")).join(", ");
@@ -150,7 +163,46 @@ impl Server {
                 return Err(wrong_setting(name, is, &format!("'{value}'")));
             }
         }
-        Ok(found.remove("server_id").unwrap_or_default())
+        self.check_replica(connection).await.map(|()| found.remove("server_id").unwrap_or_default())
+    }
+
+    /// The values of the global VARIABLES or STATUS that have one of these names.
+    pub(super) async fn globals(&self, connection: &mut Conn, kind: &str, names: &[&str]) -> Result<Vec<String>> {
+        let sql = format!("SHOW GLOBAL {kind} WHERE Variable_name IN ('{}')", names.join("', '"));
+        Ok(self.ask::<(String, String)>(connection, &sql).await?.into_iter().map(|(_, value)| value).collect())
+    }
+
+    pub(super) async fn is_mariadb(&self, connection: &mut Conn) -> Result<bool> {
+        Ok(self.ask::<String>(connection, "SELECT VERSION()").await?.concat().contains("MariaDB"))
+    }
+
+    /// Fails if the server takes changes from another, and leaves those out of its own log.
+    pub(super) async fn check_replica(&self, connection: &mut Conn) -> Result<()> {
+        let is_on = |values: Vec<String>| values.iter().any(|it| !["OFF", "0"].contains(&it.as_str()));
+        if is_on(self.globals(connection, "VARIABLES", &["log_slave_updates", "log_replica_updates"]).await?) {
+            return Ok(());
+        }
+        let is_replica = if self.is_mariadb(connection).await? {
+            // Its status as a replica takes a privilege of its own, and these take none.
+            is_on(self.globals(connection, "STATUS", &["Slave_running", "Slaves_running"]).await?)
+                || is_on(self.globals(connection, "VARIABLES", &["wsrep_on"]).await?)
+        } else {
+            let word = if connection.server_version() < (8, 0, 22) { "SLAVE" } else { "REPLICA" };
+            !self.ask::<Row>(connection, &format!("SHOW {word} STATUS")).await?.is_empty()
+        };
+        match is_replica {
+            true => Err(stop(
+                "the source server is a replica with log_slave_updates = OFF, so its binlog lacks what it replicates",
+                format!("Turn that on there, or read its source. {ANEW}"),
+            )),
+            false => Ok(()),
+        }
+    }
+
+    /// The columns that tell its rows apart, if any do.
+    pub(super) async fn key(&self, connection: &mut Conn) -> Result<Vec<String>> {
+        let sql = "SELECT column_name FROM information_schema.columns WHERE table_schema = ? AND table_name = ? AND column_key = 'PRI'";
+        Ok(self.ask_of_table::<String>(connection, sql).await?.iter().map(|it| it.to_lowercase()).collect())
     }
 
     /// Fails unless the table is there, and all its changes are logged.
@@ -171,9 +223,14 @@ impl Server {
                 return Err(stop(format!("the source server has no table {}", self.quoted()), cure));
             }
         }
-        let sql = "SELECT constraint_name FROM information_schema.referential_constraints WHERE constraint_schema = ? AND table_name = ?
-            AND (update_rule IN ('CASCADE', 'SET NULL') OR delete_rule IN ('CASCADE', 'SET NULL'))";
-        match self.ask_of_table::<String>(connection, sql).await?.first() {
+        self.check_keys(connection).await
+    }
+
+    /// With no more than SELECT, MariaDB leaves foreign keys out of `information_schema`.
+    pub(super) async fn check_keys(&self, connection: &mut Conn) -> Result<()> {
+        let mut created =
+            self.ask::<(String, String)>(connection, &format!("SHOW CREATE TABLE {}", self.quoted())).await?;
+        match cascading_key(&created.pop().unwrap_or_default().1) {
             Some(key) => Err(stop(
                 format!(
                     "the foreign key {key} cascades into {}, and the binlog leaves out such changes",
@@ -192,7 +249,7 @@ impl Server {
 
     /// The last file of the log, and its length.
     pub(super) async fn end_of_log(&self, connection: &mut Conn) -> Result<(String, u64)> {
-        let is_renamed = ((8, 2, 0)..(10, 0, 0)).contains(&connection.server_version());
+        let is_renamed = connection.server_version() >= (8, 2, 0) && !self.is_mariadb(connection).await?;
         let status: Option<Row> =
             self.ask(connection, if is_renamed { "SHOW BINARY LOG STATUS" } else { "SHOW MASTER STATUS" }).await?.pop();
         let field =

@@ -1,7 +1,8 @@
 //! What a statement in the binlog means for the table. Rows are logged by their columns' places, so those are tracked.
 
 use datafusion::sql::sqlparser::dialect::MySqlDialect;
-use datafusion::sql::sqlparser::tokenizer::{Token, Tokenizer};
+use datafusion::sql::sqlparser::tokenizer::{Token, Tokenizer, TokenizerError, Whitespace};
+use mysql_async::Conn;
 
 use super::server::Server;
 use super::values::Column;
@@ -30,10 +31,19 @@ pub(super) enum Meaning {
 
 pub(super) struct Ours<'a> {
     pub(super) server: &'a Server,
-    pub(super) folds_case: bool,
+    folds_case: bool,
+    is_mariadb: bool,
 }
 
-impl Ours<'_> {
+impl<'a> Ours<'a> {
+    pub(super) async fn at(server: &'a Server, connection: &mut Conn) -> hopgate_sql::Result<Self> {
+        Ok(Self {
+            server,
+            folds_case: server.folds_case(connection).await?,
+            is_mariadb: server.is_mariadb(connection).await?,
+        })
+    }
+
     fn same(&self, given: &str, own: &str) -> bool {
         given == own || self.folds_case && given.to_lowercase() == own.to_lowercase()
     }
@@ -103,6 +113,10 @@ impl<'a> Words<'a> {
         (0..self.0.len()).map(|start| Self(&self.0[start..])).find_map(|mut rest| rest.eat(words).then_some(rest))
     }
 
+    fn cascades(self) -> bool {
+        self.after("REFERENCES").is_some_and(|rest| ["CASCADE", "SET NULL"].iter().any(|it| rest.after(it).is_some()))
+    }
+
     /// The parts between the commas that are in no parentheses.
     fn parts(self) -> impl Iterator<Item = Words<'a>> {
         let mut depth = 0;
@@ -115,16 +129,42 @@ impl<'a> Words<'a> {
     }
 }
 
+/// Those that the server has run, which some within comments are. It logs the others' comments as plain ones.
+fn tokens(sql: &str, is_mariadb: bool) -> Result<Vec<Token>, TokenizerError> {
+    let mut all = Vec::new();
+    for token in Tokenizer::new(&MySqlDialect {}, sql).tokenize()? {
+        match token {
+            Token::Whitespace(Whitespace::MultiLineComment(comment)) => {
+                let code = comment.strip_prefix('!').or(comment.strip_prefix("M!").filter(|_| is_mariadb));
+                let code = code.unwrap_or_default().trim_start_matches(|it: char| it.is_ascii_digit());
+                let within = Tokenizer::new(&MySqlDialect {}, code).tokenize()?;
+                all.extend(within.into_iter().filter(|it| !matches!(it, Token::Whitespace(_) | Token::SemiColon)));
+            }
+            Token::Whitespace(_) | Token::SemiColon => {}
+            word => all.push(word),
+        }
+    }
+    Ok(all)
+}
+
+/// The name of a foreign key by which another table changes this one, from what SHOW CREATE TABLE gives.
+pub(super) fn cascading_key(created: &str) -> Option<String> {
+    let mut keys = created.lines().filter(|line| line.trim_start().starts_with("CONSTRAINT"));
+    keys.find_map(|line| {
+        let tokens = tokens(line, false).ok()?;
+        Words(&tokens).after("CONSTRAINT").filter(|rest| rest.cascades()).map(|mut rest| rest.exact_name().into())
+    })
+}
+
 /// `schema` is the statement's default. `read` are those of `columns` that the job reads.
 pub(super) fn meaning(sql: &str, schema: &str, ours: &Ours<'_>, columns: &[Column], read: &[&Column]) -> Meaning {
-    let mut tokens = match Tokenizer::new(&MySqlDialect {}, sql).tokenize() {
+    let tokens = match tokens(sql, ours.is_mariadb) {
         Ok(tokens) => tokens,
         Err(_) if sql.contains(&ours.server.table) => {
             return Meaning::Breaks("is named in a statement that cannot be read".into());
         }
         Err(_) => return Meaning::Nothing,
     };
-    tokens.retain(|token| !matches!(token, Token::Whitespace(_) | Token::SemiColon));
     let mut words = Words(&tokens);
     if words.eat("SET STATEMENT") {
         words = words.after("FOR").unwrap_or(words);
@@ -185,10 +225,7 @@ fn alteration(mut words: Words<'_>, mut columns: Vec<Column>, read: &[&Column]) 
         };
         if clause.eat_any(&REPLACING) {
             return Err("has had its rows replaced, which the binlog does not show".into());
-        } else if clause
-            .after("REFERENCES")
-            .is_some_and(|rest| rest.after("CASCADE").or(rest.after("SET NULL")).is_some())
-        {
+        } else if clause.cascades() {
             return Err("has got a foreign key that cascades, which the binlog does not show".into());
         } else if clause.eat("ADD") && !clause.eat_any(&NO_COLUMN) {
             ["COLUMN", "IF NOT EXISTS"].into_iter().for_each(|word| _ = clause.eat(word));

@@ -4,7 +4,7 @@ use std::fmt::Write;
 use std::sync::Arc;
 
 use datafusion::arrow::array::{ArrayRef, BinaryBuilder, StringBuilder};
-use datafusion::arrow::datatypes::{DataType, FieldRef, TimeUnit};
+use datafusion::arrow::datatypes::{DataType, Field, FieldRef, TimeUnit};
 use encoding_rs::Encoding;
 use hopgate_sql::time::{Nanos, SECOND, Zone, parse_timestamp, write_timestamp};
 use hopgate_sql::{Result, SqlState, type_name};
@@ -159,7 +159,31 @@ pub(super) struct Builder {
 }
 
 impl Builder {
-    pub(super) fn new(field: &FieldRef, column: &Column, zone: &Zone) -> Result<Self> {
+    /// For a column that tells rows apart, whether or not it is read.
+    pub(super) fn of_key(column: &Column) -> Result<Self> {
+        let to = if matches!(column.kind(), Some(Kind::Bytes(_))) { DataType::Binary } else { DataType::Utf8 };
+        Self::new(&Field::new(&column.name, to, true).into(), column, &Ok(Zone::default()))
+    }
+
+    /// Whether its values depend on the zone.
+    pub(super) fn is_zoned(&self) -> bool {
+        matches!(self.kind, Kind::Instant | Kind::DateTime) && (self.kind == Kind::Instant) != self.wants_instant()
+    }
+
+    fn wants_instant(&self) -> bool {
+        matches!(self.field.data_type(), DataType::Timestamp(_, Some(_)))
+    }
+
+    /// The same bytes for the same value, wherever that has come from.
+    pub(super) fn identity(&self, value: &Value, logged_bits: Option<u32>) -> Option<Vec<u8>> {
+        if let (Value::Bytes(bytes), Kind::Bytes(length)) = (value, &self.kind) {
+            return Some([&bytes[..], &vec![0; length.saturating_sub(bytes.len())]].concat());
+        }
+        let mut text = String::new();
+        self.spell(value, logged_bits, &mut text).map(|_| text.into())
+    }
+
+    pub(super) fn new(field: &FieldRef, column: &Column, zone: &Result<Zone>) -> Result<Self> {
         let (to, declared) = (field.data_type(), &column.declared);
         let kind = column.kind().filter(|kind| match kind {
             Kind::Bytes(_) => *to == DataType::Binary,
@@ -176,7 +200,9 @@ impl Builder {
             ))
         })?;
         let (texts, bytes, text) = Default::default();
-        Ok(Self { field: field.clone(), name: quote(&column.name), kind, zone: zone.clone(), texts, bytes, text })
+        let builder =
+            Self { field: field.clone(), name: quote(&column.name), kind, zone: Zone::default(), texts, bytes, text };
+        Ok(if builder.is_zoned() { Self { zone: zone.clone()?, ..builder } } else { builder })
     }
 
     /// What a snapshot selects, to get as near to the binlog as it can.
@@ -261,9 +287,7 @@ impl Builder {
             (Kind::Text(encoding), Value::Bytes(bytes)) => {
                 out.write_str(&encoding.decode_without_bom_handling_and_without_replacement(bytes)?)
             }
-            (Kind::Json, Value::Bytes(bytes)) => {
-                write!(out, "{}", serde_json::from_slice::<serde_json::Value>(bytes).ok()?)
-            }
+            (Kind::Json, Value::Bytes(bytes)) => out.write_str(&super::json::canonical(str::from_utf8(bytes).ok()?)?),
             (Kind::Enum(labels), _) => match usize::try_from(number()?).ok()?.checked_sub(1) {
                 Some(index) => out.write_str(labels.get(index)?),
                 None => Ok(()),
@@ -281,7 +305,7 @@ impl Builder {
 
     /// A TIMESTAMP of MySQL is an instant, and a DATETIME is a wall time.
     fn time(&self, time: Nanos, out: &mut String) -> Option<bool> {
-        let wants_instant = matches!(self.field.data_type(), DataType::Timestamp(_, Some(_)));
+        let wants_instant = self.wants_instant();
         let time = match (self.kind == Kind::Instant, wants_instant) {
             (true, false) => self.zone.to_local(time).ok()?,
             (false, true) => self.zone.to_instant(time).ok()?,

@@ -77,6 +77,7 @@ fn interpret(given: &[(String, String)]) -> Result<CopyFormat> {
         csv,
         header: false,
         delimiter,
+        is_delimiter_given: given.iter().any(|(key, _)| key == "delimiter"),
         quote: b'"',
         escape: b'"',
         null: null.into(),

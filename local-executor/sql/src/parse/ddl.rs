@@ -1,5 +1,6 @@
 //! Reads CREATE, ALTER and DROP.
 
+use datafusion::sql::sqlparser::ast::{self, ArrayElemTypeDef};
 use datafusion::sql::sqlparser::parser::Parser;
 use datafusion::sql::sqlparser::tokenizer::Token;
 
@@ -72,9 +73,13 @@ fn create(reader: &mut Reader<'_>) -> Result<Definition> {
 
 fn data_type(reader: &mut Reader<'_>) -> Result<String> {
     let declared = reader.with(Parser::parse_data_type)?;
-    let [postgres, flink] = [Dialect::Postgres, Dialect::Flink].map(|it| arrow_type(&declared, &Zone::default(), it));
+    checked_type(reader, &declared)
+}
+
+fn checked_type(reader: &mut Reader<'_>, declared: &ast::DataType) -> Result<String> {
+    let [postgres, flink] = [Dialect::Postgres, Dialect::Flink].map(|it| arrow_type(declared, &Zone::default(), it));
     reader.spelling.is_ambiguous |= postgres? != flink?;
-    Ok(spelling(&declared))
+    Ok(spelling(declared))
 }
 
 fn parameters<T>(reader: &mut Reader<'_>, one: impl FnMut(&mut Reader<'_>) -> Result<T>) -> Result<Vec<T>> {
@@ -171,11 +176,15 @@ fn primary_key(reader: &mut Reader<'_>, table: &mut TableDefinition, key: Vec<St
 }
 
 fn column(reader: &mut Reader<'_>) -> Result<ColumnDefinition> {
-    let name = reader.identifier()?;
+    let unquoted =
+        if let Token::Word(it) = reader.peek(0) { it.quote_style.is_none().then(|| it.value.clone()) } else { None };
+    let (name, mut spellings) = (reader.identifier()?, vec![unquoted.unwrap_or_default()]);
     let kind = if reader.eat_flinks("AS") {
         ColumnKind::Computed { expression: reader.expression_text()?, dialect: Dialect::Flink }
     } else {
-        let data_type = data_type(reader)?;
+        let declared = reader.with(Parser::parse_data_type)?;
+        let data_type = checked_type(reader, &declared)?;
+        field_spellings(&declared, &mut spellings);
         let nullable = reader.eat("NULL") || !reader.eat("NOT NULL");
         let metadata = reader
             .eat_flinks("METADATA")
@@ -187,7 +196,23 @@ fn column(reader: &mut Reader<'_>) -> Result<ColumnDefinition> {
     };
     reader.refuse("a column's ", &["DEFAULT", "UNIQUE", "CHECK", "REFERENCES"])?;
     skip_comment(reader)?;
-    Ok(ColumnDefinition { name, kind })
+    if !spellings.iter().any(|it| it.contains(|it: char| it.is_ascii_uppercase())) {
+        spellings.clear();
+    }
+    Ok(ColumnDefinition { name, spellings, kind })
+}
+
+fn field_spellings(declared: &ast::DataType, found: &mut Vec<String>) {
+    match declared {
+        ast::DataType::Array(ArrayElemTypeDef::AngleBracket(item) | ArrayElemTypeDef::SquareBracket(item, _))
+        | ast::DataType::Map(_, item) => field_spellings(item, found),
+        ast::DataType::Struct(fields, _) => fields.iter().for_each(|field| {
+            let unquoted = field.field_name.as_ref().filter(|it| it.quote_style.is_none());
+            found.push(unquoted.map(|it| it.value.clone()).unwrap_or_default());
+            field_spellings(&field.field_type, found);
+        }),
+        _ => {}
+    }
 }
 
 pub(super) fn option_changes(reader: &mut Reader<'_>) -> Result<Option<OptionChanges>> {

@@ -307,6 +307,9 @@ pub struct TableDefinition {
 #[derive(Debug, Clone, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct ColumnDefinition {
     pub name: String,
+    /// Its name and then those of the fields within it, depth first, in the case that they were declared in. A name in
+    /// quotes is empty here. There are none if no name was folded.
+    pub spellings: Vec<String>,
     pub kind: ColumnKind,
 }
 
@@ -351,6 +354,7 @@ pub struct CopyFormat {
     pub csv: bool,
     pub header: bool,
     pub delimiter: u8,
+    pub is_delimiter_given: bool,
     pub quote: u8,
     pub escape: u8,
     pub null: String,

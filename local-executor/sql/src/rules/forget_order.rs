@@ -1,4 +1,4 @@
-//! Hides from OVER, and from an aggregate with grouping sets, what is known about the order of its input.
+//! Hides what is known about the order of some rows, wherever DataFusion would draw a wrong conclusion from it.
 //!
 //!     Aggregate ROLLUP (kind)         Aggregate ROLLUP (kind)
 //!       Filter kind = 1         =>      ForgetOrder
@@ -7,22 +7,25 @@
 //! DataFusion 55 believes that a key which is constant or sorted below such an aggregate is so
 //! above it too, though the other sets put NULL there. It then emits a group twice, or skips a sort.
 //! For OVER it leaves a constant key out of the sort, moves that below a join, and then rejects its own plan.
-//! So it does when it moves a sort into a union. And it takes a running MAX for sorted, though NULLs come first in that.
+//! So it does when it moves a sort into a union. And it takes a running MAX for sorted, though NULLs come first in that,
+//! and a constant for one still after an outer join has put NULLs beside it.
 
 use std::fmt;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use datafusion::catalog::Session;
-use datafusion::common::DFSchemaRef;
 use datafusion::common::tree_node::{Transformed, TreeNodeRecursion};
+use datafusion::common::{DFSchemaRef, Statistics};
 use datafusion::error::Result;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::logical_expr::physical_planning_context::PhysicalPlanningContext;
 use datafusion::logical_expr::{
-    Expr, Extension, LogicalPlan, UserDefinedLogicalNode, UserDefinedLogicalNodeCore, WindowFunctionDefinition,
+    Expr, Extension, JoinType, LogicalPlan, UserDefinedLogicalNode, UserDefinedLogicalNodeCore,
+    WindowFunctionDefinition,
 };
 use datafusion::physical_expr::{Distribution, LexOrdering, OrderingRequirements, PhysicalExpr};
+use datafusion::physical_plan::statistics::{ChildStats, StatisticsArgs};
 use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, ExecutionPlanProperties, PlanProperties};
 use datafusion::physical_planner::{ExtensionPlanner, PhysicalPlanner};
 
@@ -40,6 +43,9 @@ pub(super) fn apply(plan: LogicalPlan) -> Result<LogicalPlan> {
             } else {
                 LogicalPlan::Window(window)
             }))
+        }
+        LogicalPlan::Join(join) if matches!(join.join_type, JoinType::Left | JoinType::Right | JoinType::Full) => {
+            Ok(Transformed::yes(hidden(LogicalPlan::Join(join))))
         }
         LogicalPlan::Sort(mut sort) if is_union(&sort.input) => {
             sort.input = Arc::new(hidden(Arc::unwrap_or_clone(sort.input)));
@@ -183,5 +189,13 @@ impl ExecutionPlan for ForgetOrderExec {
 
     fn execute(&self, partition: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
         self.input.execute(partition, context)
+    }
+
+    fn child_stats_requests(&self, partition: Option<usize>) -> Vec<ChildStats> {
+        vec![ChildStats::At(partition)]
+    }
+
+    fn statistics_from_inputs(&self, inputs: &[Arc<Statistics>], _: &StatisticsArgs) -> Result<Arc<Statistics>> {
+        Ok(inputs[0].clone())
     }
 }

@@ -11,6 +11,7 @@ mod guards;
 mod lower;
 mod null_safe_joins;
 mod offset;
+mod order_keys;
 mod push_down_filter;
 mod reuse_functions;
 mod simplify_expressions;
@@ -194,7 +195,8 @@ pub fn settle_types(plan: LogicalPlan) -> Result<LogicalPlan> {
 
 /// Optimizes an analyzed plan.
 pub fn optimize(plan: LogicalPlan) -> Result<LogicalPlan> {
-    Ok(forget_order::apply(offset::apply(optimize_logic(crate::apply::lift_deferred(plan)?)?)?)?)
+    let plan = optimize_logic(crate::apply::lift_deferred(plan)?)?;
+    Ok(forget_order::apply(order_keys::apply(offset::apply(plan)?)?)?)
 }
 
 fn optimize_logic(plan: LogicalPlan) -> Result<LogicalPlan> {

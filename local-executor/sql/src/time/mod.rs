@@ -10,6 +10,7 @@ mod ranges;
 mod spellings;
 mod steadiness;
 mod text;
+mod trusted;
 mod zone;
 mod zone_names;
 
@@ -26,6 +27,7 @@ pub use spellings::{DayOrder, parse_any_timestamp};
 pub use steadiness::{Steadiness, clock_under, steadiness, time_under};
 pub(crate) use text::{in_microseconds, read_timestamp};
 pub use text::{parse_timestamp, write_timestamp};
+pub use trusted::{resume_trusted, trusted_now};
 pub use zone::Zone;
 
 use crate::{Result, SqlError, SqlState};

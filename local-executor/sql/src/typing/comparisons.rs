@@ -88,8 +88,10 @@ impl Typer {
         let mut all = self.comparable([value].into_iter().chain(list).collect(), Operator::Eq)?.into_iter();
         let is_folded = all.as_slice().first().is_some_and(|it| it.data_type.is_floating() && is_constant(it));
         let value = all.next().map(|it| it.expr).unwrap_or_default();
-        // DataFusion would look it up by its bits, and so tell -0 from 0.
-        if is_folded && all.len() <= 1000 {
+        let is_computed = |item: &Typed| !is_constant(item) && !matches!(item.expr, Expr::Column(_));
+        // DataFusion would look a constant up by its bits, and so tell -0 from 0. And it may take an item
+        // that is computed with a CASE for a constant.
+        if all.len() <= 1000 && (is_folded || all.as_slice().iter().any(is_computed)) && !value.is_volatile() {
             let any = all
                 .map(|item| value.clone().eq(item.expr))
                 .reduce(Expr::or)

@@ -25,6 +25,8 @@ pub(crate) struct TopN {
     /// Of rows that are equal in the order.
     pub(crate) later_wins: bool,
     pub(crate) retracts: bool,
+    /// Each change says what its key has now, whatever came before.
+    pub(crate) replaces: bool,
     /// Whether the column that it adds is read. If not it is 1, and a row that only moves is not given again.
     pub(crate) is_ranked: bool,
     pub(crate) mini_batch: bool,
@@ -87,6 +89,9 @@ impl Results {
 impl TopN {
     fn apply(&self, Ranking(all): &mut Ranking, batch: &Prepared, row: usize) {
         let (order, bytes) = (batch.order.get(row), batch.rows.get(row));
+        if self.replaces {
+            all.clear();
+        }
         let first_equal = || match self.retracts && !self.later_wins {
             // Ties go by the rows themselves, so that one that is taken back is found at once.
             true => all.partition_point(|it| it.parts() < (order, bytes)),

@@ -14,7 +14,7 @@ use datafusion::arrow::datatypes::{DataType, SchemaRef, TimeUnit};
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::common::{Column, DFSchema, DFSchemaRef, ScalarValue};
 use datafusion::logical_expr::expr::Sort;
-use datafusion::logical_expr::{Expr, LogicalPlan, TableScan};
+use datafusion::logical_expr::{Expr, LogicalPlan, TableScan, ident};
 use hopgate_connectors::{Paths, Storage, Takes};
 use hopgate_sql::{
     AsOfJoin, Result, Session, Settings, SqlError, SqlState, Window, analyze_stream, compile, compile_condition,
@@ -115,6 +115,20 @@ fn input_of(scan: &TableScan) -> Result<&Input> {
     scan.source.downcast_ref().ok_or_else(|| refused(format!("reading \"{}\"", scan.table_name)))
 }
 
+fn is_topic_of_changes(input: &Input) -> bool {
+    matches!(&input.storage, Storage::External(table) if table.is_changelog() && table.is_log())
+}
+
+/// Whether it only chooses and computes the rows of a topic of changes.
+fn copies_changes(plan: &LogicalPlan) -> bool {
+    match plan {
+        LogicalPlan::Projection(_) | LogicalPlan::SubqueryAlias(_) | LogicalPlan::Filter(_) => {
+            copies_changes(plan.inputs()[0])
+        }
+        other => matches!(other, LogicalPlan::TableScan(scan) if input_of(scan).is_ok_and(is_topic_of_changes)),
+    }
+}
+
 impl Plan {
     /// Takes a query as the planner gives it, over [`Input`]s. With no destination, its rows are for a client.
     pub fn new(
@@ -160,6 +174,16 @@ impl Plan {
                 let stages = planner.stages.len();
                 stream = planner.materialize(stream, &table.key)?;
                 has_key_of_sink = planner.stages.len() == stages;
+                // That counts rows, so one that came twice would outlast its deletion. Format 1 has no state for more.
+                if !has_key_of_sink
+                    && planner.options.has_repeats.is_none()
+                    && copies_changes(body)
+                    && !settings.has_released_types
+                {
+                    (planner.options.has_repeats, planner.stages) = (Some(true), Vec::new());
+                    stream = planner.plan(body, None)?;
+                    stream = planner.materialize(stream, &table.key)?;
+                }
             }
             None if gives_table => stream.check_steady("a table of results")?,
             _ => {}
@@ -208,6 +232,11 @@ impl Plan {
     /// If it has a regular join, which stores each row with the end of its time to live.
     pub fn ttl_of_joins(&self) -> Option<i64> {
         self.stages.iter().find(|stage| stage.layout.starts_with("Join "))?.ttl
+    }
+
+    /// Whether it has the same operators as another, however the two were spelt.
+    pub fn does_as(&self, other: &Self) -> bool {
+        self.explain()[1..] == other.explain()[1..]
     }
 
     /// The lines of EXPLAIN.
@@ -322,7 +351,12 @@ impl Planner<'_> {
     fn plan(&mut self, plan: &LogicalPlan, read: Option<HashSet<&Column>>) -> Result<Stream> {
         plan.apply_subqueries(|_| Err(refused("this subquery").into()))?;
         let stream = match plan {
-            LogicalPlan::TableScan(scan) => self.scan(scan)?,
+            LogicalPlan::TableScan(scan)
+                if self.options.has_repeats == Some(true) && is_topic_of_changes(input_of(scan)?) =>
+            {
+                self.scan_without_repeats(scan)?
+            }
+            LogicalPlan::TableScan(scan) => self.scan(input_of(scan)?, &scan.projected_schema)?,
             LogicalPlan::SubqueryAlias(it) => self.plan(&it.input, None)?,
             LogicalPlan::Projection(it) => {
                 let input = self.plan(&it.input, Some(it.expr.iter().flat_map(Expr::column_refs).collect()))?;
@@ -376,9 +410,23 @@ impl Planner<'_> {
         Ok(Stream { schema: plan.schema().clone(), ..stream })
     }
 
-    fn scan(&mut self, scan: &TableScan) -> Result<Stream> {
-        let (input, fields) = (input_of(scan)?, scan.projected_schema.fields());
-        let columns: Vec<_> = fields.iter().map(|field| field.name().clone()).collect();
+    /// With no PRIMARY KEY, rows are told apart by all that their records hold.
+    fn scan_without_repeats(&mut self, scan: &TableScan) -> Result<Stream> {
+        let (input, wanted) = (input_of(scan)?, &scan.projected_schema);
+        let key = match &input.storage {
+            Storage::External(table) if input.key.is_empty() => table.record_columns(),
+            _ => input.key.clone(),
+        };
+        let fields = input.schema.fields().iter();
+        let fields = fields.filter(|it| key.contains(it.name()) || wanted.has_column_with_unqualified_name(it.name()));
+        let schema = Arc::new(DFSchema::from_unqualified_fields(fields.cloned().collect(), Default::default())?);
+        let rows = self.scan(input, &schema)?;
+        let rows = self.without_repeats(rows, &key.iter().map(ident).collect::<Vec<_>>())?;
+        self.project(Stream { schema, ..rows }, &wanted.fields().iter().map(|it| ident(it.name())).collect::<Vec<_>>())
+    }
+
+    fn scan(&mut self, input: &Input, schema: &DFSchemaRef) -> Result<Stream> {
+        let columns: Vec<_> = schema.fields().iter().map(|field| field.name().clone()).collect();
         let number = self.inputs.iter().position(|(known, _)| known.id == input.id).unwrap_or(self.inputs.len());
         self.inputs.extend((number == self.inputs.len()).then(|| (input.clone(), BTreeSet::new())));
         self.inputs[number].1.extend(columns.iter().cloned());
@@ -402,7 +450,7 @@ impl Planner<'_> {
                 Vec::new(),
                 vec![format!("Source: {}, projection=[{}]{group}", input.name, listed(&columns))],
             ),
-            schema: scan.projected_schema.clone(),
+            schema: schema.clone(),
             is_updating,
             is_unsteady: false,
             key: key.filter(|key| !key.is_empty()),

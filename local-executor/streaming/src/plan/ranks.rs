@@ -87,15 +87,24 @@ pub(super) fn fetch(limit: &Limit) -> Result<Option<usize>> {
     }
 }
 
+/// What becomes of rows that are equal in the order.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Ties {
+    AsInFlink,
+    LaterWins,
+    /// The earlier one is forgotten.
+    LaterReplaces,
+}
+
 impl Planner<'_> {
-    /// It adds a column with the number. Of rows that are equal in the order, `later_wins` or as Flink has it.
+    /// It adds a column with the number.
     fn top_n(
         &mut self,
         input: Stream,
         keys: &[Expr],
         order: &[Sort],
         (limit, is_ranked): (usize, bool),
-        later_wins: Option<bool>,
+        ties: Ties,
     ) -> Result<Stream> {
         input.check_repeatable("Top-N", keys.iter().chain(order.iter().map(|it| &it.expr)))?;
         let role = |wanted: fn(&Role) -> bool| keys.iter().find(|key| wanted(&input.role(key)));
@@ -112,9 +121,9 @@ impl Planner<'_> {
         };
         // Rows come in the order of processing time, so that needs no comparing.
         let compared = if matches!(time, Some((Clock::Processing(_), _))) { &[] } else { order };
-        let later_wins = later_wins.unwrap_or(
-            matches!(time, Some((Clock::Processing(_), false))) || limit == 1 && matches!(time, Some((_, false))),
-        );
+        let later_wins = ties != Ties::AsInFlink
+            || matches!(time, Some((Clock::Processing(_), false)))
+            || limit == 1 && matches!(time, Some((_, false)));
         let (retracts, mini_batch, is_windowed) = (input.is_updating, self.options.mini_batch, window.is_some());
         let (keys_of, order_of, rows) =
             (Keys::new(keys, &input.schema)?, ordering(compared, &input.schema)?, Codec::of(&input.schema)?);
@@ -164,6 +173,7 @@ impl Planner<'_> {
             limit,
             later_wins,
             retracts,
+            replaces: ties == Ties::LaterReplaces,
             is_ranked,
             mini_batch: mini_batch || is_windowed,
             window,
@@ -172,18 +182,16 @@ impl Planner<'_> {
     }
 
     /// The same, without that column.
-    fn first_rows(
-        &mut self,
-        input: Stream,
-        keys: &[Expr],
-        order: &[Sort],
-        limit: usize,
-        later_wins: Option<bool>,
-    ) -> Result<Stream> {
+    fn first_rows(&mut self, input: Stream, keys: &[Expr], order: &[Sort], limit: usize, ties: Ties) -> Result<Stream> {
         let schema = input.schema.clone();
         let columns: Vec<_> = schema.columns().into_iter().map(Expr::Column).collect();
-        let stream = self.top_n(input, keys, order, (limit, false), later_wins)?;
+        let stream = self.top_n(input, keys, order, (limit, false), ties)?;
         self.project(Stream { schema, ..stream }, &columns)
+    }
+
+    /// Drops the changes that leave a key as it is, so one that comes again has no effect.
+    pub(super) fn without_repeats(&mut self, input: Stream, key: &[Expr]) -> Result<Stream> {
+        self.first_rows(input, key, &[], 1, Ties::LaterReplaces)
     }
 
     /// Makes the last change to each of a table's keys tell what the table is to hold.
@@ -196,21 +204,21 @@ impl Planner<'_> {
             {
                 Ok(input)
             }
-            _ => self.first_rows(input, &keys, &[], 1, Some(true)),
+            _ => self.first_rows(input, &keys, &[], 1, Ties::LaterWins),
         }
     }
 
     pub(super) fn sort(&mut self, sort: &logical::Sort) -> Result<Stream> {
         let limit = sort.fetch.ok_or_else(|| refused("ORDER BY with no LIMIT"))?;
         let input = self.plan(&sort.input, None)?;
-        self.first_rows(input, &[], &sort.expr, limit.max(1), None)
+        self.first_rows(input, &[], &sort.expr, limit.max(1), Ties::AsInFlink)
     }
 
     pub(super) fn limit(&mut self, limit: &Limit) -> Result<Stream> {
         let (rows, input) = (fetch(limit)?, self.plan(&limit.input, None)?);
         match rows {
             Some(rows) if !matches!(limit.input.as_ref(), LogicalPlan::Sort(sort) if sort.fetch == Some(rows)) => {
-                self.first_rows(input, &[], &[], rows.max(1), None)
+                self.first_rows(input, &[], &[], rows.max(1), Ties::AsInFlink)
             }
             _ => Ok(input),
         }
@@ -221,7 +229,7 @@ impl Planner<'_> {
         let calls: Vec<_> = window.window_expr.iter().filter_map(function).collect();
         let first = &calls.first().ok_or_else(|| refused("this OVER"))?.params;
         if let Some(rank) = rank {
-            return self.top_n(input, &first.partition_by, &first.order_by, rank, None);
+            return self.top_n(input, &first.partition_by, &first.order_by, rank, Ties::AsInFlink);
         }
         let (mut aggregates, mut lags) = (Vec::new(), Vec::new());
         for WindowFunction { fun, params } in calls.iter().copied() {

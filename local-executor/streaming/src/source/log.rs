@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use hopgate_connectors::{Extent, External, Head, Part};
+use hopgate_connectors::{Extent, External, Head, Part, Seal};
 use hopgate_sql::{Result, SqlState, apart, bytes_of};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
@@ -27,6 +27,9 @@ pub(super) struct Lane {
     /// Where it ends, if the source does.
     last: Option<i64>,
     newest: i64,
+    /// That of the last record that was read.
+    #[serde(default)]
+    seal: Option<Seal>,
 }
 
 pub(super) struct Log {
@@ -48,17 +51,15 @@ impl Log {
     fn look(&mut self, offsets: &mut Offsets) -> Result<Arc<Head>> {
         let (head, is_first) = (apart(self.table.head())?, offsets.is_none());
         let lanes = offsets.get_or_insert_default();
-        for Part { key, stamp, offsets, first, .. } in &head.parts {
+        for part @ Part { key, stamp, offsets, first, .. } in &head.parts {
             if !lanes.contains_key(key) && (is_first || self.source.is_endless) {
                 // A partition that comes later is read whole, also by a table that starts at the latest offset.
                 let next = if offsets.is_empty() && !is_first { *first } else { offsets.start };
                 let last = (!self.source.is_endless).then_some(offsets.end);
-                lanes.insert(key.clone(), Lane { stamp: stamp.clone(), next, last, newest: START });
+                lanes.insert(key.clone(), Lane { stamp: stamp.clone(), next, last, newest: START, seal: None });
             }
             let lost = match lanes.get(key) {
-                Some(lane) if lane.stamp != *stamp || lane.next > offsets.end => {
-                    "no longer has the records that were read".into()
-                }
+                Some(lane) if lane.stamp != *stamp || lane.next > offsets.end => return Err(part.replaced()),
                 Some(lane) if lane.next < *first => {
                     format!("has dropped the offsets {} to {} before they were read", lane.next, first - 1)
                 }
@@ -66,26 +67,34 @@ impl Log {
             };
             return Err(SqlState::ObjectNotInPrerequisiteState.error(format!("position_lost: {key} {lost}")));
         }
+        // A topic that was made anew may have just as many records, so that none is read.
+        for part in head.parts.iter().filter(|_| self.head.is_none()) {
+            if let Some(seal) = lanes.get(&part.key).and_then(|lane| lane.seal)
+                && !apart(head.has(part, seal))?
+            {
+                return Err(part.replaced());
+            }
+        }
         Ok(self.head.insert((head, Instant::now())).0.clone())
     }
 
-    /// The batches of a part, as far as they fit in a piece, and the offset after those.
-    fn read(&self, head: &Arc<Head>, part: &Part) -> Result<(Vec<Changes>, i64)> {
+    /// The batches of a part, as far as they fit in a piece, the offset after those, and their last seal.
+    fn read(&self, head: &Arc<Head>, part: &Part) -> Result<(Vec<Changes>, i64, Option<Seal>)> {
         let chunks = Extent::new(head, [part.clone()]).read(self.source.schema.clone(), &self.source.paths, &[])?;
-        let (mut batches, mut bytes) = (Vec::new(), 0);
+        let (mut batches, mut bytes, mut seal) = (Vec::new(), 0, part.after);
         for chunk in chunks.flatten() {
             let chunk = chunk?;
             self.skipped.fetch_add(chunk.skipped, Ordering::Relaxed);
-            bytes += bytes_of(&chunk.batch);
+            (bytes, seal) = (bytes + bytes_of(&chunk.batch), chunk.seal.or(seal));
             batches.push(Changes {
                 kinds: chunk.changes.map(Into::into),
                 ..Changes::inserts(self.source.timed(chunk.batch)?)
             });
             if bytes > PIECE_BYTES {
-                return Ok((batches, chunk.offsets.end));
+                return Ok((batches, chunk.offsets.end, seal));
             }
         }
-        Ok((batches, part.offsets.end))
+        Ok((batches, part.offsets.end, seal))
     }
 
     fn allowance(&mut self) -> i64 {
@@ -102,7 +111,10 @@ fn unread(head: &Head, offsets: &Offsets) -> Vec<Part> {
     let lanes = head.parts.iter().filter_map(|part| Some((part, offsets.as_ref()?.get(&part.key)?)));
     let mut parts: Vec<_> = lanes
         .map(|(part, lane)| {
-            (lane.newest, Part { offsets: lane.next..lane.last.unwrap_or(part.offsets.end), ..part.clone() })
+            (
+                lane.newest,
+                Part { offsets: lane.next..lane.last.unwrap_or(part.offsets.end), after: lane.seal, ..part.clone() },
+            )
         })
         .collect();
     parts.sort_by_key(|(newest, _)| *newest);
@@ -139,9 +151,10 @@ impl Reader for Log {
                 .filter_map(|part| lanes.get(&part.key));
             others.filter(|lane| lane.last != Some(lane.next)).map(|lane| lane.newest).min()
         };
-        for (part, (batches, next)) in parts.iter().zip(read) {
+        for (part, (batches, next, seal)) in parts.iter().zip(read) {
             let others = slowest(lanes, &part.key).unwrap_or(END);
             let Some(lane) = lanes.get_mut(&part.key) else { continue };
+            lane.seal = seal;
             self.pace.1 += (next - std::mem::replace(&mut lane.next, next)).unsigned_abs();
             for Changes { batch, kinds, .. } in batches {
                 given.push(self.source.marked(batch, kinds, &mut lane.newest, others, watermark)?);

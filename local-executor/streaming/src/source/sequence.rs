@@ -4,12 +4,12 @@
 //! While a file waits its turn, the watermark stands still, since that may have any time.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use datafusion::arrow::array::RecordBatch;
-use hopgate_connectors::{Change, Extent, External, Head, Part, Storage};
+use hopgate_connectors::{Change, Extent, External, Head, Part, Storage, Wanted};
 use hopgate_sql::{BATCH_ROWS, Result, SqlState, apart, bytes_of};
 use hopgate_tables::{Batches, DataFile, Effect, FileScan, Piece, Pin, Table, Version};
 use rayon::prelude::*;
@@ -29,9 +29,12 @@ pub(crate) struct Progress {
     newest: Option<i64>,
     /// The rows of the present file that have been given.
     rows: u64,
-    /// Of an external table: the stamps of the files that have been read, and the present one's name and stamp.
+    /// Of an external table: the fingerprints of the files that have been read, and the present one's name and own.
     read: Arc<BTreeMap<Arc<str>, Arc<str>>>,
     present: Option<(Arc<str>, Arc<str>)>,
+    /// Of a Delta table: the version whose files were listed last.
+    #[serde(default)]
+    version: Option<u64>,
     /// Of a managed table: the listed files lead from the first of these versions to the second, or are its snapshot.
     pub(crate) versions: Option<(Version, Version)>,
     /// Each with whether its rows come or go. So many of them have been read.
@@ -47,7 +50,8 @@ impl Progress {
 }
 
 enum File {
-    External(Arc<Head>, Part),
+    /// With its fingerprint, once it is open.
+    External(Arc<Head>, Part, OnceLock<Arc<str>>),
     Managed(Arc<Table>, Arc<DataFile>, Change),
 }
 
@@ -119,21 +123,54 @@ impl Sequence {
         if let Some((key, _)) = progress.present.as_ref().filter(|_| table.is_unordered()) {
             return Err(cannot_follow(format!("the job was stopped within {key}, whose rows have no fixed order")));
         }
-        let head = apart(table.head())?;
-        let stamps: BTreeMap<_, _> = head.parts.iter().map(|part| (&part.key, &part.stamp)).collect();
-        let known = progress.read.iter().chain(progress.present.as_ref().map(|(key, stamp)| (key, stamp)));
-        for (key, stamp) in known {
-            let is_needed = table.removes_rows() || !progress.read.contains_key(key);
-            if stamps.get(key).map_or(is_needed, |now| *now != stamp) {
-                return Err(cannot_follow(format!("{key} has changed or gone since it was read")));
+        // What was listed before a restart is read to its end before the next version is looked at.
+        let mut wanted = progress.version.map(if self.looked.is_none() { Wanted::At } else { Wanted::After });
+        loop {
+            let head = apart(table.head_for_job(wanted))?;
+            self.list_head(table, &head, progress)?;
+            let has_moved = matches!(wanted, Some(Wanted::At(_))) || head.version() != progress.version;
+            (progress.version, wanted) = (head.version(), head.version().map(Wanted::After));
+            if !self.waiting.is_empty() || !has_moved || !self.source.is_endless {
+                return Ok(());
             }
         }
-        if progress.read.keys().any(|key| !stamps.contains_key(key)) {
-            Arc::make_mut(&mut progress.read).retain(|key, _| stamps.contains_key(key));
+    }
+
+    fn list_head(&mut self, table: &External, head: &Arc<Head>, progress: &mut Progress) -> Result<()> {
+        let parts: BTreeMap<_, _> = head.parts.iter().map(|part| (&part.key, part)).collect();
+        for key in head.rearranged() {
+            match parts.get(key) {
+                Some(part) => {
+                    Arc::make_mut(&mut progress.read).insert(key.clone(), head.fingerprint(part, &self.source.schema)?)
+                }
+                None => Arc::make_mut(&mut progress.read).remove(key),
+            };
+        }
+        let read = progress.read.clone();
+        let mut changes = Vec::new();
+        for (key, then) in read.iter().chain(progress.present.as_ref().map(|(key, stamp)| (key, stamp))) {
+            let now = parts.get(key).map(|part| head.recognize(part, then, &self.source.schema)).transpose()?;
+            match (now, read.contains_key(key)) {
+                (Some(Some(now)), is_read) => {
+                    changes.extend((is_read && now != *then).then(|| (key.clone(), Some(now))))
+                }
+                (None, true) if !table.removes_rows() => changes.push((key.clone(), None)),
+                _ => return Err(cannot_follow(format!("{key} has changed or gone since it was read"))),
+            }
+        }
+        drop(read);
+        for (key, now) in changes {
+            match now {
+                Some(now) => Arc::make_mut(&mut progress.read).insert(key, now),
+                None => Arc::make_mut(&mut progress.read).remove(&key),
+            };
         }
         let mut parts: Vec<_> = head.parts.iter().filter(|part| !progress.read.contains_key(&part.key)).collect();
         parts.sort_by_key(|part| progress.present.as_ref().is_none_or(|(key, _)| *key != part.key));
-        self.waiting = parts.into_iter().map(|part| Arc::new(File::External(head.clone(), part.clone()))).collect();
+        self.waiting = parts
+            .into_iter()
+            .map(|part| Arc::new(File::External(head.clone(), part.clone(), OnceLock::new())))
+            .collect();
         Ok(())
     }
 
@@ -188,7 +225,8 @@ impl Sequence {
                 let reading = FileScan { table: table.clone(), files: vec![file.clone()], schema }.reading(Vec::new());
                 Box::new(Arc::new(reading).pieces()?.into_iter().map(Piece::read))
             }
-            File::External(head, part) => {
+            File::External(head, part, fingerprint) => {
+                let _ = fingerprint.set(head.fingerprint(part, &schema)?);
                 Box::new(Extent::new(head, [part.clone()]).read(schema, &self.source.paths, &[])?.map(
                     move |chunks| -> Batches {
                         let skipped = skipped.clone();
@@ -251,7 +289,9 @@ impl Reader for Sequence {
         let (mut given, mut room, mut newest) = (Vec::new(), source.step_rows, progress.newest.unwrap_or(START));
         while let Some(slot) = self.slots.front_mut().filter(|_| room > 0) {
             let (part, change) = match &*slot.file {
-                File::External(_, part) => (Some((part.key.clone(), part.stamp.clone())), Change::Insert),
+                File::External(_, part, fingerprint) => {
+                    (fingerprint.get().map(|it| (part.key.clone(), it.clone())), Change::Insert)
+                }
                 File::Managed(.., change) => (None, *change),
             };
             if let Some(batch) = slot.ready.pop_front() {

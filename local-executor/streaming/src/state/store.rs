@@ -55,6 +55,8 @@ pub(crate) trait Store: Send + Sync {
     fn write(&self, writes: Writes) -> Result<()>;
 }
 
+const LONGEST_STALL: Duration = Duration::from_secs(10);
+
 pub(crate) struct Fjall {
     directory: PathBuf,
     /// The memory that it may take.
@@ -80,11 +82,16 @@ impl Fjall {
         Ok(store)
     }
 
+    /// The bytes of its cache, and as many for its latest writes.
+    fn half(&self) -> u64 {
+        (self.bytes as u64 / 2).clamp(1 << 20, 64 << 20)
+    }
+
     fn open(&self) -> Result<&(Keyspace, Database)> {
         if let Some(open) = self.open.get() {
             return Ok(open);
         }
-        let half = (self.bytes as u64 / 2).clamp(1 << 20, 64 << 20);
+        let half = self.half();
         let database =
             Database::builder(&self.directory).cache_size(half).worker_threads(1).temporary(self.is_temporary);
         let database = database.max_journaling_size(64 << 20).open().map_err(failed)?;
@@ -130,7 +137,13 @@ impl Store for Fjall {
                 None => batch.remove(keyspace, key),
             }
         }
-        batch.commit().map_err(failed)
+        batch.commit().map_err(failed)?;
+        // Its one thread may be compacting, and meanwhile it would let the writes pile up.
+        let began = Instant::now();
+        while database.write_buffer_size() > self.half() * 3 / 2 && began.elapsed() < LONGEST_STALL {
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        Ok(())
     }
 }
 

@@ -3,21 +3,26 @@
 mod input;
 mod output;
 mod s3;
+mod slow_down;
 
 use std::fs::File;
 use std::io::{ErrorKind, Write};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt};
 use hopgate_sql::time::{MILLISECOND, Nanos};
 use hopgate_sql::{Result, SqlError, SqlState, apart, shown_option};
-use object_store::{ObjectStore, ObjectStoreExt};
+use object_store::{ObjectStore, ObjectStoreExt, PutMode};
 use url::Url;
 
 pub use input::Input;
 pub use output::Output;
 pub use s3::Object;
+
+/// Ends the name of a file that is yet to claim its own.
+pub(crate) const UNNAMED: &str = ".tmp";
 
 /// A file or a directory, which need not exist.
 #[derive(Debug, Clone)]
@@ -38,6 +43,11 @@ impl std::fmt::Display for Location {
 /// Names the file in the error of an operation on it.
 fn on<T>(doing: &str, path: &Path, result: std::io::Result<T>) -> Result<T> {
     result.map_err(|cause| SqlError::io(format_args!("{doing} {}", path.display()), &cause))
+}
+
+/// Lets only the server's own user into a directory.
+pub fn make_private(directory: &Path) -> Result<()> {
+    on("restrict", directory, std::fs::set_permissions(directory, PermissionsExt::from_mode(0o700)))
 }
 
 impl Location {
@@ -110,6 +120,38 @@ impl Location {
         self.create_directory()?;
         self.join(name).write(bytes)?;
         self.sync()
+    }
+
+    /// Gives a file in this directory its name, after its contents are on disk, unless that is taken. Gives the bytes
+    /// that then have the name. The caller then syncs the directory.
+    pub fn claim(&self, name: &str, bytes: &[u8]) -> Result<Vec<u8>> {
+        let named = self.join(name);
+        let outcome = match (&named, self.join(&format!(".{}{UNNAMED}", uuid::Uuid::new_v4().simple()))) {
+            (Self::Local(path), ref unnamed @ Self::Local(ref source)) => {
+                let linked = unnamed.write(bytes).map(|()| std::fs::hard_link(source, path));
+                unnamed.clone().discard(Self::remove);
+                on("write", path, linked?)
+            }
+            (Self::S3(it), _) => it
+                .on("write", apart(it.store.put_opts(&it.path, bytes.to_vec().into(), PutMode::Create.into())))
+                .map(drop),
+            _ => Err(SqlError::internal("a directory lies in two stores")),
+        };
+        // After an error, it may have been written even so.
+        outcome.map(|()| bytes.into()).or_else(|error| named.read().ok().flatten().ok_or(error))
+    }
+
+    /// Fails unless the store turns away the second of two claims to one name, on which every commit depends.
+    pub fn check_claims(&self) -> Result<()> {
+        let name = format!("_hopgate.probe-{}", uuid::Uuid::new_v4().simple());
+        let kept = self.claim(&name, b"first").and_then(|_| self.claim(&name, b"second"));
+        self.join(&name).discard(Self::remove);
+        match kept? == b"first" {
+            true => Ok(()),
+            false => Err(SqlState::ObjectNotInPrerequisiteState
+                .error(format!("the store of {self} ignores conditional writes, so one commit could overwrite another"))
+                .with_hint("Use a store, and any proxy before it, that honours If-None-Match.")),
+        }
     }
 
     /// `None` if there is no such file.

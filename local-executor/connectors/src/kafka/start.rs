@@ -1,0 +1,137 @@
+//! Where a table begins in each partition.
+
+use std::collections::HashMap;
+use std::sync::OnceLock;
+
+use hopgate_sql::{Result, SqlError, SqlState};
+use rdkafka::Offset;
+use rdkafka::consumer::Consumer;
+
+use super::Partition;
+use super::clients::{Client, PATIENCE};
+use crate::Memo;
+use crate::options::{Given, invalid};
+
+pub(super) enum Start {
+    Earliest,
+    Latest,
+    /// The offsets that a group had committed when the table was first read.
+    Group(Box<Group>),
+    Time(i64),
+    Offsets(HashMap<i32, i64>),
+}
+
+pub(super) struct Group {
+    /// Where to start in a partition that had no committed offset, if anywhere.
+    otherwise: Option<Start>,
+    /// The options that say whose offsets they are.
+    question: String,
+    memo: OnceLock<Memo>,
+    committed: OnceLock<HashMap<Partition, Option<i64>>>,
+}
+
+impl Group {
+    /// They are asked for once. A table that followed them would shrink as other consumers commit.
+    fn committed(&self, client: &Client, partitions: &[Partition]) -> Result<&HashMap<Partition, Option<i64>>> {
+        if let Some(committed) = self.committed.get() {
+            return Ok(committed);
+        }
+        let ask = || {
+            let committed = client.ask(partitions, Offset::Invalid, |list| client.committed_offsets(list, PATIENCE))?;
+            if self.otherwise.is_none() && committed.contains(&None) {
+                return Err(SqlState::ObjectNotInPrerequisiteState
+                    .error("the consumer group has committed no offset for a partition"));
+            }
+            Ok(partitions.iter().cloned().zip(committed).collect::<Vec<_>>())
+        };
+        let memo = self.memo.get().ok_or_else(|| SqlError::internal("a table has nowhere to keep its start"))?;
+        let settled = memo.settled(&self.question, ask)?;
+        Ok(self.committed.get_or_init(|| settled.into_iter().collect()))
+    }
+}
+
+impl Start {
+    pub(super) fn new(given: &Given<'_>) -> Result<Self> {
+        let modes =
+            ["earliest-offset", "latest-offset", "group-offsets", "timestamp", "specific-offsets"].map(|it| (it, it));
+        let default = if given.get("properties.group.id").is_some() { "group-offsets" } else { "earliest-offset" };
+        let reset = given.choice("properties.auto.offset.reset", &["earliest", "latest", "none"].map(|it| (it, it)))?;
+        Ok(match given.choice("scan.startup.mode", &modes)?.unwrap_or(default) {
+            "earliest-offset" => Self::Earliest,
+            "latest-offset" => Self::Latest,
+            "group-offsets" => Self::Group(Box::new(Group {
+                otherwise: match reset {
+                    Some("none") => None,
+                    Some("latest") => Some(Self::Latest),
+                    _ => Some(Self::Earliest),
+                },
+                question: [
+                    given.required("properties.group.id")?,
+                    given.get("topic").or(given.get("topic-pattern")).unwrap_or_default(),
+                ]
+                .join("\n"),
+                memo: OnceLock::new(),
+                committed: OnceLock::new(),
+            })),
+            "timestamp" => {
+                let key = "scan.startup.timestamp-millis";
+                Self::Time(given.required(key).and(given.number::<i64>(key))?.unwrap_or(0).max(0))
+            }
+            _ => {
+                let offsets = given.required("scan.startup.specific-offsets")?.split(';').map(|pair| {
+                    let (partition, offset) = pair.trim().strip_prefix("partition:")?.split_once(",offset:")?;
+                    Some((partition.parse().ok()?, offset.parse().ok()?))
+                });
+                Self::Offsets(offsets.collect::<Option<_>>().ok_or_else(|| {
+                    invalid("invalid \"scan.startup.specific-offsets\"")
+                        .with_hint("Write it as partition:0,offset:42;partition:1,offset:300.")
+                })?)
+            }
+        })
+    }
+
+    pub(super) fn keep_in(&self, memo: Memo) {
+        if let Self::Group(group) = self {
+            group.memo.get_or_init(|| memo);
+        }
+    }
+
+    pub(super) fn may_be_latest(&self) -> bool {
+        match self {
+            Self::Group(group) => matches!(group.otherwise, Some(Self::Latest)),
+            other => matches!(other, Self::Latest),
+        }
+    }
+
+    /// Where each partition starts, if that is after its first offset.
+    pub(super) fn offsets(&self, client: &Client, partitions: &[Partition]) -> Result<Vec<i64>> {
+        Ok(match self {
+            Self::Earliest => vec![0; partitions.len()],
+            Self::Latest => vec![i64::MAX; partitions.len()],
+            Self::Offsets(offsets) => {
+                partitions.iter().map(|(_, number)| offsets.get(number).copied().unwrap_or(0)).collect()
+            }
+            Self::Time(millis) => {
+                let found =
+                    client.ask(partitions, Offset::Offset(*millis), |list| client.offsets_for_times(list, PATIENCE))?;
+                found.into_iter().map(|offset| offset.unwrap_or(i64::MAX)).collect()
+            }
+            Self::Group(group) => {
+                let committed = group.committed(client, partitions)?;
+                let ends = client.edges(partitions, Offset::End)?;
+                let start = |(partition, end): (&Partition, &i64)| match committed.get(partition) {
+                    Some(Some(offset)) if offset > end => Err(SqlState::ObjectNotInPrerequisiteState
+                        .error(format!(
+                            "position_lost: topic {}, partition {} ends before the table's start",
+                            partition.0, partition.1
+                        ))
+                        .with_hint("If it was made anew, set 'scan.startup.mode' to 'earliest-offset'.")),
+                    Some(Some(offset)) => Ok(*offset),
+                    Some(None) if self.may_be_latest() => Ok(i64::MAX),
+                    _ => Ok(0),
+                };
+                partitions.iter().zip(&ends).map(start).collect::<Result<_>>()?
+            }
+        })
+    }
+}

@@ -1,0 +1,56 @@
+//! What a connector settles about a table once and for all. It lies in the warehouse, where each process finds it.
+
+use hopgate_sql::time::{SECOND, trusted_now};
+use hopgate_sql::{Result, SqlState};
+use hopgate_tables::storage::Location;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use uuid::Uuid;
+
+const DIRECTORY: &str = "_hopgate.memos";
+
+#[derive(Debug, Clone)]
+pub struct Memo {
+    directory: Location,
+    table: Uuid,
+}
+
+impl Memo {
+    pub fn new(warehouse: &Location, table: Uuid) -> Self {
+        Self { directory: warehouse.join(DIRECTORY), table }
+    }
+
+    /// The first answer that any process has had to a question. It blocks.
+    pub(crate) fn settled<T: Serialize + DeserializeOwned>(
+        &self,
+        question: &str,
+        ask: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        let name = format!("{}.{:x}", self.table, xxhash_rust::xxh3::xxh3_64(question.as_bytes()));
+        let damaged =
+            |error| SqlState::DataCorrupted.error(format!("{} is damaged: {error}", self.directory.join(&name)));
+        let text = match self.directory.join(&name).read()? {
+            Some(text) => text,
+            None => {
+                let answer = serde_json::to_vec(&ask()?).map_err(damaged)?;
+                self.directory.create_directory()?;
+                self.directory.claim(&name, &answer)?
+            }
+        };
+        self.directory.sync()?;
+        serde_json::from_slice(&text).map_err(damaged)
+    }
+
+    /// Removes those of the tables that are gone, once they are an hour old. It blocks.
+    pub fn sweep(warehouse: &Location, exists: impl Fn(Uuid) -> bool) -> Result<()> {
+        let directory = warehouse.join(DIRECTORY);
+        // On disk, the directory is there only once it is needed.
+        for (name, written) in directory.entries().unwrap_or_default() {
+            let table = name.split('.').next().and_then(|id| id.parse().ok());
+            if !table.is_some_and(&exists) && written.is_some_and(|at| at < trusted_now() - 3600 * SECOND) {
+                directory.join(&name).remove()?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,128 @@
+//! The changes that were logged while a snapshot of MySQL began, which that may or may not have.
+//!
+//!     the binlog    ────┬────────────┬────────────┬────
+//!                     from       snapshot        to
+//!
+//! A key that no change between the two places touches has the same row at all three. Any other has at the last place
+//! what its last change says. So the snapshot's rows for those keys are replaced, and it is then that of the last place.
+
+use std::collections::HashMap;
+
+use futures::{FutureExt, StreamExt};
+use hopgate_sql::{Result, SqlState};
+use mysql_async::Value;
+use mysql_async::binlog::events::EventData;
+use mysql_async::binlog::row::BinlogRow;
+
+use super::binlog::{
+    COMMIT, FORMAT, PARTIAL_UPDATE, PAYLOAD, ROTATE, ROWS, XA_PREPARE, logged_value, statement, unreadable,
+};
+use super::feed::Output;
+use super::statements::{Meaning, Ours, meaning};
+use super::values::Builder;
+
+const MOST_BYTES: usize = 64 << 20;
+
+/// A row's values for the job, each with the width that it has in the binlog.
+pub(super) type Image = Vec<(Value, Option<u32>)>;
+
+#[derive(Default)]
+pub(super) struct Overlap {
+    /// The table's key, each column with its place.
+    pub(super) key: Vec<(usize, Builder)>,
+    /// For each key that has changed, the row that it has at the end.
+    pub(super) rows: HashMap<Vec<Vec<u8>>, Option<Image>>,
+    bytes: usize,
+}
+
+impl Overlap {
+    pub(super) fn new(key: Vec<(usize, Builder)>) -> Self {
+        Self { key, ..Self::default() }
+    }
+
+    /// `value` gives the key's columns by their number in it, and their place in the table.
+    pub(super) fn identity(
+        &self,
+        value: impl Fn(usize, usize) -> Result<(Value, Option<u32>)>,
+    ) -> Result<Vec<Vec<u8>>> {
+        let parts = self.key.iter().enumerate().map(|(number, (place, column))| {
+            let (value, bits) = value(number, *place)?;
+            column.identity(&value, bits).ok_or_else(|| unreadable("a row's key cannot be read"))
+        });
+        parts.collect()
+    }
+
+    fn note(&mut self, row: &BinlogRow, is_there: bool, bits: &[Option<u32>], out: &Output) -> Result<()> {
+        let value = |place: usize| Ok((logged_value(row, place)?, bits[place]));
+        let key = self.identity(|_, place| value(place))?;
+        let image = is_there
+            .then(|| out.builders.iter().map(|(place, _)| value(*place)).collect::<Result<Image>>())
+            .transpose()?;
+        let values = image.iter().flatten().map(|(value, _)| value.bin_len() as usize);
+        self.bytes += key.iter().map(Vec::len).chain(values).map(|it| it + 48).sum::<usize>();
+        self.rows.insert(key, image);
+        Ok(())
+    }
+}
+
+impl Output {
+    /// Reads the log from the position to another. It gives `None` if a table with no key has changed there.
+    pub(super) async fn overlap(&self, mut overlap: Overlap, to: &(String, u64)) -> Result<Option<Overlap>> {
+        let (server, mut at) = (&self.table.server, (self.position.file.clone(), self.position.offset));
+        if at == *to {
+            return Ok(Some(overlap));
+        }
+        let again = |why: &str| {
+            SqlState::SerializationFailure.error(format!("{} {why} as its snapshot began", server.quoted()))
+        };
+        let mut connection = server.connect().await?;
+        let ours = Ours::at(server, &mut connection).await?;
+        let (mut events, mut has_format, mut is_packed, mut is_xa) =
+            (self.events(connection, true).await?, false, false, false);
+        while is_packed || at.0 != to.0 || at.1 < to.1 {
+            let event = server.within(30, events.next().map(Option::transpose)).await?;
+            let event = event.ok_or_else(|| SqlState::IoError.error("the source server has closed the connection"))?;
+            let kind = event.header().event_type_raw();
+            at.1 = if is_packed { at.1 } else { at.1.max(event.header().log_pos().into()) };
+            match (kind, statement(&event)?) {
+                (FORMAT, _) => has_format = true,
+                (ROTATE, _)
+                    if has_format
+                        && let Some(EventData::RotateEvent(next)) = event.read_data().map_err(unreadable)? =>
+                {
+                    at = if at.0 == next.name() { at } else { (next.name().into(), 4) }
+                }
+                (PAYLOAD, _) => is_packed = true,
+                (COMMIT | XA_PREPARE, _) => is_packed = false,
+                (_, Some((sql, schema))) => match meaning(&sql, &schema, &ours, &self.position.columns, &[]) {
+                    Meaning::Begin { is_xa: is } => is_xa = is,
+                    Meaning::Commit | Meaning::Rollback { is_whole: true } => is_packed = false,
+                    Meaning::Nothing | Meaning::Indexes | Meaning::Rollback { .. } => {}
+                    Meaning::Unlogged | Meaning::Breaks(_) | Meaning::Alters { .. } => {
+                        return Err(again("was altered"));
+                    }
+                },
+                _ if (ROWS.contains(&kind) || kind == PARTIAL_UPDATE)
+                    && let Some(EventData::RowsEvent(rows)) = event.read_data().map_err(unreadable)?
+                    && let Some(map) = events.get_tme(rows.table_id()).filter(|map| server.is_mapped(map)) =>
+                {
+                    if overlap.key.is_empty() {
+                        return Ok(None);
+                    } else if is_xa || kind == PARTIAL_UPDATE {
+                        return Err(again("had an XA transaction or a partial update"));
+                    } else if overlap.bytes > MOST_BYTES {
+                        return Err(again("had a large change"));
+                    }
+                    let bits = self.widths(&rows, map, 0)?;
+                    for images in rows.rows(map) {
+                        let (before, after) = images.map_err(unreadable)?;
+                        before.iter().try_for_each(|row| overlap.note(row, false, &bits, self))?;
+                        after.iter().try_for_each(|row| overlap.note(row, true, &bits, self))?;
+                    }
+                }
+                _ => {}
+            }
+        }
+        Ok(Some(overlap))
+    }
+}

@@ -1,0 +1,1 @@
+(userId BIGINT, note STRING, rawBytes BYTES, price DECIMAL(10, 2), ratio FLOAT, mass DOUBLE, isOk BOOLEAN, endDay DATE, wakesAt TIME, endTime TIMESTAMP(3), fineTime TIMESTAMP(6), seenAt TIMESTAMP_LTZ(3), scores ARRAY<INT>, tags ARRAY<STRING>, userInfo ROW<innerId INT, nick STRING>, homeTown STRING)
