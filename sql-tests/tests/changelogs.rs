@@ -123,4 +123,6 @@ async fn a_change_that_comes_twice_counts_once() {
         "3 A\n4 A\nOslo\nOslo 2",
     )
     .await;
+    let vague = format!("RESET ALL; CREATE TABLE vague (city STRING) {with}; INSERT INTO cities SELECT * FROM vague");
+    assert!(complaint(&client, &vague).await.contains("PRIMARY KEY"));
 }

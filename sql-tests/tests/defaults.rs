@@ -12,17 +12,18 @@ use crate::{BINARY, complaint, serve};
 async fn retention_goes_by_the_zone_that_it_was_set_in() {
     let mut server = serve();
     let ago = |seconds| format!("CAST(now() - INTERVAL '{seconds} seconds' AS TIMESTAMP(3))");
-    for (name, zone) in [("west", "America/Los_Angeles"), ("east", "Asia/Tokyo")] {
+    for (name, zone) in [("west", "America/Los_Angeles"), ("east", "Asia/Tokyo"), ("utc", "UTC")] {
         let rows = format!("VALUES (1, {}), (2, {})", ago(60), ago(7200));
         server.connect().await.run(&format!(
             "SET TIME ZONE '{zone}'; CREATE TABLE {name} (n INT, ts TIMESTAMP(3)); CREATE TABLE {name}_kept (n INT, ts TIMESTAMP(3));
-             INSERT INTO {name} {rows}; INSERT INTO {name}_kept {rows}; ALTER TABLE {name} SET ('retention' = '1 h');
+             INSERT INTO {name} {rows}; INSERT INTO {name}_kept {rows}; ALTER TABLE {name} SET ('retention' = '9 d', 'retention.time-zone' = 'Pacific/Auckland');
+             ALTER TABLE {name} SET ('retention' = '1 h');
              CREATE PROJECTION {name}_minutes WITH ('retention' = '1 h') AS SELECT FLOOR(ts TO MINUTE), SUM(n) AS n FROM {name}_kept GROUP BY 1"
         )).await;
     }
     server.restart();
     let client = server.connect().await;
-    for table in ["west", "east", "west_minutes", "east_minutes"] {
+    for table in ["west", "east", "utc", "west_minutes", "east_minutes"] {
         until(&client, &format!("SELECT n FROM {table}"), "1").await;
     }
 }

@@ -71,7 +71,7 @@ async fn a_field_that_cannot_be_read_is_null() {
         "not JSON",
         r#"{"i": 8, "i": 9}"#,
     ];
-    put(&file, records.join("\n"));
+    put(&file, records.join("\r"));
     let columns = "(i INT, s STRING, ts TIMESTAMP(3), a ARRAY<INT>, r ROW<p INT, q INT>, m MAP<STRING, INT>)";
     declare(&client, columns, &file, "'json', 'json.ignore-parse-errors' = 'true'").await;
     assert_eq!(

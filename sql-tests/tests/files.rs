@@ -35,6 +35,7 @@ async fn ordinary_files_read_as_clean_ones() {
     forms.push("\u{feff}\r\nTS, Spare,City,ID\r\n\r\n2022-08-01T13:05,x,\"Köln,\nam \"\"Rhein\"\"\", 1\r\n,,,2".into());
     forms.push(format!(",,\r\n{clean},,\r\n , ,\r\n").into());
     forms.extend([";", "\t"].map(|it| clean.replace(',', it).replace(&format!("Köln{it}"), "Köln,").into()));
+    forms.push(clean.replace(',', ", ").replace("Köln, ", "Köln,").into());
     for time in ["2022-08-01T13:05:00Z", "2022/08/01 13:05", "1 Aug 2022 1:05 PM", "1659359100000"] {
         forms.push(clean.replace("2022-08-01 13:05:00", time).into());
     }

@@ -91,6 +91,19 @@ async fn a_topic_that_was_made_anew_stops_jobs_and_projections() {
 }
 
 #[tokio::test]
+async fn a_start_within_a_topic_does_not_hold_for_one_that_was_made_anew() {
+    for start in ["'scan.startup.mode' = 'latest-offset'", "'properties.group.id' = 'shared'"] {
+        let (broker, server) = (ScriptedBroker::start(None), serve());
+        let client = server.connect().await;
+        broker.events(|it| (it.records, it.committed) = (numbers(0..5), Some(5)));
+        client.run(&format!("{}; {COPY}", broker.table("events", &format!(", {start}")))).await;
+        broker.events(|it| it.records = numbers(100..110));
+        eventually(start, async || client.run("SELECT error FROM sys.jobs").await.contains("made anew")).await;
+        assert_eq!(client.try_rows(COUNT).await.is_err(), start.contains("group"));
+    }
+}
+
+#[tokio::test]
 async fn a_groups_offsets_are_read_once() {
     let (broker, mut server) = (ScriptedBroker::start(None), serve());
     broker.events(|it| (it.records, it.committed) = (numbers(0..10), Some(3)));

@@ -109,6 +109,11 @@ pub(crate) trait Reader: Send + Sync {
         Ok(())
     }
 
+    /// That of a record just before an offset of a log, if one is still there.
+    fn seal_before(&self, _: &Part, _: i64) -> Result<Option<Seal>> {
+        Ok(None)
+    }
+
     /// Whether a part of a log has the record that it had.
     fn has(&self, _: Part, _: Seal) -> Result<bool> {
         Ok(true)
@@ -177,10 +182,15 @@ impl Head {
     /// Whether a part has the record that it had. If that has expired there is no telling, and it counts as so.
     pub async fn has(self: &Arc<Self>, part: &Part, seal: Seal) -> Result<bool> {
         let (reader, part) = (self.reader.clone(), part.clone());
-        if !part.offsets.contains(&seal.offset) {
+        if !(part.first..part.offsets.end).contains(&seal.offset) {
             return Ok(true);
         }
         unblocked(move || reader.has(part, seal)).await
+    }
+
+    /// That of a record just before an offset, if one is still there. It blocks.
+    pub fn seal_before(&self, part: &Part, offset: i64) -> Result<Option<Seal>> {
+        self.reader.seal_before(part, offset)
     }
 
     /// What a job keeps of a file whose columns of `schema` it reads. It blocks. This is a stored format.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use hopgate_sql::time::{Nanos, SECOND, Zone, parse_duration, trusted_now};
+use hopgate_sql::time::{Nanos, SECOND, Zone, now, parse_duration, trusted_now};
 use hopgate_sql::{Options, Result, SqlState};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -27,11 +27,25 @@ impl Retention {
         }
     }
 
-    /// The option that keeps the zone of a connection which sets it, unless that is given, or `assumed` anyway.
-    pub fn noted_zone(is_given: impl Fn(&str) -> bool, zone: &Zone, assumed: &Zone) -> Option<(String, String)> {
+    /// Keeps the zone of the connection that has just set it, unless the statement `has_given` one. A connection in the
+    /// `assumed` zone may only have chosen none, so an earlier zone stays if rows last longer by that.
+    pub fn note_zone(
+        options: &mut Options,
+        has_given: impl Fn(&str) -> bool,
+        zone: &Zone,
+        assumed: &Zone,
+    ) -> Result<()> {
         let [length, key] = Self::OPTIONS;
-        (is_given(length) && !is_given(key) && zone.name() != assumed.name())
-            .then(|| (key.into(), zone.name().to_string()))
+        if !has_given(length) || has_given(key) {
+            return Ok(());
+        } else if zone.name() != assumed.name() {
+            options.insert(key.into(), zone.name().to_string());
+        } else if let Some(earlier) = options.get(key)
+            && Zone::parse(earlier)?.offset_at(now())? > zone.offset_at(now())?
+        {
+            options.remove(key);
+        }
+        Ok(())
     }
 
     /// Times before this have expired. They are wall times if there is a zone to assume, and otherwise instants.

@@ -86,12 +86,11 @@ impl Change {
 
     /// For a job with no name, which may have been submitted twice by mistake.
     fn check_no_twin(&self, record: &manager::Job, plan: &Plan, uses: &BTreeSet<Uuid>) -> Result<()> {
-        let words = |sql: &str| sql.split_whitespace().map(String::from).collect::<Vec<_>>();
         let is_twin = |(object, other, job): &(&Arc<Object>, &manager::Job, &Arc<Job>)| {
             let planned = || apart(async { self.engine.plan_job(&self.objects, other, &object.owner, Some(object)) });
             is_running(other, job)
                 && (other.table, &other.columns, &object.reads) == (record.table, &record.columns, uses)
-                && (words(&other.sql) == words(&record.sql) || planned().is_ok_and(|it| it.plan.does_as(plan)))
+                && (other.sql == record.sql || planned().is_ok_and(|it| it.plan.does_as(plan)))
         };
         let Some((twin, ..)) = self.objects.jobs().find(is_twin) else { return Ok(()) };
         let name = if self.access().owns(twin) { format!(" as \"{}\"", twin.name) } else { String::new() };

@@ -166,9 +166,14 @@ impl Change {
             }
             ProjectionChange::Options(changes) => {
                 let is_given = |key: &str| changes.get(key).is_some_and(Option::is_some);
-                let zone = Retention::noted_zone(is_given, &self.settings.zone, &Zone::parse(&record.time_zone)?);
-                change_options(&mut record.options, changes, |it| ProjectionOptions::parse(it).map(drop))?;
-                record.options.extend(zone);
+
+                change_options(&mut record.options, changes.clone(), |it| ProjectionOptions::parse(it).map(drop))?;
+                Retention::note_zone(
+                    &mut record.options,
+                    is_given,
+                    &self.settings.zone,
+                    &Zone::parse(&record.time_zone)?,
+                )?;
             }
             ProjectionChange::Refresh => return Err(SqlError::internal("REFRESH was taken for a change")),
         }

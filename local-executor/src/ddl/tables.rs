@@ -34,9 +34,13 @@ impl Change {
         }
         self.check_connector(&definition)?;
         definition.columns.iter_mut().try_for_each(|column| column.resolve(self.settings.dialect_for(false)))?;
-        let zone =
-            Retention::noted_zone(|key| definition.options.contains_key(key), &self.settings.zone, &Zone::default());
-        definition.options.extend(zone);
+        let given = definition.options.clone();
+        Retention::note_zone(
+            &mut definition.options,
+            |key| given.contains_key(key),
+            &self.settings.zone,
+            &Zone::default(),
+        )?;
         let (mut table, layout) = OpenTable::check(definition)?;
         let id = Uuid::new_v4();
         table.keep_memo(&self.engine.warehouse, id);
@@ -75,9 +79,8 @@ impl Change {
                         .map(drop)
                 };
                 let is_given = |key: &str| changes.get(key).is_some_and(Option::is_some);
-                let zone = Retention::noted_zone(is_given, &self.settings.zone, &Zone::default());
-                change_options(&mut definition.options, changes, check)?;
-                definition.options.extend(zone);
+                change_options(&mut definition.options, changes.clone(), check)?;
+                Retention::note_zone(&mut definition.options, is_given, &self.settings.zone, &Zone::default())?;
             }
         }
         let (mut table, layout) = OpenTable::check(definition)?;

@@ -8,7 +8,7 @@ use datafusion::arrow::array::RecordBatch;
 use encoding_rs::Encoding;
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use hopgate_sql::{BATCH_ROWS, Result, SqlError, SqlState};
-use memchr::{memchr, memchr_iter, memrchr, memrchr2};
+use memchr::{memchr, memchr_iter, memchr2, memrchr2};
 
 use super::Blob;
 use crate::formats::{Decoder, Format};
@@ -124,7 +124,7 @@ fn line_breaks(bytes: &[u8]) -> usize {
 
 /// The first record, and what follows its line break. At the end of a file it needs none.
 fn split<'a>(bytes: &'a [u8], format: &Format) -> Option<(&'a [u8], &'a [u8])> {
-    let length = format.csv.as_ref().map_or_else(|| memchr(b'\n', bytes), |csv| csv.record_length(bytes))?;
+    let length = format.csv.as_ref().map_or_else(|| memchr2(b'\n', b'\r', bytes), |csv| csv.record_length(bytes))?;
     Some((&bytes[..length], &bytes[length + if bytes[length..].starts_with(b"\r\n") { 2 } else { 1 }..]))
 }
 
@@ -203,8 +203,7 @@ impl Blocks {
                 let rests = std::iter::successors(Some(bytes), |rest| Some(split(rest, format)?.1));
                 return bytes.len() - rests.last().map_or(0, <[u8]>::len);
             }
-            Some(_) => memrchr2(b'\n', b'\r', bytes),
-            None => memrchr(b'\n', bytes),
+            _ => memrchr2(b'\n', b'\r', bytes),
         };
         last_break.map_or(0, |at| at + 1)
     }

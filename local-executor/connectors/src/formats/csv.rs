@@ -15,6 +15,8 @@ use crate::options::{Given, invalid};
 pub(crate) struct Csv {
     pub(super) delimiter: u8,
     is_delimiter_given: bool,
+    /// A space follows each delimiter, as in the header, and is no part of the field.
+    pub(super) is_spaced: bool,
     pub(super) element_delimiter: String,
     /// Without quotes it is a line break, which is in no record.
     pub(crate) quote: u8,
@@ -75,6 +77,7 @@ impl Csv {
         Ok(Self {
             delimiter,
             is_delimiter_given,
+            is_spaced: false,
             element_delimiter,
             quote,
             escape: character("escape-character", quote)?,
@@ -109,7 +112,12 @@ impl Csv {
             at += memchr3(b'\n', b'\r', self.quote, &bytes[at..])?;
             match bytes[at] {
                 b'\n' | b'\r' => return Some(at),
-                _ if at == 0 || bytes[at - 1] == self.delimiter => at += self.quoted_length(&bytes[at..])?,
+                _ if at == 0
+                    || bytes[at - 1] == self.delimiter
+                    || self.is_spaced && bytes[..at].ends_with(&[self.delimiter, b' ']) =>
+                {
+                    at += self.quoted_length(&bytes[at..])?
+                }
                 _ => at += 1,
             }
         }
@@ -128,7 +136,7 @@ impl Csv {
         if bytes.get(length).is_some_and(|next| *next != self.delimiter) {
             return Err(malformed("a quoted field has text after its closing quote"));
         }
-        *rest = text.get(length + 1..);
+        *rest = text.get(length + 1..).map(|it| if self.is_spaced { it.strip_prefix(' ').unwrap_or(it) } else { it });
         Ok(Some(&text[..length]))
     }
 
@@ -295,7 +303,9 @@ impl Decoder {
     pub(crate) fn under(&self, header: &[u8], skips_empty_rows: bool) -> Result<Self> {
         let with = |delimiter| {
             let mut decoder = Self { skips_empty_rows, ..self.clone() };
-            decoder.format.csv.iter_mut().for_each(|csv| csv.delimiter = delimiter);
+            let mut later = header.split(|it| *it == delimiter).skip(1);
+            let is_spaced = header.contains(&delimiter) && later.all(|name| name.starts_with(b" "));
+            decoder.format.csv.iter_mut().for_each(|csv| (csv.delimiter, csv.is_spaced) = (delimiter, is_spaced));
             decoder.by_names(header)
         };
         let Some(csv) = &self.format.csv else { return Ok(self.clone()) };

@@ -97,7 +97,10 @@ impl Decoder {
     /// Whether some whole lines are worth a try, and if so their text.
     pub(crate) fn plain_text(&self, bytes: Vec<u8>) -> Result<String, Vec<u8>> {
         let fits = |csv: &Csv| {
-            b",;|\t".contains(&csv.delimiter) && self.targets.len() > 1 && memchr::memchr(csv.quote, &bytes).is_none()
+            b",;|\t".contains(&csv.delimiter)
+                && !csv.is_spaced
+                && self.targets.len() > 1
+                && memchr::memchr(csv.quote, &bytes).is_none()
         };
         match self.format.csv.as_ref().is_none_or(fits) && memchr::memchr(0, &bytes).is_none() {
             true => String::from_utf8(bytes).map_err(std::string::FromUtf8Error::into_bytes),

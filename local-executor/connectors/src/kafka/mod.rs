@@ -6,6 +6,7 @@ mod records;
 mod start;
 mod writer;
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -139,6 +140,12 @@ pub(crate) fn connect(given: &Given<'_>, columns: Columns, key: &[String]) -> Re
 }
 
 impl Kafka {
+    /// Some records, of which nothing is to be decoded.
+    fn bare(&self, part: &Part, offsets: Range<i64>) -> Result<records::Records> {
+        let (part, decoder) = (Part { offsets, after: None, ..part.clone() }, self.format.decoder(&Fields::empty()));
+        records::Records::open(self.clients.lend()?, part, Arc::new(decoder), Arc::default())
+    }
+
     fn partitions(&self, client: &Client) -> Result<Vec<Partition>> {
         let mut partitions = match &self.topics {
             Topics::Named(names) => {
@@ -186,35 +193,40 @@ impl Connector for Kafka {
             return Ok((Vec::new(), self));
         }
         // The ends come first: a start that is not found then lies after them.
-        let (ends, firsts, starts) = (
-            client.edges(&partitions, Offset::End)?,
-            client.edges(&partitions, Offset::Beginning)?,
-            self.start.offsets(&client, &partitions)?,
-        );
+        let (ends, firsts) = (client.edges(&partitions, Offset::End)?, client.edges(&partitions, Offset::Beginning)?);
         let stamp: Arc<str> = client.client().fetch_cluster_id(Duration::ZERO).unwrap_or_default().into();
-        let parts = partitions.iter().enumerate().map(|(index, (topic, number))| Part {
-            key: format!("topic {topic}, partition {number}").into(),
-            stamp: stamp.clone(),
-            offsets: firsts[index].max(starts[index]).min(ends[index])..ends[index],
-            is_trimmed: starts[index] <= firsts[index],
+        let whole = partitions.iter().enumerate().map(|(index, (topic, number))| Part {
+            offsets: firsts[index]..ends[index],
             first: firsts[index],
-            density: 1,
-            arrived: None,
-            after: None,
+            ..Part::whole(format!("topic {topic}, partition {number}").into(), stamp.clone(), 1)
         });
-        Ok((parts.collect(), self))
+        let whole: Vec<_> = whole.collect();
+        let starts =
+            self.start.offsets(&client, &partitions, &|index, offset| self.seal_before(&whole[index], offset))?;
+        let parts = whole.into_iter().zip(starts).map(|(part, (start, after))| match after {
+            Some(seal) if seal.offset >= part.offsets.end => Err(part.replaced()),
+            _ => Ok(Part {
+                offsets: part.first.max(start).min(part.offsets.end)..part.offsets.end,
+                is_trimmed: start <= part.first,
+                after,
+                ..part
+            }),
+        });
+        Ok((parts.collect::<Result<_>>()?, self))
     }
 }
 
 impl Reader for Kafka {
+    /// A transaction's marker may follow it.
+    fn seal_before(&self, part: &Part, offset: i64) -> Result<Option<Seal>> {
+        match part.first < offset && offset <= part.offsets.end {
+            true => self.bare(part, part.first.max(offset - 2)..offset)?.last_seal(),
+            false => Ok(None),
+        }
+    }
+
     fn has(&self, part: Part, seal: Seal) -> Result<bool> {
-        records::Records::open(
-            self.clients.lend()?,
-            Part { offsets: seal.offset..seal.offset + 1, after: None, ..part },
-            Arc::new(self.format.decoder(&Default::default())),
-            Arc::default(),
-        )?
-        .has(seal)
+        self.bare(&part, seal.offset..seal.offset + 1)?.has(seal)
     }
 
     fn read(self: Arc<Self>, parts: Vec<Part>, schema: SchemaRef, _: &[Expr]) -> Result<Pieces> {

@@ -169,9 +169,13 @@ impl Records {
         Ok(messages)
     }
 
+    pub(super) fn last_seal(&mut self) -> Result<Option<Seal>> {
+        Ok(self.fetch()?.last().map(seal))
+    }
+
     /// For a part of just that offset.
     pub(super) fn has(mut self, known: Seal) -> Result<bool> {
-        let found = self.fetch()?.last().map(seal);
+        let found = self.last_seal()?;
         Ok(self.fits(known, found))
     }
 

@@ -9,8 +9,13 @@ use rdkafka::consumer::Consumer;
 
 use super::Partition;
 use super::clients::{Client, PATIENCE};
-use crate::Memo;
 use crate::options::{Given, invalid};
+use crate::{Memo, Seal};
+
+/// An offset, and the seal of a record before it.
+type Mark = (i64, Option<Seal>);
+/// Gives that seal for the partition at some place of a list, and an offset.
+type Sealer<'a> = &'a dyn Fn(usize, i64) -> Result<Option<Seal>>;
 
 pub(super) enum Start {
     Earliest,
@@ -27,12 +32,17 @@ pub(super) struct Group {
     /// The options that say whose offsets they are.
     question: String,
     memo: OnceLock<Memo>,
-    committed: OnceLock<HashMap<Partition, Option<i64>>>,
+    committed: OnceLock<HashMap<Partition, Option<Mark>>>,
 }
 
 impl Group {
     /// They are asked for once. A table that followed them would shrink as other consumers commit.
-    fn committed(&self, client: &Client, partitions: &[Partition]) -> Result<&HashMap<Partition, Option<i64>>> {
+    fn committed(
+        &self,
+        client: &Client,
+        partitions: &[Partition],
+        seal: Sealer<'_>,
+    ) -> Result<&HashMap<Partition, Option<Mark>>> {
         if let Some(committed) = self.committed.get() {
             return Ok(committed);
         }
@@ -42,7 +52,11 @@ impl Group {
                 return Err(SqlState::ObjectNotInPrerequisiteState
                     .error("the consumer group has committed no offset for a partition"));
             }
-            Ok(partitions.iter().cloned().zip(committed).collect::<Vec<_>>())
+            let marks = committed
+                .into_iter()
+                .enumerate()
+                .map(|(index, offset)| offset.map(|it| Ok((it, seal(index, it)?))).transpose());
+            Ok(partitions.iter().cloned().zip(marks.collect::<Result<Vec<_>>>()?).collect::<Vec<_>>())
         };
         let memo = self.memo.get().ok_or_else(|| SqlError::internal("a table has nowhere to keep its start"))?;
         let settled = memo.settled(&self.question, ask)?;
@@ -104,8 +118,8 @@ impl Start {
     }
 
     /// Where each partition starts, if that is after its first offset.
-    pub(super) fn offsets(&self, client: &Client, partitions: &[Partition]) -> Result<Vec<i64>> {
-        Ok(match self {
+    pub(super) fn offsets(&self, client: &Client, partitions: &[Partition], seal: Sealer<'_>) -> Result<Vec<Mark>> {
+        let offsets = match self {
             Self::Earliest => vec![0; partitions.len()],
             Self::Latest => vec![i64::MAX; partitions.len()],
             Self::Offsets(offsets) => {
@@ -117,21 +131,15 @@ impl Start {
                 found.into_iter().map(|offset| offset.unwrap_or(i64::MAX)).collect()
             }
             Self::Group(group) => {
-                let committed = group.committed(client, partitions)?;
-                let ends = client.edges(partitions, Offset::End)?;
-                let start = |(partition, end): (&Partition, &i64)| match committed.get(partition) {
-                    Some(Some(offset)) if offset > end => Err(SqlState::ObjectNotInPrerequisiteState
-                        .error(format!(
-                            "position_lost: topic {}, partition {} ends before the table's start",
-                            partition.0, partition.1
-                        ))
-                        .with_hint("If it was made anew, set 'scan.startup.mode' to 'earliest-offset'.")),
-                    Some(Some(offset)) => Ok(*offset),
-                    Some(None) if self.may_be_latest() => Ok(i64::MAX),
-                    _ => Ok(0),
+                let committed = group.committed(client, partitions, seal)?;
+                let start = |partition| match committed.get(partition) {
+                    Some(Some(mark)) => *mark,
+                    Some(None) if self.may_be_latest() => (i64::MAX, None),
+                    _ => (0, None),
                 };
-                partitions.iter().zip(&ends).map(start).collect::<Result<_>>()?
+                return Ok(partitions.iter().map(start).collect());
             }
-        })
+        };
+        Ok(offsets.into_iter().map(|offset| (offset, None)).collect())
     }
 }

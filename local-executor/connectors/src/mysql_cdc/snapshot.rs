@@ -77,7 +77,7 @@ impl Output {
             server.ask::<Row>(connection, "ROLLBACK").await?;
             let mut holder = server.connect().await?;
             server.ask::<Row>(&mut holder, &format!("LOCK TABLES {} READ", server.quoted())).await.map_err(|error| {
-                error.with_hint("The table has no key and keeps changing, so its snapshot takes LOCK TABLES. Give it a PRIMARY KEY, or grant that and let its writers pause.")
+                error.with_hint("The table keeps changing, and has no key of types that can be read, so its snapshot takes LOCK TABLES. Grant that, and let its writers pause.")
             })?;
             self.begin(connection).await?;
             end = server.end_of_log(&mut holder).await?;

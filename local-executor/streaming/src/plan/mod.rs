@@ -119,6 +119,14 @@ fn is_topic_of_changes(input: &Input) -> bool {
     matches!(&input.storage, Storage::External(table) if table.is_changelog() && table.is_log())
 }
 
+/// With no PRIMARY KEY, rows are told apart by all that their records hold.
+fn identity(input: &Input) -> Vec<String> {
+    match &input.storage {
+        Storage::External(table) if input.key.is_empty() => table.record_columns(),
+        _ => input.key.clone(),
+    }
+}
+
 /// Whether it only chooses and computes the rows of a topic of changes.
 fn copies_changes(plan: &LogicalPlan) -> bool {
     match plan {
@@ -180,6 +188,14 @@ impl Plan {
                     && copies_changes(body)
                     && !settings.has_released_types
                 {
+                    if planner.inputs.iter().any(|(it, _)| it.key.is_empty() && identity(it).len() <= table.key.len()) {
+                        return Err(SqlError::unsupported(
+                            "a copy of changes whose rows may be equal or may be repeated",
+                        )
+                        .with_hint(
+                            "Declare the source's PRIMARY KEY, or SET 'table.exec.source.cdc-events-duplicate'.",
+                        ));
+                    }
                     (planner.options.has_repeats, planner.stages) = (Some(true), Vec::new());
                     stream = planner.plan(body, None)?;
                     stream = planner.materialize(stream, &table.key)?;
@@ -410,13 +426,9 @@ impl Planner<'_> {
         Ok(Stream { schema: plan.schema().clone(), ..stream })
     }
 
-    /// With no PRIMARY KEY, rows are told apart by all that their records hold.
     fn scan_without_repeats(&mut self, scan: &TableScan) -> Result<Stream> {
         let (input, wanted) = (input_of(scan)?, &scan.projected_schema);
-        let key = match &input.storage {
-            Storage::External(table) if input.key.is_empty() => table.record_columns(),
-            _ => input.key.clone(),
-        };
+        let key = identity(input);
         let fields = input.schema.fields().iter();
         let fields = fields.filter(|it| key.contains(it.name()) || wanted.has_column_with_unqualified_name(it.name()));
         let schema = Arc::new(DFSchema::from_unqualified_fields(fields.cloned().collect(), Default::default())?);

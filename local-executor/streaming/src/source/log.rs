@@ -27,9 +27,12 @@ pub(super) struct Lane {
     /// Where it ends, if the source does.
     last: Option<i64>,
     newest: i64,
-    /// That of the last record that was read.
+    /// That of a record just before the next.
     #[serde(default)]
     seal: Option<Seal>,
+    /// The partition's first offset when the job came to it.
+    #[serde(default)]
+    first: i64,
 }
 
 pub(super) struct Log {
@@ -56,10 +59,14 @@ impl Log {
                 // A partition that comes later is read whole, also by a table that starts at the latest offset.
                 let next = if offsets.is_empty() && !is_first { *first } else { offsets.start };
                 let last = (!self.source.is_endless).then_some(offsets.end);
-                lanes.insert(key.clone(), Lane { stamp: stamp.clone(), next, last, newest: START, seal: None });
+                lanes.insert(
+                    key.clone(),
+                    Lane { stamp: stamp.clone(), next, last, newest: START, seal: part.after, first: *first },
+                );
             }
             let lost = match lanes.get(key) {
                 Some(lane) if lane.stamp != *stamp || lane.next > offsets.end => return Err(part.replaced()),
+                Some(lane) if lane.seal.is_none() && *first < lane.first => return Err(part.replaced()),
                 Some(lane) if lane.next < *first => {
                     format!("has dropped the offsets {} to {} before they were read", lane.next, first - 1)
                 }
@@ -69,10 +76,11 @@ impl Log {
         }
         // A topic that was made anew may have just as many records, so that none is read.
         for part in head.parts.iter().filter(|_| self.head.is_none()) {
-            if let Some(seal) = lanes.get(&part.key).and_then(|lane| lane.seal)
-                && !apart(head.has(part, seal))?
-            {
-                return Err(part.replaced());
+            let Some(lane) = lanes.get_mut(&part.key) else { continue };
+            match lane.seal {
+                Some(seal) if !apart(head.has(part, seal))? => return Err(part.replaced()),
+                Some(_) => {}
+                None => lane.seal = head.seal_before(part, lane.next)?,
             }
         }
         Ok(self.head.insert((head, Instant::now())).0.clone())
