@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::Path;
 
 use hopgate_executor::manager_error;
-use hopgate_executor::sql::{Result, SqlError};
+use hopgate_types::{Result, SqlError};
 
 use crate::cli::{Flags, read};
 

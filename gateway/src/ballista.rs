@@ -9,9 +9,9 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use axum::routing::get;
+use hopgate_cluster::{Scheduler, Worker};
 use hopgate_executor::Locks;
-use hopgate_executor::cluster::{self, Scheduler, Worker};
-use hopgate_executor::sql::{Result, SqlError};
+use hopgate_types::{Result, SqlError};
 
 use crate::cli::{Flags, invalid};
 use crate::listener::listen;
@@ -33,7 +33,7 @@ pub(crate) async fn schedule(flags: Flags) -> Result<()> {
         listen("--listen", address("--listen", flags.listen.as_deref().unwrap_or("127.0.0.1:50050"))?)?;
     announce(format_args!("  Scheduler: http://{}\n", warn_if_exposed(address)));
     tokio::select! {
-        outcome = cluster::schedule(listener) => outcome,
+        outcome = hopgate_cluster::schedule(listener) => outcome,
         () = stop => Ok(()),
     }
 }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::parser::ValueSource;
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
-use hopgate_executor::sql::{Result, SqlError, SqlState};
+use hopgate_types::{Result, SqlError, SqlState};
 use serde::Deserialize;
 
 /// Answers window queries from projections. Speaks the Postgres protocol and Flink SQL.

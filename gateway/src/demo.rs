@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use datafusion::arrow::datatypes::TimeUnit;
-use hopgate_executor::sql::time::{DAY, MILLISECOND, Nanos, now, write_timestamp};
-use hopgate_executor::sql::{Result, parse};
 use hopgate_executor::{Engine, Outcome, Session};
+use hopgate_types::Result;
+use hopgate_types::time::{DAY, MILLISECOND, Nanos, now, write_timestamp};
 
 pub(crate) const TOUR: &str = include_str!("demo_tour.txt");
 
@@ -117,3 +117,5 @@ pub(crate) async fn feed(engine: Arc<Engine>) {
         tokio::time::sleep(Duration::from_secs(1)).await;
     }
 }
+
+use hopgate_sql::parse;

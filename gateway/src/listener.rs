@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hopgate_executor::Engine;
-use hopgate_executor::sql::{Result, SqlError, SqlState};
+use hopgate_types::{Result, SqlError, SqlState};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::Semaphore;
@@ -25,22 +25,32 @@ pub(crate) trait Socket: AsyncRead + AsyncWrite + Unpin + Send + Sync {}
 
 impl<T: AsyncRead + AsyncWrite + Unpin + Send + Sync> Socket for T {}
 
+#[derive(Clone)]
+pub(crate) struct Tls {
+    pub(crate) acceptor: TlsAcceptor,
+    /// Binds a login to the certificate.
+    pub(crate) scram: ScramServerAuth,
+}
+
 /// What all connections share.
 #[derive(Clone)]
 pub(crate) struct Shared {
     pub(crate) engine: Arc<Engine>,
     /// If there is one, nothing is served without it.
-    pub(crate) tls: Option<TlsAcceptor>,
+    pub(crate) tls: Option<Tls>,
     /// It listens beyond loopback.
     pub(crate) is_exposed: bool,
     pub(crate) stopping: CancellationToken,
     pub(crate) tasks: TaskTracker,
 }
 
-pub(crate) fn tls(certificate: &Path, key: &Path) -> Result<TlsAcceptor> {
+pub(crate) fn tls(certificate: &Path, key: &Path) -> Result<Tls> {
     let invalid = |what: String| SqlState::InvalidParameterValue.error(format!("could not set up TLS: {what}"));
-    let chain = CertificateDer::pem_file_iter(certificate).and_then(Iterator::collect);
-    let chain = chain.map_err(|error| invalid(format!("--tls-cert {}: {error}", certificate.display())))?;
+    let unusable = |error: &dyn std::fmt::Display| invalid(format!("--tls-cert {}: {error}", certificate.display()));
+    let pem = std::fs::read(certificate).map_err(|error| unusable(&error))?;
+    let chain = CertificateDer::pem_slice_iter(&pem).collect::<Result<_, _>>().map_err(|error| unusable(&error))?;
+    let mut scram = ScramServerAuth::new();
+    scram.configure_certificate(&pem).map_err(|error| unusable(&error))?;
     // The error could quote the key.
     let secret = PrivateKeyDer::from_pem_file(key).map_err(|_| {
         invalid(format!("--tls-key {} is not a readable PEM file with an unencrypted key", key.display()))
@@ -48,8 +58,9 @@ pub(crate) fn tls(certificate: &Path, key: &Path) -> Result<TlsAcceptor> {
     let config = ServerConfig::builder_with_provider(Arc::new(crypto::aws_lc_rs::default_provider()))
         .with_safe_default_protocol_versions()
         .and_then(|config| config.with_no_client_auth().with_single_cert(chain, secret));
-    Ok(Arc::new(config.map_err(|error| invalid(format!("{} and {}: {error}", certificate.display(), key.display())))?)
-        .into())
+    let config =
+        config.map_err(|error| invalid(format!("{} and {}: {error}", certificate.display(), key.display())))?;
+    Ok(Tls { acceptor: Arc::new(config).into(), scram })
 }
 
 pub(crate) fn listen(flag: &str, address: SocketAddr) -> Result<(TcpListener, SocketAddr)> {
@@ -109,3 +120,5 @@ impl Shared {
         }
     }
 }
+
+use pgwire::api::auth::sasl::scram::ScramServerAuth;

@@ -14,14 +14,16 @@ mod wire;
 use std::io::IsTerminal;
 use std::process::ExitCode;
 
-use hopgate_executor::sql::{Result, SPARE_THREAD_WAIT, STACK_BYTES, SqlError};
+use hopgate_exec::{SPARE_THREAD_WAIT, STACK_BYTES};
+use hopgate_heap::Allocator;
+use hopgate_types::{Result, SqlError};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tracing_subscriber::EnvFilter;
 
-use crate::cli::Command;
+use cli::Command;
 
 #[global_allocator]
-static ALLOCATOR: hopgate_heap::Allocator = hopgate_heap::Allocator;
+static ALLOCATOR: Allocator = Allocator;
 
 /// Every connection and background query may hold a thread while it waits for work on others. These are for that work.
 const SPARE_THREADS: usize = 1024;

@@ -3,11 +3,11 @@
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 
-use hopgate_executor::cluster::Scheduler;
-use hopgate_executor::sql::time::parse_duration;
-use hopgate_executor::sql::{Dialect, Result};
+use hopgate_cluster::Scheduler;
 use hopgate_executor::{Config, Part, manager_error};
 use hopgate_manager::Link;
+use hopgate_types::time::parse_duration;
+use hopgate_types::{Dialect, Result};
 
 use crate::cli::{Command, Flags, invalid, read};
 
@@ -16,7 +16,7 @@ pub(crate) struct Options {
     pub(crate) engine: Config,
     pub(crate) listen: Option<SocketAddr>,
     pub(crate) http: Option<SocketAddr>,
-    pub(crate) tls: Option<tokio_rustls::TlsAcceptor>,
+    pub(crate) tls: Option<crate::listener::Tls>,
     pub(crate) is_demo: bool,
 }
 

@@ -3,15 +3,15 @@
 use std::io::Write;
 use std::time::Duration;
 
-use hopgate_executor::sql::{Result, SqlError, SqlState};
 use hopgate_executor::{Engine, Part};
+use hopgate_types::{Result, SqlError, SqlState};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::listener::{Shared, listen};
 use crate::options::Options;
-use crate::{demo, http, wire};
+use crate::{demo, http};
 
 /// How long a stop waits for clients that do not read their last message.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -79,7 +79,7 @@ pub(crate) async fn run(options: Options) -> Result<()> {
     };
     let mut shown = String::new();
     if let Some((listener, address)) = postgres {
-        tasks.spawn(shared.clone().accept(listener, sockets, wire::run));
+        tasks.spawn(shared.clone().accept(listener, sockets, crate::wire::run));
         let user = if engine.requires_password() { " -U admin" } else { "" };
         shown += &format!("  SQL:  psql{user} -h {} -p {}\n", address.ip(), address.port());
         tracing::info!(%address, "serving SQL");

@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use hopgate_manager::{Body, Catalog, Object, Role};
 use hopgate_projections::Projection;
-use hopgate_sql::time::Nanos;
-use hopgate_sql::{Name, ObjectKind, PartialName, Privilege, Result, Settings, SqlError, SqlState};
+use hopgate_sql::{ObjectKind, Privilege, Settings};
 use hopgate_streaming::Permission;
+use hopgate_types::time::Nanos;
+use hopgate_types::{Name, PartialName, Result, SqlError, SqlState};
 use parking_lot::Mutex;
 use uuid::Uuid;
 

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
 use hopgate_manager::Catalog;
-use hopgate_sql::{Result, SqlError, SqlState};
+use hopgate_types::{Result, SqlError, SqlState};
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 

@@ -4,12 +4,13 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use futures::StreamExt;
-use hopgate_manager::{self as manager, Body, Catalog, Object};
+use hopgate_manager::{Body, Catalog, Object};
 use hopgate_projections::{Definition, Projection};
-use hopgate_sql::time::Zone;
-use hopgate_sql::{Result, Settings, parse_query};
+use hopgate_sql::{Settings, parse_query};
 use hopgate_streaming::{Home, Job};
 use hopgate_tables::{Residence, Table};
+use hopgate_types::Result;
+use hopgate_types::time::Zone;
 use uuid::Uuid;
 
 use crate::Engine;
@@ -60,7 +61,7 @@ impl Engine {
         self.publish(objects);
     }
 
-    pub(crate) fn new_job(&self, id: Uuid, record: &manager::Job) -> Arc<Job> {
+    pub(crate) fn new_job(&self, id: Uuid, record: &hopgate_manager::Job) -> Arc<Job> {
         let home = match record.is_remote {
             true => Home {
                 directory: self.scratch_directory().join(&record.directory),
@@ -137,7 +138,7 @@ impl Objects {
                     orders_of(record)?,
                     source,
                     store,
-                    engine.cluster.clone(),
+                    engine.remote_runner(),
                 )?))
             }
         }
@@ -147,7 +148,7 @@ impl Objects {
         &self,
         engine: &Engine,
         object: &Object,
-        record: &manager::Projection,
+        record: &hopgate_manager::Projection,
     ) -> Result<Definition> {
         let mut settings = Settings::default().of_definition(
             &record.default_schema,

@@ -7,14 +7,16 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use datafusion::arrow::datatypes::Fields;
 use datafusion::common::ScalarValue;
 use futures::StreamExt;
+use hopgate_exec::apart;
 use hopgate_manager::{Body, Object, Role};
-use hopgate_pg_catalog::{self as pg, Activity, Relation, RelationKind, Server};
-use hopgate_sql::{CatalogQuery, Name, Privilege, Query, Result, Settings, SqlError, apart};
+use hopgate_pg_catalog::{Activity, PgType, Relation, RelationKind, Server, answer, describe, reads_only_catalogs};
+use hopgate_sql::{CatalogQuery, Privilege, Query, Settings, settle_types};
+use hopgate_types::{Name, Result, SqlError};
 
 use crate::access::Access;
 use crate::objects::{Objects, name_of};
 use crate::relations::Scope;
-use crate::{Column, Description, Engine, PgType, Rows, Session, parameters, system_tables};
+use crate::{Column, Description, Engine, Rows, Session, parameters, system_tables};
 
 /// The server as one session sees it.
 pub(crate) struct Sight<'a> {
@@ -92,13 +94,13 @@ impl Server for Sight<'_> {
     fn columns(&self, relation: &Name) -> Fields {
         let settings = self.settings();
         let plan = Scope::unchecked(self.engine, self.objects).relation(&relation.clone().into(), &settings);
-        plan.and_then(hopgate_sql::settle_types).map(|plan| plan.schema().fields().clone()).unwrap_or_default()
+        plan.and_then(settle_types).map(|plan| plan.schema().fields().clone()).unwrap_or_default()
     }
 
-    fn roles(&self) -> Vec<pg::Role> {
+    fn roles(&self) -> Vec<hopgate_pg_catalog::Role> {
         let roles = self.objects.catalog.roles().filter(|role| role.name != Role::PUBLIC).map(|role| {
             let settings = role.settings.iter().filter(|_| self.access.is_admin || self.access.name == role.name);
-            pg::Role {
+            hopgate_pg_catalog::Role {
                 name: role.name.clone(),
                 is_superuser: role.is_superuser,
                 can_login: role.can_login,
@@ -108,11 +110,11 @@ impl Server for Sight<'_> {
             }
         });
         // Tools look themselves up, also where no password is asked for and any name is let in.
-        let guest = self.objects.catalog.role(self.access.name).is_none().then(|| pg::Role {
+        let guest = self.objects.catalog.role(self.access.name).is_none().then(|| hopgate_pg_catalog::Role {
             name: self.access.name.into(),
             is_superuser: self.access.is_admin,
             can_login: true,
-            ..pg::Role::default()
+            ..hopgate_pg_catalog::Role::default()
         });
         roles.chain(guest).collect()
     }
@@ -157,7 +159,7 @@ impl Session {
         query: &'q CatalogQuery,
         declared: &[Option<PgType>],
     ) -> Result<Or<'q, Description>> {
-        if !pg::reads_only_catalogs(&query.ast) {
+        if !reads_only_catalogs(&query.ast) {
             return query.otherwise.as_ref().map(Err).map_err(Clone::clone);
         }
         let (objects, zone) = (self.engine.objects(), &self.settings.zone);
@@ -170,7 +172,7 @@ impl Session {
             return Ok(Err(general));
         }
         match (
-            apart(async { pg::describe(&query.ast, declared, &Sight::new(&self.engine, &objects, &self.settings)) }),
+            apart(async { describe(&query.ast, declared, &Sight::new(&self.engine, &objects, &self.settings)) }),
             &query.otherwise,
         ) {
             (Ok(signature), _) => Ok(Ok(Description {
@@ -199,7 +201,7 @@ impl Session {
         let work = move || {
             let objects = engine.objects();
             let sight = Sight { connection, defaults: &defaults, ..Sight::new(&engine, &objects, &settings) };
-            pg::answer(&ast, &values, &sight, &abandoned).map(|batch| (batch, sight.changes.take()))
+            answer(&ast, &values, &sight, &abandoned).map(|batch| (batch, sight.changes.take()))
         };
         let (batch, changes) =
             self.engine.runtime.background().spawn_blocking(work).await.map_err(SqlError::internal)??;

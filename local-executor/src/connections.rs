@@ -7,9 +7,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::FutureExt;
+use hopgate_exec::Budget;
 use hopgate_pg_catalog::Activity;
-use hopgate_sql::time::{Nanos, now};
-use hopgate_sql::{Budget, Result, Settings, SqlError, SqlState};
+use hopgate_sql::Settings;
+use hopgate_types::time::{Nanos, now};
+use hopgate_types::{Result, SqlError, SqlState};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;

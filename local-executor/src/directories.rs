@@ -4,8 +4,8 @@ use std::fs::{File, TryLockError};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use hopgate_sql::{Result, SqlError, SqlState};
-use hopgate_tables::storage::{Location, make_private};
+use hopgate_tables::{Location, make_private};
+use hopgate_types::{Result, SqlError, SqlState};
 
 const SPILL: &str = "hopgate-spill";
 const DATA_LOCK: &str = "hopgate.lock";

@@ -1,10 +1,14 @@
 //! Which queries go to Ballista, and what happens when they cannot.
 
+use std::sync::Arc;
+
 use datafusion::execution::SendableRecordBatchStream;
 use hopgate_cluster::{Cluster, Shipment};
 use hopgate_connectors::Extent;
+use hopgate_exec::{RemoteRunner, apart};
 use hopgate_projections::{Base, Rewritten};
-use hopgate_sql::{ExplainMode, Notice, Result, apart};
+use hopgate_sql::ExplainMode;
+use hopgate_types::{Notice, Result};
 
 use crate::query::{Context, Pins};
 use crate::query_log::{Planning, Record};
@@ -25,6 +29,11 @@ async fn ship(
 }
 
 impl Engine {
+    /// The cluster, as a projection's backfill knows it.
+    pub(crate) fn remote_runner(&self) -> Option<Arc<dyn RemoteRunner>> {
+        self.cluster.clone().map(|cluster| cluster as _)
+    }
+
     /// Whether a query of nothing but this table could be large enough.
     pub(crate) fn may_distribute(&self, base: &Base) -> bool {
         self.cluster.as_ref().is_some_and(|cluster| match base {

@@ -5,24 +5,26 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hopgate_cluster::{Cluster, Scheduler};
+use hopgate_exec::{Runtime, limit_memory, unblocked};
 use hopgate_manager::{Catalog, Edit, Link, Manager, Service, StoreError, Warehouse};
 use hopgate_projections::Projection;
-use hopgate_sql::time::Nanos;
-use hopgate_sql::{Result, Runtime, SqlError, SqlState, unblocked, upgrade_format_1};
+use hopgate_sql::{SqlRules, upgrade_format_1};
 use hopgate_streaming::Resources;
-use hopgate_tables::storage::{Location, make_private};
-use hopgate_tables::{FileCache, Table};
+use hopgate_tables::{FileCache, Location, Table, make_private};
+use hopgate_types::time::Nanos;
+use hopgate_types::{Dialect, Result, SqlError, SqlState};
 use parking_lot::RwLock;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::admission::Gates;
 use crate::connections::Connections;
-use crate::deployment::{Member, manager_error};
-use crate::directories::{Locks, hold_bucket, identity_of, location_of};
+use crate::deployment::Member;
+use crate::directories::{hold_bucket, identity_of, location_of};
 use crate::objects::Objects;
 use crate::plan_cache::PlanCache;
 use crate::query_log::QueryLog;
+use crate::{Locks, manager_error};
 
 const CATALOG: &str = "catalog";
 
@@ -54,7 +56,7 @@ pub struct Config {
     pub manager_grace: Duration,
     pub max_connections: usize,
     /// That of connections which choose none. `None` is `auto`.
-    pub dialect: Option<hopgate_sql::Dialect>,
+    pub dialect: Option<Dialect>,
     /// Becomes the password of the role `admin`.
     pub admin_password: Option<String>,
     /// With the rows from which a plan goes there.
@@ -191,9 +193,9 @@ impl Engine {
         let scratch = locks.scratch(&config.data_dir)?;
         let data_dir =
             config.data_dir.canonicalize().map_err(|error| SqlError::io("find the data directory", &error))?;
-        hopgate_sql::limit_memory(config.memory_limit);
+        limit_memory(config.memory_limit);
         let plans = (config.memory_limit / 32).min(128 << 20);
-        let runtime = Arc::new(Runtime::new(config.memory_limit / 4 * 3, &scratch)?);
+        let runtime = Arc::new(Runtime::new(config.memory_limit / 4 * 3, &scratch, &SqlRules)?);
         let cluster = |(scheduler, from_rows)| Arc::new(Cluster { scheduler, from_rows, scratch: scratch.clone() });
         let engine = Arc::new(Self {
             keeper,

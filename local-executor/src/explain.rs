@@ -8,7 +8,8 @@ use datafusion::physical_plan::display::DisplayableExecutionPlan;
 use futures::TryStreamExt;
 use hopgate_manager::Explanation;
 use hopgate_projections::{Decision, Reason, Rewritten, Source};
-use hopgate_sql::{Dialect, ExplainMode, Query, Result, SqlError, without_marks};
+use hopgate_sql::{ExplainMode, Query};
+use hopgate_types::{Dialect, Result, SqlError, without_marks};
 
 use crate::Session;
 use crate::access::{Access, denied};

@@ -6,11 +6,11 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use hopgate_manager::{Body, Catalog};
-use hopgate_sql::time::{Nanos, now, resume_trusted, trusted_now};
-use hopgate_sql::{Result, unblocked};
-use hopgate_tables::storage::Location;
-use hopgate_tables::{Pin, Table, TableLock, Version};
+use hopgate_exec::unblocked;
+use hopgate_manager::{Body, Catalog, LEASE_TIME};
+use hopgate_tables::{Location, Pin, Table, TableLock, Version};
+use hopgate_types::time::{Nanos, now, resume_trusted, trusted_now};
+use hopgate_types::{Result, SqlError};
 use tokio_util::task::AbortOnDropHandle;
 use uuid::Uuid;
 
@@ -70,11 +70,7 @@ fn note_clock(data_dir: &Path) {
 pub(crate) async fn run(engine: Arc<Engine>) {
     let (mut schedule, mut waiting) = (Schedule::default(), Waiting::default());
     // Not at once: a conversion that is under way must first have told the new manager of its turn.
-    schedule.is_due(
-        Uuid::nil(),
-        Chore::Sweep,
-        SEARCH_EVERY.min(engine.config.vacuum_grace).max(hopgate_manager::LEASE_TIME),
-    );
+    schedule.is_due(Uuid::nil(), Chore::Sweep, SEARCH_EVERY.min(engine.config.vacuum_grace).max(LEASE_TIME));
     let rounds = async {
         loop {
             tokio::time::sleep(TICK).await;
@@ -144,7 +140,7 @@ async fn tidy(engine: &Engine, schedule: &mut Schedule, id: Uuid, table: &Arc<Ta
     // A stop waits for it, so that it leaves no checkpoint without its checksum.
     let own = table.clone();
     let tidied = engine.tasks.spawn(async move { own.tidy(trusted_now(), grace).await }).await;
-    succeeded(table, tidied.map_err(hopgate_sql::SqlError::internal).flatten());
+    succeeded(table, tidied.map_err(SqlError::internal).flatten());
 }
 
 /// For the jobs and first backfills of other processes. One whose place is not known keeps all.

@@ -3,8 +3,10 @@
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::DataType::{Date32, Utf8};
 use datafusion::common::ScalarValue;
-use hopgate_sql::{Inspection, ObjectKind, PartialName, Privilege, Result, SqlError, SqlState, unblocked};
+use hopgate_exec::unblocked;
+use hopgate_sql::{Inspection, ObjectKind, Privilege};
 use hopgate_tables::zipper::{Estimate, Problem};
+use hopgate_types::{PartialName, Result, SqlError, SqlState};
 
 use crate::Session;
 use crate::access::Access;

@@ -5,14 +5,13 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::DataType;
-use hopgate_manager::{self as manager, Object};
+use hopgate_exec::apart;
+use hopgate_manager::Object;
 use hopgate_projections::Source;
-use hopgate_sql::{
-    Dialect, ExplainMode, Notice, Parsed, PartialName, Privilege, Result, RuntimeMode, Settings, SqlError, SqlState,
-    Statement, Write, WriteKind, apart, parse,
-};
+use hopgate_sql::{ExplainMode, Parsed, Privilege, RuntimeMode, Settings, Statement, Write, WriteKind, parse};
 use hopgate_streaming::{Calendar, Destination, Job, JobState, Plan};
 use hopgate_tables::Fence;
+use hopgate_types::{Dialect, Notice, PartialName, Result, SqlError, SqlState};
 use uuid::Uuid;
 
 use crate::deployment::Wish;
@@ -58,9 +57,9 @@ fn target_of(
 }
 
 /// The record of a job that is yet to be given a directory.
-pub(crate) fn record_for(objects: &Objects, write: &Write, settings: &Settings) -> Result<manager::Job> {
+pub(crate) fn record_for(objects: &Objects, write: &Write, settings: &Settings) -> Result<hopgate_manager::Job> {
     let target = target_of(objects, settings, write, &write.table, &write.columns)?;
-    Ok(manager::Job {
+    Ok(hopgate_manager::Job {
         sql: write.text.as_deref().unwrap_or_default().into(),
         table: target.id,
         columns: target.given.fields().iter().map(|field| field.name().clone()).collect(),
@@ -83,7 +82,7 @@ impl Engine {
     pub(crate) fn plan_job(
         &self,
         objects: &Objects,
-        record: &manager::Job,
+        record: &hopgate_manager::Job,
         role: &str,
         within: Option<&Object>,
     ) -> Result<Planned> {

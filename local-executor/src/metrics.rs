@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
+use hopgate_manager::{JobStatus, ProjectionStatus, TableStatus};
 use hopgate_projections::{Projection, Reason, Tally};
-use hopgate_sql::{Result, SqlError};
+use hopgate_types::{Result, SqlError};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
@@ -95,7 +96,7 @@ impl Session {
 
         let access = Access::new(&objects, &self.settings.role);
         let projections = engine.projections(&objects, &access);
-        let each = |value: fn(&hopgate_manager::ProjectionStatus) -> Option<f64>| {
+        let each = |value: fn(&ProjectionStatus) -> Option<f64>| {
             projections.iter().filter_map(move |it| {
                 Some((labels(&[("schema", &it.schema_name), ("projection", &it.name)]), value(it)?))
             })
@@ -124,7 +125,7 @@ impl Session {
         );
 
         let tables = self.tables();
-        let each = |value: fn(&hopgate_manager::TableStatus) -> Option<i64>| {
+        let each = |value: fn(&TableStatus) -> Option<i64>| {
             tables.iter().filter_map(move |it| {
                 Some((labels(&[("schema", &it.schema_name), ("table", &it.name)]), value(it)? as f64))
             })
@@ -133,7 +134,7 @@ impl Session {
         page.gauge("table_bytes", "The size of its present files", each(|it| it.bytes));
 
         let jobs = self.jobs();
-        let each = |value: fn(&hopgate_manager::JobStatus) -> i64| {
+        let each = |value: fn(&JobStatus) -> i64| {
             jobs.iter().map(move |it| (labels(&[("job_name", &it.name)]), value(it) as f64))
         };
         page.gauge("job_failed", "1 if it has failed, or keeps trying", each(|it| it.error.is_some().into()));

@@ -3,13 +3,14 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
-use hopgate_manager::{self as manager, Body, Catalog, Object, Widths};
-use hopgate_projections::{Orders, Projection, ProjectionOptions, Storage};
+use hopgate_connectors::Storage;
+use hopgate_manager::{Body, Catalog, Column, Function, Object, Table, Widths};
+use hopgate_projections::{Orders, Projection, ProjectionOptions};
 use hopgate_sql::{
-    ColumnDefinition, ColumnKind, Dialect, FunctionDefinition, Name, ObjectKind, Query, Result, SqlError, SqlState,
-    TableDefinition, UserFunction, Watermark,
+    ColumnDefinition, ColumnKind, FunctionDefinition, ObjectKind, Query, TableDefinition, UserFunction, Watermark,
 };
 use hopgate_streaming::Job;
+use hopgate_types::{Dialect, Name, Result, SqlError, SqlState};
 use uuid::Uuid;
 
 use crate::open_table::OpenTable;
@@ -120,7 +121,7 @@ impl Objects {
         self.projections().filter(move |projection| projection.definition.table() == table)
     }
 
-    pub(crate) fn jobs(&self) -> impl Iterator<Item = (&Arc<Object>, &manager::Job, &Arc<Job>)> {
+    pub(crate) fn jobs(&self) -> impl Iterator<Item = (&Arc<Object>, &hopgate_manager::Job, &Arc<Job>)> {
         self.catalog.objects().filter_map(|object| match (&object.body, self.opened.get(&object.id)?) {
             (Body::Job(record), Ok(Opened::Job(job))) => Some((object, record, job)),
             _ => None,
@@ -134,7 +135,7 @@ impl Objects {
     }
 }
 
-pub(crate) fn orders_of(record: &manager::Projection) -> Result<Orders> {
+pub(crate) fn orders_of(record: &hopgate_manager::Projection) -> Result<Orders> {
     Ok(Orders {
         options: ProjectionOptions::parse(&record.options)?,
         suspended: record.suspended,
@@ -147,17 +148,17 @@ pub(crate) fn dialect_of(stored: &str) -> Dialect {
     if stored == Dialect::Postgres.name() { Dialect::Postgres } else { Dialect::Flink }
 }
 
-pub(crate) fn function_of(record: &manager::Function) -> FunctionDefinition {
-    let manager::Function { parameters, returns, body, is_volatile, .. } = record.clone();
+pub(crate) fn function_of(record: &Function) -> FunctionDefinition {
+    let Function { parameters, returns, body, is_volatile, .. } = record.clone();
     FunctionDefinition { parameters, returns, body, is_volatile, dialect: dialect_of(&record.dialect) }
 }
 
-pub(crate) fn definition_of(record: &manager::Table) -> TableDefinition {
+pub(crate) fn definition_of(record: &Table) -> TableDefinition {
     let columns = record.columns.iter().cloned().map(|column| match column {
-        manager::Column::Stored { name, data_type, nullable, metadata, spellings } => {
+        Column::Stored { name, data_type, nullable, metadata, spellings } => {
             ColumnDefinition { name, spellings, kind: ColumnKind::Stored { data_type, nullable, metadata } }
         }
-        manager::Column::Computed { name, expression, dialect } => ColumnDefinition {
+        Column::Computed { name, expression, dialect } => ColumnDefinition {
             name,
             spellings: Vec::new(),
             kind: ColumnKind::Computed { expression, dialect: dialect_of(&dialect) },
@@ -173,18 +174,20 @@ pub(crate) fn definition_of(record: &manager::Table) -> TableDefinition {
     }
 }
 
-pub(crate) fn record_of(definition: &TableDefinition, location: Option<String>) -> manager::Table {
+pub(crate) fn record_of(definition: &TableDefinition, location: Option<String>) -> Table {
     let columns = definition.columns.iter().cloned().map(|ColumnDefinition { name, spellings, kind }| match kind {
         ColumnKind::Stored { data_type, nullable, metadata } => {
-            manager::Column::Stored { name, data_type, nullable, metadata, spellings }
+            Column::Stored { name, data_type, nullable, metadata, spellings }
         }
         ColumnKind::Computed { expression, dialect } => {
-            manager::Column::Computed { name, expression, dialect: dialect.name().into() }
+            Column::Computed { name, expression, dialect: dialect.name().into() }
         }
     });
-    let watermark =
-        definition.watermark.clone().map(|it| manager::Watermark { column: it.column, expression: it.expression });
-    manager::Table {
+    let watermark = definition
+        .watermark
+        .clone()
+        .map(|it| hopgate_manager::Watermark { column: it.column, expression: it.expression });
+    Table {
         columns: columns.collect(),
         watermark,
         primary_key: definition.primary_key.clone(),

@@ -6,13 +6,13 @@ use std::time::Duration;
 use datafusion::arrow::datatypes::{DataType, SchemaRef};
 use datafusion::common::DFSchema;
 use datafusion::logical_expr::ExprSchemable;
-use hopgate_connectors::{CONNECTOR, External, Memo};
-use hopgate_projections::{Retention, Storage};
-use hopgate_sql::time::{Nanos, Zone, parse_duration};
-use hopgate_sql::{ColumnKind, Result, SqlError, SqlState, TableDefinition, check_options, without_marks};
-use hopgate_tables::storage::Location;
+use hopgate_connectors::{CONNECTOR, External, Memo, Storage};
+use hopgate_projections::Retention;
+use hopgate_sql::{ColumnKind, TableDefinition};
 use hopgate_tables::zipper::Zipper;
-use hopgate_tables::{Layout, Residence, Table};
+use hopgate_tables::{Layout, Location, Residence, Table};
+use hopgate_types::time::{Nanos, Zone, parse_duration};
+use hopgate_types::{Result, SqlError, SqlState, check_options, without_marks};
 use uuid::Uuid;
 
 const ZIPPER_OPTIONS: [&str; 3] = ["layout", "zipper.key", "zipper.date-format"];
@@ -69,7 +69,7 @@ impl OpenTable {
     /// Gives a managed table its files.
     pub(crate) fn attach(&mut self, files: Arc<Table>) -> Result<()> {
         self.storage = Some(match self.is_zipper() {
-            true => Storage::External(Arc::new(External::of_zipper(files.clone(), &self.definition)?)),
+            true => Storage::External(Arc::new(External::of_zipper(files.clone(), &self.definition.resolved()?))),
             false => Storage::Managed(files.clone()),
         });
         self.files = Some(files);
@@ -102,7 +102,7 @@ impl OpenTable {
         };
         let TableDefinition { columns, watermark, primary_key, partitioned_by, options } = &table.definition;
         if !is_managed {
-            table.storage = Some(Storage::External(Arc::new(External::new(&table.definition)?)));
+            table.storage = Some(Storage::External(Arc::new(External::new(&table.definition.resolved()?)?)));
             return Ok((table, None));
         }
         if columns.iter().any(|column| matches!(column.kind, ColumnKind::Stored { metadata: Some(_), .. })) {

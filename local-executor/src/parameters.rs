@@ -4,7 +4,7 @@ use datafusion::arrow::datatypes::{DataType, FieldRef};
 use datafusion::common::ScalarValue;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::{Expr, LogicalPlan};
-use hopgate_sql::{Result, SqlState, parameter_index};
+use hopgate_types::{Result, SqlState, parameter_index};
 
 pub(crate) fn types_of(values: &[ScalarValue]) -> Vec<Option<DataType>> {
     values.iter().map(|value| Some(value.data_type())).collect()

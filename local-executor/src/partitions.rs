@@ -5,10 +5,11 @@ use std::collections::BTreeSet;
 use datafusion::arrow::array::StringArray;
 use datafusion::arrow::datatypes::{DataType, Schema};
 use datafusion::common::ScalarValue;
-use hopgate_sql::time::Zone;
-use hopgate_sql::{Name, Notice, PartitionSpec, Result, SqlState, from_text};
+use hopgate_sql::PartitionSpec;
 use hopgate_tables::zipper::{DayRows, Load};
 use hopgate_tables::{Partition, View};
+use hopgate_types::time::Zone;
+use hopgate_types::{Name, Notice, Result, SqlState, from_text};
 
 use crate::Session;
 use crate::target::Target;

@@ -1,4 +1,4 @@
-//! SCRAM-SHA-256 (RFC 5802 and 7677): the verifiers that are stored, and the server's side of a login.
+//! SCRAM-SHA-256 (RFC 5802 and 7677): the verifiers that are stored. The gateway runs a login's exchange against one.
 
 use std::num::NonZeroU32;
 
@@ -7,7 +7,7 @@ use aws_lc_rs::{digest, hmac, pbkdf2, rand};
 use base64::Engine as _;
 use base64::prelude::BASE64_STANDARD as BASE64;
 use hopgate_manager::{Catalog, Role};
-use hopgate_sql::{Result, SqlError, SqlState};
+use hopgate_types::{Result, SqlError, SqlState};
 
 use crate::Engine;
 
@@ -17,11 +17,13 @@ const ITERATIONS: NonZeroU32 = NonZeroU32::new(4096).unwrap();
 const MOST_ITERATIONS: u32 = 100_000;
 const LONGEST_PASSWORD: usize = 1024;
 
-pub(crate) struct Verifier {
-    iterations: NonZeroU32,
-    salt: Vec<u8>,
-    stored_key: Vec<u8>,
-    server_key: Vec<u8>,
+/// What the server keeps of a password. It checks a proof, and cannot make one.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Verifier {
+    pub iterations: NonZeroU32,
+    pub salt: Vec<u8>,
+    pub stored_key: Vec<u8>,
+    pub server_key: Vec<u8>,
 }
 
 fn sign(key: &[u8], text: &[u8]) -> Vec<u8> {
@@ -113,52 +115,17 @@ impl Engine {
         crate::access::requires_password(&self.objects().catalog)
     }
 
+    pub fn verifier(&self, role: &str) -> Verifier {
+        Verifier::of(&self.objects().catalog, role)
+    }
+
+    /// Decides a login whose proof was checked against `verifier`. The password may have been changed since.
+    pub fn check_proof(&self, role: &str, verifier: &Verifier, is_proved: bool) -> Result<()> {
+        if is_proved && self.verifier(role) == *verifier { Ok(()) } else { Err(refusal(role)) }
+    }
+
     /// Checks a password that came as it is. It blocks for some milliseconds.
     pub fn check_password(&self, role: &str, password: &str) -> Result<()> {
-        if Verifier::of(&self.objects().catalog, role).accepts(password) { Ok(()) } else { Err(refusal(role)) }
-    }
-}
-
-/// A login that waits for the client's proof.
-pub struct Scram {
-    role: String,
-    verifier: Verifier,
-    /// What the client's last message must begin with.
-    expected: String,
-    /// The two messages so far, which the proofs sign.
-    transcript: String,
-}
-
-fn malformed() -> SqlError {
-    SqlState::ProtocolViolation.error("malformed SCRAM message")
-}
-
-impl Scram {
-    pub const MECHANISM: &str = "SCRAM-SHA-256";
-
-    /// Takes the client's first message, and gives the challenge.
-    pub fn begin(engine: &Engine, role: &str, first: &[u8]) -> Result<(Self, String)> {
-        let (header, bare) = str::from_utf8(first).ok().and_then(|it| it.split_at_checked(3)).ok_or_else(malformed)?;
-        let nonce = bare.strip_prefix("n=").and_then(|it| it.split(',').nth(1)?.strip_prefix("r="));
-        let nonce = nonce.filter(|_| matches!(header, "n,," | "y,,")).ok_or_else(malformed)?;
-        let (nonce, verifier) =
-            (format!("{nonce}{}", BASE64.encode(random::<18>()?)), Verifier::of(&engine.objects().catalog, role));
-        let challenge = format!("r={nonce},s={},i={}", BASE64.encode(&verifier.salt), verifier.iterations);
-        let (expected, transcript) = (format!("c={},r={nonce}", BASE64.encode(header)), format!("{bare},{challenge}"));
-        Ok((Self { role: role.into(), verifier, expected, transcript }, challenge))
-    }
-
-    /// Checks the client's proof, and gives the server's.
-    pub fn finish(self, engine: &Engine, last: &[u8]) -> Result<String> {
-        let (start, proof) = str::from_utf8(last).ok().and_then(|it| it.rsplit_once(",p=")).ok_or_else(malformed)?;
-        let proof =
-            BASE64.decode(proof).ok().filter(|it| it.len() == 32 && start == self.expected).ok_or_else(malformed)?;
-        let signed = format!("{},{start}", self.transcript);
-        let mask = sign(&self.verifier.stored_key, signed.as_bytes());
-        let client_key: Vec<_> = proof.iter().zip(mask).map(|(proof, mask)| proof ^ mask).collect();
-        // The password may have been changed since the challenge.
-        let present = Verifier::of(&engine.objects().catalog, &self.role);
-        verify_slices_are_equal(&hash(&client_key), &present.stored_key).map_err(|_| refusal(&self.role))?;
-        Ok(format!("v={}", BASE64.encode(sign(&self.verifier.server_key, signed.as_bytes()))))
+        if self.verifier(role).accepts(password) { Ok(()) } else { Err(refusal(role)) }
     }
 }

@@ -8,9 +8,10 @@ use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::datasource::{provider_as_source, source_as_provider};
 use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
 use hopgate_manager::Object;
-use hopgate_sql::time::Nanos;
-use hopgate_sql::{Result, Settings, SqlError, SqlState, in_zone};
+use hopgate_sql::Settings;
 use hopgate_tables::FileScan;
+use hopgate_types::time::Nanos;
+use hopgate_types::{Result, SqlError, SqlState, in_zone};
 use uuid::Uuid;
 
 use crate::objects::{Objects, name_of};

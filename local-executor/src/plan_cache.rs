@@ -10,7 +10,8 @@ use std::sync::{Arc, Weak};
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::ScalarValue;
 use hopgate_projections::Shortcut;
-use hopgate_sql::{Outline, Result, Settings, Template};
+use hopgate_sql::{Outline, Settings, Template};
+use hopgate_types::Result;
 use moka::sync::Cache;
 
 use crate::objects::Objects;

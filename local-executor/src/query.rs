@@ -11,19 +11,19 @@ use datafusion::datasource::provider_as_source;
 use datafusion::execution::SendableRecordBatchStream;
 use datafusion::logical_expr::LogicalPlan;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
-
 use futures::{StreamExt, TryFutureExt, TryStreamExt};
-use hopgate_connectors::ExternalScan;
-
+use hopgate_connectors::{ExternalScan, Storage};
+use hopgate_exec::{Executable, apart};
 use hopgate_projections::{
-    Base, Decision, Pinned, Projection, Reason, Rewritten, Source, Storage, estimate_rows, rewrite, slice_windows,
+    Base, Decision, Pinned, Projection, Reason, Rewritten, Source, estimate_rows, rewrite, slice_windows,
 };
-use hopgate_sql::time::now;
 use hopgate_sql::{
-    Consistency, Dialect, Executable, Notice, Planner, Query, ROW_NUMBER, Result, RuntimeMode, Settings, Spelling,
-    SqlError, SqlState, analyze, apart, impossible_windows, narrow_windows, optimize, reuse_functions,
+    Consistency, Planner, Query, RuntimeMode, Settings, Spelling, analyze, impossible_windows, narrow_windows,
+    optimize, reuse_functions,
 };
 use hopgate_tables::NumberedScan;
+use hopgate_types::time::now;
+use hopgate_types::{Dialect, Notice, ROW_NUMBER, Result, SqlError, SqlState};
 use uuid::Uuid;
 
 use crate::access::Access;

@@ -9,8 +9,9 @@ use std::time::{Duration, Instant};
 use datafusion::common::ScalarValue;
 use hopgate_manager::QueryStatus;
 use hopgate_projections::{Base, Projection, Reason};
-use hopgate_sql::time::{Nanos, Zone, now};
-use hopgate_sql::{Query, Settings, SqlError, SqlState};
+use hopgate_sql::{Query, Settings};
+use hopgate_types::time::{Nanos, Zone, now};
+use hopgate_types::{Dialect, SqlError, SqlState};
 use parking_lot::Mutex;
 use uuid::Uuid;
 
@@ -65,7 +66,7 @@ pub(crate) struct Asked {
     outline: u64,
     pub(crate) path: Vec<String>,
     pub(crate) zone: Zone,
-    pub(crate) dialect: hopgate_sql::Dialect,
+    pub(crate) dialect: Dialect,
     pub(crate) values: Vec<ScalarValue>,
 }
 

@@ -8,14 +8,13 @@ use std::sync::Arc;
 use datafusion::arrow::array::RecordBatch;
 use datafusion::datasource::{MemTable, provider_as_source};
 use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, cast};
-use hopgate_manager::{self as manager, Body, Object, Role, Widths};
+use hopgate_manager::{Body, Function, Object, Role, Widths};
+use hopgate_pg_catalog::is_catalog;
 use hopgate_projections::Source;
-use hopgate_sql::time::{Nanos, Zone};
-use hopgate_sql::{
-    Name, PartialName, Planner, Privilege, Query, Relations, Result, Settings, SqlState, UserFunction, WRITE_TARGET,
-    behind_barrier, in_zone,
-};
+use hopgate_sql::{Planner, Privilege, Query, Relations, Settings, UserFunction, WRITE_TARGET, behind_barrier};
 use hopgate_tables::NumberedScan;
+use hopgate_types::time::{Nanos, Zone};
+use hopgate_types::{Name, PartialName, Result, SqlState, in_zone};
 use uuid::Uuid;
 
 use crate::access::{Access, Claim};
@@ -110,12 +109,7 @@ impl<'a> Scope<'a> {
     }
 
     /// A stored function, as the connection with these settings calls it.
-    pub(crate) fn compile(
-        &self,
-        object: &'a Object,
-        record: &manager::Function,
-        caller: &Settings,
-    ) -> Result<UserFunction> {
+    pub(crate) fn compile(&self, object: &'a Object, record: &Function, caller: &Settings) -> Result<UserFunction> {
         let mut settings =
             caller.of_definition(&record.default_schema, &record.other_schemas, dialect_of(&record.dialect));
         (settings.zone, settings.has_released_types) = (Zone::parse(&record.time_zone)?, false);
@@ -196,7 +190,7 @@ impl<'a> Scope<'a> {
                 )?,
             );
         }
-        if hopgate_pg_catalog::is_catalog(given) {
+        if is_catalog(given) {
             return in_memory(
                 &name,
                 hopgate_pg_catalog::table(given, &Sight::new(self.engine, self.objects, settings), !self.is_unchecked)?,

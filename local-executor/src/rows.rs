@@ -8,9 +8,10 @@ use datafusion::arrow::datatypes::{DataType, Field, Schema};
 use datafusion::common::ScalarValue;
 use futures::stream::{BoxStream, Fuse};
 use futures::{StreamExt, TryStreamExt};
-use hopgate_sql::{Budget, Result, SqlError, without_marks};
+use hopgate_exec::Budget;
+use hopgate_pg_catalog::PgType;
+use hopgate_types::{Result, SqlError, without_marks};
 
-use crate::PgType;
 use crate::admission::Slot;
 use crate::query_log::Record;
 

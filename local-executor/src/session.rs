@@ -5,12 +5,14 @@ use std::sync::{Arc, Weak};
 
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::ScalarValue;
+use hopgate_exec::{Budget, apart};
 use hopgate_manager::Role;
+use hopgate_pg_catalog::PgType;
 use hopgate_sql::{
-    Budget, CopyFormat, Definition, Dialect, ExplainMode, Notice, Parsed, ProjectionChange, Query, Result, Settings,
-    Spelling, SqlError, SqlState, Statement, WriteKind, apart,
+    Definition, ExplainMode, Parsed, ProjectionChange, Query, Settings, Spelling, Statement, WriteKind, settle_types,
 };
-
+use hopgate_streaming::Changelog;
+use hopgate_types::{CopyFormat, Dialect, Notice, Result, SqlError, SqlState, quote};
 use tracing::Instrument;
 
 use crate::access::{Access, requires_password};
@@ -20,7 +22,7 @@ use crate::query_log::Record;
 use crate::rows::columns_of;
 use crate::transaction::Transaction;
 use crate::write::Copying;
-use crate::{Column, Engine, PgType, QueryHandle, Rows, TransactionState, Watch, explain, jobs, parameters, streams};
+use crate::{Column, Engine, QueryHandle, Rows, TransactionState, Watch, explain, jobs, parameters, streams};
 
 /// Who a session is for. Whoever asks for it has checked the password.
 #[derive(Debug, Clone, Default)]
@@ -188,8 +190,8 @@ impl Session {
                 plan = self.plan(&context, query, &known)?;
             }
             let has_op = streams::is_stream(&plan, &context.settings)? && !context.settings.shows_table();
-            let schema = hopgate_sql::settle_types(plan)?.schema().inner().clone();
-            let schema = if has_op { hopgate_streaming::Changelog::schema_of(&schema) } else { schema };
+            let schema = settle_types(plan)?.schema().inner().clone();
+            let schema = if has_op { Changelog::schema_of(&schema) } else { schema };
             Ok(Description { parameters: unnamed(parameters), columns: Some(columns_of(&schema)) })
         };
         match context.settings.plan_cache.then(|| query.template()).flatten() {
@@ -369,7 +371,7 @@ impl Session {
             }
             Statement::Use(schema) => match self.engine.objects() {
                 objects if objects.catalog.has_schema(schema) => {
-                    self.set("search_path", Some(&hopgate_sql::quote(schema)), false).map(|()| done("USE"))?
+                    self.set("search_path", Some(&quote(schema)), false).map(|()| done("USE"))?
                 }
                 objects => return Err(Access::new(&objects, &self.settings.role).missing_schema(schema)),
             },

@@ -5,9 +5,11 @@ use std::sync::Arc;
 
 use datafusion::common::ScalarValue;
 use futures::StreamExt;
+use hopgate_exec::apart;
 use hopgate_projections::{Answer, Reason, Shortcut};
-use hopgate_sql::time::{Nanos, now};
-use hopgate_sql::{Consistency, Query, Result, SqlError, SqlState, Template, analyze_open, apart, can_stay_open};
+use hopgate_sql::{Consistency, Query, Template, analyze_open, can_stay_open};
+use hopgate_types::time::{Nanos, now};
+use hopgate_types::{Result, SqlError, SqlState};
 
 use crate::plan_cache::Plan;
 use crate::query::{Context, Pins};

@@ -2,11 +2,11 @@
 
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::DataType::{Boolean, Utf8};
+use hopgate_connectors::CONNECTOR;
 use hopgate_manager::{Body, Object};
-use hopgate_sql::{
-    ColumnKind, ObjectKind, Options, PartialName, Privilege, Result, Show, TableDefinition, built_in_functions,
-    portable_name, quote, shown_option, type_name, without_marks,
-};
+use hopgate_pg_catalog::is_catalog;
+use hopgate_sql::{ColumnKind, ObjectKind, Privilege, Show, TableDefinition, built_in_functions};
+use hopgate_types::{Options, PartialName, Result, portable_name, quote, shown_option, type_name, without_marks};
 
 use crate::access::Access;
 use crate::objects::{Objects, definition_of, kind_of};
@@ -62,8 +62,7 @@ fn creation(object: &Object) -> String {
                 metadata.as_deref().map(|key| format!(" METADATA FROM {} VIRTUAL", literal(key))).unwrap_or_default();
             let declared = format!("{} {}", quote(&column.name), portable_name(data_type));
             // Only a connector shows names to other programs.
-            let spellings =
-                if table.options.contains_key(hopgate_connectors::CONNECTOR) { &column.spellings[..] } else { &[] };
+            let spellings = if table.options.contains_key(CONNECTOR) { &column.spellings[..] } else { &[] };
             format!("{}{}{origin}", respelt(&declared, spellings), if *nullable { "" } else { " NOT NULL" })
         }
         ColumnKind::Computed { expression, .. } => format!("{} AS {expression}", quote(&column.name)),
@@ -117,7 +116,7 @@ impl Session {
             }
             Show::Columns(given) => {
                 let name = access.locate(given, &self.settings, |_| true);
-                if name.schema == system_tables::SCHEMA || hopgate_pg_catalog::is_catalog(given) {
+                if name.schema == system_tables::SCHEMA || is_catalog(given) {
                     return self.columns(&objects, given, None);
                 }
                 let object = seen(&access, access.require(&name, None)?)?;

@@ -7,8 +7,10 @@ use hopgate_manager::{
     Body, ConnectionStatus, JobStatus, Object, OperatorStatus, ProjectionStatus, QueryStatus, Sample, TableStatus,
 };
 use hopgate_projections::State;
-use hopgate_sql::time::{Nanos, now, write_timestamp};
-use hopgate_sql::{ObjectKind, PartialName, Privilege, Result, shown_option};
+use hopgate_sql::{ObjectKind, Privilege};
+use hopgate_streaming::Report;
+use hopgate_types::time::{Nanos, now, write_timestamp};
+use hopgate_types::{PartialName, Result, shown_option};
 
 use crate::access::Access;
 use crate::objects::{Objects, name_of};
@@ -53,7 +55,7 @@ pub(crate) fn tables(objects: &Objects, access: &Access<'_>) -> Vec<TableStatus>
 impl Engine {
     pub(crate) fn jobs(&self, objects: &Objects, access: &Access<'_>) -> Vec<JobStatus> {
         let all = objects.jobs().filter(|(object, ..)| access.owns(object)).map(|(object, record, job)| {
-            let hopgate_streaming::Report { health, operators, .. } = job.report();
+            let Report { health, operators, .. } = job.report();
             JobStatus {
                 id: object.id.to_string(),
                 name: object.name.clone(),

@@ -6,11 +6,13 @@ use datafusion::arrow::datatypes::{Field, Schema};
 use datafusion::common::{DFSchema, ScalarValue, TableReference};
 use datafusion::logical_expr::{ExprSchemable, LogicalPlan, LogicalPlanBuilder, ident};
 use futures::StreamExt;
+use hopgate_exec::apart;
 use hopgate_manager::Object;
 use hopgate_projections::Source;
-use hopgate_sql::time::MILLISECOND;
-use hopgate_sql::{Planner, Query, Result, RuntimeMode, Settings, SqlError, apart, in_zone};
+use hopgate_sql::{Planner, Query, RuntimeMode, Settings};
 use hopgate_streaming::{Changelog, Input, Plan};
+use hopgate_types::time::MILLISECOND;
+use hopgate_types::{Result, SqlError, in_zone};
 use tokio::sync::OwnedSemaphorePermit;
 
 use crate::objects::name_of;

@@ -5,9 +5,11 @@ use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::DataType::{self, Boolean, Float64, Int32, Int64, Utf8};
 use datafusion::arrow::datatypes::TimeUnit::Millisecond;
 use datafusion::common::ScalarValue;
+use hopgate_exec::apart;
 use hopgate_manager::{Advice, ConnectionStatus, JobStatus, ProjectionStatus, QueryStatus, TableStatus};
-use hopgate_sql::time::{DAY, Nanos, Zone, parse_timestamp, ticks};
-use hopgate_sql::{Privilege, Result, Settings, SqlState, apart};
+use hopgate_sql::{Privilege, Settings};
+use hopgate_types::time::{DAY, Nanos, Zone, parse_timestamp, ticks};
+use hopgate_types::{Result, SqlState};
 
 use crate::access::Access;
 use crate::connections::Presence;

@@ -7,14 +7,12 @@ use datafusion::arrow::compute::{max, min};
 use datafusion::arrow::datatypes::{DataType, FieldRef, Schema, SchemaRef};
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, lit};
-use hopgate_projections::Storage;
-use hopgate_sql::time::{FOUR_DIGIT_YEARS, Nanos, raw_values, tick};
-use hopgate_sql::{
-    ColumnKind, Name, ObjectKind, PartialName, PartitionSpec, Privilege, ROW_NUMBER, Result, Settings, SqlError,
-    SqlState, Write, WriteKind, assign, in_zone, without_marks,
-};
+use hopgate_connectors::Storage;
+use hopgate_sql::{ColumnKind, ObjectKind, PartitionSpec, Privilege, Settings, Write, WriteKind, assign};
 use hopgate_tables::zipper::Zipper;
 use hopgate_tables::{Partition, Table};
+use hopgate_types::time::{FOUR_DIGIT_YEARS, Nanos, raw_values, tick};
+use hopgate_types::{Name, PartialName, ROW_NUMBER, Result, SqlError, SqlState, in_zone, without_marks};
 use uuid::Uuid;
 
 use crate::access::Access;

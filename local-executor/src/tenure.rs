@@ -7,8 +7,8 @@
 use std::time::{Duration, Instant};
 
 use hopgate_manager::LEASE_TIME;
-use hopgate_sql::{Result, SqlError, SqlState};
-use hopgate_tables::storage::Location;
+use hopgate_tables::Location;
+use hopgate_types::{Result, SqlError, SqlState};
 use uuid::Uuid;
 
 const DIRECTORY: &str = "_hopgate.manager";

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use hopgate_sql::{Notice, Result, Settings, SqlError, SqlState};
+use hopgate_sql::Settings;
 use hopgate_tables::{Draft, Table, View};
+use hopgate_types::{Notice, Result, SqlError, SqlState};
 
 use crate::Session;
 use crate::admission::Slot;

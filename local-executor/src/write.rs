@@ -10,14 +10,13 @@ use datafusion::common::tree_node::TreeNode;
 use datafusion::execution::SendableRecordBatchStream;
 use datafusion::logical_expr::LogicalPlan;
 use futures::TryStreamExt;
-use hopgate_connectors::{RowDecoder, Sink};
-use hopgate_projections::{Base, Pinned, Storage};
-use hopgate_sql::{
-    Consistency, CopyFormat, PartialName, Planner, ROW_NUMBER, Result, SqlError, SqlState, Write, WriteKind, apart,
-    unblocked,
-};
+use hopgate_connectors::{RowDecoder, Sink, Storage};
+use hopgate_exec::{apart, unblocked};
+use hopgate_projections::{Base, Pinned};
+use hopgate_sql::{Consistency, Planner, Write, WriteKind};
 use hopgate_tables::conform;
 use hopgate_tables::zipper::{DayRows, Load};
+use hopgate_types::{CopyFormat, PartialName, ROW_NUMBER, Result, SqlError, SqlState};
 use uuid::Uuid;
 
 use crate::objects::Objects;

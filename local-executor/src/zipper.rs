@@ -9,8 +9,10 @@ use datafusion::execution::SendableRecordBatchStream;
 use datafusion::functions::core::expr_fn::named_struct;
 use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, cast, ident, lit};
 use futures::TryStreamExt;
-use hopgate_sql::{ROW_NUMBER, Result, SqlState, WriteKind, apart, type_name};
+use hopgate_exec::apart;
+use hopgate_sql::WriteKind;
 use hopgate_tables::zipper::{DELETED, DayRows, Load, SEQUENCE, Zipper};
+use hopgate_types::{ROW_NUMBER, Result, SqlState, type_name};
 
 use crate::Session;
 use crate::target::Target;

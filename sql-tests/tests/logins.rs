@@ -45,6 +45,19 @@ async fn both_ports_ask_for_the_password() {
     assert_eq!(api.with_login("ann", "one").list().await.unwrap(), []);
 }
 
+#[test]
+fn a_login_is_bound_to_the_certificate_unless_the_client_declines() {
+    if !crate::drivers::has_psql() {
+        return;
+    }
+    let server = serve_secured();
+    for binding in ["require", "disable"] {
+        let log_in = |more| server.psql(&["-At", "-d", &format!("channel_binding={binding} {more}"), "-c", "SELECT 1"]);
+        assert_eq!(log_in(""), ("1\n".into(), String::new()));
+        assert!(log_in("password=wrong").1.contains("password authentication failed"));
+    }
+}
+
 #[tokio::test]
 async fn with_a_certificate_nothing_is_served_in_plain_text() {
     let server = serve_secured();

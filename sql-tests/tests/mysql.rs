@@ -122,6 +122,9 @@ async fn what_is_compressed_elsewhere_does_no_harm() {
         database.run("CREATE TABLE t (id INT PRIMARY KEY, n INT); CREATE DATABASE other");
         server.connect().await.run(&copying(&database, "t", COLUMNS, "")).await;
         for id in 1..3 {
+            // A job that connects while the setting is on refuses to start, so it must be following the log by then.
+            database.run(&format!("INSERT INTO t (id, n) VALUES (-{id}, 0)"));
+            until(&server.connect().await, "SELECT MIN(id) FROM t", &format!("-{id}")).await;
             database.run(&format!(
                 "SET {before}; CREATE TABLE other.t{id} (a_long_name_for_a_column TEXT); INSERT INTO other.t{id} VALUES (REPEAT('x', 9000));
                  ALTER TABLE t ADD spare{id} TEXT FIRST; SET {after}; INSERT INTO t (id, n, spare1) VALUES ({id}, 1, REPEAT('x', 9000))"

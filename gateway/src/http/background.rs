@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use hopgate_executor::sql::{Notice, Parsed, Result, SqlError, SqlState, Statement};
 use hopgate_executor::{Column, Outcome, QueryHandle, Session, Watch};
+use hopgate_sql::{Parsed, Statement};
+use hopgate_types::{Notice, Result, SqlError, SqlState};
 use parking_lot::Mutex;
 
 use super::spool::Spool;

@@ -10,7 +10,7 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use base64::Engine as _;
 use base64::prelude::BASE64_STANDARD;
-use hopgate_executor::sql::unblocked;
+use hopgate_exec::unblocked;
 use hopgate_executor::{Login, Session};
 use hopgate_manager::{Problem, Projections, Role};
 

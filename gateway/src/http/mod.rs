@@ -12,8 +12,9 @@ use std::sync::Arc;
 use axum::extract::DefaultBodyLimit;
 use axum::http::header;
 use axum::{Extension, Json, Router, middleware};
-use hopgate_executor::sql::{SqlError, SqlState, unblocked};
+use hopgate_exec::unblocked;
 use hopgate_manager::{Advice, ConnectionStatus, JobStatus, Problem, TableStatus};
+use hopgate_types::{SqlError, SqlState};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use tokio::net::{TcpListener, TcpStream};
@@ -23,9 +24,10 @@ use utoipa::{OpenApi, ToSchema};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
+pub(crate) use background::MOST_UNDER_WAY;
+
 use crate::listener::{GREETING, Shared, Socket};
 use background::Background;
-pub(crate) use background::MOST_UNDER_WAY;
 use guard::Caller;
 
 pub(crate) const METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -41,7 +43,7 @@ pub(crate) async fn serve(listener: TcpListener, shared: Shared) {
 async fn connection(socket: TcpStream, shared: Shared, routes: Router) {
     let serving = async {
         let socket: Box<dyn Socket> = match &shared.tls {
-            Some(tls) => Box::new(tokio::time::timeout(GREETING, tls.accept(socket)).await.ok()?.ok()?),
+            Some(tls) => Box::new(tokio::time::timeout(GREETING, tls.acceptor.accept(socket)).await.ok()?.ok()?),
             None => Box::new(socket),
         };
         let mut http = hyper::server::conn::http1::Builder::new();

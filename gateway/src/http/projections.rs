@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use async_trait::async_trait;
-use hopgate_executor::sql::{
-    Definition, ObjectKind, PartialName, ProjectionChange, SqlError, SqlState, apart, parse_name, parse_query,
-};
+use hopgate_exec::apart;
 use hopgate_manager::{Action, Explanation, NewProjection, Options, Problem, ProjectionStatus, Projections, Sample};
+use hopgate_sql::{Definition, ObjectKind, ProjectionChange, parse_name, parse_query};
+use hopgate_types::{PartialName, SqlError, SqlState};
 
 use super::guard::Caller;
 use super::problem;

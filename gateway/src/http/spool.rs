@@ -5,8 +5,8 @@ use std::path::Path;
 
 use bytes::{BufMut, BytesMut};
 use hopgate_executor::Rows;
-use hopgate_executor::sql::time::Zone;
-use hopgate_executor::sql::{Result, SqlError, SqlState};
+use hopgate_types::time::Zone;
+use hopgate_types::{Result, SqlError, SqlState};
 use serde_json::value::RawValue;
 use tempfile::{NamedTempFile, TempPath};
 use tokio::io::AsyncWriteExt;

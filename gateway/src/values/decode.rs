@@ -7,9 +7,11 @@ use datafusion::arrow::array::{ArrayRef, ListArray, StringArray, new_empty_array
 use datafusion::arrow::buffer::OffsetBuffer;
 use datafusion::arrow::datatypes::{DataType, Field, IntervalMonthDayNano};
 use datafusion::common::ScalarValue;
-use hopgate_executor::sql::time::Zone;
-use hopgate_executor::sql::{Result, SqlError, SqlState, array_items, convert_array, from_postgres_text, from_text};
-use hopgate_executor::{Column, PgType, Scalar};
+use hopgate_executor::Column;
+use hopgate_pg_catalog::{PgType, Scalar};
+use hopgate_types::numeric::NUMERIC;
+use hopgate_types::time::Zone;
+use hopgate_types::{Result, SqlError, SqlState, array_items, convert_array, from_postgres_text, from_text};
 
 use super::{DAYS_TO_2000, MICROS_TO_2000};
 
@@ -138,7 +140,7 @@ fn decimal_type(values: &StringArray) -> Result<DataType> {
     }
     match before + scale {
         precision @ 0..=38 => Ok(DataType::Decimal128(precision.max(1) as u8, scale as i8)),
-        _ => Ok(hopgate_executor::sql::NUMERIC),
+        _ => Ok(NUMERIC),
     }
 }
 

@@ -11,10 +11,11 @@ use datafusion::arrow::datatypes::{
     DataType, Date32Type, Fields, Float32Type, Float64Type, Int16Type, Int32Type, Int64Type, IntervalMonthDayNanoType,
     Time64MicrosecondType, TimestampMicrosecondType,
 };
-use hopgate_executor::sql::print::{write_postgres_float, write_postgres_timestamp, write_time};
-use hopgate_executor::sql::time::{DAY, Nanos, Zone, write_interval};
-use hopgate_executor::sql::{Result, SqlState, convert_array, quote_item};
-use hopgate_executor::{Column, PgType, Scalar};
+use hopgate_executor::Column;
+use hopgate_pg_catalog::{PgType, Scalar};
+use hopgate_types::print::{write_postgres_float, write_postgres_timestamp, write_time};
+use hopgate_types::time::{DAY, Nanos, Zone, write_interval};
+use hopgate_types::{Result, SqlState, convert_array, quote_item};
 
 use super::{DAYS_TO_2000, MICROS_TO_2000};
 

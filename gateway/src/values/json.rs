@@ -1,11 +1,10 @@
 //! Writes a value as JSON, as Postgres's `to_json` does.
 
 use bytes::{BufMut, BytesMut};
-use hopgate_executor::Scalar;
-use hopgate_executor::sql::{Result, SqlError, without_marks};
+use hopgate_pg_catalog::Scalar;
+use hopgate_types::{Result, SqlError, without_marks};
 
-use super::Encoder;
-use super::encode::{Parts, places};
+use super::encode::{Encoder, Parts, places};
 
 fn string(text: &str, out: &mut BytesMut) -> Result<()> {
     serde_json::to_writer(out.writer(), text).map_err(SqlError::internal)

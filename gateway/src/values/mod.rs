@@ -4,7 +4,7 @@ mod decode;
 mod encode;
 mod json;
 
-use hopgate_executor::sql::time::{DAY, Nanos};
+use hopgate_types::time::{DAY, Nanos};
 
 pub(crate) use decode::{decode, decode_binary, take_field};
 pub(crate) use encode::Encoder;

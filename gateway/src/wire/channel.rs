@@ -1,7 +1,7 @@
 //! Messages in and out of one socket, through bounded buffers.
 
 use bytes::{Buf, BytesMut};
-use hopgate_executor::sql::{Notice, SqlError, SqlState};
+use hopgate_types::{Notice, SqlError, SqlState};
 use pgwire::messages::response::{ErrorResponse, NoticeResponse};
 use pgwire::messages::{DecodeContext, Message, PgWireFrontendMessage, ProtocolVersion};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};

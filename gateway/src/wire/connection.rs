@@ -4,8 +4,10 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use datafusion::common::ScalarValue;
-use hopgate_executor::sql::{Parsed, SqlError, Statement, apart, parse};
+use hopgate_exec::apart;
 use hopgate_executor::{Outcome, Session, TransactionState, Waiting, Watch};
+use hopgate_sql::{Parsed, Statement, parse};
+use hopgate_types::SqlError;
 use pgwire::messages::PgWireFrontendMessage as Request;
 use pgwire::messages::response::{CommandComplete, EmptyQueryResponse, ReadyForQuery, TransactionStatus};
 use pgwire::messages::startup::{Authentication, BackendKeyData, ParameterStatus, SecretKey};

@@ -4,9 +4,10 @@ use std::borrow::Cow;
 
 use bytes::{Buf, BytesMut};
 use datafusion::arrow::array::ArrayRef;
-use hopgate_executor::sql::time::Zone;
-use hopgate_executor::sql::{BATCH_ROWS, Result, SqlError, SqlState};
+use hopgate_exec::BATCH_ROWS;
 use hopgate_executor::{Column, Waiting, Watch};
+use hopgate_types::time::Zone;
+use hopgate_types::{Result, SqlError, SqlState};
 use pgwire::messages::PgWireFrontendMessage as Request;
 use pgwire::messages::copy::CopyInResponse;
 

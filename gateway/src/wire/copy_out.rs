@@ -1,8 +1,8 @@
 //! COPY … TO STDOUT, in the spelling that COPY … FROM reads back.
 
 use bytes::{BufMut, BytesMut};
-use hopgate_executor::sql::CopyFormat;
 use hopgate_executor::{Rows, Watch};
+use hopgate_types::CopyFormat;
 use pgwire::messages::copy::{CopyData, CopyDone, CopyOutResponse};
 
 use super::channel::Failure;

@@ -2,8 +2,8 @@
 
 use std::collections::HashMap;
 
-use hopgate_executor::sql::{Result, SqlError, SqlState};
 use hopgate_executor::{Rows, Watch};
+use hopgate_types::{Result, SqlError, SqlState};
 
 use super::channel::Failure;
 use super::connection::Connection;

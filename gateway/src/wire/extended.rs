@@ -4,8 +4,10 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use datafusion::common::ScalarValue;
-use hopgate_executor::sql::{self, Parsed, SqlError, SqlState};
-use hopgate_executor::{Column, Description, PgType, Scalar, Watch};
+use hopgate_executor::{Column, Description, Watch};
+use hopgate_pg_catalog::{PgType, Scalar};
+use hopgate_sql::Parsed;
+use hopgate_types::{SqlError, SqlState};
 use pgwire::messages::PgWireFrontendMessage as Request;
 use pgwire::messages::data::{NoData, ParameterDescription};
 use pgwire::messages::extendedquery::{Bind, BindComplete, CloseComplete, Parse, ParseComplete, PortalSuspended};
@@ -143,7 +145,7 @@ impl Connection<'_> {
             .watch()
             .during(|| parsed.as_ref().map(|it| self.session.describe(&it.statement, &declared)).transpose())?
             .unwrap_or_default();
-        if let Some(Parsed { statement: sql::Statement::Fetch { name, .. }, .. }) = &parsed {
+        if let Some(Parsed { statement: hopgate_sql::Statement::Fetch { name, .. }, .. }) = &parsed {
             description.columns = Some(self.cursors.get(name)?.rows.columns().into());
         }
         for (parameter, declared) in description.parameters.iter_mut().zip(declared) {

@@ -10,6 +10,7 @@ mod copy_out;
 mod cursors;
 mod extended;
 mod results;
+mod scram;
 mod startup;
 
 pub(crate) use connection::{read, run};

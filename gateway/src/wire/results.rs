@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use bytes::{BufMut, BytesMut};
-use hopgate_executor::sql::{Result, SqlState};
-use hopgate_executor::{Column, PgType, Rows, Waiting, Watch};
+use hopgate_executor::{Column, Rows, Waiting, Watch};
+use hopgate_pg_catalog::PgType;
+use hopgate_types::{Result, SqlState};
 use pgwire::messages::data::{FieldDescription, RowDescription};
 
 use super::channel::{Failure, violation};

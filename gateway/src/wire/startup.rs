@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use bytes::{BufMut, BytesMut};
-use hopgate_executor::sql::{Result, SqlState};
-use hopgate_executor::{Engine, Login, Scram};
-use pgwire::messages::startup::{Authentication, NegotiateProtocolVersion, PasswordMessageFamily, SecretKey};
+use super::scram::authenticate;
+use bytes::BufMut;
+use hopgate_executor::Login;
+use hopgate_types::{Result, SqlState};
+use pgwire::messages::startup::{NegotiateProtocolVersion, SecretKey};
 use pgwire::messages::{PgWireFrontendMessage as Request, SslNegotiationMetaMessage as Encryption};
 
 use super::channel::{Channel, Failure, violation};
@@ -17,7 +18,7 @@ pub(super) async fn negotiate(channel: &mut Channel, shared: &Shared) -> Result<
         match channel.receive().await?.map_err(|(_, error)| error)? {
             Request::SslNegotiation(Encryption::None) => channel.context.awaiting_frontend_ssl = false,
             Request::SslNegotiation(Encryption::PostgresSsl(_)) if let Some(tls) = &shared.tls => {
-                channel.encrypt(tls).await?
+                channel.encrypt(&tls.acceptor).await?
             }
             Request::SslNegotiation(_) => {
                 channel.output.put_u8(b'N');
@@ -44,32 +45,13 @@ pub(super) async fn negotiate(channel: &mut Channel, shared: &Shared) -> Result<
                 let login = login(startup.parameters)?;
                 shared.check_open().await?;
                 if shared.engine.requires_password() {
-                    authenticate(channel, &shared.engine, &login.role).await?;
+                    authenticate(channel, shared, &login.role).await?;
                 }
                 channel.has_logged_in = true;
                 return Ok(login);
             }
             _ => return Err(violation("expected a start-up message").into()),
         }
-    }
-}
-
-async fn authenticate(channel: &mut Channel, engine: &Engine, role: &str) -> Result<(), Failure> {
-    let first = ask(channel, Authentication::SASL(vec![Scram::MECHANISM.into()])).await?;
-    // After the mechanism come a zero, and the length of the rest.
-    let first = first.strip_prefix(Scram::MECHANISM.as_bytes()).and_then(|it| it.strip_prefix(&[0])?.get(4..));
-    let (scram, challenge) = Scram::begin(engine, role, first.ok_or_else(|| violation("expected SCRAM-SHA-256"))?)?;
-    let last = ask(channel, Authentication::SASLContinue(challenge.into())).await?;
-    let proof = scram.finish(engine, &last).inspect_err(|_| tracing::warn!(?role, "a login failed"))?;
-    channel.send(Authentication::SASLFinal(proof.into()))
-}
-
-async fn ask(channel: &mut Channel, question: Authentication) -> Result<BytesMut, Failure> {
-    channel.send(question)?;
-    channel.flush().await?;
-    match channel.receive().await? {
-        Ok(Request::PasswordMessageFamily(PasswordMessageFamily::Raw(answer))) => Ok(answer),
-        _ => Err(violation("expected the password's proof").into()),
     }
 }
 

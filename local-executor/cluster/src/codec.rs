@@ -14,7 +14,8 @@ use datafusion::physical_expr::ScalarFunctionExpr;
 use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties, Partitioning};
 use datafusion_proto::physical_plan::{PhysicalExtensionCodec, PhysicalProtoConverterExtension};
 use datafusion_proto::protobuf;
-use hopgate_sql::{Codec as Dialect, SqlError};
+use hopgate_sql::Codec as Dialect;
+use hopgate_types::SqlError;
 use prost::Message;
 
 use crate::tickets::{Readers, TicketScanExec};

@@ -16,14 +16,16 @@ use std::sync::Arc;
 
 use ballista_core::extension::SessionConfigExt;
 use datafusion::common::tree_node::TreeNode;
+use datafusion::execution::SendableRecordBatchStream;
 use datafusion::logical_expr::LogicalPlan;
-
 use datafusion::physical_plan::{ExecutionPlan, displayable};
 use datafusion::prelude::SessionConfig;
 use datafusion_proto::bytes::{
     physical_plan_from_bytes_with_extension_codec, physical_plan_to_bytes_with_extension_codec,
 };
-use hopgate_sql::{Result, Runtime, SqlError, SqlState};
+use hopgate_exec::{RemoteRunner, Runtime};
+use hopgate_sql::{Codec, optimize};
+use hopgate_types::{Result, SqlError, SqlState};
 use url::Url;
 
 pub use roles::{Worker, schedule};
@@ -91,16 +93,29 @@ impl Cluster {
                     .set_bool("datafusion.optimizer.prefer_hash_join", true)
             };
             let (plan, config) = runtime.plan_for_others(&tickets::issue(plan.clone())?, adjust).await?;
+            let plan = safety::hide_statistics(plan)?;
             safety::check(plan.as_ref(), safety::of_plan)?;
             let codec = codec::Codec::new(None);
             let bytes = physical_plan_to_bytes_with_extension_codec(plan.clone(), &codec)?.to_vec();
-            let arrived = physical_plan_from_bytes_with_extension_codec(&bytes, hopgate_sql::Codec::context(), &codec)?;
+            let arrived = physical_plan_from_bytes_with_extension_codec(&bytes, Codec::context(), &codec)?;
             match outline(&plan)? == outline(&arrived)? && bytes.len() < MESSAGE_BYTES {
                 true => Ok::<_, SqlError>(Shipment { plan, bytes, config }),
                 false => Err(SqlError::unsupported("sending its operators unchanged")),
             }
         };
         shipment.await.map_err(|error| error.message)
+    }
+}
+
+#[async_trait::async_trait]
+impl RemoteRunner for Cluster {
+    fn min_rows(&self) -> u64 {
+        self.from_rows
+    }
+
+    async fn run_plan(&self, runtime: &Runtime, analyzed: LogicalPlan) -> Result<SendableRecordBatchStream, String> {
+        let plan = self.plan(runtime, &optimize(analyzed).map_err(|error| error.message)?).await?;
+        self.run(&plan).await.map_err(|error| error.message)
     }
 }
 

@@ -12,8 +12,8 @@ use ballista_scheduler::cluster::BallistaCluster;
 use ballista_scheduler::config::{SchedulerConfig, TaskDistributionPolicy};
 use ballista_scheduler::scheduler_process::{create_scheduler, start_grpc_service_with_listener};
 use datafusion_proto::protobuf::{LogicalPlanNode, PhysicalPlanNode};
-use hopgate_sql::{Result, SqlError, SqlState};
 use hopgate_tables::FileCache;
+use hopgate_types::{Result, SqlError, SqlState};
 use tokio::runtime::Handle;
 
 use crate::codec::Codec;

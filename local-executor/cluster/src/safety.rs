@@ -3,10 +3,16 @@
 //! A task has some of a stage's partitions, and Ballista plans each stage again. So a gateway keeps what is known to
 //! go wrong, and a worker refuses whatever still reaches it.
 
+use std::sync::Arc;
+
+use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::logical_expr::JoinType;
-use datafusion::physical_plan::ExecutionPlan;
+use datafusion::physical_plan::aggregates::{AggregateExec, AggregateInputMode};
 use datafusion::physical_plan::joins::{HashJoinExec, NestedLoopJoinExec, PartitionMode};
 use datafusion::physical_plan::repartition::RepartitionExec;
+use datafusion::physical_plan::{ExecutionPlan, replace_children_if_necessary};
+use hopgate_sql::ForgetOrderExec;
+use hopgate_types::{Result, SqlState};
 
 /// Each task would have all of the left side and some of the right, and find other rows unmatched.
 fn tracks_left(join: &JoinType) -> bool {
@@ -31,12 +37,25 @@ pub(crate) fn of_task(operator: &dyn ExecutionPlan) -> Option<&'static str> {
     of_plan(operator).or(needs_all.then_some("a task would need the rows of the others"))
 }
 
-pub(crate) fn check(
-    plan: &dyn ExecutionPlan,
-    objection: fn(&dyn ExecutionPlan) -> Option<&'static str>,
-) -> hopgate_sql::Result<()> {
+pub(crate) fn check(plan: &dyn ExecutionPlan, objection: fn(&dyn ExecutionPlan) -> Option<&'static str>) -> Result<()> {
     match objection(plan) {
-        Some(reason) => Err(hopgate_sql::SqlState::FeatureNotSupported.error(reason)),
+        Some(reason) => Err(SqlState::FeatureNotSupported.error(reason)),
         None => plan.children().into_iter().try_for_each(|child| check(child.as_ref(), objection)),
     }
+}
+
+/// Hides the statistics below each COUNT(DISTINCT). Ballista would answer it from them, though a filter only guesses them.
+pub(crate) fn hide_statistics(plan: Arc<dyn ExecutionPlan>) -> Result<Arc<dyn ExecutionPlan>> {
+    let plan = plan.transform_up(|node| match node.downcast_ref::<AggregateExec>() {
+        Some(it)
+            if it.group_expr().is_empty()
+                && it.aggr_expr().iter().any(|call| call.is_distinct())
+                && it.mode().input_mode() == AggregateInputMode::Raw =>
+        {
+            let input = ForgetOrderExec::over(it.input().clone());
+            replace_children_if_necessary(node, vec![input]).map(Transformed::yes)
+        }
+        _ => Ok(Transformed::no(node)),
+    })?;
+    Ok(plan.data)
 }

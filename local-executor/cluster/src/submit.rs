@@ -17,7 +17,7 @@ use datafusion::arrow::ipc::writer::StreamWriter;
 use datafusion::execution::SendableRecordBatchStream;
 use datafusion::physical_plan::stream::RecordBatchReceiverStreamBuilder;
 use futures::TryStreamExt;
-use hopgate_sql::{Result, SqlError, SqlState};
+use hopgate_types::{Result, SqlError, SqlState};
 use tokio::time::timeout;
 use tonic::transport::{Channel, Endpoint};
 

@@ -15,7 +15,8 @@ use datafusion::execution::TaskContext;
 use datafusion::physical_plan::metrics::MetricsSet;
 use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties};
 use datafusion::prelude::SessionConfig;
-use hopgate_sql::{Background, SqlError};
+use hopgate_exec::Background;
+use hopgate_types::SqlError;
 
 use crate::safety;
 

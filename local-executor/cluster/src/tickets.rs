@@ -27,8 +27,10 @@ use datafusion::physical_plan::{
 use datafusion_proto::bytes::Serializeable;
 use futures::TryStreamExt;
 use hopgate_connectors::ExternalScan;
-use hopgate_sql::{SqlError, SqlState};
-use hopgate_tables::{FileCache, FileScan};
+use hopgate_exec::paced;
+use hopgate_sql::Codec;
+use hopgate_tables::{Consignment, FileCache, FileScan};
+use hopgate_types::{SqlError, SqlState};
 use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
 
@@ -41,7 +43,7 @@ struct Ticket {
 
 #[derive(Serialize, Deserialize)]
 enum Share {
-    Managed(hopgate_tables::Consignment),
+    Managed(Consignment),
     External(hopgate_connectors::Consignment),
 }
 
@@ -208,7 +210,7 @@ impl ExecutionPlan for TicketScanExec {
                 let Ticket { share, conditions } = serde_json::from_str(text).map_err(SqlError::internal)?;
                 let conditions = conditions
                     .iter()
-                    .map(|it| Expr::from_bytes_with_ctx(it, hopgate_sql::Codec::context()))
+                    .map(|it| Expr::from_bytes_with_ctx(it, Codec::context()))
                     .collect::<Result<Vec<_>>>()?;
                 match share {
                     Share::Managed(share) => share.read(schema.clone(), &conditions, cache.clone(), &mut emit)?,
@@ -218,6 +220,6 @@ impl ExecutionPlan for TicketScanExec {
             Ok(())
         };
         stream.spawn_blocking_on(read, &threads);
-        Ok(hopgate_sql::paced(stream.build()))
+        Ok(paced(stream.build()))
     }
 }

@@ -8,8 +8,10 @@ use datafusion::arrow::array::{
 };
 use datafusion::arrow::compute::cast;
 use datafusion::arrow::datatypes::{DataType, Field, FieldRef, Fields, Schema, SchemaRef};
-use hopgate_sql::time::Zone;
-use hopgate_sql::{ColumnKind, Result, SqlError, SqlState, TableDefinition, convert_array, loses_fraction, type_name};
+use hopgate_types::time::Zone;
+use hopgate_types::{
+    ResolvedTable, Result, SqlError, SqlState, StoredColumn, convert_array, loses_fraction, type_name,
+};
 
 use crate::options::invalid;
 
@@ -56,18 +58,17 @@ pub(crate) fn holds(data_type: &DataType, wanted: fn(&DataType) -> bool) -> bool
 }
 
 impl Columns {
-    pub(crate) fn new(definition: &TableDefinition) -> Result<Self> {
-        let origins = definition.columns.iter().filter_map(|column| match &column.kind {
-            ColumnKind::Stored { metadata: Some(key), .. } => Some(Origin::Metadata(key.clone())),
-            ColumnKind::Stored { .. } if definition.partitioned_by.contains(&column.name) => Some(Origin::Partition),
-            ColumnKind::Stored { .. } => Some(Origin::Record),
-            ColumnKind::Computed { .. } => None,
-        });
-        Ok(Self {
-            all: definition.stored_schema()?.fields().iter().cloned().zip(origins).collect(),
-            partitioned_by: definition.partitioned_by.clone(),
-            spellings: definition.columns.iter().map(|it| (it.name.clone(), it.spellings.clone())).collect(),
-        })
+    pub(crate) fn new(table: &ResolvedTable) -> Self {
+        let origin = |column: &StoredColumn| match &column.metadata {
+            Some(key) => Origin::Metadata(key.clone()),
+            None if table.partitioned_by.contains(&column.name) => Origin::Partition,
+            None => Origin::Record,
+        };
+        Self {
+            all: table.columns.iter().map(|column| (column.field(), origin(column))).collect(),
+            partitioned_by: table.partitioned_by.clone(),
+            spellings: table.columns.iter().map(|column| (column.name.clone(), column.spellings.clone())).collect(),
+        }
     }
 
     /// These columns, with their names in the case that they were declared in. Flink reads no other.

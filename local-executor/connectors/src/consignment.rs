@@ -5,14 +5,15 @@ use std::sync::Arc;
 
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::logical_expr::Expr;
-use hopgate_sql::{Emit, Result, SqlState, TableDefinition, apart};
+use hopgate_exec::{Emit, apart};
+use hopgate_types::{ResolvedTable, Result, SqlState};
 use serde::{Deserialize, Serialize};
 
 use crate::{Extent, External, ExternalScan, Paths};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Consignment {
-    table: Arc<TableDefinition>,
+    table: Arc<ResolvedTable>,
     /// The stamp of each key.
     parts: HashMap<Arc<str>, Arc<str>>,
 }

@@ -8,10 +8,11 @@ use std::sync::Arc;
 use datafusion::arrow::array::{Array, ArrayRef, RecordBatch, RecordBatchOptions, StringArray, StringBuilder};
 use datafusion::arrow::datatypes::{DataType, Field, SchemaRef, TimeUnit};
 use encoding_rs::{Decoder, Encoding};
-use hopgate_sql::time::{Zone, parse_any_timestamp, parse_timestamp, write_timestamp};
-use hopgate_sql::{CopyFormat, Result, SqlError, SqlState, from_postgres_text, type_name};
+use hopgate_exec::check_memory;
+use hopgate_types::time::{Zone, parse_any_timestamp, parse_timestamp, write_timestamp};
+use hopgate_types::{CopyFormat, Result, SqlError, SqlState, from_postgres_text, type_name};
 
-use crate::formats::csv::{OTHER_DELIMITERS, likelier_separator};
+use crate::formats::{OTHER_DELIMITERS, likelier_separator};
 
 const BATCH_ROWS: usize = 8192;
 const BATCH_BYTES: usize = 16 << 20;
@@ -209,7 +210,7 @@ impl RowDecoder {
             self.row_line = line - back;
             self.read_row()?;
             if self.lines.len() >= BATCH_ROWS {
-                hopgate_sql::check_memory(0).and_then(|()| self.end_batch())?;
+                check_memory(0).and_then(|()| self.end_batch())?;
             }
         }
         (self.fields, self.row_line) = (fields, line);

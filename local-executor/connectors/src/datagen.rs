@@ -8,8 +8,9 @@ use datafusion::arrow::array::{
 use datafusion::arrow::compute::nullif;
 use datafusion::arrow::datatypes::{DataType, Field, SchemaRef};
 use datafusion::logical_expr::Expr;
-use hopgate_sql::time::{MILLISECOND, Zone, now};
-use hopgate_sql::{BATCH_ROWS, Result, SqlError, convert_array, type_name};
+use hopgate_exec::BATCH_ROWS;
+use hopgate_types::time::{MILLISECOND, Zone, now};
+use hopgate_types::{Result, SqlError, convert_array, type_name};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use crate::columns::{Columns, Origin, batch};

@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::logical_expr::Expr;
-use hopgate_sql::time::now;
-use hopgate_sql::{Result, SqlError, TableDefinition};
 use hopgate_tables::zipper::{Day, Zipper};
 use hopgate_tables::{Table, View};
+use hopgate_types::time::now;
+use hopgate_types::{ResolvedTable, Result, SqlError};
 
 use crate::extent::Reader;
 use crate::external::{Connector, Traits};
@@ -19,7 +19,7 @@ struct Zipped(Arc<Table>);
 struct Days(View, Arc<Zipper>);
 
 impl External {
-    pub fn of_zipper(table: Arc<Table>, definition: &TableDefinition) -> Result<Self> {
+    pub fn of_zipper(table: Arc<Table>, definition: &ResolvedTable) -> Self {
         let traits = Traits {
             zipper: Some(table.clone()),
             interval: Duration::from_millis(200),

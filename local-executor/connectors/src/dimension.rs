@@ -8,8 +8,9 @@ use datafusion::arrow::array::ArrayRef;
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::{Expr, ident, lit};
-use hopgate_sql::{Result, SqlError, apart};
+use hopgate_exec::apart;
 use hopgate_tables::{Batches, FileScan, Piece, View};
+use hopgate_types::{Result, SqlError};
 use parking_lot::Mutex;
 
 use crate::extent::lazily;

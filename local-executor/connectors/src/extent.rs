@@ -8,8 +8,9 @@ use std::time::Duration;
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::{Schema, SchemaRef};
 use datafusion::logical_expr::Expr;
-use hopgate_sql::time::Nanos;
-use hopgate_sql::{Clock, Result, SqlError, SqlState, unblocked};
+use hopgate_exec::unblocked;
+use hopgate_types::time::Nanos;
+use hopgate_types::{Clock, Result, SqlError, SqlState};
 
 use crate::Paths;
 use crate::columns::conform_batch;
@@ -95,7 +96,7 @@ pub(crate) fn lazily<T: Send + 'static, I: Iterator<Item = Result<T>> + Send + '
     Box::new(std::iter::once_with(make).flat_map(|made| made.map_or_else(failing, |items| Box::new(items))))
 }
 
-pub(crate) fn failing<T: Send + 'static>(error: hopgate_sql::SqlError) -> Box<dyn Iterator<Item = Result<T>> + Send> {
+pub(crate) fn failing<T: Send + 'static>(error: SqlError) -> Box<dyn Iterator<Item = Result<T>> + Send> {
     Box::new(std::iter::once(Err(error)))
 }
 

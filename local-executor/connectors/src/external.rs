@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use datafusion::arrow::array::ArrayRef;
 use datafusion::arrow::datatypes::SchemaRef;
-use hopgate_sql::time::now;
-use hopgate_sql::{Clock, Result, SqlError, TableDefinition, shown_option, unblocked};
+use hopgate_exec::unblocked;
 use hopgate_tables::{Batches, Table};
+use hopgate_types::time::now;
+use hopgate_types::{Clock, ResolvedTable, Result, SqlError, shown_option};
 use parking_lot::RwLock;
 
 use crate::columns::{Columns, Origin};
@@ -104,7 +105,7 @@ pub(crate) struct Traits {
     pub(crate) slot_group: Option<String>,
     pub(crate) zipper: Option<Arc<Table>>,
     /// If another process can read the same rows by it, and it holds no secret.
-    pub(crate) portable: Option<Arc<TableDefinition>>,
+    pub(crate) portable: Option<Arc<ResolvedTable>>,
 }
 
 impl Traits {
@@ -124,9 +125,9 @@ impl std::fmt::Debug for External {
 
 impl External {
     /// Checks a table's options. Nothing is read yet.
-    pub fn new(definition: &TableDefinition) -> Result<Self> {
+    pub fn new(definition: &ResolvedTable) -> Result<Self> {
         let name = definition.options.get(CONNECTOR).map_or("", String::as_str);
-        let (given, columns) = (Given::new(name, &definition.options), Columns::new(definition)?);
+        let (given, columns) = (Given::new(name, &definition.options), Columns::new(definition));
         let record_columns = columns.with(&Origin::Record).iter().map(|it| it.name().clone()).collect();
         let (connector, traits) = match name {
             "filesystem" => files::connect(&given, columns),
@@ -167,12 +168,12 @@ impl External {
         let portable = is_portable.then(|| Arc::new(definition.clone()));
         given
             .finish()
-            .and_then(|()| Self::with(connector, Traits { slot_group, portable, record_columns, ..traits }, definition))
+            .map(|()| Self::with(connector, Traits { slot_group, portable, record_columns, ..traits }, definition))
     }
 
-    pub(crate) fn with(connector: Arc<dyn Connector>, traits: Traits, definition: &TableDefinition) -> Result<Self> {
-        let watermark = definition.clocks()?.into_iter().find(|clock| clock.watermark_delay.is_some());
-        Ok(Self(RwLock::new((connector, Arc::new(Traits { watermark, ..traits })))))
+    pub(crate) fn with(connector: Arc<dyn Connector>, traits: Traits, definition: &ResolvedTable) -> Self {
+        let watermark = definition.watermark.clone();
+        Self(RwLock::new((connector, Arc::new(Traits { watermark, ..traits }))))
     }
 
     pub fn keep_in(&self, memo: Memo) {

@@ -1,8 +1,8 @@
 //! What a connector settles about a table once and for all. It lies in the warehouse, where each process finds it.
 
-use hopgate_sql::time::{SECOND, trusted_now};
-use hopgate_sql::{Result, SqlState};
-use hopgate_tables::storage::Location;
+use hopgate_tables::Location;
+use hopgate_types::time::{SECOND, trusted_now};
+use hopgate_types::{Result, SqlState};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use uuid::Uuid;

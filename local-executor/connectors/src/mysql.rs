@@ -1,7 +1,7 @@
 //! What `mysql-cdc` and `jdbc` both need of MySQL and MariaDB: a connection, and the server's time zone.
 
-use hopgate_sql::time::{Nanos, SECOND, Zone};
-use hopgate_sql::{Result, SqlError, SqlState};
+use hopgate_types::time::{Nanos, SECOND, Zone};
+use hopgate_types::{Result, SqlError, SqlState};
 use mysql_async::prelude::Queryable;
 use mysql_async::{Conn, DriverError, Error, IoError, OptsBuilder, SslOpts};
 use tokio_rustls::rustls::crypto::aws_lc_rs;

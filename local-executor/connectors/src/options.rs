@@ -3,9 +3,9 @@
 use std::cell::RefCell;
 use std::time::Duration;
 
-use hopgate_sql::time::parse_duration;
-use hopgate_sql::{Options, Result, SqlError, SqlState, check_options, parse_bool};
-use hopgate_tables::storage::Location;
+use hopgate_tables::Location;
+use hopgate_types::time::parse_duration;
+use hopgate_types::{Options, Result, SqlError, SqlState, check_options, parse_bool};
 
 pub(crate) fn invalid(message: impl Into<String>) -> SqlError {
     SqlState::InvalidParameterValue.error(message)

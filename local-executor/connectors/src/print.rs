@@ -5,10 +5,10 @@ use std::io::Write;
 use std::sync::Arc;
 
 use datafusion::arrow::array::{Array, RecordBatch};
-use hopgate_sql::{Result, SqlError};
+use hopgate_types::{Result, SqlError};
 
 use crate::external::{Connector, Traits};
-use crate::formats::encoder::texts;
+use crate::formats::texts;
 use crate::options::Given;
 use crate::{Change, Sink, Takes};
 

@@ -16,6 +16,7 @@ use datafusion::physical_expr::{EquivalenceProperties, PhysicalExpr};
 use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType};
 use datafusion::physical_plan::stream::RecordBatchReceiverStreamBuilder;
 use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, Partitioning, PlanProperties};
+use hopgate_exec::paced;
 use parking_lot::Mutex;
 
 use crate::{Extent, Paths, Pieces};
@@ -40,7 +41,7 @@ impl ExternalScan {
     }
 
     /// Tells each such scan in a plan which fields of its ROWs the plan uses.
-    pub fn narrow_all(plan: LogicalPlan) -> hopgate_sql::Result<LogicalPlan> {
+    pub fn narrow_all(plan: LogicalPlan) -> hopgate_types::Result<LogicalPlan> {
         let (whole, mut paths) = (plan.clone(), None);
         let narrowed = plan.transform_up_with_subqueries(|node| match node {
             LogicalPlan::TableScan(scan)
@@ -181,6 +182,6 @@ impl ExecutionPlan for ExternalScanExec {
             }
             Ok(())
         });
-        Ok(hopgate_sql::paced(stream.build()))
+        Ok(paced(stream.build()))
     }
 }

@@ -1,7 +1,7 @@
 //! What it takes to write to a table with a connector.
 
 use datafusion::arrow::array::RecordBatch;
-use hopgate_sql::Result;
+use hopgate_types::Result;
 
 /// What a row of a changelog means.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

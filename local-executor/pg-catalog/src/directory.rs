@@ -4,7 +4,8 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use hopgate_sql::{Name, Result, SqlState, parse_name, quote};
+use hopgate_sql::parse_name;
+use hopgate_types::{Name, Result, SqlState, quote};
 
 use crate::run::Run;
 use crate::tables::{self, Catalog};

@@ -20,7 +20,7 @@ use datafusion::arrow::array::{RecordBatch, RecordBatchOptions};
 use datafusion::arrow::datatypes::{Field, Schema};
 use datafusion::common::ScalarValue;
 use datafusion::sql::sqlparser::ast;
-use hopgate_sql::{PartialName, Result, SqlError, SqlState};
+use hopgate_types::{PartialName, Result, SqlError, SqlState};
 
 pub use pg_type::{PgType, Scalar};
 pub use server::{Activity, Relation, RelationKind, Role, Server};

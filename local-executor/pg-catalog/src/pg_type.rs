@@ -1,7 +1,8 @@
 //! Postgres's types, and which of them each of ours travels as.
 
 use datafusion::arrow::datatypes::{DataType, IntervalUnit, TimeUnit};
-use hopgate_sql::time::{SECOND, Zone, tick};
+use hopgate_types::numeric::NUMERIC;
+use hopgate_types::time::{SECOND, Zone, tick};
 
 macro_rules! scalars {
     ($($scalar:ident $oid:literal $array:literal $name:literal $spelt:literal $size:literal $category:literal,)*) => {
@@ -210,7 +211,7 @@ impl PgType {
             Scalar::Timestamp => DataType::Timestamp(TimeUnit::Microsecond, None),
             Scalar::Timestamptz => DataType::Timestamp(TimeUnit::Microsecond, Some(zone.name().clone())),
             Scalar::Interval => DataType::Interval(IntervalUnit::MonthDayNano),
-            Scalar::Numeric => hopgate_sql::NUMERIC,
+            Scalar::Numeric => NUMERIC,
             _ => DataType::Utf8,
         };
         if self.is_array { DataType::new_list(scalar, true) } else { scalar }

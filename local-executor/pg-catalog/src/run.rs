@@ -5,8 +5,8 @@ use std::collections::HashMap;
 use std::rc::Rc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use hopgate_sql::time::{Nanos, Zone, now};
-use hopgate_sql::{Result, SqlState};
+use hopgate_types::time::{Nanos, Zone, now};
+use hopgate_types::{Result, SqlState};
 use regex::{Regex, RegexBuilder};
 
 use crate::Server;

@@ -3,12 +3,13 @@
 use std::net::SocketAddr;
 
 use datafusion::arrow::datatypes::Fields;
-use hopgate_sql::time::Nanos;
-use hopgate_sql::{Name, Privilege, Result};
+use hopgate_sql::{Privilege, Settings};
+use hopgate_types::time::Nanos;
+use hopgate_types::{Name, Result};
 
 /// The server, as far as one connection may see it.
 pub trait Server {
-    fn settings(&self) -> hopgate_sql::Settings;
+    fn settings(&self) -> Settings;
     /// Changes a setting, to its default if there is no value.
     fn set(&self, key: &str, value: Option<&str>, is_local: bool) -> Result<()>;
     fn schemas(&self) -> Vec<String>;

@@ -7,8 +7,8 @@ use datafusion::arrow::array::{ArrayRef, AsArray, ListArray, StringArray, new_em
 use datafusion::arrow::buffer::OffsetBuffer;
 use datafusion::arrow::datatypes::{DataType, Field, IntervalMonthDayNano};
 use datafusion::common::ScalarValue;
-use hopgate_sql::time::{Nanos, scalar_interval};
-use hopgate_sql::{Result, SqlError, SqlState, array_items, convert_array, from_text, quote_item};
+use hopgate_types::time::{Nanos, scalar_interval};
+use hopgate_types::{Result, SqlError, SqlState, array_items, convert_array, from_text, quote_item};
 
 use crate::run::Run;
 use crate::{PgType, Scalar};

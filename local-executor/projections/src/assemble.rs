@@ -16,7 +16,8 @@ use std::sync::Arc;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{Column, TableReference};
 use datafusion::logical_expr::{Aggregate, Expr, LogicalPlan, LogicalPlanBuilder, Projection, Union, lit};
-use hopgate_sql::{Result, Window, WindowSpec};
+use hopgate_exec::{Window, WindowSpec};
+use hopgate_types::Result;
 
 use crate::matching::Match;
 use crate::slices::{SLICES, START, Slices, column, filtered};

@@ -11,18 +11,17 @@ use datafusion::arrow::compute::max;
 use datafusion::execution::SendableRecordBatchStream;
 use datafusion::logical_expr::LogicalPlanBuilder;
 use futures::TryStreamExt;
-use hopgate_cluster::Cluster;
-use hopgate_sql::pipeline::Pipeline;
-use hopgate_sql::time::{TimeRanges, raw_values};
-use hopgate_sql::{Result, Runtime, optimize};
+use hopgate_exec::pipeline::Pipeline;
+use hopgate_exec::{RemoteRunner, Runtime};
 use hopgate_tables::Draft;
+use hopgate_types::Result;
+use hopgate_types::time::{TimeRanges, raw_values};
 use parking_lot::Mutex;
 
 use crate::Projection;
 use crate::base::Portion;
 use crate::feed::{Feed, Sliced, Workload, input};
 use crate::ledger::Ledger;
-
 use crate::slices::{SLICES, START, column};
 use crate::source::scan;
 use crate::tap::Tap;
@@ -89,8 +88,9 @@ async fn on_cluster(
     times: &TimeRanges,
 ) -> Result<Option<SendableRecordBatchStream>> {
     let (definition, slices) = (&projection.definition, &projection.definition.slices);
-    let is_large =
-        |it: &&Arc<Cluster>| matches!(rows, Portion::Files(..)) && rows.clone().narrow(slices, times) >= it.from_rows;
+    let is_large = |it: &&Arc<dyn RemoteRunner>| {
+        matches!(rows, Portion::Files(..)) && rows.clone().narrow(slices, times) >= it.min_rows()
+    };
     let Some(cluster) = projection.cluster.as_ref().filter(is_large) else { return Ok(None) };
     let mut plan = slices.of_rows(
         scan("base", rows.clone(), definition.source.schema.clone())?,
@@ -101,13 +101,8 @@ async fn on_cluster(
     if slices.cut.is_some() {
         plan = LogicalPlanBuilder::new(plan).sort([column(START).sort(true, true)])?.build()?;
     }
-    let batches = async {
-        cluster
-            .run(&cluster.plan(runtime, &optimize(plan).map_err(|it| it.message)?).await?)
-            .await
-            .map_err(|it| it.message)
-    };
-    Ok(batches
+    Ok(cluster
+        .run_plan(runtime, plan)
         .await
         .inspect_err(|cause| tracing::warn!(projection = %projection.name, cause, "slices are computed locally"))
         .ok())

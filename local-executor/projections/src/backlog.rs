@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use datafusion::arrow::datatypes::TimeUnit;
-use hopgate_sql::time::{MILLISECOND, Nanos, TimeRanges, ticks};
-use hopgate_sql::{Clock, Result, without_marks};
 use hopgate_tables::{DataFile, Effect, Table, View};
+use hopgate_types::time::{MILLISECOND, Nanos, TimeRanges, ticks};
+use hopgate_types::{Clock, Result, without_marks};
 
 use crate::position::{Position, before};
 use crate::slices::Slices;

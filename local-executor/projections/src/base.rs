@@ -5,8 +5,8 @@ use std::sync::Arc;
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::catalog::TableProvider;
 use hopgate_connectors::{Extent, ExternalScan, Head};
-use hopgate_sql::time::{Nanos, TimeRanges};
 use hopgate_tables::{DataFile, FileScan, Table, View};
+use hopgate_types::time::{Nanos, TimeRanges};
 
 use crate::slices::Slices;
 

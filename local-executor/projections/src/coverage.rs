@@ -10,13 +10,15 @@ use datafusion::arrow::datatypes::TimeUnit;
 use datafusion::common::DFSchema;
 use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder};
 use hopgate_connectors::Extent;
-use hopgate_sql::time::{Grid, Nanos, SECOND, TimeRanges, Zone, describe_duration, ticks};
-use hopgate_sql::{Consistency, Materialization, Window, in_zone};
+use hopgate_exec::Window;
+use hopgate_sql::{Consistency, Materialization};
 use hopgate_tables::{DataFile, FileScan, View};
+use hopgate_types::in_zone;
+use hopgate_types::time::{Grid, Nanos, SECOND, TimeRanges, Zone, describe_duration, ticks};
 
 use crate::backlog::{Backlog, Lag};
 use crate::base::{Portion, narrow_files};
-use crate::decision::{Decision, Reason, Refusal, decline};
+use crate::decision::{Refusal, decline};
 use crate::matching::{Asked, Match};
 use crate::position::before;
 use crate::projection::Covered;
@@ -24,7 +26,7 @@ use crate::shape::Shape;
 use crate::slices::{SLICES, START, column, filtered};
 use crate::source::scan;
 use crate::upkeep::HISTORY_LOST;
-use crate::{Base, Progress, Projection};
+use crate::{Base, Decision, Progress, Projection, Reason};
 
 /// A query that reads fewer rows than this is quick either way.
 const SMALL: u64 = 100_000;
@@ -135,7 +137,7 @@ impl Candidate<'_> {
         asked: &Asked,
         wishes: &Materialization,
         schema: &DFSchema,
-        conditions: impl FnOnce() -> hopgate_sql::Result<Vec<Expr>>,
+        conditions: impl FnOnce() -> hopgate_types::Result<Vec<Expr>>,
     ) -> Result<(), Refusal> {
         // The plain query reads all of an external table.
         let (cost, Base::Managed(view)) = (coverage.cost(), self.base) else { return Ok(()) };
@@ -336,7 +338,7 @@ impl Candidate<'_> {
         matched: &Match,
         coverage: Coverage,
         zone: &Zone,
-    ) -> hopgate_sql::Result<Vec<LogicalPlan>> {
+    ) -> hopgate_types::Result<Vec<LogicalPlan>> {
         let definition = &self.projection.definition;
         let mut parts = Vec::new();
         for (name, rows, times) in

@@ -5,7 +5,7 @@ use std::fmt;
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::logical_expr::{Expr, lit};
-use hopgate_sql::{Name, Notice, SqlError, SqlState};
+use hopgate_types::{Name, Notice, SqlError, SqlState, without_marks};
 
 /// In order of nearness: of two candidates, the one with the later reason came closer to being used.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -132,5 +132,5 @@ pub(crate) fn shown(expr: &Expr) -> String {
         let text = time.and_then(|time| time.cast_to(&DataType::Utf8).ok());
         Ok(text.map_or(Transformed::no(part), |text| Transformed::yes(lit(text))))
     });
-    hopgate_sql::without_marks(&readable.as_ref().map_or(expr, |it| &it.data).human_display().to_string())
+    without_marks(&readable.as_ref().map_or(expr, |it| &it.data).human_display().to_string())
 }

@@ -5,12 +5,10 @@ use std::sync::Arc;
 use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef, TimeUnit};
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::logical_expr::{Aggregate, LogicalPlan, ident};
-use hopgate_sql::time::{TimeRanges, Zone};
-use hopgate_sql::{
-    Clock, Result, Revisions, Settings, SqlError, SqlState, analyze, depends_on_zone, in_zone, is_repeatable,
-    revisions_in,
-};
+use hopgate_sql::{Revisions, Settings, analyze, depends_on_zone, is_repeatable, revisions_in};
 use hopgate_tables::Layout;
+use hopgate_types::time::{TimeRanges, Zone};
+use hopgate_types::{Clock, Result, SqlError, SqlState, in_zone, type_name};
 use uuid::Uuid;
 
 use crate::Source;
@@ -136,7 +134,7 @@ fn column_type(data_type: &DataType) -> String {
         DataType::Struct(parts) => {
             format!("ROW({})", parts.iter().map(|it| column_type(it.data_type())).collect::<Vec<_>>().join(", "))
         }
-        plain => hopgate_sql::type_name(plain),
+        plain => type_name(plain),
     }
 }
 

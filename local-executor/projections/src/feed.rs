@@ -10,10 +10,11 @@ use datafusion::common::{DFSchema, ScalarValue, TableReference};
 use datafusion::logical_expr::utils::conjunction;
 use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder};
 use hopgate_connectors::{Chunk, Extent, Paths};
-use hopgate_sql::pipeline::{Meter, Pipeline, Run, bind};
-use hopgate_sql::time::TimeRanges;
-use hopgate_sql::{Result, Window};
+use hopgate_exec::Window;
+use hopgate_exec::pipeline::{Meter, Pipeline, Run, bind};
 use hopgate_tables::{Batches, FileScan, Piece, Reading};
+use hopgate_types::Result;
+use hopgate_types::time::TimeRanges;
 use parking_lot::Mutex;
 
 use crate::base::Portion;

@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use datafusion::arrow::datatypes::TimeUnit;
-use hopgate_connectors::{Extent, External, Head, Part};
-use hopgate_sql::time::{Nanos, TimeRanges, now, ticks};
-use hopgate_sql::{Result, Runtime, SqlState};
+use hopgate_connectors::{Extent, External, Head, Part, Storage};
+use hopgate_exec::Runtime;
+use hopgate_types::time::{Nanos, TimeRanges, now, ticks};
+use hopgate_types::{Result, SqlState};
 use parking_lot::Mutex;
 
 use crate::backfill::add_slices;
@@ -15,7 +16,7 @@ use crate::ledger::{Difference, Ledger, replaced};
 use crate::position::{Position, before};
 use crate::slices::Slices;
 use crate::upkeep::{Fault, IDLE};
-use crate::{Base, Orders, Pinned, Progress, Projection, Storage};
+use crate::{Base, Orders, Pinned, Progress, Projection};
 
 /// A long backlog is committed in steps of about so many rows, which a crash then does not undo.
 const STEP_ROWS: u64 = 16_000_000;

@@ -8,7 +8,7 @@ use std::cmp::Ordering;
 use datafusion::common::ScalarValue;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::logical_expr::{BinaryExpr, Expr, Operator, lit};
-use hopgate_sql::constant;
+use hopgate_exec::constant;
 
 /// Whether every row for which all of `given` are true has `wanted` true.
 pub(crate) fn implied(given: &[Expr], wanted: &Expr) -> bool {

@@ -3,13 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use hopgate_connectors::External;
-use hopgate_sql::{Result, Runtime, SqlError, unblocked};
+use hopgate_connectors::{External, Storage};
+use hopgate_exec::{Runtime, unblocked};
 use hopgate_tables::Fence;
+use hopgate_types::{Result, SqlError};
 use serde::{Deserialize, Serialize};
 
+use crate::Projection;
 use crate::upkeep::{Fault, IDLE};
-use crate::{Projection, Storage};
 
 /// What only the holder of the lease knows.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]

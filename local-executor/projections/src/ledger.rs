@@ -12,7 +12,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use hopgate_connectors::{Chunk, Extent, Head, Part, Seal};
-use hopgate_sql::time::{Nanos, TimeRanges};
+use hopgate_types::time::{Nanos, TimeRanges};
 use serde::{Deserialize, Serialize};
 
 const MOST_STRETCHES: usize = 128;
@@ -58,7 +58,7 @@ struct Stretch {
 
 /// The ranges, and whether NULL is among them.
 pub(crate) mod stored_times {
-    use hopgate_sql::time::{Nanos, TimeRanges};
+    use hopgate_types::time::{Nanos, TimeRanges};
     use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
     pub(crate) fn serialize<S: Serializer>(times: &TimeRanges, out: S) -> Result<S::Ok, S::Error> {

@@ -41,7 +41,6 @@ mod window_slicing;
 pub use base::Base;
 pub use decision::{Decision, Reason};
 pub use definition::Definition;
-pub use hopgate_connectors::Storage;
 pub use lease::Report;
 pub use options::ProjectionOptions;
 pub use projection::{Health, Orders, Progress, Projection, State};

@@ -7,11 +7,13 @@
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::expr::AggregateFunction;
 use datafusion::logical_expr::{Expr, ExprSchemable, Operator};
-use hopgate_sql::aggregates::{Finish, Measure, split};
-use hopgate_sql::time::{Grid, Nanos, Steadiness, TimeRanges, select_times, steadiness};
-use hopgate_sql::{Window, WindowSpec};
+use hopgate_aggregates::{Finish, Measure, split};
+use hopgate_exec::{Window, WindowSpec, select_times};
+use hopgate_sql::{Steadiness, steadiness};
+use hopgate_types::time::{Grid, Nanos, TimeRanges};
 
-use crate::decision::{Reason, Refusal, decline, shown};
+use crate::Reason;
+use crate::decision::{Refusal, decline, shown};
 use crate::implication::implied;
 use crate::shape::{Dimension, Shape, is_of_input, reads_only_the_row};
 use crate::slices::{Columns, SLICES, Slices, column};
@@ -142,7 +144,7 @@ impl Restater<'_> {
                 |edges| Steadiness::through(&restated, edges, &cut.time),
             ) {
                 Steadiness::Within { grid, from }
-                    if cut.grid.refines(grid) || Grid::new(hopgate_sql::time::tick(cut.unit), 0) == cut.grid =>
+                    if cut.grid.refines(grid) || Grid::new(hopgate_types::time::tick(cut.unit), 0) == cut.grid =>
                 {
                     restated = cut.at_start(restated, schema)?;
                     self.columns.start = true;

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use hopgate_sql::time::parse_duration;
-use hopgate_sql::{Options, Result, check_options};
+use hopgate_types::time::parse_duration;
+use hopgate_types::{Options, Result, check_options};
 
 use crate::Retention;
 

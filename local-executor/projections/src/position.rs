@@ -3,9 +3,10 @@
 //! A Delta commit can carry one number. So a position is written to a file first, and the commit
 //! of the slices then names that file. A crash in between leaves a file that nothing names.
 
-use hopgate_sql::time::{MILLISECOND, Nanos, TimeRanges};
-use hopgate_sql::{Result, Revisions, SqlError, SqlState};
+use hopgate_sql::Revisions;
 use hopgate_tables::{Table, Version, checksum};
+use hopgate_types::time::{MILLISECOND, Nanos, TimeRanges};
+use hopgate_types::{Result, SqlError, SqlState};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 

@@ -2,13 +2,13 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-
 use std::time::Duration;
 
-use hopgate_cluster::Cluster;
-use hopgate_sql::time::{MILLISECOND, Nanos};
-use hopgate_sql::{Name, Result, SqlError, SqlState};
+use hopgate_connectors::Storage;
+use hopgate_exec::RemoteRunner;
 use hopgate_tables::{Fence, Pin, Snapshot, Table};
+use hopgate_types::time::{MILLISECOND, Nanos};
+use hopgate_types::{Name, Result, SqlError, SqlState};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
@@ -18,7 +18,7 @@ use crate::backlog::Lag;
 use crate::following::Sighting;
 use crate::lease::Trouble;
 use crate::position::Position;
-use crate::{Definition, ProjectionOptions, Storage, Usage};
+use crate::{Definition, ProjectionOptions, Usage};
 
 const SAMPLES_KEPT: usize = 360;
 
@@ -107,7 +107,7 @@ pub struct Projection {
     pub(crate) lease: watch::Sender<Option<Arc<Fence>>>,
     pub(crate) trouble: watch::Sender<Option<Trouble>>,
     /// Where a large backfill runs.
-    pub(crate) cluster: Option<Arc<Cluster>>,
+    pub(crate) cluster: Option<Arc<dyn RemoteRunner>>,
     samples: Mutex<VecDeque<Health>>,
 }
 
@@ -120,7 +120,7 @@ impl Projection {
         orders: Orders,
         source: Storage,
         store: Arc<Table>,
-        cluster: Option<Arc<Cluster>>,
+        cluster: Option<Arc<dyn RemoteRunner>>,
     ) -> Result<Arc<Self>> {
         let projection = Self {
             id,

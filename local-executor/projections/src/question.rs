@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::{Expr, LogicalPlan};
-use hopgate_sql::time::{TimeRanges, Zone};
-use hopgate_sql::{Result, quote};
+use hopgate_types::time::{TimeRanges, Zone};
+use hopgate_types::{Result, quote};
 use uuid::Uuid;
 
 use crate::matching::Match;

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use hopgate_sql::time::{Nanos, SECOND, Zone, now, parse_duration, trusted_now};
-use hopgate_sql::{Options, Result, SqlState};
+use hopgate_types::time::{Nanos, SECOND, Zone, now, parse_duration, trusted_now};
+use hopgate_types::{Options, Result, SqlState};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Retention {

@@ -5,16 +5,17 @@ use std::sync::Arc;
 
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::{Aggregate, LogicalPlan};
-use hopgate_sql::time::{Nanos, describe_duration};
-use hopgate_sql::{Consistency, Notice, Result, Settings};
+use hopgate_sql::{Consistency, Settings};
+use hopgate_types::time::{Nanos, describe_duration};
+use hopgate_types::{Notice, Result};
 use uuid::Uuid;
 
 use crate::assemble::assemble;
 use crate::coverage::{Access, Candidate, Coverage};
-use crate::decision::{Decision, Reason, Refusal, decline};
+use crate::decision::{Refusal, decline};
 use crate::matching::Match;
 use crate::shape::{Reach, Shape};
-use crate::{Base, Progress, Projection, Source};
+use crate::{Base, Decision, Progress, Projection, Reason, Source};
 
 /// A table as one statement sees it.
 #[derive(Debug)]

@@ -8,9 +8,10 @@ use std::sync::Arc;
 use datafusion::arrow::datatypes::{Schema, TimeUnit};
 use datafusion::common::{DFSchemaRef, ScalarValue};
 use datafusion::logical_expr::{Expr, LogicalPlan};
-use hopgate_sql::pipeline::{bind, has_parameter};
-use hopgate_sql::time::{select_times, ticks};
-use hopgate_sql::{Result, Window, WindowSpec};
+use hopgate_exec::pipeline::{bind, has_parameter};
+use hopgate_exec::{Window, WindowSpec, select_times};
+use hopgate_types::Result;
+use hopgate_types::time::ticks;
 
 use crate::decision::Refusal;
 use crate::matching::{Asked, Match};

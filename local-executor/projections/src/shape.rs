@@ -15,11 +15,11 @@ use datafusion::common::{Column, DFSchema, NullEquality, TableReference};
 use datafusion::logical_expr::expr::AggregateFunction;
 use datafusion::logical_expr::utils::{conjunction, split_conjunction_owned};
 use datafusion::logical_expr::{Aggregate, Expr, Join, JoinType, LogicalPlan, LogicalPlanBuilder};
-use hopgate_sql::{Window, WindowSpec};
+use hopgate_exec::{Window, WindowSpec, checkpoint};
 use uuid::Uuid;
 
-use crate::Source;
-use crate::decision::{Reason, Refusal, decline};
+use crate::decision::{Refusal, decline};
+use crate::{Reason, Source};
 
 /// How far down a shape goes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -216,7 +216,7 @@ fn inline(expr: &Expr, schema: &DFSchema, columns: &[Expr]) -> Result<Expr, Refu
     if correlated {
         return decline(Reason::ShapeMismatch, "A subquery refers to the query around it.");
     }
-    hopgate_sql::checkpoint()?;
+    checkpoint()?;
     let mut nodes = 0;
     expr.apply(|part| match part {
         Expr::Column(column) => columns[schema.index_of_column(column)?].apply(|_| {

@@ -11,18 +11,20 @@ use datafusion::arrow::array::RecordBatch;
 use datafusion::common::ScalarValue;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::{Aggregate, Expr, LogicalPlan};
-use hopgate_sql::pipeline::{Meter, has_parameter};
-use hopgate_sql::time::Nanos;
-use hopgate_sql::{Materialization, Result, Runtime, Settings, SqlError, Window, in_zone};
+use hopgate_exec::pipeline::{Meter, has_parameter};
+use hopgate_exec::{Runtime, Window};
+use hopgate_sql::{Materialization, Settings};
+use hopgate_types::time::Nanos;
+use hopgate_types::{Result, SqlError, in_zone};
 use uuid::Uuid;
 
 use crate::base::Portion;
 use crate::coverage::{Access, Candidate};
-use crate::decision::{Reason, Refusal};
+use crate::decision::Refusal;
 use crate::route::{Route, Trip};
 use crate::shape::{Reach, Shape};
 use crate::slices::Slices;
-use crate::{Base, Pinned, Projection, Source};
+use crate::{Base, Pinned, Projection, Reason, Source};
 
 #[derive(Debug)]
 pub struct Shortcut {

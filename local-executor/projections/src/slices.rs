@@ -5,13 +5,14 @@ use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::common::{Column, DFSchema, TableReference};
 use datafusion::logical_expr::utils::conjunction;
 use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, lit};
-use hopgate_sql::aggregates::{Measure, split};
-use hopgate_sql::time::{
-    Grid, MILLISECOND, Steadiness, TimeRanges, Zone, clock_under, select_times, steadiness, tick, time_under,
-};
-use hopgate_sql::{Convert, Result, Window, floor_to};
+use hopgate_aggregates::{Measure, split};
+use hopgate_exec::{Window, floor_to, select_times};
+use hopgate_sql::{Steadiness, clock_under, steadiness, time_under};
+use hopgate_types::time::{Grid, MILLISECOND, TimeRanges, Zone, tick};
+use hopgate_types::{Convert, Result};
 
-use crate::decision::{Reason, Refusal, decline, shown};
+use crate::Reason;
+use crate::decision::{Refusal, decline, shown};
 use crate::shape::{Reach, Shape, is_of_input, reads_only_the_row};
 
 /// The name of the column that holds each slice's start.

@@ -8,8 +8,8 @@ use datafusion::common::tree_node::{Transformed, TreeNodeRecursion};
 use datafusion::datasource::{provider_as_source, source_as_provider};
 use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder, TableScan, TableSource};
 use hopgate_connectors::ExternalScan;
-use hopgate_sql::Result;
 use hopgate_tables::FileScan;
+use hopgate_types::Result;
 use uuid::Uuid;
 
 use crate::base::Portion;

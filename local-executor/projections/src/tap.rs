@@ -7,8 +7,9 @@ use datafusion::arrow::compute::max;
 use datafusion::common::DFSchema;
 use datafusion::physical_expr::PhysicalExpr;
 use hopgate_connectors::Chunk;
-use hopgate_sql::time::{Grid, Nanos, TimeRanges, now, raw_values, tick};
-use hopgate_sql::{Result, compile};
+use hopgate_exec::compile;
+use hopgate_types::Result;
+use hopgate_types::time::{Grid, Nanos, TimeRanges, now, raw_values, tick};
 use parking_lot::Mutex;
 
 use crate::ledger::{Ledger, MOST_RANGES};

@@ -7,9 +7,11 @@ use std::time::Duration;
 use datafusion::arrow::datatypes::TimeUnit;
 use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
 use futures::TryStreamExt;
-use hopgate_sql::time::{TimeRanges, ticks};
-use hopgate_sql::{Result, Runtime, SqlError, SqlState, Window, unblocked};
+use hopgate_connectors::Storage;
+use hopgate_exec::{Runtime, Window, unblocked};
 use hopgate_tables::{DataFile, Draft, Table, View};
+use hopgate_types::time::{TimeRanges, ticks};
+use hopgate_types::{Result, SqlError, SqlState};
 
 use crate::backfill::add_slices;
 use crate::backlog::Backlog;
@@ -17,7 +19,7 @@ use crate::base::Portion;
 use crate::position::{Position, before};
 use crate::slices::{SLICES, START, column, filtered};
 use crate::source::scan;
-use crate::{Orders, Projection, Storage, estimate_rows};
+use crate::{Orders, Projection, estimate_rows};
 
 /// Commits that arrive within this time are taken up together. Queries read them from the tail meanwhile.
 const PAUSE: Duration = Duration::from_millis(200);

@@ -12,8 +12,9 @@ use datafusion::common::ScalarValue;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::logical_expr::expr::Placeholder;
 use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder};
-use hopgate_sql::pipeline::{Meter, Pipeline};
-use hopgate_sql::{Result, Runtime, SqlError, SqlState, Window, bytes_of};
+use hopgate_exec::pipeline::{Meter, Pipeline};
+use hopgate_exec::{Runtime, Window, bytes_of};
+use hopgate_types::{Result, SqlError, SqlState};
 
 use crate::assemble::assemble;
 use crate::feed::{Feed, Sliced, Supply, Workload, input};

@@ -10,7 +10,8 @@
 
 use datafusion::common::tree_node::Transformed;
 use datafusion::logical_expr::{Aggregate, LogicalPlan};
-use hopgate_sql::Result;
+use hopgate_types::Result;
+use hopgate_types::time::TimeRanges;
 
 use crate::assemble::assemble;
 use crate::decision::Refusal;
@@ -38,7 +39,7 @@ fn slice(aggregate: &Aggregate) -> Result<Option<LogicalPlan>, Refusal> {
     }
     let slices = Slices::for_shape(&shape, Reach::Window)?;
     let matched = Match::new(&shape, &slices)?;
-    if matched.asked.valid_from > -hopgate_sql::time::TimeRanges::END {
+    if matched.asked.valid_from > -TimeRanges::END {
         return Ok(None);
     }
     let rows = slices.of_rows(shape.input.clone(), &shape.row_filter, &matched.asked.times, &matched.columns)?;

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, LazyLock};
 
-use datafusion::arrow::datatypes::{DataType, Field, Schema, TimeUnit};
+use datafusion::arrow::datatypes::{DataType, Field, Schema};
 use datafusion::error::Result;
 use datafusion::execution::TaskContext;
 use datafusion::logical_expr::registry::FunctionRegistry;
@@ -13,15 +13,18 @@ use datafusion::prelude::{SessionConfig, SessionContext};
 use datafusion_proto::physical_plan::from_proto::parse_physical_expr;
 use datafusion_proto::physical_plan::to_proto::serialize_physical_expr;
 use datafusion_proto::physical_plan::{PhysicalExtensionCodec, PhysicalProtoConverterExtension};
+use hopgate_aggregates::{Bag, FloatExtreme, Last, Moments, Percentile, Sum};
+use hopgate_exec::function::Function;
+use hopgate_exec::{Bucket, OPTIONS, Opaque, Part, WindowSpec};
+use hopgate_types::serde_arrow::data_type;
+use hopgate_types::time::{TimeRanges, Zone};
+use hopgate_types::{Convert, SqlError};
 use prost::Message;
 use serde::{Deserialize, Serialize};
 
-use crate::aggregates::{Bag, FloatExtreme, Last, Moments, Percentile, Sum};
-use crate::functions::{Bucket, Capped, Checked, Function, Opaque, Part};
-use crate::rules::ForgetOrderExec;
-use crate::time::{TimeRanges, Zone};
+use crate::functions::{Capped, Checked};
 use crate::window::WindowExec;
-use crate::{Convert, SqlError, UserFunction, WindowSpec};
+use crate::{ForgetOrderExec, UserFunction};
 
 #[derive(Debug)]
 pub struct Codec;
@@ -62,37 +65,11 @@ enum Aggregate {
 #[derive(Serialize, Deserialize)]
 struct Type(#[serde(with = "data_type")] DataType);
 
-#[derive(Serialize, Deserialize)]
-#[serde(remote = "TimeUnit")]
-pub(crate) enum Unit {
-    Second,
-    Millisecond,
-    Microsecond,
-    Nanosecond,
-}
-
-pub(crate) mod data_type {
-    use datafusion::arrow::datatypes::DataType;
-    use datafusion_proto::protobuf::ArrowType;
-    use prost::Message;
-    use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
-
-    pub(crate) fn serialize<S: Serializer>(value: &DataType, serializer: S) -> Result<S::Ok, S::Error> {
-        ArrowType::try_from(value).map_err(ser::Error::custom)?.encode_to_vec().serialize(serializer)
-    }
-
-    pub(crate) fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<DataType, D::Error> {
-        let encoded = ArrowType::decode(Vec::<u8>::deserialize(deserializer)?.as_slice()).map_err(de::Error::custom)?;
-        DataType::try_from(&encoded).map_err(de::Error::custom)
-    }
-}
-
 impl Codec {
     /// It knows DataFusion's own functions, which go by their names.
     pub fn context() -> &'static Arc<TaskContext> {
-        static CONTEXT: LazyLock<Arc<TaskContext>> = LazyLock::new(|| {
-            SessionContext::new_with_config(SessionConfig::from(crate::runtime::OPTIONS.as_ref().clone())).task_ctx()
-        });
+        static CONTEXT: LazyLock<Arc<TaskContext>> =
+            LazyLock::new(|| SessionContext::new_with_config(SessionConfig::from(OPTIONS.as_ref().clone())).task_ctx());
         &CONTEXT
     }
 
@@ -178,8 +155,7 @@ impl PhysicalExtensionCodec for Codec {
         };
         // Its name must not mean another function at the other end.
         if let Some(own) = inner.downcast_ref::<Function>()
-            && !crate::functions::catalog::definition(function.name())
-                .is_some_and(|it| std::ptr::eq(it, own.definition))
+            && !crate::functions::definition(function.name()).is_some_and(|it| std::ptr::eq(it, own.definition))
         {
             return Err(SqlError::unsupported(format!("sending the function {}", function.name())).into());
         }
@@ -201,7 +177,7 @@ impl PhysicalExtensionCodec for Codec {
             Scalar::Convert(it) => it.into(),
 
             Scalar::Function(zone) => {
-                Function::new(crate::functions::catalog::definition(name).ok_or_else(unknown)?, &zone).into()
+                Function::new(crate::functions::definition(name).ok_or_else(unknown)?, &zone).into()
             }
             Scalar::Last(it) => it.into(),
             Scalar::Opaque(it) => it.into(),

@@ -7,9 +7,12 @@ use datafusion::common::ScalarValue;
 use datafusion::common::tree_node::TreeNode;
 use datafusion::logical_expr::{Expr, LogicalPlan};
 use futures::TryStreamExt;
-use hopgate_projections::{Base, Definition, Pinned, Question, Storage};
-use hopgate_sql::time::{Nanos, SECOND, Zone, now};
-use hopgate_sql::{Name, Result, Settings, SqlError, analyze, apart, parse_query, pieces_of, quote};
+use hopgate_connectors::Storage;
+use hopgate_exec::apart;
+use hopgate_projections::{Base, Definition, Pinned, Question};
+use hopgate_sql::{Settings, analyze, parse_query, pieces_of};
+use hopgate_types::time::{Nanos, SECOND, Zone, now};
+use hopgate_types::{Name, Result, SqlError, quote};
 use uuid::Uuid;
 
 use super::{SIZE_KEPT, qualified};

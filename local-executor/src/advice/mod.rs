@@ -11,7 +11,9 @@ use std::time::Duration;
 
 use hopgate_manager::{Advice, Catalog};
 use hopgate_projections::{Projection, Question, Reason};
-use hopgate_sql::{Name, Result, Settings, analyze, parse_query, quote};
+use hopgate_sql::{Planner, Settings, analyze, parse_query};
+use hopgate_types::time::describe_duration;
+use hopgate_types::{Name, Result, quote};
 use moka::sync::Cache;
 use parking_lot::Mutex;
 use uuid::Uuid;
@@ -153,13 +155,12 @@ impl Engine {
             let mut settings = Settings::default().of_definition(asked.path.first()?, &asked.path[1..], asked.dialect);
             (settings.zone, settings.role) = (asked.zone.clone(), role.clone());
             let plan = || -> Result<_> {
-                let planner =
-                    hopgate_sql::Planner { relations: &Scope::advising(self, objects, role), settings: &settings };
+                let planner = Planner { relations: &Scope::advising(self, objects, role), settings: &settings };
                 let plan = parameters::bind(
                     planner.plan(&parse_query(sql)?, &parameters::types_of(&asked.values))?,
                     &asked.values,
                 )?;
-                Question::all_in(&analyze(plan, &settings, hopgate_sql::time::now())?)
+                Question::all_in(&analyze(plan, &settings, hopgate_types::time::now())?)
             };
             let questions = plan().ok()?.into_iter().filter(|it| access.reads(it.table)).collect();
             Some(Asking { runs, settings, questions })
@@ -273,7 +274,7 @@ fn unused(projection: &Projection, askings: &[Asking<'_>]) -> Option<Advice> {
     let is_unused =
         usage.all().hits == 0 && !projection.outlasts_rows() && !askings.iter().any(|it| it.fits(projection));
     (is_unused && (queries >= UNUSED_AFTER.0 || usage.since.elapsed() >= UNUSED_AFTER.1)).then(|| {
-        let age = hopgate_sql::time::describe_duration(Duration::from_secs(usage.since.elapsed().as_secs()));
+        let age = describe_duration(Duration::from_secs(usage.since.elapsed().as_secs()));
         let detail = format!("It has answered no query in {age}, and fits none of the last {queries} of its table.");
         advice("drop", format!("DROP PROJECTION {}", qualified(&projection.name)), detail, std::iter::empty())
     })

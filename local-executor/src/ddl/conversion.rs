@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
+use hopgate_exec::unblocked;
 use hopgate_manager::{Body, Object, Turn};
-use hopgate_sql::{Result, SqlError, SqlState, unblocked};
 use hopgate_tables::{Layout, Residence, Table, Version};
+use hopgate_types::{Result, SqlError, SqlState};
 use tokio::sync::OwnedMutexGuard;
 use uuid::Uuid;
 

@@ -3,8 +3,10 @@
 use std::sync::Arc;
 
 use hopgate_manager::{Edit, Object};
-use hopgate_sql::{Name, Notice, ObjectKind, PartialName, Result, SqlState};
+use hopgate_sql::ObjectKind;
 use hopgate_streaming::JobState;
+use hopgate_tables::Table;
+use hopgate_types::{Name, Notice, PartialName, Result, SqlState};
 
 use super::Change;
 use crate::objects::{Opened, kind_of, name_of};
@@ -87,7 +89,7 @@ impl Change {
             let (stopped, home, is_here) = (job.stop(), job.home().clone(), self.engine.member().is_none());
             self.afterwards(async move {
                 stopped.await;
-                home.remote.iter().for_each(hopgate_tables::Table::abandon);
+                home.remote.iter().for_each(Table::abandon);
                 if is_here
                     && home.directory.exists()
                     && let Err(error) = tokio::fs::remove_dir_all(&home.directory).await

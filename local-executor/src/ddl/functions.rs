@@ -1,7 +1,8 @@
 //! CREATE FUNCTION.
 
 use hopgate_manager::{Body, Function, Object};
-use hopgate_sql::{FunctionDefinition, Name, ObjectKind, Planner, Result, SqlState, UserFunction};
+use hopgate_sql::{FunctionDefinition, ObjectKind, Planner, UserFunction};
+use hopgate_types::{Name, Result, SqlState};
 use uuid::Uuid;
 
 use super::Change;

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use hopgate_manager::{Body, Edit, Object, Privileges, Role};
-use hopgate_sql::{Grantable, Notice, ObjectKind, PartialName, Privilege, Result, SqlState, quote};
+use hopgate_sql::{Grantable, ObjectKind, Privilege};
+use hopgate_types::{Notice, PartialName, Result, SqlState, quote};
 
 use super::Change;
 use crate::access::Access;

@@ -5,12 +5,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use futures::FutureExt;
-use hopgate_manager::{self as manager, Body, Object};
-use hopgate_sql::{
-    Dialect, JobChange, Name, Notice, OptionChanges, Options, Result, Settings, SqlError, SqlState, Write, apart,
-};
+use hopgate_exec::apart;
+use hopgate_manager::{Body, Object};
+use hopgate_sql::{JobChange, OptionChanges, Settings, Write};
 use hopgate_streaming::{Job, JobState, MOST_RUNNING, Plan};
-
+use hopgate_types::{Dialect, Name, Notice, Options, Result, SqlError, SqlState};
 use uuid::Uuid;
 
 use super::Change;
@@ -35,8 +34,11 @@ impl Engine {
                 if let Some((object, record, _)) =
                     objects.jobs().find(|(it, record, _)| it.id == id && record.is_homeless)
                 {
-                    let record =
-                        manager::Job { is_homeless: false, directory: change.state_directory(id)?, ..record.clone() };
+                    let record = hopgate_manager::Job {
+                        is_homeless: false,
+                        directory: change.state_directory(id)?,
+                        ..record.clone()
+                    };
                     let job = change.engine.new_job(id, &record);
                     job.home().create()?;
                     change.put(Object { body: Body::Job(record), ..Object::clone(object) }, Opened::Job(job)).await?;
@@ -85,8 +87,8 @@ impl Change {
     }
 
     /// For a job with no name, which may have been submitted twice by mistake.
-    fn check_no_twin(&self, record: &manager::Job, plan: &Plan, uses: &BTreeSet<Uuid>) -> Result<()> {
-        let is_twin = |(object, other, job): &(&Arc<Object>, &manager::Job, &Arc<Job>)| {
+    fn check_no_twin(&self, record: &hopgate_manager::Job, plan: &Plan, uses: &BTreeSet<Uuid>) -> Result<()> {
+        let is_twin = |(object, other, job): &(&Arc<Object>, &hopgate_manager::Job, &Arc<Job>)| {
             let planned = || apart(async { self.engine.plan_job(&self.objects, other, &object.owner, Some(object)) });
             is_running(other, job)
                 && (other.table, &other.columns, &object.reads) == (record.table, &record.columns, uses)
@@ -209,7 +211,7 @@ impl Change {
     pub(super) async fn stop_job(&mut self, id: Uuid) -> Result<()> {
         let objects = self.engine.objects();
         let Some((object, record, job)) = objects.jobs().find(|it| it.0.id == id) else { return Ok(()) };
-        let body = Body::Job(manager::Job { stopped: true, ..record.clone() });
+        let body = Body::Job(hopgate_manager::Job { stopped: true, ..record.clone() });
         self.put(Object { body, ..Object::clone(object) }, Opened::Job(job.clone())).await?;
         let (stopped, job) = (job.stop(), job.clone());
         self.afterwards(async move {
@@ -225,7 +227,7 @@ impl Change {
     }
 }
 
-fn is_running(record: &manager::Job, job: &Job) -> bool {
+fn is_running(record: &hopgate_manager::Job, job: &Job) -> bool {
     !record.stopped && !matches!(job.health().state, JobState::Finished | JobState::Failed)
 }
 

@@ -16,21 +16,20 @@ use std::sync::Arc;
 
 use futures::TryFutureExt;
 use hopgate_manager::{Body, Catalog, Edit, Object};
-use hopgate_sql::{
-    AccessChange, Definition, Name, Notice, ObjectKind, OptionChanges, Options, PartialName, Privilege,
-    ProjectionChange, Result, Settings, SqlError, SqlState,
-};
+use hopgate_pg_catalog::SCHEMAS;
+use hopgate_sql::{AccessChange, Definition, ObjectKind, OptionChanges, Privilege, ProjectionChange, Settings};
+use hopgate_types::{Name, Notice, Options, PartialName, Result, SqlError, SqlState};
 use tokio::task::JoinHandle;
 use uuid::Uuid;
 
 pub(crate) use roles::foundations;
 
-use self::turn::{Errand, Held};
 use crate::access::Access;
 use crate::deployment::Wish;
 use crate::objects::{Objects, Opened, kind_of, name_of};
 use crate::relations::Scope;
 use crate::{Engine, Watch, system_tables};
+use turn::{Errand, Held};
 
 /// One change, made while no other is.
 pub(crate) struct Change {
@@ -151,7 +150,7 @@ impl Change {
 
     async fn create_schema(&mut self, name: String, if_not_exists: bool) -> Result<()> {
         self.access().check_admin("create a schema")?;
-        let is_reserved = name == system_tables::SCHEMA || hopgate_pg_catalog::SCHEMAS.contains(&name.as_str());
+        let is_reserved = name == system_tables::SCHEMA || SCHEMAS.contains(&name.as_str());
         if is_reserved || self.objects.catalog.has_schema(&name) {
             return self
                 .skip_or(if_not_exists, SqlState::DuplicateSchema.error(format!("schema \"{name}\" already exists")));

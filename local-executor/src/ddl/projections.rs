@@ -2,11 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use hopgate_manager::{self as manager, Body, Object};
-use hopgate_projections::{Definition, Orders, Projection, ProjectionOptions, Retention, Storage};
-use hopgate_sql::time::Zone;
-use hopgate_sql::{Name, Notice, Options, Privilege, ProjectionChange, Result, SqlError, SqlState, parse_query};
+use hopgate_connectors::Storage;
+use hopgate_manager::{Body, Object};
+use hopgate_projections::{Definition, Orders, Projection, ProjectionOptions, Retention};
+use hopgate_sql::{Privilege, ProjectionChange, parse_query};
 use hopgate_tables::{Residence, Table};
+use hopgate_types::time::Zone;
+use hopgate_types::{Name, Notice, Options, Result, SqlError, SqlState};
 use uuid::Uuid;
 
 use super::{Change, change_options, location};
@@ -16,7 +18,7 @@ use crate::objects::{Opened, name_of, orders_of};
 /// Hints stop registering once a table has this many projections, so that literals cannot pile them up.
 const MOST_BY_HINT: usize = 64;
 
-fn checked_orders(record: &manager::Projection, definition: &Definition) -> Result<Orders> {
+fn checked_orders(record: &hopgate_manager::Projection, definition: &Definition) -> Result<Orders> {
     let orders = orders_of(record)?;
     if orders.options.retention.is_some() && definition.slice_width().is_none() {
         return Err(SqlState::InvalidObjectDefinition
@@ -52,7 +54,7 @@ impl Change {
         if let Storage::External(table) = &source {
             table.check_projectable()?;
         }
-        let record = manager::Projection {
+        let record = hopgate_manager::Projection {
             dialect: self.settings.dialect_of(&parse_query(&sql)?).name().into(),
             sql,
             default_schema: self.settings.schema().into(),
@@ -72,7 +74,7 @@ impl Change {
     async fn start_projection(
         &mut self,
         object: Object,
-        record: &manager::Projection,
+        record: &hopgate_manager::Projection,
         definition: Definition,
     ) -> Result<()> {
         let (orders, source) =
@@ -94,7 +96,7 @@ impl Change {
             orders,
             source,
             store,
-            self.engine.cluster.clone(),
+            self.engine.remote_runner(),
         )?;
         self.put(object, Opened::Projection(projection.clone())).await?;
         self.engine.start(&projection);
@@ -136,7 +138,7 @@ impl Change {
             (objects.opened(object), &object.body, &change)
             && error.state == SqlState::DataCorrupted
         {
-            let record = manager::Projection { location: location(name, Uuid::new_v4()), ..old.clone() };
+            let record = hopgate_manager::Projection { location: location(name, Uuid::new_v4()), ..old.clone() };
             let (definition, body) =
                 (objects.definition(&self.engine, object, &record)?, Body::Projection(record.clone()));
             let has_expired = match objects.storage(definition.table())? {

@@ -2,14 +2,16 @@
 
 use std::sync::Arc;
 
+use hopgate_exec::apart;
 use hopgate_manager::{Catalog, Edit, Role};
-use hopgate_sql::time::now;
-use hopgate_sql::{Name, Notice, Privilege, Result, RoleOption, Settings, SqlError, SqlState, apart, quote};
+use hopgate_sql::{Privilege, RoleOption, Settings};
+use hopgate_types::time::now;
+use hopgate_types::{Name, Notice, Result, SqlError, SqlState, quote};
 
 use super::Change;
+use crate::Verifier;
 use crate::access::{groups, requires_password};
 use crate::objects::{kind_of, name_of};
-use crate::password::Verifier;
 
 /// The edits that give a catalog what every one has, and `admin` this password.
 pub(crate) fn foundations(catalog: &Catalog, admin_password: Option<&str>) -> Result<Vec<Edit>> {

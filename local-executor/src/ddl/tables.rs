@@ -5,9 +5,10 @@ use std::sync::Arc;
 use hopgate_connectors::CONNECTOR;
 use hopgate_manager::{Body, Object};
 use hopgate_projections::Retention;
-use hopgate_sql::time::Zone;
-use hopgate_sql::{ColumnKind, Name, Result, SqlError, TableChange, TableDefinition};
+use hopgate_sql::{ColumnKind, TableChange, TableDefinition};
 use hopgate_tables::Table;
+use hopgate_types::time::Zone;
+use hopgate_types::{Name, Result, SqlError};
 use uuid::Uuid;
 
 use super::{Change, change_options, location};

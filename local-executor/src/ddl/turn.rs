@@ -7,8 +7,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::BoxFuture;
-use hopgate_sql::{Budget, Notice, Result, Settings, SqlError, SqlState};
+use hopgate_exec::Budget;
+use hopgate_sql::Settings;
 use hopgate_tables::{Table, TableLock};
+use hopgate_types::{Notice, Result, SqlError, SqlState};
 
 use super::Change;
 use super::conversion::Converted;

@@ -1,7 +1,8 @@
 //! CREATE VIEW.
 
 use hopgate_manager::{Body, Object, View};
-use hopgate_sql::{Dialect, Name, Notice, ObjectKind, Result, SqlState, analyze, parse_query, without_marks};
+use hopgate_sql::{ObjectKind, analyze, parse_query};
+use hopgate_types::{Dialect, Name, Notice, Result, SqlState, without_marks};
 use uuid::Uuid;
 
 use super::Change;

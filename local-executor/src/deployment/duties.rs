@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use hopgate_manager::{self as manager, Body, Question, Roster};
-use hopgate_sql::{Result, SqlError};
+use hopgate_manager::{Body, Question, Roster};
 use hopgate_streaming::Job;
 use hopgate_tables::Fence;
+use hopgate_types::{Result, SqlError};
 use serde_json::{Value, json};
 use uuid::Uuid;
 
@@ -20,7 +20,7 @@ pub(super) struct Duty {
     /// `None` once the lease is gone. The duty of a job then stays, since its task does.
     fence: Option<Arc<Fence>>,
     /// The record by which a job has been started or stopped, in this epoch.
-    heeded: Option<manager::Job>,
+    heeded: Option<hopgate_manager::Job>,
 }
 
 impl Engine {
@@ -126,7 +126,7 @@ impl Member {
         let mut news = self.news.subscribe();
         loop {
             let objects = engine.objects();
-            let is_heeded = |record: &manager::Job| {
+            let is_heeded = |record: &hopgate_manager::Job| {
                 self.duties.lock().get(&object).is_some_and(|it| it.heeded.as_ref() == Some(record))
             };
             let is_pending = objects.jobs().any(|(it, record, _)| it.id == object && !is_heeded(record));
@@ -143,7 +143,7 @@ impl Member {
 
     /// Starts and stops one job as its lease and its record say, until it is dropped.
     async fn tend(self: Arc<Self>, engine: Arc<Engine>, id: Uuid) {
-        let (mut news, mut running) = (self.news.subscribe(), None::<(i64, manager::Job, Arc<Job>)>);
+        let (mut news, mut running) = (self.news.subscribe(), None::<(i64, hopgate_manager::Job, Arc<Job>)>);
         let mut local = None;
         while !engine.stopping.is_cancelled() {
             news.mark_unchanged();

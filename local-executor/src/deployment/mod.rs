@@ -16,16 +16,17 @@ use std::time::{Duration, Instant};
 use async_trait::async_trait;
 use futures::StreamExt;
 use hopgate_manager::{Catalog, ClientError, Edit, Link, Question, Roster, Turn, Warehouse};
-use hopgate_sql::{Result, SqlError, SqlState};
 use hopgate_tables::Turns;
+use hopgate_types::{Result, SqlError, SqlState};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use uuid::Uuid;
 
+pub(crate) use pulse::Wish;
+
 use crate::Engine;
 use crate::objects::Objects;
 use duties::Duty;
-pub(crate) use pulse::Wish;
 
 /// `None` while it is being worked on, which ends when this is dropped.
 type Answer = (Option<Result<()>>, tokio_util::sync::DropGuard);

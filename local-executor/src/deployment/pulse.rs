@@ -7,8 +7,9 @@ use std::time::{Duration, Instant};
 
 use hopgate_manager::{Body, LEASE_TIME, Pulse, Question, Roster};
 use hopgate_projections::Tally;
-use hopgate_sql::{Result, SqlError, SqlState};
 use hopgate_streaming::{Health, JobState, Report};
+use hopgate_tables::Version;
+use hopgate_types::{Result, SqlError, SqlState};
 use serde_json::json;
 use uuid::Uuid;
 
@@ -191,7 +192,7 @@ impl Member {
     }
 
     /// Where a job needs the history of tables from, if that is known.
-    pub(crate) fn pins_of(&self, job: Uuid) -> Option<Vec<(String, hopgate_tables::Version)>> {
+    pub(crate) fn pins_of(&self, job: Uuid) -> Option<Vec<(String, Version)>> {
         let report = self.roster.borrow().leases.get(&job)?.report.clone()?;
         serde_json::from_value::<Report>(report).ok().map(|it| it.pins)
     }

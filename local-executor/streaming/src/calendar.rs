@@ -5,10 +5,11 @@ use std::sync::Arc;
 use datafusion::arrow::array::{ArrayRef, AsArray, Date32Array, RecordBatch};
 use datafusion::arrow::compute::not;
 use datafusion::arrow::datatypes::Date32Type;
-use hopgate_sql::time::{DAY, Zone};
-use hopgate_sql::{Result, SqlError, apart};
+use hopgate_exec::apart;
 use hopgate_tables::zipper::{DELETED, Day, DayRows, Load};
 use hopgate_tables::{Draft, Table};
+use hopgate_types::time::{DAY, Zone};
+use hopgate_types::{Result, SqlError};
 
 use crate::run::Checkpoint;
 

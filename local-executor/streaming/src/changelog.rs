@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::{RecordBatch, StringArray};
 use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
-use hopgate_sql::{BATCH_ROWS, Result, SqlError, SqlState};
+use hopgate_exec::BATCH_ROWS;
+use hopgate_types::{Result, SqlError, SqlState};
 use tokio::sync::mpsc::{Receiver, Sender, channel};
 
 use crate::changes::{Changes, batch_of};

@@ -7,8 +7,8 @@ use datafusion::arrow::compute::{filter_record_batch, prep_null_mask_filter, tak
 use datafusion::arrow::datatypes::{Field, Schema, TimeUnit};
 use datafusion::physical_expr::PhysicalExpr;
 use hopgate_connectors::Change;
-use hopgate_sql::time::{raw_values, tick};
-use hopgate_sql::{Result, SqlError};
+use hopgate_types::time::{raw_values, tick};
+use hopgate_types::{Result, SqlError};
 
 use crate::{START, Watermark};
 

@@ -4,12 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use datafusion::arrow::array::RecordBatch;
-use hopgate_sql::Result;
+use hopgate_types::{Result, SqlError};
 use rayon::prelude::*;
 
 use crate::changes::Changes;
-use crate::operators::stateless::Transform;
-use crate::operators::{Operator, Output, Step};
+use crate::operators::{Operator, Output, Step, Transform};
 use crate::state::{Measured, Router, State, Writes};
 use crate::{END, START, Watermark};
 
@@ -210,9 +209,8 @@ impl Pass<'_> {
                     .into_iter()
                     .enumerate()
                     .flat_map(|(side, flow)| flow.batches.into_iter().map(move |it| (side, it)));
-                let tasks = self.tasks[*number]
-                    .as_mut()
-                    .ok_or_else(|| hopgate_sql::SqlError::internal("an operator has no tasks"))?;
+                let tasks =
+                    self.tasks[*number].as_mut().ok_or_else(|| SqlError::internal("an operator has no tasks"))?;
                 let (batches, reached) = tasks.step(input.collect(), &step, self.room)?;
                 self.watermarks[*number] = (step.watermark, given.max(reached));
                 Flow { batches, before: given, after: given.max(reached) }

@@ -9,10 +9,9 @@ use std::time::{Duration, Instant};
 use futures::FutureExt;
 use futures::future::{BoxFuture, OptionFuture, Shared};
 use hopgate_connectors::Storage;
-
-use hopgate_sql::{Result, SqlError, SqlState, apart};
-use hopgate_tables::storage::Location;
-use hopgate_tables::{Fence, Pin, Version};
+use hopgate_exec::apart;
+use hopgate_tables::{Fence, Location, Pin, Version, make_private};
+use hopgate_types::{Result, SqlError, SqlState};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
@@ -104,9 +103,9 @@ impl Home {
     pub fn create(&self) -> Result<()> {
         match &self.remote {
             Some(remote) => remote.write_durably(Self::MARK, b""),
-            None => Location::Local(self.directory.clone())
-                .create_directory()
-                .and_then(|()| hopgate_tables::storage::make_private(&self.directory)),
+            None => {
+                Location::Local(self.directory.clone()).create_directory().and_then(|()| make_private(&self.directory))
+            }
         }
     }
 }

@@ -20,6 +20,8 @@ mod sink;
 mod source;
 mod state;
 
+use hopgate_types::time::MILLISECOND;
+
 pub use calendar::Calendar;
 pub use changelog::Changelog;
 pub use job::{Health, Home, Job, JobState, Report};
@@ -37,5 +39,5 @@ const END: Watermark = i64::MAX;
 type Map<K, V> = std::collections::HashMap<K, V, foldhash::fast::RandomState>;
 
 fn now_millis() -> i64 {
-    (hopgate_sql::time::now() / hopgate_sql::time::MILLISECOND) as i64
+    (hopgate_types::time::now() / MILLISECOND) as i64
 }

@@ -2,8 +2,10 @@
 
 use std::time::Duration;
 
-use hopgate_sql::time::parse_duration;
-use hopgate_sql::{BATCH_ROWS, Result, Settings, SqlState, parse_bool};
+use hopgate_exec::BATCH_ROWS;
+use hopgate_sql::Settings;
+use hopgate_types::time::parse_duration;
+use hopgate_types::{Result, SqlState, parse_bool};
 
 const REPEATS: &str = "table.exec.source.cdc-events-duplicate";
 

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 
-use hopgate_connectors::Storage;
-use hopgate_sql::{Budget, Result, STACK_BYTES, SqlError, SqlState};
+use hopgate_connectors::{LogPosition, Storage};
+use hopgate_exec::{Budget, STACK_BYTES};
+use hopgate_types::{Result, SqlError, SqlState};
 use parking_lot::Mutex;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use serde::{Deserialize, Serialize};
@@ -127,7 +128,7 @@ pub(crate) struct Checkpoint {
 
 impl Checkpoint {
     /// That of the first source that has one.
-    pub(crate) fn binlog(&self) -> Option<&hopgate_connectors::LogPosition> {
+    pub(crate) fn binlog(&self) -> Option<&LogPosition> {
         self.positions.values().find_map(|it| it.binlog.as_ref())
     }
 

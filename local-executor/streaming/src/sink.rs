@@ -16,9 +16,9 @@ use datafusion::arrow::error::ArrowError;
 use datafusion::arrow::ipc::reader::StreamReader;
 use datafusion::arrow::ipc::writer::StreamWriter;
 use hopgate_connectors::{Change, Sink, Storage, Takes};
-use hopgate_sql::{BATCH_ROWS, Result, SqlError, SqlState, apart, bytes_of};
-use hopgate_tables::storage::Location;
-use hopgate_tables::{Draft, Fence, Table, conform};
+use hopgate_exec::{BATCH_ROWS, apart, bytes_of};
+use hopgate_tables::{Draft, Fence, Location, Table, conform};
+use hopgate_types::{Result, SqlError, SqlState};
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use datafusion::arrow::array::{Array, ArrayRef, Int64Array};
-use hopgate_sql::time::{Nanos, raw_values, tick};
+use hopgate_types::time::{Nanos, raw_values, tick};
 
 use crate::DataFile;
 use crate::footer::Footer;

@@ -8,16 +8,16 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use datafusion::arrow::array::RecordBatch;
-use hopgate_sql::time::now;
-use hopgate_sql::{Result, SqlError, SqlState, unblocked};
+use hopgate_exec::unblocked;
+use hopgate_types::time::now;
+use hopgate_types::{Result, SqlError, SqlState};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use crate::sharing::{SEAL, TableLock, changed_meanwhile};
-use crate::storage::Location;
+use crate::sharing::{SEAL, changed_meanwhile};
 use crate::writer::{Staged, Writers};
 use crate::zipper::Days;
-use crate::{Commit, DataFile, Effect, Fence, Layout, Snapshot, Table, Version, log};
+use crate::{Commit, DataFile, Effect, Fence, Layout, Location, Snapshot, Table, TableLock, Version, log};
 
 /// How often a commit may find that another process was quicker.
 const MOST_TRIES: usize = 1000;

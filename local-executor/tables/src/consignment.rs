@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::logical_expr::Expr;
-use hopgate_sql::{Emit, Result, SqlError};
+use hopgate_exec::Emit;
+use hopgate_types::{Result, SqlError};
 use serde::{Deserialize, Serialize};
 
 use crate::scan::Wanted;
-use crate::storage::Location;
-use crate::{DataFile, FileCache, FileScan, Layout, Piece, Residence, Snapshot, Table};
+use crate::{DataFile, FileCache, FileScan, Layout, Location, Piece, Residence, Snapshot, Table};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Consignment {

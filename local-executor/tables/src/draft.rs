@@ -4,17 +4,17 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::{BooleanArray, RecordBatch};
 use datafusion::arrow::compute::{filter_record_batch, not};
-use hopgate_sql::time::{Nanos, now};
-use hopgate_sql::{Result, SqlError, SqlState, bytes_of, unblocked};
+use hopgate_exec::{bytes_of, unblocked};
+use hopgate_types::time::{Nanos, now};
+use hopgate_types::{Result, SqlError, SqlState};
 use roaring::RoaringTreemap;
 
 use crate::committer::Proposal;
 use crate::keys::Event;
-use crate::layout::conform;
-use crate::sharing::{STRAY_AGE, TableLock};
+use crate::sharing::STRAY_AGE;
 use crate::writer::{Staged, Writers};
 use crate::zipper::Days;
-use crate::{Commit, DataFile, Effect, Fence, Layout, Snapshot, Spans, Table, View};
+use crate::{Commit, DataFile, Effect, Fence, Layout, Snapshot, Spans, Table, TableLock, View, conform};
 
 /// Rows are held in memory until there are this many bytes of them.
 const BUFFER_BYTES: usize = 4 << 20;

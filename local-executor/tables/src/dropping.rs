@@ -2,11 +2,10 @@
 
 use std::sync::atomic::Ordering;
 
-use hopgate_sql::time::{Nanos, now};
-use hopgate_sql::{Result, SqlState};
+use hopgate_types::time::{Nanos, now};
+use hopgate_types::{Result, SqlState};
 
-use crate::Table;
-use crate::storage::Location;
+use crate::{Location, Table};
 
 /// The file that says that a directory's table is dropped.
 const DROPPED: &str = "_dropped";

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use hopgate_sql::time::{MILLISECOND, Nanos, TimeRanges};
+use hopgate_types::time::{MILLISECOND, Nanos, TimeRanges};
 use serde::{Deserialize, Serialize};
 
 /// One Parquet file of a table.

@@ -6,13 +6,13 @@ use datafusion::parquet::arrow::arrow_reader::statistics::StatisticsConverter;
 use datafusion::parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions};
 use datafusion::parquet::errors::ParquetError;
 use datafusion::parquet::file::metadata::{PageIndexPolicy, RowGroupMetaData};
-use hopgate_sql::Result;
-use hopgate_sql::time::{Nanos, raw_values, tick, ticks};
+use hopgate_types::Result;
+use hopgate_types::time::{Nanos, raw_values, tick, ticks};
 
 use crate::cache::Place;
-use crate::file::{Span, Spans};
+use crate::file::Span;
 use crate::log::unreadable;
-use crate::storage::Location;
+use crate::{Location, Spans};
 
 #[derive(Debug)]
 pub(crate) struct Footer {

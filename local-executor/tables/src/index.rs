@@ -11,7 +11,7 @@ use datafusion::common::ScalarValue;
 use datafusion::logical_expr::{BinaryExpr, EmitTo, Expr, Operator};
 use datafusion::physical_plan::aggregates::group_values::new_group_values;
 use datafusion::physical_plan::aggregates::order::GroupOrdering;
-use hopgate_sql::Result;
+use hopgate_types::Result;
 
 /// A condition that names the only values that a column may have.
 #[derive(Debug, Clone)]

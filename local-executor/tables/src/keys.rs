@@ -4,7 +4,7 @@ use std::sync::{Arc, LazyLock};
 
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::row::{RowConverter, SortField};
-use hopgate_sql::{Result, key_of};
+use hopgate_types::{Result, key_of};
 use roaring::RoaringTreemap;
 
 use crate::draft::Work;

@@ -9,11 +9,13 @@ use datafusion::arrow::datatypes::{
 };
 use datafusion::common::DFSchema;
 use datafusion::physical_expr::PhysicalExpr;
-use hopgate_sql::time::{Nanos, Zone, raw_values, tick, ticks};
-use hopgate_sql::{Clock, Result, SqlError, compile, convert_array, from_text, map_leaves, type_name};
+use hopgate_exec::compile;
+use hopgate_types::time::{Nanos, Zone, raw_values, tick, ticks};
+use hopgate_types::{Clock, Result, SqlError, convert_array, from_text, map_leaves, type_name};
 use serde_json::{Value, json};
 
-use crate::file::{Span, Spans};
+use crate::Spans;
+use crate::file::Span;
 use crate::zipper::Zipper;
 
 /// The columns of a table and the clocks whose ranges are recorded for each file.

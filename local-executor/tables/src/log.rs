@@ -7,15 +7,14 @@
 use std::sync::Arc;
 
 use datafusion::parquet::errors::ParquetError;
-use hopgate_sql::time::{MILLISECOND, Nanos};
-use hopgate_sql::{Result, SqlError, SqlState};
+use hopgate_types::time::{MILLISECOND, Nanos};
+use hopgate_types::{Result, SqlError, SqlState};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::soundness::{Checksum, MISMATCH, checksum};
-use crate::storage::Location;
+use crate::soundness::{Checksum, MISMATCH};
 use crate::zipper::Days;
-use crate::{Commit, DataFile, Effect, Layout, Partition, Spans, Version, deletions};
+use crate::{Commit, DataFile, Effect, Layout, Location, Partition, Spans, Version, checksum, deletions};
 
 /// The application under whose name a mark is committed.
 pub(crate) const MARK: &str = "hopgate";

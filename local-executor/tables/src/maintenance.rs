@@ -7,11 +7,11 @@ use std::time::Duration;
 
 use datafusion::arrow::array::BooleanArray;
 use datafusion::arrow::datatypes::TimeUnit;
-use hopgate_sql::time::{DAY, MILLISECOND, Nanos, TimeRanges, raw_values, tick, ticks};
-use hopgate_sql::{Result, SqlState, unblocked};
+use hopgate_exec::unblocked;
+use hopgate_types::Result;
+use hopgate_types::time::{DAY, MILLISECOND, Nanos, TimeRanges, raw_values, tick, ticks};
 
-use crate::storage::Location;
-use crate::{DataFile, Draft, Effect, Snapshot, Table, TableLock, Version, log, recovery};
+use crate::{DataFile, Draft, Effect, Location, Snapshot, Table, TableLock, Version, log, recovery};
 
 /// So many files of about one size are merged into one.
 const FAN_IN: usize = 8;
@@ -120,12 +120,7 @@ impl Table {
             if self.unsummarized.load(Ordering::Relaxed) > BYTES_PER_CHECKPOINT { 1 } else { COMMITS_PER_CHECKPOINT };
         if latest.0 >= checkpoint.unwrap_or_default().0 + commits {
             self.unsummarized.store(0, Ordering::Relaxed);
-            let mut delta = recovery::delta(&self.directory)?;
-            let written = async {
-                delta.load_version(latest.0).await?;
-                deltalake_core::checkpoints::create_checkpoint(&delta, None).await
-            };
-            written.await.map_err(|error| SqlState::IoError.error(format!("could not write a checkpoint: {error}")))?;
+            crate::kernel::write_checkpoint(&self.directory, latest).await?;
             checkpoint = Some(latest);
             let directory = log::directory(&self.directory);
             unblocked(move || {

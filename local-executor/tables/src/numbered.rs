@@ -8,7 +8,8 @@ use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableType};
 use datafusion::physical_plan::ExecutionPlan;
-use hopgate_sql::{BATCH_ROWS, ROW_NUMBER, blocking_scan, rows_per_batch, unblocked, wide_rows};
+use hopgate_exec::{BATCH_ROWS, blocking_scan, rows_per_batch, unblocked, wide_rows};
+use hopgate_types::ROW_NUMBER;
 
 use crate::{FileScan, View};
 

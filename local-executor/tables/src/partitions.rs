@@ -11,7 +11,8 @@ use datafusion::arrow::datatypes::{DataType, SchemaRef};
 use datafusion::common::DFSchema;
 use datafusion::logical_expr::Expr;
 use datafusion::logical_expr::expr_rewriter::unnormalize_col;
-use hopgate_sql::{Result, compile};
+use hopgate_exec::compile;
+use hopgate_types::Result;
 
 use crate::layout::converted;
 use crate::{DataFile, Layout, conform};

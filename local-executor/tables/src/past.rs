@@ -3,8 +3,8 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use hopgate_sql::time::Nanos;
-use hopgate_sql::{Result, SqlState};
+use hopgate_types::time::Nanos;
+use hopgate_types::{Result, SqlState};
 
 use crate::table::Retired;
 use crate::{DataFile, Snapshot, Table, Version, log};

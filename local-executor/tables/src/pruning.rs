@@ -14,10 +14,9 @@ use datafusion::logical_expr::{Expr, ident};
 use datafusion::physical_expr::PhysicalExpr;
 use datafusion::physical_optimizer::pruning::{PruningPredicate, PruningPredicateBuilder};
 use datafusion::physical_plan::metrics::ExecutionPlanMetricsSet;
-use hopgate_sql::compile;
+use hopgate_exec::compile;
 
 use crate::footer::Footer;
-
 use crate::scan::Wanted;
 
 /// As much of the conditions as can be said of the columns as they are stored.

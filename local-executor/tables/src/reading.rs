@@ -18,18 +18,19 @@ use datafusion::datasource::physical_plan::parquet::{ParquetAccessPlan, RowGroup
 use datafusion::logical_expr::Expr;
 use datafusion::parquet::arrow::ProjectionMask;
 use datafusion::parquet::arrow::arrow_reader::{ParquetRecordBatchReaderBuilder, RowSelection};
-use hopgate_sql::time::Nanos;
-use hopgate_sql::{Result, SqlError, bytes_of, rows_per_batch};
+use hopgate_exec::{bytes_of, rows_per_batch};
+use hopgate_types::time::Nanos;
+use hopgate_types::{Result, SqlError};
 use parking_lot::Mutex;
 
 use crate::cache::Cached;
 use crate::footer::Footer;
 use crate::index::{Index, Lookup};
-use crate::layout::{conform, converted};
+use crate::layout::converted;
 use crate::log::{corrupt, unreadable};
 use crate::pruning::Pruning;
 use crate::scan::Wanted;
-use crate::{DataFile, FileScan, Residence, Table};
+use crate::{DataFile, FileScan, Residence, Table, conform};
 
 /// Batches that are read as they are asked for, which may block.
 pub type Batches = Box<dyn Iterator<Item = Result<RecordBatch>> + Send>;

@@ -2,30 +2,18 @@
 
 use std::io::{Read, Seek, SeekFrom};
 
-use deltalake_core::logstore::default_logstore;
-use deltalake_core::{DeltaTable, DeltaTableError};
-use hopgate_sql::{Result, SqlError, SqlState, ambiguous_field};
-use object_store::prefix::PrefixStore;
+use hopgate_types::{Result, SqlError, SqlState, ambiguous_field};
 
 use crate::log::{self, corrupt};
-use crate::soundness::{MISMATCH, checksum};
-use crate::storage::Location;
-use crate::{Commit, Effect, Layout, Snapshot, Version};
-
-/// The table as the Delta library knows it, not yet loaded.
-pub(crate) fn delta(table: &Location) -> Result<DeltaTable> {
-    let (store, url) = table.as_store()?;
-    let prefix = object_store::path::Path::from_url_path(url.path()).map_err(SqlError::internal)?;
-    let within = std::sync::Arc::new(PrefixStore::new(store.clone(), prefix));
-    Ok(DeltaTable::new(default_logstore(within, store, &url, &Default::default())))
-}
+use crate::soundness::MISMATCH;
+use crate::{Commit, Effect, Layout, Location, Snapshot, Version, checksum};
 
 pub(crate) async fn recover(table: &Location) -> Result<Snapshot> {
     discard_torn_checkpoints(table)?;
     let unchecked = check_log(table)?;
     // The last entry may have been linked but not synced. What is shown from now on must stay.
     log::directory(table).sync()?;
-    load(table, log::MARK).await.map_err(|error| match unchecked {
+    crate::kernel::load(table, log::MARK).await.map_err(|error| match unchecked {
         Some(checkpoint) if error.state == SqlState::DataCorrupted => {
             corrupt(&checkpoint, format_args!("it has no checksum yet, and may be damaged: {}", error.message))
         }
@@ -33,7 +21,7 @@ pub(crate) async fn recover(table: &Location) -> Result<Snapshot> {
     })
 }
 
-/// Format 1 could describe fields that differ only by case, which the Delta library refuses. So it wrote no checkpoint
+/// Format 1 could describe fields that differ only by case, which the Delta kernel refuses. So it wrote no checkpoint
 /// either. This gives such a log a description that can be read, and tells whether it has.
 pub(crate) fn describe_again(table: &Location, id: &str, layout: &Layout) -> Result<bool> {
     if layout.schema().fields().iter().all(|field| ambiguous_field(field.data_type()).is_none()) {
@@ -44,47 +32,10 @@ pub(crate) fn describe_again(table: &Location, id: &str, layout: &Layout) -> Res
         (version, days) = (version.next(), entry.description.map_or(days, |(_, days)| days));
     }
     let is_whole = log::directory(table).entries()?.iter().all(|(name, _)| log::version_of(name) < Some(version));
-    let commit = Commit { at: hopgate_sql::time::now(), effect: Effect::Rearrange, added: Vec::new() };
+    let commit = Commit { at: hopgate_types::time::now(), effect: Effect::Rearrange, added: Vec::new() };
     let entry =
         log::Entry { commit: &commit, removed: &[], mark: None, once: None, columns: Some((id, layout, &days)) };
     Ok(is_whole && log::claim(table, version, &entry.text()).map(|_| true)?)
-}
-
-/// Its mark is that of this writer.
-pub(crate) async fn load(table: &Location, writer: &str) -> Result<Snapshot> {
-    // Entries that it has listed may be trimmed before it reads them. The checkpoint that replaces them is there by then.
-    for _ in 0..3 {
-        match load_once(table, writer).await {
-            Err(error) if error.state == SqlState::DataCorrupted => {}
-            outcome => return outcome,
-        }
-    }
-    load_once(table, writer).await
-}
-
-async fn load_once(table: &Location, writer: &str) -> Result<Snapshot> {
-    let failed = |error| match error {
-        DeltaTableError::ObjectStore { source } => SqlState::IoError.error(format!("could not read {table}: {source}")),
-        error => corrupt(table, error),
-    };
-    let mut delta = delta(table)?;
-    delta.load().await.map_err(failed)?;
-    let state = delta.snapshot().map_err(failed)?;
-    let files = state.log_data().into_iter().map(|file| {
-        let vector = file.deletion_vector_descriptor().map(|it| it.path_or_inline_dv);
-        let own = log::data_file(&file.path(), file.size().unsigned_abs(), file.stats().as_deref(), vector.as_deref());
-        own.map(|own| (file.modification_time(), own)).ok_or_else(|| corrupt(table, log::FOREIGN_VECTOR))
-    });
-    let mut files = files.collect::<Result<Vec<_>>>()?;
-    files.sort_by_key(|(written, _)| *written);
-    let days = state.metadata().configuration().get(log::DAYS).map(|text| serde_json::from_str(text));
-    Ok(Snapshot {
-        days: days.transpose().map_err(|error| corrupt(table, error))?.unwrap_or_default(),
-        version: Version(state.version()),
-        columns: state.schema().num_fields(),
-        files: files.into_iter().map(|(_, file)| file).collect(),
-        mark: state.transaction_version(delta.log_store().as_ref(), writer).await.map_err(failed)?,
-    })
 }
 
 /// The file with the checksum of a checkpoint, which is written once that is synced.
@@ -92,7 +43,7 @@ pub(crate) fn checksum_of(checkpoint: &str) -> String {
     format!("{checkpoint}.hopgate")
 }
 
-/// The Delta library would read what is damaged as far as it makes sense, and its errors name no file.
+/// The Delta kernel would read what is damaged as far as it makes sense, and its errors name no file.
 /// Gives the last checkpoint, if its writer was stopped before it had a checksum.
 fn check_log(table: &Location) -> Result<Option<Location>> {
     let directory = log::directory(table);

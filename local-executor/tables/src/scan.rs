@@ -22,15 +22,13 @@ use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableType, cas
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::union::UnionExec;
-use hopgate_sql::time::{TimeRanges, Zone, select_times};
-use hopgate_sql::{
-    BATCH_ROWS, Convert, Result, SqlError, blocking_scan, compile, rows_per_batch, unblocked, wide_rows,
-};
+use hopgate_exec::{BATCH_ROWS, blocking_scan, compile, rows_per_batch, select_times, unblocked, wide_rows};
+use hopgate_types::time::{TimeRanges, Zone};
+use hopgate_types::{Convert, Result, SqlError};
 
 use crate::layout::stored_schema;
 use crate::pruning::on_stored;
-use crate::storage::Location;
-use crate::{DataFile, Piece, Reading, Table};
+use crate::{DataFile, Location, Piece, Reading, Table};
 
 /// Some files of a table, as a table that DataFusion can scan.
 #[derive(Debug, Clone)]

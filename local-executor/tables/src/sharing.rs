@@ -10,12 +10,13 @@ use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use hopgate_sql::{Result, SqlError, SqlState, apart, unblocked};
+use hopgate_exec::{apart, unblocked};
+use hopgate_types::{Result, SqlError, SqlState};
 use parking_lot::Mutex;
 use tokio::sync::OwnedMutexGuard;
 
 use crate::committer::Proposal;
-use crate::{Effect, Snapshot, Table, Version, log, recovery};
+use crate::{Effect, Snapshot, Table, Version, log};
 
 /// A file that no commit names may be part of another process's transaction for half of this.
 pub(crate) const STRAY_AGE: Duration = Duration::from_secs(48 * 3600);
@@ -151,11 +152,11 @@ impl Table {
     }
 
     fn reload(&self, sharing: &Sharing) -> Result<()> {
-        let snapshot = apart(recovery::load(&self.directory, log::MARK))?;
+        let snapshot = apart(crate::kernel::load(&self.directory, log::MARK))?;
         log::directory(&self.directory).sync()?;
         let writers: Vec<_> = sharing.numbers.lock().keys().cloned().collect();
         for writer in writers {
-            apart(recovery::load(&self.directory, &writer))?
+            apart(crate::kernel::load(&self.directory, &writer))?
                 .mark
                 .into_iter()
                 .for_each(|it| self.note_number(&writer, it));
@@ -179,7 +180,7 @@ impl Table {
     /// Reads a writer's last number from the log. If the table is shared, each commit then knows it.
     pub(crate) async fn number_of(&self, writer: &str) -> Result<Option<i64>> {
         self.sharing.get().into_iter().for_each(|it| _ = it.numbers.lock().entry(writer.into()).or_default());
-        let number = recovery::load(&self.directory, writer).await?.mark;
+        let number = crate::kernel::load(&self.directory, writer).await?.mark;
         Ok(number.inspect(|number| self.note_number(writer, *number)))
     }
 

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
-use hopgate_sql::Result;
-use hopgate_sql::time::Nanos;
+use hopgate_types::Result;
+use hopgate_types::time::Nanos;
 use serde::{Deserialize, Serialize};
 
 use crate::zipper::Days;

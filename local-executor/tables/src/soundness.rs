@@ -8,13 +8,12 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use hopgate_sql::{Result, SqlError, SqlState};
+use hopgate_types::{Result, SqlError, SqlState};
 use parking_lot::Mutex;
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
 use crate::log::corrupt;
-use crate::storage::Location;
-use crate::{DataFile, Table};
+use crate::{DataFile, Location, Table};
 
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Checksum {

@@ -4,16 +4,18 @@ use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, OnceLock, Weak};
 
-use hopgate_sql::time::{Nanos, now};
-use hopgate_sql::{Result, SqlError, SqlState, unblocked};
+use hopgate_exec::unblocked;
+use hopgate_types::time::{Nanos, now};
+use hopgate_types::{Result, SqlError, SqlState};
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::watch;
 
 use crate::committer::{Committer, Proposal};
-use crate::sharing::{STRAY_AGE, Sharing, TableLock};
+use crate::sharing::{STRAY_AGE, Sharing};
 use crate::snapshot::Pins;
-use crate::storage::Location;
-use crate::{Commit, DataFile, Draft, Effect, FileCache, Layout, Snapshot, Version, View, log, recovery};
+use crate::{
+    Commit, DataFile, Draft, Effect, FileCache, Layout, Location, Snapshot, TableLock, Version, View, log, recovery,
+};
 
 /// How many commits are remembered. Older ones are read from the log.
 const RECENT_COMMITS: usize = 4096;

@@ -12,16 +12,14 @@ use datafusion::parquet::basic::{Compression, Encoding, Type};
 use datafusion::parquet::errors::ParquetError;
 use datafusion::parquet::file::properties::{EnabledStatistics, WriterProperties};
 use datafusion::parquet::schema::types::ColumnPath;
-use hopgate_sql::{Result, SqlError, SqlState, bytes_of, rows_per_batch};
+use hopgate_exec::{bytes_of, rows_per_batch};
+use hopgate_types::{Result, SqlError, SqlState};
 use parking_lot::Mutex;
 
-use crate::cache::FileCache;
 use crate::footer::Footer;
-use crate::layout::conform;
 use crate::log::{corrupt, unreadable};
 use crate::soundness::Checksum;
-use crate::storage::{Location, Output};
-use crate::{Batches, DataFile, Layout, Partition, Residence, Spans, Table};
+use crate::{Batches, DataFile, FileCache, Layout, Location, Output, Partition, Residence, Spans, Table, conform};
 
 /// The rows of a file stay in memory after it is written, if they are no more than this.
 const RETAINED_BYTES: usize = 4 << 20;

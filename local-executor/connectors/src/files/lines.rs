@@ -7,10 +7,11 @@ use bytes::{Buf, Bytes};
 use datafusion::arrow::array::RecordBatch;
 use encoding_rs::Encoding;
 use encoding_rs_io::DecodeReaderBytesBuilder;
-use hopgate_sql::{BATCH_ROWS, Result, SqlError, SqlState};
+use hopgate_exec::BATCH_ROWS;
+use hopgate_types::{Result, SqlError, SqlState};
 use memchr::{memchr, memchr_iter, memchr2, memrchr2};
 
-use super::Blob;
+use super::listing::Blob;
 use crate::formats::{Decoder, Format};
 use crate::options::{Given, invalid};
 

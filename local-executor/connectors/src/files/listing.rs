@@ -10,9 +10,10 @@ use std::sync::Arc;
 use bytes::Bytes;
 use datafusion::arrow::datatypes::Fields;
 use futures::{StreamExt, TryStreamExt};
-use hopgate_sql::time::{MILLISECOND, Nanos, SECOND};
-use hopgate_sql::{Result, SqlError, SqlState, apart};
-use hopgate_tables::storage::{Location, Object};
+use hopgate_exec::apart;
+use hopgate_tables::{Location, Object};
+use hopgate_types::time::{MILLISECOND, Nanos, SECOND};
+use hopgate_types::{Result, SqlError, SqlState};
 use object_store::{GetOptions, ObjectMeta, ObjectStoreExt};
 
 use crate::options::invalid;

@@ -2,7 +2,7 @@
 
 mod lines;
 mod listing;
-pub(crate) mod parquet;
+mod parquet;
 mod partitions;
 mod sink;
 
@@ -14,10 +14,12 @@ use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::{DataType, FieldRef, Fields, Schema, SchemaRef, TimeUnit};
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::Expr;
-use hopgate_sql::time::ticks;
-use hopgate_sql::{Result, SqlError};
-use hopgate_tables::storage::Location;
+use hopgate_tables::Location;
+use hopgate_types::time::ticks;
+use hopgate_types::{Result, SqlError};
 use parking_lot::Mutex;
+
+pub(crate) use parquet::{read_group, unreadable, with_int96};
 
 use crate::columns::{Columns, Origin, extended, find, missing};
 use crate::extent::{Reader, failing, lazily};
@@ -28,8 +30,7 @@ use crate::{Chunk, Chunks, Part, Pieces, Sink, Takes};
 use lines::{Blocks, Framing};
 use listing::Blob;
 use parquet::Parquet;
-use sink::Compression;
-use sink::FileSink;
+use sink::{Compression, FileSink};
 
 struct Files {
     place: Location,

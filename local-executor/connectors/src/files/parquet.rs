@@ -12,10 +12,11 @@ use datafusion::parquet::arrow::arrow_reader::{
 };
 use datafusion::parquet::basic::Type;
 use datafusion::parquet::errors::ParquetError;
-use hopgate_sql::{BATCH_ROWS, Result, SqlError, SqlState, map_leaves};
-use hopgate_tables::storage::Input;
+use hopgate_exec::BATCH_ROWS;
+use hopgate_tables::Input;
+use hopgate_types::{Result, SqlError, SqlState, map_leaves};
 
-use super::Blob;
+use super::listing::Blob;
 use crate::columns::{batch, find, holds};
 
 pub(crate) fn unreadable(error: impl Into<Box<dyn std::error::Error>>) -> SqlError {

@@ -7,8 +7,9 @@ use datafusion::arrow::datatypes::{FieldRef, Fields, Schema, SchemaRef};
 use datafusion::common::{DFSchema, ScalarValue};
 use datafusion::logical_expr::Expr;
 use datafusion::physical_expr::PhysicalExpr;
-use hopgate_sql::time::Zone;
-use hopgate_sql::{Result, SqlState, compile, from_text};
+use hopgate_exec::compile;
+use hopgate_types::time::Zone;
+use hopgate_types::{Result, SqlState, from_text};
 use percent_encoding::percent_decode_str;
 
 use crate::columns::{Origin, batch, conform_batch};

@@ -11,12 +11,12 @@ use datafusion::parquet::arrow::ArrowWriter;
 use datafusion::parquet::basic::Compression as Codec;
 use datafusion::parquet::file::properties::WriterProperties;
 use flate2::write::GzEncoder;
-use hopgate_sql::{Result, SqlError, SqlState};
-use hopgate_tables::storage::{Location, Output};
+use hopgate_tables::{Location, Output};
+use hopgate_types::{Result, SqlError, SqlState};
 
 use super::{Files, partitions};
 use crate::columns::{Origin, conform_batch};
-use crate::formats::encoder::texts;
+use crate::formats::texts;
 use crate::{Change, Sink};
 
 const FULL_BYTES: u64 = 128 << 20;

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use datafusion::arrow::datatypes::{DataType, Decimal256Type, DecimalType, Fields, TimeUnit, i256};
-use hopgate_sql::time::{DAY, MILLISECOND, Nanos, write_timestamp};
+use hopgate_types::time::{DAY, MILLISECOND, Nanos, write_timestamp};
 use serde::Deserialize;
 use serde_json::Value;
 

@@ -7,8 +7,8 @@ use base64::engine::general_purpose::STANDARD;
 use datafusion::arrow::array::{Array, ArrayRef, AsArray, RecordBatch, StringArray};
 use datafusion::arrow::buffer::{NullBuffer, OffsetBuffer};
 use datafusion::arrow::datatypes::{DataType, Fields};
-use hopgate_sql::time::Zone;
-use hopgate_sql::{Result, SqlError, SqlState, convert_array};
+use hopgate_types::time::Zone;
+use hopgate_types::{Result, SqlError, SqlState, convert_array};
 
 use super::Format;
 use super::csv::{Csv, has_elements, is_enclosed};

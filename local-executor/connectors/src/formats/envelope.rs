@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use datafusion::arrow::array::RecordBatch;
-use hopgate_sql::{Result, SqlError, SqlState};
+use hopgate_types::{Result, SqlError, SqlState};
 use regex::Regex;
 use serde::Deserialize;
 use serde_json::value::RawValue;

@@ -11,7 +11,7 @@ use super::{Format, json};
 use crate::columns::find;
 
 /// Whether a column takes what `push` gives it.
-pub(super) fn fits(field: &FieldRef, push: impl FnOnce(&mut Builder) -> hopgate_sql::Result<()>) -> bool {
+pub(super) fn fits(field: &FieldRef, push: impl FnOnce(&mut Builder) -> hopgate_types::Result<()>) -> bool {
     let mut column = Builder::new(field, 1);
     push(&mut column).and_then(|()| column.finish()).is_ok()
 }

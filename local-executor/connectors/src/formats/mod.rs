@@ -1,8 +1,8 @@
 //! The formats that have a record for each row: CSV and JSON.
 
-pub(crate) mod csv;
+mod csv;
 mod debezium;
-pub(crate) mod encoder;
+mod encoder;
 mod envelope;
 mod json;
 mod mending;
@@ -14,8 +14,11 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::{DataType, Fields};
-use hopgate_sql::time::{DayOrder, MILLISECOND, Nanos, SECOND};
-use hopgate_sql::{Result, SqlError, SqlState};
+use hopgate_types::time::{DayOrder, MILLISECOND, Nanos, SECOND};
+use hopgate_types::{Result, SqlError, SqlState, type_name};
+
+pub(crate) use csv::{OTHER_DELIMITERS, likelier_separator};
+pub(crate) use encoder::texts;
 
 use crate::columns::{batch, holds};
 use crate::options::Given;
@@ -93,10 +96,8 @@ impl Format {
 
     /// Whatever decides which rows the same records give.
     pub(crate) fn reading(&self) -> String {
-        let types = self
-            .declared
-            .iter()
-            .map(|it| format!("{} {} {}", it.name(), hopgate_sql::type_name(it.data_type()), it.is_nullable()));
+        let types =
+            self.declared.iter().map(|it| format!("{} {} {}", it.name(), type_name(it.data_type()), it.is_nullable()));
         let order =
             DayOrder::NAMES.iter().position(|(_, order)| Some(*order) == self.day_order).map_or(0, |index| index + 1);
         let mut parts = vec![format!(

@@ -5,8 +5,8 @@
 
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::DataType;
-use hopgate_sql::BATCH_ROWS;
-use hopgate_sql::time::{SECOND, parse_timestamp, tick};
+use hopgate_exec::BATCH_ROWS;
+use hopgate_types::time::{SECOND, parse_timestamp, tick};
 
 use super::csv::Csv;
 use super::values::{Builder, Values};

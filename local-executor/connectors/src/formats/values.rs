@@ -10,8 +10,10 @@ use datafusion::arrow::array::{
 use datafusion::arrow::buffer::OffsetBuffer;
 use datafusion::arrow::compute::cast;
 use datafusion::arrow::datatypes::{DataType, FieldRef};
-use hopgate_sql::time::{DAY, FOUR_DIGIT_YEARS, MILLISECOND, Nanos, Zone, parse_any_timestamp, parse_timestamp, ticks};
-use hopgate_sql::{Result, SqlError, SqlState, convert_array, from_text, type_name};
+use hopgate_types::time::{
+    DAY, FOUR_DIGIT_YEARS, MILLISECOND, Nanos, Zone, parse_any_timestamp, parse_timestamp, ticks,
+};
+use hopgate_types::{Result, SqlError, SqlState, convert_array, from_text, type_name};
 
 use super::Format;
 use super::csv::{Csv, has_elements, is_enclosed};
@@ -226,12 +228,12 @@ fn time(field: &FieldRef, text: &str, format: &Format) -> Result<(Nanos, Option<
             .map_err(|it| it.with_hint(hint))?
             .ok_or_else(|| invalid(field, text));
     };
-    if *field.data_type() == DataType::Date32 && matches!(format.envelope, Some(super::Envelope::Debezium)) {
+    if *field.data_type() == DataType::Date32 && matches!(format.envelope, Some(super::envelope::Envelope::Debezium)) {
         let time = Some(Nanos::from(number) * DAY).filter(|time| FOUR_DIGIT_YEARS.contains(time));
         return time.map(|time| (time, None)).ok_or_else(|| invalid(field, text));
     }
     // Debezium has each column in the unit of its precision, so a table may have two.
-    if matches!(format.envelope, Some(super::Envelope::Debezium))
+    if matches!(format.envelope, Some(super::envelope::Envelope::Debezium))
         && format.epoch_unit == Some(1000)
         && (1_000_000_000..30_000_000_000_000).contains(&number.unsigned_abs())
     {

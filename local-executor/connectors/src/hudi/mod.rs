@@ -5,17 +5,18 @@ mod sink;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use ::hudi::config::table::TableTypeValue;
-use ::hudi::config::util::empty_options;
-use ::hudi::error::CoreError;
-use ::hudi::file_group::file_slice::FileSlice;
-use ::hudi::file_group::reader::FileGroupReader;
-use ::hudi::table::{ReadOptions, Table};
 use datafusion::arrow::datatypes::{Schema, SchemaRef};
 use datafusion::logical_expr::Expr;
 use futures::StreamExt;
-use hopgate_sql::{Result, SqlError, SqlState, TableDefinition, apart};
-use hopgate_tables::storage::Location;
+use hopgate_exec::apart;
+use hopgate_tables::Location;
+use hopgate_types::{ResolvedTable, Result, SqlError, SqlState};
+use hudi::config::table::TableTypeValue;
+use hudi::config::util::empty_options;
+use hudi::error::CoreError;
+use hudi::file_group::file_slice::FileSlice;
+use hudi::file_group::reader::FileGroupReader;
+use hudi::table::{ReadOptions, Table};
 
 use crate::columns::{Columns, find, missing};
 use crate::extent::{Reader, lazily};
@@ -45,10 +46,13 @@ struct Instant {
 pub(crate) fn connect(
     given: &Given<'_>,
     columns: &Columns,
-    definition: &TableDefinition,
+    definition: &ResolvedTable,
 ) -> Result<(Arc<dyn Connector>, Traits)> {
     columns.check(true, &[])?;
-    let (place, columns) = (given.location()?, definition.stored_schema()?);
+    let (place, columns) = (
+        given.location()?,
+        Arc::new(Schema::new(definition.columns.iter().map(|column| column.field()).collect::<Vec<_>>())),
+    );
     let deltas = given.number::<std::num::NonZeroU32>("compaction.delta_commits")?.map_or(20, u32::from);
     let mut options =
         vec![("hoodie.compact.inline", "true".into()), ("hoodie.compact.inline.max.delta.commits", deltas.to_string())];

@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::{AsArray, BooleanArray, RecordBatch};
 use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef, TimeUnit};
-use hopgate_sql::{Result, SqlError, SqlState, apart, bytes_of, map_leaves};
-use hopgate_tables::storage::Location;
+use hopgate_exec::{apart, bytes_of};
+use hopgate_tables::Location;
+use hopgate_types::{Result, SqlError, SqlState, map_leaves};
 use parking_lot::Mutex;
 
 use super::{Hudi, failed, schema_of};

@@ -8,15 +8,16 @@ use std::sync::Arc;
 use datafusion::arrow::array::{Array, ArrayRef, RecordBatch, StringArray, StringBuilder};
 use datafusion::arrow::datatypes::{DataType, SchemaRef};
 use datafusion::logical_expr::Expr;
-use hopgate_sql::{BATCH_ROWS, Result, SqlError, type_name};
+use hopgate_exec::BATCH_ROWS;
 use hopgate_tables::Batches;
+use hopgate_types::{Result, SqlError, type_name};
 use parking_lot::Mutex;
 use tokio::sync::mpsc::{Sender, channel};
 
 use crate::columns::{Columns, Origin, batch, conform_batch};
 use crate::extent::{Reader, lazily};
 use crate::external::{Connector, Traits};
-use crate::formats::encoder::texts;
+use crate::formats::texts;
 use crate::options::Given;
 use crate::{Chunk, Part, Pieces};
 use connection::{Connection, Server};

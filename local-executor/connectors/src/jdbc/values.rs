@@ -1,8 +1,8 @@
 //! MySQL's values as text, from the binary protocol. Its own text has six digits of a FLOAT, and a BIT as bytes.
 
 use datafusion::arrow::datatypes::{DataType, TimeUnit};
-use hopgate_sql::time::{Zone, parse_timestamp, write_timestamp};
-use hopgate_sql::{Result, SqlState};
+use hopgate_types::time::{Zone, parse_timestamp, write_timestamp};
+use hopgate_types::{Result, SqlState};
 use mysql_async::consts::ColumnType;
 use mysql_async::{Column, Value};
 

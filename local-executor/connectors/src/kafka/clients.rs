@@ -4,7 +4,8 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use hopgate_sql::{Result, SqlError, SqlState, apart};
+use hopgate_exec::apart;
+use hopgate_types::{Result, SqlError, SqlState};
 use parking_lot::Mutex;
 use rdkafka::admin::{AdminClient, AdminOptions, ResourceSpecifier};
 use rdkafka::config::RDKafkaLogLevel;

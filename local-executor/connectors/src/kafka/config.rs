@@ -1,6 +1,6 @@
 //! A table's `properties.*`, which are the Java client's, as librdkafka's.
 
-use hopgate_sql::{Result, SqlError, shown_option};
+use hopgate_types::{Result, SqlError, shown_option};
 use rdkafka::ClientConfig;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::error::KafkaError;

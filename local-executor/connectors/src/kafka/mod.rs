@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use datafusion::arrow::datatypes::{Fields, SchemaRef};
 use datafusion::logical_expr::Expr;
-use hopgate_sql::{Result, SqlError, SqlState};
+use hopgate_types::{Result, SqlError, SqlState};
 use rdkafka::Offset;
 use rdkafka::consumer::Consumer;
 use regex::Regex;

@@ -7,7 +7,8 @@ use datafusion::arrow::array::{
     ArrayRef, BinaryBuilder, Int32Array, Int64Array, MapBuilder, StringArray, StringBuilder, TimestampMillisecondArray,
 };
 use datafusion::arrow::datatypes::{DataType, FieldRef};
-use hopgate_sql::{BATCH_ROWS, Result, SqlError, SqlState};
+use hopgate_exec::BATCH_ROWS;
+use hopgate_types::{Result, SqlError, SqlState};
 use rdkafka::consumer::Consumer;
 use rdkafka::error::KafkaError;
 use rdkafka::message::{Headers, OwnedMessage};

@@ -15,8 +15,8 @@ use std::sync::Arc;
 
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::logical_expr::Expr;
-use hopgate_sql::time::Zone;
-use hopgate_sql::{Result, SqlError, type_name};
+use hopgate_types::time::Zone;
+use hopgate_types::{Result, SqlError, type_name};
 
 pub use feed::{Changed, LogFeed, LogPosition};
 

@@ -9,7 +9,7 @@
 use std::collections::HashMap;
 
 use futures::{FutureExt, StreamExt};
-use hopgate_sql::{Result, SqlState};
+use hopgate_types::{Result, SqlState};
 use mysql_async::Value;
 use mysql_async::binlog::events::EventData;
 use mysql_async::binlog::row::BinlogRow;

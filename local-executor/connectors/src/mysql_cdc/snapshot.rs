@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use hopgate_sql::{Result, SqlState};
+use hopgate_types::{Result, SqlState};
 use mysql_async::prelude::Queryable;
 use mysql_async::{Conn, Row};
 

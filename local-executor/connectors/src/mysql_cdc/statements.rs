@@ -36,7 +36,7 @@ pub(super) struct Ours<'a> {
 }
 
 impl<'a> Ours<'a> {
-    pub(super) async fn at(server: &'a Server, connection: &mut Conn) -> hopgate_sql::Result<Self> {
+    pub(super) async fn at(server: &'a Server, connection: &mut Conn) -> hopgate_types::Result<Self> {
         Ok(Self {
             server,
             folds_case: server.folds_case(connection).await?,

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use datafusion::arrow::array::{ArrayRef, BinaryBuilder, StringBuilder};
 use datafusion::arrow::datatypes::{DataType, Field, FieldRef, TimeUnit};
 use encoding_rs::Encoding;
-use hopgate_sql::time::{Nanos, SECOND, Zone, parse_timestamp, write_timestamp};
-use hopgate_sql::{Result, SqlState, type_name};
+use hopgate_types::time::{Nanos, SECOND, Zone, parse_timestamp, write_timestamp};
+use hopgate_types::{Result, SqlState, type_name};
 use mysql_async::Value;
 use serde::{Deserialize, Serialize};
 

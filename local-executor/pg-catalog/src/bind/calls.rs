@@ -3,7 +3,7 @@
 use datafusion::sql::sqlparser::ast::{
     self, DuplicateTreatment, FunctionArg, FunctionArgExpr, FunctionArgumentClause, FunctionArguments, WindowType,
 };
-use hopgate_sql::{Result, SqlError, SqlState};
+use hopgate_types::{RESERVED, Result, SqlError, SqlState};
 
 use super::casts::UNKNOWN;
 use super::select::{Aggregate, Order};
@@ -149,9 +149,7 @@ impl<'a> Binder<'a> {
                     Ok((0..count).map(|index| (first + index * i128::from(step)) as i64).collect())
                 })
             }
-            ("pg_get_keywords", 0, _) => {
-                Expr::constant(Scalar::Text.array(), hopgate_sql::RESERVED.split(' ').collect())
-            }
+            ("pg_get_keywords", 0, _) => Expr::constant(Scalar::Text.array(), RESERVED.split(' ').collect()),
             _ => return Ok(None),
         }))
     }

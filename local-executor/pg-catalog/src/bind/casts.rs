@@ -1,7 +1,7 @@
 //! Casts: those that a query writes, and those that bring two values to one type.
 
 use datafusion::sql::sqlparser::ast;
-use hopgate_sql::{Result, SqlError, SqlState};
+use hopgate_types::{Result, SqlError, SqlState};
 
 use super::{Binder, Expr, Form};
 use crate::run::Run;

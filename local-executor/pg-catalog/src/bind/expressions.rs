@@ -1,7 +1,8 @@
 //! Expressions other than calls and operators.
 
 use datafusion::sql::sqlparser::ast::{self, AccessExpr, Expr as Sql, Subscript, UnaryOperator};
-use hopgate_sql::{Result, SqlState, folded, parameter_index};
+use hopgate_sql::folded;
+use hopgate_types::{Result, SqlState, parameter_index};
 
 use super::casts::{UNKNOWN, common_type, mismatch, type_named};
 use super::operators::{decide, like, negated, sign};

@@ -1,7 +1,8 @@
 //! FROM: its tables, subqueries and functions, and the names of their columns.
 
 use datafusion::sql::sqlparser::ast::{self, BinaryOperator, JoinConstraint, JoinOperator as Join, TableFactor};
-use hopgate_sql::{Result, SqlState, folded};
+use hopgate_sql::folded;
+use hopgate_types::{Result, SqlError, SqlState};
 
 use super::calls::arguments;
 use super::joins::Loop;
@@ -81,7 +82,7 @@ impl<'a> Binder<'a> {
     fn factor(&self, factor: &TableFactor, scope: &Scope<'_, 'a>) -> Result<Item<'a>> {
         let function = |name: String, args: Vec<&ast::Expr>, is_numbered: bool, alias: &Option<ast::TableAlias>| {
             let column = alias.as_ref().map_or(name.clone(), |alias| folded(&alias.name));
-            Ok::<_, hopgate_sql::SqlError>((self.set(&name, column, self.exprs(args, scope)?, is_numbered)?, name))
+            Ok::<_, SqlError>((self.set(&name, column, self.exprs(args, scope)?, is_numbered)?, name))
         };
         let ((relation, name), alias) = match factor {
             TableFactor::NestedJoin { table_with_joins, alias } => {

@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use hopgate_sql::Result;
+use hopgate_types::Result;
 
 use super::{Expr, Form, Register, Relation, Uses, uses_of};
 use crate::run::Run;

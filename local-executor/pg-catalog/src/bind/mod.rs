@@ -18,7 +18,8 @@ use std::ops::ControlFlow;
 use std::rc::Rc;
 
 use datafusion::sql::sqlparser::ast::{self, Visit, Visitor};
-use hopgate_sql::{Result, folded};
+use hopgate_sql::folded;
+use hopgate_types::Result;
 
 use crate::run::{Row, Run, Table};
 use crate::tables::{self, Catalog};

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use datafusion::sql::sqlparser::ast::BinaryOperator;
-use hopgate_sql::{Result, SqlError, SqlState};
+use hopgate_types::{Result, SqlError, SqlState};
 
 use super::casts::{UNKNOWN, common_type};
 use super::{Binder, Expr, Form};

@@ -5,7 +5,8 @@ use std::collections::HashSet;
 use std::rc::Rc;
 
 use datafusion::sql::sqlparser::ast::{self, LimitClause, OrderByKind, SetExpr, SetOperator, SetQuantifier};
-use hopgate_sql::{Result, SqlState, folded};
+use hopgate_sql::folded;
+use hopgate_types::{Result, SqlState};
 
 use super::casts::{common_type, convert};
 use super::{Binder, Expr, Relation, Scope, Uses, uses_of};

@@ -6,7 +6,8 @@ use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 
 use datafusion::sql::sqlparser::ast::{self, Distinct, Expr as Sql, GroupByExpr, OrderByExpr, SelectItem};
-use hopgate_sql::{Result, SqlState, folded};
+use hopgate_sql::folded;
+use hopgate_types::{Result, SqlState};
 
 use super::joins::Loop;
 use super::{Binder, Expr, Named, Register, Relation, Scope, last_parts, uses_of, values};

@@ -4,7 +4,7 @@ mod objects;
 mod session;
 mod text;
 
-use hopgate_sql::Result;
+use hopgate_types::Result;
 
 use crate::run::Run;
 use crate::value::{Class, Value};

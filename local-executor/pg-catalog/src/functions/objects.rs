@@ -1,6 +1,7 @@
 //! Functions about tables, types and roles.
 
-use hopgate_sql::{Privilege, Result, SqlState, quote};
+use hopgate_sql::Privilege;
+use hopgate_types::{Result, SqlState, quote};
 
 use super::{BIGINT, BOOL, CLASS, Function, INT, NAME, OID, TEXT, function, one};
 use crate::directory::{CONSTRAINT, INDEX, key_name};

@@ -1,6 +1,6 @@
 //! Functions about the server, its connections and their settings.
 
-use hopgate_sql::Result;
+use hopgate_types::Result;
 
 use super::{BOOL, Function, INT, NAME, OID, TEXT, function, one};
 use crate::Scalar;

@@ -1,6 +1,7 @@
 //! Functions of texts, numbers and arrays.
 
-use hopgate_sql::{Result, SqlState, quote};
+use hopgate_sql::parse_identifiers;
+use hopgate_types::{Result, SqlState, quote};
 
 use super::{ANY, ARRAY, BIGINT, BOOL, Function, INT, TEXT, function};
 use crate::Scalar;
@@ -52,7 +53,7 @@ pub(super) const ALL: &[Function] = &[
     function("parse_ident", &[TEXT], Scalar::Text.array(), |_, it| {
         let invalid =
             |_| SqlState::InvalidParameterValue.error(format!("\"{}\" is not a valid identifier", it[0].text()));
-        Ok(hopgate_sql::parse_identifiers(it[0].text()).map_err(invalid)?.into_iter().collect())
+        Ok(parse_identifiers(it[0].text()).map_err(invalid)?.into_iter().collect())
     }),
     function("pg_size_pretty", &[BIGINT], TEXT, |_, it| Ok(pretty_size(it[0].int()).into())),
     function("abs", &[BIGINT], BIGINT, |_, it| Ok(it[0].int().checked_abs().into())),

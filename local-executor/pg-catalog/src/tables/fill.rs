@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use hopgate_sql::{Privilege, Result, quote};
+use hopgate_sql::Privilege;
+use hopgate_types::{Result, quote, without_marks};
 
 use crate::bind::Binder;
 use crate::directory::{ADMIN, CONSTRAINT, DATABASE, INDEX, function, function_name, key_name};
@@ -72,7 +73,7 @@ fn columns(run: &Run<'_>, relation: &Relation) -> Result<Vec<Attribute>> {
     }
     let fields = run.server.columns(&relation.name);
     let columns = fields.iter().map(|field| Attribute {
-        name: hopgate_sql::without_marks(field.name()),
+        name: without_marks(field.name()),
         kind: PgType::of(field.data_type()),
         modifier: PgType::modifier(field.data_type()),
         is_nullable: field.is_nullable() || relation.kind != RelationKind::Table,

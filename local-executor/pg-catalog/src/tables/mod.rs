@@ -8,7 +8,7 @@ use std::sync::{LazyLock, OnceLock};
 use datafusion::sql::sqlparser::ast;
 use datafusion::sql::sqlparser::dialect::PostgreSqlDialect;
 use datafusion::sql::sqlparser::parser::Parser;
-use hopgate_sql::{Result, SqlError};
+use hopgate_types::{Result, SqlError};
 
 use crate::run::{Run, Table};
 use crate::value::{Class, Value};

@@ -9,10 +9,10 @@ use datafusion::arrow::compute::kernels::numeric;
 use datafusion::arrow::datatypes::{DataType, Float64Type, i256};
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::{ColumnarValue, Operator, ScalarFunctionArgs, ScalarUDFImpl};
-
-use super::definition::{Arg, Body, Call, Definition, Typing};
-use crate::Result;
-use crate::numeric::{Decimal, NUMERIC, decimals, digits_of, division_by_zero, from_unscaled, overflow};
+use hopgate_exec::checkpoint;
+use hopgate_exec::function::{Arg, Body, Call, Definition, Typing};
+use hopgate_types::numeric::{Decimal, NUMERIC, decimals, digits_of, division_by_zero, from_unscaled, overflow};
+use hopgate_types::{Result, any_arguments};
 
 /// `+`, `-` or `*` on integers of one type, failing instead of wrapping around.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
@@ -34,7 +34,7 @@ impl Checked {
 }
 
 impl ScalarUDFImpl for Checked {
-    super::any_arguments!();
+    any_arguments!();
 
     fn name(&self) -> &str {
         match self {
@@ -45,7 +45,7 @@ impl ScalarUDFImpl for Checked {
     }
 
     fn return_type(&self, types: &[DataType]) -> datafusion::error::Result<DataType> {
-        crate::checkpoint()?;
+        checkpoint()?;
         Ok(types[0].clone())
     }
 

@@ -5,20 +5,19 @@ use std::sync::Arc;
 use datafusion::arrow::array::{ArrayRef, AsArray, IntervalMonthDayNanoArray};
 use datafusion::arrow::datatypes::{DataType, IntervalMonthDayNano, IntervalMonthDayNanoType, IntervalUnit, TimeUnit};
 use datafusion::logical_expr::Expr;
+use hopgate_exec::function::{Arg, Body, Call, Definition, LastCompiled, Lowering};
+use hopgate_exec::{Bucket, Step, constant};
+use hopgate_types::time::{
+    DAY, Grid, HOUR, MILLISECOND, MINUTE, MONDAY, Nanos, SECOND, Zone, parse_timestamp, scalar_interval, scalar_nanos,
+    tick,
+};
+use hopgate_types::{Convert, Dialect, Result, SqlError, SqlState, convert_array, type_name};
 
 use super::casts::CORRECTED;
-use super::definition::{Arg, Body, Call, Definition, LastCompiled};
 use super::entry::{Entry, Meaning, Overload};
 use super::fields::field_name;
-use super::{Bucket, Convert, Lowering, Step, constant, convert_array};
-use crate::time::{
-    DAY, Grid, HOUR, MILLISECOND, MINUTE, Nanos, SECOND, Zone, parse_timestamp, scalar_interval, scalar_nanos, tick,
-};
-use crate::typing::{Typed, Typer};
-use crate::{Dialect, Result, SqlError, SqlState};
+use crate::plan::{Typed, Typer};
 
-/// The first Monday of 1970, and of 2000.
-pub(super) const MONDAY: Nanos = 4 * DAY;
 const MONDAY_IN_2000: Nanos = 10_959 * DAY;
 
 const fn rounding(name: &'static str, takes: &'static [Arg], lower: fn(&Lowering<'_>) -> Result<Expr>) -> Definition {
@@ -154,7 +153,7 @@ fn step_of(unit: &str, week_start: Nanos) -> Result<Step> {
 fn zone_at(call: &Lowering<'_>, index: usize) -> Result<Zone> {
     match call.args.get(index) {
         Some(_) => Zone::parse_posix(&call.text(index)?),
-        None => Ok(call.settings.zone.clone()),
+        None => Ok(call.zone.clone()),
     }
 }
 
@@ -169,7 +168,7 @@ fn bucket(call: &Lowering<'_>, index: usize, step: Step, up: bool, zone: Zone) -
         }
         other => {
             let message =
-                format!("only a timestamp or a date can be rounded to a unit of time, not {}", crate::type_name(other));
+                format!("only a timestamp or a date can be rounded to a unit of time, not {}", type_name(other));
             Err(SqlState::DatatypeMismatch.error(message))
         }
     }
@@ -177,7 +176,7 @@ fn bucket(call: &Lowering<'_>, index: usize, step: Step, up: bool, zone: Zone) -
 
 /// Flink's weeks begin on Sunday; those of `date_trunc` on Monday.
 fn round_to_unit(call: &Lowering<'_>, up: bool) -> Result<Expr> {
-    bucket(call, 1, step_of(&call.text(0)?, MONDAY - DAY)?, up, call.settings.zone.clone())
+    bucket(call, 1, step_of(&call.text(0)?, MONDAY - DAY)?, up, call.zone.clone())
 }
 
 fn stride(call: &Lowering<'_>, origin: Option<Nanos>, default_origin: Nanos) -> Result<Step> {
@@ -193,7 +192,7 @@ fn stride(call: &Lowering<'_>, origin: Option<Nanos>, default_origin: Nanos) -> 
 }
 
 fn origin(call: &Lowering<'_>, data_type: &DataType) -> Result<Option<Nanos>> {
-    let origin = convert_array(&call.constant(2)?.to_array()?, data_type, &call.settings.zone)?;
+    let origin = convert_array(&call.constant(2)?.to_array()?, data_type, call.zone)?;
     Ok(scalar_nanos(&datafusion::common::ScalarValue::try_from_array(&origin, 0)?))
 }
 
@@ -205,7 +204,7 @@ fn date_bin(call: &Lowering<'_>) -> Result<Expr> {
 
 /// As in TimescaleDB, the third argument is a zone, an offset or an origin.
 fn time_bucket(call: &Lowering<'_>) -> Result<Expr> {
-    let mut zone = call.settings.zone.clone();
+    let mut zone = call.zone.clone();
     let origin = match call.types.get(2) {
         None => None,
         Some(DataType::Utf8) if parse_timestamp(&call.text(2)?).is_none() => {

@@ -7,18 +7,18 @@ use datafusion::arrow::array::{ArrayRef, Date32Array, Int64Array, StringArray, T
 use datafusion::arrow::datatypes::{DataType, IntervalMonthDayNano, TimeUnit};
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::{Expr, Operator};
-
-use super::definition::{Arg, Body, Call, Definition, LastCompiled, Lowering, Typing};
-use super::entry::{Entry, Meaning, Overload};
-use super::fields::field_name;
-use super::intervals::micros;
-use super::{Convert, constant};
-use crate::time::{
+use hopgate_exec::constant;
+use hopgate_exec::function::{Arg, Body, Call, Definition, LastCompiled, Lowering, Typing};
+use hopgate_types::time::{
     DAY, HOUR, MILLISECOND, MINUTE, Nanos, SECOND, Zone, calendar, nanos_of, out_of_range, parse_interval,
     parse_timestamp, raw_values, scalar_interval, tick, ticks, typed_values, write_timestamp,
 };
-use crate::typing::{Typed, Typer};
-use crate::{Dialect, Result, SqlState};
+use hopgate_types::{Convert, Dialect, Result, SqlState};
+
+use super::entry::{Entry, Meaning, Overload};
+use super::fields::field_name;
+use super::intervals::micros;
+use crate::plan::{Typed, Typer};
 
 static TIMESTAMPDIFF: Definition = Definition::new(
     "timestampdiff",

@@ -10,38 +10,8 @@ use datafusion::error::Result;
 use datafusion::logical_expr::{
     ColumnarValue, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature,
 };
-
-use crate::batch::bytes_in;
-use crate::time::{DAY, tick};
-use crate::{SqlState, check_memory, make_room};
-
-/// What one call may make for one batch of rows.
-const MOST_BYTES: usize = 512 << 20;
-
-/// Fails if a result that has so many bytes by now may not grow. It doubles its room when it does.
-pub(super) fn check_size(bytes: usize) -> crate::Result<()> {
-    check_limit(bytes).and_then(|()| check_memory(3 * bytes))
-}
-
-/// Fails if a result of so many bytes may not be made.
-pub(super) fn reserve(bytes: usize) -> crate::Result<()> {
-    check_limit(bytes).and_then(|()| make_room(bytes))
-}
-
-fn check_limit(bytes: usize) -> crate::Result<()> {
-    match bytes <= MOST_BYTES {
-        true => Ok(()),
-        false => Err(SqlState::ProgramLimitExceeded.error("a function would make more than 512 MB at once")),
-    }
-}
-
-/// What the constants among some arguments take once each is written out for every row.
-pub(super) fn broadcast_bytes(args: &[ColumnarValue]) -> usize {
-    let rows = args.iter().find_map(|arg| if let ColumnarValue::Array(it) = arg { Some(it.len()) } else { None });
-    let sizes =
-        args.iter().map(|arg| if let ColumnarValue::Scalar(it) = arg { it.size() - size_of_val(it) } else { 0 });
-    sizes.sum::<usize>() * rows.unwrap_or(1)
-}
+use hopgate_exec::{broadcast_bytes, bytes_in, make_room, reserve};
+use hopgate_types::time::{DAY, tick};
 
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Capped(Arc<ScalarUDF>);

@@ -2,10 +2,8 @@
 
 use datafusion::arrow::array::ArrayRef;
 use datafusion::arrow::datatypes::DataType;
-
-use super::definition::{Arg, Body, Call, Definition};
-use crate::casts::Caster;
-use crate::{Dialect, Result};
+use hopgate_exec::function::{Arg, Body, Call, Definition};
+use hopgate_types::{Caster, Dialect, Result};
 
 fn run(call: &Call<'_>, dialect: Dialect, is_lenient: bool) -> Result<ArrayRef> {
     Caster { dialect, zone: call.zone, is_lenient }.cast(&call.args[0], call.returns)

@@ -3,13 +3,14 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::LazyLock;
 
-use super::definition::Definition;
+use hopgate_exec::function::Definition;
+use hopgate_types::Dialect;
+
 use super::entry::{Entry, Meaning, Overload};
 use super::{
     arithmetic, bucketing, calendar, casts, clock, collections, conditional, fields, formatting, intervals, json, keys,
     math, series, subscripts, system, text,
 };
-use crate::{Dialect, aggregates};
 
 /// Each family's name in the manual, and its entries.
 fn families() -> Vec<(&'static str, Vec<&'static [Entry]>)> {
@@ -21,8 +22,8 @@ fn families() -> Vec<(&'static str, Vec<&'static [Entry]>)> {
         ("time", vec![clock::CATALOG, bucketing::CATALOG, fields::CATALOG, calendar::CATALOG, intervals::CATALOG]),
         ("patterns", vec![formatting::CATALOG]),
         ("collections", [collections::CATALOGS, &[series::CATALOG]].concat()),
-        ("aggregate", vec![aggregates::CATALOG]),
-        ("OVER", vec![aggregates::OVER_CATALOG]),
+        ("aggregate", vec![super::aggregates::CATALOG]),
+        ("OVER", vec![super::aggregates::OVER_CATALOG]),
         ("system", vec![system::CATALOG]),
     ]
 }

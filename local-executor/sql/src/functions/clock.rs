@@ -2,11 +2,10 @@
 
 use datafusion::arrow::datatypes::{DataType, TimeUnit};
 use datafusion::logical_expr::Expr;
+use hopgate_exec::function::{Body, Definition, Lowering, Typing};
+use hopgate_types::{Convert, Result};
 
-use super::Convert;
-use super::definition::{Body, Definition, Lowering, Typing};
 use super::entry::{Entry, Meaning, Overload};
-use crate::Result;
 
 const MILLIS: TimeUnit = TimeUnit::Millisecond;
 
@@ -38,6 +37,6 @@ pub(super) static CATALOG: &[Entry] = &[
 ];
 
 fn read(call: &Lowering<'_>) -> Result<Expr> {
-    let zone = &call.settings.zone;
+    let zone = call.zone;
     Convert::expr(call.now.clone(), &DataType::Timestamp(MILLIS, Some(zone.name().clone())), call.returns, zone)
 }

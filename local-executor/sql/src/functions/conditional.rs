@@ -4,12 +4,11 @@ use datafusion::arrow::array::{Array, ArrayRef, make_comparator, new_null_array}
 use datafusion::arrow::compute::{SortOptions, interleave};
 use datafusion::arrow::datatypes::DataType;
 use datafusion::logical_expr::Operator;
+use hopgate_exec::function::{Arg, Body, Call, Definition};
+use hopgate_types::{Dialect, Result, key_of};
 
-use super::definition::{Arg, Body, Call, Definition};
 use super::entry::{Entry, Meaning, Overload};
-use super::keys::key_of;
-use crate::typing::{Typed, Typer};
-use crate::{Dialect, Result};
+use crate::plan::{Typed, Typer};
 
 const fn choosing(name: &'static str, kernel: fn(&Call<'_>) -> Result<ArrayRef>) -> Definition {
     Definition::new(name, &[Arg::Item], |it| it.types[0].clone(), Body::Kernel(kernel))

@@ -1,8 +1,9 @@
 //! One entry of the catalog of functions: the names that users write, whose meaning they have, and what computes them.
 
-use super::definition::Definition;
-use crate::typing::{Typed, Typer};
-use crate::{Dialect, Result};
+use hopgate_exec::function::Definition;
+use hopgate_types::{Dialect, Result};
+
+use crate::plan::{Typed, Typer};
 
 #[derive(Debug)]
 pub(crate) struct Entry {

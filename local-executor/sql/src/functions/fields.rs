@@ -6,15 +6,15 @@ use chrono::Datelike;
 use datafusion::arrow::array::{ArrayRef, AsArray};
 use datafusion::arrow::datatypes::{DataType, IntervalMonthDayNanoType, Time64MicrosecondType, TimeUnit, i256};
 use datafusion::logical_expr::{ScalarUDF, cast};
+use hopgate_exec::Part;
+use hopgate_exec::function::{Arg, Body, Call, Definition, LastCompiled, Typing};
+use hopgate_types::numeric::{Decimal, NUMERIC, digits_of, from_unscaled};
+use hopgate_types::time::{DAY, HOUR, MILLISECOND, MINUTE, Nanos, SECOND, calendar, raw_values, tick};
+use hopgate_types::{Dialect, Result, SqlError, SqlState, type_name};
 
-use super::Part;
 use super::casts::CORRECTED;
-use super::definition::{Arg, Body, Call, Definition, Typing};
 use super::entry::{Entry, Meaning, Overload};
-use crate::numeric::{Decimal, NUMERIC, digits_of, from_unscaled};
-use crate::time::{DAY, HOUR, MILLISECOND, MINUTE, Nanos, SECOND, calendar, raw_values, tick};
-use crate::typing::{Typed, Typer};
-use crate::{Dialect, Result, SqlError, SqlState, type_name};
+use crate::plan::{Typed, Typer};
 
 static PG_FIELD: Definition =
     Definition::new("pg_field", &[Arg::Text, Arg::Any], field_type, Body::Kernel(|call| read(call, Dialect::Postgres)));
@@ -161,7 +161,7 @@ fn field_type(call: &Typing<'_>) -> DataType {
 }
 
 fn read(call: &Call<'_>, dialect: Dialect) -> Result<ArrayRef> {
-    let (mut last, values) = (super::definition::LastCompiled::default(), &call.args[1]);
+    let (mut last, values) = (LastCompiled::default(), &call.args[1]);
     let timestamps = matches!(values.data_type(), DataType::Timestamp(..)).then(|| raw_values(values)).transpose()?;
     let fields = call.each(|row| {
         let field = *last.get(call.text_or(0, row, ""), field_name)?;

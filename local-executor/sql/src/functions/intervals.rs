@@ -3,21 +3,19 @@
 use std::sync::Arc;
 
 use chrono::{Datelike, Timelike};
-use datafusion::arrow::array::{
-    ArrayRef, AsArray, Date32Array, Int32Array, IntervalMonthDayNanoArray, Time64MicrosecondArray,
-};
+use datafusion::arrow::array::{ArrayRef, AsArray, Date32Array, Int32Array, IntervalMonthDayNanoArray};
 use datafusion::arrow::datatypes::{
-    DataType, Date32Type, IntervalMonthDayNano, IntervalMonthDayNanoType, IntervalUnit, Time64MicrosecondType, i256,
+    DataType, Date32Type, IntervalMonthDayNano, IntervalMonthDayNanoType, IntervalUnit, i256,
 };
-
-use super::definition::{Arg, Body, Call, Definition};
-use super::entry::{Entry, Meaning, Overload};
-use crate::numeric::{decimals, division_by_zero, from_unscaled};
-use crate::time::{
+use hopgate_exec::function::{Arg, Body, Call, Definition};
+use hopgate_types::numeric::{decimals, division_by_zero, from_unscaled};
+use hopgate_types::time::{
     DAY, HOUR, MINUTE, Nanos, SECOND, Zone, calendar, nanos_of, out_of_range, raw_values, tick, ticks, typed_values,
 };
-use crate::typing::{Typed, Typer};
-use crate::{Dialect, Result, SqlState};
+use hopgate_types::{Dialect, Result, SqlError, SqlState};
+
+use super::entry::{Entry, Meaning, Overload};
+use crate::plan::{Typed, Typer};
 
 const fn giving_interval(
     name: &'static str,
@@ -165,7 +163,7 @@ fn parts(call: &Call<'_>, index: usize, row: usize) -> [Nanos; 3] {
     [value.months.into(), value.days.into(), value.nanoseconds.into()]
 }
 
-fn too_long() -> crate::SqlError {
+fn too_long() -> SqlError {
     SqlState::DatetimeFieldOverflow.error("interval out of range")
 }
 
@@ -232,16 +230,6 @@ fn move_instant(call: &Call<'_>, dialect: Dialect) -> Result<ArrayRef> {
         ticks(moved(Nanos::from(times.value(row)) * tick(unit), by, &zone)?, unit).map(Some)
     })?;
     typed_values(sums, call.returns)
-}
-
-/// The cast of a TIME to an interval, or back.
-pub(crate) fn between_time_and_interval(array: &ArrayRef) -> Result<ArrayRef> {
-    if let Some(times) = array.as_primitive_opt::<Time64MicrosecondType>() {
-        let lengths = times.unary(|time| IntervalMonthDayNano::new(0, 0, time.wrapping_mul(1000)));
-        return Ok(Arc::new(lengths as IntervalMonthDayNanoArray));
-    }
-    let intervals = array.as_primitive::<IntervalMonthDayNanoType>();
-    Ok(Arc::new(intervals.unary(|it| it.nanoseconds.rem_euclid(DAY as i64) / 1000) as Time64MicrosecondArray))
 }
 
 fn age_of(typer: &Typer, args: &[Typed]) -> Result<Option<Typed>> {

@@ -5,9 +5,9 @@ use std::sync::{Arc, LazyLock};
 
 use datafusion::execution::SessionStateDefaults;
 use datafusion::logical_expr::{AggregateUDF, ScalarUDF, WindowUDF};
+use hopgate_types::{Result, SqlError};
 
-use super::Capped;
-use crate::{Result, SqlError};
+use super::capped::Capped;
 
 type ByName<F> = LazyLock<HashMap<String, Arc<F>>>;
 

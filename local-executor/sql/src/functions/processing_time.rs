@@ -5,8 +5,7 @@ use datafusion::error::Result;
 use datafusion::logical_expr::{
     ColumnarValue, Expr, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility,
 };
-
-use crate::time::{Zone, now};
+use hopgate_types::time::{Zone, now};
 
 #[derive(Debug, PartialEq, Eq, Hash)]
 struct ProcessingTime(Zone, Signature);

@@ -6,9 +6,11 @@ use std::collections::BTreeMap;
 
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::{Expr, LogicalPlan};
+use hopgate_exec::Part;
+use hopgate_exec::function::Function;
+use hopgate_types::Result;
 
-use super::{Function, Part, UserFunction};
-use crate::Result;
+use super::user::UserFunction;
 
 /// Each function that is past its first revision, with its present one.
 pub type Revisions = BTreeMap<String, u32>;

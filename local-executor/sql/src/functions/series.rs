@@ -5,14 +5,14 @@ use std::sync::Arc;
 use datafusion::arrow::array::{Array, ArrayRef, AsArray, Int64Array, ListArray};
 use datafusion::arrow::buffer::{NullBuffer, OffsetBuffer};
 use datafusion::arrow::datatypes::{DataType, Field, IntervalMonthDayNanoType, TimeUnit, i256};
+use hopgate_exec::function::{Arg, Body, Call, Definition};
+use hopgate_types::numeric::{from_unscaled, is_exact, unscaled};
+use hopgate_types::time::{DAY, Nanos, Zone, raw_values, ticks, typed_values};
+use hopgate_types::{Dialect, Result, SqlError, SqlState};
 
-use super::definition::{Arg, Body, Call, Definition};
 use super::entry::{Entry, Meaning, Overload};
 use super::intervals::moved;
-use crate::numeric::{from_unscaled, is_exact, unscaled};
-use crate::time::{DAY, Nanos, Zone, raw_values, ticks, typed_values};
-use crate::typing::{Typed, Typer};
-use crate::{Dialect, Result, SqlError, SqlState};
+use crate::plan::{Typed, Typer};
 
 /// The values that one batch of calls may give.
 const MOST_VALUES: usize = 64 << 20;

@@ -6,11 +6,10 @@ use datafusion::arrow::array::{Array, ArrayRef, AsArray, BooleanArray, UInt32Arr
 use datafusion::arrow::compute::{SortOptions, take};
 use datafusion::arrow::datatypes::DataType;
 use datafusion::logical_expr::Operator;
+use hopgate_exec::function::{Arg, Body, Call, Definition, Typing};
+use hopgate_types::{Dialect, Result, SqlError, SqlState, key_of, type_name};
 
-use super::definition::{Arg, Body, Call, Definition, Typing};
-use super::keys::key_of;
-use crate::typing::{Typed, Typer};
-use crate::{Result, SqlState, type_name};
+use crate::plan::{Typed, Typer};
 
 /// An index that is not in the array gives NULL. DataFusion's would count a negative one from the end.
 static ITEM: Definition =
@@ -89,7 +88,7 @@ fn shares(call: &Call<'_>, needs_all: bool) -> Result<ArrayRef> {
     Ok(Arc::new(truths))
 }
 
-fn unfit(value: &Typed, what: &str) -> crate::SqlError {
+fn unfit(value: &Typed, what: &str) -> SqlError {
     SqlState::DatatypeMismatch.error(format!("a value of the type {} has no {what}", type_name(&value.data_type)))
 }
 
@@ -126,7 +125,7 @@ impl Typer {
         let at_least = |bound: Option<Typed>, least: i64, default: i64| match bound {
             Some(bound) => {
                 let bound = self.cast(bound, &DataType::Int64)?;
-                self.under(crate::Dialect::Flink).function("greatest", &[bound, Typed::literal(least)])
+                self.under(Dialect::Flink).function("greatest", &[bound, Typed::literal(least)])
             }
             None => Ok(Typed::literal(default)),
         };

@@ -2,21 +2,21 @@
 
 use datafusion::arrow::datatypes::DataType;
 use datafusion::logical_expr::{Expr, lit};
+use hopgate_exec::function::{Arg, Body, Definition, Lowering};
+use hopgate_types::Result;
 
-use super::definition::{Arg, Body, Definition, Lowering};
 use super::entry::{Entry, Meaning, Overload};
-use crate::Result;
 
 const fn text(name: &'static str, takes: &'static [Arg], value: fn(&Lowering<'_>) -> Result<Expr>) -> Definition {
     Definition::new(name, takes, |_| DataType::Utf8, Body::Ambient(value))
 }
 
-static VERSION: Definition = text("version", &[], |call| Ok(lit(call.settings.version()?)));
-static SCHEMA: Definition = text("current_schema", &[], |call| Ok(lit(call.settings.schema())));
-static USER: Definition = text("current_user", &[], |call| Ok(lit(&*call.settings.role)));
-static DATABASE: Definition = text("current_database", &[], |call| Ok(lit(&*call.settings.database)));
+static VERSION: Definition = text("version", &[], |call| Ok(lit(call.connection.server_version()?)));
+static SCHEMA: Definition = text("current_schema", &[], |call| Ok(lit(call.connection.current_schema())));
+static USER: Definition = text("current_user", &[], |call| Ok(lit(call.connection.role())));
+static DATABASE: Definition = text("current_database", &[], |call| Ok(lit(call.connection.database())));
 static SETTING: Definition =
-    text("current_setting", &[Arg::Text], |call| Ok(lit(call.settings.get(&call.text(0)?)?.1)));
+    text("current_setting", &[Arg::Text], |call| Ok(lit(call.connection.setting(&call.text(0)?)?)));
 
 pub(super) static CATALOG: &[Entry] = &[
     Entry::new(&["version"], Meaning::Postgres(&[Overload::Own(&VERSION)]), "`()` the server's version"),

@@ -13,13 +13,12 @@ use datafusion::logical_expr::{
     Signature, Volatility,
 };
 use datafusion::physical_expr::PhysicalExpr;
+use hopgate_exec::compile;
+use hopgate_types::{Result, SqlState, loses_fraction, type_name};
 
 use super::revisions::{Revisions, add_revisions};
-use crate::apply::has_subquery;
-use crate::nested::loses_fraction;
-use crate::types::stored_type;
-use crate::typing::{Typed, Typer, no_such_function};
-use crate::{FunctionDefinition, Planner, Result, SqlState, compile, is_repeatable, type_name};
+use crate::plan::{Typed, Typer, has_subquery, no_such_function, stored_type};
+use crate::{FunctionDefinition, Planner, is_repeatable};
 
 #[derive(Debug, Clone)]
 pub struct UserFunction {
@@ -65,7 +64,11 @@ impl UserFunction {
         };
         let input = LogicalPlan::EmptyRelation(EmptyRelation { produce_one_row: true, schema: schema.clone() });
         let plan = LogicalPlanBuilder::new(input).project([body.alias("value\u{1f}")])?.build()?;
-        let plan = crate::rules::analyze_at(plan, planner.settings, &super::processing_time(&planner.settings.zone))?;
+        let plan = crate::rules::analyze_at(
+            plan,
+            planner.settings,
+            &super::processing_time::processing_time(&planner.settings.zone),
+        )?;
         let body = compile(&plan.expressions().swap_remove(0), &schema)?;
         Ok(Self { revisions, ..Self::compiled(name, parameters, returns, body, volatility) })
     }

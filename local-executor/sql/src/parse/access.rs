@@ -1,11 +1,11 @@
 //! Reads the statements about roles and privileges.
 
 use datafusion::sql::sqlparser::tokenizer::Token;
+use hopgate_types::{PartialName, Result, SqlError, SqlState};
 
 use super::connection::{assignment, setting};
 use super::reader::Reader;
-use super::{ObjectKind, OptionChanges};
-use crate::{PartialName, Result, SqlError};
+use super::statement::{ObjectKind, OptionChanges};
 
 #[derive(Debug, Clone)]
 pub enum AccessChange {
@@ -157,7 +157,7 @@ fn options(reader: &mut Reader<'_>) -> Result<Vec<RoleOption>> {
     let limit = |reader: &mut Reader<'_>, least: i64| match reader.integer()? {
         -1 => Ok(None),
         limit if (least..=1_000_000).contains(&limit) => Ok(Some(limit as u32)),
-        _ => Err(crate::SqlState::InvalidParameterValue
+        _ => Err(SqlState::InvalidParameterValue
             .error(format!("this limit is from {least} to 1000000, or -1 for the default"))),
     };
     reader.eat("WITH");

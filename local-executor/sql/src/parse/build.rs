@@ -3,9 +3,9 @@
 use datafusion::sql::sqlparser::ast::{
     self, CastKind, DataType, Expr, FunctionArg, FunctionArgExpr, FunctionArguments, Value,
 };
+use hopgate_types::Result;
 
 use super::read_whole;
-use crate::Result;
 
 fn argument_list(args: Vec<Expr>) -> FunctionArguments {
     FunctionArguments::List(ast::FunctionArgumentList {

@@ -7,9 +7,9 @@ use datafusion::sql::sqlparser::ast;
 use datafusion::sql::sqlparser::dialect::PostgreSqlDialect;
 use datafusion::sql::sqlparser::parser::Parser;
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
+use hopgate_types::Result;
 
-use super::Query;
-use crate::Result;
+use super::statement::Query;
 
 /// Which of the two readings holds depends on what its names turn out to be.
 #[derive(Debug, Clone)]

@@ -1,10 +1,11 @@
 //! Reads the statements that govern a connection: settings, transactions and cursors.
 
 use datafusion::sql::sqlparser::tokenizer::Token;
+use hopgate_types::{Result, SqlError, quote};
 
 use super::reader::Reader;
-use super::{Show, Statement};
-use crate::{Result, Settings, SqlError, quote};
+use super::statement::{Show, Statement};
+use crate::Settings;
 
 pub(super) fn read(reader: &mut Reader<'_>) -> Result<Option<Statement>> {
     let all_or_one = |reader: &mut Reader<'_>| (!reader.eat("ALL")).then(|| reader.identifier()).transpose();

@@ -2,12 +2,13 @@
 
 use datafusion::sql::sqlparser::ast::{Expr, Ident, SelectItem};
 use datafusion::sql::sqlparser::tokenizer::Token;
+use hopgate_types::time::DayOrder;
+use hopgate_types::{CopyFormat, Result, SqlError, SqlState, parse_bool};
 
+use super::build::select;
 use super::reader::Reader;
+use super::statement::Statement;
 use super::writes::from_table;
-use super::{CopyFormat, Statement, select};
-use crate::time::DayOrder;
-use crate::{Result, SqlError, SqlState, parse_bool};
 
 pub(super) fn read(reader: &mut Reader<'_>) -> Result<Statement> {
     if reader.eat_token(&Token::LParen) {

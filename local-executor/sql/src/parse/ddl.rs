@@ -3,15 +3,16 @@
 use datafusion::sql::sqlparser::ast::{self, ArrayElemTypeDef};
 use datafusion::sql::sqlparser::parser::Parser;
 use datafusion::sql::sqlparser::tokenizer::Token;
+use hopgate_types::time::Zone;
+use hopgate_types::{Dialect, Options, Result, SqlError, SqlState};
 
+use super::access::AccessChange;
 use super::reader::Reader;
-use super::{
-    AccessChange, ColumnDefinition, ColumnKind, Definition, FunctionDefinition, ObjectKind, OptionChanges, Options,
-    ProjectionChange, TableChange, TableDefinition, Watermark,
+use super::statement::{
+    ColumnDefinition, ColumnKind, Definition, FunctionDefinition, ObjectKind, OptionChanges, ProjectionChange,
+    TableChange, TableDefinition, Watermark,
 };
-use crate::time::Zone;
-use crate::types::{arrow_type, spelling};
-use crate::{Dialect, Result, SqlError, SqlState};
+use crate::plan::{arrow_type, spelling};
 
 pub(super) fn read(reader: &mut Reader<'_>) -> Result<Option<Definition>> {
     Ok(Some(if reader.eat("CREATE") {

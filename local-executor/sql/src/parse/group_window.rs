@@ -6,9 +6,10 @@
 use std::ops::ControlFlow;
 
 use datafusion::sql::sqlparser::ast::{self, Expr, GroupByExpr, Ident, visit_expressions_mut};
+use hopgate_types::{Result, SqlError, SqlState};
 
-use super::{call, plain_arguments, select};
-use crate::{Result, SqlError, SqlState};
+use super::build::{call, select};
+use super::plain_arguments;
 
 fn column(name: &str) -> Expr {
     Expr::CompoundIdentifier(vec![Ident::with_quote('"', "window"), Ident::new(name)])

@@ -1,18 +1,17 @@
 //! Reads `/*+ OPTIONS('key' = 'value', …) */` and `/*+ LOOKUP(…) */`. A hint that cannot be used earns a notice.
 
 use datafusion::sql::sqlparser::tokenizer::Token;
+use hopgate_types::{Notice, Options, Result, SqlError, check_options, nearest, parse_bool};
 
 use super::read_whole;
-use crate::error::nearest;
-use crate::job_settings::{self, DELAY_JOIN};
-use crate::settings::{HINT_KEYS, SUB_QUERY};
-use crate::{Notice, Result, Settings, SqlError, check_options, parse_bool};
+use crate::Settings;
+use crate::settings::{DELAY_JOIN, HINT_KEYS, SUB_QUERY, jobs};
 
 /// The hints of a statement. Wherever they stand, they hold for all of it.
 #[derive(Debug, Clone, Default)]
 pub struct Hints {
     options: Vec<(String, String)>,
-    lookups: Vec<super::Options>,
+    lookups: Vec<Options>,
     /// How many of them mark a subquery.
     pub(super) marks: usize,
     pub notices: Vec<Notice>,
@@ -33,7 +32,7 @@ impl Hints {
         Ok(hints)
     }
 
-    fn add(&mut self, name: &str, options: super::Options) -> Result<()> {
+    fn add(&mut self, name: &str, options: Options) -> Result<()> {
         if name == "lookup" {
             return check_lookup(&options).map(|()| self.lookups.push(options));
         }
@@ -88,15 +87,15 @@ impl Hints {
 }
 
 /// This hint decides which rows join, so a fault in it is an error.
-fn check_lookup(options: &super::Options) -> Result<()> {
-    let keys = job_settings::ALL.iter().filter_map(|it| it.0.strip_prefix(DELAY_JOIN));
+fn check_lookup(options: &Options) -> Result<()> {
+    let keys = jobs::ALL.iter().filter_map(|it| it.0.strip_prefix(DELAY_JOIN));
     // Batches are always looked up side by side, so Flink's options for that have nothing to change.
     let keys: Vec<_> = keys.chain(["table", "async", "output-mode", "capacity", "timeout"]).collect();
     check_options("the LOOKUP hint", options, &keys)?;
-    options.iter().try_for_each(|(key, value)| job_settings::checked(&format!("{DELAY_JOIN}{key}"), value).map(drop))
+    options.iter().try_for_each(|(key, value)| jobs::checked(&format!("{DELAY_JOIN}{key}"), value).map(drop))
 }
 
-fn read_comment(comment: &str) -> Result<Vec<(String, super::Options)>> {
+fn read_comment(comment: &str) -> Result<Vec<(String, Options)>> {
     read_whole(comment, |reader| {
         reader.list(|reader| {
             let name = reader.identifier()?;
@@ -106,7 +105,7 @@ fn read_comment(comment: &str) -> Result<Vec<(String, super::Options)>> {
             if reader.eat_token(&Token::LParen) {
                 while !matches!(reader.next(), Token::RParen | Token::EOF) {}
             }
-            Ok((name, super::Options::new()))
+            Ok((name, Options::new()))
         })
     })
 }

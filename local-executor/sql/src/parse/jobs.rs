@@ -1,8 +1,10 @@
 //! Reads STOP, RESUME, ALTER and DROP JOB.
 
+use hopgate_types::Result;
+
 use super::reader::Reader;
-use super::{Definition, JobChange, ddl, writes};
-use crate::Result;
+use super::statement::{Definition, JobChange};
+use super::{ddl, writes};
 
 pub(super) fn read(reader: &mut Reader<'_>) -> Result<Option<Definition>> {
     let (name, change) = if reader.eat("STOP JOB") {

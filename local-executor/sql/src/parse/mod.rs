@@ -26,22 +26,24 @@ mod tokens;
 mod writes;
 
 use datafusion::sql::sqlparser::ast::{self, FunctionArg, FunctionArgExpr, FunctionArguments};
+use hopgate_types::{PartialName, Result, SqlState};
 
 pub use access::{AccessChange, Grantable, Privilege, RoleOption};
+pub(crate) use build::select;
 pub use catalog::CatalogQuery;
 pub use hints::Hints;
 pub(crate) use names::item_name;
-pub use names::{marked, without_marks};
 pub use normalize::Spelling;
 pub use pieces::pieces_of;
 pub use released::upgrade_format_1;
-pub use statement::*;
-pub use template::{Outline, Template, parameter_index};
-pub use writes::{ROW_NUMBER, WRITE_TARGET};
+pub use statement::{
+    ColumnDefinition, ColumnKind, Definition, ExplainMode, FunctionDefinition, Inspection, JobChange, ObjectKind,
+    OptionChanges, Parsed, PartitionSpec, ProjectionChange, Query, Show, Statement, TableChange, TableDefinition,
+    Watermark, Write, WriteKind,
+};
+pub use template::{Outline, Template};
+pub use writes::WRITE_TARGET;
 
-use crate::{Result, SqlState};
-use build::call;
-pub(crate) use build::select;
 use reader::Reader;
 
 /// Reads every statement of `sql`, or none.
@@ -69,7 +71,7 @@ fn read_whole<T>(sql: &str, read: impl FnOnce(&mut Reader<'_>) -> Result<T>) -> 
 }
 
 /// Reads a name as SQL spells it: `bili.by_site`, `"Mixed Case"`.
-pub fn parse_name(text: &str) -> Result<crate::PartialName> {
+pub fn parse_name(text: &str) -> Result<PartialName> {
     read_whole(text, |reader| reader.name())
 }
 

@@ -7,12 +7,11 @@ use datafusion::sql::sqlparser::ast::{
     self, BinaryOperator, CastKind, CeilFloorKind, DataType, DateTimeField, Expr, SetExpr, TableFactor, Value,
     VisitMut, VisitorMut,
 };
+use hopgate_types::{Result, SqlError, SqlState, array_items};
 
 use super::build::{number, text};
 use super::{folded, group_window};
-use crate::functions::catalog;
-use crate::functions::entry::Meaning;
-use crate::{Result, SqlError, SqlState};
+use crate::functions::{Meaning, catalog};
 
 /// What a statement's words say about its dialect.
 #[derive(Debug, Clone, Copy, Default)]
@@ -148,7 +147,7 @@ fn items(array: &Expr) -> Result<Option<Vec<Expr>>> {
     let items = match array {
         Expr::Array(array) => array.elem.clone(),
         Expr::Value(ast::ValueWithSpan { value: Value::SingleQuotedString(items), .. }) => {
-            crate::array_items(items)?.into_iter().map(|item| item.map_or(Expr::value(Value::Null), text)).collect()
+            array_items(items)?.into_iter().map(|item| item.map_or(Expr::value(Value::Null), text)).collect()
         }
         _ => Vec::new(),
     };

@@ -5,11 +5,15 @@ use std::collections::BTreeMap;
 use datafusion::sql::sqlparser::ast::DollarQuotedString;
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
 use datafusion::sql::sqlparser::tokenizer::{Location, Token, TokenWithSpan};
+use hopgate_types::{PartialName, Result, SqlError, SqlState};
 
+use super::catalog::{self, CatalogQuery};
 use super::dialect::Hopgate;
+use super::folded;
+use super::hints::Hints;
+use super::normalize::Spelling;
+use super::statement::{Query, Statement};
 use super::tokens::{Cursor, Piece, syntax_error};
-use super::{CatalogQuery, Hints, Query, Spelling, Statement, catalog, folded};
-use crate::{PartialName, Result, SqlError, SqlState};
 
 pub(super) struct Reader<'a> {
     sql: &'a str,

@@ -1,10 +1,10 @@
 //! Brings the SQL that format 1 stored up to date.
 
 use datafusion::sql::sqlparser::tokenizer::{Token, Tokenizer};
+use hopgate_types::Dialect;
 
 use super::dialect::Hopgate;
 use super::tokens::Cursor;
-use crate::Dialect;
 use crate::functions::respell_released_pattern;
 
 /// The same SQL, with each date pattern in the notation that its function takes under Flink's dialect.

@@ -4,9 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
 use datafusion::sql::sqlparser::ast;
+use hopgate_types::{CopyFormat, Dialect, Options, PartialName, Result};
 
-use super::{AccessChange, CatalogQuery, Hints, Spelling};
-use crate::{Dialect, PartialName, Result};
+use super::access::AccessChange;
+use super::catalog::CatalogQuery;
+use super::hints::Hints;
+use super::normalize::Spelling;
 
 /// A statement and its text.
 #[derive(Debug, Clone)]
@@ -16,9 +19,6 @@ pub struct Parsed {
     pub statement: Statement,
     pub spelling: Spelling,
 }
-
-/// `'key' = 'value'` pairs.
-pub type Options = BTreeMap<String, String>;
 
 #[derive(Debug, Clone)]
 pub enum Statement {
@@ -294,7 +294,7 @@ pub struct FunctionDefinition {
 pub type OptionChanges = BTreeMap<String, Option<String>>;
 
 /// A table as CREATE TABLE declares it. Types and expressions are kept as SQL, to be resolved in a dialect.
-#[derive(Debug, Clone, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct TableDefinition {
     pub columns: Vec<ColumnDefinition>,
     pub watermark: Option<Watermark>,
@@ -304,7 +304,7 @@ pub struct TableDefinition {
     pub options: Options,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub struct ColumnDefinition {
     pub name: String,
     /// Its name and then those of the fields within it, depth first, in the case that they were declared in. A name in
@@ -313,7 +313,7 @@ pub struct ColumnDefinition {
     pub kind: ColumnKind,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub enum ColumnKind {
     /// With `metadata`, a connector fills it with what it knows of the record under that key.
     Stored {
@@ -327,7 +327,7 @@ pub enum ColumnKind {
     },
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Watermark {
     pub column: String,
     pub expression: String,
@@ -345,26 +345,6 @@ pub enum Show {
     Create(ObjectKind, PartialName),
 }
 
-/// How the rows of a COPY are spelt.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct CopyFormat {
-    /// Postgres's binary format, to which none of the rest applies.
-    pub binary: bool,
-    /// Otherwise Postgres's text format, with backslash escapes.
-    pub csv: bool,
-    pub header: bool,
-    pub delimiter: u8,
-    pub is_delimiter_given: bool,
-    pub quote: u8,
-    pub escape: u8,
-    pub null: String,
-    /// The rest is only for reading. No encoding means UTF-8.
-    pub encoding: Option<String>,
-    /// So many lines stand above the header, or the first row.
-    pub skipped_lines: u64,
-    pub day_order: Option<crate::time::DayOrder>,
-}
-
 /// A query that is ready to be planned.
 #[derive(Debug, Clone)]
 pub struct Query {
@@ -373,7 +353,7 @@ pub struct Query {
     /// The subqueries marked to become projections, as SQL that stands alone.
     pub marked: Vec<String>,
     pub spelling: Spelling,
-    pub(super) template: Arc<OnceLock<Option<super::Template>>>,
+    pub(super) template: Arc<OnceLock<Option<super::template::Template>>>,
 }
 
 impl Query {

@@ -1,14 +1,12 @@
 //! Reads one statement: decides which kind it is, and reads EXPLAIN and SHOW.
 
 use datafusion::sql::sqlparser::tokenizer::Token;
+use hopgate_types::Result;
 
 use super::reader::Reader;
+use super::statement::{Definition, ExplainMode, Inspection, ObjectKind, Parsed, Show, Statement};
 use super::tokens::Piece;
-use super::{
-    Definition, ExplainMode, Inspection, ObjectKind, Parsed, Show, Statement, access, connection, copy, ddl, jobs,
-    writes,
-};
-use crate::Result;
+use super::{access, connection, copy, ddl, jobs, writes};
 
 pub(super) fn read(sql: &str, piece: Piece) -> Result<Parsed> {
     let text = piece.shown(sql);

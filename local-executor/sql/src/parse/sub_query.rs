@@ -11,7 +11,8 @@ use datafusion::sql::sqlparser::ast::{
     self, BinaryOperator, Expr, GroupByExpr, SetExpr, Value, Visit, Visitor, visit_expressions,
 };
 
-use super::{Hints, select};
+use super::build::select;
+use super::hints::Hints;
 
 pub(super) fn marked(query: &ast::Query, hints: &mut Hints) -> Vec<String> {
     if hints.marks == 0 {

@@ -15,17 +15,13 @@ use datafusion::sql::sqlparser::ast::{
     VisitorMut,
 };
 use foldhash::quality::RandomState;
+use hopgate_types::parameter_index;
 
-use super::Query;
 use super::build::cast;
+use super::statement::Query;
 
 /// A query with a thousand expressions is seldom sent twice.
 const LARGEST: usize = 1 << 20;
-
-/// The index of the parameter `$1`, `$2`, …
-pub fn parameter_index(name: &str) -> Option<usize> {
-    name.strip_prefix('$')?.parse::<usize>().ok()?.checked_sub(1)
-}
 
 #[derive(Debug)]
 pub struct Template {

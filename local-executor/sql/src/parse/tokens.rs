@@ -14,10 +14,11 @@
 
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::tokenizer::{Location, Token, TokenWithSpan, Tokenizer, Whitespace, Word};
+use hopgate_exec::make_room;
+use hopgate_types::{Result, SqlError, SqlState, shown_option};
 
 use super::dialect::Hopgate;
-use crate::types::{DEEPEST_TYPE, too_deep};
-use crate::{Result, SqlError, SqlState, shown_option};
+use crate::plan::{DEEPEST_TYPE, too_deep};
 
 /// Tokens and syntax take about a hundred times the room of their text.
 const LONGEST_TEXT: usize = 16 << 20;
@@ -81,7 +82,7 @@ pub(super) fn split(sql: &str) -> Result<Vec<Piece>> {
             .error("the statement is longer than 16 MB")
             .with_hint("Load rows with COPY, or in several statements."));
     }
-    crate::make_room(room_to_parse(sql))?;
+    make_room(room_to_parse(sql))?;
     let tokens = Tokenizer::new(&Hopgate, sql).tokenize_with_location().map_err(|error| {
         syntax_error(
             sql,

@@ -8,16 +8,14 @@
 use datafusion::sql::sqlparser::ast::{self, Ident, SelectItem};
 use datafusion::sql::sqlparser::parser::Parser;
 use datafusion::sql::sqlparser::tokenizer::Token;
+use hopgate_types::{PartialName, ROW_NUMBER, Result, SqlState};
 
+use super::build::select;
 use super::reader::Reader;
-use super::{PartitionSpec, Write, WriteKind, select};
-use crate::{PartialName, Result, SqlState};
+use super::statement::{PartitionSpec, Write, WriteKind};
 
 /// The name under which a DELETE or UPDATE reads its own table. No user can give a table this name.
 pub const WRITE_TARGET: &str = "\u{1}target";
-/// The extra column of that table: each row's number in the snapshot.
-pub const ROW_NUMBER: &str = "\u{1}row";
-
 pub(super) fn read(reader: &mut Reader<'_>) -> Result<Option<Write>> {
     let write = if reader.at("INSERT INTO") {
         let text = reader.rest();

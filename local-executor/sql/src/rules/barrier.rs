@@ -5,8 +5,7 @@
 
 use datafusion::common::TableReference;
 use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
-
-use crate::Result;
+use hopgate_types::Result;
 
 const NAME: &str = "view\u{1f}0";
 

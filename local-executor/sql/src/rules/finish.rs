@@ -8,11 +8,9 @@ use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::error::Result;
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
 use datafusion::logical_expr::utils::merge_schema;
-use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, Operator, WindowFunctionDefinition, binary_expr};
-
-use super::guards::{can_fail, guarded};
-use crate::aggregates::Sliding;
-use crate::functions::Opaque;
+use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, Operator, WindowFunctionDefinition};
+use hopgate_aggregates::Sliding;
+use hopgate_exec::{can_fail, guarded, measured};
 
 pub(crate) fn finish(plan: LogicalPlan) -> Result<LogicalPlan> {
     let plan = plan.transform_up_with_subqueries(|node| match node {
@@ -47,17 +45,6 @@ pub(crate) fn finish(plan: LogicalPlan) -> Result<LogicalPlan> {
 
 fn concatenates(expr: &Expr) -> bool {
     matches!(expr, Expr::BinaryExpr(it) if it.op == Operator::StringConcat)
-}
-
-/// Has `||` check that its result fits in memory, as functions do.
-pub(crate) fn measured(expr: Expr) -> Result<Transformed<Expr>> {
-    expr.transform_up(|part| match part {
-        Expr::BinaryExpr(it) if it.op == Operator::StringConcat => {
-            let [left, right] = [it.left, it.right].map(|side| Opaque::Measured.around(*side));
-            Ok(Transformed::yes(binary_expr(left, it.op, right)))
-        }
-        other => Ok(Transformed::no(other)),
-    })
 }
 
 fn sliding(expr: Expr, schema: &DFSchema) -> Result<Transformed<Expr>> {

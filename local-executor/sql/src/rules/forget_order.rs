@@ -28,6 +28,7 @@ use datafusion::physical_expr::{Distribution, LexOrdering, OrderingRequirements,
 use datafusion::physical_plan::statistics::{ChildStats, StatisticsArgs};
 use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, ExecutionPlanProperties, PlanProperties};
 use datafusion::physical_planner::{ExtensionPlanner, PhysicalPlanner};
+use hopgate_exec::unordered;
 
 pub(super) fn apply(plan: LogicalPlan) -> Result<LogicalPlan> {
     let plan = plan.transform_up_with_subqueries(|node| match node {
@@ -133,19 +134,19 @@ impl ExtensionPlanner for ForgetOrderPlanner {
 }
 
 #[derive(Debug)]
-pub(crate) struct ForgetOrderExec {
+pub struct ForgetOrderExec {
     input: Arc<dyn ExecutionPlan>,
     order: Option<LexOrdering>,
     properties: Arc<PlanProperties>,
 }
 
 impl ForgetOrderExec {
-    pub(crate) fn over(input: Arc<dyn ExecutionPlan>) -> Arc<dyn ExecutionPlan> {
+    pub fn over(input: Arc<dyn ExecutionPlan>) -> Arc<dyn ExecutionPlan> {
         Self::requiring(input, None)
     }
 
     fn requiring(input: Arc<dyn ExecutionPlan>, order: Option<LexOrdering>) -> Arc<dyn ExecutionPlan> {
-        Arc::new(Self { properties: crate::runtime::unordered(input.schema(), &input), input, order })
+        Arc::new(Self { properties: unordered(input.schema(), &input), input, order })
     }
 }
 

@@ -10,10 +10,12 @@ use datafusion::common::tree_node::Transformed;
 use datafusion::common::{DFSchema, ScalarValue};
 use datafusion::logical_expr::expr::AggregateFunction;
 use datafusion::logical_expr::{Case, Cast, Expr, ExprSchemable, LogicalPlan, TryCast, WindowFunctionDefinition, lit};
+use hopgate_aggregates::FloatExtreme;
+use hopgate_exec::function::{Function, Lowering};
+use hopgate_exec::{Opaque, can_fail, constant};
+use hopgate_types::{Convert, Result};
 
-use crate::aggregates::FloatExtreme;
-use crate::functions::{Convert, Function, Lowering, Opaque, constant};
-use crate::{Result, Settings};
+use crate::Settings;
 
 pub(super) fn apply(plan: LogicalPlan, settings: &Settings, now: &Expr) -> Result<LogicalPlan> {
     super::rewrite_expressions(plan, |expr, schema| {
@@ -59,7 +61,8 @@ fn lower(expr: &Expr, schema: &DFSchema, settings: &Settings, now: &Expr) -> Res
                 args: &call.args,
                 types: &call.args.iter().map(|arg| arg.get_type(schema)).collect::<Result<Vec<_>, _>>()?,
                 returns: &expr.get_type(schema)?,
-                settings,
+                zone: &settings.zone,
+                connection: settings,
                 now,
             })?),
             None => None,
@@ -73,7 +76,7 @@ fn is_guard(case: &Case, schema: &DFSchema) -> Result<bool> {
     let results = || case.when_then_expr.iter().map(|(_, result)| result).chain(&case.else_expr);
     let is_truth = results().next().map(|it| it.get_type(schema)).transpose()? == Some(DataType::Boolean);
     let later_tests = case.when_then_expr.iter().skip(1).map(|(test, _)| test);
-    Ok(case.expr.is_none() && later_tests.chain(results().filter(|_| is_truth)).any(|it| super::can_fail(it, schema)))
+    Ok(case.expr.is_none() && later_tests.chain(results().filter(|_| is_truth)).any(|it| can_fail(it, schema)))
 }
 
 /// Whether a cast gives one result for several numbers. DataFusion would compare the number itself

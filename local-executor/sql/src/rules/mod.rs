@@ -7,7 +7,6 @@ mod barrier;
 mod common_subexpressions;
 mod finish;
 mod forget_order;
-mod guards;
 mod lower;
 mod null_safe_joins;
 mod offset;
@@ -16,32 +15,38 @@ mod push_down_filter;
 mod reuse_functions;
 mod simplify_expressions;
 mod spill;
+mod steadiness;
 mod window_range;
 
 use std::sync::{Arc, LazyLock};
 
 use datafusion::arrow::datatypes::Field;
 use datafusion::common::alias::AliasGenerator;
+use datafusion::common::config::ConfigOptions;
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
-use datafusion::common::{DFSchema, ScalarValue, config::ConfigOptions};
+use datafusion::common::{DFSchema, ScalarValue};
 use datafusion::logical_expr::expr::Placeholder;
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
 use datafusion::logical_expr::utils::merge_schema;
 use datafusion::logical_expr::{Expr, LogicalPlan, lit};
 use datafusion::optimizer::{Analyzer, ApplyOrder, Optimizer, OptimizerConfig, OptimizerRule};
+use datafusion::physical_planner::ExtensionPlanner;
+use hopgate_exec::{OPTIONS, PlanRules, checkpoint};
+use hopgate_types::time::{Nanos, parse_timestamp};
+use hopgate_types::{Result, parameter_index};
 
 pub use barrier::behind_barrier;
-pub(crate) use finish::{finish, measured};
-pub(crate) use forget_order::{ForgetOrderExec, ForgetOrderPlanner};
-pub(crate) use guards::{can_fail, guarded};
-pub(crate) use push_down_filter::is_moving_filters;
+pub use forget_order::ForgetOrderExec;
 pub use reuse_functions::reuse_functions;
-pub(crate) use spill::spilling;
+pub use steadiness::{Steadiness, clock_under, steadiness, time_under};
 pub use window_range::{impossible_windows, narrow_windows};
 
-use crate::runtime::OPTIONS;
-use crate::time::Nanos;
-use crate::{AsOfJoin, Result, Session, Settings, parameter_index};
+use crate::plan::{ApplyPlanner, MaterializePlanner};
+use crate::window::WindowPlanner;
+use crate::{AsOfJoin, Session, Settings};
+use finish::finish;
+use forget_order::ForgetOrderPlanner;
+use spill::spilling;
 
 struct Config(Arc<AliasGenerator>, Arc<ConfigOptions>);
 
@@ -89,7 +94,7 @@ impl OptimizerRule for Checked {
         plan: LogicalPlan,
         config: &dyn OptimizerConfig,
     ) -> datafusion::error::Result<Transformed<LogicalPlan>> {
-        crate::checkpoint()?;
+        checkpoint()?;
         // That rule cannot be ended, and takes minutes over hundreds of joins.
         if self.name() == "eliminate_cross_join" && joins_in(&plan)? > MOST_REORDERED_JOINS {
             return Ok(Transformed::no(plan));
@@ -126,7 +131,7 @@ impl Passes {
 /// Whether a plan that was analyzed with a parameter in the place of this value holds for it. Text that
 /// is read as a time is given microseconds, unless it is a literal with more digits.
 pub fn can_stay_open(value: &ScalarValue) -> bool {
-    value.try_as_str().flatten().and_then(crate::time::parse_timestamp).is_none_or(|(time, _)| time % 1000 == 0)
+    value.try_as_str().flatten().and_then(parse_timestamp).is_none_or(|(time, _)| time % 1000 == 0)
 }
 
 /// Settles types and functions, folds constants, and moves filters toward the tables.
@@ -195,7 +200,7 @@ pub fn settle_types(plan: LogicalPlan) -> Result<LogicalPlan> {
 
 /// Optimizes an analyzed plan.
 pub fn optimize(plan: LogicalPlan) -> Result<LogicalPlan> {
-    let plan = optimize_logic(crate::apply::lift_deferred(plan)?)?;
+    let plan = optimize_logic(crate::plan::lift_deferred(plan)?)?;
     Ok(forget_order::apply(order_keys::apply(offset::apply(plan)?)?)?)
 }
 
@@ -257,7 +262,7 @@ fn rewrite_expressions(
         };
         let names = NamePreserver::new(&node);
         let named = |expr: Expr| {
-            crate::checkpoint()?;
+            checkpoint()?;
             let original = expr.clone();
             let rewritten = expr.transform_up(|expr| Ok(rewrite(expr, &schema)?))?;
             Ok(match rewritten.transformed {
@@ -272,4 +277,30 @@ fn rewrite_expressions(
         Ok(Transformed::yes(if changed { node.data.recompute_schema()? } else { node.data }))
     })?;
     Ok(plan.data)
+}
+
+/// Hands this crate's rules and plan nodes to the runtime.
+pub struct SqlRules;
+
+impl PlanRules for SqlRules {
+    fn optimize(&self, analyzed: LogicalPlan) -> Result<LogicalPlan> {
+        optimize(analyzed)
+    }
+
+    fn spilling(&self, optimized: LogicalPlan) -> Result<LogicalPlan> {
+        Ok(spilling(optimized)?)
+    }
+
+    fn finish(&self, optimized: LogicalPlan) -> datafusion::error::Result<LogicalPlan> {
+        finish(optimized)
+    }
+
+    fn extension_planners(&self) -> Vec<Arc<dyn ExtensionPlanner + Send + Sync>> {
+        vec![
+            Arc::new(WindowPlanner),
+            Arc::new(ForgetOrderPlanner),
+            Arc::new(ApplyPlanner),
+            Arc::new(MaterializePlanner),
+        ]
+    }
 }

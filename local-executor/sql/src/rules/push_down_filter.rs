@@ -7,7 +7,6 @@
 //! It also knows nothing of [`Apply`] and of barriers, which only conditions that cannot fail may pass. And it copies a
 //! condition on a join's key to the other side, where it could fail on a row that has no partner.
 
-use std::cell::Cell;
 use std::sync::Arc;
 
 use datafusion::common::tree_node::{Transformed, TreeNode};
@@ -15,32 +14,17 @@ use datafusion::error::Result;
 use datafusion::logical_expr::utils::{conjunction, merge_schema, split_conjunction, split_conjunction_owned};
 use datafusion::logical_expr::{Expr, Filter, Join, LogicalPlan};
 use datafusion::optimizer::{ApplyOrder, OptimizerConfig, OptimizerRule, push_down_filter};
+use hopgate_exec::can_fail;
+use hopgate_exec::function::refusing_untyped_arguments;
 
 use super::barrier::is_barrier;
-use super::can_fail;
-use crate::apply::Apply;
+use crate::plan::Apply;
 
 #[derive(Debug)]
 pub(super) struct PushDownFilter;
 
-thread_local! {
-    static IS_MOVING: Cell<bool> = const { Cell::new(false) };
-}
-
-/// Whether this thread is within DataFusion's rule.
-pub(crate) fn is_moving_filters() -> bool {
-    IS_MOVING.get()
-}
-
 fn moved(plan: LogicalPlan, config: &dyn OptimizerConfig) -> Result<Transformed<LogicalPlan>> {
-    struct Leave;
-    impl Drop for Leave {
-        fn drop(&mut self) {
-            IS_MOVING.set(false);
-        }
-    }
-    let _leave = (IS_MOVING.set(true), Leave);
-    push_down_filter::PushDownFilter::new().rewrite(plan, config)
+    refusing_untyped_arguments(|| push_down_filter::PushDownFilter::new().rewrite(plan, config))
 }
 
 fn is_global_aggregate(plan: &LogicalPlan) -> bool {

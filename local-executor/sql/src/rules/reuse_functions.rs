@@ -14,12 +14,14 @@ use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::error::Result;
 use datafusion::logical_expr::utils::split_conjunction;
 use datafusion::logical_expr::{Expr, Filter, LogicalPlan, Projection, ident};
+use hopgate_exec::Opaque;
+use hopgate_types::call_of;
 
 use crate::Settings;
-use crate::functions::{Checked, Opaque, call_of};
+use crate::functions::Checked;
 
 /// Takes an optimized plan.
-pub fn reuse_functions(plan: LogicalPlan, settings: &Settings) -> crate::Result<LogicalPlan> {
+pub fn reuse_functions(plan: LogicalPlan, settings: &Settings) -> hopgate_types::Result<LogicalPlan> {
     apply(plan, settings, super::forget_order::hidden)
 }
 
@@ -28,7 +30,7 @@ pub(super) fn apply(
     plan: LogicalPlan,
     settings: &Settings,
     barrier: fn(LogicalPlan) -> LogicalPlan,
-) -> crate::Result<LogicalPlan> {
+) -> hopgate_types::Result<LogicalPlan> {
     if !settings.is_on("table.optimizer.reuse-user-defined-function.enabled") {
         return Ok(plan);
     }

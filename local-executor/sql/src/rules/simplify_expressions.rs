@@ -17,8 +17,8 @@ use datafusion::logical_expr::expr::InList;
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
 use datafusion::logical_expr::{BinaryExpr, Expr, ExprSchemable, LogicalPlan, Operator, lit};
 use datafusion::optimizer::{ApplyOrder, OptimizerConfig, OptimizerRule, simplify_expressions};
-
-use crate::functions::{Opaque, call_of};
+use hopgate_exec::Opaque;
+use hopgate_types::call_of;
 
 #[derive(Debug)]
 pub(super) struct SimplifyExpressions;

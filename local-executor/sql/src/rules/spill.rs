@@ -21,11 +21,11 @@ use datafusion::logical_expr::{
     Aggregate, AggregateUDF, Expr, ExprFunctionExt, ExprSchemable, Join, JoinConstraint, JoinType, LogicalPlan,
     LogicalPlanBuilder, Union, Window, WindowFrame, WindowFunctionDefinition, cast, ident, lit, when,
 };
+use hopgate_aggregates::{Bag, Percentile};
+use hopgate_types::marked;
 
 use super::forget_order::hidden;
-use crate::aggregates::{Bag, Percentile};
-use crate::materialize::materialized;
-use crate::parse::marked;
+use crate::plan::materialized;
 
 /// Each restated operator has its input in the plan several times.
 const MOST_RESTATED: usize = 4;

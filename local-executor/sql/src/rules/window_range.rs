@@ -11,10 +11,9 @@ use datafusion::arrow::datatypes::DataType;
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::utils::split_conjunction_owned;
 use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder};
-
-use crate::functions::{Convert, call_of};
-use crate::time::TimeRanges;
-use crate::{Notice, Result, Window};
+use hopgate_exec::Window;
+use hopgate_types::time::TimeRanges;
+use hopgate_types::{Convert, Notice, Result, call_of};
 
 fn filtered_window(plan: &LogicalPlan) -> Option<(Vec<Expr>, &Window)> {
     match plan {

@@ -1,13 +1,7 @@
 //! TUMBLE, HOP, CUMULATE and SESSION: their arithmetic, their logical nodes, their planning and their operator.
 
-mod copies;
-mod exec;
-mod node;
+mod operator;
 mod session;
-mod spec;
 
-pub use copies::Copies;
-pub(crate) use exec::{WindowExec, WindowPlanner};
-pub use node::Window;
+pub(crate) use operator::{WindowExec, WindowPlanner};
 pub use session::Session;
-pub use spec::WindowSpec;

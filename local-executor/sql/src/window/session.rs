@@ -14,9 +14,8 @@ use datafusion::logical_expr::{
     Expr, ExprFunctionExt, Extension, LogicalPlan, LogicalPlanBuilder, UserDefinedLogicalNodeCore, WindowFrame, cast,
     ident, lit, when,
 };
-
-use super::Window;
-use crate::time::Nanos;
+use hopgate_exec::Window;
+use hopgate_types::time::Nanos;
 
 /// The input's columns, then the bounds of each row's session. Sessions that touch are one.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]

@@ -16,8 +16,9 @@ use datafusion::common::{DFSchema, ScalarValue};
 use datafusion::logical_expr::expr::{AggregateFunction, NullTreatment};
 use datafusion::logical_expr::{Expr, ExprSchemable};
 use datafusion::physical_expr::aggregate::AggregateFunctionExpr;
-use hopgate_sql::aggregates::Measure;
-use hopgate_sql::{Result, SqlError, SqlState, compile, compile_aggregate};
+use hopgate_aggregates::Measure;
+use hopgate_exec::{compile, compile_aggregate};
+use hopgate_types::{Result, SqlError, SqlState};
 use serde::{Deserialize, Serialize};
 
 use super::exact_sum::ExactSum;
@@ -104,7 +105,7 @@ struct Call {
     retracts: bool,
     skips_nulls: bool,
     function: Option<(Arc<AggregateFunctionExpr>, Keeps)>,
-    returns: DataType,
+    pub returns: DataType,
 }
 
 /// The measures and other calls of one operator.

@@ -5,7 +5,7 @@
 use std::collections::hash_map::Entry;
 
 use hopgate_connectors::Change;
-use hopgate_sql::Result;
+use hopgate_types::Result;
 
 use super::accumulators::Totals;
 use super::grouping::{Grouping, Partial, Prepared, Results};

@@ -5,7 +5,7 @@
 
 use datafusion::arrow::array::{ArrayRef, TimestampMillisecondArray};
 use hopgate_connectors::Change;
-use hopgate_sql::Result;
+use hopgate_types::Result;
 use parking_lot::Mutex;
 
 use super::accumulators::{Arguments, Calls, Totals, Value};

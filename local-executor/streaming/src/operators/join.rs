@@ -7,7 +7,7 @@ use datafusion::arrow::array::{Array, ArrayRef, BooleanArray, Int64Array, UInt32
 use datafusion::arrow::buffer::NullBuffer;
 use datafusion::arrow::compute::take_arrays;
 use hopgate_connectors::Change;
-use hopgate_sql::Result;
+use hopgate_types::Result;
 
 use super::{Arena, Clock, Operator, Output, Routed, Step, sided};
 use crate::changes::{Changes, Compiled, batch_of, holds, millis};

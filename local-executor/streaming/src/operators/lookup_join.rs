@@ -10,7 +10,9 @@ use datafusion::arrow::array::{Array, BooleanArray, RecordBatch, UInt32Array};
 use datafusion::arrow::buffer::NullBuffer;
 use datafusion::arrow::compute::{cast, concat_batches, filter_record_batch, take_arrays};
 use hopgate_connectors::Dimension;
-use hopgate_sql::{BATCH_ROWS, Result};
+use hopgate_exec::{BATCH_ROWS, bytes_of};
+use hopgate_tables::Batches;
+use hopgate_types::{Result, SqlState};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
@@ -91,7 +93,7 @@ pub(crate) struct Prepared {
 
 impl LookupJoin {
     /// Of these rows of the table, those with one of `wanted` keys, or all. `None` if all take too much room.
-    fn index(&self, batches: hopgate_tables::Batches, wanted: Option<&Map<&[u8], ()>>) -> Result<Option<Index>> {
+    fn index(&self, batches: Batches, wanted: Option<&Map<&[u8], ()>>) -> Result<Option<Index>> {
         let (mut kept, mut bytes) = (Vec::new(), 0);
         for batch in batches {
             for Changes { batch, .. } in Transform::apply_all(&self.transforms, Changes::inserts(batch?), self.room)? {
@@ -100,7 +102,7 @@ impl LookupJoin {
                     .map(|row| Some(wanted.is_none_or(|it| it.contains_key(keys.get(row)))))
                     .collect();
                 let batch = filter_record_batch(&batch_of(batch.columns().to_vec(), batch.num_rows())?, &is_wanted)?;
-                bytes += hopgate_sql::bytes_of(&batch) + 64 * batch.num_rows();
+                bytes += bytes_of(&batch) + 64 * batch.num_rows();
                 kept.push(batch);
             }
             if bytes > self.room / if wanted.is_some() { 1 } else { 8 } {
@@ -142,9 +144,9 @@ impl LookupJoin {
                     Ok((*column, cast(&evaluate(value, &firsts)?, schema.field(*column).data_type())?))
                 });
                 let found = self.index(self.dimension.find(&probes.collect::<Result<Vec<_>>>()?)?, Some(&wanted))?;
-                Arc::new(found.ok_or_else(|| {
-                    hopgate_sql::SqlState::OutOfMemory.error("a lookup finds more rows than fit in memory")
-                })?)
+                Arc::new(
+                    found.ok_or_else(|| SqlState::OutOfMemory.error("a lookup finds more rows than fit in memory"))?,
+                )
             }
         };
         let candidates = rows().flat_map(|row| {

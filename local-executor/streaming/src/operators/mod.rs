@@ -1,23 +1,36 @@
 //! The operators. One with state prepares each batch on any thread, and each of its tasks then takes the rows of its keys.
 
-pub(crate) mod accumulators;
+mod accumulators;
 mod exact_sum;
-pub(crate) mod group_aggregate;
-pub(crate) mod grouping;
-pub(crate) mod join;
-pub(crate) mod lookup_join;
-pub(crate) mod over;
-pub(crate) mod session_aggregate;
-pub(crate) mod stateless;
-pub(crate) mod temporal_join;
-pub(crate) mod top_n;
-pub(crate) mod window_aggregate;
+mod group_aggregate;
+mod grouping;
+mod join;
+mod lookup_join;
+mod over;
+mod session_aggregate;
+mod stateless;
+mod temporal_join;
+mod top_n;
+mod window_aggregate;
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-use hopgate_sql::time::{MILLISECOND, Nanos, Zone};
-use hopgate_sql::{Result, SqlState, bytes_of};
+use hopgate_exec::{BATCH_ROWS, bytes_of};
+use hopgate_types::time::{MILLISECOND, Nanos, Zone};
+use hopgate_types::{Result, SqlState};
 use smallvec::SmallVec;
+
+pub(crate) use accumulators::Calls;
+pub(crate) use group_aggregate::GroupAggregate;
+pub(crate) use grouping::Grouping;
+pub(crate) use join::{Alone, Join, Timing};
+pub(crate) use lookup_join::{LookupJoin, Retry};
+pub(crate) use over::{Frame, Over};
+pub(crate) use session_aggregate::SessionAggregate;
+pub(crate) use stateless::Transform;
+pub(crate) use temporal_join::TemporalJoin;
+pub(crate) use top_n::TopN;
+pub(crate) use window_aggregate::WindowAggregate;
 
 use crate::changes::Changes;
 use crate::encoding::{Encoded, Key};
@@ -196,7 +209,7 @@ impl Arena {
     }
 
     pub(crate) fn is_full(&self) -> bool {
-        self.len() >= hopgate_sql::BATCH_ROWS || self.bytes.len() >= 16 << 20
+        self.len() >= BATCH_ROWS || self.bytes.len() >= 16 << 20
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = &[u8]> {

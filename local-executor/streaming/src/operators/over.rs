@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use datafusion::arrow::array::{Array, Int64Array, UInt32Array};
 use datafusion::arrow::compute::take;
-use hopgate_sql::Result;
+use hopgate_types::Result;
 use serde::{Deserialize, Serialize};
 
 use super::accumulators::{Calls, Totals};

@@ -2,7 +2,7 @@
 
 use datafusion::arrow::array::{Array, Int64Array};
 use hopgate_connectors::Change;
-use hopgate_sql::Result;
+use hopgate_types::Result;
 use serde::{Deserialize, Serialize};
 
 use super::accumulators::{Arguments, Totals};

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use datafusion::arrow::array::{Array, AsArray, UInt32Array};
 use datafusion::arrow::compute::take;
 use datafusion::arrow::datatypes::Schema;
-use hopgate_sql::time::TimeRanges;
-use hopgate_sql::{Copies, Result, SqlError, WindowSpec};
+use hopgate_exec::{Copies, Window, WindowSpec};
+use hopgate_types::time::TimeRanges;
+use hopgate_types::{Result, SqlError};
 
 use super::Output;
 use crate::changes::{Changes, Compiled, batch_of, evaluate, holds};
@@ -59,8 +60,7 @@ impl Transform {
             Self::Window(time, spec) => {
                 let numbers = Arc::new((0..changes.len() as u32).collect::<UInt32Array>());
                 let numbered = batch_of(vec![evaluate(time, batch)?, numbers], changes.len())?;
-                let bound =
-                    Arc::new(datafusion::arrow::datatypes::Field::new("", hopgate_sql::Window::BOUND_TYPE, true));
+                let bound = Arc::new(datafusion::arrow::datatypes::Field::new("", Window::BOUND_TYPE, true));
                 let fields: Vec<_> =
                     numbered.schema_ref().fields().iter().cloned().chain([bound.clone(), bound]).collect();
                 let time = datafusion::physical_expr::expressions::Column::new("", 0);

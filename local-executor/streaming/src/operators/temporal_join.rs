@@ -4,7 +4,7 @@ use datafusion::arrow::array::{Array, BooleanArray, Int64Array, UInt32Array};
 use datafusion::arrow::buffer::NullBuffer;
 use datafusion::arrow::compute::take_arrays;
 use hopgate_connectors::Change;
-use hopgate_sql::Result;
+use hopgate_types::Result;
 
 use super::{Arena, Operator, Output, Routed, Step, sided};
 use crate::changes::{Changes, Compiled, batch_of, holds, millis};

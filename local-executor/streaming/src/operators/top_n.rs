@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::{Array, Int64Array, UInt64Array};
 use hopgate_connectors::Change;
-use hopgate_sql::Result;
+use hopgate_types::Result;
 use serde::{Deserialize, Serialize};
 
 use super::{Arena, Clock, Operator, Output, Routed, Step, by_key};

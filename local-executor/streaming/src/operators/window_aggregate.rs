@@ -4,8 +4,9 @@
 //! all that hold it, so its pane is its slice. A late one counts in those that are still open.
 
 use hopgate_connectors::Change;
-use hopgate_sql::time::{MILLISECOND, Nanos};
-use hopgate_sql::{Result, WindowSpec};
+use hopgate_exec::WindowSpec;
+use hopgate_types::Result;
+use hopgate_types::time::{MILLISECOND, Nanos};
 use serde::{Deserialize, Serialize};
 
 use super::accumulators::{Calls, Totals};

@@ -7,19 +7,16 @@ use datafusion::common::{DFSchema, DFSchemaRef, TableReference};
 use datafusion::logical_expr::expr::AggregateFunction;
 use datafusion::logical_expr::utils::split_conjunction;
 use datafusion::logical_expr::{Aggregate, Expr, ExprSchemable, LogicalPlan, ident};
-use hopgate_sql::aggregates::{Measure, split};
-use hopgate_sql::time::MILLISECOND;
-use hopgate_sql::{Result, Session, Window, compile};
+use hopgate_aggregates::{Measure, split};
+use hopgate_exec::{Window, compile};
+use hopgate_sql::Session;
+use hopgate_types::time::MILLISECOND;
+use hopgate_types::{Result, type_name};
 
 use super::roles::{Role, lacking};
 use super::{Planner, Stream, inline, listed, refused, see_through, types};
 use crate::encoding::Keys;
-use crate::operators::Clock;
-use crate::operators::accumulators::Calls;
-use crate::operators::group_aggregate::GroupAggregate;
-use crate::operators::grouping::Grouping;
-use crate::operators::session_aggregate::SessionAggregate;
-use crate::operators::window_aggregate::WindowAggregate;
+use crate::operators::{Calls, Clock, GroupAggregate, Grouping, SessionAggregate, WindowAggregate};
 
 /// Some aggregates, taken apart.
 #[derive(Default)]
@@ -68,7 +65,7 @@ impl Measured {
     }
 
     pub(super) fn layout(&self) -> String {
-        listed(self.columns.iter().map(|(name, data_type)| format!("{name} {}", hopgate_sql::type_name(data_type))))
+        listed(self.columns.iter().map(|(name, data_type)| format!("{name} {}", type_name(data_type))))
     }
 
     /// These columns, and then its own.

@@ -2,15 +2,17 @@
 //! other from both sides, and else as a regular one.
 
 use datafusion::common::{DFSchema, NullEquality};
+use datafusion::logical_expr as logical;
 use datafusion::logical_expr::utils::split_conjunction;
-use datafusion::logical_expr::{self as logical, BinaryExpr, Expr, JoinType, Operator};
-use hopgate_sql::time::{MILLISECOND, scalar_interval};
-use hopgate_sql::{Convert, Result, Shift, compile};
+use datafusion::logical_expr::{BinaryExpr, Expr, JoinType, Operator};
+use hopgate_exec::compile;
+use hopgate_types::time::{MILLISECOND, scalar_interval};
+use hopgate_types::{Convert, Result, Shift};
 
 use super::roles::Role;
 use super::{Planner, Stream, listed, refused, types};
 use crate::encoding::{Codec, Keys};
-use crate::operators::join::{Alone, Join, Timing};
+use crate::operators::{Alone, Join, Timing};
 
 /// A column of `both` inputs, and the milliseconds that are added to it.
 fn shifted(expr: &Expr, both: &DFSchema) -> Option<(usize, i64)> {

@@ -7,16 +7,15 @@ use datafusion::common::DFSchema;
 use datafusion::logical_expr::utils::{conjunction, split_conjunction};
 use datafusion::logical_expr::{BinaryExpr, Expr, ExprSchemable, LogicalPlan, Operator};
 use hopgate_connectors::Dimension;
-use hopgate_sql::time::parse_duration;
-use hopgate_sql::{AsOfJoin, Result, SqlState, compile, parse_bool};
+use hopgate_exec::compile;
+use hopgate_sql::AsOfJoin;
+use hopgate_types::time::parse_duration;
+use hopgate_types::{Options, Result, SqlState, parse_bool};
 
 use super::roles::{Role, lacking};
 use super::{Planner, Stream, inline, input_of, listed, refused, see_through, types};
 use crate::encoding::{Codec, Keys};
-use crate::operators::Clock;
-use crate::operators::lookup_join::{LookupJoin, Retry};
-use crate::operators::stateless::Transform;
-use crate::operators::temporal_join::TemporalJoin;
+use crate::operators::{Clock, LookupJoin, Retry, TemporalJoin, Transform};
 
 /// What each input must have alike, and the rest of the condition.
 fn equalities(join: &AsOfJoin) -> (Vec<Expr>, Vec<Expr>, Option<Expr>) {
@@ -199,7 +198,7 @@ impl Planner<'_> {
     /// What the hint for a table of one of these names asks for, or else the settings.
     fn retry(&mut self, names: &[&str]) -> Result<Option<Retry>> {
         let settings = self.settings;
-        let is_for = |hint: &hopgate_sql::Options| {
+        let is_for = |hint: &Options| {
             hint.get("table").is_some_and(|table| names.iter().any(|it| it.eq_ignore_ascii_case(table)))
         };
         let hint = settings.lookups.iter().enumerate().find(|(_, hint)| is_for(hint));

@@ -16,16 +16,14 @@ use datafusion::common::{Column, DFSchema, DFSchemaRef, ScalarValue};
 use datafusion::logical_expr::expr::Sort;
 use datafusion::logical_expr::{Expr, LogicalPlan, TableScan, ident};
 use hopgate_connectors::{Paths, Storage, Takes};
-use hopgate_sql::{
-    AsOfJoin, Result, Session, Settings, SqlError, SqlState, Window, analyze_stream, compile, compile_condition,
-    constant, without_marks,
-};
+use hopgate_exec::{Window, compile, compile_condition, constant};
+use hopgate_sql::{AsOfJoin, Session, Settings, analyze_stream};
+use hopgate_types::{Result, SqlError, SqlState, type_name, without_marks};
 
 use crate::changes::batch_of;
 use crate::encoding::{Codec, Keys};
 use crate::graph::{Keyed, Kind, Node};
-use crate::operators::stateless::Transform;
-use crate::operators::{Clock, Operator};
+use crate::operators::{Clock, Operator, Transform};
 use crate::options::Options;
 use crate::source::Source;
 use crate::state::Router;
@@ -94,7 +92,7 @@ fn listed<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
 }
 
 fn types(types: &[DataType]) -> String {
-    listed(types.iter().map(hopgate_sql::type_name))
+    listed(types.iter().map(type_name))
 }
 
 fn ordering(order: &[Sort], schema: &DFSchema) -> Result<Keys> {

@@ -4,22 +4,22 @@ use std::collections::HashSet;
 
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::{Column, ScalarValue};
+use datafusion::logical_expr as logical;
 use datafusion::logical_expr::expr::{AggregateFunction, Sort, WindowFunction};
 use datafusion::logical_expr::utils::split_conjunction;
 use datafusion::logical_expr::{
-    self as logical, Expr, FetchType, Filter, Limit, LogicalPlan, Operator, SkipType, WindowFrameBound,
-    WindowFrameUnits, WindowFunctionDefinition,
+    Expr, FetchType, Filter, Limit, LogicalPlan, Operator, SkipType, WindowFrameBound, WindowFrameUnits,
+    WindowFunctionDefinition,
 };
-use hopgate_sql::time::{MILLISECOND, scalar_interval};
-use hopgate_sql::{Result, compile, constant};
+use hopgate_exec::{compile, constant};
+use hopgate_types::Result;
+use hopgate_types::time::{MILLISECOND, scalar_interval};
 
 use super::aggregates::Measured;
 use super::roles::{Role, lacking};
 use super::{Planner, Stream, inline, listed, ordering, refused, see_through, types};
 use crate::encoding::{Codec, Keys};
-use crate::operators::Clock;
-use crate::operators::over::{Frame, Over};
-use crate::operators::top_n::TopN;
+use crate::operators::{Clock, Frame, Over, TopN};
 
 fn uncast(expr: &Expr) -> &Expr {
     match expr {

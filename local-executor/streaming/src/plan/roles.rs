@@ -2,8 +2,9 @@
 
 use datafusion::common::DFSchema;
 use datafusion::logical_expr::{BinaryExpr, Expr, Operator};
-use hopgate_sql::time::{MILLISECOND, Zone, scalar_interval};
-use hopgate_sql::{Convert, Shift, is_processing_time};
+use hopgate_sql::is_processing_time;
+use hopgate_types::time::{MILLISECOND, Zone, scalar_interval};
+use hopgate_types::{Convert, Shift, SqlError};
 
 use crate::operators::Clock;
 
@@ -41,7 +42,7 @@ pub(super) fn of(expr: &Expr, schema: &DFSchema, roles: &[Role]) -> Role {
     }
 }
 
-pub(super) fn lacking(what: &str) -> hopgate_sql::SqlError {
+pub(super) fn lacking(what: &str) -> SqlError {
     super::refused(format!("{what} by a column that is no time attribute"))
         .with_hint("Use the column that the table's WATERMARK is for, a PROCTIME() column, or window_time.")
 }

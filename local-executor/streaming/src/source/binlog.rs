@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use hopgate_connectors::{Change, Changed, External, LogFeed};
-use hopgate_sql::Result;
+use hopgate_types::Result;
 
 use super::{Position, Reader, Source};
 use crate::changes::Changes;

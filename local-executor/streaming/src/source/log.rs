@@ -6,7 +6,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use hopgate_connectors::{Extent, External, Head, Part, Seal};
-use hopgate_sql::{Result, SqlState, apart, bytes_of};
+use hopgate_exec::{apart, bytes_of};
+use hopgate_types::{Result, SqlState};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 

@@ -13,7 +13,7 @@ use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::logical_expr::{Expr, TableSource};
 use hopgate_connectors::{Change, LogPosition, Paths, Storage};
-use hopgate_sql::{Result, SqlError};
+use hopgate_types::{Result, SqlError};
 use rayon::ThreadPool;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;

@@ -10,8 +10,9 @@ use std::time::Instant;
 
 use datafusion::arrow::array::RecordBatch;
 use hopgate_connectors::{Change, Extent, External, Head, Part, Storage, Wanted};
-use hopgate_sql::{BATCH_ROWS, Result, SqlState, apart, bytes_of};
+use hopgate_exec::{BATCH_ROWS, apart, bytes_of};
 use hopgate_tables::{Batches, DataFile, Effect, FileScan, Piece, Pin, Table, Version};
+use hopgate_types::{Result, SqlError, SqlState};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
@@ -97,7 +98,7 @@ pub(super) struct Sequence {
     _pin: Option<Pin>,
 }
 
-fn cannot_follow(what: String) -> hopgate_sql::SqlError {
+fn cannot_follow(what: String) -> SqlError {
     SqlState::ObjectNotInPrerequisiteState
         .error(what)
         .with_hint("A stream cannot take back rows that it has given. Drop the job, and start it anew.")

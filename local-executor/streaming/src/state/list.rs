@@ -1,6 +1,6 @@
 //! Rows in the order in which they came, in one piece of memory that is also their stored form.
 
-use hopgate_sql::Result;
+use hopgate_types::Result;
 
 use super::{Stored, damaged};
 use crate::END;

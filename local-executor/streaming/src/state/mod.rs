@@ -13,7 +13,7 @@ mod values;
 
 use std::sync::Arc;
 
-use hopgate_sql::{Result, SqlError, SqlState};
+use hopgate_types::{Result, SqlError, SqlState};
 
 pub(crate) use list::{Item, List};
 pub(crate) use remote::Slate;
@@ -50,13 +50,13 @@ pub(crate) fn damaged(cause: impl std::fmt::Display) -> SqlError {
 /// The encoding of a [`Stored`] that serde knows.
 macro_rules! by_serde {
     () => {
-        fn encode(&self, out: &mut Vec<u8>) -> hopgate_sql::Result<()> {
-            *out = postcard::to_extend(self, std::mem::take(out)).map_err(hopgate_sql::SqlError::internal)?;
+        fn encode(&self, out: &mut Vec<u8>) -> ::hopgate_types::Result<()> {
+            *out = postcard::to_extend(self, std::mem::take(out)).map_err(::hopgate_types::SqlError::internal)?;
             Ok(())
         }
 
-        fn decode(bytes: &[u8]) -> hopgate_sql::Result<Self> {
-            postcard::from_bytes(bytes).map_err(crate::state::damaged)
+        fn decode(bytes: &[u8]) -> ::hopgate_types::Result<Self> {
+            postcard::from_bytes(bytes).map_err($crate::state::damaged)
         }
     };
 }

@@ -4,9 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fjall::Slice;
-use hopgate_sql::{Result, SqlError, SqlState};
-use hopgate_tables::Fence;
-use hopgate_tables::storage::Location;
+use hopgate_tables::{Fence, Location};
+use hopgate_types::{Result, SqlError, SqlState};
 use slatedb::config::{CompressionCodec, ScanOptions, Settings};
 use slatedb::db_cache::moka::{MokaCache, MokaCacheOptions};
 use slatedb::object_store::aws::AmazonS3Builder;

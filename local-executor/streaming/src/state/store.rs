@@ -7,9 +7,8 @@ use std::time::{Duration, Instant};
 
 use fjall::config::{BloomConstructionPolicy, CompressionPolicy, FilterPolicy, FilterPolicyEntry, PartitioningPolicy};
 use fjall::{CompressionType, Database, Keyspace, KeyspaceCreateOptions, PersistMode, Slice};
-use hopgate_sql::{Result, SqlError, SqlState};
-
-use hopgate_tables::storage::Location;
+use hopgate_tables::Location;
+use hopgate_types::{Result, SqlError, SqlState};
 
 use crate::encoding::Key;
 

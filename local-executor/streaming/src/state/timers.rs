@@ -3,9 +3,10 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use hopgate_sql::Result;
+use hopgate_types::Result;
 
-use super::{Router, Space, Writes, damaged};
+use super::store::Writes;
+use super::{Router, Space, damaged};
 use crate::encoding::Key;
 use crate::{END, START};
 

@@ -1,10 +1,11 @@
 //! A value for each key. In the store it follows the time at which it was written, and what has been
 //! appended to it lies under its key with a number.
 
-use hopgate_sql::Result;
+use hopgate_types::{Result, SqlState};
 
 use super::sieve::Sieve;
-use super::{Space, Stored, Writes, damaged};
+use super::store::Writes;
+use super::{Space, Stored, damaged};
 use crate::Map;
 use crate::encoding::Key;
 
@@ -182,9 +183,7 @@ impl<V: Stored> Values<V> {
             } else {
                 entry.value.encode(&mut record)?;
                 if record.len() > 1 << 31 {
-                    return Err(
-                        hopgate_sql::SqlState::ProgramLimitExceeded.error("the state of one key is larger than 2 GB")
-                    );
+                    return Err(SqlState::ProgramLimitExceeded.error("the state of one key is larger than 2 GB"));
                 }
                 writes.put(&stored, &record);
                 (entry.records, entry.stored_bytes) = (1, record.len() as u32 - 8);

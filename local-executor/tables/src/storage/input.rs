@@ -9,7 +9,8 @@ use bytes::{Buf, Bytes};
 use datafusion::parquet::errors::ParquetError;
 use datafusion::parquet::file::metadata::ColumnChunkMetaData;
 use datafusion::parquet::file::reader::{ChunkReader, Length};
-use hopgate_sql::{Result, apart};
+use hopgate_exec::apart;
+use hopgate_types::Result;
 use object_store::ObjectStoreExt;
 
 use super::{Location, on};

@@ -12,8 +12,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt};
-use hopgate_sql::time::{MILLISECOND, Nanos};
-use hopgate_sql::{Result, SqlError, SqlState, apart, shown_option};
+use hopgate_exec::apart;
+use hopgate_types::time::{MILLISECOND, Nanos};
+use hopgate_types::{Result, SqlError, SqlState, shown_option};
 use object_store::{ObjectStore, ObjectStoreExt, PutMode};
 use url::Url;
 

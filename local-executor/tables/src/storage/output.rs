@@ -4,12 +4,13 @@ use std::fs::File;
 use std::io::Write;
 use std::path::PathBuf;
 
-use hopgate_sql::{Result, apart};
+use hopgate_exec::apart;
+use hopgate_types::Result;
 use object_store::{MultipartUpload, ObjectStoreExt};
-
 use xxhash_rust::xxh3::Xxh3;
 
-use super::{Location, Object, on};
+use super::s3::Object;
+use super::{Location, on};
 
 const PART_BYTES: usize = 8 << 20;
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use hopgate_sql::{Result, SqlError, SqlState, parse_bool};
+use hopgate_types::{Result, SqlError, SqlState, parse_bool};
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey as Key};
 use object_store::path::Path;
 use object_store::{ClientConfigKey, ObjectStore, RetryConfig};

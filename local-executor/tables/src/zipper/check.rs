@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use hopgate_sql::Result;
+use hopgate_types::Result;
 use smallvec::SmallVec;
 
+use super::dates;
 use super::fingerprint::{ByKey, prints};
-use super::{Day, Tally, dates};
 use crate::View;
+use crate::zipper::{Day, Tally};
 
 /// Of keys, no more are told.
 const MOST_PROBLEMS: usize = 10_000;

@@ -3,11 +3,13 @@
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
-use hopgate_sql::{Result, SqlState, unblocked};
+use hopgate_exec::unblocked;
+use hopgate_types::{Result, SqlState};
 
+use super::Zipper;
 use super::fingerprint::prints;
 use super::rows::Lot;
-use super::{Day, DayRows, Load, Zipper};
+use crate::zipper::{Day, DayRows, Load};
 use crate::{DataFile, Table, View};
 
 const DAYS_PER_LOAD: usize = 16;

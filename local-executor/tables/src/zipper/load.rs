@@ -6,13 +6,14 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::{ArrayRef, Date32Array, RecordBatch, UInt32Array};
 use datafusion::arrow::compute::take_record_batch;
-use hopgate_sql::{Result, SqlState};
+use hopgate_types::{Result, SqlState};
 
 use super::fingerprint::{ByKey, prints};
 use super::rows::Wish;
 use super::timeline::{Origin, Timeline, Version};
-use super::{Day, DayRows, Days, Tally, Zipper, dates};
+use super::{Zipper, dates};
 use crate::draft::Work;
+use crate::zipper::{Day, DayRows, Days, Tally};
 use crate::{DataFile, Draft, FileScan, Reading, conform};
 
 /// What the rows of a load do to each of their days.

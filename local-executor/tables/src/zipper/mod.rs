@@ -25,7 +25,7 @@ use datafusion::arrow::compute::kernels::cmp::eq;
 use datafusion::arrow::datatypes::{DataType, Date32Type, Field, Schema, SchemaRef, TimeUnit};
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::{cast, ident};
-use hopgate_sql::{Clock, Result, SqlError, SqlState, type_name};
+use hopgate_types::{Clock, Result, SqlError, SqlState, type_name};
 
 pub use check::Problem;
 pub use convert::Estimate;

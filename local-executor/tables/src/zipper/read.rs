@@ -7,10 +7,11 @@ use datafusion::arrow::compute::filter_record_batch;
 use datafusion::arrow::datatypes::Schema;
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::{Expr, ident, lit};
-use hopgate_sql::Result;
-use hopgate_sql::time::{DAY, Nanos};
+use hopgate_types::Result;
+use hopgate_types::time::{DAY, Nanos};
 
-use super::{Day, END, START, Zipper, dates, with_dates};
+use super::{END, START, Zipper, dates, with_dates};
+use crate::zipper::Day;
 use crate::{Batches, DataFile, FileScan, View, partitions};
 
 /// Whether one of its versions may cover a day from the first of these to the second.

@@ -6,11 +6,13 @@ use std::sync::Arc;
 use datafusion::arrow::array::{Array, AsArray, RecordBatch};
 use datafusion::arrow::datatypes::{Schema, SchemaRef};
 use datafusion::arrow::row::{RowConverter, SortField};
-use hopgate_sql::{Result, SqlError, SqlState, bytes_of};
+use hopgate_exec::bytes_of;
+use hopgate_types::{Result, SqlError, SqlState};
 
+use super::Zipper;
 use super::fingerprint::{ByKey, Print, prints};
-use super::{Day, Zipper};
 use crate::writer::{Staged, Writers};
+use crate::zipper::Day;
 use crate::{Batches, DataFile, Layout, Table, conform, partitions};
 
 /// A column that is true for a key that is to end.

@@ -2,8 +2,8 @@
 
 use smallvec::SmallVec;
 
-use super::Day;
 use super::fingerprint::Print;
+use crate::zipper::Day;
 
 /// Where the values of a version are.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

@@ -4,13 +4,13 @@
 
 use datafusion::arrow::array::{Array, ArrayRef, AsArray};
 use datafusion::arrow::datatypes::DataType;
+use hopgate_exec::function::{Arg, Body, Call, Definition};
+use hopgate_types::{Dialect, Result, SqlState};
 
 use super::lists::{Layout, Lists, build, gather, integer, item_type, picks, same_array, sort_keys};
-use crate::functions::definition::{Arg, Body, Call, Definition};
 use crate::functions::entry::Overload::{Composed, Library, Own};
 use crate::functions::entry::{Entry, Meaning};
-use crate::typing::{Typed, Typer};
-use crate::{Dialect, Result, SqlState};
+use crate::plan::{Typed, Typer};
 
 pub(super) static CATALOG: &[Entry] = &[
     Entry::new(
@@ -177,7 +177,7 @@ fn trim(call: &Call<'_>) -> Result<ArrayRef> {
         let Some((places, count)) = lists.get(row).zip(integer(call, 1, row, 0)) else { return Ok(None) };
         let Some(kept) = usize::try_from(count).ok().and_then(|count| places.len().checked_sub(count)) else {
             let message = format!("TRIM_ARRAY cannot take {count} items from an array of {}", places.len());
-            return Err(SqlState::InvalidParameterValue.error(message));
+            return Err(SqlState::ArraySubscriptError.error(message));
         };
         result.extend(picks(0, places.take(kept)));
         Ok(Some(()))

@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::{Array, ArrayRef, AsArray, StringBuilder};
 use datafusion::arrow::datatypes::DataType;
+use hopgate_exec::check_size;
+use hopgate_exec::function::{Arg, Body, Call, Definition};
+use hopgate_types::{Dialect, Result};
 
 use super::lists::{leaves, visit_leaves};
-use crate::functions::capped::check_size;
-use crate::functions::definition::{Arg, Body, Call, Definition};
 use crate::functions::entry::Overload::Composed;
 use crate::functions::entry::{Entry, Meaning};
-use crate::typing::{Typed, Typer};
-use crate::{Dialect, Result};
+use crate::plan::{Typed, Typer};
 
 pub(super) static CATALOG: &[Entry] = &[
     Entry::new(

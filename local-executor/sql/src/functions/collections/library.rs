@@ -1,12 +1,12 @@
 //! The functions of arrays, maps and rows that DataFusion computes.
 
 use datafusion::arrow::datatypes::DataType;
+use hopgate_types::Result;
 
-use crate::Result;
 use crate::functions::entry::Entry;
 use crate::functions::entry::Meaning::{Extension, Flink, Shared};
 use crate::functions::entry::Overload::{Composed, Library};
-use crate::typing::{Typed, Typer};
+use crate::plan::{Typed, Typer};
 
 pub(super) static CATALOG: &[Entry] = &[
     Entry::new(&["row"], Shared(&[Library("struct")]), "`(value, …)` a row of these values"),

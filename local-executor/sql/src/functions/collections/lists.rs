@@ -8,10 +8,9 @@ use datafusion::arrow::buffer::{NullBuffer, OffsetBuffer};
 use datafusion::arrow::compute::interleave;
 use datafusion::arrow::datatypes::{DataType, Field, Float32Type, Float64Type};
 use datafusion::arrow::row::{RowConverter, Rows, SortField};
-
-use crate::functions::capped::{check_size, reserve};
-use crate::functions::definition::{Call, Typing};
-use crate::{Result, SqlError};
+use hopgate_exec::function::{Call, Typing};
+use hopgate_exec::{check_size, reserve};
+use hopgate_types::{Result, SqlError};
 
 pub(super) fn item_type(array: &DataType) -> DataType {
     if let DataType::List(item) = array { item.data_type().clone() } else { DataType::Null }

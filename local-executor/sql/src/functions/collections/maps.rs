@@ -5,14 +5,14 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::{Array, ArrayRef, AsArray, MapArray, StructArray};
 use datafusion::arrow::datatypes::{DataType, Field, FieldRef, Fields};
+use hopgate_exec::function::{Arg, Body, Call, Definition, Typing};
+use hopgate_types::{Result, SqlState};
 
 use super::library::make_array;
 use super::lists::{Layout, Lists, Pick, gather, item_type, picks, sort_keys};
-use crate::functions::definition::{Arg, Body, Call, Definition, Typing};
 use crate::functions::entry::Overload::Composed;
 use crate::functions::entry::{Entry, Meaning};
-use crate::typing::{Typed, Typer};
-use crate::{Result, SqlState};
+use crate::plan::{Typed, Typer};
 
 pub(super) static CATALOG: &[Entry] = &[
     Entry::new(

@@ -9,7 +9,8 @@ mod searching;
 mod sets;
 mod shape;
 
-use super::definition::Definition;
+use hopgate_exec::function::Definition;
+
 use super::entry::Entry;
 
 pub(crate) static CATALOGS: &[&[Entry]] = &[

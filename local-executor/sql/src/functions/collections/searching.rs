@@ -6,12 +6,12 @@ use datafusion::arrow::array::{Array, ArrayRef, BooleanArray, Int32Array, UInt32
 use datafusion::arrow::compute::take;
 use datafusion::arrow::datatypes::DataType;
 use datafusion::arrow::row::Rows;
+use hopgate_exec::function::{Arg, Body, Call, Definition};
+use hopgate_types::{Result, SqlState};
 
 use super::lists::{Layout, Lists, integer, item_type, sort_keys};
-use crate::functions::definition::{Arg, Body, Call, Definition};
 use crate::functions::entry::Overload::Own;
 use crate::functions::entry::{Entry, Meaning};
-use crate::{Result, SqlState};
 
 pub(super) static CATALOG: &[Entry] = &[
     Entry::new(

@@ -3,10 +3,10 @@
 use std::collections::HashSet;
 
 use datafusion::arrow::array::ArrayRef;
+use hopgate_exec::function::{Arg, Body, Call, Definition};
+use hopgate_types::Result;
 
 use super::lists::{Lists, build, picks, same_array, sort_keys};
-use crate::Result;
-use crate::functions::definition::{Arg, Body, Call, Definition};
 use crate::functions::entry::Overload::Own;
 use crate::functions::entry::{Entry, Meaning};
 

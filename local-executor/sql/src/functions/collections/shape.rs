@@ -7,13 +7,13 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::{Array, ArrayRef, AsArray, Int32Array, StringArray};
 use datafusion::arrow::datatypes::DataType;
+use hopgate_exec::function::{Arg, Body, Call, Definition};
+use hopgate_types::Result;
 
 use super::lists::{Lists, item_type, visit_leaves};
-use crate::Result;
-use crate::functions::definition::{Arg, Body, Call, Definition};
 use crate::functions::entry::Overload::{Composed, Library, Own};
 use crate::functions::entry::{Entry, Meaning};
-use crate::typing::{Typed, Typer};
+use crate::plan::{Typed, Typer};
 
 pub(super) static CATALOG: &[Entry] = &[
     Entry::new(

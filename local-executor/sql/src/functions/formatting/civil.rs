@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use crate::time::{DAY, Nanos, SECOND};
+use hopgate_types::time::{DAY, Nanos, SECOND};
 
 pub(super) const MONTHS: [&str; 12] = [
     "January",

@@ -2,13 +2,13 @@
 
 use datafusion::arrow::array::ArrayRef;
 use datafusion::arrow::datatypes::DataType;
+use hopgate_exec::function::{Arg, Body, Call, Definition};
+use hopgate_types::Result;
+use hopgate_types::time::{Nanos, SECOND, Zone, parse_timestamp};
 
 use super::java::{Class, Pattern};
 use super::printer::{DEFAULT_PATTERN, Format, print_times};
 use super::{times, wall_time};
-use crate::Result;
-use crate::functions::definition::{Arg, Body, Call, Definition};
-use crate::time::{Nanos, SECOND, Zone, parse_timestamp};
 
 pub(super) static OF_TIMESTAMP: Definition = Definition::new(
     "date_format",

@@ -5,12 +5,11 @@ use std::sync::Arc;
 use datafusion::arrow::array::{Array, ArrayRef, AsArray};
 use datafusion::arrow::compute::cast;
 use datafusion::arrow::datatypes::{DataType, Decimal128Type, TimeUnit};
+use hopgate_exec::function::{Arg, Body, Call, Definition};
+use hopgate_types::time::{FOUR_DIGIT_YEARS, Nanos, SECOND, calendar, out_of_range, raw_values, ticks, typed_values};
+use hopgate_types::{Result, SqlState, convert_array};
 
 use super::{unit_of_digits, unit_of_result};
-use crate::functions::convert_array;
-use crate::functions::definition::{Arg, Body, Call, Definition};
-use crate::time::{FOUR_DIGIT_YEARS, Nanos, SECOND, calendar, out_of_range, raw_values, ticks, typed_values};
-use crate::{Result, SqlState};
 
 pub(super) static TO_TIMESTAMP: Definition = Definition::new(
     "seconds_to_timestamp",
@@ -43,7 +42,7 @@ pub(super) static UNIX_TIMESTAMP_NOW: Definition = Definition::new(
     "unix_timestamp_now",
     &[],
     |_| DataType::Int64,
-    Body::Ambient(|call| Ok(UNIX_TIMESTAMP.call(&call.settings.zone, vec![call.now.clone()]))),
+    Body::Ambient(|call| Ok(UNIX_TIMESTAMP.call(call.zone, vec![call.now.clone()]))),
 )
 .infallible()
 .revision(1);

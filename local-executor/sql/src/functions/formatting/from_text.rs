@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::{ArrayRef, Date32Array, Int64Array};
 use datafusion::arrow::datatypes::{DataType, TimeUnit};
+use hopgate_exec::function::{Arg, Body, Call, Definition, LastCompiled, Typing};
+use hopgate_types::time::{DAY, Nanos, SECOND, Zone, calendar, out_of_range, parse_timestamp, ticks, typed_values};
+use hopgate_types::{Result, SqlError, SqlState};
 
 use super::java::{Class, NamedZone, Pattern, read_date, read_jdbc_literal, read_timestamp};
 use super::postgres::{Reading, Template};
 use super::printer::DEFAULT_PATTERN;
 use super::{unit_of_digits, unit_of_result};
-use crate::functions::definition::{Arg, Body, Call, Definition, LastCompiled, Typing};
-use crate::time::{DAY, Nanos, SECOND, Zone, calendar, out_of_range, parse_timestamp, ticks, typed_values};
-use crate::{Result, SqlError, SqlState};
 
 const TEXT_AND_PATTERN: &[Arg] = &[Arg::Text, Arg::Text];
 

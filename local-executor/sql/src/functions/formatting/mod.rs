@@ -20,16 +20,15 @@ mod to_char;
 
 use datafusion::arrow::datatypes::{DataType, TimeUnit};
 use datafusion::logical_expr::Expr;
+use hopgate_exec::function::{Call, Definition, Lowering};
+use hopgate_types::time::{Grid, Nanos, raw_values, tick};
+use hopgate_types::{Convert, Result, Shift, SqlError};
 
 pub(crate) use released::respell_released_pattern;
 
-use crate::functions::definition::{Call, Definition, Lowering};
-use crate::functions::entry::Overload::{Composed, Own};
-use crate::functions::entry::{Entry, Meaning};
-use crate::functions::{Convert, Shift};
-use crate::time::{Grid, Nanos, raw_values, tick};
-use crate::typing::{Typed, Typer};
-use crate::{Result, SqlError};
+use super::entry::Overload::{Composed, Own};
+use super::entry::{Entry, Meaning};
+use crate::plan::{Typed, Typer};
 
 pub(crate) static CATALOG: &[Entry] = &[
     Entry::new(
@@ -168,7 +167,7 @@ fn wall_time(call: &Lowering<'_>) -> Result<Expr> {
     let DataType::Timestamp(unit, _) = &call.types[0] else {
         return Err(SqlError::internal(format!("{} lacks its timestamp", call.name)));
     };
-    Convert::expr(call.args[0].clone(), &call.types[0], &DataType::Timestamp(*unit, None), &call.settings.zone)
+    Convert::expr(call.args[0].clone(), &call.types[0], &DataType::Timestamp(*unit, None), call.zone)
 }
 
 /// Reads the first argument's timestamps as they are.

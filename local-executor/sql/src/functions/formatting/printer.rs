@@ -4,13 +4,13 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use datafusion::arrow::array::{ArrayRef, StringBuilder};
+use hopgate_exec::check_size;
+use hopgate_exec::function::{Call, LastCompiled};
+use hopgate_types::Result;
+use hopgate_types::time::{Nanos, Zone};
 
 use super::java::Pattern;
 use super::postgres::Template;
-use crate::Result;
-use crate::functions::capped::check_size;
-use crate::functions::definition::{Call, LastCompiled};
-use crate::time::{Nanos, Zone};
 
 /// The pattern of a call that has none.
 pub(super) const DEFAULT_PATTERN: &str = "yyyy-MM-dd HH:mm:ss";

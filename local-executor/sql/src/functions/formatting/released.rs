@@ -1,7 +1,7 @@
 //! Date patterns in definitions that format 1 stored. There every function took both notations, and told them apart by
 //! their looks.
 
-use crate::Dialect;
+use hopgate_types::Dialect;
 
 /// A pattern that had one of these was Postgres's.
 const POSTGRES_MARKS: [&str; 9] = ["YYYY", "HH24", "HH12", "MI", "US", "DD-", "-DD", "/DD", "Mon"];

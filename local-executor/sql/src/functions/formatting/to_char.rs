@@ -8,16 +8,16 @@ use datafusion::arrow::datatypes::{
     DataType, Float64Type, IntervalMonthDayNanoType, Time64NanosecondType, TimeUnit, i256,
 };
 use datafusion::logical_expr::Expr;
+use hopgate_exec::constant;
+use hopgate_exec::function::{Arg, Body, Call, Definition, LastCompiled, Lowering};
+use hopgate_types::numeric::{NUMERIC, Rounding, from_unscaled, rescale, unscaled};
+use hopgate_types::time::Zone;
+use hopgate_types::{Result, SqlError, SqlState};
 
 use super::postgres::{Number, NumberTemplate, Template};
 use super::printer::{Format, print_rows, print_times};
 use super::{literal_text, times, wall_time};
-use crate::functions::constant;
-use crate::functions::definition::{Arg, Body, Call, Definition, LastCompiled, Lowering};
-use crate::numeric::{NUMERIC, Rounding, from_unscaled, rescale, unscaled};
-use crate::time::Zone;
-use crate::typing::{Typed, Typer};
-use crate::{Result, SqlError, SqlState};
+use crate::plan::{Typed, Typer};
 
 pub(super) static OF_TIMESTAMP: Definition =
     Definition::new("to_char", &[Arg::Time, Arg::Text], |_| DataType::Utf8, Body::Lowered(lower));
@@ -77,7 +77,7 @@ fn lower(call: &Lowering<'_>) -> Result<Expr> {
     let template = constant(&call.args[1])?;
     let is_instant = matches!(call.types[0], DataType::Timestamp(_, Some(_)));
     if is_instant && !is_without_zone(template.as_ref().and_then(|template| template.try_as_str()?)) {
-        return Ok(OF_INSTANT.call(&call.settings.zone, call.args.to_vec()));
+        return Ok(OF_INSTANT.call(call.zone, call.args.to_vec()));
     }
     Ok(OF_WALL_TIME.call(&Zone::default(), vec![wall_time(call)?, call.args[1].clone()]))
 }

@@ -8,16 +8,16 @@ mod path;
 mod select;
 
 use datafusion::arrow::array::ArrayRef;
+use hopgate_exec::function::Arg::Text;
+use hopgate_exec::function::{Call, Definition, LastCompiled};
+use hopgate_types::Result;
 
-use self::node::Node;
-use self::path::Path;
-use self::select::{Selection, select};
-use crate::Result;
-use crate::functions::definition::Arg::Text;
-use crate::functions::definition::{Call, Definition, LastCompiled};
-use crate::functions::entry::Overload::Own;
-use crate::functions::entry::{Entry, Meaning};
-use crate::functions::text::kernel::{booleans, texts, to_boolean, to_text};
+use super::entry::Overload::Own;
+use super::entry::{Entry, Meaning};
+use super::text::{booleans, texts, to_boolean, to_text};
+use node::Node;
+use path::Path;
+use select::{Selection, select};
 
 pub(crate) static CATALOG: &[Entry] = &[
     Entry::new(

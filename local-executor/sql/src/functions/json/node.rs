@@ -4,12 +4,12 @@ use std::borrow::Cow;
 use std::collections::HashMap;
 use std::fmt;
 
+use hopgate_types::{Result, SqlState};
 use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
-use crate::functions::text::kernel::Output;
-use crate::{Result, SqlState};
+use crate::functions::text::Output;
 
 /// How deep a value is followed where all of it is needed. Each level takes stack, and reads its text again.
 const MOST_LEVELS: usize = 256;

@@ -1,8 +1,7 @@
 //! Reads a JSON path as Flink does: `lax` or `strict`, and then the syntax of the Java library Jayway JsonPath.
 
+use hopgate_types::{Result, SqlError};
 use serde_json_path::JsonPath;
-
-use crate::{Result, SqlError};
 
 pub(super) struct Path {
     pub(super) is_lax: bool,

@@ -1,11 +1,11 @@
 //! Follows a JSON path through a document, with Flink's rules for what is missing.
 
+use hopgate_types::{Result, SqlState};
 use serde_json::Value;
 
 use super::node::{Member, Node, deeper, write_list, write_object};
 use super::path::{Path, Step};
-use crate::functions::text::kernel::Output;
-use crate::{Result, SqlState};
+use crate::functions::text::Output;
 
 /// Steps such as `..*..*` multiply the values that they find.
 const MOST_VALUES: usize = 4 << 20;

@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::{ArrayRef, AsArray, Float32Array, Float64Array};
 use datafusion::arrow::datatypes::{DataType, Float32Type, i256};
+use hopgate_exec::function::Call;
+use hopgate_types::Result;
+use hopgate_types::numeric::{Rounding, from_unscaled, rescale, unscaled};
 
 use super::doubles::map;
 use super::scale;
-use crate::Result;
-use crate::functions::definition::Call;
-use crate::numeric::{Rounding, from_unscaled, rescale, unscaled};
 
 /// `of_double` is the same rounding for floating-point numbers.
 pub(super) fn to_whole(call: &Call<'_>, rounding: Rounding, of_double: impl Fn(f64) -> f64) -> Result<ArrayRef> {

@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::{ArrayRef, AsArray, Float64Array};
 use datafusion::arrow::datatypes::{DataType, Float64Type};
+use hopgate_exec::function::{Arg, Body, Call, Definition};
+use hopgate_types::Result;
 
 use super::{is_number, out_of_range};
-use crate::Result;
-use crate::functions::definition::{Arg, Body, Call, Definition};
 use crate::functions::entry::Overload::Library;
 use crate::functions::entry::{Entry, Meaning};
-use crate::typing::{Typed, Typer};
+use crate::plan::{Typed, Typer};
 
 pub(super) static CATALOG: &[Entry] = &[
     Entry::new(&["isnan"], Meaning::Extension(&[Library("isnan")]), "`(x)` whether x is NaN"),

@@ -3,14 +3,14 @@
 use datafusion::arrow::array::ArrayRef;
 use datafusion::arrow::datatypes::{DataType, i256};
 use datafusion::logical_expr::Operator;
+use hopgate_exec::function::{Arg, Body, Call, Definition, Typing};
+use hopgate_types::Result;
+use hopgate_types::numeric::{NUMERIC, from_unscaled, unscaled};
 
 use super::{division_by_zero, is_number, out_of_range};
-use crate::Result;
-use crate::functions::definition::{Arg, Body, Call, Definition, Typing};
 use crate::functions::entry::Overload::{Composed, Own};
 use crate::functions::entry::{Entry, Meaning};
-use crate::numeric::{NUMERIC, from_unscaled, unscaled};
-use crate::typing::{Typed, Typer};
+use crate::plan::{Typed, Typer};
 
 pub(super) static CATALOG: &[Entry] = &[
     Entry::new(&["mod"], Meaning::Shared(&[Composed(modulo)]), "`(x, y)` the remainder of x / y, with the sign of x"),

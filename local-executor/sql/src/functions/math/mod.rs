@@ -11,11 +11,11 @@ mod trigonometry;
 mod width_bucket;
 
 use datafusion::arrow::datatypes::DataType;
+use hopgate_exec::function::Definition;
+use hopgate_types::{SqlError, SqlState};
 
-use super::definition::Definition;
 use super::entry::Entry;
-use crate::typing::Typed;
-use crate::{SqlError, SqlState};
+use crate::plan::Typed;
 
 pub(crate) static CATALOGS: &[&[Entry]] = &[
     doubles::CATALOG,
@@ -56,10 +56,6 @@ fn is_decimal(data_type: &DataType) -> bool {
 
 fn out_of_range(message: &str) -> SqlError {
     SqlState::NumericValueOutOfRange.error(message)
-}
-
-fn invalid_argument(message: &str) -> SqlError {
-    SqlState::InvalidParameterValue.error(message)
 }
 
 fn division_by_zero() -> SqlError {

@@ -2,13 +2,14 @@
 
 use std::f64::consts::{E, LN_2};
 
+use hopgate_exec::function::Definition;
+use hopgate_types::{Result, SqlState};
+
+use super::division_by_zero;
 use super::doubles::{binary, library, map, representable, try_map, try_map_pairs, unary};
-use super::{division_by_zero, invalid_argument};
-use crate::Result;
-use crate::functions::definition::Definition;
 use crate::functions::entry::Overload::{Composed, Own};
 use crate::functions::entry::{Entry, Meaning};
-use crate::typing::Typed;
+use crate::plan::Typed;
 
 pub(super) static CATALOG: &[Entry] = &[
     Entry::new(
@@ -72,15 +73,20 @@ static FLINK_LOG: Definition =
     binary("flink_log", |call| try_map_pairs(call, |base, x| Ok(x.ln() / base.ln()))).infallible();
 
 fn pg_sqrt(x: f64) -> Result<f64> {
-    if x < 0.0 { Err(invalid_argument("a negative number has no square root")) } else { Ok(x.sqrt()) }
+    if x < 0.0 {
+        Err(SqlState::InvalidArgumentForPowerFunction.error("a negative number has no square root"))
+    } else {
+        Ok(x.sqrt())
+    }
 }
 
 fn pg_power(x: f64, y: f64) -> Result<f64> {
     if x == 0.0 && y < 0.0 {
-        return Err(invalid_argument("zero cannot be raised to a negative power"));
+        return Err(SqlState::InvalidArgumentForPowerFunction.error("zero cannot be raised to a negative power"));
     }
     if x < 0.0 && y.floor() < y {
-        return Err(invalid_argument("a negative number cannot be raised to a power with a fraction"));
+        return Err(SqlState::InvalidArgumentForPowerFunction
+            .error("a negative number cannot be raised to a power with a fraction"));
     }
     if x.is_finite() && y.is_finite() && x != 0.0 { representable(x.powf(y)) } else { Ok(x.powf(y)) }
 }
@@ -95,7 +101,11 @@ fn pg_exp(x: f64) -> Result<f64> {
 }
 
 fn positive(x: f64) -> Result<f64> {
-    if x <= 0.0 { Err(invalid_argument("only a number above zero has a logarithm")) } else { Ok(x) }
+    if x <= 0.0 {
+        Err(SqlState::InvalidArgumentForLogarithm.error("only a number above zero has a logarithm"))
+    } else {
+        Ok(x)
+    }
 }
 
 /// Postgres computes this in decimals, so a whole power of the base has a whole logarithm.

@@ -4,13 +4,12 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::{ArrayRef, Int32Array};
 use datafusion::arrow::datatypes::DataType;
+use hopgate_exec::function::{Arg, Body, Call, Definition};
+use hopgate_types::{Result, SqlState};
 
-use super::invalid_argument;
-use crate::Result;
-use crate::functions::definition::{Arg, Body, Call, Definition};
 use crate::functions::entry::Overload::{Composed, Library};
 use crate::functions::entry::{Entry, Meaning};
-use crate::typing::{Typed, Typer};
+use crate::plan::{Typed, Typer};
 
 pub(super) static CATALOG: &[Entry] = &[
     Entry::new(&["random"], Meaning::Postgres(&[Library("random")]), "`()` a random DOUBLE from 0 to below 1"),
@@ -33,7 +32,7 @@ fn rand_integer(typer: &Typer, args: &[Typed]) -> Result<Option<Typed>> {
 fn scale_random(call: &Call<'_>) -> Result<ArrayRef> {
     let integers: Int32Array = call.each(|row| match i32::try_from(call.integer_or(1, row, 0)) {
         Ok(bound @ 1..) => Ok(Some((call.double_or(0, row, 0.0) * f64::from(bound)) as i32)),
-        _ => Err(invalid_argument("the bound of RAND_INTEGER must be an INT above zero")),
+        _ => Err(SqlState::InvalidParameterValue.error("the bound of RAND_INTEGER must be an INT above zero")),
     })?;
     Ok(Arc::new(integers))
 }

@@ -5,17 +5,17 @@
 
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::ScalarValue;
+use hopgate_exec::constant;
+use hopgate_exec::function::{Arg, Body, Definition, Typing};
+use hopgate_types::Result;
+use hopgate_types::numeric::{NUMERIC, Rounding};
 
 use super::digits::{round, to_whole};
 use super::doubles::{map, unary};
 use super::{is_decimal, is_number, scale};
-use crate::Result;
-use crate::functions::constant;
-use crate::functions::definition::{Arg, Body, Definition, Typing};
 use crate::functions::entry::Overload::Composed;
 use crate::functions::entry::{Entry, Meaning};
-use crate::numeric::{NUMERIC, Rounding};
-use crate::typing::{Typed, Typer};
+use crate::plan::{Typed, Typer};
 
 pub(super) static CATALOG: &[Entry] = &[
     Entry::new(

@@ -6,15 +6,15 @@ use datafusion::arrow::array::{Array, ArrayRef, ArrowNativeTypeOp, ArrowPrimitiv
 use datafusion::arrow::datatypes::{
     DataType, Decimal128Type, Decimal256Type, Float32Type, Float64Type, Int8Type, Int16Type, Int32Type, Int64Type, i256,
 };
+use hopgate_exec::function::{Arg, Body, Call, Definition, Typing};
+use hopgate_types::numeric::{Rounding, from_unscaled, rescale, unscaled};
+use hopgate_types::{Result, type_name};
 
 use super::doubles::map;
 use super::{is_decimal, is_number, out_of_range};
-use crate::functions::definition::{Arg, Body, Call, Definition, Typing};
 use crate::functions::entry::Overload::{Composed, Library, Own};
 use crate::functions::entry::{Entry, Meaning};
-use crate::numeric::{Rounding, from_unscaled, rescale, unscaled};
-use crate::typing::{Typed, Typer};
-use crate::{Result, type_name};
+use crate::plan::{Typed, Typer};
 
 pub(super) static CATALOG: &[Entry] = &[
     Entry::new(&["abs"], Meaning::Shared(&[Own(&ABS)]), "`(x)` x without its sign"),

@@ -3,11 +3,11 @@
 use std::f64::consts::{LN_2, PI};
 
 use datafusion::arrow::array::ArrayRef;
+use hopgate_exec::function::{Call, Definition};
+use hopgate_types::Result;
 
 use super::doubles::{library, map, representable, try_map, unary};
 use super::out_of_range;
-use crate::Result;
-use crate::functions::definition::{Call, Definition};
 use crate::functions::entry::Overload::{Composed, Library, Own};
 use crate::functions::entry::{Entry, Meaning};
 

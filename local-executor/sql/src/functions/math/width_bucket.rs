@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::{ArrayRef, Int32Array};
 use datafusion::arrow::datatypes::{DataType, i256};
+use hopgate_exec::function::{Arg, Body, Call, Definition};
+use hopgate_types::numeric::unscaled;
+use hopgate_types::{Result, SqlState};
 
-use super::{invalid_argument, is_decimal, is_number, out_of_range};
-use crate::Result;
-use crate::functions::definition::{Arg, Body, Call, Definition};
+use super::{is_decimal, is_number, out_of_range};
 use crate::functions::entry::Overload::Composed;
 use crate::functions::entry::{Entry, Meaning};
-use crate::numeric::unscaled;
-use crate::typing::{Typed, Typer};
+use crate::plan::{Typed, Typer};
 
 pub(super) static CATALOG: &[Entry] = &[Entry::new(
     &["width_bucket"],
@@ -53,10 +53,12 @@ fn bucket<T: PartialOrd>(
     buckets_before: impl Fn(i32) -> Result<i32>,
 ) -> Result<i32> {
     let Ok(count @ 1..) = i32::try_from(count) else {
-        return Err(invalid_argument("the count of buckets must be an INT above zero"));
+        return Err(
+            SqlState::InvalidArgumentForWidthBucketFunction.error("the count of buckets must be an INT above zero")
+        );
     };
     if from == to {
-        return Err(invalid_argument("the bounds of WIDTH_BUCKET must differ"));
+        return Err(SqlState::InvalidArgumentForWidthBucketFunction.error("the bounds of WIDTH_BUCKET must differ"));
     }
     let (is_before, is_after) = if from < to { (x < from, x >= to) } else { (x > from, x <= to) };
     if is_before {
@@ -72,7 +74,8 @@ fn of_doubles(call: &Call<'_>) -> Result<ArrayRef> {
     let buckets: Int32Array = call.each(|row| {
         let [x, from, to] = [0, 1, 2].map(|index| call.double_or(index, row, 0.0));
         if x.is_nan() || !from.is_finite() || !to.is_finite() {
-            return Err(invalid_argument("WIDTH_BUCKET takes no NaN, and no bound that is infinite"));
+            return Err(SqlState::InvalidArgumentForWidthBucketFunction
+                .error("WIDTH_BUCKET takes no NaN, and no bound that is infinite"));
         }
         let buckets_before = |count| {
             let (reach, width) = (f64::from(count) * (x - from), to - from);

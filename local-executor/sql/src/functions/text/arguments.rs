@@ -6,7 +6,7 @@
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::ScalarValue;
 
-use crate::typing::Typed;
+use crate::plan::Typed;
 
 pub(super) fn text_literal(arg: &Typed) -> Option<&str> {
     arg.expr.as_literal()?.try_as_str()?

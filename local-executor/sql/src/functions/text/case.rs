@@ -4,11 +4,11 @@
 //! and DataFusion's functions do the same.
 
 use datafusion::arrow::array::ArrayRef;
+use hopgate_exec::function::Arg::Text;
+use hopgate_exec::function::{Call, Definition};
+use hopgate_types::Result;
 
 use super::kernel::{to_text, written};
-use crate::Result;
-use crate::functions::definition::Arg::Text;
-use crate::functions::definition::{Call, Definition};
 use crate::functions::entry::Overload::{Library, Own};
 use crate::functions::entry::{Entry, Meaning};
 

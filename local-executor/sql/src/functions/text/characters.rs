@@ -1,15 +1,15 @@
 //! The lengths of text, and its single characters.
 
 use datafusion::arrow::array::ArrayRef;
+use hopgate_exec::function::Arg::{Bytes, Integer};
+use hopgate_exec::function::{Call, Definition};
+use hopgate_types::{Result, SqlState};
 
 use super::arguments::is_bytes;
 use super::kernel::{bytes_of, integers, to_integer, to_text, written};
-use crate::functions::definition::Arg::{Bytes, Integer};
-use crate::functions::definition::{Call, Definition};
 use crate::functions::entry::Overload::{Composed, Library, Own};
 use crate::functions::entry::{Entry, Meaning};
-use crate::typing::{Typed, Typer};
-use crate::{Result, SqlState};
+use crate::plan::{Typed, Typer};
 
 pub(super) static CATALOG: &[Entry] = &[
     Entry::new(

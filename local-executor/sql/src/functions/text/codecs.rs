@@ -1,7 +1,8 @@
 //! The ways of writing bytes as text, and text as bytes. A reader gives `None` for what is malformed.
 
+use hopgate_types::Result;
+
 use super::kernel::Output;
-use crate::Result;
 
 const BASE64_DIGITS: &[u8; 64] = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
 

@@ -2,11 +2,11 @@
 
 use datafusion::arrow::datatypes::DataType;
 use datafusion::logical_expr::Operator;
+use hopgate_types::{Dialect, Result};
 
 use crate::functions::entry::Overload::{Composed, Library};
 use crate::functions::entry::{Entry, Meaning};
-use crate::typing::{Typed, Typer};
-use crate::{Dialect, Result};
+use crate::plan::{Typed, Typer};
 
 pub(super) static CATALOG: &[Entry] = &[
     Entry::new(

@@ -6,18 +6,18 @@
 
 use datafusion::arrow::array::ArrayRef;
 use datafusion::arrow::datatypes::DataType;
+use hopgate_exec::function::Arg::{Bytes, Integer, Text};
+use hopgate_exec::function::{Call, Definition, LastCompiled};
+use hopgate_types::{Result, SqlError, SqlState};
 
 use super::arguments::text_literal;
 use super::codecs::{
     Charset, hex_byte, read_base64, read_escaped, read_hex, write_base64, write_base64_lines, write_escaped, write_hex,
 };
 use super::kernel::{binaries, bytes_of, to_bytes, to_text, written};
-use crate::functions::definition::Arg::{Bytes, Integer, Text};
-use crate::functions::definition::{Call, Definition, LastCompiled};
 use crate::functions::entry::Overload::{Composed, Library, Own};
 use crate::functions::entry::{Entry, Meaning};
-use crate::typing::{Typed, Typer};
-use crate::{Result, SqlError, SqlState};
+use crate::plan::{Typed, Typer};
 
 pub(super) static CATALOG: &[Entry] = &[
     Entry::new(

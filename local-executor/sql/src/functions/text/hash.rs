@@ -1,16 +1,16 @@
 //! Hashes of text and bytes, and random identifiers.
 
 use datafusion::arrow::array::ArrayRef;
+use hopgate_exec::function::Arg::Bytes;
+use hopgate_exec::function::{Call, Definition};
+use hopgate_types::{Result, SqlState};
 
 use super::arguments::integer_literal;
 use super::codecs::write_hex;
 use super::kernel::{bytes_of, to_text, written};
-use crate::functions::definition::Arg::Bytes;
-use crate::functions::definition::{Call, Definition};
 use crate::functions::entry::Overload::{Composed, Library, Own};
 use crate::functions::entry::{Entry, Meaning};
-use crate::typing::{Typed, Typer};
-use crate::{Result, SqlState};
+use crate::plan::{Typed, Typer};
 
 macro_rules! sha {
     ($name:literal) => {

@@ -7,10 +7,9 @@ use datafusion::arrow::array::{
     StringBuilder,
 };
 use datafusion::arrow::datatypes::DataType;
-
-use crate::functions::capped::{check_size, reserve};
-use crate::functions::definition::{Arg, Body, Call, Definition};
-use crate::{Result, SqlState};
+use hopgate_exec::function::{Arg, Body, Call, Definition};
+use hopgate_exec::{check_size, reserve};
+use hopgate_types::{Result, SqlState};
 
 type Kernel = fn(&Call<'_>) -> Result<ArrayRef>;
 

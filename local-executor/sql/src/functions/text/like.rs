@@ -2,14 +2,14 @@
 
 use datafusion::arrow::array::ArrayRef;
 use datafusion::arrow::datatypes::DataType;
+use hopgate_exec::function::Arg::Text;
+use hopgate_exec::function::{Call, Definition};
+use hopgate_types::{Dialect, Result, SqlError, SqlState, type_name};
 
 use super::arguments::{is_bytes, text_literal};
 use super::case::{PG_LOWER, lower_case};
 use super::kernel::{Output, to_text, written};
-use crate::functions::definition::Arg::Text;
-use crate::functions::definition::{Call, Definition};
-use crate::typing::{Typed, Typer};
-use crate::{Dialect, Result, SqlError, SqlState, type_name};
+use crate::plan::{Typed, Typer};
 
 pub(super) static PG_LIKE_PATTERN: Definition =
     to_text("pg_like_pattern", &[Text; 2], |call| patterns(call, Dialect::Postgres));

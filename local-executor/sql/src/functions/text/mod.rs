@@ -9,7 +9,7 @@ mod codecs;
 mod concat;
 mod encoding;
 mod hash;
-pub(super) mod kernel;
+mod kernel;
 mod like;
 mod regexp;
 mod search;
@@ -17,11 +17,13 @@ mod split;
 mod substring;
 mod url;
 
+use hopgate_exec::function::Definition;
+
+pub(crate) use kernel::{Output, booleans, texts, to_boolean, to_text};
 pub(crate) use like::like;
 pub(crate) use regexp::similar_to;
 
-use crate::functions::definition::Definition;
-use crate::functions::entry::Entry;
+use super::entry::Entry;
 
 pub(crate) static CATALOGS: &[&[Entry]] = &[
     characters::CATALOG,
@@ -42,7 +44,7 @@ pub(crate) static INTERNAL: &[&Definition] = &[
     &like::FLINK_LIKE_PATTERN,
     &like::PG_LIKE_PATTERN,
     &regexp::FLINK_SIMILAR_TO,
-    &regexp::PG_REGEXP_INSTR,
-    &regexp::PG_REGEXP_SUBSTRING,
+    &regexp::INSTR,
+    &regexp::SUBSTRING,
     &regexp::PG_SIMILAR_TO,
 ];

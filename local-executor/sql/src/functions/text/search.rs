@@ -2,15 +2,15 @@
 
 use datafusion::arrow::array::ArrayRef;
 use datafusion::arrow::datatypes::DataType;
+use hopgate_exec::function::Arg::{Integer, Text};
+use hopgate_exec::function::{Call, Definition};
+use hopgate_types::Result;
 
 use super::arguments::{is_nonempty_literal, text_literal};
 use super::kernel::{integers, offset_of, position, to_integer, to_text, written};
-use crate::Result;
-use crate::functions::definition::Arg::{Integer, Text};
-use crate::functions::definition::{Call, Definition};
 use crate::functions::entry::Overload::{Composed, Library, Own};
 use crate::functions::entry::{Entry, Meaning};
-use crate::typing::{Typed, Typer};
+use crate::plan::{Typed, Typer};
 
 pub(super) static CATALOG: &[Entry] = &[
     Entry::new(

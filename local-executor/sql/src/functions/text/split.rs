@@ -1,15 +1,15 @@
 //! Splitting a text at a separator.
 
 use datafusion::arrow::array::ArrayRef;
+use hopgate_exec::function::Arg::{Integer, Text};
+use hopgate_exec::function::{Call, Definition};
+use hopgate_types::{Result, SqlState};
 
 use super::arguments::is_literal_from;
 use super::kernel::{is_null, slices, text_arrays, to_text, to_text_array};
-use crate::functions::definition::Arg::{Integer, Text};
-use crate::functions::definition::{Call, Definition};
 use crate::functions::entry::Overload::{Composed, Library, Own};
 use crate::functions::entry::{Entry, Meaning};
-use crate::typing::{Typed, Typer};
-use crate::{Result, SqlState};
+use crate::plan::{Typed, Typer};
 
 pub(super) static CATALOG: &[Entry] = &[
     Entry::new(

@@ -2,16 +2,16 @@
 
 use datafusion::arrow::array::ArrayRef;
 use datafusion::logical_expr::Operator;
+use hopgate_exec::function::Arg::{Integer, Text};
+use hopgate_exec::function::{Call, Definition};
+use hopgate_types::{Result, SqlState};
 
 use super::arguments::{is_literal_from, is_nonempty_literal, is_written_as_text};
 use super::kernel::{offset_of, slices, to_text, written};
-use super::regexp::PG_REGEXP_SUBSTRING;
-use crate::functions::definition::Arg::{Integer, Text};
-use crate::functions::definition::{Call, Definition};
+use super::regexp::SUBSTRING as PG_REGEXP_SUBSTRING;
 use crate::functions::entry::Overload::{Composed, Library, Own};
 use crate::functions::entry::{Entry, Meaning};
-use crate::typing::{Typed, Typer};
-use crate::{Result, SqlState};
+use crate::plan::{Typed, Typer};
 
 pub(super) static CATALOG: &[Entry] = &[
     Entry::new(
@@ -159,7 +159,7 @@ fn pg_substr(call: &Call<'_>) -> Result<ArrayRef> {
         }
         let count = call.integer_or(2, row, 0);
         if count < 0 {
-            return Err(SqlState::DataException.error("the length of a substring cannot be negative"));
+            return Err(SqlState::SubstringError.error("the length of a substring cannot be negative"));
         }
         Ok(Some(first(from(text, start), count.saturating_add(start.min(1)).saturating_sub(1))))
     })
@@ -194,7 +194,7 @@ fn pg_overlay(call: &Call<'_>) -> Result<ArrayRef> {
     written(call, |row, output| {
         let (text, other, start) = (call.text_or(0, row, ""), call.text_or(1, row, ""), call.integer_or(2, row, 1));
         if start < 1 {
-            return Err(SqlState::DataException.error("the start of OVERLAY must be at least 1"));
+            return Err(SqlState::SubstringError.error("the start of OVERLAY must be at least 1"));
         }
         output.push(first(text, start - 1))?;
         output.push(other)?;

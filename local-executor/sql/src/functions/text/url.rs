@@ -1,12 +1,12 @@
 //! Flink's functions of URLs, which follow Java's `URL`, `URLEncoder` and `URLDecoder`.
 
 use datafusion::arrow::array::ArrayRef;
+use hopgate_exec::function::Arg::Text;
+use hopgate_exec::function::{Call, Definition};
+use hopgate_types::Result;
 
 use super::codecs::{Charset, hex_byte};
 use super::kernel::{slices, texts, to_text, written};
-use crate::Result;
-use crate::functions::definition::Arg::Text;
-use crate::functions::definition::{Call, Definition};
 use crate::functions::entry::Overload::Own;
 use crate::functions::entry::{Entry, Meaning};
 

@@ -1,9 +1,10 @@
 //! The fields that Java's pattern letters stand for, with the weeks and names of American English.
 
+use hopgate_types::time::{DAY, HOUR, MILLISECOND, MINUTE, Nanos, SECOND};
+
 use crate::functions::formatting::civil::{
     Civil, MONTHS, SHORT_MONTHS, SHORT_WEEKDAYS, WEEKDAYS, Weeks, iso_weekday, weekday, year_of_era,
 };
-use crate::time::{DAY, HOUR, MILLISECOND, MINUTE, Nanos, SECOND};
 
 /// The Modified Julian Day of 1970-01-01.
 pub(super) const MODIFIED_JULIAN_EPOCH: i64 = 40_587;

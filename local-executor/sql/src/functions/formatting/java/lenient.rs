@@ -1,11 +1,12 @@
 //! Reads a time as `SimpleDateFormat` does: a field beyond its range runs on into the next larger one, of two that
 //! disagree the later counts, and what follows the pattern's end is ignored.
 
+use hopgate_types::time::{MILLISECOND, Nanos};
+
 use super::field::{Field, Style};
 use super::pattern::{Pattern, Piece};
 use super::zones::NamedZone;
 use crate::functions::formatting::civil::{Weeks, days_of, leading_digits, take_name, time_of, weekday};
-use crate::time::{MILLISECOND, Nanos};
 
 /// A year of two digits lies in the hundred years from this one on. Java starts 80 years before the day on which it
 /// runs, but a stored result must not depend on when it was computed.

@@ -1,10 +1,11 @@
 //! Java's date patterns, such as `yyyy-MM-dd HH:mm`, as each of its two classes understands them.
 
+use hopgate_types::time::{DAY, Nanos, SECOND};
+use hopgate_types::{Result, SqlError, SqlState};
+
 use super::field::{Field, Style};
 use super::zones::ZoneFormat;
 use crate::functions::formatting::civil::take;
-use crate::time::{DAY, Nanos, SECOND};
-use crate::{Result, SqlError, SqlState};
 
 /// The most digits that a number of no fixed width has.
 const MOST_DIGITS: usize = 19;

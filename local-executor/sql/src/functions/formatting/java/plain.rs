@@ -1,13 +1,14 @@
 //! The ways in which Flink reads `2022-08-01 12:00:00` without a pattern.
 
+use hopgate_types::time::{DAY, Nanos, parse_timestamp, read_timestamp as read_iso};
+
 use crate::functions::formatting::civil::{days_in_month, days_of, leading_digits, time_of};
-use crate::time::{DAY, Nanos, parse_timestamp, read_timestamp as read_iso};
 
 /// A date and a clock as they are written.
 struct Written {
     year: i64,
     month: i64,
-    day: i64,
+    pub(crate) day: i64,
     clock: [i64; 3],
     nanosecond: Nanos,
 }

@@ -1,9 +1,10 @@
 //! Writes a time by one of Java's patterns.
 
+use hopgate_types::time::{Nanos, Zone};
+use hopgate_types::{Result, SqlState};
+
 use super::pattern::{Pattern, Piece, Signs, leave_section};
 use crate::functions::formatting::civil::{Civil, push_number};
-use crate::time::{Nanos, Zone};
-use crate::{Result, SqlState};
 
 impl Pattern {
     /// Without an `instant`, a zone in the pattern is an error, or leaves out the optional section that it is in.

@@ -1,12 +1,13 @@
 //! Reads a time as `DateTimeFormatter` does: the whole text must fit, and its fields must agree with each other.
 
+use hopgate_types::time::{DAY, MILLISECOND, Nanos};
+
 use super::field::{Field, MODIFIED_JULIAN_EPOCH};
 use super::pattern::{Pattern, Piece, Signs, leave_section};
 use super::zones::NamedZone;
 use crate::functions::formatting::civil::{
     Civil, Weeks, days_in_month, days_of, leading_digits, take, time_of, weekday,
 };
-use crate::time::{DAY, MILLISECOND, Nanos};
 
 #[derive(Debug, Clone, Default)]
 struct Fields {

@@ -1,8 +1,9 @@
 //! Zones and their offsets in Java's patterns, both ways.
 
+use hopgate_types::time::{MINUTE, Nanos, SECOND, Zone};
+use hopgate_types::{Result, SqlError};
+
 use crate::functions::formatting::civil::{leading_digits, push_number, take, take_name};
-use crate::time::{MINUTE, Nanos, SECOND, Zone};
-use crate::{Result, SqlError};
 
 /// The abbreviations that are read, with their offsets in minutes.
 const ABBREVIATIONS: &[(&str, Nanos)] = &[

@@ -9,7 +9,7 @@ mod read;
 mod resolve;
 mod template;
 
-pub(super) use digits::Number;
-pub(super) use number_template::NumberTemplate;
-pub(super) use resolve::Reading;
-pub(super) use template::Template;
+pub(crate) use digits::Number;
+pub(crate) use number_template::NumberTemplate;
+pub(crate) use resolve::Reading;
+pub(crate) use template::Template;

@@ -2,10 +2,11 @@
 
 use std::iter::repeat_n;
 
+use hopgate_types::{Result, SqlState};
+
 use super::digits::Number;
 use super::number_template::{NumberTemplate, Symbol};
 use super::template::{Case, ordinal_suffix};
-use crate::{Result, SqlState};
 
 impl NumberTemplate {
     pub(crate) fn print(&self, out: &mut String, number: Number<'_>) -> Result<()> {

@@ -1,7 +1,8 @@
 //! Reads a number by a template. As in Postgres, each symbol takes one character, whatever that is.
 
+use hopgate_types::{Result, SqlError, SqlState};
+
 use super::number_template::{NumberTemplate, Symbol};
-use crate::{Result, SqlError, SqlState};
 
 struct Scanner<'a> {
     template: &'a NumberTemplate,

@@ -1,7 +1,8 @@
 //! Postgres's templates for numbers, such as `FM999,990.00`. The locale is C: `D` is a point, `G` a comma, `L` a space.
 
+use hopgate_types::{Result, SqlState};
+
 use super::template::{Case, take_keyword, take_literal};
-use crate::{Result, SqlState};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Symbol {

@@ -1,12 +1,13 @@
 //! Writes a time or an interval by one of Postgres's templates.
 
+use hopgate_types::time::{Nanos, SECOND, Zone};
+use hopgate_types::{Result, SqlState};
+
 use super::template::{Case, Field, Keyword, Piece, ROMAN_MONTHS, Template, ordinal_suffix};
 use crate::functions::formatting::civil::{
     Civil, MONTHS, SHORT_MONTHS, SHORT_WEEKDAYS, WEEKDAYS, Weeks, days_of, iso_weekday, push_number, weekday,
     year_of_era,
 };
-use crate::time::{Nanos, SECOND, Zone};
-use crate::{Result, SqlState};
 
 /// The Julian day of 1970-01-01.
 pub(super) const JULIAN_EPOCH: i64 = 2_440_588;

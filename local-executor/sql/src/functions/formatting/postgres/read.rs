@@ -1,11 +1,12 @@
 //! Reads the fields of a time by one of Postgres's templates, as loosely as Postgres does.
 
+use hopgate_types::{Result, SqlError, SqlState};
+
 use super::resolve::{Fields, Numbering, Reading};
 use super::template::{Field, Keyword, Piece, ROMAN_MONTHS, Template, is_separator, is_space};
 use crate::functions::formatting::civil::{
     MONTHS, SHORT_MONTHS, SHORT_WEEKDAYS, WEEKDAYS, leading_digits, take, take_name,
 };
-use crate::{Result, SqlError, SqlState};
 
 impl Template {
     /// The text may end before the template does, and what follows the template's end is ignored.

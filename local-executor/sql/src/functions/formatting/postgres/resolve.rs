@@ -1,10 +1,11 @@
 //! Makes one time of the fields that were read by a template.
 
+use hopgate_types::time::{Nanos, SECOND};
+use hopgate_types::{Result, SqlError, SqlState};
+
 use super::print::JULIAN_EPOCH;
 use super::template::{Field, Keyword};
 use crate::functions::formatting::civil::{Civil, Weeks, days_in_month, days_of, time_of};
-use crate::time::{Nanos, SECOND};
-use crate::{Result, SqlError, SqlState};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Numbering {

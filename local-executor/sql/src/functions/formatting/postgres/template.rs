@@ -1,7 +1,8 @@
 //! Postgres's templates for times, such as `YYYY-MM-DD HH24:MI`. Any text is one: what is no keyword stands for itself.
 
+use hopgate_types::time::{DAY, HOUR, MINUTE, Nanos, SECOND};
+
 use crate::functions::formatting::civil::take;
-use crate::time::{DAY, HOUR, MINUTE, Nanos, SECOND};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Field {

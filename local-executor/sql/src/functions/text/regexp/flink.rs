@@ -1,15 +1,15 @@
 //! Flink's functions of regular expressions. They give NULL or FALSE for a pattern that Java refuses.
 
 use datafusion::arrow::array::ArrayRef;
+use hopgate_exec::function::Arg::{Integer, Text};
+use hopgate_exec::function::{Call, Definition, LastCompiled};
+use hopgate_types::{Result, SqlState};
 
 use super::java_syntax::translate;
 use super::matcher::{Cursor, Matcher};
-use crate::functions::definition::Arg::{Integer, Text};
-use crate::functions::definition::{Call, Definition, LastCompiled};
 use crate::functions::text::kernel::{
     booleans, integers, position, slices, text_arrays, texts, to_boolean, to_integer, to_text, to_text_array,
 };
-use crate::{Result, SqlState};
 
 pub(super) static MATCHES: Definition = to_boolean("flink_regexp", &[Text; 2], matches);
 pub(super) static COUNT: Definition = to_integer("flink_regexp_count", &[Text; 2], count);

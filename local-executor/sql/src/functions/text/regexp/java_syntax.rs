@@ -1,9 +1,10 @@
 //! Translates Java's regular expressions, which Flink's functions take, into the regex crate's.
 
+use hopgate_types::Result;
+
 use super::syntax::{
     Escape, Reader, bad_escape, bad_range, invalid, literal, nothing_to_repeat, range, unbalanced, unsupported,
 };
-use crate::Result;
 
 const LINE_ENDS: &str = r"\n\r\x{85}\x{2028}\x{2029}";
 

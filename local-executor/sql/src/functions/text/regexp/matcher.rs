@@ -2,9 +2,8 @@
 
 use std::ops::Range;
 
+use hopgate_types::{Result, SqlError, SqlState};
 use regex::{CaptureLocations, Regex, RegexBuilder};
-
-use crate::{Result, SqlError, SqlState};
 
 /// Enough for a class of all Unicode's letters that is repeated 255 times.
 const MOST_COMPILED_BYTES: usize = 32 << 20;

@@ -11,9 +11,8 @@ mod postgres_syntax;
 mod similar;
 mod syntax;
 
-pub(super) use postgres::{INSTR as PG_REGEXP_INSTR, SUBSTRING as PG_REGEXP_SUBSTRING};
-pub(crate) use similar::similar_to;
-pub(super) use similar::{FLINK_SIMILAR_TO, PG_SIMILAR_TO};
+pub(crate) use postgres::{INSTR, SUBSTRING};
+pub(crate) use similar::{FLINK_SIMILAR_TO, PG_SIMILAR_TO, similar_to};
 
 use crate::functions::entry::Overload::{Composed, Own};
 use crate::functions::entry::{Entry, Meaning};

@@ -3,18 +3,18 @@
 use std::ops::Range;
 
 use datafusion::arrow::array::ArrayRef;
+use hopgate_exec::function::Arg::{Integer, Text};
+use hopgate_exec::function::{Call, Definition, LastCompiled};
+use hopgate_types::{Result, SqlState};
 
 use super::matcher::{Cursor, Matcher};
 use super::postgres_syntax::{Flags, translate};
-use crate::functions::definition::Arg::{Integer, Text};
-use crate::functions::definition::{Call, Definition, LastCompiled};
 use crate::functions::text::arguments::{is_written_as_text, text_literal};
 use crate::functions::text::kernel::{
     Output, booleans, integers, offset_of, position, slices, text_arrays, texts, to_boolean, to_integer, to_text,
     to_text_array,
 };
-use crate::typing::{Typed, Typer};
-use crate::{Result, SqlState};
+use crate::plan::{Typed, Typer};
 
 pub(super) static LIKE: Definition = to_boolean("pg_regexp_like", &[Text; 3], like).optional(1);
 pub(super) static COUNT: Definition = to_integer("pg_regexp_count", &[Text, Text, Integer, Text], count).optional(2);

@@ -2,10 +2,11 @@
 
 use std::cmp::Reverse;
 
+use hopgate_types::{Result, SqlState};
+
 use super::syntax::{
     Escape, Reader, bad_escape, bad_range, invalid, literal, nothing_to_repeat, range, unbalanced, unsupported,
 };
-use crate::{Result, SqlState};
 
 const ALPHANUMERIC: &str = r"\p{Alphabetic}\d";
 const SPACE: &str = r"[\s--[\x{85}\x{A0}\x{2007}\x{202F}]]";

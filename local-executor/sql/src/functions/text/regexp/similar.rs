@@ -2,17 +2,17 @@
 //! they let through: Postgres has escapes such as `\d`, and in Flink `.` is any character.
 
 use datafusion::arrow::array::ArrayRef;
+use hopgate_exec::function::Arg::Text;
+use hopgate_exec::function::{Call, Definition, LastCompiled};
+use hopgate_types::{Dialect, Result};
 
+use super::java_syntax;
 use super::matcher::Matcher;
-use super::postgres_syntax::Flags;
+use super::postgres_syntax::{self, Flags};
 use super::syntax::{Reader, invalid};
-use super::{java_syntax, postgres_syntax};
-use crate::functions::definition::Arg::Text;
-use crate::functions::definition::{Call, Definition, LastCompiled};
 use crate::functions::text::kernel::{booleans, to_boolean};
 use crate::functions::text::like::misplaced_escape;
-use crate::typing::{Typed, Typer};
-use crate::{Dialect, Result};
+use crate::plan::{Typed, Typer};
 
 pub(crate) static PG_SIMILAR_TO: Definition = to_boolean("pg_similar_to", &[Text; 3], |call| run(call, postgres));
 pub(crate) static FLINK_SIMILAR_TO: Definition = to_boolean("flink_similar_to", &[Text; 3], |call| run(call, flink));

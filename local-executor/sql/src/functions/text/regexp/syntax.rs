@@ -1,6 +1,6 @@
 //! What the translations of Java's and Postgres's regular expressions into the regex crate's have in common.
 
-use crate::{Result, SqlError, SqlState};
+use hopgate_types::{Result, SqlError, SqlState};
 
 /// The part of a pattern that has not been read yet.
 pub(super) struct Reader<'a>(pub(super) &'a str);

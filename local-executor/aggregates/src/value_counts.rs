@@ -1,0 +1,85 @@
+//! Counts how often each group has each value, both given as small numbers.
+//!
+//! Pairs are appended, and whenever they have doubled they are sorted by group and merged. That
+//! takes constant time for each, and unlike a hash table of millions of pairs it reads memory in order.
+
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Entry {
+    pub(super) group: u32,
+    pub(super) value: u32,
+    pub(super) count: i64,
+}
+
+pub(crate) struct Tally {
+    entries: Vec<Entry>,
+    merge_at: usize,
+    /// Otherwise only the pairs matter, and their counts are not to be used.
+    counts: bool,
+    /// For each value, the group that it was last added to. A set need not take that pair again.
+    last_groups: Vec<u32>,
+}
+
+impl Tally {
+    const FEWEST_TO_MERGE: usize = 32 << 10;
+
+    pub(super) fn new(counts: bool) -> Self {
+        Self { entries: Vec::new(), merge_at: Self::FEWEST_TO_MERGE, counts, last_groups: Vec::new() }
+    }
+
+    /// Prepares for more pairs, of so many groups and values in all.
+    pub(super) fn make_room(&mut self, groups: usize, values: usize) {
+        self.last_groups.resize(values, u32::MAX);
+        if self.entries.len() >= self.merge_at {
+            self.merge(groups);
+        }
+    }
+
+    #[inline]
+    pub(super) fn add(&mut self, group: usize, value: usize, count: i64) {
+        let group = group as u32;
+        if std::mem::replace(&mut self.last_groups[value], group) != group || self.counts {
+            self.entries.push(Entry { group, value: value as u32, count });
+        }
+    }
+
+    /// Removes the entries of the first `taken` of all `groups`, and gives them by group, each pair once.
+    pub(super) fn take(&mut self, groups: usize, taken: usize) -> Vec<Entry> {
+        self.merge(groups);
+        let kept = self.entries.split_off(self.entries.partition_point(|entry| (entry.group as usize) < taken));
+        let kept = kept.into_iter().map(|entry| Entry { group: entry.group - taken as u32, ..entry });
+        self.last_groups.fill(u32::MAX);
+        std::mem::replace(&mut self.entries, kept.collect())
+    }
+
+    pub(super) fn size(&self) -> usize {
+        // Merging takes as much again.
+        (self.entries.capacity() + self.entries.len()) * size_of::<Entry>()
+            + self.last_groups.len() * 2 * size_of::<u32>()
+    }
+
+    fn merge(&mut self, groups: usize) {
+        let mut next = vec![0; groups + 1];
+        self.entries.iter().for_each(|entry| next[entry.group as usize + 1] += 1);
+        (0..groups).for_each(|group| next[group + 1] += next[group]);
+        let mut sorted = vec![Entry::default(); self.entries.len()];
+        for entry in self.entries.drain(..) {
+            sorted[next[entry.group as usize]] = entry;
+            next[entry.group as usize] += 1;
+        }
+        // For each value, the place of its latest entry, if that is in the present group.
+        let mut places = vec![usize::MAX; self.last_groups.len()];
+        for group in sorted.chunk_by(|a, b| a.group == b.group) {
+            let first = self.entries.len();
+            for entry in group {
+                let place = &mut places[entry.value as usize];
+                if (first..self.entries.len()).contains(place) {
+                    self.entries[*place].count += entry.count;
+                } else {
+                    *place = self.entries.len();
+                    self.entries.push(*entry);
+                }
+            }
+        }
+        self.merge_at = (2 * self.entries.len()).max(groups).max(Self::FEWEST_TO_MERGE);
+    }
+}

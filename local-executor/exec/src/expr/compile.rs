@@ -1,0 +1,96 @@
+//! Makes analyzed expressions ready to evaluate.
+
+use std::sync::{Arc, LazyLock};
+
+use datafusion::arrow::array::{RecordBatch, RecordBatchOptions};
+use datafusion::arrow::datatypes::Schema;
+use datafusion::common::config::ConfigOptions;
+
+use datafusion::common::{DFSchema, ScalarValue};
+use datafusion::logical_expr::execution_props::ExecutionProps;
+use datafusion::logical_expr::expr::AggregateFunction;
+use datafusion::logical_expr::physical_planning_context::PhysicalPlanningContext;
+use datafusion::logical_expr::{Expr, Volatility};
+use datafusion::physical_expr::aggregate::{AggregateFunctionExpr, LoweredAggregateBuilder};
+use datafusion::physical_expr::{PhysicalExpr, create_physical_expr};
+use hopgate_types::{Convert, Result, call_of};
+
+use super::guards::guarded;
+use super::opaque::measured;
+use crate::function::Function;
+
+pub static OPTIONS: LazyLock<Arc<ConfigOptions>> = LazyLock::new(|| {
+    let mut options = ConfigOptions::new();
+    // A TIMESTAMP_LTZ's label and a column's nullability may be more precise in one plan than the other.
+    options.execution.skip_physical_aggregate_schema_check = true;
+    // It makes a table of the size of the LIMIT, however large that is.
+    options.optimizer.enable_topk_aggregation = false;
+    // It asks for a MIN or MAX after each batch, which empties ours, and it may skip files that another aggregate needs.
+    options.optimizer.enable_aggregate_dynamic_filter_pushdown = false;
+    // It moves a ROW's fields toward scans that make no use of that, and can give two columns one name.
+    options.optimizer.enable_leaf_expression_pushdown = false;
+    // It fails once a later rule has sorted the aggregate's input.
+    options.optimizer.enable_distinct_aggregation_soft_limit = false;
+    Arc::new(options)
+});
+
+pub(crate) static PROPERTIES: LazyLock<ExecutionProps> = LazyLock::new(|| {
+    let mut properties = ExecutionProps::new();
+    properties.config_options = Some(OPTIONS.clone());
+    properties
+});
+
+/// Makes an analyzed expression ready to evaluate on batches of `schema`.
+pub fn compile(expr: &Expr, schema: &DFSchema) -> datafusion::error::Result<Arc<dyn PhysicalExpr>> {
+    create_physical_expr(
+        &measured(guarded(expr.clone(), schema, false)?.data)?.data,
+        schema,
+        &PROPERTIES,
+        &PhysicalPlanningContext::default(),
+    )
+}
+
+/// The same for a condition, of which only matters whether it is true.
+pub fn compile_condition(condition: &Expr, schema: &DFSchema) -> datafusion::error::Result<Arc<dyn PhysicalExpr>> {
+    let condition = measured(guarded(condition.clone(), schema, true)?.data)?.data;
+    create_physical_expr(&condition, schema, &PROPERTIES, &PhysicalPlanningContext::default())
+}
+
+pub fn compile_aggregate(call: AggregateFunction, schema: &DFSchema) -> Result<Arc<AggregateFunctionExpr>> {
+    let (call, context) =
+        (guarded(Expr::AggregateFunction(call), schema, false)?.data, PhysicalPlanningContext::default());
+    Ok(LoweredAggregateBuilder::new(&call, schema, schema.as_arrow(), &PROPERTIES, &context).build()?.aggregate)
+}
+
+/// The value of an expression that reads no column, parameter or subquery.
+pub fn constant(expr: &Expr) -> Result<Option<ScalarValue>> {
+    use datafusion::common::tree_node::TreeNode;
+    if let Expr::Literal(value, _) = expr {
+        return Ok(Some(value.clone()));
+    }
+    // Each run of a cached plan reads its times from text.
+    if let Some((convert, Expr::Literal(value, _))) = call_of::<Convert>(expr) {
+        return Ok(Some(ScalarValue::try_from_array(&convert.run(&value.to_array()?)?, 0)?));
+    }
+    let varies = expr.exists(|part| {
+        Ok(match part {
+            Expr::ScalarFunction(call) => {
+                let own = call.func.inner().downcast_ref::<Function>();
+                call.func.signature().volatility != Volatility::Immutable
+                    || own.is_some_and(|it| it.lowering().is_some())
+                    // DataFusion computes it only once it has become a CASE.
+                    || call.name() == "coalesce"
+            }
+            Expr::Literal(..) | Expr::Cast(_) | Expr::BinaryExpr(_) | Expr::Negative(_) | Expr::Alias(_) => false,
+            Expr::InList(_) | Expr::Like(_) | Expr::Not(_) | Expr::IsNull(_) | Expr::IsNotNull(_) => false,
+            _ => true,
+        })
+    })?;
+    if varies {
+        return Ok(None);
+    }
+    let one_row = RecordBatchOptions::new().with_row_count(Some(1));
+    let batch = RecordBatch::try_new_with_options(Arc::new(Schema::empty()), vec![], &one_row)?;
+    let value = compile(expr, &DFSchema::empty())?.evaluate(&batch)?;
+    Ok(Some(ScalarValue::try_from_array(&value.into_array(1)?, 0)?))
+}

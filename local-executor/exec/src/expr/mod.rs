@@ -1,0 +1,18 @@
+//! Expressions: compiling them, and the functions on time that pruning and matching understand.
+
+mod bucket;
+mod compile;
+mod date_part;
+mod guards;
+mod opaque;
+mod result_size;
+mod time_predicate;
+
+pub use bucket::{Bucket, Step, floor_to};
+pub(crate) use compile::PROPERTIES;
+pub use compile::{OPTIONS, compile, compile_aggregate, compile_condition, constant};
+pub use date_part::Part;
+pub use guards::{can_fail, guarded};
+pub use opaque::{Opaque, measured};
+pub use result_size::{broadcast_bytes, check_size, on_arrays, reserve};
+pub use time_predicate::{Selection, added_length, select_times};

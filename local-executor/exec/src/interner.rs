@@ -1,0 +1,168 @@
+//! Gives each distinct row of some columns a number.
+//!
+//! DataFusion's hash table decides what is distinct. In front of it stands a small table with one
+//! place for each hash, which remembers recent rows of integers and times. Events come in time order
+//! with few keys at once, so most rows are found there, at a fraction of the cost.
+
+use datafusion::arrow::array::{Array, ArrayRef, AsArray, UInt32Array};
+use datafusion::arrow::buffer::ScalarBuffer;
+use datafusion::arrow::compute::take_arrays;
+use datafusion::arrow::datatypes::{DataType, Date32Type, Int8Type, Int16Type, Int32Type, Int64Type, SchemaRef};
+use datafusion::error::Result;
+use datafusion::logical_expr::EmitTo;
+use datafusion::physical_plan::aggregates::group_values::{GroupValues, new_group_values};
+use datafusion::physical_plan::aggregates::order::GroupOrdering;
+use hopgate_types::time::raw_values;
+
+/// The small table grows while it misses many rows, within these bounds.
+const PLACES: std::ops::RangeInclusive<usize> = 1 << 12..=1 << 16;
+/// Fewer rows than this do not pay for clearing the small table.
+const FEWEST_ROWS: usize = 1024;
+const EMPTY: u32 = u32::MAX;
+/// Marks the position of a row among those that have yet to get their numbers.
+const PENDING: u32 = 1 << 31;
+
+pub struct Interner {
+    all: Box<dyn GroupValues>,
+    /// For each place, a row's columns and its number.
+    recent_rows: Vec<i64>,
+    recent_numbers: Vec<u32>,
+    places: usize,
+    /// So many batches pass the small table by, because it has been of little use.
+    resting: u32,
+    /// The batches in a row that it has been of little use for.
+    failures: u32,
+}
+
+impl Interner {
+    pub fn new(schema: SchemaRef) -> Result<Self> {
+        let all = new_group_values(schema, &GroupOrdering::None)?;
+        Ok(Self {
+            all,
+            recent_rows: Vec::new(),
+            recent_numbers: Vec::new(),
+            places: *PLACES.start(),
+            resting: 0,
+            failures: 0,
+        })
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    pub fn len(&self) -> usize {
+        self.all.len()
+    }
+
+    pub fn size(&self) -> usize {
+        self.all.size() + size_of_val(self.recent_rows.as_slice()) + size_of_val(self.recent_numbers.as_slice())
+    }
+
+    /// The distinct rows, in the order of their numbers. The interner is not to be used after this.
+    pub fn take(&mut self) -> Result<Vec<ArrayRef>> {
+        self.all.emit(EmitTo::All)
+    }
+
+    /// Replaces `numbers` by those of the rows.
+    pub fn intern(&mut self, columns: &[ArrayRef], numbers: &mut Vec<usize>) -> Result<()> {
+        self.resting = self.resting.saturating_sub(1);
+        let rows = columns[0].len();
+        let pays = self.resting == 0 && rows >= FEWEST_ROWS && self.len() + rows < (PENDING - 1) as usize;
+        let words = pays.then(|| columns.iter().map(words).collect::<Option<Vec<_>>>()).flatten();
+        match words.as_deref() {
+            Some([a]) if come_in_runs(a) => self.intern_runs(a, columns, numbers),
+            Some([a]) => self.intern_words([a], columns, numbers),
+            Some([a, b]) => self.intern_words([a, b], columns, numbers),
+            Some([a, b, c]) => self.intern_words([a, b, c], columns, numbers),
+            Some([a, b, c, d]) => self.intern_words([a, b, c, d], columns, numbers),
+            _ => self.all.intern(columns, numbers),
+        }
+    }
+
+    /// Looks up only the first row of each run of equal values.
+    fn intern_runs(&mut self, words: &[i64], columns: &[ArrayRef], numbers: &mut Vec<usize>) -> Result<()> {
+        let lengths: Vec<_> = words.chunk_by(|a, b| a == b).map(<[i64]>::len).collect();
+        let firsts = lengths.iter().scan(0, |next, length| Some(std::mem::replace(next, *next + length) as u32));
+        let mut found = Vec::new();
+        self.all.intern(&take_arrays(columns, &UInt32Array::from_iter_values(firsts), None)?, &mut found)?;
+        numbers.clear();
+        found.into_iter().zip(lengths).for_each(|(number, length)| numbers.resize(numbers.len() + length, number));
+        Ok(())
+    }
+
+    fn intern_words<const N: usize>(
+        &mut self,
+        words: [&[i64]; N],
+        columns: &[ArrayRef],
+        numbers: &mut Vec<usize>,
+    ) -> Result<()> {
+        let size = self.places;
+        if size > self.recent_numbers.len() {
+            (self.recent_rows, self.recent_numbers) = (vec![0; N * size], vec![EMPTY; size]);
+        }
+        let recent_rows = &mut self.recent_rows.as_chunks_mut::<N>().0[..size];
+        let recent_numbers = &mut self.recent_numbers[..size];
+        let rows = words[0].len();
+        let words = words.map(|column| &column[..rows]);
+        let (mut missed, mut places) = (Vec::new(), Vec::new());
+        numbers.resize(rows, 0);
+        for (row, number) in numbers.iter_mut().enumerate() {
+            let values = words.map(|column| column[row]);
+            // Multiplying by the golden ratio spreads neighbouring values evenly.
+            let hash =
+                values.iter().fold(0_u64, |hash, it| hash.wrapping_add(*it as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15));
+            let place = (hash >> (64 - size.trailing_zeros())) as usize;
+            let differs =
+                recent_rows[place].iter().zip(values).fold(0, |bits, (held, value)| bits | (held ^ value)) != 0;
+            if differs || recent_numbers[place] == EMPTY {
+                (recent_rows[place], recent_numbers[place]) = (values, PENDING | missed.len() as u32);
+                missed.push(row as u32);
+                places.push(place);
+            }
+            *number = recent_numbers[place] as usize;
+        }
+        if missed.len() > rows / 3 {
+            self.places = (size * 4).min(*PLACES.end());
+        }
+        self.failures = if missed.len() > rows / 4 * 3 { self.failures + 1 } else { 0 };
+        if self.failures == 8 {
+            (self.failures, self.resting) = (0, 64);
+        }
+        if missed.is_empty() {
+            return Ok(());
+        }
+        let mut found = Vec::new();
+        self.all.intern(&take_arrays(columns, &UInt32Array::from(missed), None)?, &mut found)?;
+        // Of two rows that took one place, the later one holds it.
+        places.into_iter().zip(&found).for_each(|(place, number)| recent_numbers[place] = *number as u32);
+        for number in numbers {
+            let settled = found.get(number.wrapping_sub(PENDING as usize));
+            *number = settled.copied().unwrap_or(*number);
+        }
+        Ok(())
+    }
+}
+
+/// Whether equal values mostly stand side by side, judging by a few places.
+pub fn come_in_runs<T: PartialEq>(values: &[T]) -> bool {
+    let alike = values.chunks_exact((values.len() / 8).max(8)).filter(|part| part[..8].iter().all(|it| *it == part[0]));
+    alike.count() >= 6
+}
+
+/// A column's values as 64-bit integers, if they are such and none is NULL.
+fn words(column: &ArrayRef) -> Option<ScalarBuffer<i64>> {
+    fn widened(values: &[impl Into<i64> + Copy]) -> ScalarBuffer<i64> {
+        values.iter().map(|value| (*value).into()).collect::<Vec<_>>().into()
+    }
+    Some(match column.data_type() {
+        _ if column.null_count() > 0 => return None,
+        DataType::Int8 => widened(column.as_primitive::<Int8Type>().values()),
+        DataType::Int16 => widened(column.as_primitive::<Int16Type>().values()),
+        DataType::Int32 => widened(column.as_primitive::<Int32Type>().values()),
+        DataType::Date32 => widened(column.as_primitive::<Date32Type>().values()),
+        DataType::Int64 => column.as_primitive::<Int64Type>().values().clone(),
+        DataType::Timestamp(..) => raw_values(column).ok()?.0.values().clone(),
+        _ => return None,
+    })
+}

@@ -1,0 +1,178 @@
+//! The time and the memory of one statement or job, for code that has no handle on it.
+//!
+//! A [`Budget`] is the current one of each thread that works for it, also in the tasks that DataFusion spawns, and
+//! counts what they allocate. Operators that can spill still reserve their memory in the pool. This bounds all the
+//! rest by the process's resident size: whoever would take that past the ceiling fails, and the larger ones sooner.
+
+use std::any::Any;
+use std::cell::{Cell, RefCell};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicIsize, AtomicUsize};
+use std::time::{Duration, Instant};
+
+use datafusion::common::runtime::{JoinSetTracer, set_join_set_tracer};
+use futures::future::BoxFuture;
+use hopgate_heap::{allocated_here, release, resident};
+use hopgate_types::{Result, SqlState, out_of_memory};
+
+/// A thread looks at the process's size whenever it has allocated this much more.
+const STEP: usize = 1 << 20;
+/// Work that holds less is never refused, so that an operator can still see and end what goes on.
+const SLIGHT: usize = 2 << 20;
+
+static CEILING: AtomicUsize = AtomicUsize::new(usize::MAX);
+
+thread_local! {
+    static CURRENT: RefCell<Option<Budget>> = const { RefCell::new(None) };
+    /// What the thread had allocated when that was last charged, and when it last looked.
+    static CHARGED: Cell<isize> = const { Cell::new(0) };
+    static LOOKED: Cell<isize> = const { Cell::new(0) };
+    static CALLS: Cell<u8> = const { Cell::new(0) };
+}
+
+type Wanted = dyn Fn() -> Result<()> + Send + Sync;
+
+#[derive(Clone, Default)]
+pub struct Budget {
+    bytes: Arc<AtomicIsize>,
+    is_wanted: Option<Arc<Wanted>>,
+}
+
+impl std::fmt::Debug for Budget {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Budget({})", self.bytes())
+    }
+}
+
+/// Sets the ceiling for a `--memory-limit`. It lies below the promised size by the code, and by what can be allocated
+/// between two looks.
+pub fn limit_memory(limit: usize) {
+    CEILING.store(limit.saturating_add(limit / 5 + (95 << 20)), Relaxed);
+    // It fails only if it has been set already.
+    let _ = set_join_set_tracer(&Inheritance);
+}
+
+/// The bytes of a batch of wide rows. A statement has several copies of one at a time.
+pub(crate) fn batch_bytes() -> usize {
+    (CEILING.load(Relaxed) / 64).min(8 << 20)
+}
+
+/// Makes a budget the current one, and gives the one that was.
+fn switch(to: Option<Budget>) -> Option<Budget> {
+    charge();
+    CURRENT.replace(to)
+}
+
+/// Gives what the current budget then holds.
+fn charge() -> usize {
+    let more = allocated_here().wrapping_sub(CHARGED.replace(allocated_here()));
+    CURRENT.with_borrow(|current| {
+        current.as_ref().map_or(0, |it| it.bytes.fetch_add(more, Relaxed) + more).max(0) as usize
+    })
+}
+
+impl Budget {
+    /// `is_wanted` fails once the work has been cancelled or is overdue.
+    pub fn new(is_wanted: impl Fn() -> Result<()> + Send + Sync + 'static) -> Self {
+        Self { bytes: Arc::default(), is_wanted: Some(Arc::new(is_wanted)) }
+    }
+
+    pub fn current() -> Self {
+        CURRENT.with_borrow(Clone::clone).unwrap_or_default()
+    }
+
+    /// The same, with no more than this time for planning from now on.
+    pub fn within(self, time: Duration) -> Self {
+        let (began, bytes) = (Instant::now(), self.bytes.clone());
+        let is_wanted = move || match began.elapsed() <= time {
+            true => self.is_wanted.as_ref().map_or(Ok(()), |is_wanted| is_wanted()),
+            false => {
+                Err(SqlState::ProgramLimitExceeded.error(format!("planning it takes more than {} s", time.as_secs())))
+            }
+        };
+        Self { bytes, is_wanted: Some(Arc::new(is_wanted)) }
+    }
+
+    /// About how many bytes its work holds.
+    pub fn bytes(&self) -> usize {
+        self.bytes.load(Relaxed).max(0) as usize
+    }
+
+    pub fn during<T>(&self, work: impl FnOnce() -> T) -> T {
+        struct Restore(Option<Budget>);
+        impl Drop for Restore {
+            fn drop(&mut self) {
+                switch(self.0.take());
+            }
+        }
+        let _restore = Restore(switch(Some(self.clone())));
+        work()
+    }
+
+    pub async fn over<T>(self, work: impl Future<Output = T>) -> T {
+        let mut work = std::pin::pin!(work);
+        std::future::poll_fn(|task| self.during(|| work.as_mut().poll(task))).await
+    }
+}
+
+/// For planning, which never waits and so cannot be dropped: fails if it is to end, or has outgrown the memory.
+pub fn checkpoint() -> Result<()> {
+    check_wanted().and_then(|()| check_memory(0))
+}
+
+/// Once this has failed, the work is sure to end at a later checkpoint.
+pub(crate) fn check_wanted() -> Result<()> {
+    if CALLS.replace(CALLS.get().wrapping_add(1)).is_multiple_of(8)
+        && let Some(is_wanted) = CURRENT.with_borrow(|current| current.as_ref()?.is_wanted.clone())
+    {
+        is_wanted()?;
+    }
+    Ok(())
+}
+
+/// Fails unless so many bytes may be allocated at once.
+pub fn make_room(bytes: usize) -> Result<()> {
+    if bytes > STEP { look(bytes) } else { check_memory(bytes) }
+}
+
+/// For what grows bit by bit: fails if it has grown, and fewer than `spare` bytes are left.
+pub fn check_memory(spare: usize) -> Result<()> {
+    LOOKED.set(LOOKED.get().min(allocated_here()));
+    if allocated_here().abs_diff(LOOKED.get()) < STEP { Ok(()) } else { look(spare) }
+}
+
+fn look(wanted: usize) -> Result<()> {
+    let (held, ceiling) = (charge(), CEILING.load(Relaxed));
+    let claim = held.saturating_add(wanted);
+    let fits = || resident().unwrap_or(held).saturating_add(wanted).saturating_add(claim.min(ceiling) / 8) <= ceiling;
+    let has_room = claim <= SLIGHT || fits() || {
+        release();
+        fits()
+    };
+    if !has_room {
+        return Err(out_of_memory(format!(
+            "It holds about {} MB, and needs {} MB more.",
+            held >> 20,
+            (wanted >> 20) + 1
+        )));
+    }
+    LOOKED.set(allocated_here());
+    Ok(())
+}
+
+/// Has a task work for the budget that has spawned it.
+struct Inheritance;
+
+type Output = Box<dyn Any + Send>;
+
+impl JoinSetTracer for Inheritance {
+    fn trace_future(&self, work: BoxFuture<'static, Output>) -> BoxFuture<'static, Output> {
+        Box::pin(Budget::current().over(work))
+    }
+
+    fn trace_block(&self, work: Box<dyn FnOnce() -> Output + Send>) -> Box<dyn FnOnce() -> Output + Send> {
+        let budget = Budget::current();
+        Box::new(move || budget.during(work))
+    }
+}

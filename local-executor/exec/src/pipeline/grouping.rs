@@ -1,0 +1,119 @@
+//! A pipeline's aggregate.
+
+use std::sync::Arc;
+
+use datafusion::arrow::array::{ArrayRef, AsArray, RecordBatch};
+use datafusion::arrow::datatypes::{Schema, SchemaRef};
+use datafusion::common::ScalarValue;
+use datafusion::logical_expr::{Aggregate, EmitTo, Expr, GroupsAccumulator};
+use datafusion::physical_expr::GroupsAccumulatorAdapter;
+use datafusion::physical_expr::aggregate::AggregateFunctionExpr;
+use hopgate_types::Result;
+
+use super::parameterized::{Compiled, Formula, evaluate};
+use super::unfit;
+use crate::{Interner, compile_aggregate};
+
+#[derive(Debug)]
+pub(super) struct Grouping {
+    keys: Vec<Formula>,
+    key_schema: SchemaRef,
+    /// Each with its FILTER.
+    calls: Vec<(Arc<AggregateFunctionExpr>, Option<Formula>)>,
+    schema: SchemaRef,
+}
+
+/// The groups of one run.
+pub(super) struct Groups {
+    schema: SchemaRef,
+    keys: Vec<Compiled>,
+    /// With no keys there is one group, even of no rows.
+    interner: Option<Interner>,
+    numbers: Vec<usize>,
+    calls: Vec<Call>,
+}
+
+struct Call {
+    function: Arc<AggregateFunctionExpr>,
+    arguments: Vec<Compiled>,
+    filter: Option<Compiled>,
+    accumulator: Box<dyn GroupsAccumulator>,
+}
+
+impl Grouping {
+    pub(super) fn new(aggregate: &Aggregate, schema: SchemaRef) -> Result<Self> {
+        let input = aggregate.input.schema();
+        let keys = aggregate.group_expr.iter().map(|key| match key {
+            Expr::GroupingSet(_) => Err(unfit("a grouping set")),
+            key => Formula::new(key, input),
+        });
+        let calls = aggregate.aggr_expr.iter().map(|call| match call.clone().unalias_nested().data {
+            Expr::AggregateFunction(mut call) if call.params.order_by.is_empty() => {
+                let filter = call.params.filter.take().map(|filter| Formula::new(&filter, input)).transpose()?;
+                Ok((compile_aggregate(call, input)?, filter))
+            }
+            other => Err(unfit(other)),
+        });
+        let (keys, calls) = (keys.collect::<Result<Vec<_>>>()?, calls.collect::<Result<_>>()?);
+        Ok(Self { key_schema: Arc::new(Schema::new(schema.fields()[..keys.len()].to_vec())), keys, calls, schema })
+    }
+
+    pub(super) fn start(&self, values: &[ScalarValue]) -> Result<Groups> {
+        let calls = self.calls.iter().map(|(function, filter)| {
+            let accumulator = if function.groups_accumulator_supported() {
+                function.create_groups_accumulator()?
+            } else {
+                let function = function.clone();
+                Box::new(GroupsAccumulatorAdapter::new(move || function.create_accumulator()))
+            };
+            let filter = filter.as_ref().map(|filter| filter.compiled(values)).transpose()?;
+            Ok(Call { function: function.clone(), arguments: function.expressions(), filter, accumulator })
+        });
+        Ok(Groups {
+            schema: self.schema.clone(),
+            keys: self.keys.iter().map(|key| key.compiled(values)).collect::<Result<_>>()?,
+            interner: (!self.keys.is_empty()).then(|| Interner::new(self.key_schema.clone())).transpose()?,
+            numbers: Vec::new(),
+            calls: calls.collect::<Result<_>>()?,
+        })
+    }
+}
+
+impl Groups {
+    pub(super) fn add(&mut self, batch: &RecordBatch) -> Result<()> {
+        let all = |exprs: &[Compiled]| exprs.iter().map(|expr| evaluate(expr, batch)).collect::<Result<Vec<_>>>();
+        match &mut self.interner {
+            Some(interner) => interner.intern(&all(&self.keys)?, &mut self.numbers)?,
+            None => self.numbers.resize(batch.num_rows(), 0),
+        }
+        let groups = self.interner.as_ref().map_or(1, Interner::len);
+        for call in &mut self.calls {
+            let filter = call.filter.as_ref().map(|filter| evaluate(filter, batch)).transpose()?;
+            let passed =
+                filter.as_ref().map(|it| it.as_boolean_opt().ok_or_else(|| unfit("this FILTER"))).transpose()?;
+            call.accumulator.update_batch(&all(&call.arguments)?, &self.numbers, passed, groups)?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn size(&self) -> usize {
+        let calls = self.calls.iter().map(|call| call.accumulator.size());
+        self.interner.as_ref().map_or(0, Interner::size) + calls.sum::<usize>()
+    }
+
+    pub(super) fn finish(mut self) -> Result<RecordBatch> {
+        let mut columns: Vec<ArrayRef> = match &mut self.interner {
+            Some(interner) if interner.is_empty() => return Ok(RecordBatch::new_empty(self.schema)),
+            Some(interner) => interner.take()?,
+            None => Vec::new(),
+        };
+        for mut call in self.calls {
+            // An accumulator for groups takes it that each of them has had a row.
+            columns.push(match self.interner.is_none() && self.numbers.is_empty() {
+                true => call.function.create_accumulator()?.evaluate()?.to_array()?,
+                false => call.accumulator.evaluate(EmitTo::All)?,
+            });
+        }
+        Ok(RecordBatch::try_new(self.schema, columns)?)
+    }
+}

@@ -1,0 +1,159 @@
+//! Runs a chain of operators on one thread, with nothing left to plan but its parameters.
+//!
+//!     Sort
+//!       Aggregate
+//!         Filter window_end = $1      =>      push(batch) ► window ► aggregate ► sort ► finish()
+//!           Window
+//!             input
+//!
+//! The expressions and accumulators are the ones that DataFusion's operators call, so the two cannot
+//! disagree on a function. A pipeline does not spill, and has no joins, unions or grouping sets.
+
+mod budget;
+mod grouping;
+mod parameterized;
+mod run;
+
+use std::fmt;
+use std::sync::Arc;
+
+use datafusion::arrow::compute::SortOptions;
+use datafusion::arrow::datatypes::{Field, Schema, SchemaRef};
+use datafusion::common::{DFSchema, DFSchemaRef};
+use datafusion::logical_expr::utils::split_conjunction;
+use datafusion::logical_expr::{EmptyRelation, Expr, FetchType, LogicalPlan, SkipType};
+use hopgate_types::{Result, SqlError};
+
+pub use budget::Meter;
+pub use parameterized::{bind, has_parameter};
+pub use run::Run;
+
+use crate::{Window, WindowSpec};
+use grouping::Grouping;
+use parameterized::Formula;
+
+#[derive(Debug)]
+pub struct Pipeline {
+    input: DFSchemaRef,
+    steps: Vec<Step>,
+    output: SchemaRef,
+}
+
+#[derive(Debug)]
+enum Step {
+    Filter(Formula),
+    Project(Vec<Formula>, SchemaRef),
+    /// With the conditions right above it, which may rule out windows before they are made.
+    Window {
+        time: Formula,
+        spec: WindowSpec,
+        conditions: Vec<Formula>,
+        schema: SchemaRef,
+    },
+    Aggregate(Arc<Grouping>),
+    Sort {
+        keys: Vec<(Formula, SortOptions)>,
+        fetch: Option<usize>,
+    },
+    Limit {
+        skip: usize,
+        fetch: Option<usize>,
+    },
+}
+
+fn unfit(what: impl fmt::Display) -> SqlError {
+    SqlError::unsupported(format!("{what} in a pipeline"))
+}
+
+/// What a plan says of NULLs can be more precise than what its expressions say.
+fn nullable(schema: &DFSchema) -> SchemaRef {
+    let fields = schema.fields().iter().map(|field| Field::new(field.name(), field.data_type().clone(), true));
+    Arc::new(Schema::new(fields.collect::<Vec<_>>()))
+}
+
+impl Pipeline {
+    /// The leaf that stands for the batches that are pushed.
+    pub fn input(schema: DFSchema) -> LogicalPlan {
+        LogicalPlan::EmptyRelation(EmptyRelation { produce_one_row: false, schema: Arc::new(schema) })
+    }
+
+    /// Compiles an analyzed plan over such a leaf, or says which part of it does not fit.
+    pub fn compile(plan: &LogicalPlan) -> Result<Self> {
+        let mut pipeline = match (plan, plan.inputs().as_slice()) {
+            (LogicalPlan::EmptyRelation(leaf), _) => {
+                return Ok(Self { input: leaf.schema.clone(), steps: Vec::new(), output: nullable(&leaf.schema) });
+            }
+            (_, [input]) => Self::compile(input)?,
+            _ => return Err(unfit(plan.display())),
+        };
+        pipeline.output = nullable(plan.schema());
+        pipeline.add(plan)?;
+        Ok(pipeline)
+    }
+
+    fn add(&mut self, plan: &LogicalPlan) -> Result<()> {
+        let (input, schema) = (plan.inputs()[0].schema(), self.output.clone());
+        let formula = |expr: &Expr| Formula::new(expr, input);
+        let step = match (plan, self.steps.last_mut()) {
+            (LogicalPlan::SubqueryAlias(_), _) => return Ok(()),
+            (LogicalPlan::Filter(filter), Some(Step::Window { conditions, .. })) => {
+                for condition in split_conjunction(&filter.predicate) {
+                    conditions.push(formula(condition)?);
+                }
+                return Ok(());
+            }
+            (LogicalPlan::Filter(filter), _) => Step::Filter(Formula::condition(&filter.predicate, input)?),
+            (LogicalPlan::Projection(it), _) => {
+                Step::Project(it.expr.iter().map(formula).collect::<Result<_>>()?, schema)
+            }
+            (LogicalPlan::Aggregate(aggregate), _) => Step::Aggregate(Arc::new(Grouping::new(aggregate, schema)?)),
+            (LogicalPlan::Sort(sort), _) => {
+                let keys = sort.expr.iter().map(|key| {
+                    Ok((formula(&key.expr)?, SortOptions { descending: !key.asc, nulls_first: key.nulls_first }))
+                });
+                Step::Sort { keys: keys.collect::<Result<_>>()?, fetch: sort.fetch }
+            }
+            (LogicalPlan::Limit(limit), _) => match (limit.get_skip_type()?, limit.get_fetch_type()?) {
+                (SkipType::Literal(skip), FetchType::Literal(fetch)) => self.limit(skip, fetch),
+                _ => return Err(unfit("a LIMIT that varies")),
+            },
+            _ if let Some(window) = Window::of(plan) => {
+                Step::Window { time: formula(window.time())?, spec: window.spec(), conditions: Vec::new(), schema }
+            }
+            _ => return Err(unfit(plan.display())),
+        };
+        self.steps.push(step);
+        Ok(())
+    }
+
+    /// Tells a sort below how few of its rows are wanted.
+    fn limit(&mut self, skip: usize, fetch: Option<usize>) -> Step {
+        let below = self.steps.iter_mut().rfind(|step| !matches!(step, Step::Project(..)));
+        if let Some(Step::Sort { fetch: sorted @ None, .. }) = below {
+            *sorted = fetch.map(|fetch| fetch.saturating_add(skip));
+        }
+        Step::Limit { skip, fetch }
+    }
+
+    pub fn input_schema(&self) -> &DFSchemaRef {
+        &self.input
+    }
+
+    pub fn output_schema(&self) -> &SchemaRef {
+        &self.output
+    }
+}
+
+impl fmt::Display for Pipeline {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let names = self.steps.iter().filter_map(|step| match step {
+            Step::Filter(_) => Some("filter".into()),
+            Step::Project(..) => None,
+            Step::Window { spec, .. } => Some(spec.to_string()),
+            Step::Aggregate(_) => Some("aggregate".into()),
+            Step::Sort { .. } => Some("sort".into()),
+            Step::Limit { .. } => Some("limit".into()),
+        });
+        f.write_str(&names.collect::<Vec<String>>().join(", "))
+    }
+}

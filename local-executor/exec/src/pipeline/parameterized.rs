@@ -1,0 +1,114 @@
+//! Expressions that may have parameters, and putting in their values.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use datafusion::arrow::array::{ArrayRef, RecordBatch};
+use datafusion::arrow::datatypes::DataType;
+use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
+use datafusion::common::{DFSchema, DFSchemaRef, ScalarValue};
+use datafusion::logical_expr::{Expr, ExprSchemable, lit};
+use datafusion::physical_expr::PhysicalExpr;
+use hopgate_types::{Result, SqlError, parameter_index};
+
+use crate::{compile, compile_condition, constant};
+
+pub(super) type Compiled = Arc<dyn PhysicalExpr>;
+
+/// An expression that is compiled once if it has no parameter, and else for each run.
+#[derive(Debug)]
+pub(super) struct Formula {
+    expr: Expr,
+    schema: DFSchemaRef,
+    /// Only whether it is true matters.
+    is_condition: bool,
+    compiled: Option<Compiled>,
+}
+
+impl Formula {
+    pub(super) fn new(expr: &Expr, schema: &DFSchemaRef) -> Result<Self> {
+        Self::of(expr, schema, false)
+    }
+
+    pub(super) fn condition(expr: &Expr, schema: &DFSchemaRef) -> Result<Self> {
+        Self::of(expr, schema, true)
+    }
+
+    fn of(expr: &Expr, schema: &DFSchemaRef, is_condition: bool) -> Result<Self> {
+        let has_subquery = expr.exists(|part| {
+            Ok(matches!(part, Expr::ScalarSubquery(_) | Expr::InSubquery(_) | Expr::Exists(_) | Expr::SetComparison(_)))
+        })?;
+        if has_subquery {
+            return Err(super::unfit("a subquery"));
+        }
+        let open = Self { expr: expr.clone(), schema: schema.clone(), is_condition, compiled: None };
+        Ok(Self { compiled: (!has_parameter(expr)).then(|| open.compile(expr)).transpose()?, ..open })
+    }
+
+    fn compile(&self, expr: &Expr) -> Result<Compiled> {
+        Ok(if self.is_condition { compile_condition(expr, &self.schema) } else { compile(expr, &self.schema) }?)
+    }
+
+    pub(super) fn bound(&self, values: &[ScalarValue]) -> Result<Cow<'_, Expr>> {
+        Ok(match self.compiled {
+            Some(_) => Cow::Borrowed(&self.expr),
+            None => Cow::Owned(bind(&self.expr, &self.schema, values)?),
+        })
+    }
+
+    pub(super) fn compiled(&self, values: &[ScalarValue]) -> Result<Compiled> {
+        match &self.compiled {
+            Some(compiled) => Ok(compiled.clone()),
+            None => self.compile(&*self.bound(values)?),
+        }
+    }
+}
+
+pub(super) fn evaluate(expr: &Compiled, batch: &RecordBatch) -> Result<ArrayRef> {
+    Ok(expr.evaluate(batch)?.into_array(batch.num_rows())?)
+}
+
+pub fn has_parameter(expr: &Expr) -> bool {
+    expr.exists(|part| Ok(matches!(part, Expr::Placeholder(_)))).unwrap_or(true)
+}
+
+/// Puts values in the place of an analyzed expression's parameters, and folds what becomes constant.
+pub fn bind(expr: &Expr, schema: &DFSchema, values: &[ScalarValue]) -> Result<Expr> {
+    let bound = expr.clone().transform_up(|mut part| {
+        if let Expr::Placeholder(parameter) = &part {
+            let value = parameter_index(&parameter.id).and_then(|index| values.get(index));
+            return Ok(Transformed::yes(lit(value.ok_or_else(|| SqlError::internal("a value is missing"))?.clone())));
+        }
+        let mut are_literals = None;
+        part.apply_children(|child| {
+            *are_literals.get_or_insert(true) &= child.as_literal().is_some();
+            Ok(TreeNodeRecursion::Continue)
+        })?;
+        if are_literals == Some(true) {
+            return Ok(Transformed::yes(constant(&part)?.map_or(part, lit)));
+        }
+        match &mut part {
+            Expr::BinaryExpr(it) if it.op.negate().is_some() => narrow(&mut it.left, vec![&mut it.right], schema),
+            Expr::InList(it) => narrow(&mut it.expr, it.list.iter_mut().collect(), schema),
+            _ => {}
+        }
+        Ok(Transformed::yes(part))
+    })?;
+    Ok(bound.data)
+}
+
+/// `CAST(n AS BIGINT) = 5` becomes `n = 5`, which an index or a file's statistics can answer.
+fn narrow(value: &mut Expr, others: Vec<&mut Expr>, schema: &DFSchema) {
+    let Expr::Cast(cast) = value else { return };
+    let (Ok(own), DataType::Int64) = (cast.expr.get_type(schema), cast.field.data_type()) else { return };
+    let narrowed = others.iter().map(|other| match (other.as_literal()?, &own) {
+        (ScalarValue::Int64(Some(number)), DataType::Int8) => i8::try_from(*number).ok().map(lit),
+        (ScalarValue::Int64(Some(number)), DataType::Int16) => i16::try_from(*number).ok().map(lit),
+        (ScalarValue::Int64(Some(number)), DataType::Int32) => i32::try_from(*number).ok().map(lit),
+        _ => None,
+    });
+    if let Some(narrowed) = narrowed.collect::<Option<Vec<_>>>().filter(|it| !it.is_empty()) {
+        others.into_iter().zip(narrowed).for_each(|(other, narrowed)| *other = narrowed);
+        *value = std::mem::take(&mut cast.expr);
+    }
+}

@@ -1,0 +1,172 @@
+//! Stands between operators, to keep a plan within its time and its memory.
+//!
+//! It gives way by the clock, since only then does a task find that it has been cancelled. DataFusion gives way after
+//! it has read 128 batches, which can take minutes to compute, and a join can make rows for hours from one. It also
+//! cuts batches to the plan's size, and accounts for the operators that do not do so themselves.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use datafusion::arrow::array::RecordBatch;
+use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
+use datafusion::error::Result;
+use datafusion::execution::memory_pool::MemoryConsumer;
+use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::physical_expr::PhysicalExpr;
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use datafusion::physical_plan::unnest::UnnestExec;
+use datafusion::physical_plan::windows::WindowAggExec;
+use datafusion::physical_plan::{
+    DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties, replace_children_if_necessary,
+};
+use futures::{StreamExt, TryStreamExt};
+
+use crate::memory::batch_bytes;
+use crate::{BATCH_ROWS, bytes_in, bytes_of, check_memory, make_room};
+
+const TURN: Duration = Duration::from_millis(10);
+/// What OVER takes for each row and call, while it computes a whole partition.
+const WINDOW_BYTES: usize = 3 * size_of::<datafusion::common::ScalarValue>();
+
+/// The same batches, with a pause before the next once its reader has had its turn.
+pub fn paced(mut batches: SendableRecordBatchStream) -> SendableRecordBatchStream {
+    let (schema, mut since) = (batches.schema(), None::<Instant>);
+    let pausing = futures::stream::poll_fn(move |task| {
+        let next = match since.get_or_insert_with(Instant::now).elapsed() < TURN {
+            true if let Err(error) = check_memory(0) => Poll::Ready(Some(Err(error.into()))),
+            true => batches.poll_next_unpin(task),
+            false => {
+                task.waker().wake_by_ref();
+                Poll::Pending
+            }
+        };
+        since.take_if(|_| next.is_pending());
+        next
+    });
+    Box::pin(RecordBatchStreamAdapter::new(schema, pausing))
+}
+
+/// The bytes of the widest rows that a plan is known to have.
+pub(crate) type RowBytes = Arc<AtomicUsize>;
+
+/// Marks a scan whose rows are so wide that the plan needs smaller batches.
+pub fn wide_rows(scan: Arc<dyn ExecutionPlan>, bytes: usize) -> Arc<dyn ExecutionPlan> {
+    Arc::new(PacedExec(scan, Duty::Wide(bytes)))
+}
+
+pub(crate) fn widest_scan(plan: &Arc<dyn ExecutionPlan>) -> usize {
+    let own = plan.downcast_ref().map_or(0, |it: &PacedExec| if let Duty::Wide(bytes) = it.1 { bytes } else { 0 });
+    plan.children().into_iter().map(widest_scan).fold(own, usize::max)
+}
+
+/// Paces what multiplies rows, and with `paces_scans` the leaves too.
+pub(crate) fn with_pauses(
+    plan: Arc<dyn ExecutionPlan>,
+    paces_scans: bool,
+    widest: &RowBytes,
+) -> Result<Arc<dyn ExecutionPlan>> {
+    let plan = plan.transform_up(|node| {
+        let multiplies = node.name().ends_with("JoinExec") || node.name() == "UnnestExec";
+        let duty = match node.downcast_ref::<WindowAggExec>() {
+            Some(window) => Duty::Buffered(window.window_expr().len()),
+            None if multiplies => {
+                let lists = node.downcast_ref().map(UnnestExec::list_column_indices).unwrap_or_default();
+                Duty::Repeated(widest.clone(), lists.iter().map(|it| it.index_in_input_schema).collect())
+            }
+            None if paces_scans && node.children().is_empty() => {
+                return Ok(Transformed::yes(Arc::new(PacedExec(node, Duty::None)) as _));
+            }
+            None => return Ok(Transformed::no(node)),
+        };
+        let inputs = node.children().into_iter().map(|it| Arc::new(PacedExec(it.clone(), duty.clone())) as _).collect();
+        Ok(Transformed::yes(Arc::new(PacedExec(replace_children_if_necessary(node, inputs)?, Duty::None)) as _))
+    })?;
+    Ok(plan.data)
+}
+
+/// What becomes of the rows that pass.
+#[derive(Debug, Clone)]
+enum Duty {
+    None,
+    Wide(usize),
+    /// One of them may fill a whole batch, but for these columns, which are taken apart.
+    Repeated(RowBytes, Vec<usize>),
+    /// OVER holds them all, and computes so many calls.
+    Buffered(usize),
+}
+
+#[derive(Debug)]
+struct PacedExec(Arc<dyn ExecutionPlan>, Duty);
+
+impl DisplayAs for PacedExec {
+    fn fmt_as(&self, _: DisplayFormatType, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+fn in_pieces(batch: RecordBatch, most: usize) -> impl Iterator<Item = Result<RecordBatch>> {
+    (0..batch.num_rows()).step_by(most).map(move |first| Ok(batch.slice(first, most.min(batch.num_rows() - first))))
+}
+
+impl ExecutionPlan for PacedExec {
+    fn name(&self) -> &str {
+        "PacedExec"
+    }
+
+    fn execute(&self, partition: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
+        let (batches, most) = (self.0.execute(partition, context.clone())?, context.session_config().batch_size());
+        let batches = match self.1.clone() {
+            Duty::None | Duty::Wide(_) if most >= BATCH_ROWS => return Ok(paced(batches)),
+            Duty::None | Duty::Wide(_) => {
+                batches.map_ok(move |batch| futures::stream::iter(in_pieces(batch, most))).try_flatten().boxed()
+            }
+            Duty::Repeated(widest, lists) => batches
+                .map(move |batch| {
+                    let repeated = |batch: &RecordBatch| {
+                        let columns = batch.columns().iter().enumerate().filter(|(place, _)| !lists.contains(place));
+                        columns.map(|(_, column)| bytes_in(column)).sum::<usize>() / batch.num_rows().max(1)
+                    };
+                    let bytes = batch.as_ref().map_or(0, repeated);
+                    if bytes * most > batch_bytes() {
+                        widest.fetch_max(bytes, Ordering::Relaxed);
+                        make_room(2 * bytes * most)?;
+                    }
+                    batch
+                })
+                .boxed(),
+            Duty::Buffered(calls) => {
+                let memory = Arc::new(MemoryConsumer::new("OVER").register(context.memory_pool()));
+                let hold = move |batch: RecordBatch| {
+                    let bytes = 2 * bytes_of(&batch) + batch.num_rows() * calls * WINDOW_BYTES;
+                    memory.try_grow(bytes)?;
+                    // Most of it is taken only after the last row.
+                    Ok(check_memory(memory.size() / 4 * 3).map(|()| batch)?)
+                };
+                batches.map(move |batch| hold(batch?)).boxed()
+            }
+        };
+        Ok(paced(Box::pin(RecordBatchStreamAdapter::new(self.schema(), batches))))
+    }
+
+    fn properties(&self) -> &Arc<PlanProperties> {
+        self.0.properties()
+    }
+
+    fn children(&self) -> Vec<&Arc<dyn ExecutionPlan>> {
+        vec![&self.0]
+    }
+
+    fn with_new_children(self: Arc<Self>, mut children: Vec<Arc<dyn ExecutionPlan>>) -> Result<Arc<dyn ExecutionPlan>> {
+        Ok(Arc::new(Self(children.swap_remove(0), self.1.clone())))
+    }
+
+    fn apply_expressions(
+        &self,
+        _: &mut dyn FnMut(&Arc<dyn PhysicalExpr>) -> Result<TreeNodeRecursion>,
+    ) -> Result<TreeNodeRecursion> {
+        Ok(TreeNodeRecursion::Continue)
+    }
+}

@@ -1,0 +1,179 @@
+//! What a subquery has given for each number of its domain, kept in the form that its question needs.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use datafusion::arrow::array::{Array, ArrayRef, AsArray, BooleanArray, RecordBatch, UInt32Array, new_null_array};
+use datafusion::arrow::compute::{SortOptions, cast, interleave};
+use datafusion::arrow::datatypes::{DataType, Schema, UInt32Type};
+use datafusion::arrow::row::{RowConverter, Rows, SortField};
+use datafusion::logical_expr::Operator;
+use hopgate_exec::bytes_of;
+use hopgate_types::{Result, SqlState, key_of};
+
+use super::node::Question;
+use crate::functions::satisfies;
+
+/// The place of a row among the subquery's batches.
+pub(super) type Place = (usize, usize);
+
+/// A row as bytes that sort as its values do. A NULL has none.
+type Values = Box<[Option<Box<[u8]>>]>;
+
+/// What ANY needs to know of one number's rows.
+#[derive(Default)]
+struct Candidates {
+    whole: HashSet<Values>,
+    with_nulls: HashSet<Values>,
+    /// For other comparisons than equality, which have one column.
+    least: Option<Values>,
+    greatest: Option<Values>,
+}
+
+pub(super) struct Answers {
+    question: Question,
+    types: Vec<DataType>,
+    /// For each of the subquery's columns, its batches. The first is one NULL.
+    columns: Vec<Vec<ArrayRef>>,
+    places: Vec<Vec<Place>>,
+    candidates: Vec<Candidates>,
+    converters: Vec<RowConverter>,
+}
+
+impl Answers {
+    pub(super) const NULL: Place = (0, 0);
+
+    pub(super) fn new(question: Question, schema: &Schema, numbers: usize) -> Result<Self> {
+        let types: Vec<_> =
+            schema.fields().iter().take(schema.fields().len() - 1).map(|it| it.data_type().clone()).collect();
+        let is_any = matches!(question, Question::Any(_));
+        let order = SortOptions { descending: false, nulls_first: false };
+        let converter = |it: &DataType| RowConverter::new(vec![SortField::new_with_options(it.clone(), order)]);
+        Ok(Self {
+            question,
+            columns: types.iter().map(|it| vec![new_null_array(it, 1)]).collect(),
+            places: vec![Vec::new(); if is_any { 0 } else { numbers }],
+            candidates: std::iter::repeat_with(Candidates::default).take(if is_any { numbers } else { 0 }).collect(),
+            converters: types.iter().filter(|_| is_any).map(converter).collect::<Result<_, _>>()?,
+            types,
+        })
+    }
+
+    /// About how many bytes it takes for each number before it has any rows.
+    pub(super) fn bytes_per_number(question: Question) -> usize {
+        if matches!(question, Question::Any(_)) { size_of::<Candidates>() } else { size_of::<Vec<Place>>() }
+    }
+
+    fn encode(&self, columns: &[ArrayRef]) -> Result<impl Fn(usize) -> Values + use<>> {
+        let one = |((column, converter), to): ((&ArrayRef, &RowConverter), &DataType)| {
+            Ok((column.logical_nulls(), converter.convert_columns(&[key_of(&cast(column, to)?)])?))
+        };
+        let encoded: Vec<(_, Rows)> =
+            columns.iter().zip(&self.converters).zip(&self.types).map(one).collect::<Result<_>>()?;
+        Ok(move |row: usize| {
+            let value = |(nulls, rows): &(Option<datafusion::arrow::buffer::NullBuffer>, Rows)| {
+                nulls.as_ref().is_none_or(|it| it.is_valid(row)).then(|| rows.row(row).data().into())
+            };
+            encoded.iter().map(value).collect()
+        })
+    }
+
+    /// Takes the subquery's next rows, and tells about how many more bytes it holds.
+    pub(super) fn add(&mut self, batch: &RecordBatch) -> Result<usize> {
+        let Some((numbers, columns)) = batch.columns().split_last() else { return Ok(0) };
+        let numbers = numbers.as_primitive::<UInt32Type>().values().iter().map(|it| *it as usize);
+        let mut bytes = 0;
+        match self.question {
+            Question::Any(op) => {
+                let values = self.encode(columns)?;
+                for (row, number) in numbers.enumerate() {
+                    bytes += self.candidates[number].add(values(row), op);
+                }
+            }
+            Question::Exists => numbers.for_each(|number| self.places[number].resize(1, Self::NULL)),
+            Question::Value | Question::Rows { .. } => {
+                let batch_place = self.columns.first().map_or(0, Vec::len);
+                for (row, number) in numbers.enumerate() {
+                    // A second row is enough to tell that a value is none.
+                    if self.question != Question::Value || self.places[number].len() < 2 {
+                        self.places[number].push((batch_place, row));
+                        bytes += 2 * size_of::<Place>();
+                    }
+                }
+                if bytes > 0 {
+                    for ((kept, column), to) in self.columns.iter_mut().zip(columns).zip(&self.types) {
+                        kept.push(cast(column, to)?);
+                    }
+                    bytes += bytes_of(batch);
+                }
+            }
+        }
+        Ok(bytes)
+    }
+
+    pub(super) fn rows_of(&self, number: Option<u32>) -> &[Place] {
+        number.map_or(&[], |number| &self.places[number as usize])
+    }
+
+    pub(super) fn columns_at(&self, places: &[Place]) -> Result<Vec<ArrayRef>> {
+        let column = |batches: &Vec<ArrayRef>| {
+            interleave(&batches.iter().map(|it| it.as_ref()).collect::<Vec<&dyn Array>>(), places)
+        };
+        Ok(self.columns.iter().map(column).collect::<Result<_, _>>()?)
+    }
+
+    /// The answer for each outer row. One that has no number was not asked about.
+    pub(super) fn answer(&self, numbers: &UInt32Array, probes: &[ArrayRef]) -> Result<ArrayRef> {
+        let truths: BooleanArray = match self.question {
+            Question::Exists => numbers.iter().map(|number| Some(!self.rows_of(number).is_empty())).collect(),
+            Question::Any(op) => {
+                let values = self.encode(probes)?;
+                numbers
+                    .iter()
+                    .enumerate()
+                    .map(|(row, number)| self.candidates[number? as usize].any(&values(row), op))
+                    .collect()
+            }
+            Question::Value | Question::Rows { .. } => {
+                let only = |number| match self.rows_of(number) {
+                    [] => Ok(Self::NULL),
+                    [only] => Ok(*only),
+                    _ => Err(SqlState::CardinalityViolation
+                        .error("a subquery that stands for a value has given more than one row")),
+                };
+                return Ok(self.columns_at(&numbers.iter().map(only).collect::<Result<Vec<_>>>()?)?.swap_remove(0));
+            }
+        };
+        Ok(Arc::new(truths))
+    }
+}
+
+impl Candidates {
+    fn add(&mut self, values: Values, op: Operator) -> usize {
+        let bytes = 32 + values.iter().map(|it| 32 + it.as_ref().map_or(0, |it| it.len())).sum::<usize>();
+        if values.contains(&None) || op == Operator::Eq {
+            let set = if values.contains(&None) { &mut self.with_nulls } else { &mut self.whole };
+            return if set.insert(values) { bytes } else { 0 };
+        }
+        let is_first = self.least.is_none();
+        if self.least.as_ref().is_none_or(|least| values < *least) {
+            self.least = Some(values.clone());
+        }
+        if self.greatest.as_ref().is_none_or(|greatest| values > *greatest) {
+            self.greatest = Some(values);
+        }
+        if is_first { 2 * bytes } else { 0 }
+    }
+
+    /// It is unknown if no row satisfies the comparison, but one could if its NULLs or the probe's were values.
+    fn any(&self, probe: &Values, op: Operator) -> Option<bool> {
+        let (has_null, extremes) = (probe.contains(&None), || self.least.iter().chain(&self.greatest));
+        if !has_null && (self.whole.contains(probe) || extremes().any(|it| satisfies(op, probe.cmp(it)))) {
+            return Some(true);
+        }
+        let could_match =
+            |row: &Values| row.iter().zip(probe).all(|(own, other)| own.is_none() || other.is_none() || own == other);
+        let others = self.whole.iter().chain(extremes()).take_while(|_| has_null);
+        if self.with_nulls.iter().chain(others).any(could_match) { None } else { Some(false) }
+    }
+}

@@ -1,0 +1,281 @@
+//! Binds the call of an aggregate, with or without OVER.
+//!
+//! Some are built from others. A percentile is read from the values' counts, which merge, so that slices can hold
+//! them, and intervals are summed part by part.
+
+use std::sync::Arc;
+
+use datafusion::arrow::datatypes::{DataType, Field};
+use datafusion::logical_expr::expr::{AggregateFunction, NullTreatment, Sort};
+use datafusion::logical_expr::{AggregateUDF, Expr, Operator, ScalarUDF, lit};
+use hopgate_aggregates::{Bag, Percentile, Sum};
+use hopgate_exec::constant;
+use hopgate_types::numeric::is_exact;
+use hopgate_types::{Result, SqlError, SqlState};
+
+use super::functions::CallSyntax;
+use super::over::Over;
+use super::{Binder, refuse_any};
+use crate::functions::{CORRECTED, FROM_PARTS, PART, library};
+use crate::plan::typing::{Typed, Typer, no_such_function};
+
+/// What a call says besides its function and its arguments.
+#[derive(Clone)]
+pub(super) struct Clauses {
+    pub(super) is_distinct: bool,
+    pub(super) filter: Option<Expr>,
+    pub(super) order: Vec<Sort>,
+    pub(super) nulls: Option<NullTreatment>,
+    pub(super) over: Option<Over>,
+}
+
+impl Clauses {
+    pub(super) const NONE: Self = Self { is_distinct: false, filter: None, order: Vec::new(), nulls: None, over: None };
+
+    /// `None` if the function does not take the arguments.
+    pub(super) fn call(&self, typer: &Typer, function: Arc<AggregateUDF>, args: &[Typed]) -> Result<Option<Typed>> {
+        let Some(args) = typer.coerced_for(function.as_ref(), args)? else { return Ok(None) };
+        let fields: Vec<_> = args.iter().map(|arg| Arc::new(Field::new("", arg.data_type.clone(), true))).collect();
+        let Ok(returns) = function.return_field(&fields) else { return Ok(None) };
+        let (args, filter) = (args.into_iter().map(|arg| arg.expr).collect(), self.filter.clone().map(Box::new));
+        let call = match &self.over {
+            Some(over) => over.call(function.into(), args, self),
+            None => Expr::AggregateFunction(AggregateFunction::new_udf(
+                function,
+                args,
+                self.is_distinct,
+                filter,
+                self.order.clone(),
+                self.nulls,
+            )),
+        };
+        typer.settled(Typed::new(call, returns.data_type().clone())).map(Some)
+    }
+}
+
+impl Binder<'_> {
+    pub(super) fn aggregate_or_over(&mut self, call: &CallSyntax<'_>) -> Result<Typed> {
+        // Within an aggregate a name is a column's, whatever the select list has named so.
+        let hides = |binder: &mut Self, first| {
+            binder.scopes.last_mut().map(|it| std::mem::replace(&mut it.aliases_come_first, first))
+        };
+        let before = hides(self, false);
+        let bound = self.with_clauses(call);
+        hides(self, before.unwrap_or(false));
+        bound
+    }
+
+    fn with_clauses(&mut self, call: &CallSyntax<'_>) -> Result<Typed> {
+        let mut args = self.expressions(call.args.iter().copied())?;
+        let filter =
+            call.filter.map(|it| self.expression(it).and_then(|it| self.typer.condition(it, "FILTER"))).transpose()?;
+        let mut clauses = Clauses {
+            is_distinct: call.is_distinct,
+            filter,
+            order: Vec::new(),
+            nulls: call.nulls,
+            over: call.over.map(|over| self.over(over)).transpose()?,
+        };
+        refuse_any([(clauses.over.is_some() && !call.order.is_empty(), "ORDER BY within an aggregate that has OVER")])?;
+        if matches!(call.name, "first_value" | "last_value") && !self.typer.is_postgres() {
+            clauses.nulls.get_or_insert(NullTreatment::IgnoreNulls);
+        }
+        if let Some(value) = self.over_function(call.name, &args, &clauses)? {
+            return Ok(value);
+        }
+        if let Some(is_filled) = clauses.over.as_ref().and_then(|over| over.is_filled.clone()) {
+            clauses.filter = Some(clauses.filter.take().into_iter().fold(is_filled, Expr::and));
+        }
+        let is_ranking = call.name.contains("percentile") || call.name == "quantile_cont";
+        match call.within_group {
+            [] => clauses.order = self.sort_keys(call.order, !call.is_distinct)?,
+            [key] if is_ranking && !args.is_empty() => {
+                args.insert(0, self.expression(&key.expr)?);
+                if key.options.asc == Some(false) {
+                    if let ("percentile_disc", [value, fraction]) = (call.name, &args[..]) {
+                        let found = self.percentile(Percentile::DiscreteDescending, value, fraction, &clauses)?;
+                        return found.ok_or_else(|| no_such_function(call.name, &args));
+                    }
+                    let place = args.len() - 1 - usize::from(call.name == "approx_percentile_cont" && args.len() > 2);
+                    args[place] = self.typer.binary(Typed::literal(1), Operator::Minus, args[place].clone())?;
+                }
+            }
+            keys if matches!(call.name, "listagg" | "string_agg" | "array_agg") => {
+                clauses.order = self.sort_keys(keys, true)?
+            }
+            _ => return Err(SqlError::unsupported(format!("this form of {}", call.name))),
+        }
+        let read =
+            || args.iter().map(|arg| &arg.expr).chain(&clauses.filter).chain(clauses.order.iter().map(|it| &it.expr));
+        if clauses.over.is_none() && read().any(Expr::contains_outer) && !read().any(Expr::any_column_refs) {
+            let error = SqlError::unsupported("an aggregate of nothing but the outer query's columns, in a subquery,");
+            return Err(error.with_hint("Compute it in the outer query."));
+        }
+        if call.has_star {
+            args.push(Typed::new(lit(1_i64), DataType::Int64));
+        }
+        self.aggregate(call.name, &args, clauses)?.ok_or_else(|| no_such_function(call.name, &args))
+    }
+
+    fn aggregate(&self, name: &str, args: &[Typed], mut clauses: Clauses) -> Result<Option<Typed>> {
+        let typer = &self.typer;
+        let is_ordered =
+            matches!(name, "array_agg" | "string_agg" | "listagg" | "first_value" | "last_value" | "nth_value");
+        if !is_ordered {
+            clauses.order.clear();
+        }
+        let by_name = |name: &str, args: &[Typed]| clauses.call(typer, library::aggregate(name)?, args);
+        let is_interval = |value: &Typed| matches!(value.data_type, DataType::Interval(_));
+        let doubles = || {
+            let are_numbers = args.iter().all(|arg| arg.data_type.is_numeric() || arg.is_untyped());
+            are_numbers
+                .then(|| args.iter().map(|arg| typer.cast(arg.clone(), &DataType::Float64)).collect::<Result<Vec<_>>>())
+        };
+        match (name, args) {
+            ("count", [value]) if clauses.is_distinct => {
+                by_name(name, &[typer.equality_key(typer.settled(value.clone())?)?])
+            }
+            ("count", [_]) => by_name(name, args),
+            // Flink counts the rows in which none of several values is NULL.
+            ("count", [_, _, ..]) => {
+                let all = args
+                    .iter()
+                    .map(|arg| arg.expr.clone().is_not_null())
+                    .chain(clauses.filter.clone())
+                    .reduce(Expr::and);
+                let keys = args.iter().map(|arg| typer.sort_key(arg.clone())).collect::<Result<Vec<_>>>()?;
+                Clauses { filter: all, ..clauses.clone() }.call(
+                    typer,
+                    library::aggregate(name)?,
+                    &[typer.function("struct", &keys)?],
+                )
+            }
+            ("sum" | "avg" | "mean", [value]) if is_interval(value) => {
+                self.of_intervals(name != "sum", value, &clauses)
+            }
+            ("sum" | "avg" | "mean", [value]) => self.sum(name != "sum", value, &clauses),
+            ("min" | "max", [value]) if is_interval(value) => {
+                let pair = typer.function("struct", &[typer.equality_key(value.clone())?, value.clone()])?;
+                let pair = typer.case(vec![(Typed::truth(value.expr.clone().is_not_null()), pair)], None)?;
+                by_name(name, &[pair])?.map(|pair| typer.field(pair, "c1")).transpose()
+            }
+            ("min" | "max" | "array_agg", [value]) if value.data_type.is_null() => {
+                by_name(name, &[typer.settled(value.clone())?])
+            }
+            ("median", [value]) => self.percentile(Percentile::Continuous, value, &Typed::literal(0.5), &clauses),
+            ("percentile" | "percentile_cont" | "quantile_cont", [value, fraction]) => {
+                self.percentile(Percentile::Continuous, value, fraction, &clauses)
+            }
+            ("percentile_disc", [value, fraction]) => self.percentile(Percentile::Discrete, value, fraction, &clauses),
+            ("median" | "percentile" | "percentile_cont" | "percentile_disc" | "quantile_cont", _) => {
+                Err(SqlError::unsupported(format!("this form of {name}"))
+                    .with_hint("Write PERCENTILE(x, 0.95), or percentile_cont(0.95) WITHIN GROUP (ORDER BY x)."))
+            }
+            ("listagg", [text]) => self.aggregate("string_agg", &[text.clone(), Typed::literal(",")], clauses),
+            ("listagg" | "string_agg", [text, separator]) => {
+                refuse_any([(
+                    constant(&separator.expr)?.is_none() && !separator.is_untyped(),
+                    "a separator that varies",
+                )])?;
+                by_name(
+                    "string_agg",
+                    &[typer.cast(text.clone(), &DataType::Utf8)?, typer.cast(separator.clone(), &DataType::Utf8)?],
+                )
+            }
+            // DataFusion ignores DISTINCT here.
+            ("bit_xor", _) if clauses.is_distinct => Err(SqlError::unsupported("DISTINCT in bit_xor")),
+            ("every", _) => by_name("bool_and", args),
+            ("approx_count_distinct", _) => by_name("approx_distinct", args),
+            ("grouping" | "grouping_id", [_, ..]) if clauses.over.is_none() => {
+                let keys = args.iter().map(|arg| arg.expr.clone()).collect();
+                let call = Typed::new(library::aggregate("grouping")?.call(keys), DataType::Int32);
+                typer.cast(call, if typer.is_postgres() { &DataType::Int32 } else { &DataType::Int64 }).map(Some)
+            }
+            ("grouping" | "grouping_id" | "listagg", _) => Ok(None),
+            // A level line fits perfectly.
+            ("regr_r2", [_, _]) => {
+                let Some(doubles) = doubles().transpose()? else { return Ok(None) };
+                let (Some(fit), Some(across), Some(up)) =
+                    (by_name(name, &doubles)?, by_name("regr_sxx", &doubles)?, by_name("regr_syy", &doubles)?)
+                else {
+                    return Ok(None);
+                };
+                let is_level = Typed::truth(across.expr.not_eq(lit(0.0)).and(up.expr.eq(lit(0.0))));
+                typer.case(vec![(is_level, Typed::literal(1.0))], Some(fit)).map(Some)
+            }
+            _ if ["var", "stddev", "co", "regr_"].iter().any(|start| name.starts_with(start)) => {
+                let Some(doubles) = doubles().transpose()? else { return Ok(None) };
+                by_name(if name == "variance" { "var_samp" } else { name }, &doubles)
+            }
+            _ => by_name(name, args),
+        }
+    }
+
+    fn sum(&self, is_mean: bool, value: &Typed, clauses: &Clauses) -> Result<Option<Typed>> {
+        let (typer, given) = (&self.typer, &value.data_type);
+        let is_wide = matches!(given, DataType::Int64 | DataType::UInt64);
+        let function = match (is_mean, typer.is_postgres()) {
+            (true, true) if is_exact(given) => Sum::ExactAverage,
+            (true, _) => Sum::Average,
+            (false, true) if is_wide => Sum::ExactTotal,
+            (false, _) => Sum::Total,
+        };
+        let sum = clauses.call(typer, Arc::new(function.into()), std::slice::from_ref(value))?;
+        let is_real = typer.is_postgres() && !is_mean && *given == DataType::Float32;
+        sum.map(|sum| if is_real { typer.cast(sum, given) } else { Ok(sum) }).transpose()
+    }
+
+    fn of_intervals(&self, is_mean: bool, value: &Typed, clauses: &Clauses) -> Result<Option<Typed>> {
+        refuse_any([(clauses.is_distinct, "DISTINCT in a sum or a mean of intervals")])?;
+        let typer = &self.typer;
+        let part = |place: i64| self.sum(false, &typer.call(&PART, &[value.clone(), Typed::literal(place)])?, clauses);
+        let Some(parts) = (0..3).map(part).collect::<Result<Option<Vec<_>>>>()? else { return Ok(None) };
+        let sum = typer.call(&FROM_PARTS, &parts)?;
+        if !is_mean {
+            return Ok(Some(sum));
+        }
+        let count = clauses.call(typer, library::aggregate("count")?, std::slice::from_ref(value))?;
+        count.map(|count| typer.binary(sum, Operator::Divide, count)).transpose()
+    }
+
+    fn percentile(
+        &self,
+        kind: Percentile,
+        value: &Typed,
+        fraction: &Typed,
+        clauses: &Clauses,
+    ) -> Result<Option<Typed>> {
+        refuse_any([(clauses.is_distinct, "DISTINCT in a percentile")])?;
+        let typer = &self.typer;
+        if !fraction.data_type.is_numeric() && !fraction.is_untyped() {
+            return Err(SqlState::DatatypeMismatch.error("a percentile takes one fraction between 0 and 1"));
+        } else if matches!(value.data_type, DataType::Interval(_)) {
+            return self.percentile_of_intervals(kind, value, fraction, clauses);
+        }
+        let Some(counts) = clauses.call(typer, Arc::new(Bag::Counts.into()), std::slice::from_ref(value))? else {
+            return Ok(None);
+        };
+        let fraction = typer.cast(fraction.clone(), &DataType::Float64)?;
+        let function = ScalarUDF::from(kind);
+        let returns = function.return_type(&[counts.data_type, DataType::Float64])?;
+        Ok(Some(Typed::new(function.call(vec![counts.expr, fraction.expr]), returns)))
+    }
+
+    /// It is that of their lengths, as days and time.
+    fn percentile_of_intervals(
+        &self,
+        kind: Percentile,
+        value: &Typed,
+        fraction: &Typed,
+        clauses: &Clauses,
+    ) -> Result<Option<Typed>> {
+        let typer = &self.typer;
+        let Some(length) = self.percentile(kind, &typer.equality_key(value.clone())?, fraction, clauses)? else {
+            return Ok(None);
+        };
+        let micros = typer.binary(typer.cast(length, &DataType::Float64)?, Operator::Divide, Typed::literal(1000.0))?;
+        let one = datafusion::common::ScalarValue::new_interval_mdn(0, 0, 1000);
+        let length = typer.binary(Typed::literal(one), Operator::Multiply, micros)?;
+        typer.call(&CORRECTED, &[typer.function("justify_hours", &[length])?]).map(Some)
+    }
+}

@@ -1,0 +1,106 @@
+//! The binder: from a parsed query to a logical plan in which every name, type and spelling is resolved.
+//!
+//! DataFusion tells columns apart by their names, and SQL by where they come from. So each table and each computed
+//! value gets a name that nothing else in the plan has, and [`Scope`] maps what users write to those.
+
+mod aggregates;
+mod expressions;
+mod from;
+mod functions;
+mod grouping;
+mod joins;
+mod literals;
+mod over;
+mod predicates;
+mod queries;
+mod scope;
+mod select;
+mod set_operations;
+mod table_functions;
+mod windows;
+
+use std::collections::HashSet;
+
+use datafusion::arrow::datatypes::{DataType, SchemaRef};
+use datafusion::common::DFSchema;
+use datafusion::logical_expr::{Expr, LogicalPlan};
+use datafusion::sql::sqlparser::ast;
+use hopgate_types::{Dialect, Result, SqlError, SqlState};
+
+use super::Planner;
+use super::typing::{Typed, Typer};
+use scope::Scope;
+
+pub(crate) struct Binder<'a> {
+    planner: &'a Planner<'a>,
+    typer: Typer,
+    parameters: &'a [Option<DataType>],
+    /// The scopes in which a name is looked for, the innermost last.
+    scopes: Vec<Scope>,
+    /// What the WITH clauses around this place have named, the innermost last.
+    named_queries: Vec<(String, LogicalPlan)>,
+    /// The qualifiers that tables have been given.
+    qualifiers: HashSet<String>,
+    /// How many nodes the readings of those subqueries have had.
+    copied_nodes: usize,
+}
+
+/// Rows, and the names by which a query may read them.
+struct Relation {
+    plan: LogicalPlan,
+    scope: Scope,
+}
+
+impl<'a> Binder<'a> {
+    pub(crate) fn new(planner: &'a Planner<'a>, dialect: Dialect, parameters: &'a [Option<DataType>]) -> Self {
+        let typer = Typer::new(dialect, planner.settings);
+        let (scopes, named_queries, qualifiers, copied_nodes) = Default::default();
+        Self { planner, typer, parameters, scopes, named_queries, qualifiers, copied_nodes }
+    }
+
+    /// With `columns`, the rows are to be written to those, and each value of VALUES is read as its column's type.
+    pub(crate) fn statement(mut self, query: &ast::Query, columns: Option<&SchemaRef>) -> Result<LogicalPlan> {
+        self.query(query, queries::Destination { columns, is_outermost: true })
+    }
+
+    /// An expression over the columns of one row.
+    pub(crate) fn standalone(mut self, expr: &ast::Expr, schema: &DFSchema) -> Result<Typed> {
+        let value = self.within(&mut Scope::of(schema, None), |binder| binder.expression(expr))?;
+        self.typer.settled(value)
+    }
+
+    fn is_stream(&self) -> bool {
+        self.planner.relations.is_stream()
+    }
+
+    /// Binds something with `scope` as the innermost one.
+    fn within<T>(&mut self, scope: &mut Scope, bind: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        self.scopes.push(std::mem::take(scope));
+        let bound = bind(self);
+        *scope = self.scopes.pop().unwrap_or_default();
+        bound
+    }
+
+    /// Binds something that may not read the tables before it in FROM.
+    fn without_siblings<T>(&mut self, bind: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let first = self.scopes.iter().rposition(|scope| !scope.is_sibling).map_or(0, |last| last + 1);
+        let siblings = self.scopes.split_off(first);
+        let bound = bind(self);
+        self.scopes.extend(siblings);
+        bound
+    }
+}
+
+fn columns_of(plan: &LogicalPlan) -> Vec<Typed> {
+    let columns = plan.schema().iter();
+    columns.map(|(table, field)| Typed::new(Expr::from((table, field)), field.data_type().clone())).collect()
+}
+
+fn syntax_error(message: impl Into<String>) -> SqlError {
+    SqlState::SyntaxError.error(message)
+}
+
+/// Fails by name on the first of these clauses that is there.
+fn refuse_any<const N: usize>(clauses: [(bool, &str); N]) -> Result<()> {
+    clauses.into_iter().find(|(is_there, _)| *is_there).map_or(Ok(()), |(_, name)| Err(SqlError::unsupported(name)))
+}
