@@ -1,19 +1,33 @@
-//! Aggregates, and how each splits into partial results that slices store and queries merge.
+//! Aggregate functions, each in a file with its descriptor and its batch accumulator.
+//!
+//! An [`AggregateDescriptor`] classes an aggregate by its [`Algebra`], which says whether and how it decomposes into
+//! partial aggregates. Projections store those, and the streaming engine keeps them as `retractable` state.
 
+mod boolean;
+mod count;
+mod descriptor;
 mod finish;
-mod float_extreme;
-mod moments;
+mod indivisible;
+mod min_max;
 mod one_group;
 mod partial;
+mod percentile;
+mod registry;
+mod retractable;
 mod sliding;
 mod sum;
 mod value_counts;
 mod value_set;
+mod variance;
 
-pub use finish::{Last, Percentile};
-pub use float_extreme::FloatExtreme;
-pub use moments::Moments;
-pub use partial::{Finish, Measure, Split, split};
+pub use descriptor::{AggregateDescriptor, Algebra, BatchFunction, Decompose, Engines, ManualEntry};
+pub use finish::Last;
+pub use min_max::FloatExtreme;
+pub use partial::{AggregateCall, Finish, Measure, PartialKind, Split, split};
+pub use percentile::Percentile;
+pub use registry::{algebra_of, all_aggregates, find_aggregate};
+pub use retractable::{Arguments, Calls, DistinctCounts, End, StateKind, Totals, Value};
 pub use sliding::Sliding;
 pub use sum::Sum;
 pub use value_set::Bag;
+pub use variance::Moments;

@@ -1,45 +1,56 @@
-//! Splits an aggregate into measures that can be computed on parts of the rows and merged.
+//! Partial aggregates: results over parts of the rows that can be merged. A projection's slices store them.
 //!
-//! | aggregate | measures |
-//! |---|---|
-//! | COUNT, MIN, MAX, BOOL_AND, BOOL_OR | itself |
-//! | SUM | a 128-bit sum |
-//! | AVG | that sum, and a count |
-//! | variance, standard deviation | count, mean and M2 |
-//! | COUNT(DISTINCT) | the distinct values |
-//! | percentiles | the values with their counts |
+//! An aggregate is decomposed into one or more of them and a final step. AVG is a sum and a count, and a division.
 
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::DFSchema;
-use datafusion::functions_aggregate::{bool_and_or, count, min_max};
 use datafusion::logical_expr::expr::AggregateFunction;
-use datafusion::logical_expr::{AggregateUDF, Expr, ExprSchemable, ScalarUDF, cast, lit};
+use datafusion::logical_expr::{AggregateUDF, Expr, ExprSchemable, ScalarUDF};
 use hopgate_types::Result;
 
-use crate::{Bag, FloatExtreme, Last, Moments, Sum};
+use crate::{Algebra, StateKind, algebra_of};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-enum Kind {
-    Count,
-    Sum,
-    Min,
-    Max,
-    Float(FloatExtreme),
-    All,
-    Any,
-    Moments,
-    Distinct,
-    ValueCounts,
+/// One kind of partial aggregate. Each is a `static`, and is equal only to itself.
+#[derive(Debug)]
+pub struct PartialKind {
+    /// Its word in the names of stored columns. This is a stored format.
+    pub label: &'static str,
+    /// Computes it from rows.
+    pub of_rows: fn() -> Arc<AggregateUDF>,
+    /// Merges partial results into one of the same type.
+    pub merge: fn() -> Arc<AggregateUDF>,
+    /// Takes the place of `merge` when the result goes to the final step, if less will do for that.
+    pub merge_last: Option<fn() -> Arc<AggregateUDF>>,
+    /// It holds the values themselves, so merging does not make it smaller.
+    pub keeps_values: bool,
+    /// The state that a job keeps for a result of this type, given whether rows may be retracted. With `None` the job
+    /// keeps the rows.
+    pub streaming: fn(&DataType, bool) -> Option<StateKind>,
 }
 
-/// One column of a slice.
+impl PartialEq for PartialKind {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self, other)
+    }
+}
+
+impl Eq for PartialKind {}
+
+impl Hash for PartialKind {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.label.hash(state);
+    }
+}
+
+/// A partial aggregate of some expression: one column of a slice.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Measure {
-    kind: Kind,
-    argument: Expr,
-    filter: Option<Expr>,
+    pub(crate) kind: &'static PartialKind,
+    pub(crate) argument: Expr,
+    pub(crate) filter: Option<Expr>,
 }
 
 fn call(function: Arc<AggregateUDF>, argument: Expr, filter: Option<Expr>) -> Expr {
@@ -54,24 +65,14 @@ fn call(function: Arc<AggregateUDF>, argument: Expr, filter: Option<Expr>) -> Ex
 }
 
 impl Measure {
-    /// The word for this kind of measure in the names of stored columns.
+    /// Its word in the names of stored columns.
     pub fn label(&self) -> &'static str {
-        match self.kind {
-            Kind::Count => "count",
-            Kind::Sum => "sum",
-            Kind::Min | Kind::Float(FloatExtreme::Min) => "min",
-            Kind::Max | Kind::Float(FloatExtreme::Max) => "max",
-            Kind::All => "all",
-            Kind::Any => "any",
-            Kind::Moments => "moments",
-            Kind::Distinct => "distinct",
-            Kind::ValueCounts => "counts",
-        }
+        self.kind.label
     }
 
-    /// Whether it keeps the values themselves, so that merging does not make it smaller.
+    /// Whether it holds the values themselves, so that merging does not make it smaller.
     pub fn keeps_values(&self) -> bool {
-        matches!(self.kind, Kind::Distinct | Kind::ValueCounts)
+        self.kind.keeps_values
     }
 
     /// The expressions that it reads from each row.
@@ -81,55 +82,38 @@ impl Measure {
 
     /// The aggregate that computes it from rows.
     pub fn of_rows(&self) -> Expr {
-        let function = match self.kind {
-            Kind::Count => count::count_udaf(),
-            Kind::Distinct => Arc::new(Bag::Distinct.into()),
-            Kind::ValueCounts => Arc::new(Bag::Counts.into()),
-            _ => self.merger(),
-        };
-        call(function, self.argument.clone(), self.filter.clone())
+        call((self.kind.of_rows)(), self.argument.clone(), self.filter.clone())
     }
 
     /// The aggregate that merges `parts` into one of the same type.
     pub fn merge(&self, parts: Expr) -> Expr {
-        call(self.merger(), parts, None)
+        call((self.kind.merge)(), parts, None)
     }
 
-    /// The same measure over the rows that pass `filter`.
+    /// The aggregate that merges those `parts` that pass `filter`, for the final step.
+    pub fn merge_last(&self, parts: Expr, filter: Option<Expr>) -> Expr {
+        call(self.kind.merge_last.unwrap_or(self.kind.merge)(), parts, filter)
+    }
+
+    /// The same over the rows that pass `filter`.
     pub fn filtered(&self, filter: Option<&Expr>) -> Self {
         Self { filter: filter.cloned(), ..self.clone() }
     }
 
-    fn merger(&self) -> Arc<AggregateUDF> {
-        match self.kind {
-            Kind::Count => Arc::new(Sum::Total.into()),
-            Kind::Sum => Arc::new(Sum::Wide.into()),
-            Kind::Min => min_max::min_udaf(),
-            Kind::Max => min_max::max_udaf(),
-            Kind::Float(extreme) => extreme.function(),
-            Kind::All => bool_and_or::bool_and_udaf(),
-            Kind::Any => bool_and_or::bool_or_udaf(),
-            Kind::Moments => Arc::new(Moments.into()),
-            Kind::Distinct => Arc::new(Bag::MergeDistinct.into()),
-            Kind::ValueCounts => Arc::new(Bag::MergeCounts.into()),
-        }
-    }
-
-    /// The aggregate that merges those `parts` that pass `filter` for the last time.
-    pub fn merge_last(&self, parts: Expr, filter: Option<Expr>) -> Expr {
-        let function = if self.kind == Kind::Distinct { Arc::new(Bag::CountMerged.into()) } else { self.merger() };
-        call(function, parts, filter)
+    /// The state that a job keeps for it, if there is one.
+    pub fn state_kind(&self, schema: &DFSchema, retracts: bool) -> Result<Option<StateKind>> {
+        Ok((self.kind.streaming)(&self.of_rows().get_type(schema)?, retracts))
     }
 }
 
-/// Turns the results of [`Measure::merge_last`] into the aggregate's.
+/// The final step, which turns the results of [`Measure::merge_last`] into the aggregate's.
 #[derive(Debug, Clone)]
-pub struct Finish(Option<Last>);
+pub struct Finish(Option<ScalarUDF>);
 
 impl Finish {
     pub fn apply(&self, mut merged: Vec<Expr>) -> Expr {
         match &self.0 {
-            Some(last) => ScalarUDF::from(last.clone()).call(merged),
+            Some(function) => function.call(merged),
             None => merged.swap_remove(0),
         }
     }
@@ -142,43 +126,55 @@ pub struct Split {
     pub finish: Finish,
 }
 
+impl Split {
+    /// For an aggregate that is its own partial aggregate.
+    pub fn single(measure: Measure) -> Self {
+        Self { measures: vec![measure], finish: Finish(None) }
+    }
+
+    /// `finish` takes one argument for each partial aggregate.
+    pub fn finished_by(measures: Vec<Measure>, finish: impl Into<ScalarUDF>) -> Self {
+        Self { measures, finish: Finish(Some(finish.into())) }
+    }
+}
+
+/// A call with one argument, while it is being decomposed.
+pub struct AggregateCall<'a> {
+    call: &'a AggregateFunction,
+    pub argument: &'a Expr,
+    /// That of the rows.
+    pub schema: &'a DFSchema,
+}
+
+impl AggregateCall<'_> {
+    pub fn argument_type(&self) -> Result<DataType> {
+        Ok(self.argument.get_type(self.schema)?)
+    }
+
+    pub fn result_type(&self) -> Result<DataType> {
+        Ok(Expr::AggregateFunction(self.call.clone()).get_type(self.schema)?)
+    }
+
+    /// A partial aggregate of the call's argument, with the call's FILTER.
+    pub fn partial(&self, kind: &'static PartialKind) -> Measure {
+        self.partial_of(kind, self.argument.clone())
+    }
+
+    pub fn partial_of(&self, kind: &'static PartialKind, argument: Expr) -> Measure {
+        Measure { kind, argument, filter: self.call.params.filter.as_deref().cloned() }
+    }
+}
+
 /// Takes apart an aggregate over rows of `schema`, or gives `None` if its parts do not merge.
-pub fn split(aggregate: &AggregateFunction, schema: &DFSchema) -> Result<Option<Split>> {
-    let params = &aggregate.params;
-    let [argument] = params.args.as_slice() else {
-        return Ok(None);
+pub fn split(call: &AggregateFunction, schema: &DFSchema) -> Result<Option<Split>> {
+    let decompose = match (algebra_of(call), call.params.distinct) {
+        (Algebra::Additive { all, .. }, false) => Some(all),
+        (Algebra::Additive { distinct, .. }, true) => distinct,
+        (Algebra::Idempotent(decompose), _) | (Algebra::Holistic(decompose), false) => Some(decompose),
+        (Algebra::Holistic(_), true) | (Algebra::FirstRow | Algebra::LastRow | Algebra::Indivisible, _) => None,
     };
-    let result = || Expr::AggregateFunction(aggregate.clone()).get_type(schema);
-    let measure = |kind| {
-        let argument = match (kind, argument) {
-            (Kind::Count, _) if !argument.nullable(schema)? => lit(1_i64),
-            (Kind::Moments, _) if argument.get_type(schema)? != DataType::Float64 => {
-                cast(argument.clone(), DataType::Float64)
-            }
-            _ => argument.clone(),
-        };
-        let filter = params.filter.as_deref().cloned();
-        Ok(Measure { kind, argument, filter })
-    };
-    let variance = |sample, root| (vec![Kind::Moments], Some(Last::Variance { sample, root }));
-    let (kinds, last) = match (aggregate.func.name(), params.distinct) {
-        ("count", false) => (vec![Kind::Count], Some(Last::Count)),
-        ("count", true) if !argument.get_type(schema)?.is_nested() => (vec![Kind::Distinct], None),
-        ("sum", false) => (vec![Kind::Sum], Some(Last::Sum(result()?))),
-        ("avg", false) => (vec![Kind::Sum, Kind::Count], Some(Last::Average(result()?))),
-        (name, _) if let Some(extreme) = FloatExtreme::replacing(name, &argument.get_type(schema)?) => {
-            (vec![Kind::Float(extreme)], None)
-        }
-        ("min", _) => (vec![Kind::Min], None),
-        ("max", _) => (vec![Kind::Max], None),
-        ("bool_and", _) => (vec![Kind::All], None),
-        ("bool_or", _) => (vec![Kind::Any], None),
-        ("var", false) => variance(true, false),
-        ("var_pop", false) => variance(false, false),
-        ("stddev", false) => variance(true, true),
-        ("stddev_pop", false) => variance(false, true),
-        ("value_counts", false) => (vec![Kind::ValueCounts], None),
-        _ => return Ok(None),
-    };
-    Ok(Some(Split { measures: kinds.into_iter().map(measure).collect::<Result<_>>()?, finish: Finish(last) }))
+    match (decompose, call.params.args.as_slice()) {
+        (Some(decompose), [argument]) => decompose(&AggregateCall { call, argument, schema }),
+        _ => Ok(None),
+    }
 }

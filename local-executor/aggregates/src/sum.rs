@@ -21,8 +21,62 @@ use hopgate_exec::come_in_runs;
 use hopgate_types::numeric::NUMERIC;
 use hopgate_types::{SqlError, SqlState, type_name};
 
-use crate::finish;
+use crate::count::partial_count;
 use crate::one_group::{each_counted, state_by_row};
+use crate::{
+    AggregateCall, AggregateDescriptor, Algebra, BatchFunction, Engines, Last, ManualEntry, PartialKind, Split,
+    StateKind,
+};
+
+pub(crate) static AGGREGATES: &[AggregateDescriptor] = &[
+    AggregateDescriptor {
+        names: &["sum"],
+        manual: &[ManualEntry::new(
+            &["sum"],
+            Engines::Both,
+            "`(number or interval)` the sum; under Postgres that of BIGINTs is a NUMERIC",
+        )],
+        batch: BatchFunction::Own(|| Sum::Total.into()),
+        algebra: Algebra::Additive { all: decompose_sum, distinct: None },
+    },
+    AggregateDescriptor {
+        names: &["avg"],
+        manual: &[
+            ManualEntry::new(
+                &["avg"],
+                Engines::ByDialect,
+                "`(number or interval)` the mean; of integers a NUMERIC, or under Flink a DOUBLE",
+            ),
+            ManualEntry::new(&["mean"], Engines::Neither, "`(number)` as `avg`"),
+        ],
+        batch: BatchFunction::Own(|| Sum::Average.into()),
+        algebra: Algebra::Additive { all: decompose_average, distinct: None },
+    },
+];
+
+static WIDE_SUM: PartialKind = PartialKind {
+    label: "sum",
+    of_rows: || Arc::new(Sum::Wide.into()),
+    merge: || Arc::new(Sum::Wide.into()),
+    merge_last: None,
+    keeps_values: false,
+    streaming: |result, retracts| match result {
+        // A job's sum has 128 bits.
+        DataType::Decimal256(..) => None,
+        DataType::Float64 if retracts => Some(StateKind::ExactFloatSum),
+        DataType::Float64 => Some(StateKind::FloatSum),
+        _ => Some(StateKind::IntegerSum),
+    },
+};
+
+fn decompose_sum(call: &AggregateCall<'_>) -> Result<Option<Split>, SqlError> {
+    Ok(Some(Split::finished_by(vec![call.partial(&WIDE_SUM)], Last::Sum(call.result_type()?))))
+}
+
+fn decompose_average(call: &AggregateCall<'_>) -> Result<Option<Split>, SqlError> {
+    let partials = vec![call.partial(&WIDE_SUM), partial_count(call)?];
+    Ok(Some(Split::finished_by(partials, Last::Average(call.result_type()?))))
+}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub enum Sum {
@@ -51,8 +105,8 @@ pub(crate) fn overflow() -> SqlError {
 impl Sum {
     fn finish(self, totals: ArrayRef, counts: &Int64Array, result: &DataType) -> Result<ArrayRef> {
         Ok(match self {
-            Self::Total | Self::Wide | Self::ExactTotal => finish::narrow(&totals, result)?,
-            Self::Average | Self::ExactAverage => finish::average(&totals, counts, result)?,
+            Self::Total | Self::Wide | Self::ExactTotal => crate::finish::narrow(&totals, result)?,
+            Self::Average | Self::ExactAverage => crate::finish::average(&totals, counts, result)?,
         })
     }
 

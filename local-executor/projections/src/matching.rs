@@ -7,7 +7,7 @@
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::expr::AggregateFunction;
 use datafusion::logical_expr::{Expr, ExprSchemable, Operator};
-use hopgate_aggregates::{Finish, Measure, split};
+use hopgate_aggregates::{Algebra, Finish, Measure, algebra_of, split};
 use hopgate_exec::{Window, WindowSpec, select_times};
 use hopgate_sql::{Steadiness, steadiness};
 use hopgate_types::time::{Grid, Nanos, TimeRanges};
@@ -203,8 +203,14 @@ impl Restater<'_> {
             }
         }
         // An aggregate that takes no notice of repeats can read the keys themselves.
-        let ignores_repeats =
-            aggregate.params.distinct || matches!(aggregate.func.name(), "min" | "max" | "bool_and" | "bool_or");
+        let ignores_repeats = match algebra_of(aggregate) {
+            Algebra::Idempotent(_) => true,
+            Algebra::Additive { .. }
+            | Algebra::Holistic(_)
+            | Algebra::FirstRow
+            | Algebra::LastRow
+            | Algebra::Indivisible => aggregate.params.distinct,
+        };
         match ignores_repeats.then(|| self.restate(&call, Reason::MissingAggregate, None)) {
             Some(Ok(restated)) => Ok((vec![restated], None)),
             _ => decline(Reason::MissingAggregate, format!("It does not store {}.", shown(&call))),

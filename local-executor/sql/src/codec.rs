@@ -22,7 +22,7 @@ use hopgate_types::{Convert, SqlError};
 use prost::Message;
 use serde::{Deserialize, Serialize};
 
-use crate::functions::{Capped, Checked};
+use crate::functions::{Capped, Checked, batch_function};
 use crate::window::WindowExec;
 use crate::{ForgetOrderExec, UserFunction};
 
@@ -59,6 +59,8 @@ enum Aggregate {
     Bag(Bag),
     FloatExtreme(FloatExtreme),
     Moments,
+    /// It is the one that its descriptor gives.
+    Registered,
     Sum(Sum),
 }
 
@@ -204,7 +206,10 @@ impl PhysicalExtensionCodec for Codec {
             .map(Aggregate::Bag)
             .or_else(|| inner.downcast_ref().copied().map(Aggregate::FloatExtreme))
             .or_else(|| inner.downcast_ref::<Moments>().map(|_| Aggregate::Moments))
-            .or_else(|| inner.downcast_ref().copied().map(Aggregate::Sum));
+            .or_else(|| inner.downcast_ref().copied().map(Aggregate::Sum))
+            .or_else(|| {
+                batch_function(function.name()).is_ok_and(|it| *it == *function).then_some(Aggregate::Registered)
+            });
         if aggregate.is_none() && !Self::context().udaf(function.name()).is_ok_and(|it| *it == *function) {
             return Err(SqlError::unsupported(format!("sending this use of {}", function.name())).into());
         }
@@ -219,6 +224,7 @@ impl PhysicalExtensionCodec for Codec {
             Aggregate::Bag(it) => it.into(),
             Aggregate::FloatExtreme(it) => it.into(),
             Aggregate::Moments => Moments.into(),
+            Aggregate::Registered => return Ok(batch_function(name)?),
             Aggregate::Sum(it) => it.into(),
         }))
     }

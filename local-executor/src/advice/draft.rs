@@ -7,6 +7,7 @@ use datafusion::common::ScalarValue;
 use datafusion::common::tree_node::TreeNode;
 use datafusion::logical_expr::{Expr, LogicalPlan};
 use futures::TryStreamExt;
+use hopgate_aggregates::{Algebra, algebra_of};
 use hopgate_connectors::Storage;
 use hopgate_exec::apart;
 use hopgate_projections::{Base, Definition, Pinned, Question};
@@ -213,12 +214,11 @@ impl<'a> Drafter<'a> {
     }
 
     fn sample(&self, draft: &Draft) -> Option<Size> {
-        let keeps_values = |call: &&Expr| matches!(call, Expr::AggregateFunction(it) if it.params.distinct || ["median", "percentile", "distinct"].iter().any(|word| it.func.name().contains(word)));
         let kept: BTreeSet<_> = draft
             .measures
             .iter()
             .map(|(call, _)| call)
-            .filter(keeps_values)
+            .filter(|call| keeps_values(call))
             .flat_map(|it| Question::columns_in(it, None))
             .collect();
         let values: String = kept.iter().map(|column| format!(" + COUNT(DISTINCT {column})")).collect();
@@ -269,4 +269,14 @@ fn select(draft: &Draft, rows: &str, argument: &str, measures: impl Iterator<Ite
     };
     let grouping = if keys.is_empty() { String::new() } else { format!("\nGROUP BY {}", keys.join(", ")) };
     format!("SELECT {}\nFROM {from}{grouping}", keys.iter().cloned().chain(measures).collect::<Vec<_>>().join(", "))
+}
+
+/// Whether the slices would hold the values of this aggregate's argument.
+fn keeps_values(call: &Expr) -> bool {
+    let Expr::AggregateFunction(call) = call else { return false };
+    match algebra_of(call) {
+        Algebra::Holistic(_) => true,
+        Algebra::Additive { .. } => call.params.distinct,
+        Algebra::Idempotent(_) | Algebra::FirstRow | Algebra::LastRow | Algebra::Indivisible => false,
+    }
 }

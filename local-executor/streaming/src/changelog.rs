@@ -6,12 +6,11 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::{RecordBatch, StringArray};
 use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
-use hopgate_exec::BATCH_ROWS;
+use hopgate_exec::{BATCH_ROWS, Key};
 use hopgate_types::{Result, SqlError, SqlState};
 use tokio::sync::mpsc::{Receiver, Sender, channel};
 
 use crate::changes::{Changes, batch_of};
-use crate::encoding::Key;
 use crate::run::{Checkpoint, Kind, Run};
 use crate::source::PAUSE;
 use crate::state::{Fjall, Measured};

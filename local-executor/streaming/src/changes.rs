@@ -3,16 +3,14 @@
 use std::sync::Arc;
 
 use datafusion::arrow::array::{ArrayRef, AsArray, BooleanArray, RecordBatch, RecordBatchOptions, UInt32Array};
-use datafusion::arrow::compute::{filter_record_batch, prep_null_mask_filter, take_arrays};
+use datafusion::arrow::compute::{filter_record_batch, take_arrays};
 use datafusion::arrow::datatypes::{Field, Schema, TimeUnit};
 use datafusion::physical_expr::PhysicalExpr;
 use hopgate_connectors::Change;
+use hopgate_types::Result;
 use hopgate_types::time::{raw_values, tick};
-use hopgate_types::{Result, SqlError};
 
 use crate::{START, Watermark};
-
-pub(crate) type Compiled = Arc<dyn PhysicalExpr>;
 
 #[derive(Debug, Clone)]
 pub(crate) struct Changes {
@@ -32,24 +30,6 @@ pub(crate) fn batch_of(columns: Vec<ArrayRef>, rows: usize) -> Result<RecordBatc
         columns,
         &RecordBatchOptions::new().with_row_count(Some(rows)),
     )?)
-}
-
-pub(crate) fn evaluate(expr: &Compiled, batch: &RecordBatch) -> Result<ArrayRef> {
-    Ok(expr.evaluate(batch)?.into_array(batch.num_rows())?)
-}
-
-/// Where a condition is true. It has no NULL.
-pub(crate) fn holds(condition: &Compiled, batch: &RecordBatch) -> Result<BooleanArray> {
-    let truth = datafusion::arrow::compute::cast(
-        &evaluate(condition, batch)?,
-        &datafusion::arrow::datatypes::DataType::Boolean,
-    )?;
-    let truth = truth.as_boolean_opt().ok_or_else(|| SqlError::internal("a condition is no boolean"))?;
-    Ok(if datafusion::arrow::array::Array::nulls(truth).is_some() {
-        prep_null_mask_filter(truth)
-    } else {
-        truth.clone()
-    })
 }
 
 /// Timestamps in milliseconds, rounded down.

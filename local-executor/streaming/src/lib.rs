@@ -9,7 +9,6 @@
 mod calendar;
 mod changelog;
 mod changes;
-mod encoding;
 mod graph;
 mod job;
 mod operators;

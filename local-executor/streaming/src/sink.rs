@@ -16,14 +16,13 @@ use datafusion::arrow::error::ArrowError;
 use datafusion::arrow::ipc::reader::StreamReader;
 use datafusion::arrow::ipc::writer::StreamWriter;
 use hopgate_connectors::{Change, Sink, Storage, Takes};
-use hopgate_exec::{BATCH_ROWS, apart, bytes_of};
+use hopgate_exec::{BATCH_ROWS, Codec, apart, bytes_of};
 use hopgate_tables::{Draft, Fence, Location, Table, conform};
 use hopgate_types::{Result, SqlError, SqlState};
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
 use crate::changes::Changes;
-use crate::encoding::Codec;
 use crate::run::Checkpoint;
 use crate::{Calendar, Home, Map};
 

@@ -2,10 +2,10 @@
 
 use std::sync::{Arc, LazyLock};
 
-use datafusion::arrow::array::{RecordBatch, RecordBatchOptions};
+use datafusion::arrow::array::{ArrayRef, AsArray, BooleanArray, RecordBatch, RecordBatchOptions};
+use datafusion::arrow::compute::prep_null_mask_filter;
 use datafusion::arrow::datatypes::Schema;
 use datafusion::common::config::ConfigOptions;
-
 use datafusion::common::{DFSchema, ScalarValue};
 use datafusion::logical_expr::execution_props::ExecutionProps;
 use datafusion::logical_expr::expr::AggregateFunction;
@@ -13,7 +13,7 @@ use datafusion::logical_expr::physical_planning_context::PhysicalPlanningContext
 use datafusion::logical_expr::{Expr, Volatility};
 use datafusion::physical_expr::aggregate::{AggregateFunctionExpr, LoweredAggregateBuilder};
 use datafusion::physical_expr::{PhysicalExpr, create_physical_expr};
-use hopgate_types::{Convert, Result, call_of};
+use hopgate_types::{Convert, Result, SqlError, call_of};
 
 use super::guards::guarded;
 use super::opaque::measured;
@@ -93,4 +93,24 @@ pub fn constant(expr: &Expr) -> Result<Option<ScalarValue>> {
     let batch = RecordBatch::try_new_with_options(Arc::new(Schema::empty()), vec![], &one_row)?;
     let value = compile(expr, &DFSchema::empty())?.evaluate(&batch)?;
     Ok(Some(ScalarValue::try_from_array(&value.into_array(1)?, 0)?))
+}
+
+pub type Compiled = Arc<dyn PhysicalExpr>;
+
+pub fn evaluate(expr: &Compiled, batch: &RecordBatch) -> Result<ArrayRef> {
+    Ok(expr.evaluate(batch)?.into_array(batch.num_rows())?)
+}
+
+/// Where a condition is true. It has no NULL.
+pub fn holds(condition: &Compiled, batch: &RecordBatch) -> Result<BooleanArray> {
+    let truth = datafusion::arrow::compute::cast(
+        &evaluate(condition, batch)?,
+        &datafusion::arrow::datatypes::DataType::Boolean,
+    )?;
+    let truth = truth.as_boolean_opt().ok_or_else(|| SqlError::internal("a condition is no boolean"))?;
+    Ok(if datafusion::arrow::array::Array::nulls(truth).is_some() {
+        prep_null_mask_filter(truth)
+    } else {
+        truth.clone()
+    })
 }

@@ -10,7 +10,7 @@ mod time_predicate;
 
 pub use bucket::{Bucket, Step, floor_to};
 pub(crate) use compile::PROPERTIES;
-pub use compile::{OPTIONS, compile, compile_aggregate, compile_condition, constant};
+pub use compile::{Compiled, OPTIONS, compile, compile_aggregate, compile_condition, constant, evaluate, holds};
 pub use date_part::Part;
 pub use guards::{can_fail, guarded};
 pub use opaque::{Opaque, measured};

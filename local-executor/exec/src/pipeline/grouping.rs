@@ -10,9 +10,9 @@ use datafusion::physical_expr::GroupsAccumulatorAdapter;
 use datafusion::physical_expr::aggregate::AggregateFunctionExpr;
 use hopgate_types::Result;
 
-use super::parameterized::{Compiled, Formula, evaluate};
+use super::parameterized::Formula;
 use super::unfit;
-use crate::{Interner, compile_aggregate};
+use crate::{Compiled, Interner, compile_aggregate, evaluate};
 
 #[derive(Debug)]
 pub(super) struct Grouping {

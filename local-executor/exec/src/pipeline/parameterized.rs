@@ -1,19 +1,15 @@
 //! Expressions that may have parameters, and putting in their values.
 
 use std::borrow::Cow;
-use std::sync::Arc;
 
-use datafusion::arrow::array::{ArrayRef, RecordBatch};
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::common::{DFSchema, DFSchemaRef, ScalarValue};
 use datafusion::logical_expr::{Expr, ExprSchemable, lit};
-use datafusion::physical_expr::PhysicalExpr;
+
 use hopgate_types::{Result, SqlError, parameter_index};
 
-use crate::{compile, compile_condition, constant};
-
-pub(super) type Compiled = Arc<dyn PhysicalExpr>;
+use crate::{Compiled, compile, compile_condition, constant};
 
 /// An expression that is compiled once if it has no parameter, and else for each run.
 #[derive(Debug)]
@@ -62,10 +58,6 @@ impl Formula {
             None => self.compile(&*self.bound(values)?),
         }
     }
-}
-
-pub(super) fn evaluate(expr: &Compiled, batch: &RecordBatch) -> Result<ArrayRef> {
-    Ok(expr.evaluate(batch)?.into_array(batch.num_rows())?)
 }
 
 pub fn has_parameter(expr: &Expr) -> bool {

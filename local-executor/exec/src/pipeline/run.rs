@@ -13,10 +13,10 @@ use hopgate_types::Result;
 use hopgate_types::time::TimeRanges;
 
 use super::grouping::Groups;
-use super::parameterized::{Compiled, Formula, evaluate};
+use super::parameterized::Formula;
 use super::{Pipeline, Step, unfit};
 use crate::pipeline::Meter;
-use crate::{BATCH_ROWS, Copies, Window, WindowSpec, bytes_of, compile};
+use crate::{BATCH_ROWS, Compiled, Copies, Window, WindowSpec, bytes_of, compile, evaluate};
 
 pub struct Run {
     /// In reverse order, so that the one that is finished next is the last.

@@ -22,7 +22,7 @@ fn families() -> Vec<(&'static str, Vec<&'static [Entry]>)> {
         ("time", vec![clock::CATALOG, bucketing::CATALOG, fields::CATALOG, calendar::CATALOG, intervals::CATALOG]),
         ("patterns", vec![formatting::CATALOG]),
         ("collections", [collections::CATALOGS, &[series::CATALOG]].concat()),
-        ("aggregate", vec![super::aggregates::CATALOG]),
+        ("aggregate", vec![super::aggregates::CATALOG.as_slice()]),
         ("OVER", vec![super::aggregates::OVER_CATALOG]),
         ("system", vec![system::CATALOG]),
     ]

@@ -34,6 +34,7 @@ use datafusion::logical_expr::Expr;
 use hopgate_exec::function::Function;
 use hopgate_types::{Convert, Shift, call_of};
 
+pub(crate) use aggregates::batch_function;
 pub(crate) use arithmetic::{Checked, FLINK_DIVIDE, PG_DIVIDE};
 pub(crate) use bucketing::{CEIL_TIME, FLOOR_TIME};
 pub(crate) use capped::Capped;

@@ -4,10 +4,10 @@
 
 use std::collections::hash_map::Entry;
 
+use hopgate_aggregates::Totals;
 use hopgate_connectors::Change;
 use hopgate_types::Result;
 
-use super::accumulators::Totals;
 use super::grouping::{Grouping, Partial, Prepared, Results};
 use super::{Operator, Output, Step};
 use crate::changes::Changes;
@@ -63,7 +63,9 @@ impl Operator for GroupAggregate {
                 Ok((was_there, !totals.is_empty()))
             })??;
             let kinds: &[_] = match presence {
-                (true, true) if results.values[first..first + calls.len()] == results.values[first + calls.len()..] => {
+                (true, true)
+                    if results.values[first..first + calls.count()] == results.values[first + calls.count()..] =>
+                {
                     &[]
                 }
                 (true, true) => &[Change::Before, Change::After],
@@ -71,7 +73,7 @@ impl Operator for GroupAggregate {
                 (false, true) => &[Change::Insert],
                 (false, false) => &[],
             };
-            results.values.truncate(first + kinds.len() * calls.len());
+            results.values.truncate(first + kinds.len() * calls.count());
             kinds.iter().for_each(|kind| results.push(*kind, &key, None));
             results.give(&self.grouping, false, out)?;
         }

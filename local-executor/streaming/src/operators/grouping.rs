@@ -4,15 +4,16 @@
 //! costs its task one merge for each batch. In one phase the key's task adds up its rows itself.
 
 use datafusion::arrow::array::{ArrayRef, TimestampMillisecondArray};
+use hopgate_aggregates::{Arguments, Calls, DistinctCounts, Totals, Value};
 use hopgate_connectors::Change;
+use hopgate_exec::{Encoded, Key, Keys};
 use hopgate_types::Result;
 use parking_lot::Mutex;
 
-use super::accumulators::{Arguments, Calls, Totals, Value};
 use super::{Arena, Output, Routed, Step};
 use crate::Map;
 use crate::changes::Changes;
-use crate::encoding::{Encoded, Key, Keys};
+use crate::state::{Stored, Values, by_serde};
 
 /// The first and the last end of the windows that some rows count in.
 pub(crate) type Pane = (i64, i64);
@@ -128,5 +129,23 @@ impl Results {
         columns.extend(bounds.map(|times| std::sync::Arc::new(TimestampMillisecondArray::from(times)) as ArrayRef));
         columns.extend(grouping.calls.columns(&values)?);
         out.push(Changes::new(columns, &kinds)?)
+    }
+}
+
+impl Stored for Totals {
+    by_serde!();
+
+    fn is_empty(&self) -> bool {
+        self.rows <= 0
+    }
+
+    fn size(&self) -> usize {
+        self.heap_bytes()
+    }
+}
+
+impl DistinctCounts for Values<i64> {
+    fn update_count(&mut self, key: &[u8], change: impl FnOnce(&mut i64) -> i64) -> Result<i64> {
+        self.update(key, change)
     }
 }

@@ -7,11 +7,11 @@ use datafusion::arrow::array::{Array, ArrayRef, BooleanArray, Int64Array, UInt32
 use datafusion::arrow::buffer::NullBuffer;
 use datafusion::arrow::compute::take_arrays;
 use hopgate_connectors::Change;
+use hopgate_exec::{Codec, Compiled, Encoded, Key, Keys, holds};
 use hopgate_types::Result;
 
 use super::{Arena, Clock, Operator, Output, Routed, Step, sided};
-use crate::changes::{Changes, Compiled, batch_of, holds, millis};
-use crate::encoding::{Codec, Encoded, Key, Keys};
+use crate::changes::{Changes, batch_of, millis};
 use crate::state::{Item, List, State};
 use crate::{END, Watermark};
 

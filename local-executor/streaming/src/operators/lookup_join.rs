@@ -10,7 +10,7 @@ use datafusion::arrow::array::{Array, BooleanArray, RecordBatch, UInt32Array};
 use datafusion::arrow::buffer::NullBuffer;
 use datafusion::arrow::compute::{cast, concat_batches, filter_record_batch, take_arrays};
 use hopgate_connectors::Dimension;
-use hopgate_exec::{BATCH_ROWS, bytes_of};
+use hopgate_exec::{BATCH_ROWS, Codec, Compiled, Key, Keys, bytes_of, evaluate, holds};
 use hopgate_tables::Batches;
 use hopgate_types::{Result, SqlState};
 use parking_lot::Mutex;
@@ -19,8 +19,7 @@ use smallvec::SmallVec;
 
 use super::stateless::Transform;
 use super::{Operator, Output, Step};
-use crate::changes::{Changes, Compiled, batch_of, evaluate, holds};
-use crate::encoding::{Codec, Key, Keys};
+use crate::changes::{Changes, batch_of};
 use crate::state::{State, Stored, by_serde};
 use crate::{Map, Watermark};
 

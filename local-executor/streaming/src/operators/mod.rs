@@ -1,7 +1,5 @@
 //! The operators. One with state prepares each batch on any thread, and each of its tasks then takes the rows of its keys.
 
-mod accumulators;
-mod exact_sum;
 mod group_aggregate;
 mod grouping;
 mod join;
@@ -15,12 +13,11 @@ mod window_aggregate;
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-use hopgate_exec::{BATCH_ROWS, bytes_of};
+use hopgate_exec::{BATCH_ROWS, Encoded, Key, bytes_of};
 use hopgate_types::time::{MILLISECOND, Nanos, Zone};
 use hopgate_types::{Result, SqlState};
 use smallvec::SmallVec;
 
-pub(crate) use accumulators::Calls;
 pub(crate) use group_aggregate::GroupAggregate;
 pub(crate) use grouping::Grouping;
 pub(crate) use join::{Alone, Join, Timing};
@@ -33,7 +30,6 @@ pub(crate) use top_n::TopN;
 pub(crate) use window_aggregate::WindowAggregate;
 
 use crate::changes::Changes;
-use crate::encoding::{Encoded, Key};
 use crate::state::{Router, State, Stored, Timers};
 use crate::{END, Map, START, Watermark};
 

@@ -4,13 +4,13 @@ use std::collections::VecDeque;
 
 use datafusion::arrow::array::{Array, Int64Array, UInt32Array};
 use datafusion::arrow::compute::take;
+use hopgate_aggregates::{Calls, Totals};
+use hopgate_exec::{Codec, Compiled, Encoded, Key, Keys, evaluate};
 use hopgate_types::Result;
 use serde::{Deserialize, Serialize};
 
-use super::accumulators::{Calls, Totals};
 use super::{Arena, Operator, Output, Routed, Step, by_key};
-use crate::changes::{Changes, Compiled, batch_of, evaluate, millis};
-use crate::encoding::{Codec, Encoded, Key, Keys};
+use crate::changes::{Changes, batch_of, millis};
 use crate::state::{State, Stored, by_serde};
 use crate::{END, Watermark};
 

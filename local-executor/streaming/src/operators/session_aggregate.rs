@@ -1,14 +1,15 @@
 //! An aggregate over SESSION. A row opens a session that lasts for the gap, and sessions that touch become one.
 
 use datafusion::arrow::array::{Array, Int64Array};
+use hopgate_aggregates::{Arguments, Totals};
 use hopgate_connectors::Change;
+use hopgate_exec::{Compiled, evaluate};
 use hopgate_types::Result;
 use serde::{Deserialize, Serialize};
 
-use super::accumulators::{Arguments, Totals};
 use super::grouping::{Grouping, Results};
 use super::{Clock, Operator, Output, Routed, Step, by_key};
-use crate::changes::{Changes, Compiled, evaluate, millis};
+use crate::changes::{Changes, millis};
 use crate::state::{State, Stored, by_serde};
 use crate::{END, Watermark};
 

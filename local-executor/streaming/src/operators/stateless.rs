@@ -5,12 +5,12 @@ use std::sync::Arc;
 use datafusion::arrow::array::{Array, AsArray, UInt32Array};
 use datafusion::arrow::compute::take;
 use datafusion::arrow::datatypes::Schema;
-use hopgate_exec::{Copies, Window, WindowSpec};
+use hopgate_exec::{Compiled, Copies, Window, WindowSpec, evaluate, holds};
 use hopgate_types::time::TimeRanges;
 use hopgate_types::{Result, SqlError};
 
 use super::Output;
-use crate::changes::{Changes, Compiled, batch_of, evaluate, holds};
+use crate::changes::{Changes, batch_of};
 
 pub(crate) enum Transform {
     Filter(Compiled),

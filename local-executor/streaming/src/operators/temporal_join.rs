@@ -4,11 +4,11 @@ use datafusion::arrow::array::{Array, BooleanArray, Int64Array, UInt32Array};
 use datafusion::arrow::buffer::NullBuffer;
 use datafusion::arrow::compute::take_arrays;
 use hopgate_connectors::Change;
+use hopgate_exec::{Codec, Compiled, Encoded, Keys, holds};
 use hopgate_types::Result;
 
 use super::{Arena, Operator, Output, Routed, Step, sided};
-use crate::changes::{Changes, Compiled, batch_of, holds, millis};
-use crate::encoding::{Codec, Encoded, Keys};
+use crate::changes::{Changes, batch_of, millis};
 use crate::state::{List, State, Stored};
 use crate::{END, START, Watermark};
 

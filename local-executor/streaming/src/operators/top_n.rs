@@ -8,13 +8,13 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::{Array, Int64Array, UInt64Array};
 use hopgate_connectors::Change;
+use hopgate_exec::{Codec, Encoded, Keys};
 use hopgate_types::Result;
 use serde::{Deserialize, Serialize};
 
 use super::{Arena, Clock, Operator, Output, Routed, Step, by_key};
 use crate::Watermark;
 use crate::changes::{Changes, millis};
-use crate::encoding::{Codec, Encoded, Keys};
 use crate::state::{State, Stored, by_serde};
 
 pub(crate) struct TopN {

@@ -3,16 +3,16 @@
 //! A row is added to one *pane*: the rows of a key that count in the same windows. One that is on time counts in
 //! all that hold it, so its pane is its slice. A late one counts in those that are still open.
 
+use hopgate_aggregates::{Calls, Totals};
 use hopgate_connectors::Change;
-use hopgate_exec::WindowSpec;
+use hopgate_exec::{Compiled, WindowSpec, evaluate};
 use hopgate_types::Result;
 use hopgate_types::time::{MILLISECOND, Nanos};
 use serde::{Deserialize, Serialize};
 
-use super::accumulators::{Calls, Totals};
 use super::grouping::{Grouping, Pane, Partial, Prepared, Results};
 use super::{Clock, Operator, Output, Step};
-use crate::changes::{Changes, Compiled, evaluate, millis};
+use crate::changes::{Changes, millis};
 use crate::state::{State, Stored, by_serde};
 use crate::{END, Watermark};
 

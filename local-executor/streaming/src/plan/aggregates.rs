@@ -7,16 +7,15 @@ use datafusion::common::{DFSchema, DFSchemaRef, TableReference};
 use datafusion::logical_expr::expr::AggregateFunction;
 use datafusion::logical_expr::utils::split_conjunction;
 use datafusion::logical_expr::{Aggregate, Expr, ExprSchemable, LogicalPlan, ident};
-use hopgate_aggregates::{Measure, split};
-use hopgate_exec::{Window, compile};
+use hopgate_aggregates::{Calls, Measure, Split, split};
+use hopgate_exec::{Keys, Window, compile};
 use hopgate_sql::Session;
 use hopgate_types::time::MILLISECOND;
 use hopgate_types::{Result, type_name};
 
 use super::roles::{Role, lacking};
 use super::{Planner, Stream, inline, listed, refused, see_through, types};
-use crate::encoding::Keys;
-use crate::operators::{Calls, Clock, GroupAggregate, Grouping, SessionAggregate, WindowAggregate};
+use crate::operators::{Clock, GroupAggregate, Grouping, SessionAggregate, WindowAggregate};
 
 /// Some aggregates, taken apart.
 #[derive(Default)]
@@ -27,17 +26,22 @@ pub(super) struct Measured {
     pub(super) finished: Vec<Expr>,
 }
 
+/// An aggregate's decomposition, if a job has a kind of state for each of its parts.
+fn with_state(aggregate: &AggregateFunction, schema: &DFSchema, retracts: bool) -> Result<Option<Split>> {
+    let Some(parts) = split(aggregate, schema)? else { return Ok(None) };
+    for measure in &parts.measures {
+        if measure.state_kind(schema, retracts)?.is_none() {
+            return Ok(None);
+        }
+    }
+    Ok(Some(parts))
+}
+
 impl Measured {
     pub(super) fn new(aggregates: &[AggregateFunction], schema: &DFSchema, retracts: bool) -> Result<Self> {
         let (mut all, mut known) = (Self::default(), Vec::<(Measure, Expr)>::new());
         for aggregate in aggregates {
-            // A sum's accumulator has 128 bits, so one of wider decimals is computed from its values.
-            let is_wide = matches!(
-                aggregate.params.args.first().map(|it| it.get_type(schema)),
-                Some(Ok(DataType::Decimal256(..)))
-            );
-            let is_known = |it: &Measure| Calls::knows(it, retracts) && !(is_wide && it.label() == "sum");
-            let Some(parts) = split(aggregate, schema)?.filter(|it| it.measures.iter().all(is_known)) else {
+            let Some(parts) = with_state(aggregate, schema, retracts)? else {
                 let data_type = all.calls.add_function(aggregate, schema, retracts)?;
                 let column = all.column(aggregate.func.name(), data_type);
                 all.finished.push(column);

@@ -5,13 +5,12 @@ use datafusion::common::{DFSchema, NullEquality};
 use datafusion::logical_expr as logical;
 use datafusion::logical_expr::utils::split_conjunction;
 use datafusion::logical_expr::{BinaryExpr, Expr, JoinType, Operator};
-use hopgate_exec::compile;
+use hopgate_exec::{Codec, Keys, compile};
 use hopgate_types::time::{MILLISECOND, scalar_interval};
 use hopgate_types::{Convert, Result, Shift};
 
 use super::roles::Role;
 use super::{Planner, Stream, listed, refused, types};
-use crate::encoding::{Codec, Keys};
 use crate::operators::{Alone, Join, Timing};
 
 /// A column of `both` inputs, and the milliseconds that are added to it.

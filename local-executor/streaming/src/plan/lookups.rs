@@ -7,14 +7,13 @@ use datafusion::common::DFSchema;
 use datafusion::logical_expr::utils::{conjunction, split_conjunction};
 use datafusion::logical_expr::{BinaryExpr, Expr, ExprSchemable, LogicalPlan, Operator};
 use hopgate_connectors::Dimension;
-use hopgate_exec::compile;
+use hopgate_exec::{Codec, Keys, compile};
 use hopgate_sql::AsOfJoin;
 use hopgate_types::time::parse_duration;
 use hopgate_types::{Options, Result, SqlState, parse_bool};
 
 use super::roles::{Role, lacking};
 use super::{Planner, Stream, inline, input_of, listed, refused, see_through, types};
-use crate::encoding::{Codec, Keys};
 use crate::operators::{Clock, LookupJoin, Retry, TemporalJoin, Transform};
 
 /// What each input must have alike, and the rest of the condition.

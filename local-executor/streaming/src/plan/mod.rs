@@ -16,12 +16,11 @@ use datafusion::common::{Column, DFSchema, DFSchemaRef, ScalarValue};
 use datafusion::logical_expr::expr::Sort;
 use datafusion::logical_expr::{Expr, LogicalPlan, TableScan, ident};
 use hopgate_connectors::{Paths, Storage, Takes};
-use hopgate_exec::{Window, compile, compile_condition, constant};
+use hopgate_exec::{Codec, Keys, Window, compile, compile_condition, constant};
 use hopgate_sql::{AsOfJoin, Session, Settings, analyze_stream};
 use hopgate_types::{Result, SqlError, SqlState, type_name, without_marks};
 
 use crate::changes::batch_of;
-use crate::encoding::{Codec, Keys};
 use crate::graph::{Keyed, Kind, Node};
 use crate::operators::{Clock, Operator, Transform};
 use crate::options::Options;

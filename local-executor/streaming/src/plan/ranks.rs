@@ -11,14 +11,13 @@ use datafusion::logical_expr::{
     Expr, FetchType, Filter, Limit, LogicalPlan, Operator, SkipType, WindowFrameBound, WindowFrameUnits,
     WindowFunctionDefinition,
 };
-use hopgate_exec::{compile, constant};
+use hopgate_exec::{Codec, Keys, compile, constant};
 use hopgate_types::Result;
 use hopgate_types::time::{MILLISECOND, scalar_interval};
 
 use super::aggregates::Measured;
 use super::roles::{Role, lacking};
 use super::{Planner, Stream, inline, listed, ordering, refused, see_through, types};
-use crate::encoding::{Codec, Keys};
 use crate::operators::{Clock, Frame, Over, TopN};
 
 fn uncast(expr: &Expr) -> &Expr {

@@ -13,12 +13,13 @@ use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::logical_expr::{Expr, TableSource};
 use hopgate_connectors::{Change, LogPosition, Paths, Storage};
+use hopgate_exec::{Compiled, evaluate};
 use hopgate_types::{Result, SqlError};
 use rayon::ThreadPool;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::changes::{Changes, Compiled, batch_of, evaluate, millis};
+use crate::changes::{Changes, batch_of, millis};
 use crate::{END, START, Watermark};
 
 /// How long a run rests when its sources have nothing.

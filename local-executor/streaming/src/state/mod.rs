@@ -13,6 +13,7 @@ mod values;
 
 use std::sync::Arc;
 
+use hopgate_exec::Key;
 use hopgate_types::{Result, SqlError, SqlState};
 
 pub(crate) use list::{Item, List};
@@ -20,8 +21,6 @@ pub(crate) use remote::Slate;
 pub(crate) use store::{Fjall, Measured, Operation, Store, Writes};
 pub(crate) use timers::Timers;
 pub(crate) use values::Values;
-
-use crate::encoding::Key;
 
 /// What an operator keeps for one key. Its bytes are a stored format.
 pub(crate) trait Stored: Default + Send + Sized {

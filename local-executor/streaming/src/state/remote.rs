@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fjall::Slice;
+use hopgate_exec::Key;
 use hopgate_tables::{Fence, Location};
 use hopgate_types::{Result, SqlError, SqlState};
 use slatedb::config::{CompressionCodec, ScanOptions, Settings};
@@ -16,7 +17,6 @@ use slatedb::{CloseReason, Db, DbIterator, ErrorKind, WriteBatch};
 use tokio::runtime::Handle;
 
 use super::store::{Entries, Store, Writes};
-use crate::encoding::Key;
 
 pub(crate) struct Slate {
     db: Db,

@@ -7,10 +7,9 @@ use std::time::{Duration, Instant};
 
 use fjall::config::{BloomConstructionPolicy, CompressionPolicy, FilterPolicy, FilterPolicyEntry, PartitioningPolicy};
 use fjall::{CompressionType, Database, Keyspace, KeyspaceCreateOptions, PersistMode, Slice};
+use hopgate_exec::Key;
 use hopgate_tables::Location;
 use hopgate_types::{Result, SqlError, SqlState};
-
-use crate::encoding::Key;
 
 /// Changes that are made all at once, or not at all. No key is in it twice.
 #[derive(Default)]

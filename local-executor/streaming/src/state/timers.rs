@@ -3,11 +3,11 @@
 
 use std::collections::{BTreeMap, HashSet};
 
+use hopgate_exec::Key;
 use hopgate_types::Result;
 
 use super::store::Writes;
 use super::{Router, Space, damaged};
-use crate::encoding::Key;
 use crate::{END, START};
 
 /// So many fire in one step, which bounds what that step gives.

@@ -1,13 +1,13 @@
 //! A value for each key. In the store it follows the time at which it was written, and what has been
 //! appended to it lies under its key with a number.
 
+use hopgate_exec::Key;
 use hopgate_types::{Result, SqlState};
 
 use super::sieve::Sieve;
 use super::store::Writes;
 use super::{Space, Stored, damaged};
 use crate::Map;
-use crate::encoding::Key;
 
 /// With more, a value is written whole again.
 const MOST_APPENDED: u8 = 64;

@@ -18,7 +18,7 @@ use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::logical_expr::physical_planning_context::PhysicalPlanningContext;
 use datafusion::logical_expr::{Expr, LogicalPlan, UserDefinedLogicalNode};
-use datafusion::physical_expr::{Distribution, PhysicalExpr};
+use datafusion::physical_expr::Distribution;
 use datafusion::physical_plan::metrics::{ExecutionPlanMetricsSet, SpillMetrics};
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{
@@ -27,13 +27,11 @@ use datafusion::physical_plan::{
 use datafusion::physical_planner::{ExtensionPlanner, PhysicalPlanner};
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
-use hopgate_exec::{BATCH_ROWS, bytes_of, compile, unordered};
+use hopgate_exec::{BATCH_ROWS, Compiled, bytes_of, compile, unordered};
 
 use super::answers::Answers;
 use super::domain::{Domain, DomainExec, DomainRows};
 use super::node::{Apply, Question};
-
-type Compiled = Arc<dyn PhysicalExpr>;
 
 pub(crate) struct ApplyPlanner;
 

@@ -16,7 +16,7 @@ use hopgate_types::{Result, SqlError, SqlState};
 use super::functions::CallSyntax;
 use super::over::Over;
 use super::{Binder, refuse_any};
-use crate::functions::{CORRECTED, FROM_PARTS, PART, library};
+use crate::functions::{CORRECTED, FROM_PARTS, PART, batch_function, library};
 use crate::plan::typing::{Typed, Typer, no_such_function};
 
 /// What a call says besides its function and its arguments.
@@ -124,7 +124,7 @@ impl Binder<'_> {
         if !is_ordered {
             clauses.order.clear();
         }
-        let by_name = |name: &str, args: &[Typed]| clauses.call(typer, library::aggregate(name)?, args);
+        let by_name = |name: &str, args: &[Typed]| clauses.call(typer, batch_function(name)?, args);
         let is_interval = |value: &Typed| matches!(value.data_type, DataType::Interval(_));
         let doubles = || {
             let are_numbers = args.iter().all(|arg| arg.data_type.is_numeric() || arg.is_untyped());

@@ -11,31 +11,33 @@ use datafusion::arrow::datatypes::DataType;
 use datafusion::arrow::row::{RowConverter, Rows, SortField};
 use datafusion::common::DFSchema;
 use datafusion::logical_expr::{Expr, ExprSchemable};
-use hopgate_exec::compile;
 use hopgate_types::{Result, key_of};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use smallvec::SmallVec;
 
-use crate::changes::{Compiled, evaluate};
+use crate::{Compiled, compile, evaluate};
 
 /// Bytes that need no allocation while they are few.
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct Key(SmallVec<[u8; 24]>);
+pub struct Key(SmallVec<[u8; 24]>);
 
 impl Key {
-    pub(crate) fn of(parts: &[&[u8]]) -> Self {
+    #[inline]
+    pub fn of(parts: &[&[u8]]) -> Self {
         let mut bytes = SmallVec::with_capacity(parts.iter().map(|part| part.len()).sum());
         parts.iter().for_each(|part| bytes.extend_from_slice(part));
         Self(bytes)
     }
 
     /// With what it takes in a collection.
-    pub(crate) fn size(&self) -> usize {
+    #[inline]
+    pub fn size(&self) -> usize {
         size_of::<Self>() + if self.0.spilled() { self.len() } else { 0 }
     }
 }
 
 impl From<&[u8]> for Key {
+    #[inline]
     fn from(bytes: &[u8]) -> Self {
         Self(SmallVec::from_slice(bytes))
     }
@@ -44,12 +46,14 @@ impl From<&[u8]> for Key {
 impl Deref for Key {
     type Target = [u8];
 
+    #[inline]
     fn deref(&self) -> &[u8] {
         &self.0
     }
 }
 
 impl Borrow<[u8]> for Key {
+    #[inline]
     fn borrow(&self) -> &[u8] {
         self
     }
@@ -68,26 +72,27 @@ impl<'a> Deserialize<'a> for Key {
 }
 
 /// The rows of a batch. With no columns, each is empty.
-pub(crate) struct Encoded(Option<Rows>);
+pub struct Encoded(Option<Rows>);
 
 impl Encoded {
-    pub(crate) fn get(&self, row: usize) -> &[u8] {
+    #[inline]
+    pub fn get(&self, row: usize) -> &[u8] {
         self.0.as_ref().map_or(&[], |rows| rows.row(row).data())
     }
 }
 
 /// For whole rows.
-pub(crate) struct Codec {
+pub struct Codec {
     converter: RowConverter,
-    pub(crate) types: Vec<DataType>,
+    pub types: Vec<DataType>,
 }
 
 impl Codec {
-    pub(crate) fn new(types: impl IntoIterator<Item = DataType>) -> Result<Self> {
+    pub fn new(types: impl IntoIterator<Item = DataType>) -> Result<Self> {
         Self::ordered(types.into_iter().map(|data_type| (data_type, SortOptions::default())).collect())
     }
 
-    pub(crate) fn of(schema: &DFSchema) -> Result<Self> {
+    pub fn of(schema: &DFSchema) -> Result<Self> {
         Self::new(schema.fields().iter().map(|field| field.data_type().clone()))
     }
 
@@ -99,50 +104,47 @@ impl Codec {
         })
     }
 
-    pub(crate) fn encode(&self, columns: &[ArrayRef]) -> Result<Encoded> {
+    pub fn encode(&self, columns: &[ArrayRef]) -> Result<Encoded> {
         // A plan and its expressions may differ in the names and nullability within a nested type.
         let typed = columns.iter().zip(&self.types).map(|(column, own)| datafusion::arrow::compute::cast(column, own));
         let typed = typed.collect::<Result<Vec<_>, _>>()?;
         Ok(Encoded((!typed.is_empty()).then(|| self.converter.convert_columns(&typed)).transpose()?))
     }
 
-    pub(crate) fn decode<'a>(&self, rows: impl IntoIterator<Item = &'a [u8]>) -> Result<Vec<ArrayRef>> {
+    pub fn decode<'a>(&self, rows: impl IntoIterator<Item = &'a [u8]>) -> Result<Vec<ArrayRef>> {
         let parser = self.converter.parser();
         Ok(self.converter.convert_rows(rows.into_iter().map(|row| parser.parse(row)))?)
     }
 
     /// A row of NULLs.
-    pub(crate) fn nulls(&self) -> Result<Key> {
+    pub fn nulls(&self) -> Result<Key> {
         let columns: Vec<_> = self.types.iter().map(|it| datafusion::arrow::array::new_null_array(it, 1)).collect();
         Ok(self.encode(&columns)?.get(0).into())
     }
 }
 
 /// For some expressions, so that values which SQL takes for equal have the same bytes.
-pub(crate) struct Keys {
+pub struct Keys {
     exprs: Vec<Compiled>,
-    pub(crate) codec: Codec,
+    pub codec: Codec,
 }
 
 impl Keys {
-    pub(crate) fn new<'a>(exprs: impl IntoIterator<Item = &'a Expr>, schema: &DFSchema) -> Result<Self> {
+    pub fn new<'a>(exprs: impl IntoIterator<Item = &'a Expr>, schema: &DFSchema) -> Result<Self> {
         Self::ordered(exprs.into_iter().map(|expr| (expr, SortOptions::default())), schema)
     }
 
-    pub(crate) fn ordered<'a>(
-        exprs: impl IntoIterator<Item = (&'a Expr, SortOptions)>,
-        schema: &DFSchema,
-    ) -> Result<Self> {
+    pub fn ordered<'a>(exprs: impl IntoIterator<Item = (&'a Expr, SortOptions)>, schema: &DFSchema) -> Result<Self> {
         let each = exprs.into_iter().map(|(expr, order)| Ok((compile(expr, schema)?, (expr.get_type(schema)?, order))));
         let (exprs, columns) = each.collect::<Result<_>>()?;
         Ok(Self { exprs, codec: Codec::ordered(columns)? })
     }
 
-    pub(crate) fn columns(&self, batch: &RecordBatch) -> Result<Vec<ArrayRef>> {
+    pub fn columns(&self, batch: &RecordBatch) -> Result<Vec<ArrayRef>> {
         self.exprs.iter().map(|expr| evaluate(expr, batch).map(|column| canonical(&column))).collect()
     }
 
-    pub(crate) fn encode(&self, batch: &RecordBatch) -> Result<Encoded> {
+    pub fn encode(&self, batch: &RecordBatch) -> Result<Encoded> {
         self.codec.encode(&self.columns(batch)?)
     }
 }

@@ -9,7 +9,7 @@ const NOT_A_NUMBER: u8 = 66;
 
 /// For each band of 32 exponents, in order, the sum of its mantissas as a whole number. This is a stored format.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub(super) struct ExactSum(Vec<(u8, i128)>);
+pub(crate) struct ExactSum(Vec<(u8, i128)>);
 
 impl ExactSum {
     pub(super) fn add(&mut self, value: f64, sign: i64) {

@@ -1,4 +1,4 @@
-//! The count, mean and sum of squared deviations (M2) from which a variance is computed.
+//! Variance and standard deviation, from the count, the mean and the sum of squared deviations (M2).
 
 use std::sync::Arc;
 
@@ -6,10 +6,82 @@ use datafusion::arrow::array::{ArrayRef, AsArray, BooleanArray, Float64Array, In
 use datafusion::arrow::datatypes::{DataType, Field, FieldRef, Fields, Float64Type, Int64Type};
 use datafusion::error::Result;
 use datafusion::logical_expr::function::{AccumulatorArgs, StateFieldsArgs};
-use datafusion::logical_expr::{Accumulator, AggregateUDFImpl, EmitTo, GroupsAccumulator};
+use datafusion::logical_expr::{Accumulator, AggregateUDFImpl, EmitTo, ExprSchemable, GroupsAccumulator};
 use hopgate_types::any_arguments;
 
 use crate::one_group::{Grouped, OneGroup, each_counted, state_by_row};
+use crate::{
+    AggregateCall, AggregateDescriptor, Algebra, BatchFunction, Engines, Last, ManualEntry, PartialKind, Split,
+    StateKind,
+};
+
+pub(crate) static AGGREGATES: &[AggregateDescriptor] = &[
+    AggregateDescriptor {
+        names: &["var"],
+        manual: &[
+            ManualEntry::new(&["var_samp", "variance"], Engines::Both, "`(number)` the variance of a sample"),
+            ManualEntry::new(&["var", "var_sample"], Engines::Neither, "`(number)` as `var_samp`"),
+        ],
+        batch: BatchFunction::DataFusion,
+        algebra: Algebra::Additive {
+            all: |call| decompose(call, Last::Variance { sample: true, root: false }),
+            distinct: None,
+        },
+    },
+    AggregateDescriptor {
+        names: &["var_pop"],
+        manual: &[
+            ManualEntry::new(&["var_pop"], Engines::Both, "`(number)` the variance of a population"),
+            ManualEntry::new(&["var_population"], Engines::Neither, "`(number)` as `var_pop`"),
+        ],
+        batch: BatchFunction::DataFusion,
+        algebra: Algebra::Additive {
+            all: |call| decompose(call, Last::Variance { sample: false, root: false }),
+            distinct: None,
+        },
+    },
+    AggregateDescriptor {
+        names: &["stddev"],
+        manual: &[ManualEntry::new(
+            &["stddev_samp", "stddev"],
+            Engines::Both,
+            "`(number)` the standard deviation of a sample",
+        )],
+        batch: BatchFunction::DataFusion,
+        algebra: Algebra::Additive {
+            all: |call| decompose(call, Last::Variance { sample: true, root: true }),
+            distinct: None,
+        },
+    },
+    AggregateDescriptor {
+        names: &["stddev_pop"],
+        manual: &[ManualEntry::new(
+            &["stddev_pop"],
+            Engines::Both,
+            "`(number)` the standard deviation of a population",
+        )],
+        batch: BatchFunction::DataFusion,
+        algebra: Algebra::Additive {
+            all: |call| decompose(call, Last::Variance { sample: false, root: true }),
+            distinct: None,
+        },
+    },
+];
+
+/// A job whose rows may be retracted keeps those, since moments cannot express that one value has replaced another.
+static MOMENTS: PartialKind = PartialKind {
+    label: "moments",
+    of_rows: || Arc::new(Moments.into()),
+    merge: || Arc::new(Moments.into()),
+    merge_last: None,
+    keeps_values: false,
+    streaming: |_, retracts| (!retracts).then_some(StateKind::Moments),
+};
+
+fn decompose(call: &AggregateCall<'_>, finish: Last) -> hopgate_types::Result<Option<Split>> {
+    let doubles = call.argument.clone().cast_to(&DataType::Float64, call.schema)?;
+    Ok(Some(Split::finished_by(vec![call.partial_of(&MOMENTS, doubles)], finish)))
+}
 
 /// Aggregates doubles, or merges its own results.
 #[derive(Debug, PartialEq, Eq, Hash)]

@@ -16,68 +16,17 @@ use datafusion::common::{DFSchema, ScalarValue};
 use datafusion::logical_expr::expr::{AggregateFunction, NullTreatment};
 use datafusion::logical_expr::{Expr, ExprSchemable};
 use datafusion::physical_expr::aggregate::AggregateFunctionExpr;
-use hopgate_aggregates::Measure;
-use hopgate_exec::{compile, compile_aggregate};
-use hopgate_types::{Result, SqlError, SqlState};
-use serde::{Deserialize, Serialize};
+use hopgate_exec::{Codec, Compiled, Encoded, Key, Keys, compile, compile_aggregate, evaluate, holds};
+use hopgate_types::{Result, SqlError};
 
 use super::exact_sum::ExactSum;
-use crate::Map;
-use crate::changes::{Compiled, evaluate, holds};
-use crate::encoding::{Codec, Encoded, Key, Keys};
-use crate::state::{Stored, Values, by_serde};
-
-/// This is a stored format: a new kind goes last.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-enum Accumulator {
-    Count(i64),
-    /// A sum, and how many values it has.
-    Whole(i128, i64),
-    Float(f64, i64),
-    /// Count, mean and M2.
-    Moments(i64, f64, f64),
-    /// The least or the greatest value, where none is taken back.
-    Extreme(Option<Key>),
-    /// Each value with how often it is there.
-    Ordered(BTreeMap<Key, i64>),
-    Set(Box<Map<Key, i64>>),
-    /// The arguments in their order, each with its sign.
-    Log(Vec<(Key, i64)>),
-    /// A sum of floats that may be taken back.
-    Exact(ExactSum, i64),
-}
-
-/// The accumulators of one group, or the changes to those.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub(crate) struct Totals {
-    pub(crate) rows: i64,
-    accumulators: Vec<Accumulator>,
-}
-
-impl Stored for Totals {
-    by_serde!();
-
-    fn is_empty(&self) -> bool {
-        self.rows <= 0
-    }
-
-    fn size(&self) -> usize {
-        let many = |count: usize, first: Option<&Key>| first.map_or(0, |key| 256 + count * 2 * key.size());
-        let held = self.accumulators.iter().map(|accumulator| match accumulator {
-            Accumulator::Exact(..) => 128,
-            Accumulator::Extreme(Some(value)) => value.size() - size_of::<Key>(),
-            Accumulator::Ordered(values) => many(values.len(), values.keys().next()),
-            Accumulator::Set(values) => many(values.len(), values.keys().next()),
-            Accumulator::Log(values) => many(values.len(), values.first().map(|(key, _)| key)),
-            _ => 0,
-        });
-        held.sum::<usize>() + size_of_val(self.accumulators.as_slice())
-    }
-}
+use super::state::{Accumulator, End, StateKind, Totals};
+use crate::sum::overflow;
+use crate::{Algebra, Measure, algebra_of};
 
 /// A measure's value.
 #[derive(Debug, Clone, PartialEq)]
-pub(crate) enum Value {
+pub enum Value {
     Null,
     Count(i64),
     Whole(i128),
@@ -110,9 +59,15 @@ struct Call {
 
 /// The measures and other calls of one operator.
 #[derive(Default)]
-pub(crate) struct Calls {
+pub struct Calls {
     calls: Vec<Call>,
     arguments: Vec<(Vec<Expr>, Compiled, Keys)>,
+}
+
+/// Where a job keeps how often each group has each distinct value.
+pub trait DistinctCounts {
+    /// Gives what `change` gives. A count that is not there yet is 0.
+    fn update_count(&mut self, key: &[u8], change: impl FnOnce(&mut i64) -> i64) -> Result<i64>;
 }
 
 enum Column {
@@ -124,11 +79,7 @@ enum Column {
 }
 
 /// For each call, its values in a batch, and the rows that count.
-pub(crate) struct Arguments(Vec<(Column, Option<NullBuffer>)>);
-
-fn overflow() -> SqlError {
-    SqlState::NumericValueOutOfRange.error("a sum is out of the range of its type")
-}
+pub struct Arguments(Vec<(Column, Option<NullBuffer>)>);
 
 impl Calls {
     fn place_of(&mut self, exprs: &[Expr], schema: &DFSchema) -> Result<usize> {
@@ -141,32 +92,28 @@ impl Calls {
         Ok(self.arguments.iter().position(|(known, ..)| known == exprs).unwrap_or_default())
     }
 
-    /// Whether it has a kind of accumulator for this measure. Moments cannot hold that one value has replaced another.
-    pub(crate) fn knows(measure: &Measure, retracts: bool) -> bool {
-        measure.label() != "counts" && !(retracts && measure.label() == "moments")
-    }
-
-    /// Gives the type of its column. `retracts` says whether rows may be taken back.
-    pub(crate) fn add_measure(&mut self, measure: &Measure, schema: &DFSchema, retracts: bool) -> Result<DataType> {
-        let (inputs, label): (Vec<_>, _) = (measure.inputs().cloned().collect(), measure.label());
-        let returns = if label == "distinct" { DataType::Int64 } else { measure.of_rows().get_type(schema)? };
-        let empty = match label {
-            "count" => Accumulator::Count(0),
-            "sum" if returns.is_floating() && retracts => Accumulator::Exact(ExactSum::default(), 0),
-            "sum" if returns.is_floating() => Accumulator::Float(0.0, 0),
-            "sum" => Accumulator::Whole(0, 0),
-            "moments" => Accumulator::Moments(0, 0.0, 0.0),
-            "distinct" => Accumulator::Set(Box::default()),
-            _ if retracts => Accumulator::Ordered(BTreeMap::new()),
-            _ => Accumulator::Extreme(None),
+    /// Gives the type of its column. `retracts` says whether rows may be retracted.
+    pub fn add_measure(&mut self, measure: &Measure, schema: &DFSchema, retracts: bool) -> Result<DataType> {
+        let kind = measure.state_kind(schema, retracts)?;
+        let kind = kind.ok_or_else(|| SqlError::internal("a partial aggregate has no state"))?;
+        let (empty, end) = match kind {
+            StateKind::Count => (Accumulator::Count(0), None),
+            StateKind::IntegerSum => (Accumulator::Whole(0, 0), None),
+            StateKind::FloatSum => (Accumulator::Float(0.0, 0), None),
+            StateKind::ExactFloatSum => (Accumulator::Exact(ExactSum::default(), 0), None),
+            StateKind::Moments => (Accumulator::Moments(0, 0.0, 0.0), None),
+            StateKind::Extreme(end) => (Accumulator::Extreme(None), Some(end)),
+            StateKind::SortedValues(end) => (Accumulator::Ordered(BTreeMap::new()), Some(end)),
+            StateKind::DistinctValues => (Accumulator::Set(Box::default()), None),
         };
-        let (arguments, filter) =
-            (self.place_of(&inputs[..1], schema)?, inputs.get(1).map(|it| compile(it, schema)).transpose()?);
+        let returns =
+            if kind == StateKind::DistinctValues { DataType::Int64 } else { measure.of_rows().get_type(schema)? };
+        let arguments = self.place_of(std::slice::from_ref(&measure.argument), schema)?;
         self.calls.push(Call {
             empty,
             arguments,
-            filter,
-            is_max: matches!(label, "max" | "any"),
+            filter: measure.filter.as_ref().map(|filter| compile(filter, schema)).transpose()?,
+            is_max: end == Some(End::Greatest),
             retracts,
             skips_nulls: true,
             function: None,
@@ -175,22 +122,20 @@ impl Calls {
         Ok(returns)
     }
 
-    pub(crate) fn add_function(
-        &mut self,
-        call: &AggregateFunction,
-        schema: &DFSchema,
-        retracts: bool,
-    ) -> Result<DataType> {
+    /// Adds an aggregate that keeps its rows, and gives the type of its column.
+    pub fn add_function(&mut self, call: &AggregateFunction, schema: &DFSchema, retracts: bool) -> Result<DataType> {
         if !call.params.order_by.is_empty() {
             return Err(SqlError::unsupported(format!("ORDER BY within {} in a streaming query", call.func.name())));
         }
         let (mut call, returns) = (call.clone(), Expr::AggregateFunction(call.clone()).get_type(schema)?);
         let (arguments, filter) = (self.place_of(&call.params.args, schema)?, call.params.filter.take());
-        let keeps = match call.func.name() {
+        let keeps = match algebra_of(&call) {
             _ if retracts => Keeps::All,
-            "first_value" => Keeps::First,
-            "last_value" => Keeps::Last,
-            _ => Keeps::All,
+            Algebra::FirstRow => Keeps::First,
+            Algebra::LastRow => Keeps::Last,
+            Algebra::Additive { .. } | Algebra::Idempotent(_) | Algebra::Holistic(_) | Algebra::Indivisible => {
+                Keeps::All
+            }
         };
         let skips_nulls = call.params.null_treatment == Some(NullTreatment::IgnoreNulls);
         let (filter, function) =
@@ -209,15 +154,15 @@ impl Calls {
     }
 
     /// Whether many rows take less room in its accumulators than by themselves.
-    pub(crate) fn shrink_rows(&self) -> bool {
+    pub fn shrink_rows(&self) -> bool {
         self.calls.iter().all(|call| call.function.as_ref().is_none_or(|(_, keeps)| *keeps != Keeps::All))
     }
 
-    pub(crate) fn len(&self) -> usize {
+    pub fn count(&self) -> usize {
         self.calls.len()
     }
 
-    pub(crate) fn empty(&self) -> Totals {
+    pub fn empty(&self) -> Totals {
         Totals { rows: 0, accumulators: self.calls.iter().map(|call| call.empty.clone()).collect() }
     }
 
@@ -225,7 +170,7 @@ impl Calls {
         &self.arguments[call.arguments].2.codec
     }
 
-    pub(crate) fn arguments(&self, batch: &RecordBatch) -> Result<Arguments> {
+    pub fn arguments(&self, batch: &RecordBatch) -> Result<Arguments> {
         let values = self.arguments.iter().map(|(_, first, _)| evaluate(first, batch)).collect::<Result<Vec<_>>>()?;
         let mut encoded: Vec<Option<Arc<Encoded>>> = vec![None; values.len()];
         let columns = self.calls.iter().map(|call| {
@@ -252,7 +197,7 @@ impl Calls {
     }
 
     /// Adds a row, or with the sign -1 takes it back.
-    pub(crate) fn add(&self, totals: &mut Totals, arguments: &Arguments, row: usize, sign: i64) -> Result<()> {
+    pub fn add(&self, totals: &mut Totals, arguments: &Arguments, row: usize, sign: i64) -> Result<()> {
         totals.rows += sign;
         for ((call, accumulator), (column, counted)) in
             self.calls.iter().zip(&mut totals.accumulators).zip(&arguments.0)
@@ -281,7 +226,7 @@ impl Calls {
         Ok(())
     }
 
-    pub(crate) fn merge(&self, totals: &mut Totals, other: &Totals) -> Result<()> {
+    pub fn merge(&self, totals: &mut Totals, other: &Totals) -> Result<()> {
         if totals.accumulators.is_empty() {
             *totals = self.empty();
         }
@@ -295,15 +240,15 @@ impl Calls {
 
     /// Keeps a group's distinct values apart from it, each as an entry of its own, so that a group may have any
     /// number. What is left in `change` is how many more it has.
-    pub(crate) fn count_apart(&self, change: &mut Totals, key: &[u8], counts: &mut Values<i64>) -> Result<()> {
+    pub fn count_apart(&self, change: &mut Totals, key: &[u8], counts: &mut impl DistinctCounts) -> Result<()> {
         for (index, accumulator) in change.accumulators.iter_mut().enumerate() {
             if let Accumulator::Set(values) = accumulator {
                 // Where nothing is taken back, calls that differ only in their FILTER share an entry, with a bit each.
                 let (call, mut more) = (&self.calls[index], 0);
-                let bit = (!call.retracts && self.len() < 64).then(|| 1 << index);
+                let bit = (!call.retracts && self.calls.len() < 64).then(|| 1 << index);
                 let owner = if bit.is_some() { call.arguments } else { index } as u16;
                 for (value, times) in values.iter() {
-                    more += counts.update(&Key::of(&[key, &owner.to_be_bytes(), value]), |count| match bit {
+                    more += counts.update_count(&Key::of(&[key, &owner.to_be_bytes(), value]), |count| match bit {
                         Some(bit) => i64::from(std::mem::replace(count, *count | bit) & bit == 0),
                         None => -std::mem::replace(count, (*count + times).max(0)).signum() + count.signum(),
                     })?;
@@ -315,7 +260,7 @@ impl Calls {
     }
 
     /// Adds a value for each call to `values`.
-    pub(crate) fn finish(&self, totals: &Totals, values: &mut Vec<Value>) -> Result<()> {
+    pub fn finish(&self, totals: &Totals, values: &mut Vec<Value>) -> Result<()> {
         for (call, accumulator) in self.calls.iter().zip(&totals.accumulators) {
             values.push(match accumulator {
                 Accumulator::Whole(_, ..=0) | Accumulator::Float(_, ..=0) | Accumulator::Exact(_, ..=0) => Value::Null,
@@ -348,7 +293,7 @@ impl Calls {
     }
 
     /// A column for each call, from the values of some groups.
-    pub(crate) fn columns(&self, values: &[Value]) -> Result<Vec<ArrayRef>> {
+    pub fn columns(&self, values: &[Value]) -> Result<Vec<ArrayRef>> {
         let columns = self.calls.iter().enumerate().map(|(index, call)| -> Result<ArrayRef> {
             let own = values.iter().skip(index).step_by(self.calls.len());
             let floats = |pick: fn(&Value) -> Option<u64>| {

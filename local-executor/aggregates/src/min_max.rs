@@ -1,6 +1,6 @@
-//! MIN and MAX of floating-point numbers, in an order that does not depend on the order of the rows.
+//! MIN and MAX. They are DataFusion's, except for floating-point numbers.
 //!
-//! DataFusion's grouped versions start from the largest finite number and let a NaN displace
+//! For those, DataFusion's grouped versions start from the largest finite number and let a NaN displace
 //! anything, so they miss infinities. Here, as in Postgres and Flink, NaN is above every number.
 
 use std::sync::Arc;
@@ -9,11 +9,63 @@ use datafusion::arrow::array::{ArrayRef, AsArray, BooleanArray, Float64Array};
 use datafusion::arrow::compute::cast;
 use datafusion::arrow::datatypes::{DataType, Float64Type};
 use datafusion::error::Result;
+use datafusion::functions_aggregate::min_max::{max_udaf, min_udaf};
 use datafusion::logical_expr::function::AccumulatorArgs;
 use datafusion::logical_expr::{Accumulator, AggregateUDF, AggregateUDFImpl, EmitTo, GroupsAccumulator};
 use hopgate_types::any_arguments;
 
 use crate::one_group::{Grouped, OneGroup, each_counted, state_by_row};
+use crate::{
+    AggregateCall, AggregateDescriptor, Algebra, BatchFunction, End, Engines, ManualEntry, PartialKind, Split,
+    StateKind,
+};
+
+pub(crate) static AGGREGATES: &[AggregateDescriptor] = &[
+    AggregateDescriptor {
+        names: &["min"],
+        manual: &[ManualEntry::new(&["min"], Engines::Both, "`(value)` the smallest")],
+        batch: BatchFunction::DataFusion,
+        algebra: Algebra::Idempotent(|call| decompose(call, &MIN, &FLOAT_MIN)),
+    },
+    AggregateDescriptor {
+        names: &["max"],
+        manual: &[ManualEntry::new(&["max"], Engines::Both, "`(value)` the largest")],
+        batch: BatchFunction::DataFusion,
+        algebra: Algebra::Idempotent(|call| decompose(call, &MAX, &FLOAT_MAX)),
+    },
+];
+
+static MIN: PartialKind = PartialKind {
+    label: "min",
+    of_rows: min_udaf,
+    merge: min_udaf,
+    merge_last: None,
+    keeps_values: false,
+    streaming: |_, retracts| Some(StateKind::extreme(End::Least, retracts)),
+};
+
+static MAX: PartialKind = PartialKind {
+    label: "max",
+    of_rows: max_udaf,
+    merge: max_udaf,
+    merge_last: None,
+    keeps_values: false,
+    streaming: |_, retracts| Some(StateKind::extreme(End::Greatest, retracts)),
+};
+
+static FLOAT_MIN: PartialKind =
+    PartialKind { of_rows: || FloatExtreme::Min.function(), merge: || FloatExtreme::Min.function(), ..MIN };
+
+static FLOAT_MAX: PartialKind =
+    PartialKind { of_rows: || FloatExtreme::Max.function(), merge: || FloatExtreme::Max.function(), ..MAX };
+
+fn decompose(
+    call: &AggregateCall<'_>,
+    any: &'static PartialKind,
+    float: &'static PartialKind,
+) -> hopgate_types::Result<Option<Split>> {
+    Ok(Some(Split::single(call.partial(if call.argument_type()?.is_floating() { float } else { any }))))
+}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub enum FloatExtreme {

@@ -1,0 +1,53 @@
+//! COUNT, whose partial results add up, and COUNT(DISTINCT), whose partial results are sets of values.
+
+use std::sync::Arc;
+
+use datafusion::functions_aggregate::count::count_udaf;
+use datafusion::logical_expr::{ExprSchemable, lit};
+use hopgate_types::Result;
+
+use crate::{
+    AggregateCall, AggregateDescriptor, Algebra, Bag, BatchFunction, Engines, Last, ManualEntry, Measure, PartialKind,
+    Split, StateKind, Sum,
+};
+
+pub(crate) static AGGREGATES: &[AggregateDescriptor] = &[AggregateDescriptor {
+    names: &["count"],
+    manual: &[ManualEntry::new(
+        &["count"],
+        Engines::Both,
+        "`(* or value)` the number of rows, or of values that are not NULL",
+    )],
+    batch: BatchFunction::DataFusion,
+    algebra: Algebra::Additive {
+        all: |call| Ok(Some(Split::finished_by(vec![partial_count(call)?], Last::Count))),
+        distinct: Some(decompose_distinct),
+    },
+}];
+
+static COUNT: PartialKind = PartialKind {
+    label: "count",
+    of_rows: count_udaf,
+    merge: || Arc::new(Sum::Total.into()),
+    merge_last: None,
+    keeps_values: false,
+    streaming: |_, _| Some(StateKind::Count),
+};
+
+static DISTINCT_VALUES: PartialKind = PartialKind {
+    label: "distinct",
+    of_rows: || Arc::new(Bag::Distinct.into()),
+    merge: || Arc::new(Bag::MergeDistinct.into()),
+    merge_last: Some(|| Arc::new(Bag::CountMerged.into())),
+    keeps_values: true,
+    streaming: |_, _| Some(StateKind::DistinctValues),
+};
+
+/// The count of an argument that is never NULL is that of the rows, which all such calls can then share.
+pub(crate) fn partial_count(call: &AggregateCall<'_>) -> Result<Measure> {
+    Ok(if call.argument.nullable(call.schema)? { call.partial(&COUNT) } else { call.partial_of(&COUNT, lit(1_i64)) })
+}
+
+fn decompose_distinct(call: &AggregateCall<'_>) -> Result<Option<Split>> {
+    Ok((!call.argument_type()?.is_nested()).then(|| Split::single(call.partial(&DISTINCT_VALUES))))
+}

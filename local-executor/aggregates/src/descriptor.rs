@@ -1,0 +1,76 @@
+//! The descriptor of an aggregate: all that the binder, the streaming engine, matching and advice know of it.
+
+use datafusion::logical_expr::AggregateUDF;
+use hopgate_types::Result;
+
+use crate::{AggregateCall, Split};
+
+#[derive(Debug)]
+pub struct AggregateDescriptor {
+    /// The names that its calls have in plans.
+    pub names: &'static [&'static str],
+    /// How users call it. The catalog of functions, SHOW FUNCTIONS and the manual are made from these.
+    pub manual: &'static [ManualEntry],
+    pub batch: BatchFunction,
+    pub algebra: Algebra,
+}
+
+/// What computes an aggregate in a batch query.
+#[derive(Debug, Clone, Copy)]
+pub enum BatchFunction {
+    /// DataFusion's function of the same name.
+    DataFusion,
+    Own(fn() -> AggregateUDF),
+}
+
+/// Takes a call apart into partial aggregates. `None` means that its argument's type has none.
+pub type Decompose = fn(&AggregateCall<'_>) -> Result<Option<Split>>;
+
+/// How an aggregate's result over some rows follows from results over parts of those rows.
+///
+/// The first three can be decomposed, so a projection can store them and a job keeps only their partial results. For
+/// the others a job keeps the rows, and runs the batch function over those.
+#[derive(Debug, Clone, Copy)]
+pub enum Algebra {
+    /// Partial results of a fixed size merge, and each row counts once: COUNT, SUM. With DISTINCT that no longer
+    /// holds, so such a call needs a decomposition of its own.
+    Additive {
+        all: Decompose,
+        distinct: Option<Decompose>,
+    },
+    /// The same, and to repeat a row changes nothing: MIN, BOOL_OR. So it can also be read from a projection's keys.
+    Idempotent(Decompose),
+    /// Partial results merge, but they hold the values themselves and grow with the rows: percentiles.
+    Holistic(Decompose),
+    /// The result is the first row's value, so the later rows need not be kept.
+    FirstRow,
+    LastRow,
+    /// It needs all rows at once.
+    Indivisible,
+}
+
+#[derive(Debug)]
+pub struct ManualEntry {
+    /// In lower case. All of them mean the same.
+    pub names: &'static [&'static str],
+    pub engines: Engines,
+    /// The arguments, then what it gives.
+    pub summary: &'static str,
+}
+
+/// Which of Postgres and Flink have the function.
+#[derive(Debug, Clone, Copy)]
+pub enum Engines {
+    Both,
+    Postgres,
+    Flink,
+    /// Both have it, with different meanings.
+    ByDialect,
+    Neither,
+}
+
+impl ManualEntry {
+    pub const fn new(names: &'static [&'static str], engines: Engines, summary: &'static str) -> Self {
+        Self { names, engines, summary }
+    }
+}

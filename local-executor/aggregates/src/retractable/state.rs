@@ -1,0 +1,83 @@
+//! The state that a job keeps for the aggregates of one group.
+
+use std::collections::{BTreeMap, HashMap};
+
+use hopgate_exec::Key;
+use serde::{Deserialize, Serialize};
+
+use super::exact_sum::ExactSum;
+
+/// The kinds of state that a partial aggregate can choose from.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum StateKind {
+    Count,
+    /// A sum of integers or decimals, in 128 bits.
+    IntegerSum,
+    FloatSum,
+    /// A sum of floats from which a value can be retracted with no rounding error.
+    ExactFloatSum,
+    /// Count, mean and M2.
+    Moments,
+    /// One value. It cannot be retracted.
+    Extreme(End),
+    /// Each value with its count, so that the next is known when the extreme is retracted.
+    SortedValues(End),
+    /// Each value with its count. The result is how many there are.
+    DistinctValues,
+}
+
+/// Which end of the order of values an aggregate gives.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum End {
+    Least,
+    Greatest,
+}
+
+impl StateKind {
+    pub fn extreme(end: End, retracts: bool) -> Self {
+        if retracts { Self::SortedValues(end) } else { Self::Extreme(end) }
+    }
+}
+
+/// This is a stored format: a new kind goes last.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) enum Accumulator {
+    Count(i64),
+    /// A sum, and how many values it has.
+    Whole(i128, i64),
+    Float(f64, i64),
+    /// Count, mean and M2.
+    Moments(i64, f64, f64),
+    /// The least or the greatest value, where none is taken back.
+    Extreme(Option<Key>),
+    /// Each value with how often it is there.
+    Ordered(BTreeMap<Key, i64>),
+    Set(Box<HashMap<Key, i64, foldhash::fast::RandomState>>),
+    /// The arguments in their order, each with its sign.
+    Log(Vec<(Key, i64)>),
+    /// A sum of floats that may be taken back.
+    Exact(ExactSum, i64),
+}
+
+/// The accumulators of one group, or the changes to those.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Totals {
+    pub rows: i64,
+    pub(crate) accumulators: Vec<Accumulator>,
+}
+
+impl Totals {
+    /// About how many bytes it holds.
+    pub fn heap_bytes(&self) -> usize {
+        let many = |count: usize, first: Option<&Key>| first.map_or(0, |key| 256 + count * 2 * key.size());
+        let held = self.accumulators.iter().map(|accumulator| match accumulator {
+            Accumulator::Exact(..) => 128,
+            Accumulator::Extreme(Some(value)) => value.size() - size_of::<Key>(),
+            Accumulator::Ordered(values) => many(values.len(), values.keys().next()),
+            Accumulator::Set(values) => many(values.len(), values.keys().next()),
+            Accumulator::Log(values) => many(values.len(), values.first().map(|(key, _)| key)),
+            _ => 0,
+        });
+        held.sum::<usize>() + size_of_val(self.accumulators.as_slice())
+    }
+}
