@@ -6,10 +6,10 @@ use std::path::Path;
 use hopgate_executor::manager_error;
 use hopgate_types::{Result, SqlError};
 
-use crate::cli::{Flags, read};
+use crate::cli::{CliFlags, read};
 
 /// The file appears whole, and only its owner can read it, since it holds the connectors' secrets.
-pub(crate) async fn back_up(flags: Flags, path: &Path) -> Result<()> {
+pub(crate) async fn back_up(flags: CliFlags, path: &Path) -> Result<()> {
     let text = flags.link()?.backup().await.map_err(manager_error)?;
     let write = || {
         let whole = std::path::absolute(path)?;
@@ -23,7 +23,7 @@ pub(crate) async fn back_up(flags: Flags, path: &Path) -> Result<()> {
     write().map_err(|error| SqlError::io(format_args!("write {}", path.display()), &error))
 }
 
-pub(crate) fn restore(flags: &Flags, path: &Path) -> Result<()> {
+pub(crate) fn restore(flags: &CliFlags, path: &Path) -> Result<()> {
     hopgate_executor::restore(&flags.data_dir(), &read(path)?)
         .map_err(|error| error.within(format_args!("restoring {}", path.display())))
 }

@@ -9,11 +9,11 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use axum::routing::get;
-use hopgate_cluster::{Scheduler, Worker};
-use hopgate_executor::Locks;
+use hopgate_cluster::{SchedulerAddress, WorkerConfig};
+use hopgate_executor::DirectoryLocks;
 use hopgate_types::{Result, SqlError};
 
-use crate::cli::{Flags, invalid};
+use crate::cli::{CliFlags, invalid};
 use crate::listener::listen;
 use crate::options::address;
 use crate::server::{announce, stop_signal};
@@ -27,7 +27,7 @@ fn warn_if_exposed(address: SocketAddr) -> SocketAddr {
     address
 }
 
-pub(crate) async fn schedule(flags: Flags) -> Result<()> {
+pub(crate) async fn schedule(flags: CliFlags) -> Result<()> {
     let stop = stop_signal()?;
     let (listener, address) =
         listen("--listen", address("--listen", flags.listen.as_deref().unwrap_or("127.0.0.1:50050"))?)?;
@@ -38,10 +38,11 @@ pub(crate) async fn schedule(flags: Flags) -> Result<()> {
     }
 }
 
-pub(crate) async fn work(flags: Flags) -> Result<()> {
-    let scheduler = Scheduler::parse(flags.scheduler.as_deref().ok_or_else(|| invalid("--scheduler is missing"))?)?;
+pub(crate) async fn work(flags: CliFlags) -> Result<()> {
+    let scheduler =
+        SchedulerAddress::parse(flags.scheduler.as_deref().ok_or_else(|| invalid("--scheduler is missing"))?)?;
     let own = warn_if_exposed(address("--listen", flags.listen.as_deref().unwrap_or("127.0.0.1:0"))?);
-    let (memory, mut locks, tasks) = (flags.memory()?, Locks::default(), Arc::new(AtomicU64::new(0)));
+    let (memory, mut locks, tasks) = (flags.memory()?, DirectoryLocks::default(), Arc::new(AtomicU64::new(0)));
     let mut shown = String::new();
     if let Some(http) = &flags.http {
         let ((listener, address), tasks) = (listen("--http", address("--http", http)?)?, tasks.clone());
@@ -57,7 +58,7 @@ pub(crate) async fn work(flags: Flags) -> Result<()> {
         tokio::spawn(axum::serve(listener, routes).into_future());
         shown = format!("  Metrics: http://{address}/metrics\n");
     }
-    let worker = Worker { scheduler, listen: own, directory: locks.scratch(&flags.data_dir())?, memory, tasks };
+    let worker = WorkerConfig { scheduler, listen: own, directory: locks.scratch(&flags.data_dir())?, memory, tasks };
     let (stop, is_ready) = (stop_signal()?, AtomicBool::new(false));
     let mut running = pin!(worker.run(|address| {
         is_ready.store(true, Ordering::Relaxed);

@@ -23,30 +23,30 @@ struct Cli {
 #[derive(Debug, Subcommand)]
 pub(crate) enum Command {
     /// Run the gateway, the projection manager and the executor
-    Serve(Flags),
+    Serve(CliFlags),
     /// Serve, with example tables and projections to try
-    Demo(Flags),
+    Demo(CliFlags),
     /// Keep the catalog and the leases for gateways and executors
-    Manager(Flags),
+    Manager(CliFlags),
     /// Answer psql, JDBC and REST
-    Gateway(Flags),
+    Gateway(CliFlags),
     /// Keep projections current, and run jobs
-    Executor(Flags),
+    Executor(CliFlags),
     /// Divide large queries and backfills among workers
-    Scheduler(Flags),
+    Scheduler(CliFlags),
     /// Run a scheduler's tasks
-    Worker(Flags),
+    Worker(CliFlags),
     /// Write a running manager's catalog to a new file
     Backup {
         file: PathBuf,
         #[command(flatten)]
-        flags: Flags,
+        flags: CliFlags,
     },
     /// Make the catalog of a new data directory from such a file
     Restore {
         file: PathBuf,
         #[command(flatten)]
-        flags: Flags,
+        flags: CliFlags,
     },
 }
 
@@ -103,7 +103,7 @@ pub(crate) fn parse() -> Result<Command> {
 
 #[derive(Debug, Default, Args, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
-pub(crate) struct Flags {
+pub(crate) struct CliFlags {
     /// Where the catalog is kept, and what is spilled [default: ./hopgate-data]
     #[arg(long, env = "HOPGATE_DATA_DIR", value_name = "DIR")]
     pub(crate) data_dir: Option<PathBuf>,
@@ -179,7 +179,7 @@ pub(crate) fn read(path: &std::path::Path) -> Result<Vec<u8>> {
 
 impl Command {
     /// Its flags, with the configuration file beneath them.
-    pub(crate) fn take_flags(&mut self) -> Result<Flags> {
+    pub(crate) fn take_flags(&mut self) -> Result<CliFlags> {
         let (Self::Serve(flags)
         | Self::Demo(flags)
         | Self::Manager(flags)
@@ -191,10 +191,10 @@ impl Command {
         | Self::Restore { flags, .. }) = self;
         let flags = std::mem::take(flags);
         let Some(path) = &flags.config else { return Ok(flags) };
-        let file: Flags = toml::from_slice(&read(path)?)
+        let file: CliFlags = toml::from_slice(&read(path)?)
             .map_err(|error| invalid(format!("{} is not valid: {error}", path.display())))?;
         macro_rules! merged {
-            ($($flag:ident),*) => { Flags { $($flag: flags.$flag.or(file.$flag)),* } };
+            ($($flag:ident),*) => { CliFlags { $($flag: flags.$flag.or(file.$flag)),* } };
         }
         Ok(merged!(
             data_dir,

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use hopgate_executor::Engine;
 use hopgate_types::{Result, SqlError, SqlState};
+use pgwire::api::auth::sasl::scram::ScramServerAuth;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::Semaphore;
@@ -26,7 +27,7 @@ pub(crate) trait Socket: AsyncRead + AsyncWrite + Unpin + Send + Sync {}
 impl<T: AsyncRead + AsyncWrite + Unpin + Send + Sync> Socket for T {}
 
 #[derive(Clone)]
-pub(crate) struct Tls {
+pub(crate) struct ServerTls {
     pub(crate) acceptor: TlsAcceptor,
     /// Binds a login to the certificate.
     pub(crate) scram: ScramServerAuth,
@@ -34,17 +35,17 @@ pub(crate) struct Tls {
 
 /// What all connections share.
 #[derive(Clone)]
-pub(crate) struct Shared {
+pub(crate) struct ServerContext {
     pub(crate) engine: Arc<Engine>,
     /// If there is one, nothing is served without it.
-    pub(crate) tls: Option<Tls>,
+    pub(crate) tls: Option<ServerTls>,
     /// It listens beyond loopback.
     pub(crate) is_exposed: bool,
     pub(crate) stopping: CancellationToken,
     pub(crate) tasks: TaskTracker,
 }
 
-pub(crate) fn tls(certificate: &Path, key: &Path) -> Result<Tls> {
+pub(crate) fn tls(certificate: &Path, key: &Path) -> Result<ServerTls> {
     let invalid = |what: String| SqlState::InvalidParameterValue.error(format!("could not set up TLS: {what}"));
     let unusable = |error: &dyn std::fmt::Display| invalid(format!("--tls-cert {}: {error}", certificate.display()));
     let pem = std::fs::read(certificate).map_err(|error| unusable(&error))?;
@@ -60,7 +61,7 @@ pub(crate) fn tls(certificate: &Path, key: &Path) -> Result<Tls> {
         .and_then(|config| config.with_no_client_auth().with_single_cert(chain, secret));
     let config =
         config.map_err(|error| invalid(format!("{} and {}: {error}", certificate.display(), key.display())))?;
-    Ok(Tls { acceptor: Arc::new(config).into(), scram })
+    Ok(ServerTls { acceptor: Arc::new(config).into(), scram })
 }
 
 pub(crate) fn listen(flag: &str, address: SocketAddr) -> Result<(TcpListener, SocketAddr)> {
@@ -79,7 +80,7 @@ pub(crate) fn listen(flag: &str, address: SocketAddr) -> Result<(TcpListener, So
     })
 }
 
-impl Shared {
+impl ServerContext {
     /// Comes before each login. A manager may have been restored from before there was a password.
     pub(crate) async fn check_open(&self) -> Result<()> {
         self.engine.catch_up().await?;
@@ -120,5 +121,3 @@ impl Shared {
         }
     }
 }
-
-use pgwire::api::auth::sasl::scram::ScramServerAuth;

@@ -3,20 +3,20 @@
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 
-use hopgate_cluster::Scheduler;
-use hopgate_executor::{Config, Part, manager_error};
+use hopgate_cluster::SchedulerAddress;
+use hopgate_executor::{EngineConfig, ProcessRole, manager_error};
 use hopgate_manager::Link;
 use hopgate_types::time::parse_duration;
 use hopgate_types::{Dialect, Result};
 
-use crate::cli::{Command, Flags, invalid, read};
+use crate::cli::{CliFlags, Command, invalid, read};
 
 /// For a process with an engine.
-pub(crate) struct Options {
-    pub(crate) engine: Config,
+pub(crate) struct ServerOptions {
+    pub(crate) engine: EngineConfig,
     pub(crate) listen: Option<SocketAddr>,
     pub(crate) http: Option<SocketAddr>,
-    pub(crate) tls: Option<crate::listener::Tls>,
+    pub(crate) tls: Option<crate::listener::ServerTls>,
     pub(crate) is_demo: bool,
 }
 
@@ -46,7 +46,7 @@ pub(crate) fn address(flag: &str, text: &str) -> Result<SocketAddr> {
     address.ok_or_else(|| invalid(format!("{flag} {text} is not an address")).with_hint("Write it as 127.0.0.1:5433."))
 }
 
-impl Flags {
+impl CliFlags {
     pub(crate) fn data_dir(&self) -> PathBuf {
         self.data_dir.clone().unwrap_or_else(|| "hopgate-data".into())
     }
@@ -73,7 +73,7 @@ impl Flags {
         link(cluster_secret(link(None)?.is_on_loopback())?)
     }
 
-    pub(crate) fn options(self, command: &Command) -> Result<Options> {
+    pub(crate) fn options(self, command: &Command) -> Result<ServerOptions> {
         let tls = match (&self.tls_cert, &self.tls_key) {
             (Some(certificate), Some(key)) => Some(crate::listener::tls(certificate, key)?),
             (None, None) => None,
@@ -95,14 +95,14 @@ impl Flags {
             .transpose()?;
         let part = match command {
             Command::Manager(_) => {
-                Part::Manager { secret: cluster_secret(http.is_none_or(|it| it.ip().is_loopback()))? }
+                ProcessRole::Manager { secret: cluster_secret(http.is_none_or(|it| it.ip().is_loopback()))? }
             }
-            Command::Gateway(_) => Part::Gateway(self.link()?),
-            Command::Executor(_) => Part::Executor(self.link()?),
-            _ => Part::Whole,
+            Command::Gateway(_) => ProcessRole::Gateway(self.link()?),
+            Command::Executor(_) => ProcessRole::Executor(self.link()?),
+            _ => ProcessRole::Whole,
         };
-        let scheduler = self.scheduler.as_deref().map(Scheduler::parse).transpose()?;
-        let engine = Config {
+        let scheduler = self.scheduler.as_deref().map(SchedulerAddress::parse).transpose()?;
+        let engine = EngineConfig {
             part,
             data_dir: self.data_dir(),
             memory_limit: self.memory()?,
@@ -116,6 +116,6 @@ impl Flags {
             warehouse: self.warehouse,
             state_dirs: self.state_dirs.unwrap_or_default(),
         };
-        Ok(Options { engine, listen, http, tls, is_demo: matches!(command, Command::Demo(_)) })
+        Ok(ServerOptions { engine, listen, http, tls, is_demo: matches!(command, Command::Demo(_)) })
     }
 }

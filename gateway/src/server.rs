@@ -3,14 +3,14 @@
 use std::io::Write;
 use std::time::Duration;
 
-use hopgate_executor::{Engine, Part};
+use hopgate_executor::{Engine, ProcessRole};
 use hopgate_types::{Result, SqlError, SqlState};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::listener::{Shared, listen};
-use crate::options::Options;
+use crate::listener::{ServerContext, listen};
+use crate::options::ServerOptions;
 use crate::{demo, http};
 
 /// How long a stop waits for clients that do not read their last message.
@@ -35,8 +35,8 @@ pub(crate) fn announce(addresses: std::fmt::Arguments<'_>) {
     let _ = std::io::stdout().write_all(format!("Hopgate is ready.\n{addresses}").as_bytes());
 }
 
-pub(crate) async fn run(options: Options) -> Result<()> {
-    let (mut stop, Options { engine: config, listen: postgres, http, tls, is_demo }) =
+pub(crate) async fn run(options: ServerOptions) -> Result<()> {
+    let (mut stop, ServerOptions { engine: config, listen: postgres, http, tls, is_demo }) =
         (Box::pin(stop_signal()?), options);
     let exposed = [("--listen", postgres), ("--http", http)]
         .into_iter()
@@ -47,7 +47,7 @@ pub(crate) async fn run(options: Options) -> Result<()> {
             .with_hint("Set HOPGATE_ADMIN_PASSWORD.")),
         None => Ok(()),
     };
-    let is_member = matches!(config.part, Part::Gateway(_) | Part::Executor(_));
+    let is_member = matches!(config.part, ProcessRole::Gateway(_) | ProcessRole::Executor(_));
     // What can be refused without the data directory comes first, and leaves that untouched.
     check_exposure(config.admin_password.is_some() || config.data_dir.exists() || is_member)?;
     let postgres = postgres.map(|address| listen("--listen", address)).transpose()?;
@@ -70,7 +70,7 @@ pub(crate) async fn run(options: Options) -> Result<()> {
         demo::prepare(&engine).await?;
         tasks.spawn(stopping.clone().run_until_cancelled_owned(demo::feed(engine.clone())));
     }
-    let shared = Shared {
+    let shared = ServerContext {
         engine: engine.clone(),
         tls,
         is_exposed: exposed.is_some(),

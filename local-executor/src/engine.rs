@@ -4,33 +4,32 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use hopgate_cluster::{Cluster, Scheduler};
-use hopgate_exec::{Runtime, limit_memory, unblocked};
+use hopgate_cluster::{Cluster, SchedulerAddress};
+use hopgate_exec::{Runtime, limit_memory, spawn_blocking};
 use hopgate_manager::{Catalog, Edit, Link, Manager, Service, StoreError, Warehouse};
 use hopgate_projections::Projection;
 use hopgate_sql::{SqlRules, upgrade_format_1};
 use hopgate_streaming::Resources;
-use hopgate_tables::{FileCache, Location, Table, make_private};
+use hopgate_tables::io::{Location, make_private};
+use hopgate_tables::{FileCache, Table};
 use hopgate_types::time::Nanos;
 use hopgate_types::{Dialect, Result, SqlError, SqlState};
 use parking_lot::RwLock;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::admission::Gates;
-use crate::connections::Connections;
-use crate::deployment::Member;
-use crate::directories::{hold_bucket, identity_of, location_of};
-use crate::objects::Objects;
-use crate::plan_cache::PlanCache;
-use crate::query_log::QueryLog;
-use crate::{Locks, manager_error};
+use crate::catalog::OpenCatalog;
+use crate::deployment::{DeploymentMember, hold_bucket, identity_of, location_of};
+use crate::observe::QueryLog;
+use crate::query::PlanCache;
+use crate::session::{AdmissionQueues, Connections};
+use crate::{DirectoryLocks, manager_error};
 
 const CATALOG: &str = "catalog";
 
 /// What this process is of a deployment.
 #[derive(Clone)]
-pub enum Part {
+pub enum ProcessRole {
     /// All of it.
     Whole,
     Manager {
@@ -41,8 +40,8 @@ pub enum Part {
 }
 
 #[derive(Clone)]
-pub struct Config {
-    pub part: Part,
+pub struct EngineConfig {
+    pub part: ProcessRole,
     pub data_dir: PathBuf,
     /// A directory, or `s3://…`. With none, it is the manager's, or in the data directory.
     pub warehouse: Option<PathBuf>,
@@ -60,37 +59,37 @@ pub struct Config {
     /// Becomes the password of the role `admin`.
     pub admin_password: Option<String>,
     /// With the rows from which a plan goes there.
-    pub scheduler: Option<(Scheduler, u64)>,
+    pub scheduler: Option<(SchedulerAddress, u64)>,
 }
 
 /// How the catalog is reached.
-pub(crate) enum Keeper {
+pub(crate) enum CatalogHandle {
     Own(Arc<Manager>),
-    Member(Arc<Member>),
+    Member(Arc<DeploymentMember>),
 }
 
 pub struct Engine {
-    pub(crate) config: Config,
+    pub(crate) config: EngineConfig,
     pub(crate) warehouse: Location,
-    pub(crate) keeper: Keeper,
+    pub(crate) catalog_handle: CatalogHandle,
     pub(crate) runtime: Arc<Runtime>,
     pub(crate) cluster: Option<Arc<Cluster>>,
     pub(crate) streaming: Arc<Resources>,
     pub(crate) cache: FileCache,
     pub(crate) plans: PlanCache,
     pub(crate) queries: QueryLog,
-    pub(crate) adviser: crate::advice::Adviser,
+    pub(crate) adviser: crate::observe::Adviser,
     pub(crate) connections: Connections,
-    pub(crate) gates: Gates,
+    pub(crate) admission_queues: AdmissionQueues,
     /// Held through each change to the catalog.
     pub(crate) ddl: Arc<tokio::sync::Mutex<()>>,
     pub(crate) conversions: Arc<tokio::sync::Mutex<()>>,
     pub(crate) tasks: TaskTracker,
     pub(crate) stopping: CancellationToken,
-    pub(crate) objects: Arc<RwLock<Arc<Objects>>>,
+    pub(crate) objects: Arc<RwLock<Arc<OpenCatalog>>>,
     service: Option<Arc<Service>>,
     scratch: PathBuf,
-    _locks: Locks,
+    _locks: DirectoryLocks,
 }
 
 fn catalog_error(error: StoreError) -> SqlError {
@@ -107,33 +106,33 @@ fn catalog_error(error: StoreError) -> SqlError {
 
 /// Makes the catalog of a new data directory from a backup.
 pub fn restore(data_dir: &Path, backup: &[u8]) -> Result<()> {
-    let mut locks = Locks::default();
+    let mut locks = DirectoryLocks::default();
     Manager::restore(&locks.data_directory(data_dir)?.join(CATALOG), backup, upgrade_format_1).map_err(catalog_error)
 }
 
 /// What an engine starts from.
-struct Footing {
+struct Bootstrap {
     warehouse: Location,
     catalog: Arc<Catalog>,
-    keeper: Keeper,
+    catalog_handle: CatalogHandle,
     service: Option<Arc<Service>>,
 }
 
-impl Footing {
-    fn own(config: &Config, locks: &mut Locks) -> Result<Self> {
+impl Bootstrap {
+    fn own(config: &EngineConfig, locks: &mut DirectoryLocks) -> Result<Self> {
         let data_dir = locks.data_directory(&config.data_dir)?;
         let given = config.warehouse.clone().unwrap_or_else(|| data_dir.join("warehouse"));
-        let warehouse = locks.warehouse(&given, matches!(config.part, Part::Manager { .. }))?;
+        let warehouse = locks.warehouse(&given, matches!(config.part, ProcessRole::Manager { .. }))?;
         let manager = Arc::new(Manager::open(&data_dir.join(CATALOG), upgrade_format_1).map_err(catalog_error)?);
         let mut catalog = manager.catalog();
-        if let Part::Manager { secret: None } = config.part
-            && (config.admin_password.is_some() || crate::access::requires_password(&catalog))
+        if let ProcessRole::Manager { secret: None } = config.part
+            && (config.admin_password.is_some() || crate::auth::requires_password(&catalog))
         {
             return Err(SqlState::InvalidParameterValue
                 .error("a password is set, but anyone could read the catalog as a gateway does")
                 .with_hint("Set HOPGATE_CLUSTER_SECRET for all roles."));
         }
-        if matches!(config.part, Part::Manager { .. })
+        if matches!(config.part, ProcessRole::Manager { .. })
             && catalog.roles().next().is_none()
             && !identity_of(&warehouse)?.is_empty()
         {
@@ -146,21 +145,21 @@ impl Footing {
         if !missing.is_empty() {
             catalog = manager.apply(catalog.stamp, missing).map_err(catalog_error)?;
         }
-        let Part::Manager { secret } = &config.part else {
-            crate::housekeeping::sweep(&warehouse, &catalog, Nanos::MAX)?;
-            return Ok(Self { warehouse, catalog, keeper: Keeper::Own(manager), service: None });
+        let ProcessRole::Manager { secret } = &config.part else {
+            crate::catalog::sweep(&warehouse, &catalog, Nanos::MAX)?;
+            return Ok(Self { warehouse, catalog, catalog_handle: CatalogHandle::Own(manager), service: None });
         };
         let shown = Warehouse { location: warehouse.to_string(), identity: locks.manage(&warehouse)? };
         let service = Service::new(manager, shown, secret.clone());
         Ok(Self {
             warehouse,
             catalog,
-            keeper: Keeper::Member(Member::new(Link::within(service.clone()))),
+            catalog_handle: CatalogHandle::Member(DeploymentMember::new(Link::within(service.clone()))),
             service: Some(service),
         })
     }
 
-    async fn joined(link: &Link, config: &Config, locks: &mut Locks) -> Result<Self> {
+    async fn joined(link: &Link, config: &EngineConfig, locks: &mut DirectoryLocks) -> Result<Self> {
         let Warehouse { location, identity } = crate::deployment::reach(link).await?;
         let given = config.warehouse.clone().unwrap_or_else(|| location.clone().into());
         if identity_of(&location_of(&given)?)? != identity {
@@ -169,14 +168,14 @@ impl Footing {
                 .with_hint(format!("The manager has it at {location}. Give --warehouse as this machine finds it.")));
         }
         let catalog = link.catalog(None).await.map_err(manager_error)?.unwrap_or_default();
-        if config.admin_password.is_some() && !crate::access::requires_password(&catalog) {
+        if config.admin_password.is_some() && !crate::auth::requires_password(&catalog) {
             return Err(SqlState::InvalidParameterValue
                 .error("HOPGATE_ADMIN_PASSWORD is set here, but it is the manager that needs it"));
         }
         Ok(Self {
             warehouse: locks.warehouse(&given, true)?,
             catalog,
-            keeper: Keeper::Member(Member::new(link.clone())),
+            catalog_handle: CatalogHandle::Member(DeploymentMember::new(link.clone())),
             service: None,
         })
     }
@@ -184,11 +183,13 @@ impl Footing {
 
 impl Engine {
     /// Opens the catalog, its tables and its projections, and starts the upkeep and the jobs that are its part.
-    pub async fn open(config: Config) -> Result<Arc<Self>> {
-        let mut locks = Locks::default();
-        let Footing { warehouse, catalog, keeper, service } = match &config.part {
-            Part::Whole | Part::Manager { .. } => Footing::own(&config, &mut locks)?,
-            Part::Gateway(link) | Part::Executor(link) => Footing::joined(link, &config, &mut locks).await?,
+    pub async fn open(config: EngineConfig) -> Result<Arc<Self>> {
+        let mut locks = DirectoryLocks::default();
+        let Bootstrap { warehouse, catalog, catalog_handle, service } = match &config.part {
+            ProcessRole::Whole | ProcessRole::Manager { .. } => Bootstrap::own(&config, &mut locks)?,
+            ProcessRole::Gateway(link) | ProcessRole::Executor(link) => {
+                Bootstrap::joined(link, &config, &mut locks).await?
+            }
         };
         let scratch = locks.scratch(&config.data_dir)?;
         let data_dir =
@@ -198,7 +199,7 @@ impl Engine {
         let runtime = Arc::new(Runtime::new(config.memory_limit / 4 * 3, &scratch, &SqlRules)?);
         let cluster = |(scheduler, from_rows)| Arc::new(Cluster { scheduler, from_rows, scratch: scratch.clone() });
         let engine = Arc::new(Self {
-            keeper,
+            catalog_handle,
             streaming: Resources::new(config.memory_limit, runtime.background().clone()),
             runtime,
             cluster: config.scheduler.clone().map(cluster),
@@ -207,19 +208,19 @@ impl Engine {
             queries: QueryLog::default(),
             adviser: Default::default(),
             connections: Connections::default(),
-            gates: Gates::default(),
+            admission_queues: AdmissionQueues::default(),
             ddl: Arc::default(),
             conversions: Arc::default(),
             tasks: TaskTracker::new(),
             stopping: CancellationToken::new(),
             objects: Arc::default(),
-            config: Config { data_dir, admin_password: None, ..config },
+            config: EngineConfig { data_dir, admin_password: None, ..config },
             warehouse,
             service,
             scratch,
             _locks: locks,
         });
-        crate::housekeeping::resume_clock(&engine.config.data_dir);
+        crate::catalog::resume_clock(&engine.config.data_dir);
         engine.adopt(catalog).await;
         for (.., job) in engine.objects().jobs().filter(|(.., job)| job.home().directory.is_dir()) {
             make_private(&job.home().directory)?;
@@ -228,7 +229,7 @@ impl Engine {
             Some(member) => member.clone().join(&engine),
             None => engine.take_up_jobs().await,
         }
-        engine.tasks.spawn_on(crate::housekeeping::run(engine.clone()), engine.runtime.background());
+        engine.tasks.spawn_on(crate::catalog::run(engine.clone()), engine.runtime.background());
         Ok(engine)
     }
 
@@ -261,26 +262,26 @@ impl Engine {
     }
 
     /// Its part in a deployment of several processes.
-    pub(crate) fn member(&self) -> Option<&Arc<Member>> {
-        if let Keeper::Member(member) = &self.keeper { Some(member) } else { None }
+    pub(crate) fn member(&self) -> Option<&Arc<DeploymentMember>> {
+        if let CatalogHandle::Member(member) = &self.catalog_handle { Some(member) } else { None }
     }
 
-    pub(crate) fn objects(&self) -> Arc<Objects> {
+    pub(crate) fn objects(&self) -> Arc<OpenCatalog> {
         self.objects.read().clone()
     }
 
-    pub(crate) fn publish(&self, objects: Objects) {
+    pub(crate) fn publish(&self, objects: OpenCatalog) {
         *self.objects.write() = Arc::new(objects);
         self.member().into_iter().for_each(|member| member.announce());
     }
 
     /// Changes the catalog, if it is still this one.
     pub(crate) async fn store(&self, catalog: &Catalog, edits: Vec<Edit>) -> Result<Arc<Catalog>> {
-        match (&self.keeper, catalog.stamp) {
-            (Keeper::Member(member), stamp) => member.apply(stamp, edits).await,
-            (Keeper::Own(manager), stamp) => {
+        match (&self.catalog_handle, catalog.stamp) {
+            (CatalogHandle::Member(member), stamp) => member.apply(stamp, edits).await,
+            (CatalogHandle::Own(manager), stamp) => {
                 let manager = manager.clone();
-                unblocked(move || manager.apply(stamp, edits).map_err(catalog_error)).await
+                spawn_blocking(move || manager.apply(stamp, edits).map_err(catalog_error)).await
             }
         }
     }
@@ -295,9 +296,9 @@ impl Engine {
 
     pub(crate) fn start(&self, projection: &Arc<Projection>) {
         let (projection, runtime, threads) = (projection.clone(), self.runtime.clone(), self.runtime.background());
-        match self.keeper {
-            Keeper::Own(_) => self.tasks.spawn_on(projection.keep_current(runtime), threads),
-            Keeper::Member(_) => self.tasks.spawn_on(projection.take_part(runtime), threads),
+        match self.catalog_handle {
+            CatalogHandle::Own(_) => self.tasks.spawn_on(projection.keep_current(runtime), threads),
+            CatalogHandle::Member(_) => self.tasks.spawn_on(projection.take_part(runtime), threads),
         };
     }
 }

@@ -122,7 +122,8 @@ pub trait Projections: Send + Sync {
 
 #[derive(Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct Change {
+#[schema(as = Change)]
+pub(crate) struct ProjectionPatch {
     /// One that is `null` goes back to its default.
     #[schema(value_type = BTreeMap<String, Option<String>>)]
     pub(crate) options: Options,
@@ -130,7 +131,8 @@ pub(crate) struct Change {
 
 #[derive(Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct Explain {
+#[schema(as = Explain)]
+pub(crate) struct ExplainRequest {
     pub(crate) sql: String,
     /// As SET takes them. They win over the role's.
     #[serde(default)]

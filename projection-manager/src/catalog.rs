@@ -15,7 +15,7 @@ fn dialect_of_format_1() -> String {
 
 /// Tables, views, projections and functions share the names of a schema. A job has no schema: its is empty.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Object {
+pub struct CatalogObject {
     /// Never used again, so a new table of an old name shares nothing with the old one.
     pub id: Uuid,
     pub schema: String,
@@ -24,31 +24,33 @@ pub struct Object {
     pub owner: String,
     /// The objects that its query names.
     pub reads: BTreeSet<Uuid>,
-    pub body: Body,
+    pub body: ObjectBody,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Body {
-    Table(Table),
-    View(View),
-    Projection(Projection),
-    Function(Function),
-    Job(Job),
+pub enum ObjectBody {
+    Table(TableRecord),
+    View(ViewRecord),
+    Projection(ProjectionRecord),
+    Function(FunctionRecord),
+    Job(JobRecord),
 }
 
-impl Body {
+impl ObjectBody {
     /// The queries and expressions that it holds.
     pub(crate) fn sql_mut(&mut self) -> Vec<&mut String> {
         match self {
             Self::Table(table) => {
                 let computed = table.columns.iter_mut().filter_map(|column| match column {
-                    Column::Computed { expression, .. } => Some(expression),
-                    Column::Stored { .. } => None,
+                    ColumnRecord::Computed { expression, .. } => Some(expression),
+                    ColumnRecord::Stored { .. } => None,
                 });
                 computed.chain(table.watermark.as_mut().map(|it| &mut it.expression)).collect()
             }
-            Self::View(View { sql, .. }) | Self::Projection(Projection { sql, .. }) | Self::Job(Job { sql, .. }) => {
+            Self::View(ViewRecord { sql, .. })
+            | Self::Projection(ProjectionRecord { sql, .. })
+            | Self::Job(JobRecord { sql, .. }) => {
                 vec![sql]
             }
             Self::Function(function) => vec![&mut function.body],
@@ -57,9 +59,9 @@ impl Body {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Table {
-    pub columns: Vec<Column>,
-    pub watermark: Option<Watermark>,
+pub struct TableRecord {
+    pub columns: Vec<ColumnRecord>,
+    pub watermark: Option<WatermarkRecord>,
     #[serde(default)]
     pub primary_key: Vec<String>,
     #[serde(default)]
@@ -71,7 +73,7 @@ pub struct Table {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case", tag = "kind")]
-pub enum Column {
+pub enum ColumnRecord {
     Stored {
         name: String,
         data_type: String,
@@ -91,7 +93,7 @@ pub enum Column {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Watermark {
+pub struct WatermarkRecord {
     pub column: String,
     pub expression: String,
 }
@@ -100,7 +102,7 @@ pub struct Watermark {
 pub type Widths = BTreeMap<Uuid, usize>;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct View {
+pub struct ViewRecord {
     pub sql: String,
     /// The schema of the names in `sql` that have none.
     pub default_schema: String,
@@ -117,7 +119,7 @@ pub struct View {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Projection {
+pub struct ProjectionRecord {
     pub sql: String,
     pub default_schema: String,
     #[serde(default)]
@@ -135,7 +137,7 @@ pub struct Projection {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Function {
+pub struct FunctionRecord {
     /// Each with its name and its type.
     pub parameters: Vec<(String, String)>,
     pub returns: String,
@@ -149,7 +151,7 @@ pub struct Function {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Job {
+pub struct JobRecord {
     /// Its INSERT.
     pub sql: String,
     /// The table that it writes, and the columns that it gives values for.
@@ -178,8 +180,8 @@ pub enum Edit {
     AddSchema(String),
     RemoveSchema(String),
     /// Adds the object, or replaces the one of its name.
-    Put(Arc<Object>),
-    Remove(Arc<Object>),
+    Put(Arc<CatalogObject>),
+    Remove(Arc<CatalogObject>),
     PutRole(Arc<Role>),
     RemoveRole(String),
 }
@@ -189,7 +191,7 @@ pub enum Edit {
 pub struct Catalog {
     /// Every change gives it another.
     pub stamp: Uuid,
-    schemas: BTreeMap<String, BTreeMap<String, Arc<Object>>>,
+    schemas: BTreeMap<String, BTreeMap<String, Arc<CatalogObject>>>,
     roles: BTreeMap<String, Arc<Role>>,
 }
 
@@ -202,16 +204,16 @@ impl Catalog {
         !schema.is_empty() && self.schemas.contains_key(schema)
     }
 
-    pub fn find(&self, schema: &str, name: &str) -> Option<&Arc<Object>> {
+    pub fn find(&self, schema: &str, name: &str) -> Option<&Arc<CatalogObject>> {
         self.schemas.get(schema)?.get(name)
     }
 
     /// Every object, by schema and name.
-    pub fn objects(&self) -> impl Iterator<Item = &Arc<Object>> {
+    pub fn objects(&self) -> impl Iterator<Item = &Arc<CatalogObject>> {
         self.schemas.values().flat_map(BTreeMap::values)
     }
 
-    pub fn object(&self, id: Uuid) -> Option<&Arc<Object>> {
+    pub fn object(&self, id: Uuid) -> Option<&Arc<CatalogObject>> {
         self.objects().find(|object| object.id == id)
     }
 
@@ -224,7 +226,7 @@ impl Catalog {
     }
 
     /// The objects outside `ids` that read one of them, directly or through others.
-    pub fn dependents(&self, ids: impl IntoIterator<Item = Uuid>) -> Vec<Arc<Object>> {
+    pub fn dependents(&self, ids: impl IntoIterator<Item = Uuid>) -> Vec<Arc<CatalogObject>> {
         let mut reached: BTreeSet<Uuid> = ids.into_iter().collect();
         let mut found = Vec::new();
         while let Some(next) = self.objects().find(|it| !reached.contains(&it.id) && !it.reads.is_disjoint(&reached)) {

@@ -4,7 +4,7 @@ use reqwest::{Method, RequestBuilder, Response};
 use serde::de::DeserializeOwned;
 use url::Url;
 
-use crate::api::{Change, Explain};
+use crate::api::{ExplainRequest, ProjectionPatch};
 use crate::{Action, Explanation, NewProjection, Options, Problem, ProjectionStatus, Sample};
 
 #[derive(Debug, thiserror::Error)]
@@ -62,7 +62,7 @@ impl Client {
     }
 
     pub async fn change(&self, name: &str, options: Options) -> Result<ProjectionStatus> {
-        json(self.request(Method::PATCH, &["projections", name]).json(&Change { options })).await
+        json(self.request(Method::PATCH, &["projections", name]).json(&ProjectionPatch { options })).await
     }
 
     pub async fn act(&self, name: &str, action: Action) -> Result<ProjectionStatus> {
@@ -78,8 +78,11 @@ impl Client {
     }
 
     pub async fn explain(&self, sql: &str) -> Result<Vec<Explanation>> {
-        json(self.request(Method::POST, &["explain"]).json(&Explain { sql: sql.into(), settings: Default::default() }))
-            .await
+        json(
+            self.request(Method::POST, &["explain"])
+                .json(&ExplainRequest { sql: sql.into(), settings: Default::default() }),
+        )
+        .await
     }
 
     fn request(&self, method: Method, path: &[&str]) -> RequestBuilder {

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use uuid::Uuid;
 
-use crate::{Body, Catalog};
+use crate::{Catalog, ObjectBody};
 
 /// How long a member may be silent.
 pub const LEASE_TIME: Duration = Duration::from_secs(8);
@@ -21,7 +21,7 @@ const LIVELY: Duration = Duration::from_secs(1);
 
 /// What each process of a deployment tells the manager, several times a second.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct Pulse {
+pub struct Heartbeat {
     pub member: Uuid,
     pub name: String,
     /// The tables, projections and jobs that it can hold.
@@ -33,13 +33,13 @@ pub struct Pulse {
     /// What each projection has done for its queries.
     pub tallies: BTreeMap<Uuid, Value>,
     /// By their tickets. Each is repeated until it has its answer.
-    pub questions: BTreeMap<Uuid, Question>,
+    pub questions: BTreeMap<Uuid, HolderRequest>,
     pub answers: BTreeMap<Uuid, Value>,
 }
 
 /// For the holder of an object, who first takes up the latest catalog.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-pub struct Question {
+pub struct HolderRequest {
     pub object: Uuid,
     pub refreshes: bool,
 }
@@ -53,28 +53,28 @@ pub struct Lease {
     pub report: Option<Value>,
 }
 
-/// The answer to a [`Pulse`].
+/// The answer to a [`Heartbeat`].
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct Roster {
+pub struct HeartbeatReply {
     pub stamp: Uuid,
     pub leases: BTreeMap<Uuid, Lease>,
     /// An object with no lease may still have a holder that has not been heard yet.
     pub is_incomplete: bool,
     /// Those of all other members.
     pub tallies: BTreeMap<Uuid, Vec<Value>>,
-    pub questions: BTreeMap<Uuid, Question>,
+    pub questions: BTreeMap<Uuid, HolderRequest>,
     pub answers: BTreeMap<Uuid, Value>,
 }
 
 #[derive(Debug)]
 pub(crate) struct Leases {
-    members: HashMap<Uuid, (Instant, Pulse)>,
+    members: HashMap<Uuid, (Instant, Heartbeat)>,
     leases: BTreeMap<Uuid, Lease>,
     epoch: i64,
     /// The objects that may have holders from before the start, which are waited for from the first pulse on.
     inherited: BTreeSet<Uuid>,
-    first_pulse: Option<Instant>,
-    last_pulse: Instant,
+    first_heartbeat: Option<Instant>,
+    last_heartbeat: Instant,
 }
 
 impl Leases {
@@ -85,41 +85,44 @@ impl Leases {
             leases: BTreeMap::new(),
             epoch: 0,
             inherited: objects,
-            first_pulse: None,
-            last_pulse: now,
+            first_heartbeat: None,
+            last_heartbeat: now,
         }
     }
 
-    pub(crate) fn hear(&mut self, mut pulse: Pulse, catalog: &Catalog) -> Roster {
-        let (now, me) = (Instant::now(), pulse.member);
-        if now - std::mem::replace(&mut self.last_pulse, now) > ROLL_CALL {
+    pub(crate) fn hear(&mut self, mut heartbeat: Heartbeat, catalog: &Catalog) -> HeartbeatReply {
+        let (now, me) = (Instant::now(), heartbeat.member);
+        if now - std::mem::replace(&mut self.last_heartbeat, now) > ROLL_CALL {
             self.members.values_mut().for_each(|(heard, _)| *heard = now);
         }
         self.members.retain(|_, (heard, _)| now - *heard < LEASE_TIME);
-        if now - *self.first_pulse.get_or_insert(now) > ROLL_CALL {
+        if now - *self.first_heartbeat.get_or_insert(now) > ROLL_CALL {
             self.inherited.clear();
         }
-        self.epoch = self.epoch.max(pulse.highest_epoch);
+        self.epoch = self.epoch.max(heartbeat.highest_epoch);
         let (objects, held): (BTreeSet<_>, _) =
-            (catalog.objects().map(|it| it.id).collect(), std::mem::take(&mut pulse.held));
+            (catalog.objects().map(|it| it.id).collect(), std::mem::take(&mut heartbeat.held));
         self.leases.retain(|id, lease| {
             objects.contains(id)
                 && match lease.member == me {
                     // What it has heard of, it holds only as long as it says so.
-                    true => lease.report.is_none() && lease.epoch > pulse.highest_epoch && pulse.able.contains(id),
+                    true => {
+                        lease.report.is_none() && lease.epoch > heartbeat.highest_epoch && heartbeat.able.contains(id)
+                    }
                     false => self.members.contains_key(&lease.member),
                 }
         });
-        for (id, (epoch, report)) in held.into_iter().filter(|(id, _)| objects.contains(id) && pulse.able.contains(id))
+        for (id, (epoch, report)) in
+            held.into_iter().filter(|(id, _)| objects.contains(id) && heartbeat.able.contains(id))
         {
             if self.leases.get(&id).is_none_or(|lease| lease.epoch <= epoch) {
                 self.epoch = self.epoch.max(epoch);
-                self.leases.insert(id, Lease { member: me, name: pulse.name.clone(), epoch, report: Some(report) });
+                self.leases.insert(id, Lease { member: me, name: heartbeat.name.clone(), epoch, report: Some(report) });
             }
         }
-        self.members.insert(me, (now, pulse));
+        self.members.insert(me, (now, heartbeat));
         self.grant(me, catalog, now);
-        self.roster(me, catalog)
+        self.reply(me, catalog)
     }
 
     /// Gives the member what nobody holds, unless another has less of that kind, and projections of one who has more.
@@ -133,7 +136,7 @@ impl Leases {
             let kind = discriminant(&object.body);
             let load = |member: Uuid| loads.get(&(member, kind)).copied().unwrap_or(0_usize);
             let is_due = match self.leases.get(&object.id) {
-                Some(lease) => matches!(object.body, Body::Projection(_)) && load(lease.member) > load(me) + 1,
+                Some(lease) => matches!(object.body, ObjectBody::Projection(_)) && load(lease.member) > load(me) + 1,
                 None => {
                     let mut rivals = self
                         .members
@@ -154,24 +157,28 @@ impl Leases {
         }
     }
 
-    fn roster(&self, me: Uuid, catalog: &Catalog) -> Roster {
-        let mut roster = Roster {
+    fn reply(&self, me: Uuid, catalog: &Catalog) -> HeartbeatReply {
+        let mut reply = HeartbeatReply {
             stamp: catalog.stamp,
             leases: self.leases.clone(),
             is_incomplete: !self.inherited.is_empty(),
-            ..Roster::default()
+            ..HeartbeatReply::default()
         };
-        let is_for_me = |it: &Question| self.leases.get(&it.object).is_some_and(|lease| lease.member == me);
+        let is_for_me = |it: &HolderRequest| self.leases.get(&it.object).is_some_and(|lease| lease.member == me);
         let is_mine = |ticket| self.members.get(&me).is_some_and(|(_, own)| own.questions.contains_key(ticket));
-        for (_, pulse) in self.members.values() {
-            roster.questions.extend(pulse.questions.iter().filter(|(_, it)| is_for_me(it)));
-            roster.answers.extend(
-                pulse.answers.iter().filter(|(ticket, _)| is_mine(*ticket)).map(|(ticket, it)| (*ticket, it.clone())),
+        for (_, heartbeat) in self.members.values() {
+            reply.questions.extend(heartbeat.questions.iter().filter(|(_, it)| is_for_me(it)));
+            reply.answers.extend(
+                heartbeat
+                    .answers
+                    .iter()
+                    .filter(|(ticket, _)| is_mine(*ticket))
+                    .map(|(ticket, it)| (*ticket, it.clone())),
             );
-            for (id, tally) in pulse.tallies.iter().filter(|_| pulse.member != me) {
-                roster.tallies.entry(*id).or_default().push(tally.clone());
+            for (id, tally) in heartbeat.tallies.iter().filter(|_| heartbeat.member != me) {
+                reply.tallies.entry(*id).or_default().push(tally.clone());
             }
         }
-        roster
+        reply
     }
 }

@@ -9,18 +9,21 @@ mod catalog;
 mod client;
 mod leases;
 mod link;
+mod locks;
 mod rest;
 mod role;
 mod service;
 mod status;
 mod store;
-mod turns;
 
 pub use api::{Action, Explanation, NewProjection, Options, Problem, ProjectionStatus, Projections, Sample};
-pub use catalog::{Body, Catalog, Column, Edit, Function, Job, Object, Projection, Table, View, Watermark, Widths};
+pub use catalog::{
+    Catalog, CatalogObject, ColumnRecord, Edit, FunctionRecord, JobRecord, ObjectBody, ProjectionRecord, TableRecord,
+    ViewRecord, WatermarkRecord, Widths,
+};
 pub use client::{Client, ClientError};
-pub use leases::{LEASE_TIME, Lease, Pulse, Question, Roster};
-pub use link::{Link, Turn};
+pub use leases::{Heartbeat, HeartbeatReply, HolderRequest, LEASE_TIME, Lease};
+pub use link::{Link, LockGuard};
 pub use rest::router;
 pub use role::{Privileges, Role};
 pub use service::{Service, Warehouse};

@@ -9,18 +9,18 @@ use url::Url;
 use uuid::Uuid;
 
 use crate::client::{address_of, json};
-use crate::service::{Call, ROUTE};
-use crate::{Catalog, ClientError, Edit, Problem, Pulse, Roster, Service, Warehouse};
+use crate::service::{ROUTE, ServiceCall};
+use crate::{Catalog, ClientError, Edit, Heartbeat, HeartbeatReply, Problem, Service, Warehouse};
 
 const PATIENCE: Duration = Duration::from_secs(3);
 
 type Result<T> = std::result::Result<T, ClientError>;
 
 #[derive(Clone)]
-pub struct Link(Way);
+pub struct Link(Transport);
 
 #[derive(Clone)]
-enum Way {
+enum Transport {
     Own(Arc<Service>),
     Http { url: Url, http: reqwest::Client, secret: Option<String> },
 }
@@ -33,14 +33,14 @@ impl std::fmt::Debug for Link {
 
 /// It lasts until it is dropped, or this process cannot be heard.
 #[derive(Debug)]
-pub struct Turn {
+pub struct LockGuard {
     _end: oneshot::Sender<()>,
 }
 
 impl Link {
     /// For the manager's own process.
     pub fn within(service: Arc<Service>) -> Self {
-        Self(Way::Own(service))
+        Self(Transport::Own(service))
     }
 
     /// With an `authority` in PEM, it trusts that and no other.
@@ -56,11 +56,11 @@ impl Link {
             (_, None) => http,
         };
         // The manager closes a socket that has been idle for a little longer.
-        Ok(Self(Way::Http { url, http: http.pool_idle_timeout(Duration::from_secs(10)).build()?, secret }))
+        Ok(Self(Transport::Http { url, http: http.pool_idle_timeout(Duration::from_secs(10)).build()?, secret }))
     }
 
     pub fn is_on_loopback(&self) -> bool {
-        let Way::Http { url, .. } = &self.0 else { return true };
+        let Transport::Http { url, .. } = &self.0 else { return true };
         match url.host() {
             Some(url::Host::Ipv4(ip)) => ip.is_loopback(),
             Some(url::Host::Ipv6(ip)) => ip.is_loopback(),
@@ -68,15 +68,16 @@ impl Link {
         }
     }
 
-    async fn call<T: DeserializeOwned>(&self, call: Call) -> Result<T> {
+    async fn call<T: DeserializeOwned>(&self, call: ServiceCall) -> Result<T> {
         match &self.0 {
-            Way::Own(service) => {
+            Transport::Own(service) => {
                 let answer = service.answer(call).await.map_err(ClientError::Refused)?;
                 serde_json::from_value(answer)
                     .map_err(|error| ClientError::Refused(Problem::new(500, error.to_string())))
             }
-            Way::Http { url, http, secret } => {
-                let patience = if matches!(call, Call::Apply(..) | Call::Backup) { 10 * PATIENCE } else { PATIENCE };
+            Transport::Http { url, http, secret } => {
+                let patience =
+                    if matches!(call, ServiceCall::Apply(..) | ServiceCall::Backup) { 10 * PATIENCE } else { PATIENCE };
                 let request = http.post(url.clone()).timeout(patience).json(&call);
                 json(secret.iter().fold(request, |request, secret| request.bearer_auth(secret))).await
             }
@@ -84,47 +85,47 @@ impl Link {
     }
 
     pub async fn warehouse(&self) -> Result<Warehouse> {
-        self.call(Call::Warehouse).await
+        self.call(ServiceCall::Warehouse).await
     }
 
     /// `None` if it still has the `known` stamp.
     pub async fn catalog(&self, known: Option<Uuid>) -> Result<Option<Arc<Catalog>>> {
-        self.call(Call::Catalog(known)).await
+        self.call(ServiceCall::Catalog(known)).await
     }
 
     pub async fn apply(&self, stamp: Uuid, edits: Vec<Edit>) -> Result<Arc<Catalog>> {
-        self.call(Call::Apply(stamp, edits)).await
+        self.call(ServiceCall::Apply(stamp, edits)).await
     }
 
-    pub async fn pulse(&self, pulse: Pulse) -> Result<Roster> {
-        self.call(Call::Pulse(pulse)).await
+    pub async fn heartbeat(&self, heartbeat: Heartbeat) -> Result<HeartbeatReply> {
+        self.call(ServiceCall::Pulse(heartbeat)).await
     }
 
     /// The text for [`crate::Manager::restore`].
     pub async fn backup(&self) -> Result<String> {
-        Ok(self.call::<serde_json::Value>(Call::Backup).await?.to_string())
+        Ok(self.call::<serde_json::Value>(ServiceCall::Backup).await?.to_string())
     }
 
     /// Unless it `waits`, there is none while another has it.
-    pub async fn turn(&self, key: &str, waits: bool) -> Result<Option<Turn>> {
+    pub async fn turn(&self, key: &str, waits: bool) -> Result<Option<LockGuard>> {
         let ((_end, mut ended), (grant, granted)) = (oneshot::channel::<()>(), oneshot::channel());
         let (link, key, ticket) = (self.clone(), key.to_owned(), Uuid::new_v4());
         // One task makes all of the ticket's calls, so that none overtakes its release.
         tokio::spawn(async move {
-            let ask = || link.call::<bool>(Call::Turn(key.clone(), ticket));
+            let ask = || link.call::<bool>(ServiceCall::Turn(key.clone(), ticket));
             let mut answer = ask().await;
             while waits && matches!(answer, Ok(false)) && !grant.is_closed() {
                 answer = ask().await;
             }
-            let has_turn = matches!(answer, Ok(true));
+            let has_lock = matches!(answer, Ok(true));
             let _ = grant.send(answer);
-            while has_turn && tokio::time::timeout(Duration::from_secs(1), &mut ended).await.is_err() {
+            while has_lock && tokio::time::timeout(Duration::from_secs(1), &mut ended).await.is_err() {
                 // What the turn is for checks by itself that nobody has come between.
                 let _ = ask().await;
             }
             // Otherwise it lapses.
-            let _ = link.call::<()>(Call::Release(ticket)).await;
+            let _ = link.call::<()>(ServiceCall::Release(ticket)).await;
         });
-        Ok(granted.await.unwrap_or(Ok(false))?.then_some(Turn { _end }))
+        Ok(granted.await.unwrap_or(Ok(false))?.then_some(LockGuard { _end }))
     }
 }

@@ -10,13 +10,13 @@ use axum::{Extension, Json};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use crate::api::{Change, Explain};
+use crate::api::{ExplainRequest, ProjectionPatch};
 use crate::{Action, Explanation, NewProjection, Problem, ProjectionStatus, Projections, Sample};
 
-type Engine = Extension<Arc<dyn Projections>>;
-type Name = Result<Path<String>, PathRejection>;
-type Body<T> = Result<Json<T>, JsonRejection>;
-type Answer<T> = Result<Json<T>, Problem>;
+type EngineExtension = Extension<Arc<dyn Projections>>;
+type NamePath = Result<Path<String>, PathRejection>;
+type JsonBody<T> = Result<Json<T>, JsonRejection>;
+type JsonReply<T> = Result<Json<T>, Problem>;
 
 /// Each request must carry its caller's `Arc<dyn Projections>` as an extension.
 pub fn router() -> OpenApiRouter {
@@ -33,35 +33,39 @@ pub fn router() -> OpenApiRouter {
 
 /// List the projections
 #[utoipa::path(get, path = "/projections", responses((status = 200, body = [ProjectionStatus])))]
-async fn list_projections(engine: Engine) -> Answer<Vec<ProjectionStatus>> {
+async fn list_projections(engine: EngineExtension) -> JsonReply<Vec<ProjectionStatus>> {
     engine.list().await.map(Json)
 }
 
 /// Create a projection, which then backfills
 #[utoipa::path(post, path = "/projections", request_body = NewProjection, responses((status = 201, body = ProjectionStatus)))]
 async fn create_projection(
-    engine: Engine,
-    body: Body<NewProjection>,
+    engine: EngineExtension,
+    body: JsonBody<NewProjection>,
 ) -> Result<(StatusCode, Json<ProjectionStatus>), Problem> {
     Ok((StatusCode::CREATED, Json(engine.create(body?.0).await?)))
 }
 
 /// Show a projection
 #[utoipa::path(get, path = "/projections/{name}", params(("name" = String, Path)), responses((status = 200, body = ProjectionStatus)))]
-async fn show_projection(engine: Engine, name: Name) -> Answer<ProjectionStatus> {
+async fn show_projection(engine: EngineExtension, name: NamePath) -> JsonReply<ProjectionStatus> {
     engine.get(&name?).await.map(Json)
 }
 
 /// Change a projection's options
-#[utoipa::path(patch, path = "/projections/{name}", params(("name" = String, Path)), request_body = Change,
+#[utoipa::path(patch, path = "/projections/{name}", params(("name" = String, Path)), request_body = ProjectionPatch,
     responses((status = 200, body = ProjectionStatus)))]
-async fn change_projection(engine: Engine, name: Name, body: Body<Change>) -> Answer<ProjectionStatus> {
+async fn change_projection(
+    engine: EngineExtension,
+    name: NamePath,
+    body: JsonBody<ProjectionPatch>,
+) -> JsonReply<ProjectionStatus> {
     engine.change(&name?, body?.0.options).await.map(Json)
 }
 
 /// Drop a projection
 #[utoipa::path(delete, path = "/projections/{name}", params(("name" = String, Path)), responses((status = 204)))]
-async fn drop_projection(engine: Engine, name: Name) -> Result<StatusCode, Problem> {
+async fn drop_projection(engine: EngineExtension, name: NamePath) -> Result<StatusCode, Problem> {
     engine.remove(&name?).await.map(|()| StatusCode::NO_CONTENT)
 }
 
@@ -69,7 +73,7 @@ macro_rules! action {
     ($(#[doc = $doc:literal] $handler:ident $path:literal $action:ident)*) => {$(
         #[doc = $doc]
         #[utoipa::path(post, path = $path, params(("name" = String, Path)), responses((status = 200, body = ProjectionStatus)))]
-        async fn $handler(engine: Engine, name: Name) -> Answer<ProjectionStatus> {
+        async fn $handler(engine: EngineExtension, name: NamePath) -> JsonReply<ProjectionStatus> {
             engine.act(&name?, Action::$action).await.map(Json)
         }
     )*};
@@ -88,14 +92,14 @@ action! {
 
 /// Its lag and hits, every 10 seconds of the last hour
 #[utoipa::path(get, path = "/projections/{name}/history", params(("name" = String, Path)), responses((status = 200, body = [Sample])))]
-async fn history(engine: Engine, name: Name) -> Answer<Vec<Sample>> {
+async fn history(engine: EngineExtension, name: NamePath) -> JsonReply<Vec<Sample>> {
     engine.history(&name?).await.map(Json)
 }
 
 /// The rows of EXPLAIN REWRITE
-#[utoipa::path(post, path = "/explain", request_body = Explain, responses((status = 200, body = [Explanation])))]
-async fn explain(engine: Engine, body: Body<Explain>) -> Answer<Vec<Explanation>> {
-    let Explain { sql, settings } = body?.0;
+#[utoipa::path(post, path = "/explain", request_body = ExplainRequest, responses((status = 200, body = [Explanation])))]
+async fn explain(engine: EngineExtension, body: JsonBody<ExplainRequest>) -> JsonReply<Vec<Explanation>> {
+    let ExplainRequest { sql, settings } = body?.0;
     engine.explain(&sql, settings).await.map(Json)
 }
 

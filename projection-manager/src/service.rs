@@ -13,21 +13,21 @@ use serde_json::{Value, json};
 use uuid::Uuid;
 
 use crate::leases::Leases;
+use crate::locks::LockQueues;
 use crate::store::Backup;
-use crate::turns::Turns;
-use crate::{Edit, Manager, Problem, Pulse, Role, StoreError};
+use crate::{Edit, Heartbeat, Manager, Problem, Role, StoreError};
 
 /// All processes of a deployment are of one version.
 pub(crate) const ROUTE: &str = concat!("/internal/", env!("CARGO_PKG_VERSION"));
 const LONGEST_CALL: usize = 64 << 20;
 
 #[derive(Serialize, Deserialize)]
-pub(crate) enum Call {
+pub(crate) enum ServiceCall {
     Warehouse,
     /// Unless it still has this stamp.
     Catalog(Option<Uuid>),
     Apply(Uuid, Vec<Edit>),
-    Pulse(Pulse),
+    Pulse(Heartbeat),
     Turn(String, Uuid),
     Release(Uuid),
     Backup,
@@ -45,24 +45,24 @@ pub struct Service {
     warehouse: Warehouse,
     secret: Option<String>,
     leases: Mutex<Leases>,
-    turns: Turns,
+    turns: LockQueues,
 }
 
 impl Service {
     pub fn new(manager: Arc<Manager>, warehouse: Warehouse, secret: Option<String>) -> Arc<Self> {
         let leases = Mutex::new(Leases::new(&manager.catalog()));
-        Arc::new(Self { manager, warehouse, secret, leases, turns: Turns::default() })
+        Arc::new(Self { manager, warehouse, secret, leases, turns: LockQueues::default() })
     }
 
     pub fn router(self: Arc<Self>) -> Router {
         Router::new().route("/internal/{version}", axum::routing::post(serve)).with_state(self)
     }
 
-    pub(crate) async fn answer(&self, call: Call) -> Result<Value, Problem> {
+    pub(crate) async fn answer(&self, call: ServiceCall) -> Result<Value, Problem> {
         Ok(match call {
-            Call::Warehouse => json!(self.warehouse),
-            Call::Catalog(known) => json!(Some(self.manager.catalog()).filter(|it| Some(it.stamp) != known)),
-            Call::Apply(stamp, edits) => {
+            ServiceCall::Warehouse => json!(self.warehouse),
+            ServiceCall::Catalog(known) => json!(Some(self.manager.catalog()).filter(|it| Some(it.stamp) != known)),
+            ServiceCall::Apply(stamp, edits) => {
                 let sets_password = |it: &Edit| matches!(it, Edit::PutRole(role) if role.name == Role::ADMIN && role.verifier.is_some());
                 if self.secret.is_none() && edits.iter().any(sets_password) {
                     return Err(Problem::new(403, "with no HOPGATE_CLUSTER_SECRET, a password would protect nothing"));
@@ -79,10 +79,10 @@ impl Service {
                     }
                 }
             }
-            Call::Pulse(pulse) => json!(self.leases.lock().hear(pulse, &self.manager.catalog())),
-            Call::Turn(key, ticket) => json!(self.turns.ask(&key, ticket).await),
-            Call::Release(ticket) => json!(self.turns.release(ticket)),
-            Call::Backup => json!(Backup::of(self.manager.catalog())),
+            ServiceCall::Pulse(heartbeat) => json!(self.leases.lock().hear(heartbeat, &self.manager.catalog())),
+            ServiceCall::Turn(key, ticket) => json!(self.turns.ask(&key, ticket).await),
+            ServiceCall::Release(ticket) => json!(self.turns.release(ticket)),
+            ServiceCall::Backup => json!(Backup::of(self.manager.catalog())),
         })
     }
 }

@@ -5,11 +5,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use parking_lot::{Mutex, RwLock};
-
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::{Catalog, Edit, Object};
+use crate::{Catalog, CatalogObject, Edit};
 
 /// The version of everything in a data directory.
 const FORMAT: &str = "2";
@@ -24,7 +23,7 @@ const ROLE: &str = "role/";
 /// Gives SQL that the earlier format stored the spelling that means the same now.
 pub type Upgrade = fn(&str) -> String;
 
-fn upgrade_object(object: &mut Object, upgrade: Upgrade) {
+fn upgrade_object(object: &mut CatalogObject, upgrade: Upgrade) {
     object.body.sql_mut().into_iter().for_each(|sql| *sql = upgrade(sql));
 }
 

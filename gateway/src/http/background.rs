@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use hopgate_executor::{Column, Outcome, QueryHandle, Session, Watch};
+use hopgate_executor::{Outcome, QueryHandle, ResultColumn, Session, StatementWatch};
 use hopgate_sql::{Parsed, Statement};
 use hopgate_types::{Notice, Result, SqlError, SqlState};
 use parking_lot::Mutex;
 
 use super::spool::Spool;
-use crate::listener::Shared;
+use crate::listener::ServerContext;
 
 /// Of all roles together. Each may hold a thread.
 pub(crate) const MOST_UNDER_WAY: usize = 1000;
@@ -19,24 +19,29 @@ const KEPT_FOR: Duration = Duration::from_secs(3600);
 const KEPT_FOR_A_ROLE: (usize, u64) = (1000, 1 << 30);
 const KEPT_IN_ALL: (usize, u64) = (10_000, 8 << 30);
 
-pub(super) struct Task {
+pub(super) struct BackgroundTask {
     pub(super) query: QueryHandle,
     role: Arc<str>,
-    pub(super) end: OnceLock<End>,
+    pub(super) end: OnceLock<TaskEnd>,
 }
 
-pub(super) struct End {
+pub(super) struct TaskEnd {
     at: Instant,
     pub(super) notices: Vec<Notice>,
     /// No spool, if the statement gives no rows.
-    pub(super) outcome: Result<(Vec<Column>, Option<Spool>)>,
+    pub(super) outcome: Result<(Vec<ResultColumn>, Option<Spool>)>,
 }
 
 #[derive(Default)]
-pub(super) struct Background(Mutex<BTreeMap<u64, Arc<Task>>>);
+pub(super) struct BackgroundTasks(Mutex<BTreeMap<u64, Arc<BackgroundTask>>>);
 
-impl Background {
-    pub(super) fn submit(self: &Arc<Self>, mut session: Session, parsed: Parsed, shared: &Shared) -> Result<Arc<Task>> {
+impl BackgroundTasks {
+    pub(super) fn submit(
+        self: &Arc<Self>,
+        mut session: Session,
+        parsed: Parsed,
+        shared: &ServerContext,
+    ) -> Result<Arc<BackgroundTask>> {
         use Statement::{Catalog, Define, Explain, ExplainInsert, Inspect, Query, Show, Write};
         if !matches!(
             parsed.statement,
@@ -54,18 +59,18 @@ impl Background {
             return Err(SqlState::ConfigurationLimitExceeded.error(message));
         }
         let watch = session.watch();
-        let task = Arc::new(Task { query: session.announce(&parsed), role, end: OnceLock::new() });
+        let task = Arc::new(BackgroundTask { query: session.announce(&parsed), role, end: OnceLock::new() });
         tasks.insert(task.query.id(), task.clone());
         let (background, running, directory) = (self.clone(), task.clone(), shared.engine.scratch_directory());
         shared.tasks.spawn(async move {
             let outcome = run(&mut session, &parsed, &watch, &directory).await;
-            running.end.get_or_init(|| End { at: Instant::now(), notices: session.take_notices(), outcome });
+            running.end.get_or_init(|| TaskEnd { at: Instant::now(), notices: session.take_notices(), outcome });
             background.trim(&running.role);
         });
         Ok(task)
     }
 
-    pub(super) fn get(&self, id: u64) -> Option<Arc<Task>> {
+    pub(super) fn get(&self, id: u64) -> Option<Arc<BackgroundTask>> {
         self.0.lock().get(&id).cloned()
     }
 
@@ -103,9 +108,9 @@ impl Background {
 async fn run(
     session: &mut Session,
     parsed: &Parsed,
-    watch: &Watch,
+    watch: &StatementWatch,
     directory: &std::path::Path,
-) -> Result<(Vec<Column>, Option<Spool>)> {
+) -> Result<(Vec<ResultColumn>, Option<Spool>)> {
     let Outcome::Rows(mut rows) = session.execute(parsed, &[], watch, std::future::pending()).await? else {
         return session.settle(std::future::pending()).await.map(|()| (Vec::new(), None));
     };

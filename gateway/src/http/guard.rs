@@ -10,19 +10,19 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use base64::Engine as _;
 use base64::prelude::BASE64_STANDARD;
-use hopgate_exec::unblocked;
+use hopgate_exec::spawn_blocking;
 use hopgate_executor::{Login, Session};
 use hopgate_manager::{Problem, Projections, Role};
 
 use super::problem;
-use crate::listener::{GREETING, Shared};
+use crate::listener::{GREETING, ServerContext};
 
 const LONGEST_BODY: usize = 2 << 20;
 
 /// The role that a request is from.
 #[derive(Clone)]
 pub(super) struct Caller {
-    pub(super) shared: Shared,
+    pub(super) shared: ServerContext,
     pub(super) role: String,
 }
 
@@ -43,7 +43,11 @@ fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
 
 /// A browser sends a password that it knows with any page's request, and without one a page needs only
 /// a name of its own that leads to this machine.
-pub(super) async fn check_origin(shared: State<Shared>, request: Request, next: Next) -> Result<Response, Problem> {
+pub(super) async fn check_origin(
+    shared: State<ServerContext>,
+    request: Request,
+    next: Next,
+) -> Result<Response, Problem> {
     let is_loopback = |authority: &str| {
         authority.parse::<Authority>().is_ok_and(|it| {
             it.host() == "localhost"
@@ -64,7 +68,7 @@ pub(super) async fn check_origin(shared: State<Shared>, request: Request, next: 
     Ok(next.run(request).await)
 }
 
-pub(super) async fn authenticate(State(shared): State<Shared>, request: Request, next: Next) -> Response {
+pub(super) async fn authenticate(State(shared): State<ServerContext>, request: Request, next: Next) -> Response {
     let response = match admit(shared, request).await {
         Ok(request) => next.run(request).await,
         Err(problem) => problem.into_response(),
@@ -74,7 +78,7 @@ pub(super) async fn authenticate(State(shared): State<Shared>, request: Request,
     (challenge, [(header::CACHE_CONTROL, HeaderValue::from_static("no-store"))], response).into_response()
 }
 
-async fn admit(shared: Shared, request: Request) -> Result<Request, Problem> {
+async fn admit(shared: ServerContext, request: Request) -> Result<Request, Problem> {
     let (mut parts, body) = request.into_parts();
     shared.check_open().await.map_err(|error| Problem {
         status: 503,
@@ -91,7 +95,7 @@ async fn admit(shared: Shared, request: Request) -> Result<Request, Problem> {
                 Ok(()) => Ok(role),
                 Err(error) => Err(error).inspect_err(|_| tracing::warn!(?role, "a login failed")),
             };
-            unblocked(check).await.map_err(problem)?
+            spawn_blocking(check).await.map_err(problem)?
         }
     };
     let body = tokio::time::timeout(GREETING, to_bytes(body, LONGEST_BODY)).await;

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use axum::extract::DefaultBodyLimit;
 use axum::http::header;
 use axum::{Extension, Json, Router, middleware};
-use hopgate_exec::unblocked;
+use hopgate_exec::spawn_blocking;
 use hopgate_manager::{Advice, ConnectionStatus, JobStatus, Problem, TableStatus};
 use hopgate_types::{SqlError, SqlState};
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -26,21 +26,21 @@ use utoipa_axum::routes;
 
 pub(crate) use background::MOST_UNDER_WAY;
 
-use crate::listener::{GREETING, Shared, Socket};
-use background::Background;
+use crate::listener::{GREETING, ServerContext, Socket};
+use background::BackgroundTasks;
 use guard::Caller;
 
 pub(crate) const METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 const MOST_SOCKETS: usize = 1000;
 
-pub(crate) async fn serve(listener: TcpListener, shared: Shared) {
-    let background = Arc::new(Background::default());
+pub(crate) async fn serve(listener: TcpListener, shared: ServerContext) {
+    let background = Arc::new(BackgroundTasks::default());
     shared.tasks.spawn(shared.stopping.clone().run_until_cancelled_owned(background.clone().expire()));
     let routes = router(&shared).layer(Extension(background));
     shared.accept(listener, MOST_SOCKETS, move |socket, _, shared| connection(socket, shared, routes.clone())).await;
 }
 
-async fn connection(socket: TcpStream, shared: Shared, routes: Router) {
+async fn connection(socket: TcpStream, shared: ServerContext, routes: Router) {
     let serving = async {
         let socket: Box<dyn Socket> = match &shared.tls {
             Some(tls) => Box::new(tokio::time::timeout(GREETING, tls.acceptor.accept(socket)).await.ok()?.ok()?),
@@ -58,7 +58,7 @@ async fn connection(socket: TcpStream, shared: Shared, routes: Router) {
 #[openapi(info(title = "Hopgate"), components(schemas(Problem)))]
 struct Api;
 
-fn router(shared: &Shared) -> Router {
+fn router(shared: &ServerContext) -> Router {
     let api = hopgate_manager::router()
         .merge(queries::router())
         .routes(routes!(list_tables))
@@ -133,7 +133,7 @@ async fn list_jobs(caller: Extension<Caller>) -> Result<Json<Vec<JobStatus>>, Pr
 #[utoipa::path(get, path = "/advice", responses((status = 200, body = [Advice])))]
 async fn list_advice(caller: Extension<Caller>) -> Result<Json<Vec<Advice>>, Problem> {
     let session = caller.session()?;
-    unblocked(move || session.advice().map(Json)).await.map_err(problem)
+    spawn_blocking(move || session.advice().map(Json)).await.map_err(problem)
 }
 
 /// Figures for Prometheus

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use async_trait::async_trait;
-use hopgate_exec::apart;
+use hopgate_exec::block_in_place;
 use hopgate_manager::{Action, Explanation, NewProjection, Options, Problem, ProjectionStatus, Projections, Sample};
-use hopgate_sql::{Definition, ObjectKind, ProjectionChange, parse_name, parse_query};
+use hopgate_sql::{DdlStatement, ObjectKind, ProjectionChange, parse_name, parse_query};
 use hopgate_types::{PartialName, SqlError, SqlState};
 
 use super::guard::Caller;
@@ -22,12 +22,12 @@ impl Caller {
         })
     }
 
-    async fn define(&self, definition: Definition) -> Result<(), Problem> {
+    async fn define(&self, definition: DdlStatement) -> Result<(), Problem> {
         self.session()?.define(&definition).await.map_err(problem)
     }
 
     async fn alter(&self, name: &str, change: ProjectionChange) -> Result<ProjectionStatus, Problem> {
-        self.define(Definition::AlterProjection { name: self.find(name)?.0, change }).await?;
+        self.define(DdlStatement::AlterProjection { name: self.find(name)?.0, change }).await?;
         self.get(name).await
     }
 }
@@ -49,7 +49,7 @@ impl Projections for Caller {
         let name = parse_name(&spelt).map_err(|error| {
             problem(SqlError { message: format!("\"{spelt}\" is no valid name: {error}"), ..error })
         })?;
-        self.define(Definition::CreateProjection { name, sql, options, if_not_exists: false }).await?;
+        self.define(DdlStatement::CreateProjection { name, sql, options, if_not_exists: false }).await?;
         self.get(&spelt).await
     }
 
@@ -69,7 +69,7 @@ impl Projections for Caller {
 
     async fn remove(&self, name: &str) -> Result<(), Problem> {
         let names = vec![self.find(name)?.0];
-        self.define(Definition::Drop { kind: ObjectKind::Projection, names, if_exists: false, cascade: false }).await
+        self.define(DdlStatement::Drop { kind: ObjectKind::Projection, names, if_exists: false, cascade: false }).await
     }
 
     async fn history(&self, name: &str) -> Result<Vec<Sample>, Problem> {
@@ -78,6 +78,6 @@ impl Projections for Caller {
 
     async fn explain(&self, sql: &str, settings: BTreeMap<String, String>) -> Result<Vec<Explanation>, Problem> {
         let mut session = self.session_with(settings.into_iter().collect())?;
-        apart(async { session.explain_rewrite(&parse_query(sql)?, &[]).await }).map_err(problem)
+        block_in_place(async { session.explain_rewrite(&parse_query(sql)?, &[]).await }).map_err(problem)
     }
 }

@@ -8,7 +8,7 @@ use axum::extract::{self, Path};
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use axum::{Extension, Json};
-use hopgate_exec::unblocked;
+use hopgate_exec::spawn_blocking;
 use hopgate_executor::{QueryHandle, Session};
 use hopgate_manager::{Problem, QueryStatus};
 use hopgate_types::{SqlState, type_name};
@@ -18,12 +18,12 @@ use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use super::background::Background;
+use super::background::BackgroundTasks;
 use super::guard::Caller;
 use super::problem;
 
-type Tasks = Extension<Arc<Background>>;
-type Id = Result<Path<u64>, PathRejection>;
+type TasksExtension = Extension<Arc<BackgroundTasks>>;
+type QueryIdPath = Result<Path<u64>, PathRejection>;
 
 pub(super) fn router() -> OpenApiRouter {
     OpenApiRouter::new()
@@ -43,7 +43,8 @@ struct NewQuery {
 }
 
 #[derive(Serialize, ToSchema)]
-struct Query {
+#[schema(as = Query)]
+struct QueryResource {
     #[serde(flatten)]
     status: QueryStatus,
     /// What psql would have printed beside the result, once a background query has ended.
@@ -64,8 +65,9 @@ struct Paging {
 }
 
 #[derive(Serialize, ToSchema)]
-struct Page {
-    columns: Vec<Column>,
+#[schema(as = Page)]
+struct RowsPage {
+    columns: Vec<ColumnResource>,
     #[schema(value_type = Vec<Vec<Value>>)]
     rows: Vec<Box<RawValue>>,
     /// Where the next page begins, if there is one.
@@ -73,13 +75,14 @@ struct Page {
 }
 
 #[derive(Serialize, ToSchema)]
-struct Column {
-    name: String,
+#[schema(as = Column)]
+struct ColumnResource {
+    pub name: String,
     r#type: String,
 }
 
 /// The log has a statement as finished a moment before its commit, or its result, is on disk.
-fn settled(mut status: QueryStatus, tasks: &Background) -> Query {
+fn settled(mut status: QueryStatus, tasks: &BackgroundTasks) -> QueryResource {
     let task = tasks.get(status.id as u64);
     let end = task.as_ref().and_then(|task| task.end.get());
     let error = end.and_then(|end| end.outcome.as_ref().err());
@@ -92,11 +95,11 @@ fn settled(mut status: QueryStatus, tasks: &Background) -> Query {
     }
     let notices = end.iter().flat_map(|end| &end.notices);
     let notices = notices.map(|it| [&it.message].into_iter().chain(&it.detail).cloned().collect::<Vec<_>>().join(". "));
-    Query { status, notices: notices.collect(), problem: error.cloned().map(problem) }
+    QueryResource { status, notices: notices.collect(), problem: error.cloned().map(problem) }
 }
 
 /// Another role's query is not there.
-fn find(session: &Session, tasks: &Background, id: u64) -> Result<(QueryHandle, Query), Problem> {
+fn find(session: &Session, tasks: &BackgroundTasks, id: u64) -> Result<(QueryHandle, QueryResource), Problem> {
     let query = tasks.get(id).map(|task| task.query.clone()).or_else(|| session.find_query(id));
     let found = query.and_then(|query| Some((session.query_status(&query)?, query)));
     let (status, query) = found.ok_or_else(|| Problem::new(404, format!("query {id} does not exist")))?;
@@ -105,15 +108,15 @@ fn find(session: &Session, tasks: &Background, id: u64) -> Result<(QueryHandle, 
 
 /// The rows of sys.queries
 #[utoipa::path(get, path = "/queries", responses((status = 200, body = [QueryStatus])))]
-async fn list_queries(caller: Extension<Caller>, tasks: Tasks) -> Result<Json<Vec<QueryStatus>>, Problem> {
+async fn list_queries(caller: Extension<Caller>, tasks: TasksExtension) -> Result<Json<Vec<QueryStatus>>, Problem> {
     Ok(Json(caller.session()?.queries().into_iter().map(|status| settled(status, &tasks).status).collect()))
 }
 
 /// Start a statement in the background
-#[utoipa::path(post, path = "/queries", request_body = NewQuery, responses((status = 202, body = Query)))]
+#[utoipa::path(post, path = "/queries", request_body = NewQuery, responses((status = 202, body = QueryResource)))]
 async fn start_query(
     caller: Extension<Caller>,
-    tasks: Tasks,
+    tasks: TasksExtension,
     body: Result<Json<NewQuery>, JsonRejection>,
 ) -> Result<impl IntoResponse, Problem> {
     let NewQuery { sql, settings } = body?.0;
@@ -127,14 +130,22 @@ async fn start_query(
 }
 
 /// Show how a statement is doing
-#[utoipa::path(get, path = "/queries/{id}", params(("id" = u64, Path)), responses((status = 200, body = Query)))]
-async fn show_query(caller: Extension<Caller>, tasks: Tasks, id: Id) -> Result<Json<Query>, Problem> {
+#[utoipa::path(get, path = "/queries/{id}", params(("id" = u64, Path)), responses((status = 200, body = QueryResource)))]
+async fn show_query(
+    caller: Extension<Caller>,
+    tasks: TasksExtension,
+    id: QueryIdPath,
+) -> Result<Json<QueryResource>, Problem> {
     Ok(Json(find(&caller.session()?, &tasks, *id?)?.1))
 }
 
 /// Cancel a statement, also one of a connection, or drop the rows of one that has ended
 #[utoipa::path(delete, path = "/queries/{id}", params(("id" = u64, Path)), responses((status = 204)))]
-async fn cancel_query(caller: Extension<Caller>, tasks: Tasks, id: Id) -> Result<StatusCode, Problem> {
+async fn cancel_query(
+    caller: Extension<Caller>,
+    tasks: TasksExtension,
+    id: QueryIdPath,
+) -> Result<StatusCode, Problem> {
     let session = caller.session()?;
     let (query, _) = find(&session, &tasks, *id?)?;
     tasks.forget(query.id());
@@ -143,13 +154,13 @@ async fn cancel_query(caller: Extension<Caller>, tasks: Tasks, id: Id) -> Result
 }
 
 /// A page of the rows of a background query that has finished
-#[utoipa::path(get, path = "/queries/{id}/rows", params(("id" = u64, Path), Paging), responses((status = 200, body = Page)))]
+#[utoipa::path(get, path = "/queries/{id}/rows", params(("id" = u64, Path), Paging), responses((status = 200, body = RowsPage)))]
 async fn rows(
     caller: Extension<Caller>,
-    tasks: Tasks,
-    id: Id,
+    tasks: TasksExtension,
+    id: QueryIdPath,
     paging: Result<extract::Query<Paging>, QueryRejection>,
-) -> Result<Json<Page>, Problem> {
+) -> Result<Json<RowsPage>, Problem> {
     let (Paging { offset, limit }, id) = (paging?.0, *id?);
     let (offset, limit) = (offset.unwrap_or(0), limit.unwrap_or(1000));
     if !(1..=100_000).contains(&limit) {
@@ -159,13 +170,14 @@ async fn rows(
     let task = tasks
         .get(id)
         .ok_or_else(|| Problem::new(410, "The query's rows are no longer kept, or went to a connection."))?;
-    let page = unblocked(move || {
+    let page = spawn_blocking(move || {
         let Some(Ok((columns, spool))) = task.end.get().map(|end| &end.outcome) else { return Ok(None) };
         let rows = spool.as_ref().map_or(Ok(Vec::new()), |spool| spool.page(offset, limit))?;
         let next_offset =
             spool.as_ref().and_then(|spool| Some(offset + rows.len() as u64).filter(|next| *next < spool.rows));
-        let columns = columns.iter().map(|it| Column { name: it.name.clone(), r#type: type_name(&it.data_type) });
-        Ok(Some(Page { columns: columns.collect(), rows, next_offset }))
+        let columns =
+            columns.iter().map(|it| ColumnResource { name: it.name.clone(), r#type: type_name(&it.data_type) });
+        Ok(Some(RowsPage { columns: columns.collect(), rows, next_offset }))
     });
     page.await.map_err(problem)?.map(Json).ok_or_else(|| match query.problem {
         Some(why) => Problem {

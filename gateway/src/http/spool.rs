@@ -4,14 +4,14 @@ use std::io::{BufRead, BufReader, Seek, SeekFrom};
 use std::path::Path;
 
 use bytes::{BufMut, BytesMut};
-use hopgate_executor::Rows;
+use hopgate_executor::ResultStream;
 use hopgate_types::time::Zone;
 use hopgate_types::{Result, SqlError, SqlState};
 use serde_json::value::RawValue;
 use tempfile::{NamedTempFile, TempPath};
 use tokio::io::AsyncWriteExt;
 
-use crate::values::Encoder;
+use crate::values::WireEncoder;
 
 const LARGEST_RESULT: u64 = 256 << 20;
 /// A page ends early once it is this large.
@@ -28,16 +28,16 @@ pub(super) struct Spool {
 }
 
 impl Spool {
-    pub(super) async fn write(rows: &mut Rows, zone: &Zone, directory: &Path) -> Result<Self> {
+    pub(super) async fn write(rows: &mut ResultStream, zone: &Zone, directory: &Path) -> Result<Self> {
         let failed = |error| SqlError::io("keep the result on disk", &error);
         let (file, path) = NamedTempFile::new_in(directory).map_err(failed)?.into_parts();
         let (mut file, mut lines) = (tokio::fs::File::from_std(file), BytesMut::new());
         let mut spool = Self { path, places: Vec::new(), rows: 0, bytes: 0 };
         while let Some(batch) = rows.next().await? {
-            let columns = Encoder::all(&batch, rows.columns(), zone)?;
+            let columns = WireEncoder::all(&batch, rows.columns(), zone)?;
             for row in 0..batch.num_rows() {
                 spool.places.extend(spool.rows.is_multiple_of(STRIDE).then_some(spool.bytes + lines.len() as u64));
-                Encoder::json_row(&columns, row, &mut lines)?;
+                WireEncoder::json_row(&columns, row, &mut lines)?;
                 lines.put_u8(b'\n');
                 spool.rows += 1;
                 if spool.bytes + lines.len() as u64 > LARGEST_RESULT {

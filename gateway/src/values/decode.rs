@@ -7,7 +7,7 @@ use datafusion::arrow::array::{ArrayRef, ListArray, StringArray, new_empty_array
 use datafusion::arrow::buffer::OffsetBuffer;
 use datafusion::arrow::datatypes::{DataType, Field, IntervalMonthDayNano};
 use datafusion::common::ScalarValue;
-use hopgate_executor::Column;
+use hopgate_executor::ResultColumn;
 use hopgate_pg_catalog::{PgType, Scalar};
 use hopgate_types::numeric::NUMERIC;
 use hopgate_types::time::Zone;
@@ -15,26 +15,31 @@ use hopgate_types::{Result, SqlError, SqlState, array_items, convert_array, from
 
 use super::{DAYS_TO_2000, MICROS_TO_2000};
 
-type Values<'a> = [Option<Cow<'a, [u8]>>];
+type WireValues<'a> = [Option<Cow<'a, [u8]>>];
 
 /// A parameter. It has the type that its bytes have, unless they are the JSON of a ROW or MAP.
-pub(crate) fn decode(bytes: Option<&[u8]>, parameter: &Column, is_binary: bool, zone: &Zone) -> Result<ScalarValue> {
+pub(crate) fn decode(
+    bytes: Option<&[u8]>,
+    parameter: &ResultColumn,
+    is_binary: bool,
+    zone: &Zone,
+) -> Result<ScalarValue> {
     let target = (parameter.pg_type == Scalar::Json.into()).then_some(&parameter.data_type);
-    let array = Decoder { is_binary, zone }.column(&[bytes.map(Cow::from)], parameter.pg_type, target)?;
+    let array = WireDecoder { is_binary, zone }.column(&[bytes.map(Cow::from)], parameter.pg_type, target)?;
     Ok(ScalarValue::try_from_array(&array, 0)?)
 }
 
-pub(crate) fn decode_binary(values: &Values<'_>, column: &Column, zone: &Zone) -> Result<ArrayRef> {
-    Decoder { is_binary: true, zone }.column(values, column.pg_type, Some(&column.data_type))
+pub(crate) fn decode_binary(values: &WireValues<'_>, column: &ResultColumn, zone: &Zone) -> Result<ArrayRef> {
+    WireDecoder { is_binary: true, zone }.column(values, column.pg_type, Some(&column.data_type))
 }
 
-struct Decoder<'a> {
+struct WireDecoder<'a> {
     is_binary: bool,
     zone: &'a Zone,
 }
 
-impl Decoder<'_> {
-    fn column(&self, values: &Values<'_>, kind: PgType, target: Option<&DataType>) -> Result<ArrayRef> {
+impl WireDecoder<'_> {
+    fn column(&self, values: &WireValues<'_>, kind: PgType, target: Option<&DataType>) -> Result<ArrayRef> {
         let (zone, natural) = (self.zone, kind.data_type(self.zone));
         if kind.is_array {
             return self.arrays(values, kind.scalar, target);
@@ -71,7 +76,7 @@ impl Decoder<'_> {
         text.ok_or_else(|| SqlState::CharacterNotInRepertoire.error("the text is not UTF-8, or holds a zero byte"))
     }
 
-    fn arrays(&self, values: &Values<'_>, item: Scalar, target: Option<&DataType>) -> Result<ArrayRef> {
+    fn arrays(&self, values: &WireValues<'_>, item: Scalar, target: Option<&DataType>) -> Result<ArrayRef> {
         let lists = values.iter().map(|bytes| match bytes {
             None => Ok(Vec::new()),
             Some(bytes) if self.is_binary => binary_items(bytes, item),

@@ -11,7 +11,7 @@ use datafusion::arrow::datatypes::{
     DataType, Date32Type, Fields, Float32Type, Float64Type, Int16Type, Int32Type, Int64Type, IntervalMonthDayNanoType,
     Time64MicrosecondType, TimestampMicrosecondType,
 };
-use hopgate_executor::Column;
+use hopgate_executor::ResultColumn;
 use hopgate_pg_catalog::{PgType, Scalar};
 use hopgate_types::print::{write_postgres_float, write_postgres_timestamp, write_time};
 use hopgate_types::time::{DAY, Nanos, Zone, write_interval};
@@ -20,19 +20,19 @@ use hopgate_types::{Result, SqlState, convert_array, quote_item};
 use super::{DAYS_TO_2000, MICROS_TO_2000};
 
 /// One column of one batch, in the Arrow type that stands for its Postgres type. A decimal is held as text.
-pub(crate) struct Encoder {
+pub(crate) struct WireEncoder {
     pub(super) kind: PgType,
-    pub(super) parts: Option<Box<Parts>>,
+    pub(super) parts: Option<Box<NestedEncoders>>,
     array: ArrayRef,
     nulls: Option<NullBuffer>,
     zone: Zone,
 }
 
 /// What nested values are made of.
-pub(super) enum Parts {
-    Items(OffsetBuffer<i32>, Encoder),
-    Fields(Fields, Vec<Encoder>),
-    Entries(OffsetBuffer<i32>, Encoder, Encoder),
+pub(super) enum NestedEncoders {
+    Items(OffsetBuffer<i32>, WireEncoder),
+    Fields(Fields, Vec<WireEncoder>),
+    Entries(OffsetBuffer<i32>, WireEncoder, WireEncoder),
 }
 
 /// The places of one row's items or entries.
@@ -41,8 +41,8 @@ pub(super) fn places(offsets: &OffsetBuffer<i32>, row: usize) -> Range<usize> {
 }
 
 // Writing to a growing buffer cannot fail, so the results of `write!` are dropped in this file.
-impl Encoder {
-    pub(crate) fn all(batch: &RecordBatch, columns: &[Column], zone: &Zone) -> Result<Vec<Self>> {
+impl WireEncoder {
+    pub(crate) fn all(batch: &RecordBatch, columns: &[ResultColumn], zone: &Zone) -> Result<Vec<Self>> {
         batch.columns().iter().zip(columns).map(|(array, column)| Self::new(array, column.pg_type, zone)).collect()
     }
 
@@ -52,17 +52,18 @@ impl Encoder {
             DataType::List(item) | DataType::LargeList(item) | DataType::FixedSizeList(item, _) => {
                 let lists = cast(array, &DataType::List(item.clone()))?;
                 let (offsets, items) = (lists.as_list().offsets().clone(), lists.as_list::<i32>().values());
-                Parts::Items(
+                NestedEncoders::Items(
                     offsets,
                     if kind.is_array { Self::new(items, kind.scalar.into(), zone) } else { part(items) }?,
                 )
             }
-            DataType::Struct(fields) => {
-                Parts::Fields(fields.clone(), array.as_struct().columns().iter().map(part).collect::<Result<_>>()?)
-            }
+            DataType::Struct(fields) => NestedEncoders::Fields(
+                fields.clone(),
+                array.as_struct().columns().iter().map(part).collect::<Result<_>>()?,
+            ),
             DataType::Map(..) => {
                 let maps = array.as_map();
-                Parts::Entries(maps.offsets().clone(), part(maps.keys())?, part(maps.values())?)
+                NestedEncoders::Entries(maps.offsets().clone(), part(maps.keys())?, part(maps.values())?)
             }
             _ => {
                 let held = if kind.scalar == Scalar::Numeric { DataType::Utf8 } else { kind.data_type(zone) };
@@ -92,8 +93,10 @@ impl Encoder {
         Ok(())
     }
 
-    fn nested(&self, parts: &Parts, row: usize, is_binary: bool, out: &mut BytesMut) -> Result<()> {
-        let (Parts::Items(offsets, items), true) = (parts, self.kind.is_array) else { return self.json(row, out) };
+    fn nested(&self, parts: &NestedEncoders, row: usize, is_binary: bool, out: &mut BytesMut) -> Result<()> {
+        let (NestedEncoders::Items(offsets, items), true) = (parts, self.kind.is_array) else {
+            return self.json(row, out);
+        };
         let mut places = places(offsets, row);
         if is_binary {
             // The dimensions, whether there is a NULL, the items' type, and each dimension's length and first index.

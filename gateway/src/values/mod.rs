@@ -7,7 +7,7 @@ mod json;
 use hopgate_types::time::{DAY, Nanos};
 
 pub(crate) use decode::{decode, decode_binary, take_field};
-pub(crate) use encode::Encoder;
+pub(crate) use encode::WireEncoder;
 
 /// Binary dates and timestamps count from 2000.
 const DAYS_TO_2000: i32 = 10_957;

@@ -4,8 +4,8 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use datafusion::common::ScalarValue;
-use hopgate_exec::apart;
-use hopgate_executor::{Outcome, Session, TransactionState, Waiting, Watch};
+use hopgate_exec::block_in_place;
+use hopgate_executor::{ClientWait, Outcome, Session, StatementWatch, TransactionState};
 use hopgate_sql::{Parsed, Statement, parse};
 use hopgate_types::SqlError;
 use pgwire::messages::PgWireFrontendMessage as Request;
@@ -15,10 +15,10 @@ use tokio::net::TcpStream;
 
 use super::channel::{Channel, Failure};
 use super::cursors::Cursors;
-use super::extended::Prepared;
-use super::results::{Cursor, Progress, row_description};
+use super::extended::PreparedStatements;
+use super::results::{Cursor, PortalProgress, row_description};
 use super::startup;
-use crate::listener::{GREETING, Shared};
+use crate::listener::{GREETING, ServerContext};
 
 /// The settings that a client is told of, at the start and whenever they change.
 const REPORTED: [&str; 11] = [
@@ -38,12 +38,12 @@ const REPORTED: [&str; 11] = [
 pub(super) struct Connection<'a> {
     pub(super) channel: &'a mut Channel,
     pub(super) session: Session,
-    pub(super) prepared: Prepared,
+    pub(super) prepared: PreparedStatements,
     pub(super) cursors: Cursors,
     reported: [Option<String>; REPORTED.len()],
 }
 
-pub(crate) async fn run(socket: TcpStream, client: SocketAddr, shared: Shared) {
+pub(crate) async fn run(socket: TcpStream, client: SocketAddr, shared: ServerContext) {
     let mut channel = Channel::new(socket);
     // The connection ends whether or not the client hears why.
     if let Err(Failure::Statement(error) | Failure::Fatal(error)) = converse(&mut channel, client, &shared).await {
@@ -52,7 +52,7 @@ pub(crate) async fn run(socket: TcpStream, client: SocketAddr, shared: Shared) {
     let _ = tokio::time::timeout(Duration::from_secs(5), channel.close()).await;
 }
 
-async fn converse(channel: &mut Channel, client: SocketAddr, shared: &Shared) -> Result<(), Failure> {
+async fn converse(channel: &mut Channel, client: SocketAddr, shared: &ServerContext) -> Result<(), Failure> {
     let greeting = tokio::time::timeout(GREETING, startup::negotiate(channel, shared));
     let login = shared.stopping.run_until_cancelled(greeting).await.and_then(Result::ok).ok_or(Failure::Closed)??;
     let session = Session::new(shared.engine.clone(), login)?;
@@ -65,7 +65,7 @@ async fn converse(channel: &mut Channel, client: SocketAddr, shared: &Shared) ->
     Connection {
         channel,
         session,
-        prepared: Prepared::default(),
+        prepared: PreparedStatements::default(),
         cursors: Cursors::default(),
         reported: Default::default(),
     }
@@ -76,7 +76,7 @@ async fn converse(channel: &mut Channel, client: SocketAddr, shared: &Shared) ->
 pub(crate) fn read(sql: &str) -> Result<Vec<Parsed>, SqlError> {
     /// To parse more takes over a millisecond.
     const BRIEF_BYTES: usize = 4096;
-    if sql.len() > BRIEF_BYTES { apart(async { parse(sql) }) } else { parse(sql) }
+    if sql.len() > BRIEF_BYTES { block_in_place(async { parse(sql) }) } else { parse(sql) }
 }
 
 impl Connection<'_> {
@@ -85,7 +85,7 @@ impl Connection<'_> {
         // After an error in the extended protocol, everything up to Sync is passed over.
         let mut skipping = false;
         loop {
-            let (outcome, ends_exchange) = match self.receive(Waiting::Idle).await? {
+            let (outcome, ends_exchange) = match self.receive(ClientWait::Idle).await? {
                 Ok(Request::Terminate(_)) => return Ok(()),
                 Ok(Request::Sync(_)) => {
                     (self.session.settle(self.channel.hung_up()).await.map_err(Failure::from), true)
@@ -118,12 +118,12 @@ impl Connection<'_> {
         }
     }
 
-    pub(super) async fn receive(&mut self, waiting: Waiting) -> Result<Result<Request, (u8, SqlError)>, Failure> {
+    pub(super) async fn receive(&mut self, waiting: ClientWait) -> Result<Result<Request, (u8, SqlError)>, Failure> {
         self.session.wait(waiting, self.channel.receive()).await?
     }
 
     pub(super) async fn flush(&mut self) -> Result<(), Failure> {
-        self.session.wait(Waiting::Midway, self.channel.flush()).await?
+        self.session.wait(ClientWait::Midway, self.channel.flush()).await?
     }
 
     async fn ready(&mut self) -> Result<(), Failure> {
@@ -179,8 +179,8 @@ impl Connection<'_> {
         &mut self,
         parsed: &Parsed,
         values: &[ScalarValue],
-        watch: &Watch,
-    ) -> Result<Progress, Failure> {
+        watch: &StatementWatch,
+    ) -> Result<PortalProgress, Failure> {
         let had_failed = self.session.transaction_state() == TransactionState::Failed;
         let outcome = self.session.execute(parsed, values, watch, self.channel.hung_up()).await;
         if let Statement::Commit | Statement::Rollback = parsed.statement {
@@ -196,22 +196,22 @@ impl Connection<'_> {
         }
         self.send_notices()?;
         Ok(match (outcome, &parsed.statement) {
-            (_, Statement::Fetch { name, count }) => Progress::Fetching { name: name.clone(), left: *count },
+            (_, Statement::Fetch { name, count }) => PortalProgress::Fetching { name: name.clone(), left: *count },
             (_, Statement::Move { name, count }) => {
-                Progress::Done(format!("MOVE {}", self.pass_over(name, *count, watch).await?))
+                PortalProgress::Done(format!("MOVE {}", self.pass_over(name, *count, watch).await?))
             }
             (Outcome::Rows(rows), Statement::Declare { name, is_binary, is_held, .. }) => {
                 let in_transaction = self.session.transaction_state() == TransactionState::Open;
                 self.cursors.declare(name, rows, *is_binary, *is_held, in_transaction)?;
-                Progress::Done("DECLARE CURSOR".into())
+                PortalProgress::Done("DECLARE CURSOR".into())
             }
-            (Outcome::Done(tag), _) => Progress::Done(tag),
-            (Outcome::Rows(rows), _) => Progress::Sending(Box::new(Cursor::new(rows))),
+            (Outcome::Done(tag), _) => PortalProgress::Done(tag),
+            (Outcome::Rows(rows), _) => PortalProgress::Sending(Box::new(Cursor::new(rows))),
             (Outcome::CopyIn(columns, format), _) => {
-                Progress::Done(format!("COPY {}", apart(self.copy_in(columns, format.binary, watch))?))
+                PortalProgress::Done(format!("COPY {}", block_in_place(self.copy_in(columns, format.binary, watch))?))
             }
             (Outcome::CopyOut(rows, format), _) => {
-                Progress::Done(format!("COPY {}", self.copy_out(rows, &format, watch).await?))
+                PortalProgress::Done(format!("COPY {}", self.copy_out(rows, &format, watch).await?))
             }
         })
     }

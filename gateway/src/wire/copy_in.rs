@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use bytes::{Buf, BytesMut};
 use datafusion::arrow::array::ArrayRef;
 use hopgate_exec::BATCH_ROWS;
-use hopgate_executor::{Column, Waiting, Watch};
+use hopgate_executor::{ClientWait, ResultColumn, StatementWatch};
 use hopgate_types::time::Zone;
 use hopgate_types::{Result, SqlError, SqlState};
 use pgwire::messages::PgWireFrontendMessage as Request;
@@ -21,19 +21,24 @@ const LONGEST_ROW: usize = 64 << 20;
 impl Connection<'_> {
     pub(super) async fn copy_in(
         &mut self,
-        columns: Vec<Column>,
+        columns: Vec<ResultColumn>,
         is_binary: bool,
-        watch: &Watch,
+        watch: &StatementWatch,
     ) -> Result<u64, Failure> {
         let width = columns.len();
         self.channel.send(CopyInResponse::new(is_binary.into(), width as i16, vec![is_binary.into(); width]))?;
         self.flush().await?;
         let zone = self.session.settings().zone.clone();
-        let mut binary =
-            is_binary.then(|| Binary { columns, zone, unread: BytesMut::new(), part: Part::Header, rows: 0 });
+        let mut binary = is_binary.then(|| BinaryCopyDecoder {
+            columns,
+            zone,
+            unread: BytesMut::new(),
+            part: BinaryCopyStage::Header,
+            rows: 0,
+        });
         loop {
             let message =
-                watch.over(async { Ok(self.receive(Waiting::Midway).await) }, std::future::pending()).await??;
+                watch.over(async { Ok(self.receive(ClientWait::Midway).await) }, std::future::pending()).await??;
             let (data, is_last) = match message.map_err(|(_, error)| error)? {
                 Request::CopyData(chunk) => (chunk.data, false),
                 Request::CopyDone(_) => (Default::default(), true),
@@ -65,22 +70,22 @@ impl Connection<'_> {
 }
 
 #[derive(PartialEq, Eq)]
-enum Part {
+enum BinaryCopyStage {
     Header,
     Rows,
     End,
 }
 
-struct Binary {
-    columns: Vec<Column>,
+struct BinaryCopyDecoder {
+    columns: Vec<ResultColumn>,
     zone: Zone,
     unread: BytesMut,
-    part: Part,
+    part: BinaryCopyStage,
     /// How many have been read.
     rows: usize,
 }
 
-impl Binary {
+impl BinaryCopyDecoder {
     fn fault(&self, later_rows: usize, what: impl std::fmt::Display) -> SqlError {
         SqlState::BadCopyFileFormat.error(format!("row {}: {what}", self.rows + later_rows + 1))
     }
@@ -88,21 +93,21 @@ impl Binary {
     /// The next rows that have come whole, if there are any.
     fn batch(&mut self, is_last: bool) -> Result<Option<Vec<ArrayRef>>> {
         let mut rest = &self.unread[..];
-        if self.part == Part::Header {
+        if self.part == BinaryCopyStage::Header {
             // After the signature come flags, of which we know none, and an extension that may be passed over.
             let mut header =
                 rest.strip_prefix(SIGNATURE).and_then(|it| it.strip_prefix(&[0, 0])?.get(2..)).unwrap_or_default();
             take_field(&mut header)
                 .ok_or_else(|| self.fault(0, "the data does not begin as Postgres's binary format does"))?;
-            (rest, self.part) = (header, Part::Rows);
+            (rest, self.part) = (header, BinaryCopyStage::Rows);
         }
         let (mut values, mut rows) = (vec![Vec::new(); self.columns.len()], 0);
-        while self.part == Part::Rows
+        while self.part == BinaryCopyStage::Rows
             && rows < BATCH_ROWS
             && let Some((width, mut row)) = rest.split_first_chunk()
         {
             match i16::from_be_bytes(*width) {
-                -1 => self.part = Part::End,
+                -1 => self.part = BinaryCopyStage::End,
                 width if width as usize != values.len() => {
                     return Err(self.fault(rows, format!("it has {width} fields for {} columns", values.len())));
                 }
@@ -116,7 +121,7 @@ impl Binary {
             }
             rest = row;
         }
-        if rows == 0 && !rest.is_empty() && (is_last || self.part == Part::End || rest.len() > LONGEST_ROW) {
+        if rows == 0 && !rest.is_empty() && (is_last || self.part == BinaryCopyStage::End || rest.len() > LONGEST_ROW) {
             return Err(self.fault(0, "it is cut short, longer than 64 MB, or after the end of the data"));
         }
         let arrays = self.columns.iter().zip(&values).map(|(column, values)| {

@@ -1,17 +1,22 @@
 //! COPY … TO STDOUT, in the spelling that COPY … FROM reads back.
 
 use bytes::{BufMut, BytesMut};
-use hopgate_executor::{Rows, Watch};
+use hopgate_executor::{ResultStream, StatementWatch};
 use hopgate_types::CopyFormat;
 use pgwire::messages::copy::{CopyData, CopyDone, CopyOutResponse};
 
 use super::channel::Failure;
 use super::connection::Connection;
 use super::copy_in::SIGNATURE;
-use super::results::{Cursor, Formats, write_row};
+use super::results::{Cursor, FormatCodes, write_row};
 
 impl Connection<'_> {
-    pub(super) async fn copy_out(&mut self, rows: Rows, format: &CopyFormat, watch: &Watch) -> Result<u64, Failure> {
+    pub(super) async fn copy_out(
+        &mut self,
+        rows: ResultStream,
+        format: &CopyFormat,
+        watch: &StatementWatch,
+    ) -> Result<u64, Failure> {
         let width = rows.columns().len();
         self.channel.send(CopyOutResponse::new(
             format.binary.into(),
@@ -49,8 +54,8 @@ impl Connection<'_> {
     }
 
     /// As in Postgres, the header shares a message with what follows it, which some drivers count on.
-    async fn copy_out_binary(&mut self, rows: Rows, watch: &Watch) -> Result<u64, Failure> {
-        let (mut cursor, mut count, formats) = (Cursor::new(rows), 0, Formats::binary());
+    async fn copy_out_binary(&mut self, rows: ResultStream, watch: &StatementWatch) -> Result<u64, Failure> {
+        let (mut cursor, mut count, formats) = (Cursor::new(rows), 0, FormatCodes::binary());
         let mut header = [SIGNATURE, &[0; 8]].concat();
         while let Some(row) = self.next_row(&mut cursor, watch).await? {
             write_row(&mut self.channel.output, b'd', &std::mem::take(&mut header), &cursor.columns, &formats, row)?;

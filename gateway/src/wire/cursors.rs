@@ -2,16 +2,16 @@
 
 use std::collections::HashMap;
 
-use hopgate_executor::{Rows, Watch};
+use hopgate_executor::{ResultStream, StatementWatch};
 use hopgate_types::{Result, SqlError, SqlState};
 
 use super::channel::Failure;
 use super::connection::Connection;
-use super::results::{Cursor, Formats, Progress};
+use super::results::{Cursor, FormatCodes, PortalProgress};
 
 const MOST_CURSORS: usize = 100;
 
-struct Declared {
+struct DeclaredCursor {
     cursor: Cursor,
     is_binary: bool,
     is_held: bool,
@@ -20,7 +20,7 @@ struct Declared {
 }
 
 #[derive(Default)]
-pub(super) struct Cursors(HashMap<String, Declared>);
+pub(super) struct Cursors(HashMap<String, DeclaredCursor>);
 
 fn missing(name: &str) -> SqlError {
     SqlState::InvalidCursorName.error(format!("cursor \"{name}\" does not exist"))
@@ -30,7 +30,7 @@ impl Cursors {
     pub(super) fn declare(
         &mut self,
         name: &str,
-        mut rows: Rows,
+        mut rows: ResultStream,
         is_binary: bool,
         is_held: bool,
         is_pending: bool,
@@ -42,7 +42,7 @@ impl Cursors {
             return Err(super::extended::too_many(MOST_CURSORS, "cursors"));
         }
         rows.pause();
-        self.0.insert(name.into(), Declared { cursor: Cursor::new(rows), is_binary, is_held, is_pending });
+        self.0.insert(name.into(), DeclaredCursor { cursor: Cursor::new(rows), is_binary, is_held, is_pending });
         Ok(())
     }
 
@@ -51,10 +51,12 @@ impl Cursors {
     }
 
     /// How the simple protocol sends a result.
-    pub(super) fn formats(&self, progress: &Progress) -> Formats {
+    pub(super) fn formats(&self, progress: &PortalProgress) -> FormatCodes {
         match progress {
-            Progress::Fetching { name, .. } if self.0.get(name).is_some_and(|it| it.is_binary) => Formats::binary(),
-            _ => Formats::default(),
+            PortalProgress::Fetching { name, .. } if self.0.get(name).is_some_and(|it| it.is_binary) => {
+                FormatCodes::binary()
+            }
+            _ => FormatCodes::default(),
         }
     }
 
@@ -76,7 +78,12 @@ impl Cursors {
 
 impl Connection<'_> {
     /// MOVE, which asyncpg sends for a portal too.
-    pub(super) async fn pass_over(&mut self, name: &str, count: Option<u64>, watch: &Watch) -> Result<u64, Failure> {
+    pub(super) async fn pass_over(
+        &mut self,
+        name: &str,
+        count: Option<u64>,
+        watch: &StatementWatch,
+    ) -> Result<u64, Failure> {
         let Some(mut declared) = self.cursors.0.remove(name) else {
             return Box::pin(self.pass_over_in_portal(name, count, watch)).await;
         };
@@ -89,9 +96,9 @@ impl Connection<'_> {
     pub(super) async fn fetch(
         &mut self,
         name: &str,
-        formats: &Formats,
+        formats: &FormatCodes,
         count: Option<u64>,
-        watch: &Watch,
+        watch: &StatementWatch,
     ) -> Result<u64, Failure> {
         let mut declared = self.cursors.0.remove(name).ok_or_else(|| missing(name))?;
         let sent = self.send_rows(&mut declared.cursor, formats, count, watch).await?;

@@ -4,9 +4,9 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use datafusion::common::ScalarValue;
-use hopgate_executor::{Column, Description, Watch};
+use hopgate_executor::{Description, ResultColumn, StatementWatch};
 use hopgate_pg_catalog::{PgType, Scalar};
-use hopgate_sql::Parsed;
+use hopgate_sql::{Parsed, Statement};
 use hopgate_types::{SqlError, SqlState};
 use pgwire::messages::PgWireFrontendMessage as Request;
 use pgwire::messages::data::{NoData, ParameterDescription};
@@ -15,7 +15,7 @@ use pgwire::messages::response::{CommandComplete, EmptyQueryResponse};
 
 use super::channel::{Failure, STALE_STATEMENT, violation};
 use super::connection::{Connection, read};
-use super::results::{Formats, Progress, row_description};
+use super::results::{FormatCodes, PortalProgress, row_description};
 use crate::values::decode;
 
 const MOST_STATEMENTS: usize = 10_000;
@@ -25,29 +25,29 @@ const MOST_PORTALS: usize = 100;
 
 /// A connection's prepared statements and portals. The unnamed one of each has the empty name.
 #[derive(Default)]
-pub(super) struct Prepared {
-    statements: HashMap<String, Arc<Statement>>,
+pub(super) struct PreparedStatements {
+    statements: HashMap<String, Arc<PreparedStatement>>,
     portals: HashMap<String, Portal>,
 }
 
 /// It is planned anew for each execution, so it always sees the present catalog and settings.
-struct Statement {
+struct PreparedStatement {
     /// `None` for the empty query.
     parsed: Option<Parsed>,
     bytes: usize,
-    parameters: Vec<Column>,
-    columns: Option<Vec<Column>>,
+    parameters: Vec<ResultColumn>,
+    columns: Option<Vec<ResultColumn>>,
 }
 
 struct Portal {
-    statement: Arc<Statement>,
+    statement: Arc<PreparedStatement>,
     values: Vec<ScalarValue>,
-    formats: Formats,
+    formats: FormatCodes,
     /// `None` until it has started.
-    progress: Option<Progress>,
+    progress: Option<PortalProgress>,
 }
 
-impl Prepared {
+impl PreparedStatements {
     pub(super) fn close_portals(&mut self) {
         self.portals.clear();
     }
@@ -62,7 +62,7 @@ impl Prepared {
         }
     }
 
-    fn statement(&self, name: &str) -> Result<Arc<Statement>, SqlError> {
+    fn statement(&self, name: &str) -> Result<Arc<PreparedStatement>, SqlError> {
         self.statements.get(name).cloned().ok_or_else(|| no_statement(name))
     }
 }
@@ -145,14 +145,14 @@ impl Connection<'_> {
             .watch()
             .during(|| parsed.as_ref().map(|it| self.session.describe(&it.statement, &declared)).transpose())?
             .unwrap_or_default();
-        if let Some(Parsed { statement: hopgate_sql::Statement::Fetch { name, .. }, .. }) = &parsed {
+        if let Some(Parsed { statement: Statement::Fetch { name, .. }, .. }) = &parsed {
             description.columns = Some(self.cursors.get(name)?.rows.columns().into());
         }
         for (parameter, declared) in description.parameters.iter_mut().zip(declared) {
             parameter.pg_type = declared.unwrap_or(parameter.pg_type);
         }
         let Description { parameters, columns } = description;
-        let statement = Statement { parsed, bytes: message.query.len(), parameters, columns };
+        let statement = PreparedStatement { parsed, bytes: message.query.len(), parameters, columns };
         self.prepared.statements.insert(name, Arc::new(statement));
         self.channel.send(ParseComplete::new())
     }
@@ -166,12 +166,12 @@ impl Connection<'_> {
         let name = message.portal_name.unwrap_or_default();
         if !name.is_empty() && self.prepared.portals.len() >= MOST_PORTALS {
             // A portal that has run to its end holds nothing that anyone could miss.
-            self.prepared.portals.retain(|_, portal| !matches!(portal.progress, Some(Progress::Done(_))));
+            self.prepared.portals.retain(|_, portal| !matches!(portal.progress, Some(PortalProgress::Done(_))));
             if self.prepared.portals.len() >= MOST_PORTALS {
                 return Err(too_many(MOST_PORTALS, "open portals").into());
             }
         }
-        let encodings = Formats::new(message.parameter_format_codes, given)?;
+        let encodings = FormatCodes::new(message.parameter_format_codes, given)?;
         let values =
             message.parameters.iter().zip(&statement.parameters).enumerate().map(|(index, (bytes, parameter))| {
                 decode(bytes.as_deref(), parameter, encodings.is_binary(index), &self.session.settings().zone)
@@ -179,8 +179,8 @@ impl Connection<'_> {
             });
         let values = values.collect::<Result<_, _>>()?;
         let formats = match &statement.columns {
-            Some(columns) => Formats::new(message.result_column_format_codes, columns.len())?,
-            None => Formats::default(),
+            Some(columns) => FormatCodes::new(message.result_column_format_codes, columns.len())?,
+            None => FormatCodes::default(),
         };
         self.prepared.portals.insert(name, Portal { statement, values, formats, progress: None });
         self.channel.send(BindComplete::new())
@@ -191,9 +191,9 @@ impl Connection<'_> {
             let statement = self.prepared.statement(name)?;
             self.channel
                 .send(ParameterDescription::new(statement.parameters.iter().map(|it| it.pg_type.oid()).collect()))?;
-            (statement, Formats::default())
+            (statement, FormatCodes::default())
         } else if let Ok(cursor) = self.cursors.get(name) {
-            return self.channel.send(row_description(cursor.rows.columns(), &Formats::default())?);
+            return self.channel.send(row_description(cursor.rows.columns(), &FormatCodes::default())?);
         } else {
             let portal = self.prepared.portals.get(name).ok_or_else(|| no_portal(name))?;
             (portal.statement.clone(), portal.formats.clone())
@@ -208,12 +208,12 @@ impl Connection<'_> {
         &mut self,
         name: &str,
         count: Option<u64>,
-        watch: &Watch,
+        watch: &StatementWatch,
     ) -> Result<u64, Failure> {
         let portal = self.prepared.portals.remove(name).filter(|portal| portal.statement.columns.is_some());
         let (mut portal, mut passed) = (portal.ok_or_else(|| no_portal(name))?, 0);
         self.open(&mut portal, watch).await?;
-        if let Some(Progress::Sending(cursor)) = &mut portal.progress {
+        if let Some(PortalProgress::Sending(cursor)) = &mut portal.progress {
             passed = self.skip_rows(cursor, count, watch).await?;
         }
         self.prepared.portals.insert(name.into(), portal);
@@ -221,12 +221,13 @@ impl Connection<'_> {
     }
 
     /// Starts a portal's statement, unless it is empty or has started.
-    async fn open(&mut self, portal: &mut Portal, watch: &Watch) -> Result<(), Failure> {
+    async fn open(&mut self, portal: &mut Portal, watch: &StatementWatch) -> Result<(), Failure> {
         let Some(parsed) = &portal.statement.parsed else { return Ok(()) };
         self.session.check_accepts(&parsed.statement)?;
         if portal.progress.is_none() {
             let progress = self.start(parsed, &portal.values, watch).await?;
-            let types = |columns: &[Column]| columns.iter().map(|it| (it.name.clone(), it.pg_type)).collect::<Vec<_>>();
+            let types =
+                |columns: &[ResultColumn]| columns.iter().map(|it| (it.name.clone(), it.pg_type)).collect::<Vec<_>>();
             if portal.statement.columns.as_deref().map(types) != self.columns(&progress)?.map(types) {
                 return Err(SqlState::FeatureNotSupported
                     .error(STALE_STATEMENT)

@@ -3,23 +3,23 @@
 use std::time::Duration;
 
 use bytes::{BufMut, BytesMut};
-use hopgate_executor::{Column, Rows, Waiting, Watch};
+use hopgate_executor::{ClientWait, ResultColumn, ResultStream, StatementWatch};
 use hopgate_pg_catalog::PgType;
 use hopgate_types::{Result, SqlState};
 use pgwire::messages::data::{FieldDescription, RowDescription};
 
 use super::channel::{Failure, violation};
 use super::connection::Connection;
-use crate::values::Encoder;
+use crate::values::WireEncoder;
 
 /// A query whose client keeps it waiting longer lets another of its role compute meanwhile.
 const BRIEF_WAIT: Duration = Duration::from_millis(20);
 
 /// Text or binary, for each of some values: no code means text, and one code holds for all.
 #[derive(Debug, Clone, Default)]
-pub(super) struct Formats(Vec<i16>);
+pub(super) struct FormatCodes(Vec<i16>);
 
-impl Formats {
+impl FormatCodes {
     pub(super) fn new(codes: Vec<i16>, values: usize) -> Result<Self> {
         match (codes.len() <= 1 || codes.len() == values) && codes.iter().all(|code| matches!(code, 0 | 1)) {
             true => Ok(Self(codes)),
@@ -36,11 +36,11 @@ impl Formats {
     }
 }
 
-pub(super) fn row_description(columns: &[Column], formats: &Formats) -> Result<RowDescription> {
+pub(super) fn row_description(columns: &[ResultColumn], formats: &FormatCodes) -> Result<RowDescription> {
     if columns.len() > i16::MAX as usize {
         return Err(SqlState::ProgramLimitExceeded.error(format!("a result may have {} columns", i16::MAX)));
     }
-    let fields = columns.iter().enumerate().map(|(index, Column { name, data_type, pg_type: kind })| {
+    let fields = columns.iter().enumerate().map(|(index, ResultColumn { name, data_type, pg_type: kind })| {
         FieldDescription::new(
             name.replace('\0', " "),
             0,
@@ -56,13 +56,13 @@ pub(super) fn row_description(columns: &[Column], formats: &Formats) -> Result<R
 
 /// A result, and how far it has been sent.
 pub(super) struct Cursor {
-    pub(super) rows: Rows,
-    pub(super) columns: Vec<Encoder>,
+    pub(super) rows: ResultStream,
+    pub(super) columns: Vec<WireEncoder>,
     unsent: std::ops::Range<usize>,
 }
 
 /// How far a statement has come, once it needs nothing more from the client.
-pub(super) enum Progress {
+pub(super) enum PortalProgress {
     Sending(Box<Cursor>),
     /// So many rows of a declared cursor are left to send.
     Fetching {
@@ -73,32 +73,32 @@ pub(super) enum Progress {
 }
 
 impl Cursor {
-    pub(super) fn new(rows: Rows) -> Self {
+    pub(super) fn new(rows: ResultStream) -> Self {
         Self { rows, columns: Vec::new(), unsent: 0..0 }
     }
 }
 
 impl Connection<'_> {
-    pub(super) fn columns<'c>(&'c self, progress: &'c Progress) -> Result<Option<&'c [Column]>> {
+    pub(super) fn columns<'c>(&'c self, progress: &'c PortalProgress) -> Result<Option<&'c [ResultColumn]>> {
         Ok(match progress {
-            Progress::Sending(cursor) => Some(cursor.rows.columns()),
-            Progress::Fetching { name, .. } => Some(self.cursors.get(name)?.rows.columns()),
-            Progress::Done(_) => None,
+            PortalProgress::Sending(cursor) => Some(cursor.rows.columns()),
+            PortalProgress::Fetching { name, .. } => Some(self.cursors.get(name)?.rows.columns()),
+            PortalProgress::Done(_) => None,
         })
     }
 
     /// Sends up to `limit` more rows, and gives the command's tag if that has brought it to its end.
     pub(super) async fn advance(
         &mut self,
-        progress: &mut Progress,
-        formats: &Formats,
+        progress: &mut PortalProgress,
+        formats: &FormatCodes,
         limit: Option<u64>,
-        watch: &Watch,
+        watch: &StatementWatch,
     ) -> Result<Option<String>, Failure> {
         let (command, sent, is_all) = match progress {
-            Progress::Done(tag) => return Ok(Some(tag.clone())),
-            Progress::Sending(cursor) => ("SELECT", self.send_rows(cursor, formats, limit, watch).await?, false),
-            Progress::Fetching { name, left } => {
+            PortalProgress::Done(tag) => return Ok(Some(tag.clone())),
+            PortalProgress::Sending(cursor) => ("SELECT", self.send_rows(cursor, formats, limit, watch).await?, false),
+            PortalProgress::Fetching { name, left } => {
                 let sent = self.fetch(name, formats, left.iter().copied().chain(limit).min(), watch).await?;
                 *left = left.map(|left| left - sent);
                 ("FETCH", sent, *left == Some(0))
@@ -107,12 +107,16 @@ impl Connection<'_> {
         if limit == Some(sent) && !is_all {
             return Ok(None);
         }
-        *progress = Progress::Done(format!("{command} 0"));
+        *progress = PortalProgress::Done(format!("{command} 0"));
         Ok(Some(format!("{command} {sent}")))
     }
 
     /// The index, in the cursor's present columns, of the next row.
-    pub(super) async fn next_row(&mut self, cursor: &mut Cursor, watch: &Watch) -> Result<Option<usize>, Failure> {
+    pub(super) async fn next_row(
+        &mut self,
+        cursor: &mut Cursor,
+        watch: &StatementWatch,
+    ) -> Result<Option<usize>, Failure> {
         if self.channel.is_full() || cursor.unsent.is_empty() && cursor.rows.is_live() {
             let flush = async {
                 if let Ok(flushed) = tokio::time::timeout(BRIEF_WAIT, self.channel.flush()).await {
@@ -121,7 +125,7 @@ impl Connection<'_> {
                 cursor.rows.pause();
                 self.channel.flush().await
             };
-            let flushed = watch.over(self.session.wait(Waiting::Midway, flush), std::future::pending()).await;
+            let flushed = watch.over(self.session.wait(ClientWait::Midway, flush), std::future::pending()).await;
             flushed.inspect_err(|error| cursor.rows.abandon(error))??;
         }
         while cursor.unsent.is_empty() {
@@ -130,7 +134,7 @@ impl Connection<'_> {
             let Some(batch) = next.inspect_err(|error| cursor.rows.abandon(error))? else {
                 return Ok(None);
             };
-            cursor.columns = Encoder::all(&batch, cursor.rows.columns(), &self.session.settings().zone)?;
+            cursor.columns = WireEncoder::all(&batch, cursor.rows.columns(), &self.session.settings().zone)?;
             cursor.unsent = 0..batch.num_rows();
         }
         Ok(cursor.unsent.next())
@@ -140,7 +144,7 @@ impl Connection<'_> {
         &mut self,
         cursor: &mut Cursor,
         limit: Option<u64>,
-        watch: &Watch,
+        watch: &StatementWatch,
     ) -> Result<u64, Failure> {
         let mut rows = 0;
         while limit != Some(rows) && self.next_row(cursor, watch).await?.is_some() {
@@ -154,9 +158,9 @@ impl Connection<'_> {
     pub(super) async fn send_rows(
         &mut self,
         cursor: &mut Cursor,
-        formats: &Formats,
+        formats: &FormatCodes,
         limit: Option<u64>,
-        watch: &Watch,
+        watch: &StatementWatch,
     ) -> Result<u64, Failure> {
         let mut rows = 0;
         while limit != Some(rows)
@@ -175,8 +179,8 @@ pub(super) fn write_row(
     out: &mut BytesMut,
     kind: u8,
     preface: &[u8],
-    columns: &[Encoder],
-    formats: &Formats,
+    columns: &[WireEncoder],
+    formats: &FormatCodes,
     row: usize,
 ) -> Result<()> {
     let start = out.len();

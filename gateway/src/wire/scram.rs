@@ -8,12 +8,12 @@ use pgwire::messages::PgWireFrontendMessage as Request;
 use pgwire::messages::startup::{Authentication, PasswordMessageFamily};
 
 use super::channel::{Channel, Failure, violation};
-use crate::listener::Shared;
+use crate::listener::ServerContext;
 
 const WITH_BINDING: &str = "SCRAM-SHA-256-PLUS";
 const WITHOUT_BINDING: &str = "SCRAM-SHA-256";
 
-pub(super) async fn authenticate(channel: &mut Channel, shared: &Shared, role: &str) -> Result<(), Failure> {
+pub(super) async fn authenticate(channel: &mut Channel, shared: &ServerContext, role: &str) -> Result<(), Failure> {
     let scram = shared.tls.as_ref().map(|tls| tls.scram.clone()).unwrap_or_default();
     let offered: &[_] =
         if scram.supports_channel_binding() { &[WITH_BINDING, WITHOUT_BINDING] } else { &[WITHOUT_BINDING] };

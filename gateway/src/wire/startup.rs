@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use super::scram::authenticate;
 use bytes::BufMut;
 use hopgate_executor::Login;
 use hopgate_types::{Result, SqlState};
@@ -10,10 +9,11 @@ use pgwire::messages::startup::{NegotiateProtocolVersion, SecretKey};
 use pgwire::messages::{PgWireFrontendMessage as Request, SslNegotiationMetaMessage as Encryption};
 
 use super::channel::{Channel, Failure, violation};
-use crate::listener::Shared;
+use super::scram::authenticate;
+use crate::listener::ServerContext;
 
 /// Who the client has proved to be, and what it asks for.
-pub(super) async fn negotiate(channel: &mut Channel, shared: &Shared) -> Result<Login, Failure> {
+pub(super) async fn negotiate(channel: &mut Channel, shared: &ServerContext) -> Result<Login, Failure> {
     loop {
         match channel.receive().await?.map_err(|(_, error)| error)? {
             Request::SslNegotiation(Encryption::None) => channel.context.awaiting_frontend_ssl = false,

@@ -2,20 +2,22 @@
 
 use datafusion::functions_aggregate::bool_and_or::{bool_and_udaf, bool_or_udaf};
 
-use crate::{AggregateDescriptor, Algebra, BatchFunction, End, Engines, ManualEntry, PartialKind, Split, StateKind};
+use crate::{
+    AggregateDescriptor, Algebra, BatchFunction, Decomposition, Engines, Extremum, ManualEntry, PartialKind, StateKind,
+};
 
 pub(crate) static AGGREGATES: &[AggregateDescriptor] = &[
     AggregateDescriptor {
         names: &["bool_and"],
         manual: &[ManualEntry::new(&["bool_and", "every"], Engines::Postgres, "`(condition)` whether all are true")],
         batch: BatchFunction::DataFusion,
-        algebra: Algebra::Idempotent(|call| Ok(Some(Split::single(call.partial(&ALL))))),
+        algebra: Algebra::Idempotent(|call| Ok(Some(Decomposition::single(call.partial(&ALL))))),
     },
     AggregateDescriptor {
         names: &["bool_or"],
         manual: &[ManualEntry::new(&["bool_or"], Engines::Postgres, "`(condition)` whether any is true")],
         batch: BatchFunction::DataFusion,
-        algebra: Algebra::Idempotent(|call| Ok(Some(Split::single(call.partial(&ANY))))),
+        algebra: Algebra::Idempotent(|call| Ok(Some(Decomposition::single(call.partial(&ANY))))),
     },
 ];
 
@@ -25,7 +27,7 @@ static ALL: PartialKind = PartialKind {
     merge: bool_and_udaf,
     merge_last: None,
     keeps_values: false,
-    streaming: |_, retracts| Some(StateKind::extreme(End::Least, retracts)),
+    streaming: |_, retracts| Some(StateKind::extreme(Extremum::Least, retracts)),
 };
 
 static ANY: PartialKind = PartialKind {
@@ -34,5 +36,5 @@ static ANY: PartialKind = PartialKind {
     merge: bool_or_udaf,
     merge_last: None,
     keeps_values: false,
-    streaming: |_, retracts| Some(StateKind::extreme(End::Greatest, retracts)),
+    streaming: |_, retracts| Some(StateKind::extreme(Extremum::Greatest, retracts)),
 };

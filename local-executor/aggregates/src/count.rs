@@ -7,8 +7,8 @@ use datafusion::logical_expr::{ExprSchemable, lit};
 use hopgate_types::Result;
 
 use crate::{
-    AggregateCall, AggregateDescriptor, Algebra, Bag, BatchFunction, Engines, Last, ManualEntry, Measure, PartialKind,
-    Split, StateKind, Sum,
+    AggregateCall, AggregateDescriptor, Algebra, BatchFunction, Decomposition, Engines, FinalStep, ManualEntry,
+    PartialAggregate, PartialKind, StateKind, Sum, ValueSet,
 };
 
 pub(crate) static AGGREGATES: &[AggregateDescriptor] = &[AggregateDescriptor {
@@ -20,7 +20,7 @@ pub(crate) static AGGREGATES: &[AggregateDescriptor] = &[AggregateDescriptor {
     )],
     batch: BatchFunction::DataFusion,
     algebra: Algebra::Additive {
-        all: |call| Ok(Some(Split::finished_by(vec![partial_count(call)?], Last::Count))),
+        all: |call| Ok(Some(Decomposition::finished_by(vec![partial_count(call)?], FinalStep::Count))),
         distinct: Some(decompose_distinct),
     },
 }];
@@ -36,18 +36,18 @@ static COUNT: PartialKind = PartialKind {
 
 static DISTINCT_VALUES: PartialKind = PartialKind {
     label: "distinct",
-    of_rows: || Arc::new(Bag::Distinct.into()),
-    merge: || Arc::new(Bag::MergeDistinct.into()),
-    merge_last: Some(|| Arc::new(Bag::CountMerged.into())),
+    of_rows: || Arc::new(ValueSet::Distinct.into()),
+    merge: || Arc::new(ValueSet::MergeDistinct.into()),
+    merge_last: Some(|| Arc::new(ValueSet::CountMerged.into())),
     keeps_values: true,
     streaming: |_, _| Some(StateKind::DistinctValues),
 };
 
 /// The count of an argument that is never NULL is that of the rows, which all such calls can then share.
-pub(crate) fn partial_count(call: &AggregateCall<'_>) -> Result<Measure> {
+pub(crate) fn partial_count(call: &AggregateCall<'_>) -> Result<PartialAggregate> {
     Ok(if call.argument.nullable(call.schema)? { call.partial(&COUNT) } else { call.partial_of(&COUNT, lit(1_i64)) })
 }
 
-fn decompose_distinct(call: &AggregateCall<'_>) -> Result<Option<Split>> {
-    Ok((!call.argument_type()?.is_nested()).then(|| Split::single(call.partial(&DISTINCT_VALUES))))
+fn decompose_distinct(call: &AggregateCall<'_>) -> Result<Option<Decomposition>> {
+    Ok((!call.argument_type()?.is_nested()).then(|| Decomposition::single(call.partial(&DISTINCT_VALUES))))
 }

@@ -3,7 +3,7 @@
 use datafusion::logical_expr::AggregateUDF;
 use hopgate_types::Result;
 
-use crate::{AggregateCall, Split};
+use crate::{AggregateCall, Decomposition};
 
 #[derive(Debug)]
 pub struct AggregateDescriptor {
@@ -24,7 +24,7 @@ pub enum BatchFunction {
 }
 
 /// Takes a call apart into partial aggregates. `None` means that its argument's type has none.
-pub type Decompose = fn(&AggregateCall<'_>) -> Result<Option<Split>>;
+pub type Decompose = fn(&AggregateCall<'_>) -> Result<Option<Decomposition>>;
 
 /// How an aggregate's result over some rows follows from results over parts of those rows.
 ///

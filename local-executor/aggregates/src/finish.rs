@@ -49,14 +49,14 @@ pub(crate) fn average(totals: &ArrayRef, counts: &Int64Array, result: &DataType)
 
 /// Computes an aggregate of the given type from its merged measures.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
-pub enum Last {
+pub enum FinalStep {
     Count,
     Sum(#[serde(with = "hopgate_types::serde_arrow::data_type")] DataType),
     Average(#[serde(with = "hopgate_types::serde_arrow::data_type")] DataType),
     Variance { sample: bool, root: bool },
 }
 
-impl ScalarUDFImpl for Last {
+impl ScalarUDFImpl for FinalStep {
     any_arguments!();
 
     fn name(&self) -> &str {

@@ -21,13 +21,15 @@ mod value_set;
 mod variance;
 
 pub use descriptor::{AggregateDescriptor, Algebra, BatchFunction, Decompose, Engines, ManualEntry};
-pub use finish::Last;
+pub use finish::FinalStep;
 pub use min_max::FloatExtreme;
-pub use partial::{AggregateCall, Finish, Measure, PartialKind, Split, split};
+pub use partial::{AggregateCall, Decomposition, Finisher, PartialAggregate, PartialKind, decompose_aggregate};
 pub use percentile::Percentile;
 pub use registry::{algebra_of, all_aggregates, find_aggregate};
-pub use retractable::{Arguments, Calls, DistinctCounts, End, StateKind, Totals, Value};
+pub use retractable::{
+    AccumulatorValue, ArgumentColumns, DistinctCounts, Extremum, GroupState, RetractableCalls, StateKind,
+};
 pub use sliding::Sliding;
 pub use sum::Sum;
-pub use value_set::Bag;
+pub use value_set::ValueSet;
 pub use variance::Moments;

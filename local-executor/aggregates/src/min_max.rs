@@ -16,8 +16,8 @@ use hopgate_types::any_arguments;
 
 use crate::one_group::{Grouped, OneGroup, each_counted, state_by_row};
 use crate::{
-    AggregateCall, AggregateDescriptor, Algebra, BatchFunction, End, Engines, ManualEntry, PartialKind, Split,
-    StateKind,
+    AggregateCall, AggregateDescriptor, Algebra, BatchFunction, Decomposition, Engines, Extremum, ManualEntry,
+    PartialKind, StateKind,
 };
 
 pub(crate) static AGGREGATES: &[AggregateDescriptor] = &[
@@ -41,7 +41,7 @@ static MIN: PartialKind = PartialKind {
     merge: min_udaf,
     merge_last: None,
     keeps_values: false,
-    streaming: |_, retracts| Some(StateKind::extreme(End::Least, retracts)),
+    streaming: |_, retracts| Some(StateKind::extreme(Extremum::Least, retracts)),
 };
 
 static MAX: PartialKind = PartialKind {
@@ -50,7 +50,7 @@ static MAX: PartialKind = PartialKind {
     merge: max_udaf,
     merge_last: None,
     keeps_values: false,
-    streaming: |_, retracts| Some(StateKind::extreme(End::Greatest, retracts)),
+    streaming: |_, retracts| Some(StateKind::extreme(Extremum::Greatest, retracts)),
 };
 
 static FLOAT_MIN: PartialKind =
@@ -63,8 +63,8 @@ fn decompose(
     call: &AggregateCall<'_>,
     any: &'static PartialKind,
     float: &'static PartialKind,
-) -> hopgate_types::Result<Option<Split>> {
-    Ok(Some(Split::single(call.partial(if call.argument_type()?.is_floating() { float } else { any }))))
+) -> hopgate_types::Result<Option<Decomposition>> {
+    Ok(Some(Decomposition::single(call.partial(if call.argument_type()?.is_floating() { float } else { any }))))
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
@@ -83,8 +83,8 @@ impl FloatExtreme {
         Arc::new(self.into())
     }
 
-    fn groups(self, args: &AccumulatorArgs<'_>) -> Groups {
-        Groups { extreme: self, data_type: args.return_field.data_type().clone(), best: Vec::new() }
+    fn groups(self, args: &AccumulatorArgs<'_>) -> FloatExtremeGroups {
+        FloatExtremeGroups { extreme: self, data_type: args.return_field.data_type().clone(), best: Vec::new() }
     }
 }
 
@@ -112,19 +112,19 @@ impl AggregateUDFImpl for FloatExtreme {
     }
 }
 
-struct Groups {
+struct FloatExtremeGroups {
     extreme: FloatExtreme,
     data_type: DataType,
     best: Vec<Option<f64>>,
 }
 
-impl Grouped for Groups {
+impl Grouped for FloatExtremeGroups {
     fn ensure_groups(&mut self, groups: usize) {
         self.best.resize(groups, None);
     }
 }
 
-impl GroupsAccumulator for Groups {
+impl GroupsAccumulator for FloatExtremeGroups {
     fn update_batch(
         &mut self,
         values: &[ArrayRef],

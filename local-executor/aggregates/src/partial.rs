@@ -47,7 +47,7 @@ impl Hash for PartialKind {
 
 /// A partial aggregate of some expression: one column of a slice.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub struct Measure {
+pub struct PartialAggregate {
     pub(crate) kind: &'static PartialKind,
     pub(crate) argument: Expr,
     pub(crate) filter: Option<Expr>,
@@ -64,7 +64,7 @@ fn call(function: Arc<AggregateUDF>, argument: Expr, filter: Option<Expr>) -> Ex
     ))
 }
 
-impl Measure {
+impl PartialAggregate {
     /// Its word in the names of stored columns.
     pub fn label(&self) -> &'static str {
         self.kind.label
@@ -106,11 +106,11 @@ impl Measure {
     }
 }
 
-/// The final step, which turns the results of [`Measure::merge_last`] into the aggregate's.
+/// The final step, which turns the results of [`PartialAggregate::merge_last`] into the aggregate's.
 #[derive(Debug, Clone)]
-pub struct Finish(Option<ScalarUDF>);
+pub struct Finisher(Option<ScalarUDF>);
 
-impl Finish {
+impl Finisher {
     pub fn apply(&self, mut merged: Vec<Expr>) -> Expr {
         match &self.0 {
             Some(function) => function.call(merged),
@@ -121,20 +121,20 @@ impl Finish {
 
 /// An aggregate, taken apart.
 #[derive(Debug, Clone)]
-pub struct Split {
-    pub measures: Vec<Measure>,
-    pub finish: Finish,
+pub struct Decomposition {
+    pub partials: Vec<PartialAggregate>,
+    pub finish: Finisher,
 }
 
-impl Split {
+impl Decomposition {
     /// For an aggregate that is its own partial aggregate.
-    pub fn single(measure: Measure) -> Self {
-        Self { measures: vec![measure], finish: Finish(None) }
+    pub fn single(partial: PartialAggregate) -> Self {
+        Self { partials: vec![partial], finish: Finisher(None) }
     }
 
     /// `finish` takes one argument for each partial aggregate.
-    pub fn finished_by(measures: Vec<Measure>, finish: impl Into<ScalarUDF>) -> Self {
-        Self { measures, finish: Finish(Some(finish.into())) }
+    pub(crate) fn finished_by(partials: Vec<PartialAggregate>, finish: impl Into<ScalarUDF>) -> Self {
+        Self { partials, finish: Finisher(Some(finish.into())) }
     }
 }
 
@@ -147,7 +147,7 @@ pub struct AggregateCall<'a> {
 }
 
 impl AggregateCall<'_> {
-    pub fn argument_type(&self) -> Result<DataType> {
+    pub(crate) fn argument_type(&self) -> Result<DataType> {
         Ok(self.argument.get_type(self.schema)?)
     }
 
@@ -156,17 +156,17 @@ impl AggregateCall<'_> {
     }
 
     /// A partial aggregate of the call's argument, with the call's FILTER.
-    pub fn partial(&self, kind: &'static PartialKind) -> Measure {
+    pub fn partial(&self, kind: &'static PartialKind) -> PartialAggregate {
         self.partial_of(kind, self.argument.clone())
     }
 
-    pub fn partial_of(&self, kind: &'static PartialKind, argument: Expr) -> Measure {
-        Measure { kind, argument, filter: self.call.params.filter.as_deref().cloned() }
+    pub(crate) fn partial_of(&self, kind: &'static PartialKind, argument: Expr) -> PartialAggregate {
+        PartialAggregate { kind, argument, filter: self.call.params.filter.as_deref().cloned() }
     }
 }
 
 /// Takes apart an aggregate over rows of `schema`, or gives `None` if its parts do not merge.
-pub fn split(call: &AggregateFunction, schema: &DFSchema) -> Result<Option<Split>> {
+pub fn decompose_aggregate(call: &AggregateFunction, schema: &DFSchema) -> Result<Option<Decomposition>> {
     let decompose = match (algebra_of(call), call.params.distinct) {
         (Algebra::Additive { all, .. }, false) => Some(all),
         (Algebra::Additive { distinct, .. }, true) => distinct,

@@ -9,7 +9,7 @@ use datafusion::logical_expr::{ColumnarValue, ScalarFunctionArgs, ScalarUDFImpl}
 use hopgate_exec::on_arrays;
 use hopgate_types::{Result, SqlState, any_arguments, type_name};
 
-use crate::{AggregateDescriptor, Algebra, Bag, BatchFunction, Engines, ManualEntry, PartialKind, Split};
+use crate::{AggregateDescriptor, Algebra, BatchFunction, Decomposition, Engines, ManualEntry, PartialKind, ValueSet};
 
 pub(crate) static AGGREGATES: &[AggregateDescriptor] = &[AggregateDescriptor {
     names: &["value_counts"],
@@ -28,14 +28,14 @@ pub(crate) static AGGREGATES: &[AggregateDescriptor] = &[AggregateDescriptor {
         ManualEntry::new(&["quantile_cont"], Engines::Neither, "`(number, fraction)` as `percentile`"),
         ManualEntry::new(&["median"], Engines::Neither, "`(number)` the percentile at 0.5"),
     ],
-    batch: BatchFunction::Own(|| Bag::Counts.into()),
-    algebra: Algebra::Holistic(|call| Ok(Some(Split::single(call.partial(&VALUE_COUNTS))))),
+    batch: BatchFunction::Own(|| ValueSet::Counts.into()),
+    algebra: Algebra::Holistic(|call| Ok(Some(Decomposition::single(call.partial(&VALUE_COUNTS))))),
 }];
 
 static VALUE_COUNTS: PartialKind = PartialKind {
     label: "counts",
-    of_rows: || Arc::new(Bag::Counts.into()),
-    merge: || Arc::new(Bag::MergeCounts.into()),
+    of_rows: || Arc::new(ValueSet::Counts.into()),
+    merge: || Arc::new(ValueSet::MergeCounts.into()),
     merge_last: None,
     keeps_values: true,
     streaming: |_, _| None,

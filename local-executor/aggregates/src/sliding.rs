@@ -42,7 +42,7 @@ impl AggregateUDFImpl for Sliding {
     }
 
     fn accumulator(&self, args: AccumulatorArgs<'_>) -> Result<Box<dyn Accumulator>> {
-        Ok(Box::new(Frame {
+        Ok(Box::new(SlidingFrame {
             function: self.0.clone(),
             returns: args.return_field.clone(),
             schema: args.schema.clone(),
@@ -56,7 +56,7 @@ impl AggregateUDFImpl for Sliding {
 }
 
 #[derive(Debug)]
-struct Frame {
+struct SlidingFrame {
     function: Arc<AggregateUDF>,
     returns: FieldRef,
     schema: Schema,
@@ -68,7 +68,7 @@ struct Frame {
     rows: Vec<ArrayRef>,
 }
 
-impl Accumulator for Frame {
+impl Accumulator for SlidingFrame {
     fn update_batch(&mut self, values: &[ArrayRef]) -> Result<()> {
         let longer = self.rows.iter().zip(values).map(|(old, new)| concat(&[old, new]));
         self.rows = if self.rows.is_empty() { values.to_vec() } else { longer.collect::<Result<_, _>>()? };

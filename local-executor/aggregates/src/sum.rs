@@ -24,8 +24,8 @@ use hopgate_types::{SqlError, SqlState, type_name};
 use crate::count::partial_count;
 use crate::one_group::{each_counted, state_by_row};
 use crate::{
-    AggregateCall, AggregateDescriptor, Algebra, BatchFunction, Engines, Last, ManualEntry, PartialKind, Split,
-    StateKind,
+    AggregateCall, AggregateDescriptor, Algebra, BatchFunction, Decomposition, Engines, FinalStep, ManualEntry,
+    PartialKind, StateKind,
 };
 
 pub(crate) static AGGREGATES: &[AggregateDescriptor] = &[
@@ -69,13 +69,13 @@ static WIDE_SUM: PartialKind = PartialKind {
     },
 };
 
-fn decompose_sum(call: &AggregateCall<'_>) -> Result<Option<Split>, SqlError> {
-    Ok(Some(Split::finished_by(vec![call.partial(&WIDE_SUM)], Last::Sum(call.result_type()?))))
+fn decompose_sum(call: &AggregateCall<'_>) -> Result<Option<Decomposition>, SqlError> {
+    Ok(Some(Decomposition::finished_by(vec![call.partial(&WIDE_SUM)], FinalStep::Sum(call.result_type()?))))
 }
 
-fn decompose_average(call: &AggregateCall<'_>) -> Result<Option<Split>, SqlError> {
+fn decompose_average(call: &AggregateCall<'_>) -> Result<Option<Decomposition>, SqlError> {
     let partials = vec![call.partial(&WIDE_SUM), partial_count(call)?];
-    Ok(Some(Split::finished_by(partials, Last::Average(call.result_type()?))))
+    Ok(Some(Decomposition::finished_by(partials, FinalStep::Average(call.result_type()?))))
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
@@ -110,8 +110,8 @@ impl Sum {
         })
     }
 
-    fn totals<T: ArrowPrimitiveType>(self, args: &AccumulatorArgs<'_>) -> Totals<T> {
-        Totals {
+    fn totals<T: ArrowPrimitiveType>(self, args: &AccumulatorArgs<'_>) -> SumGroups<T> {
+        SumGroups {
             sum: self,
             wide: wide_type(args.expr_fields[0].data_type()),
             result: args.return_field.data_type().clone(),
@@ -181,7 +181,7 @@ impl AggregateUDFImpl for Sum {
             _ => Box::new(self.totals::<Decimal128Type>(&args)),
         };
         let seen = HashMap::new();
-        Ok(if args.is_distinct { Box::new(Distinct { inner, input, seen }) } else { inner })
+        Ok(if args.is_distinct { Box::new(DistinctSum { inner, input, seen }) } else { inner })
     }
 
     fn groups_accumulator_supported(&self, args: AccumulatorArgs<'_>) -> bool {
@@ -206,20 +206,35 @@ impl AggregateUDFImpl for Sum {
 }
 
 /// A type in which totals are kept.
-trait Total: ArrowPrimitiveType + Sized + std::fmt::Debug + Send + Sync {
+trait SumType: ArrowPrimitiveType + Sized + std::fmt::Debug + Send + Sync {
     /// Adds the counted rows of `values` to their groups.
-    fn add(sums: &mut Totals<Self>, values: &ArrayRef, groups: &[usize], filter: Option<&BooleanArray>) -> Result<()>;
+    fn add(
+        sums: &mut SumGroups<Self>,
+        values: &ArrayRef,
+        groups: &[usize],
+        filter: Option<&BooleanArray>,
+    ) -> Result<()>;
 }
 
-impl Total for Float64Type {
-    fn add(sums: &mut Totals<Self>, values: &ArrayRef, groups: &[usize], filter: Option<&BooleanArray>) -> Result<()> {
+impl SumType for Float64Type {
+    fn add(
+        sums: &mut SumGroups<Self>,
+        values: &ArrayRef,
+        groups: &[usize],
+        filter: Option<&BooleanArray>,
+    ) -> Result<()> {
         sums.add_each::<Self>(values, groups, filter, |total, value| total + value);
         Ok(())
     }
 }
 
-impl Total for Decimal256Type {
-    fn add(sums: &mut Totals<Self>, values: &ArrayRef, groups: &[usize], filter: Option<&BooleanArray>) -> Result<()> {
+impl SumType for Decimal256Type {
+    fn add(
+        sums: &mut SumGroups<Self>,
+        values: &ArrayRef,
+        groups: &[usize],
+        filter: Option<&BooleanArray>,
+    ) -> Result<()> {
         let mut overflowed = false;
         sums.add_each::<Self>(values, groups, filter, |total, value| {
             let (total, wrapped) = total.overflowing_add(value);
@@ -230,8 +245,13 @@ impl Total for Decimal256Type {
     }
 }
 
-impl Total for Decimal128Type {
-    fn add(sums: &mut Totals<Self>, values: &ArrayRef, groups: &[usize], filter: Option<&BooleanArray>) -> Result<()> {
+impl SumType for Decimal128Type {
+    fn add(
+        sums: &mut SumGroups<Self>,
+        values: &ArrayRef,
+        groups: &[usize],
+        filter: Option<&BooleanArray>,
+    ) -> Result<()> {
         let mut overflowed = false;
         // It would take 2^64 rows for integers to overflow 128 bits.
         match values.data_type() {
@@ -252,7 +272,7 @@ impl Total for Decimal128Type {
 }
 
 #[derive(Debug)]
-struct Totals<T: ArrowPrimitiveType> {
+struct SumGroups<T: ArrowPrimitiveType> {
     sum: Sum,
     wide: DataType,
     result: DataType,
@@ -260,7 +280,7 @@ struct Totals<T: ArrowPrimitiveType> {
     counts: Vec<i64>,
 }
 
-impl<T: Total> Totals<T> {
+impl<T: SumType> SumGroups<T> {
     fn grow(&mut self, groups: usize) {
         self.totals.resize(groups, T::Native::ZERO);
         self.counts.resize(groups, 0);
@@ -318,7 +338,7 @@ impl<T: Total> Totals<T> {
     }
 }
 
-impl<T: Total> GroupsAccumulator for Totals<T> {
+impl<T: SumType> GroupsAccumulator for SumGroups<T> {
     fn update_batch(
         &mut self,
         values: &[ArrayRef],
@@ -358,7 +378,7 @@ impl<T: Total> GroupsAccumulator for Totals<T> {
     }
 }
 
-impl<T: Total> Accumulator for Totals<T> {
+impl<T: SumType> Accumulator for SumGroups<T> {
     fn update_batch(&mut self, values: &[ArrayRef]) -> Result<()> {
         GroupsAccumulator::update_batch(self, values, &vec![0; values[0].len()], None, 1)
     }
@@ -398,13 +418,13 @@ impl<T: Total> Accumulator for Totals<T> {
 
 /// Passes each value on only while it is there at least once.
 #[derive(Debug)]
-struct Distinct {
+struct DistinctSum {
     inner: Box<dyn Accumulator>,
     input: DataType,
     seen: HashMap<ScalarValue, usize>,
 }
 
-impl Accumulator for Distinct {
+impl Accumulator for DistinctSum {
     fn update_batch(&mut self, values: &[ArrayRef]) -> Result<()> {
         for row in (0..values[0].len()).filter(|row| values[0].is_valid(*row)) {
             let count = self.seen.entry(ScalarValue::try_from_array(&values[0], row)?).or_default();

@@ -4,14 +4,14 @@
 //! takes constant time for each, and unlike a hash table of millions of pairs it reads memory in order.
 
 #[derive(Debug, Clone, Copy, Default)]
-pub(crate) struct Entry {
+pub(crate) struct ValueCount {
     pub(super) group: u32,
     pub(super) value: u32,
     pub(super) count: i64,
 }
 
-pub(crate) struct Tally {
-    entries: Vec<Entry>,
+pub(crate) struct GroupValueCounts {
+    entries: Vec<ValueCount>,
     merge_at: usize,
     /// Otherwise only the pairs matter, and their counts are not to be used.
     counts: bool,
@@ -19,7 +19,7 @@ pub(crate) struct Tally {
     last_groups: Vec<u32>,
 }
 
-impl Tally {
+impl GroupValueCounts {
     const FEWEST_TO_MERGE: usize = 32 << 10;
 
     pub(super) fn new(counts: bool) -> Self {
@@ -38,22 +38,22 @@ impl Tally {
     pub(super) fn add(&mut self, group: usize, value: usize, count: i64) {
         let group = group as u32;
         if std::mem::replace(&mut self.last_groups[value], group) != group || self.counts {
-            self.entries.push(Entry { group, value: value as u32, count });
+            self.entries.push(ValueCount { group, value: value as u32, count });
         }
     }
 
     /// Removes the entries of the first `taken` of all `groups`, and gives them by group, each pair once.
-    pub(super) fn take(&mut self, groups: usize, taken: usize) -> Vec<Entry> {
+    pub(super) fn take(&mut self, groups: usize, taken: usize) -> Vec<ValueCount> {
         self.merge(groups);
         let kept = self.entries.split_off(self.entries.partition_point(|entry| (entry.group as usize) < taken));
-        let kept = kept.into_iter().map(|entry| Entry { group: entry.group - taken as u32, ..entry });
+        let kept = kept.into_iter().map(|entry| ValueCount { group: entry.group - taken as u32, ..entry });
         self.last_groups.fill(u32::MAX);
         std::mem::replace(&mut self.entries, kept.collect())
     }
 
     pub(super) fn size(&self) -> usize {
         // Merging takes as much again.
-        (self.entries.capacity() + self.entries.len()) * size_of::<Entry>()
+        (self.entries.capacity() + self.entries.len()) * size_of::<ValueCount>()
             + self.last_groups.len() * 2 * size_of::<u32>()
     }
 
@@ -61,7 +61,7 @@ impl Tally {
         let mut next = vec![0; groups + 1];
         self.entries.iter().for_each(|entry| next[entry.group as usize + 1] += 1);
         (0..groups).for_each(|group| next[group + 1] += next[group]);
-        let mut sorted = vec![Entry::default(); self.entries.len()];
+        let mut sorted = vec![ValueCount::default(); self.entries.len()];
         for entry in self.entries.drain(..) {
             sorted[next[entry.group as usize]] = entry;
             next[entry.group as usize] += 1;

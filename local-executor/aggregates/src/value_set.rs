@@ -15,10 +15,10 @@ use hopgate_exec::Interner;
 use hopgate_types::{SqlError, SqlState, any_arguments};
 
 use crate::one_group::{Grouped, OneGroup, each_counted, state_by_row};
-use crate::value_counts::{Entry, Tally};
+use crate::value_counts::{GroupValueCounts, ValueCount};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
-pub enum Bag {
+pub enum ValueSet {
     /// Values to a list of the distinct ones.
     Distinct,
     /// Such lists to one.
@@ -31,7 +31,7 @@ pub enum Bag {
     MergeCounts,
 }
 
-impl Bag {
+impl ValueSet {
     fn merges(self) -> bool {
         !matches!(self, Self::Distinct | Self::Counts)
     }
@@ -58,8 +58,8 @@ impl Bag {
         DataType::List(self.item(self.value_type(input)))
     }
 
-    fn groups(self, args: &AccumulatorArgs<'_>) -> Result<Groups> {
-        Groups::new(self, self.value_type(args.expr_fields[0].data_type()))
+    fn groups(self, args: &AccumulatorArgs<'_>) -> Result<ValueSetGroups> {
+        ValueSetGroups::new(self, self.value_type(args.expr_fields[0].data_type()))
     }
 }
 
@@ -67,7 +67,7 @@ fn pair(value: DataType) -> Fields {
     vec![Field::new("value", value, true), Field::new("count", DataType::Int64, true)].into()
 }
 
-impl AggregateUDFImpl for Bag {
+impl AggregateUDFImpl for ValueSet {
     any_arguments!();
 
     fn name(&self) -> &str {
@@ -103,25 +103,25 @@ impl AggregateUDFImpl for Bag {
 }
 
 /// Each value gets a number, and the tally counts those for each group.
-struct Groups {
-    bag: Bag,
+struct ValueSetGroups {
+    set_kind: ValueSet,
     value_type: DataType,
     // The lock is never taken. It makes the interner, which is only `Send`, `Sync` as well.
     values: std::sync::Mutex<Interner>,
     values_size: usize,
-    tally: Tally,
+    group_counts: GroupValueCounts,
     groups: usize,
 }
 
-impl Groups {
-    fn new(bag: Bag, value_type: DataType) -> Result<Self> {
+impl ValueSetGroups {
+    fn new(set_kind: ValueSet, value_type: DataType) -> Result<Self> {
         let schema = Schema::new(vec![Field::new("value", value_type.clone(), true)]);
         Ok(Self {
-            bag,
+            set_kind,
             value_type,
             values: Interner::new(Arc::new(schema))?.into(),
             values_size: 0,
-            tally: Tally::new(bag.counts()),
+            group_counts: GroupValueCounts::new(set_kind.counts()),
             groups: 0,
         })
     }
@@ -135,7 +135,7 @@ impl Groups {
         self.interner().intern(std::slice::from_ref(values), &mut numbers)?;
         self.values_size = self.interner().size();
         let distinct = self.interner().len();
-        self.tally.make_room(self.groups, distinct);
+        self.group_counts.make_room(self.groups, distinct);
         if distinct.max(self.groups) > i32::MAX as usize {
             return Err(too_many().into());
         }
@@ -146,25 +146,25 @@ impl Groups {
         let offsets = lists.as_list::<i32>().value_offsets();
         let first = offsets[0] as usize;
         let items = lists.as_list::<i32>().values().slice(first, offsets[offsets.len() - 1] as usize - first);
-        let pairs = items.as_struct_opt().filter(|_| self.bag.counts());
+        let pairs = items.as_struct_opt().filter(|_| self.set_kind.counts());
         let counts = pairs.map(|pairs| pairs.column(1).as_primitive::<Int64Type>());
         let numbers = self.number(pairs.map_or(&items, |pairs| pairs.column(0)))?;
         each_counted(lists, filter, |row| {
             let items = offsets[row] as usize - first..offsets[row + 1] as usize - first;
             for (item, number) in items.clone().zip(&numbers[items]) {
-                self.tally.add(groups[row], *number, counts.map_or(1, |counts| counts.value(item)));
+                self.group_counts.add(groups[row], *number, counts.map_or(1, |counts| counts.value(item)));
             }
         });
         Ok(())
     }
 
     /// Removes the first groups, and gives how many there were and their entries.
-    fn take_entries(&mut self, emit: EmitTo) -> (usize, Vec<Entry>) {
+    fn take_entries(&mut self, emit: EmitTo) -> (usize, Vec<ValueCount>) {
         let taken = match emit {
             EmitTo::All => self.groups,
             EmitTo::First(groups) => groups,
         };
-        let entries = self.tally.take(self.groups, taken);
+        let entries = self.group_counts.take(self.groups, taken);
         self.groups -= taken;
         (taken, entries)
     }
@@ -176,16 +176,17 @@ impl Groups {
             0 => new_empty_array(&self.value_type),
             _ => self.interner().take()?.remove(0),
         };
-        let values_of =
-            |entries: &[Entry]| take(&all, &UInt32Array::from_iter_values(entries.iter().map(|it| it.value)), None);
-        let (values, kept) = (values_of(&entries)?, self.tally.take(self.groups, self.groups));
+        let values_of = |entries: &[ValueCount]| {
+            take(&all, &UInt32Array::from_iter_values(entries.iter().map(|it| it.value)), None)
+        };
+        let (values, kept) = (values_of(&entries)?, self.group_counts.take(self.groups, self.groups));
         // The groups that remain are counted anew, so that the values which only the others had are let go.
-        *self = Self { groups: self.groups, ..Self::new(self.bag, self.value_type.clone())? };
+        *self = Self { groups: self.groups, ..Self::new(self.set_kind, self.value_type.clone())? };
         for (number, entry) in self.number(&values_of(&kept)?)?.into_iter().zip(kept) {
-            self.tally.add(entry.group as usize, number, entry.count);
+            self.group_counts.add(entry.group as usize, number, entry.count);
         }
 
-        let items = match self.bag.counts() {
+        let items = match self.set_kind.counts() {
             true => {
                 let counts = Arc::new(Int64Array::from_iter_values(entries.iter().map(|it| it.count)));
                 Arc::new(StructArray::try_new(pair(self.value_type.clone()), vec![values, counts], None)?)
@@ -193,11 +194,11 @@ impl Groups {
             false => values,
         };
         let offsets = OffsetBuffer::from_lengths(lengths(groups, &entries));
-        Ok(Arc::new(ListArray::try_new(self.bag.item(self.value_type.clone()), offsets, items, None)?))
+        Ok(Arc::new(ListArray::try_new(self.set_kind.item(self.value_type.clone()), offsets, items, None)?))
     }
 }
 
-fn lengths(groups: usize, entries: &[Entry]) -> Vec<usize> {
+fn lengths(groups: usize, entries: &[ValueCount]) -> Vec<usize> {
     let mut lengths = vec![0; groups];
     entries.iter().for_each(|it| lengths[it.group as usize] += 1);
     lengths
@@ -207,13 +208,13 @@ fn too_many() -> SqlError {
     SqlState::ProgramLimitExceeded.error("an aggregate holds more than two billion distinct values")
 }
 
-impl Grouped for Groups {
+impl Grouped for ValueSetGroups {
     fn ensure_groups(&mut self, groups: usize) {
         self.groups = groups;
     }
 }
 
-impl GroupsAccumulator for Groups {
+impl GroupsAccumulator for ValueSetGroups {
     fn update_batch(
         &mut self,
         values: &[ArrayRef],
@@ -222,11 +223,11 @@ impl GroupsAccumulator for Groups {
         total: usize,
     ) -> Result<()> {
         self.groups = total;
-        if self.bag.merges() {
+        if self.set_kind.merges() {
             return self.add_lists(&values[0], groups, filter);
         }
         let numbers = self.number(&values[0])?;
-        each_counted(&values[0], filter, |row| self.tally.add(groups[row], numbers[row], 1));
+        each_counted(&values[0], filter, |row| self.group_counts.add(groups[row], numbers[row], 1));
         Ok(())
     }
 
@@ -236,7 +237,7 @@ impl GroupsAccumulator for Groups {
     }
 
     fn evaluate(&mut self, emit: EmitTo) -> Result<ArrayRef> {
-        if self.bag != Bag::CountMerged {
+        if self.set_kind != ValueSet::CountMerged {
             return self.take_lists(emit);
         }
         let (groups, entries) = self.take_entries(emit);
@@ -248,10 +249,10 @@ impl GroupsAccumulator for Groups {
     }
 
     fn convert_to_state(&self, values: &[ArrayRef], filter: Option<&BooleanArray>) -> Result<Vec<ArrayRef>> {
-        state_by_row(Self::new(self.bag, self.value_type.clone())?, values, filter)
+        state_by_row(Self::new(self.set_kind, self.value_type.clone())?, values, filter)
     }
 
     fn size(&self) -> usize {
-        self.values_size + self.tally.size()
+        self.values_size + self.group_counts.size()
     }
 }

@@ -11,8 +11,8 @@ use hopgate_types::any_arguments;
 
 use crate::one_group::{Grouped, OneGroup, each_counted, state_by_row};
 use crate::{
-    AggregateCall, AggregateDescriptor, Algebra, BatchFunction, Engines, Last, ManualEntry, PartialKind, Split,
-    StateKind,
+    AggregateCall, AggregateDescriptor, Algebra, BatchFunction, Decomposition, Engines, FinalStep, ManualEntry,
+    PartialKind, StateKind,
 };
 
 pub(crate) static AGGREGATES: &[AggregateDescriptor] = &[
@@ -24,7 +24,7 @@ pub(crate) static AGGREGATES: &[AggregateDescriptor] = &[
         ],
         batch: BatchFunction::DataFusion,
         algebra: Algebra::Additive {
-            all: |call| decompose(call, Last::Variance { sample: true, root: false }),
+            all: |call| decompose(call, FinalStep::Variance { sample: true, root: false }),
             distinct: None,
         },
     },
@@ -36,7 +36,7 @@ pub(crate) static AGGREGATES: &[AggregateDescriptor] = &[
         ],
         batch: BatchFunction::DataFusion,
         algebra: Algebra::Additive {
-            all: |call| decompose(call, Last::Variance { sample: false, root: false }),
+            all: |call| decompose(call, FinalStep::Variance { sample: false, root: false }),
             distinct: None,
         },
     },
@@ -49,7 +49,7 @@ pub(crate) static AGGREGATES: &[AggregateDescriptor] = &[
         )],
         batch: BatchFunction::DataFusion,
         algebra: Algebra::Additive {
-            all: |call| decompose(call, Last::Variance { sample: true, root: true }),
+            all: |call| decompose(call, FinalStep::Variance { sample: true, root: true }),
             distinct: None,
         },
     },
@@ -62,7 +62,7 @@ pub(crate) static AGGREGATES: &[AggregateDescriptor] = &[
         )],
         batch: BatchFunction::DataFusion,
         algebra: Algebra::Additive {
-            all: |call| decompose(call, Last::Variance { sample: false, root: true }),
+            all: |call| decompose(call, FinalStep::Variance { sample: false, root: true }),
             distinct: None,
         },
     },
@@ -78,9 +78,9 @@ static MOMENTS: PartialKind = PartialKind {
     streaming: |_, retracts| (!retracts).then_some(StateKind::Moments),
 };
 
-fn decompose(call: &AggregateCall<'_>, finish: Last) -> hopgate_types::Result<Option<Split>> {
+fn decompose(call: &AggregateCall<'_>, finish: FinalStep) -> hopgate_types::Result<Option<Decomposition>> {
     let doubles = call.argument.clone().cast_to(&DataType::Float64, call.schema)?;
-    Ok(Some(Split::finished_by(vec![call.partial_of(&MOMENTS, doubles)], finish)))
+    Ok(Some(Decomposition::finished_by(vec![call.partial_of(&MOMENTS, doubles)], finish)))
 }
 
 /// Aggregates doubles, or merges its own results.
@@ -108,7 +108,7 @@ impl AggregateUDFImpl for Moments {
     }
 
     fn accumulator(&self, _: AccumulatorArgs<'_>) -> Result<Box<dyn Accumulator>> {
-        Ok(Box::new(OneGroup(Groups::default())))
+        Ok(Box::new(OneGroup(MomentGroups::default())))
     }
 
     fn groups_accumulator_supported(&self, _: AccumulatorArgs<'_>) -> bool {
@@ -116,7 +116,7 @@ impl AggregateUDFImpl for Moments {
     }
 
     fn create_groups_accumulator(&self, _: AccumulatorArgs<'_>) -> Result<Box<dyn GroupsAccumulator>> {
-        Ok(Box::new(Groups::default()))
+        Ok(Box::new(MomentGroups::default()))
     }
 }
 
@@ -149,15 +149,15 @@ impl Moment {
 }
 
 #[derive(Default)]
-struct Groups(Vec<Moment>);
+struct MomentGroups(Vec<Moment>);
 
-impl Grouped for Groups {
+impl Grouped for MomentGroups {
     fn ensure_groups(&mut self, groups: usize) {
         self.0.resize(groups, Moment::default());
     }
 }
 
-impl GroupsAccumulator for Groups {
+impl GroupsAccumulator for MomentGroups {
     fn update_batch(
         &mut self,
         values: &[ArrayRef],

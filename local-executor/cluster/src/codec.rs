@@ -14,33 +14,33 @@ use datafusion::physical_expr::ScalarFunctionExpr;
 use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties, Partitioning};
 use datafusion_proto::physical_plan::{PhysicalExtensionCodec, PhysicalProtoConverterExtension};
 use datafusion_proto::protobuf;
-use hopgate_sql::Codec as Dialect;
+use hopgate_sql::PlanCodec as Dialect;
 use hopgate_types::SqlError;
 use prost::Message;
 
-use crate::tickets::{Readers, TicketScanExec};
+use crate::scan_tasks::{TaskScanExec, WorkerReaders};
 
-const TICKETS: u8 = 0;
+const TASKS: u8 = 0;
 const DIALECT: u8 = 1;
 const BALLISTA: u8 = 2;
 
 #[derive(Debug)]
-pub(crate) struct Codec {
+pub(crate) struct ClusterCodec {
     ballista: BallistaPhysicalExtensionCodec,
-    readers: Option<Readers>,
+    readers: Option<WorkerReaders>,
 }
 
 /// Ballista encodes the keys of a shuffle by itself, and their functions by name alone. So those go along.
 #[derive(Message)]
-struct Shuffle {
+struct EncodedShuffle {
     #[prost(bytes = "vec", tag = "1")]
     operator: Vec<u8>,
     #[prost(btree_map = "string, bytes", tag = "2")]
     functions: BTreeMap<String, Vec<u8>>,
 }
 
-impl Codec {
-    pub(crate) fn new(readers: Option<Readers>) -> Self {
+impl ClusterCodec {
+    pub(crate) fn new(readers: Option<WorkerReaders>) -> Self {
         Self { ballista: BallistaPhysicalExtensionCodec::default(), readers }
     }
 }
@@ -88,7 +88,7 @@ fn with_functions(context: &TaskContext, functions: &BTreeMap<String, Vec<u8>>) 
     ))
 }
 
-impl PhysicalExtensionCodec for Codec {
+impl PhysicalExtensionCodec for ClusterCodec {
     fn try_encode(
         &self,
         node: Arc<dyn ExecutionPlan>,
@@ -96,14 +96,14 @@ impl PhysicalExtensionCodec for Codec {
         converter: &dyn PhysicalProtoConverterExtension,
     ) -> Result<()> {
         let mut operator = Vec::new();
-        let (kind, rest) = if node.is::<TicketScanExec>() {
-            (TICKETS, protobuf::Schema::try_from(node.schema().as_ref())?.encode_to_vec())
+        let (kind, rest) = if node.is::<TaskScanExec>() {
+            (TASKS, protobuf::Schema::try_from(node.schema().as_ref())?.encode_to_vec())
         } else if Dialect::knows(node.as_ref()) {
             Dialect.try_encode(node, &mut operator, converter).map(|()| (DIALECT, operator))?
         } else {
             let functions = functions_in_keys(&node)?;
             self.ballista.try_encode(node, &mut operator, converter)?;
-            (BALLISTA, Shuffle { operator, functions }.encode_to_vec())
+            (BALLISTA, EncodedShuffle { operator, functions }.encode_to_vec())
         };
         bytes.push(kind);
         bytes.extend(rest);
@@ -118,13 +118,14 @@ impl PhysicalExtensionCodec for Codec {
         converter: &dyn PhysicalProtoConverterExtension,
     ) -> Result<Arc<dyn ExecutionPlan>> {
         match (bytes, inputs) {
-            ([TICKETS, rest @ ..], [tickets]) => {
+            ([TASKS, rest @ ..], [tasks]) => {
                 let schema = Schema::try_from(&protobuf::Schema::decode(rest).map_err(SqlError::internal)?)?;
-                Ok(TicketScanExec::over(tickets.clone(), Arc::new(schema), self.readers.clone()))
+                Ok(TaskScanExec::over(tasks.clone(), Arc::new(schema), self.readers.clone()))
             }
             ([DIALECT, rest @ ..], _) => Dialect.try_decode(rest, inputs, context, converter),
             ([BALLISTA, rest @ ..], _) => {
-                let Shuffle { operator, functions } = Shuffle::decode(rest).map_err(SqlError::internal)?;
+                let EncodedShuffle { operator, functions } =
+                    EncodedShuffle::decode(rest).map_err(SqlError::internal)?;
                 self.ballista.try_decode(&operator, inputs, &with_functions(context, &functions)?, converter)
             }
             _ => Err(SqlError::internal("an operator is of another version").into()),

@@ -1,15 +1,15 @@
 //! Large batch plans on Apache DataFusion Ballista.
 //!
-//! A [`Cluster`] plans the operators here, where the snapshots are pinned. Each scan becomes some `tickets`, which
+//! A [`Cluster`] plans the operators here, where the snapshots are pinned. Each scan becomes some `tasks`, which
 //! say what to read. Ballista's scheduler cuts the plan into stages, and its workers run those. The whole result
 //! is fetched before its first row is given, so whatever fails, the plan can still be run again or locally.
 
 mod codec;
 mod roles;
 mod safety;
+mod scan_tasks;
 mod submit;
 mod tasks;
-mod tickets;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -24,11 +24,11 @@ use datafusion_proto::bytes::{
     physical_plan_from_bytes_with_extension_codec, physical_plan_to_bytes_with_extension_codec,
 };
 use hopgate_exec::{RemoteRunner, Runtime};
-use hopgate_sql::{Codec, optimize};
+use hopgate_sql::{PlanCodec, optimize};
 use hopgate_types::{Result, SqlError, SqlState};
 use url::Url;
 
-pub use roles::{Worker, schedule};
+pub use roles::{WorkerConfig, schedule};
 
 /// The most that a plan, with its lists of files, may take.
 const MESSAGE_BYTES: usize = 64 << 20;
@@ -36,12 +36,12 @@ const ROWS_PER_SHARE: u64 = 4_000_000;
 
 /// The address of a scheduler.
 #[derive(Debug, Clone)]
-pub struct Scheduler {
+pub struct SchedulerAddress {
     host: String,
     port: u16,
 }
 
-impl Scheduler {
+impl SchedulerAddress {
     pub fn parse(text: &str) -> Result<Self> {
         let url =
             Url::parse(text).ok().filter(|it| it.scheme() == "http" && it.username().is_empty() && it.path() == "/");
@@ -55,7 +55,7 @@ impl Scheduler {
     }
 }
 
-impl std::fmt::Display for Scheduler {
+impl std::fmt::Display for SchedulerAddress {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "http://{}:{}", self.host, self.port)
     }
@@ -63,7 +63,7 @@ impl std::fmt::Display for Scheduler {
 
 #[derive(Debug)]
 pub struct Cluster {
-    pub scheduler: Scheduler,
+    pub scheduler: SchedulerAddress,
     /// A plan that reads fewer rows stays local.
     pub from_rows: u64,
     /// Where results wait.
@@ -71,7 +71,7 @@ pub struct Cluster {
 }
 
 /// A plan that the cluster can run.
-pub struct Shipment {
+pub struct DistributedPlan {
     pub plan: Arc<dyn ExecutionPlan>,
     bytes: Vec<u8>,
     config: SessionConfig,
@@ -79,31 +79,31 @@ pub struct Shipment {
 
 impl Cluster {
     /// Takes an optimized plan. If that is to stay here, it says why, to follow "because".
-    pub async fn plan(&self, runtime: &Runtime, plan: &LogicalPlan) -> Result<Shipment, String> {
-        let rows = tickets::rows(plan)?;
+    pub async fn plan(&self, runtime: &Runtime, plan: &LogicalPlan) -> Result<DistributedPlan, String> {
+        let rows = scan_tasks::rows(plan)?;
         if rows < self.from_rows {
             return Err(format!("it reads about {rows} rows, and --cluster-from is {}", self.from_rows));
         }
         let shares = (rows / ROWS_PER_SHARE).clamp(4, 256) as usize;
-        let shipment = async {
+        let distributed_plan = async {
             let adjust = |config: SessionConfig| {
                 config
                     .upgrade_for_ballista()
                     .with_target_partitions(shares)
                     .set_bool("datafusion.optimizer.prefer_hash_join", true)
             };
-            let (plan, config) = runtime.plan_for_others(&tickets::issue(plan.clone())?, adjust).await?;
+            let (plan, config) = runtime.plan_for_others(&scan_tasks::issue(plan.clone())?, adjust).await?;
             let plan = safety::hide_statistics(plan)?;
             safety::check(plan.as_ref(), safety::of_plan)?;
-            let codec = codec::Codec::new(None);
+            let codec = codec::ClusterCodec::new(None);
             let bytes = physical_plan_to_bytes_with_extension_codec(plan.clone(), &codec)?.to_vec();
-            let arrived = physical_plan_from_bytes_with_extension_codec(&bytes, Codec::context(), &codec)?;
+            let arrived = physical_plan_from_bytes_with_extension_codec(&bytes, PlanCodec::context(), &codec)?;
             match outline(&plan)? == outline(&arrived)? && bytes.len() < MESSAGE_BYTES {
-                true => Ok::<_, SqlError>(Shipment { plan, bytes, config }),
+                true => Ok::<_, SqlError>(DistributedPlan { plan, bytes, config }),
                 false => Err(SqlError::unsupported("sending its operators unchanged")),
             }
         };
-        shipment.await.map_err(|error| error.message)
+        distributed_plan.await.map_err(|error| error.message)
     }
 }
 
@@ -130,7 +130,7 @@ fn outline(plan: &Arc<dyn ExecutionPlan>) -> Result<Vec<String>> {
     Ok(lines)
 }
 
-impl std::fmt::Display for Shipment {
+impl std::fmt::Display for DistributedPlan {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         displayable(self.plan.as_ref()).indent(false).fmt(f)
     }

@@ -16,10 +16,10 @@ use hopgate_tables::FileCache;
 use hopgate_types::{Result, SqlError, SqlState};
 use tokio::runtime::Handle;
 
-use crate::codec::Codec;
-use crate::tasks::Tasks;
-use crate::tickets::Readers;
-use crate::{MESSAGE_BYTES, Scheduler};
+use crate::codec::ClusterCodec;
+use crate::scan_tasks::WorkerReaders;
+use crate::tasks::WorkerTasks;
+use crate::{MESSAGE_BYTES, SchedulerAddress};
 
 /// A worker that has been silent for so many seconds is lost.
 const SILENCE: u64 = 8;
@@ -45,7 +45,7 @@ pub async fn schedule(listener: tokio::net::TcpListener) -> Result<()> {
         grpc_server_max_decoding_message_size: bytes,
         grpc_server_max_encoding_message_size: bytes,
         grpc_client_max_message_size: bytes,
-        override_physical_codec: Some(Arc::new(Codec::new(None))),
+        override_physical_codec: Some(Arc::new(ClusterCodec::new(None))),
         ..SchedulerConfig::default()
     });
     let cluster = BallistaCluster::new_from_config(&config).await.map_err(failed)?;
@@ -66,8 +66,8 @@ pub async fn schedule(listener: tokio::net::TcpListener) -> Result<()> {
     .map_err(failed)
 }
 
-pub struct Worker {
-    pub scheduler: Scheduler,
+pub struct WorkerConfig {
+    pub scheduler: SchedulerAddress,
     /// Where others fetch its rows. The scheduler calls the next port. With port 0, both are any that is free.
     pub listen: SocketAddr,
     /// For what it shuffles and spills.
@@ -77,7 +77,7 @@ pub struct Worker {
     pub tasks: Arc<AtomicU64>,
 }
 
-impl Worker {
+impl WorkerConfig {
     /// Waits for the scheduler, calls `ready` once that knows of it, and serves until SIGTERM or Ctrl-C, or
     /// until one of the two has lost the other. It can run only once in a process.
     pub async fn run(self, ready: impl FnOnce(SocketAddr)) -> Result<()> {
@@ -89,7 +89,7 @@ impl Worker {
         let sockets = [bind(first)?, bind(if first == 0 { 0 } else { first.wrapping_add(1) })?];
         let [port, grpc_port] = sockets.map(|it| it.local_addr().map_or(0, |it| it.port()));
         let host = if ip.is_ipv6() { format!("[{ip}]") } else { ip.to_string() };
-        let readers = Readers { cache: FileCache::new(self.memory / 16), threads: Handle::current() };
+        let readers = WorkerReaders { cache: FileCache::new(self.memory / 16), threads: Handle::current() };
         let config = Arc::new(ExecutorProcessConfig {
             external_host: (!ip.is_unspecified()).then(|| host.clone()),
             bind_host: host,
@@ -106,8 +106,8 @@ impl Worker {
             grpc_max_decoding_message_size: MESSAGE_BYTES as u32,
             grpc_max_encoding_message_size: MESSAGE_BYTES as u32,
             memory_pool_size: Some(self.memory as u64 / 8 * 7),
-            override_physical_codec: Some(Arc::new(Codec::new(Some(readers)))),
-            override_execution_engine: Some(Arc::new(Tasks(self.tasks))),
+            override_physical_codec: Some(Arc::new(ClusterCodec::new(Some(readers)))),
+            override_execution_engine: Some(Arc::new(WorkerTasks(self.tasks))),
             ..ExecutorProcessConfig::default()
         });
         let announce = async {

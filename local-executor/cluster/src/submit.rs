@@ -21,7 +21,7 @@ use hopgate_types::{Result, SqlError, SqlState};
 use tokio::time::timeout;
 use tonic::transport::{Channel, Endpoint};
 
-use crate::{Cluster, MESSAGE_BYTES, Shipment};
+use crate::{Cluster, DistributedPlan, MESSAGE_BYTES};
 
 /// For the scheduler's answer, and for a worker's next rows.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -37,13 +37,13 @@ fn unanswered(status: tonic::Status) -> SqlError {
 }
 
 /// When it is dropped, its tasks stop and its files go.
-struct Job {
+struct SubmittedJob {
     scheduler: SchedulerGrpcClient<Channel>,
     id: String,
     has_ended: bool,
 }
 
-impl Drop for Job {
+impl Drop for SubmittedJob {
     fn drop(&mut self) {
         let (mut scheduler, job_id, has_ended) = (self.scheduler.clone(), self.id.clone(), self.has_ended);
         // If the scheduler does not hear of it, the job ends and is cleared away in time.
@@ -58,20 +58,20 @@ impl Drop for Job {
 
 impl Cluster {
     /// Returns once all rows are on this machine.
-    pub async fn run(&self, shipment: &Shipment) -> Result<SendableRecordBatchStream> {
+    pub async fn run(&self, distributed_plan: &DistributedPlan) -> Result<SendableRecordBatchStream> {
         let mut tries = 0;
         loop {
-            let mut job = self.submit(shipment).await?;
+            let mut job = self.submit(distributed_plan).await?;
             let parts = job.finish().await?;
             tries += 1;
-            match self.fetch(shipment, parts).await {
+            match self.fetch(distributed_plan, parts).await {
                 Err(error) if tries < TRIES => tracing::warn!(%error, "a result was lost, so its plan runs again"),
                 outcome => return outcome,
             }
         }
     }
 
-    async fn submit(&self, shipment: &Shipment) -> Result<Job> {
+    async fn submit(&self, distributed_plan: &DistributedPlan) -> Result<SubmittedJob> {
         let endpoint = Endpoint::from_shared(self.scheduler.to_string()).map_err(failed)?;
         let channel = endpoint.connect_timeout(Duration::from_secs(2)).timeout(PATIENCE).connect().await;
         let channel =
@@ -81,17 +81,23 @@ impl Cluster {
             .max_decoding_message_size(MESSAGE_BYTES);
         let [session_id, operation_id] = [(); 2].map(|()| uuid::Uuid::new_v4().to_string());
         let (query, settings) =
-            (Some(Query::PhysicalPlan(shipment.bytes.clone())), shipment.config.to_key_value_pairs());
+            (Some(Query::PhysicalPlan(distributed_plan.bytes.clone())), distributed_plan.config.to_key_value_pairs());
         let mut request = tonic::Request::new(ExecuteQueryParams { query, settings, session_id, operation_id });
         ballista_core::version::insert_version_header(request.metadata_mut());
         match scheduler.execute_query(request).await.map_err(unanswered)?.into_inner().result {
-            Some(execute_query_result::Result::Success(it)) => Ok(Job { scheduler, id: it.job_id, has_ended: false }),
+            Some(execute_query_result::Result::Success(it)) => {
+                Ok(SubmittedJob { scheduler, id: it.job_id, has_ended: false })
+            }
             refusal => Err(failed(format_args!("the scheduler refused the plan: {refusal:?}"))),
         }
     }
 
-    async fn fetch(&self, shipment: &Shipment, mut parts: Vec<PartitionLocation>) -> Result<SendableRecordBatchStream> {
-        let (schema, spool) = (shipment.plan.schema(), |error| SqlError::io("keep a result on disk", &error));
+    async fn fetch(
+        &self,
+        distributed_plan: &DistributedPlan,
+        mut parts: Vec<PartitionLocation>,
+    ) -> Result<SendableRecordBatchStream> {
+        let (schema, spool) = (distributed_plan.plan.schema(), |error| SqlError::io("keep a result on disk", &error));
         let mut writer =
             StreamWriter::try_new(BufWriter::new(tempfile::tempfile_in(&self.scratch).map_err(spool)?), &schema)?;
         parts.sort_by_key(|part| part.partition_id.as_ref().map(|it| it.partition_id));
@@ -128,7 +134,7 @@ impl Cluster {
     }
 }
 
-impl Job {
+impl SubmittedJob {
     async fn finish(&mut self) -> Result<Vec<PartitionLocation>> {
         let began = Instant::now();
         loop {

@@ -15,15 +15,15 @@ use datafusion::execution::TaskContext;
 use datafusion::physical_plan::metrics::MetricsSet;
 use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties};
 use datafusion::prelude::SessionConfig;
-use hopgate_exec::Background;
+use hopgate_exec::BackgroundThreads;
 use hopgate_types::SqlError;
 
 use crate::safety;
 
 /// With the count of those that it has begun.
-pub(crate) struct Tasks(pub(crate) Arc<AtomicU64>);
+pub(crate) struct WorkerTasks(pub(crate) Arc<AtomicU64>);
 
-impl ExecutionEngine for Tasks {
+impl ExecutionEngine for WorkerTasks {
     fn create_query_stage_exec(
         &self,
         job: JobId,
@@ -39,26 +39,26 @@ impl ExecutionEngine for Tasks {
         let threads = plan.children().iter().map(|input| input.output_partitioning().partition_count()).sum();
         let work = DefaultExecutionEngine::new()
             .create_query_stage_exec(job, stage, task, partitions, plan, directory, config)?;
-        Ok(Arc::new(Task { work, threads }))
+        Ok(Arc::new(WorkerTask { work, threads }))
     }
 }
 
 #[derive(Debug)]
-struct Task {
+struct WorkerTask {
     work: Arc<dyn QueryStageExecutor>,
     threads: usize,
 }
 
-impl fmt::Display for Task {
+impl fmt::Display for WorkerTask {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(&self.work, f)
     }
 }
 
 #[async_trait]
-impl QueryStageExecutor for Task {
+impl QueryStageExecutor for WorkerTask {
     async fn execute_query_stage(&self, task: usize, context: Arc<TaskContext>) -> Result<Vec<ShuffleWritePartition>> {
-        let (threads, work) = (Background::start(self.threads)?, self.work.clone());
+        let (threads, work) = (BackgroundThreads::start(self.threads)?, self.work.clone());
         let running = threads.handle.spawn(async move { work.execute_query_stage(task, context).await });
         running.await.map_err(SqlError::internal)?
     }

@@ -3,181 +3,61 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use datafusion::arrow::array::ArrayRef;
 use datafusion::arrow::datatypes::SchemaRef;
-use hopgate_exec::unblocked;
-use hopgate_tables::{Batches, Table};
+use hopgate_exec::spawn_blocking;
+use hopgate_formats::{CONNECTOR, OptionReader};
+use hopgate_tables::Table;
 use hopgate_types::time::now;
-use hopgate_types::{Clock, ResolvedTable, Result, SqlError, shown_option};
+use hopgate_types::{ResolvedTable, Result, SqlError, shown_option};
 use parking_lot::RwLock;
 
-use crate::columns::{Columns, Origin};
-use crate::extent::Reader;
-use crate::options::{Given, invalid};
-use crate::{
-    CONNECTOR, Head, LogFeed, LogPosition, Memo, Part, Sink, Takes, Wanted, datagen, delta, files, jdbc, kafka,
-    mysql_cdc, print,
-};
+use crate::columns::{ColumnOrigin, ExternalColumns};
+use crate::connector::{Capabilities, Connector, unreadable, unwritable};
+use crate::registry::{ConnectorRequest, connect};
+use crate::{ChangePosition, ChangeStream, ConnectorMemo, Sink, SinkMode, SourceSnapshot, WantedVersion};
 
 /// Where a table's rows are.
 #[derive(Debug, Clone)]
 pub enum Storage {
     Managed(Arc<Table>),
-    External(Arc<External>),
-}
-
-fn unreadable() -> SqlError {
-    SqlError::unsupported("reading a table whose connector is only a sink")
-}
-
-fn unwritable() -> SqlError {
-    SqlError::unsupported("writing to a table whose connector is only a source")
-}
-
-pub(crate) fn unprojectable_changes() -> SqlError {
-    SqlError::unsupported("a projection on a changelog")
-        .with_hint("Let a job copy it into a table with a PRIMARY KEY, and project that.")
-}
-
-pub(crate) trait Connector: Send + Sync {
-    /// What it holds now, and how to read that. It blocks, for some seconds at most if nothing answers.
-    fn probe(self: Arc<Self>) -> Result<(Vec<Part>, Arc<dyn Reader>)> {
-        Err(unreadable())
-    }
-
-    /// The same for a job, which goes through a table's versions if that has them.
-    fn probe_version(self: Arc<Self>, _: Wanted) -> Result<(Vec<Part>, Arc<dyn Reader>)> {
-        self.probe()
-    }
-
-    fn keep_in(&self, _: Memo) {}
-
-    /// At least the rows that have these values in these columns, if it can search for them.
-    fn find(self: Arc<Self>, _: &SchemaRef, _: &[(usize, ArrayRef)]) -> Option<Result<Batches>> {
-        None
-    }
-
-    fn follow(self: Arc<Self>, _: SchemaRef, _from: Option<LogPosition>, _is_endless: bool) -> Result<LogFeed> {
-        Err(SqlError::internal("a table has no binlog"))
-    }
-
-    /// Fails if rows may go in a way that no probe shows. It blocks.
-    fn check_followable(&self) -> Result<()> {
-        Ok(())
-    }
-
-    fn sink(self: Arc<Self>, _label: &str) -> Result<Box<dyn Sink>> {
-        Err(unwritable())
-    }
-}
-
-/// What a connector is like, as its options say.
-#[derive(Debug, Clone, Default)]
-pub(crate) struct Traits {
-    /// Its parts grow at one end and expire at the other. Otherwise each comes and goes whole.
-    pub(crate) is_log: bool,
-    /// How often a projection looks for new rows.
-    pub(crate) interval: Duration,
-    /// A part of a log that has been quiet for so long no longer holds the watermark back.
-    pub(crate) idle_timeout: Option<Duration>,
-    /// Whatever decides which rows the same bytes give.
-    pub(crate) reading: String,
-    pub(crate) watermark: Option<Clock>,
-    /// Why no projection can be kept on it.
-    pub(crate) unprojectable: Option<SqlError>,
-    /// A job follows it for ever.
-    pub(crate) is_endless: bool,
-    /// Not even a batch query comes to its end.
-    pub(crate) lacks_end: bool,
-    /// The most rows that a job reads in a second.
-    pub(crate) rate: Option<u64>,
-    /// A part that goes means that its rows were deleted, and not that they were cleared away.
-    pub(crate) removes_rows: bool,
-    /// Its rows may take back earlier ones.
-    pub(crate) is_changelog: bool,
-    pub(crate) is_binlog: bool,
-    /// The same part may give its rows in another order.
-    pub(crate) is_unordered: bool,
-    pub(crate) is_searched: bool,
-    pub(crate) is_only_written: bool,
-    pub(crate) takes: Option<Takes>,
-    pub(crate) record_columns: Vec<String>,
-    pub(crate) slot_group: Option<String>,
-    pub(crate) zipper: Option<Arc<Table>>,
-    /// If another process can read the same rows by it, and it holds no secret.
-    pub(crate) portable: Option<Arc<ResolvedTable>>,
-}
-
-impl Traits {
-    pub(crate) fn only_written(takes: Takes) -> Self {
-        Self { takes: Some(takes), is_only_written: true, unprojectable: Some(unreadable()), ..Self::default() }
-    }
+    External(Arc<ExternalTable>),
 }
 
 /// ALTER TABLE changes it in place, so that its projections follow.
-pub struct External(RwLock<(Arc<dyn Connector>, Arc<Traits>)>);
+pub struct ExternalTable(RwLock<(Arc<dyn Connector>, Arc<Capabilities>)>);
 
-impl std::fmt::Debug for External {
+impl std::fmt::Debug for ExternalTable {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str("External")
     }
 }
 
-impl External {
+impl ExternalTable {
     /// Checks a table's options. Nothing is read yet.
     pub fn new(definition: &ResolvedTable) -> Result<Self> {
         let name = definition.options.get(CONNECTOR).map_or("", String::as_str);
-        let (given, columns) = (Given::new(name, &definition.options), Columns::new(definition));
-        let record_columns = columns.with(&Origin::Record).iter().map(|it| it.name().clone()).collect();
-        let (connector, traits) = match name {
-            "filesystem" => files::connect(&given, columns),
-            "kafka" | "bsql-kafka" => kafka::connect(&given, columns, &definition.primary_key),
-            "upsert-kafka" => kafka::connect_upserts(&given, &columns, &definition.primary_key),
-            "delta" => delta::connect(&given, columns),
-            "jdbc" => jdbc::connect(&given, &columns),
-            "mysql-cdc" => mysql_cdc::connect(&given, &columns),
-            "datagen" => datagen::connect(&given, &columns),
-            "print" | "bsql-log" | "blackhole" => print::connect(&given, name != "blackhole"),
-            #[cfg(feature = "hudi")]
-            "hudi" => crate::hudi::connect(&given, &columns, definition),
-            #[cfg(not(feature = "hudi"))]
-            "hudi" => Err(SqlError::unsupported("in this build, the connector \"hudi\"").with_hint(
-                "Install protobuf-compiler and libprotobuf-dev, and run cargo build --release --features hudi.",
-            )),
-            unknown => Err(invalid(format!("unknown connector \"{unknown}\"")).suggesting(
-                unknown,
-                [
-                    "filesystem",
-                    "kafka",
-                    "upsert-kafka",
-                    "delta",
-                    "hudi",
-                    "jdbc",
-                    "mysql-cdc",
-                    "datagen",
-                    "print",
-                    "blackhole",
-                ],
-            )),
-        }?;
+        let (given, columns) = (OptionReader::new(name, &definition.options), ExternalColumns::new(definition));
+        let record_columns = columns.with(&ColumnOrigin::Record).iter().map(|it| it.name().clone()).collect();
+        let (connector, capabilities) =
+            connect(name, ConnectorRequest { options: &given, columns, table: definition })?;
         let slot_group = given.get("slot-group").map(|name| name.replace(char::is_control, " "));
         let stays = |(key, value): (&String, &String)| {
             key.ends_with("ignore-parse-errors") || shown_option(key, value) != *value
         };
-        let is_portable = matches!(name, "filesystem" | "delta") && !definition.options.iter().any(stays);
+        let is_portable = capabilities.can_be_portable && !definition.options.iter().any(stays);
         let portable = is_portable.then(|| Arc::new(definition.clone()));
-        given
-            .finish()
-            .map(|()| Self::with(connector, Traits { slot_group, portable, record_columns, ..traits }, definition))
+        given.finish().map(|()| {
+            Self::with(connector, Capabilities { slot_group, portable, record_columns, ..capabilities }, definition)
+        })
     }
 
-    pub(crate) fn with(connector: Arc<dyn Connector>, traits: Traits, definition: &ResolvedTable) -> Self {
+    pub(crate) fn with(connector: Arc<dyn Connector>, capabilities: Capabilities, definition: &ResolvedTable) -> Self {
         let watermark = definition.watermark.clone();
-        Self(RwLock::new((connector, Arc::new(Traits { watermark, ..traits }))))
+        Self(RwLock::new((connector, Arc::new(Capabilities { watermark, ..capabilities }))))
     }
 
-    pub fn keep_in(&self, memo: Memo) {
-        self.parts().0.keep_in(memo);
+    pub fn keep_in(&self, memo: ConnectorMemo) {
+        self.connector().0.keep_in(memo);
     }
 
     /// The columns that come from its records.
@@ -202,10 +82,10 @@ impl External {
     pub async fn check_followable(&self) -> Result<()> {
         let connector = self.0.read().0.clone();
         self.check_projectable()?;
-        unblocked(move || connector.check_followable()).await
+        spawn_blocking(move || connector.check_followable()).await
     }
 
-    pub(crate) fn parts(&self) -> (Arc<dyn Connector>, Arc<Traits>) {
+    pub(crate) fn connector(&self) -> (Arc<dyn Connector>, Arc<Capabilities>) {
         self.0.read().clone()
     }
 
@@ -220,13 +100,13 @@ impl External {
     }
 
     /// Whether a job reads it by [`Self::follow`], and not by its head.
-    pub fn is_binlog(&self) -> bool {
-        self.0.read().1.is_binlog
+    pub fn is_change_stream(&self) -> bool {
+        self.0.read().1.is_change_stream
     }
 
     /// With no position it begins as its options say. Unless it `is_endless`, it gives a snapshot and ends.
-    pub fn follow(&self, schema: SchemaRef, from: Option<LogPosition>, is_endless: bool) -> Result<LogFeed> {
-        self.parts().0.follow(schema, from, is_endless)
+    pub fn follow(&self, schema: SchemaRef, from: Option<ChangePosition>, is_endless: bool) -> Result<ChangeStream> {
+        self.connector().0.follow(schema, from, is_endless)
     }
 
     /// Whether a job follows it for ever.
@@ -261,36 +141,36 @@ impl External {
         if self.0.read().1.is_only_written { Err(unreadable()) } else { Ok(()) }
     }
 
-    pub fn takes(&self) -> Result<Takes> {
+    pub fn takes(&self) -> Result<SinkMode> {
         self.0.read().1.takes.ok_or_else(unwritable)
     }
 
     /// To write the same rows again under the same label doubles no file.
     pub fn sink(&self, label: &str) -> Result<Box<dyn Sink>> {
-        self.parts().0.sink(label)
+        self.connector().0.sink(label)
     }
 
     /// Fails if its parts are changes, and not rows.
-    pub async fn head_of_batch(&self) -> Result<Arc<Head>> {
+    pub async fn snapshot_for_batch(&self) -> Result<Arc<SourceSnapshot>> {
         if self.is_changelog() && self.is_log() {
             return Err(SqlError::unsupported("a batch query of a changelog").with_hint(
                 "SET 'execution.runtime-mode' = 'streaming', or let a job copy it into a table with a PRIMARY KEY.",
             ));
         }
-        self.head().await
+        self.source_snapshot().await
     }
 
-    pub async fn head(&self) -> Result<Arc<Head>> {
-        self.head_for_job(None).await
+    pub async fn source_snapshot(&self) -> Result<Arc<SourceSnapshot>> {
+        self.snapshot_for_job(None).await
     }
 
-    pub async fn head_for_job(&self, wanted: Option<Wanted>) -> Result<Arc<Head>> {
-        let ((connector, traits), at) = (self.parts(), now());
+    pub async fn snapshot_for_job(&self, wanted: Option<WantedVersion>) -> Result<Arc<SourceSnapshot>> {
+        let ((connector, capabilities), at) = (self.connector(), now());
         let probe = move || match wanted {
             Some(wanted) => connector.probe_version(wanted),
             None => connector.probe(),
         };
-        let (parts, reader) = unblocked(probe).await?;
-        Ok(Arc::new(Head { parts, at, reader, traits, skipped: Arc::default() }))
+        let (splits, reader) = spawn_blocking(probe).await?;
+        Ok(Arc::new(SourceSnapshot { splits, at, reader, capabilities, skipped: Arc::default() }))
     }
 }

@@ -7,41 +7,37 @@
 // The Hudi library's futures are nested more deeply than the default allows.
 #![recursion_limit = "256"]
 
+mod change_stream;
 mod columns;
-mod consignment;
-mod copy;
+mod connector;
 mod datagen;
-mod days;
 mod delta;
-mod dimension;
-mod extent;
 mod external;
+mod field_paths;
 mod files;
-mod formats;
 #[cfg(feature = "hudi")]
 mod hudi;
 mod jdbc;
 mod kafka;
+mod lookup;
 mod memo;
 mod mysql;
 mod mysql_cdc;
-mod options;
-mod paths;
 mod print;
+mod registry;
 mod scan;
+mod scan_split;
 mod sink;
+mod splits;
 mod tls;
+mod zipper;
 
-pub use consignment::Consignment;
-pub use copy::RowDecoder;
-pub use dimension::Dimension;
-pub use extent::{Chunk, Chunks, Extent, Head, Part, Pieces, Seal, Wanted};
-pub use external::{External, Storage};
-pub use memo::Memo;
-pub use mysql_cdc::{Changed, LogFeed, LogPosition};
-pub use paths::Paths;
+pub use change_stream::{ChangeBatch, ChangePosition, ChangeStream};
+pub use external::{ExternalTable, Storage};
+pub use field_paths::FieldPaths;
+pub use lookup::LookupTable;
+pub use memo::ConnectorMemo;
 pub use scan::ExternalScan;
-pub use sink::{Change, Sink, Takes};
-
-/// The option that makes a table external.
-pub const CONNECTOR: &str = "connector";
+pub use scan_split::ExternalScanSplit;
+pub use sink::{Sink, SinkMode};
+pub use splits::{Chunk, Chunks, Morsels, RecordFingerprint, SourceSnapshot, Split, SplitSet, WantedVersion};

@@ -1,6 +1,6 @@
 //! What a connector settles about a table once and for all. It lies in the warehouse, where each process finds it.
 
-use hopgate_tables::Location;
+use hopgate_tables::io::Location;
 use hopgate_types::time::{SECOND, trusted_now};
 use hopgate_types::{Result, SqlState};
 use serde::Serialize;
@@ -10,12 +10,12 @@ use uuid::Uuid;
 const DIRECTORY: &str = "_hopgate.memos";
 
 #[derive(Debug, Clone)]
-pub struct Memo {
+pub struct ConnectorMemo {
     directory: Location,
     table: Uuid,
 }
 
-impl Memo {
+impl ConnectorMemo {
     pub fn new(warehouse: &Location, table: Uuid) -> Self {
         Self { directory: warehouse.join(DIRECTORY), table }
     }

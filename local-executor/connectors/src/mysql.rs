@@ -6,23 +6,27 @@ use mysql_async::prelude::Queryable;
 use mysql_async::{Conn, DriverError, Error, IoError, OptsBuilder, SslOpts};
 use tokio_rustls::rustls::crypto::aws_lc_rs;
 
-use crate::tls::{self, Mode, Tls};
+use crate::tls::{self, DatabaseTls, TlsMode};
 
 /// Connects with TLS wherever the server offers it. `failure` words what else may go wrong.
-pub(crate) async fn connect(options: OptsBuilder, tls: &Tls, failure: impl Fn(&Error) -> SqlError) -> Result<Conn> {
+pub(crate) async fn connect(
+    options: OptsBuilder,
+    tls: &DatabaseTls,
+    failure: impl Fn(&Error) -> SqlError,
+) -> Result<Conn> {
     // The library goes by the process's provider. This fails only if there is one already.
     let _ = aws_lc_rs::default_provider().install_default();
     let encryption = match tls.mode {
-        Mode::Disabled => None,
-        Mode::Preferred | Mode::Required => Some(SslOpts::default().with_danger_accept_invalid_certs(true)),
-        Mode::Verified => {
+        TlsMode::Disabled => None,
+        TlsMode::Preferred | TlsMode::Required => Some(SslOpts::default().with_danger_accept_invalid_certs(true)),
+        TlsMode::Verified => {
             let roots = tls.roots()?.into_iter().map(|it| it.to_vec().into()).collect();
             Some(SslOpts::default().with_root_certs(roots).with_disable_built_in_roots(true))
         }
     };
     let options = options.prefer_socket(false);
     let connection = match Conn::new(options.clone().ssl_opts(encryption)).await {
-        Err(Error::Driver(DriverError::NoClientSslFlagFromServer)) if tls.mode == Mode::Preferred => {
+        Err(Error::Driver(DriverError::NoClientSslFlagFromServer)) if tls.mode == TlsMode::Preferred => {
             Conn::new(options).await
         }
         first => first,

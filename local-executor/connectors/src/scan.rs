@@ -19,25 +19,25 @@ use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, Par
 use hopgate_exec::paced;
 use parking_lot::Mutex;
 
-use crate::{Extent, Paths, Pieces};
+use crate::{FieldPaths, Morsels, SplitSet};
 
 /// With fewer rows one thread reads them all, and they keep their order.
 const SHARED_FROM: u64 = 200_000;
 
 #[derive(Debug, Clone)]
 pub struct ExternalScan {
-    pub(crate) extent: Extent,
+    pub(crate) split_set: SplitSet,
     schema: SchemaRef,
-    paths: Paths,
+    paths: FieldPaths,
 }
 
 impl ExternalScan {
-    pub fn new(extent: Extent, schema: SchemaRef) -> Self {
-        Self { extent, schema, paths: Paths::default() }
+    pub fn new(split_set: SplitSet, schema: SchemaRef) -> Self {
+        Self { split_set, schema, paths: FieldPaths::default() }
     }
 
     pub fn rows(&self) -> u64 {
-        self.extent.rows()
+        self.split_set.rows()
     }
 
     /// Tells each such scan in a plan which fields of its ROWs the plan uses.
@@ -48,7 +48,7 @@ impl ExternalScan {
                 if let Ok(provider) = source_as_provider(&scan.source)
                     && let Some(own) = provider.downcast_ref::<Self>() =>
             {
-                let paths = paths.get_or_insert_with(|| Paths::of_plan(&whole)).clone();
+                let paths = paths.get_or_insert_with(|| FieldPaths::of_plan(&whole)).clone();
                 let source = provider_as_source(Arc::new(Self { paths, ..own.clone() }));
                 Ok(Transformed::yes(LogicalPlan::TableScan(TableScan { source, ..scan })))
             }
@@ -81,13 +81,13 @@ impl TableProvider for ExternalScan {
     ) -> Result<Arc<dyn ExecutionPlan>> {
         let schema =
             projection.map_or(Ok(self.schema.clone()), |columns| self.schema.project(columns).map(Arc::new))?;
-        let mut extent = self.extent.clone();
-        self.extent.head.reader.prune(&mut extent.parts, conditions)?;
-        let threads = if extent.rows() < SHARED_FROM { 1 } else { session.config().target_partitions() };
+        let mut split_set = self.split_set.clone();
+        self.split_set.source_snapshot.reader.prune(&mut split_set.splits, conditions)?;
+        let threads = if split_set.rows() < SHARED_FROM { 1 } else { session.config().target_partitions() };
         let (equivalences, partitions) =
             (EquivalenceProperties::new(schema.clone()), Partitioning::UnknownPartitioning(threads));
         Ok(Arc::new(ExternalScanExec {
-            scan: Arc::new(Self { extent, schema, paths: self.paths.clone() }),
+            scan: Arc::new(Self { split_set, schema, paths: self.paths.clone() }),
             conditions: unnormalize_cols(conditions.iter().cloned()).into(),
             pieces: Arc::default(),
             properties: Arc::new(PlanProperties::new(
@@ -104,7 +104,7 @@ impl TableProvider for ExternalScan {
 struct ExternalScanExec {
     scan: Arc<ExternalScan>,
     conditions: Arc<[Expr]>,
-    pieces: Arc<Mutex<Option<Pieces>>>,
+    pieces: Arc<Mutex<Option<Morsels>>>,
     properties: Arc<PlanProperties>,
 }
 
@@ -125,16 +125,16 @@ fn leaves(field: &Field) -> Vec<String> {
 
 impl DisplayAs for ExternalScanExec {
     fn fmt_as(&self, _: DisplayFormatType, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let ExternalScan { extent, schema, paths } = self.scan.as_ref();
+        let ExternalScan { split_set, schema, paths } = self.scan.as_ref();
         let columns: Vec<_> = paths.prune(schema).fields().iter().flat_map(|field| leaves(field)).collect();
-        let what = if extent.head.is_log() {
+        let what = if split_set.source_snapshot.is_log() {
             "partitions"
-        } else if extent.head.traits.zipper.is_some() {
+        } else if split_set.source_snapshot.capabilities.zipper.is_some() {
             "days"
         } else {
             "files"
         };
-        write!(f, "{}: {what}={}, projection=[{}]", self.name(), extent.parts.len(), columns.join(", "))
+        write!(f, "{}: {what}={}, projection=[{}]", self.name(), split_set.splits.len(), columns.join(", "))
     }
 }
 
@@ -168,9 +168,10 @@ impl ExecutionPlan for ExternalScanExec {
             (stream.tx(), self.scan.clone(), self.conditions.clone(), self.pieces.clone());
         let next = move || match &mut *pieces.lock() {
             Some(pieces) => Ok(pieces.next()),
-            none => {
-                scan.extent.read(scan.schema.clone(), &scan.paths, &conditions).map(|pieces| none.insert(pieces).next())
-            }
+            none => scan
+                .split_set
+                .read(scan.schema.clone(), &scan.paths, &conditions)
+                .map(|pieces| none.insert(pieces).next()),
         };
         stream.spawn_blocking(move || {
             while let Some(chunks) = next()? {

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use hopgate_formats::{OptionReader, invalid};
 use hopgate_types::{Result, SqlError, parse_bool};
 use tokio_rustls::TlsConnector;
 use tokio_rustls::rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
@@ -13,12 +14,10 @@ use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use tokio_rustls::rustls::{ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
 
-use crate::options::{Given, invalid};
-
 pub(crate) const HINT: &str = "See the options 'ssl-mode' and 'ssl-ca'.";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Mode {
+pub(crate) enum TlsMode {
     Disabled,
     Preferred,
     Required,
@@ -27,19 +26,19 @@ pub(crate) enum Mode {
 }
 
 #[derive(Debug, Clone)]
-pub(crate) struct Tls {
-    pub(crate) mode: Mode,
+pub(crate) struct DatabaseTls {
+    pub(crate) mode: TlsMode,
     /// A PEM file. With none, the system's certificates are trusted.
     authority: Option<PathBuf>,
 }
 
 /// In the words of MySQL, of MariaDB or of Postgres.
-fn mode(key: &str, value: &str) -> Result<Mode> {
+fn mode(key: &str, value: &str) -> Result<TlsMode> {
     Ok(match value.to_lowercase().replace('_', "-").as_str() {
-        "disabled" | "disable" => Mode::Disabled,
-        "preferred" | "prefer" | "allow" => Mode::Preferred,
-        "required" | "require" | "trust" => Mode::Required,
-        "verify-identity" | "verify-full" | "verify-ca" => Mode::Verified,
+        "disabled" | "disable" => TlsMode::Disabled,
+        "preferred" | "prefer" | "allow" => TlsMode::Preferred,
+        "required" | "require" | "trust" => TlsMode::Required,
+        "verify-identity" | "verify-full" | "verify-ca" => TlsMode::Verified,
         _ => {
             return Err(invalid(format!("invalid value for \"{key}\": \"{value}\""))
                 .with_hint("It can be disabled, preferred, required or verify-identity."));
@@ -47,31 +46,31 @@ fn mode(key: &str, value: &str) -> Result<Mode> {
     })
 }
 
-impl Tls {
+impl DatabaseTls {
     /// From the options, and from the `parameters` of a JDBC driver. The strictest mode counts.
     pub(crate) fn new<'a, 'g: 'a>(
-        given: &Given<'g>,
+        options: &OptionReader<'g>,
         parameters: impl IntoIterator<Item = (&'a str, &'a str)>,
     ) -> Result<Self> {
         let own =
-            ["ssl-mode", "ssl-ca"].into_iter().filter_map(|key| Some::<(&'a str, &'a str)>((key, given.get(key)?)));
+            ["ssl-mode", "ssl-ca"].into_iter().filter_map(|key| Some::<(&'a str, &'a str)>((key, options.get(key)?)));
         let (mut strictest, mut authority) = (None, None);
         for (key, value) in own.chain(parameters) {
             let flag = |on, off| parse_bool(key, value).map(|is_on| if is_on { Some(on) } else { off });
             strictest = strictest.max(match key {
                 "ssl-mode" | "sslMode" | "sslmode" => Some(mode(key, value)?),
-                "ssl" => flag(Mode::Verified, Some(Mode::Disabled))?,
-                "useSSL" => flag(Mode::Preferred, Some(Mode::Disabled))?,
-                "requireSSL" => flag(Mode::Required, None)?,
-                "verifyServerCertificate" => flag(Mode::Verified, None)?,
+                "ssl" => flag(TlsMode::Verified, Some(TlsMode::Disabled))?,
+                "useSSL" => flag(TlsMode::Preferred, Some(TlsMode::Disabled))?,
+                "requireSSL" => flag(TlsMode::Required, None)?,
+                "verifyServerCertificate" => flag(TlsMode::Verified, None)?,
                 "ssl-ca" | "sslrootcert" | "serverSslCert" => {
                     authority = Some(value.into());
-                    Some(Mode::Verified)
+                    Some(TlsMode::Verified)
                 }
                 other => return Err(SqlError::unsupported(format!("the JDBC parameter \"{other}\""))),
             });
         }
-        Ok(Self { mode: strictest.unwrap_or(Mode::Preferred), authority })
+        Ok(Self { mode: strictest.unwrap_or(TlsMode::Preferred), authority })
     }
 
     /// The certificates to trust. It blocks.
@@ -94,7 +93,7 @@ impl Tls {
         let provider = Arc::new(aws_lc_rs::default_provider());
         let config = ClientConfig::builder_with_provider(provider.clone()).with_safe_default_protocol_versions();
         let config = config.map_err(SqlError::internal)?;
-        let config = if self.mode == Mode::Verified {
+        let config = if self.mode == TlsMode::Verified {
             let mut roots = RootCertStore::empty();
             roots.add_parsable_certificates(self.roots()?);
             config.with_root_certificates(roots)

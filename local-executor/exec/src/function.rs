@@ -41,11 +41,11 @@ pub enum Arg {
 }
 
 #[derive(Debug, Clone, Copy)]
-pub enum Body {
+pub enum FunctionBody {
     /// Computed row by row.
-    Kernel(fn(&Call<'_>) -> Result<ArrayRef>),
+    Kernel(fn(&CallBatch<'_>) -> Result<ArrayRef>),
     /// The same, and the result depends on the connection's zone.
-    ZonedKernel(fn(&Call<'_>) -> Result<ArrayRef>),
+    ZonedKernel(fn(&CallBatch<'_>) -> Result<ArrayRef>),
     /// Replaced by simpler functions once the parameters that are constant have their values.
     Lowered(fn(&Lowering<'_>) -> Result<Expr>),
     /// The same, and the result depends on when and by whom the statement is run.
@@ -53,7 +53,7 @@ pub enum Body {
 }
 
 #[derive(Debug)]
-pub struct Definition {
+pub struct ScalarDefinition {
     /// No two definitions share one. Plans show it, and the catalog gives it the names that users write.
     pub name: &'static str,
     pub takes: &'static [Arg],
@@ -61,8 +61,8 @@ pub struct Definition {
     pub required: usize,
     /// The last argument may be repeated.
     pub is_variadic: bool,
-    pub returns: fn(&Typing<'_>) -> DataType,
-    pub body: Body,
+    pub returns: fn(&ResultTyping<'_>) -> DataType,
+    pub body: FunctionBody,
     /// Some value of a row makes it fail, so that it must not be computed for rows which are guarded against it.
     pub can_fail: bool,
     /// Raise it with each change to a result or its type. Projections that stored another are computed again.
@@ -70,12 +70,12 @@ pub struct Definition {
     pub revision: u32,
 }
 
-impl Definition {
+impl ScalarDefinition {
     pub const fn new(
         name: &'static str,
         takes: &'static [Arg],
-        returns: fn(&Typing<'_>) -> DataType,
-        body: Body,
+        returns: fn(&ResultTyping<'_>) -> DataType,
+        body: FunctionBody,
     ) -> Self {
         Self { name, takes, required: takes.len(), is_variadic: false, returns, body, can_fail: true, revision: 2 }
     }
@@ -99,18 +99,18 @@ impl Definition {
 
     /// A call with arguments that already have the types it takes.
     pub fn call(&'static self, zone: &Zone, args: Vec<Expr>) -> Expr {
-        ScalarUDF::from(Function::new(self, zone)).call(args)
+        ScalarUDF::from(ScalarFunctionImpl::new(self, zone)).call(args)
     }
 }
 
 /// What a result's type may depend on.
-pub struct Typing<'a> {
+pub struct ResultTyping<'a> {
     pub types: &'a [DataType],
     pub literals: &'a [Option<&'a ScalarValue>],
     pub zone: &'a Zone,
 }
 
-impl Typing<'_> {
+impl ResultTyping<'_> {
     pub fn text(&self, index: usize) -> Option<&str> {
         self.literals.get(index).copied()??.try_as_str()?
     }
@@ -125,13 +125,13 @@ impl Typing<'_> {
 }
 
 /// A batch of calls. All arguments have the same length.
-pub struct Call<'a> {
+pub struct CallBatch<'a> {
     pub args: &'a [ArrayRef],
     pub zone: &'a Zone,
     pub returns: &'a DataType,
 }
 
-impl Call<'_> {
+impl CallBatch<'_> {
     pub fn rows(&self) -> std::ops::Range<usize> {
         0..self.args[0].len()
     }
@@ -224,18 +224,18 @@ impl Lowering<'_> {
     }
 }
 
-/// A [`Definition`] as DataFusion calls it.
+/// A [`ScalarDefinition`] as DataFusion calls it.
 #[derive(Debug)]
-pub struct Function {
-    pub definition: &'static Definition,
+pub struct ScalarFunctionImpl {
+    pub definition: &'static ScalarDefinition,
     pub zone: Zone,
     signature: Signature,
 }
 
-impl Function {
-    pub fn new(definition: &'static Definition, zone: &Zone) -> Self {
+impl ScalarFunctionImpl {
+    pub fn new(definition: &'static ScalarDefinition, zone: &Zone) -> Self {
         let volatility = match definition.body {
-            Body::Ambient(_) => Volatility::Stable,
+            FunctionBody::Ambient(_) => Volatility::Stable,
             _ => Volatility::Immutable,
         };
         let signature = match definition.takes {
@@ -246,13 +246,13 @@ impl Function {
     }
 
     pub fn follows_zone(&self) -> bool {
-        matches!(self.definition.body, Body::ZonedKernel(_))
+        matches!(self.definition.body, FunctionBody::ZonedKernel(_))
     }
 
     pub fn lowering(&self) -> Option<fn(&Lowering<'_>) -> Result<Expr>> {
         match self.definition.body {
-            Body::Lowered(lower) | Body::Ambient(lower) => Some(lower),
-            Body::Kernel(_) | Body::ZonedKernel(_) => None,
+            FunctionBody::Lowered(lower) | FunctionBody::Ambient(lower) => Some(lower),
+            FunctionBody::Kernel(_) | FunctionBody::ZonedKernel(_) => None,
         }
     }
 
@@ -261,15 +261,15 @@ impl Function {
     }
 }
 
-impl PartialEq for Function {
+impl PartialEq for ScalarFunctionImpl {
     fn eq(&self, other: &Self) -> bool {
         self.identity() == other.identity()
     }
 }
 
-impl Eq for Function {}
+impl Eq for ScalarFunctionImpl {}
 
-impl Hash for Function {
+impl Hash for ScalarFunctionImpl {
     fn hash<H: Hasher>(&self, state: &mut H) {
         self.identity().hash(state);
     }
@@ -277,7 +277,7 @@ impl Hash for Function {
 
 const LONGEST_NAME: usize = 4096;
 
-impl ScalarUDFImpl for Function {
+impl ScalarUDFImpl for ScalarFunctionImpl {
     fn name(&self) -> &str {
         self.definition.name
     }
@@ -304,19 +304,19 @@ impl ScalarUDFImpl for Function {
     fn return_field_from_args(&self, args: ReturnFieldArgs<'_>) -> datafusion::error::Result<FieldRef> {
         crate::checkpoint()?;
         let types: Vec<_> = args.arg_fields.iter().map(|field| field.data_type().clone()).collect();
-        let typing = Typing { types: &types, literals: args.scalar_arguments, zone: &self.zone };
+        let typing = ResultTyping { types: &types, literals: args.scalar_arguments, zone: &self.zone };
         Ok(Arc::new(Field::new(self.name(), (self.definition.returns)(&typing), true)))
     }
 
     fn invoke_with_args(&self, call: ScalarFunctionArgs) -> datafusion::error::Result<ColumnarValue> {
-        let (Body::Kernel(kernel) | Body::ZonedKernel(kernel)) = self.definition.body else {
+        let (FunctionBody::Kernel(kernel) | FunctionBody::ZonedKernel(kernel)) = self.definition.body else {
             return Err(SqlError::unsupported(format!("{} in this place", self.name())).into());
         };
         if call.arg_fields.iter().any(|field| field.data_type().is_null()) && REFUSES_UNTYPED.get() {
             return Err(SqlError::internal("an argument has no type").into());
         }
         crate::on_arrays(&call.args, |args| {
-            kernel(&Call { args, zone: &self.zone, returns: call.return_field.data_type() })
+            kernel(&CallBatch { args, zone: &self.zone, returns: call.return_field.data_type() })
         })
     }
 }
@@ -328,13 +328,13 @@ thread_local! {
 /// Runs DataFusion's rule that moves filters. That rule tries a condition out on a column of NULLs with no type,
 /// which no kernel expects. While `rule` runs such a call fails, and the rule then assumes nothing of the condition.
 pub fn refusing_untyped_arguments<T>(rule: impl FnOnce() -> T) -> T {
-    struct Reset;
-    impl Drop for Reset {
+    struct ResetConnectionFacts;
+    impl Drop for ResetConnectionFacts {
         fn drop(&mut self) {
             REFUSES_UNTYPED.set(false);
         }
     }
     REFUSES_UNTYPED.set(true);
-    let _reset = Reset;
+    let _reset = ResetConnectionFacts;
     rule()
 }

@@ -166,3 +166,48 @@ fn words(column: &ArrayRef) -> Option<ScalarBuffer<i64>> {
         _ => return None,
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashMap;
+    use std::sync::Arc;
+
+    use datafusion::arrow::array::Int64Array;
+    use datafusion::arrow::datatypes::{Field, Schema};
+    use fastrand::Rng;
+
+    use super::*;
+
+    #[test]
+    fn rows_have_the_same_number_just_if_they_are_equal() {
+        for seed in 0..30 {
+            let mut rng = Rng::with_seed(seed);
+            let width = rng.usize(1..=5);
+            let fields: Vec<_> = (0..width).map(|index| Field::new(index.to_string(), DataType::Int64, true)).collect();
+            let (mut interner, mut known) = (Interner::new(Arc::new(Schema::new(fields))).unwrap(), HashMap::new());
+            for _ in 0..12 {
+                // Each choice leads to another path: few rows or many, runs, a table that misses, and NULLs.
+                let (length, run) = (rng.choice([10, 2000, 2000]).unwrap(), rng.choice([1, 1, 250]).unwrap());
+                let (spread, has_nulls) = (rng.choice([2, 50, 1 << 40]).unwrap(), rng.u8(0..6) == 0);
+                let mut value = || Some(rng.i64(-spread..spread)).filter(|value| !has_nulls || *value != 0);
+                let distinct: Vec<Vec<_>> = (0..=length / run).map(|_| (0..width).map(|_| value()).collect()).collect();
+                let rows: Vec<_> = (0..length).map(|row| &distinct[row / run]).collect();
+                let column =
+                    |index: usize| Arc::new(rows.iter().map(|row| row[index]).collect::<Int64Array>()) as ArrayRef;
+                let mut numbers = vec![7; 3];
+                interner.intern(&(0..width).map(column).collect::<Vec<_>>(), &mut numbers).unwrap();
+                assert_eq!(numbers.len(), length);
+                for (row, number) in rows.into_iter().zip(numbers) {
+                    assert_eq!(*known.entry(row.clone()).or_insert(number), number, "seed {seed}");
+                }
+            }
+            assert_eq!(interner.len(), known.len(), "seed {seed}");
+            let columns = interner.take().unwrap();
+            for (row, number) in known {
+                let held =
+                    columns.iter().map(|it| it.is_valid(number).then(|| it.as_primitive::<Int64Type>().value(number)));
+                assert!(held.eq(row), "seed {seed}");
+            }
+        }
+    }
+}

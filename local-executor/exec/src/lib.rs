@@ -17,13 +17,15 @@ mod window;
 
 pub use batch::{BATCH_ROWS, bytes_in, bytes_of, rows_per_batch};
 pub use expr::{
-    Bucket, Compiled, OPTIONS, Opaque, Part, Selection, Step, added_length, broadcast_bytes, can_fail, check_size,
-    compile, compile_aggregate, compile_condition, constant, evaluate, floor_to, guarded, holds, measured, on_arrays,
-    reserve, select_times,
+    Bucket, BucketStep, CompiledExpr, DatePart, OPTIONS, Opaque, TimeSelection, added_length, broadcast_bytes,
+    can_fail, check_size, compile, compile_aggregate, compile_condition, constant, evaluate, floor_to, guarded, holds,
+    measured, on_arrays, reserve, select_times,
 };
 pub use interner::{Interner, come_in_runs};
-pub use memory::{Budget, check_memory, checkpoint, limit_memory, make_room};
-pub use row_encoding::{Codec, Encoded, Key, Keys};
-pub use runtime::{Emit, Executable, PlanRules, RemoteRunner, Runtime, blocking_scan, paced, unordered, wide_rows};
-pub use threads::{Background, SPARE_THREAD_WAIT, STACK_BYTES, apart, unblocked};
-pub use window::{Copies, Window, WindowSpec};
+pub use memory::{ResourceScope, check_memory, checkpoint, limit_memory, make_room};
+pub use row_encoding::{EncodedRows, KeyEncoder, RowCodec, RowKey};
+pub use runtime::{
+    EmitBatch, Executable, PlanRules, RemoteRunner, Runtime, blocking_scan, paced, unordered, wide_rows,
+};
+pub use threads::{BackgroundThreads, SPARE_THREAD_WAIT, STACK_BYTES, block_in_place, spawn_blocking};
+pub use window::{Window, WindowCopies, WindowSpec};

@@ -15,13 +15,13 @@ use hopgate_types::{Result, key_of};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use smallvec::SmallVec;
 
-use crate::{Compiled, compile, evaluate};
+use crate::{CompiledExpr, compile, evaluate};
 
 /// Bytes that need no allocation while they are few.
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Key(SmallVec<[u8; 24]>);
+pub struct RowKey(SmallVec<[u8; 24]>);
 
-impl Key {
+impl RowKey {
     #[inline]
     pub fn of(parts: &[&[u8]]) -> Self {
         let mut bytes = SmallVec::with_capacity(parts.iter().map(|part| part.len()).sum());
@@ -36,14 +36,14 @@ impl Key {
     }
 }
 
-impl From<&[u8]> for Key {
+impl From<&[u8]> for RowKey {
     #[inline]
     fn from(bytes: &[u8]) -> Self {
         Self(SmallVec::from_slice(bytes))
     }
 }
 
-impl Deref for Key {
+impl Deref for RowKey {
     type Target = [u8];
 
     #[inline]
@@ -52,29 +52,29 @@ impl Deref for Key {
     }
 }
 
-impl Borrow<[u8]> for Key {
+impl Borrow<[u8]> for RowKey {
     #[inline]
     fn borrow(&self) -> &[u8] {
         self
     }
 }
 
-impl Serialize for Key {
+impl Serialize for RowKey {
     fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
         out.serialize_bytes(self)
     }
 }
 
-impl<'a> Deserialize<'a> for Key {
+impl<'a> Deserialize<'a> for RowKey {
     fn deserialize<D: Deserializer<'a>>(bytes: D) -> Result<Self, D::Error> {
         <&[u8]>::deserialize(bytes).map(Self::from)
     }
 }
 
 /// The rows of a batch. With no columns, each is empty.
-pub struct Encoded(Option<Rows>);
+pub struct EncodedRows(Option<Rows>);
 
-impl Encoded {
+impl EncodedRows {
     #[inline]
     pub fn get(&self, row: usize) -> &[u8] {
         self.0.as_ref().map_or(&[], |rows| rows.row(row).data())
@@ -82,12 +82,12 @@ impl Encoded {
 }
 
 /// For whole rows.
-pub struct Codec {
+pub struct RowCodec {
     converter: RowConverter,
     pub types: Vec<DataType>,
 }
 
-impl Codec {
+impl RowCodec {
     pub fn new(types: impl IntoIterator<Item = DataType>) -> Result<Self> {
         Self::ordered(types.into_iter().map(|data_type| (data_type, SortOptions::default())).collect())
     }
@@ -104,11 +104,11 @@ impl Codec {
         })
     }
 
-    pub fn encode(&self, columns: &[ArrayRef]) -> Result<Encoded> {
+    pub fn encode(&self, columns: &[ArrayRef]) -> Result<EncodedRows> {
         // A plan and its expressions may differ in the names and nullability within a nested type.
         let typed = columns.iter().zip(&self.types).map(|(column, own)| datafusion::arrow::compute::cast(column, own));
         let typed = typed.collect::<Result<Vec<_>, _>>()?;
-        Ok(Encoded((!typed.is_empty()).then(|| self.converter.convert_columns(&typed)).transpose()?))
+        Ok(EncodedRows((!typed.is_empty()).then(|| self.converter.convert_columns(&typed)).transpose()?))
     }
 
     pub fn decode<'a>(&self, rows: impl IntoIterator<Item = &'a [u8]>) -> Result<Vec<ArrayRef>> {
@@ -117,19 +117,19 @@ impl Codec {
     }
 
     /// A row of NULLs.
-    pub fn nulls(&self) -> Result<Key> {
+    pub fn nulls(&self) -> Result<RowKey> {
         let columns: Vec<_> = self.types.iter().map(|it| datafusion::arrow::array::new_null_array(it, 1)).collect();
         Ok(self.encode(&columns)?.get(0).into())
     }
 }
 
 /// For some expressions, so that values which SQL takes for equal have the same bytes.
-pub struct Keys {
-    exprs: Vec<Compiled>,
-    pub codec: Codec,
+pub struct KeyEncoder {
+    exprs: Vec<CompiledExpr>,
+    pub codec: RowCodec,
 }
 
-impl Keys {
+impl KeyEncoder {
     pub fn new<'a>(exprs: impl IntoIterator<Item = &'a Expr>, schema: &DFSchema) -> Result<Self> {
         Self::ordered(exprs.into_iter().map(|expr| (expr, SortOptions::default())), schema)
     }
@@ -137,14 +137,14 @@ impl Keys {
     pub fn ordered<'a>(exprs: impl IntoIterator<Item = (&'a Expr, SortOptions)>, schema: &DFSchema) -> Result<Self> {
         let each = exprs.into_iter().map(|(expr, order)| Ok((compile(expr, schema)?, (expr.get_type(schema)?, order))));
         let (exprs, columns) = each.collect::<Result<_>>()?;
-        Ok(Self { exprs, codec: Codec::ordered(columns)? })
+        Ok(Self { exprs, codec: RowCodec::ordered(columns)? })
     }
 
     pub fn columns(&self, batch: &RecordBatch) -> Result<Vec<ArrayRef>> {
         self.exprs.iter().map(|expr| evaluate(expr, batch).map(|column| canonical(&column))).collect()
     }
 
-    pub fn encode(&self, batch: &RecordBatch) -> Result<Encoded> {
+    pub fn encode(&self, batch: &RecordBatch) -> Result<EncodedRows> {
         self.codec.encode(&self.columns(batch)?)
     }
 }

@@ -18,17 +18,17 @@ const NICENESS: i32 = 10;
 
 /// Runs work that computes for long between its waits. The thread's other connections move to another
 /// thread meanwhile. The work cannot be dropped, so whatever is to cancel it must be part of it.
-pub fn apart<T>(work: impl Future<Output = T>) -> T {
+pub fn block_in_place<T>(work: impl Future<Output = T>) -> T {
     tokio::task::block_in_place(|| Handle::current().block_on(work))
 }
 
 /// Threads of a lower priority. Dropping this ends the tasks on them.
-pub struct Background {
+pub struct BackgroundThreads {
     pub handle: Handle,
     runtime: Option<Runtime>,
 }
 
-impl Background {
+impl BackgroundThreads {
     /// There are no more than cores.
     pub fn start(count: usize) -> Result<Self> {
         let niceness = rustix::process::getpriority_process(None).unwrap_or(0) + NICENESS;
@@ -48,7 +48,7 @@ impl Background {
     }
 }
 
-impl Drop for Background {
+impl Drop for BackgroundThreads {
     fn drop(&mut self) {
         // To wait for the threads, as a plain drop does, is not allowed within a task.
         self.runtime.take().into_iter().for_each(Runtime::shutdown_background);
@@ -56,6 +56,6 @@ impl Drop for Background {
 }
 
 /// Runs work that blocks without holding up the threads that serve connections.
-pub async fn unblocked<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+pub async fn spawn_blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
     datafusion::common::runtime::SpawnedTask::spawn_blocking(work).await.map_err(SqlError::internal)?
 }

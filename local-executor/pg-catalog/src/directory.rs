@@ -7,9 +7,9 @@ use std::collections::{BTreeMap, HashSet};
 use hopgate_sql::parse_name;
 use hopgate_types::{Name, Result, SqlState, quote};
 
-use crate::run::Run;
-use crate::tables::{self, Catalog};
-use crate::{PgType, Relation, RelationKind, Role, Scalar, Server};
+use crate::run::CatalogRun;
+use crate::tables::{self, CatalogTable};
+use crate::{PgType, RelationInfo, RelationKind, RoleInfo, Scalar, ServerView};
 
 pub(crate) const PG_CATALOG: i64 = 11;
 pub(crate) const ADMIN: i64 = 10;
@@ -21,9 +21,9 @@ const FIRST_FUNCTION: i64 = 5000;
 
 pub(crate) struct Directory {
     pub(crate) schemas: BTreeMap<String, i64>,
-    pub(crate) roles: BTreeMap<i64, Role>,
+    pub(crate) roles: BTreeMap<i64, RoleInfo>,
     /// With the catalogs themselves.
-    pub(crate) relations: BTreeMap<i64, Relation>,
+    pub(crate) relations: BTreeMap<i64, RelationInfo>,
     by_name: BTreeMap<Name, i64>,
 }
 
@@ -31,13 +31,13 @@ fn hashed(text: &str) -> u128 {
     text.bytes().fold(0, |hash: u128, byte| hash.wrapping_mul(1_000_003).wrapping_add(byte.into()))
 }
 
-fn own(catalog: &Catalog) -> (i64, Relation) {
+fn own(catalog: &CatalogTable) -> (i64, RelationInfo) {
     let kind = if catalog.view().is_some() { RelationKind::View } else { RelationKind::Table };
-    (catalog.oid.into(), Relation::built_in(Name::new(catalog.schema, catalog.name), kind))
+    (catalog.oid.into(), RelationInfo::built_in(Name::new(catalog.schema, catalog.name), kind))
 }
 
 impl Directory {
-    pub(crate) fn new(server: &dyn Server) -> Self {
+    pub(crate) fn new(server: &dyn ServerView) -> Self {
         let mut taken = HashSet::new();
         // Clients keep them in 32 bits with a sign, and take those below 16384 for the system's.
         let mut number = |identity: u128| {
@@ -67,12 +67,12 @@ impl Directory {
     }
 
     /// The table whose key's index or constraint has this number.
-    pub(crate) fn keyed(&self, oid: i64, offset: i64) -> Option<&Relation> {
+    pub(crate) fn keyed(&self, oid: i64, offset: i64) -> Option<&RelationInfo> {
         self.relations.get(&oid.checked_sub(offset)?).filter(|table| !table.primary_key.is_empty())
     }
 }
 
-pub(crate) fn key_name(table: &Relation) -> String {
+pub(crate) fn key_name(table: &RelationInfo) -> String {
     format!("{}_pkey", table.name.name)
 }
 
@@ -99,7 +99,7 @@ pub(crate) fn function(name: &str) -> Option<i64> {
     functions().iter().position(|it| it == name).map(|index| FIRST_FUNCTION + index as i64)
 }
 
-impl Run<'_> {
+impl CatalogRun<'_> {
     /// The schemas of the search path that exist.
     pub(crate) fn path(&self) -> Vec<String> {
         self.server.settings().path().iter().filter(|it| self.directory().schemas.contains_key(*it)).cloned().collect()

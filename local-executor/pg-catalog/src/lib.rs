@@ -3,7 +3,7 @@
 //! Tools ask about tables in Postgres's own SQL, with correlated subqueries, casts to `regclass` and
 //! functions that give sets. DataFusion plans few of those, and the catalogs are small, so this
 //! crate interprets such a query row by row. `bind` turns its syntax into typed closures, which read
-//! the `tables` that are made from what a [`Server`] tells.
+//! the `tables` that are made from what a [`ServerView`] tells.
 
 mod bind;
 mod directory;
@@ -23,12 +23,12 @@ use datafusion::sql::sqlparser::ast;
 use hopgate_types::{PartialName, Result, SqlError, SqlState};
 
 pub use pg_type::{PgType, Scalar};
-pub use server::{Activity, Relation, RelationKind, Role, Server};
+pub use server::{Activity, RelationInfo, RelationKind, RoleInfo, ServerView};
 pub use tables::SCHEMAS;
 
-use bind::Binder;
-use run::Run;
-use value::Value;
+use bind::CatalogBinder;
+use run::CatalogRun;
+use value::CatalogValue;
 
 /// What a query takes and gives.
 pub struct Signature {
@@ -42,10 +42,10 @@ pub fn reads_only_catalogs(query: &ast::Query) -> bool {
 }
 
 /// Finds the types of the columns, and of the parameters that are not declared.
-pub fn describe(query: &ast::Query, declared: &[Option<PgType>], server: &dyn Server) -> Result<Signature> {
+pub fn describe(query: &ast::Query, declared: &[Option<PgType>], server: &dyn ServerView) -> Result<Signature> {
     let abandoned = AtomicBool::new(false);
-    let run = Run::new(server, &abandoned);
-    let binder = Binder::new(&run, declared.iter().map(|kind| (*kind, Value::Null)).collect());
+    let run = CatalogRun::new(server, &abandoned);
+    let binder = CatalogBinder::new(&run, declared.iter().map(|kind| (*kind, CatalogValue::Null)).collect());
     let columns = binder.whole(query)?.columns.into_iter().map(|(name, kind)| (name, kind.sent()));
     Ok(Signature { columns: columns.collect(), parameters: binder.parameter_types() })
 }
@@ -54,12 +54,12 @@ pub fn describe(query: &ast::Query, declared: &[Option<PgType>], server: &dyn Se
 pub fn answer(
     query: &ast::Query,
     values: &[ScalarValue],
-    server: &dyn Server,
+    server: &dyn ServerView,
     abandoned: &AtomicBool,
 ) -> Result<RecordBatch> {
-    let run = Run::new(server, abandoned);
-    let parameters = values.iter().map(|it| Ok((Some(PgType::of(&it.data_type())), Value::of(it)?)));
-    let binder = Binder::new(&run, parameters.collect::<Result<_>>()?);
+    let run = CatalogRun::new(server, abandoned);
+    let parameters = values.iter().map(|it| Ok((Some(PgType::of(&it.data_type())), CatalogValue::of(it)?)));
+    let binder = CatalogBinder::new(&run, parameters.collect::<Result<_>>()?);
     let relation = binder.whole(query)?;
     if binder.parameter_types().len() > values.len() {
         let message = format!("there is no value for the parameter ${}", values.len() + 1);
@@ -73,19 +73,19 @@ pub fn is_catalog(name: &PartialName) -> bool {
 }
 
 /// A whole catalog, or only its columns, for a query that reads other tables too.
-pub fn table(name: &PartialName, server: &dyn Server, with_rows: bool) -> Result<RecordBatch> {
+pub fn table(name: &PartialName, server: &dyn ServerView, with_rows: bool) -> Result<RecordBatch> {
     let table =
         tables::find(name.schema.as_deref(), &name.name).ok_or_else(|| SqlError::internal("no such catalog"))?;
     let abandoned = AtomicBool::new(false);
-    let run = Run::new(server, &abandoned);
-    let mut relation = Binder::new(&run, Vec::new()).catalog(table)?;
+    let run = CatalogRun::new(server, &abandoned);
+    let mut relation = CatalogBinder::new(&run, Vec::new()).catalog(table)?;
     if !with_rows {
         relation.rows = std::rc::Rc::new(|| Ok(Default::default()));
     }
     batch(&run, &relation)
 }
 
-fn batch(run: &Run<'_>, relation: &bind::Relation<'_>) -> Result<RecordBatch> {
+fn batch(run: &CatalogRun<'_>, relation: &bind::BoundRelation<'_>) -> Result<RecordBatch> {
     let table = (relation.rows)()?;
     let columns = relation.columns.iter().enumerate();
     let columns = columns.map(|(index, (_, kind))| run.array(table.rows.iter().map(|row| &row[index]), *kind));

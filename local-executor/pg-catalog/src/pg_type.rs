@@ -15,16 +15,16 @@ macro_rules! scalars {
         impl Scalar {
             pub(crate) const ALL: &[Self] = &[$(Self::$scalar,)*];
 
-            pub(crate) fn facts(self) -> Facts {
+            pub(crate) fn facts(self) -> TypeFacts {
                 match self {
-                    $(Self::$scalar => Facts { array: $array, name: $name, spelt: $spelt, size: $size, category: $category },)*
+                    $(Self::$scalar => TypeFacts { array: $array, name: $name, spelt: $spelt, size: $size, category: $category },)*
                 }
             }
         }
     };
 }
 
-pub(crate) struct Facts {
+pub(crate) struct TypeFacts {
     /// The number of the type of its arrays.
     pub(crate) array: u32,
     /// In `pg_type`, and in SQL.

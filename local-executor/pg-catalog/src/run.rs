@@ -9,30 +9,30 @@ use hopgate_types::time::{Nanos, Zone, now};
 use hopgate_types::{Result, SqlState};
 use regex::{Regex, RegexBuilder};
 
-use crate::Server;
+use crate::ServerView;
 use crate::directory::Directory;
-use crate::value::Value;
+use crate::value::CatalogValue;
 
 /// For all the rows and values that a query makes, whether or not it keeps them.
 const MOST_BYTES: usize = 256 << 20;
 const MOST_STEPS: usize = 100_000_000;
 
-pub(crate) type Row = Rc<[Value]>;
+pub(crate) type CatalogRow = Rc<[CatalogValue]>;
 
 /// Rows, with an index on each column that has been searched.
 #[derive(Default)]
-pub(crate) struct Table {
-    pub(crate) rows: Vec<Row>,
-    indexes: RefCell<HashMap<usize, HashMap<Value, Vec<usize>>>>,
+pub(crate) struct IndexedRows {
+    pub(crate) rows: Vec<CatalogRow>,
+    indexes: RefCell<HashMap<usize, HashMap<CatalogValue, Vec<usize>>>>,
 }
 
-impl Table {
-    pub(crate) fn new(rows: Vec<Row>) -> Rc<Self> {
+impl IndexedRows {
+    pub(crate) fn new(rows: Vec<CatalogRow>) -> Rc<Self> {
         Rc::new(Self { rows, indexes: RefCell::default() })
     }
 
     /// The places of the rows that have this value in this column.
-    pub(crate) fn find(&self, column: usize, value: &Value) -> Vec<usize> {
+    pub(crate) fn find(&self, column: usize, value: &CatalogValue) -> Vec<usize> {
         let mut indexes = self.indexes.borrow_mut();
         let index = indexes.entry(column).or_insert_with(|| {
             let mut index = HashMap::<_, Vec<_>>::new();
@@ -46,11 +46,11 @@ impl Table {
     }
 }
 
-pub(crate) struct Run<'a> {
-    pub(crate) server: &'a dyn Server,
+pub(crate) struct CatalogRun<'a> {
+    pub(crate) server: &'a dyn ServerView,
     pub(crate) now: Nanos,
     /// The catalogs that have been read.
-    pub(crate) tables: RefCell<HashMap<u32, Rc<Table>>>,
+    pub(crate) tables: RefCell<HashMap<u32, Rc<IndexedRows>>>,
     directory: OnceCell<Directory>,
     patterns: RefCell<HashMap<(String, bool), Rc<Regex>>>,
     abandoned: &'a AtomicBool,
@@ -58,8 +58,8 @@ pub(crate) struct Run<'a> {
     bytes: Cell<usize>,
 }
 
-impl<'a> Run<'a> {
-    pub(crate) fn new(server: &'a dyn Server, abandoned: &'a AtomicBool) -> Self {
+impl<'a> CatalogRun<'a> {
+    pub(crate) fn new(server: &'a dyn ServerView, abandoned: &'a AtomicBool) -> Self {
         Self {
             server,
             now: now(),
@@ -94,9 +94,9 @@ impl<'a> Run<'a> {
         Ok(())
     }
 
-    pub(crate) fn row(&self, values: impl Iterator<Item = Result<Value>>) -> Result<Row> {
-        let row = values.collect::<Result<Row>>()?;
-        self.spend(64 + row.iter().map(|value| size_of::<Value>() + value.size()).sum::<usize>()).map(|()| row)
+    pub(crate) fn row(&self, values: impl Iterator<Item = Result<CatalogValue>>) -> Result<CatalogRow> {
+        let row = values.collect::<Result<CatalogRow>>()?;
+        self.spend(64 + row.iter().map(|value| size_of::<CatalogValue>() + value.size()).sum::<usize>()).map(|()| row)
     }
 
     pub(crate) fn pattern(&self, pattern: &str, ignores_case: bool) -> Result<Rc<Regex>> {

@@ -8,15 +8,15 @@ use hopgate_types::time::Nanos;
 use hopgate_types::{Name, Result};
 
 /// The server, as far as one connection may see it.
-pub trait Server {
+pub trait ServerView {
     fn settings(&self) -> Settings;
     /// Changes a setting, to its default if there is no value.
     fn set(&self, key: &str, value: Option<&str>, is_local: bool) -> Result<()>;
     fn schemas(&self) -> Vec<String>;
-    fn relations(&self) -> Vec<Relation>;
+    fn relations(&self) -> Vec<RelationInfo>;
     /// None, if the relation is broken.
     fn columns(&self, relation: &Name) -> Fields;
-    fn roles(&self) -> Vec<Role>;
+    fn roles(&self) -> Vec<RoleInfo>;
     /// Whether a role holds a privilege on a schema, or on the relation of this name in it.
     fn holds(&self, role: &str, privilege: Privilege, schema: &str, relation: Option<&str>) -> bool;
     fn connection_id(&self) -> i32;
@@ -34,7 +34,7 @@ pub enum RelationKind {
 }
 
 #[derive(Debug, Clone)]
-pub struct Relation {
+pub struct RelationInfo {
     /// Its number in the catalogs is made from this.
     pub id: u128,
     pub name: Name,
@@ -50,7 +50,7 @@ pub struct Relation {
     pub grants: Vec<(String, Privilege)>,
 }
 
-impl Relation {
+impl RelationInfo {
     /// One that the server has of itself.
     pub fn built_in(name: Name, kind: RelationKind) -> Self {
         let (primary_key, grants) = (Vec::new(), Vec::new());
@@ -70,7 +70,7 @@ impl Relation {
 }
 
 #[derive(Debug, Clone, Default)]
-pub struct Role {
+pub struct RoleInfo {
     pub name: String,
     pub is_superuser: bool,
     pub can_login: bool,

@@ -10,24 +10,24 @@ use datafusion::common::ScalarValue;
 use hopgate_types::time::{Nanos, scalar_interval};
 use hopgate_types::{Result, SqlError, SqlState, array_items, convert_array, from_text, quote_item};
 
-use crate::run::Run;
+use crate::run::CatalogRun;
 use crate::{PgType, Scalar};
 
 /// NULL sorts last, as in Postgres.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) enum Value {
+pub(crate) enum CatalogValue {
     Bool(bool),
     /// Also an object's number, and a time or an interval in microseconds.
     Int(i64),
     Text(Rc<str>),
     /// The items, and the index of the first.
-    Array(Rc<[Value]>, i64),
+    Array(Rc<[CatalogValue]>, i64),
     Null,
 }
 
 /// The types of one class hold the same values.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Class {
+pub(crate) enum TypeClass {
     Bool,
     Int,
     Text,
@@ -38,24 +38,24 @@ pub(crate) enum Class {
 }
 
 impl Scalar {
-    pub(crate) fn class(self) -> Class {
+    pub(crate) fn class(self) -> TypeClass {
         use Scalar::*;
         match self {
-            Bool => Class::Bool,
+            Bool => TypeClass::Bool,
             // The few floats of the catalogs count rows.
-            Int2 | Int4 | Int8 | Oid | Float4 | Int2Vector | OidVector | Record => Class::Int,
-            RegClass | RegNamespace | RegProc | RegRole | RegType => Class::Int,
-            Char | Name | Text | Json | Unknown | Bpchar | Varchar => Class::Text,
-            Timestamptz => Class::Time,
-            Interval => Class::Interval,
-            Bytea | Float8 | Numeric | Date | Time | Timestamp | Uuid | Jsonb => Class::Other,
+            Int2 | Int4 | Int8 | Oid | Float4 | Int2Vector | OidVector | Record => TypeClass::Int,
+            RegClass | RegNamespace | RegProc | RegRole | RegType => TypeClass::Int,
+            Char | Name | Text | Json | Unknown | Bpchar | Varchar => TypeClass::Text,
+            Timestamptz => TypeClass::Time,
+            Interval => TypeClass::Interval,
+            Bytea | Float8 | Numeric | Date | Time | Timestamp | Uuid | Jsonb => TypeClass::Other,
         }
     }
 }
 
 macro_rules! value_from {
     ($($from:ty => $make:expr,)*) => {$(
-        impl From<$from> for Value {
+        impl From<$from> for CatalogValue {
             fn from(value: $from) -> Self {
                 $make(value)
             }
@@ -75,13 +75,13 @@ value_from! {
     String => |it| Self::Text(Rc::from(it)),
 }
 
-impl<T: Into<Value>> From<Option<T>> for Value {
+impl<T: Into<CatalogValue>> From<Option<T>> for CatalogValue {
     fn from(value: Option<T>) -> Self {
         value.map_or(Self::Null, Into::into)
     }
 }
 
-impl<T: Into<Value>> FromIterator<T> for Value {
+impl<T: Into<CatalogValue>> FromIterator<T> for CatalogValue {
     fn from_iter<I: IntoIterator<Item = T>>(items: I) -> Self {
         Self::Array(items.into_iter().map(Into::into).collect(), 1)
     }
@@ -92,7 +92,7 @@ pub(crate) fn unsupported(what: impl std::fmt::Display) -> SqlError {
 }
 
 // The binder has checked the types, so an accessor meets only its own kind of value, or NULL.
-impl Value {
+impl CatalogValue {
     pub(crate) fn int(&self) -> i64 {
         if let Self::Int(number) = self { *number } else { 0 }
     }
@@ -146,16 +146,16 @@ impl Value {
     }
 }
 
-impl Run<'_> {
+impl CatalogRun<'_> {
     /// A value as Postgres prints it.
-    pub(crate) fn print(&self, value: &Value, kind: PgType) -> Result<Value> {
-        let printed = |items: &[Value], scalar: Scalar| -> Result<Vec<_>> {
+    pub(crate) fn print(&self, value: &CatalogValue, kind: PgType) -> Result<CatalogValue> {
+        let printed = |items: &[CatalogValue], scalar: Scalar| -> Result<Vec<_>> {
             items.iter().map(|item| self.print(item, scalar.into())).collect()
         };
         Ok(match value {
-            Value::Null | Value::Text(_) => value.clone(),
-            Value::Bool(value) => value.to_string().into(),
-            Value::Array(items, _) => {
+            CatalogValue::Null | CatalogValue::Text(_) => value.clone(),
+            CatalogValue::Bool(value) => value.to_string().into(),
+            CatalogValue::Array(items, _) => {
                 let items = printed(items, kind.item().unwrap_or(Scalar::Int8))?;
                 let items = items.iter().map(|it| if it.is_null() { "NULL".into() } else { quote_item(it.text()) });
                 match items.collect::<Vec<_>>() {
@@ -165,12 +165,12 @@ impl Run<'_> {
                 }
                 .into()
             }
-            Value::Int(number) => match kind.scalar.class() {
-                Class::Time => {
+            CatalogValue::Int(number) => match kind.scalar.class() {
+                TypeClass::Time => {
                     let text = convert_array(&self.array([value].into_iter(), kind)?, &DataType::Utf8, &self.zone())?;
                     text.as_string::<i32>().value(0).into()
                 }
-                Class::Interval => return Err(unsupported("an interval as text")),
+                TypeClass::Interval => return Err(unsupported("an interval as text")),
                 _ if kind.scalar.is_reference() => self.name_of(kind.scalar, *number).into(),
                 _ => number.to_string().into(),
             },
@@ -178,31 +178,32 @@ impl Run<'_> {
     }
 
     /// Reads a value from its text.
-    pub(crate) fn read(&self, text: &str, kind: PgType) -> Result<Value> {
+    pub(crate) fn read(&self, text: &str, kind: PgType) -> Result<CatalogValue> {
         if kind.is_array {
-            let item = |item: Option<String>| item.map_or(Ok(Value::Null), |it| self.read(&it, kind.scalar.into()));
+            let item =
+                |item: Option<String>| item.map_or(Ok(CatalogValue::Null), |it| self.read(&it, kind.scalar.into()));
             return array_items(text)?.into_iter().map(item).collect();
         }
         if let Some(item) = kind.item() {
             let items = text.split_whitespace().map(|it| self.read(it, item.into()));
-            return Ok(Value::Array(items.collect::<Result<_>>()?, 0));
+            return Ok(CatalogValue::Array(items.collect::<Result<_>>()?, 0));
         }
         match kind.scalar.class() {
-            Class::Text => Ok(text.into()),
-            Class::Int if let Ok(number) = text.trim().parse::<i64>() => Ok(number.into()),
-            Class::Int if kind.scalar.is_reference() => self.number_of(kind.scalar, text).map(Value::from),
-            Class::Int => {
+            TypeClass::Text => Ok(text.into()),
+            TypeClass::Int if let Ok(number) = text.trim().parse::<i64>() => Ok(number.into()),
+            TypeClass::Int if kind.scalar.is_reference() => self.number_of(kind.scalar, text).map(CatalogValue::from),
+            TypeClass::Int => {
                 Err(SqlState::InvalidTextRepresentation.error(format!("invalid input for {kind}: \"{text}\"")))
             }
             _ => {
                 let array = from_text(StringArray::from(vec![text]), &kind.data_type(&self.zone()), &self.zone())?;
-                Value::of(&ScalarValue::try_from_array(&array, 0)?)
+                CatalogValue::of(&ScalarValue::try_from_array(&array, 0)?)
             }
         }
     }
 
     /// The values in the Arrow type of what they are sent as.
-    pub(crate) fn array<'v>(&self, values: impl Iterator<Item = &'v Value>, kind: PgType) -> Result<ArrayRef> {
+    pub(crate) fn array<'v>(&self, values: impl Iterator<Item = &'v CatalogValue>, kind: PgType) -> Result<ArrayRef> {
         let (values, zone): (Vec<_>, _) = (values.collect(), self.zone());
         let data_type = kind.sent().data_type(&zone);
         if kind.is_array {
@@ -213,16 +214,16 @@ impl Run<'_> {
             let nulls = values.iter().map(|value| !value.is_null()).collect();
             return Ok(Arc::new(ListArray::try_new(field, offsets, items, Some(nulls))?));
         }
-        let scalar = |value: &&Value| -> Result<ScalarValue> {
+        let scalar = |value: &&CatalogValue| -> Result<ScalarValue> {
             let number = (!value.is_null()).then(|| value.int());
             Ok(match (&data_type, kind.scalar.class()) {
                 (DataType::Utf8, _) => match self.print(value, kind)? {
-                    Value::Text(text) => text.as_ref().into(),
+                    CatalogValue::Text(text) => text.as_ref().into(),
                     _ => ScalarValue::Utf8(None),
                 },
-                (_, Class::Bool) => number.map(|_| value.is_true()).into(),
-                (_, Class::Time) => ScalarValue::TimestampMicrosecond(number, Some(zone.name().clone())),
-                (_, Class::Interval) => ScalarValue::IntervalMonthDayNano(
+                (_, TypeClass::Bool) => number.map(|_| value.is_true()).into(),
+                (_, TypeClass::Time) => ScalarValue::TimestampMicrosecond(number, Some(zone.name().clone())),
+                (_, TypeClass::Interval) => ScalarValue::IntervalMonthDayNano(
                     number.map(|micros| IntervalMonthDayNano::new(0, 0, micros.saturating_mul(1000))),
                 ),
                 _ => number.into(),

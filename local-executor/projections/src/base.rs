@@ -4,30 +4,30 @@ use std::sync::Arc;
 
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::catalog::TableProvider;
-use hopgate_connectors::{Extent, ExternalScan, Head};
-use hopgate_tables::{DataFile, FileScan, Table, View};
+use hopgate_connectors::{ExternalScan, SourceSnapshot, SplitSet};
+use hopgate_tables::{DataFile, FileScan, Table, TableView};
 use hopgate_types::time::{Nanos, TimeRanges};
 
-use crate::slices::Slices;
+use crate::definition::SliceLayout;
 
 /// What a table holds at one moment.
 #[derive(Debug, Clone)]
-pub enum Base {
-    Managed(View),
-    External(Arc<Head>),
+pub enum BaseSnapshot {
+    Managed(TableView),
+    External(Arc<SourceSnapshot>),
 }
 
 #[derive(Debug, Clone)]
-pub(crate) enum Portion {
+pub(crate) enum RowSet {
     Files(Arc<Table>, Vec<Arc<DataFile>>),
-    Extent(Extent),
+    Extent(SplitSet),
 }
 
-impl Base {
-    pub(crate) fn whole(&self) -> Portion {
+impl BaseSnapshot {
+    pub(crate) fn whole(&self) -> RowSet {
         match self {
-            Self::Managed(view) => Portion::Files(view.table.clone(), view.snapshot.files.clone()),
-            Self::External(head) => Portion::Extent(Extent::whole(head)),
+            Self::Managed(view) => RowSet::Files(view.table.clone(), view.snapshot.files.clone()),
+            Self::External(source_snapshot) => RowSet::Extent(SplitSet::whole(source_snapshot)),
         }
     }
 
@@ -37,44 +37,44 @@ impl Base {
     }
 }
 
-impl Portion {
+impl RowSet {
     pub(crate) fn is_empty(&self) -> bool {
         match self {
             Self::Files(_, files) => files.is_empty(),
-            Self::Extent(extent) => extent.parts.is_empty(),
+            Self::Extent(split_set) => split_set.splits.is_empty(),
         }
     }
 
     pub(crate) fn files(&self) -> usize {
         match self {
             Self::Files(_, files) => files.len(),
-            Self::Extent(extent) => extent.parts.len(),
+            Self::Extent(split_set) => split_set.splits.len(),
         }
     }
 
     pub(crate) fn provider(self, schema: SchemaRef) -> Arc<dyn TableProvider> {
         match self {
             Self::Files(table, files) => Arc::new(FileScan { table, files, schema }),
-            Self::Extent(extent) => Arc::new(ExternalScan::new(extent, schema)),
+            Self::Extent(split_set) => Arc::new(ExternalScan::new(split_set, schema)),
         }
     }
 
     /// Leaves out what is known to have no row of these times, and gives about how many rows are then read.
-    pub(crate) fn narrow(&mut self, slices: &Slices, times: &TimeRanges) -> u64 {
+    pub(crate) fn narrow(&mut self, slices: &SliceLayout, times: &TimeRanges) -> u64 {
         match self {
             Self::Files(_, files) if files.is_empty() => 0,
             Self::Files(table, files) => {
                 narrow_files(files, &slices.clock(table).map(|it| it.name).unwrap_or_default(), times)
             }
-            Self::Extent(extent) => {
-                extent.parts.retain(|_| !times.is_empty());
-                extent.rows()
+            Self::Extent(split_set) => {
+                split_set.splits.retain(|_| !times.is_empty());
+                split_set.rows()
             }
         }
     }
 
     /// Whether some rows may have one of `times` that is before the slices begin to fit a zone.
-    pub(crate) fn is_irregular(&self, slices: &Slices, times: &TimeRanges, valid_from: Nanos) -> bool {
+    pub(crate) fn is_irregular(&self, slices: &SliceLayout, times: &TimeRanges, valid_from: Nanos) -> bool {
         let early = times.intersect(&TimeRanges::of(-TimeRanges::END..valid_from));
         !early.is_empty() && self.clone().narrow(slices, &early) > 0
     }

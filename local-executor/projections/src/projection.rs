@@ -14,17 +14,14 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
-use crate::backlog::Lag;
-use crate::following::Sighting;
-use crate::lease::Trouble;
-use crate::position::Position;
-use crate::{Definition, ProjectionOptions, Usage};
+use crate::maintenance::{Lag, Position, SourceObservation, UpkeepFailure};
+use crate::{ProjectionDefinition, ProjectionOptions, Usage};
 
 const SAMPLES_KEPT: usize = 360;
 
 /// What the catalog asks of a projection.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Orders {
+pub struct DesiredState {
     pub options: ProjectionOptions,
     pub suspended: bool,
     /// The slices are computed anew when this is above their own.
@@ -33,7 +30,7 @@ pub struct Orders {
 
 /// Slices together with the position that they cover.
 #[derive(Debug)]
-pub(crate) struct Covered {
+pub(crate) struct CoveredSlices {
     pub(crate) position: Position,
     pub(crate) slices: Arc<Snapshot>,
     /// Keeps the tail for as long as a statement holds this position.
@@ -42,13 +39,13 @@ pub(crate) struct Covered {
 
 /// A projection's state at one moment.
 #[derive(Debug, Clone, Default)]
-pub struct Progress {
-    pub(crate) covered: Option<Arc<Covered>>,
+pub struct ProjectionProgress {
+    pub(crate) covered: Option<Arc<CoveredSlices>>,
     pub(crate) failure: Option<SqlError>,
     /// The failure is that the position is lost, for this cause. Only a rebuild mends that.
     pub(crate) lost: Option<String>,
     /// The last look at an external table.
-    pub(crate) sighting: Option<Sighting>,
+    pub(crate) observation: Option<SourceObservation>,
     /// How many requests to refresh have been served.
     pub(crate) refreshed: u64,
     /// Its owner has no say in how old the answers of this statement's role may be.
@@ -56,14 +53,14 @@ pub struct Progress {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum State {
+pub enum ProjectionState {
     Backfilling,
     Running,
     Suspended,
     Failed,
 }
 
-impl std::fmt::Display for State {
+impl std::fmt::Display for ProjectionState {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(match self {
             Self::Backfilling => "backfilling",
@@ -76,9 +73,9 @@ impl std::fmt::Display for State {
 
 /// What an operator wants to know.
 #[derive(Debug, Clone)]
-pub struct Health {
+pub struct ProjectionHealth {
     pub at: Nanos,
-    pub state: State,
+    pub state: ProjectionState,
     pub watermark: Option<Nanos>,
     pub lag: Option<Duration>,
     /// Its slices lack rows before this, because of its own retention or its source's.
@@ -95,20 +92,20 @@ pub struct Health {
 pub struct Projection {
     pub id: Uuid,
     pub name: Name,
-    pub definition: Definition,
+    pub definition: ProjectionDefinition,
     pub(crate) source: Storage,
     pub(crate) store: Arc<Table>,
     /// With the number of requests to refresh.
-    pub(crate) requests: watch::Sender<(Orders, u64)>,
-    pub(crate) progress: watch::Sender<Progress>,
+    pub(crate) requests: watch::Sender<(DesiredState, u64)>,
+    pub(crate) progress: watch::Sender<ProjectionProgress>,
     pub(crate) stopped: CancellationToken,
     pub usage: Usage,
     /// In a deployment of several processes: its lease, and what the holder has reported if that is another.
     pub(crate) lease: watch::Sender<Option<Arc<Fence>>>,
-    pub(crate) trouble: watch::Sender<Option<Trouble>>,
+    pub(crate) holder_failure: watch::Sender<Option<UpkeepFailure>>,
     /// Where a large backfill runs.
     pub(crate) cluster: Option<Arc<dyn RemoteRunner>>,
-    samples: Mutex<VecDeque<Health>>,
+    samples: Mutex<VecDeque<ProjectionHealth>>,
 }
 
 impl Projection {
@@ -116,8 +113,8 @@ impl Projection {
     pub fn open(
         id: Uuid,
         name: Name,
-        definition: Definition,
-        orders: Orders,
+        definition: ProjectionDefinition,
+        desired: DesiredState,
         source: Storage,
         store: Arc<Table>,
         cluster: Option<Arc<dyn RemoteRunner>>,
@@ -128,12 +125,12 @@ impl Projection {
             definition,
             source,
             store,
-            requests: watch::Sender::new((orders, 0)),
+            requests: watch::Sender::new((desired, 0)),
             progress: watch::Sender::default(),
             stopped: CancellationToken::new(),
             usage: Usage::new(),
             lease: watch::Sender::default(),
-            trouble: watch::Sender::default(),
+            holder_failure: watch::Sender::default(),
             cluster,
             samples: Mutex::default(),
         };
@@ -143,9 +140,11 @@ impl Projection {
 
     /// Reads the position that the stored slices name, unless it is the one that is shown. Tells whether it was not.
     pub(crate) fn take_up(&self) -> Result<bool> {
-        let (slices, shown) = (self.store.snapshot(), self.progress().covered.and_then(|it| it.slices.mark));
-        let Some(mark) = slices.mark.filter(|mark| Some(*mark) > shown) else { return Ok(false) };
-        match Position::read(&self.store, mark)? {
+        let (slices, shown) = (self.store.snapshot(), self.progress().covered.and_then(|it| it.slices.position_id()));
+        let Some(position_id) = slices.position_id().filter(|position_id| Some(*position_id) > shown) else {
+            return Ok(false);
+        };
+        match Position::read(&self.store, position_id)? {
             Ok(position) if position.source == self.definition.table() => {
                 self.show(position, slices);
                 Ok(true)
@@ -162,15 +161,15 @@ impl Projection {
         let _pin = if let Storage::Managed(table) = &self.source { Some(table.pin(position.version)) } else { None };
         // Another thread may have taken up a later one meanwhile.
         self.progress.send_modify(|progress| {
-            if progress.covered.as_ref().is_none_or(|it| it.slices.mark < slices.mark) {
-                progress.covered = Some(Arc::new(Covered { position, slices, _pin }))
+            if progress.covered.as_ref().is_none_or(|it| it.slices.position_id() < slices.position_id()) {
+                progress.covered = Some(Arc::new(CoveredSlices { position, slices, _pin }))
             }
         });
     }
 
     /// Whether all slices that can be computed again are to be.
-    pub(crate) fn needs_rebuild(&self, position: &Position, orders: &Orders) -> bool {
-        position.generation < orders.generation || !self.definition.has_made(position)
+    pub(crate) fn needs_rebuild(&self, position: &Position, desired: &DesiredState) -> bool {
+        position.generation < desired.generation || !self.definition.has_made(position)
     }
 
     pub fn store(&self) -> &Arc<Table> {
@@ -182,17 +181,17 @@ impl Projection {
         self.progress.borrow().covered.is_some()
     }
 
-    pub fn progress(&self) -> Progress {
+    pub fn progress(&self) -> ProjectionProgress {
         self.progress.borrow().clone()
     }
 
-    pub fn orders(&self) -> Orders {
+    pub fn desired(&self) -> DesiredState {
         self.requests.borrow().0.clone()
     }
 
     /// Gives new orders. After a suspension, upkeep takes up no row that is committed later.
-    pub fn order(&self, orders: Orders) {
-        self.requests.send_modify(|(own, _)| *own = orders);
+    pub fn order(&self, desired: DesiredState) {
+        self.requests.send_modify(|(own, _)| *own = desired);
     }
 
     /// Has it look at its source now, whose options have changed.
@@ -225,8 +224,8 @@ impl Projection {
         self.stopped.cancel();
     }
 
-    pub fn health(&self, now: Nanos) -> Health {
-        let (progress, orders, slices) = (self.progress(), self.orders(), &self.definition.slices);
+    pub fn health(&self, now: Nanos) -> ProjectionHealth {
+        let (progress, desired, slices) = (self.progress(), self.desired(), &self.definition.slices);
         let failure = progress.failure.clone().or(self.store.damage());
         let position = progress.covered.as_ref().map(|covered| &covered.position);
         let nanos = |millis: i64| Nanos::from(millis) * MILLISECOND;
@@ -238,22 +237,24 @@ impl Projection {
                 (position.newest.map(|newest| nanos(newest) - delay), Lag::of(position, &view, slices, now).ok())
             }
             (Storage::External(_), Some(position)) => {
-                let (sighting, has_failed) = (progress.sighting.as_ref(), progress.failure.is_some());
+                let (observation, has_failed) = (progress.observation.as_ref(), progress.failure.is_some());
                 let behind_since =
-                    sighting.and_then(|it| it.behind_since).or(has_failed.then(|| progress.complete_at()));
+                    observation.and_then(|it| it.behind_since).or(has_failed.then(|| progress.complete_at()));
                 (
-                    sighting.and_then(|it| it.watermark(&position.ledger, slices, now)),
+                    observation.and_then(|it| it.watermark(&position.source_progress, slices, now)),
                     Some(Lag::since(behind_since, now)),
                 )
             }
         };
         let state = match position {
-            _ if failure.is_some() => State::Failed,
-            _ if orders.suspended => State::Suspended,
-            Some(position) if !self.needs_rebuild(position, &orders) && !position.ledger.is_partial => State::Running,
-            _ => State::Backfilling,
+            _ if failure.is_some() => ProjectionState::Failed,
+            _ if desired.suspended => ProjectionState::Suspended,
+            Some(position) if !self.needs_rebuild(position, &desired) && !position.source_progress.is_partial => {
+                ProjectionState::Running
+            }
+            _ => ProjectionState::Backfilling,
         };
-        Health {
+        ProjectionHealth {
             at: now,
             state,
             watermark,
@@ -261,7 +262,7 @@ impl Projection {
             complete_from: position.and_then(|it| it.dropped_before.max(it.missed_before)).map(nanos),
             hits: self.usage.all().hits,
             bytes: self.store.snapshot().bytes(),
-            skipped: position.map_or(0, |it| it.ledger.skipped()),
+            skipped: position.map_or(0, |it| it.source_progress.skipped()),
             error: failure.map(|error| error.message),
         }
     }
@@ -285,7 +286,7 @@ impl Projection {
     }
 
     /// The recent samples, and the present.
-    pub fn history(&self, now: Nanos) -> Vec<Health> {
+    pub fn history(&self, now: Nanos) -> Vec<ProjectionHealth> {
         let present = self.health(now);
         self.samples.lock().iter().cloned().chain([present]).collect()
     }

@@ -13,50 +13,50 @@ use datafusion::prelude::{SessionConfig, SessionContext};
 use datafusion_proto::physical_plan::from_proto::parse_physical_expr;
 use datafusion_proto::physical_plan::to_proto::serialize_physical_expr;
 use datafusion_proto::physical_plan::{PhysicalExtensionCodec, PhysicalProtoConverterExtension};
-use hopgate_aggregates::{Bag, FloatExtreme, Last, Moments, Percentile, Sum};
-use hopgate_exec::function::Function;
-use hopgate_exec::{Bucket, OPTIONS, Opaque, Part, WindowSpec};
+use hopgate_aggregates::{FinalStep, FloatExtreme, Moments, Percentile, Sum, ValueSet};
+use hopgate_exec::function::ScalarFunctionImpl;
+use hopgate_exec::{Bucket, DatePart, OPTIONS, Opaque, WindowSpec};
 use hopgate_types::serde_arrow::data_type;
 use hopgate_types::time::{TimeRanges, Zone};
 use hopgate_types::{Convert, SqlError};
 use prost::Message;
 use serde::{Deserialize, Serialize};
 
-use crate::functions::{Capped, Checked, batch_function};
+use crate::functions::{Capped, CheckedArithmetic, batch_function};
 use crate::window::WindowExec;
 use crate::{ForgetOrderExec, UserFunction};
 
 #[derive(Debug)]
-pub struct Codec;
+pub struct PlanCodec;
 
 #[derive(Serialize, Deserialize)]
-enum Operator {
+enum EncodedOperator {
     Window { time: Vec<u8>, spec: WindowSpec, ends: TimeRanges },
     ForgetOrder,
 }
 
 #[derive(Serialize, Deserialize)]
-enum Scalar {
+enum EncodedScalar {
     Bucket(Bucket),
     Capped,
-    Checked(Checked),
+    Checked(CheckedArithmetic),
     Convert(Convert),
     Function(Zone),
-    Last(Last),
+    Last(FinalStep),
     Opaque(Opaque),
-    Part(Part),
+    Part(DatePart),
     Percentile(Percentile),
     /// The type of its result follows those of its parameters.
     User {
-        types: Vec<(String, Type)>,
+        types: Vec<(String, EncodedType)>,
         body: Vec<u8>,
         is_volatile: bool,
     },
 }
 
 #[derive(Serialize, Deserialize)]
-enum Aggregate {
-    Bag(Bag),
+enum EncodedAggregate {
+    Bag(ValueSet),
     FloatExtreme(FloatExtreme),
     Moments,
     /// It is the one that its descriptor gives.
@@ -65,9 +65,9 @@ enum Aggregate {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Type(#[serde(with = "data_type")] DataType);
+struct EncodedType(#[serde(with = "data_type")] DataType);
 
-impl Codec {
+impl PlanCodec {
     /// It knows DataFusion's own functions, which go by their names.
     pub fn context() -> &'static Arc<TaskContext> {
         static CONTEXT: LazyLock<Arc<TaskContext>> =
@@ -96,7 +96,7 @@ fn read<T: serde::de::DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     Ok(serde_json::from_slice(bytes).map_err(SqlError::internal)?)
 }
 
-impl PhysicalExtensionCodec for Codec {
+impl PhysicalExtensionCodec for PlanCodec {
     fn try_encode(
         &self,
         node: Arc<dyn ExecutionPlan>,
@@ -104,12 +104,12 @@ impl PhysicalExtensionCodec for Codec {
         _: &dyn PhysicalProtoConverterExtension,
     ) -> Result<()> {
         let operator = match node.downcast_ref::<WindowExec>() {
-            Some(it) => Operator::Window {
+            Some(it) => EncodedOperator::Window {
                 time: self.write_expression(&it.time)?,
                 spec: it.spec,
                 ends: TimeRanges::clone(&it.ends),
             },
-            None if node.is::<ForgetOrderExec>() => Operator::ForgetOrder,
+            None if node.is::<ForgetOrderExec>() => EncodedOperator::ForgetOrder,
             None => return Err(SqlError::unsupported(format!("sending a {}", node.name())).into()),
         };
         write(Some(operator), bytes)
@@ -124,13 +124,13 @@ impl PhysicalExtensionCodec for Codec {
     ) -> Result<Arc<dyn ExecutionPlan>> {
         let [input] = inputs else { return Err(SqlError::internal("an operator lacks its input").into()) };
         Ok(match read(bytes)? {
-            Operator::Window { time, spec, ends } => Arc::new(WindowExec::new(
+            EncodedOperator::Window { time, spec, ends } => Arc::new(WindowExec::new(
                 input.clone(),
                 self.read_expression(&time, &input.schema())?,
                 spec,
                 Arc::new(ends),
             )),
-            Operator::ForgetOrder => ForgetOrderExec::over(input.clone()),
+            EncodedOperator::ForgetOrder => ForgetOrderExec::over(input.clone()),
         })
     }
 
@@ -138,25 +138,32 @@ impl PhysicalExtensionCodec for Codec {
         let inner = function.inner();
         let scalar = match inner.downcast_ref::<UserFunction>() {
             Some(user) => {
-                let types = user.parameters.fields().iter().map(|it| (it.name().clone(), Type(it.data_type().clone())));
-                let types = types.chain([(String::new(), Type(user.returns.clone()))]).collect();
-                Some(Scalar::User { types, body: self.write_expression(&user.body)?, is_volatile: user.is_volatile() })
+                let types =
+                    user.parameters.fields().iter().map(|it| (it.name().clone(), EncodedType(it.data_type().clone())));
+                let types = types.chain([(String::new(), EncodedType(user.returns.clone()))]).collect();
+                Some(EncodedScalar::User {
+                    types,
+                    body: self.write_expression(&user.body)?,
+                    is_volatile: user.is_volatile(),
+                })
             }
             None => inner
                 .downcast_ref()
                 .cloned()
-                .map(Scalar::Bucket)
-                .or_else(|| inner.downcast_ref::<Capped>().map(|_| Scalar::Capped))
-                .or_else(|| inner.downcast_ref().copied().map(Scalar::Checked))
-                .or_else(|| inner.downcast_ref().cloned().map(Scalar::Convert))
-                .or_else(|| inner.downcast_ref::<Function>().map(|it| Scalar::Function(it.zone.clone())))
-                .or_else(|| inner.downcast_ref().cloned().map(Scalar::Last))
-                .or_else(|| inner.downcast_ref().copied().map(Scalar::Opaque))
-                .or_else(|| inner.downcast_ref().copied().map(Scalar::Part))
-                .or_else(|| inner.downcast_ref().copied().map(Scalar::Percentile)),
+                .map(EncodedScalar::Bucket)
+                .or_else(|| inner.downcast_ref::<Capped>().map(|_| EncodedScalar::Capped))
+                .or_else(|| inner.downcast_ref().copied().map(EncodedScalar::Checked))
+                .or_else(|| inner.downcast_ref().cloned().map(EncodedScalar::Convert))
+                .or_else(|| {
+                    inner.downcast_ref::<ScalarFunctionImpl>().map(|it| EncodedScalar::Function(it.zone.clone()))
+                })
+                .or_else(|| inner.downcast_ref().cloned().map(EncodedScalar::Last))
+                .or_else(|| inner.downcast_ref().copied().map(EncodedScalar::Opaque))
+                .or_else(|| inner.downcast_ref().copied().map(EncodedScalar::Part))
+                .or_else(|| inner.downcast_ref().copied().map(EncodedScalar::Percentile)),
         };
         // Its name must not mean another function at the other end.
-        if let Some(own) = inner.downcast_ref::<Function>()
+        if let Some(own) = inner.downcast_ref::<ScalarFunctionImpl>()
             && !crate::functions::definition(function.name()).is_some_and(|it| std::ptr::eq(it, own.definition))
         {
             return Err(SqlError::unsupported(format!("sending the function {}", function.name())).into());
@@ -173,20 +180,20 @@ impl PhysicalExtensionCodec for Codec {
         }
         let unknown = || SqlError::internal(format!("there is no function {name}"));
         Ok(Arc::new(match read(bytes)? {
-            Scalar::Bucket(it) => it.into(),
-            Scalar::Capped => return Self::context().udf(name).map(Capped::around),
-            Scalar::Checked(it) => it.into(),
-            Scalar::Convert(it) => it.into(),
+            EncodedScalar::Bucket(it) => it.into(),
+            EncodedScalar::Capped => return Self::context().udf(name).map(Capped::around),
+            EncodedScalar::Checked(it) => it.into(),
+            EncodedScalar::Convert(it) => it.into(),
 
-            Scalar::Function(zone) => {
-                Function::new(crate::functions::definition(name).ok_or_else(unknown)?, &zone).into()
+            EncodedScalar::Function(zone) => {
+                ScalarFunctionImpl::new(crate::functions::definition(name).ok_or_else(unknown)?, &zone).into()
             }
-            Scalar::Last(it) => it.into(),
-            Scalar::Opaque(it) => it.into(),
-            Scalar::Part(it) => it.into(),
-            Scalar::Percentile(it) => it.into(),
-            Scalar::User { mut types, body, is_volatile } => {
-                let (_, Type(returns)) = types.pop().ok_or_else(unknown)?;
+            EncodedScalar::Last(it) => it.into(),
+            EncodedScalar::Opaque(it) => it.into(),
+            EncodedScalar::Part(it) => it.into(),
+            EncodedScalar::Percentile(it) => it.into(),
+            EncodedScalar::User { mut types, body, is_volatile } => {
+                let (_, EncodedType(returns)) = types.pop().ok_or_else(unknown)?;
                 let parameters =
                     Schema::new(types.into_iter().map(|(name, it)| Field::new(name, it.0, true)).collect::<Vec<_>>());
                 let (body, volatility) = (
@@ -203,12 +210,12 @@ impl PhysicalExtensionCodec for Codec {
         let aggregate = inner
             .downcast_ref()
             .copied()
-            .map(Aggregate::Bag)
-            .or_else(|| inner.downcast_ref().copied().map(Aggregate::FloatExtreme))
-            .or_else(|| inner.downcast_ref::<Moments>().map(|_| Aggregate::Moments))
-            .or_else(|| inner.downcast_ref().copied().map(Aggregate::Sum))
+            .map(EncodedAggregate::Bag)
+            .or_else(|| inner.downcast_ref().copied().map(EncodedAggregate::FloatExtreme))
+            .or_else(|| inner.downcast_ref::<Moments>().map(|_| EncodedAggregate::Moments))
+            .or_else(|| inner.downcast_ref().copied().map(EncodedAggregate::Sum))
             .or_else(|| {
-                batch_function(function.name()).is_ok_and(|it| *it == *function).then_some(Aggregate::Registered)
+                batch_function(function.name()).is_ok_and(|it| *it == *function).then_some(EncodedAggregate::Registered)
             });
         if aggregate.is_none() && !Self::context().udaf(function.name()).is_ok_and(|it| *it == *function) {
             return Err(SqlError::unsupported(format!("sending this use of {}", function.name())).into());
@@ -221,11 +228,11 @@ impl PhysicalExtensionCodec for Codec {
             return Self::context().udaf(name);
         }
         Ok(Arc::new(match read(bytes)? {
-            Aggregate::Bag(it) => it.into(),
-            Aggregate::FloatExtreme(it) => it.into(),
-            Aggregate::Moments => Moments.into(),
-            Aggregate::Registered => return Ok(batch_function(name)?),
-            Aggregate::Sum(it) => it.into(),
+            EncodedAggregate::Bag(it) => it.into(),
+            EncodedAggregate::FloatExtreme(it) => it.into(),
+            EncodedAggregate::Moments => Moments.into(),
+            EncodedAggregate::Registered => return Ok(batch_function(name)?),
+            EncodedAggregate::Sum(it) => it.into(),
         }))
     }
 }

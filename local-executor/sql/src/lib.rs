@@ -13,13 +13,13 @@ mod rules;
 mod settings;
 mod window;
 
-pub use codec::Codec;
+pub use codec::PlanCodec;
 pub use functions::{BuiltIn, Revisions, UserFunction, built_in_functions, is_processing_time, revisions_in};
 pub use parse::{
-    AccessChange, CatalogQuery, ColumnDefinition, ColumnKind, Definition, ExplainMode, FunctionDefinition, Grantable,
-    Hints, Inspection, JobChange, ObjectKind, OptionChanges, Outline, Parsed, PartitionSpec, Privilege,
-    ProjectionChange, Query, RoleOption, Show, Spelling, Statement, TableChange, TableDefinition, Template,
-    WRITE_TARGET, Watermark, Write, WriteKind, folded, parse, parse_identifiers, parse_name, parse_query, pieces_of,
+    AccessChange, CatalogQuery, ColumnDefinition, ColumnKind, DdlStatement, ExplainMode, FunctionDefinition, Grantable,
+    Hints, Inspection, JobChange, ObjectKind, OptionChanges, Parsed, PartitionSpec, Privilege, ProjectionChange, Query,
+    QueryFingerprint, QueryTemplate, RoleOption, Show, Spelling, Statement, TableChange, TableDefinition, WRITE_TARGET,
+    WatermarkDefinition, Write, WriteKind, folded, parse, parse_identifiers, parse_name, parse_query, pieces_of,
     upgrade_format_1,
 };
 pub use plan::{AsOfJoin, Planner, Relations, assign, depends_on_zone, is_repeatable};
@@ -28,4 +28,4 @@ pub use rules::{
     clock_under, impossible_windows, narrow_windows, optimize, reuse_functions, settle_types, steadiness, time_under,
 };
 pub use settings::{Consistency, Materialization, RuntimeMode, Settings};
-pub use window::Session;
+pub use window::SessionWindow;

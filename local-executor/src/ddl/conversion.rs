@@ -2,31 +2,30 @@
 
 use std::sync::Arc;
 
-use hopgate_exec::unblocked;
-use hopgate_manager::{Body, Object, Turn};
-use hopgate_tables::{Layout, Residence, Table, Version};
+use hopgate_exec::spawn_blocking;
+use hopgate_manager::{CatalogObject, LockGuard, ObjectBody};
+use hopgate_tables::{CachePolicy, Table, TableLayout, Version};
 use hopgate_types::{Result, SqlError, SqlState};
 use tokio::sync::OwnedMutexGuard;
 use uuid::Uuid;
 
-use super::{Change, location};
+use super::{CatalogChange, location};
 use crate::Engine;
-use crate::objects::{Opened, kind_of, name_of, record_of};
-use crate::open_table::OpenTable;
+use crate::catalog::{OpenObject, OpenTable, kind_of, name_of, record_of};
 
 /// The right to build such a table, which counts as dropped until it is whole. So a sweep takes this too.
-pub(crate) type ConversionLock = (OwnedMutexGuard<()>, Option<Turn>);
+pub(crate) type ConversionLock = (OwnedMutexGuard<()>, Option<LockGuard>);
 
 /// A zipper table that the catalog does not name yet. Dropping it undoes it.
-pub(super) struct Converted {
+pub(super) struct ConvertedTable {
     /// The table as it was defined, and the version that has been copied.
-    source: (Object, Version),
+    source: (CatalogObject, Version),
     files: Option<Arc<Table>>,
     location: String,
     _lock: ConversionLock,
 }
 
-impl Drop for Converted {
+impl Drop for ConvertedTable {
     fn drop(&mut self) {
         self.files.take().into_iter().for_each(|files| files.destroy());
     }
@@ -41,33 +40,40 @@ impl Engine {
         }
     }
 
-    async fn convert(&self, object: Object, plain: Arc<Table>, layout: Arc<Layout>) -> Result<Converted> {
+    async fn convert(
+        &self,
+        object: CatalogObject,
+        plain: Arc<Table>,
+        layout: Arc<TableLayout>,
+    ) -> Result<ConvertedTable> {
         let _lock = self.lock_conversions().await?;
         let (view, location) = (plain.view(), location(&name_of(&object), Uuid::new_v4()));
         let (directory, cache) = (self.warehouse.join(&location), self.cache.clone());
-        let zipped = Table::create(directory, object.id.to_string(), layout, cache, Residence::Hot).await?;
+        let zipped = Table::create(directory, object.id.to_string(), layout, cache, CachePolicy::Hot).await?;
         let converted =
-            Converted { source: (object, view.snapshot.version), files: Some(zipped.clone()), location, _lock };
+            ConvertedTable { source: (object, view.snapshot.version), files: Some(zipped.clone()), location, _lock };
         let new = zipped.clone();
-        unblocked(move || new.set_provisional(true)).await?;
+        spawn_blocking(move || new.set_provisional(true)).await?;
         view.copy_into(&zipped, self.room_for_loads()).await.map(|()| converted)
     }
 }
 
-impl Change {
+impl CatalogChange {
     pub(super) async fn convert(
         &mut self,
-        object: &Object,
+        object: &CatalogObject,
         old: &OpenTable,
         mut table: OpenTable,
-        layout: Arc<Layout>,
+        layout: Arc<TableLayout>,
     ) -> Result<()> {
         let Some(plain) = old.managed().filter(|_| !old.is_zipper()) else {
             return Err(SqlError::unsupported("changing the layout, the key or the date format of a zipper table")
                 .with_hint("Create another table, and INSERT the rows into that."));
         };
         let dependents = self.objects.catalog.dependents([object.id]);
-        if let Some(other) = dependents.iter().find(|it| matches!(it.body, Body::Projection(_) | Body::Job(_))) {
+        if let Some(other) =
+            dependents.iter().find(|it| matches!(it.body, ObjectBody::Projection(_) | ObjectBody::Job(_)))
+        {
             return Err(SqlState::DependentObjectsStillExist
                 .error(format!(
                     "{} \"{}\" follows the table's files, which are to be replaced",
@@ -85,11 +91,13 @@ impl Change {
         };
         table.attach(zipped.clone())?;
         let (new, old, version) = (zipped.clone(), plain.clone(), converted.source.1);
-        unblocked(move || new.set_provisional(false).and_then(|()| old.seal(version))).await?;
+        spawn_blocking(move || new.set_provisional(false).and_then(|()| old.seal(version))).await?;
         // After a failure the catalog on disk may name either, so both stay, and the old one takes no more rows.
         converted.files = None;
         self.engine.shared(zipped, true).await?;
-        let body = Body::Table(record_of(&table.definition, Some(converted.location.clone())));
-        self.put(Object { body, ..object.clone() }, Opened::Table(Arc::new(table))).await.map(|()| plain.destroy())
+        let body = ObjectBody::Table(record_of(&table.definition, Some(converted.location.clone())));
+        self.put(CatalogObject { body, ..object.clone() }, OpenObject::Table(Arc::new(table)))
+            .await
+            .map(|()| plain.destroy())
     }
 }

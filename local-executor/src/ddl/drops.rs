@@ -2,20 +2,20 @@
 
 use std::sync::Arc;
 
-use hopgate_manager::{Edit, Object};
+use hopgate_manager::{CatalogObject, Edit};
 use hopgate_sql::ObjectKind;
 use hopgate_streaming::JobState;
 use hopgate_tables::Table;
 use hopgate_types::{Name, Notice, PartialName, Result, SqlState};
 
-use super::Change;
-use crate::objects::{Opened, kind_of, name_of};
+use super::CatalogChange;
+use crate::catalog::{OpenObject, kind_of, name_of};
 
-fn listed(objects: &[Arc<Object>]) -> String {
+fn listed(objects: &[Arc<CatalogObject>]) -> String {
     objects.iter().map(|object| format!("{} \"{}\"", kind_of(object), name_of(object))).collect::<Vec<_>>().join(", ")
 }
 
-impl Change {
+impl CatalogChange {
     pub(super) async fn drop_objects(
         &mut self,
         kind: ObjectKind,
@@ -49,9 +49,9 @@ impl Change {
         self.remove(held, Some(name)).await
     }
 
-    fn check_cascade(&mut self, dropped: &str, dependents: &[Arc<Object>], cascade: bool) -> Result<()> {
+    fn check_cascade(&mut self, dropped: &str, dependents: &[Arc<CatalogObject>], cascade: bool) -> Result<()> {
         // A job that has finished needs nothing any more.
-        let is_done = |it: &Object| matches!(self.objects.opened(it), Ok(Opened::Job(job)) if job.health().state == JobState::Finished);
+        let is_done = |it: &CatalogObject| matches!(self.objects.opened(it), Ok(OpenObject::Job(job)) if job.health().state == JobState::Finished);
         let dependents = &dependents.iter().filter(|it| !is_done(it)).cloned().collect::<Vec<_>>()[..];
         match (dependents, cascade) {
             ([], _) => {}
@@ -65,7 +65,7 @@ impl Change {
         Ok(())
     }
 
-    pub(super) async fn remove(&mut self, objects: Vec<Arc<Object>>, schema: Option<String>) -> Result<()> {
+    pub(super) async fn remove(&mut self, objects: Vec<Arc<CatalogObject>>, schema: Option<String>) -> Result<()> {
         let before = self.objects.clone();
         let jobs: Vec<_> = before.jobs().filter(|(job, ..)| objects.contains(job)).collect();
         let elsewhere: Vec<_> = jobs
@@ -102,12 +102,12 @@ impl Change {
         // The files of one that could not be opened are left for its owner to look at.
         for opened in objects.iter().filter_map(|object| self.objects.opened(object).ok()) {
             match opened {
-                Opened::Table(table) => table.managed().into_iter().for_each(|storage| storage.destroy()),
-                Opened::Projection(projection) => {
+                OpenObject::Table(table) => table.managed().into_iter().for_each(|storage| storage.destroy()),
+                OpenObject::Projection(projection) => {
                     projection.stop();
                     projection.store().destroy();
                 }
-                Opened::View(_) | Opened::Function(_) | Opened::Job(_) => {}
+                OpenObject::View(_) | OpenObject::Function(_) | OpenObject::Job(_) => {}
             }
         }
         Ok(())

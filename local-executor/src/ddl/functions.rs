@@ -1,14 +1,14 @@
 //! CREATE FUNCTION.
 
-use hopgate_manager::{Body, Function, Object};
+use hopgate_manager::{CatalogObject, FunctionRecord, ObjectBody};
 use hopgate_sql::{FunctionDefinition, ObjectKind, Planner, UserFunction};
 use hopgate_types::{Name, Result, SqlState};
 use uuid::Uuid;
 
-use super::Change;
-use crate::objects::Opened;
+use super::CatalogChange;
+use crate::catalog::OpenObject;
 
-impl Change {
+impl CatalogChange {
     pub(super) async fn create_function(
         &mut self,
         name: Name,
@@ -34,7 +34,7 @@ impl Change {
         let FunctionDefinition { parameters, returns, body, is_volatile, dialect } = definition;
         let (default_schema, other_schemas) = (self.settings.schema().into(), self.settings.path()[1..].into());
         let time_zone = self.settings.zone.name().to_string();
-        let body = Body::Function(Function {
+        let body = ObjectBody::Function(FunctionRecord {
             parameters,
             returns,
             body,
@@ -45,9 +45,9 @@ impl Change {
             dialect: dialect.name().into(),
         });
         let object = match replaced {
-            Some(old) => Object { reads, body, ..Object::clone(&old) },
+            Some(old) => CatalogObject { reads, body, ..CatalogObject::clone(&old) },
             None => self.new_object(Uuid::new_v4(), name, reads, body),
         };
-        self.put(object, Opened::Function(function)).await
+        self.put(object, OpenObject::Function(function)).await
     }
 }

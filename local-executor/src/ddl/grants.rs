@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use hopgate_manager::{Body, Edit, Object, Privileges, Role};
+use hopgate_manager::{CatalogObject, Edit, ObjectBody, Privileges, Role};
 use hopgate_sql::{Grantable, ObjectKind, Privilege};
 use hopgate_types::{Notice, PartialName, Result, SqlState, quote};
 
-use super::Change;
-use crate::access::Access;
-use crate::objects::name_of;
+use super::CatalogChange;
+use crate::auth::RoleAccess;
+use crate::catalog::name_of;
 
 fn change<K: Ord>(held: &mut BTreeMap<K, Privileges>, on: K, is_granted: bool, privileges: &[Privilege]) {
     let words = held.entry(on).or_default();
@@ -19,7 +19,7 @@ fn change<K: Ord>(held: &mut BTreeMap<K, Privileges>, on: K, is_granted: bool, p
     held.retain(|_, words| !words.is_empty());
 }
 
-impl Change {
+impl CatalogChange {
     pub(super) async fn grant(
         &mut self,
         is_granted: bool,
@@ -50,7 +50,7 @@ impl Change {
 
         let after = self.engine.objects();
         for role in &roles {
-            let access = Access::new(&after, &role.name);
+            let access = RoleAccess::new(&after, &role.name);
             let notice = if is_granted {
                 objects.iter().find(|it| !access.holds_on_schema(Privilege::Usage, &it.schema)).map(|object| {
                     Notice::new(format!("role \"{}\" cannot use the schema \"{}\" yet", role.name, object.schema))
@@ -80,9 +80,9 @@ impl Change {
     }
 
     /// The tables and views that a GRANT is about, if the role may grant what it names.
-    fn objects_of(&self, on: &Grantable) -> Result<Vec<Arc<Object>>> {
+    fn objects_of(&self, on: &Grantable) -> Result<Vec<Arc<CatalogObject>>> {
         let (access, catalog) = (self.access(), &self.objects.catalog);
-        let is_projection = |object: &Object| matches!(object.body, Body::Projection(_));
+        let is_projection = |object: &CatalogObject| matches!(object.body, ObjectBody::Projection(_));
         let objects: Vec<_> = match on {
             Grantable::Tables(names) => {
                 names.iter().map(|it| access.find(it, &self.settings, None)).collect::<Result<_>>()?
@@ -106,9 +106,9 @@ impl Change {
 
     pub(super) async fn hand_over(&mut self, kind: ObjectKind, name: &PartialName, owner: String) -> Result<()> {
         self.access().check_admin("change an owner")?;
-        let object = Object {
+        let object = CatalogObject {
             owner: self.role(&owner)?.name,
-            ..Object::clone(self.access().find(name, &self.settings, Some(kind))?)
+            ..CatalogObject::clone(self.access().find(name, &self.settings, Some(kind))?)
         };
         self.commit(vec![Edit::Put(Arc::new(object))], None).await
     }

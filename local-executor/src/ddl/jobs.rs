@@ -5,18 +5,18 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use futures::FutureExt;
-use hopgate_exec::apart;
-use hopgate_manager::{Body, Object};
+use hopgate_exec::block_in_place;
+use hopgate_manager::{CatalogObject, JobRecord, ObjectBody};
 use hopgate_sql::{JobChange, OptionChanges, Settings, Write};
-use hopgate_streaming::{Job, JobState, MOST_RUNNING, Plan};
-use hopgate_types::{Dialect, Name, Notice, Options, Result, SqlError, SqlState};
+use hopgate_streaming::{Job, JobState, MOST_RUNNING, StreamPlan};
+use hopgate_types::{Dialect, Name, Notice, OptionMap, Result, SqlError, SqlState};
 use uuid::Uuid;
 
-use super::Change;
+use super::CatalogChange;
 use crate::Engine;
-use crate::access::Access;
-use crate::jobs::{Planned, record_for};
-use crate::objects::Opened;
+use crate::auth::RoleAccess;
+use crate::catalog::OpenObject;
+use crate::jobs::{PlannedJob, record_for};
 
 /// Beyond these, a finished job that has no name makes room.
 const MOST_JOBS: usize = 1000;
@@ -34,14 +34,16 @@ impl Engine {
                 if let Some((object, record, _)) =
                     objects.jobs().find(|(it, record, _)| it.id == id && record.is_homeless)
                 {
-                    let record = hopgate_manager::Job {
-                        is_homeless: false,
-                        directory: change.state_directory(id)?,
-                        ..record.clone()
-                    };
+                    let record =
+                        JobRecord { is_homeless: false, directory: change.state_directory(id)?, ..record.clone() };
                     let job = change.engine.new_job(id, &record);
                     job.home().create()?;
-                    change.put(Object { body: Body::Job(record), ..Object::clone(object) }, Opened::Job(job)).await?;
+                    change
+                        .put(
+                            CatalogObject { body: ObjectBody::Job(record), ..CatalogObject::clone(object) },
+                            OpenObject::Job(job),
+                        )
+                        .await?;
                 }
                 Ok(())
             })
@@ -51,7 +53,7 @@ impl Engine {
     }
 }
 
-impl Change {
+impl CatalogChange {
     /// A job's own, in the directory with the fewest jobs that are not finished.
     fn state_directory(&self, id: Uuid) -> Result<String> {
         let whole = self.engine.config.state_dirs.iter().map(std::path::absolute).collect::<Result<Vec<_>, _>>();
@@ -72,7 +74,7 @@ impl Change {
     /// No role takes all the places of a process, and the last are kept for superusers.
     fn check_room_for_job(&self, owner: &str) -> Result<()> {
         let owners: Vec<_> = self.objects.jobs().filter(|it| is_running(it.1, it.2)).map(|it| &it.0.owner).collect();
-        let is_limited = |role: &str| !Access::new(&self.objects, role).is_admin;
+        let is_limited = |role: &str| !RoleAccess::new(&self.objects, role).is_admin;
         let problem = match () {
             _ if !is_limited(owner) => return Ok(()),
             _ if owners.iter().filter(|it| **it == owner).count() >= MOST_RUNNING / 2 => {
@@ -87,9 +89,10 @@ impl Change {
     }
 
     /// For a job with no name, which may have been submitted twice by mistake.
-    fn check_no_twin(&self, record: &hopgate_manager::Job, plan: &Plan, uses: &BTreeSet<Uuid>) -> Result<()> {
-        let is_twin = |(object, other, job): &(&Arc<Object>, &hopgate_manager::Job, &Arc<Job>)| {
-            let planned = || apart(async { self.engine.plan_job(&self.objects, other, &object.owner, Some(object)) });
+    fn check_no_twin(&self, record: &JobRecord, plan: &StreamPlan, uses: &BTreeSet<Uuid>) -> Result<()> {
+        let is_twin = |(object, other, job): &(&Arc<CatalogObject>, &JobRecord, &Arc<Job>)| {
+            let planned =
+                || block_in_place(async { self.engine.plan_job(&self.objects, other, &object.owner, Some(object)) });
             is_running(other, job)
                 && (other.table, &other.columns, &object.reads) == (record.table, &record.columns, uses)
                 && (other.sql == record.sql || planned().is_ok_and(|it| it.plan.does_as(plan)))
@@ -111,8 +114,8 @@ impl Change {
                 .error(format!("job \"{name}\" already exists"))
                 .with_hint("Drop it, or SET 'pipeline.name' to another name."));
         }
-        let Planned { plan, destination, uses } =
-            apart(async { self.engine.plan_job(&self.objects, &record, &self.settings.role, None) })?;
+        let PlannedJob { plan, destination, uses } =
+            block_in_place(async { self.engine.plan_job(&self.objects, &record, &self.settings.role, None) })?;
         self.check_room_for_job(self.access().as_owner())?;
         if name == id.to_string() {
             self.check_no_twin(&record, &plan, &uses)?;
@@ -139,7 +142,11 @@ impl Change {
         if !record.is_homeless {
             job.home().create()?;
         }
-        self.put(self.new_object(id, Name::new("", &name), uses, Body::Job(record)), Opened::Job(job.clone())).await?;
+        self.put(
+            self.new_object(id, Name::new("", &name), uses, ObjectBody::Job(record)),
+            OpenObject::Job(job.clone()),
+        )
+        .await?;
         if !is_shared {
             self.afterwards(job.start(plan, destination, None).map(|()| None));
         }
@@ -157,7 +164,9 @@ impl Change {
             return self.skip_or(matches!(change, JobChange::Drop { if_exists: true }), error);
         };
         let (mut record, mut within) = (old.clone(), Some(object.as_ref()));
-        let plan = |record: &_, within| apart(async { self.engine.plan_job(&objects, record, &object.owner, within) });
+        let plan = |record: &_, within| {
+            block_in_place(async { self.engine.plan_job(&objects, record, &object.owner, within) })
+        };
         match change {
             JobChange::Drop { .. } => return self.remove(vec![object.clone()], None).await,
             JobChange::Stop => return self.stop_job(object.id).await,
@@ -189,7 +198,7 @@ impl Change {
                 }
             }
         }
-        let (Planned { plan, destination, uses }, is_stopped) = (plan(&record, within)?, record.stopped);
+        let (PlannedJob { plan, destination, uses }, is_stopped) = (plan(&record, within)?, record.stopped);
         if !is_stopped && !is_running(old, job) && object.name == object.id.to_string() {
             self.check_no_twin(&record, &plan, &uses)?;
         }
@@ -197,8 +206,11 @@ impl Change {
         if record.widths.is_empty() {
             record.widths = objects.widths(&uses);
         }
-        self.put(Object { body: Body::Job(record), reads: uses, ..Object::clone(object) }, Opened::Job(job.clone()))
-            .await?;
+        self.put(
+            CatalogObject { body: ObjectBody::Job(record), reads: uses, ..CatalogObject::clone(object) },
+            OpenObject::Job(job.clone()),
+        )
+        .await?;
         match self.engine.member() {
             Some(_) if !old.is_homeless => self.tell_holder(object.id),
             None if !is_stopped => self.afterwards(job.start(plan, destination, None).map(|()| None)),
@@ -211,8 +223,8 @@ impl Change {
     pub(super) async fn stop_job(&mut self, id: Uuid) -> Result<()> {
         let objects = self.engine.objects();
         let Some((object, record, job)) = objects.jobs().find(|it| it.0.id == id) else { return Ok(()) };
-        let body = Body::Job(hopgate_manager::Job { stopped: true, ..record.clone() });
-        self.put(Object { body, ..Object::clone(object) }, Opened::Job(job.clone())).await?;
+        let body = ObjectBody::Job(JobRecord { stopped: true, ..record.clone() });
+        self.put(CatalogObject { body, ..CatalogObject::clone(object) }, OpenObject::Job(job.clone())).await?;
         let (stopped, job) = (job.stop(), job.clone());
         self.afterwards(async move {
             stopped.await;
@@ -227,11 +239,11 @@ impl Change {
     }
 }
 
-fn is_running(record: &hopgate_manager::Job, job: &Job) -> bool {
+fn is_running(record: &JobRecord, job: &Job) -> bool {
     !record.stopped && !matches!(job.health().state, JobState::Finished | JobState::Failed)
 }
 
-fn changed(old: &Options, changes: OptionChanges) -> Result<Options> {
+fn changed(old: &OptionMap, changes: OptionChanges) -> Result<OptionMap> {
     let mut new = old.clone();
     for (key, value) in changes {
         let mut probe = Settings::default();

@@ -5,43 +5,44 @@ mod drops;
 mod functions;
 mod grants;
 mod jobs;
+mod lock;
 mod projections;
 mod roles;
 mod tables;
-mod turn;
 mod views;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use futures::TryFutureExt;
-use hopgate_manager::{Body, Catalog, Edit, Object};
+use hopgate_manager::{Catalog, CatalogObject, Edit, ObjectBody};
 use hopgate_pg_catalog::SCHEMAS;
-use hopgate_sql::{AccessChange, Definition, ObjectKind, OptionChanges, Privilege, ProjectionChange, Settings};
-use hopgate_types::{Name, Notice, Options, PartialName, Result, SqlError, SqlState};
+use hopgate_sql::{AccessChange, DdlStatement, ObjectKind, OptionChanges, Privilege, ProjectionChange, Settings};
+use hopgate_types::{Name, Notice, OptionMap, PartialName, Result, SqlError, SqlState};
 use tokio::task::JoinHandle;
 use uuid::Uuid;
 
 pub(crate) use roles::foundations;
 
-use crate::access::Access;
-use crate::deployment::Wish;
-use crate::objects::{Objects, Opened, kind_of, name_of};
-use crate::relations::Scope;
-use crate::{Engine, Watch, system_tables};
-use turn::{Errand, Held};
+use crate::auth::RoleAccess;
+use crate::catalog::{OpenCatalog, OpenObject, kind_of, name_of};
+use crate::deployment::RequestKind;
+use crate::observe::system_tables;
+use crate::query::RelationScope;
+use crate::{Engine, StatementWatch};
+use lock::{Acquisition, Prerequisites};
 
 /// One change, made while no other is.
-pub(crate) struct Change {
+pub(crate) struct CatalogChange {
     engine: Arc<Engine>,
-    objects: Arc<Objects>,
+    objects: Arc<OpenCatalog>,
     /// The catalog with its edits so far.
     base: Arc<Catalog>,
     settings: Settings,
     notices: Vec<Notice>,
-    held: Held,
+    held: Prerequisites,
     /// The lock only makes it `Sync`.
-    errand: parking_lot::Mutex<Option<Errand>>,
+    acquisition: parking_lot::Mutex<Option<Acquisition>>,
     afterwards: Vec<JoinHandle<Option<Notice>>>,
 }
 
@@ -49,11 +50,11 @@ impl Engine {
     /// Carries out CREATE, ALTER or DROP under a connection's settings. `watch` ends its waits, but never its work.
     pub(crate) async fn define(
         self: &Arc<Self>,
-        definition: Definition,
+        definition: DdlStatement,
         settings: &Settings,
-        watch: &Watch,
+        watch: &StatementWatch,
     ) -> Result<Vec<Notice>> {
-        if let Definition::AlterProjection { name, change: ProjectionChange::Refresh } = &definition {
+        if let DdlStatement::AlterProjection { name, change: ProjectionChange::Refresh } = &definition {
             return self.refresh(name, settings).await.map(|()| Vec::new());
         }
         self.change(settings, Some(watch), move |change| Box::pin(change.define(definition.clone()))).await
@@ -63,14 +64,14 @@ impl Engine {
     async fn refresh(&self, name: &PartialName, settings: &Settings) -> Result<()> {
         let allowed = || {
             let objects = self.objects();
-            let access = Access::new(&objects, &settings.role);
+            let access = RoleAccess::new(&objects, &settings.role);
             let (object, projection) =
                 objects.named_projection(&owned(&access, name, settings, ObjectKind::Projection)?)?;
             access.check(Privilege::Select, object).map(|()| projection.clone())
         };
         let projection = allowed()?;
         let outcome = match self.member() {
-            Some(member) => member.ask(projection.id, Wish::Refresh).and_then(|()| projection.follow()).await,
+            Some(member) => member.ask(projection.id, RequestKind::Refresh).and_then(|()| projection.follow()).await,
             None => projection.refresh().await,
         };
         outcome
@@ -83,41 +84,41 @@ impl Engine {
     }
 }
 
-impl Change {
-    fn new(engine: &Arc<Engine>, settings: &Settings, held: Held) -> Self {
-        let (objects, (notices, errand, afterwards)) = (engine.objects(), Default::default());
+impl CatalogChange {
+    fn new(engine: &Arc<Engine>, settings: &Settings, held: Prerequisites) -> Self {
+        let (objects, (notices, acquisition, afterwards)) = (engine.objects(), Default::default());
         let (engine, settings, base) = (engine.clone(), settings.clone(), objects.catalog.clone());
-        Self { engine, objects, base, settings, notices, held, errand, afterwards }
+        Self { engine, objects, base, settings, notices, held, acquisition, afterwards }
     }
 
-    async fn define(&mut self, definition: Definition) -> Result<()> {
+    async fn define(&mut self, definition: DdlStatement) -> Result<()> {
         let schema = self.settings.schema().to_owned();
         match definition {
-            Definition::CreateSchema { name, if_not_exists } => self.create_schema(name, if_not_exists).await,
-            Definition::DropSchema { name, if_exists, cascade } => self.drop_schema(name, if_exists, cascade).await,
-            Definition::CreateTable { name, table, if_not_exists } => {
+            DdlStatement::CreateSchema { name, if_not_exists } => self.create_schema(name, if_not_exists).await,
+            DdlStatement::DropSchema { name, if_exists, cascade } => self.drop_schema(name, if_exists, cascade).await,
+            DdlStatement::CreateTable { name, table, if_not_exists } => {
                 self.create_table(name.resolve(&schema), table, if_not_exists).await
             }
-            Definition::CreateView { name, sql, if_not_exists, or_replace } => {
+            DdlStatement::CreateView { name, sql, if_not_exists, or_replace } => {
                 self.create_view(name.resolve(&schema), sql, if_not_exists, or_replace).await
             }
-            Definition::CreateProjection { name, sql, options, if_not_exists } => {
+            DdlStatement::CreateProjection { name, sql, options, if_not_exists } => {
                 self.create_projection(name.resolve(&schema), sql, options, if_not_exists).await
             }
-            Definition::CreateFunction { name, function, if_not_exists, or_replace } => {
+            DdlStatement::CreateFunction { name, function, if_not_exists, or_replace } => {
                 self.create_function(name.resolve(&schema), function, if_not_exists, or_replace).await
             }
-            Definition::Job { name, change } => self.change_job(&name, change).await,
-            Definition::AlterTable { name, change } => {
+            DdlStatement::Job { name, change } => self.change_job(&name, change).await,
+            DdlStatement::AlterTable { name, change } => {
                 self.alter_table(&self.owned(&name, ObjectKind::Table)?, change).await
             }
-            Definition::AlterProjection { name, change } => {
+            DdlStatement::AlterProjection { name, change } => {
                 self.alter_projection(&self.owned(&name, ObjectKind::Projection)?, change).await
             }
-            Definition::Drop { kind, names, if_exists, cascade } => {
+            DdlStatement::Drop { kind, names, if_exists, cascade } => {
                 self.drop_objects(kind, &names, if_exists, cascade).await
             }
-            Definition::Access(change) => match change {
+            DdlStatement::Access(change) => match change {
                 AccessChange::CreateRole { name, options, if_not_exists } => {
                     self.create_role(name, options, if_not_exists).await
                 }
@@ -132,20 +133,20 @@ impl Change {
         }
     }
 
-    fn access(&self) -> Access<'_> {
-        Access::new(&self.objects, &self.settings.role)
+    fn access(&self) -> RoleAccess<'_> {
+        RoleAccess::new(&self.objects, &self.settings.role)
     }
 
     fn owned(&self, name: &PartialName, kind: ObjectKind) -> Result<Name> {
         owned(&self.access(), name, &self.settings, kind)
     }
 
-    fn scope(&self) -> Scope<'_> {
-        Scope::new(&self.engine, &self.objects, &self.settings.role)
+    fn scope(&self) -> RelationScope<'_> {
+        RelationScope::new(&self.engine, &self.objects, &self.settings.role)
     }
 
-    fn new_object(&self, id: Uuid, name: Name, reads: BTreeSet<Uuid>, body: Body) -> Object {
-        Object { id, schema: name.schema, name: name.name, owner: self.access().as_owner().into(), reads, body }
+    fn new_object(&self, id: Uuid, name: Name, reads: BTreeSet<Uuid>, body: ObjectBody) -> CatalogObject {
+        CatalogObject { id, schema: name.schema, name: name.name, owner: self.access().as_owner().into(), reads, body }
     }
 
     async fn create_schema(&mut self, name: String, if_not_exists: bool) -> Result<()> {
@@ -181,7 +182,7 @@ impl Change {
     }
 
     /// What OR REPLACE is to replace.
-    fn replaceable(&self, name: &Name, kind: ObjectKind, or_replace: bool) -> Result<Option<Arc<Object>>> {
+    fn replaceable(&self, name: &Name, kind: ObjectKind, or_replace: bool) -> Result<Option<Arc<CatalogObject>>> {
         let Some(old) = self.objects.find(name).filter(|old| or_replace && kind_of(old) == kind) else {
             return Ok(None);
         };
@@ -197,18 +198,18 @@ impl Change {
         }
     }
 
-    async fn put(&mut self, object: Object, opened: Opened) -> Result<()> {
+    async fn put(&mut self, object: CatalogObject, opened: OpenObject) -> Result<()> {
         let id = object.id;
         self.commit(vec![Edit::Put(Arc::new(object))], Some((id, opened))).await
     }
 
-    async fn commit(&mut self, edits: Vec<Edit>, opened: Option<(Uuid, Opened)>) -> Result<()> {
+    async fn commit(&mut self, edits: Vec<Edit>, opened: Option<(Uuid, OpenObject)>) -> Result<()> {
         let member = self.engine.member().cloned();
         let _no_fetches = match &member {
             Some(member) => Some(member.fetched.lock().await),
             None => None,
         };
-        let mut objects = Objects::clone(&self.engine.objects());
+        let mut objects = OpenCatalog::clone(&self.engine.objects());
         let revokes = edits.iter().all(|edit| matches!(edit, Edit::PutRole(_) | Edit::RemoveRole(_)));
         for edit in &edits {
             if let Edit::Remove(object) = edit {
@@ -234,14 +235,14 @@ impl Change {
     fn tell_holder(&mut self, object: Uuid) {
         let (Some(member), stopping) = (self.engine.member().cloned(), self.engine.stopping.clone()) else { return };
         self.afterwards(async move {
-            let error = stopping.run_until_cancelled(member.ask(object, Wish::Heed)).await?.err()?;
+            let error = stopping.run_until_cancelled(member.ask(object, RequestKind::Heed)).await?.err()?;
             Some(Notice::warning(format!("the change is made, but its executor may not know yet: {error}")))
         });
     }
 }
 
 /// The full name of an object that the role may change.
-fn owned(access: &Access<'_>, name: &PartialName, settings: &Settings, kind: ObjectKind) -> Result<Name> {
+fn owned(access: &RoleAccess<'_>, name: &PartialName, settings: &Settings, kind: ObjectKind) -> Result<Name> {
     let object = access.find(name, settings, Some(kind))?;
     access.check_owns(object).map(|()| name_of(object))
 }
@@ -253,7 +254,11 @@ fn location(name: &Name, id: Uuid) -> String {
     format!("t-{}-{}-{}", plain(&name.schema), plain(&name.name), id.simple())
 }
 
-fn change_options(options: &mut Options, changes: OptionChanges, check: impl Fn(&Options) -> Result<()>) -> Result<()> {
+fn change_options(
+    options: &mut OptionMap,
+    changes: OptionChanges,
+    check: impl Fn(&OptionMap) -> Result<()>,
+) -> Result<()> {
     for (key, value) in changes {
         match value {
             Some(value) => drop(options.insert(key, value)),

@@ -3,34 +3,34 @@
 use std::collections::BTreeSet;
 
 use hopgate_connectors::Storage;
-use hopgate_manager::{Body, Object};
-use hopgate_projections::{Definition, Orders, Projection, ProjectionOptions, Retention};
+use hopgate_manager::{CatalogObject, ObjectBody, ProjectionRecord};
+use hopgate_projections::{DesiredState, Projection, ProjectionDefinition, ProjectionOptions, Retention};
 use hopgate_sql::{Privilege, ProjectionChange, parse_query};
-use hopgate_tables::{Residence, Table};
+use hopgate_tables::{CachePolicy, Table};
 use hopgate_types::time::Zone;
-use hopgate_types::{Name, Notice, Options, Result, SqlError, SqlState};
+use hopgate_types::{Name, Notice, OptionMap, Result, SqlError, SqlState};
 use uuid::Uuid;
 
-use super::{Change, change_options, location};
-use crate::access::denied;
-use crate::objects::{Opened, name_of, orders_of};
+use super::{CatalogChange, change_options, location};
+use crate::auth::denied;
+use crate::catalog::{OpenObject, desired_state_of, name_of};
 
 /// Hints stop registering once a table has this many projections, so that literals cannot pile them up.
 const MOST_BY_HINT: usize = 64;
 
-fn checked_orders(record: &hopgate_manager::Projection, definition: &Definition) -> Result<Orders> {
-    let orders = orders_of(record)?;
-    if orders.options.retention.is_some() && definition.slice_width().is_none() {
+fn checked_desired_state(record: &ProjectionRecord, definition: &ProjectionDefinition) -> Result<DesiredState> {
+    let desired = desired_state_of(record)?;
+    if desired.options.retention.is_some() && definition.slice_width().is_none() {
         return Err(SqlState::InvalidObjectDefinition
             .error("\"retention\" needs a window or a time bucket among the projection's keys"));
     }
-    Ok(orders)
+    Ok(desired)
 }
 
-impl Change {
-    fn definition(&self, sql: &str) -> Result<(Definition, BTreeSet<Uuid>)> {
+impl CatalogChange {
+    fn definition(&self, sql: &str) -> Result<(ProjectionDefinition, BTreeSet<Uuid>)> {
         let scope = self.scope();
-        let definition = Definition::new(scope.plan(&parse_query(sql)?, &self.settings)?, &self.settings)?;
+        let definition = ProjectionDefinition::new(scope.plan(&parse_query(sql)?, &self.settings)?, &self.settings)?;
         if !self.access().reads(definition.table()) {
             return Err(
                 denied("to make a projection").with_detail("It takes SELECT on the table itself, not on a view of it.")
@@ -43,7 +43,7 @@ impl Change {
         &mut self,
         name: Name,
         sql: String,
-        options: Options,
+        options: OptionMap,
         if_not_exists: bool,
     ) -> Result<()> {
         if !self.is_free(&name, if_not_exists)? {
@@ -54,7 +54,7 @@ impl Change {
         if let Storage::External(table) = &source {
             table.check_projectable()?;
         }
-        let record = hopgate_manager::Projection {
+        let record = ProjectionRecord {
             dialect: self.settings.dialect_of(&parse_query(&sql)?).name().into(),
             sql,
             default_schema: self.settings.schema().into(),
@@ -66,26 +66,30 @@ impl Change {
             generation: 0,
             location: location(&name, id),
         };
-        self.start_projection(self.new_object(id, name, reads, Body::Projection(record.clone())), &record, definition)
-            .await
+        self.start_projection(
+            self.new_object(id, name, reads, ObjectBody::Projection(record.clone())),
+            &record,
+            definition,
+        )
+        .await
     }
 
     /// With no slices, in the directory that its record names.
     async fn start_projection(
         &mut self,
-        object: Object,
-        record: &hopgate_manager::Projection,
-        definition: Definition,
+        object: CatalogObject,
+        record: &ProjectionRecord,
+        definition: ProjectionDefinition,
     ) -> Result<()> {
-        let (orders, source) =
-            (checked_orders(record, &definition)?, self.objects.storage(definition.table())?.clone());
+        let (desired, source) =
+            (checked_desired_state(record, &definition)?, self.objects.storage(definition.table())?.clone());
         let directory = self.engine.warehouse.join(&record.location);
         let store = Table::create(
             directory,
             object.id.to_string(),
             definition.layout()?,
             self.engine.cache.clone(),
-            Residence::Hot,
+            CachePolicy::Hot,
         )
         .await?;
         let store = self.engine.shared(store, false).await?;
@@ -93,12 +97,12 @@ impl Change {
             object.id,
             name_of(&object),
             definition,
-            orders,
+            desired,
             source,
             store,
             self.engine.remote_runner(),
         )?;
-        self.put(object, Opened::Projection(projection.clone())).await?;
+        self.put(object, OpenObject::Projection(projection.clone())).await?;
         self.engine.start(&projection);
         Ok(())
     }
@@ -121,7 +125,7 @@ impl Change {
         let mut names = (1..).map(|number| Name::new(&table.schema, format!("{stem}_auto_{number}")));
         let name =
             names.find(|name| objects.find(name).is_none()).ok_or_else(|| SqlError::internal("no name is free"))?;
-        self.create_projection(name.clone(), sql, Options::new(), false).await?;
+        self.create_projection(name.clone(), sql, OptionMap::new(), false).await?;
         let detail = Some("It is backfilling, and answers this query once it has finished.".into());
         self.notices
             .push(Notice { detail, ..Notice::new(format!("the marked subquery is now the projection \"{name}\"")) });
@@ -134,18 +138,18 @@ impl Change {
         if matches!(change, ProjectionChange::Rebuild | ProjectionChange::Resume) {
             self.access().check(Privilege::Select, object)?;
         }
-        if let (Err(error), Body::Projection(old), ProjectionChange::Rebuild) =
+        if let (Err(error), ObjectBody::Projection(old), ProjectionChange::Rebuild) =
             (objects.opened(object), &object.body, &change)
             && error.state == SqlState::DataCorrupted
         {
-            let record = hopgate_manager::Projection { location: location(name, Uuid::new_v4()), ..old.clone() };
+            let record = ProjectionRecord { location: location(name, Uuid::new_v4()), ..old.clone() };
             let (definition, body) =
-                (objects.definition(&self.engine, object, &record)?, Body::Projection(record.clone()));
+                (objects.definition(&self.engine, object, &record)?, ObjectBody::Projection(record.clone()));
             let has_expired = match objects.storage(definition.table())? {
-                Storage::Managed(table) => table.snapshot().mark.is_some(),
+                Storage::Managed(table) => table.snapshot().retention_cutoff_ms().is_some(),
                 Storage::External(table) => table.is_endless(),
             };
-            self.start_projection(Object { body, ..Object::clone(object) }, &record, definition).await?;
+            self.start_projection(CatalogObject { body, ..CatalogObject::clone(object) }, &record, definition).await?;
             let directory = self.engine.warehouse.join(&old.location);
             if has_expired {
                 let kept =
@@ -157,7 +161,7 @@ impl Change {
             return Ok(());
         }
         let (object, projection) = objects.named_projection(name)?;
-        let Body::Projection(mut record) = object.body.clone() else {
+        let ObjectBody::Projection(mut record) = object.body.clone() else {
             return Err(SqlError::internal("a projection is recorded as something else"));
         };
         match change {
@@ -179,13 +183,13 @@ impl Change {
             }
             ProjectionChange::Refresh => return Err(SqlError::internal("REFRESH was taken for a change")),
         }
-        let orders = checked_orders(&record, &projection.definition)?;
+        let desired = checked_desired_state(&record, &projection.definition)?;
         self.put(
-            Object { body: Body::Projection(record), ..Object::clone(object) },
-            Opened::Projection(projection.clone()),
+            CatalogObject { body: ObjectBody::Projection(record), ..CatalogObject::clone(object) },
+            OpenObject::Projection(projection.clone()),
         )
         .await?;
-        projection.order(orders);
+        projection.order(desired);
         self.tell_holder(object.id);
         Ok(())
     }

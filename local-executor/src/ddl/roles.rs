@@ -2,16 +2,16 @@
 
 use std::sync::Arc;
 
-use hopgate_exec::apart;
+use hopgate_exec::block_in_place;
 use hopgate_manager::{Catalog, Edit, Role};
 use hopgate_sql::{Privilege, RoleOption, Settings};
 use hopgate_types::time::now;
 use hopgate_types::{Name, Notice, Result, SqlError, SqlState, quote};
 
-use super::Change;
+use super::CatalogChange;
 use crate::Verifier;
-use crate::access::{groups, requires_password};
-use crate::objects::{kind_of, name_of};
+use crate::auth::{groups, requires_password};
+use crate::catalog::{kind_of, name_of};
 
 /// The edits that give a catalog what every one has, and `admin` this password.
 pub(crate) fn foundations(catalog: &Catalog, admin_password: Option<&str>) -> Result<Vec<Edit>> {
@@ -35,7 +35,7 @@ pub(crate) fn foundations(catalog: &Catalog, admin_password: Option<&str>) -> Re
     Ok(edits)
 }
 
-impl Change {
+impl CatalogChange {
     /// A role that can be granted to. PUBLIC is one.
     pub(super) fn grantee(&self, name: &str) -> Result<Role> {
         let known = self.objects.catalog.roles().map(|role| role.name.as_str());
@@ -95,7 +95,7 @@ impl Change {
                 RoleOption::Superuser(is_superuser) => role.is_superuser = is_superuser,
                 RoleOption::Password(None) => role.verifier = None,
                 RoleOption::Password(Some(password)) => {
-                    role.verifier = Some(apart(async { Verifier::new(&password) })?.text())
+                    role.verifier = Some(block_in_place(async { Verifier::new(&password) })?.text())
                 }
                 RoleOption::ConnectionLimit(limit) => role.connection_limit = limit,
                 RoleOption::QueryLimit(limit) => role.query_limit = limit,

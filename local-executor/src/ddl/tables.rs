@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use hopgate_connectors::CONNECTOR;
-use hopgate_manager::{Body, Object};
+use hopgate_formats::CONNECTOR;
+use hopgate_manager::{CatalogObject, ObjectBody};
 use hopgate_projections::Retention;
 use hopgate_sql::{ColumnKind, TableChange, TableDefinition};
 use hopgate_tables::Table;
@@ -11,11 +11,10 @@ use hopgate_types::time::Zone;
 use hopgate_types::{Name, Result, SqlError};
 use uuid::Uuid;
 
-use super::{Change, change_options, location};
-use crate::objects::{Opened, record_of};
-use crate::open_table::OpenTable;
+use super::{CatalogChange, change_options, location};
+use crate::catalog::{OpenObject, OpenTable, record_of};
 
-impl Change {
+impl CatalogChange {
     /// A connector reaches whatever the server can.
     fn check_connector(&self, definition: &TableDefinition) -> Result<()> {
         match definition.options.contains_key(CONNECTOR) {
@@ -52,8 +51,8 @@ impl Change {
                 Table::create(directory, id.to_string(), layout, self.engine.cache.clone(), table.residence()).await?;
             table.attach(self.engine.shared(files, true).await?)?;
         }
-        let body = Body::Table(record_of(&table.definition, location));
-        self.put(self.new_object(id, name, Default::default(), body), Opened::Table(Arc::new(table))).await
+        let body = ObjectBody::Table(record_of(&table.definition, location));
+        self.put(self.new_object(id, name, Default::default(), body), OpenObject::Table(Arc::new(table))).await
     }
 
     pub(super) async fn alter_table(&mut self, name: &Name, change: TableChange) -> Result<()> {
@@ -95,13 +94,16 @@ impl Change {
             }
             table.attach(files.clone())?;
         }
-        let location = if let Body::Table(record) = &object.body { record.location.clone() } else { None };
-        let object = Object { body: Body::Table(record_of(&table.definition, location)), ..Object::clone(object) };
+        let location = if let ObjectBody::Table(record) = &object.body { record.location.clone() } else { None };
+        let object = CatalogObject {
+            body: ObjectBody::Table(record_of(&table.definition, location)),
+            ..CatalogObject::clone(object)
+        };
         let (id, changed) = (object.id, old.external().zip(table.external().cloned()));
         if let Some((_, new)) = changed.as_ref().filter(|_| objects.projections_on(id).next().is_some()) {
             new.check_projectable()?;
         }
-        self.put(object, Opened::Table(Arc::new(table.stored_like(old)))).await?;
+        self.put(object, OpenObject::Table(Arc::new(table.stored_like(old)))).await?;
         if let Some((old, new)) = changed {
             old.become_like(&new);
             for projection in objects.projections_on(id).collect::<Vec<_>>() {

@@ -1,14 +1,14 @@
 //! CREATE VIEW.
 
-use hopgate_manager::{Body, Object, View};
+use hopgate_manager::{CatalogObject, ObjectBody, ViewRecord};
 use hopgate_sql::{ObjectKind, analyze, parse_query};
 use hopgate_types::{Dialect, Name, Notice, Result, SqlState, without_marks};
 use uuid::Uuid;
 
-use super::Change;
-use crate::objects::Opened;
+use super::CatalogChange;
+use crate::catalog::OpenObject;
 
-impl Change {
+impl CatalogChange {
     pub(super) async fn create_view(
         &mut self,
         name: Name,
@@ -43,7 +43,7 @@ impl Change {
             let hint = Some("Put it in the query that reads the view, or use SET.".into());
             self.notices.push(Notice { hint, ..Notice::new("a hint in a view has no effect") });
         }
-        let body = Body::View(View {
+        let body = ObjectBody::View(ViewRecord {
             sql,
             default_schema: self.settings.schema().into(),
             other_schemas: self.settings.path()[1..].into(),
@@ -53,9 +53,9 @@ impl Change {
             widths: self.objects.widths(&reads),
         });
         let object = match replaced {
-            Some(old) => Object { reads, body, ..Object::clone(&old) },
+            Some(old) => CatalogObject { reads, body, ..CatalogObject::clone(&old) },
             None => self.new_object(Uuid::new_v4(), name, reads, body),
         };
-        self.put(object, Opened::View(query)).await
+        self.put(object, OpenObject::View(query)).await
     }
 }

@@ -1,11 +1,13 @@
 //! One process's part in a deployment of several.
 //!
 //! Before each statement it asks the manager whether the catalog has changed, and a query reads the logs of its
-//! tables, so what one gateway has done the next statement on another sees. `pulse` keeps it in touch besides, and
-//! `duties` has an executor work on what it holds.
+//! tables, so what one gateway has done the next statement on another sees. `heartbeat` keeps it in touch besides, and
+//! `held_leases` has an executor work on what it holds.
 
-mod duties;
-mod pulse;
+mod directories;
+mod heartbeat;
+mod leases;
+mod ownership;
 
 use std::any::Any;
 use std::collections::{BTreeMap, HashMap};
@@ -15,23 +17,25 @@ use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use futures::StreamExt;
-use hopgate_manager::{Catalog, ClientError, Edit, Link, Question, Roster, Turn, Warehouse};
-use hopgate_tables::Turns;
+use hopgate_manager::{Catalog, ClientError, Edit, HeartbeatReply, HolderRequest, Link, LockGuard, Warehouse};
+use hopgate_tables::RemoteLocks;
 use hopgate_types::{Result, SqlError, SqlState};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use uuid::Uuid;
 
-pub(crate) use pulse::Wish;
+pub use directories::DirectoryLocks;
+pub(crate) use directories::{hold_bucket, identity_of, location_of};
+pub(crate) use heartbeat::RequestKind;
 
 use crate::Engine;
-use crate::objects::Objects;
-use duties::Duty;
+use crate::catalog::OpenCatalog;
+use leases::HeldLease;
 
 /// `None` while it is being worked on, which ends when this is dropped.
-type Answer = (Option<Result<()>>, tokio_util::sync::DropGuard);
+type RequestOutcome = (Option<Result<()>>, tokio_util::sync::DropGuard);
 
-pub(crate) struct Member {
+pub(crate) struct DeploymentMember {
     link: Link,
     id: Uuid,
     name: String,
@@ -41,21 +45,21 @@ pub(crate) struct Member {
     confirmed: Mutex<Instant>,
     /// The manager does not even refuse, so only the pulse waits for it.
     is_silent: AtomicBool,
-    roster: watch::Sender<Arc<Roster>>,
+    reply: watch::Sender<Arc<HeartbeatReply>>,
     /// Held through a pulse, with the highest epoch that has ended one of its own.
     beating: tokio::sync::Mutex<i64>,
     hurry: Notify,
     /// Tells of each pulse, answered or not.
     pulses: watch::Sender<()>,
-    questions: Mutex<BTreeMap<Uuid, Question>>,
+    questions: Mutex<BTreeMap<Uuid, HolderRequest>>,
     /// To others' questions.
-    answers: Mutex<BTreeMap<Uuid, Answer>>,
-    duties: Mutex<HashMap<Uuid, Duty>>,
+    answers: Mutex<BTreeMap<Uuid, RequestOutcome>>,
+    held_leases: Mutex<HashMap<Uuid, HeldLease>>,
     /// Tells of each change to the catalog or the duties.
     news: watch::Sender<()>,
 }
 
-impl std::fmt::Debug for Member {
+impl std::fmt::Debug for DeploymentMember {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "Member({})", self.name)
     }
@@ -96,11 +100,11 @@ pub(crate) async fn reach(link: &Link) -> Result<Warehouse> {
     }
 }
 
-impl Member {
+impl DeploymentMember {
     pub(crate) fn new(link: Link) -> Arc<Self> {
         let name = format!("{}/{}", rustix::system::uname().nodename().to_string_lossy(), std::process::id());
         let (fetched, confirmed) = (tokio::sync::Mutex::new((Instant::now(), Ok(()))), Mutex::new(Instant::now()));
-        let (is_silent, roster, beating, hurry, pulses, questions, answers, duties, news) = Default::default();
+        let (is_silent, reply, beating, hurry, pulses, questions, answers, held_leases, news) = Default::default();
         Arc::new(Self {
             link,
             id: Uuid::new_v4(),
@@ -108,13 +112,13 @@ impl Member {
             fetched,
             confirmed,
             is_silent,
-            roster,
+            reply,
             beating,
             hurry,
             pulses,
             questions,
             answers,
-            duties,
+            held_leases,
             news,
         })
     }
@@ -158,7 +162,7 @@ impl Member {
     }
 
     /// The sole right to do what `key` stands for. The catalog is then the latest.
-    pub(crate) async fn turn(&self, key: &str, engine: &Engine) -> Result<Option<Turn>> {
+    pub(crate) async fn turn(&self, key: &str, engine: &Engine) -> Result<Option<LockGuard>> {
         let turn = async { Ok((self.heard(self.link.turn(key, true).await)?, self.fetch(engine).await?).0) };
         turn.await.map_err(|error: SqlError| {
             error.with_detail("The catalog cannot be changed without it. Queries and writes go on for a while.")
@@ -179,12 +183,12 @@ impl Member {
 
     /// The name of the executor that holds an object.
     pub(crate) fn holder(&self, object: Uuid) -> Option<String> {
-        self.roster.borrow().leases.get(&object).map(|lease| lease.name.clone())
+        self.reply.borrow().leases.get(&object).map(|lease| lease.name.clone())
     }
 }
 
 #[async_trait]
-impl Turns for Member {
+impl RemoteLocks for DeploymentMember {
     /// With no manager a statement goes ahead, and its commit finds out whether another has come between.
     async fn take(&self, table: &str) -> Box<dyn Any + Send + Sync> {
         match self.is_silent.load(Ordering::Relaxed) {
@@ -221,7 +225,7 @@ impl Engine {
     }
 }
 
-impl Objects {
+impl OpenCatalog {
     /// Takes up others' commits to the `wanted` projections, and then tables. A failure is left to those who read them.
     pub(crate) async fn follow(&self, wanted: impl Fn(Uuid) -> bool) {
         let ids: Vec<_> = self.opened.keys().copied().filter(|id| wanted(*id)).collect();

@@ -5,24 +5,24 @@ use std::sync::Arc;
 use datafusion::arrow::array::{ArrayRef, AsArray, Date32Array, RecordBatch};
 use datafusion::arrow::compute::not;
 use datafusion::arrow::datatypes::Date32Type;
-use hopgate_exec::apart;
+use hopgate_exec::block_in_place;
 use hopgate_tables::zipper::{DELETED, Day, DayRows, Load};
-use hopgate_tables::{Draft, Table};
+use hopgate_tables::{Table, WriteTransaction};
 use hopgate_types::time::{DAY, Zone};
 use hopgate_types::{Result, SqlError};
 
 use crate::run::Checkpoint;
 
 #[derive(Debug, Clone)]
-pub struct Calendar {
+pub struct ZipperCalendar {
     pub zone: Zone,
     /// The bytes that a delivery may take.
     pub room: usize,
 }
 
-impl Calendar {
+impl ZipperCalendar {
     fn today(&self, progress: &Checkpoint) -> Result<Option<Day>> {
-        let time = progress.binlog().and_then(|position| position.time());
+        let time = progress.change_position().and_then(|position| position.time());
         time.map(|time| Ok(self.zone.to_local(time)?.div_euclid(DAY) as Day)).transpose()
     }
 
@@ -34,22 +34,22 @@ impl Calendar {
 
     /// Whether the checkpoint has the snapshot, which is a whole day even if it has no rows.
     pub(crate) fn is_snapshot(checkpoint: &Checkpoint) -> bool {
-        checkpoint.number == 1 && checkpoint.binlog().is_some_and(|it| it.had_snapshot())
+        checkpoint.number == 1 && checkpoint.change_position().is_some_and(|it| it.had_snapshot())
     }
 
     /// The last two columns of a batch are its day, and whether each row comes.
-    pub(crate) fn draft(
+    pub(crate) fn write_txn(
         &self,
         table: &Arc<Table>,
-        lock: impl FnOnce(&mut Draft) -> Result<()>,
+        lock: impl FnOnce(&mut WriteTransaction) -> Result<()>,
         batches: impl Iterator<Item = Result<RecordBatch>>,
         checkpoint: &Checkpoint,
-    ) -> Result<Draft> {
-        let (mut draft, mut rows) = (table.draft(), DayRows::new(table, self.room)?);
+    ) -> Result<WriteTransaction> {
+        let (mut write_txn, mut rows) = (table.write_txn(), DayRows::new(table, self.room)?);
         let Some((today, zipper)) = self.today(checkpoint)?.zip(table.layout().zipper().cloned()) else {
-            return Ok(draft);
+            return Ok(write_txn);
         };
-        lock(&mut draft)?;
+        lock(&mut write_txn)?;
         // A change that was dated before the table's last day would be missing from that, and from all after it.
         let last = table.snapshot().days.all().next_back().map(|(day, _)| day);
         let (today, mut first) = (last.unwrap_or(today).max(today), last.filter(|_| !Self::is_snapshot(checkpoint)));
@@ -71,7 +71,7 @@ impl Calendar {
         if Self::is_snapshot(checkpoint) {
             rows.add_day(today);
         }
-        apart(draft.load(rows, if Self::is_snapshot(checkpoint) { Load::Snapshot } else { Load::Amend }))?;
-        apart(draft.reach(first.unwrap_or(today)..=today)).map(|()| draft)
+        block_in_place(write_txn.load(rows, if Self::is_snapshot(checkpoint) { Load::Snapshot } else { Load::Amend }))?;
+        block_in_place(write_txn.reach(first.unwrap_or(today)..=today)).map(|()| write_txn)
     }
 }

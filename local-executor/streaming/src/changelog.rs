@@ -6,15 +6,15 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::{RecordBatch, StringArray};
 use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
-use hopgate_exec::{BATCH_ROWS, Key};
+use hopgate_exec::{BATCH_ROWS, RowKey};
 use hopgate_types::{Result, SqlError, SqlState};
 use tokio::sync::mpsc::{Receiver, Sender, channel};
 
 use crate::changes::{Changes, batch_of};
-use crate::run::{Checkpoint, Kind, Run};
+use crate::run::{Checkpoint, RunKind, StreamRun};
 use crate::source::PAUSE;
-use crate::state::{Fjall, Measured};
-use crate::{Map, Plan, Resources};
+use crate::state::{Fjall, MeasuredStore};
+use crate::{Map, Resources, StreamPlan};
 
 pub struct Changelog {
     pub schema: SchemaRef,
@@ -30,8 +30,8 @@ impl Changelog {
     }
 
     /// State that outgrows its memory goes to a directory of its own under `scratch`.
-    pub fn start(plan: Plan, resources: &Arc<Resources>, scratch: PathBuf) -> Result<Self> {
-        let (share, (sender, batches)) = (resources.claim(Kind::Query)?, channel(2));
+    pub fn start(plan: StreamPlan, resources: &Arc<Resources>, scratch: PathBuf) -> Result<Self> {
+        let (share, (sender, batches)) = (resources.claim(RunKind::Query)?, channel(2));
         let schema = if plan.gives_table { plan.schema() } else { Self::schema_of(&plan.schema()) };
         let (plan, shown) = (Arc::new(plan), schema.clone());
         resources.threads.spawn_blocking(move || {
@@ -46,7 +46,7 @@ impl Changelog {
 }
 
 fn run(
-    plan: &Arc<Plan>,
+    plan: &Arc<StreamPlan>,
     resources: &Arc<Resources>,
     scratch: PathBuf,
     schema: &Schema,
@@ -54,15 +54,15 @@ fn run(
 ) -> Result<()> {
     let store =
         Box::new(Fjall::new(scratch.join(format!("state-{}", uuid::Uuid::new_v4())), resources.allowance() / 2, true)?);
-    let mut run = Run::start(
+    let mut run = StreamRun::start(
         plan.clone(),
         resources,
-        Arc::new(Measured { store, operations: Arc::default() }),
+        Arc::new(MeasuredStore { store, operations: Arc::default() }),
         Checkpoint::default(),
     )?;
     let gone = || SqlState::QueryCanceled.error("the client has gone");
     let send = |changes: &Changes| client.blocking_send(changes.named(schema)).map_err(|_| gone());
-    let mut table = Table::default();
+    let mut table = MaterializedRows::default();
     while !run.progress.is_finished {
         for changes in run.step()? {
             if !plan.gives_table {
@@ -92,19 +92,19 @@ fn run(
 
 /// The rows that the changes so far leave, each after its place in the order.
 #[derive(Default)]
-struct Table {
-    rows: Map<(Key, Key), u64>,
+struct MaterializedRows {
+    rows: Map<(RowKey, RowKey), u64>,
     bytes: usize,
 }
 
-impl Table {
-    fn apply(&mut self, plan: &Plan, changes: &Changes, room: usize) -> Result<()> {
+impl MaterializedRows {
+    fn apply(&mut self, plan: &StreamPlan, changes: &Changes, room: usize) -> Result<()> {
         let (rows, order) = (
             plan.rows.encode(changes.batch.columns())?,
             plan.order.as_ref().map(|it| it.encode(&changes.batch)).transpose()?,
         );
         for index in 0..changes.len() {
-            let row = (Key::from(order.as_ref().map_or(&[][..], |it| it.get(index))), Key::from(rows.get(index)));
+            let row = (RowKey::from(order.as_ref().map_or(&[][..], |it| it.get(index))), RowKey::from(rows.get(index)));
             let size = 2 * (row.0.size() + row.1.size());
             if changes.kind(index).adds() {
                 *self.rows.entry(row).or_default() += 1;

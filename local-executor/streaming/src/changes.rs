@@ -2,11 +2,10 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::{ArrayRef, AsArray, BooleanArray, RecordBatch, RecordBatchOptions, UInt32Array};
+use datafusion::arrow::array::{ArrayRef, BooleanArray, RecordBatch, RecordBatchOptions, UInt32Array};
 use datafusion::arrow::compute::{filter_record_batch, take_arrays};
 use datafusion::arrow::datatypes::{Field, Schema, TimeUnit};
-use datafusion::physical_expr::PhysicalExpr;
-use hopgate_connectors::Change;
+use hopgate_formats::RowKind;
 use hopgate_types::Result;
 use hopgate_types::time::{raw_values, tick};
 
@@ -17,7 +16,7 @@ pub(crate) struct Changes {
     /// Its columns go by their places, and not by their names.
     pub(crate) batch: RecordBatch,
     /// None means that all are inserts.
-    pub(crate) kinds: Option<Arc<[Change]>>,
+    pub(crate) kinds: Option<Arc<[RowKind]>>,
     /// The watermark just before each row, so that what is late does not depend on the size of a batch.
     /// None means that no row is behind it.
     pub(crate) marks: Option<Arc<[Watermark]>>,
@@ -46,10 +45,10 @@ impl Changes {
         Self { batch, kinds: None, marks: None }
     }
 
-    pub(crate) fn new(columns: Vec<ArrayRef>, kinds: &[Change]) -> Result<Self> {
+    pub(crate) fn new(columns: Vec<ArrayRef>, kinds: &[RowKind]) -> Result<Self> {
         let batch = batch_of(columns, kinds.len())?;
         Ok(Self {
-            kinds: kinds.iter().any(|kind| *kind != Change::Insert).then(|| kinds.into()),
+            kinds: kinds.iter().any(|kind| *kind != RowKind::Insert).then(|| kinds.into()),
             ..Self::inserts(batch)
         })
     }
@@ -58,8 +57,8 @@ impl Changes {
         self.batch.num_rows()
     }
 
-    pub(crate) fn kind(&self, row: usize) -> Change {
-        self.kinds.as_ref().map_or(Change::Insert, |kinds| kinds[row])
+    pub(crate) fn kind(&self, row: usize) -> RowKind {
+        self.kinds.as_ref().map_or(RowKind::Insert, |kinds| kinds[row])
     }
 
     /// 1 if the row comes, and -1 if it goes.

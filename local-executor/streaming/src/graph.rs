@@ -8,12 +8,12 @@ use hopgate_types::{Result, SqlError};
 use rayon::prelude::*;
 
 use crate::changes::Changes;
-use crate::operators::{Operator, Output, Step, Transform};
-use crate::state::{Measured, Router, State, Writes};
+use crate::operators::{Operator, Step, TaskBatches, Transform};
+use crate::state::{KeyedState, MeasuredStore, Router, Writes};
 use crate::{END, START, Watermark};
 
 pub(crate) struct Node {
-    pub(crate) kind: Kind,
+    pub(crate) kind: NodeKind,
     pub(crate) inputs: Vec<Node>,
     /// For EXPLAIN, from the last thing that it does to the first.
     pub(crate) lines: Vec<String>,
@@ -22,12 +22,12 @@ pub(crate) struct Node {
 }
 
 impl Node {
-    pub(crate) fn new(kind: Kind, inputs: Vec<Self>, lines: Vec<String>) -> Self {
+    pub(crate) fn new(kind: NodeKind, inputs: Vec<Self>, lines: Vec<String>) -> Self {
         Self { kind, inputs, lines, rows: Arc::default() }
     }
 }
 
-pub(crate) enum Kind {
+pub(crate) enum NodeKind {
     /// Some columns of the source with this number.
     Scan(usize, Vec<String>),
     /// Given once. It has a number among those that keep something.
@@ -42,15 +42,15 @@ pub(crate) enum Kind {
 pub(crate) trait Keyed: Send + Sync {
     fn start(
         self: Arc<Self>,
-        store: &Arc<Measured>,
+        store: &Arc<MeasuredStore>,
         number: u16,
         router: Router,
         ttl: Option<i64>,
-    ) -> Result<Box<dyn Tasks>>;
+    ) -> Result<Box<dyn OperatorTasks>>;
 }
 
 /// An operator with the state of each of its tasks.
-pub(crate) trait Tasks: Send {
+pub(crate) trait OperatorTasks: Send {
     fn step(&mut self, input: Vec<(usize, Changes)>, step: &Step<'_>, room: usize)
     -> Result<(Vec<Changes>, Watermark)>;
     fn bytes(&self) -> usize;
@@ -62,19 +62,20 @@ pub(crate) trait Tasks: Send {
 impl<O: Operator> Keyed for O {
     fn start(
         self: Arc<Self>,
-        store: &Arc<Measured>,
+        store: &Arc<MeasuredStore>,
         number: u16,
         router: Router,
         ttl: Option<i64>,
-    ) -> Result<Box<dyn Tasks>> {
+    ) -> Result<Box<dyn OperatorTasks>> {
         let router = if O::IS_SPREAD { router } else { Router { tasks: 1, ..router } };
-        let states =
-            (0..router.tasks).map(|task| State::new(store, number, task, router, ttl)).collect::<Result<Vec<_>>>()?;
+        let states = (0..router.tasks)
+            .map(|task| KeyedState::new(store, number, task, router, ttl))
+            .collect::<Result<Vec<_>>>()?;
         Ok(Box::new((self, states)))
     }
 }
 
-impl<O: Operator> Tasks for (Arc<O>, Vec<State<O::Value>>) {
+impl<O: Operator> OperatorTasks for (Arc<O>, Vec<KeyedState<O::Value>>) {
     fn step(
         &mut self,
         input: Vec<(usize, Changes)>,
@@ -88,7 +89,7 @@ impl<O: Operator> Tasks for (Arc<O>, Vec<State<O::Value>>) {
             .collect::<Result<Vec<_>>>()?;
         let fewest = if prepared.is_empty() && step.before == step.watermark { usize::MAX } else { 1 };
         let outputs = states.par_iter_mut().with_min_len(fewest).map(|state| {
-            let mut out = Output { batches: Vec::new(), room };
+            let mut out = TaskBatches { batches: Vec::new(), room };
             state.set_clock(step.now);
             operator.process(state, &prepared, step, &mut out).map(|watermark| (out.batches, watermark))
         });
@@ -97,11 +98,11 @@ impl<O: Operator> Tasks for (Arc<O>, Vec<State<O::Value>>) {
     }
 
     fn bytes(&self) -> usize {
-        self.1.iter().map(State::bytes).sum()
+        self.1.iter().map(KeyedState::bytes).sum()
     }
 
     fn is_dirty(&self) -> bool {
-        self.1.iter().any(State::is_dirty)
+        self.1.iter().any(KeyedState::is_dirty)
     }
 
     fn flush(&mut self, evicts: bool) -> Result<Vec<Writes>> {
@@ -118,17 +119,17 @@ impl<O: Operator> Tasks for (Arc<O>, Vec<State<O::Value>>) {
 }
 
 /// What a node gives in one step, with its watermark before that and after.
-pub(crate) struct Flow {
+pub(crate) struct NodeOutput {
     pub(crate) batches: Vec<Changes>,
     pub(crate) before: Watermark,
     pub(crate) after: Watermark,
 }
 
 /// All that one step through the tree needs.
-pub(crate) struct Pass<'a> {
+pub(crate) struct StepContext<'a> {
     /// What each source gives, with the names of its columns.
-    pub(crate) sources: &'a [(&'a [String], Flow)],
-    pub(crate) tasks: &'a mut [Option<Box<dyn Tasks>>],
+    pub(crate) sources: &'a [(&'a [String], NodeOutput)],
+    pub(crate) tasks: &'a mut [Option<Box<dyn OperatorTasks>>],
     /// For each node that keeps something, the watermark of what has come to it and of what it has given.
     pub(crate) watermarks: &'a mut [(Watermark, Watermark)],
     pub(crate) router: Router,
@@ -139,43 +140,43 @@ pub(crate) struct Pass<'a> {
     pub(crate) has_more: &'a AtomicBool,
 }
 
-impl Pass<'_> {
-    pub(crate) fn run(&mut self, node: &Node) -> Result<Flow> {
+impl StepContext<'_> {
+    pub(crate) fn run(&mut self, node: &Node) -> Result<NodeOutput> {
         self.pass(node).inspect(|flow| {
             _ = node.rows.fetch_add(flow.batches.iter().map(|it| it.len() as u64).sum(), Ordering::Relaxed)
         })
     }
 
-    fn pass(&mut self, node: &Node) -> Result<Flow> {
+    fn pass(&mut self, node: &Node) -> Result<NodeOutput> {
         let mut inputs = node.inputs.iter().map(|input| self.run(input)).collect::<Result<Vec<_>>>()?;
-        let least = |pick: fn(&Flow) -> Watermark| inputs.iter().map(pick).min().unwrap_or(START);
+        let least = |pick: fn(&NodeOutput) -> Watermark| inputs.iter().map(pick).min().unwrap_or(START);
         let (before, after) = (least(|it| it.before), least(|it| it.after));
         Ok(match &node.kind {
-            Kind::Scan(source, columns) => {
+            NodeKind::Scan(source, columns) => {
                 let (names, flow) = &self.sources[*source];
                 let places: Vec<_> = columns.iter().filter_map(|name| names.iter().position(|it| it == name)).collect();
                 let batches =
                     flow.batches.iter().map(|it| Ok(Changes { batch: it.batch.project(&places)?, ..it.clone() }));
-                Flow { batches: batches.collect::<Result<_>>()?, ..*flow }
+                NodeOutput { batches: batches.collect::<Result<_>>()?, ..*flow }
             }
-            Kind::Constant(number, rows) => {
+            NodeKind::Constant(number, rows) => {
                 let before = std::mem::replace(&mut self.watermarks[*number].1, END);
-                Flow {
+                NodeOutput {
                     batches: (before < END).then(|| Changes::inserts(rows.clone())).into_iter().collect(),
                     before,
                     after: END,
                 }
             }
-            Kind::Chain(transforms) => {
+            NodeKind::Chain(transforms) => {
                 let room = self.room;
                 let each = inputs
                     .swap_remove(0)
                     .batches
                     .into_par_iter()
                     .map(|changes| Transform::apply_all(transforms, changes, room));
-                Flow { batches: each.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect(), before, after }
+                NodeOutput { batches: each.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect(), before, after }
             }
-            Kind::Union => {
+            NodeKind::Union => {
                 // A row is late only if it is so for the other inputs too.
                 let befores: Vec<_> = inputs.iter().map(|it| it.before).collect();
                 let capped = inputs.into_iter().enumerate().flat_map(|(own, flow)| {
@@ -189,9 +190,9 @@ impl Pass<'_> {
                     let capped = move |marks: Arc<[Watermark]>| marks.iter().map(|mark| cap.min(*mark)).collect();
                     flow.batches.into_iter().map(move |it| Changes { marks: it.marks.map(capped), ..it })
                 });
-                Flow { batches: capped.collect(), before, after }
+                NodeOutput { batches: capped.collect(), before, after }
             }
-            Kind::Keyed(number) => {
+            NodeKind::Keyed(number) => {
                 let (came, given) = self.watermarks[*number];
                 let Self { is_replacing, now, router, late_rows, has_more, .. } = *self;
                 let ended = [0, 1].map(|side| inputs.get(side).is_some_and(|it| it.before == END));
@@ -213,7 +214,7 @@ impl Pass<'_> {
                     self.tasks[*number].as_mut().ok_or_else(|| SqlError::internal("an operator has no tasks"))?;
                 let (batches, reached) = tasks.step(input.collect(), &step, self.room)?;
                 self.watermarks[*number] = (step.watermark, given.max(reached));
-                Flow { batches, before: given, after: given.max(reached) }
+                NodeOutput { batches, before: given, after: given.max(reached) }
             }
         })
     }

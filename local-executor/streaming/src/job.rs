@@ -9,8 +9,9 @@ use std::time::{Duration, Instant};
 use futures::FutureExt;
 use futures::future::{BoxFuture, OptionFuture, Shared};
 use hopgate_connectors::Storage;
-use hopgate_exec::apart;
-use hopgate_tables::{Fence, Location, Pin, Version, make_private};
+use hopgate_exec::block_in_place;
+use hopgate_tables::io::{Location, make_private};
+use hopgate_tables::{Fence, Pin, Version};
 use hopgate_types::{Result, SqlError, SqlState};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -18,11 +19,11 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
-use crate::run::{Checkpoint, Kind, Run};
-use crate::sink::{Outlet, outbox};
+use crate::run::{Checkpoint, RunKind, StreamRun};
+use crate::sink::{SinkCommitter, outbox};
 use crate::source::PAUSE;
-use crate::state::{Fjall, Measured, Operation, Slate, Store};
-use crate::{Destination, Plan, Resources};
+use crate::state::{Fjall, MeasuredStore, OperationStats, Slate, Store};
+use crate::{Resources, SinkTable, StreamPlan};
 
 const RETRY: std::ops::Range<Duration> = Duration::from_millis(500)..Duration::from_secs(10);
 
@@ -47,7 +48,7 @@ impl std::fmt::Display for JobState {
 
 /// What an operator wants to know.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct Health {
+pub struct JobHealth {
     pub state: JobState,
     pub rows_in: u64,
     pub rows_out: u64,
@@ -62,7 +63,7 @@ pub struct Health {
 
 /// Where a job keeps its state.
 #[derive(Debug, Clone)]
-pub struct Home {
+pub struct StateLocation {
     /// On this machine. With remote state, nothing in it is needed again.
     pub directory: PathBuf,
     pub remote: Option<Location>,
@@ -70,8 +71,8 @@ pub struct Home {
 
 /// What only the process that runs a job knows of it.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct Report {
-    pub health: Health,
+pub struct JobReport {
+    pub health: JobHealth,
     /// As EXPLAIN has them: the depth, the text, and the rows that it has given since the job was last started.
     pub operators: Vec<(usize, String, Option<u64>)>,
     /// For each thing that is asked of its store: the name, how often, and how long it took in all.
@@ -82,20 +83,20 @@ pub struct Report {
 
 pub struct Job {
     id: Uuid,
-    home: Home,
+    home: StateLocation,
     /// Another process's, which stands in for its own.
-    mirrored: Mutex<Option<Report>>,
+    mirrored: Mutex<Option<JobReport>>,
     resources: Arc<Resources>,
-    health: watch::Sender<Health>,
-    operations: Arc<[Operation; 6]>,
+    health: watch::Sender<JobHealth>,
+    operations: Arc<[OperationStats; 6]>,
     /// They keep what managed tables have had since the last checkpoint.
     pins: Mutex<Vec<Pin>>,
-    lines: Mutex<Vec<crate::plan::Line>>,
+    lines: Mutex<Vec<crate::plan::ExplainLine>>,
     /// What ends the last run that was asked for, and its end.
     running: Mutex<Option<(CancellationToken, Shared<BoxFuture<'static, ()>>)>>,
 }
 
-impl Home {
+impl StateLocation {
     /// S3 has no empty directories.
     const MARK: &str = "_job";
 
@@ -118,26 +119,26 @@ impl std::fmt::Debug for Job {
 
 impl Job {
     /// It is stopped, and knows nothing of its checkpoint before [`Self::take_up`].
-    pub fn new(id: Uuid, home: Home, resources: Arc<Resources>) -> Arc<Self> {
+    pub fn new(id: Uuid, home: StateLocation, resources: Arc<Resources>) -> Arc<Self> {
         let (health, operations, pins, lines, running, mirrored) = Default::default();
         Arc::new(Self { id, home, mirrored, resources, health, operations, pins, lines, running })
     }
 
-    pub fn home(&self) -> &Home {
+    pub fn home(&self) -> &StateLocation {
         &self.home
     }
 
-    pub fn health(&self) -> Health {
+    pub fn health(&self) -> JobHealth {
         self.health.borrow().clone()
     }
 
-    pub fn report(&self) -> Report {
+    pub fn report(&self) -> JobReport {
         self.mirrored.lock().clone().unwrap_or_else(|| {
-            let line = |(depth, text, rows): &crate::plan::Line| {
+            let line = |(depth, text, rows): &crate::plan::ExplainLine| {
                 (*depth, text.clone(), rows.as_ref().map(|it| it.load(Ordering::Relaxed)))
             };
-            let operations = Operation::NAMES.into_iter().zip(self.operations.iter().map(Operation::totals));
-            Report {
+            let operations = OperationStats::NAMES.into_iter().zip(self.operations.iter().map(OperationStats::totals));
+            JobReport {
                 health: self.health(),
                 operators: self.lines.lock().iter().map(line).collect(),
                 operations: operations.map(|(name, (count, took))| (name.into(), count, took)).collect(),
@@ -147,7 +148,7 @@ impl Job {
     }
 
     /// Shows what another process says of it, until [`Self::take_up`].
-    pub fn mirror(&self, report: Report) {
+    pub fn mirror(&self, report: JobReport) {
         self.pins.lock().clear();
         self.health.send_replace(report.health.clone());
         *self.mirrored.lock() = Some(report);
@@ -161,11 +162,11 @@ impl Job {
         }
     }
 
-    fn store(&self, fence: Option<&Arc<Fence>>) -> Result<Arc<Measured>> {
-        let (Home { directory, remote }, bytes) = (&self.home, self.resources.allowance() / 2);
+    fn store(&self, fence: Option<&Arc<Fence>>) -> Result<Arc<MeasuredStore>> {
+        let (StateLocation { directory, remote }, bytes) = (&self.home, self.resources.allowance() / 2);
         fence.iter().try_for_each(|fence| fence.check())?;
         let place = remote.clone().unwrap_or_else(|| Location::Local(directory.clone()));
-        if !remote.as_ref().map_or(place.clone(), |it| it.join(Home::MARK)).exists()? {
+        if !remote.as_ref().map_or(place.clone(), |it| it.join(StateLocation::MARK)).exists()? {
             return Err(SqlState::DataCorrupted.error(format!("the job's state in {place} is gone")));
         } else if remote.is_some() {
             // An outbox from an earlier lease may be one that no checkpoint names. If it stays, the next step fails.
@@ -177,11 +178,11 @@ impl Job {
             Some(remote) => Box::new(Slate::open(remote, bytes, self.resources.threads.clone(), fence.cloned())?),
             None => Box::new(Fjall::new(directory.join("state"), bytes, false)?),
         };
-        Ok(Arc::new(Measured { store, operations: self.operations.clone() }))
+        Ok(Arc::new(MeasuredStore { store, operations: self.operations.clone() }))
     }
 
     /// Reads its last checkpoint while it is stopped, and keeps what it has yet to read. This blocks.
-    pub fn take_up(&self, plan: &Plan, fence: Option<&Arc<Fence>>) -> Result<()> {
+    pub fn take_up(&self, plan: &StreamPlan, fence: Option<&Arc<Fence>>) -> Result<()> {
         let checkpoint = Checkpoint::read(&*self.store(fence)?)?;
         (*self.lines.lock(), *self.mirrored.lock()) = (plan.lines(), None);
         self.note(plan, &checkpoint);
@@ -190,7 +191,7 @@ impl Job {
         Ok(())
     }
 
-    fn note(&self, plan: &Plan, checkpoint: &Checkpoint) {
+    fn note(&self, plan: &StreamPlan, checkpoint: &Checkpoint) {
         let pins =
             plan.sources.iter().filter(|_| !checkpoint.is_finished).filter_map(|source| match &source.input.storage {
                 Storage::Managed(table) => {
@@ -204,7 +205,7 @@ impl Job {
 
     fn count(&self, &Checkpoint { number, rows_in, rows_out, late_rows, skipped, .. }: &Checkpoint) {
         self.health.send_modify(|it| {
-            *it = Health { checkpoints: number, rows_in, rows_out, late_rows, skipped, ..std::mem::take(it) }
+            *it = JobHealth { checkpoints: number, rows_in, rows_out, late_rows, skipped, ..std::mem::take(it) }
         });
     }
 
@@ -222,8 +223,8 @@ impl Job {
     /// which they are given, whether or not anyone waits for them.
     pub fn start(
         self: &Arc<Self>,
-        plan: Plan,
-        destination: Destination,
+        plan: StreamPlan,
+        destination: SinkTable,
         fence: Option<Arc<Fence>>,
     ) -> impl Future<Output = ()> + use<> {
         let (job, stop, plan) = (self.clone(), CancellationToken::new(), Arc::new(plan));
@@ -255,8 +256,8 @@ impl Job {
 
     fn keep_running(
         &self,
-        plan: &Arc<Plan>,
-        destination: &Destination,
+        plan: &Arc<StreamPlan>,
+        destination: &SinkTable,
         fence: Option<&Arc<Fence>>,
         stop: &CancellationToken,
     ) {
@@ -281,7 +282,7 @@ impl Job {
                 Err(error) => return self.fail(error),
             }
             retry = if began.elapsed() > 3 * RETRY.end { RETRY.start } else { RETRY.end.min(retry * 2) };
-            if apart(async { tokio::time::timeout(retry, stop.cancelled()).await }).is_ok() {
+            if block_in_place(async { tokio::time::timeout(retry, stop.cancelled()).await }).is_ok() {
                 return self.set(JobState::Stopped, None);
             }
         }
@@ -289,30 +290,30 @@ impl Job {
 
     fn run(
         &self,
-        plan: &Arc<Plan>,
-        destination: &Destination,
+        plan: &Arc<StreamPlan>,
+        destination: &SinkTable,
         fence: Option<&Arc<Fence>>,
         stop: &CancellationToken,
     ) -> Result<JobState> {
         if let (Some(fence), Some(table)) = (fence, destination.files()) {
-            apart(table.raise(fence))?;
+            block_in_place(table.raise(fence))?;
         }
-        let (_share, store) = (self.resources.claim(Kind::Job)?, self.store(fence)?);
+        let (_share, store) = (self.resources.claim(RunKind::Job)?, self.store(fence)?);
         let mut saved = Checkpoint::read(&store)?;
         self.note(plan, &saved);
-        let mut outlet =
-            Outlet::new(self.id, &self.home, fence.cloned(), destination.clone(), plan.schema(), stop.clone())?;
-        outlet.recover(&saved)?;
+        let mut committer =
+            SinkCommitter::new(self.id, &self.home, fence.cloned(), destination.clone(), plan.schema(), stop.clone())?;
+        committer.recover(&saved)?;
         if saved.is_finished {
             return Ok(JobState::Finished);
         }
         let (mut run, mut since, mut has_begun) =
-            (Run::start(plan.clone(), &self.resources, store, saved.clone())?, Instant::now(), false);
+            (StreamRun::start(plan.clone(), &self.resources, store, saved.clone())?, Instant::now(), false);
         loop {
             fence.iter().try_for_each(|fence| fence.check())?;
             let is_stopping = stop.is_cancelled();
             if !is_stopping {
-                run.step()?.iter().try_for_each(|changes| outlet.push(changes, &run.progress))?;
+                run.step()?.iter().try_for_each(|changes| committer.push(changes, &run.progress))?;
             }
             let begins = !has_begun && run.has_begun();
             let is_due = since.elapsed() >= plan.options.checkpoint_interval
@@ -320,11 +321,11 @@ impl Job {
                 || run.has_begun() && saved.number == 0;
             let is_due = is_due && run.is_between_transactions();
             if run.progress.is_finished || run.is_full() || is_due && (run.progress != saved || run.is_dirty()) {
-                outlet.seal(&mut run.progress)?;
+                committer.record_fingerprint(&mut run.progress)?;
                 run.save()?;
                 saved = run.progress.clone();
                 self.note(plan, &saved);
-                outlet.deliver(&saved)?;
+                committer.deliver(&saved)?;
                 since = Instant::now();
             }
             self.count(&run.progress);

@@ -21,13 +21,13 @@ mod state;
 
 use hopgate_types::time::MILLISECOND;
 
-pub use calendar::Calendar;
+pub use calendar::ZipperCalendar;
 pub use changelog::Changelog;
-pub use job::{Health, Home, Job, JobState, Report};
-pub use plan::Plan;
+pub use job::{Job, JobHealth, JobReport, JobState, StateLocation};
+pub use plan::StreamPlan;
 pub use run::{MOST_RUNNING, Resources};
-pub use sink::{Destination, Permission};
-pub use source::Input;
+pub use sink::{Permission, SinkTable};
+pub use source::StreamTable;
 
 /// An event time in milliseconds. No row that is on time has one that is this or earlier.
 type Watermark = i64;

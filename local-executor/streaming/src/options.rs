@@ -10,7 +10,7 @@ use hopgate_types::{Result, SqlState, parse_bool};
 const REPEATS: &str = "table.exec.source.cdc-events-duplicate";
 
 #[derive(Debug, Clone)]
-pub(crate) struct Options {
+pub(crate) struct StreamOptions {
     pub(crate) tasks: usize,
     pub(crate) key_groups: usize,
     pub(crate) checkpoint_interval: Duration,
@@ -26,7 +26,7 @@ pub(crate) struct Options {
     pub(crate) shares_buffers: bool,
 }
 
-impl Options {
+impl StreamOptions {
     pub(crate) fn new(settings: &Settings) -> Result<Self> {
         let text = |key| settings.get(key).map(|(_, value)| value);
         let number = |key| text(key).map(|value| value.parse::<usize>().ok());

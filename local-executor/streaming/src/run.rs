@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 
-use hopgate_connectors::{LogPosition, Storage};
-use hopgate_exec::{Budget, STACK_BYTES};
+use hopgate_connectors::{ChangePosition, Storage};
+use hopgate_exec::{ResourceScope, STACK_BYTES};
 use hopgate_types::{Result, SqlError, SqlState};
 use parking_lot::Mutex;
 use rayon::{ThreadPool, ThreadPoolBuilder};
@@ -14,10 +14,10 @@ use tokio::runtime::Handle;
 use uuid::Uuid;
 
 use crate::changes::Changes;
-use crate::graph::{Flow, Pass, Tasks};
-use crate::source::{Feed, Position, Source};
-use crate::state::{Measured, Writes, damaged};
-use crate::{END, Plan, START, Watermark, now_millis};
+use crate::graph::{NodeOutput, OperatorTasks, StepContext};
+use crate::source::{SourceHandle, SourcePosition, StreamSource};
+use crate::state::{MeasuredStore, Writes, damaged};
+use crate::{END, START, StreamPlan, Watermark, now_millis};
 
 /// So many jobs may run in a process, and as many streaming queries.
 pub const MOST_RUNNING: usize = 100;
@@ -28,21 +28,21 @@ const CHECKPOINT: &[u8] = &[0, 0];
 pub struct Resources {
     pub(crate) memory: usize,
     pub(crate) threads: Handle,
-    /// Of each [`Kind`].
+    /// Of each [`RunKind`].
     runs: [AtomicUsize; 2],
     slot_groups: Mutex<BTreeMap<String, Weak<ThreadPool>>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Kind {
+pub(crate) enum RunKind {
     Job,
     Query,
 }
 
 /// A run's claim on the resources.
-pub(crate) struct Share(pub(crate) Arc<Resources>, Kind);
+pub(crate) struct ResourceClaim(pub(crate) Arc<Resources>, RunKind);
 
-impl Drop for Share {
+impl Drop for ResourceClaim {
     fn drop(&mut self) {
         self.0.runs[self.1 as usize].fetch_sub(1, Ordering::Relaxed);
     }
@@ -54,9 +54,10 @@ impl Resources {
         Arc::new(Self { memory, threads, runs: Default::default(), slot_groups: Mutex::default() })
     }
 
-    pub(crate) fn claim(self: &Arc<Self>, kind: Kind) -> Result<Share> {
-        let (others, share) = (self.runs[kind as usize].fetch_add(1, Ordering::Relaxed), Share(self.clone(), kind));
-        let name = if kind == Kind::Job { "jobs" } else { "streaming queries" };
+    pub(crate) fn claim(self: &Arc<Self>, kind: RunKind) -> Result<ResourceClaim> {
+        let (others, share) =
+            (self.runs[kind as usize].fetch_add(1, Ordering::Relaxed), ResourceClaim(self.clone(), kind));
+        let name = if kind == RunKind::Job { "jobs" } else { "streaming queries" };
         match others < MOST_RUNNING {
             true => Ok(share),
             false => {
@@ -82,12 +83,12 @@ impl Resources {
 
     fn pool(&self, name: String, most: usize) -> Result<Arc<ThreadPool>> {
         let (threads, cores) = (self.threads.clone(), std::thread::available_parallelism().map_or(1, usize::from));
-        let budget = Budget::default();
+        let resource_scope = ResourceScope::default();
         let pool = ThreadPoolBuilder::new().num_threads(most.min(cores)).spawn_handler(move |thread| {
-            let (threads, budget) = (threads.clone(), budget.clone());
+            let (threads, resource_scope) = (threads.clone(), resource_scope.clone());
             let work = move || {
                 let _within = threads.enter();
-                budget.during(|| thread.run());
+                resource_scope.during(|| thread.run());
             };
             std::thread::Builder::new().name(name.clone()).stack_size(STACK_BYTES).spawn(work).map(drop)
         });
@@ -114,7 +115,7 @@ pub(crate) struct Checkpoint {
     pub(crate) number: u64,
     /// What the state is of.
     pub(crate) layout: Vec<String>,
-    pub(crate) positions: BTreeMap<Uuid, Position>,
+    pub(crate) positions: BTreeMap<Uuid, SourcePosition>,
     watermarks: Vec<(Watermark, Watermark)>,
     pub(crate) rows_in: u64,
     pub(crate) rows_out: u64,
@@ -128,23 +129,23 @@ pub(crate) struct Checkpoint {
 
 impl Checkpoint {
     /// That of the first source that has one.
-    pub(crate) fn binlog(&self) -> Option<&LogPosition> {
-        self.positions.values().find_map(|it| it.binlog.as_ref())
+    pub(crate) fn change_position(&self) -> Option<&ChangePosition> {
+        self.positions.values().find_map(|it| it.change_position.as_ref())
     }
 
-    pub(crate) fn read(store: &Measured) -> Result<Self> {
+    pub(crate) fn read(store: &MeasuredStore) -> Result<Self> {
         store.get(CHECKPOINT)?.map_or(Ok(Self::default()), |text| serde_json::from_slice(&text).map_err(damaged))
     }
 }
 
-pub(crate) struct Run {
-    plan: Arc<Plan>,
+pub(crate) struct StreamRun {
+    plan: Arc<StreamPlan>,
     resources: Arc<Resources>,
-    store: Arc<Measured>,
+    store: Arc<MeasuredStore>,
     pool: Arc<ThreadPool>,
     /// Each with whether it has more to give at once.
-    feeds: Vec<(Feed, bool)>,
-    tasks: Vec<Option<Box<dyn Tasks>>>,
+    feeds: Vec<(SourceHandle, bool)>,
+    tasks: Vec<Option<Box<dyn OperatorTasks>>>,
     skipped: Arc<AtomicU64>,
     /// Some timers are still due.
     has_more: bool,
@@ -157,11 +158,11 @@ fn encoded(layout: &impl AsRef<str>) -> Vec<&str> {
     layout.as_ref().split("DECIMAL(").map(|rest| rest.trim_start_matches(|it: char| it.is_ascii_digit())).collect()
 }
 
-impl Run {
+impl StreamRun {
     pub(crate) fn start(
-        plan: Arc<Plan>,
+        plan: Arc<StreamPlan>,
         resources: &Arc<Resources>,
-        store: Arc<Measured>,
+        store: Arc<MeasuredStore>,
         mut progress: Checkpoint,
     ) -> Result<Self> {
         let layout: Vec<_> = plan.stages.iter().map(|stage| stage.layout.clone()).collect();
@@ -191,8 +192,10 @@ impl Run {
         let feeds = plan.sources.iter().map(|source| {
             let group = if let Storage::External(table) = &source.input.storage { table.slot_group() } else { None };
             let position = progress.positions.get(&source.input.id).cloned().unwrap_or_default();
-            let source =
-                Arc::new(Source { step_rows: source.step_rows.min(resources.step_rows()), ..Source::clone(source) });
+            let source = Arc::new(StreamSource {
+                step_rows: source.step_rows.min(resources.step_rows()),
+                ..StreamSource::clone(source)
+            });
             Ok((
                 source.open(position, skipped.clone(), group.map(|name| resources.slot_group(&name)).transpose()?)?,
                 true,
@@ -232,8 +235,8 @@ impl Run {
             .plan
             .sources
             .iter()
-            .filter(|it| it.is_binlog())
-            .map(|it| self.progress.positions.get(&it.input.id)?.binlog.as_ref());
+            .filter(|it| it.is_change_stream())
+            .map(|it| self.progress.positions.get(&it.input.id)?.change_position.as_ref());
         positions.all(|it| it.is_some_and(|it| it.is_between_transactions()))
     }
 
@@ -242,7 +245,7 @@ impl Run {
     }
 
     /// A source that is ahead of another which has more to give waits for that, or the state would only grow.
-    fn pull(&mut self, source: usize) -> Result<Flow> {
+    fn pull(&mut self, source: usize) -> Result<NodeOutput> {
         let (before, own) = (self.watermark_of(source), &self.plan.sources[source]);
         let is_timed = |source: usize| self.plan.sources[source].time.is_some();
         let is_ahead = is_timed(source)
@@ -250,12 +253,12 @@ impl Run {
                 .any(|other| is_timed(other) && self.feeds[other].1 && self.watermark_of(other) < before);
         let (feed, is_busy) = &mut self.feeds[source];
         let pull = if self.has_more || is_ahead && before < END { None } else { feed.pull(*is_busy)? };
-        let Some(pull) = pull else { return Ok(Flow { batches: Vec::new(), before, after: before }) };
+        let Some(pull) = pull else { return Ok(NodeOutput { batches: Vec::new(), before, after: before }) };
         *is_busy = pull.is_busy;
         self.progress.rows_in += pull.batches.iter().map(|it| it.len() as u64).sum::<u64>();
         let after = pull.position.watermark;
         self.progress.positions.insert(own.input.id, pull.position);
-        Ok(Flow { batches: pull.batches, before, after })
+        Ok(NodeOutput { batches: pull.batches, before, after })
     }
 
     pub(crate) fn step(&mut self) -> Result<Vec<Changes>> {
@@ -267,7 +270,7 @@ impl Run {
             let sources = &sources.collect::<Result<Vec<_>>>()?;
             let is_replacing = self.progress.positions.values().any(|it| it.files.is_replacing());
             let (tasks, watermarks, room) = (&mut self.tasks, &mut self.progress.watermarks, self.resources.room());
-            Pass {
+            StepContext {
                 sources,
                 tasks,
                 watermarks,

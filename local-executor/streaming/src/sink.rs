@@ -15,16 +15,18 @@ use datafusion::arrow::datatypes::{Field, Schema, SchemaRef};
 use datafusion::arrow::error::ArrowError;
 use datafusion::arrow::ipc::reader::StreamReader;
 use datafusion::arrow::ipc::writer::StreamWriter;
-use hopgate_connectors::{Change, Sink, Storage, Takes};
-use hopgate_exec::{BATCH_ROWS, Codec, apart, bytes_of};
-use hopgate_tables::{Draft, Fence, Location, Table, conform};
+use hopgate_connectors::{Sink, SinkMode, Storage};
+use hopgate_exec::{BATCH_ROWS, RowCodec, block_in_place, bytes_of};
+use hopgate_formats::RowKind;
+use hopgate_tables::io::Location;
+use hopgate_tables::{Fence, Table, WriteTransaction, conform};
 use hopgate_types::{Result, SqlError, SqlState};
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
 use crate::changes::Changes;
 use crate::run::Checkpoint;
-use crate::{Calendar, Home, Map};
+use crate::{Map, StateLocation, ZipperCalendar};
 
 /// The changes to keys are netted in parts of this size.
 const NETTED_BYTES: usize = 32 << 20;
@@ -32,14 +34,14 @@ const LAST_WAIT: std::time::Duration = std::time::Duration::from_secs(2);
 
 /// The table that a job writes.
 #[derive(Clone)]
-pub struct Destination {
+pub struct SinkTable {
     pub name: String,
     pub storage: Storage,
     /// All the columns that it is written with, and the names of those that are its PRIMARY KEY.
     pub schema: SchemaRef,
     pub key: Vec<String>,
     /// If it is a zipper table.
-    pub calendar: Option<Calendar>,
+    pub calendar: Option<ZipperCalendar>,
     /// Fails for rows that the table cannot hold.
     pub check: Arc<dyn Fn(RecordBatch) -> Result<RecordBatch> + Send + Sync>,
     pub may_delete: Permission,
@@ -48,14 +50,14 @@ pub struct Destination {
 /// Fails if a role lacks a privilege by now.
 pub type Permission = Arc<dyn Fn() -> Result<()> + Send + Sync>;
 
-impl Destination {
+impl SinkTable {
     pub(crate) fn files(&self) -> Option<&Arc<Table>> {
         if let Storage::Managed(table) = &self.storage { Some(table) } else { None }
     }
 
-    pub(crate) fn takes(&self) -> Result<Takes> {
+    pub(crate) fn takes(&self) -> Result<SinkMode> {
         match &self.storage {
-            Storage::Managed(_) => Ok(if self.key.is_empty() { Takes::Inserts } else { Takes::Upserts }),
+            Storage::Managed(_) => Ok(if self.key.is_empty() { SinkMode::Inserts } else { SinkMode::Upserts }),
             Storage::External(table) => table.takes(),
         }
     }
@@ -68,13 +70,13 @@ fn failed(error: ArrowError) -> SqlError {
     }
 }
 
-pub(crate) struct Outlet {
+pub(crate) struct SinkCommitter {
     job: Uuid,
     directory: PathBuf,
     /// With remote state, where a sealed outbox is copied to, so that another machine can deliver it.
     remote: Option<Location>,
     fence: Option<Arc<Fence>>,
-    destination: Destination,
+    destination: SinkTable,
     /// The columns that the plan gives.
     given: SchemaRef,
     stop: CancellationToken,
@@ -87,17 +89,17 @@ pub(crate) fn outbox(directory: &Path, checkpoint: u64) -> PathBuf {
     directory.join(format!("outbox-{checkpoint}.arrow"))
 }
 
-impl Outlet {
+impl SinkCommitter {
     pub(crate) fn new(
         job: Uuid,
-        home: &Home,
+        home: &StateLocation,
         fence: Option<Arc<Fence>>,
-        destination: Destination,
+        destination: SinkTable,
         given: SchemaRef,
         stop: CancellationToken,
     ) -> Result<Self> {
         let direct = match (&destination.storage, destination.takes()?) {
-            (Storage::External(table), Takes::Changes) => Some(table.sink("")?),
+            (Storage::External(table), SinkMode::Changes) => Some(table.sink("")?),
             _ => None,
         };
         Ok(Self {
@@ -138,7 +140,7 @@ impl Outlet {
     }
 
     /// Puts the outbox on disk, if there is one.
-    pub(crate) fn seal(&mut self, progress: &mut Checkpoint) -> Result<()> {
+    pub(crate) fn record_fingerprint(&mut self, progress: &mut Checkpoint) -> Result<()> {
         progress.outbox = None;
         let Some(writer) = self.outbox.take() else { return Ok(()) };
         let file =
@@ -162,8 +164,12 @@ impl Outlet {
         Location::Local(outbox(&self.directory, checkpoint + 1)).remove()?;
         Location::Local(self.directory.clone()).sync()?;
         self.fetch(saved)?;
-        let delivered =
-            self.destination.files().map(|table| apart(table.transaction(&self.writer()))).transpose()?.flatten();
+        let delivered = self
+            .destination
+            .files()
+            .map(|table| block_in_place(table.transaction(&self.writer())))
+            .transpose()?
+            .flatten();
         match delivered.map(|number| number.cmp(&(checkpoint as i64))) {
             Some(Ordering::Equal) => self.clear(saved),
             Some(Ordering::Greater) => {
@@ -213,10 +219,11 @@ impl Outlet {
         let (has_rows, mut batches) =
             (batches.is_some(), batches.into_iter().flatten().map(|batch| batch.map_err(failed)).peekable());
         if let (Some(calendar), Storage::Managed(table)) = (&self.destination.calendar, &self.destination.storage) {
-            let draft = calendar.draft(table, |draft| self.lock(draft), batches, saved)?.behind(self.fence.clone());
-            match has_rows || Calendar::is_snapshot(saved) {
-                true => apart(draft.commit_once(self.writer(), checkpoint as i64))?,
-                false => drop(apart(draft.commit())?),
+            let write_txn =
+                calendar.write_txn(table, |write_txn| self.lock(write_txn), batches, saved)?.behind(self.fence.clone());
+            match has_rows || ZipperCalendar::is_snapshot(saved) {
+                true => block_in_place(write_txn.commit_once(self.writer(), checkpoint as i64))?,
+                false => drop(block_in_place(write_txn.commit())?),
             }
             return self.clear(saved);
         } else if !has_rows {
@@ -230,7 +237,7 @@ impl Outlet {
                 for part in parts {
                     let (rows, adds) = part?;
                     let kinds: Vec<_> =
-                        adds.values().iter().map(|adds| if adds { Change::Insert } else { Change::Delete }).collect();
+                        adds.values().iter().map(|adds| if adds { RowKind::Insert } else { RowKind::Delete }).collect();
                     for start in (0..kinds.len()).step_by(BATCH_ROWS) {
                         let kinds = &kinds[start..kinds.len().min(start + BATCH_ROWS)];
                         sink.write(&rows.slice(start, kinds.len()), Some(kinds))?;
@@ -247,7 +254,7 @@ impl Outlet {
         &self,
         batches: &mut impl Iterator<Item = Result<RecordBatch>>,
     ) -> Result<(RecordBatch, BooleanArray)> {
-        let (is_keyed, mut bytes, mut part) = (self.destination.takes()? == Takes::Upserts, 0, Vec::new());
+        let (is_keyed, mut bytes, mut part) = (self.destination.takes()? == SinkMode::Upserts, 0, Vec::new());
         while (part.is_empty() || is_keyed && bytes < NETTED_BYTES)
             && let Some(batch) = batches.next().transpose()?
         {
@@ -262,7 +269,7 @@ impl Outlet {
                 .iter()
                 .map(|name| rows.schema_ref().index_of(name))
                 .collect::<Result<Vec<_>, _>>()?;
-            let codec = Codec::new(places.iter().map(|place| rows.column(*place).data_type().clone()))?;
+            let codec = RowCodec::new(places.iter().map(|place| rows.column(*place).data_type().clone()))?;
             let keys =
                 part.iter().map(|batch| codec.encode(batch.project(&places)?.columns())).collect::<Result<Vec<_>>>()?;
             let all =
@@ -288,29 +295,29 @@ impl Outlet {
         parts: impl Iterator<Item = Result<(RecordBatch, BooleanArray)>>,
         checkpoint: u64,
     ) -> Result<()> {
-        let mut draft = table.draft().behind(self.fence.clone());
+        let mut write_txn = table.write_txn().behind(self.fence.clone());
         for part in parts {
             let (rows, adds) = part?;
             if adds.false_count() > 0 {
-                apart(draft.remove_keys(filter_record_batch(&rows, &not(&adds)?)?))?;
+                block_in_place(write_txn.remove_keys(filter_record_batch(&rows, &not(&adds)?)?))?;
             }
-            apart(draft.append(filter_record_batch(&rows, &adds)?))?;
+            block_in_place(write_txn.append(filter_record_batch(&rows, &adds)?))?;
         }
-        if draft.needs_lock() {
-            self.lock(&mut draft)?;
+        if write_txn.needs_lock() {
+            self.lock(&mut write_txn)?;
         }
-        apart(draft.commit_once(self.writer(), checkpoint as i64))
+        block_in_place(write_txn.commit_once(self.writer(), checkpoint as i64))
     }
 
     /// A job that is told to stop does not wait long, since the lock's holder may be waiting for that.
-    fn lock(&self, draft: &mut Draft) -> Result<()> {
+    fn lock(&self, write_txn: &mut WriteTransaction) -> Result<()> {
         let overdue = async {
             self.stop.cancelled().await;
             tokio::time::sleep(LAST_WAIT).await;
         };
-        let locked = apart(async {
+        let locked = block_in_place(async {
             tokio::select! {
-                locked = draft.lock() => Some(locked),
+                locked = write_txn.lock() => Some(locked),
                 () = overdue => None,
             }
         });

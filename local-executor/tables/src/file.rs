@@ -15,31 +15,31 @@ pub struct DataFile {
     pub bytes: u64,
     /// Without those that are deleted.
     pub rows: u64,
-    pub times: Spans,
+    pub times: TimeSpans,
     /// That of all its rows.
     pub partition: crate::Partition,
     /// The places of the rows that no longer count.
     pub(crate) deleted: Option<Arc<roaring::RoaringTreemap>>,
-    pub(crate) checksum: crate::soundness::Checksum,
+    pub(crate) checksum: crate::io::Checksum,
 }
 
 /// The first and last millisecond that some rows have on each of a table's clocks.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Spans(pub(crate) BTreeMap<String, Span>);
+pub struct TimeSpans(pub(crate) BTreeMap<String, TimeSpan>);
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Span {
+pub(crate) struct TimeSpan {
     pub(crate) millis: Option<(i64, i64)>,
     pub(crate) nulls: bool,
 }
 
-impl Span {
+impl TimeSpan {
     fn range(self) -> Option<Range<Nanos>> {
         self.millis.map(|(first, last)| Nanos::from(first) * MILLISECOND..(Nanos::from(last) + 1) * MILLISECOND)
     }
 }
 
-impl Spans {
+impl TimeSpans {
     /// The values that the rows may have on this clock. Of a clock that was not recorded, any.
     pub fn on(&self, clock: &str) -> TimeRanges {
         let Some(span) = self.0.get(clock) else {

@@ -11,16 +11,16 @@ use datafusion::common::DFSchema;
 use datafusion::physical_expr::PhysicalExpr;
 use hopgate_exec::compile;
 use hopgate_types::time::{Nanos, Zone, raw_values, tick, ticks};
-use hopgate_types::{Clock, Result, SqlError, convert_array, from_text, map_leaves, type_name};
+use hopgate_types::{Result, SqlError, TimeColumn, convert_array, from_text, map_leaves, type_name};
 use serde_json::{Value, json};
 
-use crate::Spans;
-use crate::file::Span;
+use crate::TimeSpans;
+use crate::file::TimeSpan;
 use crate::zipper::Zipper;
 
 /// The columns of a table and the clocks whose ranges are recorded for each file.
 #[derive(Debug)]
-pub struct Layout {
+pub struct TableLayout {
     schema: SchemaRef,
     pub(crate) stored: SchemaRef,
     pub(crate) delta_schema: String,
@@ -29,18 +29,23 @@ pub struct Layout {
     pub(crate) partitions: SchemaRef,
     /// If the rows are versions.
     pub(crate) zipper: Option<Arc<Zipper>>,
-    clocks: Vec<Clock>,
+    clocks: Vec<TimeColumn>,
     readers: Vec<Arc<dyn PhysicalExpr>>,
 }
 
-impl Layout {
+impl TableLayout {
     /// Fails if Delta cannot store one of the columns.
-    pub fn new(schema: SchemaRef, clocks: Vec<Clock>) -> Result<Arc<Self>> {
+    pub fn new(schema: SchemaRef, clocks: Vec<TimeColumn>) -> Result<Arc<Self>> {
         Self::of_table(schema, clocks, &[], &[])
     }
 
     /// With the names in PRIMARY KEY and in PARTITIONED BY.
-    pub fn of_table(schema: SchemaRef, clocks: Vec<Clock>, key: &[String], partitions: &[String]) -> Result<Arc<Self>> {
+    pub fn of_table(
+        schema: SchemaRef,
+        clocks: Vec<TimeColumn>,
+        key: &[String],
+        partitions: &[String],
+    ) -> Result<Arc<Self>> {
         // Otherwise to write one partition would take rows from another.
         if !key.is_empty()
             && let Some(name) = partitions.iter().find(|name| !key.contains(name))
@@ -63,7 +68,7 @@ impl Layout {
         Ok(Arc::new(Self { zipper: Some(Arc::new(zipper)), ..plain }))
     }
 
-    fn build(schema: SchemaRef, clocks: Vec<Clock>, key: SchemaRef, partitions: SchemaRef) -> Result<Self> {
+    fn build(schema: SchemaRef, clocks: Vec<TimeColumn>, key: SchemaRef, partitions: SchemaRef) -> Result<Self> {
         let delta_schema = delta_struct(schema.fields())?.to_string();
         let columns = DFSchema::try_from(schema.clone())?;
         let readers = clocks.iter().map(|clock| compile(&clock.expr, &columns)).collect::<Result<_, _>>()?;
@@ -97,7 +102,7 @@ impl Layout {
     }
 
     /// The first is the table's event time.
-    pub fn clocks(&self) -> &[Clock] {
+    pub fn clocks(&self) -> &[TimeColumn] {
         &self.clocks
     }
 
@@ -121,15 +126,15 @@ impl Layout {
     }
 
     /// Fails for a row on which a clock does.
-    pub(crate) fn spans(&self, batch: &RecordBatch) -> Result<Spans> {
+    pub(crate) fn spans(&self, batch: &RecordBatch) -> Result<TimeSpans> {
         self.spans_by(|index| self.read_clock(index, batch))
     }
 
-    pub(crate) fn stored_spans(&self, batch: &RecordBatch) -> Result<Spans> {
+    pub(crate) fn stored_spans(&self, batch: &RecordBatch) -> Result<TimeSpans> {
         self.spans_by(|index| self.read_stored_clock(index, batch))
     }
 
-    fn spans_by(&self, read: impl Fn(usize) -> Result<ArrayRef>) -> Result<Spans> {
+    fn spans_by(&self, read: impl Fn(usize) -> Result<ArrayRef>) -> Result<TimeSpans> {
         let spans = self.clocks.iter().enumerate().map(|(index, clock)| {
             let (values, unit) = raw_values(&read(index)?)?;
             let millis = |value: i64| ticks(Nanos::from(value) * tick(unit), TimeUnit::Millisecond);
@@ -137,9 +142,9 @@ impl Layout {
                 Some((first, last)) => Some((millis(first)?, millis(last)?)),
                 None => None,
             };
-            Ok((clock.name.clone(), Span { millis, nulls: values.null_count() > 0 }))
+            Ok((clock.name.clone(), TimeSpan { millis, nulls: values.null_count() > 0 }))
         });
-        spans.collect::<Result<_>>().map(Spans)
+        spans.collect::<Result<_>>().map(TimeSpans)
     }
 }
 

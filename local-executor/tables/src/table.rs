@@ -4,27 +4,26 @@ use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, OnceLock, Weak};
 
-use hopgate_exec::unblocked;
+use hopgate_exec::spawn_blocking;
 use hopgate_types::time::{Nanos, now};
 use hopgate_types::{Result, SqlError, SqlState};
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::watch;
 
-use crate::committer::{Committer, Proposal};
-use crate::sharing::{STRAY_AGE, Sharing};
-use crate::snapshot::Pins;
+use crate::io::Location;
+use crate::log::{self, CommitProposal, Committer, Pins, STRAY_AGE, Sharing, recovery};
 use crate::{
-    Commit, DataFile, Draft, Effect, FileCache, Layout, Location, Snapshot, TableLock, Version, View, log, recovery,
+    Commit, DataFile, Effect, FileCache, Snapshot, TableLayout, TableLock, TableView, Version, WriteTransaction,
 };
 
 /// How many commits are remembered. Older ones are read from the log.
 const RECENT_COMMITS: usize = 4096;
 /// Files, each with whether its rows came or went.
-type Changed = Vec<(bool, Arc<DataFile>)>;
+type ChangedFiles = Vec<(bool, Arc<DataFile>)>;
 
 /// Which of a table's files are kept in memory.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Residence {
+pub enum CachePolicy {
     /// Small files that were just written, which are the tail.
     Fresh,
     /// Every file that is read, as far as the cache allows.
@@ -37,7 +36,7 @@ pub struct Table {
     pub(crate) directory: Location,
     pub(crate) id: String,
     pub(crate) cache: FileCache,
-    pub(crate) residence: Residence,
+    pub(crate) residence: CachePolicy,
     pub(crate) committer: Committer,
     /// Held by whoever means to remove files.
     pub(crate) removal: Arc<tokio::sync::Mutex<()>>,
@@ -47,7 +46,7 @@ pub struct Table {
     pub(crate) sharing: OnceLock<Sharing>,
     /// The file that was last found damaged.
     pub(crate) damage: Mutex<Option<(Arc<str>, SqlError)>>,
-    layout: RwLock<Arc<Layout>>,
+    layout: RwLock<Arc<TableLayout>>,
     latest: watch::Sender<Arc<Snapshot>>,
     pub(crate) dropped: AtomicBool,
 }
@@ -56,14 +55,14 @@ pub struct Table {
 pub(crate) struct History {
     recent: VecDeque<(Version, Arc<Commit>)>,
     /// `None` while another process removes them.
-    pub(crate) retired: Option<Vec<Retired>>,
+    pub(crate) retired: Option<Vec<RetiredFile>>,
     pub(crate) pins: Pins,
     pins_made: u64,
 }
 
 /// A file that is on disk but no longer in the table, or is there with more rows deleted.
 #[derive(Debug)]
-pub(crate) struct Retired {
+pub(crate) struct RetiredFile {
     pub(crate) name: String,
     pub(crate) readers: Weak<DataFile>,
     pub(crate) version: Version,
@@ -75,17 +74,17 @@ impl Table {
     pub async fn create(
         directory: Location,
         id: String,
-        layout: Arc<Layout>,
+        layout: Arc<TableLayout>,
         cache: FileCache,
-        residence: Residence,
+        residence: CachePolicy,
     ) -> Result<Arc<Self>> {
-        unblocked(move || {
+        spawn_blocking(move || {
             log::directory(&directory).create_directory()?;
             let commit = Commit { at: now(), effect: Effect::Rearrange, added: Vec::new() };
-            let entry = log::Entry {
+            let entry = log::LogEntry {
                 commit: &commit,
                 removed: &[],
-                mark: None,
+                app_version: None,
                 once: None,
                 columns: Some((&id, &layout, &Default::default())),
             };
@@ -100,9 +99,9 @@ impl Table {
     pub async fn open(
         directory: Location,
         id: String,
-        layout: Arc<Layout>,
+        layout: Arc<TableLayout>,
         cache: FileCache,
-        residence: Residence,
+        residence: CachePolicy,
     ) -> Result<Arc<Self>> {
         let snapshot = match recovery::recover(&directory).await {
             Err(error)
@@ -128,7 +127,7 @@ impl Table {
             entries.into_iter().filter(|(name, _)| name.ends_with(".parquet") && !known.contains(name.as_str()));
         let strays = strays.map(|(name, written)| {
             let unwanted = written.filter(|_| self.is_shared()).map(|at| at + STRAY_AGE.as_nanos() as Nanos);
-            Retired {
+            RetiredFile {
                 name,
                 readers: Weak::new(),
                 version: snapshot.version,
@@ -152,9 +151,9 @@ impl Table {
     pub(crate) fn new(
         directory: Location,
         id: String,
-        layout: Arc<Layout>,
+        layout: Arc<TableLayout>,
         cache: FileCache,
-        residence: Residence,
+        residence: CachePolicy,
         snapshot: Snapshot,
     ) -> Arc<Self> {
         Arc::new(Self {
@@ -178,25 +177,26 @@ impl Table {
         &self.directory
     }
 
-    pub fn layout(&self) -> Arc<Layout> {
+    pub fn layout(&self) -> Arc<TableLayout> {
         self.layout.read().clone()
     }
 
     /// Changes the columns. Those that files already have keep their types. A rewrite that began with the old columns
     /// would lose the values of the new ones, so the lock must be held until writers are told of those.
-    pub async fn set_layout(self: &Arc<Self>, layout: Arc<Layout>, _: &TableLock) -> Result<()> {
-        self.propose(Proposal { sets_columns: true, ..Proposal::new(layout.clone(), Effect::Rearrange) }).await?;
+    pub async fn set_layout(self: &Arc<Self>, layout: Arc<TableLayout>, _: &TableLock) -> Result<()> {
+        self.propose(CommitProposal { sets_columns: true, ..CommitProposal::new(layout.clone(), Effect::Rearrange) })
+            .await?;
         self.show_layout(layout);
         Ok(())
     }
 
     /// Takes up the columns that another process has set.
-    pub fn show_layout(&self, layout: Arc<Layout>) {
+    pub fn show_layout(&self, layout: Arc<TableLayout>) {
         *self.layout.write() = layout;
     }
 
-    pub fn view(self: &Arc<Self>) -> View {
-        View { table: self.clone(), snapshot: self.snapshot(), uncommitted: None }
+    pub fn view(self: &Arc<Self>) -> TableView {
+        TableView { table: self.clone(), snapshot: self.snapshot(), uncommitted: None }
     }
 
     pub fn snapshot(&self) -> Arc<Snapshot> {
@@ -208,8 +208,8 @@ impl Table {
         self.latest.subscribe()
     }
 
-    pub fn draft(self: &Arc<Self>) -> Draft {
-        Draft::new(self.clone())
+    pub fn write_txn(self: &Arc<Self>) -> WriteTransaction {
+        WriteTransaction::new(self.clone())
     }
 
     /// Keeps the commits after `version`, and their files, for as long as the pin lives.
@@ -234,7 +234,7 @@ impl Table {
     }
 
     /// The rows that a commit took away, and then those that it brought, each with whether they came.
-    pub fn changes_at(&self, version: Version) -> Result<Option<Changed>> {
+    pub fn changes_at(&self, version: Version) -> Result<Option<ChangedFiles>> {
         let (added, removed) = match self.commit_at(version)? {
             Some(commit) if commit.effect == Effect::Append => (commit.added.clone(), Vec::new()),
             _ if let Some((commit, removed)) = log::read(&self.directory, version)? => (commit.added, removed),
@@ -248,7 +248,7 @@ impl Table {
         Ok(Some(went.chain(came.map(|file| (true, file.clone()))).collect()))
     }
 
-    /// The number that this writer last gave to [`Draft::commit_once`].
+    /// The number that this writer last gave to [`WriteTransaction::commit_once`].
     pub async fn transaction(self: &Arc<Self>, writer: &str) -> Result<Option<i64>> {
         self.settle().await?;
         self.number_of(writer).await
@@ -265,7 +265,7 @@ impl Table {
         if history.recent.len() > RECENT_COMMITS {
             history.recent.pop_front();
         }
-        let retired = removed.iter().map(|file| Retired {
+        let retired = removed.iter().map(|file| RetiredFile {
             name: file.name.to_string(),
             readers: Arc::downgrade(file),
             version,

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use crate::{Result, SqlState};
 
 /// `'key' = 'value'` pairs.
-pub type Options = BTreeMap<String, String>;
+pub type OptionMap = BTreeMap<String, String>;
 
 /// Reads the value of the boolean option `key`.
 pub fn parse_bool(key: &str, value: &str) -> Result<bool> {
@@ -19,7 +19,7 @@ pub fn parse_bool(key: &str, value: &str) -> Result<bool> {
 }
 
 /// Fails on the first of the options of `owner` that is not `known`, and suggests the nearest.
-pub fn check_options(owner: &str, options: &Options, known: &[&str]) -> Result<()> {
+pub fn check_options(owner: &str, options: &OptionMap, known: &[&str]) -> Result<()> {
     match options.keys().find(|key| !known.contains(&key.as_str())) {
         Some(key) => Err(SqlState::InvalidParameterValue
             .error(format!("unknown option \"{key}\" for {owner}"))

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Serialize, Deserialize)]
 #[serde(remote = "TimeUnit")]
-pub enum Unit {
+pub enum StoredTimeUnit {
     Second,
     Millisecond,
     Microsecond,

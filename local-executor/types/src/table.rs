@@ -4,12 +4,12 @@ use datafusion::arrow::datatypes::{DataType, Field, FieldRef, TimeUnit};
 use datafusion::logical_expr::Expr;
 use serde::{Deserialize, Serialize};
 
-use crate::Options;
+use crate::OptionMap;
 use crate::time::Nanos;
 
 /// A timestamp column, stored or computed, whose range is worth recording for each file.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Clock {
+pub struct TimeColumn {
     /// The column's. If a function in it has been corrected, the name has a mark with their revisions, so that no
     /// range is believed that a file has recorded before.
     pub name: String,
@@ -26,10 +26,10 @@ pub struct ResolvedTable {
     pub columns: Vec<StoredColumn>,
     pub primary_key: Vec<String>,
     pub partitioned_by: Vec<String>,
-    pub options: Options,
+    pub options: OptionMap,
     /// The column that the WATERMARK is on. It is not sent, since another process only scans the table.
     #[serde(skip)]
-    pub watermark: Option<Clock>,
+    pub watermark: Option<TimeColumn>,
 }
 
 /// A column whose values are stored, or come from a connector.

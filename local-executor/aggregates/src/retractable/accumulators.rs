@@ -16,52 +16,54 @@ use datafusion::common::{DFSchema, ScalarValue};
 use datafusion::logical_expr::expr::{AggregateFunction, NullTreatment};
 use datafusion::logical_expr::{Expr, ExprSchemable};
 use datafusion::physical_expr::aggregate::AggregateFunctionExpr;
-use hopgate_exec::{Codec, Compiled, Encoded, Key, Keys, compile, compile_aggregate, evaluate, holds};
+use hopgate_exec::{
+    CompiledExpr, EncodedRows, KeyEncoder, RowCodec, RowKey, compile, compile_aggregate, evaluate, holds,
+};
 use hopgate_types::{Result, SqlError};
 
 use super::exact_sum::ExactSum;
-use super::state::{Accumulator, End, StateKind, Totals};
+use super::state::{AccumulatorState, Extremum, GroupState, StateKind};
 use crate::sum::overflow;
-use crate::{Algebra, Measure, algebra_of};
+use crate::{Algebra, PartialAggregate, algebra_of};
 
 /// A measure's value.
 #[derive(Debug, Clone, PartialEq)]
-pub enum Value {
+pub enum AccumulatorValue {
     Null,
     Count(i64),
     Whole(i128),
     /// As bits, so that NaN is the same as before.
     Float(u64),
     Moments(i64, u64, u64),
-    Bytes(Key),
+    Bytes(RowKey),
     Other(Box<ScalarValue>),
 }
 
 /// What a log can do without, where no row is taken back.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Keeps {
+enum KeptRows {
     All,
     First,
     Last,
 }
 
-struct Call {
-    empty: Accumulator,
+struct RetractableCall {
+    empty: AccumulatorState,
     /// Its place among the distinct lists of arguments.
     arguments: usize,
-    filter: Option<Compiled>,
+    filter: Option<CompiledExpr>,
     is_max: bool,
     retracts: bool,
     skips_nulls: bool,
-    function: Option<(Arc<AggregateFunctionExpr>, Keeps)>,
+    function: Option<(Arc<AggregateFunctionExpr>, KeptRows)>,
     pub returns: DataType,
 }
 
 /// The measures and other calls of one operator.
 #[derive(Default)]
-pub struct Calls {
-    calls: Vec<Call>,
-    arguments: Vec<(Vec<Expr>, Compiled, Keys)>,
+pub struct RetractableCalls {
+    calls: Vec<RetractableCall>,
+    arguments: Vec<(Vec<Expr>, CompiledExpr, KeyEncoder)>,
 }
 
 /// Where a job keeps how often each group has each distinct value.
@@ -70,50 +72,50 @@ pub trait DistinctCounts {
     fn update_count(&mut self, key: &[u8], change: impl FnOnce(&mut i64) -> i64) -> Result<i64>;
 }
 
-enum Column {
+enum ArgumentColumn {
     Unread,
     Whole(ScalarBuffer<i64>),
     Wide(ScalarBuffer<i128>),
     Float(ScalarBuffer<f64>),
-    Bytes(Arc<Encoded>),
+    Bytes(Arc<EncodedRows>),
 }
 
 /// For each call, its values in a batch, and the rows that count.
-pub struct Arguments(Vec<(Column, Option<NullBuffer>)>);
+pub struct ArgumentColumns(Vec<(ArgumentColumn, Option<NullBuffer>)>);
 
-impl Calls {
+impl RetractableCalls {
     fn place_of(&mut self, exprs: &[Expr], schema: &DFSchema) -> Result<usize> {
         if !self.arguments.iter().any(|(known, ..)| known == exprs) {
             let first = exprs
                 .first()
                 .ok_or_else(|| SqlError::unsupported("an aggregate with no argument in a streaming query"))?;
-            self.arguments.push((exprs.into(), compile(first, schema)?, Keys::new(exprs, schema)?));
+            self.arguments.push((exprs.into(), compile(first, schema)?, KeyEncoder::new(exprs, schema)?));
         }
         Ok(self.arguments.iter().position(|(known, ..)| known == exprs).unwrap_or_default())
     }
 
     /// Gives the type of its column. `retracts` says whether rows may be retracted.
-    pub fn add_measure(&mut self, measure: &Measure, schema: &DFSchema, retracts: bool) -> Result<DataType> {
-        let kind = measure.state_kind(schema, retracts)?;
+    pub fn add_partial(&mut self, partial: &PartialAggregate, schema: &DFSchema, retracts: bool) -> Result<DataType> {
+        let kind = partial.state_kind(schema, retracts)?;
         let kind = kind.ok_or_else(|| SqlError::internal("a partial aggregate has no state"))?;
         let (empty, end) = match kind {
-            StateKind::Count => (Accumulator::Count(0), None),
-            StateKind::IntegerSum => (Accumulator::Whole(0, 0), None),
-            StateKind::FloatSum => (Accumulator::Float(0.0, 0), None),
-            StateKind::ExactFloatSum => (Accumulator::Exact(ExactSum::default(), 0), None),
-            StateKind::Moments => (Accumulator::Moments(0, 0.0, 0.0), None),
-            StateKind::Extreme(end) => (Accumulator::Extreme(None), Some(end)),
-            StateKind::SortedValues(end) => (Accumulator::Ordered(BTreeMap::new()), Some(end)),
-            StateKind::DistinctValues => (Accumulator::Set(Box::default()), None),
+            StateKind::Count => (AccumulatorState::Count(0), None),
+            StateKind::IntegerSum => (AccumulatorState::Whole(0, 0), None),
+            StateKind::FloatSum => (AccumulatorState::Float(0.0, 0), None),
+            StateKind::ExactFloatSum => (AccumulatorState::Exact(ExactSum::default(), 0), None),
+            StateKind::Moments => (AccumulatorState::Moments(0, 0.0, 0.0), None),
+            StateKind::Extreme(end) => (AccumulatorState::Extreme(None), Some(end)),
+            StateKind::SortedValues(end) => (AccumulatorState::Ordered(BTreeMap::new()), Some(end)),
+            StateKind::DistinctValues => (AccumulatorState::Set(Box::default()), None),
         };
         let returns =
-            if kind == StateKind::DistinctValues { DataType::Int64 } else { measure.of_rows().get_type(schema)? };
-        let arguments = self.place_of(std::slice::from_ref(&measure.argument), schema)?;
-        self.calls.push(Call {
+            if kind == StateKind::DistinctValues { DataType::Int64 } else { partial.of_rows().get_type(schema)? };
+        let arguments = self.place_of(std::slice::from_ref(&partial.argument), schema)?;
+        self.calls.push(RetractableCall {
             empty,
             arguments,
-            filter: measure.filter.as_ref().map(|filter| compile(filter, schema)).transpose()?,
-            is_max: end == Some(End::Greatest),
+            filter: partial.filter.as_ref().map(|filter| compile(filter, schema)).transpose()?,
+            is_max: end == Some(Extremum::Greatest),
             retracts,
             skips_nulls: true,
             function: None,
@@ -130,18 +132,18 @@ impl Calls {
         let (mut call, returns) = (call.clone(), Expr::AggregateFunction(call.clone()).get_type(schema)?);
         let (arguments, filter) = (self.place_of(&call.params.args, schema)?, call.params.filter.take());
         let keeps = match algebra_of(&call) {
-            _ if retracts => Keeps::All,
-            Algebra::FirstRow => Keeps::First,
-            Algebra::LastRow => Keeps::Last,
+            _ if retracts => KeptRows::All,
+            Algebra::FirstRow => KeptRows::First,
+            Algebra::LastRow => KeptRows::Last,
             Algebra::Additive { .. } | Algebra::Idempotent(_) | Algebra::Holistic(_) | Algebra::Indivisible => {
-                Keeps::All
+                KeptRows::All
             }
         };
         let skips_nulls = call.params.null_treatment == Some(NullTreatment::IgnoreNulls);
         let (filter, function) =
             (filter.map(|it| compile(&it, schema)).transpose()?, Some((compile_aggregate(call, schema)?, keeps)));
-        self.calls.push(Call {
-            empty: Accumulator::Log(Vec::new()),
+        self.calls.push(RetractableCall {
+            empty: AccumulatorState::Log(Vec::new()),
             arguments,
             filter,
             is_max: false,
@@ -155,78 +157,82 @@ impl Calls {
 
     /// Whether many rows take less room in its accumulators than by themselves.
     pub fn shrink_rows(&self) -> bool {
-        self.calls.iter().all(|call| call.function.as_ref().is_none_or(|(_, keeps)| *keeps != Keeps::All))
+        self.calls.iter().all(|call| call.function.as_ref().is_none_or(|(_, keeps)| *keeps != KeptRows::All))
     }
 
     pub fn count(&self) -> usize {
         self.calls.len()
     }
 
-    pub fn empty(&self) -> Totals {
-        Totals { rows: 0, accumulators: self.calls.iter().map(|call| call.empty.clone()).collect() }
+    pub fn empty(&self) -> GroupState {
+        GroupState { rows: 0, accumulators: self.calls.iter().map(|call| call.empty.clone()).collect() }
     }
 
-    fn codec(&self, call: &Call) -> &Codec {
+    fn codec(&self, call: &RetractableCall) -> &RowCodec {
         &self.arguments[call.arguments].2.codec
     }
 
-    pub fn arguments(&self, batch: &RecordBatch) -> Result<Arguments> {
+    pub fn arguments(&self, batch: &RecordBatch) -> Result<ArgumentColumns> {
         let values = self.arguments.iter().map(|(_, first, _)| evaluate(first, batch)).collect::<Result<Vec<_>>>()?;
-        let mut encoded: Vec<Option<Arc<Encoded>>> = vec![None; values.len()];
+        let mut encoded: Vec<Option<Arc<EncodedRows>>> = vec![None; values.len()];
         let columns = self.calls.iter().map(|call| {
             let own = &values[call.arguments];
             let column = match (&call.empty, &mut encoded[call.arguments]) {
-                (Accumulator::Count(_), _) => Column::Unread,
-                (Accumulator::Whole(..), _) => match own.as_primitive_opt::<Decimal128Type>() {
-                    Some(wide) => Column::Wide(wide.values().clone()),
-                    None => Column::Whole(cast(own, &DataType::Int64)?.as_primitive::<Int64Type>().values().clone()),
+                (AccumulatorState::Count(_), _) => ArgumentColumn::Unread,
+                (AccumulatorState::Whole(..), _) => match own.as_primitive_opt::<Decimal128Type>() {
+                    Some(wide) => ArgumentColumn::Wide(wide.values().clone()),
+                    None => {
+                        ArgumentColumn::Whole(cast(own, &DataType::Int64)?.as_primitive::<Int64Type>().values().clone())
+                    }
                 },
-                (Accumulator::Float(..) | Accumulator::Exact(..) | Accumulator::Moments(..), _) => {
-                    Column::Float(cast(own, &DataType::Float64)?.as_primitive::<Float64Type>().values().clone())
+                (AccumulatorState::Float(..) | AccumulatorState::Exact(..) | AccumulatorState::Moments(..), _) => {
+                    ArgumentColumn::Float(cast(own, &DataType::Float64)?.as_primitive::<Float64Type>().values().clone())
                 }
-                (_, Some(bytes)) => Column::Bytes(bytes.clone()),
-                (_, none) => {
-                    Column::Bytes(none.insert(Arc::new(self.arguments[call.arguments].2.encode(batch)?)).clone())
-                }
+                (_, Some(bytes)) => ArgumentColumn::Bytes(bytes.clone()),
+                (_, none) => ArgumentColumn::Bytes(
+                    none.insert(Arc::new(self.arguments[call.arguments].2.encode(batch)?)).clone(),
+                ),
             };
             let passed = call.filter.as_ref().map(|filter| holds(filter, batch)).transpose()?;
             let (passed, present) = (passed.map(|it| NullBuffer::new(it.values().clone())), own.logical_nulls());
             Ok((column, NullBuffer::union(passed.as_ref(), present.as_ref().filter(|_| call.skips_nulls))))
         });
-        columns.collect::<Result<_>>().map(Arguments)
+        columns.collect::<Result<_>>().map(ArgumentColumns)
     }
 
     /// Adds a row, or with the sign -1 takes it back.
-    pub fn add(&self, totals: &mut Totals, arguments: &Arguments, row: usize, sign: i64) -> Result<()> {
+    pub fn add(&self, totals: &mut GroupState, arguments: &ArgumentColumns, row: usize, sign: i64) -> Result<()> {
         totals.rows += sign;
         for ((call, accumulator), (column, counted)) in
             self.calls.iter().zip(&mut totals.accumulators).zip(&arguments.0)
         {
             match (accumulator, column) {
                 _ if counted.as_ref().is_some_and(|counted| counted.is_null(row)) => {}
-                (Accumulator::Count(count), _) => *count += sign,
-                (Accumulator::Whole(sum, count), Column::Whole(values)) => {
+                (AccumulatorState::Count(count), _) => *count += sign,
+                (AccumulatorState::Whole(sum, count), ArgumentColumn::Whole(values)) => {
                     (*sum, *count) = (*sum + i128::from(values[row]) * i128::from(sign), *count + sign)
                 }
-                (own, Column::Wide(values)) => {
-                    call.merge(own, &Accumulator::Whole(values[row] * i128::from(sign), sign))?
+                (own, ArgumentColumn::Wide(values)) => {
+                    call.merge(own, &AccumulatorState::Whole(values[row] * i128::from(sign), sign))?
                 }
-                (Accumulator::Exact(sum, count), Column::Float(values)) => {
+                (AccumulatorState::Exact(sum, count), ArgumentColumn::Float(values)) => {
                     sum.add(values[row], sign);
                     *count += sign;
                 }
-                (own @ Accumulator::Float(..), Column::Float(values)) => {
-                    call.merge(own, &Accumulator::Float(values[row] * sign as f64, sign))?
+                (own @ AccumulatorState::Float(..), ArgumentColumn::Float(values)) => {
+                    call.merge(own, &AccumulatorState::Float(values[row] * sign as f64, sign))?
                 }
-                (own, Column::Float(values)) => call.merge(own, &Accumulator::Moments(sign, values[row], 0.0))?,
-                (own, Column::Bytes(values)) => call.count(own, values.get(row), sign),
+                (own, ArgumentColumn::Float(values)) => {
+                    call.merge(own, &AccumulatorState::Moments(sign, values[row], 0.0))?
+                }
+                (own, ArgumentColumn::Bytes(values)) => call.count(own, values.get(row), sign),
                 _ => return Err(SqlError::internal("an accumulator does not fit its call")),
             }
         }
         Ok(())
     }
 
-    pub fn merge(&self, totals: &mut Totals, other: &Totals) -> Result<()> {
+    pub fn merge(&self, totals: &mut GroupState, other: &GroupState) -> Result<()> {
         if totals.accumulators.is_empty() {
             *totals = self.empty();
         }
@@ -240,52 +246,62 @@ impl Calls {
 
     /// Keeps a group's distinct values apart from it, each as an entry of its own, so that a group may have any
     /// number. What is left in `change` is how many more it has.
-    pub fn count_apart(&self, change: &mut Totals, key: &[u8], counts: &mut impl DistinctCounts) -> Result<()> {
+    pub fn count_distinct_separately(
+        &self,
+        change: &mut GroupState,
+        key: &[u8],
+        counts: &mut impl DistinctCounts,
+    ) -> Result<()> {
         for (index, accumulator) in change.accumulators.iter_mut().enumerate() {
-            if let Accumulator::Set(values) = accumulator {
+            if let AccumulatorState::Set(values) = accumulator {
                 // Where nothing is taken back, calls that differ only in their FILTER share an entry, with a bit each.
                 let (call, mut more) = (&self.calls[index], 0);
                 let bit = (!call.retracts && self.calls.len() < 64).then(|| 1 << index);
                 let owner = if bit.is_some() { call.arguments } else { index } as u16;
                 for (value, times) in values.iter() {
-                    more += counts.update_count(&Key::of(&[key, &owner.to_be_bytes(), value]), |count| match bit {
-                        Some(bit) => i64::from(std::mem::replace(count, *count | bit) & bit == 0),
-                        None => -std::mem::replace(count, (*count + times).max(0)).signum() + count.signum(),
-                    })?;
+                    more +=
+                        counts.update_count(&RowKey::of(&[key, &owner.to_be_bytes(), value]), |count| match bit {
+                            Some(bit) => i64::from(std::mem::replace(count, *count | bit) & bit == 0),
+                            None => -std::mem::replace(count, (*count + times).max(0)).signum() + count.signum(),
+                        })?;
                 }
-                *accumulator = Accumulator::Count(more);
+                *accumulator = AccumulatorState::Count(more);
             }
         }
         Ok(())
     }
 
     /// Adds a value for each call to `values`.
-    pub fn finish(&self, totals: &Totals, values: &mut Vec<Value>) -> Result<()> {
+    pub fn finish(&self, totals: &GroupState, values: &mut Vec<AccumulatorValue>) -> Result<()> {
         for (call, accumulator) in self.calls.iter().zip(&totals.accumulators) {
             values.push(match accumulator {
-                Accumulator::Whole(_, ..=0) | Accumulator::Float(_, ..=0) | Accumulator::Exact(_, ..=0) => Value::Null,
-                Accumulator::Count(count) => Value::Count(*count),
-                Accumulator::Whole(sum, _) => Value::Whole(*sum),
-                Accumulator::Float(sum, _) => Value::Float(sum.to_bits()),
-                Accumulator::Exact(sum, _) => Value::Float(sum.value().to_bits()),
-                Accumulator::Moments(count, mean, m2) => {
-                    Value::Moments(*count, mean.to_bits(), if *m2 < 0.0 { 0 } else { m2.to_bits() })
+                AccumulatorState::Whole(_, ..=0)
+                | AccumulatorState::Float(_, ..=0)
+                | AccumulatorState::Exact(_, ..=0) => AccumulatorValue::Null,
+                AccumulatorState::Count(count) => AccumulatorValue::Count(*count),
+                AccumulatorState::Whole(sum, _) => AccumulatorValue::Whole(*sum),
+                AccumulatorState::Float(sum, _) => AccumulatorValue::Float(sum.to_bits()),
+                AccumulatorState::Exact(sum, _) => AccumulatorValue::Float(sum.value().to_bits()),
+                AccumulatorState::Moments(count, mean, m2) => {
+                    AccumulatorValue::Moments(*count, mean.to_bits(), if *m2 < 0.0 { 0 } else { m2.to_bits() })
                 }
-                Accumulator::Extreme(value) => value.clone().map_or(Value::Null, Value::Bytes),
-                Accumulator::Ordered(all) => {
+                AccumulatorState::Extreme(value) => {
+                    value.clone().map_or(AccumulatorValue::Null, AccumulatorValue::Bytes)
+                }
+                AccumulatorState::Ordered(all) => {
                     let mut present = all.iter().filter(|(_, count)| **count > 0);
                     if call.is_max { present.next_back() } else { present.next() }
-                        .map_or(Value::Null, |(value, _)| Value::Bytes(value.clone()))
+                        .map_or(AccumulatorValue::Null, |(value, _)| AccumulatorValue::Bytes(value.clone()))
                 }
-                Accumulator::Set(all) => Value::Count(all.len() as i64),
-                Accumulator::Log(all) => {
+                AccumulatorState::Set(all) => AccumulatorValue::Count(all.len() as i64),
+                AccumulatorState::Log(all) => {
                     let (function, _) =
                         call.function.as_ref().ok_or_else(|| SqlError::internal("a log has no function"))?;
                     let mut accumulator = function.create_accumulator()?;
                     accumulator.update_batch(
                         &self.codec(call).decode(all.iter().filter(|(_, sign)| *sign > 0).map(|(row, _)| &**row))?,
                     )?;
-                    Value::Other(Box::new(accumulator.evaluate()?))
+                    AccumulatorValue::Other(Box::new(accumulator.evaluate()?))
                 }
             });
         }
@@ -293,43 +309,48 @@ impl Calls {
     }
 
     /// A column for each call, from the values of some groups.
-    pub fn columns(&self, values: &[Value]) -> Result<Vec<ArrayRef>> {
+    pub fn columns(&self, values: &[AccumulatorValue]) -> Result<Vec<ArrayRef>> {
         let columns = self.calls.iter().enumerate().map(|(index, call)| -> Result<ArrayRef> {
             let own = values.iter().skip(index).step_by(self.calls.len());
-            let floats = |pick: fn(&Value) -> Option<u64>| {
+            let floats = |pick: fn(&AccumulatorValue) -> Option<u64>| {
                 Arc::new(own.clone().map(|it| pick(it).map(f64::from_bits)).collect::<Float64Array>())
             };
-            let counts =
-                own.clone().map(|it| if let Value::Count(count) | Value::Moments(count, ..) = it { *count } else { 0 });
+            let counts = own.clone().map(|it| {
+                if let AccumulatorValue::Count(count) | AccumulatorValue::Moments(count, ..) = it { *count } else { 0 }
+            });
             Ok(match (&call.empty, &call.returns) {
                 _ if values.is_empty() => new_empty_array(&call.returns),
-                (Accumulator::Count(_) | Accumulator::Set(_), _) => Arc::new(Int64Array::from_iter_values(counts)),
-                (Accumulator::Whole(..), returns) => {
+                (AccumulatorState::Count(_) | AccumulatorState::Set(_), _) => {
+                    Arc::new(Int64Array::from_iter_values(counts))
+                }
+                (AccumulatorState::Whole(..), returns) => {
                     let sums: Decimal128Array =
-                        own.map(|it| if let Value::Whole(sum) = it { Some(*sum) } else { None }).collect();
+                        own.map(|it| if let AccumulatorValue::Whole(sum) = it { Some(*sum) } else { None }).collect();
                     Arc::new(sums.with_data_type(returns.clone()))
                 }
-                (Accumulator::Float(..) | Accumulator::Exact(..), _) => {
-                    floats(|it| if let Value::Float(sum) = it { Some(*sum) } else { None })
+                (AccumulatorState::Float(..) | AccumulatorState::Exact(..), _) => {
+                    floats(|it| if let AccumulatorValue::Float(sum) = it { Some(*sum) } else { None })
                 }
-                (Accumulator::Moments(..), DataType::Struct(fields)) => {
-                    let means = floats(|it| if let Value::Moments(_, mean, _) = it { Some(*mean) } else { None });
-                    let squares = floats(|it| if let Value::Moments(.., m2) = it { Some(*m2) } else { None });
+                (AccumulatorState::Moments(..), DataType::Struct(fields)) => {
+                    let means =
+                        floats(|it| if let AccumulatorValue::Moments(_, mean, _) = it { Some(*mean) } else { None });
+                    let squares =
+                        floats(|it| if let AccumulatorValue::Moments(.., m2) = it { Some(*m2) } else { None });
                     Arc::new(StructArray::try_new(
                         fields.clone(),
                         vec![Arc::new(Int64Array::from_iter_values(counts)), means, squares],
                         None,
                     )?)
                 }
-                (Accumulator::Log(_), _) => ScalarValue::iter_to_array(
-                    own.filter_map(|it| if let Value::Other(value) = it { Some((**value).clone()) } else { None }),
-                )?,
+                (AccumulatorState::Log(_), _) => ScalarValue::iter_to_array(own.filter_map(|it| {
+                    if let AccumulatorValue::Other(value) = it { Some((**value).clone()) } else { None }
+                }))?,
                 (_, returns) => {
                     let null = self.codec(call).nulls()?;
                     cast(
-                        &self
-                            .codec(call)
-                            .decode(own.map(|it| if let Value::Bytes(value) = it { &**value } else { &*null }))?[0],
+                        &self.codec(call).decode(
+                            own.map(|it| if let AccumulatorValue::Bytes(value) = it { &**value } else { &*null }),
+                        )?[0],
                         returns,
                     )?
                 }
@@ -339,9 +360,9 @@ impl Calls {
     }
 }
 
-impl Call {
+impl RetractableCall {
     /// Counts a value so many more times.
-    fn count(&self, accumulator: &mut Accumulator, value: &[u8], times: i64) {
+    fn count(&self, accumulator: &mut AccumulatorState, value: &[u8], times: i64) {
         macro_rules! count_in {
             ($all:expr) => {
                 match $all.get_mut(value) {
@@ -352,16 +373,16 @@ impl Call {
             };
         }
         match accumulator {
-            Accumulator::Extreme(best)
+            AccumulatorState::Extreme(best)
                 if best.as_ref().is_none_or(|best| if self.is_max { value > &**best } else { value < &**best }) =>
             {
                 *best = Some(value.into())
             }
-            Accumulator::Ordered(all) => count_in!(all),
-            Accumulator::Set(all) => count_in!(all),
-            Accumulator::Log(all) => match self.function.as_ref().map(|(_, keeps)| *keeps) {
-                Some(Keeps::First) if !all.is_empty() => {}
-                Some(Keeps::Last) => *all = vec![(value.into(), times)],
+            AccumulatorState::Ordered(all) => count_in!(all),
+            AccumulatorState::Set(all) => count_in!(all),
+            AccumulatorState::Log(all) => match self.function.as_ref().map(|(_, keeps)| *keeps) {
+                Some(KeptRows::First) if !all.is_empty() => {}
+                Some(KeptRows::Last) => *all = vec![(value.into(), times)],
                 _ if times < 0
                     && let Some(place) = all.iter().position(|(row, sign)| *sign > 0 && **row == *value) =>
                 {
@@ -373,8 +394,8 @@ impl Call {
         }
     }
 
-    fn merge(&self, own: &mut Accumulator, other: &Accumulator) -> Result<()> {
-        use Accumulator as A;
+    fn merge(&self, own: &mut AccumulatorState, other: &AccumulatorState) -> Result<()> {
+        use AccumulatorState as A;
         match (own, other) {
             (A::Count(count), A::Count(more)) => *count += more,
             (own @ A::Set(_), A::Count(_)) => *own = other.clone(),

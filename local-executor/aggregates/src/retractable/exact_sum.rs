@@ -48,3 +48,43 @@ impl ExactSum {
         parts.rev().fold(0.0, |sum, part| sum + part)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use fastrand::Rng;
+
+    use super::*;
+
+    #[test]
+    fn a_retracted_value_leaves_no_trace_in_any_order_of_adding_and_merging() {
+        for seed in 0..500 {
+            let mut rng = Rng::with_seed(seed);
+            // Multiples of one power of two, whose sum a float holds exactly.
+            let scale = 2_f64.powi(rng.i32(-1000..950));
+            let kept: Vec<_> = (0..rng.usize(0..20)).map(|_| rng.i64(-1 << 30..1 << 30)).collect();
+            let special = [f64::NAN, f64::INFINITY, f64::NEG_INFINITY, f64::MAX, 5e-324];
+            let passing = (0..20).map(|_| f64::from_bits(rng.u64(..))).chain(special);
+            let mut changes: Vec<_> = passing.flat_map(|value| [(value, 1), (value, -1)]).collect();
+            changes.extend(kept.iter().map(|value| (*value as f64 * scale, 1)));
+            rng.shuffle(&mut changes);
+            let mut sums = [ExactSum::default(), ExactSum::default()];
+            for (value, sign) in changes {
+                sums[rng.usize(0..2)].add(value, sign);
+            }
+            let [mut sum, other] = sums;
+            sum.merge(&other);
+            assert_eq!(sum.value(), kept.iter().sum::<i64>() as f64 * scale, "seed {seed}");
+        }
+    }
+
+    #[test]
+    fn one_value_is_its_own_sum() {
+        let mut rng = Rng::with_seed(0);
+        let edges = [f64::INFINITY, f64::NEG_INFINITY, f64::MAX, f64::MIN_POSITIVE, 5e-324];
+        for value in (0..10_000).map(|_| f64::from_bits(rng.u64(..))).chain(edges) {
+            let mut sum = ExactSum::default();
+            sum.add(value, 1);
+            assert!(sum.value() == value || sum.value().is_nan() && value.is_nan(), "{value:e}");
+        }
+    }
+}

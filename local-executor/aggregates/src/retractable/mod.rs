@@ -4,5 +4,5 @@ mod accumulators;
 mod exact_sum;
 mod state;
 
-pub use accumulators::{Arguments, Calls, DistinctCounts, Value};
-pub use state::{End, StateKind, Totals};
+pub use accumulators::{AccumulatorValue, ArgumentColumns, DistinctCounts, RetractableCalls};
+pub use state::{Extremum, GroupState, StateKind};

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use hopgate_exec::Key;
+use hopgate_exec::RowKey;
 use serde::{Deserialize, Serialize};
 
 use super::exact_sum::ExactSum;
@@ -19,29 +19,29 @@ pub enum StateKind {
     /// Count, mean and M2.
     Moments,
     /// One value. It cannot be retracted.
-    Extreme(End),
+    Extreme(Extremum),
     /// Each value with its count, so that the next is known when the extreme is retracted.
-    SortedValues(End),
+    SortedValues(Extremum),
     /// Each value with its count. The result is how many there are.
     DistinctValues,
 }
 
 /// Which end of the order of values an aggregate gives.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum End {
+pub enum Extremum {
     Least,
     Greatest,
 }
 
 impl StateKind {
-    pub fn extreme(end: End, retracts: bool) -> Self {
+    pub fn extreme(end: Extremum, retracts: bool) -> Self {
         if retracts { Self::SortedValues(end) } else { Self::Extreme(end) }
     }
 }
 
 /// This is a stored format: a new kind goes last.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) enum Accumulator {
+pub(crate) enum AccumulatorState {
     Count(i64),
     /// A sum, and how many values it has.
     Whole(i128, i64),
@@ -49,33 +49,33 @@ pub(crate) enum Accumulator {
     /// Count, mean and M2.
     Moments(i64, f64, f64),
     /// The least or the greatest value, where none is taken back.
-    Extreme(Option<Key>),
+    Extreme(Option<RowKey>),
     /// Each value with how often it is there.
-    Ordered(BTreeMap<Key, i64>),
-    Set(Box<HashMap<Key, i64, foldhash::fast::RandomState>>),
+    Ordered(BTreeMap<RowKey, i64>),
+    Set(Box<HashMap<RowKey, i64, foldhash::fast::RandomState>>),
     /// The arguments in their order, each with its sign.
-    Log(Vec<(Key, i64)>),
+    Log(Vec<(RowKey, i64)>),
     /// A sum of floats that may be taken back.
     Exact(ExactSum, i64),
 }
 
 /// The accumulators of one group, or the changes to those.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct Totals {
+pub struct GroupState {
     pub rows: i64,
-    pub(crate) accumulators: Vec<Accumulator>,
+    pub(crate) accumulators: Vec<AccumulatorState>,
 }
 
-impl Totals {
+impl GroupState {
     /// About how many bytes it holds.
     pub fn heap_bytes(&self) -> usize {
-        let many = |count: usize, first: Option<&Key>| first.map_or(0, |key| 256 + count * 2 * key.size());
+        let many = |count: usize, first: Option<&RowKey>| first.map_or(0, |key| 256 + count * 2 * key.size());
         let held = self.accumulators.iter().map(|accumulator| match accumulator {
-            Accumulator::Exact(..) => 128,
-            Accumulator::Extreme(Some(value)) => value.size() - size_of::<Key>(),
-            Accumulator::Ordered(values) => many(values.len(), values.keys().next()),
-            Accumulator::Set(values) => many(values.len(), values.keys().next()),
-            Accumulator::Log(values) => many(values.len(), values.first().map(|(key, _)| key)),
+            AccumulatorState::Exact(..) => 128,
+            AccumulatorState::Extreme(Some(value)) => value.size() - size_of::<RowKey>(),
+            AccumulatorState::Ordered(values) => many(values.len(), values.keys().next()),
+            AccumulatorState::Set(values) => many(values.len(), values.keys().next()),
+            AccumulatorState::Log(values) => many(values.len(), values.first().map(|(key, _)| key)),
             _ => 0,
         });
         held.sum::<usize>() + size_of_val(self.accumulators.as_slice())

@@ -5,15 +5,15 @@ use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
 use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::datatypes::Fields;
 use encoding_rs::Encoding;
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use hopgate_exec::BATCH_ROWS;
+use hopgate_formats::{Format, LineDecoder, OptionReader, invalid};
 use hopgate_types::{Result, SqlError, SqlState};
-use memchr::{memchr, memchr_iter, memchr2, memrchr2};
+use memchr::{memchr_iter, memrchr2};
 
-use super::listing::Blob;
-use crate::formats::{Decoder, Format};
-use crate::options::{Given, invalid};
+use super::listing::ListedFile;
 
 const BLOCK_BYTES: usize = 1 << 20;
 const FETCH_BYTES: u64 = 4 << 20;
@@ -28,16 +28,16 @@ pub(super) struct Framing {
 }
 
 impl Framing {
-    pub(super) fn new(given: &Given<'_>, format: &Format) -> Result<Self> {
-        let key = |option: &str| format!("{}{option}", format.prefix);
-        let charset = given.get(&key("charset")).map(|label| {
+    pub(super) fn new(options: &OptionReader<'_>, prefix: &str, format: &dyn Format) -> Result<Self> {
+        let key = |option: &str| format!("{prefix}{option}");
+        let charset = options.get(&key("charset")).map(|label| {
             Encoding::for_label_no_replacement(label.as_bytes())
                 .ok_or_else(|| invalid(format!("unknown charset \"{label}\"")))
         });
         Ok(Self {
             charset: charset.transpose()?.filter(|charset| *charset != encoding_rs::UTF_8),
-            skipped_lines: given.number(&key("skip-lines"))?.unwrap_or(0),
-            has_header: format.csv.is_some() && given.flag(&key("header"))?,
+            skipped_lines: options.number(&key("skip-lines"))?.unwrap_or(0),
+            has_header: format.header(&Fields::empty())?.is_some() && options.flag(&key("header"))?,
         })
     }
 
@@ -52,18 +52,18 @@ impl Framing {
     }
 }
 
-struct Stream {
-    blob: Arc<Blob>,
+struct BlobStream {
+    listed: Arc<ListedFile>,
     offset: u64,
     fetched: Bytes,
 }
 
-impl Read for Stream {
+impl Read for BlobStream {
     fn read(&mut self, out: &mut [u8]) -> std::io::Result<usize> {
         if self.fetched.is_empty() {
-            let end = self.blob.size.min(self.offset + FETCH_BYTES);
+            let end = self.listed.size.min(self.offset + FETCH_BYTES);
             self.fetched =
-                self.blob.read(std::mem::replace(&mut self.offset, end)..end).map_err(std::io::Error::other)?;
+                self.listed.read(std::mem::replace(&mut self.offset, end)..end).map_err(std::io::Error::other)?;
         }
         let length = out.len().min(self.fetched.len());
         self.fetched.copy_to_slice(&mut out[..length]);
@@ -77,24 +77,24 @@ fn unreadable(error: std::io::Error) -> SqlError {
 }
 
 /// A file as UTF-8.
-enum Text {
+enum TextStream {
     /// A local file that is so already, with how much of it has been read.
-    Bare(Arc<Blob>, u64),
+    Bare(Arc<ListedFile>, u64),
     Decoded(Box<dyn Read + Send>),
 }
 
-impl Text {
+impl TextStream {
     /// Its first bytes tell whether it is compressed, and a byte order mark wins over the option.
-    fn open(blob: Arc<Blob>, framing: &Framing) -> Result<Self> {
-        let fetched = blob.read(0..blob.size.min(if blob.is_local() { 4 } else { FETCH_BYTES }))?;
-        let stream = Stream { offset: fetched.len() as u64, blob: blob.clone(), fetched: fetched.clone() };
+    fn open(listed: Arc<ListedFile>, framing: &Framing) -> Result<Self> {
+        let fetched = listed.read(0..listed.size.min(if listed.is_local() { 4 } else { FETCH_BYTES }))?;
+        let stream = BlobStream { offset: fetched.len() as u64, listed: listed.clone(), fetched: fetched.clone() };
         let bytes: Box<dyn Read + Send> = match fetched[..] {
             [0x1f, 0x8b, ..] => Box::new(flate2::read::MultiGzDecoder::new(stream)),
             [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
                 Box::new(zstd::Decoder::new(stream).map_err(unreadable)?)
             }
-            _ if blob.is_local() && framing.charset.or(Encoding::for_bom(&fetched).map(|it| it.0)).is_none() => {
-                return Ok(Self::Bare(blob, 0));
+            _ if listed.is_local() && framing.charset.or(Encoding::for_bom(&fetched).map(|it| it.0)).is_none() => {
+                return Ok(Self::Bare(listed, 0));
             }
             _ => Box::new(stream),
         };
@@ -106,9 +106,9 @@ impl Text {
     /// Gives how many bytes it has added, which is fewer only at its end.
     fn append(&mut self, most: usize, bytes: &mut Vec<u8>) -> Result<usize> {
         match self {
-            Self::Bare(blob, offset) => {
-                let start = std::mem::replace(offset, blob.size.min(*offset + most as u64));
-                blob.append(start..*offset, bytes).map(|()| (*offset - start) as usize)
+            Self::Bare(listed, offset) => {
+                let start = std::mem::replace(offset, listed.size.min(*offset + most as u64));
+                listed.append(start..*offset, bytes).map(|()| (*offset - start) as usize)
             }
             Self::Decoded(text) => {
                 bytes.reserve(most);
@@ -124,37 +124,36 @@ fn line_breaks(bytes: &[u8]) -> usize {
 }
 
 /// The first record, and what follows its line break. At the end of a file it needs none.
-fn split<'a>(bytes: &'a [u8], format: &Format) -> Option<(&'a [u8], &'a [u8])> {
-    let length = format.csv.as_ref().map_or_else(|| memchr2(b'\n', b'\r', bytes), |csv| csv.record_length(bytes))?;
+fn split<'a>(bytes: &'a [u8], decoder: &dyn LineDecoder) -> Option<(&'a [u8], &'a [u8])> {
+    let length = decoder.record_length(bytes)?;
     Some((&bytes[..length], &bytes[length + if bytes[length..].starts_with(b"\r\n") { 2 } else { 1 }..]))
 }
 
-pub(super) struct Blocks {
-    text: Text,
+pub(super) struct TextBlocks {
+    text: TextStream,
     unread: Vec<u8>,
     has_ended: bool,
     /// The number of the line that `unread` begins with.
     line: usize,
-    decoder: Arc<Decoder>,
+    decoder: Arc<dyn LineDecoder>,
     /// A header that was not announced has been passed over as a malformed record.
     skipped: u64,
 }
 
-impl Blocks {
+impl TextBlocks {
     /// Reads up to the first record.
-    pub(super) fn open(blob: Arc<Blob>, framing: &Framing, decoder: &Arc<Decoder>) -> Result<Self> {
-        let is_from_sink = super::sink::has_written(&blob.name);
+    pub(super) fn open(listed: Arc<ListedFile>, framing: &Framing, decoder: &Arc<dyn LineDecoder>) -> Result<Self> {
+        let is_from_sink = super::sink::has_written(&listed.name);
         let mut blocks = Self {
-            text: Text::open(blob, framing)?,
+            text: TextStream::open(listed, framing)?,
             unread: Vec::new(),
             has_ended: false,
             line: 1,
             decoder: decoder.clone(),
             skipped: 0,
         };
-        let format = &decoder.format;
         loop {
-            let (record, rest) = match split(&blocks.unread, format) {
+            let (record, rest) = match split(&blocks.unread, decoder.as_ref()) {
                 Some((record, rest)) if !rest.is_empty() || blocks.has_ended => (record, rest),
                 _ if blocks.has_ended => (&blocks.unread[..], &[][..]),
                 _ => {
@@ -166,16 +165,15 @@ impl Blocks {
             let is_filler = |byte: &u8| byte.is_ascii_whitespace() || b",;".contains(byte);
             let is_blank = if framing.has_header { record.iter().all(is_filler) } else { decoder.is_blank(record) };
             let is_first = blocks.line > framing.skipped_lines && !is_blank;
-            if length == 0 || is_first && !framing.has_header && !decoder.is_header(record) {
+            if length == 0 {
                 return Ok(blocks);
             } else if is_first && framing.has_header {
-                blocks.decoder = Arc::new(decoder.under(record, !is_from_sink).map_err(|error| error.within(place))?);
-            } else if is_first && format.ignores_errors {
-                blocks.skipped = 1;
+                blocks.decoder = decoder.under_header(record, !is_from_sink).map_err(|error| error.within(place))?;
             } else if is_first {
-                let error =
-                    SqlState::BadCopyFileFormat.error("it has the names of the columns, and no row").within(place);
-                return Err(error.with_hint(format!("Set '{}header' = 'true'.", format.prefix)));
+                if !decoder.skips_first(record).map_err(|error| error.within(place))? {
+                    return Ok(blocks);
+                }
+                blocks.skipped = 1;
             }
             blocks.line += line_breaks(&blocks.unread[..length]);
             blocks.unread.drain(..length);
@@ -197,19 +195,18 @@ impl Blocks {
 
     /// How many of the unread bytes are whole records. A return at the end may be half of a line break.
     fn whole(&self) -> usize {
-        let (format, bytes) = (&self.decoder.format, self.unread.strip_suffix(b"\r").unwrap_or(&self.unread));
-        let last_break = match &format.csv {
-            _ if self.has_ended => return self.unread.len(),
-            Some(csv) if memchr(csv.quote, bytes).is_some() => {
-                let rests = std::iter::successors(Some(bytes), |rest| Some(split(rest, format)?.1));
-                return bytes.len() - rests.last().map_or(0, <[u8]>::len);
-            }
-            _ => memrchr2(b'\n', b'\r', bytes),
-        };
-        last_break.map_or(0, |at| at + 1)
+        let bytes = self.unread.strip_suffix(b"\r").unwrap_or(&self.unread);
+        if self.has_ended {
+            self.unread.len()
+        } else if self.decoder.may_span_lines(bytes) {
+            let rests = std::iter::successors(Some(bytes), |rest| Some(split(rest, self.decoder.as_ref())?.1));
+            bytes.len() - rests.last().map_or(0, <[u8]>::len)
+        } else {
+            memrchr2(b'\n', b'\r', bytes).map_or(0, |at| at + 1)
+        }
     }
 
-    pub(super) fn next(&mut self) -> Result<Option<Block>> {
+    pub(super) fn next(&mut self) -> Result<Option<TextBlock>> {
         loop {
             if !self.has_ended {
                 self.fill()?;
@@ -222,7 +219,7 @@ impl Blocks {
                     let bytes = std::mem::replace(&mut self.unread, rest);
                     let line = self.line;
                     self.line += line_breaks(&bytes);
-                    return Ok(Some(Block {
+                    return Ok(Some(TextBlock {
                         bytes,
                         at: 0,
                         plain: None,
@@ -237,28 +234,30 @@ impl Blocks {
 }
 
 /// Gives batches, each with the number of records that it has skipped.
-pub(super) struct Block {
+pub(super) struct TextBlock {
     bytes: Vec<u8>,
     at: usize,
-    /// The bytes are here instead, for as long as the quick way reads them.
+    /// The bytes are here instead, for as long as the quick path reads them.
     plain: Option<String>,
     line: usize,
-    decoder: Arc<Decoder>,
+    decoder: Arc<dyn LineDecoder>,
     skipped: u64,
 }
 
-impl Iterator for Block {
+impl Iterator for TextBlock {
     type Item = Result<(RecordBatch, u64)>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        if self.at == 0 {
-            match self.decoder.plain_text(std::mem::take(&mut self.bytes)) {
+        if self.at == 0 && self.decoder.suits_quick_path(&self.bytes) {
+            match String::from_utf8(std::mem::take(&mut self.bytes)) {
                 Ok(text) => self.plain = Some(text),
-                Err(bytes) => self.bytes = bytes,
+                Err(error) => self.bytes = error.into_bytes(),
             }
         }
         if let Some(text) = self.plain.take() {
-            if let Some((batch, length)) = self.decoder.plain(&text[self.at..]).filter(|(_, length)| *length > 0) {
+            if let Some((batch, length)) =
+                self.decoder.decode_quickly(&text[self.at..]).filter(|(_, length)| *length > 0)
+            {
                 (self.at, self.plain) = (self.at + length, Some(text));
                 return Some(Ok((batch, std::mem::take(&mut self.skipped))));
             }
@@ -267,7 +266,7 @@ impl Iterator for Block {
         let (mut records, mut starts) = (Vec::with_capacity(BATCH_ROWS), Vec::with_capacity(BATCH_ROWS));
         while self.at < self.bytes.len() && records.len() < BATCH_ROWS {
             let unread = &self.bytes[self.at..];
-            let (record, rest) = split(unread, &self.decoder.format).unwrap_or((unread, &[]));
+            let (record, rest) = split(unread, self.decoder.as_ref()).unwrap_or((unread, &[]));
             if !self.decoder.is_blank(record) {
                 records.push(record);
                 starts.push(self.at);
@@ -277,6 +276,6 @@ impl Iterator for Block {
         let skipped = std::mem::take(&mut self.skipped);
         let place = |index: usize| format!("line {}", self.line + line_breaks(&self.bytes[..starts[index]]));
         (!records.is_empty() || skipped > 0)
-            .then(|| self.decoder.decode(&records, &place).map(|(batch, more)| (batch, skipped + more.len() as u64)))
+            .then(|| self.decoder.decode(&records, &place).map(|rows| (rows.batch, skipped + rows.skipped as u64)))
     }
 }

@@ -10,19 +10,19 @@ use std::sync::Arc;
 use bytes::Bytes;
 use datafusion::arrow::datatypes::Fields;
 use futures::{StreamExt, TryStreamExt};
-use hopgate_exec::apart;
-use hopgate_tables::{Location, Object};
+use hopgate_exec::block_in_place;
+use hopgate_formats::invalid;
+use hopgate_formats::parquet::OpenInput;
+use hopgate_tables::io::{FileInput, Location, S3Object};
 use hopgate_types::time::{MILLISECOND, Nanos, SECOND};
 use hopgate_types::{Result, SqlError, SqlState};
 use object_store::{GetOptions, ObjectMeta, ObjectStoreExt};
-
-use crate::options::invalid;
 
 const MOST_FILES: usize = 100_000;
 const LARGEST_DIGESTED: u64 = 256 << 20;
 
 /// A file as it was listed. Reading it fails once it has changed.
-pub(crate) struct Blob {
+pub(crate) struct ListedFile {
     /// Its whole path or URL.
     pub(crate) name: Arc<str>,
     /// It changes whenever the file does.
@@ -50,35 +50,37 @@ fn changed() -> SqlError {
 }
 
 /// The file that it is, or the files under it that are not hidden, in order.
-pub(super) fn list(location: &Location, partitions: &Fields) -> Result<Vec<Blob>> {
-    let mut blobs = Vec::new();
+pub(super) fn list(location: &Location, partitions: &Fields) -> Result<Vec<ListedFile>> {
+    let mut listed_files = Vec::new();
     match location {
-        Location::Local(path) => walk(path, partitions, 0, &mut blobs)?,
-        Location::S3(root @ Object { store, path, .. }) => {
+        Location::Local(path) => walk(path, partitions, 0, &mut listed_files)?,
+        Location::S3(root @ S3Object { store, path, .. }) => {
             let is_shown = |it: &ObjectMeta| {
                 it.location
                     .prefix_match(path)
                     .is_some_and(|mut rest| !rest.any(|it| is_hidden(it.as_ref(), partitions)))
             };
             let listing = store.list(Some(path)).try_filter(|it| std::future::ready(is_shown(it))).take(MOST_FILES + 1);
-            let mut objects: Vec<_> = root.on("list", apart(listing.try_collect()))?;
+            let mut objects: Vec<_> = root.on("list", block_in_place(listing.try_collect()))?;
             if objects.is_empty() && !path.as_ref().is_empty() {
-                match apart(store.head(path)) {
+                match block_in_place(store.head(path)) {
                     // On S3 an empty directory is no different from none.
                     Err(object_store::Error::NotFound { .. }) => {}
                     alone => objects.push(root.on("read", alone)?),
                 }
             }
-            blobs.extend(objects.into_iter().map(|ObjectMeta { location, size, e_tag, last_modified, .. }| {
-                let at = Location::S3(Object { path: location, ..root.clone() });
-                let stamp = format!("{size} {}", e_tag.clone().unwrap_or(last_modified.to_rfc3339())).into();
-                let modified = Nanos::from(last_modified.timestamp_millis()) * MILLISECOND;
-                Blob { name: at.to_string().into(), stamp, size, modified, at, tag: e_tag }
-            }));
+            listed_files.extend(objects.into_iter().map(
+                |ObjectMeta { location, size, e_tag, last_modified, .. }| {
+                    let at = Location::S3(S3Object { path: location, ..root.clone() });
+                    let stamp = format!("{size} {}", e_tag.clone().unwrap_or(last_modified.to_rfc3339())).into();
+                    let modified = Nanos::from(last_modified.timestamp_millis()) * MILLISECOND;
+                    ListedFile { name: at.to_string().into(), stamp, size, modified, at, tag: e_tag }
+                },
+            ));
         }
     }
-    blobs.sort_by(|a, b| a.name.cmp(&b.name));
-    if blobs.len() > MOST_FILES { Err(too_many()) } else { Ok(blobs) }
+    listed_files.sort_by(|a, b| a.name.cmp(&b.name));
+    if listed_files.len() > MOST_FILES { Err(too_many()) } else { Ok(listed_files) }
 }
 
 fn stamp(file: &Metadata) -> String {
@@ -98,7 +100,7 @@ pub(super) fn essence(stamp: &str, has_digest: bool) -> Vec<&str> {
     stamp.split(' ').take(if has_digest { 1 } else { 3 }).collect()
 }
 
-fn walk(path: &Path, partitions: &Fields, depth: usize, blobs: &mut Vec<Blob>) -> Result<()> {
+fn walk(path: &Path, partitions: &Fields, depth: usize, listed_files: &mut Vec<ListedFile>) -> Result<()> {
     let failed = |error| SqlError::io(format_args!("read {}", path.display()), &error);
     let file = match std::fs::metadata(path) {
         // It has gone since its directory was read.
@@ -108,7 +110,7 @@ fn walk(path: &Path, partitions: &Fields, depth: usize, blobs: &mut Vec<Blob>) -
     if file.is_file() {
         let modified = Nanos::from(file.mtime()) * SECOND + Nanos::from(file.mtime_nsec());
         let name = path.to_str().ok_or_else(|| invalid(format!("the name of {} is not UTF-8", path.display())))?.into();
-        blobs.push(Blob {
+        listed_files.push(ListedFile {
             name,
             stamp: stamp(&file).into(),
             size: file.len(),
@@ -116,18 +118,26 @@ fn walk(path: &Path, partitions: &Fields, depth: usize, blobs: &mut Vec<Blob>) -
             at: Location::Local(path.into()),
             tag: None,
         });
-        return if blobs.len() > MOST_FILES { Err(too_many()) } else { Ok(()) };
+        return if listed_files.len() > MOST_FILES { Err(too_many()) } else { Ok(()) };
     }
     if !file.is_dir() || depth > 32 {
         return Err(SqlState::IoError.error(format!("{} is not a regular file, or lies too deep", path.display())));
     }
     std::fs::read_dir(path).map_err(failed)?.try_for_each(|entry| match entry.map_err(failed)? {
         hidden if is_hidden(&hidden.file_name().to_string_lossy(), partitions) => Ok(()),
-        entry => walk(&entry.path(), partitions, depth + 1, blobs),
+        entry => walk(&entry.path(), partitions, depth + 1, listed_files),
     })
 }
 
-impl Blob {
+impl ListedFile {
+    pub(super) fn input(self: &Arc<Self>) -> OpenInput {
+        let listed = self.clone();
+        Box::new(move || {
+            let listed = listed.clone();
+            FileInput::ranged(listed.size, move |range| listed.read(range))
+        })
+    }
+
     pub(crate) fn is_local(&self) -> bool {
         matches!(self.at, Location::Local(_))
     }
@@ -170,7 +180,7 @@ impl Blob {
             Location::S3(it) => {
                 let options =
                     GetOptions { range: Some(range.into()), if_match: self.tag.clone(), ..GetOptions::default() };
-                match apart(async { it.store.get_opts(&it.path, options).await?.bytes().await }) {
+                match block_in_place(async { it.store.get_opts(&it.path, options).await?.bytes().await }) {
                     Err(object_store::Error::Precondition { .. } | object_store::Error::NotFound { .. }) => {
                         Err(changed())
                     }

@@ -2,7 +2,6 @@
 
 mod lines;
 mod listing;
-mod parquet;
 mod partitions;
 mod sink;
 
@@ -14,40 +13,63 @@ use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::{DataType, FieldRef, Fields, Schema, SchemaRef, TimeUnit};
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::Expr;
-use hopgate_tables::Location;
+use hopgate_formats::parquet::ParquetFile;
+use hopgate_formats::{Format, LineDecoder, OptionReader, extended, find, missing, open_format, unsupported_format};
+use hopgate_tables::io::Location;
 use hopgate_types::time::ticks;
 use hopgate_types::{Result, SqlError};
 use parking_lot::Mutex;
 
-pub(crate) use parquet::{read_group, unreadable, with_int96};
-
-use crate::columns::{Columns, Origin, extended, find, missing};
-use crate::extent::{Reader, failing, lazily};
-use crate::external::{Connector, Traits};
-use crate::formats::{Decoder, Format};
-use crate::options::Given;
-use crate::{Chunk, Chunks, Part, Pieces, Sink, Takes};
-use lines::{Blocks, Framing};
-use listing::Blob;
-use parquet::Parquet;
+use crate::columns::{ColumnOrigin, ExternalColumns};
+use crate::connector::{Capabilities, Connector};
+use crate::splits::{SplitReader, failing, lazily};
+use crate::{Chunk, Chunks, Morsels, Sink, SinkMode, Split};
+use lines::{Framing, TextBlocks};
+use listing::ListedFile;
 use sink::{Compression, FileSink};
 
-struct Files {
+struct FileConnector {
     place: Location,
-    columns: Columns,
-    /// Otherwise they are Parquet.
-    text: Option<(Format, Framing)>,
+    columns: ExternalColumns,
+    /// `None` for Parquet.
+    text: Option<TextFiles>,
     null_partition: String,
     /// For the files that it writes.
     compression: Compression,
 }
 
-/// How often a projection lists the files.
-pub(crate) fn interval(given: &Given<'_>) -> Result<Duration> {
-    Ok(given.duration("source.monitor-interval")?.unwrap_or(Duration::from_secs(10)).max(Duration::from_millis(50)))
+/// The format of files that have a record on each line.
+#[derive(Clone)]
+struct TextFiles {
+    /// The format's name, which is also the files' extension.
+    name: String,
+    format: Arc<dyn Format>,
+    framing: Framing,
 }
 
-pub(crate) fn connect(given: &Given<'_>, columns: Columns) -> Result<(Arc<dyn Connector>, Traits)> {
+impl TextFiles {
+    fn new(name: &str, options: &OptionReader<'_>, columns: Fields) -> Result<Self> {
+        let format = open_format(name, "", options, columns, &[])?;
+        let framing = Framing::new(options, &format!("{name}."), format.as_ref())?;
+        let files = Self { name: name.into(), format, framing };
+        files.decoder(&Fields::empty())?;
+        Ok(files)
+    }
+
+    fn decoder(&self, wanted: &Fields) -> Result<Arc<dyn LineDecoder>> {
+        self.format.line_decoder(wanted).ok_or_else(|| unsupported_format(&self.name))
+    }
+}
+
+/// How often a projection lists the files.
+pub(crate) fn interval(options: &OptionReader<'_>) -> Result<Duration> {
+    Ok(options.duration("source.monitor-interval")?.unwrap_or(Duration::from_secs(10)).max(Duration::from_millis(50)))
+}
+
+pub(crate) fn connect(
+    options: &OptionReader<'_>,
+    columns: ExternalColumns,
+) -> Result<(Arc<dyn Connector>, Capabilities)> {
     let instant = DataType::Timestamp(TimeUnit::Millisecond, Some("UTC".into()));
     columns.check(
         true,
@@ -58,12 +80,9 @@ pub(crate) fn connect(given: &Given<'_>, columns: Columns) -> Result<(Arc<dyn Co
             ("file.modification-time", instant),
         ],
     )?;
-    let text = match given.required("format")? {
+    let text = match options.required("format")? {
         "parquet" => None,
-        name => {
-            let format = Format::new(name, "", given, columns.with(&Origin::Record))?;
-            Some(Framing::new(given, &format).map(|framing| (format, framing))?)
-        }
+        name => Some(TextFiles::new(name, options, columns.with(&ColumnOrigin::Record))?),
     };
     let codecs = [
         ("uncompressed", Compression::None),
@@ -72,47 +91,51 @@ pub(crate) fn connect(given: &Given<'_>, columns: Columns) -> Result<(Arc<dyn Co
         ("snappy", Compression::Snappy),
     ];
     let compression = match &text {
-        Some((format, _)) => {
-            given.choice(&format!("{}compression", format.prefix), &codecs[..3])?.unwrap_or(Compression::None)
+        Some(TextFiles { name, .. }) => {
+            options.choice(&format!("{name}.compression"), &codecs[..3])?.unwrap_or(Compression::None)
         }
-        None => given.choice("parquet.compression", &codecs)?.unwrap_or(Compression::Snappy),
+        None => options.choice("parquet.compression", &codecs)?.unwrap_or(Compression::Snappy),
     };
-    let null_partition = given.get("partition.default-name").unwrap_or("__DEFAULT_PARTITION__").to_owned();
+    let null_partition = options.get("partition.default-name").unwrap_or("__DEFAULT_PARTITION__").to_owned();
     let reading = text
         .as_ref()
-        .map(|(format, framing)| format!("{}; {}; ", format.reading(), framing.reading()))
+        .map(|text| format!("{}; {}; ", text.format.fingerprint(), text.framing.reading()))
         // Format 1 read INT96 otherwise.
         .unwrap_or_else(|| if columns.has_times() { "revision 2; " } else { "" }.into());
-    let traits = Traits {
-        interval: interval(given)?,
+    let capabilities = Capabilities {
+        interval: interval(options)?,
+        can_be_portable: true,
         reading: reading + &null_partition,
-        is_endless: given.get("source.monitor-interval").is_some(),
-        takes: Some(Takes::Inserts),
-        ..Traits::default()
+        is_endless: options.get("source.monitor-interval").is_some(),
+        takes: Some(SinkMode::Inserts),
+        ..Capabilities::default()
     };
-    Ok((Arc::new(Files { place: given.location()?, columns, text, null_partition, compression }), traits))
+    Ok((
+        Arc::new(FileConnector { place: options.location()?, columns, text, null_partition, compression }),
+        capabilities,
+    ))
 }
 
-impl Connector for Files {
+impl Connector for FileConnector {
     fn sink(self: Arc<Self>, label: &str) -> Result<Box<dyn Sink>> {
         Ok(Box::new(FileSink::new(self, label)?))
     }
 
-    fn probe(self: Arc<Self>) -> Result<(Vec<Part>, Arc<dyn Reader>)> {
-        let blobs: Vec<_> = listing::list(&self.place, &self.columns.partitions())?
+    fn probe(self: Arc<Self>) -> Result<(Vec<Split>, Arc<dyn SplitReader>)> {
+        let listed_files: Vec<_> = listing::list(&self.place, &self.columns.partitions())?
             .into_iter()
-            .filter(|blob| blob.size > 0)
+            .filter(|listed| listed.size > 0)
             .map(Arc::new)
             .collect();
-        let parts = blobs.iter().map(|blob| {
-            let is_packed = self.text.is_none() || blob.name.ends_with(".gz") || blob.name.ends_with(".zst");
-            let density = blob.size.div_ceil(if is_packed { 10 } else { 40 });
-            Part { arrived: Some(blob.modified), ..Part::whole(blob.name.clone(), blob.stamp.clone(), density) }
+        let splits = listed_files.iter().map(|listed| {
+            let is_packed = self.text.is_none() || listed.name.ends_with(".gz") || listed.name.ends_with(".zst");
+            let density = listed.size.div_ceil(if is_packed { 10 } else { 40 });
+            Split { arrived: Some(listed.modified), ..Split::whole(listed.name.clone(), listed.stamp.clone(), density) }
         });
         Ok((
-            parts.collect(),
+            splits.collect(),
             Arc::new(Listing {
-                blobs: blobs.iter().map(|blob| (blob.name.clone(), blob.clone())).collect(),
+                listed_files: listed_files.iter().map(|listed| (listed.name.clone(), listed.clone())).collect(),
                 files: self,
                 found: Mutex::default(),
             }),
@@ -121,24 +144,25 @@ impl Connector for Files {
 }
 
 struct Listing {
-    files: Arc<Files>,
-    blobs: HashMap<Arc<str>, Arc<Blob>>,
+    files: Arc<FileConnector>,
+    listed_files: HashMap<Arc<str>, Arc<ListedFile>>,
     /// The columns that some Parquet file is known to have.
     found: Mutex<Vec<String>>,
 }
 
 impl Listing {
-    fn blob(&self, part: &Part) -> Result<&Arc<Blob>> {
-        self.blobs.get(&part.key).ok_or_else(|| SqlError::internal("a file was not listed"))
+    fn listed(&self, split: &Split) -> Result<&Arc<ListedFile>> {
+        self.listed_files.get(&split.key).ok_or_else(|| SqlError::internal("a file was not listed"))
     }
 
     /// A column that one file lacks may have been added later. One that all lack is a mistake.
     fn has_column(&self, name: &str) -> bool {
         let mut found = self.found.lock();
         if find(found.iter(), name).is_none() {
-            let mut blobs: Vec<_> = self.blobs.values().collect();
-            blobs.sort_by_key(|blob| -blob.modified);
-            let mut files = blobs.into_iter().filter_map(|blob| Parquet::open(blob.clone(), &Fields::empty()).ok());
+            let mut listed_files: Vec<_> = self.listed_files.values().collect();
+            listed_files.sort_by_key(|listed| -listed.modified);
+            let mut files =
+                listed_files.into_iter().filter_map(|listed| ParquetFile::open(listed.input(), &Fields::empty()).ok());
             let Some(file) = files.find(|file| find(file.names(), name).is_some()) else { return false };
             found.extend(file.names().cloned());
         }
@@ -147,99 +171,107 @@ impl Listing {
 }
 
 /// A file that is being read, with the values that all its rows share.
-struct File {
-    blob: Arc<Blob>,
+struct OpenFile {
+    listed: Arc<ListedFile>,
     constants: Vec<(String, ScalarValue)>,
 }
 
-impl Reader for Listing {
-    fn digest(&self, part: &Part, _: &Schema) -> Result<Option<u64>> {
-        self.blob(part)?.digest().map_err(|error| error.within(&part.key))
+impl SplitReader for Listing {
+    fn digest(&self, split: &Split, _: &Schema) -> Result<Option<u64>> {
+        self.listed(split)?.digest().map_err(|error| error.within(&split.key))
     }
 
     fn essence<'a>(&self, stamp: &'a str, has_digest: bool) -> Vec<&'a str> {
         listing::essence(stamp, has_digest)
     }
 
-    fn read(self: Arc<Self>, parts: Vec<Part>, schema: SchemaRef, conditions: &[Expr]) -> Result<Pieces> {
+    fn read(self: Arc<Self>, splits: Vec<Split>, schema: SchemaRef, conditions: &[Expr]) -> Result<Morsels> {
         let (wanted, shared) = self.files.columns.divide(&schema);
-        let (sieve, mut files) = (partitions::Sieve::new(&shared, conditions)?, Vec::new());
-        for part in parts {
-            let blob = self.blob(&part)?.clone();
+        let (pruner, mut files) = (partitions::PartitionPruner::new(&shared, conditions)?, Vec::new());
+        for split in splits {
+            let listed = self.listed(&split)?.clone();
             let constants = shared
                 .iter()
-                .map(|(field, origin)| Ok((field.name().clone(), self.files.constant(&blob, field, origin)?)));
-            let constants = constants.collect::<Result<Vec<_>>>().map_err(|error| error.within(&blob.name))?;
-            files.extend(sieve.passes(&constants).then(|| Arc::new(File { blob, constants })));
+                .map(|(field, origin)| Ok((field.name().clone(), self.files.constant(&listed, field, origin)?)));
+            let constants = constants.collect::<Result<Vec<_>>>().map_err(|error| error.within(&listed.name))?;
+            files.extend(pruner.passes(&constants).then(|| Arc::new(OpenFile { listed, constants })));
         }
-        let text = self.files.text.clone().map(|(format, framing)| (Arc::new(format.decoder(&wanted)), framing));
+        let text = self
+            .files
+            .text
+            .clone()
+            .map(|text| text.decoder(&wanted).map(|decoder| (decoder, text.framing)))
+            .transpose()?;
         Ok(Box::new(files.into_iter().flat_map(move |file| {
             let pieces = match &text {
                 Some((decoder, framing)) => file.clone().text(decoder, framing),
                 None => file.parquet(&wanted, &self),
             };
-            pieces.unwrap_or_else(|error| Box::new(std::iter::once(failing(error.within(&file.blob.name)))))
+            pieces.unwrap_or_else(|error| Box::new(std::iter::once(failing(error.within(&file.listed.name)))))
         })))
     }
 }
 
-impl Files {
-    fn constant(&self, blob: &Blob, field: &FieldRef, origin: &Origin) -> Result<ScalarValue> {
-        let Origin::Metadata(key) = origin else { return partitions::value(&blob.name, field, &self.null_partition) };
+impl FileConnector {
+    fn constant(&self, listed: &ListedFile, field: &FieldRef, origin: &ColumnOrigin) -> Result<ScalarValue> {
+        let ColumnOrigin::Metadata(key) = origin else {
+            return partitions::value(&listed.name, field, &self.null_partition);
+        };
         Ok(match key.as_str() {
-            "file.path" => (*blob.name).into(),
-            "file.name" => blob.name.rsplit('/').next().into(),
-            "file.size" => (blob.size as i64).into(),
+            "file.path" => (*listed.name).into(),
+            "file.name" => listed.name.rsplit('/').next().into(),
+            "file.size" => (listed.size as i64).into(),
             _ => ScalarValue::TimestampMillisecond(
-                Some(ticks(blob.modified, TimeUnit::Millisecond)?),
+                Some(ticks(listed.modified, TimeUnit::Millisecond)?),
                 Some("UTC".into()),
             ),
         })
     }
 }
 
-impl File {
+impl OpenFile {
     fn chunk(&self, rows: Result<(RecordBatch, u64)>) -> Result<Chunk> {
-        let (batch, skipped) = rows.map_err(|error| error.within(&self.blob.name))?;
+        let (batch, skipped) = rows.map_err(|error| error.within(&self.listed.name))?;
         let constants =
             self.constants.iter().map(|(name, value)| Ok((name.clone(), value.to_array_of_size(batch.num_rows())?)));
         Ok(Chunk {
             changes: None,
             batch: extended(&batch, constants.collect::<Result<_>>()?)?,
-            key: self.blob.name.clone(),
+            key: self.listed.name.clone(),
             offsets: 0..1,
             skipped,
-            seal: None,
+            record_fingerprint: None,
         })
     }
 
-    fn text(self: Arc<Self>, decoder: &Arc<Decoder>, framing: &Framing) -> Result<Pieces> {
-        let mut blocks = Some(Blocks::open(self.blob.clone(), framing, decoder)?);
+    fn text(self: Arc<Self>, decoder: &Arc<dyn LineDecoder>, framing: &Framing) -> Result<Morsels> {
+        let mut blocks = Some(TextBlocks::open(self.listed.clone(), framing, decoder)?);
         Ok(Box::new(std::iter::from_fn(move || -> Option<Chunks> {
             let file = self.clone();
             Some(match blocks.as_mut()?.next().transpose()? {
                 Ok(block) => Box::new(block.map(move |rows| file.chunk(rows))),
                 Err(error) => {
                     blocks = None;
-                    failing(error.within(&file.blob.name))
+                    failing(error.within(&file.listed.name))
                 }
             })
         })))
     }
 
-    fn parquet(&self, wanted: &Fields, others: &Listing) -> Result<Pieces> {
-        let (parquet, mut constants) = (Arc::new(Parquet::open(self.blob.clone(), wanted)?), self.constants.clone());
+    fn parquet(&self, wanted: &Fields, others: &Listing) -> Result<Morsels> {
+        let (parquet, mut constants) =
+            (Arc::new(ParquetFile::open(self.listed.input(), wanted)?), self.constants.clone());
         for name in wanted.iter().map(|it| it.name()).filter(|name| find(parquet.names(), name).is_none()) {
             if !others.has_column(name) {
                 return Err(missing(name, parquet.names()));
             }
             constants.push((name.clone(), ScalarValue::Null));
         }
-        let file = Arc::new(Self { blob: self.blob.clone(), constants });
+        let file = Arc::new(Self { listed: self.listed.clone(), constants });
         Ok(Box::new((0..parquet.groups()).map(move |group| {
             let (file, parquet) = (file.clone(), parquet.clone());
             lazily(move || {
-                let batches = parquet.read(group).map_err(|error| error.within(&file.blob.name))?;
+                let batches = parquet.read(group).map_err(|error| error.within(&file.listed.name))?;
                 Ok(batches.map(move |batch| file.chunk(batch.map(|batch| (batch, 0)))))
             })
         })))

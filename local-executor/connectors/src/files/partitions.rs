@@ -8,11 +8,12 @@ use datafusion::common::{DFSchema, ScalarValue};
 use datafusion::logical_expr::Expr;
 use datafusion::physical_expr::PhysicalExpr;
 use hopgate_exec::compile;
+use hopgate_formats::{batch, conform_batch};
 use hopgate_types::time::Zone;
 use hopgate_types::{Result, SqlState, from_text};
 use percent_encoding::percent_decode_str;
 
-use crate::columns::{Origin, batch, conform_batch};
+use crate::columns::ColumnOrigin;
 
 const HIVE_NULL: &str = "__HIVE_DEFAULT_PARTITION__";
 
@@ -51,13 +52,13 @@ pub(super) fn directory(column: &str, text: Option<&str>, null: &str) -> Result<
 }
 
 /// The conditions that read only what all rows of a file share.
-pub(super) struct Sieve {
+pub(super) struct PartitionPruner {
     schema: SchemaRef,
     conditions: Vec<Arc<dyn PhysicalExpr>>,
 }
 
-impl Sieve {
-    pub(super) fn new(shared: &[(FieldRef, Origin)], conditions: &[Expr]) -> Result<Self> {
+impl PartitionPruner {
+    pub(super) fn new(shared: &[(FieldRef, ColumnOrigin)], conditions: &[Expr]) -> Result<Self> {
         let schema = Arc::new(Schema::new(shared.iter().map(|(field, _)| field.clone()).collect::<Fields>()));
         let columns = DFSchema::try_from(schema.clone())?;
         let conditions = conditions.iter().filter(|it| !it.is_volatile()).filter_map(|it| compile(it, &columns).ok());

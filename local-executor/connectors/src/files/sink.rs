@@ -11,13 +11,13 @@ use datafusion::parquet::arrow::ArrowWriter;
 use datafusion::parquet::basic::Compression as Codec;
 use datafusion::parquet::file::properties::WriterProperties;
 use flate2::write::GzEncoder;
-use hopgate_tables::{Location, Output};
+use hopgate_formats::{RowKind, conform_batch, texts};
+use hopgate_tables::io::{FileOutput, Location};
 use hopgate_types::{Result, SqlError, SqlState};
 
-use super::{Files, partitions};
-use crate::columns::{Origin, conform_batch};
-use crate::formats::texts;
-use crate::{Change, Sink};
+use super::{FileConnector, TextFiles, partitions};
+use crate::Sink;
+use crate::columns::ColumnOrigin;
 
 const FULL_BYTES: u64 = 128 << 20;
 /// With rows for more partitions at once, a partition gets several files.
@@ -35,20 +35,20 @@ pub(super) enum Compression {
 /// Dropping it removes what it has written.
 pub(super) struct FileSink {
     label: String,
-    files: Arc<Files>,
+    files: Arc<FileConnector>,
     record: SchemaRef,
     partitions: Fields,
     /// By directory.
-    open: BTreeMap<String, Writer>,
+    open: BTreeMap<String, FileEncoder>,
     /// The directory and the name of each file, open or not.
     hidden: Vec<(Location, String)>,
 }
 
-enum Writer {
-    Plain(BufWriter<Output>),
-    Gzip(BufWriter<GzEncoder<Output>>),
-    Zstd(zstd::Encoder<'static, Output>),
-    Parquet(Box<ArrowWriter<Output>>),
+enum FileEncoder {
+    Plain(BufWriter<FileOutput>),
+    Gzip(BufWriter<GzEncoder<FileOutput>>),
+    Zstd(zstd::Encoder<'static, FileOutput>),
+    Parquet(Box<ArrowWriter<FileOutput>>),
 }
 
 fn hidden(directory: &Location, name: &str) -> Location {
@@ -66,9 +66,9 @@ fn failed(error: impl Into<std::io::Error>) -> SqlError {
 }
 
 impl FileSink {
-    pub(super) fn new(files: Arc<Files>, label: &str) -> Result<Self> {
-        let record = Arc::new(Schema::new(files.columns.as_declared(&files.columns.with(&Origin::Record))));
-        if record.fields().is_empty() || files.text.as_ref().is_some_and(|(_, framing)| !framing.is_writable()) {
+    pub(super) fn new(files: Arc<FileConnector>, label: &str) -> Result<Self> {
+        let record = Arc::new(Schema::new(files.columns.as_declared(&files.columns.with(&ColumnOrigin::Record))));
+        if record.fields().is_empty() || files.text.as_ref().is_some_and(|text| !text.framing.is_writable()) {
             return Err(SqlError::unsupported("writing files with a charset, with lines to skip, or with no columns"));
         }
         let is_file = match &files.place {
@@ -91,10 +91,9 @@ impl FileSink {
     fn append(&mut self, directory: String, rows: &RecordBatch) -> Result<()> {
         let mut writer = self.open.remove(&directory).map_or_else(|| self.begin(&directory), Ok)?;
         match (&mut writer, &self.files.text) {
-            (Writer::Parquet(parquet), _) => parquet.write(rows).map_err(failed)?,
-            (text, format) => {
-                format.iter().try_for_each(|(format, _)| format.encode(rows, |record| text.line(record)))?
-            }
+            (FileEncoder::Parquet(parquet), _) => parquet.write(rows).map_err(failed)?,
+            (lines, Some(text)) => text.format.encode(rows, &mut |record| lines.line(record))?,
+            (_, None) => return Err(SqlError::internal("a text file has no format")),
         }
         match writer.bytes() < FULL_BYTES {
             true => drop(self.open.insert(directory, writer)),
@@ -103,7 +102,7 @@ impl FileSink {
         Ok(())
     }
 
-    fn begin(&mut self, directory: &str) -> Result<Writer> {
+    fn begin(&mut self, directory: &str) -> Result<FileEncoder> {
         if self.hidden.len() >= MOST_WRITTEN {
             return Err(SqlState::ProgramLimitExceeded
                 .error(format!("one statement may write {MOST_WRITTEN} files"))
@@ -112,21 +111,20 @@ impl FileSink {
         if let Some((_, first)) = (self.open.len() >= MOST_OPEN).then(|| self.open.pop_first()).flatten() {
             first.finish()?;
         }
-        let Files { place, text, compression, .. } = &*self.files;
-        let extension =
-            match (text.as_ref().map(|(format, _)| if format.csv.is_some() { "csv" } else { "json" }), compression) {
-                (None, _) => "parquet".into(),
-                (Some(format), Compression::Gzip) => format!("{format}.gz"),
-                (Some(format), Compression::Zstd) => format!("{format}.zst"),
-                (Some(format), _) => format.into(),
-            };
+        let FileConnector { place, text, compression, .. } = &*self.files;
+        let extension = match (text.as_ref().map(|text| text.name.as_str()), compression) {
+            (None, _) => "parquet".into(),
+            (Some(format), Compression::Gzip) => format!("{format}.gz"),
+            (Some(format), Compression::Zstd) => format!("{format}.zst"),
+            (Some(format), _) => format.into(),
+        };
         let directory = if directory.is_empty() { place.clone() } else { place.join(directory) };
         let name = format!("part-{}-{}.{extension}", self.label, self.hidden.len());
         directory.create_directory()?;
         hidden(&directory, &name).remove()?;
         let output = hidden(&directory, &name).create()?;
         self.hidden.push((directory, name));
-        let Some((format, framing)) = text else {
+        let Some(TextFiles { format, framing, .. }) = text else {
             let properties =
                 WriterProperties::builder().set_max_row_group_bytes(Some(8 << 20)).set_compression(match compression {
                     Compression::None => Codec::UNCOMPRESSED,
@@ -135,22 +133,24 @@ impl FileSink {
                     Compression::Snappy => Codec::SNAPPY,
                 });
             let parquet = ArrowWriter::try_new(output, self.record.clone(), Some(properties.build()));
-            return parquet.map(|it| Writer::Parquet(Box::new(it))).map_err(failed);
+            return parquet.map(|it| FileEncoder::Parquet(Box::new(it))).map_err(failed);
         };
         let mut writer = match compression {
-            Compression::Gzip => Writer::Gzip(BufWriter::new(GzEncoder::new(output, Default::default()))),
-            Compression::Zstd => Writer::Zstd(zstd::Encoder::new(output, 0).map_err(failed)?),
-            _ => Writer::Plain(BufWriter::with_capacity(64 << 10, output)),
+            Compression::Gzip => FileEncoder::Gzip(BufWriter::new(GzEncoder::new(output, Default::default()))),
+            Compression::Zstd => FileEncoder::Zstd(zstd::Encoder::new(output, 0).map_err(failed)?),
+            _ => FileEncoder::Plain(BufWriter::with_capacity(64 << 10, output)),
         };
-        if framing.has_header {
-            writer.line(&format.header(self.record.fields())?)?;
+        if framing.has_header
+            && let Some(header) = format.header(self.record.fields())?
+        {
+            writer.line(&header)?;
         }
         Ok(writer)
     }
 }
 
 impl Sink for FileSink {
-    fn write(&mut self, batch: &RecordBatch, _: Option<&[Change]>) -> Result<()> {
+    fn write(&mut self, batch: &RecordBatch, _: Option<&[RowKind]>) -> Result<()> {
         let keys = conform_batch(batch, &Arc::new(Schema::new(self.partitions.clone())))?;
         let keys = keys.columns().iter().map(|it| texts(it, true)).collect::<Result<Vec<_>>>()?;
         let mut groups: BTreeMap<Vec<_>, Vec<u32>> = BTreeMap::new();
@@ -173,7 +173,7 @@ impl Sink for FileSink {
 
     /// Shows the files, one after another. One that is there from an earlier try stays as it is.
     fn commit(mut self: Box<Self>) -> Result<()> {
-        std::mem::take(&mut self.open).into_values().try_for_each(Writer::finish)?;
+        std::mem::take(&mut self.open).into_values().try_for_each(FileEncoder::finish)?;
         self.hidden.iter().try_for_each(|(directory, name)| match directory.join(name) {
             Location::Local(path) if path.exists() => hidden(directory, name).remove(),
             shown => hidden(directory, name).rename(&shown),
@@ -188,7 +188,7 @@ impl Drop for FileSink {
     }
 }
 
-impl Writer {
+impl FileEncoder {
     fn line(&mut self, record: &[u8]) -> Result<()> {
         let out: &mut dyn Write = match self {
             Self::Plain(out) => out,

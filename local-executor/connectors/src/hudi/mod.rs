@@ -8,8 +8,9 @@ use std::sync::Arc;
 use datafusion::arrow::datatypes::{Schema, SchemaRef};
 use datafusion::logical_expr::Expr;
 use futures::StreamExt;
-use hopgate_exec::apart;
-use hopgate_tables::Location;
+use hopgate_exec::block_in_place;
+use hopgate_formats::{OptionReader, find, invalid, missing};
+use hopgate_tables::io::Location;
 use hopgate_types::{ResolvedTable, Result, SqlError, SqlState};
 use hudi::config::table::TableTypeValue;
 use hudi::config::util::empty_options;
@@ -18,11 +19,10 @@ use hudi::file_group::file_slice::FileSlice;
 use hudi::file_group::reader::FileGroupReader;
 use hudi::table::{ReadOptions, Table};
 
-use crate::columns::{Columns, find, missing};
-use crate::extent::{Reader, lazily};
-use crate::external::{Connector, Traits};
-use crate::options::{Given, invalid};
-use crate::{Chunk, Part, Pieces, Sink, Takes};
+use crate::columns::ExternalColumns;
+use crate::connector::{Capabilities, Connector};
+use crate::splits::{SplitReader, lazily};
+use crate::{Chunk, Morsels, Sink, SinkMode, Split};
 
 struct Hudi {
     place: Location,
@@ -37,17 +37,17 @@ struct Hudi {
 }
 
 /// The table at one instant.
-struct Instant {
+struct HudiInstant {
     reader: FileGroupReader,
     schema: Schema,
     slices: HashMap<Arc<str>, FileSlice>,
 }
 
 pub(crate) fn connect(
-    given: &Given<'_>,
-    columns: &Columns,
+    given: &OptionReader<'_>,
+    columns: &ExternalColumns,
     definition: &ResolvedTable,
-) -> Result<(Arc<dyn Connector>, Traits)> {
+) -> Result<(Arc<dyn Connector>, Capabilities)> {
     columns.check(true, &[])?;
     let (place, columns) = (
         given.location()?,
@@ -74,18 +74,18 @@ pub(crate) fn connect(
         return Err(invalid(format!("the \"precombine.field\" \"{name}\" is no stored column")));
     }
     given.choice("write.operation", &[("upsert", ())])?;
-    let traits = Traits {
+    let capabilities = Capabilities {
         is_endless: given.get("source.monitor-interval").is_some(),
         interval: crate::files::interval(given)?,
         removes_rows: true,
         is_unordered: true,
-        takes: (!definition.primary_key.is_empty()).then_some(Takes::Upserts),
-        ..Traits::default()
+        takes: (!definition.primary_key.is_empty()).then_some(SinkMode::Upserts),
+        ..Capabilities::default()
     };
     let merges_on_read =
         given.choice("table.type", &[("COPY_ON_WRITE", false), ("MERGE_ON_READ", true)])?.unwrap_or(false);
     let (key, partitions) = (definition.primary_key.clone(), definition.partitioned_by.clone());
-    Ok((Arc::new(Hudi { place, options, columns, key, partitions, ordering, merges_on_read }), traits))
+    Ok((Arc::new(Hudi { place, options, columns, key, partitions, ordering, merges_on_read }), capabilities))
 }
 
 /// A job tries again after a fault of the store.
@@ -127,21 +127,23 @@ impl Hudi {
             for (key, value) in self.options.iter().filter(|(key, _)| key.starts_with("aws_")) {
                 table = table.with_storage_option(key, value);
             }
-            apart(table.create()).map_err(failed)?;
+            block_in_place(table.create()).map_err(failed)?;
         }
-        apart(Table::new_with_options(url.as_str(), self.options.clone())).map_err(failed)
+        block_in_place(Table::new_with_options(url.as_str(), self.options.clone())).map_err(failed)
     }
 }
 
 impl Connector for Hudi {
-    fn probe(self: Arc<Self>) -> Result<(Vec<Part>, Arc<dyn Reader>)> {
+    fn probe(self: Arc<Self>) -> Result<(Vec<Split>, Arc<dyn SplitReader>)> {
         let (table, options) = (self.open(false)?, ReadOptions::new());
-        let Some(schema) = apart(schema_of(&table))? else { return Ok((Vec::new(), Arc::new(Unwritten))) };
+        let Some(schema) = block_in_place(schema_of(&table))? else {
+            return Ok((Vec::new(), Arc::new(EmptyHudiTable)));
+        };
         let latest = table.get_timeline().get_latest_commit_timestamp().unwrap_or_default();
         let types: Vec<_> =
             schema.fields().iter().map(|field| format!("{} {}", field.name(), field.data_type())).collect();
-        let (mut parts, mut slices) = (Vec::new(), HashMap::new());
-        for slice in apart(table.get_file_slices(&options)).map_err(failed)? {
+        let (mut splits, mut slices) = (Vec::new(), HashMap::new());
+        for slice in block_in_place(table.get_file_slices(&options)).map_err(failed)? {
             // In the older formats, only the timeline tells which of a log file's blocks count.
             let logs = slice
                 .log_files
@@ -153,33 +155,33 @@ impl Connector for Hudi {
                 xxhash_rust::xxh3::xxh3_128(format!("{} {}", files.join(" "), types.join(" ")).as_bytes())
             );
             let key = Arc::<str>::from(format!("file group {}/{}", slice.partition_path, slice.file_id()));
-            parts.push(Part::whole(key.clone(), stamp.into(), slice.total_size_bytes() / 50 + 1));
+            splits.push(Split::whole(key.clone(), stamp.into(), slice.total_size_bytes() / 50 + 1));
             slices.insert(key, slice);
         }
-        let reader =
-            apart(table.create_file_group_reader_with_options(Some(&options), empty_options())).map_err(failed)?;
-        Ok((parts, Arc::new(Instant { reader, schema, slices })))
+        let reader = block_in_place(table.create_file_group_reader_with_options(Some(&options), empty_options()))
+            .map_err(failed)?;
+        Ok((splits, Arc::new(HudiInstant { reader, schema, slices })))
     }
 
     fn sink(self: Arc<Self>, _: &str) -> Result<Box<dyn Sink>> {
         match self.key.is_empty() {
             true => Err(SqlError::unsupported("writing to a Hudi table with no PRIMARY KEY")),
-            false => Ok(Box::new(sink::Upserts::new(self))),
+            false => Ok(Box::new(sink::HudiSink::new(self))),
         }
     }
 }
 
 /// A table that has had no commit.
-struct Unwritten;
+struct EmptyHudiTable;
 
-impl Reader for Unwritten {
-    fn read(self: Arc<Self>, _: Vec<Part>, _: SchemaRef, _: &[Expr]) -> Result<Pieces> {
+impl SplitReader for EmptyHudiTable {
+    fn read(self: Arc<Self>, _: Vec<Split>, _: SchemaRef, _: &[Expr]) -> Result<Morsels> {
         Ok(Box::new(std::iter::empty()))
     }
 }
 
-impl Reader for Instant {
-    fn read(self: Arc<Self>, parts: Vec<Part>, schema: SchemaRef, _: &[Expr]) -> Result<Pieces> {
+impl SplitReader for HudiInstant {
+    fn read(self: Arc<Self>, splits: Vec<Split>, schema: SchemaRef, _: &[Expr]) -> Result<Morsels> {
         let names = || self.schema.fields().iter().map(|field| field.name());
         let wanted = schema.fields().iter().map(|field| {
             let place =
@@ -189,13 +191,13 @@ impl Reader for Instant {
         // Rows are counted by a column.
         let wanted = wanted.chain(names().take(usize::from(schema.fields().is_empty())).map(Ok));
         let options = ReadOptions::new().with_projection(wanted.collect::<Result<Vec<_>>>()?);
-        Ok(Box::new(parts.into_iter().map(move |Part { key, .. }| {
+        Ok(Box::new(splits.into_iter().map(move |Split { key, .. }| {
             let (instant, options) = (self.clone(), options.clone());
             lazily(move || {
                 let slice = instant.slices.get(&key).ok_or_else(|| SqlError::internal("a part is no file group"))?;
-                let mut batches = apart(instant.reader.read_file_slice_stream(slice, &options))
+                let mut batches = block_in_place(instant.reader.read_file_slice_stream(slice, &options))
                     .map_err(|it| failed(it).within(&key))?;
-                let batches = std::iter::from_fn(move || apart(batches.next()));
+                let batches = std::iter::from_fn(move || block_in_place(batches.next()));
                 Ok(batches
                     .map(move |batch| Ok(Chunk::of(batch.map_err(|it| failed(it).within(&key))?, key.clone(), 0..1))))
             })

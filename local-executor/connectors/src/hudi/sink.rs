@@ -4,21 +4,21 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::{AsArray, BooleanArray, RecordBatch};
 use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef, TimeUnit};
-use hopgate_exec::{apart, bytes_of};
-use hopgate_tables::Location;
+use hopgate_exec::{block_in_place, bytes_of};
+use hopgate_formats::{RowKind, conform_batch, extended, find};
+use hopgate_tables::io::Location;
 use hopgate_types::{Result, SqlError, SqlState, map_leaves};
 use parking_lot::Mutex;
 
 use super::{Hudi, failed, schema_of};
-use crate::columns::{conform_batch, extended, find};
-use crate::{Change, Sink};
+use crate::Sink;
 
 /// Hudi's column by which an upsert deletes, in the same commit as it adds.
 const DELETED: &str = "_hoodie_is_deleted";
 pub(super) const ESCAPES: &str = "hoodie.datasource.write.partitionpath.urlencode";
 const BYTES_PER_COMMIT: usize = 128 << 20;
 
-pub(super) struct Upserts {
+pub(super) struct HudiSink {
     table: Arc<Hudi>,
     rows: Vec<RecordBatch>,
     bytes: usize,
@@ -29,7 +29,7 @@ fn unfit(what: String) -> SqlError {
     SqlState::InvalidObjectDefinition.error(what)
 }
 
-impl Upserts {
+impl HudiSink {
     pub(super) fn new(table: Arc<Hudi>) -> Self {
         Self { table, rows: Vec::new(), bytes: 0, deletes: false }
     }
@@ -79,7 +79,7 @@ impl Upserts {
             Location::S3(_) => None,
         };
         let mut table = self.table.open(true)?;
-        let (schema, properties) = (self.schema(apart(schema_of(&table))?)?, table.hudi_options());
+        let (schema, properties) = (self.schema(block_in_place(schema_of(&table))?)?, table.hudi_options());
         let listed = |key: &str| {
             properties
                 .get(key)
@@ -110,7 +110,7 @@ impl Upserts {
             );
         }
         if !rows.is_empty() {
-            apart(Box::pin(table.upsert(rows))).map_err(failed)?;
+            block_in_place(Box::pin(table.upsert(rows))).map_err(failed)?;
         }
         (self.bytes, self.deletes) = (0, false);
         // The library syncs nothing, and does not say which files it has written.
@@ -132,8 +132,8 @@ fn sync(directory: &std::fs::File) -> std::io::Result<()> {
     directory.sync_all()
 }
 
-impl Sink for Upserts {
-    fn write(&mut self, batch: &RecordBatch, changes: Option<&[Change]>) -> Result<()> {
+impl Sink for HudiSink {
+    fn write(&mut self, batch: &RecordBatch, changes: Option<&[RowKind]>) -> Result<()> {
         let gone: BooleanArray =
             (0..batch.num_rows()).map(|row| Some(changes.is_some_and(|it| !it[row].adds()))).collect();
         (self.bytes, self.deletes) = (self.bytes + bytes_of(batch), self.deletes || gone.true_count() > 0);

@@ -5,6 +5,7 @@ use std::time::Duration;
 use datafusion::arrow::datatypes::{DataType, Schema};
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
+use hopgate_formats::{OptionReader, invalid};
 use hopgate_types::time::Zone;
 use hopgate_types::{Result, SqlError, SqlState};
 use mysql_async::prelude::Queryable;
@@ -14,26 +15,25 @@ use tokio::time::timeout;
 use tokio_postgres::config::SslMode;
 use tokio_postgres::{NoTls, SimpleQueryMessage};
 
-use crate::options::{Given, invalid};
-use crate::tls::{self, Mode, Tls};
+use crate::tls::{self, DatabaseTls, TlsMode};
 
 /// How long a server may take to let a client in, and to give its next row.
 const TO_CONNECT: Duration = Duration::from_secs(5);
 const TO_ANSWER: Duration = Duration::from_secs(60);
 
-pub(super) struct Server {
+pub(super) struct JdbcServer {
     pub(super) is_postgres: bool,
     host: String,
     port: u16,
     database: String,
     user: String,
     password: Option<String>,
-    tls: Tls,
+    tls: DatabaseTls,
     /// That of MySQL's wall times. With none, it is the server's.
     pub(super) zone: Option<Zone>,
 }
 
-pub(super) enum Connection {
+pub(super) enum JdbcConnection {
     Postgres(tokio_postgres::Client),
     Mysql(mysql_async::Conn, Result<Zone>),
 }
@@ -41,11 +41,11 @@ pub(super) enum Connection {
 /// Asks Postgres for TLS.
 const SSL_REQUEST: [u8; 8] = [0, 0, 0, 8, 4, 210, 22, 47];
 
-type Row = Vec<Option<String>>;
-type Rows<'a> = BoxStream<'a, Result<Row>>;
+type JdbcRow = Vec<Option<String>>;
+type JdbcRows<'a> = BoxStream<'a, Result<JdbcRow>>;
 
-impl Server {
-    pub(super) fn new(given: &Given<'_>) -> Result<Self> {
+impl JdbcServer {
+    pub(super) fn new(given: &OptionReader<'_>) -> Result<Self> {
         let wrong = || {
             invalid("invalid \"url\"")
                 .with_hint("Write it as jdbc:postgresql://host:5432/database or jdbc:mysql://host:3306/database.")
@@ -76,7 +76,7 @@ impl Server {
                 .into(),
             user: given.required("username")?.into(),
             password: given.get("password").map(String::from),
-            tls: Tls::new(given, others.iter().map(|(key, value)| (&**key, &**value)))?,
+            tls: DatabaseTls::new(given, others.iter().map(|(key, value)| (&**key, &**value)))?,
             zone: zone.map(Zone::parse).transpose()?,
         })
     }
@@ -118,14 +118,14 @@ impl Server {
         timeout(patience, work).await.map_err(|_| self.failure(None, "it does not answer"))?
     }
 
-    pub(super) async fn connect(&self) -> Result<Connection> {
+    pub(super) async fn connect(&self) -> Result<JdbcConnection> {
         self.within(TO_CONNECT, async {
             if self.is_postgres { self.connect_postgres().await } else { self.connect_mysql().await }
         })
         .await
     }
 
-    async fn connect_mysql(&self) -> Result<Connection> {
+    async fn connect_mysql(&self) -> Result<JdbcConnection> {
         let options = mysql_async::OptsBuilder::default().ip_or_hostname(&self.host).tcp_port(self.port);
         let options = options.db_name(Some(&self.database)).user(Some(&self.user)).pass(self.password.as_ref());
         let options = options.init(vec!["SET time_zone = '+00:00', NAMES utf8mb4"]);
@@ -134,15 +134,15 @@ impl Server {
             Some(given) => Ok(given.clone()),
             None => crate::mysql::zone(&mut connection).await.map_err(|error| self.mysql(&error))?,
         };
-        Ok(Connection::Mysql(connection, zone))
+        Ok(JdbcConnection::Mysql(connection, zone))
     }
 
-    async fn connect_postgres(&self) -> Result<Connection> {
+    async fn connect_postgres(&self) -> Result<JdbcConnection> {
         let (failed, refused) =
             (|error| self.failure(None, error), |why: String| self.failure(Some("28"), why).with_hint(tls::HINT));
         let mut socket = TcpStream::connect((self.host.as_str(), self.port)).await.map_err(failed)?;
         socket.set_nodelay(true).map_err(failed)?;
-        if self.tls.mode > Mode::Disabled {
+        if self.tls.mode > TlsMode::Disabled {
             socket.write_all(&SSL_REQUEST).await.map_err(failed)?;
             if socket.read_u8().await.map_err(failed)? == b'S' {
                 let name = self.host.clone().try_into().map_err(|_| refused("its name fits no certificate".into()))?;
@@ -151,28 +151,28 @@ impl Server {
                     _ => failed(error),
                 });
                 return self.log_in(encrypted?).await;
-            } else if self.tls.mode > Mode::Preferred {
+            } else if self.tls.mode > TlsMode::Preferred {
                 return Err(refused("it offers no TLS".into()));
             }
         }
         self.log_in(socket).await
     }
 
-    async fn log_in(&self, socket: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) -> Result<Connection> {
+    async fn log_in(&self, socket: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) -> Result<JdbcConnection> {
         let mut config = tokio_postgres::Config::new();
         config.dbname(&self.database).user(&self.user).password(self.password.as_deref().unwrap_or_default());
         config.application_name("hopgate").options("-c TimeZone=UTC -c DateStyle=ISO").ssl_mode(SslMode::Disable);
         let (client, socket) = config.connect_raw(socket, NoTls).await.map_err(|error| self.postgres(&error))?;
         tokio::spawn(socket);
-        Ok(Connection::Postgres(client))
+        Ok(JdbcConnection::Postgres(client))
     }
 
-    pub(super) async fn next(&self, rows: &mut Rows<'_>) -> Result<Option<Row>> {
+    pub(super) async fn next(&self, rows: &mut JdbcRows<'_>) -> Result<Option<JdbcRow>> {
         self.within(TO_ANSWER, rows.try_next()).await
     }
 }
 
-impl Connection {
+impl JdbcConnection {
     pub(super) async fn is_alive(&mut self) -> bool {
         match self {
             Self::Postgres(client) => !client.is_closed(),
@@ -184,8 +184,8 @@ impl Connection {
         &'a mut self,
         sql: &'a str,
         wanted: &'a Schema,
-        server: &'a Server,
-    ) -> Result<Rows<'a>> {
+        server: &'a JdbcServer,
+    ) -> Result<JdbcRows<'a>> {
         let start = async move {
             Ok(match self {
                 Self::Postgres(client) => {

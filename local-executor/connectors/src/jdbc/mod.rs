@@ -9,43 +9,45 @@ use datafusion::arrow::array::{Array, ArrayRef, RecordBatch, StringArray, String
 use datafusion::arrow::datatypes::{DataType, SchemaRef};
 use datafusion::logical_expr::Expr;
 use hopgate_exec::BATCH_ROWS;
+use hopgate_formats::{OptionReader, batch, conform_batch, texts};
 use hopgate_tables::Batches;
 use hopgate_types::{Result, SqlError, type_name};
 use parking_lot::Mutex;
 use tokio::sync::mpsc::{Sender, channel};
 
-use crate::columns::{Columns, Origin, batch, conform_batch};
-use crate::extent::{Reader, lazily};
-use crate::external::{Connector, Traits};
-use crate::formats::texts;
-use crate::options::Given;
-use crate::{Chunk, Part, Pieces};
-use connection::{Connection, Server};
+use crate::columns::{ColumnOrigin, ExternalColumns};
+use crate::connector::{Capabilities, Connector};
+use crate::splits::{SplitReader, lazily};
+use crate::{Chunk, Morsels, Split};
+use connection::{JdbcConnection, JdbcServer};
 
 const MOST_IDLE: usize = 4;
 
 struct Jdbc {
-    server: Server,
+    server: JdbcServer,
     /// In quotes.
     table: String,
-    idle: Mutex<Vec<Connection>>,
+    idle: Mutex<Vec<JdbcConnection>>,
 }
 
-pub(crate) fn connect(given: &Given<'_>, columns: &Columns) -> Result<(Arc<dyn Connector>, Traits)> {
+pub(crate) fn connect(
+    options: &OptionReader<'_>,
+    columns: &ExternalColumns,
+) -> Result<(Arc<dyn Connector>, Capabilities)> {
     columns.check(false, &[])?;
     let is_unfit = |it: &DataType| it.is_nested() || *it == DataType::Binary;
-    if let Some(column) = columns.with(&Origin::Record).iter().find(|it| is_unfit(it.data_type())) {
+    if let Some(column) = columns.with(&ColumnOrigin::Record).iter().find(|it| is_unfit(it.data_type())) {
         return Err(SqlError::unsupported(format!(
             "a column of type {} with the jdbc connector",
             type_name(column.data_type())
         )));
     }
-    let server = Server::new(given)?;
-    let table = given.required("table-name")?.split('.').map(|part| server.name(part)).collect::<Vec<_>>().join(".");
+    let server = JdbcServer::new(options)?;
+    let table = options.required("table-name")?.split('.').map(|part| server.name(part)).collect::<Vec<_>>().join(".");
     let unprojectable = Some(SqlError::unsupported("a projection on a jdbc table"));
     Ok((
         Arc::new(Jdbc { server, table, idle: Mutex::default() }),
-        Traits { is_searched: true, unprojectable, ..Traits::default() },
+        Capabilities { is_searched: true, unprojectable, ..Capabilities::default() },
     ))
 }
 
@@ -136,9 +138,13 @@ impl Jdbc {
 
 impl Connector for Jdbc {
     /// No two scans need give the same rows, or the same order.
-    fn probe(self: Arc<Self>) -> Result<(Vec<Part>, Arc<dyn Reader>)> {
+    fn probe(self: Arc<Self>) -> Result<(Vec<Split>, Arc<dyn SplitReader>)> {
         Ok((
-            vec![Part::whole(format!("table {}", self.table).into(), uuid::Uuid::new_v4().to_string().into(), 100_000)],
+            vec![Split::whole(
+                format!("table {}", self.table).into(),
+                uuid::Uuid::new_v4().to_string().into(),
+                100_000,
+            )],
             self,
         ))
     }
@@ -170,9 +176,9 @@ impl Connector for Jdbc {
     }
 }
 
-impl Reader for Jdbc {
-    fn read(self: Arc<Self>, parts: Vec<Part>, schema: SchemaRef, _: &[Expr]) -> Result<Pieces> {
-        Ok(Box::new(parts.into_iter().map(move |Part { key, .. }| {
+impl SplitReader for Jdbc {
+    fn read(self: Arc<Self>, splits: Vec<Split>, schema: SchemaRef, _: &[Expr]) -> Result<Morsels> {
+        Ok(Box::new(splits.into_iter().map(move |Split { key, .. }| {
             let (table, schema) = (self.clone(), schema.clone());
             let chunk = move |batch| Chunk::of(batch, key.clone(), 0..1);
             lazily(move || Ok(table.select(schema, "").map(move |batch| batch.map(&chunk))))

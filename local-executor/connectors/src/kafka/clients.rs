@@ -4,7 +4,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use hopgate_exec::apart;
+use hopgate_exec::block_in_place;
 use hopgate_types::{Result, SqlError, SqlState};
 use parking_lot::Mutex;
 use rdkafka::admin::{AdminClient, AdminOptions, ResourceSpecifier};
@@ -14,7 +14,7 @@ use rdkafka::error::{KafkaError, KafkaResult};
 use rdkafka::types::RDKafkaErrorCode;
 use rdkafka::{ClientConfig, ClientContext, Offset, TopicPartitionList};
 
-use super::Partition;
+use super::TopicPartition;
 
 /// How long a broker may take to answer.
 pub(super) const PATIENCE: Duration = Duration::from_secs(5);
@@ -22,9 +22,9 @@ const MOST_IDLE: usize = 4;
 
 /// Keeps librdkafka's last complaint, which says more than the timeout that follows from it.
 #[derive(Default)]
-pub(super) struct Complaints(Mutex<String>);
+pub(super) struct LastClientError(Mutex<String>);
 
-impl ClientContext for Complaints {
+impl ClientContext for LastClientError {
     /// It has been logged already.
     fn error(&self, _: KafkaError, _: &str) {}
 
@@ -35,18 +35,18 @@ impl ClientContext for Complaints {
     }
 }
 
-impl ConsumerContext for Complaints {}
+impl ConsumerContext for LastClientError {}
 
-pub(super) struct Clients {
+pub(super) struct ConsumerPool {
     config: ClientConfig,
-    idle: Mutex<Vec<Arc<BaseConsumer<Complaints>>>>,
-    admin: Mutex<Option<Arc<AdminClient<Complaints>>>>,
+    idle: Mutex<Vec<Arc<BaseConsumer<LastClientError>>>>,
+    admin: Mutex<Option<Arc<AdminClient<LastClientError>>>>,
 }
 
 /// A consumer that is on loan.
-pub(super) struct Client {
-    consumer: Arc<BaseConsumer<Complaints>>,
-    pub(super) clients: Arc<Clients>,
+pub(super) struct PooledConsumer {
+    consumer: Arc<BaseConsumer<LastClientError>>,
+    pub(super) clients: Arc<ConsumerPool>,
 }
 
 /// Closing waits for the brokers, which nobody else should.
@@ -55,7 +55,7 @@ fn close(consumers: impl Send + 'static) {
     let _ = std::thread::Builder::new().spawn(move || drop(consumers));
 }
 
-impl Clients {
+impl ConsumerPool {
     pub(super) fn new(config: ClientConfig) -> Arc<Self> {
         Arc::new(Self { config, idle: Mutex::default(), admin: Mutex::default() })
     }
@@ -65,8 +65,9 @@ impl Clients {
         if topics.is_empty() {
             return Ok(None);
         }
-        let create =
-            || self.config.create_with_context(Complaints::default()).map(Arc::new).map_err(super::config::refused);
+        let create = || {
+            self.config.create_with_context(LastClientError::default()).map(Arc::new).map_err(super::config::refused)
+        };
         let admin = self.admin.lock().clone().map_or_else(create, Ok)?;
         *self.admin.lock() = Some(admin.clone());
         let asked: Vec<_> = topics.iter().map(|topic| ResourceSpecifier::Topic(topic)).collect();
@@ -78,7 +79,7 @@ impl Clients {
             admin.inner().fetch_metadata(Some(&topics[0]), PATIENCE).map_err(|error| unknown(&topics[0], &error))?;
         let options =
             AdminOptions::new().request_timeout(Some(PATIENCE)).broker_id(brokers.brokers().first().map(|it| it.id()));
-        let answers = match apart(admin.describe_configs(&asked, &options)) {
+        let answers = match block_in_place(admin.describe_configs(&asked, &options)) {
             // Every broker that has transactions has this request. Only stand-ins lack it, and they compact nothing.
             Err(KafkaError::AdminOp(RDKafkaErrorCode::UnsupportedFeature)) => return Ok(None),
             answers => answers.map_err(|error| unknown(&topics[0], &error))?,
@@ -94,22 +95,23 @@ impl Clients {
         Ok(None)
     }
 
-    pub(super) fn lend(self: &Arc<Self>) -> Result<Client> {
+    pub(super) fn lend(self: &Arc<Self>) -> Result<PooledConsumer> {
         let idle = self.idle.lock().pop();
-        let create =
-            || self.config.create_with_context(Complaints::default()).map(Arc::new).map_err(super::config::refused);
-        Ok(Client { consumer: idle.map_or_else(create, Ok)?, clients: self.clone() })
+        let create = || {
+            self.config.create_with_context(LastClientError::default()).map(Arc::new).map_err(super::config::refused)
+        };
+        Ok(PooledConsumer { consumer: idle.map_or_else(create, Ok)?, clients: self.clone() })
     }
 }
 
-impl Drop for Clients {
+impl Drop for ConsumerPool {
     fn drop(&mut self) {
         Some(std::mem::take(self.idle.get_mut())).filter(|idle| !idle.is_empty()).into_iter().for_each(close);
         self.admin.get_mut().take().into_iter().for_each(close);
     }
 }
 
-impl Client {
+impl PooledConsumer {
     /// Takes the events that have piled up.
     fn drain(&self, patience: Duration) {
         (0..1000).map_while(|_| self.poll(patience)).for_each(drop);
@@ -124,7 +126,7 @@ impl Client {
     }
 
     /// Those of one topic, or with none of all that are `wanted`.
-    pub(super) fn partitions(&self, name: Option<&str>, wanted: impl Fn(&str) -> bool) -> Result<Vec<Partition>> {
+    pub(super) fn partitions(&self, name: Option<&str>, wanted: impl Fn(&str) -> bool) -> Result<Vec<TopicPartition>> {
         let (metadata, mut partitions) =
             (self.fetch_metadata(name, PATIENCE).map_err(|error| self.failure(error))?, Vec::new());
         for topic in metadata.topics().iter().filter(|topic| wanted(topic.name())) {
@@ -143,7 +145,7 @@ impl Client {
     /// Asks the brokers for one offset of each partition.
     pub(super) fn ask(
         &self,
-        partitions: &[Partition],
+        partitions: &[TopicPartition],
         question: Offset,
         request: impl FnOnce(TopicPartitionList) -> KafkaResult<TopicPartitionList>,
     ) -> Result<Vec<Option<i64>>> {
@@ -160,7 +162,7 @@ impl Client {
     }
 
     /// Their beginnings or their ends. Under read_committed, the end is the first offset of any open transaction.
-    pub(super) fn edges(&self, partitions: &[Partition], edge: Offset) -> Result<Vec<i64>> {
+    pub(super) fn edges(&self, partitions: &[TopicPartition], edge: Offset) -> Result<Vec<i64>> {
         let began = Instant::now();
         loop {
             match self.ask(partitions, edge, |list| self.offsets_for_times(list, PATIENCE)) {
@@ -175,15 +177,15 @@ impl Client {
     }
 }
 
-impl Deref for Client {
-    type Target = BaseConsumer<Complaints>;
+impl Deref for PooledConsumer {
+    type Target = BaseConsumer<LastClientError>;
 
     fn deref(&self) -> &Self::Target {
         &self.consumer
     }
 }
 
-impl Drop for Client {
+impl Drop for PooledConsumer {
     fn drop(&mut self) {
         let is_clean = self.assignment().is_ok_and(|assigned| assigned.count() == 0) || self.unassign().is_ok();
         self.drain(Duration::ZERO);

@@ -1,22 +1,21 @@
 //! A table's `properties.*`, which are the Java client's, as librdkafka's.
 
+use hopgate_formats::{OptionReader, invalid};
 use hopgate_types::{Result, SqlError, shown_option};
 use rdkafka::ClientConfig;
 use rdkafka::config::RDKafkaLogLevel;
 use rdkafka::error::KafkaError;
 
-use crate::options::{Given, invalid};
-
-pub(super) fn config(given: &Given<'_>) -> Result<ClientConfig> {
+pub(super) fn config(options: &OptionReader<'_>) -> Result<ClientConfig> {
     let mut config = ClientConfig::new();
-    config.set("bootstrap.servers", given.required("properties.bootstrap.servers")?);
+    config.set("bootstrap.servers", options.required("properties.bootstrap.servers")?);
     // Partitions are assigned and no offset is committed, so the group is only a name.
     config.set("group.id", "hopgate").set("client.id", "hopgate").set("allow.auto.create.topics", "false");
     config.set("fetch.wait.max.ms", "20").set("fetch.queue.backoff.ms", "5").set("queued.max.messages.kbytes", "16384");
     config.set("reconnect.backoff.max.ms", "1000").set("socket.nagle.disable", "true");
     let fixed =
         [("isolation.level", "read_committed"), ("enable.auto.commit", "false"), ("enable.partition.eof", "true")];
-    for (key, value) in given.under("properties.") {
+    for (key, value) in options.under("properties.") {
         match (key, fixed.iter().find(|(name, _)| *name == key)) {
             (_, Some((_, only))) if !value.eq_ignore_ascii_case(only) => {
                 return Err(SqlError::unsupported(format!("\"properties.{key}\" other than {only}")));
@@ -28,12 +27,12 @@ pub(super) fn config(given: &Given<'_>) -> Result<ClientConfig> {
                 }
             }
             ("ssl.truststore.type" | "ssl.keystore.type", _) if value.eq_ignore_ascii_case("pem") => {}
-            ("ssl.truststore.location", _) if given.get("properties.ssl.truststore.type").is_some() => {
+            ("ssl.truststore.location", _) if options.get("properties.ssl.truststore.type").is_some() => {
                 _ = config.set("ssl.ca.location", value)
             }
             // Java has the key and its certificates in one file.
             ("ssl.keystore.location", _)
-                if given.get("properties.ssl.keystore.type").is_some_and(|it| it.eq_ignore_ascii_case("pem")) =>
+                if options.get("properties.ssl.keystore.type").is_some_and(|it| it.eq_ignore_ascii_case("pem")) =>
             {
                 _ = config.set("ssl.key.location", value).set("ssl.certificate.location", value)
             }

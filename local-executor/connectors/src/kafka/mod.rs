@@ -12,33 +12,32 @@ use std::time::Duration;
 
 use datafusion::arrow::datatypes::{Fields, SchemaRef};
 use datafusion::logical_expr::Expr;
+use hopgate_formats::{Format, OptionReader, invalid, open_format, unsupported_format};
 use hopgate_types::{Result, SqlError, SqlState};
 use rdkafka::Offset;
 use rdkafka::consumer::Consumer;
 use regex::Regex;
 
-use crate::columns::{Columns, Origin};
-use crate::extent::{Reader, lazily};
-use crate::external::{Connector, Traits};
-use crate::formats::Format;
-use crate::options::{Given, invalid};
-use crate::{Memo, Part, Pieces, Seal, Sink, Takes};
-use clients::{Client, Clients};
-use start::Start;
-use writer::{Half, Writer};
+use crate::columns::{ColumnOrigin, ExternalColumns};
+use crate::connector::{Capabilities, Connector};
+use crate::splits::{SplitReader, lazily};
+use crate::{ConnectorMemo, Morsels, RecordFingerprint, Sink, SinkMode, Split};
+use clients::{ConsumerPool, PooledConsumer};
+use start::KafkaStart;
+use writer::{RecordEncoder, TopicWriter};
 
-type Partition = (String, i32);
+type TopicPartition = (String, i32);
 
 struct Kafka {
-    clients: Arc<Clients>,
+    clients: Arc<ConsumerPool>,
     topics: Topics,
-    start: Start,
+    start: KafkaStart,
     /// So the user says, for brokers that will not.
     is_uncompacted: bool,
-    columns: Columns,
-    format: Format,
+    columns: ExternalColumns,
+    format: Arc<dyn Format>,
     /// Only a table of one topic has it.
-    writer: Option<Arc<Writer>>,
+    writer: Option<Arc<TopicWriter>>,
 }
 
 enum Topics {
@@ -52,28 +51,37 @@ fn is_topic(name: &str) -> bool {
 
 /// A record for each change to a PRIMARY KEY, with no value for a deletion.
 pub(crate) fn connect_upserts(
-    given: &Given<'_>,
-    columns: &Columns,
+    options: &OptionReader<'_>,
+    columns: &ExternalColumns,
     key: &[String],
-) -> Result<(Arc<dyn Connector>, Traits)> {
+) -> Result<(Arc<dyn Connector>, Capabilities)> {
     columns.check(false, &[])?;
-    let (topic, all) = (given.required("topic")?, columns.with(&Origin::Record));
+    let (topic, all) = (options.required("topic")?, columns.with(&ColumnOrigin::Record));
     if key.is_empty() || !is_topic(topic) {
         return Err(invalid("the upsert-kafka connector needs a PRIMARY KEY, and the name of one topic"));
     }
-    let repeats_key = given.choice("value.fields-include", &[("ALL", true), ("EXCEPT_KEY", false)])?.unwrap_or(true);
+    let repeats_key = options.choice("value.fields-include", &[("ALL", true), ("EXCEPT_KEY", false)])?.unwrap_or(true);
     let half = |scope: &str, fields: Fields| {
-        Format::new(given.required(&format!("{scope}format"))?, scope, given, fields.clone())
-            .map(|it| Half::new(it, columns.as_declared(&fields)))
+        let name = options.required(&format!("{scope}format"))?;
+        let format = open_format(name, scope, options, fields.clone(), &[])?;
+        if format.is_changelog() {
+            Err(unsupported_format(name))
+        } else {
+            Ok(RecordEncoder::new(format, columns.as_declared(&fields)))
+        }
     };
     let value = half("value.", all.iter().filter(|it| repeats_key || !key.contains(it.name())).cloned().collect())?;
     let key = half("key.", key.iter().filter_map(|name| Some(all.find(name)?.1.clone())).collect())?;
-    Ok((Writer::new(given, topic, Some(key), value)?, Traits::only_written(Takes::Upserts)))
+    Ok((TopicWriter::new(options, topic, Some(key), value)?, Capabilities::only_written(SinkMode::Upserts)))
 }
 
-pub(crate) fn connect(given: &Given<'_>, columns: Columns, key: &[String]) -> Result<(Arc<dyn Connector>, Traits)> {
+pub(crate) fn connect(
+    options: &OptionReader<'_>,
+    columns: ExternalColumns,
+    key: &[String],
+) -> Result<(Arc<dyn Connector>, Capabilities)> {
     columns.check(false, &records::metadata())?;
-    let topics = match (given.get("topic"), given.get("topic-pattern")) {
+    let topics = match (options.get("topic"), options.get("topic-pattern")) {
         (Some(names), None) => {
             let mut names: Vec<_> = names.split(';').map(|name| name.trim().to_owned()).collect();
             if !names.iter().all(|name| is_topic(name)) {
@@ -89,45 +97,45 @@ pub(crate) fn connect(given: &Given<'_>, columns: Columns, key: &[String]) -> Re
         ),
         _ => return Err(invalid("the kafka connector needs one of the options \"topic\" and \"topic-pattern\"")),
     };
-    let (scope, name) = given
+    let (scope, name) = options
         .get("value.format")
-        .map_or_else(|| given.required("format").map(|it| ("", it)), |it| Ok(("value.", it)))?;
+        .map_or_else(|| options.required("format").map(|it| ("", it)), |it| Ok(("value.", it)))?;
     let (format, start) =
-        (Format::of_topic(name, scope, given, columns.with(&Origin::Record), key)?, Start::new(given)?);
-    let is_changelog = format.envelope.is_some();
+        (open_format(name, scope, options, columns.with(&ColumnOrigin::Record), key)?, KafkaStart::new(options)?);
+    let is_changelog = format.is_changelog();
     let writer = match &topics {
-        Topics::Named(names) if !is_changelog && let [topic] = &names[..] => Some(Writer::new(
-            given,
+        Topics::Named(names) if !is_changelog && let [topic] = &names[..] => Some(TopicWriter::new(
+            options,
             topic,
             None,
-            Half::new(format.clone(), columns.as_declared(&columns.with(&Origin::Record))),
+            RecordEncoder::new(format.clone(), columns.as_declared(&columns.with(&ColumnOrigin::Record))),
         )?),
         _ => None,
     };
     let is_endless =
-        given.choice("scan.bounded.mode", &[("unbounded", true), ("latest-offset", false)])?.unwrap_or(true);
+        options.choice("scan.bounded.mode", &[("unbounded", true), ("latest-offset", false)])?.unwrap_or(true);
     // Each probe finds new partitions.
-    given.duration("scan.topic-partition-discovery.interval")?;
+    options.duration("scan.topic-partition-discovery.interval")?;
     let follows_end = start.may_be_latest();
-    let is_uncompacted = given.choice("topic.cleanup-policy", &[("delete", ())])?.is_some();
-    let traits = Traits {
+    let is_uncompacted = options.choice("topic.cleanup-policy", &[("delete", ())])?.is_some();
+    let capabilities = Capabilities {
         is_log: true,
         is_endless,
-        takes: writer.is_some().then_some(Takes::Inserts),
+        takes: writer.is_some().then_some(SinkMode::Inserts),
         interval: Duration::from_millis(200),
-        idle_timeout: given.duration("scan.watermark.idle-timeout")?.filter(|it| !it.is_zero()),
-        reading: format.reading(),
+        idle_timeout: options.duration("scan.watermark.idle-timeout")?.filter(|it| !it.is_zero()),
+        reading: format.fingerprint(),
         is_changelog,
-        unprojectable: is_changelog.then(crate::external::unprojectable_changes).or(follows_end.then(|| {
+        unprojectable: is_changelog.then(crate::connector::unprojectable_changes).or(follows_end.then(|| {
             SqlError::unsupported("a projection on a table that starts at the latest offset").with_hint(
                 "A query of such a table finds no rows. Start it at a 'timestamp', or at the 'earliest-offset'.",
             )
         })),
-        ..Traits::default()
+        ..Capabilities::default()
     };
     Ok((
         Arc::new(Kafka {
-            clients: Clients::new(config::config(given)?),
+            clients: ConsumerPool::new(config::config(options)?),
             topics,
             start,
             is_uncompacted,
@@ -135,18 +143,18 @@ pub(crate) fn connect(given: &Given<'_>, columns: Columns, key: &[String]) -> Re
             format,
             writer,
         }),
-        traits,
+        capabilities,
     ))
 }
 
 impl Kafka {
     /// Some records, of which nothing is to be decoded.
-    fn bare(&self, part: &Part, offsets: Range<i64>) -> Result<records::Records> {
-        let (part, decoder) = (Part { offsets, after: None, ..part.clone() }, self.format.decoder(&Fields::empty()));
-        records::Records::open(self.clients.lend()?, part, Arc::new(decoder), Arc::default())
+    fn bare(&self, split: &Split, offsets: Range<i64>) -> Result<records::PartitionReader> {
+        let (split, decoder) = (Split { offsets, after: None, ..split.clone() }, self.format.decoder(&Fields::empty()));
+        records::PartitionReader::open(self.clients.lend()?, split, decoder, Arc::default())
     }
 
-    fn partitions(&self, client: &Client) -> Result<Vec<Partition>> {
+    fn partitions(&self, client: &PooledConsumer) -> Result<Vec<TopicPartition>> {
         let mut partitions = match &self.topics {
             Topics::Named(names) => {
                 names.iter().map(|it| client.partitions(Some(it), |_| true)).collect::<Result<Vec<_>>>()?.concat()
@@ -166,7 +174,7 @@ impl Connector for Kafka {
             .sink(label)
     }
 
-    fn keep_in(&self, memo: Memo) {
+    fn keep_in(&self, memo: ConnectorMemo) {
         self.start.keep_in(memo);
     }
 
@@ -186,7 +194,7 @@ impl Connector for Kafka {
             .with_hint("Keep projections on topics whose cleanup.policy is delete."))
     }
 
-    fn probe(self: Arc<Self>) -> Result<(Vec<Part>, Arc<dyn Reader>)> {
+    fn probe(self: Arc<Self>) -> Result<(Vec<Split>, Arc<dyn SplitReader>)> {
         let client = self.clients.lend()?;
         let partitions = self.partitions(&client)?;
         if partitions.is_empty() {
@@ -195,46 +203,47 @@ impl Connector for Kafka {
         // The ends come first: a start that is not found then lies after them.
         let (ends, firsts) = (client.edges(&partitions, Offset::End)?, client.edges(&partitions, Offset::Beginning)?);
         let stamp: Arc<str> = client.client().fetch_cluster_id(Duration::ZERO).unwrap_or_default().into();
-        let whole = partitions.iter().enumerate().map(|(index, (topic, number))| Part {
+        let whole = partitions.iter().enumerate().map(|(index, (topic, number))| Split {
             offsets: firsts[index]..ends[index],
             first: firsts[index],
-            ..Part::whole(format!("topic {topic}, partition {number}").into(), stamp.clone(), 1)
+            ..Split::whole(format!("topic {topic}, partition {number}").into(), stamp.clone(), 1)
         });
         let whole: Vec<_> = whole.collect();
-        let starts =
-            self.start.offsets(&client, &partitions, &|index, offset| self.seal_before(&whole[index], offset))?;
-        let parts = whole.into_iter().zip(starts).map(|(part, (start, after))| match after {
-            Some(seal) if seal.offset >= part.offsets.end => Err(part.replaced()),
-            _ => Ok(Part {
-                offsets: part.first.max(start).min(part.offsets.end)..part.offsets.end,
-                is_trimmed: start <= part.first,
+        let starts = self
+            .start
+            .offsets(&client, &partitions, &|index, offset| self.fingerprint_before(&whole[index], offset))?;
+        let splits = whole.into_iter().zip(starts).map(|(split, (start, after))| match after {
+            Some(record_fingerprint) if record_fingerprint.offset >= split.offsets.end => Err(split.replaced()),
+            _ => Ok(Split {
+                offsets: split.first.max(start).min(split.offsets.end)..split.offsets.end,
+                is_trimmed: start <= split.first,
                 after,
-                ..part
+                ..split
             }),
         });
-        Ok((parts.collect::<Result<_>>()?, self))
+        Ok((splits.collect::<Result<_>>()?, self))
     }
 }
 
-impl Reader for Kafka {
+impl SplitReader for Kafka {
     /// A transaction's marker may follow it.
-    fn seal_before(&self, part: &Part, offset: i64) -> Result<Option<Seal>> {
-        match part.first < offset && offset <= part.offsets.end {
-            true => self.bare(part, part.first.max(offset - 2)..offset)?.last_seal(),
+    fn fingerprint_before(&self, split: &Split, offset: i64) -> Result<Option<RecordFingerprint>> {
+        match split.first < offset && offset <= split.offsets.end {
+            true => self.bare(split, split.first.max(offset - 2)..offset)?.last_fingerprint(),
             false => Ok(None),
         }
     }
 
-    fn has(&self, part: Part, seal: Seal) -> Result<bool> {
-        self.bare(&part, seal.offset..seal.offset + 1)?.has(seal)
+    fn has(&self, split: Split, record_fingerprint: RecordFingerprint) -> Result<bool> {
+        self.bare(&split, record_fingerprint.offset..record_fingerprint.offset + 1)?.has(record_fingerprint)
     }
 
-    fn read(self: Arc<Self>, parts: Vec<Part>, schema: SchemaRef, _: &[Expr]) -> Result<Pieces> {
+    fn read(self: Arc<Self>, splits: Vec<Split>, schema: SchemaRef, _: &[Expr]) -> Result<Morsels> {
         let (wanted, metadata) = self.columns.divide(&schema);
-        let (decoder, metadata) = (Arc::new(self.format.decoder(&wanted)), Arc::<[_]>::from(metadata));
-        Ok(Box::new(parts.into_iter().map(move |part| {
+        let (decoder, metadata) = (self.format.decoder(&wanted), Arc::<[_]>::from(metadata));
+        Ok(Box::new(splits.into_iter().map(move |split| {
             let (clients, decoder, metadata) = (self.clients.clone(), decoder.clone(), metadata.clone());
-            lazily(move || records::Records::open(clients.lend()?, part, decoder, metadata))
+            lazily(move || records::PartitionReader::open(clients.lend()?, split, decoder, metadata))
         })))
     }
 }

@@ -8,6 +8,7 @@ use datafusion::arrow::array::{
 };
 use datafusion::arrow::datatypes::{DataType, FieldRef};
 use hopgate_exec::BATCH_ROWS;
+use hopgate_formats::{Decoded, Decoder, extended};
 use hopgate_types::{Result, SqlError, SqlState};
 use rdkafka::consumer::Consumer;
 use rdkafka::error::KafkaError;
@@ -15,11 +16,10 @@ use rdkafka::message::{Headers, OwnedMessage};
 use rdkafka::types::RDKafkaErrorCode;
 use rdkafka::{Message, Offset, Timestamp, TopicPartitionList};
 
-use super::Partition;
-use super::clients::{Client, PATIENCE};
-use crate::columns::{Origin, extended};
-use crate::formats::Decoder;
-use crate::{Chunk, Part, Seal};
+use super::TopicPartition;
+use super::clients::{PATIENCE, PooledConsumer};
+use crate::columns::ColumnOrigin;
+use crate::{Chunk, RecordFingerprint, Split};
 
 const BATCH_BYTES: usize = 8 << 20;
 /// A seal that lies further back is not looked for.
@@ -62,43 +62,45 @@ fn column(key: &str, messages: &[OwnedMessage]) -> Result<ArrayRef> {
     })
 }
 
-pub(super) struct Records {
-    client: Client,
-    partition: Partition,
+pub(super) struct PartitionReader {
+    client: PooledConsumer,
+    partition: TopicPartition,
     /// What is left to read.
-    part: Part,
+    split: Split,
     /// The offset from which the brokers have been asked again, after they had told of an end beyond the part's.
     asked_again: Option<i64>,
-    decoder: Arc<Decoder>,
-    metadata: Arc<[(FieldRef, Origin)]>,
+    decoder: Arc<dyn Decoder>,
+    metadata: Arc<[(FieldRef, ColumnOrigin)]>,
 }
 
-impl Records {
+impl PartitionReader {
     pub(super) fn open(
-        client: Client,
-        mut part: Part,
-        decoder: Arc<Decoder>,
-        metadata: Arc<[(FieldRef, Origin)]>,
+        client: PooledConsumer,
+        mut split: Split,
+        decoder: Arc<dyn Decoder>,
+        metadata: Arc<[(FieldRef, ColumnOrigin)]>,
     ) -> Result<Self> {
-        let named = part.key.strip_prefix("topic ").and_then(|it| it.split_once(", partition "));
+        let named = split.key.strip_prefix("topic ").and_then(|it| it.split_once(", partition "));
         let partition = named.and_then(|(topic, number)| Some((topic.into(), number.parse().ok()?)));
         let partition = partition.ok_or_else(|| SqlError::internal("a part is no partition"))?;
-        let within_reach = part.first.max(part.offsets.start - MOST_REREAD)..part.offsets.start;
-        part.after.take_if(|seal| !within_reach.contains(&seal.offset));
-        let records = Self { client, partition, part, asked_again: None, decoder, metadata };
+        let within_reach = split.first.max(split.offsets.start - MOST_REREAD)..split.offsets.start;
+        split.after.take_if(|record_fingerprint| !within_reach.contains(&record_fingerprint.offset));
+        let records = Self { client, partition, split, asked_again: None, decoder, metadata };
         records.assign().map(|()| records)
     }
 
     fn assign(&self) -> Result<()> {
         let ((topic, number), mut list) = (&self.partition, TopicPartitionList::new());
-        let from = Offset::Offset(self.part.after.map_or(self.part.offsets.start, |seal| seal.offset));
+        let from = Offset::Offset(
+            self.split.after.map_or(self.split.offsets.start, |record_fingerprint| record_fingerprint.offset),
+        );
         let assigned = list.add_partition_offset(topic, *number, from).and_then(|()| self.client.assign(&list));
         assigned.map_err(|error| self.client.failure(error))
     }
 
     /// Whether the end that the brokers have just told of is at or past the part's. A new leader tells of an earlier one.
     fn is_at_end(&mut self) -> Result<bool> {
-        let (left, list) = (self.part.offsets.clone(), self.client.position().map_err(|it| self.client.failure(it))?);
+        let (left, list) = (self.split.offsets.clone(), self.client.position().map_err(|it| self.client.failure(it))?);
         let position = list.find_partition(&self.partition.0, self.partition.1).and_then(|it| it.offset().to_raw());
         if position >= Some(left.end) {
             return Ok(true);
@@ -117,17 +119,17 @@ impl Records {
     }
 
     /// Whether the record at a seal's offset, if there is one, can be that which was read. Compaction may remove it.
-    fn fits(&self, seal: Seal, found: Option<Seal>) -> bool {
-        match found.filter(|it| it.offset == seal.offset) {
-            Some(found) => found == seal,
+    fn fits(&self, record_fingerprint: RecordFingerprint, found: Option<RecordFingerprint>) -> bool {
+        match found.filter(|it| it.offset == record_fingerprint.offset) {
+            Some(found) => found == record_fingerprint,
             None => !matches!(self.client.clients.compacted(std::slice::from_ref(&self.partition.0)), Ok(None)),
         }
     }
 
     /// Takes the first record, or that there is none.
-    fn check_continues(&mut self, first: Option<Seal>) -> Result<()> {
-        match self.part.after.take() {
-            Some(seal) if !self.fits(seal, first) => Err(self.part.replaced()),
+    fn check_continues(&mut self, first: Option<RecordFingerprint>) -> Result<()> {
+        match self.split.after.take() {
+            Some(record_fingerprint) if !self.fits(record_fingerprint, first) => Err(self.split.replaced()),
             _ => Ok(()),
         }
     }
@@ -135,13 +137,13 @@ impl Records {
     /// The next messages that have a value. A transaction's markers and aborted records leave gaps among the offsets.
     fn fetch(&mut self) -> Result<Vec<OwnedMessage>> {
         let (mut messages, mut bytes, mut heard) = (Vec::new(), 0, Instant::now());
-        while !self.part.offsets.is_empty() && messages.len() < BATCH_ROWS && bytes < BATCH_BYTES {
+        while !self.split.offsets.is_empty() && messages.len() < BATCH_ROWS && bytes < BATCH_BYTES {
             match self.client.poll(Duration::from_millis(100)).map(|polled| polled.map(|it| it.detach())) {
                 Some(Ok(message)) => {
-                    if self.part.after.is_some() {
-                        self.check_continues(Some(seal(&message)))?;
+                    if self.split.after.is_some() {
+                        self.check_continues(Some(record_fingerprint(&message)))?;
                     }
-                    let (left, size) = (&mut self.part.offsets, message.payload().map_or(0, <[u8]>::len));
+                    let (left, size) = (&mut self.split.offsets, message.payload().map_or(0, <[u8]>::len));
                     let is_wanted = left.contains(&message.offset()) && size > 0;
                     (left.start, heard) = ((message.offset() + 1).clamp(left.start, left.end), Instant::now());
                     bytes += size + message.key().map_or(0, <[u8]>::len);
@@ -150,19 +152,19 @@ impl Records {
                 Some(Err(KafkaError::PartitionEOF(_))) if !self.is_at_end()? => {}
                 Some(Err(KafkaError::PartitionEOF(_))) => {
                     self.check_continues(None)?;
-                    self.part.offsets.start = self.part.offsets.end;
+                    self.split.offsets.start = self.split.offsets.end;
                 }
                 Some(Err(error)) if error.rdkafka_error_code() == Some(RDKafkaErrorCode::AutoOffsetReset) => {
-                    let Part { key, offsets, .. } = &self.part;
+                    let Split { key, offsets, .. } = &self.split;
                     let gone = format!("{key}: the broker dropped offset {} while it was being read", offsets.start);
                     return Err(SqlState::SerializationFailure.error(gone).with_hint("Try again."));
                 }
                 // The client tries again by itself after most errors, but passes over a batch that it cannot decode.
                 Some(Err(error)) if !is_passing(&error) => {
-                    return Err(self.client.failure(format_args!("{}: {error}", self.part.key)));
+                    return Err(self.client.failure(format_args!("{}: {error}", self.split.key)));
                 }
                 _ if heard.elapsed() > 2 * PATIENCE => {
-                    return Err(self.client.failure(format_args!("{} gives no records", self.part.key)));
+                    return Err(self.client.failure(format_args!("{} gives no records", self.split.key)));
                 }
                 _ => {}
             }
@@ -170,53 +172,49 @@ impl Records {
         Ok(messages)
     }
 
-    pub(super) fn last_seal(&mut self) -> Result<Option<Seal>> {
-        Ok(self.fetch()?.last().map(seal))
+    pub(super) fn last_fingerprint(&mut self) -> Result<Option<RecordFingerprint>> {
+        Ok(self.fetch()?.last().map(record_fingerprint))
     }
 
     /// For a part of just that offset.
-    pub(super) fn has(mut self, known: Seal) -> Result<bool> {
-        let found = self.last_seal()?;
+    pub(super) fn has(mut self, known: RecordFingerprint) -> Result<bool> {
+        let found = self.last_fingerprint()?;
         Ok(self.fits(known, found))
     }
 
     fn chunk(&mut self) -> Result<Chunk> {
-        let (first, mut messages) = (self.part.offsets.start, self.fetch()?);
-        let seal = messages.last().map(seal);
+        let (first, mut messages) = (self.split.offsets.start, self.fetch()?);
+        let record_fingerprint = messages.last().map(record_fingerprint);
         let values: Vec<_> =
             messages.iter().map(|it| it.payload().unwrap_or_default()).map(without_line_break).collect();
-        let place = |index: usize| format!("{}, offset {}", self.part.key, messages[index].offset());
-        let (batch, changes, skipped) = if let Some(envelope) = &self.decoder.format.envelope {
-            let opened = self.decoder.open(envelope, &values, &place)?;
-            let owners = opened.changes.iter().filter(|_| !self.metadata.is_empty());
-            messages = owners.map(|(_, index)| messages[*index].clone().set_payload(None)).collect();
-            (opened.batch, Some(opened.changes.into_iter().map(|(change, _)| change).collect()), opened.skipped)
-        } else {
-            let ((batch, skipped), mut indexes) = (self.decoder.decode(&values, &place)?, 0..);
-            messages.retain(|_| indexes.next().is_some_and(|index| skipped.binary_search(&index).is_err()));
-            (batch, None, skipped.len())
-        };
+        let place = |index: usize| format!("{}, offset {}", self.split.key, messages[index].offset());
+        let Decoded { batch, records, changes, skipped } = self.decoder.decode(&values, &place)?;
+        // Each row takes the metadata of its record.
+        if !self.metadata.is_empty() && !records.iter().copied().eq(0..messages.len()) {
+            messages.iter_mut().for_each(|message| *message = message.clone().set_payload(None));
+            messages = records.iter().map(|index| messages[*index].clone()).collect();
+        }
         let metadata = self.metadata.iter().filter_map(|(field, origin)| match origin {
-            Origin::Metadata(key) => Some(column(key, &messages).map(|values| (field.name().clone(), values))),
+            ColumnOrigin::Metadata(key) => Some(column(key, &messages).map(|values| (field.name().clone(), values))),
             _ => None,
         });
         let batch = extended(&batch, metadata.collect::<Result<_>>()?)?;
         Ok(Chunk {
             batch,
-            key: self.part.key.clone(),
-            offsets: first..self.part.offsets.start,
+            key: self.split.key.clone(),
+            offsets: first..self.split.offsets.start,
             skipped: skipped as u64,
-            seal,
+            record_fingerprint,
             changes,
         })
     }
 }
 
-fn seal(message: &OwnedMessage) -> Seal {
+fn record_fingerprint(message: &OwnedMessage) -> RecordFingerprint {
     let mut sum = flate2::Crc::new();
     sum.update(&message.timestamp().to_millis().unwrap_or_default().to_le_bytes());
     sum.update(message.payload().unwrap_or_default());
-    Seal { offset: message.offset(), checksum: sum.sum() }
+    RecordFingerprint { offset: message.offset(), checksum: sum.sum() }
 }
 
 fn is_passing(error: &KafkaError) -> bool {
@@ -228,10 +226,10 @@ fn without_line_break(value: &[u8]) -> &[u8] {
     value.strip_suffix(b"\n").map_or(value, |line| line.strip_suffix(b"\r").unwrap_or(line))
 }
 
-impl Iterator for Records {
+impl Iterator for PartitionReader {
     type Item = Result<Chunk>;
 
     fn next(&mut self) -> Option<Result<Chunk>> {
-        (!self.part.offsets.is_empty()).then(|| self.chunk().inspect_err(|_| self.part.offsets = 0..0))
+        (!self.split.offsets.is_empty()).then(|| self.chunk().inspect_err(|_| self.split.offsets = 0..0))
     }
 }

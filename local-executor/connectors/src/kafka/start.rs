@@ -3,46 +3,46 @@
 use std::collections::HashMap;
 use std::sync::OnceLock;
 
+use hopgate_formats::{OptionReader, invalid};
 use hopgate_types::{Result, SqlError, SqlState};
 use rdkafka::Offset;
 use rdkafka::consumer::Consumer;
 
-use super::Partition;
-use super::clients::{Client, PATIENCE};
-use crate::options::{Given, invalid};
-use crate::{Memo, Seal};
+use super::TopicPartition;
+use super::clients::{PATIENCE, PooledConsumer};
+use crate::{ConnectorMemo, RecordFingerprint};
 
 /// An offset, and the seal of a record before it.
-type Mark = (i64, Option<Seal>);
+type StartOffset = (i64, Option<RecordFingerprint>);
 /// Gives that seal for the partition at some place of a list, and an offset.
-type Sealer<'a> = &'a dyn Fn(usize, i64) -> Result<Option<Seal>>;
+type FingerprintLookup<'a> = &'a dyn Fn(usize, i64) -> Result<Option<RecordFingerprint>>;
 
-pub(super) enum Start {
+pub(super) enum KafkaStart {
     Earliest,
     Latest,
     /// The offsets that a group had committed when the table was first read.
-    Group(Box<Group>),
+    Group(Box<GroupStart>),
     Time(i64),
     Offsets(HashMap<i32, i64>),
 }
 
-pub(super) struct Group {
+pub(super) struct GroupStart {
     /// Where to start in a partition that had no committed offset, if anywhere.
-    otherwise: Option<Start>,
+    otherwise: Option<KafkaStart>,
     /// The options that say whose offsets they are.
     question: String,
-    memo: OnceLock<Memo>,
-    committed: OnceLock<HashMap<Partition, Option<Mark>>>,
+    memo: OnceLock<ConnectorMemo>,
+    committed: OnceLock<HashMap<TopicPartition, Option<StartOffset>>>,
 }
 
-impl Group {
+impl GroupStart {
     /// They are asked for once. A table that followed them would shrink as other consumers commit.
     fn committed(
         &self,
-        client: &Client,
-        partitions: &[Partition],
-        seal: Sealer<'_>,
-    ) -> Result<&HashMap<Partition, Option<Mark>>> {
+        client: &PooledConsumer,
+        partitions: &[TopicPartition],
+        record_fingerprint: FingerprintLookup<'_>,
+    ) -> Result<&HashMap<TopicPartition, Option<StartOffset>>> {
         if let Some(committed) = self.committed.get() {
             return Ok(committed);
         }
@@ -55,7 +55,7 @@ impl Group {
             let marks = committed
                 .into_iter()
                 .enumerate()
-                .map(|(index, offset)| offset.map(|it| Ok((it, seal(index, it)?))).transpose());
+                .map(|(index, offset)| offset.map(|it| Ok((it, record_fingerprint(index, it)?))).transpose());
             Ok(partitions.iter().cloned().zip(marks.collect::<Result<Vec<_>>>()?).collect::<Vec<_>>())
         };
         let memo = self.memo.get().ok_or_else(|| SqlError::internal("a table has nowhere to keep its start"))?;
@@ -64,24 +64,25 @@ impl Group {
     }
 }
 
-impl Start {
-    pub(super) fn new(given: &Given<'_>) -> Result<Self> {
+impl KafkaStart {
+    pub(super) fn new(options: &OptionReader<'_>) -> Result<Self> {
         let modes =
             ["earliest-offset", "latest-offset", "group-offsets", "timestamp", "specific-offsets"].map(|it| (it, it));
-        let default = if given.get("properties.group.id").is_some() { "group-offsets" } else { "earliest-offset" };
-        let reset = given.choice("properties.auto.offset.reset", &["earliest", "latest", "none"].map(|it| (it, it)))?;
-        Ok(match given.choice("scan.startup.mode", &modes)?.unwrap_or(default) {
+        let default = if options.get("properties.group.id").is_some() { "group-offsets" } else { "earliest-offset" };
+        let reset =
+            options.choice("properties.auto.offset.reset", &["earliest", "latest", "none"].map(|it| (it, it)))?;
+        Ok(match options.choice("scan.startup.mode", &modes)?.unwrap_or(default) {
             "earliest-offset" => Self::Earliest,
             "latest-offset" => Self::Latest,
-            "group-offsets" => Self::Group(Box::new(Group {
+            "group-offsets" => Self::Group(Box::new(GroupStart {
                 otherwise: match reset {
                     Some("none") => None,
                     Some("latest") => Some(Self::Latest),
                     _ => Some(Self::Earliest),
                 },
                 question: [
-                    given.required("properties.group.id")?,
-                    given.get("topic").or(given.get("topic-pattern")).unwrap_or_default(),
+                    options.required("properties.group.id")?,
+                    options.get("topic").or(options.get("topic-pattern")).unwrap_or_default(),
                 ]
                 .join("\n"),
                 memo: OnceLock::new(),
@@ -89,10 +90,10 @@ impl Start {
             })),
             "timestamp" => {
                 let key = "scan.startup.timestamp-millis";
-                Self::Time(given.required(key).and(given.number::<i64>(key))?.unwrap_or(0).max(0))
+                Self::Time(options.required(key).and(options.number::<i64>(key))?.unwrap_or(0).max(0))
             }
             _ => {
-                let offsets = given.required("scan.startup.specific-offsets")?.split(';').map(|pair| {
+                let offsets = options.required("scan.startup.specific-offsets")?.split(';').map(|pair| {
                     let (partition, offset) = pair.trim().strip_prefix("partition:")?.split_once(",offset:")?;
                     Some((partition.parse().ok()?, offset.parse().ok()?))
                 });
@@ -104,7 +105,7 @@ impl Start {
         })
     }
 
-    pub(super) fn keep_in(&self, memo: Memo) {
+    pub(super) fn keep_in(&self, memo: ConnectorMemo) {
         if let Self::Group(group) = self {
             group.memo.get_or_init(|| memo);
         }
@@ -118,7 +119,12 @@ impl Start {
     }
 
     /// Where each partition starts, if that is after its first offset.
-    pub(super) fn offsets(&self, client: &Client, partitions: &[Partition], seal: Sealer<'_>) -> Result<Vec<Mark>> {
+    pub(super) fn offsets(
+        &self,
+        client: &PooledConsumer,
+        partitions: &[TopicPartition],
+        record_fingerprint: FingerprintLookup<'_>,
+    ) -> Result<Vec<StartOffset>> {
         let offsets = match self {
             Self::Earliest => vec![0; partitions.len()],
             Self::Latest => vec![i64::MAX; partitions.len()],
@@ -131,7 +137,7 @@ impl Start {
                 found.into_iter().map(|offset| offset.unwrap_or(i64::MAX)).collect()
             }
             Self::Group(group) => {
-                let committed = group.committed(client, partitions, seal)?;
+                let committed = group.committed(client, partitions, record_fingerprint)?;
                 let start = |partition| match committed.get(partition) {
                     Some(Some(mark)) => *mark,
                     Some(None) if self.may_be_latest() => (i64::MAX, None),

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::{Fields, Schema, SchemaRef};
+use hopgate_formats::{Format, OptionReader, RowKind, conform_batch};
 use hopgate_types::{Result, SqlError, SqlState};
 use parking_lot::Mutex;
 use rdkafka::config::RDKafkaLogLevel;
@@ -13,24 +14,21 @@ use rdkafka::producer::{BaseProducer, BaseRecord, DeliveryResult, Producer, Prod
 use rdkafka::types::RDKafkaErrorCode;
 use rdkafka::{ClientConfig, ClientContext};
 
-use super::clients::Clients;
-use crate::columns::conform_batch;
-use crate::external::Connector;
-use crate::formats::Format;
-use crate::options::Given;
-use crate::{Change, Sink};
+use super::clients::ConsumerPool;
+use crate::Sink;
+use crate::connector::Connector;
 
 /// Keeps the first record's fault.
 #[derive(Default)]
-struct Receipts(Mutex<Option<KafkaError>>);
+struct DeliveryReports(Mutex<Option<KafkaError>>);
 
-impl ClientContext for Receipts {
+impl ClientContext for DeliveryReports {
     fn error(&self, _: KafkaError, _: &str) {}
 
     fn log(&self, _: RDKafkaLogLevel, _: &str, _: &str) {}
 }
 
-impl ProducerContext for Receipts {
+impl ProducerContext for DeliveryReports {
     type DeliveryOpaque = ();
 
     fn delivery(&self, result: &DeliveryResult<'_>, (): ()) {
@@ -41,33 +39,38 @@ impl ProducerContext for Receipts {
 }
 
 /// A record's key or its value.
-pub(super) struct Half(Format, SchemaRef);
+pub(super) struct RecordEncoder(Arc<dyn Format>, SchemaRef);
 
-impl Half {
-    pub(super) fn new(format: Format, fields: Fields) -> Self {
+impl RecordEncoder {
+    pub(super) fn new(format: Arc<dyn Format>, fields: Fields) -> Self {
         Self(format, Arc::new(Schema::new(fields)))
     }
 
-    fn encode(&self, batch: &RecordBatch, emit: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
-        self.0.encode(&conform_batch(batch, &self.1)?, emit)
+    fn encode(&self, batch: &RecordBatch, mut emit: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        self.0.encode(&conform_batch(batch, &self.1)?, &mut emit)
     }
 }
 
-pub(super) struct Writer {
+pub(super) struct TopicWriter {
     config: ClientConfig,
-    clients: Arc<Clients>,
+    clients: Arc<ConsumerPool>,
     topic: String,
-    key: Option<Half>,
-    value: Half,
+    key: Option<RecordEncoder>,
+    value: RecordEncoder,
     /// One that has met a fault is not kept.
-    idle: Mutex<Option<BaseProducer<Receipts>>>,
+    idle: Mutex<Option<BaseProducer<DeliveryReports>>>,
 }
 
-impl Writer {
-    pub(super) fn new(given: &Given<'_>, topic: &str, key: Option<Half>, value: Half) -> Result<Arc<Self>> {
-        given.choice("sink.delivery-guarantee", &[("at-least-once", ()), ("none", ())])?;
-        let mut config = super::config::config(given)?;
-        let clients = Clients::new(config.clone());
+impl TopicWriter {
+    pub(super) fn new(
+        options: &OptionReader<'_>,
+        topic: &str,
+        key: Option<RecordEncoder>,
+        value: RecordEncoder,
+    ) -> Result<Arc<Self>> {
+        options.choice("sink.delivery-guarantee", &[("at-least-once", ()), ("none", ())])?;
+        let mut config = super::config::config(options)?;
+        let clients = ConsumerPool::new(config.clone());
         // Idempotence keeps a key's records in order. The partitioner is the Java client's.
         let defaults = [
             ("enable.idempotence", "true"),
@@ -92,24 +95,24 @@ impl Writer {
     }
 }
 
-impl Connector for Writer {
+impl Connector for TopicWriter {
     fn sink(self: Arc<Self>, _: &str) -> Result<Box<dyn Sink>> {
         let create = || {
             self.check_topic()?;
-            self.config.create_with_context(Receipts::default()).map_err(super::config::refused)
+            self.config.create_with_context(DeliveryReports::default()).map_err(super::config::refused)
         };
         let idle = self.idle.lock().take();
         let producer = idle.map_or_else(create, Ok)?;
-        Ok(Box::new(Producing { producer, writer: self }))
+        Ok(Box::new(TopicSink { producer, writer: self }))
     }
 }
 
-struct Producing {
-    producer: BaseProducer<Receipts>,
-    writer: Arc<Writer>,
+struct TopicSink {
+    producer: BaseProducer<DeliveryReports>,
+    writer: Arc<TopicWriter>,
 }
 
-impl Producing {
+impl TopicSink {
     fn failure(&self, error: &KafkaError) -> SqlError {
         if error.rdkafka_error_code() == Some(RDKafkaErrorCode::MessageTimedOut)
             && let Err(cause) = self.writer.check_topic()
@@ -128,9 +131,9 @@ impl Producing {
     }
 }
 
-impl Sink for Producing {
-    fn write(&mut self, batch: &RecordBatch, changes: Option<&[Change]>) -> Result<()> {
-        let (Writer { topic, key, value, .. }, mut keys, mut rows) = (&*self.writer, Vec::new(), 0..);
+impl Sink for TopicSink {
+    fn write(&mut self, batch: &RecordBatch, changes: Option<&[RowKind]>) -> Result<()> {
+        let (TopicWriter { topic, key, value, .. }, mut keys, mut rows) = (&*self.writer, Vec::new(), 0..);
         if let Some(key) = key {
             key.encode(batch, |key| {
                 keys.push(key.to_vec());

@@ -4,6 +4,7 @@ use std::io::Read;
 use std::time::{Duration, Instant};
 
 use futures::{FutureExt, StreamExt};
+use hopgate_formats::RowKind;
 use hopgate_types::{Result, SqlError, SqlState};
 use mysql_async::binlog::events::{Event, EventData, QueryEvent, RowsEventData, TableMapEvent};
 use mysql_async::binlog::row::BinlogRow;
@@ -11,10 +12,9 @@ use mysql_async::binlog::value::BinlogValue;
 use mysql_async::consts::ColumnType;
 use mysql_async::{BinlogStream, BinlogStreamRequest, Conn, Row, Value};
 
-use super::feed::Output;
+use super::changes::ChangeBuffer;
 use super::server::{ANEW, stop};
-use super::statements::{Meaning, Ours, meaning};
-use crate::Change;
+use super::statements::{FollowedTable, StatementEffect, meaning};
 
 /// The kinds of event. Those from 160 on are MariaDB's, of which the client library knows none.
 pub(super) const QUERY: u8 = 2;
@@ -39,11 +39,11 @@ const WITHIN: [u8; 8] = [5, 13, 14, 28, 29, 36, 37, 160];
 /// How often the server is asked whether it has become a replica.
 const RECHECK: Duration = Duration::from_secs(5);
 
-struct Follower<'a> {
-    out: &'a mut Output,
+struct BinlogReader<'a> {
+    out: &'a mut ChangeBuffer,
     /// The source's clock at a moment of ours.
     clock: (i64, Instant),
-    ours: Ours<'a>,
+    ours: FollowedTable<'a>,
     hidden_columns: u64,
     has_format: bool,
     is_open: bool,
@@ -97,7 +97,7 @@ pub(super) fn logged_value(row: &BinlogRow, place: usize) -> Result<Value> {
     }
 }
 
-impl Output {
+impl ChangeBuffer {
     /// For each column, its width in this event if it is an integer. It fails unless the event has all columns.
     pub(super) fn widths(
         &self,
@@ -141,11 +141,11 @@ impl Output {
     /// For a start in the past. The log has values by their places, and only today's columns are known.
     pub(super) async fn check_unaltered(&self) -> Result<()> {
         let (server, mut connection) = (&self.table.server, self.table.server.connect().await?);
-        let ours = Ours::at(server, &mut connection).await?;
+        let ours = FollowedTable::at(server, &mut connection).await?;
         let mut events = self.events(connection, false).await?;
         while let Some(event) = server.within(30, events.next().map(Option::transpose)).await? {
             if let Some((sql, schema)) = statement(&event)?
-                && let Meaning::Alters { .. } = meaning(&sql, &schema, &ours, &self.position.columns, &[])
+                && let StatementEffect::Alters { .. } = meaning(&sql, &schema, &ours, &self.position.columns, &[])
             {
                 return Err(stop(
                     format!("the columns of {} have been altered since the position to start from", server.quoted()),
@@ -161,9 +161,9 @@ impl Output {
         let (server, mut connection) = (&table.server, table.server.connect().await?);
         let clock = (server.time(&mut connection).await?, Instant::now());
         let (ours, hidden_columns) =
-            (Ours::at(server, &mut connection).await?, server.hidden_columns(&mut connection).await?);
+            (FollowedTable::at(server, &mut connection).await?, server.hidden_columns(&mut connection).await?);
         let mut events = self.events(connection, true).await?;
-        let mut follower = Follower {
+        let mut follower = BinlogReader {
             out: self,
             clock,
             ours,
@@ -200,7 +200,7 @@ impl Output {
     }
 }
 
-impl Follower<'_> {
+impl BinlogReader<'_> {
     async fn send(&mut self) -> Result<()> {
         (self.is_unsent, self.is_torn) = (false, self.rows > 0);
         self.out.send().await
@@ -323,18 +323,18 @@ impl Follower<'_> {
             stop(format!("{} {what}", table.server.quoted()), ANEW).with_detail(&sql[..sql.floor_char_boundary(300)])
         };
         match meaning(sql, schema, &self.ours, &old, &read) {
-            Meaning::Begin { is_xa } => (self.is_open, self.is_xa) = (true, is_xa),
-            Meaning::Rollback { .. } if self.rows > 0 => {
+            StatementEffect::Begin { is_xa } => (self.is_open, self.is_xa) = (true, is_xa),
+            StatementEffect::Rollback { .. } if self.rows > 0 => {
                 return Err(breaks("has logged changes that were then rolled back"));
             }
-            Meaning::Commit | Meaning::Rollback { is_whole: true } => self.is_open = false,
-            Meaning::Rollback { .. } | Meaning::Nothing => {}
-            Meaning::Indexes => self.count_hidden_columns().await?,
-            Meaning::Unlogged => {
+            StatementEffect::Commit | StatementEffect::Rollback { is_whole: true } => self.is_open = false,
+            StatementEffect::Rollback { .. } | StatementEffect::Nothing => {}
+            StatementEffect::Indexes => self.count_hidden_columns().await?,
+            StatementEffect::Unlogged => {
                 return Err(too_late("binlog_format", "STATEMENT or MIXED", "'ROW'"));
             }
-            Meaning::Breaks(what) => return Err(breaks(&what)),
-            Meaning::Alters { mut columns, retyped } => {
+            StatementEffect::Breaks(what) => return Err(breaks(&what)),
+            StatementEffect::Alters { mut columns, retyped } => {
                 let now = table.server.columns(&mut table.server.connect().await?).await?;
                 for column in columns.iter_mut().filter(|column| retyped.contains(&column.name)) {
                     let new = now.iter().find(|it| it.name == column.name);
@@ -370,16 +370,16 @@ impl Follower<'_> {
         for images in event.rows(map) {
             match images.map_err(unreadable)? {
                 (Some(before), Some(after)) => {
-                    self.row(before, Change::Before, &bits).and_then(|()| self.row(after, Change::After, &bits))
+                    self.row(before, RowKind::Before, &bits).and_then(|()| self.row(after, RowKind::After, &bits))
                 }
-                (Some(before), None) => self.row(before, Change::Delete, &bits),
-                (None, after) => after.map_or(Ok(()), |after| self.row(after, Change::Insert, &bits)),
+                (Some(before), None) => self.row(before, RowKind::Delete, &bits),
+                (None, after) => after.map_or(Ok(()), |after| self.row(after, RowKind::Insert, &bits)),
             }?;
         }
         if self.out.is_full() { self.send().await } else { Ok(()) }
     }
 
-    fn row(&mut self, row: BinlogRow, change: Change, bits: &[Option<u32>]) -> Result<()> {
+    fn row(&mut self, row: BinlogRow, change: RowKind, bits: &[Option<u32>]) -> Result<()> {
         self.rows += 1;
         if self.rows > self.out.position.given {
             for (place, builder) in &mut self.out.builders {

@@ -17,26 +17,26 @@ use mysql_async::binlog::row::BinlogRow;
 use super::binlog::{
     COMMIT, FORMAT, PARTIAL_UPDATE, PAYLOAD, ROTATE, ROWS, XA_PREPARE, logged_value, statement, unreadable,
 };
-use super::feed::Output;
-use super::statements::{Meaning, Ours, meaning};
-use super::values::Builder;
+use super::changes::ChangeBuffer;
+use super::statements::{FollowedTable, StatementEffect, meaning};
+use super::values::MysqlColumnBuilder;
 
 const MOST_BYTES: usize = 64 << 20;
 
 /// A row's values for the job, each with the width that it has in the binlog.
-pub(super) type Image = Vec<(Value, Option<u32>)>;
+pub(super) type RowImage = Vec<(Value, Option<u32>)>;
 
 #[derive(Default)]
 pub(super) struct Overlap {
     /// The table's key, each column with its place.
-    pub(super) key: Vec<(usize, Builder)>,
+    pub(super) key: Vec<(usize, MysqlColumnBuilder)>,
     /// For each key that has changed, the row that it has at the end.
-    pub(super) rows: HashMap<Vec<Vec<u8>>, Option<Image>>,
+    pub(super) rows: HashMap<Vec<Vec<u8>>, Option<RowImage>>,
     bytes: usize,
 }
 
 impl Overlap {
-    pub(super) fn new(key: Vec<(usize, Builder)>) -> Self {
+    pub(super) fn new(key: Vec<(usize, MysqlColumnBuilder)>) -> Self {
         Self { key, ..Self::default() }
     }
 
@@ -45,18 +45,18 @@ impl Overlap {
         &self,
         value: impl Fn(usize, usize) -> Result<(Value, Option<u32>)>,
     ) -> Result<Vec<Vec<u8>>> {
-        let parts = self.key.iter().enumerate().map(|(number, (place, column))| {
+        let splits = self.key.iter().enumerate().map(|(number, (place, column))| {
             let (value, bits) = value(number, *place)?;
             column.identity(&value, bits).ok_or_else(|| unreadable("a row's key cannot be read"))
         });
-        parts.collect()
+        splits.collect()
     }
 
-    fn note(&mut self, row: &BinlogRow, is_there: bool, bits: &[Option<u32>], out: &Output) -> Result<()> {
+    fn note(&mut self, row: &BinlogRow, is_there: bool, bits: &[Option<u32>], out: &ChangeBuffer) -> Result<()> {
         let value = |place: usize| Ok((logged_value(row, place)?, bits[place]));
         let key = self.identity(|_, place| value(place))?;
         let image = is_there
-            .then(|| out.builders.iter().map(|(place, _)| value(*place)).collect::<Result<Image>>())
+            .then(|| out.builders.iter().map(|(place, _)| value(*place)).collect::<Result<RowImage>>())
             .transpose()?;
         let values = image.iter().flatten().map(|(value, _)| value.bin_len() as usize);
         self.bytes += key.iter().map(Vec::len).chain(values).map(|it| it + 48).sum::<usize>();
@@ -65,7 +65,7 @@ impl Overlap {
     }
 }
 
-impl Output {
+impl ChangeBuffer {
     /// Reads the log from the position to another. It gives `None` if a table with no key has changed there.
     pub(super) async fn overlap(&self, mut overlap: Overlap, to: &(String, u64)) -> Result<Option<Overlap>> {
         let (server, mut at) = (&self.table.server, (self.position.file.clone(), self.position.offset));
@@ -76,7 +76,7 @@ impl Output {
             SqlState::SerializationFailure.error(format!("{} {why} as its snapshot began", server.quoted()))
         };
         let mut connection = server.connect().await?;
-        let ours = Ours::at(server, &mut connection).await?;
+        let ours = FollowedTable::at(server, &mut connection).await?;
         let (mut events, mut has_format, mut is_packed, mut is_xa) =
             (self.events(connection, true).await?, false, false, false);
         while is_packed || at.0 != to.0 || at.1 < to.1 {
@@ -95,10 +95,10 @@ impl Output {
                 (PAYLOAD, _) => is_packed = true,
                 (COMMIT | XA_PREPARE, _) => is_packed = false,
                 (_, Some((sql, schema))) => match meaning(&sql, &schema, &ours, &self.position.columns, &[]) {
-                    Meaning::Begin { is_xa: is } => is_xa = is,
-                    Meaning::Commit | Meaning::Rollback { is_whole: true } => is_packed = false,
-                    Meaning::Nothing | Meaning::Indexes | Meaning::Rollback { .. } => {}
-                    Meaning::Unlogged | Meaning::Breaks(_) | Meaning::Alters { .. } => {
+                    StatementEffect::Begin { is_xa: is } => is_xa = is,
+                    StatementEffect::Commit | StatementEffect::Rollback { is_whole: true } => is_packed = false,
+                    StatementEffect::Nothing | StatementEffect::Indexes | StatementEffect::Rollback { .. } => {}
+                    StatementEffect::Unlogged | StatementEffect::Breaks(_) | StatementEffect::Alters { .. } => {
                         return Err(again("was altered"));
                     }
                 },

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use hopgate_formats::OptionReader;
 use hopgate_types::{Result, SqlError, SqlState};
 use mysql_async::binlog::events::TableMapEvent;
 use mysql_async::prelude::{FromRow, Queryable};
@@ -10,18 +11,17 @@ use mysql_async::{Conn, OptsBuilder, Params, Row};
 use tokio::time::timeout;
 
 use super::statements::cascading_key;
-use super::values::Column;
-use crate::options::Given;
-use crate::tls::Tls;
+use super::values::MysqlColumn;
+use crate::tls::DatabaseTls;
 
 pub(super) const ANEW: &str = "Drop the job, empty its table, and start it anew.";
 
-pub(super) struct Server {
+pub(super) struct MysqlServer {
     host: String,
     port: u16,
     user: String,
     password: Option<String>,
-    tls: Tls,
+    tls: DatabaseTls,
     pub(super) database: String,
     pub(super) table: String,
 }
@@ -39,15 +39,15 @@ pub(super) fn quote(name: &str) -> String {
     format!("`{}`", name.replace('`', "``"))
 }
 
-impl Server {
-    pub(super) fn new(given: &Given<'_>) -> Result<Self> {
+impl MysqlServer {
+    pub(super) fn new(given: &OptionReader<'_>) -> Result<Self> {
         let text = |key| given.required(key).map(String::from);
         Ok(Self {
             host: text("hostname")?,
             port: given.number("port")?.unwrap_or(3306),
             user: text("username")?,
             password: given.get("password").map(String::from),
-            tls: Tls::new(given, given.under("jdbc.properties."))?,
+            tls: DatabaseTls::new(given, given.under("jdbc.properties."))?,
             database: text("database-name")?,
             table: text("table-name")?,
         })
@@ -119,13 +119,13 @@ impl Server {
         rows.into_iter().map(|row| T::from_row_opt(row).map_err(strange)).collect()
     }
 
-    pub(super) async fn columns(&self, connection: &mut Conn) -> Result<Vec<Column>> {
+    pub(super) async fn columns(&self, connection: &mut Conn) -> Result<Vec<MysqlColumn>> {
         let sql =
             "SELECT column_name, column_type, character_set_name, is_nullable = 'NO' FROM information_schema.columns
             WHERE table_schema = ? AND table_name = ? ORDER BY ordinal_position";
         let all = self.ask_of_table::<(String, _, _, _)>(connection, sql).await?.into_iter();
         Ok(all
-            .map(|(name, declared, charset, is_required)| Column {
+            .map(|(name, declared, charset, is_required)| MysqlColumn {
                 name: name.to_lowercase(),
                 declared,
                 charset,

@@ -5,20 +5,20 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use hopgate_formats::RowKind;
 use hopgate_types::{Result, SqlState};
 use mysql_async::prelude::Queryable;
 use mysql_async::{Conn, Row};
 
-use super::feed::Output;
+use super::changes::ChangeBuffer;
 use super::overlap::Overlap;
-use super::values::Builder;
-use crate::Change;
+use super::values::MysqlColumnBuilder;
 
 const STATUS: &str = "SHOW STATUS LIKE 'binlog_snapshot_%'";
 /// MySQL logs a transaction a moment before it shows its rows. This is far longer.
 const COMMIT_TIME: Duration = Duration::from_secs(1);
 
-impl Output {
+impl ChangeBuffer {
     async fn begin(&mut self, connection: &mut Conn) -> Result<()> {
         let table = self.table.clone();
         let server = &table.server;
@@ -70,7 +70,9 @@ impl Output {
         self.begin(connection).await?;
         let (mut end, key) = (server.end_of_log(connection).await?, server.key(connection).await?);
         let columns = self.position.columns.iter().enumerate().filter(|(_, it)| key.contains(&it.name));
-        let key = columns.map(|(place, column)| Some((place, Builder::of_key(column).ok()?))).collect::<Option<_>>();
+        let key = columns
+            .map(|(place, column)| Some((place, MysqlColumnBuilder::of_key(column).ok()?)))
+            .collect::<Option<_>>();
         let overlap = self.overlap(Overlap::new(key.unwrap_or_default()), &end).await?;
         if overlap.is_none() {
             // Equal rows cannot be told apart, so a second connection holds off the table's writers for a moment.
@@ -91,7 +93,7 @@ impl Output {
         for ((_, builder), (value, bits)) in self.builders.iter_mut().zip(values) {
             self.bytes += builder.push(&value, bits)?;
         }
-        self.changes.push(Change::Insert);
+        self.changes.push(RowKind::Insert);
         if self.is_full() { self.send().await } else { Ok(()) }
     }
 

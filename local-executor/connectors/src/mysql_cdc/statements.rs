@@ -4,10 +4,10 @@ use datafusion::sql::sqlparser::dialect::MySqlDialect;
 use datafusion::sql::sqlparser::tokenizer::{Token, Tokenizer, TokenizerError, Whitespace};
 use mysql_async::Conn;
 
-use super::server::Server;
-use super::values::Column;
+use super::server::MysqlServer;
+use super::values::MysqlColumn;
 
-pub(super) enum Meaning {
+pub(super) enum StatementEffect {
     Nothing,
     Begin {
         is_xa: bool,
@@ -24,19 +24,19 @@ pub(super) enum Meaning {
     Breaks(String),
     /// The types of those that are `retyped` have to be asked for. It has changed some column.
     Alters {
-        columns: Vec<Column>,
+        columns: Vec<MysqlColumn>,
         retyped: Vec<String>,
     },
 }
 
-pub(super) struct Ours<'a> {
-    pub(super) server: &'a Server,
+pub(super) struct FollowedTable<'a> {
+    pub(super) server: &'a MysqlServer,
     folds_case: bool,
     is_mariadb: bool,
 }
 
-impl<'a> Ours<'a> {
-    pub(super) async fn at(server: &'a Server, connection: &mut Conn) -> hopgate_types::Result<Self> {
+impl<'a> FollowedTable<'a> {
+    pub(super) async fn at(server: &'a MysqlServer, connection: &mut Conn) -> hopgate_types::Result<Self> {
         Ok(Self {
             server,
             folds_case: server.folds_case(connection).await?,
@@ -54,9 +54,9 @@ impl<'a> Ours<'a> {
 }
 
 #[derive(Clone, Copy)]
-struct Words<'a>(&'a [Token]);
+struct TokenCursor<'a>(&'a [Token]);
 
-impl<'a> Words<'a> {
+impl<'a> TokenCursor<'a> {
     fn eat(&mut self, words: &str) -> bool {
         let mut rest = self.0.iter();
         let is_next = |word: &str| matches!(rest.next(), Some(Token::Word(it)) if it.quote_style.is_none() && it.value.eq_ignore_ascii_case(word));
@@ -95,7 +95,7 @@ impl<'a> Words<'a> {
     }
 
     /// Reads the name of a table, and tells whether it is ours.
-    fn table(&mut self, schema: &str, ours: &Ours<'_>) -> bool {
+    fn table(&mut self, schema: &str, ours: &FollowedTable<'_>) -> bool {
         let mut names = [schema, self.exact_name()];
         if let [Token::Period, rest @ ..] = self.0 {
             self.0 = rest;
@@ -104,7 +104,7 @@ impl<'a> Words<'a> {
         ours.is_database(names[0]) && ours.same(names[1], &ours.server.table)
     }
 
-    fn mentions(mut self, schema: &str, ours: &Ours<'_>) -> bool {
+    fn mentions(mut self, schema: &str, ours: &FollowedTable<'_>) -> bool {
         std::iter::from_fn(|| (!self.0.is_empty()).then(|| self.table(schema, ours))).any(|is_ours| is_ours)
     }
 
@@ -118,7 +118,7 @@ impl<'a> Words<'a> {
     }
 
     /// The parts between the commas that are in no parentheses.
-    fn parts(self) -> impl Iterator<Item = Words<'a>> {
+    fn parts(self) -> impl Iterator<Item = TokenCursor<'a>> {
         let mut depth = 0;
         self.0
             .split(move |token| {
@@ -152,37 +152,44 @@ pub(super) fn cascading_key(created: &str) -> Option<String> {
     let mut keys = created.lines().filter(|line| line.trim_start().starts_with("CONSTRAINT"));
     keys.find_map(|line| {
         let tokens = tokens(line, false).ok()?;
-        Words(&tokens).after("CONSTRAINT").filter(|rest| rest.cascades()).map(|mut rest| rest.exact_name().into())
+        TokenCursor(&tokens).after("CONSTRAINT").filter(|rest| rest.cascades()).map(|mut rest| rest.exact_name().into())
     })
 }
 
 /// `schema` is the statement's default. `read` are those of `columns` that the job reads.
-pub(super) fn meaning(sql: &str, schema: &str, ours: &Ours<'_>, columns: &[Column], read: &[&Column]) -> Meaning {
+pub(super) fn meaning(
+    sql: &str,
+    schema: &str,
+    ours: &FollowedTable<'_>,
+    columns: &[MysqlColumn],
+    read: &[&MysqlColumn],
+) -> StatementEffect {
     let tokens = match tokens(sql, ours.is_mariadb) {
         Ok(tokens) => tokens,
         Err(_) if sql.contains(&ours.server.table) => {
-            return Meaning::Breaks("is named in a statement that cannot be read".into());
+            return StatementEffect::Breaks("is named in a statement that cannot be read".into());
         }
-        Err(_) => return Meaning::Nothing,
+        Err(_) => return StatementEffect::Nothing,
     };
-    let mut words = Words(&tokens);
+    let mut words = TokenCursor(&tokens);
     if words.eat("SET STATEMENT") {
         words = words.after("FOR").unwrap_or(words);
     }
-    let breaks = |is_so: bool, what: &str| if is_so { Meaning::Breaks(what.into()) } else { Meaning::Nothing };
+    let breaks =
+        |is_so: bool, what: &str| if is_so { StatementEffect::Breaks(what.into()) } else { StatementEffect::Nothing };
     if words.eat("BEGIN") {
-        Meaning::Begin { is_xa: false }
+        StatementEffect::Begin { is_xa: false }
     } else if words.eat("XA START") {
-        Meaning::Begin { is_xa: true }
+        StatementEffect::Begin { is_xa: true }
     } else if words.eat_any(&["COMMIT", "XA COMMIT", "XA ROLLBACK"]) {
-        Meaning::Commit
+        StatementEffect::Commit
     } else if words.eat("ROLLBACK") {
-        Meaning::Rollback { is_whole: words.0.is_empty() }
+        StatementEffect::Rollback { is_whole: words.0.is_empty() }
     } else if words.eat_any(&["INSERT", "UPDATE", "DELETE", "REPLACE", "WITH", "SELECT", "DO"]) {
         // A view, a trigger or a function may lead to the table.
         let names_database =
-            words.0.windows(2).any(|it| it[1] == Token::Period && ours.is_database(Words(it).exact_name()));
-        if ours.is_database(schema) || names_database { Meaning::Unlogged } else { Meaning::Nothing }
+            words.0.windows(2).any(|it| it[1] == Token::Period && ours.is_database(TokenCursor(it).exact_name()));
+        if ours.is_database(schema) || names_database { StatementEffect::Unlogged } else { StatementEffect::Nothing }
     } else if words.eat_any(&["DROP DATABASE", "DROP SCHEMA", "CREATE OR REPLACE DATABASE", "CREATE OR REPLACE SCHEMA"])
     {
         words.eat("IF EXISTS");
@@ -197,19 +204,23 @@ pub(super) fn meaning(sql: &str, schema: &str, ours: &Ours<'_>, columns: &[Colum
         let drops_rows = [words.eat("ONLINE"), words.eat("IGNORE")][1];
         let is_table = [words.eat("TABLE"), words.eat("IF EXISTS")][0];
         match is_table && words.table(schema, ours) {
-            true if drops_rows => Meaning::Breaks("may have lost rows to ALTER IGNORE".into()),
-            true => alteration(words, columns.to_vec(), read).unwrap_or_else(Meaning::Breaks),
+            true if drops_rows => StatementEffect::Breaks("may have lost rows to ALTER IGNORE".into()),
+            true => alteration(words, columns.to_vec(), read).unwrap_or_else(StatementEffect::Breaks),
             false => breaks(
                 words.after("WITH TABLE").is_some_and(|mut it| it.table(schema, ours)),
                 "was exchanged with a partition",
             ),
         }
     } else {
-        Meaning::Nothing
+        StatementEffect::Nothing
     }
 }
 
-fn alteration(mut words: Words<'_>, mut columns: Vec<Column>, read: &[&Column]) -> Result<Meaning, String> {
+fn alteration(
+    mut words: TokenCursor<'_>,
+    mut columns: Vec<MysqlColumn>,
+    read: &[&MysqlColumn],
+) -> Result<StatementEffect, String> {
     const NO_COLUMN: [&str; 10] =
         ["CHECK", "CONSTRAINT", "FOREIGN", "FULLTEXT", "INDEX", "KEY", "PARTITION", "PRIMARY", "SPATIAL", "UNIQUE"];
     const REPLACING: [&str; 7] =
@@ -230,11 +241,12 @@ fn alteration(mut words: Words<'_>, mut columns: Vec<Column>, read: &[&Column]) 
         } else if clause.eat("ADD") && !clause.eat_any(&NO_COLUMN) {
             ["COLUMN", "IF NOT EXISTS"].into_iter().for_each(|word| _ = clause.eat(word));
             reshapes = true;
-            let list = if let [Token::LParen, list @ .., Token::RParen] = clause.0 { Words(list) } else { clause };
+            let list =
+                if let [Token::LParen, list @ .., Token::RParen] = clause.0 { TokenCursor(list) } else { clause };
             for name in list.parts().map(|mut it| it.name()).filter(|name| columns.iter().all(|it| it.name != *name)) {
                 moved.push((
                     columns.len() + moved.len(),
-                    Column { name, declared: String::new(), charset: None, is_required: false },
+                    MysqlColumn { name, declared: String::new(), charset: None, is_required: false },
                 ));
             }
         } else if clause.eat("DROP") && !clause.eat_any(&NO_COLUMN) {
@@ -250,31 +262,143 @@ fn alteration(mut words: Words<'_>, mut columns: Vec<Column>, read: &[&Column]) 
             if name != old && (is_read(&old) || is_read(&name)) {
                 return Err(format!("has renamed its column \"{old}\""));
             }
-            let is_lossy = |it: &&Column| {
+            let is_lossy = |it: &&MysqlColumn| {
                 it.name == old && (clause.after("AS").is_some() || !it.survives_being(&clause.data_type()))
             };
             if read.iter().any(is_lossy) {
                 return Err(format!("has changed the type of its column \"{old}\""));
             }
             reshapes = true;
-            moved.extend(take(&old).map(|(place, column)| (place, Column { name, ..column })));
+            moved.extend(take(&old).map(|(place, column)| (place, MysqlColumn { name, ..column })));
         } else if clause.eat("RENAME") && !clause.eat_any(&NO_COLUMN) {
             return Err("was renamed".into());
         }
         for (place, column) in moved {
             let after = |tail: &[Token]| {
-                let mut tail = Words(tail);
+                let mut tail = TokenCursor(tail);
                 let name = tail.eat("AFTER").then(|| tail.name())?;
                 columns.iter().position(|it| it.name == name).map(|place| place + 1)
             };
             let place = match clause.0.len().checked_sub(2).map(|start| &clause.0[start..]) {
                 Some(tail) if let Some(place) = after(tail) => place,
-                Some(tail) if Words(&tail[1..]).eat("FIRST") => 0,
+                Some(tail) if TokenCursor(&tail[1..]).eat("FIRST") => 0,
                 _ => place,
             };
             retyped.push(column.name.clone());
             columns.insert(place, column);
         }
     }
-    Ok(if reshapes { Meaning::Alters { columns, retyped } } else { Meaning::Indexes })
+    Ok(if reshapes { StatementEffect::Alters { columns, retyped } } else { StatementEffect::Indexes })
+}
+
+#[cfg(test)]
+mod tests {
+    use fastrand::Rng;
+    use hopgate_formats::OptionReader;
+
+    use super::*;
+
+    fn column(name: &str) -> MysqlColumn {
+        MysqlColumn { name: name.into(), declared: "int".into(), charset: None, is_required: false }
+    }
+
+    /// On the table `shop.orders`, of which the job reads the column `id`.
+    fn effect(sql: &str, columns: &[String]) -> StatementEffect {
+        let options = [("hostname", "db"), ("username", "u"), ("database-name", "shop"), ("table-name", "orders")];
+        let options = options.map(|(key, value)| (key.to_owned(), value.to_owned())).into();
+        let server = MysqlServer::new(&OptionReader::new("mysql-cdc", &options)).unwrap();
+        let table = FollowedTable { server: &server, folds_case: false, is_mariadb: true };
+        meaning(sql, "shop", &table, &columns.iter().map(|name| column(name)).collect::<Vec<_>>(), &[&column("id")])
+    }
+
+    /// The same statement with other cases, quotes, spaces and comments. Names are marked by `@`.
+    fn disguised(rng: &mut Rng, sql: &str) -> String {
+        let mut text = String::new();
+        for word in sql.split(' ') {
+            text += &match word.strip_prefix('@') {
+                Some(table @ ("orders" | "other")) if rng.bool() => format!("`shop`.{table}"),
+                Some(name) if rng.bool() => format!("`{name}`"),
+                Some(name) => name.into(),
+                None if rng.bool() => word.to_lowercase(),
+                None => word.into(),
+            };
+            text += rng.choice([" ", " ", "\n\t", " /* DROP COLUMN id, */ ", " -- TRUNCATE orders\n"]).unwrap();
+        }
+        text
+    }
+
+    /// A clause of ALTER TABLE that is harmless to the job. It is applied to `columns`.
+    fn random_clause(rng: &mut Rng, columns: &mut Vec<String>, fresh: String) -> String {
+        let data_type =
+            rng.choice(["INT", "DECIMAL(10,2) NOT NULL", "ENUM('a,b','first')", "TEXT COMMENT 'after id'"]).unwrap();
+        let keyword = rng.choice(["", " COLUMN"]).unwrap();
+        let unread = rng.choice((0..columns.len()).filter(|place| columns[*place] != "id").collect::<Vec<_>>());
+        let (clause, name, place) = match (rng.u8(0..7), unread) {
+            (0, _) => {
+                return rng
+                    .choice(["ADD INDEX i ( @id )", "DROP KEY i", "RENAME INDEX i TO j", "ALGORITHM = COPY"])
+                    .unwrap()
+                    .into();
+            }
+            (1, Some(place)) => return format!("DROP{keyword} @{}", columns.remove(place)),
+            (2, Some(place)) => {
+                return format!("RENAME COLUMN @{} TO @{fresh}", std::mem::replace(&mut columns[place], fresh.clone()));
+            }
+            (3, Some(place)) => (format!("MODIFY{keyword}"), columns.remove(place), place),
+            (4, Some(place)) => (format!("CHANGE{keyword} @{}", columns.remove(place)), fresh, place),
+            _ => (format!("ADD{keyword}"), fresh, columns.len()),
+        };
+        let (position, place) = match (rng.u8(0..3), rng.usize(..columns.len())) {
+            (0, _) => (" FIRST".into(), 0),
+            (1, other) => (format!(" AFTER @{}", columns[other]), other + 1),
+            _ => (String::new(), place),
+        };
+        columns.insert(place, name.clone());
+        format!("{clause} @{name} {data_type}{position}")
+    }
+
+    #[test]
+    fn columns_keep_their_places_through_any_alterations() {
+        for seed in 0..200 {
+            let (mut rng, mut expected) = (Rng::with_seed(seed), ["a", "id", "b"].map(String::from).to_vec());
+            for round in 0..10 {
+                let before = expected.clone();
+                let clauses =
+                    (0..rng.u8(1..4)).map(|index| random_clause(&mut rng, &mut expected, format!("c{round}_{index}")));
+                let clauses = clauses.collect::<Vec<_>>().join(" , ");
+                let sql = disguised(&mut rng, &format!("ALTER TABLE @orders {clauses}"));
+                let found = match effect(&sql, &before) {
+                    StatementEffect::Alters { columns, .. } => columns.into_iter().map(|column| column.name).collect(),
+                    StatementEffect::Indexes => before.clone(),
+                    _ => panic!("seed {seed}: {sql}"),
+                };
+                assert_eq!(found, expected, "seed {seed}: {sql}");
+                let elsewhere = disguised(&mut rng, &format!("ALTER TABLE @other {clauses}"));
+                assert!(matches!(effect(&elsewhere, &before), StatementEffect::Nothing), "seed {seed}: {elsewhere}");
+            }
+        }
+    }
+
+    #[test]
+    fn what_loses_rows_or_a_read_column_stops_the_job_however_it_is_spelt() {
+        let statements = [
+            "TRUNCATE TABLE @orders",
+            "DROP TABLE IF EXISTS @other , @orders",
+            "RENAME TABLE @orders TO @old",
+            "CREATE OR REPLACE TABLE @orders ( @id INT )",
+            "ALTER IGNORE TABLE @orders ADD UNIQUE ( @id )",
+            "ALTER TABLE @orders ADD @x INT , DROP COLUMN @id",
+            "ALTER TABLE @orders CHANGE @id @number INT",
+            "ALTER TABLE @orders MODIFY @id TINYINT",
+            "ALTER TABLE @orders DROP PARTITION @p",
+            "ALTER TABLE @other EXCHANGE PARTITION @p WITH TABLE @orders",
+        ];
+        let (mut rng, columns) = (Rng::with_seed(0), ["id".to_owned()]);
+        for statement in statements.iter().cycle().take(500) {
+            let sql = disguised(&mut rng, statement);
+            assert!(matches!(effect(&sql, &columns), StatementEffect::Breaks(_)), "{sql}");
+            let elsewhere = disguised(&mut rng, &statement.replace("@orders", "@other"));
+            assert!(matches!(effect(&elsewhere, &columns), StatementEffect::Nothing), "{elsewhere}");
+        }
+    }
 }

@@ -15,9 +15,9 @@ use super::server::quote;
 
 /// As `information_schema` has it. This is a stored format.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Column {
+pub(super) struct MysqlColumn {
     /// In lower case.
-    pub(super) name: String,
+    pub name: String,
     /// Such as `int(11) unsigned`.
     pub(super) declared: String,
     pub(super) charset: Option<String>,
@@ -26,7 +26,7 @@ pub(super) struct Column {
 }
 
 #[derive(Debug, Clone, PartialEq)]
-enum Kind {
+enum MysqlType {
     Whole {
         bits: u32,
         is_unsigned: bool,
@@ -66,15 +66,15 @@ fn labels(list: &str) -> Vec<String> {
     labels
 }
 
-impl Column {
+impl MysqlColumn {
     /// The name of its type, and the number after that.
     fn parts(&self) -> (&str, usize) {
         let mut words = self.declared.split(['(', ')', ',', ' ']);
         (words.next().unwrap_or_default(), words.next().and_then(|it| it.parse().ok()).unwrap_or(0))
     }
 
-    fn kind(&self) -> Option<Kind> {
-        let whole = |bits| Kind::Whole { bits, is_unsigned: self.declared.contains("unsigned") };
+    fn kind(&self) -> Option<MysqlType> {
+        let whole = |bits| MysqlType::Whole { bits, is_unsigned: self.declared.contains("unsigned") };
         let charset = self.charset.as_deref().unwrap_or_default();
         Some(match self.parts() {
             _ if self.declared.ends_with("*/") => return None,
@@ -83,27 +83,29 @@ impl Column {
             ("mediumint", _) => whole(24),
             ("int", _) => whole(32),
             ("bigint", _) => whole(64),
-            ("bit", _) => Kind::Bits,
-            ("year", _) => Kind::Year,
-            ("float" | "double" | "decimal", _) => Kind::Fraction,
-            ("date", _) => Kind::Date,
-            ("datetime", _) => Kind::DateTime,
-            ("timestamp", _) => Kind::Instant,
+            ("bit", _) => MysqlType::Bits,
+            ("year", _) => MysqlType::Year,
+            ("float" | "double" | "decimal", _) => MysqlType::Fraction,
+            ("date", _) => MysqlType::Date,
+            ("datetime", _) => MysqlType::DateTime,
+            ("timestamp", _) => MysqlType::Instant,
             // The client library misreads negative times of one or two digits.
-            ("time", 0 | 3..) => Kind::Time,
-            ("json", _) => Kind::Json,
-            ("binary", length) => Kind::Bytes(length),
-            ("varbinary" | "tinyblob" | "blob" | "mediumblob" | "longblob", _) => Kind::Bytes(0),
+            ("time", 0 | 3..) => MysqlType::Time,
+            ("json", _) => MysqlType::Json,
+            ("binary", length) => MysqlType::Bytes(length),
+            ("varbinary" | "tinyblob" | "blob" | "mediumblob" | "longblob", _) => MysqlType::Bytes(0),
             // The server shows a character of four bytes so.
             ("enum" | "set", _) if charset == "utf8mb4" && self.declared.contains('?') => return None,
-            ("enum", _) => Kind::Enum(labels(&self.declared)),
-            ("set", _) => Kind::Set(labels(&self.declared)),
-            ("char" | "varchar" | "tinytext" | "text" | "mediumtext" | "longtext", _) => Kind::Text(match charset {
-                "utf8mb3" | "utf8mb4" => encoding_rs::UTF_8,
-                "utf8" | "ascii" | "latin1" | "latin2" | "cp1250" | "cp1251" | "gbk" | "gb2312" | "gb18030"
-                | "big5" | "sjis" => Encoding::for_label(charset.as_bytes())?,
-                _ => return None,
-            }),
+            ("enum", _) => MysqlType::Enum(labels(&self.declared)),
+            ("set", _) => MysqlType::Set(labels(&self.declared)),
+            ("char" | "varchar" | "tinytext" | "text" | "mediumtext" | "longtext", _) => {
+                MysqlType::Text(match charset {
+                    "utf8mb3" | "utf8mb4" => encoding_rs::UTF_8,
+                    "utf8" | "ascii" | "latin1" | "latin2" | "cp1250" | "cp1251" | "gbk" | "gb2312" | "gb18030"
+                    | "big5" | "sjis" => Encoding::for_label(charset.as_bytes())?,
+                    _ => return None,
+                })
+            }
             _ => return None,
         })
     }
@@ -133,13 +135,13 @@ impl Column {
         }
         (&self.declared, &self.charset) == (&new.declared, &new.charset)
             || match (self.kind(), new.kind()) {
-                (Some(Kind::Whole { bits: was, is_unsigned: a }), Some(Kind::Whole { bits, is_unsigned: b })) => {
-                    was <= bits && a == b
-                }
-                (Some(Kind::Enum(was)), Some(Kind::Enum(is))) | (Some(Kind::Set(was)), Some(Kind::Set(is))) => {
-                    is.starts_with(&was)
-                }
-                (Some(Kind::Fraction), _) => {
+                (
+                    Some(MysqlType::Whole { bits: was, is_unsigned: a }),
+                    Some(MysqlType::Whole { bits, is_unsigned: b }),
+                ) => was <= bits && a == b,
+                (Some(MysqlType::Enum(was)), Some(MysqlType::Enum(is)))
+                | (Some(MysqlType::Set(was)), Some(MysqlType::Set(is))) => is.starts_with(&was),
+                (Some(MysqlType::Fraction), _) => {
                     scale(self).is_some() && scale(self) == scale(new) && self.parts().1 <= new.parts().1
                 }
                 (was, is) => was == is && room(self).is_some() && room(self) <= room(new),
@@ -148,26 +150,27 @@ impl Column {
 }
 
 /// Makes one column of a batch.
-pub(super) struct Builder {
+pub(super) struct MysqlColumnBuilder {
     pub(super) field: FieldRef,
     name: String,
-    kind: Kind,
+    kind: MysqlType,
     zone: Zone,
     texts: StringBuilder,
     bytes: BinaryBuilder,
     text: String,
 }
 
-impl Builder {
+impl MysqlColumnBuilder {
     /// For a column that tells rows apart, whether or not it is read.
-    pub(super) fn of_key(column: &Column) -> Result<Self> {
-        let to = if matches!(column.kind(), Some(Kind::Bytes(_))) { DataType::Binary } else { DataType::Utf8 };
+    pub(super) fn of_key(column: &MysqlColumn) -> Result<Self> {
+        let to = if matches!(column.kind(), Some(MysqlType::Bytes(_))) { DataType::Binary } else { DataType::Utf8 };
         Self::new(&Field::new(&column.name, to, true).into(), column, &Ok(Zone::default()))
     }
 
     /// Whether its values depend on the zone.
     pub(super) fn is_zoned(&self) -> bool {
-        matches!(self.kind, Kind::Instant | Kind::DateTime) && (self.kind == Kind::Instant) != self.wants_instant()
+        matches!(self.kind, MysqlType::Instant | MysqlType::DateTime)
+            && (self.kind == MysqlType::Instant) != self.wants_instant()
     }
 
     fn wants_instant(&self) -> bool {
@@ -176,19 +179,19 @@ impl Builder {
 
     /// The same bytes for the same value, wherever that has come from.
     pub(super) fn identity(&self, value: &Value, logged_bits: Option<u32>) -> Option<Vec<u8>> {
-        if let (Value::Bytes(bytes), Kind::Bytes(length)) = (value, &self.kind) {
+        if let (Value::Bytes(bytes), MysqlType::Bytes(length)) = (value, &self.kind) {
             return Some([&bytes[..], &vec![0; length.saturating_sub(bytes.len())]].concat());
         }
         let mut text = String::new();
         self.spell(value, logged_bits, &mut text).map(|_| text.into())
     }
 
-    pub(super) fn new(field: &FieldRef, column: &Column, zone: &Result<Zone>) -> Result<Self> {
+    pub(super) fn new(field: &FieldRef, column: &MysqlColumn, zone: &Result<Zone>) -> Result<Self> {
         let (to, declared) = (field.data_type(), &column.declared);
         let kind = column.kind().filter(|kind| match kind {
-            Kind::Bytes(_) => *to == DataType::Binary,
-            Kind::Bits => true,
-            Kind::Fraction => *to != DataType::Binary && !to.is_integer(),
+            MysqlType::Bytes(_) => *to == DataType::Binary,
+            MysqlType::Bits => true,
+            MysqlType::Fraction => *to != DataType::Binary && !to.is_integer(),
             _ => *to != DataType::Binary,
         });
         let kind = kind.ok_or_else(|| {
@@ -208,8 +211,8 @@ impl Builder {
     /// What a snapshot selects, to get as near to the binlog as it can.
     pub(super) fn selection(&self) -> String {
         match self.kind {
-            Kind::Enum(_) | Kind::Set(_) => format!("CAST({} AS UNSIGNED)", self.name),
-            Kind::Text(_) => format!("CAST({} AS BINARY)", self.name),
+            MysqlType::Enum(_) | MysqlType::Set(_) => format!("CAST({} AS UNSIGNED)", self.name),
+            MysqlType::Text(_) => format!("CAST({} AS BINARY)", self.name),
             _ => self.name.clone(),
         }
     }
@@ -218,7 +221,7 @@ impl Builder {
     pub(super) fn push(&mut self, value: &Value, logged_bits: Option<u32>) -> Result<usize> {
         if *self.field.data_type() == DataType::Binary {
             let mut bytes = if let Value::Bytes(bytes) = value { Some(bytes.clone()) } else { None };
-            if let (Some(bytes), Kind::Bytes(length)) = (&mut bytes, &self.kind) {
+            if let (Some(bytes), MysqlType::Bytes(length)) = (&mut bytes, &self.kind) {
                 bytes.resize(bytes.len().max(*length), 0);
             }
             self.bytes.append_option(bytes.as_ref());
@@ -240,11 +243,13 @@ impl Builder {
         let number = || match (value, &self.kind) {
             (Value::Int(number), _) => Some(i128::from(*number)),
             (Value::UInt(number), _) => Some(i128::from(*number)),
-            (Value::Bytes(bytes), Kind::Bits) => Some(bytes.iter().fold(0, |sum, byte| sum << 8 | i128::from(*byte))),
-            (Value::Bytes(bytes), Kind::Set(_)) => {
+            (Value::Bytes(bytes), MysqlType::Bits) => {
+                Some(bytes.iter().fold(0, |sum, byte| sum << 8 | i128::from(*byte)))
+            }
+            (Value::Bytes(bytes), MysqlType::Set(_)) => {
                 Some(bytes.iter().rfold(0, |sum, byte| sum << 8 | i128::from(*byte)))
             }
-            (Value::Bytes(digits), Kind::Year) => str::from_utf8(digits).ok()?.parse().ok(),
+            (Value::Bytes(digits), MysqlType::Year) => str::from_utf8(digits).ok()?.parse().ok(),
             _ => None,
         };
         let whole = |out: &mut String, number: i128| match self.field.data_type() {
@@ -253,46 +258,48 @@ impl Builder {
         };
         match (&self.kind, value) {
             (_, Value::NULL | Value::Date(_, 0, ..) | Value::Date(_, _, 0, ..)) => return Some(false),
-            (Kind::Whole { is_unsigned, .. }, _) => {
+            (MysqlType::Whole { is_unsigned, .. }, _) => {
                 let spare = 128 - logged_bits.unwrap_or(128);
                 let high = number()? << spare;
                 whole(out, if *is_unsigned { (high as u128 >> spare) as i128 } else { high >> spare })
             }
-            (Kind::Bits, _) => whole(out, number()?),
-            (Kind::Year, _) => whole(out, number().map(|year| if year == 1900 { 0 } else { year })?),
-            (Kind::Fraction, Value::Float(number)) => write!(out, "{number}"),
-            (Kind::Fraction, Value::Double(number)) => write!(out, "{number}"),
+            (MysqlType::Bits, _) => whole(out, number()?),
+            (MysqlType::Year, _) => whole(out, number().map(|year| if year == 1900 { 0 } else { year })?),
+            (MysqlType::Fraction, Value::Float(number)) => write!(out, "{number}"),
+            (MysqlType::Fraction, Value::Double(number)) => write!(out, "{number}"),
             // ZEROFILL pads it in a snapshot alone.
-            (Kind::Fraction, Value::Bytes(digits)) => {
+            (MysqlType::Fraction, Value::Bytes(digits)) => {
                 let zeros = digits.windows(2).take_while(|pair| pair[0] == b'0' && pair[1].is_ascii_digit()).count();
                 out.write_str(str::from_utf8(&digits[zeros..]).ok()?)
             }
-            (Kind::Date, Value::Date(year, month, day, ..)) => write!(out, "{year:04}-{month:02}-{day:02}"),
-            (Kind::DateTime | Kind::Instant, Value::Date(year, month, day, hour, minute, second, micros)) => {
+            (MysqlType::Date, Value::Date(year, month, day, ..)) => write!(out, "{year:04}-{month:02}-{day:02}"),
+            (MysqlType::DateTime | MysqlType::Instant, Value::Date(year, month, day, hour, minute, second, micros)) => {
                 write!(out, "{year:04}-{month:02}-{day:02} {hour:02}:{minute:02}:{second:02}.{micros:06}").ok()?;
                 return self.time(parse_timestamp(out)?.0, out);
             }
-            (Kind::Instant, Value::Bytes(digits)) => {
+            (MysqlType::Instant, Value::Bytes(digits)) => {
                 let digits = str::from_utf8(digits).ok()?;
                 let (seconds, micros) = digits.split_once('.').unwrap_or((digits, "0"));
                 let time = Nanos::from(seconds.parse::<i32>().ok()?.cast_unsigned()) * SECOND
                     + micros.parse::<Nanos>().ok()? * 1000;
                 return if time == 0 { Some(false) } else { self.time(time, out) };
             }
-            (Kind::Time, Value::Time(is_negative, days, hours, minutes, seconds, micros)) => {
+            (MysqlType::Time, Value::Time(is_negative, days, hours, minutes, seconds, micros)) => {
                 let (sign, hours) = (if *is_negative { "-" } else { "" }, days * 24 + u32::from(*hours));
                 write!(out, "{sign}{hours:02}:{minutes:02}:{seconds:02}")
                     .and_then(|()| if *micros > 0 { write!(out, ".{micros:06}") } else { Ok(()) })
             }
-            (Kind::Text(encoding), Value::Bytes(bytes)) => {
+            (MysqlType::Text(encoding), Value::Bytes(bytes)) => {
                 out.write_str(&encoding.decode_without_bom_handling_and_without_replacement(bytes)?)
             }
-            (Kind::Json, Value::Bytes(bytes)) => out.write_str(&super::json::canonical(str::from_utf8(bytes).ok()?)?),
-            (Kind::Enum(labels), _) => match usize::try_from(number()?).ok()?.checked_sub(1) {
+            (MysqlType::Json, Value::Bytes(bytes)) => {
+                out.write_str(&super::json::canonical(str::from_utf8(bytes).ok()?)?)
+            }
+            (MysqlType::Enum(labels), _) => match usize::try_from(number()?).ok()?.checked_sub(1) {
                 Some(index) => out.write_str(labels.get(index)?),
                 None => Ok(()),
             },
-            (Kind::Set(labels), _) => {
+            (MysqlType::Set(labels), _) => {
                 let mask = number().filter(|mask| mask >> labels.len() == 0)?;
                 let chosen = labels.iter().enumerate().filter(|(bit, _)| mask >> bit & 1 == 1);
                 out.write_str(&chosen.map(|(_, label)| label.as_str()).collect::<Vec<_>>().join(","))
@@ -306,7 +313,7 @@ impl Builder {
     /// A TIMESTAMP of MySQL is an instant, and a DATETIME is a wall time.
     fn time(&self, time: Nanos, out: &mut String) -> Option<bool> {
         let wants_instant = self.wants_instant();
-        let time = match (self.kind == Kind::Instant, wants_instant) {
+        let time = match (self.kind == MysqlType::Instant, wants_instant) {
             (true, false) => self.zone.to_local(time).ok()?,
             (false, true) => self.zone.to_instant(time).ok()?,
             _ => time,

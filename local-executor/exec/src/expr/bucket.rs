@@ -4,6 +4,7 @@ use chrono::{Datelike, NaiveDate};
 use datafusion::arrow::array::{Array, ArrayRef};
 use datafusion::arrow::datatypes::{DataType, Int64Type, TimeUnit};
 use datafusion::logical_expr::{ColumnarValue, Expr, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl};
+use hopgate_types::serde_arrow::StoredTimeUnit;
 use hopgate_types::time::{
     DAY, Grid, Nanos, TimeRanges, Zone, calendar, nanos_of, out_of_range, raw_values, tick, ticks, typed_values,
 };
@@ -11,7 +12,7 @@ use hopgate_types::{Result, Shift, any_arguments};
 
 /// Where buckets begin.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
-pub enum Step {
+pub enum BucketStep {
     Fixed(Grid),
     /// Every so many months, counted from January 2000.
     Months(i32),
@@ -19,7 +20,7 @@ pub enum Step {
     Era(i32),
 }
 
-impl Step {
+impl BucketStep {
     fn floor(self, time: Nanos) -> Result<Nanos> {
         match self {
             Self::Fixed(grid) => Ok(grid.floor(time)),
@@ -48,23 +49,23 @@ fn month_start(time: Nanos, first_year: i64, months: i32, buckets_later: i64) ->
 /// The bucket edge at or before a timestamp, in the timestamp's own type.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct Bucket {
-    step: Step,
+    step: BucketStep,
     /// The edge at or after it instead.
     up: bool,
     /// For an instant: the zone on whose wall clock the edges lie.
     zone: Option<Zone>,
-    #[serde(with = "hopgate_types::serde_arrow::Unit")]
+    #[serde(with = "StoredTimeUnit")]
     unit: TimeUnit,
     name: String,
 }
 
 impl Bucket {
-    pub fn expr(time: Expr, unit: TimeUnit, step: Step, up: bool, zone: Option<&Zone>) -> Expr {
+    pub fn expr(time: Expr, unit: TimeUnit, step: BucketStep, up: bool, zone: Option<&Zone>) -> Expr {
         let zone = zone.filter(|zone| zone.fixed_offset() != Some(0)).cloned();
         let size = match step {
-            Step::Fixed(grid) => grid.to_string(),
-            Step::Months(months) => format!("{months} mon"),
-            Step::Era(months) => format!("{months} mon from 2001"),
+            BucketStep::Fixed(grid) => grid.to_string(),
+            BucketStep::Months(months) => format!("{months} mon"),
+            BucketStep::Era(months) => format!("{months} mon from 2001"),
         };
         let place = zone.as_ref().map(|zone| format!(" in {}", zone.name())).unwrap_or_default();
         let name = format!("{}<{size}{place}>", if up { "ceil" } else { "floor" });
@@ -75,8 +76,8 @@ impl Bucket {
     pub fn grid(&self) -> Option<Grid> {
         match self.step {
             _ if self.up => None,
-            Step::Fixed(grid) => Some(grid),
-            Step::Months(_) | Step::Era(_) => Some(Grid::new(DAY, 0)),
+            BucketStep::Fixed(grid) => Some(grid),
+            BucketStep::Months(_) | BucketStep::Era(_) => Some(Grid::new(DAY, 0)),
         }
     }
 
@@ -110,7 +111,7 @@ impl Bucket {
         let edge = round(time + offset)?;
         match self.step {
             // As in Postgres, the hour that occurs twice when clocks go back is two buckets.
-            Step::Fixed(grid) if grid.width() < DAY => Ok(edge - offset),
+            BucketStep::Fixed(grid) if grid.width() < DAY => Ok(edge - offset),
             _ => zone.to_instant(edge),
         }
     }
@@ -118,7 +119,7 @@ impl Bucket {
     fn run(&self, input: &ArrayRef) -> Result<ArrayRef> {
         let (values, unit) = raw_values(input)?;
         let edges = match (self.step, &self.zone) {
-            (Step::Fixed(grid), None) if !self.up && Grid::new(tick(unit), 0).refines(grid) => {
+            (BucketStep::Fixed(grid), None) if !self.up && Grid::new(tick(unit), 0).refines(grid) => {
                 let (width, offset) = (ticks(grid.width(), unit)?, ticks(grid.offset(), unit)?);
                 // Rows mostly come in time order, so most fall into the bucket of the row before.
                 let last = std::cell::Cell::new(offset);
@@ -153,5 +154,5 @@ impl ScalarUDFImpl for Bucket {
 
 /// The edge of `grid` at or before a timestamp's own value, in its own type.
 pub fn floor_to(time: Expr, unit: TimeUnit, grid: Grid) -> Expr {
-    Bucket::expr(time, unit, Step::Fixed(grid), false, None)
+    Bucket::expr(time, unit, BucketStep::Fixed(grid), false, None)
 }

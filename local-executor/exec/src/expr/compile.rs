@@ -17,7 +17,7 @@ use hopgate_types::{Convert, Result, SqlError, call_of};
 
 use super::guards::guarded;
 use super::opaque::measured;
-use crate::function::Function;
+use crate::function::ScalarFunctionImpl;
 
 pub static OPTIONS: LazyLock<Arc<ConfigOptions>> = LazyLock::new(|| {
     let mut options = ConfigOptions::new();
@@ -75,7 +75,7 @@ pub fn constant(expr: &Expr) -> Result<Option<ScalarValue>> {
     let varies = expr.exists(|part| {
         Ok(match part {
             Expr::ScalarFunction(call) => {
-                let own = call.func.inner().downcast_ref::<Function>();
+                let own = call.func.inner().downcast_ref::<ScalarFunctionImpl>();
                 call.func.signature().volatility != Volatility::Immutable
                     || own.is_some_and(|it| it.lowering().is_some())
                     // DataFusion computes it only once it has become a CASE.
@@ -95,14 +95,14 @@ pub fn constant(expr: &Expr) -> Result<Option<ScalarValue>> {
     Ok(Some(ScalarValue::try_from_array(&value.into_array(1)?, 0)?))
 }
 
-pub type Compiled = Arc<dyn PhysicalExpr>;
+pub type CompiledExpr = Arc<dyn PhysicalExpr>;
 
-pub fn evaluate(expr: &Compiled, batch: &RecordBatch) -> Result<ArrayRef> {
+pub fn evaluate(expr: &CompiledExpr, batch: &RecordBatch) -> Result<ArrayRef> {
     Ok(expr.evaluate(batch)?.into_array(batch.num_rows())?)
 }
 
 /// Where a condition is true. It has no NULL.
-pub fn holds(condition: &Compiled, batch: &RecordBatch) -> Result<BooleanArray> {
+pub fn holds(condition: &CompiledExpr, batch: &RecordBatch) -> Result<BooleanArray> {
     let truth = datafusion::arrow::compute::cast(
         &evaluate(condition, batch)?,
         &datafusion::arrow::datatypes::DataType::Boolean,

@@ -10,7 +10,7 @@ use hopgate_types::time::{DAY, Grid, HOUR, MINUTE, MONDAY, Nanos, SECOND, calend
 use hopgate_types::{Dialect, Result, any_arguments};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
-pub enum Part {
+pub enum DatePart {
     /// With its fraction, as Postgres has it.
     Epoch,
     /// Cut off toward 1970, as Flink has it.
@@ -32,25 +32,25 @@ pub enum Part {
     Second,
 }
 
-const NAMES: [(&str, Part); 15] = [
-    ("epoch", Part::Epoch),
-    ("whole_epoch", Part::WholeEpoch),
-    ("year", Part::Year),
-    ("isoyear", Part::IsoYear),
-    ("quarter", Part::Quarter),
-    ("month", Part::Month),
-    ("week", Part::Week),
-    ("doy", Part::DayOfYear),
-    ("day", Part::Day),
-    ("dow", Part::Dow),
-    ("dayofweek", Part::DayOfWeek),
-    ("isodow", Part::IsoDow),
-    ("hour", Part::Hour),
-    ("minute", Part::Minute),
-    ("second", Part::Second),
+const NAMES: [(&str, DatePart); 15] = [
+    ("epoch", DatePart::Epoch),
+    ("whole_epoch", DatePart::WholeEpoch),
+    ("year", DatePart::Year),
+    ("isoyear", DatePart::IsoYear),
+    ("quarter", DatePart::Quarter),
+    ("month", DatePart::Month),
+    ("week", DatePart::Week),
+    ("doy", DatePart::DayOfYear),
+    ("day", DatePart::Day),
+    ("dow", DatePart::Dow),
+    ("dayofweek", DatePart::DayOfWeek),
+    ("isodow", DatePart::IsoDow),
+    ("hour", DatePart::Hour),
+    ("minute", DatePart::Minute),
+    ("second", DatePart::Second),
 ];
 
-impl Part {
+impl DatePart {
     /// The part that a field is in a dialect, if it is one.
     pub fn named(field: &str, dialect: Dialect) -> Option<Self> {
         match (field, dialect) {
@@ -123,7 +123,7 @@ impl Part {
     }
 }
 
-impl ScalarUDFImpl for Part {
+impl ScalarUDFImpl for DatePart {
     any_arguments!();
 
     fn name(&self) -> &str {

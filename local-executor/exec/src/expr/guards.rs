@@ -16,9 +16,9 @@ use hopgate_types::Convert;
 use hopgate_types::numeric::{digits_of, is_exact};
 
 use super::bucket::Bucket;
-use super::date_part::Part;
+use super::date_part::DatePart;
 use super::opaque::Opaque;
-use crate::function::Function;
+use crate::function::ScalarFunctionImpl;
 
 /// A condition whose value matters is written twice. Past this size that could double again and again.
 const MOST_REPEATED: usize = 500;
@@ -34,11 +34,11 @@ pub fn can_fail(expr: &Expr, schema: &DFSchema) -> bool {
         }
         Expr::ScalarFunction(call) => {
             let function = call.func.inner();
-            match (function.downcast_ref::<Function>(), function.downcast_ref::<Convert>()) {
+            match (function.downcast_ref::<ScalarFunctionImpl>(), function.downcast_ref::<Convert>()) {
                 (Some(own), _) => own.definition.can_fail,
                 (_, Some(convert)) => convert.from().is_string(),
                 _ => {
-                    let is_ours = function.is::<Bucket>() || function.is::<Part>() || function.is::<Opaque>();
+                    let is_ours = function.is::<Bucket>() || function.is::<DatePart>() || function.is::<Opaque>();
                     !is_ours
                         && !matches!(
                             call.name(),

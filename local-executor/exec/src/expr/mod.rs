@@ -8,11 +8,11 @@ mod opaque;
 mod result_size;
 mod time_predicate;
 
-pub use bucket::{Bucket, Step, floor_to};
+pub use bucket::{Bucket, BucketStep, floor_to};
 pub(crate) use compile::PROPERTIES;
-pub use compile::{Compiled, OPTIONS, compile, compile_aggregate, compile_condition, constant, evaluate, holds};
-pub use date_part::Part;
+pub use compile::{CompiledExpr, OPTIONS, compile, compile_aggregate, compile_condition, constant, evaluate, holds};
+pub use date_part::DatePart;
 pub use guards::{can_fail, guarded};
 pub use opaque::{Opaque, measured};
 pub use result_size::{broadcast_bytes, check_size, on_arrays, reserve};
-pub use time_predicate::{Selection, added_length, select_times};
+pub use time_predicate::{TimeSelection, added_length, select_times};

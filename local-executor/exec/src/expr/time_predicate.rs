@@ -16,13 +16,13 @@ use super::bucket::Bucket;
 
 /// The times for which a condition can be true.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Selection {
+pub struct TimeSelection {
     pub times: TimeRanges,
     /// The condition is true for all of them, whatever else the row holds.
     pub exact: bool,
 }
 
-impl Selection {
+impl TimeSelection {
     fn unknown() -> Self {
         Self::at_most(TimeRanges::all())
     }
@@ -45,19 +45,19 @@ impl Selection {
 }
 
 /// The values of `time`, a timestamp of this unit, for which all of `conditions` can be true.
-pub fn select_times<'a>(conditions: impl IntoIterator<Item = &'a Expr>, time: &Expr, unit: TimeUnit) -> Selection {
-    let all = Selection::exactly(TimeRanges::all());
-    let selection = conditions.into_iter().map(|it| select(it, time)).fold(all, Selection::and);
-    Selection { times: selection.times.starts_on(Grid::new(tick(unit), 0)), exact: selection.exact }
+pub fn select_times<'a>(conditions: impl IntoIterator<Item = &'a Expr>, time: &Expr, unit: TimeUnit) -> TimeSelection {
+    let all = TimeSelection::exactly(TimeRanges::all());
+    let selection = conditions.into_iter().map(|it| select(it, time)).fold(all, TimeSelection::and);
+    TimeSelection { times: selection.times.starts_on(Grid::new(tick(unit), 0)), exact: selection.exact }
 }
 
-fn select(condition: &Expr, time: &Expr) -> Selection {
+fn select(condition: &Expr, time: &Expr) -> TimeSelection {
     match condition {
         Expr::BinaryExpr(BinaryExpr { left, op, right }) => match op {
             Operator::And => select(left, time).and(select(right, time)),
             Operator::Or => select(left, time).or(select(right, time)),
             _ if matches!(**left, Expr::Literal(..)) => {
-                op.swap().map_or_else(Selection::unknown, |op| compare(right, op, left, time))
+                op.swap().map_or_else(TimeSelection::unknown, |op| compare(right, op, left, time))
             }
             _ => compare(left, *op, right, time),
         },
@@ -66,32 +66,32 @@ fn select(condition: &Expr, time: &Expr) -> Selection {
         }
         Expr::InList(it) if !it.negated => {
             let each = it.list.iter().map(|item| compare(&it.expr, Operator::Eq, item, time));
-            each.fold(Selection::exactly(TimeRanges::none()), Selection::or)
+            each.fold(TimeSelection::exactly(TimeRanges::none()), TimeSelection::or)
         }
-        Expr::IsNull(value) => pull_back(value, Selection::exactly(TimeRanges::none().with_null(true)), time),
-        Expr::IsNotNull(value) => pull_back(value, Selection::exactly(TimeRanges::not_null()), time),
-        Expr::Literal(ScalarValue::Boolean(Some(true)), _) => Selection::exactly(TimeRanges::all()),
-        Expr::Literal(ScalarValue::Boolean(_), _) => Selection::exactly(TimeRanges::none()),
+        Expr::IsNull(value) => pull_back(value, TimeSelection::exactly(TimeRanges::none().with_null(true)), time),
+        Expr::IsNotNull(value) => pull_back(value, TimeSelection::exactly(TimeRanges::not_null()), time),
+        Expr::Literal(ScalarValue::Boolean(Some(true)), _) => TimeSelection::exactly(TimeRanges::all()),
+        Expr::Literal(ScalarValue::Boolean(_), _) => TimeSelection::exactly(TimeRanges::none()),
         Expr::Alias(alias) => select(&alias.expr, time),
-        _ => Selection::unknown(),
+        _ => TimeSelection::unknown(),
     }
 }
 
-fn compare(value: &Expr, op: Operator, bound: &Expr, time: &Expr) -> Selection {
+fn compare(value: &Expr, op: Operator, bound: &Expr, time: &Expr) -> TimeSelection {
     let Expr::Literal(bound, _) = bound else {
-        return Selection::unknown();
+        return TimeSelection::unknown();
     };
     if let (Some(Some(text)), Some((convert, inner))) = (bound.try_as_str(), call_of::<Convert>(value)) {
         return match (convert.from(), convert.to()) {
             (DataType::Timestamp(unit, _), DataType::Utf8) => {
                 pull_back(inner, shift_back(compare_text(op, text, *unit), convert.shift()), time)
             }
-            _ => Selection::unknown(),
+            _ => TimeSelection::unknown(),
         };
     }
     match scalar_nanos(bound).and_then(|bound| satisfying(op, bound)) {
-        Some(times) => pull_back(value, Selection::exactly(times), time),
-        None => Selection::unknown(),
+        Some(times) => pull_back(value, TimeSelection::exactly(times), time),
+        None => TimeSelection::unknown(),
     }
 }
 
@@ -109,7 +109,7 @@ fn satisfying(op: Operator, bound: Nanos) -> Option<TimeRanges> {
 }
 
 /// The wall times whose text compares so with `text`. Text sorts as time in four-digit years only.
-fn compare_text(op: Operator, text: &str, unit: TimeUnit) -> Selection {
+fn compare_text(op: Operator, text: &str, unit: TimeUnit) -> TimeSelection {
     const EARLIEST: &str = "0000-01-01 00:00:00.000000000";
     let odd_years = TimeRanges::not_null().without(&TimeRanges::of(FOUR_DIGIT_YEARS));
     let printed = |time: Nanos| {
@@ -121,45 +121,45 @@ fn compare_text(op: Operator, text: &str, unit: TimeUnit) -> Selection {
     let first = time.and_then(|time| Some((time, printed(time)?))).filter(|(_, first)| first.starts_with(text));
     let loose = match (op, first) {
         (Operator::Eq, Some((time, first))) if first == text => {
-            return Selection::exactly(TimeRanges::of(time..time + 1));
+            return TimeSelection::exactly(TimeRanges::of(time..time + 1));
         }
-        (Operator::Eq, _) if text.find('-') == Some(4) => return Selection::exactly(TimeRanges::none()),
+        (Operator::Eq, _) if text.find('-') == Some(4) => return TimeSelection::exactly(TimeRanges::none()),
         (Operator::Eq, _) => Some(TimeRanges::none()),
         (Operator::Gt | Operator::GtEq, Some((time, _))) => satisfying(Operator::GtEq, time),
         (Operator::Lt | Operator::LtEq, Some((time, _))) => satisfying(Operator::LtEq, time),
         _ => None,
     };
-    Selection::at_most(loose.map_or_else(TimeRanges::not_null, |times| times.union(&odd_years)))
+    TimeSelection::at_most(loose.map_or_else(TimeRanges::not_null, |times| times.union(&odd_years)))
 }
 
 /// Given the values that `value` may take, those that `time` may take.
-fn pull_back(value: &Expr, values: Selection, time: &Expr) -> Selection {
+fn pull_back(value: &Expr, values: TimeSelection, time: &Expr) -> TimeSelection {
     if value == time {
         return values;
     }
     if let Some((convert, inner)) = call_of::<Convert>(value)
         && let Some(grid) = convert.rounding()
     {
-        let before = Selection { times: values.times.starts_on(grid), exact: values.exact };
+        let before = TimeSelection { times: values.times.starts_on(grid), exact: values.exact };
         return pull_back(inner, shift_back(before, convert.shift()), time);
     }
     if let Some((inner, length)) = added_length(value) {
         // A fraction of a second is lost on a TIMESTAMP(0).
         let slack = if length % SECOND == 0 { 0 } else { SECOND };
         let times = values.times.map(|start| start - length - slack, |end| end - length + slack);
-        return pull_back(inner, Selection { times, exact: values.exact && slack == 0 }, time);
+        return pull_back(inner, TimeSelection { times, exact: values.exact && slack == 0 }, time);
     }
     match call_of::<Bucket>(value) {
         Some((bucket, inner)) => {
             let (times, exact) = bucket.times_giving(&values.times);
             let exact = exact && values.exact;
-            pull_back(inner, Selection { times, exact }, time)
+            pull_back(inner, TimeSelection { times, exact }, time)
         }
-        None => Selection::unknown(),
+        None => TimeSelection::unknown(),
     }
 }
 
-fn shift_back(values: Selection, shift: Shift<'_>) -> Selection {
+fn shift_back(values: TimeSelection, shift: Shift<'_>) -> TimeSelection {
     if shift == Shift::None {
         return values;
     }
@@ -171,8 +171,8 @@ fn shift_back(values: Selection, shift: Shift<'_>) -> Selection {
     let nulls = TimeRanges::none().with_null(values.times.has_null());
     let mut ranges = values.times.ranges().iter();
     match ranges.try_fold(nulls, |times, range| Some(times.union(&from(range.start)?.without(&from(range.end)?)))) {
-        Some(times) => Selection { times, exact: values.exact },
-        None => Selection::unknown(),
+        Some(times) => TimeSelection { times, exact: values.exact },
+        None => TimeSelection::unknown(),
     }
 }
 

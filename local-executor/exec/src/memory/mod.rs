@@ -3,6 +3,6 @@
 mod pool;
 mod tracker;
 
-pub(crate) use pool::Share;
-pub use tracker::{Budget, check_memory, checkpoint, limit_memory, make_room};
+pub(crate) use pool::QueryMemoryPool;
+pub use tracker::{ResourceScope, check_memory, checkpoint, limit_memory, make_room};
 pub(crate) use tracker::{batch_bytes, check_wanted};

@@ -12,7 +12,7 @@ use datafusion::error::{DataFusionError, Result};
 use datafusion::execution::memory_pool::{MemoryConsumer, MemoryLimit, MemoryPool, MemoryReservation};
 
 #[derive(Debug)]
-pub(crate) struct Share {
+pub(crate) struct QueryMemoryPool {
     all: Arc<dyn MemoryPool>,
     limit: usize,
     held: AtomicUsize,
@@ -20,7 +20,7 @@ pub(crate) struct Share {
     spillers: Option<AtomicUsize>,
 }
 
-impl Share {
+impl QueryMemoryPool {
     pub(crate) fn of(all: &Arc<dyn MemoryPool>, is_frugal: bool) -> Arc<dyn MemoryPool> {
         let limit = if let MemoryLimit::Finite(limit) = all.memory_limit() { limit } else { usize::MAX };
         Arc::new(Self {
@@ -32,13 +32,13 @@ impl Share {
     }
 }
 
-impl std::fmt::Display for Share {
+impl std::fmt::Display for QueryMemoryPool {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(self.name())
     }
 }
 
-impl MemoryPool for Share {
+impl MemoryPool for QueryMemoryPool {
     fn name(&self) -> &str {
         "a query's share"
     }

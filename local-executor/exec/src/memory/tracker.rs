@@ -1,6 +1,6 @@
 //! The time and the memory of one statement or job, for code that has no handle on it.
 //!
-//! A [`Budget`] is the current one of each thread that works for it, also in the tasks that DataFusion spawns, and
+//! A [`ResourceScope`] is the current one of each thread that works for it, also in the tasks that DataFusion spawns, and
 //! counts what they allocate. Operators that can spill still reserve their memory in the pool. This bounds all the
 //! rest by the process's resident size: whoever would take that past the ceiling fails, and the larger ones sooner.
 
@@ -24,22 +24,22 @@ const SLIGHT: usize = 2 << 20;
 static CEILING: AtomicUsize = AtomicUsize::new(usize::MAX);
 
 thread_local! {
-    static CURRENT: RefCell<Option<Budget>> = const { RefCell::new(None) };
+    static CURRENT: RefCell<Option<ResourceScope>> = const { RefCell::new(None) };
     /// What the thread had allocated when that was last charged, and when it last looked.
     static CHARGED: Cell<isize> = const { Cell::new(0) };
     static LOOKED: Cell<isize> = const { Cell::new(0) };
     static CALLS: Cell<u8> = const { Cell::new(0) };
 }
 
-type Wanted = dyn Fn() -> Result<()> + Send + Sync;
+type CancellationCheck = dyn Fn() -> Result<()> + Send + Sync;
 
 #[derive(Clone, Default)]
-pub struct Budget {
+pub struct ResourceScope {
     bytes: Arc<AtomicIsize>,
-    is_wanted: Option<Arc<Wanted>>,
+    is_wanted: Option<Arc<CancellationCheck>>,
 }
 
-impl std::fmt::Debug for Budget {
+impl std::fmt::Debug for ResourceScope {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "Budget({})", self.bytes())
     }
@@ -50,7 +50,7 @@ impl std::fmt::Debug for Budget {
 pub fn limit_memory(limit: usize) {
     CEILING.store(limit.saturating_add(limit / 5 + (95 << 20)), Relaxed);
     // It fails only if it has been set already.
-    let _ = set_join_set_tracer(&Inheritance);
+    let _ = set_join_set_tracer(&ScopeInheritance);
 }
 
 /// The bytes of a batch of wide rows. A statement has several copies of one at a time.
@@ -59,7 +59,7 @@ pub(crate) fn batch_bytes() -> usize {
 }
 
 /// Makes a budget the current one, and gives the one that was.
-fn switch(to: Option<Budget>) -> Option<Budget> {
+fn switch(to: Option<ResourceScope>) -> Option<ResourceScope> {
     charge();
     CURRENT.replace(to)
 }
@@ -72,7 +72,7 @@ fn charge() -> usize {
     })
 }
 
-impl Budget {
+impl ResourceScope {
     /// `is_wanted` fails once the work has been cancelled or is overdue.
     pub fn new(is_wanted: impl Fn() -> Result<()> + Send + Sync + 'static) -> Self {
         Self { bytes: Arc::default(), is_wanted: Some(Arc::new(is_wanted)) }
@@ -100,13 +100,13 @@ impl Budget {
     }
 
     pub fn during<T>(&self, work: impl FnOnce() -> T) -> T {
-        struct Restore(Option<Budget>);
-        impl Drop for Restore {
+        struct RestoreScope(Option<ResourceScope>);
+        impl Drop for RestoreScope {
             fn drop(&mut self) {
                 switch(self.0.take());
             }
         }
-        let _restore = Restore(switch(Some(self.clone())));
+        let _restore = RestoreScope(switch(Some(self.clone())));
         work()
     }
 
@@ -162,17 +162,17 @@ fn look(wanted: usize) -> Result<()> {
 }
 
 /// Has a task work for the budget that has spawned it.
-struct Inheritance;
+struct ScopeInheritance;
 
-type Output = Box<dyn Any + Send>;
+type TaskOutput = Box<dyn Any + Send>;
 
-impl JoinSetTracer for Inheritance {
-    fn trace_future(&self, work: BoxFuture<'static, Output>) -> BoxFuture<'static, Output> {
-        Box::pin(Budget::current().over(work))
+impl JoinSetTracer for ScopeInheritance {
+    fn trace_future(&self, work: BoxFuture<'static, TaskOutput>) -> BoxFuture<'static, TaskOutput> {
+        Box::pin(ResourceScope::current().over(work))
     }
 
-    fn trace_block(&self, work: Box<dyn FnOnce() -> Output + Send>) -> Box<dyn FnOnce() -> Output + Send> {
-        let budget = Budget::current();
-        Box::new(move || budget.during(work))
+    fn trace_block(&self, work: Box<dyn FnOnce() -> TaskOutput + Send>) -> Box<dyn FnOnce() -> TaskOutput + Send> {
+        let resource_scope = ResourceScope::current();
+        Box::new(move || resource_scope.during(work))
     }
 }

@@ -8,7 +8,7 @@ use datafusion::execution::memory_pool::MemoryReservation;
 use hopgate_types::{Result, SqlState};
 
 #[derive(Debug)]
-pub struct Meter {
+pub struct ExecutionBudget {
     reservation: MemoryReservation,
     limit: usize,
     /// Past the limit the run is only marked as full, and its owner finishes it.
@@ -18,15 +18,15 @@ pub struct Meter {
 }
 
 /// Abandons the runs of a meter and of its copies when it is dropped.
-pub(crate) struct Leash(Arc<AtomicBool>);
+pub(crate) struct CancelOnDrop(Arc<AtomicBool>);
 
-impl Drop for Leash {
+impl Drop for CancelOnDrop {
     fn drop(&mut self) {
         self.0.store(true, Ordering::Relaxed);
     }
 }
 
-impl Meter {
+impl ExecutionBudget {
     pub(crate) fn new(reservation: MemoryReservation, limit: usize) -> Self {
         Self { reservation, limit, is_lenient: false, abandoned: Arc::default(), deadline: None }
     }
@@ -46,9 +46,9 @@ impl Meter {
         Self { deadline: Some(deadline), ..self }
     }
 
-    pub(crate) fn leashed(&self) -> (Self, Leash) {
+    pub(crate) fn leashed(&self) -> (Self, CancelOnDrop) {
         let abandoned = Arc::<AtomicBool>::default();
-        (Self { abandoned: abandoned.clone(), ..self.another() }, Leash(abandoned))
+        (Self { abandoned: abandoned.clone(), ..self.another() }, CancelOnDrop(abandoned))
     }
 
     /// Fails once nobody waits for the work, or its time is up.

@@ -10,46 +10,47 @@ use datafusion::physical_expr::GroupsAccumulatorAdapter;
 use datafusion::physical_expr::aggregate::AggregateFunctionExpr;
 use hopgate_types::Result;
 
-use super::parameterized::Formula;
+use super::parameterized::ParameterizedExpr;
 use super::unfit;
-use crate::{Compiled, Interner, compile_aggregate, evaluate};
+use crate::{CompiledExpr, Interner, compile_aggregate, evaluate};
 
 #[derive(Debug)]
-pub(super) struct Grouping {
-    keys: Vec<Formula>,
+pub(super) struct PipelineAggregate {
+    keys: Vec<ParameterizedExpr>,
     key_schema: SchemaRef,
     /// Each with its FILTER.
-    calls: Vec<(Arc<AggregateFunctionExpr>, Option<Formula>)>,
+    calls: Vec<(Arc<AggregateFunctionExpr>, Option<ParameterizedExpr>)>,
     schema: SchemaRef,
 }
 
 /// The groups of one run.
-pub(super) struct Groups {
+pub(super) struct PipelineGroups {
     schema: SchemaRef,
-    keys: Vec<Compiled>,
+    keys: Vec<CompiledExpr>,
     /// With no keys there is one group, even of no rows.
     interner: Option<Interner>,
     numbers: Vec<usize>,
-    calls: Vec<Call>,
+    calls: Vec<RunningAggregate>,
 }
 
-struct Call {
+struct RunningAggregate {
     function: Arc<AggregateFunctionExpr>,
-    arguments: Vec<Compiled>,
-    filter: Option<Compiled>,
+    arguments: Vec<CompiledExpr>,
+    filter: Option<CompiledExpr>,
     accumulator: Box<dyn GroupsAccumulator>,
 }
 
-impl Grouping {
+impl PipelineAggregate {
     pub(super) fn new(aggregate: &Aggregate, schema: SchemaRef) -> Result<Self> {
         let input = aggregate.input.schema();
         let keys = aggregate.group_expr.iter().map(|key| match key {
             Expr::GroupingSet(_) => Err(unfit("a grouping set")),
-            key => Formula::new(key, input),
+            key => ParameterizedExpr::new(key, input),
         });
         let calls = aggregate.aggr_expr.iter().map(|call| match call.clone().unalias_nested().data {
             Expr::AggregateFunction(mut call) if call.params.order_by.is_empty() => {
-                let filter = call.params.filter.take().map(|filter| Formula::new(&filter, input)).transpose()?;
+                let filter =
+                    call.params.filter.take().map(|filter| ParameterizedExpr::new(&filter, input)).transpose()?;
                 Ok((compile_aggregate(call, input)?, filter))
             }
             other => Err(unfit(other)),
@@ -58,7 +59,7 @@ impl Grouping {
         Ok(Self { key_schema: Arc::new(Schema::new(schema.fields()[..keys.len()].to_vec())), keys, calls, schema })
     }
 
-    pub(super) fn start(&self, values: &[ScalarValue]) -> Result<Groups> {
+    pub(super) fn start(&self, values: &[ScalarValue]) -> Result<PipelineGroups> {
         let calls = self.calls.iter().map(|(function, filter)| {
             let accumulator = if function.groups_accumulator_supported() {
                 function.create_groups_accumulator()?
@@ -67,9 +68,9 @@ impl Grouping {
                 Box::new(GroupsAccumulatorAdapter::new(move || function.create_accumulator()))
             };
             let filter = filter.as_ref().map(|filter| filter.compiled(values)).transpose()?;
-            Ok(Call { function: function.clone(), arguments: function.expressions(), filter, accumulator })
+            Ok(RunningAggregate { function: function.clone(), arguments: function.expressions(), filter, accumulator })
         });
-        Ok(Groups {
+        Ok(PipelineGroups {
             schema: self.schema.clone(),
             keys: self.keys.iter().map(|key| key.compiled(values)).collect::<Result<_>>()?,
             interner: (!self.keys.is_empty()).then(|| Interner::new(self.key_schema.clone())).transpose()?,
@@ -79,9 +80,9 @@ impl Grouping {
     }
 }
 
-impl Groups {
+impl PipelineGroups {
     pub(super) fn add(&mut self, batch: &RecordBatch) -> Result<()> {
-        let all = |exprs: &[Compiled]| exprs.iter().map(|expr| evaluate(expr, batch)).collect::<Result<Vec<_>>>();
+        let all = |exprs: &[CompiledExpr]| exprs.iter().map(|expr| evaluate(expr, batch)).collect::<Result<Vec<_>>>();
         match &mut self.interner {
             Some(interner) => interner.intern(&all(&self.keys)?, &mut self.numbers)?,
             None => self.numbers.resize(batch.num_rows(), 0),

@@ -24,35 +24,35 @@ use datafusion::logical_expr::utils::split_conjunction;
 use datafusion::logical_expr::{EmptyRelation, Expr, FetchType, LogicalPlan, SkipType};
 use hopgate_types::{Result, SqlError};
 
-pub use budget::Meter;
+pub use budget::ExecutionBudget;
 pub use parameterized::{bind, has_parameter};
-pub use run::Run;
+pub use run::PipelineRun;
 
 use crate::{Window, WindowSpec};
-use grouping::Grouping;
-use parameterized::Formula;
+use grouping::PipelineAggregate;
+use parameterized::ParameterizedExpr;
 
 #[derive(Debug)]
 pub struct Pipeline {
     input: DFSchemaRef,
-    steps: Vec<Step>,
+    steps: Vec<PipelineStep>,
     output: SchemaRef,
 }
 
 #[derive(Debug)]
-enum Step {
-    Filter(Formula),
-    Project(Vec<Formula>, SchemaRef),
+enum PipelineStep {
+    Filter(ParameterizedExpr),
+    Project(Vec<ParameterizedExpr>, SchemaRef),
     /// With the conditions right above it, which may rule out windows before they are made.
     Window {
-        time: Formula,
+        time: ParameterizedExpr,
         spec: WindowSpec,
-        conditions: Vec<Formula>,
+        conditions: Vec<ParameterizedExpr>,
         schema: SchemaRef,
     },
-    Aggregate(Arc<Grouping>),
+    Aggregate(Arc<PipelineAggregate>),
     Sort {
-        keys: Vec<(Formula, SortOptions)>,
+        keys: Vec<(ParameterizedExpr, SortOptions)>,
         fetch: Option<usize>,
     },
     Limit {
@@ -93,33 +93,40 @@ impl Pipeline {
 
     fn add(&mut self, plan: &LogicalPlan) -> Result<()> {
         let (input, schema) = (plan.inputs()[0].schema(), self.output.clone());
-        let formula = |expr: &Expr| Formula::new(expr, input);
+        let parameterized = |expr: &Expr| ParameterizedExpr::new(expr, input);
         let step = match (plan, self.steps.last_mut()) {
             (LogicalPlan::SubqueryAlias(_), _) => return Ok(()),
-            (LogicalPlan::Filter(filter), Some(Step::Window { conditions, .. })) => {
+            (LogicalPlan::Filter(filter), Some(PipelineStep::Window { conditions, .. })) => {
                 for condition in split_conjunction(&filter.predicate) {
-                    conditions.push(formula(condition)?);
+                    conditions.push(parameterized(condition)?);
                 }
                 return Ok(());
             }
-            (LogicalPlan::Filter(filter), _) => Step::Filter(Formula::condition(&filter.predicate, input)?),
-            (LogicalPlan::Projection(it), _) => {
-                Step::Project(it.expr.iter().map(formula).collect::<Result<_>>()?, schema)
+            (LogicalPlan::Filter(filter), _) => {
+                PipelineStep::Filter(ParameterizedExpr::condition(&filter.predicate, input)?)
             }
-            (LogicalPlan::Aggregate(aggregate), _) => Step::Aggregate(Arc::new(Grouping::new(aggregate, schema)?)),
+            (LogicalPlan::Projection(it), _) => {
+                PipelineStep::Project(it.expr.iter().map(parameterized).collect::<Result<_>>()?, schema)
+            }
+            (LogicalPlan::Aggregate(aggregate), _) => {
+                PipelineStep::Aggregate(Arc::new(PipelineAggregate::new(aggregate, schema)?))
+            }
             (LogicalPlan::Sort(sort), _) => {
                 let keys = sort.expr.iter().map(|key| {
-                    Ok((formula(&key.expr)?, SortOptions { descending: !key.asc, nulls_first: key.nulls_first }))
+                    Ok((parameterized(&key.expr)?, SortOptions { descending: !key.asc, nulls_first: key.nulls_first }))
                 });
-                Step::Sort { keys: keys.collect::<Result<_>>()?, fetch: sort.fetch }
+                PipelineStep::Sort { keys: keys.collect::<Result<_>>()?, fetch: sort.fetch }
             }
             (LogicalPlan::Limit(limit), _) => match (limit.get_skip_type()?, limit.get_fetch_type()?) {
                 (SkipType::Literal(skip), FetchType::Literal(fetch)) => self.limit(skip, fetch),
                 _ => return Err(unfit("a LIMIT that varies")),
             },
-            _ if let Some(window) = Window::of(plan) => {
-                Step::Window { time: formula(window.time())?, spec: window.spec(), conditions: Vec::new(), schema }
-            }
+            _ if let Some(window) = Window::of(plan) => PipelineStep::Window {
+                time: parameterized(window.time())?,
+                spec: window.spec(),
+                conditions: Vec::new(),
+                schema,
+            },
             _ => return Err(unfit(plan.display())),
         };
         self.steps.push(step);
@@ -127,12 +134,12 @@ impl Pipeline {
     }
 
     /// Tells a sort below how few of its rows are wanted.
-    fn limit(&mut self, skip: usize, fetch: Option<usize>) -> Step {
-        let below = self.steps.iter_mut().rfind(|step| !matches!(step, Step::Project(..)));
-        if let Some(Step::Sort { fetch: sorted @ None, .. }) = below {
+    fn limit(&mut self, skip: usize, fetch: Option<usize>) -> PipelineStep {
+        let below = self.steps.iter_mut().rfind(|step| !matches!(step, PipelineStep::Project(..)));
+        if let Some(PipelineStep::Sort { fetch: sorted @ None, .. }) = below {
             *sorted = fetch.map(|fetch| fetch.saturating_add(skip));
         }
-        Step::Limit { skip, fetch }
+        PipelineStep::Limit { skip, fetch }
     }
 
     pub fn input_schema(&self) -> &DFSchemaRef {
@@ -147,12 +154,12 @@ impl Pipeline {
 impl fmt::Display for Pipeline {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let names = self.steps.iter().filter_map(|step| match step {
-            Step::Filter(_) => Some("filter".into()),
-            Step::Project(..) => None,
-            Step::Window { spec, .. } => Some(spec.to_string()),
-            Step::Aggregate(_) => Some("aggregate".into()),
-            Step::Sort { .. } => Some("sort".into()),
-            Step::Limit { .. } => Some("limit".into()),
+            PipelineStep::Filter(_) => Some("filter".into()),
+            PipelineStep::Project(..) => None,
+            PipelineStep::Window { spec, .. } => Some(spec.to_string()),
+            PipelineStep::Aggregate(_) => Some("aggregate".into()),
+            PipelineStep::Sort { .. } => Some("sort".into()),
+            PipelineStep::Limit { .. } => Some("limit".into()),
         });
         f.write_str(&names.collect::<Vec<String>>().join(", "))
     }

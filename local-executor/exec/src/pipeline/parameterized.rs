@@ -6,22 +6,21 @@ use datafusion::arrow::datatypes::DataType;
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::common::{DFSchema, DFSchemaRef, ScalarValue};
 use datafusion::logical_expr::{Expr, ExprSchemable, lit};
-
 use hopgate_types::{Result, SqlError, parameter_index};
 
-use crate::{Compiled, compile, compile_condition, constant};
+use crate::{CompiledExpr, compile, compile_condition, constant};
 
 /// An expression that is compiled once if it has no parameter, and else for each run.
 #[derive(Debug)]
-pub(super) struct Formula {
+pub(super) struct ParameterizedExpr {
     expr: Expr,
     schema: DFSchemaRef,
     /// Only whether it is true matters.
     is_condition: bool,
-    compiled: Option<Compiled>,
+    compiled: Option<CompiledExpr>,
 }
 
-impl Formula {
+impl ParameterizedExpr {
     pub(super) fn new(expr: &Expr, schema: &DFSchemaRef) -> Result<Self> {
         Self::of(expr, schema, false)
     }
@@ -41,7 +40,7 @@ impl Formula {
         Ok(Self { compiled: (!has_parameter(expr)).then(|| open.compile(expr)).transpose()?, ..open })
     }
 
-    fn compile(&self, expr: &Expr) -> Result<Compiled> {
+    fn compile(&self, expr: &Expr) -> Result<CompiledExpr> {
         Ok(if self.is_condition { compile_condition(expr, &self.schema) } else { compile(expr, &self.schema) }?)
     }
 
@@ -52,7 +51,7 @@ impl Formula {
         })
     }
 
-    pub(super) fn compiled(&self, values: &[ScalarValue]) -> Result<Compiled> {
+    pub(super) fn compiled(&self, values: &[ScalarValue]) -> Result<CompiledExpr> {
         match &self.compiled {
             Some(compiled) => Ok(compiled.clone()),
             None => self.compile(&*self.bound(values)?),

@@ -12,36 +12,36 @@ use datafusion::logical_expr::Expr;
 use hopgate_types::Result;
 use hopgate_types::time::TimeRanges;
 
-use super::grouping::Groups;
-use super::parameterized::Formula;
-use super::{Pipeline, Step, unfit};
-use crate::pipeline::Meter;
-use crate::{BATCH_ROWS, Compiled, Copies, Window, WindowSpec, bytes_of, compile, evaluate};
+use super::grouping::PipelineGroups;
+use super::parameterized::ParameterizedExpr;
+use super::{Pipeline, PipelineStep, unfit};
+use crate::pipeline::ExecutionBudget;
+use crate::{BATCH_ROWS, CompiledExpr, Window, WindowCopies, WindowSpec, bytes_of, compile, evaluate};
 
-pub struct Run {
+pub struct PipelineRun {
     /// In reverse order, so that the one that is finished next is the last.
-    stages: Vec<Stage>,
-    rows: Held,
-    meter: Meter,
+    stages: Vec<RunningStep>,
+    rows: BufferedBatches,
+    budget: ExecutionBudget,
     is_full: bool,
 }
 
-enum Stage {
-    Filter(Compiled),
-    Project(Vec<Compiled>, SchemaRef),
-    Window { time: Compiled, spec: WindowSpec, ends: Arc<TimeRanges>, schema: SchemaRef },
-    Aggregate(Box<Groups>),
-    Sort { keys: Vec<(Compiled, SortOptions)>, fetch: Option<usize>, rows: Held },
+enum RunningStep {
+    Filter(CompiledExpr),
+    Project(Vec<CompiledExpr>, SchemaRef),
+    Window { time: CompiledExpr, spec: WindowSpec, ends: Arc<TimeRanges>, schema: SchemaRef },
+    Aggregate(Box<PipelineGroups>),
+    Sort { keys: Vec<(CompiledExpr, SortOptions)>, fetch: Option<usize>, rows: BufferedBatches },
     Limit { skip: usize, fetch: usize },
 }
 
 #[derive(Default)]
-struct Held {
+struct BufferedBatches {
     batches: Vec<RecordBatch>,
     bytes: usize,
 }
 
-impl Held {
+impl BufferedBatches {
     fn add(&mut self, batch: RecordBatch) {
         self.bytes += bytes_of(&batch);
         self.batches.push(batch);
@@ -50,43 +50,54 @@ impl Held {
 
 impl Pipeline {
     /// Begins a run over those of the input's rows that pass `condition`, which has no parameter.
-    pub fn start(&self, condition: Option<&Expr>, values: &[ScalarValue], meter: Meter) -> Result<Run> {
-        let compiled = |formula: &Formula| formula.compiled(values);
+    pub fn start(
+        &self,
+        condition: Option<&Expr>,
+        values: &[ScalarValue],
+        budget: ExecutionBudget,
+    ) -> Result<PipelineRun> {
+        let compiled = |parameterized: &ParameterizedExpr| parameterized.compiled(values);
         let mut stages = Vec::with_capacity(self.steps.len() + 2);
-        stages.extend(condition.map(|it| compile(it, &self.input)).transpose()?.map(Stage::Filter));
+        stages.extend(condition.map(|it| compile(it, &self.input)).transpose()?.map(RunningStep::Filter));
         for step in &self.steps {
             match step {
-                Step::Filter(condition) => stages.push(Stage::Filter(compiled(condition)?)),
-                Step::Project(columns, schema) => {
-                    stages.push(Stage::Project(columns.iter().map(compiled).collect::<Result<_>>()?, schema.clone()))
-                }
-                Step::Window { time, spec, conditions, schema } => {
+                PipelineStep::Filter(condition) => stages.push(RunningStep::Filter(compiled(condition)?)),
+                PipelineStep::Project(columns, schema) => stages
+                    .push(RunningStep::Project(columns.iter().map(compiled).collect::<Result<_>>()?, schema.clone())),
+                PipelineStep::Window { time, spec, conditions, schema } => {
                     let bound = conditions.iter().map(|it| Ok(it.bound(values)?.into_owned()));
                     let bound = bound.collect::<Result<Vec<_>>>()?;
                     let ends = Arc::new(Window::ends_passing(*spec, &bound));
-                    stages.push(Stage::Window { time: compiled(time)?, spec: *spec, ends, schema: schema.clone() });
+                    stages.push(RunningStep::Window {
+                        time: compiled(time)?,
+                        spec: *spec,
+                        ends,
+                        schema: schema.clone(),
+                    });
                     for (condition, _) in
                         conditions.iter().zip(&bound).filter(|(_, it)| !Window::is_settled_by_ends(it))
                     {
-                        stages.push(Stage::Filter(compiled(condition)?));
+                        stages.push(RunningStep::Filter(compiled(condition)?));
                     }
                 }
-                Step::Aggregate(grouping) => stages.push(Stage::Aggregate(Box::new(grouping.start(values)?))),
-                Step::Sort { keys, fetch } => {
-                    let keys = keys.iter().map(|(key, order)| Ok((compiled(key)?, *order))).collect::<Result<_>>()?;
-                    stages.push(Stage::Sort { keys, fetch: *fetch, rows: Held::default() });
+                PipelineStep::Aggregate(grouping) => {
+                    stages.push(RunningStep::Aggregate(Box::new(grouping.start(values)?)))
                 }
-                Step::Limit { skip, fetch } => {
-                    stages.push(Stage::Limit { skip: *skip, fetch: fetch.unwrap_or(usize::MAX) })
+                PipelineStep::Sort { keys, fetch } => {
+                    let keys = keys.iter().map(|(key, order)| Ok((compiled(key)?, *order))).collect::<Result<_>>()?;
+                    stages.push(RunningStep::Sort { keys, fetch: *fetch, rows: BufferedBatches::default() });
+                }
+                PipelineStep::Limit { skip, fetch } => {
+                    stages.push(RunningStep::Limit { skip: *skip, fetch: fetch.unwrap_or(usize::MAX) })
                 }
             }
         }
         stages.reverse();
-        Ok(Run { stages, rows: Held::default(), meter, is_full: false })
+        Ok(PipelineRun { stages, rows: BufferedBatches::default(), budget, is_full: false })
     }
 }
 
-impl Run {
+impl PipelineRun {
     pub fn push(&mut self, batch: &RecordBatch) -> Result<()> {
         if batch.num_rows() <= BATCH_ROWS {
             return self.flow(self.stages.len(), batch.clone());
@@ -103,22 +114,22 @@ impl Run {
     }
 
     /// The rows, and the meter that accounts for them while it lives.
-    pub fn finish(mut self) -> Result<(Vec<RecordBatch>, Meter)> {
+    pub fn finish(mut self) -> Result<(Vec<RecordBatch>, ExecutionBudget)> {
         while let Some(stage) = self.stages.pop() {
             match stage {
-                Stage::Aggregate(groups) => self.push(&groups.finish()?)?,
-                Stage::Sort { keys, fetch, rows } if !rows.batches.is_empty() => {
+                RunningStep::Aggregate(groups) => self.push(&groups.finish()?)?,
+                RunningStep::Sort { keys, fetch, rows } if !rows.batches.is_empty() => {
                     self.push(&sorted(&rows.batches, &keys, fetch)?)?
                 }
                 _ => {}
             }
         }
-        Ok((self.rows.batches, self.meter))
+        Ok((self.rows.batches, self.budget))
     }
 
     /// Passes a batch through the last `remaining` stages, as far as it gets.
     fn flow(&mut self, mut remaining: usize, mut batch: RecordBatch) -> Result<()> {
-        self.meter.check()?;
+        self.budget.check()?;
         while batch.num_rows() > 0 {
             let Some(next) = remaining.checked_sub(1) else {
                 self.rows.add(batch);
@@ -126,28 +137,28 @@ impl Run {
             };
             remaining = next;
             batch = match &mut self.stages[next] {
-                Stage::Filter(condition) => {
+                RunningStep::Filter(condition) => {
                     let passed = evaluate(condition, &batch)?;
                     filter_record_batch(&batch, passed.as_boolean_opt().ok_or_else(|| unfit("this condition"))?)?
                 }
-                Stage::Project(columns, schema) => {
+                RunningStep::Project(columns, schema) => {
                     let columns = columns.iter().map(|column| evaluate(column, &batch)).collect::<Result<_>>()?;
                     let rows = RecordBatchOptions::new().with_row_count(Some(batch.num_rows()));
                     RecordBatch::try_new_with_options(schema.clone(), columns, &rows)?
                 }
-                Stage::Window { time, spec, ends, schema } => {
-                    let mut copies = Copies::new(batch, time.as_ref(), *spec, ends.clone(), schema.clone())?;
+                RunningStep::Window { time, spec, ends, schema } => {
+                    let mut copies = WindowCopies::new(batch, time.as_ref(), *spec, ends.clone(), schema.clone())?;
                     return copies.try_for_each(|copies| self.flow(next, copies?));
                 }
-                Stage::Aggregate(groups) => {
+                RunningStep::Aggregate(groups) => {
                     groups.add(&batch)?;
                     return self.account();
                 }
-                Stage::Sort { rows, .. } => {
+                RunningStep::Sort { rows, .. } => {
                     rows.add(batch);
                     return self.account();
                 }
-                Stage::Limit { skip, fetch } => {
+                RunningStep::Limit { skip, fetch } => {
                     let skipped = batch.num_rows().min(*skip);
                     let taken = (batch.num_rows() - skipped).min(*fetch);
                     (*skip, *fetch) = (*skip - skipped, *fetch - taken);
@@ -160,16 +171,16 @@ impl Run {
 
     fn account(&mut self) -> Result<()> {
         let stages = self.stages.iter().map(|stage| match stage {
-            Stage::Aggregate(groups) => groups.size(),
-            Stage::Sort { rows, .. } => rows.bytes,
+            RunningStep::Aggregate(groups) => groups.size(),
+            RunningStep::Sort { rows, .. } => rows.bytes,
             _ => 0,
         });
-        self.is_full = !self.meter.hold(self.rows.bytes + stages.sum::<usize>())?;
+        self.is_full = !self.budget.hold(self.rows.bytes + stages.sum::<usize>())?;
         Ok(())
     }
 }
 
-fn sorted(batches: &[RecordBatch], keys: &[(Compiled, SortOptions)], fetch: Option<usize>) -> Result<RecordBatch> {
+fn sorted(batches: &[RecordBatch], keys: &[(CompiledExpr, SortOptions)], fetch: Option<usize>) -> Result<RecordBatch> {
     let rows = concat_batches(batches[0].schema_ref(), batches)?;
     let keys = keys.iter().map(|(key, order)| Ok(SortColumn { values: evaluate(key, &rows)?, options: Some(*order) }));
     let order = lexsort_to_indices(&keys.collect::<Result<Vec<_>>>()?, fetch.map(|it| it.min(rows.num_rows())))?;

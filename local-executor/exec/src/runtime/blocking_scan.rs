@@ -11,35 +11,35 @@ use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
 use hopgate_types::{Result, SqlState};
 
 /// Takes the next batch. It fails once nobody wants more.
-pub type Emit<'a> = &'a mut dyn FnMut(RecordBatch) -> Result<()>;
+pub type EmitBatch<'a> = &'a mut dyn FnMut(RecordBatch) -> Result<()>;
 
-type Read = dyn Fn(usize, Emit<'_>) -> Result<()> + Send + Sync;
+type ReadPartition = dyn Fn(usize, EmitBatch<'_>) -> Result<()> + Send + Sync;
 
 /// A scan that calls `read` with the number of each partition, each on a thread of its own.
 pub fn blocking_scan(
     schema: SchemaRef,
     partitions: usize,
-    read: impl Fn(usize, Emit<'_>) -> Result<()> + Send + Sync + 'static,
+    read: impl Fn(usize, EmitBatch<'_>) -> Result<()> + Send + Sync + 'static,
 ) -> datafusion::error::Result<Arc<dyn ExecutionPlan>> {
-    let read: Arc<Read> = Arc::new(read);
-    let partition = |index| Arc::new(Partition { schema: schema.clone(), index, read: read.clone() }) as _;
+    let read: Arc<ReadPartition> = Arc::new(read);
+    let partition = |index| Arc::new(BlockingPartition { schema: schema.clone(), index, read: read.clone() }) as _;
     let partitions = (0..partitions.max(1)).map(partition).collect();
     Ok(Arc::new(StreamingTableExec::try_new(schema, partitions, None, [], false, None)?))
 }
 
-struct Partition {
+struct BlockingPartition {
     schema: SchemaRef,
     index: usize,
-    read: Arc<Read>,
+    read: Arc<ReadPartition>,
 }
 
-impl std::fmt::Debug for Partition {
+impl std::fmt::Debug for BlockingPartition {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "Partition({})", self.index)
     }
 }
 
-impl PartitionStream for Partition {
+impl PartitionStream for BlockingPartition {
     fn schema(&self) -> &SchemaRef {
         &self.schema
     }

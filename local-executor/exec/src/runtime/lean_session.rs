@@ -29,7 +29,7 @@ use hopgate_types::Result;
 
 use super::rules::PlanRules;
 use crate::expr::PROPERTIES;
-use crate::memory::Share;
+use crate::memory::QueryMemoryPool;
 use crate::{OPTIONS, checkpoint, compile};
 
 pub(crate) struct LeanSession {
@@ -45,9 +45,9 @@ pub(crate) struct LeanSession {
 
 /// A rule, before which planning can be ended.
 #[derive(Debug)]
-struct Checked(Arc<dyn PhysicalOptimizerRule + Send + Sync>);
+struct CancellablePhysicalRule(Arc<dyn PhysicalOptimizerRule + Send + Sync>);
 
-impl PhysicalOptimizerRule for Checked {
+impl PhysicalOptimizerRule for CancellablePhysicalRule {
     fn optimize(
         &self,
         plan: Arc<dyn ExecutionPlan>,
@@ -114,7 +114,7 @@ impl LeanSession {
                 .rules
                 .into_iter()
                 .filter(|rule| !["aggregate_statistics", "FilterPushdown"].contains(&rule.name()))
-                .map(|rule| Arc::new(Checked(rule)) as _)
+                .map(|rule| Arc::new(CancellablePhysicalRule(rule)) as _)
                 .collect(),
             is_frugal: false,
             extension_types: Arc::new(MemoryExtensionTypeRegistry::default()),
@@ -145,7 +145,7 @@ impl LeanSession {
 
     /// What one query runs with.
     pub(crate) fn query_context(&self) -> Arc<TaskContext> {
-        let memory_pool = Share::of(&self.environment.memory_pool, self.is_frugal);
+        let memory_pool = QueryMemoryPool::of(&self.environment.memory_pool, self.is_frugal);
         let environment = Arc::new(RuntimeEnv { memory_pool, ..RuntimeEnv::clone(&self.environment) });
         let (id, config) = (self.session_id().into(), self.config().clone());
         Arc::new(TaskContext::new(None, id, config, [].into(), [].into(), [].into(), [].into(), environment))

@@ -21,13 +21,13 @@ use datafusion::prelude::SessionConfig;
 use hopgate_types::{Result, SqlError};
 use tokio::runtime::Handle;
 
-pub use blocking_scan::{Emit, blocking_scan};
+pub use blocking_scan::{EmitBatch, blocking_scan};
 pub use executable::Executable;
 pub use pacing::{paced, wide_rows};
 pub use rules::{PlanRules, RemoteRunner};
 
-use crate::pipeline::Meter;
-use crate::{Background, Budget, OPTIONS};
+use crate::pipeline::ExecutionBudget;
+use crate::{BackgroundThreads, OPTIONS, ResourceScope};
 use lean_session::LeanSession;
 
 /// The properties of an operator that keeps its input's partitions and promises nothing about their rows.
@@ -45,11 +45,11 @@ pub fn unordered(schema: SchemaRef, input: &Arc<dyn ExecutionPlan>) -> Arc<PlanP
 pub struct Runtime {
     serial: Arc<LeanSession>,
     parallel: Arc<LeanSession>,
-    background: Background,
+    background: BackgroundThreads,
     cores: usize,
     memory: usize,
     pool: Arc<dyn datafusion::execution::memory_pool::MemoryPool>,
-    meter: Meter,
+    budget: ExecutionBudget,
 }
 
 impl Runtime {
@@ -75,10 +75,10 @@ impl Runtime {
             pool: environment.memory_pool.clone(),
             serial: Arc::new(LeanSession::new(1, environment.clone(), rules)),
             parallel: Arc::new(LeanSession::new(cores, environment, rules)),
-            background: Background::start(cores)?,
+            background: BackgroundThreads::start(cores)?,
             cores,
             memory,
-            meter: Meter::new(reservation, Self::PIPELINE_BYTES.min(memory / 4)),
+            budget: ExecutionBudget::new(reservation, Self::PIPELINE_BYTES.min(memory / 4)),
         })
     }
 
@@ -97,8 +97,8 @@ impl Runtime {
         self.pool.reserved()
     }
 
-    pub fn meter(&self) -> Meter {
-        self.meter.another()
+    pub fn budget(&self) -> ExecutionBudget {
+        self.budget.another()
     }
 
     /// Optimizes an analyzed plan. `rows` estimates how many rows the optimized plan will read.
@@ -129,29 +129,29 @@ impl Runtime {
 
     /// Runs work that blocks, over about `rows` rows, on as many threads at once as that is worth.
     /// Each gets a meter, which fails once this is dropped.
-    pub async fn spread<T: Send + 'static>(
+    pub async fn run_parallel<T: Send + 'static>(
         &self,
         rows: u64,
-        work: impl Fn(Meter) -> Result<T> + Send + Sync + 'static,
+        work: impl Fn(ExecutionBudget) -> Result<T> + Send + Sync + 'static,
     ) -> Result<Vec<T>> {
         let work = Arc::new(work);
         let threads = (rows / Self::PARALLEL_FROM + 1).min(self.cores as u64);
         let each = (0..threads).map(|_| {
             let work = work.clone();
-            self.aside(rows, move |meter| work(meter))
+            self.run_on_worker(rows, move |budget| work(budget))
         });
         futures::future::try_join_all(each).await
     }
 
     /// The same on one thread.
-    pub async fn aside<T: Send + 'static>(
+    pub async fn run_on_worker<T: Send + 'static>(
         &self,
         rows: u64,
-        work: impl FnOnce(Meter) -> Result<T> + Send + 'static,
+        work: impl FnOnce(ExecutionBudget) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (meter, _leash) = self.meter.leashed();
+        let (budget, _cancel_guard) = self.budget.leashed();
         let threads = if rows >= Self::LONG_FROM { self.background().clone() } else { Handle::current() };
-        let budget = Budget::current();
-        threads.spawn_blocking(move || budget.during(|| work(meter))).await.map_err(SqlError::internal)?
+        let resource_scope = ResourceScope::current();
+        threads.spawn_blocking(move || resource_scope.during(|| work(budget))).await.map_err(SqlError::internal)?
     }
 }

@@ -54,11 +54,11 @@ pub(crate) type RowBytes = Arc<AtomicUsize>;
 
 /// Marks a scan whose rows are so wide that the plan needs smaller batches.
 pub fn wide_rows(scan: Arc<dyn ExecutionPlan>, bytes: usize) -> Arc<dyn ExecutionPlan> {
-    Arc::new(PacedExec(scan, Duty::Wide(bytes)))
+    Arc::new(PacedExec(scan, Pacing::Wide(bytes)))
 }
 
 pub(crate) fn widest_scan(plan: &Arc<dyn ExecutionPlan>) -> usize {
-    let own = plan.downcast_ref().map_or(0, |it: &PacedExec| if let Duty::Wide(bytes) = it.1 { bytes } else { 0 });
+    let own = plan.downcast_ref().map_or(0, |it: &PacedExec| if let Pacing::Wide(bytes) = it.1 { bytes } else { 0 });
     plan.children().into_iter().map(widest_scan).fold(own, usize::max)
 }
 
@@ -70,26 +70,27 @@ pub(crate) fn with_pauses(
 ) -> Result<Arc<dyn ExecutionPlan>> {
     let plan = plan.transform_up(|node| {
         let multiplies = node.name().ends_with("JoinExec") || node.name() == "UnnestExec";
-        let duty = match node.downcast_ref::<WindowAggExec>() {
-            Some(window) => Duty::Buffered(window.window_expr().len()),
+        let pacing = match node.downcast_ref::<WindowAggExec>() {
+            Some(window) => Pacing::Buffered(window.window_expr().len()),
             None if multiplies => {
                 let lists = node.downcast_ref().map(UnnestExec::list_column_indices).unwrap_or_default();
-                Duty::Repeated(widest.clone(), lists.iter().map(|it| it.index_in_input_schema).collect())
+                Pacing::Repeated(widest.clone(), lists.iter().map(|it| it.index_in_input_schema).collect())
             }
             None if paces_scans && node.children().is_empty() => {
-                return Ok(Transformed::yes(Arc::new(PacedExec(node, Duty::None)) as _));
+                return Ok(Transformed::yes(Arc::new(PacedExec(node, Pacing::None)) as _));
             }
             None => return Ok(Transformed::no(node)),
         };
-        let inputs = node.children().into_iter().map(|it| Arc::new(PacedExec(it.clone(), duty.clone())) as _).collect();
-        Ok(Transformed::yes(Arc::new(PacedExec(replace_children_if_necessary(node, inputs)?, Duty::None)) as _))
+        let inputs =
+            node.children().into_iter().map(|it| Arc::new(PacedExec(it.clone(), pacing.clone())) as _).collect();
+        Ok(Transformed::yes(Arc::new(PacedExec(replace_children_if_necessary(node, inputs)?, Pacing::None)) as _))
     })?;
     Ok(plan.data)
 }
 
 /// What becomes of the rows that pass.
 #[derive(Debug, Clone)]
-enum Duty {
+enum Pacing {
     None,
     Wide(usize),
     /// One of them may fill a whole batch, but for these columns, which are taken apart.
@@ -99,7 +100,7 @@ enum Duty {
 }
 
 #[derive(Debug)]
-struct PacedExec(Arc<dyn ExecutionPlan>, Duty);
+struct PacedExec(Arc<dyn ExecutionPlan>, Pacing);
 
 impl DisplayAs for PacedExec {
     fn fmt_as(&self, _: DisplayFormatType, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -119,11 +120,11 @@ impl ExecutionPlan for PacedExec {
     fn execute(&self, partition: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
         let (batches, most) = (self.0.execute(partition, context.clone())?, context.session_config().batch_size());
         let batches = match self.1.clone() {
-            Duty::None | Duty::Wide(_) if most >= BATCH_ROWS => return Ok(paced(batches)),
-            Duty::None | Duty::Wide(_) => {
+            Pacing::None | Pacing::Wide(_) if most >= BATCH_ROWS => return Ok(paced(batches)),
+            Pacing::None | Pacing::Wide(_) => {
                 batches.map_ok(move |batch| futures::stream::iter(in_pieces(batch, most))).try_flatten().boxed()
             }
-            Duty::Repeated(widest, lists) => batches
+            Pacing::Repeated(widest, lists) => batches
                 .map(move |batch| {
                     let repeated = |batch: &RecordBatch| {
                         let columns = batch.columns().iter().enumerate().filter(|(place, _)| !lists.contains(place));
@@ -137,7 +138,7 @@ impl ExecutionPlan for PacedExec {
                     batch
                 })
                 .boxed(),
-            Duty::Buffered(calls) => {
+            Pacing::Buffered(calls) => {
                 let memory = Arc::new(MemoryConsumer::new("OVER").register(context.memory_pool()));
                 let hold = move |batch: RecordBatch| {
                     let bytes = 2 * bytes_of(&batch) + batch.num_rows() * calls * WINDOW_BYTES;

@@ -13,7 +13,7 @@ use super::spec::WindowSpec;
 use crate::BATCH_ROWS;
 
 /// The copies of one input batch.
-pub struct Copies {
+pub struct WindowCopies {
     schema: SchemaRef,
     spec: WindowSpec,
     ends: Arc<TimeRanges>,
@@ -25,7 +25,7 @@ pub struct Copies {
     resume_at: Option<Nanos>,
 }
 
-impl Copies {
+impl WindowCopies {
     /// Only the windows with these `ends` are made.
     pub fn new(
         batch: RecordBatch,
@@ -85,7 +85,7 @@ impl Copies {
     }
 }
 
-impl Iterator for Copies {
+impl Iterator for WindowCopies {
     type Item = Result<RecordBatch>;
 
     fn next(&mut self) -> Option<Self::Item> {

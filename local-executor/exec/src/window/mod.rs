@@ -4,6 +4,6 @@ mod copies;
 mod node;
 mod spec;
 
-pub use copies::Copies;
+pub use copies::WindowCopies;
 pub use node::Window;
 pub use spec::WindowSpec;

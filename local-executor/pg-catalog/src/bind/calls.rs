@@ -6,10 +6,10 @@ use datafusion::sql::sqlparser::ast::{
 use hopgate_types::{RESERVED, Result, SqlError, SqlState};
 
 use super::casts::UNKNOWN;
-use super::select::{Aggregate, Order};
-use super::{Binder, Expr, Scope, last_parts, values};
+use super::select::{CatalogAggregate, Order};
+use super::{CatalogBinder, CatalogExpr, CatalogScope, last_parts, values};
 use crate::functions::{self, Nulls};
-use crate::value::{Class, Value, unsupported};
+use crate::value::{CatalogValue, TypeClass, unsupported};
 use crate::{PgType, Scalar};
 
 /// A call's arguments. `*` is none.
@@ -22,18 +22,18 @@ pub(super) fn arguments(args: &[FunctionArg]) -> Result<Vec<&ast::Expr>> {
     args.collect()
 }
 
-fn no_function(name: &str, args: &[Expr<'_>]) -> SqlError {
+fn no_function(name: &str, args: &[CatalogExpr<'_>]) -> SqlError {
     let kinds: Vec<_> = args.iter().map(|arg| arg.kind.to_string()).collect();
     SqlState::UndefinedFunction.error(format!("function {name}({}) does not exist", kinds.join(", ")))
 }
 
 /// The first argument of each row, where it is not NULL.
-fn given(rows: &[Vec<Value>]) -> impl Iterator<Item = &Value> {
+fn given(rows: &[Vec<CatalogValue>]) -> impl Iterator<Item = &CatalogValue> {
     rows.iter().map(|row| &row[0]).filter(|value| !value.is_null())
 }
 
 /// Takes the arguments of each row, and gives `None` on overflow.
-pub(super) type Fold = fn(&[Vec<Value>]) -> Option<Value>;
+pub(super) type Fold = fn(&[Vec<CatalogValue>]) -> Option<CatalogValue>;
 
 fn aggregate(name: &str, kinds: &[PgType]) -> Option<(PgType, Fold)> {
     let is = |kind: &PgType, class| kind.scalar.class() == class && kind.item().is_none();
@@ -42,19 +42,19 @@ fn aggregate(name: &str, kinds: &[PgType]) -> Option<(PgType, Fold)> {
         ("count", [_]) => (Scalar::Int8.into(), |rows| Some(given(rows).count().into())),
         ("min", [kind]) => (*kind, |rows| Some(given(rows).min().cloned().into())),
         ("max", [kind]) => (*kind, |rows| Some(given(rows).max().cloned().into())),
-        ("bool_and" | "every", [kind]) if is(kind, Class::Bool) => {
+        ("bool_and" | "every", [kind]) if is(kind, TypeClass::Bool) => {
             (*kind, |rows| Some(given(rows).min().cloned().into()))
         }
-        ("bool_or", [kind]) if is(kind, Class::Bool) => (*kind, |rows| Some(given(rows).max().cloned().into())),
-        ("sum", [kind]) if is(kind, Class::Int) => (Scalar::Int8.into(), |rows| {
-            let sum = given(rows).map(Value::int).try_fold(0, i64::checked_add)?;
+        ("bool_or", [kind]) if is(kind, TypeClass::Bool) => (*kind, |rows| Some(given(rows).max().cloned().into())),
+        ("sum", [kind]) if is(kind, TypeClass::Int) => (Scalar::Int8.into(), |rows| {
+            let sum = given(rows).map(CatalogValue::int).try_fold(0, i64::checked_add)?;
             Some(given(rows).next().map(|_| sum).into())
         }),
         ("array_agg", [kind]) if !kind.is_array => (kind.scalar.array(), |rows| match rows {
-            [] => Some(Value::Null),
+            [] => Some(CatalogValue::Null),
             rows => Some(rows.iter().map(|row| row[0].clone()).collect()),
         }),
-        ("string_agg", [a, b]) if is(a, Class::Text) && is(b, Class::Text) => (Scalar::Text.into(), |rows| {
+        ("string_agg", [a, b]) if is(a, TypeClass::Text) && is(b, TypeClass::Text) => (Scalar::Text.into(), |rows| {
             let parts = rows.iter().filter(|row| !row[0].is_null()).flat_map(|row| [row[1].text(), row[0].text()]);
             Some(given(rows).next().map(|_| parts.skip(1).collect::<String>()).into())
         }),
@@ -62,9 +62,9 @@ fn aggregate(name: &str, kinds: &[PgType]) -> Option<(PgType, Fold)> {
     })
 }
 
-impl<'a> Binder<'a> {
-    pub(super) fn call(&self, call: &ast::Function, scope: &Scope<'_, 'a>) -> Result<Expr<'a>> {
-        let (name, inside) = (last_parts(&call.name).1, Scope { stages: None, ..*scope });
+impl<'a> CatalogBinder<'a> {
+    pub(super) fn call(&self, call: &ast::Function, scope: &CatalogScope<'_, 'a>) -> Result<CatalogExpr<'a>> {
+        let (name, inside) = (last_parts(&call.name).1, CatalogScope { stages: None, ..*scope });
         let list = match &call.args {
             FunctionArguments::None => return self.function(&name, Vec::new()),
             FunctionArguments::Subquery(query) if name == "array" => return self.listed(query, scope),
@@ -84,7 +84,7 @@ impl<'a> Binder<'a> {
             let (partition, order) =
                 (self.exprs(&over.partition_by, scope)?, Order::new(&over.order_by, |it| self.expr(it, scope))?);
             stages()?.numbers.push((register.clone(), partition, order));
-            return Ok(Expr::column(Scalar::Int8.into(), &register, 0));
+            return Ok(CatalogExpr::column(Scalar::Int8.into(), &register, 0));
         }
         if let Some((kind, fold)) = aggregate(&name, &args.iter().map(|arg| arg.kind).collect::<Vec<_>>()) {
             if stages()?.aggregates.iter().any(|(inner, _)| args.iter().any(|arg| arg.uses.contains(&inner.id))) {
@@ -96,10 +96,10 @@ impl<'a> Binder<'a> {
                 [FunctionArgumentClause::OrderBy(order)] => Order::new(order, |it| self.expr(it, &inside))?,
                 _ => return Err(unsupported(call)),
             };
-            let always = || Ok(Expr::constant(Scalar::Bool, true.into()));
+            let always = || Ok(CatalogExpr::constant(Scalar::Bool, true.into()));
             let filter = call.filter.as_ref().map_or_else(always, |it| self.condition(it, &inside))?;
-            stages()?.aggregates.push((register.clone(), Aggregate { args, filter, order, is_distinct, fold }));
-            return Ok(Expr::column(kind, &register, 0));
+            stages()?.aggregates.push((register.clone(), CatalogAggregate { args, filter, order, is_distinct, fold }));
+            return Ok(CatalogExpr::column(kind, &register, 0));
         }
         if is_distinct || call.filter.is_some() || !list.clauses.is_empty() {
             return Err(no_function(&name, &args));
@@ -108,16 +108,16 @@ impl<'a> Binder<'a> {
         if stages()?.sets.iter().any(|(inner, _)| set.uses.contains(&inner.id)) {
             return Err(unsupported("a function that gives a set inside another"));
         }
-        let value = Expr::column(set.kind.scalar.into(), &register, 0);
+        let value = CatalogExpr::column(set.kind.scalar.into(), &register, 0);
         stages()?.sets.push((register, set));
         Ok(value)
     }
 
     /// The values of a function that gives a set, as an array. `None` if it is not such a function.
-    pub(super) fn set_function(&self, name: &str, args: &[Expr<'a>]) -> Result<Option<Expr<'a>>> {
+    pub(super) fn set_function(&self, name: &str, args: &[CatalogExpr<'a>]) -> Result<Option<CatalogExpr<'a>>> {
         let run = self.run;
-        let of_array = |kind: Scalar, each: fn(&Value, i64, i64) -> Value| {
-            Expr::strict(kind.array(), vec![args[0].clone()], move |it| {
+        let of_array = |kind: Scalar, each: fn(&CatalogValue, i64, i64) -> CatalogValue| {
+            CatalogExpr::strict(kind.array(), vec![args[0].clone()], move |it| {
                 Ok(it[0]
                     .items()
                     .iter()
@@ -131,17 +131,17 @@ impl<'a> Binder<'a> {
             ("generate_subscripts", 2, Some(_)) => {
                 of_array(Scalar::Int4, |_, number, first| (first + number - 1).into())
             }
-            ("_pg_expandarray", 1, Some(item)) if item.class() == Class::Int => {
+            ("_pg_expandarray", 1, Some(item)) if item.class() == TypeClass::Int => {
                 of_array(Scalar::Record, |item, number, _| [item.clone(), number.into()].into_iter().collect())
             }
             ("generate_series", 2 | 3, None) => {
                 let (kind, args) = self.unify(args.into())?;
-                if kind.scalar.class() != Class::Int {
+                if kind.scalar.class() != TypeClass::Int {
                     return Err(no_function(name, &args));
                 }
-                Expr::strict(kind.scalar.array(), args, move |it| {
+                CatalogExpr::strict(kind.scalar.array(), args, move |it| {
                     let (first, last, step) =
-                        (i128::from(it[0].int()), i128::from(it[1].int()), it.get(2).map_or(1, Value::int));
+                        (i128::from(it[0].int()), i128::from(it[1].int()), it.get(2).map_or(1, CatalogValue::int));
                     let steps = (last - first).checked_div(step.into());
                     let steps = steps.ok_or_else(|| SqlState::InvalidParameterValue.error("the step cannot be 0"))?;
                     let count = if (last - first) * i128::from(step.signum()) < 0 { 0 } else { steps + 1 };
@@ -149,12 +149,12 @@ impl<'a> Binder<'a> {
                     Ok((0..count).map(|index| (first + index * i128::from(step)) as i64).collect())
                 })
             }
-            ("pg_get_keywords", 0, _) => Expr::constant(Scalar::Text.array(), RESERVED.split(' ').collect()),
+            ("pg_get_keywords", 0, _) => CatalogExpr::constant(Scalar::Text.array(), RESERVED.split(' ').collect()),
             _ => return Ok(None),
         }))
     }
 
-    pub(super) fn function(&self, name: &str, args: Vec<Expr<'a>>) -> Result<Expr<'a>> {
+    pub(super) fn function(&self, name: &str, args: Vec<CatalogExpr<'a>>) -> Result<CatalogExpr<'a>> {
         let run = self.run;
         if let Some(expr) = self.generic(name, &args)? {
             return Ok(expr);
@@ -172,34 +172,37 @@ impl<'a> Binder<'a> {
         });
         let (function, args) = fitted.ok_or_else(|| no_function(name, &args))?;
         let compute =
-            move |args: &[Value]| (function.compute)(run, args).and_then(|it| run.spend(it.size()).map(|()| it));
+            move |args: &[CatalogValue]| (function.compute)(run, args).and_then(|it| run.spend(it.size()).map(|()| it));
         Ok(match function.nulls {
-            Nulls::GiveNull => Expr::strict(function.returns, args, compute),
-            Nulls::Count => Expr::over(function.returns, args, move |args| compute(&values(args)?)),
+            Nulls::GiveNull => CatalogExpr::strict(function.returns, args, compute),
+            Nulls::Count => CatalogExpr::over(function.returns, args, move |args| compute(&values(args)?)),
         })
     }
 
-    fn generic(&self, name: &str, args: &[Expr<'a>]) -> Result<Option<Expr<'a>>> {
+    fn generic(&self, name: &str, args: &[CatalogExpr<'a>]) -> Result<Option<CatalogExpr<'a>>> {
         let run = self.run;
-        let alike = |pick: fn(&[Expr<'a>]) -> Result<Value>| {
-            self.unify(args.into()).map(|(kind, args)| Some(Expr::over(kind, args, pick)))
+        let alike = |pick: fn(&[CatalogExpr<'a>]) -> Result<CatalogValue>| {
+            self.unify(args.into()).map(|(kind, args)| Some(CatalogExpr::over(kind, args, pick)))
         };
         match (name, args) {
             ("coalesce", [_, ..]) => alike(|args| {
-                args.iter().map(Expr::get).find(|it| !matches!(it, Ok(Value::Null))).unwrap_or(Ok(Value::Null))
+                args.iter()
+                    .map(CatalogExpr::get)
+                    .find(|it| !matches!(it, Ok(CatalogValue::Null)))
+                    .unwrap_or(Ok(CatalogValue::Null))
             }),
             ("nullif", [_, _]) => alike(|args| {
                 let (value, other) = (args[0].get()?, args[1].get()?);
-                Ok(if value == other { Value::Null } else { value })
+                Ok(if value == other { CatalogValue::Null } else { value })
             }),
             ("least", [_, ..]) => alike(|args| Ok(values(args)?.into_iter().min().into())),
             ("greatest", [_, ..]) => {
                 alike(|args| Ok(values(args)?.into_iter().filter(|it| !it.is_null()).max().into()))
             }
-            ("pg_typeof", [arg]) => Ok(Some(Expr::constant(Scalar::RegType, arg.kind.oid().into()))),
+            ("pg_typeof", [arg]) => Ok(Some(CatalogExpr::constant(Scalar::RegType, arg.kind.oid().into()))),
             ("json_build_object", _) if args.len().is_multiple_of(2) => {
                 let kinds: Vec<_> = args.iter().map(|arg| arg.kind).collect();
-                Ok(Some(Expr::over(Scalar::Json, args.into(), move |args| {
+                Ok(Some(CatalogExpr::over(Scalar::Json, args.into(), move |args| {
                     let json =
                         values(args)?.into_iter().zip(&kinds).map(|(value, kind)| functions::json(run, &value, *kind));
                     let json = json.collect::<Result<Vec<_>>>()?;

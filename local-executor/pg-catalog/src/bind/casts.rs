@@ -3,9 +3,9 @@
 use datafusion::sql::sqlparser::ast;
 use hopgate_types::{Result, SqlError, SqlState};
 
-use super::{Binder, Expr, Form};
-use crate::run::Run;
-use crate::value::{Class, Value, unsupported};
+use super::{CatalogBinder, CatalogExpr, ExprForm};
+use crate::run::CatalogRun;
+use crate::value::{CatalogValue, TypeClass, unsupported};
 use crate::{PgType, Scalar};
 
 pub(super) const UNKNOWN: PgType = PgType { scalar: Scalar::Unknown, is_array: false };
@@ -23,7 +23,7 @@ fn are_alike(a: PgType, b: PgType) -> bool {
 pub(super) fn type_named(name: &ast::DataType) -> Result<PgType> {
     let name = name.to_string().to_lowercase().replace('"', "");
     match PgType::named(&name) {
-        Some(kind) if kind.scalar.class() != Class::Other && kind.scalar != Scalar::Record => Ok(kind),
+        Some(kind) if kind.scalar.class() != TypeClass::Other && kind.scalar != Scalar::Record => Ok(kind),
         _ => Err(unsupported(format!("the type {name}"))),
     }
 }
@@ -36,40 +36,40 @@ pub(super) fn common_type(kinds: impl IntoIterator<Item = PgType>) -> Result<PgT
     known.try_fold(first, |a, b| match (rank(a.scalar), rank(b.scalar)) {
         _ if a == b => Ok(a),
         _ if !are_alike(a, b) => Err(mismatch(format!("the types {a} and {b} do not match"))),
-        _ if a.scalar.class() == Class::Text => Ok(PgType { scalar: Scalar::Text, ..a }),
+        _ if a.scalar.class() == TypeClass::Text => Ok(PgType { scalar: Scalar::Text, ..a }),
         (Some(narrow), wide) if wide.is_none_or(|wide| wide > narrow) => Ok(b),
         _ => Ok(a),
     })
 }
 
-pub(super) fn convert(run: &Run<'_>, value: &Value, from: PgType, to: PgType) -> Result<Value> {
+pub(super) fn convert(run: &CatalogRun<'_>, value: &CatalogValue, from: PgType, to: PgType) -> Result<CatalogValue> {
     match (value, from.item().zip(to.item())) {
-        (Value::Null, _) => Ok(Value::Null),
-        (Value::Array(items, first), Some((from, to))) => {
+        (CatalogValue::Null, _) => Ok(CatalogValue::Null),
+        (CatalogValue::Array(items, first), Some((from, to))) => {
             let items = items.iter().map(|item| convert(run, item, from.into(), to.into()));
-            Ok(Value::Array(items.collect::<Result<_>>()?, *first))
+            Ok(CatalogValue::Array(items.collect::<Result<_>>()?, *first))
         }
-        (Value::Text(text), _) => run.read(text, to),
+        (CatalogValue::Text(text), _) => run.read(text, to),
         _ if are_alike(to, UNKNOWN) => run.print(value, from),
-        (Value::Bool(value), _) if to.scalar.class() == Class::Int => Ok(i32::from(*value).into()),
-        (Value::Int(value), _) if to.scalar.class() == Class::Bool => Ok((*value != 0).into()),
+        (CatalogValue::Bool(value), _) if to.scalar.class() == TypeClass::Int => Ok(i32::from(*value).into()),
+        (CatalogValue::Int(value), _) if to.scalar.class() == TypeClass::Bool => Ok((*value != 0).into()),
         _ if are_alike(from, to) => Ok(value.clone()),
         _ => Err(mismatch(format!("cannot cast {from} to {to}"))),
     }
 }
 
-impl<'a> Binder<'a> {
-    pub(super) fn cast(&self, expr: Expr<'a>, to: PgType) -> Expr<'a> {
+impl<'a> CatalogBinder<'a> {
+    pub(super) fn cast(&self, expr: CatalogExpr<'a>, to: PgType) -> CatalogExpr<'a> {
         let (run, from) = (self.run, expr.kind);
-        if let Form::Parameter(index) = expr.form {
+        if let ExprForm::Parameter(index) = expr.form {
             self.parameters.borrow_mut()[index].0.get_or_insert(to);
         }
         if are_alike(from, to) {
-            return Expr { kind: to, ..expr };
+            return CatalogExpr { kind: to, ..expr };
         }
         // A name is looked up once, not for each row.
-        let last = std::cell::RefCell::new((Value::Null, Value::Null));
-        Expr::strict(to, vec![expr], move |given| {
+        let last = std::cell::RefCell::new((CatalogValue::Null, CatalogValue::Null));
+        CatalogExpr::strict(to, vec![expr], move |given| {
             if last.borrow().0 != given[0] {
                 let converted = convert(run, &given[0], from, to)?;
                 run.spend(converted.size())?;
@@ -80,7 +80,7 @@ impl<'a> Binder<'a> {
     }
 
     /// The cast that is made without being asked for.
-    pub(super) fn coerce(&self, expr: Expr<'a>, to: impl Into<PgType>) -> Result<Expr<'a>> {
+    pub(super) fn coerce(&self, expr: CatalogExpr<'a>, to: impl Into<PgType>) -> Result<CatalogExpr<'a>> {
         let (from, to) = (expr.kind, to.into());
         match from.scalar == Scalar::Unknown
             || are_alike(from, to)
@@ -92,7 +92,7 @@ impl<'a> Binder<'a> {
     }
 
     /// Brings the expressions to one type, and gives that too.
-    pub(super) fn unify(&self, exprs: Vec<Expr<'a>>) -> Result<(PgType, Vec<Expr<'a>>)> {
+    pub(super) fn unify(&self, exprs: Vec<CatalogExpr<'a>>) -> Result<(PgType, Vec<CatalogExpr<'a>>)> {
         let kind = common_type(exprs.iter().map(|expr| expr.kind))?;
         Ok((kind, exprs.into_iter().map(|expr| self.cast(expr, kind)).collect()))
     }

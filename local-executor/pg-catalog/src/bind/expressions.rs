@@ -6,27 +6,27 @@ use hopgate_types::{Result, SqlState, parameter_index};
 
 use super::casts::{UNKNOWN, common_type, mismatch, type_named};
 use super::operators::{decide, like, negated, sign};
-use super::{Binder, Expr, Form, Scope};
+use super::{CatalogBinder, CatalogExpr, CatalogScope, ExprForm};
 use crate::Scalar;
-use crate::value::{Class, Value, unsupported};
+use crate::value::{CatalogValue, TypeClass, unsupported};
 
-impl<'a> Binder<'a> {
+impl<'a> CatalogBinder<'a> {
     pub(super) fn exprs<'e>(
         &self,
         list: impl IntoIterator<Item = &'e Sql>,
-        scope: &Scope<'_, 'a>,
-    ) -> Result<Vec<Expr<'a>>> {
+        scope: &CatalogScope<'_, 'a>,
+    ) -> Result<Vec<CatalogExpr<'a>>> {
         list.into_iter().map(|sql| self.expr(sql, scope)).collect()
     }
 
-    pub(super) fn condition(&self, sql: &Sql, scope: &Scope<'_, 'a>) -> Result<Expr<'a>> {
+    pub(super) fn condition(&self, sql: &Sql, scope: &CatalogScope<'_, 'a>) -> Result<CatalogExpr<'a>> {
         self.coerce(self.expr(sql, scope)?, Scalar::Bool)
     }
 
-    pub(super) fn expr(&self, sql: &Sql, scope: &Scope<'_, 'a>) -> Result<Expr<'a>> {
+    pub(super) fn expr(&self, sql: &Sql, scope: &CatalogScope<'_, 'a>) -> Result<CatalogExpr<'a>> {
         let bind = |sql: &Sql| self.expr(sql, scope);
-        let is = |expr: Expr<'a>, wanted: Value, is_so: bool| {
-            Expr::over(Scalar::Bool, vec![expr], move |it| Ok(((it[0].get()? == wanted) == is_so).into()))
+        let is = |expr: CatalogExpr<'a>, wanted: CatalogValue, is_so: bool| {
+            CatalogExpr::over(Scalar::Bool, vec![expr], move |it| Ok(((it[0].get()? == wanted) == is_so).into()))
         };
         Ok(match sql {
             Sql::Identifier(name) => self.named(std::slice::from_ref(name), scope)?,
@@ -39,13 +39,13 @@ impl<'a> Binder<'a> {
             Sql::Nested(expr) | Sql::Collate { expr, .. } => bind(expr)?,
             Sql::Cast { expr, data_type, .. } => match self.cast(bind(expr)?, type_named(data_type)?) {
                 // JDBC finds out by this how long a name may be.
-                name if name.kind == Scalar::Name.into() => Expr::strict(Scalar::Name, vec![name], |it| {
+                name if name.kind == Scalar::Name.into() => CatalogExpr::strict(Scalar::Name, vec![name], |it| {
                     Ok(it[0].text()[..it[0].text().floor_char_boundary(255)].into())
                 }),
                 other => other,
             },
-            Sql::IsNull(it) => is(bind(it)?, Value::Null, true),
-            Sql::IsNotNull(it) => is(bind(it)?, Value::Null, false),
+            Sql::IsNull(it) => is(bind(it)?, CatalogValue::Null, true),
+            Sql::IsNotNull(it) => is(bind(it)?, CatalogValue::Null, false),
             Sql::IsTrue(it) => is(self.condition(it, scope)?, true.into(), true),
             Sql::IsNotTrue(it) => is(self.condition(it, scope)?, true.into(), false),
             Sql::IsFalse(it) => is(self.condition(it, scope)?, false.into(), true),
@@ -53,11 +53,11 @@ impl<'a> Binder<'a> {
             Sql::IsDistinctFrom(a, b) | Sql::IsNotDistinctFrom(a, b) => {
                 let (parts, is_same) =
                     (self.unify(vec![bind(a)?, bind(b)?])?.1, matches!(sql, Sql::IsNotDistinctFrom(..)));
-                Expr::over(Scalar::Bool, parts, move |it| Ok(((it[0].get()? == it[1].get()?) == is_same).into()))
+                CatalogExpr::over(Scalar::Bool, parts, move |it| Ok(((it[0].get()? == it[1].get()?) == is_same).into()))
             }
             Sql::UnaryOp { op: UnaryOperator::Not, expr } => negated(self.condition(expr, scope)?, true),
             Sql::UnaryOp { op: op @ (UnaryOperator::Minus | UnaryOperator::Plus), expr } => {
-                self.binary(&op.to_string(), Expr::constant(Scalar::Int2, 0.into()), bind(expr)?)?
+                self.binary(&op.to_string(), CatalogExpr::constant(Scalar::Int2, 0.into()), bind(expr)?)?
             }
             Sql::BinaryOp { left, op, right } => self.binary(&sign(op), bind(left)?, bind(right)?)?,
             Sql::Between { expr, negated: is_negated, low, high } => {
@@ -70,7 +70,7 @@ impl<'a> Binder<'a> {
                 let given = escape_char.as_ref().and_then(|it| it.value.clone().into_string());
                 let escape = given.map_or(Some('\\'), |it| it.chars().next());
                 let pattern = vec![self.coerce(bind(pattern)?, Scalar::Text)?];
-                let regex = Expr::strict(Scalar::Text, pattern, move |it| Ok(like(it[0].text(), escape).into()));
+                let regex = CatalogExpr::strict(Scalar::Text, pattern, move |it| Ok(like(it[0].text(), escape).into()));
                 negated(
                     self.binary(if matches!(sql, Sql::Like { .. }) { "~" } else { "~*" }, bind(expr)?, regex)?,
                     *is_negated,
@@ -91,14 +91,14 @@ impl<'a> Binder<'a> {
             }
             Sql::Exists { subquery, negated: is_negated } => {
                 let (relation, is_negated) = (self.query(subquery, scope)?, *is_negated);
-                Expr::new(Scalar::Bool, relation.uses, move || {
+                CatalogExpr::new(Scalar::Bool, relation.uses, move || {
                     Ok(((relation.rows)()?.rows.is_empty() == is_negated).into())
                 })
             }
             Sql::Subquery(query) => {
                 let (relation, kind) = self.single(query, scope)?;
-                Expr::new(kind, relation.uses, move || match (relation.rows)()?.rows.as_slice() {
-                    [] => Ok(Value::Null),
+                CatalogExpr::new(kind, relation.uses, move || match (relation.rows)()?.rows.as_slice() {
+                    [] => Ok(CatalogValue::Null),
                     [only] => Ok(only[0].clone()),
                     _ => {
                         Err(SqlState::CardinalityViolation
@@ -113,8 +113,8 @@ impl<'a> Binder<'a> {
             Sql::Function(call) => self.call(call, scope)?,
             Sql::Position { expr, r#in } => self.function("strpos", vec![bind(r#in)?, bind(expr)?])?,
             Sql::Substring { expr, substring_from, substring_for, .. } => {
-                let from = substring_from.as_deref().map_or(Ok(Expr::constant(Scalar::Int4, 1.into())), bind)?;
-                let is_pattern = from.kind.scalar.class() == Class::Text && substring_for.is_none();
+                let from = substring_from.as_deref().map_or(Ok(CatalogExpr::constant(Scalar::Int4, 1.into())), bind)?;
+                let is_pattern = from.kind.scalar.class() == TypeClass::Text && substring_for.is_none();
                 let args = [vec![bind(expr)?, from], self.exprs(substring_for.as_deref(), scope)?].concat();
                 self.function(if is_pattern { "regexp_part" } else { "substr" }, args)?
             }
@@ -132,7 +132,7 @@ impl<'a> Binder<'a> {
         })
     }
 
-    fn named(&self, parts: &[ast::Ident], scope: &Scope<'_, 'a>) -> Result<Expr<'a>> {
+    fn named(&self, parts: &[ast::Ident], scope: &CatalogScope<'_, 'a>) -> Result<CatalogExpr<'a>> {
         let mut names = parts.iter().rev().map(folded);
         let (name, table) = (names.next().unwrap_or_default(), names.next());
         for level in scope.levels() {
@@ -160,28 +160,29 @@ impl<'a> Binder<'a> {
             .suggesting(&name, known))
     }
 
-    fn literal(&self, literal: &ast::Value) -> Result<Expr<'a>> {
+    fn literal(&self, literal: &ast::Value) -> Result<CatalogExpr<'a>> {
         Ok(match literal {
-            ast::Value::Null => Expr::constant(UNKNOWN, Value::Null),
-            ast::Value::Boolean(value) => Expr::constant(Scalar::Bool, (*value).into()),
-            ast::Value::Number(digits, _) if let Ok(number) = digits.parse::<i64>() => {
-                Expr::constant(if i32::try_from(number).is_ok() { Scalar::Int4 } else { Scalar::Int8 }, number.into())
-            }
+            ast::Value::Null => CatalogExpr::constant(UNKNOWN, CatalogValue::Null),
+            ast::Value::Boolean(value) => CatalogExpr::constant(Scalar::Bool, (*value).into()),
+            ast::Value::Number(digits, _) if let Ok(number) = digits.parse::<i64>() => CatalogExpr::constant(
+                if i32::try_from(number).is_ok() { Scalar::Int4 } else { Scalar::Int8 },
+                number.into(),
+            ),
             ast::Value::Placeholder(name) if let Some(index @ ..65_535) = parameter_index(name) => {
                 let mut parameters = self.parameters.borrow_mut();
                 let count = parameters.len().max(index + 1);
-                parameters.resize(count, (None, Value::Null));
+                parameters.resize(count, (None, CatalogValue::Null));
                 let (kind, value) = parameters[index].clone();
-                let kind = kind.filter(|_| !matches!(value, Value::Text(_))).unwrap_or(UNKNOWN);
-                Expr { form: Form::Parameter(index), ..Expr::constant(kind, value) }
+                let kind = kind.filter(|_| !matches!(value, CatalogValue::Text(_))).unwrap_or(UNKNOWN);
+                CatalogExpr { form: ExprForm::Parameter(index), ..CatalogExpr::constant(kind, value) }
             }
-            text if let Some(text) = text.clone().into_string() => Expr::constant(UNKNOWN, text.into()),
+            text if let Some(text) = text.clone().into_string() => CatalogExpr::constant(UNKNOWN, text.into()),
             other => return Err(unsupported(format!("the value {other}"))),
         })
     }
 
     /// `t.array[1]` and `(record).field`
-    fn access(&self, root: &Sql, mut chain: &[AccessExpr], scope: &Scope<'_, 'a>) -> Result<Expr<'a>> {
+    fn access(&self, root: &Sql, mut chain: &[AccessExpr], scope: &CatalogScope<'_, 'a>) -> Result<CatalogExpr<'a>> {
         let mut expr = if let Sql::Identifier(first) = root {
             let mut parts = vec![first.clone()];
             while let [AccessExpr::Dot(Sql::Identifier(part)), rest @ ..] = chain {
@@ -200,11 +201,14 @@ impl<'a> Binder<'a> {
                 // The only record is that of `_pg_expandarray`.
                 (AccessExpr::Dot(Sql::Identifier(field)), None) if expr.kind.scalar == Scalar::Record => {
                     let place = ["x", "n"].iter().position(|it| *it == folded(field));
-                    (Scalar::Int4, Expr::constant(Scalar::Int8, (place.ok_or_else(|| unsupported(step))? + 1).into()))
+                    (
+                        Scalar::Int4,
+                        CatalogExpr::constant(Scalar::Int8, (place.ok_or_else(|| unsupported(step))? + 1).into()),
+                    )
                 }
                 _ => return Err(unsupported(format!("{step} of {}", expr.kind))),
             };
-            expr = Expr::strict(item, vec![expr, index], |it| {
+            expr = CatalogExpr::strict(item, vec![expr, index], |it| {
                 let place = usize::try_from(it[1].int().saturating_sub(it[0].first_index()));
                 Ok(place.ok().and_then(|place| it[0].items().get(place)).cloned().into())
             });
@@ -212,30 +216,34 @@ impl<'a> Binder<'a> {
         Ok(expr)
     }
 
-    fn array(&self, items: Vec<Expr<'a>>) -> Result<Expr<'a>> {
+    fn array(&self, items: Vec<CatalogExpr<'a>>) -> Result<CatalogExpr<'a>> {
         let (kind, items) = self.unify(items)?;
         if kind.is_array {
             return Err(unsupported("an array of arrays"));
         }
         let run = self.run;
-        Ok(Expr::over(kind.scalar.array(), items, move |items| {
-            run.spend(0).and_then(|()| items.iter().map(Expr::get).collect())
+        Ok(CatalogExpr::over(kind.scalar.array(), items, move |items| {
+            run.spend(0).and_then(|()| items.iter().map(CatalogExpr::get).collect())
         }))
     }
 
     /// The values of a query of one column, as an array.
-    pub(super) fn listed(&self, query: &ast::Query, scope: &Scope<'_, 'a>) -> Result<Expr<'a>> {
+    pub(super) fn listed(&self, query: &ast::Query, scope: &CatalogScope<'_, 'a>) -> Result<CatalogExpr<'a>> {
         let (relation, kind) = self.single(query, scope)?;
         if kind.is_array {
             return Err(unsupported("an array of arrays"));
         }
         let run = self.run;
-        Ok(Expr::new(kind.scalar.array(), relation.uses, move || {
+        Ok(CatalogExpr::new(kind.scalar.array(), relation.uses, move || {
             (relation.rows)()?.rows.iter().map(|row| run.spend(0).map(|()| row[0].clone())).collect()
         }))
     }
 
-    fn single(&self, query: &ast::Query, scope: &Scope<'_, 'a>) -> Result<(super::Relation<'a>, crate::PgType)> {
+    fn single(
+        &self,
+        query: &ast::Query,
+        scope: &CatalogScope<'_, 'a>,
+    ) -> Result<(super::BoundRelation<'a>, crate::PgType)> {
         let relation = self.query(query, scope)?;
         match relation.columns[..] {
             [(_, kind)] => Ok((relation, common_type([kind])?)),
@@ -244,7 +252,13 @@ impl<'a> Binder<'a> {
     }
 
     /// `value = ANY (array)`, or ALL.
-    fn quantified(&self, sign: &str, is_any: bool, value: Expr<'a>, array: Expr<'a>) -> Result<Expr<'a>> {
+    fn quantified(
+        &self,
+        sign: &str,
+        is_any: bool,
+        value: CatalogExpr<'a>,
+        array: CatalogExpr<'a>,
+    ) -> Result<CatalogExpr<'a>> {
         let test = self.test(sign).ok_or_else(|| unsupported(format!("{sign} before ANY or ALL")))?;
         let item = array.kind.item().or((array.kind == UNKNOWN).then_some(Scalar::Unknown));
         let item = item
@@ -252,13 +266,13 @@ impl<'a> Binder<'a> {
             .ok_or_else(|| mismatch("ANY and ALL take a value and an array".into()))?;
         let kind = common_type([value.kind, item.into()])?;
         let parts = vec![self.cast(value, kind), self.cast(array, kind.scalar.array())];
-        Ok(Expr::over(Scalar::Bool, parts, move |parts| match (parts[0].get()?, parts[1].get()?) {
-            (_, Value::Null) => Ok(Value::Null),
+        Ok(CatalogExpr::over(Scalar::Bool, parts, move |parts| match (parts[0].get()?, parts[1].get()?) {
+            (_, CatalogValue::Null) => Ok(CatalogValue::Null),
             (value, array) => decide(
                 is_any,
                 array.items().iter().map(|item| match value.is_null() || item.is_null() {
-                    true => Ok(Value::Null),
-                    false => test(&value, item).map(Value::from),
+                    true => Ok(CatalogValue::Null),
+                    false => test(&value, item).map(CatalogValue::from),
                 }),
             ),
         }))
@@ -269,8 +283,8 @@ impl<'a> Binder<'a> {
         operand: Option<&Sql>,
         branches: &[ast::CaseWhen],
         otherwise: Option<&Sql>,
-        scope: &Scope<'_, 'a>,
-    ) -> Result<Expr<'a>> {
+        scope: &CatalogScope<'_, 'a>,
+    ) -> Result<CatalogExpr<'a>> {
         let operand = operand.map(|operand| self.expr(operand, scope)).transpose()?;
         let conditions = branches.iter().map(|branch| match &operand {
             Some(operand) => self.binary("=", operand.clone(), self.expr(&branch.condition, scope)?),
@@ -278,14 +292,14 @@ impl<'a> Binder<'a> {
         });
         let (conditions, count) = (conditions.collect::<Result<Vec<_>>>()?, branches.len());
         let (kind, results) = self.unify(self.exprs(branches.iter().map(|it| &it.result).chain(otherwise), scope)?)?;
-        Ok(Expr::over(kind, [conditions, results].concat(), move |parts| {
+        Ok(CatalogExpr::over(kind, [conditions, results].concat(), move |parts| {
             let (conditions, results) = parts.split_at(count);
             for (condition, result) in conditions.iter().zip(results) {
                 if condition.get()?.is_true() {
                     return result.get();
                 }
             }
-            results.get(count).map_or(Ok(Value::Null), Expr::get)
+            results.get(count).map_or(Ok(CatalogValue::Null), CatalogExpr::get)
         }))
     }
 }

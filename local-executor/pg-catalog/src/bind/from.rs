@@ -5,28 +5,28 @@ use hopgate_sql::folded;
 use hopgate_types::{Result, SqlError, SqlState};
 
 use super::calls::arguments;
-use super::joins::Loop;
-use super::{Binder, Expr, Named, Relation, Scope, Uses, last_parts};
-use crate::run::Table;
-use crate::value::{Value, unsupported};
+use super::joins::NestedLoop;
+use super::{BoundRelation, CatalogBinder, CatalogExpr, CatalogScope, NamedColumn, UsedRegisters, last_parts};
+use crate::run::IndexedRows;
+use crate::value::{CatalogValue, unsupported};
 use crate::{Scalar, tables};
 
-type Item<'a> = (Loop<'a>, Vec<Named<'a>>);
+type FromItem<'a> = (NestedLoop<'a>, Vec<NamedColumn<'a>>);
 
-impl<'a> Binder<'a> {
-    pub(super) fn from(&self, list: &[ast::TableWithJoins], scope: &Scope<'_, 'a>) -> Result<Item<'a>> {
-        let one_row = Relation::new(Vec::new(), Uses::new(), || Ok(Table::new(vec![[].into()])));
-        let (mut all, mut columns) = (Loop::scan(self.register(), one_row), Vec::new());
+impl<'a> CatalogBinder<'a> {
+    pub(super) fn from(&self, list: &[ast::TableWithJoins], scope: &CatalogScope<'_, 'a>) -> Result<FromItem<'a>> {
+        let one_row = BoundRelation::new(Vec::new(), UsedRegisters::new(), || Ok(IndexedRows::new(vec![[].into()])));
+        let (mut all, mut columns) = (NestedLoop::scan(self.register(), one_row), Vec::new());
         for item in list {
-            let (next, more) = self.joined(item, &Scope { columns: &columns, ..scope.inner() })?;
-            all = Loop::join(all, next, false, Vec::new());
+            let (next, more) = self.joined(item, &CatalogScope { columns: &columns, ..scope.inner() })?;
+            all = NestedLoop::join(all, next, false, Vec::new());
             columns.extend(more);
         }
         Ok((all, columns))
     }
 
     /// The parts of a condition that AND joins.
-    pub(super) fn conjuncts(&self, sql: &ast::Expr, scope: &Scope<'_, 'a>) -> Result<Vec<Expr<'a>>> {
+    pub(super) fn conjuncts(&self, sql: &ast::Expr, scope: &CatalogScope<'_, 'a>) -> Result<Vec<CatalogExpr<'a>>> {
         match sql {
             ast::Expr::Nested(inner) => self.conjuncts(inner, scope),
             ast::Expr::BinaryOp { left, op: BinaryOperator::And, right } => {
@@ -38,7 +38,7 @@ impl<'a> Binder<'a> {
         }
     }
 
-    fn joined(&self, item: &ast::TableWithJoins, scope: &Scope<'_, 'a>) -> Result<Item<'a>> {
+    fn joined(&self, item: &ast::TableWithJoins, scope: &CatalogScope<'_, 'a>) -> Result<FromItem<'a>> {
         let (mut all, mut columns) = self.factor(&item.relation, scope)?;
         for join in &item.joins {
             let (constraint, is_outer, is_right) = match &join.join_operator {
@@ -47,23 +47,28 @@ impl<'a> Binder<'a> {
                 Join::Right(on) | Join::RightOuter(on) => (on, true, true),
                 _ => return Err(unsupported("this kind of join")),
             };
-            let before = Scope { columns: if is_right { &[] } else { &columns }, ..scope.inner() };
+            let before = CatalogScope { columns: if is_right { &[] } else { &columns }, ..scope.inner() };
             let ((next, more), split) = (self.factor(&join.relation, &before)?, columns.len());
             columns.extend(more);
             let conditions = match constraint {
                 JoinConstraint::None => Vec::new(),
-                JoinConstraint::On(on) => self.conjuncts(on, &Scope { columns: &columns, ..scope.inner() })?,
+                JoinConstraint::On(on) => self.conjuncts(on, &CatalogScope { columns: &columns, ..scope.inner() })?,
                 JoinConstraint::Using(names) if !is_right => self.using(names, &mut columns, split)?,
                 _ => return Err(unsupported("this kind of join")),
             };
             let (first, second) = if is_right { (next, all) } else { (all, next) };
-            all = Loop::join(first, second, is_outer, conditions);
+            all = NestedLoop::join(first, second, is_outer, conditions);
         }
         Ok((all, columns))
     }
 
     /// Equates the columns of these names before and after `split`, and puts them first, once.
-    fn using(&self, names: &[ast::ObjectName], columns: &mut Vec<Named<'a>>, split: usize) -> Result<Vec<Expr<'a>>> {
+    fn using(
+        &self,
+        names: &[ast::ObjectName],
+        columns: &mut Vec<NamedColumn<'a>>,
+        split: usize,
+    ) -> Result<Vec<CatalogExpr<'a>>> {
         let (mut conditions, mut merged) = (Vec::new(), Vec::new());
         for (_, name) in names.iter().map(last_parts) {
             let (left, right) = columns.split_at_mut(split);
@@ -71,7 +76,7 @@ impl<'a> Binder<'a> {
             let (left, right) = left.zip(right).ok_or_else(|| {
                 SqlState::UndefinedColumn.error(format!("column \"{name}\" of USING is not on both sides"))
             })?;
-            merged.push(Named { table: String::new(), ..left.clone() });
+            merged.push(NamedColumn { table: String::new(), ..left.clone() });
             (left.is_merged, right.is_merged) = (true, true);
             conditions.push(self.binary("=", left.expr.clone(), right.expr.clone())?);
         }
@@ -79,7 +84,7 @@ impl<'a> Binder<'a> {
         Ok(conditions)
     }
 
-    fn factor(&self, factor: &TableFactor, scope: &Scope<'_, 'a>) -> Result<Item<'a>> {
+    fn factor(&self, factor: &TableFactor, scope: &CatalogScope<'_, 'a>) -> Result<FromItem<'a>> {
         let function = |name: String, args: Vec<&ast::Expr>, is_numbered: bool, alias: &Option<ast::TableAlias>| {
             let column = alias.as_ref().map_or(name.clone(), |alias| folded(&alias.name));
             Ok::<_, SqlError>((self.set(&name, column, self.exprs(args, scope)?, is_numbered)?, name))
@@ -118,18 +123,18 @@ impl<'a> Binder<'a> {
         let table = alias.as_ref().map_or(name, |alias| folded(&alias.name));
         let columns = relation.columns.iter().enumerate().map(|(index, (name, kind))| {
             let kind = if kind.scalar == Scalar::Unknown { kind.sent() } else { *kind };
-            Named {
+            NamedColumn {
                 table: table.clone(),
                 name: name.clone(),
-                expr: Expr::column(kind, &register, index),
+                expr: CatalogExpr::column(kind, &register, index),
                 is_merged: false,
             }
         });
         let columns = columns.collect();
-        Ok((Loop::scan(register, relation), columns))
+        Ok((NestedLoop::scan(register, relation), columns))
     }
 
-    fn table(&self, name: &ast::ObjectName, scope: &Scope<'_, 'a>) -> Result<Relation<'a>> {
+    fn table(&self, name: &ast::ObjectName, scope: &CatalogScope<'_, 'a>) -> Result<BoundRelation<'a>> {
         let (schema, table) = last_parts(name);
         let mut own = scope.levels().flat_map(|level| level.with.iter().rev());
         if let Some((_, relation)) = own.find(|(name, _)| schema.is_none() && *name == table) {
@@ -142,14 +147,20 @@ impl<'a> Binder<'a> {
     }
 
     /// A function's values as rows.
-    fn set(&self, function: &str, column: String, args: Vec<Expr<'a>>, is_numbered: bool) -> Result<Relation<'a>> {
+    fn set(
+        &self,
+        function: &str,
+        column: String,
+        args: Vec<CatalogExpr<'a>>,
+        is_numbered: bool,
+    ) -> Result<BoundRelation<'a>> {
         let (run, mut columns) = (self.run, Vec::new());
         let values = match self.set_function(function, &args)? {
             Some(values) => values,
             None => {
                 let value = self.function(function, args)?;
                 columns.push((column.clone(), value.kind));
-                Expr::over(value.kind, vec![value], |it| it.iter().map(Expr::get).collect())
+                CatalogExpr::over(value.kind, vec![value], |it| it.iter().map(CatalogExpr::get).collect())
             }
         };
         let is_record = values.kind.scalar == Scalar::Record;
@@ -160,18 +171,18 @@ impl<'a> Binder<'a> {
             _ => {}
         }
         columns.extend(is_numbered.then(|| ("ordinality".into(), Scalar::Int8.into())));
-        Ok(Relation::new(columns, values.uses.clone(), move || {
+        Ok(BoundRelation::new(columns, values.uses.clone(), move || {
             let values = values.get()?;
             let rows = values.items().iter().zip(1_i64..).map(|(value, number)| {
                 let fields = if is_record { value.items() } else { std::slice::from_ref(value) };
-                run.row(fields.iter().cloned().chain(is_numbered.then(|| Value::from(number))).map(Ok))
+                run.row(fields.iter().cloned().chain(is_numbered.then(|| CatalogValue::from(number))).map(Ok))
             });
-            rows.collect::<Result<_>>().map(Table::new)
+            rows.collect::<Result<_>>().map(IndexedRows::new)
         }))
     }
 }
 
-impl Relation<'_> {
+impl BoundRelation<'_> {
     /// With the names that an alias gives to its first columns.
     pub(super) fn renamed(mut self, alias: Option<&ast::TableAlias>) -> Self {
         for ((name, _), given) in self.columns.iter_mut().zip(alias.into_iter().flat_map(|alias| &alias.columns)) {

@@ -4,72 +4,72 @@ use std::rc::Rc;
 
 use hopgate_types::Result;
 
-use super::{Expr, Form, Register, Relation, Uses, uses_of};
-use crate::run::Run;
+use super::{BoundRelation, CatalogExpr, ExprForm, Register, UsedRegisters, uses_of};
+use crate::run::CatalogRun;
 
-pub(super) struct Loop<'a> {
-    over: Source<'a>,
+pub(super) struct NestedLoop<'a> {
+    over: LoopSource<'a>,
     /// What its rows must pass.
-    conditions: Vec<Expr<'a>>,
+    conditions: Vec<CatalogExpr<'a>>,
 }
 
-enum Source<'a> {
+enum LoopSource<'a> {
     Scan {
         register: Rc<Register>,
-        relation: Relation<'a>,
+        relation: BoundRelation<'a>,
         /// A column, and the value that it must have.
-        key: Option<(usize, Expr<'a>)>,
+        key: Option<(usize, CatalogExpr<'a>)>,
     },
     Join {
-        sides: Box<[Loop<'a>; 2]>,
+        sides: Box<[NestedLoop<'a>; 2]>,
         /// A row of the first side stays, with NULLs, if none of the second goes with it.
         is_outer: bool,
     },
 }
 
-impl<'a> Loop<'a> {
-    pub(super) fn scan(register: Rc<Register>, relation: Relation<'a>) -> Self {
-        Self { over: Source::Scan { register, relation, key: None }, conditions: Vec::new() }
+impl<'a> NestedLoop<'a> {
+    pub(super) fn scan(register: Rc<Register>, relation: BoundRelation<'a>) -> Self {
+        Self { over: LoopSource::Scan { register, relation, key: None }, conditions: Vec::new() }
     }
 
-    pub(super) fn join(first: Self, mut second: Self, is_outer: bool, conditions: Vec<Expr<'a>>) -> Self {
+    pub(super) fn join(first: Self, mut second: Self, is_outer: bool, conditions: Vec<CatalogExpr<'a>>) -> Self {
         let (of_second, of_both) = if is_outer { (conditions, Vec::new()) } else { (Vec::new(), conditions) };
         of_second.into_iter().for_each(|condition| second.require(condition));
         let mut join =
-            Self { over: Source::Join { sides: Box::new([first, second]), is_outer }, conditions: Vec::new() };
+            Self { over: LoopSource::Join { sides: Box::new([first, second]), is_outer }, conditions: Vec::new() };
         of_both.into_iter().for_each(|condition| join.require(condition));
         join
     }
 
     pub(super) fn registers(&self) -> Vec<Rc<Register>> {
         match &self.over {
-            Source::Scan { register, .. } => vec![register.clone()],
-            Source::Join { sides, .. } => sides.iter().flat_map(Self::registers).collect(),
+            LoopSource::Scan { register, .. } => vec![register.clone()],
+            LoopSource::Join { sides, .. } => sides.iter().flat_map(Self::registers).collect(),
         }
     }
 
-    pub(super) fn uses(&self) -> Uses {
+    pub(super) fn uses(&self) -> UsedRegisters {
         let own = match &self.over {
-            Source::Scan { relation, .. } => relation.uses.clone(),
-            Source::Join { sides, .. } => &sides[0].uses() | &sides[1].uses(),
+            LoopSource::Scan { relation, .. } => relation.uses.clone(),
+            LoopSource::Join { sides, .. } => &sides[0].uses() | &sides[1].uses(),
         };
         &own | &uses_of(&self.conditions)
     }
 
-    pub(super) fn require(&mut self, condition: Expr<'a>) {
+    pub(super) fn require(&mut self, condition: CatalogExpr<'a>) {
         match &mut self.over {
-            Source::Join { sides, is_outer } => {
+            LoopSource::Join { sides, is_outer } => {
                 match sides[1].registers().iter().any(|register| condition.uses.contains(&register.id)) {
                     false => return sides[0].require(condition),
                     true if !*is_outer => return sides[1].require(condition),
                     true => {}
                 }
             }
-            Source::Scan { register, key, .. } => {
-                let Form::Equality(sides) = &condition.form else { return self.conditions.push(condition) };
+            LoopSource::Scan { register, key, .. } => {
+                let ExprForm::Equality(sides) = &condition.form else { return self.conditions.push(condition) };
                 for [column, value] in [[&sides[0], &sides[1]], [&sides[1], &sides[0]]] {
                     // A value from another row tells more rows apart than a constant.
-                    if let Form::Column { register: id, index } = column.form
+                    if let ExprForm::Column { register: id, index } = column.form
                         && id == register.id
                         && !value.uses.contains(&id)
                         && key.as_ref().is_none_or(|(_, known)| known.uses.is_empty() && !value.uses.is_empty())
@@ -83,7 +83,7 @@ impl<'a> Loop<'a> {
     }
 
     /// Calls `then` with the registers set to each row in turn.
-    pub(super) fn each(&self, run: &Run<'_>, then: &mut dyn FnMut() -> Result<()>) -> Result<()> {
+    pub(super) fn each(&self, run: &CatalogRun<'_>, then: &mut dyn FnMut() -> Result<()>) -> Result<()> {
         let mut offer = || {
             run.spend(0)?;
             for condition in &self.conditions {
@@ -94,7 +94,7 @@ impl<'a> Loop<'a> {
             then()
         };
         match &self.over {
-            Source::Scan { register, relation, key } => {
+            LoopSource::Scan { register, relation, key } => {
                 let table = (relation.rows)()?;
                 let places = match key.as_ref().filter(|_| !table.rows.is_empty()) {
                     Some((column, value)) => table.find(*column, &value.get()?),
@@ -105,7 +105,7 @@ impl<'a> Loop<'a> {
                     offer()
                 })
             }
-            Source::Join { sides, is_outer } => sides[0].each(run, &mut || {
+            LoopSource::Join { sides, is_outer } => sides[0].each(run, &mut || {
                 let mut is_matched = false;
                 sides[1].each(run, &mut || {
                     is_matched = true;

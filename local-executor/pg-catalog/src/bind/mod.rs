@@ -21,102 +21,110 @@ use datafusion::sql::sqlparser::ast::{self, Visit, Visitor};
 use hopgate_sql::folded;
 use hopgate_types::Result;
 
-use crate::run::{Row, Run, Table};
-use crate::tables::{self, Catalog};
-use crate::value::Value;
+use crate::run::{CatalogRow, CatalogRun, IndexedRows};
+use crate::tables::{self, CatalogTable};
+use crate::value::CatalogValue;
 use crate::{PgType, Scalar};
 
-pub(crate) struct Binder<'a> {
-    run: &'a Run<'a>,
+pub(crate) struct CatalogBinder<'a> {
+    run: &'a CatalogRun<'a>,
     /// The type of each, once it is known, and its value.
-    parameters: RefCell<Vec<(Option<PgType>, Value)>>,
+    parameters: RefCell<Vec<(Option<PgType>, CatalogValue)>>,
     registers: Cell<usize>,
 }
 
 struct Register {
     id: usize,
     /// `None` reads as all NULL.
-    row: RefCell<Option<Row>>,
+    row: RefCell<Option<CatalogRow>>,
 }
 
 impl Register {
-    fn set(&self, row: Option<Row>) {
+    fn set(&self, row: Option<CatalogRow>) {
         *self.row.borrow_mut() = row;
     }
 }
 
 /// The registers whose rows something depends on.
-type Uses = BTreeSet<usize>;
+type UsedRegisters = BTreeSet<usize>;
 
 #[derive(Clone)]
-struct Expr<'a> {
+struct CatalogExpr<'a> {
     kind: PgType,
-    value: Rc<dyn Fn() -> Result<Value> + 'a>,
-    uses: Uses,
-    form: Form<'a>,
+    value: Rc<dyn Fn() -> Result<CatalogValue> + 'a>,
+    uses: UsedRegisters,
+    form: ExprForm<'a>,
 }
 
 /// What an expression is, where that matters to those around it.
 #[derive(Clone)]
-enum Form<'a> {
+enum ExprForm<'a> {
     Column { register: usize, index: usize },
     Parameter(usize),
-    Equality(Rc<[Expr<'a>; 2]>),
+    Equality(Rc<[CatalogExpr<'a>; 2]>),
     Other,
 }
 
-impl<'a> Expr<'a> {
-    fn new(kind: impl Into<PgType>, uses: Uses, value: impl Fn() -> Result<Value> + 'a) -> Self {
-        Self { kind: kind.into(), value: Rc::new(value), uses, form: Form::Other }
+impl<'a> CatalogExpr<'a> {
+    fn new(kind: impl Into<PgType>, uses: UsedRegisters, value: impl Fn() -> Result<CatalogValue> + 'a) -> Self {
+        Self { kind: kind.into(), value: Rc::new(value), uses, form: ExprForm::Other }
     }
 
-    fn constant(kind: impl Into<PgType>, value: Value) -> Self {
-        Self::new(kind, Uses::new(), move || Ok(value.clone()))
+    fn constant(kind: impl Into<PgType>, value: CatalogValue) -> Self {
+        Self::new(kind, UsedRegisters::new(), move || Ok(value.clone()))
     }
 
     fn column(kind: PgType, register: &Rc<Register>, index: usize) -> Self {
         let (id, register) = (register.id, register.clone());
-        let value = move || Ok(register.row.borrow().as_ref().map_or(Value::Null, |row| row[index].clone()));
-        Self { form: Form::Column { register: id, index }, ..Self::new(kind, [id].into(), value) }
+        let value = move || Ok(register.row.borrow().as_ref().map_or(CatalogValue::Null, |row| row[index].clone()));
+        Self { form: ExprForm::Column { register: id, index }, ..Self::new(kind, [id].into(), value) }
     }
 
     /// Computed from its parts, which it evaluates as far as it needs them.
-    fn over(kind: impl Into<PgType>, parts: Vec<Self>, value: impl Fn(&[Self]) -> Result<Value> + 'a) -> Self {
+    fn over(kind: impl Into<PgType>, parts: Vec<Self>, value: impl Fn(&[Self]) -> Result<CatalogValue> + 'a) -> Self {
         Self::new(kind, uses_of(&parts), move || value(&parts))
     }
 
     /// NULL if any of its parts is.
-    fn strict(kind: impl Into<PgType>, parts: Vec<Self>, value: impl Fn(&[Value]) -> Result<Value> + 'a) -> Self {
+    fn strict(
+        kind: impl Into<PgType>,
+        parts: Vec<Self>,
+        value: impl Fn(&[CatalogValue]) -> Result<CatalogValue> + 'a,
+    ) -> Self {
         Self::over(kind, parts, move |parts| match values(parts)? {
-            values if values.contains(&Value::Null) => Ok(Value::Null),
+            values if values.contains(&CatalogValue::Null) => Ok(CatalogValue::Null),
             values => value(&values),
         })
     }
 
-    fn get(&self) -> Result<Value> {
+    fn get(&self) -> Result<CatalogValue> {
         (self.value)()
     }
 }
 
-fn values(parts: &[Expr<'_>]) -> Result<Vec<Value>> {
-    parts.iter().map(Expr::get).collect()
+fn values(parts: &[CatalogExpr<'_>]) -> Result<Vec<CatalogValue>> {
+    parts.iter().map(CatalogExpr::get).collect()
 }
 
-fn uses_of<'e, 'a: 'e>(parts: impl IntoIterator<Item = &'e Expr<'a>>) -> Uses {
+fn uses_of<'e, 'a: 'e>(parts: impl IntoIterator<Item = &'e CatalogExpr<'a>>) -> UsedRegisters {
     parts.into_iter().flat_map(|part| &part.uses).copied().collect()
 }
 
 #[derive(Clone)]
-pub(crate) struct Relation<'a> {
+pub(crate) struct BoundRelation<'a> {
     pub(crate) columns: Vec<(String, PgType)>,
-    pub(crate) rows: Rc<dyn Fn() -> Result<Rc<Table>> + 'a>,
-    uses: Uses,
+    pub(crate) rows: Rc<dyn Fn() -> Result<Rc<IndexedRows>> + 'a>,
+    uses: UsedRegisters,
 }
 
-impl<'a> Relation<'a> {
+impl<'a> BoundRelation<'a> {
     /// One that depends on no register is computed once.
-    fn new(columns: Vec<(String, PgType)>, uses: Uses, rows: impl Fn() -> Result<Rc<Table>> + 'a) -> Self {
-        let (kept, is_steady) = (OnceCell::<Rc<Table>>::new(), uses.is_empty());
+    fn new(
+        columns: Vec<(String, PgType)>,
+        uses: UsedRegisters,
+        rows: impl Fn() -> Result<Rc<IndexedRows>> + 'a,
+    ) -> Self {
+        let (kept, is_steady) = (OnceCell::<Rc<IndexedRows>>::new(), uses.is_empty());
         let rows = move || match kept.get() {
             Some(table) => Ok(table.clone()),
             None => rows().inspect(|table| _ = is_steady.then(|| kept.set(table.clone()))),
@@ -127,25 +135,25 @@ impl<'a> Relation<'a> {
 
 /// A column that a name can stand for.
 #[derive(Clone)]
-struct Named<'a> {
+struct NamedColumn<'a> {
     table: String,
     name: String,
-    expr: Expr<'a>,
+    expr: CatalogExpr<'a>,
     /// USING has merged it with another, so it is found only with its table's name.
     is_merged: bool,
 }
 
 /// The names that an expression can use.
 #[derive(Clone, Copy, Default)]
-struct Scope<'s, 'a> {
-    outer: Option<&'s Scope<'s, 'a>>,
-    columns: &'s [Named<'a>],
-    with: &'s [(String, Relation<'a>)],
+struct CatalogScope<'s, 'a> {
+    outer: Option<&'s CatalogScope<'s, 'a>>,
+    columns: &'s [NamedColumn<'a>],
+    with: &'s [(String, BoundRelation<'a>)],
     /// Where aggregates and their like are collected, if they are allowed here.
     stages: Option<&'s RefCell<select::Stages<'a>>>,
 }
 
-impl<'s, 'a> Scope<'s, 'a> {
+impl<'s, 'a> CatalogScope<'s, 'a> {
     fn inner(&'s self) -> Self {
         Self { outer: Some(self), ..Self::default() }
     }
@@ -155,24 +163,24 @@ impl<'s, 'a> Scope<'s, 'a> {
     }
 }
 
-impl<'a> Binder<'a> {
-    pub(crate) fn new(run: &'a Run<'a>, mut parameters: Vec<(Option<PgType>, Value)>) -> Self {
+impl<'a> CatalogBinder<'a> {
+    pub(crate) fn new(run: &'a CatalogRun<'a>, mut parameters: Vec<(Option<PgType>, CatalogValue)>) -> Self {
         // Text takes the type that its place wants, as a literal does.
         for (kind, _) in &mut parameters {
-            kind.take_if(|kind| !kind.is_array && kind.scalar.class() == crate::value::Class::Text);
+            kind.take_if(|kind| !kind.is_array && kind.scalar.class() == crate::value::TypeClass::Text);
         }
         Self { run, parameters: parameters.into(), registers: Cell::new(0) }
     }
 
-    pub(crate) fn whole(&self, query: &ast::Query) -> Result<Relation<'a>> {
-        self.query(query, &Scope::default())
+    pub(crate) fn whole(&self, query: &ast::Query) -> Result<BoundRelation<'a>> {
+        self.query(query, &CatalogScope::default())
     }
 
-    pub(crate) fn catalog(&self, catalog: &'static Catalog) -> Result<Relation<'a>> {
+    pub(crate) fn catalog(&self, catalog: &'static CatalogTable) -> Result<BoundRelation<'a>> {
         let run = self.run;
         match catalog.view() {
             Some(query) => self.whole(query?),
-            None => Ok(Relation::new(catalog.columns(), Uses::new(), move || catalog.rows(run))),
+            None => Ok(BoundRelation::new(catalog.columns(), UsedRegisters::new(), move || catalog.rows(run))),
         }
     }
 
@@ -194,9 +202,9 @@ fn last_parts(name: &ast::ObjectName) -> (Option<String>, String) {
 }
 
 pub(crate) fn reads_only_catalogs(query: &ast::Query) -> bool {
-    struct Search(Vec<String>);
+    struct SearchPath(Vec<String>);
 
-    impl Visitor for Search {
+    impl Visitor for SearchPath {
         type Break = ();
 
         fn pre_visit_query(&mut self, query: &ast::Query) -> ControlFlow<()> {
@@ -216,5 +224,5 @@ pub(crate) fn reads_only_catalogs(query: &ast::Query) -> bool {
         }
     }
 
-    query.visit(&mut Search(Vec::new())).is_continue()
+    query.visit(&mut SearchPath(Vec::new())).is_continue()
 }

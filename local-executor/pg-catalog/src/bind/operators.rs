@@ -6,9 +6,9 @@ use datafusion::sql::sqlparser::ast::BinaryOperator;
 use hopgate_types::{Result, SqlError, SqlState};
 
 use super::casts::{UNKNOWN, common_type};
-use super::{Binder, Expr, Form};
+use super::{CatalogBinder, CatalogExpr, ExprForm};
 use crate::Scalar;
-use crate::value::{Class, Value, unsupported};
+use crate::value::{CatalogValue, TypeClass, unsupported};
 
 /// An operator's sign, also out of `OPERATOR(pg_catalog.~)`.
 pub(super) fn sign(operator: &BinaryOperator) -> String {
@@ -19,20 +19,20 @@ pub(super) fn sign(operator: &BinaryOperator) -> String {
 }
 
 /// OR of some truths if `decisive` is true, and AND if it is false. NULL is unknown.
-pub(super) fn decide(decisive: bool, truths: impl Iterator<Item = Result<Value>>) -> Result<Value> {
-    let mut outcome = Value::Bool(!decisive);
+pub(super) fn decide(decisive: bool, truths: impl Iterator<Item = Result<CatalogValue>>) -> Result<CatalogValue> {
+    let mut outcome = CatalogValue::Bool(!decisive);
     for truth in truths {
         match truth? {
-            Value::Bool(truth) if truth == decisive => return Ok(truth.into()),
-            Value::Null => outcome = Value::Null,
+            CatalogValue::Bool(truth) if truth == decisive => return Ok(truth.into()),
+            CatalogValue::Null => outcome = CatalogValue::Null,
             _ => {}
         }
     }
     Ok(outcome)
 }
 
-pub(super) fn negated(expr: Expr<'_>, is_negated: bool) -> Expr<'_> {
-    if is_negated { Expr::strict(Scalar::Bool, vec![expr], |it| Ok((!it[0].is_true()).into())) } else { expr }
+pub(super) fn negated(expr: CatalogExpr<'_>, is_negated: bool) -> CatalogExpr<'_> {
+    if is_negated { CatalogExpr::strict(Scalar::Bool, vec![expr], |it| Ok((!it[0].is_true()).into())) } else { expr }
 }
 
 /// A pattern of LIKE as a regular expression.
@@ -49,17 +49,18 @@ pub(super) fn like(pattern: &str, escape: Option<char>) -> String {
     regex + "$"
 }
 
-type Test<'a> = Box<dyn Fn(&Value, &Value) -> Result<bool> + 'a>;
+type Test<'a> = Box<dyn Fn(&CatalogValue, &CatalogValue) -> Result<bool> + 'a>;
 
 pub(super) fn out_of_range() -> SqlError {
     SqlState::NumericValueOutOfRange.error("integer out of range")
 }
 
-impl<'a> Binder<'a> {
+impl<'a> CatalogBinder<'a> {
     /// What an operator that gives a truth does with two values of one type, which are not NULL.
     pub(super) fn test(&self, sign: &str) -> Option<Test<'a>> {
         let (run, is_negated, ignores_case) = (self.run, sign.starts_with('!'), sign.ends_with('*'));
-        let contains = |a: &Value, b: &Value| b.items().iter().all(|it| !it.is_null() && a.items().contains(it));
+        let contains =
+            |a: &CatalogValue, b: &CatalogValue| b.items().iter().all(|it| !it.is_null() && a.items().contains(it));
         Some(match sign {
             "=" => Box::new(|a, b| Ok(a == b)),
             "<>" | "!=" => Box::new(|a, b| Ok(a != b)),
@@ -79,56 +80,63 @@ impl<'a> Binder<'a> {
         })
     }
 
-    pub(super) fn binary(&self, sign: &str, left: Expr<'a>, right: Expr<'a>) -> Result<Expr<'a>> {
+    pub(super) fn binary(&self, sign: &str, left: CatalogExpr<'a>, right: CatalogExpr<'a>) -> Result<CatalogExpr<'a>> {
         if let Some(test) = self.test(sign) {
             let (kind, parts) = self.unify(vec![left, right])?;
             let fits = if sign.contains('~') {
-                kind.scalar.class() == Class::Text && !kind.is_array
+                kind.scalar.class() == TypeClass::Text && !kind.is_array
             } else {
                 !sign.contains('@') || kind.item().is_some()
             };
             if !fits {
                 return Err(unsupported(format!("{sign} on {kind}")));
             }
-            let form =
-                if sign == "=" { Form::Equality(Rc::new([parts[0].clone(), parts[1].clone()])) } else { Form::Other };
-            return Ok(Expr {
+            let form = if sign == "=" {
+                ExprForm::Equality(Rc::new([parts[0].clone(), parts[1].clone()]))
+            } else {
+                ExprForm::Other
+            };
+            return Ok(CatalogExpr {
                 form,
-                ..Expr::strict(Scalar::Bool, parts, move |it| test(&it[0], &it[1]).map(Value::from))
+                ..CatalogExpr::strict(Scalar::Bool, parts, move |it| test(&it[0], &it[1]).map(CatalogValue::from))
             });
         }
         match sign {
             "AND" | "OR" => {
                 let (parts, decisive) =
                     (vec![self.coerce(left, Scalar::Bool)?, self.coerce(right, Scalar::Bool)?], sign == "OR");
-                Ok(Expr::over(Scalar::Bool, parts, move |parts| decide(decisive, parts.iter().map(Expr::get))))
+                Ok(CatalogExpr::over(Scalar::Bool, parts, move |parts| {
+                    decide(decisive, parts.iter().map(CatalogExpr::get))
+                }))
             }
             "||" => self.concatenated(left, right),
             _ => self.arithmetic(sign, left, right),
         }
     }
 
-    fn concatenated(&self, left: Expr<'a>, right: Expr<'a>) -> Result<Expr<'a>> {
+    fn concatenated(&self, left: CatalogExpr<'a>, right: CatalogExpr<'a>) -> Result<CatalogExpr<'a>> {
         let run = self.run;
-        let spent = move |value: Value| run.spend(value.size()).map(|()| value);
+        let spent = move |value: CatalogValue| run.spend(value.size()).map(|()| value);
         if !left.kind.is_array && !right.kind.is_array {
             let parts = [left, right].map(|it| self.cast(it, Scalar::Text.into())).into();
-            return Ok(Expr::strict(Scalar::Text, parts, move |it| {
+            return Ok(CatalogExpr::strict(Scalar::Text, parts, move |it| {
                 spent([it[0].text(), it[1].text()].concat().into())
             }));
         }
-        let listed = |it: Expr<'a>| match it.kind.is_array || it.kind == UNKNOWN {
+        let listed = |it: CatalogExpr<'a>| match it.kind.is_array || it.kind == UNKNOWN {
             true => it,
-            false => Expr::over(it.kind.scalar.array(), vec![it], |it| it.iter().map(Expr::get).collect()),
+            false => {
+                CatalogExpr::over(it.kind.scalar.array(), vec![it], |it| it.iter().map(CatalogExpr::get).collect())
+            }
         };
         let (kind, parts) = self.unify(vec![listed(left), listed(right)])?;
-        Ok(Expr::over(kind, parts, move |parts| match super::values(parts)?.as_slice() {
-            [Value::Null, Value::Null] => Ok(Value::Null),
-            arrays => spent(arrays.iter().flat_map(Value::items).cloned().collect()),
+        Ok(CatalogExpr::over(kind, parts, move |parts| match super::values(parts)?.as_slice() {
+            [CatalogValue::Null, CatalogValue::Null] => Ok(CatalogValue::Null),
+            arrays => spent(arrays.iter().flat_map(CatalogValue::items).cloned().collect()),
         }))
     }
 
-    fn arithmetic(&self, sign: &str, left: Expr<'a>, right: Expr<'a>) -> Result<Expr<'a>> {
+    fn arithmetic(&self, sign: &str, left: CatalogExpr<'a>, right: CatalogExpr<'a>) -> Result<CatalogExpr<'a>> {
         let refusal = || unsupported(format!("{} {sign} {}", left.kind, right.kind));
         let compute: fn(i64, i64) -> Option<i64> = match sign {
             "+" => i64::checked_add,
@@ -144,15 +152,15 @@ impl<'a> Binder<'a> {
         };
         let (kind, parts) = match (left.kind.scalar.class(), sign, right.kind.scalar.class()) {
             _ if left.kind.item().or(right.kind.item()).is_some() => return Err(refusal()),
-            (Class::Time, "-", Class::Time) => (Scalar::Interval.into(), vec![left, right]),
-            (Class::Time | Class::Interval, "+" | "-", Class::Interval) => (left.kind, vec![left, right]),
+            (TypeClass::Time, "-", TypeClass::Time) => (Scalar::Interval.into(), vec![left, right]),
+            (TypeClass::Time | TypeClass::Interval, "+" | "-", TypeClass::Interval) => (left.kind, vec![left, right]),
             _ => match common_type([left.kind, right.kind])?.scalar {
                 Scalar::Int2 | Scalar::Int4 | Scalar::Int8 => self.unify(vec![left, right])?,
                 _ => return Err(refusal()),
             },
         };
         let divides = matches!(sign, "/" | "%");
-        Ok(Expr::strict(kind, parts, move |it| match compute(it[0].int(), it[1].int()) {
+        Ok(CatalogExpr::strict(kind, parts, move |it| match compute(it[0].int(), it[1].int()) {
             Some(result) => Ok(result.into()),
             None if divides && it[1].int() == 0 => Err(SqlState::DivisionByZero.error("division by zero")),
             None => Err(out_of_range()),

@@ -9,24 +9,26 @@ use datafusion::sql::sqlparser::ast::{self, Distinct, Expr as Sql, GroupByExpr, 
 use hopgate_sql::folded;
 use hopgate_types::{Result, SqlState};
 
-use super::joins::Loop;
-use super::{Binder, Expr, Named, Register, Relation, Scope, last_parts, uses_of, values};
-use crate::run::{Row, Run, Table};
-use crate::value::{Value, unsupported};
+use super::joins::NestedLoop;
+use super::{
+    BoundRelation, CatalogBinder, CatalogExpr, CatalogScope, NamedColumn, Register, last_parts, uses_of, values,
+};
+use crate::run::{CatalogRow, CatalogRun, IndexedRows};
+use crate::value::{CatalogValue, unsupported};
 
 /// What a select list computes from more than one row, or makes more rows of. Each has a register for its value.
 #[derive(Default)]
 pub(super) struct Stages<'a> {
-    pub(super) aggregates: Vec<(Rc<Register>, Aggregate<'a>)>,
+    pub(super) aggregates: Vec<(Rc<Register>, CatalogAggregate<'a>)>,
     /// `row_number()`, with its partition and its order.
-    pub(super) numbers: Vec<(Rc<Register>, Vec<Expr<'a>>, Order<'a>)>,
+    pub(super) numbers: Vec<(Rc<Register>, Vec<CatalogExpr<'a>>, Order<'a>)>,
     /// Each gives its values as an array.
-    pub(super) sets: Vec<(Rc<Register>, Expr<'a>)>,
+    pub(super) sets: Vec<(Rc<Register>, CatalogExpr<'a>)>,
 }
 
-pub(super) struct Aggregate<'a> {
-    pub(super) args: Vec<Expr<'a>>,
-    pub(super) filter: Expr<'a>,
+pub(super) struct CatalogAggregate<'a> {
+    pub(super) args: Vec<CatalogExpr<'a>>,
+    pub(super) filter: CatalogExpr<'a>,
     pub(super) order: Order<'a>,
     pub(super) is_distinct: bool,
     pub(super) fold: super::calls::Fold,
@@ -34,22 +36,22 @@ pub(super) struct Aggregate<'a> {
 
 #[derive(Default)]
 pub(super) struct Order<'a> {
-    pub(super) keys: Vec<Expr<'a>>,
+    pub(super) keys: Vec<CatalogExpr<'a>>,
     options: Vec<ast::OrderByOptions>,
 }
 
 impl<'a> Order<'a> {
-    pub(super) fn new(order: &[OrderByExpr], key: impl Fn(&Sql) -> Result<Expr<'a>>) -> Result<Self> {
+    pub(super) fn new(order: &[OrderByExpr], key: impl Fn(&Sql) -> Result<CatalogExpr<'a>>) -> Result<Self> {
         let keys = order.iter().map(|it| key(&it.expr)).collect::<Result<_>>()?;
         Ok(Self { keys, options: order.iter().map(|it| it.options).collect() })
     }
 
-    pub(super) fn ascending(keys: Vec<Expr<'a>>) -> Self {
+    pub(super) fn ascending(keys: Vec<CatalogExpr<'a>>) -> Self {
         Self { options: vec![ast::OrderByOptions::default(); keys.len()], keys }
     }
 
-    fn sort<T>(&self, items: &mut [(Vec<Value>, T)]) {
-        let compare = |((a, b), options): ((&Value, &Value), &ast::OrderByOptions)| {
+    fn sort<T>(&self, items: &mut [(Vec<CatalogValue>, T)]) {
+        let compare = |((a, b), options): ((&CatalogValue, &CatalogValue), &ast::OrderByOptions)| {
             let is_of_null = a.is_null() || b.is_null();
             let descends = options.nulls_first.filter(|_| is_of_null).unwrap_or(options.asc == Some(false));
             if descends { b.cmp(a) } else { a.cmp(b) }
@@ -61,20 +63,20 @@ impl<'a> Order<'a> {
 }
 
 /// The rows in all registers of a SELECT.
-type Frame = Vec<Option<Row>>;
+type RegisterRows = Vec<Option<CatalogRow>>;
 
 struct Select<'a> {
-    run: &'a Run<'a>,
-    rows: Loop<'a>,
+    run: &'a CatalogRun<'a>,
+    rows: NestedLoop<'a>,
     registers: Vec<Rc<Register>>,
     /// `None` if it does not aggregate.
-    groups: Option<Vec<Expr<'a>>>,
-    having: Vec<Expr<'a>>,
+    groups: Option<Vec<CatalogExpr<'a>>>,
+    having: Vec<CatalogExpr<'a>>,
     stages: Stages<'a>,
-    columns: Vec<Expr<'a>>,
+    columns: Vec<CatalogExpr<'a>>,
     order: Order<'a>,
     /// What must differ from row to row.
-    distinct: Option<Vec<Expr<'a>>>,
+    distinct: Option<Vec<CatalogExpr<'a>>>,
 }
 
 fn column_name(sql: &Sql) -> Option<String> {
@@ -106,7 +108,7 @@ fn column_name(sql: &Sql) -> Option<String> {
 }
 
 /// The column of the select list that a number or a bare name stands for.
-fn output<'a>(sql: &Sql, outputs: &[(String, Expr<'a>)]) -> Result<Option<Expr<'a>>> {
+fn output<'a>(sql: &Sql, outputs: &[(String, CatalogExpr<'a>)]) -> Result<Option<CatalogExpr<'a>>> {
     let found = match sql {
         Sql::Identifier(name) => outputs.iter().find(|(output, _)| *output == folded(name)),
         Sql::Value(ast::ValueWithSpan { value: ast::Value::Number(digits, _), .. }) => {
@@ -118,19 +120,19 @@ fn output<'a>(sql: &Sql, outputs: &[(String, Expr<'a>)]) -> Result<Option<Expr<'
     Ok(found.map(|(_, expr)| expr.clone()))
 }
 
-impl<'a> Binder<'a> {
+impl<'a> CatalogBinder<'a> {
     pub(super) fn select(
         &self,
         select: &ast::Select,
         order: &[OrderByExpr],
-        outer: &Scope<'_, 'a>,
-    ) -> Result<Relation<'a>> {
+        outer: &CatalogScope<'_, 'a>,
+    ) -> Result<BoundRelation<'a>> {
         if select.into.is_some() || select.top.is_some() || select.qualify.is_some() {
             return Err(unsupported("this form of SELECT"));
         }
         let (mut rows, columns) = self.from(&select.from, outer)?;
-        let (stages, plain) = (RefCell::default(), Scope { columns: &columns, ..outer.inner() });
-        let scope = Scope { stages: Some(&stages), ..plain };
+        let (stages, plain) = (RefCell::default(), CatalogScope { columns: &columns, ..outer.inner() });
+        let scope = CatalogScope { stages: Some(&stages), ..plain };
         for condition in select.selection.iter().map(|sql| self.conjuncts(sql, &plain)) {
             condition?.into_iter().for_each(|condition| rows.require(condition));
         }
@@ -157,20 +159,20 @@ impl<'a> Binder<'a> {
     }
 
     /// The rows of a UNION or of VALUES, in an order.
-    pub(super) fn sorted(&self, relation: Relation<'a>, order: &[OrderByExpr]) -> Result<Relation<'a>> {
+    pub(super) fn sorted(&self, relation: BoundRelation<'a>, order: &[OrderByExpr]) -> Result<BoundRelation<'a>> {
         let register = self.register();
         let outputs = relation.columns.iter().enumerate();
         let outputs: Vec<_> =
-            outputs.map(|(index, (name, kind))| (name.clone(), Expr::column(*kind, &register, index))).collect();
+            outputs.map(|(index, (name, kind))| (name.clone(), CatalogExpr::column(*kind, &register, index))).collect();
         let order =
             Order::new(order, |sql| output(sql, &outputs)?.ok_or_else(|| unsupported(format!("ORDER BY {sql}"))))?;
-        Ok(Select::plain(self.run, Loop::scan(register, relation), &outputs, order).into_relation(outputs))
+        Ok(Select::plain(self.run, NestedLoop::scan(register, relation), &outputs, order).into_relation(outputs))
     }
 
-    fn outputs(&self, items: &[SelectItem], scope: &Scope<'_, 'a>) -> Result<Vec<(String, Expr<'a>)>> {
+    fn outputs(&self, items: &[SelectItem], scope: &CatalogScope<'_, 'a>) -> Result<Vec<(String, CatalogExpr<'a>)>> {
         let mut outputs = Vec::new();
         for item in items {
-            let all = |wanted: &dyn Fn(&Named<'a>) -> bool| -> Vec<_> {
+            let all = |wanted: &dyn Fn(&NamedColumn<'a>) -> bool| -> Vec<_> {
                 scope.columns.iter().filter(|it| wanted(it)).map(|it| (it.name.clone(), it.expr.clone())).collect()
             };
             let more = match item {
@@ -194,7 +196,12 @@ impl<'a> Binder<'a> {
 }
 
 impl<'a> Select<'a> {
-    fn plain(run: &'a Run<'a>, rows: Loop<'a>, outputs: &[(String, Expr<'a>)], order: Order<'a>) -> Self {
+    fn plain(
+        run: &'a CatalogRun<'a>,
+        rows: NestedLoop<'a>,
+        outputs: &[(String, CatalogExpr<'a>)],
+        order: Order<'a>,
+    ) -> Self {
         let (registers, columns) = (rows.registers(), outputs.iter().map(|(_, expr)| expr.clone()).collect());
         Self {
             run,
@@ -209,7 +216,7 @@ impl<'a> Select<'a> {
         }
     }
 
-    fn into_relation(mut self, outputs: Vec<(String, Expr<'a>)>) -> Relation<'a> {
+    fn into_relation(mut self, outputs: Vec<(String, CatalogExpr<'a>)>) -> BoundRelation<'a> {
         let Stages { aggregates, numbers, sets } = &self.stages;
         self.registers.extend(aggregates.iter().map(|it| it.0.clone()).chain(numbers.iter().map(|it| it.0.clone())));
         self.registers.extend(sets.iter().map(|it| it.0.clone()));
@@ -220,19 +227,21 @@ impl<'a> Select<'a> {
             .chain(sets.iter().map(|(_, values)| values));
         let mut uses = &uses_of(exprs) | &self.rows.uses();
         uses.retain(|id| self.registers.iter().all(|register| register.id != *id));
-        Relation::new(outputs.into_iter().map(|(name, expr)| (name, expr.kind)).collect(), uses, move || self.table())
+        BoundRelation::new(outputs.into_iter().map(|(name, expr)| (name, expr.kind)).collect(), uses, move || {
+            self.table()
+        })
     }
 
-    fn frame(&self) -> Result<Frame> {
-        self.run.spend(32 + self.registers.len() * size_of::<Row>())?;
+    fn frame(&self) -> Result<RegisterRows> {
+        self.run.spend(32 + self.registers.len() * size_of::<CatalogRow>())?;
         Ok(self.registers.iter().map(|register| register.row.borrow().clone()).collect())
     }
 
-    fn enter(&self, frame: &Frame) {
+    fn enter(&self, frame: &RegisterRows) {
         self.registers.iter().zip(frame).for_each(|(register, row)| register.set(row.clone()));
     }
 
-    fn table(&self) -> Result<Rc<Table>> {
+    fn table(&self) -> Result<Rc<IndexedRows>> {
         let mut frames = Vec::new();
         self.rows.each(self.run, &mut || self.frame().map(|frame| frames.push(frame)))?;
         if let Some(keys) = &self.groups {
@@ -255,18 +264,18 @@ impl<'a> Select<'a> {
                 for ((register, _), set) in self.stages.sets.iter().zip(&sets) {
                     register.set(set.items().get(index).map(|value| [value.clone()].into()));
                 }
-                let row = self.run.row(self.columns.iter().map(Expr::get))?;
+                let row = self.run.row(self.columns.iter().map(CatalogExpr::get))?;
                 rows.push((values(&self.order.keys)?, (self.distinct.as_deref().map(values).transpose()?, row)));
             }
         }
         self.order.sort(&mut rows);
         let mut seen = HashSet::new();
         let rows = rows.into_iter().filter_map(|(_, (key, row))| key.is_none_or(|key| seen.insert(key)).then_some(row));
-        Ok(Table::new(rows.collect()))
+        Ok(IndexedRows::new(rows.collect()))
     }
 
     /// The places of the frames that agree in these keys.
-    fn partitions(&self, keys: &[Expr<'a>], frames: &[Frame]) -> Result<Vec<Vec<usize>>> {
+    fn partitions(&self, keys: &[CatalogExpr<'a>], frames: &[RegisterRows]) -> Result<Vec<Vec<usize>>> {
         let (mut partitions, mut known) = (Vec::new(), HashMap::new());
         for (place, frame) in frames.iter().enumerate() {
             self.enter(frame);
@@ -277,7 +286,12 @@ impl<'a> Select<'a> {
         Ok(partitions)
     }
 
-    fn ordered(&self, order: &Order<'a>, places: Vec<usize>, frames: &[Frame]) -> Result<Vec<(Vec<Value>, usize)>> {
+    fn ordered(
+        &self,
+        order: &Order<'a>,
+        places: Vec<usize>,
+        frames: &[RegisterRows],
+    ) -> Result<Vec<(Vec<CatalogValue>, usize)>> {
         let keyed = places.into_iter().map(|place| {
             self.enter(&frames[place]);
             Ok((values(&order.keys)?, place))
@@ -287,12 +301,17 @@ impl<'a> Select<'a> {
         Ok(keyed)
     }
 
-    fn aggregate(&self, aggregate: &Aggregate<'a>, places: &[usize], frames: &[Frame]) -> Result<Value> {
+    fn aggregate(
+        &self,
+        aggregate: &CatalogAggregate<'a>,
+        places: &[usize],
+        frames: &[RegisterRows],
+    ) -> Result<CatalogValue> {
         let (mut rows, mut seen) = (Vec::new(), HashSet::new());
         for (_, place) in self.ordered(&aggregate.order, places.into(), frames)? {
             self.enter(&frames[place]);
             if aggregate.filter.get()?.is_true()
-                && let args = self.run.row(aggregate.args.iter().map(Expr::get))?
+                && let args = self.run.row(aggregate.args.iter().map(CatalogExpr::get))?
                 && (!aggregate.is_distinct || seen.insert(args.clone()))
             {
                 rows.push(args.to_vec());
@@ -302,7 +321,7 @@ impl<'a> Select<'a> {
     }
 
     /// A frame for each group that passes HAVING.
-    fn grouped(&self, keys: &[Expr<'a>], frames: Vec<Frame>) -> Result<Vec<Frame>> {
+    fn grouped(&self, keys: &[CatalogExpr<'a>], frames: Vec<RegisterRows>) -> Result<Vec<RegisterRows>> {
         let groups = if keys.is_empty() { vec![(0..frames.len()).collect()] } else { self.partitions(keys, &frames)? };
         let (mut kept, nothing) = (Vec::new(), vec![None; self.registers.len()]);
         for places in groups {
@@ -315,7 +334,7 @@ impl<'a> Select<'a> {
                 for ((register, _), result) in self.stages.aggregates.iter().zip(&results) {
                     register.set(Some([result.clone()].into()));
                 }
-                let passes = values(&self.having)?.iter().all(Value::is_true);
+                let passes = values(&self.having)?.iter().all(CatalogValue::is_true);
                 shown.insert(if passes { Some([values(&self.columns)?, values(&self.order.keys)?]) } else { None });
             }
             if shown.len() > 1 {

@@ -6,8 +6,8 @@ mod text;
 
 use hopgate_types::Result;
 
-use crate::run::Run;
-use crate::value::{Class, Value};
+use crate::run::CatalogRun;
+use crate::value::{CatalogValue, TypeClass};
 use crate::{PgType, Scalar};
 
 /// What NULL arguments do.
@@ -17,9 +17,9 @@ pub(crate) enum Nulls {
     Count,
 }
 
-type Compute = fn(&Run<'_>, &[Value]) -> Result<Value>;
+type Compute = fn(&CatalogRun<'_>, &[CatalogValue]) -> Result<CatalogValue>;
 
-pub(crate) struct Function {
+pub(crate) struct CatalogFunction {
     /// With spaces between them.
     names: &'static str,
     /// `ANY` takes every value, as its text.
@@ -44,11 +44,11 @@ const NAME: PgType = one(Scalar::Name);
 const OID: PgType = one(Scalar::Oid);
 const TEXT: PgType = one(Scalar::Text);
 
-const fn function(names: &'static str, takes: &'static [PgType], returns: PgType, compute: Compute) -> Function {
-    Function { names, takes, counts: (takes.len(), takes.len()), returns, nulls: Nulls::GiveNull, compute }
+const fn function(names: &'static str, takes: &'static [PgType], returns: PgType, compute: Compute) -> CatalogFunction {
+    CatalogFunction { names, takes, counts: (takes.len(), takes.len()), returns, nulls: Nulls::GiveNull, compute }
 }
 
-impl Function {
+impl CatalogFunction {
     /// So many of its last arguments may be left out.
     const fn optional(self, count: usize) -> Self {
         Self { counts: (self.counts.0 - count, self.counts.1), ..self }
@@ -64,23 +64,23 @@ impl Function {
     }
 }
 
-pub(crate) fn named(name: &str, count: usize) -> impl Iterator<Item = &'static Function> {
+pub(crate) fn named(name: &str, count: usize) -> impl Iterator<Item = &'static CatalogFunction> {
     let all = [objects::ALL, session::ALL, text::ALL].into_iter().flatten();
     all.filter(move |it| {
         it.names.split_whitespace().any(|it| it == name) && (it.counts.0..=it.counts.1).contains(&count)
     })
 }
 
-pub(crate) fn json(run: &Run<'_>, value: &Value, kind: PgType) -> Result<String> {
+pub(crate) fn json(run: &CatalogRun<'_>, value: &CatalogValue, kind: PgType) -> Result<String> {
     let text = run.print(value, kind)?;
     Ok(match (value, kind.scalar) {
-        (Value::Null, _) => "null".into(),
-        (Value::Array(items, _), scalar) => {
+        (CatalogValue::Null, _) => "null".into(),
+        (CatalogValue::Array(items, _), scalar) => {
             let items = items.iter().map(|item| json(run, item, kind.item().unwrap_or(scalar).into()));
             format!("[{}]", items.collect::<Result<Vec<_>>>()?.join(","))
         }
         (_, Scalar::Bool | Scalar::Json) => text.text().into(),
-        (_, number) if number.class() == Class::Int && !number.is_reference() => text.text().into(),
+        (_, number) if number.class() == TypeClass::Int && !number.is_reference() => text.text().into(),
         _ => serde_json::Value::from(text.text()).to_string(),
     })
 }

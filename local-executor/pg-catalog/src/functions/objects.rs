@@ -3,15 +3,15 @@
 use hopgate_sql::Privilege;
 use hopgate_types::{Result, SqlState, quote};
 
-use super::{BIGINT, BOOL, CLASS, Function, INT, NAME, OID, TEXT, function, one};
+use super::{BIGINT, BOOL, CLASS, CatalogFunction, INT, NAME, OID, TEXT, function, one};
 use crate::directory::{CONSTRAINT, INDEX, key_name};
-use crate::run::Run;
-use crate::value::Value;
-use crate::{PgType, Relation, SCHEMAS, Scalar};
+use crate::run::CatalogRun;
+use crate::value::CatalogValue;
+use crate::{PgType, RelationInfo, SCHEMAS, Scalar};
 
-const NOTHING: super::Compute = |_, _| Ok(Value::Null);
+const NOTHING: super::Compute = |_, _| Ok(CatalogValue::Null);
 
-pub(super) const ALL: &[Function] = &[
+pub(super) const ALL: &[CatalogFunction] = &[
     function("format_type", &[OID, INT], TEXT, |_, it| {
         let kind = u32::try_from(it[0].int()).ok().and_then(PgType::from_oid);
         let name = kind.map_or("???".into(), |kind| kind.spelt(if it[1].is_null() { -1 } else { it[1].int() }));
@@ -82,37 +82,41 @@ pub(super) const ALL: &[Function] = &[
     function("has_database_privilege", &[NAME, super::ANY, TEXT], BOOL, on_database),
 ];
 
-fn relation<'r>(run: &'r Run<'_>, oid: &Value) -> Option<&'r Relation> {
+fn relation<'r>(run: &'r CatalogRun<'_>, oid: &CatalogValue) -> Option<&'r RelationInfo> {
     run.directory().relations.get(&oid.int())
 }
 
-fn key(table: &Relation) -> Vec<String> {
+fn key(table: &RelationInfo) -> Vec<String> {
     table.primary_key.iter().map(|column| quote(column)).collect()
 }
 
-fn index_definition(run: &Run<'_>, args: &[Value]) -> Result<Value> {
-    let definition = run.directory().keyed(args[0].int(), INDEX).map(|table| match args.get(1).map_or(0, Value::int) {
-        0 => {
-            let (index, schema, name) = (quote(&key_name(table)), quote(&table.name.schema), quote(&table.name.name));
-            format!("CREATE UNIQUE INDEX {index} ON {schema}.{name} USING btree ({})", key(table).join(", "))
-        }
-        column => key(table).get(column.wrapping_sub(1) as usize).cloned().unwrap_or_default(),
-    });
+fn index_definition(run: &CatalogRun<'_>, args: &[CatalogValue]) -> Result<CatalogValue> {
+    let definition =
+        run.directory().keyed(args[0].int(), INDEX).map(|table| match args.get(1).map_or(0, CatalogValue::int) {
+            0 => {
+                let (index, schema, name) =
+                    (quote(&key_name(table)), quote(&table.name.schema), quote(&table.name.name));
+                format!("CREATE UNIQUE INDEX {index} ON {schema}.{name} USING btree ({})", key(table).join(", "))
+            }
+            column => key(table).get(column.wrapping_sub(1) as usize).cloned().unwrap_or_default(),
+        });
     Ok(definition.into())
 }
 
 /// The role that a `has_…_privilege` asks about, the object, and the words for the privileges.
-fn question<'v>(run: &Run<'_>, args: &'v [Value]) -> (String, &'v Value, Vec<String>) {
+fn question<'v>(run: &CatalogRun<'_>, args: &'v [CatalogValue]) -> (String, &'v CatalogValue, Vec<String>) {
     let (role, rest) = args.split_at(args.len() - 2);
     let role = match role.first() {
-        Some(Value::Int(oid)) => run.directory().roles.get(oid).map(|role| role.name.clone()).unwrap_or_default(),
+        Some(CatalogValue::Int(oid)) => {
+            run.directory().roles.get(oid).map(|role| role.name.clone()).unwrap_or_default()
+        }
         Some(name) => name.text().into(),
         None => run.server.settings().role.to_string(),
     };
     (role, &rest[0], rest[1].text().split(',').map(|word| word.trim().to_uppercase()).collect())
 }
 
-fn holds_any(run: &Run<'_>, role: &str, words: &[String], schema: &str, relation: Option<&str>) -> Value {
+fn holds_any(run: &CatalogRun<'_>, role: &str, words: &[String], schema: &str, relation: Option<&str>) -> CatalogValue {
     let holds = |privilege| match SCHEMAS.contains(&schema) {
         true => matches!(privilege, Privilege::Select | Privilege::Usage),
         false => run.server.holds(role, privilege, schema, relation),
@@ -120,22 +124,22 @@ fn holds_any(run: &Run<'_>, role: &str, words: &[String], schema: &str, relation
     Privilege::all().any(|privilege| words.iter().any(|word| word == privilege.word()) && holds(privilege)).into()
 }
 
-fn on_table(run: &Run<'_>, args: &[Value]) -> Result<Value> {
+fn on_table(run: &CatalogRun<'_>, args: &[CatalogValue]) -> Result<CatalogValue> {
     let (role, table, words) = question(run, args);
     Ok(relation(run, table).map(|it| holds_any(run, &role, &words, &it.name.schema, Some(&it.name.name))).into())
 }
 
-fn on_schema(run: &Run<'_>, args: &[Value]) -> Result<Value> {
+fn on_schema(run: &CatalogRun<'_>, args: &[CatalogValue]) -> Result<CatalogValue> {
     let (role, schema, words) = question(run, args);
     let schema = match schema {
-        Value::Int(oid) => run.directory().schema_name(*oid).map(String::as_str),
+        CatalogValue::Int(oid) => run.directory().schema_name(*oid).map(String::as_str),
         name if run.directory().schemas.contains_key(name.text()) => Some(name.text()),
         name => return Err(SqlState::InvalidSchemaName.error(format!("schema \"{}\" does not exist", name.text()))),
     };
     Ok(schema.map(|schema| holds_any(run, &role, &words, schema, None)).into())
 }
 
-fn on_database(run: &Run<'_>, args: &[Value]) -> Result<Value> {
+fn on_database(run: &CatalogRun<'_>, args: &[CatalogValue]) -> Result<CatalogValue> {
     let (role, _, words) = question(run, args);
     let is_superuser = run.directory().roles.values().any(|it| it.name == role && it.is_superuser);
     Ok(words.iter().any(|word| word == "CONNECT" || word == "CREATE" && is_superuser).into())

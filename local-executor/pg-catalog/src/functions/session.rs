@@ -2,16 +2,16 @@
 
 use hopgate_types::Result;
 
-use super::{BOOL, Function, INT, NAME, OID, TEXT, function, one};
+use super::{BOOL, CatalogFunction, INT, NAME, OID, TEXT, function, one};
 use crate::Scalar;
-use crate::run::Run;
-use crate::value::Value;
+use crate::run::CatalogRun;
+use crate::value::CatalogValue;
 
-fn setting(run: &Run<'_>, key: &str) -> Result<Value> {
+fn setting(run: &CatalogRun<'_>, key: &str) -> Result<CatalogValue> {
     Ok(run.server.settings().get(key)?.1.into())
 }
 
-pub(super) const ALL: &[Function] = &[
+pub(super) const ALL: &[CatalogFunction] = &[
     function("version", &[], TEXT, |run, _| Ok(run.server.settings().version()?.into())),
     function("current_user current_role session_user user", &[], NAME, |run, _| {
         Ok((*run.server.settings().role).into())
@@ -22,8 +22,8 @@ pub(super) const ALL: &[Function] = &[
         Ok(it[0].is_true().then(|| "pg_catalog".into()).into_iter().chain(run.path()).collect())
     }),
     function("current_setting", &[TEXT, BOOL], TEXT, |run, it| {
-        let may_miss = it.get(1).is_some_and(Value::is_true);
-        setting(run, it[0].text()).or_else(|error| if may_miss { Ok(Value::Null) } else { Err(error) })
+        let may_miss = it.get(1).is_some_and(CatalogValue::is_true);
+        setting(run, it[0].text()).or_else(|error| if may_miss { Ok(CatalogValue::Null) } else { Err(error) })
     })
     .optional(1),
     function("set_config", &[TEXT, TEXT, BOOL], TEXT, |run, it| {
@@ -32,7 +32,7 @@ pub(super) const ALL: &[Function] = &[
     })
     .with_nulls(),
     function("now current_timestamp statement_timestamp", &[], one(Scalar::Timestamptz), |run, _| {
-        Ok(Value::time(run.now))
+        Ok(CatalogValue::time(run.now))
     }),
     function("pg_backend_pid", &[], INT, |run, _| Ok(run.server.connection_id().into())),
     function("pg_cancel_backend", &[INT], BOOL, |run, it| signal(run, &it[0], false)),
@@ -46,6 +46,6 @@ pub(super) const ALL: &[Function] = &[
     function("pg_advisory_unlock_all", &[], TEXT, |_, _| Ok("".into())),
 ];
 
-fn signal(run: &Run<'_>, connection: &Value, terminates: bool) -> Result<Value> {
-    i32::try_from(connection.int()).map_or(Ok(false), |id| run.server.signal(id, terminates)).map(Value::from)
+fn signal(run: &CatalogRun<'_>, connection: &CatalogValue, terminates: bool) -> Result<CatalogValue> {
+    i32::try_from(connection.int()).map_or(Ok(false), |id| run.server.signal(id, terminates)).map(CatalogValue::from)
 }

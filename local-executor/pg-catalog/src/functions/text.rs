@@ -3,12 +3,12 @@
 use hopgate_sql::parse_identifiers;
 use hopgate_types::{Result, SqlState, quote};
 
-use super::{ANY, ARRAY, BIGINT, BOOL, Function, INT, TEXT, function};
+use super::{ANY, ARRAY, BIGINT, BOOL, CatalogFunction, INT, TEXT, function};
 use crate::Scalar;
-use crate::run::Run;
-use crate::value::Value;
+use crate::run::CatalogRun;
+use crate::value::CatalogValue;
 
-pub(super) const ALL: &[Function] = &[
+pub(super) const ALL: &[CatalogFunction] = &[
     function("lower", &[TEXT], TEXT, |_, it| Ok(it[0].text().to_lowercase().into())),
     function("upper", &[TEXT], TEXT, |_, it| Ok(it[0].text().to_uppercase().into())),
     function("length char_length", &[TEXT], INT, |_, it| Ok(it[0].text().chars().count().into())),
@@ -46,7 +46,8 @@ pub(super) const ALL: &[Function] = &[
         let count = usize::try_from(it[1].int()).unwrap_or(0);
         run.spend(count.saturating_mul(it[0].size())).map(|()| it[0].text().repeat(count).into())
     }),
-    function("concat", &[ANY], TEXT, |_, it| Ok(it.iter().map(Value::text).collect::<String>().into())).variadic(),
+    function("concat", &[ANY], TEXT, |_, it| Ok(it.iter().map(CatalogValue::text).collect::<String>().into()))
+        .variadic(),
     function("format", &[TEXT], TEXT, format).variadic(),
     function("quote_ident", &[TEXT], TEXT, |_, it| Ok(quote(it[0].text()).into())),
     function("quote_literal", &[ANY], TEXT, |_, it| Ok(literal(&it[0]).into())),
@@ -58,16 +59,16 @@ pub(super) const ALL: &[Function] = &[
     function("pg_size_pretty", &[BIGINT], TEXT, |_, it| Ok(pretty_size(it[0].int()).into())),
     function("abs", &[BIGINT], BIGINT, |_, it| Ok(it[0].int().checked_abs().into())),
     function("string_to_array", &[TEXT, TEXT], Scalar::Text.array(), |run, it| {
-        run.spend(it[0].size().saturating_mul(size_of::<Value>()))?;
+        run.spend(it[0].size().saturating_mul(size_of::<CatalogValue>()))?;
         Ok(match (it[0].text(), it[1].text()) {
-            ("", _) => std::iter::empty::<Value>().collect(),
+            ("", _) => std::iter::empty::<CatalogValue>().collect(),
             (text, "") => [text].into_iter().collect(),
             (text, separator) => text.split(separator).collect(),
         })
     }),
     function("array_to_string", &[ARRAY, TEXT], TEXT, |run, it| {
         run.spend(it[0].items().len().saturating_mul(it[1].size()))?;
-        let items: Vec<_> = it[0].items().iter().filter(|item| !item.is_null()).map(Value::text).collect();
+        let items: Vec<_> = it[0].items().iter().filter(|item| !item.is_null()).map(CatalogValue::text).collect();
         Ok(items.join(it[1].text()).into())
     }),
     function("array_position", &[ARRAY, ANY], INT, |_, it| {
@@ -79,21 +80,21 @@ pub(super) const ALL: &[Function] = &[
     function("array_upper", &[ARRAY, INT], INT, |_, it| Ok(bounds(it).map(|(_, last)| last).into())),
 ];
 
-fn trimmed(args: &[Value]) -> impl Fn(char) -> bool {
-    |character| args.get(1).map_or(" ", Value::text).contains(character)
+fn trimmed(args: &[CatalogValue]) -> impl Fn(char) -> bool {
+    |character| args.get(1).map_or(" ", CatalogValue::text).contains(character)
 }
 
 /// The first and last index of an array in a dimension, if it has items there.
-fn bounds(args: &[Value]) -> Option<(i64, i64)> {
+fn bounds(args: &[CatalogValue]) -> Option<(i64, i64)> {
     let (first, length) = (args[0].first_index(), args[0].items().len() as i64);
     (length > 0 && args[1].int() == 1).then_some((first, first + length - 1))
 }
 
-fn literal(value: &Value) -> String {
+fn literal(value: &CatalogValue) -> String {
     if value.is_null() { "NULL".into() } else { format!("'{}'", value.text().replace('\'', "''")) }
 }
 
-fn format(_: &Run<'_>, args: &[Value]) -> Result<Value> {
+fn format(_: &CatalogRun<'_>, args: &[CatalogValue]) -> Result<CatalogValue> {
     let (mut text, mut characters, mut values) = (String::new(), args[0].text().chars(), args[1..].iter());
     let invalid = || SqlState::InvalidParameterValue.error("format takes %s, %I, %L and %%, and a value for each");
     while let Some(character) = characters.next() {

@@ -5,18 +5,18 @@ use std::collections::BTreeMap;
 use hopgate_sql::Privilege;
 use hopgate_types::{Result, quote, without_marks};
 
-use crate::bind::Binder;
+use crate::bind::CatalogBinder;
 use crate::directory::{ADMIN, CONSTRAINT, DATABASE, INDEX, function, function_name, key_name};
-use crate::run::Run;
-use crate::value::Value;
-use crate::{PgType, Relation, RelationKind, Scalar};
+use crate::run::CatalogRun;
+use crate::value::CatalogValue;
+use crate::{PgType, RelationInfo, RelationKind, Scalar};
 
 /// Takes a row, as the values that differ from their columns' defaults.
-type Emit<'a> = &'a mut dyn FnMut(&[(&str, Value)]) -> Result<()>;
+type EmitRow<'a> = &'a mut dyn FnMut(&[(&str, CatalogValue)]) -> Result<()>;
 
 macro_rules! row {
     ($($column:ident: $value:expr),* $(,)?) => {
-        &[$((stringify!($column), Value::from($value))),*]
+        &[$((stringify!($column), CatalogValue::from($value))),*]
     };
 }
 
@@ -24,7 +24,7 @@ macro_rules! row {
 const HEAP: i64 = 2;
 const BTREE: i64 = 403;
 
-pub(super) fn rows(catalog: &str, run: &Run<'_>, emit: Emit<'_>) -> Result<()> {
+pub(super) fn rows(catalog: &str, run: &CatalogRun<'_>, emit: EmitRow<'_>) -> Result<()> {
     let database = || run.server.settings().database.to_string();
     match catalog {
         "pg_namespace" => {
@@ -47,7 +47,7 @@ pub(super) fn rows(catalog: &str, run: &Run<'_>, emit: Emit<'_>) -> Result<()> {
         }
         "pg_tablespace" => emit(row!(oid: 1663, spcname: "pg_default")),
         "table_privileges" => {
-            run.directory().relations.values().try_for_each(|Relation { name, owner, grants, .. }| {
+            run.directory().relations.values().try_for_each(|RelationInfo { name, owner, grants, .. }| {
                 grants.iter().try_for_each(|(role, privilege)| {
                     let role = if role == "public" { "PUBLIC" } else { role };
                     emit(row!(grantor: owner, grantee: role, table_catalog: database(), table_schema: &name.schema,
@@ -66,9 +66,9 @@ struct Attribute {
     is_nullable: bool,
 }
 
-fn columns(run: &Run<'_>, relation: &Relation) -> Result<Vec<Attribute>> {
+fn columns(run: &CatalogRun<'_>, relation: &RelationInfo) -> Result<Vec<Attribute>> {
     if let Some(catalog) = super::find(Some(&relation.name.schema), &relation.name.name) {
-        let columns = Binder::new(run, Vec::new()).catalog(catalog)?.columns.into_iter();
+        let columns = CatalogBinder::new(run, Vec::new()).catalog(catalog)?.columns.into_iter();
         return Ok(columns.map(|(name, kind)| Attribute { name, kind, modifier: -1, is_nullable: true }).collect());
     }
     let fields = run.server.columns(&relation.name);
@@ -82,7 +82,7 @@ fn columns(run: &Run<'_>, relation: &Relation) -> Result<Vec<Attribute>> {
 }
 
 /// Who may do what, as in `alice=ar/admin`.
-fn privileges(relation: &Relation) -> Value {
+fn privileges(relation: &RelationInfo) -> CatalogValue {
     let mut letters = BTreeMap::<_, String>::new();
     for (role, privilege) in &relation.grants {
         letters.entry(if role == "public" { String::new() } else { quote(role) }).or_default().push(match privilege {
@@ -96,10 +96,10 @@ fn privileges(relation: &Relation) -> Value {
         });
     }
     let items = letters.iter().map(|(role, letters)| format!("{role}={letters}/{}", quote(&relation.owner)));
-    if letters.is_empty() { Value::Null } else { items.collect() }
+    if letters.is_empty() { CatalogValue::Null } else { items.collect() }
 }
 
-fn classes(run: &Run<'_>, emit: Emit<'_>) -> Result<()> {
+fn classes(run: &CatalogRun<'_>, emit: EmitRow<'_>) -> Result<()> {
     let directory = run.directory();
     for (oid, relation) in &directory.relations {
         let (kind, method) = match relation.kind {
@@ -124,7 +124,7 @@ fn classes(run: &Run<'_>, emit: Emit<'_>) -> Result<()> {
     Ok(())
 }
 
-fn attributes(run: &Run<'_>, emit: Emit<'_>) -> Result<()> {
+fn attributes(run: &CatalogRun<'_>, emit: EmitRow<'_>) -> Result<()> {
     for (oid, relation) in &run.directory().relations {
         let columns = columns(run, relation)?;
         let key = relation.primary_key.iter().filter_map(|name| columns.iter().find(|column| column.name == *name));
@@ -138,7 +138,7 @@ fn attributes(run: &Run<'_>, emit: Emit<'_>) -> Result<()> {
     Ok(())
 }
 
-fn types(emit: Emit<'_>) -> Result<()> {
+fn types(emit: EmitRow<'_>) -> Result<()> {
     for kind in PgType::all() {
         let (facts, io) = (kind.scalar.facts(), |suffix| function(&function_name(kind, suffix)));
         let (name, category, array) = match kind.is_array {
@@ -156,15 +156,16 @@ fn types(emit: Emit<'_>) -> Result<()> {
     Ok(())
 }
 
-fn keys(catalog: &str, run: &Run<'_>, emit: Emit<'_>) -> Result<()> {
+fn keys(catalog: &str, run: &CatalogRun<'_>, emit: EmitRow<'_>) -> Result<()> {
     for (oid, table) in run.directory().relations.iter().filter(|(_, table)| !table.primary_key.is_empty()) {
         let columns = columns(run, table)?;
         let number = |name: &String| columns.iter().position(|column| column.name == *name).map(|index| index + 1);
-        let key: Value = table.primary_key.iter().map(number).collect();
-        let (count, zeros) = (key.items().len(), || Value::Array(key.items().iter().map(|_| 0.into()).collect(), 0));
+        let key: CatalogValue = table.primary_key.iter().map(number).collect();
+        let (count, zeros) =
+            (key.items().len(), || CatalogValue::Array(key.items().iter().map(|_| 0.into()).collect(), 0));
         if catalog == "pg_index" {
             emit(row!(indexrelid: oid + INDEX, indrelid: *oid, indnatts: count, indnkeyatts: count,
-                indkey: Value::Array(key.items().into(), 0), indcollation: zeros(), indclass: zeros(), indoption: zeros()))?;
+                indkey: CatalogValue::Array(key.items().into(), 0), indcollation: zeros(), indclass: zeros(), indoption: zeros()))?;
         } else {
             emit(row!(oid: oid + CONSTRAINT, conname: key_name(table), conrelid: *oid, conindid: oid + INDEX,
                 connamespace: run.directory().schemas.get(&table.name.schema).copied(), conkey: key.clone()))?;
@@ -173,9 +174,9 @@ fn keys(catalog: &str, run: &Run<'_>, emit: Emit<'_>) -> Result<()> {
     Ok(())
 }
 
-fn roles(catalog: &str, run: &Run<'_>, emit: Emit<'_>) -> Result<()> {
+fn roles(catalog: &str, run: &CatalogRun<'_>, emit: EmitRow<'_>) -> Result<()> {
     for (oid, role) in &run.directory().roles {
-        let settings = (!role.settings.is_empty()).then(|| role.settings.iter().collect::<Value>());
+        let settings = (!role.settings.is_empty()).then(|| role.settings.iter().collect::<CatalogValue>());
         match catalog {
             "pg_roles" => emit(row!(oid: *oid, rolname: &role.name, rolsuper: role.is_superuser, rolconfig: settings,
                 rolcanlogin: role.can_login, rolconnlimit: role.connection_limit.map_or(-1, i64::from)))?,
@@ -189,14 +190,14 @@ fn roles(catalog: &str, run: &Run<'_>, emit: Emit<'_>) -> Result<()> {
     Ok(())
 }
 
-fn activity(run: &Run<'_>, emit: Emit<'_>) -> Result<()> {
+fn activity(run: &CatalogRun<'_>, emit: EmitRow<'_>) -> Result<()> {
     for it in run.server.connections() {
         let (query, began) = it.statement.unzip();
         emit(row!(datid: DATABASE, datname: it.database, pid: it.id, usesysid: run.directory().role(&it.role),
             usename: it.role, application_name: it.application, client_addr: it.client.ip().to_string(),
-            client_port: i32::from(it.client.port()), backend_start: Value::time(it.started_at),
-            xact_start: it.transaction_since.map(Value::time), query_start: began.map(Value::time),
-            state_change: Value::time(it.state_since), state: it.state, query: query.unwrap_or_default(),
+            client_port: i32::from(it.client.port()), backend_start: CatalogValue::time(it.started_at),
+            xact_start: it.transaction_since.map(CatalogValue::time), query_start: began.map(CatalogValue::time),
+            state_change: CatalogValue::time(it.state_since), state: it.state, query: query.unwrap_or_default(),
             backend_type: "client backend"))?;
     }
     Ok(())

@@ -6,7 +6,7 @@ use datafusion::logical_expr::AggregateUDF;
 use hopgate_aggregates::{BatchFunction, Engines, ManualEntry, all_aggregates, find_aggregate};
 use hopgate_types::Result;
 
-use super::entry::{Entry, Meaning, Overload};
+use super::entry::{FunctionEntry, Meaning, Overload};
 
 const BOUND: &[Overload] = &[Overload::Aggregate];
 const BOTH: Meaning = Meaning::Shared(BOUND);
@@ -14,7 +14,7 @@ const POSTGRES: Meaning = Meaning::Postgres(BOUND);
 const BY_DIALECT: Meaning = Meaning::ByDialect { postgres: BOUND, flink: BOUND };
 
 /// One entry for each that the descriptors list.
-pub(crate) static CATALOG: LazyLock<Vec<Entry>> = LazyLock::new(|| {
+pub(crate) static CATALOG: LazyLock<Vec<FunctionEntry>> = LazyLock::new(|| {
     let entry = |manual: &ManualEntry| {
         let meaning = match manual.engines {
             Engines::Both => BOTH,
@@ -23,7 +23,7 @@ pub(crate) static CATALOG: LazyLock<Vec<Entry>> = LazyLock::new(|| {
             Engines::ByDialect => BY_DIALECT,
             Engines::Neither => Meaning::Extension(BOUND),
         };
-        Entry::new(manual.names, meaning, manual.summary)
+        FunctionEntry::new(manual.names, meaning, manual.summary)
     };
     all_aggregates().flat_map(|descriptor| descriptor.manual).map(entry).collect()
 });
@@ -36,16 +36,20 @@ pub(crate) fn batch_function(name: &str) -> Result<Arc<AggregateUDF>> {
     }
 }
 
-pub(crate) static OVER_CATALOG: &[Entry] = &[
-    Entry::new(&["row_number"], BOTH, "`()` the row's number in its partition"),
-    Entry::new(&["rank", "dense_rank"], BOTH, "`()` its rank, with gaps or without"),
-    Entry::new(&["percent_rank", "cume_dist"], BOTH, "`()` its rank as a fraction"),
-    Entry::new(&["ntile"], BOTH, "`(count)` the number of its bucket"),
-    Entry::new(&["lag", "lead"], BOTH, "`(value[, offset[, default]])` the value of an earlier, or a later, row"),
-    Entry::new(
+pub(crate) static OVER_CATALOG: &[FunctionEntry] = &[
+    FunctionEntry::new(&["row_number"], BOTH, "`()` the row's number in its partition"),
+    FunctionEntry::new(&["rank", "dense_rank"], BOTH, "`()` its rank, with gaps or without"),
+    FunctionEntry::new(&["percent_rank", "cume_dist"], BOTH, "`()` its rank as a fraction"),
+    FunctionEntry::new(&["ntile"], BOTH, "`(count)` the number of its bucket"),
+    FunctionEntry::new(
+        &["lag", "lead"],
+        BOTH,
+        "`(value[, offset[, default]])` the value of an earlier, or a later, row",
+    ),
+    FunctionEntry::new(
         &["first_value", "last_value"],
         BY_DIALECT,
         "`(value)` the first or the last of the frame or the group; Flink passes over NULL",
     ),
-    Entry::new(&["nth_value"], POSTGRES, "`(value, n)` the nth of the frame"),
+    FunctionEntry::new(&["nth_value"], POSTGRES, "`(value, n)` the nth of the frame"),
 ];

@@ -10,19 +10,19 @@ use datafusion::arrow::datatypes::{DataType, Float64Type, i256};
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::{ColumnarValue, Operator, ScalarFunctionArgs, ScalarUDFImpl};
 use hopgate_exec::checkpoint;
-use hopgate_exec::function::{Arg, Body, Call, Definition, Typing};
+use hopgate_exec::function::{Arg, CallBatch, FunctionBody, ResultTyping, ScalarDefinition};
 use hopgate_types::numeric::{Decimal, NUMERIC, decimals, digits_of, division_by_zero, from_unscaled, overflow};
 use hopgate_types::{Result, any_arguments};
 
 /// `+`, `-` or `*` on integers of one type, failing instead of wrapping around.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
-pub(crate) enum Checked {
+pub(crate) enum CheckedArithmetic {
     Add,
     Subtract,
     Multiply,
 }
 
-impl Checked {
+impl CheckedArithmetic {
     pub(crate) fn of(op: Operator) -> Option<Self> {
         match op {
             Operator::Plus => Some(Self::Add),
@@ -33,7 +33,7 @@ impl Checked {
     }
 }
 
-impl ScalarUDFImpl for Checked {
+impl ScalarUDFImpl for CheckedArithmetic {
     any_arguments!();
 
     fn name(&self) -> &str {
@@ -72,37 +72,46 @@ impl ScalarUDFImpl for Checked {
 }
 
 /// It takes two exact numbers, and a NULL of the result's type.
-const fn on_decimals(name: &'static str, kernel: fn(&Call<'_>) -> Result<ArrayRef>) -> Definition {
-    Definition::new(name, &[Arg::Number; 3], |it| it.types[2].clone(), Body::Kernel(kernel))
+const fn on_decimals(name: &'static str, kernel: fn(&CallBatch<'_>) -> Result<ArrayRef>) -> ScalarDefinition {
+    ScalarDefinition::new(name, &[Arg::Number; 3], |it| it.types[2].clone(), FunctionBody::Kernel(kernel))
 }
 
-pub(crate) static ADD: Definition = on_decimals("add_decimals", |call| aligned(call, i256::checked_add));
-pub(crate) static SUBTRACT: Definition = on_decimals("subtract_decimals", |call| aligned(call, i256::checked_sub));
-pub(crate) static MULTIPLY: Definition = on_decimals("multiply_decimals", |call| exactly(call, Decimal::times));
-pub(crate) static REMAINDER: Definition = on_decimals("remainder_of_decimals", |call| {
+pub(crate) static ADD: ScalarDefinition = on_decimals("add_decimals", |call| aligned(call, i256::checked_add));
+pub(crate) static SUBTRACT: ScalarDefinition =
+    on_decimals("subtract_decimals", |call| aligned(call, i256::checked_sub));
+pub(crate) static MULTIPLY: ScalarDefinition = on_decimals("multiply_decimals", |call| exactly(call, Decimal::times));
+pub(crate) static REMAINDER: ScalarDefinition = on_decimals("remainder_of_decimals", |call| {
     exactly(call, |a, b, scale| {
         let common = a.scale.max(b.scale);
         let rest = a.at_scale(common)?.checked_rem(b.at_scale(common)?).ok_or_else(division_by_zero)?;
         Decimal::new(rest, common).at_scale(scale)
     })
 });
-pub(crate) static FLINK_DIVIDE: Definition =
-    Definition::new("divide", &[Arg::Number; 2], flink_quotient, Body::Kernel(|call| exactly(call, Decimal::over)))
-        .revision(1);
-pub(crate) static PG_DIVIDE: Definition = Definition::new(
+pub(crate) static FLINK_DIVIDE: ScalarDefinition = ScalarDefinition::new(
+    "divide",
+    &[Arg::Number; 2],
+    flink_quotient,
+    FunctionBody::Kernel(|call| exactly(call, Decimal::over)),
+)
+.revision(1);
+pub(crate) static PG_DIVIDE: ScalarDefinition = ScalarDefinition::new(
     "pg_divide",
     &[Arg::Number; 2],
     |_| NUMERIC,
-    Body::Kernel(|call| exactly(call, |a, b, _| a.over_as_postgres(b))),
+    FunctionBody::Kernel(|call| exactly(call, |a, b, _| a.over_as_postgres(b))),
 );
-pub(crate) static DIVIDE_FLOATS: Definition =
-    Definition::new("divide_floats", &[Arg::Number; 2], |it| it.types[0].clone(), Body::Kernel(divide_floats));
+pub(crate) static DIVIDE_FLOATS: ScalarDefinition = ScalarDefinition::new(
+    "divide_floats",
+    &[Arg::Number; 2],
+    |it| it.types[0].clone(),
+    FunctionBody::Kernel(divide_floats),
+);
 /// Arrow would give a NaN a sign, and then sort it before all numbers.
-pub(crate) static NEGATE_FLOAT: Definition = Definition::new(
+pub(crate) static NEGATE_FLOAT: ScalarDefinition = ScalarDefinition::new(
     "negate",
     &[Arg::Number],
     |it| it.types[0].clone(),
-    Body::Kernel(|call| {
+    FunctionBody::Kernel(|call| {
         let doubles = cast(&call.args[0], &DataType::Float64)?;
         let negated =
             doubles.as_primitive::<Float64Type>().unary::<_, Float64Type>(|it| if it.is_nan() { it } else { -it });
@@ -112,10 +121,10 @@ pub(crate) static NEGATE_FLOAT: Definition = Definition::new(
 .infallible()
 .revision(1);
 
-pub(super) static INTERNAL: &[&Definition] =
+pub(super) static INTERNAL: &[&ScalarDefinition] =
     &[&ADD, &SUBTRACT, &MULTIPLY, &REMAINDER, &FLINK_DIVIDE, &PG_DIVIDE, &DIVIDE_FLOATS, &NEGATE_FLOAT];
 
-fn flink_quotient(call: &Typing<'_>) -> DataType {
+fn flink_quotient(call: &ResultTyping<'_>) -> DataType {
     let ((p1, s1), (p2, s2)) = (digits_of(&call.types[0]), digits_of(&call.types[1]));
     let (whole, scale) = (p1 - s1 + s2, (s1 + p2 + 1).max(6));
     let scale = scale.min((38 - whole).max(6));
@@ -123,22 +132,22 @@ fn flink_quotient(call: &Typing<'_>) -> DataType {
 }
 
 /// `compute` gives the result's digits at the scale that it is told.
-fn exactly(call: &Call<'_>, compute: impl Fn(Decimal, Decimal, i32) -> Result<i256>) -> Result<ArrayRef> {
+fn exactly(call: &CallBatch<'_>, compute: impl Fn(Decimal, Decimal, i32) -> Result<i256>) -> Result<ArrayRef> {
     let (left, right, scale) = (decimals(&call.args[0])?, decimals(&call.args[1])?, digits_of(call.returns).1);
-    let operands = Call { args: &call.args[..2], ..*call };
+    let operands = CallBatch { args: &call.args[..2], ..*call };
     from_unscaled(operands.each(|row| compute(left(row), right(row), scale).map(Some))?, call.returns)
 }
 
-fn aligned(call: &Call<'_>, combine: fn(i256, i256) -> Option<i256>) -> Result<ArrayRef> {
+fn aligned(call: &CallBatch<'_>, combine: fn(i256, i256) -> Option<i256>) -> Result<ArrayRef> {
     exactly(call, |a, b, scale| {
         let common = a.scale.max(b.scale);
         Decimal::new(combine(a.at_scale(common)?, b.at_scale(common)?).ok_or_else(overflow)?, common).at_scale(scale)
     })
 }
 
-fn divide_floats(call: &Call<'_>) -> Result<ArrayRef> {
+fn divide_floats(call: &CallBatch<'_>) -> Result<ArrayRef> {
     let doubles = [cast(&call.args[0], &DataType::Float64)?, cast(&call.args[1], &DataType::Float64)?];
-    let call = Call { args: &doubles, ..*call };
+    let call = CallBatch { args: &doubles, ..*call };
     let quotients: Float64Array =
         call.each(|row| match (call.double_or(0, row, 0.0), call.double_or(1, row, 0.0)) {
             (dividend, 0.0) if !dividend.is_nan() => Err(division_by_zero()),

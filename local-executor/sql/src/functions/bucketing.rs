@@ -5,8 +5,8 @@ use std::sync::Arc;
 use datafusion::arrow::array::{ArrayRef, AsArray, IntervalMonthDayNanoArray};
 use datafusion::arrow::datatypes::{DataType, IntervalMonthDayNano, IntervalMonthDayNanoType, IntervalUnit, TimeUnit};
 use datafusion::logical_expr::Expr;
-use hopgate_exec::function::{Arg, Body, Call, Definition, LastCompiled, Lowering};
-use hopgate_exec::{Bucket, Step, constant};
+use hopgate_exec::function::{Arg, CallBatch, FunctionBody, LastCompiled, Lowering, ScalarDefinition};
+use hopgate_exec::{Bucket, BucketStep, constant};
 use hopgate_types::time::{
     DAY, Grid, HOUR, MILLISECOND, MINUTE, MONDAY, Nanos, SECOND, Zone, parse_timestamp, scalar_interval, scalar_nanos,
     tick,
@@ -14,49 +14,57 @@ use hopgate_types::time::{
 use hopgate_types::{Convert, Dialect, Result, SqlError, SqlState, convert_array, type_name};
 
 use super::casts::CORRECTED;
-use super::entry::{Entry, Meaning, Overload};
+use super::entry::{FunctionEntry, Meaning, Overload};
 use super::fields::field_name;
 use crate::plan::{Typed, Typer};
 
 const MONDAY_IN_2000: Nanos = 10_959 * DAY;
 
-const fn rounding(name: &'static str, takes: &'static [Arg], lower: fn(&Lowering<'_>) -> Result<Expr>) -> Definition {
-    Definition::new(name, takes, |it| it.types[1].clone(), Body::Lowered(lower)).revision(1)
+const fn rounding(
+    name: &'static str,
+    takes: &'static [Arg],
+    lower: fn(&Lowering<'_>) -> Result<Expr>,
+) -> ScalarDefinition {
+    ScalarDefinition::new(name, takes, |it| it.types[1].clone(), FunctionBody::Lowered(lower)).revision(1)
 }
 
-static DATE_TRUNC: Definition = rounding("date_trunc", &[Arg::Text, Arg::Time, Arg::Text], |call| {
+static DATE_TRUNC: ScalarDefinition = rounding("date_trunc", &[Arg::Text, Arg::Time, Arg::Text], |call| {
     bucket(call, 1, step_of(&call.text(0)?, MONDAY)?, false, zone_at(call, 2)?)
 })
 .optional(1);
-pub(crate) static FLOOR_TIME: Definition =
+pub(crate) static FLOOR_TIME: ScalarDefinition =
     rounding("floor_time", &[Arg::Text, Arg::Any], |call| round_to_unit(call, false));
-pub(crate) static CEIL_TIME: Definition =
+pub(crate) static CEIL_TIME: ScalarDefinition =
     rounding("ceil_time", &[Arg::Text, Arg::Any], |call| round_to_unit(call, true));
-static DATE_BIN: Definition = rounding("date_bin", &[Arg::Interval, Arg::Time, Arg::Any], date_bin).optional(1);
-static TIME_BUCKET: Definition =
+static DATE_BIN: ScalarDefinition = rounding("date_bin", &[Arg::Interval, Arg::Time, Arg::Any], date_bin).optional(1);
+static TIME_BUCKET: ScalarDefinition =
     rounding("time_bucket", &[Arg::Interval, Arg::Time, Arg::Any], time_bucket).optional(1);
-static TRUNCATE_INTERVAL: Definition = Definition::new(
+static TRUNCATE_INTERVAL: ScalarDefinition = ScalarDefinition::new(
     "truncate_interval",
     &[Arg::Text, Arg::Interval],
     |it| it.types[1].clone(),
-    Body::Kernel(truncate_interval),
+    FunctionBody::Kernel(truncate_interval),
 );
 
-pub(super) static INTERNAL: &[&Definition] = &[&TRUNCATE_INTERVAL];
+pub(super) static INTERNAL: &[&ScalarDefinition] = &[&TRUNCATE_INTERVAL];
 
-pub(super) static CATALOG: &[Entry] = &[
-    Entry::new(
+pub(super) static CATALOG: &[FunctionEntry] = &[
+    FunctionEntry::new(
         &["date_trunc"],
         Meaning::Postgres(&[Overload::Composed(date_trunc)]),
         "`(unit, time[, zone])` the start of its unit; a week begins on Monday, and a date gives an instant",
     ),
-    Entry::new(&["datetrunc"], Meaning::Extension(&[Overload::Composed(date_trunc)]), "`(unit, time)` as `date_trunc`"),
-    Entry::new(
+    FunctionEntry::new(
+        &["datetrunc"],
+        Meaning::Extension(&[Overload::Composed(date_trunc)]),
+        "`(unit, time)` as `date_trunc`",
+    ),
+    FunctionEntry::new(
         &["date_bin"],
         Meaning::Postgres(&[Overload::Composed(date_bin_of)]),
         "`(interval, time[, origin])` the start of its bucket, whatever the wall clock does",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["time_bucket"],
         Meaning::Extension(&[Overload::Own(&TIME_BUCKET)]),
         "`(interval, time[, zone, offset or origin])` the start of its bucket, as in TimescaleDB",
@@ -107,17 +115,19 @@ fn date_bin_of(typer: &Typer, args: &[Typed]) -> Result<Option<Typed>> {
     typer.try_call(&DATE_BIN, &[&[length, time], origin].concat())
 }
 
-fn truncate_interval(call: &Call<'_>) -> Result<ArrayRef> {
+fn truncate_interval(call: &CallBatch<'_>) -> Result<ArrayRef> {
     let (values, mut unit) = (call.args[1].as_primitive::<IntervalMonthDayNanoType>(), LastCompiled::default());
     let truncated: IntervalMonthDayNanoArray = call.each(|row| {
         let value = values.value(row);
         Ok(Some(match *unit.get(call.text_or(0, row, ""), |unit| step_of(unit, 0))? {
-            Step::Months(months) | Step::Era(months) => IntervalMonthDayNano::new(value.months / months * months, 0, 0),
-            Step::Fixed(grid) if grid.width() > DAY => {
+            BucketStep::Months(months) | BucketStep::Era(months) => {
+                IntervalMonthDayNano::new(value.months / months * months, 0, 0)
+            }
+            BucketStep::Fixed(grid) if grid.width() > DAY => {
                 return Err(SqlError::unsupported("rounding an interval to a week"));
             }
-            Step::Fixed(grid) if grid.width() == DAY => IntervalMonthDayNano { nanoseconds: 0, ..value },
-            Step::Fixed(grid) => IntervalMonthDayNano {
+            BucketStep::Fixed(grid) if grid.width() == DAY => IntervalMonthDayNano { nanoseconds: 0, ..value },
+            BucketStep::Fixed(grid) => IntervalMonthDayNano {
                 nanoseconds: value.nanoseconds - value.nanoseconds % grid.width() as i64,
                 ..value
             },
@@ -126,8 +136,8 @@ fn truncate_interval(call: &Call<'_>) -> Result<ArrayRef> {
     Ok(Arc::new(truncated))
 }
 
-fn step_of(unit: &str, week_start: Nanos) -> Result<Step> {
-    let fixed = |width| Step::Fixed(Grid::new(width, 0));
+fn step_of(unit: &str, week_start: Nanos) -> Result<BucketStep> {
+    let fixed = |width| BucketStep::Fixed(Grid::new(width, 0));
     Ok(match field_name(unit).unwrap_or_default() {
         "microsecond" => fixed(1000),
         "millisecond" => fixed(MILLISECOND),
@@ -135,13 +145,13 @@ fn step_of(unit: &str, week_start: Nanos) -> Result<Step> {
         "minute" => fixed(MINUTE),
         "hour" => fixed(HOUR),
         "day" => fixed(DAY),
-        "week" => Step::Fixed(Grid::new(7 * DAY, week_start)),
-        "month" => Step::Months(1),
-        "quarter" => Step::Months(3),
-        "year" => Step::Months(12),
-        "decade" => Step::Months(120),
-        "century" => Step::Era(1200),
-        "millennium" => Step::Era(12_000),
+        "week" => BucketStep::Fixed(Grid::new(7 * DAY, week_start)),
+        "month" => BucketStep::Months(1),
+        "quarter" => BucketStep::Months(3),
+        "year" => BucketStep::Months(12),
+        "decade" => BucketStep::Months(120),
+        "century" => BucketStep::Era(1200),
+        "millennium" => BucketStep::Era(12_000),
         _ => {
             return Err(SqlState::InvalidParameterValue.error(format!("cannot round a time to \"{unit}\"")).with_hint(
                 "The units are microsecond, millisecond, second, minute, hour, day, week, month, quarter, year, decade, century and millennium.",
@@ -157,7 +167,7 @@ fn zone_at(call: &Lowering<'_>, index: usize) -> Result<Zone> {
     }
 }
 
-fn bucket(call: &Lowering<'_>, index: usize, step: Step, up: bool, zone: Zone) -> Result<Expr> {
+fn bucket(call: &Lowering<'_>, index: usize, step: BucketStep, up: bool, zone: Zone) -> Result<Expr> {
     let (time, given) = (call.args[index].clone(), &call.types[index]);
     match given {
         DataType::Timestamp(unit, label) => Ok(Bucket::expr(time, *unit, step, up, label.as_ref().map(|_| &zone))),
@@ -179,10 +189,10 @@ fn round_to_unit(call: &Lowering<'_>, up: bool) -> Result<Expr> {
     bucket(call, 1, step_of(&call.text(0)?, MONDAY - DAY)?, up, call.zone.clone())
 }
 
-fn stride(call: &Lowering<'_>, origin: Option<Nanos>, default_origin: Nanos) -> Result<Step> {
+fn stride(call: &Lowering<'_>, origin: Option<Nanos>, default_origin: Nanos) -> Result<BucketStep> {
     match scalar_interval(&call.constant(0)?) {
-        Some((0, width)) if width > 0 => Ok(Step::Fixed(Grid::new(width, origin.unwrap_or(default_origin)))),
-        Some((months, 0)) if months > 0 && origin.is_none() => Ok(Step::Months(months)),
+        Some((0, width)) if width > 0 => Ok(BucketStep::Fixed(Grid::new(width, origin.unwrap_or(default_origin)))),
+        Some((months, 0)) if months > 0 && origin.is_none() => Ok(BucketStep::Months(months)),
         Some((months, 0)) if months > 0 => {
             Err(SqlError::unsupported(format!("{} of months with an origin", call.name)))
         }

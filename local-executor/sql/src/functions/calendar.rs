@@ -8,98 +8,102 @@ use datafusion::arrow::datatypes::{DataType, IntervalMonthDayNano, TimeUnit};
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::{Expr, Operator};
 use hopgate_exec::constant;
-use hopgate_exec::function::{Arg, Body, Call, Definition, LastCompiled, Lowering, Typing};
+use hopgate_exec::function::{Arg, CallBatch, FunctionBody, LastCompiled, Lowering, ResultTyping, ScalarDefinition};
 use hopgate_types::time::{
     DAY, HOUR, MILLISECOND, MINUTE, Nanos, SECOND, Zone, calendar, nanos_of, out_of_range, parse_interval,
     parse_timestamp, raw_values, scalar_interval, tick, ticks, typed_values, write_timestamp,
 };
 use hopgate_types::{Convert, Dialect, Result, SqlState};
 
-use super::entry::{Entry, Meaning, Overload};
+use super::entry::{FunctionEntry, Meaning, Overload};
 use super::fields::field_name;
 use super::intervals::micros;
 use crate::plan::{Typed, Typer};
 
-static TIMESTAMPDIFF: Definition = Definition::new(
+static TIMESTAMPDIFF: ScalarDefinition = ScalarDefinition::new(
     "timestampdiff",
     &[Arg::Text, Arg::Time, Arg::Time],
     |_| DataType::Int64,
-    Body::Kernel(timestampdiff),
+    FunctionBody::Kernel(timestampdiff),
 )
 .revision(1);
-static CONVERT_TZ: Definition =
-    Definition::new("convert_tz", &[Arg::Text; 3], |_| DataType::Utf8, Body::Kernel(convert_tz)).revision(1);
-static MAKE_DATE: Definition = Definition::new(
+static CONVERT_TZ: ScalarDefinition =
+    ScalarDefinition::new("convert_tz", &[Arg::Text; 3], |_| DataType::Utf8, FunctionBody::Kernel(convert_tz))
+        .revision(1);
+static MAKE_DATE: ScalarDefinition = ScalarDefinition::new(
     "make_date",
     &[Arg::Integer; 3],
     |_| DataType::Date32,
-    Body::Kernel(|call| Ok(Arc::new(call.each::<_, Date32Array>(|row| Ok(Some((date(call, row)? / DAY) as i32)))?))),
+    FunctionBody::Kernel(|call| {
+        Ok(Arc::new(call.each::<_, Date32Array>(|row| Ok(Some((date(call, row)? / DAY) as i32)))?))
+    }),
 )
 .revision(1);
-static MAKE_TIME: Definition = Definition::new(
+static MAKE_TIME: ScalarDefinition = ScalarDefinition::new(
     "make_time",
     &[Arg::Integer, Arg::Integer, Arg::Double],
     |_| DataType::Time64(TimeUnit::Microsecond),
-    Body::Kernel(|call| {
+    FunctionBody::Kernel(|call| {
         Ok(Arc::new(call.each::<_, Time64MicrosecondArray>(|row| Ok(Some((time(call, 0, row)? / 1000) as i64)))?))
     }),
 );
-static MAKE_TIMESTAMP: Definition = Definition::new(
+static MAKE_TIMESTAMP: ScalarDefinition = ScalarDefinition::new(
     "make_timestamp",
     &[Arg::Integer, Arg::Integer, Arg::Integer, Arg::Integer, Arg::Integer, Arg::Double],
     |_| DataType::Timestamp(TimeUnit::Microsecond, None),
-    Body::Kernel(|call| {
+    FunctionBody::Kernel(|call| {
         let one = |row| ticks(date(call, row)? + time(call, 3, row)?, TimeUnit::Microsecond).map(Some);
         typed_values(call.each(one)?, call.returns)
     }),
 );
 
-const fn in_zone(name: &'static str, body: Body) -> Definition {
-    Definition::new(name, &[Arg::Text, Arg::Time], on_other_clock, body)
+const fn in_zone(name: &'static str, body: FunctionBody) -> ScalarDefinition {
+    ScalarDefinition::new(name, &[Arg::Text, Arg::Time], on_other_clock, body)
 }
 
-static PG_TIMEZONE: Definition = in_zone("pg_timezone", Body::Lowered(|call| at_zone(call, Dialect::Postgres)));
-static FLINK_TIMEZONE: Definition =
-    in_zone("flink_timezone", Body::Lowered(|call| at_zone(call, Dialect::Flink))).revision(1);
+static PG_TIMEZONE: ScalarDefinition =
+    in_zone("pg_timezone", FunctionBody::Lowered(|call| at_zone(call, Dialect::Postgres)));
+static FLINK_TIMEZONE: ScalarDefinition =
+    in_zone("flink_timezone", FunctionBody::Lowered(|call| at_zone(call, Dialect::Flink))).revision(1);
 /// For a zone that differs from row to row.
-static AT_ZONES: Definition = in_zone("at_zones", Body::Kernel(at_zones));
+static AT_ZONES: ScalarDefinition = in_zone("at_zones", FunctionBody::Kernel(at_zones));
 
-pub(super) static INTERNAL: &[&Definition] = &[&PG_TIMEZONE, &FLINK_TIMEZONE, &AT_ZONES];
+pub(super) static INTERNAL: &[&ScalarDefinition] = &[&PG_TIMEZONE, &FLINK_TIMEZONE, &AT_ZONES];
 
-pub(super) static CATALOG: &[Entry] = &[
-    Entry::new(
+pub(super) static CATALOG: &[FunctionEntry] = &[
+    FunctionEntry::new(
         &["timestampadd"],
         Meaning::Flink(&[Overload::Composed(timestampadd)]),
         "`(unit, count, time)` the time so many units later",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["timestampdiff"],
         Meaning::Flink(&[Overload::Own(&TIMESTAMPDIFF)]),
         "`(unit, from, to)` the whole units between two times",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["timezone"],
         Meaning::ByDialect { postgres: &[Overload::Composed(timezone)], flink: &[Overload::Composed(timezone)] },
         "`(zone, time)` as `time AT TIME ZONE zone`: an instant's wall time there, or a wall time's instant",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["convert_tz"],
         Meaning::Flink(&[Overload::Own(&CONVERT_TZ)]),
         "`(text, from, to)` a wall time's text in another zone",
     ),
-    Entry::new(&["date"], Meaning::Postgres(&[Overload::Composed(to_date)]), "`(time)` its date"),
-    Entry::new(&["make_date"], Meaning::Postgres(&[Overload::Own(&MAKE_DATE)]), "`(year, month, day)` a date"),
-    Entry::new(
+    FunctionEntry::new(&["date"], Meaning::Postgres(&[Overload::Composed(to_date)]), "`(time)` its date"),
+    FunctionEntry::new(&["make_date"], Meaning::Postgres(&[Overload::Own(&MAKE_DATE)]), "`(year, month, day)` a date"),
+    FunctionEntry::new(
         &["make_time"],
         Meaning::Postgres(&[Overload::Own(&MAKE_TIME)]),
         "`(hour, minute, seconds)` a time of day",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["make_timestamp"],
         Meaning::Postgres(&[Overload::Own(&MAKE_TIMESTAMP)]),
         "`(year, month, day, hour, minute, seconds)` a wall time",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["to_time"],
         Meaning::Extension(&[Overload::Composed(to_time)]),
         "`(text[, format…])` a time of day, by formats such as `%H:%M`",
@@ -117,7 +121,7 @@ fn to_time(typer: &Typer, args: &[Typed]) -> Result<Option<Typed>> {
     Ok(time.map(|time| Typed::new(datafusion::logical_expr::cast(time.expr, micros.clone()), micros)))
 }
 
-fn date(call: &Call<'_>, row: usize) -> Result<Nanos> {
+fn date(call: &CallBatch<'_>, row: usize) -> Result<Nanos> {
     let [year, month, day] = [0, 1, 2].map(|place| call.integer_or(place, row, 0));
     let date = || NaiveDate::from_ymd_opt(year.try_into().ok()?, month.try_into().ok()?, day.try_into().ok()?);
     let date = date().filter(|_| year > 0);
@@ -125,7 +129,7 @@ fn date(call: &Call<'_>, row: usize) -> Result<Nanos> {
         .ok_or_else(|| SqlState::DatetimeFieldOverflow.error(format!("{year}-{month:02}-{day:02} is no date")))
 }
 
-fn time(call: &Call<'_>, first: usize, row: usize) -> Result<Nanos> {
+fn time(call: &CallBatch<'_>, first: usize, row: usize) -> Result<Nanos> {
     let ([hour, minute], seconds) =
         ([0, 1].map(|it| call.integer_or(first + it, row, 0)), call.double_or(first + 2, row, 0.0));
     let time = Nanos::from(hour) * HOUR + Nanos::from(minute) * MINUTE + micros(seconds * 1e6)?;
@@ -146,7 +150,7 @@ fn timestampadd(typer: &Typer, args: &[Typed]) -> Result<Option<Typed>> {
     typer.binary(time, Operator::Plus, length).map(Some)
 }
 
-fn timestampdiff(call: &Call<'_>) -> Result<ArrayRef> {
+fn timestampdiff(call: &CallBatch<'_>) -> Result<ArrayRef> {
     let (from, to, mut unit) = (call.wall_times(1)?, call.wall_times(2)?, LastCompiled::default());
     let whole_months = |from: Nanos, to: Nanos| -> Result<Nanos> {
         let (earlier, later) = (calendar(from.min(to))?, calendar(from.max(to))?);
@@ -178,7 +182,7 @@ fn timestampdiff(call: &Call<'_>) -> Result<ArrayRef> {
     Ok(Arc::new(counts))
 }
 
-fn on_other_clock(call: &Typing<'_>) -> DataType {
+fn on_other_clock(call: &ResultTyping<'_>) -> DataType {
     match &call.types[1] {
         DataType::Timestamp(unit, None) => call.instant(*unit),
         DataType::Timestamp(unit, Some(_)) => DataType::Timestamp(*unit, None),
@@ -212,7 +216,7 @@ fn at_zone(call: &Lowering<'_>, dialect: Dialect) -> Result<Expr> {
     Convert::expr(call.args[1].clone(), &call.types[1], call.returns, &zone.in_dialect(dialect))
 }
 
-fn at_zones(call: &Call<'_>) -> Result<ArrayRef> {
+fn at_zones(call: &CallBatch<'_>) -> Result<ArrayRef> {
     let ((times, unit), mut last) = (raw_values(&call.args[1])?, LastCompiled::default());
     let moved = call.each(|row| {
         let zone = last.get(call.text_or(0, row, ""), Zone::parse_in_expression)?;
@@ -223,7 +227,7 @@ fn at_zones(call: &Call<'_>) -> Result<ArrayRef> {
     typed_values(moved, call.returns)
 }
 
-fn convert_tz(call: &Call<'_>) -> Result<ArrayRef> {
+fn convert_tz(call: &CallBatch<'_>) -> Result<ArrayRef> {
     let (mut from, mut to) = (LastCompiled::default(), LastCompiled::default());
     let texts: StringArray = call.each(|row| {
         let from = from.get(call.text_or(1, row, ""), Zone::parse)?;

@@ -2,35 +2,43 @@
 
 use datafusion::arrow::array::ArrayRef;
 use datafusion::arrow::datatypes::DataType;
-use hopgate_exec::function::{Arg, Body, Call, Definition};
+use hopgate_exec::function::{Arg, CallBatch, FunctionBody, ScalarDefinition};
 use hopgate_types::{Caster, Dialect, Result};
 
-fn run(call: &Call<'_>, dialect: Dialect, is_lenient: bool) -> Result<ArrayRef> {
+fn run(call: &CallBatch<'_>, dialect: Dialect, is_lenient: bool) -> Result<ArrayRef> {
     Caster { dialect, zone: call.zone, is_lenient }.cast(&call.args[0], call.returns)
 }
 
-const fn cast(name: &'static str, body: Body) -> Definition {
-    Definition::new(name, &[Arg::Any, Arg::Any], |it| it.types[1].clone(), body)
+const fn cast(name: &'static str, body: FunctionBody) -> ScalarDefinition {
+    ScalarDefinition::new(name, &[Arg::Any, Arg::Any], |it| it.types[1].clone(), body)
 }
 
 /// For a cast that has one result in both dialects.
-pub(crate) static SHARED: Definition = cast("cast", Body::Kernel(|call| run(call, Dialect::Postgres, false)));
+pub(crate) static SHARED: ScalarDefinition =
+    cast("cast", FunctionBody::Kernel(|call| run(call, Dialect::Postgres, false)));
 /// The same, to a type that holds every value.
-pub(crate) static WIDEN: Definition = Definition { name: "widen", ..cast("", SHARED.body) }.infallible();
-pub(crate) static POSTGRES: Definition = cast("pg_cast", Body::Kernel(|call| run(call, Dialect::Postgres, false)));
-pub(crate) static FLINK: Definition = cast("flink_cast", Body::Kernel(|call| run(call, Dialect::Flink, false)));
-pub(crate) static TRY: Definition = cast("try_cast", Body::Kernel(|call| run(call, Dialect::Flink, true))).infallible();
+pub(crate) static WIDEN: ScalarDefinition = ScalarDefinition { name: "widen", ..cast("", SHARED.body) }.infallible();
+pub(crate) static POSTGRES: ScalarDefinition =
+    cast("pg_cast", FunctionBody::Kernel(|call| run(call, Dialect::Postgres, false)));
+pub(crate) static FLINK: ScalarDefinition =
+    cast("flink_cast", FunctionBody::Kernel(|call| run(call, Dialect::Flink, false)));
+pub(crate) static TRY: ScalarDefinition =
+    cast("try_cast", FunctionBody::Kernel(|call| run(call, Dialect::Flink, true))).infallible();
 /// These two are for types that have an instant in them.
-pub(crate) static ZONED_POSTGRES: Definition =
-    cast("pg_zoned_cast", Body::ZonedKernel(|call| run(call, Dialect::Postgres, false)));
-pub(crate) static ZONED_FLINK: Definition =
-    cast("flink_zoned_cast", Body::ZonedKernel(|call| run(call, Dialect::Flink, false)));
+pub(crate) static ZONED_POSTGRES: ScalarDefinition =
+    cast("pg_zoned_cast", FunctionBody::ZonedKernel(|call| run(call, Dialect::Postgres, false)));
+pub(crate) static ZONED_FLINK: ScalarDefinition =
+    cast("flink_zoned_cast", FunctionBody::ZonedKernel(|call| run(call, Dialect::Flink, false)));
 
 /// Stands around an expression whose meaning has been corrected though none of its functions shows that.
-pub(crate) static CORRECTED: Definition =
-    Definition::new("corrected", &[Arg::Any], |it| it.types[0].clone(), Body::Lowered(|call| Ok(call.args[0].clone())));
+pub(crate) static CORRECTED: ScalarDefinition = ScalarDefinition::new(
+    "corrected",
+    &[Arg::Any],
+    |it| it.types[0].clone(),
+    FunctionBody::Lowered(|call| Ok(call.args[0].clone())),
+);
 
-pub(super) static INTERNAL: &[&Definition] =
+pub(super) static INTERNAL: &[&ScalarDefinition] =
     &[&SHARED, &WIDEN, &POSTGRES, &FLINK, &TRY, &ZONED_POSTGRES, &ZONED_FLINK, &CORRECTED];
 
 pub(crate) fn has_instant(data_type: &DataType) -> bool {

@@ -3,17 +3,17 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::LazyLock;
 
-use hopgate_exec::function::Definition;
+use hopgate_exec::function::ScalarDefinition;
 use hopgate_types::Dialect;
 
-use super::entry::{Entry, Meaning, Overload};
+use super::entry::{FunctionEntry, Meaning, Overload};
 use super::{
     arithmetic, bucketing, calendar, casts, clock, collections, conditional, fields, formatting, intervals, json, keys,
     math, series, subscripts, system, text,
 };
 
 /// Each family's name in the manual, and its entries.
-fn families() -> Vec<(&'static str, Vec<&'static [Entry]>)> {
+fn families() -> Vec<(&'static str, Vec<&'static [FunctionEntry]>)> {
     vec![
         ("conditional", vec![conditional::CATALOG]),
         ("numbers", math::CATALOGS.to_vec()),
@@ -28,13 +28,13 @@ fn families() -> Vec<(&'static str, Vec<&'static [Entry]>)> {
     ]
 }
 
-static BY_NAME: LazyLock<BTreeMap<&'static str, (&'static str, &'static Entry)>> = LazyLock::new(|| {
+static BY_NAME: LazyLock<BTreeMap<&'static str, (&'static str, &'static FunctionEntry)>> = LazyLock::new(|| {
     let entries =
         families().into_iter().flat_map(|(family, lists)| lists.into_iter().flatten().map(move |it| (family, it)));
     entries.flat_map(|(family, entry)| entry.names.iter().map(move |name| (*name, (family, entry)))).collect()
 });
 
-pub(crate) fn find(name: &str) -> Option<&'static Entry> {
+pub(crate) fn find(name: &str) -> Option<&'static FunctionEntry> {
     BY_NAME.get(name).map(|(_, entry)| *entry)
 }
 
@@ -43,8 +43,8 @@ pub(crate) fn names() -> impl Iterator<Item = &'static str> {
 }
 
 /// One of our own functions by the name that it has in plans.
-pub(crate) fn definition(name: &str) -> Option<&'static Definition> {
-    static ALL: LazyLock<HashMap<&'static str, &'static Definition>> = LazyLock::new(|| {
+pub(crate) fn definition(name: &str) -> Option<&'static ScalarDefinition> {
+    static ALL: LazyLock<HashMap<&'static str, &'static ScalarDefinition>> = LazyLock::new(|| {
         let overloads = BY_NAME.values().flat_map(|(_, entry)| entry.overloads(Dialect::Postgres));
         let named = overloads.filter_map(|(it, _)| if let Overload::Own(own) = it { Some(*own) } else { None });
         let internal = [

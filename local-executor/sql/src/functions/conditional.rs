@@ -4,25 +4,25 @@ use datafusion::arrow::array::{Array, ArrayRef, make_comparator, new_null_array}
 use datafusion::arrow::compute::{SortOptions, interleave};
 use datafusion::arrow::datatypes::DataType;
 use datafusion::logical_expr::Operator;
-use hopgate_exec::function::{Arg, Body, Call, Definition};
+use hopgate_exec::function::{Arg, CallBatch, FunctionBody, ScalarDefinition};
 use hopgate_types::{Dialect, Result, key_of};
 
-use super::entry::{Entry, Meaning, Overload};
+use super::entry::{FunctionEntry, Meaning, Overload};
 use crate::plan::{Typed, Typer};
 
-const fn choosing(name: &'static str, kernel: fn(&Call<'_>) -> Result<ArrayRef>) -> Definition {
-    Definition::new(name, &[Arg::Item], |it| it.types[0].clone(), Body::Kernel(kernel))
+const fn choosing(name: &'static str, kernel: fn(&CallBatch<'_>) -> Result<ArrayRef>) -> ScalarDefinition {
+    ScalarDefinition::new(name, &[Arg::Item], |it| it.types[0].clone(), FunctionBody::Kernel(kernel))
         .variadic()
         .infallible()
         .revision(1)
 }
 
-static PG_GREATEST: Definition = choosing("pg_greatest", |call| extreme(call, true, Dialect::Postgres));
-static PG_LEAST: Definition = choosing("pg_least", |call| extreme(call, false, Dialect::Postgres));
-static FLINK_GREATEST: Definition = choosing("flink_greatest", |call| extreme(call, true, Dialect::Flink));
-static FLINK_LEAST: Definition = choosing("flink_least", |call| extreme(call, false, Dialect::Flink));
+static PG_GREATEST: ScalarDefinition = choosing("pg_greatest", |call| extreme(call, true, Dialect::Postgres));
+static PG_LEAST: ScalarDefinition = choosing("pg_least", |call| extreme(call, false, Dialect::Postgres));
+static FLINK_GREATEST: ScalarDefinition = choosing("flink_greatest", |call| extreme(call, true, Dialect::Flink));
+static FLINK_LEAST: ScalarDefinition = choosing("flink_least", |call| extreme(call, false, Dialect::Flink));
 
-static FIRST_PRESENT: Definition = choosing("first_present", |call| {
+static FIRST_PRESENT: ScalarDefinition = choosing("first_present", |call| {
     let first = |row| (call.args.iter().position(|it| it.is_valid(row)).unwrap_or(0), row);
     Ok(interleave(
         &call.args.iter().map(AsRef::as_ref).collect::<Vec<_>>(),
@@ -30,52 +30,52 @@ static FIRST_PRESENT: Definition = choosing("first_present", |call| {
     )?)
 });
 
-pub(super) static INTERNAL: &[&Definition] = &[&FIRST_PRESENT];
+pub(super) static INTERNAL: &[&ScalarDefinition] = &[&FIRST_PRESENT];
 
-pub(super) static CATALOG: &[Entry] = &[
-    Entry::new(
+pub(super) static CATALOG: &[FunctionEntry] = &[
+    FunctionEntry::new(
         &["coalesce"],
         Meaning::Shared(&[Overload::Composed(coalesce)]),
         "`(value, …)` the first that is not NULL",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["ifnull"],
         Meaning::Flink(&[Overload::Composed(ifnull)]),
         "`(value, other)` the value, or the other if it is NULL",
     ),
-    Entry::new(&["nvl"], Meaning::Extension(&[Overload::Composed(ifnull)]), "`(value, other)` as `ifnull`"),
-    Entry::new(
+    FunctionEntry::new(&["nvl"], Meaning::Extension(&[Overload::Composed(ifnull)]), "`(value, other)` as `ifnull`"),
+    FunctionEntry::new(
         &["nvl2"],
         Meaning::Extension(&[Overload::Composed(nvl2)]),
         "`(value, given, missing)` the second if the first is not NULL, else the third",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["nullif"],
         Meaning::Shared(&[Overload::Composed(nullif)]),
         "`(value, other)` the value, or NULL if they are equal",
     ),
-    Entry::new(&["if"], Meaning::Flink(&[Overload::Composed(either)]), "`(condition, yes, no)` one of the two"),
-    Entry::new(
+    FunctionEntry::new(&["if"], Meaning::Flink(&[Overload::Composed(either)]), "`(condition, yes, no)` one of the two"),
+    FunctionEntry::new(
         &["greatest"],
         Meaning::ByDialect { postgres: &[Overload::Own(&PG_GREATEST)], flink: &[Overload::Own(&FLINK_GREATEST)] },
         "`(value, …)` the largest; Postgres passes over NULL, and Flink gives it",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["least"],
         Meaning::ByDialect { postgres: &[Overload::Own(&PG_LEAST)], flink: &[Overload::Own(&FLINK_LEAST)] },
         "`(value, …)` the smallest, likewise",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["cast_to_type"],
         Meaning::Extension(&[Overload::Composed(|typer, args| like_second(typer, args, Typer::cast))]),
         "`(value, other)` the value, cast to the other's type",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["try_cast_to_type"],
         Meaning::Extension(&[Overload::Composed(|typer, args| like_second(typer, args, Typer::try_cast))]),
         "`(value, other)` the same, or NULL if that fails",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["with_metadata"],
         Meaning::Extension(&[Overload::Composed(|_, args| Ok(args.first().filter(|_| args.len() % 2 == 1).cloned()))]),
         "`(value, key, text, …)` the value",
@@ -139,7 +139,7 @@ fn like_second(
     cast(typer, value.clone(), &other.data_type).map(Some)
 }
 
-fn extreme(call: &Call<'_>, is_greatest: bool, dialect: Dialect) -> Result<ArrayRef> {
+fn extreme(call: &CallBatch<'_>, is_greatest: bool, dialect: Dialect) -> Result<ArrayRef> {
     let (order, null) =
         (SortOptions { descending: false, nulls_first: dialect == Dialect::Flink }, new_null_array(call.returns, 1));
     let mut best = call.args[0].clone();

@@ -1,12 +1,12 @@
 //! One entry of the catalog of functions: the names that users write, whose meaning they have, and what computes them.
 
-use hopgate_exec::function::Definition;
+use hopgate_exec::function::ScalarDefinition;
 use hopgate_types::{Dialect, Result};
 
 use crate::plan::{Typed, Typer};
 
 #[derive(Debug)]
-pub(crate) struct Entry {
+pub(crate) struct FunctionEntry {
     /// In lower case. All of them mean the same.
     pub(crate) names: &'static [&'static str],
     pub(crate) meaning: Meaning,
@@ -33,7 +33,7 @@ pub(crate) enum Meaning {
 
 #[derive(Debug)]
 pub(crate) enum Overload {
-    Own(&'static Definition),
+    Own(&'static ScalarDefinition),
     /// DataFusion's function of this name, which takes any arguments that its own signature does.
     Library(&'static str),
     /// Built from other expressions. It gives `None` for arguments that it does not take.
@@ -42,7 +42,7 @@ pub(crate) enum Overload {
     Aggregate,
 }
 
-impl Entry {
+impl FunctionEntry {
     pub(crate) const fn new(names: &'static [&'static str], meaning: Meaning, summary: &'static str) -> Self {
         Self { names, meaning, summary }
     }

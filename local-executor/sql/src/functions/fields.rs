@@ -1,53 +1,68 @@
 //! EXTRACT, `date_part`, and the functions that give one field of a time.
 //!
-//! A field that both engines read alike from a timestamp is a [`Part`], which projections understand.
+//! A field that both engines read alike from a timestamp is a [`DatePart`], which projections understand.
 
 use chrono::Datelike;
 use datafusion::arrow::array::{ArrayRef, AsArray};
 use datafusion::arrow::datatypes::{DataType, IntervalMonthDayNanoType, Time64MicrosecondType, TimeUnit, i256};
 use datafusion::logical_expr::{ScalarUDF, cast};
-use hopgate_exec::Part;
-use hopgate_exec::function::{Arg, Body, Call, Definition, LastCompiled, Typing};
+use hopgate_exec::DatePart;
+use hopgate_exec::function::{Arg, CallBatch, FunctionBody, LastCompiled, ResultTyping, ScalarDefinition};
 use hopgate_types::numeric::{Decimal, NUMERIC, digits_of, from_unscaled};
 use hopgate_types::time::{DAY, HOUR, MILLISECOND, MINUTE, Nanos, SECOND, calendar, raw_values, tick};
 use hopgate_types::{Dialect, Result, SqlError, SqlState, type_name};
 
 use super::casts::CORRECTED;
-use super::entry::{Entry, Meaning, Overload};
+use super::entry::{FunctionEntry, Meaning, Overload};
 use crate::plan::{Typed, Typer};
 
-static PG_FIELD: Definition =
-    Definition::new("pg_field", &[Arg::Text, Arg::Any], field_type, Body::Kernel(|call| read(call, Dialect::Postgres)));
-static FLINK_FIELD: Definition = Definition::new(
+static PG_FIELD: ScalarDefinition = ScalarDefinition::new(
+    "pg_field",
+    &[Arg::Text, Arg::Any],
+    field_type,
+    FunctionBody::Kernel(|call| read(call, Dialect::Postgres)),
+);
+static FLINK_FIELD: ScalarDefinition = ScalarDefinition::new(
     "flink_field",
     &[Arg::Text, Arg::Any],
     |_| DataType::Int64,
-    Body::Kernel(|call| read(call, Dialect::Flink)),
+    FunctionBody::Kernel(|call| read(call, Dialect::Flink)),
 );
 /// For an instant.
-static PG_ZONED_FIELD: Definition =
-    Definition { name: "pg_zoned_field", body: Body::ZonedKernel(|call| read(call, Dialect::Postgres)), ..PG_FIELD };
+static PG_ZONED_FIELD: ScalarDefinition = ScalarDefinition {
+    name: "pg_zoned_field",
+    body: FunctionBody::ZonedKernel(|call| read(call, Dialect::Postgres)),
+    ..PG_FIELD
+};
 
-pub(super) static INTERNAL: &[&Definition] = &[&PG_FIELD, &FLINK_FIELD, &PG_ZONED_FIELD];
+pub(super) static INTERNAL: &[&ScalarDefinition] = &[&PG_FIELD, &FLINK_FIELD, &PG_ZONED_FIELD];
 
 macro_rules! field {
     ($names:expr, $meaning:ident, $field:literal, $summary:literal) => {
-        Entry::new($names, Meaning::$meaning(&[Overload::Composed(|typer, args| named(typer, $field, args))]), $summary)
+        FunctionEntry::new(
+            $names,
+            Meaning::$meaning(&[Overload::Composed(|typer, args| named(typer, $field, args))]),
+            $summary,
+        )
     };
 }
 
-pub(super) static CATALOG: &[Entry] = &[
-    Entry::new(
+pub(super) static CATALOG: &[FunctionEntry] = &[
+    FunctionEntry::new(
         &["extract"],
         Meaning::ByDialect { postgres: &[Overload::Composed(extract)], flink: &[Overload::Composed(extract)] },
         "`(field FROM time)` a field of a timestamp, date, time or interval",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["date_part"],
         Meaning::Postgres(&[Overload::Composed(date_part)]),
         "`(field, time)` the same, as a DOUBLE",
     ),
-    Entry::new(&["datepart"], Meaning::Extension(&[Overload::Composed(date_part)]), "`(field, time)` as `date_part`"),
+    FunctionEntry::new(
+        &["datepart"],
+        Meaning::Extension(&[Overload::Composed(date_part)]),
+        "`(field, time)` as `date_part`",
+    ),
     field!(&["year"], Flink, "year", "`(time)` its year"),
     field!(&["quarter"], Flink, "quarter", "`(time)` its quarter, from 1"),
     field!(&["month"], Flink, "month", "`(time)` its month, from 1"),
@@ -93,7 +108,7 @@ fn field_of(typer: &Typer, field: &Typed, time: &Typed) -> Result<Option<Typed>>
         _ => return Ok(None),
     };
     let name = field.text().map(field_name).transpose()?;
-    let part = name.and_then(|name| Part::named(name, typer.dialect));
+    let part = name.and_then(|name| DatePart::named(name, typer.dialect));
     let on_wall = |unit| typer.cast(time.clone(), &DataType::Timestamp(unit, None));
     let (part, time) = match (part, &time.data_type) {
         (Some(part), DataType::Timestamp(..)) if part.is_epoch() => (part, time),
@@ -151,7 +166,7 @@ pub(crate) fn field_name(text: &str) -> Result<&'static str> {
     })
 }
 
-fn field_type(call: &Typing<'_>) -> DataType {
+fn field_type(call: &ResultTyping<'_>) -> DataType {
     match call.text(0).map(field_name) {
         Some(Ok("epoch" | "second")) => DataType::Decimal128(26, 6),
         Some(Ok("millisecond")) => DataType::Decimal128(19, 3),
@@ -160,7 +175,7 @@ fn field_type(call: &Typing<'_>) -> DataType {
     }
 }
 
-fn read(call: &Call<'_>, dialect: Dialect) -> Result<ArrayRef> {
+fn read(call: &CallBatch<'_>, dialect: Dialect) -> Result<ArrayRef> {
     let (mut last, values) = (LastCompiled::default(), &call.args[1]);
     let timestamps = matches!(values.data_type(), DataType::Timestamp(..)).then(|| raw_values(values)).transpose()?;
     let fields = call.each(|row| {
@@ -239,7 +254,7 @@ fn of_timestamp(field: &str, time: Nanos, offset: Option<Nanos>, dialect: Dialec
         "timezone" => offset.and_then(|offset| whole(offset / SECOND)),
         "timezone_hour" => offset.and_then(|offset| whole(offset / HOUR)),
         "timezone_minute" => offset.and_then(|offset| whole(offset % HOUR / MINUTE)),
-        _ if let Some(part) = Part::named(field, dialect) => whole(part.of(wall)?.into()),
+        _ if let Some(part) = DatePart::named(field, dialect) => whole(part.of(wall)?.into()),
         _ => of_length(field, wall.rem_euclid(DAY), dialect),
     })
 }

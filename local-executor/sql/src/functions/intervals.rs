@@ -7,25 +7,25 @@ use datafusion::arrow::array::{ArrayRef, AsArray, Date32Array, Int32Array, Inter
 use datafusion::arrow::datatypes::{
     DataType, Date32Type, IntervalMonthDayNano, IntervalMonthDayNanoType, IntervalUnit, i256,
 };
-use hopgate_exec::function::{Arg, Body, Call, Definition};
+use hopgate_exec::function::{Arg, CallBatch, FunctionBody, ScalarDefinition};
 use hopgate_types::numeric::{decimals, division_by_zero, from_unscaled};
 use hopgate_types::time::{
     DAY, HOUR, MINUTE, Nanos, SECOND, Zone, calendar, nanos_of, out_of_range, raw_values, tick, ticks, typed_values,
 };
 use hopgate_types::{Dialect, Result, SqlError, SqlState};
 
-use super::entry::{Entry, Meaning, Overload};
+use super::entry::{FunctionEntry, Meaning, Overload};
 use crate::plan::{Typed, Typer};
 
 const fn giving_interval(
     name: &'static str,
     takes: &'static [Arg],
-    kernel: fn(&Call<'_>) -> Result<ArrayRef>,
-) -> Definition {
-    Definition::new(name, takes, |_| DataType::Interval(IntervalUnit::MonthDayNano), Body::Kernel(kernel))
+    kernel: fn(&CallBatch<'_>) -> Result<ArrayRef>,
+) -> ScalarDefinition {
+    ScalarDefinition::new(name, takes, |_| DataType::Interval(IntervalUnit::MonthDayNano), FunctionBody::Kernel(kernel))
 }
 
-pub(crate) static TIMES_INTEGER: Definition =
+pub(crate) static TIMES_INTEGER: ScalarDefinition =
     giving_interval("interval_times", &[Arg::Interval, Arg::Integer], |call| {
         each_interval(call, |row| {
             let ([months, days, length], by) = (parts(call, 0, row), Nanos::from(call.integer_or(1, row, 0)));
@@ -33,48 +33,56 @@ pub(crate) static TIMES_INTEGER: Definition =
         })
     })
     .revision(1);
-pub(crate) static TIMES: Definition = giving_interval("interval_times_double", &[Arg::Interval, Arg::Double], |call| {
-    each_interval(call, |row| scaled(parts(call, 0, row), |part| part * call.double_or(1, row, 0.0)))
-});
-pub(crate) static OVER: Definition = giving_interval("interval_over", &[Arg::Interval, Arg::Double], |call| {
+pub(crate) static TIMES: ScalarDefinition =
+    giving_interval("interval_times_double", &[Arg::Interval, Arg::Double], |call| {
+        each_interval(call, |row| scaled(parts(call, 0, row), |part| part * call.double_or(1, row, 0.0)))
+    });
+pub(crate) static OVER: ScalarDefinition = giving_interval("interval_over", &[Arg::Interval, Arg::Double], |call| {
     each_interval(call, |row| match call.double_or(1, row, 0.0) {
         0.0 => Err(division_by_zero()),
         divisor => scaled(parts(call, 0, row), |part| part / divisor),
     })
 });
 /// Whole days of it are counted as days.
-pub(crate) static DIFFERENCE: Definition = giving_interval("difference", &[Arg::Time; 2], |call| {
+pub(crate) static DIFFERENCE: ScalarDefinition = giving_interval("difference", &[Arg::Time; 2], |call| {
     let ((later, unit), (earlier, _)) = (raw_values(&call.args[0])?, raw_values(&call.args[1])?);
     each_interval(call, |row| {
         let length = (Nanos::from(later.value(row)) - Nanos::from(earlier.value(row))) * tick(unit);
         interval(0, length / DAY, length % DAY)
     })
 });
-pub(crate) static ADD_DAYS: Definition =
-    Definition::new("add_days", &[Arg::Any, Arg::Integer], |_| DataType::Date32, Body::Kernel(add_days));
-pub(crate) static DAYS_BETWEEN: Definition =
-    Definition::new("days_between", &[Arg::Any; 2], |_| DataType::Int32, Body::Kernel(days_between)).infallible();
+pub(crate) static ADD_DAYS: ScalarDefinition =
+    ScalarDefinition::new("add_days", &[Arg::Any, Arg::Integer], |_| DataType::Date32, FunctionBody::Kernel(add_days));
+pub(crate) static DAYS_BETWEEN: ScalarDefinition =
+    ScalarDefinition::new("days_between", &[Arg::Any; 2], |_| DataType::Int32, FunctionBody::Kernel(days_between))
+        .infallible();
 
-const fn moving(name: &'static str, kernel: fn(&Call<'_>) -> Result<ArrayRef>) -> Definition {
-    Definition::new(name, &[Arg::Time, Arg::Interval], |it| it.types[0].clone(), Body::ZonedKernel(kernel))
+const fn moving(name: &'static str, kernel: fn(&CallBatch<'_>) -> Result<ArrayRef>) -> ScalarDefinition {
+    ScalarDefinition::new(
+        name,
+        &[Arg::Time, Arg::Interval],
+        |it| it.types[0].clone(),
+        FunctionBody::ZonedKernel(kernel),
+    )
 }
 
-pub(crate) static PG_MOVE_INSTANT: Definition =
+pub(crate) static PG_MOVE_INSTANT: ScalarDefinition =
     moving("pg_add_to_instant", |call| move_instant(call, Dialect::Postgres));
-pub(crate) static FLINK_MOVE_INSTANT: Definition = moving("add_to_instant", |call| move_instant(call, Dialect::Flink));
+pub(crate) static FLINK_MOVE_INSTANT: ScalarDefinition =
+    moving("add_to_instant", |call| move_instant(call, Dialect::Flink));
 
 /// The months, the days or the nanoseconds of an interval, by their number from 0. Intervals are summed by these.
-pub(crate) static PART: Definition = Definition::new(
+pub(crate) static PART: ScalarDefinition = ScalarDefinition::new(
     "interval_part",
     &[Arg::Interval, Arg::Integer],
     |_| DataType::Decimal128(19, 0),
-    Body::Kernel(|call| {
+    FunctionBody::Kernel(|call| {
         let part = |row| Ok(parts(call, 0, row).get(call.integer_or(1, row, 0) as usize).copied().map(i256::from_i128));
         from_unscaled(call.each(part)?, call.returns)
     }),
 )
 .infallible();
-pub(crate) static FROM_PARTS: Definition = giving_interval("interval_of", &[Arg::Number; 3], |call| {
+pub(crate) static FROM_PARTS: ScalarDefinition = giving_interval("interval_of", &[Arg::Number; 3], |call| {
     let parts = [decimals(&call.args[0])?, decimals(&call.args[1])?, decimals(&call.args[2])?];
     each_interval(call, |row| {
         let [months, days, length] = parts.each_ref().map(|part| part(row).digits.as_i128());
@@ -82,8 +90,9 @@ pub(crate) static FROM_PARTS: Definition = giving_interval("interval_of", &[Arg:
     })
 });
 
-static AGE: Definition = Definition { body: Body::ZonedKernel(age), ..giving_interval("age", &[Arg::Time; 2], age) };
-static MAKE_INTERVAL: Definition = giving_interval(
+static AGE: ScalarDefinition =
+    ScalarDefinition { body: FunctionBody::ZonedKernel(age), ..giving_interval("age", &[Arg::Time; 2], age) };
+static MAKE_INTERVAL: ScalarDefinition = giving_interval(
     "make_interval",
     &[Arg::Integer, Arg::Integer, Arg::Integer, Arg::Integer, Arg::Integer, Arg::Integer, Arg::Double],
     |call| {
@@ -96,19 +105,19 @@ static MAKE_INTERVAL: Definition = giving_interval(
     },
 )
 .optional(6);
-static JUSTIFY_HOURS: Definition = giving_interval("justify_hours", &[Arg::Interval], |call| {
+static JUSTIFY_HOURS: ScalarDefinition = giving_interval("justify_hours", &[Arg::Interval], |call| {
     each_interval(call, |row| {
         let [months, days, length] = parts(call, 0, row);
         interval(months, (days * DAY + length) / DAY, (days * DAY + length) % DAY)
     })
 });
-static JUSTIFY_DAYS: Definition = giving_interval("justify_days", &[Arg::Interval], |call| {
+static JUSTIFY_DAYS: ScalarDefinition = giving_interval("justify_days", &[Arg::Interval], |call| {
     each_interval(call, |row| {
         let [months, days, length] = parts(call, 0, row);
         interval((months * 30 + days) / 30, (months * 30 + days) % 30, length)
     })
 });
-static JUSTIFY_INTERVAL: Definition = giving_interval("justify_interval", &[Arg::Interval], |call| {
+static JUSTIFY_INTERVAL: ScalarDefinition = giving_interval("justify_interval", &[Arg::Interval], |call| {
     each_interval(call, |row| {
         let [months, days, length] = parts(call, 0, row);
         let all = (months * 30 + days) * DAY + length;
@@ -116,7 +125,7 @@ static JUSTIFY_INTERVAL: Definition = giving_interval("justify_interval", &[Arg:
     })
 });
 
-pub(super) static INTERNAL: &[&Definition] = &[
+pub(super) static INTERNAL: &[&ScalarDefinition] = &[
     &TIMES_INTEGER,
     &TIMES,
     &OVER,
@@ -130,35 +139,35 @@ pub(super) static INTERNAL: &[&Definition] = &[
     &AGE,
 ];
 
-pub(super) static CATALOG: &[Entry] = &[
-    Entry::new(
+pub(super) static CATALOG: &[FunctionEntry] = &[
+    FunctionEntry::new(
         &["age"],
         Meaning::Postgres(&[Overload::Composed(age_of)]),
         "`([later, ]earlier)` the difference in years, months, days and time; from today's midnight by default",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["make_interval"],
         Meaning::Postgres(&[Overload::Own(&MAKE_INTERVAL)]),
         "`(years[, months, weeks, days, hours, mins, secs])` an interval; the arguments may be named",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["justify_hours"],
         Meaning::Postgres(&[Overload::Own(&JUSTIFY_HOURS)]),
         "`(interval)` with 24 hours as a day",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["justify_days"],
         Meaning::Postgres(&[Overload::Own(&JUSTIFY_DAYS)]),
         "`(interval)` with 30 days as a month",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["justify_interval"],
         Meaning::Postgres(&[Overload::Own(&JUSTIFY_INTERVAL)]),
         "`(interval)` with 24 hours as a day, 30 days as a month, and one sign",
     ),
 ];
 
-fn parts(call: &Call<'_>, index: usize, row: usize) -> [Nanos; 3] {
+fn parts(call: &CallBatch<'_>, index: usize, row: usize) -> [Nanos; 3] {
     let value = call.args[index].as_primitive::<IntervalMonthDayNanoType>().value(row);
     [value.months.into(), value.days.into(), value.nanoseconds.into()]
 }
@@ -174,7 +183,7 @@ pub(super) fn interval(months: Nanos, days: Nanos, length: Nanos) -> Result<Inte
     }
 }
 
-fn each_interval(call: &Call<'_>, one: impl Fn(usize) -> Result<IntervalMonthDayNano>) -> Result<ArrayRef> {
+fn each_interval(call: &CallBatch<'_>, one: impl Fn(usize) -> Result<IntervalMonthDayNano>) -> Result<ArrayRef> {
     Ok(Arc::new(call.each::<_, IntervalMonthDayNanoArray>(|row| one(row).map(Some))?))
 }
 
@@ -194,7 +203,7 @@ fn scaled([months, days, length]: [Nanos; 3], scale: impl Fn(f64) -> f64) -> Res
     interval(months as Nanos, (days.trunc() + spilt_days.trunc() + more_days) as Nanos, length)
 }
 
-fn add_days(call: &Call<'_>) -> Result<ArrayRef> {
+fn add_days(call: &CallBatch<'_>) -> Result<ArrayRef> {
     let days = call.args[0].as_primitive::<Date32Type>();
     let sums: Date32Array = call.each(|row| {
         let sum = Nanos::from(days.value(row)) + Nanos::from(call.integer_or(1, row, 0));
@@ -203,7 +212,7 @@ fn add_days(call: &Call<'_>) -> Result<ArrayRef> {
     Ok(Arc::new(sums))
 }
 
-fn days_between(call: &Call<'_>) -> Result<ArrayRef> {
+fn days_between(call: &CallBatch<'_>) -> Result<ArrayRef> {
     let [later, earlier] = [0, 1].map(|place| call.args[place].as_primitive::<Date32Type>());
     Ok(Arc::new(call.each::<_, Int32Array>(|row| Ok(later.value(row).checked_sub(earlier.value(row))))?))
 }
@@ -222,7 +231,7 @@ pub(super) fn moved(mut time: Nanos, [months, days, length]: [Nanos; 3], zone: &
 }
 
 /// In Flink every day has 24 hours.
-fn move_instant(call: &Call<'_>, dialect: Dialect) -> Result<ArrayRef> {
+fn move_instant(call: &CallBatch<'_>, dialect: Dialect) -> Result<ArrayRef> {
     let ((times, unit), zone) = (raw_values(&call.args[0])?, call.zone.in_dialect(dialect));
     let sums = call.each(|row| {
         let [months, days, length] = parts(call, 1, row);
@@ -242,7 +251,7 @@ fn age_of(typer: &Typer, args: &[Typed]) -> Result<Option<Typed>> {
 }
 
 /// Subtracts field from field, and borrows a month as the days of the earlier time's month.
-fn age(call: &Call<'_>) -> Result<ArrayRef> {
+fn age(call: &CallBatch<'_>) -> Result<ArrayRef> {
     let (first, second) = (call.wall_times(0)?, call.wall_times(1)?);
     each_interval(call, |row| {
         let (first, second) = (first(row)?, second(row)?);

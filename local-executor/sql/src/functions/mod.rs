@@ -31,20 +31,20 @@ mod text;
 mod user;
 
 use datafusion::logical_expr::Expr;
-use hopgate_exec::function::Function;
+use hopgate_exec::function::ScalarFunctionImpl;
 use hopgate_types::{Convert, Shift, call_of};
 
 pub(crate) use aggregates::batch_function;
-pub(crate) use arithmetic::{Checked, FLINK_DIVIDE, PG_DIVIDE};
+pub(crate) use arithmetic::{CheckedArithmetic, FLINK_DIVIDE, PG_DIVIDE};
 pub(crate) use bucketing::{CEIL_TIME, FLOOR_TIME};
 pub(crate) use capped::Capped;
 pub(crate) use casts::{CORRECTED, has_instant};
 pub(crate) use catalog::definition;
 pub use catalog::{BuiltIn, built_in_functions};
 pub(crate) use clock::NOW;
-pub(crate) use entry::{Entry, Meaning, Overload};
+pub(crate) use entry::{FunctionEntry, Meaning, Overload};
 pub(crate) use fields::field_name;
-pub(crate) use formatting::{formatted_grid, respell_released_pattern};
+pub(crate) use formatting::{formatted_grid, normalize_released_pattern};
 pub(crate) use intervals::{FROM_PARTS, PART};
 pub(crate) use keys::{ARRAY_KEY, ARRAY_ORDER, FLOAT_KEY, INTERVAL_KEY};
 pub use processing_time::is_processing_time;
@@ -58,6 +58,6 @@ pub use user::UserFunction;
 
 /// Whether this node alone gives another value in another time zone.
 pub(crate) fn follows_zone(expr: &Expr) -> bool {
-    call_of::<Function>(expr).is_some_and(|(function, _)| function.follows_zone())
+    call_of::<ScalarFunctionImpl>(expr).is_some_and(|(function, _)| function.follows_zone())
         || call_of::<Convert>(expr).is_some_and(|(convert, _)| convert.shift() != Shift::None)
 }

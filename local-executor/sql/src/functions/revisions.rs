@@ -6,8 +6,8 @@ use std::collections::BTreeMap;
 
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::{Expr, LogicalPlan};
-use hopgate_exec::Part;
-use hopgate_exec::function::Function;
+use hopgate_exec::DatePart;
+use hopgate_exec::function::ScalarFunctionImpl;
 use hopgate_types::Result;
 
 use super::user::UserFunction;
@@ -29,9 +29,9 @@ pub(crate) fn add_revisions(expr: &Expr, revisions: &mut Revisions) -> datafusio
         if let Expr::ScalarFunction(call) = part {
             let function = call.func.inner();
             revisions.extend(function.downcast_ref::<UserFunction>().into_iter().flat_map(|it| it.revisions.clone()));
-            let revision = match (function.downcast_ref::<Function>(), function.downcast_ref::<Part>()) {
+            let revision = match (function.downcast_ref::<ScalarFunctionImpl>(), function.downcast_ref::<DatePart>()) {
                 (Some(own), _) => own.definition.revision,
-                (_, Some(Part::WholeEpoch)) => 2,
+                (_, Some(DatePart::WholeEpoch)) => 2,
                 _ => 1,
             };
             revisions.extend((revision > 1).then(|| (call.name().to_owned(), revision)));

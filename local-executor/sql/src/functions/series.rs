@@ -5,12 +5,12 @@ use std::sync::Arc;
 use datafusion::arrow::array::{Array, ArrayRef, AsArray, Int64Array, ListArray};
 use datafusion::arrow::buffer::{NullBuffer, OffsetBuffer};
 use datafusion::arrow::datatypes::{DataType, Field, IntervalMonthDayNanoType, TimeUnit, i256};
-use hopgate_exec::function::{Arg, Body, Call, Definition};
+use hopgate_exec::function::{Arg, CallBatch, FunctionBody, ScalarDefinition};
 use hopgate_types::numeric::{from_unscaled, is_exact, unscaled};
 use hopgate_types::time::{DAY, Nanos, Zone, raw_values, ticks, typed_values};
 use hopgate_types::{Dialect, Result, SqlError, SqlState};
 
-use super::entry::{Entry, Meaning, Overload};
+use super::entry::{FunctionEntry, Meaning, Overload};
 use super::intervals::moved;
 use crate::plan::{Typed, Typer};
 
@@ -18,25 +18,26 @@ use crate::plan::{Typed, Typer};
 const MOST_VALUES: usize = 64 << 20;
 
 /// The binder puts it around a list in the select list, and takes it off again.
-pub(crate) static EACH_OF: Definition = Definition::new(
+pub(crate) static EACH_OF: ScalarDefinition = ScalarDefinition::new(
     "unnest",
     &[Arg::Array],
     |it| if let DataType::List(item) = &it.types[0] { item.data_type().clone() } else { DataType::Null },
-    Body::Lowered(|_| Err(SqlError::unsupported("a function that gives several rows, in this place,"))),
+    FunctionBody::Lowered(|_| Err(SqlError::unsupported("a function that gives several rows, in this place,"))),
 );
 
-const fn series(name: &'static str, takes: &'static [Arg], body: Body) -> Definition {
-    Definition::new(name, takes, |it| DataType::new_list(it.types[0].clone(), true), body)
+const fn series(name: &'static str, takes: &'static [Arg], body: FunctionBody) -> ScalarDefinition {
+    ScalarDefinition::new(name, takes, |it| DataType::new_list(it.types[0].clone(), true), body)
 }
 
-static NUMBERS: Definition = series("series_of_numbers", &[Arg::Item; 3], Body::Kernel(numbers));
-static TIMES: Definition = series("series_of_times", &[Arg::Time, Arg::Time, Arg::Interval], Body::ZonedKernel(times));
+static NUMBERS: ScalarDefinition = series("series_of_numbers", &[Arg::Item; 3], FunctionBody::Kernel(numbers));
+static TIMES: ScalarDefinition =
+    series("series_of_times", &[Arg::Time, Arg::Time, Arg::Interval], FunctionBody::ZonedKernel(times));
 
-pub(super) static INTERNAL: &[&Definition] = &[&NUMBERS, &TIMES];
+pub(super) static INTERNAL: &[&ScalarDefinition] = &[&NUMBERS, &TIMES];
 
-pub(super) static CATALOG: &[Entry] = &[
-    Entry::new(&["unnest"], Meaning::Shared(&[Overload::Own(&EACH_OF)]), "`(array)` a row for each item"),
-    Entry::new(
+pub(super) static CATALOG: &[FunctionEntry] = &[
+    FunctionEntry::new(&["unnest"], Meaning::Shared(&[Overload::Own(&EACH_OF)]), "`(array)` a row for each item"),
+    FunctionEntry::new(
         &["generate_series"],
         Meaning::Postgres(&[Overload::Composed(generate_series)]),
         "`(first, last[, step])` a row for each number or time",
@@ -75,14 +76,14 @@ fn check_length(values: usize) -> Result<()> {
     Ok(())
 }
 
-fn lists(call: &Call<'_>, lengths: Vec<Option<usize>>, values: ArrayRef) -> Result<ArrayRef> {
+fn lists(call: &CallBatch<'_>, lengths: Vec<Option<usize>>, values: ArrayRef) -> Result<ArrayRef> {
     let nulls = lengths.iter().map(Option::is_some).collect::<NullBuffer>();
     let offsets = OffsetBuffer::from_lengths(lengths.into_iter().map(Option::unwrap_or_default));
     let item = Arc::new(Field::new_list_field(call.args[0].data_type().clone(), true));
     Ok(Arc::new(ListArray::try_new(item, offsets, values, Some(nulls))?))
 }
 
-fn numbers(call: &Call<'_>) -> Result<ArrayRef> {
+fn numbers(call: &CallBatch<'_>) -> Result<ArrayRef> {
     let ((firsts, _), (lasts, _), (steps, _)) =
         (unscaled(&call.args[0])?, unscaled(&call.args[1])?, unscaled(&call.args[2])?);
     let (data_type, mut total) = (call.args[0].data_type(), 0_usize);
@@ -111,7 +112,7 @@ fn numbers(call: &Call<'_>) -> Result<ArrayRef> {
 }
 
 /// Each time is the one before it plus the step, so a month's end that was cut short stays so.
-fn times(call: &Call<'_>) -> Result<ArrayRef> {
+fn times(call: &CallBatch<'_>) -> Result<ArrayRef> {
     let ((firsts, _), (lasts, _)) = (raw_values(&call.args[0])?, raw_values(&call.args[1])?);
     let (steps, data_type) = (call.args[2].as_primitive::<IntervalMonthDayNanoType>(), call.args[0].data_type());
     let is_instant = matches!(data_type, DataType::Timestamp(_, Some(_)));

@@ -6,33 +6,45 @@ use datafusion::arrow::array::{Array, ArrayRef, AsArray, BooleanArray, UInt32Arr
 use datafusion::arrow::compute::{SortOptions, take};
 use datafusion::arrow::datatypes::DataType;
 use datafusion::logical_expr::Operator;
-use hopgate_exec::function::{Arg, Body, Call, Definition, Typing};
+use hopgate_exec::function::{Arg, CallBatch, FunctionBody, ResultTyping, ScalarDefinition};
 use hopgate_types::{Dialect, Result, SqlError, SqlState, key_of, type_name};
 
 use crate::plan::{Typed, Typer};
 
 /// An index that is not in the array gives NULL. DataFusion's would count a negative one from the end.
-static ITEM: Definition =
-    Definition::new("item_at", &[Arg::Array, Arg::Integer], item_type, Body::Kernel(item)).infallible();
+static ITEM: ScalarDefinition =
+    ScalarDefinition::new("item_at", &[Arg::Array, Arg::Integer], item_type, FunctionBody::Kernel(item)).infallible();
 /// It takes the value, the array, and the comparison's operator as text.
-pub(crate) static ANY_ITEM: Definition =
-    Definition::new("any_item", &[Arg::Item, Arg::Array, Arg::Text], |_| DataType::Boolean, Body::Kernel(any_item))
-        .infallible();
+pub(crate) static ANY_ITEM: ScalarDefinition = ScalarDefinition::new(
+    "any_item",
+    &[Arg::Item, Arg::Array, Arg::Text],
+    |_| DataType::Boolean,
+    FunctionBody::Kernel(any_item),
+)
+.infallible();
 
-static CONTAINS: Definition =
-    Definition::new("contains_all", &[Arg::Array; 2], |_| DataType::Boolean, Body::Kernel(|call| shares(call, true)))
-        .infallible();
-static OVERLAPS: Definition =
-    Definition::new("overlaps", &[Arg::Array; 2], |_| DataType::Boolean, Body::Kernel(|call| shares(call, false)))
-        .infallible();
+static CONTAINS: ScalarDefinition = ScalarDefinition::new(
+    "contains_all",
+    &[Arg::Array; 2],
+    |_| DataType::Boolean,
+    FunctionBody::Kernel(|call| shares(call, true)),
+)
+.infallible();
+static OVERLAPS: ScalarDefinition = ScalarDefinition::new(
+    "overlaps",
+    &[Arg::Array; 2],
+    |_| DataType::Boolean,
+    FunctionBody::Kernel(|call| shares(call, false)),
+)
+.infallible();
 
-pub(super) static INTERNAL: &[&Definition] = &[&ITEM, &ANY_ITEM, &CONTAINS, &OVERLAPS];
+pub(super) static INTERNAL: &[&ScalarDefinition] = &[&ITEM, &ANY_ITEM, &CONTAINS, &OVERLAPS];
 
-fn item_type(call: &Typing<'_>) -> DataType {
+fn item_type(call: &ResultTyping<'_>) -> DataType {
     if let DataType::List(item) = &call.types[0] { item.data_type().clone() } else { DataType::Null }
 }
 
-fn item(call: &Call<'_>) -> Result<ArrayRef> {
+fn item(call: &CallBatch<'_>) -> Result<ArrayRef> {
     let lists = call.args[0].as_list::<i32>();
     let places: UInt32Array = call.each(|row| {
         let index = call.integer_or(1, row, 0);
@@ -54,7 +66,7 @@ pub(crate) fn satisfies(op: Operator, order: std::cmp::Ordering) -> bool {
     }
 }
 
-fn any_item(call: &Call<'_>) -> Result<ArrayRef> {
+fn any_item(call: &CallBatch<'_>) -> Result<ArrayRef> {
     use Operator::{Eq, Gt, GtEq, Lt, LtEq, NotEq};
     let (values, lists) = (&call.args[0], call.args[1].as_list::<i32>());
     let name = call.rows().next().map(|row| call.text_or(2, row, ""));
@@ -75,7 +87,7 @@ fn any_item(call: &Call<'_>) -> Result<ArrayRef> {
 }
 
 /// Whether the first array has all of the second's items, or any. NULL equals no item.
-fn shares(call: &Call<'_>, needs_all: bool) -> Result<ArrayRef> {
+fn shares(call: &CallBatch<'_>, needs_all: bool) -> Result<ArrayRef> {
     let [own, other] = [0, 1].map(|place| call.args[place].as_list::<i32>());
     let compare = make_comparator(&key_of(own.values()), &key_of(other.values()), SortOptions::default())?;
     let truths: BooleanArray = call.each(|row| {

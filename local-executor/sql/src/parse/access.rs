@@ -4,7 +4,7 @@ use datafusion::sql::sqlparser::tokenizer::Token;
 use hopgate_types::{PartialName, Result, SqlError, SqlState};
 
 use super::connection::{assignment, setting};
-use super::reader::Reader;
+use super::reader::StatementReader;
 use super::statement::{ObjectKind, OptionChanges};
 
 #[derive(Debug, Clone)]
@@ -104,7 +104,7 @@ impl Privilege {
     }
 }
 
-pub(super) fn read(reader: &mut Reader<'_>) -> Result<Option<AccessChange>> {
+pub(super) fn read(reader: &mut StatementReader<'_>) -> Result<Option<AccessChange>> {
     if reader.at("ALTER DEFAULT PRIVILEGES") {
         return Err(SqlError::unsupported("ALTER DEFAULT PRIVILEGES")
             .with_hint("GRANT SELECT ON SCHEMA s TO r holds for the tables that are created later too."));
@@ -121,7 +121,7 @@ pub(super) fn read(reader: &mut Reader<'_>) -> Result<Option<AccessChange>> {
         AccessChange::AlterRole { name, options: changes(reader)? }
     } else if reader.eat_any(&["DROP ROLE", "DROP USER"]) {
         let if_exists = reader.eat("IF EXISTS");
-        AccessChange::DropRoles { names: reader.list(Reader::identifier)?, if_exists }
+        AccessChange::DropRoles { names: reader.list(StatementReader::identifier)?, if_exists }
     } else if reader.eat("GRANT") {
         grant(reader, true)?
     } else if reader.eat("REVOKE") {
@@ -131,7 +131,7 @@ pub(super) fn read(reader: &mut Reader<'_>) -> Result<Option<AccessChange>> {
     }))
 }
 
-fn changes(reader: &mut Reader<'_>) -> Result<Vec<RoleOption>> {
+fn changes(reader: &mut StatementReader<'_>) -> Result<Vec<RoleOption>> {
     reader.refuse("ALTER ROLE … ", &["RENAME", "IN DATABASE"])?;
     let changed: OptionChanges = if reader.eat("RESET ALL") {
         return Ok(vec![RoleOption::ResetAll]);
@@ -147,14 +147,14 @@ fn changes(reader: &mut Reader<'_>) -> Result<Vec<RoleOption>> {
     Ok(vec![RoleOption::Settings(changed)])
 }
 
-fn options(reader: &mut Reader<'_>) -> Result<Vec<RoleOption>> {
+fn options(reader: &mut StatementReader<'_>) -> Result<Vec<RoleOption>> {
     let flags = [
         ("LOGIN", RoleOption::Login(true)),
         ("NOLOGIN", RoleOption::Login(false)),
         ("SUPERUSER", RoleOption::Superuser(true)),
         ("NOSUPERUSER", RoleOption::Superuser(false)),
     ];
-    let limit = |reader: &mut Reader<'_>, least: i64| match reader.integer()? {
+    let limit = |reader: &mut StatementReader<'_>, least: i64| match reader.integer()? {
         -1 => Ok(None),
         limit if (least..=1_000_000).contains(&limit) => Ok(Some(limit as u32)),
         _ => Err(SqlState::InvalidParameterValue
@@ -180,7 +180,7 @@ fn options(reader: &mut Reader<'_>) -> Result<Vec<RoleOption>> {
         } else if reader.eat("QUEUE LIMIT") {
             RoleOption::QueueLimit(limit(reader, 0)?)
         } else if reader.eat("IN ROLE") {
-            RoleOption::InRoles(reader.list(Reader::identifier)?)
+            RoleOption::InRoles(reader.list(StatementReader::identifier)?)
         } else {
             return Err(reader.expected("LOGIN, SUPERUSER, PASSWORD, IN ROLE, or CONNECTION, QUERY or QUEUE LIMIT"));
         });
@@ -189,12 +189,12 @@ fn options(reader: &mut Reader<'_>) -> Result<Vec<RoleOption>> {
 }
 
 /// The error does not repeat what stood there.
-fn password(reader: &mut Reader<'_>) -> Result<String> {
+fn password(reader: &mut StatementReader<'_>) -> Result<String> {
     let message = "syntax error: expected the password, in single quotes".into();
     reader.string().map_err(|error| SqlError { message, ..error })
 }
 
-fn grant(reader: &mut Reader<'_>, is_granted: bool) -> Result<AccessChange> {
+fn grant(reader: &mut StatementReader<'_>, is_granted: bool) -> Result<AccessChange> {
     reader.refuse("the privilege ", &["CONNECT", "EXECUTE", "REFERENCES", "TEMP", "TEMPORARY", "TRIGGER"])?;
     reader.refuse("REVOKE ", &["GRANT OPTION", "ADMIN OPTION"])?;
     let privileges = if reader.eat_any(&["ALL PRIVILEGES", "ALL"]) {
@@ -204,7 +204,7 @@ fn grant(reader: &mut Reader<'_>, is_granted: bool) -> Result<AccessChange> {
             Privilege::all().find(|it| reader.eat(it.word())).ok_or_else(|| reader.expected("a privilege"))
         })?
     } else {
-        let groups = reader.list(Reader::identifier)?;
+        let groups = reader.list(StatementReader::identifier)?;
         return Ok(AccessChange::Membership { is_granted, groups, roles: grantees(reader, is_granted)? });
     };
     if *reader.peek(0) == Token::LParen {
@@ -212,19 +212,19 @@ fn grant(reader: &mut Reader<'_>, is_granted: bool) -> Result<AccessChange> {
     }
     reader.expect("ON")?;
     let on = if reader.eat_any(&["ALL TABLES IN SCHEMA", "ALL TABLES IN DATABASE"]) {
-        Grantable::TablesIn(reader.list(Reader::identifier)?)
+        Grantable::TablesIn(reader.list(StatementReader::identifier)?)
     } else if reader.eat_any(&["SCHEMA", "DATABASE"]) {
-        Grantable::Schemas(reader.list(Reader::identifier)?)
+        Grantable::Schemas(reader.list(StatementReader::identifier)?)
     } else {
         reader.eat_any(&["TABLE", "VIEW", "PROJECTION"]);
-        Grantable::Tables(reader.list(Reader::name)?)
+        Grantable::Tables(reader.list(StatementReader::name)?)
     };
     Ok(AccessChange::Privileges { is_granted, privileges, on, roles: grantees(reader, is_granted)? })
 }
 
-fn grantees(reader: &mut Reader<'_>, is_granted: bool) -> Result<Vec<String>> {
+fn grantees(reader: &mut StatementReader<'_>, is_granted: bool) -> Result<Vec<String>> {
     reader.expect(if is_granted { "TO" } else { "FROM" })?;
-    let roles = reader.list(Reader::identifier)?;
+    let roles = reader.list(StatementReader::identifier)?;
     reader.refuse("", &["WITH GRANT OPTION", "WITH ADMIN OPTION"])?;
     // Nobody can pass a privilege on, so there is nothing to cascade to.
     reader.eat_any(&["CASCADE", "RESTRICT"]);

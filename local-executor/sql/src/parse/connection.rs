@@ -3,12 +3,12 @@
 use datafusion::sql::sqlparser::tokenizer::Token;
 use hopgate_types::{Result, SqlError, quote};
 
-use super::reader::Reader;
+use super::reader::StatementReader;
 use super::statement::{Show, Statement};
 use crate::Settings;
 
-pub(super) fn read(reader: &mut Reader<'_>) -> Result<Option<Statement>> {
-    let all_or_one = |reader: &mut Reader<'_>| (!reader.eat("ALL")).then(|| reader.identifier()).transpose();
+pub(super) fn read(reader: &mut StatementReader<'_>) -> Result<Option<Statement>> {
+    let all_or_one = |reader: &mut StatementReader<'_>| (!reader.eat("ALL")).then(|| reader.identifier()).transpose();
     Ok(Some(if reader.eat("SET") {
         set(reader)?
     } else if reader.eat("RESET") {
@@ -55,7 +55,7 @@ pub(super) fn read(reader: &mut Reader<'_>) -> Result<Option<Statement>> {
 }
 
 /// Reads the modes of a transaction, and tells whether it is read only, if they say.
-fn transaction_modes(reader: &mut Reader<'_>) -> Result<Option<bool>> {
+fn transaction_modes(reader: &mut StatementReader<'_>) -> Result<Option<bool>> {
     let mut read_only = None;
     loop {
         if reader.eat("ISOLATION LEVEL") {
@@ -72,7 +72,7 @@ fn transaction_modes(reader: &mut Reader<'_>) -> Result<Option<bool>> {
     }
 }
 
-fn set(reader: &mut Reader<'_>) -> Result<Statement> {
+fn set(reader: &mut StatementReader<'_>) -> Result<Statement> {
     if *reader.peek(0) == Token::EOF {
         return Ok(Statement::Show(Show::Settings));
     }
@@ -91,7 +91,7 @@ fn set(reader: &mut Reader<'_>) -> Result<Statement> {
 }
 
 /// `key = value`, where no value means the default.
-pub(super) fn assignment(reader: &mut Reader<'_>) -> Result<(String, Option<String>)> {
+pub(super) fn assignment(reader: &mut StatementReader<'_>) -> Result<(String, Option<String>)> {
     if reader.eat("SCHEMA") {
         return Ok(("search_path".into(), Some(quote(&reader.string()?))));
     }
@@ -118,7 +118,7 @@ pub(super) fn assignment(reader: &mut Reader<'_>) -> Result<(String, Option<Stri
 }
 
 /// A setting's name: in quotes, or bare with dots and dashes.
-pub(super) fn setting(reader: &mut Reader<'_>) -> Result<String> {
+pub(super) fn setting(reader: &mut StatementReader<'_>) -> Result<String> {
     if matches!(reader.peek(0), Token::SingleQuotedString(_)) {
         return reader.string();
     }
@@ -136,7 +136,7 @@ pub(super) fn setting(reader: &mut Reader<'_>) -> Result<String> {
     Ok(key)
 }
 
-fn declare(reader: &mut Reader<'_>) -> Result<Statement> {
+fn declare(reader: &mut StatementReader<'_>) -> Result<Statement> {
     let (name, is_binary) = (reader.identifier()?, reader.eat("BINARY"));
     reader.eat_any(&["INSENSITIVE", "ASENSITIVE"]);
     reader.refuse("a cursor with ", &["SCROLL"])?;
@@ -148,7 +148,7 @@ fn declare(reader: &mut Reader<'_>) -> Result<Statement> {
 }
 
 /// A cursor, and how far it is to go.
-fn step(reader: &mut Reader<'_>) -> Result<(String, Option<u64>)> {
+fn step(reader: &mut StatementReader<'_>) -> Result<(String, Option<u64>)> {
     reader.refuse("a cursor's step ", &["ABSOLUTE", "BACKWARD", "FIRST", "LAST", "PRIOR", "RELATIVE"])?;
     reader.eat_any(&["FORWARD", "NEXT"]);
     let count = if reader.eat("ALL") {

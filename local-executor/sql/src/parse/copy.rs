@@ -6,11 +6,11 @@ use hopgate_types::time::DayOrder;
 use hopgate_types::{CopyFormat, Result, SqlError, SqlState, parse_bool};
 
 use super::build::select;
-use super::reader::Reader;
+use super::reader::StatementReader;
 use super::statement::Statement;
 use super::writes::from_table;
 
-pub(super) fn read(reader: &mut Reader<'_>) -> Result<Statement> {
+pub(super) fn read(reader: &mut StatementReader<'_>) -> Result<Statement> {
     if reader.eat_token(&Token::LParen) {
         let query = Box::new(reader.rows()?);
         reader.expect_token(&Token::RParen)?;
@@ -19,7 +19,7 @@ pub(super) fn read(reader: &mut Reader<'_>) -> Result<Statement> {
     }
     let table = reader.name()?;
     let columns =
-        if *reader.peek(0) == Token::LParen { reader.in_parentheses(Reader::identifier)? } else { Vec::new() };
+        if *reader.peek(0) == Token::LParen { reader.in_parentheses(StatementReader::identifier)? } else { Vec::new() };
     if !reader.eat("TO") {
         reader.expect("FROM")?;
         return Ok(Statement::CopyIn { table, columns, format: format(reader, "STDIN")? });
@@ -31,7 +31,7 @@ pub(super) fn read(reader: &mut Reader<'_>) -> Result<Statement> {
     Ok(Statement::CopyOut { query, format: format(reader, "STDOUT")? })
 }
 
-fn format(reader: &mut Reader<'_>, stream: &str) -> Result<CopyFormat> {
+fn format(reader: &mut StatementReader<'_>, stream: &str) -> Result<CopyFormat> {
     if !reader.eat(stream) {
         return Err(SqlError::unsupported("COPY with a file or a program on the server")
             .with_hint(format!("Use {stream}, as psql's \\copy does.")));

@@ -4,17 +4,17 @@ use datafusion::sql::sqlparser::ast::{self, ArrayElemTypeDef};
 use datafusion::sql::sqlparser::parser::Parser;
 use datafusion::sql::sqlparser::tokenizer::Token;
 use hopgate_types::time::Zone;
-use hopgate_types::{Dialect, Options, Result, SqlError, SqlState};
+use hopgate_types::{Dialect, OptionMap, Result, SqlError, SqlState};
 
 use super::access::AccessChange;
-use super::reader::Reader;
+use super::reader::StatementReader;
 use super::statement::{
-    ColumnDefinition, ColumnKind, Definition, FunctionDefinition, ObjectKind, OptionChanges, ProjectionChange,
-    TableChange, TableDefinition, Watermark,
+    ColumnDefinition, ColumnKind, DdlStatement, FunctionDefinition, ObjectKind, OptionChanges, ProjectionChange,
+    TableChange, TableDefinition, WatermarkDefinition,
 };
 use crate::plan::{arrow_type, spelling};
 
-pub(super) fn read(reader: &mut Reader<'_>) -> Result<Option<Definition>> {
+pub(super) fn read(reader: &mut StatementReader<'_>) -> Result<Option<DdlStatement>> {
     Ok(Some(if reader.eat("CREATE") {
         create(reader)?
     } else if reader.eat("ALTER") {
@@ -26,7 +26,7 @@ pub(super) fn read(reader: &mut Reader<'_>) -> Result<Option<Definition>> {
     }))
 }
 
-pub(super) fn kind(reader: &mut Reader<'_>, verb: &str) -> Result<ObjectKind> {
+pub(super) fn kind(reader: &mut StatementReader<'_>, verb: &str) -> Result<ObjectKind> {
     let kinds = [
         ("TABLE", ObjectKind::Table),
         ("VIEW", ObjectKind::View),
@@ -43,10 +43,10 @@ pub(super) fn kind(reader: &mut Reader<'_>, verb: &str) -> Result<ObjectKind> {
     Err(reader.expected("DATABASE, SCHEMA, TABLE, VIEW, PROJECTION, FUNCTION or ROLE"))
 }
 
-fn create(reader: &mut Reader<'_>) -> Result<Definition> {
+fn create(reader: &mut StatementReader<'_>) -> Result<DdlStatement> {
     if reader.eat_any(&["DATABASE", "SCHEMA"]) {
         let if_not_exists = reader.eat("IF NOT EXISTS");
-        return Ok(Definition::CreateSchema { name: reader.identifier()?, if_not_exists });
+        return Ok(DdlStatement::CreateSchema { name: reader.identifier()?, if_not_exists });
     }
     let or_replace = reader.eat("OR REPLACE");
     let kind = kind(reader, "CREATE ")?;
@@ -56,34 +56,37 @@ fn create(reader: &mut Reader<'_>) -> Result<Definition> {
     let if_not_exists = reader.eat("IF NOT EXISTS");
     let name = reader.name()?;
     Ok(match kind {
-        ObjectKind::Table => Definition::CreateTable { name, table: table(reader)?, if_not_exists },
+        ObjectKind::Table => DdlStatement::CreateTable { name, table: table(reader)?, if_not_exists },
         ObjectKind::View => {
             reader.expect("AS")?;
-            Definition::CreateView { name, sql: reader.query_text()?, if_not_exists, or_replace }
+            DdlStatement::CreateView { name, sql: reader.query_text()?, if_not_exists, or_replace }
         }
         ObjectKind::Projection => {
             let options = with_options(reader)?;
             reader.expect("AS")?;
-            Definition::CreateProjection { name, sql: reader.query_text()?, options, if_not_exists }
+            DdlStatement::CreateProjection { name, sql: reader.query_text()?, options, if_not_exists }
         }
         ObjectKind::Function | ObjectKind::Job => {
-            Definition::CreateFunction { name, function: function(reader)?, if_not_exists, or_replace }
+            DdlStatement::CreateFunction { name, function: function(reader)?, if_not_exists, or_replace }
         }
     })
 }
 
-fn data_type(reader: &mut Reader<'_>) -> Result<String> {
+fn data_type(reader: &mut StatementReader<'_>) -> Result<String> {
     let declared = reader.with(Parser::parse_data_type)?;
     checked_type(reader, &declared)
 }
 
-fn checked_type(reader: &mut Reader<'_>, declared: &ast::DataType) -> Result<String> {
+fn checked_type(reader: &mut StatementReader<'_>, declared: &ast::DataType) -> Result<String> {
     let [postgres, flink] = [Dialect::Postgres, Dialect::Flink].map(|it| arrow_type(declared, &Zone::default(), it));
     reader.spelling.is_ambiguous |= postgres? != flink?;
     Ok(spelling(declared))
 }
 
-fn parameters<T>(reader: &mut Reader<'_>, one: impl FnMut(&mut Reader<'_>) -> Result<T>) -> Result<Vec<T>> {
+fn parameters<T>(
+    reader: &mut StatementReader<'_>,
+    one: impl FnMut(&mut StatementReader<'_>) -> Result<T>,
+) -> Result<Vec<T>> {
     match (reader.peek(0), reader.peek(1)) {
         (Token::LParen, Token::RParen) => {
             [Token::LParen, Token::RParen].iter().try_for_each(|it| reader.expect_token(it)).map(|()| Vec::new())
@@ -92,7 +95,7 @@ fn parameters<T>(reader: &mut Reader<'_>, one: impl FnMut(&mut Reader<'_>) -> Re
     }
 }
 
-fn function(reader: &mut Reader<'_>) -> Result<FunctionDefinition> {
+fn function(reader: &mut StatementReader<'_>) -> Result<FunctionDefinition> {
     let in_sql = || {
         SqlError::unsupported("a function that is not one SQL expression")
             .with_hint("Write it as CREATE FUNCTION f(x BIGINT) RETURNS BIGINT RETURN x + 1.")
@@ -121,22 +124,22 @@ fn function(reader: &mut Reader<'_>) -> Result<FunctionDefinition> {
     })
 }
 
-fn with_options(reader: &mut Reader<'_>) -> Result<Options> {
-    if reader.eat("WITH") { reader.options() } else { Ok(Options::new()) }
+fn with_options(reader: &mut StatementReader<'_>) -> Result<OptionMap> {
+    if reader.eat("WITH") { reader.options() } else { Ok(OptionMap::new()) }
 }
 
 /// A comment documents the statement that it stands in; the catalog does not keep it.
-fn skip_comment(reader: &mut Reader<'_>) -> Result<()> {
+fn skip_comment(reader: &mut StatementReader<'_>) -> Result<()> {
     if reader.eat_flinks("COMMENT") { reader.string().map(drop) } else { Ok(()) }
 }
 
-fn table(reader: &mut Reader<'_>) -> Result<TableDefinition> {
+fn table(reader: &mut StatementReader<'_>) -> Result<TableDefinition> {
     reader.refuse("CREATE TABLE … ", &["AS", "LIKE"])?;
     let mut table = TableDefinition::default();
     reader.in_parentheses(|reader| {
         reader.refuse("", &["CONSTRAINT", "FOREIGN KEY", "UNIQUE"])?;
         if reader.eat("PRIMARY KEY") {
-            let key = reader.in_parentheses(Reader::identifier)?;
+            let key = reader.in_parentheses(StatementReader::identifier)?;
             return primary_key(reader, &mut table, key);
         }
         if !reader.eat_flinks("WATERMARK FOR") {
@@ -150,7 +153,7 @@ fn table(reader: &mut Reader<'_>) -> Result<TableDefinition> {
         let column = reader.identifier()?;
         reader.expect("AS")?;
         let expression = reader.with(Parser::parse_expr)?.to_string();
-        match table.watermark.replace(Watermark { column, expression }) {
+        match table.watermark.replace(WatermarkDefinition { column, expression }) {
             Some(_) => Err(SqlState::InvalidObjectDefinition.error("a table has at most one WATERMARK")),
             None => Ok(()),
         }
@@ -158,7 +161,7 @@ fn table(reader: &mut Reader<'_>) -> Result<TableDefinition> {
     skip_comment(reader)?;
     reader.refuse("", &["DISTRIBUTED"])?;
     if reader.eat_flinks("PARTITIONED BY") {
-        table.partitioned_by = reader.in_parentheses(Reader::identifier)?;
+        table.partitioned_by = reader.in_parentheses(StatementReader::identifier)?;
     }
     reader.spelling.is_flinks |= reader.at("WITH");
     table.options = with_options(reader)?;
@@ -166,7 +169,7 @@ fn table(reader: &mut Reader<'_>) -> Result<TableDefinition> {
     Ok(table)
 }
 
-fn primary_key(reader: &mut Reader<'_>, table: &mut TableDefinition, key: Vec<String>) -> Result<()> {
+fn primary_key(reader: &mut StatementReader<'_>, table: &mut TableDefinition, key: Vec<String>) -> Result<()> {
     if !reader.eat_flinks("NOT ENFORCED") {
         return Err(SqlError::unsupported("a PRIMARY KEY that is enforced").with_hint("Add NOT ENFORCED."));
     }
@@ -176,7 +179,7 @@ fn primary_key(reader: &mut Reader<'_>, table: &mut TableDefinition, key: Vec<St
     }
 }
 
-fn column(reader: &mut Reader<'_>) -> Result<ColumnDefinition> {
+fn column(reader: &mut StatementReader<'_>) -> Result<ColumnDefinition> {
     let unquoted =
         if let Token::Word(it) = reader.peek(0) { it.quote_style.is_none().then(|| it.value.clone()) } else { None };
     let (name, mut spellings) = (reader.identifier()?, vec![unquoted.unwrap_or_default()]);
@@ -216,21 +219,21 @@ fn field_spellings(declared: &ast::DataType, found: &mut Vec<String>) {
     }
 }
 
-pub(super) fn option_changes(reader: &mut Reader<'_>) -> Result<Option<OptionChanges>> {
+pub(super) fn option_changes(reader: &mut StatementReader<'_>) -> Result<Option<OptionChanges>> {
     Ok(if reader.eat("SET") {
         Some(reader.options()?.into_iter().map(|(key, value)| (key, Some(value))).collect())
     } else if reader.eat("RESET") {
-        Some(reader.in_parentheses(Reader::string)?.into_iter().map(|key| (key, None)).collect())
+        Some(reader.in_parentheses(StatementReader::string)?.into_iter().map(|key| (key, None)).collect())
     } else {
         None
     })
 }
 
-fn alter(reader: &mut Reader<'_>) -> Result<Definition> {
+fn alter(reader: &mut StatementReader<'_>) -> Result<DdlStatement> {
     let kind = kind(reader, "ALTER ")?;
     let name = reader.name()?;
     if reader.eat("OWNER TO") {
-        return Ok(Definition::Access(AccessChange::Owner { kind, name, owner: reader.identifier()? }));
+        return Ok(DdlStatement::Access(AccessChange::Owner { kind, name, owner: reader.identifier()? }));
     }
     let options = option_changes(reader)?;
     match (kind, options) {
@@ -239,7 +242,7 @@ fn alter(reader: &mut Reader<'_>) -> Result<Definition> {
             Err(SqlError::unsupported(format!("ALTER {kind}")).with_hint(format!("Use CREATE OR REPLACE {kind}.")))
         }
         (ObjectKind::Table, Some(options)) => {
-            Ok(Definition::AlterTable { name, change: TableChange::Options(options) })
+            Ok(DdlStatement::AlterTable { name, change: TableChange::Options(options) })
         }
         (ObjectKind::Table, None) => {
             reader.refuse("ALTER TABLE … ", &["ADD PARTITION", "ALTER", "DROP", "MODIFY", "RENAME"])?;
@@ -247,10 +250,10 @@ fn alter(reader: &mut Reader<'_>) -> Result<Definition> {
             reader.eat("COLUMN");
             let columns =
                 if *reader.peek(0) == Token::LParen { reader.in_parentheses(column)? } else { vec![column(reader)?] };
-            Ok(Definition::AlterTable { name, change: TableChange::AddColumns(columns) })
+            Ok(DdlStatement::AlterTable { name, change: TableChange::AddColumns(columns) })
         }
         (ObjectKind::Projection, Some(options)) => {
-            Ok(Definition::AlterProjection { name, change: ProjectionChange::Options(options) })
+            Ok(DdlStatement::AlterProjection { name, change: ProjectionChange::Options(options) })
         }
         (ObjectKind::Projection, None) => {
             let changes = [
@@ -260,18 +263,18 @@ fn alter(reader: &mut Reader<'_>) -> Result<Definition> {
                 ("REBUILD", ProjectionChange::Rebuild),
             ];
             match changes.into_iter().find(|(word, _)| reader.eat(word)) {
-                Some((_, change)) => Ok(Definition::AlterProjection { name, change }),
+                Some((_, change)) => Ok(DdlStatement::AlterProjection { name, change }),
                 None => Err(reader.expected("SUSPEND, RESUME, REFRESH, REBUILD, SET or RESET")),
             }
         }
     }
 }
 
-fn drop_objects(reader: &mut Reader<'_>) -> Result<Definition> {
-    let cascades = |reader: &mut Reader<'_>| !reader.eat("RESTRICT") && reader.eat("CASCADE");
+fn drop_objects(reader: &mut StatementReader<'_>) -> Result<DdlStatement> {
+    let cascades = |reader: &mut StatementReader<'_>| !reader.eat("RESTRICT") && reader.eat("CASCADE");
     if reader.eat_any(&["DATABASE", "SCHEMA"]) {
         let if_exists = reader.eat("IF EXISTS");
-        return Ok(Definition::DropSchema { name: reader.identifier()?, if_exists, cascade: cascades(reader) });
+        return Ok(DdlStatement::DropSchema { name: reader.identifier()?, if_exists, cascade: cascades(reader) });
     }
     let kind = kind(reader, "DROP ")?;
     let if_exists = reader.eat("IF EXISTS");
@@ -283,5 +286,5 @@ fn drop_objects(reader: &mut Reader<'_>) -> Result<Definition> {
         }
         Ok(name)
     })?;
-    Ok(Definition::Drop { kind, names, if_exists, cascade: cascades(reader) })
+    Ok(DdlStatement::Drop { kind, names, if_exists, cascade: cascades(reader) })
 }

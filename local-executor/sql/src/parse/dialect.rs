@@ -7,9 +7,9 @@ use datafusion::sql::sqlparser::parser::{Parser, ParserError};
 use datafusion::sql::sqlparser::tokenizer::Token;
 
 #[derive(Debug)]
-pub(super) struct Hopgate;
+pub(super) struct ParserDialect;
 
-impl Dialect for Hopgate {
+impl Dialect for ParserDialect {
     /// sqlparser allows several forms, such as `::` and `~`, only to dialects that it knows by type.
     fn dialect(&self) -> std::any::TypeId {
         std::any::TypeId::of::<GenericDialect>()

@@ -22,7 +22,7 @@ fn named_call(expr: &Expr) -> Option<(String, Vec<Expr>)> {
     }
 }
 
-pub(super) fn respell(query: &mut ast::Select, order: Option<&mut ast::OrderBy>) -> Result<()> {
+pub(super) fn normalize(query: &mut ast::Select, order: Option<&mut ast::OrderBy>) -> Result<()> {
     let GroupByExpr::Expressions(keys, _) = &mut query.group_by else {
         return Ok(());
     };

@@ -1,7 +1,7 @@
 //! Reads `/*+ OPTIONS('key' = 'value', …) */` and `/*+ LOOKUP(…) */`. A hint that cannot be used earns a notice.
 
 use datafusion::sql::sqlparser::tokenizer::Token;
-use hopgate_types::{Notice, Options, Result, SqlError, check_options, nearest, parse_bool};
+use hopgate_types::{Notice, OptionMap, Result, SqlError, check_options, nearest, parse_bool};
 
 use super::read_whole;
 use crate::Settings;
@@ -11,7 +11,7 @@ use crate::settings::{DELAY_JOIN, HINT_KEYS, SUB_QUERY, jobs};
 #[derive(Debug, Clone, Default)]
 pub struct Hints {
     options: Vec<(String, String)>,
-    lookups: Vec<Options>,
+    lookups: Vec<OptionMap>,
     /// How many of them mark a subquery.
     pub(super) marks: usize,
     pub notices: Vec<Notice>,
@@ -32,7 +32,7 @@ impl Hints {
         Ok(hints)
     }
 
-    fn add(&mut self, name: &str, options: Options) -> Result<()> {
+    fn add(&mut self, name: &str, options: OptionMap) -> Result<()> {
         if name == "lookup" {
             return check_lookup(&options).map(|()| self.lookups.push(options));
         }
@@ -87,7 +87,7 @@ impl Hints {
 }
 
 /// This hint decides which rows join, so a fault in it is an error.
-fn check_lookup(options: &Options) -> Result<()> {
+fn check_lookup(options: &OptionMap) -> Result<()> {
     let keys = jobs::ALL.iter().filter_map(|it| it.0.strip_prefix(DELAY_JOIN));
     // Batches are always looked up side by side, so Flink's options for that have nothing to change.
     let keys: Vec<_> = keys.chain(["table", "async", "output-mode", "capacity", "timeout"]).collect();
@@ -95,7 +95,7 @@ fn check_lookup(options: &Options) -> Result<()> {
     options.iter().try_for_each(|(key, value)| jobs::checked(&format!("{DELAY_JOIN}{key}"), value).map(drop))
 }
 
-fn read_comment(comment: &str) -> Result<Vec<(String, Options)>> {
+fn read_comment(comment: &str) -> Result<Vec<(String, OptionMap)>> {
     read_whole(comment, |reader| {
         reader.list(|reader| {
             let name = reader.identifier()?;
@@ -105,7 +105,7 @@ fn read_comment(comment: &str) -> Result<Vec<(String, Options)>> {
             if reader.eat_token(&Token::LParen) {
                 while !matches!(reader.next(), Token::RParen | Token::EOF) {}
             }
-            Ok((name, Options::new()))
+            Ok((name, OptionMap::new()))
         })
     })
 }

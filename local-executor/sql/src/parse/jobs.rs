@@ -2,11 +2,11 @@
 
 use hopgate_types::Result;
 
-use super::reader::Reader;
-use super::statement::{Definition, JobChange};
+use super::reader::StatementReader;
+use super::statement::{DdlStatement, JobChange};
 use super::{ddl, writes};
 
-pub(super) fn read(reader: &mut Reader<'_>) -> Result<Option<Definition>> {
+pub(super) fn read(reader: &mut StatementReader<'_>) -> Result<Option<DdlStatement>> {
     let (name, change) = if reader.eat("STOP JOB") {
         let name = reader.string()?;
         // It always stops at a checkpoint.
@@ -23,10 +23,10 @@ pub(super) fn read(reader: &mut Reader<'_>) -> Result<Option<Definition>> {
     } else {
         return Ok(None);
     };
-    Ok(Some(Definition::Job { name, change }))
+    Ok(Some(DdlStatement::Job { name, change }))
 }
 
-fn alteration(reader: &mut Reader<'_>) -> Result<JobChange> {
+fn alteration(reader: &mut StatementReader<'_>) -> Result<JobChange> {
     if let Some(changes) = ddl::option_changes(reader)? {
         return Ok(JobChange::Settings(changes));
     }

@@ -37,14 +37,14 @@ pub use normalize::Spelling;
 pub use pieces::pieces_of;
 pub use released::upgrade_format_1;
 pub use statement::{
-    ColumnDefinition, ColumnKind, Definition, ExplainMode, FunctionDefinition, Inspection, JobChange, ObjectKind,
+    ColumnDefinition, ColumnKind, DdlStatement, ExplainMode, FunctionDefinition, Inspection, JobChange, ObjectKind,
     OptionChanges, Parsed, PartitionSpec, ProjectionChange, Query, Show, Statement, TableChange, TableDefinition,
-    Watermark, Write, WriteKind,
+    WatermarkDefinition, Write, WriteKind,
 };
-pub use template::{Outline, Template};
+pub use template::{QueryFingerprint, QueryTemplate};
 pub use writes::WRITE_TARGET;
 
-use reader::Reader;
+use reader::StatementReader;
 
 /// Reads every statement of `sql`, or none.
 pub fn parse(sql: &str) -> Result<Vec<Parsed>> {
@@ -60,11 +60,11 @@ pub fn parse_query(sql: &str) -> Result<Query> {
     }
 }
 
-fn read_whole<T>(sql: &str, read: impl FnOnce(&mut Reader<'_>) -> Result<T>) -> Result<T> {
+fn read_whole<T>(sql: &str, read: impl FnOnce(&mut StatementReader<'_>) -> Result<T>) -> Result<T> {
     let Ok([piece]) = <[_; 1]>::try_from(tokens::split(sql)?) else {
         return Err(SqlState::SyntaxError.error(format!("cannot read \"{sql}\"")));
     };
-    let mut reader = Reader::new(sql, piece);
+    let mut reader = StatementReader::new(sql, piece);
     let value = read(&mut reader)?;
     reader.finish()?;
     Ok(value)

@@ -54,7 +54,7 @@ impl VisitorMut for Spelling {
 
     fn pre_visit_select(&mut self, select: &mut ast::Select) -> ControlFlow<SqlError> {
         select.optimizer_hints.clear();
-        flow(group_window::respell(select, None))
+        flow(group_window::normalize(select, None))
     }
 
     fn pre_visit_table_factor(&mut self, table: &mut TableFactor) -> ControlFlow<SqlError> {
@@ -109,7 +109,7 @@ fn normalize_query(query: &mut ast::Query) -> Result<()> {
         query.limit_clause = Some(ast::LimitClause::LimitOffset { limit, offset, limit_by: Vec::new() });
     }
     match query.body.as_mut() {
-        SetExpr::Select(select) => group_window::respell(select, query.order_by.as_mut()),
+        SetExpr::Select(select) => group_window::normalize(select, query.order_by.as_mut()),
         _ => Ok(()),
     }
 }

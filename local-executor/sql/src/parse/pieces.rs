@@ -9,7 +9,7 @@ use super::{folded, read_whole};
 
 /// The texts of its select items, its keys and its calls, without the names of tables.
 pub fn pieces_of(sql: &str) -> BTreeSet<String> {
-    let mut finder = Finder::default();
+    let mut finder = ExpressionFinder::default();
     if let Ok(query) = read_whole(sql, |reader| reader.with(|parser| parser.parse_query())) {
         let _ = query.visit(&mut finder);
     }
@@ -28,12 +28,12 @@ pub fn pieces_of(sql: &str) -> BTreeSet<String> {
 }
 
 #[derive(Default)]
-struct Finder {
+struct ExpressionFinder {
     tables: BTreeSet<String>,
     found: Vec<Expr>,
 }
 
-impl Visitor for Finder {
+impl Visitor for ExpressionFinder {
     type Break = ();
 
     fn pre_visit_table_factor(&mut self, table: &TableFactor) -> ControlFlow<()> {

@@ -8,14 +8,14 @@ use datafusion::sql::sqlparser::tokenizer::{Location, Token, TokenWithSpan};
 use hopgate_types::{PartialName, Result, SqlError, SqlState};
 
 use super::catalog::{self, CatalogQuery};
-use super::dialect::Hopgate;
+use super::dialect::ParserDialect;
 use super::folded;
 use super::hints::Hints;
 use super::normalize::Spelling;
 use super::statement::{Query, Statement};
-use super::tokens::{Cursor, Piece, syntax_error};
+use super::tokens::{OffsetCursor, StatementTokens, syntax_error};
 
-pub(super) struct Reader<'a> {
+pub(super) struct StatementReader<'a> {
     sql: &'a str,
     end: usize,
     parser: Parser<'static>,
@@ -26,13 +26,13 @@ pub(super) struct Reader<'a> {
     catalog_tokens: Option<Vec<TokenWithSpan>>,
 }
 
-impl<'a> Reader<'a> {
-    pub(super) fn new(sql: &'a str, piece: Piece) -> Self {
+impl<'a> StatementReader<'a> {
+    pub(super) fn new(sql: &'a str, piece: StatementTokens) -> Self {
         Self {
             sql,
             end: piece.range.end,
             catalog_tokens: catalog::is_mentioned(&piece.tokens).then(|| piece.tokens.clone()),
-            parser: Parser::new(&Hopgate).with_tokens_with_locations(piece.tokens),
+            parser: Parser::new(&ParserDialect).with_tokens_with_locations(piece.tokens),
             hints: piece.hints,
             spelling: Spelling { is_flinks: piece.has_backticks, ..Spelling::default() },
         }
@@ -64,7 +64,7 @@ impl<'a> Reader<'a> {
     }
 
     fn offset_of(&self, location: Location) -> usize {
-        if location.line == 0 { self.end } else { Cursor::new(self.sql).offset_of(location) }
+        if location.line == 0 { self.end } else { OffsetCursor::new(self.sql).offset_of(location) }
     }
 
     pub(super) fn expected(&self, what: &str) -> SqlError {

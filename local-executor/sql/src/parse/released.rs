@@ -3,15 +3,15 @@
 use datafusion::sql::sqlparser::tokenizer::{Token, Tokenizer};
 use hopgate_types::Dialect;
 
-use super::dialect::Hopgate;
-use super::tokens::Cursor;
-use crate::functions::respell_released_pattern;
+use super::dialect::ParserDialect;
+use super::tokens::OffsetCursor;
+use crate::functions::normalize_released_pattern;
 
 /// The same SQL, with each date pattern in the notation that its function takes under Flink's dialect.
 pub fn upgrade_format_1(sql: &str) -> String {
-    let Ok(mut tokens) = Tokenizer::new(&Hopgate, sql).tokenize_with_location() else { return sql.into() };
+    let Ok(mut tokens) = Tokenizer::new(&ParserDialect, sql).tokenize_with_location() else { return sql.into() };
     tokens.retain(|it| !matches!(it.token, Token::Whitespace(_)));
-    let (mut upgraded, mut copied, mut cursor) = (String::new(), 0, Cursor::new(sql));
+    let (mut upgraded, mut copied, mut cursor) = (String::new(), 0, OffsetCursor::new(sql));
     // For each open bracket, the notation of the function that it belongs to.
     let mut calls = Vec::new();
     for (place, token) in tokens.iter().enumerate() {
@@ -20,7 +20,7 @@ pub fn upgrade_format_1(sql: &str) -> String {
             (Token::LParen | Token::LBracket, ..) => calls.push(before.and_then(notation_of)),
             (Token::RParen | Token::RBracket, ..) => drop(calls.pop()),
             (Token::SingleQuotedString(pattern), Some(Token::Comma), Some(Some(notation))) => {
-                let Some(pattern) = respell_released_pattern(pattern, *notation) else { continue };
+                let Some(pattern) = normalize_released_pattern(pattern, *notation) else { continue };
                 let start = cursor.offset_of(token.span.start);
                 upgraded.extend([&sql[copied..start], "'", &pattern.replace('\'', "''"), "'"]);
                 copied = cursor.offset_of(token.span.end);

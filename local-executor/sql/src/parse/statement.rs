@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
 use datafusion::sql::sqlparser::ast;
-use hopgate_types::{CopyFormat, Dialect, Options, PartialName, Result};
+use hopgate_types::{CopyFormat, Dialect, OptionMap, PartialName, Result};
 
 use super::access::AccessChange;
 use super::catalog::CatalogQuery;
@@ -38,7 +38,7 @@ pub enum Statement {
         query: Box<Statement>,
         format: CopyFormat,
     },
-    Define(Definition),
+    Define(DdlStatement),
     /// No value means the default.
     Set {
         key: String,
@@ -97,7 +97,7 @@ pub enum Inspection {
     /// CHECK TABLE
     Problems,
     /// EXPLAIN ALTER TABLE … SET
-    Conversion(Options),
+    Conversion(OptionMap),
 }
 
 /// `PARTITION (dt = '2022-08-01', site)`
@@ -142,7 +142,7 @@ pub enum WriteKind {
 
 /// A change to the catalog.
 #[derive(Debug, Clone)]
-pub enum Definition {
+pub enum DdlStatement {
     CreateSchema {
         name: String,
         if_not_exists: bool,
@@ -166,7 +166,7 @@ pub enum Definition {
     CreateProjection {
         name: PartialName,
         sql: String,
-        options: Options,
+        options: OptionMap,
         if_not_exists: bool,
     },
     CreateFunction {
@@ -197,7 +197,7 @@ pub enum Definition {
     Access(AccessChange),
 }
 
-impl Definition {
+impl DdlStatement {
     /// Postgres's tag for the command.
     pub fn tag(&self) -> String {
         let of_kind = |verb, kind: &ObjectKind| format!("{verb} {}", kind.to_string().to_uppercase());
@@ -297,11 +297,11 @@ pub type OptionChanges = BTreeMap<String, Option<String>>;
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct TableDefinition {
     pub columns: Vec<ColumnDefinition>,
-    pub watermark: Option<Watermark>,
+    pub watermark: Option<WatermarkDefinition>,
     /// The columns that are said to tell rows apart. Nothing checks that they do.
     pub primary_key: Vec<String>,
     pub partitioned_by: Vec<String>,
-    pub options: Options,
+    pub options: OptionMap,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -328,7 +328,7 @@ pub enum ColumnKind {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Watermark {
+pub struct WatermarkDefinition {
     pub column: String,
     pub expression: String,
 }
@@ -353,7 +353,7 @@ pub struct Query {
     /// The subqueries marked to become projections, as SQL that stands alone.
     pub marked: Vec<String>,
     pub spelling: Spelling,
-    pub(super) template: Arc<OnceLock<Option<super::template::Template>>>,
+    pub(super) template: Arc<OnceLock<Option<super::template::QueryTemplate>>>,
 }
 
 impl Query {

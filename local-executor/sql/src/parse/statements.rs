@@ -3,20 +3,20 @@
 use datafusion::sql::sqlparser::tokenizer::Token;
 use hopgate_types::Result;
 
-use super::reader::Reader;
-use super::statement::{Definition, ExplainMode, Inspection, ObjectKind, Parsed, Show, Statement};
-use super::tokens::Piece;
+use super::reader::StatementReader;
+use super::statement::{DdlStatement, ExplainMode, Inspection, ObjectKind, Parsed, Show, Statement};
+use super::tokens::StatementTokens;
 use super::{access, connection, copy, ddl, jobs, writes};
 
-pub(super) fn read(sql: &str, piece: Piece) -> Result<Parsed> {
+pub(super) fn read(sql: &str, piece: StatementTokens) -> Result<Parsed> {
     let text = piece.shown(sql);
-    let mut reader = Reader::new(sql, piece);
+    let mut reader = StatementReader::new(sql, piece);
     let statement = statement(&mut reader)?;
     reader.finish()?;
     Ok(Parsed { text, statement, spelling: reader.spelling })
 }
 
-fn statement(reader: &mut Reader<'_>) -> Result<Statement> {
+fn statement(reader: &mut StatementReader<'_>) -> Result<Statement> {
     if reader.at("SELECT") || reader.at("WITH") || reader.at("VALUES") || *reader.peek(0) == Token::LParen {
         return reader.rows();
     }
@@ -27,7 +27,7 @@ fn statement(reader: &mut Reader<'_>) -> Result<Statement> {
         return Ok(statement);
     }
     if let Some(change) = access::read(reader)? {
-        return Ok(Statement::Define(Definition::Access(change)));
+        return Ok(Statement::Define(DdlStatement::Access(change)));
     }
     if let Some(definition) = jobs::read(reader)? {
         return Ok(Statement::Define(definition));
@@ -53,7 +53,7 @@ fn statement(reader: &mut Reader<'_>) -> Result<Statement> {
     })
 }
 
-fn explain(reader: &mut Reader<'_>) -> Result<Statement> {
+fn explain(reader: &mut StatementReader<'_>) -> Result<Statement> {
     let mode = if reader.eat("REWRITE") {
         ExplainMode::Rewrite
     } else if reader.eat("ANALYZE") {
@@ -78,7 +78,7 @@ fn explain(reader: &mut Reader<'_>) -> Result<Statement> {
     Ok(Statement::Explain(mode, reader.query()?))
 }
 
-fn show(reader: &mut Reader<'_>) -> Result<Show> {
+fn show(reader: &mut StatementReader<'_>) -> Result<Show> {
     Ok(if reader.eat("ALL") {
         Show::Settings
     } else if reader.eat_any(&["DATABASES", "SCHEMAS"]) {

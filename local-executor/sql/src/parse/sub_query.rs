@@ -18,7 +18,7 @@ pub(super) fn marked(query: &ast::Query, hints: &mut Hints) -> Vec<String> {
     if hints.marks == 0 {
         return Vec::new();
     }
-    let mut finder = Finder::default();
+    let mut finder = MarkedSubqueryFinder::default();
     let _ = query.visit(&mut finder);
     if finder.found.len() < hints.marks {
         let detail = "It belongs right after the SELECT of the query that is to become a projection.";
@@ -28,13 +28,13 @@ pub(super) fn marked(query: &ast::Query, hints: &mut Hints) -> Vec<String> {
 }
 
 #[derive(Default)]
-struct Finder {
+struct MarkedSubqueryFinder {
     /// The WITH clauses of the queries that enclose the present place.
     scopes: Vec<Option<ast::With>>,
     found: Vec<String>,
 }
 
-impl Visitor for Finder {
+impl Visitor for MarkedSubqueryFinder {
     type Break = ();
 
     fn pre_visit_query(&mut self, query: &ast::Query) -> ControlFlow<()> {
@@ -60,7 +60,7 @@ impl Visitor for Finder {
     }
 }
 
-impl Finder {
+impl MarkedSubqueryFinder {
     /// The common table expressions that come before `marked` and that it names, directly or not.
     fn visible_to(&self, marked: &ast::Select) -> Option<ast::With> {
         let text = marked.to_string();

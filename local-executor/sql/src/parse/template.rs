@@ -24,8 +24,8 @@ use super::statement::Query;
 const LARGEST: usize = 1 << 20;
 
 #[derive(Debug)]
-pub struct Template {
-    pub outline: Outline,
+pub struct QueryTemplate {
+    pub fingerprint: QueryFingerprint,
     /// How many parameters the query has of its own. The literals are numbered after those.
     pub parameters: usize,
     pub literals: Vec<ScalarValue>,
@@ -35,12 +35,12 @@ pub struct Template {
 
 /// What queries have in common that differ only in lifted literals, spacing and hints.
 #[derive(Debug, Clone)]
-pub struct Outline {
+pub struct QueryFingerprint {
     ast: Arc<ast::Query>,
     hash: u64,
 }
 
-impl Outline {
+impl QueryFingerprint {
     /// It tells outlines apart, but for chance, until the server stops.
     pub fn number(&self) -> u64 {
         self.hash
@@ -57,15 +57,15 @@ impl Outline {
     }
 }
 
-impl PartialEq for Outline {
+impl PartialEq for QueryFingerprint {
     fn eq(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.ast, &other.ast) || self.hash == other.hash && self.ast == other.ast
     }
 }
 
-impl Eq for Outline {}
+impl Eq for QueryFingerprint {}
 
-impl Hash for Outline {
+impl Hash for QueryFingerprint {
     fn hash<H: Hasher>(&self, state: &mut H) {
         self.hash.hash(state);
     }
@@ -73,15 +73,15 @@ impl Hash for Outline {
 
 impl Query {
     /// `None` if the query has no FROM, or is very large.
-    pub fn template(&self) -> Option<&Template> {
-        self.template.get_or_init(|| Template::of(&self.ast)).as_ref()
+    pub fn template(&self) -> Option<&QueryTemplate> {
+        self.template.get_or_init(|| QueryTemplate::of(&self.ast)).as_ref()
     }
 }
 
-impl Template {
+impl QueryTemplate {
     fn of(query: &ast::Query) -> Option<Self> {
         static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::default);
-        let (mut lifter, mut size) = (Lifter::default(), 16_384);
+        let (mut lifter, mut size) = (LiteralLifter::default(), 16_384);
         let _ = ast::visit_expressions(query, |expr| {
             if let Expr::Value(ast::ValueWithSpan { value: Value::Placeholder(name), .. }) = expr {
                 lifter.parameters = lifter.parameters.max(parameter_index(name).map_or(0, |index| index + 1));
@@ -98,9 +98,9 @@ impl Template {
         }
         let mut ast = query.clone();
         let _ = ast.visit(&mut lifter);
-        let Lifter { parameters, literals, reads_table } = lifter;
+        let LiteralLifter { parameters, literals, reads_table } = lifter;
         reads_table.then(|| Self {
-            outline: Outline { hash: HASHER.hash_one(&ast), ast: Arc::new(ast) },
+            fingerprint: QueryFingerprint { hash: HASHER.hash_one(&ast), ast: Arc::new(ast) },
             parameters,
             literals,
             size,
@@ -109,13 +109,13 @@ impl Template {
 }
 
 #[derive(Default)]
-struct Lifter {
+struct LiteralLifter {
     parameters: usize,
     literals: Vec<ScalarValue>,
     reads_table: bool,
 }
 
-impl VisitorMut for Lifter {
+impl VisitorMut for LiteralLifter {
     type Break = ();
 
     fn pre_visit_select(&mut self, select: &mut ast::Select) -> ControlFlow<()> {
@@ -125,7 +125,7 @@ impl VisitorMut for Lifter {
     }
 }
 
-impl Lifter {
+impl LiteralLifter {
     fn condition(&mut self, condition: &mut Expr) {
         match condition {
             Expr::Nested(inner) | Expr::UnaryOp { op: UnaryOperator::Not, expr: inner } => self.condition(inner),

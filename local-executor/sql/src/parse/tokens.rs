@@ -17,7 +17,7 @@ use datafusion::sql::sqlparser::tokenizer::{Location, Token, TokenWithSpan, Toke
 use hopgate_exec::make_room;
 use hopgate_types::{Result, SqlError, SqlState, shown_option};
 
-use super::dialect::Hopgate;
+use super::dialect::ParserDialect;
 use crate::plan::{DEEPEST_TYPE, too_deep};
 
 /// Tokens and syntax take about a hundred times the room of their text.
@@ -25,7 +25,7 @@ const LONGEST_TEXT: usize = 16 << 20;
 
 /// One statement's share of the text.
 #[derive(Debug, Default)]
-pub(super) struct Piece {
+pub(super) struct StatementTokens {
     pub(super) tokens: Vec<TokenWithSpan>,
     /// What stands between `/*+` and `*/`, wherever in the statement.
     pub(super) hints: Vec<String>,
@@ -36,7 +36,7 @@ pub(super) struct Piece {
     secrets: Vec<(std::ops::Range<usize>, String)>,
 }
 
-impl Piece {
+impl StatementTokens {
     /// Its text, without the secrets.
     pub(super) fn shown(&self, sql: &str) -> std::sync::Arc<str> {
         let (mut shown, mut from) = (String::new(), self.range.start);
@@ -49,13 +49,13 @@ impl Piece {
 }
 
 /// Turns the tokenizer's lines and columns into offsets, moving only forward.
-pub(super) struct Cursor<'a> {
+pub(super) struct OffsetCursor<'a> {
     text: &'a str,
     offset: usize,
     at: (u64, u64),
 }
 
-impl<'a> Cursor<'a> {
+impl<'a> OffsetCursor<'a> {
     pub(super) fn new(text: &'a str) -> Self {
         Self { text, offset: 0, at: (1, 1) }
     }
@@ -76,26 +76,26 @@ pub(super) fn syntax_error(sql: &str, offset: usize, message: impl Into<String>)
     SqlError { position: u32::try_from(sql[..offset].chars().count() + 1).ok(), ..SqlState::SyntaxError.error(message) }
 }
 
-pub(super) fn split(sql: &str) -> Result<Vec<Piece>> {
+pub(super) fn split(sql: &str) -> Result<Vec<StatementTokens>> {
     if sql.len() > LONGEST_TEXT {
         return Err(SqlState::ProgramLimitExceeded
             .error("the statement is longer than 16 MB")
             .with_hint("Load rows with COPY, or in several statements."));
     }
     make_room(room_to_parse(sql))?;
-    let tokens = Tokenizer::new(&Hopgate, sql).tokenize_with_location().map_err(|error| {
+    let tokens = Tokenizer::new(&ParserDialect, sql).tokenize_with_location().map_err(|error| {
         syntax_error(
             sql,
-            Cursor::new(sql).offset_of(error.location),
+            OffsetCursor::new(sql).offset_of(error.location),
             format!("syntax error: {}", error.message.to_lowercase()),
         )
     })?;
     let is_split_number = |pair: &&[TokenWithSpan]| matches!((&pair[0].token, &pair[1].token), (Token::Number(..), Token::Word(it)) if it.value.starts_with('_'));
     if let Some(pair) = tokens.windows(2).find(is_split_number) {
-        let offset = Cursor::new(sql).offset_of(pair[1].span.start);
+        let offset = OffsetCursor::new(sql).offset_of(pair[1].span.start);
         return Err(syntax_error(sql, offset, "syntax error: a number cannot have an underscore"));
     }
-    let mut cursor = Cursor::new(sql);
+    let mut cursor = OffsetCursor::new(sql);
     let mut pieces = Vec::new();
     for tokens in tokens.split(|token| token.token == Token::SemiColon) {
         let mut words = tokens.iter().filter(|token| !matches!(token.token, Token::Whitespace(_)));
@@ -103,7 +103,7 @@ pub(super) fn split(sql: &str) -> Result<Vec<Piece>> {
         check_depth(tokens)?;
         let (start, secrets) = (cursor.offset_of(first.span.start), secrets(tokens, &mut cursor));
         let range = start..cursor.offset_of(words.next_back().unwrap_or(first).span.end);
-        pieces.push(Piece { secrets, ..rewrite(tokens, range) });
+        pieces.push(StatementTokens { secrets, ..rewrite(tokens, range) });
     }
     Ok(pieces)
 }
@@ -116,7 +116,7 @@ fn room_to_parse(sql: &str) -> usize {
 }
 
 /// Finds `PASSWORD 'secret'` and `'key' = 'secret'`.
-fn secrets(tokens: &[TokenWithSpan], cursor: &mut Cursor<'_>) -> Vec<(std::ops::Range<usize>, String)> {
+fn secrets(tokens: &[TokenWithSpan], cursor: &mut OffsetCursor<'_>) -> Vec<(std::ops::Range<usize>, String)> {
     fn text(token: &Token) -> Option<&str> {
         match token {
             Token::SingleQuotedString(text) | Token::EscapedStringLiteral(text) => Some(text),
@@ -159,8 +159,8 @@ fn is_materialized(tokens: &[TokenWithSpan], index: usize, word: &Word) -> bool 
         && keyword(tokens[..index].iter().rev().filter(is_word).find(|it| !is_own(it))) == Keyword::AS
 }
 
-fn rewrite(tokens: &[TokenWithSpan], range: std::ops::Range<usize>) -> Piece {
-    let mut piece = Piece { range, ..Piece::default() };
+fn rewrite(tokens: &[TokenWithSpan], range: std::ops::Range<usize>) -> StatementTokens {
+    let mut piece = StatementTokens { range, ..StatementTokens::default() };
     // Within a TABLE argument, how many parentheses are open.
     let mut in_table_argument = None;
     // How many types are open, and for each open bracket whether it is a MAP's.

@@ -11,12 +11,12 @@ use datafusion::sql::sqlparser::tokenizer::Token;
 use hopgate_types::{PartialName, ROW_NUMBER, Result, SqlState};
 
 use super::build::select;
-use super::reader::Reader;
+use super::reader::StatementReader;
 use super::statement::{PartitionSpec, Write, WriteKind};
 
 /// The name under which a DELETE or UPDATE reads its own table. No user can give a table this name.
 pub const WRITE_TARGET: &str = "\u{1}target";
-pub(super) fn read(reader: &mut Reader<'_>) -> Result<Option<Write>> {
+pub(super) fn read(reader: &mut StatementReader<'_>) -> Result<Option<Write>> {
     let write = if reader.at("INSERT INTO") {
         let text = reader.rest();
         let write = reader.expect("INSERT INTO").and_then(|()| insert(reader, WriteKind::Insert))?;
@@ -54,28 +54,28 @@ pub(super) fn read(reader: &mut Reader<'_>) -> Result<Option<Write>> {
     Ok(Some(write))
 }
 
-fn drops_partitions(reader: &Reader<'_>) -> bool {
+fn drops_partitions(reader: &StatementReader<'_>) -> bool {
     let after_name = if *reader.peek(3) == Token::Period { 5 } else { 3 };
     ["DROP PARTITION", "DROP IF EXISTS PARTITION"].iter().any(|words| reader.has_at(after_name, words))
 }
 
-fn without_rows(reader: &mut Reader<'_>, table: PartialName, kind: WriteKind) -> Result<Write> {
+fn without_rows(reader: &mut StatementReader<'_>, table: PartialName, kind: WriteKind) -> Result<Write> {
     let rows =
         reader.adopt(select(vec![SelectItem::UnnamedExpr(ast::Expr::value(ast::Value::Null))], Vec::new(), None)?)?;
     Ok(Write { table, columns: Vec::new(), rows, kind, partitions: Vec::new(), sequence: None, text: None })
 }
 
-fn insert(reader: &mut Reader<'_>, kind: WriteKind) -> Result<Write> {
+fn insert(reader: &mut StatementReader<'_>, kind: WriteKind) -> Result<Write> {
     let table = reader.name()?;
     reader.refuse("INSERT … ", &["DEFAULT VALUES"])?;
     let before = partition(reader)?;
     let lists_columns = *reader.peek(0) == Token::LParen && matches!(reader.peek(2), Token::Comma | Token::RParen);
-    let columns = if lists_columns { reader.in_parentheses(Reader::identifier)? } else { Vec::new() };
+    let columns = if lists_columns { reader.in_parentheses(StatementReader::identifier)? } else { Vec::new() };
     let partitions = Vec::from_iter(if before.is_some() { before } else { partition(reader)? });
     Ok(Write { table, columns, rows: reader.query()?, kind, partitions, sequence: None, text: None })
 }
 
-pub(super) fn partition(reader: &mut Reader<'_>) -> Result<Option<PartitionSpec>> {
+pub(super) fn partition(reader: &mut StatementReader<'_>) -> Result<Option<PartitionSpec>> {
     if !reader.eat("PARTITION") {
         return Ok(None);
     }
@@ -95,7 +95,7 @@ pub(super) fn partition(reader: &mut Reader<'_>) -> Result<Option<PartitionSpec>
     Ok(Some(spec))
 }
 
-fn literal(reader: &mut Reader<'_>) -> Result<Option<String>> {
+fn literal(reader: &mut StatementReader<'_>) -> Result<Option<String>> {
     if let Some(word) = ["null", "true", "false"].into_iter().find(|word| reader.eat(word)) {
         return Ok((word != "null").then(|| word.into()));
     }
@@ -106,7 +106,7 @@ fn literal(reader: &mut Reader<'_>) -> Result<Option<String>> {
     reader.string().map(Some).map_err(|_| reader.expected("a literal as the partition's value"))
 }
 
-fn change(reader: &mut Reader<'_>, kind: WriteKind) -> Result<Write> {
+fn change(reader: &mut StatementReader<'_>, kind: WriteKind) -> Result<Write> {
     let table: PartialName = reader.name()?;
     let has_alias = reader.eat("AS")
         || matches!(reader.peek(0), Token::Word(_))

@@ -8,17 +8,17 @@ use datafusion::logical_expr::{
     BinaryExpr, Expr, Extension, JoinType, LogicalPlan, LogicalPlanBuilder, Operator, UserDefinedLogicalNodeCore,
     build_join_schema,
 };
-use hopgate_exec::function::{Arg, Body, Definition};
+use hopgate_exec::function::{Arg, FunctionBody, ScalarDefinition};
 use hopgate_types::{Result, SqlError};
 
 use crate::functions::NOW;
 
 /// The call by which the binder marks such a join's condition.
-pub(crate) static MARKER: Definition = Definition::new(
+pub(crate) static MARKER: ScalarDefinition = ScalarDefinition::new(
     "as_of",
     &[Arg::Time],
     |_| datafusion::arrow::datatypes::DataType::Boolean,
-    Body::Lowered(|_| Err(SqlError::unsupported("FOR SYSTEM_TIME AS OF in this place"))),
+    FunctionBody::Lowered(|_| Err(SqlError::unsupported("FOR SYSTEM_TIME AS OF in this place"))),
 );
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]

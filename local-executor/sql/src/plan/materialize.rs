@@ -28,34 +28,34 @@ pub(crate) fn is_volatile(plan: &LogicalPlan) -> Result<bool> {
 }
 
 pub(crate) fn materialized(rows: LogicalPlan) -> LogicalPlan {
-    LogicalPlan::Extension(Extension { node: Arc::new(Materialize { input: rows, rows: Rows::default() }) })
+    LogicalPlan::Extension(Extension { node: Arc::new(Materialize { input: rows, rows: SpilledRows::default() }) })
 }
 
 /// The file that the first reader writes. There is none for no rows.
 #[derive(Clone, Default)]
-struct Rows(Arc<OnceCell<Option<Arc<dyn SpillFile>>>>);
+struct SpilledRows(Arc<OnceCell<Option<Arc<dyn SpillFile>>>>);
 
-impl fmt::Debug for Rows {
+impl fmt::Debug for SpilledRows {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("Rows")
     }
 }
 
-impl PartialEq for Rows {
+impl PartialEq for SpilledRows {
     fn eq(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }
 }
 
-impl Eq for Rows {}
+impl Eq for SpilledRows {}
 
-impl PartialOrd for Rows {
+impl PartialOrd for SpilledRows {
     fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
         Arc::as_ptr(&self.0).partial_cmp(&Arc::as_ptr(&other.0))
     }
 }
 
-impl Hash for Rows {
+impl Hash for SpilledRows {
     fn hash<H: Hasher>(&self, state: &mut H) {
         Arc::as_ptr(&self.0).hash(state);
     }
@@ -64,7 +64,7 @@ impl Hash for Rows {
 #[derive(Debug, PartialEq, Eq, PartialOrd, Hash)]
 struct Materialize {
     input: LogicalPlan,
-    rows: Rows,
+    rows: SpilledRows,
 }
 
 impl UserDefinedLogicalNodeCore for Materialize {
@@ -116,12 +116,12 @@ impl ExtensionPlanner for MaterializePlanner {
 #[derive(Debug)]
 struct MaterializeExec {
     input: Arc<dyn ExecutionPlan>,
-    rows: Rows,
+    rows: SpilledRows,
     properties: Arc<PlanProperties>,
 }
 
 impl MaterializeExec {
-    fn over(input: Arc<dyn ExecutionPlan>, rows: Rows) -> Arc<dyn ExecutionPlan> {
+    fn over(input: Arc<dyn ExecutionPlan>, rows: SpilledRows) -> Arc<dyn ExecutionPlan> {
         Arc::new(Self { properties: unordered(input.schema(), &input), input, rows })
     }
 }

@@ -10,8 +10,8 @@ use datafusion::logical_expr::{
 };
 use hopgate_types::time::{Nanos, Zone, scalar_interval};
 use hopgate_types::{
-    Clock, Convert, Dialect, PartialName, ResolvedTable, Result, SqlError, SqlState, StoredColumn, ambiguous_field,
-    type_name, without_marks,
+    Convert, Dialect, PartialName, ResolvedTable, Result, SqlError, SqlState, StoredColumn, TimeColumn,
+    ambiguous_field, type_name, without_marks,
 };
 
 use super::declared_types::{resolved_name, stored_type};
@@ -150,7 +150,7 @@ impl TableDefinition {
     }
 
     /// Checks the computed columns and the watermark, and gives the clocks, the watermark's first.
-    pub fn clocks(&self) -> Result<Vec<Clock>> {
+    pub fn clocks(&self) -> Result<Vec<TimeColumn>> {
         let empty = no_rows(self.stored_schema()?)?;
         let (stored, settings) = (empty.schema().clone(), Settings::default());
         let table = self.plan(empty.clone(), &settings)?;
@@ -180,7 +180,7 @@ impl TableDefinition {
                     0 => field.name().clone(),
                     revision => format!("{}\u{1f}{revision}", field.name()),
                 };
-                clocks.push(Clock { name, expr: expr.data, unit: *unit, watermark_delay: None });
+                clocks.push(TimeColumn { name, expr: expr.data, unit: *unit, watermark_delay: None });
             }
         }
         if let Some(watermark) = &self.watermark {

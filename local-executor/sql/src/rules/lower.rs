@@ -11,7 +11,7 @@ use datafusion::common::{DFSchema, ScalarValue};
 use datafusion::logical_expr::expr::AggregateFunction;
 use datafusion::logical_expr::{Case, Cast, Expr, ExprSchemable, LogicalPlan, TryCast, WindowFunctionDefinition, lit};
 use hopgate_aggregates::FloatExtreme;
-use hopgate_exec::function::{Function, Lowering};
+use hopgate_exec::function::{Lowering, ScalarFunctionImpl};
 use hopgate_exec::{Opaque, can_fail, constant};
 use hopgate_types::{Convert, Result};
 
@@ -55,18 +55,20 @@ fn lower(expr: &Expr, schema: &DFSchema, settings: &Settings, now: &Expr) -> Res
                 Expr::WindowFunction(call)
             })
         }
-        Expr::ScalarFunction(call) => match call.func.inner().downcast_ref::<Function>().and_then(Function::lowering) {
-            Some(lower) => Some(lower(&Lowering {
-                name: call.name(),
-                args: &call.args,
-                types: &call.args.iter().map(|arg| arg.get_type(schema)).collect::<Result<Vec<_>, _>>()?,
-                returns: &expr.get_type(schema)?,
-                zone: &settings.zone,
-                connection: settings,
-                now,
-            })?),
-            None => None,
-        },
+        Expr::ScalarFunction(call) => {
+            match call.func.inner().downcast_ref::<ScalarFunctionImpl>().and_then(ScalarFunctionImpl::lowering) {
+                Some(lower) => Some(lower(&Lowering {
+                    name: call.name(),
+                    args: &call.args,
+                    types: &call.args.iter().map(|arg| arg.get_type(schema)).collect::<Result<Vec<_>, _>>()?,
+                    returns: &expr.get_type(schema)?,
+                    zone: &settings.zone,
+                    connection: settings,
+                    now,
+                })?),
+                None => None,
+            }
+        }
         _ => None,
     })
 }

@@ -43,14 +43,14 @@ pub use window_range::{impossible_windows, narrow_windows};
 
 use crate::plan::{ApplyPlanner, MaterializePlanner};
 use crate::window::WindowPlanner;
-use crate::{AsOfJoin, Session, Settings};
+use crate::{AsOfJoin, SessionWindow, Settings};
 use finish::finish;
 use forget_order::ForgetOrderPlanner;
 use spill::spilling;
 
-struct Config(Arc<AliasGenerator>, Arc<ConfigOptions>);
+struct RuleConfig(Arc<AliasGenerator>, Arc<ConfigOptions>);
 
-impl OptimizerConfig for Config {
+impl OptimizerConfig for RuleConfig {
     /// The clock has been read once, by `lower`.
     fn query_execution_start_time(&self) -> Option<chrono::DateTime<chrono::Utc>> {
         None
@@ -78,9 +78,9 @@ fn joins_in(plan: &LogicalPlan) -> datafusion::error::Result<usize> {
 
 /// A rule, at each step of which planning can be ended.
 #[derive(Debug)]
-struct Checked(Arc<dyn OptimizerRule + Send + Sync>);
+struct CancellableRule(Arc<dyn OptimizerRule + Send + Sync>);
 
-impl OptimizerRule for Checked {
+impl OptimizerRule for CancellableRule {
     fn name(&self) -> &str {
         self.0.name()
     }
@@ -118,13 +118,13 @@ impl Passes {
             "simplify_expressions" => Arc::new(simplify_expressions::SimplifyExpressions) as _,
             _ => rule,
         });
-        Self(Optimizer::with_rules(rules.map(|rule| Arc::new(Checked(rule)) as _).collect()), Arc::new(options))
+        Self(Optimizer::with_rules(rules.map(|rule| Arc::new(CancellableRule(rule)) as _).collect()), Arc::new(options))
     }
 
     fn run(&self, plan: LogicalPlan) -> Result<LogicalPlan> {
         // A subquery is optimized twice, and the names of the first time must stay its own.
         static NAMES: LazyLock<Arc<AliasGenerator>> = LazyLock::new(Arc::default);
-        Ok(self.0.optimize(plan, &Config(NAMES.clone(), self.1.clone()), |_, _| {})?)
+        Ok(self.0.optimize(plan, &RuleConfig(NAMES.clone(), self.1.clone()), |_, _| {})?)
     }
 }
 
@@ -148,7 +148,7 @@ pub fn analyze_stream(plan: LogicalPlan, settings: &Settings) -> Result<LogicalP
 /// Gives SESSION and FOR SYSTEM_TIME AS OF the form that the batch or the streaming engine takes.
 fn for_engine(plan: LogicalPlan, is_stream: bool) -> Result<LogicalPlan> {
     let plan = plan.transform_up_with_subqueries(|node| {
-        let other = match Session::of(&node).filter(|_| !is_stream) {
+        let other = match SessionWindow::of(&node).filter(|_| !is_stream) {
             Some(session) => Some(session.expanded()?),
             None => AsOfJoin::replacing(&node, is_stream)?,
         };

@@ -18,7 +18,7 @@ use hopgate_exec::Opaque;
 use hopgate_types::call_of;
 
 use crate::Settings;
-use crate::functions::Checked;
+use crate::functions::CheckedArithmetic;
 
 /// Takes an optimized plan.
 pub fn reuse_functions(plan: LogicalPlan, settings: &Settings) -> hopgate_types::Result<LogicalPlan> {
@@ -42,7 +42,7 @@ pub(super) fn apply(
 }
 
 fn is_worth_it(expr: &Expr) -> bool {
-    let is_slight = call_of::<Checked>(expr).is_some() || call_of::<Opaque>(expr).is_some();
+    let is_slight = call_of::<CheckedArithmetic>(expr).is_some() || call_of::<Opaque>(expr).is_some();
     matches!(expr, Expr::ScalarFunction(call) if call.name() != "get_field") && !is_slight && !expr.is_volatile()
 }
 

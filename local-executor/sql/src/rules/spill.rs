@@ -21,7 +21,7 @@ use datafusion::logical_expr::{
     Aggregate, AggregateUDF, Expr, ExprFunctionExt, ExprSchemable, Join, JoinConstraint, JoinType, LogicalPlan,
     LogicalPlanBuilder, Union, Window, WindowFrame, WindowFunctionDefinition, cast, ident, lit, when,
 };
-use hopgate_aggregates::{Bag, Percentile};
+use hopgate_aggregates::{Percentile, ValueSet};
 use hopgate_types::marked;
 
 use super::forget_order::hidden;
@@ -45,7 +45,7 @@ pub(crate) fn spilling(plan: LogicalPlan) -> Result<LogicalPlan> {
     Ok(restated.data)
 }
 
-fn is_bag(function: &AggregateUDF, bag: Bag) -> bool {
+fn is_bag(function: &AggregateUDF, bag: ValueSet) -> bool {
     function.inner().downcast_ref() == Some(&bag)
 }
 
@@ -56,7 +56,7 @@ fn fractions_of(plan: &LogicalPlan) -> Result<Option<Vec<f64>>> {
         node.apply_expressions(|expr| {
             expr.apply(|part| {
                 match part {
-                    Expr::AggregateFunction(call) if is_bag(&call.func, Bag::MergeCounts) => found = None,
+                    Expr::AggregateFunction(call) if is_bag(&call.func, ValueSet::MergeCounts) => found = None,
                     Expr::ScalarFunction(call) if call.func.inner().is::<Percentile>() => {
                         match call.args[1].as_literal() {
                             Some(ScalarValue::Float64(Some(it))) => {
@@ -98,7 +98,7 @@ fn in_branches(aggregate: &Aggregate, fractions: Option<&[f64]>) -> Result<Optio
         Expr::AggregateFunction(call) if call.params.distinct => {
             (matches!(call.func.name(), "count" | "sum" | "avg") && call.params.args.len() == 1).then_some(call)
         }
-        Expr::AggregateFunction(call) => (fractions.is_some() && is_bag(&call.func, Bag::Counts)).then_some(call),
+        Expr::AggregateFunction(call) => (fractions.is_some() && is_bag(&call.func, ValueSet::Counts)).then_some(call),
         _ => None,
     };
     let (calls, has_sets) = (&aggregate.aggr_expr, matches!(aggregate.group_expr.first(), Some(Expr::GroupingSet(_))));
@@ -183,7 +183,8 @@ fn near_ranks(
     let weight = ident(&so_far) - when(ident(&before).is_not_null(), ident(&before)).otherwise(lit(0_i64))?;
     let pair = make_array(vec![named_struct(vec![lit("value"), ident(value), lit("count"), weight])]);
     let is_value = Some(Box::new(ident(value).is_not_null()));
-    let list = AggregateFunction::new_udf(Arc::new(Bag::MergeCounts.into()), vec![pair], false, is_value, vec![], None);
+    let list =
+        AggregateFunction::new_udf(Arc::new(ValueSet::MergeCounts.into()), vec![pair], false, is_value, vec![], None);
     Ok((near.build()?, Expr::AggregateFunction(list)))
 }
 

@@ -11,7 +11,7 @@ use datafusion::arrow::datatypes::DataType;
 use datafusion::common::ScalarValue;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::{BinaryExpr, Expr, Operator};
-use hopgate_exec::{Bucket, Part, added_length};
+use hopgate_exec::{Bucket, DatePart, added_length};
 use hopgate_types::time::{DAY, Grid, Nanos, SECOND, TimeRanges, Zone};
 use hopgate_types::{Convert, Shift, call_of};
 
@@ -46,8 +46,8 @@ impl Steadiness {
             return Self::Within { grid, from: -TimeRanges::END };
         }
         match step_down(clock) {
-            Some((inner, Step::Zone(shift))) => Self::shifted(inner, grid, shift, time),
-            Some((inner, Step::Add(length))) => match Self::through(inner, grid.shifted(-length), time) {
+            Some((inner, ClockStep::Zone(shift))) => Self::shifted(inner, grid, shift, time),
+            Some((inner, ClockStep::Add(length))) => match Self::through(inner, grid.shifted(-length), time) {
                 Self::Within { grid, from } if from > -TimeRanges::END => {
                     Self::Within { grid, from: from + length.abs() }
                 }
@@ -111,18 +111,18 @@ pub fn clock_under(clock: &Expr) -> &Expr {
     inner.map_or(clock, clock_under)
 }
 
-enum Step<'a> {
+enum ClockStep<'a> {
     Zone(Shift<'a>),
     Add(Nanos),
 }
 
 /// Takes off an operation that only moves a timestamp along the time line.
-fn step_down(clock: &Expr) -> Option<(&Expr, Step<'_>)> {
+fn step_down(clock: &Expr) -> Option<(&Expr, ClockStep<'_>)> {
     if let Some((convert, inner)) = call_of::<Convert>(clock) {
-        return convert.is_lossless().then(|| (inner, Step::Zone(convert.shift())));
+        return convert.is_lossless().then(|| (inner, ClockStep::Zone(convert.shift())));
     }
     let (inner, length) = added_length(clock)?;
-    (length % SECOND == 0).then_some((inner, Step::Add(length)))
+    (length % SECOND == 0).then_some((inner, ClockStep::Add(length)))
 }
 
 /// If `expr` sees a timestamp only through a grid: the timestamp, the grid, and the grid's clock.
@@ -143,7 +143,7 @@ fn rounding(expr: &Expr) -> Option<(&Expr, Grid, Shift<'_>)> {
 }
 
 /// A number that counts steps of time: `(clock mod period) / step`.
-struct Count<'a> {
+struct StepCount<'a> {
     clock: &'a Expr,
     step: Nanos,
     origin: Nanos,
@@ -156,29 +156,29 @@ struct Count<'a> {
     is_truncated: bool,
 }
 
-fn count_of(expr: &Expr) -> Option<Count<'_>> {
-    if let Some((part, clock)) = call_of::<Part>(expr) {
+fn count_of(expr: &Expr) -> Option<StepCount<'_>> {
+    if let Some((part, clock)) = call_of::<DatePart>(expr) {
         let (grid, period) = part.cycle();
-        return Some(Count {
+        return Some(StepCount {
             clock,
             step: grid.width(),
             origin: grid.offset(),
             period,
-            whole: *part != Part::Epoch,
-            is_truncated: *part == Part::WholeEpoch,
+            whole: *part != DatePart::Epoch,
+            is_truncated: *part == DatePart::WholeEpoch,
             divisible: part.is_epoch() || period.is_some(),
         });
     }
-    fn divided<'a>(value: &'a Expr, by: &Expr) -> Option<Count<'a>> {
+    fn divided<'a>(value: &'a Expr, by: &Expr) -> Option<StepCount<'a>> {
         let by = whole_number(by.as_literal()?).filter(|by| (1..=1 << 32).contains(by))?;
         let count = count_of(value).filter(|count| count.divisible)?;
-        Some(Count { step: count.step.checked_mul(by).filter(|step| *step < 1 << 62)?, whole: false, ..count })
+        Some(StepCount { step: count.step.checked_mul(by).filter(|step| *step < 1 << 62)?, whole: false, ..count })
     }
     match expr {
         Expr::ScalarFunction(call) if call.name() == "floor" => {
             let count = count_of(call.args.first()?)?;
             let divisible = count.divisible && (count.period.is_some() || count.is_truncated);
-            Some(Count { whole: true, divisible, ..count })
+            Some(StepCount { whole: true, divisible, ..count })
         }
         Expr::ScalarFunction(call) if [FLINK_DIVIDE.name, PG_DIVIDE.name].contains(&call.name()) => {
             divided(call.args.first()?, call.args.get(1)?)
@@ -187,12 +187,12 @@ fn count_of(expr: &Expr) -> Option<Count<'_>> {
             // Integers and doubles get here only for counts that they divide exactly enough.
             let count = divided(left, right)?;
             let whole = right.as_literal()?.data_type().is_integer();
-            Some(Count { whole, ..count })
+            Some(StepCount { whole, ..count })
         }
         Expr::Cast(cast) => {
             let (count, to) = (count_of(&cast.expr)?, cast.field.data_type());
             // The binder casts an epoch so only where it has at most milliseconds.
-            let is_epoch = call_of::<Part>(&cast.expr).is_some_and(|(part, _)| part.is_epoch());
+            let is_epoch = call_of::<DatePart>(&cast.expr).is_some_and(|(part, _)| part.is_epoch());
             (count.whole && count.period.is_some() && to.is_numeric() || is_epoch && *to == DataType::Float64)
                 .then_some(count)
         }
@@ -211,5 +211,79 @@ fn whole_number(value: &ScalarValue) -> Option<i128> {
             (value % one == 0).then(|| value / one)
         }
         _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use datafusion::arrow::array::{ArrayRef, RecordBatch, TimestampMillisecondArray};
+    use datafusion::arrow::datatypes::TimeUnit;
+    use datafusion::common::DFSchema;
+    use datafusion::logical_expr::{ScalarUDF, col, lit};
+    use fastrand::Rng;
+    use hopgate_exec::{BucketStep, compile, evaluate};
+    use hopgate_types::time::{HOUR, MILLISECOND, MINUTE};
+
+    use super::*;
+
+    fn random_timestamp(rng: &mut Rng, depth: u8) -> Expr {
+        if depth == 0 {
+            return col("ts");
+        }
+        let (inner, length) =
+            (random_timestamp(rng, depth - 1), rng.choice([MINUTE, 7 * MINUTE, HOUR, 5 * HOUR, DAY]).unwrap());
+        let zone = rng
+            .choice(["UTC", "Asia/Kathmandu", "Europe/Berlin", "Australia/Lord_Howe"])
+            .map(|name| Zone::parse(name).unwrap());
+        let step = match rng.u8(0..5) {
+            0 => return inner + lit(ScalarValue::new_interval_mdn(0, 0, length as i64)),
+            1 => BucketStep::Months(rng.i32(1..4)),
+            _ => BucketStep::Fixed(Grid::new(length, rng.i128(0..3) * 20 * MINUTE)),
+        };
+        Bucket::expr(inner, TimeUnit::Millisecond, step, rng.u8(0..8) == 0, zone.as_ref())
+    }
+
+    fn random_expression(rng: &mut Rng) -> Expr {
+        let depth = rng.u8(0..3);
+        let time = random_timestamp(rng, depth);
+        let part = rng
+            .choice([DatePart::Minute, DatePart::Hour, DatePart::Dow, DatePart::Week, DatePart::WholeEpoch])
+            .unwrap();
+        match rng.u8(0..4) {
+            0 => time,
+            1 => time.lt(random_timestamp(rng, 1)),
+            2 => ScalarUDF::from(part).call(vec![time]),
+            _ => ScalarUDF::from(part).call(vec![time]) / lit(rng.i64(1..400)),
+        }
+    }
+
+    fn values_at(expr: &Expr, times: impl Iterator<Item = Nanos>) -> ArrayRef {
+        let times = TimestampMillisecondArray::from_iter_values(times.map(|time| (time / MILLISECOND) as i64));
+        let batch = RecordBatch::try_from_iter([("ts", Arc::new(times.with_timezone("UTC")) as ArrayRef)]).unwrap();
+        evaluate(&compile(expr, &DFSchema::try_from(batch.schema()).unwrap()).unwrap(), &batch).unwrap()
+    }
+
+    #[test]
+    fn a_steady_expression_has_one_value_throughout_each_cell() {
+        let mut steady = 0;
+        for seed in 0..400 {
+            let mut rng = Rng::with_seed(seed);
+            let expr = random_expression(&mut rng);
+            let Steadiness::Within { grid, from } = steadiness(&expr, &col("ts")) else { continue };
+            steady += 1;
+            // Around 1970, and around changes of the clocks in Berlin and on Lord Howe Island.
+            let near = [0, 1_711_846_800, 1_729_990_800, 1_712_415_600, 1_728_142_200].map(|seconds| seconds * SECOND);
+            let times = near.iter().cycle().take(500).map(|near| near + rng.i128(-2 * DAY..2 * DAY));
+            let starts: Vec<_> = times.map(|time| grid.floor(time)).filter(|start| *start >= from).collect();
+            let ends = starts.iter().map(|start| start + grid.width() - MILLISECOND);
+            assert_eq!(
+                &values_at(&expr, starts.iter().copied()),
+                &values_at(&expr, ends),
+                "seed {seed}: {expr} on {grid}"
+            );
+        }
+        assert!(steady > 200, "only {steady} expressions were steady");
     }
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use hopgate_exec::function::ConnectionFacts;
 use hopgate_types::time::{Zone, parse_duration};
-use hopgate_types::{Dialect, Name, Notice, Options, Result, SqlState, parse_bool};
+use hopgate_types::{Dialect, Name, Notice, OptionMap, Result, SqlState, parse_bool};
 
 pub(crate) use jobs::DELAY_JOIN;
 
@@ -68,7 +68,7 @@ pub struct Settings {
     pub plan_cache: bool,
     pub mode: RuntimeMode,
     /// The options of the statement's LOOKUP hints.
-    pub lookups: Vec<Options>,
+    pub lookups: Vec<OptionMap>,
     pub statement_timeout: Option<Duration>,
     /// How long the client may be silent outside a transaction.
     pub idle_timeout: Option<Duration>,
@@ -208,7 +208,7 @@ impl Settings {
     }
 
     /// Those that have been set, and that a job goes by.
-    pub fn of_job(&self) -> Options {
+    pub fn of_job(&self) -> OptionMap {
         let is_kept = |key: &str| {
             ["TimeZone", "search_path", Dialect::SETTING].contains(&key) || jobs::ALL[3..].iter().any(|it| it.0 == key)
         };

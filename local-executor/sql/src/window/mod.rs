@@ -4,4 +4,4 @@ mod operator;
 mod session;
 
 pub(crate) use operator::{WindowExec, WindowPlanner};
-pub use session::Session;
+pub use session::SessionWindow;

@@ -16,7 +16,7 @@ use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties};
 use datafusion::physical_planner::{ExtensionPlanner, PhysicalPlanner};
 use futures::{StreamExt, TryStreamExt, stream};
-use hopgate_exec::{Copies, Window, WindowSpec, compile, paced, unordered};
+use hopgate_exec::{Window, WindowCopies, WindowSpec, compile, paced, unordered};
 use hopgate_types::time::TimeRanges;
 
 pub(crate) struct WindowPlanner;
@@ -97,7 +97,13 @@ impl ExecutionPlan for WindowExec {
     fn execute(&self, partition: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
         let this = self.clone();
         let batches = self.input.execute(partition, context)?.map(move |batch| -> Result<_> {
-            Ok(stream::iter(Copies::new(batch?, this.time.as_ref(), this.spec, this.ends.clone(), this.schema())?))
+            Ok(stream::iter(WindowCopies::new(
+                batch?,
+                this.time.as_ref(),
+                this.spec,
+                this.ends.clone(),
+                this.schema(),
+            )?))
         });
         let batches = RecordBatchStreamAdapter::new(self.schema(), batches.try_flatten());
         Ok(paced(Box::pin(batches)))

@@ -19,7 +19,7 @@ use hopgate_types::time::Nanos;
 
 /// The input's columns, then the bounds of each row's session. Sessions that touch are one.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub struct Session {
+pub struct SessionWindow {
     input: LogicalPlan,
     /// A TIMESTAMP on the wall clock.
     time: Expr,
@@ -28,7 +28,7 @@ pub struct Session {
     schema: DFSchemaRef,
 }
 
-impl Session {
+impl SessionWindow {
     pub(crate) fn new(input: LogicalPlan, time: Expr, keys: Vec<Expr>, gap: Nanos) -> Result<Self> {
         Ok(Self { schema: Window::with_bounds(&input)?, input, time, keys, gap })
     }
@@ -75,7 +75,7 @@ impl Session {
     }
 }
 
-impl PartialOrd for Session {
+impl PartialOrd for SessionWindow {
     fn partial_cmp(&self, other: &Self) -> Option<std::cmp::Ordering> {
         (&self.input, &self.time, &self.keys, self.gap).partial_cmp(&(
             &other.input,
@@ -86,7 +86,7 @@ impl PartialOrd for Session {
     }
 }
 
-impl UserDefinedLogicalNodeCore for Session {
+impl UserDefinedLogicalNodeCore for SessionWindow {
     fn name(&self) -> &str {
         "Session"
     }

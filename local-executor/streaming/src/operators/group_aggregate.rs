@@ -4,38 +4,38 @@
 
 use std::collections::hash_map::Entry;
 
-use hopgate_aggregates::Totals;
-use hopgate_connectors::Change;
+use hopgate_aggregates::GroupState;
+use hopgate_formats::RowKind;
 use hopgate_types::Result;
 
-use super::grouping::{Grouping, Partial, Prepared, Results};
-use super::{Operator, Output, Step};
+use super::grouping::{AggregateResults, GroupingInput, KeyedAggregation, PreAggregated};
+use super::{Operator, Step, TaskBatches};
 use crate::changes::Changes;
-use crate::state::{State, Stored};
+use crate::state::{KeyedState, Stored};
 use crate::{Map, Watermark};
 
 pub(crate) struct GroupAggregate {
-    pub(crate) grouping: Grouping,
+    pub(crate) grouping: KeyedAggregation,
     pub(crate) mini_batch: bool,
 }
 
 impl Operator for GroupAggregate {
-    type Prepared = Prepared;
-    type Value = Totals;
+    type Prepared = GroupingInput;
+    type Value = GroupState;
 
-    fn prepare(&self, _: usize, changes: Changes, step: &Step<'_>) -> Result<Prepared> {
+    fn prepare(&self, _: usize, changes: Changes, step: &Step<'_>) -> Result<GroupingInput> {
         self.grouping.prepare(changes, Vec::new(), step)
     }
 
     fn process(
         &self,
-        state: &mut State<Totals>,
-        input: &[Prepared],
+        state: &mut KeyedState<GroupState>,
+        input: &[GroupingInput],
         step: &Step<'_>,
-        out: &mut Output,
+        out: &mut TaskBatches,
     ) -> Result<Watermark> {
         let (calls, mut changes, mut numbers) =
-            (&self.grouping.calls, Vec::<Partial>::new(), Map::<_, usize>::default());
+            (&self.grouping.calls, Vec::<PreAggregated>::new(), Map::<_, usize>::default());
         for prepared in input {
             for partial in self.grouping.partials(prepared, state.task, self.mini_batch)? {
                 match self.mini_batch.then(|| numbers.entry(partial.key.clone())) {
@@ -47,9 +47,9 @@ impl Operator for GroupAggregate {
                 }
             }
         }
-        let mut results = Results::default();
-        for Partial { key, totals: mut change, .. } in changes {
-            calls.count_apart(&mut change, &key, &mut state.counts)?;
+        let mut results = AggregateResults::default();
+        for PreAggregated { key, totals: mut change, .. } in changes {
+            calls.count_distinct_separately(&mut change, &key, &mut state.counts)?;
             let first = results.values.len();
             let presence = state.values.update(&key, |totals| -> Result<_> {
                 let was_there = !totals.is_empty();
@@ -68,9 +68,9 @@ impl Operator for GroupAggregate {
                 {
                     &[]
                 }
-                (true, true) => &[Change::Before, Change::After],
-                (true, false) => &[Change::Delete],
-                (false, true) => &[Change::Insert],
+                (true, true) => &[RowKind::Before, RowKind::After],
+                (true, false) => &[RowKind::Delete],
+                (false, true) => &[RowKind::Insert],
                 (false, false) => &[],
             };
             results.values.truncate(first + kinds.len() * calls.count());

@@ -4,70 +4,75 @@
 //! costs its task one merge for each batch. In one phase the key's task adds up its rows itself.
 
 use datafusion::arrow::array::{ArrayRef, TimestampMillisecondArray};
-use hopgate_aggregates::{Arguments, Calls, DistinctCounts, Totals, Value};
-use hopgate_connectors::Change;
-use hopgate_exec::{Encoded, Key, Keys};
+use hopgate_aggregates::{AccumulatorValue, ArgumentColumns, DistinctCounts, GroupState, RetractableCalls};
+use hopgate_exec::{EncodedRows, KeyEncoder, RowKey};
+use hopgate_formats::RowKind;
 use hopgate_types::Result;
 use parking_lot::Mutex;
 
-use super::{Arena, Output, Routed, Step};
+use super::{Arena, Routed, Step, TaskBatches};
 use crate::Map;
 use crate::changes::Changes;
-use crate::state::{Stored, Values, by_serde};
+use crate::state::{Stored, ValueState, by_serde};
 
 /// The first and the last end of the windows that some rows count in.
 pub(crate) type Pane = (i64, i64);
 
-pub(crate) struct Grouping {
-    pub(crate) keys: Keys,
-    pub(crate) calls: Calls,
+pub(crate) struct KeyedAggregation {
+    pub(crate) keys: KeyEncoder,
+    pub(crate) calls: RetractableCalls,
     pub(crate) two_phase: bool,
 }
 
-pub(crate) struct Partial {
-    pub(crate) key: Key,
+pub(crate) struct PreAggregated {
+    pub(crate) key: RowKey,
     pub(crate) pane: Pane,
-    pub(crate) totals: Totals,
+    pub(crate) totals: GroupState,
 }
 
-pub(crate) struct Rows {
+pub(crate) struct UnaggregatedRows {
     changes: Changes,
-    arguments: Arguments,
+    arguments: ArgumentColumns,
     /// For each row, if there are windows.
     panes: Vec<Option<Pane>>,
 }
 
-pub(crate) enum Prepared {
+pub(crate) enum GroupingInput {
     /// For each task.
-    Partials(Vec<Mutex<Vec<Partial>>>),
-    Rows(Rows, Routed),
+    Partials(Vec<Mutex<Vec<PreAggregated>>>),
+    Rows(UnaggregatedRows, Routed),
 }
 
-impl Rows {
+impl UnaggregatedRows {
     fn pane(&self, row: usize) -> Option<Pane> {
         self.panes.get(row).copied().unwrap_or(Some((0, 0)))
     }
 }
 
-impl Grouping {
-    pub(crate) fn prepare(&self, changes: Changes, panes: Vec<Option<Pane>>, step: &Step<'_>) -> Result<Prepared> {
+impl KeyedAggregation {
+    pub(crate) fn prepare(&self, changes: Changes, panes: Vec<Option<Pane>>, step: &Step<'_>) -> Result<GroupingInput> {
         let (keys, all) = (self.keys.encode(&changes.batch)?, 0..changes.len());
-        let rows = Rows { arguments: self.calls.arguments(&changes.batch)?, changes, panes };
+        let rows = UnaggregatedRows { arguments: self.calls.arguments(&changes.batch)?, changes, panes };
         if !self.two_phase {
-            return Ok(Prepared::Rows(rows, Routed::new(keys, all, step.router)));
+            return Ok(GroupingInput::Rows(rows, Routed::new(keys, all, step.router)));
         }
         let mut by_task: Vec<_> = (0..step.router.tasks).map(|_| Mutex::new(Vec::new())).collect();
         for partial in self.add_up(&rows, &keys, all, true)? {
             by_task[step.router.task(&partial.key)].get_mut().push(partial);
         }
-        Ok(Prepared::Partials(by_task))
+        Ok(GroupingInput::Partials(by_task))
     }
 
     /// A task's share of a batch. Unless `are_gathered`, each row stands alone.
-    pub(crate) fn partials(&self, prepared: &Prepared, task: usize, are_gathered: bool) -> Result<Vec<Partial>> {
+    pub(crate) fn partials(
+        &self,
+        prepared: &GroupingInput,
+        task: usize,
+        are_gathered: bool,
+    ) -> Result<Vec<PreAggregated>> {
         match prepared {
-            Prepared::Partials(by_task) => Ok(std::mem::take(&mut by_task[task].lock())),
-            Prepared::Rows(rows, routed) => {
+            GroupingInput::Partials(by_task) => Ok(std::mem::take(&mut by_task[task].lock())),
+            GroupingInput::Rows(rows, routed) => {
                 self.add_up(rows, &routed.keys, routed.of(task).map(|(row, _)| row), are_gathered)
             }
         }
@@ -75,12 +80,12 @@ impl Grouping {
 
     fn add_up(
         &self,
-        rows: &Rows,
-        keys: &Encoded,
+        rows: &UnaggregatedRows,
+        keys: &EncodedRows,
         chosen: impl Iterator<Item = usize>,
         are_gathered: bool,
-    ) -> Result<Vec<Partial>> {
-        let (mut partials, mut numbers, mut last) = (Vec::<Partial>::new(), Map::default(), None);
+    ) -> Result<Vec<PreAggregated>> {
+        let (mut partials, mut numbers, mut last) = (Vec::<PreAggregated>::new(), Map::default(), None);
         for (row, pane) in chosen.filter_map(|row| Some((row, rows.pane(row)?))) {
             let group = (keys.get(row), pane);
             let number = match last {
@@ -88,7 +93,7 @@ impl Grouping {
                 Some((same, number)) if same == group => number,
                 _ => *numbers.entry(group).or_insert(partials.len()),
             };
-            partials.extend((number == partials.len()).then(|| Partial {
+            partials.extend((number == partials.len()).then(|| PreAggregated {
                 key: group.0.into(),
                 pane,
                 totals: self.calls.empty(),
@@ -102,23 +107,23 @@ impl Grouping {
 
 /// Rows of keys, then the bounds of their windows if they have any, and then measures.
 #[derive(Default)]
-pub(crate) struct Results {
+pub(crate) struct AggregateResults {
     keys: Arena,
     bounds: Vec<(i64, i64)>,
-    pub(crate) values: Vec<Value>,
-    kinds: Vec<Change>,
+    pub(crate) values: Vec<AccumulatorValue>,
+    kinds: Vec<RowKind>,
 }
 
-impl Results {
+impl AggregateResults {
     /// Ends a row, whose values have been added.
-    pub(crate) fn push(&mut self, kind: Change, key: &[u8], bounds: Option<(i64, i64)>) {
+    pub(crate) fn push(&mut self, kind: RowKind, key: &[u8], bounds: Option<(i64, i64)>) {
         self.keys.push(key);
         self.bounds.extend(bounds);
         self.kinds.push(kind);
     }
 
     /// Gives the rows so far, if they are many or the last.
-    pub(crate) fn give(&mut self, grouping: &Grouping, are_last: bool, out: &mut Output) -> Result<()> {
+    pub(crate) fn give(&mut self, grouping: &KeyedAggregation, are_last: bool, out: &mut TaskBatches) -> Result<()> {
         if self.kinds.is_empty() || !are_last && !self.keys.is_full() {
             return Ok(());
         }
@@ -132,7 +137,7 @@ impl Results {
     }
 }
 
-impl Stored for Totals {
+impl Stored for GroupState {
     by_serde!();
 
     fn is_empty(&self) -> bool {
@@ -144,7 +149,7 @@ impl Stored for Totals {
     }
 }
 
-impl DistinctCounts for Values<i64> {
+impl DistinctCounts for ValueState<i64> {
     fn update_count(&mut self, key: &[u8], change: impl FnOnce(&mut i64) -> i64) -> Result<i64> {
         self.update(key, change)
     }

@@ -6,49 +6,49 @@
 use datafusion::arrow::array::{Array, ArrayRef, BooleanArray, Int64Array, UInt32Array, new_null_array};
 use datafusion::arrow::buffer::NullBuffer;
 use datafusion::arrow::compute::take_arrays;
-use hopgate_connectors::Change;
-use hopgate_exec::{Codec, Compiled, Encoded, Key, Keys, holds};
+use hopgate_exec::{CompiledExpr, EncodedRows, KeyEncoder, RowCodec, RowKey, holds};
+use hopgate_formats::RowKind;
 use hopgate_types::Result;
 
-use super::{Arena, Clock, Operator, Output, Routed, Step, sided};
+use super::{Arena, Operator, Routed, Step, TaskBatches, TimeDomain, sided};
 use crate::changes::{Changes, batch_of, millis};
-use crate::state::{Item, List, State};
+use crate::state::{KeyedState, ListItem, ListState};
 use crate::{END, Watermark};
 
 /// When a row of one input is given by itself.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Alone {
+pub(crate) enum UnmatchedRows {
     Never,
     WithoutPartner,
     WithPartner,
 }
 
-pub(crate) struct Timing {
+pub(crate) struct JoinTiming {
     /// For each input, its time column, and how much later than that a partner's time may be.
     pub(crate) times: [(usize, i64); 2],
-    pub(crate) clock: Clock,
+    pub(crate) clock: TimeDomain,
     /// The times are the ends of windows.
     pub(crate) is_windowed: bool,
 }
 
 pub(crate) struct Join {
-    pub(crate) keys: [Keys; 2],
-    pub(crate) rows: [Codec; 2],
+    pub(crate) keys: [KeyEncoder; 2],
+    pub(crate) rows: [RowCodec; 2],
     /// Over the columns of both.
-    pub(crate) filter: Option<Compiled>,
+    pub(crate) filter: Option<CompiledExpr>,
     pub(crate) nulls_match: bool,
-    pub(crate) alone: [Alone; 2],
+    pub(crate) alone: [UnmatchedRows; 2],
     /// Otherwise it gives only rows of the first input, with only their columns.
     pub(crate) gives_pairs: bool,
-    pub(crate) timing: Option<Timing>,
+    pub(crate) timing: Option<JoinTiming>,
     pub(crate) ttl: Option<i64>,
 }
 
-pub(crate) struct Prepared {
+pub(crate) struct JoinInput {
     side: usize,
     changes: Changes,
     routed: Routed,
-    rows: Encoded,
+    rows: EncodedRows,
     /// The rows that can have no partner, for a NULL.
     hopeless: Option<NullBuffer>,
     times: Option<Int64Array>,
@@ -56,7 +56,7 @@ pub(crate) struct Prepared {
 
 /// Some rows of one batch, each with the rows of the other input that have its key.
 #[derive(Default)]
-struct Meetings {
+struct JoinCandidates {
     /// A row, its id if it is or was in the state, and where its candidates end.
     rows: Vec<(u32, Option<u32>, usize)>,
     candidates: Arena,
@@ -64,16 +64,16 @@ struct Meetings {
 }
 
 /// Where the number of a row's partners is kept.
-fn tally(key: &[u8], side: usize, id: u32) -> Key {
-    Key::of(&[key, &[side as u8], &id.to_be_bytes()])
+fn tally(key: &[u8], side: usize, id: u32) -> RowKey {
+    RowKey::of(&[key, &[side as u8], &id.to_be_bytes()])
 }
 
 impl Join {
     fn shows(&self, side: usize, partners: i64) -> bool {
         match self.alone[side] {
-            Alone::Never => false,
-            Alone::WithoutPartner => partners == 0 && self.timing.is_none(),
-            Alone::WithPartner => partners > 0,
+            UnmatchedRows::Never => false,
+            UnmatchedRows::WithoutPartner => partners == 0 && self.timing.is_none(),
+            UnmatchedRows::WithPartner => partners > 0,
         }
     }
 
@@ -81,18 +81,18 @@ impl Join {
         if side == 0 { [own, other] } else { [other, own] }.concat()
     }
 
-    fn result(&self, mut columns: Vec<ArrayRef>, kinds: &[Change]) -> Result<Changes> {
+    fn result(&self, mut columns: Vec<ArrayRef>, kinds: &[RowKind]) -> Result<Changes> {
         columns.truncate(if self.gives_pairs { usize::MAX } else { self.rows[0].types.len() });
         Changes::new(columns, kinds)
     }
 
     fn meet(
         &self,
-        state: &mut State<List>,
-        batch: &Prepared,
+        state: &mut KeyedState<ListState>,
+        batch: &JoinInput,
         row: usize,
         step: &Step<'_>,
-        meetings: &mut Meetings,
+        meetings: &mut JoinCandidates,
     ) -> Result<()> {
         let (side, key, bytes) = (batch.side, batch.routed.keys.get(row), batch.rows.get(row));
         if batch.hopeless.as_ref().is_some_and(|hopeless| hopeless.is_null(row)) {
@@ -104,12 +104,13 @@ impl Join {
         let last = timed.map_or(self.ttl.map_or(END, |ttl| step.now + ttl), |(timing, time)| {
             time.saturating_add(timing.times[side].1).min(END - 1)
         });
-        let id = if step.ended[1 - side] && self.alone == [Alone::Never; 2] {
+        let id = if step.ended[1 - side] && self.alone == [UnmatchedRows::Never; 2] {
             // No row can come that would look for it.
             0
         } else if !batch.changes.kind(row).adds() {
             let mut found = None;
-            let mut stays = |item: Item<'_>| found.is_some() || item.row != bytes || found.replace(item.id).is_some();
+            let mut stays =
+                |item: ListItem<'_>| found.is_some() || item.row != bytes || found.replace(item.id).is_some();
             state.values.update(&sided(key, side), |list| list.retain(&mut stays))?;
             let Some(id) = found else { return Ok(()) };
             id
@@ -126,11 +127,11 @@ impl Join {
                 list.push(last, bytes)
             })?
         };
-        let may_fit = |item: &Item<'_>| match timed {
+        let may_fit = |item: &ListItem<'_>| match timed {
             Some((timing, time)) => time <= item.time && item.time.saturating_sub(timing.times[1 - side].1) <= last,
             None => item.time > step.now,
         };
-        for item in state.values.get(&sided(key, 1 - side))?.into_iter().flat_map(List::iter).filter(may_fit) {
+        for item in state.values.get(&sided(key, 1 - side))?.into_iter().flat_map(ListState::iter).filter(may_fit) {
             meetings.candidates.push(item.row);
             meetings.ids.push(item.id);
         }
@@ -138,8 +139,14 @@ impl Join {
         Ok(())
     }
 
-    fn give(&self, state: &mut State<List>, batch: &Prepared, meetings: &mut Meetings, out: &mut Output) -> Result<()> {
-        let (Meetings { rows, candidates, ids }, side, changes) =
+    fn give(
+        &self,
+        state: &mut KeyedState<ListState>,
+        batch: &JoinInput,
+        meetings: &mut JoinCandidates,
+        out: &mut TaskBatches,
+    ) -> Result<()> {
+        let (JoinCandidates { rows, candidates, ids }, side, changes) =
             (std::mem::take(meetings), batch.side, &batch.changes);
         let spans = || {
             rows.iter()
@@ -153,7 +160,7 @@ impl Join {
             own.len(),
         )?;
         let passed = self.filter.as_ref().map(|filter| holds(filter, &pairs)).transpose()?;
-        if self.alone == [Alone::Never; 2] {
+        if self.alone == [UnmatchedRows::Never; 2] {
             let kinds =
                 changes.kinds.as_ref().map(|kinds| own.values().iter().map(|row| kinds[*row as usize]).collect());
             let pairs = Changes { kinds, ..Changes::inserts(pairs) };
@@ -164,25 +171,25 @@ impl Join {
         let mut given = Vec::new();
         for (row, id, candidates) in spans() {
             let (key, sign, mut partners) = (batch.routed.keys.get(row as usize), changes.sign(row as usize), 0);
-            let kind = if sign > 0 { Change::Insert } else { Change::Delete };
+            let kind = if sign > 0 { RowKind::Insert } else { RowKind::Delete };
             for candidate in candidates.filter(|candidate| passed.value(*candidate)) {
                 let (mut showed, mut shows) = (false, false);
-                if self.alone[1 - side] != Alone::Never {
+                if self.alone[1 - side] != UnmatchedRows::Never {
                     state.counts.update(&tally(key, 1 - side, ids[candidate]), |count| {
                         showed = self.shows(1 - side, *count);
                         *count = (*count + sign).max(0);
                         shows = self.shows(1 - side, *count);
                     })?;
                 }
-                given.extend((showed && !shows).then_some((None, Some(candidate as u32), Change::Delete)));
+                given.extend((showed && !shows).then_some((None, Some(candidate as u32), RowKind::Delete)));
                 given.extend(self.gives_pairs.then_some((Some(row), Some(candidate as u32), kind)));
-                given.extend((shows && !showed).then_some((None, Some(candidate as u32), Change::Insert)));
+                given.extend((shows && !showed).then_some((None, Some(candidate as u32), RowKind::Insert)));
                 partners += 1;
             }
-            if let Some(id) = id.filter(|_| self.alone[side] != Alone::Never) {
+            if let Some(id) = id.filter(|_| self.alone[side] != UnmatchedRows::Never) {
                 state.counts.update(&tally(key, side, id), |count| *count = if sign > 0 { partners } else { 0 })?;
             }
-            let is_hopeless = id.is_none() && self.alone[side] == Alone::WithoutPartner;
+            let is_hopeless = id.is_none() && self.alone[side] == UnmatchedRows::WithoutPartner;
             given.extend((is_hopeless || self.shows(side, partners)).then_some((Some(row), None, kind)));
         }
         let own = take_arrays(changes.batch.columns(), &given.iter().map(|it| it.0).collect::<UInt32Array>(), None)?;
@@ -191,7 +198,7 @@ impl Join {
     }
 
     /// Drops the rows for which no partner can come.
-    fn expire(&self, state: &mut State<List>, until: i64, out: &mut Output) -> Result<()> {
+    fn expire(&self, state: &mut KeyedState<ListState>, until: i64, out: &mut TaskBatches) -> Result<()> {
         let keys = state.timers.fire(until)?;
         for side in 0..2 {
             let (mut lonely, mut gone) = (Arena::default(), Vec::new());
@@ -201,18 +208,18 @@ impl Join {
                     continue;
                 }
                 state.values.update(&own, |list| {
-                    let is_tallied = self.alone[side] != Alone::Never;
+                    let is_tallied = self.alone[side] != UnmatchedRows::Never;
                     gone.extend(
                         list.iter()
                             .filter(|item| is_tallied && item.time < until)
-                            .map(|item| (item.id, Key::from(item.row))),
+                            .map(|item| (item.id, RowKey::from(item.row))),
                     );
                     list.retain(|item| item.time >= until);
                     (list.earliest() < END).then(|| state.timers.set(list.earliest() + 1, key))
                 })?;
                 for (id, row) in gone.drain(..) {
                     if state.counts.update(&tally(key, side, id), std::mem::take)? == 0
-                        && self.alone[side] == Alone::WithoutPartner
+                        && self.alone[side] == UnmatchedRows::WithoutPartner
                     {
                         lonely.push(&row);
                     }
@@ -220,17 +227,17 @@ impl Join {
             }
             let nulls = self.rows[1 - side].types.iter().map(|it| new_null_array(it, lonely.len())).collect();
             let columns = self.side_by_side(side, self.rows[side].decode(lonely.iter())?, nulls);
-            out.push(self.result(columns, &vec![Change::Insert; lonely.len()])?)?;
+            out.push(self.result(columns, &vec![RowKind::Insert; lonely.len()])?)?;
         }
         Ok(())
     }
 }
 
 impl Operator for Join {
-    type Prepared = Prepared;
-    type Value = List;
+    type Prepared = JoinInput;
+    type Value = ListState;
 
-    fn prepare(&self, side: usize, changes: Changes, step: &Step<'_>) -> Result<Prepared> {
+    fn prepare(&self, side: usize, changes: Changes, step: &Step<'_>) -> Result<JoinInput> {
         let (keys, all) = (self.keys[side].columns(&changes.batch)?, 0..changes.len());
         let times =
             self.timing.as_ref().map(|timing| millis(changes.batch.column(timing.times[side].0))).transpose()?;
@@ -253,18 +260,18 @@ impl Operator for Join {
             None => Routed::new(keys, all, step.router),
         };
         step.count_late(changes.len() - routed.rows.iter().map(Vec::len).sum::<usize>());
-        Ok(Prepared { side, routed, rows: self.rows[side].encode(changes.batch.columns())?, hopeless, times, changes })
+        Ok(JoinInput { side, routed, rows: self.rows[side].encode(changes.batch.columns())?, hopeless, times, changes })
     }
 
     fn process(
         &self,
-        state: &mut State<List>,
-        input: &[Prepared],
+        state: &mut KeyedState<ListState>,
+        input: &[JoinInput],
         step: &Step<'_>,
-        out: &mut Output,
+        out: &mut TaskBatches,
     ) -> Result<Watermark> {
         for batch in input {
-            let mut meetings = Meetings::default();
+            let mut meetings = JoinCandidates::default();
             for (row, _) in batch.routed.of(state.task) {
                 self.meet(state, batch, row, step, &mut meetings)?;
                 if meetings.candidates.is_full() {
@@ -273,7 +280,7 @@ impl Operator for Join {
             }
             self.give(state, batch, &mut meetings, out)?;
         }
-        let Some(Timing { times, clock, is_windowed }) = &self.timing else { return Ok(step.watermark) };
+        let Some(JoinTiming { times, clock, is_windowed }) = &self.timing else { return Ok(step.watermark) };
         // A window is over a millisecond before the time that its rows are kept with.
         let until = clock.reading(step.watermark, step).saturating_add(if *is_windowed { 2 } else { 0 });
         self.expire(state, until, out)?;

@@ -9,8 +9,8 @@ use std::sync::Arc;
 use datafusion::arrow::array::{Array, BooleanArray, RecordBatch, UInt32Array};
 use datafusion::arrow::buffer::NullBuffer;
 use datafusion::arrow::compute::{cast, concat_batches, filter_record_batch, take_arrays};
-use hopgate_connectors::Dimension;
-use hopgate_exec::{BATCH_ROWS, Codec, Compiled, Key, Keys, bytes_of, evaluate, holds};
+use hopgate_connectors::LookupTable;
+use hopgate_exec::{BATCH_ROWS, CompiledExpr, KeyEncoder, RowCodec, RowKey, bytes_of, evaluate, holds};
 use hopgate_tables::Batches;
 use hopgate_types::{Result, SqlState};
 use parking_lot::Mutex;
@@ -18,9 +18,9 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use super::stateless::Transform;
-use super::{Operator, Output, Step};
+use super::{Operator, Step, TaskBatches};
 use crate::changes::{Changes, batch_of};
-use crate::state::{State, Stored, by_serde};
+use crate::state::{KeyedState, Stored, by_serde};
 use crate::{Map, Watermark};
 
 #[derive(Debug, Clone, Copy)]
@@ -34,33 +34,33 @@ pub(crate) struct Retry {
 }
 
 pub(crate) struct LookupJoin {
-    pub(crate) dimension: Dimension,
+    pub(crate) dimension: LookupTable,
     /// What makes the join's second input of the table's rows.
     pub(crate) transforms: Vec<Transform>,
     /// The table's columns that are looked up by, each with its value over a row of the first input.
-    pub(crate) probes: Vec<(usize, Compiled)>,
-    pub(crate) keys: [Keys; 2],
-    pub(crate) rows: [Codec; 2],
-    pub(crate) filter: Option<Compiled>,
+    pub(crate) probes: Vec<(usize, CompiledExpr)>,
+    pub(crate) keys: [KeyEncoder; 2],
+    pub(crate) rows: [RowCodec; 2],
+    pub(crate) filter: Option<CompiledExpr>,
     pub(crate) is_outer: bool,
     pub(crate) retry: Option<Retry>,
     /// All of a table that is small, with its version.
-    pub(crate) whole: Mutex<Option<(u64, Option<Arc<Index>>)>>,
+    pub(crate) whole: Mutex<Option<(u64, Option<Arc<LookupIndex>>)>>,
     pub(crate) room: usize,
 }
 
-pub(crate) struct Index {
+pub(crate) struct LookupIndex {
     rows: RecordBatch,
-    by_key: Map<Key, SmallVec<[u32; 2]>>,
+    by_key: Map<RowKey, SmallVec<[u32; 2]>>,
 }
 
 /// This is a stored format.
 #[derive(Default, Serialize, Deserialize)]
-pub(crate) enum Waiting {
+pub(crate) enum PendingLookup {
     #[default]
     Nothing,
     Row {
-        row: Key,
+        row: RowKey,
         mark: Watermark,
         holds: Watermark,
         attempts: u32,
@@ -69,7 +69,7 @@ pub(crate) enum Waiting {
     Summary(BTreeMap<Watermark, u64>, u64),
 }
 
-impl Stored for Waiting {
+impl Stored for PendingLookup {
     by_serde!();
 
     fn is_empty(&self) -> bool {
@@ -85,14 +85,14 @@ impl Stored for Waiting {
     }
 }
 
-pub(crate) struct Prepared {
+pub(crate) struct LookupInput {
     joined: Vec<Changes>,
     missed: Changes,
 }
 
 impl LookupJoin {
     /// Of these rows of the table, those with one of `wanted` keys, or all. `None` if all take too much room.
-    fn index(&self, batches: Batches, wanted: Option<&Map<&[u8], ()>>) -> Result<Option<Index>> {
+    fn index(&self, batches: Batches, wanted: Option<&Map<&[u8], ()>>) -> Result<Option<LookupIndex>> {
         let (mut kept, mut bytes) = (Vec::new(), 0);
         for batch in batches {
             for Changes { batch, .. } in Transform::apply_all(&self.transforms, Changes::inserts(batch?), self.room)? {
@@ -112,10 +112,10 @@ impl LookupJoin {
         let rows = concat_batches(kept.first().unwrap_or(&empty).schema_ref(), &kept)?;
         let (keys, mut by_key) = (self.keys[1].encode(&rows)?, Map::<_, SmallVec<_>>::default());
         (0..rows.num_rows()).for_each(|row| by_key.entry(keys.get(row).into()).or_default().push(row as u32));
-        Ok(Some(Index { rows, by_key }))
+        Ok(Some(LookupIndex { rows, by_key }))
     }
 
-    fn whole(&self) -> Result<Option<Arc<Index>>> {
+    fn whole(&self) -> Result<Option<Arc<LookupIndex>>> {
         let mut whole = self.whole.lock();
         let Some((version, rows)) = self.dimension.whole()? else { return Ok(None) };
         if whole.as_ref().is_none_or(|(known, _)| *known != version) {
@@ -125,7 +125,7 @@ impl LookupJoin {
     }
 
     /// Gives the rows that have partners, and tells which have none. With `pads`, those are given in their places.
-    fn look_up(&self, changes: &Changes, pads: bool, out: &mut Output) -> Result<BooleanArray> {
+    fn look_up(&self, changes: &Changes, pads: bool, out: &mut TaskBatches) -> Result<BooleanArray> {
         let (batch, columns) = (&changes.batch, self.keys[0].columns(&changes.batch)?);
         let nulls = columns.iter().fold(None, |all, key| NullBuffer::union(all.as_ref(), key.logical_nulls().as_ref()));
         let (keys, rows) = (self.keys[0].codec.encode(&columns)?, || {
@@ -188,14 +188,14 @@ impl LookupJoin {
     /// Tries again for the rows that are due, and gives the watermarks that some of them no longer hold.
     fn try_again(
         &self,
-        state: &mut State<Waiting>,
+        state: &mut KeyedState<PendingLookup>,
         retry: Retry,
         now: i64,
-        out: &mut Output,
+        out: &mut TaskBatches,
     ) -> Result<Vec<Watermark>> {
         let (mut due, mut released) = (Vec::new(), Vec::new());
         for key in state.timers.fire(now)? {
-            if let Waiting::Row { row, mark, holds, attempts } = state.values.update(&key, std::mem::take)? {
+            if let PendingLookup::Row { row, mark, holds, attempts } = state.values.update(&key, std::mem::take)? {
                 due.push((key, row, mark, holds, attempts + 1));
             }
         }
@@ -208,7 +208,7 @@ impl LookupJoin {
         for (place, (key, row, mark, holds, attempts)) in due.into_iter().enumerate() {
             if missed.value(place) && attempts < retry.attempts {
                 state.timers.set(now + Self::delay(retry, attempts), &key);
-                state.values.update(&key, |waiting| *waiting = Waiting::Row { row, mark, holds, attempts })?;
+                state.values.update(&key, |waiting| *waiting = PendingLookup::Row { row, mark, holds, attempts })?;
             } else {
                 given_up.extend(
                     (missed.value(place) && self.is_outer && !retry.suppresses_unmatched).then_some(place as u32),
@@ -223,27 +223,27 @@ impl LookupJoin {
 }
 
 impl Operator for LookupJoin {
-    type Prepared = Prepared;
-    type Value = Waiting;
+    type Prepared = LookupInput;
+    type Value = PendingLookup;
     const IS_SPREAD: bool = false;
 
-    fn prepare(&self, _: usize, changes: Changes, _: &Step<'_>) -> Result<Prepared> {
-        let mut out = Output { batches: Vec::new(), room: self.room };
+    fn prepare(&self, _: usize, changes: Changes, _: &Step<'_>) -> Result<LookupInput> {
+        let mut out = TaskBatches { batches: Vec::new(), room: self.room };
         let missed = self.look_up(&changes, self.is_outer && self.retry.is_none(), &mut out)?;
         let missed = if self.retry.is_some() {
             changes.filter(&missed)?
         } else {
             changes.take(&UInt32Array::from(vec![0; 0]))?
         };
-        Ok(Prepared { joined: out.batches, missed })
+        Ok(LookupInput { joined: out.batches, missed })
     }
 
     fn process(
         &self,
-        state: &mut State<Waiting>,
-        input: &[Prepared],
+        state: &mut KeyedState<PendingLookup>,
+        input: &[LookupInput],
         step: &Step<'_>,
-        out: &mut Output,
+        out: &mut TaskBatches,
     ) -> Result<Watermark> {
         out.batches.extend(input.iter().flat_map(|batch| batch.joined.iter().cloned()));
         let Some(retry) = self.retry else { return Ok(step.watermark) };
@@ -252,7 +252,7 @@ impl Operator for LookupJoin {
         let mut number = 0;
         if came > 0 || !released.is_empty() {
             state.values.update(&[], |summary| {
-                let (mut holds, last) = if let Waiting::Summary(holds, last) = std::mem::take(summary) {
+                let (mut holds, last) = if let PendingLookup::Summary(holds, last) = std::mem::take(summary) {
                     (holds, last)
                 } else {
                     Default::default()
@@ -260,20 +260,24 @@ impl Operator for LookupJoin {
                 *holds.entry(step.before).or_default() += came;
                 released.iter().for_each(|watermark| _ = holds.entry(*watermark).and_modify(|rows| *rows -= 1));
                 holds.retain(|_, rows| *rows > 0);
-                (number, *summary) = (last, Waiting::Summary(holds, last + came));
+                (number, *summary) = (last, PendingLookup::Summary(holds, last + came));
             })?;
         }
         for missed in input.iter().map(|batch| &batch.missed) {
             let rows = self.rows[0].encode(missed.batch.columns())?;
             for row in 0..missed.len() {
                 number += 1;
-                let waiting =
-                    Waiting::Row { row: rows.get(row).into(), mark: missed.mark(row), holds: step.before, attempts: 0 };
+                let waiting = PendingLookup::Row {
+                    row: rows.get(row).into(),
+                    mark: missed.mark(row),
+                    holds: step.before,
+                    attempts: 0,
+                };
                 state.values.update(&number.to_be_bytes(), |place| *place = waiting)?;
                 state.timers.set(step.now + Self::delay(retry, 0), &number.to_be_bytes());
             }
         }
-        let held = if let Some(Waiting::Summary(holds, _)) = state.values.get(&[])? {
+        let held = if let Some(PendingLookup::Summary(holds, _)) = state.values.get(&[])? {
             holds.keys().next().copied()
         } else {
             None

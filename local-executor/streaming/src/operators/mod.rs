@@ -13,16 +13,16 @@ mod window_aggregate;
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-use hopgate_exec::{BATCH_ROWS, Encoded, Key, bytes_of};
+use hopgate_exec::{BATCH_ROWS, EncodedRows, RowKey, bytes_of};
 use hopgate_types::time::{MILLISECOND, Nanos, Zone};
 use hopgate_types::{Result, SqlState};
 use smallvec::SmallVec;
 
 pub(crate) use group_aggregate::GroupAggregate;
-pub(crate) use grouping::Grouping;
-pub(crate) use join::{Alone, Join, Timing};
+pub(crate) use grouping::KeyedAggregation;
+pub(crate) use join::{Join, JoinTiming, UnmatchedRows};
 pub(crate) use lookup_join::{LookupJoin, Retry};
-pub(crate) use over::{Frame, Over};
+pub(crate) use over::{OverAggregate, OverFrame};
 pub(crate) use session_aggregate::SessionAggregate;
 pub(crate) use stateless::Transform;
 pub(crate) use temporal_join::TemporalJoin;
@@ -30,7 +30,7 @@ pub(crate) use top_n::TopN;
 pub(crate) use window_aggregate::WindowAggregate;
 
 use crate::changes::Changes;
-use crate::state::{Router, State, Stored, Timers};
+use crate::state::{KeyedState, Router, Stored, Timers};
 use crate::{END, Map, START, Watermark};
 
 pub(crate) trait Operator: Send + Sync + 'static {
@@ -45,10 +45,10 @@ pub(crate) trait Operator: Send + Sync + 'static {
     /// Gives the watermark of what this task has given so far.
     fn process(
         &self,
-        state: &mut State<Self::Value>,
+        state: &mut KeyedState<Self::Value>,
         input: &[Self::Prepared],
         step: &Step<'_>,
-        out: &mut Output,
+        out: &mut TaskBatches,
     ) -> Result<Watermark>;
 }
 
@@ -82,13 +82,13 @@ impl Step<'_> {
 }
 
 /// What one task gives in one step.
-pub(crate) struct Output {
+pub(crate) struct TaskBatches {
     pub(crate) batches: Vec<Changes>,
     /// The bytes that may still come.
     pub(crate) room: usize,
 }
 
-impl Output {
+impl TaskBatches {
     pub(crate) fn push(&mut self, changes: Changes) -> Result<()> {
         if changes.len() > 0 {
             self.room = self.room.checked_sub(bytes_of(&changes.batch)).ok_or_else(|| {
@@ -104,7 +104,7 @@ impl Output {
 
 /// What a time column is measured against.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) enum Clock {
+pub(crate) enum TimeDomain {
     Event,
     /// The column is on the wall clock of this zone, and the watermark is an instant.
     Wall(Zone),
@@ -124,7 +124,7 @@ fn wall(zone: &Zone, instant: i64) -> i64 {
     }
 }
 
-impl Clock {
+impl TimeDomain {
     /// A watermark on this clock.
     pub(crate) fn reading(&self, watermark: Watermark, step: &Step<'_>) -> Watermark {
         match self {
@@ -146,12 +146,12 @@ impl Clock {
 
 /// The keys of a batch's rows, and the rows of each task.
 pub(crate) struct Routed {
-    pub(crate) keys: Encoded,
+    pub(crate) keys: EncodedRows,
     pub(crate) rows: Vec<Vec<u32>>,
 }
 
 impl Routed {
-    pub(crate) fn new(keys: Encoded, rows: impl Iterator<Item = usize>, router: Router) -> Self {
+    pub(crate) fn new(keys: EncodedRows, rows: impl Iterator<Item = usize>, router: Router) -> Self {
         let (mut by_task, mut last) = (vec![Vec::new(); router.tasks], (&[][..], 0));
         for row in rows {
             if keys.get(row) != last.0 {
@@ -168,14 +168,14 @@ impl Routed {
 }
 
 /// A batch and a row in it.
-pub(crate) type Place = (u32, u32);
+pub(crate) type RowPlace = (u32, u32);
 
 /// A task's rows, key by key, so that each key's state is read and written once. Unless `are_gathered`, each stands alone.
 pub(crate) fn by_key<'a>(
     batches: impl Iterator<Item = &'a Routed>,
     task: usize,
     are_gathered: bool,
-) -> Vec<(&'a [u8], SmallVec<[Place; 2]>)> {
+) -> Vec<(&'a [u8], SmallVec<[RowPlace; 2]>)> {
     let (mut groups, mut numbers): (Vec<(_, SmallVec<_>)>, _) = (Vec::new(), Map::default());
     for (batch, routed) in batches.enumerate() {
         for (row, key) in routed.of(task) {
@@ -214,6 +214,6 @@ impl Arena {
 }
 
 /// A key of one of a join's two inputs.
-pub(crate) fn sided(key: &[u8], side: usize) -> Key {
-    Key::of(&[key, &[side as u8]])
+pub(crate) fn sided(key: &[u8], side: usize) -> RowKey {
+    RowKey::of(&[key, &[side as u8]])
 }

@@ -4,45 +4,45 @@ use std::collections::VecDeque;
 
 use datafusion::arrow::array::{Array, Int64Array, UInt32Array};
 use datafusion::arrow::compute::take;
-use hopgate_aggregates::{Calls, Totals};
-use hopgate_exec::{Codec, Compiled, Encoded, Key, Keys, evaluate};
+use hopgate_aggregates::{GroupState, RetractableCalls};
+use hopgate_exec::{CompiledExpr, EncodedRows, KeyEncoder, RowCodec, RowKey, evaluate};
 use hopgate_types::Result;
 use serde::{Deserialize, Serialize};
 
-use super::{Arena, Operator, Output, Routed, Step, by_key};
+use super::{Arena, Operator, Routed, Step, TaskBatches, by_key};
 use crate::changes::{Changes, batch_of, millis};
-use crate::state::{State, Stored, by_serde};
+use crate::state::{KeyedState, Stored, by_serde};
 use crate::{END, Watermark};
 
 /// How far back it reaches from the present row. None is to the first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Frame {
+pub(crate) enum OverFrame {
     Rows(Option<usize>),
     /// In milliseconds. It also has the rows of the same time.
     Range(Option<i64>),
 }
 
-pub(crate) struct Over {
-    pub(crate) keys: Keys,
-    pub(crate) rows: Codec,
+pub(crate) struct OverAggregate {
+    pub(crate) keys: KeyEncoder,
+    pub(crate) rows: RowCodec,
     /// With none, rows go by when they come.
     pub(crate) time: Option<usize>,
-    pub(crate) frame: Frame,
-    pub(crate) calls: Calls,
+    pub(crate) frame: OverFrame,
+    pub(crate) calls: RetractableCalls,
     /// Each is the value of so many rows before. With these there are no calls.
-    pub(crate) lags: Vec<(Compiled, usize)>,
+    pub(crate) lags: Vec<(CompiledExpr, usize)>,
 }
 
 /// This is a stored format.
 #[derive(Default, Serialize, Deserialize)]
-pub(crate) struct Partition {
+pub(crate) struct OverPartition {
     /// The rows that have not been given, and those that have and are still in the frame, each with its time.
-    waiting: Vec<(i64, Key)>,
-    framed: VecDeque<(i64, Key)>,
-    totals: Totals,
+    waiting: Vec<(i64, RowKey)>,
+    framed: VecDeque<(i64, RowKey)>,
+    totals: GroupState,
 }
 
-impl Stored for Partition {
+impl Stored for OverPartition {
     by_serde!();
 
     fn is_empty(&self) -> bool {
@@ -59,34 +59,34 @@ impl Stored for Partition {
     }
 }
 
-pub(crate) struct Prepared {
+pub(crate) struct OverInput {
     routed: Routed,
-    rows: Encoded,
+    rows: EncodedRows,
     times: Option<Int64Array>,
 }
 
 /// The rows that some keys need now: for each, those that leave its frame, and then those that are due.
 #[derive(Default)]
-struct Work {
+struct OverWork {
     rows: Arena,
     times: Vec<i64>,
     /// With the numbers of its first row, its first that is due, and the one after its last.
-    keys: Vec<(Key, [usize; 3])>,
+    keys: Vec<(RowKey, [usize; 3])>,
 }
 
-impl Over {
-    fn take_due(&self, key: &[u8], partition: &mut Partition, until: i64, work: &mut Work) {
-        let Partition { waiting, framed, .. } = partition;
+impl OverAggregate {
+    fn take_due(&self, key: &[u8], partition: &mut OverPartition, until: i64, work: &mut OverWork) {
+        let OverPartition { waiting, framed, .. } = partition;
         waiting.sort_by_key(|(time, _)| *time);
         let (due, kept, first) = (waiting.partition_point(|(time, _)| *time < until), framed.len(), work.times.len());
         framed.extend(waiting.drain(..due));
         let leaving = match self.frame {
             _ if due == 0 => return,
-            Frame::Rows(Some(before)) => framed.len().saturating_sub(before.saturating_add(1)),
-            Frame::Range(Some(range)) => {
+            OverFrame::Rows(Some(before)) => framed.len().saturating_sub(before.saturating_add(1)),
+            OverFrame::Range(Some(range)) => {
                 framed.partition_point(|(time, _)| *time < framed[framed.len() - 1].0.saturating_sub(range))
             }
-            Frame::Rows(None) | Frame::Range(None) => framed.len(),
+            OverFrame::Rows(None) | OverFrame::Range(None) => framed.len(),
         };
         let needed = if self.lags.is_empty() { leaving.min(kept) } else { kept };
         for (time, row) in framed.range(..needed).chain(framed.range(kept..)) {
@@ -97,15 +97,15 @@ impl Over {
         work.keys.push((key.into(), [first, first + needed, work.times.len()]));
     }
 
-    fn give(&self, state: &mut State<Partition>, work: &mut Work, out: &mut Output) -> Result<()> {
-        let Work { rows, times, keys } = std::mem::take(work);
+    fn give(&self, state: &mut KeyedState<OverPartition>, work: &mut OverWork, out: &mut TaskBatches) -> Result<()> {
+        let OverWork { rows, times, keys } = std::mem::take(work);
         let (calls, mut values) = (&self.calls, Vec::new());
         let batch = batch_of(self.rows.decode(rows.iter())?, rows.len())?;
         let arguments = calls.arguments(&batch)?;
         // Rows that come in one step have one processing time, and still one came first.
-        let has_peers = self.time.is_some() && matches!(self.frame, Frame::Range(_));
+        let has_peers = self.time.is_some() && matches!(self.frame, OverFrame::Range(_));
         for (key, [first, due, end]) in keys.iter().filter(|_| self.lags.is_empty()) {
-            state.values.update(key, |Partition { totals, .. }| -> Result<()> {
+            state.values.update(key, |OverPartition { totals, .. }| -> Result<()> {
                 if totals.is_empty() {
                     *totals = calls.empty();
                 }
@@ -113,8 +113,8 @@ impl Over {
                 for peers in times[*due..*end].chunk_by(|a, b| a == b && has_peers) {
                     (next..next + peers.len()).try_for_each(|row| calls.add(totals, &arguments, row, 1))?;
                     while match self.frame {
-                        Frame::Rows(before) => before.is_some_and(|before| totals.rows as usize - 1 > before),
-                        Frame::Range(range) => {
+                        OverFrame::Rows(before) => before.is_some_and(|before| totals.rows as usize - 1 > before),
+                        OverFrame::Range(range) => {
                             range.is_some_and(|range| times[oldest] < peers[0].saturating_sub(range))
                         }
                     } {
@@ -140,36 +140,36 @@ impl Over {
     }
 }
 
-impl Operator for Over {
-    type Prepared = Prepared;
-    type Value = Partition;
+impl Operator for OverAggregate {
+    type Prepared = OverInput;
+    type Value = OverPartition;
 
-    fn prepare(&self, _: usize, changes: Changes, step: &Step<'_>) -> Result<Prepared> {
+    fn prepare(&self, _: usize, changes: Changes, step: &Step<'_>) -> Result<OverInput> {
         let times = self.time.map(|column| millis(changes.batch.column(column))).transpose()?;
         let is_on_time = |row: &usize| {
             times.as_ref().is_none_or(|it| it.is_valid(*row) && it.value(*row) >= changes.mark(*row).max(step.before))
         };
         let routed = Routed::new(self.keys.encode(&changes.batch)?, (0..changes.len()).filter(is_on_time), step.router);
         step.count_late(changes.len() - routed.rows.iter().map(Vec::len).sum::<usize>());
-        Ok(Prepared { routed, rows: self.rows.encode(changes.batch.columns())?, times })
+        Ok(OverInput { routed, rows: self.rows.encode(changes.batch.columns())?, times })
     }
 
     fn process(
         &self,
-        state: &mut State<Partition>,
-        input: &[Prepared],
+        state: &mut KeyedState<OverPartition>,
+        input: &[OverInput],
         step: &Step<'_>,
-        out: &mut Output,
+        out: &mut TaskBatches,
     ) -> Result<Watermark> {
-        let (until, mut work) = (if self.time.is_some() { step.watermark } else { step.now + 1 }, Work::default());
+        let (until, mut work) = (if self.time.is_some() { step.watermark } else { step.now + 1 }, OverWork::default());
         // A frame of time is forgotten once no row can come that it would hold.
-        let stale_at = |partition: &Partition| match self.frame {
-            Frame::Range(Some(range)) => {
+        let stale_at = |partition: &OverPartition| match self.frame {
+            OverFrame::Range(Some(range)) => {
                 partition.framed.back().map(|(time, _)| time.saturating_add(range).saturating_add(1))
             }
             _ => None,
         };
-        let next = |partition: &Partition| {
+        let next = |partition: &OverPartition| {
             partition.waiting.first().map(|(time, _)| time.saturating_add(1)).or(stale_at(partition))
         };
         for (key, rows) in by_key(input.iter().map(|it| &it.routed), state.task, true) {
@@ -196,7 +196,7 @@ impl Operator for Over {
         for key in fired {
             state.values.update(&key, |partition| {
                 if partition.waiting.is_empty() && stale_at(partition).is_some_and(|time| time <= firing) {
-                    *partition = Partition::default();
+                    *partition = OverPartition::default();
                 }
                 self.take_due(&key, partition, until, &mut work);
                 next(partition).into_iter().for_each(|time| state.timers.set(time, &key));

@@ -1,28 +1,28 @@
 //! An aggregate over SESSION. A row opens a session that lasts for the gap, and sessions that touch become one.
 
 use datafusion::arrow::array::{Array, Int64Array};
-use hopgate_aggregates::{Arguments, Totals};
-use hopgate_connectors::Change;
-use hopgate_exec::{Compiled, evaluate};
+use hopgate_aggregates::{ArgumentColumns, GroupState};
+use hopgate_exec::{CompiledExpr, evaluate};
+use hopgate_formats::RowKind;
 use hopgate_types::Result;
 use serde::{Deserialize, Serialize};
 
-use super::grouping::{Grouping, Results};
-use super::{Clock, Operator, Output, Routed, Step, by_key};
+use super::grouping::{AggregateResults, KeyedAggregation};
+use super::{Operator, Routed, Step, TaskBatches, TimeDomain, by_key};
 use crate::changes::{Changes, millis};
-use crate::state::{State, Stored, by_serde};
+use crate::state::{KeyedState, Stored, by_serde};
 use crate::{END, Watermark};
 
 pub(crate) struct SessionAggregate {
-    pub(crate) grouping: Grouping,
-    pub(crate) time: Compiled,
+    pub(crate) grouping: KeyedAggregation,
+    pub(crate) time: CompiledExpr,
     pub(crate) gap: i64,
-    pub(crate) clock: Clock,
+    pub(crate) clock: TimeDomain,
 }
 
 /// Each with its start and end, in order. This is a stored format.
 #[derive(Default, Serialize, Deserialize)]
-pub(crate) struct Sessions(Vec<(i64, i64, Totals)>);
+pub(crate) struct Sessions(Vec<(i64, i64, GroupState)>);
 
 impl Stored for Sessions {
     by_serde!();
@@ -32,7 +32,7 @@ impl Stored for Sessions {
     }
 
     fn size(&self) -> usize {
-        self.0.capacity() * size_of::<(i64, i64, Totals)>()
+        self.0.capacity() * size_of::<(i64, i64, GroupState)>()
             + self.0.len() * self.0.first().map_or(0, |(.., totals)| totals.size())
     }
 }
@@ -43,25 +43,31 @@ impl Sessions {
     }
 }
 
-pub(crate) struct Prepared {
+pub(crate) struct SessionInput {
     routed: Routed,
     times: Int64Array,
     marks: Vec<Watermark>,
-    arguments: Arguments,
+    arguments: ArgumentColumns,
 }
 
 impl SessionAggregate {
     /// Gives the sessions that no row after this watermark can touch.
-    fn close(&self, key: &[u8], sessions: &mut Sessions, watermark: Watermark, results: &mut Results) -> Result<()> {
+    fn close(
+        &self,
+        key: &[u8],
+        sessions: &mut Sessions,
+        watermark: Watermark,
+        results: &mut AggregateResults,
+    ) -> Result<()> {
         for (start, end, totals) in sessions.0.drain(..sessions.0.partition_point(|(_, end, _)| *end < watermark)) {
             self.grouping.calls.finish(&totals, &mut results.values)?;
-            results.push(Change::Insert, key, Some((start, end)));
+            results.push(RowKind::Insert, key, Some((start, end)));
         }
         Ok(())
     }
 
     /// Tells whether the row was on time.
-    fn add(&self, sessions: &mut Sessions, batch: &Prepared, row: usize) -> Result<bool> {
+    fn add(&self, sessions: &mut Sessions, batch: &SessionInput, row: usize) -> Result<bool> {
         let (calls, start, all) = (&self.grouping.calls, batch.times.value(row), &mut sessions.0);
         let end = start.saturating_add(self.gap).min(END - 2);
         let touched = all.partition_point(|it| it.1 < start)..all.partition_point(|it| it.0 <= end);
@@ -82,12 +88,12 @@ impl SessionAggregate {
 }
 
 impl Operator for SessionAggregate {
-    type Prepared = Prepared;
+    type Prepared = SessionInput;
     type Value = Sessions;
 
-    fn prepare(&self, _: usize, changes: Changes, step: &Step<'_>) -> Result<Prepared> {
+    fn prepare(&self, _: usize, changes: Changes, step: &Step<'_>) -> Result<SessionInput> {
         let times = millis(&evaluate(&self.time, &changes.batch)?)?;
-        Ok(Prepared {
+        Ok(SessionInput {
             routed: Routed::new(
                 self.grouping.keys.encode(&changes.batch)?,
                 (0..times.len()).filter(|row| times.is_valid(*row)),
@@ -101,12 +107,12 @@ impl Operator for SessionAggregate {
 
     fn process(
         &self,
-        state: &mut State<Sessions>,
-        input: &[Prepared],
+        state: &mut KeyedState<Sessions>,
+        input: &[SessionInput],
         step: &Step<'_>,
-        out: &mut Output,
+        out: &mut TaskBatches,
     ) -> Result<Watermark> {
-        let (until, mut results) = (self.clock.reading(step.watermark, step), Results::default());
+        let (until, mut results) = (self.clock.reading(step.watermark, step), AggregateResults::default());
         for (key, rows) in by_key(input.iter().map(|it| &it.routed), state.task, true) {
             state.values.update(key, |sessions| -> Result<()> {
                 let before = sessions.next_end();
@@ -134,7 +140,7 @@ impl Operator for SessionAggregate {
             results.give(&self.grouping, false, out)?;
         }
         results.give(&self.grouping, true, out)?;
-        let watermark = if matches!(self.clock, Clock::Processing(_)) { until } else { step.watermark };
+        let watermark = if matches!(self.clock, TimeDomain::Processing(_)) { until } else { step.watermark };
         // A session that ends right at the watermark is still open.
         Ok(step.reached(&state.timers, until, if watermark == END { END } else { watermark.saturating_sub(2) }))
     }

@@ -5,20 +5,20 @@ use std::sync::Arc;
 use datafusion::arrow::array::{Array, AsArray, UInt32Array};
 use datafusion::arrow::compute::take;
 use datafusion::arrow::datatypes::Schema;
-use hopgate_exec::{Compiled, Copies, Window, WindowSpec, evaluate, holds};
+use hopgate_exec::{CompiledExpr, Window, WindowCopies, WindowSpec, evaluate, holds};
 use hopgate_types::time::TimeRanges;
 use hopgate_types::{Result, SqlError};
 
-use super::Output;
+use super::TaskBatches;
 use crate::changes::{Changes, batch_of};
 
 pub(crate) enum Transform {
-    Filter(Compiled),
-    Project(Vec<Compiled>),
+    Filter(CompiledExpr),
+    Project(Vec<CompiledExpr>),
     /// Puts each item of an ARRAY in that column's place.
     Unnest(usize),
     /// Copies each row into its windows, and adds their bounds.
-    Window(Compiled, WindowSpec),
+    Window(CompiledExpr, WindowSpec),
     /// Stands for what handing rows over would cost without shared buffers.
     Copy,
 }
@@ -27,12 +27,12 @@ impl Transform {
     /// No step may give more than `room` bytes.
     pub(crate) fn apply_all(all: &[Self], changes: Changes, room: usize) -> Result<Vec<Changes>> {
         all.iter().try_fold(vec![changes], |batches, transform| {
-            let mut out = Output { batches: Vec::new(), room };
+            let mut out = TaskBatches { batches: Vec::new(), room };
             batches.iter().try_for_each(|changes| transform.apply(changes, &mut out)).map(|()| out.batches)
         })
     }
 
-    fn apply(&self, changes: &Changes, out: &mut Output) -> Result<()> {
+    fn apply(&self, changes: &Changes, out: &mut TaskBatches) -> Result<()> {
         let batch = &changes.batch;
         match self {
             Self::Filter(condition) => out.push(changes.filter(&holds(condition, batch)?)?),
@@ -64,7 +64,7 @@ impl Transform {
                 let fields: Vec<_> =
                     numbered.schema_ref().fields().iter().cloned().chain([bound.clone(), bound]).collect();
                 let time = datafusion::physical_expr::expressions::Column::new("", 0);
-                for windows in Copies::new(
+                for windows in WindowCopies::new(
                     numbered,
                     &time,
                     *spec,

@@ -3,29 +3,29 @@
 use datafusion::arrow::array::{Array, BooleanArray, Int64Array, UInt32Array};
 use datafusion::arrow::buffer::NullBuffer;
 use datafusion::arrow::compute::take_arrays;
-use hopgate_connectors::Change;
-use hopgate_exec::{Codec, Compiled, Encoded, Keys, holds};
+use hopgate_exec::{CompiledExpr, EncodedRows, KeyEncoder, RowCodec, holds};
+use hopgate_formats::RowKind;
 use hopgate_types::Result;
 
-use super::{Arena, Operator, Output, Routed, Step, sided};
+use super::{Arena, Operator, Routed, Step, TaskBatches, sided};
 use crate::changes::{Changes, batch_of, millis};
-use crate::state::{List, State, Stored};
+use crate::state::{KeyedState, ListState, Stored};
 use crate::{END, START, Watermark};
 
 pub(crate) struct TemporalJoin {
-    pub(crate) keys: [Keys; 2],
+    pub(crate) keys: [KeyEncoder; 2],
     /// The versions have a column, so no bytes stand for one that says that the key has gone.
-    pub(crate) rows: [Codec; 2],
+    pub(crate) rows: [RowCodec; 2],
     pub(crate) times: [usize; 2],
-    pub(crate) filter: Option<Compiled>,
+    pub(crate) filter: Option<CompiledExpr>,
     pub(crate) is_outer: bool,
 }
 
-pub(crate) struct Prepared {
+pub(crate) struct TemporalInput {
     side: usize,
     changes: Changes,
     routed: Routed,
-    rows: Encoded,
+    rows: EncodedRows,
     times: Int64Array,
 }
 
@@ -38,7 +38,7 @@ struct Pairs {
 }
 
 impl TemporalJoin {
-    fn give(&self, pairs: &mut Pairs, out: &mut Output) -> Result<()> {
+    fn give(&self, pairs: &mut Pairs, out: &mut TaskBatches) -> Result<()> {
         let Pairs { rows, versions, found } = std::mem::take(pairs);
         let (own, versions) = (self.rows[0].decode(rows.iter())?, self.rows[1].decode(versions.iter())?);
         let joined =
@@ -55,8 +55,8 @@ impl TemporalJoin {
         out.push(Changes::inserts(joined(&found)?).filter(&stays)?)
     }
 
-    fn fire(&self, state: &mut State<List>, key: &[u8], until: i64, pairs: &mut Pairs) -> Result<()> {
-        let mut due = List::default();
+    fn fire(&self, state: &mut KeyedState<ListState>, key: &[u8], until: i64, pairs: &mut Pairs) -> Result<()> {
+        let mut due = ListState::default();
         let next = state.values.update(&sided(key, 0), |waiting| {
             waiting.iter().filter(|item| item.time < until).for_each(|item| _ = due.push(item.time, item.row));
             waiting.retain(|item| item.time >= until);
@@ -87,31 +87,31 @@ impl TemporalJoin {
 }
 
 impl Operator for TemporalJoin {
-    type Prepared = Prepared;
-    type Value = List;
+    type Prepared = TemporalInput;
+    type Value = ListState;
 
-    fn prepare(&self, side: usize, changes: Changes, step: &Step<'_>) -> Result<Prepared> {
+    fn prepare(&self, side: usize, changes: Changes, step: &Step<'_>) -> Result<TemporalInput> {
         let (keys, times) = (self.keys[side].columns(&changes.batch)?, millis(changes.batch.column(self.times[side]))?);
         let nulls = keys
             .iter()
             .map(|key| key.logical_nulls())
             .fold(times.logical_nulls(), |all, more| NullBuffer::union(all.as_ref(), more.as_ref()));
         let is_version =
-            |row: usize| changes.kind(row) != Change::Before && nulls.as_ref().is_none_or(|nulls| nulls.is_valid(row));
+            |row: usize| changes.kind(row) != RowKind::Before && nulls.as_ref().is_none_or(|nulls| nulls.is_valid(row));
         let routed = Routed::new(
             self.keys[side].codec.encode(&keys)?,
             (0..changes.len()).filter(|row| side == 0 || is_version(*row)),
             step.router,
         );
-        Ok(Prepared { side, routed, rows: self.rows[side].encode(changes.batch.columns())?, times, changes })
+        Ok(TemporalInput { side, routed, rows: self.rows[side].encode(changes.batch.columns())?, times, changes })
     }
 
     fn process(
         &self,
-        state: &mut State<List>,
-        input: &[Prepared],
+        state: &mut KeyedState<ListState>,
+        input: &[TemporalInput],
         step: &Step<'_>,
-        out: &mut Output,
+        out: &mut TaskBatches,
     ) -> Result<Watermark> {
         for batch in input {
             for (row, key) in batch.routed.of(state.task) {

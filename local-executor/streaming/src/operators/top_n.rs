@@ -7,20 +7,20 @@ use std::collections::{HashSet, VecDeque};
 use std::sync::Arc;
 
 use datafusion::arrow::array::{Array, Int64Array, UInt64Array};
-use hopgate_connectors::Change;
-use hopgate_exec::{Codec, Encoded, Keys};
+use hopgate_exec::{EncodedRows, KeyEncoder, RowCodec};
+use hopgate_formats::RowKind;
 use hopgate_types::Result;
 use serde::{Deserialize, Serialize};
 
-use super::{Arena, Clock, Operator, Output, Routed, Step, by_key};
+use super::{Arena, Operator, Routed, Step, TaskBatches, TimeDomain, by_key};
 use crate::Watermark;
 use crate::changes::{Changes, millis};
-use crate::state::{State, Stored, by_serde};
+use crate::state::{KeyedState, Stored, by_serde};
 
 pub(crate) struct TopN {
-    pub(crate) keys: Keys,
-    pub(crate) order: Keys,
-    pub(crate) rows: Codec,
+    pub(crate) keys: KeyEncoder,
+    pub(crate) order: KeyEncoder,
+    pub(crate) rows: RowCodec,
     pub(crate) limit: usize,
     /// Of rows that are equal in the order.
     pub(crate) later_wins: bool,
@@ -31,17 +31,17 @@ pub(crate) struct TopN {
     pub(crate) is_ranked: bool,
     pub(crate) mini_batch: bool,
     /// The column with the window's end.
-    pub(crate) window: Option<(usize, Clock)>,
+    pub(crate) window: Option<(usize, TimeDomain)>,
 }
 
 /// A row's place in the order, and then the row.
 #[derive(Clone, Serialize, Deserialize)]
-struct Entry {
+struct RankedRow {
     bytes: Arc<[u8]>,
     split: u32,
 }
 
-impl Entry {
+impl RankedRow {
     fn parts(&self) -> (&[u8], &[u8]) {
         self.bytes.split_at(self.split as usize)
     }
@@ -49,7 +49,7 @@ impl Entry {
 
 /// In order. This is a stored format.
 #[derive(Default, Serialize, Deserialize)]
-pub(crate) struct Ranking(VecDeque<Entry>);
+pub(crate) struct Ranking(VecDeque<RankedRow>);
 
 impl Stored for Ranking {
     by_serde!();
@@ -59,27 +59,27 @@ impl Stored for Ranking {
     }
 
     fn size(&self) -> usize {
-        self.0.capacity() * size_of::<Entry>() + self.0.len() * self.0.front().map_or(0, |it| it.bytes.len() + 24)
+        self.0.capacity() * size_of::<RankedRow>() + self.0.len() * self.0.front().map_or(0, |it| it.bytes.len() + 24)
     }
 }
 
-pub(crate) struct Prepared {
+pub(crate) struct TopNInput {
     routed: Routed,
     changes: Changes,
-    order: Encoded,
-    rows: Encoded,
+    order: EncodedRows,
+    rows: EncodedRows,
     ends: Option<Int64Array>,
 }
 
 #[derive(Default)]
-struct Results {
+struct TopNResults {
     rows: Arena,
-    kinds: Vec<Change>,
+    kinds: Vec<RowKind>,
     ranks: Vec<u64>,
 }
 
-impl Results {
-    fn push(&mut self, kind: Change, entry: &Entry, place: usize) {
+impl TopNResults {
+    fn push(&mut self, kind: RowKind, entry: &RankedRow, place: usize) {
         self.rows.push(entry.parts().1);
         self.kinds.push(kind);
         self.ranks.push(place as u64 + 1);
@@ -87,7 +87,7 @@ impl Results {
 }
 
 impl TopN {
-    fn apply(&self, Ranking(all): &mut Ranking, batch: &Prepared, row: usize) {
+    fn apply(&self, Ranking(all): &mut Ranking, batch: &TopNInput, row: usize) {
         let (order, bytes) = (batch.order.get(row), batch.rows.get(row));
         if self.replaces {
             all.clear();
@@ -113,33 +113,33 @@ impl TopN {
             all.truncate(self.limit - 1);
         }
         all.reserve_exact(usize::from(all.is_empty()));
-        all.insert(place, Entry { bytes: [order, bytes].concat().into(), split: order.len() as u32 });
+        all.insert(place, RankedRow { bytes: [order, bytes].concat().into(), split: order.len() as u32 });
     }
 
-    fn compare(&self, old: &[Entry], Ranking(all): &Ranking, results: &mut Results) {
+    fn compare(&self, old: &[RankedRow], Ranking(all): &Ranking, results: &mut TopNResults) {
         let new = || all.iter().take(self.limit);
         if self.is_ranked || self.limit == 1 {
             for place in 0..old.len().max(new().len()) {
                 match (old.get(place), all.get(place)) {
                     (Some(old), Some(new)) if old.parts().1 == new.parts().1 => {}
-                    (Some(old), Some(new)) => [(Change::Before, old), (Change::After, new)]
+                    (Some(old), Some(new)) => [(RowKind::Before, old), (RowKind::After, new)]
                         .into_iter()
                         .for_each(|(kind, it)| results.push(kind, it, place)),
-                    (Some(old), None) => results.push(Change::Delete, old, place),
-                    (None, new) => new.into_iter().for_each(|new| results.push(Change::Insert, new, place)),
+                    (Some(old), None) => results.push(RowKind::Delete, old, place),
+                    (None, new) => new.into_iter().for_each(|new| results.push(RowKind::Insert, new, place)),
                 }
             }
             return;
         }
-        let identity = |entry: &Entry| entry.bytes.as_ptr();
+        let identity = |entry: &RankedRow| entry.bytes.as_ptr();
         let (before, after): (HashSet<_>, HashSet<_>) =
             (old.iter().map(identity).collect(), new().map(identity).collect());
-        old.iter().filter(|it| !after.contains(&identity(it))).for_each(|it| results.push(Change::Delete, it, 0));
-        new().filter(|it| !before.contains(&identity(it))).for_each(|it| results.push(Change::Insert, it, 0));
+        old.iter().filter(|it| !after.contains(&identity(it))).for_each(|it| results.push(RowKind::Delete, it, 0));
+        new().filter(|it| !before.contains(&identity(it))).for_each(|it| results.push(RowKind::Insert, it, 0));
     }
 
-    fn give(&self, results: &mut Results, out: &mut Output) -> Result<()> {
-        let Results { rows, kinds, ranks } = std::mem::take(results);
+    fn give(&self, results: &mut TopNResults, out: &mut TaskBatches) -> Result<()> {
+        let TopNResults { rows, kinds, ranks } = std::mem::take(results);
         let mut columns = self.rows.decode(rows.iter())?;
         columns.push(Arc::new(UInt64Array::from(ranks)));
         out.push(Changes::new(columns, &kinds)?)
@@ -147,10 +147,10 @@ impl TopN {
 }
 
 impl Operator for TopN {
-    type Prepared = Prepared;
+    type Prepared = TopNInput;
     type Value = Ranking;
 
-    fn prepare(&self, _: usize, changes: Changes, step: &Step<'_>) -> Result<Prepared> {
+    fn prepare(&self, _: usize, changes: Changes, step: &Step<'_>) -> Result<TopNInput> {
         let (batch, all) = (&changes.batch, 0..changes.len());
         let ends = self.window.as_ref().map(|(column, _)| millis(batch.column(*column))).transpose()?;
         let routed = match self.window.as_ref().zip(ends.as_ref()) {
@@ -165,7 +165,7 @@ impl Operator for TopN {
             None => Routed::new(self.keys.encode(batch)?, all, step.router),
         };
         step.count_late(changes.len() - routed.rows.iter().map(Vec::len).sum::<usize>());
-        Ok(Prepared {
+        Ok(TopNInput {
             routed,
             order: self.order.encode(batch)?,
             rows: self.rows.encode(batch.columns())?,
@@ -176,12 +176,12 @@ impl Operator for TopN {
 
     fn process(
         &self,
-        state: &mut State<Ranking>,
-        input: &[Prepared],
+        state: &mut KeyedState<Ranking>,
+        input: &[TopNInput],
         step: &Step<'_>,
-        out: &mut Output,
+        out: &mut TaskBatches,
     ) -> Result<Watermark> {
-        let (mut results, mut old) = (Results::default(), Vec::new());
+        let (mut results, mut old) = (TopNResults::default(), Vec::new());
         for (key, rows) in by_key(input.iter().map(|it| &it.routed), state.task, self.mini_batch) {
             state.values.update(key, |ranking| {
                 old.clear();

@@ -3,29 +3,29 @@
 //! A row is added to one *pane*: the rows of a key that count in the same windows. One that is on time counts in
 //! all that hold it, so its pane is its slice. A late one counts in those that are still open.
 
-use hopgate_aggregates::{Calls, Totals};
-use hopgate_connectors::Change;
-use hopgate_exec::{Compiled, WindowSpec, evaluate};
+use hopgate_aggregates::{GroupState, RetractableCalls};
+use hopgate_exec::{CompiledExpr, WindowSpec, evaluate};
+use hopgate_formats::RowKind;
 use hopgate_types::Result;
 use hopgate_types::time::{MILLISECOND, Nanos};
 use serde::{Deserialize, Serialize};
 
-use super::grouping::{Grouping, Pane, Partial, Prepared, Results};
-use super::{Clock, Operator, Output, Step};
+use super::grouping::{AggregateResults, GroupingInput, KeyedAggregation, Pane, PreAggregated};
+use super::{Operator, Step, TaskBatches, TimeDomain};
 use crate::changes::{Changes, millis};
-use crate::state::{State, Stored, by_serde};
+use crate::state::{KeyedState, Stored, by_serde};
 use crate::{END, Watermark};
 
 pub(crate) struct WindowAggregate {
-    pub(crate) grouping: Grouping,
-    pub(crate) time: Compiled,
+    pub(crate) grouping: KeyedAggregation,
+    pub(crate) time: CompiledExpr,
     pub(crate) spec: WindowSpec,
-    pub(crate) clock: Clock,
+    pub(crate) clock: TimeDomain,
 }
 
 /// In order. This is a stored format.
 #[derive(Default, Serialize, Deserialize)]
-pub(crate) struct Panes(Vec<(Pane, Totals)>);
+pub(crate) struct Panes(Vec<(Pane, GroupState)>);
 
 impl Stored for Panes {
     by_serde!();
@@ -35,7 +35,7 @@ impl Stored for Panes {
     }
 
     fn size(&self) -> usize {
-        self.0.capacity() * size_of::<(Pane, Totals)>()
+        self.0.capacity() * size_of::<(Pane, GroupState)>()
             + self.0.len() * self.0.first().map_or(0, |(_, totals)| totals.size())
     }
 }
@@ -45,7 +45,7 @@ impl Panes {
         self.0.first().map(|((first, _), _)| *first)
     }
 
-    fn add(&mut self, pane: Pane, totals: Totals, calls: &Calls) -> Result<()> {
+    fn add(&mut self, pane: Pane, totals: GroupState, calls: &RetractableCalls) -> Result<()> {
         match self.0.binary_search_by_key(&pane, |(own, _)| *own) {
             Ok(place) => calls.merge(&mut self.0[place].1, &totals)?,
             Err(place) => {
@@ -72,8 +72,11 @@ impl WindowAggregate {
         let (grid, mut slice, mut whole, mut late) = (self.spec.grid(), 0..0, None, 0);
         let panes = times.iter().enumerate().map(|(row, time)| {
             // A row that has waited, as in a Delay-Join, belongs to the time at which it comes here.
-            let time =
-                if matches!(self.clock, Clock::Processing(_)) { time?.max(mark(row).saturating_add(1)) } else { time? };
+            let time = if matches!(self.clock, TimeDomain::Processing(_)) {
+                time?.max(mark(row).saturating_add(1))
+            } else {
+                time?
+            };
             if !slice.contains(&nanos(time)) {
                 let ends = self.spec.ends_holding(nanos(time));
                 let (first, last) = (
@@ -100,7 +103,7 @@ impl WindowAggregate {
     }
 
     /// Gives the first window, and moves its panes on to the next.
-    fn fire(&self, key: &[u8], panes: &mut Panes, end: i64, results: &mut Results) -> Result<()> {
+    fn fire(&self, key: &[u8], panes: &mut Panes, end: i64, results: &mut AggregateResults) -> Result<()> {
         let (calls, count) = (&self.grouping.calls, panes.0.partition_point(|((first, _), _)| *first == end));
         if let [(_, only)] = &panes.0[..count] {
             calls.finish(only, &mut results.values)?;
@@ -109,7 +112,7 @@ impl WindowAggregate {
             panes.0[..count].iter().try_for_each(|(_, totals)| calls.merge(&mut merged, totals))?;
             calls.finish(&merged, &mut results.values)?;
         }
-        results.push(Change::Insert, key, Some(((self.spec.start_of(nanos(end)) / MILLISECOND) as i64, end)));
+        results.push(RowKind::Insert, key, Some(((self.spec.start_of(nanos(end)) / MILLISECOND) as i64, end)));
         let next = end + self.step();
         panes.0[..count].iter_mut().for_each(|((first, _), _)| *first = next);
         panes.0.drain(..panes.0[..count].partition_point(|((_, last), _)| *last < next));
@@ -127,25 +130,25 @@ impl WindowAggregate {
 }
 
 impl Operator for WindowAggregate {
-    type Prepared = Prepared;
+    type Prepared = GroupingInput;
     type Value = Panes;
 
-    fn prepare(&self, _: usize, changes: Changes, step: &Step<'_>) -> Result<Prepared> {
+    fn prepare(&self, _: usize, changes: Changes, step: &Step<'_>) -> Result<GroupingInput> {
         let panes = self.panes(&changes, step)?;
         self.grouping.prepare(changes, panes, step)
     }
 
     fn process(
         &self,
-        state: &mut State<Panes>,
-        input: &[Prepared],
+        state: &mut KeyedState<Panes>,
+        input: &[GroupingInput],
         step: &Step<'_>,
-        out: &mut Output,
+        out: &mut TaskBatches,
     ) -> Result<Watermark> {
         /// A key that has more windows to give gives the rest in the next step.
         const MOST_WINDOWS: usize = 1 << 18;
         for prepared in input {
-            for Partial { key, pane, totals } in self.grouping.partials(prepared, state.task, true)? {
+            for PreAggregated { key, pane, totals } in self.grouping.partials(prepared, state.task, true)? {
                 state.values.update(&key, |panes| {
                     if panes.next_end().is_none_or(|next| pane.0 < next) {
                         state.timers.set(pane.0 - 1, &key);
@@ -154,7 +157,8 @@ impl Operator for WindowAggregate {
                 })??;
             }
         }
-        let (until, mut results, mut windows) = (self.clock.reading(step.watermark, step), Results::default(), 0);
+        let (until, mut results, mut windows) =
+            (self.clock.reading(step.watermark, step), AggregateResults::default(), 0);
         for key in state.timers.fire(until)? {
             if state.values.get(&key)?.and_then(Panes::next_end).unwrap_or(END) - 1 > until {
                 continue;
@@ -173,7 +177,7 @@ impl Operator for WindowAggregate {
         Ok(step.reached(
             &state.timers,
             until,
-            if matches!(self.clock, Clock::Processing(_)) { until } else { step.watermark },
+            if matches!(self.clock, TimeDomain::Processing(_)) { until } else { step.watermark },
         ))
     }
 }

@@ -7,39 +7,39 @@ use datafusion::common::{DFSchema, DFSchemaRef, TableReference};
 use datafusion::logical_expr::expr::AggregateFunction;
 use datafusion::logical_expr::utils::split_conjunction;
 use datafusion::logical_expr::{Aggregate, Expr, ExprSchemable, LogicalPlan, ident};
-use hopgate_aggregates::{Calls, Measure, Split, split};
-use hopgate_exec::{Keys, Window, compile};
-use hopgate_sql::Session;
+use hopgate_aggregates::{Decomposition, PartialAggregate, RetractableCalls, decompose_aggregate};
+use hopgate_exec::{KeyEncoder, Window, compile};
+use hopgate_sql::SessionWindow;
 use hopgate_types::time::MILLISECOND;
 use hopgate_types::{Result, type_name};
 
-use super::roles::{Role, lacking};
-use super::{Planner, Stream, inline, listed, refused, see_through, types};
-use crate::operators::{Clock, GroupAggregate, Grouping, SessionAggregate, WindowAggregate};
+use super::roles::{TimeAttribute, lacking};
+use super::{PlannedStream, StreamPlanner, inline, listed, refused, see_through, types};
+use crate::operators::{GroupAggregate, KeyedAggregation, SessionAggregate, TimeDomain, WindowAggregate};
 
 /// Some aggregates, taken apart.
 #[derive(Default)]
-pub(super) struct Measured {
-    pub(super) calls: Calls,
+pub(super) struct DecomposedAggregates {
+    pub(super) calls: RetractableCalls,
     /// The columns that the calls give, and the aggregates over those.
     pub(super) columns: Vec<(String, DataType)>,
     pub(super) finished: Vec<Expr>,
 }
 
 /// An aggregate's decomposition, if a job has a kind of state for each of its parts.
-fn with_state(aggregate: &AggregateFunction, schema: &DFSchema, retracts: bool) -> Result<Option<Split>> {
-    let Some(parts) = split(aggregate, schema)? else { return Ok(None) };
-    for measure in &parts.measures {
-        if measure.state_kind(schema, retracts)?.is_none() {
+fn with_state(aggregate: &AggregateFunction, schema: &DFSchema, retracts: bool) -> Result<Option<Decomposition>> {
+    let Some(parts) = decompose_aggregate(aggregate, schema)? else { return Ok(None) };
+    for partial in &parts.partials {
+        if partial.state_kind(schema, retracts)?.is_none() {
             return Ok(None);
         }
     }
     Ok(Some(parts))
 }
 
-impl Measured {
+impl DecomposedAggregates {
     pub(super) fn new(aggregates: &[AggregateFunction], schema: &DFSchema, retracts: bool) -> Result<Self> {
-        let (mut all, mut known) = (Self::default(), Vec::<(Measure, Expr)>::new());
+        let (mut all, mut known) = (Self::default(), Vec::<(PartialAggregate, Expr)>::new());
         for aggregate in aggregates {
             let Some(parts) = with_state(aggregate, schema, retracts)? else {
                 let data_type = all.calls.add_function(aggregate, schema, retracts)?;
@@ -47,16 +47,16 @@ impl Measured {
                 all.finished.push(column);
                 continue;
             };
-            for measure in &parts.measures {
-                if known.iter().all(|(own, _)| own != measure) {
-                    let data_type = all.calls.add_measure(measure, schema, retracts)?;
-                    known.push((measure.clone(), all.column(measure.label(), data_type)));
+            for partial in &parts.partials {
+                if known.iter().all(|(own, _)| own != partial) {
+                    let data_type = all.calls.add_partial(partial, schema, retracts)?;
+                    known.push((partial.clone(), all.column(partial.label(), data_type)));
                 }
             }
             let columns = parts
-                .measures
+                .partials
                 .iter()
-                .filter_map(|measure| Some(known.iter().find(|(own, _)| own == measure)?.1.clone()));
+                .filter_map(|partial| Some(known.iter().find(|(own, _)| own == partial)?.1.clone()));
             all.finished.push(parts.finish.apply(columns.collect()));
         }
         Ok(all)
@@ -84,7 +84,7 @@ impl Measured {
 }
 
 /// An aggregate in the terms of the node below it.
-struct Restated<'a> {
+struct InlinedAggregate<'a> {
     input: &'a LogicalPlan,
     groups: Vec<Expr>,
     calls: Vec<Expr>,
@@ -99,10 +99,10 @@ fn reads(expr: &Expr) -> (bool, bool) {
 }
 
 /// The aggregate over the window below it, if it is by both bounds and no row's values depend on its window.
-fn over_window(aggregate: &Aggregate) -> Result<Option<Restated<'_>>> {
+fn over_window(aggregate: &Aggregate) -> Result<Option<InlinedAggregate<'_>>> {
     let (mut input, mut lists) =
         (aggregate.input.as_ref(), [aggregate.group_expr.clone(), aggregate.aggr_expr.clone(), Vec::new()]);
-    while Window::of(input).is_none() && Session::of(input).is_none() {
+    while Window::of(input).is_none() && SessionWindow::of(input).is_none() {
         if let LogicalPlan::Filter(filter) = input {
             lists[2].splice(..0, split_conjunction(&filter.predicate).into_iter().cloned());
             input = &filter.input;
@@ -118,7 +118,7 @@ fn over_window(aggregate: &Aggregate) -> Result<Option<Restated<'_>>> {
         lists.map(|list| list.into_iter().map(|it| it.unalias_nested().data).collect::<Vec<_>>());
     let is_apart =
         groups.iter().chain(&conditions).all(|it| reads(it) != (true, true)) && calls.iter().all(|it| !reads(it).0);
-    Ok((is_apart && Window::bounds().iter().all(|bound| groups.contains(bound))).then_some(Restated {
+    Ok((is_apart && Window::bounds().iter().all(|bound| groups.contains(bound))).then_some(InlinedAggregate {
         input,
         groups,
         calls,
@@ -126,20 +126,20 @@ fn over_window(aggregate: &Aggregate) -> Result<Option<Restated<'_>>> {
     }))
 }
 
-impl Planner<'_> {
-    pub(super) fn aggregate(&mut self, aggregate: &Aggregate) -> Result<Stream> {
+impl StreamPlanner<'_> {
+    pub(super) fn aggregate(&mut self, aggregate: &Aggregate) -> Result<PlannedStream> {
         if matches!(aggregate.group_expr.first(), Some(Expr::GroupingSet(_))) {
             return Err(refused("ROLLUP, CUBE or GROUPING SETS"));
         }
         let windowed = over_window(aggregate)?;
         let window = windowed.as_ref().map(|it| it.input);
-        let plain = || Restated {
+        let plain = || InlinedAggregate {
             input: &aggregate.input,
             groups: aggregate.group_expr.clone(),
             calls: aggregate.aggr_expr.clone(),
             conditions: Vec::new(),
         };
-        let Restated { input, groups, calls, conditions } = windowed.unwrap_or_else(plain);
+        let InlinedAggregate { input, groups, calls, conditions } = windowed.unwrap_or_else(plain);
         let is_bound = |expr: &Expr| window.is_some() && reads(expr).0;
         let (on_bounds, on_rows): (Vec<_>, Vec<_>) = conditions.iter().partition(|it| is_bound(it));
         let below = self.plan(window.map_or(input, |it| it.inputs()[0]), None)?;
@@ -152,7 +152,7 @@ impl Planner<'_> {
             other => Err(refused(other)),
         });
         let calls = calls.collect::<Result<Vec<_>>>()?;
-        let mut measured = Measured::new(&calls, &below.schema, below.is_updating)?;
+        let mut measured = DecomposedAggregates::new(&calls, &below.schema, below.is_updating)?;
         let key_name = |place: usize| format!("key_{}\u{1f}", place + 1);
         let fields = keys
             .iter()
@@ -173,31 +173,33 @@ impl Planner<'_> {
         let may_miss_rows = below.is_updating && self.options.ttl.is_some();
         let mini_batch = self.options.mini_batch && !may_miss_rows || window.is_some();
         let two_phase = mini_batch && self.options.two_phase.unwrap_or(measured.calls.shrink_rows() && !is_unique);
-        let grouping = Grouping {
-            keys: Keys::new(keys.iter().copied(), &below.schema)?,
+        let grouping = KeyedAggregation {
+            keys: KeyEncoder::new(keys.iter().copied(), &below.schema)?,
             calls: std::mem::take(&mut measured.calls),
             two_phase,
         };
         let layout = format!("by {}: {}", types(&grouping.keys.codec.types), measured.layout());
         let what = format!("by [{}], [{}]", listed(&keys), listed(calls.into_iter().map(Expr::AggregateFunction)));
         let phases = if two_phase { "two-phase" } else { "one-phase" };
-        let mut roles = vec![Role::None; schema.fields().len()];
+        let mut roles = vec![TimeAttribute::None; schema.fields().len()];
         let stream = match window {
             None => {
                 let line =
                     format!("GroupAggregate: {what}, {phases}, mini-batch={}", if mini_batch { "on" } else { "off" });
                 let layout = format!("aggregate {} {layout}", below.is_updating);
                 let stream = self.keyed(GroupAggregate { grouping, mini_batch }, vec![below], line, layout, true)?;
-                Stream { is_updating: true, key: Some((0..keys.len()).collect()), ..stream }
+                PlannedStream { is_updating: true, key: Some((0..keys.len()).collect()), ..stream }
             }
             Some(window) => {
                 below.check_inserts("a window aggregate")?;
                 let time = window.expressions().swap_remove(0);
-                let Role::Time(clock) = below.role(&time) else { return Err(lacking("a window aggregate")) };
-                let closes_by = if matches!(clock, Clock::Processing(_)) { Clock::Event } else { clock.clone() };
-                roles[keys.len()..keys.len() + 2].clone_from_slice(&[Role::Start, Role::End(closes_by)]);
+                let TimeAttribute::Time(clock) = below.role(&time) else { return Err(lacking("a window aggregate")) };
+                let closes_by =
+                    if matches!(clock, TimeDomain::Processing(_)) { TimeDomain::Event } else { clock.clone() };
+                roles[keys.len()..keys.len() + 2]
+                    .clone_from_slice(&[TimeAttribute::Start, TimeAttribute::End(closes_by)]);
                 let time = compile(&time, &below.schema)?;
-                match (Window::of(window), Session::of(window)) {
+                match (Window::of(window), SessionWindow::of(window)) {
                     (Some(window), _) => {
                         let (spec, line) =
                             (window.spec(), format!("WindowAggregate: {} {what}, {phases}", window.spec()));
@@ -224,8 +226,9 @@ impl Planner<'_> {
                 }
             }
         };
-        let stream =
-            on_bounds.into_iter().try_fold(Stream { schema, roles, ..stream }, |stream, it| self.filter(stream, it))?;
+        let stream = on_bounds
+            .into_iter()
+            .try_fold(PlannedStream { schema, roles, ..stream }, |stream, it| self.filter(stream, it))?;
         let mut places = 0..;
         let groups = groups
             .iter()
@@ -234,7 +237,7 @@ impl Planner<'_> {
     }
 }
 
-fn is_by_its_keys(session: &Session, keys: &[&Expr], conditions: &[&Expr]) -> bool {
+fn is_by_its_keys(session: &SessionWindow, keys: &[&Expr], conditions: &[&Expr]) -> bool {
     let is_of_keys = |expr: &&Expr| {
         expr.column_refs().into_iter().all(|column| session.keys().iter().any(|key| key.try_as_col() == Some(column)))
     };

@@ -5,13 +5,13 @@ use datafusion::common::{DFSchema, NullEquality};
 use datafusion::logical_expr as logical;
 use datafusion::logical_expr::utils::split_conjunction;
 use datafusion::logical_expr::{BinaryExpr, Expr, JoinType, Operator};
-use hopgate_exec::{Codec, Keys, compile};
+use hopgate_exec::{KeyEncoder, RowCodec, compile};
 use hopgate_types::time::{MILLISECOND, scalar_interval};
 use hopgate_types::{Convert, Result, Shift};
 
-use super::roles::Role;
-use super::{Planner, Stream, listed, refused, types};
-use crate::operators::{Alone, Join, Timing};
+use super::roles::TimeAttribute;
+use super::{PlannedStream, StreamPlanner, listed, refused, types};
+use crate::operators::{Join, JoinTiming, UnmatchedRows};
 
 /// A column of `both` inputs, and the milliseconds that are added to it.
 fn shifted(expr: &Expr, both: &DFSchema) -> Option<(usize, i64)> {
@@ -28,7 +28,7 @@ fn shifted(expr: &Expr, both: &DFSchema) -> Option<(usize, i64)> {
     }
 }
 
-fn interval(join: &logical::Join, left: &Stream, right: &Stream, both: &DFSchema) -> Option<Timing> {
+fn interval(join: &logical::Join, left: &PlannedStream, right: &PlannedStream, both: &DFSchema) -> Option<JoinTiming> {
     let comparisons = join.filter.iter().flat_map(split_conjunction).filter_map(|condition| match condition {
         Expr::BinaryExpr(it) => Some((it.left.as_ref(), it.op, it.right.as_ref())),
         _ => None,
@@ -39,7 +39,7 @@ fn interval(join: &logical::Join, left: &Stream, right: &Stream, both: &DFSchema
         let (a, b) = (shifted(a, both)?, shifted(b, both)?);
         let ((own, own_by), op, (other, other_by)) = if a.0 < b.0 { (a, op.swap()?, b) } else { (b, op, a) };
         let (role, other) = (left.roles.get(own)?, other.checked_sub(width)?);
-        let Role::Time(clock) = role else { return None };
+        let TimeAttribute::Time(clock) = role else { return None };
         (right.roles[other] == *role).then(|| (own, other, clock.clone(), op, own_by - other_by))
     });
     let bounds: Vec<_> = bounds.collect();
@@ -51,28 +51,32 @@ fn interval(join: &logical::Join, left: &Stream, right: &Stream, both: &DFSchema
         by([Operator::Gt, Operator::GtEq, Operator::Eq]).max()?,
         by([Operator::Lt, Operator::LtEq, Operator::Eq]).min()?,
     );
-    Some(Timing { times: [(own, most), (other, -least)], clock, is_windowed: false })
+    Some(JoinTiming { times: [(own, most), (other, -least)], clock, is_windowed: false })
 }
 
-fn windows(join: &logical::Join, left: &Stream, right: &Stream) -> Option<Timing> {
-    join.on.iter().find(|(own, other)| left.role(own) == Role::Start && right.role(other) == Role::Start)?;
+fn windows(join: &logical::Join, left: &PlannedStream, right: &PlannedStream) -> Option<JoinTiming> {
+    join.on
+        .iter()
+        .find(|(own, other)| left.role(own) == TimeAttribute::Start && right.role(other) == TimeAttribute::Start)?;
     join.on.iter().find_map(|(own, other)| match left.role(own) {
-        Role::End(clock) if right.role(other) == left.role(own) => {
-            Some(Timing { times: [(left.place_of(own)?, 0), (right.place_of(other)?, 0)], clock, is_windowed: true })
-        }
+        TimeAttribute::End(clock) if right.role(other) == left.role(own) => Some(JoinTiming {
+            times: [(left.place_of(own)?, 0), (right.place_of(other)?, 0)],
+            clock,
+            is_windowed: true,
+        }),
         _ => None,
     })
 }
 
-impl Planner<'_> {
-    pub(super) fn join(&mut self, join: &logical::Join) -> Result<Stream> {
+impl StreamPlanner<'_> {
+    pub(super) fn join(&mut self, join: &logical::Join) -> Result<PlannedStream> {
         let (alone, gives_pairs) = match join.join_type {
-            JoinType::Inner => ([Alone::Never, Alone::Never], true),
-            JoinType::Left => ([Alone::WithoutPartner, Alone::Never], true),
-            JoinType::Right => ([Alone::Never, Alone::WithoutPartner], true),
-            JoinType::Full => ([Alone::WithoutPartner, Alone::WithoutPartner], true),
-            JoinType::LeftSemi => ([Alone::WithPartner, Alone::Never], false),
-            JoinType::LeftAnti if !join.null_aware => ([Alone::WithoutPartner, Alone::Never], false),
+            JoinType::Inner => ([UnmatchedRows::Never, UnmatchedRows::Never], true),
+            JoinType::Left => ([UnmatchedRows::WithoutPartner, UnmatchedRows::Never], true),
+            JoinType::Right => ([UnmatchedRows::Never, UnmatchedRows::WithoutPartner], true),
+            JoinType::Full => ([UnmatchedRows::WithoutPartner, UnmatchedRows::WithoutPartner], true),
+            JoinType::LeftSemi => ([UnmatchedRows::WithPartner, UnmatchedRows::Never], false),
+            JoinType::LeftAnti if !join.null_aware => ([UnmatchedRows::WithoutPartner, UnmatchedRows::Never], false),
             _ => {
                 return Err(
                     refused("NOT IN with a subquery, or a subquery under OR,").with_hint("Use NOT EXISTS, or a join.")
@@ -86,22 +90,22 @@ impl Planner<'_> {
         let timing = (!retracts)
             .then(|| windows(join, &left, &right).or_else(|| interval(join, &left, &right, &both)))
             .flatten();
-        let is_updating = timing.is_none() && (retracts || alone.contains(&Alone::WithoutPartner));
+        let is_updating = timing.is_none() && (retracts || alone.contains(&UnmatchedRows::WithoutPartner));
         if is_updating && join.filter.as_ref().is_some_and(Expr::is_volatile) {
             return Err(refused("now(), RAND() or a VOLATILE function in the condition of an updating join"));
         }
-        let stays = |role: &&Role| match (&timing, role) {
-            (Some(timing), Role::Start | Role::End(_)) => timing.is_windowed,
-            (Some(timing), Role::Time(_)) => !timing.is_windowed,
+        let stays = |role: &&TimeAttribute| match (&timing, role) {
+            (Some(timing), TimeAttribute::Start | TimeAttribute::End(_)) => timing.is_windowed,
+            (Some(timing), TimeAttribute::Time(_)) => !timing.is_windowed,
             _ => false,
         };
         let roles = left.roles.iter().chain(&right.roles).take(join.schema.fields().len());
-        let roles = roles.map(|role| Some(role).filter(stays).cloned().unwrap_or(Role::None)).collect();
+        let roles = roles.map(|role| Some(role).filter(stays).cloned().unwrap_or(TimeAttribute::None)).collect();
         let keys = [
-            Keys::new(join.on.iter().map(|it| &it.0), &left.schema)?,
-            Keys::new(join.on.iter().map(|it| &it.1), &right.schema)?,
+            KeyEncoder::new(join.on.iter().map(|it| &it.0), &left.schema)?,
+            KeyEncoder::new(join.on.iter().map(|it| &it.1), &right.schema)?,
         ];
-        let rows = [Codec::of(&left.schema)?, Codec::of(&right.schema)?];
+        let rows = [RowCodec::of(&left.schema)?, RowCodec::of(&right.schema)?];
         let name = timing.as_ref().map_or("Join", |it| if it.is_windowed { "WindowJoin" } else { "IntervalJoin" });
         let conditions = join.on.iter().map(|(own, other)| own.clone().eq(other.clone())).chain(join.filter.clone());
         let line = format!("{name}: {} on [{}]", join.join_type, listed(conditions));
@@ -116,6 +120,6 @@ impl Planner<'_> {
         let (nulls_match, ttl) =
             (join.null_equality == NullEquality::NullEqualsNull, self.options.ttl.filter(|_| ages));
         let operator = Join { keys, rows, filter, nulls_match, alone, gives_pairs, timing, ttl };
-        Ok(Stream { roles, is_updating, ..self.keyed(operator, vec![left, right], line, layout, ages)? })
+        Ok(PlannedStream { roles, is_updating, ..self.keyed(operator, vec![left, right], line, layout, ages)? })
     }
 }

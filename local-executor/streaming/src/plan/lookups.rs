@@ -6,15 +6,15 @@ use datafusion::arrow::datatypes::Schema;
 use datafusion::common::DFSchema;
 use datafusion::logical_expr::utils::{conjunction, split_conjunction};
 use datafusion::logical_expr::{BinaryExpr, Expr, ExprSchemable, LogicalPlan, Operator};
-use hopgate_connectors::Dimension;
-use hopgate_exec::{Codec, Keys, compile};
+use hopgate_connectors::LookupTable;
+use hopgate_exec::{KeyEncoder, RowCodec, compile};
 use hopgate_sql::AsOfJoin;
 use hopgate_types::time::parse_duration;
-use hopgate_types::{Options, Result, SqlState, parse_bool};
+use hopgate_types::{OptionMap, Result, SqlState, parse_bool};
 
-use super::roles::{Role, lacking};
-use super::{Planner, Stream, inline, input_of, listed, refused, see_through, types};
-use crate::operators::{Clock, LookupJoin, Retry, TemporalJoin, Transform};
+use super::roles::{TimeAttribute, lacking};
+use super::{PlannedStream, StreamPlanner, inline, input_of, listed, refused, see_through, types};
+use crate::operators::{LookupJoin, Retry, TemporalJoin, TimeDomain, Transform};
 
 /// What each input must have alike, and the rest of the condition.
 fn equalities(join: &AsOfJoin) -> (Vec<Expr>, Vec<Expr>, Option<Expr>) {
@@ -56,22 +56,25 @@ fn hides_versions(plan: &LogicalPlan) -> bool {
     }
 }
 
-impl Planner<'_> {
-    pub(super) fn join_as_of(&mut self, join: &AsOfJoin) -> Result<Stream> {
+impl StreamPlanner<'_> {
+    pub(super) fn join_as_of(&mut self, join: &AsOfJoin) -> Result<PlannedStream> {
         let (left, (own, theirs, rest)) = (self.plan(&join.left, None)?, equalities(join));
         if own.is_empty() {
             return Err(refused("FOR SYSTEM_TIME AS OF with no equality between the two tables"));
         }
         let (schema, kind) = (join.right.schema(), if join.is_outer { "Left" } else { "Inner" });
         let (keys, rows) = (
-            [Keys::new(&own, &left.schema)?, Keys::new(&theirs, schema)?],
-            [Codec::of(&left.schema)?, Codec::of(schema)?],
+            [KeyEncoder::new(&own, &left.schema)?, KeyEncoder::new(&theirs, schema)?],
+            [RowCodec::of(&left.schema)?, RowCodec::of(schema)?],
         );
         let filter = rest.map(|it| compile(&it, &left.schema.join(schema)?)).transpose()?;
-        let kept = left.roles.iter().map(|role| if matches!(role, Role::Time(_)) { role.clone() } else { Role::None });
-        let roles = kept.chain(vec![Role::None; schema.fields().len()]).collect();
+        let kept = left
+            .roles
+            .iter()
+            .map(|role| if matches!(role, TimeAttribute::Time(_)) { role.clone() } else { TimeAttribute::None });
+        let roles = kept.chain(vec![TimeAttribute::None; schema.fields().len()]).collect();
         let stream = match (left.role(&join.time), left.place_of(&join.time)) {
-            (Role::Time(Clock::Processing(_)), _) => {
+            (TimeAttribute::Time(TimeDomain::Processing(_)), _) => {
                 let (mut operator, table) = self.lookup(join, &left, (&own, &theirs), (keys, rows))?;
                 operator.filter = filter;
                 let (is_updating, kept) = (left.is_updating, types(&operator.rows[0].types));
@@ -88,14 +91,14 @@ impl Planner<'_> {
                 }
                 let line = format!("{name}: {kind} in {table} on [{}]{retry}", join.on);
                 // It keeps no row that it would have to find again, and what follows it is told.
-                let left = Stream { is_unsteady: false, ..left };
-                Stream {
+                let left = PlannedStream { is_unsteady: false, ..left };
+                PlannedStream {
                     is_updating,
                     is_unsteady: is_updating,
                     ..self.keyed(operator, vec![left], line, layout, false)?
                 }
             }
-            (Role::Time(Clock::Event), Some(time)) => {
+            (TimeAttribute::Time(TimeDomain::Event), Some(time)) => {
                 left.check_inserts("a temporal join")?;
                 // Each version counts, and not only the last of a step.
                 let mini_batch = std::mem::replace(&mut self.options.mini_batch, false);
@@ -105,7 +108,7 @@ impl Planner<'_> {
                     return Err(refused("a temporal join with updating rows that have passed a condition")
                         .with_hint("Move the condition into ON."));
                 }
-                let version = right.roles.iter().position(|role| *role == Role::Time(Clock::Event));
+                let version = right.roles.iter().position(|role| *role == TimeAttribute::Time(TimeDomain::Event));
                 let joined: Vec<_> =
                     theirs.iter().map(|it| right.schema.maybe_index_of_column(column_under(it, schema)?)).collect();
                 let is_by_key =
@@ -135,15 +138,15 @@ impl Planner<'_> {
             }
             _ => return Err(lacking("FOR SYSTEM_TIME AS OF")),
         };
-        Ok(Stream { roles, ..stream })
+        Ok(PlannedStream { roles, ..stream })
     }
 
     fn lookup(
         &mut self,
         join: &AsOfJoin,
-        left: &Stream,
+        left: &PlannedStream,
         (own, theirs): (&[Expr], &[Expr]),
-        (keys, rows): ([Keys; 2], [Codec; 2]),
+        (keys, rows): ([KeyEncoder; 2], [RowCodec; 2]),
     ) -> Result<(LookupJoin, String)> {
         let (mut plan, mut theirs, mut transforms, mut names) = (&join.right, theirs.to_vec(), Vec::new(), Vec::new());
         let scan = loop {
@@ -186,7 +189,7 @@ impl Planner<'_> {
         }
         names.extend([scan.table_name.table(), &input.name]);
         let (dimension, retry) =
-            (Dimension::new(input.storage.clone(), Arc::new(stored.as_arrow().clone()))?, self.retry(&names)?);
+            (LookupTable::new(input.storage.clone(), Arc::new(stored.as_arrow().clone()))?, self.retry(&names)?);
         let (is_outer, whole, room) = (join.is_outer, Default::default(), self.room);
         Ok((
             LookupJoin { dimension, transforms, probes, keys, rows, filter: None, is_outer, retry, whole, room },
@@ -197,7 +200,7 @@ impl Planner<'_> {
     /// What the hint for a table of one of these names asks for, or else the settings.
     fn retry(&mut self, names: &[&str]) -> Result<Option<Retry>> {
         let settings = self.settings;
-        let is_for = |hint: &Options| {
+        let is_for = |hint: &OptionMap| {
             hint.get("table").is_some_and(|table| names.iter().any(|it| it.eq_ignore_ascii_case(table)))
         };
         let hint = settings.lookups.iter().enumerate().find(|(_, hint)| is_for(hint));

@@ -15,32 +15,32 @@ use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::common::{Column, DFSchema, DFSchemaRef, ScalarValue};
 use datafusion::logical_expr::expr::Sort;
 use datafusion::logical_expr::{Expr, LogicalPlan, TableScan, ident};
-use hopgate_connectors::{Paths, Storage, Takes};
-use hopgate_exec::{Codec, Keys, Window, compile, compile_condition, constant};
-use hopgate_sql::{AsOfJoin, Session, Settings, analyze_stream};
+use hopgate_connectors::{FieldPaths, SinkMode, Storage};
+use hopgate_exec::{KeyEncoder, RowCodec, Window, compile, compile_condition, constant};
+use hopgate_sql::{AsOfJoin, SessionWindow, Settings, analyze_stream};
 use hopgate_types::{Result, SqlError, SqlState, type_name, without_marks};
 
 use crate::changes::batch_of;
-use crate::graph::{Keyed, Kind, Node};
-use crate::operators::{Clock, Operator, Transform};
-use crate::options::Options;
-use crate::source::Source;
+use crate::graph::{Keyed, Node, NodeKind};
+use crate::operators::{Operator, TimeDomain, Transform};
+use crate::options::StreamOptions;
+use crate::source::StreamSource;
 use crate::state::Router;
-use crate::{Destination, Input, Resources};
-use roles::Role;
+use crate::{Resources, SinkTable, StreamTable};
+use roles::TimeAttribute;
 
 /// A streaming query that is ready to run.
-pub struct Plan {
+pub struct StreamPlan {
     pub(crate) root: Node,
-    pub(crate) sources: Vec<Arc<Source>>,
-    pub(crate) stages: Vec<Stage>,
-    pub(crate) options: Options,
+    pub(crate) sources: Vec<Arc<StreamSource>>,
+    pub(crate) stages: Vec<StatefulStage>,
+    pub(crate) options: StreamOptions,
     schema: SchemaRef,
-    pub(crate) rows: Codec,
+    pub(crate) rows: RowCodec,
     pub(crate) is_updating: bool,
     /// It gives the rows that are left at the end, in this order, and not their changes.
     pub(crate) gives_table: bool,
-    pub(crate) order: Option<Keys>,
+    pub(crate) order: Option<KeyEncoder>,
     /// After so many it has no more to give.
     pub(crate) most_rows: Option<u64>,
     /// Its updates go to the sink as they are.
@@ -50,7 +50,7 @@ pub struct Plan {
 }
 
 /// A node that keeps something between steps.
-pub(crate) struct Stage {
+pub(crate) struct StatefulStage {
     pub(crate) operator: Option<Arc<dyn Keyed>>,
     /// Whatever decides how its state is to be read.
     pub(crate) layout: String,
@@ -58,10 +58,10 @@ pub(crate) struct Stage {
 }
 
 /// A node, and what is known of its rows.
-struct Stream {
+struct PlannedStream {
     node: Node,
     schema: DFSchemaRef,
-    roles: Vec<Role>,
+    roles: Vec<TimeAttribute>,
     is_updating: bool,
     /// A row that it takes back may not be as it was given.
     is_unsteady: bool,
@@ -69,13 +69,13 @@ struct Stream {
     key: Option<Vec<usize>>,
 }
 
-struct Planner<'a> {
+struct StreamPlanner<'a> {
     settings: &'a Settings,
-    options: Options,
+    options: StreamOptions,
     room: usize,
     /// Each table that is read as a stream, with the names of the columns that are.
-    inputs: Vec<(Input, BTreeSet<String>)>,
-    stages: Vec<Stage>,
+    inputs: Vec<(StreamTable, BTreeSet<String>)>,
+    stages: Vec<StatefulStage>,
     /// For the ROW_NUMBER that is planned next: how many rows pass, and whether their numbers are read.
     rank: Option<(usize, bool)>,
     /// The LOOKUP hints that a join has taken, by their places.
@@ -94,8 +94,8 @@ fn types(types: &[DataType]) -> String {
     listed(types.iter().map(type_name))
 }
 
-fn ordering(order: &[Sort], schema: &DFSchema) -> Result<Keys> {
-    Keys::ordered(
+fn ordering(order: &[Sort], schema: &DFSchema) -> Result<KeyEncoder> {
+    KeyEncoder::ordered(
         order.iter().map(|key| (&key.expr, SortOptions { descending: !key.asc, nulls_first: key.nulls_first })),
         schema,
     )
@@ -108,16 +108,16 @@ fn is_sorted(plan: &LogicalPlan) -> bool {
     }
 }
 
-fn input_of(scan: &TableScan) -> Result<&Input> {
+fn input_of(scan: &TableScan) -> Result<&StreamTable> {
     scan.source.downcast_ref().ok_or_else(|| refused(format!("reading \"{}\"", scan.table_name)))
 }
 
-fn is_topic_of_changes(input: &Input) -> bool {
+fn is_topic_of_changes(input: &StreamTable) -> bool {
     matches!(&input.storage, Storage::External(table) if table.is_changelog() && table.is_log())
 }
 
 /// With no PRIMARY KEY, rows are told apart by all that their records hold.
-fn identity(input: &Input) -> Vec<String> {
+fn identity(input: &StreamTable) -> Vec<String> {
     match &input.storage {
         Storage::External(table) if input.key.is_empty() => table.record_columns(),
         _ => input.key.clone(),
@@ -134,19 +134,20 @@ fn copies_changes(plan: &LogicalPlan) -> bool {
     }
 }
 
-impl Plan {
-    /// Takes a query as the planner gives it, over [`Input`]s. With no destination, its rows are for a client.
+impl StreamPlan {
+    /// Takes a query as the planner gives it, over [`StreamTable`]s. With no destination, its rows are for a client.
     pub fn new(
         query: LogicalPlan,
         settings: &Settings,
-        destination: Option<&Destination>,
+        destination: Option<&SinkTable>,
         resources: &Resources,
         is_allowed: crate::Permission,
     ) -> Result<Self> {
-        let (plan, options) = (analyze_stream(query, settings)?, Options::new(settings)?);
+        let (plan, options) = (analyze_stream(query, settings)?, StreamOptions::new(settings)?);
         let gives_table = destination.is_none() && settings.shows_table();
         let (inputs, stages, hinted) = Default::default();
-        let mut planner = Planner { settings, options, room: resources.room(), inputs, stages, rank: None, hinted };
+        let mut planner =
+            StreamPlanner { settings, options, room: resources.room(), inputs, stages, rank: None, hinted };
         let top = if let LogicalPlan::Limit(limit) = &plan { limit.input.as_ref() } else { &plan };
         let (body, order) = match top {
             LogicalPlan::Sort(sort) if gives_table => {
@@ -168,14 +169,14 @@ impl Plan {
         }
         let mut has_key_of_sink = false;
         match destination.map(|it| it.takes().map(|takes| (it, takes))).transpose()? {
-            Some((table, Takes::Inserts)) if stream.is_updating => {
+            Some((table, SinkMode::Inserts)) if stream.is_updating => {
                 return Err(SqlError::unsupported(format!(
                     "writing updating results to \"{}\", which takes only inserts,",
                     table.name
                 ))
                 .with_hint("Give the table a PRIMARY KEY, or group by window_start and window_end right above the window function."));
             }
-            Some((table, Takes::Upserts)) if stream.is_updating => {
+            Some((table, SinkMode::Upserts)) if stream.is_updating => {
                 let stages = planner.stages.len();
                 stream = planner.materialize(stream, &table.key)?;
                 has_key_of_sink = planner.stages.len() == stages;
@@ -205,18 +206,20 @@ impl Plan {
             LogicalPlan::Limit(limit) if !stream.is_updating => ranks::fetch(limit)?.map(|rows| rows as u64),
             _ => None,
         };
-        let Planner { inputs, stages, options, .. } = planner;
+        let StreamPlanner { inputs, stages, options, .. } = planner;
         let sources =
             inputs.into_iter().map(|(input, read)| source(input, &read, &plan, gives_table, &options).map(Arc::new));
         let sources = sources.collect::<Result<Vec<_>>>()?;
-        if destination.is_some_and(|it| it.calendar.is_some()) && !matches!(&sources[..], [only] if only.is_binlog()) {
+        if destination.is_some_and(|it| it.calendar.is_some())
+            && !matches!(&sources[..], [only] if only.is_change_stream())
+        {
             return Err(SqlError::unsupported("APPLY CHANGES as a job from other than one mysql-cdc table")
                 .with_detail("A change is dated by its commit. Other tables may be joined by lookups."));
         }
         Ok(Self {
             sources,
             schema: plan.schema().inner().clone(),
-            rows: Codec::of(plan.schema())?,
+            rows: RowCodec::of(plan.schema())?,
             sink: destination.map(|it| it.name.clone()),
             is_updating: stream.is_updating,
             root: stream.node,
@@ -254,7 +257,7 @@ impl Plan {
 
     /// The lines of EXPLAIN.
     pub fn explain(&self) -> Vec<String> {
-        let Options { tasks, key_groups, shares_buffers, .. } = self.options;
+        let StreamOptions { tasks, key_groups, shares_buffers, .. } = self.options;
         let (fewest, most, reuse) =
             (key_groups / tasks, key_groups.div_ceil(tasks), if shares_buffers { "on" } else { "off" });
         let first = format!(
@@ -263,7 +266,7 @@ impl Plan {
         [first].into_iter().chain(self.lines().into_iter().map(|(depth, text, _)| "  ".repeat(depth) + &text)).collect()
     }
 
-    pub(crate) fn lines(&self) -> Vec<Line> {
+    pub(crate) fn lines(&self) -> Vec<ExplainLine> {
         let mut lines: Vec<_> = self.sink.iter().map(|name| (0, format!("Sink: {name}"), None)).collect();
         let mut nodes = vec![(&self.root, lines.len())];
         while let Some((node, depth)) = nodes.pop() {
@@ -278,15 +281,15 @@ impl Plan {
 }
 
 /// An operator's depth in the tree, its text, and the count of the rows that it has given.
-pub(crate) type Line = (usize, String, Option<Arc<std::sync::atomic::AtomicU64>>);
+pub(crate) type ExplainLine = (usize, String, Option<Arc<std::sync::atomic::AtomicU64>>);
 
 fn source(
-    input: Input,
+    input: StreamTable,
     read: &BTreeSet<String>,
     plan: &LogicalPlan,
     gives_table: bool,
-    options: &Options,
-) -> Result<Source> {
+    options: &StreamOptions,
+) -> Result<StreamSource> {
     let (fields, time) = (input.schema.fields(), input.event_time.as_ref());
     let is_needed = |name: &String| {
         read.contains(name) || time.is_some_and(|(time, _)| time.column_refs().iter().any(|it| it.name == *name))
@@ -301,12 +304,12 @@ fn source(
         Storage::External(table) => table.check_readable().map(|()| table.is_endless())?,
         Storage::Managed(_) => true,
     };
-    Ok(Source {
+    Ok(StreamSource {
         columns: schema.fields().iter().chain(time.and(fields.last())).map(|field| field.name().clone()).collect(),
         time: time
             .map(|(time, delay)| compile(time, &DFSchema::try_from(schema.clone())?).map(|time| (time, *delay)))
             .transpose()?,
-        paths: Paths::of_plan(plan).with(time.map(|(time, _)| time)),
+        paths: FieldPaths::of_plan(plan).with(time.map(|(time, _)| time)),
         is_endless: is_endless && !gives_table,
         step_rows: options.step_rows,
         schema,
@@ -314,7 +317,7 @@ fn source(
     })
 }
 
-impl Stream {
+impl PlannedStream {
     fn check_steady(&self, what: &str) -> Result<()> {
         match self.is_unsteady {
             true => Err(refused(format!(
@@ -354,14 +357,14 @@ impl Stream {
         }
     }
 
-    fn role(&self, expr: &Expr) -> Role {
+    fn role(&self, expr: &Expr) -> TimeAttribute {
         roles::of(expr, &self.schema, &self.roles)
     }
 }
 
-impl Planner<'_> {
+impl StreamPlanner<'_> {
     /// `read` has the columns that the parent uses, if it is known to leave some out.
-    fn plan(&mut self, plan: &LogicalPlan, read: Option<HashSet<&Column>>) -> Result<Stream> {
+    fn plan(&mut self, plan: &LogicalPlan, read: Option<HashSet<&Column>>) -> Result<PlannedStream> {
         plan.apply_subqueries(|_| Err(refused("this subquery").into()))?;
         let stream = match plan {
             LogicalPlan::TableScan(scan)
@@ -389,7 +392,7 @@ impl Planner<'_> {
                 if list.depth != 1 || it.options.preserve_nulls() {
                     return Err(refused("this form of UNNEST"));
                 }
-                (input.roles[*place], input.key) = (Role::None, None);
+                (input.roles[*place], input.key) = (TimeAttribute::None, None);
                 self.chain(input, Transform::Unnest(*place), format!("Unnest: {}", list.output_column))
             }
             LogicalPlan::Aggregate(it) => self.aggregate(it)?,
@@ -405,25 +408,27 @@ impl Planner<'_> {
             _ if let Some(window) = Window::of(plan) => {
                 let mut input = self.plan(window.input(), None)?;
                 input.roles.extend(match input.role(window.time()) {
-                    Role::Time(clock @ (Clock::Event | Clock::Wall(_))) => [Role::Start, Role::End(clock)],
-                    _ => [Role::None, Role::None],
+                    TimeAttribute::Time(clock @ (TimeDomain::Event | TimeDomain::Wall(_))) => {
+                        [TimeAttribute::Start, TimeAttribute::End(clock)]
+                    }
+                    _ => [TimeAttribute::None, TimeAttribute::None],
                 });
                 let transform = Transform::Window(compile(window.time(), &input.schema)?, window.spec());
                 self.chain(
-                    Stream { key: None, ..input },
+                    PlannedStream { key: None, ..input },
                     transform,
                     format!("Window: {} over {}", window.spec(), window.time()),
                 )
             }
-            _ if Session::of(plan).is_some() => {
+            _ if SessionWindow::of(plan).is_some() => {
                 return Err(refused("SESSION with no aggregate by its keys, window_start and window_end"));
             }
             other => return Err(refused(other.display().to_string().split(':').next().unwrap_or_default())),
         };
-        Ok(Stream { schema: plan.schema().clone(), ..stream })
+        Ok(PlannedStream { schema: plan.schema().clone(), ..stream })
     }
 
-    fn scan_without_repeats(&mut self, scan: &TableScan) -> Result<Stream> {
+    fn scan_without_repeats(&mut self, scan: &TableScan) -> Result<PlannedStream> {
         let (input, wanted) = (input_of(scan)?, &scan.projected_schema);
         let key = identity(input);
         let fields = input.schema.fields().iter();
@@ -431,10 +436,13 @@ impl Planner<'_> {
         let schema = Arc::new(DFSchema::from_unqualified_fields(fields.cloned().collect(), Default::default())?);
         let rows = self.scan(input, &schema)?;
         let rows = self.without_repeats(rows, &key.iter().map(ident).collect::<Vec<_>>())?;
-        self.project(Stream { schema, ..rows }, &wanted.fields().iter().map(|it| ident(it.name())).collect::<Vec<_>>())
+        self.project(
+            PlannedStream { schema, ..rows },
+            &wanted.fields().iter().map(|it| ident(it.name())).collect::<Vec<_>>(),
+        )
     }
 
-    fn scan(&mut self, input: &Input, schema: &DFSchemaRef) -> Result<Stream> {
+    fn scan(&mut self, input: &StreamTable, schema: &DFSchemaRef) -> Result<PlannedStream> {
         let columns: Vec<_> = schema.fields().iter().map(|field| field.name().clone()).collect();
         let number = self.inputs.iter().position(|(known, _)| known.id == input.id).unwrap_or(self.inputs.len());
         self.inputs.extend((number == self.inputs.len()).then(|| (input.clone(), BTreeSet::new())));
@@ -449,13 +457,13 @@ impl Planner<'_> {
         };
         let group = group.map(|name| format!(", slot group={name}")).unwrap_or_default();
         let key = input.key.iter().map(|name| columns.iter().position(|it| it == name)).collect::<Option<Vec<_>>>();
-        Ok(Stream {
+        Ok(PlannedStream {
             roles: columns
                 .iter()
-                .map(|name| if is_time(name) { Role::Time(Clock::Event) } else { Role::None })
+                .map(|name| if is_time(name) { TimeAttribute::Time(TimeDomain::Event) } else { TimeAttribute::None })
                 .collect(),
             node: Node::new(
-                Kind::Scan(number, columns.clone()),
+                NodeKind::Scan(number, columns.clone()),
                 Vec::new(),
                 vec![format!("Source: {}, projection=[{}]{group}", input.name, listed(&columns))],
             ),
@@ -466,7 +474,7 @@ impl Planner<'_> {
         })
     }
 
-    fn constant(&mut self, rows: &[Vec<Expr>], schema: &DFSchemaRef) -> Result<Stream> {
+    fn constant(&mut self, rows: &[Vec<Expr>], schema: &DFSchemaRef) -> Result<PlannedStream> {
         let columns = schema.fields().iter().enumerate().map(|(place, field)| {
             let values = rows.iter().map(|row| {
                 Ok(constant(&row[place])?.ok_or_else(|| refused("VALUES that vary"))?.cast_to(field.data_type())?)
@@ -476,24 +484,24 @@ impl Planner<'_> {
                 values => Ok(ScalarValue::iter_to_array(values)?),
             }
         });
-        let kind = Kind::Constant(self.stages.len(), batch_of(columns.collect::<Result<_>>()?, rows.len())?);
-        self.stages.push(Stage { operator: None, layout: "values".into(), ttl: None });
+        let kind = NodeKind::Constant(self.stages.len(), batch_of(columns.collect::<Result<_>>()?, rows.len())?);
+        self.stages.push(StatefulStage { operator: None, layout: "values".into(), ttl: None });
         let node = Node::new(kind, Vec::new(), vec![format!("Values: rows={}", rows.len())]);
-        Ok(Stream {
+        Ok(PlannedStream {
             node,
             schema: schema.clone(),
-            roles: vec![Role::None; schema.fields().len()],
+            roles: vec![TimeAttribute::None; schema.fields().len()],
             is_updating: false,
             is_unsteady: false,
             key: None,
         })
     }
 
-    fn chain(&self, mut stream: Stream, transform: Transform, line: String) -> Stream {
-        if !matches!(stream.node.kind, Kind::Chain(_)) {
-            stream.node = Node::new(Kind::Chain(Vec::new()), vec![stream.node], Vec::new());
+    fn chain(&self, mut stream: PlannedStream, transform: Transform, line: String) -> PlannedStream {
+        if !matches!(stream.node.kind, NodeKind::Chain(_)) {
+            stream.node = Node::new(NodeKind::Chain(Vec::new()), vec![stream.node], Vec::new());
         }
-        if let Kind::Chain(transforms) = &mut stream.node.kind {
+        if let NodeKind::Chain(transforms) = &mut stream.node.kind {
             transforms.extend((!self.options.shares_buffers).then_some(Transform::Copy).into_iter().chain([transform]));
         }
         stream.node.lines.insert(0, line);
@@ -501,7 +509,7 @@ impl Planner<'_> {
     }
 
     /// The caller gives it its schema.
-    fn project(&self, input: Stream, exprs: &[Expr]) -> Result<Stream> {
+    fn project(&self, input: PlannedStream, exprs: &[Expr]) -> Result<PlannedStream> {
         let columns = exprs.iter().map(|expr| compile(expr, &input.schema)).collect::<Result<_, _>>()?;
         let roles = exprs.iter().map(|expr| input.role(expr)).collect();
         let key = input.key.as_ref().and_then(|key| {
@@ -509,31 +517,31 @@ impl Planner<'_> {
         });
         let is_unsteady = input.is_unsteady || input.is_updating && exprs.iter().any(Expr::is_volatile);
         Ok(self.chain(
-            Stream { roles, key, is_unsteady, ..input },
+            PlannedStream { roles, key, is_unsteady, ..input },
             Transform::Project(columns),
             format!("Project: {}", listed(exprs)),
         ))
     }
 
-    fn filter(&self, input: Stream, condition: &Expr) -> Result<Stream> {
+    fn filter(&self, input: PlannedStream, condition: &Expr) -> Result<PlannedStream> {
         input.check_repeatable("a condition", [condition])?;
         input.check_steady("a condition")?;
         let transform = Transform::Filter(compile_condition(condition, &input.schema)?);
         Ok(self.chain(input, transform, format!("Filter: {condition}")))
     }
 
-    fn union(&mut self, inputs: &[Arc<LogicalPlan>]) -> Result<Stream> {
+    fn union(&mut self, inputs: &[Arc<LogicalPlan>]) -> Result<PlannedStream> {
         let all = inputs.iter().map(|input| self.plan(input, None)).collect::<Result<Vec<_>>>()?;
-        let shared = |(place, role): (usize, &Role)| {
-            if all.iter().all(|it| it.roles[place] == *role) { role.clone() } else { Role::None }
+        let shared = |(place, role): (usize, &TimeAttribute)| {
+            if all.iter().all(|it| it.roles[place] == *role) { role.clone() } else { TimeAttribute::None }
         };
-        Ok(Stream {
+        Ok(PlannedStream {
             schema: all[0].schema.clone(),
             roles: all[0].roles.iter().enumerate().map(shared).collect(),
             is_updating: all.iter().any(|it| it.is_updating),
             is_unsteady: all.iter().any(|it| it.is_unsteady),
             key: None,
-            node: Node::new(Kind::Union, all.into_iter().map(|it| it.node).collect(), vec!["Union".into()]),
+            node: Node::new(NodeKind::Union, all.into_iter().map(|it| it.node).collect(), vec!["Union".into()]),
         })
     }
 
@@ -541,19 +549,19 @@ impl Planner<'_> {
     fn keyed(
         &mut self,
         operator: impl Operator,
-        inputs: Vec<Stream>,
+        inputs: Vec<PlannedStream>,
         line: String,
         layout: String,
         ages: bool,
-    ) -> Result<Stream> {
+    ) -> Result<PlannedStream> {
         let name = line.split(':').next().unwrap_or_default();
         inputs.iter().try_for_each(|input| input.check_steady(name))?;
         let ttl = self.options.ttl.filter(|_| ages);
         let line = line.clone() + &ttl.map(|ttl| format!(", ttl={ttl} ms")).unwrap_or_default();
         let node =
-            Node::new(Kind::Keyed(self.stages.len()), inputs.into_iter().map(|it| it.node).collect(), vec![line]);
-        self.stages.push(Stage { operator: Some(Arc::new(operator)), layout, ttl });
-        Ok(Stream {
+            Node::new(NodeKind::Keyed(self.stages.len()), inputs.into_iter().map(|it| it.node).collect(), vec![line]);
+        self.stages.push(StatefulStage { operator: Some(Arc::new(operator)), layout, ttl });
+        Ok(PlannedStream {
             node,
             schema: Arc::new(DFSchema::empty()),
             roles: Vec::new(),

@@ -11,14 +11,14 @@ use datafusion::logical_expr::{
     Expr, FetchType, Filter, Limit, LogicalPlan, Operator, SkipType, WindowFrameBound, WindowFrameUnits,
     WindowFunctionDefinition,
 };
-use hopgate_exec::{Codec, Keys, compile, constant};
+use hopgate_exec::{KeyEncoder, RowCodec, compile, constant};
 use hopgate_types::Result;
 use hopgate_types::time::{MILLISECOND, scalar_interval};
 
-use super::aggregates::Measured;
-use super::roles::{Role, lacking};
-use super::{Planner, Stream, inline, listed, ordering, refused, see_through, types};
-use crate::operators::{Clock, Frame, Over, TopN};
+use super::aggregates::DecomposedAggregates;
+use super::roles::{TimeAttribute, lacking};
+use super::{PlannedStream, StreamPlanner, inline, listed, ordering, refused, see_through, types};
+use crate::operators::{OverAggregate, OverFrame, TimeDomain, TopN};
 
 fn uncast(expr: &Expr) -> &Expr {
     match expr {
@@ -95,37 +95,38 @@ enum Ties {
     LaterReplaces,
 }
 
-impl Planner<'_> {
+impl StreamPlanner<'_> {
     /// It adds a column with the number.
     fn top_n(
         &mut self,
-        input: Stream,
+        input: PlannedStream,
         keys: &[Expr],
         order: &[Sort],
         (limit, is_ranked): (usize, bool),
         ties: Ties,
-    ) -> Result<Stream> {
+    ) -> Result<PlannedStream> {
         input.check_repeatable("Top-N", keys.iter().chain(order.iter().map(|it| &it.expr)))?;
-        let role = |wanted: fn(&Role) -> bool| keys.iter().find(|key| wanted(&input.role(key)));
-        let window = role(|it| matches!(it, Role::End(_))).filter(|_| role(|it| *it == Role::Start).is_some());
+        let role = |wanted: fn(&TimeAttribute) -> bool| keys.iter().find(|key| wanted(&input.role(key)));
+        let window =
+            role(|it| matches!(it, TimeAttribute::End(_))).filter(|_| role(|it| *it == TimeAttribute::Start).is_some());
         let window = window.and_then(|end| {
-            if let Role::End(clock) = input.role(end) { Some((input.place_of(end)?, clock)) } else { None }
+            if let TimeAttribute::End(clock) = input.role(end) { Some((input.place_of(end)?, clock)) } else { None }
         });
         let time = if let [only] = order
-            && let Role::Time(clock) = input.role(&only.expr)
+            && let TimeAttribute::Time(clock) = input.role(&only.expr)
         {
             Some((clock, only.asc))
         } else {
             None
         };
         // Rows come in the order of processing time, so that needs no comparing.
-        let compared = if matches!(time, Some((Clock::Processing(_), _))) { &[] } else { order };
+        let compared = if matches!(time, Some((TimeDomain::Processing(_), _))) { &[] } else { order };
         let later_wins = ties != Ties::AsInFlink
-            || matches!(time, Some((Clock::Processing(_), false)))
+            || matches!(time, Some((TimeDomain::Processing(_), false)))
             || limit == 1 && matches!(time, Some((_, false)));
         let (retracts, mini_batch, is_windowed) = (input.is_updating, self.options.mini_batch, window.is_some());
         let (keys_of, order_of, rows) =
-            (Keys::new(keys, &input.schema)?, ordering(compared, &input.schema)?, Codec::of(&input.schema)?);
+            (KeyEncoder::new(keys, &input.schema)?, ordering(compared, &input.schema)?, RowCodec::of(&input.schema)?);
         let layout = format!(
             "top {limit} {retracts} by {} in {}: {}",
             types(&keys_of.codec.types),
@@ -152,18 +153,18 @@ impl Planner<'_> {
             .chain((limit > 1).then_some(is_ranked.then_some(input.roles.len())))
             .collect();
         // A row that is held for a window is late by its own time. One that may be replaced keeps that as its version's.
-        let stays = |role: &Role| {
+        let stays = |role: &TimeAttribute| {
             if is_windowed {
-                matches!(role, Role::Start | Role::End(_))
+                matches!(role, TimeAttribute::Start | TimeAttribute::End(_))
             } else {
-                matches!(role, Role::Time(_)) && (limit == 1 || !is_updating)
+                matches!(role, TimeAttribute::Time(_)) && (limit == 1 || !is_updating)
             }
         };
         let roles = input
             .roles
             .iter()
-            .map(|role| if stays(role) { role.clone() } else { Role::None })
-            .chain([Role::None])
+            .map(|role| if stays(role) { role.clone() } else { TimeAttribute::None })
+            .chain([TimeAttribute::None])
             .collect();
         let operator = TopN {
             keys: keys_of,
@@ -177,24 +178,31 @@ impl Planner<'_> {
             mini_batch: mini_batch || is_windowed,
             window,
         };
-        Ok(Stream { is_updating, key, roles, ..self.keyed(operator, vec![input], line, layout, !is_windowed)? })
+        Ok(PlannedStream { is_updating, key, roles, ..self.keyed(operator, vec![input], line, layout, !is_windowed)? })
     }
 
     /// The same, without that column.
-    fn first_rows(&mut self, input: Stream, keys: &[Expr], order: &[Sort], limit: usize, ties: Ties) -> Result<Stream> {
+    fn first_rows(
+        &mut self,
+        input: PlannedStream,
+        keys: &[Expr],
+        order: &[Sort],
+        limit: usize,
+        ties: Ties,
+    ) -> Result<PlannedStream> {
         let schema = input.schema.clone();
         let columns: Vec<_> = schema.columns().into_iter().map(Expr::Column).collect();
         let stream = self.top_n(input, keys, order, (limit, false), ties)?;
-        self.project(Stream { schema, ..stream }, &columns)
+        self.project(PlannedStream { schema, ..stream }, &columns)
     }
 
     /// Drops the changes that leave a key as it is, so one that comes again has no effect.
-    pub(super) fn without_repeats(&mut self, input: Stream, key: &[Expr]) -> Result<Stream> {
+    pub(super) fn without_repeats(&mut self, input: PlannedStream, key: &[Expr]) -> Result<PlannedStream> {
         self.first_rows(input, key, &[], 1, Ties::LaterReplaces)
     }
 
     /// Makes the last change to each of a table's keys tell what the table is to hold.
-    pub(super) fn materialize(&mut self, input: Stream, key: &[String]) -> Result<Stream> {
+    pub(super) fn materialize(&mut self, input: PlannedStream, key: &[String]) -> Result<PlannedStream> {
         let keys: Vec<_> = key.iter().map(logical::ident).collect();
         match &input.key {
             Some(own)
@@ -207,13 +215,13 @@ impl Planner<'_> {
         }
     }
 
-    pub(super) fn sort(&mut self, sort: &logical::Sort) -> Result<Stream> {
+    pub(super) fn sort(&mut self, sort: &logical::Sort) -> Result<PlannedStream> {
         let limit = sort.fetch.ok_or_else(|| refused("ORDER BY with no LIMIT"))?;
         let input = self.plan(&sort.input, None)?;
         self.first_rows(input, &[], &sort.expr, limit.max(1), Ties::AsInFlink)
     }
 
-    pub(super) fn limit(&mut self, limit: &Limit) -> Result<Stream> {
+    pub(super) fn limit(&mut self, limit: &Limit) -> Result<PlannedStream> {
         let (rows, input) = (fetch(limit)?, self.plan(&limit.input, None)?);
         match rows {
             Some(rows) if !matches!(limit.input.as_ref(), LogicalPlan::Sort(sort) if sort.fetch == Some(rows)) => {
@@ -223,7 +231,7 @@ impl Planner<'_> {
         }
     }
 
-    pub(super) fn analytic(&mut self, window: &logical::Window) -> Result<Stream> {
+    pub(super) fn analytic(&mut self, window: &logical::Window) -> Result<PlannedStream> {
         let (rank, input) = (self.rank.take(), self.plan(&window.input, None)?);
         let calls: Vec<_> = window.window_expr.iter().filter_map(function).collect();
         let first = &calls.first().ok_or_else(|| refused("this OVER"))?.params;
@@ -267,34 +275,40 @@ impl Planner<'_> {
         }
         input.check_inserts("OVER")?;
         let time = match &first.order_by[..] {
-            [Sort { expr, asc: true, .. }] if let Role::Time(Clock::Processing(_)) = input.role(expr) => None,
+            [Sort { expr, asc: true, .. }] if let TimeAttribute::Time(TimeDomain::Processing(_)) = input.role(expr) => {
+                None
+            }
             [Sort { expr, asc: true, .. }]
-                if let (Role::Time(Clock::Event), Some(place)) = (input.role(expr), input.place_of(expr)) =>
+                if let (TimeAttribute::Time(TimeDomain::Event), Some(place)) =
+                    (input.role(expr), input.place_of(expr)) =>
             {
                 input.check_millis(place, "OVER").map(|()| Some(place))?
             }
             _ => return Err(lacking("OVER in descending order, or in an order")),
         };
         let frame = match (first.window_frame.units, &first.window_frame.start_bound, &first.window_frame.end_bound) {
-            _ if let Some(most) = lags.iter().map(|(_, back)| *back).max() => Frame::Rows(Some(most)),
+            _ if let Some(most) = lags.iter().map(|(_, back)| *back).max() => OverFrame::Rows(Some(most)),
             (WindowFrameUnits::Rows, WindowFrameBound::Preceding(rows), WindowFrameBound::CurrentRow) => {
-                Frame::Rows(whole(rows))
+                OverFrame::Rows(whole(rows))
             }
             (WindowFrameUnits::Range, WindowFrameBound::Preceding(range), WindowFrameBound::CurrentRow)
                 if range.is_null() =>
             {
-                Frame::Range(None)
+                OverFrame::Range(None)
             }
             (WindowFrameUnits::Range, WindowFrameBound::Preceding(range), WindowFrameBound::CurrentRow)
                 if let Some((0, length)) = scalar_interval(range) =>
             {
-                Frame::Range(Some((length / MILLISECOND) as i64))
+                OverFrame::Range(Some((length / MILLISECOND) as i64))
             }
             _ => return Err(refused(format!("OVER with {}", first.window_frame))),
         };
-        let mut measured =
-            Measured::new(&aggregates, &input.schema, !matches!(frame, Frame::Rows(None) | Frame::Range(None)))?;
-        let (keys, rows) = (Keys::new(&first.partition_by, &input.schema)?, Codec::of(&input.schema)?);
+        let mut measured = DecomposedAggregates::new(
+            &aggregates,
+            &input.schema,
+            !matches!(frame, OverFrame::Rows(None) | OverFrame::Range(None)),
+        )?;
+        let (keys, rows) = (KeyEncoder::new(&first.partition_by, &input.schema)?, RowCodec::of(&input.schema)?);
         let layout =
             format!("over {frame:?} by {}: {}; {}", types(&keys.codec.types), types(&rows.types), measured.layout());
         let schema = measured.after(input.schema.iter().map(|(own, field)| (own.cloned(), field.clone())))?;
@@ -305,10 +319,14 @@ impl Planner<'_> {
             .map(Expr::Column)
             .chain(std::mem::take(&mut measured.finished))
             .collect();
-        let kept = input.roles.iter().map(|role| if matches!(role, Role::Time(_)) { role.clone() } else { Role::None });
-        let roles = kept.chain(vec![Role::None; measured.columns.len() + lags.len()]).collect();
-        let (is_lag, operator) = (!lags.is_empty(), Over { keys, rows, time, frame, calls: measured.calls, lags });
-        let stream = Stream {
+        let kept = input
+            .roles
+            .iter()
+            .map(|role| if matches!(role, TimeAttribute::Time(_)) { role.clone() } else { TimeAttribute::None });
+        let roles = kept.chain(vec![TimeAttribute::None; measured.columns.len() + lags.len()]).collect();
+        let (is_lag, operator) =
+            (!lags.is_empty(), OverAggregate { keys, rows, time, frame, calls: measured.calls, lags });
+        let stream = PlannedStream {
             schema,
             roles,
             ..self.keyed(operator, vec![input], format!("Over: {}", listed(&window.window_expr)), layout, true)?

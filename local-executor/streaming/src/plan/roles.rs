@@ -6,39 +6,45 @@ use hopgate_sql::is_processing_time;
 use hopgate_types::time::{MILLISECOND, Zone, scalar_interval};
 use hopgate_types::{Convert, Shift, SqlError};
 
-use crate::operators::Clock;
+use crate::operators::TimeDomain;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub(super) enum Role {
+pub(super) enum TimeAttribute {
     None,
     /// What Flink calls a time attribute.
-    Time(Clock),
+    Time(TimeDomain),
     /// The bounds of a window.
     Start,
-    End(Clock),
+    End(TimeDomain),
 }
 
-pub(super) fn of(expr: &Expr, schema: &DFSchema, roles: &[Role]) -> Role {
+pub(super) fn of(expr: &Expr, schema: &DFSchema, roles: &[TimeAttribute]) -> TimeAttribute {
     let of = |expr| of(expr, schema, roles);
     match expr {
         Expr::Alias(alias) => of(&alias.expr),
-        Expr::Column(column) => schema.maybe_index_of_column(column).map_or(Role::None, |place| roles[place].clone()),
-        _ if is_processing_time(expr) => Role::Time(Clock::Processing(Zone::default())),
+        Expr::Column(column) => {
+            schema.maybe_index_of_column(column).map_or(TimeAttribute::None, |place| roles[place].clone())
+        }
+        _ if is_processing_time(expr) => TimeAttribute::Time(TimeDomain::Processing(Zone::default())),
         // This is window_time.
         Expr::BinaryExpr(BinaryExpr { left, op: Operator::Minus, right })
             if right.as_literal().and_then(scalar_interval) == Some((0, MILLISECOND)) =>
         {
-            if let Role::End(clock) = of(left) { Role::Time(clock) } else { Role::None }
+            if let TimeAttribute::End(clock) = of(left) { TimeAttribute::Time(clock) } else { TimeAttribute::None }
         }
         _ if let Some((time, shift)) = Convert::keeping_milliseconds(expr) => match (of(time), shift) {
             (role, Shift::None) => role,
             (role, Shift::ToLocal(zone) | Shift::ToInstant(zone)) if zone.fixed_offset() == Some(0) => role,
-            (Role::Time(Clock::Event), Shift::ToLocal(zone)) => Role::Time(Clock::Wall(zone.clone())),
-            (Role::Time(Clock::Processing(_)), Shift::ToLocal(zone)) => Role::Time(Clock::Processing(zone.clone())),
-            (Role::Time(Clock::Wall(_)), Shift::ToInstant(_)) => Role::Time(Clock::Event),
-            _ => Role::None,
+            (TimeAttribute::Time(TimeDomain::Event), Shift::ToLocal(zone)) => {
+                TimeAttribute::Time(TimeDomain::Wall(zone.clone()))
+            }
+            (TimeAttribute::Time(TimeDomain::Processing(_)), Shift::ToLocal(zone)) => {
+                TimeAttribute::Time(TimeDomain::Processing(zone.clone()))
+            }
+            (TimeAttribute::Time(TimeDomain::Wall(_)), Shift::ToInstant(_)) => TimeAttribute::Time(TimeDomain::Event),
+            _ => TimeAttribute::None,
         },
-        _ => Role::None,
+        _ => TimeAttribute::None,
     }
 }
 

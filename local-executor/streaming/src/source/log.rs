@@ -5,13 +5,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use hopgate_connectors::{Extent, External, Head, Part, Seal};
-use hopgate_exec::{apart, bytes_of};
+use hopgate_connectors::{ExternalTable, RecordFingerprint, SourceSnapshot, Split, SplitSet};
+use hopgate_exec::{block_in_place, bytes_of};
 use hopgate_types::{Result, SqlState};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
-use super::{PIECE_BYTES, Position, Reader, Source};
+use super::{PIECE_BYTES, SourcePosition, SourceReader, StreamSource};
 use crate::changes::Changes;
 use crate::{END, Map, START};
 
@@ -19,10 +19,10 @@ use crate::{END, Map, START};
 const WIDTH: usize = 16;
 
 /// None before the first look at the table.
-pub(super) type Offsets = Option<BTreeMap<Arc<str>, Lane>>;
+pub(super) type Offsets = Option<BTreeMap<Arc<str>, PartitionOffset>>;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Lane {
+pub(super) struct PartitionOffset {
     stamp: Arc<str>,
     next: i64,
     /// Where it ends, if the source does.
@@ -30,80 +30,108 @@ pub(super) struct Lane {
     newest: i64,
     /// That of a record just before the next.
     #[serde(default)]
-    seal: Option<Seal>,
+    #[serde(rename = "seal")]
+    record_fingerprint: Option<RecordFingerprint>,
     /// The partition's first offset when the job came to it.
     #[serde(default)]
     first: i64,
 }
 
-pub(super) struct Log {
-    source: Arc<Source>,
-    table: Arc<External>,
+pub(super) struct LogReader {
+    source: Arc<StreamSource>,
+    table: Arc<ExternalTable>,
     skipped: Arc<AtomicU64>,
-    head: Option<(Arc<Head>, Instant)>,
+    source_snapshot: Option<(Arc<SourceSnapshot>, Instant)>,
     /// When each partition last had a record.
     heard: Map<Arc<str>, Instant>,
     /// Since when so many rows have been read, for a source with a rate.
     pace: (Instant, u64),
 }
 
-impl Log {
-    pub(super) fn new(source: Arc<Source>, table: Arc<External>, skipped: Arc<AtomicU64>) -> Self {
-        Self { source, table, skipped, head: None, heard: Map::default(), pace: (Instant::now(), 0) }
+impl LogReader {
+    pub(super) fn new(source: Arc<StreamSource>, table: Arc<ExternalTable>, skipped: Arc<AtomicU64>) -> Self {
+        Self { source, table, skipped, source_snapshot: None, heard: Map::default(), pace: (Instant::now(), 0) }
     }
 
-    fn look(&mut self, offsets: &mut Offsets) -> Result<Arc<Head>> {
-        let (head, is_first) = (apart(self.table.head())?, offsets.is_none());
-        let lanes = offsets.get_or_insert_default();
-        for part @ Part { key, stamp, offsets, first, .. } in &head.parts {
-            if !lanes.contains_key(key) && (is_first || self.source.is_endless) {
+    fn look(&mut self, offsets: &mut Offsets) -> Result<Arc<SourceSnapshot>> {
+        let (source_snapshot, is_first) = (block_in_place(self.table.source_snapshot())?, offsets.is_none());
+        let partition_offsets = offsets.get_or_insert_default();
+        for split @ Split { key, stamp, offsets, first, .. } in &source_snapshot.splits {
+            if !partition_offsets.contains_key(key) && (is_first || self.source.is_endless) {
                 // A partition that comes later is read whole, also by a table that starts at the latest offset.
                 let next = if offsets.is_empty() && !is_first { *first } else { offsets.start };
                 let last = (!self.source.is_endless).then_some(offsets.end);
-                lanes.insert(
+                partition_offsets.insert(
                     key.clone(),
-                    Lane { stamp: stamp.clone(), next, last, newest: START, seal: part.after, first: *first },
+                    PartitionOffset {
+                        stamp: stamp.clone(),
+                        next,
+                        last,
+                        newest: START,
+                        record_fingerprint: split.after,
+                        first: *first,
+                    },
                 );
             }
-            let lost = match lanes.get(key) {
-                Some(lane) if lane.stamp != *stamp || lane.next > offsets.end => return Err(part.replaced()),
-                Some(lane) if lane.seal.is_none() && *first < lane.first => return Err(part.replaced()),
-                Some(lane) if lane.next < *first => {
-                    format!("has dropped the offsets {} to {} before they were read", lane.next, first - 1)
+            let lost = match partition_offsets.get(key) {
+                Some(partition_offset) if partition_offset.stamp != *stamp || partition_offset.next > offsets.end => {
+                    return Err(split.replaced());
+                }
+                Some(partition_offset)
+                    if partition_offset.record_fingerprint.is_none() && *first < partition_offset.first =>
+                {
+                    return Err(split.replaced());
+                }
+                Some(partition_offset) if partition_offset.next < *first => {
+                    format!("has dropped the offsets {} to {} before they were read", partition_offset.next, first - 1)
                 }
                 _ => continue,
             };
             return Err(SqlState::ObjectNotInPrerequisiteState.error(format!("position_lost: {key} {lost}")));
         }
         // A topic that was made anew may have just as many records, so that none is read.
-        for part in head.parts.iter().filter(|_| self.head.is_none()) {
-            let Some(lane) = lanes.get_mut(&part.key) else { continue };
-            match lane.seal {
-                Some(seal) if !apart(head.has(part, seal))? => return Err(part.replaced()),
+        for split in source_snapshot.splits.iter().filter(|_| self.source_snapshot.is_none()) {
+            let Some(partition_offset) = partition_offsets.get_mut(&split.key) else { continue };
+            match partition_offset.record_fingerprint {
+                Some(record_fingerprint) if !block_in_place(source_snapshot.has(split, record_fingerprint))? => {
+                    return Err(split.replaced());
+                }
                 Some(_) => {}
-                None => lane.seal = head.seal_before(part, lane.next)?,
+                None => {
+                    partition_offset.record_fingerprint =
+                        source_snapshot.fingerprint_before(split, partition_offset.next)?
+                }
             }
         }
-        Ok(self.head.insert((head, Instant::now())).0.clone())
+        Ok(self.source_snapshot.insert((source_snapshot, Instant::now())).0.clone())
     }
 
     /// The batches of a part, as far as they fit in a piece, the offset after those, and their last seal.
-    fn read(&self, head: &Arc<Head>, part: &Part) -> Result<(Vec<Changes>, i64, Option<Seal>)> {
-        let chunks = Extent::new(head, [part.clone()]).read(self.source.schema.clone(), &self.source.paths, &[])?;
-        let (mut batches, mut bytes, mut seal) = (Vec::new(), 0, part.after);
+    fn read(
+        &self,
+        source_snapshot: &Arc<SourceSnapshot>,
+        split: &Split,
+    ) -> Result<(Vec<Changes>, i64, Option<RecordFingerprint>)> {
+        let chunks = SplitSet::new(source_snapshot, [split.clone()]).read(
+            self.source.schema.clone(),
+            &self.source.paths,
+            &[],
+        )?;
+        let (mut batches, mut bytes, mut record_fingerprint) = (Vec::new(), 0, split.after);
         for chunk in chunks.flatten() {
             let chunk = chunk?;
             self.skipped.fetch_add(chunk.skipped, Ordering::Relaxed);
-            (bytes, seal) = (bytes + bytes_of(&chunk.batch), chunk.seal.or(seal));
+            (bytes, record_fingerprint) =
+                (bytes + bytes_of(&chunk.batch), chunk.record_fingerprint.or(record_fingerprint));
             batches.push(Changes {
                 kinds: chunk.changes.map(Into::into),
                 ..Changes::inserts(self.source.timed(chunk.batch)?)
             });
             if bytes > PIECE_BYTES {
-                return Ok((batches, chunk.offsets.end, seal));
+                return Ok((batches, chunk.offsets.end, record_fingerprint));
             }
         }
-        Ok((batches, part.offsets.end, seal))
+        Ok((batches, split.offsets.end, record_fingerprint))
     }
 
     fn allowance(&mut self) -> i64 {
@@ -116,63 +144,76 @@ impl Log {
 }
 
 /// What the lanes have yet to read, beginning with the one that is furthest behind in time.
-fn unread(head: &Head, offsets: &Offsets) -> Vec<Part> {
-    let lanes = head.parts.iter().filter_map(|part| Some((part, offsets.as_ref()?.get(&part.key)?)));
-    let mut parts: Vec<_> = lanes
-        .map(|(part, lane)| {
+fn unread(source_snapshot: &SourceSnapshot, offsets: &Offsets) -> Vec<Split> {
+    let partition_offsets =
+        source_snapshot.splits.iter().filter_map(|split| Some((split, offsets.as_ref()?.get(&split.key)?)));
+    let mut splits: Vec<_> = partition_offsets
+        .map(|(split, partition_offset)| {
             (
-                lane.newest,
-                Part { offsets: lane.next..lane.last.unwrap_or(part.offsets.end), after: lane.seal, ..part.clone() },
+                partition_offset.newest,
+                Split {
+                    offsets: partition_offset.next..partition_offset.last.unwrap_or(split.offsets.end),
+                    after: partition_offset.record_fingerprint,
+                    ..split.clone()
+                },
             )
         })
         .collect();
-    parts.sort_by_key(|(newest, _)| *newest);
-    parts.into_iter().map(|(_, part)| part).filter(|part| !part.offsets.is_empty()).collect()
+    splits.sort_by_key(|(newest, _)| *newest);
+    splits.into_iter().map(|(_, split)| split).filter(|split| !split.offsets.is_empty()).collect()
 }
 
-impl Reader for Log {
-    fn pull(&mut self, Position { offsets, watermark, .. }: &mut Position) -> Result<Vec<Changes>> {
-        let patience = |head: &Head| {
-            if unread(head, offsets).is_empty() { self.table.interval() / 4 } else { Duration::from_secs(1) }
+impl SourceReader for LogReader {
+    fn pull(&mut self, SourcePosition { offsets, watermark, .. }: &mut SourcePosition) -> Result<Vec<Changes>> {
+        let patience = |source_snapshot: &SourceSnapshot| {
+            if unread(source_snapshot, offsets).is_empty() { self.table.interval() / 4 } else { Duration::from_secs(1) }
         };
-        let head = match self.head.clone().filter(|(head, at)| at.elapsed() < patience(head)) {
-            Some((head, _)) => head,
-            None => self.look(offsets)?,
-        };
-        let (mut parts, allowance, now) = (unread(&head, offsets), self.allowance(), Instant::now());
-        self.heard.extend(parts.iter().map(|part| (part.key.clone(), now)));
-        head.parts.iter().for_each(|part| _ = self.heard.entry(part.key.clone()).or_insert(now));
-        parts.truncate(WIDTH.min(allowance as usize));
-        let share = allowance / parts.len().max(1) as i64;
-        parts
+        let source_snapshot =
+            match self.source_snapshot.clone().filter(|(source_snapshot, at)| at.elapsed() < patience(source_snapshot))
+            {
+                Some((source_snapshot, _)) => source_snapshot,
+                None => self.look(offsets)?,
+            };
+        let (mut splits, allowance, now) = (unread(&source_snapshot, offsets), self.allowance(), Instant::now());
+        self.heard.extend(splits.iter().map(|split| (split.key.clone(), now)));
+        source_snapshot.splits.iter().for_each(|split| _ = self.heard.entry(split.key.clone()).or_insert(now));
+        splits.truncate(WIDTH.min(allowance as usize));
+        let share = allowance / splits.len().max(1) as i64;
+        splits
             .iter_mut()
-            .for_each(|part| part.offsets.end = part.offsets.end.min(part.offsets.start.saturating_add(share)));
-        let read = parts.par_iter().map(|part| self.read(&head, part)).collect::<Result<Vec<_>>>()?;
+            .for_each(|split| split.offsets.end = split.offsets.end.min(split.offsets.start.saturating_add(share)));
+        let read = splits.par_iter().map(|split| self.read(&source_snapshot, split)).collect::<Result<Vec<_>>>()?;
 
-        let (lanes, mut given) = (offsets.get_or_insert_default(), Vec::new());
-        let is_idle =
-            |key: &str| head.idle_timeout().zip(self.heard.get(key)).is_some_and(|(idle, heard)| now - *heard > idle);
-        let slowest = |lanes: &BTreeMap<Arc<str>, Lane>, besides: &str| {
-            let others = head
-                .parts
-                .iter()
-                .filter(|part| &*part.key != besides && !is_idle(&part.key))
-                .filter_map(|part| lanes.get(&part.key));
-            others.filter(|lane| lane.last != Some(lane.next)).map(|lane| lane.newest).min()
+        let (partition_offsets, mut given) = (offsets.get_or_insert_default(), Vec::new());
+        let is_idle = |key: &str| {
+            source_snapshot.idle_timeout().zip(self.heard.get(key)).is_some_and(|(idle, heard)| now - *heard > idle)
         };
-        for (part, (batches, next, seal)) in parts.iter().zip(read) {
-            let others = slowest(lanes, &part.key).unwrap_or(END);
-            let Some(lane) = lanes.get_mut(&part.key) else { continue };
-            lane.seal = seal;
-            self.pace.1 += (next - std::mem::replace(&mut lane.next, next)).unsigned_abs();
+        let slowest = |partition_offsets: &BTreeMap<Arc<str>, PartitionOffset>, besides: &str| {
+            let others = source_snapshot
+                .splits
+                .iter()
+                .filter(|split| &*split.key != besides && !is_idle(&split.key))
+                .filter_map(|split| partition_offsets.get(&split.key));
+            others
+                .filter(|partition_offset| partition_offset.last != Some(partition_offset.next))
+                .map(|partition_offset| partition_offset.newest)
+                .min()
+        };
+        for (split, (batches, next, record_fingerprint)) in splits.iter().zip(read) {
+            let others = slowest(partition_offsets, &split.key).unwrap_or(END);
+            let Some(partition_offset) = partition_offsets.get_mut(&split.key) else { continue };
+            partition_offset.record_fingerprint = record_fingerprint;
+            self.pace.1 += (next - std::mem::replace(&mut partition_offset.next, next)).unsigned_abs();
             for Changes { batch, kinds, .. } in batches {
-                given.push(self.source.marked(batch, kinds, &mut lane.newest, others, watermark)?);
+                given.push(self.source.marked(batch, kinds, &mut partition_offset.newest, others, watermark)?);
             }
         }
-        let newest = slowest(lanes, "").or(lanes.values().map(|lane| lane.newest).max()).unwrap_or(START);
+        let newest = slowest(partition_offsets, "")
+            .or(partition_offsets.values().map(|partition_offset| partition_offset.newest).max())
+            .unwrap_or(START);
         *watermark =
             self.source.time.as_ref().map_or(START, |(_, delay)| newest.saturating_sub(*delay)).max(*watermark);
-        if !self.source.is_endless && unread(&head, offsets).is_empty() {
+        if !self.source.is_endless && unread(&source_snapshot, offsets).is_empty() {
             *watermark = END;
         }
         Ok(given)

@@ -1,6 +1,6 @@
 //! Reads a table as a stream: its rows, the watermark before each, and the position after them.
 
-mod binlog;
+mod change_stream;
 mod log;
 mod sequence;
 
@@ -12,8 +12,9 @@ use std::time::Duration;
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::logical_expr::{Expr, TableSource};
-use hopgate_connectors::{Change, LogPosition, Paths, Storage};
-use hopgate_exec::{Compiled, evaluate};
+use hopgate_connectors::{ChangePosition, FieldPaths, Storage};
+use hopgate_exec::{CompiledExpr, evaluate};
+use hopgate_formats::RowKind;
 use hopgate_types::{Result, SqlError};
 use rayon::ThreadPool;
 use serde::{Deserialize, Serialize};
@@ -29,7 +30,7 @@ const PIECE_BYTES: usize = 8 << 20;
 
 /// A table in the logical plan of a streaming query.
 #[derive(Debug, Clone)]
-pub struct Input {
+pub struct StreamTable {
     pub id: Uuid,
     pub name: String,
     pub storage: Storage,
@@ -41,7 +42,7 @@ pub struct Input {
     pub key: Vec<String>,
 }
 
-impl TableSource for Input {
+impl TableSource for StreamTable {
     fn schema(&self) -> SchemaRef {
         self.schema.clone()
     }
@@ -49,14 +50,14 @@ impl TableSource for Input {
 
 /// All scans of one table in a plan share this.
 #[derive(Clone)]
-pub(crate) struct Source {
-    pub(crate) input: Input,
+pub(crate) struct StreamSource {
+    pub(crate) input: StreamTable,
     /// The stored columns that are read.
     pub(crate) schema: SchemaRef,
     /// Those, and the event time.
     pub(crate) columns: Vec<String>,
-    pub(crate) time: Option<(Compiled, i64)>,
-    pub(crate) paths: Paths,
+    pub(crate) time: Option<(CompiledExpr, i64)>,
+    pub(crate) paths: FieldPaths,
     /// Otherwise it ends with what the table holds at the start.
     pub(crate) is_endless: bool,
     pub(crate) step_rows: usize,
@@ -64,31 +65,31 @@ pub(crate) struct Source {
 
 /// This is a stored format: a new field needs a default.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Position {
+pub(crate) struct SourcePosition {
     pub(crate) watermark: Watermark,
     offsets: log::Offsets,
-    pub(crate) files: sequence::Progress,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) binlog: Option<LogPosition>,
+    pub(crate) files: sequence::FileProgress,
+    #[serde(rename = "binlog", default, skip_serializing_if = "Option::is_none")]
+    pub(crate) change_position: Option<ChangePosition>,
 }
 
-impl Default for Position {
+impl Default for SourcePosition {
     fn default() -> Self {
-        Self { watermark: START, offsets: Default::default(), files: Default::default(), binlog: None }
+        Self { watermark: START, offsets: Default::default(), files: Default::default(), change_position: None }
     }
 }
 
 /// What a source gives in one step.
-pub(crate) struct Pull {
+pub(crate) struct SourceBatches {
     pub(crate) batches: Vec<Changes>,
-    pub(crate) position: Position,
+    pub(crate) position: SourcePosition,
     /// It has more to give at once.
     pub(crate) is_busy: bool,
 }
 
-trait Reader: Send {
+trait SourceReader: Send {
     /// Moves the position, whose watermark is [`END`] after the last row.
-    fn pull(&mut self, position: &mut Position) -> Result<Vec<Changes>>;
+    fn pull(&mut self, position: &mut SourcePosition) -> Result<Vec<Changes>>;
 
     /// Whether it has more to give at once, though it may have given nothing.
     fn is_busy(&self) -> bool {
@@ -96,9 +97,9 @@ trait Reader: Send {
     }
 }
 
-impl Source {
-    pub(crate) fn is_binlog(&self) -> bool {
-        matches!(&self.input.storage, Storage::External(table) if table.is_binlog())
+impl StreamSource {
+    pub(crate) fn is_change_stream(&self) -> bool {
+        matches!(&self.input.storage, Storage::External(table) if table.is_change_stream())
     }
 
     /// Puts the event time after the stored columns.
@@ -111,7 +112,7 @@ impl Source {
     fn marked(
         &self,
         batch: RecordBatch,
-        kinds: Option<Arc<[Change]>>,
+        kinds: Option<Arc<[RowKind]>>,
         newest: &mut i64,
         others: i64,
         watermark: &mut Watermark,
@@ -131,18 +132,20 @@ impl Source {
     /// With a pool of its own, it reads a step ahead on that.
     pub(crate) fn open(
         self: &Arc<Self>,
-        position: Position,
+        position: SourcePosition,
         skipped: Arc<AtomicU64>,
         own: Option<Arc<ThreadPool>>,
-    ) -> Result<Feed> {
-        let reader: Box<dyn Reader> = match &self.input.storage {
-            Storage::External(table) if table.is_binlog() => {
-                Box::new(binlog::Binlog::new(self.clone(), table, &position)?)
+    ) -> Result<SourceHandle> {
+        let reader: Box<dyn SourceReader> = match &self.input.storage {
+            Storage::External(table) if table.is_change_stream() => {
+                Box::new(change_stream::ChangeStreamReader::new(self.clone(), table, &position)?)
             }
-            Storage::External(table) if table.is_log() => Box::new(log::Log::new(self.clone(), table.clone(), skipped)),
-            _ => Box::new(sequence::Sequence::new(self.clone(), skipped)),
+            Storage::External(table) if table.is_log() => {
+                Box::new(log::LogReader::new(self.clone(), table.clone(), skipped))
+            }
+            _ => Box::new(sequence::FileSequenceReader::new(self.clone(), skipped)),
         };
-        let mut feed = Feed(Way::Inline(reader, Box::new(position)));
+        let mut feed = SourceHandle(ReadMode::Inline(reader, Box::new(position)));
         let Some(pool) = own else { return Ok(feed) };
         let (sender, receiver) = sync_channel(1);
         let work = move || {
@@ -157,30 +160,30 @@ impl Source {
             }
         };
         std::thread::Builder::new().spawn(work).map_err(|error| SqlError::io("start a source's thread", &error))?;
-        Ok(Feed(Way::Ahead(receiver)))
+        Ok(SourceHandle(ReadMode::Ahead(receiver)))
     }
 }
 
-pub(crate) struct Feed(Way);
+pub(crate) struct SourceHandle(ReadMode);
 
-enum Way {
-    Inline(Box<dyn Reader>, Box<Position>),
-    Ahead(Receiver<Result<Pull>>),
+enum ReadMode {
+    Inline(Box<dyn SourceReader>, Box<SourcePosition>),
+    Ahead(Receiver<Result<SourceBatches>>),
 }
 
-impl Feed {
+impl SourceHandle {
     /// `None` if its own threads have nothing ready.
-    pub(crate) fn pull(&mut self, waits: bool) -> Result<Option<Pull>> {
+    pub(crate) fn pull(&mut self, waits: bool) -> Result<Option<SourceBatches>> {
         match &mut self.0 {
-            Way::Inline(reader, position) => {
+            ReadMode::Inline(reader, position) => {
                 let batches = if position.watermark == END { Vec::new() } else { reader.pull(position)? };
-                Ok(Some(Pull {
+                Ok(Some(SourceBatches {
                     is_busy: !batches.is_empty() || reader.is_busy(),
                     batches,
-                    position: Position::clone(position),
+                    position: SourcePosition::clone(position),
                 }))
             }
-            Way::Ahead(pulls) => match pulls.recv_timeout(if waits { 10 * PAUSE } else { Duration::ZERO }) {
+            ReadMode::Ahead(pulls) => match pulls.recv_timeout(if waits { 10 * PAUSE } else { Duration::ZERO }) {
                 Ok(pull) => pull.map(Some),
                 Err(RecvTimeoutError::Timeout) => Ok(None),
                 Err(RecvTimeoutError::Disconnected) => Err(SqlError::internal("a source's thread has ended")),

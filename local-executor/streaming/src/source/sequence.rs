@@ -9,14 +9,15 @@ use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use datafusion::arrow::array::RecordBatch;
-use hopgate_connectors::{Change, Extent, External, Head, Part, Storage, Wanted};
-use hopgate_exec::{BATCH_ROWS, apart, bytes_of};
-use hopgate_tables::{Batches, DataFile, Effect, FileScan, Piece, Pin, Table, Version};
+use hopgate_connectors::{ExternalTable, SourceSnapshot, Split, SplitSet, Storage, WantedVersion};
+use hopgate_exec::{BATCH_ROWS, block_in_place, bytes_of};
+use hopgate_formats::RowKind;
+use hopgate_tables::{Batches, DataFile, Effect, FileScan, Pin, RowGroupRead, Table, Version};
 use hopgate_types::{Result, SqlError, SqlState};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
-use super::{PIECE_BYTES, Position, Reader, Source};
+use super::{PIECE_BYTES, SourcePosition, SourceReader, StreamSource};
 use crate::changes::Changes;
 use crate::state::damaged;
 use crate::{END, START};
@@ -26,7 +27,7 @@ const MOST_LISTED: usize = 1000;
 
 /// This is a stored format.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Progress {
+pub(crate) struct FileProgress {
     newest: Option<i64>,
     /// The rows of the present file that have been given.
     rows: u64,
@@ -43,29 +44,29 @@ pub(crate) struct Progress {
     finished: usize,
 }
 
-impl Progress {
+impl FileProgress {
     /// Whether a row may have gone whose replacement is still to come.
     pub(crate) fn is_replacing(&self) -> bool {
         self.finished < self.listed.len() && self.listed[..=self.finished].iter().any(|(adds, _)| !adds)
     }
 }
 
-enum File {
+enum SourceFile {
     /// With its fingerprint, once it is open.
-    External(Arc<Head>, Part, OnceLock<Arc<str>>),
-    Managed(Arc<Table>, Arc<DataFile>, Change),
+    External(Arc<SourceSnapshot>, Split, OnceLock<Arc<str>>),
+    Managed(Arc<Table>, Arc<DataFile>, RowKind),
 }
 
 /// A piece of a file, or with no batches at all the end of one.
-struct Slot {
-    file: Arc<File>,
+struct ReadSlot {
+    file: Arc<SourceFile>,
     is_end: bool,
     unread: Option<Batches>,
     ready: VecDeque<RecordBatch>,
 }
 
-impl Slot {
-    fn decode(&mut self, source: &Source) -> Result<()> {
+impl ReadSlot {
+    fn decode(&mut self, source: &StreamSource) -> Result<()> {
         let mut bytes = 0;
         while let Some(batches) = self.unread.as_mut().filter(|_| bytes < PIECE_BYTES && self.ready.len() < 16) {
             match batches.next().transpose()? {
@@ -80,14 +81,14 @@ impl Slot {
     }
 }
 
-type Pieces = Box<dyn Iterator<Item = Batches> + Send>;
+type FileMorsels = Box<dyn Iterator<Item = Batches> + Send>;
 
-pub(super) struct Sequence {
-    source: Arc<Source>,
+pub(super) struct FileSequenceReader {
+    source: Arc<StreamSource>,
     skipped: Arc<AtomicU64>,
-    waiting: VecDeque<Arc<File>>,
-    open: Option<(Arc<File>, Pieces)>,
-    slots: VecDeque<Slot>,
+    waiting: VecDeque<Arc<SourceFile>>,
+    open: Option<(Arc<SourceFile>, FileMorsels)>,
+    slots: VecDeque<ReadSlot>,
     /// The files whose ends have not been given.
     unfinished: usize,
     /// The latest time in the present file. Those before it may have later ones, as other partitions of a commit do.
@@ -104,8 +105,8 @@ fn cannot_follow(what: String) -> SqlError {
         .with_hint("A stream cannot take back rows that it has given. Drop the job, and start it anew.")
 }
 
-impl Sequence {
-    pub(super) fn new(source: Arc<Source>, skipped: Arc<AtomicU64>) -> Self {
+impl FileSequenceReader {
+    pub(super) fn new(source: Arc<StreamSource>, skipped: Arc<AtomicU64>) -> Self {
         Self {
             source,
             skipped,
@@ -120,37 +121,45 @@ impl Sequence {
         }
     }
 
-    fn list_external(&mut self, table: &External, progress: &mut Progress) -> Result<()> {
+    fn list_external(&mut self, table: &ExternalTable, progress: &mut FileProgress) -> Result<()> {
         if let Some((key, _)) = progress.present.as_ref().filter(|_| table.is_unordered()) {
             return Err(cannot_follow(format!("the job was stopped within {key}, whose rows have no fixed order")));
         }
         // What was listed before a restart is read to its end before the next version is looked at.
-        let mut wanted = progress.version.map(if self.looked.is_none() { Wanted::At } else { Wanted::After });
+        let mut wanted =
+            progress.version.map(if self.looked.is_none() { WantedVersion::At } else { WantedVersion::After });
         loop {
-            let head = apart(table.head_for_job(wanted))?;
-            self.list_head(table, &head, progress)?;
-            let has_moved = matches!(wanted, Some(Wanted::At(_))) || head.version() != progress.version;
-            (progress.version, wanted) = (head.version(), head.version().map(Wanted::After));
+            let source_snapshot = block_in_place(table.snapshot_for_job(wanted))?;
+            self.list_snapshot(table, &source_snapshot, progress)?;
+            let has_moved =
+                matches!(wanted, Some(WantedVersion::At(_))) || source_snapshot.version() != progress.version;
+            (progress.version, wanted) =
+                (source_snapshot.version(), source_snapshot.version().map(WantedVersion::After));
             if !self.waiting.is_empty() || !has_moved || !self.source.is_endless {
                 return Ok(());
             }
         }
     }
 
-    fn list_head(&mut self, table: &External, head: &Arc<Head>, progress: &mut Progress) -> Result<()> {
-        let parts: BTreeMap<_, _> = head.parts.iter().map(|part| (&part.key, part)).collect();
-        for key in head.rearranged() {
-            match parts.get(key) {
-                Some(part) => {
-                    Arc::make_mut(&mut progress.read).insert(key.clone(), head.fingerprint(part, &self.source.schema)?)
-                }
+    fn list_snapshot(
+        &mut self,
+        table: &ExternalTable,
+        source_snapshot: &Arc<SourceSnapshot>,
+        progress: &mut FileProgress,
+    ) -> Result<()> {
+        let splits: BTreeMap<_, _> = source_snapshot.splits.iter().map(|split| (&split.key, split)).collect();
+        for key in source_snapshot.rearranged() {
+            match splits.get(key) {
+                Some(split) => Arc::make_mut(&mut progress.read)
+                    .insert(key.clone(), source_snapshot.fingerprint(split, &self.source.schema)?),
                 None => Arc::make_mut(&mut progress.read).remove(key),
             };
         }
         let read = progress.read.clone();
         let mut changes = Vec::new();
         for (key, then) in read.iter().chain(progress.present.as_ref().map(|(key, stamp)| (key, stamp))) {
-            let now = parts.get(key).map(|part| head.recognize(part, then, &self.source.schema)).transpose()?;
+            let now =
+                splits.get(key).map(|split| source_snapshot.recognize(split, then, &self.source.schema)).transpose()?;
             match (now, read.contains_key(key)) {
                 (Some(Some(now)), is_read) => {
                     changes.extend((is_read && now != *then).then(|| (key.clone(), Some(now))))
@@ -166,16 +175,17 @@ impl Sequence {
                 None => Arc::make_mut(&mut progress.read).remove(&key),
             };
         }
-        let mut parts: Vec<_> = head.parts.iter().filter(|part| !progress.read.contains_key(&part.key)).collect();
-        parts.sort_by_key(|part| progress.present.as_ref().is_none_or(|(key, _)| *key != part.key));
-        self.waiting = parts
+        let mut splits: Vec<_> =
+            source_snapshot.splits.iter().filter(|split| !progress.read.contains_key(&split.key)).collect();
+        splits.sort_by_key(|split| progress.present.as_ref().is_none_or(|(key, _)| *key != split.key));
+        self.waiting = splits
             .into_iter()
-            .map(|part| Arc::new(File::External(head.clone(), part.clone(), OnceLock::new())))
+            .map(|split| Arc::new(SourceFile::External(source_snapshot.clone(), split.clone(), OnceLock::new())))
             .collect();
         Ok(())
     }
 
-    fn list_managed(&mut self, table: &Arc<Table>, progress: &mut Progress) -> Result<()> {
+    fn list_managed(&mut self, table: &Arc<Table>, progress: &mut FileProgress) -> Result<()> {
         let (view, name) = (table.view(), &self.source.input.name);
         let spelt = |(adds, file): (bool, Arc<DataFile>)| (adds, file.to_text());
         match progress.versions {
@@ -213,22 +223,26 @@ impl Sequence {
         self._pin = progress.versions.map(|(from, _)| table.pin(from));
         let files = progress.listed[progress.finished..].iter().map(|(adds, text)| {
             let file = DataFile::from_text(text).ok_or_else(|| damaged("a file of its position cannot be read"))?;
-            Ok(Arc::new(File::Managed(table.clone(), file, if *adds { Change::Insert } else { Change::Delete })))
+            Ok(Arc::new(SourceFile::Managed(
+                table.clone(),
+                file,
+                if *adds { RowKind::Insert } else { RowKind::Delete },
+            )))
         });
         self.waiting = files.collect::<Result<_>>()?;
         Ok(())
     }
 
-    fn pieces(&self, file: &File) -> Result<Pieces> {
+    fn pieces(&self, file: &SourceFile) -> Result<FileMorsels> {
         let (schema, skipped) = (self.source.schema.clone(), self.skipped.clone());
         Ok(match file {
-            File::Managed(table, file, _) => {
+            SourceFile::Managed(table, file, _) => {
                 let reading = FileScan { table: table.clone(), files: vec![file.clone()], schema }.reading(Vec::new());
-                Box::new(Arc::new(reading).pieces()?.into_iter().map(Piece::read))
+                Box::new(Arc::new(reading).pieces()?.into_iter().map(RowGroupRead::read))
             }
-            File::External(head, part, fingerprint) => {
-                let _ = fingerprint.set(head.fingerprint(part, &schema)?);
-                Box::new(Extent::new(head, [part.clone()]).read(schema, &self.source.paths, &[])?.map(
+            SourceFile::External(source_snapshot, split, fingerprint) => {
+                let _ = fingerprint.set(source_snapshot.fingerprint(split, &schema)?);
+                Box::new(SplitSet::new(source_snapshot, [split.clone()]).read(schema, &self.source.paths, &[])?.map(
                     move |chunks| -> Batches {
                         let skipped = skipped.clone();
                         Box::new(chunks.map(move |chunk| {
@@ -241,7 +255,7 @@ impl Sequence {
     }
 
     /// The next piece. One thread at a time cuts those, while the others decode.
-    fn cut(&mut self) -> Result<Option<Slot>> {
+    fn cut(&mut self) -> Result<Option<ReadSlot>> {
         if self.open.is_none()
             && let Some(file) = self.waiting.pop_front()
         {
@@ -250,7 +264,7 @@ impl Sequence {
         let Some((file, pieces)) = &mut self.open else { return Ok(None) };
         let (file, unread) = (file.clone(), pieces.next());
         self.open.take_if(|_| unread.is_none());
-        Ok(Some(Slot { file, is_end: unread.is_none(), unread, ready: VecDeque::new() }))
+        Ok(Some(ReadSlot { file, is_end: unread.is_none(), unread, ready: VecDeque::new() }))
     }
 
     fn fill(&mut self) -> Result<()> {
@@ -265,12 +279,12 @@ impl Sequence {
     }
 }
 
-impl Reader for Sequence {
+impl SourceReader for FileSequenceReader {
     fn is_busy(&self) -> bool {
         self.unfinished > 0
     }
 
-    fn pull(&mut self, Position { files: progress, watermark, .. }: &mut Position) -> Result<Vec<Changes>> {
+    fn pull(&mut self, SourcePosition { files: progress, watermark, .. }: &mut SourcePosition) -> Result<Vec<Changes>> {
         let source = self.source.clone();
         if self.unfinished == 0 && (self.looked.is_none() || source.is_endless) {
             match &source.input.storage {
@@ -289,11 +303,11 @@ impl Reader for Sequence {
         let is_snapshot = progress.versions.is_some_and(|(from, to)| from == to);
         let (mut given, mut room, mut newest) = (Vec::new(), source.step_rows, progress.newest.unwrap_or(START));
         while let Some(slot) = self.slots.front_mut().filter(|_| room > 0) {
-            let (part, change) = match &*slot.file {
-                File::External(_, part, fingerprint) => {
-                    (fingerprint.get().map(|it| (part.key.clone(), it.clone())), Change::Insert)
+            let (split, change) = match &*slot.file {
+                SourceFile::External(_, split, fingerprint) => {
+                    (fingerprint.get().map(|it| (split.key.clone(), it.clone())), RowKind::Insert)
                 }
-                File::Managed(.., change) => (None, *change),
+                SourceFile::Managed(.., change) => (None, *change),
             };
             if let Some(batch) = slot.ready.pop_front() {
                 let repeated = self.repeated.min(batch.num_rows() as u64) as usize;
@@ -301,7 +315,7 @@ impl Reader for Sequence {
                 if repeated + rows < batch.num_rows() {
                     slot.ready.push_front(batch.slice(repeated + rows, batch.num_rows() - repeated - rows));
                 }
-                let kinds = (change != Change::Insert).then(|| vec![change; rows].into());
+                let kinds = (change != RowKind::Insert).then(|| vec![change; rows].into());
                 let others = if self.unfinished > 1 || is_snapshot { START } else { END };
                 given.extend(
                     (rows > 0)
@@ -310,11 +324,11 @@ impl Reader for Sequence {
                 );
                 newest = newest.max(self.newest);
                 (self.repeated, room) = (self.repeated - repeated as u64, room - rows);
-                (progress.rows, progress.present) = (progress.rows + rows as u64, part);
+                (progress.rows, progress.present) = (progress.rows + rows as u64, split);
             } else if slot.unread.is_some() {
                 break;
             } else if self.slots.pop_front().is_some_and(|slot| slot.is_end) {
-                match part {
+                match split {
                     Some((key, stamp)) => drop(Arc::make_mut(&mut progress.read).insert(key, stamp)),
                     None => progress.finished += 1,
                 }

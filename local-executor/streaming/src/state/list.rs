@@ -8,35 +8,35 @@ use crate::END;
 const HEADER: usize = 16;
 
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Item<'a> {
+pub(crate) struct ListItem<'a> {
     /// No other in the list has it.
     pub(crate) id: u32,
     pub(crate) time: i64,
     pub(crate) row: &'a [u8],
 }
 
-pub(crate) struct List {
+pub(crate) struct ListState {
     bytes: Vec<u8>,
     next_id: u32,
     earliest: i64,
 }
 
-impl Default for List {
+impl Default for ListState {
     fn default() -> Self {
         Self { bytes: Vec::new(), next_id: 0, earliest: END }
     }
 }
 
-fn split(bytes: &[u8]) -> Option<(Item<'_>, &[u8])> {
+fn split(bytes: &[u8]) -> Option<(ListItem<'_>, &[u8])> {
     let (id, rest) = bytes.split_first_chunk()?;
     let (time, rest) = rest.split_first_chunk()?;
     let (length, rest) = rest.split_first_chunk()?;
     let (row, rest) = rest.split_at_checked(u32::from_le_bytes(*length) as usize)?;
-    Some((Item { id: u32::from_le_bytes(*id), time: i64::from_le_bytes(*time), row }, rest))
+    Some((ListItem { id: u32::from_le_bytes(*id), time: i64::from_le_bytes(*time), row }, rest))
 }
 
-impl List {
-    pub(crate) fn iter(&self) -> impl Iterator<Item = Item<'_>> {
+impl ListState {
+    pub(crate) fn iter(&self) -> impl Iterator<Item = ListItem<'_>> {
         std::iter::successors(split(&self.bytes), |(_, rest)| split(rest)).map(|(item, _)| item)
     }
 
@@ -56,7 +56,7 @@ impl List {
         id
     }
 
-    pub(crate) fn retain(&mut self, mut stays: impl FnMut(Item<'_>) -> bool) {
+    pub(crate) fn retain(&mut self, mut stays: impl FnMut(ListItem<'_>) -> bool) {
         let (mut read, mut kept) = (0, 0);
         self.earliest = END;
         while let Some((item, _)) = split(&self.bytes[read..]) {
@@ -74,7 +74,7 @@ impl List {
     }
 }
 
-impl Stored for List {
+impl Stored for ListState {
     fn is_empty(&self) -> bool {
         self.bytes.is_empty()
     }

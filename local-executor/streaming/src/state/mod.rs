@@ -4,23 +4,23 @@
 //! caches outgrow their share of memory, the run takes a checkpoint early and empties them. Keys in the
 //! store say nothing of tasks, so a job can resume with any number of those.
 
+mod bloom_filter;
 mod list;
 mod remote;
-mod sieve;
 mod store;
 mod timers;
 mod values;
 
 use std::sync::Arc;
 
-use hopgate_exec::Key;
+use hopgate_exec::RowKey;
 use hopgate_types::{Result, SqlError, SqlState};
 
-pub(crate) use list::{Item, List};
+pub(crate) use list::{ListItem, ListState};
 pub(crate) use remote::Slate;
-pub(crate) use store::{Fjall, Measured, Operation, Store, Writes};
+pub(crate) use store::{Fjall, MeasuredStore, OperationStats, Store, Writes};
 pub(crate) use timers::Timers;
-pub(crate) use values::Values;
+pub(crate) use values::ValueState;
 
 /// What an operator keeps for one key. Its bytes are a stored format.
 pub(crate) trait Stored: Default + Send + Sized {
@@ -75,27 +75,30 @@ impl Stored for i64 {
 
 /// A part of the store, whose keys begin alike.
 #[derive(Clone)]
-pub(crate) struct Space {
-    store: Arc<Measured>,
+pub(crate) struct Keyspace {
+    store: Arc<MeasuredStore>,
     prefix: [u8; 3],
 }
 
-impl Space {
+impl Keyspace {
     /// A key that is longer ends in its hash instead, since the store's keys are limited.
     const LONGEST: usize = 512;
 
     /// With the time of a timer, if it is one.
-    fn key(&self, time: &[u8], key: &[u8]) -> Key {
+    fn key(&self, time: &[u8], key: &[u8]) -> RowKey {
         match key.len() <= Self::LONGEST {
-            true => Key::of(&[&self.prefix, time, key]),
-            false => {
-                Key::of(&[&self.prefix, time, &key[..Self::LONGEST], &xxhash_rust::xxh3::xxh3_128(key).to_be_bytes()])
-            }
+            true => RowKey::of(&[&self.prefix, time, key]),
+            false => RowKey::of(&[
+                &self.prefix,
+                time,
+                &key[..Self::LONGEST],
+                &xxhash_rust::xxh3::xxh3_128(key).to_be_bytes(),
+            ]),
         }
     }
 
-    fn end(&self) -> Key {
-        Key::of(&[&self.prefix[..2], &[self.prefix[2] + 1]])
+    fn end(&self) -> RowKey {
+        RowKey::of(&[&self.prefix[..2], &[self.prefix[2] + 1]])
     }
 }
 
@@ -118,28 +121,28 @@ impl Router {
 }
 
 /// All that one task of one operator keeps.
-pub(crate) struct State<V> {
+pub(crate) struct KeyedState<V> {
     pub(crate) task: usize,
-    pub(crate) values: Values<V>,
-    pub(crate) counts: Values<i64>,
+    pub(crate) values: ValueState<V>,
+    pub(crate) counts: ValueState<i64>,
     pub(crate) timers: Timers,
 }
 
-impl<V: Stored> State<V> {
+impl<V: Stored> KeyedState<V> {
     /// The operator with the number 0 is the run itself.
     pub(crate) fn new(
-        store: &Arc<Measured>,
+        store: &Arc<MeasuredStore>,
         operator: u16,
         task: usize,
         router: Router,
         ttl: Option<i64>,
     ) -> Result<Self> {
         let [high, low] = operator.to_be_bytes();
-        let space = |kind| Space { store: store.clone(), prefix: [high, low, kind] };
+        let space = |kind| Keyspace { store: store.clone(), prefix: [high, low, kind] };
         Ok(Self {
             task,
-            values: Values::new(space(0), ttl)?,
-            counts: Values::new(space(1), ttl)?,
+            values: ValueState::new(space(0), ttl)?,
+            counts: ValueState::new(space(1), ttl)?,
             timers: Timers::new(space(2), router, task),
         })
     }

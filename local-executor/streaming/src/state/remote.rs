@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fjall::Slice;
-use hopgate_exec::Key;
-use hopgate_tables::{Fence, Location};
+use hopgate_exec::RowKey;
+use hopgate_tables::Fence;
+use hopgate_tables::io::Location;
 use hopgate_types::{Result, SqlError, SqlState};
 use slatedb::config::{CompressionCodec, ScanOptions, Settings};
 use slatedb::db_cache::moka::{MokaCache, MokaCacheOptions};
@@ -20,11 +21,11 @@ use super::store::{Entries, Store, Writes};
 
 pub(crate) struct Slate {
     db: Db,
-    caller: Caller,
+    caller: AsyncCaller,
 }
 
 #[derive(Clone)]
-struct Caller {
+struct AsyncCaller {
     threads: Handle,
     fence: Option<Arc<Fence>>,
 }
@@ -33,7 +34,7 @@ fn unusable(cause: impl std::fmt::Display) -> SqlError {
     SqlState::IoError.error(format!("could not use the job's state: {cause}"))
 }
 
-impl Caller {
+impl AsyncCaller {
     fn wait<T>(&self, work: impl Future<Output = Result<T, slatedb::Error>>) -> Result<T> {
         tokio::task::block_in_place(|| self.threads.block_on(work)).map_err(|error| match (error.kind(), &self.fence) {
             // To open it again would shut out the new holder.
@@ -83,7 +84,7 @@ impl Slate {
             time_to_live: None,
             time_to_idle: None,
         });
-        let caller = Caller { threads, fence };
+        let caller = AsyncCaller { threads, fence };
         let db =
             caller.wait(Db::builder(path, store).with_settings(settings).with_db_cache(Arc::new(cache), 0).build())?;
         Ok(Self { db, caller })
@@ -95,7 +96,7 @@ impl Store for Slate {
         Ok(self.caller.wait(self.db.get(key))?.map(|value| Slice::from(&*value)))
     }
 
-    fn range(&self, keys: std::ops::Range<Key>) -> Entries {
+    fn range(&self, keys: std::ops::Range<RowKey>) -> Entries {
         if keys.start >= keys.end {
             return Box::new(std::iter::empty());
         }

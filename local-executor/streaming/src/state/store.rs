@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use fjall::config::{BloomConstructionPolicy, CompressionPolicy, FilterPolicy, FilterPolicyEntry, PartitioningPolicy};
 use fjall::{CompressionType, Database, Keyspace, KeyspaceCreateOptions, PersistMode, Slice};
-use hopgate_exec::Key;
-use hopgate_tables::Location;
+use hopgate_exec::RowKey;
+use hopgate_tables::io::Location;
 use hopgate_types::{Result, SqlError, SqlState};
 
 /// Changes that are made all at once, or not at all. No key is in it twice.
@@ -48,7 +48,7 @@ pub(crate) type Entries = Box<dyn Iterator<Item = Result<(Slice, Slice)>>>;
 /// An ordered map of bytes.
 pub(crate) trait Store: Send + Sync {
     fn get(&self, key: &[u8]) -> Result<Option<Slice>>;
-    fn range(&self, keys: std::ops::Range<Key>) -> Entries;
+    fn range(&self, keys: std::ops::Range<RowKey>) -> Entries;
     /// They are on disk afterwards, if the store is to last.
     fn write(&self, writes: Writes) -> Result<()>;
 }
@@ -121,7 +121,7 @@ impl Store for Fjall {
         self.open.get().map_or(Ok(None), |(keyspace, _)| keyspace.get(key).map_err(failed))
     }
 
-    fn range(&self, keys: std::ops::Range<Key>) -> Entries {
+    fn range(&self, keys: std::ops::Range<RowKey>) -> Entries {
         let entries = self.open.get().map(|(keyspace, _)| keyspace.range(&*keys.start..&*keys.end));
         Box::new(entries.into_iter().flatten().map(|entry| entry.into_inner().map_err(failed)))
     }
@@ -147,12 +147,12 @@ impl Store for Fjall {
 
 /// How often one thing has been asked of the store, and how long that took in all.
 #[derive(Debug, Default)]
-pub(crate) struct Operation {
+pub(crate) struct OperationStats {
     count: AtomicU64,
     nanos: AtomicU64,
 }
 
-impl Operation {
+impl OperationStats {
     pub(crate) const NAMES: [&str; 6] = ["get", "seek", "next", "put", "merge", "delete"];
 
     fn add(&self, count: u64, took: Duration) {
@@ -171,18 +171,18 @@ impl Operation {
     }
 }
 
-pub(crate) struct Measured {
+pub(crate) struct MeasuredStore {
     pub(crate) store: Box<dyn Store>,
-    /// In the order of [`Operation::NAMES`].
-    pub(crate) operations: Arc<[Operation; 6]>,
+    /// In the order of [`OperationStats::NAMES`].
+    pub(crate) operations: Arc<[OperationStats; 6]>,
 }
 
-impl Measured {
+impl MeasuredStore {
     pub(crate) fn get(&self, key: &[u8]) -> Result<Option<Slice>> {
         self.operations[0].timed(|| self.store.get(key))
     }
 
-    pub(super) fn range(&self, keys: std::ops::Range<Key>) -> impl Iterator<Item = Result<(Slice, Slice)>> {
+    pub(super) fn range(&self, keys: std::ops::Range<RowKey>) -> impl Iterator<Item = Result<(Slice, Slice)>> {
         let ([_, seek, next, ..], mut entries) = (&*self.operations, None::<Entries>);
         std::iter::from_fn(move || match &mut entries {
             None => seek.timed(|| entries.insert(self.store.range(keys.clone())).next()),

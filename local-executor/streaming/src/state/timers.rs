@@ -3,25 +3,25 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use hopgate_exec::Key;
+use hopgate_exec::RowKey;
 use hopgate_types::Result;
 
 use super::store::Writes;
-use super::{Router, Space, damaged};
+use super::{Keyspace, Router, damaged};
 use crate::{END, START};
 
 /// So many fire in one step, which bounds what that step gives.
 const MOST_AT_ONCE: usize = 32_768;
 
 pub(crate) struct Timers {
-    space: Space,
+    space: Keyspace,
     router: Router,
     task: usize,
-    fresh: BTreeMap<i64, Vec<Key>>,
+    fresh: BTreeMap<i64, Vec<RowKey>>,
     bytes: usize,
     /// The store's next timer that has not fired is at or after this time, and this key.
-    next: Option<(i64, Key)>,
-    fired: Vec<Key>,
+    next: Option<(i64, RowKey)>,
+    fired: Vec<RowKey>,
 }
 
 /// In the order of the numbers.
@@ -30,7 +30,7 @@ fn ordered(time: i64) -> [u8; 8] {
 }
 
 impl Timers {
-    pub(super) fn new(space: Space, router: Router, task: usize) -> Self {
+    pub(super) fn new(space: Keyspace, router: Router, task: usize) -> Self {
         let next = Some((START, space.key(&[], &[])));
         Self { space, router, task, fresh: BTreeMap::new(), bytes: 0, next, fired: Vec::new() }
     }
@@ -45,7 +45,7 @@ impl Timers {
 
     /// A timer cannot be taken back, and may fire more than once. The task must be the key's.
     pub(crate) fn set(&mut self, time: i64, key: &[u8]) {
-        let key = Key::from(key);
+        let key = RowKey::from(key);
         self.bytes += key.size();
         self.fresh.entry(time).or_default().push(key);
     }
@@ -56,7 +56,7 @@ impl Timers {
     }
 
     /// The keys of some of those at or before this time.
-    pub(crate) fn fire(&mut self, until: i64) -> Result<Vec<Key>> {
+    pub(crate) fn fire(&mut self, until: i64) -> Result<Vec<RowKey>> {
         let mut due = Vec::new();
         if let Some((_, from)) = self.next.take_if(|(time, _)| *time <= until) {
             for record in self.space.store.range(from..self.space.end()) {
@@ -64,11 +64,11 @@ impl Timers {
                 let (time, short) = stored[3..].split_first_chunk().ok_or_else(|| damaged("a timer is cut short"))?;
                 let (time, key) = (i64::from_be_bytes(*time) ^ i64::MIN, if long.is_empty() { short } else { &long });
                 if time > until || due.len() >= MOST_AT_ONCE {
-                    self.next = Some((time, Key::from(&*stored)));
+                    self.next = Some((time, RowKey::from(&*stored)));
                     break;
                 } else if self.router.task(key) == self.task {
                     due.push(key.into());
-                    self.fired.push(Key::from(&*stored));
+                    self.fired.push(RowKey::from(&*stored));
                 }
             }
         }
@@ -93,7 +93,7 @@ impl Timers {
             for key in keys {
                 let stored = self.space.key(&ordered(time), &key);
                 if !fired.remove(&stored) {
-                    writes.put(&stored, if key.len() > Space::LONGEST { &key } else { &[] });
+                    writes.put(&stored, if key.len() > Keyspace::LONGEST { &key } else { &[] });
                 }
             }
         }

@@ -1,12 +1,12 @@
 //! A value for each key. In the store it follows the time at which it was written, and what has been
 //! appended to it lies under its key with a number.
 
-use hopgate_exec::Key;
+use hopgate_exec::RowKey;
 use hopgate_types::{Result, SqlState};
 
-use super::sieve::Sieve;
+use super::bloom_filter::BloomFilter;
 use super::store::Writes;
-use super::{Space, Stored, damaged};
+use super::{Keyspace, Stored, damaged};
 use crate::Map;
 
 /// With more, a value is written whole again.
@@ -15,7 +15,7 @@ const MOST_APPENDED: u8 = 64;
 const SWEPT: usize = 10_000;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-enum Dirt {
+enum Dirtiness {
     #[default]
     Clean,
     Appended,
@@ -23,33 +23,33 @@ enum Dirt {
 }
 
 #[derive(Default)]
-struct Entry<V> {
+struct CachedValue<V> {
     value: V,
     written_at: i64,
-    dirt: Dirt,
+    dirt: Dirtiness,
     /// How many records it has in the store, and how many bytes those hold.
     records: u8,
     stored_bytes: u32,
 }
 
-pub(crate) struct Values<V> {
-    space: Space,
-    entries: Map<Key, Entry<V>>,
+pub(crate) struct ValueState<V> {
+    space: Keyspace,
+    entries: Map<RowKey, CachedValue<V>>,
     /// Some of them may be gone or clean by now.
-    dirty: Vec<Key>,
+    dirty: Vec<RowKey>,
     /// What is not in the cache is not in the store either.
     is_complete: bool,
     /// The keys that have left the cache, if the store had none at the start.
-    evicted: Option<Sieve>,
+    evicted: Option<BloomFilter>,
     bytes: usize,
     ttl: Option<i64>,
     pub(super) now: i64,
     /// Where the next sweep begins, and how many entries it is to look at besides.
-    sweep: (Key, usize),
+    sweep: (RowKey, usize),
 }
 
-impl<V: Stored> Values<V> {
-    pub(super) fn new(space: Space, ttl: Option<i64>) -> Result<Self> {
+impl<V: Stored> ValueState<V> {
+    pub(super) fn new(space: Keyspace, ttl: Option<i64>) -> Result<Self> {
         let first = space.key(&[], &[]);
         let is_complete = space.store.range(first.clone()..space.end()).next().transpose()?.is_none();
         Ok(Self {
@@ -66,10 +66,10 @@ impl<V: Stored> Values<V> {
     }
 
     pub(super) fn bytes(&self) -> usize {
-        self.evicted.as_ref().map_or(0, Sieve::bytes)
+        self.evicted.as_ref().map_or(0, BloomFilter::bytes)
             + self.bytes
-            + self.entries.capacity() * size_of::<(Key, Entry<V>)>()
-            + self.dirty.capacity() * size_of::<Key>()
+            + self.entries.capacity() * size_of::<(RowKey, CachedValue<V>)>()
+            + self.dirty.capacity() * size_of::<RowKey>()
     }
 
     pub(super) fn is_dirty(&self) -> bool {
@@ -80,22 +80,22 @@ impl<V: Stored> Values<V> {
         self.ttl.is_some_and(|ttl| written_at + ttl <= self.now)
     }
 
-    fn load(&self, key: &[u8]) -> Result<Entry<V>> {
+    fn load(&self, key: &[u8]) -> Result<CachedValue<V>> {
         let key = self.space.key(&[], key);
-        let Some(record) = self.space.store.get(&key)? else { return Ok(Entry::default()) };
+        let Some(record) = self.space.store.get(&key)? else { return Ok(CachedValue::default()) };
         let (written_at, first) = record.split_first_chunk().ok_or_else(|| damaged("a record is cut short"))?;
         let (mut bytes, mut records) = (first.to_vec(), 1);
         if V::default().appendable().is_some() {
-            for appended in self.space.store.range(Key::of(&[&key, &[1]])..Key::of(&[&key, &[u8::MAX]])) {
+            for appended in self.space.store.range(RowKey::of(&[&key, &[1]])..RowKey::of(&[&key, &[u8::MAX]])) {
                 bytes.extend_from_slice(&appended?.1[8..]);
                 records += 1;
             }
         }
         let written_at = i64::from_le_bytes(*written_at);
-        Ok(Entry {
+        Ok(CachedValue {
             value: V::decode(&bytes)?,
             written_at,
-            dirt: Dirt::Clean,
+            dirt: Dirtiness::Clean,
             records,
             stored_bytes: bytes.len() as u32,
         })
@@ -124,15 +124,15 @@ impl<V: Stored> Values<V> {
 
     /// A key that has no value has an empty one.
     pub(crate) fn update<T>(&mut self, key: &[u8], change: impl FnOnce(&mut V) -> T) -> Result<T> {
-        self.change(key, Dirt::Changed, change)
+        self.change(key, Dirtiness::Changed, change)
     }
 
     /// The same, for a change that only adds to the value's encoding.
     pub(crate) fn append<T>(&mut self, key: &[u8], change: impl FnOnce(&mut V) -> T) -> Result<T> {
-        self.change(key, if self.ttl.is_some() { Dirt::Changed } else { Dirt::Appended }, change)
+        self.change(key, if self.ttl.is_some() { Dirtiness::Changed } else { Dirtiness::Appended }, change)
     }
 
-    fn change<T>(&mut self, key: &[u8], dirt: Dirt, change: impl FnOnce(&mut V) -> T) -> Result<T> {
+    fn change<T>(&mut self, key: &[u8], dirt: Dirtiness, change: impl FnOnce(&mut V) -> T) -> Result<T> {
         self.bring_in(key)?;
         let entry = match self.entries.get_mut(key) {
             Some(entry) => entry,
@@ -151,12 +151,12 @@ impl<V: Stored> Values<V> {
             self.bytes = self.bytes.saturating_sub(key.len() + entry.value.size());
             self.entries.remove(key);
         } else {
-            self.dirty.extend((entry.dirt == Dirt::Clean).then(|| key.into()));
+            self.dirty.extend((entry.dirt == Dirtiness::Clean).then(|| key.into()));
             (entry.dirt, entry.written_at) = (entry.dirt.max(dirt), self.now);
         }
         if self.dirty.len() > 2 * self.entries.len() + 1024 {
             self.dirty =
-                self.entries.iter().filter(|(_, it)| it.dirt != Dirt::Clean).map(|(key, _)| key.clone()).collect();
+                self.entries.iter().filter(|(_, it)| it.dirt != Dirtiness::Clean).map(|(key, _)| key.clone()).collect();
         }
         Ok(outcome)
     }
@@ -165,17 +165,20 @@ impl<V: Stored> Values<V> {
         let mut record = Vec::new();
         self.sweep.1 = 2 * self.dirty.len();
         for key in std::mem::take(&mut self.dirty) {
-            let Some(entry) = self.entries.get_mut(&key).filter(|entry| entry.dirt != Dirt::Clean) else { continue };
+            let Some(entry) = self.entries.get_mut(&key).filter(|entry| entry.dirt != Dirtiness::Clean) else {
+                continue;
+            };
             let (stored, dirt) = (self.space.key(&[], &key), std::mem::take(&mut entry.dirt));
             record.clear();
             record.extend(entry.written_at.to_le_bytes());
-            if let (Dirt::Appended, 1..MOST_APPENDED, Some(all)) = (dirt, entry.records, entry.value.appendable()) {
+            if let (Dirtiness::Appended, 1..MOST_APPENDED, Some(all)) = (dirt, entry.records, entry.value.appendable())
+            {
                 record.extend_from_slice(&all[entry.stored_bytes as usize..]);
-                writes.merge(&Key::of(&[&stored, &[entry.records]]), &record);
+                writes.merge(&RowKey::of(&[&stored, &[entry.records]]), &record);
                 (entry.records, entry.stored_bytes) = (entry.records + 1, all.len() as u32);
                 continue;
             }
-            (1..entry.records).for_each(|number| writes.delete(&Key::of(&[&stored, &[number]])));
+            (1..entry.records).for_each(|number| writes.delete(&RowKey::of(&[&stored, &[number]])));
             if entry.value.is_empty() {
                 writes.delete(&stored);
                 self.bytes = self.bytes.saturating_sub(key.len() + entry.value.size());
@@ -191,7 +194,7 @@ impl<V: Stored> Values<V> {
         }
         if evicts {
             if self.is_complete && !self.entries.is_empty() {
-                (self.is_complete, self.evicted) = (false, Some(Sieve::new((self.bytes() / 16).min(16 << 20))));
+                (self.is_complete, self.evicted) = (false, Some(BloomFilter::new((self.bytes() / 16).min(16 << 20))));
             }
             if let Some(evicted) = &mut self.evicted {
                 self.entries.keys().for_each(|key| evicted.add(key));
@@ -217,7 +220,7 @@ impl<V: Stored> Values<V> {
             }
         }
         let next = records.next().transpose()?;
-        next.into_iter().for_each(|(key, _)| self.sweep.0 = Key::from(&*key));
+        next.into_iter().for_each(|(key, _)| self.sweep.0 = RowKey::from(&*key));
         Ok(())
     }
 }

@@ -7,25 +7,25 @@ use smallvec::SmallVec;
 
 use super::dates;
 use super::fingerprint::{ByKey, prints};
-use crate::View;
-use crate::zipper::{Day, Tally};
+use crate::TableView;
+use crate::zipper::{Day, DayChecksum};
 
 /// Of keys, no more are told.
 const MOST_PROBLEMS: usize = 10_000;
 
 #[derive(Debug, Clone)]
-pub struct Problem {
+pub struct ZipperProblem {
     /// `overlap`, `duplicate`, `count` or `checksum`.
     pub kind: &'static str,
     pub day: Day,
     pub detail: String,
 }
 
-impl View {
+impl TableView {
     /// It takes about `room` bytes at most, and blocks.
-    pub fn check(&self, room: usize) -> Result<Vec<Problem>> {
+    pub fn check(&self, room: usize) -> Result<Vec<ZipperProblem>> {
         let (zipper, files) = (super::of(&self.table.layout())?, &self.snapshot.files);
-        let (mut problems, mut steps) = (Vec::new(), BTreeMap::<Day, Tally>::new());
+        let (mut problems, mut steps) = (Vec::new(), BTreeMap::<Day, DayChecksum>::new());
         let passes = files.iter().map(|file| file.rows).sum::<u64>() * 100 / room.max(1 << 20) as u64 + 1;
         for pass in 0..passes {
             let mut seen = ByKey::<SmallVec<[(Day, Day); 2]>>::default();
@@ -40,7 +40,7 @@ impl View {
                         if let Some(other) = met.filter(|_| problems.len() < MOST_PROBLEMS) {
                             let kind = if *other == (start, end) { "duplicate" } else { "overlap" };
                             let detail = format!("The key {} has two versions.", zipper.describe(&batch, row)?);
-                            problems.push(Problem { kind, day: start.max(other.0), detail });
+                            problems.push(ZipperProblem { kind, day: start.max(other.0), detail });
                         }
                         others.push((start, end));
                         steps.entry(start).or_default().count(values, 1);
@@ -49,16 +49,16 @@ impl View {
                 }
             }
         }
-        let (mut found, mut steps) = (Tally::default(), steps.into_iter().peekable());
+        let (mut found, mut steps) = (DayChecksum::default(), steps.into_iter().peekable());
         for (day, loaded) in self.snapshot.days.all() {
             while let Some((_, step)) = steps.next_if(|(from, _)| *from <= day) {
-                found = Tally { rows: found.rows.wrapping_add(step.rows), sum: found.sum.wrapping_add(step.sum) };
+                found = DayChecksum { rows: found.rows.wrapping_add(step.rows), sum: found.sum.wrapping_add(step.sum) };
             }
             if found.rows != loaded.rows {
                 let detail = format!("It has {} rows, and was loaded with {}.", found.rows as i64, loaded.rows);
-                problems.push(Problem { kind: "count", day, detail });
+                problems.push(ZipperProblem { kind: "count", day, detail });
             } else if found.sum != loaded.sum {
-                problems.push(Problem {
+                problems.push(ZipperProblem {
                     kind: "checksum",
                     day,
                     detail: "Its rows are not those that were loaded.".into(),

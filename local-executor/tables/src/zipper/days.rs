@@ -5,22 +5,22 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::OPEN;
-use super::fingerprint::Print;
+use super::fingerprint::RowHash;
 
 /// Since 1970.
 pub type Day = i32;
 
 /// What a day was loaded with.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Tally {
+pub struct DayChecksum {
     pub rows: u64,
     /// The sum of its rows' checksums.
     pub sum: u64,
 }
 
-impl Tally {
+impl DayChecksum {
     /// Adds a row, or with a sign of -1 takes it away.
-    pub(super) fn count(&mut self, row: Print, sign: i64) {
+    pub(super) fn count(&mut self, row: RowHash, sign: i64) {
         self.rows = self.rows.wrapping_add_signed(sign);
         self.sum = self.sum.wrapping_add(row.checksum.wrapping_mul(sign as u64));
     }
@@ -28,7 +28,7 @@ impl Tally {
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Days {
-    pub(super) loaded: BTreeMap<Day, Tally>,
+    pub(super) loaded: BTreeMap<Day, DayChecksum>,
     /// The day that a job is still adding to.
     pub(super) unfinished: Option<Day>,
 }
@@ -39,7 +39,7 @@ impl Days {
     }
 
     /// With those that were loaded with no rows.
-    pub fn all(&self) -> impl DoubleEndedIterator<Item = (Day, Tally)> {
+    pub fn all(&self) -> impl DoubleEndedIterator<Item = (Day, DayChecksum)> {
         self.loaded.iter().map(|(day, tally)| (*day, *tally))
     }
 
@@ -53,7 +53,7 @@ impl Days {
     }
 
     /// That of the versions which cover a day, loaded or not.
-    pub(super) fn tally_on(&self, day: Day) -> Tally {
+    pub(super) fn tally_on(&self, day: Day) -> DayChecksum {
         self.loaded.range(..=day).next_back().map(|(_, tally)| *tally).unwrap_or_default()
     }
 }

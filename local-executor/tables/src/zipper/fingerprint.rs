@@ -7,39 +7,39 @@ use hopgate_types::{Result, SqlError};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use crate::conform;
-use crate::keys::SEED;
+use crate::write::SEED;
 
 /// Rows are the same if these are. Half of it has a secret seed, so that nobody can make two rows collide.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) struct Print {
+pub(super) struct RowHash {
     secret: u64,
     pub(super) checksum: u64,
 }
 
-impl std::hash::Hash for Print {
+impl std::hash::Hash for RowHash {
     fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
         state.write_u64(self.secret);
     }
 }
 
-pub(super) type ByKey<T> = std::collections::HashMap<Print, T, foldhash::fast::RandomState>;
+pub(super) type ByKey<T> = std::collections::HashMap<RowHash, T, foldhash::fast::RandomState>;
 
 /// Appends the bytes of one row's value.
-type Speller = Box<dyn Fn(usize, &mut Vec<u8>)>;
+type ValueBytes = Box<dyn Fn(usize, &mut Vec<u8>)>;
 
 /// Of these columns, which are found by name.
-pub(super) fn prints(batch: &RecordBatch, columns: &SchemaRef) -> Result<Vec<Print>> {
+pub(super) fn prints(batch: &RecordBatch, columns: &SchemaRef) -> Result<Vec<RowHash>> {
     let (spell, seed, mut bytes) = (fields(conform(batch, columns)?.columns())?, *SEED, Vec::new());
     let print = |row| {
         bytes.clear();
         spell(row, &mut bytes);
-        Print { secret: xxh3_64_with_seed(&bytes, seed), checksum: xxh3_64(&bytes) }
+        RowHash { secret: xxh3_64_with_seed(&bytes, seed), checksum: xxh3_64(&bytes) }
     };
     Ok((0..batch.num_rows()).map(print).collect())
 }
 
 /// Each that is not NULL after its number, and then a zero.
-fn fields(columns: &[ArrayRef]) -> Result<Speller> {
+fn fields(columns: &[ArrayRef]) -> Result<ValueBytes> {
     let all = columns.iter().map(|it| Ok((it.nulls().cloned(), value(it)?))).collect::<Result<Vec<_>>>()?;
     Ok(Box::new(move |row, out| {
         for (number, (nulls, spell)) in (1_u32..).zip(&all) {
@@ -53,10 +53,10 @@ fn fields(columns: &[ArrayRef]) -> Result<Speller> {
 }
 
 /// Spells the bytes or items in a range.
-type Content = Box<dyn Fn(std::ops::Range<usize>, &mut Vec<u8>)>;
+type RangeBytes = Box<dyn Fn(std::ops::Range<usize>, &mut Vec<u8>)>;
 
-fn value(column: &ArrayRef) -> Result<Speller> {
-    let sized = |offsets: OffsetBuffer<i32>, content: Content| -> Speller {
+fn value(column: &ArrayRef) -> Result<ValueBytes> {
+    let sized = |offsets: OffsetBuffer<i32>, content: RangeBytes| -> ValueBytes {
         Box::new(move |row, out| {
             out.extend_from_slice(&(offsets[row + 1] - offsets[row]).to_le_bytes());
             content(offsets[row] as usize..offsets[row + 1] as usize, out);

@@ -9,12 +9,12 @@ use datafusion::arrow::compute::take_record_batch;
 use hopgate_types::{Result, SqlState};
 
 use super::fingerprint::{ByKey, prints};
-use super::rows::Wish;
-use super::timeline::{Origin, Timeline, Version};
+use super::rows::KeyChange;
+use super::timeline::{RowVersion, Timeline, VersionOrigin};
 use super::{Zipper, dates};
-use crate::draft::Work;
-use crate::zipper::{Day, DayRows, Days, Tally};
-use crate::{DataFile, Draft, FileScan, Reading, conform};
+use crate::write::StagedWrites;
+use crate::zipper::{Day, DayChecksum, DayRows, Days};
+use crate::{DataFile, FileReader, FileScan, WriteTransaction, conform};
 
 /// What the rows of a load do to each of their days.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -35,7 +35,7 @@ pub enum Load {
 
 /// What a day has before the rows are applied.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Base {
+enum DayBase {
     Nothing,
     Earlier,
     /// The versions that cover it.
@@ -43,16 +43,16 @@ enum Base {
 }
 
 impl Load {
-    fn base(self, is_loaded: bool) -> Base {
+    fn base(self, is_loaded: bool) -> DayBase {
         match (self, is_loaded) {
-            (Self::Overwrite | Self::Snapshot, _) | (Self::Insert, false) => Base::Nothing,
-            (Self::Changes | Self::Drop, true) => Base::Earlier,
-            (Self::Insert | Self::Changes | Self::Amend | Self::Drop, _) => Base::Same,
+            (Self::Overwrite | Self::Snapshot, _) | (Self::Insert, false) => DayBase::Nothing,
+            (Self::Changes | Self::Drop, true) => DayBase::Earlier,
+            (Self::Insert | Self::Changes | Self::Amend | Self::Drop, _) => DayBase::Same,
         }
     }
 }
 
-impl Draft {
+impl WriteTransaction {
     pub async fn load(&mut self, rows: DayRows, load: Load) -> Result<()> {
         self.lock().await?;
         self.blocking(move |work| work.load(&rows, load)).await
@@ -87,7 +87,7 @@ impl Draft {
     }
 }
 
-impl Work {
+impl StagedWrites {
     fn load(&mut self, rows: &DayRows, load: Load) -> Result<()> {
         self.close_file()?;
         let (zipper, snapshot) = (super::of(&self.layout)?, self.snapshot());
@@ -97,7 +97,7 @@ impl Work {
         let wishes = |day: Day| rows.wishes(&zipper, day, matches!(load, Load::Amend | Load::Snapshot));
 
         // Where the other keys stay as they are, only the versions of those that are given are looked at.
-        let is_partial = rows.days.keys().all(|day| base(day) == Base::Same);
+        let is_partial = rows.days.keys().all(|day| base(day) == DayBase::Same);
         let (mut known, mut timelines) = (BTreeMap::new(), ByKey::<Timeline>::default());
         for &day in rows.days.keys().filter(|_| is_partial) {
             timelines.extend(known.entry(day).or_insert(wishes(day)?).keys().map(|key| (*key, Timeline::default())));
@@ -116,20 +116,20 @@ impl Work {
             let (wishes, span) = (known.remove(&day).map_or_else(|| wishes(day), Ok)?, (day, days.end_of(day)));
             let base = base(&day);
             let mut tally = match base {
-                Base::Nothing => Tally::default(),
-                Base::Earlier => days.tally_on(day - 1),
-                Base::Same => days.tally_on(day),
+                DayBase::Nothing => DayChecksum::default(),
+                DayBase::Earlier => days.tally_on(day - 1),
+                DayBase::Same => days.tally_on(day),
             };
             let before = |timeline: &Timeline| match base {
-                Base::Nothing => None,
-                Base::Earlier => timeline.on(day - 1),
-                Base::Same => timeline.on(day),
+                DayBase::Nothing => None,
+                DayBase::Earlier => timeline.on(day - 1),
+                DayBase::Same => timeline.on(day),
             };
-            if base != Base::Same {
+            if base != DayBase::Same {
                 let others = timelines.iter_mut().filter(|(key, _)| !wishes.contains_key(key));
                 others.for_each(|(_, timeline)| timeline.set(span, before(timeline), &mut spoilt));
             }
-            for (key, Wish { values, row }) in wishes {
+            for (key, KeyChange { values, row }) in wishes {
                 let timeline = timelines.entry(key).or_default();
                 if let Some((old, _)) = before(timeline) {
                     if load == Load::Insert {
@@ -138,7 +138,7 @@ impl Work {
                     tally.count(old, -1);
                 }
                 values.into_iter().for_each(|new| tally.count(new, 1));
-                timeline.set(span, values.map(|values| (values, Origin::Given(day, row))), &mut spoilt);
+                timeline.set(span, values.map(|values| (values, VersionOrigin::Given(day, row))), &mut spoilt);
             }
             if load == Load::Drop {
                 days.loaded.remove(&day);
@@ -155,13 +155,13 @@ impl Work {
         self.store(&zipper, &fresh, &snapshot.files, rows)?;
         spoilt.sort_unstable();
         for (index, file) in (0..).zip(&snapshot.files) {
-            let from = |index| spoilt.partition_point(|it| *it < Origin::Stored(index, 0));
+            let from = |index| spoilt.partition_point(|it| *it < VersionOrigin::Stored(index, 0));
             self.delete(file, spoilt[from(index)..from(index + 1)].iter().map(|it| u64::from(it.place())).collect())?;
         }
         Ok(())
     }
 
-    fn reading(&self, schema: datafusion::arrow::datatypes::SchemaRef) -> Reading {
+    fn reading(&self, schema: datafusion::arrow::datatypes::SchemaRef) -> FileReader {
         FileScan { table: self.table.clone(), files: Vec::new(), schema }.reading(Vec::new())
     }
 
@@ -179,8 +179,8 @@ impl Work {
             self.reading(super::with_dates(&zipper.key)),
             self.reading(zipper.values.clone()),
         );
-        for block in 0..footer.times.len() {
-            let (batch, places) = (narrow.stored_block(file, &footer, block)?, footer.rows_in(block));
+        for row_group in 0..footer.times.len() {
+            let (batch, places) = (narrow.stored_row_group(file, &footer, row_group)?, footer.rows_in(row_group));
             let ((starts, ends), keys, mask) =
                 (dates(&batch)?, prints(&batch, &zipper.key)?, file.mask(places.clone()));
             let is_wanted = |row: &usize| {
@@ -193,12 +193,14 @@ impl Work {
             if wanted.is_empty() {
                 continue;
             }
-            let values =
-                prints(&take_record_batch(&wide.stored_block(file, &footer, block)?, &wanted)?, &zipper.values)?;
+            let values = prints(
+                &take_record_batch(&wide.stored_row_group(file, &footer, row_group)?, &wanted)?,
+                &zipper.values,
+            )?;
             for (row, values) in wanted.values().iter().map(|row| *row as usize).zip(values) {
-                let origin = Origin::Stored(index, places.start as u32 + row as u32);
+                let origin = VersionOrigin::Stored(index, places.start as u32 + row as u32);
                 let version =
-                    Version { start: starts.value(row), end: ends.value(row), values, origin, is_intact: true };
+                    RowVersion { start: starts.value(row), end: ends.value(row), values, origin, is_intact: true };
                 timelines.entry(keys[row]).or_default().0.push(version);
             }
         }
@@ -206,25 +208,33 @@ impl Work {
     }
 
     /// Writes versions that are in the order of their origins.
-    fn store(&mut self, zipper: &Zipper, versions: &[Version], files: &[Arc<DataFile>], rows: &DayRows) -> Result<()> {
+    fn store(
+        &mut self,
+        zipper: &Zipper,
+        versions: &[RowVersion],
+        files: &[Arc<DataFile>],
+        rows: &DayRows,
+    ) -> Result<()> {
         let wide = self.reading(zipper.values.clone());
         for versions in versions.chunk_by(|a, b| a.origin.is_beside(b.origin)) {
             let from = |place: u32| versions.partition_point(|it| it.origin.place() < place);
             match versions[0].origin {
-                Origin::Stored(index, _) => {
+                VersionOrigin::Stored(index, _) => {
                     let (file, footer) = (&files[index as usize], self.table.footer(&files[index as usize])?);
-                    for (block, places) in (0..footer.times.len()).map(|block| (block, footer.rows_in(block))) {
+                    for (row_group, places) in
+                        (0..footer.times.len()).map(|row_group| (row_group, footer.rows_in(row_group)))
+                    {
                         if let here @ [_, ..] = &versions[from(places.start as u32)..from(places.end as u32)] {
                             self.write(&[dated(
                                 zipper,
                                 here,
                                 places.start as u32,
-                                &wide.stored_block(file, &footer, block)?,
+                                &wide.stored_row_group(file, &footer, row_group)?,
                             )?])?;
                         }
                     }
                 }
-                Origin::Given(day, _) => {
+                VersionOrigin::Given(day, _) => {
                     for batch in rows.read(day) {
                         let (first, batch) = batch?;
                         let here = &versions[from(first)..from(first + batch.num_rows() as u32)];
@@ -238,10 +248,11 @@ impl Work {
 }
 
 /// The versions as rows, with their values from a batch that begins at the place `first`.
-fn dated(zipper: &Zipper, versions: &[Version], first: u32, batch: &RecordBatch) -> Result<RecordBatch> {
+fn dated(zipper: &Zipper, versions: &[RowVersion], first: u32, batch: &RecordBatch) -> Result<RecordBatch> {
     let rows: UInt32Array = versions.iter().map(|it| it.origin.place() - first).collect();
     let (_, mut columns, _) = take_record_batch(&conform(batch, &zipper.values)?, &rows)?.into_parts();
-    let days = |day: fn(&Version) -> Day| Arc::new(Date32Array::from_iter_values(versions.iter().map(day))) as ArrayRef;
+    let days =
+        |day: fn(&RowVersion) -> Day| Arc::new(Date32Array::from_iter_values(versions.iter().map(day))) as ArrayRef;
     columns.extend([days(|it| it.start), days(|it| it.end)]);
     Ok(RecordBatch::try_new(zipper.history(), columns)?)
 }

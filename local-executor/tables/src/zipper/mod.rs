@@ -25,16 +25,17 @@ use datafusion::arrow::compute::kernels::cmp::eq;
 use datafusion::arrow::datatypes::{DataType, Date32Type, Field, Schema, SchemaRef, TimeUnit};
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::{cast, ident};
-use hopgate_types::{Clock, Result, SqlError, SqlState, type_name};
+use hopgate_types::{Result, SqlError, SqlState, TimeColumn, type_name};
 
-pub use check::Problem;
-pub use convert::Estimate;
-pub use days::{Day, Days, Tally};
+pub use check::ZipperProblem;
+pub use convert::ConversionEstimate;
+pub use days::{Day, DayChecksum, Days};
 pub use load::Load;
 pub use rows::{DELETED, DayRows, SEQUENCE};
 
 use crate::layout::named;
-use crate::{Layout, Partition, partitions};
+use crate::write::partitions;
+use crate::{Partition, TableLayout};
 
 const START: &str = "start_date";
 const END: &str = "end_date";
@@ -109,9 +110,9 @@ impl Zipper {
     }
 
     /// By these, files are passed over that have no version of a day.
-    pub(crate) fn clocks() -> Vec<Clock> {
+    pub(crate) fn clocks() -> Vec<TimeColumn> {
         let unit = TimeUnit::Millisecond;
-        let clock = |name: &str| Clock {
+        let clock = |name: &str| TimeColumn {
             name: name.into(),
             expr: cast(ident(name), DataType::Timestamp(unit, None)),
             unit,
@@ -164,7 +165,7 @@ impl Zipper {
     }
 }
 
-fn of(layout: &Layout) -> Result<Arc<Zipper>> {
+fn of(layout: &TableLayout) -> Result<Arc<Zipper>> {
     layout.zipper.clone().ok_or_else(|| SqlError::internal("a table is no zipper table"))
 }
 

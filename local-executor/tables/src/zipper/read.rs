@@ -11,8 +11,9 @@ use hopgate_types::Result;
 use hopgate_types::time::{DAY, Nanos};
 
 use super::{END, START, Zipper, dates, with_dates};
+use crate::write::partitions;
 use crate::zipper::Day;
-use crate::{Batches, DataFile, FileScan, View, partitions};
+use crate::{Batches, DataFile, FileScan, TableView};
 
 /// Whether one of its versions may cover a day from the first of these to the second.
 pub(super) fn may_cover(file: &DataFile, (first, last): (Day, Day)) -> bool {
@@ -28,7 +29,7 @@ impl Zipper {
     }
 }
 
-impl View {
+impl TableView {
     /// A loaded day's rows in pieces, with the columns of these names. It may leave out rows that fail one of
     /// `conditions`. It blocks.
     pub fn read_day(&self, day: Day, columns: &Schema, conditions: &[Expr]) -> Result<Vec<Batches>> {

@@ -10,17 +10,17 @@ use hopgate_exec::bytes_of;
 use hopgate_types::{Result, SqlError, SqlState};
 
 use super::Zipper;
-use super::fingerprint::{ByKey, Print, prints};
-use crate::writer::{Staged, Writers};
+use super::fingerprint::{ByKey, RowHash, prints};
+use crate::write::{PartitionWriters, StagedFile, partitions};
 use crate::zipper::Day;
-use crate::{Batches, DataFile, Layout, Table, conform, partitions};
+use crate::{Batches, DataFile, Table, TableLayout, conform};
 
 /// A column that is true for a key that is to end.
 pub const DELETED: &str = "_deleted";
 /// A column whose greatest value tells which of a key's rows counts.
 pub const SEQUENCE: &str = "\u{1}sequence";
 
-pub(super) enum Lot {
+pub(super) enum BufferedRows {
     Memory(RecordBatch),
     File(Arc<Table>, Arc<DataFile>, SchemaRef),
 }
@@ -28,17 +28,17 @@ pub(super) enum Lot {
 pub struct DayRows {
     table: Arc<Table>,
     zipper: Arc<Zipper>,
-    pub(super) days: BTreeMap<Day, Vec<Lot>>,
-    spilled: Vec<Staged>,
+    pub(super) days: BTreeMap<Day, Vec<BufferedRows>>,
+    spilled: Vec<StagedFile>,
     held: usize,
     /// The bytes that a load may take.
     pub(super) room: usize,
 }
 
 /// What a load asks for one key on one day.
-pub(super) struct Wish {
+pub(super) struct KeyChange {
     /// None if the key is to end.
-    pub(super) values: Option<Print>,
+    pub(super) values: Option<RowHash>,
     /// Its place among the day's rows.
     pub(super) row: u32,
 }
@@ -60,20 +60,21 @@ impl DayRows {
         for (partition, rows) in partitions::split(batch, conform(batch, &Arc::new(Schema::new(vec![day])))?.columns())?
         {
             self.held += bytes_of(&rows) + 1024;
-            self.days.entry(self.zipper.day_of(&partition)?).or_default().push(Lot::Memory(rows));
+            self.days.entry(self.zipper.day_of(&partition)?).or_default().push(BufferedRows::Memory(rows));
         }
         if self.held > self.room / 4 { self.spill() } else { Ok(()) }
     }
 
     fn spill(&mut self) -> Result<()> {
         for lots in self.days.values_mut() {
-            let held = lots.extract_if(.., |lot| matches!(lot, Lot::Memory(_)));
+            let held = lots.extract_if(.., |lot| matches!(lot, BufferedRows::Memory(_)));
             let held: Vec<_> =
-                held.filter_map(|lot| if let Lot::Memory(rows) = lot { Some(rows) } else { None }).collect();
+                held.filter_map(|lot| if let BufferedRows::Memory(rows) = lot { Some(rows) } else { None }).collect();
             for alike in held.chunk_by(|a, b| a.schema_ref() == b.schema_ref()) {
-                let (layout, mut writers) = (Layout::new(alike[0].schema(), Vec::new())?, Writers::default());
+                let (layout, mut writers) =
+                    (TableLayout::new(alike[0].schema(), Vec::new())?, PartitionWriters::default());
                 for staged in [writers.write(&self.table, &layout, alike)?, writers.finish(&self.table)?].concat() {
-                    lots.push(Lot::File(self.table.clone(), staged.file.clone(), alike[0].schema()));
+                    lots.push(BufferedRows::File(self.table.clone(), staged.file.clone(), alike[0].schema()));
                     self.spilled.push(staged);
                 }
             }
@@ -86,8 +87,8 @@ impl DayRows {
     pub(super) fn read(&self, day: Day) -> impl Iterator<Item = Result<(u32, RecordBatch)>> {
         let batches = self.days.get(&day).into_iter().flatten().flat_map(|lot| -> Batches {
             match lot {
-                Lot::Memory(rows) => Box::new(std::iter::once(Ok(rows.clone()))),
-                Lot::File(table, file, schema) => match table.read(file, schema.clone()) {
+                BufferedRows::Memory(rows) => Box::new(std::iter::once(Ok(rows.clone()))),
+                BufferedRows::File(table, file, schema) => match table.read(file, schema.clone()) {
                     Ok(batches) => Box::new(batches),
                     Err(error) => Box::new(std::iter::once(Err(error))),
                 },
@@ -115,8 +116,8 @@ impl DayRows {
     }
 
     /// With `last_wins`, a key may come again.
-    pub(super) fn wishes(&self, zipper: &Zipper, day: Day, last_wins: bool) -> Result<ByKey<Wish>> {
-        let (mut wishes, mut ranks) = (ByKey::<Wish>::default(), ByKey::<(Box<[u8]>, bool)>::default());
+    pub(super) fn wishes(&self, zipper: &Zipper, day: Day, last_wins: bool) -> Result<ByKey<KeyChange>> {
+        let (mut wishes, mut ranks) = (ByKey::<KeyChange>::default(), ByKey::<(Box<[u8]>, bool)>::default());
         for batch in self.read(day) {
             let (first, batch) = batch?;
             let (keys, sequence) = (conform(&batch, &zipper.key)?, batch.column_by_name(SEQUENCE));
@@ -136,7 +137,7 @@ impl DayRows {
                 prints(&keys, &zipper.key)?.into_iter().zip(prints(&batch, &zipper.values)?).enumerate()
             {
                 let ends = deleted.is_some_and(|it| it.is_valid(place) && it.value(place));
-                let wish = Wish { values: (!ends).then_some(values), row: first + place as u32 };
+                let wish = KeyChange { values: (!ends).then_some(values), row: first + place as u32 };
                 if let Some(rank) = sequence.as_ref().map(|it| it.row(place).data()) {
                     match ranks.get_mut(&key) {
                         Some((best, _)) if **best > *rank => {}

@@ -1,5 +1,6 @@
 //! CAST on arrays of any type, as each engine has it. The binder leaves to Arrow only the casts that it gets right.
 
+mod nested;
 mod numbers;
 mod parse;
 mod timestamps;
@@ -13,6 +14,7 @@ use datafusion::arrow::datatypes::{
     DataType, Int64Type, IntervalMonthDayNano, IntervalMonthDayNanoType, Time64MicrosecondType, TimeUnit,
 };
 
+pub use nested::loses_fraction;
 pub use timestamps::{Convert, Shift, convert_array};
 
 use crate::print::to_text;
@@ -64,7 +66,7 @@ impl Caster<'_> {
                 typed_values(values.try_unary::<_, Int64Type, _>(rounded)?, to)
             }
             (DataType::Timestamp(..), _) | (_, DataType::Timestamp(..)) => self.convert(array, to),
-            _ if to.is_nested() => crate::nested::cast(array, to, self),
+            _ if to.is_nested() => nested::cast(array, to, self),
             _ if from.is_string() => self.parse(convert_array(array, &DataType::Utf8, self.zone)?.as_string(), to),
             (DataType::Time64(_), _) | (_, DataType::Time64(_)) => between_time_and_interval(array),
             _ => self.cast_number(array, to),

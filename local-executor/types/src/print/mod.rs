@@ -20,7 +20,7 @@ use crate::{Dialect, Result, quote_item};
 use floats::write_java_float;
 
 /// Appends the value of a row that is not NULL. Writing to a `String` cannot fail, so printers drop those results.
-type Printer<'a> = Box<dyn Fn(usize, &mut String) -> Result<()> + 'a>;
+type ValuePrinter<'a> = Box<dyn Fn(usize, &mut String) -> Result<()> + 'a>;
 
 pub fn to_text(array: &ArrayRef, dialect: Dialect, zone: &Zone) -> Result<StringArray> {
     let (print, nulls) = (printer(array, dialect, zone)?, array.logical_nulls());
@@ -37,14 +37,14 @@ pub fn to_text(array: &ArrayRef, dialect: Dialect, zone: &Zone) -> Result<String
     Ok(texts.finish())
 }
 
-fn plain<'a>(print: impl Fn(usize, &mut String) + 'a) -> Printer<'a> {
+fn plain<'a>(print: impl Fn(usize, &mut String) + 'a) -> ValuePrinter<'a> {
     Box::new(move |row, out| {
         print(row, out);
         Ok(())
     })
 }
 
-fn printer<'a>(array: &'a ArrayRef, dialect: Dialect, zone: &'a Zone) -> Result<Printer<'a>> {
+fn printer<'a>(array: &'a ArrayRef, dialect: Dialect, zone: &'a Zone) -> Result<ValuePrinter<'a>> {
     use Dialect::{Flink, Postgres};
     Ok(match (array.data_type(), dialect) {
         (DataType::Boolean, _) => {
@@ -122,7 +122,7 @@ fn printer<'a>(array: &'a ArrayRef, dialect: Dialect, zone: &'a Zone) -> Result<
     })
 }
 
-fn float_printer<'a, F: floats::Float>(value: impl Fn(usize) -> F + 'a, dialect: Dialect) -> Printer<'a> {
+fn float_printer<'a, F: floats::Float>(value: impl Fn(usize) -> F + 'a, dialect: Dialect) -> ValuePrinter<'a> {
     let write = if dialect == Dialect::Postgres { write_postgres_float::<F> } else { write_java_float::<F> };
     plain(move |row, out| write(out, value(row)))
 }

@@ -13,21 +13,21 @@ use crate::{Result, SqlState};
 /// of them is the unit of a bare number, and if it is one of the SQL standard's, whatever is finer still is cut off.
 pub fn parse_interval(text: &str, leading: Option<&str>, last: Option<&str>) -> Result<IntervalMonthDayNano> {
     let unit = match last.or(leading) {
-        None => Unit::Second,
-        Some("quarter") => Unit::Quarter,
-        Some(name) => Unit::named(name)
+        None => IntervalField::Second,
+        Some("quarter") => IntervalField::Quarter,
+        Some(name) => IntervalField::named(name)
             .ok_or_else(|| SqlState::InvalidDatetimeFormat.error(format!("\"{name}\" is not a unit of an interval")))?,
     };
     let clock_has_hours = (leading, last) != (Some("minute"), Some("second"));
     let length = match read_fields(text, unit, clock_has_hours) {
-        Err(Fault::Syntax) => read_iso(text),
+        Err(IntervalError::Syntax) => read_iso(text),
         other => other,
     };
     length.and_then(|length| length.cut_below(unit).finish()).map_err(|fault| match fault {
-        Fault::Syntax => SqlState::InvalidDatetimeFormat
+        IntervalError::Syntax => SqlState::InvalidDatetimeFormat
             .error(format!("invalid input for an interval: \"{text}\""))
             .with_hint("Write it as '90 minutes', '1 day 02:00:00' or 'P1DT2H'."),
-        Fault::Overflow => SqlState::DatetimeFieldOverflow.error(format!("interval out of range: \"{text}\"")),
+        IntervalError::Overflow => SqlState::DatetimeFieldOverflow.error(format!("interval out of range: \"{text}\"")),
     })
 }
 
@@ -59,13 +59,13 @@ pub fn write_interval(out: &mut String, value: IntervalMonthDayNano) {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Fault {
+enum IntervalError {
     Syntax,
     Overflow,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Unit {
+enum IntervalField {
     Nanosecond,
     Microsecond,
     Millisecond,
@@ -82,7 +82,7 @@ enum Unit {
     Millennium,
 }
 
-impl Unit {
+impl IntervalField {
     fn named(name: &str) -> Option<Self> {
         // Postgres compares ten letters.
         Some(match name.get(..10).unwrap_or(name) {
@@ -110,31 +110,31 @@ impl Unit {
 
 /// An interval while it is summed up. No text has enough fields to overflow it.
 #[derive(Debug, Default)]
-struct Length {
+struct IntervalSum {
     months: i128,
     days: i128,
     nanos: Nanos,
 }
 
-impl Length {
+impl IntervalSum {
     /// A fraction of a year is rounded to months. Any other spills into days of which a month has 30, and microseconds.
-    fn add(&mut self, whole: i64, fraction: f64, unit: Unit) {
+    fn add(&mut self, whole: i64, fraction: f64, unit: IntervalField) {
         let whole = i128::from(whole);
         let (months, days, nanos) = match unit {
-            Unit::Nanosecond => (0, 0, 1),
-            Unit::Microsecond => (0, 0, 1000),
-            Unit::Millisecond => (0, 0, MILLISECOND),
-            Unit::Second => (0, 0, SECOND),
-            Unit::Minute => (0, 0, MINUTE),
-            Unit::Hour => (0, 0, HOUR),
-            Unit::Day => (0, 1, 0),
-            Unit::Week => (0, 7, 0),
-            Unit::Month => (1, 0, 0),
-            Unit::Quarter => (3, 0, 0),
-            Unit::Year => (12, 0, 0),
-            Unit::Decade => (120, 0, 0),
-            Unit::Century => (1200, 0, 0),
-            Unit::Millennium => (12_000, 0, 0),
+            IntervalField::Nanosecond => (0, 0, 1),
+            IntervalField::Microsecond => (0, 0, 1000),
+            IntervalField::Millisecond => (0, 0, MILLISECOND),
+            IntervalField::Second => (0, 0, SECOND),
+            IntervalField::Minute => (0, 0, MINUTE),
+            IntervalField::Hour => (0, 0, HOUR),
+            IntervalField::Day => (0, 1, 0),
+            IntervalField::Week => (0, 7, 0),
+            IntervalField::Month => (1, 0, 0),
+            IntervalField::Quarter => (3, 0, 0),
+            IntervalField::Year => (12, 0, 0),
+            IntervalField::Decade => (120, 0, 0),
+            IntervalField::Century => (1200, 0, 0),
+            IntervalField::Millennium => (12_000, 0, 0),
         };
         self.months += whole * months;
         self.days += whole * days;
@@ -149,21 +149,21 @@ impl Length {
         self.nanos += (if micros.fract().abs() > 0.5 { micros.round() } else { micros }) as i128 * 1000;
     }
 
-    fn cut_below(self, unit: Unit) -> Self {
+    fn cut_below(self, unit: IntervalField) -> Self {
         match unit {
-            Unit::Year => Self { months: self.months / 12 * 12, ..Self::default() },
-            Unit::Month => Self { months: self.months, ..Self::default() },
-            Unit::Day => Self { nanos: 0, ..self },
-            Unit::Hour => Self { nanos: self.nanos / HOUR * HOUR, ..self },
-            Unit::Minute => Self { nanos: self.nanos / MINUTE * MINUTE, ..self },
+            IntervalField::Year => Self { months: self.months / 12 * 12, ..Self::default() },
+            IntervalField::Month => Self { months: self.months, ..Self::default() },
+            IntervalField::Day => Self { nanos: 0, ..self },
+            IntervalField::Hour => Self { nanos: self.nanos / HOUR * HOUR, ..self },
+            IntervalField::Minute => Self { nanos: self.nanos / MINUTE * MINUTE, ..self },
             _ => self,
         }
     }
 
-    fn finish(self) -> Result<IntervalMonthDayNano, Fault> {
+    fn finish(self) -> Result<IntervalMonthDayNano, IntervalError> {
         match (self.months.try_into(), self.days.try_into(), self.nanos.try_into()) {
             (Ok(months), Ok(days), Ok(nanos)) => Ok(IntervalMonthDayNano::new(months, days, nanos)),
-            _ => Err(Fault::Overflow),
+            _ => Err(IntervalError::Overflow),
         }
     }
 }
@@ -183,25 +183,27 @@ fn take(rest: &mut &str, prefix: char) -> bool {
 }
 
 /// Takes digits. None at all are 0.
-fn take_integer(rest: &mut &str) -> Result<i64, Fault> {
+fn take_integer(rest: &mut &str) -> Result<i64, IntervalError> {
     match take_while(rest, |next| next.is_ascii_digit()) {
         "" => Ok(0),
-        digits => digits.parse().map_err(|_| Fault::Overflow),
+        digits => digits.parse().map_err(|_| IntervalError::Overflow),
     }
 }
 
 /// Reads what is left of a number after its whole part.
-fn fraction(rest: &str) -> Result<f64, Fault> {
+fn fraction(rest: &str) -> Result<f64, IntervalError> {
     match rest.strip_prefix('.') {
         Some("") => Ok(0.0),
-        Some(digits) if digits.bytes().all(|byte| byte.is_ascii_digit()) => rest.parse().map_err(|_| Fault::Syntax),
+        Some(digits) if digits.bytes().all(|byte| byte.is_ascii_digit()) => {
+            rest.parse().map_err(|_| IntervalError::Syntax)
+        }
         None if rest.is_empty() => Ok(0.0),
-        _ => Err(Fault::Syntax),
+        _ => Err(IntervalError::Syntax),
     }
 }
 
 /// Splits text in lower case into words, numbers and clock times, each with its sign.
-fn split(mut rest: &str) -> Result<Vec<(i64, &str)>, Fault> {
+fn split(mut rest: &str) -> Result<Vec<(i64, &str)>, IntervalError> {
     let is_space = |next| matches!(next, ' ' | '\t'..='\r');
     let mut fields = Vec::new();
     loop {
@@ -238,53 +240,56 @@ fn split(mut rest: &str) -> Result<Vec<(i64, &str)>, Fault> {
         };
         fields.push((
             if is_negative { -1 } else { 1 },
-            field.filter(|_| fields.len() < MOST_FIELDS).ok_or(Fault::Syntax)?,
+            field.filter(|_| fields.len() < MOST_FIELDS).ok_or(IntervalError::Syntax)?,
         ));
     }
 }
 
 /// Reads Postgres's own notation. It goes from right to left, since a unit follows its number.
-fn read_fields(text: &str, last: Unit, clock_has_hours: bool) -> Result<Length, Fault> {
-    let seconds = Unit::Second.bit() | Unit::Millisecond.bit() | Unit::Microsecond.bit();
-    let (mut length, mut unit, mut seen, mut is_ago) = (Length::default(), Some(last), 0, false);
+fn read_fields(text: &str, last: IntervalField, clock_has_hours: bool) -> Result<IntervalSum, IntervalError> {
+    let seconds = IntervalField::Second.bit() | IntervalField::Millisecond.bit() | IntervalField::Microsecond.bit();
+    let (mut length, mut unit, mut seen, mut is_ago) = (IntervalSum::default(), Some(last), 0, false);
     for (sign, mut field) in split(&text.to_ascii_lowercase())?.into_iter().rev() {
         let mut units = 0;
         if field == "ago" {
             (is_ago, unit) = (true, None);
         } else if field.starts_with(|first: char| first.is_ascii_alphabetic()) {
-            unit = Some(Unit::named(field).ok_or(Fault::Syntax)?);
+            unit = Some(IntervalField::named(field).ok_or(IntervalError::Syntax)?);
         } else if field.contains(':') {
             length.nanos += Nanos::from(sign) * read_clock(field, clock_has_hours)?;
-            (units, unit) = (Unit::Hour.bit() | Unit::Minute.bit() | seconds, Some(Unit::Day));
+            (units, unit) =
+                (IntervalField::Hour.bit() | IntervalField::Minute.bit() | seconds, Some(IntervalField::Day));
         } else {
             let mut whole = take_integer(&mut field)?;
             if take(&mut field, '-') {
                 let months = Some(take_integer(&mut field)?).filter(|months| *months < 12);
-                whole = months.and_then(|months| whole.checked_mul(12)?.checked_add(months)).ok_or(Fault::Overflow)?;
-                unit = field.is_empty().then_some(Unit::Month);
+                whole = months
+                    .and_then(|months| whole.checked_mul(12)?.checked_add(months))
+                    .ok_or(IntervalError::Overflow)?;
+                unit = field.is_empty().then_some(IntervalField::Month);
             }
-            let (given, fraction) = (unit.ok_or(Fault::Syntax)?, fraction(field)?);
+            let (given, fraction) = (unit.ok_or(IntervalError::Syntax)?, fraction(field)?);
             length.add(sign * whole, sign as f64 * fraction, given);
-            units = if given == Unit::Second && fraction != 0.0 { seconds } else { given.bit() };
-            unit = Some(if given == Unit::Hour { Unit::Day } else { given });
+            units = if given == IntervalField::Second && fraction != 0.0 { seconds } else { given.bit() };
+            unit = Some(if given == IntervalField::Hour { IntervalField::Day } else { given });
         }
         if seen & units != 0 {
-            return Err(Fault::Syntax);
+            return Err(IntervalError::Syntax);
         }
         seen |= units;
     }
     match (seen, is_ago) {
-        (0, _) => Err(Fault::Syntax),
-        (_, true) => Ok(Length { months: -length.months, days: -length.days, nanos: -length.nanos }),
+        (0, _) => Err(IntervalError::Syntax),
+        (_, true) => Ok(IntervalSum { months: -length.months, days: -length.days, nanos: -length.nanos }),
         (_, false) => Ok(length),
     }
 }
 
 /// Reads `1:02:03.4`, `2:03.4`, or two numbers that are hours and minutes if `has_hours`.
-fn read_clock(mut rest: &str, has_hours: bool) -> Result<Nanos, Fault> {
+fn read_clock(mut rest: &str, has_hours: bool) -> Result<Nanos, IntervalError> {
     let first = take_integer(&mut rest)?;
     if !take(&mut rest, ':') {
-        return Err(Fault::Syntax);
+        return Err(IntervalError::Syntax);
     }
     let second = take_integer(&mut rest)?;
     let (hours, minutes, seconds) = if take(&mut rest, ':') {
@@ -296,48 +301,60 @@ fn read_clock(mut rest: &str, has_hours: bool) -> Result<Nanos, Fault> {
     };
     let micros = (fraction(rest)? * 1e6).round_ties_even() as Nanos;
     if minutes > 59 || seconds > 60 {
-        return Err(Fault::Overflow);
+        return Err(IntervalError::Overflow);
     }
     Ok(Nanos::from(hours) * HOUR + Nanos::from(minutes * 60 + seconds) * SECOND + micros * 1000)
 }
 
 /// Reads ISO 8601's `P1Y2M3DT4H5M6S`, `P0001-02-03T04:05:06` or `P00010203T040506`.
-fn read_iso(text: &str) -> Result<Length, Fault> {
-    let text = text.strip_prefix('P').filter(|rest| !rest.is_empty()).ok_or(Fault::Syntax)?;
+fn read_iso(text: &str) -> Result<IntervalSum, IntervalError> {
+    let text = text.strip_prefix('P').filter(|rest| !rest.is_empty()).ok_or(IntervalError::Syntax)?;
     let (date, time) = text.split_once('T').unwrap_or((text, ""));
-    let mut length = Length::default();
+    let mut length = IntervalSum::default();
     read_iso_half(
         &mut length,
         date,
-        &[('Y', Unit::Year), ('M', Unit::Month), ('D', Unit::Day), ('W', Unit::Week)],
+        &[
+            ('Y', IntervalField::Year),
+            ('M', IntervalField::Month),
+            ('D', IntervalField::Day),
+            ('W', IntervalField::Week),
+        ],
         '-',
         8,
     )?;
-    read_iso_half(&mut length, time, &[('H', Unit::Hour), ('M', Unit::Minute), ('S', Unit::Second)], ':', 6)?;
+    read_iso_half(
+        &mut length,
+        time,
+        &[('H', IntervalField::Hour), ('M', IntervalField::Minute), ('S', IntervalField::Second)],
+        ':',
+        6,
+    )?;
     Ok(length)
 }
 
 /// Reads numbers that each have a letter, up to three parted by `separator`, or three packed into `width` digits.
 fn read_iso_half(
-    length: &mut Length,
+    length: &mut IntervalSum,
     mut rest: &str,
-    units: &[(char, Unit)],
+    units: &[(char, IntervalField)],
     separator: char,
     width: usize,
-) -> Result<(), Fault> {
+) -> Result<(), IntervalError> {
     let is_lettered = rest.ends_with(|last: char| last.is_ascii_alphabetic());
     let mut in_order = units.iter().take(3).map(|(_, unit)| *unit);
     let is_packed = take_while(&mut rest.trim_start_matches('-'), |next| next.is_ascii_digit()).len() == width;
     while !rest.is_empty() {
         let sign = if take(&mut rest, '-') { -1.0 } else { 1.0 };
-        let number: f64 =
-            take_while(&mut rest, |next| next.is_ascii_digit() || next == '.').parse().map_err(|_| Fault::Syntax)?;
+        let number: f64 = take_while(&mut rest, |next| next.is_ascii_digit() || next == '.')
+            .parse()
+            .map_err(|_| IntervalError::Syntax)?;
         if number > 1e15 {
-            return Err(Fault::Overflow);
+            return Err(IntervalError::Overflow);
         }
         let (whole, fraction) = ((sign * number) as i64, sign * number.fract());
         if is_lettered {
-            let (_, unit) = units.iter().find(|(letter, _)| take(&mut rest, *letter)).ok_or(Fault::Syntax)?;
+            let (_, unit) = units.iter().find(|(letter, _)| take(&mut rest, *letter)).ok_or(IntervalError::Syntax)?;
             length.add(whole, fraction, *unit);
         } else if is_packed && rest.is_empty() && in_order.len() == 3 {
             let parts = [(whole / 10_000, 0.0), (whole / 100 % 100, 0.0), (whole % 100, fraction)];
@@ -346,9 +363,9 @@ fn read_iso_half(
                 .zip(&mut in_order)
                 .for_each(|((whole, fraction), unit)| length.add(whole, fraction, unit));
         } else if rest.is_empty() || take(&mut rest, separator) && !rest.is_empty() {
-            length.add(whole, fraction, in_order.next().ok_or(Fault::Syntax)?);
+            length.add(whole, fraction, in_order.next().ok_or(IntervalError::Syntax)?);
         } else {
-            return Err(Fault::Syntax);
+            return Err(IntervalError::Syntax);
         }
     }
     Ok(())

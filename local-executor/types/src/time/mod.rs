@@ -22,7 +22,7 @@ pub use interval_text::{parse_interval, write_interval};
 pub use ranges::TimeRanges;
 pub use spellings::{DayOrder, parse_any_timestamp};
 pub(crate) use text::in_microseconds;
-pub use text::{Written, parse_timestamp, read_timestamp, write_timestamp};
+pub use text::{WrittenTimestamp, parse_timestamp, read_timestamp, write_timestamp};
 pub use trusted::{resume_trusted, trusted_now};
 pub use zone::Zone;
 

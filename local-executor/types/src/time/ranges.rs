@@ -165,3 +165,76 @@ impl FromIterator<Range<Nanos>> for TimeRanges {
         Self { ranges, null: false }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use fastrand::Rng;
+
+    use super::*;
+
+    /// Every bound lies well within these, so their ends stand for all earlier and later times.
+    const TIMES: Range<Nanos> = -60..60;
+
+    fn random(rng: &mut Rng) -> TimeRanges {
+        let count = rng.usize(0..6);
+        let mut range = || match (rng.u8(0..12), rng.i128(-30..30)) {
+            (0, bound) => -TimeRanges::END..bound,
+            (1, bound) => bound..TimeRanges::END,
+            (_, bound) => bound..bound + rng.i128(-1..8),
+        };
+        (0..count).map(|_| range()).collect::<TimeRanges>().with_null(rng.bool())
+    }
+
+    fn has(set: &TimeRanges, time: Option<Nanos>) -> bool {
+        time.map_or(set.has_null(), |time| set.ranges().iter().any(|range| range.contains(&time)))
+    }
+
+    /// Also checks the one form that a set may have, on which equality rests.
+    #[track_caller]
+    fn assert_holds(set: &TimeRanges, seed: u64, expected: impl Fn(Option<Nanos>) -> bool) {
+        assert!(set.ranges().iter().all(|range| !range.is_empty()), "seed {seed}: {set:?}");
+        assert!(set.ranges().windows(2).all(|pair| pair[0].end < pair[1].start), "seed {seed}: {set:?}");
+        for time in TIMES.map(Some).chain([None]) {
+            assert_eq!(has(set, time), expected(time), "seed {seed}: {time:?} in {set:?}");
+        }
+    }
+
+    #[test]
+    fn set_operations_agree_with_membership() {
+        for seed in 0..1000 {
+            let mut rng = Rng::with_seed(seed);
+            let (a, b) = (random(&mut rng), random(&mut rng));
+            assert_holds(&a.union(&b), seed, |time| has(&a, time) || has(&b, time));
+            assert_holds(&a.intersect(&b), seed, |time| has(&a, time) && has(&b, time));
+            assert_holds(&a.without(&b), seed, |time| has(&a, time) && !has(&b, time));
+            assert_holds(&a.complement(), seed, |time| !has(&a, time));
+            assert_eq!(a.overlap(&TIMES), TIMES.filter(|time| has(&a, Some(*time))).count() as Nanos, "seed {seed}");
+        }
+    }
+
+    #[test]
+    fn a_set_is_rounded_to_whole_cells() {
+        for seed in 0..1000 {
+            let mut rng = Rng::with_seed(seed);
+            let (set, grid) = (random(&mut rng), Grid::new(rng.i128(1..8), rng.i128(-9..9)));
+            let cell = |time: Option<Nanos>| match time {
+                Some(time) => (grid.floor(time)..grid.ceil(time + 1)).map(|time| has(&set, Some(time))).collect(),
+                None => vec![set.has_null()],
+            };
+            assert_holds(&set.grown_to(grid), seed, |time| cell(time).contains(&true));
+            assert_holds(&set.shrunk_to(grid), seed, |time| !cell(time).contains(&false));
+            assert_holds(&set.starts_on(grid), seed, |time| cell(time)[0]);
+        }
+    }
+
+    #[test]
+    fn a_coarsened_set_loses_no_time() {
+        for seed in 0..1000 {
+            let mut rng = Rng::with_seed(seed);
+            let (set, most) = (random(&mut rng), rng.usize(1..4));
+            let coarse = set.clone().coarsened(most);
+            assert!(coarse.ranges().len() <= most && set.without(&coarse).is_empty(), "seed {seed}");
+            assert!(set.ranges().len() > most || coarse == set, "seed {seed}");
+        }
+    }
+}

@@ -11,7 +11,7 @@ use crate::Result;
 use crate::time::Zone;
 
 /// A timestamp as it is written.
-pub struct Written {
+pub struct WrittenTimestamp {
     pub day: Nanos,
     /// Up to `24:00:00`.
     pub(crate) time: Nanos,
@@ -23,10 +23,10 @@ pub fn parse_timestamp(text: &str) -> Option<(Nanos, Option<Nanos>)> {
     read_timestamp(text).map(|it| (it.day + it.time, it.offset))
 }
 
-pub fn read_timestamp(text: &str) -> Option<Written> {
+pub fn read_timestamp(text: &str) -> Option<WrittenTimestamp> {
     let mut rest = text.trim();
     if rest.eq_ignore_ascii_case("epoch") {
-        return Some(Written { day: 0, time: 0, offset: Some(0) });
+        return Some(WrittenTimestamp { day: 0, time: 0, offset: Some(0) });
     }
     let year = number(&mut rest, 4, 4)?;
     let is_compact = !rest.starts_with('-');
@@ -70,7 +70,7 @@ pub fn read_timestamp(text: &str) -> Option<Written> {
         }
         offset => Some(parse_offset(offset)?),
     };
-    (nanos <= DAY).then_some(Written { day, time: nanos, offset })
+    (nanos <= DAY).then_some(WrittenTimestamp { day, time: nanos, offset })
 }
 
 /// As Postgres reads a fraction of a second: to the nearest microsecond, by way of a double.

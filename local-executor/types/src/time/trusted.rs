@@ -12,25 +12,25 @@ const SLIGHT: Nanos = 30 * SECOND;
 /// A longer one is followed once it has lasted as long as it was, or this long.
 const LONGEST_DOUBT: Nanos = 3600 * SECOND;
 
-struct Reading {
+struct ClockReading {
     time: Nanos,
     at: Instant,
     doubted_since: Option<Instant>,
 }
 
-static LAST: Mutex<Option<Reading>> = Mutex::new(None);
+static LAST: Mutex<Option<ClockReading>> = Mutex::new(None);
 
 /// Goes on from the last time that an earlier process has trusted.
 pub fn resume_trusted(time: Nanos) {
     *LAST.lock().unwrap_or_else(PoisonError::into_inner) =
-        Some(Reading { time, at: Instant::now(), doubted_since: None });
+        Some(ClockReading { time, at: Instant::now(), doubted_since: None });
 }
 
 pub fn trusted_now() -> Nanos {
     let mut last = LAST.lock().unwrap_or_else(PoisonError::into_inner);
     let (wall, at) = (now(), Instant::now());
     let since = |then: Instant| (at - then).as_nanos() as Nanos;
-    let last = last.get_or_insert(Reading { time: wall, at, doubted_since: None });
+    let last = last.get_or_insert(ClockReading { time: wall, at, doubted_since: None });
     let expected = last.time + since(last.at);
     let jump = wall - expected;
     let is_doubted = jump > SLIGHT && last.doubted_since.map_or(0, since) < jump.min(LONGEST_DOUBT);
@@ -39,6 +39,6 @@ pub fn trusted_now() -> Nanos {
         tracing::warn!("the clock is {ahead} s further than when it was last read; retention follows it in {wait} s");
     }
     let doubted_since = is_doubted.then(|| last.doubted_since.unwrap_or(at));
-    *last = Reading { time: if is_doubted { expected } else { wall }, at, doubted_since };
+    *last = ClockReading { time: if is_doubted { expected } else { wall }, at, doubted_since };
     last.time
 }

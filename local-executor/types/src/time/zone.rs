@@ -16,20 +16,20 @@ use crate::{Dialect, Result, SqlState};
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Zone {
     name: Arc<str>,
-    rules: Rules,
+    rules: ZoneRules,
     /// A wall time that occurs twice is read as the later instant, as in Postgres. Java takes the earlier.
     prefers_later: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-enum Rules {
+enum ZoneRules {
     Fixed(Nanos),
     Named(chrono_tz::Tz),
 }
 
 /// How a zone's offset behaves from [`Zone::REGULAR_FROM`] on.
 #[derive(Debug, Clone, Copy)]
-struct Changes {
+struct OffsetChanges {
     first_offset: Nanos,
     /// Every later offset differs from the first by a multiple of this.
     step: Nanos,
@@ -39,7 +39,7 @@ struct Changes {
 
 impl Default for Zone {
     fn default() -> Self {
-        Self::new("UTC", Rules::Fixed(0))
+        Self::new("UTC", ZoneRules::Fixed(0))
     }
 }
 
@@ -49,13 +49,13 @@ impl Zone {
     /// No wall clock is further than this from UTC.
     pub const MAX_OFFSET: Nanos = 18 * HOUR;
 
-    fn new(name: &str, rules: Rules) -> Self {
+    fn new(name: &str, rules: ZoneRules) -> Self {
         Self { name: name.into(), rules, prefers_later: false }
     }
 
     fn fixed(east: Nanos) -> Self {
         let (sign, minutes) = (if east < 0 { '-' } else { '+' }, east.abs() / MINUTE);
-        Self::new(&format!("{sign}{:02}:{:02}", minutes / 60, minutes % 60), Rules::Fixed(east))
+        Self::new(&format!("{sign}{:02}:{:02}", minutes / 60, minutes % 60), ZoneRules::Fixed(east))
     }
 
     /// As Postgres reads a zone: an offset, with or without letters before it, is west of Greenwich.
@@ -96,8 +96,8 @@ impl Zone {
     /// Such as `CEST`, or else the offset.
     pub fn abbreviation_at(&self, instant: Nanos) -> Result<String> {
         Ok(match self.rules {
-            Rules::Fixed(_) => self.name.trim_end_matches(":00").into(),
-            Rules::Named(zone) => {
+            ZoneRules::Fixed(_) => self.name.trim_end_matches(":00").into(),
+            ZoneRules::Named(zone) => {
                 let offset = zone.offset_from_utc_datetime(&calendar(instant)?);
                 offset.abbreviation().map_or_else(|| offset.to_string(), String::from)
             }
@@ -117,7 +117,7 @@ impl Zone {
         let name = JAVA_IDS.iter().find(|(id, _)| *id == upper).map_or(upper.as_str(), |(_, name)| name);
         let known = || chrono_tz::TZ_VARIANTS.iter();
         match known().find(|zone| zone.name().eq_ignore_ascii_case(name)) {
-            Some(zone) => Ok(Self::new(zone.name(), Rules::Named(*zone))),
+            Some(zone) => Ok(Self::new(zone.name(), ZoneRules::Named(*zone))),
             None => Err(SqlState::InvalidParameterValue
                 .error(format!("unknown time zone \"{text}\""))
                 .suggesting(text, known().map(|zone| zone.name()))),
@@ -137,16 +137,16 @@ impl Zone {
 
     pub fn fixed_offset(&self) -> Option<Nanos> {
         match self.rules {
-            Rules::Fixed(offset) => Some(offset),
-            Rules::Named(_) => None,
+            ZoneRules::Fixed(offset) => Some(offset),
+            ZoneRules::Named(_) => None,
         }
     }
 
     /// How far the wall clock is ahead of UTC at an instant.
     pub fn offset_at(&self, instant: Nanos) -> Result<Nanos> {
         Ok(match self.rules {
-            Rules::Fixed(offset) => offset,
-            Rules::Named(zone) => {
+            ZoneRules::Fixed(offset) => offset,
+            ZoneRules::Named(zone) => {
                 let offset = zone.offset_from_utc_datetime(&calendar(instant)?);
                 Nanos::from(offset.fix().local_minus_utc()) * SECOND
             }
@@ -169,8 +169,8 @@ impl Zone {
 
     fn instant_of(&self, local: Nanos, prefers_later: bool) -> Result<Nanos> {
         let offset = match self.rules {
-            Rules::Fixed(offset) => offset,
-            Rules::Named(zone) => {
+            ZoneRules::Fixed(offset) => offset,
+            ZoneRules::Named(zone) => {
                 let offsets = zone.offset_from_local_datetime(&calendar(local)?);
                 match if prefers_later { offsets.latest() } else { offsets.earliest() } {
                     Some(offset) => Nanos::from(offset.fix().local_minus_utc()) * SECOND,
@@ -226,18 +226,18 @@ impl Zone {
         changes.moments.map_or(grid, |moments| grid.meet(moments)).shifted(changes.first_offset)
     }
 
-    fn changes(&self) -> Changes {
+    fn changes(&self) -> OffsetChanges {
         // At most one entry for each zone of the tz database.
-        static KNOWN: LazyLock<Mutex<HashMap<Rules, Changes>>> = LazyLock::new(Mutex::default);
-        if let Rules::Fixed(offset) = self.rules {
-            return Changes { first_offset: offset, step: 0, moments: None };
+        static KNOWN: LazyLock<Mutex<HashMap<ZoneRules, OffsetChanges>>> = LazyLock::new(Mutex::default);
+        if let ZoneRules::Fixed(offset) = self.rules {
+            return OffsetChanges { first_offset: offset, step: 0, moments: None };
         }
         let mut known = KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
         *known.entry(self.rules).or_insert_with(|| self.find_changes())
     }
 
     /// Walks day by day to 2101; the tz tables list no change after that.
-    fn find_changes(&self) -> Changes {
+    fn find_changes(&self) -> OffsetChanges {
         let offset_at = |instant| self.offset_at(instant).unwrap_or_default();
         let first_offset = offset_at(Self::REGULAR_FROM - DAY);
         let (mut step, mut moments) = (0, Vec::new());
@@ -252,7 +252,7 @@ impl Zone {
             step = gcd(step, offset - first_offset);
             moments.push(Grid::new(DAY, after));
         }
-        Changes { first_offset, step, moments: moments.into_iter().reduce(Grid::meet) }
+        OffsetChanges { first_offset, step, moments: moments.into_iter().reduce(Grid::meet) }
     }
 }
 

@@ -4,52 +4,56 @@
 
 use datafusion::arrow::array::{Array, ArrayRef, AsArray};
 use datafusion::arrow::datatypes::DataType;
-use hopgate_exec::function::{Arg, Body, Call, Definition};
+use hopgate_exec::function::{Arg, CallBatch, FunctionBody, ScalarDefinition};
 use hopgate_types::{Dialect, Result, SqlState};
 
-use super::lists::{Layout, Lists, build, gather, integer, item_type, picks, same_array, sort_keys};
+use super::lists::{ListLayout, Lists, build, gather, integer, item_type, picks, same_array, sort_keys};
 use crate::functions::entry::Overload::{Composed, Library, Own};
-use crate::functions::entry::{Entry, Meaning};
+use crate::functions::entry::{FunctionEntry, Meaning};
 use crate::plan::{Typed, Typer};
 
-pub(super) static CATALOG: &[Entry] = &[
-    Entry::new(
+pub(super) static CATALOG: &[FunctionEntry] = &[
+    FunctionEntry::new(
         &["array_append"],
         Meaning::ByDialect { postgres: &[Own(&PG_APPEND)], flink: &[Own(&FLINK_APPEND)] },
         "`(array, item)` the array with the item at its end",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["array_prepend"],
         Meaning::ByDialect { postgres: &[Own(&PG_PREPEND)], flink: &[Own(&FLINK_PREPEND)] },
         "`(item, array)`, or in Flink `(array, item)`, the array with the item at its start",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["array_cat"],
         Meaning::Postgres(&[Own(&PG_CONCAT), Library("array_concat")]),
         "`(array, array)` one after the other, passing over a NULL array",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["array_concat"],
         Meaning::Flink(&[Own(&FLINK_CONCAT), Library("array_concat")]),
         "`(array, …)` one after another, or NULL if any array is",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["array_remove"],
         Meaning::Shared(&[Own(&REMOVE)]),
         "`(array, item)` without all items equal to this one",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["array_replace"],
         Meaning::Postgres(&[Own(&REPLACE)]),
         "`(array, old, new)` with new for all items equal to old",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["array_slice"],
         Meaning::Flink(&[Own(&SLICE), Library("array_slice")]),
         "`(array, first[, last])` the items between these positions; a negative one counts from the end",
     ),
-    Entry::new(&["trim_array"], Meaning::Postgres(&[Own(&TRIM)]), "`(array, count)` without so many items at its end"),
-    Entry::new(
+    FunctionEntry::new(
+        &["trim_array"],
+        Meaning::Postgres(&[Own(&TRIM)]),
+        "`(array, count)` without so many items at its end",
+    ),
+    FunctionEntry::new(
         &["array_sort"],
         Meaning::Flink(&[Composed(bind_sort), Library("array_sort")]),
         "`(array[, ascending[, nulls_first]])` the items in order",
@@ -58,60 +62,74 @@ pub(super) static CATALOG: &[Entry] = &[
 
 const WITH_ITEM: &[Arg] = &[Arg::Array, Arg::Item];
 
-static PG_APPEND: Definition = Definition::new(
+static PG_APPEND: ScalarDefinition = ScalarDefinition::new(
     "pg_array_append",
     WITH_ITEM,
     same_array,
-    Body::Kernel(|call| concat(call, Some(1), [0, 1], Dialect::Postgres)),
+    FunctionBody::Kernel(|call| concat(call, Some(1), [0, 1], Dialect::Postgres)),
 );
-static PG_PREPEND: Definition = Definition::new(
+static PG_PREPEND: ScalarDefinition = ScalarDefinition::new(
     "pg_array_prepend",
     &[Arg::Item, Arg::Array],
     |call| DataType::new_list(item_type(&call.types[1]), true),
-    Body::Kernel(|call| concat(call, Some(0), [0, 1], Dialect::Postgres)),
+    FunctionBody::Kernel(|call| concat(call, Some(0), [0, 1], Dialect::Postgres)),
 );
-static PG_CONCAT: Definition = Definition::new(
+static PG_CONCAT: ScalarDefinition = ScalarDefinition::new(
     "pg_array_cat",
     &[Arg::Array, Arg::Array],
     same_array,
-    Body::Kernel(|call| concat(call, None, [0, 1], Dialect::Postgres)),
+    FunctionBody::Kernel(|call| concat(call, None, [0, 1], Dialect::Postgres)),
 );
-static FLINK_APPEND: Definition = Definition::new(
+static FLINK_APPEND: ScalarDefinition = ScalarDefinition::new(
     "flink_array_append",
     WITH_ITEM,
     same_array,
-    Body::Kernel(|call| concat(call, Some(1), [0, 1], Dialect::Flink)),
+    FunctionBody::Kernel(|call| concat(call, Some(1), [0, 1], Dialect::Flink)),
 );
-static FLINK_PREPEND: Definition = Definition::new(
+static FLINK_PREPEND: ScalarDefinition = ScalarDefinition::new(
     "flink_array_prepend",
     WITH_ITEM,
     same_array,
-    Body::Kernel(|call| concat(call, Some(1), [1, 0], Dialect::Flink)),
+    FunctionBody::Kernel(|call| concat(call, Some(1), [1, 0], Dialect::Flink)),
 );
-static FLINK_CONCAT: Definition = Definition::new(
+static FLINK_CONCAT: ScalarDefinition = ScalarDefinition::new(
     "flink_array_concat",
     &[Arg::Array],
     same_array,
-    Body::Kernel(|call| concat(call, None, 0..call.args.len(), Dialect::Flink)),
+    FunctionBody::Kernel(|call| concat(call, None, 0..call.args.len(), Dialect::Flink)),
 )
 .variadic();
 
-static REMOVE: Definition = Definition::new("array_without", WITH_ITEM, same_array, Body::Kernel(remove)).infallible();
-static REPLACE: Definition =
-    Definition::new("pg_array_replace", &[Arg::Array, Arg::Item, Arg::Item], same_array, Body::Kernel(replace));
-static SLICE: Definition =
-    Definition::new("flink_array_slice", &[Arg::Array, Arg::Integer, Arg::Integer], same_array, Body::Kernel(slice))
-        .optional(1)
-        .infallible();
-static TRIM: Definition = Definition::new("trim_array", &[Arg::Array, Arg::Integer], same_array, Body::Kernel(trim));
-pub(super) static SORT: Definition =
-    Definition::new("flink_array_sort", &[Arg::Array, Arg::Boolean, Arg::Boolean], same_array, Body::Kernel(sort))
-        .optional(2)
-        .infallible();
+static REMOVE: ScalarDefinition =
+    ScalarDefinition::new("array_without", WITH_ITEM, same_array, FunctionBody::Kernel(remove)).infallible();
+static REPLACE: ScalarDefinition = ScalarDefinition::new(
+    "pg_array_replace",
+    &[Arg::Array, Arg::Item, Arg::Item],
+    same_array,
+    FunctionBody::Kernel(replace),
+);
+static SLICE: ScalarDefinition = ScalarDefinition::new(
+    "flink_array_slice",
+    &[Arg::Array, Arg::Integer, Arg::Integer],
+    same_array,
+    FunctionBody::Kernel(slice),
+)
+.optional(1)
+.infallible();
+static TRIM: ScalarDefinition =
+    ScalarDefinition::new("trim_array", &[Arg::Array, Arg::Integer], same_array, FunctionBody::Kernel(trim));
+pub(super) static SORT: ScalarDefinition = ScalarDefinition::new(
+    "flink_array_sort",
+    &[Arg::Array, Arg::Boolean, Arg::Boolean],
+    same_array,
+    FunctionBody::Kernel(sort),
+)
+.optional(2)
+.infallible();
 
 /// Puts the arguments one after another, in this `order`. All are arrays but the one at `item`.
 fn concat(
-    call: &Call<'_>,
+    call: &CallBatch<'_>,
     item: Option<usize>,
     order: impl IntoIterator<Item = usize> + Clone,
     dialect: Dialect,
@@ -135,7 +153,7 @@ fn concat(
     })
 }
 
-fn remove(call: &Call<'_>) -> Result<ArrayRef> {
+fn remove(call: &CallBatch<'_>) -> Result<ArrayRef> {
     let lists = Lists::new(&call.args[0])?;
     let [items, unwanted] = sort_keys([&lists.items, &call.args[1]])?;
     build(call, &[&lists.items], |row, result| {
@@ -144,7 +162,7 @@ fn remove(call: &Call<'_>) -> Result<ArrayRef> {
     })
 }
 
-fn replace(call: &Call<'_>) -> Result<ArrayRef> {
+fn replace(call: &CallBatch<'_>) -> Result<ArrayRef> {
     let lists = Lists::new(&call.args[0])?;
     let [items, old] = sort_keys([&lists.items, &call.args[1]])?;
     build(call, &[&lists.items, &call.args[2]], |row, result| {
@@ -154,7 +172,7 @@ fn replace(call: &Call<'_>) -> Result<ArrayRef> {
     })
 }
 
-fn slice(call: &Call<'_>) -> Result<ArrayRef> {
+fn slice(call: &CallBatch<'_>) -> Result<ArrayRef> {
     let lists = Lists::new(&call.args[0])?;
     build(call, &[&lists.items], |row, result| {
         let places = lists.get(row)?;
@@ -171,9 +189,9 @@ fn slice(call: &Call<'_>) -> Result<ArrayRef> {
     })
 }
 
-fn trim(call: &Call<'_>) -> Result<ArrayRef> {
+fn trim(call: &CallBatch<'_>) -> Result<ArrayRef> {
     let lists = Lists::new(&call.args[0])?;
-    let layout = Layout::new(call, |row, result| {
+    let layout = ListLayout::new(call, |row, result| {
         let Some((places, count)) = lists.get(row).zip(integer(call, 1, row, 0)) else { return Ok(None) };
         let Some(kept) = usize::try_from(count).ok().and_then(|count| places.len().checked_sub(count)) else {
             let message = format!("TRIM_ARRAY cannot take {count} items from an array of {}", places.len());
@@ -190,7 +208,7 @@ fn bind_sort(typer: &Typer, args: &[Typed]) -> Result<Option<Typed>> {
     if args.iter().skip(1).any(|arg| arg.data_type.is_string()) { Ok(None) } else { typer.try_call(&SORT, args) }
 }
 
-fn sort(call: &Call<'_>) -> Result<ArrayRef> {
+fn sort(call: &CallBatch<'_>) -> Result<ArrayRef> {
     let lists = Lists::new(&call.args[0])?;
     let ([items], nulls) = (sort_keys([&lists.items])?, lists.items.logical_nulls());
     let is_null = |place| nulls.as_ref().is_some_and(|nulls| nulls.is_null(place));

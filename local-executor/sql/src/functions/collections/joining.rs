@@ -5,21 +5,21 @@ use std::sync::Arc;
 use datafusion::arrow::array::{Array, ArrayRef, AsArray, StringBuilder};
 use datafusion::arrow::datatypes::DataType;
 use hopgate_exec::check_size;
-use hopgate_exec::function::{Arg, Body, Call, Definition};
+use hopgate_exec::function::{Arg, CallBatch, FunctionBody, ScalarDefinition};
 use hopgate_types::{Dialect, Result};
 
 use super::lists::{leaves, visit_leaves};
 use crate::functions::entry::Overload::Composed;
-use crate::functions::entry::{Entry, Meaning};
+use crate::functions::entry::{FunctionEntry, Meaning};
 use crate::plan::{Typed, Typer};
 
-pub(super) static CATALOG: &[Entry] = &[
-    Entry::new(
+pub(super) static CATALOG: &[FunctionEntry] = &[
+    FunctionEntry::new(
         &["array_to_string"],
         Meaning::Postgres(&[Composed(|typer, args| bind(typer, args, Dialect::Postgres))]),
         "`(array, separator[, null_text])` the items as one text; NULLs are left out unless they have a text",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["array_join"],
         Meaning::Flink(&[Composed(|typer, args| bind(typer, args, Dialect::Flink))]),
         "`(array, separator[, null_text])` the items as one text, or NULL if any argument is",
@@ -29,12 +29,20 @@ pub(super) static CATALOG: &[Entry] = &[
 // The innermost items are text, or for Postgres booleans.
 const TAKES: &[Arg] = &[Arg::Array, Arg::Text, Arg::Text];
 
-pub(super) static PG_JOIN: Definition =
-    Definition::new("pg_array_to_string", TAKES, |_| DataType::Utf8, Body::Kernel(|call| join(call, &call.args[..2])))
-        .optional(1);
-pub(super) static FLINK_JOIN: Definition =
-    Definition::new("flink_array_join", TAKES, |_| DataType::Utf8, Body::Kernel(|call| join(call, call.args)))
-        .optional(1);
+pub(super) static PG_JOIN: ScalarDefinition = ScalarDefinition::new(
+    "pg_array_to_string",
+    TAKES,
+    |_| DataType::Utf8,
+    FunctionBody::Kernel(|call| join(call, &call.args[..2])),
+)
+.optional(1);
+pub(super) static FLINK_JOIN: ScalarDefinition = ScalarDefinition::new(
+    "flink_array_join",
+    TAKES,
+    |_| DataType::Utf8,
+    FunctionBody::Kernel(|call| join(call, call.args)),
+)
+.optional(1);
 
 fn bind(typer: &Typer, args: &[Typed], dialect: Dialect) -> Result<Option<Typed>> {
     let mut args = args.to_vec();
@@ -58,7 +66,7 @@ fn printable(data_type: &DataType, dialect: Dialect) -> DataType {
 }
 
 /// The result is NULL where any of `strict` is.
-fn join(call: &Call<'_>, strict: &[ArrayRef]) -> Result<ArrayRef> {
+fn join(call: &CallBatch<'_>, strict: &[ArrayRef]) -> Result<ArrayRef> {
     let items = leaves(&call.args[0]);
     let (texts, truths) = (items.as_string_opt::<i32>(), items.as_boolean_opt());
     let item = |place| {

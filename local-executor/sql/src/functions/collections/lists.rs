@@ -8,7 +8,7 @@ use datafusion::arrow::buffer::{NullBuffer, OffsetBuffer};
 use datafusion::arrow::compute::interleave;
 use datafusion::arrow::datatypes::{DataType, Field, Float32Type, Float64Type};
 use datafusion::arrow::row::{RowConverter, Rows, SortField};
-use hopgate_exec::function::{Call, Typing};
+use hopgate_exec::function::{CallBatch, ResultTyping};
 use hopgate_exec::{check_size, reserve};
 use hopgate_types::{Result, SqlError};
 
@@ -17,7 +17,7 @@ pub(super) fn item_type(array: &DataType) -> DataType {
 }
 
 /// The type of the first argument, whose items may now be NULL.
-pub(super) fn same_array(call: &Typing<'_>) -> DataType {
+pub(super) fn same_array(call: &ResultTyping<'_>) -> DataType {
     DataType::new_list(item_type(&call.types[0]), true)
 }
 
@@ -84,15 +84,18 @@ pub(super) fn picks(source: usize, places: impl Iterator<Item = usize>) -> impl 
 }
 
 /// The rows of a result that is an array or a map, with something that stands for each item.
-pub(super) struct Layout<T> {
+pub(super) struct ListLayout<T> {
     pub(super) items: Vec<T>,
     pub(super) offsets: OffsetBuffer<i32>,
     pub(super) nulls: Option<NullBuffer>,
 }
 
-impl<T> Layout<T> {
+impl<T> ListLayout<T> {
     /// `fill` is given an empty vector for each row's items, and gives `None` for a row that is NULL.
-    pub(super) fn new(call: &Call<'_>, mut fill: impl FnMut(usize, &mut Vec<T>) -> Result<Option<()>>) -> Result<Self> {
+    pub(super) fn new(
+        call: &CallBatch<'_>,
+        mut fill: impl FnMut(usize, &mut Vec<T>) -> Result<Option<()>>,
+    ) -> Result<Self> {
         let (mut items, mut row_items, mut offsets) = (Vec::new(), Vec::new(), vec![0]);
         let mut nulls = NullBufferBuilder::new(call.rows().len());
         for row in call.rows() {
@@ -125,15 +128,15 @@ pub(super) fn gather(sources: &[&ArrayRef], picks: &[Pick]) -> Result<ArrayRef> 
 
 /// Makes each row's array from items of `sources`. `fill` gives `None` for a row that is NULL.
 pub(super) fn build(
-    call: &Call<'_>,
+    call: &CallBatch<'_>,
     sources: &[&ArrayRef],
     mut fill: impl FnMut(usize, &mut Vec<Pick>) -> Option<()>,
 ) -> Result<ArrayRef> {
-    Layout::new(call, |row, picks| Ok(fill(row, picks)))?.into_lists(|picks| gather(sources, &picks))
+    ListLayout::new(call, |row, picks| Ok(fill(row, picks)))?.into_lists(|picks| gather(sources, &picks))
 }
 
 /// An integer argument's value, or `default` if the argument is left out. `None` if it is NULL.
-pub(super) fn integer(call: &Call<'_>, index: usize, row: usize, default: i64) -> Option<i64> {
+pub(super) fn integer(call: &CallBatch<'_>, index: usize, row: usize, default: i64) -> Option<i64> {
     call.args.get(index).is_none_or(|arg| arg.is_valid(row)).then(|| call.integer_or(index, row, default))
 }
 

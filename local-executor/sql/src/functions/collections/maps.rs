@@ -5,27 +5,27 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::{Array, ArrayRef, AsArray, MapArray, StructArray};
 use datafusion::arrow::datatypes::{DataType, Field, FieldRef, Fields};
-use hopgate_exec::function::{Arg, Body, Call, Definition, Typing};
+use hopgate_exec::function::{Arg, CallBatch, FunctionBody, ResultTyping, ScalarDefinition};
 use hopgate_types::{Result, SqlState};
 
 use super::library::make_array;
-use super::lists::{Layout, Lists, Pick, gather, item_type, picks, sort_keys};
+use super::lists::{ListLayout, Lists, Pick, gather, item_type, picks, sort_keys};
 use crate::functions::entry::Overload::Composed;
-use crate::functions::entry::{Entry, Meaning};
+use crate::functions::entry::{FunctionEntry, Meaning};
 use crate::plan::{Typed, Typer};
 
-pub(super) static CATALOG: &[Entry] = &[
-    Entry::new(
+pub(super) static CATALOG: &[FunctionEntry] = &[
+    FunctionEntry::new(
         &["make_map"],
         Meaning::Extension(&[Composed(make_map)]),
         "`(key, value, …)` the same as `MAP[key, value, …]`",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["map_from_arrays"],
         Meaning::Flink(&[Composed(bind_from_arrays)]),
         "`(keys, values)` a map from two arrays of one length",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["map_union"],
         Meaning::Flink(&[Composed(bind_union)]),
         "`(map, …)` the entries of all; a key has its value in the last map that has it",
@@ -33,16 +33,16 @@ pub(super) static CATALOG: &[Entry] = &[
 ];
 
 /// Takes two arrays. They are not `Arg::Array`, which would give the keys and the values one type.
-pub(super) static FROM_ARRAYS: Definition = Definition::new(
+pub(super) static FROM_ARRAYS: ScalarDefinition = ScalarDefinition::new(
     "map_from_arrays",
     &[Arg::Any, Arg::Any],
     |call| map_type(item_type(&call.types[0]), item_type(&call.types[1])),
-    Body::Kernel(from_arrays),
+    FunctionBody::Kernel(from_arrays),
 );
 
 /// Takes maps of one type.
-pub(super) static UNION: Definition =
-    Definition::new("map_union", &[Arg::Map], union_type, Body::Kernel(union)).variadic();
+pub(super) static UNION: ScalarDefinition =
+    ScalarDefinition::new("map_union", &[Arg::Map], union_type, FunctionBody::Kernel(union)).variadic();
 
 fn entry_fields(key: DataType, value: DataType) -> Fields {
     vec![Field::new("key", key, false), Field::new("value", value, true)].into()
@@ -57,7 +57,7 @@ fn map_type(key: DataType, value: DataType) -> DataType {
     DataType::Map(entries_field(entry_fields(key, value)), false)
 }
 
-fn union_type(call: &Typing<'_>) -> DataType {
+fn union_type(call: &ResultTyping<'_>) -> DataType {
     if let DataType::Map(entries, _) = &call.types[0]
         && let DataType::Struct(fields) = entries.data_type()
         && let [key, value] = &fields[..]
@@ -96,7 +96,7 @@ fn bind_union(typer: &Typer, args: &[Typed]) -> Result<Option<Typed>> {
     typer.try_call(&UNION, &typer.unify(args.to_vec())?)
 }
 
-fn from_arrays(call: &Call<'_>) -> Result<ArrayRef> {
+fn from_arrays(call: &CallBatch<'_>) -> Result<ArrayRef> {
     let (keys, values) = (Lists::new(&call.args[0])?, Lists::new(&call.args[1])?);
     build(call, &[&keys.items], &[&values.items], |row, entries| {
         let Some((keys, values)) = keys.get(row).zip(values.get(row)) else { return Ok(None) };
@@ -109,7 +109,7 @@ fn from_arrays(call: &Call<'_>) -> Result<ArrayRef> {
     })
 }
 
-fn union(call: &Call<'_>) -> Result<ArrayRef> {
+fn union(call: &CallBatch<'_>) -> Result<ArrayRef> {
     let maps = call.args.iter().map(Lists::new).collect::<Result<Vec<_>>>()?;
     let part = |index| maps.iter().map(|map| map.items.as_struct().column(index)).collect::<Vec<_>>();
     build(call, &part(0), &part(1), |row, entries| {
@@ -122,14 +122,14 @@ fn union(call: &Call<'_>) -> Result<ArrayRef> {
 
 /// `fill` picks a key and a value for each of a row's entries, and gives `None` for a row that is NULL.
 fn build(
-    call: &Call<'_>,
+    call: &CallBatch<'_>,
     keys: &[&ArrayRef],
     values: &[&ArrayRef],
     mut fill: impl FnMut(usize, &mut Vec<(Pick, Pick)>) -> Result<Option<()>>,
 ) -> Result<ArrayRef> {
     let comparable = keys.iter().map(|keys| sort_keys([keys]).map(|[keys]| keys)).collect::<Result<Vec<_>>>()?;
     let (mut given, mut places) = (Vec::new(), HashMap::new());
-    let layout = Layout::new(call, |row, entries: &mut Vec<(Pick, Pick)>| {
+    let layout = ListLayout::new(call, |row, entries: &mut Vec<(Pick, Pick)>| {
         let is_valid = fill(row, &mut given)?;
         places.clear();
         for (key, value) in given.drain(..) {

@@ -9,11 +9,11 @@ mod searching;
 mod sets;
 mod shape;
 
-use hopgate_exec::function::Definition;
+use hopgate_exec::function::ScalarDefinition;
 
-use super::entry::Entry;
+use super::entry::FunctionEntry;
 
-pub(crate) static CATALOGS: &[&[Entry]] = &[
+pub(crate) static CATALOGS: &[&[FunctionEntry]] = &[
     editing::CATALOG,
     joining::CATALOG,
     library::CATALOG,
@@ -23,5 +23,5 @@ pub(crate) static CATALOGS: &[&[Entry]] = &[
     shape::CATALOG,
 ];
 
-pub(crate) static INTERNAL: &[&Definition] =
+pub(crate) static INTERNAL: &[&ScalarDefinition] =
     &[&editing::SORT, &joining::FLINK_JOIN, &joining::PG_JOIN, &maps::FROM_ARRAYS, &maps::UNION, &shape::COUNT_LEAVES];

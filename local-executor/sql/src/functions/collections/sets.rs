@@ -3,33 +3,55 @@
 use std::collections::HashSet;
 
 use datafusion::arrow::array::ArrayRef;
-use hopgate_exec::function::{Arg, Body, Call, Definition};
+use hopgate_exec::function::{Arg, CallBatch, FunctionBody, ScalarDefinition};
 use hopgate_types::Result;
 
 use super::lists::{Lists, build, picks, same_array, sort_keys};
 use crate::functions::entry::Overload::Own;
-use crate::functions::entry::{Entry, Meaning};
+use crate::functions::entry::{FunctionEntry, Meaning};
 
-pub(super) static CATALOG: &[Entry] = &[
-    Entry::new(&["array_distinct"], Meaning::Flink(&[Own(&DISTINCT)]), "`(array)` each item once"),
-    Entry::new(&["array_union"], Meaning::Flink(&[Own(&UNION)]), "`(a, b)` each item that is in a or in b, once"),
-    Entry::new(&["array_intersect"], Meaning::Flink(&[Own(&INTERSECT)]), "`(a, b)` each item of a that is in b, once"),
-    Entry::new(&["array_except"], Meaning::Flink(&[Own(&EXCEPT)]), "`(a, b)` each item of a that is not in b, once"),
+pub(super) static CATALOG: &[FunctionEntry] = &[
+    FunctionEntry::new(&["array_distinct"], Meaning::Flink(&[Own(&DISTINCT)]), "`(array)` each item once"),
+    FunctionEntry::new(
+        &["array_union"],
+        Meaning::Flink(&[Own(&UNION)]),
+        "`(a, b)` each item that is in a or in b, once",
+    ),
+    FunctionEntry::new(
+        &["array_intersect"],
+        Meaning::Flink(&[Own(&INTERSECT)]),
+        "`(a, b)` each item of a that is in b, once",
+    ),
+    FunctionEntry::new(
+        &["array_except"],
+        Meaning::Flink(&[Own(&EXCEPT)]),
+        "`(a, b)` each item of a that is not in b, once",
+    ),
 ];
 
 const TWO_ARRAYS: &[Arg] = &[Arg::Array, Arg::Array];
 
-static DISTINCT: Definition =
-    Definition::new("flink_array_distinct", &[Arg::Array], same_array, Body::Kernel(distinct)).infallible();
-static UNION: Definition = Definition::new("flink_array_union", TWO_ARRAYS, same_array, Body::Kernel(union));
-static INTERSECT: Definition =
-    Definition::new("flink_array_intersect", TWO_ARRAYS, same_array, Body::Kernel(|call| filter(call, true)))
+static DISTINCT: ScalarDefinition =
+    ScalarDefinition::new("flink_array_distinct", &[Arg::Array], same_array, FunctionBody::Kernel(distinct))
         .infallible();
-static EXCEPT: Definition =
-    Definition::new("flink_array_except", TWO_ARRAYS, same_array, Body::Kernel(|call| filter(call, false)))
-        .infallible();
+static UNION: ScalarDefinition =
+    ScalarDefinition::new("flink_array_union", TWO_ARRAYS, same_array, FunctionBody::Kernel(union));
+static INTERSECT: ScalarDefinition = ScalarDefinition::new(
+    "flink_array_intersect",
+    TWO_ARRAYS,
+    same_array,
+    FunctionBody::Kernel(|call| filter(call, true)),
+)
+.infallible();
+static EXCEPT: ScalarDefinition = ScalarDefinition::new(
+    "flink_array_except",
+    TWO_ARRAYS,
+    same_array,
+    FunctionBody::Kernel(|call| filter(call, false)),
+)
+.infallible();
 
-fn distinct(call: &Call<'_>) -> Result<ArrayRef> {
+fn distinct(call: &CallBatch<'_>) -> Result<ArrayRef> {
     let lists = Lists::new(&call.args[0])?;
     let [items] = sort_keys([&lists.items])?;
     let mut seen = HashSet::new();
@@ -40,7 +62,7 @@ fn distinct(call: &Call<'_>) -> Result<ArrayRef> {
     })
 }
 
-fn union(call: &Call<'_>) -> Result<ArrayRef> {
+fn union(call: &CallBatch<'_>) -> Result<ArrayRef> {
     let (left, right) = (Lists::new(&call.args[0])?, Lists::new(&call.args[1])?);
     let items = sort_keys([&left.items, &right.items])?;
     let mut seen = HashSet::new();
@@ -53,7 +75,7 @@ fn union(call: &Call<'_>) -> Result<ArrayRef> {
 }
 
 /// The items of the first array that are in the second, or those that are not.
-fn filter(call: &Call<'_>, keeps_shared: bool) -> Result<ArrayRef> {
+fn filter(call: &CallBatch<'_>, keeps_shared: bool) -> Result<ArrayRef> {
     let (left, right) = (Lists::new(&call.args[0])?, Lists::new(&call.args[1])?);
     let [left_items, right_items] = sort_keys([&left.items, &right.items])?;
     let mut others = HashSet::new();

@@ -7,56 +7,65 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::{Array, ArrayRef, AsArray, Int32Array, StringArray};
 use datafusion::arrow::datatypes::DataType;
-use hopgate_exec::function::{Arg, Body, Call, Definition};
+use hopgate_exec::function::{Arg, CallBatch, FunctionBody, ScalarDefinition};
 use hopgate_types::Result;
 
 use super::lists::{Lists, item_type, visit_leaves};
 use crate::functions::entry::Overload::{Composed, Library, Own};
-use crate::functions::entry::{Entry, Meaning};
+use crate::functions::entry::{FunctionEntry, Meaning};
 use crate::plan::{Typed, Typer};
 
-pub(super) static CATALOG: &[Entry] = &[
-    Entry::new(
+pub(super) static CATALOG: &[FunctionEntry] = &[
+    FunctionEntry::new(
         &["cardinality"],
         Meaning::ByDialect { postgres: &[Composed(pg_cardinality)], flink: &[Own(&COUNT_ITEMS), Own(&COUNT_ENTRIES)] },
         "`(array)` or `(map)` how many items it has; Postgres counts those of inner arrays instead",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["array_length"],
         Meaning::Postgres(&[Own(&LENGTH), Library("array_length")]),
         "`(array, dimension)` the length of that dimension, or NULL if the array is empty",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["array_upper"],
         Meaning::Postgres(&[Own(&LENGTH)]),
         "`(array, dimension)` the last position in that dimension",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["array_lower"],
         Meaning::Postgres(&[Own(&LOWER)]),
         "`(array, dimension)` the first position in that dimension",
     ),
-    Entry::new(&["array_ndims"], Meaning::Postgres(&[Own(&NDIMS)]), "`(array)` how many dimensions it has"),
-    Entry::new(&["array_dims"], Meaning::Postgres(&[Own(&DIMS)]), "`(array)` the bounds of its dimensions, as text"),
+    FunctionEntry::new(&["array_ndims"], Meaning::Postgres(&[Own(&NDIMS)]), "`(array)` how many dimensions it has"),
+    FunctionEntry::new(
+        &["array_dims"],
+        Meaning::Postgres(&[Own(&DIMS)]),
+        "`(array)` the bounds of its dimensions, as text",
+    ),
 ];
 
-const fn measure(name: &'static str, takes: &'static [Arg], kernel: fn(&Call<'_>) -> Result<ArrayRef>) -> Definition {
-    Definition::new(name, takes, |_| DataType::Int32, Body::Kernel(kernel)).infallible()
+const fn measure(
+    name: &'static str,
+    takes: &'static [Arg],
+    kernel: fn(&CallBatch<'_>) -> Result<ArrayRef>,
+) -> ScalarDefinition {
+    ScalarDefinition::new(name, takes, |_| DataType::Int32, FunctionBody::Kernel(kernel)).infallible()
 }
 
 const WITH_DIMENSION: &[Arg] = &[Arg::Array, Arg::Integer];
 
-static COUNT_ITEMS: Definition = measure("array_cardinality", &[Arg::Array], count_items);
-static COUNT_ENTRIES: Definition = measure("map_cardinality", &[Arg::Map], count_items);
-pub(super) static COUNT_LEAVES: Definition = measure("pg_cardinality", &[Arg::Array], count_leaves);
-static LENGTH: Definition = measure("pg_array_length", WITH_DIMENSION, |call| integers(call, |row| length(call, row)));
-static LOWER: Definition =
+static COUNT_ITEMS: ScalarDefinition = measure("array_cardinality", &[Arg::Array], count_items);
+static COUNT_ENTRIES: ScalarDefinition = measure("map_cardinality", &[Arg::Map], count_items);
+pub(super) static COUNT_LEAVES: ScalarDefinition = measure("pg_cardinality", &[Arg::Array], count_leaves);
+static LENGTH: ScalarDefinition =
+    measure("pg_array_length", WITH_DIMENSION, |call| integers(call, |row| length(call, row)));
+static LOWER: ScalarDefinition =
     measure("pg_array_lower", WITH_DIMENSION, |call| integers(call, |row| length(call, row).and(Some(1))));
-static NDIMS: Definition = measure("pg_array_ndims", &[Arg::Array], |call| {
+static NDIMS: ScalarDefinition = measure("pg_array_ndims", &[Arg::Array], |call| {
     integers(call, |row| Some(dimensions(&call.args[0], row).count()).filter(|count| *count > 0))
 });
-static DIMS: Definition =
-    Definition::new("pg_array_dims", &[Arg::Array], |_| DataType::Utf8, Body::Kernel(dims)).infallible();
+static DIMS: ScalarDefinition =
+    ScalarDefinition::new("pg_array_dims", &[Arg::Array], |_| DataType::Utf8, FunctionBody::Kernel(dims)).infallible();
 
 /// An array with no inner arrays gets the same expression as in Flink.
 fn pg_cardinality(typer: &Typer, args: &[Typed]) -> Result<Option<Typed>> {
@@ -64,17 +73,17 @@ fn pg_cardinality(typer: &Typer, args: &[Typed]) -> Result<Option<Typed>> {
     typer.try_call(if is_nested { &COUNT_LEAVES } else { &COUNT_ITEMS }, args)
 }
 
-fn integers(call: &Call<'_>, count: impl Fn(usize) -> Option<usize>) -> Result<ArrayRef> {
+fn integers(call: &CallBatch<'_>, count: impl Fn(usize) -> Option<usize>) -> Result<ArrayRef> {
     let counts: Int32Array = call.each(|row| Ok(count(row).map(|count| count as i32)))?;
     Ok(Arc::new(counts))
 }
 
-fn count_items(call: &Call<'_>) -> Result<ArrayRef> {
+fn count_items(call: &CallBatch<'_>) -> Result<ArrayRef> {
     let lists = Lists::new(&call.args[0])?;
     integers(call, |row| Some(lists.get(row)?.len()))
 }
 
-fn count_leaves(call: &Call<'_>) -> Result<ArrayRef> {
+fn count_leaves(call: &CallBatch<'_>) -> Result<ArrayRef> {
     integers(call, |row| {
         let mut count = 0;
         let visited = visit_leaves(&call.args[0], row..row + 1, &mut |run| {
@@ -95,12 +104,12 @@ fn dimensions(mut column: &ArrayRef, mut row: usize) -> impl Iterator<Item = usi
     })
 }
 
-fn length(call: &Call<'_>, row: usize) -> Option<usize> {
+fn length(call: &CallBatch<'_>, row: usize) -> Option<usize> {
     let dimension = usize::try_from(call.integer_or(1, row, 1)).ok()?;
     dimensions(&call.args[0], row).nth(dimension.checked_sub(1)?)
 }
 
-fn dims(call: &Call<'_>) -> Result<ArrayRef> {
+fn dims(call: &CallBatch<'_>) -> Result<ArrayRef> {
     let texts: StringArray = call.each(|row| {
         let bounds: String = dimensions(&call.args[0], row).map(|length| format!("[1:{length}]")).collect();
         Ok(Some(bounds).filter(|bounds| !bounds.is_empty()))

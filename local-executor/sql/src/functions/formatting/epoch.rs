@@ -5,49 +5,49 @@ use std::sync::Arc;
 use datafusion::arrow::array::{Array, ArrayRef, AsArray};
 use datafusion::arrow::compute::cast;
 use datafusion::arrow::datatypes::{DataType, Decimal128Type, TimeUnit};
-use hopgate_exec::function::{Arg, Body, Call, Definition};
+use hopgate_exec::function::{Arg, CallBatch, FunctionBody, ScalarDefinition};
 use hopgate_types::time::{FOUR_DIGIT_YEARS, Nanos, SECOND, calendar, out_of_range, raw_values, ticks, typed_values};
 use hopgate_types::{Result, SqlState, convert_array};
 
 use super::{unit_of_digits, unit_of_result};
 
-pub(super) static TO_TIMESTAMP: Definition = Definition::new(
+pub(super) static TO_TIMESTAMP: ScalarDefinition = ScalarDefinition::new(
     "seconds_to_timestamp",
     &[Arg::Double],
     |call| call.instant(TimeUnit::Microsecond),
-    Body::Kernel(to_timestamp),
+    FunctionBody::Kernel(to_timestamp),
 );
 
-pub(super) static TO_TIMESTAMP_LTZ: Definition = Definition::new(
+pub(super) static TO_TIMESTAMP_LTZ: ScalarDefinition = ScalarDefinition::new(
     "to_timestamp_ltz",
     &[Arg::Number, Arg::Integer],
     |call| call.instant(unit_of_digits(call.integer(1).unwrap_or(3))),
-    Body::ZonedKernel(to_timestamp_ltz),
+    FunctionBody::ZonedKernel(to_timestamp_ltz),
 )
 .optional(1)
 .revision(1);
 
-pub(super) static UNIX_TIMESTAMP: Definition = Definition::new(
+pub(super) static UNIX_TIMESTAMP: ScalarDefinition = ScalarDefinition::new(
     "unix_timestamp",
     &[Arg::Time],
     |_| DataType::Int64,
-    Body::ZonedKernel(|call| {
+    FunctionBody::ZonedKernel(|call| {
         let seconds = DataType::Timestamp(TimeUnit::Second, Some(call.zone.name().clone()));
         Ok(Arc::new(raw_values(&convert_array(&call.args[0], &seconds, call.zone)?)?.0))
     }),
 )
 .revision(1);
 
-pub(super) static UNIX_TIMESTAMP_NOW: Definition = Definition::new(
+pub(super) static UNIX_TIMESTAMP_NOW: ScalarDefinition = ScalarDefinition::new(
     "unix_timestamp_now",
     &[],
     |_| DataType::Int64,
-    Body::Ambient(|call| Ok(UNIX_TIMESTAMP.call(call.zone, vec![call.now.clone()]))),
+    FunctionBody::Ambient(|call| Ok(UNIX_TIMESTAMP.call(call.zone, vec![call.now.clone()]))),
 )
 .infallible()
 .revision(1);
 
-fn to_timestamp(call: &Call<'_>) -> Result<ArrayRef> {
+fn to_timestamp(call: &CallBatch<'_>) -> Result<ArrayRef> {
     // Postgres rounds to microseconds after it has moved the origin to 2000.
     const ORIGIN: i64 = 946_684_800;
     let values = call.each(|row| {
@@ -62,7 +62,7 @@ fn to_timestamp(call: &Call<'_>) -> Result<ArrayRef> {
 }
 
 /// As in Flink, it is NULL outside the years 0 to 9999.
-fn to_timestamp_ltz(call: &Call<'_>) -> Result<ArrayRef> {
+fn to_timestamp_ltz(call: &CallBatch<'_>) -> Result<ArrayRef> {
     let unit = unit_of_result(call)?;
     let millionths = cast(&call.args[0], &DataType::Decimal128(28, 6))?;
     let millionths = millionths.as_primitive::<Decimal128Type>();

@@ -4,71 +4,79 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::{ArrayRef, Date32Array, Int64Array};
 use datafusion::arrow::datatypes::{DataType, TimeUnit};
-use hopgate_exec::function::{Arg, Body, Call, Definition, LastCompiled, Typing};
+use hopgate_exec::function::{Arg, CallBatch, FunctionBody, LastCompiled, ResultTyping, ScalarDefinition};
 use hopgate_types::time::{DAY, Nanos, SECOND, Zone, calendar, out_of_range, parse_timestamp, ticks, typed_values};
 use hopgate_types::{Result, SqlError, SqlState};
 
-use super::java::{Class, NamedZone, Pattern, read_date, read_jdbc_literal, read_timestamp};
-use super::postgres::{Reading, Template};
+use super::java::{JavaClass, NamedZone, Pattern, read_date, read_jdbc_literal, read_timestamp};
+use super::postgres::{ResolvedTime, TimeTemplate};
 use super::printer::DEFAULT_PATTERN;
 use super::{unit_of_digits, unit_of_result};
 
 const TEXT_AND_PATTERN: &[Arg] = &[Arg::Text, Arg::Text];
 
-pub(super) static PG_TO_TIMESTAMP: Definition = Definition::new(
+pub(super) static PG_TO_TIMESTAMP: ScalarDefinition = ScalarDefinition::new(
     "pg_to_timestamp",
     TEXT_AND_PATTERN,
     |call| call.instant(TimeUnit::Microsecond),
-    Body::ZonedKernel(pg_to_timestamp),
+    FunctionBody::ZonedKernel(pg_to_timestamp),
 );
 
-pub(super) static PG_TO_DATE: Definition = Definition::new(
+pub(super) static PG_TO_DATE: ScalarDefinition = ScalarDefinition::new(
     "pg_to_date",
     TEXT_AND_PATTERN,
     |_| DataType::Date32,
-    Body::Kernel(|call| Ok(Arc::new(read_by_template::<_, Date32Array>(call, |reading| date(reading.days))?))),
+    FunctionBody::Kernel(|call| Ok(Arc::new(read_by_template::<_, Date32Array>(call, |reading| date(reading.days))?))),
 );
 
-pub(super) static TO_TIMESTAMP: Definition = Definition::new(
+pub(super) static TO_TIMESTAMP: ScalarDefinition = ScalarDefinition::new(
     "to_timestamp",
     &[Arg::Text],
     |_| DataType::Timestamp(TimeUnit::Millisecond, None),
-    Body::Kernel(|call| {
+    FunctionBody::Kernel(|call| {
         let millis = |text| ticks(read_timestamp(text)?.0, TimeUnit::Millisecond).ok();
         typed_values(texts(call)?.map(|text| millis(text?)).collect(), call.returns)
     }),
 )
 .infallible();
 
-pub(super) static TO_DATE: Definition = Definition::new(
+pub(super) static TO_DATE: ScalarDefinition = ScalarDefinition::new(
     "to_date",
     &[Arg::Text],
     |_| DataType::Date32,
-    Body::Kernel(|call| {
+    FunctionBody::Kernel(|call| {
         Ok(Arc::new(texts(call)?.map(|text| read_date(text?)?.try_into().ok()).collect::<Date32Array>()))
     }),
 )
 .infallible();
 
-pub(super) static FLINK_TO_TIMESTAMP: Definition = Definition::new(
+pub(super) static FLINK_TO_TIMESTAMP: ScalarDefinition = ScalarDefinition::new(
     "flink_to_timestamp",
     TEXT_AND_PATTERN,
     |_| DataType::Timestamp(TimeUnit::Millisecond, None),
-    Body::Kernel(|call| read_by_formatter(call, |_, wall, _| Ok(wall))),
+    FunctionBody::Kernel(|call| read_by_formatter(call, |_, wall, _| Ok(wall))),
 );
 
-pub(super) static FLINK_TO_DATE: Definition =
-    Definition::new("flink_to_date", TEXT_AND_PATTERN, |_| DataType::Date32, Body::Kernel(flink_to_date));
+pub(super) static FLINK_TO_DATE: ScalarDefinition =
+    ScalarDefinition::new("flink_to_date", TEXT_AND_PATTERN, |_| DataType::Date32, FunctionBody::Kernel(flink_to_date));
 
-pub(super) static TO_TIMESTAMP_LTZ: Definition =
-    Definition::new("text_to_timestamp_ltz", &[Arg::Text; 3], instant_type, Body::ZonedKernel(to_timestamp_ltz))
-        .optional(2);
+pub(super) static TO_TIMESTAMP_LTZ: ScalarDefinition = ScalarDefinition::new(
+    "text_to_timestamp_ltz",
+    &[Arg::Text; 3],
+    instant_type,
+    FunctionBody::ZonedKernel(to_timestamp_ltz),
+)
+.optional(2);
 
-pub(super) static UNIX_TIMESTAMP: Definition =
-    Definition::new("text_to_unix_timestamp", TEXT_AND_PATTERN, |_| DataType::Int64, Body::ZonedKernel(unix_timestamp))
-        .optional(1);
+pub(super) static UNIX_TIMESTAMP: ScalarDefinition = ScalarDefinition::new(
+    "text_to_unix_timestamp",
+    TEXT_AND_PATTERN,
+    |_| DataType::Int64,
+    FunctionBody::ZonedKernel(unix_timestamp),
+)
+.optional(1);
 
-fn texts<'a>(call: &'a Call<'_>) -> Result<impl Iterator<Item = Option<&'a str>>> {
+fn texts<'a>(call: &'a CallBatch<'_>) -> Result<impl Iterator<Item = Option<&'a str>>> {
     Ok(call.text(0).ok_or_else(|| SqlError::internal("only text can be read as a time"))?.iter())
 }
 
@@ -83,13 +91,13 @@ fn date(days: i64) -> Result<i32> {
 }
 
 fn read_by_template<T, A: FromIterator<Option<T>>>(
-    call: &Call<'_>,
-    finish: impl Fn(Reading) -> Result<T>,
+    call: &CallBatch<'_>,
+    finish: impl Fn(ResolvedTime) -> Result<T>,
 ) -> Result<A> {
     let mut last = LastCompiled::default();
     call.each(|row| {
         let (text, template) = (call.text_or(0, row, ""), call.text_or(1, row, ""));
-        let reading = last.get(template, |template| Ok(Template::parse(template)))?.read(text);
+        let reading = last.get(template, |template| Ok(TimeTemplate::parse(template)))?.read(text);
         reading.and_then(&finish).map(Some).map_err(|error| {
             error.within(format_args!("\"{text}\" does not fit the pattern '{template}'")).with_hint(
                 "The pattern was read as Postgres's, such as YYYY-MM-DD HH24:MI:SS. \
@@ -99,8 +107,8 @@ fn read_by_template<T, A: FromIterator<Option<T>>>(
     })
 }
 
-fn pg_to_timestamp(call: &Call<'_>) -> Result<ArrayRef> {
-    let values = read_by_template(call, |Reading { wall, offset, .. }| {
+fn pg_to_timestamp(call: &CallBatch<'_>) -> Result<ArrayRef> {
+    let values = read_by_template(call, |ResolvedTime { wall, offset, .. }| {
         let instant = offset.map_or_else(|| call.zone.to_instant_later(wall), |offset| Ok(wall - offset))?;
         ticks(in_calendar(instant)?, TimeUnit::Microsecond)
     })?;
@@ -109,14 +117,14 @@ fn pg_to_timestamp(call: &Call<'_>) -> Result<ArrayRef> {
 
 /// `finish` makes the result of a row's wall time and the zone that its text names.
 fn read_by_formatter(
-    call: &Call<'_>,
+    call: &CallBatch<'_>,
     mut finish: impl FnMut(usize, Nanos, Option<NamedZone>) -> Result<Nanos>,
 ) -> Result<ArrayRef> {
     let (unit, mut last) = (unit_of_result(call)?, LastCompiled::default());
     let values = call.each(|row| {
         let text = call.text_or(0, row, "");
         let pattern =
-            last.get(call.text_or(1, row, ""), |pattern| Pattern::parse(pattern, Class::DateTimeFormatter))?;
+            last.get(call.text_or(1, row, ""), |pattern| Pattern::parse(pattern, JavaClass::DateTimeFormatter))?;
         match pattern.read_strictly(text).or_else(|| Some((read_jdbc_literal(text)?, None))) {
             Some((wall, zone)) if in_calendar(wall).is_ok() => Ok(ticks(finish(row, wall, zone)?, unit).ok()),
             _ => Ok(None),
@@ -126,13 +134,13 @@ fn read_by_formatter(
 }
 
 /// Flink takes the precision from the letters `S` that the pattern ends with.
-fn instant_type(call: &Typing<'_>) -> DataType {
+fn instant_type(call: &ResultTyping<'_>) -> DataType {
     let digits = call.text(1).map_or(0, |pattern| pattern.len() - pattern.trim_end_matches('S').len());
     call.instant(unit_of_digits(digits as i64))
 }
 
 /// Text is in UTC, not in the connection's zone, unless it or the third argument names another.
-fn to_timestamp_ltz(call: &Call<'_>) -> Result<ArrayRef> {
+fn to_timestamp_ltz(call: &CallBatch<'_>) -> Result<ArrayRef> {
     if call.args.len() > 1 {
         let mut last = LastCompiled::default();
         return read_by_formatter(call, |row, wall, named| match named {
@@ -154,7 +162,7 @@ fn to_timestamp_ltz(call: &Call<'_>) -> Result<ArrayRef> {
 }
 
 fn simple_pattern(pattern: &str) -> Result<Pattern> {
-    Pattern::parse(pattern, Class::SimpleDateFormat)
+    Pattern::parse(pattern, JavaClass::SimpleDateFormat)
 }
 
 /// The instant of a text that is on the clock of `zone` unless it names another.
@@ -167,7 +175,7 @@ fn read_instant(pattern: &Pattern, text: &str, zone: &Zone) -> Option<Nanos> {
     .ok()
 }
 
-fn flink_to_date(call: &Call<'_>) -> Result<ArrayRef> {
+fn flink_to_date(call: &CallBatch<'_>) -> Result<ArrayRef> {
     let (mut last, utc) = (LastCompiled::default(), Zone::default());
     let dates: Date32Array = call.each(|row| {
         let instant = read_instant(last.get(call.text_or(1, row, ""), simple_pattern)?, call.text_or(0, row, ""), &utc);
@@ -177,7 +185,7 @@ fn flink_to_date(call: &Call<'_>) -> Result<ArrayRef> {
 }
 
 /// As Flink's manual says, text that does not fit gives the smallest BIGINT.
-fn unix_timestamp(call: &Call<'_>) -> Result<ArrayRef> {
+fn unix_timestamp(call: &CallBatch<'_>) -> Result<ArrayRef> {
     let mut last = LastCompiled::default();
     let seconds: Int64Array = call.each(|row| {
         let text = call.text_or(0, row, "");

@@ -20,45 +20,45 @@ mod to_char;
 
 use datafusion::arrow::datatypes::{DataType, TimeUnit};
 use datafusion::logical_expr::Expr;
-use hopgate_exec::function::{Call, Definition, Lowering};
+use hopgate_exec::function::{CallBatch, Lowering, ScalarDefinition};
 use hopgate_types::time::{Grid, Nanos, raw_values, tick};
 use hopgate_types::{Convert, Result, Shift, SqlError};
 
-pub(crate) use released::respell_released_pattern;
+pub(crate) use released::normalize_released_pattern;
 
 use super::entry::Overload::{Composed, Own};
-use super::entry::{Entry, Meaning};
+use super::entry::{FunctionEntry, Meaning};
 use crate::plan::{Typed, Typer};
 
-pub(crate) static CATALOG: &[Entry] = &[
-    Entry::new(
+pub(crate) static CATALOG: &[FunctionEntry] = &[
+    FunctionEntry::new(
         &["to_char"],
         Meaning::Postgres(&[Composed(to_char::bind)]),
         "`(value, template)` a time, interval or number as text, by a template such as `YYYY-MM-DD HH24:MI`",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["to_number"],
         Meaning::Postgres(&[Own(&to_char::TO_NUMBER)]),
         "`(text, template)` the number in the text, by a template such as `9,999.99`",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["date_format"],
         Meaning::Flink(&[Composed(|typer, args| {
             typer.try_call(if is_text(args) { &date_format::OF_TEXT } else { &date_format::OF_TIMESTAMP }, args)
         })]),
         "`(timestamp or text, pattern)` the time as text, by a Java pattern such as `yyyy-MM-dd HH:mm`",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["from_unixtime"],
         Meaning::Flink(&[Own(&date_format::FROM_UNIXTIME)]),
         "`(seconds[, pattern])` seconds since 1970 as text in the connection's zone, by a Java pattern",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["unix_timestamp"],
         Meaning::Flink(&[Own(&epoch::UNIX_TIMESTAMP_NOW), Composed(bind_unix_timestamp)]),
         "`([text[, pattern]])` or `(timestamp)` the seconds since 1970 of that time, or of now",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["to_timestamp"],
         Meaning::ByDialect {
             postgres: &[Own(&from_text::PG_TO_TIMESTAMP), Composed(bind_seconds)],
@@ -74,7 +74,7 @@ pub(crate) static CATALOG: &[Entry] = &[
         },
         "`(text[, pattern])` the time in the text, by the dialect's patterns; `(seconds)` an instant since 1970",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["to_date"],
         Meaning::ByDialect {
             postgres: &[Own(&from_text::PG_TO_DATE)],
@@ -82,7 +82,7 @@ pub(crate) static CATALOG: &[Entry] = &[
         },
         "`(text[, pattern])` the date in the text, by the dialect's kind of pattern",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["to_timestamp_ltz"],
         Meaning::Flink(&[Composed(|typer, args| {
             typer.try_call(if is_text(args) { &from_text::TO_TIMESTAMP_LTZ } else { &epoch::TO_TIMESTAMP_LTZ }, args)
@@ -101,7 +101,7 @@ fn bind_postgres_template(typer: &Typer, args: &[Typed]) -> Result<Option<Typed>
     }
 }
 
-pub(crate) static INTERNAL: &[&Definition] = &[
+pub(crate) static INTERNAL: &[&ScalarDefinition] = &[
     &date_format::OF_TEXT,
     &date_format::OF_TIMESTAMP,
     &date_format::OF_WALL_TIME,
@@ -171,7 +171,7 @@ fn wall_time(call: &Lowering<'_>) -> Result<Expr> {
 }
 
 /// Reads the first argument's timestamps as they are.
-fn times(call: &Call<'_>) -> Result<impl Fn(usize) -> Option<Nanos>> {
+fn times(call: &CallBatch<'_>) -> Result<impl Fn(usize) -> Option<Nanos>> {
     let (values, unit) = raw_values(&call.args[0])?;
     Ok(move |row| Some(Nanos::from(values.value(row)) * tick(unit)))
 }
@@ -185,7 +185,7 @@ fn unit_of_digits(digits: i64) -> TimeUnit {
     }
 }
 
-fn unit_of_result(call: &Call<'_>) -> Result<TimeUnit> {
+fn unit_of_result(call: &CallBatch<'_>) -> Result<TimeUnit> {
     match call.returns {
         DataType::Timestamp(unit, _) => Ok(*unit),
         other => Err(SqlError::internal(format!("{other} is no timestamp"))),

@@ -5,23 +5,23 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::{ArrayRef, StringBuilder};
 use hopgate_exec::check_size;
-use hopgate_exec::function::{Call, LastCompiled};
+use hopgate_exec::function::{CallBatch, LastCompiled};
 use hopgate_types::Result;
 use hopgate_types::time::{Nanos, Zone};
 
 use super::java::Pattern;
-use super::postgres::Template;
+use super::postgres::TimeTemplate;
 
 /// The pattern of a call that has none.
 pub(super) const DEFAULT_PATTERN: &str = "yyyy-MM-dd HH:mm:ss";
 
 /// A pattern in either notation.
-pub(super) enum Format {
-    Postgres(Template),
+pub(super) enum TimePattern {
+    Postgres(TimeTemplate),
     Java(Pattern),
 }
 
-impl Format {
+impl TimePattern {
     /// The width of the grid within whose cells all wall times print alike.
     pub(super) fn resolution(&self) -> Nanos {
         match self {
@@ -39,15 +39,15 @@ impl Format {
 }
 
 /// A pattern, and the wall times that print as its last text. Neighbouring rows mostly have such times.
-struct Printer {
-    format: Format,
+struct TimePrinter {
+    format: TimePattern,
     resolution: Nanos,
     shows_zone: bool,
     alike: Range<Nanos>,
 }
 
-impl Printer {
-    fn new(format: Format) -> Self {
+impl TimePrinter {
+    fn new(format: TimePattern) -> Self {
         Self { resolution: format.resolution(), shows_zone: format.shows_zone(), format, alike: 0..0 }
     }
 
@@ -62,25 +62,25 @@ impl Printer {
         self.alike = start..start + self.resolution;
         text.clear();
         match &self.format {
-            Format::Postgres(template) => template.print(text, wall, instant),
-            Format::Java(pattern) => pattern.print(text, wall, instant),
+            TimePattern::Postgres(template) => template.print(text, wall, instant),
+            TimePattern::Java(pattern) => pattern.print(text, wall, instant),
         }
     }
 }
 
 /// Prints each row's `time` by the pattern in the second argument. With a `zone`, the times are instants.
 pub(super) fn print_times(
-    call: &Call<'_>,
-    compile: fn(&str) -> Result<Format>,
+    call: &CallBatch<'_>,
+    compile: fn(&str) -> Result<TimePattern>,
     zone: Option<&Zone>,
     time: impl Fn(usize) -> Option<Nanos>,
 ) -> Result<ArrayRef> {
     let mut last = LastCompiled::default();
     print_rows(call, |row, text| {
         let pattern = call.text_or(1, row, DEFAULT_PATTERN);
-        let printer = last.get(pattern, |pattern| compile(pattern).map(Printer::new))?;
+        let printer = last.get(pattern, |pattern| compile(pattern).map(TimePrinter::new))?;
         // Postgres makes NULL of a time under an empty template.
-        let is_void = pattern.is_empty() && matches!(printer.format, Format::Postgres(_));
+        let is_void = pattern.is_empty() && matches!(printer.format, TimePattern::Postgres(_));
         match time(row) {
             Some(time) if !is_void => printer.print(text, time, zone).map(|()| true),
             _ => Ok(false),
@@ -91,7 +91,7 @@ pub(super) fn print_times(
 /// Calls `print` for each row that has no NULL argument, with the text that it left for the row before.
 /// It gives `false` for NULL.
 pub(super) fn print_rows(
-    call: &Call<'_>,
+    call: &CallBatch<'_>,
     mut print: impl FnMut(usize, &mut String) -> Result<bool>,
 ) -> Result<ArrayRef> {
     let nulls: Vec<_> = call.args.iter().filter_map(|arg| arg.logical_nulls()).collect();

@@ -26,7 +26,7 @@ const POSTGRES_FIELDS: [(&str, &str); 15] = [
 ];
 
 /// The same pattern in the notation of `into`. `None` if it was read in that notation already, or was invalid.
-pub(crate) fn respell_released_pattern(pattern: &str, into: Dialect) -> Option<String> {
+pub(crate) fn normalize_released_pattern(pattern: &str, into: Dialect) -> Option<String> {
     let was_postgres = POSTGRES_MARKS.iter().any(|mark| pattern.contains(mark));
     if was_postgres == (into == Dialect::Postgres) {
         return None;

@@ -9,50 +9,58 @@ use datafusion::arrow::datatypes::{
 };
 use datafusion::logical_expr::Expr;
 use hopgate_exec::constant;
-use hopgate_exec::function::{Arg, Body, Call, Definition, LastCompiled, Lowering};
+use hopgate_exec::function::{Arg, CallBatch, FunctionBody, LastCompiled, Lowering, ScalarDefinition};
 use hopgate_types::numeric::{NUMERIC, Rounding, from_unscaled, rescale, unscaled};
 use hopgate_types::time::Zone;
 use hopgate_types::{Result, SqlError, SqlState};
 
-use super::postgres::{Number, NumberTemplate, Template};
-use super::printer::{Format, print_rows, print_times};
+use super::postgres::{Number, NumberTemplate, TimeTemplate};
+use super::printer::{TimePattern, print_rows, print_times};
 use super::{literal_text, times, wall_time};
 use crate::plan::{Typed, Typer};
 
-pub(super) static OF_TIMESTAMP: Definition =
-    Definition::new("to_char", &[Arg::Time, Arg::Text], |_| DataType::Utf8, Body::Lowered(lower));
+pub(super) static OF_TIMESTAMP: ScalarDefinition =
+    ScalarDefinition::new("to_char", &[Arg::Time, Arg::Text], |_| DataType::Utf8, FunctionBody::Lowered(lower));
 
-pub(super) static OF_WALL_TIME: Definition = Definition::new(
+pub(super) static OF_WALL_TIME: ScalarDefinition = ScalarDefinition::new(
     "wall_time_to_char",
     &[Arg::Time, Arg::Text],
     |_| DataType::Utf8,
-    Body::Kernel(|call| print_times(call, compile, None, times(call)?)),
+    FunctionBody::Kernel(|call| print_times(call, compile, None, times(call)?)),
 )
 .infallible();
 
-pub(super) static OF_INSTANT: Definition = Definition::new(
+pub(super) static OF_INSTANT: ScalarDefinition = ScalarDefinition::new(
     "instant_to_char",
     &[Arg::Time, Arg::Text],
     |_| DataType::Utf8,
-    Body::ZonedKernel(|call| print_times(call, compile, Some(call.zone), times(call)?)),
+    FunctionBody::ZonedKernel(|call| print_times(call, compile, Some(call.zone), times(call)?)),
 );
 
 /// Also of a time of day, which Postgres takes as the interval since midnight.
-pub(super) static OF_INTERVAL: Definition =
-    Definition::new("interval_to_char", &[Arg::Any, Arg::Text], |_| DataType::Utf8, Body::Kernel(print_intervals));
+pub(super) static OF_INTERVAL: ScalarDefinition = ScalarDefinition::new(
+    "interval_to_char",
+    &[Arg::Any, Arg::Text],
+    |_| DataType::Utf8,
+    FunctionBody::Kernel(print_intervals),
+);
 
-pub(super) static OF_NUMBER: Definition =
-    Definition::new("number_to_char", &[Arg::Number, Arg::Text], |_| DataType::Utf8, Body::Kernel(print_numbers));
+pub(super) static OF_NUMBER: ScalarDefinition = ScalarDefinition::new(
+    "number_to_char",
+    &[Arg::Number, Arg::Text],
+    |_| DataType::Utf8,
+    FunctionBody::Kernel(print_numbers),
+);
 
-pub(super) static TO_NUMBER: Definition =
-    Definition::new("to_number", &[Arg::Text, Arg::Text], |_| NUMERIC, Body::Kernel(to_number));
+pub(super) static TO_NUMBER: ScalarDefinition =
+    ScalarDefinition::new("to_number", &[Arg::Text, Arg::Text], |_| NUMERIC, FunctionBody::Kernel(to_number));
 
-pub(super) fn compile(template: &str) -> Result<Format> {
-    Ok(Format::Postgres(Template::parse(template)))
+pub(super) fn compile(template: &str) -> Result<TimePattern> {
+    Ok(TimePattern::Postgres(TimeTemplate::parse(template)))
 }
 
 fn is_without_zone(template: Option<&str>) -> bool {
-    template.is_some_and(|template| !Template::parse(template).shows_zone())
+    template.is_some_and(|template| !TimeTemplate::parse(template).shows_zone())
 }
 
 pub(super) fn bind(typer: &Typer, args: &[Typed]) -> Result<Option<Typed>> {
@@ -82,7 +90,7 @@ fn lower(call: &Lowering<'_>) -> Result<Expr> {
     Ok(OF_WALL_TIME.call(&Zone::default(), vec![wall_time(call)?, call.args[1].clone()]))
 }
 
-fn print_intervals(call: &Call<'_>) -> Result<ArrayRef> {
+fn print_intervals(call: &CallBatch<'_>) -> Result<ArrayRef> {
     let intervals = call.args[0].as_primitive_opt::<IntervalMonthDayNanoType>();
     let clocks =
         intervals.is_none().then(|| cast(&call.args[0], &DataType::Time64(TimeUnit::Nanosecond))).transpose()?;
@@ -92,7 +100,7 @@ fn print_intervals(call: &Call<'_>) -> Result<ArrayRef> {
         let (template, interval) = (call.text_or(1, row, ""), intervals.map(|it| it.value(row)).unwrap_or_default());
         let nanos = clocks.map_or(interval.nanoseconds, |clocks| clocks.value(row));
         text.clear();
-        last.get(template, |it| Ok(Template::parse(it)))?.print_interval(
+        last.get(template, |it| Ok(TimeTemplate::parse(it)))?.print_interval(
             text,
             interval.months,
             interval.days,
@@ -102,7 +110,7 @@ fn print_intervals(call: &Call<'_>) -> Result<ArrayRef> {
     })
 }
 
-fn print_numbers(call: &Call<'_>) -> Result<ArrayRef> {
+fn print_numbers(call: &CallBatch<'_>) -> Result<ArrayRef> {
     let mut last = LastCompiled::default();
     let mut print = |row, text: &mut String, number: Number<'_>| {
         text.clear();
@@ -124,7 +132,7 @@ fn print_numbers(call: &Call<'_>) -> Result<ArrayRef> {
     })
 }
 
-fn to_number(call: &Call<'_>) -> Result<ArrayRef> {
+fn to_number(call: &CallBatch<'_>) -> Result<ArrayRef> {
     let DataType::Decimal256(_, scale) = call.returns else {
         return Err(SqlError::internal("to_number must give a NUMERIC"));
     };

@@ -9,16 +9,16 @@ use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
-use crate::functions::text::Output;
+use crate::functions::text::TextOutput;
 
 /// How deep a value is followed where all of it is needed. Each level takes stack, and reads its text again.
 const MOST_LEVELS: usize = 256;
 
 /// The text of one well-formed value, with no white space around it.
 #[derive(Clone, Copy)]
-pub(super) struct Node<'a>(&'a str);
+pub(super) struct JsonNode<'a>(&'a str);
 
-pub(super) type Member<'a> = (Cow<'a, str>, Node<'a>);
+pub(super) type JsonMember<'a> = (Cow<'a, str>, JsonNode<'a>);
 
 /// A string that is borrowed unless it has escapes.
 #[derive(Deserialize)]
@@ -26,7 +26,7 @@ struct Unescaped<'a>(#[serde(borrow)] Cow<'a, str>);
 
 struct EachMember<F>(F);
 
-impl<'a, F: FnMut(Member<'a>)> Visitor<'a> for EachMember<F> {
+impl<'a, F: FnMut(JsonMember<'a>)> Visitor<'a> for EachMember<F> {
     type Value = ();
 
     fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -35,13 +35,13 @@ impl<'a, F: FnMut(Member<'a>)> Visitor<'a> for EachMember<F> {
 
     fn visit_map<A: MapAccess<'a>>(mut self, mut map: A) -> Result<(), A::Error> {
         while let Some((key, value)) = map.next_entry::<Unescaped<'a>, &RawValue>()? {
-            self.0((key.0, Node(value.get())));
+            self.0((key.0, JsonNode(value.get())));
         }
         Ok(())
     }
 }
 
-impl<'a> Node<'a> {
+impl<'a> JsonNode<'a> {
     /// Flink ignores whatever follows the first value.
     pub(super) fn parse(text: &'a str) -> Option<Self> {
         <&RawValue>::deserialize(&mut serde_json::Deserializer::from_str(text)).ok().map(|raw| Self(raw.get()))
@@ -67,7 +67,7 @@ impl<'a> Node<'a> {
         self.is_object() || self.is_array()
     }
 
-    fn each_member(self, visit: impl FnMut(Member<'a>)) -> Option<()> {
+    fn each_member(self, visit: impl FnMut(JsonMember<'a>)) -> Option<()> {
         self.is_object().then(|| serde_json::Deserializer::from_str(self.0).deserialize_map(EachMember(visit)).ok())?
     }
 
@@ -79,8 +79,8 @@ impl<'a> Node<'a> {
     }
 
     /// In the document's order. A key that is repeated has its first place and its last value.
-    fn members(self) -> Vec<Member<'a>> {
-        let (mut members, mut places) = (Vec::<Member<'a>>::new(), HashMap::new());
+    fn members(self) -> Vec<JsonMember<'a>> {
+        let (mut members, mut places) = (Vec::<JsonMember<'a>>::new(), HashMap::new());
         self.each_member(|(key, value)| {
             let place = *places.entry(key.clone()).or_insert(members.len());
             match members.get_mut(place) {
@@ -111,7 +111,7 @@ impl<'a> Node<'a> {
     }
 
     /// Writes it as Flink does: with no white space, and with sorted keys.
-    pub(super) fn write(self, level: usize, output: &mut Output) -> Result<()> {
+    pub(super) fn write(self, level: usize, output: &mut TextOutput) -> Result<()> {
         if self.is_object() {
             return write_object(self.members(), deeper(level)?, output);
         }
@@ -136,8 +136,8 @@ pub(super) fn deeper(level: usize) -> Result<usize> {
 pub(super) fn write_list<T>(
     [opening, closing]: [char; 2],
     items: Vec<T>,
-    output: &mut Output,
-    write: impl Fn(T, &mut Output) -> Result<()>,
+    output: &mut TextOutput,
+    write: impl Fn(T, &mut TextOutput) -> Result<()>,
 ) -> Result<()> {
     output.push_char(opening)?;
     for (index, item) in items.into_iter().enumerate() {
@@ -147,7 +147,7 @@ pub(super) fn write_list<T>(
     output.push_char(closing)
 }
 
-pub(super) fn write_object(mut members: Vec<Member<'_>>, level: usize, output: &mut Output) -> Result<()> {
+pub(super) fn write_object(mut members: Vec<JsonMember<'_>>, level: usize, output: &mut TextOutput) -> Result<()> {
     members.sort_by(|(left, _), (right, _)| left.encode_utf16().cmp(right.encode_utf16()));
     members.dedup_by(|(left, _), (right, _)| left == right);
     write_list(['{', '}'], members, output, |(key, value), output| {
@@ -157,7 +157,7 @@ pub(super) fn write_object(mut members: Vec<Member<'_>>, level: usize, output: &
     })
 }
 
-fn write_string(string: &str, output: &mut Output) -> Result<()> {
+fn write_string(string: &str, output: &mut TextOutput) -> Result<()> {
     output.push_char('"')?;
     string.chars().try_for_each(|character| match character {
         '"' => output.push("\\\""),

@@ -3,14 +3,14 @@
 use hopgate_types::{Result, SqlError};
 use serde_json_path::JsonPath;
 
-pub(super) struct Path {
+pub(super) struct FlinkPath {
     pub(super) is_lax: bool,
-    pub(super) steps: Vec<Step>,
+    pub(super) steps: Vec<PathStep>,
     /// It ends in `.length()`.
     pub(super) is_length: bool,
 }
 
-pub(super) enum Step {
+pub(super) enum PathStep {
     /// `.a`, `['a']` or `['a', 'b']`.
     Members(Vec<String>),
     /// `[0]` or `[0, -1]`.
@@ -25,7 +25,7 @@ pub(super) enum Step {
     Filter(JsonPath),
 }
 
-impl Path {
+impl FlinkPath {
     /// Gives `None` for a path that Flink cannot read, and fails for one that only Flink can.
     pub(super) fn parse(text: &str) -> Result<Option<Self>> {
         let text = text.trim();
@@ -39,7 +39,7 @@ impl Path {
         let (mut rest, mut steps) = (counted.unwrap_or(&text), Vec::new());
         while !rest.is_empty() {
             if let Some(after) = rest.strip_prefix("..") {
-                steps.push(Step::Descendants);
+                steps.push(PathStep::Descendants);
                 rest = after;
             } else if let Some(after) = rest.strip_prefix('.') {
                 rest = after;
@@ -60,13 +60,13 @@ impl Path {
     /// Whether it names at most one value. Any other path gives an array, however many values it finds.
     pub(super) fn is_definite(&self) -> bool {
         match self.steps.as_slice() {
-            [before @ .., Step::Members(_)] => before.iter().all(Step::is_definite),
-            all => all.iter().all(Step::is_definite),
+            [before @ .., PathStep::Members(_)] => before.iter().all(PathStep::is_definite),
+            all => all.iter().all(PathStep::is_definite),
         }
     }
 }
 
-impl Step {
+impl PathStep {
     pub(super) fn is_definite(&self) -> bool {
         match self {
             Self::Members(names) => names.len() == 1,
@@ -77,9 +77,9 @@ impl Step {
 }
 
 /// The first step, and the text after it.
-fn step(text: &str) -> Result<Option<(Step, &str)>> {
+fn step(text: &str) -> Result<Option<(PathStep, &str)>> {
     if let Some(rest) = text.strip_prefix('*') {
-        return Ok(Some((Step::Wildcard, rest)));
+        return Ok(Some((PathStep::Wildcard, rest)));
     }
     if text.starts_with('[') {
         let Some(end) = closing_bracket(text) else { return Ok(None) };
@@ -89,7 +89,7 @@ fn step(text: &str) -> Result<Option<(Step, &str)>> {
     if name.contains('(') {
         return Err(SqlError::unsupported("a function other than length() in a JSON path"));
     }
-    Ok((!name.is_empty() && !name.contains(' ')).then(|| (Step::Members(vec![name.into()]), rest)))
+    Ok((!name.is_empty() && !name.contains(' ')).then(|| (PathStep::Members(vec![name.into()]), rest)))
 }
 
 /// The characters that are outside quotes, with their offsets.
@@ -115,25 +115,25 @@ fn closing_bracket(text: &str) -> Option<usize> {
     })
 }
 
-fn bracketed(inside: &str) -> Result<Option<Step>> {
+fn bracketed(inside: &str) -> Result<Option<PathStep>> {
     let index = |text: &str| text.trim().parse::<i64>().ok();
     Ok(match inside.chars().next() {
-        Some('*') if inside == "*" => Some(Step::Wildcard),
-        Some('?') => Some(Step::Filter(filter(inside)?)),
+        Some('*') if inside == "*" => Some(PathStep::Wildcard),
+        Some('?') => Some(PathStep::Filter(filter(inside)?)),
         Some('\'' | '"') => {
             let commas = unquoted(inside).filter(|(_, character)| *character == ',').map(|(offset, _)| offset);
             let mut start = 0;
             let names =
                 commas.chain([inside.len()]).map(|end| name(&inside[std::mem::replace(&mut start, end + 1)..end]));
-            names.collect::<Option<_>>().map(Step::Members)
+            names.collect::<Option<_>>().map(PathStep::Members)
         }
         _ if inside.contains(':') => {
             // Flink ignores a third number, which is a stride elsewhere.
             let mut ends = inside.split(':').map(|end| if end.is_empty() { Some(None) } else { index(end).map(Some) });
             let ends = ends.next().flatten().zip(ends.next().flatten());
-            ends.filter(|ends| *ends != (None, None)).map(|(from, to)| Step::Slice(from, to))
+            ends.filter(|ends| *ends != (None, None)).map(|(from, to)| PathStep::Slice(from, to))
         }
-        _ => inside.split(',').map(index).collect::<Option<_>>().map(Step::Items),
+        _ => inside.split(',').map(index).collect::<Option<_>>().map(PathStep::Items),
     })
 }
 

@@ -3,24 +3,24 @@
 use hopgate_types::{Result, SqlState};
 use serde_json::Value;
 
-use super::node::{Member, Node, deeper, write_list, write_object};
-use super::path::{Path, Step};
-use crate::functions::text::Output;
+use super::node::{JsonMember, JsonNode, deeper, write_list, write_object};
+use super::path::{FlinkPath, PathStep};
+use crate::functions::text::TextOutput;
 
 /// Steps such as `..*..*` multiply the values that they find.
 const MOST_VALUES: usize = 4 << 20;
 
-pub(super) enum Selection<'a> {
-    One(Node<'a>),
+pub(super) enum PathResult<'a> {
+    One(JsonNode<'a>),
     /// An object of the members that a last step such as `['a', 'b']` names.
-    Members(Vec<Member<'a>>),
+    Members(Vec<JsonMember<'a>>),
     /// All that a path finds which is not definite.
-    Many(Vec<Selection<'a>>),
+    Many(Vec<PathResult<'a>>),
     Length(usize),
 }
 
-impl Selection<'_> {
-    pub(super) fn write(self, output: &mut Output) -> Result<()> {
+impl PathResult<'_> {
+    pub(super) fn write(self, output: &mut TextOutput) -> Result<()> {
         match self {
             Self::One(node) => node.write(0, output),
             Self::Members(members) => write_object(members, 0, output),
@@ -30,9 +30,9 @@ impl Selection<'_> {
     }
 }
 
-pub(super) fn select<'a>(path: &Path, document: Node<'a>) -> Result<Option<Selection<'a>>> {
+pub(super) fn select<'a>(path: &FlinkPath, document: JsonNode<'a>) -> Result<Option<PathResult<'a>>> {
     let (steps, merged) = match path.steps.as_slice() {
-        [before @ .., Step::Members(names)] if names.len() > 1 => (before, Some(names)),
+        [before @ .., PathStep::Members(names)] if names.len() > 1 => (before, Some(names)),
         all => (all, None),
     };
     // Up to its first wildcard a path leads to one value, and needs no list.
@@ -41,22 +41,24 @@ pub(super) fn select<'a>(path: &Path, document: Node<'a>) -> Result<Option<Selec
     for step in definite {
         let Some(node) = start else { break };
         start = match step {
-            Step::Members(names) => names.first().and_then(|name| node.member(name)),
-            Step::Items(indexes) if node.is_array() => indexes.first().and_then(|index| item(&node.children(), *index)),
+            PathStep::Members(names) => names.first().and_then(|name| node.member(name)),
+            PathStep::Items(indexes) if node.is_array() => {
+                indexes.first().and_then(|index| item(&node.children(), *index))
+            }
             _ => None,
         };
         // An index beyond the end of an array is no error, even in a strict path.
-        if start.is_none() && !path.is_lax && !(node.is_array() && matches!(step, Step::Items(_))) {
+        if start.is_none() && !path.is_lax && !(node.is_array() && matches!(step, PathStep::Items(_))) {
             return Ok(None);
         }
     }
-    let finish = |node: Node<'a>| match merged {
-        _ if path.is_length => node.is_container().then(|| Selection::Length(node.children().len())),
+    let finish = |node: JsonNode<'a>| match merged {
+        _ if path.is_length => node.is_container().then(|| PathResult::Length(node.children().len())),
         Some(names) => node.is_object().then(|| {
             let members = names.iter().filter_map(|name| Some((name.clone().into(), node.member(name)?)));
-            Selection::Members(members.collect())
+            PathResult::Members(members.collect())
         }),
-        None => Some(Selection::One(node)),
+        None => Some(PathResult::One(node)),
     };
     let Some(first) = rest.first() else { return Ok(start.and_then(finish)) };
     if !path.is_lax && start.is_some_and(|node| !fits(first, node)) {
@@ -65,41 +67,41 @@ pub(super) fn select<'a>(path: &Path, document: Node<'a>) -> Result<Option<Selec
     let mut nodes = Vec::from_iter(start);
     for (index, step) in rest.iter().enumerate() {
         // `..` has found the items of each array already, so a filter must not test them again.
-        if matches!(rest[..=index], [.., Step::Descendants, Step::Filter(_)]) {
+        if matches!(rest[..=index], [.., PathStep::Descendants, PathStep::Filter(_)]) {
             nodes.retain(|node| node.is_object());
         }
         let mut found = Vec::new();
         nodes.into_iter().try_for_each(|node| follow(step, node, 0, &mut found))?;
         nodes = found;
     }
-    Ok(Some(Selection::Many(nodes.into_iter().filter_map(finish).collect())))
+    Ok(Some(PathResult::Many(nodes.into_iter().filter_map(finish).collect())))
 }
 
 /// Whether a strict path may take this step from this kind of value.
-fn fits(step: &Step, node: Node<'_>) -> bool {
+fn fits(step: &PathStep, node: JsonNode<'_>) -> bool {
     match step {
-        Step::Members(_) => node.is_object(),
-        Step::Items(_) | Step::Slice(..) => node.is_array(),
-        Step::Filter(_) => node.is_container(),
-        Step::Wildcard | Step::Descendants => true,
+        PathStep::Members(_) => node.is_object(),
+        PathStep::Items(_) | PathStep::Slice(..) => node.is_array(),
+        PathStep::Filter(_) => node.is_container(),
+        PathStep::Wildcard | PathStep::Descendants => true,
     }
 }
 
 /// A negative index counts from the end.
-fn item<'a>(items: &[Node<'a>], index: i64) -> Option<Node<'a>> {
+fn item<'a>(items: &[JsonNode<'a>], index: i64) -> Option<JsonNode<'a>> {
     let distance = usize::try_from(index.unsigned_abs()).ok()?;
     items.get(if index < 0 { items.len().checked_sub(distance)? } else { distance }).copied()
 }
 
-fn follow<'a>(step: &Step, node: Node<'a>, level: usize, found: &mut Vec<Node<'a>>) -> Result<()> {
+fn follow<'a>(step: &PathStep, node: JsonNode<'a>, level: usize, found: &mut Vec<JsonNode<'a>>) -> Result<()> {
     match step {
         _ if !node.is_container() || !fits(step, node) => {}
-        Step::Members(names) => found.extend(names.iter().filter_map(|name| node.member(name))),
-        Step::Items(indexes) => {
+        PathStep::Members(names) => found.extend(names.iter().filter_map(|name| node.member(name))),
+        PathStep::Items(indexes) => {
             let items = node.children();
             found.extend(indexes.iter().filter_map(|index| item(&items, *index)));
         }
-        Step::Slice(from, to) => {
+        PathStep::Slice(from, to) => {
             let items = node.children();
             let length = i64::try_from(items.len()).unwrap_or(i64::MAX);
             let from_start = |end: i64| if end < 0 { (length + end).max(0) } else { end.min(length) };
@@ -110,14 +112,14 @@ fn follow<'a>(step: &Step, node: Node<'a>, level: usize, found: &mut Vec<Node<'a
             };
             found.extend(indexes.filter_map(|index| item(&items, index)));
         }
-        Step::Wildcard => found.extend(node.children()),
-        Step::Descendants => {
+        PathStep::Wildcard => found.extend(node.children()),
+        PathStep::Descendants => {
             found.push(node);
             let level = deeper(level)?;
             node.children().into_iter().try_for_each(|child| follow(step, child, level, found))?;
         }
-        Step::Filter(filter) => {
-            let passes = |candidate: &Node<'_>| {
+        PathStep::Filter(filter) => {
+            let passes = |candidate: &JsonNode<'_>| {
                 serde_json::from_str(candidate.text())
                     .is_ok_and(|value| !filter.query(&Value::Array(vec![value])).is_empty())
             };

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::{ArrayRef, AsArray, Float32Array, Float64Array};
 use datafusion::arrow::datatypes::{DataType, Float32Type, i256};
-use hopgate_exec::function::Call;
+use hopgate_exec::function::CallBatch;
 use hopgate_types::Result;
 use hopgate_types::numeric::{Rounding, from_unscaled, rescale, unscaled};
 
@@ -13,7 +13,7 @@ use super::doubles::map;
 use super::scale;
 
 /// `of_double` is the same rounding for floating-point numbers.
-pub(super) fn to_whole(call: &Call<'_>, rounding: Rounding, of_double: impl Fn(f64) -> f64) -> Result<ArrayRef> {
+pub(super) fn to_whole(call: &CallBatch<'_>, rounding: Rounding, of_double: impl Fn(f64) -> f64) -> Result<ArrayRef> {
     match call.returns {
         DataType::Float64 => map(call, of_double),
         DataType::Float32 => {
@@ -25,7 +25,7 @@ pub(super) fn to_whole(call: &Call<'_>, rounding: Rounding, of_double: impl Fn(f
 }
 
 /// Rounds half away from zero, or toward zero, to as many digits as the second argument says.
-pub(super) fn round(call: &Call<'_>, rounding: Rounding) -> Result<ArrayRef> {
+pub(super) fn round(call: &CallBatch<'_>, rounding: Rounding) -> Result<ArrayRef> {
     let mut text = String::new();
     let mut rounded = |x, row| round_as_printed(x, call.integer_or(1, row, 0), rounding, &mut text).unwrap_or(x);
     match call.returns {
@@ -42,7 +42,7 @@ pub(super) fn round(call: &Call<'_>, rounding: Rounding) -> Result<ArrayRef> {
     }
 }
 
-fn round_exact(call: &Call<'_>, rounding: Rounding) -> Result<ArrayRef> {
+fn round_exact(call: &CallBatch<'_>, rounding: Rounding) -> Result<ArrayRef> {
     let (values, from) = unscaled(&call.args[0])?;
     let results = call.each(|row| {
         Ok(Some(match call.integer_or(1, row, 0).min(from.into()) {

@@ -4,28 +4,28 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::{ArrayRef, AsArray, Float64Array};
 use datafusion::arrow::datatypes::{DataType, Float64Type};
-use hopgate_exec::function::{Arg, Body, Call, Definition};
+use hopgate_exec::function::{Arg, CallBatch, FunctionBody, ScalarDefinition};
 use hopgate_types::Result;
 
 use super::{is_number, out_of_range};
 use crate::functions::entry::Overload::Library;
-use crate::functions::entry::{Entry, Meaning};
+use crate::functions::entry::{FunctionEntry, Meaning};
 use crate::plan::{Typed, Typer};
 
-pub(super) static CATALOG: &[Entry] = &[
-    Entry::new(&["isnan"], Meaning::Extension(&[Library("isnan")]), "`(x)` whether x is NaN"),
-    Entry::new(&["iszero"], Meaning::Extension(&[Library("iszero")]), "`(x)` whether x is 0 or -0"),
-    Entry::new(&["nanvl"], Meaning::Extension(&[Library("nanvl")]), "`(x, y)` x, or y if x is NaN"),
+pub(super) static CATALOG: &[FunctionEntry] = &[
+    FunctionEntry::new(&["isnan"], Meaning::Extension(&[Library("isnan")]), "`(x)` whether x is NaN"),
+    FunctionEntry::new(&["iszero"], Meaning::Extension(&[Library("iszero")]), "`(x)` whether x is 0 or -0"),
+    FunctionEntry::new(&["nanvl"], Meaning::Extension(&[Library("nanvl")]), "`(x, y)` x, or y if x is NaN"),
 ];
 
-type Kernel = fn(&Call<'_>) -> Result<ArrayRef>;
+type DoubleKernel = fn(&CallBatch<'_>) -> Result<ArrayRef>;
 
-pub(super) const fn unary(name: &'static str, kernel: Kernel) -> Definition {
-    Definition::new(name, &[Arg::Double], |_| DataType::Float64, Body::Kernel(kernel))
+pub(super) const fn unary(name: &'static str, kernel: DoubleKernel) -> ScalarDefinition {
+    ScalarDefinition::new(name, &[Arg::Double], |_| DataType::Float64, FunctionBody::Kernel(kernel))
 }
 
-pub(super) const fn binary(name: &'static str, kernel: Kernel) -> Definition {
-    Definition::new(name, &[Arg::Double, Arg::Double], |_| DataType::Float64, Body::Kernel(kernel))
+pub(super) const fn binary(name: &'static str, kernel: DoubleKernel) -> ScalarDefinition {
+    ScalarDefinition::new(name, &[Arg::Double, Arg::Double], |_| DataType::Float64, FunctionBody::Kernel(kernel))
 }
 
 /// The processor's NaN has its sign bit set, and Arrow would sort it before every number.
@@ -33,17 +33,17 @@ fn with_positive_nan(value: f64) -> f64 {
     if value.is_nan() { f64::NAN } else { value }
 }
 
-pub(super) fn map(call: &Call<'_>, function: impl Fn(f64) -> f64) -> Result<ArrayRef> {
+pub(super) fn map(call: &CallBatch<'_>, function: impl Fn(f64) -> f64) -> Result<ArrayRef> {
     let values = call.args[0].as_primitive::<Float64Type>();
     Ok(Arc::new(values.unary::<_, Float64Type>(|x| with_positive_nan(function(x)))))
 }
 
-pub(super) fn try_map(call: &Call<'_>, function: impl Fn(f64) -> Result<f64>) -> Result<ArrayRef> {
+pub(super) fn try_map(call: &CallBatch<'_>, function: impl Fn(f64) -> Result<f64>) -> Result<ArrayRef> {
     let values = call.args[0].as_primitive::<Float64Type>();
     Ok(Arc::new(values.try_unary::<_, Float64Type, _>(|x| function(x).map(with_positive_nan))?))
 }
 
-pub(super) fn try_map_pairs(call: &Call<'_>, function: impl Fn(f64, f64) -> Result<f64>) -> Result<ArrayRef> {
+pub(super) fn try_map_pairs(call: &CallBatch<'_>, function: impl Fn(f64, f64) -> Result<f64>) -> Result<ArrayRef> {
     let (left, right) = (call.args[0].as_primitive::<Float64Type>(), call.args[1].as_primitive::<Float64Type>());
     let results: Float64Array =
         call.each(|row| Ok(Some(with_positive_nan(function(left.value(row), right.value(row))?))))?;

@@ -11,13 +11,13 @@ mod trigonometry;
 mod width_bucket;
 
 use datafusion::arrow::datatypes::DataType;
-use hopgate_exec::function::Definition;
+use hopgate_exec::function::ScalarDefinition;
 use hopgate_types::{SqlError, SqlState};
 
-use super::entry::Entry;
+use super::entry::FunctionEntry;
 use crate::plan::Typed;
 
-pub(crate) static CATALOGS: &[&[Entry]] = &[
+pub(crate) static CATALOGS: &[&[FunctionEntry]] = &[
     doubles::CATALOG,
     exact::CATALOG,
     powers::CATALOG,
@@ -28,7 +28,7 @@ pub(crate) static CATALOGS: &[&[Entry]] = &[
     width_bucket::CATALOG,
 ];
 
-pub(crate) static INTERNAL: &[&Definition] = &[
+pub(crate) static INTERNAL: &[&ScalarDefinition] = &[
     &exact::DIV,
     &exact::GCD,
     &exact::LCM,

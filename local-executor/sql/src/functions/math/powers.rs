@@ -2,74 +2,74 @@
 
 use std::f64::consts::{E, LN_2};
 
-use hopgate_exec::function::Definition;
+use hopgate_exec::function::ScalarDefinition;
 use hopgate_types::{Result, SqlState};
 
 use super::division_by_zero;
 use super::doubles::{binary, library, map, representable, try_map, try_map_pairs, unary};
 use crate::functions::entry::Overload::{Composed, Own};
-use crate::functions::entry::{Entry, Meaning};
+use crate::functions::entry::{FunctionEntry, Meaning};
 use crate::plan::Typed;
 
-pub(super) static CATALOG: &[Entry] = &[
-    Entry::new(
+pub(super) static CATALOG: &[FunctionEntry] = &[
+    FunctionEntry::new(
         &["sqrt"],
         Meaning::ByDialect { postgres: &[Own(&PG_SQRT)], flink: &[Own(&FLINK_SQRT)] },
         "`(x)` the square root",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["cbrt"],
         Meaning::Postgres(&[Composed(|typer, args| library(typer, "cbrt", args))]),
         "`(x)` the cube root",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["power"],
         Meaning::ByDialect { postgres: &[Own(&PG_POWER)], flink: &[Own(&FLINK_POWER)] },
         "`(x, y)` x to the power of y",
     ),
-    Entry::new(&["pow"], Meaning::Postgres(&[Own(&PG_POWER)]), "`(x, y)` x to the power of y"),
-    Entry::new(
+    FunctionEntry::new(&["pow"], Meaning::Postgres(&[Own(&PG_POWER)]), "`(x, y)` x to the power of y"),
+    FunctionEntry::new(
         &["e"],
         Meaning::Flink(&[Composed(|_, args| Ok(args.is_empty().then(|| Typed::literal(E))))]),
         "`()` the base of natural logarithms",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["exp"],
         Meaning::ByDialect { postgres: &[Own(&PG_EXP)], flink: &[Own(&FLINK_EXP)] },
         "`(x)` e to the power of x",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["ln"],
         Meaning::ByDialect { postgres: &[Own(&PG_LN)], flink: &[Own(&FLINK_LN)] },
         "`(x)` the natural logarithm",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["log"],
         Meaning::ByDialect { postgres: &[Own(&PG_LOG10), Own(&PG_LOG)], flink: &[Own(&FLINK_LN), Own(&FLINK_LOG)] },
         "`([base, ]x)` the logarithm; with no base, to that of 10 in Postgres and of e in Flink",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["log10"],
         Meaning::ByDialect { postgres: &[Own(&PG_LOG10)], flink: &[Own(&FLINK_LOG10)] },
         "`(x)` the logarithm to base 10",
     ),
-    Entry::new(&["log2"], Meaning::Flink(&[Own(&FLINK_LOG2)]), "`(x)` the logarithm to base 2"),
+    FunctionEntry::new(&["log2"], Meaning::Flink(&[Own(&FLINK_LOG2)]), "`(x)` the logarithm to base 2"),
 ];
 
-static PG_SQRT: Definition = unary("pg_sqrt", |call| try_map(call, pg_sqrt));
-static PG_POWER: Definition = binary("pg_power", |call| try_map_pairs(call, pg_power));
-static PG_EXP: Definition = unary("pg_exp", |call| try_map(call, pg_exp));
-static PG_LN: Definition = unary("pg_ln", |call| try_map(call, |x| Ok(positive(x)?.ln())));
-static PG_LOG10: Definition = unary("pg_log10", |call| try_map(call, |x| Ok(positive(x)?.log10())));
-static PG_LOG: Definition = binary("pg_log", |call| try_map_pairs(call, pg_log));
+static PG_SQRT: ScalarDefinition = unary("pg_sqrt", |call| try_map(call, pg_sqrt));
+static PG_POWER: ScalarDefinition = binary("pg_power", |call| try_map_pairs(call, pg_power));
+static PG_EXP: ScalarDefinition = unary("pg_exp", |call| try_map(call, pg_exp));
+static PG_LN: ScalarDefinition = unary("pg_ln", |call| try_map(call, |x| Ok(positive(x)?.ln())));
+static PG_LOG10: ScalarDefinition = unary("pg_log10", |call| try_map(call, |x| Ok(positive(x)?.log10())));
+static PG_LOG: ScalarDefinition = binary("pg_log", |call| try_map_pairs(call, pg_log));
 
-static FLINK_SQRT: Definition = unary("flink_sqrt", |call| map(call, f64::sqrt)).infallible();
-static FLINK_POWER: Definition = binary("flink_power", |call| try_map_pairs(call, flink_power)).infallible();
-static FLINK_EXP: Definition = unary("flink_exp", |call| map(call, f64::exp)).infallible();
-static FLINK_LN: Definition = unary("flink_ln", |call| map(call, f64::ln)).infallible();
-static FLINK_LOG10: Definition = unary("flink_log10", |call| map(call, f64::log10)).infallible();
-static FLINK_LOG2: Definition = unary("flink_log2", |call| map(call, |x| x.ln() / LN_2)).infallible();
-static FLINK_LOG: Definition =
+static FLINK_SQRT: ScalarDefinition = unary("flink_sqrt", |call| map(call, f64::sqrt)).infallible();
+static FLINK_POWER: ScalarDefinition = binary("flink_power", |call| try_map_pairs(call, flink_power)).infallible();
+static FLINK_EXP: ScalarDefinition = unary("flink_exp", |call| map(call, f64::exp)).infallible();
+static FLINK_LN: ScalarDefinition = unary("flink_ln", |call| map(call, f64::ln)).infallible();
+static FLINK_LOG10: ScalarDefinition = unary("flink_log10", |call| map(call, f64::log10)).infallible();
+static FLINK_LOG2: ScalarDefinition = unary("flink_log2", |call| map(call, |x| x.ln() / LN_2)).infallible();
+static FLINK_LOG: ScalarDefinition =
     binary("flink_log", |call| try_map_pairs(call, |base, x| Ok(x.ln() / base.ln()))).infallible();
 
 fn pg_sqrt(x: f64) -> Result<f64> {

@@ -6,7 +6,7 @@
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::ScalarValue;
 use hopgate_exec::constant;
-use hopgate_exec::function::{Arg, Body, Definition, Typing};
+use hopgate_exec::function::{Arg, FunctionBody, ResultTyping, ScalarDefinition};
 use hopgate_types::Result;
 use hopgate_types::numeric::{NUMERIC, Rounding};
 
@@ -14,11 +14,11 @@ use super::digits::{round, to_whole};
 use super::doubles::{map, unary};
 use super::{is_decimal, is_number, scale};
 use crate::functions::entry::Overload::Composed;
-use crate::functions::entry::{Entry, Meaning};
+use crate::functions::entry::{FunctionEntry, Meaning};
 use crate::plan::{Typed, Typer};
 
-pub(super) static CATALOG: &[Entry] = &[
-    Entry::new(
+pub(super) static CATALOG: &[FunctionEntry] = &[
+    FunctionEntry::new(
         &["floor"],
         Meaning::ByDialect {
             postgres: &[Composed(|typer, args| pg_whole(typer, &FLOOR, args))],
@@ -26,7 +26,7 @@ pub(super) static CATALOG: &[Entry] = &[
         },
         "`(x)` the greatest whole number that is not above x",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["ceil", "ceiling"],
         Meaning::ByDialect {
             postgres: &[Composed(|typer, args| pg_whole(typer, &CEIL, args))],
@@ -34,7 +34,7 @@ pub(super) static CATALOG: &[Entry] = &[
         },
         "`(x)` the least whole number that is not below x",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["round"],
         Meaning::ByDialect {
             postgres: &[Composed(|typer, args| NEAREST.pg(typer, args))],
@@ -42,12 +42,12 @@ pub(super) static CATALOG: &[Entry] = &[
         },
         "`(x[, digits])` x rounded to so many digits after the point, or to none",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["trunc"],
         Meaning::Postgres(&[Composed(|typer, args| TOWARD_ZERO.pg(typer, args))]),
         "`(x[, digits])` x cut off so many digits after the point, or at the point",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["truncate"],
         Meaning::Flink(&[Composed(|typer, args| TOWARD_ZERO.flink(typer, args))]),
         "`(x[, digits])` x cut off so many digits after the point, or at the point",
@@ -56,44 +56,46 @@ pub(super) static CATALOG: &[Entry] = &[
 
 // Projections know a bucket of time by the name "floor", so one definition serves every type.
 // Only a NUMERIC within 1 of its limit could make these two fail.
-pub(super) static FLOOR: Definition = Definition::new(
+pub(super) static FLOOR: ScalarDefinition = ScalarDefinition::new(
     "floor",
     &[Arg::Number],
     whole_type,
-    Body::Kernel(|call| to_whole(call, Rounding::Floor, f64::floor)),
+    FunctionBody::Kernel(|call| to_whole(call, Rounding::Floor, f64::floor)),
 )
 .infallible();
-pub(super) static CEIL: Definition = Definition::new(
+pub(super) static CEIL: ScalarDefinition = ScalarDefinition::new(
     "ceil",
     &[Arg::Number],
     whole_type,
-    Body::Kernel(|call| to_whole(call, Rounding::Ceiling, f64::ceil)),
+    FunctionBody::Kernel(|call| to_whole(call, Rounding::Ceiling, f64::ceil)),
 )
 .infallible();
 
 const WITH_DIGITS: &[Arg] = &[Arg::Number, Arg::Integer];
-const HALF_UP: Body = Body::Kernel(|call| round(call, Rounding::HalfAwayFromZero));
-const CUT_OFF: Body = Body::Kernel(|call| round(call, Rounding::TowardZero));
+const HALF_UP: FunctionBody = FunctionBody::Kernel(|call| round(call, Rounding::HalfAwayFromZero));
+const CUT_OFF: FunctionBody = FunctionBody::Kernel(|call| round(call, Rounding::TowardZero));
 
-pub(super) static ROUND: Definition = Definition::new("round", WITH_DIGITS, type_for_literal, HALF_UP);
-pub(super) static ROUND_BY_ROW: Definition = Definition::new("round_by_row", WITH_DIGITS, type_for_any, HALF_UP);
-pub(super) static ROUND_HALF_EVEN: Definition =
+pub(super) static ROUND: ScalarDefinition = ScalarDefinition::new("round", WITH_DIGITS, type_for_literal, HALF_UP);
+pub(super) static ROUND_BY_ROW: ScalarDefinition =
+    ScalarDefinition::new("round_by_row", WITH_DIGITS, type_for_any, HALF_UP);
+pub(super) static ROUND_HALF_EVEN: ScalarDefinition =
     unary("round_half_even", |call| map(call, f64::round_ties_even)).infallible();
 
-pub(super) static TRUNCATE: Definition =
-    Definition::new("truncate", WITH_DIGITS, type_for_literal, CUT_OFF).infallible();
-pub(super) static TRUNCATE_BY_ROW: Definition =
-    Definition::new("truncate_by_row", WITH_DIGITS, type_for_any, CUT_OFF).infallible();
-pub(super) static TRUNCATE_DOUBLE: Definition = unary("truncate_double", |call| map(call, f64::trunc)).infallible();
+pub(super) static TRUNCATE: ScalarDefinition =
+    ScalarDefinition::new("truncate", WITH_DIGITS, type_for_literal, CUT_OFF).infallible();
+pub(super) static TRUNCATE_BY_ROW: ScalarDefinition =
+    ScalarDefinition::new("truncate_by_row", WITH_DIGITS, type_for_any, CUT_OFF).infallible();
+pub(super) static TRUNCATE_DOUBLE: ScalarDefinition =
+    unary("truncate_double", |call| map(call, f64::trunc)).infallible();
 
 /// The definitions that round in one direction.
 struct Direction {
     /// For a literal number of digits, which becomes a decimal's scale.
-    by_literal: &'static Definition,
+    by_literal: &'static ScalarDefinition,
     /// For any other. Its type stays the same if the optimizer later finds the digits to be constant.
-    by_row: &'static Definition,
+    by_row: &'static ScalarDefinition,
     /// Postgres's form for a DOUBLE, which goes by the binary value and keeps the sign of a zero.
-    pg_double: &'static Definition,
+    pg_double: &'static ScalarDefinition,
 }
 
 static NEAREST: Direction = Direction { by_literal: &ROUND, by_row: &ROUND_BY_ROW, pg_double: &ROUND_HALF_EVEN };
@@ -158,7 +160,7 @@ fn decimal(whole: i64, scale: i64) -> DataType {
     DataType::Decimal128((whole + scale).clamp(1, 38) as u8, scale as i8)
 }
 
-fn type_for_literal(call: &Typing<'_>) -> DataType {
+fn type_for_literal(call: &ResultTyping<'_>) -> DataType {
     match (&call.types[0], call.integer(1)) {
         (&DataType::Decimal128(precision, scale), Some(digits)) if digits < scale.into() => {
             decimal(i64::from(precision) - i64::from(scale) + 1, digits.max(0))
@@ -169,21 +171,21 @@ fn type_for_literal(call: &Typing<'_>) -> DataType {
 }
 
 /// Rounding up may need one more digit.
-fn type_for_any(call: &Typing<'_>) -> DataType {
+fn type_for_any(call: &ResultTyping<'_>) -> DataType {
     match call.types[0] {
         DataType::Decimal128(precision, scale) => DataType::Decimal128((precision + 1).min(38), scale),
         ref other => other.clone(),
     }
 }
 
-fn whole_type(call: &Typing<'_>) -> DataType {
+fn whole_type(call: &ResultTyping<'_>) -> DataType {
     match call.types[0] {
         DataType::Decimal128(precision, _) | DataType::Decimal256(precision, _) => decimal(precision.into(), 0),
         ref other => other.clone(),
     }
 }
 
-fn pg_whole(typer: &Typer, definition: &'static Definition, args: &[Typed]) -> Result<Option<Typed>> {
+fn pg_whole(typer: &Typer, definition: &'static ScalarDefinition, args: &[Typed]) -> Result<Option<Typed>> {
     match args {
         [value] if is_number(value) && !is_decimal(&value.data_type) => {
             typer.try_call(definition, &[typer.cast(value.clone(), &DataType::Float64)?])
@@ -192,7 +194,7 @@ fn pg_whole(typer: &Typer, definition: &'static Definition, args: &[Typed]) -> R
     }
 }
 
-fn flink_whole(typer: &Typer, definition: &'static Definition, args: &[Typed]) -> Result<Option<Typed>> {
+fn flink_whole(typer: &Typer, definition: &'static ScalarDefinition, args: &[Typed]) -> Result<Option<Typed>> {
     match args {
         [value] if value.data_type.is_integer() => Ok(Some(value.clone())),
         _ => typer.try_call(definition, args),

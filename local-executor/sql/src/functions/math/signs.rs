@@ -6,42 +6,46 @@ use datafusion::arrow::array::{Array, ArrayRef, ArrowNativeTypeOp, ArrowPrimitiv
 use datafusion::arrow::datatypes::{
     DataType, Decimal128Type, Decimal256Type, Float32Type, Float64Type, Int8Type, Int16Type, Int32Type, Int64Type, i256,
 };
-use hopgate_exec::function::{Arg, Body, Call, Definition, Typing};
+use hopgate_exec::function::{Arg, CallBatch, FunctionBody, ResultTyping, ScalarDefinition};
 use hopgate_types::numeric::{Rounding, from_unscaled, rescale, unscaled};
 use hopgate_types::{Result, type_name};
 
 use super::doubles::map;
 use super::{is_decimal, is_number, out_of_range};
 use crate::functions::entry::Overload::{Composed, Library, Own};
-use crate::functions::entry::{Entry, Meaning};
+use crate::functions::entry::{FunctionEntry, Meaning};
 use crate::plan::{Typed, Typer};
 
-pub(super) static CATALOG: &[Entry] = &[
-    Entry::new(&["abs"], Meaning::Shared(&[Own(&ABS)]), "`(x)` x without its sign"),
-    Entry::new(
+pub(super) static CATALOG: &[FunctionEntry] = &[
+    FunctionEntry::new(&["abs"], Meaning::Shared(&[Own(&ABS)]), "`(x)` x without its sign"),
+    FunctionEntry::new(
         &["sign"],
         Meaning::ByDialect { postgres: &[Composed(bind_pg_sign)], flink: &[Own(&FLINK_SIGN)] },
         "`(x)` -1, 0 or 1",
     ),
-    Entry::new(&["signum"], Meaning::Extension(&[Library("signum")]), "`(x)` -1, 0 or 1, as a floating-point number"),
+    FunctionEntry::new(
+        &["signum"],
+        Meaning::Extension(&[Library("signum")]),
+        "`(x)` -1, 0 or 1, as a floating-point number",
+    ),
 ];
 
-static ABS: Definition =
-    Definition::new("abs", &[Arg::Number], |call| call.types[0].clone(), Body::Kernel(abs)).revision(1);
+static ABS: ScalarDefinition =
+    ScalarDefinition::new("abs", &[Arg::Number], |call| call.types[0].clone(), FunctionBody::Kernel(abs)).revision(1);
 
 /// Takes a DOUBLE or a decimal.
-pub(super) static PG_SIGN: Definition = Definition::new(
+pub(super) static PG_SIGN: ScalarDefinition = ScalarDefinition::new(
     "pg_sign",
     &[Arg::Number],
     |call| if is_decimal(&call.types[0]) { DataType::Decimal128(1, 0) } else { DataType::Float64 },
-    Body::Kernel(pg_sign),
+    FunctionBody::Kernel(pg_sign),
 )
 .infallible();
 
-static FLINK_SIGN: Definition =
-    Definition::new("flink_sign", &[Arg::Number], flink_sign_type, Body::Kernel(flink_sign));
+static FLINK_SIGN: ScalarDefinition =
+    ScalarDefinition::new("flink_sign", &[Arg::Number], flink_sign_type, FunctionBody::Kernel(flink_sign));
 
-fn abs(call: &Call<'_>) -> Result<ArrayRef> {
+fn abs(call: &CallBatch<'_>) -> Result<ArrayRef> {
     fn of<T: ArrowPrimitiveType>(array: &ArrayRef) -> Result<ArrayRef> {
         let overflow = |_| out_of_range(&format!("the result of ABS does not fit in {}", type_name(array.data_type())));
         // `is_lt` is a total order, in which -0 is below 0.
@@ -73,7 +77,7 @@ fn bind_pg_sign(typer: &Typer, args: &[Typed]) -> Result<Option<Typed>> {
 }
 
 /// That of NaN is 0.
-fn pg_sign(call: &Call<'_>) -> Result<ArrayRef> {
+fn pg_sign(call: &CallBatch<'_>) -> Result<ArrayRef> {
     match call.returns {
         DataType::Float64 => map(call, |x| f64::from(i8::from(x > 0.0) - i8::from(x < 0.0))),
         _ => exact_sign(call),
@@ -81,7 +85,7 @@ fn pg_sign(call: &Call<'_>) -> Result<ArrayRef> {
 }
 
 /// The argument's own type, with a digit before the point if it has none.
-fn flink_sign_type(call: &Typing<'_>) -> DataType {
+fn flink_sign_type(call: &ResultTyping<'_>) -> DataType {
     match call.types[0] {
         DataType::Decimal128(precision, scale) if i16::from(precision) == i16::from(scale) => {
             DataType::Decimal128((precision + 1).min(38), scale.min(37))
@@ -91,7 +95,7 @@ fn flink_sign_type(call: &Typing<'_>) -> DataType {
 }
 
 /// NaN and -0 are their own signs.
-fn flink_sign(call: &Call<'_>) -> Result<ArrayRef> {
+fn flink_sign(call: &CallBatch<'_>) -> Result<ArrayRef> {
     let sign = |x: f64| if x == 0.0 { x } else { x.signum() };
     match call.returns {
         DataType::Float64 => map(call, sign),
@@ -103,7 +107,7 @@ fn flink_sign(call: &Call<'_>) -> Result<ArrayRef> {
     }
 }
 
-fn exact_sign(call: &Call<'_>) -> Result<ArrayRef> {
+fn exact_sign(call: &CallBatch<'_>) -> Result<ArrayRef> {
     let (values, _) = unscaled(&call.args[0])?;
     let one = rescale(i256::ONE, 0, super::scale(call.returns), Rounding::TowardZero)?;
     from_unscaled(call.each(|row| Ok(Some(values[row].signum().wrapping_mul(one))))?, call.returns)

@@ -4,34 +4,34 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::{ArrayRef, Int32Array};
 use datafusion::arrow::datatypes::{DataType, i256};
-use hopgate_exec::function::{Arg, Body, Call, Definition};
+use hopgate_exec::function::{Arg, CallBatch, FunctionBody, ScalarDefinition};
 use hopgate_types::numeric::unscaled;
 use hopgate_types::{Result, SqlState};
 
 use super::{is_decimal, is_number, out_of_range};
 use crate::functions::entry::Overload::Composed;
-use crate::functions::entry::{Entry, Meaning};
+use crate::functions::entry::{FunctionEntry, Meaning};
 use crate::plan::{Typed, Typer};
 
-pub(super) static CATALOG: &[Entry] = &[Entry::new(
+pub(super) static CATALOG: &[FunctionEntry] = &[FunctionEntry::new(
     &["width_bucket"],
     Meaning::Postgres(&[Composed(bind)]),
     "`(x, from, to, count)` which of count equal buckets holds x: 0 before the first, count + 1 after the last",
 )];
 
-pub(super) static OF_DOUBLES: Definition = Definition::new(
+pub(super) static OF_DOUBLES: ScalarDefinition = ScalarDefinition::new(
     "width_bucket",
     &[Arg::Double, Arg::Double, Arg::Double, Arg::Integer],
     |_| DataType::Int32,
-    Body::Kernel(of_doubles),
+    FunctionBody::Kernel(of_doubles),
 );
 
 /// The three decimals have one type.
-pub(super) static OF_DECIMALS: Definition = Definition::new(
+pub(super) static OF_DECIMALS: ScalarDefinition = ScalarDefinition::new(
     "decimal_width_bucket",
     &[Arg::Number, Arg::Number, Arg::Number, Arg::Integer],
     |_| DataType::Int32,
-    Body::Kernel(of_decimals),
+    FunctionBody::Kernel(of_decimals),
 );
 
 fn bind(typer: &Typer, args: &[Typed]) -> Result<Option<Typed>> {
@@ -70,7 +70,7 @@ fn bucket<T: PartialOrd>(
     }
 }
 
-fn of_doubles(call: &Call<'_>) -> Result<ArrayRef> {
+fn of_doubles(call: &CallBatch<'_>) -> Result<ArrayRef> {
     let buckets: Int32Array = call.each(|row| {
         let [x, from, to] = [0, 1, 2].map(|index| call.double_or(index, row, 0.0));
         if x.is_nan() || !from.is_finite() || !to.is_finite() {
@@ -90,7 +90,7 @@ fn of_doubles(call: &Call<'_>) -> Result<ArrayRef> {
     Ok(Arc::new(buckets))
 }
 
-fn of_decimals(call: &Call<'_>) -> Result<ArrayRef> {
+fn of_decimals(call: &CallBatch<'_>) -> Result<ArrayRef> {
     let columns = [unscaled(&call.args[0])?.0, unscaled(&call.args[1])?.0, unscaled(&call.args[2])?.0];
     let buckets: Int32Array = call.each(|row| {
         let [x, from, to] = columns.each_ref().map(|column| column[row]);

@@ -5,36 +5,36 @@
 
 use datafusion::arrow::array::ArrayRef;
 use hopgate_exec::function::Arg::Text;
-use hopgate_exec::function::{Call, Definition};
+use hopgate_exec::function::{CallBatch, ScalarDefinition};
 use hopgate_types::Result;
 
 use super::kernel::{to_text, written};
 use crate::functions::entry::Overload::{Library, Own};
-use crate::functions::entry::{Entry, Meaning};
+use crate::functions::entry::{FunctionEntry, Meaning};
 
-pub(super) static CATALOG: &[Entry] = &[
-    Entry::new(
+pub(super) static CATALOG: &[FunctionEntry] = &[
+    FunctionEntry::new(
         &["lower"],
         Meaning::ByDialect { postgres: &[Own(&PG_LOWER)], flink: &[Library("lower")] },
         "`(text)` the text in lower case",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["upper"],
         Meaning::ByDialect { postgres: &[Own(&PG_UPPER)], flink: &[Library("upper")] },
         "`(text)` the text in upper case",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["initcap"],
         Meaning::Shared(&[Own(&INITCAP)]),
         "`(text)` each word's first letter in upper case, and the others in lower case",
     ),
 ];
 
-pub(super) static PG_LOWER: Definition =
+pub(super) static PG_LOWER: ScalarDefinition =
     to_text("pg_lower", &[Text], |call| convert(call, str::make_ascii_lowercase, lower_case)).infallible();
-static PG_UPPER: Definition =
+static PG_UPPER: ScalarDefinition =
     to_text("pg_upper", &[Text], |call| convert(call, str::make_ascii_uppercase, upper_case)).infallible();
-static INITCAP: Definition = to_text("capitalize_words", &[Text], initcap).infallible();
+static INITCAP: ScalarDefinition = to_text("capitalize_words", &[Text], initcap).infallible();
 
 pub(super) fn lower_case(character: char) -> char {
     character.to_lowercase().next().unwrap_or(character)
@@ -52,7 +52,7 @@ fn upper_case(character: char) -> char {
     }
 }
 
-fn convert(call: &Call<'_>, ascii: fn(&mut str), unicode: fn(char) -> char) -> Result<ArrayRef> {
+fn convert(call: &CallBatch<'_>, ascii: fn(&mut str), unicode: fn(char) -> char) -> Result<ArrayRef> {
     written(call, |row, output| {
         let text = call.text_or(0, row, "");
         if text.is_ascii() {
@@ -63,7 +63,7 @@ fn convert(call: &Call<'_>, ascii: fn(&mut str), unicode: fn(char) -> char) -> R
     })
 }
 
-fn initcap(call: &Call<'_>) -> Result<ArrayRef> {
+fn initcap(call: &CallBatch<'_>) -> Result<ArrayRef> {
     written(call, |row, output| {
         let mut is_in_word = false;
         output.extend(call.text_or(0, row, "").chars().map(|character| {

@@ -2,11 +2,11 @@
 
 use hopgate_types::Result;
 
-use super::kernel::Output;
+use super::kernel::TextOutput;
 
 const BASE64_DIGITS: &[u8; 64] = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
 
-pub(super) fn write_hex(bytes: &[u8], output: &mut Output) -> Result<()> {
+pub(super) fn write_hex(bytes: &[u8], output: &mut TextOutput) -> Result<()> {
     let digits = bytes.iter().flat_map(|byte| [byte >> 4, byte & 15]);
     output.extend(digits.filter_map(|digit| char::from_digit(digit.into(), 16)))
 }
@@ -28,7 +28,7 @@ pub(super) fn read_hex(text: &str) -> Option<Vec<u8>> {
     Some(bytes)
 }
 
-pub(super) fn write_base64(bytes: &[u8], output: &mut Output) -> Result<()> {
+pub(super) fn write_base64(bytes: &[u8], output: &mut TextOutput) -> Result<()> {
     output.extend(bytes.chunks(3).flat_map(|chunk| {
         let bits = (0..3).fold(0, |bits, index| bits << 8 | chunk.get(index).map_or(0, |byte| usize::from(*byte)));
         let digit = move |index: usize| char::from(BASE64_DIGITS[bits >> (18 - 6 * index) & 63]);
@@ -37,7 +37,7 @@ pub(super) fn write_base64(bytes: &[u8], output: &mut Output) -> Result<()> {
 }
 
 /// Postgres ends each full line of 76 characters.
-pub(super) fn write_base64_lines(bytes: &[u8], output: &mut Output) -> Result<()> {
+pub(super) fn write_base64_lines(bytes: &[u8], output: &mut TextOutput) -> Result<()> {
     const LINE_BYTES: usize = 57;
     bytes.chunks(LINE_BYTES).try_for_each(|line| {
         write_base64(line, output)?;
@@ -69,7 +69,7 @@ pub(super) fn read_base64(text: &str) -> Option<Vec<u8>> {
 }
 
 /// Postgres's format `escape`.
-pub(super) fn write_escaped(bytes: &[u8], output: &mut Output) -> Result<()> {
+pub(super) fn write_escaped(bytes: &[u8], output: &mut TextOutput) -> Result<()> {
     bytes.iter().try_for_each(|&byte| match byte {
         b'\\' => output.push(r"\\"),
         0 | 128.. => {
@@ -135,7 +135,7 @@ impl Charset {
     }
 
     /// Bytes that are no character become U+FFFD.
-    pub(super) fn decode(self, bytes: &[u8], output: &mut Output) -> Result<()> {
+    pub(super) fn decode(self, bytes: &[u8], output: &mut TextOutput) -> Result<()> {
         const UNKNOWN: char = char::REPLACEMENT_CHARACTER;
         match (self, bytes) {
             (Self::Ascii, _) => output.extend(bytes.iter().map(|&byte| if byte < 128 { byte.into() } else { UNKNOWN })),

@@ -5,11 +5,11 @@ use datafusion::logical_expr::Operator;
 use hopgate_types::{Dialect, Result};
 
 use crate::functions::entry::Overload::{Composed, Library};
-use crate::functions::entry::{Entry, Meaning};
+use crate::functions::entry::{FunctionEntry, Meaning};
 use crate::plan::{Typed, Typer};
 
-pub(super) static CATALOG: &[Entry] = &[
-    Entry::new(
+pub(super) static CATALOG: &[FunctionEntry] = &[
+    FunctionEntry::new(
         &["concat"],
         Meaning::ByDialect {
             postgres: &[Composed(|typer, args| on_texts("concat", typer, args))],
@@ -17,13 +17,13 @@ pub(super) static CATALOG: &[Entry] = &[
         },
         "`(value, …)` the values as one text; Postgres passes over a NULL, and Flink gives NULL",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["concat_ws"],
         Meaning::Shared(&[Composed(|typer, args| on_texts("concat_ws", typer, args))]),
         "`(separator, value, …)` the values that are not NULL, with the separator between them",
     ),
-    Entry::new(&["repeat"], Meaning::Shared(&[Library("repeat")]), "`(text, count)` the text so many times"),
-    Entry::new(&["elt"], Meaning::Flink(&[Composed(elt)]), "`(n, text, …)` the nth of the texts, from 1"),
+    FunctionEntry::new(&["repeat"], Meaning::Shared(&[Library("repeat")]), "`(text, count)` the text so many times"),
+    FunctionEntry::new(&["elt"], Meaning::Flink(&[Composed(elt)]), "`(n, text, …)` the nth of the texts, from 1"),
 ];
 
 /// Postgres prints a boolean as `t` or `f` here, although its cast gives `true` or `false`.

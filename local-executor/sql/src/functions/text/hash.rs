@@ -2,19 +2,19 @@
 
 use datafusion::arrow::array::ArrayRef;
 use hopgate_exec::function::Arg::Bytes;
-use hopgate_exec::function::{Call, Definition};
+use hopgate_exec::function::{CallBatch, ScalarDefinition};
 use hopgate_types::{Result, SqlState};
 
 use super::arguments::integer_literal;
 use super::codecs::write_hex;
 use super::kernel::{bytes_of, to_text, written};
 use crate::functions::entry::Overload::{Composed, Library, Own};
-use crate::functions::entry::{Entry, Meaning};
+use crate::functions::entry::{FunctionEntry, Meaning};
 use crate::plan::{Typed, Typer};
 
 macro_rules! sha {
     ($name:literal) => {
-        Entry::new(
+        FunctionEntry::new(
             &[$name],
             Meaning::ByDialect {
                 postgres: &[Library($name)],
@@ -25,27 +25,27 @@ macro_rules! sha {
     };
 }
 
-pub(super) static CATALOG: &[Entry] = &[
-    Entry::new(&["md5"], Meaning::Shared(&[Library("md5")]), "`(text or bytes)` the hash, as hexadecimal text"),
-    Entry::new(&["sha1"], Meaning::Flink(&[Own(&SHA1)]), "`(text or bytes)` the hash, as hexadecimal text"),
+pub(super) static CATALOG: &[FunctionEntry] = &[
+    FunctionEntry::new(&["md5"], Meaning::Shared(&[Library("md5")]), "`(text or bytes)` the hash, as hexadecimal text"),
+    FunctionEntry::new(&["sha1"], Meaning::Flink(&[Own(&SHA1)]), "`(text or bytes)` the hash, as hexadecimal text"),
     sha!("sha224"),
     sha!("sha256"),
     sha!("sha384"),
     sha!("sha512"),
-    Entry::new(
+    FunctionEntry::new(
         &["sha2"],
         Meaning::Flink(&[Composed(sha2)]),
         "`(text, bits)` the hash of 224, 256, 384 or 512 bits, as hexadecimal text",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["digest"],
         Meaning::Extension(&[Library("digest")]),
         "`(text or bytes, algorithm)` the hash as bytes, by md5, sha224 to sha512, blake2s, blake2b or blake3",
     ),
-    Entry::new(&["uuid"], Meaning::Flink(&[Library("uuid")]), "`()` a random UUID, as text"),
+    FunctionEntry::new(&["uuid"], Meaning::Flink(&[Library("uuid")]), "`()` a random UUID, as text"),
 ];
 
-static SHA1: Definition = to_text("sha1", &[Bytes], sha1).infallible();
+static SHA1: ScalarDefinition = to_text("sha1", &[Bytes], sha1).infallible();
 
 fn in_hex(name: &str, typer: &Typer, args: &[Typed]) -> Result<Option<Typed>> {
     let Some(hash) = typer.try_library(name, args)? else { return Ok(None) };
@@ -60,7 +60,7 @@ fn sha2(typer: &Typer, args: &[Typed]) -> Result<Option<Typed>> {
     in_hex(&format!("sha{bits}"), typer, std::slice::from_ref(value))
 }
 
-fn sha1(call: &Call<'_>) -> Result<ArrayRef> {
+fn sha1(call: &CallBatch<'_>) -> Result<ArrayRef> {
     written(call, |row, output| write_hex(sha1_of(bytes_of(call, 0, row)).as_flattened(), output))
 }
 

@@ -7,38 +7,38 @@ use datafusion::arrow::array::{
     StringBuilder,
 };
 use datafusion::arrow::datatypes::DataType;
-use hopgate_exec::function::{Arg, Body, Call, Definition};
+use hopgate_exec::function::{Arg, CallBatch, FunctionBody, ScalarDefinition};
 use hopgate_exec::{check_size, reserve};
 use hopgate_types::{Result, SqlState};
 
-type Kernel = fn(&Call<'_>) -> Result<ArrayRef>;
+type TextKernel = fn(&CallBatch<'_>) -> Result<ArrayRef>;
 
-pub(crate) const fn to_text(name: &'static str, takes: &'static [Arg], kernel: Kernel) -> Definition {
-    Definition::new(name, takes, |_| DataType::Utf8, Body::Kernel(kernel))
+pub(crate) const fn to_text(name: &'static str, takes: &'static [Arg], kernel: TextKernel) -> ScalarDefinition {
+    ScalarDefinition::new(name, takes, |_| DataType::Utf8, FunctionBody::Kernel(kernel))
 }
 
-pub(crate) const fn to_boolean(name: &'static str, takes: &'static [Arg], kernel: Kernel) -> Definition {
-    Definition::new(name, takes, |_| DataType::Boolean, Body::Kernel(kernel))
+pub(crate) const fn to_boolean(name: &'static str, takes: &'static [Arg], kernel: TextKernel) -> ScalarDefinition {
+    ScalarDefinition::new(name, takes, |_| DataType::Boolean, FunctionBody::Kernel(kernel))
 }
 
-pub(super) const fn to_integer(name: &'static str, takes: &'static [Arg], kernel: Kernel) -> Definition {
-    Definition::new(name, takes, |_| DataType::Int32, Body::Kernel(kernel))
+pub(super) const fn to_integer(name: &'static str, takes: &'static [Arg], kernel: TextKernel) -> ScalarDefinition {
+    ScalarDefinition::new(name, takes, |_| DataType::Int32, FunctionBody::Kernel(kernel))
 }
 
-pub(super) const fn to_bytes(name: &'static str, takes: &'static [Arg], kernel: Kernel) -> Definition {
-    Definition::new(name, takes, |_| DataType::Binary, Body::Kernel(kernel))
+pub(super) const fn to_bytes(name: &'static str, takes: &'static [Arg], kernel: TextKernel) -> ScalarDefinition {
+    ScalarDefinition::new(name, takes, |_| DataType::Binary, FunctionBody::Kernel(kernel))
 }
 
-pub(super) const fn to_text_array(name: &'static str, takes: &'static [Arg], kernel: Kernel) -> Definition {
-    Definition::new(name, takes, |_| DataType::new_list(DataType::Utf8, true), Body::Kernel(kernel))
+pub(super) const fn to_text_array(name: &'static str, takes: &'static [Arg], kernel: TextKernel) -> ScalarDefinition {
+    ScalarDefinition::new(name, takes, |_| DataType::new_list(DataType::Utf8, true), FunctionBody::Kernel(kernel))
 }
 
-pub(super) fn is_null(call: &Call<'_>, index: usize, row: usize) -> bool {
+pub(super) fn is_null(call: &CallBatch<'_>, index: usize, row: usize) -> bool {
     call.args.get(index).is_none_or(|arg| arg.is_null(row))
 }
 
 /// A row's value of a `Bytes` argument.
-pub(super) fn bytes_of<'a>(call: &'a Call<'_>, index: usize, row: usize) -> &'a [u8] {
+pub(super) fn bytes_of<'a>(call: &'a CallBatch<'_>, index: usize, row: usize) -> &'a [u8] {
     call.args.get(index).and_then(|arg| arg.as_binary_opt::<i32>()).map_or(&[], |array| array.value(row))
 }
 
@@ -55,24 +55,27 @@ pub(super) fn position(text: &str, offset: usize) -> usize {
     text[..offset].chars().count() + 1
 }
 
-pub(crate) fn booleans(call: &Call<'_>, row: impl FnMut(usize) -> Result<Option<bool>>) -> Result<ArrayRef> {
+pub(crate) fn booleans(call: &CallBatch<'_>, row: impl FnMut(usize) -> Result<Option<bool>>) -> Result<ArrayRef> {
     Ok(Arc::new(call.each::<_, BooleanArray>(row)?))
 }
 
 /// Lengths, positions and counts, which are INT in both engines.
-pub(super) fn integers(call: &Call<'_>, mut row: impl FnMut(usize) -> Result<Option<usize>>) -> Result<ArrayRef> {
+pub(super) fn integers(call: &CallBatch<'_>, mut row: impl FnMut(usize) -> Result<Option<usize>>) -> Result<ArrayRef> {
     let narrow =
         |value| i32::try_from(value).map_err(|_| SqlState::NumericValueOutOfRange.error("integer out of range"));
     Ok(Arc::new(call.each::<_, Int32Array>(|index| row(index)?.map(narrow).transpose())?))
 }
 
 /// Results that are parts of an argument, and so need no limit.
-pub(super) fn slices<'a>(call: &Call<'_>, row: impl FnMut(usize) -> Result<Option<&'a str>>) -> Result<ArrayRef> {
+pub(super) fn slices<'a>(call: &CallBatch<'_>, row: impl FnMut(usize) -> Result<Option<&'a str>>) -> Result<ArrayRef> {
     Ok(Arc::new(call.each::<_, StringArray>(row)?))
 }
 
 /// Results that are at most a few times as long as their argument.
-pub(super) fn binaries(call: &Call<'_>, mut row: impl FnMut(usize) -> Result<Option<Vec<u8>>>) -> Result<ArrayRef> {
+pub(super) fn binaries(
+    call: &CallBatch<'_>,
+    mut row: impl FnMut(usize) -> Result<Option<Vec<u8>>>,
+) -> Result<ArrayRef> {
     let mut total = 0;
     Ok(Arc::new(call.each::<_, BinaryArray>(|index| {
         let bytes = row(index)?;
@@ -83,12 +86,12 @@ pub(super) fn binaries(call: &Call<'_>, mut row: impl FnMut(usize) -> Result<Opt
 
 /// The text of one row, as it is written.
 #[derive(Default)]
-pub(crate) struct Output {
+pub(crate) struct TextOutput {
     text: String,
     earlier_rows_bytes: usize,
 }
 
-impl Output {
+impl TextOutput {
     pub(crate) fn push(&mut self, text: &str) -> Result<()> {
         check_size(self.earlier_rows_bytes + self.text.len() + text.len())?;
         self.text.push_str(text);
@@ -116,8 +119,11 @@ impl Output {
 }
 
 /// Writes a text for each row that has no NULL argument. A row that gives `false` is NULL.
-pub(crate) fn texts(call: &Call<'_>, mut row: impl FnMut(usize, &mut Output) -> Result<bool>) -> Result<ArrayRef> {
-    let (mut builder, mut output) = (StringBuilder::with_capacity(call.rows().len(), 0), Output::default());
+pub(crate) fn texts(
+    call: &CallBatch<'_>,
+    mut row: impl FnMut(usize, &mut TextOutput) -> Result<bool>,
+) -> Result<ArrayRef> {
+    let (mut builder, mut output) = (StringBuilder::with_capacity(call.rows().len(), 0), TextOutput::default());
     for index in call.rows() {
         output.text.clear();
         output.earlier_rows_bytes = builder.values_slice().len();
@@ -128,7 +134,10 @@ pub(crate) fn texts(call: &Call<'_>, mut row: impl FnMut(usize, &mut Output) -> 
 }
 
 /// The same, where only a NULL argument makes a row NULL.
-pub(crate) fn written(call: &Call<'_>, mut row: impl FnMut(usize, &mut Output) -> Result<()>) -> Result<ArrayRef> {
+pub(crate) fn written(
+    call: &CallBatch<'_>,
+    mut row: impl FnMut(usize, &mut TextOutput) -> Result<()>,
+) -> Result<ArrayRef> {
     texts(call, |index, output| row(index, output).map(|()| true))
 }
 
@@ -145,7 +154,7 @@ impl Items<'_> {
 
 /// Makes an array for each row whose first `strict` arguments are not NULL. A row that gives `false` is NULL.
 pub(super) fn text_arrays(
-    call: &Call<'_>,
+    call: &CallBatch<'_>,
     strict: usize,
     mut row: impl FnMut(usize, &mut Items<'_>) -> Result<bool>,
 ) -> Result<ArrayRef> {

@@ -3,17 +3,17 @@
 use datafusion::arrow::array::ArrayRef;
 use datafusion::arrow::datatypes::DataType;
 use hopgate_exec::function::Arg::Text;
-use hopgate_exec::function::{Call, Definition};
+use hopgate_exec::function::{CallBatch, ScalarDefinition};
 use hopgate_types::{Dialect, Result, SqlError, SqlState, type_name};
 
 use super::arguments::{is_bytes, text_literal};
 use super::case::{PG_LOWER, lower_case};
-use super::kernel::{Output, to_text, written};
+use super::kernel::{TextOutput, to_text, written};
 use crate::plan::{Typed, Typer};
 
-pub(super) static PG_LIKE_PATTERN: Definition =
+pub(super) static PG_LIKE_PATTERN: ScalarDefinition =
     to_text("pg_like_pattern", &[Text; 2], |call| patterns(call, Dialect::Postgres));
-pub(super) static FLINK_LIKE_PATTERN: Definition =
+pub(super) static FLINK_LIKE_PATTERN: ScalarDefinition =
     to_text("flink_like_pattern", &[Text; 2], |call| patterns(call, Dialect::Flink));
 
 /// `value LIKE pattern`. With no ESCAPE clause, Postgres has the backslash and Flink no escape.
@@ -37,7 +37,7 @@ pub(crate) fn like(
     // DataFusion's ILIKE folds more letters than Postgres's, which compares both sides in lower case.
     let folded = |text| if ignores_case { typer.call(&PG_LOWER, &[text]) } else { Ok(text) };
     let pattern = if let Some(literal) = text_literal(&pattern) {
-        let mut output = Output::default();
+        let mut output = TextOutput::default();
         normalize(literal, escape.chars().next(), dialect, &mut output)?;
         let characters = output.written().chars();
         let text: String = if ignores_case { characters.map(lower_case).collect() } else { characters.collect() };
@@ -56,14 +56,14 @@ fn as_text(typer: &Typer, operand: Typed) -> Result<Typed> {
     Err(SqlState::UndefinedFunction.error(message).with_hint("Cast the value to text."))
 }
 
-fn patterns(call: &Call<'_>, dialect: Dialect) -> Result<ArrayRef> {
+fn patterns(call: &CallBatch<'_>, dialect: Dialect) -> Result<ArrayRef> {
     written(call, |row, output| {
         normalize(call.text_or(0, row, ""), call.text_or(1, row, "").chars().next(), dialect, output)
     })
 }
 
 /// Writes the pattern with a backslash before each literal `%`, `_` and backslash, and nowhere else.
-fn normalize(pattern: &str, escape: Option<char>, dialect: Dialect, output: &mut Output) -> Result<()> {
+fn normalize(pattern: &str, escape: Option<char>, dialect: Dialect, output: &mut TextOutput) -> Result<()> {
     let mut characters = pattern.chars();
     while let Some(mut next) = characters.next() {
         let is_escaped = Some(next) == escape;

@@ -17,15 +17,15 @@ mod split;
 mod substring;
 mod url;
 
-use hopgate_exec::function::Definition;
+use hopgate_exec::function::ScalarDefinition;
 
-pub(crate) use kernel::{Output, booleans, texts, to_boolean, to_text};
+pub(crate) use kernel::{TextOutput, booleans, texts, to_boolean, to_text};
 pub(crate) use like::like;
 pub(crate) use regexp::similar_to;
 
-use super::entry::Entry;
+use super::entry::FunctionEntry;
 
-pub(crate) static CATALOGS: &[&[Entry]] = &[
+pub(crate) static CATALOGS: &[&[FunctionEntry]] = &[
     characters::CATALOG,
     case::CATALOG,
     concat::CATALOG,
@@ -39,7 +39,7 @@ pub(crate) static CATALOGS: &[&[Entry]] = &[
 ];
 
 /// The definitions that the catalog reaches only through other expressions.
-pub(crate) static INTERNAL: &[&Definition] = &[
+pub(crate) static INTERNAL: &[&ScalarDefinition] = &[
     &encoding::INT_TO_HEX,
     &like::FLINK_LIKE_PATTERN,
     &like::PG_LIKE_PATTERN,

@@ -3,60 +3,60 @@
 use datafusion::arrow::array::ArrayRef;
 use datafusion::arrow::datatypes::DataType;
 use hopgate_exec::function::Arg::{Integer, Text};
-use hopgate_exec::function::{Call, Definition};
+use hopgate_exec::function::{CallBatch, ScalarDefinition};
 use hopgate_types::Result;
 
 use super::arguments::{is_nonempty_literal, text_literal};
 use super::kernel::{integers, offset_of, position, to_integer, to_text, written};
 use crate::functions::entry::Overload::{Composed, Library, Own};
-use crate::functions::entry::{Entry, Meaning};
+use crate::functions::entry::{FunctionEntry, Meaning};
 use crate::plan::{Typed, Typer};
 
-pub(super) static CATALOG: &[Entry] = &[
-    Entry::new(
+pub(super) static CATALOG: &[FunctionEntry] = &[
+    FunctionEntry::new(
         &["position"],
         Meaning::Shared(&[Library("strpos"), Own(&POSITION_FROM)]),
         "`(part IN text)` where the part first stands, from 1, or 0",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["strpos"],
         Meaning::Postgres(&[Library("strpos"), Own(&POSITION_FROM)]),
         "`(text, part)` where the part first stands, from 1, or 0",
     ),
-    Entry::new(&["instr"], Meaning::Flink(&[Library("strpos")]), "`(text, part)` as STRPOS"),
-    Entry::new(
+    FunctionEntry::new(&["instr"], Meaning::Flink(&[Library("strpos")]), "`(text, part)` as STRPOS"),
+    FunctionEntry::new(
         &["locate"],
         Meaning::Flink(&[Composed(locate)]),
         "`(part, text[, start])` where the part first stands at or after the start, or 0",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["starts_with"],
         Meaning::Postgres(&[Library("starts_with")]),
         "`(text, prefix)` whether the text starts so",
     ),
-    Entry::new(&["startswith"], Meaning::Flink(&[Library("starts_with")]), "`(text, prefix)` as STARTS_WITH"),
-    Entry::new(
+    FunctionEntry::new(&["startswith"], Meaning::Flink(&[Library("starts_with")]), "`(text, prefix)` as STARTS_WITH"),
+    FunctionEntry::new(
         &["ends_with"],
         Meaning::Extension(&[Library("ends_with")]),
         "`(text, suffix)` whether the text ends so",
     ),
-    Entry::new(&["endswith"], Meaning::Flink(&[Library("ends_with")]), "`(text, suffix)` as ENDS_WITH"),
-    Entry::new(
+    FunctionEntry::new(&["endswith"], Meaning::Flink(&[Library("ends_with")]), "`(text, suffix)` as ENDS_WITH"),
+    FunctionEntry::new(
         &["contains"],
         Meaning::Extension(&[Library("contains")]),
         "`(text, part)` whether the text has the part",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["find_in_set"],
         Meaning::Extension(&[Library("find_in_set")]),
         "`(item, list)` the item's place in a text of items between commas, or 0",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["levenshtein"],
         Meaning::Extension(&[Library("levenshtein")]),
         "`(text, other)` how many characters must be added, removed or changed to make one the other",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["replace"],
         Meaning::ByDialect {
             postgres: &[Composed(plain_replace), Own(&REPLACE)],
@@ -64,16 +64,17 @@ pub(super) static CATALOG: &[Entry] = &[
         },
         "`(text, part, replacement)` the text with the part replaced wherever it stands",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["translate"],
         Meaning::ByDialect { postgres: &[Library("translate")], flink: &[Composed(flink_translate)] },
         "`(text, from, to)` each character of `from` replaced by the one at its place in `to`, or removed",
     ),
 ];
 
-static POSITION_FROM: Definition = to_integer("position_from", &[Text, Text, Integer], position_from).infallible();
-static REPLACE: Definition = to_text("replace_text", &[Text; 3], |call| replace(call, false));
-static FLINK_REPLACE: Definition = to_text("flink_replace", &[Text; 3], |call| replace(call, true));
+static POSITION_FROM: ScalarDefinition =
+    to_integer("position_from", &[Text, Text, Integer], position_from).infallible();
+static REPLACE: ScalarDefinition = to_text("replace_text", &[Text; 3], |call| replace(call, false));
+static FLINK_REPLACE: ScalarDefinition = to_text("flink_replace", &[Text; 3], |call| replace(call, true));
 
 fn locate(typer: &Typer, args: &[Typed]) -> Result<Option<Typed>> {
     match args {
@@ -84,7 +85,7 @@ fn locate(typer: &Typer, args: &[Typed]) -> Result<Option<Typed>> {
 }
 
 /// Flink finds the empty text at 1, whatever the start.
-fn position_from(call: &Call<'_>) -> Result<ArrayRef> {
+fn position_from(call: &CallBatch<'_>) -> Result<ArrayRef> {
     integers(call, |row| {
         let (text, part) = (call.text_or(0, row, ""), call.text_or(1, row, ""));
         let skipped = usize::try_from(call.integer_or(2, row, 1).saturating_sub(1)).unwrap_or(0);
@@ -110,7 +111,7 @@ fn plain_replace(typer: &Typer, args: &[Typed]) -> Result<Option<Typed>> {
 }
 
 /// Flink finds the empty text around every character, and Postgres nowhere.
-fn replace(call: &Call<'_>, finds_empty: bool) -> Result<ArrayRef> {
+fn replace(call: &CallBatch<'_>, finds_empty: bool) -> Result<ArrayRef> {
     written(call, |row, output| {
         let (text, part, mut copied) = (call.text_or(0, row, ""), call.text_or(1, row, ""), 0);
         if finds_empty || !part.is_empty() {

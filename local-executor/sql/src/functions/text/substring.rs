@@ -3,18 +3,18 @@
 use datafusion::arrow::array::ArrayRef;
 use datafusion::logical_expr::Operator;
 use hopgate_exec::function::Arg::{Integer, Text};
-use hopgate_exec::function::{Call, Definition};
+use hopgate_exec::function::{CallBatch, ScalarDefinition};
 use hopgate_types::{Result, SqlState};
 
 use super::arguments::{is_literal_from, is_nonempty_literal, is_written_as_text};
 use super::kernel::{offset_of, slices, to_text, written};
 use super::regexp::SUBSTRING as PG_REGEXP_SUBSTRING;
 use crate::functions::entry::Overload::{Composed, Library, Own};
-use crate::functions::entry::{Entry, Meaning};
+use crate::functions::entry::{FunctionEntry, Meaning};
 use crate::plan::{Typed, Typer};
 
-pub(super) static CATALOG: &[Entry] = &[
-    Entry::new(
+pub(super) static CATALOG: &[FunctionEntry] = &[
+    FunctionEntry::new(
         &["substr"],
         Meaning::ByDialect {
             postgres: &[Composed(plain_substr), Own(&PG_SUBSTR)],
@@ -22,7 +22,7 @@ pub(super) static CATALOG: &[Entry] = &[
         },
         "`(text, start[, count])` a part of the text; in Flink a negative start counts from the end",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["substring"],
         Meaning::ByDialect {
             postgres: &[Composed(substring_by_pattern), Composed(plain_substr), Own(&PG_SUBSTR)],
@@ -30,7 +30,7 @@ pub(super) static CATALOG: &[Entry] = &[
         },
         "`(text FROM start [FOR count])` as SUBSTR, or `(text FROM pattern)` what a regular expression matches",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["left"],
         Meaning::ByDialect {
             postgres: &[Library("left")],
@@ -38,7 +38,7 @@ pub(super) static CATALOG: &[Entry] = &[
         },
         "`(text, count)` the first characters; in Postgres a negative count leaves out the last",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["right"],
         Meaning::ByDialect {
             postgres: &[Library("right")],
@@ -46,47 +46,50 @@ pub(super) static CATALOG: &[Entry] = &[
         },
         "`(text, count)` the last characters; in Postgres a negative count leaves out the first",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["overlay"],
         Meaning::ByDialect { postgres: &[Own(&PG_OVERLAY)], flink: &[Own(&FLINK_OVERLAY)] },
         "`(text PLACING other FROM start [FOR count])` the text with a part overwritten",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["btrim", "trim"],
         Meaning::Shared(&[Library("btrim")]),
         "`(text[, characters])` the text without spaces, or these characters, at either end",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["ltrim"],
         Meaning::Shared(&[Library("ltrim")]),
         "`(text[, characters])` the text without spaces, or these characters, at its start",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["rtrim"],
         Meaning::Shared(&[Library("rtrim")]),
         "`(text[, characters])` the text without spaces, or these characters, at its end",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["lpad"],
         Meaning::ByDialect { postgres: &[Own(&LPAD)], flink: &[Composed(|typer, args| flink_pad(&LPAD, typer, args))] },
         "`(text, length[, filler])` the text, filled on the left or cut to this length",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["rpad"],
         Meaning::ByDialect { postgres: &[Own(&RPAD)], flink: &[Composed(|typer, args| flink_pad(&RPAD, typer, args))] },
         "`(text, length[, filler])` the text, filled on the right or cut to this length",
     ),
 ];
 
-static PG_SUBSTR: Definition = to_text("pg_substr", &[Text, Integer, Integer], pg_substr).optional(1);
-static FLINK_SUBSTR: Definition =
+static PG_SUBSTR: ScalarDefinition = to_text("pg_substr", &[Text, Integer, Integer], pg_substr).optional(1);
+static FLINK_SUBSTR: ScalarDefinition =
     to_text("flink_substr", &[Text, Integer, Integer], flink_substr).optional(1).infallible();
-static FLINK_LEFT: Definition = to_text("flink_left", &[Text, Integer], |call| end(call, first)).infallible();
-static FLINK_RIGHT: Definition = to_text("flink_right", &[Text, Integer], |call| end(call, last)).infallible();
-static LPAD: Definition = to_text("pad_left", &[Text, Integer, Text], |call| pad(call, true)).optional(1).revision(1);
-static RPAD: Definition = to_text("pad_right", &[Text, Integer, Text], |call| pad(call, false)).optional(1).revision(1);
-static PG_OVERLAY: Definition = to_text("pg_overlay", &[Text, Text, Integer, Integer], pg_overlay).optional(1);
-static FLINK_OVERLAY: Definition = to_text("flink_overlay", &[Text, Text, Integer, Integer], flink_overlay).optional(1);
+static FLINK_LEFT: ScalarDefinition = to_text("flink_left", &[Text, Integer], |call| end(call, first)).infallible();
+static FLINK_RIGHT: ScalarDefinition = to_text("flink_right", &[Text, Integer], |call| end(call, last)).infallible();
+static LPAD: ScalarDefinition =
+    to_text("pad_left", &[Text, Integer, Text], |call| pad(call, true)).optional(1).revision(1);
+static RPAD: ScalarDefinition =
+    to_text("pad_right", &[Text, Integer, Text], |call| pad(call, false)).optional(1).revision(1);
+static PG_OVERLAY: ScalarDefinition = to_text("pg_overlay", &[Text, Text, Integer, Integer], pg_overlay).optional(1);
+static FLINK_OVERLAY: ScalarDefinition =
+    to_text("flink_overlay", &[Text, Text, Integer, Integer], flink_overlay).optional(1);
 
 fn plain_substr(typer: &Typer, args: &[Typed]) -> Result<Option<Typed>> {
     match args {
@@ -112,7 +115,7 @@ fn plain_end(name: &str, typer: &Typer, args: &[Typed]) -> Result<Option<Typed>>
 }
 
 /// Flink gives NULL for a negative length or an empty filler.
-fn flink_pad(pad: &'static Definition, typer: &Typer, args: &[Typed]) -> Result<Option<Typed>> {
+fn flink_pad(pad: &'static ScalarDefinition, typer: &Typer, args: &[Typed]) -> Result<Option<Typed>> {
     let [_, length, filler] = args else { return Ok(None) };
     let Some(padded) = typer.try_call(pad, args)? else { return Ok(None) };
     if is_literal_from(0, length) && is_nonempty_literal(filler) {
@@ -146,12 +149,12 @@ fn from(text: &str, position: i64) -> &str {
     split_after(text, position.saturating_sub(1)).1
 }
 
-fn end(call: &Call<'_>, take: fn(&str, i64) -> &str) -> Result<ArrayRef> {
+fn end(call: &CallBatch<'_>, take: fn(&str, i64) -> &str) -> Result<ArrayRef> {
     slices(call, |row| Ok(Some(take(call.text_or(0, row, ""), call.integer_or(1, row, 0)))))
 }
 
 /// Positions before the first hold nothing, but use up the count.
-fn pg_substr(call: &Call<'_>) -> Result<ArrayRef> {
+fn pg_substr(call: &CallBatch<'_>) -> Result<ArrayRef> {
     slices(call, |row| {
         let (text, start) = (call.text_or(0, row, ""), call.integer_or(1, row, 1));
         if call.args.len() == 2 {
@@ -165,7 +168,7 @@ fn pg_substr(call: &Call<'_>) -> Result<ArrayRef> {
     })
 }
 
-fn flink_substr(call: &Call<'_>) -> Result<ArrayRef> {
+fn flink_substr(call: &CallBatch<'_>) -> Result<ArrayRef> {
     slices(call, |row| {
         let (text, start) = (call.text_or(0, row, ""), call.integer_or(1, row, 1));
         let rest = match start {
@@ -178,7 +181,7 @@ fn flink_substr(call: &Call<'_>) -> Result<ArrayRef> {
     })
 }
 
-fn pad(call: &Call<'_>, is_left: bool) -> Result<ArrayRef> {
+fn pad(call: &CallBatch<'_>, is_left: bool) -> Result<ArrayRef> {
     written(call, |row, output| {
         let wanted = call.integer_or(1, row, 0).max(0);
         let text = first(call.text_or(0, row, ""), wanted);
@@ -190,7 +193,7 @@ fn pad(call: &Call<'_>, is_left: bool) -> Result<ArrayRef> {
     })
 }
 
-fn pg_overlay(call: &Call<'_>) -> Result<ArrayRef> {
+fn pg_overlay(call: &CallBatch<'_>) -> Result<ArrayRef> {
     written(call, |row, output| {
         let (text, other, start) = (call.text_or(0, row, ""), call.text_or(1, row, ""), call.integer_or(2, row, 1));
         if start < 1 {
@@ -203,7 +206,7 @@ fn pg_overlay(call: &Call<'_>) -> Result<ArrayRef> {
 }
 
 /// A start outside the text changes nothing, and a count below 1 overwrites all the rest.
-fn flink_overlay(call: &Call<'_>) -> Result<ArrayRef> {
+fn flink_overlay(call: &CallBatch<'_>) -> Result<ArrayRef> {
     written(call, |row, output| {
         let (text, other, start) = (call.text_or(0, row, ""), call.text_or(1, row, ""), call.integer_or(2, row, 1));
         if start < 1 || start > length(text) {

@@ -2,32 +2,40 @@
 
 use datafusion::arrow::array::ArrayRef;
 use hopgate_exec::function::Arg::Text;
-use hopgate_exec::function::{Call, Definition};
+use hopgate_exec::function::{CallBatch, ScalarDefinition};
 use hopgate_types::Result;
 
 use super::codecs::{Charset, hex_byte};
 use super::kernel::{slices, texts, to_text, written};
 use crate::functions::entry::Overload::Own;
-use crate::functions::entry::{Entry, Meaning};
+use crate::functions::entry::{FunctionEntry, Meaning};
 
-pub(super) static CATALOG: &[Entry] = &[
-    Entry::new(
+pub(super) static CATALOG: &[FunctionEntry] = &[
+    FunctionEntry::new(
         &["parse_url"],
         Meaning::Flink(&[Own(&PARSE_URL)]),
         "`(url, part[, key])` the HOST, PATH, QUERY, REF, PROTOCOL, AUTHORITY, FILE or USERINFO, or a QUERY key",
     ),
-    Entry::new(&["url_encode"], Meaning::Flink(&[Own(&URL_ENCODE)]), "`(text)` encoded as the value of a web form"),
-    Entry::new(&["url_decode"], Meaning::Flink(&[Own(&URL_DECODE)]), "`(text)` decoded from the value of a web form"),
+    FunctionEntry::new(
+        &["url_encode"],
+        Meaning::Flink(&[Own(&URL_ENCODE)]),
+        "`(text)` encoded as the value of a web form",
+    ),
+    FunctionEntry::new(
+        &["url_decode"],
+        Meaning::Flink(&[Own(&URL_DECODE)]),
+        "`(text)` decoded from the value of a web form",
+    ),
 ];
 
-static PARSE_URL: Definition = to_text("parse_url", &[Text; 3], parse_url).optional(1).infallible();
-static URL_ENCODE: Definition = to_text("url_encode", &[Text], url_encode);
-static URL_DECODE: Definition = to_text("url_decode", &[Text], url_decode).infallible();
+static PARSE_URL: ScalarDefinition = to_text("parse_url", &[Text; 3], parse_url).optional(1).infallible();
+static URL_ENCODE: ScalarDefinition = to_text("url_encode", &[Text], url_encode);
+static URL_DECODE: ScalarDefinition = to_text("url_decode", &[Text], url_decode).infallible();
 
 /// Java refuses a URL whose protocol it has no handler for.
 const PROTOCOLS: [&str; 5] = ["http", "https", "ftp", "file", "mailto"];
 
-fn parse_url(call: &Call<'_>) -> Result<ArrayRef> {
+fn parse_url(call: &CallBatch<'_>) -> Result<ArrayRef> {
     slices(call, |row| {
         let name = call.text_or(1, row, "");
         let part = url_part(call.text_or(0, row, ""), name);
@@ -76,7 +84,7 @@ fn url_part<'a>(url: &'a str, name: &str) -> Option<&'a str> {
     }
 }
 
-fn url_encode(call: &Call<'_>) -> Result<ArrayRef> {
+fn url_encode(call: &CallBatch<'_>) -> Result<ArrayRef> {
     let digit = |value: u8| char::from(b"0123456789ABCDEF"[usize::from(value & 15)]);
     written(call, |row, output| {
         call.text_or(0, row, "").bytes().try_for_each(|byte| match byte {
@@ -87,7 +95,7 @@ fn url_encode(call: &Call<'_>) -> Result<ArrayRef> {
     })
 }
 
-fn url_decode(call: &Call<'_>) -> Result<ArrayRef> {
+fn url_decode(call: &CallBatch<'_>) -> Result<ArrayRef> {
     let mut decoded = Vec::new();
     texts(call, |row, output| {
         decoded.clear();

@@ -11,42 +11,42 @@ use datafusion::logical_expr::Operator;
 use hopgate_exec::bytes_of;
 use hopgate_types::{Result, SqlState, key_of};
 
-use super::node::Question;
+use super::node::SubqueryKind;
 use crate::functions::satisfies;
 
 /// The place of a row among the subquery's batches.
-pub(super) type Place = (usize, usize);
+pub(super) type BatchRow = (usize, usize);
 
 /// A row as bytes that sort as its values do. A NULL has none.
-type Values = Box<[Option<Box<[u8]>>]>;
+type EncodedValues = Box<[Option<Box<[u8]>>]>;
 
 /// What ANY needs to know of one number's rows.
 #[derive(Default)]
 struct Candidates {
-    whole: HashSet<Values>,
-    with_nulls: HashSet<Values>,
+    whole: HashSet<EncodedValues>,
+    with_nulls: HashSet<EncodedValues>,
     /// For other comparisons than equality, which have one column.
-    least: Option<Values>,
-    greatest: Option<Values>,
+    least: Option<EncodedValues>,
+    greatest: Option<EncodedValues>,
 }
 
 pub(super) struct Answers {
-    question: Question,
+    question: SubqueryKind,
     types: Vec<DataType>,
     /// For each of the subquery's columns, its batches. The first is one NULL.
     columns: Vec<Vec<ArrayRef>>,
-    places: Vec<Vec<Place>>,
+    places: Vec<Vec<BatchRow>>,
     candidates: Vec<Candidates>,
     converters: Vec<RowConverter>,
 }
 
 impl Answers {
-    pub(super) const NULL: Place = (0, 0);
+    pub(super) const NULL: BatchRow = (0, 0);
 
-    pub(super) fn new(question: Question, schema: &Schema, numbers: usize) -> Result<Self> {
+    pub(super) fn new(question: SubqueryKind, schema: &Schema, numbers: usize) -> Result<Self> {
         let types: Vec<_> =
             schema.fields().iter().take(schema.fields().len() - 1).map(|it| it.data_type().clone()).collect();
-        let is_any = matches!(question, Question::Any(_));
+        let is_any = matches!(question, SubqueryKind::Any(_));
         let order = SortOptions { descending: false, nulls_first: false };
         let converter = |it: &DataType| RowConverter::new(vec![SortField::new_with_options(it.clone(), order)]);
         Ok(Self {
@@ -60,11 +60,11 @@ impl Answers {
     }
 
     /// About how many bytes it takes for each number before it has any rows.
-    pub(super) fn bytes_per_number(question: Question) -> usize {
-        if matches!(question, Question::Any(_)) { size_of::<Candidates>() } else { size_of::<Vec<Place>>() }
+    pub(super) fn bytes_per_number(question: SubqueryKind) -> usize {
+        if matches!(question, SubqueryKind::Any(_)) { size_of::<Candidates>() } else { size_of::<Vec<BatchRow>>() }
     }
 
-    fn encode(&self, columns: &[ArrayRef]) -> Result<impl Fn(usize) -> Values + use<>> {
+    fn encode(&self, columns: &[ArrayRef]) -> Result<impl Fn(usize) -> EncodedValues + use<>> {
         let one = |((column, converter), to): ((&ArrayRef, &RowConverter), &DataType)| {
             Ok((column.logical_nulls(), converter.convert_columns(&[key_of(&cast(column, to)?)])?))
         };
@@ -84,20 +84,20 @@ impl Answers {
         let numbers = numbers.as_primitive::<UInt32Type>().values().iter().map(|it| *it as usize);
         let mut bytes = 0;
         match self.question {
-            Question::Any(op) => {
+            SubqueryKind::Any(op) => {
                 let values = self.encode(columns)?;
                 for (row, number) in numbers.enumerate() {
                     bytes += self.candidates[number].add(values(row), op);
                 }
             }
-            Question::Exists => numbers.for_each(|number| self.places[number].resize(1, Self::NULL)),
-            Question::Value | Question::Rows { .. } => {
+            SubqueryKind::Exists => numbers.for_each(|number| self.places[number].resize(1, Self::NULL)),
+            SubqueryKind::Value | SubqueryKind::Rows { .. } => {
                 let batch_place = self.columns.first().map_or(0, Vec::len);
                 for (row, number) in numbers.enumerate() {
                     // A second row is enough to tell that a value is none.
-                    if self.question != Question::Value || self.places[number].len() < 2 {
+                    if self.question != SubqueryKind::Value || self.places[number].len() < 2 {
                         self.places[number].push((batch_place, row));
-                        bytes += 2 * size_of::<Place>();
+                        bytes += 2 * size_of::<BatchRow>();
                     }
                 }
                 if bytes > 0 {
@@ -111,11 +111,11 @@ impl Answers {
         Ok(bytes)
     }
 
-    pub(super) fn rows_of(&self, number: Option<u32>) -> &[Place] {
+    pub(super) fn rows_of(&self, number: Option<u32>) -> &[BatchRow] {
         number.map_or(&[], |number| &self.places[number as usize])
     }
 
-    pub(super) fn columns_at(&self, places: &[Place]) -> Result<Vec<ArrayRef>> {
+    pub(super) fn columns_at(&self, places: &[BatchRow]) -> Result<Vec<ArrayRef>> {
         let column = |batches: &Vec<ArrayRef>| {
             interleave(&batches.iter().map(|it| it.as_ref()).collect::<Vec<&dyn Array>>(), places)
         };
@@ -125,8 +125,8 @@ impl Answers {
     /// The answer for each outer row. One that has no number was not asked about.
     pub(super) fn answer(&self, numbers: &UInt32Array, probes: &[ArrayRef]) -> Result<ArrayRef> {
         let truths: BooleanArray = match self.question {
-            Question::Exists => numbers.iter().map(|number| Some(!self.rows_of(number).is_empty())).collect(),
-            Question::Any(op) => {
+            SubqueryKind::Exists => numbers.iter().map(|number| Some(!self.rows_of(number).is_empty())).collect(),
+            SubqueryKind::Any(op) => {
                 let values = self.encode(probes)?;
                 numbers
                     .iter()
@@ -134,7 +134,7 @@ impl Answers {
                     .map(|(row, number)| self.candidates[number? as usize].any(&values(row), op))
                     .collect()
             }
-            Question::Value | Question::Rows { .. } => {
+            SubqueryKind::Value | SubqueryKind::Rows { .. } => {
                 let only = |number| match self.rows_of(number) {
                     [] => Ok(Self::NULL),
                     [only] => Ok(*only),
@@ -149,7 +149,7 @@ impl Answers {
 }
 
 impl Candidates {
-    fn add(&mut self, values: Values, op: Operator) -> usize {
+    fn add(&mut self, values: EncodedValues, op: Operator) -> usize {
         let bytes = 32 + values.iter().map(|it| 32 + it.as_ref().map_or(0, |it| it.len())).sum::<usize>();
         if values.contains(&None) || op == Operator::Eq {
             let set = if values.contains(&None) { &mut self.with_nulls } else { &mut self.whole };
@@ -166,13 +166,14 @@ impl Candidates {
     }
 
     /// It is unknown if no row satisfies the comparison, but one could if its NULLs or the probe's were values.
-    fn any(&self, probe: &Values, op: Operator) -> Option<bool> {
+    fn any(&self, probe: &EncodedValues, op: Operator) -> Option<bool> {
         let (has_null, extremes) = (probe.contains(&None), || self.least.iter().chain(&self.greatest));
         if !has_null && (self.whole.contains(probe) || extremes().any(|it| satisfies(op, probe.cmp(it)))) {
             return Some(true);
         }
-        let could_match =
-            |row: &Values| row.iter().zip(probe).all(|(own, other)| own.is_none() || other.is_none() || own == other);
+        let could_match = |row: &EncodedValues| {
+            row.iter().zip(probe).all(|(own, other)| own.is_none() || other.is_none() || own == other)
+        };
         let others = self.whole.iter().chain(extremes()).take_while(|_| has_null);
         if self.with_nulls.iter().chain(others).any(could_match) { None } else { Some(false) }
     }

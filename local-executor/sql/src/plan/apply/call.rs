@@ -9,7 +9,7 @@ use datafusion::logical_expr::{
 };
 use hopgate_types::{Result, SqlError};
 
-use super::node::Question;
+use super::node::SubqueryKind;
 
 /// An outer column, as a subquery refers to it.
 pub(super) type Parameter = (FieldRef, Column);
@@ -19,7 +19,7 @@ pub(super) type Parameter = (FieldRef, Column);
 pub(crate) struct SubqueryCall {
     pub(super) rows: LogicalPlan,
     pub(super) parameters: Vec<Parameter>,
-    pub(super) question: Question,
+    pub(super) question: SubqueryKind,
     signature: Signature,
 }
 
@@ -76,7 +76,7 @@ impl SubqueryCall {
     /// The call and its type.
     pub(crate) fn expr(
         rows: LogicalPlan,
-        question: Question,
+        question: SubqueryKind,
         probes: Vec<Expr>,
         is_local: impl Fn(&Column) -> bool,
     ) -> Result<(Expr, DataType)> {
@@ -111,7 +111,7 @@ impl ScalarUDFImpl for SubqueryCall {
     }
 
     fn return_type(&self, _: &[DataType]) -> datafusion::error::Result<DataType> {
-        Ok(if self.question == Question::Value {
+        Ok(if self.question == SubqueryKind::Value {
             self.rows.schema().field(0).data_type().clone()
         } else {
             DataType::Boolean

@@ -24,7 +24,7 @@ use super::node::Apply;
 use super::{columns, join, keep, project};
 
 /// Rows for the whole domain.
-pub(super) struct Numbered {
+pub(super) struct NumberedPlan {
     pub(super) plan: LogicalPlan,
     pub(super) number: Expr,
 }
@@ -57,7 +57,7 @@ pub(crate) fn with_sort_keys(rows: LogicalPlan) -> Result<(LogicalPlan, Vec<Sort
 
 impl Decorrelator<'_> {
     /// A new reading of the domain, and its columns for the parameters if it is to have them.
-    fn domain(&self, has_values: bool) -> Result<(Numbered, Vec<Expr>)> {
+    fn domain(&self, has_values: bool) -> Result<(NumberedPlan, Vec<Expr>)> {
         let values = self
             .0
             .iter()
@@ -67,36 +67,39 @@ impl Decorrelator<'_> {
         let schema = DFSchema::from_unqualified_fields(fields.collect(), Default::default())?;
         let plan = LogicalPlan::Extension(Extension { node: Arc::new(Domain(Arc::new(schema))) });
         let mut values = columns(&plan);
-        Ok((Numbered { number: values.remove(0), plan }, values))
+        Ok((NumberedPlan { number: values.remove(0), plan }, values))
     }
 
     /// The numbered rows of `input`. If the node above reads parameters, their values come with them.
-    fn input(&self, input: &LogicalPlan, needs_values: bool) -> Result<(Numbered, Vec<Expr>)> {
+    fn input(&self, input: &LogicalPlan, needs_values: bool) -> Result<(NumberedPlan, Vec<Expr>)> {
         let (domain, values) = self.domain(needs_values)?;
         if !is_correlated(input)? {
-            return Ok((Numbered { plan: join(domain.plan, input.clone(), JoinType::Inner, None)?, ..domain }, values));
+            return Ok((
+                NumberedPlan { plan: join(domain.plan, input.clone(), JoinType::Inner, None)?, ..domain },
+                values,
+            ));
         }
         let rows = self.numbered(input)?;
         if !needs_values {
             return Ok((rows, values));
         }
         let plan = join(domain.plan, rows.plan, JoinType::Inner, Some(domain.number.eq(rows.number.clone())))?;
-        Ok((Numbered { plan, number: rows.number }, values))
+        Ok((NumberedPlan { plan, number: rows.number }, values))
     }
 
     /// The columns of `plan`, and then the number.
-    pub(super) fn numbered(&self, plan: &LogicalPlan) -> Result<Numbered> {
-        let Numbered { plan: rows, number } =
+    pub(super) fn numbered(&self, plan: &LogicalPlan) -> Result<NumberedPlan> {
+        let NumberedPlan { plan: rows, number } =
             if is_correlated(plan)? { self.node(plan)? } else { self.input(plan, false)?.0 };
         let name = marked("number");
-        Ok(Numbered {
+        Ok(NumberedPlan {
             plan: project(rows, columns(plan).into_iter().chain([number.alias(&name)]))?,
             number: ident(name),
         })
     }
 
     /// The same with the columns in any order, and perhaps more of them.
-    fn node(&self, plan: &LogicalPlan) -> Result<Numbered> {
+    fn node(&self, plan: &LogicalPlan) -> Result<NumberedPlan> {
         let needs_values = plan.contains_outer_reference();
         let first = || self.input(plan.inputs()[0], needs_values);
         let bound = |exprs: &[Expr], values: &[Expr]| -> Result<Vec<Expr>> {
@@ -105,7 +108,7 @@ impl Decorrelator<'_> {
         Ok(match plan {
             LogicalPlan::Filter(it) => {
                 let (rows, values) = first()?;
-                Numbered {
+                NumberedPlan {
                     plan: keep(rows.plan, Some(with_arguments(it.predicate.clone(), self.0, &values)?))?,
                     ..rows
                 }
@@ -117,16 +120,16 @@ impl Decorrelator<'_> {
                     same if same.try_as_col() == Some(&name) => same,
                     value => value.alias_qualified(name.relation, name.name),
                 });
-                Numbered { plan: project(rows.plan, named.chain([rows.number.clone()]))?, ..rows }
+                NumberedPlan { plan: project(rows.plan, named.chain([rows.number.clone()]))?, ..rows }
             }
             LogicalPlan::SubqueryAlias(it) => {
                 let plan = LogicalPlanBuilder::new(self.numbered(&it.input)?.plan).alias(it.alias.clone())?.build()?;
-                Numbered { number: columns(&plan).pop().unwrap_or_default(), plan }
+                NumberedPlan { number: columns(&plan).pop().unwrap_or_default(), plan }
             }
             LogicalPlan::Sort(it) => self.numbered(&it.input)?,
             LogicalPlan::Distinct(Distinct::All(input)) => {
                 let rows = self.numbered(input)?;
-                Numbered { plan: LogicalPlan::Distinct(Distinct::All(Arc::new(rows.plan))), ..rows }
+                NumberedPlan { plan: LogicalPlan::Distinct(Distinct::All(Arc::new(rows.plan))), ..rows }
             }
             LogicalPlan::Limit(it) => self.limit(it)?,
             LogicalPlan::Aggregate(it) => {
@@ -141,7 +144,7 @@ impl Decorrelator<'_> {
                         call.params.partition_by.insert(0, rows.number.clone());
                     }
                 }
-                Numbered { plan: LogicalPlanBuilder::new(rows.plan).window(calls)?.build()?, ..rows }
+                NumberedPlan { plan: LogicalPlanBuilder::new(rows.plan).window(calls)?.build()?, ..rows }
             }
             LogicalPlan::Join(it) => self.join(it, needs_values)?,
             LogicalPlan::Union(it) => {
@@ -151,25 +154,25 @@ impl Decorrelator<'_> {
                     project(rows.plan, columns(input).into_iter().chain([rows.number.alias(&name)])).map(Arc::new)
                 };
                 let parts = it.inputs.iter().map(part).collect::<Result<_>>()?;
-                Numbered { plan: LogicalPlan::Union(Union::try_new_with_loose_types(parts)?), number: ident(name) }
+                NumberedPlan { plan: LogicalPlan::Union(Union::try_new_with_loose_types(parts)?), number: ident(name) }
             }
             LogicalPlan::Unnest(it) => {
                 let rows = self.numbered(&it.input)?;
                 let unnested = LogicalPlanBuilder::new(rows.plan)
                     .unnest_columns_with_options(it.exec_columns.clone(), it.options.clone())?;
-                Numbered { plan: unnested.build()?, ..rows }
+                NumberedPlan { plan: unnested.build()?, ..rows }
             }
             LogicalPlan::Extension(it) if Apply::of(plan).is_some() || Window::of(plan).is_some() => {
                 let (rows, values) = first()?;
                 let inputs = [rows.plan].into_iter().chain(plan.inputs().into_iter().skip(1).cloned()).collect();
                 let node = it.node.with_exprs_and_inputs(bound(&it.node.expressions(), &values)?, inputs)?;
-                Numbered { plan: LogicalPlan::Extension(Extension { node }), ..rows }
+                NumberedPlan { plan: LogicalPlan::Extension(Extension { node }), ..rows }
             }
             _ => return Err(SqlError::unsupported("SESSION over rows that depend on an outer query")),
         })
     }
 
-    fn limit(&self, limit: &Limit) -> Result<Numbered> {
+    fn limit(&self, limit: &Limit) -> Result<NumberedPlan> {
         let (input, keys) = with_sort_keys(limit.input.as_ref().clone())?;
         let (rows, place) = (self.numbered(&input)?, marked("row_number"));
         let keys = if keys.is_empty() { vec![rows.number.clone().sort(true, true)] } else { keys };
@@ -178,7 +181,7 @@ impl Decorrelator<'_> {
         let past_skip = cast(ident(place), DataType::Int64) - skip;
         let is_fetched = limit.fetch.as_deref().map(|fetch| past_skip.clone().lt_eq(fetch.clone()).is_not_false());
         let condition = [past_skip.gt(lit(0_i64))].into_iter().chain(is_fetched).reduce(Expr::and);
-        Ok(Numbered {
+        Ok(NumberedPlan {
             plan: keep(LogicalPlanBuilder::new(rows.plan).window([numbering])?.build()?, condition)?,
             ..rows
         })
@@ -186,7 +189,7 @@ impl Decorrelator<'_> {
 
     /// With no keys an aggregate gives a row even for no input. So each number that has no rows gets one that
     /// counts for nothing.
-    fn aggregate(&self, rows: Numbered, groups: Vec<Expr>, mut calls: Vec<Expr>) -> Result<Numbered> {
+    fn aggregate(&self, rows: NumberedPlan, groups: Vec<Expr>, mut calls: Vec<Expr>) -> Result<NumberedPlan> {
         let sets = match &groups[..] {
             [Expr::GroupingSet(GroupingSet::GroupingSets(sets))] => sets.clone(),
             _ => vec![groups],
@@ -199,7 +202,7 @@ impl Decorrelator<'_> {
             Aggregate::try_new(Arc::new(input), by(number), calls).map(LogicalPlan::Aggregate)
         };
         if !sets.iter().any(Vec::is_empty) {
-            return Ok(Numbered { plan: aggregated(rows.plan, &rows.number, calls)?, ..rows });
+            return Ok(NumberedPlan { plan: aggregated(rows.plan, &rows.number, calls)?, ..rows });
         }
         let ((domain, _), is_real, real_rows) =
             (self.domain(false)?, rows.number.clone().is_not_null(), marked("count"));
@@ -220,11 +223,11 @@ impl Decorrelator<'_> {
                 .gt(lit(0_i64))
                 .or(binary_expr(set, Operator::BitwiseAnd, all_absent.clone()).eq(all_absent))
         });
-        Ok(Numbered { plan: keep(aggregated(all, &domain.number, calls)?, is_wanted)?, number: domain.number })
+        Ok(NumberedPlan { plan: keep(aggregated(all, &domain.number, calls)?, is_wanted)?, number: domain.number })
     }
 
     /// A side is numbered if it is correlated, or if its rows stay without a partner.
-    fn join(&self, plan: &Join, needs_values: bool) -> Result<Numbered> {
+    fn join(&self, plan: &Join, needs_values: bool) -> Result<NumberedPlan> {
         use JoinType::{Full, Inner, Right, RightAnti, RightSemi};
         let leads_right = matches!(plan.join_type, Right | RightSemi | RightAnti)
             || plan.join_type == Inner && !is_correlated(&plan.left)?;
@@ -254,7 +257,7 @@ impl Decorrelator<'_> {
             Some(other) => coalesce(vec![leading.number, other]),
             None => leading.number,
         };
-        Ok(Numbered { plan: LogicalPlan::Join(joined), number })
+        Ok(NumberedPlan { plan: LogicalPlan::Join(joined), number })
     }
 }
 

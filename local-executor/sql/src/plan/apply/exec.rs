@@ -27,11 +27,11 @@ use datafusion::physical_plan::{
 use datafusion::physical_planner::{ExtensionPlanner, PhysicalPlanner};
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
-use hopgate_exec::{BATCH_ROWS, Compiled, bytes_of, compile, unordered};
+use hopgate_exec::{BATCH_ROWS, CompiledExpr, bytes_of, compile, unordered};
 
 use super::answers::Answers;
 use super::domain::{Domain, DomainExec, DomainRows};
-use super::node::{Apply, Question};
+use super::node::{Apply, SubqueryKind};
 
 pub(crate) struct ApplyPlanner;
 
@@ -74,10 +74,10 @@ impl ExtensionPlanner for ApplyPlanner {
 struct ApplyExec {
     input: Arc<dyn ExecutionPlan>,
     rows: Arc<dyn ExecutionPlan>,
-    question: Question,
-    guard: Compiled,
-    arguments: Vec<Compiled>,
-    probes: Vec<Compiled>,
+    question: SubqueryKind,
+    guard: CompiledExpr,
+    arguments: Vec<CompiledExpr>,
+    probes: Vec<CompiledExpr>,
     /// Rows with the same arguments do not share their answer, which is left to chance.
     is_for_each_row: bool,
     properties: Arc<PlanProperties>,
@@ -109,7 +109,7 @@ impl ExecutionPlan for ApplyExec {
 
     fn apply_expressions(
         &self,
-        visit: &mut dyn FnMut(&Compiled) -> Result<TreeNodeRecursion>,
+        visit: &mut dyn FnMut(&CompiledExpr) -> Result<TreeNodeRecursion>,
     ) -> Result<TreeNodeRecursion> {
         let mut all = [&self.guard].into_iter().chain(&self.arguments).chain(&self.probes);
         all.try_fold(TreeNodeRecursion::Continue, |so_far, expr| so_far.visit_sibling(|| visit(expr)))
@@ -128,7 +128,7 @@ impl ExecutionPlan for ApplyExec {
 
 /// Gives each different row of arguments a number.
 #[derive(Default)]
-struct Numbering {
+struct DomainNumbering {
     converter: Option<RowConverter>,
     known: HashMap<Box<[u8]>, u32>,
     domain: Vec<Vec<ArrayRef>>,
@@ -149,13 +149,13 @@ impl ApplyExec {
             .cloned()
             .chain([Arc::new(Field::new("", DataType::UInt32, true))])
             .collect::<Vec<_>>();
-        let (schema, mut numbering) = (Arc::new(Schema::new(fields)), Numbering::default());
+        let (schema, mut numbering) = (Arc::new(Schema::new(fields)), DomainNumbering::default());
         let spills = SpillManager::new(
             context.runtime_env(),
             SpillMetrics::new(&ExecutionPlanMetricsSet::new(), 0),
             schema.clone(),
         );
-        let (mut waiting, mut file, room) = (Vec::new(), None, Room::new(&memory, &context));
+        let (mut waiting, mut file, room) = (Vec::new(), None, InputMemory::new(&memory, &context));
         // With no arguments the domain is known once a single row has asked.
         while (!self.arguments.is_empty() || numbering.known.is_empty())
             && let Some(batch) = input.try_next().await?
@@ -202,7 +202,7 @@ impl ApplyExec {
         &self,
         batch: RecordBatch,
         schema: &SchemaRef,
-        numbering: &mut Numbering,
+        numbering: &mut DomainNumbering,
         memory: &MemoryReservation,
     ) -> Result<RecordBatch> {
         let guard = self.guard.evaluate(&batch)?.into_array(batch.num_rows())?;
@@ -255,7 +255,7 @@ impl ApplyExec {
             let rows = RecordBatchOptions::new().with_row_count(Some(rows));
             Ok(RecordBatch::try_new_with_options(schema.clone(), columns, &rows)?)
         };
-        let Question::Rows { is_outer } = self.question else {
+        let SubqueryKind::Rows { is_outer } = self.question else {
             let answer = self.probed(&batch, &numbers).and_then(|probes| Ok(answers.answer(&numbers, &probes)?));
             return Box::new(
                 [answer.and_then(|answer| beside(batch.columns(), vec![answer], batch.num_rows()))].into_iter(),
@@ -291,12 +291,12 @@ impl ApplyExec {
 }
 
 /// The memory in which the input waits. It leaves most of the query's share to the subquery, which cannot spill all.
-struct Room {
+struct InputMemory {
     reservation: MemoryReservation,
     limit: usize,
 }
 
-impl Room {
+impl InputMemory {
     fn new(beside: &MemoryReservation, context: &TaskContext) -> Self {
         let limit = match context.memory_pool().memory_limit() {
             datafusion::execution::memory_pool::MemoryLimit::Finite(bytes) => bytes / 8,

@@ -16,7 +16,7 @@ use hopgate_types::{Result, SqlError, marked};
 
 use super::call::{SubqueryCall, arguments, has_subquery, parameters_of, with_arguments};
 use super::decorrelate::Decorrelator;
-use super::node::{Apply, Question};
+use super::node::{Apply, SubqueryKind};
 use super::{columns, join, keep, project, streams};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -35,7 +35,7 @@ pub(super) fn subquery(rows: LogicalPlan, outer_ref_columns: Vec<Expr>) -> Subqu
 
 /// Gives the input with a column for each subquery in `values`, which then read those columns.
 pub(crate) fn lift(input: LogicalPlan, values: &mut [&mut Expr], lifting: Lifting) -> Result<LogicalPlan> {
-    let mut lifter = Lifter { plan: input, lifting, is_condition: false, known: Vec::new() };
+    let mut lifter = SubqueryLifter { plan: input, lifting, is_condition: false, known: Vec::new() };
     for value in values {
         **value = lifter.lift(std::mem::take(value), &[])?;
     }
@@ -59,7 +59,7 @@ pub(crate) fn filter(input: LogicalPlan, condition: Expr, lifting: Lifting) -> R
         plan = match semi_join(&plan, &part, lifting)? {
             Some(joined) => joined,
             None => {
-                let mut lifter = Lifter { plan, lifting, is_condition: true, known: Vec::new() };
+                let mut lifter = SubqueryLifter { plan, lifting, is_condition: true, known: Vec::new() };
                 let part = lifter.lift(part, &[])?;
                 keep(lifter.plan, Some(part))?
             }
@@ -71,8 +71,8 @@ pub(crate) fn filter(input: LogicalPlan, condition: Expr, lifting: Lifting) -> R
 /// A deferred IN or EXISTS as a call again.
 fn undeferred(part: Expr) -> Result<Transformed<Expr>> {
     let (rows, question, probes, is_negated) = match part {
-        Expr::Exists(it) => (it.subquery, Question::Exists, Vec::new(), it.negated),
-        Expr::InSubquery(it) => (it.subquery, Question::Any(Operator::Eq), vec![*it.expr], it.negated),
+        Expr::Exists(it) => (it.subquery, SubqueryKind::Exists, Vec::new(), it.negated),
+        Expr::InSubquery(it) => (it.subquery, SubqueryKind::Any(Operator::Eq), vec![*it.expr], it.negated),
         other => return Ok(Transformed::no(other)),
     };
     let (call, _) = SubqueryCall::expr(Arc::unwrap_or_clone(rows.subquery), question, probes, |_| true)?;
@@ -96,8 +96,8 @@ pub(crate) fn lift_deferred(plan: LogicalPlan) -> Result<LogicalPlan> {
 fn semi_join(input: &LogicalPlan, condition: &Expr, lifting: Lifting) -> Result<Option<LogicalPlan>> {
     let (asked, is_negated) = if let Expr::Not(inner) = condition { (&**inner, true) } else { (condition, false) };
     let Some((call, values, probes)) = SubqueryCall::of(asked) else { return Ok(None) };
-    let is_plain = call.question == Question::Exists && !values.is_empty()
-        || call.question == Question::Any(Operator::Eq)
+    let is_plain = call.question == SubqueryKind::Exists && !values.is_empty()
+        || call.question == SubqueryKind::Any(Operator::Eq)
             && !is_negated
             && (lifting == Lifting::Late || !values.is_empty() || probes.len() > 1);
     if !is_plain || probes.iter().try_fold(false, |any, probe| has_subquery(probe).map(|own| any || own))? {
@@ -162,7 +162,7 @@ pub(crate) fn lateral(
     let parameters = parameters_of(&right)?;
     let values = arguments(&parameters, |column| left.schema().has_column(column));
     let rows = Decorrelator(&parameters).numbered(&right)?.plan;
-    Ok(Apply::plan([left, rows], Question::Rows { is_outer }, lit(true), [values, Vec::new()], marked("lateral"))?)
+    Ok(Apply::plan([left, rows], SubqueryKind::Rows { is_outer }, lit(true), [values, Vec::new()], marked("lateral"))?)
 }
 
 /// An outer join whose condition has subqueries.
@@ -202,7 +202,7 @@ pub(crate) fn join_on_subqueries(
     project(joined, all)
 }
 
-struct Lifter {
+struct SubqueryLifter {
     plan: LogicalPlan,
     lifting: Lifting,
     /// The expression is a part of WHERE or HAVING.
@@ -211,7 +211,7 @@ struct Lifter {
     known: Vec<(Expr, Vec<Expr>, Expr)>,
 }
 
-impl Lifter {
+impl SubqueryLifter {
     /// `guards` are true of the rows for which `expr` is computed at all.
     fn lift(&mut self, expr: Expr, guards: &[Expr]) -> Result<Expr> {
         if !has_subquery(&expr)? {
@@ -270,8 +270,8 @@ impl Lifter {
             match (call.question, probes) {
                 // DataFusion computes it before all else, so it must not be one that fails for having several rows.
                 // Nor does it know that no row gives a NULL.
-                (Question::Value, _) if is_total(&call.rows) => return Ok(Expr::ScalarSubquery(rows)),
-                (Question::Value, _) if has_one_row(&call.rows) => {
+                (SubqueryKind::Value, _) if is_total(&call.rows) => return Ok(Expr::ScalarSubquery(rows)),
+                (SubqueryKind::Value, _) if has_one_row(&call.rows) => {
                     let only =
                         columns(&call.rows).into_iter().map(|it| first_value(it, Vec::new()).alias(marked("value")));
                     let total = Aggregate::try_new(rows.subquery, Vec::new(), only.collect())?;
@@ -280,19 +280,19 @@ impl Lifter {
                     self.known.push((expr, Vec::new(), value.clone()));
                     return Ok(value);
                 }
-                (Question::Exists, _) if self.is_condition => return Ok(Expr::Exists(Exists::new(rows, false))),
-                (Question::Any(Operator::Eq), [probe]) if self.is_condition => {
+                (SubqueryKind::Exists, _) if self.is_condition => return Ok(Expr::Exists(Exists::new(rows, false))),
+                (SubqueryKind::Any(Operator::Eq), [probe]) if self.is_condition => {
                     return Ok(Expr::InSubquery(InSubquery::new(Box::new(probe.clone()), rows, false)));
                 }
                 _ => {}
             }
         }
         let rows = match call.question {
-            Question::Exists => project(call.rows.clone(), [])?,
+            SubqueryKind::Exists => project(call.rows.clone(), [])?,
             _ => call.rows.clone(),
         };
         let rows = match values {
-            [] if call.question == Question::Exists => project(
+            [] if call.question == SubqueryKind::Exists => project(
                 LogicalPlanBuilder::new(rows).limit(0, Some(1))?.build()?,
                 [lit(0_u32).alias(marked("number"))],
             )?,

@@ -35,7 +35,7 @@ pub(crate) use call::{SubqueryCall, has_subquery, reads_columns_of};
 pub(crate) use decorrelate::{is_correlated, with_sort_keys};
 pub(crate) use exec::ApplyPlanner;
 pub(crate) use lift::{Lifting, filter, join_on_subqueries, lateral, lift, lift_deferred};
-pub(crate) use node::{Apply, Question};
+pub(crate) use node::{Apply, SubqueryKind};
 
 pub(crate) fn join(left: LogicalPlan, right: LogicalPlan, kind: JoinType, on: Option<Expr>) -> Result<LogicalPlan> {
     let (left, right, on) =

@@ -11,7 +11,7 @@ use datafusion::logical_expr::{Expr, Extension, LogicalPlan, Operator, UserDefin
 
 /// What is asked of a subquery's rows.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd)]
-pub(crate) enum Question {
+pub(crate) enum SubqueryKind {
     /// The value of its only row, or NULL.
     Value,
     Exists,
@@ -23,13 +23,13 @@ pub(crate) enum Question {
     },
 }
 
-/// Its columns are the input's, and then the answer, or with [`Question::Rows`] the subquery's.
+/// Its columns are the input's, and then the answer, or with [`SubqueryKind::Rows`] the subquery's.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub(crate) struct Apply {
     pub(crate) input: LogicalPlan,
     /// It reads the domain, and its last column is the number of the domain's row.
     pub(super) rows: LogicalPlan,
-    pub(super) question: Question,
+    pub(super) question: SubqueryKind,
     /// The subquery is not computed for a row for which this is not true.
     pub(super) guard: Expr,
     /// The columns of the domain.
@@ -43,7 +43,7 @@ pub(crate) struct Apply {
 impl Apply {
     pub(super) fn plan(
         [input, rows]: [LogicalPlan; 2],
-        question: Question,
+        question: SubqueryKind,
         guard: Expr,
         [arguments, probes]: [Vec<Expr>; 2],
         answer: String,
@@ -56,9 +56,9 @@ impl Apply {
         let nullable = |field: &Arc<Field>| Arc::new(field.as_ref().clone().with_nullable(true));
         let answer = |data_type: &DataType| vec![(None, Arc::new(Field::new(&self.answer, data_type.clone(), true)))];
         let added = match self.question {
-            Question::Value => answer(self.rows.schema().field(0).data_type()),
-            Question::Exists | Question::Any(_) => answer(&DataType::Boolean),
-            Question::Rows { .. } => {
+            SubqueryKind::Value => answer(self.rows.schema().field(0).data_type()),
+            SubqueryKind::Exists | SubqueryKind::Any(_) => answer(&DataType::Boolean),
+            SubqueryKind::Rows { .. } => {
                 let own = self.rows.schema().iter().take(self.rows.schema().fields().len() - 1);
                 own.map(|(table, field)| (table.cloned(), nullable(field))).collect()
             }

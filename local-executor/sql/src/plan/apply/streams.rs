@@ -11,7 +11,7 @@ use hopgate_types::{Result, SqlError};
 use super::call::{SubqueryCall, parameters_of};
 use super::join;
 use super::lift::subquery;
-use super::node::Question;
+use super::node::SubqueryKind;
 
 fn refused() -> SqlError {
     SqlError::unsupported("this subquery in a streaming query").with_hint("Write it as a join.")
@@ -43,16 +43,16 @@ fn outer_references(rows: &LogicalPlan) -> Result<Vec<Expr>> {
 pub(super) fn for_datafusion(expr: Expr) -> Result<Expr> {
     let one = |part: Expr| -> Result<Transformed<Expr>> {
         let Some((call, values, probes)) = SubqueryCall::of(&part) else { return Ok(Transformed::no(part)) };
-        check(&call.rows, call.question == Question::Value)?;
+        check(&call.rows, call.question == SubqueryKind::Value)?;
         if !values.iter().zip(&call.parameters).all(|(value, (_, column))| value.try_as_col() == Some(column)) {
             return Err(refused());
         }
         let rows = subquery(call.rows.clone(), outer_references(&call.rows)?);
         let is_aggregated = || call.rows.exists(|node| Ok(matches!(node, LogicalPlan::Aggregate(_))));
         Ok(Transformed::yes(match (call.question, probes) {
-            (Question::Value, _) if is_aggregated()? => Expr::ScalarSubquery(rows),
-            (Question::Exists, _) => Expr::Exists(Exists::new(rows, false)),
-            (Question::Any(Operator::Eq), [probe]) => {
+            (SubqueryKind::Value, _) if is_aggregated()? => Expr::ScalarSubquery(rows),
+            (SubqueryKind::Exists, _) => Expr::Exists(Exists::new(rows, false)),
+            (SubqueryKind::Any(Operator::Eq), [probe]) => {
                 Expr::InSubquery(InSubquery::new(Box::new(probe.clone()), rows, false))
             }
             _ => return Err(refused()),

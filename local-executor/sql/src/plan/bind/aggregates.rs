@@ -8,7 +8,7 @@ use std::sync::Arc;
 use datafusion::arrow::datatypes::{DataType, Field};
 use datafusion::logical_expr::expr::{AggregateFunction, NullTreatment, Sort};
 use datafusion::logical_expr::{AggregateUDF, Expr, Operator, ScalarUDF, lit};
-use hopgate_aggregates::{Bag, Percentile, Sum};
+use hopgate_aggregates::{Percentile, Sum, ValueSet};
 use hopgate_exec::constant;
 use hopgate_types::numeric::is_exact;
 use hopgate_types::{Result, SqlError, SqlState};
@@ -21,7 +21,7 @@ use crate::plan::typing::{Typed, Typer, no_such_function};
 
 /// What a call says besides its function and its arguments.
 #[derive(Clone)]
-pub(super) struct Clauses {
+pub(super) struct CallClauses {
     pub(super) is_distinct: bool,
     pub(super) filter: Option<Expr>,
     pub(super) order: Vec<Sort>,
@@ -29,7 +29,7 @@ pub(super) struct Clauses {
     pub(super) over: Option<Over>,
 }
 
-impl Clauses {
+impl CallClauses {
     pub(super) const NONE: Self = Self { is_distinct: false, filter: None, order: Vec::new(), nulls: None, over: None };
 
     /// `None` if the function does not take the arguments.
@@ -69,7 +69,7 @@ impl Binder<'_> {
         let mut args = self.expressions(call.args.iter().copied())?;
         let filter =
             call.filter.map(|it| self.expression(it).and_then(|it| self.typer.condition(it, "FILTER"))).transpose()?;
-        let mut clauses = Clauses {
+        let mut clauses = CallClauses {
             is_distinct: call.is_distinct,
             filter,
             order: Vec::new(),
@@ -117,7 +117,7 @@ impl Binder<'_> {
         self.aggregate(call.name, &args, clauses)?.ok_or_else(|| no_such_function(call.name, &args))
     }
 
-    fn aggregate(&self, name: &str, args: &[Typed], mut clauses: Clauses) -> Result<Option<Typed>> {
+    fn aggregate(&self, name: &str, args: &[Typed], mut clauses: CallClauses) -> Result<Option<Typed>> {
         let typer = &self.typer;
         let is_ordered =
             matches!(name, "array_agg" | "string_agg" | "listagg" | "first_value" | "last_value" | "nth_value");
@@ -144,7 +144,7 @@ impl Binder<'_> {
                     .chain(clauses.filter.clone())
                     .reduce(Expr::and);
                 let keys = args.iter().map(|arg| typer.sort_key(arg.clone())).collect::<Result<Vec<_>>>()?;
-                Clauses { filter: all, ..clauses.clone() }.call(
+                CallClauses { filter: all, ..clauses.clone() }.call(
                     typer,
                     library::aggregate(name)?,
                     &[typer.function("struct", &keys)?],
@@ -211,7 +211,7 @@ impl Binder<'_> {
         }
     }
 
-    fn sum(&self, is_mean: bool, value: &Typed, clauses: &Clauses) -> Result<Option<Typed>> {
+    fn sum(&self, is_mean: bool, value: &Typed, clauses: &CallClauses) -> Result<Option<Typed>> {
         let (typer, given) = (&self.typer, &value.data_type);
         let is_wide = matches!(given, DataType::Int64 | DataType::UInt64);
         let function = match (is_mean, typer.is_postgres()) {
@@ -225,7 +225,7 @@ impl Binder<'_> {
         sum.map(|sum| if is_real { typer.cast(sum, given) } else { Ok(sum) }).transpose()
     }
 
-    fn of_intervals(&self, is_mean: bool, value: &Typed, clauses: &Clauses) -> Result<Option<Typed>> {
+    fn of_intervals(&self, is_mean: bool, value: &Typed, clauses: &CallClauses) -> Result<Option<Typed>> {
         refuse_any([(clauses.is_distinct, "DISTINCT in a sum or a mean of intervals")])?;
         let typer = &self.typer;
         let part = |place: i64| self.sum(false, &typer.call(&PART, &[value.clone(), Typed::literal(place)])?, clauses);
@@ -243,7 +243,7 @@ impl Binder<'_> {
         kind: Percentile,
         value: &Typed,
         fraction: &Typed,
-        clauses: &Clauses,
+        clauses: &CallClauses,
     ) -> Result<Option<Typed>> {
         refuse_any([(clauses.is_distinct, "DISTINCT in a percentile")])?;
         let typer = &self.typer;
@@ -252,7 +252,7 @@ impl Binder<'_> {
         } else if matches!(value.data_type, DataType::Interval(_)) {
             return self.percentile_of_intervals(kind, value, fraction, clauses);
         }
-        let Some(counts) = clauses.call(typer, Arc::new(Bag::Counts.into()), std::slice::from_ref(value))? else {
+        let Some(counts) = clauses.call(typer, Arc::new(ValueSet::Counts.into()), std::slice::from_ref(value))? else {
             return Ok(None);
         };
         let fraction = typer.cast(fraction.clone(), &DataType::Float64)?;
@@ -267,7 +267,7 @@ impl Binder<'_> {
         kind: Percentile,
         value: &Typed,
         fraction: &Typed,
-        clauses: &Clauses,
+        clauses: &CallClauses,
     ) -> Result<Option<Typed>> {
         let typer = &self.typer;
         let Some(length) = self.percentile(kind, &typer.equality_key(value.clone())?, fraction, clauses)? else {

@@ -6,7 +6,7 @@ use datafusion::sql::sqlparser::ast::{
     self, AccessExpr, BinaryOperator, CeilFloorKind, DateTimeField, Subscript, TrimWhereField, UnaryOperator, Value,
 };
 use hopgate_exec::checkpoint;
-use hopgate_exec::function::Definition;
+use hopgate_exec::function::ScalarDefinition;
 use hopgate_types::{Dialect, Result, SqlError, SqlState, type_name};
 
 use super::Binder;
@@ -245,7 +245,7 @@ impl Binder<'_> {
     fn rounded(
         &mut self,
         name: &str,
-        of_time: &'static Definition,
+        of_time: &'static ScalarDefinition,
         value: &ast::Expr,
         to: &CeilFloorKind,
     ) -> Result<Typed> {

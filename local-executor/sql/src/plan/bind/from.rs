@@ -11,7 +11,7 @@ use hopgate_exec::constant;
 use hopgate_types::time::{MILLISECOND, Nanos, now};
 use hopgate_types::{Dialect, PartialName, Result, SqlError, SqlState, marked};
 
-use super::queries::{Destination, renamed};
+use super::queries::{QueryDestination, renamed};
 use super::scope::Scope;
 use super::table_functions::TableCall;
 use super::{Binder, Relation, refuse_any};
@@ -81,7 +81,7 @@ impl Binder<'_> {
             }
             TableFactor::Derived { lateral, subquery, alias, sample } => {
                 refuse_any([(sample.is_some(), "TABLESAMPLE")])?;
-                let bind = |binder: &mut Self| binder.query(subquery, Destination::default());
+                let bind = |binder: &mut Self| binder.query(subquery, QueryDestination::default());
                 // The empty scope keeps the tables before it in sight of all that is within it.
                 let rows =
                     if *lateral { self.within(&mut Scope::default(), bind) } else { self.without_siblings(bind) }?;

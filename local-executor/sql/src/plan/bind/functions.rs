@@ -3,7 +3,7 @@
 use datafusion::arrow::datatypes::DataType;
 use datafusion::logical_expr::expr::NullTreatment;
 use datafusion::sql::sqlparser::ast::{self, FunctionArg, FunctionArgExpr, FunctionArgumentClause, FunctionArguments};
-use hopgate_exec::function::Function;
+use hopgate_exec::function::ScalarFunctionImpl;
 use hopgate_types::{Dialect, PartialName, Result, SqlError, SqlState, call_of};
 
 use super::expressions::unit;
@@ -138,7 +138,7 @@ impl Binder<'_> {
 
     /// `ARRAY(SELECT …)`, in the order of its rows.
     fn array_of_rows(&mut self, query: &ast::Query) -> Result<Typed> {
-        let rows = self.query(query, super::queries::Destination::default())?;
+        let rows = self.query(query, super::queries::QueryDestination::default())?;
         let collected = self.collect_rows(rows)?;
         let array = self.only_value(collected)?;
         let DataType::List(item) = &array.data_type else { return Ok(array) };
@@ -157,5 +157,5 @@ pub(super) fn is_each_of(value: &Typed) -> bool {
 }
 
 pub(super) fn list_under(expr: &datafusion::logical_expr::Expr) -> Option<&datafusion::logical_expr::Expr> {
-    call_of::<Function>(expr).filter(|(it, _)| it.definition.name == EACH_OF.name).map(|it| it.1)
+    call_of::<ScalarFunctionImpl>(expr).filter(|(it, _)| it.definition.name == EACH_OF.name).map(|it| it.1)
 }

@@ -10,8 +10,8 @@ use datafusion::logical_expr::{
 use datafusion::sql::sqlparser::ast;
 use hopgate_types::{Result, SqlError, SqlState, marked, without_marks};
 
-use super::aggregates::Clauses;
-use super::select::{Item, check_plain, replace};
+use super::aggregates::CallClauses;
+use super::select::{SelectColumn, check_plain, replace};
 use super::{Binder, columns_of};
 use crate::functions::library;
 use crate::plan::apply::{lift, project};
@@ -64,7 +64,7 @@ impl Grouping {
 
 impl Binder<'_> {
     /// `None` if there is no GROUP BY.
-    pub(super) fn grouping(&mut self, clause: &ast::GroupByExpr, items: &[Item]) -> Result<Option<Grouping>> {
+    pub(super) fn grouping(&mut self, clause: &ast::GroupByExpr, items: &[SelectColumn]) -> Result<Option<Grouping>> {
         let mut grouping = Grouping::global();
         let elements = match clause {
             ast::GroupByExpr::Expressions(elements, modifiers) if modifiers.is_empty() => elements,
@@ -86,7 +86,12 @@ impl Binder<'_> {
         Ok((!elements.is_empty()).then_some(grouping))
     }
 
-    fn sets_of(&mut self, element: &ast::Expr, items: &[Item], grouping: &mut Grouping) -> Result<Vec<Vec<usize>>> {
+    fn sets_of(
+        &mut self,
+        element: &ast::Expr,
+        items: &[SelectColumn],
+        grouping: &mut Grouping,
+    ) -> Result<Vec<Vec<usize>>> {
         let mut lists = |lists: &[Vec<ast::Expr>]| -> Result<Vec<Vec<usize>>> {
             let mut place = |key: &ast::Expr| Ok(grouping.place_of(self.group_key(key, items)?));
             lists.iter().map(|list| list.iter().map(&mut place).collect()).collect()
@@ -114,7 +119,7 @@ impl Binder<'_> {
         })
     }
 
-    fn group_key(&mut self, key: &ast::Expr, items: &[Item]) -> Result<Typed> {
+    fn group_key(&mut self, key: &ast::Expr, items: &[SelectColumn]) -> Result<Typed> {
         let key = match super::select::position(key, items.len(), "GROUP BY")? {
             Some(place) => items[place].value.clone(),
             None => self.expression(key)?,
@@ -137,7 +142,7 @@ impl Binder<'_> {
         for key in &keys {
             let compared = self.typer.equality_key(key.clone())?;
             let kept = (compared != *key)
-                .then(|| Clauses::NONE.call(&self.typer, library::aggregate("min")?, std::slice::from_ref(key)));
+                .then(|| CallClauses::NONE.call(&self.typer, library::aggregate("min")?, std::slice::from_ref(key)));
             let kept = kept.transpose()?.flatten().map(|it| it.expr);
             calls.extend(kept.clone().filter(|call| !calls.contains(call)));
             shown.push(kept);

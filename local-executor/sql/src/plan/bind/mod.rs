@@ -60,7 +60,7 @@ impl<'a> Binder<'a> {
 
     /// With `columns`, the rows are to be written to those, and each value of VALUES is read as its column's type.
     pub(crate) fn statement(mut self, query: &ast::Query, columns: Option<&SchemaRef>) -> Result<LogicalPlan> {
-        self.query(query, queries::Destination { columns, is_outermost: true })
+        self.query(query, queries::QueryDestination { columns, is_outermost: true })
     }
 
     /// An expression over the columns of one row.

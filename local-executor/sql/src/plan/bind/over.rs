@@ -16,7 +16,7 @@ use hopgate_exec::constant;
 use hopgate_types::time::{Nanos, scalar_interval};
 use hopgate_types::{Result, SqlError, SqlState, marked, type_name};
 
-use super::aggregates::Clauses;
+use super::aggregates::CallClauses;
 use super::select::replace;
 use super::{Binder, refuse_any, syntax_error};
 use crate::folded;
@@ -38,7 +38,7 @@ impl Over {
         Self { frame: WindowFrame::new((!order.is_empty()).then_some(false)), partition, order, is_filled: None }
     }
 
-    pub(super) fn call(&self, fun: WindowFunctionDefinition, args: Vec<Expr>, clauses: &Clauses) -> Expr {
+    pub(super) fn call(&self, fun: WindowFunctionDefinition, args: Vec<Expr>, clauses: &CallClauses) -> Expr {
         let params = WindowFunctionParams {
             args,
             partition_by: self.partition.clone(),
@@ -52,7 +52,7 @@ impl Over {
     }
 
     pub(super) fn row_number(&self) -> Result<Expr> {
-        Ok(self.call(library::window("row_number")?.into(), Vec::new(), &Clauses::NONE))
+        Ok(self.call(library::window("row_number")?.into(), Vec::new(), &CallClauses::NONE))
     }
 }
 
@@ -243,7 +243,7 @@ impl Binder<'_> {
     }
 
     /// `None` if the call is an aggregate's.
-    pub(super) fn over_function(&self, name: &str, args: &[Typed], clauses: &Clauses) -> Result<Option<Typed>> {
+    pub(super) fn over_function(&self, name: &str, args: &[Typed], clauses: &CallClauses) -> Result<Option<Typed>> {
         let is_also_aggregate = matches!(name, "first_value" | "last_value" | "nth_value");
         let (Ok(function), typer) = (library::window(name), &self.typer) else { return Ok(None) };
         let over = match &clauses.over {

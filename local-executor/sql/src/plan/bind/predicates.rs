@@ -6,11 +6,11 @@ use datafusion::sql::sqlparser::ast::{self, BinaryOperator};
 use hopgate_types::{Result, SqlError, SqlState, marked, type_name};
 
 use super::expressions::not;
-use super::queries::Destination;
+use super::queries::QueryDestination;
 use super::{Binder, columns_of, syntax_error};
 use crate::functions::{ANY_ITEM, like, similar_to};
 use crate::parse::plain_arguments;
-use crate::plan::apply::{Question, SubqueryCall, project};
+use crate::plan::apply::{SubqueryCall, SubqueryKind, project};
 use crate::plan::typing::Typed;
 
 pub(super) fn comparison(op: &BinaryOperator) -> Option<Operator> {
@@ -139,7 +139,7 @@ impl Binder<'_> {
     /// Those of a row that is written out, or of a subquery's only row.
     fn fields(&mut self, row: &ast::Expr) -> Result<Vec<Typed>> {
         let ast::Expr::Subquery(query) = row else { return self.expressions(&row_fields(row).unwrap_or_default()) };
-        let rows = self.query(query, Destination::default())?;
+        let rows = self.query(query, QueryDestination::default())?;
         let column = |column: Typed| self.only_value(project(rows.clone(), [column.expr])?);
         columns_of(&rows).into_iter().map(column).collect()
     }
@@ -178,7 +178,7 @@ impl Binder<'_> {
     /// Whether the comparison holds for any row of a subquery.
     fn any_row(&mut self, value: &ast::Expr, op: Operator, query: &ast::Query) -> Result<Typed> {
         let values = self.expressions(&row_fields(value).unwrap_or_else(|| vec![value.clone()]))?;
-        let rows = self.query(query, Destination::default())?;
+        let rows = self.query(query, QueryDestination::default())?;
         if values.len() != rows.schema().fields().len() {
             return Err(syntax_error(format!(
                 "the subquery has {} columns, and not {}",
@@ -194,7 +194,7 @@ impl Binder<'_> {
             probes.extend(both.next());
             columns.extend(both.next().map(|column| column.alias(marked("compared"))));
         }
-        self.ask(project(rows, columns)?, Question::Any(op), probes)
+        self.ask(project(rows, columns)?, SubqueryKind::Any(op), probes)
     }
 
     /// A scalar subquery, or EXISTS.
@@ -204,11 +204,11 @@ impl Binder<'_> {
         }
         let value = match expr {
             ast::Expr::Exists { subquery, negated } => {
-                let rows = self.query(subquery, Destination::default())?;
-                negated_if(*negated, self.ask(rows, Question::Exists, Vec::new())?)
+                let rows = self.query(subquery, QueryDestination::default())?;
+                negated_if(*negated, self.ask(rows, SubqueryKind::Exists, Vec::new())?)
             }
             ast::Expr::Subquery(query) => {
-                let rows = self.query(query, Destination::default())?;
+                let rows = self.query(query, QueryDestination::default())?;
                 self.only_value(rows)?
             }
             _ => return Err(SqlError::internal("an expression was taken for a subquery")),
@@ -222,10 +222,10 @@ impl Binder<'_> {
             return Err(syntax_error("a subquery that stands for a value must have one column"));
         };
         let value = if self.is_stream() { column } else { self.typer.settled(column)? };
-        self.ask(project(rows, [value.expr.alias(marked("subquery"))])?, Question::Value, Vec::new())
+        self.ask(project(rows, [value.expr.alias(marked("subquery"))])?, SubqueryKind::Value, Vec::new())
     }
 
-    fn ask(&self, rows: LogicalPlan, question: Question, probes: Vec<Expr>) -> Result<Typed> {
+    fn ask(&self, rows: LogicalPlan, question: SubqueryKind, probes: Vec<Expr>) -> Result<Typed> {
         let here = self.scopes.last().into_iter().flat_map(|scope| &scope.columns);
         let local: Vec<_> = here.flat_map(|column| column.value.expr.column_refs()).collect();
         let call = SubqueryCall::expr(rows, question, probes, |column| local.contains(&column))?;

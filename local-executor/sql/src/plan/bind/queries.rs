@@ -9,9 +9,9 @@ use datafusion::sql::sqlparser::ast::{self, SetExpr};
 use hopgate_exec::constant;
 use hopgate_types::{Result, SqlError, SqlState, marked, without_marks};
 
-use super::aggregates::Clauses;
+use super::aggregates::CallClauses;
 use super::scope::Scope;
-use super::select::{Item, check_plain};
+use super::select::{SelectColumn, check_plain};
 use super::{Binder, columns_of, refuse_any, syntax_error};
 use crate::folded;
 use crate::functions::library;
@@ -21,14 +21,14 @@ use crate::plan::typing::Typed;
 
 /// Where a query's rows go.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Destination<'a> {
+pub(super) struct QueryDestination<'a> {
     /// The columns that they are written to.
     pub(super) columns: Option<&'a SchemaRef>,
     pub(super) is_outermost: bool,
 }
 
 impl Binder<'_> {
-    pub(super) fn query(&mut self, query: &ast::Query, to: Destination<'_>) -> Result<LogicalPlan> {
+    pub(super) fn query(&mut self, query: &ast::Query, to: QueryDestination<'_>) -> Result<LogicalPlan> {
         refuse_any([
             (!query.locks.is_empty() || query.for_clause.is_some(), "a FOR clause after a query"),
             (query.settings.is_some() || query.format_clause.is_some(), "SETTINGS or FORMAT after a query"),
@@ -41,7 +41,7 @@ impl Binder<'_> {
             if self.named_queries[before..].iter().any(|(own, _)| *own == name) {
                 return Err(SqlState::DuplicateTable.error(format!("WITH names \"{name}\" more than once")));
             }
-            let rows = self.query(&named.query, Destination::default())?;
+            let rows = self.query(&named.query, QueryDestination::default())?;
             let is_once = self.typer.is_postgres() && !self.is_stream() && is_volatile(&rows)?;
             refuse_any([(
                 is_once && is_correlated(&rows)?,
@@ -54,7 +54,7 @@ impl Binder<'_> {
         rows
     }
 
-    fn sorted_body(&mut self, query: &ast::Query, to: Destination<'_>) -> Result<LogicalPlan> {
+    fn sorted_body(&mut self, query: &ast::Query, to: QueryDestination<'_>) -> Result<LogicalPlan> {
         let order = match &query.order_by {
             // A stream has no order that a query around it could keep.
             Some(_)
@@ -78,7 +78,7 @@ impl Binder<'_> {
         }
         let mut scope = Scope::of(rows.schema(), None);
         let items: Vec<_> =
-            scope.columns.iter().map(|it| Item { name: it.name.clone(), value: it.value.clone() }).collect();
+            scope.columns.iter().map(|it| SelectColumn { name: it.name.clone(), value: it.value.clone() }).collect();
         let mut keys: Vec<_> =
             self.within(&mut scope, |binder| order.iter().map(|key| binder.order_key(&key.expr, &items)).collect())?;
         keys.iter().try_for_each(|key| check_plain(&key.expr, "this ORDER BY"))?;
@@ -86,7 +86,7 @@ impl Binder<'_> {
         self.finish(rows, items, (keys, order), false, Vec::new())
     }
 
-    pub(super) fn body(&mut self, body: &SetExpr, to: Destination<'_>) -> Result<LogicalPlan> {
+    pub(super) fn body(&mut self, body: &SetExpr, to: QueryDestination<'_>) -> Result<LogicalPlan> {
         match body {
             SetExpr::Select(select) => self.select(select, &[]),
             SetExpr::Query(query) => self.query(query, to),
@@ -180,7 +180,8 @@ impl Binder<'_> {
             return Err(syntax_error("the subquery of ARRAY must have one column"));
         };
         let (rows, order) = crate::plan::apply::with_sort_keys(rows)?;
-        let array = Clauses { order, ..Clauses::NONE }.call(&self.typer, library::aggregate("array_agg")?, &[value])?;
+        let array =
+            CallClauses { order, ..CallClauses::NONE }.call(&self.typer, library::aggregate("array_agg")?, &[value])?;
         let array = array.ok_or_else(|| SqlError::unsupported("an ARRAY of these values"))?.expr.alias(marked("array"));
         Ok(LogicalPlanBuilder::new(rows).aggregate(Vec::<Expr>::new(), [array])?.build()?)
     }

@@ -20,14 +20,14 @@ use crate::plan::apply::{Lifting, filter, lift, project};
 use crate::plan::typing::Typed;
 
 /// One column of a select list.
-pub(super) struct Item {
+pub(super) struct SelectColumn {
     pub(super) name: String,
     pub(super) value: Typed,
 }
 
 /// The clauses after FROM and WHERE, over the columns of FROM.
-struct Clauses {
-    items: Vec<Item>,
+struct SelectClauses {
+    items: Vec<SelectColumn>,
     grouping: Option<Grouping>,
     having: Option<Expr>,
     qualify: Option<Expr>,
@@ -111,7 +111,7 @@ impl Binder<'_> {
             (select.value_table_mode.is_some(), "SELECT AS"),
         ])?;
         let Relation { mut plan, mut scope } = self.filtered(select)?;
-        let Clauses { mut items, grouping, mut having, mut qualify, order: mut keys, mut distinct_on } =
+        let SelectClauses { mut items, grouping, mut having, mut qualify, order: mut keys, mut distinct_on } =
             self.within(&mut scope, |binder| binder.clauses(select, order))?;
 
         let mut values: Vec<_> =
@@ -143,7 +143,7 @@ impl Binder<'_> {
         self.finish(plan, items, (keys, order), select.distinct == Some(ast::Distinct::Distinct), distinct_on)
     }
 
-    fn clauses(&mut self, select: &ast::Select, order: &[ast::OrderByExpr]) -> Result<Clauses> {
+    fn clauses(&mut self, select: &ast::Select, order: &[ast::OrderByExpr]) -> Result<SelectClauses> {
         let mut windows = Vec::new();
         for ast::NamedWindowDefinition(name, window) in &select.named_window {
             let spec = match window {
@@ -170,15 +170,15 @@ impl Binder<'_> {
         let order = order.iter().map(|key| self.order_key(&key.expr, &items)).collect::<Result<_>>()?;
         let on = if let Some(ast::Distinct::On(keys)) = &select.distinct { &keys[..] } else { &[] };
         let distinct_on = on.iter().map(|key| self.order_key(key, &items)).collect::<Result<_>>()?;
-        Ok(Clauses { items, grouping, having, qualify, order, distinct_on })
+        Ok(SelectClauses { items, grouping, having, qualify, order, distinct_on })
     }
 
-    fn add_items(&mut self, item: &SelectItem, items: &mut Vec<Item>) -> Result<()> {
+    fn add_items(&mut self, item: &SelectItem, items: &mut Vec<SelectColumn>) -> Result<()> {
         let (qualifier, options) = match item {
             SelectItem::UnnamedExpr(expr) | SelectItem::ExprWithAlias { expr, .. } => {
                 let name =
                     if let SelectItem::ExprWithAlias { alias, .. } = item { folded(alias) } else { item_name(expr) };
-                items.push(Item { name, value: self.expression(expr)? });
+                items.push(SelectColumn { name, value: self.expression(expr)? });
                 return Ok(());
             }
             SelectItem::Wildcard(options) => (Vec::new(), options),
@@ -190,7 +190,9 @@ impl Binder<'_> {
         refuse_any([(!options.to_string().is_empty(), "a clause after *")])?;
         let (before, columns) = (items.len(), self.scopes.last().into_iter().flat_map(|scope| &scope.columns));
         items.extend(
-            columns.filter(|it| it.is_of(&qualifier)).map(|it| Item { name: it.name.clone(), value: it.value.clone() }),
+            columns
+                .filter(|it| it.is_of(&qualifier))
+                .map(|it| SelectColumn { name: it.name.clone(), value: it.value.clone() }),
         );
         match &qualifier[..] {
             _ if items.len() > before => Ok(()),
@@ -200,7 +202,7 @@ impl Binder<'_> {
     }
 
     /// In ORDER BY a bare name is the select list's before it is a table's.
-    pub(super) fn order_key(&mut self, key: &ast::Expr, items: &[Item]) -> Result<Typed> {
+    pub(super) fn order_key(&mut self, key: &ast::Expr, items: &[SelectColumn]) -> Result<Typed> {
         if let Some(place) = position(key, items.len(), "ORDER BY")? {
             return Ok(items[place].value.clone());
         }
@@ -219,7 +221,7 @@ impl Binder<'_> {
     pub(super) fn finish(
         &self,
         input: LogicalPlan,
-        items: Vec<Item>,
+        items: Vec<SelectColumn>,
         (keys, order): (Vec<Typed>, &[ast::OrderByExpr]),
         is_distinct: bool,
         distinct_on: Vec<Typed>,

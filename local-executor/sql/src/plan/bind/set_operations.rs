@@ -8,7 +8,7 @@ use datafusion::sql::sqlparser::ast::{SetExpr, SetOperator, SetQuantifier};
 use hopgate_types::{Result, SqlError, marked};
 
 use super::over::Over;
-use super::queries::Destination;
+use super::queries::QueryDestination;
 use super::{Binder, columns_of, syntax_error};
 use crate::plan::apply::project;
 use crate::plan::typing::Typed;
@@ -42,9 +42,9 @@ impl Binder<'_> {
             first = left;
         }
         // The queries that UNION ALL has joined so far.
-        let mut parts = vec![self.body(first, Destination::default())?];
+        let mut parts = vec![self.body(first, QueryDestination::default())?];
         for (op, keeps_all, right) in steps.into_iter().rev() {
-            let right = self.body(right, Destination::default())?;
+            let right = self.body(right, QueryDestination::default())?;
             if right.schema().fields().len() != parts[0].schema().fields().len() {
                 return Err(syntax_error(format!("each query of {op} must have the same number of columns")));
             }

@@ -10,11 +10,11 @@ use hopgate_exec::{Window, WindowSpec, constant};
 use hopgate_types::time::{Nanos, scalar_interval};
 use hopgate_types::{Dialect, Result, SqlError, SqlState, type_name};
 
-use super::queries::Destination;
+use super::queries::QueryDestination;
 use super::scope::{Scope, ScopeColumn};
 use super::table_functions::TableCall;
 use super::{Binder, Relation, columns_of};
-use crate::Session;
+use crate::SessionWindow;
 use crate::plan::apply::project;
 use crate::plan::typing::Typed;
 
@@ -35,7 +35,7 @@ impl Binder<'_> {
                 );
             }
         };
-        let mut arguments = Arguments::bind(&name, parameters, &call.args)?;
+        let mut arguments = WindowArguments::bind(&name, parameters, &call.args)?;
         let ast::Expr::Subquery(mut subquery) = arguments.required("data")?.clone() else {
             return Err(arguments.misuse("the first argument is TABLE name, or a subquery"));
         };
@@ -73,7 +73,7 @@ impl Binder<'_> {
                 .flat_map(|key| if let ast::Expr::Tuple(keys) = key { keys } else { vec![key] })
                 .collect();
             let keys = self.within(&mut scope, |binder| binder.expressions(&keys))?;
-            Session::new(input, wall_time, keys.into_iter().map(|key| key.expr).collect(), step)?.into_plan()
+            SessionWindow::new(input, wall_time, keys.into_iter().map(|key| key.expr).collect(), step)?.into_plan()
         } else {
             let size = if name == "TUMBLE" { step } else { self.length("size", arguments.required("size")?)? };
             let offset = arguments.optional("offset").map(|it| self.length("offset", it)).transpose()?;
@@ -115,7 +115,7 @@ impl Binder<'_> {
         {
             return self.filtered(select);
         }
-        let rows = self.query(query, Destination::default())?;
+        let rows = self.query(query, QueryDestination::default())?;
         self.aliased(rows, None, None)
     }
 
@@ -140,13 +140,13 @@ fn descriptor(argument: &ast::Expr) -> Option<ast::Expr> {
 }
 
 /// A call's arguments by name.
-struct Arguments<'a> {
+struct WindowArguments<'a> {
     function: &'a str,
     parameters: &'a [&'a str],
     values: Vec<Option<&'a ast::Expr>>,
 }
 
-impl<'a> Arguments<'a> {
+impl<'a> WindowArguments<'a> {
     fn bind(function: &'a str, parameters: &'a [&'a str], args: &'a [FunctionArg]) -> Result<Self> {
         let mut bound = Self { function, parameters, values: vec![None; parameters.len()] };
         for (position, arg) in args.iter().enumerate() {

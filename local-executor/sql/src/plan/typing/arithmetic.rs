@@ -9,7 +9,7 @@ use hopgate_types::{Result, SqlState, type_name};
 
 use super::common::Purpose;
 use super::{Typed, Typer, no_such_operator};
-use crate::functions::{Checked, arithmetic};
+use crate::functions::{CheckedArithmetic, arithmetic};
 
 impl Typer {
     pub(super) fn arithmetic(&self, left: Typed, op: Operator, right: Typed) -> Result<Typed> {
@@ -27,7 +27,7 @@ impl Typer {
         let (left, right) = (self.cast(left, &common)?, self.cast(right, &common)?);
         let divisor = right.expr.as_literal().and_then(|it| it.cast_to(&DataType::Float64).ok());
         let is_safe = matches!(divisor, Some(ScalarValue::Float64(Some(it))) if it != 0.0 && it != -1.0);
-        match (Checked::of(op), op) {
+        match (CheckedArithmetic::of(op), op) {
             (Some(checked), _) if common.is_integer() => {
                 let is_constant = left.expr.as_literal().is_some() && right.expr.as_literal().is_some();
                 let call = ScalarUDF::from(checked).call(vec![left.expr, right.expr]);
@@ -91,7 +91,7 @@ impl Typer {
         let value = if value.is_untyped() { self.to_numeric(value)? } else { self.as_interval(self.settled(value)?)? };
         let (data_type, is_literal) = (value.data_type.clone(), value.expr.as_literal().is_some());
         let negated = if data_type.is_integer() {
-            ScalarUDF::from(Checked::Subtract).call(vec![lit(ScalarValue::new_zero(&data_type)?), value.expr])
+            ScalarUDF::from(CheckedArithmetic::Subtract).call(vec![lit(ScalarValue::new_zero(&data_type)?), value.expr])
         } else if data_type.is_floating() {
             self.call(&arithmetic::NEGATE_FLOAT, &[value])?.expr
         } else if is_exact(&data_type) || matches!(data_type, DataType::Interval(_)) {

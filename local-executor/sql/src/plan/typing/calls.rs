@@ -6,13 +6,13 @@ use datafusion::arrow::datatypes::{DataType, Field, FieldRef, IntervalUnit, Time
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::type_coercion::functions::{UDFCoercionExt, fields_with_udf};
 use datafusion::logical_expr::{ReturnFieldArgs, ScalarUDF};
-use hopgate_exec::function::{Arg, Definition, Typing};
+use hopgate_exec::function::{Arg, ResultTyping, ScalarDefinition};
 use hopgate_types::time::SECOND;
 use hopgate_types::{Result, SqlError, SqlState, can_cast, type_name};
 
 use super::common::Purpose;
 use super::{Typed, Typer};
-use crate::functions::{Entry, Overload, catalog, library};
+use crate::functions::{FunctionEntry, Overload, catalog, library};
 
 pub(crate) fn no_such_function(name: &str, args: &[Typed]) -> SqlError {
     let types: Vec<_> = args.iter().map(|arg| type_name(&arg.data_type)).collect();
@@ -53,7 +53,7 @@ impl Typer {
         }
     }
 
-    fn try_entry(&self, entry: &Entry, args: &[Typed]) -> Result<Option<Typed>> {
+    fn try_entry(&self, entry: &FunctionEntry, args: &[Typed]) -> Result<Option<Typed>> {
         let mut misfit = None;
         for (overload, dialect) in entry.overloads(self.dialect) {
             let typer = self.under(dialect);
@@ -73,12 +73,12 @@ impl Typer {
         misfit.map_or(Ok(None), Err)
     }
 
-    pub(crate) fn call(&self, definition: &'static Definition, args: &[Typed]) -> Result<Typed> {
+    pub(crate) fn call(&self, definition: &'static ScalarDefinition, args: &[Typed]) -> Result<Typed> {
         self.try_call(definition, args)?.ok_or_else(|| no_such_function(definition.name, args))
     }
 
     /// `None` if the arguments are not what it takes.
-    pub(crate) fn try_call(&self, definition: &'static Definition, args: &[Typed]) -> Result<Option<Typed>> {
+    pub(crate) fn try_call(&self, definition: &'static ScalarDefinition, args: &[Typed]) -> Result<Option<Typed>> {
         let takes = definition.takes;
         if args.len() < definition.required || args.len() > takes.len() && !definition.is_variadic {
             return Ok(None);
@@ -89,7 +89,8 @@ impl Typer {
             return Ok(None);
         };
         let args = args.iter().zip(&types).map(|(arg, to)| self.cast(arg.clone(), to)).collect::<Result<Vec<_>>>()?;
-        let returns = (definition.returns)(&Typing { types: &types, literals: &literals_of(&args), zone: &self.zone });
+        let returns =
+            (definition.returns)(&ResultTyping { types: &types, literals: &literals_of(&args), zone: &self.zone });
         Ok(Some(Typed::new(definition.call(&self.zone, args.into_iter().map(|arg| arg.expr).collect()), returns)))
     }
 

@@ -4,7 +4,7 @@ use datafusion::arrow::datatypes::{DataType, Field, TimeUnit};
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::{Expr, cast, lit, try_cast};
 use hopgate_exec::constant;
-use hopgate_exec::function::Definition;
+use hopgate_exec::function::ScalarDefinition;
 use hopgate_types::numeric::{Decimal, NUMERIC, NUMERIC_SCALE, digits_of, fits, is_exact, out_of_range_for};
 use hopgate_types::{Convert, Dialect, Result, SqlState, can_cast, cannot_cast, loses_fraction, rounds, type_name};
 
@@ -89,7 +89,7 @@ impl Typer {
         Ok(Typed::new(expr, to.clone()))
     }
 
-    fn kernel(&self, from: &DataType, to: &DataType, is_lenient: bool) -> &'static Definition {
+    fn kernel(&self, from: &DataType, to: &DataType, is_lenient: bool) -> &'static ScalarDefinition {
         let is_shared = match to {
             DataType::Decimal128(..) | DataType::Decimal256(..) => is_exact(from) || from.is_string(),
             DataType::Date32 | DataType::Time64(TimeUnit::Microsecond) | DataType::Interval(_) => true,

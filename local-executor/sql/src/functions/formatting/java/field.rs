@@ -10,7 +10,7 @@ use crate::functions::formatting::civil::{
 pub(super) const MODIFIED_JULIAN_EPOCH: i64 = 40_587;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Field {
+pub(super) enum JavaField {
     /// 0 for BC, 1 for AD.
     Era,
     Year,
@@ -56,7 +56,7 @@ pub(super) enum Style {
     Narrow,
 }
 
-impl Field {
+impl JavaField {
     pub(super) const COUNT: usize = Self::NanosecondOfDay as usize + 1;
 
     pub(super) fn of(self, time: &Civil) -> i64 {

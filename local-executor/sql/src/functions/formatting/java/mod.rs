@@ -8,6 +8,6 @@ mod print;
 mod strict;
 mod zones;
 
-pub(crate) use pattern::{Class, Pattern};
+pub(crate) use pattern::{JavaClass, Pattern};
 pub(crate) use plain::{read_date, read_jdbc_literal, read_timestamp};
 pub(crate) use zones::NamedZone;

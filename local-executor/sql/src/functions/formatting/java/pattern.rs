@@ -3,7 +3,7 @@
 use hopgate_types::time::{DAY, Nanos, SECOND};
 use hopgate_types::{Result, SqlError, SqlState};
 
-use super::field::{Field, Style};
+use super::field::{JavaField, Style};
 use super::zones::ZoneFormat;
 use crate::functions::formatting::civil::take;
 
@@ -12,7 +12,7 @@ const MOST_DIGITS: usize = 19;
 
 /// The classes give some letters different meanings, and only `SimpleDateFormat` reads leniently.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Class {
+pub(crate) enum JavaClass {
     DateTimeFormatter,
     SimpleDateFormat,
 }
@@ -26,18 +26,18 @@ pub(super) enum Signs {
 }
 
 #[derive(Debug, Clone, Copy)]
-pub(super) enum Piece {
+pub(super) enum PatternPiece {
     Literal(char),
     Number {
-        field: Field,
+        field: JavaField,
         fewest: usize,
         most: usize,
         signs: Signs,
     },
-    TwoDigitYear(Field),
+    TwoDigitYear(JavaField),
     /// So many digits of a second.
     Fraction(usize),
-    Name(Field, Style),
+    Name(JavaField, Style),
     Zone(ZoneFormat),
     /// Spaces before the next piece fill it up to this width.
     Pad(usize),
@@ -48,17 +48,17 @@ pub(super) enum Piece {
 
 #[derive(Debug)]
 pub(crate) struct Pattern {
-    pub(super) pieces: Vec<Piece>,
+    pub(super) pieces: Vec<PatternPiece>,
 }
 
 impl Pattern {
-    pub(crate) fn parse(pattern: &str, class: Class) -> Result<Self> {
+    pub(crate) fn parse(pattern: &str, class: JavaClass) -> Result<Self> {
         let (mut pieces, mut rest, mut depth) = (Vec::new(), pattern, 0_usize);
         while let Some(first) = rest.chars().next() {
             let at = rest;
             rest = &rest[first.len_utf8()..];
             let piece = match (first, class) {
-                ('\'', _) if take(&mut rest, "'") => Some(Piece::Literal('\'')),
+                ('\'', _) if take(&mut rest, "'") => Some(PatternPiece::Literal('\'')),
                 ('\'', _) => {
                     take_quoted(&mut rest, &mut pieces).ok_or_else(|| invalid(pattern, at))?;
                     continue;
@@ -68,48 +68,56 @@ impl Pattern {
                     let count = at.len() - rest.len();
                     let precedes_field = rest.starts_with(|next: char| next.is_ascii_alphabetic());
                     match class {
-                        Class::DateTimeFormatter if first == 'p' => precedes_field.then_some(Piece::Pad(count)),
-                        Class::DateTimeFormatter => formatter_piece(first, count),
-                        Class::SimpleDateFormat => simple_piece(first, count),
+                        JavaClass::DateTimeFormatter if first == 'p' => {
+                            precedes_field.then_some(PatternPiece::Pad(count))
+                        }
+                        JavaClass::DateTimeFormatter => formatter_piece(first, count),
+                        JavaClass::SimpleDateFormat => simple_piece(first, count),
                     }
                 }
-                ('[', Class::DateTimeFormatter) => {
+                ('[', JavaClass::DateTimeFormatter) => {
                     depth += 1;
-                    Some(Piece::Open)
+                    Some(PatternPiece::Open)
                 }
-                (']', Class::DateTimeFormatter) if depth > 0 => {
+                (']', JavaClass::DateTimeFormatter) if depth > 0 => {
                     depth -= 1;
-                    Some(Piece::Close)
+                    Some(PatternPiece::Close)
                 }
-                (']' | '{' | '}' | '#', Class::DateTimeFormatter) => None,
-                _ => Some(Piece::Literal(first)),
+                (']' | '{' | '}' | '#', JavaClass::DateTimeFormatter) => None,
+                _ => Some(PatternPiece::Literal(first)),
             };
             pieces.push(piece.ok_or_else(|| invalid(pattern, at))?);
         }
-        pieces.extend(std::iter::repeat_n(Piece::Close, depth));
+        pieces.extend(std::iter::repeat_n(PatternPiece::Close, depth));
         Ok(Self { pieces })
     }
 
     pub(crate) fn shows_zone(&self) -> bool {
-        self.pieces.iter().any(|piece| matches!(piece, Piece::Zone(_)))
+        self.pieces.iter().any(|piece| matches!(piece, PatternPiece::Zone(_)))
     }
 
     /// The width of the grid within whose cells all wall times print alike.
     pub(crate) fn resolution(&self) -> Nanos {
-        let width = |piece: &Piece| match *piece {
-            Piece::Number { field, .. } | Piece::TwoDigitYear(field) | Piece::Name(field, _) => field.resolution(),
-            Piece::Fraction(digits) => SECOND / 10_i128.pow(digits as u32),
-            Piece::Literal(_) | Piece::Zone(_) | Piece::Pad(_) | Piece::Open | Piece::Close => DAY,
+        let width = |piece: &PatternPiece| match *piece {
+            PatternPiece::Number { field, .. } | PatternPiece::TwoDigitYear(field) | PatternPiece::Name(field, _) => {
+                field.resolution()
+            }
+            PatternPiece::Fraction(digits) => SECOND / 10_i128.pow(digits as u32),
+            PatternPiece::Literal(_)
+            | PatternPiece::Zone(_)
+            | PatternPiece::Pad(_)
+            | PatternPiece::Open
+            | PatternPiece::Close => DAY,
         };
         self.pieces.iter().map(width).min().unwrap_or(DAY)
     }
 }
 
 /// Moves past the end of the optional section that `pieces` are in.
-pub(super) fn leave_section(pieces: &mut std::slice::Iter<'_, Piece>) {
+pub(super) fn leave_section(pieces: &mut std::slice::Iter<'_, PatternPiece>) {
     let mut depth = 1;
     pieces.find(|piece| {
-        depth += i64::from(matches!(piece, Piece::Open)) - i64::from(matches!(piece, Piece::Close));
+        depth += i64::from(matches!(piece, PatternPiece::Open)) - i64::from(matches!(piece, PatternPiece::Close));
         depth == 0
     });
 }
@@ -124,64 +132,66 @@ fn invalid(pattern: &str, at: &str) -> SqlError {
 }
 
 /// Takes the text up to the closing quote. Two quotes in it stand for one.
-fn take_quoted(rest: &mut &str, pieces: &mut Vec<Piece>) -> Option<()> {
+fn take_quoted(rest: &mut &str, pieces: &mut Vec<PatternPiece>) -> Option<()> {
     loop {
         let (text, after) = rest.split_once('\'')?;
-        pieces.extend(text.chars().map(Piece::Literal));
+        pieces.extend(text.chars().map(PatternPiece::Literal));
         *rest = after;
         if !take(rest, "'") {
             return Some(());
         }
-        pieces.push(Piece::Literal('\''));
+        pieces.push(PatternPiece::Literal('\''));
     }
 }
 
 /// The field of a letter, where the classes agree on it.
-fn shared_field(letter: char) -> Option<Field> {
+fn shared_field(letter: char) -> Option<JavaField> {
     Some(match letter {
-        'G' => Field::Era,
-        'y' => Field::YearOfEra,
-        'Y' => Field::WeekYear,
-        'M' | 'L' => Field::Month,
-        'w' => Field::WeekOfYear,
-        'W' => Field::WeekOfMonth,
-        'D' => Field::DayOfYear,
-        'd' => Field::Day,
-        'E' => Field::Weekday,
-        'a' => Field::Meridiem,
-        'H' => Field::Hour0To23,
-        'k' => Field::Hour1To24,
-        'K' => Field::Hour0To11,
-        'h' => Field::Hour1To12,
-        'm' => Field::Minute,
-        's' => Field::Second,
+        'G' => JavaField::Era,
+        'y' => JavaField::YearOfEra,
+        'Y' => JavaField::WeekYear,
+        'M' | 'L' => JavaField::Month,
+        'w' => JavaField::WeekOfYear,
+        'W' => JavaField::WeekOfMonth,
+        'D' => JavaField::DayOfYear,
+        'd' => JavaField::Day,
+        'E' => JavaField::Weekday,
+        'a' => JavaField::Meridiem,
+        'H' => JavaField::Hour0To23,
+        'k' => JavaField::Hour1To24,
+        'K' => JavaField::Hour0To11,
+        'h' => JavaField::Hour1To12,
+        'm' => JavaField::Minute,
+        's' => JavaField::Second,
         _ => return None,
     })
 }
 
-fn formatter_piece(letter: char, count: usize) -> Option<Piece> {
+fn formatter_piece(letter: char, count: usize) -> Option<PatternPiece> {
     let field = match letter {
-        'S' => return (count <= 9).then_some(Piece::Fraction(count)),
-        'V' | 'v' | 'z' | 'O' | 'X' | 'x' | 'Z' => return ZoneFormat::of_formatter(letter, count).map(Piece::Zone),
-        'u' => Field::Year,
-        'Q' | 'q' => Field::Quarter,
-        'e' | 'c' => Field::Weekday,
-        'F' => Field::AlignedWeekday,
-        'g' => Field::ModifiedJulianDay,
-        'B' => Field::DayPeriod,
-        'A' => Field::MillisecondOfDay,
-        'n' => Field::Nanosecond,
-        'N' => Field::NanosecondOfDay,
+        'S' => return (count <= 9).then_some(PatternPiece::Fraction(count)),
+        'V' | 'v' | 'z' | 'O' | 'X' | 'x' | 'Z' => {
+            return ZoneFormat::of_formatter(letter, count).map(PatternPiece::Zone);
+        }
+        'u' => JavaField::Year,
+        'Q' | 'q' => JavaField::Quarter,
+        'e' | 'c' => JavaField::Weekday,
+        'F' => JavaField::AlignedWeekday,
+        'g' => JavaField::ModifiedJulianDay,
+        'B' => JavaField::DayPeriod,
+        'A' => JavaField::MillisecondOfDay,
+        'n' => JavaField::Nanosecond,
+        'N' => JavaField::NanosecondOfDay,
         _ => shared_field(letter)?,
     };
-    let number = |most, signs| Piece::Number { field, fewest: count, most, signs };
+    let number = |most, signs| PatternPiece::Number { field, fewest: count, most, signs };
     Some(match (letter, count) {
         ('G' | 'E', 1..=3) | ('a' | 'B', 1) | ('M' | 'L' | 'Q' | 'q' | 'e' | 'c', 3) => {
-            Piece::Name(field, Style::Short)
+            PatternPiece::Name(field, Style::Short)
         }
-        ('G' | 'E' | 'B' | 'M' | 'L' | 'Q' | 'q' | 'e' | 'c', 4) => Piece::Name(field, Style::Full),
-        ('G' | 'E' | 'B' | 'M' | 'L' | 'Q' | 'q' | 'e' | 'c', 5) => Piece::Name(field, Style::Narrow),
-        ('y' | 'u' | 'Y', 2) => Piece::TwoDigitYear(field),
+        ('G' | 'E' | 'B' | 'M' | 'L' | 'Q' | 'q' | 'e' | 'c', 4) => PatternPiece::Name(field, Style::Full),
+        ('G' | 'E' | 'B' | 'M' | 'L' | 'Q' | 'q' | 'e' | 'c', 5) => PatternPiece::Name(field, Style::Narrow),
+        ('y' | 'u' | 'Y', 2) => PatternPiece::TwoDigitYear(field),
         ('y' | 'u' | 'Y', 4..=MOST_DIGITS) => number(MOST_DIGITS, Signs::IfWider),
         ('y' | 'u' | 'Y' | 'g', ..=MOST_DIGITS) => number(MOST_DIGITS, Signs::IfNegative),
         ('A' | 'n' | 'N', ..=MOST_DIGITS) => number(MOST_DIGITS, Signs::Never),
@@ -195,18 +205,18 @@ fn formatter_piece(letter: char, count: usize) -> Option<Piece> {
     })
 }
 
-fn simple_piece(letter: char, count: usize) -> Option<Piece> {
+fn simple_piece(letter: char, count: usize) -> Option<PatternPiece> {
     let field = match letter {
-        'z' | 'Z' | 'X' => return ZoneFormat::of_simple(letter, count).map(Piece::Zone),
-        'u' => Field::IsoWeekday,
-        'F' => Field::WeekdayInMonth,
-        'S' => Field::Millisecond,
+        'z' | 'Z' | 'X' => return ZoneFormat::of_simple(letter, count).map(PatternPiece::Zone),
+        'u' => JavaField::IsoWeekday,
+        'F' => JavaField::WeekdayInMonth,
+        'S' => JavaField::Millisecond,
         _ => shared_field(letter)?,
     };
     Some(match (letter, count) {
-        ('G' | 'a', _) | ('E', ..=3) | ('M' | 'L', 3) => Piece::Name(field, Style::Short),
-        ('E' | 'M' | 'L', 4..) => Piece::Name(field, Style::Full),
-        ('y' | 'Y', 2) => Piece::TwoDigitYear(field),
-        _ => Piece::Number { field, fewest: count, most: usize::MAX, signs: Signs::IfNegative },
+        ('G' | 'a', _) | ('E', ..=3) | ('M' | 'L', 3) => PatternPiece::Name(field, Style::Short),
+        ('E' | 'M' | 'L', 4..) => PatternPiece::Name(field, Style::Full),
+        ('y' | 'Y', 2) => PatternPiece::TwoDigitYear(field),
+        _ => PatternPiece::Number { field, fewest: count, most: usize::MAX, signs: Signs::IfNegative },
     })
 }

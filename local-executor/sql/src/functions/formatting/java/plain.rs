@@ -5,7 +5,7 @@ use hopgate_types::time::{DAY, Nanos, parse_timestamp, read_timestamp as read_is
 use crate::functions::formatting::civil::{days_in_month, days_of, leading_digits, time_of};
 
 /// A date and a clock as they are written.
-struct Written {
+struct WrittenFields {
     year: i64,
     month: i64,
     pub(crate) day: i64,
@@ -18,7 +18,7 @@ fn number(text: &str, most: usize) -> Option<i64> {
     text.parse().ok().filter(|_| text.len() <= most && leading_digits(text) == text.len())
 }
 
-impl Written {
+impl WrittenFields {
     fn parse(text: &str, clock_digits: usize) -> Option<Self> {
         let (date, time) = text.split_once(' ').unwrap_or((text, "0:0:0"));
         let (time, fraction) = time.split_once('.').unwrap_or((time, "0"));
@@ -42,7 +42,8 @@ impl Written {
 /// month lacks as its last.
 pub(crate) fn read_timestamp(text: &str) -> Option<(Nanos, Option<Nanos>)> {
     parse_timestamp(text).filter(|_| text.contains('-')).or_else(|| {
-        let it = Written::parse(text, 2).filter(|it| it.clock[1] < 60 && it.clock[2] < 60 && it.clock() <= DAY)?;
+        let it =
+            WrittenFields::parse(text, 2).filter(|it| it.clock[1] < 60 && it.clock[2] < 60 && it.clock() <= DAY)?;
         let days = days_of(it.year, it.month, it.day.min(days_in_month(it.year, it.month)));
         Some((Nanos::from(days) * DAY + it.clock(), None))
     })
@@ -50,7 +51,7 @@ pub(crate) fn read_timestamp(text: &str) -> Option<(Nanos, Option<Nanos>)> {
 
 /// What Flink tries on text that does not fit its pattern: JDBC's literal, whose fields may run on into the next.
 pub(crate) fn read_jdbc_literal(text: &str) -> Option<Nanos> {
-    let it = Written::parse(text.trim_ascii(), 9)?;
+    let it = WrittenFields::parse(text.trim_ascii(), 9)?;
     Some(Nanos::from(days_of(it.year, it.month, it.day)) * DAY + it.clock())
 }
 

@@ -3,7 +3,7 @@
 use hopgate_types::time::{Nanos, Zone};
 use hopgate_types::{Result, SqlState};
 
-use super::pattern::{Pattern, Piece, Signs, leave_section};
+use super::pattern::{Pattern, PatternPiece, Signs, leave_section};
 use crate::functions::formatting::civil::{Civil, push_number};
 
 impl Pattern {
@@ -14,24 +14,24 @@ impl Pattern {
         while let Some(piece) = pieces.next() {
             let (start, width) = (out.len(), pad.take());
             match (*piece, instant) {
-                (Piece::Literal(character), _) => out.push(character),
-                (Piece::Number { field, fewest, signs, .. }, _) => {
+                (PatternPiece::Literal(character), _) => out.push(character),
+                (PatternPiece::Number { field, fewest, signs, .. }, _) => {
                     let value = field.of(&time);
                     if signs == Signs::IfWider && value.checked_ilog10().is_some_and(|log| log as usize >= fewest) {
                         out.push('+');
                     }
                     push_number(out, value, fewest);
                 }
-                (Piece::TwoDigitYear(field), _) => push_number(out, field.of(&time).abs() % 100, 2),
-                (Piece::Fraction(digits), _) => {
+                (PatternPiece::TwoDigitYear(field), _) => push_number(out, field.of(&time).abs() % 100, 2),
+                (PatternPiece::Fraction(digits), _) => {
                     push_number(out, time.nanosecond / 10_i64.pow(9 - digits as u32), digits)
                 }
-                (Piece::Name(field, style), _) => {
+                (PatternPiece::Name(field, style), _) => {
                     let (names, first) = field.names(style);
                     out.push_str(names.get((field.of(&time) - first) as usize).unwrap_or(&""));
                 }
-                (Piece::Zone(format), Some((instant, zone))) => format.print(out, instant, zone)?,
-                (Piece::Zone(_), None) => {
+                (PatternPiece::Zone(format), Some((instant, zone))) => format.print(out, instant, zone)?,
+                (PatternPiece::Zone(_), None) => {
                     out.truncate(sections.pop().ok_or_else(|| {
                         SqlState::InvalidDatetimeFormat
                             .error("DATE_FORMAT prints a wall time, which has no zone")
@@ -40,9 +40,9 @@ impl Pattern {
                     leave_section(&mut pieces);
                     continue;
                 }
-                (Piece::Pad(width), _) => pad = Some(width),
-                (Piece::Open, _) => sections.push(start),
-                (Piece::Close, _) => _ = sections.pop(),
+                (PatternPiece::Pad(width), _) => pad = Some(width),
+                (PatternPiece::Open, _) => sections.push(start),
+                (PatternPiece::Close, _) => _ = sections.pop(),
             }
             if let Some(width) = width {
                 let spaces = width.checked_sub(out.len() - start).ok_or_else(|| {

@@ -11,5 +11,5 @@ mod template;
 
 pub(crate) use digits::Number;
 pub(crate) use number_template::NumberTemplate;
-pub(crate) use resolve::Reading;
-pub(crate) use template::Template;
+pub(crate) use resolve::ResolvedTime;
+pub(crate) use template::TimeTemplate;

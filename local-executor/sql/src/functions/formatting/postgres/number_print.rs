@@ -16,7 +16,7 @@ impl NumberTemplate {
             out.push_str(&number.scientific(fraction).unwrap_or_else(overflow));
             return Ok(());
         }
-        let mut layout = Layout::new(self, number);
+        let mut layout = NumberLayout::new(self, number);
         for symbol in &self.symbols {
             let sign = layout.sign;
             match *symbol {
@@ -50,7 +50,7 @@ impl NumberTemplate {
 }
 
 /// One number on its way through the template. A place is a `9`, a `0` or the point.
-struct Layout<'a> {
+struct NumberLayout<'a> {
     template: &'a NumberTemplate,
     sign: char,
     /// With the point, or `#` for each digit if the number does not fit.
@@ -71,7 +71,7 @@ struct Layout<'a> {
     has_fraction: bool,
 }
 
-impl<'a> Layout<'a> {
+impl<'a> NumberLayout<'a> {
     fn new(template: &'a NumberTemplate, number: Number<'_>) -> Self {
         let whole = template.whole_digits + template.shift;
         let (is_negative, mut digits) = number.fixed(template.shift, template.fraction_digits);

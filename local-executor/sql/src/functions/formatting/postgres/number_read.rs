@@ -4,7 +4,7 @@ use hopgate_types::{Result, SqlError, SqlState};
 
 use super::number_template::{NumberTemplate, Symbol};
 
-struct Scanner<'a> {
+struct NumberScanner<'a> {
     template: &'a NumberTemplate,
     rest: &'a str,
     sign: Option<char>,
@@ -20,9 +20,9 @@ impl NumberTemplate {
             return Err(SqlError::unsupported("reading a number by RN or EEEE"));
         }
         unscaled.clear();
-        let mut scanner = Scanner { template: self, rest: text, sign: None, digits: unscaled, places: None };
+        let mut scanner = NumberScanner { template: self, rest: text, sign: None, digits: unscaled, places: None };
         self.symbols.iter().for_each(|symbol| scanner.symbol(*symbol));
-        let Scanner { sign, places, .. } = scanner;
+        let NumberScanner { sign, places, .. } = scanner;
         if unscaled.is_empty() {
             return Err(SqlState::InvalidTextRepresentation.error(format!("the template finds no digit in \"{text}\"")));
         }
@@ -38,7 +38,7 @@ impl NumberTemplate {
     }
 }
 
-impl Scanner<'_> {
+impl NumberScanner<'_> {
     fn take(&mut self, fits: impl Fn(char) -> bool) -> Option<char> {
         let next = self.rest.chars().next().filter(|next| fits(*next))?;
         self.rest = &self.rest[next.len_utf8()..];

@@ -3,7 +3,7 @@
 use hopgate_types::time::{Nanos, SECOND, Zone};
 use hopgate_types::{Result, SqlState};
 
-use super::template::{Case, Field, Keyword, Piece, ROMAN_MONTHS, Template, ordinal_suffix};
+use super::template::{Case, Keyword, ROMAN_MONTHS, TemplateField, TemplatePiece, TimeTemplate, ordinal_suffix};
 use crate::functions::formatting::civil::{
     Civil, MONTHS, SHORT_MONTHS, SHORT_WEEKDAYS, WEEKDAYS, Weeks, days_of, iso_weekday, push_number, weekday,
     year_of_era,
@@ -18,7 +18,7 @@ struct Subject<'a> {
     instant: Option<(Nanos, &'a Zone)>,
 }
 
-impl Template {
+impl TimeTemplate {
     /// Without an `instant`, the zone has no name and its offset is 0.
     pub(crate) fn print(&self, out: &mut String, wall: Nanos, instant: Option<(Nanos, &Zone)>) -> Result<()> {
         self.write(out, &Subject { time: Civil::of(wall), is_interval: false, instant })
@@ -33,8 +33,8 @@ impl Template {
     fn write(&self, out: &mut String, subject: &Subject<'_>) -> Result<()> {
         for piece in &self.pieces {
             match piece {
-                Piece::Keyword(keyword) => subject.write(out, keyword)?,
-                Piece::Separator(character) | Piece::Literal(character) => out.push(*character),
+                TemplatePiece::Keyword(keyword) => subject.write(out, keyword)?,
+                TemplatePiece::Separator(character) | TemplatePiece::Literal(character) => out.push(*character),
             }
         }
         Ok(())
@@ -45,12 +45,15 @@ impl Subject<'_> {
     fn write(&self, out: &mut String, keyword: &Keyword) -> Result<()> {
         let start = out.len();
         if let Some((value, digits)) = self.number(keyword.field) {
-            if keyword.field == Field::YearWithComma {
+            if keyword.field == TemplateField::YearWithComma {
                 push_number(out, value / 1000, 0);
                 out.push(',');
                 push_number(out, value % 1000, if value < 0 { 2 } else { 3 });
             } else {
-                let is_fraction = matches!(keyword.field, Field::Fraction(_) | Field::Millisecond | Field::Microsecond);
+                let is_fraction = matches!(
+                    keyword.field,
+                    TemplateField::Fraction(_) | TemplateField::Millisecond | TemplateField::Microsecond
+                );
                 push_number(out, value, if keyword.is_compact && !is_fraction { 0 } else { digits });
             }
             if let Some(case) = keyword.ordinal {
@@ -60,7 +63,7 @@ impl Subject<'_> {
         }
         let width = self.write_word(out, keyword)?;
         match keyword.case {
-            Case::Upper if keyword.field != Field::ZoneName => out[start..].make_ascii_uppercase(),
+            Case::Upper if keyword.field != TemplateField::ZoneName => out[start..].make_ascii_uppercase(),
             Case::Lower => out[start..].make_ascii_lowercase(),
             _ => {}
         }
@@ -71,7 +74,7 @@ impl Subject<'_> {
     }
 
     /// The value of a field that is a number, and the digits that it is padded to.
-    fn number(&self, field: Field) -> Option<(i64, usize)> {
+    fn number(&self, field: TemplateField) -> Option<(i64, usize)> {
         let (time, is_interval) = (&self.time, self.is_interval);
         // In some fields a minus sign takes the place of a digit.
         let signed = |value: i64, width: usize| (value, width - usize::from(value < 0));
@@ -84,32 +87,32 @@ impl Subject<'_> {
         let day_of_year =
             || if is_interval { (time.year * 12 + time.month) * 30 + time.day } else { time.day_of_year() };
         Some(match field {
-            Field::Century if is_interval => (time.year / 100, 2),
-            Field::Century if time.year > 0 => ((time.year - 1) / 100 + 1, 2),
-            Field::Century => (time.year / 100 - 1, 2),
-            Field::Year(digits) => year(time.year, digits),
-            Field::YearWithComma => year(time.year, 4),
-            Field::Quarter if time.month != 0 => ((time.month - 1) / 3 + 1, 0),
-            Field::Month => (time.month, 2),
-            Field::WeekOfYear => signed((day_of_year() - 1) / 7 + 1, 2),
-            Field::WeekOfMonth => ((time.day - 1) / 7 + 1, 0),
-            Field::DayOfYear => signed(day_of_year(), 3),
-            Field::Day => signed(time.day, 2),
-            Field::Weekday if !is_interval => (weekday(time.days) + 1, 0),
-            Field::JulianDay => (time.days + JULIAN_EPOCH, 0),
-            Field::IsoYear(digits) => year(Weeks::Iso.year(time), digits),
-            Field::IsoWeek => (Weeks::Iso.elapsed(time) / 7 + 1, 2),
-            Field::IsoDayOfYear => (Weeks::Iso.elapsed(time) + 1, 3),
-            Field::IsoWeekday if !is_interval => (iso_weekday(time.days), 0),
-            Field::Hour12 if time.hour % 12 == 0 => (12, 2 + usize::from(time.hour < 0)),
-            Field::Hour12 => (time.hour % 12, 2),
-            Field::Hour24 => (time.hour, 2),
-            Field::Minute => (time.minute, 2),
-            Field::Second => (time.second, 2),
-            Field::SecondOfDay => (time.second_of_day(), 0),
-            Field::Millisecond => fraction(3),
-            Field::Microsecond => fraction(6),
-            Field::Fraction(digits) => fraction(digits),
+            TemplateField::Century if is_interval => (time.year / 100, 2),
+            TemplateField::Century if time.year > 0 => ((time.year - 1) / 100 + 1, 2),
+            TemplateField::Century => (time.year / 100 - 1, 2),
+            TemplateField::Year(digits) => year(time.year, digits),
+            TemplateField::YearWithComma => year(time.year, 4),
+            TemplateField::Quarter if time.month != 0 => ((time.month - 1) / 3 + 1, 0),
+            TemplateField::Month => (time.month, 2),
+            TemplateField::WeekOfYear => signed((day_of_year() - 1) / 7 + 1, 2),
+            TemplateField::WeekOfMonth => ((time.day - 1) / 7 + 1, 0),
+            TemplateField::DayOfYear => signed(day_of_year(), 3),
+            TemplateField::Day => signed(time.day, 2),
+            TemplateField::Weekday if !is_interval => (weekday(time.days) + 1, 0),
+            TemplateField::JulianDay => (time.days + JULIAN_EPOCH, 0),
+            TemplateField::IsoYear(digits) => year(Weeks::Iso.year(time), digits),
+            TemplateField::IsoWeek => (Weeks::Iso.elapsed(time) / 7 + 1, 2),
+            TemplateField::IsoDayOfYear => (Weeks::Iso.elapsed(time) + 1, 3),
+            TemplateField::IsoWeekday if !is_interval => (iso_weekday(time.days), 0),
+            TemplateField::Hour12 if time.hour % 12 == 0 => (12, 2 + usize::from(time.hour < 0)),
+            TemplateField::Hour12 => (time.hour % 12, 2),
+            TemplateField::Hour24 => (time.hour, 2),
+            TemplateField::Minute => (time.minute, 2),
+            TemplateField::Second => (time.second, 2),
+            TemplateField::SecondOfDay => (time.second_of_day(), 0),
+            TemplateField::Millisecond => fraction(3),
+            TemplateField::Microsecond => fraction(6),
+            TemplateField::Fraction(digits) => fraction(digits),
             _ => return None,
         })
     }
@@ -121,26 +124,26 @@ impl Subject<'_> {
         let (month, weekday) = ((time.month - 1).rem_euclid(12) as usize, weekday(time.days) as usize);
         let dotted = |has_dots, with, without| (if has_dots { with } else { without }, 0);
         let (word, width) = match keyword.field {
-            Field::Exact | Field::Quarter => ("", 0),
-            Field::Meridiem { has_dots } if time.hour % 24 >= 12 => dotted(has_dots, "P.M.", "PM"),
-            Field::Meridiem { has_dots } => dotted(has_dots, "A.M.", "AM"),
-            Field::RomanMonth if time.month == 0 && time.year == 0 => ("", 0),
+            TemplateField::Exact | TemplateField::Quarter => ("", 0),
+            TemplateField::Meridiem { has_dots } if time.hour % 24 >= 12 => dotted(has_dots, "P.M.", "PM"),
+            TemplateField::Meridiem { has_dots } => dotted(has_dots, "A.M.", "AM"),
+            TemplateField::RomanMonth if time.month == 0 && time.year == 0 => ("", 0),
             // A negative interval counts back from December.
-            Field::RomanMonth if time.month < 0 || time.month == 0 && time.year < 0 => {
+            TemplateField::RomanMonth if time.month < 0 || time.month == 0 && time.year < 0 => {
                 (ROMAN_MONTHS[(month + 1) % 12], 4)
             }
-            Field::RomanMonth => (ROMAN_MONTHS[month], 4),
+            TemplateField::RomanMonth => (ROMAN_MONTHS[month], 4),
             _ if self.is_interval => {
                 return Err(SqlState::InvalidDatetimeFormat
                     .error(format!("an interval or a time of day has no {}", keyword.name))
                     .with_hint("Add it to a date first."));
             }
-            Field::Era { has_dots } if time.year > 0 => dotted(has_dots, "A.D.", "AD"),
-            Field::Era { has_dots } => dotted(has_dots, "B.C.", "BC"),
-            Field::MonthName => (MONTHS[month], name_width),
-            Field::ShortMonthName => (SHORT_MONTHS[month], 0),
-            Field::WeekdayName => (WEEKDAYS[weekday], name_width),
-            Field::ShortWeekdayName => (SHORT_WEEKDAYS[weekday], 0),
+            TemplateField::Era { has_dots } if time.year > 0 => dotted(has_dots, "A.D.", "AD"),
+            TemplateField::Era { has_dots } => dotted(has_dots, "B.C.", "BC"),
+            TemplateField::MonthName => (MONTHS[month], name_width),
+            TemplateField::ShortMonthName => (SHORT_MONTHS[month], 0),
+            TemplateField::WeekdayName => (WEEKDAYS[weekday], name_width),
+            TemplateField::ShortWeekdayName => (SHORT_WEEKDAYS[weekday], 0),
             _ => return self.write_zone(out, keyword).map(|()| 0),
         };
         out.push_str(word);
@@ -151,13 +154,17 @@ impl Subject<'_> {
         let offset = self.instant.map_or(Ok(0), |(instant, zone)| zone.offset_at(instant))?;
         let seconds = (offset / SECOND).abs() as i64;
         match (keyword.field, self.instant) {
-            (Field::ZoneName, Some((instant, zone))) => out.push_str(&zone.abbreviation_at(instant)?),
-            (Field::ZoneName, None) => {}
-            (Field::OffsetMinutes, _) => push_number(out, seconds / 60 % 60, 2),
+            (TemplateField::ZoneName, Some((instant, zone))) => out.push_str(&zone.abbreviation_at(instant)?),
+            (TemplateField::ZoneName, None) => {}
+            (TemplateField::OffsetMinutes, _) => push_number(out, seconds / 60 % 60, 2),
             (field, _) => {
                 out.push(if offset < 0 { '-' } else { '+' });
-                push_number(out, seconds / 3600, if field == Field::Offset && keyword.is_compact { 0 } else { 2 });
-                if field == Field::Offset && seconds % 3600 != 0 {
+                push_number(
+                    out,
+                    seconds / 3600,
+                    if field == TemplateField::Offset && keyword.is_compact { 0 } else { 2 },
+                );
+                if field == TemplateField::Offset && seconds % 3600 != 0 {
                     out.push(':');
                     push_number(out, seconds / 60 % 60, 2);
                 }

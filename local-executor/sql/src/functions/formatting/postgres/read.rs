@@ -2,24 +2,24 @@
 
 use hopgate_types::{Result, SqlError, SqlState};
 
-use super::resolve::{Fields, Numbering, Reading};
-use super::template::{Field, Keyword, Piece, ROMAN_MONTHS, Template, is_separator, is_space};
+use super::resolve::{DayNumbering, ResolvedTime, TemplateFields};
+use super::template::{Keyword, ROMAN_MONTHS, TemplateField, TemplatePiece, TimeTemplate, is_separator, is_space};
 use crate::functions::formatting::civil::{
     MONTHS, SHORT_MONTHS, SHORT_WEEKDAYS, WEEKDAYS, leading_digits, take, take_name,
 };
 
-impl Template {
+impl TimeTemplate {
     /// The text may end before the template does, and what follows the template's end is ignored.
-    pub(crate) fn read(&self, text: &str) -> Result<Reading> {
-        let (mut scanner, mut fields) = (Scanner { text, rest: text, spare: 0 }, Fields::default());
+    pub(crate) fn read(&self, text: &str) -> Result<ResolvedTime> {
+        let (mut scanner, mut fields) = (TimeScanner { text, rest: text, spare: 0 }, TemplateFields::default());
         let mut is_exact = false;
         for (index, piece) in self.pieces.iter().enumerate() {
             if scanner.rest.is_empty() {
                 break;
             }
             match piece {
-                Piece::Keyword(Keyword { field: Field::Exact, .. }) => is_exact = true,
-                Piece::Keyword(keyword) => {
+                TemplatePiece::Keyword(Keyword { field: TemplateField::Exact, .. }) => is_exact = true,
+                TemplatePiece::Keyword(keyword) => {
                     if !is_exact {
                         scanner.skip_spaces();
                     }
@@ -42,14 +42,14 @@ impl Template {
     }
 }
 
-struct Scanner<'a> {
+struct TimeScanner<'a> {
     text: &'a str,
     rest: &'a str,
     /// How many more characters were skipped since the last field than the template has there.
     spare: i64,
 }
 
-impl Scanner<'_> {
+impl TimeScanner<'_> {
     fn skip_spaces(&mut self) {
         let rest = self.rest.trim_start_matches(is_space);
         self.spare += (self.rest.len() - rest.len()) as i64;
@@ -60,8 +60,9 @@ impl Scanner<'_> {
         self.rest = self.rest.strip_prefix(|_| true).unwrap_or_default();
     }
 
-    fn filler(&mut self, piece: &Piece) {
-        let skips = if let Piece::Separator(_) = piece { self.rest.starts_with(is_separator) } else { self.spare <= 0 };
+    fn filler(&mut self, piece: &TemplatePiece) {
+        let skips =
+            if let TemplatePiece::Separator(_) = piece { self.rest.starts_with(is_separator) } else { self.spare <= 0 };
         if skips {
             self.skip_character();
         } else {
@@ -69,7 +70,7 @@ impl Scanner<'_> {
         }
     }
 
-    fn field(&mut self, keyword: &Keyword, next: Option<&Piece>, fields: &mut Fields) -> Result<()> {
+    fn field(&mut self, keyword: &Keyword, next: Option<&TemplatePiece>, fields: &mut TemplateFields) -> Result<()> {
         if let Some(numbering) = numbering(keyword.field)
             && fields.numbering.replace(numbering).is_some_and(|earlier| earlier != numbering)
         {
@@ -77,7 +78,7 @@ impl Scanner<'_> {
                 SqlState::InvalidDatetimeFormat.error("the template mixes ISO week fields with calendar fields")
             );
         }
-        if keyword.field == Field::OffsetHours {
+        if keyword.field == TemplateField::OffsetHours {
             // A minus sign may have been skipped as a separator.
             let was_skipped = self.spare > 0 && self.text[..self.text.len() - self.rest.len()].ends_with('-');
             let is_positive = take(&mut self.rest, "+") || take(&mut self.rest, " ");
@@ -98,23 +99,26 @@ impl Scanner<'_> {
         fields.set(keyword, value, length)
     }
 
-    fn number(&mut self, keyword: &Keyword, next: Option<&Piece>) -> Result<i64> {
+    fn number(&mut self, keyword: &Keyword, next: Option<&TemplatePiece>) -> Result<i64> {
         let width = match keyword.field {
-            Field::ZoneName | Field::Offset => {
+            TemplateField::ZoneName | TemplateField::Offset => {
                 return Err(SqlError::unsupported(format!("reading {}", keyword.name)));
             }
-            Field::YearWithComma => {
+            TemplateField::YearWithComma => {
                 let thousands = self.integer(keyword, usize::MAX)?;
                 if !take(&mut self.rest, ",") {
                     return Err(self.invalid(keyword));
                 }
                 return Ok(thousands * 1000 + self.integer(keyword, 3)?);
             }
-            Field::Hour12 | Field::Hour24 | Field::OffsetHours | Field::OffsetMinutes => 2,
-            Field::Millisecond | Field::IsoDayOfYear => 3,
-            Field::Microsecond => 6,
-            Field::Fraction(digits) => digits as usize,
-            Field::IsoWeekday => 1,
+            TemplateField::Hour12
+            | TemplateField::Hour24
+            | TemplateField::OffsetHours
+            | TemplateField::OffsetMinutes => 2,
+            TemplateField::Millisecond | TemplateField::IsoDayOfYear => 3,
+            TemplateField::Microsecond => 6,
+            TemplateField::Fraction(digits) => digits as usize,
+            TemplateField::IsoWeekday => 1,
             _ => keyword.name.len(),
         };
         // Only a field that is followed by more digits has a fixed width.
@@ -152,37 +156,45 @@ impl Scanner<'_> {
     }
 }
 
-fn names(field: Field) -> Option<&'static [&'static str]> {
+fn names(field: TemplateField) -> Option<&'static [&'static str]> {
     Some(match field {
-        Field::Era { has_dots: true } => &["A.D.", "B.C."],
-        Field::Era { has_dots: false } => &["AD", "BC"],
-        Field::Meridiem { has_dots: true } => &["A.M.", "P.M."],
-        Field::Meridiem { has_dots: false } => &["AM", "PM"],
-        Field::MonthName => &MONTHS,
-        Field::ShortMonthName => &SHORT_MONTHS,
-        Field::RomanMonth => &ROMAN_MONTHS,
-        Field::WeekdayName => &WEEKDAYS,
-        Field::ShortWeekdayName => &SHORT_WEEKDAYS,
+        TemplateField::Era { has_dots: true } => &["A.D.", "B.C."],
+        TemplateField::Era { has_dots: false } => &["AD", "BC"],
+        TemplateField::Meridiem { has_dots: true } => &["A.M.", "P.M."],
+        TemplateField::Meridiem { has_dots: false } => &["AM", "PM"],
+        TemplateField::MonthName => &MONTHS,
+        TemplateField::ShortMonthName => &SHORT_MONTHS,
+        TemplateField::RomanMonth => &ROMAN_MONTHS,
+        TemplateField::WeekdayName => &WEEKDAYS,
+        TemplateField::ShortWeekdayName => &SHORT_WEEKDAYS,
         _ => return None,
     })
 }
 
-fn starts_with_digit(piece: &Piece) -> bool {
+fn starts_with_digit(piece: &TemplatePiece) -> bool {
     match piece {
-        Piece::Keyword(Keyword { field, .. }) => {
-            let is_zone = matches!(field, Field::ZoneName | Field::Offset | Field::OffsetHours);
-            names(*field).is_none() && !is_zone && *field != Field::Exact
+        TemplatePiece::Keyword(Keyword { field, .. }) => {
+            let is_zone = matches!(field, TemplateField::ZoneName | TemplateField::Offset | TemplateField::OffsetHours);
+            names(*field).is_none() && !is_zone && *field != TemplateField::Exact
         }
-        Piece::Separator(character) | Piece::Literal(character) => character.is_ascii_digit(),
+        TemplatePiece::Separator(character) | TemplatePiece::Literal(character) => character.is_ascii_digit(),
     }
 }
 
-fn numbering(field: Field) -> Option<Numbering> {
+fn numbering(field: TemplateField) -> Option<DayNumbering> {
     match field {
-        Field::IsoYear(_) | Field::IsoWeek | Field::IsoDayOfYear | Field::IsoWeekday => Some(Numbering::IsoWeeks),
-        Field::Year(_) | Field::YearWithComma | Field::WeekOfYear | Field::WeekOfMonth => Some(Numbering::Calendar),
-        Field::Month | Field::MonthName | Field::ShortMonthName | Field::RomanMonth => Some(Numbering::Calendar),
-        Field::DayOfYear | Field::Day | Field::Weekday => Some(Numbering::Calendar),
+        TemplateField::IsoYear(_)
+        | TemplateField::IsoWeek
+        | TemplateField::IsoDayOfYear
+        | TemplateField::IsoWeekday => Some(DayNumbering::IsoWeeks),
+        TemplateField::Year(_)
+        | TemplateField::YearWithComma
+        | TemplateField::WeekOfYear
+        | TemplateField::WeekOfMonth => Some(DayNumbering::Calendar),
+        TemplateField::Month | TemplateField::MonthName | TemplateField::ShortMonthName | TemplateField::RomanMonth => {
+            Some(DayNumbering::Calendar)
+        }
+        TemplateField::DayOfYear | TemplateField::Day | TemplateField::Weekday => Some(DayNumbering::Calendar),
         _ => None,
     }
 }

@@ -4,19 +4,19 @@ use hopgate_types::time::{Nanos, SECOND};
 use hopgate_types::{Result, SqlError, SqlState};
 
 use super::print::JULIAN_EPOCH;
-use super::template::{Field, Keyword};
+use super::template::{Keyword, TemplateField};
 use crate::functions::formatting::civil::{Civil, Weeks, days_in_month, days_of, time_of};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Numbering {
+pub(super) enum DayNumbering {
     Calendar,
     IsoWeeks,
 }
 
 /// As in Postgres, a field that is 0 counts as not given.
 #[derive(Debug, Default)]
-pub(super) struct Fields {
-    pub(super) numbering: Option<Numbering>,
+pub(super) struct TemplateFields {
+    pub(super) numbering: Option<DayNumbering>,
     pub(super) offset_sign: Option<i64>,
     bc: i64,
     century: i64,
@@ -43,7 +43,7 @@ pub(super) struct Fields {
     offset_minutes: i64,
 }
 
-pub(crate) struct Reading {
+pub(crate) struct ResolvedTime {
     pub(crate) wall: Nanos,
     /// The zone's offset, if the text has one.
     pub(crate) offset: Option<Nanos>,
@@ -55,41 +55,52 @@ fn overflow(what: &str) -> SqlError {
     SqlState::DatetimeFieldOverflow.error(format!("the {what} is out of range"))
 }
 
-impl Fields {
+impl TemplateFields {
     /// Notes a number that took `length` characters, or a name by its place from 1.
     pub(super) fn set(&mut self, keyword: &Keyword, value: i64, length: usize) -> Result<()> {
         let scaled = |digits: usize| value * 10_i64.pow(digits.saturating_sub(length) as u32);
         match keyword.field {
-            Field::Meridiem { .. } | Field::Hour12 => self.has_12_hours = true,
-            Field::Year(digits) | Field::IsoYear(digits) => self.year_digits = digits,
-            Field::YearWithComma => self.year_digits = 4,
-            Field::Fraction(digits) => self.fraction_digits = Some(digits),
-            Field::OffsetMinutes => self.offset_sign = self.offset_sign.or(Some(1)),
+            TemplateField::Meridiem { .. } | TemplateField::Hour12 => self.has_12_hours = true,
+            TemplateField::Year(digits) | TemplateField::IsoYear(digits) => self.year_digits = digits,
+            TemplateField::YearWithComma => self.year_digits = 4,
+            TemplateField::Fraction(digits) => self.fraction_digits = Some(digits),
+            TemplateField::OffsetMinutes => self.offset_sign = self.offset_sign.or(Some(1)),
             _ => {}
         }
         let (slot, value) = match keyword.field {
-            Field::Era { .. } => (&mut self.bc, value - 1),
-            Field::Century => (&mut self.century, value),
-            Field::Year(..4) | Field::IsoYear(..4) if length < 4 => (&mut self.year, year_near_2020(value)),
-            Field::Year(_) | Field::IsoYear(_) | Field::YearWithComma => (&mut self.year, value),
-            Field::Month | Field::MonthName | Field::ShortMonthName | Field::RomanMonth => (&mut self.month, value),
-            Field::WeekOfYear | Field::IsoWeek => (&mut self.week, value),
-            Field::WeekOfMonth => (&mut self.week_of_month, value),
-            Field::DayOfYear | Field::IsoDayOfYear => (&mut self.day_of_year, value),
-            Field::Day => (&mut self.day, value),
-            Field::Weekday | Field::WeekdayName | Field::ShortWeekdayName => (&mut self.weekday, value),
-            Field::IsoWeekday => (&mut self.weekday, if value >= 7 { 1 } else { value + 1 }),
-            Field::JulianDay => (&mut self.julian_day, value),
-            Field::Meridiem { .. } => (&mut self.pm, value - 1),
-            Field::Hour12 | Field::Hour24 => (&mut self.hour, value),
-            Field::Minute => (&mut self.minute, value),
-            Field::Second => (&mut self.second, value),
-            Field::SecondOfDay => (&mut self.second_of_day, value),
-            Field::Millisecond => (&mut self.millisecond, scaled(3)),
-            Field::Microsecond | Field::Fraction(_) => (&mut self.microsecond, scaled(6)),
-            Field::OffsetHours => (&mut self.offset_hours, value),
-            Field::OffsetMinutes => (&mut self.offset_minutes, value),
-            Field::Quarter | Field::ZoneName | Field::Offset | Field::Exact => return Ok(()),
+            TemplateField::Era { .. } => (&mut self.bc, value - 1),
+            TemplateField::Century => (&mut self.century, value),
+            TemplateField::Year(..4) | TemplateField::IsoYear(..4) if length < 4 => {
+                (&mut self.year, year_near_2020(value))
+            }
+            TemplateField::Year(_) | TemplateField::IsoYear(_) | TemplateField::YearWithComma => {
+                (&mut self.year, value)
+            }
+            TemplateField::Month
+            | TemplateField::MonthName
+            | TemplateField::ShortMonthName
+            | TemplateField::RomanMonth => (&mut self.month, value),
+            TemplateField::WeekOfYear | TemplateField::IsoWeek => (&mut self.week, value),
+            TemplateField::WeekOfMonth => (&mut self.week_of_month, value),
+            TemplateField::DayOfYear | TemplateField::IsoDayOfYear => (&mut self.day_of_year, value),
+            TemplateField::Day => (&mut self.day, value),
+            TemplateField::Weekday | TemplateField::WeekdayName | TemplateField::ShortWeekdayName => {
+                (&mut self.weekday, value)
+            }
+            TemplateField::IsoWeekday => (&mut self.weekday, if value >= 7 { 1 } else { value + 1 }),
+            TemplateField::JulianDay => (&mut self.julian_day, value),
+            TemplateField::Meridiem { .. } => (&mut self.pm, value - 1),
+            TemplateField::Hour12 | TemplateField::Hour24 => (&mut self.hour, value),
+            TemplateField::Minute => (&mut self.minute, value),
+            TemplateField::Second => (&mut self.second, value),
+            TemplateField::SecondOfDay => (&mut self.second_of_day, value),
+            TemplateField::Millisecond => (&mut self.millisecond, scaled(3)),
+            TemplateField::Microsecond | TemplateField::Fraction(_) => (&mut self.microsecond, scaled(6)),
+            TemplateField::OffsetHours => (&mut self.offset_hours, value),
+            TemplateField::OffsetMinutes => (&mut self.offset_minutes, value),
+            TemplateField::Quarter | TemplateField::ZoneName | TemplateField::Offset | TemplateField::Exact => {
+                return Ok(());
+            }
         };
         if *slot != 0 && *slot != value {
             let message = format!("the template has the field {} twice, with different values", keyword.name);
@@ -99,7 +110,7 @@ impl Fields {
         Ok(())
     }
 
-    pub(super) fn resolve(&self) -> Result<Reading> {
+    pub(super) fn resolve(&self) -> Result<ResolvedTime> {
         let (hour, days) = (self.hour()?, self.days()?);
         let minute = given(self.minute).unwrap_or(self.second_of_day / 60 % 60);
         let second = given(self.second).unwrap_or(self.second_of_day % 60);
@@ -117,7 +128,7 @@ impl Fields {
         let step = 10_i64.pow(6 - self.fraction_digits.unwrap_or(6));
         let half = if days < days_of(2000, 1, 1) { (step - 1) / 2 } else { step / 2 };
         let fraction = Nanos::from((micros + half) / step * step) * (SECOND / 1_000_000);
-        Ok(Reading { wall: time_of(days, hour, minute, second) + fraction, offset, days })
+        Ok(ResolvedTime { wall: time_of(days, hour, minute, second) + fraction, offset, days })
     }
 
     fn hour(&self) -> Result<i64> {
@@ -148,7 +159,7 @@ impl Fields {
 
     /// Days since 1970. What is not given is that of January 1 of 1 BC.
     fn days(&self) -> Result<i64> {
-        let is_iso = self.numbering == Some(Numbering::IsoWeeks);
+        let is_iso = self.numbering == Some(DayNumbering::IsoWeeks);
         let date_of = |days| {
             let date = Civil::on(days, 0);
             (Some(date.year), Some(date.month), Some(date.day))

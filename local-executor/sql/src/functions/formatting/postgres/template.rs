@@ -5,7 +5,7 @@ use hopgate_types::time::{DAY, HOUR, MINUTE, Nanos, SECOND};
 use crate::functions::formatting::civil::take;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Field {
+pub(super) enum TemplateField {
     Era {
         has_dots: bool,
     },
@@ -51,65 +51,65 @@ pub(super) enum Field {
 }
 
 /// A keyword comes before those that it starts with. Each may also be written in lower case.
-const KEYWORDS: &[(&str, Field)] = &[
-    ("A.D.", Field::Era { has_dots: true }),
-    ("A.M.", Field::Meridiem { has_dots: true }),
-    ("AD", Field::Era { has_dots: false }),
-    ("AM", Field::Meridiem { has_dots: false }),
-    ("B.C.", Field::Era { has_dots: true }),
-    ("BC", Field::Era { has_dots: false }),
-    ("CC", Field::Century),
-    ("DAY", Field::WeekdayName),
-    ("Day", Field::WeekdayName),
-    ("DDD", Field::DayOfYear),
-    ("DD", Field::Day),
-    ("DY", Field::ShortWeekdayName),
-    ("Dy", Field::ShortWeekdayName),
-    ("D", Field::Weekday),
-    ("FF1", Field::Fraction(1)),
-    ("FF2", Field::Fraction(2)),
-    ("FF3", Field::Fraction(3)),
-    ("FF4", Field::Fraction(4)),
-    ("FF5", Field::Fraction(5)),
-    ("FF6", Field::Fraction(6)),
-    ("FX", Field::Exact),
-    ("HH24", Field::Hour24),
-    ("HH12", Field::Hour12),
-    ("HH", Field::Hour12),
-    ("IDDD", Field::IsoDayOfYear),
-    ("ID", Field::IsoWeekday),
-    ("IW", Field::IsoWeek),
-    ("IYYY", Field::IsoYear(4)),
-    ("IYY", Field::IsoYear(3)),
-    ("IY", Field::IsoYear(2)),
-    ("I", Field::IsoYear(1)),
-    ("J", Field::JulianDay),
-    ("MI", Field::Minute),
-    ("MM", Field::Month),
-    ("MONTH", Field::MonthName),
-    ("Month", Field::MonthName),
-    ("MON", Field::ShortMonthName),
-    ("Mon", Field::ShortMonthName),
-    ("MS", Field::Millisecond),
-    ("OF", Field::Offset),
-    ("P.M.", Field::Meridiem { has_dots: true }),
-    ("PM", Field::Meridiem { has_dots: false }),
-    ("Q", Field::Quarter),
-    ("RM", Field::RomanMonth),
-    ("SSSSS", Field::SecondOfDay),
-    ("SSSS", Field::SecondOfDay),
-    ("SS", Field::Second),
-    ("TZH", Field::OffsetHours),
-    ("TZM", Field::OffsetMinutes),
-    ("TZ", Field::ZoneName),
-    ("US", Field::Microsecond),
-    ("WW", Field::WeekOfYear),
-    ("W", Field::WeekOfMonth),
-    ("Y,YYY", Field::YearWithComma),
-    ("YYYY", Field::Year(4)),
-    ("YYY", Field::Year(3)),
-    ("YY", Field::Year(2)),
-    ("Y", Field::Year(1)),
+const KEYWORDS: &[(&str, TemplateField)] = &[
+    ("A.D.", TemplateField::Era { has_dots: true }),
+    ("A.M.", TemplateField::Meridiem { has_dots: true }),
+    ("AD", TemplateField::Era { has_dots: false }),
+    ("AM", TemplateField::Meridiem { has_dots: false }),
+    ("B.C.", TemplateField::Era { has_dots: true }),
+    ("BC", TemplateField::Era { has_dots: false }),
+    ("CC", TemplateField::Century),
+    ("DAY", TemplateField::WeekdayName),
+    ("Day", TemplateField::WeekdayName),
+    ("DDD", TemplateField::DayOfYear),
+    ("DD", TemplateField::Day),
+    ("DY", TemplateField::ShortWeekdayName),
+    ("Dy", TemplateField::ShortWeekdayName),
+    ("D", TemplateField::Weekday),
+    ("FF1", TemplateField::Fraction(1)),
+    ("FF2", TemplateField::Fraction(2)),
+    ("FF3", TemplateField::Fraction(3)),
+    ("FF4", TemplateField::Fraction(4)),
+    ("FF5", TemplateField::Fraction(5)),
+    ("FF6", TemplateField::Fraction(6)),
+    ("FX", TemplateField::Exact),
+    ("HH24", TemplateField::Hour24),
+    ("HH12", TemplateField::Hour12),
+    ("HH", TemplateField::Hour12),
+    ("IDDD", TemplateField::IsoDayOfYear),
+    ("ID", TemplateField::IsoWeekday),
+    ("IW", TemplateField::IsoWeek),
+    ("IYYY", TemplateField::IsoYear(4)),
+    ("IYY", TemplateField::IsoYear(3)),
+    ("IY", TemplateField::IsoYear(2)),
+    ("I", TemplateField::IsoYear(1)),
+    ("J", TemplateField::JulianDay),
+    ("MI", TemplateField::Minute),
+    ("MM", TemplateField::Month),
+    ("MONTH", TemplateField::MonthName),
+    ("Month", TemplateField::MonthName),
+    ("MON", TemplateField::ShortMonthName),
+    ("Mon", TemplateField::ShortMonthName),
+    ("MS", TemplateField::Millisecond),
+    ("OF", TemplateField::Offset),
+    ("P.M.", TemplateField::Meridiem { has_dots: true }),
+    ("PM", TemplateField::Meridiem { has_dots: false }),
+    ("Q", TemplateField::Quarter),
+    ("RM", TemplateField::RomanMonth),
+    ("SSSSS", TemplateField::SecondOfDay),
+    ("SSSS", TemplateField::SecondOfDay),
+    ("SS", TemplateField::Second),
+    ("TZH", TemplateField::OffsetHours),
+    ("TZM", TemplateField::OffsetMinutes),
+    ("TZ", TemplateField::ZoneName),
+    ("US", TemplateField::Microsecond),
+    ("WW", TemplateField::WeekOfYear),
+    ("W", TemplateField::WeekOfMonth),
+    ("Y,YYY", TemplateField::YearWithComma),
+    ("YYYY", TemplateField::Year(4)),
+    ("YYY", TemplateField::Year(3)),
+    ("YY", TemplateField::Year(2)),
+    ("Y", TemplateField::Year(1)),
 ];
 
 pub(super) const ROMAN_MONTHS: [&str; 12] = ["I", "II", "III", "IV", "V", "VI", "VII", "VIII", "IX", "X", "XI", "XII"];
@@ -125,7 +125,7 @@ pub(super) enum Case {
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Keyword {
     pub(super) name: &'static str,
-    pub(super) field: Field,
+    pub(super) field: TemplateField,
     pub(super) case: Case,
     /// `FM`: nothing is padded.
     pub(super) is_compact: bool,
@@ -136,7 +136,7 @@ pub(super) struct Keyword {
 }
 
 #[derive(Debug, Clone, Copy)]
-pub(super) enum Piece {
+pub(super) enum TemplatePiece {
     Keyword(Keyword),
     /// A space or punctuation outside quotes. When text is read, any such character fits it.
     Separator(char),
@@ -144,11 +144,11 @@ pub(super) enum Piece {
 }
 
 #[derive(Debug)]
-pub(crate) struct Template {
-    pub(super) pieces: Vec<Piece>,
+pub(crate) struct TimeTemplate {
+    pub(super) pieces: Vec<TemplatePiece>,
 }
 
-impl Template {
+impl TimeTemplate {
     pub(crate) fn parse(mut rest: &str) -> Self {
         let mut pieces = Vec::new();
         while !rest.is_empty() {
@@ -161,35 +161,48 @@ impl Template {
                     // Postgres accepts the suffix that asks for a number in words, and ignores it.
                     take(&mut rest, "SP");
                 }
-                pieces.push(Piece::Keyword(Keyword { name, field, case, is_compact, is_translated, ordinal }));
+                pieces.push(TemplatePiece::Keyword(Keyword { name, field, case, is_compact, is_translated, ordinal }));
             } else {
                 take_literal(&mut rest, |character, is_quoted| {
                     let separates = !is_quoted && is_separator(character);
-                    pieces.push(if separates { Piece::Separator(character) } else { Piece::Literal(character) });
+                    pieces.push(if separates {
+                        TemplatePiece::Separator(character)
+                    } else {
+                        TemplatePiece::Literal(character)
+                    });
                 });
             }
         }
         Self { pieces }
     }
 
-    fn fields(&self) -> impl Iterator<Item = Field> {
-        self.pieces.iter().filter_map(|piece| if let Piece::Keyword(it) = piece { Some(it.field) } else { None })
+    fn fields(&self) -> impl Iterator<Item = TemplateField> {
+        self.pieces
+            .iter()
+            .filter_map(|piece| if let TemplatePiece::Keyword(it) = piece { Some(it.field) } else { None })
     }
 
     pub(crate) fn shows_zone(&self) -> bool {
-        self.fields()
-            .any(|it| matches!(it, Field::ZoneName | Field::Offset | Field::OffsetHours | Field::OffsetMinutes))
+        self.fields().any(|it| {
+            matches!(
+                it,
+                TemplateField::ZoneName
+                    | TemplateField::Offset
+                    | TemplateField::OffsetHours
+                    | TemplateField::OffsetMinutes
+            )
+        })
     }
 
     /// The width of the grid within whose cells all wall times print alike.
     pub(crate) fn resolution(&self) -> Nanos {
         let width = |field| match field {
-            Field::Fraction(digits) => SECOND / 10_i128.pow(digits),
-            Field::Microsecond => SECOND / 1_000_000,
-            Field::Millisecond => SECOND / 1000,
-            Field::Second | Field::SecondOfDay => SECOND,
-            Field::Minute => MINUTE,
-            Field::Hour12 | Field::Hour24 | Field::Meridiem { .. } => HOUR,
+            TemplateField::Fraction(digits) => SECOND / 10_i128.pow(digits),
+            TemplateField::Microsecond => SECOND / 1_000_000,
+            TemplateField::Millisecond => SECOND / 1000,
+            TemplateField::Second | TemplateField::SecondOfDay => SECOND,
+            TemplateField::Minute => MINUTE,
+            TemplateField::Hour12 | TemplateField::Hour24 | TemplateField::Meridiem { .. } => HOUR,
             _ => DAY,
         };
         self.fields().map(width).min().unwrap_or(DAY)

@@ -3,13 +3,13 @@
 use hopgate_types::Result;
 
 use super::syntax::{
-    Escape, Reader, bad_escape, bad_range, invalid, literal, nothing_to_repeat, range, unbalanced, unsupported,
+    Escape, PatternReader, bad_escape, bad_range, invalid, literal, nothing_to_repeat, range, unbalanced, unsupported,
 };
 
 const LINE_ENDS: &str = r"\n\r\x{85}\x{2028}\x{2029}";
 
 #[derive(Clone, Copy, Default)]
-struct Flags {
+struct JavaFlags {
     ignores_case: bool,
     unicode_case: bool,
     unicode_classes: bool,
@@ -20,22 +20,23 @@ struct Flags {
 }
 
 struct Translator<'a> {
-    reader: Reader<'a>,
-    flags: Flags,
+    reader: PatternReader<'a>,
+    flags: JavaFlags,
     /// The flags that return as each open group closes.
-    outer_flags: Vec<Flags>,
+    outer_flags: Vec<JavaFlags>,
     end_markers: usize,
 }
 
 /// The only named groups of the result are the end markers that [`super::matcher::Matcher`] describes.
 pub(super) fn translate(pattern: &str) -> Result<String> {
     let pattern = without_quoting(pattern);
-    Translator { reader: Reader(&pattern), flags: Flags::default(), outer_flags: Vec::new(), end_markers: 0 }.run()
+    Translator { reader: PatternReader(&pattern), flags: JavaFlags::default(), outer_flags: Vec::new(), end_markers: 0 }
+        .run()
 }
 
 /// Spells each character between `\Q` and `\E` by its code.
 fn without_quoting(pattern: &str) -> String {
-    let (mut reader, mut plain) = (Reader(pattern), String::new());
+    let (mut reader, mut plain) = (PatternReader(pattern), String::new());
     while let Some(next) = reader.next() {
         if next == '\\' && reader.eat("Q") {
             let quoted = reader.until(r"\E").unwrap_or_else(|| std::mem::take(&mut reader.0));

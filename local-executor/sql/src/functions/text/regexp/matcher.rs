@@ -21,7 +21,7 @@ pub(super) struct Matcher {
 }
 
 /// Where the search for the next match begins. It is past the end once an empty match was found there.
-pub(super) struct Cursor(pub(super) usize);
+pub(super) struct SearchStart(pub(super) usize);
 
 impl Matcher {
     pub(super) fn new(source: &str) -> Result<Self> {
@@ -49,7 +49,7 @@ impl Matcher {
     }
 
     /// The next match. [`Self::group`] reads its groups only if `with_groups` is set, which is slower.
-    pub(super) fn next(&mut self, text: &str, cursor: &mut Cursor, with_groups: bool) -> Option<Range<usize>> {
+    pub(super) fn next(&mut self, text: &str, cursor: &mut SearchStart, with_groups: bool) -> Option<Range<usize>> {
         if cursor.0 > text.len() {
             return None;
         }
@@ -75,7 +75,13 @@ impl Matcher {
     }
 
     /// One group of a match. The match is counted from 0.
-    pub(super) fn find(&mut self, text: &str, mut cursor: Cursor, index: usize, group: usize) -> Option<Range<usize>> {
+    pub(super) fn find(
+        &mut self,
+        text: &str,
+        mut cursor: SearchStart,
+        index: usize,
+        group: usize,
+    ) -> Option<Range<usize>> {
         for _ in 0..index {
             self.next(text, &mut cursor, false)?;
         }
@@ -83,7 +89,7 @@ impl Matcher {
         if group == 0 { Some(whole) } else { self.group(group) }
     }
 
-    pub(super) fn count(&mut self, text: &str, mut cursor: Cursor) -> usize {
+    pub(super) fn count(&mut self, text: &str, mut cursor: SearchStart) -> usize {
         std::iter::from_fn(|| self.next(text, &mut cursor, false)).count()
     }
 }

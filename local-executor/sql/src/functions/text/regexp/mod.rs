@@ -15,46 +15,50 @@ pub(crate) use postgres::{INSTR, SUBSTRING};
 pub(crate) use similar::{FLINK_SIMILAR_TO, PG_SIMILAR_TO, similar_to};
 
 use crate::functions::entry::Overload::{Composed, Own};
-use crate::functions::entry::{Entry, Meaning};
+use crate::functions::entry::{FunctionEntry, Meaning};
 
-pub(super) static CATALOG: &[Entry] = &[
-    Entry::new(&["regexp"], Meaning::Flink(&[Own(&flink::MATCHES)]), "`(text, pattern)` whether the pattern is found"),
-    Entry::new(
+pub(super) static CATALOG: &[FunctionEntry] = &[
+    FunctionEntry::new(
+        &["regexp"],
+        Meaning::Flink(&[Own(&flink::MATCHES)]),
+        "`(text, pattern)` whether the pattern is found",
+    ),
+    FunctionEntry::new(
         &["regexp_like"],
         Meaning::Postgres(&[Own(&postgres::LIKE)]),
         "`(text, pattern[, flags])` whether the pattern is found",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["regexp_count"],
         Meaning::ByDialect { postgres: &[Own(&postgres::COUNT)], flink: &[Own(&flink::COUNT)] },
         "`(text, pattern[, start[, flags]])` the number of matches",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["regexp_instr"],
         Meaning::ByDialect { postgres: &[Composed(postgres::instr_call)], flink: &[Own(&flink::INSTR)] },
         "`(text, pattern[, start[, n[, end[, flags[, group]]]]])` the position of a match, or 0",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["regexp_substr"],
         Meaning::ByDialect { postgres: &[Own(&postgres::SUBSTR)], flink: &[Own(&flink::SUBSTR)] },
         "`(text, pattern[, start[, n[, flags[, group]]]])` the text of a match",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["regexp_extract"],
         Meaning::Flink(&[Own(&flink::EXTRACT)]),
         "`(text, pattern[, group])` a group of the first match, or all of that match",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["regexp_extract_all"],
         Meaning::Flink(&[Own(&flink::EXTRACT_ALL)]),
         "`(text, pattern[, group])` an array with a group of each match, by default the first group",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["regexp_match"],
         Meaning::Postgres(&[Own(&postgres::MATCH)]),
         "`(text, pattern[, flags])` an array of the first match's groups",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["regexp_replace"],
         Meaning::ByDialect {
             postgres: &[Own(&postgres::REPLACE), Own(&postgres::REPLACE_FROM)],
@@ -62,12 +66,12 @@ pub(super) static CATALOG: &[Entry] = &[
         },
         "`(text, pattern, replacement[, start[, n]][, flags])` replaces the first match in Postgres, and all in Flink",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["regexp_replace_all"],
         Meaning::Extension(&[Own(&flink::REPLACE)]),
         "`(text, pattern, replacement)` Flink's REGEXP_REPLACE in either dialect",
     ),
-    Entry::new(
+    FunctionEntry::new(
         &["regexp_split_to_array"],
         Meaning::Postgres(&[Own(&postgres::SPLIT)]),
         "`(text, pattern[, flags])` an array of the parts between the matches",

@@ -4,47 +4,49 @@ use std::ops::Range;
 
 use datafusion::arrow::array::ArrayRef;
 use hopgate_exec::function::Arg::{Integer, Text};
-use hopgate_exec::function::{Call, Definition, LastCompiled};
+use hopgate_exec::function::{CallBatch, LastCompiled, ScalarDefinition};
 use hopgate_types::{Result, SqlState};
 
-use super::matcher::{Cursor, Matcher};
-use super::postgres_syntax::{Flags, translate};
+use super::matcher::{Matcher, SearchStart};
+use super::postgres_syntax::{PostgresFlags, translate};
 use crate::functions::text::arguments::{is_written_as_text, text_literal};
 use crate::functions::text::kernel::{
-    Output, booleans, integers, offset_of, position, slices, text_arrays, texts, to_boolean, to_integer, to_text,
+    TextOutput, booleans, integers, offset_of, position, slices, text_arrays, texts, to_boolean, to_integer, to_text,
     to_text_array,
 };
 use crate::plan::{Typed, Typer};
 
-pub(super) static LIKE: Definition = to_boolean("pg_regexp_like", &[Text; 3], like).optional(1);
-pub(super) static COUNT: Definition = to_integer("pg_regexp_count", &[Text, Text, Integer, Text], count).optional(2);
-pub(crate) static INSTR: Definition =
+pub(super) static LIKE: ScalarDefinition = to_boolean("pg_regexp_like", &[Text; 3], like).optional(1);
+pub(super) static COUNT: ScalarDefinition =
+    to_integer("pg_regexp_count", &[Text, Text, Integer, Text], count).optional(2);
+pub(crate) static INSTR: ScalarDefinition =
     to_integer("pg_regexp_instr", &[Text, Text, Integer, Integer, Integer, Text, Integer], instr).optional(5);
-pub(super) static SUBSTR: Definition =
+pub(super) static SUBSTR: ScalarDefinition =
     to_text("pg_regexp_substr", &[Text, Text, Integer, Integer, Text, Integer], substr).optional(4);
-pub(crate) static SUBSTRING: Definition = to_text("pg_regexp_substring", &[Text; 2], substring);
-pub(super) static MATCH: Definition = to_text_array("pg_regexp_match", &[Text; 3], first_groups).optional(1);
-pub(super) static SPLIT: Definition = to_text_array("regexp_split_to_array", &[Text; 3], split).optional(1);
-pub(super) static REPLACE: Definition = to_text("pg_regexp_replace", &[Text; 4], |call| replace(call, 3)).optional(1);
-pub(super) static REPLACE_FROM: Definition =
+pub(crate) static SUBSTRING: ScalarDefinition = to_text("pg_regexp_substring", &[Text; 2], substring);
+pub(super) static MATCH: ScalarDefinition = to_text_array("pg_regexp_match", &[Text; 3], first_groups).optional(1);
+pub(super) static SPLIT: ScalarDefinition = to_text_array("regexp_split_to_array", &[Text; 3], split).optional(1);
+pub(super) static REPLACE: ScalarDefinition =
+    to_text("pg_regexp_replace", &[Text; 4], |call| replace(call, 3)).optional(1);
+pub(super) static REPLACE_FROM: ScalarDefinition =
     to_text("pg_regexp_replace_from", &[Text, Text, Text, Integer, Integer, Text], |call| replace(call, 5)).optional(2);
 
 /// The compiled pattern of each row of a call.
-struct Patterns<'a> {
-    call: &'a Call<'a>,
+struct PostgresPatterns<'a> {
+    call: &'a CallBatch<'a>,
     flags_index: usize,
-    by_flags: LastCompiled<'a, (Flags, LastCompiled<'a, Matcher>)>,
+    by_flags: LastCompiled<'a, (PostgresFlags, LastCompiled<'a, Matcher>)>,
 }
 
-impl<'a> Patterns<'a> {
-    fn new(call: &'a Call<'a>, flags_index: usize) -> Self {
+impl<'a> PostgresPatterns<'a> {
+    fn new(call: &'a CallBatch<'a>, flags_index: usize) -> Self {
         Self { call, flags_index, by_flags: LastCompiled::default() }
     }
 
-    fn with_flags(&mut self, row: usize) -> Result<(Flags, &mut Matcher)> {
+    fn with_flags(&mut self, row: usize) -> Result<(PostgresFlags, &mut Matcher)> {
         let letters = self.call.text_or(self.flags_index, row, "");
         let (flags, last) =
-            self.by_flags.get(letters, |letters| Ok((Flags::parse(letters)?, LastCompiled::default())))?;
+            self.by_flags.get(letters, |letters| Ok((PostgresFlags::parse(letters)?, LastCompiled::default())))?;
         Ok((*flags, last.get(self.call.text_or(1, row, ""), |pattern| Matcher::new(&translate(pattern, *flags)?))?))
     }
 
@@ -60,20 +62,20 @@ impl<'a> Patterns<'a> {
 }
 
 /// An integer argument that is at least `least`, which is also its default.
-fn at_least(call: &Call<'_>, index: usize, row: usize, least: u8, name: &str) -> Result<usize> {
+fn at_least(call: &CallBatch<'_>, index: usize, row: usize, least: u8, name: &str) -> Result<usize> {
     let value = call.integer_or(index, row, least.into());
     usize::try_from(value).ok().filter(|value| *value >= least.into()).ok_or_else(|| {
         SqlState::InvalidParameterValue.error(format!("the {name} must be at least {least}, but is {value}"))
     })
 }
 
-fn start(call: &Call<'_>, index: usize, row: usize) -> Result<Cursor> {
+fn start(call: &CallBatch<'_>, index: usize, row: usize) -> Result<SearchStart> {
     let skipped = at_least(call, index, row, 1, "start of a search")? - 1;
-    Ok(Cursor(offset_of(call.text_or(0, row, ""), skipped).unwrap_or(usize::MAX)))
+    Ok(SearchStart(offset_of(call.text_or(0, row, ""), skipped).unwrap_or(usize::MAX)))
 }
 
 /// The match and group that regexp_instr and regexp_substr ask for. The group's number follows the flags.
-fn chosen(patterns: &mut Patterns<'_>, row: usize) -> Result<Option<Range<usize>>> {
+fn chosen(patterns: &mut PostgresPatterns<'_>, row: usize) -> Result<Option<Range<usize>>> {
     let call = patterns.call;
     let (cursor, number) = (start(call, 2, row)?, at_least(call, 3, row, 1, "number of a match")?);
     let group = at_least(call, patterns.flags_index + 1, row, 0, "number of a group")?;
@@ -83,13 +85,13 @@ fn chosen(patterns: &mut Patterns<'_>, row: usize) -> Result<Option<Range<usize>
     Ok(matcher.find(text, cursor, number - 1, group))
 }
 
-fn like(call: &Call<'_>) -> Result<ArrayRef> {
-    let mut patterns = Patterns::new(call, 2);
+fn like(call: &CallBatch<'_>) -> Result<ArrayRef> {
+    let mut patterns = PostgresPatterns::new(call, 2);
     booleans(call, |row| patterns.get(row).map(|(text, matcher)| Some(matcher.is_match(text))))
 }
 
-fn count(call: &Call<'_>) -> Result<ArrayRef> {
-    let mut patterns = Patterns::new(call, 3);
+fn count(call: &CallBatch<'_>) -> Result<ArrayRef> {
+    let mut patterns = PostgresPatterns::new(call, 3);
     integers(call, |row| {
         let cursor = start(call, 2, row)?;
         patterns.get(row).map(|(text, matcher)| Some(matcher.count(text, cursor)))
@@ -106,8 +108,8 @@ pub(super) fn instr_call(typer: &Typer, args: &[Typed]) -> Result<Option<Typed>>
     typer.try_call(&INSTR, &args)
 }
 
-fn instr(call: &Call<'_>) -> Result<ArrayRef> {
-    let mut patterns = Patterns::new(call, 5);
+fn instr(call: &CallBatch<'_>) -> Result<ArrayRef> {
+    let mut patterns = PostgresPatterns::new(call, 5);
     integers(call, |row| {
         let end = call.integer_or(4, row, 0);
         if !matches!(end, 0 | 1) {
@@ -118,26 +120,26 @@ fn instr(call: &Call<'_>) -> Result<ArrayRef> {
     })
 }
 
-fn substr(call: &Call<'_>) -> Result<ArrayRef> {
-    let mut patterns = Patterns::new(call, 4);
+fn substr(call: &CallBatch<'_>) -> Result<ArrayRef> {
+    let mut patterns = PostgresPatterns::new(call, 4);
     slices(call, |row| Ok(chosen(&mut patterns, row)?.map(|found| &call.text_or(0, row, "")[found])))
 }
 
 /// `SUBSTRING(text FROM pattern)` is the first group, or the whole match if the pattern has no group.
-fn substring(call: &Call<'_>) -> Result<ArrayRef> {
-    let mut patterns = Patterns::new(call, 2);
+fn substring(call: &CallBatch<'_>) -> Result<ArrayRef> {
+    let mut patterns = PostgresPatterns::new(call, 2);
     slices(call, |row| {
         let (text, matcher) = patterns.get(row)?;
         let group = matcher.group_count().min(1);
-        Ok(matcher.find(text, Cursor(0), 0, group).map(|found| &text[found]))
+        Ok(matcher.find(text, SearchStart(0), 0, group).map(|found| &text[found]))
     })
 }
 
-fn first_groups(call: &Call<'_>) -> Result<ArrayRef> {
-    let mut patterns = Patterns::new(call, 2);
+fn first_groups(call: &CallBatch<'_>) -> Result<ArrayRef> {
+    let mut patterns = PostgresPatterns::new(call, 2);
     text_arrays(call, call.args.len(), |row, items| {
         let (text, matcher) = patterns.get(row)?;
-        if matcher.next(text, &mut Cursor(0), true).is_none() {
+        if matcher.next(text, &mut SearchStart(0), true).is_none() {
             return Ok(false);
         }
         for group in matcher.group_count().min(1)..=matcher.group_count() {
@@ -147,11 +149,11 @@ fn first_groups(call: &Call<'_>) -> Result<ArrayRef> {
     })
 }
 
-fn split(call: &Call<'_>) -> Result<ArrayRef> {
-    let mut patterns = Patterns::new(call, 2);
+fn split(call: &CallBatch<'_>) -> Result<ArrayRef> {
+    let mut patterns = PostgresPatterns::new(call, 2);
     text_arrays(call, call.args.len(), |row, items| {
         let (text, matcher) = patterns.get(row)?;
-        let (mut cursor, mut part_start) = (Cursor(0), 0);
+        let (mut cursor, mut part_start) = (SearchStart(0), 0);
         while let Some(found) = matcher.next(text, &mut cursor, false) {
             // An empty match does not split at either end of the text, or right after another match.
             if found.start < text.len() && found.end > part_start {
@@ -165,8 +167,8 @@ fn split(call: &Call<'_>) -> Result<ArrayRef> {
 }
 
 /// Arguments 3 and 4 are the start and the number of the match, if they are integers. Match 0 is every match.
-fn replace(call: &Call<'_>, flags_index: usize) -> Result<ArrayRef> {
-    let mut patterns = Patterns::new(call, flags_index);
+fn replace(call: &CallBatch<'_>, flags_index: usize) -> Result<ArrayRef> {
+    let mut patterns = PostgresPatterns::new(call, flags_index);
     texts(call, |row, output| {
         let (text, replacement) = (call.text_or(0, row, ""), call.text_or(2, row, ""));
         let (mut cursor, number) = (start(call, 3, row)?, at_least(call, 4, row, 0, "number of a match")?);
@@ -190,7 +192,7 @@ fn replace(call: &Call<'_>, flags_index: usize) -> Result<ArrayRef> {
 }
 
 /// Writes a replacement, in which `\1` to `\9` are groups, `\&` is the match and `\\` is a backslash.
-fn expand(mut replacement: &str, text: &str, matcher: &Matcher, output: &mut Output) -> Result<()> {
+fn expand(mut replacement: &str, text: &str, matcher: &Matcher, output: &mut TextOutput) -> Result<()> {
     while let Some((before, after)) = replacement.split_once('\\') {
         let group = |number: u8| matcher.group(number.into()).map_or("", |found| &text[found]);
         let (meaning, length) = match after.bytes().next() {

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use hopgate_types::{Result, SqlState};
 
 use super::syntax::{
-    Escape, Reader, bad_escape, bad_range, invalid, literal, nothing_to_repeat, range, unbalanced, unsupported,
+    Escape, PatternReader, bad_escape, bad_range, invalid, literal, nothing_to_repeat, range, unbalanced, unsupported,
 };
 
 const ALPHANUMERIC: &str = r"\p{Alphabetic}\d";
@@ -17,7 +17,7 @@ const MOST_OPEN_GROUPS: usize = 250;
 
 /// What a function's flags, or the options at the start of a pattern, ask for.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Flags {
+pub(super) struct PostgresFlags {
     pub(super) is_global: bool,
     ignores_case: bool,
     /// `.` and negated classes do not match a newline.
@@ -27,7 +27,7 @@ pub(super) struct Flags {
     has_comments: bool,
 }
 
-impl Flags {
+impl PostgresFlags {
     pub(super) fn parse(letters: &str) -> Result<Self> {
         let mut flags = Self { is_global: letters.contains('g'), ..Self::default() };
         for letter in letters.chars().filter(|letter| *letter != 'g') {
@@ -74,13 +74,13 @@ impl Branch {
     }
 }
 
-struct Group {
+struct RegexGroup {
     opening: &'static str,
     earlier: Vec<Branch>,
     last: Branch,
 }
 
-impl Group {
+impl RegexGroup {
     fn new(opening: &'static str) -> Self {
         Self { opening, earlier: Vec::new(), last: Branch::new() }
     }
@@ -98,8 +98,8 @@ impl Group {
     }
 }
 
-pub(super) fn translate(pattern: &str, mut flags: Flags) -> Result<String> {
-    let mut reader = Reader(pattern);
+pub(super) fn translate(pattern: &str, mut flags: PostgresFlags) -> Result<String> {
+    let mut reader = PatternReader(pattern);
     if !flags.is_literal {
         read_options(&mut reader, &mut flags)?;
     }
@@ -107,7 +107,7 @@ pub(super) fn translate(pattern: &str, mut flags: Flags) -> Result<String> {
     Ok(if flags.ignores_case { format!("(?i){source}") } else { source })
 }
 
-fn read_options(reader: &mut Reader<'_>, flags: &mut Flags) -> Result<()> {
+fn read_options(reader: &mut PatternReader<'_>, flags: &mut PostgresFlags) -> Result<()> {
     if reader.eat("***=") {
         flags.is_literal = true;
         return Ok(());
@@ -124,8 +124,8 @@ fn read_options(reader: &mut Reader<'_>, flags: &mut Flags) -> Result<()> {
     Ok(())
 }
 
-fn expression(mut reader: Reader<'_>, flags: Flags) -> Result<String> {
-    let (mut group, mut outer_groups, mut can_repeat) = (Group::new("(?:"), Vec::new(), false);
+fn expression(mut reader: PatternReader<'_>, flags: PostgresFlags) -> Result<String> {
+    let (mut group, mut outer_groups, mut can_repeat) = (RegexGroup::new("(?:"), Vec::new(), false);
     loop {
         if flags.has_comments {
             reader.skip_comments();
@@ -148,7 +148,7 @@ fn expression(mut reader: Reader<'_>, flags: Flags) -> Result<String> {
             '(' if reader.eat_any(&["?=", "?!", "?<=", "?<!"]) => return Err(unsupported("look-ahead or look-behind")),
             '(' if outer_groups.len() == MOST_OPEN_GROUPS => return Err(unsupported("such deep nesting")),
             '(' => {
-                let inner = Group::new(if reader.eat("?:") { "(?:" } else { "(" });
+                let inner = RegexGroup::new(if reader.eat("?:") { "(?:" } else { "(" });
                 outer_groups.push(std::mem::replace(&mut group, inner));
                 false
             }
@@ -176,7 +176,7 @@ fn expression(mut reader: Reader<'_>, flags: Flags) -> Result<String> {
     if outer_groups.is_empty() { Ok(group.close()) } else { Err(unbalanced("parentheses")) }
 }
 
-fn atom(first: char, reader: &mut Reader<'_>, flags: Flags) -> Result<Escape> {
+fn atom(first: char, reader: &mut PatternReader<'_>, flags: PostgresFlags) -> Result<Escape> {
     Ok(match first {
         '^' => Escape::Other(if flags.anchors_at_newline { "(?m:^)" } else { "^" }),
         '$' => Escape::Other(if flags.anchors_at_newline { "(?m:$)" } else { "$" }),
@@ -189,7 +189,7 @@ fn atom(first: char, reader: &mut Reader<'_>, flags: Flags) -> Result<Escape> {
     })
 }
 
-fn class(reader: &mut Reader<'_>, flags: Flags) -> Result<Escape> {
+fn class(reader: &mut PatternReader<'_>, flags: PostgresFlags) -> Result<Escape> {
     let is_negated = reader.eat("^");
     let mut members = String::new();
     while members.is_empty() || !reader.eat("]") {
@@ -210,7 +210,7 @@ fn class(reader: &mut Reader<'_>, flags: Flags) -> Result<Escape> {
     Ok(Escape::class(&members, is_negated))
 }
 
-fn member(reader: &mut Reader<'_>, flags: Flags) -> Result<Escape> {
+fn member(reader: &mut PatternReader<'_>, flags: PostgresFlags) -> Result<Escape> {
     let unclosed = || unbalanced("brackets");
     if reader.eat("[:") {
         let name = match reader.until(":]").ok_or_else(unclosed)? {
@@ -248,7 +248,7 @@ fn named_class(name: &str) -> Result<String> {
     })
 }
 
-fn escape(reader: &mut Reader<'_>) -> Result<Escape> {
+fn escape(reader: &mut PatternReader<'_>) -> Result<Escape> {
     // Three octal digits are a character, as is any number with a leading zero.
     let fewest_digits = if reader.peek() == Some('0') { 1 } else { 3 };
     if let Some(code) = reader.number(8, fewest_digits, 3) {

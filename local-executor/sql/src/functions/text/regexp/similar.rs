@@ -3,19 +3,20 @@
 
 use datafusion::arrow::array::ArrayRef;
 use hopgate_exec::function::Arg::Text;
-use hopgate_exec::function::{Call, Definition, LastCompiled};
+use hopgate_exec::function::{CallBatch, LastCompiled, ScalarDefinition};
 use hopgate_types::{Dialect, Result};
 
 use super::java_syntax;
 use super::matcher::Matcher;
-use super::postgres_syntax::{self, Flags};
-use super::syntax::{Reader, invalid};
+use super::postgres_syntax::{self, PostgresFlags};
+use super::syntax::{PatternReader, invalid};
 use crate::functions::text::kernel::{booleans, to_boolean};
 use crate::functions::text::like::misplaced_escape;
 use crate::plan::{Typed, Typer};
 
-pub(crate) static PG_SIMILAR_TO: Definition = to_boolean("pg_similar_to", &[Text; 3], |call| run(call, postgres));
-pub(crate) static FLINK_SIMILAR_TO: Definition = to_boolean("flink_similar_to", &[Text; 3], |call| run(call, flink));
+pub(crate) static PG_SIMILAR_TO: ScalarDefinition = to_boolean("pg_similar_to", &[Text; 3], |call| run(call, postgres));
+pub(crate) static FLINK_SIMILAR_TO: ScalarDefinition =
+    to_boolean("flink_similar_to", &[Text; 3], |call| run(call, flink));
 
 /// `value SIMILAR TO pattern`. With no ESCAPE clause, Postgres has the backslash and Flink no escape.
 pub(crate) fn similar_to(typer: &Typer, value: Typed, pattern: Typed, escape: Option<char>) -> Result<Typed> {
@@ -26,7 +27,7 @@ pub(crate) fn similar_to(typer: &Typer, value: Typed, pattern: Typed, escape: Op
     typer.call(definition, &[value, pattern, Typed::literal(String::from_iter(escape).as_str())])
 }
 
-fn run(call: &Call<'_>, translate: fn(&str, Option<char>) -> Result<String>) -> Result<ArrayRef> {
+fn run(call: &CallBatch<'_>, translate: fn(&str, Option<char>) -> Result<String>) -> Result<ArrayRef> {
     let mut last = LastCompiled::default();
     booleans(call, |row| {
         // The escape is the same in every row.
@@ -37,7 +38,7 @@ fn run(call: &Call<'_>, translate: fn(&str, Option<char>) -> Result<String>) -> 
 }
 
 fn postgres(pattern: &str, escape: Option<char>) -> Result<String> {
-    let (mut reader, mut source, mut open_brackets) = (Reader(pattern), String::new(), 0_usize);
+    let (mut reader, mut source, mut open_brackets) = (PatternReader(pattern), String::new(), 0_usize);
     while let Some(next) = reader.next() {
         match next {
             _ if Some(next) == escape => match reader.next() {
@@ -63,13 +64,13 @@ fn postgres(pattern: &str, escape: Option<char>) -> Result<String> {
             _ => source.push(next),
         }
     }
-    postgres_syntax::translate(&format!("^(?:{source})$"), Flags::default())
+    postgres_syntax::translate(&format!("^(?:{source})$"), PostgresFlags::default())
 }
 
 const FLINK_OPERATORS: &str = "[]()|^-+*_%?{}";
 
 fn flink(pattern: &str, escape: Option<char>) -> Result<String> {
-    let (mut reader, mut source, mut is_in_class) = (Reader(pattern), String::new(), false);
+    let (mut reader, mut source, mut is_in_class) = (PatternReader(pattern), String::new(), false);
     while let Some(next) = reader.next() {
         match next {
             _ if Some(next) == escape => {

@@ -3,9 +3,9 @@
 use hopgate_types::{Result, SqlError, SqlState};
 
 /// The part of a pattern that has not been read yet.
-pub(super) struct Reader<'a>(pub(super) &'a str);
+pub(super) struct PatternReader<'a>(pub(super) &'a str);
 
-impl<'a> Reader<'a> {
+impl<'a> PatternReader<'a> {
     pub(super) fn peek(&self) -> Option<char> {
         self.0.chars().next()
     }

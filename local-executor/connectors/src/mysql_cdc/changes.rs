@@ -1,0 +1,174 @@
+//! The task that reads for a job, and the pieces in which it hands over rows and positions.
+
+use std::sync::Arc;
+
+use datafusion::arrow::datatypes::SchemaRef;
+use hopgate_exec::BATCH_ROWS;
+use hopgate_formats::{RowKind, batch, conform_batch, missing};
+use hopgate_types::Result;
+use hopgate_types::time::Zone;
+use serde::{Deserialize, Serialize};
+
+use super::server::{ANEW, stop};
+use super::values::{MysqlColumn, MysqlColumnBuilder};
+use super::{BinlogStart, MysqlCdc};
+use crate::change_stream::ChangeSender;
+use crate::{ChangeBatch, ChangePosition, ChangeStream};
+
+/// In every zone, a day begins at a multiple of so many seconds.
+const QUARTER: i64 = 900;
+
+/// Jobs store it as a [`ChangePosition`]. This is a stored format: a new field needs a default.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct BinlogPosition {
+    pub(super) server: String,
+    pub(super) file: String,
+    /// When that file was begun, which tells it from a later one of its name.
+    pub(super) created: Option<u32>,
+    /// Where the next transaction begins.
+    pub(super) offset: u64,
+    /// So many rows of that have been given.
+    pub(super) given: u64,
+    pub(super) is_in_snapshot: bool,
+    pub(super) had_snapshot: bool,
+    /// The quarter of an hour that the source's clock has reached, in seconds.
+    pub(super) quarter: Option<i64>,
+    /// All that the table has here.
+    pub(super) columns: Arc<Vec<MysqlColumn>>,
+    /// The server's, when the job began. A row must be taken back with the times that it was given with.
+    #[serde(default)]
+    zone: Option<Arc<str>>,
+}
+
+pub(super) fn start(
+    table: Arc<MysqlCdc>,
+    schema: SchemaRef,
+    from: Option<BinlogPosition>,
+    is_endless: bool,
+) -> ChangeStream {
+    ChangeStream::spawn(|sender| async move {
+        let (builders, changes, position) = Default::default();
+        let mut out =
+            ChangeBuffer { table, schema, zone: Ok(Zone::default()), builders, changes, bytes: 0, position, sender };
+        out.run(from, is_endless).await
+    })
+}
+
+/// The next batch of changes, while it is being filled.
+pub(super) struct ChangeBuffer {
+    pub(super) table: Arc<MysqlCdc>,
+    schema: SchemaRef,
+    zone: Result<Zone>,
+    /// Each with its place among the table's columns.
+    pub(super) builders: Vec<(usize, MysqlColumnBuilder)>,
+    pub(super) changes: Vec<RowKind>,
+    pub(super) bytes: usize,
+    pub(super) position: BinlogPosition,
+    sender: ChangeSender,
+}
+
+impl ChangeBuffer {
+    async fn run(&mut self, from: Option<BinlogPosition>, is_endless: bool) -> Result<()> {
+        let table = self.table.clone();
+        let server = &table.server;
+        if from.as_ref().is_some_and(|it| it.is_in_snapshot) {
+            return Err(stop(
+                "the job's state filled its memory, and the job was then stopped, in the middle of its snapshot",
+                ANEW,
+            ));
+        }
+        let mut connection = server.connect().await?;
+        self.zone = match (&table.zone, from.as_ref().and_then(|it| it.zone.as_deref())) {
+            (Some(given), _) => Ok(given.clone()),
+            (None, Some(kept)) => Zone::parse(kept),
+            (None, None) => match server.within(30, crate::mysql::zone(&mut connection)).await? {
+                Ok(zone) if from.is_some() && zone != Zone::default() => Err(stop(
+                    format!("the job has taken the server's times for UTC, and its zone is {}", zone.name()),
+                    format!("{ANEW} To go on as before, set 'server-time-zone' = 'UTC'."),
+                )),
+                found => found,
+            },
+        };
+        if !is_endless {
+            return if from.is_some() { Ok(()) } else { self.snapshot(connection, false).await };
+        }
+        let id = server.check_log(&mut connection).await?;
+        let end = server.end_of_log(&mut connection).await?;
+        if let Some(position) = from {
+            if position.server != id {
+                let cause =
+                    format!("position_lost: the job has read the server with id {}, and this is {id}", position.server);
+                return Err(stop(cause, ANEW));
+            }
+            // What has become of a table that is gone, the log will tell.
+            if !server.columns(&mut connection).await?.is_empty() {
+                server.check_keys(&mut connection).await?;
+            }
+            drop(connection);
+            self.position = position;
+            self.set_columns(self.position.columns.clone())?;
+        } else {
+            self.position.zone = self.zone.as_ref().ok().map(|it| it.name().clone());
+            server.check_table(&mut connection).await?;
+            self.position.server = id;
+            (self.position.file, self.position.offset) = match table.start.clone() {
+                BinlogStart::At(file, offset) => (file, offset),
+                BinlogStart::Earliest => {
+                    let files = server.ask::<mysql_async::Row>(&mut connection, "SHOW BINARY LOGS").await?;
+                    (files.first().and_then(|it| it.get_opt(0)?.ok()).unwrap_or(end.0), 4)
+                }
+                BinlogStart::Latest | BinlogStart::Snapshot => end,
+            };
+            match table.start {
+                BinlogStart::Snapshot => {
+                    drop(connection);
+                    self.snapshot(server.connect().await?, true).await?
+                }
+                _ => {
+                    self.set_columns(server.columns(&mut { connection }).await?.into())?;
+                    self.check_unaltered().await?
+                }
+            }
+        }
+        self.follow().await
+    }
+
+    /// No rows may be waiting.
+    pub(super) fn set_columns(&mut self, columns: Arc<Vec<MysqlColumn>>) -> Result<()> {
+        let builders = self.schema.fields().iter().map(|field| {
+            let place = columns.iter().position(|column| column.name == field.name().to_lowercase());
+            let place = place.ok_or_else(|| missing(field.name(), columns.iter().map(|it| &it.name)))?;
+            Ok((place, MysqlColumnBuilder::new(field, &columns[place], &self.zone)?))
+        });
+        self.builders = builders.collect::<Result<_>>().map_err(|error| error.within(self.table.server.quoted()))?;
+        self.position.columns = columns;
+        Ok(())
+    }
+
+    pub(super) fn is_full(&self) -> bool {
+        self.changes.len() >= BATCH_ROWS || self.bytes >= 4 << 20
+    }
+
+    /// Whether this time is in a later quarter.
+    pub(super) fn is_before(&self, seconds: i64) -> bool {
+        self.position.quarter < Some(seconds - seconds % QUARTER)
+    }
+
+    /// The rows from here on are of this time. It never goes back.
+    pub(super) fn reach(&mut self, seconds: i64) {
+        self.position.quarter = self.position.quarter.max(Some(seconds - seconds % QUARTER));
+    }
+
+    pub(super) async fn send(&mut self) -> Result<()> {
+        let (columns, changes) = (
+            self.builders.iter_mut().map(|(_, it)| (it.field.name().clone(), it.finish())),
+            std::mem::take(&mut self.changes),
+        );
+        let batch = conform_batch(&batch(columns, changes.len())?, &self.schema)
+            .map_err(|error| error.within(self.table.server.quoted()))?;
+        self.bytes = 0;
+        self.sender
+            .send(ChangeBatch { batch, changes, position: ChangePosition::from_connector(&self.position)? })
+            .await
+    }
+}

@@ -1,0 +1,125 @@
+//! Changelog formats. A record is an envelope that tells of changes to rows, each of which is then read as JSON.
+
+mod canal;
+mod connect_schema;
+pub(crate) mod debezium;
+
+use std::borrow::Cow;
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::datatypes::{FieldRef, Fields};
+use hopgate_types::{Result, SqlError, SqlState};
+use serde_json::value::RawValue;
+
+pub(crate) use canal::open;
+
+use crate::json::{JsonDecoder, JsonFormat};
+use crate::text::TextDecoder;
+use crate::{Decoded, Decoder, Format, FormatRequest, RowKind};
+use connect_schema::LogicalColumns;
+
+trait Envelope: Send + Sync + 'static {
+    fn unwrap_record<'a>(&self, record: &'a [u8]) -> Result<Unwrapped<'a>>;
+}
+
+#[derive(Default)]
+struct Unwrapped<'a> {
+    rows: Vec<(RowKind, Cow<'a, str>)>,
+    /// The Kafka Connect schema that came with the record, or nothing.
+    schema: &'a str,
+}
+
+fn row(change: RowKind, json: &RawValue) -> (RowKind, Cow<'_, str>) {
+    (change, json.get().into())
+}
+
+fn malformed(what: impl std::fmt::Display) -> SqlError {
+    SqlState::InvalidTextRepresentation.error(format!("malformed change: {what}"))
+}
+
+/// It is well formed, so it is never skipped.
+fn unfollowable(what: &str, cure: &str) -> SqlError {
+    SqlState::ObjectNotInPrerequisiteState.error(what).with_hint(cure)
+}
+
+fn emptied() -> SqlError {
+    unfollowable(
+        "the source table was truncated, dropped or renamed",
+        "Empty the copy, and start a job after this record.",
+    )
+}
+
+struct EnvelopeFormat {
+    envelope: Arc<dyn Envelope>,
+    rows: JsonFormat,
+}
+
+impl EnvelopeFormat {
+    /// A change is malformed without its primary key.
+    fn new(envelope: impl Envelope, request: FormatRequest<'_>) -> Result<Self> {
+        let required = |field: &FieldRef| {
+            field.as_ref().clone().with_nullable(field.is_nullable() && !request.primary_key.contains(field.name()))
+        };
+        let columns = request.columns.iter().map(required).collect();
+        Ok(Self { envelope: Arc::new(envelope), rows: JsonFormat::new(&FormatRequest { columns, ..request })? })
+    }
+}
+
+impl Format for EnvelopeFormat {
+    fn fingerprint(&self) -> String {
+        self.rows.fingerprint()
+    }
+
+    fn decoder(&self, wanted: &Fields) -> Arc<dyn Decoder> {
+        Arc::new(EnvelopeDecoder { envelope: self.envelope.clone(), rows: self.rows.decoder_of(wanted) })
+    }
+
+    fn encode(&self, _: &RecordBatch, _: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        Err(SqlError::unsupported("writing in a format of changes"))
+    }
+
+    fn is_changelog(&self) -> bool {
+        true
+    }
+}
+
+struct EnvelopeDecoder {
+    envelope: Arc<dyn Envelope>,
+    rows: JsonDecoder,
+}
+
+impl Decoder for EnvelopeDecoder {
+    /// A record is skipped whole, or not at all.
+    fn decode(&self, records: &[&[u8]], place: &dyn Fn(usize) -> String) -> Result<Decoded> {
+        let (options, mut rows, mut skipped) = (self.rows.options(), Vec::new(), 0);
+        let (mut last_schema, mut encodings) = ("", LogicalColumns::default());
+        for (index, record) in records.iter().enumerate() {
+            match self.envelope.unwrap_record(record) {
+                Ok(Unwrapped { rows: own, schema }) => {
+                    if schema != last_schema {
+                        (last_schema, encodings) = (schema, LogicalColumns::new(schema, &options.declared));
+                    }
+                    rows.extend(own.into_iter().map(|(change, text)| (change, index, encodings.spelt(text))))
+                }
+                Err(error) if options.ignores_errors && error.state == SqlState::InvalidTextRepresentation => {
+                    skipped += 1
+                }
+                Err(error) => return Err(error.within(place(index))),
+            }
+        }
+        loop {
+            let texts: Vec<_> = rows.iter().map(|(.., text)| text.as_bytes()).collect();
+            let decoded = self.rows.decode(&texts, &|row| place(rows[row].1))?;
+            if decoded.skipped == 0 {
+                let (changes, records) = rows.into_iter().map(|(change, index, _)| (change, index)).unzip();
+                return Ok(Decoded { batch: decoded.batch, records, changes: Some(changes), skipped });
+            }
+            let bad_rows = (0..rows.len()).filter(|row| decoded.records.binary_search(row).is_err());
+            let bad_records: BTreeSet<_> = bad_rows.map(|row| rows[row].1).collect();
+            rows.retain(|(_, index, _)| !bad_records.contains(index));
+            skipped += bad_records.len();
+        }
+    }
+}

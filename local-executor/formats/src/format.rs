@@ -1,0 +1,102 @@
+//! What a connector needs of a format.
+
+use std::sync::Arc;
+
+use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::datatypes::Fields;
+use hopgate_types::{Result, SqlError};
+
+use crate::{OptionReader, RowKind};
+
+/// What a format is opened with.
+pub struct FormatRequest<'a> {
+    /// The start of its options' keys, such as `value.json.`.
+    pub prefix: String,
+    pub options: &'a OptionReader<'a>,
+    /// The columns that a record holds.
+    pub columns: Fields,
+    pub primary_key: &'a [String],
+}
+
+/// A format with one table's options and columns. A record is a message of a topic, or a line of a file.
+pub trait Format: Send + Sync {
+    /// Whatever decides which rows the same records give. Projections store it, and read their source again when it
+    /// has changed.
+    fn fingerprint(&self) -> String;
+
+    /// Reads at least the `wanted` columns from messages.
+    fn decoder(&self, wanted: &Fields) -> Arc<dyn Decoder>;
+
+    /// The same for text files. `None` if its records are not lines of text.
+    fn line_decoder(&self, _wanted: &Fields) -> Option<Arc<dyn LineDecoder>> {
+        None
+    }
+
+    /// Gives `emit` a record for each row, without a line break.
+    fn encode(&self, rows: &RecordBatch, emit: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()>;
+
+    /// Whether a record tells of changes to rows.
+    fn is_changelog(&self) -> bool {
+        false
+    }
+
+    /// The first line of a file with these columns. `None` if the format has no header.
+    fn header(&self, _columns: &Fields) -> Result<Option<Vec<u8>>> {
+        Ok(None)
+    }
+}
+
+pub trait Decoder: Send + Sync {
+    /// `place` says where the record of an index is, for an error.
+    fn decode(&self, records: &[&[u8]], place: &dyn Fn(usize) -> String) -> Result<Decoded>;
+}
+
+/// The rows of some records.
+pub struct Decoded {
+    pub batch: RecordBatch,
+    /// For each row, the index of its record.
+    pub records: Vec<usize>,
+    /// `None` means that all rows are inserts.
+    pub changes: Option<Vec<RowKind>>,
+    /// How many malformed records were passed over.
+    pub skipped: usize,
+}
+
+/// How records lie in a text file, which is UTF-8 by then. The defaults suit a format with one record on each line.
+pub trait LineDecoder: Decoder {
+    /// How long the first record is, without its line break. `None` if the bytes end first.
+    fn record_length(&self, bytes: &[u8]) -> Option<usize> {
+        memchr::memchr2(b'\n', b'\r', bytes)
+    }
+
+    /// Whether some line break in these bytes may be within a record.
+    fn may_span_lines(&self, _bytes: &[u8]) -> bool {
+        false
+    }
+
+    /// Whether a line holds no record.
+    fn is_blank(&self, line: &[u8]) -> bool {
+        line.trim_ascii().is_empty()
+    }
+
+    /// Takes the first record of a file that is said to have no header. Tells whether it is a header all the same, and
+    /// is to be skipped as malformed.
+    fn skips_first(&self, _record: &[u8]) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// The decoder for the records under a header. With `skips_empty_rows`, a line of nothing but delimiters is blank.
+    fn under_header(&self, _header: &[u8], _skips_empty_rows: bool) -> Result<Arc<dyn LineDecoder>> {
+        Err(SqlError::unsupported("a header in this format"))
+    }
+
+    /// Whether some whole lines are worth a try with [`Self::decode_quickly`].
+    fn suits_quick_path(&self, _lines: &[u8]) -> bool {
+        false
+    }
+
+    /// The rows of the first lines, and the length of those. With `None` the lines go to [`Decoder::decode`].
+    fn decode_quickly(&self, _lines: &str) -> Option<(RecordBatch, usize)> {
+        None
+    }
+}

@@ -1,0 +1,147 @@
+//! A Parquet file, a row group at a time. Only the bytes of the wanted columns and fields are fetched.
+
+use std::cell::RefCell;
+use std::sync::Arc;
+
+use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::compute::{CastOptions, cast_with_options};
+use datafusion::arrow::datatypes::{DataType, Fields, Schema, TimeUnit};
+use datafusion::parquet::arrow::ProjectionMask;
+use datafusion::parquet::arrow::arrow_reader::{
+    ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder,
+};
+use datafusion::parquet::basic::Type;
+use datafusion::parquet::errors::ParquetError;
+use hopgate_exec::BATCH_ROWS;
+use hopgate_tables::io::FileInput;
+use hopgate_types::{Result, SqlError, SqlState, map_leaves};
+
+use crate::{batch, find, holds};
+
+pub fn unreadable(error: impl Into<Box<dyn std::error::Error>>) -> SqlError {
+    let error = error.into();
+    match error.downcast_ref() {
+        Some(ParquetError::External(cause)) if let Some(own) = cause.downcast_ref::<SqlError>() => own.clone(),
+        _ => SqlState::DataException.error(format!("it is no readable Parquet file: {error}")),
+    }
+}
+
+/// A file's metadata, in which INT96 has this unit, and whether it has any. In nanoseconds it wraps after 2262.
+pub fn with_int96(metadata: ArrowReaderMetadata, unit: TimeUnit) -> Result<(ArrowReaderMetadata, bool), ParquetError> {
+    let leaves = metadata.parquet_schema().columns();
+    if leaves.iter().all(|leaf| leaf.physical_type() != Type::INT96) {
+        return Ok((metadata, false));
+    }
+    let plain = ArrowReaderOptions::new().with_skip_arrow_metadata(true);
+    let (inferred, leaves) =
+        (ArrowReaderMetadata::try_new(metadata.metadata().clone(), plain.clone())?, RefCell::new(leaves.iter()));
+    let retyped = |leaf: &DataType| match leaves.borrow_mut().next().map(|it| it.physical_type()) {
+        Some(Type::INT96) => DataType::Timestamp(unit, None),
+        _ => leaf.clone(),
+    };
+    let fields = inferred
+        .schema()
+        .fields()
+        .iter()
+        .map(|it| it.as_ref().clone().with_data_type(map_leaves(it.data_type(), &retyped)));
+    let options = plain.with_schema(Arc::new(Schema::new(fields.collect::<Fields>())));
+    ArrowReaderMetadata::try_new(metadata.metadata().clone(), options).map(|it| (it, true))
+}
+
+/// Opens the same file anew for each reader.
+pub type OpenInput = Box<dyn Fn() -> FileInput + Send + Sync>;
+
+pub struct ParquetFile {
+    input: OpenInput,
+    metadata: ArrowReaderMetadata,
+    leaves: Vec<usize>,
+    /// If columns that want nanoseconds may be INT96: their names, and the metadata to read them by.
+    finer: Option<(Vec<String>, ArrowReaderMetadata)>,
+}
+
+/// Whether a leaf at this path is needed for these fields.
+fn is_needed(path: &[String], fields: &Fields) -> bool {
+    let Some((name, rest)) = path.split_first() else { return true };
+    find(fields.iter().map(|field| field.name()), name).is_some_and(|index| match fields[index].data_type() {
+        DataType::Struct(inner) => is_needed(rest, inner),
+        _ => true,
+    })
+}
+
+/// Takes these columns from the same rows in nanoseconds, unless they do not fit there.
+fn refined(coarse: RecordBatch, fine: RecordBatch, names: &[String]) -> Result<RecordBatch> {
+    let columns = coarse.schema_ref().fields().iter().enumerate().map(|(place, field)| {
+        let (name, [coarse, fine]) = (field.name().clone(), [&coarse, &fine].map(|it| it.column(place).clone()));
+        if find(names.iter(), &name).is_none() {
+            return Ok((name, coarse));
+        }
+        let checked =
+            cast_with_options(&coarse, fine.data_type(), &CastOptions { safe: false, ..CastOptions::default() });
+        let beyond = format!("column \"{name}\": a time is beyond the range of TIMESTAMP(9)");
+        checked
+            .map(|_| (name, fine))
+            .map_err(|_| SqlState::DataException.error(beyond).with_hint("Declare it as TIMESTAMP(6)."))
+    });
+    batch(columns.collect::<Result<Vec<_>>>()?, coarse.num_rows())
+}
+
+impl ParquetFile {
+    /// It leaves out those of the `wanted` columns that it lacks.
+    pub fn open(input: OpenInput, wanted: &Fields) -> Result<Self> {
+        let stored = ArrowReaderMetadata::load(&input(), ArrowReaderOptions::new()).map_err(unreadable)?;
+        let (metadata, has_int96) = with_int96(stored.clone(), TimeUnit::Microsecond).map_err(unreadable)?;
+        let (names, paths) =
+            (metadata.schema().fields().iter().map(|it| it.name()), metadata.parquet_schema().columns());
+        let mut leaves: Vec<_> =
+            (0..paths.len()).filter(|leaf| is_needed(paths[*leaf].path().parts(), wanted)).collect();
+        for root in wanted.iter().filter_map(|field| find(names.clone(), field.name())) {
+            let mut own = (0..paths.len()).filter(|leaf| metadata.parquet_schema().get_column_root_idx(*leaf) == root);
+            // A ROW that has none of the wanted fields still tells where it is NULL.
+            if !own.clone().any(|leaf| leaves.contains(&leaf)) {
+                leaves.extend(own.next());
+            }
+        }
+        let is_fine = |it: &DataType| matches!(it, DataType::Timestamp(TimeUnit::Nanosecond, _));
+        let fine: Vec<_> = wanted
+            .iter()
+            .filter(|it| has_int96 && holds(it.data_type(), is_fine))
+            .map(|it| it.name().clone())
+            .collect();
+        let finer = (!fine.is_empty()).then(|| with_int96(stored, TimeUnit::Nanosecond).map(|it| (fine, it.0)));
+        Ok(Self { input, leaves, metadata, finer: finer.transpose().map_err(unreadable)? })
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &String> + Clone {
+        self.metadata.schema().fields().iter().map(|it| it.name())
+    }
+
+    pub fn groups(&self) -> usize {
+        self.metadata.metadata().num_row_groups()
+    }
+
+    pub fn read(&self, group: usize) -> Result<impl Iterator<Item = Result<RecordBatch>> + use<>> {
+        let read = |metadata| read_group((self.input)(), metadata, &self.leaves, group);
+        let mut finer =
+            self.finer.as_ref().map(|(names, metadata)| read(metadata).map(|it| (names.clone(), it))).transpose()?;
+        Ok(read(&self.metadata)?.map(move |batch| {
+            match finer.as_mut().and_then(|(names, it)| Some((names, it.next()?))) {
+                Some((names, fine)) => refined(batch?, fine?, names),
+                None => batch,
+            }
+        }))
+    }
+}
+
+pub fn read_group(
+    input: FileInput,
+    metadata: &ArrowReaderMetadata,
+    leaves: &[usize],
+    group: usize,
+) -> Result<impl Iterator<Item = Result<RecordBatch>> + use<>> {
+    let fetched = input.with_columns(leaves.iter().map(|leaf| metadata.metadata().row_group(group).column(*leaf)))?;
+    let reader = ParquetRecordBatchReaderBuilder::new_with_metadata(fetched, metadata.clone())
+        .with_projection(ProjectionMask::leaves(metadata.parquet_schema(), leaves.iter().copied()))
+        .with_row_groups(vec![group])
+        .with_batch_size(BATCH_ROWS);
+    Ok(reader.build().map_err(unreadable)?.map(|batch| batch.map_err(unreadable)))
+}

@@ -1,0 +1,33 @@
+//! The list of formats. A new one takes a line here.
+
+use std::sync::Arc;
+
+use datafusion::arrow::datatypes::Fields;
+use hopgate_types::{Result, SqlError};
+
+use crate::{Format, FormatRequest, OptionReader};
+
+type OpenFormat = fn(FormatRequest<'_>) -> Result<Arc<dyn Format>>;
+
+const REGISTRY: &[(&str, OpenFormat)] = &[
+    ("canal-json", crate::envelopes::open),
+    ("csv", crate::csv::open),
+    ("debezium-json", crate::envelopes::debezium::open),
+    ("json", crate::json::open),
+];
+
+pub fn unsupported_format(name: &str) -> SqlError {
+    SqlError::unsupported(format!("the format \"{name}\" with this connector"))
+}
+
+/// `scope` stands before the format's name in its options' keys, as `value.` does.
+pub fn open_format(
+    name: &str,
+    scope: &str,
+    options: &OptionReader<'_>,
+    columns: Fields,
+    primary_key: &[String],
+) -> Result<Arc<dyn Format>> {
+    let (_, open) = REGISTRY.iter().find(|(own, _)| *own == name).ok_or_else(|| unsupported_format(name))?;
+    open(FormatRequest { prefix: format!("{scope}{name}."), options, columns, primary_key })
+}

@@ -1,0 +1,14 @@
+//! What the formats share whose records are UTF-8 text: their options, their values, and finding a malformed record.
+
+mod columns;
+mod decoder;
+mod options;
+mod quick;
+mod values;
+
+pub use columns::texts;
+pub(crate) use columns::{TextColumn, TextValues};
+pub(crate) use decoder::TextDecoder;
+pub(crate) use options::{ElementSyntax, TextOptions};
+pub(crate) use quick::{QuickColumn, QuickKind, decode_lines, digits, whole};
+pub(crate) use values::{has_elements, is_enclosed};

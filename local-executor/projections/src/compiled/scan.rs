@@ -1,0 +1,253 @@
+//! Turns rows into slices with pipelines: a table's rows by slicing them, stored slices as they are.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::datatypes::{DataType, Schema};
+use datafusion::common::{DFSchema, ScalarValue, TableReference};
+use datafusion::logical_expr::utils::conjunction;
+use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder};
+use hopgate_connectors::{Chunk, FieldPaths, SplitSet};
+use hopgate_exec::Window;
+use hopgate_exec::pipeline::{ExecutionBudget, Pipeline, PipelineRun, bind};
+use hopgate_tables::{Batches, FileReader, FileScan, RowGroupRead};
+use hopgate_types::Result;
+use hopgate_types::time::TimeRanges;
+use parking_lot::Mutex;
+
+use crate::base::RowSet;
+use crate::definition::{SLICES, START, SliceColumns, SliceLayout, column};
+use crate::maintenance::ProgressTracker;
+
+/// Slices, with the meter that accounts for them.
+pub(crate) type SlicedBatches = (Vec<RecordBatch>, ExecutionBudget);
+
+/// How to get some columns of slices from one kind of file.
+#[derive(Debug)]
+pub(crate) struct ScanPlan {
+    /// What a row must pass. They may have parameters.
+    conditions: Vec<Expr>,
+    time: Option<(Expr, DataType)>,
+    paths: Arc<FieldPaths>,
+    pipeline: Arc<Pipeline>,
+    /// For stored slices of which some keys are not needed: it merges those that differ only in them.
+    folding: Option<Arc<Pipeline>>,
+}
+
+enum ScanInput {
+    Files(Arc<FileReader>),
+    /// With the fields that are used, and what a row must pass.
+    Extent(SplitSet, Arc<FieldPaths>, Vec<Expr>),
+}
+
+/// A feed with its rows, for one statement.
+pub(crate) struct BoundScan {
+    rows: ScanInput,
+    /// It is shown every row of an extent.
+    pub(crate) tracker: Option<Arc<ProgressTracker>>,
+    /// Of the rows that a workload has taken from it.
+    pub(crate) count: Option<Arc<AtomicU64>>,
+    condition: Option<Expr>,
+    values: Arc<[ScalarValue]>,
+    pipeline: Arc<Pipeline>,
+    folding: Option<Arc<Pipeline>>,
+}
+
+/// A pipeline's input with those of `schema`'s columns that `exprs` read.
+pub(crate) fn input<'a>(
+    qualifier: Option<&str>,
+    schema: &Schema,
+    exprs: impl IntoIterator<Item = &'a Expr>,
+) -> Result<LogicalPlan> {
+    let read: BTreeSet<_> = exprs.into_iter().flat_map(Expr::column_refs).map(|column| &column.name).collect();
+    let fields = schema.fields().iter().filter(|field| read.contains(field.name()));
+    let fields = fields.map(|field| (qualifier.map(TableReference::bare), field.clone()));
+    Ok(Pipeline::input(DFSchema::new_with_metadata(fields.collect(), Default::default())?))
+}
+
+impl ScanPlan {
+    pub(crate) fn of_rows(
+        slices: &SliceLayout,
+        table: &Schema,
+        conditions: &[Expr],
+        columns: &SliceColumns,
+    ) -> Result<Self> {
+        let time = slices.cut.as_ref().map(|cut| &cut.time);
+        let keys = columns.keys.iter().map(|index| &slices.keys[*index]);
+        let measured = columns.partials.iter().flat_map(|index| slices.partials[*index].inputs());
+        let read: Vec<_> = conditions.iter().chain(time).chain(keys).chain(measured).collect();
+        let (rows, paths) = (input(None, table, read.iter().copied())?, Arc::new(FieldPaths::of_expressions(read)));
+        let time = time.map(|time| time.get_type(rows.schema()).map(|it| (time.clone(), it))).transpose()?;
+        let pipeline = Pipeline::compile(&slices.of_rows(rows, &[], &TimeRanges::all(), columns)?)?;
+        Ok(Self { conditions: conditions.to_vec(), time, paths, pipeline: Arc::new(pipeline), folding: None })
+    }
+
+    pub(crate) fn of_stored(
+        slices: &SliceLayout,
+        store: &Schema,
+        conditions: &[Expr],
+        columns: &SliceColumns,
+    ) -> Result<Self> {
+        let given: Vec<_> = slices.names(columns).into_iter().map(column).collect();
+        let time = slices.cut.as_ref().map(|_| column(START));
+        let stored = input(Some(SLICES), store, conditions.iter().chain(&time).chain(&given))?;
+        let drops_keys = columns.keys.len() < slices.keys.len() || slices.cut.is_some() && !columns.start;
+        let folding = drops_keys.then(|| Pipeline::compile(&slices.folded(stored.clone(), columns)?)).transpose()?;
+        Ok(Self {
+            conditions: conditions.to_vec(),
+            time: time.map(|time| (time, Window::BOUND_TYPE)),
+            paths: Arc::default(),
+            pipeline: Arc::new(Pipeline::compile(&LogicalPlanBuilder::new(stored).project(given)?.build()?)?),
+            folding: folding.map(Arc::new),
+        })
+    }
+
+    /// The columns of the slices that it gives.
+    pub(crate) fn schema(&self) -> &Schema {
+        self.pipeline.output_schema()
+    }
+
+    /// The columns that it reads.
+    pub(crate) fn input(&self) -> &DFSchema {
+        self.pipeline.input_schema()
+    }
+
+    pub(crate) fn conditions(&self, values: &[ScalarValue]) -> Result<Vec<Expr>> {
+        self.conditions.iter().map(|condition| bind(condition, self.pipeline.input_schema(), values)).collect()
+    }
+
+    /// For those `rows` whose time is among `times`.
+    pub(crate) fn open(&self, rows: RowSet, times: &TimeRanges, values: &Arc<[ScalarValue]>) -> Result<BoundScan> {
+        let mut conditions = self.conditions(values)?;
+        let time = self.time.as_ref().filter(|_| !times.is_all());
+        conditions.extend(time.map(|(time, data_type)| times.condition(time, data_type)));
+        let schema = self.input().inner().clone();
+        Ok(BoundScan {
+            condition: conjunction(conditions.iter().cloned()),
+            rows: match rows {
+                RowSet::Files(table, files) => {
+                    ScanInput::Files(Arc::new(FileScan { table, files, schema }.reading(conditions)))
+                }
+                RowSet::Extent(split_set) => ScanInput::Extent(split_set, self.paths.clone(), conditions),
+            },
+            tracker: None,
+            count: None,
+            values: values.clone(),
+            pipeline: self.pipeline.clone(),
+            folding: self.folding.clone(),
+        })
+    }
+}
+
+impl BoundScan {
+    /// Folding fewer rows than this saves less than it costs.
+    const FOLD_FROM: usize = 4096;
+
+    fn start(&self, is_long: bool, budget: ExecutionBudget) -> Result<PipelineRun> {
+        let pipeline = self.folding.as_ref().filter(|_| is_long).unwrap_or(&self.pipeline);
+        pipeline.start(self.condition.as_ref(), &self.values, budget)
+    }
+
+    /// All of its rows, if they are in memory and take at most `room` bytes, which are taken off it.
+    pub(crate) fn in_memory(&self, room: &mut usize) -> Result<Option<Vec<RecordBatch>>> {
+        if let ScanInput::Files(reading) = &self.rows { reading.in_memory(room) } else { Ok(None) }
+    }
+
+    /// This blocks, and so does taking the next.
+    fn row_groups(&self) -> Result<Box<dyn Iterator<Item = Batches> + Send>> {
+        let (split_set, paths, conditions) = match &self.rows {
+            ScanInput::Files(reading) => return Ok(Box::new(reading.pieces()?.into_iter().map(RowGroupRead::read))),
+            ScanInput::Extent(split_set, paths, conditions) => (split_set, paths, conditions),
+        };
+        let (schema, tracker) = (self.pipeline.input_schema().inner().clone(), self.tracker.clone());
+        let pieces = split_set.read(schema, paths, if tracker.is_some() { &[] } else { conditions })?;
+        Ok(Box::new(pieces.map(move |chunks| -> Batches {
+            let tracker = tracker.clone();
+            let tapped = move |chunk: Chunk| {
+                tracker.iter().for_each(|tracker| tracker.note(&chunk));
+                chunk.batch
+            };
+            Box::new(chunks.map(move |chunk| chunk.map(&tapped)))
+        })))
+    }
+
+    /// The slices of rows that it had in memory.
+    pub(crate) fn slice(&self, rows: &[RecordBatch], budget: ExecutionBudget) -> Result<SlicedBatches> {
+        let mut run = self.start(rows.iter().map(RecordBatch::num_rows).sum::<usize>() >= Self::FOLD_FROM, budget)?;
+        rows.iter().try_for_each(|batch| run.push(batch))?;
+        run.finish()
+    }
+}
+
+/// The blocks of some supplies, which threads take in turn.
+pub(crate) struct MorselQueue {
+    bound_scans: Vec<BoundScan>,
+    queue: Mutex<MorselCursor>,
+}
+
+#[derive(Default)]
+struct MorselCursor {
+    /// Blocks that were put back, each with the index of its supply.
+    begun: Vec<(usize, Batches)>,
+    /// The index of the supply whose turn it is, and its blocks once a thread has come for them.
+    bound_scan: usize,
+    row_groups: Option<Box<dyn Iterator<Item = Batches> + Send>>,
+}
+
+impl MorselQueue {
+    pub(crate) fn new(bound_scans: Vec<BoundScan>) -> Arc<Self> {
+        Arc::new(Self { bound_scans, queue: Mutex::default() })
+    }
+
+    /// As so many plain rows.
+    pub(crate) fn effort(&self) -> u64 {
+        let efforts = self.bound_scans.iter().map(|bound_scan| match &bound_scan.rows {
+            ScanInput::Files(reading) => reading.effort(),
+            // They have to be parsed.
+            ScanInput::Extent(split_set, ..) => split_set.rows().saturating_mul(4),
+        });
+        efforts.fold(0, u64::saturating_add)
+    }
+
+    pub(crate) fn is_done(&self) -> bool {
+        let queue = self.queue.lock();
+        queue.begun.is_empty() && queue.bound_scan == self.bound_scans.len()
+    }
+
+    fn next(&self) -> Result<Option<(usize, Batches)>> {
+        let MorselCursor { begun, bound_scan, row_groups } = &mut *self.queue.lock();
+        while begun.is_empty() && *bound_scan < self.bound_scans.len() {
+            match row_groups.as_mut().map(Iterator::next) {
+                None => *row_groups = Some(self.bound_scans[*bound_scan].row_groups()?),
+                Some(None) => (*bound_scan, *row_groups) = (*bound_scan + 1, None),
+                Some(Some(row_group)) => return Ok(Some((*bound_scan, row_group))),
+            }
+        }
+        Ok(begun.pop())
+    }
+
+    /// One thread's share. It ends when no block is left, or when a lenient meter is full.
+    pub(crate) fn work(&self, budget: &ExecutionBudget) -> Result<Vec<SlicedBatches>> {
+        let mut runs: Vec<_> = self.bound_scans.iter().map(|_| None).collect();
+        'blocks: while let Some((index, mut batches)) = self.next()? {
+            let run = match &mut runs[index] {
+                Some(run) => run,
+                none => none.insert(self.bound_scans[index].start(true, budget.another())?),
+            };
+            while let Some(batch) = batches.next().transpose()? {
+                run.push(&batch)?;
+                self.bound_scans[index]
+                    .count
+                    .iter()
+                    .for_each(|it| _ = it.fetch_add(batch.num_rows() as u64, Ordering::Relaxed));
+                if run.is_full() {
+                    self.queue.lock().begun.push((index, batches));
+                    break 'blocks;
+                }
+            }
+        }
+        runs.into_iter().flatten().map(PipelineRun::finish).collect()
+    }
+}

@@ -1,0 +1,134 @@
+//! Slices a table's rows for a projection to store, on all cores and in bounded memory.
+//!
+//! The threads aggregate until their memory is full. What they hold is then merged, sorted by time and
+//! written, while they go on with the next rows. Rows that come in time order need little memory,
+//! since no later part has the same slices. When parts do share slices, the next are made larger.
+
+use std::sync::Arc;
+
+use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::compute::max;
+use datafusion::execution::SendableRecordBatchStream;
+use datafusion::logical_expr::LogicalPlanBuilder;
+use futures::TryStreamExt;
+use hopgate_exec::pipeline::Pipeline;
+use hopgate_exec::{RemoteRunner, Runtime};
+use hopgate_tables::WriteTransaction;
+use hopgate_types::Result;
+use hopgate_types::time::{TimeRanges, raw_values};
+use parking_lot::Mutex;
+
+use super::progress_tracker::ProgressTracker;
+use super::source_progress::SourceProgress;
+use crate::Projection;
+use crate::base::RowSet;
+use crate::compiled::{MorselQueue, ScanPlan, SlicedBatches, input};
+use crate::definition::{SLICES, START, column};
+use crate::rewrite::scan;
+
+/// What each thread may hold at first.
+const FIRST_PART_BYTES: usize = 4 << 20;
+
+/// Appends to `write_txn` the slices of those `rows` whose time is among `times`. All of them are entered in `source_progress`.
+pub(crate) async fn add_slices(
+    runtime: &Runtime,
+    projection: &Projection,
+    write_txn: &mut WriteTransaction,
+    rows: RowSet,
+    times: &TimeRanges,
+    source_progress: Option<Arc<Mutex<SourceProgress>>>,
+) -> Result<()> {
+    if rows.is_empty() || times.is_empty() && source_progress.is_none() {
+        return Ok(());
+    }
+    if let Some(mut batches) = on_cluster(runtime, projection, &rows, times).await? {
+        while let Some(batch) = batches.try_next().await? {
+            write_txn.append(batch).await?;
+        }
+        return write_txn.end_file().await;
+    }
+    let definition = &projection.definition;
+    let (slices, all) = (&definition.slices, definition.slices.all_columns());
+    let scan_plan = ScanPlan::of_rows(slices, &definition.source.schema, &slices.filter, &all)?;
+    let given: Vec<_> = slices.names(&all).into_iter().map(column).collect();
+    let mut merged = slices.folded(input(Some(SLICES), scan_plan.schema(), &given)?, &all)?;
+    if slices.cut.is_some() {
+        merged = LogicalPlanBuilder::new(merged).sort([column(START).sort(true, true)])?.build()?;
+    }
+    let merge = Arc::new(Pipeline::compile(&merged)?);
+    let mut bound_scan = scan_plan.open(rows, times, &Arc::default())?;
+    bound_scan.tracker = source_progress
+        .map(|source_progress| ProgressTracker::new(source_progress, slices, scan_plan.input()).map(Arc::new))
+        .transpose()?;
+    bound_scan.count = Some(projection.usage.read.clone());
+    let morsels = MorselQueue::new(vec![bound_scan]);
+
+    let (mut resource_scope, mut made, mut latest) = (FIRST_PART_BYTES, Vec::new(), None);
+    while !morsels.is_done() || !made.is_empty() {
+        let (shared, limit) = (morsels.clone(), resource_scope.min(runtime.share()));
+        let slicing = runtime.run_parallel(morsels.effort(), move |budget| shared.work(&budget.lenient(limit)));
+        let writing = async {
+            let (batches, _accounted) = merge_parts(runtime, &merge, made).await?;
+            let repeats = repeats_slices(&batches, &mut latest)?;
+            for batch in batches {
+                write_txn.append(batch).await?;
+            }
+            write_txn.end_row_group().await.map(|()| repeats)
+        };
+        let (splits, repeats) = futures::try_join!(slicing, writing)?;
+        made = splits.into_iter().flatten().collect();
+        resource_scope = if repeats { limit * 4 } else { limit };
+    }
+    write_txn.end_file().await
+}
+
+/// The slices in the order of their starts, if there is a cluster that has computed them.
+async fn on_cluster(
+    runtime: &Runtime,
+    projection: &Projection,
+    rows: &RowSet,
+    times: &TimeRanges,
+) -> Result<Option<SendableRecordBatchStream>> {
+    let (definition, slices) = (&projection.definition, &projection.definition.slices);
+    let is_large = |it: &&Arc<dyn RemoteRunner>| {
+        matches!(rows, RowSet::Files(..)) && rows.clone().narrow(slices, times) >= it.min_rows()
+    };
+    let Some(cluster) = projection.cluster.as_ref().filter(is_large) else { return Ok(None) };
+    let mut plan = slices.of_rows(
+        scan("base", rows.clone(), definition.source.schema.clone())?,
+        &slices.filter,
+        times,
+        &slices.all_columns(),
+    )?;
+    if slices.cut.is_some() {
+        plan = LogicalPlanBuilder::new(plan).sort([column(START).sort(true, true)])?.build()?;
+    }
+    Ok(cluster
+        .run_plan(runtime, plan)
+        .await
+        .inspect_err(|cause| tracing::warn!(projection = %projection.name, cause, "slices are computed locally"))
+        .ok())
+}
+
+async fn merge_parts(runtime: &Runtime, merge: &Arc<Pipeline>, splits: Vec<SlicedBatches>) -> Result<SlicedBatches> {
+    let merge = merge.clone();
+    let merging = runtime.run_on_worker(0, move |budget| {
+        let mut run = merge.start(None, &[], budget.lenient(usize::MAX))?;
+        splits.into_iter().flat_map(|(batches, _)| batches).try_for_each(|batch| run.push(&batch))?;
+        run.finish()
+    });
+    merging.await
+}
+
+/// Whether most of these rows start no later than `latest`, which then becomes their own latest start.
+fn repeats_slices(batches: &[RecordBatch], latest: &mut Option<i64>) -> Result<bool> {
+    let (before, mut rows, mut new) = (*latest, 0, 0);
+    for batch in batches {
+        rows += batch.num_rows();
+        if let Some((starts, _)) = batch.column_by_name(START).map(|starts| raw_values(starts)).transpose()? {
+            new += starts.iter().filter(|start| *start > before).count();
+            *latest = max(&starts).max(*latest);
+        }
+    }
+    Ok(new < rows / 2)
+}

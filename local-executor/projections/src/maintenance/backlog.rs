@@ -1,0 +1,148 @@
+//! What has happened to a managed table since a projection's position: the tail, the dirty slices, the lag.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use datafusion::arrow::datatypes::TimeUnit;
+use hopgate_tables::{DataFile, Effect, Table, TableView};
+use hopgate_types::time::{MILLISECOND, Nanos, TimeRanges, ticks};
+use hopgate_types::{Result, TimeColumn, without_marks};
+
+use super::position::{Position, before};
+use crate::definition::SliceLayout;
+
+/// The commits in (position, snapshot].
+#[derive(Debug, Default)]
+pub(crate) struct Backlog {
+    /// The files that were appended, even if compaction has replaced them since.
+    pub(crate) tail: Vec<Arc<DataFile>>,
+    /// The slices in which rows were removed or changed. Neither stored nor tail rows count there.
+    pub(crate) dirty: TimeRanges,
+    pub(crate) expired_before: Option<i64>,
+}
+
+impl SliceLayout {
+    /// The source's clock that these slices are cut by, if its files record that one.
+    pub(crate) fn clock(&self, table: &Table) -> Option<TimeColumn> {
+        let cut = self.cut.as_ref()?;
+        table.layout().clocks().iter().find(|clock| clock.expr == cut.time).cloned()
+    }
+
+    /// The clock that lag is measured on: the watermark's, or else the slices'.
+    pub(crate) fn lag_clock(&self, view: &TableView) -> Option<TimeColumn> {
+        view.table
+            .layout()
+            .clocks()
+            .first()
+            .filter(|clock| clock.watermark_delay.is_some())
+            .cloned()
+            .or_else(|| self.clock(&view.table))
+    }
+
+    /// The latest event time in the view, in milliseconds.
+    pub(crate) fn newest(&self, view: &TableView) -> Option<i64> {
+        let clock = self.lag_clock(view)?;
+        ticks(
+            view.snapshot.files.iter().filter_map(|file| file.times.newest(&clock.name)).max()?,
+            TimeUnit::Millisecond,
+        )
+        .ok()
+    }
+
+    /// Whether a commit has dropped rows for their age on the slices' own clock, so that those stay as they are.
+    fn outlast(&self, effect: &Effect, view: &TableView) -> bool {
+        let is_own = |aged| self.clock(&view.table).is_some_and(|own| without_marks(&own.name) == without_marks(aged));
+        matches!(effect, Effect::Expire { clock, .. } if is_own(clock))
+    }
+
+    /// The time before which the source has dropped rows whose slices may be stored.
+    pub(crate) fn expired_before(&self, view: &TableView) -> Option<i64> {
+        view.snapshot
+            .retention_cutoff_ms()
+            .filter(|_| self.clock(&view.table).is_some_and(|own| view.table.layout().clocks().first() == Some(&own)))
+    }
+
+    /// The slices that have some time in `times`.
+    pub(crate) fn touching(&self, times: &TimeRanges) -> TimeRanges {
+        match &self.cut {
+            Some(cut) => times.grown_to(cut.grid),
+            None if times.is_empty() => TimeRanges::none(),
+            None => TimeRanges::all(),
+        }
+    }
+}
+
+impl Backlog {
+    /// Gives `None` if the source no longer has all of those commits.
+    pub(crate) fn since(position: &Position, view: &TableView, slices: &SliceLayout) -> Result<Option<Self>> {
+        if position.version > view.snapshot.version {
+            return Ok(None);
+        }
+        let mut backlog = Self { expired_before: position.expired_before, ..Self::default() };
+        for commit in view.commits_after(position.version) {
+            let Some(commit) = commit? else {
+                return Ok(None);
+            };
+            let clock = || slices.clock(&view.table).map(|clock| clock.name);
+            let touched = match &commit.effect {
+                Effect::Rearrange => continue,
+                Effect::Append => {
+                    backlog.tail.extend(commit.added.iter().cloned());
+                    continue;
+                }
+                Effect::Expire { before, .. } if slices.outlast(&commit.effect, view) => {
+                    backlog.expired_before = backlog.expired_before.max(Some(*before));
+                    continue;
+                }
+                Effect::Expire { .. } => TimeRanges::all(),
+                Effect::Change { touched } => clock().map_or_else(TimeRanges::all, |clock| touched.on(&clock)),
+            };
+            backlog.dirty = backlog.dirty.union(&slices.touching(&touched)).coarsened(32);
+        }
+        Ok(Some(backlog))
+    }
+
+    /// The slices that have lost rows to the source's retention.
+    pub(crate) fn expired(&self, slices: &SliceLayout) -> TimeRanges {
+        slices.touching(&before(self.expired_before))
+    }
+}
+
+/// How far a projection is behind. Both parts are zero when it covers all that the source holds.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Lag {
+    /// The source's watermark less the projection's.
+    pub(crate) event_time: Duration,
+    /// The time since the oldest uncovered commit.
+    pub(crate) waiting: Duration,
+}
+
+fn length(nanos: Nanos) -> Duration {
+    Duration::from_millis(u64::try_from(nanos / MILLISECOND).unwrap_or_default())
+}
+
+impl Lag {
+    /// `arrived` is when the oldest uncovered rows did, if there are any.
+    pub(crate) fn since(arrived: Option<Nanos>, now: Nanos) -> Self {
+        Self { waiting: arrived.map(|at| length((now - at).max(MILLISECOND))).unwrap_or_default(), ..Self::default() }
+    }
+
+    pub(crate) fn of(position: &Position, view: &TableView, slices: &SliceLayout, now: Nanos) -> Result<Self> {
+        for commit in view.commits_after(position.version) {
+            match commit? {
+                Some(commit) if commit.effect != Effect::Rearrange && !slices.outlast(&commit.effect, view) => {
+                    let behind =
+                        slices.newest(view).zip(position.newest).map_or(0, |(source, own)| Nanos::from(source - own));
+                    return Ok(Self { event_time: length(behind * MILLISECOND), ..Self::since(Some(commit.at), now) });
+                }
+                Some(_) => {}
+                None => break,
+            }
+        }
+        Ok(Self::default())
+    }
+
+    pub(crate) fn total(self) -> Duration {
+        self.event_time.max(self.waiting)
+    }
+}

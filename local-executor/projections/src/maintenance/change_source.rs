@@ -1,0 +1,89 @@
+//! What upkeep needs of a projection's source: what it holds now, and what has changed since a position.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use hopgate_exec::Runtime;
+use hopgate_types::time::TimeRanges;
+use hopgate_types::{Result, SqlError};
+use parking_lot::Mutex;
+
+use super::position::Position;
+use super::source_progress::SourceProgress;
+use crate::base::RowSet;
+use crate::{DesiredState, Projection};
+
+pub(crate) enum UpkeepError {
+    /// With the cause.
+    PositionLost(String),
+    Other(SqlError),
+}
+
+impl<E: Into<SqlError>> From<E> for UpkeepError {
+    fn from(error: E) -> Self {
+        Self::Other(error.into())
+    }
+}
+
+pub(crate) trait ChangeSource {
+    /// What the source holds at one moment.
+    type Snapshot;
+
+    /// Whether a suspended projection still looks at the source, and reports what fails.
+    const IS_WATCHED_WHILE_SUSPENDED: bool;
+
+    /// `is_doubtful` means that the source has been out of sight, after a start or a failure, and may be another by now.
+    async fn snapshot(
+        &mut self,
+        projection: &Projection,
+        runtime: &Runtime,
+        is_doubtful: bool,
+    ) -> Result<Self::Snapshot>;
+
+    /// Makes sure that the projection's position is one from which the snapshot can be reached.
+    async fn check_position(
+        &self,
+        projection: &Projection,
+        snapshot: &Self::Snapshot,
+        desired: &DesiredState,
+        is_doubtful: bool,
+    ) -> Result<(), UpkeepError>;
+
+    /// What brings slices at `position` up to the snapshot, or a step nearer. `None` if they are there.
+    fn changes_since(
+        &self,
+        projection: &Projection,
+        position: Option<&Position>,
+        snapshot: &Self::Snapshot,
+        desired: &DesiredState,
+    ) -> Result<Option<Increment>, UpkeepError>;
+
+    /// Comes after each look at the changes, once those are committed.
+    fn note_progress(&self, _: &Projection, _: &Self::Snapshot) {}
+
+    /// Ends when the next round is due.
+    async fn wait(&mut self, is_suspended: bool, has_failed: bool);
+}
+
+/// The work of one commit of slices.
+pub(crate) struct Increment {
+    /// The stored slices of these times go.
+    pub(crate) removed: TimeRanges,
+    pub(crate) added: Vec<RowsToSlice>,
+    /// Gives the new position, once the rows have been read.
+    pub(crate) position: Box<dyn FnOnce() -> Result<Position> + Send>,
+    pub(crate) ends_backfill: bool,
+    /// The snapshot holds more than the new position covers.
+    pub(crate) has_more: bool,
+}
+
+pub(crate) struct RowsToSlice {
+    pub(crate) rows: RowSet,
+    /// Only the rows of these times count.
+    pub(crate) times: TimeRanges,
+    /// Where to record what is read.
+    pub(crate) progress: Option<Arc<Mutex<SourceProgress>>>,
+}
+
+/// How soon a failed round is tried again, and how often retention is applied.
+pub(crate) const IDLE: Duration = Duration::from_secs(10);

@@ -1,0 +1,97 @@
+//! How much of its source a projection's slices cover, and how that is kept on disk.
+//!
+//! A Delta commit can carry one number. So a position is written to a file first, and the commit
+//! of the slices then names that file. A crash in between leaves a file that nothing names.
+
+use hopgate_sql::Revisions;
+use hopgate_tables::io::checksum;
+use hopgate_tables::{Table, Version};
+use hopgate_types::time::{MILLISECOND, Nanos, TimeRanges};
+use hopgate_types::{Result, SqlError, SqlState};
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use super::source_progress::SourceProgress;
+
+/// Times are in milliseconds since 1970. This is a stored format: a new field needs a default.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Position {
+    pub(crate) source: Uuid,
+    /// The slices hold the source's rows as of this version.
+    pub(crate) version: Version,
+    /// The names and types of the slices' columns.
+    pub(crate) columns: Vec<String>,
+    /// Those of the functions that they were computed with.
+    #[serde(default)]
+    pub(crate) revisions: Revisions,
+    /// The rebuild that they come from.
+    pub(crate) generation: u64,
+    /// The latest event time in the source at that version.
+    pub(crate) newest: Option<i64>,
+    /// The source has dropped its rows before this, and their slices remain.
+    pub(crate) expired_before: Option<i64>,
+    /// The source dropped its rows before this when there were no slices of them to keep.
+    pub(crate) missed_before: Option<i64>,
+    /// The slices in which rows may have changed when it was too late to compute them again.
+    #[serde(default, with = "super::source_progress::stored_times")]
+    pub(crate) outdated: TimeRanges,
+    /// The projection has dropped its slices before this.
+    pub(crate) dropped_before: Option<i64>,
+    /// For an external table, it takes the place of the version and of the times that are the source's.
+    #[serde(default)]
+    #[serde(rename = "ledger")]
+    pub(crate) source_progress: SourceProgress,
+}
+
+pub(crate) fn before(millis: Option<i64>) -> TimeRanges {
+    millis.map(|millis| -TimeRanges::END..Nanos::from(millis) * MILLISECOND).into_iter().collect()
+}
+
+const DIRECTORY: &str = "_hopgate";
+
+fn name(position_id: i64) -> String {
+    format!("position-{position_id}.json")
+}
+
+impl Position {
+    /// Whether there are slices of records that a log no longer has.
+    pub(crate) fn has_expired_records(&self) -> bool {
+        !self.source_progress.expired().without(&before(self.dropped_before)).is_empty()
+    }
+
+    pub(crate) fn write(&self, store: &Table, position_id: i64) -> Result<()> {
+        let directory = store.directory().join(DIRECTORY);
+        let text = serde_json::to_string(self).map_err(SqlError::internal)?;
+        directory.write_durably(&name(position_id), format!("{text}\n{}", checksum(text.as_bytes())).as_bytes())?;
+        // The one in force stays until the commit. The ids skip some numbers when a lease moves. A file that stays does no harm.
+        let in_force = store.snapshot().position_id().unwrap_or(0).min(position_id - 1);
+        let numbers: Vec<_> = match position_id % 64 == 0 || position_id > in_force + 1 {
+            true => directory
+                .entries()
+                .unwrap_or_default()
+                .iter()
+                .filter_map(|(name, _)| name.strip_prefix("position-")?.strip_suffix(".json")?.parse().ok())
+                .collect(),
+            false => vec![in_force - 1],
+        };
+        numbers
+            .into_iter()
+            .filter(|number| *number < in_force)
+            .for_each(|number| _ = directory.join(&name(number)).remove());
+        Ok(())
+    }
+
+    /// Fails only if the store does. Within is why the file is of no use, if so.
+    pub(crate) fn read(store: &Table, position_id: i64) -> Result<Result<Self>> {
+        let file = store.directory().join(DIRECTORY).join(&name(position_id));
+        let position = file.read()?.map_or(Err("it is missing".into()), |bytes| {
+            let mut lines = bytes.splitn(2, |byte| *byte == b'\n');
+            let text = lines.next().unwrap_or_default();
+            match lines.next().is_none_or(|claimed| claimed == checksum(text).as_bytes()) {
+                true => serde_json::from_slice(text).map_err(|it| it.to_string()),
+                false => Err("its checksum does not match".into()),
+            }
+        });
+        Ok(position.map_err(|cause| SqlState::DataCorrupted.error(format!("could not read {file}: {cause}"))))
+    }
+}

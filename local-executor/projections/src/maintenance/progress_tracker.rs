@@ -1,0 +1,57 @@
+//! Enters into a ledger what upkeep reads, with the slices that the rows fall in.
+
+use std::sync::Arc;
+
+use datafusion::arrow::array::{Array, RecordBatch};
+use datafusion::arrow::compute::max;
+use datafusion::common::DFSchema;
+use datafusion::physical_expr::PhysicalExpr;
+use hopgate_connectors::Chunk;
+use hopgate_exec::compile;
+use hopgate_types::Result;
+use hopgate_types::time::{Grid, Nanos, TimeRanges, now, raw_values, tick};
+use parking_lot::Mutex;
+
+use super::source_progress::{MOST_RANGES, SourceProgress};
+use crate::definition::SliceLayout;
+
+pub(crate) struct ProgressTracker {
+    source_progress: Arc<Mutex<SourceProgress>>,
+    cut: Option<(Arc<dyn PhysicalExpr>, Grid)>,
+}
+
+impl ProgressTracker {
+    /// For chunks with the columns of `schema`.
+    pub(crate) fn new(
+        source_progress: Arc<Mutex<SourceProgress>>,
+        slices: &SliceLayout,
+        schema: &DFSchema,
+    ) -> Result<Self> {
+        let cut = slices.cut.as_ref().map(|cut| compile(&cut.time, schema).map(|time| (time, cut.grid)));
+        Ok(Self { source_progress, cut: cut.transpose()? })
+    }
+
+    pub(crate) fn note(&self, chunk: &Chunk) {
+        let (times, newest) = match &self.cut {
+            _ if chunk.batch.num_rows() == 0 => (TimeRanges::none(), None),
+            // The time may fail for a row that the projection's filter leaves out. For another, slicing fails too.
+            Some((time, grid)) if let Ok(found) = cells(time, *grid, &chunk.batch) => found,
+            _ => (TimeRanges::all(), None),
+        };
+        self.source_progress.lock().note(chunk, times, newest, now());
+    }
+}
+
+/// The cells of the grid that the rows are in, and their latest time.
+fn cells(time: &Arc<dyn PhysicalExpr>, grid: Grid, rows: &RecordBatch) -> Result<(TimeRanges, Option<Nanos>)> {
+    let (values, unit) = raw_values(&time.evaluate(rows)?.into_array(rows.num_rows())?)?;
+    let (mut cells, mut last, tick) = (Vec::new(), 0..0, tick(unit));
+    for time in values.iter().flatten().map(|value| Nanos::from(value) * tick) {
+        if !last.contains(&time) {
+            last = grid.floor(time)..grid.ceil(time + 1);
+            cells.push(last.clone());
+        }
+    }
+    let cells = cells.into_iter().collect::<TimeRanges>().coarsened(MOST_RANGES);
+    Ok((cells.with_null(values.null_count() > 0), max(&values).map(|value| Nanos::from(value) * tick)))
+}

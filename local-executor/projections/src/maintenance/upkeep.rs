@@ -1,0 +1,117 @@
+//! Keeps a projection current. Each round commits new slices together with the position that they cover, so after a
+//! crash no row is lost or counted twice.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use hopgate_connectors::Storage;
+use hopgate_exec::Runtime;
+use hopgate_types::SqlState;
+
+use super::backfill::add_slices;
+use super::change_source::{ChangeSource, Increment, RowsToSlice, UpkeepError};
+use super::external::ExternalSource;
+use super::managed::ManagedSource;
+use crate::{DesiredState, Projection};
+
+impl Projection {
+    /// Runs until [`Self::stop`].
+    pub async fn keep_current(self: Arc<Self>, runtime: Arc<Runtime>) {
+        self.stopped.run_until_cancelled(self.upkeep(&runtime)).await;
+    }
+
+    pub(crate) fn report(&self, outcome: Result<(), UpkeepError>, refreshes: u64) {
+        let lost = if let Err(UpkeepError::PositionLost(cause)) = &outcome { Some(cause.clone()) } else { None };
+        let failure = outcome.err().map(|fault| match fault {
+            UpkeepError::Other(error) => error,
+            UpkeepError::PositionLost(cause) => SqlState::ObjectNotInPrerequisiteState
+                .error(format!("position_lost: {cause}"))
+                .with_hint(format!("Run ALTER PROJECTION {} REBUILD.", self.name.to_sql())),
+        });
+        self.progress.send_modify(|progress| {
+            if let Some(error) = failure.as_ref().filter(|_| failure != progress.failure) {
+                tracing::warn!(projection = %self.name, %error, "upkeep failed");
+            }
+            (progress.failure, progress.lost, progress.refreshed) = (failure, lost, refreshes);
+        });
+    }
+
+    pub(crate) async fn upkeep(&self, runtime: &Runtime) {
+        match &self.source {
+            Storage::Managed(table) => self.run_rounds(runtime, ManagedSource::new(table)).await,
+            Storage::External(table) => self.run_rounds(runtime, ExternalSource::new(table)).await,
+        }
+    }
+
+    async fn run_rounds(&self, runtime: &Runtime, mut source: impl ChangeSource) {
+        let (mut requests, mut is_doubtful) = (self.requests.subscribe(), true);
+        loop {
+            let refreshes = requests.borrow_and_update().1;
+            let is_suspended = self.round(runtime, &mut source, refreshes, is_doubtful).await;
+            is_doubtful = self.progress.borrow().failure.is_some();
+            tokio::select! {
+                _ = requests.changed() => {}
+                () = source.wait(is_suspended, is_doubtful) => {}
+            }
+        }
+    }
+
+    /// Serves the first `refreshes` requests, and tells whether the projection was suspended.
+    async fn round<S: ChangeSource>(
+        &self,
+        runtime: &Runtime,
+        source: &mut S,
+        refreshes: u64,
+        is_doubtful: bool,
+    ) -> bool {
+        let began = Instant::now();
+        // The snapshot is taken first, so that it holds nothing from after a suspension.
+        let snapshot = source.snapshot(self, runtime, is_doubtful).await;
+        let (desired, progress) = (self.desired(), self.progress());
+        let is_refresh = refreshes > progress.refreshed;
+        let is_rebuild = progress.covered.is_some_and(|covered| self.needs_rebuild(&covered.position, &desired));
+        let is_due = !desired.suspended || is_refresh || is_rebuild;
+        if is_due || S::IS_WATCHED_WHILE_SUSPENDED {
+            let outcome = async {
+                let snapshot = snapshot?;
+                source.check_position(self, &snapshot, &desired, is_doubtful).await?;
+                if is_due { self.catch_up(runtime, source, &snapshot, &desired, is_refresh).await } else { Ok(()) }
+            };
+            let outcome = outcome.await;
+            self.usage.work(began);
+            self.report(outcome, refreshes);
+        }
+        desired.suspended
+    }
+
+    /// Commits increments until the slices cover the snapshot. A new state ends that early, unless a REFRESH waits.
+    async fn catch_up<S: ChangeSource>(
+        &self,
+        runtime: &Runtime,
+        source: &S,
+        snapshot: &S::Snapshot,
+        desired: &DesiredState,
+        is_refresh: bool,
+    ) -> Result<(), UpkeepError> {
+        loop {
+            let covered = self.progress().covered;
+            let increment = source.changes_since(self, covered.as_ref().map(|it| &it.position), snapshot, desired)?;
+            let has_more = increment.as_ref().is_some_and(|it| it.has_more);
+            if let Some(increment) = increment {
+                self.apply(runtime, increment).await?;
+            }
+            source.note_progress(self, snapshot);
+            if !has_more || !is_refresh && self.desired() != *desired {
+                return Ok(());
+            }
+        }
+    }
+
+    async fn apply(&self, runtime: &Runtime, increment: Increment) -> Result<(), UpkeepError> {
+        let mut write_txn = self.transaction_without(runtime, &increment.removed).await?;
+        for RowsToSlice { rows, times, progress } in increment.added {
+            add_slices(runtime, self, &mut write_txn, rows, &times, progress).await?;
+        }
+        Ok(self.commit(runtime, write_txn, (increment.position)()?, increment.ends_backfill).await?)
+    }
+}

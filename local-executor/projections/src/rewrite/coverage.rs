@@ -1,0 +1,391 @@
+//! Decides which rows of a matched query come from where, or why the projection cannot serve now.
+//!
+//!     times asked for      ├─────────────────────────────────────────────┤
+//!     from the base table  ├──┤                ├─────┤                ├──┤    ragged ends, dirty slices
+//!     from slices + tail      ├────────────────┤     ├────────────────┤
+
+use std::sync::Arc;
+
+use datafusion::arrow::datatypes::TimeUnit;
+use datafusion::common::DFSchema;
+use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder};
+use hopgate_connectors::SplitSet;
+use hopgate_exec::Window;
+use hopgate_sql::{Consistency, Materialization};
+use hopgate_tables::{DataFile, FileScan, TableView};
+use hopgate_types::in_zone;
+use hopgate_types::time::{Grid, Nanos, SECOND, TimeRanges, Zone, describe_duration, ticks};
+
+use super::decision::{Decision, Reason, Refusal, decline};
+use super::matching::{Match, RequestedTimes};
+use super::unbound_table::scan;
+use crate::base::{RowSet, narrow_files};
+use crate::definition::{QueryShape, SLICES, START, column, filtered};
+use crate::maintenance::{Backlog, HISTORY_LOST, Lag, before};
+use crate::projection::CoveredSlices;
+use crate::{BaseSnapshot, Projection, ProjectionProgress};
+
+/// A query that reads fewer rows than this is quick either way.
+const SMALL: u64 = 100_000;
+/// To open a file, or to look a commit up, takes about as long as to read so many rows.
+const FILE_ROWS: u64 = 1000;
+
+/// A projection in the state that a statement has pinned, with its source as it was after that.
+#[derive(Clone, Copy)]
+pub(crate) struct Candidate<'a> {
+    pub(crate) projection: &'a Arc<Projection>,
+    pub(crate) progress: &'a ProjectionProgress,
+    pub(crate) base: &'a BaseSnapshot,
+}
+
+/// How a query reads a projection.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum AccessMode<'a> {
+    Rewrite(&'a Materialization),
+    /// `SELECT * FROM projection`: all of its slices and the tail, however far behind it is.
+    ByName,
+}
+
+/// Where each row comes from.
+#[derive(Debug, Default)]
+pub(crate) struct Coverage {
+    pub(crate) from_slices: TimeRanges,
+    pub(crate) from_base: TimeRanges,
+    pub(crate) stored: Vec<Arc<DataFile>>,
+    pub(crate) tail: Option<RowSet>,
+    pub(crate) base: Option<RowSet>,
+    /// About how many rows are read from the three.
+    pub(crate) rows: [u64; 3],
+    /// In how many files.
+    pieces: u64,
+    pub(crate) lag: Lag,
+    /// Some of its slices lack a change to their rows, since others of those have expired.
+    pub(crate) is_outdated: bool,
+}
+
+/// What has happened to the source since the position, whichever kind it is.
+struct SourceChanges {
+    tail: Option<RowSet>,
+    dirty: TimeRanges,
+    expired: TimeRanges,
+}
+
+impl Coverage {
+    pub(crate) fn cost(&self) -> u64 {
+        self.rows.iter().sum::<u64>() + self.pieces * FILE_ROWS
+    }
+}
+
+impl Candidate<'_> {
+    pub(crate) fn cover(self, asked: &RequestedTimes, access: AccessMode<'_>, now: Nanos) -> Result<Coverage, Refusal> {
+        let slices = &self.projection.definition.slices;
+        let (mut coverage, mut unread) = (Coverage::default(), None);
+        match (self.serving(), access) {
+            (Err(Refusal::Declined(Decision { reason: Reason::Backfilling, .. })), AccessMode::ByName) => {
+                coverage.from_base = asked.times.clone()
+            }
+            (Err(refusal), _) => return Err(refusal),
+            (Ok(covered), _) => {
+                let standing = self.standing(covered, access, &mut coverage.lag, now)?;
+                if let Some(RowSet::Extent(tail)) = &standing.tail {
+                    unread = Some((&covered.position.source_progress, tail.clone()));
+                }
+                self.divide(covered, standing, asked, access, &mut coverage)?;
+            }
+        }
+        coverage.base = (!coverage.from_base.is_empty()).then(|| match unread {
+            Some((source_progress, SplitSet { source_snapshot, splits })) => RowSet::Extent(SplitSet::new(
+                &source_snapshot,
+                [source_progress.within(&source_snapshot, &coverage.from_base), splits].concat(),
+            )),
+            None => self.base.whole(),
+        });
+        coverage.rows = [
+            narrow_files(&mut coverage.stored, START, &coverage.from_slices),
+            coverage.tail.as_mut().map_or(0, |tail| tail.narrow(slices, &coverage.from_slices)),
+            coverage.base.as_mut().map_or(0, |base| base.narrow(slices, &coverage.from_base)),
+        ];
+        let files = [&coverage.tail, &coverage.base].into_iter().flatten().map(RowSet::files).sum::<usize>();
+        coverage.pieces = (coverage.stored.len() + files) as u64;
+        Ok(coverage)
+    }
+
+    /// Declines before the commits since the position are looked up, if that alone takes longer than to read the table.
+    fn check_commits(
+        self,
+        covered: &CoveredSlices,
+        view: &TableView,
+        materialization: &Materialization,
+    ) -> Result<(), Refusal> {
+        let commits = u64::from(view.snapshot.version).saturating_sub(covered.position.version.into());
+        let plain = || view.snapshot.files.iter().map(|file| file.rows + FILE_ROWS).sum::<u64>();
+        if commits * FILE_ROWS <= SMALL
+            || materialization.required
+            || materialization.consistency == Consistency::Archive
+            || commits * FILE_ROWS <= 2 * plain()
+            || matches!(view.commits_after(covered.position.version).next(), Some(Ok(None)))
+        {
+            return Ok(());
+        }
+        decline(
+            Reason::Costlier,
+            format!("It is {commits} commits behind, and the table has {} files.", view.snapshot.files.len()),
+        )
+    }
+
+    /// Declines if the plain query, whose rows of `schema` pass `conditions`, would read clearly less.
+    pub(crate) fn check_cost(
+        self,
+        coverage: &Coverage,
+        asked: &RequestedTimes,
+        materialization: &Materialization,
+        schema: &DFSchema,
+        conditions: impl FnOnce() -> hopgate_types::Result<Vec<Expr>>,
+    ) -> Result<(), Refusal> {
+        // The plain query reads all of an external table.
+        let (cost, BaseSnapshot::Managed(view)) = (coverage.cost(), self.base) else { return Ok(()) };
+        if cost <= SMALL || materialization.required || materialization.consistency == Consistency::Archive {
+            return Ok(());
+        }
+        let mut conditions = conditions()?;
+        if let Some(cut) = self.projection.definition.slices.cut.as_ref().filter(|_| !asked.times.is_all()) {
+            conditions.push(asked.times.condition(&cut.time, &cut.time.get_type(schema)?));
+        }
+        let (table, files) = (view.table.clone(), view.snapshot.files.clone());
+        match (FileScan { table, files, schema: schema.inner().clone() }).rows(&conditions) {
+            plain if cost > 2 * (plain + view.snapshot.files.len() as u64 * FILE_ROWS) => {
+                let (rows, files) = (coverage.rows.iter().sum::<u64>(), coverage.pieces);
+                decline(
+                    Reason::Costlier,
+                    format!("It would read about {rows} rows in {files} files, and the plain query {plain}."),
+                )
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The time from which an `archive` answer has every row that the source ever held, as far as the query asks.
+    pub(crate) fn archived_from(self, asked: &RequestedTimes) -> Nanos {
+        let (expired, keeps_expired) = match self.base {
+            BaseSnapshot::Managed(TableView { snapshot, table, .. }) => (
+                snapshot.retention_cutoff_ms(),
+                self.projection.definition.slices.clock(table).as_ref() == table.layout().clocks().first(),
+            ),
+            BaseSnapshot::External(source_snapshot) => {
+                let expired = self.progress.covered.as_ref().map(|it| it.position.source_progress.expired());
+                let end = expired.and_then(|it| ticks(it.ranges().last()?.end, TimeUnit::Millisecond).ok());
+                (end.or((source_snapshot.is_log() && self.progress.covered.is_none()).then_some(i64::MAX)), true)
+            }
+        };
+        let position = self.progress.covered.as_ref().map(|covered| &covered.position).filter(|_| keeps_expired);
+        let lacking = before(position.map_or(expired, |it| it.missed_before.max(it.dropped_before.min(expired))));
+        let lacking = if keeps_expired { lacking.intersect(&asked.times) } else { lacking };
+        lacking.ranges().last().map_or(-TimeRanges::END, |range| range.end)
+    }
+
+    fn command(self, action: &str) -> String {
+        format!("ALTER PROJECTION {} {action}", self.projection.name.to_sql())
+    }
+
+    fn lost(self, cause: &str) -> Refusal {
+        let detail = format!("{}{}.", cause[..1].to_uppercase(), &cause[1..]);
+        Decision::new(Reason::PositionLost, detail).with_hint(format!("Run {}.", self.command("REBUILD"))).into()
+    }
+
+    fn serving(&self) -> Result<&CoveredSlices, Refusal> {
+        if let Some(error) = self.projection.store.damage() {
+            let hint = format!("Run {}.", self.command("REBUILD"));
+            return Err(Decision::new(Reason::Failed, format!("Its slices are damaged: {error}."))
+                .with_hint(hint)
+                .into());
+        }
+        match (&self.progress.failure, &self.progress.covered) {
+            (Some(_), _) if let Some(cause) = &self.progress.lost => Err(self.lost(cause)),
+            (Some(error), _) => {
+                let hint = format!("Remove the cause, then run {}.", self.command("REFRESH"));
+                Err(Decision::new(Reason::Failed, format!("Its upkeep has failed: {error}.")).with_hint(hint).into())
+            }
+            (None, Some(covered))
+                if !covered.position.source_progress.is_partial
+                    && self.projection.definition.has_made(&covered.position) =>
+            {
+                Ok(covered)
+            }
+            (None, _) => {
+                let rows = match self.base {
+                    BaseSnapshot::Managed(view) => {
+                        format!("the {} rows of ", view.snapshot.files.iter().map(|file| file.rows).sum::<u64>())
+                    }
+                    BaseSnapshot::External(_) => String::new(),
+                };
+                let detail = format!("It has not yet finished reading {rows}its source.");
+                Err(Decision::new(Reason::Backfilling, detail)
+                    .with_hint(format!("{} waits for it.", self.command("REFRESH")))
+                    .into())
+            }
+        }
+    }
+
+    fn check_lag(self, lag: Lag, settings: &Materialization) -> Result<(), Refusal> {
+        let desired = self.projection.desired();
+        let limit = settings.max_lag.unwrap_or(desired.options.max_lag);
+        if lag.total() <= limit {
+            return Ok(());
+        }
+        let behind = match lag.event_time > lag.waiting {
+            true => format!("Its watermark is {} behind the source's", describe_duration(lag.event_time)),
+            false => format!("Rows that it does not cover arrived {} ago", describe_duration(lag.waiting)),
+        };
+        let (state, hint) = match desired.suspended {
+            true => (" It is suspended.", format!("Run {}.", self.command("RESUME"))),
+            false => ("", format!("It is catching up; {} waits for that.", self.command("REFRESH"))),
+        };
+        let detail = format!("{behind}; max-lag is {}.{state}", describe_duration(limit));
+        Err(Decision::new(Reason::LagExceeded, detail).with_hint(hint).into())
+    }
+
+    /// Declines if the position is lost or the lag, which it sets, is too great.
+    fn standing(
+        self,
+        covered: &CoveredSlices,
+        access: AccessMode<'_>,
+        lag: &mut Lag,
+        now: Nanos,
+    ) -> Result<SourceChanges, Refusal> {
+        let (slices, position) = (&self.projection.definition.slices, &covered.position);
+        let mut check = |found: Lag| {
+            *lag = found;
+            if let AccessMode::Rewrite(settings) = access { self.check_lag(found, settings) } else { Ok(()) }
+        };
+        match self.base {
+            BaseSnapshot::Managed(view) => {
+                check(Lag::of(position, view, slices, now)?)?;
+                if let AccessMode::Rewrite(materialization) = access {
+                    self.check_commits(covered, view, materialization)?;
+                }
+                let backlog = Backlog::since(position, view, slices)?.ok_or_else(|| self.lost(HISTORY_LOST))?;
+                let expired = backlog.expired(slices);
+                let tail = (!backlog.tail.is_empty()).then(|| RowSet::Files(view.table.clone(), backlog.tail));
+                Ok(SourceChanges { tail, dirty: backlog.dirty, expired })
+            }
+            BaseSnapshot::External(source_snapshot) => {
+                let difference =
+                    position.source_progress.compare(source_snapshot).map_err(|cause| self.lost(&cause))?;
+                check(Lag::since(self.progress.behind_since(&difference), now))?;
+                Ok(SourceChanges {
+                    tail: Some(RowSet::Extent(difference.tail)),
+                    dirty: difference.dirty,
+                    expired: difference.expired,
+                })
+            }
+        }
+    }
+
+    fn divide(
+        self,
+        covered: &CoveredSlices,
+        SourceChanges { mut tail, mut dirty, expired }: SourceChanges,
+        asked: &RequestedTimes,
+        access: AccessMode<'_>,
+        coverage: &mut Coverage,
+    ) -> Result<(), Refusal> {
+        let slices = &self.projection.definition.slices;
+        let consistency = match access {
+            AccessMode::Rewrite(Materialization { consistency: Consistency::Bounded, max_lag: None, .. })
+                if self.progress.is_foreign =>
+            {
+                Consistency::Exact
+            }
+            AccessMode::Rewrite(settings) => settings.consistency,
+            AccessMode::ByName => Consistency::Archive,
+        };
+        if consistency == Consistency::Bounded {
+            (tail, dirty) = Default::default();
+        }
+        let dropped = before(covered.position.dropped_before);
+        let fitting = TimeRanges::of(asked.valid_from..TimeRanges::END).with_null(true);
+        let whole = asked.times.intersect(&fitting);
+        let whole = slices.cut.as_ref().map_or(whole.clone(), |cut| whole.shrunk_to(cut.grid));
+        let unusable = match consistency {
+            Consistency::Archive => dirty.without(&expired),
+            Consistency::Exact | Consistency::Bounded => dirty.union(&expired),
+        };
+        coverage.from_slices = whole.without(&unusable).without(&dropped);
+        coverage.from_base = asked.times.without(&coverage.from_slices);
+        coverage.is_outdated = !dirty.union(&covered.position.outdated).intersect(&coverage.from_slices).is_empty();
+        (coverage.stored, coverage.tail) = (covered.slices.files.clone(), tail);
+
+        let ragged = asked.times.intersect(&fitting).without(&whole);
+        match (access, &slices.cut) {
+            (AccessMode::ByName, _) => coverage.from_base = coverage.from_base.without(&dropped),
+            (_, Some(cut)) if whole.is_empty() && !asked.times.is_empty() => {
+                return decline(
+                    Reason::WindowMisaligned,
+                    format!("The query's range of time holds none of its slices of {} whole.", cut.grid),
+                );
+            }
+            (_, Some(cut)) if consistency == Consistency::Archive && !ragged.intersect(&expired).is_empty() => {
+                let detail = format!(
+                    "The query's range of time ends inside a slice of {} whose source rows have expired.",
+                    cut.grid
+                );
+                return decline(Reason::WindowMisaligned, detail);
+            }
+            _ if !whole.is_empty() && whole.without(&dropped).is_empty() => {
+                return decline(
+                    Reason::OutOfRetention,
+                    "The query asks only for times that are older than the projection's retention.",
+                );
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// The plans that give the slices, with the match's columns.
+    pub(crate) fn parts(
+        self,
+        shape: &QueryShape,
+        matched: &Match,
+        coverage: Coverage,
+        zone: &Zone,
+    ) -> hopgate_types::Result<Vec<LogicalPlan>> {
+        let definition = &self.projection.definition;
+        let mut parts = Vec::new();
+        for (name, rows, times) in
+            [("tail", coverage.tail, &coverage.from_slices), ("base", coverage.base, &coverage.from_base)]
+        {
+            if let Some(rows) = rows.filter(|rows| !rows.is_empty()) {
+                let mut slices = definition.slices.clone();
+                let are_irregular = rows.is_irregular(&slices, times, matched.asked.valid_from);
+                if let Some(cut) = slices.cut.as_mut().filter(|_| are_irregular) {
+                    // Before a zone became regular, all that is sure is that its offset was whole seconds.
+                    cut.grid = cut.grid.meet(Grid::new(SECOND, 0));
+                }
+                let rows = scan(name, rows, shape.input.schema().inner().clone())?;
+                parts.push(slices.of_rows(rows, &shape.row_filter, times, &matched.columns)?);
+            }
+        }
+        if !coverage.stored.is_empty() || parts.is_empty() {
+            let files = RowSet::Files(self.projection.store.clone(), coverage.stored);
+            let is_cut = definition.slices.cut.is_some() && !coverage.from_slices.is_all();
+            let range = is_cut.then(|| coverage.from_slices.condition(&column(START), &Window::BOUND_TYPE));
+            let stored = filtered(
+                scan(SLICES, files, in_zone(&definition.schema, zone))?,
+                matched.slice_filter.iter().cloned().chain(range),
+            )?;
+            let columns = definition.slices.names(&matched.columns).into_iter().map(column);
+            // Slices that differ only in keys which the query drops are merged before windows copy them.
+            let is_copied = matched.window.as_ref().is_some_and(|(spec, _)| spec.overlaps());
+            let stored = match parts.is_empty() {
+                _ if is_copied && matched.columns.keys.len() < definition.slices.keys.len() => {
+                    definition.slices.folded(stored, &matched.columns)?
+                }
+                true => stored,
+                false => LogicalPlanBuilder::new(stored).project(columns)?.build()?,
+            };
+            parts.insert(0, stored);
+        }
+        Ok(parts)
+    }
+}

@@ -1,0 +1,85 @@
+//! A table in a logical plan, before a snapshot of it has been chosen.
+
+use std::sync::Arc;
+
+use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::common::TableReference;
+use datafusion::common::tree_node::{Transformed, TreeNodeRecursion};
+use datafusion::datasource::{provider_as_source, source_as_provider};
+use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder, TableScan, TableSource};
+use hopgate_connectors::ExternalScan;
+use hopgate_tables::FileScan;
+use hopgate_types::Result;
+use uuid::Uuid;
+
+use crate::base::RowSet;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct UnboundTable {
+    pub table: Uuid,
+    pub schema: SchemaRef,
+    /// Set when the query selects from this projection by name.
+    pub via: Option<Uuid>,
+}
+
+impl TableSource for UnboundTable {
+    fn schema(&self) -> SchemaRef {
+        self.schema.clone()
+    }
+}
+
+impl UnboundTable {
+    pub(crate) fn of(plan: &LogicalPlan) -> Option<&Self> {
+        match plan {
+            LogicalPlan::TableScan(scan) => scan.source.downcast_ref(),
+            _ => None,
+        }
+    }
+
+    pub fn scan(self, name: &str) -> Result<LogicalPlan> {
+        Ok(LogicalPlanBuilder::scan(TableReference::bare(name), Arc::new(self), None)?.build()?)
+    }
+
+    /// Every scan of a source in `plan` and its subqueries.
+    pub fn all_in(plan: &LogicalPlan) -> Result<Vec<Self>> {
+        let mut found = Vec::new();
+        plan.apply_with_subqueries(|node| {
+            found.extend(Self::of(node).cloned());
+            Ok(TreeNodeRecursion::Continue)
+        })?;
+        Ok(found)
+    }
+
+    /// Replaces each source in `plan` by one with the same columns.
+    pub fn replace_all(plan: LogicalPlan, with: impl Fn(&Self) -> Result<Arc<dyn TableSource>>) -> Result<LogicalPlan> {
+        let plan = plan.transform_up_with_subqueries(|node| match (Self::of(&node).map(&with), node) {
+            (Some(source), LogicalPlan::TableScan(scan)) => {
+                Ok(Transformed::yes(LogicalPlan::TableScan(TableScan { source: source?, ..scan })))
+            }
+            (_, node) => Ok(Transformed::no(node)),
+        })?;
+        Ok(plan.data)
+    }
+}
+
+pub(crate) fn scan(name: &str, rows: RowSet, schema: SchemaRef) -> Result<LogicalPlan> {
+    Ok(LogicalPlanBuilder::scan(TableReference::bare(name), provider_as_source(rows.provider(schema)), None)?
+        .build()?)
+}
+
+/// About how many rows an optimized plan reads. What is no table of the catalog counts as large.
+pub fn estimate_rows(plan: &LogicalPlan) -> u64 {
+    let mut rows = 0_u64;
+    // The closure never fails.
+    let _ = plan.apply_with_subqueries(|node| {
+        if let LogicalPlan::TableScan(scan) = node {
+            let provider = source_as_provider(&scan.source).ok();
+            let files = provider.as_ref().and_then(|provider| provider.downcast_ref::<FileScan>());
+            let external = || Some(provider.as_ref()?.downcast_ref::<ExternalScan>()?.rows());
+            rows =
+                rows.saturating_add(files.map(|files| files.rows(&scan.filters)).or_else(external).unwrap_or(u64::MAX));
+        }
+        Ok(TreeNodeRecursion::Continue)
+    });
+    rows
+}

@@ -1,0 +1,8 @@
+//! Passwords and privileges.
+
+mod access;
+mod password;
+
+pub(crate) use access::{PrivilegeClaim, RoleAccess, denied, groups, requires_password};
+pub use password::Verifier;
+pub(crate) use password::random;

@@ -1,0 +1,156 @@
+//! A table of the catalog, with its definition checked and its storage at hand.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use datafusion::arrow::datatypes::{DataType, SchemaRef};
+use datafusion::common::DFSchema;
+use datafusion::logical_expr::ExprSchemable;
+use hopgate_connectors::{ConnectorMemo, ExternalTable, Storage};
+use hopgate_formats::CONNECTOR;
+use hopgate_projections::Retention;
+use hopgate_sql::{ColumnKind, TableDefinition};
+use hopgate_tables::io::Location;
+use hopgate_tables::zipper::Zipper;
+use hopgate_tables::{CachePolicy, Table, TableLayout};
+use hopgate_types::time::{Nanos, Zone, parse_duration};
+use hopgate_types::{Result, SqlError, SqlState, check_options, without_marks};
+use uuid::Uuid;
+
+const ZIPPER_OPTIONS: [&str; 3] = ["layout", "zipper.key", "zipper.date-format"];
+
+#[derive(Debug)]
+pub(crate) struct OpenTable {
+    pub(crate) definition: TableDefinition,
+    /// The stored columns.
+    pub(crate) schema: SchemaRef,
+    /// What queries read. A managed table has none while it is only being checked. That of a zipper table is
+    /// external, since its files do not hold its rows as they are.
+    pub(crate) storage: Option<Storage>,
+    files: Option<Arc<Table>>,
+    pub(crate) retention: Option<Retention>,
+    /// Its event time is a TIMESTAMP, and no instant.
+    has_wall_time: bool,
+    /// For how long FOR SYSTEM_TIME AS OF is to reach back.
+    pub(crate) history: Duration,
+}
+
+impl OpenTable {
+    /// A table with a key is searched at each commit, and by lookups.
+    pub(crate) fn residence(&self) -> CachePolicy {
+        if self.definition.primary_key.is_empty() && !self.is_zipper() { CachePolicy::Fresh } else { CachePolicy::Hot }
+    }
+
+    /// The event time before which its rows have expired, if they do.
+    pub(crate) fn cutoff(&self) -> Option<Nanos> {
+        self.retention.as_ref()?.cutoff(self.has_wall_time.then(Zone::default).as_ref()).ok()
+    }
+
+    /// The files, unless it has a connector.
+    pub(crate) fn managed(&self) -> Option<&Arc<Table>> {
+        self.files.as_ref()
+    }
+
+    pub(crate) fn external(&self) -> Option<&Arc<ExternalTable>> {
+        if let Some(Storage::External(table)) = &self.storage { Some(table) } else { None }
+    }
+
+    pub(crate) fn is_zipper(&self) -> bool {
+        self.zipper_options()[0].is_some()
+    }
+
+    pub(crate) fn zipper_options(&self) -> [Option<&String>; 3] {
+        ZIPPER_OPTIONS.map(|key| self.definition.options.get(key))
+    }
+
+    /// Tells a connector where to keep what it settles about the table with this id.
+    pub(crate) fn keep_memo(&self, warehouse: &Location, id: Uuid) {
+        self.external().into_iter().for_each(|table| table.keep_in(ConnectorMemo::new(warehouse, id)));
+    }
+
+    /// Gives a managed table its files.
+    pub(crate) fn attach(&mut self, files: Arc<Table>) -> Result<()> {
+        self.storage = Some(match self.is_zipper() {
+            true => Storage::External(Arc::new(ExternalTable::of_zipper(files.clone(), &self.definition.resolved()?))),
+            false => Storage::Managed(files.clone()),
+        });
+        self.files = Some(files);
+        Ok(())
+    }
+
+    /// The same, with the storage that it had under its old definition.
+    pub(crate) fn stored_like(self, old: &Self) -> Self {
+        Self { storage: old.storage.clone(), files: old.files.clone(), ..self }
+    }
+
+    /// Checks a definition. A managed table's layout comes with it; its storage is left to the caller.
+    pub(crate) fn check(mut definition: TableDefinition) -> Result<(Self, Option<Arc<TableLayout>>)> {
+        let is_managed = !definition.options.contains_key(CONNECTOR);
+        for column in definition.columns.iter_mut().filter(|it| is_managed && definition.primary_key.contains(&it.name))
+        {
+            if let ColumnKind::Stored { nullable, .. } = &mut column.kind {
+                *nullable = false;
+            }
+        }
+        let (schema, clocks) = (definition.stored_schema()?, definition.clocks()?);
+        let mut table = Self {
+            definition,
+            schema,
+            storage: None,
+            files: None,
+            retention: None,
+            has_wall_time: false,
+            history: Duration::ZERO,
+        };
+        let TableDefinition { columns, watermark, primary_key, partitioned_by, options } = &table.definition;
+        if !is_managed {
+            table.storage = Some(Storage::External(Arc::new(ExternalTable::new(&table.definition.resolved()?)?)));
+            return Ok((table, None));
+        }
+        if columns.iter().any(|column| matches!(column.kind, ColumnKind::Stored { metadata: Some(_), .. })) {
+            return Err(SqlError::unsupported("METADATA on a managed table"));
+        }
+        check_options(
+            "a managed table",
+            options,
+            &[&[CONNECTOR, "history"], &Retention::OPTIONS[..], &ZIPPER_OPTIONS[..]].concat(),
+        )?;
+        if table.zipper_options().iter().any(Option::is_some) {
+            return table.zipper_layout().map(|layout| (table, Some(layout)));
+        }
+        table.retention = Retention::parse(options)?;
+        let history = options.get("history").map(|text| parse_duration("history", text)).transpose()?;
+        table.history = history.unwrap_or_default().min(Duration::from_secs(10_000 * 366 * 86_400));
+        let event_time = watermark.as_ref().map(|watermark| &watermark.column);
+        let is_timed = match (clocks.as_slice(), event_time) {
+            ([first, ..], Some(column)) => without_marks(&first.name) == *column,
+            (only, _) => only.len() == 1 && event_time.is_none() && table.definition.timestamps()? == 1,
+        };
+        if table.retention.is_some() && !is_timed {
+            return Err(SqlState::InvalidObjectDefinition
+                .error("\"retention\" needs to know which column is the event time")
+                .with_hint("Declare a WATERMARK on a timestamp that depends on neither the clock nor the time zone."));
+        }
+        let columns = DFSchema::try_from(table.schema.clone())?;
+        let time = clocks.first().map(|clock| clock.expr.get_type(&columns)).transpose()?;
+        table.has_wall_time = !matches!(time, Some(DataType::Timestamp(_, Some(_))));
+        let layout = TableLayout::of_table(table.schema.clone(), clocks, primary_key, partitioned_by)?;
+        Ok((table, Some(layout)))
+    }
+
+    fn zipper_layout(&self) -> Result<Arc<TableLayout>> {
+        let TableDefinition { primary_key, partitioned_by, options, .. } = &self.definition;
+        let [Some("zipper"), Some(key), format] = self.zipper_options().map(|it| it.map(String::as_str)) else {
+            return Err(SqlState::InvalidParameterValue
+                .error("a zipper table needs 'layout' = 'zipper' and 'zipper.key', and there is no other layout"));
+        };
+        if let Some(option) = ["retention", "history"].into_iter().find(|it| options.contains_key(*it)) {
+            return Err(SqlError::unsupported(format!("\"{option}\" on a zipper table")));
+        } else if !primary_key.is_empty() {
+            return Err(
+                SqlError::unsupported("a PRIMARY KEY on a zipper table").with_hint("'zipper.key' takes its place.")
+            );
+        }
+        TableLayout::of_zipper(Zipper::new(&self.schema, partitioned_by, key, format)?)
+    }
+}

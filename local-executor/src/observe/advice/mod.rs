@@ -1,0 +1,292 @@
+//! Advice from the query log: the projections to make, the roles to let use them, and those to drop.
+//!
+//! Each aggregate that ran with no projection gets the smallest `candidate` that would answer it. Beginning with those that
+//! took longest, a draft is merged into an earlier one while that stays small, as a sample of the table's rows shows.
+
+mod candidate;
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use hopgate_manager::{Advice, Catalog};
+use hopgate_projections::{AggregateDemand, Projection, Reason};
+use hopgate_sql::{Planner, Settings, analyze, parse_query};
+use hopgate_types::time::describe_duration;
+use hopgate_types::{Name, Result, quote};
+use moka::sync::Cache;
+use parking_lot::Mutex;
+use uuid::Uuid;
+
+use super::query_log::FinishedQuery;
+use crate::Engine;
+use crate::auth::RoleAccess;
+use crate::catalog::OpenCatalog;
+use crate::query::{RelationScope, parameters};
+use crate::session::SessionInfo;
+use candidate::{CandidatePlanner, CandidateProjection, SizeEstimate};
+
+/// Only so many outlines of queries are looked at, those that took longest.
+const MOST_OUTLINES: usize = 100;
+/// As a share of its table: a projection that is larger is left out, and one that is smaller may grow to serve more.
+const LARGEST: f64 = 0.5;
+const SMALL: f64 = 0.2;
+/// A table with fewer is read as quickly as any projection.
+const FEWEST_ROWS: u64 = 100;
+/// A projection is unused if it has fitted none of so many queries of its table, or had no hit for so long.
+const UNUSED_AFTER: (usize, Duration) = (20, Duration::from_secs(86_400));
+
+/// A sample of so many rows is not taken again for so long.
+const SIZE_KEPT: (u64, Duration) = (10_000, Duration::from_secs(300));
+
+pub(crate) struct Adviser {
+    /// It is locked while advice is made, so that no number of askers takes more than one query's work.
+    last: Mutex<Option<CachedAdvice>>,
+    /// By table, time zone and SQL.
+    sizes: Cache<(Uuid, Arc<str>, String), SizeEstimate>,
+}
+
+impl Default for Adviser {
+    fn default() -> Self {
+        Self { last: Mutex::default(), sizes: Cache::builder().max_capacity(1000).time_to_live(SIZE_KEPT.1).build() }
+    }
+}
+
+/// Advice with its role, its catalog, and how many queries it knew up to which.
+type CachedAdvice = (Arc<str>, Weak<Catalog>, (usize, u64), Vec<Advice>);
+
+fn check_wanted(session_info: Option<&SessionInfo>) -> Result<()> {
+    session_info.map_or(Ok(()), SessionInfo::check_wanted)
+}
+
+/// It means the same under any search path.
+fn qualified(name: &Name) -> String {
+    format!("{}.{}", quote(&name.schema), quote(&name.name))
+}
+
+/// The queries of one outline.
+struct QueryFamily<'a> {
+    runs: Vec<&'a FinishedQuery>,
+    settings: Settings,
+    questions: Vec<AggregateDemand>,
+}
+
+impl<'a> QueryFamily<'a> {
+    fn plain(&self) -> impl Iterator<Item = &'a FinishedQuery> + Clone {
+        self.runs.iter().copied().filter(|it| it.reason != Reason::Used)
+    }
+
+    fn fits(&self, projection: &Projection) -> bool {
+        self.questions.iter().any(|it| projection.definition.answers(it, &self.settings.zone).is_some())
+    }
+}
+
+struct ProposedProjection<'a> {
+    candidate_planner: CandidatePlanner<'a>,
+    candidate: CandidateProjection,
+    size: SizeEstimate,
+    questions: Vec<&'a AggregateDemand>,
+    runs: BTreeMap<u64, &'a FinishedQuery>,
+}
+
+fn advice<'a>(kind: &str, sql: String, detail: String, runs: impl Iterator<Item = &'a FinishedQuery>) -> Advice {
+    let (queries, spent) = runs.fold((0, Duration::ZERO), |(count, spent), it| (count + 1, spent + it.took));
+    Advice {
+        sql,
+        queries,
+        seconds_spent: spent.as_secs_f64(),
+        kind: kind.into(),
+        detail,
+        time_zone: None,
+        search_path: None,
+    }
+}
+
+impl Engine {
+    /// From the queries that a role may see, with its privileges. It blocks.
+    pub(crate) fn advice(
+        &self,
+        objects: &OpenCatalog,
+        role: &Arc<str>,
+        session_info: Option<&SessionInfo>,
+    ) -> Result<Vec<Advice>> {
+        let mut given = loop {
+            check_wanted(session_info)?;
+            if let Some(given) = self.adviser.last.try_lock_for(Duration::from_millis(50)) {
+                break given;
+            }
+        };
+        let access = RoleAccess::new(objects, role);
+        let log = self.queries.finished(&access);
+        let (catalog, known) = (Arc::downgrade(&objects.catalog), (log.len(), log.last().map_or(0, |it| it.id)));
+        let last = given.clone().filter(|it| it.0 == *role && it.1.ptr_eq(&catalog) && it.2 == known);
+        if let Some((.., advice)) = last.filter(|_| !log.is_empty()) {
+            return Ok(advice);
+        }
+        let askings = self.askings(objects, role, &log);
+        let proposals = self.proposals(objects, role, &askings, session_info)?;
+        let is_served = |asking: &&QueryFamily<'_>| {
+            objects.projections().any(|it| asking.fits(it))
+                || proposals.iter().any(|it| asking.runs.iter().any(|run| it.runs.contains_key(&run.id)))
+        };
+        let mut all = creations(objects, &proposals);
+        all.extend(switches(objects, askings.iter().filter(is_served).flat_map(QueryFamily::plain)));
+        all.extend(
+            objects
+                .projections()
+                .filter(|it| {
+                    objects.catalog.object(it.id).is_some_and(|it| access.sees(it) && access.check_owns(it).is_ok())
+                })
+                .filter_map(|it| unused(it, &askings)),
+        );
+        *given = Some((role.clone(), catalog, known, all.clone()));
+        Ok(all)
+    }
+
+    /// Those that took longest come first. One that can no longer be planned is left out.
+    fn askings<'a>(&self, objects: &OpenCatalog, role: &Arc<str>, log: &'a [FinishedQuery]) -> Vec<QueryFamily<'a>> {
+        let mut outlines = BTreeMap::<_, Vec<_>>::new();
+        log.iter().for_each(|it| outlines.entry(it.asked.kind()).or_default().push(it));
+        let mut outlines: Vec<_> = outlines.into_values().collect();
+        outlines.sort_by_key(|runs| std::cmp::Reverse(runs.iter().map(|it| it.took).sum::<Duration>()));
+        let access = RoleAccess::new(objects, role);
+        let askings = outlines.into_iter().take(MOST_OUTLINES).filter_map(|runs| {
+            let FinishedQuery { sql, asked, .. } = runs.last()?;
+            let mut settings = Settings::default().of_definition(asked.path.first()?, &asked.path[1..], asked.dialect);
+            (settings.zone, settings.role) = (asked.zone.clone(), role.clone());
+            let plan = || -> Result<_> {
+                let planner = Planner { relations: &RelationScope::advising(self, objects, role), settings: &settings };
+                let plan = parameters::bind(
+                    planner.plan(&parse_query(sql)?, &parameters::types_of(&asked.values))?,
+                    &asked.values,
+                )?;
+                AggregateDemand::all_in(&analyze(plan, &settings, hopgate_types::time::now())?)
+            };
+            let questions = plan().ok()?.into_iter().filter(|it| access.reads(it.table)).collect();
+            Some(QueryFamily { runs, settings, questions })
+        });
+        askings.collect()
+    }
+
+    fn proposals<'a>(
+        &'a self,
+        objects: &'a OpenCatalog,
+        role: &'a str,
+        askings: &'a [QueryFamily<'a>],
+        session_info: Option<&SessionInfo>,
+    ) -> Result<Vec<ProposedProjection<'a>>> {
+        let mut proposals: Vec<ProposedProjection<'a>> = Vec::new();
+        let questions = askings
+            .iter()
+            .filter(|it| it.plain().next().is_some())
+            .flat_map(|it| it.questions.iter().map(move |question| (it, question)));
+        for (asking, question) in questions {
+            check_wanted(session_info)?;
+            let zone = &asking.settings.zone;
+            let is_answered = objects.projections().any(|it| it.definition.answers(question, zone).is_some());
+            let candidate_planner =
+                CandidatePlanner::new(self, objects, role, question.table, &asking.settings).filter(|_| !is_answered);
+            let Some((candidate, candidate_planner)) = candidate_planner
+                .and_then(|it| Some((it.candidate(question, &asking.runs[asking.runs.len() - 1].sql)?, it)))
+            else {
+                continue;
+            };
+            let Some(size) =
+                candidate_planner.size(&candidate).filter(|size| size.share <= LARGEST && size.sampled >= FEWEST_ROWS)
+            else {
+                continue;
+            };
+            let merges = proposals.iter_mut().filter(|it| it.candidate_planner.is_like(&candidate_planner)).filter_map(
+                |proposal| {
+                    let merged =
+                        proposal.candidate.merged(&candidate).filter(|_| check_wanted(session_info).is_ok())?;
+                    let definition = candidate_planner.definition(&merged)?;
+                    proposal
+                        .questions
+                        .iter()
+                        .chain([&question])
+                        .all(|it| definition.answers(it, zone).is_some())
+                        .then_some(())?;
+                    let grown =
+                        if merged == proposal.candidate { proposal.size } else { candidate_planner.size(&merged)? };
+                    (grown.share <= SMALL.max(1.25 * proposal.size.share.max(size.share)).min(LARGEST))
+                        .then_some((proposal, merged, grown))
+                },
+            );
+            let runs = asking.plain().map(|it| (it.id, it));
+            match merges.min_by(|a, b| (a.2.share - a.0.size.share).total_cmp(&(b.2.share - b.0.size.share))) {
+                Some((proposal, merged, grown)) => {
+                    (proposal.candidate, proposal.size) = (merged, grown);
+                    proposal.questions.push(question);
+                    proposal.runs.extend(runs);
+                }
+                None => proposals.push(ProposedProjection {
+                    candidate_planner,
+                    candidate,
+                    size,
+                    questions: vec![question],
+                    runs: runs.collect(),
+                }),
+            }
+        }
+        check_wanted(session_info).map(|()| proposals)
+    }
+}
+
+fn creations(objects: &OpenCatalog, proposals: &[ProposedProjection<'_>]) -> Vec<Advice> {
+    let mut taken = Vec::new();
+    let all = proposals.iter().filter_map(|ProposedProjection { candidate_planner, candidate, size, runs, .. }| {
+        let stem: String = candidate_planner.table.name.chars().take(60).collect();
+        let mut names =
+            (1..).map(|number| Name::new(&candidate_planner.table.schema, format!("{stem}_advised_{number}")));
+        taken.push(names.find(|name| objects.find(name).is_none() && !taken.contains(name))?);
+        let sql = format!("CREATE PROJECTION {} AS\n{}", qualified(taken.last()?), candidate_planner.sql(candidate));
+        let detail = format!(
+            "It would be about {:.1}% of the size of {}, by a sample of {} rows.",
+            size.share * 100.0,
+            candidate_planner.table,
+            size.sampled
+        );
+        Some(Advice {
+            time_zone: Some(candidate_planner.zone().name().to_string()),
+            search_path: Some(candidate_planner.path().iter().map(|it| quote(it)).collect::<Vec<_>>().join(", ")),
+            ..advice("create", sql, detail, runs.values().copied())
+        })
+    });
+    let mut all: Vec<_> = all.collect();
+    all.sort_by(|a, b| b.seconds_spent.total_cmp(&a.seconds_spent));
+    all
+}
+
+/// For the roles whose queries a projection could answer, if they asked for that.
+fn switches<'a>(objects: &OpenCatalog, runs: impl Iterator<Item = &'a FinishedQuery>) -> Vec<Advice> {
+    let mut roles = BTreeMap::<_, Vec<_>>::new();
+    runs.filter(|it| it.reason == Reason::Disabled).for_each(|it| roles.entry(&it.role).or_default().push(it));
+    const ON: &str = "SET 'table.optimizer.materialization-enabled' = 'true'";
+    let all = roles.into_iter().filter_map(|(name, runs)| {
+        let (sql, how) = match objects.catalog.role(name) {
+            Some(role)
+                if role.settings.get("table.optimizer.materialization-enabled").is_some_and(|it| it == "true") =>
+            {
+                return None;
+            }
+            Some(_) => (format!("ALTER ROLE {} {ON}", quote(name)), "Its new connections then do."),
+            None => (ON.into(), "It is no role of the catalog, so each of its connections has to say this."),
+        };
+        Some(advice("enable", sql, format!("\"{name}\" does not let projections answer. {how}"), runs.into_iter()))
+    });
+    all.collect()
+}
+
+fn unused(projection: &Projection, askings: &[QueryFamily<'_>]) -> Option<Advice> {
+    let (usage, table) = (&projection.usage, projection.definition.table());
+    let others = askings.iter().filter(|it| it.questions.iter().any(|question| question.table == table));
+    let queries = others.flat_map(|it| &it.runs).filter(|it| it.started > usage.since).count();
+    let is_unused =
+        usage.all().hits == 0 && !projection.outlasts_rows() && !askings.iter().any(|it| it.fits(projection));
+    (is_unused && (queries >= UNUSED_AFTER.0 || usage.since.elapsed() >= UNUSED_AFTER.1)).then(|| {
+        let age = describe_duration(Duration::from_secs(usage.since.elapsed().as_secs()));
+        let detail = format!("It has answered no query in {age}, and fits none of the last {queries} of its table.");
+        advice("drop", format!("DROP PROJECTION {}", qualified(&projection.name)), detail, std::iter::empty())
+    })
+}

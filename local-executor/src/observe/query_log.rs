@@ -1,0 +1,320 @@
+//! The running and the most recent statements, for `sys.queries`.
+
+use std::collections::VecDeque;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use datafusion::common::ScalarValue;
+use hopgate_manager::QueryStatus;
+use hopgate_projections::{BaseSnapshot, Projection, Reason};
+use hopgate_sql::{Query, Settings};
+use hopgate_types::time::{Nanos, Zone, now};
+use hopgate_types::{Dialect, SqlError, SqlState};
+use parking_lot::Mutex;
+use uuid::Uuid;
+
+use super::metrics::Metrics;
+use super::status::instant;
+use crate::Session;
+use crate::auth::RoleAccess;
+use crate::session::SessionInfo;
+
+const ENTRIES_KEPT: usize = 1000;
+const LONGEST_SQL: usize = 8192;
+
+/// How a query was planned.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum PlanningPath {
+    /// By DataFusion, for this statement alone.
+    General,
+    /// As a shortcut, which is now in the cache.
+    Compiled,
+    Cached,
+    /// For Ballista.
+    Cluster,
+}
+
+impl PlanningPath {
+    fn name(self) -> &'static str {
+        match self {
+            Self::General => "general",
+            Self::Compiled => "compiled",
+            Self::Cached => "cached",
+            Self::Cluster => "cluster",
+        }
+    }
+}
+
+struct LoggedQuery {
+    id: u64,
+    role: Arc<str>,
+    sql: Arc<str>,
+    session: i32,
+    is_on_connection: bool,
+    started_at: Nanos,
+    started: Instant,
+    progress: Mutex<QueryProgress>,
+    metrics: Arc<Metrics>,
+}
+
+/// What it takes to plan a query again.
+#[derive(Clone)]
+pub(crate) struct ReplayableQuery {
+    /// The same for queries that differ only in their values and hints.
+    fingerprint: u64,
+    pub(crate) path: Vec<String>,
+    pub(crate) zone: Zone,
+    pub(crate) dialect: Dialect,
+    pub(crate) values: Vec<ScalarValue>,
+}
+
+impl ReplayableQuery {
+    /// The same for queries whose outlines mean the same.
+    pub(crate) fn kind(&self) -> u64 {
+        BuildHasherDefault::<DefaultHasher>::default().hash_one((
+            self.fingerprint,
+            &self.path,
+            self.zone.name(),
+            self.dialect,
+        ))
+    }
+}
+
+/// A query of a table that has finished, for the advice.
+pub(crate) struct FinishedQuery {
+    pub(crate) id: u64,
+    pub(crate) role: Arc<str>,
+    pub(crate) sql: Arc<str>,
+    pub(crate) asked: ReplayableQuery,
+    pub(crate) started: Instant,
+    pub(crate) took: Duration,
+    pub(crate) reason: Reason,
+}
+
+#[derive(Default)]
+struct QueryProgress {
+    is_queued: bool,
+    /// How long after its start it left the queue.
+    waited: Duration,
+    is_cancelled: bool,
+    took: Option<Duration>,
+    rows: u64,
+    /// For each external table that it reads, the malformed records so far.
+    skipped: Vec<Arc<AtomicU64>>,
+    projections: Vec<(Uuid, String)>,
+    /// The first of those.
+    answering: Weak<Projection>,
+    asked: Option<ReplayableQuery>,
+    reason: Option<Reason>,
+    plan: Option<PlanningPath>,
+    error: Option<(SqlState, String)>,
+}
+
+impl QueryProgress {
+    fn state(&self) -> &'static str {
+        match (self.took, &self.error) {
+            (None, _) if self.is_queued => "queued",
+            (None, _) => "running",
+            (_, None) => "finished",
+            (_, Some((SqlState::QueryCanceled | SqlState::AdminShutdown, _))) => "cancelled",
+            (_, Some(_)) => "failed",
+        }
+    }
+}
+
+/// A statement, for as long as anyone asks about it.
+#[derive(Clone)]
+pub struct QueryHandle(Arc<LoggedQuery>);
+
+impl QueryHandle {
+    pub fn id(&self) -> u64 {
+        self.0.id
+    }
+
+    pub(crate) fn text_and_start(&self) -> (String, Nanos) {
+        (self.0.sql.to_string(), self.0.started_at)
+    }
+
+    /// `None` if it is another role's.
+    pub(crate) fn status(&self, access: &RoleAccess<'_>) -> Option<QueryStatus> {
+        let entry = Some(&self.0).filter(|entry| access.oversees(&entry.role, entry.started_at))?;
+        let progress = entry.progress.lock();
+        let projections = progress.projections.iter().filter(|(id, _)| access.reads(*id));
+        let projections: Vec<_> = projections.map(|(_, name)| name.as_str()).collect();
+        Some(QueryStatus {
+            id: entry.id as i64,
+            role: entry.role.to_string(),
+            sql: entry.sql.to_string(),
+            state: progress.state().into(),
+            started_at: instant(entry.started_at),
+            duration_ms: progress.took.unwrap_or_else(|| entry.started.elapsed()).as_micros() as f64 / 1000.0,
+            rows: progress.rows as i64,
+            skipped: progress.skipped.iter().map(|count| count.load(Ordering::Relaxed) as i64).sum(),
+            projection: (!projections.is_empty()).then(|| projections.join(", ")),
+            reason: progress.reason.map(|reason| reason.to_string()),
+            plan: progress.plan.map(|plan| plan.name().into()),
+            error: progress.error.as_ref().map(|(_, message)| message.clone()),
+            sqlstate: progress.error.as_ref().map(|(state, _)| state.code().into()),
+            connection_id: entry.is_on_connection.then_some(entry.session),
+        })
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct QueryLog(Mutex<(u64, VecDeque<QueryHandle>)>, pub(crate) Arc<Metrics>);
+
+impl QueryLog {
+    pub(crate) fn begin(&self, session_info: &SessionInfo, role: &Arc<str>, sql: &Arc<str>) -> QueryRecord {
+        let sql = if sql.len() > LONGEST_SQL {
+            format!("{}…", &sql[..sql.floor_char_boundary(LONGEST_SQL)]).into()
+        } else {
+            sql.clone()
+        };
+        let is_on_connection = session_info.is_connection();
+        let mut log = self.0.lock();
+        let (count, entries) = &mut *log;
+        *count += 1;
+        let query = QueryHandle(Arc::new(LoggedQuery {
+            id: *count,
+            role: role.clone(),
+            sql,
+            session: session_info.id,
+            is_on_connection,
+            started_at: now(),
+            started: Instant::now(),
+            progress: Mutex::default(),
+            metrics: self.1.clone(),
+        }));
+        // A statement that still runs outlasts those that have ended.
+        if entries.len() >= ENTRIES_KEPT {
+            let ended = entries.iter().take(ENTRIES_KEPT / 2).position(|it| it.0.progress.lock().took.is_some());
+            entries.remove(ended.unwrap_or(0));
+        }
+        entries.push_back(query.clone());
+        drop(log);
+        session_info.runs(query.clone());
+        QueryRecord(query)
+    }
+
+    pub(crate) fn finished(&self, access: &RoleAccess<'_>) -> Vec<FinishedQuery> {
+        let entries = self.0.lock().1.clone();
+        let all = entries.iter().filter(|it| access.oversees(&it.0.role, it.0.started_at)).filter_map(
+            |QueryHandle(entry)| {
+                let (LoggedQuery { id, role, sql, started, .. }, progress) = (entry.as_ref(), entry.progress.lock());
+                let (took, reason, asked) =
+                    (progress.took.filter(|_| progress.error.is_none())?, progress.reason?, progress.asked.clone()?);
+                Some(FinishedQuery {
+                    id: *id,
+                    role: role.clone(),
+                    sql: sql.clone(),
+                    asked,
+                    started: *started,
+                    took,
+                    reason,
+                })
+            },
+        );
+        all.collect()
+    }
+
+    pub(crate) fn seen_by(&self, access: &RoleAccess<'_>) -> Vec<QueryStatus> {
+        let entries = self.0.lock().1.clone();
+        entries.iter().filter_map(|query| query.status(access)).collect()
+    }
+}
+
+/// A statement's entry. If it is dropped before the statement has ended, that was cancelled.
+pub(crate) struct QueryRecord(pub(crate) QueryHandle);
+
+impl QueryRecord {
+    fn progress(&self) -> parking_lot::MutexGuard<'_, QueryProgress> {
+        self.0.0.progress.lock()
+    }
+
+    pub(crate) fn decide(&self, used: &[Arc<Projection>], reason: Reason) {
+        let projections = used.iter().map(|it| (it.id, it.name.to_string())).collect();
+        let mut progress = self.progress();
+        (progress.projections, progress.reason) = (projections, Some(reason));
+        progress.answering = used.first().map(Arc::downgrade).unwrap_or_default();
+    }
+
+    pub(crate) fn asks(&self, query: &Query, settings: &Settings, values: &[ScalarValue]) {
+        let template = query.template().filter(|_| values.iter().map(ScalarValue::size).sum::<usize>() <= LONGEST_SQL);
+        self.progress().asked = template.map(|it| ReplayableQuery {
+            fingerprint: it.fingerprint.number(),
+            path: settings.path().into(),
+            zone: settings.zone.clone(),
+            dialect: settings.dialect_of(query),
+            values: values.into(),
+        });
+    }
+
+    pub(crate) fn reads(&self, base: &BaseSnapshot) {
+        if let BaseSnapshot::External(source_snapshot) = base {
+            self.progress().skipped.push(source_snapshot.skipped.clone());
+        }
+    }
+
+    pub(crate) fn plan(&self, planning: PlanningPath) {
+        self.progress().plan = Some(planning);
+    }
+
+    pub(crate) fn set_queued(&self, is_queued: bool) {
+        let mut progress = self.progress();
+        (progress.is_queued, progress.waited) = (is_queued, self.0.0.started.elapsed());
+    }
+
+    pub(crate) fn is_cancelled(&self) -> bool {
+        self.progress().is_cancelled
+    }
+
+    pub(crate) fn count(&self, rows: u64) {
+        self.progress().rows += rows;
+    }
+
+    pub(crate) fn end(&self, error: Option<&SqlError>) {
+        let (entry, mut progress) = (&self.0.0, self.progress());
+        if progress.took.is_none() {
+            progress.took = Some(entry.started.elapsed());
+            progress.error = error.map(|error| (error.state, error.message.chars().take(LONGEST_SQL).collect()));
+            let (state, projection) = (progress.state(), progress.projections.first().map(|(_, name)| name));
+            let (took, kind) = (progress.took.unwrap_or_default(), progress.asked.as_ref().map(ReplayableQuery::kind));
+            entry.metrics.count(state, progress.reason, took);
+            if let Some((kind, reason)) = kind.zip(progress.reason).filter(|_| error.is_none()) {
+                let hit = (reason == Reason::Used).then(|| progress.answering.upgrade());
+                entry.metrics.compare(kind, hit, took.saturating_sub(progress.waited));
+            }
+            tracing::debug!(id = entry.id, role = &*entry.role, state, took = ?progress.took, projection, sql = &*entry.sql, "statement");
+        }
+    }
+}
+
+impl Drop for QueryRecord {
+    fn drop(&mut self) {
+        if self.progress().took.is_none() {
+            self.end(Some(&SqlState::QueryCanceled.error("the statement was not run to its end")));
+        }
+    }
+}
+
+impl Session {
+    /// The statement of this number, if it is still in the log.
+    pub fn find_query(&self, id: u64) -> Option<QueryHandle> {
+        self.engine.queries.0.lock().1.iter().find(|query| query.id() == id).cloned()
+    }
+
+    /// `None` if the statement is another role's.
+    pub fn query_status(&self, query: &QueryHandle) -> Option<QueryStatus> {
+        query.status(&RoleAccess::new(&self.engine.objects(), &self.settings.role))
+    }
+
+    /// Cancels a statement, unless it has ended or is another role's.
+    pub fn cancel_query(&self, query: &QueryHandle) {
+        if self.query_status(query).is_some() {
+            query.0.progress.lock().is_cancelled = true;
+            self.engine.connections.find(query.0.session).inspect(|session_info| session_info.cancel_if(query.id()));
+        }
+    }
+}

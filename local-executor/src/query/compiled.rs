@@ -1,0 +1,141 @@
+//! Answers a query by its cached shortcut, which skips planning. Whatever goes wrong on that way sends
+//! the query along the general one, so that only one of the two has to word errors and notices.
+
+use std::sync::Arc;
+
+use datafusion::common::ScalarValue;
+use futures::StreamExt;
+use hopgate_exec::block_in_place;
+use hopgate_projections::{CompiledQuery, CompiledResult, Reason};
+use hopgate_sql::{Consistency, Query, QueryTemplate, analyze_open, can_stay_open};
+use hopgate_types::time::{Nanos, now};
+use hopgate_types::{Result, SqlError, SqlState};
+
+use super::plan_cache::CachedPlan;
+use super::rows::{ResultColumn, ResultStream, columns_of};
+use super::{PinnedTables, StatementContext, parameters};
+use crate::Session;
+use crate::observe::{PlanningPath, QueryRecord};
+
+/// A statement that has a shortcut.
+pub(crate) struct BoundCompiledQuery {
+    plan: Arc<CachedPlan>,
+    planning: PlanningPath,
+    /// The parameters, the lifted literals, and the time.
+    values: Arc<[ScalarValue]>,
+    now: Nanos,
+}
+
+fn log(error: &SqlError) {
+    match error.state {
+        SqlState::InternalError => tracing::error!(%error, "a shortcut failed, so the general plan runs"),
+        _ => tracing::debug!(%error, "the general plan runs"),
+    }
+}
+
+impl BoundCompiledQuery {
+    pub(crate) fn compiled_query(&self) -> Option<&CompiledQuery> {
+        self.plan.compiled_query.as_ref().map(|(compiled_query, _)| compiled_query)
+    }
+
+    fn rows(&self, answer: Result<Option<CompiledResult>>, record: &QueryRecord) -> Option<ResultStream> {
+        let answer = answer.inspect_err(log).ok()??;
+        if let Some(projection) = answer.projection {
+            projection.usage.hit();
+            record.decide(&[projection], Reason::Used);
+        }
+        record.plan(self.planning);
+        let batches = futures::stream::iter(answer.batches.into_iter().map(Ok)).boxed();
+        Some(ResultStream::new(self.plan.compiled_query.as_ref()?.1.clone(), batches, answer.budget))
+    }
+}
+
+impl Session {
+    pub(crate) fn compiled(
+        &self,
+        context: &StatementContext,
+        query: &Query,
+        given: &[ScalarValue],
+    ) -> Option<BoundCompiledQuery> {
+        let settings = &context.settings;
+        let is_archive = settings.materialization.consistency == Consistency::Archive;
+        if !settings.plan_cache || !settings.window_slicing || is_archive || query.marked.len() > 1 {
+            return None;
+        }
+        let (template, now) = (query.template()?, now());
+        let values = given.get(..template.parameters)?.iter().chain(&template.literals).cloned();
+        let values: Arc<[_]> = values.chain([settings.zone.instant(now).ok()?]).collect();
+        if !values.iter().all(can_stay_open) {
+            return None;
+        }
+        let make = |fixed: &[_]| {
+            block_in_place(async { self.compiled_query(context, template, fixed, &values) }).inspect_err(log).ok()
+        };
+        let (plan, is_cached) = self.engine.plans.plan(context, template, &values[..values.len() - 1], make);
+        let planning = if is_cached { PlanningPath::Cached } else { PlanningPath::Compiled };
+        plan.compiled_query.is_some().then_some(BoundCompiledQuery { plan, planning, values, now })
+    }
+
+    fn compiled_query(
+        &self,
+        context: &StatementContext,
+        template: &QueryTemplate,
+        fixed: &[Option<ScalarValue>],
+        values: &[ScalarValue],
+    ) -> Result<(CompiledQuery, Arc<[ResultColumn]>)> {
+        let plan = self.plan(context, &template.fingerprint.query(), &parameters::types_of(&values[..fixed.len()]))?;
+        let plan = analyze_open(plan, &context.settings, fixed)?;
+        let compiled_query = CompiledQuery::new(&plan, values, context.objects.projections(), &context.settings)?;
+        Ok((compiled_query, columns_of(plan.schema().as_arrow()).into()))
+    }
+
+    /// The rows, if there is nothing to tell the user about projections.
+    pub(crate) async fn run_compiled(
+        &mut self,
+        context: &StatementContext,
+        query: &Query,
+        compiled: &BoundCompiledQuery,
+        record: &QueryRecord,
+    ) -> Result<Option<ResultStream>> {
+        let (objects, materialization) = (&context.objects, &context.settings.materialization);
+        let Some((compiled_query, storage)) =
+            compiled.compiled_query().and_then(|it| Some((it, objects.table(it.table())?.storage.as_ref()?)))
+        else {
+            return Ok(None);
+        };
+        let projections = || compiled_query.projections().filter_map(|id| objects.projection(id));
+        // An answer that may be old need not ask an external table what it holds now.
+        let mut may_be_old = projections().filter(|it| {
+            materialization.consistency == Consistency::Bounded && !objects.is_foreign(it, &self.settings.role)
+        });
+        let pinned = match may_be_old.find_map(|it| it.as_last_seen(materialization.max_lag, compiled.now)) {
+            Some(pinned) => pinned,
+            None => self.pin(storage, projections()).await?,
+        };
+        let runtime = &self.engine.runtime;
+        let answer = if materialization.enabled {
+            compiled_query.via_projection(runtime, &pinned, materialization, &compiled.values, compiled.now).await
+        } else if materialization.required || !query.marked.is_empty() || self.engine.may_distribute(&pinned.base) {
+            Ok(None)
+        } else {
+            record.decide(&[], Reason::Disabled);
+            compiled_query.via_table(runtime, &pinned.base, &compiled.values).await
+        };
+        let rows = compiled.rows(answer, record).inspect(|_| record.reads(&pinned.base));
+        self.notices.extend(rows.iter().flat_map(|_| &query.hints.notices).cloned());
+        Ok(rows)
+    }
+
+    /// The rows from the table itself, once the user has been told why no projection answers.
+    pub(crate) async fn fall_back(
+        &mut self,
+        compiled: &BoundCompiledQuery,
+        pins: &PinnedTables,
+        record: &QueryRecord,
+    ) -> Option<ResultStream> {
+        let compiled_query = compiled.compiled_query()?;
+        let answer =
+            compiled_query.via_table(&self.engine.runtime, &pins.get(&compiled_query.table())?.base, &compiled.values);
+        compiled.rows(answer.await, record)
+    }
+}

@@ -1,0 +1,274 @@
+//! The steps of a query: plan, admit, pin and rewrite, report the decision, execute.
+
+mod compiled;
+mod decide;
+mod distribution;
+pub(crate) mod explain;
+pub(crate) mod parameters;
+mod pg_catalog;
+mod plan_cache;
+mod relations;
+mod rows;
+mod time_travel;
+
+use std::collections::HashMap;
+
+use std::sync::Arc;
+
+use datafusion::arrow::datatypes::DataType;
+use datafusion::common::ScalarValue;
+use datafusion::common::tree_node::TreeNodeRecursion;
+use datafusion::datasource::provider_as_source;
+use datafusion::execution::SendableRecordBatchStream;
+use datafusion::logical_expr::LogicalPlan;
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use futures::{StreamExt, TryStreamExt};
+use hopgate_connectors::ExternalScan;
+use hopgate_exec::{Executable, block_in_place};
+use hopgate_projections::{
+    BaseSnapshot, Decision, PinnedTable, Reason, RewrittenPlan, UnboundTable, estimate_rows, slice_windows,
+};
+use hopgate_sql::{Planner, Query, RuntimeMode, Settings, Spelling, narrow_windows, optimize, reuse_functions};
+use hopgate_streaming::StreamPlan;
+use hopgate_tables::NumberedScan;
+use hopgate_types::{Dialect, Notice, ROW_NUMBER, Result, SqlError, SqlState};
+use uuid::Uuid;
+
+pub(crate) use explain::{explained, plan_lines};
+pub(crate) use plan_cache::PlanCache;
+pub(crate) use relations::RelationScope;
+pub use rows::{ResultColumn, ResultStream};
+pub(crate) use rows::{columns_of, tabulate, text};
+
+use crate::catalog::OpenCatalog;
+use crate::observe::{PlanningPath, QueryRecord};
+use crate::{Engine, Session};
+use compiled::BoundCompiledQuery;
+
+pub(crate) type PinnedTables = HashMap<Uuid, PinnedTable>;
+
+/// What one statement is planned and run with.
+pub(crate) struct StatementContext {
+    pub(crate) objects: Arc<OpenCatalog>,
+    /// The connection's, with the statement's hints on top, and with its dialect chosen.
+    pub(crate) settings: Settings,
+}
+
+impl StatementContext {
+    pub(crate) async fn prepare(&self, engine: &Engine, plan: LogicalPlan, pins: &PinnedTables) -> Result<Executable> {
+        engine.runtime.prepare_optimized(self.bind(plan, pins)?, estimate_rows).await
+    }
+
+    /// Puts the pinned rows behind each table that is still read, and optimizes.
+    pub(crate) fn bind(&self, plan: LogicalPlan, pins: &PinnedTables) -> Result<LogicalPlan> {
+        let plan = if self.settings.window_slicing { narrow_windows(slice_windows(plan)?)? } else { plan };
+        let plan = UnboundTable::replace_all(plan, |source| {
+            let schema = source.schema.clone();
+            let pinned =
+                pins.get(&source.table).ok_or_else(|| SqlError::internal("a table in a plan is not pinned"))?;
+            Ok(provider_as_source(match &pinned.base {
+                BaseSnapshot::Managed(view) if schema.index_of(ROW_NUMBER).is_ok() => {
+                    Arc::new(NumberedScan { view: view.clone(), schema })
+                }
+                base => base.provider(schema),
+            }))
+        })?;
+        reuse_functions(ExternalScan::narrow_all(optimize(plan)?)?, &self.settings)
+    }
+}
+
+/// A query once it is planned.
+enum PlannedQuery {
+    Stream(Box<StreamPlan>),
+    /// The plan cache has compiled it.
+    Compiled(BoundCompiledQuery),
+    General(Box<LogicalPlan>),
+}
+
+impl PlannedQuery {
+    /// A query that reads only system tables, and cannot multiply their rows, waits for no other.
+    fn needs_admission(&self, objects: &OpenCatalog) -> Result<bool> {
+        match self {
+            Self::Stream(_) | Self::Compiled(_) => Ok(true),
+            Self::General(plan) => Ok(!is_slight(plan)? || !objects.pasts_in(plan)?.is_empty()),
+        }
+    }
+}
+
+impl Session {
+    /// For a query whose rows go to the client. In the streaming mode it is a stream if it reads a table.
+    pub(crate) fn context(&self, query: &Query) -> Result<StatementContext> {
+        self.context_as(query, self.settings.mode == RuntimeMode::Streaming && query.spelling.reads_table)
+    }
+
+    pub(crate) fn context_as(&self, query: &Query, is_stream: bool) -> Result<StatementContext> {
+        let mut settings = query.hints.over(&self.settings)?;
+        settings.dialect = Some(settings.dialect_for(is_stream || query.spelling.is_flinks));
+        Ok(StatementContext { objects: self.engine.objects(), settings })
+    }
+
+    /// Says so the first time that `auto` gives a function or a cast this dialect's meaning.
+    pub(crate) fn note_dialect(&mut self, spelling: Spelling, dialect: Dialect) {
+        if spelling.is_ambiguous && self.settings.dialect.is_none() && self.noted_dialects.insert(dialect) {
+            let (why, other) = match dialect {
+                Dialect::Postgres => ("It has no syntax of Flink's, and is no stream.", Dialect::Flink),
+                Dialect::Flink => ("It has syntax of Flink's, or runs as a stream.", Dialect::Postgres),
+            };
+            let notice = Notice::new(format!("the functions and casts of this statement have {dialect}'s meaning"));
+            let hint = format!("For {other}'s, SET '{}' = '{}'.", Dialect::SETTING, other.name());
+            self.notices.push(Notice { detail: Some(why.into()), ..notice.with_hint(hint) });
+        }
+    }
+
+    pub(crate) fn plan(
+        &self,
+        context: &StatementContext,
+        query: &Query,
+        parameters: &[Option<DataType>],
+    ) -> Result<LogicalPlan> {
+        Planner {
+            relations: &RelationScope::new(&self.engine, &context.objects, &self.settings.role)
+                .watched(&self.session_info),
+            settings: &context.settings,
+        }
+        .plan(query, parameters)
+    }
+
+    pub(crate) fn plan_with(
+        &self,
+        context: &StatementContext,
+        query: &Query,
+        values: &[ScalarValue],
+    ) -> Result<LogicalPlan> {
+        parameters::bind(self.plan(context, query, &parameters::types_of(values))?, values)
+    }
+
+    pub(crate) async fn query(
+        &mut self,
+        query: &Query,
+        values: &[ScalarValue],
+        record: &QueryRecord,
+    ) -> Result<ResultStream> {
+        match self.query_once(query, values, record).await {
+            // It may have been the first to find a projection damaged, which is then passed over.
+            Err(error)
+                if self.engine.objects().projections().any(|it| it.store().damage().as_ref() == Some(&error)) =>
+            {
+                Box::pin(self.query_once(query, values, record)).await
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// The steps of a query, as `docs/architecture.md` lists them.
+    async fn query_once(
+        &mut self,
+        query: &Query,
+        values: &[ScalarValue],
+        record: &QueryRecord,
+    ) -> Result<ResultStream> {
+        let context = self.context(query)?;
+        self.note_dialect(query.spelling, context.settings.dialect_of(query));
+        let planned = self.plan_query(&context, query, values, record)?;
+        if planned.needs_admission(&context.objects)? {
+            self.admit(&context.objects.catalog, record).await?;
+        }
+        let (plan, compiled) = match planned {
+            PlannedQuery::Stream(plan) => return self.start_stream(query, *plan).await,
+            PlannedQuery::Compiled(compiled) => match self.run_compiled(&context, query, &compiled, record).await? {
+                Some(rows) => return Ok(rows),
+                None => (block_in_place(async { self.plan_with(&context, query, values) })?, Some(compiled)),
+            },
+            PlannedQuery::General(plan) => (*plan, None),
+        };
+        let (rewritten, pins) = block_in_place(self.decide(&context, query, plan, false))?;
+        pins.values().for_each(|pinned| record.reads(&pinned.base));
+        self.report(&context, query, &rewritten, record).await?;
+        self.execute_plan(&context, rewritten, pins, compiled, record).await
+    }
+
+    fn plan_query(
+        &self,
+        context: &StatementContext,
+        query: &Query,
+        values: &[ScalarValue],
+        record: &QueryRecord,
+    ) -> Result<PlannedQuery> {
+        if let Some(plan) = self.plan_stream(context, query, values)? {
+            return Ok(PlannedQuery::Stream(Box::new(plan)));
+        }
+        record.asks(query, &context.settings, values);
+        Ok(match self.compiled(context, query, values) {
+            Some(compiled) => PlannedQuery::Compiled(compiled),
+            None => PlannedQuery::General(Box::new(block_in_place(async { self.plan_with(context, query, values) })?)),
+        })
+    }
+
+    /// Runs a plan on the cluster, or else by the compiled query's pipeline over the table, or else here.
+    async fn execute_plan(
+        &mut self,
+        context: &StatementContext,
+        rewritten: RewrittenPlan,
+        pins: PinnedTables,
+        compiled: Option<BoundCompiledQuery>,
+        record: &QueryRecord,
+    ) -> Result<ResultStream> {
+        let columns = columns_of(rewritten.plan.schema().as_arrow()).into();
+        if let Some(batches) = self.distribute(context, &rewritten, &pins, record).await? {
+            return Ok(ResultStream::new(columns, batches.boxed(), ()));
+        }
+        // The pipeline over the table has not been tried if a projection or the cluster might have answered.
+        let is_untried =
+            context.settings.materialization.enabled || pins.values().any(|it| self.engine.may_distribute(&it.base));
+        if let Some(compiled) = compiled.filter(|_| is_untried && rewritten.used.is_empty())
+            && let Some(rows) = self.fall_back(&compiled, &pins, record).await
+        {
+            return Ok(rows);
+        }
+        record.plan(PlanningPath::General);
+        let batches = self.start(context, rewritten, &pins, record).await?;
+        Ok(ResultStream::new(columns, batches.boxed(), pins))
+    }
+
+    /// Starts a plan here. If it uses projections and fails before its first row, the tables answer.
+    pub(crate) async fn start(
+        &mut self,
+        context: &StatementContext,
+        RewrittenPlan { plan, plain, .. }: RewrittenPlan,
+        pins: &PinnedTables,
+        record: &QueryRecord,
+    ) -> Result<SendableRecordBatchStream> {
+        let prepared = |plan| block_in_place(context.prepare(&self.engine, plan, pins));
+        let Some(plain) = plain else { return prepared(plan)?.run() };
+        let begun = async {
+            let mut batches = prepared(plan)?.start()?;
+            let (schema, first) = (batches.schema(), batches.try_next().await?);
+            Ok::<_, SqlError>(RecordBatchStreamAdapter::new(
+                schema,
+                futures::stream::iter(first.map(Ok)).chain(batches),
+            ))
+        };
+        match begun.await {
+            Ok(batches) => Ok(Box::pin(batches)),
+            Err(error) if error.state == SqlState::QueryCanceled => Err(error),
+            Err(error) => {
+                // Its message may quote a row that the query leaves out.
+                let detail = format!("To read it failed with SQLSTATE {}.", error.state.code());
+                tracing::debug!(%error, "a rewritten plan has failed");
+                record.decide(&[], Reason::Failed);
+                let batches = prepared(plain)?.run();
+                self.notices.push(Decision { projection: None, reason: Reason::Failed, detail, hint: None }.notice());
+                batches
+            }
+        }
+    }
+}
+
+/// Whether a plan reads only system tables, and cannot multiply their rows.
+fn is_slight(plan: &LogicalPlan) -> Result<bool> {
+    let search = plan.apply_with_subqueries(|node| match node {
+        LogicalPlan::Join(_) | LogicalPlan::Unnest(_) | LogicalPlan::Extension(_) => Ok(TreeNodeRecursion::Stop),
+        _ => Ok(TreeNodeRecursion::Continue),
+    })?;
+    Ok(search == TreeNodeRecursion::Continue && UnboundTable::all_in(plan)?.is_empty())
+}

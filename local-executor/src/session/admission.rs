@@ -1,0 +1,137 @@
+//! Lets only so many of a role's queries compute at once. The others wait their turn, in a bounded queue.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
+
+use hopgate_manager::Catalog;
+use hopgate_types::{Result, SqlError, SqlState};
+use parking_lot::Mutex;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use super::Session;
+use crate::observe::QueryRecord;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+struct AdmissionLimits {
+    running: u32,
+    waiting: u32,
+}
+
+impl AdmissionLimits {
+    fn of(catalog: &Catalog, role: &str) -> Self {
+        let role = catalog.role(role);
+        Self {
+            running: role.and_then(|role| role.query_limit).unwrap_or(16),
+            waiting: role.and_then(|role| role.queue_limit).unwrap_or(500),
+        }
+    }
+
+    fn exceeded(self, role: &str) -> SqlError {
+        SqlState::ConfigurationLimitExceeded
+            .error(format!("too many queries for role \"{role}\""))
+            .with_detail(format!("It may have {} running and {} waiting.", self.running, self.waiting))
+            .with_hint("Try again later, or raise its QUERY LIMIT or QUEUE LIMIT.")
+    }
+}
+
+pub(crate) struct AdmissionQueue {
+    limits: AdmissionLimits,
+    running: Arc<Semaphore>,
+    waiting: Semaphore,
+    /// A streaming query computes even while its client asks for nothing.
+    streaming: Arc<Semaphore>,
+}
+
+/// The gates that sessions hold.
+#[derive(Default)]
+pub(crate) struct AdmissionQueues(Mutex<HashMap<Arc<str>, Weak<AdmissionQueue>>>);
+
+impl AdmissionQueues {
+    /// When a role's limits have changed, its next queries go through a new gate.
+    fn of(&self, role: &Arc<str>, limits: AdmissionLimits) -> Arc<AdmissionQueue> {
+        let mut admission_queues = self.0.lock();
+        admission_queues.retain(|_, admission_queue| admission_queue.strong_count() > 0);
+        admission_queues
+            .get(role)
+            .and_then(Weak::upgrade)
+            .filter(|admission_queue| admission_queue.limits == limits)
+            .unwrap_or_else(|| {
+                let [running, waiting] = [limits.running, limits.waiting].map(|count| Semaphore::new(count as usize));
+                let streaming = Arc::new(Semaphore::new(limits.running as usize));
+                let admission_queue =
+                    Arc::new(AdmissionQueue { limits, running: Arc::new(running), waiting, streaming });
+                admission_queues.insert(role.clone(), Arc::downgrade(&admission_queue));
+                admission_queue
+            })
+    }
+}
+
+/// A query's right to compute.
+pub(crate) struct AdmissionSlot {
+    admission_queue: Arc<AdmissionQueue>,
+    permit: Option<OwnedSemaphorePermit>,
+}
+
+impl AdmissionSlot {
+    pub(crate) fn give_up(&mut self) {
+        self.permit = None;
+    }
+
+    /// A query that has once been let in is not refused again.
+    pub(crate) async fn take_back(&mut self) {
+        if self.permit.is_none() {
+            self.permit = self.admission_queue.running.clone().acquire_owned().await.ok();
+        }
+    }
+}
+
+impl Session {
+    /// Waits until the statement may compute. It keeps that right until it ends.
+    pub(crate) async fn admit(&mut self, catalog: &Catalog, record: &QueryRecord) -> Result<()> {
+        if self.slot.is_some() {
+            return Ok(());
+        }
+        let (role, limits) = (&self.settings.role, AdmissionLimits::of(catalog, &self.settings.role));
+        let admission_queue = self
+            .admission_queue
+            .take()
+            .filter(|admission_queue| admission_queue.limits == limits)
+            .unwrap_or_else(|| self.engine.admission_queues.of(role, limits));
+        let admission_queue = self.admission_queue.insert(admission_queue);
+        let mut slot = AdmissionSlot {
+            admission_queue: admission_queue.clone(),
+            permit: admission_queue.running.clone().try_acquire_owned().ok(),
+        };
+        if slot.permit.is_none() {
+            let _place = admission_queue.waiting.try_acquire().map_err(|_| limits.exceeded(role))?;
+            record.set_queued(true);
+            slot.take_back().await;
+            record.set_queued(false);
+        }
+        self.slot = Some(slot);
+        Ok(())
+    }
+
+    /// A place for a streaming query that has been admitted, of which a role may have as many as its QUERY LIMIT.
+    pub(crate) fn stream_permit(&self) -> Result<OwnedSemaphorePermit> {
+        let admission_queue =
+            &self.slot.as_ref().ok_or_else(|| SqlError::internal("a query was admitted with no slot"))?.admission_queue;
+        admission_queue.streaming.clone().try_acquire_owned().map_err(|_| {
+            SqlState::ConfigurationLimitExceeded
+                .error(format!(
+                    "role \"{}\" has {} streaming queries already",
+                    self.settings.role, admission_queue.limits.running
+                ))
+                .with_hint("Close one, or raise its QUERY LIMIT.")
+        })
+    }
+
+    /// Fails if the role, which has so many statements under way, would have no room for another.
+    pub fn check_room(&self, under_way: usize) -> Result<()> {
+        let limits = AdmissionLimits::of(&self.engine.objects().catalog, &self.settings.role);
+        match under_way < (limits.running + limits.waiting) as usize {
+            true => Ok(()),
+            false => Err(limits.exceeded(&self.settings.role)),
+        }
+    }
+}

@@ -1,0 +1,366 @@
+//! One connection's side of the engine: its settings, its transaction, and the statements that it runs.
+
+mod admission;
+mod connections;
+mod describe;
+mod transaction;
+
+use std::collections::BTreeSet;
+use std::sync::{Arc, Weak};
+
+use datafusion::common::ScalarValue;
+use hopgate_exec::{ResourceScope, block_in_place};
+use hopgate_manager::Role;
+use hopgate_sql::{DdlStatement, Parsed, ProjectionChange, Settings, Spelling, Statement, WriteKind};
+use hopgate_types::{CopyFormat, Dialect, Notice, Result, SqlError, SqlState, quote};
+use tracing::Instrument;
+
+pub(crate) use admission::{AdmissionQueues, AdmissionSlot};
+pub use connections::{ClientWait, StatementWatch};
+pub(crate) use connections::{Connections, SessionInfo, cancelled};
+pub use describe::Description;
+pub use transaction::TransactionState;
+
+use crate::auth::{RoleAccess, requires_password};
+use crate::observe::QueryRecord;
+use crate::query::parameters;
+use crate::write::CopyInProgress;
+use crate::{Engine, QueryHandle, ResultColumn, ResultStream};
+use admission::AdmissionQueue;
+use transaction::Transaction;
+
+/// Who a session is for. Whoever asks for it has checked the password.
+#[derive(Debug, Clone, Default)]
+pub struct Login {
+    pub role: String,
+    /// Any name reaches the same tables.
+    pub database: Option<String>,
+    /// They win over the role's.
+    pub settings: Vec<(String, String)>,
+}
+
+pub struct Session {
+    pub(crate) engine: Arc<Engine>,
+    pub(crate) session_info: Arc<SessionInfo>,
+    pub(crate) settings: Settings,
+    /// What RESET goes back to.
+    pub(crate) defaults: Settings,
+    pub(crate) transaction: Transaction,
+    pub(crate) notices: Vec<Notice>,
+    /// Those that a notice has said `auto` to choose.
+    pub(crate) noted_dialects: BTreeSet<Dialect>,
+    pub(crate) copying: Option<CopyInProgress>,
+    pub(crate) admission_queue: Option<Arc<AdmissionQueue>>,
+    pub(crate) slot: Option<AdmissionSlot>,
+    announced: Option<QueryRecord>,
+    open_results: Vec<Weak<ResourceScope>>,
+}
+
+pub enum Outcome {
+    /// With Postgres's tag for the command, such as `INSERT 0 3`.
+    Done(String),
+    Rows(ResultStream),
+    CopyOut(ResultStream, CopyFormat),
+    /// The session waits for rows of these columns: see [`Session::copy_data`].
+    CopyIn(Vec<ResultColumn>, CopyFormat),
+}
+
+impl Session {
+    pub fn new(engine: Arc<Engine>, login: Login) -> Result<Self> {
+        let (objects, mut settings) = (engine.objects(), Settings::default());
+        let role = objects.catalog.role(&login.role);
+        if role.map_or_else(|| requires_password(&objects.catalog), |role| !role.can_login) {
+            let message = format!("role \"{}\" is not permitted to log in", login.role);
+            return Err(SqlState::InvalidAuthorizationSpecification.error(message));
+        }
+        settings.role = login.role.into();
+        settings.database = login.database.map_or(settings.database, Into::into);
+        engine.config.dialect.iter().try_for_each(|dialect| settings.set(Dialect::SETTING, dialect.name()))?;
+        role.iter().flat_map(|role| &role.settings).try_for_each(|(key, value)| settings.set(key, value))?;
+        // Drivers write these for Postgres, whatever the dialect is.
+        let as_postgres = settings.in_dialect(Dialect::Postgres);
+        login.settings.iter().try_for_each(|(key, value)| settings.set(key, &as_postgres.as_written(key, value)))?;
+        Ok(Self {
+            session_info: engine.connections.enter(&settings, &engine.stopping)?,
+            engine,
+            defaults: settings.clone(),
+            settings,
+            transaction: Transaction::default(),
+            notices: Vec::new(),
+            noted_dialects: BTreeSet::new(),
+            copying: None,
+            admission_queue: None,
+            slot: None,
+            announced: None,
+            open_results: Vec::new(),
+        })
+    }
+
+    /// A session for the server's own work.
+    pub fn as_admin(engine: Arc<Engine>) -> Result<Self> {
+        Self::new(engine, Login { role: Role::ADMIN.into(), ..Login::default() })
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    pub fn engine(&self) -> &Arc<Engine> {
+        &self.engine
+    }
+
+    pub fn is_superuser(&self) -> bool {
+        RoleAccess::new(&self.engine.objects(), &self.settings.role).is_admin
+    }
+
+    pub fn transaction_state(&self) -> TransactionState {
+        self.transaction.state
+    }
+
+    pub fn take_notices(&mut self) -> Vec<Notice> {
+        self.notices.drain(..).filter(|notice| self.settings.wants(notice)).collect()
+    }
+
+    /// Commits the writes that were made outside BEGIN. They are acknowledged only after this.
+    pub async fn settle(&mut self, client_gone: impl Future<Output = ()>) -> Result<()> {
+        match self.transaction.state {
+            TransactionState::Implicit => self.commit_writes(client_gone).await,
+            TransactionState::Open | TransactionState::Failed => Ok(()),
+        }
+    }
+
+    /// Undoes the uncommitted writes. It must follow every error and every cancellation.
+    pub fn fail(&mut self) {
+        (self.copying, self.slot) = (None, None);
+        self.transaction.fail();
+    }
+
+    /// Fails in a transaction that has failed, unless the statement ends that.
+    pub fn check_accepts(&self, statement: &Statement) -> Result<()> {
+        match (self.transaction.state, statement) {
+            (TransactionState::Implicit | TransactionState::Open, _)
+            | (_, Statement::Commit | Statement::Rollback | Statement::RollbackTo(_)) => Ok(()),
+            (TransactionState::Failed, _) => Err(SqlState::InFailedSqlTransaction
+                .error("current transaction is aborted, commands ignored until end of transaction block")),
+        }
+    }
+
+    /// Gives the next statement its place in the log before it runs.
+    pub fn announce(&mut self, parsed: &Parsed) -> QueryHandle {
+        self.announced
+            .insert(self.engine.queries.begin(&self.session_info, &self.settings.role, &parsed.text))
+            .0
+            .clone()
+    }
+
+    /// Runs a statement up to its first row, or until `watch` or the client's going ends it.
+    pub async fn execute(
+        &mut self,
+        parsed: &Parsed,
+        values: &[ScalarValue],
+        watch: &StatementWatch,
+        client_gone: impl Future<Output = ()>,
+    ) -> Result<Outcome> {
+        self.check_accepts(&parsed.statement)?;
+        let begin = || self.engine.queries.begin(&self.session_info, &self.settings.role, &parsed.text);
+        let record = self.announced.take().unwrap_or_else(begin);
+        if !matches!(parsed.statement, Statement::Rollback) {
+            self.engine.catch_up().await.inspect_err(|error| record.end(Some(error)))?;
+        }
+        if let Statement::CopyIn { table, columns, format } = &parsed.statement {
+            return self
+                .begin_copy(table, columns, format, record)
+                .map(|columns| Outcome::CopyIn(columns, format.clone()));
+        }
+        if !matches!(parsed.statement, Statement::Commit | Statement::Rollback) {
+            self.transaction.unsettled.take().into_iter().for_each(|earlier| earlier.end(None));
+        }
+        if matches!(parsed.statement, Statement::Commit) && self.transaction.state != TransactionState::Failed {
+            let outcome = self.commit(client_gone).await.map(|()| Outcome::Done("COMMIT".into()));
+            record.end(outcome.as_ref().err());
+            return outcome;
+        }
+        let work = self.run(parsed, values, &record).instrument(tracing::info_span!("query", id = record.0.id()));
+        let outcome = match &parsed.statement {
+            Statement::Define(DdlStatement::AlterProjection { change: ProjectionChange::Refresh, .. })
+            | Statement::Query(_)
+            | Statement::Catalog(_)
+            | Statement::Inspect(..)
+            | Statement::Declare { .. }
+            | Statement::CopyOut { .. } => watch.over(work, client_gone).await,
+            Statement::Explain(..) | Statement::ExplainInsert(_) | Statement::Write(_) => {
+                block_in_place(watch.over(work, client_gone))
+            }
+            // These take effect even if nobody waits, so they let the watch end only their waits.
+            _ => watch.resource_scope.clone().over(work).await,
+        };
+        match (outcome, self.slot.take()) {
+            (Ok(Outcome::Rows(rows)), slot) => Ok(Outcome::Rows(self.opened(rows, record, slot, watch))),
+            (Ok(Outcome::CopyOut(rows, format)), slot) => {
+                Ok(Outcome::CopyOut(self.opened(rows, record, slot, watch), format))
+            }
+            (Ok(done), _) if matches!(parsed.statement, Statement::Write(_)) => {
+                self.end_write(record);
+                Ok(done)
+            }
+            (ended, _) => {
+                record.end(ended.as_ref().err());
+                ended
+            }
+        }
+    }
+
+    /// Outside BEGIN, a write ends with its commit.
+    pub(crate) fn end_write(&mut self, record: QueryRecord) {
+        match self.transaction.state {
+            TransactionState::Implicit => self.transaction.unsettled = Some(record),
+            TransactionState::Open | TransactionState::Failed => record.end(None),
+        }
+    }
+
+    fn opened(
+        &mut self,
+        rows: ResultStream,
+        record: QueryRecord,
+        slot: Option<AdmissionSlot>,
+        watch: &StatementWatch,
+    ) -> ResultStream {
+        let resource_scope = Arc::new(watch.resource_scope.clone());
+        self.open_results.retain(|it| it.strong_count() > 0);
+        self.open_results.push(Arc::downgrade(&resource_scope));
+        rows.under(record, slot, resource_scope)
+    }
+
+    /// Results that wait for the client hold their read-ahead. One may be large, and the others have a share.
+    fn check_open_results(&self) -> Result<()> {
+        let sizes = || self.open_results.iter().filter_map(Weak::upgrade).map(|it| it.bytes());
+        match sizes().sum::<usize>().saturating_sub(sizes().max().unwrap_or(0)) <= self.engine.config.memory_limit / 4 {
+            true => Ok(()),
+            false => Err(SqlState::OutOfMemory
+                .error("the connection's open cursors hold more than a quarter of --memory-limit")
+                .with_hint("Close one, or read it to its end.")),
+        }
+    }
+
+    async fn rows(
+        &mut self,
+        statement: &Statement,
+        values: &[ScalarValue],
+        record: &QueryRecord,
+    ) -> Result<ResultStream> {
+        self.check_open_results()?;
+        let query = match statement {
+            Statement::Query(query) => query,
+            Statement::Catalog(query) => match self.query_catalog(query, values).await? {
+                Ok(rows) => return Ok(rows),
+                Err(general) => general,
+            },
+            _ => return Err(SqlError::internal("a statement that gives no rows was run as a query")),
+        };
+        self.query(query, values, record).await
+    }
+
+    async fn run(
+        &mut self,
+        Parsed { statement, spelling, .. }: &Parsed,
+        values: &[ScalarValue],
+        record: &QueryRecord,
+    ) -> Result<Outcome> {
+        let done = |tag: &str| Outcome::Done(tag.into());
+        Ok(match statement {
+            Statement::Query(_) | Statement::Catalog(_) => Outcome::Rows(self.rows(statement, values, record).await?),
+            Statement::Declare { is_held: false, .. } if self.transaction.state == TransactionState::Implicit => {
+                return Err(SqlState::NoActiveSqlTransaction.error("a cursor needs BEGIN, or WITH HOLD"));
+            }
+            Statement::Declare { query, .. } => Outcome::Rows(self.rows(query, values, record).await?),
+            Statement::CopyOut { query, format } => {
+                Outcome::CopyOut(self.rows(query, values, record).await?, format.clone())
+            }
+            Statement::CopyIn { .. } => return Err(SqlError::internal("COPY FROM was run as a plain statement")),
+            Statement::Explain(mode, query) => {
+                Outcome::Rows(ResultStream::of_batch(self.explain(*mode, query, values, record).await?))
+            }
+            Statement::ExplainInsert(write) => {
+                Outcome::Rows(ResultStream::of_batch(self.explain_insert(write, record).await?))
+            }
+            Statement::Inspect(name, what) => {
+                Outcome::Rows(ResultStream::of_batch(self.inspect(name, what, record).await?))
+            }
+            Statement::Show(what) => {
+                if matches!(what, hopgate_sql::Show::Objects(_)) {
+                    self.engine.survey().await;
+                }
+                Outcome::Rows(ResultStream::of_batch(self.show(what)?))
+            }
+            Statement::Write(write) if self.is_job(write, &parameters::types_of(values))? => {
+                Outcome::Rows(ResultStream::of_batch(self.start_job(write).await?))
+            }
+            Statement::Write(write) => {
+                let rows = self.write(write, values, record).await?;
+                record.count(rows);
+                Outcome::Done(match write.kind {
+                    WriteKind::DropPartitions { .. } => "ALTER TABLE".into(),
+                    WriteKind::Insert | WriteKind::Overwrite | WriteKind::Apply => format!("INSERT 0 {rows}"),
+                    WriteKind::Delete => format!("DELETE {rows}"),
+                    WriteKind::Update => format!("UPDATE {rows}"),
+                    WriteKind::Truncate => "TRUNCATE TABLE".into(),
+                })
+            }
+            Statement::Define(definition) => {
+                self.define_spelt(definition, *spelling).await.map(|()| Outcome::Done(definition.tag()))?
+            }
+            Statement::Set { key, value, is_local } => self
+                .set(key, value.as_deref(), *is_local)
+                .map(|()| done(if value.is_some() { "SET" } else { "RESET" }))?,
+            Statement::ResetAll | Statement::DiscardAll => {
+                let defaults = self.defaults.clone();
+                self.change_settings(|settings| {
+                    settings.clone_from(&defaults);
+                    Ok(())
+                })?;
+                done(if matches!(statement, Statement::ResetAll) { "RESET" } else { "DISCARD ALL" })
+            }
+            Statement::Use(schema) => match self.engine.objects() {
+                objects if objects.catalog.has_schema(schema) => {
+                    self.set("search_path", Some(&quote(schema)), false).map(|()| done("USE"))?
+                }
+                objects => return Err(RoleAccess::new(&objects, &self.settings.role).missing_schema(schema)),
+            },
+            Statement::Begin { read_only } => self.begin(*read_only).await.map(|()| done("BEGIN"))?,
+            Statement::Commit | Statement::Rollback => self.roll_back().await.map(|()| done("ROLLBACK"))?,
+            Statement::Savepoint(name) => self.savepoint(name).await.map(|()| done("SAVEPOINT"))?,
+            Statement::Release(name) => self.transaction.release(name).map(|()| done("RELEASE"))?,
+            Statement::RollbackTo(name) => self.roll_back_to(name).await.map(|()| done("ROLLBACK"))?,
+            Statement::Unlisten => done("UNLISTEN"),
+            // Prepared statements and cursors belong to the gateway.
+            Statement::Deallocate(name) => done(if name.is_some() { "DEALLOCATE" } else { "DEALLOCATE ALL" }),
+            Statement::Close(_) => done("CLOSE CURSOR"),
+            Statement::Fetch { .. } | Statement::Move { .. } => done(""),
+        })
+    }
+
+    /// Carries out CREATE, ALTER, DROP, GRANT or REVOKE.
+    pub async fn define(&mut self, definition: &DdlStatement) -> Result<()> {
+        self.watch().resource_scope.over(self.define_spelt(definition, Spelling::default())).await
+    }
+
+    async fn define_spelt(&mut self, definition: &DdlStatement, spelling: Spelling) -> Result<()> {
+        self.check_writable()?;
+        self.settle(std::future::pending()).await?;
+        if self.transaction.has_written() && matches!(definition, DdlStatement::AlterTable { .. }) {
+            return Err(SqlError::unsupported("ALTER TABLE after a write in the same transaction"));
+        }
+        let dialect = self.settings.dialect_for(spelling.is_flinks || matches!(definition, DdlStatement::Job { .. }));
+        let settings = if spelling.is_flinks { self.settings.in_dialect(dialect) } else { self.settings.clone() };
+        self.notices.extend(self.engine.define(definition.clone(), &settings, &self.current_watch()).await?);
+        self.note_dialect(spelling, dialect);
+        self.transaction.definitions += usize::from(self.transaction.state == TransactionState::Open);
+        Ok(())
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        self.engine.connections.leave(self.session_info.id);
+    }
+}

@@ -1,0 +1,189 @@
+//! The table that a statement or a job writes, and fitting rows to it.
+
+use std::sync::Arc;
+
+use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::compute::{max, min};
+use datafusion::arrow::datatypes::{DataType, FieldRef, Schema, SchemaRef};
+use datafusion::common::ScalarValue;
+use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, lit};
+use hopgate_connectors::Storage;
+use hopgate_sql::{ColumnKind, ObjectKind, PartitionSpec, Privilege, Settings, Write, WriteKind, assign};
+use hopgate_tables::zipper::Zipper;
+use hopgate_tables::{Partition, Table};
+use hopgate_types::time::{FOUR_DIGIT_YEARS, Nanos, raw_values, tick};
+use hopgate_types::{Name, PartialName, ROW_NUMBER, Result, SqlError, SqlState, in_zone, without_marks};
+use uuid::Uuid;
+
+use super::partitions::{PartitionSelection, spelt, values_of};
+use super::zipper::controls;
+use crate::auth::RoleAccess;
+use crate::catalog::{OpenCatalog, name_of};
+
+/// A table, and those of its columns that a statement gives values for.
+#[derive(Clone)]
+pub(crate) struct WriteTarget {
+    pub(crate) id: Uuid,
+    pub(crate) name: Name,
+    pub(crate) storage: Storage,
+    pub(crate) all: SchemaRef,
+    pub(crate) given: SchemaRef,
+    pub(crate) zipper: Option<Arc<Zipper>>,
+    partitioned_by: Vec<String>,
+    /// The columns that PARTITION gives a value.
+    fixed: Vec<(String, ScalarValue)>,
+}
+
+impl WriteTarget {
+    pub(crate) fn privileges(kind: WriteKind) -> &'static [Privilege] {
+        match kind {
+            WriteKind::Insert => &[Privilege::Insert],
+            WriteKind::Overwrite | WriteKind::Apply => &[Privilege::Insert, Privilege::Delete],
+            WriteKind::DropPartitions { .. } => &[Privilege::Delete],
+            WriteKind::Delete => &[Privilege::Delete, Privilege::Select],
+            WriteKind::Update => &[Privilege::Update, Privilege::Select],
+            WriteKind::Truncate => &[Privilege::Truncate],
+        }
+    }
+
+    /// Fails unless the role of `settings` may write it so.
+    pub(crate) fn new(
+        objects: &OpenCatalog,
+        settings: &Settings,
+        name: &PartialName,
+        columns: &[String],
+        kind: WriteKind,
+    ) -> Result<Self> {
+        let access = RoleAccess::new(objects, &settings.role);
+        let object = access.find(name, settings, Some(ObjectKind::Table))?;
+        Self::privileges(kind).iter().try_for_each(|privilege| access.check(*privilege, object))?;
+        let name = name_of(object);
+        let (object, open) = objects.named_table(&name)?;
+        let is_written =
+            |field: &&FieldRef| {
+                !open.definition.columns.iter().any(|it| {
+                    it.name == *field.name() && matches!(it.kind, ColumnKind::Stored { metadata: Some(_), .. })
+                })
+            };
+        let all = Schema::new(open.schema.fields().iter().filter(is_written).cloned().collect::<Vec<_>>());
+        let all = in_zone(&Arc::new(all), &settings.zone);
+        let given = columns.iter().enumerate().map(|(position, column)| match all.index_of(column) {
+            _ if columns[..position].contains(column) => {
+                Err(SqlState::DuplicateColumn.error(format!("column \"{column}\" is given twice")))
+            }
+            Ok(index) => Ok(all.fields()[index].clone()),
+            Err(_) if open.definition.columns.iter().any(|it| it.name == *column) => {
+                Err(SqlState::WrongObjectType.error(format!("column \"{column}\" is computed, and cannot be written")))
+            }
+            Err(_) => Err(SqlState::UndefinedColumn
+                .error(format!("column \"{column}\" of table \"{name}\" does not exist"))
+                .suggesting(column, all.fields().iter().map(|field| field.name().as_str()))),
+        });
+        let given =
+            if columns.is_empty() { all.clone() } else { Arc::new(Schema::new(given.collect::<Result<Vec<_>>>()?)) };
+        let zipper = open.managed().and_then(|files| files.layout().zipper().cloned());
+        if kind == WriteKind::Apply && zipper.is_none() {
+            return Err(SqlState::WrongObjectType
+                .error(format!("APPLY CHANGES is for zipper tables, and \"{name}\" is none"))
+                .with_hint("A table with a PRIMARY KEY takes changes by INSERT INTO."));
+        }
+        let storage = open.managed().cloned().map_or(objects.storage(object.id)?.clone(), Storage::Managed);
+        let partitioned_by = open.definition.partitioned_by.clone();
+        Ok(Self { id: object.id, name, storage, all, given, zipper, partitioned_by, fixed: Vec::new() })
+    }
+
+    /// The same, for the rows of the partition that a statement names. `is_listed` if that names its columns too.
+    pub(crate) fn in_partition(mut self, spec: Option<&PartitionSpec>, is_listed: bool) -> Result<Self> {
+        for (name, value) in spec
+            .map(|spec| values_of(spec, &self.partitioned_by, &self.all, &self.name))
+            .transpose()?
+            .unwrap_or_default()
+        {
+            if is_listed && self.given.index_of(&name).is_ok() {
+                return Err(SqlState::DuplicateColumn.error(format!("column \"{name}\" is given twice")));
+            }
+            self.given = without(&self.given, &name);
+            self.fixed.push((name, value));
+        }
+        Ok(self)
+    }
+
+    /// The partition that all its rows are of, if PARTITION has given each value.
+    pub(crate) fn partition(&self) -> Result<Option<Partition>> {
+        let values =
+            self.partitioned_by.iter().map(|name| self.fixed.iter().find(|it| it.0 == *name).map(|it| spelt(&it.1)));
+        values.collect::<Option<Result<_>>>().transpose()
+    }
+
+    pub(crate) fn selection(&self, spec: &PartitionSpec) -> Result<PartitionSelection> {
+        PartitionSelection::new(spec, &self.partitioned_by, &self.all, &self.name)
+    }
+
+    pub(crate) fn table(&self) -> Result<&Arc<Table>> {
+        match &self.storage {
+            Storage::Managed(table) => Ok(table),
+            Storage::External(_) => Err(SqlError::unsupported(format!(
+                "this way of writing to \"{}\", a table with a connector,",
+                self.name
+            ))
+            .with_hint("A table whose connector is a sink takes INSERT INTO.")),
+        }
+    }
+
+    /// Names the plan's columns after the table's, and gives them its types.
+    pub(crate) fn shaped(&self, plan: LogicalPlan, write: &Write, settings: &Settings) -> Result<LogicalPlan> {
+        let (kind, sequence) = (write.kind, write.sequence.as_deref());
+        let (mut columns, spare) =
+            if kind == WriteKind::Apply { controls(&plan, self, sequence)? } else { Default::default() };
+        let sources = plan.schema().columns().into_iter().map(Expr::Column).zip(plan.schema().fields()).enumerate();
+        let mut sources =
+            sources.filter(|(place, _)| !spare.contains(place)).map(|(_, it)| it).collect::<Vec<_>>().into_iter();
+        if matches!(kind, WriteKind::Update | WriteKind::Delete) {
+            columns.extend(sources.next().map(|(number, _)| number.alias(ROW_NUMBER)));
+        } else if sources.len() != self.given.fields().len() {
+            let message =
+                format!("INSERT has {} values in a row for {} columns", sources.len(), self.given.fields().len());
+            return Err(SqlState::SyntaxError.error(message));
+        }
+        for (column, (value, source)) in self.given.fields().iter().zip(sources.by_ref()) {
+            columns.push(
+                assign(value, source.data_type(), column, settings.dialect_of(&write.rows), settings)?
+                    .alias(column.name()),
+            );
+        }
+        columns.extend(self.fixed.iter().map(|(name, value)| lit(value.clone()).alias(name)));
+        let is_kept = |name: &str| self.all.index_of(name).is_ok() && self.given.index_of(name).is_err();
+        // A column's name has a mark if one of the new values has the same.
+        let rest = sources.map(|(value, field)| (value, without_marks(field.name())));
+        columns.extend(rest.filter(|(_, name)| is_kept(name)).map(|(value, name)| value.alias(name)));
+        Ok(LogicalPlanBuilder::new(plan).project(columns)?.build()?)
+    }
+
+    pub(crate) fn checked(&self, batch: RecordBatch) -> Result<RecordBatch> {
+        for field in self.all.fields() {
+            let column = batch.column_by_name(field.name());
+            if !field.is_nullable() && batch.num_rows() > 0 && column.is_none_or(|it| it.logical_null_count() > 0) {
+                let message =
+                    format!("column \"{}\" of table \"{}\" is NOT NULL, but a value is NULL", field.name(), self.name);
+                return Err(SqlState::NotNullViolation.error(message));
+            }
+            if let Some(column) = column.filter(|it| matches!(it.data_type(), DataType::Timestamp(..))) {
+                let (values, unit) = raw_values(column)?;
+                if min(&values)
+                    .into_iter()
+                    .chain(max(&values))
+                    .any(|it| !FOUR_DIGIT_YEARS.contains(&(Nanos::from(it) * tick(unit))))
+                {
+                    let message =
+                        format!("column \"{}\" holds the years 0 to 9999, and a value is outside them", field.name());
+                    return Err(SqlState::DatetimeFieldOverflow.error(message));
+                }
+            }
+        }
+        Ok(batch)
+    }
+}
+
+pub(crate) fn without(schema: &Schema, name: &str) -> SchemaRef {
+    Arc::new(Schema::new(schema.fields().iter().filter(|it| it.name() != name).cloned().collect::<Vec<_>>()))
+}

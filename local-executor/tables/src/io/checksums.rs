@@ -1,0 +1,95 @@
+//! Checksums, by which damage on disk is an error and never a wrong row. Parquet's own pages have none.
+//!
+//! A data file is read whole when this process first uses it, and again if its time or length has changed. Files
+//! on S3 are not, since the store keeps checksums itself.
+
+use std::io::{BufRead, BufReader};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use hopgate_types::{Result, SqlError, SqlState};
+use parking_lot::Mutex;
+use xxhash_rust::xxh3::{Xxh3, xxh3_64};
+
+use super::Location;
+use crate::log::corrupt;
+use crate::{DataFile, Table};
+
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Checksum {
+    pub(crate) value: Option<String>,
+    /// When the file had last been written, as it was found sound.
+    matched: Arc<Mutex<Option<SystemTime>>>,
+}
+
+impl PartialEq for Checksum {
+    fn eq(&self, other: &Self) -> bool {
+        self.value == other.value
+    }
+}
+
+pub(crate) fn spelt(hash: u64) -> String {
+    format!("{hash:016x}")
+}
+
+/// As 16 hexadecimal digits. This is a stored format.
+pub fn checksum(bytes: &[u8]) -> String {
+    spelt(xxh3_64(bytes))
+}
+
+pub(crate) const MISMATCH: &str = "it is damaged, since its checksum does not match";
+
+impl Checksum {
+    pub(crate) fn new(value: Option<String>) -> Self {
+        Self { value, matched: Arc::default() }
+    }
+
+    /// That of a file which this process has just written.
+    pub(crate) fn of_own(hash: u64, file: &Location) -> Self {
+        let written =
+            if let Location::Local(path) = file { path.metadata().and_then(|it| it.modified()).ok() } else { None };
+        Self { value: Some(spelt(hash)), matched: Arc::new(Mutex::new(written)) }
+    }
+}
+
+fn is_sound(path: &Path, file: &DataFile) -> std::io::Result<bool> {
+    let (found, mut matched) = (path.metadata()?, file.checksum.matched.lock());
+    if found.len() != file.bytes {
+        return Ok(false);
+    } else if file.checksum.value.is_none() || *matched == Some(found.modified()?) {
+        return Ok(true);
+    }
+    let (mut reader, mut hash) = (BufReader::with_capacity(256 << 10, std::fs::File::open(path)?), Xxh3::new());
+    while let bytes @ [_, ..] = reader.fill_buf()? {
+        hash.update(bytes);
+        let length = bytes.len();
+        reader.consume(length);
+    }
+    *matched = Some(found.modified()?).filter(|_| file.checksum.value == Some(spelt(hash.digest())));
+    Ok(matched.is_some())
+}
+
+impl Table {
+    /// Where to read a file. It blocks.
+    pub(crate) fn path_of(&self, file: &DataFile) -> Result<Location> {
+        let location = self.directory.join(&file.name);
+        let Location::Local(path) = &location else { return Ok(location) };
+        let error = match is_sound(path, file) {
+            Ok(true) => return Ok(location),
+            Ok(false) => corrupt(&location, MISMATCH),
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => {
+                SqlState::IoError.error(format!("could not read {location}: it is gone"))
+            }
+            Err(error) => return Err(SqlError::io(format_args!("read {location}"), &error)),
+        };
+        *self.damage.lock() = Some((file.name.clone(), error.clone()));
+        Err(error)
+    }
+
+    /// What was last found wrong with a file that it still has.
+    pub fn damage(&self) -> Option<SqlError> {
+        let (name, error) = self.damage.lock().clone()?;
+        self.snapshot().files.iter().any(|file| file.name == name).then_some(error)
+    }
+}

@@ -1,0 +1,276 @@
+//! The entries of the Delta log: how a commit is spelt, written durably, and read back.
+//!
+//! Some things in an entry are Hopgate's own, and other readers pass over them: `hopgateTimes`,
+//! `hopgatePartition` and `hopgateChecksum` in a file's statistics, a zipper table's property [`DAYS`], and `hopgate` in the
+//! commit's information, which holds its [`Effect`], after the entry's own checksum.
+
+mod committer;
+mod deletion_vectors;
+mod kernel;
+pub(crate) mod recovery;
+mod sharing;
+mod snapshot;
+mod time_travel;
+
+use std::sync::Arc;
+
+use datafusion::parquet::errors::ParquetError;
+use hopgate_types::time::{MILLISECOND, Nanos};
+use hopgate_types::{Result, SqlError, SqlState};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+pub(crate) use committer::{CommitProposal, Committer};
+pub(crate) use kernel::write_checkpoint;
+pub use sharing::{Fence, RemoteLocks, TableLock};
+pub(crate) use sharing::{STRAY_AGE, Sharing};
+pub(crate) use snapshot::Pins;
+pub use snapshot::{Commit, Effect, Snapshot, TableView, Version};
+
+use crate::io::{Checksum, Location, MISMATCH, checksum};
+use crate::zipper::Days;
+use crate::{DataFile, Partition, TableLayout, TimeSpans};
+
+/// Hopgate's own name in Delta transactions.
+pub(crate) const APP_ID: &str = "hopgate";
+pub(crate) const DAYS: &str = "hopgate.days";
+
+/// An entry begins with these two, and the checksum of all that follows it.
+const OPENING: &str = r#"{"commitInfo":{"#;
+const CHECKSUM: &str = r#""hopgateChecksum":""#;
+
+pub(crate) fn directory(table: &Location) -> Location {
+    table.join("_delta_log")
+}
+
+fn entry(table: &Location, version: Version) -> Location {
+    directory(table).join(&entry_name(version))
+}
+
+fn entry_name(version: Version) -> String {
+    format!("{:020}.json", version.0)
+}
+
+pub(crate) fn has(table: &Location, version: Version) -> Result<bool> {
+    entry(table, version).exists()
+}
+
+/// In this order, since the log is trimmed from its start.
+pub(crate) fn is_last(table: &Location, version: Version) -> Result<bool> {
+    Ok(!has(table, version.next())? && has(table, version)?)
+}
+
+/// The version that a file in the log belongs to.
+pub(crate) fn version_of(name: &str) -> Option<Version> {
+    name.get(..20)?.parse().ok().map(Version)
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+struct FileStatistics {
+    num_records: u64,
+    hopgate_times: TimeSpans,
+    #[serde(skip_serializing_if = "<[_]>::is_empty")]
+    hopgate_partition: Partition,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    hopgate_checksum: Option<String>,
+}
+
+/// `None` if its deletion vector is not one of ours.
+pub(crate) fn data_file(
+    name: &str,
+    bytes: u64,
+    statistics: Option<&str>,
+    vector: Option<&str>,
+) -> Option<Arc<DataFile>> {
+    let FileStatistics { num_records: rows, hopgate_times: times, hopgate_partition: partition, hopgate_checksum } =
+        statistics.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default();
+    let file = DataFile {
+        name: name.into(),
+        bytes,
+        rows,
+        times,
+        partition,
+        deleted: None,
+        checksum: Checksum::new(hopgate_checksum),
+    };
+    Some(Arc::new(if let Some(vector) = vector { file.without(deletion_vectors::parse(vector)?) } else { file }))
+}
+
+impl DataFile {
+    /// What `add` and `remove` both say of it, and these fields.
+    fn action(&self, mut fields: Value) -> Value {
+        let (hopgate_times, hopgate_partition) = (self.times.clone(), self.partition.clone());
+        let statistics = json!(FileStatistics {
+            num_records: self.stored_rows(),
+            hopgate_times,
+            hopgate_partition,
+            hopgate_checksum: self.checksum.value.clone()
+        });
+        (fields["path"], fields["size"], fields["partitionValues"]) = (json!(self.name), json!(self.bytes), json!({}));
+        fields["stats"] = statistics.to_string().into();
+        if let Some(deleted) = &self.deleted {
+            fields["deletionVector"] = deletion_vectors::descriptor(deleted);
+        }
+        fields
+    }
+
+    fn of_action(action: &Value) -> Option<Arc<Self>> {
+        let vector = action["deletionVector"]["pathOrInlineDv"].as_str();
+        data_file(action["path"].as_str()?, action["size"].as_u64()?, action["stats"].as_str(), vector)
+    }
+
+    /// This is a stored format.
+    pub fn to_text(&self) -> String {
+        self.action(json!({})).to_string()
+    }
+
+    pub fn from_text(text: &str) -> Option<Arc<Self>> {
+        Self::of_action(&serde_json::from_str(text).ok()?)
+    }
+}
+
+/// Everything that one entry says.
+pub(crate) struct LogEntry<'a> {
+    pub(crate) commit: &'a Commit,
+    pub(crate) removed: &'a [Arc<DataFile>],
+    pub(crate) app_version: Option<i64>,
+    /// A writer, and the number by which it tells that this was committed.
+    pub(crate) once: Option<&'a (String, i64)>,
+    /// The table's identity, columns and days, when one of them is new.
+    pub(crate) columns: Option<(&'a str, &'a TableLayout, &'a Days)>,
+}
+
+impl LogEntry<'_> {
+    pub(crate) fn text(&self) -> String {
+        let Commit { at, effect, added } = self.commit;
+        let (at, data_change) = ((at / MILLISECOND) as i64, *effect != Effect::Rearrange);
+        let operation = match effect {
+            Effect::Rearrange if self.columns.is_some() => "SET COLUMNS",
+            Effect::Append | Effect::Change { .. } => "WRITE",
+            Effect::Expire { .. } => "DELETE",
+            Effect::Rearrange => "OPTIMIZE",
+        };
+        let engine = concat!("Hopgate/", env!("CARGO_PKG_VERSION"));
+        let mut actions = vec![
+            json!({"commitInfo": {"timestamp": at, "operation": operation, "engineInfo": engine, "hopgate": effect}}),
+        ];
+        if let Some((id, layout, days)) = self.columns {
+            let mut properties = json!({
+                // Or each checkpoint would repeat the deletion vectors of that long. Vacuum needs no tombstones.
+            "delta.deletedFileRetentionDuration": "interval 0 hour",
+                "delta.enableDeletionVectors": layout.marks_deletions().to_string(),
+            });
+            if layout.zipper.is_some() {
+                properties[DAYS] = json!(days).to_string().into();
+            }
+            let features = &["timestampNtz", "deletionVectors"][..1 + usize::from(layout.marks_deletions())];
+            actions.push(json!({"protocol": {
+                "minReaderVersion": 3, "minWriterVersion": 7, "readerFeatures": features, "writerFeatures": features,
+            }}));
+            actions.push(json!({"metaData": {
+                "id": id, "format": {"provider": "parquet", "options": {}}, "schemaString": layout.delta_schema,
+                "partitionColumns": [], "configuration": properties,
+            }}));
+        }
+        actions.extend(self.app_version.map(|app_version| json!({"txn": {"appId": APP_ID, "version": app_version}})));
+        actions.extend(self.once.map(|(writer, number)| json!({"txn": {"appId": writer, "version": number}})));
+        let removal = json!({"deletionTimestamp": at, "dataChange": data_change, "extendedFileMetadata": true});
+        actions.extend(self.removed.iter().map(|file| json!({"remove": file.action(removal.clone())})));
+        let addition = json!({"modificationTime": at, "dataChange": data_change});
+        actions.extend(added.iter().map(|file| json!({"add": file.action(addition.clone())})));
+        let text: String = actions.iter().map(|action| format!("{action}\n")).collect();
+        let rest = text.strip_prefix(OPENING).unwrap_or_default();
+        format!("{OPENING}{CHECKSUM}{}\",{rest}", checksum(rest.as_bytes()))
+    }
+}
+
+/// Gives the entry its name, after its contents are on disk, unless that is taken. Gives the text that then has
+/// the name. The caller then syncs the directory.
+pub(crate) fn claim(table: &Location, version: Version, text: &str) -> Result<Vec<u8>> {
+    directory(table).claim(&entry_name(version), text.as_bytes())
+}
+
+/// Removes an entry that may lie before the log's start, where another would take it for the last, unless it is needed.
+pub(crate) fn withdraw(table: &Location, version: Version) -> Result<()> {
+    let is_later = |(name, _): &(String, _)| name.ends_with(".checkpoint.parquet") && version_of(name) > Some(version);
+    if directory(table).entries()?.iter().any(is_later) { entry(table, version).remove() } else { Ok(()) }
+}
+
+pub(crate) fn taken(table: &Location) -> SqlError {
+    SqlState::ObjectNotInPrerequisiteState
+        .error(format!("another program has written to the managed table in {table}"))
+        .with_hint("Only Hopgate may write to it. Restart the server to take up that write.")
+}
+
+/// Reads an entry and the files that it removes, unless it has been trimmed. One that we did not write may have
+/// changed anything.
+pub(crate) fn read(table: &Location, version: Version) -> Result<Option<(Commit, Vec<Arc<DataFile>>)>> {
+    Ok(read_whole(table, version)?.map(|entry| (entry.commit, entry.removed)))
+}
+
+/// An entry as it is read.
+pub(crate) struct ParsedEntry {
+    pub(crate) commit: Commit,
+    pub(crate) removed: Vec<Arc<DataFile>>,
+    /// Each with its writer.
+    pub(crate) numbers: Vec<(String, i64)>,
+    /// The number of columns, and the days.
+    pub(crate) description: Option<(usize, Days)>,
+    pub(crate) bytes: usize,
+}
+
+pub(crate) fn read_whole(table: &Location, version: Version) -> Result<Option<ParsedEntry>> {
+    let path = entry(table, version);
+    let Some(text) = path.read()? else { return Ok(None) };
+    let text = String::from_utf8(text).map_err(|error| corrupt(&path, error))?;
+    let claimed = text
+        .split_once(CHECKSUM)
+        .filter(|(before, _)| !before.contains('\n'))
+        .and_then(|(before, it)| Some((before, it.split_once("\",")?)));
+    if text.is_empty()
+        || claimed.is_some_and(|(before, (claimed, rest))| before != OPENING || claimed != checksum(rest.as_bytes()))
+    {
+        return Err(corrupt(&path, MISMATCH));
+    }
+    let mut commit = Commit { at: 0, effect: Effect::Change { touched: TimeSpans::default() }, added: Vec::new() };
+    let (mut removed, mut numbers, mut description) = (Vec::new(), Vec::new(), None);
+    for line in text.lines() {
+        let action: Value = serde_json::from_str(line).map_err(|error| corrupt(&path, error))?;
+        numbers.extend(action["txn"]["appId"].as_str().map(String::from).zip(action["txn"]["version"].as_i64()));
+        if let Some(schema) = action["metaData"]["schemaString"].as_str() {
+            let schema: Value = serde_json::from_str(schema).map_err(|error| corrupt(&path, error))?;
+            let days = action["metaData"]["configuration"][DAYS].as_str().map(serde_json::from_str).transpose();
+            description = Some((
+                schema["fields"].as_array().map_or(0, Vec::len),
+                days.map_err(|error| corrupt(&path, error))?.unwrap_or_default(),
+            ));
+        }
+        let info = &action["commitInfo"];
+        if let (Some(at), Ok(effect)) = (info["timestamp"].as_i64(), Effect::deserialize(&info["hopgate"])) {
+            (commit.at, commit.effect) = (Nanos::from(at) * MILLISECOND, effect);
+        }
+        for (files, action) in [(&mut commit.added, &action["add"]), (&mut removed, &action["remove"])] {
+            if action["size"].is_u64() {
+                files.push(DataFile::of_action(action).ok_or_else(|| corrupt(&path, FOREIGN_VECTOR))?);
+            }
+        }
+    }
+    Ok(Some(ParsedEntry { commit, removed, numbers, description, bytes: text.len() }))
+}
+
+pub(crate) const FOREIGN_VECTOR: &str = "it has a deletion vector that Hopgate did not write";
+
+/// The error of a read, which may have failed for the store's sake and not for the file's.
+pub(crate) fn unreadable(path: &Location, error: ParquetError) -> SqlError {
+    match &error {
+        ParquetError::External(cause) if let Some(own) = cause.downcast_ref::<SqlError>() => own.clone(),
+        _ => corrupt(path, error),
+    }
+}
+
+pub(crate) fn corrupt(path: &Location, cause: impl std::fmt::Display) -> SqlError {
+    let message = format!("could not read {path}: {cause}");
+    // The libraries turn the system's errors into text. Those may pass, so a job tries again.
+    if message.contains("(os error ") { SqlState::IoError } else { SqlState::DataCorrupted }.error(message)
+}

@@ -1,0 +1,105 @@
+//! A table at one version, and the commits that led there.
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
+
+use hopgate_types::Result;
+use hopgate_types::time::Nanos;
+use serde::{Deserialize, Serialize};
+
+use crate::zipper::Days;
+use crate::{DataFile, Table, TimeSpans};
+
+/// The number of a commit in a table's log.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Version(pub(crate) u64);
+
+impl Version {
+    pub fn next(self) -> Self {
+        Self(self.0 + 1)
+    }
+}
+
+impl From<Version> for u64 {
+    fn from(version: Version) -> Self {
+        version.0
+    }
+}
+
+/// The files that make up a table at one version.
+#[derive(Debug, Clone, Default)]
+pub struct Snapshot {
+    pub version: Version,
+    pub files: Vec<Arc<DataFile>>,
+    /// The version of the last Delta transaction (`txn`) in Hopgate's own name.
+    pub(crate) app_version: Option<i64>,
+    /// Only a zipper table has any.
+    pub days: Arc<Days>,
+    /// How many the log says that there are.
+    pub(crate) columns: usize,
+}
+
+impl Snapshot {
+    /// In a user's table: retention has dropped the rows before this millisecond.
+    pub fn retention_cutoff_ms(&self) -> Option<i64> {
+        self.app_version
+    }
+
+    /// In a projection's slices: the number of the position that they cover.
+    pub fn position_id(&self) -> Option<i64> {
+        self.app_version
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.files.iter().map(|file| file.bytes).sum()
+    }
+
+    pub(crate) fn with(&self, removed: &[Arc<DataFile>], added: &[Arc<DataFile>]) -> Self {
+        let removed: HashSet<&str> = removed.iter().map(|file| &*file.name).collect();
+        let kept = self.files.iter().filter(|file| !removed.contains(&*file.name));
+        Self { files: kept.chain(added).cloned().collect(), days: self.days.clone(), ..*self }
+    }
+}
+
+/// What a commit did to the table's rows.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", tag = "effect")]
+pub enum Effect {
+    /// The rows of its files are new, and no row went.
+    Append,
+    /// Rows came and went, all of them within these times.
+    Change { touched: TimeSpans },
+    /// The rows before this millisecond on this clock were dropped for their age.
+    Expire { clock: String, before: i64 },
+    /// The rows are the same as before.
+    Rearrange,
+}
+
+/// One entry of a table's log.
+#[derive(Debug, Clone)]
+pub struct Commit {
+    pub at: Nanos,
+    pub effect: Effect,
+    pub added: Vec<Arc<DataFile>>,
+}
+
+/// What one statement sees of a table: a snapshot, with its own transaction's writes on top.
+///
+/// While it lives, none of its files is vacuumed.
+#[derive(Debug, Clone)]
+pub struct TableView {
+    pub table: Arc<Table>,
+    pub snapshot: Arc<Snapshot>,
+    pub(crate) uncommitted: Option<Arc<Commit>>,
+}
+
+impl TableView {
+    /// The commits after `version` that this view has, oldest first. One that is gone is `None`.
+    pub fn commits_after(&self, version: Version) -> impl Iterator<Item = Result<Option<Arc<Commit>>>> {
+        let committed = (version.0 + 1..=self.snapshot.version.0).map(|version| self.table.commit_at(Version(version)));
+        committed.chain(self.uncommitted.clone().map(|commit| Ok(Some(commit))))
+    }
+}
+
+/// The pins that hold a table's history, by number.
+pub(crate) type Pins = BTreeMap<u64, Version>;

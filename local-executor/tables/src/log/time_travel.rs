@@ -1,0 +1,48 @@
+//! FOR SYSTEM_TIME AS OF: the files that a table had, found by undoing its commits from the last.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use hopgate_types::time::Nanos;
+use hopgate_types::{Result, SqlState};
+
+use super::snapshot::{Snapshot, Version};
+use crate::table::RetiredFile;
+use crate::{DataFile, Table};
+
+impl Table {
+    /// Those after the last commit at or before `time`. It blocks.
+    pub fn files_at(self: &Arc<Self>, time: Nanos) -> Result<Vec<Arc<DataFile>>> {
+        let (_pin, latest) = (self.pin(Version(0)), self.snapshot());
+        let gone = || {
+            SqlState::ObjectNotInPrerequisiteState
+                .error("its history no longer reaches back to that time")
+                .with_hint("To keep more from now on, set the table's option 'history', for instance to '7 d'.")
+        };
+        let mut then = Snapshot::clone(&latest);
+        for version in (0..=latest.version.0).rev() {
+            let (commit, removed) = super::read(&self.directory, Version(version))?.ok_or_else(gone)?;
+            if commit.at > time {
+                then = then.with(&commit.added, &removed);
+                continue;
+            }
+            // Those from the log are copies, whose readers vacuum would not know of.
+            let own: HashSet<_> = latest.files.iter().map(Arc::as_ptr).collect();
+            let copies = then.files.iter().filter(|file| !own.contains(&Arc::as_ptr(file)));
+            let read = copies.map(|it| RetiredFile {
+                name: it.name.to_string(),
+                readers: Arc::downgrade(it),
+                version: Version(0),
+                at: 0,
+            });
+            if let Some(retired) = &mut self.history.lock().retired {
+                retired.extend(read);
+            }
+            let retired = then.with(&latest.files, &[]).files;
+            let present = if retired.is_empty() { Vec::new() } else { self.directory.entries()? };
+            let present: HashSet<_> = present.iter().map(|(name, _)| name.as_str()).collect();
+            return if retired.iter().all(|file| present.contains(&*file.name)) { Ok(then.files) } else { Err(gone()) };
+        }
+        Err(SqlState::ObjectNotInPrerequisiteState.error("it did not exist at that time"))
+    }
+}

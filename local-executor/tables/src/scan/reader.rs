@@ -1,0 +1,334 @@
+//! Reads some files block by block, leaving out as much as the conditions allow.
+//!
+//! | a block that is | is narrowed by |
+//! |---|---|
+//! | anywhere | its range of times |
+//! | in memory | bisection if it is in time order, and an index on a key |
+//! | on disk | the statistics of the block and of its pages |
+//!
+//! What comes out may still hold rows that fail the conditions.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use datafusion::arrow::array::{Array, RecordBatch, RecordBatchOptions, UInt32Array, new_null_array};
+use datafusion::arrow::compute::{concat_batches, take_record_batch};
+use datafusion::arrow::datatypes::{Schema, SchemaRef};
+use datafusion::datasource::physical_plan::parquet::{ParquetAccessPlan, RowGroupAccess};
+use datafusion::logical_expr::Expr;
+use datafusion::parquet::arrow::ProjectionMask;
+use datafusion::parquet::arrow::arrow_reader::{ParquetRecordBatchReaderBuilder, RowSelection};
+use hopgate_exec::{bytes_of, rows_per_batch};
+use hopgate_types::time::Nanos;
+use hopgate_types::{Result, SqlError};
+use parking_lot::Mutex;
+
+use super::cache::CachedColumn;
+use super::footer::Footer;
+use super::index::{KeyIndex, KeyLookup};
+use super::pruning::Pruning;
+use super::{FileScan, WantedTimes};
+use crate::layout::converted;
+use crate::log::{corrupt, unreadable};
+use crate::{CachePolicy, DataFile, Table, conform};
+
+/// Batches that are read as they are asked for, which may block.
+pub type Batches = Box<dyn Iterator<Item = Result<RecordBatch>> + Send>;
+
+/// For each column that is read, its place in the file and its values, if the file has it.
+type CachedColumns = Vec<Option<(usize, Arc<CachedColumn>)>>;
+
+#[derive(Debug)]
+pub struct FileReader {
+    table: Arc<Table>,
+    pub(crate) files: Vec<Arc<DataFile>>,
+    schema: SchemaRef,
+    conditions: Vec<Expr>,
+    pub(crate) wanted: WantedTimes,
+    lookups: Vec<KeyLookup>,
+    /// That of the last file on disk, which mostly fits the next.
+    pruning: Mutex<Option<Pruning>>,
+}
+
+/// One block of a reading.
+pub struct RowGroupRead {
+    reading: Arc<FileReader>,
+    file: Arc<DataFile>,
+    footer: Arc<Footer>,
+    pub(crate) row_group: usize,
+    source: RowGroupSource,
+}
+
+enum RowGroupSource {
+    /// What is not in the cache is put there.
+    Cache,
+    Disk(Option<RowSelection>),
+}
+
+impl FileScan {
+    /// A reading of the scan's columns. Each of `conditions` holds for all rows that are needed.
+    pub fn reading(mut self, conditions: Vec<Expr>) -> FileReader {
+        let wanted = self.table.wanted(&conditions);
+        let mut passes = self.table.layout().passing(&self.files, &conditions).into_iter();
+        self.files.retain(|file| passes.next() == Some(true) && file.rows_wanted(&wanted) > 0);
+        let is_hot = self.table.residence == CachePolicy::Hot;
+        let lookups = if is_hot { KeyLookup::all(&conditions, &self.schema) } else { Vec::new() };
+        let Self { table, files, schema } = self;
+        FileReader { table, files, schema, conditions, wanted, lookups, pruning: Mutex::default() }
+    }
+}
+
+impl FileReader {
+    /// About how much work it is, as a number of narrow rows. A row may hold a long list.
+    pub fn effort(&self) -> u64 {
+        self.files.iter().map(|file| file.rows_wanted(&self.wanted) * (file.bytes / file.rows.max(1) / 16).max(1)).sum()
+    }
+
+    /// All of the rows, if they are in memory and take at most `room` bytes, which are taken off it.
+    pub fn in_memory(&self, room: &mut usize) -> Result<Option<Vec<RecordBatch>>> {
+        let mut batches = Vec::new();
+        for file in &self.files {
+            let Some(rows) = self.file_in_memory(file, room)? else { return Ok(None) };
+            batches.extend(rows);
+        }
+        Ok(Some(batches))
+    }
+
+    pub(crate) fn file_in_memory(&self, file: &DataFile, room: &mut usize) -> Result<Option<Vec<RecordBatch>>> {
+        let Some(footer) = self.table.cache.footer(file) else { return Ok(None) };
+        let mut batches = Vec::new();
+        for row_group in self.row_groups(&footer) {
+            let Some(rows) = self.cached(file, &footer, row_group, false)? else { return Ok(None) };
+            let Some(left) = room.checked_sub(rows.iter().map(bytes_of).sum()) else { return Ok(None) };
+            *room = left;
+            batches.extend(rows);
+        }
+        Ok(Some(batches))
+    }
+
+    /// The blocks, for threads to share. This blocks.
+    pub fn pieces(self: &Arc<Self>) -> Result<Vec<RowGroupRead>> {
+        let (mut pieces, mut room) = (Vec::new(), self.room());
+        for file in &self.files {
+            pieces.extend(self.pieces_of(file, &mut room)?);
+        }
+        Ok(pieces)
+    }
+
+    /// How much it may bring into the cache: half, so that a large table does not chase its own tail.
+    pub(crate) fn room(&self) -> usize {
+        if self.table.residence == CachePolicy::Hot { self.table.cache.capacity() / 2 } else { 0 }
+    }
+
+    pub(crate) fn pieces_of(self: &Arc<Self>, file: &Arc<DataFile>, room: &mut usize) -> Result<Vec<RowGroupRead>> {
+        let footer = self.table.footer(file)?;
+        let (mut pieces, mut access) = (Vec::new(), None);
+        for row_group in self.row_groups(&footer) {
+            let places = || self.columns(&footer).flatten().map(|column| (row_group, column));
+            let left = room.checked_sub(places().map(|place| footer.decoded_bytes(place)).sum());
+            *room = left.unwrap_or(0);
+            let source = if left.is_some() || places().all(|place| self.table.cache.column(file, place).is_some()) {
+                RowGroupSource::Cache
+            } else {
+                match &access.get_or_insert_with(|| self.access(&footer)).inner()[row_group] {
+                    RowGroupAccess::Skip => continue,
+                    RowGroupAccess::Scan => RowGroupSource::Disk(None),
+                    RowGroupAccess::Selection(rows) => RowGroupSource::Disk(Some(rows.clone())),
+                }
+            };
+            pieces.push(RowGroupRead {
+                reading: self.clone(),
+                file: file.clone(),
+                footer: footer.clone(),
+                row_group,
+                source,
+            });
+        }
+        Ok(pieces)
+    }
+
+    /// The bytes of a file's widest rows. This blocks.
+    pub(crate) fn row_bytes(&self, file: &DataFile) -> Result<usize> {
+        if self.schema.fields().iter().all(|field| field.data_type().is_primitive()) {
+            return Ok(0);
+        }
+        let footer = self.table.footer(file)?;
+        Ok(self.row_groups(&footer).map(|row_group| footer.row_bytes(row_group, &self.schema)).max().unwrap_or(0))
+    }
+
+    fn access(&self, footer: &Footer) -> ParquetAccessPlan {
+        let mut pruning = self.pruning.lock();
+        pruning.take_if(|it| !it.fits(footer));
+        let pruning = pruning.get_or_insert_with(|| Pruning::new(&self.schema, footer, &self.conditions, &self.wanted));
+        pruning.access(footer, self.row_groups(footer))
+    }
+
+    fn row_groups(&self, footer: &Footer) -> impl Iterator<Item = usize> {
+        let is_wanted =
+            |row_group: &usize| self.wanted.iter().all(|(clock, times)| footer.times[*row_group].meet(clock, times));
+        (0..footer.times.len()).filter(is_wanted)
+    }
+
+    /// The place in the file of each column that is read.
+    fn columns(&self, footer: &Footer) -> impl Iterator<Item = Option<usize>> {
+        self.schema.fields().iter().map(|field| footer.column(field.name()))
+    }
+
+    /// A block's columns out of the cache. What is missing there is brought in, or else gives `None`.
+    fn row_group(
+        &self,
+        file: &DataFile,
+        footer: &Footer,
+        row_group: usize,
+        loads: bool,
+    ) -> Result<Option<(RecordBatch, CachedColumns)>> {
+        let (cache, rows) = (&self.table.cache, footer.rows(row_group));
+        let mut columns = Vec::with_capacity(self.schema.fields().len());
+        for column in self.columns(footer) {
+            columns.push(match column.map(|column| (column, cache.column(file, (row_group, column)))) {
+                None => None,
+                Some((column, Some(cached))) => Some((column, cached)),
+                Some((column, None)) if loads => Some((column, self.load(file, footer, row_group, column)?)),
+                Some((_, None)) => return Ok(None),
+            });
+        }
+        let arrays = self.schema.fields().iter().zip(&columns).map(|(field, column)| match column {
+            Some((_, cached)) => converted(&cached.values, field.data_type()),
+            None => Ok(new_null_array(field.data_type(), rows)),
+        });
+        let count = RecordBatchOptions::new().with_row_count(Some(rows));
+        Ok(Some((
+            RecordBatch::try_new_with_options(self.schema.clone(), arrays.collect::<Result<_>>()?, &count)?,
+            columns,
+        )))
+    }
+
+    /// With the rows that are deleted.
+    pub(crate) fn stored_row_group(&self, file: &DataFile, footer: &Footer, row_group: usize) -> Result<RecordBatch> {
+        self.row_group(file, footer, row_group, true)?
+            .map(|it| it.0)
+            .ok_or_else(|| SqlError::internal("a block was not loaded"))
+    }
+
+    /// Those of such a block's rows that may be wanted.
+    fn cached(
+        &self,
+        file: &DataFile,
+        footer: &Footer,
+        row_group: usize,
+        loads: bool,
+    ) -> Result<Option<Vec<RecordBatch>>> {
+        let Some((batch, columns)) = self.row_group(file, footer, row_group, loads)? else { return Ok(None) };
+        let (cache, rows) = (&self.table.cache, batch.num_rows());
+        let runs = self.runs(&columns).unwrap_or_else(|| std::iter::once(0..rows).collect());
+
+        // To pick out more than this is slower than to filter.
+        let (mut most, mut found) = (runs.iter().map(Range::len).sum::<usize>() / 4, None);
+        for lookup in self.lookups.iter().filter(|_| rows >= KeyIndex::FEWEST_ROWS) {
+            let Some((column, cached)) = &columns[lookup.column] else { continue };
+            let index = match cache.index(file, (row_group, *column)) {
+                Some(index) => index,
+                None if loads => cache.keep_index(file, (row_group, *column), KeyIndex::new(&cached.values)?),
+                None => return Ok(None),
+            };
+            if let Some(fewer) = index.find(lookup, &runs, most)? {
+                most = found.insert(fewer).len();
+            }
+        }
+        Ok(Some(match (found, file.deleted.as_ref().and_then(|_| file.mask(footer.rows_in(row_group)))) {
+            (Some(found), None) => vec![take_record_batch(&batch, &found)?],
+            (None, None) => runs.into_iter().map(|run| batch.slice(run.start, run.len())).collect(),
+            (found, Some(mask)) => {
+                let rows = found.map_or_else(
+                    || runs.into_iter().flatten().map(|row| row as u32).collect(),
+                    |it| it.values().to_vec(),
+                );
+                let rows: UInt32Array = rows.into_iter().filter(|row| mask.value(*row as usize)).collect();
+                // COUNT(*) reads no column, and Arrow takes rows only from a batch that has one.
+                vec![if batch.num_columns() == 0 {
+                    batch.slice(0, rows.len())
+                } else {
+                    take_record_batch(&batch, &rows)?
+                }]
+            }
+        }))
+    }
+
+    /// The rows whose times are wanted, if one of the clocks is in order.
+    fn runs(&self, columns: &[Option<(usize, Arc<CachedColumn>)>]) -> Option<Vec<Range<usize>>> {
+        let (wanted, (times, tick)) = self.wanted.iter().find_map(|(clock, wanted)| {
+            Some((wanted, columns[self.schema.fields().find(clock)?.0].as_ref()?.1.order.as_ref()?))
+        })?;
+        let nulls = times.null_count();
+        let row_of =
+            |time: Nanos| nulls + times.values()[nulls..].partition_point(|value| Nanos::from(*value) * tick < time);
+        let runs = wanted.ranges().iter().map(|range| row_of(range.start)..row_of(range.end));
+        Some(wanted.has_null().then_some(0..nulls).into_iter().chain(runs).filter(|run| !run.is_empty()).collect())
+    }
+
+    fn load(&self, file: &DataFile, footer: &Footer, row_group: usize, column: usize) -> Result<Arc<CachedColumn>> {
+        let layout = self.table.layout();
+        let name = footer.parquet.schema().field(column).name();
+        let field = layout.schema().field_with_name(name).map_err(SqlError::internal)?;
+        let schema = Arc::new(Schema::new(vec![field.clone()]));
+        let batches = self.decode(file, footer, row_group, schema.clone(), None, footer.rows(row_group))?;
+        let mut values = concat_batches(&schema, &batches.collect::<Result<Vec<_>>>()?)?.remove_column(0);
+        values.shrink_to_fit();
+        Ok(self.table.cache.keep_column(file, (row_group, column), values))
+    }
+
+    fn decode(
+        &self,
+        file: &DataFile,
+        footer: &Footer,
+        row_group: usize,
+        schema: SchemaRef,
+        rows: Option<RowSelection>,
+        batch_rows: usize,
+    ) -> Result<Batches> {
+        let path = self.table.path_of(file)?;
+        let columns = schema.fields().iter().filter_map(|field| footer.column(field.name()));
+        let mask = ProjectionMask::roots(footer.parquet.parquet_schema(), columns);
+        let leaves =
+            footer.row_group(row_group).columns().iter().enumerate().filter(|(leaf, _)| mask.leaf_included(*leaf));
+        let opened = path.open(file.bytes)?.with_columns(leaves.map(|(_, leaf)| leaf))?;
+        let mut reader = ParquetRecordBatchReaderBuilder::new_with_metadata(opened, footer.parquet.clone())
+            .with_projection(mask)
+            .with_row_groups(vec![row_group])
+            .with_batch_size(batch_rows);
+        if let Some(rows) = rows {
+            reader = reader.with_row_selection(rows);
+        }
+        let reader = reader.build().map_err(|error| unreadable(&path, error))?;
+        Ok(Box::new(reader.map(move |batch| conform(&batch.map_err(|error| corrupt(&path, error))?, &schema))))
+    }
+}
+
+impl RowGroupRead {
+    pub(crate) fn is_for_cache(&self) -> bool {
+        matches!(self.source, RowGroupSource::Cache)
+    }
+
+    /// Nothing is read before the first batch is asked for.
+    pub fn read(self) -> Batches {
+        Box::new(
+            std::iter::once(self)
+                .flat_map(|piece| piece.open().unwrap_or_else(|error| Box::new(std::iter::once(Err(error))))),
+        )
+    }
+
+    fn open(self) -> Result<Batches> {
+        let Self { reading, file, footer, row_group, source } = self;
+        match source {
+            RowGroupSource::Cache => {
+                Ok(Box::new(reading.cached(&file, &footer, row_group, true)?.into_iter().flatten().map(Ok)))
+            }
+            RowGroupSource::Disk(rows) => {
+                let live = file.mask(footer.rows_in(row_group)).map(|mask| RowSelection::from_filters(&[mask]));
+                let rows = rows.into_iter().chain(live).reduce(|a, b| a.intersection(&b));
+                let batch_rows = rows_per_batch(footer.row_bytes(row_group, &reading.schema));
+                reading.decode(&file, &footer, row_group, reading.schema.clone(), rows, batch_rows)
+            }
+        }
+    }
+}

@@ -1,0 +1,59 @@
+//! A share of a scan, for a process that does not have the table open.
+
+use std::sync::Arc;
+
+use datafusion::arrow::datatypes::SchemaRef;
+use datafusion::logical_expr::Expr;
+use hopgate_exec::EmitBatch;
+use hopgate_types::{Result, SqlError};
+use serde::{Deserialize, Serialize};
+
+use super::cache::FileCache;
+use super::reader::RowGroupRead;
+use super::{FileScan, WantedTimes};
+use crate::io::Location;
+use crate::{CachePolicy, DataFile, Snapshot, Table, TableLayout};
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ScanSplit {
+    directory: String,
+    /// Each with the remainder that its blocks leave when their numbers are divided by the stride.
+    files: Vec<(String, usize)>,
+    stride: usize,
+    wanted: WantedTimes,
+}
+
+impl FileScan {
+    /// Divides the rows that may meet the conditions into so many shares.
+    pub fn consign(&self, conditions: &[Expr], shares: usize) -> Vec<ScanSplit> {
+        let mut reading = self.clone().reading(conditions.to_vec());
+        reading.files.sort_by_key(|file| std::cmp::Reverse(file.rows));
+        let (directory, stride) = (self.table.directory.to_string(), shares.div_ceil(reading.files.len().max(1)));
+        let all = || reading.files.iter().flat_map(|file| (0..stride).map(move |remainder| (file, remainder)));
+        let share = |share| {
+            let files =
+                all().skip(share).step_by(shares).map(|(file, remainder)| (file.to_text(), remainder)).collect();
+            ScanSplit { directory: directory.clone(), files, stride, wanted: reading.wanted.clone() }
+        };
+        (0..shares).map(share).collect()
+    }
+}
+
+impl ScanSplit {
+    /// It blocks.
+    pub fn read(self, schema: SchemaRef, conditions: &[Expr], cache: FileCache, emit: EmitBatch<'_>) -> Result<()> {
+        let (directory, layout) =
+            (Location::parse(&self.directory, &|_| None)?, TableLayout::new(schema.clone(), Vec::new())?);
+        let table = Table::new(directory, String::new(), layout, cache, CachePolicy::Fresh, Snapshot::default());
+        let mut reading = FileScan { table, files: Vec::new(), schema }.reading(conditions.to_vec());
+        reading.wanted = self.wanted;
+        let reading = Arc::new(reading);
+        for (file, remainder) in self.files {
+            let file = DataFile::from_text(&file).ok_or_else(|| SqlError::internal("a consignment names no file"))?;
+            let pieces =
+                reading.pieces_of(&file, &mut 0)?.into_iter().filter(|it| it.row_group % self.stride == remainder);
+            pieces.flat_map(RowGroupRead::read).try_for_each(|batch| emit(batch?))?;
+        }
+        Ok(())
+    }
+}

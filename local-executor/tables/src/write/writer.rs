@@ -1,0 +1,283 @@
+//! Writes and reads a table's Parquet files. All of it blocks.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::compute::concat_batches;
+use datafusion::arrow::datatypes::{DataType, SchemaRef};
+use datafusion::parquet::arrow::arrow_reader::{ParquetRecordBatchReaderBuilder, RowSelection};
+use datafusion::parquet::arrow::{ArrowSchemaConverter, ArrowWriter, ProjectionMask};
+use datafusion::parquet::basic::{Compression, Encoding, Type};
+use datafusion::parquet::errors::ParquetError;
+use datafusion::parquet::file::properties::{EnabledStatistics, WriterProperties};
+use datafusion::parquet::schema::types::ColumnPath;
+use hopgate_exec::{bytes_of, rows_per_batch};
+use hopgate_types::{Result, SqlError, SqlState};
+use parking_lot::Mutex;
+
+use super::partitions::Partition;
+use crate::io::{Checksum, FileOutput, Location};
+use crate::log::{corrupt, unreadable};
+use crate::scan::Footer;
+use crate::{Batches, CachePolicy, DataFile, FileCache, Table, TableLayout, TimeSpans, conform};
+
+/// The rows of a file stay in memory after it is written, if they are no more than this.
+const RETAINED_BYTES: usize = 4 << 20;
+
+/// A block ends once its rows take this much in memory.
+const ROW_GROUP_BYTES: usize = 32 << 20;
+
+/// Removes a file that never made it into a commit from its directory and from the cache.
+#[derive(Debug)]
+struct OrphanFileGuard(Mutex<Option<(Location, String, FileCache)>>);
+
+impl Drop for OrphanFileGuard {
+    fn drop(&mut self) {
+        if let Some((path, name, cache)) = self.0.get_mut().take() {
+            cache.forget(&name);
+            path.discard(Location::remove);
+        }
+    }
+}
+
+/// A file that is on disk but in no commit yet. It is removed unless it is kept.
+#[derive(Debug, Clone)]
+pub(crate) struct StagedFile {
+    pub(crate) file: Arc<DataFile>,
+    orphan_guard: Arc<OrphanFileGuard>,
+}
+
+impl StagedFile {
+    /// For a file that is in the table already.
+    pub(crate) fn again(file: Arc<DataFile>) -> Self {
+        Self { file, orphan_guard: Arc::new(OrphanFileGuard(Mutex::new(None))) }
+    }
+
+    pub(crate) fn is_new(&self) -> bool {
+        self.orphan_guard.0.lock().is_some()
+    }
+
+    pub(crate) fn keep(self) {
+        *self.orphan_guard.0.lock() = None;
+    }
+}
+
+/// The files that are being written, one for each partition. The last has had rows most recently.
+#[derive(Default)]
+pub(crate) struct PartitionWriters(Vec<FileWriter>);
+
+impl PartitionWriters {
+    const MOST_OPEN: usize = 16;
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Gives the files that this has finished.
+    pub(crate) fn write(
+        &mut self,
+        table: &Table,
+        layout: &Arc<TableLayout>,
+        batches: &[RecordBatch],
+    ) -> Result<Vec<StagedFile>> {
+        let (mut lots, mut finished) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
+        for batch in batches {
+            layout
+                .split(batch)?
+                .into_iter()
+                .for_each(|(partition, rows)| lots.entry(partition).or_default().push(rows));
+        }
+        for (partition, rows) in lots.iter().flat_map(|(partition, lot)| lot.iter().map(move |rows| (partition, rows)))
+        {
+            let mut writer = match self.0.iter().position(|it| it.partition == *partition) {
+                Some(place) => self.0.remove(place),
+                None => FileWriter::new(table, layout.clone(), partition.clone())?,
+            };
+            writer.write(rows)?;
+            if writer.is_full() {
+                finished.push(writer.finish(table)?);
+            } else {
+                self.0.push(writer);
+            }
+            if self.0.len() > Self::MOST_OPEN {
+                finished.push(self.0.remove(0).finish(table)?);
+            }
+        }
+        Ok(finished)
+    }
+
+    /// Ends the present blocks, so that the next rows begin others.
+    pub(crate) fn end_row_group(&mut self) -> Result<()> {
+        self.0.iter_mut().try_for_each(|writer| writer.parquet.flush().map_err(failed))
+    }
+
+    pub(crate) fn finish(&mut self, table: &Table) -> Result<Vec<StagedFile>> {
+        self.0.drain(..).map(|writer| writer.finish(table)).collect()
+    }
+}
+
+struct FileWriter {
+    layout: Arc<TableLayout>,
+    partition: Partition,
+    name: String,
+    parquet: ArrowWriter<FileOutput>,
+    orphan_guard: OrphanFileGuard,
+    rows: u64,
+    row_group_bytes: usize,
+    times: Option<TimeSpans>,
+    /// The rows so far, while they are few enough for the cache, and how many more bytes may come.
+    retained: Option<(Vec<RecordBatch>, usize)>,
+}
+
+fn failed(error: ParquetError) -> SqlError {
+    match &error {
+        ParquetError::External(cause) if let Some(cause) = cause.downcast_ref() => {
+            SqlError::io("write a data file", cause)
+        }
+        _ => SqlState::IoError.error(format!("could not write a data file: {error}")),
+    }
+}
+
+impl FileWriter {
+    fn new(table: &Table, layout: Arc<TableLayout>, partition: Partition) -> Result<Self> {
+        let name = format!("part-{}.parquet", uuid::Uuid::new_v4());
+        let path = table.directory.join(&name);
+        let file = path.create()?;
+        let orphan_guard = OrphanFileGuard(Mutex::new(Some((path, name.clone(), table.cache.clone()))));
+        // A block is read into the cache whole, so those that are meant for it are small.
+        let (rows, bytes) = match table.residence {
+            CachePolicy::Fresh => (128 << 10, 32 << 20),
+            CachePolicy::Hot => (64 << 10, 1 << 20),
+        };
+        let mut properties = WriterProperties::builder()
+            .set_compression(Compression::SNAPPY)
+            .set_max_row_group_row_count(Some(rows))
+            .set_max_row_group_bytes(Some(bytes));
+        for field in layout.stored.fields().iter().filter(|field| matches!(field.data_type(), DataType::Timestamp(..)))
+        {
+            let column = ColumnPath::new(vec![field.name().clone()]);
+            properties = properties
+                .set_column_dictionary_enabled(column.clone(), false)
+                .set_column_compression(column.clone(), Compression::UNCOMPRESSED)
+                .set_column_encoding(column, Encoding::DELTA_BINARY_PACKED);
+        }
+        // Statistics leave out NaN, which is above every number, so a reader that trusted them would skip rows.
+        let leaves = ArrowSchemaConverter::new().convert(&layout.stored).map_err(failed)?;
+        for leaf in leaves.columns().iter().filter(|leaf| matches!(leaf.physical_type(), Type::FLOAT | Type::DOUBLE)) {
+            properties = properties.set_column_statistics_enabled(leaf.path().clone(), EnabledStatistics::None);
+        }
+        let parquet = ArrowWriter::try_new(file, layout.stored.clone(), Some(properties.build())).map_err(failed)?;
+        let room = RETAINED_BYTES.min(table.cache.capacity() / 4);
+        Ok(Self {
+            layout,
+            partition,
+            name,
+            parquet,
+            orphan_guard,
+            rows: 0,
+            row_group_bytes: 0,
+            times: None,
+            retained: Some((Vec::new(), room)),
+        })
+    }
+
+    fn is_full(&self) -> bool {
+        self.rows >= Table::FULL_ROWS
+            || (self.parquet.bytes_written() + self.parquet.in_progress_size()) as u64 >= Table::FULL_BYTES
+    }
+
+    fn write(&mut self, batch: &RecordBatch) -> Result<()> {
+        let batch = conform(batch, self.layout.schema())?;
+        TimeSpans::include(&mut self.times, &self.layout.stored_spans(&batch)?);
+        let (stored, step) =
+            (conform(&batch, &self.layout.stored)?, rows_per_batch(bytes_of(&batch) / batch.num_rows().max(1)));
+        for first in (0..stored.num_rows()).step_by(step) {
+            let piece = stored.slice(first, step.min(stored.num_rows() - first));
+            self.parquet.write(&piece).map_err(failed)?;
+            // The writer bounds a block by its encoded size, which may be a thousandth of this.
+            self.row_group_bytes = if self.parquet.in_progress_rows() < piece.num_rows() {
+                0
+            } else {
+                self.row_group_bytes + bytes_of(&piece)
+            };
+            if self.row_group_bytes >= ROW_GROUP_BYTES {
+                self.parquet.flush().map_err(failed)?;
+                self.row_group_bytes = 0;
+            }
+        }
+        self.rows += batch.num_rows() as u64;
+        self.retained = self.retained.take().and_then(|(mut batches, room)| {
+            let room = room.checked_sub(bytes_of(&batch))?;
+            batches.push(batch);
+            Some((batches, room))
+        });
+        Ok(())
+    }
+
+    fn finish(self, table: &Table) -> Result<StagedFile> {
+        let path = table.directory.join(&self.name);
+        let output = self.parquet.into_inner().map_err(failed)?;
+        let (hash, bytes) = (output.hash(), output.finish()?);
+        let file = Arc::new(DataFile {
+            name: self.name.into(),
+            bytes,
+            rows: self.rows,
+            times: self.times.unwrap_or_default(),
+            partition: self.partition,
+            deleted: None,
+            checksum: Checksum::of_own(hash, &path),
+        });
+        if let Some((batches, _)) = self.retained {
+            let footer = table.cache.keep_footer(&file, Footer::read(&path, bytes)?);
+            let (rows, mut first) = (concat_batches(self.layout.schema(), &batches)?, 0);
+            for row_group in 0..footer.times.len() {
+                for (column, values) in rows.columns().iter().enumerate() {
+                    table.cache.keep_column(&file, (row_group, column), values.slice(first, footer.rows(row_group)));
+                }
+                first += footer.rows(row_group);
+            }
+        }
+        Ok(StagedFile { file, orphan_guard: Arc::new(self.orphan_guard) })
+    }
+}
+
+impl Table {
+    /// A file is full at this many rows or bytes.
+    pub(crate) const FULL_ROWS: u64 = 2 * 1024 * 1024;
+    pub(crate) const FULL_BYTES: u64 = 128 << 20;
+
+    pub(crate) fn footer(&self, file: &DataFile) -> Result<Arc<Footer>> {
+        let read = || Footer::read(&self.path_of(file)?, file.bytes).map(|footer| self.cache.keep_footer(file, footer));
+        self.cache.footer(file).map_or_else(read, Ok)
+    }
+
+    /// Reads all rows of a file that count, in order, as the columns of `schema`.
+    pub(crate) fn read(
+        &self,
+        file: &DataFile,
+        schema: SchemaRef,
+    ) -> Result<impl Iterator<Item = Result<RecordBatch>> + use<>> {
+        let path = self.path_of(file)?;
+        let footer = Footer::read(&path, file.bytes)?;
+        let file = file.clone();
+        let row_groups = (0..footer.times.len()).map(move |row_group| -> Result<Batches> {
+            let columns = schema.fields().iter().filter_map(|field| footer.column(field.name()));
+            let mask = ProjectionMask::roots(footer.parquet.parquet_schema(), columns);
+            let opened = path.open(file.bytes)?.with_columns(footer.row_group(row_group).columns().iter())?;
+            let reader = ParquetRecordBatchReaderBuilder::new_with_metadata(opened, footer.parquet.clone())
+                .with_projection(mask);
+            let mut reader = reader
+                .with_row_groups(vec![row_group])
+                .with_batch_size(rows_per_batch(footer.row_bytes(row_group, &schema)));
+            if let Some(mask) = file.mask(footer.rows_in(row_group)) {
+                reader = reader.with_row_selection(RowSelection::from_filters(&[mask]));
+            }
+            let reader = reader.build();
+            let (reader, path, schema) =
+                (reader.map_err(|error| unreadable(&path, error))?, path.clone(), schema.clone());
+            Ok(Box::new(reader.map(move |batch| conform(&batch.map_err(|error| corrupt(&path, error))?, &schema))))
+        });
+        Ok(row_groups.flat_map(|row_group| row_group.unwrap_or_else(|error| Box::new(std::iter::once(Err(error))))))
+    }
+}
