@@ -84,10 +84,11 @@ impl ServerContext {
     /// Comes before each login. A manager may have been restored from before there was a password.
     pub(crate) async fn check_open(&self) -> Result<()> {
         self.engine.catch_up().await?;
-        match self.is_exposed && !self.engine.requires_password() {
-            true => Err(SqlState::InvalidAuthorizationSpecification
-                .error("the server listens beyond loopback, and its catalog no longer has a password")),
-            false => Ok(()),
+        if self.is_exposed && !self.engine.requires_password() {
+            Err(SqlState::InvalidAuthorizationSpecification
+                .error("the server listens beyond loopback, and its catalog no longer has a password"))
+        } else {
+            Ok(())
         }
     }
 

@@ -108,9 +108,10 @@ impl WireEncoder {
         out.put_u8(b'{');
         for place in places.clone() {
             out.extend((place > places.start).then_some(b','));
-            match items.is_null(place) {
-                true => out.put_slice(b"NULL"),
-                false => out.put_slice(quote_item(&items.string(place)?).as_bytes()),
+            if items.is_null(place) {
+                out.put_slice(b"NULL")
+            } else {
+                out.put_slice(quote_item(&items.string(place)?).as_bytes())
             }
         }
         out.put_u8(b'}');

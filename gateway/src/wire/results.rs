@@ -21,9 +21,10 @@ pub(super) struct FormatCodes(Vec<i16>);
 
 impl FormatCodes {
     pub(super) fn new(codes: Vec<i16>, values: usize) -> Result<Self> {
-        match (codes.len() <= 1 || codes.len() == values) && codes.iter().all(|code| matches!(code, 0 | 1)) {
-            true => Ok(Self(codes)),
-            false => Err(violation(format!("the format codes {codes:?} do not fit {values} values"))),
+        if (codes.len() <= 1 || codes.len() == values) && codes.iter().all(|code| matches!(code, 0 | 1)) {
+            Ok(Self(codes))
+        } else {
+            Err(violation(format!("the format codes {codes:?} do not fit {values} values")))
         }
     }
 

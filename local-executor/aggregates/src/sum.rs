@@ -167,9 +167,10 @@ impl AggregateUDFImpl for Sum {
     fn state_fields(&self, args: StateFieldsArgs<'_>) -> Result<Vec<FieldRef>> {
         let input = args.input_fields[0].data_type();
         let field = |part: &str, data_type| Arc::new(Field::new(format!("{}[{part}]", args.name), data_type, true));
-        Ok(match args.is_distinct {
-            true => vec![field("values", DataType::new_list(input.clone(), true))],
-            false => vec![field("total", wide_type(input)), field("count", DataType::Int64)],
+        Ok(if args.is_distinct {
+            vec![field("values", DataType::new_list(input.clone(), true))]
+        } else {
+            vec![field("total", wide_type(input)), field("count", DataType::Int64)]
         })
     }
 

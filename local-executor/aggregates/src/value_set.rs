@@ -186,12 +186,11 @@ impl ValueSetGroups {
             self.group_counts.add(entry.group as usize, number, entry.count);
         }
 
-        let items = match self.set_kind.counts() {
-            true => {
-                let counts = Arc::new(Int64Array::from_iter_values(entries.iter().map(|it| it.count)));
-                Arc::new(StructArray::try_new(pair(self.value_type.clone()), vec![values, counts], None)?)
-            }
-            false => values,
+        let items = if self.set_kind.counts() {
+            let counts = Arc::new(Int64Array::from_iter_values(entries.iter().map(|it| it.count)));
+            Arc::new(StructArray::try_new(pair(self.value_type.clone()), vec![values, counts], None)?)
+        } else {
+            values
         };
         let offsets = OffsetBuffer::from_lengths(lengths(groups, &entries));
         Ok(Arc::new(ListArray::try_new(self.set_kind.item(self.value_type.clone()), offsets, items, None)?))

@@ -98,9 +98,10 @@ impl Cluster {
             let codec = codec::ClusterCodec::new(None);
             let bytes = physical_plan_to_bytes_with_extension_codec(plan.clone(), &codec)?.to_vec();
             let arrived = physical_plan_from_bytes_with_extension_codec(&bytes, PlanCodec::context(), &codec)?;
-            match outline(&plan)? == outline(&arrived)? && bytes.len() < MESSAGE_BYTES {
-                true => Ok::<_, SqlError>(DistributedPlan { plan, bytes, config }),
-                false => Err(SqlError::unsupported("sending its operators unchanged")),
+            if outline(&plan)? == outline(&arrived)? && bytes.len() < MESSAGE_BYTES {
+                Ok::<_, SqlError>(DistributedPlan { plan, bytes, config })
+            } else {
+                Err(SqlError::unsupported("sending its operators unchanged"))
             }
         };
         distributed_plan.await.map_err(|error| error.message)

@@ -291,9 +291,10 @@ impl ScalarUDFImpl for ScalarFunctionImpl {
     fn schema_name(&self, args: &[Expr]) -> datafusion::error::Result<String> {
         crate::memory::check_wanted()?;
         let args = args.iter().map(|it| it.schema_name().to_string()).collect::<Vec<_>>().join(",");
-        Ok(match args.len() > LONGEST_NAME {
-            true => format!("{}(#{:x})", self.name(), BuildHasherDefault::<DefaultHasher>::default().hash_one(args)),
-            false => format!("{}({args})", self.name()),
+        Ok(if args.len() > LONGEST_NAME {
+            format!("{}(#{:x})", self.name(), BuildHasherDefault::<DefaultHasher>::default().hash_one(args))
+        } else {
+            format!("{}({args})", self.name())
         })
     }
 

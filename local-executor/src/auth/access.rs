@@ -113,9 +113,10 @@ impl<'a> RoleAccess<'a> {
     }
 
     pub(crate) fn check_schema(&self, privilege: Privilege, schema: &str) -> Result<()> {
-        match self.holds_on_schema(privilege, schema) {
-            true => Ok(()),
-            false => Err(denied(format!("for schema \"{schema}\"")).with_detail(self.lacks(privilege))),
+        if self.holds_on_schema(privilege, schema) {
+            Ok(())
+        } else {
+            Err(denied(format!("for schema \"{schema}\"")).with_detail(self.lacks(privilege)))
         }
     }
 
@@ -179,10 +180,11 @@ impl<'a> RoleAccess<'a> {
     /// The owner of a table may manage every projection on it.
     pub(crate) fn check_owns(&self, object: &'a CatalogObject) -> Result<()> {
         let is_projection = matches!(object.body, ObjectBody::Projection(_));
-        match self.owns(object) || is_projection && self.tables_of(object).any(|table| self.owns(table)) {
-            true => Ok(()),
-            false => Err(denied(format!("for {} \"{}\"", kind_of(object), name_of(object)))
-                .with_detail("Only its owner may change it.")),
+        if self.owns(object) || is_projection && self.tables_of(object).any(|table| self.owns(table)) {
+            Ok(())
+        } else {
+            Err(denied(format!("for {} \"{}\"", kind_of(object), name_of(object)))
+                .with_detail("Only its owner may change it."))
         }
     }
 

@@ -62,12 +62,13 @@ impl Engine {
     }
 
     pub(crate) fn new_job(&self, id: Uuid, record: &JobRecord) -> Arc<Job> {
-        let home = match record.is_remote {
-            true => StateLocation {
+        let home = if record.is_remote {
+            StateLocation {
                 directory: self.scratch_directory().join(&record.directory),
                 remote: Some(self.warehouse.join(&record.directory)),
-            },
-            false => StateLocation { directory: self.config.data_dir.join(&record.directory), remote: None },
+            }
+        } else {
+            StateLocation { directory: self.config.data_dir.join(&record.directory), remote: None }
         };
         Job::new(id, home, self.streaming.clone())
     }

@@ -70,9 +70,10 @@ impl OpenTable {
 
     /// Gives a managed table its files.
     pub(crate) fn attach(&mut self, files: Arc<Table>) -> Result<()> {
-        self.storage = Some(match self.is_zipper() {
-            true => Storage::External(Arc::new(ExternalTable::of_zipper(files.clone(), &self.definition.resolved()?))),
-            false => Storage::Managed(files.clone()),
+        self.storage = Some(if self.is_zipper() {
+            Storage::External(Arc::new(ExternalTable::of_zipper(files.clone(), &self.definition.resolved()?)))
+        } else {
+            Storage::Managed(files.clone())
         });
         self.files = Some(files);
         Ok(())

@@ -17,9 +17,10 @@ use crate::catalog::{OpenObject, OpenTable, record_of};
 impl CatalogChange {
     /// A connector reaches whatever the server can.
     fn check_connector(&self, definition: &TableDefinition) -> Result<()> {
-        match definition.options.contains_key(CONNECTOR) {
-            true => self.access().check_admin("create or alter a table with a connector"),
-            false => Ok(()),
+        if definition.options.contains_key(CONNECTOR) {
+            self.access().check_admin("create or alter a table with a connector")
+        } else {
+            Ok(())
         }
     }
 

@@ -191,9 +191,10 @@ impl DeploymentMember {
 impl RemoteLocks for DeploymentMember {
     /// With no manager a statement goes ahead, and its commit finds out whether another has come between.
     async fn take(&self, table: &str) -> Box<dyn Any + Send + Sync> {
-        match self.is_silent.load(Ordering::Relaxed) {
-            true => Box::new(()),
-            false => Box::new(self.link.turn(table, true).await.ok()),
+        if self.is_silent.load(Ordering::Relaxed) {
+            Box::new(())
+        } else {
+            Box::new(self.link.turn(table, true).await.ok())
         }
     }
 }
@@ -202,18 +203,22 @@ impl Engine {
     /// Takes up what others have done to the catalog. It fails once the manager has been out of reach for too long.
     pub async fn catch_up(&self) -> Result<()> {
         let Some(member) = self.member() else { return Ok(()) };
-        let outcome = match member.is_silent.load(Ordering::Relaxed) {
-            true => Err(SqlState::IoError.error("the manager does not answer")),
-            false => member.fetch(self).await,
+        let outcome = if member.is_silent.load(Ordering::Relaxed) {
+            Err(SqlState::IoError.error("the manager does not answer"))
+        } else {
+            member.fetch(self).await
         };
         let (grace, age) = (self.config.manager_grace, member.confirmed.lock().elapsed());
-        outcome.or_else(|error| match age <= grace {
-            true => Ok(()),
-            false => Err(error.with_detail(format!(
-                "The catalog is {} s old, and --manager-grace is {} s.",
-                age.as_secs(),
-                grace.as_secs()
-            ))),
+        outcome.or_else(|error| {
+            if age <= grace {
+                Ok(())
+            } else {
+                Err(error.with_detail(format!(
+                    "The catalog is {} s old, and --manager-grace is {} s.",
+                    age.as_secs(),
+                    grace.as_secs()
+                )))
+            }
         })
     }
 

@@ -22,11 +22,10 @@ async fn ship(
     rewritten: &RewrittenPlan,
     pins: &PinnedTables,
 ) -> Result<Result<DistributedPlan, String>> {
-    match rewritten.used.is_empty() {
-        true => block_in_place(async {
-            Ok(cluster.plan(&engine.runtime, &context.bind(rewritten.plan.clone(), pins)?).await)
-        }),
-        false => Ok(Err("a projection answers it".into())),
+    if rewritten.used.is_empty() {
+        block_in_place(async { Ok(cluster.plan(&engine.runtime, &context.bind(rewritten.plan.clone(), pins)?).await) })
+    } else {
+        Ok(Err("a projection answers it".into()))
     }
 }
 

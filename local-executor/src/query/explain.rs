@@ -29,11 +29,10 @@ impl Session {
         let (plan, access) =
             (self.plan_with(context, query, values)?, RoleAccess::new(&context.objects, &self.settings.role));
         let tables = UnboundTable::all_in(&plan)?.into_iter().map(|source| source.table);
-        match tables.chain(context.objects.pasts_in(&plan)?).all(|table| access.reads(table)) {
-            true => Ok(plan),
-            false => {
-                Err(denied("to explain this query").with_detail("It takes SELECT on the tables behind its views."))
-            }
+        if tables.chain(context.objects.pasts_in(&plan)?).all(|table| access.reads(table)) {
+            Ok(plan)
+        } else {
+            Err(denied("to explain this query").with_detail("It takes SELECT on the tables behind its views."))
         }
     }
 
@@ -59,9 +58,12 @@ impl Session {
         }
         let (rewritten, pins) = self.decide(&context, query, plan, false).await?;
         let access = RoleAccess::new(&context.objects, &self.settings.role);
-        let lines = rewritten.used.iter().map(|it| match access.reads(it.id) {
-            true => format!("Answered from projection \"{}\"", it.name),
-            false => "Answered from a projection".into(),
+        let lines = rewritten.used.iter().map(|it| {
+            if access.reads(it.id) {
+                format!("Answered from projection \"{}\"", it.name)
+            } else {
+                "Answered from a projection".into()
+            }
         });
         let mut lines: Vec<_> = lines.collect();
         if let Some((line, distributed_plan)) = self.engine.placement(&context, &rewritten, &pins, mode).await? {

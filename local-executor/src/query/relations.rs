@@ -235,9 +235,10 @@ impl<'a> RelationScope<'a> {
                 settings.zone_of_literals = view.time_zone.as_deref().map(Zone::parse).transpose()?;
                 let rows = self.within(object).plan(query, &settings)?;
                 // What a job keeps as state must not depend on privileges, which change.
-                let hides_rows = match self.is_stream {
-                    true => !settings.has_released_types,
-                    false => !self.is_unchecked && !object.reads.iter().all(|id| self.access.reads(*id)),
+                let hides_rows = if self.is_stream {
+                    !settings.has_released_types
+                } else {
+                    !self.is_unchecked && !object.reads.iter().all(|id| self.access.reads(*id))
                 };
                 if hides_rows { behind_barrier(rows) } else { Ok(rows) }
             }
@@ -295,9 +296,12 @@ fn in_memory(name: &Name, rows: RecordBatch) -> Result<LogicalPlan> {
 fn shown_in_zone(plan: LogicalPlan, settings: &Settings) -> Result<LogicalPlan> {
     let shown = in_zone(plan.schema().inner(), &settings.zone);
     let columns = plan.schema().columns().into_iter().zip(shown.fields()).zip(plan.schema().fields());
-    let columns = columns.map(|((column, shown), own)| match shown.data_type() == own.data_type() {
-        true => Expr::Column(column),
-        false => cast(Expr::Column(column), shown.data_type().clone()).alias(own.name()),
+    let columns = columns.map(|((column, shown), own)| {
+        if shown.data_type() == own.data_type() {
+            Expr::Column(column)
+        } else {
+            cast(Expr::Column(column), shown.data_type().clone()).alias(own.name())
+        }
     });
     let columns: Vec<_> = columns.collect();
     Ok(LogicalPlanBuilder::new(plan).project(columns)?.build()?)

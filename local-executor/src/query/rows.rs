@@ -98,12 +98,11 @@ impl ResultStream {
         if let Some(slot) = &mut self.slot {
             slot.take_back().await;
         }
-        let next = match self.record.as_ref().is_some_and(QueryRecord::is_cancelled) {
-            true => Err(crate::session::cancelled()),
-            false => {
-                self.resource_scope.during(|| self.given = None);
-                ResourceScope::clone(&self.resource_scope).over(self.batches.try_next()).await.map_err(Into::into)
-            }
+        let next = if self.record.as_ref().is_some_and(QueryRecord::is_cancelled) {
+            Err(crate::session::cancelled())
+        } else {
+            self.resource_scope.during(|| self.given = None);
+            ResourceScope::clone(&self.resource_scope).over(self.batches.try_next()).await.map_err(Into::into)
         };
         self.given = next.as_ref().ok().cloned().flatten();
         self.slot.take_if(|_| !matches!(next, Ok(Some(_))));

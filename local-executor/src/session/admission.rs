@@ -129,9 +129,10 @@ impl Session {
     /// Fails if the role, which has so many statements under way, would have no room for another.
     pub fn check_room(&self, under_way: usize) -> Result<()> {
         let limits = AdmissionLimits::of(&self.engine.objects().catalog, &self.settings.role);
-        match under_way < (limits.running + limits.waiting) as usize {
-            true => Ok(()),
-            false => Err(limits.exceeded(&self.settings.role)),
+        if under_way < (limits.running + limits.waiting) as usize {
+            Ok(())
+        } else {
+            Err(limits.exceeded(&self.settings.role))
         }
     }
 }

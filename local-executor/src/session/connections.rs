@@ -83,9 +83,10 @@ impl SessionInfo {
     }
 
     fn farewell(&self) -> SqlError {
-        SqlState::AdminShutdown.error(match self.stopping.is_cancelled() {
-            true => "terminating connection because the server is stopping",
-            false => "terminating connection due to administrator command",
+        SqlState::AdminShutdown.error(if self.stopping.is_cancelled() {
+            "terminating connection because the server is stopping"
+        } else {
+            "terminating connection due to administrator command"
         })
     }
 

@@ -234,11 +234,12 @@ impl Session {
     /// Results that wait for the client hold their read-ahead. One may be large, and the others have a share.
     fn check_open_results(&self) -> Result<()> {
         let sizes = || self.open_results.iter().filter_map(Weak::upgrade).map(|it| it.bytes());
-        match sizes().sum::<usize>().saturating_sub(sizes().max().unwrap_or(0)) <= self.engine.config.memory_limit / 4 {
-            true => Ok(()),
-            false => Err(SqlState::OutOfMemory
+        if sizes().sum::<usize>().saturating_sub(sizes().max().unwrap_or(0)) <= self.engine.config.memory_limit / 4 {
+            Ok(())
+        } else {
+            Err(SqlState::OutOfMemory
                 .error("the connection's open cursors hold more than a quarter of --memory-limit")
-                .with_hint("Close one, or read it to its end.")),
+                .with_hint("Close one, or read it to its end."))
         }
     }
 

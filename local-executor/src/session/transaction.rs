@@ -135,9 +135,10 @@ impl Session {
     }
 
     pub(crate) fn check_writable(&self) -> Result<()> {
-        match self.settings.is_read_only() {
-            true => Err(SqlState::ReadOnlySqlTransaction.error("the transaction is read-only")),
-            false => Ok(()),
+        if self.settings.is_read_only() {
+            Err(SqlState::ReadOnlySqlTransaction.error("the transaction is read-only"))
+        } else {
+            Ok(())
         }
     }
 

@@ -114,11 +114,12 @@ impl MaterializedRows {
                 self.bytes -= size;
             }
         }
-        match self.bytes <= room {
-            true => Ok(()),
-            false => Err(SqlState::OutOfMemory
+        if self.bytes <= room {
+            Ok(())
+        } else {
+            Err(SqlState::OutOfMemory
                 .error("the result does not fit in memory")
-                .with_hint("Ask for its changelog, or insert it into a table.")),
+                .with_hint("Ask for its changelog, or insert it into a table."))
         }
     }
 }

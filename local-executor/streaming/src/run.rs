@@ -58,11 +58,10 @@ impl Resources {
         let (others, share) =
             (self.runs[kind as usize].fetch_add(1, Ordering::Relaxed), ResourceClaim(self.clone(), kind));
         let name = if kind == RunKind::Job { "jobs" } else { "streaming queries" };
-        match others < MOST_RUNNING {
-            true => Ok(share),
-            false => {
-                Err(SqlState::ConfigurationLimitExceeded.error(format!("{MOST_RUNNING} {name} are running already")))
-            }
+        if others < MOST_RUNNING {
+            Ok(share)
+        } else {
+            Err(SqlState::ConfigurationLimitExceeded.error(format!("{MOST_RUNNING} {name} are running already")))
         }
     }
 

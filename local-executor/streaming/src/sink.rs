@@ -221,9 +221,10 @@ impl SinkCommitter {
         if let (Some(calendar), Storage::Managed(table)) = (&self.destination.calendar, &self.destination.storage) {
             let write_txn =
                 calendar.write_txn(table, |write_txn| self.lock(write_txn), batches, saved)?.behind(self.fence.clone());
-            match has_rows || ZipperCalendar::is_snapshot(saved) {
-                true => block_in_place(write_txn.commit_once(self.writer(), checkpoint as i64))?,
-                false => drop(block_in_place(write_txn.commit())?),
+            if has_rows || ZipperCalendar::is_snapshot(saved) {
+                block_in_place(write_txn.commit_once(self.writer(), checkpoint as i64))?
+            } else {
+                drop(block_in_place(write_txn.commit())?)
             }
             return self.clear(saved);
         } else if !has_rows {

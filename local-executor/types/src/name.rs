@@ -63,9 +63,10 @@ pub const RESERVED: &str = "all and any array as asc both case cast check collat
 
 /// An identifier as SQL that reads back as the same.
 pub fn quote(identifier: &str) -> String {
-    match RESERVED.split(' ').any(|word| word == identifier) {
-        true => format!("\"{identifier}\""),
-        false => datafusion::common::utils::quote_identifier(identifier).into_owned(),
+    if RESERVED.split(' ').any(|word| word == identifier) {
+        format!("\"{identifier}\"")
+    } else {
+        datafusion::common::utils::quote_identifier(identifier).into_owned()
     }
 }
 

@@ -39,6 +39,8 @@ impl StateKind {
     }
 }
 
+type CountsByValue = HashMap<RowKey, i64, foldhash::fast::RandomState>;
+
 /// This is a stored format: a new kind goes last.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) enum AccumulatorState {
@@ -52,7 +54,8 @@ pub(crate) enum AccumulatorState {
     Extreme(Option<RowKey>),
     /// Each value with how often it is there.
     Ordered(BTreeMap<RowKey, i64>),
-    Set(Box<HashMap<RowKey, i64, foldhash::fast::RandomState>>),
+    /// It is boxed so that the other kinds of state stay small.
+    Set(Box<CountsByValue>),
     /// The arguments in their order, each with its sign.
     Log(Vec<(RowKey, i64)>),
     /// A sum of floats that may be taken back.

@@ -38,9 +38,12 @@ pub(super) fn value(path: &str, field: &FieldRef, null: &str) -> Result<ScalarVa
 
 /// The directory for a value's text. Flink finds it only if no more is escaped than this.
 pub(super) fn directory(column: &str, text: Option<&str>, null: &str) -> Result<String> {
-    let escape = |it: char| match it.is_ascii_control() || "\"#%'*/:=?\\{}[]^".contains(it) {
-        true => format!("%{:02X}", u32::from(it)),
-        false => it.into(),
+    let escape = |it: char| {
+        if it.is_ascii_control() || "\"#%'*/:=?\\{}[]^".contains(it) {
+            format!("%{:02X}", u32::from(it))
+        } else {
+            it.into()
+        }
     };
     let escaped = |text: &str| text.chars().map(escape).collect::<String>();
     match text {

@@ -95,9 +95,10 @@ impl FileSink {
             (lines, Some(text)) => text.format.encode(rows, &mut |record| lines.line(record))?,
             (_, None) => return Err(SqlError::internal("a text file has no format")),
         }
-        match writer.bytes() < FULL_BYTES {
-            true => drop(self.open.insert(directory, writer)),
-            false => writer.finish()?,
+        if writer.bytes() < FULL_BYTES {
+            drop(self.open.insert(directory, writer))
+        } else {
+            writer.finish()?
         }
         Ok(())
     }

@@ -164,9 +164,10 @@ impl Connector for Hudi {
     }
 
     fn sink(self: Arc<Self>, _: &str) -> Result<Box<dyn Sink>> {
-        match self.key.is_empty() {
-            true => Err(SqlError::unsupported("writing to a Hudi table with no PRIMARY KEY")),
-            false => Ok(Box::new(sink::HudiSink::new(self))),
+        if self.key.is_empty() {
+            Err(SqlError::unsupported("writing to a Hudi table with no PRIMARY KEY"))
+        } else {
+            Ok(Box::new(sink::HudiSink::new(self)))
         }
     }
 }

@@ -61,9 +61,10 @@ pub(super) fn config(options: &OptionReader<'_>) -> Result<ClientConfig> {
 
 pub(super) fn refused(error: KafkaError) -> SqlError {
     match error {
-        KafkaError::ClientConfig(_, why, key, value) => invalid(match shown_option(&key, &value) == value {
-            true => format!("invalid option \"properties.{key}\": {why}"),
-            false => format!("invalid option \"properties.{key}\""),
+        KafkaError::ClientConfig(_, why, key, value) => invalid(if shown_option(&key, &value) == value {
+            format!("invalid option \"properties.{key}\": {why}")
+        } else {
+            format!("invalid option \"properties.{key}\"")
         }),
         other => invalid(format!("could not set up the Kafka client: {other}")),
     }

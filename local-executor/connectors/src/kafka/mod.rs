@@ -228,9 +228,10 @@ impl Connector for Kafka {
 impl SplitReader for Kafka {
     /// A transaction's marker may follow it.
     fn fingerprint_before(&self, split: &Split, offset: i64) -> Result<Option<RecordFingerprint>> {
-        match split.first < offset && offset <= split.offsets.end {
-            true => self.bare(split, split.first.max(offset - 2)..offset)?.last_fingerprint(),
-            false => Ok(None),
+        if split.first < offset && offset <= split.offsets.end {
+            self.bare(split, split.first.max(offset - 2)..offset)?.last_fingerprint()
+        } else {
+            Ok(None)
         }
     }
 

@@ -190,12 +190,13 @@ impl MysqlServer {
             let word = if connection.server_version() < (8, 0, 22) { "SLAVE" } else { "REPLICA" };
             !self.ask::<Row>(connection, &format!("SHOW {word} STATUS")).await?.is_empty()
         };
-        match is_replica {
-            true => Err(stop(
+        if is_replica {
+            Err(stop(
                 "the source server is a replica with log_slave_updates = OFF, so its binlog lacks what it replicates",
                 format!("Turn that on there, or read its source. {ANEW}"),
-            )),
-            false => Ok(()),
+            ))
+        } else {
+            Ok(())
         }
     }
 

@@ -21,9 +21,10 @@ pub fn reserve(bytes: usize) -> Result<()> {
 }
 
 fn check_limit(bytes: usize) -> Result<()> {
-    match bytes <= MOST_BYTES {
-        true => Ok(()),
-        false => Err(SqlState::ProgramLimitExceeded.error("a function would make more than 512 MB at once")),
+    if bytes <= MOST_BYTES {
+        Ok(())
+    } else {
+        Err(SqlState::ProgramLimitExceeded.error("a function would make more than 512 MB at once"))
     }
 }
 
@@ -43,8 +44,9 @@ pub fn on_arrays(
     use datafusion::logical_expr::ColumnarValue;
     crate::make_room(broadcast_bytes(args))?;
     let result = kernel(&ColumnarValue::values_to_arrays(args)?)?;
-    Ok(match args.iter().all(|arg| matches!(arg, ColumnarValue::Scalar(_))) {
-        true => ColumnarValue::Scalar(ScalarValue::try_from_array(&result, 0)?),
-        false => ColumnarValue::Array(result),
+    Ok(if args.iter().all(|arg| matches!(arg, ColumnarValue::Scalar(_))) {
+        ColumnarValue::Scalar(ScalarValue::try_from_array(&result, 0)?)
+    } else {
+        ColumnarValue::Array(result)
     })
 }

@@ -85,9 +85,10 @@ impl ResourceScope {
     /// The same, with no more than this time for planning from now on.
     pub fn within(self, time: Duration) -> Self {
         let (began, bytes) = (Instant::now(), self.bytes.clone());
-        let is_wanted = move || match began.elapsed() <= time {
-            true => self.is_wanted.as_ref().map_or(Ok(()), |is_wanted| is_wanted()),
-            false => {
+        let is_wanted = move || {
+            if began.elapsed() <= time {
+                self.is_wanted.as_ref().map_or(Ok(()), |is_wanted| is_wanted())
+            } else {
                 Err(SqlState::ProgramLimitExceeded.error(format!("planning it takes more than {} s", time.as_secs())))
             }
         };

@@ -53,9 +53,10 @@ impl ExecutionBudget {
 
     /// Fails once nobody waits for the work, or its time is up.
     pub(super) fn check(&self) -> Result<()> {
-        match self.abandoned.load(Ordering::Relaxed) || self.deadline.is_some_and(|it| it < Instant::now()) {
-            true => Err(SqlState::QueryCanceled.error("the work was abandoned")),
-            false => Ok(()),
+        if self.abandoned.load(Ordering::Relaxed) || self.deadline.is_some_and(|it| it < Instant::now()) {
+            Err(SqlState::QueryCanceled.error("the work was abandoned"))
+        } else {
+            Ok(())
         }
     }
 

@@ -110,9 +110,10 @@ impl PipelineGroups {
         };
         for mut call in self.calls {
             // An accumulator for groups takes it that each of them has had a row.
-            columns.push(match self.interner.is_none() && self.numbers.is_empty() {
-                true => call.function.create_accumulator()?.evaluate()?.to_array()?,
-                false => call.accumulator.evaluate(EmitTo::All)?,
+            columns.push(if self.interner.is_none() && self.numbers.is_empty() {
+                call.function.create_accumulator()?.evaluate()?.to_array()?
+            } else {
+                call.accumulator.evaluate(EmitTo::All)?
             });
         }
         Ok(RecordBatch::try_new(self.schema, columns)?)

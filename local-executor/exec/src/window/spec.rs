@@ -94,9 +94,10 @@ impl WindowSpec {
     /// The ends of the windows that start in `starts` and end in `ends`. Each range begins with one.
     pub(super) fn ends_within(self, starts: &TimeRanges, ends: &TimeRanges) -> TimeRanges {
         let on = |grid: Grid, times: &TimeRanges| times.map(|start| grid.ceil(start), |end| grid.floor(end - 1) + 1);
-        let from_starts = match self.cumulates {
-            true => on(Grid::new(self.size, self.offset), starts).map(|start| start + 1, |end| end + self.size),
-            false => starts.map(|start| start + self.size, |end| end + self.size),
+        let from_starts = if self.cumulates {
+            on(Grid::new(self.size, self.offset), starts).map(|start| start + 1, |end| end + self.size)
+        } else {
+            starts.map(|start| start + self.size, |end| end + self.size)
         };
         on(self.end_grid(), &from_starts.intersect(ends)).with_null(false)
     }

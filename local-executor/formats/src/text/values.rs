@@ -86,14 +86,13 @@ impl TextOptions {
     fn push_elements(&self, column: &mut ColumnBuilder, text: &str, syntax: &ElementSyntax) -> Result<()> {
         let elements: Vec<_> = text.split(&syntax.delimiter).filter(|_| !text.is_empty()).collect();
         let declared = self.declared.find(column.field.name()).map(|(_, it)| it.data_type());
-        let push = |column: &mut ColumnBuilder, text: &str| match syntax.null.as_deref() == Some(text)
-            || text.is_empty() && !column.is_string()
-        {
-            true => {
+        let push = |column: &mut ColumnBuilder, text: &str| {
+            if syntax.null.as_deref() == Some(text) || text.is_empty() && !column.is_string() {
                 column.push_null();
                 Ok(())
+            } else {
+                self.push(column, text)
             }
-            false => self.push(column, text),
         };
         match &mut column.values {
             ColumnBuffer::List(lengths, items) => {

@@ -82,12 +82,11 @@ impl<'a> CatalogBinder<'a> {
     /// The cast that is made without being asked for.
     pub(super) fn coerce(&self, expr: CatalogExpr<'a>, to: impl Into<PgType>) -> Result<CatalogExpr<'a>> {
         let (from, to) = (expr.kind, to.into());
-        match from.scalar == Scalar::Unknown
-            || are_alike(from, to)
-            || are_alike(from, UNKNOWN) && to.scalar.is_reference()
+        if from.scalar == Scalar::Unknown || are_alike(from, to) || are_alike(from, UNKNOWN) && to.scalar.is_reference()
         {
-            true => Ok(self.cast(expr, to)),
-            false => Err(mismatch(format!("expected {to}, found {from}"))),
+            Ok(self.cast(expr, to))
+        } else {
+            Err(mismatch(format!("expected {to}, found {from}")))
         }
     }
 

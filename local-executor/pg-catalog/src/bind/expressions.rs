@@ -270,9 +270,12 @@ impl<'a> CatalogBinder<'a> {
             (_, CatalogValue::Null) => Ok(CatalogValue::Null),
             (value, array) => decide(
                 is_any,
-                array.items().iter().map(|item| match value.is_null() || item.is_null() {
-                    true => Ok(CatalogValue::Null),
-                    false => test(&value, item).map(CatalogValue::from),
+                array.items().iter().map(|item| {
+                    if value.is_null() || item.is_null() {
+                        Ok(CatalogValue::Null)
+                    } else {
+                        test(&value, item).map(CatalogValue::from)
+                    }
                 }),
             ),
         }))

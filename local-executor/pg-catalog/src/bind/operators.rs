@@ -123,9 +123,10 @@ impl<'a> CatalogBinder<'a> {
                 spent([it[0].text(), it[1].text()].concat().into())
             }));
         }
-        let listed = |it: CatalogExpr<'a>| match it.kind.is_array || it.kind == UNKNOWN {
-            true => it,
-            false => {
+        let listed = |it: CatalogExpr<'a>| {
+            if it.kind.is_array || it.kind == UNKNOWN {
+                it
+            } else {
                 CatalogExpr::over(it.kind.scalar.array(), vec![it], |it| it.iter().map(CatalogExpr::get).collect())
             }
         };

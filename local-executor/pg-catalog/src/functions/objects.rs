@@ -117,9 +117,12 @@ fn question<'v>(run: &CatalogRun<'_>, args: &'v [CatalogValue]) -> (String, &'v 
 }
 
 fn holds_any(run: &CatalogRun<'_>, role: &str, words: &[String], schema: &str, relation: Option<&str>) -> CatalogValue {
-    let holds = |privilege| match SCHEMAS.contains(&schema) {
-        true => matches!(privilege, Privilege::Select | Privilege::Usage),
-        false => run.server.holds(role, privilege, schema, relation),
+    let holds = |privilege| {
+        if SCHEMAS.contains(&schema) {
+            matches!(privilege, Privilege::Select | Privilege::Usage)
+        } else {
+            run.server.holds(role, privilege, schema, relation)
+        }
     };
     Privilege::all().any(|privilege| words.iter().any(|word| word == privilege.word()) && holds(privilege)).into()
 }

@@ -141,9 +141,10 @@ fn attributes(run: &CatalogRun<'_>, emit: EmitRow<'_>) -> Result<()> {
 fn types(emit: EmitRow<'_>) -> Result<()> {
     for kind in PgType::all() {
         let (facts, io) = (kind.scalar.facts(), |suffix| function(&function_name(kind, suffix)));
-        let (name, category, array) = match kind.is_array {
-            true => (format!("_{}", facts.name), "A", 0),
-            false => (facts.name.into(), facts.category, facts.array),
+        let (name, category, array) = if kind.is_array {
+            (format!("_{}", facts.name), "A", 0)
+        } else {
+            (facts.name.into(), facts.category, facts.array)
         };
         let is_pseudo = matches!(kind.scalar, Scalar::Record | Scalar::Unknown);
         emit(

@@ -149,19 +149,19 @@ fn column_type(data_type: &DataType) -> String {
 
 fn check_repeatable(plan: &LogicalPlan) -> Result<()> {
     plan.apply_with_subqueries(|node| {
-        node.apply_expressions(|expr| match is_repeatable(expr)? {
-            true => Ok(TreeNodeRecursion::Continue),
-            false => Err(unmaintainable(format!("{} is non_deterministic", shown(expr)))
-                .with_hint(
-                    "Leave now() and random() out of the projection. Queries that filter on now() are still rewritten.",
-                )
-                .into()),
+        node.apply_expressions(|expr| {
+            if is_repeatable(expr)? {
+                Ok(TreeNodeRecursion::Continue)
+            } else {
+                Err(unmaintainable(format!("{} is non_deterministic", shown(expr)))
+        .with_hint(
+            "Leave now() and random() out of the projection. Queries that filter on now() are still rewritten.",
+        )
+        .into())
+            }
         })
     })?;
-    match plan.get_parameter_names()?.is_empty() {
-        true => Ok(()),
-        false => Err(unmaintainable("it has a parameter")),
-    }
+    if plan.get_parameter_names()?.is_empty() { Ok(()) } else { Err(unmaintainable("it has a parameter")) }
 }
 
 /// The lowest aggregate and the one table below it.

@@ -44,9 +44,12 @@ impl TimeSlicing {
     /// Puts the slice's start in the place of the time, in an expression that is steady within a slice.
     pub(crate) fn at_start(&self, expr: Expr, schema: &DFSchema) -> Result<Expr> {
         let start = Convert::expr(column(START), &Window::BOUND_TYPE, &self.time.get_type(schema)?, &Zone::default())?;
-        let replaced = expr.transform_down(|part| match part == self.time {
-            true => Ok(Transformed::new(start.clone(), true, TreeNodeRecursion::Jump)),
-            false => Ok(Transformed::no(part)),
+        let replaced = expr.transform_down(|part| {
+            if part == self.time {
+                Ok(Transformed::new(start.clone(), true, TreeNodeRecursion::Jump))
+            } else {
+                Ok(Transformed::no(part))
+            }
         })?;
         Ok(replaced.data)
     }
@@ -100,10 +103,7 @@ impl SliceLayout {
         };
         let mut keys: Vec<Expr> = Vec::new();
         for key in shape.keys().into_iter().chain(&shape.late_filter) {
-            let parts = match reads_only_the_row(key) {
-                true => vec![key.clone()],
-                false => input_columns(key),
-            };
+            let parts = if reads_only_the_row(key) { vec![key.clone()] } else { input_columns(key) };
             for part in parts.into_iter().filter(|part| part.any_column_refs()) {
                 let of_time = time
                     .filter(|time| part.column_refs().is_subset(&time.column_refs()))

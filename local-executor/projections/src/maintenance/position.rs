@@ -65,14 +65,15 @@ impl Position {
         directory.write_durably(&name(position_id), format!("{text}\n{}", checksum(text.as_bytes())).as_bytes())?;
         // The one in force stays until the commit. The ids skip some numbers when a lease moves. A file that stays does no harm.
         let in_force = store.snapshot().position_id().unwrap_or(0).min(position_id - 1);
-        let numbers: Vec<_> = match position_id % 64 == 0 || position_id > in_force + 1 {
-            true => directory
+        let numbers: Vec<_> = if position_id % 64 == 0 || position_id > in_force + 1 {
+            directory
                 .entries()
                 .unwrap_or_default()
                 .iter()
                 .filter_map(|(name, _)| name.strip_prefix("position-")?.strip_suffix(".json")?.parse().ok())
-                .collect(),
-            false => vec![in_force - 1],
+                .collect()
+        } else {
+            vec![in_force - 1]
         };
         numbers
             .into_iter()
@@ -87,9 +88,10 @@ impl Position {
         let position = file.read()?.map_or(Err("it is missing".into()), |bytes| {
             let mut lines = bytes.splitn(2, |byte| *byte == b'\n');
             let text = lines.next().unwrap_or_default();
-            match lines.next().is_none_or(|claimed| claimed == checksum(text).as_bytes()) {
-                true => serde_json::from_slice(text).map_err(|it| it.to_string()),
-                false => Err("its checksum does not match".into()),
+            if lines.next().is_none_or(|claimed| claimed == checksum(text).as_bytes()) {
+                serde_json::from_slice(text).map_err(|it| it.to_string())
+            } else {
+                Err("its checksum does not match".into())
             }
         });
         Ok(position.map_err(|cause| SqlState::DataCorrupted.error(format!("could not read {file}: {cause}"))))

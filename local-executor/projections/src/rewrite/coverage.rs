@@ -232,13 +232,15 @@ impl Candidate<'_> {
         if lag.total() <= limit {
             return Ok(());
         }
-        let behind = match lag.event_time > lag.waiting {
-            true => format!("Its watermark is {} behind the source's", describe_duration(lag.event_time)),
-            false => format!("Rows that it does not cover arrived {} ago", describe_duration(lag.waiting)),
+        let behind = if lag.event_time > lag.waiting {
+            format!("Its watermark is {} behind the source's", describe_duration(lag.event_time))
+        } else {
+            format!("Rows that it does not cover arrived {} ago", describe_duration(lag.waiting))
         };
-        let (state, hint) = match desired.suspended {
-            true => (" It is suspended.", format!("Run {}.", self.command("RESUME"))),
-            false => ("", format!("It is catching up; {} waits for that.", self.command("REFRESH"))),
+        let (state, hint) = if desired.suspended {
+            (" It is suspended.", format!("Run {}.", self.command("RESUME")))
+        } else {
+            ("", format!("It is catching up; {} waits for that.", self.command("REFRESH")))
         };
         let detail = format!("{behind}; max-lag is {}.{state}", describe_duration(limit));
         Err(Decision::new(Reason::LagExceeded, detail).with_hint(hint).into())

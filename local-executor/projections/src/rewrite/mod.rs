@@ -74,14 +74,15 @@ pub fn rewrite(
     let materialization = &settings.materialization;
     let is_optional = consider && !materialization.required && materialization.consistency != Consistency::Archive;
     let plain = (is_optional && sources.iter().all(|source| source.via.is_none())).then(|| plan.clone());
-    let plan = match consider || sources.iter().any(|source| source.via.is_some()) {
-        true => plan.transform_up_with_subqueries(|node| match &node {
+    let plan = if consider || sources.iter().any(|source| source.via.is_some()) {
+        plan.transform_up_with_subqueries(|node| match &node {
             LogicalPlan::Aggregate(aggregate) => {
                 Ok(rewriter.aggregate(aggregate)?.map_or(Transformed::no(node), Transformed::yes))
             }
             _ => Ok(Transformed::no(node)),
-        })?,
-        false => Transformed::no(plan),
+        })?
+    } else {
+        Transformed::no(plan)
     };
     let Rewriter { mut decisions, mut fallbacks, used, is_outdated, .. } = rewriter;
     if consider && decisions.is_empty() && !sources.is_empty() {

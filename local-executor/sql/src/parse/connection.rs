@@ -12,9 +12,10 @@ pub(super) fn read(reader: &mut StatementReader<'_>) -> Result<Option<Statement>
     Ok(Some(if reader.eat("SET") {
         set(reader)?
     } else if reader.eat("RESET") {
-        match reader.eat("ALL") || *reader.peek(0) == Token::EOF {
-            true => Statement::ResetAll,
-            false => Statement::Set { key: setting(reader)?, value: None, is_local: false },
+        if reader.eat("ALL") || *reader.peek(0) == Token::EOF {
+            Statement::ResetAll
+        } else {
+            Statement::Set { key: setting(reader)?, value: None, is_local: false }
         }
     } else if reader.eat("USE") {
         Statement::Use(reader.identifier()?)
@@ -26,9 +27,10 @@ pub(super) fn read(reader: &mut StatementReader<'_>) -> Result<Option<Statement>
         Statement::Commit
     } else if reader.eat_any(&["ROLLBACK", "ABORT"]) {
         reader.eat_any(&["WORK", "TRANSACTION"]);
-        match reader.eat_any(&["TO SAVEPOINT", "TO"]) {
-            true => Statement::RollbackTo(reader.identifier()?),
-            false => Statement::Rollback,
+        if reader.eat_any(&["TO SAVEPOINT", "TO"]) {
+            Statement::RollbackTo(reader.identifier()?)
+        } else {
+            Statement::Rollback
         }
     } else if reader.eat("SAVEPOINT") {
         Statement::Savepoint(reader.identifier()?)

@@ -141,9 +141,10 @@ impl<'a> StatementReader<'a> {
 
     pub(super) fn name(&mut self) -> Result<PartialName> {
         let first = self.identifier()?;
-        Ok(match self.eat_token(&Token::Period) {
-            true => PartialName { schema: Some(first), name: self.identifier()? },
-            false => PartialName { schema: None, name: first },
+        Ok(if self.eat_token(&Token::Period) {
+            PartialName { schema: Some(first), name: self.identifier()? }
+        } else {
+            PartialName { schema: None, name: first }
         })
     }
 
@@ -212,9 +213,12 @@ impl<'a> StatementReader<'a> {
         let Some((ast, end)) = postgres.map(|(ast, length)| (ast, start + length)) else {
             return own.map(Statement::Query);
         };
-        let own = own.and_then(|query| match self.parser.index() < end && *self.peek(0) != Token::EOF {
-            true => Err(self.expected("the end of the query")),
-            false => Ok(query),
+        let own = own.and_then(|query| {
+            if self.parser.index() < end && *self.peek(0) != Token::EOF {
+                Err(self.expected("the end of the query"))
+            } else {
+                Ok(query)
+            }
         });
         while self.parser.index() < end {
             self.parser.next_token_no_skip();

@@ -265,9 +265,10 @@ fn rewrite_expressions(
             checkpoint()?;
             let original = expr.clone();
             let rewritten = expr.transform_up(|expr| Ok(rewrite(expr, &schema)?))?;
-            Ok(match rewritten.transformed {
-                true => rewritten.update_data(|expr| names.save(&original).restore(expr)),
-                false => rewritten,
+            Ok(if rewritten.transformed {
+                rewritten.update_data(|expr| names.save(&original).restore(expr))
+            } else {
+                rewritten
             })
         };
         let node = node.map_expressions(|expr| {

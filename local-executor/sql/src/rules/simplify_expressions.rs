@@ -35,9 +35,10 @@ impl OptimizerRule for SimplifyExpressions {
     fn rewrite(&self, plan: LogicalPlan, config: &dyn OptimizerConfig) -> Result<Transformed<LogicalPlan>> {
         let hidden = under_same_names(plan, |expr| expr.transform_up(|part| Ok(hide(part))))?;
         let simplified = simplify_expressions::SimplifyExpressions::new().rewrite(hidden.data, config)?;
-        match hidden.transformed {
-            true => simplified.map_data(|plan| Ok(under_same_names(plan, reveal)?.data)),
-            false => Ok(simplified),
+        if hidden.transformed {
+            simplified.map_data(|plan| Ok(under_same_names(plan, reveal)?.data))
+        } else {
+            Ok(simplified)
         }
     }
 }

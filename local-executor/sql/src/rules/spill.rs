@@ -138,9 +138,12 @@ fn collected(branches: Vec<LogicalPlan>, keys: &[String], results: &[String]) ->
         (marked("branch"), |plan: &LogicalPlan, name: &str| plan.schema().has_column_with_unqualified_name(name));
     let places: Vec<_> = results.iter().filter_map(|name| branches.iter().position(|it| has(it, name))).collect();
     let padded = branches.iter().enumerate().map(|(own, branch)| {
-        let values = results.iter().zip(&places).map(|(name, place)| match own == *place {
-            true => Ok(ident(name)),
-            false => Ok(lit(ScalarValue::try_new_null(&ident(name).get_type(branches[*place].schema())?)?).alias(name)),
+        let values = results.iter().zip(&places).map(|(name, place)| {
+            if own == *place {
+                Ok(ident(name))
+            } else {
+                Ok(lit(ScalarValue::try_new_null(&ident(name).get_type(branches[*place].schema())?)?).alias(name))
+            }
         });
         let columns = keys.iter().map(|key| Ok(ident(key))).chain(values).chain([Ok(lit(own as u64).alias(&source))]);
         LogicalPlanBuilder::new(branch.clone()).project(columns.collect::<Result<Vec<_>>>()?)?.build().map(Arc::new)

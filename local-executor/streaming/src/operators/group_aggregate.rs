@@ -53,9 +53,10 @@ impl Operator for GroupAggregate {
             let first = results.values.len();
             let presence = state.values.update(&key, |totals| -> Result<_> {
                 let was_there = !totals.is_empty();
-                match was_there {
-                    true => calls.finish(totals, &mut results.values).and(calls.merge(totals, &change))?,
-                    false => *totals = change,
+                if was_there {
+                    calls.finish(totals, &mut results.values).and(calls.merge(totals, &change))?
+                } else {
+                    *totals = change
                 }
                 if !totals.is_empty() {
                     calls.finish(totals, &mut results.values)?;

@@ -319,20 +319,22 @@ fn source(
 
 impl PlannedStream {
     fn check_steady(&self, what: &str) -> Result<()> {
-        match self.is_unsteady {
-            true => Err(refused(format!(
+        if self.is_unsteady {
+            Err(refused(format!(
                 "{what} over updating rows that have passed PROCTIME(), now(), RAND(), a VOLATILE function or a lookup"
             ))
-            .with_detail("A row would be taken back with other values than it was given with.")),
-            false => Ok(()),
+            .with_detail("A row would be taken back with other values than it was given with."))
+        } else {
+            Ok(())
         }
     }
 
     /// For what is computed again when a row is taken back.
     fn check_repeatable<'a>(&self, what: &str, exprs: impl IntoIterator<Item = &'a Expr>) -> Result<()> {
-        match self.is_updating && exprs.into_iter().any(Expr::is_volatile) {
-            true => Err(refused(format!("{what} with now(), RAND() or a VOLATILE function over updating rows"))),
-            false => Ok(()),
+        if self.is_updating && exprs.into_iter().any(Expr::is_volatile) {
+            Err(refused(format!("{what} with now(), RAND() or a VOLATILE function over updating rows")))
+        } else {
+            Ok(())
         }
     }
 

@@ -86,14 +86,10 @@ impl Keyspace {
 
     /// With the time of a timer, if it is one.
     fn key(&self, time: &[u8], key: &[u8]) -> RowKey {
-        match key.len() <= Self::LONGEST {
-            true => RowKey::of(&[&self.prefix, time, key]),
-            false => RowKey::of(&[
-                &self.prefix,
-                time,
-                &key[..Self::LONGEST],
-                &xxhash_rust::xxh3::xxh3_128(key).to_be_bytes(),
-            ]),
+        if key.len() <= Self::LONGEST {
+            RowKey::of(&[&self.prefix, time, key])
+        } else {
+            RowKey::of(&[&self.prefix, time, &key[..Self::LONGEST], &xxhash_rust::xxh3::xxh3_128(key).to_be_bytes()])
         }
     }
 

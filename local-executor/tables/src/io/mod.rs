@@ -150,11 +150,12 @@ impl Location {
         let name = format!("_hopgate.probe-{}", uuid::Uuid::new_v4().simple());
         let kept = self.claim(&name, b"first").and_then(|_| self.claim(&name, b"second"));
         self.join(&name).discard(Self::remove);
-        match kept? == b"first" {
-            true => Ok(()),
-            false => Err(SqlState::ObjectNotInPrerequisiteState
+        if kept? == b"first" {
+            Ok(())
+        } else {
+            Err(SqlState::ObjectNotInPrerequisiteState
                 .error(format!("the store of {self} ignores conditional writes, so one commit could overwrite another"))
-                .with_hint("Use a store, and any proxy before it, that honours If-None-Match.")),
+                .with_hint("Use a store, and any proxy before it, that honours If-None-Match."))
         }
     }
 

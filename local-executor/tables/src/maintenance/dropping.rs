@@ -38,9 +38,10 @@ impl Table {
     }
 
     pub(crate) fn check_alive(&self) -> Result<()> {
-        match self.dropped.load(Ordering::SeqCst) {
-            true => Err(SqlState::UndefinedTable.error("the table was dropped before the rows were committed")),
-            false => Ok(()),
+        if self.dropped.load(Ordering::SeqCst) {
+            Err(SqlState::UndefinedTable.error("the table was dropped before the rows were committed"))
+        } else {
+            Ok(())
         }
     }
 

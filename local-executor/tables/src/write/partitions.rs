@@ -93,9 +93,10 @@ impl TableLayout {
 
     /// Whether each file's partition may have a row for which all conditions hold.
     pub(crate) fn passing(&self, files: &[Arc<DataFile>], conditions: &[Expr]) -> Vec<bool> {
-        match self.partitions.fields().is_empty() {
-            true => vec![true; files.len()],
-            false => passing(&self.partitions, &files.iter().map(|it| &it.partition).collect::<Vec<_>>(), conditions),
+        if self.partitions.fields().is_empty() {
+            vec![true; files.len()]
+        } else {
+            passing(&self.partitions, &files.iter().map(|it| &it.partition).collect::<Vec<_>>(), conditions)
         }
     }
 }

@@ -48,9 +48,10 @@ fn strictly_shortest<F: Float>(value: F) -> (String, i32) {
     };
     let fewest = shortest.0.split_once('.').map_or(0, |(_, places)| places.len());
     let mut forms = (fewest..17).map(|places| (split(&format!("{value:.places$e}")), places));
-    match has_short_expansion(value) {
-        true => forms.find(|(form, places)| is_inside(form, *places)).map_or(shortest, |(form, _)| form),
-        false => shortest,
+    if has_short_expansion(value) {
+        forms.find(|(form, places)| is_inside(form, *places)).map_or(shortest, |(form, _)| form)
+    } else {
+        shortest
     }
 }
 

@@ -97,9 +97,10 @@ pub fn array_items(text: &str) -> Result<Vec<Option<String>>> {
 /// An item as it stands between the braces of an array.
 pub fn quote_item(text: &str) -> std::borrow::Cow<'_, str> {
     let is_special = |c: char| c.is_ascii_whitespace() || "{},\"\\\u{b}".contains(c);
-    match text.is_empty() || text.eq_ignore_ascii_case("null") || text.contains(is_special) {
-        true => format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\"")).into(),
-        false => text.into(),
+    if text.is_empty() || text.eq_ignore_ascii_case("null") || text.contains(is_special) {
+        format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\"")).into()
+    } else {
+        text.into()
     }
 }
 

@@ -79,9 +79,12 @@ impl Typer {
             && value.data_type == DataType::Float32
             && list.iter().filter(|it| is_constant(it)).count() > 1
             && list.iter().all(|it| !is_constant(it) || it.data_type != DataType::Float64);
-        let as_real = |item: Typed| match are_reals && is_constant(&item) && item.data_type.is_numeric() {
-            true => self.cast(item, &DataType::Float32),
-            false => Ok(item),
+        let as_real = |item: Typed| {
+            if are_reals && is_constant(&item) && item.data_type.is_numeric() {
+                self.cast(item, &DataType::Float32)
+            } else {
+                Ok(item)
+            }
         };
         let list = list.into_iter().map(as_real).collect::<Result<Vec<_>>>()?;
         let mut all = self.comparable([value].into_iter().chain(list).collect(), Operator::Eq)?.into_iter();
