@@ -43,7 +43,7 @@ static DISTINCT_VALUES: PartialKind = PartialKind {
     streaming: |_, _| Some(StateKind::DistinctValues),
 };
 
-/// The count of an argument that is never NULL is that of the rows, which all such calls can then share.
+/// COUNT of an argument that is never NULL is the row count, so all such calls can share one partial aggregate.
 pub(crate) fn partial_count(call: &AggregateCall<'_>) -> Result<PartialAggregate> {
     Ok(if call.argument.nullable(call.schema)? { call.partial(&COUNT) } else { call.partial_of(&COUNT, lit(1_i64)) })
 }

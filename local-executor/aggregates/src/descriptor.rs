@@ -23,13 +23,13 @@ pub enum BatchFunction {
     Own(fn() -> AggregateUDF),
 }
 
-/// Takes a call apart into partial aggregates. `None` means that its argument's type has none.
+/// Decomposes a call into partial aggregates. `None` means that it cannot be decomposed for its argument's type.
 pub type Decompose = fn(&AggregateCall<'_>) -> Result<Option<Decomposition>>;
 
 /// How an aggregate's result over some rows follows from results over parts of those rows.
 ///
-/// The first three can be decomposed, so a projection can store them and a job keeps only their partial results. For
-/// the others a job keeps the rows, and runs the batch function over those.
+/// `Additive`, `Idempotent` and `Holistic` aggregates can be decomposed, so a projection can store them and a streaming
+/// job can keep only partial results. For the others a job keeps the rows, and runs the batch function over them.
 #[derive(Debug, Clone, Copy)]
 pub enum Algebra {
     /// Partial results of a fixed size merge, and each row counts once: COUNT, SUM. With DISTINCT that no longer
@@ -38,23 +38,24 @@ pub enum Algebra {
         all: Decompose,
         distinct: Option<Decompose>,
     },
-    /// The same, and to repeat a row changes nothing: MIN, BOOL_OR. So it can also be read from a projection's keys.
+    /// Partial results of a fixed size merge, and duplicate rows change nothing: MIN, BOOL_OR. Such an aggregate can
+    /// also be computed from a projection's keys.
     Idempotent(Decompose),
     /// Partial results merge, but they hold the values themselves and grow with the rows: percentiles.
     Holistic(Decompose),
     /// The result is the first row's value, so the later rows need not be kept.
     FirstRow,
     LastRow,
-    /// It needs all rows at once.
+    /// The aggregate needs all rows at once.
     Indivisible,
 }
 
 #[derive(Debug)]
 pub struct ManualEntry {
-    /// In lower case. All of them mean the same.
+    /// The function's name and its synonyms, in lower case.
     pub names: &'static [&'static str],
     pub engines: Engines,
-    /// The arguments, then what it gives.
+    /// The manual's text: the arguments, then the result.
     pub summary: &'static str,
 }
 

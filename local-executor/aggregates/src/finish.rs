@@ -13,7 +13,7 @@ use hopgate_types::{Result, any_arguments};
 use crate::sum::overflow;
 use crate::variance::Moment;
 
-/// A wide sum as a value of the sum's type.
+/// Converts wide sums to the sum's result type, and fails on overflow.
 pub(crate) fn narrow(totals: &ArrayRef, result: &DataType) -> Result<ArrayRef> {
     match (totals.as_primitive_opt::<Decimal128Type>(), result) {
         (Some(wide), DataType::Int64) => {
@@ -47,7 +47,7 @@ pub(crate) fn average(totals: &ArrayRef, counts: &Int64Array, result: &DataType)
     })
 }
 
-/// Computes an aggregate of the given type from its merged measures.
+/// Computes an aggregate of the given type from its merged partial aggregates.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub enum FinalStep {
     Count,

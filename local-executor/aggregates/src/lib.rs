@@ -1,7 +1,9 @@
 //! Aggregate functions, each in a file with its descriptor and its batch accumulator.
 //!
 //! An [`AggregateDescriptor`] classes an aggregate by its [`Algebra`], which says whether and how it decomposes into
-//! partial aggregates. Projections store those, and the streaming engine keeps them as `retractable` state.
+//! partial aggregates. Projections store those, and streaming jobs keep them as `retractable` state.
+//!
+//! Start with `descriptor` and `partial`; `count` is a short example. A new aggregate is listed in `registry`.
 
 mod boolean;
 mod count;

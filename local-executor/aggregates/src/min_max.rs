@@ -74,7 +74,7 @@ pub enum FloatExtreme {
 }
 
 impl FloatExtreme {
-    /// What takes the place of the aggregate of this name for an argument of this type, if anything.
+    /// The replacement for DataFusion's aggregate `name`, if that is MIN or MAX of a floating-point argument.
     pub fn replacing(name: &str, argument: &DataType) -> Option<Self> {
         [Self::Min, Self::Max].into_iter().find(|it| it.name() == name && argument.is_floating())
     }

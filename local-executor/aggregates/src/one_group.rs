@@ -27,7 +27,7 @@ impl<A: Grouped> Accumulator for OneGroup<A> {
     }
 
     fn evaluate(&mut self) -> Result<ScalarValue> {
-        // Emitting empties it, and OVER asks again after more rows. So its state is put back.
+        // Emitting empties the accumulator, but OVER evaluates it again after more rows, so the state is put back.
         self.0.ensure_groups(1);
         let state = self.0.state(EmitTo::All)?;
         self.merge_batch(&state)?;

@@ -1,6 +1,6 @@
 //! Partial aggregates: results over parts of the rows that can be merged. A projection's slices store them.
 //!
-//! An aggregate is decomposed into one or more of them and a final step. AVG is a sum and a count, and a division.
+//! An aggregate is decomposed into one or more of them and a final step. AVG is a sum and a count, then a division.
 
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
@@ -16,18 +16,18 @@ use crate::{Algebra, StateKind, algebra_of};
 /// One kind of partial aggregate. Each is a `static`, and is equal only to itself.
 #[derive(Debug)]
 pub struct PartialKind {
-    /// Its word in the names of stored columns. This is a stored format.
+    /// The prefix of its stored columns' names. This is a stored format.
     pub label: &'static str,
-    /// Computes it from rows.
+    /// The aggregate function that computes a partial result from rows.
     pub of_rows: fn() -> Arc<AggregateUDF>,
     /// Merges partial results into one of the same type.
     pub merge: fn() -> Arc<AggregateUDF>,
-    /// Takes the place of `merge` when the result goes to the final step, if less will do for that.
+    /// A cheaper replacement for `merge`, for the last merge, whose result goes only to the final step.
     pub merge_last: Option<fn() -> Arc<AggregateUDF>>,
-    /// It holds the values themselves, so merging does not make it smaller.
+    /// Whether a partial result holds the values themselves, so that merging does not make it smaller.
     pub keeps_values: bool,
-    /// The state that a job keeps for a result of this type, given whether rows may be retracted. With `None` the job
-    /// keeps the rows.
+    /// The state that a streaming job keeps, given the partial result's type and whether rows may be retracted. With
+    /// `None` the job keeps the rows.
     pub streaming: fn(&DataType, bool) -> Option<StateKind>,
 }
 
@@ -65,7 +65,7 @@ fn call(function: Arc<AggregateUDF>, argument: Expr, filter: Option<Expr>) -> Ex
 }
 
 impl PartialAggregate {
-    /// Its word in the names of stored columns.
+    /// The prefix of its stored column's name.
     pub fn label(&self) -> &'static str {
         self.kind.label
     }
@@ -95,7 +95,7 @@ impl PartialAggregate {
         call(self.kind.merge_last.unwrap_or(self.kind.merge)(), parts, filter)
     }
 
-    /// The same over the rows that pass `filter`.
+    /// This partial aggregate with `filter` as its FILTER clause.
     pub fn filtered(&self, filter: Option<&Expr>) -> Self {
         Self { filter: filter.cloned(), ..self.clone() }
     }
@@ -119,7 +119,7 @@ impl Finisher {
     }
 }
 
-/// An aggregate, taken apart.
+/// An aggregate as its partial aggregates and a final step.
 #[derive(Debug, Clone)]
 pub struct Decomposition {
     pub partials: Vec<PartialAggregate>,
@@ -127,7 +127,7 @@ pub struct Decomposition {
 }
 
 impl Decomposition {
-    /// For an aggregate that is its own partial aggregate.
+    /// The decomposition of an aggregate that is its own partial aggregate, and needs no final step.
     pub fn single(partial: PartialAggregate) -> Self {
         Self { partials: vec![partial], finish: Finisher(None) }
     }
@@ -142,7 +142,7 @@ impl Decomposition {
 pub struct AggregateCall<'a> {
     call: &'a AggregateFunction,
     pub argument: &'a Expr,
-    /// That of the rows.
+    /// The schema of the input rows.
     pub schema: &'a DFSchema,
 }
 
@@ -165,7 +165,7 @@ impl AggregateCall<'_> {
     }
 }
 
-/// Takes apart an aggregate over rows of `schema`, or gives `None` if its parts do not merge.
+/// Decomposes an aggregate over rows of `schema`, or returns `None` if it has no mergeable partial aggregates.
 pub fn decompose_aggregate(call: &AggregateFunction, schema: &DFSchema) -> Result<Option<Decomposition>> {
     let decompose = match (algebra_of(call), call.params.distinct) {
         (Algebra::Additive { all, .. }, false) => Some(all),

@@ -23,7 +23,7 @@ pub fn find_aggregate(name: &str) -> Option<&'static AggregateDescriptor> {
     all_aggregates().find(|descriptor| descriptor.names.contains(&name))
 }
 
-/// A function that only the planner calls has no descriptor, and is never taken apart.
+/// The algebra of a call. A function that only the planner calls has no descriptor, and is never decomposed.
 pub fn algebra_of(call: &AggregateFunction) -> Algebra {
     find_aggregate(call.func.name()).map_or(Algebra::Indivisible, |descriptor| descriptor.algebra)
 }

@@ -1,7 +1,7 @@
 //! Runs an aggregate over a frame that rows leave, by computing it again from the rows that remain.
 //!
-//! To take a float away is not to undo its addition: a NaN, an infinity or a rounding error would stay behind.
-//! And many aggregates cannot take a value back at all.
+//! Subtracting a float does not undo its addition: a NaN, an infinity or a rounding error would stay behind. And many
+//! aggregates cannot retract a value at all.
 
 use std::sync::Arc;
 

@@ -82,9 +82,9 @@ fn decompose_average(call: &AggregateCall<'_>) -> Result<Option<Decomposition>, 
 pub enum Sum {
     Total,
     Average,
-    /// The sum as it stands, not yet checked against the range of its type.
+    /// The partial sum, not yet checked against the range of the result type.
     Wide,
-    /// As Postgres has them for BIGINTs and decimals, whose sum and mean are decimals.
+    /// This and `ExactAverage` follow Postgres, where the sum and mean of BIGINTs and decimals are decimals.
     ExactTotal,
     ExactAverage,
 }
@@ -303,7 +303,7 @@ impl<T: SumType> SumGroups<T> {
         if filter.is_some() || values.null_count() > 0 {
             each_counted(values, filter, |row| add_to(groups[row], &numbers[row..=row]));
         } else if come_in_runs(groups) {
-            // A total that stays in a register need not wait for its own last store.
+            // Summing a run at once keeps the total in a register, so no addition waits for the previous store.
             let mut rest = &numbers[..];
             for run in groups.chunk_by(|a, b| a == b) {
                 add_to(run[0], rest.split_off(..run.len()).unwrap_or_default());
@@ -417,7 +417,7 @@ impl<T: SumType> Accumulator for SumGroups<T> {
     }
 }
 
-/// Passes each value on only while it is there at least once.
+/// SUM or AVG with DISTINCT: `inner` holds a value once, for as long as it occurs at least once.
 #[derive(Debug)]
 struct DistinctSum {
     inner: Box<dyn Accumulator>,

@@ -1,7 +1,7 @@
-//! Counts how often each group has each value, both given as small numbers.
+//! Counts how often each group has each value. Groups and values are both given as dense integer ids.
 //!
-//! Pairs are appended, and whenever they have doubled they are sorted by group and merged. That
-//! takes constant time for each, and unlike a hash table of millions of pairs it reads memory in order.
+//! Pairs are appended, and whenever their number has doubled they are sorted by group and merged. That takes amortized
+//! constant time for each pair, and unlike a hash table of millions of pairs it reads memory in order.
 
 #[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct ValueCount {
@@ -13,7 +13,7 @@ pub(crate) struct ValueCount {
 pub(crate) struct GroupValueCounts {
     entries: Vec<ValueCount>,
     merge_at: usize,
-    /// Otherwise only the pairs matter, and their counts are not to be used.
+    /// Whether counts are kept. If not, only the set of pairs is valid, and their counts must not be used.
     counts: bool,
     /// For each value, the group that it was last added to. A set need not take that pair again.
     last_groups: Vec<u32>,
@@ -26,7 +26,7 @@ impl GroupValueCounts {
         Self { entries: Vec::new(), merge_at: Self::FEWEST_TO_MERGE, counts, last_groups: Vec::new() }
     }
 
-    /// Prepares for more pairs, of so many groups and values in all.
+    /// Prepares for more pairs. `groups` and `values` are the total numbers of each.
     pub(super) fn make_room(&mut self, groups: usize, values: usize) {
         self.last_groups.resize(values, u32::MAX);
         if self.entries.len() >= self.merge_at {
@@ -52,7 +52,7 @@ impl GroupValueCounts {
     }
 
     pub(super) fn size(&self) -> usize {
-        // Merging takes as much again.
+        // Merging needs a second copy of the entries.
         (self.entries.capacity() + self.entries.len()) * size_of::<ValueCount>()
             + self.last_groups.len() * 2 * size_of::<u32>()
     }

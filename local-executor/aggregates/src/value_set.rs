@@ -19,15 +19,15 @@ use crate::value_counts::{GroupValueCounts, ValueCount};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub enum ValueSet {
-    /// Values to a list of the distinct ones.
+    /// Collects the distinct values into a list.
     Distinct,
-    /// Such lists to one.
+    /// Merges lists of distinct values into one.
     MergeDistinct,
-    /// Such lists to the number of distinct values in them.
+    /// Merges lists of distinct values, and returns only how many there are.
     CountMerged,
-    /// Values to a list of (value, count).
+    /// Collects the values into a list of (value, count).
     Counts,
-    /// Such lists to one.
+    /// Merges lists of (value, count) into one.
     MergeCounts,
 }
 
@@ -102,7 +102,7 @@ impl AggregateUDFImpl for ValueSet {
     }
 }
 
-/// Each value gets a number, and the tally counts those for each group.
+/// The interner gives each value a number, and `group_counts` counts those numbers for each group.
 struct ValueSetGroups {
     set_kind: ValueSet,
     value_type: DataType,
@@ -180,7 +180,7 @@ impl ValueSetGroups {
             take(&all, &UInt32Array::from_iter_values(entries.iter().map(|it| it.value)), None)
         };
         let (values, kept) = (values_of(&entries)?, self.group_counts.take(self.groups, self.groups));
-        // The groups that remain are counted anew, so that the values which only the others had are let go.
+        // The remaining groups' values are interned anew, to free the values that only the emitted groups had.
         *self = Self { groups: self.groups, ..Self::new(self.set_kind, self.value_type.clone())? };
         for (number, entry) in self.number(&values_of(&kept)?)?.into_iter().zip(kept) {
             self.group_counts.add(entry.group as usize, number, entry.count);

@@ -68,7 +68,7 @@ pub(crate) static AGGREGATES: &[AggregateDescriptor] = &[
     },
 ];
 
-/// A job whose rows may be retracted keeps those, since moments cannot express that one value has replaced another.
+/// A job with retractions keeps the rows instead, since moments cannot express that one value has replaced another.
 static MOMENTS: PartialKind = PartialKind {
     label: "moments",
     of_rows: || Arc::new(Moments.into()),

@@ -5,7 +5,7 @@ use datafusion::arrow::datatypes::DataType;
 
 use crate::memory::batch_bytes;
 
-/// So many rows of a few columns stay in a core's cache from one operator to the next.
+/// The usual rows in a batch. With a few columns, they stay in a core's cache from one operator to the next.
 pub const BATCH_ROWS: usize = 8192;
 
 pub fn rows_per_batch(row_bytes: usize) -> usize {

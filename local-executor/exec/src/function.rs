@@ -44,17 +44,18 @@ pub enum Arg {
 pub enum FunctionBody {
     /// Computed row by row.
     Kernel(fn(&CallBatch<'_>) -> Result<ArrayRef>),
-    /// The same, and the result depends on the connection's zone.
+    /// Like `Kernel`, and the result depends on the connection's time zone.
     ZonedKernel(fn(&CallBatch<'_>) -> Result<ArrayRef>),
     /// Replaced by simpler functions once the parameters that are constant have their values.
     Lowered(fn(&Lowering<'_>) -> Result<Expr>),
-    /// The same, and the result depends on when and by whom the statement is run.
+    /// Like `Lowered`, and the result depends on when and by whom the statement is run.
     Ambient(fn(&Lowering<'_>) -> Result<Expr>),
 }
 
+/// The declaration of one scalar function.
 #[derive(Debug)]
 pub struct ScalarDefinition {
-    /// No two definitions share one. Plans show it, and the catalog gives it the names that users write.
+    /// The unique internal name. Plans show it, and the catalog maps the names that users write to it.
     pub name: &'static str,
     pub takes: &'static [Arg],
     /// How many arguments must be given.
@@ -63,10 +64,10 @@ pub struct ScalarDefinition {
     pub is_variadic: bool,
     pub returns: fn(&ResultTyping<'_>) -> DataType,
     pub body: FunctionBody,
-    /// Some value of a row makes it fail, so that it must not be computed for rows which are guarded against it.
+    /// Whether some value can make a call fail. If so, it is not evaluated on rows that a condition rules out.
     pub can_fail: bool,
-    /// Raise it with each change to a result or its type. Projections that stored another are computed again.
-    /// 1 is the meaning that format 1 had.
+    /// Raise this with each change to the function's result or its type. Projections stored under another revision are
+    /// rebuilt. Revision 1 is the function's meaning in stored format 1.
     pub revision: u32,
 }
 
@@ -199,7 +200,7 @@ pub trait ConnectionFacts {
     fn setting(&self, key: &str) -> Result<&str>;
 }
 
-/// One call, about to be replaced.
+/// A call that is being lowered (replaced by simpler functions), with the statement's context.
 pub struct Lowering<'a> {
     pub name: &'a str,
     pub args: &'a [Expr],
@@ -286,8 +287,8 @@ impl ScalarUDFImpl for ScalarFunctionImpl {
         &self.signature
     }
 
-    /// DataFusion asks for it at each level of an expression, so it is kept short: the time would grow with the cube of
-    /// the depth.
+    /// DataFusion asks for this name at each level of an expression, so a long one is hashed. Otherwise the time would
+    /// grow with the cube of the depth.
     fn schema_name(&self, args: &[Expr]) -> datafusion::error::Result<String> {
         crate::memory::check_wanted()?;
         let args = args.iter().map(|it| it.schema_name().to_string()).collect::<Vec<_>>().join(",");

@@ -1,8 +1,8 @@
 //! Gives each distinct row of some columns a number.
 //!
-//! DataFusion's hash table decides what is distinct. In front of it stands a small table with one
-//! place for each hash, which remembers recent rows of integers and times. Events come in time order
-//! with few keys at once, so most rows are found there, at a fraction of the cost.
+//! DataFusion's hash table decides what is distinct. In front of it stands a small direct-mapped cache of recent rows
+//! of integers and times. Events come in time order with few keys at once, so most rows are found in the cache, at a
+//! fraction of the cost.
 
 use datafusion::arrow::array::{Array, ArrayRef, AsArray, UInt32Array};
 use datafusion::arrow::buffer::ScalarBuffer;
@@ -14,23 +14,23 @@ use datafusion::physical_plan::aggregates::group_values::{GroupValues, new_group
 use datafusion::physical_plan::aggregates::order::GroupOrdering;
 use hopgate_types::time::raw_values;
 
-/// The small table grows while it misses many rows, within these bounds.
+/// The bounds on the cache's number of slots. The cache grows while it misses many rows.
 const PLACES: std::ops::RangeInclusive<usize> = 1 << 12..=1 << 16;
-/// Fewer rows than this do not pay for clearing the small table.
+/// Fewer rows than this do not pay for clearing the cache.
 const FEWEST_ROWS: usize = 1024;
 const EMPTY: u32 = u32::MAX;
-/// Marks the position of a row among those that have yet to get their numbers.
+/// Marks an entry as an index into the batch's cache misses, which have yet to get their numbers.
 const PENDING: u32 = 1 << 31;
 
 pub struct Interner {
     all: Box<dyn GroupValues>,
-    /// For each place, a row's columns and its number.
+    /// For each cache slot, a row's columns. `recent_numbers` has the row's number.
     recent_rows: Vec<i64>,
     recent_numbers: Vec<u32>,
     places: usize,
-    /// So many batches pass the small table by, because it has been of little use.
+    /// How many more batches bypass the cache, because it has been of little use.
     resting: u32,
-    /// The batches in a row that it has been of little use for.
+    /// How many consecutive batches have mostly missed the cache.
     failures: u32,
 }
 
@@ -64,7 +64,7 @@ impl Interner {
         self.all.emit(EmitTo::All)
     }
 
-    /// Replaces `numbers` by those of the rows.
+    /// Fills `numbers` with the number of each row of `columns`.
     pub fn intern(&mut self, columns: &[ArrayRef], numbers: &mut Vec<usize>) -> Result<()> {
         self.resting = self.resting.saturating_sub(1);
         let rows = columns[0].len();
@@ -134,7 +134,7 @@ impl Interner {
         }
         let mut found = Vec::new();
         self.all.intern(&take_arrays(columns, &UInt32Array::from(missed), None)?, &mut found)?;
-        // Of two rows that took one place, the later one holds it.
+        // If two rows took the same slot, the later one keeps it.
         places.into_iter().zip(&found).for_each(|(place, number)| recent_numbers[place] = *number as u32);
         for number in numbers {
             let settled = found.get(number.wrapping_sub(PENDING as usize));
@@ -144,7 +144,7 @@ impl Interner {
     }
 }
 
-/// Whether equal values mostly stand side by side, judging by a few places.
+/// Whether equal values are mostly adjacent, judging by a few samples.
 pub fn come_in_runs<T: PartialEq>(values: &[T]) -> bool {
     let alike = values.chunks_exact((values.len() / 8).max(8)).filter(|part| part[..8].iter().all(|it| *it == part[0]));
     alike.count() >= 6

@@ -1,6 +1,7 @@
 //! Rows as bytes, which is how keys are compared and how state keeps rows.
 //!
-//! The bytes are Arrow's row format, and are a stored format: the test of stored formats fails if an upgrade changes it.
+//! The bytes are Arrow's row format. This is a stored format: the test of stored formats fails if an upgrade of Arrow
+//! changes it.
 
 use std::borrow::Borrow;
 use std::ops::Deref;
@@ -17,7 +18,7 @@ use smallvec::SmallVec;
 
 use crate::{CompiledExpr, compile, evaluate};
 
-/// Bytes that need no allocation while they are few.
+/// An encoded row or key. Up to 24 bytes are held inline, with no allocation.
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RowKey(SmallVec<[u8; 24]>);
 
@@ -29,7 +30,7 @@ impl RowKey {
         Self(bytes)
     }
 
-    /// With what it takes in a collection.
+    /// The bytes that the key takes in a collection, inline and on the heap.
     #[inline]
     pub fn size(&self) -> usize {
         size_of::<Self>() + if self.0.spilled() { self.len() } else { 0 }
@@ -71,7 +72,7 @@ impl<'a> Deserialize<'a> for RowKey {
     }
 }
 
-/// The rows of a batch. With no columns, each is empty.
+/// The encoded rows of a batch. With no columns, each row is empty.
 pub struct EncodedRows(Option<Rows>);
 
 impl EncodedRows {
@@ -81,7 +82,7 @@ impl EncodedRows {
     }
 }
 
-/// For whole rows.
+/// Converts columns to encoded rows and back.
 pub struct RowCodec {
     converter: RowConverter,
     pub types: Vec<DataType>,
@@ -123,7 +124,7 @@ impl RowCodec {
     }
 }
 
-/// For some expressions, so that values which SQL takes for equal have the same bytes.
+/// Evaluates and encodes key expressions, so that values which are equal in SQL have the same bytes.
 pub struct KeyEncoder {
     exprs: Vec<CompiledExpr>,
     pub codec: RowCodec,
@@ -149,7 +150,7 @@ impl KeyEncoder {
     }
 }
 
-/// With one zero and one NaN.
+/// Normalizes a float column to a single zero and a single NaN.
 fn canonical(column: &ArrayRef) -> ArrayRef {
     if column.data_type().is_floating() { key_of(column) } else { column.clone() }
 }

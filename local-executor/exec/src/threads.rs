@@ -1,19 +1,20 @@
 //! The threads for long work: large queries, backfills and compaction.
 //!
-//! They are apart from those that serve connections and have a lower priority, so the system takes
-//! a core from them the moment that a short query wants it.
+//! They are separate from the threads that serve connections and have a lower priority, so the system takes a core from
+//! them as soon as a short query wants it. The helpers for blocking inside async code are here too.
 
 use std::time::Duration;
 
 use hopgate_types::{Result, SqlError};
 use tokio::runtime::{Builder, Handle, Runtime};
 
-/// Plans are walked recursively. This holds the deepest that the parser lets through; unused stack costs nothing.
+/// The stack size. Plans are walked recursively, and this fits the deepest that the parser lets through. Unused stack
+/// costs nothing.
 pub const STACK_BYTES: usize = 256 << 20;
-/// How long a thread for blocking work waits for more. Each keeps megabytes of the allocator's, and they take work in
-/// turn, so with a longer wait a trickle of work would keep all those of a burst.
+/// How long an idle thread for blocking work stays alive. Each holds megabytes of allocator memory, and they take work
+/// in rotation, so with a longer wait a trickle of work would keep alive all the threads of a burst.
 pub const SPARE_THREAD_WAIT: Duration = Duration::from_millis(100);
-/// So much nicer than the process. Against a busy thread that is not, one gets about a tenth of a core.
+/// Added to the process's nice value. Against a busy thread of normal priority, a thread gets about a tenth of a core.
 const NICENESS: i32 = 10;
 
 /// Runs work that computes for long between its waits. The thread's other connections move to another
@@ -29,7 +30,7 @@ pub struct BackgroundThreads {
 }
 
 impl BackgroundThreads {
-    /// There are no more than cores.
+    /// Starts `count` threads, but no more than there are cores.
     pub fn start(count: usize) -> Result<Self> {
         let niceness = rustix::process::getpriority_process(None).unwrap_or(0) + NICENESS;
         let step_back = move || {
@@ -40,7 +41,7 @@ impl BackgroundThreads {
         };
         let mut threads = Builder::new_multi_thread();
         threads.worker_threads(count.clamp(1, std::thread::available_parallelism().map_or(1, usize::from)));
-        // Otherwise a busy thread would notice its end only after 61 more turns.
+        // With the default interval, a busy thread would notice shutdown only after 61 more polls.
         threads.event_interval(1).thread_keep_alive(SPARE_THREAD_WAIT);
         threads.enable_all().thread_name("background").thread_stack_size(STACK_BYTES).on_thread_start(step_back);
         let runtime = threads.build().map_err(|error| SqlError::io("start the background threads", &error))?;

@@ -1,4 +1,4 @@
-//! The two kinds of table that a projection can be on, and some of the rows of either.
+//! A projection's base table, managed or external: a snapshot of it, and subsets of its rows.
 
 use std::sync::Arc;
 
@@ -17,6 +17,7 @@ pub enum BaseSnapshot {
     External(Arc<SourceSnapshot>),
 }
 
+/// Rows to scan: data files of a managed table, or splits of an external table.
 #[derive(Debug, Clone)]
 pub(crate) enum RowSet {
     Files(Arc<Table>, Vec<Arc<DataFile>>),
@@ -31,7 +32,7 @@ impl BaseSnapshot {
         }
     }
 
-    /// All of its rows, with the columns of `schema`.
+    /// A provider that scans the whole snapshot, with the columns of `schema`.
     pub fn provider(&self, schema: SchemaRef) -> Arc<dyn TableProvider> {
         self.whole().provider(schema)
     }
@@ -59,7 +60,7 @@ impl RowSet {
         }
     }
 
-    /// Leaves out what is known to have no row of these times, and gives about how many rows are then read.
+    /// Prunes the files or splits known to have no row in `times`, and estimates how many rows remain to be read.
     pub(crate) fn narrow(&mut self, slices: &SliceLayout, times: &TimeRanges) -> u64 {
         match self {
             Self::Files(_, files) if files.is_empty() => 0,
@@ -73,7 +74,8 @@ impl RowSet {
         }
     }
 
-    /// Whether some rows may have one of `times` that is before the slices begin to fit a zone.
+    /// Whether some row may have a time in `times` that is before `valid_from`, from which on the slices line up with
+    /// the query's time zone.
     pub(crate) fn is_irregular(&self, slices: &SliceLayout, times: &TimeRanges, valid_from: Nanos) -> bool {
         let early = times.intersect(&TimeRanges::of(-TimeRanges::END..valid_from));
         !early.is_empty() && self.clone().narrow(slices, &early) > 0

@@ -1,12 +1,13 @@
-//! Projections: partial aggregates per slice of time, kept current and used to answer queries.
+//! Projections: incrementally maintained aggregate views. A projection stores partial aggregates for each key and slice
+//! (a bucket of time), and queries are rewritten to merge those instead of scanning the base table.
 //!
-//! An aggregate in a plan is reduced to a `Shape`. A projection's [`Definition`] derives from its
-//! shape what the slices hold. `matching` asks whether those slices can give a query's shape,
-//! `coverage` which rows come from slices, the tail and the base table, and `assemble` builds the
-//! plan. [`rewrite`] does all that for a statement and returns a [`Decision`] for each candidate.
-//! A [`Shortcut`] does the matching once for all statements that differ only in their values.
-//! `upkeep` moves a [`Projection`]'s position forward: along a managed table's commits, or, `following`
-//! an external one, by a `source_progress` of the files and offsets that have been read.
+//! Its position says how much of the source the stored slices cover. Rows that arrived after the position are the tail,
+//! which a query aggregates on the fly. A slice whose source rows were changed or deleted since is dirty.
+//!
+//! Start with [`Projection`], the run-time object, and [`rewrite()`], which returns the rewritten plan and a
+//! [`Decision`] for each candidate. `definition` derives what the slices hold from the projection's query. `compiled`
+//! does the matching once, as a [`CompiledQuery`], for all statements that differ only in their parameter values.
+//! `maintenance` moves the position forward. `advisor` collects the input for advice on projections.
 
 mod advisor;
 mod base;

@@ -1,4 +1,4 @@
-//! A projection at run time: what it has been told, how far it has come, and how it is doing.
+//! A projection at run time: its desired state, its progress and its health.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -24,7 +24,7 @@ const SAMPLES_KEPT: usize = 360;
 pub struct DesiredState {
     pub options: ProjectionOptions,
     pub suspended: bool,
-    /// The slices are computed anew when this is above their own.
+    /// The slices are rebuilt when this is above the generation in their position.
     pub generation: u64,
 }
 
@@ -33,7 +33,7 @@ pub struct DesiredState {
 pub(crate) struct CoveredSlices {
     pub(crate) position: Position,
     pub(crate) slices: Arc<Snapshot>,
-    /// Keeps the tail for as long as a statement holds this position.
+    /// Pins the source's version, so that the tail stays readable for as long as a statement holds this position.
     pub(crate) _pin: Option<Pin>,
 }
 
@@ -42,13 +42,14 @@ pub(crate) struct CoveredSlices {
 pub struct ProjectionProgress {
     pub(crate) covered: Option<Arc<CoveredSlices>>,
     pub(crate) failure: Option<SqlError>,
-    /// The failure is that the position is lost, for this cause. Only a rebuild mends that.
+    /// Why the position is lost, if that is the failure. Only a rebuild recovers from it.
     pub(crate) lost: Option<String>,
-    /// The last look at an external table.
+    /// The latest observation of an external source.
     pub(crate) observation: Option<SourceObservation>,
     /// How many requests to refresh have been served.
     pub(crate) refreshed: u64,
-    /// Its owner has no say in how old the answers of this statement's role may be.
+    /// Set for a statement if the projection's owner is not its role, the table's owner or a superuser. The
+    /// projection's own `max-lag` then cannot make that statement's answer stale.
     pub is_foreign: bool,
 }
 
@@ -71,37 +72,40 @@ impl std::fmt::Display for ProjectionState {
     }
 }
 
-/// What an operator wants to know.
+/// A projection's status at one moment, for monitoring.
 #[derive(Debug, Clone)]
 pub struct ProjectionHealth {
     pub at: Nanos,
     pub state: ProjectionState,
     pub watermark: Option<Nanos>,
     pub lag: Option<Duration>,
-    /// Its slices lack rows before this, because of its own retention or its source's.
+    /// The slices lack rows before this time, because of the projection's retention or the source's.
     pub complete_from: Option<Nanos>,
-    /// Since the server started.
+    /// How many queries the projection has answered since the server started.
     pub hits: u64,
     pub bytes: u64,
     pub error: Option<String>,
-    /// How many malformed records it has passed over.
+    /// How many malformed source records were skipped.
     pub skipped: u64,
 }
 
+/// An open projection, shared by its upkeep task and the queries that read it.
 #[derive(Debug)]
 pub struct Projection {
     pub id: Uuid,
     pub name: Name,
     pub definition: ProjectionDefinition,
     pub(crate) source: Storage,
+    /// The managed table that holds the slices.
     pub(crate) store: Arc<Table>,
-    /// With the number of requests to refresh.
+    /// The desired state, and how many refreshes have been requested.
     pub(crate) requests: watch::Sender<(DesiredState, u64)>,
     pub(crate) progress: watch::Sender<ProjectionProgress>,
     pub(crate) stopped: CancellationToken,
     pub usage: Usage,
-    /// In a deployment of several processes: its lease, and what the holder has reported if that is another.
+    /// In a deployment of several processes, the lease if this process holds it.
     pub(crate) lease: watch::Sender<Option<Arc<Fence>>>,
+    /// The failure that the lease holder has reported, if another process holds the lease.
     pub(crate) holder_failure: watch::Sender<Option<UpkeepFailure>>,
     /// Where a large backfill runs.
     pub(crate) cluster: Option<Arc<dyn RemoteRunner>>,
@@ -109,7 +113,7 @@ pub struct Projection {
 }
 
 impl Projection {
-    /// Takes up the slices in `store` where they were left. [`Self::keep_current`] then runs it.
+    /// Opens the slices in `store` at their committed position. [`Self::keep_current`] then runs the upkeep.
     pub fn open(
         id: Uuid,
         name: Name,
@@ -138,7 +142,8 @@ impl Projection {
         Ok(Arc::new(projection))
     }
 
-    /// Reads the position that the stored slices name, unless it is the one that is shown. Tells whether it was not.
+    /// Loads and publishes the position of the stored slices, if it is newer than the published one. Returns whether it
+    /// did.
     pub(crate) fn take_up(&self) -> Result<bool> {
         let (slices, shown) = (self.store.snapshot(), self.progress().covered.and_then(|it| it.slices.position_id()));
         let Some(position_id) = slices.position_id().filter(|position_id| Some(*position_id) > shown) else {
@@ -149,7 +154,7 @@ impl Projection {
                 self.show(position, slices);
                 Ok(true)
             }
-            // With no position the slices say nothing, and upkeep replaces those that it can.
+            // Slices without a position cannot be used. Upkeep replaces those that it can compute again.
             unusable => {
                 tracing::warn!(projection = %self.name, cause = ?unusable.err(), "the position is unusable; backfilling again");
                 Ok(false)
@@ -157,9 +162,10 @@ impl Projection {
         }
     }
 
+    /// Publishes slices and their position to queries.
     pub(crate) fn show(&self, position: Position, slices: Arc<Snapshot>) {
         let _pin = if let Storage::Managed(table) = &self.source { Some(table.pin(position.version)) } else { None };
-        // Another thread may have taken up a later one meanwhile.
+        // Another thread may have published a later position meanwhile.
         self.progress.send_modify(|progress| {
             if progress.covered.as_ref().is_none_or(|it| it.slices.position_id() < slices.position_id()) {
                 progress.covered = Some(Arc::new(CoveredSlices { position, slices, _pin }))
@@ -167,7 +173,7 @@ impl Projection {
         });
     }
 
-    /// Whether all slices that can be computed again are to be.
+    /// Whether a rebuild is due: one was requested, or the slices have outdated function revisions or column types.
     pub(crate) fn needs_rebuild(&self, position: &Position, desired: &DesiredState) -> bool {
         position.generation < desired.generation || !self.definition.has_made(position)
     }
@@ -176,7 +182,7 @@ impl Projection {
         &self.store
     }
 
-    /// Whether its slices cover some version of its source, from which on that is then pinned.
+    /// Whether the slices cover some version of the source. A managed source is then pinned from that version on.
     pub fn has_position(&self) -> bool {
         self.progress.borrow().covered.is_some()
     }
@@ -189,17 +195,17 @@ impl Projection {
         self.requests.borrow().0.clone()
     }
 
-    /// Gives new orders. After a suspension, upkeep takes up no row that is committed later.
+    /// Sets the desired state. After a suspension, upkeep reads no row that is committed later.
     pub fn order(&self, desired: DesiredState) {
         self.requests.send_modify(|(own, _)| *own = desired);
     }
 
-    /// Has it look at its source now, whose options have changed.
+    /// Makes upkeep poll the source at once, as is needed when the source's options have changed.
     pub fn wake(&self) {
         self.requests.send_modify(|_| {});
     }
 
-    /// Waits until it covers what the source holds now, even if it is suspended.
+    /// Waits until the slices cover what the source holds at the call, even if the projection is suspended.
     pub async fn refresh(&self) -> Result<()> {
         let mut ticket = 0;
         self.requests.send_modify(|(_, refreshes)| {
@@ -275,7 +281,7 @@ impl Projection {
         })
     }
 
-    /// Adds the present to its history.
+    /// Adds the current health to the history.
     pub fn sample(&self, now: Nanos) {
         let health = self.health(now);
         let mut samples = self.samples.lock();
@@ -285,7 +291,7 @@ impl Projection {
         samples.push_back(health);
     }
 
-    /// The recent samples, and the present.
+    /// The recent samples of health, followed by the current health.
     pub fn history(&self, now: Nanos) -> Vec<ProjectionHealth> {
         let present = self.health(now);
         self.samples.lock().iter().cloned().chain([present]).collect()

@@ -1,7 +1,7 @@
-//! Aggregates that can take rows back, merge, and be stored.
+//! The accumulators of streaming jobs, which can retract rows, merge, and be stored.
 //!
-//! They hold the measures that slices hold, and the same expressions finish them. An aggregate that has no
-//! measures keeps its arguments, and the batch engine's accumulator computes it from those.
+//! They hold the same partial aggregates as a projection's slices, and the same expressions finish them. An aggregate
+//! with no such state keeps a log of its arguments, and the batch accumulator computes it from that log.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -26,20 +26,20 @@ use super::state::{AccumulatorState, Extremum, GroupState, StateKind};
 use crate::sum::overflow;
 use crate::{Algebra, PartialAggregate, algebra_of};
 
-/// A measure's value.
+/// The result of one accumulator for one group.
 #[derive(Debug, Clone, PartialEq)]
 pub enum AccumulatorValue {
     Null,
     Count(i64),
     Whole(i128),
-    /// As bits, so that NaN is the same as before.
+    /// The bits of an `f64`, so that an unchanged NaN compares as equal.
     Float(u64),
     Moments(i64, u64, u64),
     Bytes(RowKey),
     Other(Box<ScalarValue>),
 }
 
-/// What a log can do without, where no row is taken back.
+/// Which rows a log of arguments keeps. It can drop rows only where none is ever retracted.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum KeptRows {
     All,
@@ -49,7 +49,7 @@ enum KeptRows {
 
 struct RetractableCall {
     empty: AccumulatorState,
-    /// Its place among the distinct lists of arguments.
+    /// The index of the call's argument list in `RetractableCalls::arguments`.
     arguments: usize,
     filter: Option<CompiledExpr>,
     is_max: bool,
@@ -59,7 +59,7 @@ struct RetractableCall {
     pub returns: DataType,
 }
 
-/// The measures and other calls of one operator.
+/// The partial aggregates and other aggregate calls of one streaming operator.
 #[derive(Default)]
 pub struct RetractableCalls {
     calls: Vec<RetractableCall>,
@@ -68,7 +68,7 @@ pub struct RetractableCalls {
 
 /// Where a job keeps how often each group has each distinct value.
 pub trait DistinctCounts {
-    /// Gives what `change` gives. A count that is not there yet is 0.
+    /// Applies `change` to the count under `key`, and returns its result. A missing count starts at 0.
     fn update_count(&mut self, key: &[u8], change: impl FnOnce(&mut i64) -> i64) -> Result<i64>;
 }
 
@@ -94,7 +94,7 @@ impl RetractableCalls {
         Ok(self.arguments.iter().position(|(known, ..)| known == exprs).unwrap_or_default())
     }
 
-    /// Gives the type of its column. `retracts` says whether rows may be retracted.
+    /// Adds a partial aggregate, and returns the type of its column. `retracts` says whether rows may be retracted.
     pub fn add_partial(&mut self, partial: &PartialAggregate, schema: &DFSchema, retracts: bool) -> Result<DataType> {
         let kind = partial.state_kind(schema, retracts)?;
         let kind = kind.ok_or_else(|| SqlError::internal("a partial aggregate has no state"))?;
@@ -155,7 +155,7 @@ impl RetractableCalls {
         Ok(returns)
     }
 
-    /// Whether many rows take less room in its accumulators than by themselves.
+    /// Whether the state is smaller than the rows it stands for, because no call keeps all of its rows.
     pub fn shrink_rows(&self) -> bool {
         self.calls.iter().all(|call| call.function.as_ref().is_none_or(|(_, keeps)| *keeps != KeptRows::All))
     }
@@ -200,7 +200,7 @@ impl RetractableCalls {
         columns.collect::<Result<_>>().map(ArgumentColumns)
     }
 
-    /// Adds a row, or with the sign -1 takes it back.
+    /// Adds a row, or retracts it if `sign` is -1.
     pub fn add(&self, totals: &mut GroupState, arguments: &ArgumentColumns, row: usize, sign: i64) -> Result<()> {
         totals.rows += sign;
         for ((call, accumulator), (column, counted)) in
@@ -244,8 +244,8 @@ impl RetractableCalls {
             .try_for_each(|((call, own), other)| call.merge(own, other))
     }
 
-    /// Keeps a group's distinct values apart from it, each as an entry of its own, so that a group may have any
-    /// number. What is left in `change` is how many more it has.
+    /// Moves the distinct values in `change` to `counts`, one entry each, so that a group may have any number of them.
+    /// `change` keeps only the difference in the group's number of distinct values.
     pub fn count_distinct_separately(
         &self,
         change: &mut GroupState,
@@ -254,7 +254,7 @@ impl RetractableCalls {
     ) -> Result<()> {
         for (index, accumulator) in change.accumulators.iter_mut().enumerate() {
             if let AccumulatorState::Set(values) = accumulator {
-                // Where nothing is taken back, calls that differ only in their FILTER share an entry, with a bit each.
+                // Without retractions, calls that differ only in their FILTER share an entry, with a bit each.
                 let (call, mut more) = (&self.calls[index], 0);
                 let bit = (!call.retracts && self.calls.len() < 64).then(|| 1 << index);
                 let owner = if bit.is_some() { call.arguments } else { index } as u16;
@@ -271,7 +271,7 @@ impl RetractableCalls {
         Ok(())
     }
 
-    /// Adds a value for each call to `values`.
+    /// Appends each call's result to `values`.
     pub fn finish(&self, totals: &GroupState, values: &mut Vec<AccumulatorValue>) -> Result<()> {
         for (call, accumulator) in self.calls.iter().zip(&totals.accumulators) {
             values.push(match accumulator {
@@ -361,7 +361,7 @@ impl RetractableCalls {
 }
 
 impl RetractableCall {
-    /// Counts a value so many more times.
+    /// Adds `times` occurrences of a value. A negative number retracts them.
     fn count(&self, accumulator: &mut AccumulatorState, value: &[u8], times: i64) {
         macro_rules! count_in {
             ($all:expr) => {

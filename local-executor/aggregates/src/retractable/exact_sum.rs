@@ -1,13 +1,13 @@
-//! A sum of floats from which one can be taken back and leave no trace, however large or infinite it was.
+//! A sum of floats from which a value can be retracted without a trace, even a huge or infinite one.
 
 use serde::{Deserialize, Serialize};
 
-/// The bands after those of the finite exponents.
+/// Infinities and NaNs are counted in bands of their own, after those of the finite exponents.
 const INFINITE: u8 = 64;
 const MINUS_INFINITE: u8 = 65;
 const NOT_A_NUMBER: u8 = 66;
 
-/// For each band of 32 exponents, in order, the sum of its mantissas as a whole number. This is a stored format.
+/// For each band of 32 exponents, in order, the sum of its mantissas as an integer. This is a stored format.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub(crate) struct ExactSum(Vec<(u8, i128)>);
 
@@ -42,7 +42,7 @@ impl ExactSum {
             INFINITE => f64::INFINITY,
             MINUS_INFINITE => f64::NEG_INFINITY,
             NOT_A_NUMBER => f64::NAN,
-            // In two steps, since the least scale is below what a float holds.
+            // The scale is applied in two steps, since the smallest one is below what a float holds.
             _ => amount as f64 * 2_f64.powi(16 * i32::from(band) - 537) * 2_f64.powi(16 * i32::from(band) - 538),
         });
         parts.rev().fold(0.0, |sum, part| sum + part)

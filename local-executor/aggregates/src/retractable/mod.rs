@@ -1,4 +1,6 @@
 //! Aggregates for the streaming engine, which can retract a row, merge, and be stored.
+//!
+//! Start with [`RetractableCalls`], which updates and finishes the [`GroupState`] of each group.
 
 mod accumulators;
 mod exact_sum;

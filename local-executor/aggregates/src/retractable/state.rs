@@ -18,7 +18,7 @@ pub enum StateKind {
     ExactFloatSum,
     /// Count, mean and M2.
     Moments,
-    /// One value. It cannot be retracted.
+    /// Only the least or greatest value, so no row can be retracted.
     Extreme(Extremum),
     /// Each value with its count, so that the next is known when the extreme is retracted.
     SortedValues(Extremum),
@@ -41,7 +41,7 @@ impl StateKind {
 
 type CountsByValue = HashMap<RowKey, i64, foldhash::fast::RandomState>;
 
-/// This is a stored format: a new kind goes last.
+/// The state of one call for one group. This is a stored format: a new variant goes last.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) enum AccumulatorState {
     Count(i64),
@@ -50,15 +50,15 @@ pub(crate) enum AccumulatorState {
     Float(f64, i64),
     /// Count, mean and M2.
     Moments(i64, f64, f64),
-    /// The least or the greatest value, where none is taken back.
+    /// The least or the greatest value, where no row is retracted.
     Extreme(Option<RowKey>),
     /// Each value with how often it is there.
     Ordered(BTreeMap<RowKey, i64>),
-    /// It is boxed so that the other kinds of state stay small.
+    /// Each distinct value with its count. The map is boxed so that the other variants stay small.
     Set(Box<CountsByValue>),
     /// The arguments in their order, each with its sign.
     Log(Vec<(RowKey, i64)>),
-    /// A sum of floats that may be taken back.
+    /// A sum of floats that may be retracted, and how many values it has.
     Exact(ExactSum, i64),
 }
 

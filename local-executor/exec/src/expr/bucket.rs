@@ -14,9 +14,9 @@ use hopgate_types::{Result, Shift, any_arguments};
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub enum BucketStep {
     Fixed(Grid),
-    /// Every so many months, counted from January 2000.
+    /// Buckets of this many months, counted from January 2000.
     Months(i32),
-    /// The same, counted from January 2001, as centuries are.
+    /// Buckets of this many months, counted from January 2001, as centuries are.
     Era(i32),
 }
 
@@ -50,7 +50,7 @@ fn month_start(time: Nanos, first_year: i64, months: i32, buckets_later: i64) ->
 #[derive(Debug, Clone, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct Bucket {
     step: BucketStep,
-    /// The edge at or after it instead.
+    /// Whether to round up instead, to the edge at or after the timestamp.
     up: bool,
     /// For an instant: the zone on whose wall clock the edges lie.
     zone: Option<Zone>,
@@ -85,7 +85,7 @@ impl Bucket {
         self.zone.as_ref().map_or(Shift::None, Shift::ToLocal)
     }
 
-    /// The times whose bucket can be among `values`, and whether all of theirs are.
+    /// The times whose bucket edge may be in `values`, and whether that set is exact and not a superset.
     pub(crate) fn times_giving(&self, values: &TimeRanges) -> (TimeRanges, bool) {
         let on_ticks = self.grid().is_some_and(|grid| Grid::new(tick(self.unit), 0).refines(grid));
         let mut bounds = values.ranges().iter().flat_map(|range| [range.start, range.end]);

@@ -19,17 +19,19 @@ use super::guards::guarded;
 use super::opaque::measured;
 use crate::function::ScalarFunctionImpl;
 
+/// The DataFusion options that all plans and expressions start from.
 pub static OPTIONS: LazyLock<Arc<ConfigOptions>> = LazyLock::new(|| {
     let mut options = ConfigOptions::new();
     // A TIMESTAMP_LTZ's label and a column's nullability may be more precise in one plan than the other.
     options.execution.skip_physical_aggregate_schema_check = true;
-    // It makes a table of the size of the LIMIT, however large that is.
+    // Top-k aggregation allocates a table of the size of the LIMIT, however large that is.
     options.optimizer.enable_topk_aggregation = false;
-    // It asks for a MIN or MAX after each batch, which empties ours, and it may skip files that another aggregate needs.
+    // This pushdown evaluates MIN or MAX after each batch, which empties our accumulators. It may also skip files that
+    // another aggregate needs.
     options.optimizer.enable_aggregate_dynamic_filter_pushdown = false;
-    // It moves a ROW's fields toward scans that make no use of that, and can give two columns one name.
+    // This pushdown moves a ROW's fields toward scans that gain nothing from it, and can give two columns one name.
     options.optimizer.enable_leaf_expression_pushdown = false;
-    // It fails once a later rule has sorted the aggregate's input.
+    // The soft limit fails once a later rule has sorted the aggregate's input.
     options.optimizer.enable_distinct_aggregation_soft_limit = false;
     Arc::new(options)
 });
@@ -50,7 +52,7 @@ pub fn compile(expr: &Expr, schema: &DFSchema) -> datafusion::error::Result<Arc<
     )
 }
 
-/// The same for a condition, of which only matters whether it is true.
+/// Like [`compile`], for a condition whose FALSE and NULL need not be told apart.
 pub fn compile_condition(condition: &Expr, schema: &DFSchema) -> datafusion::error::Result<Arc<dyn PhysicalExpr>> {
     let condition = measured(guarded(condition.clone(), schema, true)?.data)?.data;
     create_physical_expr(&condition, schema, &PROPERTIES, &PhysicalPlanningContext::default())
@@ -68,7 +70,7 @@ pub fn constant(expr: &Expr) -> Result<Option<ScalarValue>> {
     if let Expr::Literal(value, _) = expr {
         return Ok(Some(value.clone()));
     }
-    // Each run of a cached plan reads its times from text.
+    // A fast path, since each run of a cached plan converts its time literals from text.
     if let Some((convert, Expr::Literal(value, _))) = call_of::<Convert>(expr) {
         return Ok(Some(ScalarValue::try_from_array(&convert.run(&value.to_array()?)?, 0)?));
     }
@@ -78,7 +80,7 @@ pub fn constant(expr: &Expr) -> Result<Option<ScalarValue>> {
                 let own = call.func.inner().downcast_ref::<ScalarFunctionImpl>();
                 call.func.signature().volatility != Volatility::Immutable
                     || own.is_some_and(|it| it.lowering().is_some())
-                    // DataFusion computes it only once it has become a CASE.
+                    // DataFusion can evaluate COALESCE only after rewriting it to a CASE.
                     || call.name() == "coalesce"
             }
             Expr::Literal(..) | Expr::Cast(_) | Expr::BinaryExpr(_) | Expr::Negative(_) | Expr::Alias(_) => false,
@@ -101,7 +103,7 @@ pub fn evaluate(expr: &CompiledExpr, batch: &RecordBatch) -> Result<ArrayRef> {
     Ok(expr.evaluate(batch)?.into_array(batch.num_rows())?)
 }
 
-/// Where a condition is true. It has no NULL.
+/// A mask of the rows for which a condition is true. NULL becomes false.
 pub fn holds(condition: &CompiledExpr, batch: &RecordBatch) -> Result<BooleanArray> {
     let truth = datafusion::arrow::compute::cast(
         &evaluate(condition, batch)?,

@@ -51,7 +51,7 @@ const NAMES: [(&str, DatePart); 15] = [
 ];
 
 impl DatePart {
-    /// The part that a field is in a dialect, if it is one.
+    /// The part that the name `field` means in `dialect`, if any.
     pub fn named(field: &str, dialect: Dialect) -> Option<Self> {
         match (field, dialect) {
             ("epoch", Dialect::Flink) => Some(Self::WholeEpoch),
@@ -72,7 +72,7 @@ impl DatePart {
         matches!(self, Self::Epoch | Self::WholeEpoch)
     }
 
-    /// Seconds with their fraction, exactly.
+    /// The decimal type that holds seconds with their fraction exactly.
     fn epoch_type(unit: TimeUnit) -> DataType {
         let digits = (SECOND / tick(unit)).ilog10() as u8;
         DataType::Decimal128(19, digits as i8)

@@ -1,4 +1,4 @@
-//! Keeps what can fail from being computed for rows that are guarded against it.
+//! Keeps an expression that can fail from being evaluated on rows that a condition rules out.
 //!
 //!     WHERE v <> 0 AND 100 / v > 5        =>   WHERE CASE WHEN v <> 0 IS NOT TRUE THEN false ELSE 100 / v > 5 END
 //!     SUM(100 / v) FILTER (WHERE v <> 0)  =>   SUM(CASE WHEN v <> 0 THEN 100 / v END) FILTER (WHERE v <> 0)
@@ -20,10 +20,11 @@ use super::date_part::DatePart;
 use super::opaque::Opaque;
 use crate::function::ScalarFunctionImpl;
 
-/// A condition whose value matters is written twice. Past this size that could double again and again.
+/// A condition whose exact value matters is written twice. One with more nodes than this is left unguarded, since
+/// nesting could double its size again and again.
 const MOST_REPEATED: usize = 500;
 
-/// Whether the values of some row could make it fail.
+/// Whether the values of some row could make `expr` fail.
 pub fn can_fail(expr: &Expr, schema: &DFSchema) -> bool {
     let fails = |part: &Expr| match part {
         Expr::BinaryExpr(BinaryExpr { op: Operator::Divide | Operator::Modulo, right, .. }) => {
@@ -57,7 +58,7 @@ fn holds_all(to: &DataType, from: &DataType) -> bool {
     to.is_string() || to.is_floating() || from.is_null() || is_exact(from) && is_exact(to) && whole(to) >= whole(from)
 }
 
-/// With `is_test`, all that matters is whether the value is true.
+/// Rewrites AND, OR and FILTER in `expr` to short-circuit. With `is_test`, FALSE and NULL need not be told apart.
 pub fn guarded(expr: Expr, schema: &DFSchema, is_test: bool) -> Result<Transformed<Expr>> {
     let guard = |expr: Expr, is_test| guarded(expr, schema, is_test).map(|it| it.data);
     let under = |filter: &Option<Box<Expr>>, args: Vec<&mut Expr>| {
@@ -133,7 +134,8 @@ fn joined(parts: Vec<Expr>, op: Operator) -> Option<Expr> {
     parts.into_iter().reduce(|left, right| binary_expr(left, op, right))
 }
 
-/// The parts that cannot fail come first, together. Each of the others is computed only while the result is open.
+/// Builds a CASE that first evaluates the parts that cannot fail, together. Each other part is evaluated only for the
+/// rows whose result is still undecided.
 fn in_turn(parts: Vec<Expr>, op: Operator, schema: &DFSchema, is_test: bool) -> Expr {
     let (risky, safe): (Vec<_>, Vec<_>) = parts.into_iter().partition(|part| can_fail(part, schema));
     let mut steps: Vec<_> = joined(safe, op).into_iter().chain(risky).collect();

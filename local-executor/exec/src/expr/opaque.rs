@@ -1,4 +1,4 @@
-//! A function that gives its argument, and so hides that from rules which would get it wrong.
+//! An identity function, which hides its argument from optimizer rules that would get it wrong.
 
 use datafusion::arrow::datatypes::{DataType, FieldRef};
 use datafusion::common::tree_node::{Transformed, TreeNode};
@@ -10,11 +10,11 @@ use hopgate_types::any_arguments;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub enum Opaque {
-    /// It stays in the plan.
+    /// The wrapper stays in the plan.
     Always,
-    /// It is taken off again after the simplifier has run.
+    /// The wrapper is removed after the simplifier has run.
     ToSimplifier,
-    /// It fails unless there is room for twice its argument, of which `||` is to make a longer copy.
+    /// The wrapper fails unless there is memory for twice its argument, which `||` is about to copy into a longer text.
     Measured,
 }
 
@@ -55,7 +55,7 @@ impl ScalarUDFImpl for Opaque {
     }
 }
 
-/// Has `||` check that its result fits in memory, as functions do.
+/// Makes `||` check that its result fits in memory, as functions do.
 pub fn measured(expr: Expr) -> Result<Transformed<Expr>> {
     expr.transform_up(|part| match part {
         Expr::BinaryExpr(it) if it.op == Operator::StringConcat => {

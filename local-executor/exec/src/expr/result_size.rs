@@ -7,15 +7,15 @@ use hopgate_types::{Result, SqlState};
 
 use crate::{check_memory, make_room};
 
-/// What one call may make for one batch of rows.
+/// The most bytes that one call may produce for one batch of rows.
 const MOST_BYTES: usize = 512 << 20;
 
-/// Fails if a result that has so many bytes by now may not grow. It doubles its room when it does.
+/// Fails if a result that has reached `bytes` may not grow. Growing doubles its buffer, so that needs room too.
 pub fn check_size(bytes: usize) -> Result<()> {
     check_limit(bytes).and_then(|()| check_memory(3 * bytes))
 }
 
-/// Fails if a result of so many bytes may not be made.
+/// Fails if a result of size `bytes` may not be allocated.
 pub fn reserve(bytes: usize) -> Result<()> {
     check_limit(bytes).and_then(|()| make_room(bytes))
 }
@@ -28,7 +28,7 @@ fn check_limit(bytes: usize) -> Result<()> {
     }
 }
 
-/// What the constants among some arguments take once each is written out for every row.
+/// The bytes that the constants in `args` take once each is repeated for every row.
 pub fn broadcast_bytes(args: &[ColumnarValue]) -> usize {
     let rows = args.iter().find_map(|arg| if let ColumnarValue::Array(it) = arg { Some(it.len()) } else { None });
     let sizes =

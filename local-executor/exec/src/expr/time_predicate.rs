@@ -108,7 +108,7 @@ fn satisfying(op: Operator, bound: Nanos) -> Option<TimeRanges> {
     })
 }
 
-/// The wall times whose text compares so with `text`. Text sorts as time in four-digit years only.
+/// The wall times whose text form satisfies `op` against `text`. Text sorts as time in four-digit years only.
 fn compare_text(op: Operator, text: &str, unit: TimeUnit) -> TimeSelection {
     const EARLIEST: &str = "0000-01-01 00:00:00.000000000";
     let odd_years = TimeRanges::not_null().without(&TimeRanges::of(FOUR_DIGIT_YEARS));
@@ -132,7 +132,7 @@ fn compare_text(op: Operator, text: &str, unit: TimeUnit) -> TimeSelection {
     TimeSelection::at_most(loose.map_or_else(TimeRanges::not_null, |times| times.union(&odd_years)))
 }
 
-/// Given the values that `value` may take, those that `time` may take.
+/// Given the values that the expression `value` may take, finds the values that `time` may take.
 fn pull_back(value: &Expr, values: TimeSelection, time: &Expr) -> TimeSelection {
     if value == time {
         return values;

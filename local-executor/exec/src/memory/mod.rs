@@ -1,4 +1,7 @@
 //! Keeps the process within its memory limit.
+//!
+//! `pool` shares out the memory that DataFusion's operators reserve. `tracker` bounds all other allocations, and
+//! carries a statement's cancellation check.
 
 mod pool;
 mod tracker;

@@ -1,8 +1,8 @@
-//! One query's claim on the memory that all share.
+//! One query's view of the memory pool that all queries share.
 //!
-//! A query may grow while it leaves free a seventh of what it holds. Alone it gets seven eighths of
-//! all, and however many are large, a small one finds room. Past that it spills, or fails alone.
-//! Operators hold more than they reserve, so it must also leave room in the process.
+//! A query may grow while it leaves free a seventh of what it holds. Alone it gets seven eighths of the pool, and
+//! however many queries are large, a small one finds room. Past that a query spills, or fails without harming others.
+//! Operators hold more than they reserve, so a query must also leave room in the process.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -16,7 +16,7 @@ pub(crate) struct QueryMemoryPool {
     all: Arc<dyn MemoryPool>,
     limit: usize,
     held: AtomicUsize,
-    /// How many of its operators can spill, if each is to leave room for the others.
+    /// How many of the query's operators can spill. Set only for a frugal plan, where each leaves room for the others.
     spillers: Option<AtomicUsize>,
 }
 

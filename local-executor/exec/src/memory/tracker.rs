@@ -1,8 +1,9 @@
-//! The time and the memory of one statement or job, for code that has no handle on it.
+//! Tracks the cancellation and the memory of one statement or job, for code that has no handle on it.
 //!
-//! A [`ResourceScope`] is the current one of each thread that works for it, also in the tasks that DataFusion spawns, and
-//! counts what they allocate. Operators that can spill still reserve their memory in the pool. This bounds all the
-//! rest by the process's resident size: whoever would take that past the ceiling fails, and the larger ones sooner.
+//! A [`ResourceScope`] is current on each thread that works for it, also in the tasks that DataFusion spawns, and
+//! counts what those threads allocate. Operators that can spill still reserve their memory in the pool. All other
+//! memory is bounded by the process's resident size: work that would take it past the ceiling fails, and work that
+//! holds more fails sooner.
 
 use std::any::Any;
 use std::cell::{Cell, RefCell};
@@ -16,16 +17,16 @@ use futures::future::BoxFuture;
 use hopgate_heap::{allocated_here, release, resident};
 use hopgate_types::{Result, SqlState, out_of_memory};
 
-/// A thread looks at the process's size whenever it has allocated this much more.
+/// A thread checks the process's resident size whenever it has allocated this many more bytes.
 const STEP: usize = 1 << 20;
-/// Work that holds less is never refused, so that an operator can still see and end what goes on.
+/// Work that holds less is never refused, so that an administrator can still inspect and cancel statements.
 const SLIGHT: usize = 2 << 20;
 
 static CEILING: AtomicUsize = AtomicUsize::new(usize::MAX);
 
 thread_local! {
     static CURRENT: RefCell<Option<ResourceScope>> = const { RefCell::new(None) };
-    /// What the thread had allocated when that was last charged, and when it last looked.
+    /// The thread's allocated bytes when a scope was last charged. `LOOKED` has them at the last memory check.
     static CHARGED: Cell<isize> = const { Cell::new(0) };
     static LOOKED: Cell<isize> = const { Cell::new(0) };
     static CALLS: Cell<u8> = const { Cell::new(0) };
@@ -33,6 +34,7 @@ thread_local! {
 
 type CancellationCheck = dyn Fn() -> Result<()> + Send + Sync;
 
+/// The allocated bytes and the cancellation check of one statement or job.
 #[derive(Clone, Default)]
 pub struct ResourceScope {
     bytes: Arc<AtomicIsize>,
@@ -45,26 +47,26 @@ impl std::fmt::Debug for ResourceScope {
     }
 }
 
-/// Sets the ceiling for a `--memory-limit`. It lies below the promised size by the code, and by what can be allocated
-/// between two looks.
+/// Sets the ceiling on resident size for a `--memory-limit`. The ceiling is below the promised process size, to leave
+/// room for the program's code and for what can be allocated between two checks.
 pub fn limit_memory(limit: usize) {
     CEILING.store(limit.saturating_add(limit / 5 + (95 << 20)), Relaxed);
-    // It fails only if it has been set already.
+    // This fails only if the tracer has been set already.
     let _ = set_join_set_tracer(&ScopeInheritance);
 }
 
-/// The bytes of a batch of wide rows. A statement has several copies of one at a time.
+/// The target size in bytes of a batch of wide rows. A statement holds several copies of a batch at a time.
 pub(crate) fn batch_bytes() -> usize {
     (CEILING.load(Relaxed) / 64).min(8 << 20)
 }
 
-/// Makes a budget the current one, and gives the one that was.
+/// Makes `to` the thread's current scope, and returns the previous one.
 fn switch(to: Option<ResourceScope>) -> Option<ResourceScope> {
     charge();
     CURRENT.replace(to)
 }
 
-/// Gives what the current budget then holds.
+/// Charges the thread's new allocations to the current scope, and returns the bytes that the scope then holds.
 fn charge() -> usize {
     let more = allocated_here().wrapping_sub(CHARGED.replace(allocated_here()));
     CURRENT.with_borrow(|current| {
@@ -82,7 +84,7 @@ impl ResourceScope {
         CURRENT.with_borrow(Clone::clone).unwrap_or_default()
     }
 
-    /// The same, with no more than this time for planning from now on.
+    /// This scope with a time limit for planning, counted from the call.
     pub fn within(self, time: Duration) -> Self {
         let (began, bytes) = (Instant::now(), self.bytes.clone());
         let is_wanted = move || {
@@ -100,6 +102,7 @@ impl ResourceScope {
         self.bytes.load(Relaxed).max(0) as usize
     }
 
+    /// Runs `work` with this scope as the thread's current one.
     pub fn during<T>(&self, work: impl FnOnce() -> T) -> T {
         struct RestoreScope(Option<ResourceScope>);
         impl Drop for RestoreScope {
@@ -111,18 +114,20 @@ impl ResourceScope {
         work()
     }
 
+    /// Makes this scope the current one during each poll of `work`.
     pub async fn over<T>(self, work: impl Future<Output = T>) -> T {
         let mut work = std::pin::pin!(work);
         std::future::poll_fn(|task| self.during(|| work.as_mut().poll(task))).await
     }
 }
 
-/// For planning, which never waits and so cannot be dropped: fails if it is to end, or has outgrown the memory.
+/// Fails if the work is cancelled, overdue or out of memory. Planning calls this because it never awaits, and so cannot
+/// be cancelled by dropping its future.
 pub fn checkpoint() -> Result<()> {
     check_wanted().and_then(|()| check_memory(0))
 }
 
-/// Once this has failed, the work is sure to end at a later checkpoint.
+/// Runs the cancellation check on every eighth call. Once it has failed, the work is sure to end at a later checkpoint.
 pub(crate) fn check_wanted() -> Result<()> {
     if CALLS.replace(CALLS.get().wrapping_add(1)).is_multiple_of(8)
         && let Some(is_wanted) = CURRENT.with_borrow(|current| current.as_ref()?.is_wanted.clone())
@@ -132,12 +137,13 @@ pub(crate) fn check_wanted() -> Result<()> {
     Ok(())
 }
 
-/// Fails unless so many bytes may be allocated at once.
+/// Fails unless `bytes` may be allocated at once.
 pub fn make_room(bytes: usize) -> Result<()> {
     if bytes > STEP { look(bytes) } else { check_memory(bytes) }
 }
 
-/// For what grows bit by bit: fails if it has grown, and fewer than `spare` bytes are left.
+/// A cheap check for memory that grows gradually. Fails if the thread has allocated `STEP` more bytes since the last
+/// check, and fewer than `spare` bytes are left.
 pub fn check_memory(spare: usize) -> Result<()> {
     LOOKED.set(LOOKED.get().min(allocated_here()));
     if allocated_here().abs_diff(LOOKED.get()) < STEP { Ok(()) } else { look(spare) }
@@ -162,7 +168,7 @@ fn look(wanted: usize) -> Result<()> {
     Ok(())
 }
 
-/// Has a task work for the budget that has spawned it.
+/// Makes a task that DataFusion spawns inherit the resource scope of its parent.
 struct ScopeInheritance;
 
 type TaskOutput = Box<dyn Any + Send>;

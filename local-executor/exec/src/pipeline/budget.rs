@@ -7,17 +7,18 @@ use std::time::Instant;
 use datafusion::execution::memory_pool::MemoryReservation;
 use hopgate_types::{Result, SqlState};
 
+/// The memory reservation, cancellation flag and deadline of a pipeline's run.
 #[derive(Debug)]
 pub struct ExecutionBudget {
     reservation: MemoryReservation,
     limit: usize,
-    /// Past the limit the run is only marked as full, and its owner finishes it.
+    /// If set, a run past the limit does not fail. It is marked as full, and its owner finishes it.
     is_lenient: bool,
     abandoned: Arc<AtomicBool>,
     deadline: Option<Instant>,
 }
 
-/// Abandons the runs of a meter and of its copies when it is dropped.
+/// A guard that, when dropped, cancels the runs of a budget and of its copies.
 pub(crate) struct CancelOnDrop(Arc<AtomicBool>);
 
 impl Drop for CancelOnDrop {
@@ -31,21 +32,22 @@ impl ExecutionBudget {
         Self { reservation, limit, is_lenient: false, abandoned: Arc::default(), deadline: None }
     }
 
-    /// A meter for another run of the same work.
+    /// A budget for another run of the same work, with its own reservation and the same cancellation flag.
     pub fn another(&self) -> Self {
         Self { reservation: self.reservation.new_empty(), abandoned: self.abandoned.clone(), ..*self }
     }
 
-    /// A meter for work that can be cut into parts of about `limit` bytes.
+    /// A budget for work that can be cut into parts of about `limit` bytes.
     pub fn lenient(self, limit: usize) -> Self {
         Self { limit, is_lenient: true, ..self }
     }
 
-    /// A meter for work that nobody can abandon, because it holds the thread that would.
+    /// A budget with a deadline, for work that cannot be cancelled because it occupies the thread that would do so.
     pub fn until(self, deadline: Instant) -> Self {
         Self { deadline: Some(deadline), ..self }
     }
 
+    /// A budget with a cancellation flag of its own, and the guard that sets the flag.
     pub(crate) fn leashed(&self) -> (Self, CancelOnDrop) {
         let abandoned = Arc::<AtomicBool>::default();
         (Self { abandoned: abandoned.clone(), ..self.another() }, CancelOnDrop(abandoned))

@@ -1,4 +1,4 @@
-//! A pipeline's aggregate.
+//! The hash aggregation step of a pipeline.
 
 use std::sync::Arc;
 
@@ -18,7 +18,7 @@ use crate::{CompiledExpr, Interner, compile_aggregate, evaluate};
 pub(super) struct PipelineAggregate {
     keys: Vec<ParameterizedExpr>,
     key_schema: SchemaRef,
-    /// Each with its FILTER.
+    /// The aggregate calls, each with its FILTER.
     calls: Vec<(Arc<AggregateFunctionExpr>, Option<ParameterizedExpr>)>,
     schema: SchemaRef,
 }
@@ -109,7 +109,7 @@ impl PipelineGroups {
             None => Vec::new(),
         };
         for mut call in self.calls {
-            // An accumulator for groups takes it that each of them has had a row.
+            // A `GroupsAccumulator` assumes that each group has had a row, so empty input needs a plain accumulator.
             columns.push(if self.interner.is_none() && self.numbers.is_empty() {
                 call.function.create_accumulator()?.evaluate()?.to_array()?
             } else {

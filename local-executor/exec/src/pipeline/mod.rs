@@ -6,8 +6,10 @@
 //!           Window
 //!             input
 //!
-//! The expressions and accumulators are the ones that DataFusion's operators call, so the two cannot
-//! disagree on a function. A pipeline does not spill, and has no joins, unions or grouping sets.
+//! The expressions and accumulators are the ones that DataFusion's operators call, so the two cannot disagree on a
+//! function. A pipeline does not spill, and has no joins, unions or grouping sets.
+//!
+//! Start with [`Pipeline::compile`]. [`Pipeline::start`] then binds the parameters and returns a [`PipelineRun`].
 
 mod budget;
 mod grouping;
@@ -32,6 +34,7 @@ use crate::{Window, WindowSpec};
 use grouping::PipelineAggregate;
 use parameterized::ParameterizedExpr;
 
+/// A compiled chain of operators, which can be run many times.
 #[derive(Debug)]
 pub struct Pipeline {
     input: DFSchemaRef,
@@ -43,7 +46,7 @@ pub struct Pipeline {
 enum PipelineStep {
     Filter(ParameterizedExpr),
     Project(Vec<ParameterizedExpr>, SchemaRef),
-    /// With the conditions right above it, which may rule out windows before they are made.
+    /// A window with the conditions right above it, which may rule out windows before they are made.
     Window {
         time: ParameterizedExpr,
         spec: WindowSpec,
@@ -65,7 +68,7 @@ fn unfit(what: impl fmt::Display) -> SqlError {
     SqlError::unsupported(format!("{what} in a pipeline"))
 }
 
-/// What a plan says of NULLs can be more precise than what its expressions say.
+/// The schema with every column nullable, since a plan's nullability can be more precise than its expressions'.
 fn nullable(schema: &DFSchema) -> SchemaRef {
     let fields = schema.fields().iter().map(|field| Field::new(field.name(), field.data_type().clone(), true));
     Arc::new(Schema::new(fields.collect::<Vec<_>>()))
@@ -77,7 +80,7 @@ impl Pipeline {
         LogicalPlan::EmptyRelation(EmptyRelation { produce_one_row: false, schema: Arc::new(schema) })
     }
 
-    /// Compiles an analyzed plan over such a leaf, or says which part of it does not fit.
+    /// Compiles an analyzed plan over a [`Self::input`] leaf, or says which part of the plan is unsupported.
     pub fn compile(plan: &LogicalPlan) -> Result<Self> {
         let mut pipeline = match (plan, plan.inputs().as_slice()) {
             (LogicalPlan::EmptyRelation(leaf), _) => {
@@ -133,7 +136,7 @@ impl Pipeline {
         Ok(())
     }
 
-    /// Tells a sort below how few of its rows are wanted.
+    /// Makes the limit step, and pushes its row count into a sort below it.
     fn limit(&mut self, skip: usize, fetch: Option<usize>) -> PipelineStep {
         let below = self.steps.iter_mut().rfind(|step| !matches!(step, PipelineStep::Project(..)));
         if let Some(PipelineStep::Sort { fetch: sorted @ None, .. }) = below {

@@ -1,4 +1,4 @@
-//! Expressions that may have parameters, and putting in their values.
+//! Expressions that may have parameters, and the binding of values to those parameters.
 
 use std::borrow::Cow;
 
@@ -15,7 +15,7 @@ use crate::{CompiledExpr, compile, compile_condition, constant};
 pub(super) struct ParameterizedExpr {
     expr: Expr,
     schema: DFSchemaRef,
-    /// Only whether it is true matters.
+    /// Whether the expression is a condition, whose FALSE and NULL need not be told apart.
     is_condition: bool,
     compiled: Option<CompiledExpr>,
 }

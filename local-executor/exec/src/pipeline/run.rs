@@ -19,7 +19,7 @@ use crate::pipeline::ExecutionBudget;
 use crate::{BATCH_ROWS, CompiledExpr, Window, WindowCopies, WindowSpec, bytes_of, compile, evaluate};
 
 pub struct PipelineRun {
-    /// In reverse order, so that the one that is finished next is the last.
+    /// The steps in reverse order, so that the next one to finish can be popped.
     stages: Vec<RunningStep>,
     rows: BufferedBatches,
     budget: ExecutionBudget,
@@ -108,12 +108,12 @@ impl PipelineRun {
         Ok(())
     }
 
-    /// Whether it holds more than a lenient meter allows.
+    /// Whether the run holds more memory than its lenient budget allows.
     pub fn is_full(&self) -> bool {
         self.is_full
     }
 
-    /// The rows, and the meter that accounts for them while it lives.
+    /// Ends the run. Returns its rows, and the budget that accounts for their memory until it is dropped.
     pub fn finish(mut self) -> Result<(Vec<RecordBatch>, ExecutionBudget)> {
         while let Some(stage) = self.stages.pop() {
             match stage {

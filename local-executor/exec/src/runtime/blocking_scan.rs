@@ -10,7 +10,7 @@ use datafusion::physical_plan::stream::RecordBatchReceiverStreamBuilder;
 use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
 use hopgate_types::{Result, SqlState};
 
-/// Takes the next batch. It fails once nobody wants more.
+/// The callback that receives each batch of a scan. It fails once the consumer has gone.
 pub type EmitBatch<'a> = &'a mut dyn FnMut(RecordBatch) -> Result<()>;
 
 type ReadPartition = dyn Fn(usize, EmitBatch<'_>) -> Result<()> + Send + Sync;

@@ -24,16 +24,16 @@ use crate::{BATCH_ROWS, rows_per_batch};
 #[derive(Clone)]
 pub struct Executable {
     pub plan: Arc<dyn ExecutionPlan>,
-    /// Its scans keep their files from being vacuumed.
+    /// The logical plan, whose scans keep their files from being vacuumed.
     logical: Arc<LogicalPlan>,
     session: Arc<LeanSession>,
     row_bytes: RowBytes,
     background: Handle,
-    /// It is known to be too long for the threads that serve connections.
+    /// Whether the plan is known to take too long for the threads that serve connections.
     is_large: bool,
 }
 
-/// What the literals of one node take, each of which may be copied into every row of a batch.
+/// The most bytes of literals in any one node. Each literal may be copied into every row of a batch.
 fn widest_literals(plan: &LogicalPlan) -> Result<usize> {
     let mut widest = 0;
     plan.apply(|node| {
@@ -56,7 +56,7 @@ fn widest_literals(plan: &LogicalPlan) -> Result<usize> {
 }
 
 impl Executable {
-    /// A plan that was taken for short moves to the background once it has computed for this long.
+    /// A plan that was estimated to be short moves to the background threads once it has computed for this long.
     const BRIEF: Duration = Duration::from_millis(10);
 
     pub(crate) async fn new(
@@ -76,7 +76,7 @@ impl Executable {
         Ok(Self { plan, logical: Arc::new(logical), session, row_bytes, background, is_large })
     }
 
-    /// If it runs out of memory before its first row, it starts again in the form that needs the least.
+    /// Runs the plan. If it runs out of memory before its first row, it restarts in the form that needs least memory.
     pub fn run(&self) -> Result<SendableRecordBatchStream> {
         let (mut batches, this) = (self.start()?, self.clone());
         let settled = async move {
@@ -104,7 +104,7 @@ impl Executable {
         Self::new(plan, session, self.background.clone(), true).await
     }
 
-    /// Runs it as it is.
+    /// Runs the plan with no second try.
     pub fn start(&self) -> Result<SendableRecordBatchStream> {
         let (plan, background) = (self.plan.clone(), self.background.clone());
         let (schema, context): (_, Arc<TaskContext>) = (plan.schema(), self.session.query_context());
@@ -127,7 +127,7 @@ impl Executable {
     }
 }
 
-/// The same batches, computed on other threads and at most two ahead.
+/// Computes the stream from `start` on `threads`, at most two batches ahead of its reader.
 fn relayed(
     schema: SchemaRef,
     start: impl FnOnce() -> datafusion::error::Result<SendableRecordBatchStream> + Send + 'static,

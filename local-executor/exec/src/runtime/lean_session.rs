@@ -39,11 +39,11 @@ pub(crate) struct LeanSession {
     optimizers: Vec<Arc<dyn PhysicalOptimizerRule + Send + Sync>>,
     extension_types: ExtensionTypeRegistryRef,
     table_options: TableOptions,
-    /// Its plans run on one thread, join by sorting, and spill early.
+    /// Whether the session saves memory: its plans run on one thread, join by sorting, and spill early.
     is_frugal: bool,
 }
 
-/// A rule, before which planning can be ended.
+/// Wraps a physical optimizer rule to check for cancellation first, and to skip it on plans that it would get wrong.
 #[derive(Debug)]
 struct CancellablePhysicalRule(Arc<dyn PhysicalOptimizerRule + Send + Sync>);
 
@@ -76,7 +76,8 @@ impl PhysicalOptimizerRule for CancellablePhysicalRule {
     }
 }
 
-/// DataFusion moves an operator's filters by their columns' names, and bounds a join's keys with -0 below 0.
+/// Whether filter pushdown would go wrong at this node. DataFusion moves filters by column name, which fails on
+/// duplicate names, and bounds a join's keys with -0 below 0.
 fn misleads_filters(node: &dyn ExecutionPlan) -> bool {
     let (schema, mut names) = (node.schema(), HashSet::new());
     let has_float_key = |join: &HashJoinExec| {
@@ -87,7 +88,8 @@ fn misleads_filters(node: &dyn ExecutionPlan) -> bool {
     !schema.fields().iter().all(|field| names.insert(field.name())) || node.downcast_ref().is_some_and(has_float_key)
 }
 
-/// DataFusion computes parts of such a join's condition beforehand, for all rows, and heeds no CASE that guards them.
+/// Whether this is a nested-loop join with a CASE in its condition. DataFusion computes parts of such a condition
+/// beforehand, for all rows, and ignores the CASE that guards them.
 fn joins_by_cases(node: &dyn ExecutionPlan) -> datafusion::error::Result<bool> {
     let condition = node.downcast_ref().and_then(NestedLoopJoinExec::filter);
     condition.map_or(Ok(false), |it| it.expression().exists(|part| Ok(part.is::<CaseExpr>())))
@@ -108,8 +110,8 @@ impl LeanSession {
             context: Arc::new(context),
             environment,
             rules,
-            // The first answers COUNT(DISTINCT) from statistics that a filter has only guessed. The second moves filters
-            // again, which the logical rules have done, and takes one column for another of its name.
+            // `aggregate_statistics` answers COUNT(DISTINCT) from statistics that a filter has only guessed.
+            // `FilterPushdown` repeats the work of the logical rules, and confuses columns of the same name.
             optimizers: PhysicalOptimizer::new()
                 .rules
                 .into_iter()
@@ -143,7 +145,7 @@ impl LeanSession {
         Ok(self.create_physical_plan(plan).await?)
     }
 
-    /// What one query runs with.
+    /// A task context for one query, with its own view of the memory pool.
     pub(crate) fn query_context(&self) -> Arc<TaskContext> {
         let memory_pool = QueryMemoryPool::of(&self.environment.memory_pool, self.is_frugal);
         let environment = Arc::new(RuntimeEnv { memory_pool, ..RuntimeEnv::clone(&self.environment) });

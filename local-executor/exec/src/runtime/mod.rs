@@ -1,4 +1,7 @@
 //! Runs plans within the memory limit, on the threads that suit their size.
+//!
+//! Start with [`Runtime::prepare`], which optimizes a plan by the [`PlanRules`] and returns an [`Executable`].
+//! `lean_session` sets up DataFusion's physical planner, and `pacing` keeps a running plan cancellable.
 
 mod blocking_scan;
 mod executable;
@@ -55,7 +58,7 @@ pub struct Runtime {
 impl Runtime {
     /// Below this many input rows, handing batches between threads costs more than it saves.
     const PARALLEL_FROM: u64 = 100_000;
-    /// From this many rows on, a pipeline gives way to shorter ones.
+    /// From this many rows on, a pipeline runs on the background threads, so that it gives way to shorter ones.
     const LONG_FROM: u64 = 2_000_000;
     /// A pipeline that holds more is better left to DataFusion, which merges in parallel and spills.
     const PIPELINE_BYTES: usize = 64 << 20;
@@ -106,7 +109,7 @@ impl Runtime {
         self.prepare_optimized(self.serial.rules.optimize(plan)?, rows).await
     }
 
-    /// The operators of an optimized plan that others are to run, under the settings that they need.
+    /// The physical plan of an optimized plan that other machines are to run, and its settings after `adjust`.
     pub async fn plan_for_others(
         &self,
         plan: &LogicalPlan,
@@ -127,8 +130,8 @@ impl Runtime {
         Executable::new(plan, session.clone(), self.background().clone(), is_large).await
     }
 
-    /// Runs work that blocks, over about `rows` rows, on as many threads at once as that is worth.
-    /// Each gets a meter, which fails once this is dropped.
+    /// Runs blocking work over about `rows` rows, on as many threads at once as that is worth. Each thread gets an
+    /// execution budget, which is cancelled when this future is dropped.
     pub async fn run_parallel<T: Send + 'static>(
         &self,
         rows: u64,
@@ -143,7 +146,7 @@ impl Runtime {
         futures::future::try_join_all(each).await
     }
 
-    /// The same on one thread.
+    /// Like [`Self::run_parallel`], on one thread.
     pub async fn run_on_worker<T: Send + 'static>(
         &self,
         rows: u64,

@@ -1,8 +1,9 @@
-//! Stands between operators, to keep a plan within its time and its memory.
+//! An operator that is inserted between others, to keep a plan within its time and memory limits.
 //!
-//! It gives way by the clock, since only then does a task find that it has been cancelled. DataFusion gives way after
-//! it has read 128 batches, which can take minutes to compute, and a join can make rows for hours from one. It also
-//! cuts batches to the plan's size, and accounts for the operators that do not do so themselves.
+//! It yields to the scheduler by elapsed time, since a task notices cancellation only when it yields. DataFusion yields
+//! after it has read 128 batches, which can take minutes to compute, and a join can make rows for hours from one batch.
+//! The operator also cuts batches to the plan's batch size, and accounts for the memory of operators that do not do so
+//! themselves.
 
 use std::fmt;
 use std::sync::Arc;
@@ -28,10 +29,10 @@ use crate::memory::batch_bytes;
 use crate::{BATCH_ROWS, bytes_in, bytes_of, check_memory, make_room};
 
 const TURN: Duration = Duration::from_millis(10);
-/// What OVER takes for each row and call, while it computes a whole partition.
+/// The bytes that OVER takes for each row and call, while it computes a whole partition.
 const WINDOW_BYTES: usize = 3 * size_of::<datafusion::common::ScalarValue>();
 
-/// The same batches, with a pause before the next once its reader has had its turn.
+/// Wraps a stream so that it checks memory, and yields to the scheduler once its reader has run for `TURN`.
 pub fn paced(mut batches: SendableRecordBatchStream) -> SendableRecordBatchStream {
     let (schema, mut since) = (batches.schema(), None::<Instant>);
     let pausing = futures::stream::poll_fn(move |task| {
@@ -62,7 +63,7 @@ pub(crate) fn widest_scan(plan: &Arc<dyn ExecutionPlan>) -> usize {
     plan.children().into_iter().map(widest_scan).fold(own, usize::max)
 }
 
-/// Paces what multiplies rows, and with `paces_scans` the leaves too.
+/// Inserts pacing around joins, UNNEST and OVER, and with `paces_scans` above the leaves too.
 pub(crate) fn with_pauses(
     plan: Arc<dyn ExecutionPlan>,
     paces_scans: bool,
@@ -88,14 +89,15 @@ pub(crate) fn with_pauses(
     Ok(plan.data)
 }
 
-/// What becomes of the rows that pass.
+/// What a `PacedExec` has to know about the rows that pass through it.
 #[derive(Debug, Clone)]
 enum Pacing {
     None,
+    /// The rows come from a scan, and are about this many bytes wide.
     Wide(usize),
-    /// One of them may fill a whole batch, but for these columns, which are taken apart.
+    /// A join or UNNEST may repeat one row to fill a whole batch, except for the listed columns, which are unnested.
     Repeated(RowBytes, Vec<usize>),
-    /// OVER holds them all, and computes so many calls.
+    /// OVER buffers all the rows, and computes this many calls.
     Buffered(usize),
 }
 
@@ -143,7 +145,7 @@ impl ExecutionPlan for PacedExec {
                 let hold = move |batch: RecordBatch| {
                     let bytes = 2 * bytes_of(&batch) + batch.num_rows() * calls * WINDOW_BYTES;
                     memory.try_grow(bytes)?;
-                    // Most of it is taken only after the last row.
+                    // OVER allocates most of this memory only after the last row.
                     Ok(check_memory(memory.size() / 4 * 3).map(|()| batch)?)
                 };
                 batches.map(move |batch| hold(batch?)).boxed()

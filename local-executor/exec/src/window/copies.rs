@@ -12,7 +12,7 @@ use hopgate_types::time::{Grid, Nanos, TimeRanges, raw_values, tick, ticks};
 use super::spec::WindowSpec;
 use crate::BATCH_ROWS;
 
-/// The copies of one input batch.
+/// An iterator over the rows of one input batch, each repeated for every window it is in, with the window's bounds.
 pub struct WindowCopies {
     schema: SchemaRef,
     spec: WindowSpec,

@@ -1,4 +1,5 @@
-//! TUMBLE, HOP, CUMULATE and SESSION: their arithmetic, their logical nodes, their planning and their operator.
+//! TUMBLE, HOP and CUMULATE windows: their arithmetic (`spec`), their logical plan node (`node`), and the copying of
+//! rows into them (`copies`). Start with [`WindowSpec`].
 
 mod copies;
 mod node;

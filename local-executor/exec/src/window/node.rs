@@ -13,7 +13,7 @@ use hopgate_types::time::TimeRanges;
 use super::spec::WindowSpec;
 use crate::select_times;
 
-/// The input's columns, then `window_start` and `window_end`.
+/// The window node. Its output is the input's columns, then `window_start` and `window_end`.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Window {
     input: LogicalPlan,
@@ -79,7 +79,7 @@ impl Window {
         self.ends.as_ref()
     }
 
-    /// Whether every window with an end among [`Self::ends_passing`] passes this one of the conditions.
+    /// Whether `condition` needs no filter of its own, because [`Self::ends_passing`] already applies it exactly.
     pub(crate) fn is_settled_by_ends(condition: &Expr) -> bool {
         let [_, end] = Self::bounds();
         select_times([condition], &end, TimeUnit::Millisecond).exact

@@ -5,7 +5,7 @@ use std::fmt;
 use hopgate_types::time::{DAY, Grid, MILLISECOND, Nanos, TimeRanges};
 use hopgate_types::{Result, SqlState};
 
-/// That a row can be in. A day of seconds fits.
+/// The most windows that one row can be in. A day-long window that slides by a second fits.
 const MOST_WINDOWS: Nanos = 100_000;
 
 /// The windows of one TUMBLE, HOP or CUMULATE.
@@ -70,10 +70,10 @@ impl WindowSpec {
         self.stride
     }
 
-    /// Splits a HOP of many steps in two: shorter windows, and the tiling of these windows with those,
-    /// whose rows have their start for a time. A row then makes about 2√n copies instead of n.
+    /// Splits a HOP of many steps into two rounds: shorter windows, and then the HOP's windows tiled from those. The
+    /// second round takes a shorter window's start as the row's time. A row then makes about 2√n copies instead of n.
     pub fn in_two_rounds(self) -> Option<(Self, Self)> {
-        /// With fewer, the second aggregate costs more than the copies that it saves.
+        /// With fewer steps, the second aggregate costs more than the copies that it saves.
         const FEWEST_STEPS: Nanos = 32;
         let steps = Some(self.size / self.step)
             .filter(|steps| !self.cumulates && self.size % self.step == 0 && *steps >= FEWEST_STEPS)?;
@@ -91,7 +91,7 @@ impl WindowSpec {
         self.end_grid().ceil(time + 1) + self.stride - self.step..latest_start + self.size + 1
     }
 
-    /// The ends of the windows that start in `starts` and end in `ends`. Each range begins with one.
+    /// The ends of the windows that start in `starts` and end in `ends`. Each range begins at a window's end.
     pub(super) fn ends_within(self, starts: &TimeRanges, ends: &TimeRanges) -> TimeRanges {
         let on = |grid: Grid, times: &TimeRanges| times.map(|start| grid.ceil(start), |end| grid.floor(end - 1) + 1);
         let from_starts = if self.cumulates {

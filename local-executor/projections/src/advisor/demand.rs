@@ -1,4 +1,4 @@
-//! What one aggregate asks of one table, for the advice on which projections to make.
+//! What one aggregate of a query needs from one table. Advice on which projections to create is based on this.
 
 use std::collections::BTreeSet;
 
@@ -12,6 +12,7 @@ use crate::definition::{QueryShape, ShapeDepth, is_of_input};
 use crate::rewrite::Match;
 use crate::{ProjectionDefinition, UnboundTable};
 
+/// An aggregate of a query, normalized to expressions over one table.
 #[derive(Debug, Clone)]
 pub struct AggregateDemand {
     pub table: Uuid,
@@ -19,7 +20,7 @@ pub struct AggregateDemand {
 }
 
 impl AggregateDemand {
-    /// Those of an analyzed plan that a projection might answer.
+    /// The aggregates of an analyzed plan that a projection might answer.
     pub fn all_in(plan: &LogicalPlan) -> Result<Vec<Self>> {
         let mut found = Vec::new();
         plan.apply_with_subqueries(|node| {
@@ -45,18 +46,18 @@ impl AggregateDemand {
         self.shape.aggregates.iter().cloned().map(Expr::AggregateFunction)
     }
 
-    /// The time that its windows are over.
+    /// The time expression that the aggregate's windows are over, if it has windows.
     pub fn window(&self) -> Option<&Expr> {
         self.shape.window.as_ref().map(|(_, time)| time)
     }
 
-    /// Those of WHERE and of its joins.
+    /// The conditions of the WHERE clause and of the joins.
     pub fn conditions(&self) -> impl Iterator<Item = &Expr> {
         let QueryShape { row_filter, late_filter, joins, .. } = &self.shape;
         row_filter.iter().chain(late_filter).chain(joins.iter().filter_map(|join| join.on.as_ref()))
     }
 
-    /// The table's columns, and fields of those, that one of its expressions reads outside `besides`, as SQL.
+    /// The table's columns and nested fields that `expr` reads, as SQL text. The subexpression `besides` is skipped.
     pub fn columns_in(expr: &Expr, besides: Option<&Expr>) -> BTreeSet<String> {
         fn path(expr: &Expr) -> Option<String> {
             match expr {
@@ -81,7 +82,7 @@ impl AggregateDemand {
 }
 
 impl ProjectionDefinition {
-    /// If its slices can answer a question from a connection in this zone, the times that are asked for.
+    /// The time ranges that `question` asks for, if the slices can answer it for a connection in `zone`.
     pub fn answers(&self, question: &AggregateDemand, zone: &Zone) -> Option<TimeRanges> {
         let is_alike = self.table() == question.table && (self.zone == *zone || !self.follows_zone);
         is_alike.then(|| Match::new(&question.shape, &self.slices).ok()).flatten().map(|it| it.asked.times)

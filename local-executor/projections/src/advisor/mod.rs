@@ -1,4 +1,5 @@
-//! What the advice on projections is made from: what queries ask of a table, and what projections cost and save.
+//! The input for advice on projections: what queries need from a table (`demand`), and what each projection has cost
+//! and saved (`usage`).
 
 mod demand;
 mod usage;

@@ -14,7 +14,7 @@ use crate::UpkeepReport;
 pub struct UsageCounts {
     pub hits: u64,
     pub misses: u64,
-    /// By the hits for which there was a time to compare with.
+    /// The time saved by those hits whose query had also been timed without a projection.
     pub seconds_saved: Option<f64>,
 }
 
@@ -27,16 +27,19 @@ impl std::ops::Add for UsageCounts {
     }
 }
 
+/// One projection's usage counts, upkeep time and backfill progress.
 #[derive(Debug)]
 pub struct Usage {
     pub since: Instant,
     own: Mutex<UsageCounts>,
-    /// From the other processes of a deployment.
+    /// The counts reported by the other processes of a deployment.
     pub elsewhere: Mutex<UsageCounts>,
+    /// The time spent on upkeep, in microseconds.
     upkeep: AtomicU64,
-    /// The source's rows that upkeep has read, and how many that will be when the present backfill ends.
+    /// How many source rows upkeep has read. `to_read` is the expected count at the end of the current backfill.
     pub(crate) read: std::sync::Arc<AtomicU64>,
     to_read: AtomicU64,
+    /// The lease holder's report, if another process holds the lease.
     pub(crate) reported: Mutex<Option<UpkeepReport>>,
 }
 
@@ -50,12 +53,12 @@ impl Usage {
         self.own.lock().hits += 1;
     }
 
-    /// For a query that no projection answered, and of which this one came nearest.
+    /// Counts a query that no projection answered, and for which this one was the nearest candidate.
     pub fn miss(&self) {
         self.own.lock().misses += 1;
     }
 
-    /// For a hit that `took` so long, where the same query has taken `plain` with no projection.
+    /// Records the time saved by a hit: the query ran in `took`, and has taken `plain` without a projection.
     pub fn compare(&self, plain: Duration, took: Duration) {
         *self.own.lock().seconds_saved.get_or_insert_default() += plain.as_secs_f64() - took.as_secs_f64();
     }
@@ -64,7 +67,7 @@ impl Usage {
         self.upkeep.fetch_add(since.elapsed().as_micros() as u64, Relaxed);
     }
 
-    /// A backfill has about so many rows left.
+    /// Records that a backfill has about `rows` rows left. `starts` resets the count of rows read.
     pub(crate) fn expect(&self, rows: u64, starts: bool) {
         if starts {
             self.read.store(0, Relaxed);

@@ -1,4 +1,4 @@
-//! How to answer a query for any values of its parameters: from one projection, or from the table.
+//! An access path: how to answer a query for any parameter values, from one projection or from the base table.
 //!
 //! What depends on the values is worked out anew for each statement, by the code that the general
 //! rewrite uses.
@@ -21,19 +21,20 @@ use crate::rewrite::{Match, Refusal, RequestedTimes};
 pub(crate) struct AccessPath {
     pub(crate) slices: SliceLayout,
     pub(crate) schema: DFSchemaRef,
+    /// The pipelines for the general case, which keep slices apart by their start.
     pub(crate) by_slice: PipelineSet,
-    /// For when one window is asked for, so that its slices need not be told apart.
+    /// The pipelines for a statement that asks for a single window, whose slices can all be merged into one.
     as_one: Option<PipelineSet>,
-    /// As far as the parameters have no say.
+    /// The requested times, before the conditions with parameters narrow them.
     asked: RequestedTimes,
-    /// The conditions with a parameter that only give a range of time, and the others with one.
+    /// The conditions with a parameter that only select a time range. `open` has the other conditions with one.
     ranges: Vec<Expr>,
     open: Vec<Expr>,
-    /// The windows, their clock and the conditions on their bounds.
+    /// The windows, their time expression and the conditions on their bounds.
     window: Option<(WindowSpec, Expr, Vec<Expr>)>,
 }
 
-/// A route with one statement's values.
+/// An access path bound to one statement's parameter values.
 pub(crate) struct BoundAccessPath<'a> {
     pub(crate) asked: RequestedTimes,
     pub(crate) pipelines: &'a PipelineSet,
@@ -43,7 +44,8 @@ pub(crate) struct BoundAccessPath<'a> {
 }
 
 impl AccessPath {
-    /// `sample` are the values of one statement. With no `store` of a projection, `slices` are made on the spot.
+    /// `sample` holds one statement's parameter values. `store` is the schema of a projection's stored slices; without
+    /// it, `slices` are computed from the table at query time.
     pub(crate) fn new(
         plan: &LogicalPlan,
         mut shape: QueryShape,
@@ -86,7 +88,7 @@ impl AccessPath {
         })
     }
 
-    /// `None` if these values need the general plan, or its notices.
+    /// Binds the parameter values. Returns `None` if these values need the general plan, or the notices it gives.
     pub(crate) fn bound_path(&self, values: &Arc<[ScalarValue]>) -> Result<Option<BoundAccessPath<'_>>> {
         let bound = |conditions: &[Expr]| {
             conditions.iter().map(|it| bind(it, &self.schema, values)).collect::<Result<Vec<_>>>()

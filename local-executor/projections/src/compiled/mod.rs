@@ -1,8 +1,10 @@
-//! A query with one aggregate over one table, planned once for any values of its parameters.
+//! Compiled queries: a query with one aggregate over one table, planned once for any values of its parameters.
 //!
-//! It holds a [`AccessPath`] for each projection that fits, and one from the table itself. It holds no rows
-//! and nothing of any snapshot. Whenever anything is out of the ordinary it gives no answer, and the
-//! general plan then gives the answer, the notice or the error.
+//! A [`CompiledQuery`] holds an `AccessPath` for each projection that matches, and one for the base table. It holds no
+//! rows and no snapshot. In any unusual case it gives no answer, and the general plan then produces the answer, the
+//! notice or the error.
+//!
+//! `access_path` binds the parameters, `scan` reads rows and slices, and `pipelines` merges the slices.
 
 mod access_path;
 mod pipelines;
@@ -30,6 +32,7 @@ use crate::rewrite::{AccessMode, Candidate, Refusal};
 use crate::{BaseSnapshot, PinnedTable, Projection, Reason, UnboundTable};
 use access_path::{AccessPath, BoundAccessPath};
 
+/// The access paths of one parameterized query.
 #[derive(Debug)]
 pub struct CompiledQuery {
     table: Uuid,
@@ -41,7 +44,7 @@ pub struct CompiledQuery {
 /// All of a query's rows.
 pub struct CompiledResult {
     pub batches: Vec<RecordBatch>,
-    /// Accounts for them.
+    /// Holds the memory reservation for `batches`.
     pub budget: ExecutionBudget,
     pub projection: Option<Arc<Projection>>,
 }
@@ -121,17 +124,17 @@ impl CompiledQuery {
         self.table
     }
 
-    /// The projections that it can use.
+    /// The ids of the projections that have an access path.
     pub fn projections(&self) -> impl Iterator<Item = Uuid> {
         self.projected.iter().map(|(id, _)| *id)
     }
 
-    /// About how many bytes it takes.
+    /// Estimated size in memory, in bytes.
     pub fn size(&self) -> usize {
         self.size
     }
 
-    /// Whether it can answer with no projection.
+    /// Whether the query has an access path that needs no projection.
     pub fn reads_table(&self) -> bool {
         self.plain.is_some()
     }
@@ -210,7 +213,7 @@ impl CompiledQuery {
     }
 }
 
-/// The steps after slicing, which are the same on every route.
+/// Prints the steps after slicing, which are the same on every access path.
 impl fmt::Display for CompiledQuery {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut routes = self.projected.iter().map(|(_, access_path)| access_path).chain(&self.plain);

@@ -1,4 +1,4 @@
-//! The pipelines of a route: two that give slices, and one that merges them and runs the rest of the query.
+//! The pipelines of an access path: two produce slices, and one merges the slices and runs the rest of the query.
 //!
 //!     stored slices ───────────────┐
 //!     tail, base ──► slice ────────┴──► window ► merge ► the rest of the query
@@ -20,11 +20,11 @@ use super::scan::{BoundScan, MorselQueue, ScanPlan, SlicedBatches, input};
 use crate::definition::{SLICES, START, SliceColumns, SliceLayout, column};
 use crate::rewrite::{Match, assemble};
 
-/// So many bytes, about a millisecond's work, may pass through the thread that serves the connection.
+/// The most bytes to process on the thread that serves the connection: about a millisecond's work.
 const BRIEF_BYTES: usize = 16 << 20;
 const BRIEF_TIME: Duration = Duration::from_millis(10);
 
-/// What a way is made from.
+/// The inputs from which a [`PipelineSet`] is compiled.
 #[derive(Clone, Copy)]
 pub(crate) struct PipelineSpec<'a> {
     pub(crate) plan: &'a LogicalPlan,
@@ -41,12 +41,13 @@ pub(crate) struct PipelineSet {
     pub(crate) stored: Option<ScanPlan>,
     pub(crate) rows: ScanPlan,
     pub(crate) merge: Arc<Pipeline>,
-    /// The least effort at which a run has needed too much memory.
+    /// Runs with this estimated effort or more are refused. It is set somewhat below that of a run that ran out of
+    /// memory.
     outgrown_at: AtomicU64,
 }
 
 impl PipelineSet {
-    /// With `start`, all rows count as one slice, which starts at the parameter of that number.
+    /// With `start`, all rows count as one slice, whose start is the parameter with that number.
     pub(crate) fn new(spec: PipelineSpec<'_>, start: Option<usize>) -> Result<Self> {
         let PipelineSpec { plan, slices, matched, table, row_filter, store } = spec;
         let columns = SliceColumns { start: matched.columns.start && start.is_none(), ..matched.columns.clone() };
@@ -66,7 +67,7 @@ impl PipelineSet {
             let all = [start.alias_qualified(Some(SLICES), START)].into_iter().chain(given);
             leaf = LogicalPlanBuilder::new(leaf).project(all)?.build()?;
         }
-        // One slice in one window has nothing to gain from two rounds, which a start that is needed rules out.
+        // One slice in one window gains nothing from a merge in two rounds. Marking the start as needed rules that out.
         let matched = Match { start_is_for_window: matched.start_is_for_window && start.is_none(), ..matched.clone() };
         let mut leaf = Some(leaf);
         let merged = plan.clone().transform_up(|node| match &node {
@@ -83,8 +84,8 @@ impl PipelineSet {
         })
     }
 
-    /// Runs over `bound_scans`, of whose slices a window makes so many `copies`. `None` if that has needed
-    /// too much memory before.
+    /// Runs the query over `bound_scans`. `copies` estimates how many windows each slice is copied into. Returns `None`
+    /// if a run of about this size has run out of memory before.
     pub(crate) async fn run(
         &self,
         runtime: &Runtime,
@@ -140,7 +141,7 @@ impl PipelineSet {
     }
 }
 
-/// Does the work on this thread, unless its expressions make it take too long for that.
+/// Does the work on this thread. Returns `None` if it takes longer than `BRIEF_TIME`, as costly expressions can.
 fn briefly(
     runtime: &Runtime,
     work: impl FnOnce(ExecutionBudget) -> Result<SlicedBatches>,

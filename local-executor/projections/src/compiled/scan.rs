@@ -1,4 +1,7 @@
-//! Turns rows into slices with pipelines: a table's rows by slicing them, stored slices as they are.
+//! Scans that produce slices: a table's rows are aggregated into slices, and stored slices are read as they are.
+//!
+//! A [`ScanPlan`] is compiled once, a [`BoundScan`] adds one statement's rows and values, and a [`MorselQueue`] shares
+//! the work among threads.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -21,33 +24,33 @@ use crate::base::RowSet;
 use crate::definition::{SLICES, START, SliceColumns, SliceLayout, column};
 use crate::maintenance::ProgressTracker;
 
-/// Slices, with the meter that accounts for them.
+/// Batches of slices, with the execution budget that accounts for their memory.
 pub(crate) type SlicedBatches = (Vec<RecordBatch>, ExecutionBudget);
 
-/// How to get some columns of slices from one kind of file.
+/// A compiled scan that produces some columns of the slices, from either table rows or stored slices.
 #[derive(Debug)]
 pub(crate) struct ScanPlan {
-    /// What a row must pass. They may have parameters.
+    /// The conditions that a row must pass. They may have parameters.
     conditions: Vec<Expr>,
     time: Option<(Expr, DataType)>,
     paths: Arc<FieldPaths>,
     pipeline: Arc<Pipeline>,
-    /// For stored slices of which some keys are not needed: it merges those that differ only in them.
+    /// Merges stored slices that differ only in keys, or a start, that the query does not need.
     folding: Option<Arc<Pipeline>>,
 }
 
 enum ScanInput {
     Files(Arc<FileReader>),
-    /// With the fields that are used, and what a row must pass.
+    /// Splits of an external table, the fields to read, and the conditions that a row must pass.
     Extent(SplitSet, Arc<FieldPaths>, Vec<Expr>),
 }
 
-/// A feed with its rows, for one statement.
+/// A scan plan bound to one statement's rows and parameter values.
 pub(crate) struct BoundScan {
     rows: ScanInput,
-    /// It is shown every row of an extent.
+    /// Is shown every row that is read from an external table, so no condition is pushed down when this is set.
     pub(crate) tracker: Option<Arc<ProgressTracker>>,
-    /// Of the rows that a workload has taken from it.
+    /// Counts the rows that the morsel queue has read from this scan.
     pub(crate) count: Option<Arc<AtomicU64>>,
     condition: Option<Expr>,
     values: Arc<[ScalarValue]>,
@@ -104,12 +107,12 @@ impl ScanPlan {
         })
     }
 
-    /// The columns of the slices that it gives.
+    /// The columns of the slices that the scan produces.
     pub(crate) fn schema(&self) -> &Schema {
         self.pipeline.output_schema()
     }
 
-    /// The columns that it reads.
+    /// The columns that the scan reads.
     pub(crate) fn input(&self) -> &DFSchema {
         self.pipeline.input_schema()
     }
@@ -118,7 +121,7 @@ impl ScanPlan {
         self.conditions.iter().map(|condition| bind(condition, self.pipeline.input_schema(), values)).collect()
     }
 
-    /// For those `rows` whose time is among `times`.
+    /// Binds the plan to parameter values and to those `rows` whose time is in `times`.
     pub(crate) fn open(&self, rows: RowSet, times: &TimeRanges, values: &Arc<[ScalarValue]>) -> Result<BoundScan> {
         let mut conditions = self.conditions(values)?;
         let time = self.time.as_ref().filter(|_| !times.is_all());
@@ -150,12 +153,12 @@ impl BoundScan {
         pipeline.start(self.condition.as_ref(), &self.values, budget)
     }
 
-    /// All of its rows, if they are in memory and take at most `room` bytes, which are taken off it.
+    /// The scan's rows, if all are in memory and fit in `room` bytes. Their size is subtracted from `room`.
     pub(crate) fn in_memory(&self, room: &mut usize) -> Result<Option<Vec<RecordBatch>>> {
         if let ScanInput::Files(reading) = &self.rows { reading.in_memory(room) } else { Ok(None) }
     }
 
-    /// This blocks, and so does taking the next.
+    /// The scan's morsels. This call blocks, and so does advancing the iterator.
     fn row_groups(&self) -> Result<Box<dyn Iterator<Item = Batches> + Send>> {
         let (split_set, paths, conditions) = match &self.rows {
             ScanInput::Files(reading) => return Ok(Box::new(reading.pieces()?.into_iter().map(RowGroupRead::read))),
@@ -173,7 +176,7 @@ impl BoundScan {
         })))
     }
 
-    /// The slices of rows that it had in memory.
+    /// Computes the slices of `rows`, which [`Self::in_memory`] returned.
     pub(crate) fn slice(&self, rows: &[RecordBatch], budget: ExecutionBudget) -> Result<SlicedBatches> {
         let mut run = self.start(rows.iter().map(RecordBatch::num_rows).sum::<usize>() >= Self::FOLD_FROM, budget)?;
         rows.iter().try_for_each(|batch| run.push(batch))?;
@@ -181,7 +184,7 @@ impl BoundScan {
     }
 }
 
-/// The blocks of some supplies, which threads take in turn.
+/// The morsels (row groups, or pieces of splits) of some bound scans, which threads take one at a time.
 pub(crate) struct MorselQueue {
     bound_scans: Vec<BoundScan>,
     queue: Mutex<MorselCursor>,
@@ -189,9 +192,9 @@ pub(crate) struct MorselQueue {
 
 #[derive(Default)]
 struct MorselCursor {
-    /// Blocks that were put back, each with the index of its supply.
+    /// Partly read morsels that were put back, each with the index of its scan.
     begun: Vec<(usize, Batches)>,
-    /// The index of the supply whose turn it is, and its blocks once a thread has come for them.
+    /// The index of the scan being handed out. `row_groups` has its morsels once a thread has opened it.
     bound_scan: usize,
     row_groups: Option<Box<dyn Iterator<Item = Batches> + Send>>,
 }
@@ -201,11 +204,11 @@ impl MorselQueue {
         Arc::new(Self { bound_scans, queue: Mutex::default() })
     }
 
-    /// As so many plain rows.
+    /// Estimated cost, in narrow rows of a managed table.
     pub(crate) fn effort(&self) -> u64 {
         let efforts = self.bound_scans.iter().map(|bound_scan| match &bound_scan.rows {
             ScanInput::Files(reading) => reading.effort(),
-            // They have to be parsed.
+            // External rows cost more, because they have to be parsed.
             ScanInput::Extent(split_set, ..) => split_set.rows().saturating_mul(4),
         });
         efforts.fold(0, u64::saturating_add)
@@ -228,7 +231,7 @@ impl MorselQueue {
         Ok(begun.pop())
     }
 
-    /// One thread's share. It ends when no block is left, or when a lenient meter is full.
+    /// Does one thread's share of the work. It ends when no morsel is left, or when a lenient budget is full.
     pub(crate) fn work(&self, budget: &ExecutionBudget) -> Result<Vec<SlicedBatches>> {
         let mut runs: Vec<_> = self.bound_scans.iter().map(|_| None).collect();
         'blocks: while let Some((index, mut batches)) = self.next()? {

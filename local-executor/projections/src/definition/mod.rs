@@ -1,4 +1,7 @@
-//! A projection's query, checked, and what follows from it.
+//! A projection's definition: its validated query, and the layout of the slices that follows from it.
+//!
+//! Start with [`ProjectionDefinition::new`]. `shape` normalizes an aggregate, `slices` derives what to store for it,
+//! and `options` and `retention` parse the projection's options.
 
 mod options;
 mod retention;
@@ -25,6 +28,7 @@ use crate::UnboundTable;
 use crate::maintenance::Position;
 use crate::rewrite::{Match, Refusal, shown};
 
+/// A query that can be maintained incrementally, and the slices to store for it.
 #[derive(Debug)]
 pub struct ProjectionDefinition {
     /// The analyzed query.
@@ -33,10 +37,11 @@ pub struct ProjectionDefinition {
     shape: QueryShape,
     pub(crate) slices: SliceLayout,
     pub(crate) zone: Zone,
-    /// Whether its filter, keys or measures would differ in another zone.
+    /// Whether the filter, time expression, keys or partial aggregates would differ in another time zone.
     pub(crate) follows_zone: bool,
     /// The columns of the stored slices.
     pub(crate) schema: SchemaRef,
+    /// The revisions of the functions that the query calls.
     pub(crate) revisions: Revisions,
 }
 
@@ -86,7 +91,7 @@ impl ProjectionDefinition {
         Ok(definition)
     }
 
-    /// The table that it is over.
+    /// The id of the base table.
     pub fn table(&self) -> Uuid {
         self.source.table
     }
@@ -107,12 +112,13 @@ impl ProjectionDefinition {
         TableLayout::new(self.schema.clone(), self.slices.cut.iter().map(|_| start.clone()).collect())
     }
 
-    /// Whether slices at this position were computed as the query now says. A release may have corrected a function
-    /// in it, or the type of one.
+    /// Whether the slices at `position` were computed with this definition's function revisions and column types. A
+    /// release may have corrected a function in the query, or its result type.
     pub(crate) fn has_made(&self, position: &Position) -> bool {
         position.revisions == self.revisions && position.columns == self.columns()
     }
 
+    /// Each stored column as "name type", the form that a position records.
     pub(crate) fn columns(&self) -> Vec<String> {
         self.schema
             .fields()
@@ -121,7 +127,7 @@ impl ProjectionDefinition {
             .collect()
     }
 
-    /// Whether its slices can answer `other`'s query.
+    /// Whether this projection's slices can answer `other`'s query.
     pub fn covers(&self, other: &Self) -> bool {
         self.table() == other.table()
             && (self.zone == other.zone || !self.follows_zone)
@@ -136,7 +142,7 @@ impl ProjectionDefinition {
     }
 }
 
-/// A spelling that does not depend on how Arrow prints nested types.
+/// The name of a type, in a form that does not depend on how Arrow prints nested types.
 fn column_type(data_type: &DataType) -> String {
     match data_type {
         DataType::List(item) => format!("{}[]", column_type(item.data_type())),

@@ -8,7 +8,7 @@ use hopgate_types::{OptionMap, Result, SqlState};
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Retention {
     pub length: Duration,
-    /// That of a TIMESTAMP's wall times.
+    /// The time zone in which the wall times of a TIMESTAMP are read.
     zone: Option<Zone>,
 }
 
@@ -27,8 +27,9 @@ impl Retention {
         }
     }
 
-    /// Keeps the zone of the connection that has just set it, unless the statement `has_given` one. A connection in the
-    /// `assumed` zone may only have chosen none, so an earlier zone stays if rows last longer by that.
+    /// Records the connection's `zone` in `options` when a statement sets `retention` without `retention.time-zone`. A
+    /// connection in the `assumed` (default) zone may simply have chosen none, so in that case a zone recorded earlier
+    /// stays if it keeps rows longer.
     pub fn note_zone(
         options: &mut OptionMap,
         has_given: impl Fn(&str) -> bool,
@@ -48,7 +49,7 @@ impl Retention {
         Ok(())
     }
 
-    /// Times before this have expired. They are wall times if there is a zone to assume, and otherwise instants.
+    /// The retention cutoff: earlier times have expired. It is a wall time if `assumed` is given, and else an instant.
     pub fn cutoff(&self, assumed: Option<&Zone>) -> Result<Nanos> {
         let instant = trusted_now() - self.length.as_nanos() as Nanos;
         let Some(zone) = assumed.map(|it| self.zone.as_ref().unwrap_or(it)) else { return Ok(instant) };

@@ -6,9 +6,9 @@
 //!           Filter n > 0                     =>   groups      site
 //!             Scan t                              aggregates  SUM(2 * n)
 //!
-//! Aliases, views, column order and the place of a filter are gone, so two spellings of one
-//! question have one shape. A table's columns are unqualified; a window's bounds and a
-//! dimension's columns are qualified.
+//! Aliases, views, column order and the place of a filter are normalized away, so two spellings of one query have one
+//! shape. A table's columns are unqualified. A window's bounds and the columns of a dimension (a joined relation) are
+//! qualified.
 
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::common::{Column, DFSchema, NullEquality, TableReference};
@@ -21,14 +21,15 @@ use uuid::Uuid;
 use crate::rewrite::{Refusal, decline};
 use crate::{Reason, UnboundTable};
 
-/// How far down a shape goes.
+/// Where flattening a plan stops: at the scan of this table, or at a window.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum ShapeDepth {
     Table(Uuid),
-    /// To the input of a window, whatever that is.
+    /// Stops at the input of a window, whatever plan that is.
     Window,
 }
 
+/// An aggregate in the normal form that view matching compares.
 #[derive(Debug, Clone)]
 pub(crate) struct QueryShape {
     pub(crate) input: LogicalPlan,
@@ -51,12 +52,12 @@ pub(crate) struct JoinedRelation {
     pub(crate) on: Option<Expr>,
 }
 
-/// A column that is used twice doubles an expression with each subquery around it.
+/// Limits the size of an inlined expression, which doubles with each subquery that uses a column twice.
 const MOST_NODES: usize = 5000;
 
 const DIMENSION: &str = "dimension ";
 
-/// Whether a column of a shape is one of its input's.
+/// Whether a column belongs to the shape's input, and not to a window or a dimension.
 pub(crate) fn is_of_input(column: &Column) -> bool {
     !Window::owns(column) && column.relation.as_ref().is_none_or(|relation| !relation.table().starts_with(DIMENSION))
 }
@@ -106,7 +107,7 @@ impl QueryShape {
     }
 }
 
-/// The shape so far, and each column of `plan` in its terms.
+/// The shape of `plan`, and each output column of `plan` as an expression over that shape.
 fn flatten(plan: &LogicalPlan, reach: ShapeDepth) -> Result<(QueryShape, Vec<Expr>), Refusal> {
     match plan {
         LogicalPlan::SubqueryAlias(alias) => flatten(&alias.input, reach),
@@ -197,7 +198,7 @@ fn flatten_join(join: &Join, reach: ShapeDepth) -> Result<(QueryShape, Vec<Expr>
     Ok((shape, columns))
 }
 
-/// Puts what each column of `schema` stands for in its place.
+/// Replaces each column of `schema` in `expr` by its expression in `columns`.
 fn inline(expr: &Expr, schema: &DFSchema, columns: &[Expr]) -> Result<Expr, Refusal> {
     if expr.is_volatile() {
         return decline(

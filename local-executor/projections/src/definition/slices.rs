@@ -1,4 +1,5 @@
-//! What a set of slices holds: which rows, cut where in time, by which keys, with which measures.
+//! The layout of slices: their row filter, time buckets, keys and partial aggregates, and the plans that compute and
+//! merge them.
 
 use datafusion::arrow::datatypes::{DataType, TimeUnit};
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
@@ -24,13 +25,13 @@ pub(crate) fn column(name: impl Into<String>) -> Expr {
     Expr::Column(Column::new(Some(TableReference::bare(SLICES)), name))
 }
 
-/// The time that rows are sliced by.
+/// The time expression that rows are sliced by, and the slices' boundaries.
 #[derive(Debug, Clone)]
 pub(crate) struct TimeSlicing {
     pub(crate) time: Expr,
     pub(crate) unit: TimeUnit,
     pub(crate) is_instant: bool,
-    /// For a TIMESTAMP_LTZ it lies on instants, so that no change of the clock falls inside a slice.
+    /// The boundaries. For a TIMESTAMP_LTZ they are instants, so that no clock change falls inside a slice.
     pub(crate) grid: Grid,
 }
 
@@ -41,7 +42,7 @@ impl TimeSlicing {
         Convert::expr(start, &self.time.get_type(schema)?, &Window::BOUND_TYPE, &Zone::default())
     }
 
-    /// Puts the slice's start in the place of the time, in an expression that is steady within a slice.
+    /// Replaces the time by the slice's start, in an expression that is constant within a slice.
     pub(crate) fn at_start(&self, expr: Expr, schema: &DFSchema) -> Result<Expr> {
         let start = Convert::expr(column(START), &Window::BOUND_TYPE, &self.time.get_type(schema)?, &Zone::default())?;
         let replaced = expr.transform_down(|part| {
@@ -54,7 +55,8 @@ impl TimeSlicing {
         Ok(replaced.data)
     }
 
-    /// The slices that hold the rows whose `clock`, which is a reading of the time, is among `needed`.
+    /// The time ranges of the slices that hold the rows whose `clock` is in `needed`. `clock` is an expression over the
+    /// slicing time, such as its wall time in a zone.
     pub(crate) fn under(&self, needed: TimeRanges, clock: &Expr, schema: &DFSchema) -> Result<TimeRanges> {
         let needed = needed.coarsened(16).condition(clock, &clock.get_type(schema)?);
         Ok(select_times([&needed], &self.time, self.unit).times.grown_to(self.grid))
@@ -71,16 +73,17 @@ impl TimeSlicing {
     }
 }
 
+/// What slices hold: the rows that pass `filter`, grouped by time bucket and `keys`, as `partials`.
 #[derive(Debug, Clone)]
 pub(crate) struct SliceLayout {
     pub(crate) filter: Vec<Expr>,
-    /// Without one, all rows are in a single slice.
+    /// How time is cut into slices. With `None`, all rows are in a single slice.
     pub(crate) cut: Option<TimeSlicing>,
     pub(crate) keys: Vec<Expr>,
     pub(crate) partials: Vec<PartialAggregate>,
 }
 
-/// Some of the slices' keys and measures, by their positions.
+/// A subset of the slices' columns: the start, and keys and partial aggregates by index.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct SliceColumns {
     pub(crate) start: bool,
@@ -202,7 +205,7 @@ impl SliceLayout {
         self.merged_by(stored, column(START), columns)
     }
 
-    /// The same, with `start` in the place of their own.
+    /// Like [`Self::folded`], but groups by `start` instead of each slice's own start.
     pub(crate) fn merged_by(&self, stored: LogicalPlan, start: Expr, columns: &SliceColumns) -> Result<LogicalPlan> {
         let named = |name| if name == START { start.clone() } else { column(name) };
         let mut groups: Vec<_> = self.names(columns).into_iter().map(named).collect();
@@ -224,7 +227,7 @@ impl SliceLayout {
         let mut groups: Vec<_> = named.by_ref().take(names.len() - columns.partials.len()).collect();
         let is_global = groups.is_empty();
         if is_global {
-            // With no key at all, no rows would still give one slice.
+            // Without a grouping key, an empty input would still give one slice.
             groups.push(lit(true).alias("present"));
         }
         let plan = LogicalPlanBuilder::new(input).aggregate(groups, named)?;

@@ -1,8 +1,8 @@
 //! Slices a table's rows for a projection to store, on all cores and in bounded memory.
 //!
-//! The threads aggregate until their memory is full. What they hold is then merged, sorted by time and
-//! written, while they go on with the next rows. Rows that come in time order need little memory,
-//! since no later part has the same slices. When parts do share slices, the next are made larger.
+//! The work goes in passes. Threads aggregate until their memory is full. Their slices are then merged, sorted by time
+//! and written, while the threads go on with the next rows. Rows that come in time order need little memory, since no
+//! later pass has the same slices. When passes do share slices, the next ones get more memory.
 
 use std::sync::Arc;
 
@@ -26,10 +26,11 @@ use crate::compiled::{MorselQueue, ScanPlan, SlicedBatches, input};
 use crate::definition::{SLICES, START, column};
 use crate::rewrite::scan;
 
-/// What each thread may hold at first.
+/// The memory that each thread may use in the first pass.
 const FIRST_PART_BYTES: usize = 4 << 20;
 
-/// Appends to `write_txn` the slices of those `rows` whose time is among `times`. All of them are entered in `source_progress`.
+/// Appends to `write_txn` the slices of those `rows` whose time is in `times`. Every row that is read, whatever its
+/// time, is recorded in `source_progress`.
 pub(crate) async fn add_slices(
     runtime: &Runtime,
     projection: &Projection,
@@ -82,7 +83,7 @@ pub(crate) async fn add_slices(
     write_txn.end_file().await
 }
 
-/// The slices in the order of their starts, if there is a cluster that has computed them.
+/// Computes the slices on the cluster, sorted by start. Returns `None` if they are to be computed locally.
 async fn on_cluster(
     runtime: &Runtime,
     projection: &Projection,
@@ -120,7 +121,7 @@ async fn merge_parts(runtime: &Runtime, merge: &Arc<Pipeline>, splits: Vec<Slice
     merging.await
 }
 
-/// Whether most of these rows start no later than `latest`, which then becomes their own latest start.
+/// Whether most of these slices start no later than `latest`. Also advances `latest` to their latest start.
 fn repeats_slices(batches: &[RecordBatch], latest: &mut Option<i64>) -> Result<bool> {
     let (before, mut rows, mut new) = (*latest, 0, 0);
     for batch in batches {

@@ -11,24 +11,25 @@ use hopgate_types::{Result, TimeColumn, without_marks};
 use super::position::{Position, before};
 use crate::definition::SliceLayout;
 
-/// The commits in (position, snapshot].
+/// The combined effect of the commits after the position, up to and including the snapshot.
 #[derive(Debug, Default)]
 pub(crate) struct Backlog {
     /// The files that were appended, even if compaction has replaced them since.
     pub(crate) tail: Vec<Arc<DataFile>>,
     /// The slices in which rows were removed or changed. Neither stored nor tail rows count there.
     pub(crate) dirty: TimeRanges,
+    /// The source's retention has dropped the rows before this time, in milliseconds. Their slices remain.
     pub(crate) expired_before: Option<i64>,
 }
 
 impl SliceLayout {
-    /// The source's clock that these slices are cut by, if its files record that one.
+    /// The source's time column that the slices are cut by, if its files keep statistics for that expression.
     pub(crate) fn clock(&self, table: &Table) -> Option<TimeColumn> {
         let cut = self.cut.as_ref()?;
         table.layout().clocks().iter().find(|clock| clock.expr == cut.time).cloned()
     }
 
-    /// The clock that lag is measured on: the watermark's, or else the slices'.
+    /// The time column that lag is measured on: the one with the watermark, or else the one the slices are cut by.
     pub(crate) fn lag_clock(&self, view: &TableView) -> Option<TimeColumn> {
         view.table
             .layout()
@@ -49,7 +50,7 @@ impl SliceLayout {
         .ok()
     }
 
-    /// Whether a commit has dropped rows for their age on the slices' own clock, so that those stay as they are.
+    /// Whether a commit expired rows by the time column that the slices are cut by. The slices outlast such rows.
     fn outlast(&self, effect: &Effect, view: &TableView) -> bool {
         let is_own = |aged| self.clock(&view.table).is_some_and(|own| without_marks(&own.name) == without_marks(aged));
         matches!(effect, Effect::Expire { clock, .. } if is_own(clock))
@@ -108,10 +109,10 @@ impl Backlog {
     }
 }
 
-/// How far a projection is behind. Both parts are zero when it covers all that the source holds.
+/// How far a projection is behind. Both fields are zero when it covers all that the source holds.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) struct Lag {
-    /// The source's watermark less the projection's.
+    /// The source's watermark minus the projection's.
     pub(crate) event_time: Duration,
     /// The time since the oldest uncovered commit.
     pub(crate) waiting: Duration,
@@ -122,7 +123,7 @@ fn length(nanos: Nanos) -> Duration {
 }
 
 impl Lag {
-    /// `arrived` is when the oldest uncovered rows did, if there are any.
+    /// The lag by arrival time alone. `arrived` is when the oldest uncovered rows arrived, if there are any.
     pub(crate) fn since(arrived: Option<Nanos>, now: Nanos) -> Self {
         Self { waiting: arrived.map(|at| length((now - at).max(MILLISECOND))).unwrap_or_default(), ..Self::default() }
     }

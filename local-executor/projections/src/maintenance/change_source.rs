@@ -14,7 +14,7 @@ use crate::base::RowSet;
 use crate::{DesiredState, Projection};
 
 pub(crate) enum UpkeepError {
-    /// With the cause.
+    /// The source cannot be followed from the position, for this reason. Only a rebuild recovers.
     PositionLost(String),
     Other(SqlError),
 }
@@ -25,6 +25,7 @@ impl<E: Into<SqlError>> From<E> for UpkeepError {
     }
 }
 
+/// A managed or external table, as the upkeep loop sees it.
 pub(crate) trait ChangeSource {
     /// What the source holds at one moment.
     type Snapshot;
@@ -32,7 +33,8 @@ pub(crate) trait ChangeSource {
     /// Whether a suspended projection still looks at the source, and reports what fails.
     const IS_WATCHED_WHILE_SUSPENDED: bool;
 
-    /// `is_doubtful` means that the source has been out of sight, after a start or a failure, and may be another by now.
+    /// Takes a snapshot. `is_doubtful` is set after a start or a failure, when the source has gone unobserved and may
+    /// have been replaced.
     async fn snapshot(
         &mut self,
         projection: &Projection,
@@ -49,7 +51,7 @@ pub(crate) trait ChangeSource {
         is_doubtful: bool,
     ) -> Result<(), UpkeepError>;
 
-    /// What brings slices at `position` up to the snapshot, or a step nearer. `None` if they are there.
+    /// The increment that brings slices at `position` up to the snapshot, or a step nearer. `None` if they are current.
     fn changes_since(
         &self,
         projection: &Projection,
@@ -58,16 +60,16 @@ pub(crate) trait ChangeSource {
         desired: &DesiredState,
     ) -> Result<Option<Increment>, UpkeepError>;
 
-    /// Comes after each look at the changes, once those are committed.
+    /// Called after each [`Self::changes_since`], once its increment, if any, is committed.
     fn note_progress(&self, _: &Projection, _: &Self::Snapshot) {}
 
-    /// Ends when the next round is due.
+    /// Waits until the next round is due.
     async fn wait(&mut self, is_suspended: bool, has_failed: bool);
 }
 
 /// The work of one commit of slices.
 pub(crate) struct Increment {
-    /// The stored slices of these times go.
+    /// The times whose stored slices are deleted.
     pub(crate) removed: TimeRanges,
     pub(crate) added: Vec<RowsToSlice>,
     /// Gives the new position, once the rows have been read.
@@ -77,6 +79,7 @@ pub(crate) struct Increment {
     pub(crate) has_more: bool,
 }
 
+/// Source rows to aggregate into new slices.
 pub(crate) struct RowsToSlice {
     pub(crate) rows: RowSet,
     /// Only the rows of these times count.

@@ -1,4 +1,4 @@
-//! An external table as a projection's source. Its snapshot is compared with the splits and offsets that have been read.
+//! An external table as a projection's source. Changes are found by comparing its snapshot with the source progress.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,21 +17,22 @@ use crate::base::RowSet;
 use crate::definition::SliceLayout;
 use crate::{BaseSnapshot, DesiredState, PinnedTable, Projection, ProjectionProgress};
 
-/// A long backlog is committed in steps of about so many rows, which a crash then does not undo.
+/// A long backlog is committed in steps of about this many rows, so that a crash loses at most one step.
 const STEP_ROWS: u64 = 16_000_000;
 /// How often the source is asked whether it has begun to drop rows without a trace.
 const POLICY_EVERY: Duration = Duration::from_secs(5);
-/// In the place of a ledger's reading, once that has been so.
+/// Stored as `SourceProgress::reading` once the source may have dropped rows without a trace. It differs from every
+/// snapshot's, which forces a full reread.
 const UNFOLLOWABLE: &str = "unfollowable";
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 
-/// A head that continues the ledger.
+/// A source snapshot that was checked to continue the source progress.
 #[derive(Debug, Clone)]
 pub(crate) struct SourceObservation {
     source_snapshot: Arc<SourceSnapshot>,
     /// When the table was last seen to hold nothing that the slices lack.
     complete_at: Nanos,
-    /// If the head has more: the earliest that this may have come.
+    /// If the snapshot has changes that the slices lack, the earliest time at which they may have arrived.
     pub(crate) behind_since: Option<Nanos>,
 }
 
@@ -59,7 +60,7 @@ impl ProjectionProgress {
         committed.max(self.observation.as_ref().map(|it| it.complete_at)).unwrap_or_default()
     }
 
-    /// The earliest that what the slices lack may have come, if they lack anything.
+    /// The earliest time at which the changes in `difference` may have arrived, or `None` if there are none.
     pub(crate) fn behind_since(&self, difference: &SnapshotDifference) -> Option<Nanos> {
         let arrivals = difference
             .tail
@@ -71,11 +72,12 @@ impl ProjectionProgress {
     }
 }
 
-/// The first rows of a tail: of each partition alike, or of the first files.
+/// About `STEP_ROWS` rows from the start of a tail: an equal share of each partition, or the first files.
 fn first_step(tail: &SplitSet) -> SplitSet {
     let (share, mut rows) = ((STEP_ROWS / tail.splits.len().max(1) as u64).max(1) as i64, 0);
     let splits = tail.splits.iter().filter_map(|split| match tail.source_snapshot.is_log() {
-        // What does not reach the head's end lies before the account, and must be read up to it.
+        // A range that stops short of the snapshot's end lies before the offsets already read. It must be read whole,
+        // to leave no gap.
         true if !tail
             .source_snapshot
             .splits
@@ -94,7 +96,7 @@ fn first_step(tail: &SplitSet) -> SplitSet {
 }
 
 impl Projection {
-    /// Its progress. After a start, that waits until the source has been seen to be the one that was read.
+    /// The projection's progress. After a start, this waits until the source is verified to be the one that was read.
     pub async fn checked_progress(&self) -> ProjectionProgress {
         let is_checked =
             |it: &ProjectionProgress| it.covered.is_none() || it.observation.is_some() || it.failure.is_some();
@@ -102,7 +104,8 @@ impl Projection {
         self.progress()
     }
 
-    /// Itself with the head that upkeep last saw, if that is recent enough for an answer that may be so old.
+    /// This projection with the source snapshot that upkeep last saw, if that is no older than `max_lag`, which
+    /// defaults to the projection's option.
     pub fn as_last_seen(self: &Arc<Self>, max_lag: Option<Duration>, now: Nanos) -> Option<PinnedTable> {
         let progress = self.progress();
         let SourceObservation { source_snapshot, .. } = progress.observation.clone()?;
@@ -114,8 +117,8 @@ impl Projection {
         })
     }
 
-    /// Fails if some of its slices could not be computed again. With its position lost it has no other way on,
-    /// and keeps those as they are.
+    /// Fails if a rebuild would lose slices whose source records have expired. A projection whose position is lost
+    /// passes: a rebuild is its only way on, and keeps those slices as they are.
     pub fn check_rebuild(&self) -> Result<()> {
         let progress = self.progress();
         let (Storage::External(_), Some(covered), None) = (&self.source, &progress.covered, &progress.lost) else {
@@ -132,7 +135,8 @@ impl Projection {
             .with_hint("To start again from what the source still has, drop the projection and create it."))
     }
 
-    /// Rows that have gone so are gone for good. If the source becomes followable again, all is read again.
+    /// Fails if the source may drop rows without a trace. Such a loss cannot be detected later, so the position is
+    /// marked, and everything is read again if the source becomes followable again.
     async fn check_followable(&self, runtime: &Runtime, table: &ExternalTable) -> Result<()> {
         let Err(error) = table.check_followable().await else { return Ok(()) };
         let position = self.progress().covered.map(|it| it.position.clone());
@@ -146,6 +150,8 @@ impl Projection {
         Err(error)
     }
 
+    /// Fails if the snapshot does not continue `source_progress`. With `is_doubtful`, it also verifies the record
+    /// fingerprints against the source.
     pub(crate) async fn check_continues(
         &self,
         source_progress: &SourceProgress,
@@ -180,7 +186,7 @@ impl Projection {
 
 pub(crate) struct ExternalSource<'a> {
     table: &'a ExternalTable,
-    /// When it was last asked whether it drops rows without a trace.
+    /// When the source was last asked whether it drops rows without a trace.
     asked: std::time::Instant,
     /// How long to wait after the next failure.
     retry: Duration,
@@ -195,7 +201,7 @@ impl<'a> ExternalSource<'a> {
 impl ChangeSource for ExternalSource<'_> {
     type Snapshot = Arc<SourceSnapshot>;
 
-    /// Its lag, and whether its position still holds, are known only from a look at the source.
+    /// The lag, and whether the position still holds, are known only by polling the source.
     const IS_WATCHED_WHILE_SUSPENDED: bool = true;
 
     async fn snapshot(

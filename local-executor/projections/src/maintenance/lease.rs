@@ -1,4 +1,4 @@
-//! A projection that several processes have open. The one with the lease keeps it current, and the others watch.
+//! Upkeep of a projection that several processes have open. The lease holder keeps it current; the others follow.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::change_source::{IDLE, UpkeepError};
 use crate::Projection;
 
-/// What only the holder of the lease knows.
+/// What the lease holder tells the other processes: its failure, upkeep time and backfill progress.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct UpkeepReport {
     #[serde(rename = "trouble")]
@@ -25,7 +25,7 @@ pub struct UpkeepReport {
 pub(crate) type UpkeepFailure = (SqlError, Option<String>);
 
 impl Projection {
-    /// Runs until [`Self::stop`], as [`Self::hold`] says.
+    /// Runs upkeep while [`Self::hold`] grants the lease, and otherwise only observes. Ends at [`Self::stop`].
     pub async fn take_part(self: Arc<Self>, runtime: Arc<Runtime>) {
         let mut leases = self.lease.subscribe();
         let turns = async {
@@ -49,14 +49,14 @@ impl Projection {
         self.stopped.run_until_cancelled(turns).await;
     }
 
-    /// Gives it the lease, or takes that away.
+    /// Grants this process the lease, or revokes it with `None`.
     pub fn hold(&self, fence: Option<Arc<Fence>>) {
         self.lease.send_if_modified(|own| {
             std::mem::replace(own, fence).map(|it| it.epoch) != own.as_ref().map(|it| it.epoch)
         });
     }
 
-    /// Tells whether its epoch is in the log, which it keeps trying for.
+    /// Writes the fence's epoch to the store's log, retrying on errors. Returns false if the lease is lost first.
     async fn take_over(&self, fence: &Arc<Fence>) -> bool {
         while let Err(error) = self.store.raise(fence).await {
             if fence.lost_to().is_some() {
@@ -65,12 +65,12 @@ impl Projection {
             self.report(Err(error.into()), self.requests.borrow().1);
             tokio::time::sleep(Duration::from_secs(1)).await;
         }
-        // The last holder's failure is not its own.
+        // Clears the previous holder's failure, which does not apply to this process.
         self.report(Ok(()), self.progress().refreshed);
         true
     }
 
-    /// Shows the slices that the holder has committed before the call.
+    /// Makes visible to this process the slices that the holder committed before the call.
     pub async fn follow(self: &Arc<Self>) -> Result<()> {
         if !self.store.is_shared() {
             return Ok(());
@@ -132,7 +132,7 @@ impl Projection {
         }
     }
 
-    /// The position is taken before the head, so that it is not ahead of that.
+    /// Polls an external source. The position is read before the source snapshot, so that it is never ahead of it.
     async fn look_at(&self, table: &ExternalTable, is_doubtful: bool) -> Result<(), UpkeepError> {
         let Some(covered) = self.progress().covered else { return Ok(()) };
         let (source_snapshot, is_unseen) = (table.source_snapshot().await?, self.progress().observation.is_none());

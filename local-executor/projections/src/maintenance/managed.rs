@@ -17,7 +17,7 @@ use crate::base::RowSet;
 use crate::definition::SliceLayout;
 use crate::{DesiredState, Projection};
 
-/// Commits that arrive within this time are taken up together. Queries read them from the tail meanwhile.
+/// Commits that arrive within this time are applied together. Queries read them from the tail meanwhile.
 const PAUSE: Duration = Duration::from_millis(200);
 
 pub(crate) const HISTORY_LOST: &str = "the source no longer has all of the commits after the projection's position";
@@ -65,7 +65,7 @@ impl ChangeSource for ManagedSource<'_> {
     ) -> Result<Option<Increment>, UpkeepError> {
         let slices = &projection.definition.slices;
         let is_rebuild = old.is_none_or(|old| projection.needs_rebuild(old, desired));
-        // With no word on what has happened since, the slices of all that has expired by now stay as they are.
+        // If the commits since the position are unknown, the slices of all rows that have expired stay as they are.
         let (has_slices, mut is_blind) = (projection.store.snapshot().position_id().is_some(), false);
         let mut backlog = match old.map(|old| Backlog::since(old, view, slices)).transpose()?.flatten() {
             Some(backlog) => backlog,
@@ -147,7 +147,7 @@ fn missed_before(old: Option<&Position>, backlog: &Backlog, view: &TableView) ->
     if is_accounted_for { old.missed_before } else { Some(cutoff) }
 }
 
-/// The first edge of a slice at or after a millisecond.
+/// The first slice boundary at or after `millis`.
 fn edge_after(slices: &SliceLayout, millis: i64) -> i64 {
     let edge = slices.touching(&before(Some(millis))).ranges().last().map(|range| range.end);
     edge.and_then(|edge| ticks(edge, TimeUnit::Millisecond).ok()).unwrap_or(millis)

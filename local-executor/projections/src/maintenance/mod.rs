@@ -1,4 +1,9 @@
 //! Upkeep: keeping a projection's slices current as its source changes.
+//!
+//! Start with the loop in `upkeep`. Each round asks a `ChangeSource` (`managed` or `external`) what has changed,
+//! aggregates the rows in `backfill`, and commits the slices with their `position` in `slice_store`. A managed table's
+//! changes are its `backlog` of commits; an external table's follow from its `source_progress`. With several processes,
+//! only the holder of the `lease` runs the loop.
 
 mod backfill;
 mod backlog;

@@ -13,7 +13,8 @@ use uuid::Uuid;
 
 use super::source_progress::SourceProgress;
 
-/// Times are in milliseconds since 1970. This is a stored format: a new field needs a default.
+/// How much of the source the slices cover. Times are in milliseconds since 1970. This is a stored format: a new field
+/// needs a default.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Position {
     pub(crate) source: Uuid,
@@ -21,10 +22,10 @@ pub(crate) struct Position {
     pub(crate) version: Version,
     /// The names and types of the slices' columns.
     pub(crate) columns: Vec<String>,
-    /// Those of the functions that they were computed with.
+    /// The revisions of the functions that the slices were computed with.
     #[serde(default)]
     pub(crate) revisions: Revisions,
-    /// The rebuild that they come from.
+    /// The number of the rebuild that the slices come from.
     pub(crate) generation: u64,
     /// The latest event time in the source at that version.
     pub(crate) newest: Option<i64>,
@@ -37,12 +38,13 @@ pub(crate) struct Position {
     pub(crate) outdated: TimeRanges,
     /// The projection has dropped its slices before this.
     pub(crate) dropped_before: Option<i64>,
-    /// For an external table, it takes the place of the version and of the times that are the source's.
+    /// What has been read of an external table. It takes the place of `version`, `newest` and `expired_before`.
     #[serde(default)]
     #[serde(rename = "ledger")]
     pub(crate) source_progress: SourceProgress,
 }
 
+/// All times before `millis`, or no times for `None`.
 pub(crate) fn before(millis: Option<i64>) -> TimeRanges {
     millis.map(|millis| -TimeRanges::END..Nanos::from(millis) * MILLISECOND).into_iter().collect()
 }
@@ -63,7 +65,8 @@ impl Position {
         let directory = store.directory().join(DIRECTORY);
         let text = serde_json::to_string(self).map_err(SqlError::internal)?;
         directory.write_durably(&name(position_id), format!("{text}\n{}", checksum(text.as_bytes())).as_bytes())?;
-        // The one in force stays until the commit. The ids skip some numbers when a lease moves. A file that stays does no harm.
+        // Removes old position files. The one in force stays until the commit. Ids skip numbers when a lease moves, so
+        // the directory is listed then, and every 64th time. A file left behind does no harm.
         let in_force = store.snapshot().position_id().unwrap_or(0).min(position_id - 1);
         let numbers: Vec<_> = if position_id % 64 == 0 || position_id > in_force + 1 {
             directory
@@ -82,7 +85,7 @@ impl Position {
         Ok(())
     }
 
-    /// Fails only if the store does. Within is why the file is of no use, if so.
+    /// The outer error is a failure of the store. The inner error says why the file is unusable.
     pub(crate) fn read(store: &Table, position_id: i64) -> Result<Result<Self>> {
         let file = store.directory().join(DIRECTORY).join(&name(position_id));
         let position = file.read()?.map_or(Err("it is missing".into()), |bytes| {

@@ -1,4 +1,4 @@
-//! Enters into a ledger what upkeep reads, with the slices that the rows fall in.
+//! Records in the source progress each chunk that upkeep reads, with the slices that its rows fall in.
 
 use std::sync::Arc;
 
@@ -21,7 +21,7 @@ pub(crate) struct ProgressTracker {
 }
 
 impl ProgressTracker {
-    /// For chunks with the columns of `schema`.
+    /// Creates a tracker for chunks with the columns of `schema`.
     pub(crate) fn new(
         source_progress: Arc<Mutex<SourceProgress>>,
         slices: &SliceLayout,
@@ -34,7 +34,8 @@ impl ProgressTracker {
     pub(crate) fn note(&self, chunk: &Chunk) {
         let (times, newest) = match &self.cut {
             _ if chunk.batch.num_rows() == 0 => (TimeRanges::none(), None),
-            // The time may fail for a row that the projection's filter leaves out. For another, slicing fails too.
+            // The time expression may fail on a row that the projection's filter drops, so an error counts as all
+            // times. If it fails on any other row, slicing reports the error.
             Some((time, grid)) if let Ok(found) = cells(time, *grid, &chunk.batch) => found,
             _ => (TimeRanges::all(), None),
         };

@@ -21,19 +21,19 @@ fn within(files: &[Arc<DataFile>], clock: &str, times: &TimeRanges) -> Vec<Arc<D
 }
 
 impl Projection {
-    /// A commit that seemed to fail may have landed, and the next round must then begin where that one ended.
+    /// Resolves an in-doubt commit. One that seemed to fail may have landed, and the next round must start from it.
     pub(crate) async fn settle(&self) -> Result<()> {
         self.store.settle().await?;
         self.store.refresh().await?;
         self.take_up()?;
-        // Slices that are added to an older position's would count some rows twice.
+        // Forgets a position older than the store's: adding slices from there would count some rows twice.
         let position_id = self.store.snapshot().position_id();
         self.progress
             .send_if_modified(|it| it.covered.take_if(|covered| covered.slices.position_id() < position_id).is_some());
         Ok(())
     }
 
-    /// A draft in which the slices of these times are gone.
+    /// Opens a write transaction that deletes the slices of `times`.
     pub(crate) async fn transaction_without(&self, runtime: &Runtime, times: &TimeRanges) -> Result<WriteTransaction> {
         let (covered, columns) = (self.progress().covered, self.definition.columns());
         let stored = covered.as_ref().map(|it| &it.position.columns);
@@ -49,7 +49,7 @@ impl Projection {
         self.remove_slices(runtime, &mut write_txn, &files, times).await.map(|()| write_txn)
     }
 
-    /// Slices that are kept take the new types of their columns. Under other names they would be lost.
+    /// Fails if the `kept` slices cannot take the new columns. Types are converted, but renamed columns would be lost.
     fn check_convertible(&self, stored: &[String], kept: &TimeRanges) -> Result<()> {
         let names = |columns: &[String]| {
             columns.iter().filter_map(|it| it.split(' ').next().map(String::from)).collect::<Vec<_>>()
@@ -67,6 +67,7 @@ impl Projection {
             ))
     }
 
+    /// Writes the position file, commits the slices with its id, and publishes both to queries.
     pub(crate) async fn commit(
         &self,
         runtime: &Runtime,
@@ -96,7 +97,8 @@ impl Projection {
         Ok(())
     }
 
-    /// Where retention now ends. It moves in steps of a twentieth, so that files are seldom rewritten.
+    /// The slice boundary at which retention ends, or `None` if the `present` one is to stay. It moves in steps of a
+    /// twentieth of the retention, so that files are seldom rewritten.
     pub(crate) fn retention_edge(&self, desired: &DesiredState, present: Option<i64>) -> Result<Option<i64>> {
         let Some((retention, cut)) = desired.options.retention.as_ref().zip(self.definition.slices.cut.as_ref()) else {
             return Ok(None);

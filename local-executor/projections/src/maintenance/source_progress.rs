@@ -1,11 +1,11 @@
 //! What a projection has read of an external table: which files or offsets, and the times of their rows.
 //!
-//! Set beside the table's head, it gives the tail, the dirty slices and the expired ones.
+//! Comparing it with a source snapshot gives the tail, the dirty slices and the expired slices.
 //!
 //!     a partition       ├── expired ──┼────────── read ──────────┼── tail ──┤
-//!     its account       ├─────────┼───┼──┼────────┼─────┼───┼──┼─┤               stretches, each with its times
+//!     its progress      ├─────────┼───┼──┼────────┼─────┼───┼──┼─┤               offset ranges, each with its times
 //!
-//! A file is an account of one stretch. If it changes or goes, that stretch's slices are dirty.
+//! A file has a single offset range. If the file changes or is removed, that range's slices are dirty.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -16,34 +16,35 @@ use hopgate_types::time::{Nanos, TimeRanges};
 use serde::{Deserialize, Serialize};
 
 const MOST_OFFSET_RANGES: usize = 128;
-/// A few stray times then do not make a stretch stand for all between them.
+/// The most time ranges kept for an offset range. With several, a few outliers do not claim all times between them.
 pub(crate) const MOST_RANGES: usize = 4;
 
-/// This is a stored format: a new field needs a default.
+/// The progress of each split, by its key. This is a stored format: a new field needs a default.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct SourceProgress {
-    /// How the table's options had its bytes read.
+    /// Identifies the table options that the bytes were decoded with. Under others, a split may give other rows.
     pub(crate) reading: String,
     /// The first backfill has not come to its end.
     pub(crate) is_partial: bool,
-    /// When the table was last known to hold nothing else.
+    /// When the table was last known to hold nothing beyond what has been read.
     pub(crate) complete_at: Nanos,
     #[serde(rename = "accounts")]
     by_split: BTreeMap<Arc<str>, SplitProgress>,
 }
 
+/// What has been read of one file or partition.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 struct SplitProgress {
     stamp: Arc<str>,
-    /// The offsets before this had expired when it was last looked at.
+    /// The offsets before this had expired when the split was last seen.
     low: i64,
-    /// In order, with no gaps. There is at least one, which may be empty.
+    /// The offsets read, in order and with no gaps. There is at least one range, which may be empty.
     #[serde(rename = "stretches")]
     offset_ranges: Vec<OffsetRange>,
     #[serde(rename = "seal")]
     record_fingerprint: Option<RecordFingerprint>,
     newest: Option<Nanos>,
-    /// When it last grew.
+    /// When rows were last read from the split.
     at: Nanos,
     /// The offsets before this were read with other options, and had expired when those changed.
     #[serde(default)]
@@ -59,7 +60,7 @@ struct OffsetRange {
     skipped: u64,
 }
 
-/// The ranges, and whether NULL is among them.
+/// The stored form of `TimeRanges`: the ranges, and whether NULL is included.
 pub(crate) mod stored_times {
     use hopgate_types::time::{Nanos, TimeRanges};
     use serde::{Deserialize, Deserializer, Serialize, Serializer};
@@ -74,7 +75,7 @@ pub(crate) mod stored_times {
     }
 }
 
-/// How a head differs from a ledger.
+/// How a source snapshot differs from the source progress.
 pub(crate) struct SnapshotDifference {
     pub(crate) tail: SplitSet,
     pub(crate) dirty: TimeRanges,
@@ -106,7 +107,7 @@ impl SplitProgress {
         self.offset_ranges.iter().take_while(move |it| it.offsets.start < low)
     }
 
-    /// Why a part of a log does not continue it, if so.
+    /// Why a log's `split` does not continue this progress, or `None` if it does.
     fn break_in(&self, split: &Split) -> Option<String> {
         let (Split { key, offsets, .. }, end) = (split, self.offsets().end);
         if split.stamp != self.stamp || offsets.end < end {
@@ -119,7 +120,8 @@ impl SplitProgress {
             .then(|| format!("{key} has dropped the offsets {end} to {} before they were read", offsets.start - 1))
     }
 
-    /// Stretches stay short near both ends of the log: at the one that queries ask for, and at the one that expires.
+    /// Merges two adjacent offset ranges if there are too many. Ranges stay short near both ends of the log: the new
+    /// end, which queries ask for, and the old end, which expires.
     fn thin(&mut self) {
         let end = self.offsets().end;
         let harm = |index: &usize| match self.offset_ranges[*index - 1].offsets.start
@@ -148,7 +150,7 @@ pub(crate) fn replaced(key: &str) -> String {
 }
 
 impl SourceProgress {
-    /// Fails with the cause if the head does not continue the ledger.
+    /// Fails with the cause if the snapshot does not continue this progress.
     pub(crate) fn check(&self, source_snapshot: &SourceSnapshot) -> Result<(), String> {
         let mut splits = source_snapshot.splits.iter().filter(|_| source_snapshot.is_log());
         splits.find_map(|split| self.by_split.get(&split.key)?.break_in(split)).map_or(Ok(()), Err)
@@ -158,7 +160,7 @@ impl SourceProgress {
         self.by_split.get(&split.key).filter(|it| it.stamp == split.stamp && it.offsets().end <= split.offsets.end)
     }
 
-    /// What the head has and it has not read.
+    /// The files or offsets of the snapshot that have not been read.
     pub(crate) fn unread(&self, source_snapshot: &SourceSnapshot) -> Vec<Split> {
         let unread = source_snapshot.splits.iter().flat_map(|split| {
             let read =
@@ -172,7 +174,7 @@ impl SourceProgress {
         unread.collect()
     }
 
-    /// Fails as [`Self::check`] does.
+    /// Finds the tail, the dirty slices and the expired slices. Fails as [`Self::check`] does.
     pub(crate) fn compare(&self, source_snapshot: &Arc<SourceSnapshot>) -> Result<SnapshotDifference, String> {
         self.check(source_snapshot)?;
         let kept = source_snapshot.splits.iter().filter(|split| self.progress_of(split).is_some());
@@ -189,7 +191,7 @@ impl SourceProgress {
         Ok(SnapshotDifference { tail: SplitSet::new(source_snapshot, tail), dirty, expired })
     }
 
-    /// What it has read and the head still has, as far as its rows may have one of `times`.
+    /// The files or offsets that have been read, are still in the snapshot, and may have rows in `times`.
     pub(crate) fn within(&self, source_snapshot: &SourceSnapshot, times: &TimeRanges) -> Vec<Split> {
         let (mut splits, is_outdated) = (Vec::<Split>::new(), self.reading != source_snapshot.reading());
         for split in &source_snapshot.splits {
@@ -208,7 +210,7 @@ impl SourceProgress {
         splits
     }
 
-    /// The slices whose rows had expired when it was written.
+    /// The slices whose rows had expired when this progress was written.
     pub(crate) fn expired(&self) -> TimeRanges {
         times_of(self.by_split.values().flat_map(|it| it.before(it.low)))
     }
@@ -221,7 +223,7 @@ impl SourceProgress {
         self.by_split.get(&split.key)?.record_fingerprint
     }
 
-    /// The time of the first rows after offsets that it has never read.
+    /// The time of the first rows after a log's leading offsets that were never read. Earlier slices may lack rows.
     pub(crate) fn missed_before(&self) -> Option<Nanos> {
         let after_gap = |split_progress: &SplitProgress| {
             let mut offset_ranges = split_progress.offset_ranges.iter().filter(|_| split_progress.offsets().start > 0);
@@ -232,7 +234,7 @@ impl SourceProgress {
         self.by_split.values().filter_map(after_gap).max()
     }
 
-    /// The latest event time. In a log it is that of the slowest partition, leaving out those that are idle.
+    /// The latest event time. For a log it is the latest time of the slowest partition that is not idle.
     pub(crate) fn newest(&self, source_snapshot: &SourceSnapshot, now: Nanos) -> Option<Nanos> {
         let is_idle = |it: &SplitProgress| {
             !source_snapshot.is_log()
@@ -243,7 +245,7 @@ impl SourceProgress {
         slowest.unwrap_or_else(|| by_split.filter_map(|it| it.newest).max())
     }
 
-    /// Closes the accounts of files that are not in the head, and notes how far a log has expired.
+    /// Forgets the files that are not in the snapshot, and records how far a log has expired.
     pub(crate) fn follow(&mut self, source_snapshot: &SourceSnapshot) {
         let splits: BTreeMap<_, _> = source_snapshot.splits.iter().map(|split| (&split.key, split)).collect();
         self.by_split.retain(|key, split_progress| {
@@ -257,8 +259,8 @@ impl SourceProgress {
         });
     }
 
-    /// Forgets all that the head still has, so that it can be read again. Of an account that the head does not
-    /// continue, what has expired stays under another key.
+    /// Forgets all that the snapshot still has, so that it can be read again. If the snapshot does not continue a
+    /// split's progress, the expired offset ranges stay under another key.
     pub(crate) fn rewind(&mut self, source_snapshot: &SourceSnapshot) {
         for split in &source_snapshot.splits {
             let is_same = self.progress_of(split).is_some();
@@ -281,7 +283,7 @@ impl SourceProgress {
         source_snapshot.reading().clone_into(&mut self.reading);
     }
 
-    /// Opens an account for a part that is about to be read, or for a partition that is empty so far.
+    /// Starts the progress of a split that is about to be read, or of a partition that is still empty.
     pub(crate) fn open(&mut self, split: &Split, now: Nanos) {
         let (low, stamp) = (split.offsets.start, split.stamp.clone());
         let offset_ranges = vec![OffsetRange { offsets: low..low, ..OffsetRange::default() }];

@@ -15,11 +15,12 @@ use super::managed::ManagedSource;
 use crate::{DesiredState, Projection};
 
 impl Projection {
-    /// Runs until [`Self::stop`].
+    /// Runs upkeep, with no lease, until [`Self::stop`].
     pub async fn keep_current(self: Arc<Self>, runtime: Arc<Runtime>) {
         self.stopped.run_until_cancelled(self.upkeep(&runtime)).await;
     }
 
+    /// Publishes a round's outcome, and that the first `refreshes` refresh requests have been served.
     pub(crate) fn report(&self, outcome: Result<(), UpkeepError>, refreshes: u64) {
         let lost = if let Err(UpkeepError::PositionLost(cause)) = &outcome { Some(cause.clone()) } else { None };
         let failure = outcome.err().map(|fault| match fault {
@@ -56,7 +57,8 @@ impl Projection {
         }
     }
 
-    /// Serves the first `refreshes` requests, and tells whether the projection was suspended.
+    /// Runs one round, which serves the first `refreshes` refresh requests. Returns whether the projection was
+    /// suspended.
     async fn round<S: ChangeSource>(
         &self,
         runtime: &Runtime,
@@ -84,7 +86,8 @@ impl Projection {
         desired.suspended
     }
 
-    /// Commits increments until the slices cover the snapshot. A new state ends that early, unless a REFRESH waits.
+    /// Commits increments until the slices cover the snapshot. A change of the desired state ends that early, unless a
+    /// REFRESH is waiting.
     async fn catch_up<S: ChangeSource>(
         &self,
         runtime: &Runtime,

@@ -1,7 +1,7 @@
 //! Builds the plan that takes an aggregate's place.
 //!
 //!                                 Projection  finish each aggregate, under its old name
-//!     Aggregate                     Aggregate  merge the measures
+//!     Aggregate                     Aggregate  merge the partial aggregates
 //!       Filter                        Filter, Join
 //!         Window            =>          Window  over the slices' starts
 //!           Filter                        Union
@@ -9,7 +9,7 @@
 //!                                           slices of the tail, made on the spot
 //!                                           slices of the base table, made on the spot
 //!
-//! A HOP of many steps is merged in two rounds: slices into shorter windows, and those into its own.
+//! A HOP of many steps is merged in two rounds: slices into shorter windows, and those into the HOP's windows.
 
 use std::sync::Arc;
 
@@ -22,7 +22,8 @@ use hopgate_types::Result;
 use super::matching::Match;
 use crate::definition::{SLICES, START, SliceLayout, column, filtered};
 
-/// `parts` each give the match's columns of some slices. There is at least one.
+/// Builds the replacement for `original`. Each of `parts` produces slices with the columns that `matched` needs. There
+/// is at least one.
 pub(crate) fn assemble(
     original: &Aggregate,
     slices: &SliceLayout,
@@ -54,7 +55,7 @@ pub(crate) fn assemble(
 
     let (mut keys, mut merges) = (NamedExprs::new("group"), NamedExprs::new("merged"));
     let groups = matched.groups.iter().zip(&original.group_expr).map(|(group, original)| match (group, original) {
-        // Two keys that differ must stay apart even if they are restated alike.
+        // Two keys that differ must stay apart even if they are rewritten to the same expression.
         (Expr::GroupingSet(_), Expr::GroupingSet(_)) => {
             let mut originals = Vec::new();
             original.apply_children(|key| {

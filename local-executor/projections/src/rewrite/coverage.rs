@@ -27,10 +27,10 @@ use crate::{BaseSnapshot, Projection, ProjectionProgress};
 
 /// A query that reads fewer rows than this is quick either way.
 const SMALL: u64 = 100_000;
-/// To open a file, or to look a commit up, takes about as long as to read so many rows.
+/// The cost of opening a file or looking up a commit, in rows read.
 const FILE_ROWS: u64 = 1000;
 
-/// A projection in the state that a statement has pinned, with its source as it was after that.
+/// A projection in the state that a statement has pinned, with a snapshot of its source taken afterwards.
 #[derive(Clone, Copy)]
 pub(crate) struct Candidate<'a> {
     pub(crate) projection: &'a Arc<Projection>,
@@ -54,16 +54,16 @@ pub(crate) struct Coverage {
     pub(crate) stored: Vec<Arc<DataFile>>,
     pub(crate) tail: Option<RowSet>,
     pub(crate) base: Option<RowSet>,
-    /// About how many rows are read from the three.
+    /// Estimated rows read from the stored slices, the tail and the base table, in that order.
     pub(crate) rows: [u64; 3],
-    /// In how many files.
+    /// How many files or splits are read.
     pieces: u64,
     pub(crate) lag: Lag,
-    /// Some of its slices lack a change to their rows, since others of those have expired.
+    /// Some slices in use lack a change to their rows. They cannot be computed again, as other rows of theirs expired.
     pub(crate) is_outdated: bool,
 }
 
-/// What has happened to the source since the position, whichever kind it is.
+/// What has happened to the source, managed or external, since the position.
 struct SourceChanges {
     tail: Option<RowSet>,
     dirty: TimeRanges,
@@ -71,12 +71,14 @@ struct SourceChanges {
 }
 
 impl Coverage {
+    /// Estimated cost, in rows read.
     pub(crate) fn cost(&self) -> u64 {
         self.rows.iter().sum::<u64>() + self.pieces * FILE_ROWS
     }
 }
 
 impl Candidate<'_> {
+    /// Divides the requested times between the slices and the base table, or declines.
     pub(crate) fn cover(self, asked: &RequestedTimes, access: AccessMode<'_>, now: Nanos) -> Result<Coverage, Refusal> {
         let slices = &self.projection.definition.slices;
         let (mut coverage, mut unread) = (Coverage::default(), None);
@@ -110,7 +112,7 @@ impl Candidate<'_> {
         Ok(coverage)
     }
 
-    /// Declines before the commits since the position are looked up, if that alone takes longer than to read the table.
+    /// Declines if merely looking up the commits since the position would cost clearly more than reading the table.
     fn check_commits(
         self,
         covered: &CoveredSlices,
@@ -133,7 +135,8 @@ impl Candidate<'_> {
         )
     }
 
-    /// Declines if the plain query, whose rows of `schema` pass `conditions`, would read clearly less.
+    /// Declines if the query without a projection would read clearly less. `conditions` gives its row filter, over the
+    /// columns of `schema`.
     pub(crate) fn check_cost(
         self,
         coverage: &Coverage,
@@ -192,6 +195,7 @@ impl Candidate<'_> {
         Decision::new(Reason::PositionLost, detail).with_hint(format!("Run {}.", self.command("REBUILD"))).into()
     }
 
+    /// The slices and their position, unless the projection is damaged, failed or backfilling.
     fn serving(&self) -> Result<&CoveredSlices, Refusal> {
         if let Some(error) = self.projection.store.damage() {
             let hint = format!("Run {}.", self.command("REBUILD"));
@@ -246,7 +250,8 @@ impl Candidate<'_> {
         Err(Decision::new(Reason::LagExceeded, detail).with_hint(hint).into())
     }
 
-    /// Declines if the position is lost or the lag, which it sets, is too great.
+    /// Finds the source's changes since the position, and sets `lag`. Declines if the position is lost, the lag is too
+    /// great, or too many commits would have to be looked up.
     fn standing(
         self,
         covered: &CoveredSlices,
@@ -283,6 +288,7 @@ impl Candidate<'_> {
         }
     }
 
+    /// Sets which times `coverage` reads from slices and which from the base table, by the consistency level.
     fn divide(
         self,
         covered: &CoveredSlices,

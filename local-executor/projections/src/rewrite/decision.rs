@@ -1,4 +1,4 @@
-//! Whether a projection answers a query and, if not, why. Every report of that prints this one value.
+//! Whether a projection answers a query and, if not, why. Every report of the outcome prints a [`Decision`].
 
 use std::fmt;
 
@@ -7,7 +7,7 @@ use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::logical_expr::{Expr, lit};
 use hopgate_types::{Name, Notice, SqlError, SqlState, without_marks};
 
-/// In order of nearness: of two candidates, the one with the later reason came closer to being used.
+/// Why a projection was or was not used. Of two candidates, the one with the later variant came closer to being used.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Reason {
     Disabled,
@@ -62,6 +62,7 @@ impl Reason {
     }
 }
 
+/// The outcome of considering one projection for one aggregate.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Decision {
     pub projection: Option<Name>,
@@ -80,7 +81,7 @@ impl Decision {
         Self { hint: Some(hint.into()), ..self }
     }
 
-    /// The report of a fallback.
+    /// The notice for a query that falls back to the base table.
     pub fn notice(&self) -> Notice {
         let message = match &self.projection {
             Some(name) => format!("projection \"{name}\" was not used: {}", self.reason),
@@ -89,7 +90,7 @@ impl Decision {
         Notice { detail: Some(self.detail.clone()), hint: self.hint.clone(), ..Notice::new(message) }
     }
 
-    /// The same report, where falling back is not allowed.
+    /// The same report as an error, for when falling back is not allowed.
     pub fn error(&self) -> SqlError {
         let Notice { message, detail, hint, .. } = self.notice();
         SqlError { detail, hint, ..SqlState::ObjectNotInPrerequisiteState.error(message) }
@@ -125,7 +126,7 @@ pub(crate) fn decline<T>(reason: Reason, detail: impl Into<String>) -> Result<T,
     Err(Decision::new(reason, detail).into())
 }
 
-/// An expression as a user is shown it.
+/// Formats an expression for a message to the user.
 pub(crate) fn shown(expr: &Expr) -> String {
     let readable = expr.clone().transform(|part| {
         let time = part.as_literal().filter(|value| value.data_type().is_temporal());

@@ -44,7 +44,7 @@ fn implies(given: &Expr, wanted: &Expr) -> bool {
     }
 }
 
-/// Whether `wanted` is true once `value` is known.
+/// Whether `wanted` is true whenever `value` equals `known`.
 fn holds_at(wanted: &Expr, value: &Expr, known: &ScalarValue) -> bool {
     // Two floats can be equal and still differ, as 0 and -0 do.
     if known.data_type().is_floating() {

@@ -1,8 +1,8 @@
-//! Restates a shape in terms of some slices, or names what they lack.
+//! View matching: rewrites a query's shape in terms of a slice layout, or names what the slices lack.
 //!
-//! A key stands for the expression that it was computed from. The slice's start stands for the
-//! time, in any expression that is steady within a slice. A range on the time needs neither:
-//! `coverage` takes its whole slices and reads its ragged ends from the base table.
+//! A key stands for the expression that it was computed from. The slice's start stands for the time, in any expression
+//! that is constant within a slice. A range on the time needs neither: `coverage` takes the slices that lie wholly in
+//! it, and reads its ragged ends from the base table.
 
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::expr::AggregateFunction;
@@ -23,11 +23,11 @@ use crate::definition::{
 pub(crate) struct RequestedTimes {
     /// The times of the rows that can count.
     pub(crate) times: TimeRanges,
-    /// The slices fit only from this time on.
+    /// The slices line up with the query's time buckets only from this time on, as a zone's older offsets may not.
     pub(crate) valid_from: Nanos,
 }
 
-/// A query, restated. Its expressions read the slices' columns.
+/// A query rewritten so that its expressions read the slices' columns.
 #[derive(Debug, Clone)]
 pub(crate) struct Match {
     pub(crate) asked: RequestedTimes,
@@ -40,7 +40,7 @@ pub(crate) struct Match {
     pub(crate) joins: Vec<JoinedRelation>,
     pub(crate) late_filter: Vec<Expr>,
     pub(crate) groups: Vec<Expr>,
-    /// For each aggregate of the query: the merges that it needs, and the step after them.
+    /// For each aggregate of the query: the merges of its partial aggregates, and the final step after them.
     pub(crate) aggregates: Vec<(Vec<Expr>, Option<Finisher>)>,
 }
 
@@ -120,7 +120,8 @@ impl ViewMatcher<'_> {
         Ok((times, restated.collect::<Result<_, _>>()?))
     }
 
-    /// With `edges`, only the place of `expr` among those edges has to be right.
+    /// Rewrites `expr` over the slices' columns, or declines with `lacking`. With `edges`, the result need only fall in
+    /// the same cell of that grid as `expr`.
     fn restate(&mut self, expr: &Expr, lacking: Reason, edges: Option<Grid>) -> Result<Expr, Refusal> {
         let schema = self.shape.input.schema();
         let keyed = expr.clone().transform_down(|part| {
@@ -181,7 +182,7 @@ impl ViewMatcher<'_> {
             Expr::Cast(it) if it.field.data_type().is_string() => &*it.expr,
             Expr::TryCast(it) if it.field.data_type().is_string() => &it.expr,
             Expr::BinaryExpr(it) if it.op == Operator::Divide => &it.right,
-            // Few functions do, but no list of them would stay whole.
+            // Few functions tell the zeros apart, but a list of them would go stale, so the safe ones are listed.
             Expr::ScalarFunction(it) if !matches!(it.name(), "coalesce" | "canonical" | "abs") => expr,
             _ => return false,
         };
@@ -202,7 +203,7 @@ impl ViewMatcher<'_> {
                 return Ok((merges, Some(parts.finish)));
             }
         }
-        // An aggregate that takes no notice of repeats can read the keys themselves.
+        // An aggregate that ignores duplicates can be computed from the keys themselves.
         let ignores_repeats = match algebra_of(aggregate) {
             Algebra::Idempotent(_) => true,
             Algebra::Additive { .. }
@@ -217,7 +218,8 @@ impl ViewMatcher<'_> {
         }
     }
 
-    /// The merge of a measure that is stored with this FILTER, or without it if the filter is on keys.
+    /// The expression that merges a stored partial aggregate. It must be stored with the same FILTER, or with none if
+    /// the filter can be evaluated on the slices' columns.
     fn merge(&mut self, partial: &PartialAggregate, filter: Option<&Expr>) -> Option<Expr> {
         let stored = |wanted: &PartialAggregate| self.slices.partials.iter().position(|it| it == wanted);
         let (index, filter) = match stored(&partial.filtered(filter)) {

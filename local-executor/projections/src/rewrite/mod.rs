@@ -1,4 +1,8 @@
-//! Rewrites each aggregate of a statement that a projection can answer, and reports on all.
+//! Rewrites each aggregate of a statement that a projection can answer, and reports a decision for every candidate.
+//!
+//! Start with [`rewrite`]. For each candidate, `matching` checks that the slices can answer the query's shape, and
+//! `coverage` decides which rows come from slices, the tail and the base table. `assemble` builds the plan for the
+//! cheapest candidate. `window_slicing` uses the same steps to speed up overlapping windows with no projection.
 
 mod assemble;
 mod coverage;
@@ -34,7 +38,7 @@ use coverage::Coverage;
 /// A table as one statement sees it.
 #[derive(Debug)]
 pub struct PinnedTable {
-    /// Its projections. Their progress was read before the base was taken, so none is ahead of it.
+    /// The table's projections. Their progress was read before `base` was taken, so none is ahead of it.
     pub projections: Vec<(Arc<Projection>, ProjectionProgress)>,
     pub base: BaseSnapshot,
 }
@@ -42,17 +46,17 @@ pub struct PinnedTable {
 #[derive(Debug)]
 pub struct RewrittenPlan {
     pub plan: LogicalPlan,
-    /// One for each aggregate and candidate.
+    /// One decision for each aggregate and candidate projection.
     pub decisions: Vec<Decision>,
     /// For each aggregate that no projection answers, the candidate that came nearest.
     pub fallbacks: Vec<Decision>,
     pub used: Vec<Arc<Projection>>,
     pub warning: Option<Notice>,
-    /// The plan as it was, if projections are used and it gives the same answer without them.
+    /// The original plan, if projections are used and it gives the same answer without them.
     pub plain: Option<LogicalPlan>,
 }
 
-/// Takes an analyzed plan. Projections that it selects from by name are used even if `consider` is off.
+/// Rewrites an analyzed plan to use projections. Those that it selects from by name are used even without `consider`.
 pub fn rewrite(
     plan: LogicalPlan,
     tables: &HashMap<Uuid, PinnedTable>,
@@ -140,7 +144,7 @@ impl<'a> Rewriter<'a> {
         let candidates = self.candidates(aggregate)?;
         let fits: Vec<_> =
             candidates.iter().map(|(candidate, access)| self.fit(aggregate, *candidate, *access)).collect();
-        // Projections differ in how much of the expired rows they keep, and the answer must not depend on which is quickest.
+        // Projections differ in how many expired rows they keep, and the answer must not depend on which is cheapest.
         let archived = |(candidate, _): &(Candidate<'_>, _), fit: &Result<(QueryShape, Match), _>| {
             let is_archive = self.settings.materialization.consistency == Consistency::Archive;
             fit.as_ref().ok().filter(|_| is_archive).map(|(_, matched)| candidate.archived_from(&matched.asked))
@@ -199,7 +203,7 @@ impl<'a> Rewriter<'a> {
         assemble(aggregate, &projection.definition.slices, &best.matched, parts).map(Some)
     }
 
-    /// The projections of the tables that this aggregate is the first to aggregate.
+    /// The projections of the tables below `aggregate` that have no other aggregate in between.
     fn candidates(&self, aggregate: &Aggregate) -> Result<Vec<(Candidate<'a>, AccessMode<'a>)>> {
         let mut sources = Vec::new();
         aggregate.input.apply(|node| {

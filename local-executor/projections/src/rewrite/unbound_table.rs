@@ -40,7 +40,7 @@ impl UnboundTable {
         Ok(LogicalPlanBuilder::scan(TableReference::bare(name), Arc::new(self), None)?.build()?)
     }
 
-    /// Every scan of a source in `plan` and its subqueries.
+    /// The table of every unbound scan in `plan` and its subqueries.
     pub fn all_in(plan: &LogicalPlan) -> Result<Vec<Self>> {
         let mut found = Vec::new();
         plan.apply_with_subqueries(|node| {
@@ -50,7 +50,7 @@ impl UnboundTable {
         Ok(found)
     }
 
-    /// Replaces each source in `plan` by one with the same columns.
+    /// Replaces each unbound table in `plan` by the result of `with`, which must have the same columns.
     pub fn replace_all(plan: LogicalPlan, with: impl Fn(&Self) -> Result<Arc<dyn TableSource>>) -> Result<LogicalPlan> {
         let plan = plan.transform_up_with_subqueries(|node| match (Self::of(&node).map(&with), node) {
             (Some(source), LogicalPlan::TableScan(scan)) => {
@@ -67,7 +67,8 @@ pub(crate) fn scan(name: &str, rows: RowSet, schema: SchemaRef) -> Result<Logica
         .build()?)
 }
 
-/// About how many rows an optimized plan reads. What is no table of the catalog counts as large.
+/// Estimates how many rows an optimized plan reads. A scan of anything but a managed or external table counts as
+/// `u64::MAX`.
 pub fn estimate_rows(plan: &LogicalPlan) -> u64 {
     let mut rows = 0_u64;
     // The closure never fails.
