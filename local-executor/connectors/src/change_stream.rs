@@ -1,4 +1,4 @@
-//! A source that gives a snapshot of a table and then its changes, as a database's log does.
+//! Change data capture: a source that yields a snapshot of a table and then its changes, from a database's log.
 
 use datafusion::arrow::array::RecordBatch;
 use datafusion::common::runtime::SpawnedTask;
@@ -12,19 +12,19 @@ use tokio::sync::mpsc::{Receiver, Sender, channel};
 /// How far a change stream has been read. This is a stored format: a new field needs a default.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ChangePosition {
-    /// So many rows of the present transaction have been given.
+    /// How many rows of the current transaction have been delivered.
     given: u64,
     is_in_snapshot: bool,
     had_snapshot: bool,
-    /// The quarter of an hour that the source's clock has reached, in seconds.
+    /// The source's time in seconds since 1970, rounded down to a quarter of an hour.
     quarter: Option<i64>,
-    /// Whatever else the connector needs to go on from here. Only it reads this.
+    /// Whatever else the connector needs to resume from here. Only the connector reads it.
     #[serde(flatten)]
     connector: serde_json::Map<String, serde_json::Value>,
 }
 
 impl ChangePosition {
-    /// From a connector's own position, which has the named fields among its own.
+    /// Converts a connector's own position type, which must serialize this struct's named fields too.
     pub(crate) fn from_connector(position: &impl Serialize) -> Result<Self> {
         serde_json::to_value(position).and_then(serde_json::from_value).map_err(SqlError::internal)
     }
@@ -46,13 +46,13 @@ impl ChangePosition {
         self.had_snapshot
     }
 
-    /// A time on the day of the last commit, or a later one before which there was no other.
+    /// The source's time, to a quarter of an hour: that of the last commit, or a later time with no commit in between.
     pub fn time(&self) -> Option<Nanos> {
         self.quarter.map(|seconds| Nanos::from(seconds) * SECOND)
     }
 }
 
-/// Rows whose commits all have the time of the position after them.
+/// Changed rows and the position after them. All their commits fall at that position's [`ChangePosition::time`].
 pub struct ChangeBatch {
     pub batch: RecordBatch,
     pub changes: Vec<RowKind>,
@@ -68,7 +68,7 @@ impl ChangeSender {
     }
 }
 
-/// Dropping it stops the task that reads.
+/// The job's end of a change stream. Dropping it stops the task that reads the source.
 pub struct ChangeStream {
     batches: Receiver<Result<Option<ChangeBatch>>>,
     has_ended: bool,
@@ -76,7 +76,7 @@ pub struct ChangeStream {
 }
 
 impl ChangeStream {
-    /// The stream ends when `read` does, and has its error.
+    /// Runs `read` as a task. The stream ends when `read` does, with its error if it fails.
     pub(crate) fn spawn<F: Future<Output = Result<()>> + Send + 'static>(read: impl FnOnce(ChangeSender) -> F) -> Self {
         let (sender, batches) = channel(8);
         let reading = read(ChangeSender(sender.clone()));
@@ -87,7 +87,7 @@ impl ChangeStream {
         Self { batches, has_ended: false, _task: task }
     }
 
-    /// `None` if nothing is ready, or after the end. With `waits` it blocks.
+    /// The next batch, or `None` if none is ready or the stream has ended. With `waits` it blocks.
     pub fn next(&mut self, waits: bool) -> Result<Option<ChangeBatch>> {
         let next = if waits {
             self.batches.blocking_recv().ok_or(TryRecvError::Disconnected)

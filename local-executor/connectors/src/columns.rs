@@ -1,4 +1,4 @@
-//! Where each column of an external table comes from, and fitting what is found to what is declared.
+//! Where each column of an external table comes from: the record, the partition directory or connector metadata.
 
 use std::collections::HashMap;
 
@@ -12,7 +12,7 @@ pub(crate) enum ColumnOrigin {
     Record,
     /// The name of a directory, as in `dt=2022-08-01`.
     Partition,
-    /// What the connector knows of a record, under this key.
+    /// The connector's metadata about a record, under this key.
     Metadata(String),
 }
 
@@ -23,7 +23,7 @@ pub(crate) struct ExternalColumns {
     spellings: HashMap<String, Vec<String>>,
 }
 
-/// The same field, with the next spellings for its name and for those within it.
+/// Renames a field and its nested fields, depth first, to the next `spellings`. An empty spelling keeps the name.
 fn normalized<'a>(field: &FieldRef, spellings: &mut impl Iterator<Item = &'a String>) -> FieldRef {
     fn within<'a>(field: &FieldRef, spellings: &mut impl Iterator<Item = &'a String>) -> Field {
         field.as_ref().clone().with_data_type(match field.data_type() {
@@ -91,13 +91,13 @@ impl ExternalColumns {
         self.all.iter().filter(|(_, own)| own == origin).map(|(field, _)| field.clone()).collect()
     }
 
-    /// In the order of their directories.
+    /// The partition columns, in the order of their directory levels.
     pub(crate) fn partitions(&self) -> Fields {
         let all = self.with(&ColumnOrigin::Partition);
         self.partitioned_by.iter().filter_map(|name| Some(all.find(name)?.1.clone())).collect()
     }
 
-    /// Those of a schema's columns that the records hold, and the others with their origins.
+    /// Divides a schema's columns into those that records hold, and the others with their origins.
     pub(crate) fn divide(&self, schema: &Schema) -> (Fields, Vec<(FieldRef, ColumnOrigin)>) {
         let origin = |field: &FieldRef| {
             self.all.iter().find(|(own, _)| own.name() == field.name()).map_or(ColumnOrigin::Record, |it| it.1.clone())

@@ -1,4 +1,4 @@
-//! What a connector implements, and what it says of itself.
+//! The [`Connector`] trait, and the [`Capabilities`] by which a connector describes itself.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -24,30 +24,32 @@ pub(crate) fn unprojectable_changes() -> SqlError {
         .with_hint("Let a job copy it into a table with a PRIMARY KEY, and project that.")
 }
 
+/// An external table's source, sink, or both. A connector overrides only the methods that it supports.
 pub(crate) trait Connector: Send + Sync {
-    /// What it holds now, and how to read that. It blocks, for some seconds at most if nothing answers.
+    /// Lists the source's current splits, with a reader for them. It blocks, for seconds at most if nothing answers.
     fn probe(self: Arc<Self>) -> Result<(Vec<Split>, Arc<dyn SplitReader>)> {
         Err(unreadable())
     }
 
-    /// The same for a job, which goes through a table's versions if that has them.
+    /// Like [`Self::probe`], for a job that steps through the versions of a source that has them.
     fn probe_version(self: Arc<Self>, _: WantedVersion) -> Result<(Vec<Split>, Arc<dyn SplitReader>)> {
         self.probe()
     }
 
+    /// Gives the connector a place for decisions that must outlast the process.
     fn keep_in(&self, _: ConnectorMemo) {}
 
-    /// At least the rows that have these values in these columns, if it can search for them.
+    /// At least the rows that have these values in these columns, or `None` if the connector cannot search.
     fn find(self: Arc<Self>, _: &SchemaRef, _: &[(usize, ArrayRef)]) -> Option<Result<Batches>> {
         None
     }
 
-    /// Its snapshot and its changes, for a connector that says it `is_change_stream`.
+    /// Streams a snapshot and then the changes. It is only for a connector with `is_change_stream`.
     fn follow(self: Arc<Self>, _: SchemaRef, _from: Option<ChangePosition>, _is_endless: bool) -> Result<ChangeStream> {
         Err(SqlError::internal("a table has no change stream"))
     }
 
-    /// Fails if rows may go in a way that no probe shows. It blocks.
+    /// Fails if rows may vanish without a probe showing it, as in a compacted topic. It blocks.
     fn check_followable(&self) -> Result<()> {
         Ok(())
     }
@@ -57,42 +59,44 @@ pub(crate) trait Connector: Send + Sync {
     }
 }
 
-/// What a connector is like, as its options say.
+/// What a connector can do and how it behaves, given a table's options.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Capabilities {
-    /// Its parts grow at one end and expire at the other. Otherwise each comes and goes whole.
+    /// Whether splits grow at one end and expire at the other, as in Kafka. Otherwise each appears and vanishes whole.
     pub(crate) is_log: bool,
     /// How often a projection looks for new rows.
     pub(crate) interval: Duration,
-    /// A part of a log that has been quiet for so long no longer holds the watermark back.
+    /// A split of a log that has been idle for this long no longer holds the watermark back.
     pub(crate) idle_timeout: Option<Duration>,
-    /// Whatever decides which rows the same bytes give.
+    /// A fingerprint of the settings that decide which rows the same bytes decode to.
     pub(crate) reading: String,
     pub(crate) watermark: Option<TimeColumn>,
-    /// Why no projection can be kept on it.
+    /// Why no projection can be kept on the table, if none can.
     pub(crate) unprojectable: Option<SqlError>,
-    /// A job follows it for ever.
+    /// Whether a job follows the source for ever.
     pub(crate) is_endless: bool,
-    /// Not even a batch query comes to its end.
+    /// Whether even a batch query would never reach the source's end.
     pub(crate) lacks_end: bool,
     /// The most rows that a job reads in a second.
     pub(crate) rate: Option<u64>,
-    /// A part that goes means that its rows were deleted, and not that they were cleared away.
+    /// Whether a split that vanishes means that its rows were deleted, and not just cleaned up.
     pub(crate) removes_rows: bool,
-    /// Its rows may take back earlier ones.
+    /// Whether rows may retract earlier ones.
     pub(crate) is_changelog: bool,
     pub(crate) is_change_stream: bool,
-    /// The same part may give its rows in another order.
+    /// Whether the same split may yield its rows in another order.
     pub(crate) is_unordered: bool,
+    /// Whether a lookup join uses [`Connector::find`] instead of loading the whole table.
     pub(crate) is_searched: bool,
     pub(crate) is_only_written: bool,
+    /// The changes that the sink accepts, or `None` if the table cannot be written.
     pub(crate) takes: Option<SinkMode>,
     pub(crate) record_columns: Vec<String>,
     pub(crate) slot_group: Option<String>,
     pub(crate) zipper: Option<Arc<Table>>,
-    /// Another process can read the same rows, given the same options.
+    /// Whether another process can read the same rows, given the same options.
     pub(crate) can_be_portable: bool,
-    /// If another process can read the same rows by it, and it holds no secret.
+    /// The definition to send to another process, if that can read the same rows by it and it holds no secret.
     pub(crate) portable: Option<Arc<ResolvedTable>>,
 }
 

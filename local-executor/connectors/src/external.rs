@@ -1,4 +1,4 @@
-//! A table with a connector.
+//! [`ExternalTable`]: the handle through which queries, projections and jobs use a table that has a connector.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -23,7 +23,7 @@ pub enum Storage {
     External(Arc<ExternalTable>),
 }
 
-/// ALTER TABLE changes it in place, so that its projections follow.
+/// A table with a connector. ALTER TABLE changes it in place, so that its projections follow.
 pub struct ExternalTable(RwLock<(Arc<dyn Connector>, Arc<Capabilities>)>);
 
 impl std::fmt::Debug for ExternalTable {
@@ -78,7 +78,7 @@ impl ExternalTable {
         self.0.read().1.unprojectable.clone().map_or(Ok(()), Err)
     }
 
-    /// Asks the source whether rows may go in a way that no head shows.
+    /// Fails if no projection can be kept on the table, or if rows may vanish without a source snapshot showing it.
     pub async fn check_followable(&self) -> Result<()> {
         let connector = self.0.read().0.clone();
         self.check_projectable()?;
@@ -89,22 +89,23 @@ impl ExternalTable {
         self.0.read().clone()
     }
 
-    /// Whether its parts grow at one end and expire at the other.
+    /// Whether its splits grow at one end and expire at the other.
     pub fn is_log(&self) -> bool {
         self.0.read().1.is_log
     }
 
-    /// Whether, as a stream, its rows may take back earlier ones.
+    /// Whether, as a stream, its rows may retract earlier ones.
     pub fn is_changelog(&self) -> bool {
         self.0.read().1.is_changelog
     }
 
-    /// Whether a job reads it by [`Self::follow`], and not by its head.
+    /// Whether a job reads it by [`Self::follow`], and not by source snapshots.
     pub fn is_change_stream(&self) -> bool {
         self.0.read().1.is_change_stream
     }
 
-    /// With no position it begins as its options say. Unless it `is_endless`, it gives a snapshot and ends.
+    /// Opens the change stream at `from`, or else where the options say. Unless `is_endless`, it ends after the
+    /// snapshot.
     pub fn follow(&self, schema: SchemaRef, from: Option<ChangePosition>, is_endless: bool) -> Result<ChangeStream> {
         self.connector().0.follow(schema, from, is_endless)
     }
@@ -124,7 +125,7 @@ impl ExternalTable {
         self.0.read().1.rate
     }
 
-    /// Whether a part that goes means that its rows were deleted.
+    /// Whether a split that vanishes means that its rows were deleted.
     pub fn removes_rows(&self) -> bool {
         self.0.read().1.removes_rows
     }
@@ -145,12 +146,12 @@ impl ExternalTable {
         self.0.read().1.takes.ok_or_else(unwritable)
     }
 
-    /// To write the same rows again under the same label doubles no file.
+    /// Opens a sink. Writing the same rows again under the same label duplicates no file.
     pub fn sink(&self, label: &str) -> Result<Box<dyn Sink>> {
         self.connector().0.sink(label)
     }
 
-    /// Fails if its parts are changes, and not rows.
+    /// The source snapshot for a batch query. Fails if the splits hold changes instead of rows.
     pub async fn snapshot_for_batch(&self) -> Result<Arc<SourceSnapshot>> {
         if self.is_changelog() && self.is_log() {
             return Err(SqlError::unsupported("a batch query of a changelog").with_hint(

@@ -1,7 +1,7 @@
-//! Which fields of its ROWs a query uses, so that the others need not be decoded.
+//! Nested column pruning: which fields of ROW columns a query uses, so that the others need not be decoded.
 //!
-//! Columns are told apart only by their names. Two of one name then both get the fields of either, which
-//! costs time and nothing else.
+//! Columns are told apart only by name. Two columns of one name both keep the fields that either needs, which costs
+//! only time.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -10,7 +10,8 @@ use datafusion::arrow::datatypes::{DataType, FieldRef, Fields, Schema, SchemaRef
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::{Expr, LogicalPlan};
 
-/// Each is a column and some fields within each other. All that lies at its end is used. By default, everything is.
+/// The paths that a query uses, each a column name followed by nested field names. Everything under a path's end is
+/// used. The default uses everything.
 #[derive(Debug, Clone, Default)]
 pub struct FieldPaths(Option<BTreeSet<Vec<String>>>);
 
@@ -45,7 +46,7 @@ impl FieldPaths {
         let mut used: Vec<_> = plan.schema().columns().into_iter().map(Expr::Column).collect();
         let search = plan.apply_with_subqueries(|node| {
             use LogicalPlan as P;
-            // These take whole columns by their places, or give them other names.
+            // Some nodes take whole columns by position or rename them, and so count as using all of their input.
             let by_place = match node {
                 P::Projection(it) => {
                     used.extend(it.expr.iter().filter(|expr| !matches!(expr, Expr::Column(_))).cloned());
@@ -80,7 +81,7 @@ impl FieldPaths {
         search.map_or(Self(None), |_| Self::of_expressions(&used))
     }
 
-    /// These, and what an expression uses.
+    /// Adds the paths that an expression uses.
     pub fn with(self, expr: Option<&Expr>) -> Self {
         Self(self.0.zip(Self::of_expressions(expr).0).map(|(own, more)| &own | &more))
     }

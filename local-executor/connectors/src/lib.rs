@@ -1,8 +1,11 @@
-//! Tables whose rows lie outside Hopgate, and the formats that rows come in.
+//! External tables, whose rows lie outside Hopgate, and the connectors that read and write them.
 //!
-//! An [`External`] table is probed for its [`Head`]: the files that it has now, or the offsets that its
-//! partitions have now. Each is a [`Part`]. An [`Extent`] is some of those, and is read in pieces that
-//! threads share. A query reads the whole head; a projection remembers which parts it has read.
+//! Start at [`ExternalTable`]. Probing one gives a [`SourceSnapshot`]: its current files, or the current offsets of its
+//! partitions. Each is a [`Split`]. A [`SplitSet`] is some of those splits, and is read in [`Morsels`] that threads
+//! share. A query reads the whole snapshot; a projection remembers which splits it has read.
+//!
+//! A database's log is read as a [`ChangeStream`] instead, and rows are written through a [`Sink`]. The trait that each
+//! connector implements is in `connector`, and `registry` lists the connectors by name.
 
 // The Hudi library's futures are nested more deeply than the default allows.
 #![recursion_limit = "256"]

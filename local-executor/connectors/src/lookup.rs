@@ -1,4 +1,4 @@
-//! A table as a lookup join reads it. All of it blocks.
+//! The table side of a lookup join, which is either read whole or searched by key. All I/O here blocks.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
@@ -74,7 +74,7 @@ impl LookupTable {
         Ok((version.finish(), lazily(read)))
     }
 
-    /// All of its rows, after a number that changes when they do. `None` if it is better searched.
+    /// A number that changes whenever the rows do, and all the rows. `None` if the table should be searched instead.
     pub fn whole(&self) -> Result<Option<(u64, Batches)>> {
         match &self.storage {
             Storage::Managed(table) => {
@@ -86,7 +86,7 @@ impl LookupTable {
         }
     }
 
-    /// At least the rows that have, in these columns, the values of one of the arrays' rows.
+    /// At least the rows whose keys are in `values`, which holds a column index and an array for each key column.
     pub fn find(&self, values: &[(usize, ArrayRef)]) -> Result<Batches> {
         match &self.storage {
             _ if values.iter().any(|(_, values)| values.null_count() == values.len()) => {

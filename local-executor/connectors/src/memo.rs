@@ -1,4 +1,5 @@
-//! What a connector settles about a table once and for all. It lies in the warehouse, where each process finds it.
+//! A connector's one-time decisions about a table, such as its start offsets. They are stored in the warehouse, where
+//! every process finds them.
 
 use hopgate_tables::io::Location;
 use hopgate_types::time::{SECOND, trusted_now};
@@ -20,7 +21,8 @@ impl ConnectorMemo {
         Self { directory: warehouse.join(DIRECTORY), table }
     }
 
-    /// The first answer that any process has had to a question. It blocks.
+    /// The stored answer to `question`. If there is none, `ask` is called, and the first process to store one wins. It
+    /// blocks.
     pub(crate) fn settled<T: Serialize + DeserializeOwned>(
         &self,
         question: &str,
@@ -41,7 +43,7 @@ impl ConnectorMemo {
         serde_json::from_slice(&text).map_err(damaged)
     }
 
-    /// Removes those of the tables that are gone, once they are an hour old. It blocks.
+    /// Removes the memos of tables that no longer exist, once those memos are an hour old. It blocks.
     pub fn sweep(warehouse: &Location, exists: impl Fn(Uuid) -> bool) -> Result<()> {
         let directory = warehouse.join(DIRECTORY);
         // On disk, the directory is there only once it is needed.

@@ -8,13 +8,13 @@ use tokio_rustls::rustls::crypto::aws_lc_rs;
 
 use crate::tls::{self, DatabaseTls, TlsMode};
 
-/// Connects with TLS wherever the server offers it. `failure` words what else may go wrong.
+/// Connects with TLS as `tls` says. `failure` converts the client library's errors.
 pub(crate) async fn connect(
     options: OptsBuilder,
     tls: &DatabaseTls,
     failure: impl Fn(&Error) -> SqlError,
 ) -> Result<Conn> {
-    // The library goes by the process's provider. This fails only if there is one already.
+    // The library uses the process's default crypto provider. Installing it fails only if there is one already.
     let _ = aws_lc_rs::default_provider().install_default();
     let encryption = match tls.mode {
         TlsMode::Disabled => None,
@@ -43,14 +43,15 @@ pub(crate) async fn connect(
     })
 }
 
-/// The zone of the server's own sessions, or within why it is not known.
+/// The server's default time zone. The inner error says why it could not be identified.
 pub(crate) async fn zone(connection: &mut Conn) -> mysql_async::Result<Result<Zone>> {
     let (name, system): (String, String) =
         connection.query_first("SELECT @@global.time_zone, @@system_time_zone").await?.unwrap_or_default();
     if let Ok(zone) = Zone::parse(if (&*name, &*system) == ("SYSTEM", "UTC") { &system } else { &name }) {
         return Ok(Ok(zone));
     }
-    // Of its system's zone it tells only an abbreviation, such as CST. So it is asked for its offset in each week.
+    // The server gives only an abbreviation of its system zone, such as CST. So ask for its UTC offset in each week
+    // since 1970, and find a zone that matches.
     let digits =
         format!("(SELECT {})", (0..16).map(|it| format!("{it} AS n")).collect::<Vec<_>>().join(" UNION ALL SELECT "));
     let sql = format!(

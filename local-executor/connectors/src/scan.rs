@@ -1,4 +1,4 @@
-//! An extent, as a table that DataFusion can scan.
+//! A [`SplitSet`] as a table that DataFusion can scan.
 
 use std::fmt;
 use std::sync::Arc;
@@ -21,7 +21,7 @@ use parking_lot::Mutex;
 
 use crate::{FieldPaths, Morsels, SplitSet};
 
-/// With fewer rows one thread reads them all, and they keep their order.
+/// Below this many rows, one thread reads them all and they keep their order.
 const SHARED_FROM: u64 = 200_000;
 
 #[derive(Debug, Clone)]
@@ -40,7 +40,7 @@ impl ExternalScan {
         self.split_set.rows()
     }
 
-    /// Tells each such scan in a plan which fields of its ROWs the plan uses.
+    /// Tells each external scan in a plan which fields of its ROW columns the plan uses.
     pub fn narrow_all(plan: LogicalPlan) -> hopgate_types::Result<LogicalPlan> {
         let (whole, mut paths) = (plan.clone(), None);
         let narrowed = plan.transform_up_with_subqueries(|node| match node {
@@ -100,7 +100,7 @@ impl TableProvider for ExternalScan {
     }
 }
 
-/// It runs once. Its partitions take the pieces in turn.
+/// The physical scan, which can be executed only once. Its partitions take morsels from one shared iterator.
 struct ExternalScanExec {
     scan: Arc<ExternalScan>,
     conditions: Arc<[Expr]>,

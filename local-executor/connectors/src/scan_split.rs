@@ -1,4 +1,4 @@
-//! Some of a table's files, for a process that does not have the table open.
+//! Scan splits of an external table: some of its files, for a process that does not have the table open.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -20,7 +20,7 @@ pub struct ExternalScanSplit {
 }
 
 impl ExternalScan {
-    /// Divides the files that may meet the conditions into so many shares, if others can read them.
+    /// Divides the files that may meet the conditions into `shares` splits. `None` if other processes cannot read them.
     pub fn consign(&self, conditions: &[Expr], shares: usize) -> Result<Option<Vec<ExternalScanSplit>>> {
         let SplitSet { source_snapshot, mut splits } = self.split_set.clone();
         let Some(table) = &source_snapshot.capabilities.portable else { return Ok(None) };
@@ -36,7 +36,7 @@ impl ExternalScan {
 }
 
 impl ExternalScanSplit {
-    /// It blocks.
+    /// Reads the files and passes their rows to `emit`. Fails if one has changed or is missing here. It blocks.
     pub fn read(mut self, schema: SchemaRef, conditions: &[Expr], emit: EmitBatch<'_>) -> Result<()> {
         if self.splits.is_empty() {
             return Ok(());

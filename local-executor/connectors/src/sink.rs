@@ -1,21 +1,22 @@
-//! What it takes to write to a table with a connector.
+//! The [`Sink`] trait, by which rows are written to an external table.
 
 use datafusion::arrow::array::RecordBatch;
 use hopgate_formats::RowKind;
 use hopgate_types::Result;
 
+/// Which changes a sink accepts.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum SinkMode {
     Inserts,
     /// The last row for each PRIMARY KEY, or its deletion.
     Upserts,
-    /// Any changelog, and promises nothing about it.
+    /// Any changelog, with no promise about how it is applied.
     Changes,
 }
 
-/// All of it blocks.
+/// Writes one commit's rows to an external table. Its methods block.
 pub trait Sink: Send {
-    /// Columns are found by name. With no changes, all rows are inserts.
+    /// Writes rows, whose columns are found by name. If `changes` is `None`, all rows are inserts.
     fn write(&mut self, batch: &RecordBatch, changes: Option<&[RowKind]>) -> Result<()>;
 
     /// Afterwards the rows are as durable as the connector can make them.

@@ -1,4 +1,4 @@
-//! What an external table holds at one moment, and reading some of that.
+//! Source snapshots, which say what an external table holds at one moment, and reading their splits.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -16,31 +16,32 @@ use hopgate_types::{Result, SqlError, SqlState, TimeColumn};
 use crate::FieldPaths;
 use crate::connector::Capabilities;
 
-/// Stands between a stamp and a digest.
+/// Separates the stamp from the digest in a file's stored fingerprint.
 const DIGEST: char = '\n';
 
-/// A file, or some offsets of a partition.
+/// A unit of an external table that is read and tracked on its own: a file, or a range of a partition's offsets.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Split {
     pub key: Arc<str>,
-    /// Under the same key and stamp, the same offsets hold the same rows.
+    /// The split's version. Under the same key and stamp, the same offsets hold the same rows.
     pub stamp: Arc<str>,
-    /// A file is 0..1.
+    /// The offsets to read. A file has 0..1.
     pub offsets: Range<i64>,
     /// About how many rows an offset has.
     pub density: u64,
-    /// A log begins here because what came before is gone, and not because the table is to start here.
+    /// Whether a log begins here because earlier records are gone, and not because the table is to start here.
     pub is_trimmed: bool,
-    /// The first offset that it still has, which may be before the table starts.
+    /// The first offset that the log still has, which may be before the table starts.
     pub first: i64,
-    /// Its rows were not there before this.
+    /// A time before which the split's rows were not there, such as a file's modification time.
     pub arrived: Option<Nanos>,
-    /// That of a record before these offsets, which has been read. They are read only if the log still has it.
+    /// The fingerprint of an already read record before these offsets. They are read only if the log still has that
+    /// record.
     pub after: Option<RecordFingerprint>,
 }
 
 impl Split {
-    /// One that comes and goes whole, with about so many rows.
+    /// A split that appears and vanishes whole, such as a file, with about `density` rows.
     pub(crate) fn whole(key: Arc<str>, stamp: Arc<str>, density: u64) -> Self {
         Self { key, stamp, offsets: 0..1, density, is_trimmed: false, first: 0, arrived: None, after: None }
     }
@@ -58,17 +59,17 @@ impl Split {
     }
 }
 
-/// Some rows from one part.
+/// Some rows from one split.
 pub struct Chunk {
     pub batch: RecordBatch,
     pub key: Arc<str>,
-    /// The rows are among these.
+    /// The offsets that the rows were read from.
     pub offsets: Range<i64>,
     /// How many malformed records were passed over.
     pub skipped: u64,
-    /// That of its last record, in a log.
+    /// In a log, the fingerprint of the chunk's last record.
     pub record_fingerprint: Option<RecordFingerprint>,
-    /// None means that all are inserts.
+    /// The kind of each row. `None` means that all are inserts.
     pub changes: Option<Vec<RowKind>>,
 }
 
@@ -78,18 +79,20 @@ impl Chunk {
     }
 }
 
-/// A record's offset and checksum. A log that has another record there is another log. This is a stored format.
+/// A record's offset and checksum. A log with a different record at that offset has been truncated or recreated. This
+/// is a stored format.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct RecordFingerprint {
     pub offset: i64,
     pub(crate) checksum: u32,
 }
 
-/// One thread's work for a while. It is done as the chunks are asked for, which blocks.
+/// A morsel: one thread's unit of work. It is read as its chunks are asked for, which blocks.
 pub type Chunks = Box<dyn Iterator<Item = Result<Chunk>> + Send>;
+/// The morsels of a scan, for threads to share.
 pub type Morsels = Box<dyn Iterator<Item = Chunks> + Send>;
 
-/// What is made only once its first item is asked for, and may fail to be made.
+/// An iterator that calls `make` only once its first item is asked for. An error of `make` becomes the only item.
 pub(crate) fn lazily<T: Send + 'static, I: Iterator<Item = Result<T>> + Send + 'static>(
     make: impl FnOnce() -> Result<I> + Send + 'static,
 ) -> Box<dyn Iterator<Item = Result<T>> + Send> {
@@ -100,32 +103,33 @@ pub(crate) fn failing<T: Send + 'static>(error: SqlError) -> Box<dyn Iterator<It
     Box::new(std::iter::once(Err(error)))
 }
 
+/// Reads the splits that one probe has listed.
 pub(crate) trait SplitReader: Send + Sync {
     /// Gives at least the columns of `schema`, whose ROWs may lack some of the declared fields. It may leave
     /// out rows that fail one of `conditions`.
     fn read(self: Arc<Self>, splits: Vec<Split>, schema: SchemaRef, conditions: &[Expr]) -> Result<Morsels>;
 
-    /// Leaves out parts that are known to have no row for which all conditions hold.
+    /// Leaves out splits that are known to have no row for which all conditions hold.
     fn prune(&self, _: &mut Vec<Split>, _: &[Expr]) -> Result<()> {
         Ok(())
     }
 
-    /// That of a record just before an offset of a log, if one is still there.
+    /// The fingerprint of a record just before an offset of a log, if one is still there.
     fn fingerprint_before(&self, _: &Split, _: i64) -> Result<Option<RecordFingerprint>> {
         Ok(None)
     }
 
-    /// Whether a part of a log has the record that it had.
+    /// Whether a split of a log still has the record with this fingerprint.
     fn has(&self, _: Split, _: RecordFingerprint) -> Result<bool> {
         Ok(true)
     }
 
-    /// What tells whether a file still gives these columns the same rows, though its stamp may have changed.
+    /// A hash that tells whether a file still gives the same rows for these columns, though its stamp may have changed.
     fn digest(&self, _: &Split, _: &Schema) -> Result<Option<u64>> {
         Ok(None)
     }
 
-    /// What of a stamp must stay the same for that: with a digest to compare, or with none.
+    /// The parts of a stamp that must match for a file to count as the same, with or without a digest to compare.
     fn essence<'a>(&self, stamp: &'a str, _has_digest: bool) -> Vec<&'a str> {
         vec![stamp]
     }
@@ -143,11 +147,11 @@ pub(crate) trait SplitReader: Send + Sync {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum WantedVersion {
     At(u64),
-    /// The latest up to which commits have only changed rows, or else the next.
+    /// The latest version up to which no commit after this one only rearranged files, or else the very next version.
     After(u64),
 }
 
-/// All that a table holds.
+/// All that an external table holds at one moment, as splits, with the reader for them.
 pub struct SourceSnapshot {
     pub splits: Vec<Split>,
     /// When the probe began.
@@ -178,22 +182,23 @@ impl SourceSnapshot {
         Self { splits, at: 0, skipped: Arc::default(), reader: Arc::new(NoReader), capabilities }
     }
 
-    /// Whether its parts grow at one end and expire at the other. Otherwise each comes and goes whole.
+    /// Whether its splits grow at one end and expire at the other. Otherwise each appears and vanishes whole.
     pub fn is_log(&self) -> bool {
         self.capabilities.is_log
     }
 
-    /// If this differs between two heads, the same part may give other rows.
+    /// A fingerprint of the decoding settings. If it differs between two snapshots, the same split may give other rows.
     pub fn reading(&self) -> &str {
         &self.capabilities.reading
     }
 
-    /// The clock that the table's WATERMARK is on.
+    /// The time column that the table's WATERMARK is on.
     pub fn watermark(&self) -> Option<&TimeColumn> {
         self.capabilities.watermark.as_ref()
     }
 
-    /// Whether a part has the record that it had. If that has expired there is no telling, and it counts as so.
+    /// Whether a split still has the record with this fingerprint. A record that has expired cannot be checked, and
+    /// passes.
     pub async fn has(self: &Arc<Self>, split: &Split, record_fingerprint: RecordFingerprint) -> Result<bool> {
         let (reader, split) = (self.reader.clone(), split.clone());
         if !(split.first..split.offsets.end).contains(&record_fingerprint.offset) {
@@ -202,21 +207,22 @@ impl SourceSnapshot {
         spawn_blocking(move || reader.has(split, record_fingerprint)).await
     }
 
-    /// That of a record just before an offset, if one is still there. It blocks.
+    /// The fingerprint of a record just before an offset, if one is still there. It blocks.
     pub fn fingerprint_before(&self, split: &Split, offset: i64) -> Result<Option<RecordFingerprint>> {
         self.reader.fingerprint_before(split, offset)
     }
 
-    /// What a job keeps of a file whose columns of `schema` it reads. It blocks. This is a stored format.
+    /// What a job stores to recognize a file whose columns of `schema` it reads: its stamp and any digest. It blocks.
+    /// This is a stored format.
     pub fn fingerprint(&self, split: &Split, schema: &Schema) -> Result<Arc<str>> {
         let digest = self.reader.digest(split, schema)?;
         Ok(digest.map_or(split.stamp.clone(), |digest| format!("{}{DIGEST}{digest:x}", split.stamp).into()))
     }
 
-    /// A file's fingerprint from now on, if it has the rows that it had `then`. It blocks.
+    /// The fingerprint to store for a file, if it has the same rows as under the fingerprint `then`. It blocks.
     pub fn recognize(&self, split: &Split, then: &Arc<str>, schema: &Schema) -> Result<Option<Arc<str>>> {
         let (stamp, digest) = then.split_once(DIGEST).map_or((&**then, None), |(stamp, digest)| (stamp, Some(digest)));
-        // A table's version has its digests at hand.
+        // A versioned table's digests are cheap, so a fingerprint that lacks one is computed again.
         if stamp == &*split.stamp && (digest.is_some() || self.version().is_none()) {
             return Ok(Some(then.clone()));
         } else if self.reader.essence(stamp, digest.is_some()) != self.reader.essence(&split.stamp, digest.is_some()) {
@@ -226,12 +232,12 @@ impl SourceSnapshot {
         Ok((digest.is_none() || now.split_once(DIGEST).map(|it| it.1) == digest).then_some(now))
     }
 
-    /// That of a table which counts its commits.
+    /// The table's version, for a source that numbers its commits.
     pub fn version(&self) -> Option<u64> {
         self.reader.version()
     }
 
-    /// The files that this version has removed or added with no change to the rows, if it was wanted as the next.
+    /// The files that this version removed or added without changing rows. Set only for [`WantedVersion::After`].
     pub fn rearranged(&self) -> &[Arc<str>] {
         self.reader.rearranged()
     }
@@ -241,7 +247,7 @@ impl SourceSnapshot {
     }
 }
 
-/// Some parts of a head, or some offsets of those.
+/// Some splits of a source snapshot, or some offsets of those splits.
 #[derive(Debug, Clone)]
 pub struct SplitSet {
     pub source_snapshot: Arc<SourceSnapshot>,

@@ -21,18 +21,18 @@ pub(crate) enum TlsMode {
     Disabled,
     Preferred,
     Required,
-    /// The certificate and the host's name.
+    /// TLS is required, and both the certificate and the host name are verified.
     Verified,
 }
 
 #[derive(Debug, Clone)]
 pub(crate) struct DatabaseTls {
     pub(crate) mode: TlsMode,
-    /// A PEM file. With none, the system's certificates are trusted.
+    /// A PEM file of certificate authorities. If there is none, the system's are trusted.
     authority: Option<PathBuf>,
 }
 
-/// In the words of MySQL, of MariaDB or of Postgres.
+/// Parses a TLS mode, under MySQL's, MariaDB's or Postgres's name for it.
 fn mode(key: &str, value: &str) -> Result<TlsMode> {
     Ok(match value.to_lowercase().replace('_', "-").as_str() {
         "disabled" | "disable" => TlsMode::Disabled,
@@ -47,7 +47,7 @@ fn mode(key: &str, value: &str) -> Result<TlsMode> {
 }
 
 impl DatabaseTls {
-    /// From the options, and from the `parameters` of a JDBC driver. The strictest mode counts.
+    /// Reads the table's options and the `parameters` of a JDBC driver. The strictest mode wins.
     pub(crate) fn new<'a, 'g: 'a>(
         options: &OptionReader<'g>,
         parameters: impl IntoIterator<Item = (&'a str, &'a str)>,
@@ -106,7 +106,7 @@ impl DatabaseTls {
     }
 }
 
-/// Keeps a connection from those who listen, though not from one who stands in for the server.
+/// Accepts any certificate. That protects against eavesdroppers, but not against one who impersonates the server.
 #[derive(Debug)]
 struct AnyServer(WebPkiSupportedAlgorithms);
 

@@ -35,7 +35,7 @@ pub fn extended(own: &RecordBatch, more: Vec<(String, ArrayRef)>) -> Result<Reco
     batch(more.into_iter().chain(names.zip(own.columns().iter().cloned())), own.num_rows())
 }
 
-/// The place of a name: as it is spelt, or else in any case.
+/// The index of `name` among `names`: an exact match, or else a case-insensitive one.
 pub fn find<'a>(names: impl Iterator<Item = &'a String> + Clone, name: &str) -> Option<usize> {
     names
         .clone()
@@ -62,7 +62,8 @@ pub fn conform_batch(batch: &RecordBatch, schema: &SchemaRef) -> Result<RecordBa
     Ok(RecordBatch::try_new_with_options(schema.clone(), columns.collect::<Result<_>>()?, &rows)?)
 }
 
-/// Fields are found by name, and are NULL if they are missing. No connection's time zone has a say: it is UTC.
+/// Converts an array to a declared type. A ROW's fields are found by name, and are NULL if missing. Times are converted
+/// in UTC, whatever the session's time zone.
 pub fn conform(array: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
     Ok(match (array.data_type(), to) {
         (from, to) if from == to => array.clone(),

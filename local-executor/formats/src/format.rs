@@ -1,4 +1,4 @@
-//! What a connector needs of a format.
+//! The traits that a format implements: [`Format`], and its [`Decoder`] and [`LineDecoder`].
 
 use std::sync::Arc;
 
@@ -20,14 +20,14 @@ pub struct FormatRequest<'a> {
 
 /// A format with one table's options and columns. A record is a message of a topic, or a line of a file.
 pub trait Format: Send + Sync {
-    /// Whatever decides which rows the same records give. Projections store it, and read their source again when it
-    /// has changed.
+    /// A fingerprint of the settings that decide which rows the same records give. Projections store it, and read their
+    /// source again when it has changed.
     fn fingerprint(&self) -> String;
 
-    /// Reads at least the `wanted` columns from messages.
+    /// A decoder of messages, which reads at least the `wanted` columns.
     fn decoder(&self, wanted: &Fields) -> Arc<dyn Decoder>;
 
-    /// The same for text files. `None` if its records are not lines of text.
+    /// A decoder of text files. `None` if the format's records are not lines of text.
     fn line_decoder(&self, _wanted: &Fields) -> Option<Arc<dyn LineDecoder>> {
         None
     }
@@ -35,7 +35,7 @@ pub trait Format: Send + Sync {
     /// Gives `emit` a record for each row, without a line break.
     fn encode(&self, rows: &RecordBatch, emit: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()>;
 
-    /// Whether a record tells of changes to rows.
+    /// Whether records describe changes to rows.
     fn is_changelog(&self) -> bool {
         false
     }
@@ -47,7 +47,7 @@ pub trait Format: Send + Sync {
 }
 
 pub trait Decoder: Send + Sync {
-    /// `place` says where the record of an index is, for an error.
+    /// Decodes records into rows. `place` describes where the record with an index came from, for error messages.
     fn decode(&self, records: &[&[u8]], place: &dyn Fn(usize) -> String) -> Result<Decoded>;
 }
 
@@ -62,7 +62,8 @@ pub struct Decoded {
     pub skipped: usize,
 }
 
-/// How records lie in a text file, which is UTF-8 by then. The defaults suit a format with one record on each line.
+/// A decoder that also finds records in a text file's UTF-8 bytes. The defaults suit a format with a record on each
+/// line.
 pub trait LineDecoder: Decoder {
     /// How long the first record is, without its line break. `None` if the bytes end first.
     fn record_length(&self, bytes: &[u8]) -> Option<usize> {
@@ -79,8 +80,8 @@ pub trait LineDecoder: Decoder {
         line.trim_ascii().is_empty()
     }
 
-    /// Takes the first record of a file that is said to have no header. Tells whether it is a header all the same, and
-    /// is to be skipped as malformed.
+    /// Whether the first record of a file that is declared to have no header is a header all the same, and is to be
+    /// skipped as malformed.
     fn skips_first(&self, _record: &[u8]) -> Result<bool> {
         Ok(false)
     }
@@ -95,7 +96,8 @@ pub trait LineDecoder: Decoder {
         false
     }
 
-    /// The rows of the first lines, and the length of those. With `None` the lines go to [`Decoder::decode`].
+    /// Decodes the first lines by the quick path, and returns their rows and their length in bytes. After `None`, the
+    /// caller falls back to [`Decoder::decode`].
     fn decode_quickly(&self, _lines: &str) -> Option<(RecordBatch, usize)> {
         None
     }

@@ -1,7 +1,8 @@
-//! The formats that rows come in and go out in.
+//! The formats in which rows are read and written: CSV, JSON, changelog envelopes, Parquet and COPY.
 //!
-//! A [`Format`] turns records, which are bytes, into rows and back. A connector finds one by its name in the
-//! `registry`, and knows nothing else of it. Parquet and COPY have no separate records, so they stand apart.
+//! Start at [`Format`], which turns records, which are bytes, into rows and back. A connector finds one by name with
+//! [`open_format`], and knows nothing else of it. Parquet and COPY have no separate records, so they stand apart, as
+//! [`parquet`] and [`CopyDecoder`]. `text` holds what CSV and JSON share.
 
 mod conform;
 mod copy;

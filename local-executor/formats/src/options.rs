@@ -11,6 +11,7 @@ pub fn invalid(message: impl Into<String>) -> SqlError {
     SqlState::InvalidParameterValue.error(message)
 }
 
+/// Typed access to a table's options. It records each key asked for, so that [`Self::finish`] can reject the others.
 pub struct OptionReader<'a> {
     owner: String,
     options: &'a OptionMap,
@@ -35,7 +36,7 @@ impl<'a> OptionReader<'a> {
         })
     }
 
-    /// The option `path`, with those for S3.
+    /// The location given by the option `path` and the S3 options.
     pub fn location(&self) -> Result<Location> {
         Location::parse(self.required("path")?, &|key| self.get(key))
     }
@@ -68,7 +69,7 @@ impl<'a> OptionReader<'a> {
         self.get(key).map(choose).transpose()
     }
 
-    /// The options whose keys begin so, without that beginning.
+    /// The options whose keys begin with `prefix`, with that prefix removed.
     pub fn under(&self, prefix: &str) -> Vec<(&'a str, &'a str)> {
         self.options.keys().filter_map(|key| Some((key.strip_prefix(prefix)?, self.get(key)?))).collect()
     }

@@ -20,7 +20,7 @@ pub fn unsupported_format(name: &str) -> SqlError {
     SqlError::unsupported(format!("the format \"{name}\" with this connector"))
 }
 
-/// `scope` stands before the format's name in its options' keys, as `value.` does.
+/// Opens the format called `name`. `scope`, such as `value.`, precedes that name in the keys of its options.
 pub fn open_format(
     name: &str,
     scope: &str,

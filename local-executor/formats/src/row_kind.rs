@@ -3,7 +3,7 @@
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum RowKind {
     Insert,
-    /// The two halves of an update.
+    /// The old row of an update. `After` is the new row.
     Before,
     After,
     Delete,

@@ -1,4 +1,4 @@
-//! A data file, and the times that it holds.
+//! A table's data file, and the range of times that its rows have in each time column.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -13,17 +13,17 @@ pub struct DataFile {
     /// Relative to the table's directory, and unique among all tables.
     pub(crate) name: Arc<str>,
     pub bytes: u64,
-    /// Without those that are deleted.
+    /// The number of live rows, which excludes deleted ones.
     pub rows: u64,
     pub times: TimeSpans,
-    /// That of all its rows.
+    /// The partition that all of the file's rows belong to.
     pub partition: crate::Partition,
-    /// The places of the rows that no longer count.
+    /// The deletion vector: the row numbers, within the file, of deleted rows.
     pub(crate) deleted: Option<Arc<roaring::RoaringTreemap>>,
     pub(crate) checksum: crate::io::Checksum,
 }
 
-/// The first and last millisecond that some rows have on each of a table's clocks.
+/// The first and last millisecond that some rows have in each of a table's time columns.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TimeSpans(pub(crate) BTreeMap<String, TimeSpan>);
 
@@ -40,7 +40,7 @@ impl TimeSpan {
 }
 
 impl TimeSpans {
-    /// The values that the rows may have on this clock. Of a clock that was not recorded, any.
+    /// The times that the rows may have in this time column. If the column was not recorded, they may have any.
     pub fn on(&self, clock: &str) -> TimeRanges {
         let Some(span) = self.0.get(clock) else {
             return TimeRanges::all();
@@ -48,7 +48,7 @@ impl TimeSpans {
         span.range().into_iter().collect::<TimeRanges>().with_null(span.nulls)
     }
 
-    /// From the first time on this clock to the last, if they are known.
+    /// The range from the first time in this time column to the last, if they are known.
     pub(crate) fn range(&self, clock: &str) -> Option<Range<Nanos>> {
         self.0.get(clock)?.range()
     }
@@ -60,7 +60,7 @@ impl TimeSpans {
         })
     }
 
-    /// The latest millisecond on this clock, if it is known.
+    /// The latest millisecond in this time column, if it is known.
     pub fn newest(&self, clock: &str) -> Option<Nanos> {
         self.0.get(clock)?.millis.map(|(_, last)| Nanos::from(last) * MILLISECOND)
     }

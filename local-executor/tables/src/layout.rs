@@ -18,7 +18,7 @@ use crate::TimeSpans;
 use crate::file::TimeSpan;
 use crate::zipper::Zipper;
 
-/// The columns of a table and the clocks whose ranges are recorded for each file.
+/// A table's columns, key and partitioning, and the time columns whose ranges are recorded for each file.
 #[derive(Debug)]
 pub struct TableLayout {
     schema: SchemaRef,
@@ -27,7 +27,7 @@ pub struct TableLayout {
     /// The columns of its PRIMARY KEY.
     pub(crate) key: SchemaRef,
     pub(crate) partitions: SchemaRef,
-    /// If the rows are versions.
+    /// Set for a zipper table, whose stored rows are versions.
     pub(crate) zipper: Option<Arc<Zipper>>,
     clocks: Vec<TimeColumn>,
     readers: Vec<Arc<dyn PhysicalExpr>>,
@@ -39,14 +39,14 @@ impl TableLayout {
         Self::of_table(schema, clocks, &[], &[])
     }
 
-    /// With the names in PRIMARY KEY and in PARTITIONED BY.
+    /// The layout of a table with the column names of its PRIMARY KEY and its PARTITIONED BY.
     pub fn of_table(
         schema: SchemaRef,
         clocks: Vec<TimeColumn>,
         key: &[String],
         partitions: &[String],
     ) -> Result<Arc<Self>> {
-        // Otherwise to write one partition would take rows from another.
+        // Otherwise a write to one partition could replace rows of another.
         if !key.is_empty()
             && let Some(name) = partitions.iter().find(|name| !key.contains(name))
         {
@@ -88,7 +88,7 @@ impl TableLayout {
         self.zipper.as_ref()
     }
 
-    /// Whether rows leave its files by deletion vectors.
+    /// Whether rows are deleted by deletion vectors, instead of by rewriting their files.
     pub(crate) fn marks_deletions(&self) -> bool {
         self.has_key() || self.zipper.is_some()
     }
@@ -101,7 +101,7 @@ impl TableLayout {
         &self.schema
     }
 
-    /// The first is the table's event time.
+    /// The time columns. The first is the table's event time.
     pub fn clocks(&self) -> &[TimeColumn] {
         &self.clocks
     }
@@ -110,8 +110,8 @@ impl TableLayout {
         Ok(self.readers[index].evaluate(batch)?.into_array(batch.num_rows())?)
     }
 
-    /// The same for rows that are stored already. A computed column that was added later may fail on one, which then
-    /// has no time.
+    /// Evaluates a time column on rows that are already stored. A computed column that was added later may fail on such
+    /// a row with a data exception, and that row's time is then NULL.
     pub(crate) fn read_stored_clock(&self, index: usize, batch: &RecordBatch) -> Result<ArrayRef> {
         match (self.read_clock(index, batch), batch.num_rows()) {
             (Err(error), _) if !error.state.code().starts_with("22") => Err(error),
@@ -125,7 +125,7 @@ impl TableLayout {
         }
     }
 
-    /// Fails for a row on which a clock does.
+    /// The time spans of new rows. Fails if a time column cannot be computed for one of them.
     pub(crate) fn spans(&self, batch: &RecordBatch) -> Result<TimeSpans> {
         self.spans_by(|index| self.read_clock(index, batch))
     }
@@ -175,11 +175,11 @@ pub fn conform(batch: &RecordBatch, schema: &SchemaRef) -> Result<RecordBatch> {
     Ok(RecordBatch::try_new_with_options(schema.clone(), columns.collect::<Result<_>>()?, &rows)?)
 }
 
-/// A column in its stored or its declared type, from the other.
+/// Converts a column from its stored type to its declared type, or back.
 pub(crate) fn converted(column: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
     Ok(match (column.data_type(), to) {
         (from, to) if from == to => column.clone(),
-        // Arrow divides by a variable, which is several times slower.
+        // Arrow's cast divides by a variable, which is several times slower than dividing by a constant.
         (DataType::Timestamp(TimeUnit::Microsecond, _), DataType::Timestamp(TimeUnit::Millisecond, zone)) => {
             let micros = column.as_primitive::<TimestampMicrosecondType>();
             Arc::new(micros.unary::<_, TimestampMillisecondType>(|time| time / 1000).with_timezone_opt(zone.clone()))

@@ -1,8 +1,12 @@
 //! Managed tables: Delta Lake tables on local disk or S3, for users' rows and for projections' slices.
 //!
-//! Readers take a [`View`], which never changes. Writers fill a [`Draft`] and commit it; the
-//! commit is on disk before any view shows it. [`View::commits_after`] tells a projection what
-//! has happened since its position, and a [`Pin`] keeps that history from being vacuumed.
+//! Start at [`Table`]. Readers take a [`TableView`], which never changes. Writers fill a [`WriteTransaction`] and
+//! commit it; the commit is on disk before any view shows it. [`TableView::commits_after`] tells a projection what has
+//! happened since its position, and a [`Pin`] keeps that history from being vacuumed.
+//!
+//! `log` holds the Delta log and the commit protocol, `scan` the read path and its cache, `write` the write path,
+//! `maintenance` compaction and vacuum, and [`io`] file access. [`zipper`] stores daily partitions as a slowly changing
+//! dimension of type 2.
 
 mod file;
 pub mod io;

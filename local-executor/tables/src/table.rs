@@ -18,7 +18,7 @@ use crate::{
 
 /// How many commits are remembered. Older ones are read from the log.
 const RECENT_COMMITS: usize = 4096;
-/// Files, each with whether its rows came or went.
+/// Files, each with true if its rows were added and false if they were removed.
 type ChangedFiles = Vec<(bool, Arc<DataFile>)>;
 
 /// Which of a table's files are kept in memory.
@@ -38,7 +38,7 @@ pub struct Table {
     pub(crate) cache: FileCache,
     pub(crate) residence: CachePolicy,
     pub(crate) committer: Committer,
-    /// Held by whoever means to remove files.
+    /// The in-process part of [`TableLock`].
     pub(crate) removal: Arc<tokio::sync::Mutex<()>>,
     pub(crate) history: Mutex<History>,
     /// The bytes that have been logged since the last checkpoint.
@@ -51,10 +51,11 @@ pub struct Table {
     pub(crate) dropped: AtomicBool,
 }
 
+/// A table's recent commits, the files that await vacuum, and the pins that hold vacuum back.
 #[derive(Debug, Default)]
 pub(crate) struct History {
     recent: VecDeque<(Version, Arc<Commit>)>,
-    /// `None` while another process removes them.
+    /// The files that await vacuum, or `None` while vacuuming is left to another process.
     pub(crate) retired: Option<Vec<RetiredFile>>,
     pub(crate) pins: Pins,
     pins_made: u64,
@@ -115,7 +116,8 @@ impl Table {
         table.adopt().map(|()| table)
     }
 
-    /// Finds the files that are not in it, so that [`Self::tidy`] removes them in time. It blocks.
+    /// Takes over vacuuming, and lists the files that the snapshot lacks so that [`Self::tidy`] removes them in time.
+    /// It blocks.
     pub fn adopt(&self) -> Result<()> {
         self.history.lock().retired.get_or_insert_default();
         let (entries, snapshot) = (self.directory.entries()?, self.snapshot());
@@ -143,7 +145,7 @@ impl Table {
         self.history.lock().retired.is_some()
     }
 
-    /// Leaves that to another process.
+    /// Leaves vacuuming to another process.
     pub fn disown(&self) {
         self.history.lock().retired = None;
     }
@@ -181,8 +183,8 @@ impl Table {
         self.layout.read().clone()
     }
 
-    /// Changes the columns. Those that files already have keep their types. A rewrite that began with the old columns
-    /// would lose the values of the new ones, so the lock must be held until writers are told of those.
+    /// Changes the columns. Columns that files already have keep their types. A rewrite that began with the old columns
+    /// would lose the values of the new ones, so the lock must be held until writers know the new layout.
     pub async fn set_layout(self: &Arc<Self>, layout: Arc<TableLayout>, _: &TableLock) -> Result<()> {
         self.propose(CommitProposal { sets_columns: true, ..CommitProposal::new(layout.clone(), Effect::Rearrange) })
             .await?;
@@ -190,7 +192,7 @@ impl Table {
         Ok(())
     }
 
-    /// Takes up the columns that another process has set.
+    /// Switches to a layout that is already committed, as by another process.
     pub fn show_layout(&self, layout: Arc<TableLayout>) {
         *self.layout.write() = layout;
     }
@@ -203,7 +205,7 @@ impl Table {
         self.latest.borrow().clone()
     }
 
-    /// Tells of each new snapshot.
+    /// Subscribes to new snapshots.
     pub fn watch(&self) -> watch::Receiver<Arc<Snapshot>> {
         self.latest.subscribe()
     }
@@ -233,7 +235,8 @@ impl Table {
         }
     }
 
-    /// The rows that a commit took away, and then those that it brought, each with whether they came.
+    /// The rows that a commit removed and then those that it added, as files flagged true if added. `None` if the
+    /// commit was trimmed from the log.
     pub fn changes_at(&self, version: Version) -> Result<Option<ChangedFiles>> {
         let (added, removed) = match self.commit_at(version)? {
             Some(commit) if commit.effect == Effect::Append => (commit.added.clone(), Vec::new()),
@@ -254,11 +257,11 @@ impl Table {
         self.number_of(writer).await
     }
 
-    /// Shows a commit that is on disk.
+    /// Makes a durable commit visible to readers.
     pub(crate) fn publish(&self, snapshot: Snapshot, commit: &Commit, removed: &[Arc<DataFile>]) {
         let version = snapshot.version;
         let mut history = self.history.lock();
-        // Copies, so that remembering a file does not count as reading it.
+        // The files are copied, so that vacuum does not count this history as one of their readers.
         let added =
             commit.added.iter().filter(|_| commit.effect == Effect::Append).map(|file| Arc::new(DataFile::clone(file)));
         history.recent.push_back((version, Arc::new(Commit { added: added.collect(), ..commit.clone() })));
@@ -280,14 +283,14 @@ impl Table {
         self.latest.send_replace(Arc::new(snapshot));
     }
 
-    /// Shows a snapshot without the commits that have led to it.
+    /// Publishes a snapshot without the commits that led to it.
     pub(crate) fn leap_to(&self, snapshot: Snapshot) {
         self.history.lock().recent.clear();
         self.latest.send_replace(Arc::new(snapshot));
     }
 }
 
-/// A claim on a table's history.
+/// Keeps a table's commits after some version, and their files, from being trimmed or vacuumed.
 #[derive(Debug)]
 pub struct Pin {
     table: Arc<Table>,
@@ -295,7 +298,7 @@ pub struct Pin {
 }
 
 impl Pin {
-    /// Its table's identity, and the version.
+    /// The table's ID, and the pinned version.
     pub fn place(&self) -> (String, Version) {
         (self.table.id.clone(), self.table.history.lock().pins.get(&self.number).copied().unwrap_or_default())
     }

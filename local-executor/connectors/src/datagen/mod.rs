@@ -1,4 +1,4 @@
-//! The `datagen` connector. But for its times, a row depends only on its number, so a restart gives it again.
+//! The `datagen` connector. Apart from times, a row depends only on its number, so a restart generates it again.
 
 use std::sync::Arc;
 
@@ -31,12 +31,12 @@ struct GeneratedColumn {
 }
 
 enum Generator {
-    /// Each has its first and its last.
+    /// The first and last value. `Whole` and `Fraction` likewise hold their bounds.
     Sequence(i64, i64),
     Whole(i64, i64),
     Fraction(f64, f64),
     Text(usize),
-    /// Up to so many milliseconds ago.
+    /// A time up to this many milliseconds ago.
     Recent(u64),
 }
 

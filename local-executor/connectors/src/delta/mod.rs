@@ -1,6 +1,6 @@
 //! The `delta` connector: a Delta Lake table that others write, read through the Delta kernel.
 //!
-//! A part is a data file together with its deletion vector, so a DELETE shows as a file that has changed.
+//! A split is a data file together with its deletion vector, so a DELETE shows as a file that has changed.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -31,13 +31,13 @@ use crate::connector::{Capabilities, Connector};
 use crate::splits::{SplitReader, lazily};
 use crate::{Chunk, Morsels, Split, WantedVersion};
 
-/// A job reads so many commits at a time.
+/// A job reads at most this many commits at a time.
 const MOST_COMMITS: u64 = 1000;
 const PHYSICAL_NAME: &str = "delta.columnMapping.physicalName";
 
 struct Delta {
     place: Location,
-    /// Its files need not be listed again while it is the latest.
+    /// The latest version seen, cached so that its files need not be listed again.
     latest: Mutex<Option<Arc<DeltaVersion>>>,
 }
 
@@ -59,7 +59,7 @@ pub(crate) fn connect(
         can_be_portable: true,
         is_endless: options.get("source.monitor-interval").is_some(),
         removes_rows: true,
-        // Format 1 read INT96 otherwise.
+        // Releases with stored format 1 read INT96 timestamps differently, so the fingerprint has a revision.
         reading: if columns.has_times() { "revision 2" } else { "" }.into(),
         interval: crate::files::interval(options)?,
         ..Capabilities::default()
@@ -91,7 +91,7 @@ struct FileAction {
 }
 
 impl Delta {
-    /// With no `number`, the latest.
+    /// Loads the table at version `number`, or at its latest.
     fn version(&self, number: Option<u64>) -> Result<Arc<DeltaVersion>> {
         let ((store, url), latest) = (self.place.as_store()?, self.latest.lock().clone());
         let engine = latest
@@ -111,7 +111,8 @@ impl Delta {
         Ok(version)
     }
 
-    /// The files that a commit has removed and added with no change to the rows. `None` if the log no longer has it.
+    /// The files that a commit removed and added, if it changed no rows, and otherwise none. `None` if the log no
+    /// longer has the commit.
     fn rearranged(&self, number: u64) -> Result<Option<Vec<Arc<str>>>> {
         let commit = self.place.join("_delta_log").join(&format!("{number:020}.json"));
         let Some(text) = commit.read()? else { return Ok(None) };
@@ -134,7 +135,7 @@ impl Connector for Delta {
         self.version(None).map(|version| (version.splits.clone(), version as _))
     }
 
-    /// Where the log no longer reaches back, it gives the latest, and the job sees whether it can follow that.
+    /// If the log no longer reaches back, this gives the latest version, and the job checks whether it can follow that.
     fn probe_version(self: Arc<Self>, wanted: WantedVersion) -> Result<(Vec<Split>, Arc<dyn SplitReader>)> {
         let latest = self.version(None)?;
         let (last, mut rearranged) = (latest.snapshot.version(), Vec::new());
@@ -182,7 +183,8 @@ impl DeltaVersion {
         Ok(Self { splits: splits.collect(), engine, store, snapshot, rearranged: Vec::new() })
     }
 
-    /// The kernel's own reader takes INT96 in nanoseconds, where it wraps.
+    /// Reads a file's physical rows. The kernel's own reader is not used: it reads INT96 as nanoseconds, which
+    /// overflow.
     fn stored(&self, file: &ScanFile, scan: &Scan) -> Result<impl Iterator<Item = Result<ArrowEngineData>> + use<>> {
         let url = self.snapshot.table_root().join(&file.path).map_err(|error| failed(error.into()))?;
         let path = object_store::path::Path::from_url_path(url.path())
@@ -210,7 +212,7 @@ impl DeltaVersion {
 
     fn batches(&self, scan: Arc<Scan>, file: ScanFile) -> Result<impl Iterator<Item = Result<RecordBatch>> + use<>> {
         let (engine, root) = (self.engine.clone(), self.snapshot.table_root());
-        // It may end before the file does, and the rows after it are kept.
+        // The selection vector may be shorter than the file. The rows after its end are kept.
         let mut kept = file.dv_info.get_selection_vector(engine.as_ref(), root).map_err(failed)?.map(Vec::into_iter);
         Ok(self.stored(&file, &scan)?.map(move |stored| {
             let (physical, logical) = (scan.physical_schema(), scan.logical_schema());
@@ -225,7 +227,7 @@ impl DeltaVersion {
 }
 
 impl SplitReader for DeltaVersion {
-    /// The names that these columns have in the files.
+    /// Hashes the physical names that these columns have in the files.
     fn digest(&self, _: &Split, schema: &Schema) -> Result<Option<u64>> {
         let (all, mut digest) = (self.snapshot.schema(), xxhash_rust::xxh3::Xxh3::new());
         let fields: Vec<_> = all.fields().collect();
@@ -238,7 +240,7 @@ impl SplitReader for DeltaVersion {
         Ok(Some(digest.digest()))
     }
 
-    /// With a digest, the rest of the table's schema may change.
+    /// If there is a digest, the stamp's schema checksum is ignored, so columns that are not read may change.
     fn essence<'a>(&self, stamp: &'a str, has_digest: bool) -> Vec<&'a str> {
         stamp.splitn(3, ' ').enumerate().filter(|(place, _)| *place != 1 || !has_digest).map(|(_, it)| it).collect()
     }

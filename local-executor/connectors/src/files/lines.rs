@@ -1,4 +1,4 @@
-//! Cuts a text file into blocks of whole records. One thread at a time does that, and all decode the blocks.
+//! Cuts a text file into blocks of whole records. One thread at a time cuts, and all threads decode the blocks.
 
 use std::io::Read;
 use std::sync::Arc;
@@ -19,7 +19,7 @@ const BLOCK_BYTES: usize = 1 << 20;
 const FETCH_BYTES: u64 = 4 << 20;
 const LONGEST_RECORD: usize = 64 << 20;
 
-/// What stands between a file's bytes and its records.
+/// The options that apply before a file's records are decoded: its charset, leading lines to skip, and its header.
 #[derive(Debug, Clone)]
 pub(super) struct Framing {
     charset: Option<&'static Encoding>,
@@ -41,7 +41,7 @@ impl Framing {
         })
     }
 
-    /// Whether files that are written can be read with it.
+    /// Whether this framing can read back the files that the sink writes.
     pub(super) fn is_writable(&self) -> bool {
         self.charset.is_none() && self.skipped_lines == 0
     }
@@ -78,13 +78,13 @@ fn unreadable(error: std::io::Error) -> SqlError {
 
 /// A file as UTF-8.
 enum TextStream {
-    /// A local file that is so already, with how much of it has been read.
+    /// A local file that is uncompressed UTF-8 already, and the offset read so far.
     Bare(Arc<ListedFile>, u64),
     Decoded(Box<dyn Read + Send>),
 }
 
 impl TextStream {
-    /// Its first bytes tell whether it is compressed, and a byte order mark wins over the option.
+    /// Detects compression by the file's first bytes. A byte order mark overrides the charset option.
     fn open(listed: Arc<ListedFile>, framing: &Framing) -> Result<Self> {
         let fetched = listed.read(0..listed.size.min(if listed.is_local() { 4 } else { FETCH_BYTES }))?;
         let stream = BlobStream { offset: fetched.len() as u64, listed: listed.clone(), fetched: fetched.clone() };
@@ -103,7 +103,7 @@ impl TextStream {
         Ok(Self::Decoded(Box::new(decoding.build(bytes))))
     }
 
-    /// Gives how many bytes it has added, which is fewer only at its end.
+    /// Appends up to `most` bytes and returns how many. It appends fewer only at the end of the file.
     fn append(&mut self, most: usize, bytes: &mut Vec<u8>) -> Result<usize> {
         match self {
             Self::Bare(listed, offset) => {
@@ -123,7 +123,8 @@ fn line_breaks(bytes: &[u8]) -> usize {
     memchr_iter(b'\n', bytes).count() + lone_returns.count()
 }
 
-/// The first record, and what follows its line break. At the end of a file it needs none.
+/// The first record, and the bytes after its line break. `None` if no line break ends it, as may be at the end of a
+/// file.
 fn split<'a>(bytes: &'a [u8], decoder: &dyn LineDecoder) -> Option<(&'a [u8], &'a [u8])> {
     let length = decoder.record_length(bytes)?;
     Some((&bytes[..length], &bytes[length + if bytes[length..].starts_with(b"\r\n") { 2 } else { 1 }..]))
@@ -136,12 +137,12 @@ pub(super) struct TextBlocks {
     /// The number of the line that `unread` begins with.
     line: usize,
     decoder: Arc<dyn LineDecoder>,
-    /// A header that was not announced has been passed over as a malformed record.
+    /// 1 if an undeclared header was skipped as a malformed record, until the first block reports it.
     skipped: u64,
 }
 
 impl TextBlocks {
-    /// Reads up to the first record.
+    /// Opens a file and consumes the skipped lines and the header, up to the first record.
     pub(super) fn open(listed: Arc<ListedFile>, framing: &Framing, decoder: &Arc<dyn LineDecoder>) -> Result<Self> {
         let is_from_sink = super::sink::has_written(&listed.name);
         let mut blocks = Self {
@@ -193,7 +194,7 @@ impl TextBlocks {
         Ok(())
     }
 
-    /// How many of the unread bytes are whole records. A return at the end may be half of a line break.
+    /// How many of the unread bytes are whole records. A final carriage return may be the first half of a CRLF.
     fn whole(&self) -> usize {
         let bytes = self.unread.strip_suffix(b"\r").unwrap_or(&self.unread);
         if self.has_ended {
@@ -233,11 +234,11 @@ impl TextBlocks {
     }
 }
 
-/// Gives batches, each with the number of records that it has skipped.
+/// A block of whole records. It yields batches, each with the number of malformed records skipped.
 pub(super) struct TextBlock {
     bytes: Vec<u8>,
     at: usize,
-    /// The bytes are here instead, for as long as the quick path reads them.
+    /// Holds the block in place of `bytes` while the quick path is decoding it.
     plain: Option<String>,
     line: usize,
     decoder: Arc<dyn LineDecoder>,

@@ -25,7 +25,7 @@ const LARGEST_DIGESTED: u64 = 256 << 20;
 pub(crate) struct ListedFile {
     /// Its whole path or URL.
     pub(crate) name: Arc<str>,
-    /// It changes whenever the file does.
+    /// The file's size and its times or ETag, which change whenever the file does.
     pub(crate) stamp: Arc<str>,
     pub(crate) size: u64,
     pub(crate) modified: Nanos,
@@ -33,7 +33,7 @@ pub(crate) struct ListedFile {
     tag: Option<String>,
 }
 
-/// Such as `_SUCCESS`, and the files that a writer has not finished.
+/// Whether a listing skips this name, as it does `_SUCCESS` and the files that a writer has not finished.
 fn is_hidden(name: &str, partitions: &Fields) -> bool {
     let is_partition = |(key, _)| partitions.iter().any(|field| super::partitions::is_key_of(key, field));
     name.starts_with(['.', '_']) && !name.split_once('=').is_some_and(is_partition)
@@ -49,7 +49,7 @@ fn changed() -> SqlError {
         .with_hint("Try again. Write a file under a name that begins with a dot, and rename it when it is whole.")
 }
 
-/// The file that it is, or the files under it that are not hidden, in order.
+/// Lists the file at `location`, or the files under it that are not hidden, sorted by name.
 pub(super) fn list(location: &Location, partitions: &Fields) -> Result<Vec<ListedFile>> {
     let mut listed_files = Vec::new();
     match location {
@@ -95,7 +95,8 @@ fn stamp(file: &Metadata) -> String {
     )
 }
 
-/// A stamp's size, or with no digest all but the time at which the file's mode, owner or links have changed.
+/// The parts of a stamp that must match for a file to count as the same. With a digest to compare, that is the size.
+/// Without, it is all but the ctime, which also changes with the file's mode, owner or links.
 pub(super) fn essence(stamp: &str, has_digest: bool) -> Vec<&str> {
     stamp.split(' ').take(if has_digest { 1 } else { 3 }).collect()
 }
@@ -103,7 +104,7 @@ pub(super) fn essence(stamp: &str, has_digest: bool) -> Vec<&str> {
 fn walk(path: &Path, partitions: &Fields, depth: usize, listed_files: &mut Vec<ListedFile>) -> Result<()> {
     let failed = |error| SqlError::io(format_args!("read {}", path.display()), &error);
     let file = match std::fs::metadata(path) {
-        // It has gone since its directory was read.
+        // The file has been removed since its directory was read.
         Err(error) if error.kind() == std::io::ErrorKind::NotFound && depth > 0 && !path.is_symlink() => return Ok(()),
         file => file.map_err(failed)?,
     };
@@ -142,7 +143,8 @@ impl ListedFile {
         matches!(self.at, Location::Local(_))
     }
 
-    /// That of a local file that is not large. A store's own tag changes only with the contents.
+    /// A hash of the contents, for a local file that is not large. S3 needs none: an ETag changes only with the
+    /// contents.
     pub(super) fn digest(&self) -> Result<Option<u64>> {
         if !self.is_local() || self.size > LARGEST_DIGESTED {
             return Ok(None);
@@ -154,7 +156,7 @@ impl ListedFile {
         Ok(Some(digest.digest()))
     }
 
-    /// Reads to the end of `bytes`, with no copy between if it is local.
+    /// Appends a range of the file to `bytes`, with no intermediate copy if the file is local.
     pub(crate) fn append(&self, range: Range<u64>, bytes: &mut Vec<u8>) -> Result<()> {
         let Location::Local(path) = &self.at else {
             return self.read(range).map(|read| bytes.extend_from_slice(&read));

@@ -1,4 +1,4 @@
-//! The `filesystem` connector: CSV, JSON Lines or Parquet, in a file or under a directory.
+//! The `filesystem` connector: CSV, JSON Lines or Parquet, in a file or under a directory. A split is a file.
 
 mod lines;
 mod listing;
@@ -31,10 +31,10 @@ use sink::{Compression, FileSink};
 struct FileConnector {
     place: Location,
     columns: ExternalColumns,
-    /// `None` for Parquet.
+    /// The text format, or `None` for Parquet.
     text: Option<TextFiles>,
     null_partition: String,
-    /// For the files that it writes.
+    /// The compression of the files that the sink writes.
     compression: Compression,
 }
 
@@ -100,7 +100,7 @@ pub(crate) fn connect(
     let reading = text
         .as_ref()
         .map(|text| format!("{}; {}; ", text.format.fingerprint(), text.framing.reading()))
-        // Format 1 read INT96 otherwise.
+        // Releases with stored format 1 read INT96 timestamps differently, so the fingerprint has a revision.
         .unwrap_or_else(|| if columns.has_times() { "revision 2; " } else { "" }.into());
     let capabilities = Capabilities {
         interval: interval(options)?,
@@ -155,7 +155,8 @@ impl Listing {
         self.listed_files.get(&split.key).ok_or_else(|| SqlError::internal("a file was not listed"))
     }
 
-    /// A column that one file lacks may have been added later. One that all lack is a mistake.
+    /// Whether any file has this column. If only some lack it, it may have been added later; if all do, it is a
+    /// mistake.
     fn has_column(&self, name: &str) -> bool {
         let mut found = self.found.lock();
         if find(found.iter(), name).is_none() {

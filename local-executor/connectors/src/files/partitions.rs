@@ -1,4 +1,4 @@
-//! The values in the names of directories such as `dt=2022-08-01`, and leaving out files by those.
+//! Hive-style partitions: the values in directory names such as `dt=2022-08-01`, and pruning files by them.
 
 use std::sync::Arc;
 
@@ -36,7 +36,7 @@ pub(super) fn value(path: &str, field: &FieldRef, null: &str) -> Result<ScalarVa
     )?)
 }
 
-/// The directory for a value's text. Flink finds it only if no more is escaped than this.
+/// The directory name for a partition value. Flink finds it only if no other characters than these are escaped.
 pub(super) fn directory(column: &str, text: Option<&str>, null: &str) -> Result<String> {
     let escape = |it: char| {
         if it.is_ascii_control() || "\"#%'*/:=?\\{}[]^".contains(it) {
@@ -54,7 +54,7 @@ pub(super) fn directory(column: &str, text: Option<&str>, null: &str) -> Result<
     }
 }
 
-/// The conditions that read only what all rows of a file share.
+/// Prunes files by the conditions that read only their partition and metadata columns.
 pub(super) struct PartitionPruner {
     schema: SchemaRef,
     conditions: Vec<Arc<dyn PhysicalExpr>>,
@@ -68,7 +68,7 @@ impl PartitionPruner {
         Ok(Self { conditions: conditions.collect(), schema })
     }
 
-    /// A condition that fails is left to the query, which may never come to it.
+    /// Whether a file may have wanted rows. A condition that fails is left to the query, which may never evaluate it.
     pub(super) fn passes(&self, constants: &[(String, ScalarValue)]) -> bool {
         let rules_out = |condition: &Arc<dyn PhysicalExpr>| -> Result<bool> {
             let values = constants.iter().map(|(name, value)| Ok((name.clone(), value.to_array()?)));

@@ -1,4 +1,4 @@
-//! Writes rows as new files. They have hidden names until all of them are whole. All of it blocks.
+//! The `filesystem` sink. New files have hidden names until all of them are complete. All I/O here blocks.
 
 use std::collections::BTreeMap;
 use std::io::{BufWriter, Write};
@@ -20,7 +20,7 @@ use crate::Sink;
 use crate::columns::ColumnOrigin;
 
 const FULL_BYTES: u64 = 128 << 20;
-/// With rows for more partitions at once, a partition gets several files.
+/// The most files open at once. With rows for more partitions than this, a partition gets several files.
 const MOST_OPEN: usize = 32;
 const MOST_WRITTEN: usize = 10_000;
 
@@ -32,13 +32,13 @@ pub(super) enum Compression {
     Snappy,
 }
 
-/// Dropping it removes what it has written.
+/// Writes the files of one commit. Dropping it before the commit removes them.
 pub(super) struct FileSink {
     label: String,
     files: Arc<FileConnector>,
     record: SchemaRef,
     partitions: Fields,
-    /// By directory.
+    /// The open files, by partition directory.
     open: BTreeMap<String, FileEncoder>,
     /// The directory and the name of each file, open or not.
     hidden: Vec<(Location, String)>,
@@ -55,7 +55,8 @@ fn hidden(directory: &Location, name: &str) -> Location {
     directory.join(&format!(".{name}.inprogress"))
 }
 
-/// Whether a file has a name that a sink gives. Its lines of nothing but delimiters are rows, and no spreadsheet's padding.
+/// Whether a file is named as this sink names its files. In such a file, a line of only delimiters is a row, and not a
+/// spreadsheet's padding.
 pub(super) fn has_written(path: &str) -> bool {
     let label = path.rsplit('/').next().and_then(|name| name.strip_prefix("part-")).unwrap_or_default();
     label.bytes().filter(|it| *it != b'-').take_while(u8::is_ascii_hexdigit).count() > 32
@@ -172,7 +173,7 @@ impl Sink for FileSink {
         Ok(())
     }
 
-    /// Shows the files, one after another. One that is there from an earlier try stays as it is.
+    /// Renames the files to their final names, one after another. A local file from an earlier try stays as it is.
     fn commit(mut self: Box<Self>) -> Result<()> {
         std::mem::take(&mut self.open).into_values().try_for_each(FileEncoder::finish)?;
         self.hidden.iter().try_for_each(|(directory, name)| match directory.join(name) {

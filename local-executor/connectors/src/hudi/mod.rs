@@ -1,4 +1,4 @@
-//! The `hudi` connector. A part is the latest slice of a file group: its base file, with the log files on top of that.
+//! The `hudi` connector. A split is the latest file slice of a file group: its base file with the log files on top.
 
 mod sink;
 
@@ -26,11 +26,11 @@ use crate::{Chunk, Morsels, Sink, SinkMode, Split};
 
 struct Hudi {
     place: Location,
-    /// For the library: of the store, and of compaction.
+    /// The Hudi library's options for the store and for compaction.
     options: Vec<(&'static str, String)>,
     columns: SchemaRef,
     key: Vec<String>,
-    /// The rest is for a table that has yet to be created.
+    /// This field and those below are used only to create the table.
     partitions: Vec<String>,
     ordering: Option<String>,
     merges_on_read: bool,
@@ -88,13 +88,13 @@ pub(crate) fn connect(
     Ok((Arc::new(Hudi { place, options, columns, key, partitions, ordering, merges_on_read }), capabilities))
 }
 
-/// A job tries again after a fault of the store.
+/// Converts a Hudi error. A storage fault becomes an I/O error, which a job retries.
 fn failed(error: CoreError) -> SqlError {
     let state = if matches!(error, CoreError::Storage(_)) { SqlState::IoError } else { SqlState::DataException };
     state.error(format!("the Hudi table has failed: {error}"))
 }
 
-/// Its columns, unless it has had no commit.
+/// The table's schema, or `None` if it has had no commit.
 async fn schema_of(table: &Table) -> Result<Option<Schema>> {
     match table.get_timeline().get_latest_commit_timestamp() {
         Err(CoreError::TimelineNoCommit) => Ok(None),
@@ -103,7 +103,7 @@ async fn schema_of(table: &Table) -> Result<Option<Schema>> {
 }
 
 impl Hudi {
-    /// With `creates`, it is made if it is not there. It blocks.
+    /// Opens the table, and with `creates` first creates it if it is missing. It blocks.
     fn open(&self, creates: bool) -> Result<Table> {
         let is_there = self.place.join(".hoodie").join("hoodie.properties").read()?.is_some();
         if !is_there && !creates {
@@ -189,7 +189,7 @@ impl SplitReader for HudiInstant {
                 find(names(), field.name()).ok_or_else(|| missing(field.name(), names()).within("the Hudi table"))?;
             Ok(self.schema.field(place).name())
         });
-        // Rows are counted by a column.
+        // Read at least one column, so that rows can be counted.
         let wanted = wanted.chain(names().take(usize::from(schema.fields().is_empty())).map(Ok));
         let options = ReadOptions::new().with_projection(wanted.collect::<Result<Vec<_>>>()?);
         Ok(Box::new(splits.into_iter().map(move |Split { key, .. }| {

@@ -1,4 +1,4 @@
-//! Writes to a Hudi table by upserts, so that to write the same rows again changes nothing.
+//! Writes to a Hudi table by upserts, so that writing the same rows again changes nothing.
 
 use std::sync::Arc;
 
@@ -34,7 +34,7 @@ impl HudiSink {
         Self { table, rows: Vec::new(), bytes: 0, deletes: false }
     }
 
-    /// The columns of the table, which an upsert has to give all of.
+    /// The schema to write. An upsert must give all of the table's columns.
     fn schema(&self, stored: Option<Schema>) -> Result<SchemaRef> {
         let declared = self.table.columns.fields();
         let Some(stored) = stored else {

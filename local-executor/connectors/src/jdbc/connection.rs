@@ -1,4 +1,4 @@
-//! What differs between Postgres and MySQL: connecting, quoting, and taking rows.
+//! What differs between Postgres and MySQL: connecting, quoting, and fetching rows.
 
 use std::time::Duration;
 
@@ -29,7 +29,7 @@ pub(super) struct JdbcServer {
     user: String,
     password: Option<String>,
     tls: DatabaseTls,
-    /// That of MySQL's wall times. With none, it is the server's.
+    /// The time zone of MySQL's wall-clock times. `None` means the server's own.
     pub(super) zone: Option<Zone>,
 }
 
@@ -65,7 +65,7 @@ impl JdbcServer {
         let (zones, others): (Vec<_>, Vec<_>) = url.query_pairs().partition(|(key, _)| is_zone(key));
         let zone =
             (!is_postgres).then(|| given.get("server-time-zone")).flatten().or(zones.last().map(|(_, it)| &**it));
-        // The scheme tells which driver it is.
+        // The option is accepted and ignored, since the URL's scheme selects the driver.
         given.get("driver");
         Ok(Self {
             is_postgres,
@@ -86,7 +86,7 @@ impl JdbcServer {
         format!("{quote}{}{quote}", name.replace(quote, &quote.repeat(2)))
     }
 
-    /// It means the same whatever the server makes of a backslash.
+    /// A SQL literal that means the same whether or not the server treats a backslash as an escape.
     pub(super) fn literal(&self, text: &str, data_type: &DataType) -> String {
         match data_type {
             _ if data_type.is_integer() || data_type.is_decimal() || *data_type == DataType::Boolean => text.into(),
@@ -98,7 +98,7 @@ impl JdbcServer {
         }
     }
 
-    /// A job tries again after a fault that may pass.
+    /// Builds the error for a server failure. A fault that may be transient becomes an I/O error, which a job retries.
     fn failure(&self, code: Option<&str>, what: impl std::fmt::Display) -> SqlError {
         let is_lasting = code.is_some_and(|code| ["22", "28", "3D", "42"].iter().any(|class| code.starts_with(class)));
         let state = if is_lasting { SqlState::ObjectNotInPrerequisiteState } else { SqlState::IoError };

@@ -25,7 +25,7 @@ const MOST_IDLE: usize = 4;
 
 struct Jdbc {
     server: JdbcServer,
-    /// In quotes.
+    /// The table's name, quoted for SQL.
     table: String,
     idle: Mutex<Vec<JdbcConnection>>,
 }
@@ -52,7 +52,7 @@ pub(crate) fn connect(
 }
 
 impl Jdbc {
-    /// That a column is one of these times in some zone.
+    /// A MySQL condition that holds at least where the column has one of these times, in UTC or in the server's zone.
     fn around(&self, column: &str, times: &StringArray) -> String {
         let (times, column) =
             (times.iter().flatten().collect::<std::collections::BTreeSet<_>>(), self.server.name(column));
@@ -60,7 +60,7 @@ impl Jdbc {
         if self.server.zone.is_none() {
             let moved = |time: String| {
                 let instant = format!("CONVERT_TZ({time}, @@global.time_zone, '+00:00')");
-                // A wall time may come twice.
+                // A wall-clock time may occur twice, when daylight saving ends.
                 format!(
                     ", {time}, CONVERT_TZ({time}, '+00:00', @@global.time_zone), {instant}, {instant} + INTERVAL 1 HOUR"
                 )
@@ -137,7 +137,7 @@ impl Jdbc {
 }
 
 impl Connector for Jdbc {
-    /// No two scans need give the same rows, or the same order.
+    /// The table is one split with a random stamp, since no two scans need give the same rows or the same order.
     fn probe(self: Arc<Self>) -> Result<(Vec<Split>, Arc<dyn SplitReader>)> {
         Ok((
             vec![Split::whole(

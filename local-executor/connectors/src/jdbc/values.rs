@@ -1,4 +1,5 @@
-//! MySQL's values as text, from the binary protocol. Its own text has six digits of a FLOAT, and a BIT as bytes.
+//! Converts values of MySQL's binary protocol to text. The text protocol is not used, since it gives only six digits of
+//! a FLOAT, and a BIT as bytes.
 
 use datafusion::arrow::datatypes::{DataType, TimeUnit};
 use hopgate_types::time::{Zone, parse_timestamp, write_timestamp};
@@ -6,7 +7,8 @@ use hopgate_types::{Result, SqlState};
 use mysql_async::consts::ColumnType;
 use mysql_async::{Column, Value};
 
-/// The session is in UTC, and the server's own are in `zone`. A date with a zero in it is NULL.
+/// A value as text. The session is in UTC, and `zone` is that of the server's wall-clock times. A date with a zero
+/// month or day is NULL.
 pub(super) fn text(value: Value, column: &Column, wanted: &DataType, zone: &Result<Zone>) -> Result<Option<String>> {
     let unreadable =
         || SqlState::DataException.error(format!("column \"{}\" has a value that cannot be read", column.name_str()));

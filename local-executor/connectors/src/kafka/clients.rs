@@ -1,4 +1,4 @@
-//! The consumers of one table. Each is used by one thread at a time, and kept for the next.
+//! The pool of one table's Kafka consumers. Each is used by one thread at a time, and then kept for reuse.
 
 use std::ops::Deref;
 use std::sync::Arc;
@@ -20,12 +20,12 @@ use super::TopicPartition;
 pub(super) const PATIENCE: Duration = Duration::from_secs(5);
 const MOST_IDLE: usize = 4;
 
-/// Keeps librdkafka's last complaint, which says more than the timeout that follows from it.
+/// Keeps librdkafka's last failure message, which says more than the timeout that follows from it.
 #[derive(Default)]
 pub(super) struct LastClientError(Mutex<String>);
 
 impl ClientContext for LastClientError {
-    /// It has been logged already.
+    /// Does nothing, since `log` has already seen the error.
     fn error(&self, _: KafkaError, _: &str) {}
 
     fn log(&self, _: RDKafkaLogLevel, facility: &str, text: &str) {
@@ -43,13 +43,13 @@ pub(super) struct ConsumerPool {
     admin: Mutex<Option<Arc<AdminClient<LastClientError>>>>,
 }
 
-/// A consumer that is on loan.
+/// A consumer borrowed from the pool. Dropping it returns it.
 pub(super) struct PooledConsumer {
     consumer: Arc<BaseConsumer<LastClientError>>,
     pub(super) clients: Arc<ConsumerPool>,
 }
 
-/// Closing waits for the brokers, which nobody else should.
+/// Closes clients on a thread of their own, since closing waits for the brokers.
 fn close(consumers: impl Send + 'static) {
     // If no thread can be had, the closure is dropped here, which closes them too.
     let _ = std::thread::Builder::new().spawn(move || drop(consumers));
@@ -60,7 +60,7 @@ impl ConsumerPool {
         Arc::new(Self { config, idle: Mutex::default(), admin: Mutex::default() })
     }
 
-    /// One of these topics that is compacted. It fails unless the brokers tell of them all.
+    /// The first of these topics that is compacted, if any. Fails if the brokers do not describe a topic.
     pub(super) fn compacted(&self, topics: &[String]) -> Result<Option<String>> {
         if topics.is_empty() {
             return Ok(None);
@@ -80,7 +80,8 @@ impl ConsumerPool {
         let options =
             AdminOptions::new().request_timeout(Some(PATIENCE)).broker_id(brokers.brokers().first().map(|it| it.id()));
         let answers = match block_in_place(admin.describe_configs(&asked, &options)) {
-            // Every broker that has transactions has this request. Only stand-ins lack it, and they compact nothing.
+            // Every broker with transactions supports this request. Only mock brokers lack it, and they compact
+            // nothing.
             Err(KafkaError::AdminOp(RDKafkaErrorCode::UnsupportedFeature)) => return Ok(None),
             answers => answers.map_err(|error| unknown(&topics[0], &error))?,
         };
@@ -112,7 +113,7 @@ impl Drop for ConsumerPool {
 }
 
 impl PooledConsumer {
-    /// Takes the events that have piled up.
+    /// Polls and discards pending events.
     fn drain(&self, patience: Duration) {
         (0..1000).map_while(|_| self.poll(patience)).for_each(drop);
     }
@@ -125,7 +126,7 @@ impl PooledConsumer {
         SqlState::IoError.error(format!("Kafka at {servers} failed: {what}{cause}"))
     }
 
-    /// Those of one topic, or with none of all that are `wanted`.
+    /// The partitions of the topic `name`, or without a name those of all topics that are `wanted`.
     pub(super) fn partitions(&self, name: Option<&str>, wanted: impl Fn(&str) -> bool) -> Result<Vec<TopicPartition>> {
         let (metadata, mut partitions) =
             (self.fetch_metadata(name, PATIENCE).map_err(|error| self.failure(error))?, Vec::new());
@@ -161,7 +162,7 @@ impl PooledConsumer {
         Ok(partitions.iter().map(|partition| answers.get(partition)?.to_raw().filter(|offset| *offset >= 0)).collect())
     }
 
-    /// Their beginnings or their ends. Under read_committed, the end is the first offset of any open transaction.
+    /// The partitions' first or end offsets. Under read_committed, the end is the first offset of any open transaction.
     pub(super) fn edges(&self, partitions: &[TopicPartition], edge: Offset) -> Result<Vec<i64>> {
         let began = Instant::now();
         loop {

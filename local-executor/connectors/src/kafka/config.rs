@@ -1,4 +1,4 @@
-//! A table's `properties.*`, which are the Java client's, as librdkafka's.
+//! Translates a table's `properties.*` options, which are the Java client's, into librdkafka's configuration.
 
 use hopgate_formats::{OptionReader, invalid};
 use hopgate_types::{Result, SqlError, shown_option};

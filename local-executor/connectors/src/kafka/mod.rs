@@ -1,4 +1,5 @@
-//! The `kafka` connector. A part is the committed offsets of a partition, from where the table starts.
+//! The `kafka` and `upsert-kafka` connectors. A split is a partition's range of committed offsets, from where the table
+//! starts.
 
 mod clients;
 mod config;
@@ -32,11 +33,11 @@ struct Kafka {
     clients: Arc<ConsumerPool>,
     topics: Topics,
     start: KafkaStart,
-    /// So the user says, for brokers that will not.
+    /// Whether the user has declared the topics uncompacted, for brokers that refuse to describe them.
     is_uncompacted: bool,
     columns: ExternalColumns,
     format: Arc<dyn Format>,
-    /// Only a table of one topic has it.
+    /// Set only for a table of one topic whose format is not a changelog.
     writer: Option<Arc<TopicWriter>>,
 }
 
@@ -49,7 +50,7 @@ fn is_topic(name: &str) -> bool {
     !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
 }
 
-/// A record for each change to a PRIMARY KEY, with no value for a deletion.
+/// Opens the `upsert-kafka` sink, which writes a record for each change to a PRIMARY KEY, with no value for a deletion.
 pub(crate) fn connect_upserts(
     options: &OptionReader<'_>,
     columns: &ExternalColumns,
@@ -114,7 +115,7 @@ pub(crate) fn connect(
     };
     let is_endless =
         options.choice("scan.bounded.mode", &[("unbounded", true), ("latest-offset", false)])?.unwrap_or(true);
-    // Each probe finds new partitions.
+    // The option is accepted and ignored, since every probe finds new partitions.
     options.duration("scan.topic-partition-discovery.interval")?;
     let follows_end = start.may_be_latest();
     let is_uncompacted = options.choice("topic.cleanup-policy", &[("delete", ())])?.is_some();
@@ -148,7 +149,7 @@ pub(crate) fn connect(
 }
 
 impl Kafka {
-    /// Some records, of which nothing is to be decoded.
+    /// A reader of some offsets that asks for no columns, to get record fingerprints.
     fn bare(&self, split: &Split, offsets: Range<i64>) -> Result<records::PartitionReader> {
         let (split, decoder) = (Split { offsets, after: None, ..split.clone() }, self.format.decoder(&Fields::empty()));
         records::PartitionReader::open(self.clients.lend()?, split, decoder, Arc::default())
@@ -200,7 +201,7 @@ impl Connector for Kafka {
         if partitions.is_empty() {
             return Ok((Vec::new(), self));
         }
-        // The ends come first: a start that is not found then lies after them.
+        // The ends are fetched first, so a start timestamp that is not found later lies after them.
         let (ends, firsts) = (client.edges(&partitions, Offset::End)?, client.edges(&partitions, Offset::Beginning)?);
         let stamp: Arc<str> = client.client().fetch_cluster_id(Duration::ZERO).unwrap_or_default().into();
         let whole = partitions.iter().enumerate().map(|(index, (topic, number))| Split {
@@ -226,7 +227,7 @@ impl Connector for Kafka {
 }
 
 impl SplitReader for Kafka {
-    /// A transaction's marker may follow it.
+    /// Looks two offsets back, since a transaction marker may follow the last record.
     fn fingerprint_before(&self, split: &Split, offset: i64) -> Result<Option<RecordFingerprint>> {
         if split.first < offset && offset <= split.offsets.end {
             self.bare(split, split.first.max(offset - 2)..offset)?.last_fingerprint()

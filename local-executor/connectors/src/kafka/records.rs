@@ -22,7 +22,7 @@ use crate::columns::ColumnOrigin;
 use crate::{Chunk, RecordFingerprint, Split};
 
 const BATCH_BYTES: usize = 8 << 20;
-/// A seal that lies further back is not looked for.
+/// A record fingerprint more than this many offsets back is not checked.
 const MOST_REREAD: i64 = 10_000;
 const KEYS: [&str; 6] = ["topic", "partition", "offset", "timestamp", "timestamp-type", "headers"];
 
@@ -67,7 +67,8 @@ pub(super) struct PartitionReader {
     partition: TopicPartition,
     /// What is left to read.
     split: Split,
-    /// The offset from which the brokers have been asked again, after they had told of an end beyond the part's.
+    /// The offset from which the partition was fetched again, after the brokers had confirmed an end at or past the
+    /// split's.
     asked_again: Option<i64>,
     decoder: Arc<dyn Decoder>,
     metadata: Arc<[(FieldRef, ColumnOrigin)]>,
@@ -98,14 +99,16 @@ impl PartitionReader {
         assigned.map_err(|error| self.client.failure(error))
     }
 
-    /// Whether the end that the brokers have just told of is at or past the part's. A new leader tells of an earlier one.
+    /// After an end-of-partition event: whether the split's end has really been reached. A new leader may report an
+    /// earlier end.
     fn is_at_end(&mut self) -> Result<bool> {
         let (left, list) = (self.split.offsets.clone(), self.client.position().map_err(|it| self.client.failure(it))?);
         let position = list.find_partition(&self.partition.0, self.partition.1).and_then(|it| it.offset().to_raw());
         if position >= Some(left.end) {
             return Ok(true);
         }
-        // The client does not count offsets whose records are gone. So it takes the word of a leader that knows of them.
+        // The client's position skips no offsets whose records are gone. So fetch once more from a leader that knows
+        // the split's end, and trust a second end-of-partition event at the same offset.
         let knows = self.client.edges(std::slice::from_ref(&self.partition), Offset::End)?[0] >= left.end;
         if knows && self.asked_again == Some(left.start) {
             return Ok(true);
@@ -118,7 +121,8 @@ impl PartitionReader {
         Ok(false)
     }
 
-    /// Whether the record at a seal's offset, if there is one, can be that which was read. Compaction may remove it.
+    /// Whether `found` agrees with a stored fingerprint. A missing record is accepted if compaction may have removed
+    /// it.
     fn fits(&self, record_fingerprint: RecordFingerprint, found: Option<RecordFingerprint>) -> bool {
         match found.filter(|it| it.offset == record_fingerprint.offset) {
             Some(found) => found == record_fingerprint,
@@ -126,7 +130,7 @@ impl PartitionReader {
         }
     }
 
-    /// Takes the first record, or that there is none.
+    /// Checks the first record fetched, or its absence, against the fingerprint that the split continues from.
     fn check_continues(&mut self, first: Option<RecordFingerprint>) -> Result<()> {
         match self.split.after.take() {
             Some(record_fingerprint) if !self.fits(record_fingerprint, first) => Err(self.split.replaced()),
@@ -176,7 +180,7 @@ impl PartitionReader {
         Ok(self.fetch()?.last().map(record_fingerprint))
     }
 
-    /// For a part of just that offset.
+    /// Whether the log still has the `known` record. The reader's split must be just that offset.
     pub(super) fn has(mut self, known: RecordFingerprint) -> Result<bool> {
         let found = self.last_fingerprint()?;
         Ok(self.fits(known, found))

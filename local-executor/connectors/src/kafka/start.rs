@@ -1,4 +1,4 @@
-//! Where a table begins in each partition.
+//! Where a table starts in each Kafka partition, as `scan.startup.mode` says.
 
 use std::collections::HashMap;
 use std::sync::OnceLock;
@@ -12,9 +12,9 @@ use super::TopicPartition;
 use super::clients::{PATIENCE, PooledConsumer};
 use crate::{ConnectorMemo, RecordFingerprint};
 
-/// An offset, and the seal of a record before it.
+/// A start offset, and the fingerprint of a record before it.
 type StartOffset = (i64, Option<RecordFingerprint>);
-/// Gives that seal for the partition at some place of a list, and an offset.
+/// Looks up the fingerprint before an offset, given the partition's index in a list and that offset.
 type FingerprintLookup<'a> = &'a dyn Fn(usize, i64) -> Result<Option<RecordFingerprint>>;
 
 pub(super) enum KafkaStart {
@@ -29,14 +29,15 @@ pub(super) enum KafkaStart {
 pub(super) struct GroupStart {
     /// Where to start in a partition that had no committed offset, if anywhere.
     otherwise: Option<KafkaStart>,
-    /// The options that say whose offsets they are.
+    /// The memo's key: the consumer group and the topics.
     question: String,
     memo: OnceLock<ConnectorMemo>,
     committed: OnceLock<HashMap<TopicPartition, Option<StartOffset>>>,
 }
 
 impl GroupStart {
-    /// They are asked for once. A table that followed them would shrink as other consumers commit.
+    /// The group's offsets, fetched once and kept in the memo. A table that followed them would shrink as other
+    /// consumers commit.
     fn committed(
         &self,
         client: &PooledConsumer,
@@ -118,7 +119,7 @@ impl KafkaStart {
         }
     }
 
-    /// Where each partition starts, if that is after its first offset.
+    /// The start offset of each partition. The caller clamps it to the offsets that the partition has.
     pub(super) fn offsets(
         &self,
         client: &PooledConsumer,

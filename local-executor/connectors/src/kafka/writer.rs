@@ -18,7 +18,7 @@ use super::clients::ConsumerPool;
 use crate::Sink;
 use crate::connector::Connector;
 
-/// Keeps the first record's fault.
+/// Keeps the first delivery failure.
 #[derive(Default)]
 struct DeliveryReports(Mutex<Option<KafkaError>>);
 
@@ -38,7 +38,7 @@ impl ProducerContext for DeliveryReports {
     }
 }
 
-/// A record's key or its value.
+/// Encodes a record's key or its value.
 pub(super) struct RecordEncoder(Arc<dyn Format>, SchemaRef);
 
 impl RecordEncoder {
@@ -57,7 +57,7 @@ pub(super) struct TopicWriter {
     topic: String,
     key: Option<RecordEncoder>,
     value: RecordEncoder,
-    /// One that has met a fault is not kept.
+    /// A producer kept for the next sink. One that has failed is not kept.
     idle: Mutex<Option<BaseProducer<DeliveryReports>>>,
 }
 
@@ -86,7 +86,7 @@ impl TopicWriter {
         Ok(Arc::new(Self { config, clients, topic: topic.into(), key, value, idle: Mutex::default() }))
     }
 
-    /// A producer says no more than that its records have timed out.
+    /// Checks that the topic exists, since a producer would report only that its records timed out.
     fn check_topic(&self) -> Result<()> {
         match self.config.get("allow.auto.create.topics") {
             Some("true") => Ok(()),

@@ -16,7 +16,7 @@ use super::changes::ChangeBuffer;
 use super::server::{ANEW, stop};
 use super::statements::{FollowedTable, StatementEffect, meaning};
 
-/// The kinds of event. Those from 160 on are MariaDB's, of which the client library knows none.
+/// Event type codes. Those from 160 on are MariaDB's, which the client library does not know.
 pub(super) const QUERY: u8 = 2;
 pub(super) const ROTATE: u8 = 4;
 pub(super) const FORMAT: u8 = 15;
@@ -28,20 +28,20 @@ const MARIADB_BEGIN: u8 = 162;
 pub(super) const ROWS: [u8; 6] = [23, 24, 25, 30, 31, 32];
 const HEARTBEATS: [u8; 2] = [27, 41];
 const MYSQL_BEGINS: [u8; 3] = [33, 34, 42];
-/// A compressed transaction. The library gives its events after it, and those have no positions.
+/// A compressed transaction. The library yields the events inside it next, and they have no positions.
 pub(super) const PAYLOAD: u8 = 40;
 const COMPRESSED_QUERY: u8 = 165;
 const COMPRESSED_ROWS: [u8; 6] = [166, 167, 168, 169, 170, 171];
-/// A stop, earlier GTIDs, a checkpoint, a list of GTIDs, and the start of encryption.
+/// Harmless events between transactions: stop, previous GTIDs, checkpoint, GTID list and start of encryption.
 const BETWEEN: [u8; 5] = [3, 35, 161, 163, 164];
-/// What a logged statement needs, comments, and what Group Replication says of its members.
+/// Harmless events that may lie within a transaction: a logged statement's context, comments, and Group Replication's.
 const WITHIN: [u8; 8] = [5, 13, 14, 28, 29, 36, 37, 160];
 /// How often the server is asked whether it has become a replica.
 const RECHECK: Duration = Duration::from_secs(5);
 
 struct BinlogReader<'a> {
     out: &'a mut ChangeBuffer,
-    /// The source's clock at a moment of ours.
+    /// The source's time in seconds, and the local instant at which it was read.
     clock: (i64, Instant),
     ours: FollowedTable<'a>,
     hidden_columns: u64,
@@ -50,9 +50,9 @@ struct BinlogReader<'a> {
     is_xa: bool,
     /// Where the compressed transaction that is being read ends.
     payload_end: Option<u32>,
-    /// The rows of the table in this transaction so far, with those that an earlier run has given.
+    /// The table's rows in this transaction so far, including those that an earlier run delivered.
     rows: u64,
-    /// The last piece has ended within a transaction.
+    /// Whether the last batch ended inside a transaction, so that another must be sent at its end.
     is_torn: bool,
     is_unsent: bool,
 }
@@ -76,7 +76,7 @@ pub(super) fn statement(event: &Event) -> Result<Option<(String, String)>> {
     }
     let (query, mut text) = (event.read_event::<QueryEvent<'_>>().map_err(unreadable)?, Vec::new());
     match query.query_raw() {
-        // The first byte says how many more tell the length.
+        // The first byte says how many of the following bytes hold the length.
         [first, rest @ ..] if kind == COMPRESSED_QUERY => {
             let packed = rest.get(usize::from(first & 7)..).unwrap_or_default();
             flate2::read::ZlibDecoder::new(packed).take(1 << 30).read_to_end(&mut text).map_err(unreadable)?;
@@ -86,7 +86,7 @@ pub(super) fn statement(event: &Event) -> Result<Option<(String, String)>> {
     Ok(Some((String::from_utf8_lossy(&text).into(), query.schema().into())))
 }
 
-/// The value at a place of a row.
+/// The value of a row image's column, by its index.
 pub(super) fn logged_value(row: &BinlogRow, place: usize) -> Result<Value> {
     match row.as_ref(place).cloned() {
         Some(BinlogValue::Value(value)) => Ok(value),
@@ -98,7 +98,7 @@ pub(super) fn logged_value(row: &BinlogRow, place: usize) -> Result<Value> {
 }
 
 impl ChangeBuffer {
-    /// For each column, its width in this event if it is an integer. It fails unless the event has all columns.
+    /// For each column, its width in bits in this event if it is an integer. Fails unless the event has all columns.
     pub(super) fn widths(
         &self,
         event: &RowsEventData<'_>,
@@ -126,7 +126,7 @@ impl ChangeBuffer {
         Ok(bits.collect())
     }
 
-    /// From its position on. Unless it `waits`, they end with the log.
+    /// The binlog events from the current position on. Unless `waits` is set, the stream ends at the end of the log.
     pub(super) async fn events(&self, mut connection: Conn, waits: bool) -> Result<BinlogStream> {
         let (server, position) = (&self.table.server, &self.position);
         server
@@ -138,7 +138,8 @@ impl ChangeBuffer {
         server.within(30, connection.get_binlog_stream(if waits { request } else { request.with_non_blocking() })).await
     }
 
-    /// For a start in the past. The log has values by their places, and only today's columns are known.
+    /// For a start in the past: fails if the columns were altered since. The log identifies values by position, and
+    /// only the current columns are known.
     pub(super) async fn check_unaltered(&self) -> Result<()> {
         let (server, mut connection) = (&self.table.server, self.table.server.connect().await?);
         let ours = FollowedTable::at(server, &mut connection).await?;
@@ -215,7 +216,7 @@ impl BinlogReader<'_> {
         let data = || event.read_data().map_err(unreadable);
         let is_ours = |map: &&TableMapEvent<'_>| table.server.is_mapped(map);
         match header.event_type_raw() {
-            // The first only repeats what was asked for, and its checksum cannot be told from its name.
+            // The first ROTATE only repeats the requested position, and its checksum cannot be told from the file name.
             ROTATE if !self.has_format => return Ok(()),
             ROTATE if let Some(EventData::RotateEvent(next)) = data()? => {
                 let position = &mut self.out.position;
@@ -243,7 +244,7 @@ impl BinlogReader<'_> {
                 let flags = event.data().get(12).filter(|_| kind == MARIADB_BEGIN);
                 (self.is_open, self.is_xa) =
                     (flags.is_some_and(|it| it & 1 == 0), flags.is_some_and(|it| it & 64 != 0));
-                // A session can say that it is any time.
+                // A session can set any timestamp, so cap it by the source's clock.
                 return self.reach(i64::from(header.timestamp()).min(self.now() + 2)).await;
             }
             _ if let Some((sql, schema)) = statement(event)? => self.statement(&sql, &schema).await?,
@@ -303,7 +304,7 @@ impl BinlogReader<'_> {
         Ok(())
     }
 
-    /// If the log has nothing more, the time moves on without it. So a day closes though nothing has changed.
+    /// On a heartbeat at the end of the log, advances the time, so that a day closes even if nothing has changed.
     async fn catch_up(&mut self) -> Result<()> {
         let table = self.out.table.clone();
         if self.is_open || !self.out.is_before(self.now()) {
@@ -345,7 +346,7 @@ impl BinlogReader<'_> {
                 }
                 self.send().await?;
                 self.out.set_columns(columns.into())?;
-                // The new columns are sent with the position after this, and no other.
+                // The new columns must be sent with the position after this statement, and no other.
                 self.is_torn = true;
                 self.count_hidden_columns().await?;
             }

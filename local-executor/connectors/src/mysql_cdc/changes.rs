@@ -1,4 +1,4 @@
-//! The task that reads for a job, and the pieces in which it hands over rows and positions.
+//! The task that reads MySQL for a job, and the batches in which it hands over rows and positions.
 
 use std::sync::Arc;
 
@@ -15,27 +15,28 @@ use super::{BinlogStart, MysqlCdc};
 use crate::change_stream::ChangeSender;
 use crate::{ChangeBatch, ChangePosition, ChangeStream};
 
-/// In every zone, a day begins at a multiple of so many seconds.
+/// A quarter of an hour, in seconds. In every time zone, a day begins at a multiple of it.
 const QUARTER: i64 = 900;
 
-/// Jobs store it as a [`ChangePosition`]. This is a stored format: a new field needs a default.
+/// A position in the binlog, which jobs store as a [`ChangePosition`]. This is a stored format: a new field needs a
+/// default.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct BinlogPosition {
     pub(super) server: String,
     pub(super) file: String,
-    /// When that file was begun, which tells it from a later one of its name.
+    /// When `file` was created, which distinguishes it from a later file of the same name.
     pub(super) created: Option<u32>,
     /// Where the next transaction begins.
     pub(super) offset: u64,
-    /// So many rows of that have been given.
+    /// How many rows of that transaction have been delivered.
     pub(super) given: u64,
     pub(super) is_in_snapshot: bool,
     pub(super) had_snapshot: bool,
-    /// The quarter of an hour that the source's clock has reached, in seconds.
+    /// The source's time in seconds since 1970, rounded down to a quarter of an hour.
     pub(super) quarter: Option<i64>,
-    /// All that the table has here.
+    /// All of the table's columns at this position.
     pub(super) columns: Arc<Vec<MysqlColumn>>,
-    /// The server's, when the job began. A row must be taken back with the times that it was given with.
+    /// The server's time zone when the job began. A row must be retracted with the same times that it was added with.
     #[serde(default)]
     zone: Option<Arc<str>>,
 }
@@ -59,7 +60,7 @@ pub(super) struct ChangeBuffer {
     pub(super) table: Arc<MysqlCdc>,
     schema: SchemaRef,
     zone: Result<Zone>,
-    /// Each with its place among the table's columns.
+    /// A builder for each column that is read, with that column's index in the table.
     pub(super) builders: Vec<(usize, MysqlColumnBuilder)>,
     pub(super) changes: Vec<RowKind>,
     pub(super) bytes: usize,
@@ -100,7 +101,7 @@ impl ChangeBuffer {
                     format!("position_lost: the job has read the server with id {}, and this is {id}", position.server);
                 return Err(stop(cause, ANEW));
             }
-            // What has become of a table that is gone, the log will tell.
+            // If the table is gone, the log will tell what became of it.
             if !server.columns(&mut connection).await?.is_empty() {
                 server.check_keys(&mut connection).await?;
             }
@@ -133,7 +134,7 @@ impl ChangeBuffer {
         self.follow().await
     }
 
-    /// No rows may be waiting.
+    /// Switches to a new list of the table's columns. No rows may be buffered.
     pub(super) fn set_columns(&mut self, columns: Arc<Vec<MysqlColumn>>) -> Result<()> {
         let builders = self.schema.fields().iter().map(|field| {
             let place = columns.iter().position(|column| column.name == field.name().to_lowercase());
@@ -149,12 +150,12 @@ impl ChangeBuffer {
         self.changes.len() >= BATCH_ROWS || self.bytes >= 4 << 20
     }
 
-    /// Whether this time is in a later quarter.
+    /// Whether the position's quarter of an hour is before that of `seconds`.
     pub(super) fn is_before(&self, seconds: i64) -> bool {
         self.position.quarter < Some(seconds - seconds % QUARTER)
     }
 
-    /// The rows from here on are of this time. It never goes back.
+    /// Advances the position's time, which applies to the rows from here on. It never goes back.
     pub(super) fn reach(&mut self, seconds: i64) {
         self.position.quarter = self.position.quarter.max(Some(seconds - seconds % QUARTER));
     }

@@ -1,4 +1,4 @@
-//! MySQL's JSON in one spelling, whether it has come as a snapshot's text or in the binlog's binary form.
+//! Normalizes MySQL's JSON, so that a snapshot's text and the binlog's binary form give the same string.
 
 use std::collections::BTreeMap;
 
@@ -15,7 +15,7 @@ fn object(members: impl Iterator<Item = (String, Option<String>)>) -> Option<Str
     Some(format!("{{{}}}", members.collect::<Option<Vec<_>>>()?.join(",")))
 }
 
-/// As the server would send it, but for the order of members, spaces, and the form of a double.
+/// Binary JSON as the text that the server would send, except for member order, spaces, and the form of doubles.
 pub(super) fn as_text(json: JsonDom) -> Option<String> {
     match json {
         JsonDom::Container(JsonContainer::Array(items)) => array(items.into_iter().map(as_text)),
@@ -34,7 +34,7 @@ pub(super) fn as_text(json: JsonDom) -> Option<String> {
     }
 }
 
-/// With its members in order and no spaces.
+/// Normalizes JSON text: members are sorted and spaces removed.
 pub(super) fn canonical(text: &str) -> Option<String> {
     match text.as_bytes().first()? {
         b'[' => array(serde_json::from_str::<Vec<&RawValue>>(text).ok()?.into_iter().map(|it| canonical(it.get()))),
@@ -47,7 +47,8 @@ pub(super) fn canonical(text: &str) -> Option<String> {
     }
 }
 
-/// The text does not tell a DECIMAL from a double. It is written as a double, unless that would lose a digit.
+/// Normalizes a number. The text does not tell a DECIMAL from a double, so it is written as a double unless that would
+/// lose a digit.
 fn number(text: &str) -> Option<String> {
     let digits = |text: &str| {
         let mantissa = text.split(['e', 'E']).next().unwrap_or_default();

@@ -1,6 +1,7 @@
 //! The `mysql-cdc` connector: a table in MySQL or MariaDB as a `snapshot`, and then its changes from the `binlog`.
 //!
-//! The snapshot is taken at a known place in the log, so that no change is missed and none comes twice.
+//! The snapshot is taken at a known position in the log, so that no change is missed and none comes twice. Start at
+//! `changes`, the task that drives both phases.
 
 mod binlog;
 mod changes;
@@ -36,9 +37,9 @@ enum BinlogStart {
 struct MysqlCdc {
     server: MysqlServer,
     start: BinlogStart,
-    /// A server serves one replica of each id.
+    /// The server ID to connect with, or `None` for a random one. A server serves one replica for each ID.
     replica: Option<u32>,
-    /// Between TIMESTAMP and TIMESTAMP_LTZ. With none, it is the server's.
+    /// The time zone for converting between TIMESTAMP and TIMESTAMP_LTZ. `None` means the server's own.
     zone: Option<Zone>,
 }
 
@@ -67,7 +68,7 @@ pub(crate) fn connect(
         }
         _ => BinlogStart::Snapshot,
     };
-    // Of a range, one is enough.
+    // If a range of IDs is given, only the first is used.
     let replica = options.get("server-id").map(|ids| {
         let first = ids.split('-').next().and_then(|id| id.trim().parse().ok()).filter(|id| *id > 0);
         first.ok_or_else(|| invalid("the option \"server-id\" must be a number above 0, or a range such as 5400-5404"))

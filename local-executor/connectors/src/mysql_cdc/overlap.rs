@@ -1,10 +1,10 @@
-//! The changes that were logged while a snapshot of MySQL began, which that may or may not have.
+//! The changes that were logged while a MySQL snapshot began, which the snapshot may or may not include.
 //!
 //!     the binlog    ────┬────────────┬────────────┬────
 //!                     from       snapshot        to
 //!
-//! A key that no change between the two places touches has the same row at all three. Any other has at the last place
-//! what its last change says. So the snapshot's rows for those keys are replaced, and it is then that of the last place.
+//! A key that no change between `from` and `to` touches has the same row at all three points. Any other key has, at
+//! `to`, the row of its last change. Replacing the snapshot's rows for those keys gives the table as of `to`.
 
 use std::collections::HashMap;
 
@@ -23,14 +23,14 @@ use super::values::MysqlColumnBuilder;
 
 const MOST_BYTES: usize = 64 << 20;
 
-/// A row's values for the job, each with the width that it has in the binlog.
+/// The values of a row that the job reads, each with its width in the binlog if it is an integer.
 pub(super) type RowImage = Vec<(Value, Option<u32>)>;
 
 #[derive(Default)]
 pub(super) struct Overlap {
-    /// The table's key, each column with its place.
+    /// The table's key columns, each with its index in the table.
     pub(super) key: Vec<(usize, MysqlColumnBuilder)>,
-    /// For each key that has changed, the row that it has at the end.
+    /// For each key that has changed, its row at the end, or `None` if it was deleted.
     pub(super) rows: HashMap<Vec<Vec<u8>>, Option<RowImage>>,
     bytes: usize,
 }
@@ -40,7 +40,7 @@ impl Overlap {
         Self { key, ..Self::default() }
     }
 
-    /// `value` gives the key's columns by their number in it, and their place in the table.
+    /// A row's key as comparable bytes. `value` gets a key column's index in the key and its index in the table.
     pub(super) fn identity(
         &self,
         value: impl Fn(usize, usize) -> Result<(Value, Option<u32>)>,
@@ -66,7 +66,8 @@ impl Overlap {
 }
 
 impl ChangeBuffer {
-    /// Reads the log from the position to another. It gives `None` if a table with no key has changed there.
+    /// Collects the changes from the current position to `to`. Returns `None` if the table changed and has no usable
+    /// key.
     pub(super) async fn overlap(&self, mut overlap: Overlap, to: &(String, u64)) -> Result<Option<Overlap>> {
         let (server, mut at) = (&self.table.server, (self.position.file.clone(), self.position.offset));
         if at == *to {

@@ -1,4 +1,5 @@
-//! The source server: connecting, what it says of itself and of the table, and whether its log can be trusted.
+//! The source server: connecting, querying its settings and the table's schema, and checking that its binlog is
+//! complete.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -14,6 +15,7 @@ use super::statements::cascading_key;
 use super::values::MysqlColumn;
 use crate::tls::DatabaseTls;
 
+/// The hint for an error that a job cannot resume from.
 pub(super) const ANEW: &str = "Drop the job, empty its table, and start it anew.";
 
 pub(super) struct MysqlServer {
@@ -26,7 +28,7 @@ pub(super) struct MysqlServer {
     pub(super) table: String,
 }
 
-/// What stops a job, and what cures it.
+/// An error that stops a job for good, with the remedy as its hint.
 pub(super) fn stop(cause: impl Into<String>, cure: impl Into<String>) -> SqlError {
     SqlState::ObjectNotInPrerequisiteState.error(cause).with_hint(cure)
 }
@@ -62,7 +64,7 @@ impl MysqlServer {
         map.database_name() == *self.database && map.table_name() == *self.table
     }
 
-    /// A job tries again after a fault that may pass.
+    /// Converts a client error. A fault that may be transient becomes an I/O error, which a job retries.
     pub(super) fn failure(&self, error: &mysql_async::Error) -> SqlError {
         const CANNOT_READ_LOG: u16 = 1236;
         let message = format!("the database at {}:{} failed: {error}", self.host, self.port);
@@ -109,7 +111,7 @@ impl MysqlServer {
         self.typed(self.within(30, connection.query(sql)).await?)
     }
 
-    /// For a query of `information_schema` whose parameters are the table's schema and name.
+    /// Runs a query of `information_schema` whose parameters are the table's schema and name.
     async fn ask_of_table<T: FromRow + Send + 'static>(&self, connection: &mut Conn, sql: &str) -> Result<Vec<T>> {
         self.typed(self.within(30, connection.exec(sql, Params::from((&self.database, &self.table)))).await?)
     }
@@ -134,19 +136,19 @@ impl MysqlServer {
             .collect())
     }
 
-    /// How many columns MariaDB keeps after the others for UNIQUE on long values, which only the binlog shows.
+    /// How many hidden columns MariaDB appends for UNIQUE keys on long values. Only the binlog shows them.
     pub(super) async fn hidden_columns(&self, connection: &mut Conn) -> Result<u64> {
         let sql = "SELECT COUNT(DISTINCT index_name) FROM information_schema.statistics
             WHERE table_schema = ? AND table_name = ? AND index_type = 'HASH' AND non_unique = 0";
         Ok(self.ask_of_table(connection, sql).await?.pop().unwrap_or(0))
     }
 
-    /// Whether the names of tables mean the same in any case.
+    /// Whether table names are case-insensitive.
     pub(super) async fn folds_case(&self, connection: &mut Conn) -> Result<bool> {
         Ok(self.ask(connection, "SELECT @@lower_case_table_names > 0").await?.pop().unwrap_or(false))
     }
 
-    /// Gives the server's id, unless its log would miss some changes.
+    /// Checks that the binlog records every change in full, and returns the server's ID.
     pub(super) async fn check_log(&self, connection: &mut Conn) -> Result<String> {
         let needed = [
             ("log_bin", "ON"),
@@ -176,14 +178,14 @@ impl MysqlServer {
         Ok(self.ask::<String>(connection, "SELECT VERSION()").await?.concat().contains("MariaDB"))
     }
 
-    /// Fails if the server takes changes from another, and leaves those out of its own log.
+    /// Fails if the server is a replica that leaves replicated changes out of its own binlog.
     pub(super) async fn check_replica(&self, connection: &mut Conn) -> Result<()> {
         let is_on = |values: Vec<String>| values.iter().any(|it| !["OFF", "0"].contains(&it.as_str()));
         if is_on(self.globals(connection, "VARIABLES", &["log_slave_updates", "log_replica_updates"]).await?) {
             return Ok(());
         }
         let is_replica = if self.is_mariadb(connection).await? {
-            // Its status as a replica takes a privilege of its own, and these take none.
+            // SHOW SLAVE STATUS needs a privilege of its own, while these variables need none.
             is_on(self.globals(connection, "STATUS", &["Slave_running", "Slaves_running"]).await?)
                 || is_on(self.globals(connection, "VARIABLES", &["wsrep_on"]).await?)
         } else {
@@ -200,7 +202,7 @@ impl MysqlServer {
         }
     }
 
-    /// The columns that tell its rows apart, if any do.
+    /// The columns of the table's primary key, if it has one.
     pub(super) async fn key(&self, connection: &mut Conn) -> Result<Vec<String>> {
         let sql = "SELECT column_name FROM information_schema.columns WHERE table_schema = ? AND table_name = ? AND column_key = 'PRI'";
         Ok(self.ask_of_table::<String>(connection, sql).await?.iter().map(|it| it.to_lowercase()).collect())
@@ -227,7 +229,8 @@ impl MysqlServer {
         self.check_keys(connection).await
     }
 
-    /// With no more than SELECT, MariaDB leaves foreign keys out of `information_schema`.
+    /// Fails if a foreign key cascades into the table. It uses SHOW CREATE TABLE, since MariaDB leaves foreign keys out
+    /// of `information_schema` for a user with only SELECT.
     pub(super) async fn check_keys(&self, connection: &mut Conn) -> Result<()> {
         let mut created =
             self.ask::<(String, String)>(connection, &format!("SHOW CREATE TABLE {}", self.quoted())).await?;
@@ -243,7 +246,7 @@ impl MysqlServer {
         }
     }
 
-    /// In seconds.
+    /// The server's current time, in seconds since 1970.
     pub(super) async fn time(&self, connection: &mut Conn) -> Result<i64> {
         Ok(self.ask(connection, "SELECT UNIX_TIMESTAMP()").await?.pop().unwrap_or_default())
     }

@@ -1,6 +1,7 @@
-//! Reads the whole table as it is at one place in the binlog.
+//! Reads the whole table as of one position in the binlog.
 //!
-//! MariaDB tells that place itself. On MySQL the snapshot is brought to a known place by its [`Overlap`].
+//! MariaDB reports that position itself. On MySQL the snapshot is rolled forward to a known position by its
+//! [`Overlap`].
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -15,7 +16,7 @@ use super::overlap::Overlap;
 use super::values::MysqlColumnBuilder;
 
 const STATUS: &str = "SHOW STATUS LIKE 'binlog_snapshot_%'";
-/// MySQL logs a transaction a moment before it shows its rows. This is far longer.
+/// MySQL logs a transaction a moment before its rows become visible. This wait is far longer than that moment.
 const COMMIT_TIME: Duration = Duration::from_secs(1);
 
 impl ChangeBuffer {
@@ -25,7 +26,7 @@ impl ChangeBuffer {
         server.ask::<Row>(connection, "SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ").await?;
         server.ask::<Row>(connection, "START TRANSACTION WITH CONSISTENT SNAPSHOT").await?;
         self.reach(server.time(connection).await?);
-        // From here on, nobody can alter it.
+        // This takes a metadata lock, so that nobody can alter the table from here on.
         server.ask::<Row>(connection, &format!("SELECT 1 FROM {} LIMIT 0", server.quoted())).await?;
         self.set_columns(server.columns(connection).await?.into())
     }
@@ -41,7 +42,8 @@ impl ChangeBuffer {
         Ok(())
     }
 
-    /// Waits until all that has been logged shows, also what a setting holds back, or a replica has yet to confirm.
+    /// Waits until every logged transaction is visible, including any held back by the group commit delay or by
+    /// semi-synchronous replication.
     async fn await_commits(&self, connection: &mut Conn) -> Result<()> {
         let server = &self.table.server;
         let mut read = async |kind: &str, names: &[&str]| -> Result<u64> {
@@ -97,7 +99,7 @@ impl ChangeBuffer {
         if self.is_full() { self.send().await } else { Ok(()) }
     }
 
-    /// With `is_followed`, the position becomes that of the snapshot.
+    /// Sends all of the table's rows. With `is_followed`, it also sets the position to the snapshot's.
     pub(super) async fn snapshot(&mut self, mut connection: Conn, is_followed: bool) -> Result<()> {
         let (table, connection) = (self.table.clone(), &mut connection);
         let (server, mut overlap) = (&table.server, Overlap::default());

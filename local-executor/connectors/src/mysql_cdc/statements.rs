@@ -1,4 +1,5 @@
-//! What a statement in the binlog means for the table. Rows are logged by their columns' places, so those are tracked.
+//! What a SQL statement in the binlog means for the followed table. Row events identify columns by position, so ALTER
+//! TABLE is parsed to track the positions.
 
 use datafusion::sql::sqlparser::dialect::MySqlDialect;
 use datafusion::sql::sqlparser::tokenizer::{Token, Tokenizer, TokenizerError, Whitespace};
@@ -16,13 +17,13 @@ pub(super) enum StatementEffect {
     Rollback {
         is_whole: bool,
     },
-    /// It may have changed rows, which the log does not show.
+    /// The statement may have changed rows without logging them.
     Unlogged,
     /// The table is altered, and its columns are as they were.
     Indexes,
-    /// The table has done this.
+    /// The job cannot go on. The text says what happened to the table.
     Breaks(String),
-    /// The types of those that are `retyped` have to be asked for. It has changed some column.
+    /// The columns have changed. The types of those in `retyped` must be fetched from the server.
     Alters {
         columns: Vec<MysqlColumn>,
         retyped: Vec<String>,
@@ -71,7 +72,7 @@ impl<'a> TokenCursor<'a> {
         choices.iter().any(|words| self.eat(words))
     }
 
-    /// That of a column.
+    /// Reads a column name, in lower case.
     fn name(&mut self) -> String {
         self.exact_name().to_lowercase()
     }
@@ -94,7 +95,7 @@ impl<'a> TokenCursor<'a> {
         declared + if self.eat_any(&["UNSIGNED", "ZEROFILL"]) { " unsigned" } else { "" }
     }
 
-    /// Reads the name of a table, and tells whether it is ours.
+    /// Reads a table name, and returns whether it is the followed table.
     fn table(&mut self, schema: &str, ours: &FollowedTable<'_>) -> bool {
         let mut names = [schema, self.exact_name()];
         if let [Token::Period, rest @ ..] = self.0 {
@@ -129,7 +130,8 @@ impl<'a> TokenCursor<'a> {
     }
 }
 
-/// Those that the server has run, which some within comments are. It logs the others' comments as plain ones.
+/// The tokens that the server ran, including those in executable comments (`/*! … */`). The server logs such a comment
+/// as a plain one if it did not run it.
 fn tokens(sql: &str, is_mariadb: bool) -> Result<Vec<Token>, TokenizerError> {
     let mut all = Vec::new();
     for token in Tokenizer::new(&MySqlDialect {}, sql).tokenize()? {
@@ -156,7 +158,7 @@ pub(super) fn cascading_key(created: &str) -> Option<String> {
     })
 }
 
-/// `schema` is the statement's default. `read` are those of `columns` that the job reads.
+/// Classifies a statement. `schema` is its default database, and `read` are those of `columns` that the job reads.
 pub(super) fn meaning(
     sql: &str,
     schema: &str,
@@ -302,7 +304,7 @@ mod tests {
         MysqlColumn { name: name.into(), declared: "int".into(), charset: None, is_required: false }
     }
 
-    /// On the table `shop.orders`, of which the job reads the column `id`.
+    /// The effect of `sql` on the table `shop.orders`, of which the job reads the column `id`.
     fn effect(sql: &str, columns: &[String]) -> StatementEffect {
         let options = [("hostname", "db"), ("username", "u"), ("database-name", "shop"), ("table-name", "orders")];
         let options = options.map(|(key, value)| (key.to_owned(), value.to_owned())).into();

@@ -1,4 +1,5 @@
-//! MySQL's values as Arrow's. A snapshot and the binlog spell many of them differently, and must give the same.
+//! Converts MySQL values to Arrow. A snapshot and the binlog encode many values differently, and both must give the
+//! same result.
 
 use std::fmt::Write;
 use std::sync::Arc;
@@ -13,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use super::server::quote;
 
-/// As `information_schema` has it. This is a stored format.
+/// A column as `information_schema` describes it. This is a stored format.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct MysqlColumn {
     /// In lower case.
@@ -40,13 +41,13 @@ enum MysqlType {
     Time,
     Text(&'static Encoding),
     Json,
-    /// It is padded to so many.
+    /// Binary data, padded with zeros to this length.
     Bytes(usize),
     Enum(Vec<String>),
     Set(Vec<String>),
 }
 
-/// Those of `enum('a','it''s')`.
+/// The labels of a type such as `enum('a','it''s')`.
 fn labels(list: &str) -> Vec<String> {
     let (mut labels, mut chars, mut label) = (Vec::new(), list.chars().peekable(), None::<String>);
     while let Some(c) = chars.next() {
@@ -67,7 +68,7 @@ fn labels(list: &str) -> Vec<String> {
 }
 
 impl MysqlColumn {
-    /// The name of its type, and the number after that.
+    /// The name of the column's type, and the first number after it.
     fn parts(&self) -> (&str, usize) {
         let mut words = self.declared.split(['(', ')', ',', ' ']);
         (words.next().unwrap_or_default(), words.next().and_then(|it| it.parse().ok()).unwrap_or(0))
@@ -94,7 +95,7 @@ impl MysqlColumn {
             ("json", _) => MysqlType::Json,
             ("binary", length) => MysqlType::Bytes(length),
             ("varbinary" | "tinyblob" | "blob" | "mediumblob" | "longblob", _) => MysqlType::Bytes(0),
-            // The server shows a character of four bytes so.
+            // The server shows a four-byte character in a label as `?`, so the true label is unknown.
             ("enum" | "set", _) if charset == "utf8mb4" && self.declared.contains('?') => return None,
             ("enum", _) => MysqlType::Enum(labels(&self.declared)),
             ("set", _) => MysqlType::Set(labels(&self.declared)),
@@ -110,7 +111,7 @@ impl MysqlColumn {
         })
     }
 
-    /// The same for a type as a statement spells it. One that the server would spell otherwise passes.
+    /// Like [`Self::survives_as`], for a type as a statement writes it. A type that the server would normalize passes.
     pub(super) fn survives_being(&self, declared: &str) -> bool {
         let new = Self { declared: declared.into(), ..self.clone() };
         let is_vague =
@@ -161,7 +162,7 @@ pub(super) struct MysqlColumnBuilder {
 }
 
 impl MysqlColumnBuilder {
-    /// For a column that tells rows apart, whether or not it is read.
+    /// A builder for a primary key column, whether or not the job reads it.
     pub(super) fn of_key(column: &MysqlColumn) -> Result<Self> {
         let to = if matches!(column.kind(), Some(MysqlType::Bytes(_))) { DataType::Binary } else { DataType::Utf8 };
         Self::new(&Field::new(&column.name, to, true).into(), column, &Ok(Zone::default()))
@@ -177,7 +178,7 @@ impl MysqlColumnBuilder {
         matches!(self.field.data_type(), DataType::Timestamp(_, Some(_)))
     }
 
-    /// The same bytes for the same value, wherever that has come from.
+    /// Bytes that are equal for equal values, whether they came from the snapshot or from the binlog.
     pub(super) fn identity(&self, value: &Value, logged_bits: Option<u32>) -> Option<Vec<u8>> {
         if let (Value::Bytes(bytes), MysqlType::Bytes(length)) = (value, &self.kind) {
             return Some([&bytes[..], &vec![0; length.saturating_sub(bytes.len())]].concat());
@@ -208,7 +209,7 @@ impl MysqlColumnBuilder {
         Ok(if builder.is_zoned() { Self { zone: zone.clone()?, ..builder } } else { builder })
     }
 
-    /// What a snapshot selects, to get as near to the binlog as it can.
+    /// The expression that a snapshot selects for this column, to get values as close to the binlog's as it can.
     pub(super) fn selection(&self) -> String {
         match self.kind {
             MysqlType::Enum(_) | MysqlType::Set(_) => format!("CAST({} AS UNSIGNED)", self.name),
@@ -217,7 +218,8 @@ impl MysqlColumnBuilder {
         }
     }
 
-    /// `logged_bits` is the width of an integer in the binlog, which does not say whether it has a sign. Gives its size.
+    /// Appends a value and returns its size. `logged_bits` is an integer's width in the binlog, which does not say
+    /// whether it is signed.
     pub(super) fn push(&mut self, value: &Value, logged_bits: Option<u32>) -> Result<usize> {
         if *self.field.data_type() == DataType::Binary {
             let mut bytes = if let Value::Bytes(bytes) = value { Some(bytes.clone()) } else { None };
@@ -238,7 +240,7 @@ impl MysqlColumnBuilder {
         Ok(self.text.len())
     }
 
-    /// False for NULL, and for a date that has a zero for its month or its day.
+    /// Writes a value as text. Gives false for NULL or a date with a zero month or day, and `None` if it is unreadable.
     fn spell(&self, value: &Value, logged_bits: Option<u32>, out: &mut String) -> Option<bool> {
         let number = || match (value, &self.kind) {
             (Value::Int(number), _) => Some(i128::from(*number)),
@@ -267,7 +269,7 @@ impl MysqlColumnBuilder {
             (MysqlType::Year, _) => whole(out, number().map(|year| if year == 1900 { 0 } else { year })?),
             (MysqlType::Fraction, Value::Float(number)) => write!(out, "{number}"),
             (MysqlType::Fraction, Value::Double(number)) => write!(out, "{number}"),
-            // ZEROFILL pads it in a snapshot alone.
+            // ZEROFILL pads the number in a snapshot but not in the binlog.
             (MysqlType::Fraction, Value::Bytes(digits)) => {
                 let zeros = digits.windows(2).take_while(|pair| pair[0] == b'0' && pair[1].is_ascii_digit()).count();
                 out.write_str(str::from_utf8(&digits[zeros..]).ok()?)
@@ -324,7 +326,7 @@ impl MysqlColumnBuilder {
         Some(true)
     }
 
-    /// Bytes or texts, which are yet to be read as the column's type.
+    /// The values as bytes or text, which the caller still has to convert to the column's type.
     pub(super) fn finish(&mut self) -> ArrayRef {
         if *self.field.data_type() == DataType::Binary {
             Arc::new(self.bytes.finish())

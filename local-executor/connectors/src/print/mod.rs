@@ -20,7 +20,7 @@ enum PrintSink {
 pub(crate) fn connect(options: &OptionReader<'_>, prints: bool) -> Result<(Arc<dyn Connector>, Capabilities)> {
     let mut output = PrintSink::Nowhere;
     if prints {
-        // It takes a stream that never ends either way.
+        // The option is accepted and ignored, since an endless stream is taken either way.
         options.flag("infinite")?;
         let prefix = options.get("print-identifier").map(|it| format!("{it}> ")).unwrap_or_default();
         output = PrintSink::Lines { prefix, is_error: options.flag("standard-error")? };
@@ -44,7 +44,7 @@ impl Sink for PrintSink {
                 columns.iter().map(|it| if it.is_null(row) { "null" } else { it.value(row) }).collect();
             let line =
                 format!("{prefix}{}[{}]", changes.map_or(RowKind::Insert, |it| it[row]).symbol(), values.join(", "));
-            // A value cannot begin a line of its own, or steer a terminal.
+            // Escape control characters, so that a value cannot begin a line of its own or steer a terminal.
             for c in line.chars() {
                 if c.is_control() {
                     write!(lines, "{}", c.escape_default()).map_err(SqlError::internal)?

@@ -1,4 +1,5 @@
-//! A zipper table as queries and projections see it. A part is a day, and its stamp is that day's checksum.
+//! A zipper table as an external source, which is how queries and projections see it. A split is a day, and its stamp
+//! is that day's checksum.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -30,12 +31,12 @@ impl ExternalTable {
         Self::with(Arc::new(ZipperConnector(table)), capabilities, definition)
     }
 
-    /// Where its versions are, if it is a zipper table.
+    /// The managed table that stores the versions, if this is a zipper table.
     pub fn zipper(&self) -> Option<Arc<Table>> {
         self.connector().1.zipper.clone()
     }
 
-    /// That of a zipper table, as a transaction sees it.
+    /// The source snapshot of a zipper table, as a transaction's `view` sees it.
     pub fn snapshot_of(&self, view: TableView) -> Result<Arc<SourceSnapshot>> {
         let (splits, reader) = days(view)?;
         Ok(Arc::new(SourceSnapshot {

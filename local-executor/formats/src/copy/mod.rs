@@ -22,7 +22,7 @@ const LONGEST_ROW: usize = 64 << 20;
 enum CopyScanState {
     Bare,
     Quoted,
-    /// After an escape character within quotes. If that is the quote itself, they may have ended.
+    /// After an escape character within quotes. If the escape is the quote character, the quotes may have ended.
     QuotedEscape,
     /// After a backslash of the text format.
     Backslash,
@@ -37,15 +37,15 @@ pub struct CopyDecoder {
     format: CopyFormat,
     schema: SchemaRef,
     zone: Zone,
-    /// For data that is not UTF-8.
+    /// The transcoder, for data that is not UTF-8.
     charset: Option<Decoder>,
     awaits_header: bool,
-    /// The lines of nothing but delimiters since the last row.
+    /// The number of lines of only delimiters since the last row.
     empty_rows: u64,
-    /// The column of each field, if it has them in another order.
+    /// The column of each field, if the header lists them in another order.
     order: Option<Vec<usize>>,
     state: CopyScanState,
-    /// The present row: its bytes, and for each field where it ends and whether it was quoted.
+    /// The current row's bytes. `fields` has the end of each field, and whether it was quoted.
     row: Vec<u8>,
     fields: Vec<(usize, bool)>,
     quoted: bool,
@@ -186,11 +186,12 @@ impl CopyDecoder {
         if alone && self.row == b"\\." {
             self.state = CopyScanState::Ended;
         } else if self.row_line <= self.format.skipped_lines {
-            // A title.
+            // A title line, skipped by SKIP_LINES.
         } else if alone && self.row.trim_ascii().is_empty() && (self.texts.len() > 1 || self.awaits_header) {
             // A blank line holds no row.
         } else if self.format.csv && self.format.header && !alone && self.fields.iter().all(|it| *it == (0, false)) {
-            // At the end these are a spreadsheet's padding. Elsewhere they are rows of NULLs, as in Postgres.
+            // Lines of only delimiters are a spreadsheet's padding at the end, and elsewhere rows of NULLs, as in
+            // Postgres.
             self.empty_rows += u64::from(!self.awaits_header);
         } else if std::mem::take(&mut self.awaits_header) {
             self.read_header()?;
@@ -204,7 +205,7 @@ impl CopyDecoder {
         if self.lines.len() >= BATCH_ROWS || self.bytes >= BATCH_BYTES { self.end_batch() } else { Ok(()) }
     }
 
-    /// Reads those that have turned out not to be the last.
+    /// Reads the pending lines of only delimiters as rows, since another row has followed them.
     fn read_empty_rows(&mut self) -> Result<()> {
         if self.empty_rows == 0 {
             return Ok(());
@@ -308,7 +309,7 @@ impl CopyDecoder {
         Ok(())
     }
 
-    /// Times in ISO's spelling, as far as they are in one of the other usual ones.
+    /// Rewrites times that are in another common format to ISO 8601, and leaves other texts alone.
     fn normalized(&self, texts: &StringArray, field: &Field) -> Result<StringArray> {
         let normalize = |text: &str, line: u64| {
             let time = parse_any_timestamp(text, self.format.day_order).map_err(|error| {

@@ -69,7 +69,7 @@ struct CsvDecoder {
     fields: Fields,
     /// For each field of a record, the column that it fills.
     targets: Vec<Option<usize>>,
-    /// A line of nothing but delimiters counts as a blank one.
+    /// Whether a line of only delimiters counts as blank.
     skips_empty_rows: bool,
 }
 
@@ -121,7 +121,7 @@ impl LineDecoder for CsvDecoder {
         Ok(is_header)
     }
 
-    /// With no delimiter given, it is the one that gives the columns.
+    /// If no delimiter was given and a comma does not yield the declared columns, the other usual ones are tried.
     fn under_header(&self, header: &[u8], skips_empty_rows: bool) -> Result<Arc<dyn LineDecoder>> {
         let with = |delimiter| {
             let mut decoder = Self { skips_empty_rows, ..self.clone() };

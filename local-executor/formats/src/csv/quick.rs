@@ -5,7 +5,7 @@ use hopgate_types::ValueSyntax;
 use super::syntax::CsvSyntax;
 use crate::text::{QuickColumn, TextOptions};
 
-/// Reads the record that begins at `at`, and gives the place after it.
+/// Reads the record that begins at `at`, and returns the offset after it.
 #[inline(always)]
 pub(super) fn read_fields(
     text: &str,

@@ -13,10 +13,10 @@ use crate::{OptionReader, invalid};
 pub(crate) struct CsvSyntax {
     pub(super) delimiter: u8,
     pub(crate) is_delimiter_given: bool,
-    /// A space follows each delimiter, as in the header, and is no part of the field.
+    /// Whether a space follows each delimiter, as detected in the header. That space is no part of the field.
     pub(super) is_spaced: bool,
     pub(super) element_delimiter: String,
-    /// Without quotes it is a line break, which is in no record.
+    /// The quote character. If quoting is disabled it is a line feed, which then occurs in no record.
     pub(crate) quote: u8,
     escape: u8,
     pub(super) null: Option<String>,
@@ -26,10 +26,10 @@ pub(super) fn malformed(problem: impl Into<String>) -> SqlError {
     SqlState::BadCopyFileFormat.error(problem)
 }
 
-/// What spreadsheets have in the place of a comma.
+/// The delimiters that spreadsheets use instead of a comma.
 pub(crate) const OTHER_DELIMITERS: [u8; 3] = *b";\t|";
 
-/// Another separator, if that would give a line so many fields.
+/// A delimiter other than `own` that would split a line into at least `fields` fields, for an error's hint.
 pub(crate) fn likelier_separator(line: &[u8], own: u8, fields: usize) -> Option<&'static str> {
     let fits = |separator: u8| {
         line.starts_with(&[b's', b'e', b'p', b'=', separator])
@@ -74,7 +74,7 @@ impl CsvSyntax {
         format!("{} {} {} {}{elements}", self.delimiter, self.quote, self.escape, self.null.as_deref().unwrap_or("\n"))
     }
 
-    /// How long a quoted field is, up to and with its closing quote. `None` if the bytes end first.
+    /// The length of a quoted field, including both quotes. `None` if the bytes end first.
     fn quoted_length(&self, bytes: &[u8]) -> Option<usize> {
         let mut at = 1;
         loop {
@@ -124,7 +124,7 @@ impl CsvSyntax {
         Ok(Some(&text[..length]))
     }
 
-    /// `None` if the field has no quotes.
+    /// A quoted field without its quotes and escapes. `None` if the field has no quotes.
     fn unquoted<'a>(&self, field: &'a str) -> Option<Cow<'a, str>> {
         let (quote, escape) = (char::from(self.quote), char::from(self.escape));
         let inner = field.strip_prefix(quote)?.strip_suffix(quote)?;
@@ -140,7 +140,8 @@ impl CsvSyntax {
         Some(text.into())
     }
 
-    /// Adds the field at this place to a record. An empty one is NULL, unless it `is_string` or has quotes.
+    /// Appends the field with index `place` to a record. An empty value is quoted unless it `is_string`, since it would
+    /// otherwise read back as NULL.
     pub(super) fn write(
         &self,
         place: usize,
@@ -187,7 +188,7 @@ impl CsvSyntax {
         Ok(names)
     }
 
-    /// Says which option would make sense of a record that does not have the fields that it should.
+    /// Adds a hint about the delimiter to the error for a record with the wrong number of fields.
     pub(crate) fn explained(&self, error: SqlError, record: &str, fields: usize, options: &TextOptions) -> SqlError {
         match likelier_separator(record.as_bytes(), self.delimiter, fields) {
             Some(separator) => {
@@ -197,7 +198,8 @@ impl CsvSyntax {
         }
     }
 
-    /// In quotes, an empty field is an ARRAY or BYTES with nothing in it.
+    /// Appends a field to its column. A quoted empty field is an empty STRING, ARRAY or BYTES, and NULL for other
+    /// types.
     fn push(&self, field: &str, column: &mut ColumnBuilder, options: &TextOptions) -> Result<()> {
         let (text, data_type) = (self.unquoted(field), column.field.data_type());
         let is_null = match text.as_deref() {
@@ -213,7 +215,7 @@ impl CsvSyntax {
         options.push(column, text.as_deref().unwrap_or(field))
     }
 
-    /// A field that is missing, or does not fit its column, is NULL.
+    /// Reads a record leniently: a field that is missing, or does not fit its column, is NULL.
     pub(super) fn read_mended(
         &self,
         record: &str,

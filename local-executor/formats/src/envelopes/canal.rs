@@ -20,7 +20,7 @@ pub(crate) fn open(request: FormatRequest<'_>) -> Result<Arc<dyn Format>> {
     Ok(Arc::new(EnvelopeFormat::new(Canal([pattern("database")?, pattern("table")?]), request)?))
 }
 
-/// It gives the changes of only the databases and the tables that match.
+/// The patterns for database and table names. Only the changes that match both are kept.
 struct Canal([Option<Regex>; 2]);
 
 #[derive(Deserialize)]
@@ -33,7 +33,7 @@ struct CanalEvent<'a> {
     table: Option<String>,
     #[serde(borrow)]
     data: Option<Vec<&'a RawValue>>,
-    /// Of each row, the columns that have changed.
+    /// For each updated row, the old values of the columns that changed.
     old: Option<Vec<BTreeMap<String, &'a RawValue>>>,
 }
 

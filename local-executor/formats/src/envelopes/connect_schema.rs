@@ -1,4 +1,4 @@
-//! The schema that comes with a record of Debezium, which says what its numbers and its bytes stand for.
+//! The Kafka Connect schema in a Debezium record, which says which numbers and bytes stand for times and decimals.
 
 use std::borrow::Cow;
 
@@ -24,15 +24,15 @@ struct ConnectSchema {
 
 #[derive(Clone, Copy)]
 enum LogicalType {
-    /// Each with its unit.
+    /// A timestamp in this unit. `Time` likewise holds its unit.
     Timestamp(Nanos),
     Time(Nanos),
     Date,
-    /// With no scale, each value has its own.
+    /// A decimal with this scale. If there is none, each value carries its own.
     Decimal(Option<i8>),
 }
 
-/// The declared columns whose values need their schema.
+/// The declared columns whose values can be decoded only by their logical type in the schema.
 #[derive(Default)]
 pub(super) struct LogicalColumns(Vec<(String, LogicalType)>);
 
@@ -63,7 +63,7 @@ impl LogicalColumns {
         Self(columns.collect())
     }
 
-    /// The same row, with those values as text.
+    /// The same JSON row, with the values of those columns rewritten as text.
     pub(super) fn spelt<'a>(&self, row: Cow<'a, str>) -> Cow<'a, str> {
         let Some(members) = Some(&*row).filter(|_| !self.0.is_empty()).and_then(members) else { return row };
         let members = members.iter().map(|(name, value)| {

@@ -10,7 +10,7 @@ use super::{Envelope, EnvelopeFormat, Unwrapped, emptied, malformed, row, unfoll
 use crate::{Format, FormatRequest, RowKind};
 
 pub(crate) fn open(request: FormatRequest<'_>) -> Result<Arc<dyn Format>> {
-    // Each record shows whether it has a schema.
+    // The option is accepted and ignored, since each record shows whether it has a schema.
     request.options.flag(&format!("{}schema-include", request.prefix))?;
     let mut format = EnvelopeFormat::new(Debezium, request)?;
     format.rows.options.has_debezium_times = true;
@@ -25,7 +25,7 @@ struct DebeziumEvent<'a> {
     #[serde(borrow)]
     before: Option<&'a RawValue>,
     after: Option<&'a RawValue>,
-    /// All of the above, in a record that has its schema with it.
+    /// In a record that includes its schema, the fields above are nested here.
     payload: Option<Box<DebeziumEvent<'a>>>,
     schema: Option<&'a RawValue>,
 }
@@ -53,7 +53,7 @@ impl Envelope for Debezium {
     }
 }
 
-/// As it is with a schema.
+/// Whether a record is a tombstone that includes a schema, which has a null `payload`.
 fn is_tombstone(record: &[u8]) -> bool {
     serde_json::from_slice::<serde_json::Value>(record).is_ok_and(|it| it.get("payload").is_some_and(|it| it.is_null()))
 }

@@ -1,4 +1,5 @@
-//! Changelog formats. A record is an envelope that tells of changes to rows, each of which is then read as JSON.
+//! The changelog formats `debezium-json` and `canal-json`. A record is an envelope that describes changes to rows, each
+//! of which is then decoded as JSON.
 
 mod canal;
 mod connect_schema;
@@ -27,7 +28,7 @@ trait Envelope: Send + Sync + 'static {
 #[derive(Default)]
 struct Unwrapped<'a> {
     rows: Vec<(RowKind, Cow<'a, str>)>,
-    /// The Kafka Connect schema that came with the record, or nothing.
+    /// The Kafka Connect schema that came with the record, or an empty string.
     schema: &'a str,
 }
 
@@ -39,7 +40,7 @@ fn malformed(what: impl std::fmt::Display) -> SqlError {
     SqlState::InvalidTextRepresentation.error(format!("malformed change: {what}"))
 }
 
-/// It is well formed, so it is never skipped.
+/// The error for a well-formed change that cannot be applied. `ignore-parse-errors` never skips it.
 fn unfollowable(what: &str, cure: &str) -> SqlError {
     SqlState::ObjectNotInPrerequisiteState.error(what).with_hint(cure)
 }
@@ -57,7 +58,7 @@ struct EnvelopeFormat {
 }
 
 impl EnvelopeFormat {
-    /// A change is malformed without its primary key.
+    /// The primary key's columns become NOT NULL, so that a change without its key is malformed.
     fn new(envelope: impl Envelope, request: FormatRequest<'_>) -> Result<Self> {
         let required = |field: &FieldRef| {
             field.as_ref().clone().with_nullable(field.is_nullable() && !request.primary_key.contains(field.name()))

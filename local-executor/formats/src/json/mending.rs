@@ -33,7 +33,7 @@ pub(crate) fn object<'a>(members: impl Iterator<Item = (&'a str, String)>) -> St
     format!("{{{}}}", members.collect::<Vec<_>>().join(","))
 }
 
-/// The same JSON, with null for what does not fit. Of two members of one name, the last counts.
+/// The same JSON record, with null for each value that does not fit. Of two members of one name, the last wins.
 pub(super) fn record(text: &str, fields: &Fields, options: &TextOptions) -> String {
     row(text, fields, options).unwrap_or(text.into())
 }

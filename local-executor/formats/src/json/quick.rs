@@ -1,4 +1,4 @@
-//! The quick path through a flat JSON object that has no escapes. Each function gives the place after what it has read.
+//! The quick path through a flat JSON object that has no escapes. Each function returns the offset after what it read.
 
 use hopgate_types::ValueSyntax;
 

@@ -1,4 +1,4 @@
-//! A Parquet file, a row group at a time. Only the bytes of the wanted columns and fields are fetched.
+//! Reads a Parquet file a row group at a time. Only the bytes of the wanted columns and fields are fetched.
 
 use std::cell::RefCell;
 use std::sync::Arc;
@@ -26,7 +26,7 @@ pub fn unreadable(error: impl Into<Box<dyn std::error::Error>>) -> SqlError {
     }
 }
 
-/// A file's metadata, in which INT96 has this unit, and whether it has any. In nanoseconds it wraps after 2262.
+/// A file's metadata with its INT96 columns read in `unit`, and whether it has any. Nanoseconds overflow after 2262.
 pub fn with_int96(metadata: ArrowReaderMetadata, unit: TimeUnit) -> Result<(ArrowReaderMetadata, bool), ParquetError> {
     let leaves = metadata.parquet_schema().columns();
     if leaves.iter().all(|leaf| leaf.physical_type() != Type::INT96) {
@@ -55,7 +55,7 @@ pub struct ParquetFile {
     input: OpenInput,
     metadata: ArrowReaderMetadata,
     leaves: Vec<usize>,
-    /// If columns that want nanoseconds may be INT96: their names, and the metadata to read them by.
+    /// For wanted nanosecond columns that may be INT96: their names, and the metadata that reads them in nanoseconds.
     finer: Option<(Vec<String>, ArrowReaderMetadata)>,
 }
 
@@ -68,7 +68,7 @@ fn is_needed(path: &[String], fields: &Fields) -> bool {
     })
 }
 
-/// Takes these columns from the same rows in nanoseconds, unless they do not fit there.
+/// Replaces the named columns of `coarse` by those of `fine`, the same rows in nanoseconds. Fails if a time overflows.
 fn refined(coarse: RecordBatch, fine: RecordBatch, names: &[String]) -> Result<RecordBatch> {
     let columns = coarse.schema_ref().fields().iter().enumerate().map(|(place, field)| {
         let (name, [coarse, fine]) = (field.name().clone(), [&coarse, &fine].map(|it| it.column(place).clone()));
@@ -86,7 +86,7 @@ fn refined(coarse: RecordBatch, fine: RecordBatch, names: &[String]) -> Result<R
 }
 
 impl ParquetFile {
-    /// It leaves out those of the `wanted` columns that it lacks.
+    /// Reads the file's footer. Any `wanted` columns that the file lacks are left out.
     pub fn open(input: OpenInput, wanted: &Fields) -> Result<Self> {
         let stored = ArrowReaderMetadata::load(&input(), ArrowReaderOptions::new()).map_err(unreadable)?;
         let (metadata, has_int96) = with_int96(stored.clone(), TimeUnit::Microsecond).map_err(unreadable)?;

@@ -1,4 +1,4 @@
-//! Columns as text, in the spellings that Flink and our decoders read back.
+//! Converts columns to text, in the forms that Flink and Hopgate's own decoders read back.
 
 use std::borrow::Cow;
 
@@ -18,7 +18,7 @@ pub(crate) struct TextColumn {
 }
 
 pub(crate) enum TextValues {
-    /// With whether JSON takes them without quotes.
+    /// The texts, and whether JSON writes them without quotes.
     Scalars(StringArray, bool),
     Row(Fields, Vec<TextColumn>),
     List(OffsetBuffer<i32>, Box<TextColumn>),
@@ -26,7 +26,7 @@ pub(crate) enum TextValues {
     Map(OffsetBuffer<i32>, Box<[TextColumn; 2]>),
 }
 
-/// With `is_iso`, a T stands between a date and its time.
+/// A scalar column as text, with bytes as base64. With `is_iso`, a T separates the date from the time.
 pub fn texts(array: &ArrayRef, is_iso: bool) -> Result<StringArray> {
     if let Some(values) = array.as_binary_opt::<i32>() {
         return Ok(values.iter().map(|bytes| bytes.map(|it| STANDARD.encode(it))).collect());

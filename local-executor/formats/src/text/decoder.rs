@@ -16,7 +16,7 @@ pub(crate) trait TextDecoder: Sized {
     /// The columns that it fills.
     fn fields(&self) -> &Fields;
 
-    /// Adds a record to the columns, which have `row` values so far. If it `is_mended`, a field that cannot be read is NULL.
+    /// Adds a record to the columns, which have `row` values so far. With `is_mended`, an unreadable field is NULL.
     fn read(&self, record: &str, row: usize, columns: &mut [ColumnBuilder], is_mended: bool) -> Result<()>;
 
     /// See [`Decoder::decode`].
@@ -43,7 +43,7 @@ pub(crate) trait TextDecoder: Sized {
         Ok(Decoded { batch, records: places, changes: None, skipped: skipped.len() })
     }
 
-    /// In a row that `is_mended`, a field that cannot be read is NULL.
+    /// Decodes all records or fails. In a row for which `is_mended` holds, an unreadable field is NULL.
     fn all(&self, records: &[&[u8]], is_mended: &dyn Fn(usize) -> bool) -> Result<RecordBatch> {
         let mut columns: Vec<_> = self.fields().iter().map(|field| ColumnBuilder::new(field, records.len())).collect();
         for (row, record) in records.iter().enumerate() {
@@ -67,7 +67,7 @@ pub(crate) trait TextDecoder: Sized {
         batch(arrays.collect::<Result<Vec<_>>>()?, rows)
     }
 
-    /// Finds the malformed records by halving: the first, or all if they are to be skipped.
+    /// Finds malformed records by bisection: only the first, or all of them with `ignore-parse-errors`.
     fn search(&self, records: &[&[u8]], among: Range<usize>, found: &mut Vec<(usize, SqlError)>) {
         if (found.is_empty() || self.options().ignores_errors)
             && let Err(error) = self.all(&records[among.clone()], &|_| false)

@@ -1,4 +1,4 @@
-//! What the formats share whose records are UTF-8 text: their options, their values, and finding a malformed record.
+//! What the text formats share: options, parsing and printing values, the quick path, and finding a malformed record.
 
 mod columns;
 mod decoder;

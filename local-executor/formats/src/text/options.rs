@@ -14,14 +14,14 @@ pub(crate) struct TextOptions {
     pub(crate) prefix: Arc<str>,
     pub(crate) ignores_errors: bool,
     pub(crate) needs_every_field: bool,
-    /// It writes a T between the date and the time.
+    /// Whether timestamps are written with a T between the date and the time.
     pub(crate) is_iso: bool,
     pub(crate) day_order: Option<DayOrder>,
     /// The unit of a time that is given as a number.
     pub(crate) epoch_unit: Option<Nanos>,
-    /// A date that is a number counts days, and each timestamp has the unit of its precision.
+    /// Whether numbers follow Debezium: a date counts days, and each timestamp has the unit of its precision.
     pub(crate) has_debezium_times: bool,
-    /// Set if an ARRAY or a ROW is a list with a delimiter. Otherwise it is JSON.
+    /// The syntax of an ARRAY or a ROW as a delimited list, for CSV. If it is `None`, nested values are JSON.
     pub(crate) elements: Option<ElementSyntax>,
     /// The columns that a record holds.
     pub(crate) declared: Fields,
@@ -37,7 +37,7 @@ pub(crate) struct ElementSyntax {
 impl TextOptions {
     pub(crate) fn new(FormatRequest { prefix, options, columns, .. }: &FormatRequest<'_>) -> Result<Self> {
         let key = |option: &str| format!("{prefix}{option}");
-        // Both of Flink's standards are always read.
+        // The option affects only writing: both of Flink's timestamp standards are always read.
         let is_iso = options.choice(&key("timestamp-format.standard"), &[("SQL", false), ("ISO-8601", true)])?;
         let units = [("seconds", SECOND), ("milliseconds", MILLISECOND), ("microseconds", 1000)];
         Ok(Self {
@@ -53,13 +53,14 @@ impl TextOptions {
         })
     }
 
-    /// The columns to decode. Whether a record is skipped must not depend on the query, so with `ignore-parse-errors`
-    /// those are all.
+    /// The columns to decode. With `ignore-parse-errors` all are decoded, since whether a record is skipped must not
+    /// depend on the query.
     pub(crate) fn decoded(&self, wanted: &Fields) -> Fields {
         if self.ignores_errors { &self.declared } else { wanted }.clone()
     }
 
-    /// See [`Format::fingerprint`]. `positional` is the syntax of a format whose fields go by their places.
+    /// See [`Format::fingerprint`]. `positional` is the syntax of a format that identifies fields by position, as CSV
+    /// does.
     pub(crate) fn fingerprint(&self, positional: Option<String>) -> String {
         let types =
             self.declared.iter().map(|it| format!("{} {} {}", it.name(), type_name(it.data_type()), it.is_nullable()));
@@ -74,7 +75,7 @@ impl TextOptions {
         let depends_on_types = self.ignores_errors || self.needs_every_field || positional.is_some();
         parts.extend(positional);
         parts.extend(types.filter(|_| depends_on_types));
-        // Format 1 read these otherwise.
+        // Releases with stored format 1 decoded BYTES and malformed records differently, hence the revision.
         let has_bytes = self.declared.iter().any(|it| holds(it.data_type(), |it| *it == DataType::Binary));
         parts.extend((self.ignores_errors || has_bytes).then(|| "revision 2".into()));
         parts.join("; ")

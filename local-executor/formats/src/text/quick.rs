@@ -1,7 +1,7 @@
 //! The quick path through lines as programs mostly write them: CSV with no quotes, and flat JSON with no escapes.
 //!
-//! It reads numbers and times straight off the bytes, in one pass. At anything else, a fault included, it gives
-//! up, and the general decoder reads the same lines again.
+//! The quick path parses numbers and times straight from the bytes, in one pass. On anything else, including an error,
+//! it gives up, and the general decoder reads the same lines again.
 
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::DataType;
@@ -14,13 +14,13 @@ use super::decoder::TextDecoder;
 pub(crate) struct QuickColumn {
     pub(crate) builder: ColumnBuilder,
     pub(crate) kind: QuickKind,
-    /// Its name as JSON has it, with the quotes.
+    /// The column's name as a JSON string, with the quotes.
     pub(crate) name: Vec<u8>,
 }
 
 pub(crate) enum QuickKind {
     Whole,
-    /// With the last date that it has read, and that in seconds.
+    /// A timestamp. The last date read is cached with its midnight in seconds, so that a repeated date is parsed once.
     Time {
         ticks_per_second: i64,
         date: [u8; 10],
@@ -29,7 +29,7 @@ pub(crate) enum QuickKind {
     Other,
 }
 
-/// The number that the digits at the start make, and how many they are. It stops before they could overflow.
+/// The value of the leading digits, and how many they are. It stops after 18, before they could overflow.
 #[inline(always)]
 pub(crate) fn digits(bytes: &[u8]) -> (i64, usize) {
     let (mut value, mut length) = (0, 0);
@@ -45,7 +45,7 @@ pub(crate) fn digits(bytes: &[u8]) -> (i64, usize) {
 pub(crate) fn whole(bytes: &[u8]) -> Option<(i64, usize)> {
     let sign = usize::from(bytes.first() == Some(&b'-'));
     let (value, length) = digits(&bytes[sign..]);
-    // JSON allows no zero in front.
+    // JSON allows no leading zero.
     (length == 1 || length > 1 && bytes[sign] != b'0')
         .then_some((if sign == 1 { -value } else { value }, sign + length))
 }
@@ -92,8 +92,8 @@ impl QuickColumn {
     }
 }
 
-/// The rows of the first lines of `text`, and the length of those. `read_record` takes the place where a record
-/// begins and the number of its row, and gives the place where it ends.
+/// Decodes the first lines of `text`, and returns their rows and their length in bytes. `read_record` takes a record's
+/// start offset and its row number, and returns its end offset.
 #[inline(always)]
 pub(crate) fn decode_lines(
     decoder: &impl TextDecoder,

@@ -1,4 +1,4 @@
-//! How files and topics spell a value.
+//! Parses values from their text in files and topics.
 
 use std::fmt::Write;
 
@@ -21,7 +21,7 @@ impl ValueSyntax for TextOptions {
     fn push(&self, column: &mut ColumnBuilder, text: &str) -> Result<()> {
         let (field, trimmed) = (&column.field, text.trim_ascii());
         match &mut column.values {
-            // Format 1 wrote `\x` and hexadecimal digits, which no base64 begins with.
+            // Stored format 1 wrote bytes as `\x` and hexadecimal digits, which no base64 begins with.
             ColumnBuffer::Text(texts) if *field.data_type() == DataType::Binary && !trimmed.starts_with("\\x") => {
                 let hint = "BYTES are base64. To read them as text, declare a STRING.";
                 texts.append_value(hexadecimal(
@@ -82,7 +82,7 @@ impl TextOptions {
         push(&mut column).and_then(|()| column.finish(self)).is_ok()
     }
 
-    /// An ARRAY or a ROW as Flink's CSV has it.
+    /// Parses an ARRAY or a ROW from Flink's delimited form in CSV.
     fn push_elements(&self, column: &mut ColumnBuilder, text: &str, syntax: &ElementSyntax) -> Result<()> {
         let elements: Vec<_> = text.split(&syntax.delimiter).filter(|_| !text.is_empty()).collect();
         let declared = self.declared.find(column.field.name()).map(|(_, it)| it.data_type());
@@ -99,7 +99,7 @@ impl TextOptions {
                 elements.iter().try_for_each(|text| push(items, text))?;
                 lengths.push(elements.len());
             }
-            // It has only those of the declared fields that are wanted.
+            // The builder has only the wanted fields, so find each one's position among the declared fields.
             ColumnBuffer::Row(fields)
                 if let Some(DataType::Struct(all)) = declared
                     && all.len() == elements.len() =>
@@ -115,7 +115,7 @@ impl TextOptions {
     }
 }
 
-/// Whether it is an ARRAY or a ROW that Flink's CSV can hold. Any other is JSON there.
+/// Whether a type is an ARRAY or a ROW of scalars, which Flink's CSV can hold. Other nested types are JSON in CSV.
 pub(crate) fn has_elements(data_type: &DataType) -> bool {
     match data_type {
         DataType::List(item) => !item.data_type().is_nested(),
@@ -136,12 +136,12 @@ pub(super) fn hexadecimal(bytes: &[u8]) -> String {
     })
 }
 
-/// `7.0`, as programs write whole numbers beside a missing one. `7.000` may be seven thousand.
+/// Accepts `7.0` and `7.00`, as programs write integers in a column with missing values. `7.000` may be seven thousand.
 fn integer_with_zeros(text: &str) -> Option<i64> {
     text.strip_suffix(".0").or(text.strip_suffix(".00"))?.parse().ok()
 }
 
-/// A wall time, and the offset that it names.
+/// Parses a time into its wall-clock value and the UTC offset that it names, if any.
 fn time(field: &FieldRef, text: &str, options: &TextOptions) -> Result<(Nanos, Option<Nanos>)> {
     if let Some(time) = parse_timestamp(text) {
         return Ok(time);
@@ -156,7 +156,7 @@ fn time(field: &FieldRef, text: &str, options: &TextOptions) -> Result<(Nanos, O
         let time = Some(Nanos::from(number) * DAY).filter(|time| FOUR_DIGIT_YEARS.contains(time));
         return time.map(|time| (time, None)).ok_or_else(|| invalid_value(field, text));
     }
-    // Debezium has each column in the unit of its precision, so a table may have two.
+    // Debezium writes each column in the unit of its precision, so one table may mix two units.
     if options.has_debezium_times
         && options.epoch_unit == Some(1000)
         && (1_000_000_000..30_000_000_000_000).contains(&number.unsigned_abs())

@@ -1,7 +1,7 @@
-//! Checksums, by which damage on disk is an error and never a wrong row. Parquet's own pages have none.
+//! File checksums, so that damage on disk is an error and never a wrong row. Parquet's own pages have none.
 //!
-//! A data file is read whole when this process first uses it, and again if its time or length has changed. Files
-//! on S3 are not, since the store keeps checksums itself.
+//! A local data file is verified in full when this process first uses it, and again if its modification time or length
+//! has changed. Files on S3 are not verified, since the store keeps checksums itself.
 
 use std::io::{BufRead, BufReader};
 use std::path::Path;
@@ -19,7 +19,7 @@ use crate::{DataFile, Table};
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Checksum {
     pub(crate) value: Option<String>,
-    /// When the file had last been written, as it was found sound.
+    /// The file's modification time when it last matched the checksum.
     matched: Arc<Mutex<Option<SystemTime>>>,
 }
 
@@ -33,7 +33,7 @@ pub(crate) fn spelt(hash: u64) -> String {
     format!("{hash:016x}")
 }
 
-/// As 16 hexadecimal digits. This is a stored format.
+/// The XXH3 hash of `bytes`, as 16 hexadecimal digits. This is a stored format.
 pub fn checksum(bytes: &[u8]) -> String {
     spelt(xxh3_64(bytes))
 }
@@ -45,7 +45,7 @@ impl Checksum {
         Self { value, matched: Arc::default() }
     }
 
-    /// That of a file which this process has just written.
+    /// The checksum of a file that this process has just written, which therefore counts as verified.
     pub(crate) fn of_own(hash: u64, file: &Location) -> Self {
         let written =
             if let Location::Local(path) = file { path.metadata().and_then(|it| it.modified()).ok() } else { None };
@@ -71,7 +71,7 @@ fn is_sound(path: &Path, file: &DataFile) -> std::io::Result<bool> {
 }
 
 impl Table {
-    /// Where to read a file. It blocks.
+    /// The location of a data file. A local file is verified first. It blocks.
     pub(crate) fn path_of(&self, file: &DataFile) -> Result<Location> {
         let location = self.directory.join(&file.name);
         let Location::Local(path) = &location else { return Ok(location) };
@@ -87,7 +87,7 @@ impl Table {
         Err(error)
     }
 
-    /// What was last found wrong with a file that it still has.
+    /// The last error found in verifying a data file, if that file is still in the table.
     pub fn damage(&self) -> Option<SqlError> {
         let (name, error) = self.damage.lock().clone()?;
         self.snapshot().files.iter().any(|file| file.name == name).then_some(error)

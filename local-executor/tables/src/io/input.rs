@@ -1,4 +1,4 @@
-//! A file as the Parquet reader wants it. Where each read is a request, a column is fetched in one piece.
+//! Input for the Parquet reader. Where each read is a remote request, a column chunk is fetched in one request.
 
 use std::fs::File;
 use std::io::Read;
@@ -15,7 +15,7 @@ use object_store::ObjectStoreExt;
 
 use super::{Location, on};
 
-/// A column that is larger is fetched page by page.
+/// A column chunk of this many bytes or more is fetched page by page.
 const LARGEST_FETCH: i64 = 32 << 20;
 
 type Fetch = dyn Fn(Range<u64>) -> Result<Bytes> + Send + Sync;
@@ -24,7 +24,7 @@ pub struct FileInput(InputKind);
 
 enum InputKind {
     File(File),
-    /// With the ranges that it has fetched, each by its start.
+    /// The file's size, the function that fetches a range, and the prefetched ranges with their start offsets.
     Ranged(u64, Arc<Fetch>, Vec<(u64, Bytes)>),
 }
 
@@ -44,7 +44,7 @@ impl FileInput {
         Self(InputKind::Ranged(size, Arc::new(fetch), Vec::new()))
     }
 
-    /// Tells it which columns are about to be read.
+    /// Prefetches the column chunks that are about to be read. It does nothing for a local file.
     pub fn with_columns<'a>(mut self, columns: impl Iterator<Item = &'a ColumnChunkMetaData>) -> Result<Self> {
         if let InputKind::Ranged(_, fetch, fetched) = &mut self.0 {
             for column in columns.filter(|column| (1..LARGEST_FETCH).contains(&column.compressed_size())) {

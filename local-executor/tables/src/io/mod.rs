@@ -1,4 +1,6 @@
-//! Files on local disk or on S3, written so that they survive a loss of power. All of it blocks.
+//! Files on local disk or on S3, written so that they survive a loss of power. All I/O here blocks.
+//!
+//! Start at [`Location`]. Every commit rests on [`Location::claim`], an atomic put-if-absent.
 
 mod checksums;
 mod input;
@@ -25,7 +27,7 @@ pub use input::FileInput;
 pub use output::FileOutput;
 pub use s3::S3Object;
 
-/// Ends the name of a file that is yet to claim its own.
+/// The suffix of a temporary file, which [`Location::claim`] links to its final name.
 pub(crate) const UNNAMED: &str = ".tmp";
 
 /// A file or a directory, which need not exist.
@@ -55,7 +57,7 @@ pub fn make_private(directory: &Path) -> Result<()> {
 }
 
 impl Location {
-    /// `setting` gives the options for S3, such as `s3.endpoint`.
+    /// Parses a local path, a `file:` URL or an S3 URL. `setting` looks up the options for S3, such as `s3.endpoint`.
     pub fn parse<'a>(text: &str, setting: &dyn Fn(&str) -> Option<&'a str>) -> Result<Self> {
         let (scheme, rest) = text.split_once(':').filter(|(_, rest)| rest.starts_with('/')).unwrap_or_default();
         let parsed = match scheme {
@@ -107,7 +109,7 @@ impl Location {
         Ok(())
     }
 
-    /// Its name is on disk only once its directory has been synced.
+    /// Writes a file and syncs its contents. The name is durable only once the directory has been synced.
     pub(crate) fn write(&self, bytes: &[u8]) -> Result<()> {
         match self {
             Self::Local(path) => on(
@@ -126,8 +128,9 @@ impl Location {
         self.sync()
     }
 
-    /// Gives a file in this directory its name, after its contents are on disk, unless that is taken. Gives the bytes
-    /// that then have the name. The caller then syncs the directory.
+    /// Atomically creates a file in this directory, unless the name is taken (put-if-absent). The name appears only
+    /// after the contents are on disk. Returns the contents of whichever file has the name. The caller syncs the
+    /// directory.
     pub fn claim(&self, name: &str, bytes: &[u8]) -> Result<Vec<u8>> {
         let named = self.join(name);
         let outcome = match (&named, self.join(&format!(".{}{UNNAMED}", uuid::Uuid::new_v4().simple()))) {
@@ -141,11 +144,11 @@ impl Location {
                 .map(drop),
             _ => Err(SqlError::internal("a directory lies in two stores")),
         };
-        // After an error, it may have been written even so.
+        // After an error, read the file back: the name may be taken, or the write may have succeeded even so.
         outcome.map(|()| bytes.into()).or_else(|error| named.read().ok().flatten().ok_or(error))
     }
 
-    /// Fails unless the store turns away the second of two claims to one name, on which every commit depends.
+    /// Fails unless the store rejects the second of two claims to one name. Every commit depends on that.
     pub fn check_claims(&self) -> Result<()> {
         let name = format!("_hopgate.probe-{}", uuid::Uuid::new_v4().simple());
         let kept = self.claim(&name, b"first").and_then(|_| self.claim(&name, b"second"));
@@ -159,7 +162,7 @@ impl Location {
         }
     }
 
-    /// `None` if there is no such file.
+    /// Reads a whole file, or returns `None` if there is no such file.
     pub fn read(&self) -> Result<Option<Vec<u8>>> {
         match self {
             Self::Local(path) => match std::fs::read(path) {
@@ -248,7 +251,7 @@ impl Location {
         }
     }
 
-    /// Removes a directory with all in it. On S3 the file `last` goes after the others.
+    /// Removes a directory recursively. On S3 the file `last` is removed after all others.
     pub(crate) fn remove_all(&self, last: &str) -> Result<()> {
         match self {
             Self::Local(path) => on("remove", path, std::fs::remove_dir_all(path)),
@@ -268,7 +271,7 @@ impl Location {
         }
     }
 
-    /// Cleans up for a value that is being dropped, which can neither fail nor wait for a network.
+    /// Runs `remove` on behalf of a destructor, which can neither fail nor wait for a network.
     pub fn discard(self, remove: fn(&Self) -> Result<()>) {
         let is_local = matches!(self, Self::Local(_));
         let work = move || remove(&self).unwrap_or_else(|error| tracing::warn!(%error, "could not clean up"));

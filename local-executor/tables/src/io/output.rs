@@ -1,4 +1,4 @@
-//! A new file that is being written. On S3 it goes up in parts, and appears once it is finished.
+//! Output to a new file. On S3 a large file is a multipart upload, and the file appears once it is finished.
 
 use std::fs::File;
 use std::io::Write;
@@ -50,7 +50,7 @@ impl FileOutput {
         self.hash.digest()
     }
 
-    /// Its contents are on disk afterwards. Gives its length.
+    /// Makes the contents durable, and returns the file's length.
     pub fn finish(self) -> Result<u64> {
         match self.target {
             OutputTarget::Local(file, path) => on("sync", &path, file.sync_all())?,
@@ -81,7 +81,7 @@ impl Upload {
 
 impl Drop for Upload {
     fn drop(&mut self) {
-        // Parts that are left behind cost money. If this fails too, only the bucket's own rules can remove them.
+        // Abandoned parts cost money. If the abort fails too, only the bucket's lifecycle rules can remove them.
         if let Some((mut parts, threads)) = self.parts.take().zip(tokio::runtime::Handle::try_current().ok()) {
             threads.spawn(async move { parts.abort().await });
         }

@@ -1,4 +1,4 @@
-//! A place in an S3 bucket.
+//! An object or prefix in an S3 bucket, and the client for it, built from options and `AWS_*` variables.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,7 +16,7 @@ pub struct S3Object {
     pub bucket: Arc<str>,
     pub store: Arc<dyn ObjectStore>,
     pub path: Path,
-    /// The server's own credentials are withheld from it, and it has no others.
+    /// Whether requests are unsigned, because the server's credentials are withheld and no others were given.
     pub is_anonymous: bool,
 }
 
@@ -26,7 +26,7 @@ impl std::fmt::Display for S3Object {
     }
 }
 
-/// The store would show its keys.
+/// Prints only the URL, since the store's own `Debug` would show its keys.
 impl std::fmt::Debug for S3Object {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         std::fmt::Display::fmt(self, f)
@@ -46,7 +46,7 @@ fn is_amazons(host: &str) -> bool {
         .is_some_and(|rest| rest.split('.').take(2).any(|it| it == "s3") || rest.ends_with(".vpce"))
 }
 
-/// The `AWS_*` variables, with or without the server's credentials.
+/// A builder configured from the `AWS_*` variables, with or without the server's credentials.
 fn from_variables(has_credentials: bool) -> AmazonS3Builder {
     let variables = std::env::vars_os().filter_map(|(name, value)| {
         let name = name.to_str().filter(|it| it.starts_with("AWS_"))?.to_ascii_lowercase();
@@ -57,7 +57,7 @@ fn from_variables(has_credentials: bool) -> AmazonS3Builder {
         .fold(AmazonS3Builder::new(), |builder, (key, value)| builder.with_config(key, value))
 }
 
-/// The library takes an endpoint for the bucket's own if requests are not in the path style.
+/// Puts the bucket into the endpoint's host name for virtual-hosted-style requests, as `object_store` expects.
 fn with_endpoint(builder: AmazonS3Builder, bucket: &str) -> Result<AmazonS3Builder> {
     let Some(endpoint) = endpoint_of(&builder) else { return Ok(builder) };
     let is_fit = |it: &Url| matches!(it.scheme(), "http" | "https") && it.username().is_empty();
@@ -72,7 +72,7 @@ fn with_endpoint(builder: AmazonS3Builder, bucket: &str) -> Result<AmazonS3Build
         Some(Host::Domain(host)) => {
             url.set_host(Some(&format!("{bucket}.{host}"))).map_err(|it| invalid(it.to_string()))?
         }
-        // No name can stand before an address, so Amazon's own clients too go by the path.
+        // A bucket name cannot prefix an IP address, so use the path style, as Amazon's own clients do.
         _ => return Ok(builder.with_virtual_hosted_style_request(false)),
     }
     Ok(builder.with_config(Key::S3Endpoint, url.as_str().trim_end_matches('/')))
@@ -88,7 +88,7 @@ impl S3Object {
         let Some(path) = Path::parse(prefix).ok().filter(|_| is_bucket) else { return Ok(None) };
 
         let retries = RetryConfig { max_retries: 2, retry_timeout: Duration::from_secs(5), ..RetryConfig::default() };
-        // A session's token goes with each request, and whoever gets it must be the server's own store.
+        // A session token is sent with each request, so it may go only to the server's own endpoint or to Amazon.
         let (server, has_keys) = (from_variables(true), setting("s3.access-key").is_some());
         let is_foreign = setting("s3.endpoint").is_some_and(|given| {
             endpoint_of(&server).is_none_or(|own| own.trim_end_matches('/') != given.trim_end_matches('/'))
@@ -118,7 +118,7 @@ impl S3Object {
             builder = builder.with_virtual_hosted_style_request(!parse_bool("s3.path.style.access", value)?);
         }
         let builder = with_endpoint(builder, bucket)?;
-        // They go into headers, where anything else would make the client panic.
+        // These values go into HTTP headers, where other characters would make the client panic.
         let is_plain =
             |key| builder.get_config_value(&key).is_none_or(|it| it.bytes().all(|byte| byte.is_ascii_graphic()));
         if ![Key::Endpoint, Key::S3Endpoint, Key::Region, Key::AccessKeyId, Key::Token].into_iter().all(is_plain) {

@@ -1,5 +1,5 @@
-//! Waits for a store that asks its clients to slow down. The library has one patience for that and for a store that is
-//! gone, which a query must not wait for.
+//! Retries, with backoff, the requests that S3 throttles. `object_store` has one retry limit both for throttling and
+//! for a store that is down, and that limit is kept short because a query must not wait for a dead store.
 
 use std::time::{Duration, Instant};
 
@@ -13,7 +13,7 @@ const PATIENCE: Duration = Duration::from_secs(30);
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(4);
 const TOO_MANY_REQUESTS: u16 = 429;
-/// That of SlowDown.
+/// The HTTP status of S3's SlowDown error.
 const UNAVAILABLE: u16 = 503;
 
 #[derive(Debug)]
@@ -37,7 +37,7 @@ impl HttpService for PatientClient {
             if ![TOO_MANY_REQUESTS, UNAVAILABLE].contains(&response.status().as_u16()) || began.elapsed() > PATIENCE {
                 return Ok(response);
             }
-            // Clients that were turned away together do not come back together.
+            // Jitter keeps clients that were throttled together from retrying together.
             let chance = f64::from(uuid::Uuid::new_v4().as_bytes()[0]) / 255.0;
             tokio::time::sleep(pause.mul_f64(0.5 + chance)).await;
             pause = LONGEST_PAUSE.min(2 * pause);

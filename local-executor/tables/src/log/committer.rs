@@ -1,7 +1,7 @@
-//! Commits proposals, one log entry at a time. Appends that wait together share an entry and a file.
+//! Commits proposals, one log entry at a time. Appends that wait together share an entry and a file (group commit).
 //!
-//! The order is: data files, their directory, the entry, its name, the log's directory. Only then
-//! is the new snapshot shown and the proposer answered.
+//! The order is: sync the data files and their directory, sync the entry, link it to its name, sync the log's
+//! directory. Only then is the new snapshot published and the proposer answered.
 
 use std::collections::{HashSet, VecDeque};
 use std::sync::Arc;
@@ -21,7 +21,7 @@ use crate::write::{PartitionWriters, StagedFile};
 use crate::zipper::Days;
 use crate::{DataFile, Table, TableLayout};
 
-/// How often a commit may find that another process was quicker.
+/// How often a commit is tried while other processes keep taking its version.
 const MOST_TRIES: usize = 1000;
 
 /// A change that is ready to be committed.
@@ -37,7 +37,7 @@ pub(crate) struct CommitProposal {
     pub(crate) once: Option<(String, i64)>,
     pub(crate) sets_columns: bool,
     pub(crate) days: Option<Arc<Days>>,
-    /// The right to remove rows, which must outlast a proposer that stops waiting.
+    /// The table lock, held here so that it outlasts a proposer that stops waiting.
     pub(crate) removal: Option<Arc<TableLock>>,
     pub(crate) fence: Option<Arc<Fence>>,
 }
@@ -77,24 +77,25 @@ impl CommitProposal {
 
 type CommitReply = oneshot::Sender<Result<Arc<Snapshot>>>;
 
+/// A table's queue of commit proposals, and the lock that serializes its commits.
 #[derive(Debug, Default)]
 pub(crate) struct Committer {
     /// Each writer waits for its answer, so this holds at most one proposal for each connection.
     waiting: Mutex<VecDeque<(CommitProposal, CommitReply)>>,
-    /// Held while committing.
+    /// The commit lock, held while committing. It guards the in-doubt commit, if there is one.
     pub(crate) turn: Mutex<Option<InDoubtCommit>>,
 }
 
-/// What is left of a failure after which the state of the log is unknown.
+/// A commit whose failure left the state of the log unknown. No other commit proceeds until it is resolved.
 #[derive(Debug)]
 pub(crate) enum InDoubtCommit {
-    /// The disk could not be synced, or the table is sealed.
+    /// The log could not be synced, or the table is sealed. Every further commit fails with this error.
     Lasting(SqlError),
-    /// The store did not answer, and may have this entry or get it yet.
+    /// The store did not answer. It may have the entry already, or may still receive it.
     Unanswered(Box<SentEntry>),
 }
 
-/// An entry, and what to show once it is in the log.
+/// A log entry that was sent to the store, and the snapshot to publish once the entry is in the log.
 #[derive(Debug)]
 pub(crate) struct SentEntry {
     text: String,
@@ -108,18 +109,18 @@ impl Table {
         let (reply, answer) = oneshot::channel();
         self.committer.waiting.lock().push_back((proposal, reply));
         let table = self.clone();
-        // This goes on even if the proposer stops waiting: others may share its commit.
+        // The commit goes on even if the proposer stops waiting, since other proposals may share it.
         tokio::task::spawn_blocking(move || table.take_lock());
         answer.await.map_err(SqlError::internal)?
     }
 
-    /// Finds out what has become of a commit that the store did not answer, so that the snapshot is the latest.
+    /// Resolves an in-doubt commit, if there is one, so that the snapshot is the latest.
     pub async fn settle(self: &Arc<Self>) -> Result<()> {
         let table = self.clone();
         spawn_blocking(move || table.resolve(&mut table.committer.turn.lock())).await
     }
 
-    /// Refuses further commits, unless there has been one since `version`. It blocks.
+    /// Makes the table refuse further commits. Fails if there has been a commit since `version`. It blocks.
     pub fn seal(&self, version: Version) -> Result<()> {
         let mut uncertain_commit = self.committer.turn.lock();
         self.resolve(&mut uncertain_commit)?;
@@ -142,7 +143,7 @@ impl Table {
         Ok(())
     }
 
-    /// An empty entry takes the place of the one in doubt, unless that has got there first.
+    /// Resolves an in-doubt commit by claiming its version with an empty entry. Whichever entry arrives first wins.
     fn resolve(&self, uncertain_commit: &mut Option<InDoubtCommit>) -> Result<()> {
         let sent = match uncertain_commit {
             None => return Ok(()),
@@ -171,6 +172,7 @@ impl Table {
         Ok(())
     }
 
+    /// Takes the commit lock and commits the first waiting proposal, with those behind it that can share its entry.
     fn take_lock(&self) {
         let mut uncertain_commit = self.committer.turn.lock();
         let mut waiting = self.committer.waiting.lock();
@@ -199,7 +201,7 @@ impl Table {
         if !matches!(uncertain_commit, Some(InDoubtCommit::Lasting(_))) {
             self.check_alive()?;
         }
-        // What was in doubt may have brought rows with the same keys, or deleted others.
+        // The in-doubt commit may have added or deleted keys that this proposal was not checked against.
         let is_blind = uncertain_commit.is_some() && proposal.layout.has_key();
         self.resolve(uncertain_commit)?;
         if is_blind {
@@ -233,7 +235,7 @@ impl Table {
         Err(SqlState::SerializationFailure.error("too many others are committing to the table").with_hint("Try again."))
     }
 
-    /// Tells whether the version after `before` was still free.
+    /// Tries to commit the proposal as the version after `before`. Returns whether that version was still free.
     fn send(
         &self,
         proposal: &mut CommitProposal,

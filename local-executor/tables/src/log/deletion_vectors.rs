@@ -1,4 +1,4 @@
-//! Delta's deletion vectors, by which rows leave a file that is not written again. Ours lie in the log itself.
+//! Delta's deletion vectors, which delete rows without rewriting their file. Hopgate stores them inline in the log.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -20,18 +20,18 @@ pub(crate) fn descriptor(deleted: &RoaringTreemap) -> Value {
     json!({"storageType": "i", "pathOrInlineDv": z85::encode(bytes), "sizeInBytes": size, "cardinality": deleted.len()})
 }
 
-/// `None` if it is not one of ours.
+/// Decodes an inline deletion vector. Returns `None` if it is not in the form that Hopgate writes.
 pub(crate) fn parse(inline: &str) -> Option<RoaringTreemap> {
     RoaringTreemap::deserialize_from(z85::decode(inline).ok()?.strip_prefix(&MAGIC)?).ok()
 }
 
 impl DataFile {
-    /// With those that are deleted.
+    /// The number of rows in the Parquet file, including deleted ones.
     pub(crate) fn stored_rows(&self) -> u64 {
         self.rows + self.deleted.as_ref().map_or(0, |deleted| deleted.len())
     }
 
-    /// The same file, with just these rows deleted.
+    /// The same file, with `deleted` as its whole deletion vector.
     pub(crate) fn without(&self, deleted: RoaringTreemap) -> Self {
         let rows = self.stored_rows().saturating_sub(deleted.len());
         Self { rows, deleted: (!deleted.is_empty()).then(|| Arc::new(deleted)), ..self.clone() }
@@ -41,14 +41,14 @@ impl DataFile {
         self.deleted.as_deref().cloned().unwrap_or_default()
     }
 
-    /// The places of the rows that count.
+    /// The row numbers of the rows that are not deleted.
     pub(crate) fn live(&self) -> RoaringTreemap {
         let mut all = RoaringTreemap::new();
         all.insert_range(0..self.stored_rows());
         all - self.deleted()
     }
 
-    /// Which of the rows in these places count, unless all do.
+    /// A mask of the live rows in this range of row numbers, or `None` if all are live.
     pub(crate) fn mask(&self, places: Range<u64>) -> Option<BooleanArray> {
         let mut deleted = self.deleted.as_ref()?.iter();
         deleted.advance_to(places.start);

@@ -1,8 +1,11 @@
-//! The entries of the Delta log: how a commit is spelt, written durably, and read back.
+//! The Delta log. This file says how a commit is serialized as an entry, written durably, and read back.
 //!
-//! Some things in an entry are Hopgate's own, and other readers pass over them: `hopgateTimes`,
-//! `hopgatePartition` and `hopgateChecksum` in a file's statistics, a zipper table's property [`DAYS`], and `hopgate` in the
-//! commit's information, which holds its [`Effect`], after the entry's own checksum.
+//! `snapshot` defines what readers see, `committer` is the commit protocol, `sharing` extends it to several processes,
+//! and `recovery` opens a log after a restart.
+//!
+//! Some fields of an entry are Hopgate's own, and other readers ignore them. A file's statistics have `hopgateTimes`,
+//! `hopgatePartition` and `hopgateChecksum`. A zipper table has the property [`DAYS`]. The `commitInfo` has the entry's
+//! own checksum and then `hopgate`, which holds the commit's [`Effect`].
 
 mod committer;
 mod deletion_vectors;
@@ -33,9 +36,10 @@ use crate::{DataFile, Partition, TableLayout, TimeSpans};
 
 /// Hopgate's own name in Delta transactions.
 pub(crate) const APP_ID: &str = "hopgate";
+/// The table property that holds a zipper table's loaded days.
 pub(crate) const DAYS: &str = "hopgate.days";
 
-/// An entry begins with these two, and the checksum of all that follows it.
+/// An entry begins with `OPENING`, then `CHECKSUM`, then the checksum of all that follows.
 const OPENING: &str = r#"{"commitInfo":{"#;
 const CHECKSUM: &str = r#""hopgateChecksum":""#;
 
@@ -55,7 +59,8 @@ pub(crate) fn has(table: &Location, version: Version) -> Result<bool> {
     entry(table, version).exists()
 }
 
-/// In this order, since the log is trimmed from its start.
+/// Whether `version` is the log's last entry. The next version is checked first, since the log is trimmed from its
+/// start.
 pub(crate) fn is_last(table: &Location, version: Version) -> Result<bool> {
     Ok(!has(table, version.next())? && has(table, version)?)
 }
@@ -76,7 +81,7 @@ struct FileStatistics {
     hopgate_checksum: Option<String>,
 }
 
-/// `None` if its deletion vector is not one of ours.
+/// Builds a data file from the fields of a Delta action. Returns `None` if Hopgate did not write its deletion vector.
 pub(crate) fn data_file(
     name: &str,
     bytes: u64,
@@ -98,7 +103,7 @@ pub(crate) fn data_file(
 }
 
 impl DataFile {
-    /// What `add` and `remove` both say of it, and these fields.
+    /// Adds to `fields` what Delta's `add` and `remove` actions both say about a file.
     fn action(&self, mut fields: Value) -> Value {
         let (hopgate_times, hopgate_partition) = (self.times.clone(), self.partition.clone());
         let statistics = json!(FileStatistics {
@@ -120,7 +125,7 @@ impl DataFile {
         data_file(action["path"].as_str()?, action["size"].as_u64()?, action["stats"].as_str(), vector)
     }
 
-    /// This is a stored format.
+    /// The file as the JSON of a Delta action. This is a stored format.
     pub fn to_text(&self) -> String {
         self.action(json!({})).to_string()
     }
@@ -130,12 +135,12 @@ impl DataFile {
     }
 }
 
-/// Everything that one entry says.
+/// The contents of a log entry that is to be written.
 pub(crate) struct LogEntry<'a> {
     pub(crate) commit: &'a Commit,
     pub(crate) removed: &'a [Arc<DataFile>],
     pub(crate) app_version: Option<i64>,
-    /// A writer, and the number by which it tells that this was committed.
+    /// For an idempotent commit: the writer's name, and the number by which it can tell that this was committed.
     pub(crate) once: Option<&'a (String, i64)>,
     /// The table's identity, columns and days, when one of them is new.
     pub(crate) columns: Option<(&'a str, &'a TableLayout, &'a Days)>,
@@ -157,7 +162,7 @@ impl LogEntry<'_> {
         ];
         if let Some((id, layout, days)) = self.columns {
             let mut properties = json!({
-                // Or each checkpoint would repeat the deletion vectors of that long. Vacuum needs no tombstones.
+                // Otherwise checkpoints would keep tombstones with their deletion vectors. Vacuum needs no tombstones.
             "delta.deletedFileRetentionDuration": "interval 0 hour",
                 "delta.enableDeletionVectors": layout.marks_deletions().to_string(),
             });
@@ -185,37 +190,39 @@ impl LogEntry<'_> {
     }
 }
 
-/// Gives the entry its name, after its contents are on disk, unless that is taken. Gives the text that then has
-/// the name. The caller then syncs the directory.
+/// Writes the entry for `version` unless that version is taken, and returns the text of whichever entry has it. The
+/// name appears only after the contents are on disk. The caller then syncs the directory.
 pub(crate) fn claim(table: &Location, version: Version, text: &str) -> Result<Vec<u8>> {
     directory(table).claim(&entry_name(version), text.as_bytes())
 }
 
-/// Removes an entry that may lie before the log's start, where another would take it for the last, unless it is needed.
+/// Removes an entry that may have landed in the trimmed part of the log, where another process could take it for the
+/// last. The entry stays unless a later checkpoint exists, since it is needed until then.
 pub(crate) fn withdraw(table: &Location, version: Version) -> Result<()> {
     let is_later = |(name, _): &(String, _)| name.ends_with(".checkpoint.parquet") && version_of(name) > Some(version);
     if directory(table).entries()?.iter().any(is_later) { entry(table, version).remove() } else { Ok(()) }
 }
 
+/// The error for a version that turns out to be taken in a table that is not shared.
 pub(crate) fn taken(table: &Location) -> SqlError {
     SqlState::ObjectNotInPrerequisiteState
         .error(format!("another program has written to the managed table in {table}"))
         .with_hint("Only Hopgate may write to it. Restart the server to take up that write.")
 }
 
-/// Reads an entry and the files that it removes, unless it has been trimmed. One that we did not write may have
-/// changed anything.
+/// Reads a commit and the files that it removes, or `None` if the entry has been trimmed. An entry that Hopgate did not
+/// write counts as having changed rows at any time.
 pub(crate) fn read(table: &Location, version: Version) -> Result<Option<(Commit, Vec<Arc<DataFile>>)>> {
     Ok(read_whole(table, version)?.map(|entry| (entry.commit, entry.removed)))
 }
 
-/// An entry as it is read.
+/// A log entry that has been read back.
 pub(crate) struct ParsedEntry {
     pub(crate) commit: Commit,
     pub(crate) removed: Vec<Arc<DataFile>>,
-    /// Each with its writer.
+    /// The entry's Delta transactions (`txn`), as writer and number.
     pub(crate) numbers: Vec<(String, i64)>,
-    /// The number of columns, and the days.
+    /// The number of columns and a zipper table's days, if the entry has a `metaData` action.
     pub(crate) description: Option<(usize, Days)>,
     pub(crate) bytes: usize,
 }
@@ -261,7 +268,7 @@ pub(crate) fn read_whole(table: &Location, version: Version) -> Result<Option<Pa
 
 pub(crate) const FOREIGN_VECTOR: &str = "it has a deletion vector that Hopgate did not write";
 
-/// The error of a read, which may have failed for the store's sake and not for the file's.
+/// Converts a Parquet read error. A failure of the store is kept as it is, and not reported as a corrupt file.
 pub(crate) fn unreadable(path: &Location, error: ParquetError) -> SqlError {
     match &error {
         ParquetError::External(cause) if let Some(own) = cause.downcast_ref::<SqlError>() => own.clone(),
@@ -271,6 +278,6 @@ pub(crate) fn unreadable(path: &Location, error: ParquetError) -> SqlError {
 
 pub(crate) fn corrupt(path: &Location, cause: impl std::fmt::Display) -> SqlError {
     let message = format!("could not read {path}: {cause}");
-    // The libraries turn the system's errors into text. Those may pass, so a job tries again.
+    // The libraries turn OS errors into text. Such errors may be transient, so they get a state that a job retries.
     if message.contains("(os error ") { SqlState::IoError } else { SqlState::DataCorrupted }.error(message)
 }

@@ -12,7 +12,7 @@ use crate::io::{Location, MISMATCH, checksum};
 pub(crate) async fn recover(table: &Location) -> Result<Snapshot> {
     discard_torn_checkpoints(table)?;
     let unchecked = check_log(table)?;
-    // The last entry may have been linked but not synced. What is shown from now on must stay.
+    // The last entry may have been linked but not synced. It must be durable before any reader sees it.
     super::directory(table).sync()?;
     super::kernel::load(table, super::APP_ID).await.map_err(|error| match unchecked {
         Some(checkpoint) if error.state == SqlState::DataCorrupted => {
@@ -22,8 +22,8 @@ pub(crate) async fn recover(table: &Location) -> Result<Snapshot> {
     })
 }
 
-/// Format 1 could describe fields that differ only by case, which the Delta kernel refuses. So it wrote no checkpoint
-/// either. This gives such a log a description that can be read, and tells whether it has.
+/// Stored format 1 could log struct fields whose names differ only by case, which the Delta kernel refuses, so such a
+/// log has no checkpoint either. This appends an entry with a readable schema, and returns whether it did.
 pub(crate) fn describe_again(table: &Location, id: &str, layout: &TableLayout) -> Result<bool> {
     if layout.schema().fields().iter().all(|field| ambiguous_field(field.data_type()).is_none()) {
         return Ok(false);
@@ -44,13 +44,14 @@ pub(crate) fn describe_again(table: &Location, id: &str, layout: &TableLayout) -
     Ok(is_whole && super::claim(table, version, &entry.text()).map(|_| true)?)
 }
 
-/// The file with the checksum of a checkpoint, which is written once that is synced.
+/// The name of the file with a checkpoint's checksum, which is written once the checkpoint is synced.
 pub(crate) fn checksum_of(checkpoint: &str) -> String {
     format!("{checkpoint}.hopgate")
 }
 
-/// The Delta kernel would read what is damaged as far as it makes sense, and its errors name no file.
-/// Gives the last checkpoint, if its writer was stopped before it had a checksum.
+/// Verifies the checksums of a local log's last checkpoint and of the entries after it. The Delta kernel would accept
+/// damage that still parses, and its errors name no file. Returns the last checkpoint if its writer stopped before
+/// writing its checksum.
 fn check_log(table: &Location) -> Result<Option<Location>> {
     let directory = super::directory(table);
     let Location::Local(_) = directory else { return Ok(None) };
@@ -71,7 +72,8 @@ fn check_log(table: &Location) -> Result<Option<Location>> {
     Ok(unchecked)
 }
 
-/// On disk a checkpoint is named before it is synced. The log is trimmed only after that, so none is needed.
+/// Removes checkpoints that a crash left incomplete: on local disk a checkpoint gets its name before it is synced. The
+/// log is trimmed only after that sync, so a torn checkpoint is never needed.
 fn discard_torn_checkpoints(table: &Location) -> Result<()> {
     let directory = super::directory(table);
     let (Location::Local(local), hint) = (&directory, directory.join("_last_checkpoint")) else { return Ok(()) };

@@ -1,7 +1,7 @@
-//! A table that several processes write.
+//! Optimistic concurrency control, table locks and fencing for a table that several processes write.
 //!
-//! The log decides: a commit that finds its version taken reads what it has missed, checks that it still holds, and
-//! tries the next. [`RemoteLocks`] only spares those who remove rows from finding that it does not.
+//! The log decides: a commit that finds its version taken reads the entries it has missed, checks them for conflicts,
+//! and tries the next version. [`RemoteLocks`] only makes conflicts rare for writers that remove rows.
 
 use std::any::Any;
 use std::collections::HashMap;
@@ -19,40 +19,43 @@ use super::committer::CommitProposal;
 use super::snapshot::{Effect, Snapshot, Version};
 use crate::Table;
 
-/// A file that no commit names may be part of another process's transaction for half of this.
+/// The age at which a shared table's file that no commit names is an orphan. Another process's transaction may still
+/// own a younger one, since a transaction may last half this long.
 pub(crate) const STRAY_AGE: Duration = Duration::from_secs(48 * 3600);
-/// The writer whose number says that the table has been replaced.
+/// The Delta transaction ID whose presence in the log says that the table is sealed, because another replaces it.
 pub(crate) const SEAL: &str = "hopgate-sealed";
 
-/// Gives the right to remove a table's rows to one process at a time, as well as it can.
+/// Gives a table's lock to one process at a time, on a best-effort basis.
 #[async_trait]
 pub trait RemoteLocks: std::fmt::Debug + Send + Sync {
-    /// The turn lasts as long as the value.
+    /// Waits for the lock, which is held until the returned value is dropped.
     async fn take(&self, table: &str) -> Box<dyn Any + Send + Sync>;
 }
 
+/// The extra state of a table that several processes write.
 #[derive(Debug)]
 pub(crate) struct Sharing {
     turns: Option<Arc<dyn RemoteLocks>>,
-    /// The last number of each writer that has been asked about.
+    /// The last committed transaction number of each writer that has been asked about.
     numbers: Mutex<HashMap<String, Option<i64>>>,
 }
 
-/// The sole right to remove a table's rows or change its columns. To append needs none.
+/// The exclusive right to remove a table's rows or change its columns. Appends need no lock.
 #[derive(Debug)]
 pub struct TableLock {
     _here: OwnedMutexGuard<()>,
     _elsewhere: Option<Box<dyn Any + Send + Sync>>,
-    /// The latest when it was given.
+    /// The table's latest version when the lock was granted.
     since: Version,
 }
 
-/// A lease's epoch. Once a later one of its name is in a table's log, no commit behind this one gets there.
+/// A fencing token: the epoch of a lease. Once a table's log has a later epoch of the same name, commits that carry
+/// this fence are refused.
 #[derive(Debug)]
 pub struct Fence {
     name: String,
     pub epoch: i64,
-    /// 0 while it stands.
+    /// The highest known epoch once this one is over, and 0 until then.
     lost_to: AtomicI64,
 }
 
@@ -83,7 +86,8 @@ pub(crate) fn changed_meanwhile() -> SqlError {
 }
 
 impl Table {
-    /// From now on it expects others' commits, and leaves obsolete files alone until [`Self::adopt`].
+    /// Marks the table as shared. It then expects other processes' commits, and leaves obsolete files alone until
+    /// [`Self::adopt`].
     pub async fn share(self: &Arc<Self>, turns: Option<Arc<dyn RemoteLocks>>) -> Result<()> {
         let can_be_sealed = turns.is_some() && !self.layout().partitions.fields().is_empty();
         self.sharing.get_or_init(|| Sharing { turns, numbers: Mutex::default() });
@@ -95,7 +99,7 @@ impl Table {
         self.sharing.get().is_some()
     }
 
-    /// Shows all that has been committed before the call.
+    /// Brings the snapshot up to date with all that any process has committed before the call.
     pub async fn refresh(self: &Arc<Self>) -> Result<()> {
         if !self.is_shared() {
             return Ok(());
@@ -112,7 +116,7 @@ impl Table {
         self.catch_up()
     }
 
-    /// The caller has the committer's turn.
+    /// Reads and publishes the entries that other processes have committed. The caller holds the commit lock.
     pub(crate) fn catch_up(&self) -> Result<()> {
         let Some(sharing) = self.sharing.get() else { return Ok(()) };
         loop {
@@ -124,13 +128,14 @@ impl Table {
             {
                 entries.push(entry);
             }
-            // The log is trimmed from its start, so while it has this entry, it lacks none after it.
+            // The log is trimmed from its start, so if the snapshot's own entry is still there, none after it is
+            // missing.
             if !super::has(&self.directory, before.version)? {
                 return self.reload(sharing);
             } else if entries.is_empty() {
                 return Ok(());
             }
-            // Their writers may not have come so far. What is shown must stay.
+            // The entries' writers may not have synced them yet, and what is published must be durable.
             super::directory(&self.directory).sync()?;
             for entry in entries {
                 let before = self.snapshot();
@@ -143,7 +148,7 @@ impl Table {
                     after.app_version = (writer == super::APP_ID).then_some(*number).or(after.app_version);
                     self.note_number(writer, *number);
                 }
-                // Those of the snapshot, whose readers are counted.
+                // Use the snapshot's own `Arc`s for the removed files, since vacuum counts readers through them.
                 let removed =
                     entry.removed.iter().map(|it| before.files.iter().find(|own| own.name == it.name).unwrap_or(it));
                 self.unsummarized.fetch_add(entry.bytes, Ordering::Relaxed);
@@ -178,14 +183,14 @@ impl Table {
         *self.sharing.get()?.numbers.lock().get(writer)?
     }
 
-    /// Reads a writer's last number from the log. If the table is shared, each commit then knows it.
+    /// Reads a writer's last transaction number from the log. A shared table keeps track of it from then on.
     pub(crate) async fn number_of(&self, writer: &str) -> Result<Option<i64>> {
         self.sharing.get().into_iter().for_each(|it| _ = it.numbers.lock().entry(writer.into()).or_default());
         let number = super::kernel::load(&self.directory, writer).await?.app_version;
         Ok(number.inspect(|number| self.note_number(writer, *number)))
     }
 
-    /// Commits the epoch, which ends all earlier ones.
+    /// Commits the fence's epoch, which fences off all earlier epochs.
     pub async fn raise(self: &Arc<Self>, fence: &Arc<Fence>) -> Result<()> {
         self.number_of(&fence.name).await?;
         let (once, fence) = (Some((fence.name.clone(), fence.epoch)), Some(fence.clone()));
@@ -194,7 +199,7 @@ impl Table {
             .map(drop)
     }
 
-    /// Fails if a snapshot that it has shown is of a later epoch.
+    /// Fails if the fence is lost, as it is once the table has seen a later epoch in its log.
     pub fn check_fence(&self, fence: &Fence) -> Result<()> {
         if let Some(later) = self.known_number(&fence.name).filter(|epoch| *epoch > fence.epoch) {
             fence.lost_to.fetch_max(later, Ordering::SeqCst);
@@ -202,7 +207,7 @@ impl Table {
         fence.check()
     }
 
-    /// Those who wait get it in their order.
+    /// Waits for the table lock. Waiters get it in order of arrival.
     pub async fn lock(self: &Arc<Self>) -> Result<Arc<TableLock>> {
         let _here = self.removal.clone().lock_owned().await;
         let _elsewhere = match self.sharing.get().and_then(|it| it.turns.as_ref()) {
@@ -213,7 +218,7 @@ impl Table {
         Ok(Arc::new(TableLock { _here, _elsewhere, since: self.snapshot().version }))
     }
 
-    /// Whether a proposal is still to be committed on top of what others have. It is not if it has been already.
+    /// Checks a proposal for conflicts with other processes' commits. Returns false if it has been committed already.
     pub(crate) fn check_shared(&self, proposal: &CommitProposal, before: &Snapshot) -> Result<bool> {
         proposal.fence.iter().try_for_each(|fence| self.check_fence(fence))?;
         if proposal.once.as_ref().is_some_and(|(writer, number)| self.known_number(writer) >= Some(*number)) {
@@ -224,7 +229,7 @@ impl Table {
                 .with_hint("Try again. If that ALTER TABLE has failed, run it again first."));
         }
         let Some(removal) = &proposal.removal else { return Ok(true) };
-        // Its rewritten rows would lack the values of the others.
+        // Rows that this proposal rewrote would lose the values of the columns that it does not know.
         if !proposal.sets_columns
             && self.sharing.get().is_some_and(|it| it.turns.is_some())
             && before.columns > proposal.layout.schema().fields().len()

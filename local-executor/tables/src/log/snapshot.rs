@@ -33,9 +33,9 @@ pub struct Snapshot {
     pub files: Vec<Arc<DataFile>>,
     /// The version of the last Delta transaction (`txn`) in Hopgate's own name.
     pub(crate) app_version: Option<i64>,
-    /// Only a zipper table has any.
+    /// The loaded days of a zipper table. It is empty for other tables.
     pub days: Arc<Days>,
-    /// How many the log says that there are.
+    /// The number of columns in the log's schema.
     pub(crate) columns: usize,
 }
 
@@ -65,13 +65,13 @@ impl Snapshot {
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", tag = "effect")]
 pub enum Effect {
-    /// The rows of its files are new, and no row went.
+    /// The rows of the added files are new, and no row was removed.
     Append,
-    /// Rows came and went, all of them within these times.
+    /// Rows were removed and perhaps added, all of them within these times.
     Change { touched: TimeSpans },
-    /// The rows before this millisecond on this clock were dropped for their age.
+    /// Retention dropped the rows whose time column `clock` is before the millisecond `before`.
     Expire { clock: String, before: i64 },
-    /// The rows are the same as before.
+    /// The rows are the same as before, as after compaction.
     Rearrange,
 }
 
@@ -94,7 +94,7 @@ pub struct TableView {
 }
 
 impl TableView {
-    /// The commits after `version` that this view has, oldest first. One that is gone is `None`.
+    /// The commits after `version` that this view has, oldest first. A commit that was trimmed from the log is `None`.
     pub fn commits_after(&self, version: Version) -> impl Iterator<Item = Result<Option<Arc<Commit>>>> {
         let committed = (version.0 + 1..=self.snapshot.version.0).map(|version| self.table.commit_at(Version(version)));
         committed.chain(self.uncommitted.clone().map(|commit| Ok(Some(commit))))

@@ -11,7 +11,7 @@ use crate::table::RetiredFile;
 use crate::{DataFile, Table};
 
 impl Table {
-    /// Those after the last commit at or before `time`. It blocks.
+    /// The table's files as of the last commit at or before `time`. It blocks.
     pub fn files_at(self: &Arc<Self>, time: Nanos) -> Result<Vec<Arc<DataFile>>> {
         let (_pin, latest) = (self.pin(Version(0)), self.snapshot());
         let gone = || {
@@ -26,7 +26,7 @@ impl Table {
                 then = then.with(&commit.added, &removed);
                 continue;
             }
-            // Those from the log are copies, whose readers vacuum would not know of.
+            // Files read from the log are new `Arc`s. Register them, so that vacuum knows of their readers.
             let own: HashSet<_> = latest.files.iter().map(Arc::as_ptr).collect();
             let copies = then.files.iter().filter(|file| !own.contains(&Arc::as_ptr(file)));
             let read = copies.map(|it| RetiredFile {

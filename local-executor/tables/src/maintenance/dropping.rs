@@ -8,7 +8,7 @@ use hopgate_types::{Result, SqlState};
 use crate::Table;
 use crate::io::Location;
 
-/// The file that says that a directory's table is dropped.
+/// The marker file of a dropped table's directory. It holds the time of the drop.
 const DROPPED: &str = "_dropped";
 
 impl Table {
@@ -17,7 +17,8 @@ impl Table {
         self.dropped.store(true, Ordering::SeqCst);
     }
 
-    /// The same, and the directory goes once the last reader has finished. That of a shared table is left to [`Self::sweep`].
+    /// Closes the table and marks it as dropped. Its directory is removed once the last reader has finished, except
+    /// that a shared table's is left to [`Self::sweep`].
     pub fn destroy(&self) {
         self.close();
         Self::abandon(&self.directory);
@@ -30,7 +31,7 @@ impl Table {
         }
     }
 
-    /// Whether a sweep is to remove it, as it is if a crash finds it half made. It blocks.
+    /// Sets or clears the drop marker, so that a sweep removes a table that a crash left half made. It blocks.
     pub fn set_provisional(&self, is_provisional: bool) -> Result<()> {
         let mark = self.directory.join(DROPPED);
         if is_provisional { mark.write(now().to_string().as_bytes()) } else { mark.remove() }
@@ -45,7 +46,8 @@ impl Table {
         }
     }
 
-    /// Removes those of the directories in `warehouse` that are not `in_use`, and were dropped before a time. It blocks.
+    /// Removes the directories in `warehouse` that are not `in_use` and were marked as dropped before `before`. It
+    /// blocks.
     pub fn sweep(warehouse: &Location, in_use: impl Fn(&str) -> bool, before: Nanos) -> Result<()> {
         warehouse.create_directory()?;
         for directory in

@@ -17,16 +17,18 @@ use crate::io::Location;
 use crate::log::{self, recovery};
 use crate::{DataFile, Effect, Snapshot, Table, TableLock, Version, WriteTransaction};
 
-/// So many files of about one size are merged into one.
+/// Compaction merges files once there are this many of about the same size.
 const FAN_IN: usize = 8;
 const COMMITS_PER_CHECKPOINT: u64 = 100;
-/// Entries with deletion vectors are large, and none is trimmed before a checkpoint stands for it.
+/// A checkpoint is also due after this many bytes of log. Entries with deletion vectors are large, and no entry is
+/// trimmed before a checkpoint covers it.
 const BYTES_PER_CHECKPOINT: usize = 256 << 10;
 
 impl Snapshot {
-    /// Files that are worth merging. A row is rewritten about once for each factor of eight in size.
+    /// The files to compact next: one with many deleted rows, or a full size tier. A row is rewritten about once for
+    /// each factor of eight in file size.
     pub fn crowded_files(&self) -> Vec<Arc<DataFile>> {
-        // A zipper table is there to be small.
+        // A zipper table exists to save space, so it tolerates far fewer deleted rows.
         let tolerated = |rows: u64| 4096 + if self.days.is_empty() { rows } else { rows / 50 };
         if let Some(thinned) = self.files.iter().find(|file| file.stored_rows() > file.rows + tolerated(file.rows)) {
             return vec![thinned.clone()];
@@ -48,7 +50,7 @@ impl Snapshot {
 }
 
 impl Table {
-    /// Merges small files, and tells whether there were any.
+    /// Rewrites the files that [`Snapshot::crowded_files`] picks, and returns whether there were any.
     pub async fn compact(self: &Arc<Self>, lock: &Arc<TableLock>) -> Result<bool> {
         if self.snapshot().crowded_files().is_empty() {
             return Ok(false);
@@ -67,8 +69,8 @@ impl Table {
         clock.is_some_and(|clock| self.snapshot().files.iter().any(|file| file.times.meet(&clock.name, &old)))
     }
 
-    /// Drops the rows whose event time is before `cutoff`. Rows with no event time stay. If any row
-    /// goes, the cutoff is committed too. `is_wanted` is asked once the rows are chosen.
+    /// Drops the rows whose event time is before `cutoff`. Rows with no event time stay. If any row is dropped, the
+    /// cutoff is committed too. `is_wanted` is awaited once the rows are chosen, and can still call off the commit.
     pub async fn expire(
         self: &Arc<Self>,
         lock: &Arc<TableLock>,
@@ -113,7 +115,7 @@ impl Table {
         let table = self.clone();
         let logged = spawn_blocking(move || log::directory(&table.directory).entries()).await?;
         let checkpoints = logged.iter().map(|(name, _)| name).filter(|name| name.ends_with(".checkpoint.parquet"));
-        // On disk, one that has no checksum may not have been synced.
+        // On local disk, a checkpoint that has no checksum file may not have been synced.
         let is_whole = |name: &&String| {
             let checksum = recovery::checksum_of(name);
             matches!(self.directory, Location::S3(_)) || logged.iter().any(|(other, _)| *other == checksum)
@@ -167,7 +169,8 @@ impl Table {
         old.sort();
         let mut due: Vec<_> =
             old.into_iter().take_while(|(_, written)| written.is_none_or(|at| at <= obsolete_by)).collect();
-        // The last tells since when the table was as the next one found it, unless that is old as well.
+        // Time travel needs the last due entry to date the state before the next one. Keep it unless the next is old
+        // too.
         let next = due.last().and_then(|(name, _)| log::version_of(name)).map(Version::next);
         if !logged
             .iter()
@@ -196,7 +199,7 @@ impl Table {
         let others = retired.iter().map(|file| file.name.as_str());
         others.chain(snapshot.files.iter().map(|file| &*file.name)).for_each(|name| _ = due.remove(name));
         drop(history);
-        // A reader of an older version may have brought them back.
+        // A reader of an older version may have brought the files back into the cache.
         due.iter().for_each(|name| self.cache.forget(name));
         due.into_iter().try_for_each(|name| self.directory.join(&name).remove())
     }

@@ -1,7 +1,7 @@
-//! Parts of files in memory, decoded, within one budget for all tables.
+//! An LRU cache of decoded Parquet data, with one memory budget for all tables.
 //!
-//! The unit is one column of one *block*, which is a row group of the Parquet file. So a query brings
-//! in only the columns and the times that it reads, however large the file.
+//! The unit is a column chunk: one column of one row group. So a query brings in only the columns and the times that it
+//! reads, however large the file.
 
 use std::sync::Arc;
 
@@ -12,14 +12,15 @@ use super::footer::Footer;
 use super::index::KeyIndex;
 use crate::DataFile;
 
-/// Files never change and their names are never used again, so an entry cannot be stale.
+/// Cached footers, column chunks and key indexes. Files never change and their names are never reused, so an entry
+/// cannot be stale.
 #[derive(Debug, Clone)]
 pub struct FileCache {
     entries: moka::sync::Cache<(Arc<str>, CacheKey), CacheEntry>,
     capacity: usize,
 }
 
-/// A block and a column, by their places in the file.
+/// A column chunk, as the indexes of its row group and its column in the file.
 pub(crate) type ChunkIndex = (usize, usize);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -39,7 +40,7 @@ enum CacheEntry {
 #[derive(Debug)]
 pub(crate) struct CachedColumn {
     pub(crate) values: ArrayRef,
-    /// If they are times in order, NULLs first: the same as numbers, and their tick.
+    /// Set if the values are sorted times, NULLs first: the times as integers, and the length of their unit.
     pub(crate) order: Option<(Int64Array, Nanos)>,
 }
 
@@ -57,7 +58,7 @@ impl FileCache {
         Self { entries: entries.eviction_policy(moka::policy::EvictionPolicy::lru()).build(), capacity }
     }
 
-    /// What it holds now.
+    /// The number of bytes in the cache.
     pub fn bytes(&self) -> usize {
         self.entries.run_pending_tasks();
         self.entries.weighted_size() as usize
@@ -109,7 +110,7 @@ impl FileCache {
         index
     }
 
-    /// Makes room early. What this misses leaves when it is the oldest.
+    /// Evicts a file's entries early. Any that this misses are evicted when they are the least recently used.
     pub(crate) fn forget(&self, name: &str) {
         let name = Arc::<str>::from(name);
         if let Some(CacheEntry::Footer(footer)) = self.entries.remove(&(name.clone(), CacheKey::Footer)) {

@@ -1,4 +1,4 @@
-//! What a Parquet file says of itself: its blocks, their times, and where their pages are.
+//! A Parquet file's footer: its row groups, their time ranges, and where their pages are.
 
 use datafusion::arrow::array::{Array, ArrayRef};
 use datafusion::arrow::datatypes::{DataType, Schema, TimeUnit};
@@ -18,7 +18,7 @@ use crate::log::unreadable;
 #[derive(Debug)]
 pub(crate) struct Footer {
     pub(crate) parquet: ArrowReaderMetadata,
-    /// For each block, the times in its timestamp columns.
+    /// For each row group, the time spans of its timestamp columns.
     pub(crate) times: Vec<TimeSpans>,
 }
 
@@ -60,12 +60,12 @@ impl Footer {
         self.row_group(row_group).num_rows() as usize
     }
 
-    /// The place of a column, unless it was added to the table after the file was written.
+    /// The index of a column in the file, unless it was added to the table after the file was written.
     pub(crate) fn column(&self, name: &str) -> Option<usize> {
         self.parquet.schema().fields().find(name).map(|(column, _)| column)
     }
 
-    /// About how many bytes a column of a block takes once it is decoded.
+    /// The estimated size of a column chunk once it is decoded.
     pub(crate) fn decoded_bytes(&self, (row_group, column): ChunkIndex) -> usize {
         let leaves = self.row_group(row_group).columns().iter().enumerate();
         let leaves = leaves.filter(|(leaf, _)| self.parquet.parquet_schema().get_column_root_idx(*leaf) == column);
@@ -73,7 +73,7 @@ impl Footer {
             as usize
     }
 
-    /// About how many bytes these columns of one of a block's rows take once they are decoded.
+    /// The estimated decoded size of one row of a row group, counting only the non-primitive columns of `schema`.
     pub(crate) fn row_bytes(&self, row_group: usize, schema: &Schema) -> usize {
         let columns =
             schema.fields().iter().filter(|it| !it.data_type().is_primitive()).filter_map(|it| self.column(it.name()));
@@ -92,7 +92,7 @@ fn millis(times: &ArrayRef, row: usize) -> Option<i64> {
 }
 
 impl Footer {
-    /// The places in the file of a block's rows.
+    /// The range of row numbers, within the file, that a row group holds.
     pub(crate) fn rows_in(&self, row_group: usize) -> std::ops::Range<u64> {
         let first = (0..row_group).map(|earlier| self.rows(earlier) as u64).sum();
         first..first + self.rows(row_group) as u64

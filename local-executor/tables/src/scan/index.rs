@@ -1,4 +1,4 @@
-//! Finds the rows of a cached block that have a key, without a scan.
+//! An in-memory index on a cached column chunk, which finds the rows that have a key without a scan.
 
 use std::cmp::Ordering;
 use std::ops::Range;
@@ -16,19 +16,19 @@ use hopgate_types::Result;
 /// A condition that names the only values that a column may have.
 #[derive(Debug, Clone)]
 pub(crate) struct KeyLookup {
-    /// Its place among the columns that are read.
+    /// The column's index among the columns that are read.
     pub(crate) column: usize,
     values: ArrayRef,
 }
 
 impl KeyLookup {
-    /// Those among `conditions`, all of which must hold.
+    /// The lookups among `conditions`, which are the terms of a conjunction.
     pub(crate) fn all(conditions: &[Expr], schema: &Schema) -> Vec<Self> {
         let one = |condition| {
             let mut values = Vec::new();
             let (column, field) = schema.fields().find(named_values(condition, &mut values)?)?;
             let values = ScalarValue::iter_to_array(values.into_iter().cloned()).ok()?;
-            // Floats can be equal and still differ, and times are found by bisection.
+            // Equal floats can differ in their bits, and timestamps are found by binary search instead.
             let is_exact =
                 field.data_type().is_integer() || matches!(field.data_type(), DataType::Utf8 | DataType::Date32);
             (is_exact && values.data_type() == field.data_type()).then_some(Self { column, values })
@@ -55,6 +55,7 @@ fn named_values<'a>(condition: &'a Expr, values: &mut Vec<&'a ScalarValue>) -> O
     Some(&column.try_as_col()?.name)
 }
 
+/// An inverted index from the values of a column chunk to their rows.
 #[derive(Debug)]
 pub(crate) struct KeyIndex {
     /// The distinct values, in order.
@@ -65,7 +66,7 @@ pub(crate) struct KeyIndex {
 }
 
 impl KeyIndex {
-    /// A block with fewer rows is scanned as quickly.
+    /// A row group with fewer rows is scanned as quickly as it is looked up.
     pub(crate) const FEWEST_ROWS: usize = 2048;
 
     pub(crate) fn new(column: &ArrayRef) -> Result<Self> {

@@ -1,7 +1,7 @@
-//! Some of a table's files, a snapshot or the tail, as a table that DataFusion can scan.
+//! The read path. [`FileScan`] presents some of a table's files, a snapshot or the tail, as a DataFusion table.
 //!
-//! Conditions on clocks and partitions choose the files. Cached files are served from memory, and the
-//! others are left to DataFusion's Parquet reader, unless they have deleted or wide rows.
+//! Conditions on time columns and partitions choose the files. Cached files are served from memory. The others are left
+//! to DataFusion's Parquet reader, except that [`FileReader`] reads those with deleted or wide rows.
 
 mod cache;
 mod footer;
@@ -54,7 +54,7 @@ pub struct FileScan {
     pub schema: SchemaRef,
 }
 
-/// For each clock that the conditions restrict, the times that can pass.
+/// For each time column that the conditions restrict, the times that can pass.
 pub(crate) type WantedTimes = Vec<(String, TimeRanges)>;
 
 impl Table {
@@ -70,12 +70,12 @@ impl Table {
 }
 
 impl DataFile {
-    /// About how many of the rows are wanted. It is 0 only if none is.
+    /// The estimated number of rows with wanted times. It is 0 only if there is certainly none.
     pub(crate) fn rows_wanted(&self, wanted: &[(String, TimeRanges)]) -> u64 {
         wanted.iter().map(|(clock, times)| self.rows_within(clock, times)).min().unwrap_or(self.rows.max(1))
     }
 
-    /// About how many of the rows have one of these times on this clock. It is 0 only if none has.
+    /// The estimated number of rows with one of `times` in this time column. It is 0 only if there is certainly none.
     pub fn rows_within(&self, clock: &str, times: &TimeRanges) -> u64 {
         match self.times.range(clock) {
             _ if !self.times.meet(clock, times) => 0,
@@ -161,7 +161,7 @@ impl FileScan {
     }
 }
 
-/// The rows of the files that are in the cache or may be brought there, and the other files.
+/// Returns the rows of the files that are cached or fit into the cache, and the other files, to be read from disk.
 async fn divide(reading: &Arc<FileReader>) -> Result<(Vec<RecordBatch>, Vec<Arc<DataFile>>)> {
     let (mut batches, mut on_disk, mut room) = (Vec::new(), Vec::new(), reading.room());
     for file in &reading.files {
@@ -217,7 +217,7 @@ impl TableProvider for FileScan {
         let (batches, on_disk) = divide(&reading).await?;
         let mut plans: Vec<Arc<dyn ExecutionPlan>> = Vec::new();
         let (mut plain, mut ours, mut widest) = (Vec::new(), Vec::new(), 0);
-        // One at a time, so that a query which is cancelled stops checking.
+        // Files are verified one at a time, so that a cancelled query stops between them.
         for file in on_disk {
             let (table, reading, own) = (self.table.clone(), reading.clone(), file.clone());
             let row_bytes = spawn_blocking(move || table.path_of(&own).and_then(|_| reading.row_bytes(&own))).await?;

@@ -1,4 +1,4 @@
-//! Reads a table with a number beside each row, by which DELETE and UPDATE then remove it.
+//! Reads a table with a row ID beside each row, by which DELETE and UPDATE then remove it.
 
 use std::sync::Arc;
 
@@ -14,16 +14,17 @@ use hopgate_types::ROW_NUMBER;
 use super::FileScan;
 use crate::TableView;
 
-/// A view's rows, each with its file's index in the upper half of its number and its row in the lower.
+/// A view's rows with row IDs. An ID has the file's index in its upper 32 bits, and the row's index among that file's
+/// live rows in its lower 32.
 #[derive(Debug)]
 pub struct NumberedScan {
     pub view: TableView,
-    /// As [`Self::schema_of`] gives it.
+    /// The columns, as [`Self::schema_of`] gives them.
     pub schema: SchemaRef,
 }
 
 impl NumberedScan {
-    /// A table's columns, followed by the number.
+    /// A table's columns, followed by the row ID.
     pub fn schema_of(columns: &Schema) -> SchemaRef {
         let number = Arc::new(Field::new(ROW_NUMBER, DataType::UInt64, false));
         Arc::new(Schema::new(columns.fields().iter().cloned().chain([number]).collect::<Vec<_>>()))

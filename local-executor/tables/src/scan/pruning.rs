@@ -1,4 +1,4 @@
-//! Rules out blocks and pages of a Parquet file by their statistics.
+//! Prunes row groups and pages of a Parquet file by their statistics.
 
 use std::sync::Arc;
 
@@ -19,7 +19,8 @@ use hopgate_exec::compile;
 use super::WantedTimes;
 use super::footer::Footer;
 
-/// As much of the conditions as can be said of the columns as they are stored.
+/// A predicate on the stored columns, made of the wanted times and of the conditions whose columns are stored in the
+/// types that they are read in.
 pub(crate) fn on_stored(
     schema: &Schema,
     stored: &SchemaRef,
@@ -40,7 +41,7 @@ pub(crate) fn on_stored(
 
 #[derive(Debug)]
 pub(crate) struct Pruning {
-    /// DataFusion finds columns by their places, so it holds only for files with just these.
+    /// The file schema that the filters were built for. DataFusion binds columns by index, so they fit no other.
     stored: SchemaRef,
     filters: Option<(Arc<PruningPredicate>, PagePruningAccessPlanFilter)>,
 }
@@ -60,7 +61,7 @@ impl Pruning {
         self.stored == *footer.parquet.schema()
     }
 
-    /// Which rows of these blocks have to be read.
+    /// Which rows of these row groups have to be read.
     pub(crate) fn access(&self, footer: &Footer, row_groups: impl Iterator<Item = usize>) -> ParquetAccessPlan {
         let mut access = ParquetAccessPlan::new_none(footer.times.len());
         row_groups.for_each(|row_group| access.scan(row_group));

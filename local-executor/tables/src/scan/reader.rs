@@ -1,12 +1,12 @@
-//! Reads some files block by block, leaving out as much as the conditions allow.
+//! Reads some files row group by row group, skipping as much as the conditions allow.
 //!
-//! | a block that is | is narrowed by |
+//! | a row group that is | is narrowed by |
 //! |---|---|
 //! | anywhere | its range of times |
-//! | in memory | bisection if it is in time order, and an index on a key |
-//! | on disk | the statistics of the block and of its pages |
+//! | in memory | binary search if it is in time order, and an index on a key |
+//! | on disk | the statistics of the row group and of its pages |
 //!
-//! What comes out may still hold rows that fail the conditions.
+//! The output may still hold rows that fail the conditions.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -35,9 +35,10 @@ use crate::{CachePolicy, DataFile, Table, conform};
 /// Batches that are read as they are asked for, which may block.
 pub type Batches = Box<dyn Iterator<Item = Result<RecordBatch>> + Send>;
 
-/// For each column that is read, its place in the file and its values, if the file has it.
+/// For each column that is read, its index in the file and its values, if the file has it.
 type CachedColumns = Vec<Option<(usize, Arc<CachedColumn>)>>;
 
+/// A scan's columns and conditions, with the files that are left after pruning.
 #[derive(Debug)]
 pub struct FileReader {
     table: Arc<Table>,
@@ -46,11 +47,11 @@ pub struct FileReader {
     conditions: Vec<Expr>,
     pub(crate) wanted: WantedTimes,
     lookups: Vec<KeyLookup>,
-    /// That of the last file on disk, which mostly fits the next.
+    /// The filters built for the last file read from disk, which usually fit the next file too.
     pruning: Mutex<Option<Pruning>>,
 }
 
-/// One block of a reading.
+/// The read of one row group, which is the unit of parallel work.
 pub struct RowGroupRead {
     reading: Arc<FileReader>,
     file: Arc<DataFile>,
@@ -60,13 +61,13 @@ pub struct RowGroupRead {
 }
 
 enum RowGroupSource {
-    /// What is not in the cache is put there.
+    /// The row group is read through the cache, and missing columns are loaded into it.
     Cache,
     Disk(Option<RowSelection>),
 }
 
 impl FileScan {
-    /// A reading of the scan's columns. Each of `conditions` holds for all rows that are needed.
+    /// A reader of the scan's columns. Each of `conditions` must hold for all rows that are needed.
     pub fn reading(mut self, conditions: Vec<Expr>) -> FileReader {
         let wanted = self.table.wanted(&conditions);
         let mut passes = self.table.layout().passing(&self.files, &conditions).into_iter();
@@ -79,12 +80,12 @@ impl FileScan {
 }
 
 impl FileReader {
-    /// About how much work it is, as a number of narrow rows. A row may hold a long list.
+    /// The estimated work, as a number of narrow rows. A wide row, such as one with a long list, counts as several.
     pub fn effort(&self) -> u64 {
         self.files.iter().map(|file| file.rows_wanted(&self.wanted) * (file.bytes / file.rows.max(1) / 16).max(1)).sum()
     }
 
-    /// All of the rows, if they are in memory and take at most `room` bytes, which are taken off it.
+    /// All of the rows, if they are cached and take at most `room` bytes. Their size is subtracted from `room`.
     pub fn in_memory(&self, room: &mut usize) -> Result<Option<Vec<RecordBatch>>> {
         let mut batches = Vec::new();
         for file in &self.files {
@@ -106,7 +107,7 @@ impl FileReader {
         Ok(Some(batches))
     }
 
-    /// The blocks, for threads to share. This blocks.
+    /// One read for each row group that survives pruning, for threads to share. This blocks.
     pub fn pieces(self: &Arc<Self>) -> Result<Vec<RowGroupRead>> {
         let (mut pieces, mut room) = (Vec::new(), self.room());
         for file in &self.files {
@@ -115,7 +116,7 @@ impl FileReader {
         Ok(pieces)
     }
 
-    /// How much it may bring into the cache: half, so that a large table does not chase its own tail.
+    /// The bytes that a scan may load into the cache: half of it, so that a large scan does not evict its own data.
     pub(crate) fn room(&self) -> usize {
         if self.table.residence == CachePolicy::Hot { self.table.cache.capacity() / 2 } else { 0 }
     }
@@ -147,7 +148,7 @@ impl FileReader {
         Ok(pieces)
     }
 
-    /// The bytes of a file's widest rows. This blocks.
+    /// The estimated bytes per row in the file's widest wanted row group. This blocks.
     pub(crate) fn row_bytes(&self, file: &DataFile) -> Result<usize> {
         if self.schema.fields().iter().all(|field| field.data_type().is_primitive()) {
             return Ok(0);
@@ -169,12 +170,13 @@ impl FileReader {
         (0..footer.times.len()).filter(is_wanted)
     }
 
-    /// The place in the file of each column that is read.
+    /// The index in the file of each column that is read.
     fn columns(&self, footer: &Footer) -> impl Iterator<Item = Option<usize>> {
         self.schema.fields().iter().map(|field| footer.column(field.name()))
     }
 
-    /// A block's columns out of the cache. What is missing there is brought in, or else gives `None`.
+    /// A row group's columns from the cache. A missing column is loaded if `loads` is set, and otherwise the result is
+    /// `None`.
     fn row_group(
         &self,
         file: &DataFile,
@@ -203,14 +205,14 @@ impl FileReader {
         )))
     }
 
-    /// With the rows that are deleted.
+    /// A whole row group, including its deleted rows, read through the cache.
     pub(crate) fn stored_row_group(&self, file: &DataFile, footer: &Footer, row_group: usize) -> Result<RecordBatch> {
         self.row_group(file, footer, row_group, true)?
             .map(|it| it.0)
             .ok_or_else(|| SqlError::internal("a block was not loaded"))
     }
 
-    /// Those of such a block's rows that may be wanted.
+    /// The live rows of a cached row group that may meet the conditions. `loads` allows filling the cache.
     fn cached(
         &self,
         file: &DataFile,
@@ -222,7 +224,7 @@ impl FileReader {
         let (cache, rows) = (&self.table.cache, batch.num_rows());
         let runs = self.runs(&columns).unwrap_or_else(|| std::iter::once(0..rows).collect());
 
-        // To pick out more than this is slower than to filter.
+        // Above a quarter of the rows, gathering them through the index is slower than filtering.
         let (mut most, mut found) = (runs.iter().map(Range::len).sum::<usize>() / 4, None);
         for lookup in self.lookups.iter().filter(|_| rows >= KeyIndex::FEWEST_ROWS) {
             let Some((column, cached)) = &columns[lookup.column] else { continue };
@@ -254,7 +256,7 @@ impl FileReader {
         }))
     }
 
-    /// The rows whose times are wanted, if one of the clocks is in order.
+    /// The ranges of rows whose times are wanted, if one of the restricted time columns is sorted.
     fn runs(&self, columns: &[Option<(usize, Arc<CachedColumn>)>]) -> Option<Vec<Range<usize>>> {
         let (wanted, (times, tick)) = self.wanted.iter().find_map(|(clock, wanted)| {
             Some((wanted, columns[self.schema.fields().find(clock)?.0].as_ref()?.1.order.as_ref()?))

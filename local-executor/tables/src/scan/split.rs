@@ -1,4 +1,4 @@
-//! A share of a scan, for a process that does not have the table open.
+//! Scan splits: parts of a scan that can be sent to a process that does not have the table open.
 
 use std::sync::Arc;
 
@@ -17,14 +17,15 @@ use crate::{CachePolicy, DataFile, Snapshot, Table, TableLayout};
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ScanSplit {
     directory: String,
-    /// Each with the remainder that its blocks leave when their numbers are divided by the stride.
+    /// Each file as text, with a remainder. The split reads the row groups whose index modulo `stride` is that
+    /// remainder.
     files: Vec<(String, usize)>,
     stride: usize,
     wanted: WantedTimes,
 }
 
 impl FileScan {
-    /// Divides the rows that may meet the conditions into so many shares.
+    /// Divides the rows that may meet the conditions into `shares` splits.
     pub fn consign(&self, conditions: &[Expr], shares: usize) -> Vec<ScanSplit> {
         let mut reading = self.clone().reading(conditions.to_vec());
         reading.files.sort_by_key(|file| std::cmp::Reverse(file.rows));
@@ -40,7 +41,7 @@ impl FileScan {
 }
 
 impl ScanSplit {
-    /// It blocks.
+    /// Reads the split's rows and passes them to `emit`. It blocks.
     pub fn read(self, schema: SchemaRef, conditions: &[Expr], cache: FileCache, emit: EmitBatch<'_>) -> Result<()> {
         let (directory, layout) =
             (Location::parse(&self.directory, &|_| None)?, TableLayout::new(schema.clone(), Vec::new())?);

@@ -1,4 +1,4 @@
-//! A PRIMARY KEY. Of the rows that share one, the last that came stays, and the others are marked as deleted.
+//! Upserts by PRIMARY KEY. Of the rows that share a key, the last written stays and the others are marked as deleted.
 
 use std::sync::{Arc, LazyLock};
 
@@ -10,17 +10,17 @@ use roaring::RoaringTreemap;
 use super::transaction::StagedWrites;
 use crate::{DataFile, FileScan, conform};
 
-/// So many keys are looked for in one pass over the table's.
+/// About how many new keys are looked up in one pass over the table's keys.
 const KEYS_PER_PASS: usize = 1 << 20;
 
-/// What has happened in a draft since its keys were last settled.
+/// A file that a write transaction added, or keys that it deleted, since it last deduplicated its keys.
 #[derive(Debug, Clone)]
 pub(crate) enum KeyEvent {
     Came(Arc<str>),
     Went(RecordBatch),
 }
 
-/// A key stands here as 128 bits of a hash with a secret seed.
+/// A set of keys, each represented by a 128-bit hash with a secret seed.
 type KeyHashes = std::collections::HashSet<u128, foldhash::fast::RandomState>;
 
 pub(crate) static SEED: LazyLock<u64> = LazyLock::new(|| uuid::Uuid::new_v4().as_u64_pair().0);
@@ -33,7 +33,8 @@ fn hashes(keys: &RecordBatch) -> Result<Vec<u128>> {
 }
 
 impl StagedWrites {
-    /// It needs the right to remove rows.
+    /// Applies the key events, newest first, so that at most one row is left for each key. The caller holds the table
+    /// lock.
     pub(crate) fn settle(&mut self) -> Result<()> {
         self.close_file()?;
         let (mut keys, mut newer) = (KeyHashes::default(), Vec::new());
@@ -58,7 +59,7 @@ impl StagedWrites {
         Ok(())
     }
 
-    /// Asks about each row that counts, from the last to the first.
+    /// Deletes the live rows of a file whose key hash `goes` accepts. Rows are visited from the last to the first.
     fn delete_where(&mut self, file: &Arc<DataFile>, mut goes: impl FnMut(u128) -> bool) -> Result<()> {
         let scan = FileScan { table: self.table.clone(), files: Vec::new(), schema: self.layout.key.clone() };
         let (reading, footer, mut doomed) = (scan.reading(Vec::new()), self.table.footer(file)?, RoaringTreemap::new());

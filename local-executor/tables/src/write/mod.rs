@@ -1,4 +1,4 @@
-//! Writing rows: transactions, Parquet files, primary keys and partitions.
+//! The write path: transactions, Parquet files, primary keys and partitions. Start at [`WriteTransaction`].
 
 mod keys;
 pub(crate) mod partitions;

@@ -1,6 +1,6 @@
 //! PARTITIONED BY. All rows of a file are of one partition, so partitions are pruned, replaced and dropped by the file.
 //!
-//! The files keep those columns, and Delta is not told of them: to other readers it is a table like any other.
+//! The files store the partition columns, and the Delta log declares none, so other readers see an unpartitioned table.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -20,7 +20,7 @@ use crate::{DataFile, TableLayout, conform};
 /// The values of the partition columns, as text. It is empty if there are none.
 pub type Partition = Arc<[Option<String>]>;
 
-/// The rows that agree in `columns`, each lot in the order that it had.
+/// Groups the rows by their values in `columns`. Each group keeps its rows in order.
 pub(crate) fn split(batch: &RecordBatch, columns: &[ArrayRef]) -> Result<Vec<(Partition, RecordBatch)>> {
     if columns.is_empty() {
         return Ok(vec![(Partition::default(), batch.clone())]);
@@ -44,7 +44,7 @@ pub(crate) fn split(batch: &RecordBatch, columns: &[ArrayRef]) -> Result<Vec<(Pa
     lots.collect()
 }
 
-/// A row for each partition.
+/// A batch of the partition columns, with one row for each partition.
 pub(crate) fn tabulate(columns: &SchemaRef, partitions: &[&Partition]) -> Result<RecordBatch> {
     let arrays = columns.fields().iter().enumerate().map(|(place, field)| {
         let texts: StringArray = partitions.iter().map(|it| it.get(place)?.as_deref()).collect();
@@ -63,7 +63,7 @@ pub(crate) fn passing(columns: &SchemaRef, partitions: &[&Partition], conditions
             let compiled = compile(&unnormalize_col(condition.clone()), &DFSchema::try_from(columns.clone())?)?;
             Ok(compiled.evaluate(&tabulate(columns, partitions)?)?.into_array(partitions.len())?)
         };
-        // One that fails may do so only for partitions that another rules out. It is left to the query.
+        // A condition may fail only on partitions that another rules out, so one that fails is left to the query.
         if let Some(truth) = decide().ok().as_ref().and_then(|it| it.as_boolean_opt()) {
             passes.iter_mut().zip(truth).for_each(|(passes, truth)| *passes &= truth == Some(true));
         }
@@ -77,13 +77,13 @@ impl TableLayout {
         &self.partitions
     }
 
-    /// Those that these rows belong to.
+    /// The partitions that these rows belong to.
     pub fn partitions_in(&self, batch: &RecordBatch) -> Result<impl Iterator<Item = Partition> + use<>> {
         let columns = conform(batch, &self.partitions)?;
         Ok(split(&columns, columns.columns())?.into_iter().map(|(partition, _)| partition))
     }
 
-    /// The rows that may share a file.
+    /// Groups the rows that may share a file: by partition, or in a zipper table by whether the version is open.
     pub(crate) fn split(&self, batch: &RecordBatch) -> Result<Vec<(Partition, RecordBatch)>> {
         match &self.zipper {
             Some(_) => split(batch, &[crate::zipper::are_open(batch)?]),

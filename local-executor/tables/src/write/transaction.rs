@@ -18,16 +18,17 @@ use crate::{Commit, DataFile, Effect, Fence, Snapshot, Table, TableLayout, Table
 /// Rows are held in memory until there are this many bytes of them.
 const BUFFER_BYTES: usize = 4 << 20;
 
-/// Uncommitted writes. Dropping the draft undoes them.
+/// Uncommitted writes to one table. Dropping the transaction rolls them back.
 pub struct WriteTransaction {
     table: Arc<Table>,
-    /// Away while a thread that may block works on it. If that was cancelled, it is lost.
+    /// `None` while a blocking thread works on the writes. If that step fails or is cancelled, they are lost.
     work: Option<StagedWrites>,
     removal: Option<Arc<TableLock>>,
     fence: Option<Arc<Fence>>,
     began: Nanos,
 }
 
+/// What a write transaction has buffered, written and removed. Methods that touch files block.
 pub(crate) struct StagedWrites {
     pub(crate) table: Arc<Table>,
     pub(crate) layout: Arc<TableLayout>,
@@ -35,13 +36,13 @@ pub(crate) struct StagedWrites {
     buffer_bytes: usize,
     open: PartitionWriters,
     added: Vec<StagedFile>,
-    /// Files of this draft that it has replaced again. A view may still be reading them.
+    /// Files that this transaction wrote and then replaced. A view may still be reading them.
     superseded: Vec<StagedFile>,
     pub(crate) removed: Vec<Arc<DataFile>>,
     pub(crate) events: Vec<KeyEvent>,
-    /// Those of a zipper table, if they have changed.
+    /// A zipper table's days, if they have changed.
     pub(crate) days: Option<Arc<Days>>,
-    /// The times of the rows that came, and of those that went.
+    /// The time spans of the added rows and, in `went`, of the removed rows.
     came: Option<TimeSpans>,
     went: Option<TimeSpans>,
 }
@@ -55,7 +56,7 @@ impl WriteTransaction {
         self.fence.as_ref()
     }
 
-    /// It is then committed only in this epoch.
+    /// Attaches a fence, so that the transaction commits only while the fence's epoch lasts.
     pub fn behind(self, fence: Option<Arc<Fence>>) -> Self {
         Self { fence, ..self }
     }
@@ -77,7 +78,7 @@ impl WriteTransaction {
         Ok(())
     }
 
-    /// Takes up columns that were added since the draft began.
+    /// Picks up columns that were added since the transaction began.
     async fn follow_layout(&mut self) -> Result<()> {
         let layout = self.table.layout();
         if self.work.as_ref().is_some_and(|work| !Arc::ptr_eq(&work.layout, &layout)) {
@@ -97,14 +98,14 @@ impl WriteTransaction {
         TimeSpans::include(&mut work.came, &work.layout.spans(&batch)?);
         work.buffer_bytes += bytes_of(&batch) + 1024;
         work.buffer.push(batch);
-        // Rows of many partitions would make many small files.
+        // A partitioned table buffers more, since rows of many partitions would otherwise make many small files.
         let is_full =
             work.buffer_bytes >= BUFFER_BYTES * if work.layout.partitions.fields().is_empty() { 1 } else { 16 };
         self.work = Some(work);
         if is_full { self.blocking(StagedWrites::drain).await } else { Ok(()) }
     }
 
-    /// Ends the present block, so that it holds no rows that are appended later.
+    /// Ends the current row group, so that it holds no rows that are appended later.
     pub async fn end_row_group(&mut self) -> Result<()> {
         self.blocking(|work| {
             work.drain()?;
@@ -113,7 +114,7 @@ impl WriteTransaction {
         .await
     }
 
-    /// Ends the present file, so that the next rows begin another.
+    /// Ends the current file, so that the next rows begin another.
     pub async fn end_file(&mut self) -> Result<()> {
         match &self.work {
             Some(work) if work.open.is_empty() && work.buffer.is_empty() => Ok(()),
@@ -121,7 +122,7 @@ impl WriteTransaction {
         }
     }
 
-    /// Waits for the sole right to remove rows, which the draft then keeps.
+    /// Waits for the table lock, which the transaction then keeps.
     pub async fn lock(&mut self) -> Result<()> {
         if self.removal.is_none() {
             self.removal = Some(self.table.lock().await?);
@@ -129,7 +130,7 @@ impl WriteTransaction {
         self.follow_layout().await
     }
 
-    /// Whether it must wait for that right before it can be read or committed.
+    /// Whether the transaction must wait for the table lock before it can be read or committed.
     pub fn needs_lock(&self) -> bool {
         self.removal.is_none() && self.has_unsettled_keys()
     }
@@ -159,7 +160,7 @@ impl WriteTransaction {
         Ok(())
     }
 
-    /// The latest snapshot with this draft on top.
+    /// The latest snapshot with this transaction's writes on top.
     pub async fn view(&mut self) -> Result<TableView> {
         self.settle_keys().await?;
         self.end_file().await?;
@@ -170,7 +171,7 @@ impl WriteTransaction {
         Ok(TableView { table: self.table.clone(), snapshot, uncommitted })
     }
 
-    /// A draft of the writes so far, to go back to. Only one of the two may be committed.
+    /// A copy of the transaction so far, as a savepoint to roll back to. Only one of the two may be committed.
     pub async fn fork(&mut self) -> Result<Self> {
         if self.work.as_ref().is_some_and(|work| !work.open.is_empty()) {
             self.end_file().await?;
@@ -211,7 +212,7 @@ impl WriteTransaction {
         Ok(())
     }
 
-    /// Removes the rows of such a view that have these numbers in its [`crate::NumberedScan`].
+    /// Removes rows by their IDs in a [`crate::NumberedScan`] of `view`, which was taken after [`Self::lock`].
     pub async fn remove_rows(&mut self, view: &TableView, mut numbers: Vec<u64>) -> Result<()> {
         let snapshot = view.snapshot.clone();
         self.blocking(move |work| {
@@ -246,7 +247,7 @@ impl WriteTransaction {
         self.commit_as(None, Some(position_id), None).await
     }
 
-    /// Commits together with a number by which the writer can tell, after a crash, that it has.
+    /// Commits together with a number by which the writer can tell, after a crash, that the commit happened.
     pub async fn commit_once(self, writer: String, number: i64) -> Result<()> {
         self.commit_as(None, None, Some((writer, number))).await.map(drop)
     }
@@ -293,7 +294,7 @@ impl WriteTransaction {
             .await
     }
 
-    /// Lets housekeeping work on the files.
+    /// Starts a housekeeping transaction under `lock`, and runs `step` in it on a thread that may block.
     pub(crate) async fn maintain(
         table: &Arc<Table>,
         lock: &Arc<TableLock>,
@@ -330,7 +331,7 @@ impl StagedWrites {
         touched.map_or(Effect::Append, |touched| Effect::Change { touched })
     }
 
-    /// The latest, with the files that have been finished on top.
+    /// The table's latest snapshot, with this transaction's removals and finished files applied.
     pub(crate) fn snapshot(&self) -> Snapshot {
         let latest = self.table.snapshot().with(&self.removed, &self.own_files());
         Snapshot { days: self.days.clone().unwrap_or(latest.days), ..latest }
@@ -361,7 +362,7 @@ impl StagedWrites {
         self.added.iter().map(|staged| staged.file.clone()).collect()
     }
 
-    /// Marks the rows in these places of a file as deleted.
+    /// Marks the rows of a file with these row numbers as deleted.
     pub(crate) fn delete(&mut self, file: &Arc<DataFile>, doomed: RoaringTreemap) -> Result<()> {
         if doomed.is_empty() {
             return Ok(());
@@ -395,7 +396,7 @@ impl StagedWrites {
         }
     }
 
-    /// Replaces a file by its rows other than those that `goes` picks from each batch in turn.
+    /// Rewrites a file without the rows that `goes` selects. `goes` is called on each batch in order.
     pub(crate) fn rewrite(
         &mut self,
         file: &Arc<DataFile>,

@@ -1,4 +1,4 @@
-//! Writes and reads a table's Parquet files. All of it blocks.
+//! Writes and reads a table's Parquet files. All I/O here blocks.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -22,10 +22,10 @@ use crate::log::{corrupt, unreadable};
 use crate::scan::Footer;
 use crate::{Batches, CachePolicy, DataFile, FileCache, Table, TableLayout, TimeSpans, conform};
 
-/// The rows of a file stay in memory after it is written, if they are no more than this.
+/// A new file's rows go straight into the cache if they take at most this many bytes.
 const RETAINED_BYTES: usize = 4 << 20;
 
-/// A block ends once its rows take this much in memory.
+/// A row group ends once its rows take this many bytes in memory.
 const ROW_GROUP_BYTES: usize = 32 << 20;
 
 /// Removes a file that never made it into a commit from its directory and from the cache.
@@ -49,7 +49,7 @@ pub(crate) struct StagedFile {
 }
 
 impl StagedFile {
-    /// For a file that is in the table already.
+    /// Stages a file that is in the table already, and so must survive a rollback.
     pub(crate) fn again(file: Arc<DataFile>) -> Self {
         Self { file, orphan_guard: Arc::new(OrphanFileGuard(Mutex::new(None))) }
     }
@@ -63,7 +63,7 @@ impl StagedFile {
     }
 }
 
-/// The files that are being written, one for each partition. The last has had rows most recently.
+/// The files that are being written, one for each partition, with the most recently written last.
 #[derive(Default)]
 pub(crate) struct PartitionWriters(Vec<FileWriter>);
 
@@ -74,7 +74,7 @@ impl PartitionWriters {
         self.0.is_empty()
     }
 
-    /// Gives the files that this has finished.
+    /// Writes rows to their partitions' files, and returns any files that were finished on the way.
     pub(crate) fn write(
         &mut self,
         table: &Table,
@@ -107,7 +107,7 @@ impl PartitionWriters {
         Ok(finished)
     }
 
-    /// Ends the present blocks, so that the next rows begin others.
+    /// Ends the current row group of each open file.
     pub(crate) fn end_row_group(&mut self) -> Result<()> {
         self.0.iter_mut().try_for_each(|writer| writer.parquet.flush().map_err(failed))
     }
@@ -145,7 +145,7 @@ impl FileWriter {
         let path = table.directory.join(&name);
         let file = path.create()?;
         let orphan_guard = OrphanFileGuard(Mutex::new(Some((path, name.clone(), table.cache.clone()))));
-        // A block is read into the cache whole, so those that are meant for it are small.
+        // A column chunk is cached whole, so a hot table has small row groups.
         let (rows, bytes) = match table.residence {
             CachePolicy::Fresh => (128 << 10, 32 << 20),
             CachePolicy::Hot => (64 << 10, 1 << 20),
@@ -195,7 +195,8 @@ impl FileWriter {
         for first in (0..stored.num_rows()).step_by(step) {
             let piece = stored.slice(first, step.min(stored.num_rows() - first));
             self.parquet.write(&piece).map_err(failed)?;
-            // The writer bounds a block by its encoded size, which may be a thousandth of this.
+            // The Parquet writer limits a row group by its encoded size, which may be a thousandth of its size in
+            // memory.
             self.row_group_bytes = if self.parquet.in_progress_rows() < piece.num_rows() {
                 0
             } else {
@@ -252,7 +253,7 @@ impl Table {
         self.cache.footer(file).map_or_else(read, Ok)
     }
 
-    /// Reads all rows of a file that count, in order, as the columns of `schema`.
+    /// Reads all live rows of a file, in order, as the columns of `schema`.
     pub(crate) fn read(
         &self,
         file: &DataFile,

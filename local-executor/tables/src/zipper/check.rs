@@ -1,4 +1,5 @@
-//! CHECK TABLE: holds the stored versions against each other, and against what each day was loaded with.
+//! CHECK TABLE: checks that a key's versions do not overlap, and that each day has the row count and checksum that it
+//! was loaded with.
 
 use std::collections::BTreeMap;
 
@@ -10,7 +11,7 @@ use super::fingerprint::{ByKey, prints};
 use crate::TableView;
 use crate::zipper::{Day, DayChecksum};
 
-/// Of keys, no more are told.
+/// At most this many overlaps and duplicates are reported.
 const MOST_PROBLEMS: usize = 10_000;
 
 #[derive(Debug, Clone)]
@@ -22,7 +23,7 @@ pub struct ZipperProblem {
 }
 
 impl TableView {
-    /// It takes about `room` bytes at most, and blocks.
+    /// Checks a zipper table, in as many passes as it takes to use about `room` bytes at most. It blocks.
     pub fn check(&self, room: usize) -> Result<Vec<ZipperProblem>> {
         let (zipper, files) = (super::of(&self.table.layout())?, &self.snapshot.files);
         let (mut problems, mut steps) = (Vec::new(), BTreeMap::<Day, DayChecksum>::new());

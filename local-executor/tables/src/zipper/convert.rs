@@ -1,4 +1,4 @@
-//! From a table with a whole partition for each day to a zipper table: what that would save, and doing it.
+//! Converts a table with a full partition for each day to a zipper table, and estimates what that would save.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use crate::zipper::{Day, DayRows, Load};
 use crate::{DataFile, Table, TableView};
 
 const DAYS_PER_LOAD: usize = 16;
-/// An estimate compares so many days with the day before, by about so many of their rows.
+/// An estimate compares at most this many days with the day before, on a sample of about `SAMPLED_ROWS` rows each.
 const SAMPLED_DAYS: usize = 8;
 const SAMPLED_ROWS: u64 = 200_000;
 
@@ -41,7 +41,7 @@ impl TableView {
         Ok(days.into_iter().collect())
     }
 
-    /// It blocks.
+    /// Estimates, from samples, how many versions the table would have as a zipper table. It blocks.
     pub fn estimate(&self, zipper: &Zipper) -> Result<ConversionEstimate> {
         let (days, mut seen, mut changed) = (self.by_day(zipper)?, 0, 0);
         for pair in days.windows(2).rev().step_by(days.len().div_ceil(SAMPLED_DAYS).max(1)) {

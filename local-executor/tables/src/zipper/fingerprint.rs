@@ -1,4 +1,4 @@
-//! Rows as hashes. The checksum is a stored format, and a column that is added later does not change it.
+//! Row hashes. The checksum is a stored format, and adding a column does not change it, since NULLs are skipped.
 
 use datafusion::arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
 use datafusion::arrow::buffer::OffsetBuffer;
@@ -9,7 +9,7 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 use crate::conform;
 use crate::write::SEED;
 
-/// Rows are the same if these are. Half of it has a secret seed, so that nobody can make two rows collide.
+/// Rows count as equal if their hashes are. One half has a secret seed, so that nobody can make two rows collide.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) struct RowHash {
     secret: u64,
@@ -27,7 +27,7 @@ pub(super) type ByKey<T> = std::collections::HashMap<RowHash, T, foldhash::fast:
 /// Appends the bytes of one row's value.
 type ValueBytes = Box<dyn Fn(usize, &mut Vec<u8>)>;
 
-/// Of these columns, which are found by name.
+/// Hashes each row's values in `columns`, which are found by name.
 pub(super) fn prints(batch: &RecordBatch, columns: &SchemaRef) -> Result<Vec<RowHash>> {
     let (spell, seed, mut bytes) = (fields(conform(batch, columns)?.columns())?, *SEED, Vec::new());
     let print = |row| {
@@ -38,7 +38,7 @@ pub(super) fn prints(batch: &RecordBatch, columns: &SchemaRef) -> Result<Vec<Row
     Ok((0..batch.num_rows()).map(print).collect())
 }
 
-/// Each that is not NULL after its number, and then a zero.
+/// Encodes a row as the column number and value of each field that is not NULL, and then a zero.
 fn fields(columns: &[ArrayRef]) -> Result<ValueBytes> {
     let all = columns.iter().map(|it| Ok((it.nulls().cloned(), value(it)?))).collect::<Result<Vec<_>>>()?;
     Ok(Box::new(move |row, out| {
@@ -52,7 +52,7 @@ fn fields(columns: &[ArrayRef]) -> Result<ValueBytes> {
     }))
 }
 
-/// Spells the bytes or items in a range.
+/// Appends the encoding of a range of bytes or of list items.
 type RangeBytes = Box<dyn Fn(std::ops::Range<usize>, &mut Vec<u8>)>;
 
 fn value(column: &ArrayRef) -> Result<ValueBytes> {

@@ -19,17 +19,17 @@ use crate::{DataFile, FileReader, FileScan, WriteTransaction, conform};
 /// What the rows of a load do to each of their days.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Load {
-    /// They are all of its rows.
+    /// The rows replace all rows of the day.
     Overwrite,
-    /// They join the rows that it has.
+    /// The rows are added to the day. A key that the day already has is an error.
     Insert,
-    /// It is the latest earlier day with these changes.
+    /// The day becomes the latest earlier day, with the rows applied as changes.
     Changes,
-    /// They change what it has, and of a key's rows the last counts.
+    /// The rows are applied as changes to the day itself. Of several rows for a key, the last wins.
     Amend,
-    /// The same, on top of nothing.
+    /// Like `Amend`, but the day starts empty.
     Snapshot,
-    /// It goes.
+    /// The day is removed.
     Drop,
 }
 
@@ -38,7 +38,7 @@ pub enum Load {
 enum DayBase {
     Nothing,
     Earlier,
-    /// The versions that cover it.
+    /// The versions that cover the day itself.
     Same,
 }
 
@@ -58,7 +58,8 @@ impl WriteTransaction {
         self.blocking(move |work| work.load(&rows, load)).await
     }
 
-    /// Says that a job has passed these days, and is still at the last. One that had no change is as the day before.
+    /// Records that a job has reached these days and is still writing the last. A day without changes equals the day
+    /// before.
     pub async fn reach(&mut self, passed: std::ops::RangeInclusive<Day>) -> Result<()> {
         self.change_days(move |days| {
             days.unfinished = Some(*passed.end());
@@ -67,7 +68,7 @@ impl WriteTransaction {
         .await
     }
 
-    /// Follows the removal of all files.
+    /// Forgets all loaded days. The caller has removed all files.
     pub async fn forget_days(&mut self) -> Result<()> {
         self.change_days(|days| *days = Days::default()).await
     }
@@ -96,7 +97,8 @@ impl StagedWrites {
         let base = |day: &Day| load.base(snapshot.days.loaded.contains_key(day));
         let wishes = |day: Day| rows.wishes(&zipper, day, matches!(load, Load::Amend | Load::Snapshot));
 
-        // Where the other keys stay as they are, only the versions of those that are given are looked at.
+        // If the keys that are not in the load stay as they are, only the versions of the keys in the load are
+        // gathered.
         let is_partial = rows.days.keys().all(|day| base(day) == DayBase::Same);
         let (mut known, mut timelines) = (BTreeMap::new(), ByKey::<Timeline>::default());
         for &day in rows.days.keys().filter(|_| is_partial) {
@@ -165,7 +167,7 @@ impl StagedWrites {
         FileScan { table: self.table.clone(), files: Vec::new(), schema }.reading(Vec::new())
     }
 
-    /// Adds a file's versions that cover one of the days `near`. If `is_partial`, only those of keys that are there.
+    /// Adds to `timelines` a file's versions that overlap the days `near`. If `is_partial`, it adds no new keys.
     fn gather(
         &self,
         zipper: &Zipper,
@@ -207,7 +209,7 @@ impl StagedWrites {
         Ok(())
     }
 
-    /// Writes versions that are in the order of their origins.
+    /// Writes `versions`, which must be sorted by origin, with their values copied from those origins.
     fn store(
         &mut self,
         zipper: &Zipper,
@@ -247,7 +249,7 @@ impl StagedWrites {
     }
 }
 
-/// The versions as rows, with their values from a batch that begins at the place `first`.
+/// The versions as stored rows. Their values come from `batch`, whose first row has the row number `first`.
 fn dated(zipper: &Zipper, versions: &[RowVersion], first: u32, batch: &RecordBatch) -> Result<RecordBatch> {
     let rows: UInt32Array = versions.iter().map(|it| it.origin.place() - first).collect();
     let (_, mut columns, _) = take_record_batch(&conform(batch, &zipper.values)?, &rows)?.into_parts();

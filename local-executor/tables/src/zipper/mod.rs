@@ -1,12 +1,16 @@
-//! Zipper tables: a partition for each day, stored as one row for each *version* of a key.
+//! Zipper tables, which are slowly changing dimensions of type 2. A query sees a partition for each day, but the table
+//! stores one row for each *version* of a key, with the dates between which it holds.
 //!
 //!     dt     id  name            id  name  start_date  end_date
 //!     08-01  1   ann             1   ann   08-01       08-04
 //!     08-02  1   ann      <=>    1   anna  08-05       9999-12-31
 //!     08-05  1   anna
 //!
-//! A day has the versions that cover it, if it is among the [`Days`] that were loaded. A version starts on such a day
-//! and ends before another, and two that meet differ. Open versions share no file with closed ones.
+//! A day's rows are the versions that cover it, if it is among the [`Days`] that were loaded. A version starts on a
+//! loaded day, and is open or ends just before another. Adjacent versions of a key differ. Open versions share no file
+//! with closed ones.
+//!
+//! Start at [`Zipper`], the definition. `load` writes days and `read` reads them.
 
 mod check;
 mod convert;
@@ -39,7 +43,7 @@ use crate::{Partition, TableLayout};
 
 const START: &str = "start_date";
 const END: &str = "end_date";
-/// 9999-12-31.
+/// The end date of an open version: 9999-12-31.
 const OPEN: Day = 2_932_896;
 
 /// What a table's options say of its days and its key.
@@ -47,10 +51,10 @@ const OPEN: Day = 2_932_896;
 pub struct Zipper {
     /// The partition column alone.
     day: SchemaRef,
-    /// How it spells a day, in chrono's terms.
+    /// The format of a day in the partition column, in chrono's syntax.
     format: String,
     key: SchemaRef,
-    /// All other columns, with the key.
+    /// All columns but the day, including the key.
     values: SchemaRef,
 }
 
@@ -104,12 +108,12 @@ impl Zipper {
         self.day.field(0).name()
     }
 
-    /// The columns that are stored.
+    /// The stored columns: the values, then `start_date` and `end_date`.
     pub(crate) fn history(&self) -> SchemaRef {
         with_dates(&self.values)
     }
 
-    /// By these, files are passed over that have no version of a day.
+    /// The start and end dates as time columns, so that a scan can skip files that have no version of a day.
     pub(crate) fn clocks() -> Vec<TimeColumn> {
         let unit = TimeUnit::Millisecond;
         let clock = |name: &str| TimeColumn {
@@ -121,7 +125,7 @@ impl Zipper {
         vec![clock(START), clock(END)]
     }
 
-    /// As the partition column spells it.
+    /// The partition of a day, in the partition column's format.
     pub fn partition(&self, day: Day) -> Partition {
         [Some(self.spelt(day))].into()
     }
@@ -152,7 +156,7 @@ impl Zipper {
         Ok(ScalarValue::try_from_array(one.column(0), 0)?.to_array_of_size(rows)?)
     }
 
-    /// The key of one row, in words.
+    /// The key of one row, as `column = value` pairs for a message.
     fn describe(&self, batch: &RecordBatch, row: usize) -> Result<String> {
         let key = crate::conform(&batch.slice(row, 1), &self.key)?;
         let parts = self

@@ -15,7 +15,7 @@ use crate::write::partitions;
 use crate::zipper::Day;
 use crate::{Batches, DataFile, FileScan, TableView};
 
-/// Whether one of its versions may cover a day from the first of these to the second.
+/// Whether one of the file's versions may cover a day from `first` to `last`.
 pub(super) fn may_cover(file: &DataFile, (first, last): (Day, Day)) -> bool {
     file.times.range(START).is_none_or(|starts| starts.start <= Nanos::from(last) * DAY)
         && file.times.range(END).is_none_or(|ends| ends.end > Nanos::from(first) * DAY)
@@ -30,8 +30,8 @@ impl Zipper {
 }
 
 impl TableView {
-    /// A loaded day's rows in pieces, with the columns of these names. It may leave out rows that fail one of
-    /// `conditions`. It blocks.
+    /// A loaded day's rows, one iterator for each row group, with the stored columns that `columns` names, the dates
+    /// and the day. It may leave out rows that fail one of `conditions`. It blocks.
     pub fn read_day(&self, day: Day, columns: &Schema, conditions: &[Expr]) -> Result<Vec<Batches>> {
         let zipper = super::of(&self.table.layout())?;
         let stored = zipper.values.fields().iter().filter(|it| columns.index_of(it.name()).is_ok());

@@ -1,4 +1,4 @@
-//! The rows of a load, by day. They wait in memory, and in files of no commit if they are many. All of it blocks.
+//! The input rows of a load, by day. They are buffered in memory and spill to uncommitted files. All I/O here blocks.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -15,9 +15,9 @@ use crate::write::{PartitionWriters, StagedFile, partitions};
 use crate::zipper::Day;
 use crate::{Batches, DataFile, Table, TableLayout, conform};
 
-/// A column that is true for a key that is to end.
+/// An input column that is true if the row deletes its key.
 pub const DELETED: &str = "_deleted";
-/// A column whose greatest value tells which of a key's rows counts.
+/// An input column that orders a key's rows: the one with the greatest value wins.
 pub const SEQUENCE: &str = "\u{1}sequence";
 
 pub(super) enum BufferedRows {
@@ -37,9 +37,9 @@ pub struct DayRows {
 
 /// What a load asks for one key on one day.
 pub(super) struct KeyChange {
-    /// None if the key is to end.
+    /// The hash of the new values, or `None` if the key is deleted.
     pub(super) values: Option<RowHash>,
-    /// Its place among the day's rows.
+    /// The index of the input row among the day's rows.
     pub(super) row: u32,
 }
 
@@ -49,12 +49,12 @@ impl DayRows {
         Ok(Self { table, zipper, days: BTreeMap::new(), spilled: Vec::new(), held: 0, room })
     }
 
-    /// A day that the load is of, though it may have no rows.
+    /// Includes a day in the load, even if it gets no rows.
     pub fn add_day(&mut self, day: Day) {
         self.days.entry(day).or_default();
     }
 
-    /// Columns are found by name, and those that are missing are NULL.
+    /// Adds rows to their days. Columns are found by name, and missing ones are NULL.
     pub fn push(&mut self, batch: &RecordBatch) -> Result<()> {
         let day = self.zipper.day.field(0).clone().with_nullable(true);
         for (partition, rows) in partitions::split(batch, conform(batch, &Arc::new(Schema::new(vec![day])))?.columns())?
@@ -83,7 +83,7 @@ impl DayRows {
         Ok(())
     }
 
-    /// Each batch comes after the place of its first row.
+    /// A day's input batches, each with the index of its first row.
     pub(super) fn read(&self, day: Day) -> impl Iterator<Item = Result<(u32, RecordBatch)>> {
         let batches = self.days.get(&day).into_iter().flatten().flat_map(|lot| -> Batches {
             match lot {
@@ -108,14 +108,15 @@ impl DayRows {
         Ok(())
     }
 
-    /// The error for a row's key, which `is` what it must not be.
+    /// An error that names the key of an input row and its day. `is` says what is wrong with the key.
     pub(super) fn refusal(&self, state: SqlState, (day, row): (Day, u32), is: &str) -> SqlError {
         let found = self.read(day).flatten().find(|(first, batch)| row < first + batch.num_rows() as u32);
         let key = found.and_then(|(first, batch)| self.zipper.describe(&batch, (row - first) as usize).ok());
         state.error(format!("the key {} {is} on {}", key.unwrap_or_default(), self.zipper.spelt(day)))
     }
 
-    /// With `last_wins`, a key may come again.
+    /// The change that a day's input makes to each key. A repeated key is an error, unless a [`SEQUENCE`] column orders
+    /// its rows or `last_wins` is set.
     pub(super) fn wishes(&self, zipper: &Zipper, day: Day, last_wins: bool) -> Result<ByKey<KeyChange>> {
         let (mut wishes, mut ranks) = (ByKey::<KeyChange>::default(), ByKey::<(Box<[u8]>, bool)>::default());
         for batch in self.read(day) {

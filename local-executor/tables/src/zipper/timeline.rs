@@ -8,9 +8,9 @@ use crate::zipper::Day;
 /// Where the values of a version are.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum VersionOrigin {
-    /// A file of the snapshot, by its index, and a place in that.
+    /// The index of a file in the snapshot, and a row number in that file.
     Stored(u32, u32),
-    /// A row of those that the load has for a day.
+    /// A day of the load, and the index of a row in that day's input.
     Given(Day, u32),
 }
 
@@ -20,7 +20,7 @@ impl VersionOrigin {
         place
     }
 
-    /// Whether they differ in nothing but their places.
+    /// Whether both origins are in the same file, or in the same day's input.
     pub(super) fn is_beside(self, other: Self) -> bool {
         match (self, other) {
             (Self::Stored(own, _), Self::Stored(file, _)) => own == file,
@@ -36,11 +36,11 @@ pub(super) struct RowVersion {
     pub(super) end: Day,
     pub(super) values: RowHash,
     pub(super) origin: VersionOrigin,
-    /// It is stored with just these dates.
+    /// Whether the version is stored with exactly these dates, and so need not be written.
     pub(super) is_intact: bool,
 }
 
-/// In no order.
+/// The versions of one key, in no order.
 #[derive(Debug, Default)]
 pub(super) struct Timeline(pub(super) SmallVec<[RowVersion; 1]>);
 
@@ -50,7 +50,7 @@ impl Timeline {
     }
 
     /// Gives the key these values, or none, from `start` to `end`, between which no version starts or ends.
-    /// The stored versions that this changes go to `spoilt`.
+    /// The origins of stored versions that this changes are added to `spoilt`, to be deleted.
     pub(super) fn set(
         &mut self,
         (start, end): (Day, Day),
