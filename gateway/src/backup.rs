@@ -8,7 +8,7 @@ use hopgate_types::{Result, SqlError};
 
 use crate::cli::{CliFlags, read};
 
-/// The file appears whole, and only its owner can read it, since it holds the connectors' secrets.
+/// Writes the backup atomically. Only its owner can read the file, since it holds the connectors' secrets.
 pub(crate) async fn back_up(flags: CliFlags, path: &Path) -> Result<()> {
     let text = flags.link()?.backup().await.map_err(manager_error)?;
     let write = || {

@@ -66,7 +66,7 @@ pub(crate) async fn work(flags: CliFlags) -> Result<()> {
     }));
     tokio::select! {
     biased;
-    // It has heard the signal too, and takes its leave of the scheduler.
+    // Ballista has received the signal too. Give the worker time to deregister from the scheduler.
     () = stop => return if is_ready.load(Ordering::Relaxed) { tokio::time::timeout(LEAVE, running).await.unwrap_or(Ok(())) } else { Ok(()) },
     outcome = &mut running => outcome?,
     }

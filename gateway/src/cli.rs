@@ -1,4 +1,4 @@
-//! The command line. A flag wins over its variable, and that over the configuration file.
+//! The command line. A flag overrides its environment variable, which overrides the configuration file.
 
 use std::path::PathBuf;
 
@@ -50,7 +50,8 @@ pub(crate) enum Command {
     },
 }
 
-/// The flags that a command has besides `--config` and `--log-format`. It passes over the others' variables and keys.
+/// The flags that a command has besides `--config` and `--log-format`. The variables and configuration keys of other
+/// flags are ignored.
 fn flags_of(command: &str) -> Vec<&'static str> {
     let engine = [
         "data_dir",
@@ -178,7 +179,7 @@ pub(crate) fn read(path: &std::path::Path) -> Result<Vec<u8>> {
 }
 
 impl Command {
-    /// Its flags, with the configuration file beneath them.
+    /// Takes the command's flags, and fills those that are not set from the configuration file.
     pub(crate) fn take_flags(&mut self) -> Result<CliFlags> {
         let (Self::Serve(flags)
         | Self::Demo(flags)

@@ -1,4 +1,4 @@
-//! `hopgate demo`: a day of made-up events with its projection, a table that is fed live and its job, and a zipper table.
+//! `hopgate demo`: a day of made-up events with its projection, a live table with its job, and a zipper table.
 
 use std::fmt::Write;
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use hopgate_types::time::{DAY, MILLISECOND, Nanos, now, write_timestamp};
 
 pub(crate) const TOUR: &str = include_str!("demo_tour.txt");
 
-/// Few enough for a debug build to load and backfill within seconds.
+/// Few enough rows for a debug build to load and backfill within seconds.
 const ROWS: Nanos = 100_000;
 const AUGUST_1: Nanos = 19_205 * DAY;
 
@@ -74,7 +74,7 @@ fn line(csv: &mut String, key: impl std::fmt::Display, value: u32, time: Nanos) 
     Ok(())
 }
 
-/// Creates and fills what is not there yet.
+/// Creates and fills the demo's objects that do not exist yet.
 pub(crate) async fn prepare(engine: &Arc<Engine>) -> Result<()> {
     run(engine, TABLES, "").await?;
     if run(engine, "SELECT f1 FROM bili.dwd_data_example LIMIT 1", "").await? == 0 {

@@ -1,4 +1,4 @@
-//! What the two ports have in common: taking sockets, and TLS.
+//! What the SQL and HTTP ports have in common: accepting sockets, and TLS.
 
 use std::net::SocketAddr;
 use std::path::Path;
@@ -21,7 +21,7 @@ use tokio_util::task::TaskTracker;
 /// How long a client may take to log in, or to send a request.
 pub(crate) const GREETING: Duration = Duration::from_secs(20);
 
-/// With or without TLS.
+/// A client's socket, with or without TLS.
 pub(crate) trait Socket: AsyncRead + AsyncWrite + Unpin + Send + Sync {}
 
 impl<T: AsyncRead + AsyncWrite + Unpin + Send + Sync> Socket for T {}
@@ -29,7 +29,7 @@ impl<T: AsyncRead + AsyncWrite + Unpin + Send + Sync> Socket for T {}
 #[derive(Clone)]
 pub(crate) struct ServerTls {
     pub(crate) acceptor: TlsAcceptor,
-    /// Binds a login to the certificate.
+    /// SCRAM with channel binding, which ties a login to the certificate.
     pub(crate) scram: ScramServerAuth,
 }
 
@@ -37,9 +37,9 @@ pub(crate) struct ServerTls {
 #[derive(Clone)]
 pub(crate) struct ServerContext {
     pub(crate) engine: Arc<Engine>,
-    /// If there is one, nothing is served without it.
+    /// If TLS is configured, nothing is served without it.
     pub(crate) tls: Option<ServerTls>,
-    /// It listens beyond loopback.
+    /// Whether the server listens on an address other than loopback.
     pub(crate) is_exposed: bool,
     pub(crate) stopping: CancellationToken,
     pub(crate) tasks: TaskTracker,
@@ -52,7 +52,7 @@ pub(crate) fn tls(certificate: &Path, key: &Path) -> Result<ServerTls> {
     let chain = CertificateDer::pem_slice_iter(&pem).collect::<Result<_, _>>().map_err(|error| unusable(&error))?;
     let mut scram = ScramServerAuth::new();
     scram.configure_certificate(&pem).map_err(|error| unusable(&error))?;
-    // The error could quote the key.
+    // The parser's error is dropped, because it could quote the key.
     let secret = PrivateKeyDer::from_pem_file(key).map_err(|_| {
         invalid(format!("--tls-key {} is not a readable PEM file with an unencrypted key", key.display()))
     })?;
@@ -68,7 +68,7 @@ pub(crate) fn listen(flag: &str, address: SocketAddr) -> Result<(TcpListener, So
     let bind = || {
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
         socket.set_reuseaddr(true)?;
-        // Accepted sockets inherit it, so a client whose machine has gone is noticed.
+        // Accepted sockets inherit keepalive, so a client whose machine has gone is noticed.
         socket.set_keepalive(true)?;
         socket.bind(address)?;
         let listener = socket.listen(1024)?;
@@ -81,7 +81,8 @@ pub(crate) fn listen(flag: &str, address: SocketAddr) -> Result<(TcpListener, So
 }
 
 impl ServerContext {
-    /// Comes before each login. A manager may have been restored from before there was a password.
+    /// Runs before each login, and refuses it if the server is exposed with no password. That can happen when the
+    /// manager is restored from a backup that predates the password.
     pub(crate) async fn check_open(&self) -> Result<()> {
         self.engine.catch_up().await?;
         if self.is_exposed && !self.engine.requires_password() {
@@ -92,7 +93,7 @@ impl ServerContext {
         }
     }
 
-    /// Serves each socket in a task of its own, so many at once, until the server stops.
+    /// Serves each socket in a task of its own, at most `most` at once, until the server stops.
     pub(crate) async fn accept<F>(
         self,
         listener: TcpListener,
@@ -106,7 +107,7 @@ impl ServerContext {
         while let Some((permit, accepted)) = self.stopping.run_until_cancelled(next()).await {
             match accepted {
                 Ok((socket, client)) => {
-                    // Without it an answer is only slower.
+                    // If this fails, answers are only slower.
                     let _ = socket.set_nodelay(true);
                     let serving = serve(socket, client, self.clone());
                     self.tasks.spawn(async move {

@@ -1,4 +1,7 @@
-//! The `hopgate` binary: the command line, the Postgres wire and the REST API over one engine.
+//! The `hopgate` binary: the command line, the Postgres wire protocol and the REST API over one engine.
+//!
+//! Start at `server::run`, which opens the engine and both ports. `wire` serves SQL clients, `http` serves REST and the
+//! console, and `values` encodes values for both. `cli` and `options` hold the flags.
 
 mod backup;
 mod ballista;
@@ -25,7 +28,8 @@ use cli::Command;
 #[global_allocator]
 static ALLOCATOR: Allocator = Allocator;
 
-/// Every connection and background query may hold a thread while it waits for work on others. These are for that work.
+/// Each connection and background query may block a thread while it waits for other threads. These are kept for the
+/// work that is waited for.
 const SPARE_THREADS: usize = 1024;
 
 fn main() -> ExitCode {
@@ -47,7 +51,7 @@ fn run(mut command: Command) -> Result<()> {
         cli::LogFormat::Text => log.with_ansi(std::io::stderr().is_terminal()).init(),
         cli::LogFormat::Json => log.json().flatten_event(true).with_span_list(false).init(),
     }
-    // The usual limit of 1,024 open files is below what the connections alone may need. If it stays, some are refused.
+    // The usual limit of 1,024 open files is too low for the connections alone. If raising it fails, some are refused.
     let files = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
     let mut threads = tokio::runtime::Builder::new_multi_thread();

@@ -11,7 +11,7 @@ use hopgate_types::{Dialect, Result};
 
 use crate::cli::{CliFlags, Command, invalid, read};
 
-/// For a process with an engine.
+/// The checked options of a process that runs an engine.
 pub(crate) struct ServerOptions {
     pub(crate) engine: EngineConfig,
     pub(crate) listen: Option<SocketAddr>,
@@ -27,7 +27,7 @@ fn variable(name: &str) -> Result<Option<String>> {
         .transpose()
 }
 
-/// It is needed unless the manager is on loopback.
+/// Reads the cluster secret, which is required unless the manager is on loopback.
 fn cluster_secret(is_on_loopback: bool) -> Result<Option<String>> {
     match variable("HOPGATE_CLUSTER_SECRET")? {
         Some(secret) if secret.len() < 16 || !secret.bytes().all(|it| it.is_ascii_graphic()) => {

@@ -15,10 +15,11 @@ use crate::{demo, http};
 
 /// How long a stop waits for clients that do not read their last message.
 const PATIENCE: Duration = Duration::from_secs(10);
-/// Beyond the connections: for those that are logging in, to take cancellations, and to tell a client that it is one too many.
+/// Sockets allowed beyond the connection limit: for logins in progress, for cancel requests, and for telling a client
+/// that the server is full.
 const SPARE_SOCKETS: usize = 1000;
 
-/// Ends at SIGTERM or Ctrl-C, from the call on.
+/// A future that ends at SIGTERM or Ctrl-C. Signals are caught from this call on, even before it is polled.
 pub(crate) fn stop_signal() -> Result<impl Future<Output = ()>> {
     let listen_for = |kind| signal(kind).map_err(|error| SqlError::io("listen for signals", &error));
     let (mut terminate, mut interrupt) = (listen_for(SignalKind::terminate())?, listen_for(SignalKind::interrupt())?);
@@ -48,14 +49,14 @@ pub(crate) async fn run(options: ServerOptions) -> Result<()> {
         None => Ok(()),
     };
     let is_member = matches!(config.part, ProcessRole::Gateway(_) | ProcessRole::Executor(_));
-    // What can be refused without the data directory comes first, and leaves that untouched.
+    // Checks that need no data directory come first, so that a refusal leaves the directory untouched.
     check_exposure(config.admin_password.is_some() || config.data_dir.exists() || is_member)?;
     let postgres = postgres.map(|address| listen("--listen", address)).transpose()?;
     let http = http.map(|address| listen("--http", address)).transpose()?;
     let sockets = config.max_connections + SPARE_SOCKETS;
     let engine = tokio::select! {
     engine = Engine::open(config) => engine?,
-    // It may be waiting for its manager.
+    // A gateway or executor may still be waiting for its manager.
     () = &mut stop, if is_member => return Ok(()),
     };
     check_exposure(engine.requires_password())?;

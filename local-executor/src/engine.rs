@@ -1,4 +1,4 @@
-//! The engine of one process: opening it, and stopping it.
+//! The state that all sessions of a process share, and how it is opened and stopped.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -27,10 +27,10 @@ use crate::{DirectoryLocks, manager_error};
 
 const CATALOG: &str = "catalog";
 
-/// What this process is of a deployment.
+/// The role of this process in a deployment.
 #[derive(Clone)]
 pub enum ProcessRole {
-    /// All of it.
+    /// Manager, gateway and executor in one process.
     Whole,
     Manager {
         secret: Option<String>,
@@ -43,9 +43,9 @@ pub enum ProcessRole {
 pub struct EngineConfig {
     pub part: ProcessRole,
     pub data_dir: PathBuf,
-    /// A directory, or `s3://…`. With none, it is the manager's, or in the data directory.
+    /// A directory, or `s3://…`. `None` means the manager's warehouse, or `warehouse` in the data directory.
     pub warehouse: Option<PathBuf>,
-    /// For the state of jobs. With none, that is in the data directory.
+    /// Directories for the state of jobs. If empty, that state is kept in the data directory.
     pub state_dirs: Vec<PathBuf>,
     /// In bytes. A quarter is for cached files and plans, and the rest for running queries.
     pub memory_limit: usize,
@@ -54,20 +54,21 @@ pub struct EngineConfig {
     /// How long statements are answered while the manager cannot be reached.
     pub manager_grace: Duration,
     pub max_connections: usize,
-    /// That of connections which choose none. `None` is `auto`.
+    /// The dialect of connections that choose none. `None` is `auto`.
     pub dialect: Option<Dialect>,
     /// Becomes the password of the role `admin`.
     pub admin_password: Option<String>,
-    /// With the rows from which a plan goes there.
+    /// The Ballista scheduler, and the fewest rows that a plan must read to be sent there.
     pub scheduler: Option<(SchedulerAddress, u64)>,
 }
 
-/// How the catalog is reached.
+/// How the catalog is reached: directly in a single process, or through the manager's service.
 pub(crate) enum CatalogHandle {
     Own(Arc<Manager>),
     Member(Arc<DeploymentMember>),
 }
 
+/// The state that all sessions of a process share: the catalog, the caches, and the background tasks.
 pub struct Engine {
     pub(crate) config: EngineConfig,
     pub(crate) warehouse: Location,
@@ -81,7 +82,7 @@ pub struct Engine {
     pub(crate) adviser: crate::observe::Adviser,
     pub(crate) connections: Connections,
     pub(crate) admission_queues: AdmissionQueues,
-    /// Held through each change to the catalog.
+    /// The DDL lock, held through each change to the catalog.
     pub(crate) ddl: Arc<tokio::sync::Mutex<()>>,
     pub(crate) conversions: Arc<tokio::sync::Mutex<()>>,
     pub(crate) tasks: TaskTracker,
@@ -104,13 +105,13 @@ fn catalog_error(error: StoreError) -> SqlError {
     SqlError { hint, ..state.error(error.to_string()) }
 }
 
-/// Makes the catalog of a new data directory from a backup.
+/// Restores a backup of the catalog into a new data directory.
 pub fn restore(data_dir: &Path, backup: &[u8]) -> Result<()> {
     let mut locks = DirectoryLocks::default();
     Manager::restore(&locks.data_directory(data_dir)?.join(CATALOG), backup, upgrade_format_1).map_err(catalog_error)
 }
 
-/// What an engine starts from.
+/// The catalog and the warehouse, as found before the rest of the engine is built.
 struct Bootstrap {
     warehouse: Location,
     catalog: Arc<Catalog>,
@@ -182,7 +183,7 @@ impl Bootstrap {
 }
 
 impl Engine {
-    /// Opens the catalog, its tables and its projections, and starts the upkeep and the jobs that are its part.
+    /// Opens the catalog, its tables and its projections, and starts the background work of this process's role.
     pub async fn open(config: EngineConfig) -> Result<Arc<Self>> {
         let mut locks = DirectoryLocks::default();
         let Bootstrap { warehouse, catalog, catalog_handle, service } = match &config.part {
@@ -233,7 +234,7 @@ impl Engine {
         Ok(engine)
     }
 
-    /// Ends all sessions, upkeep and housekeeping. Whatever has been acknowledged is on disk already.
+    /// Ends all sessions, jobs, projection maintenance and housekeeping. Acknowledged writes are on disk already.
     pub async fn stop(&self) {
         self.stopping.cancel();
         drop(self.ddl.lock().await);
@@ -246,7 +247,7 @@ impl Engine {
         }
     }
 
-    /// That of the manager, for the other processes.
+    /// The service that the other processes call, if this process is the manager.
     pub fn service(&self) -> Option<Arc<Service>> {
         self.service.clone()
     }
@@ -261,7 +262,7 @@ impl Engine {
         self.config.memory_limit / 2
     }
 
-    /// Its part in a deployment of several processes.
+    /// This process's membership in a deployment of several. `None` if it runs alone.
     pub(crate) fn member(&self) -> Option<&Arc<DeploymentMember>> {
         if let CatalogHandle::Member(member) = &self.catalog_handle { Some(member) } else { None }
     }
@@ -270,12 +271,13 @@ impl Engine {
         self.objects.read().clone()
     }
 
+    /// Makes `objects` the catalog that new statements see.
     pub(crate) fn publish(&self, objects: OpenCatalog) {
         *self.objects.write() = Arc::new(objects);
         self.member().into_iter().for_each(|member| member.announce());
     }
 
-    /// Changes the catalog, if it is still this one.
+    /// Stores edits. Fails if the catalog has changed since `catalog` was read.
     pub(crate) async fn store(&self, catalog: &Catalog, edits: Vec<Edit>) -> Result<Arc<Catalog>> {
         match (&self.catalog_handle, catalog.stamp) {
             (CatalogHandle::Member(member), stamp) => member.apply(stamp, edits).await,
@@ -286,7 +288,8 @@ impl Engine {
         }
     }
 
-    /// Readies a table that has just been made or opened. A projection's needs no turns: only its holder writes.
+    /// Prepares a newly created or opened table for use by several processes. With `takes_turns`, its lock is also
+    /// taken at the manager. A projection's store needs no such lock, because only the lease holder writes to it.
     pub(crate) async fn shared(&self, table: Arc<Table>, takes_turns: bool) -> Result<Arc<Table>> {
         if let Some(member) = self.member() {
             table.share(takes_turns.then(|| member.clone() as _)).await?;
@@ -294,6 +297,7 @@ impl Engine {
         Ok(table)
     }
 
+    /// Spawns the background task that maintains a projection.
     pub(crate) fn start(&self, projection: &Arc<Projection>) {
         let (projection, runtime, threads) = (projection.clone(), self.runtime.clone(), self.runtime.background());
         match self.catalog_handle {

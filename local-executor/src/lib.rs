@@ -1,21 +1,29 @@
-//! The local executor: Hopgate's engine behind one small interface.
+//! The local executor: Hopgate's engine behind one small interface. A process opens one [`Engine`], and each connection
+//! runs its statements through a [`Session`]. Start reading at [`Session::execute`].
 //!
-//! Here is the way of the headline query, a `SUM` over `HOP(5 min, 60 min)` for one key and window.
+//! The path of a typical query, a `SUM` over `HOP(5 min, 60 min)` for one key and window:
 //!
 //! 1. The gateway parses the text and hands the statement to its connection's [`Session`].
-//! 2. `relations` plans it over the `objects` that the role has `access` to. The HOP stays as a logical node.
-//! 3. `query` pins the table's projections and then its snapshot, and asks `hopgate_projections`
-//!    to rewrite the aggregate. On the first run there is no projection, so the hint registers one
-//!    (`ddl`) and the base table answers, sliced on the spot.
-//! 4. Later the projection's slices answer, merged with the rows that it has not covered yet.
-//!    `shortcuts` keeps that way in the `plan_cache`, so the next key or window skips steps 2 and 3.
-//! 5. The batches stream back as [`Rows`], and `query_log` records the decision.
+//! 2. `query::relations` resolves names against the catalog and checks privileges. The HOP stays a logical node.
+//! 3. `query::decide` pins the table's projections and then its snapshot, and asks `hopgate_projections` to rewrite the
+//!    aggregate. If no projection covers a subquery that a hint has marked, `ddl` creates one, and the base table
+//!    answers meanwhile.
+//! 4. Later runs read the projection's slices, merged with the tail: the rows that it does not cover yet. The query is
+//!    compiled and kept in `query::plan_cache`, so the next key or window skips planning and rewriting.
+//! 5. The batches stream back as a [`ResultStream`], and `observe::query_log` records the decision.
 //!
-//! Writes go through `write` into the `transaction`'s draft. `housekeeping` compacts and vacuums.
-//! `streams` plans streaming queries for `hopgate_streaming`, and `jobs` runs those that write to a table.
-//! `connections` and `admission` keep roles within their limits, and `catalogs` answers their tools.
-//! `deployment` lets several processes share all this.
-//! `advice` and `metrics` tell an operator what to make of it all.
+//! The modules:
+//!
+//! - `engine`: the state that all sessions share, and its start and stop.
+//! - `session`: statement dispatch, transactions, cancellation and admission control.
+//! - `query`: planning and running queries.
+//! - `write`: INSERT, UPDATE, DELETE and COPY FROM.
+//! - `ddl`: changes to the catalog.
+//! - `catalog`: the opened tables, views and projections, and background compaction and vacuum.
+//! - `auth`: passwords and privileges.
+//! - `jobs`: streaming queries and jobs, which `hopgate_streaming` runs.
+//! - `observe`: the query log, metrics, system tables and projection advice.
+//! - `deployment`: heartbeats, leases and locks, when several processes share a catalog and a warehouse.
 
 mod auth;
 mod catalog;

@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-/// Options to set. One that is `null` goes back to its default.
+/// Options to set. An option that is `null` goes back to its default.
 pub type Options = BTreeMap<String, Option<String>>;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]

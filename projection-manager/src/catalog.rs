@@ -8,21 +8,22 @@ use uuid::Uuid;
 
 use crate::Role;
 
-/// A definition keeps the dialect in which it was given, as `table.sql-dialect` spells it.
+/// The default dialect of a stored definition, as `table.sql-dialect` spells it. Format 1 stored none, and meant Flink.
 fn dialect_of_format_1() -> String {
     "flink".into()
 }
 
-/// Tables, views, projections and functions share the names of a schema. A job has no schema: its is empty.
+/// An entry of the catalog. Tables, views, projections and functions share the names of a schema. A job's `schema` is
+/// the empty string.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CatalogObject {
-    /// Never used again, so a new table of an old name shares nothing with the old one.
+    /// Ids are never reused, so a new table with an old name shares nothing with the old table.
     pub id: Uuid,
     pub schema: String,
     pub name: String,
     #[serde(default = "Role::admin_name")]
     pub owner: String,
-    /// The objects that its query names.
+    /// The objects that this one depends on: those that its query reads, and the table that a job writes.
     pub reads: BTreeSet<Uuid>,
     pub body: ObjectBody,
 }
@@ -38,7 +39,7 @@ pub enum ObjectBody {
 }
 
 impl ObjectBody {
-    /// The queries and expressions that it holds.
+    /// The SQL text of the queries and expressions in this record.
     pub(crate) fn sql_mut(&mut self) -> Vec<&mut String> {
         match self {
             Self::Table(table) => {
@@ -67,7 +68,7 @@ pub struct TableRecord {
     #[serde(default)]
     pub partitioned_by: Vec<String>,
     pub options: BTreeMap<String, String>,
-    /// Its directory in the warehouse, if it is managed.
+    /// The table's directory in the warehouse, if it is managed.
     pub location: Option<String>,
 }
 
@@ -80,7 +81,7 @@ pub enum ColumnRecord {
         nullable: bool,
         #[serde(default)]
         metadata: Option<String>,
-        /// Its name and those of its fields, as other programs are to see them.
+        /// The names of the column and of its nested fields in their original case, for external programs.
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         spellings: Vec<String>,
     },
@@ -98,13 +99,13 @@ pub struct WatermarkRecord {
     pub expression: String,
 }
 
-/// How many columns each table had when a query was given, so that its names and its `*` keep their meaning.
+/// How many columns each table had when a query was defined, so that the query's names and `*` keep their meaning.
 pub type Widths = BTreeMap<Uuid, usize>;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ViewRecord {
     pub sql: String,
-    /// The schema of the names in `sql` that have none.
+    /// The schema of unqualified names in `sql`.
     pub default_schema: String,
     /// The rest of the search path.
     #[serde(default)]
@@ -113,7 +114,7 @@ pub struct ViewRecord {
     pub widths: Widths,
     #[serde(default = "dialect_of_format_1")]
     pub dialect: String,
-    /// That of its literals. With none, it is the reader's.
+    /// The time zone of the query's literals. `None` means the reader's zone.
     #[serde(default)]
     pub time_zone: Option<String>,
 }
@@ -138,7 +139,7 @@ pub struct ProjectionRecord {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FunctionRecord {
-    /// Each with its name and its type.
+    /// The name and the type of each parameter.
     pub parameters: Vec<(String, String)>,
     pub returns: String,
     pub body: String,
@@ -152,24 +153,24 @@ pub struct FunctionRecord {
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct JobRecord {
-    /// Its INSERT.
+    /// The job's INSERT statement.
     pub sql: String,
-    /// The table that it writes, and the columns that it gives values for.
+    /// The table that the job writes. `columns` lists the columns that it gives values for.
     pub table: Uuid,
     pub columns: Vec<String>,
     #[serde(default)]
     pub widths: Widths,
     pub settings: BTreeMap<String, String>,
-    /// That of its state, from the data directory.
+    /// The directory of the job's state: absolute, or relative to the data directory.
     pub directory: String,
-    /// Its state is in the warehouse, and `directory` is from there.
+    /// Whether the state is in the warehouse. `directory` is then relative to the warehouse.
     #[serde(default)]
     pub is_remote: bool,
-    /// No executor has made its directory yet.
+    /// True until an executor has created the job's state directory.
     #[serde(default)]
     pub is_homeless: bool,
     pub stopped: bool,
-    /// How often it has been resumed or altered.
+    /// How many times the job has been resumed or altered.
     #[serde(default)]
     pub generation: u64,
 }
@@ -189,7 +190,7 @@ pub enum Edit {
 /// The catalog at one moment.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Catalog {
-    /// Every change gives it another.
+    /// A random id of this version of the catalog. Every change replaces it.
     pub stamp: Uuid,
     schemas: BTreeMap<String, BTreeMap<String, Arc<CatalogObject>>>,
     roles: BTreeMap<String, Arc<Role>>,
@@ -236,7 +237,7 @@ impl Catalog {
         found
     }
 
-    /// Those that make it from nothing.
+    /// The edits that would build this catalog from an empty one.
     pub(crate) fn edits(&self) -> Vec<Edit> {
         let (schemas, roles) =
             (self.schemas().map(|it| Edit::AddSchema(it.into())), self.roles().cloned().map(Edit::PutRole));

@@ -38,7 +38,7 @@ impl Client {
         Ok(Self { base, http: http.build()?, login: None })
     }
 
-    /// Acts as this role.
+    /// Authenticates requests as this role.
     pub fn with_login(self, role: &str, password: &str) -> Self {
         Self { login: Some((role.into(), password.into())), ..self }
     }

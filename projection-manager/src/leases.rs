@@ -1,6 +1,8 @@
-//! Which executor holds what. None of it is stored: after a start, the executors tell what they hold.
+//! Assigns the leases on tables, projections and jobs to executors. Leases are not stored: after the manager restarts,
+//! the executors report what they hold.
 //!
-//! A lease only says who should work. What keeps two holders apart is its epoch, which the tables check.
+//! A lease only says who should do the work.
+//! Two holders are kept apart by its epoch, a fencing token that tables check.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::mem::discriminant;
@@ -12,11 +14,11 @@ use uuid::Uuid;
 
 use crate::{Catalog, ObjectBody};
 
-/// How long a member may be silent.
+/// How long a member may be silent before it loses its leases and locks.
 pub const LEASE_TIME: Duration = Duration::from_secs(8);
-/// After a start or a pause, the members have so long to be heard again.
+/// After the manager has started or been paused, members have this long to send a heartbeat again.
 const ROLL_CALL: Duration = Duration::from_secs(3);
-/// One that has been silent for longer is given nothing more.
+/// A member that has been silent for longer is ignored when new leases are balanced.
 const LIVELY: Duration = Duration::from_secs(1);
 
 /// What each process of a deployment tells the manager, several times a second.
@@ -24,20 +26,20 @@ const LIVELY: Duration = Duration::from_secs(1);
 pub struct Heartbeat {
     pub member: Uuid,
     pub name: String,
-    /// The tables, projections and jobs that it can hold.
+    /// The tables, projections and jobs whose leases the member can hold.
     pub able: BTreeSet<Uuid>,
-    /// Each with its epoch and its report.
+    /// The leases that the member holds, each with its epoch and its status report.
     pub held: BTreeMap<Uuid, (i64, Value)>,
-    /// The highest that it has found in a table's log.
+    /// The highest epoch that the member has found in a table's log.
     pub highest_epoch: i64,
-    /// What each projection has done for its queries.
+    /// Each projection's usage counts, from the member's own queries.
     pub tallies: BTreeMap<Uuid, Value>,
-    /// By their tickets. Each is repeated until it has its answer.
+    /// Requests to lease holders, by request id. Each is repeated until it is answered.
     pub questions: BTreeMap<Uuid, HolderRequest>,
     pub answers: BTreeMap<Uuid, Value>,
 }
 
-/// For the holder of an object, who first takes up the latest catalog.
+/// A request to the holder of an object's lease. The holder first applies the latest catalog.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct HolderRequest {
     pub object: Uuid,
@@ -49,7 +51,7 @@ pub struct Lease {
     pub member: Uuid,
     pub name: String,
     pub epoch: i64,
-    /// `None` until the holder has heard of it.
+    /// The holder's status report. `None` until the holder has acknowledged the lease.
     pub report: Option<Value>,
 }
 
@@ -58,9 +60,9 @@ pub struct Lease {
 pub struct HeartbeatReply {
     pub stamp: Uuid,
     pub leases: BTreeMap<Uuid, Lease>,
-    /// An object with no lease may still have a holder that has not been heard yet.
+    /// If true, an object with no lease may still have a holder that has not sent a heartbeat yet.
     pub is_incomplete: bool,
-    /// Those of all other members.
+    /// Each projection's usage counts, from all other members.
     pub tallies: BTreeMap<Uuid, Vec<Value>>,
     pub questions: BTreeMap<Uuid, HolderRequest>,
     pub answers: BTreeMap<Uuid, Value>,
@@ -71,7 +73,8 @@ pub(crate) struct Leases {
     members: HashMap<Uuid, (Instant, Heartbeat)>,
     leases: BTreeMap<Uuid, Lease>,
     epoch: i64,
-    /// The objects that may have holders from before the start, which are waited for from the first pulse on.
+    /// Objects that may have holders from before the manager started. They are not granted until `ROLL_CALL` has passed
+    /// since the first heartbeat.
     inherited: BTreeSet<Uuid>,
     first_heartbeat: Option<Instant>,
     last_heartbeat: Instant,
@@ -90,6 +93,7 @@ impl Leases {
         }
     }
 
+    /// Handles a heartbeat: expires silent members, renews and grants the sender's leases, and builds the reply.
     pub(crate) fn hear(&mut self, mut heartbeat: Heartbeat, catalog: &Catalog) -> HeartbeatReply {
         let (now, me) = (Instant::now(), heartbeat.member);
         if now - std::mem::replace(&mut self.last_heartbeat, now) > ROLL_CALL {
@@ -105,7 +109,7 @@ impl Leases {
         self.leases.retain(|id, lease| {
             objects.contains(id)
                 && match lease.member == me {
-                    // What it has heard of, it holds only as long as it says so.
+                    // Keep only unacknowledged grants. Acknowledged leases are put back below if still reported.
                     true => {
                         lease.report.is_none() && lease.epoch > heartbeat.highest_epoch && heartbeat.able.contains(id)
                     }
@@ -125,7 +129,8 @@ impl Leases {
         self.reply(me, catalog)
     }
 
-    /// Gives the member what nobody holds, unless another has less of that kind, and projections of one who has more.
+    /// Grants the member each unheld lease, unless another member holds fewer of that kind. It also takes over
+    /// projections from a member that holds at least two more.
     fn grant(&mut self, me: Uuid, catalog: &Catalog, now: Instant) {
         let mut loads = HashMap::new();
         for (object, lease) in catalog.objects().filter_map(|it| Some((it, self.leases.get(&it.id)?))) {
@@ -146,7 +151,7 @@ impl Leases {
                 }
             };
             if is_due {
-                // By the clock, so that it is above those from before a start or a restore.
+                // Epochs follow the clock, so that they exceed those from before a restart or a restore.
                 self.epoch = chrono::Utc::now().timestamp_millis().max(self.epoch + 1);
                 let lease = Lease { member: me, name: own.name.clone(), epoch: self.epoch, report: None };
                 if let Some(old) = self.leases.insert(object.id, lease) {

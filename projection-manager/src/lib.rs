@@ -1,8 +1,8 @@
 //! The metadata service: the catalog of tables, views, projections and roles, and the REST API for projections.
 //!
-//! [`Manager`] keeps the [`Catalog`] in sled. It knows no SQL, so the [`router`] serves a
-//! [`Projections`] that the binary supplies. [`Client`] calls those routes.
-//! When the roles are separate processes, each has a [`Link`] to the [`Service`], for the catalog, `leases` and `turns`.
+//! Start at [`Catalog`], which [`Manager`] stores in sled. This crate knows no SQL, so the [`router`] serves an
+//! implementation of [`Projections`] that the binary supplies. [`Client`] calls those routes. When manager, gateways
+//! and executors are separate processes, each has a [`Link`] to the [`Service`], for the catalog, leases and locks.
 
 mod api;
 mod catalog;

@@ -1,4 +1,4 @@
-//! A process's way to the manager's [`Service`].
+//! A client of the manager's [`Service`], in the same process or over HTTP.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -31,19 +31,19 @@ impl std::fmt::Debug for Link {
     }
 }
 
-/// It lasts until it is dropped, or this process cannot be heard.
+/// A lock at the manager. It is held until this guard is dropped, or until this process's renewals stop arriving.
 #[derive(Debug)]
 pub struct LockGuard {
     _end: oneshot::Sender<()>,
 }
 
 impl Link {
-    /// For the manager's own process.
+    /// A direct link, for the manager's own process.
     pub fn within(service: Arc<Service>) -> Self {
         Self(Transport::Own(service))
     }
 
-    /// With an `authority` in PEM, it trusts that and no other.
+    /// A link over HTTP. If `authority` is given, in PEM, only its certificates are trusted.
     pub fn to(address: &str, secret: Option<String>, authority: Option<&[u8]>) -> Result<Self> {
         let url = address_of(address)?.join(ROUTE).map_err(|_| ClientError::Address(address.into()))?;
         let http =
@@ -55,7 +55,7 @@ impl Link {
             (_, Some(pem)) => http.tls_certs_only(reqwest::Certificate::from_pem_bundle(pem)?),
             (_, None) => http,
         };
-        // The manager closes a socket that has been idle for a little longer.
+        // Drop idle sockets before the manager closes them.
         Ok(Self(Transport::Http { url, http: http.pool_idle_timeout(Duration::from_secs(10)).build()?, secret }))
     }
 
@@ -88,7 +88,7 @@ impl Link {
         self.call(ServiceCall::Warehouse).await
     }
 
-    /// `None` if it still has the `known` stamp.
+    /// The latest catalog, or `None` if it still has the `known` stamp.
     pub async fn catalog(&self, known: Option<Uuid>) -> Result<Option<Arc<Catalog>>> {
         self.call(ServiceCall::Catalog(known)).await
     }
@@ -101,16 +101,16 @@ impl Link {
         self.call(ServiceCall::Pulse(heartbeat)).await
     }
 
-    /// The text for [`crate::Manager::restore`].
+    /// A backup of the catalog, as the text that [`crate::Manager::restore`] takes.
     pub async fn backup(&self) -> Result<String> {
         Ok(self.call::<serde_json::Value>(ServiceCall::Backup).await?.to_string())
     }
 
-    /// Unless it `waits`, there is none while another has it.
+    /// Takes the lock named `key`. If another has it, this waits, or returns `None` if `waits` is false.
     pub async fn turn(&self, key: &str, waits: bool) -> Result<Option<LockGuard>> {
         let ((_end, mut ended), (grant, granted)) = (oneshot::channel::<()>(), oneshot::channel());
         let (link, key, ticket) = (self.clone(), key.to_owned(), Uuid::new_v4());
-        // One task makes all of the ticket's calls, so that none overtakes its release.
+        // One task makes all calls for this lock request, so that no renewal arrives after the release.
         tokio::spawn(async move {
             let ask = || link.call::<bool>(ServiceCall::Turn(key.clone(), ticket));
             let mut answer = ask().await;
@@ -120,10 +120,10 @@ impl Link {
             let has_lock = matches!(answer, Ok(true));
             let _ = grant.send(answer);
             while has_lock && tokio::time::timeout(Duration::from_secs(1), &mut ended).await.is_err() {
-                // What the turn is for checks by itself that nobody has come between.
+                // A failed renewal is harmless: the guarded operation detects conflicts by itself.
                 let _ = ask().await;
             }
-            // Otherwise it lapses.
+            // If this call fails, the lock expires by itself.
             let _ = link.call::<()>(ServiceCall::Release(ticket)).await;
         });
         Ok(granted.await.unwrap_or(Ok(false))?.then_some(LockGuard { _end }))

@@ -1,4 +1,4 @@
-//! Queues for what only one process should do at a time: to change the catalog, or to remove a table's rows.
+//! Fair locks for what only one process should do at a time, such as changing the catalog or removing a table's rows.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -9,18 +9,18 @@ use uuid::Uuid;
 
 use crate::LEASE_TIME;
 
-/// How long one call waits. Its ticket keeps its place for the next.
+/// How long one call waits. A request keeps its place in the queue from one call to the next.
 const WAIT: Duration = Duration::from_millis(500);
 
 #[derive(Debug, Default)]
 pub(crate) struct LockQueues {
-    /// The tickets for each key in their order, and when each was last shown.
+    /// For each key, the ids of the requests in arrival order, and when each last asked.
     queues: Mutex<HashMap<String, Vec<(Uuid, Instant)>>>,
     released: Notify,
 }
 
 impl LockQueues {
-    /// Whether it is this ticket's turn. That lasts while it keeps asking.
+    /// Waits briefly, and returns whether the request `ticket` holds the lock. It keeps the lock while it keeps asking.
     pub(crate) async fn ask(&self, key: &str, ticket: Uuid) -> bool {
         let wait = async {
             loop {

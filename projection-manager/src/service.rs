@@ -17,14 +17,14 @@ use crate::locks::LockQueues;
 use crate::store::Backup;
 use crate::{Edit, Heartbeat, Manager, Problem, Role, StoreError};
 
-/// All processes of a deployment are of one version.
+/// The path holds the version, because all processes of a deployment must run the same one.
 pub(crate) const ROUTE: &str = concat!("/internal/", env!("CARGO_PKG_VERSION"));
 const LONGEST_CALL: usize = 64 << 20;
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum ServiceCall {
     Warehouse,
-    /// Unless it still has this stamp.
+    /// Fetches the catalog, unless it still has this stamp.
     Catalog(Option<Uuid>),
     Apply(Uuid, Vec<Edit>),
     Pulse(Heartbeat),
@@ -33,7 +33,7 @@ pub(crate) enum ServiceCall {
     Backup,
 }
 
-/// Where the manager finds the warehouse, and how another machine can tell that it has found the same.
+/// Where the manager finds the warehouse, and an id by which another machine checks that it has found the same one.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Warehouse {
     pub location: String,
@@ -104,7 +104,7 @@ async fn serve(State(service): State<Arc<Service>>, request: Request) -> Result<
     let body = to_bytes(request.into_body(), LONGEST_CALL)
         .await
         .map_err(|_| Problem::new(413, "the call is cut short, or too long"))?;
-    // The error could quote a secret.
+    // The parser's error is dropped, because it could quote a secret.
     let call =
         serde_json::from_slice(&body).map_err(|_| Problem::new(400, "the call is not one that the manager knows"))?;
     service.answer(call).await.map(Json)

@@ -12,7 +12,7 @@ use crate::{Catalog, CatalogObject, Edit};
 
 /// The version of everything in a data directory.
 const FORMAT: &str = "2";
-/// What its records lack has a default, and their SQL goes through an [`Upgrade`].
+/// Records of this format still load: missing fields have defaults, and their SQL goes through an [`Upgrade`].
 const EARLIER_FORMAT: &str = "1";
 const FORMAT_KEY: &str = "format";
 const STAMP_KEY: &str = "stamp";
@@ -20,7 +20,7 @@ const SCHEMA: &str = "schema/";
 const OBJECT: &str = "object/";
 const ROLE: &str = "role/";
 
-/// Gives SQL that the earlier format stored the spelling that means the same now.
+/// Rewrites SQL that the earlier format stored into SQL that has the same meaning in the current format.
 pub type Upgrade = fn(&str) -> String;
 
 fn upgrade_object(object: &mut CatalogObject, upgrade: Upgrade) {
@@ -62,9 +62,9 @@ pub struct Manager {
     catalog: RwLock<Arc<Catalog>>,
 }
 
-/// On Linux sled's own flush is `sync_file_range`, which neither empties the disk's cache nor records a file's new
-/// length. It syncs no directory either, nor the files that hold large records. They hold secrets, so this also makes
-/// them private.
+/// Makes the database durable. On Linux sled's own flush is `sync_file_range`, which neither empties the disk's cache
+/// nor records a file's new length. sled also syncs no directory, nor the files that hold large records. The files hold
+/// secrets, so this function makes them private too.
 fn flush(db: &sled::Db, directory: &Path) -> sled::Result<()> {
     fn sync_all(path: &Path) -> std::io::Result<()> {
         let synced = || {
@@ -109,7 +109,7 @@ impl Manager {
                 directory.parent().map_or(Ok(()), |it| std::fs::File::open(it)?.sync_all()).map_err(sled::Error::Io)?;
             }
         }
-        // What a crashed process had only flushed is shown from now on, and must stay.
+        // A crashed process may have left changes unsynced. They are about to become visible, so make them durable.
         flush(&db, directory)?;
         let mut catalog = Catalog::default();
         catalog.stamp = db.get(STAMP_KEY)?.and_then(|it| Uuid::from_slice(&it).ok()).unwrap_or_default();

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use super::spool::Spool;
 use crate::listener::ServerContext;
 
-/// Of all roles together. Each may hold a thread.
+/// The most unfinished background queries of all roles together. Each may hold a thread.
 pub(crate) const MOST_UNDER_WAY: usize = 1000;
 const KEPT_FOR: Duration = Duration::from_secs(3600);
 /// How many results are kept, and how many bytes of them. The oldest go first.
@@ -28,7 +28,7 @@ pub(super) struct BackgroundTask {
 pub(super) struct TaskEnd {
     at: Instant,
     pub(super) notices: Vec<Notice>,
-    /// No spool, if the statement gives no rows.
+    /// The result's columns and spooled rows. The spool is `None` if the statement returns no rows.
     pub(super) outcome: Result<(Vec<ResultColumn>, Option<Spool>)>,
 }
 
@@ -74,12 +74,12 @@ impl BackgroundTasks {
         self.0.lock().get(&id).cloned()
     }
 
-    /// Drops its result, if it has ended.
+    /// Drops a query's result, if the query has ended.
     pub(super) fn forget(&self, id: u64) {
         self.0.lock().retain(|known, task| *known != id || task.end.get().is_none());
     }
 
-    /// Makes room for a result, at the cost of the same role's older ones first.
+    /// Evicts results beyond the limits, starting with the same role's oldest.
     fn trim(&self, role: &str) {
         let mut tasks = self.0.lock();
         for (of_role, (most, most_bytes)) in [(Some(role), KEPT_FOR_A_ROLE), (None, KEPT_IN_ALL)] {

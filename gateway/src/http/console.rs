@@ -1,10 +1,10 @@
-//! Serves the console's files. They hold no data, so they need no password: the page asks the REST API for that.
+//! Serves the console's static files. They hold no data, so they need no password. The page gets its data over REST.
 
 use axum::Router;
 use axum::http::header;
 use axum::routing::get;
 
-/// Only its own files run, and no other site may frame it.
+/// The Content-Security-Policy: only the console's own files run, and no other site may frame it.
 const POLICY: &str =
     "default-src 'self'; img-src 'self' data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
 

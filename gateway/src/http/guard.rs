@@ -41,8 +41,8 @@ fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
     headers.get(name).map(|value| value.to_str().unwrap_or_default())
 }
 
-/// A browser sends a password that it knows with any page's request, and without one a page needs only
-/// a name of its own that leads to this machine.
+/// Refuses cross-site requests, because a browser attaches a saved password to any page's request. With no password set
+/// it also refuses hosts other than loopback, which defeats DNS rebinding.
 pub(super) async fn check_origin(
     shared: State<ServerContext>,
     request: Request,

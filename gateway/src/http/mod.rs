@@ -1,4 +1,7 @@
 //! The HTTP port: its routes, and the OpenAPI document that is made from them.
+//!
+//! Start at `router`. `guard` checks each request's origin and password. `queries`, `background` and `spool` run
+//! statements in the background, `projections` serves the manager's routes, and `console` serves the web console.
 
 mod background;
 mod console;

@@ -12,7 +12,7 @@ use super::guard::Caller;
 use super::problem;
 
 impl Caller {
-    /// The projection that a path names. Whatever is wrong with the name, there is no such resource.
+    /// The projection that a URL path names. Any error but a missing privilege becomes a 404.
     fn find(&self, name: &str) -> Result<(PartialName, ProjectionStatus), Problem> {
         let session = self.session()?;
         let found = parse_name(name).and_then(|name| Ok((session.projection(&name)?, name)));

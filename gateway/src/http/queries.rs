@@ -81,7 +81,8 @@ struct ColumnResource {
     r#type: String,
 }
 
-/// The log has a statement as finished a moment before its commit, or its result, is on disk.
+/// Corrects a logged status from its background task. The log marks a statement as finished a moment before its commit,
+/// or its result, is on disk.
 fn settled(mut status: QueryStatus, tasks: &BackgroundTasks) -> QueryResource {
     let task = tasks.get(status.id as u64);
     let end = task.as_ref().and_then(|task| task.end.get());
@@ -98,7 +99,7 @@ fn settled(mut status: QueryStatus, tasks: &BackgroundTasks) -> QueryResource {
     QueryResource { status, notices: notices.collect(), problem: error.cloned().map(problem) }
 }
 
-/// Another role's query is not there.
+/// Looks up a query. One that the role may not see gives a 404, as if it did not exist.
 fn find(session: &Session, tasks: &BackgroundTasks, id: u64) -> Result<(QueryHandle, QueryResource), Problem> {
     let query = tasks.get(id).map(|task| task.query.clone()).or_else(|| session.find_query(id));
     let found = query.and_then(|query| Some((session.query_status(&query)?, query)));

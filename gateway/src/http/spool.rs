@@ -16,10 +16,10 @@ use crate::values::WireEncoder;
 const LARGEST_RESULT: u64 = 256 << 20;
 /// A page ends early once it is this large.
 const PAGE_BYTES: usize = 8 << 20;
-/// The place of every so many rows is known.
+/// The file offset of one row in this many is indexed.
 const STRIDE: u64 = 1000;
 
-/// Its file goes when it is dropped.
+/// A spooled result. Its file is deleted when this is dropped.
 pub(super) struct Spool {
     path: TempPath,
     places: Vec<u64>,
@@ -52,7 +52,7 @@ impl Spool {
         file.flush().await.map(|()| spool).map_err(failed)
     }
 
-    /// It blocks.
+    /// Reads up to `limit` rows, starting at row `offset`. Blocks.
     pub(super) fn page(&self, offset: u64, limit: usize) -> Result<Vec<Box<RawValue>>> {
         let (failed, mut page, mut bytes) = (|error| SqlError::io("read the result", &error), Vec::new(), 0);
         let Some(place) = self.places.get((offset / STRIDE) as usize) else { return Ok(page) };

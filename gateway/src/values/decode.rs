@@ -17,7 +17,8 @@ use super::{DAYS_TO_2000, MICROS_TO_2000};
 
 type WireValues<'a> = [Option<Cow<'a, [u8]>>];
 
-/// A parameter. It has the type that its bytes have, unless they are the JSON of a ROW or MAP.
+/// Decodes a parameter to its wire type.
+/// JSON is the exception: it is converted to the expected type, such as ROW or MAP.
 pub(crate) fn decode(
     bytes: Option<&[u8]>,
     parameter: &ResultColumn,
@@ -105,7 +106,7 @@ fn many_dimensions() -> SqlError {
     SqlError::unsupported("an array of more than one dimension").with_hint("Send it as JSON.")
 }
 
-/// Takes a value that comes after its length, which is -1 for NULL. `None` if the bytes end before it does.
+/// Takes a length-prefixed value, where the length -1 means NULL. Returns `None` if the bytes end too early.
 pub(crate) fn take_field<'a>(bytes: &mut &'a [u8]) -> Option<Option<&'a [u8]>> {
     match i32::from_be_bytes(*bytes.split_off(..4)?.first_chunk()?) {
         -1 => Some(None),
@@ -186,7 +187,7 @@ fn binary(bytes: &[u8], kind: Scalar, zone: &Zone) -> Result<ScalarValue> {
     })
 }
 
-/// Spells out a number that comes as digits of base 10,000, of which the first has the given weight.
+/// Converts a binary NUMERIC to text. Its digits are in base 10,000, and its weight is the first digit's exponent.
 fn numeric(bytes: &[u8]) -> Option<String> {
     let (words, []) = bytes.as_chunks() else { return None };
     let words: Vec<i16> = words.iter().map(|word| i16::from_be_bytes(*word)).collect();

@@ -28,14 +28,14 @@ pub(crate) struct WireEncoder {
     zone: Zone,
 }
 
-/// What nested values are made of.
+/// The encoders of a nested value's children: a list's items, a row's fields, or a map's keys and values.
 pub(super) enum NestedEncoders {
     Items(OffsetBuffer<i32>, WireEncoder),
     Fields(Fields, Vec<WireEncoder>),
     Entries(OffsetBuffer<i32>, WireEncoder, WireEncoder),
 }
 
-/// The places of one row's items or entries.
+/// The indexes of one row's items or entries in the child array.
 pub(super) fn places(offsets: &OffsetBuffer<i32>, row: usize) -> Range<usize> {
     offsets[row] as usize..offsets[row + 1] as usize
 }
@@ -80,7 +80,7 @@ impl WireEncoder {
         })
     }
 
-    /// A value after its length, or -1 for NULL, as rows and arrays hold it.
+    /// Writes a length-prefixed value, or the length -1 for NULL, as rows and arrays hold it.
     pub(crate) fn field(&self, row: usize, is_binary: bool, out: &mut BytesMut) -> Result<()> {
         let at = out.len();
         out.put_i32(-1);
@@ -208,7 +208,7 @@ fn timestamp(time: Nanos, zone: Option<&Zone>) -> Result<String> {
     write_postgres_timestamp(&mut text, time, zone).map(|()| text)
 }
 
-/// A decimal's text as digits of base 10,000, after their count, weight, sign and scale.
+/// Writes a decimal's text as a binary NUMERIC: the digit count, weight, sign and scale, then digits in base 10,000.
 fn numeric(text: &str, out: &mut BytesMut) {
     let (whole, fraction) = text.trim_start_matches('-').split_once('.').unwrap_or((text.trim_start_matches('-'), ""));
     let (before, after) = (whole.len().next_multiple_of(4), fraction.len().next_multiple_of(4));

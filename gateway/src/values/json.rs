@@ -9,7 +9,7 @@ use hopgate_types::{JsonColumn, JsonShape, Result, without_marks, write_json, wr
 use super::encode::{NestedEncoders, WireEncoder, places};
 
 impl WireEncoder {
-    /// A row of a result, as an array.
+    /// Writes one row of a result as a JSON array.
     pub(crate) fn json_row(columns: &[Self], row: usize, out: &mut BytesMut) -> Result<()> {
         write_json_array(columns, row, &mut out.writer())
     }

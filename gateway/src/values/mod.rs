@@ -1,4 +1,4 @@
-//! Values as clients get and give them: in Postgres's text and binary forms, and as JSON.
+//! Converts values between Arrow and what clients use: Postgres's text and binary forms, and JSON.
 
 mod decode;
 mod encode;

@@ -12,7 +12,7 @@ use crate::listener::Socket;
 const LONGEST_MESSAGE: usize = 64 << 20;
 const LONGEST_BEFORE_LOGIN: usize = 10_000;
 const FLUSH_AT: usize = 64 << 10;
-/// pgwire refuses to send a report of more than 30,000 bytes.
+/// Each field of an error or notice is cut to this length, as pgwire refuses to send one of over 30,000 bytes in all.
 const LONGEST_FIELD: usize = 8000;
 
 pub(super) const STALE_STATEMENT: &str = "cached plan must not change result type";
@@ -22,7 +22,7 @@ pub(super) const STALE_STATEMENT: &str = "cached plan must not change result typ
 pub(super) enum Failure {
     /// The statement failed, and the connection goes on.
     Statement(SqlError),
-    /// The connection ends with this report.
+    /// The connection ends after this error is sent.
     Fatal(SqlError),
     /// The client has gone.
     Closed,
@@ -66,7 +66,7 @@ impl Channel {
 
     /// Agrees to the client's request for TLS.
     pub(super) async fn encrypt(&mut self, tls: &TlsAcceptor) -> Result<(), Failure> {
-        // What came before the handshake could be from anyone on the way.
+        // Bytes that came before the handshake could have been injected by a man in the middle.
         if !self.input.is_empty() || self.is_encrypted {
             return Err(Failure::Fatal(violation("data came between the request for TLS and its handshake")));
         }
@@ -78,7 +78,8 @@ impl Channel {
         Ok(())
     }
 
-    /// A message whose SQL is not UTF-8 is an error beside its type: pgwire would change the text in silence.
+    /// Reads the next message. SQL that is not UTF-8 gives an inner `Err` with the message's type byte, because pgwire
+    /// would silently alter the text.
     pub(super) async fn receive(&mut self) -> Result<Result<PgWireFrontendMessage, (u8, SqlError)>, Failure> {
         loop {
             if !self.has_logged_in && self.input.len() > LONGEST_BEFORE_LOGIN {
@@ -112,7 +113,7 @@ impl Channel {
         self.socket.read_buf(&mut self.input).await.ok().filter(|length| *length > 0).map(drop).ok_or(Failure::Closed)
     }
 
-    /// Ends if the client hangs up. It reads ahead to see that, though only so far.
+    /// Completes when the client hangs up. It reads ahead to notice that, but only up to a limit.
     pub(super) async fn hung_up(&mut self) {
         while self.input.len() < 16 * FLUSH_AT {
             if self.read().await.is_err() {
@@ -124,7 +125,7 @@ impl Channel {
 
     pub(super) fn send(&mut self, message: impl Message) -> Result<(), Failure> {
         message.encode(&mut self.output).map_err(|error| {
-            // The message's type byte has been written.
+            // Remove the type byte, which was written before the encoding failed.
             self.output.truncate(self.output.len() - 1);
             SqlState::ProgramLimitExceeded.error(format!("the answer cannot be sent: {error}")).into()
         })
@@ -153,7 +154,7 @@ impl Channel {
         self.socket.shutdown().await.map_err(|_| Failure::Closed)
     }
 
-    /// Waits until the client has taken the output, which is what slows a query down to its pace.
+    /// Waits until the client has taken the output. This is the backpressure on a query.
     pub(super) async fn flush(&mut self) -> Result<(), Failure> {
         self.socket.write_all_buf(&mut self.output).await.map_err(|_| Failure::Closed)?;
         self.socket.flush().await.map_err(|_| Failure::Closed)

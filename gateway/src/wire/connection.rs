@@ -74,7 +74,7 @@ async fn converse(channel: &mut Channel, client: SocketAddr, shared: &ServerCont
 }
 
 pub(crate) fn read(sql: &str) -> Result<Vec<Parsed>, SqlError> {
-    /// To parse more takes over a millisecond.
+    /// Parsing longer SQL takes over a millisecond, which is too long to block the async runtime.
     const BRIEF_BYTES: usize = 4096;
     if sql.len() > BRIEF_BYTES { block_in_place(async { parse(sql) }) } else { parse(sql) }
 }
@@ -82,7 +82,7 @@ pub(crate) fn read(sql: &str) -> Result<Vec<Parsed>, SqlError> {
 impl Connection<'_> {
     async fn serve(&mut self) -> Result<(), Failure> {
         self.ready().await?;
-        // After an error in the extended protocol, everything up to Sync is passed over.
+        // After an error in the extended protocol, all messages up to Sync are skipped.
         let mut skipping = false;
         loop {
             let (outcome, ends_exchange) = match self.receive(ClientWait::Idle).await? {
@@ -93,7 +93,7 @@ impl Connection<'_> {
                 _ if skipping => continue,
                 Ok(Request::Query(query)) => (self.simple(&query.query).await, true),
                 Ok(Request::Flush(_)) => (self.flush().await, false),
-                // The rest of a COPY that has failed.
+                // Ignore the remaining messages of a COPY that has failed.
                 Ok(Request::CopyData(_) | Request::CopyDone(_) | Request::CopyFail(_)) => continue,
                 Ok(request) => (self.extended(request).await, false),
                 Err((kind, error)) => (Err(error.into()), kind == b'Q'),

@@ -81,7 +81,7 @@ struct BinaryCopyDecoder {
     zone: Zone,
     unread: BytesMut,
     part: BinaryCopyStage,
-    /// How many have been read.
+    /// The number of rows decoded so far.
     rows: usize,
 }
 
@@ -90,11 +90,11 @@ impl BinaryCopyDecoder {
         SqlState::BadCopyFileFormat.error(format!("row {}: {what}", self.rows + later_rows + 1))
     }
 
-    /// The next rows that have come whole, if there are any.
+    /// Decodes the next complete rows, if there are any.
     fn batch(&mut self, is_last: bool) -> Result<Option<Vec<ArrayRef>>> {
         let mut rest = &self.unread[..];
         if self.part == BinaryCopyStage::Header {
-            // After the signature come flags, of which we know none, and an extension that may be passed over.
+            // The signature is followed by flags, of which none is supported, and an extension that may be skipped.
             let mut header =
                 rest.strip_prefix(SIGNATURE).and_then(|it| it.strip_prefix(&[0, 0])?.get(2..)).unwrap_or_default();
             take_field(&mut header)

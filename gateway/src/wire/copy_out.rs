@@ -1,4 +1,4 @@
-//! COPY … TO STDOUT, in the spelling that COPY … FROM reads back.
+//! COPY … TO STDOUT, in a form that COPY … FROM reads back.
 
 use bytes::{BufMut, BytesMut};
 use hopgate_executor::{ResultStream, StatementWatch};

@@ -15,7 +15,7 @@ struct DeclaredCursor {
     cursor: Cursor,
     is_binary: bool,
     is_held: bool,
-    /// The transaction that declared it has not ended.
+    /// True until the transaction that declared the cursor has ended.
     is_pending: bool,
 }
 
@@ -50,7 +50,7 @@ impl Cursors {
         self.0.get(name).map(|declared| &declared.cursor).ok_or_else(|| missing(name))
     }
 
-    /// How the simple protocol sends a result.
+    /// The format codes of a result in the simple protocol: text, except for FETCH from a BINARY cursor.
     pub(super) fn formats(&self, progress: &PortalProgress) -> FormatCodes {
         match progress {
             PortalProgress::Fetching { name, .. } if self.0.get(name).is_some_and(|it| it.is_binary) => {
@@ -60,7 +60,7 @@ impl Cursors {
         }
     }
 
-    /// No name means all.
+    /// Closes the named cursor, or all cursors if `name` is `None`.
     pub(super) fn close(&mut self, name: Option<&str>) -> Result<()> {
         match name {
             Some(name) => self.0.remove(name).map(drop).ok_or_else(|| missing(name)),
@@ -77,7 +77,7 @@ impl Cursors {
 }
 
 impl Connection<'_> {
-    /// MOVE, which asyncpg sends for a portal too.
+    /// Runs MOVE on a cursor, or on a portal, which asyncpg does too.
     pub(super) async fn pass_over(
         &mut self,
         name: &str,
@@ -92,7 +92,7 @@ impl Connection<'_> {
         Ok(passed)
     }
 
-    /// Sends the next rows of a cursor. One that fails is closed.
+    /// Sends the next rows of a cursor. A cursor that fails is closed.
     pub(super) async fn fetch(
         &mut self,
         name: &str,

@@ -19,7 +19,7 @@ use super::results::{FormatCodes, PortalProgress, row_description};
 use crate::values::decode;
 
 const MOST_STATEMENTS: usize = 10_000;
-/// Of text, which takes far more room once it is parsed.
+/// The limit on a connection's prepared SQL text, which takes far more memory once it is parsed.
 const MOST_STATEMENT_BYTES: usize = 32 << 20;
 const MOST_PORTALS: usize = 100;
 
@@ -30,7 +30,7 @@ pub(super) struct PreparedStatements {
     portals: HashMap<String, Portal>,
 }
 
-/// It is planned anew for each execution, so it always sees the present catalog and settings.
+/// A parsed statement. It holds no plan, so each execution sees the current catalog and settings.
 struct PreparedStatement {
     /// `None` for the empty query.
     parsed: Option<Parsed>,
@@ -43,7 +43,7 @@ struct Portal {
     statement: Arc<PreparedStatement>,
     values: Vec<ScalarValue>,
     formats: FormatCodes,
-    /// `None` until it has started.
+    /// `None` until the portal's statement has started.
     progress: Option<PortalProgress>,
 }
 
@@ -94,7 +94,7 @@ impl Connection<'_> {
     pub(super) async fn extended(&mut self, request: Request) -> Result<(), Failure> {
         match request {
             Request::Parse(message) => {
-                // If it fails, so does the statement when it is run, unless that is ROLLBACK.
+                // Ignore a failure here. Running the statement reports it, unless the statement is ROLLBACK.
                 let _ = self.session.engine().catch_up().await;
                 self.parse(message)
             }
@@ -165,7 +165,7 @@ impl Connection<'_> {
         }
         let name = message.portal_name.unwrap_or_default();
         if !name.is_empty() && self.prepared.portals.len() >= MOST_PORTALS {
-            // A portal that has run to its end holds nothing that anyone could miss.
+            // Finished portals hold no rows, so they can be dropped to make room.
             self.prepared.portals.retain(|_, portal| !matches!(portal.progress, Some(PortalProgress::Done(_))));
             if self.prepared.portals.len() >= MOST_PORTALS {
                 return Err(too_many(MOST_PORTALS, "open portals").into());

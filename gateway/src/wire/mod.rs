@@ -1,4 +1,5 @@
-//! The Postgres wire protocol, on pgwire's messages.
+//! The Postgres wire protocol, built on pgwire's message types. Start at `connection::run`. `startup` and `scram` log a
+//! client in, `extended` serves prepared statements, and `results` sends rows.
 //!
 //! The loop around those messages is our own, because pgwire's handlers buffer a whole result in
 //! the extended protocol and cannot cancel a query once its rows have begun to flow.

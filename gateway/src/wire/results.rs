@@ -12,10 +12,10 @@ use super::channel::{Failure, violation};
 use super::connection::Connection;
 use crate::values::WireEncoder;
 
-/// A query whose client keeps it waiting longer lets another of its role compute meanwhile.
+/// A query that waits longer than this for its client releases its admission slot meanwhile.
 const BRIEF_WAIT: Duration = Duration::from_millis(20);
 
-/// Text or binary, for each of some values: no code means text, and one code holds for all.
+/// Text or binary, for each of a list of values. No code means text, and a single code applies to all.
 #[derive(Debug, Clone, Default)]
 pub(super) struct FormatCodes(Vec<i16>);
 
@@ -65,7 +65,7 @@ pub(super) struct Cursor {
 /// How far a statement has come, once it needs nothing more from the client.
 pub(super) enum PortalProgress {
     Sending(Box<Cursor>),
-    /// So many rows of a declared cursor are left to send.
+    /// A FETCH from a declared cursor, with the number of rows left to send. `None` means all.
     Fetching {
         name: String,
         left: Option<u64>,
@@ -88,7 +88,7 @@ impl Connection<'_> {
         })
     }
 
-    /// Sends up to `limit` more rows, and gives the command's tag if that has brought it to its end.
+    /// Sends up to `limit` more rows. Returns the command tag if the statement has finished.
     pub(super) async fn advance(
         &mut self,
         progress: &mut PortalProgress,
@@ -112,7 +112,7 @@ impl Connection<'_> {
         Ok(Some(format!("{command} {sent}")))
     }
 
-    /// The index, in the cursor's present columns, of the next row.
+    /// The index of the next row in the cursor's current batch. It flushes output and fetches a batch as needed.
     pub(super) async fn next_row(
         &mut self,
         cursor: &mut Cursor,
@@ -155,7 +155,7 @@ impl Connection<'_> {
         Ok(rows)
     }
 
-    /// Gives the number of rows that it has sent, which is below the limit if there are no more.
+    /// Sends up to `limit` rows, and returns how many. Fewer than `limit` means that the result has ended.
     pub(super) async fn send_rows(
         &mut self,
         cursor: &mut Cursor,

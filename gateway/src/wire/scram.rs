@@ -18,7 +18,7 @@ pub(super) async fn authenticate(channel: &mut Channel, shared: &ServerContext, 
     let offered: &[_] =
         if scram.supports_channel_binding() { &[WITH_BINDING, WITHOUT_BINDING] } else { &[WITHOUT_BINDING] };
     let first = ask(channel, Authentication::SASL(offered.iter().map(|name| name.to_string()).collect())).await?;
-    // After the mechanism come a zero, and the length of the rest.
+    // The mechanism's name is followed by a zero byte and the length of the rest.
     let first = offered.iter().find_map(|name| first.strip_prefix(name.as_bytes())?.strip_prefix(&[0])?.get(4..));
     let first = first.ok_or_else(|| violation("expected SCRAM-SHA-256"))?;
 

@@ -12,7 +12,7 @@ use super::channel::{Channel, Failure, violation};
 use super::scram::authenticate;
 use crate::listener::ServerContext;
 
-/// Who the client has proved to be, and what it asks for.
+/// Runs the start-up exchange, and returns the authenticated role with the settings that the client asked for.
 pub(super) async fn negotiate(channel: &mut Channel, shared: &ServerContext) -> Result<Login, Failure> {
     loop {
         match channel.receive().await?.map_err(|(_, error)| error)? {
@@ -24,7 +24,7 @@ pub(super) async fn negotiate(channel: &mut Channel, shared: &ServerContext) -> 
                 channel.output.put_u8(b'N');
                 channel.flush().await?;
             }
-            // Most clients send it in plain text, whatever their connection has.
+            // Most clients send a cancel request without TLS, even if their connection uses it.
             Request::CancelRequest(request) => {
                 if let SecretKey::I32(secret) = request.secret_key {
                     shared.engine.cancel(request.pid, secret);

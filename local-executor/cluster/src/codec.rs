@@ -1,4 +1,4 @@
-//! One encoding for the operators of Ballista, of our dialect, and of tickets. The first byte says whose follows.
+//! One plan encoding for Ballista's operators, Hopgate's operators, and scan tasks. The first byte says which follows.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -30,7 +30,8 @@ pub(crate) struct ClusterCodec {
     readers: Option<WorkerReaders>,
 }
 
-/// Ballista encodes the keys of a shuffle by itself, and their functions by name alone. So those go along.
+/// A Ballista operator with the functions in its shuffle keys. Ballista encodes those functions by name alone, so their
+/// definitions are sent along.
 #[derive(Message)]
 struct EncodedShuffle {
     #[prost(bytes = "vec", tag = "1")]

@@ -1,8 +1,9 @@
-//! Large batch plans on Apache DataFusion Ballista.
+//! Runs large batch plans on Apache DataFusion Ballista. Start at [`Cluster::plan`] and [`Cluster::run`].
 //!
-//! A [`Cluster`] plans the operators here, where the snapshots are pinned. Each scan becomes some `tasks`, which
-//! say what to read. Ballista's scheduler cuts the plan into stages, and its workers run those. The whole result
-//! is fetched before its first row is given, so whatever fails, the plan can still be run again or locally.
+//! A [`Cluster`] makes the physical plan in this process, where the snapshots are pinned. Each scan becomes scan tasks
+//! (`scan_tasks`), which say what to read. Ballista's scheduler cuts the plan into stages, and its workers run them.
+//! The whole result is fetched before its first row is returned, so after any failure the plan can be run again, or
+//! locally.
 
 mod codec;
 mod roles;
@@ -30,7 +31,7 @@ use url::Url;
 
 pub use roles::{WorkerConfig, schedule};
 
-/// The most that a plan, with its lists of files, may take.
+/// The size limit of an encoded plan, including its lists of files.
 const MESSAGE_BYTES: usize = 64 << 20;
 const ROWS_PER_SHARE: u64 = 4_000_000;
 
@@ -61,12 +62,13 @@ impl std::fmt::Display for SchedulerAddress {
     }
 }
 
+/// A client of one Ballista scheduler.
 #[derive(Debug)]
 pub struct Cluster {
     pub scheduler: SchedulerAddress,
     /// A plan that reads fewer rows stays local.
     pub from_rows: u64,
-    /// Where results wait.
+    /// The directory in which fetched results are spooled.
     pub scratch: PathBuf,
 }
 
@@ -78,7 +80,7 @@ pub struct DistributedPlan {
 }
 
 impl Cluster {
-    /// Takes an optimized plan. If that is to stay here, it says why, to follow "because".
+    /// Turns an optimized plan into a distributed one. `Err` says why it must run locally, worded to follow "because".
     pub async fn plan(&self, runtime: &Runtime, plan: &LogicalPlan) -> Result<DistributedPlan, String> {
         let rows = scan_tasks::rows(plan)?;
         if rows < self.from_rows {

@@ -1,4 +1,4 @@
-//! Ballista's scheduler and executor, with our encoding. Here the second is called a worker.
+//! Runs Ballista's scheduler and executor with Hopgate's plan encoding. Hopgate calls that executor a worker.
 
 use std::net::{SocketAddr, TcpListener};
 use std::path::PathBuf;
@@ -21,20 +21,20 @@ use crate::scan_tasks::WorkerReaders;
 use crate::tasks::WorkerTasks;
 use crate::{MESSAGE_BYTES, SchedulerAddress};
 
-/// A worker that has been silent for so many seconds is lost.
+/// A worker that has been silent for this many seconds is considered lost.
 const SILENCE: u64 = 8;
 
 fn failed(cause: impl std::fmt::Display) -> SqlError {
     SqlState::IoError.error(format!("Ballista has failed: {cause}"))
 }
 
-/// Serves as the scheduler until it is dropped.
+/// Serves as the scheduler until the future is dropped.
 pub async fn schedule(listener: tokio::net::TcpListener) -> Result<()> {
     let (address, bytes) = (listener.local_addr().map_err(failed)?, MESSAGE_BYTES as u32);
     let config = Arc::new(SchedulerConfig {
         external_host: address.ip().to_string(),
         bind_port: address.port(),
-        // A worker that pulls its tasks is not told when one is cancelled.
+        // Push tasks, because a worker that pulls its tasks is not told when one is cancelled.
         scheduling_policy: TaskSchedulingPolicy::PushStaged,
         task_distribution: TaskDistributionPolicy::RoundRobin,
         executor_timeout_seconds: SILENCE,
@@ -50,7 +50,7 @@ pub async fn schedule(listener: tokio::net::TcpListener) -> Result<()> {
     });
     let cluster = BallistaCluster::new_from_config(&config).await.map_err(failed)?;
     let scheduler = create_scheduler::<LogicalPlanNode, PhysicalPlanNode>(cluster, config).await.map_err(failed)?;
-    // Otherwise a plan that comes while there is no worker would wait for one.
+    // Cancel jobs while there is no worker. Otherwise they would wait for one.
     let turn_away = async {
         loop {
             tokio::time::sleep(Duration::from_millis(200)).await;
@@ -68,18 +68,19 @@ pub async fn schedule(listener: tokio::net::TcpListener) -> Result<()> {
 
 pub struct WorkerConfig {
     pub scheduler: SchedulerAddress,
-    /// Where others fetch its rows. The scheduler calls the next port. With port 0, both are any that is free.
+    /// The address from which others fetch the worker's rows. The scheduler calls the next port up. With port 0, both
+    /// are any free port.
     pub listen: SocketAddr,
-    /// For what it shuffles and spills.
+    /// The directory for shuffle and spill files.
     pub directory: PathBuf,
     pub memory: usize,
-    /// It counts the tasks that it has begun.
+    /// Counts the tasks that the worker has begun.
     pub tasks: Arc<AtomicU64>,
 }
 
 impl WorkerConfig {
-    /// Waits for the scheduler, calls `ready` once that knows of it, and serves until SIGTERM or Ctrl-C, or
-    /// until one of the two has lost the other. It can run only once in a process.
+    /// Waits for the scheduler, calls `ready` once registered, and serves until SIGTERM or Ctrl-C, or until the worker
+    /// and the scheduler lose each other. It can run only once in a process.
     pub async fn run(self, ready: impl FnOnce(SocketAddr)) -> Result<()> {
         let (ip, first) = (self.listen.ip(), self.listen.port());
         let bind = |port| {

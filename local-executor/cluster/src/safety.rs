@@ -1,7 +1,7 @@
 //! Operators that DataFusion gets right only when one process runs all of their partitions.
 //!
-//! A task has some of a stage's partitions, and Ballista plans each stage again. So a gateway keeps what is known to
-//! go wrong, and a worker refuses whatever still reaches it.
+//! A task has only some of a stage's partitions, and Ballista plans each stage again. So a gateway runs locally the
+//! plans that are known to go wrong, and a worker refuses any such operator that still reaches it.
 
 use std::sync::Arc;
 
@@ -14,13 +14,14 @@ use datafusion::physical_plan::{ExecutionPlan, replace_children_if_necessary};
 use hopgate_sql::ForgetOrderExec;
 use hopgate_types::{Result, SqlState};
 
-/// Each task would have all of the left side and some of the right, and find other rows unmatched.
+/// Whether a join tracks which left rows have matched. Each task would have all of the left side but only some of the
+/// right, so tasks would disagree on the unmatched rows.
 fn tracks_left(join: &JoinType) -> bool {
     use JoinType::{Inner, Right, RightAnti, RightMark, RightSemi};
     !matches!(join, Inner | Right | RightSemi | RightAnti | RightMark)
 }
 
-/// Why no plan with this operator can be divided, to follow "because".
+/// Why a plan with this operator cannot be distributed, worded to follow "because".
 pub(crate) fn of_plan(operator: &dyn ExecutionPlan) -> Option<&'static str> {
     match (operator.downcast_ref::<NestedLoopJoinExec>(), operator.downcast_ref::<HashJoinExec>()) {
         (Some(join), _) if tracks_left(join.join_type()) => Some("it has an outer, semi or anti join with no equality"),
@@ -29,7 +30,7 @@ pub(crate) fn of_plan(operator: &dyn ExecutionPlan) -> Option<&'static str> {
     }
 }
 
-/// The same for one task. Ballista should have turned these into shuffles.
+/// Why one task cannot run this operator. Ballista should have turned such operators into shuffles.
 pub(crate) fn of_task(operator: &dyn ExecutionPlan) -> Option<&'static str> {
     let is_broadcast =
         |it: &HashJoinExec| *it.partition_mode() != PartitionMode::Partitioned && tracks_left(it.join_type());
@@ -44,7 +45,8 @@ pub(crate) fn check(plan: &dyn ExecutionPlan, objection: fn(&dyn ExecutionPlan) 
     }
 }
 
-/// Hides the statistics below each COUNT(DISTINCT). Ballista would answer it from them, though a filter only guesses them.
+/// Hides the statistics below each COUNT(DISTINCT). Ballista would answer the count from them, though after a filter
+/// they are only estimates.
 pub(crate) fn hide_statistics(plan: Arc<dyn ExecutionPlan>) -> Result<Arc<dyn ExecutionPlan>> {
     let plan = plan.transform_up(|node| match node.downcast_ref::<AggregateExec>() {
         Some(it)

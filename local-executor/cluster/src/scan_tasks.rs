@@ -1,9 +1,10 @@
-//! A scan whose partitions are *tickets*: rows of a table in memory, each of which says what to read.
+//! Distributed table scans. A scan reads its work from an in-memory table of scan tasks, each naming a split to read.
 //!
-//!     TableScan t    =>    TicketScanExec
-//!                            DataSourceExec: a ticket in each partition
+//!     TableScan t    =>    TaskScanExec (shown as TicketScanExec)
+//!                            DataSourceExec: one scan task in each partition
 //!
-//! Ballista knows how to give each task only its own partitions of a table in memory, and of no leaf of ours.
+//! Ballista can give each of its tasks just its own partitions of an in-memory table, but not of a custom leaf
+//! operator.
 
 use std::fmt;
 use std::sync::Arc;
@@ -37,7 +38,7 @@ use tokio::runtime::Handle;
 #[derive(Serialize, Deserialize)]
 struct ScanTask {
     share: TaskSplit,
-    /// They only spare it rows that the plan drops anyway.
+    /// Encoded filters. They are only an optimization: the plan drops the same rows anyway.
     conditions: Vec<Vec<u8>>,
 }
 
@@ -70,6 +71,7 @@ pub(crate) fn rows(plan: &LogicalPlan) -> Result<u64, String> {
     refusal.map_or(rows.ok_or("it reads no table"), Err).map_err(String::from)
 }
 
+/// Replaces each table in a plan by a provider that scans it through scan tasks.
 pub(crate) fn issue(plan: LogicalPlan) -> Result<LogicalPlan> {
     let issued = plan.transform_up_with_subqueries(|node| match node {
         LogicalPlan::TableScan(scan) => {
@@ -114,7 +116,7 @@ impl TableProvider for DistributedTable {
             }
             _ => return Err(SqlError::unsupported("sending this table").into()),
         };
-        // A function would go by its name alone, which may be that of one of DataFusion's.
+        // Send no filter that calls a function: it would be encoded by name alone, which may clash with DataFusion's.
         let is_plain = |it: &Expr| matches!(it.exists(|part| Ok(matches!(part, Expr::ScalarFunction(_)))), Ok(false));
         let plain = unnormalize_cols(conditions.iter().cloned()).into_iter().filter(is_plain);
         let conditions: Vec<_> = plain.filter_map(|it| Some(it.to_bytes().ok()?.to_vec())).collect();
@@ -129,7 +131,7 @@ impl TableProvider for DistributedTable {
     }
 }
 
-/// What a worker reads with.
+/// The file cache and the threads that a worker's scans use.
 #[derive(Debug, Clone)]
 pub(crate) struct WorkerReaders {
     pub(crate) cache: FileCache,

@@ -23,9 +23,10 @@ use tonic::transport::{Channel, Endpoint};
 
 use crate::{Cluster, DistributedPlan, MESSAGE_BYTES};
 
-/// For the scheduler's answer, and for a worker's next rows.
+/// The timeout for the scheduler's answer, and for a worker's next rows.
 const PATIENCE: Duration = Duration::from_secs(5);
-/// A worker that is lost takes its part of the result along, and the scheduler no longer cares by then.
+/// How often a plan is run. A lost worker takes its part of the result along, and the scheduler does not rerun a job
+/// that has finished.
 const TRIES: usize = 2;
 
 fn failed(cause: impl std::fmt::Display) -> SqlError {
@@ -36,7 +37,7 @@ fn unanswered(status: tonic::Status) -> SqlError {
     failed(format_args!("the scheduler did not answer: {}", status.message()))
 }
 
-/// When it is dropped, its tasks stop and its files go.
+/// A job at the scheduler. Dropping it cancels its tasks and deletes its files.
 struct SubmittedJob {
     scheduler: SchedulerGrpcClient<Channel>,
     id: String,
@@ -46,7 +47,7 @@ struct SubmittedJob {
 impl Drop for SubmittedJob {
     fn drop(&mut self) {
         let (mut scheduler, job_id, has_ended) = (self.scheduler.clone(), self.id.clone(), self.has_ended);
-        // If the scheduler does not hear of it, the job ends and is cleared away in time.
+        // If these calls fail, the job still ends and is cleaned up in time.
         tokio::spawn(async move {
             if !has_ended {
                 let _ = scheduler.cancel_job(CancelJobParams { job_id: job_id.clone() }).await;
@@ -57,7 +58,7 @@ impl Drop for SubmittedJob {
 }
 
 impl Cluster {
-    /// Returns once all rows are on this machine.
+    /// Runs a plan, and returns once all of its rows are spooled locally.
     pub async fn run(&self, distributed_plan: &DistributedPlan) -> Result<SendableRecordBatchStream> {
         let mut tries = 0;
         loop {

@@ -1,6 +1,6 @@
 //! How a worker runs a task: counted, checked, and on threads of its own.
 //!
-//! Ballista's writers leave their work running when a task is cancelled. Here it ends with those threads.
+//! Ballista's writers leave their work running when a task is cancelled. Here that work ends with the task's threads.
 
 use std::fmt;
 use std::sync::Arc;
@@ -20,7 +20,7 @@ use hopgate_types::SqlError;
 
 use crate::safety;
 
-/// With the count of those that it has begun.
+/// A worker's execution engine. It holds the count of the tasks that it has begun.
 pub(crate) struct WorkerTasks(pub(crate) Arc<AtomicU64>);
 
 impl ExecutionEngine for WorkerTasks {

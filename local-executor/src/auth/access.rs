@@ -1,4 +1,4 @@
-//! What one role may see and do, by the catalog of one moment.
+//! Privilege checks: what one role may see and do, according to one version of the catalog.
 
 use std::sync::Arc;
 
@@ -19,7 +19,7 @@ pub(crate) fn requires_password(catalog: &Catalog) -> bool {
     catalog.role(Role::ADMIN).is_some_and(|admin| admin.verifier.is_some())
 }
 
-/// A role, and those that it is a member of, directly or not.
+/// The named role, followed by all roles that it is a member of, directly or not.
 pub(crate) fn groups<'a>(catalog: &'a Catalog, name: &str) -> Vec<&'a Role> {
     let (mut found, mut next): (Vec<&Role>, _) = (catalog.role(name).map(Arc::as_ref).into_iter().collect(), 0);
     while let Some(role) = found.get(next).copied() {
@@ -37,11 +37,11 @@ pub(crate) fn denied(what: impl std::fmt::Display) -> SqlError {
     SqlState::InsufficientPrivilege.error(format!("permission denied {what}"))
 }
 
-/// A privilege that a plan rests on, with the role that has it and the object.
+/// A privilege that a plan depends on: the role, the privilege and the object's id.
 pub(crate) type PrivilegeClaim = (String, Privilege, Uuid);
 
 impl OpenCatalog {
-    /// Whether a projection is neither the role's own, nor that of its table's owner or of a superuser.
+    /// Whether a projection's owner is neither `role`, nor an owner of its table, nor a superuser.
     pub(crate) fn is_foreign(&self, projection: &Projection, role: &str) -> bool {
         let [own, table] = [projection.id, projection.definition.table()].map(|id| self.catalog.object(id));
         own.zip(table).is_none_or(|(own, table)| {
@@ -51,7 +51,7 @@ impl OpenCatalog {
 }
 
 impl Engine {
-    /// Checks the claims again whenever it is called, for work that outlasts its statement.
+    /// Returns a callback that checks the claims against the latest catalog, for work that outlasts its statement.
     pub(crate) fn permission(&self, claims: Vec<PrivilegeClaim>) -> Permission {
         let (latest, checked) = (self.objects.clone(), Mutex::new(None));
         Arc::new(move || {
@@ -68,17 +68,18 @@ impl Engine {
     }
 }
 
+/// One role's privileges in one version of the catalog.
 #[derive(Clone)]
 pub(crate) struct RoleAccess<'a> {
     objects: &'a OpenCatalog,
     pub(crate) name: &'a str,
     pub(crate) is_admin: bool,
-    /// Those whose privileges it has, its own first. None, if it is not in the catalog.
+    /// The roles whose privileges apply, starting with the role itself. Empty if the role is not in the catalog.
     roles: Vec<&'a Role>,
 }
 
 impl<'a> RoleAccess<'a> {
-    /// While no password is asked for, a name that is no role's may do everything.
+    /// While the server requires no password, a name that is not in the catalog counts as a superuser.
     pub(crate) fn new(objects: &'a OpenCatalog, name: &'a str) -> Self {
         let mut roles = groups(&objects.catalog, name);
         let is_admin = roles.first().map_or_else(|| !requires_password(&objects.catalog), |role| role.is_superuser);
@@ -86,7 +87,7 @@ impl<'a> RoleAccess<'a> {
         Self { objects, name, is_admin, roles }
     }
 
-    /// Who owns what it creates.
+    /// The role that owns the objects which this one creates.
     pub(crate) fn as_owner(&self) -> &str {
         self.roles.first().map_or(Role::ADMIN, |role| &role.name)
     }
@@ -95,13 +96,13 @@ impl<'a> RoleAccess<'a> {
         if self.is_admin { Ok(()) } else { Err(denied(format!("to {to}")).with_detail("Only a superuser may.")) }
     }
 
-    /// Whether it may watch and end what a role began at this time.
+    /// Whether this role may see and cancel work that `role` began at `began`. Work of a dropped namesake is excluded.
     pub(crate) fn oversees(&self, role: &str, began: Nanos) -> bool {
         self.is_admin
             || self.roles.first().is_some_and(|own| own.name == role && Nanos::from(own.created_at) * 1000 <= began)
     }
 
-    /// A privilege on all tables of a schema brings its USAGE along.
+    /// Any privilege on all tables of a schema implies USAGE on that schema.
     pub(crate) fn holds_on_schema(&self, privilege: Privilege, schema: &str) -> bool {
         let mut granted = self.roles.iter().filter_map(|role| role.on_schemas.get(schema)).flatten();
         let gives = |word: &String| {
@@ -157,7 +158,7 @@ impl<'a> RoleAccess<'a> {
         Privilege::ON_TABLES.into_iter().any(|privilege| self.holds(privilege, object))
     }
 
-    /// Tables, views and projections.
+    /// The tables, views and projections on which the role has any privilege.
     pub(crate) fn visible(&self) -> impl Iterator<Item = &'a Arc<CatalogObject>> {
         let has_rows = |object: &CatalogObject| !matches!(object.body, ObjectBody::Function(_) | ObjectBody::Job(_));
         self.objects.catalog.objects().filter(move |object| has_rows(object) && self.sees(object))
@@ -188,7 +189,7 @@ impl<'a> RoleAccess<'a> {
         }
     }
 
-    /// The full name: in the first schema of the search path that has such an object which `fits`.
+    /// Resolves a name to the first schema of the search path that has such an object for which `fits` holds.
     pub(crate) fn locate(
         &self,
         name: &PartialName,

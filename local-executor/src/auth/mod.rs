@@ -1,4 +1,4 @@
-//! Passwords and privileges.
+//! Authentication (`password`) and authorization (`access`). All privilege checks go through `RoleAccess`.
 
 mod access;
 mod password;

@@ -12,12 +12,12 @@ use hopgate_types::{Result, SqlError, SqlState};
 use crate::Engine;
 
 const PREFIX: &str = "SCRAM-SHA-256$";
-/// As in Postgres. HTTP computes them for each request, so a verifier that is given may have only so many more.
+/// The count is Postgres's. HTTP hashes the password on every request, so `MOST_ITERATIONS` caps supplied verifiers.
 const ITERATIONS: NonZeroU32 = NonZeroU32::new(4096).unwrap();
 const MOST_ITERATIONS: u32 = 100_000;
 const LONGEST_PASSWORD: usize = 1024;
 
-/// What the server keeps of a password. It checks a proof, and cannot make one.
+/// What the server stores of a password. It can check a client's proof, but cannot produce one.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Verifier {
     pub iterations: NonZeroU32,
@@ -40,7 +40,7 @@ pub(crate) fn random<const N: usize>() -> Result<[u8; N]> {
 }
 
 impl Verifier {
-    /// For a password, or for a verifier that the client has made, as psql's `\password` does.
+    /// Takes a plain password, or a verifier that the client has computed, as psql's `\password` does.
     pub(crate) fn new(password: &str) -> Result<Self> {
         let invalid = |message: &str| SqlState::InvalidParameterValue.error(message);
         if password.starts_with(PREFIX) {
@@ -58,7 +58,7 @@ impl Verifier {
     }
 
     fn derive(password: &str, salt: Vec<u8>, iterations: NonZeroU32) -> Self {
-        // Clients send a password that SASLprep refuses as it is.
+        // If SASLprep rejects a password, clients use it unchanged.
         let (password, mut salted) = (stringprep::saslprep(password).unwrap_or(password.into()), [0; 32]);
         pbkdf2::derive(pbkdf2::PBKDF2_HMAC_SHA256, iterations, &salt, password.as_bytes(), &mut salted);
         Self {
@@ -95,7 +95,8 @@ impl Verifier {
         verify_slices_are_equal(&derived.stored_key, &self.stored_key).is_ok()
     }
 
-    /// A role's own, or else one that nothing satisfies. That looks the same each time, so nobody learns who exists.
+    /// The role's stored verifier, or else a mock that no password satisfies. The mock is the same on every attempt, so
+    /// that a login does not reveal which roles exist.
     fn of(catalog: &Catalog, role: &str) -> Self {
         let stored = |role| Self::parse(catalog.role(role)?.verifier.as_ref()?);
         stored(role).unwrap_or_else(|| {
@@ -124,7 +125,7 @@ impl Engine {
         if is_proved && self.verifier(role) == *verifier { Ok(()) } else { Err(refusal(role)) }
     }
 
-    /// Checks a password that came as it is. It blocks for some milliseconds.
+    /// Checks a plain-text password. Blocks for a few milliseconds.
     pub fn check_password(&self, role: &str, password: &str) -> Result<()> {
         if self.verifier(role).accepts(password) { Ok(()) } else { Err(refusal(role)) }
     }

@@ -22,12 +22,12 @@ use crate::{Engine, ProcessRole};
 const CLOCK: &str = "hopgate.clock";
 const TICK: Duration = Duration::from_secs(1);
 const SAMPLE_EVERY: Duration = Duration::from_secs(10);
-/// After a compaction that has failed.
+/// How long a table's compaction is left alone after it has failed.
 const REST: Duration = Duration::from_secs(60);
-/// A table whose lock takes longer to get is left to a task of its own.
+/// If a table's lock takes longer than this to get, the rewrite waits for it in a separate task.
 const BRIEF_WAIT: Duration = Duration::from_millis(50);
 const TIDY_EVERY: Duration = Duration::from_secs(20);
-/// For what has been dropped, and what crashed processes have left.
+/// How often to look for the files of dropped objects, and for files left by crashed processes.
 const SEARCH_EVERY: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -38,7 +38,7 @@ enum HousekeepingTask {
     Sweep,
     Adopt,
     Expire(Duration),
-    /// Stands for a compaction that has failed, so that it is not tried at every tick.
+    /// A back-off after a failed compaction, so that it is not retried at every tick.
     Rest,
 }
 
@@ -56,14 +56,15 @@ impl HousekeepingSchedule {
     }
 }
 
-/// So that a clock which has jumped while the server was stopped is doubted too.
+/// Resumes the trusted clock from the last saved time, so that a jump while the server was stopped is distrusted too.
 pub(crate) fn resume_clock(data_dir: &Path) {
     let noted = std::fs::read_to_string(data_dir.join(CLOCK)).ok().and_then(|it| it.trim().parse().ok());
     resume_trusted(noted.unwrap_or_else(now));
     note_clock(data_dir);
 }
 
-/// It is written over in place, so a crash leaves the old time or the new. Without it, the next start trusts the clock.
+/// Saves the trusted time. The file is overwritten in place, so a crash leaves the old time or the new. If the file is
+/// missing, the next start trusts the system clock.
 fn note_clock(data_dir: &Path) {
     let file = std::fs::File::options().write(true).create(true).truncate(false).open(data_dir.join(CLOCK));
     let _ = file.and_then(|mut it| it.write_all(format!("{:24}", trusted_now()).as_bytes()));
@@ -71,7 +72,7 @@ fn note_clock(data_dir: &Path) {
 
 pub(crate) async fn run(engine: Arc<Engine>) {
     let (mut schedule, mut waiting) = (HousekeepingSchedule::default(), QueuedRewrites::default());
-    // Not at once: a conversion that is under way must first have told the new manager of its turn.
+    // Delay the first sweep: a conversion in progress must first renew its lock with a restarted manager.
     schedule.is_due(Uuid::nil(), HousekeepingTask::Sweep, SEARCH_EVERY.min(engine.config.vacuum_grace).max(LEASE_TIME));
     let rounds = async {
         loop {
@@ -140,13 +141,14 @@ async fn tidy(engine: &Engine, schedule: &mut HousekeepingSchedule, id: Uuid, ta
         let own = table.clone();
         succeeded(table, spawn_blocking(move || own.adopt()).await);
     }
-    // A stop waits for it, so that it leaves no checkpoint without its checksum.
+    // Shutdown waits for this task, so that no checkpoint is left without its checksum.
     let own = table.clone();
     let tidied = engine.tasks.spawn(async move { own.tidy(trusted_now(), grace).await }).await;
     succeeded(table, tidied.map_err(SqlError::internal).flatten());
 }
 
-/// For the jobs and first backfills of other processes. One whose place is not known keeps all.
+/// Pins the versions that jobs and first backfills in other processes need.
+/// A reader whose position is unknown pins all versions.
 fn pins_elsewhere(engine: &Engine, objects: &OpenCatalog, id: Uuid, table: &Arc<Table>) -> Vec<Pin> {
     let Some(member) = engine.member() else { return Vec::new() };
     let needs = objects.catalog.objects().filter(|it| it.reads.contains(&id)).filter_map(|object| match &object.body {
@@ -161,7 +163,7 @@ fn pins_elsewhere(engine: &Engine, objects: &OpenCatalog, id: Uuid, table: &Arc<
     needs.map(|version| table.pin(version)).collect()
 }
 
-/// While no table is converted, since the new one counts as dropped until then.
+/// Sweeps under the conversion lock, because a half-built zipper table looks like a dropped one.
 async fn sweep_in_turn(engine: &Engine) -> Result<()> {
     let Ok(lock) = tokio::time::timeout(TICK, engine.lock_conversions()).await else { return Ok(()) };
     let _no_conversions = lock?;
@@ -173,7 +175,7 @@ async fn sweep_in_turn(engine: &Engine) -> Result<()> {
     spawn_blocking(move || sweep(&warehouse, &catalog, before)).await
 }
 
-/// Removes the directories of what was dropped before a time. It blocks.
+/// Removes the directories of objects that were dropped before `before`. Blocks.
 pub(crate) fn sweep(warehouse: &Location, catalog: &Catalog, before: Nanos) -> Result<()> {
     let named = catalog.objects().filter_map(|object| match &object.body {
         ObjectBody::Table(table) => table.location.as_deref(),
@@ -186,7 +188,7 @@ pub(crate) fn sweep(warehouse: &Location, catalog: &Catalog, before: Nanos) -> R
     Table::sweep(warehouse, |name| named.contains(name), before)
 }
 
-/// The chores that need a table's lock.
+/// The housekeeping tasks that need a table's lock: compaction and expiry.
 struct TableRewrite {
     engine: Arc<Engine>,
     id: Uuid,
@@ -196,7 +198,7 @@ struct TableRewrite {
 }
 
 impl TableRewrite {
-    /// False if compaction has failed.
+    /// Returns false if compaction failed.
     async fn run(self, lock: Result<Arc<TableLock>>) -> bool {
         let Self { engine, id, table, compacts, cutoff } = self;
         let lock = match lock {
@@ -214,7 +216,8 @@ impl TableRewrite {
         };
         let has_compacted = succeeded(&table, merges.await);
         if let Some(cutoff) = cutoff {
-            // Rows may have come since the retention was lifted or lengthened.
+            // Check the retention again: it may have been lifted or lengthened since, and rows written under the new
+            // one.
             let still_holds = async {
                 engine.catch_up().await?;
                 Ok(engine.objects().table(id).and_then(|it| it.cutoff()).is_some_and(|it| it >= cutoff))
@@ -225,12 +228,12 @@ impl TableRewrite {
     }
 }
 
-/// The rewrites that queue for their tables among the writers, at most one for each.
+/// Rewrites that are waiting behind writers for a table's lock, at most one for each table.
 #[derive(Default)]
 struct QueuedRewrites(HashMap<Uuid, AbortOnDropHandle<bool>>);
 
 impl QueuedRewrites {
-    /// False if it has run at once, and compaction has failed.
+    /// Runs a rewrite, or queues it if the lock is busy. Returns false if it ran at once and compaction failed.
     async fn run(&mut self, rewrite: TableRewrite) -> bool {
         let table = rewrite.table.clone();
         let mut lock = Box::pin(async move { table.lock().await });
@@ -241,7 +244,7 @@ impl QueuedRewrites {
         true
     }
 
-    /// Forgets those that have ended, and gives the tables whose compaction has failed.
+    /// Removes the finished rewrites, and returns the tables whose compaction failed.
     async fn collect(&mut self) -> Vec<Uuid> {
         let mut failed = Vec::new();
         for (id, task) in self.0.extract_if(|_, task| task.is_finished()).collect::<Vec<_>>() {

@@ -50,7 +50,7 @@ fn advice(ConversionEstimate { days, rows, daily_change, versions }: ConversionE
     ]
 }
 
-/// Its columns.
+/// An empty batch with the inspection's columns, to describe the statement.
 pub(crate) fn no_rows(inspection: &Inspection) -> Result<RecordBatch> {
     match inspection {
         Inspection::Partitions(_) => names(&[]),

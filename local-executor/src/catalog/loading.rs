@@ -19,13 +19,13 @@ use crate::Engine;
 use crate::query::RelationScope;
 
 impl Engine {
-    /// Shows a catalog that this process has not made itself. What is open already stays so, and takes up its changes.
+    /// Publishes a catalog that was loaded or fetched, not changed here. Open objects are kept and updated.
     pub(crate) async fn adopt(&self, catalog: Arc<Catalog>) {
         let (old, mut objects) = (self.objects(), OpenCatalog { catalog: catalog.clone(), opened: HashMap::new() });
         let (known, ids): (HashMap<_, _>, HashSet<_>) =
             (old.catalog.objects().map(|it| (it.id, it)).collect(), catalog.objects().map(|it| it.id).collect());
         let before = |id: Uuid| Some((known.get(&id)?.as_ref(), old.opened.get(&id)?.as_ref().ok()?));
-        // Each comes after those that it reads.
+        // Open each object after the objects that it reads.
         while objects.opened.len() < ids.len() {
             let is_open = |id: &Uuid| objects.opened.contains_key(id);
             let is_ready = |it: &CatalogObject| it.reads.iter().all(|id| is_open(id) || !ids.contains(id));

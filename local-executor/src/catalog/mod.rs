@@ -1,4 +1,7 @@
-//! The catalog's objects, opened: loading them, describing them, and their housekeeping.
+//! The catalog's objects in their opened, usable form. `hopgate_manager` stores the records, and `ddl` changes them.
+//!
+//! Start at `OpenCatalog` in `objects`, which `loading` builds. `show` and `inspect` describe objects to users, and
+//! `housekeeping` compacts and vacuums tables.
 
 mod housekeeping;
 mod inspect;

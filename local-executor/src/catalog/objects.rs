@@ -19,10 +19,11 @@ use uuid::Uuid;
 
 use super::open_table::OpenTable;
 
+/// An immutable version of the catalog, with the runtime object behind each record. A statement keeps one throughout.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct OpenCatalog {
     pub(crate) catalog: Arc<Catalog>,
-    /// One that could not be opened fails the statements that use it, and can still be dropped.
+    /// An object that could not be opened holds its error. It fails the statements that use it, but can be dropped.
     pub(crate) opened: HashMap<Uuid, Result<OpenObject>>,
 }
 
@@ -109,7 +110,7 @@ impl OpenCatalog {
         }
     }
 
-    /// Every projection that is open, by name.
+    /// Every open projection, ordered by schema and name.
     pub(crate) fn projections(&self) -> impl Iterator<Item = &Arc<Projection>> {
         self.catalog.objects().filter_map(|object| self.projection(object.id))
     }

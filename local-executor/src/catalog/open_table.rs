@@ -24,29 +24,29 @@ pub(crate) struct OpenTable {
     pub(crate) definition: TableDefinition,
     /// The stored columns.
     pub(crate) schema: SchemaRef,
-    /// What queries read. A managed table has none while it is only being checked. That of a zipper table is
-    /// external, since its files do not hold its rows as they are.
+    /// What queries read. `None` for a managed table until [`Self::attach`]. A zipper table is read as an external
+    /// table, because its files do not hold its rows in the form that queries see.
     pub(crate) storage: Option<Storage>,
     files: Option<Arc<Table>>,
     pub(crate) retention: Option<Retention>,
-    /// Its event time is a TIMESTAMP, and no instant.
+    /// Whether the event time is a TIMESTAMP without a time zone, rather than an instant.
     has_wall_time: bool,
-    /// For how long FOR SYSTEM_TIME AS OF is to reach back.
+    /// How far back FOR SYSTEM_TIME AS OF must be able to reach.
     pub(crate) history: Duration,
 }
 
 impl OpenTable {
-    /// A table with a key is searched at each commit, and by lookups.
+    /// The cache policy. A table with a key stays hot, because each commit and each lookup searches it.
     pub(crate) fn residence(&self) -> CachePolicy {
         if self.definition.primary_key.is_empty() && !self.is_zipper() { CachePolicy::Fresh } else { CachePolicy::Hot }
     }
 
-    /// The event time before which its rows have expired, if they do.
+    /// The event time before which rows have expired, if the table has a retention.
     pub(crate) fn cutoff(&self) -> Option<Nanos> {
         self.retention.as_ref()?.cutoff(self.has_wall_time.then(Zone::default).as_ref()).ok()
     }
 
-    /// The files, unless it has a connector.
+    /// The table's files. `None` if it has a connector.
     pub(crate) fn managed(&self) -> Option<&Arc<Table>> {
         self.files.as_ref()
     }
@@ -63,7 +63,7 @@ impl OpenTable {
         ZIPPER_OPTIONS.map(|key| self.definition.options.get(key))
     }
 
-    /// Tells a connector where to keep what it settles about the table with this id.
+    /// Tells the table's connector where in the warehouse to keep its memo: the facts that it must remember.
     pub(crate) fn keep_memo(&self, warehouse: &Location, id: Uuid) {
         self.external().into_iter().for_each(|table| table.keep_in(ConnectorMemo::new(warehouse, id)));
     }
@@ -79,12 +79,12 @@ impl OpenTable {
         Ok(())
     }
 
-    /// The same, with the storage that it had under its old definition.
+    /// This definition, with the storage that the table had under its old definition.
     pub(crate) fn stored_like(self, old: &Self) -> Self {
         Self { storage: old.storage.clone(), files: old.files.clone(), ..self }
     }
 
-    /// Checks a definition. A managed table's layout comes with it; its storage is left to the caller.
+    /// Validates a definition. For a managed table it also returns the layout, and the caller attaches the storage.
     pub(crate) fn check(mut definition: TableDefinition) -> Result<(Self, Option<Arc<TableLayout>>)> {
         let is_managed = !definition.options.contains_key(CONNECTOR);
         for column in definition.columns.iter_mut().filter(|it| is_managed && definition.primary_key.contains(&it.name))

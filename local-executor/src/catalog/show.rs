@@ -22,7 +22,7 @@ fn seen<'a>(access: &RoleAccess<'a>, object: &'a CatalogObject) -> Result<&'a Ca
     if access.sees(object) { Ok(object) } else { access.check(Privilege::Select, object).map(|()| object) }
 }
 
-/// The statement that would make the object again, but for its secrets.
+/// The statement that would recreate the object, with secrets masked.
 fn creation(object: &CatalogObject) -> String {
     let name = format!("{}.{}", quote(&object.schema), quote(&object.name));
     let literal = |text: &str| format!("'{}'", text.replace('\'', "''"));
@@ -61,7 +61,7 @@ fn creation(object: &CatalogObject) -> String {
             let origin =
                 metadata.as_deref().map(|key| format!(" METADATA FROM {} VIRTUAL", literal(key))).unwrap_or_default();
             let declared = format!("{} {}", quote(&column.name), portable_name(data_type));
-            // Only a connector shows names to other programs.
+            // The original case of names matters only with a connector, which shows them to other programs.
             let spellings = if table.options.contains_key(CONNECTOR) { &column.spellings[..] } else { &[] };
             format!("{}{}{origin}", normalized(&declared, spellings), if *nullable { "" } else { " NOT NULL" })
         }
@@ -162,7 +162,7 @@ fn normalized(declared: &str, spellings: &[String]) -> String {
     let is_between = |it: char| " ,<>\"".contains(it);
     let words = declared.split_inclusive(is_between).map(|word| {
         let name = word.trim_end_matches(is_between);
-        // A keyword is shown in quotes, which keep the folded name.
+        // A keyword is printed in quotes, where case matters, so it keeps its case-folded name.
         let spelt = spellings.next_if(|it| it.to_ascii_lowercase() == name).filter(|_| !is_quoted);
         is_quoted ^= word.ends_with('"');
         spelt.map_or(word.into(), |it| word.replacen(name, it, 1))

@@ -1,4 +1,5 @@
-//! Turns a table of daily partitions into a zipper table. That is built beside it, and the catalog switches last.
+//! Converts a table of daily partitions into a zipper table. The new table is built beside the old one, and the catalog
+//! switches to it last.
 
 use std::sync::Arc;
 
@@ -13,12 +14,12 @@ use super::{CatalogChange, location};
 use crate::Engine;
 use crate::catalog::{OpenObject, OpenTable, kind_of, name_of, record_of};
 
-/// The right to build such a table, which counts as dropped until it is whole. So a sweep takes this too.
+/// The right to build a zipper table. An unfinished one looks dropped, so the sweep of dropped tables takes this too.
 pub(crate) type ConversionLock = (OwnedMutexGuard<()>, Option<LockGuard>);
 
-/// A zipper table that the catalog does not name yet. Dropping it undoes it.
+/// A zipper table that the catalog does not name yet. Dropping this value deletes its files.
 pub(super) struct ConvertedTable {
-    /// The table as it was defined, and the version that has been copied.
+    /// The source table's catalog entry, and the version that was copied.
     source: (CatalogObject, Version),
     files: Option<Arc<Table>>,
     location: String,
@@ -92,7 +93,7 @@ impl CatalogChange {
         table.attach(zipped.clone())?;
         let (new, old, version) = (zipped.clone(), plain.clone(), converted.source.1);
         spawn_blocking(move || new.set_provisional(false).and_then(|()| old.seal(version))).await?;
-        // After a failure the catalog on disk may name either, so both stay, and the old one takes no more rows.
+        // If a later step fails, the stored catalog may name either table. So both are kept, and the old one is sealed.
         converted.files = None;
         self.engine.shared(zipped, true).await?;
         let body = ObjectBody::Table(record_of(&table.definition, Some(converted.location.clone())));

@@ -1,4 +1,4 @@
-//! DROP. What others depend on stays, unless CASCADE takes those as well.
+//! DROP. An object that others depend on is dropped only with CASCADE, which drops the dependents too.
 
 use std::sync::Arc;
 
@@ -50,7 +50,7 @@ impl CatalogChange {
     }
 
     fn check_cascade(&mut self, dropped: &str, dependents: &[Arc<CatalogObject>], cascade: bool) -> Result<()> {
-        // A job that has finished needs nothing any more.
+        // A finished job does not block the drop.
         let is_done = |it: &CatalogObject| matches!(self.objects.opened(it), Ok(OpenObject::Job(job)) if job.health().state == JobState::Finished);
         let dependents = &dependents.iter().filter(|it| !is_done(it)).cloned().collect::<Vec<_>>()[..];
         match (dependents, cascade) {
@@ -99,7 +99,7 @@ impl CatalogChange {
                 None
             });
         }
-        // The files of one that could not be opened are left for its owner to look at.
+        // The files of an object that could not be opened are left for its owner to inspect.
         for opened in objects.iter().filter_map(|object| self.objects.opened(object).ok()) {
             match opened {
                 OpenObject::Table(table) => table.managed().into_iter().for_each(|storage| storage.destroy()),

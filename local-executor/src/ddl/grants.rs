@@ -35,7 +35,7 @@ impl CatalogChange {
                 SqlState::InvalidGrantOperation.error(format!("{} is a privilege on schemas", misplaced.word()))
             );
         }
-        // As in Postgres, to be granted ALL on a schema is to get nothing on its tables.
+        // As in Postgres, GRANT ALL on a schema grants nothing on its tables.
         let privileges = match (given, schemas) {
             ([], []) => Privilege::ON_TABLES.into(),
             ([], _) if is_granted => Privilege::ON_SCHEMAS.into(),
@@ -79,7 +79,7 @@ impl CatalogChange {
         Ok(())
     }
 
-    /// The tables and views that a GRANT is about, if the role may grant what it names.
+    /// The tables and views that a GRANT or REVOKE names. Fails unless the role may grant on them.
     fn objects_of(&self, on: &Grantable) -> Result<Vec<Arc<CatalogObject>>> {
         let (access, catalog) = (self.access(), &self.objects.catalog);
         let is_projection = |object: &CatalogObject| matches!(object.body, ObjectBody::Projection(_));

@@ -18,7 +18,7 @@ use crate::auth::RoleAccess;
 use crate::catalog::OpenObject;
 use crate::jobs::{PlannedJob, record_for};
 
-/// Beyond these, a finished job that has no name makes room.
+/// At this many jobs, a finished job with no name is dropped to make room for a new one.
 const MOST_JOBS: usize = 1000;
 
 impl Engine {
@@ -26,7 +26,7 @@ impl Engine {
         self.change(settings, None, move |change| Box::pin(change.create_job(id, write.clone()))).await.map(drop)
     }
 
-    /// Gives a job that a gateway has made a directory on this machine.
+    /// Creates the state directory, on this machine, of a job that a gateway has recorded.
     pub(crate) async fn house_job(self: &Arc<Self>, id: Uuid) -> Result<()> {
         self.change(&Settings::default(), None, move |change| {
             Box::pin(async move {
@@ -54,7 +54,7 @@ impl Engine {
 }
 
 impl CatalogChange {
-    /// A job's own, in the directory with the fewest jobs that are not finished.
+    /// Chooses a job's own directory, inside the state directory that has the fewest unfinished jobs.
     fn state_directory(&self, id: Uuid) -> Result<String> {
         let whole = self.engine.config.state_dirs.iter().map(std::path::absolute).collect::<Result<Vec<_>, _>>();
         let load = |directory: &PathBuf| {
@@ -71,7 +71,7 @@ impl CatalogChange {
             .into())
     }
 
-    /// No role takes all the places of a process, and the last are kept for superusers.
+    /// Limits running jobs: one role may use half of a process's capacity, and the last tenth is kept for superusers.
     fn check_room_for_job(&self, owner: &str) -> Result<()> {
         let owners: Vec<_> = self.objects.jobs().filter(|it| is_running(it.1, it.2)).map(|it| &it.0.owner).collect();
         let is_limited = |role: &str| !RoleAccess::new(&self.objects, role).is_admin;
@@ -88,7 +88,7 @@ impl CatalogChange {
         Err(SqlState::ConfigurationLimitExceeded.error(problem).with_hint("Stop or drop a job."))
     }
 
-    /// For a job with no name, which may have been submitted twice by mistake.
+    /// Refuses an unnamed job that duplicates a running one, since it was probably submitted twice by mistake.
     fn check_no_twin(&self, record: &JobRecord, plan: &StreamPlan, uses: &BTreeSet<Uuid>) -> Result<()> {
         let is_twin = |(object, other, job): &(&Arc<CatalogObject>, &JobRecord, &Arc<Job>)| {
             let planned =
@@ -186,7 +186,8 @@ impl CatalogChange {
                 record.widths.clear();
                 record.settings.insert(Dialect::SETTING.into(), self.settings.dialect_for(true).name().into());
                 record.settings.insert("search_path".into(), self.settings.get("search_path")?.1.into());
-                // One whose query can no longer be planned is refused when it starts, if it has state.
+                // If the old query no longer plans, its state is unknown here. The job is then refused at its start if
+                // it has any.
                 let has_state = plan(old, Some(object)).is_ok_and(|it| !it.plan.is_stateless());
                 if has_state || !plan(&record, None)?.plan.is_stateless() {
                     return Err(SqlError::unsupported("changing the query of a job with state")
@@ -219,7 +220,7 @@ impl CatalogChange {
         Ok(())
     }
 
-    /// The statement ends once the job has taken its last checkpoint.
+    /// Stops a job. The statement ends once the job has taken its last checkpoint.
     pub(super) async fn stop_job(&mut self, id: Uuid) -> Result<()> {
         let objects = self.engine.objects();
         let Some((object, record, job)) = objects.jobs().find(|it| it.0.id == id) else { return Ok(()) };
@@ -231,7 +232,7 @@ impl CatalogChange {
             let error = job.health().error.filter(|it| it.state == SqlState::LockNotAvailable)?;
             Some(Notice { hint: error.hint, ..Notice::warning(error.message) })
         });
-        // One with no home has never run, and its holder may be waiting for this change to end.
+        // A job with no state directory has never run, and its lease holder may be waiting for this change to end.
         if !record.is_homeless {
             self.tell_holder(id);
         }
@@ -249,7 +250,7 @@ fn changed(old: &OptionMap, changes: OptionChanges) -> Result<OptionMap> {
         let mut probe = Settings::default();
         let (key, default) = probe.get(&key).map(|(key, default)| (key, default.to_owned()))?;
         probe.set(key, value.as_deref().unwrap_or(&default))?;
-        // These decide what its state means.
+        // These settings decide what the job's stored state means, so they cannot change.
         let is_fixed =
             ["TimeZone", "search_path", Dialect::SETTING, "pipeline.max-parallelism", "state.backend"].contains(&key);
         let kept = probe.of_job().remove(key).filter(|_| !is_fixed);

@@ -1,7 +1,8 @@
-//! Takes the DDL lock for a change, and does all that may wait before or after it.
+//! Runs a change under the DDL lock, and keeps all waiting outside that lock.
 //!
-//! Locks are taken in one order: a table's, a conversion's, a slot, the DDL lock. A [`CatalogChange`] has the last, so it has no
-//! way to wait for the others. It asks for what it lacks and is run again, and leaves what takes long for afterwards.
+//! Locks are taken in one order: a table's lock, the conversion lock, an admission slot, the DDL lock. A
+//! [`CatalogChange`] holds the last, so it must not wait for the others. Instead it asks for what it lacks, returns,
+//! and is run again once that is held. Slow work is left until the DDL lock has been released.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,20 +17,20 @@ use super::CatalogChange;
 use super::conversion::ConvertedTable;
 use crate::{Engine, StatementWatch};
 
-/// All other changes wait meanwhile.
+/// The time limit of a change, which keeps all other changes waiting.
 const LONGEST_PLANNING: Duration = Duration::from_secs(10);
 
-/// What has been got for a change before its turn.
+/// What was acquired for a change before it took the DDL lock.
 #[derive(Default)]
 pub(super) struct Prerequisites {
     table: Option<(Arc<Table>, Arc<TableLock>)>,
     pub(super) converted: Option<ConvertedTable>,
 }
 
-/// Gets what a change lacks.
+/// Acquires the prerequisites that a change lacks. It runs without the DDL lock.
 pub(super) type Acquisition = BoxFuture<'static, Result<Prerequisites>>;
 
-/// Lets a statement end a wait. The server's own work has no watch.
+/// Waits, unless the statement is cancelled or times out. The server's own work has no watch.
 async fn watched<T>(watch: Option<&StatementWatch>, wait: impl Future<Output = Result<T>>) -> Result<T> {
     match watch {
         Some(watch) => watch.over(wait, std::future::pending()).await,
@@ -38,6 +39,7 @@ async fn watched<T>(watch: Option<&StatementWatch>, wait: impl Future<Output = R
 }
 
 impl Engine {
+    /// Runs `make` under the DDL lock, and again after each prerequisite that it asks for.
     pub(super) async fn change(
         self: &Arc<Self>,
         settings: &Settings,
@@ -80,7 +82,7 @@ impl Engine {
 }
 
 impl CatalogChange {
-    /// The table's lock. With none the change must end, and is run again once it has that.
+    /// The table's lock, if it is held. On `None` the change must return, and is run again with the lock.
     pub(super) fn lock_of(&mut self, table: &Arc<Table>) -> Option<Arc<TableLock>> {
         let held = self.held.table.as_ref().filter(|(own, _)| Arc::ptr_eq(own, table)).map(|(_, lock)| lock.clone());
         if held.is_none() {
@@ -93,7 +95,7 @@ impl CatalogChange {
         held
     }
 
-    /// Has the change run again after this, which may wait.
+    /// Runs the change again after `acquisition`, which may wait because the DDL lock is released first.
     pub(super) fn again_after<F>(&mut self, acquisition: impl FnOnce(Prerequisites) -> F)
     where
         F: Future<Output = Result<Prerequisites>> + Send + 'static,
@@ -101,7 +103,7 @@ impl CatalogChange {
         *self.acquisition.get_mut() = Some(Box::pin(acquisition(std::mem::take(&mut self.held))));
     }
 
-    /// The statement waits for this once others may change the catalog. It goes on if the statement is cancelled.
+    /// Spawns work that the statement awaits after releasing the DDL lock. The work survives a cancellation.
     pub(super) fn afterwards(&mut self, work: impl Future<Output = Option<Notice>> + Send + 'static) {
         self.afterwards.push(self.engine.tasks.spawn(work));
     }

@@ -1,4 +1,7 @@
-//! Changes to the catalog. Each is checked, then stored, and only then shown.
+//! Changes to the catalog. Each is validated, then stored, and only then made visible.
+//!
+//! `CatalogChange::define` dispatches a statement to the file for its kind of object. Read `lock` before adding a
+//! change that has to wait for anything.
 
 mod conversion;
 mod drops;
@@ -32,22 +35,23 @@ use crate::query::RelationScope;
 use crate::{Engine, StatementWatch};
 use lock::{Acquisition, Prerequisites};
 
-/// One change, made while no other is.
+/// One change to the catalog, made under the DDL lock.
 pub(crate) struct CatalogChange {
     engine: Arc<Engine>,
     objects: Arc<OpenCatalog>,
-    /// The catalog with its edits so far.
+    /// The catalog, including the edits that this change has committed so far.
     base: Arc<Catalog>,
     settings: Settings,
     notices: Vec<Notice>,
     held: Prerequisites,
-    /// The lock only makes it `Sync`.
+    /// What to wait for before the change is run again. The mutex is only there to make the struct `Sync`.
     acquisition: parking_lot::Mutex<Option<Acquisition>>,
     afterwards: Vec<JoinHandle<Option<Notice>>>,
 }
 
 impl Engine {
-    /// Carries out CREATE, ALTER or DROP under a connection's settings. `watch` ends its waits, but never its work.
+    /// Runs CREATE, ALTER or DROP under a connection's settings.
+    /// `watch` can cancel a wait, but never the change itself.
     pub(crate) async fn define(
         self: &Arc<Self>,
         definition: DdlStatement,
@@ -60,7 +64,7 @@ impl Engine {
         self.change(settings, Some(watch), move |change| Box::pin(change.define(definition.clone()))).await
     }
 
-    /// It reads the table, and its error may quote a row. So the role needs SELECT until it has that error.
+    /// ALTER PROJECTION … REFRESH. An error may quote a row of the table, so SELECT is checked again after a failure.
     async fn refresh(&self, name: &PartialName, settings: &Settings) -> Result<()> {
         let allowed = || {
             let objects = self.objects();
@@ -78,7 +82,7 @@ impl Engine {
             .map_err(|error| allowed().err().filter(|it| it.state == SqlState::InsufficientPrivilege).unwrap_or(error))
     }
 
-    /// Makes a projection of a subquery that a hint has marked, unless one covers it.
+    /// Creates a projection from a subquery that a hint has marked, unless an existing projection covers it.
     pub(crate) async fn register(self: &Arc<Self>, sql: String, settings: &Settings) -> Result<Vec<Notice>> {
         self.change(settings, None, move |change| Box::pin(change.register(sql.clone()))).await
     }
@@ -159,7 +163,7 @@ impl CatalogChange {
         self.commit(vec![Edit::AddSchema(name)], None).await
     }
 
-    /// What IF EXISTS and IF NOT EXISTS make of an error.
+    /// Turns the error into a notice if IF EXISTS or IF NOT EXISTS tolerates it.
     fn skip_or(&mut self, tolerated: bool, error: SqlError) -> Result<()> {
         if tolerated {
             self.notices.push(Notice::new(format!("{error}, skipping")));
@@ -167,7 +171,7 @@ impl CatalogChange {
         if tolerated { Ok(()) } else { Err(error) }
     }
 
-    /// Whether an object of this name is to be created.
+    /// Checks that the role may create an object of this name. Returns false if IF NOT EXISTS skips the statement.
     fn is_free(&mut self, name: &Name, if_not_exists: bool) -> Result<bool> {
         if !self.objects.catalog.has_schema(&name.schema) {
             return Err(self.access().missing_schema(&name.schema));
@@ -181,7 +185,7 @@ impl CatalogChange {
         }
     }
 
-    /// What OR REPLACE is to replace.
+    /// The existing object that OR REPLACE replaces, if there is one.
     fn replaceable(&self, name: &Name, kind: ObjectKind, or_replace: bool) -> Result<Option<Arc<CatalogObject>>> {
         let Some(old) = self.objects.find(name).filter(|old| or_replace && kind_of(old) == kind) else {
             return Ok(None);
@@ -221,7 +225,7 @@ impl CatalogChange {
         self.base = objects.catalog.clone();
         self.engine.publish(objects);
         if revokes {
-            // Their executors must know of it before any row that is written later.
+            // Executors that run jobs must learn of changed privileges before they see any row that is written later.
             let before = self.objects.clone();
             before
                 .jobs()
@@ -231,7 +235,7 @@ impl CatalogChange {
         Ok(())
     }
 
-    /// Has the statement wait until the executor that holds an object goes by the catalog as it is now.
+    /// Makes the statement wait until the executor that holds the object's lease has applied the latest catalog.
     fn tell_holder(&mut self, object: Uuid) {
         let (Some(member), stopping) = (self.engine.member().cloned(), self.engine.stopping.clone()) else { return };
         self.afterwards(async move {
@@ -247,7 +251,7 @@ fn owned(access: &RoleAccess<'_>, name: &PartialName, settings: &Settings, kind:
     access.check_owns(object).map(|()| name_of(object))
 }
 
-/// A directory name that tells whose it is. Only plain characters of the user's name get into it.
+/// A directory name that shows which object owns it. Only ASCII letters, digits and `_` of the name are kept.
 fn location(name: &Name, id: Uuid) -> String {
     let plain =
         |part: &str| part.chars().filter(|c| c.is_ascii_alphanumeric() || *c == '_').take(40).collect::<String>();
@@ -263,7 +267,7 @@ fn change_options(
         match value {
             Some(value) => drop(options.insert(key, value)),
             None if options.remove(&key).is_some() => {}
-            // An option that is not set may still be misspelt, which the check says first of all.
+            // Resetting an unset option does nothing, but a misspelt name is an error. `check` reports those first.
             None => {
                 let probe = options.clone().into_iter().chain([(key, String::new())]).collect();
                 check(&probe)

@@ -74,7 +74,8 @@ impl CatalogChange {
         .await
     }
 
-    /// With no slices, in the directory that its record names.
+    /// Creates an empty store in the directory that the record names, commits the projection, and starts its
+    /// maintenance.
     async fn start_projection(
         &mut self,
         object: CatalogObject,

@@ -13,7 +13,7 @@ use crate::Verifier;
 use crate::auth::{groups, requires_password};
 use crate::catalog::{kind_of, name_of};
 
-/// The edits that give a catalog what every one has, and `admin` this password.
+/// The edits that add any missing built-in schema or role, and set the password of `admin` if one is given.
 pub(crate) fn foundations(catalog: &Catalog, admin_password: Option<&str>) -> Result<Vec<Edit>> {
     let mut edits = Vec::new();
     if !catalog.has_schema(Name::DEFAULT_SCHEMA) {
@@ -36,7 +36,7 @@ pub(crate) fn foundations(catalog: &Catalog, admin_password: Option<&str>) -> Re
 }
 
 impl CatalogChange {
-    /// A role that can be granted to. PUBLIC is one.
+    /// Looks up a role that can be granted privileges, which includes PUBLIC.
     pub(super) fn grantee(&self, name: &str) -> Result<Role> {
         let known = self.objects.catalog.roles().map(|role| role.name.as_str());
         let missing =
@@ -53,7 +53,7 @@ impl CatalogChange {
         }
     }
 
-    /// The edits for those roles that `change` makes a difference to.
+    /// Applies `change` to every role, and returns edits for the roles that it altered.
     pub(super) fn change_every_role(&self, change: impl Fn(&mut Role)) -> Vec<Edit> {
         let changed = self.objects.catalog.roles().filter_map(|old| {
             let mut role = Role::clone(old);

@@ -15,7 +15,7 @@ use super::{CatalogChange, change_options, location};
 use crate::catalog::{OpenObject, OpenTable, record_of};
 
 impl CatalogChange {
-    /// A connector reaches whatever the server can.
+    /// Only a superuser may configure a connector, because it can reach any file or host that the server can.
     fn check_connector(&self, definition: &TableDefinition) -> Result<()> {
         if definition.options.contains_key(CONNECTOR) {
             self.access().check_admin("create or alter a table with a connector")

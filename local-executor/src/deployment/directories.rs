@@ -12,12 +12,12 @@ const DATA_LOCK: &str = "hopgate.lock";
 const WAREHOUSE_LOCK: &str = "_hopgate.lock";
 const IDENTITY: &str = "_hopgate.id";
 
-/// The system frees them when the process ends.
+/// File locks on directories. The operating system releases them when the process ends.
 #[derive(Default)]
 pub struct DirectoryLocks(Vec<File>);
 
 impl DirectoryLocks {
-    /// Creates the directory if need be. Gives `None` if another has the lock.
+    /// Creates the directory if need be, and locks it. Returns `None` if another process has the lock.
     fn try_take(&mut self, what: &str, directory: &Path, file: &str, is_shared: bool) -> Result<Option<PathBuf>> {
         let failed =
             |error: &std::io::Error| SqlError::io(format_args!("use {} as the {what}", directory.display()), error);
@@ -43,12 +43,12 @@ impl DirectoryLocks {
         })
     }
 
-    /// For the process that keeps the catalog there.
+    /// Locks the data directory exclusively, for the process that stores the catalog there.
     pub(crate) fn data_directory(&mut self, directory: &Path) -> Result<PathBuf> {
         self.take("data directory", directory, DATA_LOCK, false)
     }
 
-    /// An empty directory for files that need not outlast the process. Others may have theirs beside it.
+    /// Claims an empty directory for temporary files. Other processes may have theirs in the same data directory.
     pub fn scratch(&mut self, data_dir: &Path) -> Result<PathBuf> {
         let mut number = 0;
         let scratch = loop {
@@ -60,14 +60,14 @@ impl DirectoryLocks {
                 break all.join(number.to_string());
             }
         };
-        // What a crashed process spilled is of no use. If it cannot go, it only takes room.
+        // Spill files of a crashed process are useless. If they cannot be removed, they only waste space.
         let _ = std::fs::remove_dir_all(&scratch);
         std::fs::create_dir_all(&scratch)
             .map_err(|error| SqlError::io(format_args!("create {}", scratch.display()), &error))?;
         make_private(&scratch).map(|()| scratch)
     }
 
-    /// One on S3 has no lock: see [`hold_bucket`].
+    /// Locks a local warehouse. A warehouse on S3 has no lock: see [`hold_bucket`].
     pub(crate) fn warehouse(&mut self, given: &Path, is_shared: bool) -> Result<Location> {
         match location_of(given)? {
             Location::Local(path) => self.take("warehouse", &path, WAREHOUSE_LOCK, is_shared).map(Location::Local),
@@ -75,7 +75,7 @@ impl DirectoryLocks {
         }
     }
 
-    /// For the manager. Gives what tells this warehouse from all others.
+    /// Takes the manager's lock on the warehouse, and returns the warehouse's unique id, which is created if missing.
     pub(crate) fn manage(&mut self, warehouse: &Location) -> Result<Vec<u8>> {
         if let Location::Local(path) = warehouse {
             self.take("warehouse", path, "_hopgate.manager.lock", false)?;
@@ -87,7 +87,7 @@ impl DirectoryLocks {
     }
 }
 
-/// For the process that has the lock of this data directory, and keeps the catalog there.
+/// Claims a warehouse on S3. The caller must hold the lock of `data_dir`, and store the catalog there.
 pub(crate) fn hold_bucket(warehouse: &Location, data_dir: &Path) -> Result<()> {
     let Location::S3(_) = warehouse else { return Ok(()) };
     let lock = data_dir.join(DATA_LOCK).metadata().map_err(|error| SqlError::io("read the data directory", &error))?;

@@ -1,4 +1,4 @@
-//! The exchange with the manager that never ends: reports and questions go there, and leases and answers come back.
+//! The heartbeat loop. It sends status reports and requests to the manager, and gets leases and answers back.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -18,17 +18,17 @@ use crate::Engine;
 use crate::catalog::{OpenCatalog, OpenObject};
 
 const HEARTBEAT: Duration = Duration::from_millis(200);
-/// While it waits for an answer, or for a silent manager.
+/// The interval while a request awaits its answer, or while the manager is timing out.
 const QUICK_HEARTBEAT: Duration = Duration::from_millis(20);
-/// How often it reads the logs that nothing here follows, and tries what it could not open.
+/// How often to read the logs that no held lease depends on. Objects that failed to open are retried every fifth time.
 const SURVEY: Duration = Duration::from_secs(2);
 
-/// What is wanted of the executor that holds an object.
+/// A request to the executor that holds an object's lease.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum RequestKind {
-    /// That it goes by the latest catalog, if there is one at all.
+    /// Apply the latest catalog. Succeeds at once if the object has no holder.
     Heed,
-    /// The same, and that there is one.
+    /// Apply the latest catalog. Fails if no executor takes the lease in time.
     Start,
     Refresh,
 }
@@ -61,13 +61,13 @@ impl DeploymentMember {
                 let _ = tokio::time::timeout(pause, member.hurry.notified()).await;
             }
         };
-        // Apart from the pulse, which must go on however slow the warehouse is.
+        // Catalogs are opened in a separate task, because heartbeats must go on however slow the warehouse is.
         let (member, own) = (self.clone(), engine.clone());
         let catalogs = async move {
             let (mut rosters, mut tried) = (member.reply.subscribe(), Instant::now());
             while rosters.changed().await.is_ok() {
                 if rosters.borrow().stamp != own.objects().catalog.stamp {
-                    // The next statement or pulse tries again.
+                    // On failure, the next statement or heartbeat tries again.
                     let _ = member.fetch(&own).await;
                 } else if tried.elapsed() > 5 * SURVEY && own.objects().opened.values().any(Result::is_err) {
                     let _no_changes = member.fetched.lock().await;
@@ -96,7 +96,7 @@ impl DeploymentMember {
     async fn beat(self: &Arc<Self>, engine: &Arc<Engine>) {
         let (mut highest_epoch, objects, began) = (self.beating.lock().await, engine.objects(), Instant::now());
         *highest_epoch = self.drop_lost_leases(&objects).max(*highest_epoch);
-        // Before the reports, so that those are no older.
+        // Collect the answers first, so that the reports sent with them are at least as new.
         let answers =
             self.answers.lock().iter().filter_map(|(ticket, it)| Some((*ticket, json!(it.0.as_ref()?)))).collect();
         let questions = self.questions.lock().clone();
@@ -112,7 +112,7 @@ impl DeploymentMember {
             questions,
             answers,
         };
-        // With no manager, nobody is given its leases either.
+        // Keep the leases if the manager is unreachable: with no manager, nobody else is granted them either.
         let Ok(reply) = self.heard(self.link.heartbeat(heartbeat).await) else { return self.pulses.send_replace(()) };
         if reply.stamp == objects.catalog.stamp {
             let mut confirmed = self.confirmed.lock();
@@ -124,12 +124,13 @@ impl DeploymentMember {
         self.pulses.send_replace(());
     }
 
-    /// Hands its leases back.
+    /// Hands this process's leases back to the manager.
     pub(crate) async fn leave(&self) {
-        // Otherwise they lapse.
+        // If this call fails, the leases expire by themselves.
         let _ = self.link.heartbeat(Heartbeat { member: self.id, ..Heartbeat::default() }).await;
     }
 
+    /// Copies other processes' status reports and usage counts into the local projections and jobs.
     fn mirror(&self, objects: &OpenCatalog, reply: &HeartbeatReply) {
         for object in objects.catalog.objects() {
             let lease = reply.leases.get(&object.id);
@@ -161,10 +162,10 @@ impl DeploymentMember {
         }
     }
 
-    /// Waits until the holder of an object has done as it is wished.
+    /// Sends a request to the holder of an object's lease, and waits until it has been carried out.
     pub(crate) async fn ask(&self, object: Uuid, request_kind: RequestKind) -> Result<()> {
         let asking = PendingRequest(self, Uuid::new_v4());
-        // After the pulse that is under way, whose roster may be from before the call.
+        // Wait out a heartbeat in progress, whose reply may predate this call.
         let mut rosters = {
             let _between = self.beating.lock().await;
             self.questions
@@ -194,7 +195,7 @@ impl DeploymentMember {
         }
     }
 
-    /// Where a job needs the history of tables from, if that is known.
+    /// The oldest version of each table that a job still needs, if its holder has reported that.
     pub(crate) fn pins_of(&self, job: Uuid) -> Option<Vec<(String, Version)>> {
         let report = self.reply.borrow().leases.get(&job)?.report.clone()?;
         serde_json::from_value::<JobReport>(report).ok().map(|it| it.pins)

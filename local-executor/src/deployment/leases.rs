@@ -1,4 +1,4 @@
-//! What an executor does with its leases: it keeps projections current, runs jobs, and keeps house for tables.
+//! What an executor does with its leases: it maintains projections, runs jobs, and does the housekeeping of tables.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -17,9 +17,9 @@ use crate::{Engine, ProcessRole};
 
 #[derive(Default)]
 pub(super) struct HeldLease {
-    /// `None` once the lease is gone. The duty of a job then stays, since its task does.
+    /// `None` once the lease is lost. A job's entry then stays, because the task that tends the job does.
     fence: Option<Arc<Fence>>,
-    /// The record by which a job has been started or stopped, in this epoch.
+    /// The catalog record that a job was last started or stopped with, in this epoch.
     heeded: Option<JobRecord>,
 }
 
@@ -46,7 +46,7 @@ impl DeploymentMember {
         self.held_leases.lock().get(&object)?.fence.clone()
     }
 
-    /// Each lease with its epoch.
+    /// The epoch and the status report of each held lease.
     pub(super) fn reports(&self, objects: &OpenCatalog) -> BTreeMap<Uuid, (i64, Value)> {
         let held_leases = self.held_leases.lock();
         let all = held_leases.iter().filter_map(|(id, held_lease)| {
@@ -63,7 +63,7 @@ impl DeploymentMember {
         all.collect()
     }
 
-    /// Those that a table has shown to be over. Gives the highest epoch that it has seen there.
+    /// Drops the leases for which a table's log has shown a higher epoch. Returns the highest such epoch, or 0.
     pub(super) fn drop_lost_leases(&self, objects: &OpenCatalog) -> i64 {
         let lost: Vec<_> =
             self.held_leases.lock().iter().filter_map(|(id, it)| Some((*id, it.fence.as_ref()?.lost_to()?))).collect();
@@ -97,10 +97,10 @@ impl DeploymentMember {
                 engine.tasks.spawn(self.clone().tend(engine.clone(), id));
             }
         }
-        // One that has been opened anew has yet to get its lease.
+        // A projection that was reopened does not have its fence yet.
         objects.projections().for_each(|projection| projection.hold(self.fence(projection.id)));
         self.held_leases.lock().retain(|id, held_lease| held_lease.fence.is_some() || objects.opened.contains_key(id));
-        // If a lease has gone, its next holder is asked.
+        // If a lease is lost, its requests get no answer here, and go to the next holder.
         let mut answers = self.answers.lock();
         answers.retain(|ticket, _| reply.questions.contains_key(ticket));
         for (&ticket, &question) in &reply.questions {
@@ -141,7 +141,7 @@ impl DeploymentMember {
         }
     }
 
-    /// Starts and stops one job as its lease and its record say, until it is dropped.
+    /// Starts and stops one job as its lease and its catalog record require, until the job is dropped.
     async fn tend(self: Arc<Self>, engine: Arc<Engine>, id: Uuid) {
         let (mut news, mut running) = (self.news.subscribe(), None::<(i64, JobRecord, Arc<Job>)>);
         let mut local = None;
@@ -175,7 +175,7 @@ impl DeploymentMember {
                 }
             }
             if found.is_none() {
-                // If it stays, it only takes room.
+                // If the directory cannot be removed, it only wastes space.
                 return drop(local.map(std::fs::remove_dir_all));
             }
             drop(objects);

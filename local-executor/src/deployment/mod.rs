@@ -1,8 +1,9 @@
-//! One process's part in a deployment of several.
+//! One process's membership in a deployment of several processes. Start at `DeploymentMember`.
 //!
-//! Before each statement it asks the manager whether the catalog has changed, and a query reads the logs of its
-//! tables, so what one gateway has done the next statement on another sees. `heartbeat` keeps it in touch besides, and
-//! `held_leases` has an executor work on what it holds.
+//! Before each statement the process asks the manager whether the catalog has changed, and a query reads the logs of
+//! its tables. So a statement on one gateway sees what was done before it on another. `heartbeat` keeps in touch with
+//! the manager between statements, and `leases` runs the work that an executor holds leases for. `directories` and
+//! `ownership` keep unrelated processes out of the data directory and the warehouse.
 
 mod directories;
 mod heartbeat;
@@ -32,30 +33,31 @@ use crate::Engine;
 use crate::catalog::OpenCatalog;
 use leases::HeldLease;
 
-/// `None` while it is being worked on, which ends when this is dropped.
+/// The result of a request to this lease holder, `None` while it is in progress. Dropping the guard cancels the work.
 type RequestOutcome = (Option<Result<()>>, tokio_util::sync::DropGuard);
 
+/// This process's link to the manager, with its leases and its requests to other processes.
 pub(crate) struct DeploymentMember {
     link: Link,
     id: Uuid,
     name: String,
-    /// Held while the catalog is fetched or changed. When the last fetch began, and how it ended.
+    /// Locked while the catalog is fetched or changed. Holds the start time and the result of the last fetch.
     pub(crate) fetched: tokio::sync::Mutex<(Instant, Result<()>)>,
     /// When the catalog was last known to be the latest.
     confirmed: Mutex<Instant>,
-    /// The manager does not even refuse, so only the pulse waits for it.
+    /// Set when a call to the manager has timed out. Statements then skip the manager, and only heartbeats wait for it.
     is_silent: AtomicBool,
     reply: watch::Sender<Arc<HeartbeatReply>>,
-    /// Held through a pulse, with the highest epoch that has ended one of its own.
+    /// Locked through a heartbeat. Holds the highest epoch that has superseded one of this process's leases.
     beating: tokio::sync::Mutex<i64>,
     hurry: Notify,
-    /// Tells of each pulse, answered or not.
+    /// Signals the end of each heartbeat, answered or not.
     pulses: watch::Sender<()>,
     questions: Mutex<BTreeMap<Uuid, HolderRequest>>,
-    /// To others' questions.
+    /// The results of requests that were sent to this process as a lease holder, by request id.
     answers: Mutex<BTreeMap<Uuid, RequestOutcome>>,
     held_leases: Mutex<HashMap<Uuid, HeldLease>>,
-    /// Tells of each change to the catalog or the duties.
+    /// Signals each change to the catalog or to the held leases.
     news: watch::Sender<()>,
 }
 
@@ -84,7 +86,7 @@ pub fn manager_error(error: ClientError) -> SqlError {
     }
 }
 
-/// Waits for a manager that has not started yet.
+/// Asks the manager for its warehouse, and waits up to 30 seconds for a manager that has not started yet.
 pub(crate) async fn reach(link: &Link) -> Result<Warehouse> {
     let (began, mut has_told) = (Instant::now(), false);
     loop {
@@ -127,7 +129,7 @@ impl DeploymentMember {
         self.news.send_replace(());
     }
 
-    /// Shows the catalog as it was at some time after the call.
+    /// Publishes a catalog that is at least as new as this call. Concurrent callers share one fetch.
     pub(crate) async fn fetch(&self, engine: &Engine) -> Result<()> {
         let (asked, mut fetched) = (Instant::now(), self.fetched.lock().await);
         if fetched.0 < asked {
@@ -142,7 +144,7 @@ impl DeploymentMember {
             if outcome.is_ok() {
                 *self.confirmed.lock() = began;
             }
-            // Those who have waited for a silent manager need not wait again.
+            // After a timeout, callers that queued behind this fetch share its error rather than wait again.
             *fetched = (if self.is_silent.load(Ordering::Relaxed) { Instant::now() } else { began }, outcome);
         }
         fetched.1.clone()
@@ -161,7 +163,7 @@ impl DeploymentMember {
         })
     }
 
-    /// The sole right to do what `key` stands for. The catalog is then the latest.
+    /// Takes the deployment-wide lock named `key`, and then fetches the latest catalog.
     pub(crate) async fn turn(&self, key: &str, engine: &Engine) -> Result<Option<LockGuard>> {
         let turn = async { Ok((self.heard(self.link.turn(key, true).await)?, self.fetch(engine).await?).0) };
         turn.await.map_err(|error: SqlError| {
@@ -181,7 +183,7 @@ impl DeploymentMember {
         engine.objects().follow(|_| true).await;
     }
 
-    /// The name of the executor that holds an object.
+    /// The name of the executor that holds an object's lease.
     pub(crate) fn holder(&self, object: Uuid) -> Option<String> {
         self.reply.borrow().leases.get(&object).map(|lease| lease.name.clone())
     }
@@ -189,7 +191,7 @@ impl DeploymentMember {
 
 #[async_trait]
 impl RemoteLocks for DeploymentMember {
-    /// With no manager a statement goes ahead, and its commit finds out whether another has come between.
+    /// Without the manager a statement goes ahead unlocked, and its commit detects any conflicting write.
     async fn take(&self, table: &str) -> Box<dyn Any + Send + Sync> {
         if self.is_silent.load(Ordering::Relaxed) {
             Box::new(())
@@ -200,7 +202,7 @@ impl RemoteLocks for DeploymentMember {
 }
 
 impl Engine {
-    /// Takes up what others have done to the catalog. It fails once the manager has been out of reach for too long.
+    /// Fetches other processes' changes to the catalog. Fails once the manager has been unreachable for too long.
     pub async fn catch_up(&self) -> Result<()> {
         let Some(member) = self.member() else { return Ok(()) };
         let outcome = if member.is_silent.load(Ordering::Relaxed) {
@@ -222,7 +224,7 @@ impl Engine {
         })
     }
 
-    /// Takes up all commits and reports, for those who ask how things are.
+    /// Fetches other processes' commits and status reports, so that a status shown next is current.
     pub async fn survey(&self) {
         if let Some(member) = self.member() {
             member.survey(self).await;
@@ -231,7 +233,8 @@ impl Engine {
 }
 
 impl OpenCatalog {
-    /// Takes up others' commits to the `wanted` projections, and then tables. A failure is left to those who read them.
+    /// Reads other processes' commits to the `wanted` projections, and then to the `wanted` tables. Errors are ignored
+    /// here, and surface when the object is read.
     pub(crate) async fn follow(&self, wanted: impl Fn(Uuid) -> bool) {
         let ids: Vec<_> = self.opened.keys().copied().filter(|id| wanted(*id)).collect();
         let slices: Vec<_> = ids.iter().filter_map(|id| self.projection(*id)).map(|it| it.follow()).collect();

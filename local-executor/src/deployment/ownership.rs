@@ -1,8 +1,8 @@
 //! Keeps two catalogs off one warehouse on S3, where there are no locks.
 //!
-//! Each process that keeps the catalog claims the next number in a directory, and rewrites that file while it runs.
-//! Another may claim a number only after the file has stood still for a lease's time. Whoever finds a higher number
-//! than its own has been paused for too long, and ends.
+//! Each process that stores the catalog claims the next numbered file in a directory, and rewrites that file while it
+//! runs. Another process may claim a number only after the file has been unchanged for `LEASE_TIME`. A process that
+//! finds a higher number than its own was paused for too long, and exits.
 
 use std::time::{Duration, Instant};
 
@@ -22,7 +22,8 @@ fn beat(holder: &str) -> Vec<u8> {
     format!("{holder}\n{}", Uuid::new_v4()).into()
 }
 
-/// `holder` names the data directory, whose lock shows that an earlier process of that name has ended. It blocks.
+/// Claims the warehouse, and blocks meanwhile. `holder` identifies the data directory. A claim by the same holder is
+/// taken over at once, because the directory's lock proves that the earlier process has ended.
 pub(crate) fn hold(warehouse: &Location, holder: String) -> Result<()> {
     let directory = warehouse.join(DIRECTORY);
     let in_use = || {
@@ -51,7 +52,7 @@ pub(crate) fn hold(warehouse: &Location, holder: String) -> Result<()> {
         let _within = threads.enter();
         loop {
             std::thread::sleep(BEAT);
-            // While the store cannot be reached, nobody can take its place either.
+            // While the object store is unreachable, no other process can take over either.
             let _ = directory.write_durably(&number.to_string(), &beat(&holder));
             if latest(&directory).is_ok_and(|it| it > Some(number)) {
                 tracing::error!("another Hopgate has taken over the warehouse, so this one ends");

@@ -1,4 +1,5 @@
-//! Which INSERT is a job, planning one, and starting those of the catalog.
+//! Jobs: continuous INSERTs that `hopgate_streaming` runs. This file decides which INSERT is a job, plans it, and
+//! starts the jobs of the catalog. `streams` plans streaming reads, and `ddl::jobs` changes the jobs' records.
 
 pub(crate) mod streams;
 
@@ -28,11 +29,11 @@ use crate::{Engine, Session, TransactionState};
 pub(crate) struct PlannedJob {
     pub(crate) plan: StreamPlan,
     pub(crate) destination: SinkTable,
-    /// The objects that it reads, and the table that it writes.
+    /// The objects that the job reads, and the table that it writes.
     pub(crate) uses: BTreeSet<Uuid>,
 }
 
-/// What the INSERT that starts a job gives.
+/// The result of an INSERT that starts a job.
 pub(crate) fn job_ids(ids: &[Uuid]) -> Result<RecordBatch> {
     tabulate(ids, &[("job_id", DataType::Utf8, &|id| text(Some(id)))])
 }
@@ -47,7 +48,7 @@ fn target_of(
     let target = WriteTarget::new(objects, settings, table, columns, write.kind)?
         .in_partition(write.partitions.first(), !columns.is_empty())?;
     Ok(match target.zipper.as_ref().map(|it| it.day_column()).filter(|_| write.kind == WriteKind::Apply) {
-        // The job gives each row its day.
+        // The job computes each row's day, so the query does not supply that column.
         Some(day) => {
             let mut target = target.clone();
             (target.all, target.given) = (without(&target.all, day), without(&target.given, day));
@@ -57,7 +58,7 @@ fn target_of(
     })
 }
 
-/// The record of a job that is yet to be given a directory.
+/// The catalog record of a new job, with no state directory yet.
 pub(crate) fn record_for(objects: &OpenCatalog, write: &Write, settings: &Settings) -> Result<JobRecord> {
     let target = target_of(objects, settings, write, &write.table, &write.columns)?;
     Ok(JobRecord {
@@ -79,7 +80,8 @@ pub(crate) fn record_for(objects: &OpenCatalog, write: &Write, settings: &Settin
 }
 
 impl Engine {
-    /// With the privileges that `role` has now. Names mean what they did for the job `within`.
+    /// Plans a job with the present privileges of `role`. With `within`, names resolve to the objects which that job
+    /// read when it was created.
     pub(crate) fn plan_job(
         &self,
         objects: &OpenCatalog,
@@ -141,7 +143,7 @@ impl Engine {
 
     pub(crate) async fn take_up_jobs(self: &Arc<Self>) {
         for (object, ..) in self.objects().jobs().filter(|(_, record, _)| record.is_homeless).collect::<Vec<_>>() {
-            // It then fails for want of its directory.
+            // On failure, the job fails below because its directory is missing.
             let _ = self.house_job(object.id).await;
         }
         let objects = self.objects();
@@ -150,7 +152,7 @@ impl Engine {
         }
     }
 
-    /// Has a job that is not running go on from its last checkpoint, unless it is stopped or finished.
+    /// Resumes a job that is not running from its last checkpoint, unless it is stopped or finished.
     pub(crate) async fn take_up_job(&self, objects: &OpenCatalog, object: &CatalogObject, fence: Option<Arc<Fence>>) {
         let Some((_, record, job)) = objects.jobs().find(|it| it.0.id == object.id) else { return };
         let PlannedJob { plan, destination, .. } =
@@ -175,7 +177,7 @@ impl Session {
         let is_endless = |it: &UnboundTable| {
             context.objects.table(it.table).and_then(|it| it.external()).is_some_and(|it| it.is_endless())
         };
-        // It may make sense only as the job that it is.
+        // The query may be valid only in the dialect of a job, so try that too.
         let plan = self.plan(&context, &write.rows, types).or_else(|error| {
             let as_job = StatementContext {
                 objects: context.objects.clone(),
@@ -186,7 +188,7 @@ impl Session {
         Ok(UnboundTable::all_in(&plan)?.iter().any(is_endless))
     }
 
-    /// Returns once the job knows where it starts, so that it misses no row that is written afterwards.
+    /// Returns once the job has fixed its start position, so that it misses no row that is written afterwards.
     pub(crate) async fn start_job(&mut self, write: &Write) -> Result<RecordBatch> {
         self.check_writable()?;
         if self.transaction.state != TransactionState::Implicit {

@@ -19,7 +19,7 @@ use crate::catalog::{OpenTable, name_of};
 use crate::query::{RelationScope, StatementContext, columns_of, parameters};
 use crate::{Engine, ResultStream, Session};
 
-/// The source computes the event time, which then takes the place of the WATERMARK's column.
+/// Plans a table as a stream. The source computes the event time, which replaces the column that WATERMARK names.
 pub(crate) fn scan(
     object: &CatalogObject,
     table: &OpenTable,
@@ -50,7 +50,7 @@ pub(crate) fn scan(
     Ok(LogicalPlanBuilder::new(definition.plan(scan, settings)?).project(columns)?.build()?)
 }
 
-/// What reads no table of the catalog, as drivers' own queries do not, is never a stream.
+/// Whether a plan runs as a stream. A query that reads no table of the catalog, such as a driver's own, never does.
 pub(crate) fn is_stream(plan: &LogicalPlan, settings: &Settings) -> Result<bool> {
     Ok(settings.mode == RuntimeMode::Streaming && !UnboundTable::all_in(plan)?.is_empty())
 }
@@ -63,7 +63,7 @@ impl Session {
         self.engine.changelog(plan, permit)
     }
 
-    /// `None` if it is a batch query.
+    /// Plans a streaming query. Returns `None` for a batch query.
     pub(crate) fn plan_stream(
         &self,
         context: &StatementContext,

@@ -1,4 +1,4 @@
-//! Figures for Prometheus. Those of queries are kept here, and the others are read when they are asked for.
+//! Prometheus metrics. Statement metrics accumulate here, and the others are read at each scrape.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -22,7 +22,7 @@ pub(crate) struct Metrics {
     durations: Family<MetricLabel, Histogram, fn() -> Histogram>,
     statements: Family<MetricLabel, Counter>,
     decisions: Family<MetricLabel, Counter>,
-    /// What each kind of query last took with no projection.
+    /// The duration of the last run with no projection, for each kind of query.
     plain: moka::sync::Cache<u64, Duration>,
 }
 
@@ -47,7 +47,8 @@ impl Metrics {
         reason.into_iter().for_each(|reason| _ = self.decisions.get_or_create(&[("reason", reason.name())]).inc());
     }
 
-    /// `hit` has the projection that answered, unless that is gone.
+    /// Tracks the time that projections save. `hit` is `None` if no projection answered, and `Some(None)` if the one
+    /// that answered no longer exists.
     pub(crate) fn compare(&self, kind: u64, hit: Option<Option<Arc<Projection>>>, took: Duration) {
         match hit {
             None => self.plain.insert(kind, took),
@@ -60,7 +61,7 @@ type MetricLabels = Vec<(&'static str, String)>;
 
 struct MetricsPage(Registry);
 
-/// The library writes a label's value as it is.
+/// Escapes label values, which the library does not do.
 fn labels(pairs: &[(&'static str, &dyn std::fmt::Display)]) -> MetricLabels {
     let escaped = |text: String| text.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
     pairs.iter().map(|(name, value)| (*name, escaped(value.to_string()))).collect()
@@ -86,7 +87,7 @@ fn resident_bytes() -> Option<usize> {
 }
 
 impl Session {
-    /// In the OpenMetrics format, with the objects that its role may see.
+    /// The metrics in the OpenMetrics format, limited to the objects that the session's role may see.
     pub fn metrics(&self) -> Result<String> {
         let (engine, mut page) = (&self.engine, MetricsPage(Registry::with_prefix("hopgate")));
         let (objects, Metrics { durations, statements, decisions, .. }) = (engine.objects(), engine.queries.1.as_ref());

@@ -1,4 +1,7 @@
 //! What operators see: metrics, the query log, statuses, system tables and advice.
+//!
+//! `query_log` records statements, and `status` gathers the state of objects. `system_tables` presents both to SQL, and
+//! `monitoring` to the REST API.
 
 mod advice;
 mod metrics;

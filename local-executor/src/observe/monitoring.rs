@@ -1,4 +1,4 @@
-//! What a session's role may see of the server. The REST API and the system tables ask here.
+//! The server's status as a session's role may see it, for the REST API and the metrics.
 
 use hopgate_manager::{
     Advice, CatalogObject, ConnectionStatus, JobStatus, ProjectionStatus, QueryStatus, Sample, TableStatus,

@@ -29,10 +29,10 @@ const LONGEST_SQL: usize = 8192;
 pub(crate) enum PlanningPath {
     /// By DataFusion, for this statement alone.
     General,
-    /// As a shortcut, which is now in the cache.
+    /// As a compiled query, which this statement added to the plan cache.
     Compiled,
     Cached,
-    /// For Ballista.
+    /// As a distributed plan for Ballista.
     Cluster,
 }
 
@@ -59,10 +59,10 @@ struct LoggedQuery {
     metrics: Arc<Metrics>,
 }
 
-/// What it takes to plan a query again.
+/// What the advisor needs, besides the SQL, to plan a logged query again.
 #[derive(Clone)]
 pub(crate) struct ReplayableQuery {
-    /// The same for queries that differ only in their values and hints.
+    /// Equal for queries that differ only in their values and hints.
     fingerprint: u64,
     pub(crate) path: Vec<String>,
     pub(crate) zone: Zone,
@@ -71,7 +71,7 @@ pub(crate) struct ReplayableQuery {
 }
 
 impl ReplayableQuery {
-    /// The same for queries whose outlines mean the same.
+    /// A hash of the fingerprint and of the settings that affect its meaning.
     pub(crate) fn kind(&self) -> u64 {
         BuildHasherDefault::<DefaultHasher>::default().hash_one((
             self.fingerprint,
@@ -82,7 +82,7 @@ impl ReplayableQuery {
     }
 }
 
-/// A query of a table that has finished, for the advice.
+/// A successfully finished query of a table, as input to the advisor.
 pub(crate) struct FinishedQuery {
     pub(crate) id: u64,
     pub(crate) role: Arc<str>,
@@ -96,15 +96,15 @@ pub(crate) struct FinishedQuery {
 #[derive(Default)]
 struct QueryProgress {
     is_queued: bool,
-    /// How long after its start it left the queue.
+    /// How long the statement waited in the admission queue, counted from its start.
     waited: Duration,
     is_cancelled: bool,
     took: Option<Duration>,
     rows: u64,
-    /// For each external table that it reads, the malformed records so far.
+    /// For each external table that the statement reads, the count of malformed records skipped so far.
     skipped: Vec<Arc<AtomicU64>>,
     projections: Vec<(Uuid, String)>,
-    /// The first of those.
+    /// The first of `projections`, which is credited with the time saved.
     answering: Weak<Projection>,
     asked: Option<ReplayableQuery>,
     reason: Option<Reason>,
@@ -124,7 +124,7 @@ impl QueryProgress {
     }
 }
 
-/// A statement, for as long as anyone asks about it.
+/// A shared handle to a logged statement. It stays valid after the entry has left the log.
 #[derive(Clone)]
 pub struct QueryHandle(Arc<LoggedQuery>);
 
@@ -137,7 +137,7 @@ impl QueryHandle {
         (self.0.sql.to_string(), self.0.started_at)
     }
 
-    /// `None` if it is another role's.
+    /// Returns `None` if the role may not see the statement.
     pub(crate) fn status(&self, access: &RoleAccess<'_>) -> Option<QueryStatus> {
         let entry = Some(&self.0).filter(|entry| access.oversees(&entry.role, entry.started_at))?;
         let progress = entry.progress.lock();
@@ -187,7 +187,7 @@ impl QueryLog {
             progress: Mutex::default(),
             metrics: self.1.clone(),
         }));
-        // A statement that still runs outlasts those that have ended.
+        // Prefer to evict a statement that has ended over one that still runs.
         if entries.len() >= ENTRIES_KEPT {
             let ended = entries.iter().take(ENTRIES_KEPT / 2).position(|it| it.0.progress.lock().took.is_some());
             entries.remove(ended.unwrap_or(0));
@@ -225,7 +225,7 @@ impl QueryLog {
     }
 }
 
-/// A statement's entry. If it is dropped before the statement has ended, that was cancelled.
+/// The writing side of a log entry. Dropping it before the statement has ended records a cancellation.
 pub(crate) struct QueryRecord(pub(crate) QueryHandle);
 
 impl QueryRecord {
@@ -300,12 +300,12 @@ impl Drop for QueryRecord {
 }
 
 impl Session {
-    /// The statement of this number, if it is still in the log.
+    /// The statement with this id, if it is still in the log.
     pub fn find_query(&self, id: u64) -> Option<QueryHandle> {
         self.engine.queries.0.lock().1.iter().find(|query| query.id() == id).cloned()
     }
 
-    /// `None` if the statement is another role's.
+    /// Returns `None` if the session's role may not see the statement.
     pub fn query_status(&self, query: &QueryHandle) -> Option<QueryStatus> {
         query.status(&RoleAccess::new(&self.engine.objects(), &self.settings.role))
     }

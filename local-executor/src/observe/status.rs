@@ -1,4 +1,4 @@
-//! How projections, tables and connections are doing, for the system tables and the REST API alike.
+//! The status of projections, tables, jobs and connections, for both the system tables and the REST API.
 
 use chrono::{DateTime, Utc};
 use datafusion::arrow::datatypes::{Date32Type, TimeUnit};
@@ -149,5 +149,3 @@ impl Engine {
         all.collect()
     }
 }
-
-// Each gives what the session's role may see.

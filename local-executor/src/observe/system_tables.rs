@@ -21,7 +21,8 @@ pub(crate) const SCHEMA: &str = "sys";
 pub(crate) const NAMES: [&str; 8] =
     ["connections", "functions", "job_state", "jobs", "projection_advice", "projections", "queries", "tables"];
 
-/// The rows that a role may see. Unless `is_read`, its columns may be enough.
+/// The rows of a system table that a role may see. If `is_read` is false, only the columns are needed, and costly rows
+/// may be left out or stale.
 pub(crate) fn rows(
     engine: &Engine,
     objects: &OpenCatalog,

@@ -1,5 +1,5 @@
-//! Answers a query by its cached shortcut, which skips planning. Whatever goes wrong on that way sends
-//! the query along the general one, so that only one of the two has to word errors and notices.
+//! Answers a query from its cached compiled form, which skips planning. Any failure here falls back to the general
+//! plan, so that only the general path has to word errors and notices.
 
 use std::sync::Arc;
 
@@ -17,11 +17,11 @@ use super::{PinnedTables, StatementContext, parameters};
 use crate::Session;
 use crate::observe::{PlanningPath, QueryRecord};
 
-/// A statement that has a shortcut.
+/// A compiled query with the values of one execution.
 pub(crate) struct BoundCompiledQuery {
     plan: Arc<CachedPlan>,
     planning: PlanningPath,
-    /// The parameters, the lifted literals, and the time.
+    /// The parameters, then the literals lifted out of the text, then the current time.
     values: Arc<[ScalarValue]>,
     now: Nanos,
 }
@@ -89,7 +89,7 @@ impl Session {
         Ok((compiled_query, columns_of(plan.schema().as_arrow()).into()))
     }
 
-    /// The rows, if there is nothing to tell the user about projections.
+    /// Runs a compiled query. Returns `None` if the general path must take over, such as to say why no projection fits.
     pub(crate) async fn run_compiled(
         &mut self,
         context: &StatementContext,
@@ -104,7 +104,7 @@ impl Session {
             return Ok(None);
         };
         let projections = || compiled_query.projections().filter_map(|id| objects.projection(id));
-        // An answer that may be old need not ask an external table what it holds now.
+        // Under bounded staleness, the last known snapshot will do, which spares a call to an external source.
         let mut may_be_old = projections().filter(|it| {
             materialization.consistency == Consistency::Bounded && !objects.is_foreign(it, &self.settings.role)
         });
@@ -126,7 +126,7 @@ impl Session {
         Ok(rows)
     }
 
-    /// The rows from the table itself, once the user has been told why no projection answers.
+    /// Runs a compiled query over the base table, once the user has been told why no projection answers.
     pub(crate) async fn fall_back(
         &mut self,
         compiled: &BoundCompiledQuery,

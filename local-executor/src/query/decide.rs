@@ -1,4 +1,4 @@
-//! Pins what a query reads, has projections rewrite it, and tells the user what was decided.
+//! Pins what a query reads, rewrites it to use projections, and tells the user what was decided.
 
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
@@ -19,7 +19,7 @@ use crate::auth::RoleAccess;
 use crate::observe::QueryRecord;
 
 impl Session {
-    /// The projections' progress and then the table, so that no position is ahead of it.
+    /// Pins the projections' progress before the table's snapshot, so that no position is ahead of the snapshot.
     pub(crate) async fn pin(
         &mut self,
         storage: &Storage,
@@ -27,7 +27,7 @@ impl Session {
     ) -> Result<PinnedTable> {
         let projections: Vec<_> = projections.collect();
         if self.engine.member().is_some() {
-            // One that cannot be read has an older position, which is as exact.
+            // If a projection's log cannot be read, its older position still gives an exact answer.
             futures::future::join_all(projections.iter().map(|it| it.follow())).await;
         }
         let (projections, objects) = (projections.into_iter(), self.engine.objects());

@@ -14,7 +14,7 @@ use super::{PinnedTables, StatementContext};
 use crate::observe::{PlanningPath, QueryRecord};
 use crate::{Engine, Session};
 
-/// Within is why it stays here, if so.
+/// Plans a query for the cluster. The inner `Err` says why the query runs locally instead.
 async fn ship(
     engine: &Engine,
     cluster: &Cluster,
@@ -30,12 +30,12 @@ async fn ship(
 }
 
 impl Engine {
-    /// The cluster, as a projection's backfill knows it.
+    /// The cluster, behind the trait that a projection's backfill uses.
     pub(crate) fn remote_runner(&self) -> Option<Arc<dyn RemoteRunner>> {
         self.cluster.clone().map(|cluster| cluster as _)
     }
 
-    /// Whether a query of nothing but this table could be large enough.
+    /// Whether a query of this table alone could be large enough for the cluster.
     pub(crate) fn may_distribute(&self, base: &BaseSnapshot) -> bool {
         self.cluster.as_ref().is_some_and(|cluster| match base {
             BaseSnapshot::Managed(view) => {
@@ -63,7 +63,8 @@ impl Engine {
 }
 
 impl Session {
-    /// The rows, if the cluster has computed them. An error of the query's own shows when it is run here.
+    /// Runs a query on the cluster.
+    /// On `None` the caller runs it locally, where an error in the query itself will recur.
     pub(crate) async fn distribute(
         &mut self,
         context: &StatementContext,
@@ -81,7 +82,7 @@ impl Session {
             Err(error) => error.message,
         };
         tracing::warn!(cause, "a query runs locally");
-        // It may name the files behind a view.
+        // The cause may name the files behind a view, so only superusers see it.
         let detail = self.is_superuser().then_some(cause);
         self.notices.push(Notice { detail, ..Notice::new("the cluster could not run the query, so it runs locally") });
         Ok(None)

@@ -19,7 +19,7 @@ use crate::auth::{RoleAccess, denied};
 use crate::observe::QueryRecord;
 
 impl Session {
-    /// An explanation tells of the tables behind a view, so it is only for those who may read them.
+    /// EXPLAIN reveals the tables behind a view, so it needs SELECT on those tables.
     pub(crate) fn plan_to_explain(
         &self,
         context: &StatementContext,

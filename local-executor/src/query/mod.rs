@@ -1,4 +1,7 @@
 //! The steps of a query: plan, admit, pin and rewrite, report the decision, execute.
+//!
+//! Start at `Session::query_once`. `relations` resolves names, `decide` pins tables and rewrites the plan to use
+//! projections, and `compiled` and `plan_cache` let a repeated query skip planning.
 
 mod compiled;
 mod decide;
@@ -45,12 +48,13 @@ use crate::observe::{PlanningPath, QueryRecord};
 use crate::{Engine, Session};
 use compiled::BoundCompiledQuery;
 
+/// The snapshot and projection positions that a statement reads, by table id.
 pub(crate) type PinnedTables = HashMap<Uuid, PinnedTable>;
 
-/// What one statement is planned and run with.
+/// The catalog version and the settings that one statement is planned and run with.
 pub(crate) struct StatementContext {
     pub(crate) objects: Arc<OpenCatalog>,
-    /// The connection's, with the statement's hints on top, and with its dialect chosen.
+    /// The connection's settings, with the statement's hints applied and its dialect resolved.
     pub(crate) settings: Settings,
 }
 
@@ -59,7 +63,7 @@ impl StatementContext {
         engine.runtime.prepare_optimized(self.bind(plan, pins)?, estimate_rows).await
     }
 
-    /// Puts the pinned rows behind each table that is still read, and optimizes.
+    /// Binds each remaining table scan to its pinned snapshot, and optimizes the plan.
     pub(crate) fn bind(&self, plan: LogicalPlan, pins: &PinnedTables) -> Result<LogicalPlan> {
         let plan = if self.settings.window_slicing { narrow_windows(slice_windows(plan)?)? } else { plan };
         let plan = UnboundTable::replace_all(plan, |source| {
@@ -80,13 +84,13 @@ impl StatementContext {
 /// A query once it is planned.
 enum PlannedQuery {
     Stream(Box<StreamPlan>),
-    /// The plan cache has compiled it.
+    /// A compiled query from the plan cache.
     Compiled(BoundCompiledQuery),
     General(Box<LogicalPlan>),
 }
 
 impl PlannedQuery {
-    /// A query that reads only system tables, and cannot multiply their rows, waits for no other.
+    /// A query that reads only system tables, and cannot multiply their rows, skips the admission queue.
     fn needs_admission(&self, objects: &OpenCatalog) -> Result<bool> {
         match self {
             Self::Stream(_) | Self::Compiled(_) => Ok(true),
@@ -96,7 +100,7 @@ impl PlannedQuery {
 }
 
 impl Session {
-    /// For a query whose rows go to the client. In the streaming mode it is a stream if it reads a table.
+    /// The context of a query whose rows go to the client. In streaming mode, a query that reads a table is a stream.
     pub(crate) fn context(&self, query: &Query) -> Result<StatementContext> {
         self.context_as(query, self.settings.mode == RuntimeMode::Streaming && query.spelling.reads_table)
     }
@@ -107,7 +111,7 @@ impl Session {
         Ok(StatementContext { objects: self.engine.objects(), settings })
     }
 
-    /// Says so the first time that `auto` gives a function or a cast this dialect's meaning.
+    /// Sends a notice the first time that `auto` gives an ambiguous function or cast this dialect's meaning.
     pub(crate) fn note_dialect(&mut self, spelling: Spelling, dialect: Dialect) {
         if spelling.is_ambiguous && self.settings.dialect.is_none() && self.noted_dialects.insert(dialect) {
             let (why, other) = match dialect {
@@ -150,7 +154,7 @@ impl Session {
         record: &QueryRecord,
     ) -> Result<ResultStream> {
         match self.query_once(query, values, record).await {
-            // It may have been the first to find a projection damaged, which is then passed over.
+            // This query may be the first to find a projection damaged. A second run skips that projection.
             Err(error)
                 if self.engine.objects().projections().any(|it| it.store().damage().as_ref() == Some(&error)) =>
             {
@@ -204,7 +208,7 @@ impl Session {
         })
     }
 
-    /// Runs a plan on the cluster, or else by the compiled query's pipeline over the table, or else here.
+    /// Runs a plan on the cluster, or else as the compiled query's pipeline over the table, or else in DataFusion.
     async fn execute_plan(
         &mut self,
         context: &StatementContext,
@@ -230,7 +234,7 @@ impl Session {
         Ok(ResultStream::new(columns, batches.boxed(), pins))
     }
 
-    /// Starts a plan here. If it uses projections and fails before its first row, the tables answer.
+    /// Starts a plan locally. If it uses projections and fails before its first row, the base tables answer instead.
     pub(crate) async fn start(
         &mut self,
         context: &StatementContext,
@@ -252,7 +256,7 @@ impl Session {
             Ok(batches) => Ok(Box::pin(batches)),
             Err(error) if error.state == SqlState::QueryCanceled => Err(error),
             Err(error) => {
-                // Its message may quote a row that the query leaves out.
+                // Give only the SQLSTATE: the message may quote a row that the query filters out.
                 let detail = format!("To read it failed with SQLSTATE {}.", error.state.code());
                 tracing::debug!(%error, "a rewritten plan has failed");
                 record.decide(&[], Reason::Failed);

@@ -1,4 +1,4 @@
-//! Parameters: finding their types, and putting in their values.
+//! Query parameters: inferring their types, and binding their values.
 
 use datafusion::arrow::datatypes::{DataType, FieldRef};
 use datafusion::common::ScalarValue;
@@ -10,8 +10,8 @@ pub(crate) fn types_of(values: &[ScalarValue]) -> Vec<Option<DataType>> {
     values.iter().map(|value| Some(value.data_type())).collect()
 }
 
-/// Completes `declared` from the places where the parameters stand. `bound_for` are the columns
-/// that the plan's own are written to. A parameter that nothing decides is text.
+/// Completes `declared` from the places where the parameters occur. `bound_for` lists the table columns that the plan's
+/// output is written to. A parameter whose type nothing decides is text.
 pub(crate) fn infer(
     plan: &LogicalPlan,
     declared: &[Option<DataType>],

@@ -114,7 +114,7 @@ impl ServerView for CatalogView<'_> {
                 settings: settings.map(|(key, value)| format!("{key}={value}")).collect(),
             }
         });
-        // Tools look themselves up, also where no password is asked for and any name is let in.
+        // Client tools look up their own role, even when no password is required and the name is not in the catalog.
         let guest = self.objects.catalog.role(self.access.name).is_none().then(|| RoleInfo {
             name: self.access.name.into(),
             is_superuser: self.access.is_admin,
@@ -145,7 +145,7 @@ impl ServerView for CatalogView<'_> {
     }
 }
 
-/// Stops a query of the catalogs when it is dropped.
+/// Interrupts a catalog query when dropped.
 struct InterruptOnDrop(Arc<AtomicBool>);
 
 impl Drop for InterruptOnDrop {
@@ -154,11 +154,11 @@ impl Drop for InterruptOnDrop {
     }
 }
 
-/// An answer, or the same query for the general planner.
+/// `Ok` with the result, or `Err` with the same query for the general planner.
 type OrGeneralQuery<'q, T> = Result<T, &'q Query>;
 
 impl Session {
-    /// The general planner takes a query that reads other tables too, or that needs what only it has.
+    /// Describes a catalog query. The general planner takes one that reads other tables too, or needs its features.
     pub(crate) fn describe_catalog<'q>(
         &self,
         query: &'q CatalogQuery,

@@ -1,9 +1,9 @@
-//! What has been planned, kept for the next statement that differs only in its values.
+//! Caches plans for later statements that differ only in their values.
 //!
-//! A statement's values are its parameters and the literals that its template has lifted. The first
-//! plan is made for just those values. When another statement differs in one, the plan is made again
-//! with that one left open. So a value that never changes still takes part in matching, as in
-//! `site = 'eu'` with a projection of that site, and planning soon ends.
+//! A statement's values are its parameters and the literals that its template has lifted out. The first plan is
+//! specialized to all of them. When a later statement differs in a value, the plan is made again with that value left
+//! open, as a parameter. So a value that never changes still takes part in matching, as `site = 'eu'` does with a
+//! projection of that site, and replanning soon stops.
 
 use std::sync::{Arc, Weak};
 
@@ -26,7 +26,7 @@ struct PlanKey {
     settings: Settings,
 }
 
-/// A plan holds for the catalog that it was made over, which it does not keep alive.
+/// An entry is valid only for the catalog version that it was planned against, which it does not keep alive.
 struct PlanCacheEntry<T> {
     objects: Weak<OpenCatalog>,
     size: usize,
@@ -34,7 +34,7 @@ struct PlanCacheEntry<T> {
 }
 
 pub(crate) struct CachedPlan {
-    /// The values that it is made for. The others are open.
+    /// The values that the plan is specialized to. `None` marks a value that is left open.
     fixed: Vec<Option<ScalarValue>>,
     /// `None` if the query needs the general plan.
     pub(crate) compiled_query: Option<(CompiledQuery, Arc<[ResultColumn]>)>,
@@ -75,7 +75,7 @@ impl PlanCache {
         Self { plans: cache(bytes / 4 * 3), descriptions: cache(bytes / 4) }
     }
 
-    /// The plan for these values, and whether it was there already. `make` is told which are to be fixed.
+    /// The plan for these values, and whether it was a cache hit. On a miss, `make` gets the values to specialize to.
     pub(crate) fn plan(
         &self,
         context: &StatementContext,
@@ -105,7 +105,7 @@ impl PlanCache {
         (plan, false)
     }
 
-    /// The description of a query whose parameters are declared so.
+    /// The cached description of a query with these declared parameter types.
     pub(crate) fn description(
         &self,
         context: &StatementContext,
@@ -114,7 +114,7 @@ impl PlanCache {
         make: impl FnOnce() -> Result<Description>,
     ) -> Result<Description> {
         let lifted = super::parameters::types_of(&template.literals);
-        // The type in between keeps the declared parameters apart from the literals.
+        // The `Null` type separates the declared parameters from the literals in the key.
         let key = PlanKey::new(context, template, [declared, &[Some(DataType::Null)], &lifted].concat());
         if let Some(entry) = self.descriptions.get(&key).filter(|entry| entry.is_current(context)) {
             return Ok(entry.value.clone());

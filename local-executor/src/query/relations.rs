@@ -25,27 +25,27 @@ use crate::catalog::{OpenCatalog, OpenObject, dialect_of, function_of, kind_of, 
 use crate::observe::system_tables;
 use crate::session::SessionInfo;
 
-/// So many views may be expanded for one statement.
+/// The most views and volatile functions that one statement may expand.
 const MOST_VIEWS: usize = 256;
 
-/// The names that one statement can use.
+/// Resolves one statement's names, checks privileges on them, and records which objects were read.
 #[derive(Clone)]
 pub(crate) struct RelationScope<'a> {
     engine: &'a Engine,
     objects: &'a OpenCatalog,
-    /// Within a view, that of its owner.
+    /// The privileges in force. Inside a view, they are those of the view's owner.
     access: RoleAccess<'a>,
-    /// Only the columns are wanted, or a projection is being opened: no privilege is needed.
+    /// Skips privilege checks, when only the columns are wanted or a stored object is being opened.
     is_unchecked: bool,
-    /// A logged query is being planned again for the advice, which it may itself read.
+    /// Set while the advisor plans a logged query, so that a query of `sys.projection_advice` does not recurse.
     is_advising: bool,
     /// The session whose statement this is, if it can be cancelled.
     session_info: Option<&'a SessionInfo>,
-    /// The view or projection whose query this is. Its names mean what they did when it was made.
+    /// The stored object whose query is being planned. Names resolve to the objects that it read when it was created.
     within: Option<&'a CatalogObject>,
     /// Tables are read as streams.
     pub(crate) is_stream: bool,
-    /// Of the view, projection or job.
+    /// The tables' column counts when the view, projection or job was defined.
     pub(crate) widths: Option<&'a Widths>,
     /// The table of a DELETE or UPDATE.
     target: Option<&'a Name>,
@@ -109,7 +109,7 @@ impl<'a> RelationScope<'a> {
         Planner { relations: self, settings }.plan(query, &[])
     }
 
-    /// A stored function, as the connection with these settings calls it.
+    /// Compiles a stored function for a caller with these settings.
     pub(crate) fn compile(
         &self,
         object: &'a CatalogObject,
@@ -126,7 +126,7 @@ impl<'a> RelationScope<'a> {
         )
     }
 
-    /// The objects that have been planned over, directly or through views.
+    /// The objects that the planned queries read, directly or through views.
     pub(crate) fn into_read(self) -> BTreeSet<Uuid> {
         self.read.take()
     }
@@ -153,7 +153,7 @@ impl<'a> RelationScope<'a> {
         self.widths?.get(&table.id).copied()
     }
 
-    /// Leaves out the columns that were added to a table after the query was given.
+    /// Leaves out the columns that were added to a table after the stored query was defined.
     fn as_known(&self, table: &CatalogObject, rows: LogicalPlan) -> Result<LogicalPlan> {
         let added = self.objects.table(table.id).and_then(|it| it.definition.columns.get(self.width(table)?..));
         let Some(added) = added.filter(|it| !it.is_empty()) else { return Ok(rows) };
@@ -166,7 +166,7 @@ impl<'a> RelationScope<'a> {
             self.access.require(name, None).and_then(|it| self.access.check(Privilege::Select, it).map(|()| it));
         self.claims.borrow_mut().extend(object.iter().map(|it| (self.access.name.into(), Privilege::Select, it.id)));
         let object = object.map_err(|error| match self.within {
-            // Its reader may not be meant to know what is behind it.
+            // Name only the view, because its reader may not be allowed to know the tables behind it.
             Some(view) if error.state == SqlState::InsufficientPrivilege => {
                 crate::auth::denied(format!("for view \"{}\"", name_of(view)))
                     .with_detail("Its owner may no longer select what it reads.")
@@ -234,7 +234,7 @@ impl<'a> RelationScope<'a> {
                     settings.of_definition(&view.default_schema, &view.other_schemas, dialect_of(&view.dialect));
                 settings.zone_of_literals = view.time_zone.as_deref().map(Zone::parse).transpose()?;
                 let rows = self.within(object).plan(query, &settings)?;
-                // What a job keeps as state must not depend on privileges, which change.
+                // A job's state must not depend on privileges, which change, so a stream does not consult them here.
                 let hides_rows = if self.is_stream {
                     !settings.has_released_types
                 } else {
@@ -260,7 +260,8 @@ impl Relations for RelationScope<'_> {
         self.as_known(object, self.objects.table_at(object, time, settings)?)
     }
 
-    /// Whoever may use its schema may call it. It hides a built-in function of its name, which can only have come later.
+    /// Calling a function needs USAGE on its schema. It shadows a built-in function of the same name, which can only
+    /// have been added by a later release.
     fn function(&self, name: &PartialName, settings: &Settings) -> Result<Option<UserFunction>> {
         let fits = |it: &CatalogObject| matches!(it.body, ObjectBody::Function(_)) && self.was_read(it);
         let Some(object) = self.objects.find(&self.access.locate(name, settings, fits)).filter(|it| fits(it)) else {
@@ -276,7 +277,7 @@ impl Relations for RelationScope<'_> {
         if !function.is_volatile() {
             return Ok(Some(function.clone()));
         }
-        // It may ask who calls it.
+        // A volatile function may depend on its caller, so it is compiled again for each statement.
         self.count_expansion()?;
         let inner = Self { views: self.views.clone(), ..Self::unchecked(self.engine, self.objects) };
         Ok(Some(inner.compile(object, record, settings)?.counting_for(function)))

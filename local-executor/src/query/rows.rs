@@ -19,7 +19,7 @@ use crate::session::AdmissionSlot;
 pub struct ResultColumn {
     pub name: String,
     pub data_type: DataType,
-    /// What it travels as.
+    /// The Postgres type that the column has on the wire.
     pub pg_type: PgType,
 }
 
@@ -42,7 +42,7 @@ pub struct ResultStream {
     slot: Option<AdmissionSlot>,
     is_live: bool,
     resource_scope: Arc<ResourceScope>,
-    /// The batch that was given last, so that it is freed on the budget that has made it.
+    /// The last batch returned, kept so that it is freed within the resource scope that allocated it.
     given: Option<RecordBatch>,
     /// Keeps the files that are being read from being vacuumed, or accounts for the rows in memory.
     _pins: Box<dyn Any + Send>,
@@ -66,7 +66,7 @@ impl ResultStream {
         Self { is_live: true, ..self }
     }
 
-    /// Whether its next batch may be long in coming, so that those before should be sent at once.
+    /// Whether the next batch may be long in coming, so that earlier rows should be flushed to the client at once.
     pub fn is_live(&self) -> bool {
         self.is_live
     }
@@ -80,7 +80,7 @@ impl ResultStream {
         Self { record: Some(record), slot, resource_scope, ..self }
     }
 
-    /// Lets another query of the role compute, until the next batch is asked for.
+    /// Releases the admission slot until the next batch is asked for.
     pub fn pause(&mut self) {
         self.slot.iter_mut().for_each(AdmissionSlot::give_up);
     }

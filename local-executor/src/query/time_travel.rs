@@ -1,5 +1,5 @@
-//! A table as it was, and a zipper table's history. Both are planned over files, so no projection can take them for
-//! the table itself.
+//! FOR SYSTEM_TIME AS OF, and a zipper table's `$history`. Both are planned as scans of files, so that no projection
+//! matches them as if they were the current table.
 
 use std::sync::Arc;
 
@@ -16,7 +16,7 @@ use uuid::Uuid;
 
 use crate::catalog::{OpenCatalog, name_of};
 
-/// After a zipper table's name.
+/// The suffix that turns a zipper table's name into that of its history.
 pub(crate) const HISTORY: &str = "$history";
 
 fn scan(name: &str, files: FileScan) -> Result<LogicalPlan> {
@@ -49,7 +49,7 @@ impl OpenCatalog {
         scan(&format!("{}{HISTORY}", object.name), FileScan { table, files, schema })
     }
 
-    /// The tables whose past a plan reads.
+    /// The tables that a plan reads through FOR SYSTEM_TIME AS OF or `$history`.
     pub(crate) fn pasts_in(&self, plan: &LogicalPlan) -> Result<Vec<Uuid>> {
         let mut found = Vec::new();
         plan.apply_with_subqueries(|node| {

@@ -1,4 +1,4 @@
-//! Lets only so many of a role's queries compute at once. The others wait their turn, in a bounded queue.
+//! Admission control: limits how many of a role's queries run at once. The others wait in a bounded queue.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
@@ -38,16 +38,16 @@ pub(crate) struct AdmissionQueue {
     limits: AdmissionLimits,
     running: Arc<Semaphore>,
     waiting: Semaphore,
-    /// A streaming query computes even while its client asks for nothing.
+    /// Streaming queries have their own limit, because they compute even while their client fetches nothing.
     streaming: Arc<Semaphore>,
 }
 
-/// The gates that sessions hold.
+/// Each role's admission queue, for as long as a session holds it.
 #[derive(Default)]
 pub(crate) struct AdmissionQueues(Mutex<HashMap<Arc<str>, Weak<AdmissionQueue>>>);
 
 impl AdmissionQueues {
-    /// When a role's limits have changed, its next queries go through a new gate.
+    /// The role's queue. When its limits have changed, its later queries go through a new queue.
     fn of(&self, role: &Arc<str>, limits: AdmissionLimits) -> Arc<AdmissionQueue> {
         let mut admission_queues = self.0.lock();
         admission_queues.retain(|_, admission_queue| admission_queue.strong_count() > 0);
@@ -66,7 +66,7 @@ impl AdmissionQueues {
     }
 }
 
-/// A query's right to compute.
+/// An admitted query's right to run. It is given up while the query waits for its client or for a lock.
 pub(crate) struct AdmissionSlot {
     admission_queue: Arc<AdmissionQueue>,
     permit: Option<OwnedSemaphorePermit>,
@@ -77,7 +77,7 @@ impl AdmissionSlot {
         self.permit = None;
     }
 
-    /// A query that has once been let in is not refused again.
+    /// Waits for a permit again. The queue's length limit does not apply to a query that was already admitted.
     pub(crate) async fn take_back(&mut self) {
         if self.permit.is_none() {
             self.permit = self.admission_queue.running.clone().acquire_owned().await.ok();
@@ -86,7 +86,7 @@ impl AdmissionSlot {
 }
 
 impl Session {
-    /// Waits until the statement may compute. It keeps that right until it ends.
+    /// Waits for an admission slot, which the statement keeps until it ends.
     pub(crate) async fn admit(&mut self, catalog: &Catalog, record: &QueryRecord) -> Result<()> {
         if self.slot.is_some() {
             return Ok(());
@@ -112,7 +112,7 @@ impl Session {
         Ok(())
     }
 
-    /// A place for a streaming query that has been admitted, of which a role may have as many as its QUERY LIMIT.
+    /// A permit for an admitted streaming query. A role may have as many of these as its QUERY LIMIT.
     pub(crate) fn stream_permit(&self) -> Result<OwnedSemaphorePermit> {
         let admission_queue =
             &self.slot.as_ref().ok_or_else(|| SqlError::internal("a query was admitted with no slot"))?.admission_queue;
@@ -126,7 +126,7 @@ impl Session {
         })
     }
 
-    /// Fails if the role, which has so many statements under way, would have no room for another.
+    /// Fails if a role with `under_way` unfinished statements has no room to run or queue another.
     pub fn check_room(&self, under_way: usize) -> Result<()> {
         let limits = AdmissionLimits::of(&self.engine.objects().catalog, &self.settings.role);
         if under_way < (limits.running + limits.waiting) as usize {

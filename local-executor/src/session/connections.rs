@@ -1,4 +1,4 @@
-//! Who is connected and what they are doing, and the ways in which that can be ended.
+//! The registry of sessions, and cancellation, timeouts and termination.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -21,13 +21,13 @@ use super::transaction::TransactionState;
 use crate::auth::{RoleAccess, denied, random};
 use crate::{Engine, QueryHandle};
 
-/// Superusers may have so many connections beyond the server's limit, to see what the others are doing.
+/// Superusers may open this many connections beyond the server's limit, to inspect a full server.
 const KEPT_FOR_ADMINS: usize = 5;
 
-/// A session, as others see it.
+/// The part of a session that other sessions can see and cancel.
 pub(crate) struct SessionInfo {
     pub(crate) id: i32,
-    /// With this a client cancels its own statement, over a second connection that does not log in.
+    /// The key with which a client cancels its own statement, over a second connection that does not log in.
     secret: i32,
     role: Arc<str>,
     database: Arc<str>,
@@ -39,7 +39,7 @@ pub(crate) struct SessionInfo {
 
 #[derive(Default)]
 struct SessionActivity {
-    /// Its address, and whether it has TLS. A session for one request over HTTP has none.
+    /// The client's address, and whether it uses TLS. `None` for the session of an HTTP request.
     client: Option<(SocketAddr, bool)>,
     application: String,
     state: &'static str,
@@ -63,7 +63,8 @@ impl SessionInfo {
         }
     }
 
-    /// For work that blocks, which a [`StatementWatch`] cannot end.
+    /// Fails if the statement is cancelled or timed out.
+    /// Blocking work polls this, as a [`StatementWatch`] cannot end it.
     pub(crate) fn check_wanted(&self) -> Result<()> {
         let doing = self.doing.lock();
         check_wanted(self, &doing.cancelled, doing.deadline)
@@ -146,7 +147,7 @@ impl Connections {
         self.all().iter().filter(|it| access.oversees(&it.role, it.started_at)).filter_map(|it| it.activity()).collect()
     }
 
-    /// False if there is no such connection.
+    /// Cancels a connection's statement, or terminates the connection. Returns false if there is no such connection.
     pub(crate) fn signal(&self, access: &RoleAccess<'_>, id: i32, terminates: bool) -> Result<bool> {
         let Some(session_info) = self.find(id).filter(|it| it.is_connection()) else { return Ok(false) };
         if !access.oversees(&session_info.role, session_info.started_at) {
@@ -173,7 +174,7 @@ impl Engine {
 }
 
 impl Session {
-    /// Counts the session as a client's connection. Gives its number, and its secret for [`Engine::cancel`].
+    /// Counts the session against the connection limits. Returns its id, and its secret for [`Engine::cancel`].
     pub fn connect(&self, client: SocketAddr, is_encrypted: bool) -> Result<(i32, i32)> {
         let (objects, role) = (self.engine.objects(), &self.settings.role);
         let kept = if RoleAccess::new(&objects, role).is_admin { KEPT_FOR_ADMINS } else { 0 };
@@ -190,7 +191,7 @@ impl Session {
         Ok((self.session_info.id, self.session_info.secret))
     }
 
-    /// Begins a statement. A cancellation that came before this does not touch it.
+    /// Begins a statement, and returns its watch. An earlier cancellation does not affect it.
     pub fn watch(&self) -> StatementWatch {
         let (mut doing, cancelled) = (self.session_info.doing.lock(), CancellationToken::new());
         (doing.state, doing.since, doing.cancelled) = ("active", now(), cancelled.clone());
@@ -199,13 +200,13 @@ impl Session {
         StatementWatch::new(self.session_info.clone(), cancelled, doing.deadline)
     }
 
-    /// That of the statement which runs, or ran last.
+    /// The watch of the running statement, or of the last one.
     pub(crate) fn current_watch(&self) -> StatementWatch {
         let doing = self.session_info.doing.lock();
         StatementWatch::new(self.session_info.clone(), doing.cancelled.clone(), doing.deadline)
     }
 
-    /// Notes that the client has had all its answers.
+    /// Marks the session as idle, once the client has had all its answers.
     pub fn rest(&self) {
         let mut doing = self.session_info.doing.lock();
         doing.since = now();
@@ -241,16 +242,16 @@ impl Session {
     }
 }
 
-/// When a session waits for its client.
+/// What a session is waiting for from its client, which decides the timeout.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum ClientWait {
-    /// For the next statement.
+    /// The next statement.
     Idle,
-    /// For the rest of one, or until it has taken its rows.
+    /// The rest of a statement's input, or the client's reading of its rows.
     Midway,
 }
 
-/// What can end one statement.
+/// Ends one statement on cancellation, timeout or termination of its session.
 pub struct StatementWatch {
     session_info: Arc<SessionInfo>,
     cancelled: CancellationToken,
@@ -283,12 +284,12 @@ impl StatementWatch {
         Self { session_info, cancelled, deadline, resource_scope }
     }
 
-    /// For planning that is no part of a statement's run.
+    /// Runs synchronous work in the statement's resource scope, such as planning that is not part of an execution.
     pub fn during<T>(&self, work: impl FnOnce() -> T) -> T {
         self.resource_scope.during(work)
     }
 
-    /// As [`Self::over`], but what need not wait is done even if the statement's time is up.
+    /// Like [`Self::over`], but a future that is ready at once succeeds even if the statement's time is up.
     pub(crate) async fn over_wait<T>(
         &self,
         wait: impl Future<Output = Result<T>>,
@@ -301,6 +302,7 @@ impl StatementWatch {
         }
     }
 
+    /// Runs `work` until it finishes, the statement is ended, or the client goes. A panic becomes an error.
     pub async fn over<T>(
         &self,
         work: impl Future<Output = Result<T>>,
@@ -318,7 +320,7 @@ impl StatementWatch {
             () = self.cancelled.cancelled() => Err(cancelled()),
             () = deadline => Err(timed_out()),
             () = client_gone => Err(SqlState::QueryCanceled.error("the client has gone")),
-            // Last, because busy work uses up the turn of whatever is polled after it.
+            // Polled last, because busy work would use up Tokio's polling budget for the branches after it.
             outcome = AssertUnwindSafe(self.resource_scope.clone().over(work)).catch_unwind() => outcome.unwrap_or_else(|_| {
                 Err(SqlError::internal("the statement failed in an unforeseen way; the server's log has more"))
             }),

@@ -74,11 +74,11 @@ impl Session {
     }
 }
 
-/// What a statement takes and gives.
+/// The types of a statement's parameters and result columns.
 #[derive(Debug, Clone, Default)]
 pub struct Description {
     pub parameters: Vec<ResultColumn>,
-    /// `None` if it gives no rows.
+    /// `None` if the statement returns no rows.
     pub columns: Option<Vec<ResultColumn>>,
 }
 

@@ -1,4 +1,6 @@
 //! One connection's side of the engine: its settings, its transaction, and the statements that it runs.
+//!
+//! Start at [`Session::execute`], which dispatches a statement to `query`, `write`, `ddl` or `jobs`.
 
 mod admission;
 mod connections;
@@ -29,16 +31,17 @@ use crate::{Engine, QueryHandle, ResultColumn, ResultStream};
 use admission::AdmissionQueue;
 use transaction::Transaction;
 
-/// Who a session is for. Whoever asks for it has checked the password.
+/// The identity and settings that a session starts with. The caller must have checked the password.
 #[derive(Debug, Clone, Default)]
 pub struct Login {
     pub role: String,
-    /// Any name reaches the same tables.
+    /// The database name is only a label: every name reaches the same tables.
     pub database: Option<String>,
-    /// They win over the role's.
+    /// The client's start-up settings, which override the role's.
     pub settings: Vec<(String, String)>,
 }
 
+/// The state of one connection or HTTP request. It runs one statement at a time.
 pub struct Session {
     pub(crate) engine: Arc<Engine>,
     pub(crate) session_info: Arc<SessionInfo>,
@@ -47,7 +50,7 @@ pub struct Session {
     pub(crate) defaults: Settings,
     pub(crate) transaction: Transaction,
     pub(crate) notices: Vec<Notice>,
-    /// Those that a notice has said `auto` to choose.
+    /// The dialects for which the client has already had a notice that `auto` chose them.
     pub(crate) noted_dialects: BTreeSet<Dialect>,
     pub(crate) copying: Option<CopyInProgress>,
     pub(crate) admission_queue: Option<Arc<AdmissionQueue>>,
@@ -56,8 +59,9 @@ pub struct Session {
     open_results: Vec<Weak<ResourceScope>>,
 }
 
+/// What a statement has produced when [`Session::execute`] returns.
 pub enum Outcome {
-    /// With Postgres's tag for the command, such as `INSERT 0 3`.
+    /// The statement has finished. Holds Postgres's command tag, such as `INSERT 0 3`.
     Done(String),
     Rows(ResultStream),
     CopyOut(ResultStream, CopyFormat),
@@ -77,7 +81,7 @@ impl Session {
         settings.database = login.database.map_or(settings.database, Into::into);
         engine.config.dialect.iter().try_for_each(|dialect| settings.set(Dialect::SETTING, dialect.name()))?;
         role.iter().flat_map(|role| &role.settings).try_for_each(|(key, value)| settings.set(key, value))?;
-        // Drivers write these for Postgres, whatever the dialect is.
+        // Drivers write start-up settings for Postgres, whatever the session's dialect is.
         let as_postgres = settings.in_dialect(Dialect::Postgres);
         login.settings.iter().try_for_each(|(key, value)| settings.set(key, &as_postgres.as_written(key, value)))?;
         Ok(Self {
@@ -135,7 +139,7 @@ impl Session {
         self.transaction.fail();
     }
 
-    /// Fails in a transaction that has failed, unless the statement ends that.
+    /// Fails in an aborted transaction, unless the statement is COMMIT or a ROLLBACK.
     pub fn check_accepts(&self, statement: &Statement) -> Result<()> {
         match (self.transaction.state, statement) {
             (TransactionState::Implicit | TransactionState::Open, _)
@@ -145,7 +149,7 @@ impl Session {
         }
     }
 
-    /// Gives the next statement its place in the log before it runs.
+    /// Adds the next statement to the query log before it runs, so that its id is known in advance.
     pub fn announce(&mut self, parsed: &Parsed) -> QueryHandle {
         self.announced
             .insert(self.engine.queries.begin(&self.session_info, &self.settings.role, &parsed.text))
@@ -153,7 +157,7 @@ impl Session {
             .clone()
     }
 
-    /// Runs a statement up to its first row, or until `watch` or the client's going ends it.
+    /// Runs a statement up to its first row, unless `watch` ends it or the client disconnects.
     pub async fn execute(
         &mut self,
         parsed: &Parsed,
@@ -191,7 +195,7 @@ impl Session {
             Statement::Explain(..) | Statement::ExplainInsert(_) | Statement::Write(_) => {
                 block_in_place(watch.over(work, client_gone))
             }
-            // These take effect even if nobody waits, so they let the watch end only their waits.
+            // These statements must not be abandoned halfway, so the watch can end only their waits.
             _ => watch.resource_scope.clone().over(work).await,
         };
         match (outcome, self.slot.take()) {
@@ -210,7 +214,7 @@ impl Session {
         }
     }
 
-    /// Outside BEGIN, a write ends with its commit.
+    /// Ends a write's log entry. Outside BEGIN, that is put off until the write is committed.
     pub(crate) fn end_write(&mut self, record: QueryRecord) {
         match self.transaction.state {
             TransactionState::Implicit => self.transaction.unsettled = Some(record),
@@ -231,7 +235,7 @@ impl Session {
         rows.under(record, slot, resource_scope)
     }
 
-    /// Results that wait for the client hold their read-ahead. One may be large, and the others have a share.
+    /// Limits the memory that open results hold as read-ahead. The largest is exempt, and the others share a quota.
     fn check_open_results(&self) -> Result<()> {
         let sizes = || self.open_results.iter().filter_map(Weak::upgrade).map(|it| it.bytes());
         if sizes().sum::<usize>().saturating_sub(sizes().max().unwrap_or(0)) <= self.engine.config.memory_limit / 4 {

@@ -25,14 +25,14 @@ pub enum TransactionState {
 #[derive(Default)]
 pub(crate) struct Transaction {
     pub(crate) state: TransactionState,
-    /// How often it has changed the catalog, which ROLLBACK cannot undo.
+    /// The number of catalog changes made in this transaction, which ROLLBACK cannot undo.
     pub(crate) definitions: usize,
     write_txn: Option<WriteTransaction>,
-    /// The last write outside BEGIN, which has not ended before it is committed.
+    /// The log entry of the last write outside BEGIN, which stays open until that write is committed.
     pub(crate) unsettled: Option<QueryRecord>,
-    /// The settings without those of SET LOCAL, which COMMIT leaves.
+    /// The settings without the effects of SET LOCAL. COMMIT restores them.
     lasting: Option<Settings>,
-    /// The first has no name, and stands for BEGIN.
+    /// The first savepoint has no name, and stands for BEGIN.
     savepoints: Vec<Savepoint>,
 }
 
@@ -84,7 +84,7 @@ impl Transaction {
 }
 
 impl Session {
-    /// The draft for writes to `table`.
+    /// The write transaction for `table`. Outside BEGIN, pending writes to another table are committed first.
     pub(crate) async fn write_txn(&mut self, table: &Arc<Table>) -> Result<&mut WriteTransaction> {
         if self.transaction.write_txn.as_ref().is_some_and(|write_txn| !Arc::ptr_eq(write_txn.table(), table)) {
             if self.transaction.state != TransactionState::Implicit {
@@ -109,7 +109,8 @@ impl Session {
         }
     }
 
-    /// Waits for the lock of the draft's table. It has no slot meanwhile, since the lock's holder may need one.
+    /// Waits for the lock of the written table.
+    /// The admission slot is released meanwhile, as the lock's holder may need it.
     pub(crate) async fn lock_table(&mut self) -> Result<()> {
         let Some(write_txn) = &mut self.transaction.write_txn else { return Ok(()) };
         self.slot.iter_mut().for_each(AdmissionSlot::give_up);
@@ -120,7 +121,7 @@ impl Session {
         Ok(())
     }
 
-    /// Whatever ends a statement ends the wait for the lock. The commit itself runs to its end.
+    /// Commits the pending writes. The wait for the table's lock can be cancelled, but the commit itself cannot.
     pub(crate) async fn commit_writes(&mut self, client_gone: impl Future<Output = ()>) -> Result<()> {
         let mut outcome = Ok(());
         if self.transaction.write_txn.as_ref().is_some_and(WriteTransaction::needs_lock) {
@@ -203,7 +204,7 @@ impl Session {
         Ok(())
     }
 
-    /// No value means the one that the connection began with.
+    /// SET, or RESET if `value` is `None`, which restores the value that the connection began with.
     pub(crate) fn set(&mut self, key: &str, value: Option<&str>, is_local: bool) -> Result<()> {
         let (spelt, (key, default)) = (key, self.defaults.get(key)?);
         let (spelt, value) =
@@ -222,7 +223,7 @@ impl Session {
         Ok(())
     }
 
-    /// Makes a change that outlasts the transaction.
+    /// Changes the settings for the whole session, unlike SET LOCAL.
     pub(crate) fn change_settings(&mut self, change: impl Fn(&mut Settings) -> Result<()>) -> Result<()> {
         [&mut self.settings].into_iter().chain(&mut self.transaction.lasting).try_for_each(change)
     }

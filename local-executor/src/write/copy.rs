@@ -17,7 +17,7 @@ use crate::query::columns_of;
 use crate::{ResultColumn, Session};
 
 impl Session {
-    /// Gives the columns that a row must have.
+    /// Begins a COPY FROM, and returns the columns that each row must have.
     pub(crate) fn begin_copy(
         &mut self,
         table: &PartialName,
@@ -45,7 +45,7 @@ impl Session {
         self.copy(|copying| copying.decoder.push(bytes)).await
     }
 
-    /// Takes the next rows of a COPY that the caller decodes itself, or the fault that it has met.
+    /// Takes the next rows of a COPY that the caller decodes itself, or the caller's decoding error.
     pub async fn copy_columns(&mut self, columns: Result<Vec<ArrayRef>>) -> Result<()> {
         self.copy(|copying| {
             let fields = copying.target.given.fields().iter().map(|field| field.as_ref().clone().with_nullable(true));
@@ -68,7 +68,7 @@ impl Session {
         Ok(())
     }
 
-    /// Ends that COPY, and gives the number of its rows.
+    /// Ends the COPY in progress, and returns its row count.
     pub async fn copy_done(&mut self) -> Result<u64> {
         let CopyInProgress { target, decoder, rows, mut days, record } =
             self.copying.take().ok_or_else(|| SqlError::internal("no COPY is in progress"))?;
@@ -115,7 +115,7 @@ pub(crate) struct CopyInProgress {
     target: WriteTarget,
     decoder: CopyDecoder,
     rows: u64,
-    /// For a zipper table, which takes them all at once.
+    /// The buffered rows for a zipper table, which loads them all at once.
     days: Option<DayRows>,
     record: QueryRecord,
 }

@@ -1,4 +1,6 @@
-//! The statements that write: rows into the transaction's draft.
+//! INSERT, UPDATE, DELETE and the other writes. Rows go into the session's write transaction, or to a connector's sink.
+//!
+//! Start at `Session::write`. `target` fits rows to the table, and `copy` handles COPY FROM.
 
 mod copy;
 mod partitions;
@@ -47,7 +49,7 @@ impl Session {
         types: &[Option<DataType>],
     ) -> Result<LogicalPlan> {
         let scope = RelationScope::new(&self.engine, &context.objects, &self.settings.role).writing(&target.name);
-        // A NULL in VALUES is refused later, with the name of its column.
+        // Plan with nullable columns: a NULL in VALUES is refused later, by an error that names its column.
         let fields: Vec<_> =
             target.given.fields().iter().map(|field| field.as_ref().clone().with_nullable(true)).collect();
         Planner { relations: &scope, settings: &context.settings }.plan_for(
@@ -65,14 +67,14 @@ impl Session {
         parameters::infer(&self.plan_rows(&context, write, &target, declared)?, declared, &bound_for)
     }
 
-    /// Gives the number of rows that were inserted, deleted or updated.
+    /// Runs a write, and returns the number of rows that were inserted, deleted or updated.
     pub(crate) async fn write(&mut self, write: &Write, values: &[ScalarValue], record: &QueryRecord) -> Result<u64> {
         self.check_writable()?;
         let to_lock = |target: &WriteTarget| {
             let removes = write.kind != WriteKind::Insert || target.zipper.is_some();
             removes.then(|| target.table().cloned()).transpose()
         };
-        // First, so that the statement is planned with the columns that the rows have once it may go on.
+        // Lock before planning, so that the plan has the columns that the table has once the wait is over.
         let locked = to_lock(&self.target(&self.engine.objects(), write)?)?;
         if let Some(table) = &locked {
             self.write_txn(table).await?;
@@ -80,11 +82,12 @@ impl Session {
             // Another process may have had the lock for ALTER TABLE.
             self.engine.catch_up().await?;
         }
-        // After the lock, or those who wait for it could keep its holder from running.
+        // Admit only after locking.
+        // Otherwise statements that wait for the lock could take the slots that its holder needs.
         self.admit(&self.engine.objects().catalog, record).await?;
         let mut context = self.context_as(&write.rows, false)?;
         self.note_dialect(write.rows.spelling, context.settings.dialect_of(&write.rows));
-        // What is written stays, so the rows that an old answer lacks would be lost.
+        // Written rows are permanent, so a stale answer would lose the rows that it lacks.
         if context.settings.materialization.consistency == Consistency::Bounded {
             context.settings.materialization.consistency = Consistency::Exact;
         }
@@ -140,7 +143,7 @@ impl Session {
         spawn_blocking(move || sink.commit()).await.map(|()| rows)
     }
 
-    /// Starts the query that gives a statement's rows.
+    /// Starts the query that produces the rows to write.
     async fn rows_for(
         &mut self,
         context: &StatementContext,
@@ -177,7 +180,7 @@ impl Session {
         if let Some(zipper) = &target.zipper {
             return self.load(target, zipper, write.kind, batches).await;
         }
-        // The rows that go are those that the query has read, whatever is inserted meanwhile.
+        // Remove rows only from the snapshot that the query read, so that concurrent inserts survive.
         let before = match pins.get(&target.id) {
             Some(PinnedTable { base: BaseSnapshot::Managed(view), .. }) => Some(view.clone()),
             _ if is_overwrite => Some(self.view(target.table()?).await?),

@@ -42,18 +42,18 @@ pub(crate) fn values_of(
     values.collect()
 }
 
-/// As it stands in a [`Partition`].
+/// A partition value as text, in the form that a [`Partition`] holds.
 pub(crate) fn spelt(value: &ScalarValue) -> Result<Option<String>> {
     Ok(value.cast_to(&DataType::Utf8)?.try_as_str().flatten().map(String::from))
 }
 
-/// `dt=2022-08-01/site=a`
+/// A partition's name, such as `dt=2022-08-01/site=a`.
 pub(crate) fn label<'a>(parts: impl Iterator<Item = (&'a String, &'a Option<String>)>) -> String {
     let parts = parts.map(|(name, value)| format!("{name}={}", value.as_deref().unwrap_or("__DEFAULT_PARTITION__")));
     parts.collect::<Vec<_>>().join("/")
 }
 
-/// The partitions that have these values in these places.
+/// Selects partitions by value. Each entry is an index into the partition columns, and the value that it must have.
 pub(crate) struct PartitionSelection(Vec<(usize, Option<String>)>);
 
 impl PartitionSelection {
@@ -74,7 +74,7 @@ impl PartitionSelection {
     }
 }
 
-/// Those that have rows, and with `empty_days` all that a zipper table was loaded with.
+/// The partitions that have rows. With `empty_days`, a zipper table's days that were loaded empty are included.
 pub(crate) fn partitions_of(view: &TableView, empty_days: bool) -> BTreeSet<Partition> {
     match view.table.layout().zipper() {
         Some(zipper) => view

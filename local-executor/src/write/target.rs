@@ -46,7 +46,7 @@ impl WriteTarget {
         }
     }
 
-    /// Fails unless the role of `settings` may write it so.
+    /// Fails unless the role of `settings` has the privileges for this kind of write.
     pub(crate) fn new(
         objects: &OpenCatalog,
         settings: &Settings,
@@ -92,7 +92,7 @@ impl WriteTarget {
         Ok(Self { id: object.id, name, storage, all, given, zipper, partitioned_by, fixed: Vec::new() })
     }
 
-    /// The same, for the rows of the partition that a statement names. `is_listed` if that names its columns too.
+    /// Applies a PARTITION clause. `is_listed` is true if the statement also has a column list.
     pub(crate) fn in_partition(mut self, spec: Option<&PartitionSpec>, is_listed: bool) -> Result<Self> {
         for (name, value) in spec
             .map(|spec| values_of(spec, &self.partitioned_by, &self.all, &self.name))
@@ -108,7 +108,7 @@ impl WriteTarget {
         Ok(self)
     }
 
-    /// The partition that all its rows are of, if PARTITION has given each value.
+    /// The one partition that all written rows belong to, if PARTITION gives a value for every partition column.
     pub(crate) fn partition(&self) -> Result<Option<Partition>> {
         let values =
             self.partitioned_by.iter().map(|name| self.fixed.iter().find(|it| it.0 == *name).map(|it| spelt(&it.1)));
@@ -130,7 +130,7 @@ impl WriteTarget {
         }
     }
 
-    /// Names the plan's columns after the table's, and gives them its types.
+    /// Renames the plan's columns to the table's, and casts them to the table's types.
     pub(crate) fn shaped(&self, plan: LogicalPlan, write: &Write, settings: &Settings) -> Result<LogicalPlan> {
         let (kind, sequence) = (write.kind, write.sequence.as_deref());
         let (mut columns, spare) =
@@ -153,12 +153,13 @@ impl WriteTarget {
         }
         columns.extend(self.fixed.iter().map(|(name, value)| lit(value.clone()).alias(name)));
         let is_kept = |name: &str| self.all.index_of(name).is_ok() && self.given.index_of(name).is_err();
-        // A column's name has a mark if one of the new values has the same.
+        // The planner adds a marker to an old column's name if one of the new values has the same name.
         let rest = sources.map(|(value, field)| (value, without_marks(field.name())));
         columns.extend(rest.filter(|(_, name)| is_kept(name)).map(|(value, name)| value.alias(name)));
         Ok(LogicalPlanBuilder::new(plan).project(columns)?.build()?)
     }
 
+    /// Checks a batch against NOT NULL and the range of timestamps.
     pub(crate) fn checked(&self, batch: RecordBatch) -> Result<RecordBatch> {
         for field in self.all.fields() {
             let column = batch.column_by_name(field.name());

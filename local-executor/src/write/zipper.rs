@@ -1,4 +1,4 @@
-//! Each statement that writes, as loads of a zipper table.
+//! Writes to a zipper table. Each kind of statement is turned into loads of rows by day.
 
 use std::sync::Arc;
 
@@ -17,7 +17,7 @@ use hopgate_types::{ROW_NUMBER, Result, SqlState, type_name};
 use super::target::WriteTarget;
 use crate::Session;
 
-/// For DELETE and UPDATE. What stands for a row here is its key and its day.
+/// Adds the row id for DELETE and UPDATE. In a zipper table, a row is identified by its key and its day.
 pub(crate) fn identified(rows: LogicalPlan, zipper: &Zipper) -> Result<LogicalPlan> {
     let names = zipper.key().into_iter().chain([zipper.day_column().clone()]);
     let parts = names.flat_map(|name| [lit(&name), ident(name)]).chain([lit(DELETED), lit(true)]);
@@ -26,7 +26,8 @@ pub(crate) fn identified(rows: LogicalPlan, zipper: &Zipper) -> Result<LogicalPl
     Ok(LogicalPlanBuilder::new(rows).project(columns)?.build()?)
 }
 
-/// The columns of a query of APPLY CHANGES that tell how a row applies, and the places of those that are not the table's.
+/// The control columns of an APPLY CHANGES query (the delete flag and the sequence), and the indexes of the query's
+/// columns that are not the table's.
 pub(crate) fn controls(
     plan: &LogicalPlan,
     target: &WriteTarget,
@@ -55,7 +56,7 @@ pub(crate) fn controls(
     Ok((columns, spare))
 }
 
-/// Rows that end a key need no other values.
+/// Checks and buffers rows. Rows that delete a key are not checked, because they need no other values.
 fn push_checked(rows: &mut DayRows, batch: &RecordBatch, target: &WriteTarget) -> Result<()> {
     let ends = batch.column_by_name(DELETED).and_then(|it| it.as_boolean_opt());
     let known = |it: &BooleanArray| {
@@ -70,7 +71,7 @@ impl Session {
         DayRows::new(target.table()?, self.engine.room_for_loads())
     }
 
-    /// Gives the number of the rows.
+    /// Loads a statement's rows into a zipper table, and returns their count.
     pub(crate) async fn load(
         &mut self,
         target: &WriteTarget,

@@ -1,4 +1,5 @@
-//! A projection as pieces of SQL. They are guessed, and the matching that queries go through then says whether they fit.
+//! Candidate projections, built from fragments of a query's SQL. The fragments are guesses, and the matcher that real
+//! queries use then decides whether a candidate answers the query.
 
 use std::collections::BTreeSet;
 
@@ -36,10 +37,10 @@ const WIDTHS: [(Nanos, &str); 8] = [
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(super) struct CandidateProjection {
-    /// The column, and a place in [`WIDTHS`].
+    /// The time column, and the slice width as an index into [`WIDTHS`].
     time: Option<(String, usize)>,
     keys: BTreeSet<String>,
-    /// Each as it is planned, and as it is spelt.
+    /// The partial aggregates, each as a planned expression and as SQL.
     partials: Vec<(Expr, String)>,
 }
 
@@ -60,12 +61,12 @@ impl CandidateProjection {
 
 #[derive(Debug, Clone, Copy)]
 pub(super) struct SizeEstimate {
-    /// Its values, as a share of the table's.
+    /// The number of values that the projection would hold, as a fraction of the table's.
     pub(super) share: f64,
     pub(super) sampled: u64,
 }
 
-/// Plans drafts over one table, as one role would in one time zone.
+/// Plans candidate projections over one table, as one role would in one time zone.
 pub(super) struct CandidatePlanner<'a> {
     engine: &'a Engine,
     objects: &'a OpenCatalog,
@@ -76,7 +77,7 @@ pub(super) struct CandidatePlanner<'a> {
 }
 
 impl<'a> CandidatePlanner<'a> {
-    /// None if the table takes no projection.
+    /// Returns `None` if the table cannot have a projection.
     pub(super) fn new(
         engine: &'a Engine,
         objects: &'a OpenCatalog,
@@ -111,7 +112,7 @@ impl<'a> CandidatePlanner<'a> {
         RelationScope::advising(self.engine, self.objects, self.role).plan(&parse_query(sql)?, self.settings)
     }
 
-    /// What a piece of SQL comes to over the table: a key, or else its first aggregate.
+    /// Plans a fragment of SQL over the table, as a grouping key or else as an aggregate.
     fn meaning(&self, piece: &str) -> Option<Expr> {
         let asked = |end: &str| {
             let plan = self.plan(&format!("SELECT {piece} FROM {} {end}", qualified(&self.table))).ok()?;
@@ -120,7 +121,7 @@ impl<'a> CandidatePlanner<'a> {
         asked("GROUP BY 1").map_or_else(|| asked("")?.aggregates().next(), |key| key.groups().pop().cloned())
     }
 
-    /// The smallest that answers the question, which is of the query `sql`.
+    /// The smallest candidate that answers `question`, an aggregate of the query `sql`.
     pub(super) fn candidate(&self, question: &AggregateDemand, sql: &str) -> Option<CandidateProjection> {
         let columns = self.plan(&format!("SELECT * FROM {}", qualified(&self.table))).ok()?.schema().clone();
         let times = columns
@@ -143,7 +144,7 @@ impl<'a> CandidatePlanner<'a> {
             ))
         });
         let mut pieces: Vec<_> = pieces_of(sql).into_iter().chain(plain_calls).chain(["COUNT(*)".into()]).collect();
-        // The shortest spelling of an aggregate is the aggregate alone.
+        // Try short fragments first: the shortest one that contains an aggregate is the aggregate alone.
         pieces.sort_by_key(String::len);
         let known: Vec<_> = pieces.into_iter().filter_map(|piece| Some((self.meaning(&piece)?, piece))).collect();
         let spelt = |expr: &Expr| known.iter().find(|(meaning, _)| meaning == expr).cloned();
@@ -176,7 +177,8 @@ impl<'a> CandidatePlanner<'a> {
         })
     }
 
-    /// A range of time that has few slices would be read mostly from the table, since its ends are.
+    /// Keeps a candidate if it answers `question` with slices that are narrow enough. The unaligned ends of a time
+    /// range are read from the table, so a range of few slices would gain little.
     fn fitting(&self, candidate: CandidateProjection, question: &AggregateDemand) -> Option<CandidateProjection> {
         let times = self.definition(&candidate)?.answers(question, self.zone())?;
         let length = times
@@ -191,7 +193,7 @@ impl<'a> CandidatePlanner<'a> {
     }
 
     pub(super) fn definition(&self, candidate: &CandidateProjection) -> Option<ProjectionDefinition> {
-        // Whoever follows the advice runs it under the server's default, which need not be the query's dialect.
+        // The user will run the advice under the server's default dialect, which need not be the query's.
         let mut settings = self.settings.clone();
         settings.dialect = self.engine.config.dialect;
         let plan = RelationScope::advising(self.engine, self.objects, self.role)
@@ -208,7 +210,7 @@ impl<'a> CandidatePlanner<'a> {
         )
     }
 
-    /// None if the table cannot be read now, or has no rows.
+    /// Estimates the candidate's size from a sample. `None` if the table cannot be read, or has no rows.
     pub(super) fn size(&self, candidate: &CandidateProjection) -> Option<SizeEstimate> {
         let (sizes, key) = (&self.engine.adviser.sizes, (self.id, self.zone().name().clone(), self.sql(candidate)));
         sizes.get(&key).or_else(|| {
@@ -242,7 +244,7 @@ impl<'a> CandidatePlanner<'a> {
         Some(SizeEstimate { share: values as f64 / rows as f64 / columns as f64, sampled: rows as u64 })
     }
 
-    /// The first row of a query of the table.
+    /// Runs a query over the base table, and returns its first row.
     async fn run(&self, sql: &str) -> Result<Vec<ScalarValue>> {
         let base = match self.objects.storage(self.id)? {
             Storage::Managed(table) => BaseSnapshot::Managed(table.view()),
@@ -263,7 +265,7 @@ impl<'a> CandidatePlanner<'a> {
     }
 }
 
-/// `rows` and `argument` are the same relation, as FROM and as TUMBLE take it.
+/// A candidate's SELECT. `rows` and `argument` are the same relation, as written in FROM and inside TUMBLE.
 fn select(
     candidate: &CandidateProjection,
     rows: &str,

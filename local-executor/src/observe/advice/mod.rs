@@ -1,7 +1,8 @@
-//! Advice from the query log: the projections to make, the roles to let use them, and those to drop.
+//! Advice from the query log: projections to create, roles to enable them for, and projections to drop.
 //!
-//! Each aggregate that ran with no projection gets the smallest `candidate` that would answer it. Beginning with those that
-//! took longest, a draft is merged into an earlier one while that stays small, as a sample of the table's rows shows.
+//! Each aggregate that ran with no projection gets the smallest candidate projection that would answer it. Taking the
+//! queries that took longest first, a candidate is merged into an earlier one as long as the result stays small. Sizes
+//! are estimated from a sample of the table's rows.
 
 mod candidate;
 
@@ -26,23 +27,24 @@ use crate::query::{RelationScope, parameters};
 use crate::session::SessionInfo;
 use candidate::{CandidatePlanner, CandidateProjection, SizeEstimate};
 
-/// Only so many outlines of queries are looked at, those that took longest.
+/// The number of query fingerprints that are considered. Those with the most total run time are chosen.
 const MOST_OUTLINES: usize = 100;
-/// As a share of its table: a projection that is larger is left out, and one that is smaller may grow to serve more.
+/// Sizes as fractions of the table. A projection above `LARGEST` is never advised, and merging may grow one to `SMALL`.
 const LARGEST: f64 = 0.5;
 const SMALL: f64 = 0.2;
-/// A table with fewer is read as quickly as any projection.
+/// A table with fewer rows is read as quickly as any projection.
 const FEWEST_ROWS: u64 = 100;
-/// A projection is unused if it has fitted none of so many queries of its table, or had no hit for so long.
+/// A projection with no hit is unused after this many queries of its table that it did not fit, or after this long.
 const UNUSED_AFTER: (usize, Duration) = (20, Duration::from_secs(86_400));
 
-/// A sample of so many rows is not taken again for so long.
+/// A size estimate from at least this many rows is cached for this long.
 const SIZE_KEPT: (u64, Duration) = (10_000, Duration::from_secs(300));
 
 pub(crate) struct Adviser {
-    /// It is locked while advice is made, so that no number of askers takes more than one query's work.
+    /// The last advice.
+    /// It is locked while advice is computed, so that all callers together do one query's work at a time.
     last: Mutex<Option<CachedAdvice>>,
-    /// By table, time zone and SQL.
+    /// Size estimates, by table, time zone and SQL.
     sizes: Cache<(Uuid, Arc<str>, String), SizeEstimate>,
 }
 
@@ -52,19 +54,19 @@ impl Default for Adviser {
     }
 }
 
-/// Advice with its role, its catalog, and how many queries it knew up to which.
+/// Advice with its cache key: the role, the catalog, and the count and last id of the logged queries.
 type CachedAdvice = (Arc<str>, Weak<Catalog>, (usize, u64), Vec<Advice>);
 
 fn check_wanted(session_info: Option<&SessionInfo>) -> Result<()> {
     session_info.map_or(Ok(()), SessionInfo::check_wanted)
 }
 
-/// It means the same under any search path.
+/// A schema-qualified name, which means the same under any search path.
 fn qualified(name: &Name) -> String {
     format!("{}.{}", quote(&name.schema), quote(&name.name))
 }
 
-/// The queries of one outline.
+/// The logged runs of one query fingerprint, and the aggregates that the query asks for.
 struct QueryFamily<'a> {
     runs: Vec<&'a FinishedQuery>,
     settings: Settings,
@@ -103,7 +105,7 @@ fn advice<'a>(kind: &str, sql: String, detail: String, runs: impl Iterator<Item 
 }
 
 impl Engine {
-    /// From the queries that a role may see, with its privileges. It blocks.
+    /// Computes advice from the queries that a role may see, with that role's privileges. Blocks.
     pub(crate) fn advice(
         &self,
         objects: &OpenCatalog,
@@ -143,7 +145,7 @@ impl Engine {
         Ok(all)
     }
 
-    /// Those that took longest come first. One that can no longer be planned is left out.
+    /// Groups the log by fingerprint, most total run time first. A query that no longer plans is left out.
     fn askings<'a>(&self, objects: &OpenCatalog, role: &Arc<str>, log: &'a [FinishedQuery]) -> Vec<QueryFamily<'a>> {
         let mut outlines = BTreeMap::<_, Vec<_>>::new();
         log.iter().for_each(|it| outlines.entry(it.asked.kind()).or_default().push(it));
@@ -258,7 +260,7 @@ fn creations(objects: &OpenCatalog, proposals: &[ProposedProjection<'_>]) -> Vec
     all
 }
 
-/// For the roles whose queries a projection could answer, if they asked for that.
+/// Advises enabling materialization for roles whose queries a projection could answer.
 fn switches<'a>(objects: &OpenCatalog, runs: impl Iterator<Item = &'a FinishedQuery>) -> Vec<Advice> {
     let mut roles = BTreeMap::<_, Vec<_>>::new();
     runs.filter(|it| it.reason == Reason::Disabled).for_each(|it| roles.entry(&it.role).or_default().push(it));
