@@ -1,6 +1,6 @@
-//! Gives each schema, role and relation the number by which the catalogs know it.
+//! Assigns an OID to each schema, role and relation.
 //!
-//! A number is made from the object's identity, so it is the same in each query and after a restart.
+//! An OID is derived from the object's identity, so it is the same in each query and after a restart.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -14,7 +14,7 @@ use crate::{PgType, RelationInfo, RelationKind, RoleInfo, Scalar, ServerView};
 pub(crate) const PG_CATALOG: i64 = 11;
 pub(crate) const ADMIN: i64 = 10;
 pub(crate) const DATABASE: i64 = 5;
-/// Added to a table's number, these give those of its key's index and constraint.
+/// Added to a table's OID, this gives the OID of its key's index. [`CONSTRAINT`] gives that of the key's constraint.
 pub(crate) const INDEX: i64 = 1;
 pub(crate) const CONSTRAINT: i64 = 2;
 const FIRST_FUNCTION: i64 = 5000;
@@ -22,7 +22,7 @@ const FIRST_FUNCTION: i64 = 5000;
 pub(crate) struct Directory {
     pub(crate) schemas: BTreeMap<String, i64>,
     pub(crate) roles: BTreeMap<i64, RoleInfo>,
-    /// With the catalogs themselves.
+    /// All relations by OID, including the catalogs themselves.
     pub(crate) relations: BTreeMap<i64, RelationInfo>,
     by_name: BTreeMap<Name, i64>,
 }
@@ -39,7 +39,7 @@ fn own(catalog: &CatalogTable) -> (i64, RelationInfo) {
 impl Directory {
     pub(crate) fn new(server: &dyn ServerView) -> Self {
         let mut taken = HashSet::new();
-        // Clients keep them in 32 bits with a sign, and take those below 16384 for the system's.
+        // Clients keep OIDs in signed 32 bits, and take an OID below 16384 for a system object.
         let mut number = |identity: u128| {
             let mut slot = (identity % 499_999_993) as i64;
             while !taken.insert(slot) {
@@ -66,7 +66,7 @@ impl Directory {
         self.schemas.iter().find(|(_, number)| **number == oid).map(|(name, _)| name)
     }
 
-    /// The table whose key's index or constraint has this number.
+    /// The table whose primary key's index or constraint has this OID. `offset` is [`INDEX`] or [`CONSTRAINT`].
     pub(crate) fn keyed(&self, oid: i64, offset: i64) -> Option<&RelationInfo> {
         self.relations.get(&oid.checked_sub(offset)?).filter(|table| !table.primary_key.is_empty())
     }
@@ -116,7 +116,7 @@ impl CatalogRun<'_> {
         Some(self.find(None, &relation.name.name) == self.directory().by_name.get(&relation.name).copied())
     }
 
-    /// What a `regclass` or one of its kin is printed as.
+    /// The text of a `regclass`, or of another `reg…` type.
     pub(crate) fn name_of(&self, reference: Scalar, oid: i64) -> String {
         let name = match reference {
             _ if oid == 0 => Some("-".into()),

@@ -1,9 +1,9 @@
 //! Hopgate as Postgres's clients see it: their types, `pg_catalog` and `information_schema`.
 //!
-//! Tools ask about tables in Postgres's own SQL, with correlated subqueries, casts to `regclass` and
-//! functions that give sets. DataFusion plans few of those, and the catalogs are small, so this
-//! crate interprets such a query row by row. `bind` turns its syntax into typed closures, which read
-//! the `tables` that are made from what a [`ServerView`] tells.
+//! Tools ask about tables in Postgres's own SQL, with correlated subqueries, casts to `regclass` and set-returning
+//! functions. DataFusion plans few of those, and the catalogs are small, so this crate interprets such a query row by
+//! row. `bind` turns the query's syntax into typed closures, which read the `tables` that are built from a
+//! [`ServerView`]. Start with [`answer`].
 
 mod bind;
 mod directory;
@@ -30,13 +30,13 @@ use bind::CatalogBinder;
 use run::CatalogRun;
 use value::CatalogValue;
 
-/// What a query takes and gives.
+/// The types of a query's parameters and result columns.
 pub struct Signature {
     pub parameters: Vec<PgType>,
     pub columns: Vec<(String, PgType)>,
 }
 
-/// Whether each table that the query names is a catalog, or one of its own WITH.
+/// Whether each table that the query names is a catalog, or is defined by the query's own WITH.
 pub fn reads_only_catalogs(query: &ast::Query) -> bool {
     bind::reads_only_catalogs(query)
 }
@@ -50,7 +50,7 @@ pub fn describe(query: &ast::Query, declared: &[Option<PgType>], server: &dyn Se
     Ok(Signature { columns: columns.collect(), parameters: binder.parameter_types() })
 }
 
-/// Runs a query, until `abandoned` is set. It blocks.
+/// Runs a catalog query, and fails early if `abandoned` is set. This call blocks.
 pub fn answer(
     query: &ast::Query,
     values: &[ScalarValue],

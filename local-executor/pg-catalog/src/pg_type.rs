@@ -1,4 +1,4 @@
-//! Postgres's types, and which of them each of ours travels as.
+//! Postgres's types, and the one that each Hopgate type is sent as.
 
 use datafusion::arrow::datatypes::{DataType, IntervalUnit, TimeUnit};
 use hopgate_types::numeric::NUMERIC;
@@ -6,7 +6,7 @@ use hopgate_types::time::{SECOND, Zone, tick};
 
 macro_rules! scalars {
     ($($scalar:ident $oid:literal $array:literal $name:literal $spelt:literal $size:literal $category:literal,)*) => {
-        /// Each has Postgres's number for it.
+        /// A Postgres type that is not an array. Its discriminant is its OID.
         #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
         pub enum Scalar {
             $($scalar = $oid,)*
@@ -25,9 +25,9 @@ macro_rules! scalars {
 }
 
 pub(crate) struct TypeFacts {
-    /// The number of the type of its arrays.
+    /// The OID of the type's array type.
     pub(crate) array: u32,
-    /// In `pg_type`, and in SQL.
+    /// The type's name in `pg_type`. `spelt` is its name in SQL.
     pub(crate) name: &'static str,
     pub(crate) spelt: &'static str,
     size: i16,
@@ -85,14 +85,15 @@ impl Scalar {
         PgType { scalar: self, is_array: true }
     }
 
-    /// Whether it is a number that is read and shown as the name of what it stands for.
+    /// Whether this is a `reg…` type: an OID that is read and shown as its object's name.
     pub(crate) fn is_reference(self) -> bool {
         matches!(self, Self::RegClass | Self::RegNamespace | Self::RegProc | Self::RegRole | Self::RegType)
     }
 }
 
 impl PgType {
-    /// ROW and MAP are JSON, and so is an ARRAY of more than scalars, since Postgres's are never ragged.
+    /// The Postgres type of an Arrow type. ROW and MAP are JSON, and so is an ARRAY of nested values, since Postgres's
+    /// arrays are never ragged.
     pub fn of(data_type: &DataType) -> Self {
         Self::from(match data_type {
             DataType::Boolean => Scalar::Bool,
@@ -182,7 +183,7 @@ impl PgType {
         }
     }
 
-    /// Its name in SQL, with what such a modifier says.
+    /// The type's name in SQL, with the length, precision or scale that `modifier` encodes.
     pub(crate) fn spelt(self, modifier: i64) -> String {
         let name = self.scalar.facts().spelt;
         let name = match (self.scalar, modifier) {
@@ -196,7 +197,7 @@ impl PgType {
         if self.is_array { name + "[]" } else { name }
     }
 
-    /// The type that holds its values. A decimal takes its real scale from its value.
+    /// The Arrow type that holds this type's values. A decimal takes its real scale from its value.
     pub fn data_type(self, zone: &Zone) -> DataType {
         let scalar = match self.scalar {
             Scalar::Bool => DataType::Boolean,

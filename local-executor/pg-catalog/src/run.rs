@@ -1,4 +1,4 @@
-//! What one run of a query shares: the server, what has been read from it, and a budget.
+//! The context of one catalog query: the server, what has been read from it, and an execution budget.
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::HashMap;
@@ -13,7 +13,7 @@ use crate::ServerView;
 use crate::directory::Directory;
 use crate::value::CatalogValue;
 
-/// For all the rows and values that a query makes, whether or not it keeps them.
+/// The limit on all rows and values that a query produces, whether or not it keeps them.
 const MOST_BYTES: usize = 256 << 20;
 const MOST_STEPS: usize = 100_000_000;
 
@@ -31,7 +31,7 @@ impl IndexedRows {
         Rc::new(Self { rows, indexes: RefCell::default() })
     }
 
-    /// The places of the rows that have this value in this column.
+    /// The indexes of the rows that have `value` in `column`.
     pub(crate) fn find(&self, column: usize, value: &CatalogValue) -> Vec<usize> {
         let mut indexes = self.indexes.borrow_mut();
         let index = indexes.entry(column).or_insert_with(|| {
@@ -80,7 +80,7 @@ impl<'a> CatalogRun<'a> {
         self.server.settings().zone
     }
 
-    /// Accounts for one step that makes so many bytes.
+    /// Charges one step and `bytes` to the budget. Fails if the budget is spent or the query was abandoned.
     pub(crate) fn spend(&self, bytes: usize) -> Result<()> {
         self.steps.set(self.steps.get() + 1);
         self.bytes.set(self.bytes.get().saturating_add(bytes));

@@ -1,4 +1,4 @@
-//! What the catalogs are made from.
+//! The view of the server from which the catalogs are built.
 
 use std::net::SocketAddr;
 
@@ -14,7 +14,7 @@ pub trait ServerView {
     fn set(&self, key: &str, value: Option<&str>, is_local: bool) -> Result<()>;
     fn schemas(&self) -> Vec<String>;
     fn relations(&self) -> Vec<RelationInfo>;
-    /// None, if the relation is broken.
+    /// The relation's columns, which are empty if the relation is broken.
     fn columns(&self, relation: &Name) -> Fields;
     fn roles(&self) -> Vec<RoleInfo>;
     /// Whether a role holds a privilege on a schema, or on the relation of this name in it.
@@ -29,13 +29,13 @@ pub trait ServerView {
 pub enum RelationKind {
     Table,
     View,
-    /// It shows as a materialized view.
+    /// A projection is shown as a materialized view.
     Projection,
 }
 
 #[derive(Debug, Clone)]
 pub struct RelationInfo {
-    /// Its number in the catalogs is made from this.
+    /// The identity from which the relation's OID is derived.
     pub id: u128,
     pub name: Name,
     pub kind: RelationKind,
@@ -43,7 +43,7 @@ pub struct RelationInfo {
     /// The query of a view or projection.
     pub sql: Option<String>,
     pub primary_key: Vec<String>,
-    /// It is a table that can be written to.
+    /// Whether this is a managed table, which can be written to.
     pub is_managed: bool,
     pub rows: Option<u64>,
     pub bytes: u64,
@@ -51,7 +51,7 @@ pub struct RelationInfo {
 }
 
 impl RelationInfo {
-    /// One that the server has of itself.
+    /// Describes a relation that is built into the server.
     pub fn built_in(name: Name, kind: RelationKind) -> Self {
         let (primary_key, grants) = (Vec::new(), Vec::new());
         Self {
@@ -76,7 +76,7 @@ pub struct RoleInfo {
     pub can_login: bool,
     pub connection_limit: Option<u32>,
     pub member_of: Vec<String>,
-    /// Each as `key=value`.
+    /// The role's settings, each as `key=value`.
     pub settings: Vec<String>,
 }
 

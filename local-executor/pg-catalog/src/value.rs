@@ -13,11 +13,11 @@ use hopgate_types::{Result, SqlError, SqlState, array_items, convert_array, from
 use crate::run::CatalogRun;
 use crate::{PgType, Scalar};
 
-/// NULL sorts last, as in Postgres.
+/// A value in a catalog query. `Null` is the last variant, so that it sorts last as in Postgres.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum CatalogValue {
     Bool(bool),
-    /// Also an object's number, and a time or an interval in microseconds.
+    /// An integer, an OID, or a time or an interval in microseconds.
     Int(i64),
     Text(Rc<str>),
     /// The items, and the index of the first.
@@ -33,7 +33,7 @@ pub(crate) enum TypeClass {
     Text,
     Time,
     Interval,
-    /// No catalog holds one, so it is left to Flink SQL.
+    /// No catalog holds a value of such a type, so a query that uses one is left to the main SQL engine.
     Other,
 }
 
@@ -121,7 +121,7 @@ impl CatalogValue {
         Self::Int((time / 1000) as i64)
     }
 
-    /// About how many bytes it takes.
+    /// The value's approximate heap size in bytes.
     pub(crate) fn size(&self) -> usize {
         self.text().len() + self.items().iter().map(|item| size_of::<Self>() + item.size()).sum::<usize>()
     }
@@ -202,7 +202,7 @@ impl CatalogRun<'_> {
         }
     }
 
-    /// The values in the Arrow type of what they are sent as.
+    /// Builds an array of the values, in the Arrow type that `kind` is sent as.
     pub(crate) fn array<'v>(&self, values: impl Iterator<Item = &'v CatalogValue>, kind: PgType) -> Result<ArrayRef> {
         let (values, zone): (Vec<_>, _) = (values.collect(), self.zone());
         let data_type = kind.sent().data_type(&zone);

@@ -1,4 +1,5 @@
-//! How our operators and functions go to another process of the same version, within DataFusion's encoding of a plan.
+//! Serializes Hopgate's own operators and functions within DataFusion's plan encoding, for another process of the same
+//! version.
 
 use std::sync::{Arc, LazyLock};
 
@@ -46,7 +47,7 @@ enum EncodedScalar {
     Opaque(Opaque),
     Part(DatePart),
     Percentile(Percentile),
-    /// The type of its result follows those of its parameters.
+    /// A user-defined function. `types` has its parameters, followed by its result type.
     User {
         types: Vec<(String, EncodedType)>,
         body: Vec<u8>,
@@ -59,7 +60,7 @@ enum EncodedAggregate {
     Bag(ValueSet),
     FloatExtreme(FloatExtreme),
     Moments,
-    /// It is the one that its descriptor gives.
+    /// The aggregate that the descriptor of the same name provides.
     Registered,
     Sum(Sum),
 }
@@ -68,7 +69,7 @@ enum EncodedAggregate {
 struct EncodedType(#[serde(with = "data_type")] DataType);
 
 impl PlanCodec {
-    /// It knows DataFusion's own functions, which go by their names.
+    /// A context that has DataFusion's own functions, which are encoded by name only.
     pub fn context() -> &'static Arc<TaskContext> {
         static CONTEXT: LazyLock<Arc<TaskContext>> =
             LazyLock::new(|| SessionContext::new_with_config(SessionConfig::from(OPTIONS.as_ref().clone())).task_ctx());
@@ -162,7 +163,7 @@ impl PhysicalExtensionCodec for PlanCodec {
                 .or_else(|| inner.downcast_ref().copied().map(EncodedScalar::Part))
                 .or_else(|| inner.downcast_ref().copied().map(EncodedScalar::Percentile)),
         };
-        // Its name must not mean another function at the other end.
+        // The function is sent by name, so the name must not mean another function at the other end.
         if let Some(own) = inner.downcast_ref::<ScalarFunctionImpl>()
             && !crate::functions::definition(function.name()).is_some_and(|it| std::ptr::eq(it, own.definition))
         {

@@ -1,9 +1,9 @@
-//! Hopgate's SQL: Postgres's and Flink's, bound by us and run on DataFusion.
+//! Hopgate's SQL front end: Postgres's and Flink's dialects, bound by our own binder and run on DataFusion.
 //!
-//! [`parse`] reads text into statements. [`Planner`] turns a query into a logical plan, in which
-//! TUMBLE, HOP and CUMULATE stay as [`Window`] nodes. [`analyze`] folds its constants and moves its filters,
-//! and [`Runtime`] optimizes and runs it; a plan that is one chain can run as a
-//! [`pipeline::Pipeline`] instead. This crate knows nothing of storage or of projections.
+//! [`parse()`] reads text into statements. [`Planner`] turns a query into a logical plan, in which TUMBLE, HOP and
+//! CUMULATE stay as `Window` nodes. [`analyze`] folds the plan's constants and moves its filters, and [`optimize`]
+//! prepares it for the runtime in the `hopgate-exec` crate. `functions` has the built-in functions, and `settings` a
+//! connection's settings. This crate knows nothing of storage or of projections.
 
 mod codec;
 mod functions;

@@ -16,7 +16,7 @@ use crate::run::Checkpoint;
 #[derive(Debug, Clone)]
 pub struct ZipperCalendar {
     pub zone: Zone,
-    /// The bytes that a delivery may take.
+    /// The memory, in bytes, that one delivery may use.
     pub room: usize,
 }
 
@@ -26,18 +26,19 @@ impl ZipperCalendar {
         time.map(|time| Ok(self.zone.to_local(time)?.div_euclid(DAY) as Day)).transpose()
     }
 
-    /// The column of the outbox for rows that the last step gave.
+    /// Builds the outbox's day column for the rows that the last step emitted.
     pub(crate) fn days(&self, progress: &Checkpoint, rows: usize) -> Result<ArrayRef> {
         let today = self.today(progress)?.ok_or_else(|| SqlError::unsupported("a change with no time of commit"))?;
         Ok(Arc::new(Date32Array::from_value(today, rows)))
     }
 
-    /// Whether the checkpoint has the snapshot, which is a whole day even if it has no rows.
+    /// Whether the checkpoint holds the source's initial snapshot, which is a whole day even if it has no rows.
     pub(crate) fn is_snapshot(checkpoint: &Checkpoint) -> bool {
         checkpoint.number == 1 && checkpoint.change_position().is_some_and(|it| it.had_snapshot())
     }
 
-    /// The last two columns of a batch are its day, and whether each row comes.
+    /// Stages a checkpoint's rows in a write transaction, which the caller commits. The last two columns of each batch
+    /// are its day, and whether each row is added or deleted.
     pub(crate) fn write_txn(
         &self,
         table: &Arc<Table>,
@@ -50,7 +51,7 @@ impl ZipperCalendar {
             return Ok(write_txn);
         };
         lock(&mut write_txn)?;
-        // A change that was dated before the table's last day would be missing from that, and from all after it.
+        // A change is never dated before the table's last day, or it would be missing from that day and all later ones.
         let last = table.snapshot().days.all().next_back().map(|(day, _)| day);
         let (today, mut first) = (last.unwrap_or(today).max(today), last.filter(|_| !Self::is_snapshot(checkpoint)));
         for batch in batches {

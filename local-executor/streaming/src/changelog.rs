@@ -1,4 +1,4 @@
-//! A streaming SELECT: a run whose rows go to a client, and which ends when that goes.
+//! A streaming SELECT: a run that sends its rows to a client, and ends when the client disconnects.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
@@ -18,7 +18,7 @@ use crate::{Map, Resources, StreamPlan};
 
 pub struct Changelog {
     pub schema: SchemaRef,
-    /// Dropping it ends the run.
+    /// Dropping this receiver ends the run.
     pub batches: Receiver<Result<RecordBatch>>,
 }
 
@@ -90,7 +90,7 @@ fn run(
     })
 }
 
-/// The rows that the changes so far leave, each after its place in the order.
+/// The result of applying the changes so far: each row, keyed by its sort key and its encoding, with its count.
 #[derive(Default)]
 struct MaterializedRows {
     rows: Map<(RowKey, RowKey), u64>,

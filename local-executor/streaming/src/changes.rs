@@ -1,4 +1,4 @@
-//! What passes between operators: an Arrow batch, with what each row means.
+//! The data that passes between operators: an Arrow batch, with the change kind of each row.
 
 use std::sync::Arc;
 
@@ -13,12 +13,12 @@ use crate::{START, Watermark};
 
 #[derive(Debug, Clone)]
 pub(crate) struct Changes {
-    /// Its columns go by their places, and not by their names.
+    /// Operators address the columns by position, not by name.
     pub(crate) batch: RecordBatch,
-    /// None means that all are inserts.
+    /// The change kind of each row. `None` means that all rows are inserts.
     pub(crate) kinds: Option<Arc<[RowKind]>>,
-    /// The watermark just before each row, so that what is late does not depend on the size of a batch.
-    /// None means that no row is behind it.
+    /// The watermark just before each row, so that lateness does not depend on the batch size. `None` means that no row
+    /// is behind the watermark.
     pub(crate) marks: Option<Arc<[Watermark]>>,
 }
 
@@ -61,7 +61,7 @@ impl Changes {
         self.kinds.as_ref().map_or(RowKind::Insert, |kinds| kinds[row])
     }
 
-    /// 1 if the row comes, and -1 if it goes.
+    /// Returns 1 if the row is added, and -1 if it is retracted.
     pub(crate) fn sign(&self, row: usize) -> i64 {
         if self.kind(row).adds() { 1 } else { -1 }
     }
@@ -75,7 +75,7 @@ impl Changes {
         Ok(Self { batch: batch_of(columns, self.len())?, ..self.clone() })
     }
 
-    /// Its rows under the names of these columns, and with just their types.
+    /// Returns the rows with the column names of `schema`, cast to its types.
     pub(crate) fn named(&self, schema: &Schema) -> Result<RecordBatch> {
         let columns = self
             .batch
@@ -99,7 +99,7 @@ impl Changes {
         Ok(self.picked(batch, rows.values().iter().map(|row| *row as usize)))
     }
 
-    /// `passed` has no NULL.
+    /// Keeps the rows for which `passed` is true. `passed` must have no NULL.
     pub(crate) fn filter(&self, passed: &BooleanArray) -> Result<Self> {
         Ok(self.picked(filter_record_batch(&self.batch, passed)?, (0..passed.len()).filter(|row| passed.value(*row))))
     }

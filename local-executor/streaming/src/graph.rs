@@ -15,9 +15,9 @@ use crate::{END, START, Watermark};
 pub(crate) struct Node {
     pub(crate) kind: NodeKind,
     pub(crate) inputs: Vec<Node>,
-    /// For EXPLAIN, from the last thing that it does to the first.
+    /// The node's lines in EXPLAIN, from its last operation to its first.
     pub(crate) lines: Vec<String>,
-    /// How many it has given.
+    /// The number of rows that the node has emitted.
     pub(crate) rows: Arc<AtomicU64>,
 }
 
@@ -28,17 +28,17 @@ impl Node {
 }
 
 pub(crate) enum NodeKind {
-    /// Some columns of the source with this number.
+    /// Reads the named columns of the source with this index.
     Scan(usize, Vec<String>),
-    /// Given once. It has a number among those that keep something.
+    /// Rows that are emitted once. The number is the node's index among the plan's stateful stages.
     Constant(usize, RecordBatch),
-    /// Each batch passes through all of them on one thread.
+    /// Stateless transforms. Each batch passes through all of them on one thread.
     Chain(Vec<Transform>),
     Union,
     Keyed(usize),
 }
 
-/// An operator of any type.
+/// A type-erased [`Operator`], from which a run starts the operator's tasks.
 pub(crate) trait Keyed: Send + Sync {
     fn start(
         self: Arc<Self>,
@@ -118,7 +118,7 @@ impl<O: Operator> OperatorTasks for (Arc<O>, Vec<KeyedState<O::Value>>) {
     }
 }
 
-/// What a node gives in one step, with its watermark before that and after.
+/// The batches that a node emits in one step, with its watermark before and after them.
 pub(crate) struct NodeOutput {
     pub(crate) batches: Vec<Changes>,
     pub(crate) before: Watermark,
@@ -127,10 +127,10 @@ pub(crate) struct NodeOutput {
 
 /// All that one step through the tree needs.
 pub(crate) struct StepContext<'a> {
-    /// What each source gives, with the names of its columns.
+    /// Each source's column names, and its output for this step.
     pub(crate) sources: &'a [(&'a [String], NodeOutput)],
     pub(crate) tasks: &'a mut [Option<Box<dyn OperatorTasks>>],
-    /// For each node that keeps something, the watermark of what has come to it and of what it has given.
+    /// The input watermark and the output watermark of each stateful stage.
     pub(crate) watermarks: &'a mut [(Watermark, Watermark)],
     pub(crate) router: Router,
     pub(crate) is_replacing: bool,
@@ -177,7 +177,7 @@ impl StepContext<'_> {
                 NodeOutput { batches: each.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect(), before, after }
             }
             NodeKind::Union => {
-                // A row is late only if it is so for the other inputs too.
+                // A row is late only if it is also behind the watermarks of the other inputs.
                 let befores: Vec<_> = inputs.iter().map(|it| it.before).collect();
                 let capped = inputs.into_iter().enumerate().flat_map(|(own, flow)| {
                     let cap = befores

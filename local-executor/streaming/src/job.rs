@@ -1,4 +1,4 @@
-//! A run that outlasts the server: it takes checkpoints, and after a failure goes on from the last.
+//! A job: a run that survives server restarts. It takes checkpoints, and after a failure resumes from the last one.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
@@ -29,10 +29,10 @@ const RETRY: std::ops::Range<Duration> = Duration::from_millis(500)..Duration::f
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum JobState {
-    /// Its sources have yet to find where they start.
+    /// The job's sources have yet to find their start positions.
     Starting,
     Running,
-    /// It cannot reach a source, a sink or its disk, and keeps trying.
+    /// The job cannot reach a source, a sink or its disk, and keeps retrying.
     Restarting,
     #[default]
     Stopped,
@@ -46,16 +46,16 @@ impl std::fmt::Display for JobState {
     }
 }
 
-/// What an operator wants to know.
+/// A job's state, counters and last error, for monitoring.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct JobHealth {
     pub state: JobState,
     pub rows_in: u64,
     pub rows_out: u64,
     pub late_rows: u64,
-    /// The malformed records that it has passed over.
+    /// The number of malformed records that the job has skipped.
     pub skipped: u64,
-    /// In milliseconds.
+    /// The watermark of the slowest source, in milliseconds.
     pub watermark: Option<i64>,
     pub checkpoints: u64,
     pub error: Option<SqlError>,
@@ -64,43 +64,45 @@ pub struct JobHealth {
 /// Where a job keeps its state.
 #[derive(Debug, Clone)]
 pub struct StateLocation {
-    /// On this machine. With remote state, nothing in it is needed again.
+    /// The job's local directory. With remote state it is scratch space, and nothing in it is needed for recovery.
     pub directory: PathBuf,
     pub remote: Option<Location>,
 }
 
-/// What only the process that runs a job knows of it.
+/// The status that only the process running a job knows. Other processes show it through [`Job::mirror`].
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct JobReport {
     pub health: JobHealth,
-    /// As EXPLAIN has them: the depth, the text, and the rows that it has given since the job was last started.
+    /// Each line of EXPLAIN: its depth, its text, and the rows that the operator has emitted since the job last
+    /// started.
     pub operators: Vec<(usize, String, Option<u64>)>,
-    /// For each thing that is asked of its store: the name, how often, and how long it took in all.
+    /// The name, count and total duration of each kind of operation on the state store.
     pub operations: Vec<(String, u64, Duration)>,
-    /// The managed tables that it reads, by their identities, each with the version from which it needs its history.
+    /// The id of each managed table that the job reads, with the version from which the job needs the table's history.
     pub pins: Vec<(String, Version)>,
 }
 
+/// The handle of one job, by which it is started, stopped and monitored.
 pub struct Job {
     id: Uuid,
     home: StateLocation,
-    /// Another process's, which stands in for its own.
+    /// The report of another process that runs the job. While it is set, it replaces this process's own report.
     mirrored: Mutex<Option<JobReport>>,
     resources: Arc<Resources>,
     health: watch::Sender<JobHealth>,
     operations: Arc<[OperationStats; 6]>,
-    /// They keep what managed tables have had since the last checkpoint.
+    /// The pins keep the history of managed source tables since the last checkpoint.
     pins: Mutex<Vec<Pin>>,
     lines: Mutex<Vec<crate::plan::ExplainLine>>,
-    /// What ends the last run that was asked for, and its end.
+    /// The token that stops the most recently requested run, and a future that completes when that run has ended.
     running: Mutex<Option<(CancellationToken, Shared<BoxFuture<'static, ()>>)>>,
 }
 
 impl StateLocation {
-    /// S3 has no empty directories.
+    /// A marker file that shows that the remote state exists, since S3 has no empty directories.
     const MARK: &str = "_job";
 
-    /// For a new job. It blocks.
+    /// Creates the location for a new job. This call blocks.
     pub fn create(&self) -> Result<()> {
         match &self.remote {
             Some(remote) => remote.write_durably(Self::MARK, b""),
@@ -118,7 +120,7 @@ impl std::fmt::Debug for Job {
 }
 
 impl Job {
-    /// It is stopped, and knows nothing of its checkpoint before [`Self::take_up`].
+    /// Creates a stopped job, which knows nothing of its checkpoint before [`Self::take_up`].
     pub fn new(id: Uuid, home: StateLocation, resources: Arc<Resources>) -> Arc<Self> {
         let (health, operations, pins, lines, running, mirrored) = Default::default();
         Arc::new(Self { id, home, mirrored, resources, health, operations, pins, lines, running })
@@ -147,7 +149,7 @@ impl Job {
         })
     }
 
-    /// Shows what another process says of it, until [`Self::take_up`].
+    /// Shows the report of another process as this job's status, until [`Self::take_up`].
     pub fn mirror(&self, report: JobReport) {
         self.pins.lock().clear();
         self.health.send_replace(report.health.clone());
@@ -169,7 +171,7 @@ impl Job {
         if !remote.as_ref().map_or(place.clone(), |it| it.join(StateLocation::MARK)).exists()? {
             return Err(SqlState::DataCorrupted.error(format!("the job's state in {place} is gone")));
         } else if remote.is_some() {
-            // An outbox from an earlier lease may be one that no checkpoint names. If it stays, the next step fails.
+            // An outbox from an earlier lease may belong to no checkpoint. If the removal fails, so does `create_dir`.
             let _ = std::fs::remove_dir_all(directory);
             std::fs::create_dir(directory)
                 .map_err(|error| SqlError::io(format_args!("create {}", directory.display()), &error))?;
@@ -181,7 +183,8 @@ impl Job {
         Ok(Arc::new(MeasuredStore { store, operations: self.operations.clone() }))
     }
 
-    /// Reads its last checkpoint while it is stopped, and keeps what it has yet to read. This blocks.
+    /// Reads a stopped job's last checkpoint, and pins the table history that the job has yet to read. This call
+    /// blocks.
     pub fn take_up(&self, plan: &StreamPlan, fence: Option<&Arc<Fence>>) -> Result<()> {
         let checkpoint = Checkpoint::read(&*self.store(fence)?)?;
         (*self.lines.lock(), *self.mirrored.lock()) = (plan.lines(), None);
@@ -219,8 +222,8 @@ impl Job {
         self.set(JobState::Failed, Some(error));
     }
 
-    /// Stops it if it runs, and has it go on from its last checkpoint by this plan. Orders take effect in the order in
-    /// which they are given, whether or not anyone waits for them.
+    /// Stops the job if it is running, and resumes it from its last checkpoint with `plan`. Starts and stops take
+    /// effect in the order of the calls, whether or not anyone awaits them.
     pub fn start(
         self: &Arc<Self>,
         plan: StreamPlan,
@@ -235,19 +238,19 @@ impl Job {
             (*job.lines.lock(), *job.mirrored.lock()) = (plan.lines(), None);
             job.set(JobState::Starting, None);
             drop(is_starting);
-            // The work catches its own panics.
+            // `keep_running` catches its own panics.
             tokio::task::spawn_blocking(move || job.keep_running(&plan, &destination, fence.as_ref(), &own)).await
         });
         *running = Some((stop, work.map(drop).boxed().shared()));
         started.map(drop)
     }
 
-    /// Has it take a last checkpoint, and deliver its rows unless a transaction keeps the table locked.
+    /// Stops the job. It takes a last checkpoint, and delivers the rows unless a transaction keeps the sink locked.
     pub fn stop(&self) -> impl Future<Output = ()> + use<> {
         ending(self.running.lock().as_ref())
     }
 
-    /// Waits until its state is none of these, and fails if it then has an error.
+    /// Waits until the job is in none of `states`, and fails if it then has an error.
     pub async fn outlast(&self, states: &[JobState]) -> Result<JobState> {
         let mut health = self.health.subscribe();
         let health = health.wait_for(|it| !states.contains(&it.state)).await.map_err(SqlError::internal)?;

@@ -1,10 +1,12 @@
 //! The streaming engine.
 //!
-//! `plan` turns a query into a [`Plan`]: sources, and a graph of `operators` between which batches of
-//! `changes` pass. A run goes in *steps*. In each, the sources give what they have, and that passes through the
-//! whole graph, on all cores. Between two steps nothing is under way, so the operators' `state` and the
-//! sources' positions make a checkpoint with no more ado. A [`Job`] takes those, and gives its `sink` the
-//! rows of each once it is on disk. A streaming SELECT is a [`Changelog`], which takes none.
+//! `plan` turns a query into a [`StreamPlan`]: sources, and a `graph` of `operators` between which batches of `changes`
+//! pass. A `run` executes the plan in *steps*. In each step the sources emit the rows they have, and these pass through
+//! the whole graph, on all cores. Between two steps no row is in flight, so the operators' `state` and the sources'
+//! positions form a consistent checkpoint. A [`Job`] takes checkpoints, and delivers the rows of each to its `sink`
+//! once the checkpoint is durable. A streaming SELECT is a [`Changelog`], which has no recovery.
+//!
+//! Start with `StreamRun::step` in `run.rs`, and then `Job::run` in `job.rs`.
 
 mod calendar;
 mod changelog;
@@ -29,9 +31,9 @@ pub use run::{MOST_RUNNING, Resources};
 pub use sink::{Permission, SinkTable};
 pub use source::StreamTable;
 
-/// An event time in milliseconds. No row that is on time has one that is this or earlier.
+/// An event time in milliseconds. A row whose time is at or before the watermark is late.
 type Watermark = i64;
-/// Before the first row, and after the last.
+/// The watermark before the first row. [`END`] is the watermark after the last.
 const START: Watermark = i64::MIN;
 const END: Watermark = i64::MAX;
 

@@ -1,4 +1,4 @@
-//! The settings that a run goes by.
+//! The session settings that configure a streaming run.
 
 use std::time::Duration;
 
@@ -14,14 +14,14 @@ pub(crate) struct StreamOptions {
     pub(crate) tasks: usize,
     pub(crate) key_groups: usize,
     pub(crate) checkpoint_interval: Duration,
-    /// In milliseconds.
+    /// The time to live of state, in milliseconds. `None` means that state never expires.
     pub(crate) ttl: Option<i64>,
-    /// Whether a topic may have a change twice. `None` leaves it to the plan.
+    /// Whether a topic may deliver a change twice. `None` lets the planner decide.
     pub(crate) has_repeats: Option<bool>,
     pub(crate) mini_batch: bool,
-    /// The most that a source gives in one step.
+    /// The most rows that a source emits in one step.
     pub(crate) step_rows: usize,
-    /// `None` leaves it to the plan.
+    /// Whether to aggregate in two phases. `None` lets the planner decide.
     pub(crate) two_phase: Option<bool>,
     pub(crate) shares_buffers: bool,
 }

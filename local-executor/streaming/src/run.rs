@@ -1,4 +1,4 @@
-//! A plan that is running: its sources, its state and its threads. All of it blocks.
+//! A run: a plan in execution, with its sources, state and threads. Its methods block.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
@@ -19,16 +19,16 @@ use crate::source::{SourceHandle, SourcePosition, StreamSource};
 use crate::state::{MeasuredStore, Writes, damaged};
 use crate::{END, START, StreamPlan, Watermark, now_millis};
 
-/// So many jobs may run in a process, and as many streaming queries.
+/// The most jobs that may run in one process. Streaming queries have a separate limit of the same size.
 pub const MOST_RUNNING: usize = 100;
-/// Where the store has the checkpoint, before the keys of the first operator.
+/// The store key of the checkpoint, which sorts before the keys of the first operator.
 const CHECKPOINT: &[u8] = &[0, 0];
 
-/// What all jobs and streaming queries share.
+/// The memory and threads that all jobs and streaming queries share.
 pub struct Resources {
     pub(crate) memory: usize,
     pub(crate) threads: Handle,
-    /// Of each [`RunKind`].
+    /// The number of active runs of each [`RunKind`].
     runs: [AtomicUsize; 2],
     slot_groups: Mutex<BTreeMap<String, Weak<ThreadPool>>>,
 }
@@ -65,17 +65,18 @@ impl Resources {
         }
     }
 
-    /// The bytes that one run's cache may have, and its store besides.
+    /// The bytes that one run's state cache may use. The run's store is sized from this too, and takes its memory on
+    /// top.
     pub(crate) fn allowance(&self) -> usize {
         self.memory / 5 / self.runs.iter().map(|it| it.load(Ordering::Relaxed)).sum::<usize>().max(1)
     }
 
-    /// The bytes that an operator's task may give in one step.
+    /// The bytes that an operator's task may emit in one step.
     pub(crate) fn room(&self) -> usize {
         (self.memory / 4).max(64 << 20)
     }
 
-    /// The most rows that a source gives in one step. Its query may make them far wider than they are.
+    /// The most rows that a source emits in one step. The limit is low because the query may make the rows far wider.
     fn step_rows(&self) -> usize {
         (self.memory / 16384).max(1024)
     }
@@ -108,11 +109,11 @@ impl Resources {
     }
 }
 
-/// All that a run needs to go on, besides its operators' state. This is a stored format: a new field needs a default.
+/// All that a run needs to resume, besides its operators' state. This is a stored format: a new field needs a default.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Checkpoint {
     pub(crate) number: u64,
-    /// What the state is of.
+    /// The state layout of each stateful stage, which must match the plan that resumes from this checkpoint.
     pub(crate) layout: Vec<String>,
     pub(crate) positions: BTreeMap<Uuid, SourcePosition>,
     watermarks: Vec<(Watermark, Watermark)>,
@@ -121,13 +122,13 @@ pub(crate) struct Checkpoint {
     pub(crate) late_rows: u64,
     pub(crate) skipped: u64,
     pub(crate) is_finished: bool,
-    /// With remote state: the name under which this checkpoint's outbox lies beside that.
+    /// With remote state, the name of this checkpoint's outbox in the remote location.
     #[serde(default)]
     pub(crate) outbox: Option<String>,
 }
 
 impl Checkpoint {
-    /// That of the first source that has one.
+    /// The change-stream position of the first source that has one.
     pub(crate) fn change_position(&self) -> Option<&ChangePosition> {
         self.positions.values().find_map(|it| it.change_position.as_ref())
     }
@@ -137,22 +138,23 @@ impl Checkpoint {
     }
 }
 
+/// One execution of a [`StreamPlan`], which a job or a streaming SELECT drives step by step.
 pub(crate) struct StreamRun {
     plan: Arc<StreamPlan>,
     resources: Arc<Resources>,
     store: Arc<MeasuredStore>,
     pool: Arc<ThreadPool>,
-    /// Each with whether it has more to give at once.
+    /// Each source, with whether it has more rows ready.
     feeds: Vec<(SourceHandle, bool)>,
     tasks: Vec<Option<Box<dyn OperatorTasks>>>,
     skipped: Arc<AtomicU64>,
-    /// Some timers are still due.
+    /// Whether some timers are still due.
     has_more: bool,
-    /// What a checkpoint would be now.
+    /// The checkpoint that the run would write now.
     pub(crate) progress: Checkpoint,
 }
 
-/// What of a layout decides the bytes of the state. A decimal's precision does not.
+/// The parts of a layout that determine the state's encoding. A decimal's precision does not, so it is left out.
 fn encoded(layout: &impl AsRef<str>) -> Vec<&str> {
     layout.as_ref().split("DECIMAL(").map(|rest| rest.trim_start_matches(|it: char| it.is_ascii_digit())).collect()
 }
@@ -166,7 +168,7 @@ impl StreamRun {
     ) -> Result<Self> {
         let layout: Vec<_> = plan.stages.iter().map(|stage| stage.layout.clone()).collect();
         let has_state = progress.layout.iter().chain(&layout).any(|it| !it.is_empty());
-        // An earlier version may have kept the sink's rows, since it did not see that they have the sink's key.
+        // Older state may end with a stage that materializes the sink's rows, which this plan does not need.
         let stored = match progress.layout.split_last() {
             Some((last, rest))
                 if plan.has_key_of_sink && rest.len() == layout.len() && last.starts_with("top 1 true") =>
@@ -217,7 +219,7 @@ impl StreamRun {
         self.progress.positions.get(&self.plan.sources[source].input.id).map_or(START, |it| it.watermark)
     }
 
-    /// That of the slowest source that has one.
+    /// The watermark of the slowest source that has an event time.
     pub(crate) fn watermark(&self) -> Option<Watermark> {
         let timed = (0..self.feeds.len()).filter(|source| self.plan.sources[*source].time.is_some());
         timed.map(|source| self.watermark_of(source)).min().filter(|it| ![START, END].contains(it))
@@ -243,7 +245,8 @@ impl StreamRun {
         !self.has_more && self.feeds.iter().all(|(_, is_busy)| !is_busy)
     }
 
-    /// A source that is ahead of another which has more to give waits for that, or the state would only grow.
+    /// Reads one step's rows from a source. A source whose watermark is ahead of a busy source waits for that source,
+    /// since its rows would only pile up in the state.
     fn pull(&mut self, source: usize) -> Result<NodeOutput> {
         let (before, own) = (self.watermark_of(source), &self.plan.sources[source]);
         let is_timed = |source: usize| self.plan.sources[source].time.is_some();
@@ -282,7 +285,7 @@ impl StreamRun {
             }
             .run(&plan.root)
         });
-        // Afterwards, so that neither a row nor an error tells of what was written after a REVOKE.
+        // Privileges are checked after the step, so that no row or error reveals data written after a REVOKE.
         let flow = (plan.is_allowed)().and(flow)?;
         let progress = &mut self.progress;
         progress.rows_out += flow.batches.iter().map(|it| it.len() as u64).sum::<u64>();
@@ -300,7 +303,7 @@ impl StreamRun {
         self.tasks.iter().flatten().map(|tasks| tasks.bytes()).sum::<usize>() > self.resources.allowance()
     }
 
-    /// Writes the state and the progress, both or neither. A run that has finished has no use for its state.
+    /// Writes the state and the checkpoint atomically. A finished run writes only the checkpoint, as it needs no state.
     pub(crate) fn save(&mut self) -> Result<()> {
         let (mut writes, evicts, is_finished) = (Writes::default(), self.is_full(), self.progress.is_finished);
         for tasks in self.tasks.iter_mut().flatten().filter(|_| !is_finished) {

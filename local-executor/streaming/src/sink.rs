@@ -1,7 +1,8 @@
-//! Where a job's rows go.
+//! Delivers a job's rows to its sink table.
 //!
-//! They are first written to an *outbox*, a file that is synced before its checkpoint is written and is delivered after.
-//! So a table never shows a row that a restart would not give again, and a delivery that a crash has cut short is repeated.
+//! Rows are first written to an *outbox*, a file that is synced before its checkpoint is written and is delivered
+//! after. So a table never shows a row that a restart would roll back, and a delivery that a crash has cut short is
+//! repeated.
 
 use std::cmp::Ordering;
 use std::fs::File;
@@ -28,7 +29,7 @@ use crate::changes::Changes;
 use crate::run::Checkpoint;
 use crate::{Map, StateLocation, ZipperCalendar};
 
-/// The changes to keys are netted in parts of this size.
+/// Upserts are reduced to the last change per key in chunks of this many bytes.
 const NETTED_BYTES: usize = 32 << 20;
 const LAST_WAIT: std::time::Duration = std::time::Duration::from_secs(2);
 
@@ -37,17 +38,17 @@ const LAST_WAIT: std::time::Duration = std::time::Duration::from_secs(2);
 pub struct SinkTable {
     pub name: String,
     pub storage: Storage,
-    /// All the columns that it is written with, and the names of those that are its PRIMARY KEY.
+    /// All columns that are written. `key` names the columns of the PRIMARY KEY.
     pub schema: SchemaRef,
     pub key: Vec<String>,
-    /// If it is a zipper table.
+    /// Set if the sink is a zipper table.
     pub calendar: Option<ZipperCalendar>,
     /// Fails for rows that the table cannot hold.
     pub check: Arc<dyn Fn(RecordBatch) -> Result<RecordBatch> + Send + Sync>,
     pub may_delete: Permission,
 }
 
-/// Fails if a role lacks a privilege by now.
+/// A privilege check that is repeated while a run lasts. It fails once the role has lost the privilege.
 pub type Permission = Arc<dyn Fn() -> Result<()> + Send + Sync>;
 
 impl SinkTable {
@@ -70,18 +71,19 @@ fn failed(error: ArrowError) -> SqlError {
     }
 }
 
+/// Collects a job's rows in an outbox, and commits each checkpoint's outbox to the sink.
 pub(crate) struct SinkCommitter {
     job: Uuid,
     directory: PathBuf,
-    /// With remote state, where a sealed outbox is copied to, so that another machine can deliver it.
+    /// With remote state, where a finished outbox is copied, so that another machine can deliver it.
     remote: Option<Location>,
     fence: Option<Arc<Fence>>,
     destination: SinkTable,
-    /// The columns that the plan gives.
+    /// The plan's output columns.
     given: SchemaRef,
     stop: CancellationToken,
     outbox: Option<StreamWriter<BufWriter<File>>>,
-    /// For a table that promises nothing, and so needs no outbox.
+    /// The open sink of a table that has no delivery guarantee, and so needs no outbox.
     direct: Option<Box<dyn Sink>>,
 }
 
@@ -139,14 +141,14 @@ impl SinkCommitter {
         writer.write(&batch).map_err(failed)
     }
 
-    /// Puts the outbox on disk, if there is one.
+    /// Closes the outbox, if there is one, and makes it durable. A remote outbox's name is recorded in `progress`.
     pub(crate) fn record_fingerprint(&mut self, progress: &mut Checkpoint) -> Result<()> {
         progress.outbox = None;
         let Some(writer) = self.outbox.take() else { return Ok(()) };
         let file =
             writer.into_inner().map_err(failed)?.into_inner().map_err(|error| failed(error.into_error().into()))?;
         if let Some(remote) = &self.remote {
-            // A holder that has lost its lease may still write one of the same number.
+            // The name is unique, because an executor that has lost its lease may still write the same number.
             let name =
                 progress.outbox.insert(format!("outbox-{}-{}.arrow", progress.number + 1, Uuid::new_v4().simple()));
             let (mut copy, own) =
@@ -158,7 +160,7 @@ impl SinkCommitter {
         Location::Local(self.directory.clone()).sync()
     }
 
-    /// Delivers what the last checkpoint may have left, and drops what came after it.
+    /// Delivers the last checkpoint's outbox if that is still pending, and drops the rows written after the checkpoint.
     pub(crate) fn recover(&self, saved: &Checkpoint) -> Result<()> {
         let checkpoint = saved.number;
         Location::Local(outbox(&self.directory, checkpoint + 1)).remove()?;
@@ -185,7 +187,7 @@ impl SinkCommitter {
         }
     }
 
-    /// Brings the last checkpoint's outbox here, and removes those of earlier ones that no checkpoint names.
+    /// Downloads the last checkpoint's outbox, and removes the other remote outboxes up to that checkpoint's number.
     fn fetch(&self, saved: &Checkpoint) -> Result<()> {
         let Some(remote) = &self.remote else { return Ok(()) };
         for (name, _) in remote.entries()? {
@@ -199,7 +201,7 @@ impl SinkCommitter {
         Ok(())
     }
 
-    /// For an outbox that has been delivered.
+    /// Removes an outbox that has been delivered.
     fn clear(&self, saved: &Checkpoint) -> Result<()> {
         self.remote.iter().zip(&saved.outbox).try_for_each(|(remote, name)| remote.join(name).remove())?;
         Location::Local(outbox(&self.directory, saved.number)).remove()
@@ -250,7 +252,8 @@ impl SinkCommitter {
         self.clear(saved)
     }
 
-    /// Some rows, and whether each comes or goes. For a table with a key, only the last of each key is among them.
+    /// Reads the next chunk of the outbox, with whether each row is added or deleted. For a keyed table, the chunk has
+    /// only the last change to each key.
     fn next_part(
         &self,
         batches: &mut impl Iterator<Item = Result<RecordBatch>>,
@@ -310,7 +313,7 @@ impl SinkCommitter {
         block_in_place(write_txn.commit_once(self.writer(), checkpoint as i64))
     }
 
-    /// A job that is told to stop does not wait long, since the lock's holder may be waiting for that.
+    /// Locks the sink table. A stopping job waits only briefly, since the lock's holder may be waiting for it to stop.
     fn lock(&self, write_txn: &mut WriteTransaction) -> Result<()> {
         let overdue = async {
             self.stop.cancelled().await;

@@ -1,11 +1,11 @@
 //! The options of a COPY, which the parser reads, and which the formats and the gateway apply.
 
-/// How the rows of a COPY are spelt.
+/// The format of a COPY's rows.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct CopyFormat {
-    /// Postgres's binary format, to which none of the rest applies.
+    /// Whether this is Postgres's binary format, to which no other option applies.
     pub binary: bool,
-    /// Otherwise Postgres's text format, with backslash escapes.
+    /// Whether this is CSV. If neither this nor `binary` is set, it is Postgres's text format, with backslash escapes.
     pub csv: bool,
     pub header: bool,
     pub delimiter: u8,
@@ -13,9 +13,9 @@ pub struct CopyFormat {
     pub quote: u8,
     pub escape: u8,
     pub null: String,
-    /// The rest is only for reading. No encoding means UTF-8.
+    /// The input's encoding, or `None` for UTF-8. This and the following options apply only to reading.
     pub encoding: Option<String>,
-    /// So many lines stand above the header, or the first row.
+    /// The number of lines to skip before the header, or before the first row.
     pub skipped_lines: u64,
     pub day_order: Option<crate::time::DayOrder>,
 }

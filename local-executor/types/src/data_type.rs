@@ -6,7 +6,7 @@ use datafusion::arrow::datatypes::{DataType, FieldRef, Schema, SchemaRef};
 
 use crate::time::{SECOND, Zone, tick};
 
-/// A name from the catalog in words that mean the same type in both dialects.
+/// Rewrites a type name from the catalog so that it means the same type in both dialects: FLOAT becomes REAL.
 pub fn portable_name(stored: &str) -> String {
     let mut is_quoted = false;
     let words = stored.split_inclusive(|it: char| !it.is_ascii_alphanumeric()).map(|word| {
@@ -17,7 +17,7 @@ pub fn portable_name(stored: &str) -> String {
     words.collect()
 }
 
-/// A type's name in SQL. Those that a column can be declared with read back as the same type under Flink's dialect.
+/// A type's name in SQL. The name of any declarable column type reads back as the same type in Flink's dialect.
 pub fn type_name(data_type: &DataType) -> String {
     match data_type {
         DataType::Null => "NULL".into(),
@@ -73,7 +73,7 @@ pub fn in_zone(schema: &SchemaRef, zone: &Zone) -> SchemaRef {
     Arc::new(Schema::new(fields.collect::<Vec<_>>()))
 }
 
-/// A field whose name differs from that of another in its ROW only by case. Delta takes the two for one.
+/// Finds a field whose name differs only by case from another in its ROW. Delta treats the two as one.
 pub fn ambiguous_field(data_type: &DataType) -> Option<&str> {
     match data_type {
         DataType::List(inner) | DataType::Map(inner, _) => ambiguous_field(inner.data_type()),

@@ -1,4 +1,4 @@
-//! Whose meaning a statement has, where Postgres and Flink give one spelling two.
+//! The SQL dialect, which decides a statement's meaning where Postgres and Flink read the same syntax differently.
 
 use crate::{Result, SqlState};
 
@@ -10,7 +10,7 @@ pub enum Dialect {
 }
 
 impl Dialect {
-    /// The setting that chooses it.
+    /// The setting that chooses the dialect.
     pub const SETTING: &str = "table.sql-dialect";
 
     /// Reads that setting's value. `None` is `auto`.
@@ -25,7 +25,7 @@ impl Dialect {
         }
     }
 
-    /// As the setting spells it.
+    /// The dialect's name as a value of the setting.
     pub fn name(self) -> &'static str {
         match self {
             Self::Postgres => "postgres",

@@ -165,7 +165,7 @@ pub struct SqlError {
     pub message: String,
     pub detail: Option<String>,
     pub hint: Option<String>,
-    /// The character of the statement at which it went wrong, from 1.
+    /// The position of the error in the statement, in characters, counted from 1.
     pub position: Option<u32>,
 }
 
@@ -189,7 +189,7 @@ impl SqlError {
         state.error(format!("could not {doing}: {cause}"))
     }
 
-    /// The same error, after the place that it is in.
+    /// Prefixes the message with the place where the error occurred.
     pub fn within(self, place: impl std::fmt::Display) -> Self {
         Self { message: format!("{place}: {}", self.message), ..self }
     }
@@ -224,13 +224,13 @@ pub fn nearest<'a>(given: &str, known: impl IntoIterator<Item = &'a str>) -> Opt
         .map(|(_, name)| name)
 }
 
-/// Something worth telling the user about a statement that goes on.
+/// A message for the user about a statement that does not fail.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Notice {
     pub message: String,
     pub detail: Option<String>,
     pub hint: Option<String>,
-    /// The statement has not done all that was asked.
+    /// Whether the statement did less than was asked.
     pub is_warning: bool,
 }
 

@@ -1,6 +1,6 @@
 //! The vocabulary that every other crate shares: errors, names, data types, time, casts, and values as text.
 //!
-//! Nothing here parses SQL or runs a plan.
+//! Start with [`SqlError`], [`Name`] and the [`time`] module. Nothing here parses SQL or runs a plan.
 
 mod casts;
 mod copy_format;

@@ -55,7 +55,7 @@ impl From<Name> for PartialName {
     }
 }
 
-/// The words that are names only in quotes, with spaces between them.
+/// The reserved words, separated by spaces. They are names only when quoted.
 pub const RESERVED: &str = "all and any array as asc both case cast check collate column constraint create default \
     desc distinct do else end except false fetch for foreign from grant group having in intersect into leading \
     limit map not null offset on only or order primary references row select some table then to trailing true \

@@ -53,7 +53,7 @@ pub fn division_by_zero() -> SqlError {
     SqlState::DivisionByZero.error("division by zero")
 }
 
-/// The values of an array of integers or decimals without their point, and their scale. A NULL has some value.
+/// The unscaled values of an array of integers or decimals, and their scale. The value of a NULL is arbitrary.
 pub fn unscaled(array: &ArrayRef) -> Result<(Vec<i256>, i8)> {
     Ok(match array.data_type() {
         DataType::Decimal256(_, scale) => (array.as_primitive::<Decimal256Type>().values().to_vec(), *scale),
@@ -71,7 +71,7 @@ fn strictly(array: &dyn Array, to: &DataType) -> Result<ArrayRef> {
     Ok(cast_with_options(array, to, &CastOptions { safe: false, ..CastOptions::default() })?)
 }
 
-/// Whether the exact type `to` holds a value that is unscaled at its scale.
+/// Whether an unscaled value is in the range of the exact type `to`.
 pub fn fits(value: i256, to: &DataType) -> bool {
     match to {
         DataType::Decimal128(precision, _) | DataType::Decimal256(precision, _) => {
@@ -111,7 +111,7 @@ fn divide_with_remainder(value: i256, by: i256) -> (i256, i256) {
     }
 }
 
-/// `by` is positive.
+/// Divides with the given rounding. `by` must be positive.
 fn divide(value: i256, by: i256, rounding: Rounding) -> i256 {
     let (quotient, rest) = divide_with_remainder(value, by);
     let steps_out = match rounding {
@@ -123,14 +123,14 @@ fn divide(value: i256, by: i256, rounding: Rounding) -> i256 {
     if steps_out { quotient + rest.signum() } else { quotient }
 }
 
-/// The value with `to` digits after the point, where it has `from`. `to` may be negative.
+/// Converts an unscaled value from the scale `from` to the scale `to`, which may be negative.
 pub fn rescale(value: i256, from: i32, to: i32, rounding: Rounding) -> Result<i256> {
     if from == to || value == i256::ZERO {
         Ok(value)
     } else if to > from {
         power_of_ten(to.saturating_sub(from)).and_then(|it| value.checked_mul(it)).ok_or_else(overflow)
     } else {
-        // No value has as many digits as a power that is out of range.
+        // A power of ten that overflows exceeds every value, so `i256::MAX` can stand in for it.
         Ok(divide(value, power_of_ten(from.saturating_sub(to)).unwrap_or(i256::MAX), rounding))
     }
 }
@@ -147,7 +147,7 @@ impl Decimal {
         Self { digits: digits.into(), scale: scale.into() }
     }
 
-    /// Reads `-12.50` or `1.25e3`. Digits past the 76th only round.
+    /// Reads `-12.50` or `1.25e3`. Digits past the 76th are rounded off.
     pub fn parse(text: &str) -> Option<Self> {
         let (number, exponent) = text
             .split_once(['e', 'E'])
@@ -171,7 +171,7 @@ impl Decimal {
         Some(Self { digits: if number.starts_with('-') { digits.wrapping_neg() } else { digits }, scale })
     }
 
-    /// Its digits at another scale, rounded half away from zero.
+    /// The unscaled value at another scale, rounded half away from zero.
     pub fn at_scale(self, scale: i32) -> Result<i256> {
         rescale(self.digits, self.scale, scale, Rounding::HalfAwayFromZero)
     }
@@ -189,7 +189,7 @@ impl Decimal {
         self
     }
 
-    /// How many digits it has without its point. Zero has none.
+    /// The number of digits in the unscaled value. Zero has none.
     pub fn precision(self) -> i32 {
         match self.digits.to_i128() {
             Some(digits) => digits.unsigned_abs().checked_ilog10().map_or(0, |it| it as i32 + 1),
@@ -208,12 +208,12 @@ impl Decimal {
         }
     }
 
-    /// The digits of the product at this scale.
+    /// The unscaled product at `scale`.
     pub fn times(self, other: Self, scale: i32) -> Result<i256> {
         scaled_ratio([self.digits, other.digits], scale - self.scale - other.scale, i256::ONE)
     }
 
-    /// The digits of the quotient at this scale.
+    /// The unscaled quotient at `scale`.
     pub fn over(self, other: Self, scale: i32) -> Result<i256> {
         if other.digits == i256::ZERO {
             return Err(division_by_zero());
@@ -234,7 +234,7 @@ impl Decimal {
         Self::new(self.over(other, scale)?, scale).at_scale(NUMERIC_SCALE)
     }
 
-    /// The place and the value of its first digit in base 10,000.
+    /// The weight and the value of the leading digit in base 10,000.
     fn leading(self) -> Result<(i32, i256)> {
         if self.digits == i256::ZERO {
             return Ok((0, i256::ZERO));

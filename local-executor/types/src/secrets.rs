@@ -1,15 +1,15 @@
-//! Which options hold secrets, and how those are shown.
+//! Which options hold secrets, and how their values are masked.
 
 use std::borrow::Cow;
 
 const HIDDEN: &str = "******";
 
-/// An option's value as anyone may see it.
+/// An option's value with any secret masked, so that anyone may see it.
 pub fn shown_option<'a>(key: &str, value: &'a str) -> Cow<'a, str> {
     if names_secret(key) {
         return HIDDEN.into();
     }
-    // A URL can carry them before its host, and among its parameters.
+    // A URL can carry secrets before its host, and among its parameters.
     let Some((scheme, rest)) = value.split_once("://") else { return value.into() };
     let host = rest.rfind('@').map_or(rest.into(), |at| format!("{HIDDEN}{}", &rest[at..]));
     match host.split_once(['?', ';']) {

@@ -16,7 +16,7 @@ pub fn has_other_key(data_type: &DataType) -> bool {
     data_type.is_floating() || matches!(data_type, DataType::Interval(_))
 }
 
-/// Floats with one zero and one NaN, and intervals as their length, in which a month has 30 days.
+/// Normalizes values into keys: floats get one zero and one NaN, and intervals become lengths with 30-day months.
 pub fn key_of(values: &ArrayRef) -> ArrayRef {
     if let Some(reals) = values.as_primitive_opt::<Float32Type>() {
         Arc::new(reals.unary::<_, Float32Type>(|it| if it.is_nan() { f32::NAN } else { it + 0.0 }))

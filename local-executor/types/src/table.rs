@@ -10,17 +10,18 @@ use crate::time::Nanos;
 /// A timestamp column, stored or computed, whose range is worth recording for each file.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct TimeColumn {
-    /// The column's. If a function in it has been corrected, the name has a mark with their revisions, so that no
-    /// range is believed that a file has recorded before.
+    /// The column's name. If a function in its expression has been corrected, the name carries a suffix with the
+    /// functions' revisions, so that ranges which files recorded before the correction are not trusted.
     pub name: String,
-    /// Over the stored columns, unqualified and analyzed.
+    /// The column's analyzed expression over the stored columns, which are unqualified.
     pub expr: Expr,
     pub unit: TimeUnit,
     /// How far the table's watermark stays behind, if it is on this column.
     pub watermark_delay: Option<Nanos>,
 }
 
-/// A CREATE TABLE statement with its types resolved and without its computed columns. It can be sent to another process.
+/// A CREATE TABLE statement with its types resolved and without its computed columns. It can be sent to
+/// another process.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct ResolvedTable {
     pub columns: Vec<StoredColumn>,
@@ -39,7 +40,7 @@ pub struct StoredColumn {
     #[serde(with = "crate::serde_arrow::data_type")]
     pub data_type: DataType,
     pub nullable: bool,
-    /// The key of a METADATA column, which a connector fills with what it knows of a record.
+    /// The key of a METADATA column, which a connector fills from a record's metadata.
     pub metadata: Option<String>,
     /// The column's name and then those of the fields within it, in the case that they were declared in.
     pub spellings: Vec<String>,

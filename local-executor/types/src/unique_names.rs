@@ -1,13 +1,13 @@
 //! Suffixes that keep equal column names apart.
 //!
-//! DataFusion wants the names in a plan to differ, and SQL does not. So a made-up or repeated name
-//! carries a mark and a number, which are taken off again before anyone sees it.
+//! DataFusion requires the names in a plan to differ, and SQL does not. So a generated or repeated name carries a
+//! marker character and a number, which are removed before a user sees the name.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
 const MARK: char = '\u{1f}';
 
-/// A name that shows as `name`, and that nothing else has, not even in a view that was planned apart.
+/// A name that is displayed as `name` but is unique, even across views that were planned separately.
 pub fn marked(name: &str) -> String {
     static COUNT: AtomicU64 = AtomicU64::new(1);
     format!("{name}{MARK}{}", COUNT.fetch_add(1, Ordering::Relaxed))

@@ -1,4 +1,4 @@
-//! Calls: of aggregates, of functions that give sets, and of those whose types follow their arguments.
+//! Binds calls of aggregates, of set-returning functions, and of functions whose types follow their arguments.
 
 use datafusion::sql::sqlparser::ast::{
     self, DuplicateTreatment, FunctionArg, FunctionArgExpr, FunctionArgumentClause, FunctionArguments, WindowType,
@@ -12,7 +12,7 @@ use crate::functions::{self, Nulls};
 use crate::value::{CatalogValue, TypeClass, unsupported};
 use crate::{PgType, Scalar};
 
-/// A call's arguments. `*` is none.
+/// A call's arguments. `*` counts as no argument.
 pub(super) fn arguments(args: &[FunctionArg]) -> Result<Vec<&ast::Expr>> {
     let args = args.iter().filter_map(|arg| match arg {
         FunctionArg::Unnamed(FunctionArgExpr::Expr(expr)) => Some(Ok(expr)),
@@ -32,7 +32,7 @@ fn given(rows: &[Vec<CatalogValue>]) -> impl Iterator<Item = &CatalogValue> {
     rows.iter().map(|row| &row[0]).filter(|value| !value.is_null())
 }
 
-/// Takes the arguments of each row, and gives `None` on overflow.
+/// An aggregate's implementation. It takes the arguments of each row, and returns `None` on overflow.
 pub(super) type Fold = fn(&[Vec<CatalogValue>]) -> Option<CatalogValue>;
 
 fn aggregate(name: &str, kinds: &[PgType]) -> Option<(PgType, Fold)> {
@@ -113,7 +113,7 @@ impl<'a> CatalogBinder<'a> {
         Ok(value)
     }
 
-    /// The values of a function that gives a set, as an array. `None` if it is not such a function.
+    /// Binds a set-returning function as an array of its values. `None` if `name` is not such a function.
     pub(super) fn set_function(&self, name: &str, args: &[CatalogExpr<'a>]) -> Result<Option<CatalogExpr<'a>>> {
         let run = self.run;
         let of_array = |kind: Scalar, each: fn(&CatalogValue, i64, i64) -> CatalogValue| {

@@ -1,4 +1,4 @@
-//! Casts: those that a query writes, and those that bring two values to one type.
+//! Binds casts: the explicit ones, and the implicit ones that bring values to a common type.
 
 use datafusion::sql::sqlparser::ast;
 use hopgate_types::{Result, SqlError, SqlState};
@@ -79,7 +79,7 @@ impl<'a> CatalogBinder<'a> {
         })
     }
 
-    /// The cast that is made without being asked for.
+    /// Applies an implicit cast, or fails if the types allow none.
     pub(super) fn coerce(&self, expr: CatalogExpr<'a>, to: impl Into<PgType>) -> Result<CatalogExpr<'a>> {
         let (from, to) = (expr.kind, to.into());
         if from.scalar == Scalar::Unknown || are_alike(from, to) || are_alike(from, UNKNOWN) && to.scalar.is_reference()
@@ -90,7 +90,7 @@ impl<'a> CatalogBinder<'a> {
         }
     }
 
-    /// Brings the expressions to one type, and gives that too.
+    /// Casts the expressions to their common type, and returns that type too.
     pub(super) fn unify(&self, exprs: Vec<CatalogExpr<'a>>) -> Result<(PgType, Vec<CatalogExpr<'a>>)> {
         let kind = common_type(exprs.iter().map(|expr| expr.kind))?;
         Ok((kind, exprs.into_iter().map(|expr| self.cast(expr, kind)).collect()))

@@ -38,7 +38,7 @@ impl<'a> CatalogBinder<'a> {
             // Texts are always compared byte by byte.
             Sql::Nested(expr) | Sql::Collate { expr, .. } => bind(expr)?,
             Sql::Cast { expr, data_type, .. } => match self.cast(bind(expr)?, type_named(data_type)?) {
-                // JDBC finds out by this how long a name may be.
+                // JDBC uses this cast to find out how long a name may be.
                 name if name.kind == Scalar::Name.into() => CatalogExpr::strict(Scalar::Name, vec![name], |it| {
                     Ok(it[0].text()[..it[0].text().floor_char_boundary(255)].into())
                 }),
@@ -181,7 +181,7 @@ impl<'a> CatalogBinder<'a> {
         })
     }
 
-    /// `t.array[1]` and `(record).field`
+    /// Binds a subscript or a field access: `t.array[1]` or `(record).field`.
     fn access(&self, root: &Sql, mut chain: &[AccessExpr], scope: &CatalogScope<'_, 'a>) -> Result<CatalogExpr<'a>> {
         let mut expr = if let Sql::Identifier(first) = root {
             let mut parts = vec![first.clone()];
@@ -198,7 +198,7 @@ impl<'a> CatalogBinder<'a> {
                 (AccessExpr::Subscript(Subscript::Index { index }), Some(item)) => {
                     (item, self.coerce(self.expr(index, scope)?, Scalar::Int8)?)
                 }
-                // The only record is that of `_pg_expandarray`.
+                // The only record type is the result of `_pg_expandarray`.
                 (AccessExpr::Dot(Sql::Identifier(field)), None) if expr.kind.scalar == Scalar::Record => {
                     let place = ["x", "n"].iter().position(|it| *it == folded(field));
                     (

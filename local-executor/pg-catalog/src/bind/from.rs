@@ -146,7 +146,7 @@ impl<'a> CatalogBinder<'a> {
         self.catalog(tables::find(schema.as_deref(), &table).ok_or_else(missing)?)
     }
 
-    /// A function's values as rows.
+    /// Binds a function in FROM, whose values become rows.
     fn set(
         &self,
         function: &str,
@@ -183,7 +183,7 @@ impl<'a> CatalogBinder<'a> {
 }
 
 impl BoundRelation<'_> {
-    /// With the names that an alias gives to its first columns.
+    /// Renames the first columns as `alias` says.
     pub(super) fn renamed(mut self, alias: Option<&ast::TableAlias>) -> Self {
         for ((name, _), given) in self.columns.iter_mut().zip(alias.into_iter().flat_map(|alias| &alias.columns)) {
             *name = folded(&given.name);

@@ -9,7 +9,7 @@ use crate::run::CatalogRun;
 
 pub(super) struct NestedLoop<'a> {
     over: LoopSource<'a>,
-    /// What its rows must pass.
+    /// The conditions that the rows must pass.
     conditions: Vec<CatalogExpr<'a>>,
 }
 
@@ -22,7 +22,7 @@ enum LoopSource<'a> {
     },
     Join {
         sides: Box<[NestedLoop<'a>; 2]>,
-        /// A row of the first side stays, with NULLs, if none of the second goes with it.
+        /// Whether a row of the first side is kept, padded with NULLs, when no row of the second matches.
         is_outer: bool,
     },
 }
@@ -68,7 +68,7 @@ impl<'a> NestedLoop<'a> {
             LoopSource::Scan { register, key, .. } => {
                 let ExprForm::Equality(sides) = &condition.form else { return self.conditions.push(condition) };
                 for [column, value] in [[&sides[0], &sides[1]], [&sides[1], &sides[0]]] {
-                    // A value from another row tells more rows apart than a constant.
+                    // As an index key, a value from another row is more selective than a constant.
                     if let ExprForm::Column { register: id, index } = column.form
                         && id == register.id
                         && !value.uses.contains(&id)

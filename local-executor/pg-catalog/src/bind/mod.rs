@@ -1,7 +1,7 @@
-//! Turns a query's syntax into typed closures.
+//! Turns a query's syntax into typed closures. Start with `queries.rs`, and then `select.rs`.
 //!
-//! Each item of a FROM has a *register*, which holds its present row while the joins loop. A column
-//! is a closure that reads a register, so a correlated subquery needs nothing more.
+//! Each item of a FROM has a *register*, which holds its current row while the joins loop. A column is a closure that
+//! reads a register, so a correlated subquery needs nothing more.
 
 mod calls;
 mod casts;
@@ -28,14 +28,14 @@ use crate::{PgType, Scalar};
 
 pub(crate) struct CatalogBinder<'a> {
     run: &'a CatalogRun<'a>,
-    /// The type of each, once it is known, and its value.
+    /// Each parameter's type, once it is known, and its value.
     parameters: RefCell<Vec<(Option<PgType>, CatalogValue)>>,
     registers: Cell<usize>,
 }
 
 struct Register {
     id: usize,
-    /// `None` reads as all NULL.
+    /// The current row. `None` reads as all NULL.
     row: RefCell<Option<CatalogRow>>,
 }
 
@@ -45,9 +45,10 @@ impl Register {
     }
 }
 
-/// The registers whose rows something depends on.
+/// The ids of the registers that an expression or a relation depends on.
 type UsedRegisters = BTreeSet<usize>;
 
+/// A bound expression: its type, and a closure that evaluates it over the current rows of the registers.
 #[derive(Clone)]
 struct CatalogExpr<'a> {
     kind: PgType,
@@ -56,7 +57,7 @@ struct CatalogExpr<'a> {
     form: ExprForm<'a>,
 }
 
-/// What an expression is, where that matters to those around it.
+/// The shape of an expression, for the index lookups and the parameter typing that need to recognize it.
 #[derive(Clone)]
 enum ExprForm<'a> {
     Column { register: usize, index: usize },
@@ -80,12 +81,12 @@ impl<'a> CatalogExpr<'a> {
         Self { form: ExprForm::Column { register: id, index }, ..Self::new(kind, [id].into(), value) }
     }
 
-    /// Computed from its parts, which it evaluates as far as it needs them.
+    /// An expression over `parts`, which `value` evaluates only as far as it needs them.
     fn over(kind: impl Into<PgType>, parts: Vec<Self>, value: impl Fn(&[Self]) -> Result<CatalogValue> + 'a) -> Self {
         Self::new(kind, uses_of(&parts), move || value(&parts))
     }
 
-    /// NULL if any of its parts is.
+    /// An expression that is NULL if any of its parts is NULL.
     fn strict(
         kind: impl Into<PgType>,
         parts: Vec<Self>,
@@ -118,7 +119,7 @@ pub(crate) struct BoundRelation<'a> {
 }
 
 impl<'a> BoundRelation<'a> {
-    /// One that depends on no register is computed once.
+    /// A relation that depends on no register is computed only once.
     fn new(
         columns: Vec<(String, PgType)>,
         uses: UsedRegisters,
@@ -139,7 +140,7 @@ struct NamedColumn<'a> {
     table: String,
     name: String,
     expr: CatalogExpr<'a>,
-    /// USING has merged it with another, so it is found only with its table's name.
+    /// Whether USING merged this column with another, so that only its qualified name finds it.
     is_merged: bool,
 }
 
@@ -149,7 +150,7 @@ struct CatalogScope<'s, 'a> {
     outer: Option<&'s CatalogScope<'s, 'a>>,
     columns: &'s [NamedColumn<'a>],
     with: &'s [(String, BoundRelation<'a>)],
-    /// Where aggregates and their like are collected, if they are allowed here.
+    /// Collects aggregates, `row_number()` and set-returning calls, if they are allowed here.
     stages: Option<&'s RefCell<select::Stages<'a>>>,
 }
 
@@ -165,7 +166,7 @@ impl<'s, 'a> CatalogScope<'s, 'a> {
 
 impl<'a> CatalogBinder<'a> {
     pub(crate) fn new(run: &'a CatalogRun<'a>, mut parameters: Vec<(Option<PgType>, CatalogValue)>) -> Self {
-        // Text takes the type that its place wants, as a literal does.
+        // A text parameter takes its type from its context, as a literal does.
         for (kind, _) in &mut parameters {
             kind.take_if(|kind| !kind.is_array && kind.scalar.class() == crate::value::TypeClass::Text);
         }

@@ -1,4 +1,4 @@
-//! Operators: logic, comparison, patterns, arithmetic and joining of texts and arrays.
+//! Binds operators: logic, comparison, patterns, arithmetic, and concatenation of texts and arrays.
 
 use std::rc::Rc;
 
@@ -10,7 +10,7 @@ use super::{CatalogBinder, CatalogExpr, ExprForm};
 use crate::Scalar;
 use crate::value::{CatalogValue, TypeClass, unsupported};
 
-/// An operator's sign, also out of `OPERATOR(pg_catalog.~)`.
+/// An operator's symbol, also when it is written as `OPERATOR(pg_catalog.~)`.
 pub(super) fn sign(operator: &BinaryOperator) -> String {
     match operator {
         BinaryOperator::PGCustomBinaryOperator(parts) => parts.last().cloned().unwrap_or_default(),
@@ -18,7 +18,7 @@ pub(super) fn sign(operator: &BinaryOperator) -> String {
     }
 }
 
-/// OR of some truths if `decisive` is true, and AND if it is false. NULL is unknown.
+/// Three-valued OR of `truths` if `decisive` is true, and AND if it is false.
 pub(super) fn decide(decisive: bool, truths: impl Iterator<Item = Result<CatalogValue>>) -> Result<CatalogValue> {
     let mut outcome = CatalogValue::Bool(!decisive);
     for truth in truths {
@@ -56,7 +56,7 @@ pub(super) fn out_of_range() -> SqlError {
 }
 
 impl<'a> CatalogBinder<'a> {
-    /// What an operator that gives a truth does with two values of one type, which are not NULL.
+    /// The implementation of a boolean operator, for two non-NULL values of one type.
     pub(super) fn test(&self, sign: &str) -> Option<Test<'a>> {
         let (run, is_negated, ignores_case) = (self.run, sign.starts_with('!'), sign.ends_with('*'));
         let contains =

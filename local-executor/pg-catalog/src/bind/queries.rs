@@ -1,4 +1,4 @@
-//! Whole queries: WITH, VALUES, UNION and its kin, and LIMIT.
+//! Binds whole queries: WITH, VALUES, set operations and LIMIT.
 
 use std::cell::RefCell;
 use std::collections::HashSet;
@@ -104,7 +104,7 @@ impl<'a> CatalogBinder<'a> {
         }))
     }
 
-    /// The two relations with the same types of columns, and the first one's names.
+    /// Casts two relations to common column types, with the first one's column names.
     fn alike(&self, left: BoundRelation<'a>, right: BoundRelation<'a>) -> Result<[BoundRelation<'a>; 2]> {
         if left.columns.len() != right.columns.len() {
             return Err(SqlState::SyntaxError.error("the two sides of a UNION must have the same number of columns"));
@@ -123,7 +123,7 @@ impl<'a> CatalogBinder<'a> {
         }))
     }
 
-    /// `first UNION next`, where `next` reads the rows that were last added. `None` if it is not of that form.
+    /// Binds a recursive `first UNION next`, where `next` reads the rows last added. `None` if it is not of that form.
     fn recursive(&self, table: &ast::Cte, scope: &CatalogScope<'_, 'a>) -> Result<Option<BoundRelation<'a>>> {
         let ast::Query { with: None, body, order_by: None, limit_clause: None, .. } = table.query.as_ref() else {
             return Ok(None);

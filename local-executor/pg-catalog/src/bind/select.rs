@@ -1,4 +1,4 @@
-//! One SELECT: its rows, then its groups, their numbers, its sets, and last its columns in their order.
+//! Binds and runs one SELECT: joins, grouping, `row_number()`, set-returning functions, and last the ordered output.
 
 use std::cell::RefCell;
 use std::cmp::Ordering;
@@ -16,13 +16,13 @@ use super::{
 use crate::run::{CatalogRow, CatalogRun, IndexedRows};
 use crate::value::{CatalogValue, unsupported};
 
-/// What a select list computes from more than one row, or makes more rows of. Each has a register for its value.
+/// The calls in a select list that read several rows or produce several. Each has a register for its value.
 #[derive(Default)]
 pub(super) struct Stages<'a> {
     pub(super) aggregates: Vec<(Rc<Register>, CatalogAggregate<'a>)>,
     /// `row_number()`, with its partition and its order.
     pub(super) numbers: Vec<(Rc<Register>, Vec<CatalogExpr<'a>>, Order<'a>)>,
-    /// Each gives its values as an array.
+    /// The set-returning calls, each of which evaluates to an array.
     pub(super) sets: Vec<(Rc<Register>, CatalogExpr<'a>)>,
 }
 
@@ -62,20 +62,20 @@ impl<'a> Order<'a> {
     }
 }
 
-/// The rows in all registers of a SELECT.
+/// A frame: the row in each register of a SELECT.
 type RegisterRows = Vec<Option<CatalogRow>>;
 
 struct Select<'a> {
     run: &'a CatalogRun<'a>,
     rows: NestedLoop<'a>,
     registers: Vec<Rc<Register>>,
-    /// `None` if it does not aggregate.
+    /// The GROUP BY keys, or `None` if the SELECT does not aggregate.
     groups: Option<Vec<CatalogExpr<'a>>>,
     having: Vec<CatalogExpr<'a>>,
     stages: Stages<'a>,
     columns: Vec<CatalogExpr<'a>>,
     order: Order<'a>,
-    /// What must differ from row to row.
+    /// The expressions that DISTINCT compares.
     distinct: Option<Vec<CatalogExpr<'a>>>,
 }
 
@@ -158,7 +158,7 @@ impl<'a> CatalogBinder<'a> {
         Ok(Select { groups, having, stages, distinct, ..plain }.into_relation(outputs))
     }
 
-    /// The rows of a UNION or of VALUES, in an order.
+    /// Applies ORDER BY to the rows of a UNION or of VALUES.
     pub(super) fn sorted(&self, relation: BoundRelation<'a>, order: &[OrderByExpr]) -> Result<BoundRelation<'a>> {
         let register = self.register();
         let outputs = relation.columns.iter().enumerate();
@@ -274,7 +274,7 @@ impl<'a> Select<'a> {
         Ok(IndexedRows::new(rows.collect()))
     }
 
-    /// The places of the frames that agree in these keys.
+    /// Groups the indexes of the frames by the values of `keys`.
     fn partitions(&self, keys: &[CatalogExpr<'a>], frames: &[RegisterRows]) -> Result<Vec<Vec<usize>>> {
         let (mut partitions, mut known) = (Vec::new(), HashMap::new());
         for (place, frame) in frames.iter().enumerate() {

@@ -1,4 +1,5 @@
-//! The functions that catalog queries call, each with one signature.
+//! The scalar functions that catalog queries call. Each submodule has a table of [`CatalogFunction`]s, one entry for
+//! each signature.
 
 mod objects;
 mod session;
@@ -10,7 +11,7 @@ use crate::run::CatalogRun;
 use crate::value::{CatalogValue, TypeClass};
 use crate::{PgType, Scalar};
 
-/// What NULL arguments do.
+/// Whether a NULL argument makes the result NULL, or is passed to the function.
 #[derive(Clone, Copy)]
 pub(crate) enum Nulls {
     GiveNull,
@@ -20,9 +21,9 @@ pub(crate) enum Nulls {
 type Compute = fn(&CatalogRun<'_>, &[CatalogValue]) -> Result<CatalogValue>;
 
 pub(crate) struct CatalogFunction {
-    /// With spaces between them.
+    /// The function's names, separated by spaces.
     names: &'static str,
-    /// `ANY` takes every value, as its text.
+    /// The argument types. `ANY` takes every value, as its text.
     pub(crate) takes: &'static [PgType],
     counts: (usize, usize),
     pub(crate) returns: PgType,
@@ -49,7 +50,7 @@ const fn function(names: &'static str, takes: &'static [PgType], returns: PgType
 }
 
 impl CatalogFunction {
-    /// So many of its last arguments may be left out.
+    /// Makes the last `count` arguments optional.
     const fn optional(self, count: usize) -> Self {
         Self { counts: (self.counts.0 - count, self.counts.1), ..self }
     }
@@ -58,7 +59,7 @@ impl CatalogFunction {
         Self { nulls: Nulls::Count, ..self }
     }
 
-    /// It takes any number of further values.
+    /// Lets the function take any number of further arguments.
     const fn variadic(self) -> Self {
         Self { counts: (self.counts.0, usize::MAX), nulls: Nulls::Count, ..self }
     }

@@ -26,7 +26,7 @@ pub(super) const ALL: &[CatalogFunction] = &[
         Ok(run.number_of(Scalar::RegNamespace, it[0].text()).ok().into())
     }),
     function("pg_table_is_visible", &[OID], BOOL, |run, it| Ok(run.is_visible(it[0].int()).into())),
-    // Those that there are lie in pg_catalog.
+    // All types, functions and collations are in pg_catalog, and so are visible.
     function("pg_type_is_visible pg_function_is_visible pg_collation_is_visible", &[OID], BOOL, |_, _| Ok(true.into())),
     function("pg_get_userbyid", &[OID], NAME, |run, it| {
         let role = run.directory().roles.get(&it[0].int());

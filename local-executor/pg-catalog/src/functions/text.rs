@@ -109,7 +109,7 @@ fn format(_: &CatalogRun<'_>, args: &[CatalogValue]) -> Result<CatalogValue> {
     Ok((!args[0].is_null()).then_some(text).into())
 }
 
-/// In the largest unit that leaves at least ten.
+/// Prints a size in the largest unit that leaves a number of at least ten.
 fn pretty_size(bytes: i64) -> String {
     let units = ["bytes", "kB", "MB", "GB", "TB"].into_iter().zip(0..);
     let sizes = units.map(|(unit, power)| ((bytes as f64 / 1024_f64.powi(power)).round(), unit));

@@ -1,4 +1,4 @@
-//! The rows of the catalogs that have any.
+//! Generates the rows of the catalog tables that are not always empty.
 
 use std::collections::BTreeMap;
 
@@ -20,7 +20,7 @@ macro_rules! row {
     };
 }
 
-/// Postgres's numbers for how tables and indexes are stored.
+/// Postgres's OID of the access method for tables. [`BTREE`] is the one for indexes.
 const HEAP: i64 = 2;
 const BTREE: i64 = 403;
 
@@ -81,7 +81,7 @@ fn columns(run: &CatalogRun<'_>, relation: &RelationInfo) -> Result<Vec<Attribut
     Ok(columns.collect())
 }
 
-/// Who may do what, as in `alice=ar/admin`.
+/// A relation's access control list, with items such as `alice=ar/admin`.
 fn privileges(relation: &RelationInfo) -> CatalogValue {
     let mut letters = BTreeMap::<_, String>::new();
     for (role, privilege) in &relation.grants {

@@ -24,7 +24,7 @@ pub(crate) struct CatalogTable {
 }
 
 enum CatalogTableSource {
-    /// Each with the text of its default.
+    /// A table's columns, each with its name, its type and the text of its default.
     Columns(Vec<(&'static str, PgType, Option<&'static str>)>),
     View(&'static str, OnceLock<Result<Box<ast::Query>>>),
 }

@@ -13,7 +13,7 @@ const BOTH: Meaning = Meaning::Shared(BOUND);
 const POSTGRES: Meaning = Meaning::Postgres(BOUND);
 const BY_DIALECT: Meaning = Meaning::ByDialect { postgres: BOUND, flink: BOUND };
 
-/// One entry for each that the descriptors list.
+/// The catalog entries that the aggregate descriptors list.
 pub(crate) static CATALOG: LazyLock<Vec<FunctionEntry>> = LazyLock::new(|| {
     let entry = |manual: &ManualEntry| {
         let meaning = match manual.engines {
@@ -28,7 +28,7 @@ pub(crate) static CATALOG: LazyLock<Vec<FunctionEntry>> = LazyLock::new(|| {
     all_aggregates().flat_map(|descriptor| descriptor.manual).map(entry).collect()
 });
 
-/// What computes the aggregate of this name in a batch query.
+/// The implementation of the named aggregate in a batch query.
 pub(crate) fn batch_function(name: &str) -> Result<Arc<AggregateUDF>> {
     match find_aggregate(name).map(|descriptor| descriptor.batch) {
         Some(BatchFunction::Own(function)) => Ok(Arc::new(function())),

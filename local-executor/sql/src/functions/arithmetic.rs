@@ -71,7 +71,7 @@ impl ScalarUDFImpl for CheckedArithmetic {
     }
 }
 
-/// It takes two exact numbers, and a NULL of the result's type.
+/// Defines a decimal operator. It takes two exact numbers, and a NULL that carries the result's type.
 const fn on_decimals(name: &'static str, kernel: fn(&CallBatch<'_>) -> Result<ArrayRef>) -> ScalarDefinition {
     ScalarDefinition::new(name, &[Arg::Number; 3], |it| it.types[2].clone(), FunctionBody::Kernel(kernel))
 }
@@ -106,7 +106,7 @@ pub(crate) static DIVIDE_FLOATS: ScalarDefinition = ScalarDefinition::new(
     |it| it.types[0].clone(),
     FunctionBody::Kernel(divide_floats),
 );
-/// Arrow would give a NaN a sign, and then sort it before all numbers.
+/// Negates a float but leaves NaN alone. Arrow would give a NaN a sign, and then sort it before all numbers.
 pub(crate) static NEGATE_FLOAT: ScalarDefinition = ScalarDefinition::new(
     "negate",
     &[Arg::Number],
@@ -131,7 +131,7 @@ fn flink_quotient(call: &ResultTyping<'_>) -> DataType {
     DataType::Decimal128((whole + scale).min(38) as u8, scale as i8)
 }
 
-/// `compute` gives the result's digits at the scale that it is told.
+/// Applies `compute` to each row. It is passed the result's scale, and returns the unscaled result.
 fn exactly(call: &CallBatch<'_>, compute: impl Fn(Decimal, Decimal, i32) -> Result<i256>) -> Result<ArrayRef> {
     let (left, right, scale) = (decimals(&call.args[0])?, decimals(&call.args[1])?, digits_of(call.returns).1);
     let operands = CallBatch { args: &call.args[..2], ..*call };

@@ -1,4 +1,4 @@
-//! The spellings of a time bucket: `date_trunc`, `FLOOR … TO`, `CEIL … TO`, `date_bin`, `time_bucket`.
+//! The functions that round a time to a bucket: `date_trunc`, `FLOOR … TO`, `CEIL … TO`, `date_bin`, `time_bucket`.
 
 use std::sync::Arc;
 
@@ -71,7 +71,7 @@ pub(super) static CATALOG: &[FunctionEntry] = &[
     ),
 ];
 
-/// Postgres takes a date for an instant.
+/// Casts a time to an instant, as Postgres does with a date argument.
 fn as_instant(typer: &Typer, time: &Typed) -> Result<Typed> {
     let unit = if let DataType::Timestamp(unit, _) = time.data_type { unit } else { TimeUnit::Second };
     let typer = typer.under(Dialect::Postgres);

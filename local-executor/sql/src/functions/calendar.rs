@@ -65,7 +65,7 @@ static PG_TIMEZONE: ScalarDefinition =
     in_zone("pg_timezone", FunctionBody::Lowered(|call| at_zone(call, Dialect::Postgres)));
 static FLINK_TIMEZONE: ScalarDefinition =
     in_zone("flink_timezone", FunctionBody::Lowered(|call| at_zone(call, Dialect::Flink))).revision(1);
-/// For a zone that differs from row to row.
+/// AT TIME ZONE with a zone that differs from row to row.
 static AT_ZONES: ScalarDefinition = in_zone("at_zones", FunctionBody::Kernel(at_zones));
 
 pub(super) static INTERNAL: &[&ScalarDefinition] = &[&PG_TIMEZONE, &FLINK_TIMEZONE, &AT_ZONES];

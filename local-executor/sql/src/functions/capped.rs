@@ -1,4 +1,4 @@
-//! Refuses calls such as `range(1000000000000)`, whose result is made at once and would not fit in memory.
+//! Refuses calls such as `range(1000000000000)`, whose result is built in one piece and would not fit in memory.
 
 use std::sync::Arc;
 
@@ -17,7 +17,7 @@ use hopgate_types::time::{DAY, tick};
 pub(crate) struct Capped(Arc<ScalarUDF>);
 
 impl Capped {
-    /// The function, with the check if an argument says how large its result is.
+    /// Wraps the function in the size check, if its arguments determine how large its result is.
     pub(crate) fn around(function: Arc<ScalarUDF>) -> Arc<ScalarUDF> {
         match function.name() {
             "range" | "generate_series" | "repeat" | "lpad" | "rpad" | "array_repeat" | "array_resize" | "replace"
@@ -73,7 +73,7 @@ impl Capped {
     }
 }
 
-/// Times and intervals count in nanoseconds.
+/// The values as doubles. Times and intervals count in nanoseconds.
 fn numbers(array: &ArrayRef) -> Result<Float64Array> {
     let unit = match array.data_type() {
         DataType::Interval(_) if let Some(intervals) = array.as_primitive_opt::<IntervalMonthDayNanoType>() => {

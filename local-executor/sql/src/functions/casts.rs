@@ -13,10 +13,10 @@ const fn cast(name: &'static str, body: FunctionBody) -> ScalarDefinition {
     ScalarDefinition::new(name, &[Arg::Any, Arg::Any], |it| it.types[1].clone(), body)
 }
 
-/// For a cast that has one result in both dialects.
+/// A cast that has the same result in both dialects.
 pub(crate) static SHARED: ScalarDefinition =
     cast("cast", FunctionBody::Kernel(|call| run(call, Dialect::Postgres, false)));
-/// The same, to a type that holds every value.
+/// Like [`SHARED`], but to a type that holds every value, so that it cannot fail.
 pub(crate) static WIDEN: ScalarDefinition = ScalarDefinition { name: "widen", ..cast("", SHARED.body) }.infallible();
 pub(crate) static POSTGRES: ScalarDefinition =
     cast("pg_cast", FunctionBody::Kernel(|call| run(call, Dialect::Postgres, false)));
@@ -24,13 +24,14 @@ pub(crate) static FLINK: ScalarDefinition =
     cast("flink_cast", FunctionBody::Kernel(|call| run(call, Dialect::Flink, false)));
 pub(crate) static TRY: ScalarDefinition =
     cast("try_cast", FunctionBody::Kernel(|call| run(call, Dialect::Flink, true))).infallible();
-/// These two are for types that have an instant in them.
+/// This cast and [`ZONED_FLINK`] are for types that contain an instant.
 pub(crate) static ZONED_POSTGRES: ScalarDefinition =
     cast("pg_zoned_cast", FunctionBody::ZonedKernel(|call| run(call, Dialect::Postgres, false)));
 pub(crate) static ZONED_FLINK: ScalarDefinition =
     cast("flink_zoned_cast", FunctionBody::ZonedKernel(|call| run(call, Dialect::Flink, false)));
 
-/// Stands around an expression whose meaning has been corrected though none of its functions shows that.
+/// A no-op that wraps an expression whose meaning has been corrected, so that the expression has a revision even though
+/// none of its own functions changed.
 pub(crate) static CORRECTED: ScalarDefinition = ScalarDefinition::new(
     "corrected",
     &[Arg::Any],

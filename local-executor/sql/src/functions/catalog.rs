@@ -1,4 +1,5 @@
-//! The catalog of functions. A name is a function only if it stands here, and each is tested against its engine.
+//! The catalog of functions. A name is a built-in function only if it is listed here, and each is tested against its
+//! reference engine.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::LazyLock;
@@ -42,7 +43,7 @@ pub(crate) fn names() -> impl Iterator<Item = &'static str> {
     BY_NAME.keys().copied()
 }
 
-/// One of our own functions by the name that it has in plans.
+/// Finds one of Hopgate's own functions by the name that it has in plans.
 pub(crate) fn definition(name: &str) -> Option<&'static ScalarDefinition> {
     static ALL: LazyLock<HashMap<&'static str, &'static ScalarDefinition>> = LazyLock::new(|| {
         let overloads = BY_NAME.values().flat_map(|(_, entry)| entry.overloads(Dialect::Postgres));
@@ -77,7 +78,7 @@ pub struct BuiltIn {
     pub summary: &'static str,
 }
 
-/// In the order of their names.
+/// All built-in functions, sorted by name.
 pub fn built_in_functions() -> Vec<BuiltIn> {
     let described = BY_NAME.iter().map(|(name, (family, entry))| {
         let meaning = match entry.meaning {

@@ -85,7 +85,7 @@ pub(super) static CATALOG: &[FunctionEntry] = &[
 fn coalesce(typer: &Typer, args: &[Typed]) -> Result<Option<Typed>> {
     let values = typer.unify(args.to_vec())?;
     let Some(data_type) = values.first().map(|it| it.data_type.clone()) else { return Ok(None) };
-    // DataFusion computes a value once to test it, and again to give it.
+    // DataFusion's COALESCE evaluates a value twice, to test it and to return it, which is wrong if it is volatile.
     if values.iter().rev().skip(1).any(|it| it.expr.is_volatile()) {
         return typer.call(&FIRST_PRESENT, &values).map(Some);
     }

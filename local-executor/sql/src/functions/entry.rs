@@ -1,4 +1,4 @@
-//! One entry of the catalog of functions: the names that users write, whose meaning they have, and what computes them.
+//! An entry of the function catalog: the names that users write, which engine defines them, and their implementations.
 
 use hopgate_exec::function::ScalarDefinition;
 use hopgate_types::{Dialect, Result};
@@ -7,27 +7,27 @@ use crate::plan::{Typed, Typer};
 
 #[derive(Debug)]
 pub(crate) struct FunctionEntry {
-    /// In lower case. All of them mean the same.
+    /// The function's name and aliases, in lower case.
     pub(crate) names: &'static [&'static str],
     pub(crate) meaning: Meaning,
-    /// One line for the manual: the arguments, then what it gives.
+    /// One line for the manual: the arguments, then the result.
     pub(crate) summary: &'static str,
 }
 
-/// Whose function it is. Of several overloads, the first that takes the arguments is used.
+/// Which engine, Postgres or Flink, defines a function. The first overload that accepts the arguments is used.
 #[derive(Debug)]
 pub(crate) enum Meaning {
-    /// Both engines have it, and agree.
+    /// Both engines have the function, and agree on it.
     Shared(&'static [Overload]),
-    /// Only this engine has it, so it has that meaning in either dialect.
+    /// Only Postgres has the function, so it has that meaning in either dialect. `Flink` is the reverse.
     Postgres(&'static [Overload]),
     Flink(&'static [Overload]),
-    /// Both have it, and the dialect decides. A form that the dialect's own engine lacks has the other's meaning.
+    /// Both engines have the function, and the dialect decides. A form that one engine lacks has the other's meaning.
     ByDialect {
         postgres: &'static [Overload],
         flink: &'static [Overload],
     },
-    /// Neither has it.
+    /// Neither engine has the function.
     Extension(&'static [Overload]),
 }
 
@@ -36,7 +36,7 @@ pub(crate) enum Overload {
     Own(&'static ScalarDefinition),
     /// DataFusion's function of this name, which takes any arguments that its own signature does.
     Library(&'static str),
-    /// Built from other expressions. It gives `None` for arguments that it does not take.
+    /// Built from other expressions. The builder returns `None` for arguments that it does not accept.
     Composed(fn(&Typer, &[Typed]) -> Result<Option<Typed>>),
     /// An aggregate or OVER function, which the binder builds itself.
     Aggregate,
@@ -47,7 +47,7 @@ impl FunctionEntry {
         Self { names, meaning, summary }
     }
 
-    /// In the order in which they are tried, each with the dialect that its casts and texts have.
+    /// The overloads in the order in which they are tried, each with the dialect that its casts and texts follow.
     pub(crate) fn overloads(&self, dialect: Dialect) -> Vec<(&'static Overload, Dialect)> {
         let with = |overloads: &'static [Overload], dialect| overloads.iter().map(move |overload| (overload, dialect));
         match (&self.meaning, dialect) {

@@ -28,7 +28,7 @@ static FLINK_FIELD: ScalarDefinition = ScalarDefinition::new(
     |_| DataType::Int64,
     FunctionBody::Kernel(|call| read(call, Dialect::Flink)),
 );
-/// For an instant.
+/// Like [`PG_FIELD`], for an instant, whose fields depend on the time zone.
 static PG_ZONED_FIELD: ScalarDefinition = ScalarDefinition {
     name: "pg_zoned_field",
     body: FunctionBody::ZonedKernel(|call| read(call, Dialect::Postgres)),
@@ -155,7 +155,7 @@ const FIELDS: [(&str, &[&str]); 24] = [
     ("timezone_minute", &[]),
 ];
 
-/// The name of a field, or of a unit of time, however it is spelt.
+/// The canonical name of a field, or of a unit of time, from any of its spellings.
 pub(crate) fn field_name(text: &str) -> Result<&'static str> {
     let lower = text.to_lowercase();
     let find = |text: &str| FIELDS.iter().find(|(name, others)| *name == text || others.contains(&text));
@@ -200,7 +200,7 @@ fn whole(value: Nanos) -> Option<Decimal> {
     Some(Decimal::new(i256::from_i128(value), 0))
 }
 
-/// The fields below a day. Postgres's small ones include the seconds, and Flink's do not.
+/// Extracts a field below a day. Postgres's sub-second fields include the seconds, and Flink's do not.
 fn of_length(field: &str, length: Nanos, dialect: Dialect) -> Option<Decimal> {
     let fraction = |value: Nanos, scale: i32| Some(Decimal::new(i256::from_i128(value), scale));
     match (field, dialect) {

@@ -43,7 +43,7 @@ pub(crate) static OVER: ScalarDefinition = giving_interval("interval_over", &[Ar
         divisor => scaled(parts(call, 0, row), |part| part / divisor),
     })
 });
-/// Whole days of it are counted as days.
+/// The interval between two timestamps. Each whole 24 hours is counted as a day.
 pub(crate) static DIFFERENCE: ScalarDefinition = giving_interval("difference", &[Arg::Time; 2], |call| {
     let ((later, unit), (earlier, _)) = (raw_values(&call.args[0])?, raw_values(&call.args[1])?);
     each_interval(call, |row| {
@@ -71,7 +71,7 @@ pub(crate) static PG_MOVE_INSTANT: ScalarDefinition =
 pub(crate) static FLINK_MOVE_INSTANT: ScalarDefinition =
     moving("add_to_instant", |call| move_instant(call, Dialect::Flink));
 
-/// The months, the days or the nanoseconds of an interval, by their number from 0. Intervals are summed by these.
+/// An interval's months, days or nanoseconds, selected by 0, 1 or 2. SUM adds up intervals part by part.
 pub(crate) static PART: ScalarDefinition = ScalarDefinition::new(
     "interval_part",
     &[Arg::Interval, Arg::Integer],
@@ -187,12 +187,13 @@ fn each_interval(call: &CallBatch<'_>, one: impl Fn(usize) -> Result<IntervalMon
     Ok(Arc::new(call.each::<_, IntervalMonthDayNanoArray>(|row| one(row).map(Some))?))
 }
 
-/// The nearest whole number of microseconds, in nanoseconds.
+/// Rounds a count of microseconds to an integer, and returns it in nanoseconds.
 pub(super) fn micros(count: f64) -> Result<Nanos> {
     if count.abs() < 1e19 { Ok(count.round_ties_even() as Nanos * 1000) } else { Err(too_long()) }
 }
 
-/// A fraction of a month spills into days, and one of a day into hours. Each is rounded to a millionth on the way.
+/// Scales an interval. A fraction of a month spills into days, and a fraction of a day into hours. Each is rounded to a
+/// millionth on the way.
 fn scaled([months, days, length]: [Nanos; 3], scale: impl Fn(f64) -> f64) -> Result<IntervalMonthDayNano> {
     let rounded = |value: f64| (value * 1e6).round_ties_even() / 1e6;
     let (months, days) = (scale(months as f64), scale(days as f64));
@@ -217,7 +218,7 @@ fn days_between(call: &CallBatch<'_>) -> Result<ArrayRef> {
     Ok(Arc::new(call.each::<_, Int32Array>(|row| Ok(later.value(row).checked_sub(earlier.value(row))))?))
 }
 
-/// Months, and then days, move an instant on the wall clock.
+/// Adds an interval to an instant. The months, and then the days, are added on the wall clock.
 pub(super) fn moved(mut time: Nanos, [months, days, length]: [Nanos; 3], zone: &Zone) -> Result<Nanos> {
     if months != 0 {
         let (wall, count) = (calendar(zone.to_local(time)?)?, chrono::Months::new(months.unsigned_abs() as u32));
@@ -230,7 +231,7 @@ pub(super) fn moved(mut time: Nanos, [months, days, length]: [Nanos; 3], zone: &
     Ok(time + length)
 }
 
-/// In Flink every day has 24 hours.
+/// Adds intervals to instants. In Flink every day has 24 hours.
 fn move_instant(call: &CallBatch<'_>, dialect: Dialect) -> Result<ArrayRef> {
     let ((times, unit), zone) = (raw_values(&call.args[0])?, call.zone.in_dialect(dialect));
     let sums = call.each(|row| {

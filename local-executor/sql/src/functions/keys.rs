@@ -42,7 +42,7 @@ pub(crate) static ARRAY_ORDER: ScalarDefinition = ScalarDefinition::new(
 
 pub(super) static INTERNAL: &[&ScalarDefinition] = &[&INTERVAL_KEY, &FLOAT_KEY, &ARRAY_KEY, &ARRAY_ORDER];
 
-/// -1, 0 or 1. As in Postgres, a NULL item is greater than any other.
+/// Compares two arrays, giving -1, 0 or 1. As in Postgres, a NULL item is greater than any other.
 fn array_order(call: &CallBatch<'_>) -> Result<ArrayRef> {
     let (left, right) = (&call.args[0], &call.args[1]);
     let compare = make_comparator(left, right, SortOptions { descending: false, nulls_first: false })?;

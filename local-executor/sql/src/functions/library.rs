@@ -1,4 +1,4 @@
-//! DataFusion's functions by their names. Users reach only those that the catalog names.
+//! Looks up DataFusion's functions by name. Users can call only the ones that the catalog lists.
 
 use std::collections::HashMap;
 use std::sync::{Arc, LazyLock};

@@ -1,7 +1,7 @@
-//! Scalar functions: the catalog of them, and the few operations on time that they all come down to.
+//! Scalar functions. Start with `catalog`, which lists every built-in function by family.
 //!
-//! `date_trunc`, `FLOOR … TO`, `date_bin` and `time_bucket` become [`Bucket`]; every cast of a
-//! timestamp becomes [`Convert`]; `EXTRACT` and its kin become [`Part`]. Matching and pruning then
+//! Operations on time come down to a few: `date_trunc`, `FLOOR … TO`, `date_bin` and `time_bucket` become `Bucket`;
+//! every cast of a timestamp becomes [`Convert`]; `EXTRACT` and its kin become `DatePart`. Matching and pruning then
 //! have three functions to understand, however a query was written.
 
 mod aggregates;
@@ -56,7 +56,7 @@ pub(crate) use subscripts::{ANY_ITEM, satisfies};
 pub(crate) use text::{like, similar_to};
 pub use user::UserFunction;
 
-/// Whether this node alone gives another value in another time zone.
+/// Whether this node itself, apart from its children, depends on the time zone.
 pub(crate) fn follows_zone(expr: &Expr) -> bool {
     call_of::<ScalarFunctionImpl>(expr).is_some_and(|(function, _)| function.follows_zone())
         || call_of::<Convert>(expr).is_some_and(|(convert, _)| convert.shift() != Shift::None)

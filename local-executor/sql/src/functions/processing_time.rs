@@ -1,4 +1,4 @@
-//! The time in a streaming query, which is read anew for each batch.
+//! Processing time in a streaming query, which is read from the clock for each batch.
 
 use datafusion::arrow::datatypes::{DataType, TimeUnit};
 use datafusion::error::Result;

@@ -1,4 +1,4 @@
-//! Which meaning of each function a stored result was computed with.
+//! Function revisions, which record the meaning of each function that a stored result was computed with.
 //!
 //! When a function is corrected its revision is raised, and whatever stored its results is computed again.
 
@@ -12,10 +12,10 @@ use hopgate_types::Result;
 
 use super::user::UserFunction;
 
-/// Each function that is past its first revision, with its present one.
+/// The current revision of each function that is past its first.
 pub type Revisions = BTreeMap<String, u32>;
 
-/// Takes a plan as the binder gives it, since analysis folds calls into their values.
+/// The revisions of the functions in a plan. The plan must come from the binder, since analysis folds calls away.
 pub fn revisions_in(plan: &LogicalPlan) -> Result<Revisions> {
     let mut revisions = Revisions::new();
     plan.apply_with_subqueries(|node| {

@@ -1,4 +1,4 @@
-//! The functions that give several rows. Each is bound as a list, which the plan then unnests.
+//! The set-returning functions. Each is bound as a list, which the plan then unnests.
 
 use std::sync::Arc;
 
@@ -14,10 +14,10 @@ use super::entry::{FunctionEntry, Meaning, Overload};
 use super::intervals::moved;
 use crate::plan::{Typed, Typer};
 
-/// The values that one batch of calls may give.
+/// The most values that one batch of calls may produce.
 const MOST_VALUES: usize = 64 << 20;
 
-/// The binder puts it around a list in the select list, and takes it off again.
+/// A marker for "each item of this list". The binder wraps a list in it, and later replaces it by an unnest.
 pub(crate) static EACH_OF: ScalarDefinition = ScalarDefinition::new(
     "unnest",
     &[Arg::Array],
@@ -111,7 +111,7 @@ fn numbers(call: &CallBatch<'_>) -> Result<ArrayRef> {
     lists(call, lengths, values)
 }
 
-/// Each time is the one before it plus the step, so a month's end that was cut short stays so.
+/// A series of times. Each is the one before plus the step, so a day that was clamped to a month's end stays clamped.
 fn times(call: &CallBatch<'_>) -> Result<ArrayRef> {
     let ((firsts, _), (lasts, _)) = (raw_values(&call.args[0])?, raw_values(&call.args[1])?);
     let (steps, data_type) = (call.args[2].as_primitive::<IntervalMonthDayNanoType>(), call.args[0].data_type());

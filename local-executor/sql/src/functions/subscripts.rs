@@ -11,10 +11,10 @@ use hopgate_types::{Dialect, Result, SqlError, SqlState, key_of, type_name};
 
 use crate::plan::{Typed, Typer};
 
-/// An index that is not in the array gives NULL. DataFusion's would count a negative one from the end.
+/// An array subscript. An index out of range gives NULL, where DataFusion would count a negative one from the end.
 static ITEM: ScalarDefinition =
     ScalarDefinition::new("item_at", &[Arg::Array, Arg::Integer], item_type, FunctionBody::Kernel(item)).infallible();
-/// It takes the value, the array, and the comparison's operator as text.
+/// `value <op> ANY (array)`. The arguments are the value, the array, and the operator as text.
 pub(crate) static ANY_ITEM: ScalarDefinition = ScalarDefinition::new(
     "any_item",
     &[Arg::Item, Arg::Array, Arg::Text],
@@ -105,12 +105,12 @@ fn unfit(value: &Typed, what: &str) -> SqlError {
 }
 
 impl Typer {
-    /// `@>`
+    /// Binds the operator `@>`.
     pub(crate) fn contains_all(&self, array: Typed, items: Typed) -> Result<Typed> {
         self.call(&CONTAINS, &[array, items])
     }
 
-    /// `&&`
+    /// Binds the operator `&&`.
     pub(crate) fn overlaps(&self, array: Typed, other: Typed) -> Result<Typed> {
         self.call(&OVERLAPS, &[array, other])
     }
@@ -132,7 +132,7 @@ impl Typer {
         found.ok_or_else(|| unfit(&value, "such subscript"))
     }
 
-    /// Bounds beyond the array are taken for its ends.
+    /// Binds `array[from:to]`. Bounds beyond the array are clamped to its ends.
     pub(crate) fn slice(&self, array: Typed, from: Option<Typed>, to: Option<Typed>) -> Result<Typed> {
         let at_least = |bound: Option<Typed>, least: i64, default: i64| match bound {
             Some(bound) => {

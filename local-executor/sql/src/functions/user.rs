@@ -37,7 +37,7 @@ fn fits(from: &DataType, to: &DataType) -> bool {
 }
 
 impl UserFunction {
-    /// It computes in the planner's time zone, and for the planner's role.
+    /// Compiles a definition. The function computes in the planner's time zone, and for the planner's role.
     pub fn new(name: &str, definition: &FunctionDefinition, planner: &Planner<'_>) -> Result<Self> {
         let invalid =
             |problem: &str| Err(SqlState::InvalidObjectDefinition.error(format!("function \"{name}\" {problem}")));
@@ -93,12 +93,12 @@ impl UserFunction {
         }
     }
 
-    /// Whether CREATE FUNCTION may not take this name.
+    /// Whether `name` is a built-in function, which CREATE FUNCTION may not redefine.
     pub fn is_built_in(name: &str) -> bool {
         super::catalog::find(name).is_some()
     }
 
-    /// The same function planned for another connection. Its calls count as those of `stored`.
+    /// Makes this copy, which was planned for one connection, share the call counter of `stored`.
     pub fn counting_for(self, stored: &Self) -> Self {
         Self { calls: stored.calls.clone(), ..self }
     }
@@ -119,7 +119,7 @@ impl UserFunction {
         self.signature.volatility == Volatility::Volatile
     }
 
-    /// For how many rows it has been computed.
+    /// The number of rows for which the function has been evaluated.
     pub fn calls(&self) -> u64 {
         self.calls.load(Ordering::Relaxed)
     }
@@ -127,7 +127,7 @@ impl UserFunction {
 
 impl PartialEq for UserFunction {
     fn eq(&self, other: &Self) -> bool {
-        // In another process, each call has a copy of its own.
+        // In another process each call is decoded into a copy of its own, so compare the definitions too.
         Arc::ptr_eq(&self.calls, &other.calls)
             || self.name == other.name
                 && self.signature == other.signature

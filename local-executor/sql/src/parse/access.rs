@@ -23,7 +23,7 @@ pub enum AccessChange {
         names: Vec<String>,
         if_exists: bool,
     },
-    /// No privileges mean all.
+    /// GRANT or REVOKE. An empty `privileges` means ALL.
     Privileges {
         is_granted: bool,
         privileges: Vec<Privilege>,
@@ -47,7 +47,7 @@ pub enum RoleOption {
     Login(bool),
     Superuser(bool),
     Password(Option<String>),
-    /// For each of the three, no number means the default.
+    /// For this limit and the next two, `None` means the default.
     ConnectionLimit(Option<u32>),
     QueryLimit(Option<u32>),
     QueueLimit(Option<u32>),
@@ -56,7 +56,7 @@ pub enum RoleOption {
     ResetAll,
 }
 
-/// It shows no password.
+/// Prints no fields, so that a password is never shown.
 impl std::fmt::Debug for RoleOption {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str("RoleOption")
@@ -90,7 +90,7 @@ impl Privilege {
         Self::ON_TABLES.into_iter().chain(Self::ON_SCHEMAS)
     }
 
-    /// As SQL spells it, and the catalog stores it.
+    /// The privilege's keyword, which is also how the catalog stores it.
     pub fn word(self) -> &'static str {
         match self {
             Self::Select => "SELECT",
@@ -163,7 +163,7 @@ fn options(reader: &mut StatementReader<'_>) -> Result<Vec<RoleOption>> {
     reader.eat("WITH");
     let mut options = Vec::new();
     while *reader.peek(0) != Token::EOF {
-        // These say what is so of every role.
+        // These options are already true of every role.
         if reader.eat_any(&["INHERIT", "NOCREATEDB", "NOCREATEROLE", "NOREPLICATION", "NOBYPASSRLS"]) {
             continue;
         }
@@ -188,7 +188,7 @@ fn options(reader: &mut StatementReader<'_>) -> Result<Vec<RoleOption>> {
     Ok(options)
 }
 
-/// The error does not repeat what stood there.
+/// Reads a password. A syntax error does not quote the text, which may be the password.
 fn password(reader: &mut StatementReader<'_>) -> Result<String> {
     let message = "syntax error: expected the password, in single quotes".into();
     reader.string().map_err(|error| SqlError { message, ..error })

@@ -1,4 +1,4 @@
-//! Builds pieces of syntax, so that a query is respelt without ever going back to text.
+//! Builds syntax nodes, so that a query can be normalized without going back to text.
 
 use datafusion::sql::sqlparser::ast::{
     self, CastKind, DataType, Expr, FunctionArg, FunctionArgExpr, FunctionArguments, Value,

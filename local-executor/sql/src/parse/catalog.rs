@@ -1,4 +1,4 @@
-//! Tells the queries that tools send to Postgres's catalogs, and reads them in Postgres's dialect.
+//! Recognizes the queries that tools send to Postgres's catalogs, and parses them in Postgres's dialect.
 
 use std::ops::ControlFlow;
 use std::sync::Arc;
@@ -11,16 +11,16 @@ use hopgate_types::Result;
 
 use super::statement::Query;
 
-/// Which of the two readings holds depends on what its names turn out to be.
+/// A query that was parsed two ways. Which parse is used depends on what its names resolve to.
 #[derive(Debug, Clone)]
 pub struct CatalogQuery {
     pub ast: Arc<ast::Query>,
-    /// The same text as Flink SQL.
+    /// The same text, parsed as an ordinary query.
     pub otherwise: Result<Query>,
 }
 
 impl CatalogQuery {
-    /// Whether it computes with rows of its own, and at most calls a function of the catalogs.
+    /// Whether the query has rows of its own and names no catalog table, though it may call a catalog function.
     pub fn is_ordinary(&self) -> bool {
         let has_rows = self.ast.with.is_some() || self.ast.body.as_select().is_none_or(|it| !it.from.is_empty());
         let search = ast::visit_relations(&*self.ast, |name| match name.to_string().to_lowercase() {

@@ -56,7 +56,7 @@ pub(super) fn read(reader: &mut StatementReader<'_>) -> Result<Option<Statement>
     }))
 }
 
-/// Reads the modes of a transaction, and tells whether it is read only, if they say.
+/// Reads the modes of a transaction. Returns whether it is read-only, or `None` if no mode says.
 fn transaction_modes(reader: &mut StatementReader<'_>) -> Result<Option<bool>> {
     let mut read_only = None;
     loop {
@@ -149,7 +149,7 @@ fn declare(reader: &mut StatementReader<'_>) -> Result<Statement> {
     Ok(Statement::Declare { name, query: Box::new(reader.rows()?), is_binary, is_held })
 }
 
-/// A cursor, and how far it is to go.
+/// Reads a cursor's name and the number of rows to advance, where `None` means all.
 fn step(reader: &mut StatementReader<'_>) -> Result<(String, Option<u64>)> {
     reader.refuse("a cursor's step ", &["ABSOLUTE", "BACKWARD", "FIRST", "LAST", "PRIOR", "RELATIVE"])?;
     reader.eat_any(&["FORWARD", "NEXT"]);

@@ -128,7 +128,7 @@ fn with_options(reader: &mut StatementReader<'_>) -> Result<OptionMap> {
     if reader.eat("WITH") { reader.options() } else { Ok(OptionMap::new()) }
 }
 
-/// A comment documents the statement that it stands in; the catalog does not keep it.
+/// Skips a COMMENT clause, which only documents the statement. The catalog does not keep it.
 fn skip_comment(reader: &mut StatementReader<'_>) -> Result<()> {
     if reader.eat_flinks("COMMENT") { reader.string().map(drop) } else { Ok(()) }
 }
@@ -194,7 +194,7 @@ fn column(reader: &mut StatementReader<'_>) -> Result<ColumnDefinition> {
             .eat_flinks("METADATA")
             .then(|| if reader.eat("FROM") { reader.string() } else { Ok(name.clone()) })
             .transpose()?;
-        // No connector writes metadata, so all of it is.
+        // No connector writes metadata, so every metadata column is virtual.
         let _is_virtual = metadata.is_some() && reader.eat("VIRTUAL");
         ColumnKind::Stored { data_type, nullable, metadata }
     };
@@ -280,7 +280,7 @@ fn drop_objects(reader: &mut StatementReader<'_>) -> Result<DdlStatement> {
     let if_exists = reader.eat("IF EXISTS");
     let names = reader.list(|reader| {
         let name = reader.name()?;
-        // A name is one function's alone, so its types tell nothing more.
+        // Functions have no overloads, so the parameter types add nothing to the name.
         if kind == ObjectKind::Function && *reader.peek(0) == Token::LParen {
             parameters(reader, data_type)?;
         }

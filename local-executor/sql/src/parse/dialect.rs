@@ -129,7 +129,7 @@ fn binary(left: Expr, op: BinaryOperator, right: Expr) -> Expr {
     Expr::BinaryOp { left: Box::new(left), op, right: Box::new(right) }
 }
 
-/// sqlparser takes all that follows IS DISTINCT FROM for its operand, with any AND and OR.
+/// Parses IS DISTINCT FROM. sqlparser would take all that follows for the operand, including any AND and OR.
 fn distinct_from(parser: &mut Parser<'_>, left: &Expr, precedence: u8) -> Option<Result<Expr, ParserError>> {
     let is_negated = parser.parse_keywords(&[Keyword::IS, Keyword::NOT, Keyword::DISTINCT, Keyword::FROM]);
     let compare = if is_negated { Expr::IsNotDistinctFrom } else { Expr::IsDistinctFrom };
@@ -137,7 +137,7 @@ fn distinct_from(parser: &mut Parser<'_>, left: &Expr, precedence: u8) -> Option
         .then(|| Ok(compare(Box::new(left.clone()), Box::new(parser.parse_subexpr(precedence)?))))
 }
 
-/// It is BETWEEN with the bounds in either order.
+/// Parses BETWEEN SYMMETRIC, as BETWEEN with the bounds in either order.
 fn between_symmetric(parser: &mut Parser<'_>, value: &Expr) -> Option<Result<Expr, ParserError>> {
     let is_negated = parser.parse_keywords(&[Keyword::NOT, Keyword::BETWEEN, Keyword::SYMMETRIC]);
     (is_negated || parser.parse_keywords(&[Keyword::BETWEEN, Keyword::SYMMETRIC])).then(|| {
@@ -162,7 +162,7 @@ fn query_in_parentheses(parser: &mut Parser<'_>) -> Result<Box<Query>, ParserErr
     parser.expect_token(&Token::RParen).map(|_| query)
 }
 
-/// sqlparser takes `IN ((SELECT …), 2)` for a subquery, and stops at the comma.
+/// Parses `IN ((SELECT …), 2)`, which sqlparser would take for a subquery, stopping at the comma.
 fn in_parentheses(parser: &mut Parser<'_>, value: &Expr) -> Option<Result<Expr, ParserError>> {
     let negated = opens_twice(parser, 2) && parser.parse_keywords(&[Keyword::NOT, Keyword::IN]);
     (negated || opens_twice(parser, 1) && parser.parse_keyword(Keyword::IN)).then(|| {
@@ -176,7 +176,7 @@ fn in_parentheses(parser: &mut Parser<'_>, value: &Expr) -> Option<Result<Expr, 
     })
 }
 
-/// It takes `> ALL ((SELECT …) UNION …)` for an array, and stops at UNION.
+/// Parses `> ALL ((SELECT …) UNION …)`, which sqlparser would take for an array, stopping at UNION.
 fn quantified_set_operation(parser: &mut Parser<'_>, value: &Expr) -> Option<Result<Expr, ParserError>> {
     let compare_op = match parser.peek_token_ref().token {
         _ if !opens_twice(parser, 2) => return None,

@@ -1,4 +1,4 @@
-//! Respells the older group-window syntax as a window function in FROM.
+//! Rewrites the older group-window syntax as a window function in FROM.
 //!
 //!     SELECT TUMBLE_END(ts, d) FROM t        SELECT window_end FROM TUMBLE(TABLE t, DESCRIPTOR(ts), d)
 //!     GROUP BY TUMBLE(ts, d)            =>   GROUP BY window_start, window_end, window_time

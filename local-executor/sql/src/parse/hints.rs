@@ -1,4 +1,4 @@
-//! Reads `/*+ OPTIONS('key' = 'value', …) */` and `/*+ LOOKUP(…) */`. A hint that cannot be used earns a notice.
+//! Reads `/*+ OPTIONS('key' = 'value', …) */` and `/*+ LOOKUP(…) */`. A hint that cannot be used raises a notice.
 
 use datafusion::sql::sqlparser::tokenizer::Token;
 use hopgate_types::{Notice, OptionMap, Result, SqlError, check_options, nearest, parse_bool};
@@ -7,12 +7,12 @@ use super::read_whole;
 use crate::Settings;
 use crate::settings::{DELAY_JOIN, HINT_KEYS, SUB_QUERY, jobs};
 
-/// The hints of a statement. Wherever they stand, they hold for all of it.
+/// The hints of a statement. Wherever a hint is written, it applies to the whole statement.
 #[derive(Debug, Clone, Default)]
 pub struct Hints {
     options: Vec<(String, String)>,
     lookups: Vec<OptionMap>,
-    /// How many of them mark a subquery.
+    /// The number of `sub-query` hints.
     pub(super) marks: usize,
     pub notices: Vec<Notice>,
 }
@@ -86,10 +86,10 @@ impl Hints {
     }
 }
 
-/// This hint decides which rows join, so a fault in it is an error.
+/// Checks a LOOKUP hint. It decides which rows join, so a mistake in it is an error and not a notice.
 fn check_lookup(options: &OptionMap) -> Result<()> {
     let keys = jobs::ALL.iter().filter_map(|it| it.0.strip_prefix(DELAY_JOIN));
-    // Batches are always looked up side by side, so Flink's options for that have nothing to change.
+    // Batches are always looked up in parallel, so Flink's options for async lookups have no effect.
     let keys: Vec<_> = keys.chain(["table", "async", "output-mode", "capacity", "timeout"]).collect();
     check_options("the LOOKUP hint", options, &keys)?;
     options.iter().try_for_each(|(key, value)| jobs::checked(&format!("{DELAY_JOIN}{key}"), value).map(drop))

@@ -9,7 +9,7 @@ use super::{ddl, writes};
 pub(super) fn read(reader: &mut StatementReader<'_>) -> Result<Option<DdlStatement>> {
     let (name, change) = if reader.eat("STOP JOB") {
         let name = reader.string()?;
-        // It always stops at a checkpoint.
+        // A job always stops at a checkpoint, so this clause changes nothing.
         reader.eat("WITH SAVEPOINT");
         reader.refuse("STOP JOB … ", &["WITH DRAIN"])?;
         (name, JobChange::Stop)

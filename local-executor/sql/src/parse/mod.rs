@@ -1,7 +1,7 @@
-//! From text to [`Statement`]s.
+//! The parser: from text to [`Statement`]s. Start with [`parse`], and see `statement` for its output.
 //!
-//! `tokens` smooths what sqlparser cannot read, `statements` and the modules that it calls read the
-//! statements, and `normalize` gives forms that mean the same one spelling.
+//! `tokens` rewrites what sqlparser cannot read, `statements` and the modules that it calls read the statements, and
+//! `normalize` rewrites equivalent forms to one.
 
 mod access;
 mod build;
@@ -46,7 +46,7 @@ pub use writes::WRITE_TARGET;
 
 use reader::StatementReader;
 
-/// Reads every statement of `sql`, or none.
+/// Parses every statement of `sql`, and fails if any of them is invalid.
 pub fn parse(sql: &str) -> Result<Vec<Parsed>> {
     tokens::split(sql)?.into_iter().map(|piece| statements::read(sql, piece)).collect()
 }

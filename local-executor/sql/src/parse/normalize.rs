@@ -1,5 +1,5 @@
-//! Gives forms that mean the same one spelling, so that the binder and the cache of plans see only that one. On the
-//! way it notes what decides the dialect, and what the dialect decides.
+//! Rewrites equivalent syntax to one form, so that the binder and the plan cache see only that form. On the way it
+//! notes the syntax that decides the dialect, and the syntax whose meaning the dialect decides.
 
 use std::ops::ControlFlow;
 
@@ -13,14 +13,14 @@ use super::build::{number, text};
 use super::{folded, group_window};
 use crate::functions::{Meaning, catalog};
 
-/// What a statement's words say about its dialect.
+/// What a statement's syntax says about its dialect.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Spelling {
-    /// It has syntax that Postgres's grammar lacks.
+    /// Whether the statement has syntax that Postgres's grammar lacks.
     pub is_flinks: bool,
-    /// It has a function, a cast or a type whose meaning the dialect decides.
+    /// Whether the statement has a function, a cast or a type whose meaning the dialect decides.
     pub is_ambiguous: bool,
-    /// It reads a table that could be read as a stream.
+    /// Whether the statement reads a table that could be read as a stream.
     pub reads_table: bool,
 }
 

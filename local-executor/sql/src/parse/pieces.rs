@@ -1,4 +1,4 @@
-//! A query's expressions as its author spelt them, from which the advice makes up a projection.
+//! Extracts a query's expressions as its author wrote them, for the advisor to build a candidate projection from.
 
 use std::collections::BTreeSet;
 use std::ops::ControlFlow;
@@ -7,7 +7,7 @@ use datafusion::sql::sqlparser::ast::{self, Expr, GroupByExpr, SelectItem, Table
 
 use super::{folded, read_whole};
 
-/// The texts of its select items, its keys and its calls, without the names of tables.
+/// The texts of a query's select items, keys and calls, without table qualifiers.
 pub fn pieces_of(sql: &str) -> BTreeSet<String> {
     let mut finder = ExpressionFinder::default();
     if let Ok(query) = read_whole(sql, |reader| reader.with(|parser| parser.parse_query())) {

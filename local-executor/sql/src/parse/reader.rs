@@ -1,4 +1,4 @@
-//! The small steps of reading a statement, with errors that point at the place.
+//! A cursor over one statement's tokens, with errors that point at their position.
 
 use std::collections::BTreeMap;
 
@@ -20,9 +20,9 @@ pub(super) struct StatementReader<'a> {
     end: usize,
     parser: Parser<'static>,
     pub(super) hints: Vec<String>,
-    /// That of what has been read so far.
+    /// What the syntax read so far says about the dialect.
     pub(super) spelling: Spelling,
-    /// The tokens again, if some of them speak of Postgres's catalogs.
+    /// A copy of the tokens, if some of them mention Postgres's catalogs.
     catalog_tokens: Option<Vec<TokenWithSpan>>,
 }
 
@@ -38,7 +38,7 @@ impl<'a> StatementReader<'a> {
         }
     }
 
-    /// Lets sqlparser read something.
+    /// Runs one of sqlparser's parse functions, and translates its error.
     pub(super) fn with<T>(&mut self, read: impl FnOnce(&mut Parser<'static>) -> Result<T, ParserError>) -> Result<T> {
         read(&mut self.parser).map_err(|error| match error {
             ParserError::RecursionLimitExceeded => {
@@ -120,7 +120,7 @@ impl<'a> StatementReader<'a> {
         if *self.peek(0) == Token::EOF { Ok(()) } else { Err(self.expected("the end of the statement")) }
     }
 
-    /// Fails by name if one of these known but unsupported clauses comes next.
+    /// Fails, naming the clause, if one of these known but unsupported clauses comes next.
     pub(super) fn refuse(&self, prefix: &str, choices: &[&str]) -> Result<()> {
         match choices.iter().find(|words| self.at(words)) {
             Some(words) => Err(SqlError::unsupported(format!("{prefix}{words}"))),
@@ -186,7 +186,7 @@ impl<'a> StatementReader<'a> {
         Ok(items)
     }
 
-    /// `('key' = 'value', …)`
+    /// Reads `('key' = 'value', …)`.
     pub(super) fn options(&mut self) -> Result<BTreeMap<String, String>> {
         let mut options = BTreeMap::new();
         self.in_parentheses(|reader| {
@@ -205,7 +205,7 @@ impl<'a> StatementReader<'a> {
         self.adopt(query)
     }
 
-    /// A query, in Postgres's dialect as well if it may be about the catalogs.
+    /// Reads a query. One that may be about the catalogs is parsed in Postgres's dialect as well.
     pub(super) fn rows(&mut self) -> Result<Statement> {
         let start = self.parser.index();
         let postgres = self.catalog_tokens.take().and_then(|tokens| catalog::read(tokens.get(start..)?));
@@ -237,7 +237,7 @@ impl<'a> StatementReader<'a> {
         there
     }
 
-    /// An expression, as it is stored.
+    /// Reads an expression, and returns the text that the catalog stores for it.
     pub(super) fn expression_text(&mut self) -> Result<String> {
         let mut expr = self.with(Parser::parse_expr)?;
         let text = expr.to_string();

@@ -14,7 +14,7 @@ use super::normalize::Spelling;
 /// A statement and its text.
 #[derive(Debug, Clone)]
 pub struct Parsed {
-    /// Without its passwords and other secrets.
+    /// The statement's text, with passwords and other secrets masked.
     pub text: Arc<str>,
     pub statement: Statement,
     pub spelling: Spelling,
@@ -39,11 +39,11 @@ pub enum Statement {
         format: CopyFormat,
     },
     Define(DdlStatement),
-    /// No value means the default.
+    /// SET or RESET. A `value` of `None` means the default.
     Set {
         key: String,
         value: Option<String>,
-        /// Until the transaction ends.
+        /// Whether the value lasts only until the transaction ends.
         is_local: bool,
     },
     ResetAll,
@@ -61,10 +61,10 @@ pub enum Statement {
         name: String,
         query: Box<Statement>,
         is_binary: bool,
-        /// It outlasts its transaction.
+        /// Whether the cursor outlasts its transaction, as with WITH HOLD.
         is_held: bool,
     },
-    /// No count means all.
+    /// FETCH. A `count` of `None` means all rows.
     Fetch {
         name: String,
         count: Option<u64>,
@@ -73,11 +73,11 @@ pub enum Statement {
         name: String,
         count: Option<u64>,
     },
-    /// No name means all.
+    /// CLOSE. `None` means all cursors.
     Close(Option<String>),
     /// Nobody can LISTEN, so there is nothing to undo. Connection pools send it.
     Unlisten,
-    /// No name means all.
+    /// DEALLOCATE. `None` means all prepared statements.
     Deallocate(Option<String>),
     DiscardAll,
 }
@@ -89,7 +89,7 @@ pub enum ExplainMode {
     Rewrite,
 }
 
-/// A question about a managed table that takes a look at its files.
+/// A question about a managed table that is answered by inspecting its files.
 #[derive(Debug, Clone)]
 pub enum Inspection {
     /// SHOW PARTITIONS
@@ -112,13 +112,13 @@ pub struct PartitionSpec {
 #[derive(Debug, Clone)]
 pub struct Write {
     pub table: PartialName,
-    /// The columns that `rows` gives values for. For INSERT, none means all.
+    /// The columns that `rows` gives values for. For INSERT, an empty list means all.
     pub columns: Vec<String>,
     /// For DELETE and UPDATE, each row begins with the number of the row that it changes. For
     /// UPDATE, it ends with that row as it was.
     pub rows: Query,
     pub kind: WriteKind,
-    /// Only DROP PARTITION has more than one.
+    /// The PARTITION clauses. Only DROP PARTITION has more than one.
     pub partitions: Vec<PartitionSpec>,
     /// The column of SEQUENCE BY.
     pub sequence: Option<String>,
@@ -175,7 +175,7 @@ pub enum DdlStatement {
         if_not_exists: bool,
         or_replace: bool,
     },
-    /// A job goes by its id or its name.
+    /// A change to a job, where `name` is the job's id or its name.
     Job {
         name: String,
         change: JobChange,
@@ -281,11 +281,11 @@ pub enum JobChange {
 /// A function as CREATE FUNCTION declares it. Types and the body are kept as SQL.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct FunctionDefinition {
-    /// Each with its name and its type.
+    /// Each parameter's name and type.
     pub parameters: Vec<(String, String)>,
     pub returns: String,
     pub body: String,
-    /// `None` leaves that to the body.
+    /// The declared volatility. With `None`, it is inferred from the body.
     pub is_volatile: Option<bool>,
     pub dialect: Dialect,
 }
@@ -298,7 +298,7 @@ pub type OptionChanges = BTreeMap<String, Option<String>>;
 pub struct TableDefinition {
     pub columns: Vec<ColumnDefinition>,
     pub watermark: Option<WatermarkDefinition>,
-    /// The columns that are said to tell rows apart. Nothing checks that they do.
+    /// The columns that are declared to identify a row. Nothing checks that they do.
     pub primary_key: Vec<String>,
     pub partitioned_by: Vec<String>,
     pub options: OptionMap,
@@ -307,15 +307,15 @@ pub struct TableDefinition {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct ColumnDefinition {
     pub name: String,
-    /// Its name and then those of the fields within it, depth first, in the case that they were declared in. A name in
-    /// quotes is empty here. There are none if no name was folded.
+    /// The column's name and then its fields' names, depth first, in the case that they were declared in. A quoted name
+    /// is empty here. The list is empty if no name was folded to lower case.
     pub spellings: Vec<String>,
     pub kind: ColumnKind,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum ColumnKind {
-    /// With `metadata`, a connector fills it with what it knows of the record under that key.
+    /// A stored column. With `metadata`, a connector fills it from the record's metadata under that key.
     Stored {
         data_type: String,
         nullable: bool,
@@ -338,7 +338,7 @@ pub enum Show {
     Setting(String),
     Settings,
     Schemas,
-    /// The built-in ones.
+    /// Lists the built-in functions.
     Functions,
     Objects(ObjectKind),
     Columns(PartialName),

@@ -3,7 +3,7 @@
 //!     SELECT /*+ … */ SUM(f2) FROM t WHERE f1 = $1    =>    SELECT SUM(f2) FROM t GROUP BY f1
 //!
 //! A condition with a parameter is dropped and its columns become keys, so that one projection
-//! serves every value. Conditions on the clock go the same way.
+//! serves every value. Conditions on the current time are treated alike.
 
 use std::ops::ControlFlow;
 

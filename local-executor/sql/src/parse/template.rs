@@ -2,7 +2,7 @@
 //!
 //!     WHERE f1 = 7 AND ts >= TIMESTAMP '2022-08-01 12:00'   =>   WHERE f1 = $1 AND ts >= CAST($2 AS TIMESTAMP)
 //!
-//! Only whole numbers and texts that WHERE or HAVING compares something with are lifted. They decide
+//! Only integers and texts that WHERE or HAVING compares something with are lifted. They decide
 //! no column's name or type, which a literal in any other place may.
 
 use std::hash::{BuildHasher, Hash, Hasher};
@@ -20,7 +20,7 @@ use hopgate_types::parameter_index;
 use super::build::cast;
 use super::statement::Query;
 
-/// A query with a thousand expressions is seldom sent twice.
+/// The largest template, in bytes. A query with a thousand expressions is seldom sent twice.
 const LARGEST: usize = 1 << 20;
 
 #[derive(Debug)]
@@ -29,11 +29,11 @@ pub struct QueryTemplate {
     /// How many parameters the query has of its own. The literals are numbered after those.
     pub parameters: usize,
     pub literals: Vec<ScalarValue>,
-    /// About how many bytes the outline takes.
+    /// The approximate size of the fingerprint, in bytes.
     pub size: usize,
 }
 
-/// What queries have in common that differ only in lifted literals, spacing and hints.
+/// The identity shared by queries that differ only in lifted literals, spacing and hints.
 #[derive(Debug, Clone)]
 pub struct QueryFingerprint {
     ast: Arc<ast::Query>,
@@ -41,7 +41,7 @@ pub struct QueryFingerprint {
 }
 
 impl QueryFingerprint {
-    /// It tells outlines apart, but for chance, until the server stops.
+    /// A hash that tells fingerprints apart, barring collisions. It is valid only until the server stops.
     pub fn number(&self) -> u64 {
         self.hash
     }
@@ -72,7 +72,7 @@ impl Hash for QueryFingerprint {
 }
 
 impl Query {
-    /// `None` if the query has no FROM, or is very large.
+    /// The query's template, or `None` if the query has no FROM or is very large.
     pub fn template(&self) -> Option<&QueryTemplate> {
         self.template.get_or_init(|| QueryTemplate::of(&self.ast)).as_ref()
     }
@@ -150,7 +150,7 @@ impl LiteralLifter {
         };
         let literal = match operand {
             Expr::Nested(inner) | Expr::Cast { expr: inner, .. } => return self.operand(inner),
-            // Its digits give it its type.
+            // A decimal literal is not lifted, since its digits determine its type.
             Expr::TypedString(typed)
                 if matches!(typed.data_type, ast::DataType::Decimal(_) | ast::DataType::Numeric(_)) =>
             {

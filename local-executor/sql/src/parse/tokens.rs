@@ -20,24 +20,24 @@ use hopgate_types::{Result, SqlError, SqlState, shown_option};
 use super::dialect::ParserDialect;
 use crate::plan::{DEEPEST_TYPE, too_deep};
 
-/// Tokens and syntax take about a hundred times the room of their text.
+/// The limit on SQL text, in bytes. Tokens and syntax trees take about a hundred times the memory of their text.
 const LONGEST_TEXT: usize = 16 << 20;
 
-/// One statement's share of the text.
+/// The tokens of one statement.
 #[derive(Debug, Default)]
 pub(super) struct StatementTokens {
     pub(super) tokens: Vec<TokenWithSpan>,
-    /// What stands between `/*+` and `*/`, wherever in the statement.
+    /// The text between `/*+` and `*/` of each hint in the statement.
     pub(super) hints: Vec<String>,
     pub(super) has_backticks: bool,
-    /// Where it lies in the text, in bytes.
+    /// The statement's byte range in the text.
     pub(super) range: std::ops::Range<usize>,
-    /// Where a secret lies, and what is shown in its place.
+    /// The byte range of each secret, and the text that is shown in its place.
     secrets: Vec<(std::ops::Range<usize>, String)>,
 }
 
 impl StatementTokens {
-    /// Its text, without the secrets.
+    /// The statement's text, with the secrets masked.
     pub(super) fn shown(&self, sql: &str) -> std::sync::Arc<str> {
         let (mut shown, mut from) = (String::new(), self.range.start);
         for (place, stand_in) in &self.secrets {
@@ -108,7 +108,8 @@ pub(super) fn split(sql: &str) -> Result<Vec<StatementTokens>> {
     Ok(pieces)
 }
 
-/// About what the tokens and the syntax take. Outside quotes, a token ends wherever no letter or digit stands.
+/// Estimates the memory for the tokens and the syntax tree. Outside quotes, a token ends at each character that is no
+/// letter or digit.
 fn room_to_parse(sql: &str) -> usize {
     const TOKEN_BYTES: usize = 500;
     let outside = sql.split('\'').step_by(2).flat_map(str::bytes);
@@ -149,7 +150,7 @@ fn keyword(token: Option<&TokenWithSpan>) -> Keyword {
     }
 }
 
-/// Whether a word is of `AS [NOT] MATERIALIZED (`, which changes no answer.
+/// Whether a word is part of `AS [NOT] MATERIALIZED (`, which does not affect the result.
 fn is_materialized(tokens: &[TokenWithSpan], index: usize, word: &Word) -> bool {
     let is_word = |it: &&TokenWithSpan| !matches!(it.token, Token::Whitespace(_));
     let is_own = |it: &&TokenWithSpan| matches!(keyword(Some(it)), Keyword::NOT | Keyword::MATERIALIZED);

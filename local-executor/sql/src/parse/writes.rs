@@ -25,7 +25,7 @@ pub(super) fn read(reader: &mut StatementReader<'_>) -> Result<Option<Write>> {
         let text = reader.rest();
         reader.spelling.is_flinks = true;
         let write = reader.expect("APPLY CHANGES INTO").and_then(|()| insert(reader, WriteKind::Apply))?;
-        // The tokens' rewriting has ended the query so.
+        // `tokens` has put a semicolon before SEQUENCE BY, to end the query.
         let sequence = reader
             .eat_token(&Token::SemiColon)
             .then(|| reader.expect("SEQUENCE BY").and_then(|()| reader.identifier()));
@@ -130,7 +130,7 @@ fn change(reader: &mut StatementReader<'_>, kind: WriteKind) -> Result<Write> {
     Ok(Write { columns, rows: reader.adopt(select(items, from, condition)?)?, ..without_rows(reader, table, kind)? })
 }
 
-/// `FROM name AS alias`
+/// Builds `FROM name AS alias`.
 pub(super) fn from_table(name: Vec<Ident>, alias: &str) -> Vec<ast::TableWithJoins> {
     let relation = ast::TableFactor::Table {
         name: name.into(),

@@ -61,7 +61,7 @@ impl AsOfJoin {
         extension.node.as_any().downcast_ref()
     }
 
-    /// What takes the place of a marked join. In a batch query that is a plain join, with the table as it is now.
+    /// The plan that replaces a marked join. In a batch query it is a plain join with the table's current rows.
     pub(crate) fn replacing(plan: &LogicalPlan, is_stream: bool) -> Result<Option<LogicalPlan>> {
         let LogicalPlan::Join(join) = plan else { return Ok(None) };
         let Some(Expr::BinaryExpr(BinaryExpr { left: on, op: Operator::And, right })) = &join.filter else {

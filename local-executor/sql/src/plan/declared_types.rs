@@ -8,12 +8,12 @@ use hopgate_types::numeric::NUMERIC;
 use hopgate_types::time::Zone;
 use hopgate_types::{Dialect, Result, SqlError, SqlState, quote, type_name};
 
-/// A type as the catalog keeps it, which is as [`type_name`] gives it.
+/// Parses a type name as the catalog stores it, which is as [`type_name`] prints it.
 pub(crate) fn stored_type(name: &str, zone: &Zone) -> Result<DataType> {
     arrow_type(&crate::parse::parse_type(name)?, zone, Dialect::Flink)
 }
 
-/// A TIMESTAMP_LTZ is labelled with the connection's zone.
+/// The Arrow type of a declared type. A TIMESTAMP_LTZ is labelled with the connection's zone.
 pub(crate) fn arrow_type(sql: &ast::DataType, zone: &Zone, dialect: Dialect) -> Result<DataType> {
     fn depth(data_type: &DataType) -> usize {
         match data_type {
@@ -25,7 +25,8 @@ pub(crate) fn arrow_type(sql: &ast::DataType, zone: &Zone, dialect: Dialect) -> 
     declared_type(sql, zone, dialect).and_then(|it| if depth(&it) > DEEPEST_TYPE { Err(too_deep()) } else { Ok(it) })
 }
 
-/// Delta's schema is JSON, whose readers give up at a depth of 128. A ROW takes three of those, and a MAP counts twice.
+/// The limit on nesting. Delta's schema is JSON, whose readers give up at a depth of 128. A ROW takes three JSON
+/// levels, and a MAP counts twice.
 pub(crate) const DEEPEST_TYPE: usize = 16;
 
 pub(crate) fn too_deep() -> SqlError {
@@ -109,7 +110,7 @@ fn row(declared: &[ast::StructField], zone: &Zone, dialect: Dialect) -> Result<D
     Ok(DataType::Struct(fields.into()))
 }
 
-/// Its parts have the names that Parquet prescribes.
+/// A MAP type, whose inner fields have the names that Parquet prescribes.
 fn map(key: DataType, value: DataType) -> Result<DataType> {
     if key.is_nested() {
         return Err(SqlError::unsupported(format!("a MAP whose key is a {}", type_name(&key))));

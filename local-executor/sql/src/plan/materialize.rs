@@ -1,4 +1,4 @@
-//! A subquery of WITH whose rows are left to chance. It is computed once, however often it is read.
+//! Materializes a volatile subquery of WITH, so that it is computed once, however often it is read.
 
 use std::cmp::Ordering;
 use std::fmt;

@@ -1,4 +1,7 @@
-//! From a parsed query to a logical plan over the catalog's tables.
+//! From a parsed query to a logical plan over the catalog's tables. Start with [`Planner`].
+//!
+//! `bind` resolves names and clauses, `typing` resolves types and functions, `apply` plans subqueries, and `table`
+//! gives a table's definition its meaning.
 
 mod apply;
 mod as_of;
@@ -29,7 +32,7 @@ pub trait Relations {
     /// The plan that gives the rows of `name`, for a connection with these settings.
     fn plan(&self, name: &PartialName, settings: &Settings) -> Result<LogicalPlan>;
 
-    /// The same, as it was at `time`.
+    /// Like [`Self::plan`], for the rows as they were at a past time.
     fn plan_at(&self, name: &PartialName, _time: Nanos, settings: &Settings) -> Result<LogicalPlan> {
         self.plan(name, settings).and(Err(SqlError::unsupported("FOR SYSTEM_TIME AS OF in this place")))
     }
@@ -57,7 +60,7 @@ impl Planner<'_> {
         self.plan_for(query, parameters, None)
     }
 
-    /// The same, for rows bound for `columns`: each value in VALUES is read as its column's type.
+    /// Like [`Self::plan`], for rows written to `columns`: each value in VALUES is read as its column's type.
     pub fn plan_for(
         &self,
         query: &Query,

@@ -1,4 +1,4 @@
-//! What a table's definition means: its stored columns, its computed ones, and its clocks.
+//! What a table's definition means: its stored columns, its computed columns, and its time columns.
 
 use std::sync::Arc;
 
@@ -27,7 +27,7 @@ impl Relations for NoRelations {
 }
 
 impl ColumnDefinition {
-    /// Fixes what its declaration means.
+    /// Fixes the declaration's meaning in the `chosen` dialect, so that it reads the same under any later setting.
     pub fn resolve(&mut self, chosen: Dialect) -> Result<()> {
         match &mut self.kind {
             ColumnKind::Stored { data_type, .. } => {
@@ -43,7 +43,7 @@ impl ColumnDefinition {
 }
 
 impl FunctionDefinition {
-    /// Fixes what its declaration means.
+    /// Fixes the declaration's meaning in the `chosen` dialect, so that it reads the same under any later setting.
     pub fn resolve(&mut self, chosen: Dialect) -> Result<()> {
         for data_type in self.parameters.iter_mut().map(|(_, data_type)| data_type).chain([&mut self.returns]) {
             *data_type = resolved_name(data_type, chosen)?;
@@ -141,7 +141,7 @@ impl TableDefinition {
         Ok(Some((plan.expressions().swap_remove(0).unalias_nested().data, delay)))
     }
 
-    /// How many of its columns could be meant as the event time, also those that are no clocks.
+    /// How many columns could be meant as the event time, including timestamps that do not qualify as time columns.
     pub fn timestamps(&self) -> Result<usize> {
         let table = self.plan(no_rows(self.stored_schema()?)?, &Settings::default())?;
         let columns = columns_of(&table).into_iter().zip(table.schema().fields());
@@ -149,7 +149,7 @@ impl TableDefinition {
         times.map(|(column, _)| is_repeatable(&column).map(usize::from)).sum()
     }
 
-    /// Checks the computed columns and the watermark, and gives the clocks, the watermark's first.
+    /// Checks the computed columns and the watermark, and returns the time columns, the watermark's first.
     pub fn clocks(&self) -> Result<Vec<TimeColumn>> {
         let empty = no_rows(self.stored_schema()?)?;
         let (stored, settings) = (empty.schema().clone(), Settings::default());
@@ -230,7 +230,7 @@ fn watermark_delay(column: &str, expression: &str, schema: &DFSchema) -> Result<
         let message = format!("the WATERMARK's column \"{column}\" must be a timestamp, not {}", type_name(&data_type));
         return Err(SqlState::DatatypeMismatch.error(message));
     }
-    // A fine delay casts the column to a finer type.
+    // A delay with a finer precision than the column casts the column to a finer type.
     let is_column = |expr: &Expr| {
         let is_plain = |part: &Expr| match part {
             Expr::ScalarFunction(call) => {

@@ -1,7 +1,7 @@
-//! The edge of a view whose reader may not see the rows that it leaves out.
+//! A security barrier: the edge of a view whose reader may not see the rows that it leaves out.
 //!
-//! A condition that can fail stays above it, or its error would tell of such a row. It is an alias with a name that
-//! no user can write, so that matching sees through it.
+//! A condition that can fail stays above the barrier, or its error could reveal such a row. The barrier is an alias
+//! with a name that no user can write, so that projection matching sees through it.
 
 use datafusion::common::TableReference;
 use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};

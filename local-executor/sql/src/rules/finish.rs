@@ -1,5 +1,5 @@
-//! The last pass over an optimized plan: it guards what can fail, and has frames that slide computed again where
-//! rows cannot be taken out of an aggregate exactly.
+//! The last pass over an optimized plan. It guards expressions that can fail, and has sliding frames recomputed where
+//! rows cannot be retracted from an aggregate exactly.
 
 use std::sync::Arc;
 

@@ -7,8 +7,8 @@
 //! DataFusion 55 believes that a key which is constant or sorted below such an aggregate is so
 //! above it too, though the other sets put NULL there. It then emits a group twice, or skips a sort.
 //! For OVER it leaves a constant key out of the sort, moves that below a join, and then rejects its own plan.
-//! So it does when it moves a sort into a union. And it takes a running MAX for sorted, though NULLs come first in that,
-//! and a constant for one still after an outer join has put NULLs beside it.
+//! It does the same when it moves a sort into a union. It also takes a running MAX for sorted, though NULLs come first
+//! there, and still takes a column for constant after an outer join has padded it with NULLs.
 
 use std::fmt;
 use std::sync::Arc;
@@ -75,17 +75,17 @@ fn is_union(plan: &LogicalPlan) -> bool {
     }
 }
 
-/// The same rows, behind a node that no rule sees through.
+/// Wraps `plan` in a `ForgetOrder` node, which no rule sees through.
 pub(super) fn hidden(plan: LogicalPlan) -> LogicalPlan {
     LogicalPlan::Extension(Extension { node: Arc::new(ForgetOrder(Arc::new(plan), false)) })
 }
 
-/// The same node above a sort, which it then insists on.
+/// Wraps a sort in a `ForgetOrder` node that requires its input's order, so that the sort is kept.
 pub(super) fn kept_in_order(sort: LogicalPlan) -> LogicalPlan {
     LogicalPlan::Extension(Extension { node: Arc::new(ForgetOrder(Arc::new(sort), true)) })
 }
 
-/// With whether its input must keep its order.
+/// The node's input, and whether that input must keep its order.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Hash)]
 struct ForgetOrder(Arc<LogicalPlan>, bool);
 

@@ -73,7 +73,7 @@ fn lower(expr: &Expr, schema: &DFSchema, settings: &Settings, now: &Expr) -> Res
     })
 }
 
-/// Whether a CASE keeps a condition, or a result that is a truth value, from the rows on which it could fail.
+/// Whether a CASE shields a later condition, or a boolean result, from the rows on which it could fail.
 fn is_guard(case: &Case, schema: &DFSchema) -> Result<bool> {
     let results = || case.when_then_expr.iter().map(|(_, result)| result).chain(&case.else_expr);
     let is_truth = results().next().map(|it| it.get_type(schema)).transpose()? == Some(DataType::Boolean);
@@ -81,8 +81,7 @@ fn is_guard(case: &Case, schema: &DFSchema) -> Result<bool> {
     Ok(case.expr.is_none() && later_tests.chain(results().filter(|_| is_truth)).any(|it| can_fail(it, schema)))
 }
 
-/// Whether a cast gives one result for several numbers. DataFusion would compare the number itself
-/// in the place of such a cast.
+/// Whether a cast gives one result for several numbers. DataFusion would unwrap such a cast in a comparison.
 fn loses_numbers(cast: &Expr, value: &Expr, from: &DataType, to: &DataType) -> bool {
     let scale = |it: &DataType| if let DataType::Decimal128(_, scale) = it { *scale } else { 0 };
     let is_whole = matches!(value, Expr::ScalarFunction(call) if matches!(call.name(), "floor" | "ceil"));

@@ -76,7 +76,7 @@ fn joins_in(plan: &LogicalPlan) -> datafusion::error::Result<usize> {
     Ok(joins)
 }
 
-/// A rule, at each step of which planning can be ended.
+/// Wraps a rule so that planning can be cancelled at each of its steps.
 #[derive(Debug)]
 struct CancellableRule(Arc<dyn OptimizerRule + Send + Sync>);
 
@@ -95,7 +95,7 @@ impl OptimizerRule for CancellableRule {
         config: &dyn OptimizerConfig,
     ) -> datafusion::error::Result<Transformed<LogicalPlan>> {
         checkpoint()?;
-        // That rule cannot be ended, and takes minutes over hundreds of joins.
+        // DataFusion's `eliminate_cross_join` cannot be cancelled, and takes minutes over hundreds of joins.
         if self.name() == "eliminate_cross_join" && joins_in(&plan)? > MOST_REORDERED_JOINS {
             return Ok(Transformed::no(plan));
         }
@@ -122,7 +122,7 @@ impl Passes {
     }
 
     fn run(&self, plan: LogicalPlan) -> Result<LogicalPlan> {
-        // A subquery is optimized twice, and the names of the first time must stay its own.
+        // A subquery is optimized twice, and the second pass must not reuse the aliases of the first.
         static NAMES: LazyLock<Arc<AliasGenerator>> = LazyLock::new(Arc::default);
         Ok(self.0.optimize(plan, &RuleConfig(NAMES.clone(), self.1.clone()), |_, _| {})?)
     }
@@ -157,8 +157,8 @@ fn for_engine(plan: LogicalPlan, is_stream: bool) -> Result<LogicalPlan> {
     Ok(plan.data)
 }
 
-/// The same, for a plan that is to hold for any value of the parameters that are not `fixed`. The
-/// time of the statement becomes one more parameter, after those.
+/// Like [`analyze`], for a plan that must hold for any value of the parameters that are not `fixed`. The time of the
+/// statement becomes one more parameter, after the others.
 pub fn analyze_open(plan: LogicalPlan, settings: &Settings, fixed: &[Option<ScalarValue>]) -> Result<LogicalPlan> {
     let plan = rewrite_expressions(for_engine(plan, false)?, |expr, _| {
         let value = match &expr {
@@ -226,7 +226,7 @@ fn optimize_logic(plan: LogicalPlan) -> Result<LogicalPlan> {
     if is_simple(&plan)? { SIMPLE.run(plan) } else { LAST.run(ALL.run(plan)?) }
 }
 
-/// Most rules are about joins and subqueries, and on a short query cost more than running it.
+/// Whether a plan can skip most rules, which are about joins and subqueries and cost more than a short query does.
 fn is_simple(plan: &LogicalPlan) -> Result<bool> {
     use LogicalPlan as P;
     let involved = plan.exists(|node| {

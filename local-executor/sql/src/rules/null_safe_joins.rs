@@ -32,7 +32,7 @@ impl OptimizerRule for ExtractEqualities {
     }
 }
 
-/// The same rule for the joins that are left with no key.
+/// DataFusion's whole rule, which includes IS NOT DISTINCT FROM, for the joins that are left with no key.
 #[derive(Debug)]
 pub(super) struct ExtractNullSafeKeys;
 

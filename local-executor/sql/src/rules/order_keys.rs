@@ -29,7 +29,7 @@ pub(super) fn apply(plan: LogicalPlan) -> Result<LogicalPlan> {
     Ok(plan.data)
 }
 
-/// With DISTINCT, the key must stay the same as the argument.
+/// Whether an aggregate is ordered by a computed key. DISTINCT is left out, since its key must equal its argument.
 fn is_ordered_by_expression(expr: &Expr) -> bool {
     matches!(expr, Expr::AggregateFunction(it) if !it.params.distinct && it.params.order_by.iter().any(|key| key.expr.try_as_col().is_none()))
 }

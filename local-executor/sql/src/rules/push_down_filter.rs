@@ -93,7 +93,7 @@ fn join_within(plan: &LogicalPlan) -> Option<&Join> {
     }
 }
 
-/// Those of a join, and of the filters above it.
+/// The conditions that can fail, of a join and of the filters above it.
 fn fallible_conditions(mut plan: &LogicalPlan, join: &Join) -> Vec<Expr> {
     let mut all = Vec::from_iter(&join.filter);
     while let LogicalPlan::Filter(filter) = plan {
@@ -104,7 +104,7 @@ fn fallible_conditions(mut plan: &LogicalPlan, join: &Join) -> Vec<Expr> {
     all.into_iter().flat_map(split_conjunction).filter(|it| can_fail(it, &schema)).cloned().collect()
 }
 
-/// Takes out of the new filters below a join what can fail, and is not among the conditions that were `written`.
+/// Removes from the new filters below a join each condition that can fail and is not among those `written`.
 fn without_copies(plan: LogicalPlan, before: &Join, written: &[Expr]) -> Result<LogicalPlan> {
     let LogicalPlan::Join(mut join) = plan else {
         return Ok(plan.map_children(|join| without_copies(join, before, written).map(Transformed::yes))?.data);

@@ -20,12 +20,12 @@ use hopgate_types::call_of;
 use crate::Settings;
 use crate::functions::CheckedArithmetic;
 
-/// Takes an optimized plan.
+/// Applies the rule to an optimized batch plan.
 pub fn reuse_functions(plan: LogicalPlan, settings: &Settings) -> hopgate_types::Result<LogicalPlan> {
     apply(plan, settings, super::forget_order::hidden)
 }
 
-/// `barrier` keeps later rules from putting the call back into the condition.
+/// Applies the rule. `barrier` keeps later rules from putting the call back into the condition.
 pub(super) fn apply(
     plan: LogicalPlan,
     settings: &Settings,

@@ -75,7 +75,7 @@ fn is_hidden(expr: &Expr) -> bool {
 }
 
 fn hide(mut expr: Expr) -> Transformed<Expr> {
-    // The links of one chain stay in sight of each other, so that equalities still become one list.
+    // The terms of one OR chain stay visible to each other, so that equalities still become one list.
     if let Expr::BinaryExpr(BinaryExpr { left, op: Operator::Or, right }) = &mut expr {
         for side in [left, right] {
             let is_link = matches!(call_of(side), Some((Opaque::ToSimplifier, Expr::BinaryExpr(_))));
@@ -104,7 +104,7 @@ fn reveal(expr: Expr) -> Result<Transformed<Expr>> {
     })
 }
 
-/// DataFusion looks floats up in a list by their bits.
+/// Makes a list of floats treat -0 as 0. DataFusion looks floats up in a list by their bits.
 fn with_both_zeros(mut list: InList) -> Result<Expr> {
     let is_float = |item: &&Expr| item.get_type(&DFSchema::empty()).is_ok_and(|it| it.is_floating());
     let Some(float) = list.list.iter().find(is_float) else { return Ok(Expr::InList(list)) };

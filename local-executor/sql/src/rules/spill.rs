@@ -1,4 +1,4 @@
-//! Restates the operators that keep all their input in memory as sorts and plain aggregates, which can spill.
+//! Rewrites the operators that keep all their input in memory as sorts and plain aggregates, which can spill.
 //!
 //!     COUNT(DISTINCT x)               =>  COUNT(x) over GROUP BY x
 //!     a percentile of x               =>  the same of the few values near its rank, found by a sort
@@ -27,7 +27,7 @@ use hopgate_types::marked;
 use super::forget_order::hidden;
 use crate::plan::materialized;
 
-/// Each restated operator has its input in the plan several times.
+/// The most operators that are rewritten, since each rewrite repeats the operator's input in the plan.
 const MOST_RESTATED: usize = 4;
 
 pub(crate) fn spilling(plan: LogicalPlan) -> Result<LogicalPlan> {
@@ -49,7 +49,7 @@ fn is_bag(function: &AggregateUDF, bag: ValueSet) -> bool {
     function.inner().downcast_ref() == Some(&bag)
 }
 
-/// Those of all percentiles, unless one is not known, or the values are needed for more than them.
+/// The fractions of all percentiles. `None` if one is not a constant, or if the values serve more than percentiles.
 fn fractions_of(plan: &LogicalPlan) -> Result<Option<Vec<f64>>> {
     let mut found = Some(Vec::new());
     plan.apply(|node| {
@@ -86,7 +86,7 @@ fn grouped(input: LogicalPlan, keys: Vec<Expr>, calls: Vec<Expr>) -> Result<Logi
     Aggregate::try_new(Arc::new(input), keys, calls).map(LogicalPlan::Aggregate)
 }
 
-/// These values, under the names that `schema` has.
+/// Projects `values` under the column names of `schema`.
 fn shown_as(rows: LogicalPlan, values: impl Iterator<Item = Expr>, schema: &DFSchemaRef) -> Result<LogicalPlan> {
     let columns = values.zip(schema.columns()).map(|(value, name)| value.alias_qualified(name.relation, name.name));
     LogicalPlanBuilder::new(rows).project(columns.collect::<Vec<_>>())?.build()
@@ -155,8 +155,8 @@ fn collected(branches: Vec<LogicalPlan>, keys: &[String], results: &[String]) ->
     grouped(all, keys.iter().map(ident).collect(), picks.collect::<Result<_>>()?)
 }
 
-/// The values whose ranks are near one of the fractions, and the aggregate that lists them. Each counts for those
-/// before it that are left out, so every such rank finds the value that it would among all.
+/// The values whose ranks are near one of the fractions, and the aggregate that lists them. Each value also counts for
+/// the omitted values before it, so every such rank finds the same value as it would among all.
 fn near_ranks(
     input: LogicalPlan,
     by: Vec<Expr>,
@@ -191,7 +191,7 @@ fn near_ranks(
     Ok((near.build()?, Expr::AggregateFunction(list)))
 }
 
-/// Each row with the aggregates of all that have its keys.
+/// Joins each row with the aggregates of all rows that have its keys.
 fn joined_with_totals(
     rows: LogicalPlan,
     keys: &[Expr],
@@ -202,7 +202,7 @@ fn joined_with_totals(
     let totals = Aggregate::try_new(Arc::new(rows.clone()), named(keys.iter().cloned(), &own), calls)?;
     let totals = in_branches(&totals, fractions)?.unwrap_or(LogicalPlan::Aggregate(totals));
     let (on, null) = (keys.iter().cloned().zip(own.iter().map(ident)).collect(), NullEquality::NullEqualsNull);
-    // A product holds its left side in memory, and a join by sorting each key's rows on the right.
+    // A cross join holds its left side in memory, and a sort-merge join holds each key's rows on the right.
     let (left, right) = if keys.is_empty() { (totals, rows) } else { (rows, totals) };
     Join::try_new(left.into(), right.into(), on, None, JoinType::Inner, JoinConstraint::On, null, false)
         .map(LogicalPlan::Join)

@@ -20,16 +20,16 @@ use crate::functions::{FLINK_DIVIDE, PG_DIVIDE, formatted_grid};
 /// How an expression depends on a time.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Steadiness {
-    /// Not at all.
+    /// The expression does not depend on the time.
     Independent,
-    /// It is the same throughout each cell of `grid`, for times from `from` on.
+    /// The expression is constant within each cell of `grid`, for times from `from` on.
     Within { grid: Grid, from: Nanos },
-    /// It may change at any time.
+    /// The expression may change at any time.
     Unsteady,
 }
 
 impl Steadiness {
-    /// The steadiness of something computed from both.
+    /// The steadiness of an expression that is computed from both.
     pub fn and(self, other: Self) -> Self {
         match (self, other) {
             (Self::Independent, it) | (it, Self::Independent) => it,
@@ -40,7 +40,8 @@ impl Steadiness {
         }
     }
 
-    /// The steadiness in `time` of something that is steady within `grid` of `clock`.
+    /// The steadiness in `time` of an expression that is constant while the timestamp `clock` stays in a cell of
+    /// `grid`.
     pub fn through(clock: &Expr, grid: Grid, time: &Expr) -> Self {
         if clock == time {
             return Self::Within { grid, from: -TimeRanges::END };
@@ -105,7 +106,7 @@ pub fn time_under(expr: &Expr) -> Option<&Expr> {
     found.map(clock_under)
 }
 
-/// The time of which the timestamp `clock` is only a shifted or rounded reading.
+/// The underlying time of `clock`, a timestamp that may be a shifted or rounded form of it.
 pub fn clock_under(clock: &Expr) -> &Expr {
     let inner = step_down(clock).map(|(inner, _)| inner).or(rounding(clock).map(|(inner, ..)| inner));
     inner.map_or(clock, clock_under)
@@ -125,7 +126,7 @@ fn step_down(clock: &Expr) -> Option<(&Expr, ClockStep<'_>)> {
     (length % SECOND == 0).then_some((inner, ClockStep::Add(length)))
 }
 
-/// If `expr` sees a timestamp only through a grid: the timestamp, the grid, and the grid's clock.
+/// If `expr` sees a timestamp only through a grid: the timestamp, the grid, and the zone shift that the grid is in.
 fn rounding(expr: &Expr) -> Option<(&Expr, Grid, Shift<'_>)> {
     if let Some((bucket, inner)) = call_of::<Bucket>(expr) {
         return Some((inner, bucket.grid()?, bucket.shift()));
@@ -148,11 +149,11 @@ struct StepCount<'a> {
     step: Nanos,
     origin: Nanos,
     period: Option<Nanos>,
-    /// It is rounded down.
+    /// Whether the count is rounded down to an integer.
     whole: bool,
-    /// It can be divided further: it starts from 0, and is never negative unless it is `!whole`.
+    /// Whether the count can be divided further: it starts from 0, and is never negative unless it is `!whole`.
     divisible: bool,
-    /// It is rounded toward zero, and may be negative.
+    /// Whether the count is rounded toward zero, and may be negative.
     is_truncated: bool,
 }
 
@@ -191,7 +192,7 @@ fn count_of(expr: &Expr) -> Option<StepCount<'_>> {
         }
         Expr::Cast(cast) => {
             let (count, to) = (count_of(&cast.expr)?, cast.field.data_type());
-            // The binder casts an epoch so only where it has at most milliseconds.
+            // The binder casts an epoch to a double in this way only where it has at most milliseconds.
             let is_epoch = call_of::<DatePart>(&cast.expr).is_some_and(|(part, _)| part.is_epoch());
             (count.whole && count.period.is_some() && to.is_numeric() || is_epoch && *to == DataType::Float64)
                 .then_some(count)

@@ -7,7 +7,7 @@ use hopgate_types::{Result, SqlState, parse_bool};
 pub(crate) enum SettingKind {
     Flag,
     Duration,
-    /// From 1 to this.
+    /// An integer from 1 to this maximum.
     Number(u32),
     Choice(&'static [&'static str]),
     Name,
@@ -15,7 +15,8 @@ pub(crate) enum SettingKind {
 
 pub(crate) const DELAY_JOIN: &str = "table.exec.delay-join.";
 
-/// Each with its default. One that has none may be left empty. The first three are only about the statement.
+/// Each setting's key, default and kind. A setting with no default may be left empty. The result mode, `table.dml-sync`
+/// and `pipeline.name` concern only the statement, and must stay first: `Settings::of_job` skips them.
 pub(crate) const ALL: &[(&str, &str, SettingKind)] = &[
     ("sql-client.execution.result-mode", "changelog", SettingKind::Choice(&["changelog", "table", "tableau"])),
     ("table.dml-sync", "false", SettingKind::Flag),
@@ -40,7 +41,7 @@ pub(crate) const ALL: &[(&str, &str, SettingKind)] = &[
     ("table.exec.delay-join.suppress-unmatched", "", SettingKind::Flag),
 ];
 
-/// The value as it is kept, if `key` is one of these settings.
+/// Validates a value and returns its stored form, or `None` if `key` is not one of these settings.
 pub(crate) fn checked(key: &str, value: &str) -> Result<Option<String>> {
     let Some((_, default, kind)) = ALL.iter().find(|it| it.0 == key) else { return Ok(None) };
     let lower = value.trim().to_lowercase();

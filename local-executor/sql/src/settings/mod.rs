@@ -17,12 +17,12 @@ use crate::Query;
 /// How much of the newest and the oldest data a rewritten query sees.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub enum Consistency {
-    /// The rows of the plain query.
+    /// The query gives the same rows as it would without projections.
     #[default]
     Exact,
-    /// Without the tail, so at most max-lag old.
+    /// The tail is left out, so the result is at most max-lag old.
     Bounded,
-    /// With the slices whose source rows have expired.
+    /// The result includes the slices whose source rows have expired.
     Archive,
 }
 
@@ -49,22 +49,23 @@ pub struct Materialization {
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Settings {
     pub zone: Zone,
-    /// `None` is `auto`.
+    /// The dialect that was set. `None` is `auto`.
     pub dialect: Option<Dialect>,
-    /// Expressions have the types that they have in the state of a job of format 1. An integer literal makes CASE and its
-    /// kin a BIGINT, SIGN of an integer is a DOUBLE, and an epoch and `::numeric` are decimals with a fixed scale.
+    /// Whether expressions have the types that they have in the state of a job of format 1. An integer literal makes
+    /// CASE and its kin a BIGINT, SIGN of an integer is a DOUBLE, and an epoch and `::numeric` are decimals with a
+    /// fixed scale.
     pub has_released_types: bool,
     /// Within a view of Postgres's dialect: the zone in which it was made, and in which its literals are read.
     pub zone_of_literals: Option<Zone>,
     /// Where names without a schema are found. Never empty.
     path: Arc<[String]>,
-    /// Who is connected, and to which name. Cached plans are kept by settings, and so for each role apart.
+    /// The connected role. Cached plans are keyed by settings, so each role has its own.
     pub role: Arc<str>,
     pub database: Arc<str>,
     pub materialization: Materialization,
     /// Plan windows by slices and ranges of time. Off, every row is copied into each of its windows.
     pub window_slicing: bool,
-    /// Run aggregates over one table as pipelines, and keep those for the next statement that is like it.
+    /// Run aggregates over one table as pipelines, and cache them for later statements of the same shape.
     pub plan_cache: bool,
     pub mode: RuntimeMode,
     /// The options of the statement's LOOKUP hints.
@@ -72,7 +73,7 @@ pub struct Settings {
     pub statement_timeout: Option<Duration>,
     /// How long the client may be silent outside a transaction.
     pub idle_timeout: Option<Duration>,
-    /// The same inside one, and how long it may leave a result unread or a COPY unfed.
+    /// How long the client may be silent inside a transaction, leave a result unread, or send nothing to a COPY.
     pub stall_timeout: Option<Duration>,
     /// The text of each setting that differs from its default.
     given: BTreeMap<&'static str, String>,
@@ -154,7 +155,7 @@ impl Default for Settings {
 }
 
 impl Settings {
-    /// It holds for one transaction, and is the next unless it is set.
+    /// This setting lasts for one transaction. Unless it is set, it follows `default_transaction_read_only`.
     pub const READ_ONLY: &str = "transaction_read_only";
     pub(crate) const READ_ONLY_BY_DEFAULT: &str = "default_transaction_read_only";
 
@@ -173,7 +174,7 @@ impl Settings {
         Self { dialect: Some(dialect), ..self.clone() }
     }
 
-    /// That of a query which is no stream.
+    /// The dialect of a batch query.
     pub fn dialect_of(&self, query: &Query) -> Dialect {
         self.dialect_for(query.spelling.is_flinks)
     }
@@ -183,12 +184,12 @@ impl Settings {
         &self.path[0]
     }
 
-    /// Where they are looked for, in this order.
+    /// The schemas in which names without a schema are looked for, in order.
     pub fn path(&self) -> &[String] {
         &self.path
     }
 
-    /// What `version()` gives. Clients look for Postgres's in it.
+    /// The result of `version()`. Clients look for Postgres's version in it.
     pub fn version(&self) -> Result<String> {
         Ok(format!("PostgreSQL {} (Hopgate {})", self.get("server_version")?.1, env!("CARGO_PKG_VERSION")))
     }
@@ -207,7 +208,7 @@ impl Settings {
         matches!(self.get("sql-client.execution.result-mode"), Ok((_, "table")))
     }
 
-    /// Those that have been set, and that a job goes by.
+    /// The settings that have been set and that a job keeps.
     pub fn of_job(&self) -> OptionMap {
         let is_kept = |key: &str| {
             ["TimeZone", "search_path", Dialect::SETTING].contains(&key) || jobs::ALL[3..].iter().any(|it| it.0 == key)
@@ -215,8 +216,9 @@ impl Settings {
         self.given.iter().filter(|(key, _)| is_kept(key)).map(|(key, value)| (key.to_string(), value.clone())).collect()
     }
 
-    /// A value as [`Self::set`] takes it, from one that a user has written. `TimeZone` is Postgres's setting, where an
-    /// offset such as `+08:00` is west of Greenwich, unless the dialect is Flink's. A plain number of hours is east.
+    /// Converts a value that a user has written to the form that [`Self::set`] takes. `TimeZone` is Postgres's setting,
+    /// where an offset such as `+08:00` is west of Greenwich, unless the dialect is Flink's. A plain number of hours is
+    /// east.
     pub fn as_written(&self, key: &str, value: &str) -> String {
         let value = value.to_owned();
         match (key.eq_ignore_ascii_case("TimeZone"), self.dialect) {
@@ -232,7 +234,7 @@ impl Settings {
         }
     }
 
-    /// Changes a setting, or leaves all as it was and says why not.
+    /// Changes a setting. On an error, all settings stay as they were.
     pub fn set(&mut self, key: &str, value: &str) -> Result<()> {
         let (spelt_key, (key, default)) = (key, find(key)?);
         if value.len() > 4096 || value.contains('\0') {
@@ -274,7 +276,7 @@ impl Settings {
                 self.dialect = Dialect::parse(value)?;
                 text = self.dialect.map_or(default, Dialect::name).into();
             }
-            // Postgres's name for it reads GMT-8 as POSIX does, and shows it so.
+            // Under Postgres's name, the setting reads GMT-8 as POSIX does, and shows it so.
             "TimeZone" if !spelt_key.eq_ignore_ascii_case(FLINKS_ZONE) && is_posix(value) => {
                 self.zone = Zone::parse_posix(value)?;
                 text = value.trim().to_ascii_uppercase();
@@ -320,7 +322,7 @@ impl Settings {
         known().filter_map(|(key, _)| self.get(key).ok())
     }
 
-    /// Whether the client wants to be sent this.
+    /// Whether `client_min_messages` lets this notice be sent to the client.
     pub fn wants(&self, notice: &Notice) -> bool {
         match self.get("client_min_messages") {
             Ok((_, "error")) => false,

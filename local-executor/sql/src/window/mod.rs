@@ -1,4 +1,5 @@
-//! TUMBLE, HOP, CUMULATE and SESSION: their arithmetic, their logical nodes, their planning and their operator.
+//! The batch operator of TUMBLE, HOP and CUMULATE, and the logical node of SESSION. The window arithmetic and the
+//! `Window` node are in the `hopgate-exec` crate.
 
 mod operator;
 mod session;

@@ -17,11 +17,12 @@ use datafusion::logical_expr::{
 use hopgate_exec::Window;
 use hopgate_types::time::Nanos;
 
-/// The input's columns, then the bounds of each row's session. Sessions that touch are one.
+/// The SESSION node. Its output is the input's columns, then the bounds of each row's session. Sessions that touch are
+/// merged.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct SessionWindow {
     input: LogicalPlan,
-    /// A TIMESTAMP on the wall clock.
+    /// The time column, as a TIMESTAMP on the wall clock.
     time: Expr,
     keys: Vec<Expr>,
     gap: Nanos,
@@ -51,7 +52,7 @@ impl SessionWindow {
         self.gap
     }
 
-    /// The same rows by OVER: a session starts at a row that is more than the gap after the one before.
+    /// Expands the node into OVER calls: a session starts at a row that is more than the gap after the one before.
     pub(crate) fn expanded(&self) -> Result<LogicalPlan> {
         let [before, start, last] = ["before\u{1f}", "start\u{1f}", "last\u{1f}"];
         let time = cast(self.time.clone(), Window::BOUND_TYPE);
@@ -112,7 +113,7 @@ impl UserDefinedLogicalNodeCore for SessionWindow {
         Self::new(inputs.swap_remove(0), keys.remove(0), keys, self.gap)
     }
 
-    /// To drop a row could split a session, so only conditions on the keys may come first.
+    /// Dropping a row could split a session, so only conditions on the keys may be pushed down.
     fn prevent_predicate_push_down_columns(&self) -> HashSet<String> {
         let others =
             self.schema.columns().into_iter().filter(|it| self.keys.iter().all(|key| key.try_as_col() != Some(it)));

@@ -1,6 +1,6 @@
-//! GROUP BY with no window. A group's row is taken back and given anew whenever it changes.
+//! GROUP BY with no window. Whenever a group's result changes, the old row is retracted and the new one emitted.
 //!
-//! With mini-batch that is once in a step, however many of the step's rows it has.
+//! With mini-batch, a group is updated once per step, however many of the step's rows belong to it.
 
 use std::collections::hash_map::Entry;
 

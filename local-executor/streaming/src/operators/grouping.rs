@@ -1,7 +1,8 @@
-//! What the aggregates share: adding up a batch's rows by key before any state is touched, and giving rows.
+//! Code that the aggregate operators share: pre-aggregating a batch by key before any state is touched, and building
+//! result rows.
 //!
-//! In two phases that is done as the batch is prepared, on whichever thread, so a key with most of the rows
-//! costs its task one merge for each batch. In one phase the key's task adds up its rows itself.
+//! Two-phase aggregation does so while the batch is prepared, on any thread, so a hot key costs its task only one merge
+//! per batch. In one-phase aggregation, the key's task aggregates the rows itself.
 
 use datafusion::arrow::array::{ArrayRef, TimestampMillisecondArray};
 use hopgate_aggregates::{AccumulatorValue, ArgumentColumns, DistinctCounts, GroupState, RetractableCalls};
@@ -15,7 +16,7 @@ use crate::Map;
 use crate::changes::Changes;
 use crate::state::{Stored, ValueState, by_serde};
 
-/// The first and the last end of the windows that some rows count in.
+/// Identifies the rows that count in the same windows, by the ends of the first and the last of those windows.
 pub(crate) type Pane = (i64, i64);
 
 pub(crate) struct KeyedAggregation {
@@ -33,12 +34,12 @@ pub(crate) struct PreAggregated {
 pub(crate) struct UnaggregatedRows {
     changes: Changes,
     arguments: ArgumentColumns,
-    /// For each row, if there are windows.
+    /// The pane of each row, or `None` for a row that counts in no window. Empty if the aggregate has no windows.
     panes: Vec<Option<Pane>>,
 }
 
 pub(crate) enum GroupingInput {
-    /// For each task.
+    /// The pre-aggregated groups of each task.
     Partials(Vec<Mutex<Vec<PreAggregated>>>),
     Rows(UnaggregatedRows, Routed),
 }
@@ -63,7 +64,7 @@ impl KeyedAggregation {
         Ok(GroupingInput::Partials(by_task))
     }
 
-    /// A task's share of a batch. Unless `are_gathered`, each row stands alone.
+    /// Returns a task's share of a batch. In one-phase aggregation, rows are combined by key only if `are_gathered`.
     pub(crate) fn partials(
         &self,
         prepared: &GroupingInput,
@@ -105,7 +106,7 @@ impl KeyedAggregation {
     }
 }
 
-/// Rows of keys, then the bounds of their windows if they have any, and then measures.
+/// A buffer of result rows: the keys, then the window bounds if there are any, and then the aggregate values.
 #[derive(Default)]
 pub(crate) struct AggregateResults {
     keys: Arena,
@@ -115,14 +116,14 @@ pub(crate) struct AggregateResults {
 }
 
 impl AggregateResults {
-    /// Ends a row, whose values have been added.
+    /// Completes a row whose aggregate values are already in `values`.
     pub(crate) fn push(&mut self, kind: RowKind, key: &[u8], bounds: Option<(i64, i64)>) {
         self.keys.push(key);
         self.bounds.extend(bounds);
         self.kinds.push(kind);
     }
 
-    /// Gives the rows so far, if they are many or the last.
+    /// Emits the buffered rows if they fill a batch or if `are_last`.
     pub(crate) fn give(&mut self, grouping: &KeyedAggregation, are_last: bool, out: &mut TaskBatches) -> Result<()> {
         if self.kinds.is_empty() || !are_last && !self.keys.is_full() {
             return Ok(());

@@ -1,7 +1,8 @@
-//! Regular, interval and window joins. Each input's rows are kept by key, for those of the other that come later.
+//! Regular, interval and window joins. Each input's rows are stored by key, to match later rows of the other input.
 //!
-//! A regular join keeps them for good, gives a row that has no partner at once, and takes that back when one comes.
-//! The other two keep a row until no partner can come, and only then give it if none has.
+//! A regular join keeps rows indefinitely, or for their time to live. It emits an unmatched row at once, and retracts
+//! it when a match arrives. Interval and window joins keep a row until no match can arrive, and only then emit it if it
+//! is unmatched.
 
 use datafusion::arrow::array::{Array, ArrayRef, BooleanArray, Int64Array, UInt32Array, new_null_array};
 use datafusion::arrow::buffer::NullBuffer;
@@ -15,7 +16,7 @@ use crate::changes::{Changes, batch_of, millis};
 use crate::state::{KeyedState, ListItem, ListState};
 use crate::{END, Watermark};
 
-/// When a row of one input is given by itself.
+/// When a row of one input is emitted on its own: unmatched in an outer or anti join, matched in a semi join.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum UnmatchedRows {
     Never,
@@ -23,22 +24,23 @@ pub(crate) enum UnmatchedRows {
     WithPartner,
 }
 
+/// The time bounds of an interval or window join.
 pub(crate) struct JoinTiming {
     /// For each input, its time column, and how much later than that a partner's time may be.
     pub(crate) times: [(usize, i64); 2],
     pub(crate) clock: TimeDomain,
-    /// The times are the ends of windows.
+    /// Whether this is a window join, whose time columns are the ends of windows.
     pub(crate) is_windowed: bool,
 }
 
 pub(crate) struct Join {
     pub(crate) keys: [KeyEncoder; 2],
     pub(crate) rows: [RowCodec; 2],
-    /// Over the columns of both.
+    /// The rest of the join condition, over the columns of both inputs.
     pub(crate) filter: Option<CompiledExpr>,
     pub(crate) nulls_match: bool,
     pub(crate) alone: [UnmatchedRows; 2],
-    /// Otherwise it gives only rows of the first input, with only their columns.
+    /// False for semi and anti joins, which emit only rows of the first input, with only its columns.
     pub(crate) gives_pairs: bool,
     pub(crate) timing: Option<JoinTiming>,
     pub(crate) ttl: Option<i64>,
@@ -49,7 +51,7 @@ pub(crate) struct JoinInput {
     changes: Changes,
     routed: Routed,
     rows: EncodedRows,
-    /// The rows that can have no partner, for a NULL.
+    /// Marks as null the rows that can never match, because their key or time is NULL.
     hopeless: Option<NullBuffer>,
     times: Option<Int64Array>,
 }
@@ -57,13 +59,13 @@ pub(crate) struct JoinInput {
 /// Some rows of one batch, each with the rows of the other input that have its key.
 #[derive(Default)]
 struct JoinCandidates {
-    /// A row, its id if it is or was in the state, and where its candidates end.
+    /// Each row's index, its id if it is or was in the state, and the end of its range in `candidates`.
     rows: Vec<(u32, Option<u32>, usize)>,
     candidates: Arena,
     ids: Vec<u32>,
 }
 
-/// Where the number of a row's partners is kept.
+/// The state key under which a row's match count is stored.
 fn tally(key: &[u8], side: usize, id: u32) -> RowKey {
     RowKey::of(&[key, &[side as u8], &id.to_be_bytes()])
 }
@@ -99,13 +101,13 @@ impl Join {
             meetings.rows.push((row as u32, None, meetings.ids.len()));
             return Ok(());
         }
-        // A row is kept with the last time that a partner may have, or with when its time to live is over.
+        // A row is stored with the latest time that a match may have, or else with the end of its time to live.
         let timed = self.timing.as_ref().zip(batch.times.as_ref()).map(|(timing, times)| (timing, times.value(row)));
         let last = timed.map_or(self.ttl.map_or(END, |ttl| step.now + ttl), |(timing, time)| {
             time.saturating_add(timing.times[side].1).min(END - 1)
         });
         let id = if step.ended[1 - side] && self.alone == [UnmatchedRows::Never; 2] {
-            // No row can come that would look for it.
+            // The other input has ended, so no row will look for this one, and it need not be stored.
             0
         } else if !batch.changes.kind(row).adds() {
             let mut found = None;
@@ -118,7 +120,7 @@ impl Join {
             state.values.append(&sided(key, side), |list| {
                 match timed {
                     Some(_) if last < list.earliest() => state.timers.set(last + 1, key),
-                    // Rows are cleared out in bulk, once the oldest has been of no use for as long again.
+                    // Expired rows are removed in bulk, once the oldest has been expired for another time to live.
                     None if let Some(ttl) = self.ttl.filter(|ttl| list.earliest() < step.now - ttl) => {
                         list.retain(|item| item.time > step.now - ttl / 2)
                     }
@@ -197,7 +199,7 @@ impl Join {
         out.push(self.result(self.side_by_side(side, own, others), &given.iter().map(|it| it.2).collect::<Vec<_>>())?)
     }
 
-    /// Drops the rows for which no partner can come.
+    /// Drops the rows that can no longer match, and emits the unmatched ones if the join type asks for them.
     fn expire(&self, state: &mut KeyedState<ListState>, until: i64, out: &mut TaskBatches) -> Result<()> {
         let keys = state.timers.fire(until)?;
         for side in 0..2 {
@@ -281,7 +283,7 @@ impl Operator for Join {
             self.give(state, batch, &mut meetings, out)?;
         }
         let Some(JoinTiming { times, clock, is_windowed }) = &self.timing else { return Ok(step.watermark) };
-        // A window is over a millisecond before the time that its rows are kept with.
+        // A window closes a millisecond before its end, which is the time stored with its rows.
         let until = clock.reading(step.watermark, step).saturating_add(if *is_windowed { 2 } else { 0 });
         self.expire(state, until, out)?;
         let held = if *is_windowed || step.watermark == END { 0 } else { times[0].1.max(times[1].1).max(0) + 1 };

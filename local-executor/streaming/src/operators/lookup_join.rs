@@ -1,7 +1,7 @@
-//! Joins each row with what a table holds for its key now. As a Delay-Join, it tries again later if that is nothing.
+//! Joins each row with a table's current rows for its key. A Delay-Join retries later if it finds none.
 //!
-//! Batches are looked up as they are prepared, on any thread. The rows that have to wait go to the first task, which
-//! keeps each in its state with a timer, and holds the watermark where it stood when the oldest of them came.
+//! Batches are looked up while they are prepared, on any thread. Rows that must wait go to the first task, which keeps
+//! each in its state with a timer, and holds the watermark where it stood when the oldest waiting row arrived.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -25,26 +25,26 @@ use crate::{Map, Watermark};
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Retry {
-    /// In milliseconds. Each is twice the one before, up to the longest.
+    /// The first delay, in milliseconds. Each later delay is twice the one before, up to `longest_delay`.
     pub(crate) first_delay: i64,
     pub(crate) longest_delay: i64,
-    /// After the first.
+    /// The number of retries after the first lookup.
     pub(crate) attempts: u32,
     pub(crate) suppresses_unmatched: bool,
 }
 
 pub(crate) struct LookupJoin {
     pub(crate) dimension: LookupTable,
-    /// What makes the join's second input of the table's rows.
+    /// The transforms that turn the table's rows into the join's second input.
     pub(crate) transforms: Vec<Transform>,
-    /// The table's columns that are looked up by, each with its value over a row of the first input.
+    /// The table's lookup columns, each with the expression that computes its value from a row of the first input.
     pub(crate) probes: Vec<(usize, CompiledExpr)>,
     pub(crate) keys: [KeyEncoder; 2],
     pub(crate) rows: [RowCodec; 2],
     pub(crate) filter: Option<CompiledExpr>,
     pub(crate) is_outer: bool,
     pub(crate) retry: Option<Retry>,
-    /// All of a table that is small, with its version.
+    /// A cached index of the whole table, if the table is small, with the version that it was built from.
     pub(crate) whole: Mutex<Option<(u64, Option<Arc<LookupIndex>>)>>,
     pub(crate) room: usize,
 }
@@ -54,7 +54,7 @@ pub(crate) struct LookupIndex {
     by_key: Map<RowKey, SmallVec<[u32; 2]>>,
 }
 
-/// This is a stored format.
+/// The state of a Delay-Join: a row that waits for a retry, or a summary of all such rows. This is a stored format.
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) enum PendingLookup {
     #[default]
@@ -65,7 +65,7 @@ pub(crate) enum PendingLookup {
         holds: Watermark,
         attempts: u32,
     },
-    /// Under the empty key: how many rows hold each watermark, and the number of the last that came.
+    /// Stored under the empty key: how many rows hold back each watermark, and the sequence number of the newest row.
     Summary(BTreeMap<Watermark, u64>, u64),
 }
 
@@ -91,7 +91,7 @@ pub(crate) struct LookupInput {
 }
 
 impl LookupJoin {
-    /// Of these rows of the table, those with one of `wanted` keys, or all. `None` if all take too much room.
+    /// Indexes the rows of `batches` that have a `wanted` key, or all rows. `None` if they need too much memory.
     fn index(&self, batches: Batches, wanted: Option<&Map<&[u8], ()>>) -> Result<Option<LookupIndex>> {
         let (mut kept, mut bytes) = (Vec::new(), 0);
         for batch in batches {
@@ -124,7 +124,8 @@ impl LookupJoin {
         Ok(whole.as_ref().and_then(|(_, index)| index.clone()))
     }
 
-    /// Gives the rows that have partners, and tells which have none. With `pads`, those are given in their places.
+    /// Emits the matched rows, and returns a mask of the unmatched ones. With `pads`, unmatched rows are emitted too,
+    /// in input order and padded with NULLs.
     fn look_up(&self, changes: &Changes, pads: bool, out: &mut TaskBatches) -> Result<BooleanArray> {
         let (batch, columns) = (&changes.batch, self.keys[0].columns(&changes.batch)?);
         let nulls = columns.iter().fold(None, |all, key| NullBuffer::union(all.as_ref(), key.logical_nulls().as_ref()));
@@ -185,7 +186,7 @@ impl LookupJoin {
         retry.first_delay.saturating_mul(1 << attempts.min(40)).min(retry.longest_delay)
     }
 
-    /// Tries again for the rows that are due, and gives the watermarks that some of them no longer hold.
+    /// Retries the rows that are due, and returns the watermark that each finished row was holding back.
     fn try_again(
         &self,
         state: &mut KeyedState<PendingLookup>,

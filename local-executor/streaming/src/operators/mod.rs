@@ -1,4 +1,6 @@
-//! The operators. One with state prepares each batch on any thread, and each of its tasks then takes the rows of its keys.
+//! The streaming operators, one to a file, and the types that they share. Start with [`Operator`].
+//!
+//! A stateful operator prepares each batch on any thread. Each of its tasks then processes the rows of its own keys.
 
 mod group_aggregate;
 mod grouping;
@@ -33,16 +35,17 @@ use crate::changes::Changes;
 use crate::state::{KeyedState, Router, Stored, Timers};
 use crate::{END, Map, START, Watermark};
 
+/// A stateful operator. Its keys are divided among tasks, each of which has its own [`KeyedState`].
 pub(crate) trait Operator: Send + Sync + 'static {
     type Prepared: Send + Sync;
     type Value: Stored;
-    /// Otherwise the first task has all of its state.
+    /// Whether keys are partitioned over all tasks. If not, a single task holds all of the operator's state.
     const IS_SPREAD: bool = true;
 
-    /// `side` is the number of the input.
+    /// Does the work on a batch that needs no state, such as encoding keys. `side` is the index of the input.
     fn prepare(&self, side: usize, changes: Changes, step: &Step<'_>) -> Result<Self::Prepared>;
 
-    /// Gives the watermark of what this task has given so far.
+    /// Applies one task's share of the step's batches to its state, and returns the task's output watermark.
     fn process(
         &self,
         state: &mut KeyedState<Self::Value>,
@@ -54,17 +57,17 @@ pub(crate) trait Operator: Send + Sync + 'static {
 
 /// One step, as one operator sees it.
 pub(crate) struct Step<'a> {
-    /// The watermark of its inputs before their batches, and after them.
+    /// The input watermark before this step's batches. `watermark` is the one after them.
     pub(crate) before: Watermark,
     pub(crate) watermark: Watermark,
     /// For each input, whether it had ended before this step.
     pub(crate) ended: [bool; 2],
-    /// Some source has given a row as gone, and may give its replacement in a later step.
+    /// Whether some source has retracted a row whose replacement may arrive in a later step.
     pub(crate) is_replacing: bool,
     pub(crate) now: i64,
     pub(crate) router: Router,
     pub(crate) late_rows: &'a AtomicU64,
-    /// Some timers are still due, so the next step is for those alone.
+    /// Set when timers are still due, so that the next step only fires timers and reads no source.
     pub(crate) has_more: &'a AtomicBool,
 }
 
@@ -73,7 +76,7 @@ impl Step<'_> {
         self.late_rows.fetch_add(rows as u64, Ordering::Relaxed);
     }
 
-    /// `watermark`, unless the task has more to give for the timers up to `until`.
+    /// Returns `watermark`, or [`START`] if the task still has timers to fire at or before `until`.
     pub(crate) fn reached(&self, timers: &Timers, until: i64, watermark: Watermark) -> Watermark {
         let has_more = timers.has_due(until);
         self.has_more.fetch_or(has_more, Ordering::Relaxed);
@@ -81,10 +84,10 @@ impl Step<'_> {
     }
 }
 
-/// What one task gives in one step.
+/// The output of one task in one step.
 pub(crate) struct TaskBatches {
     pub(crate) batches: Vec<Changes>,
-    /// The bytes that may still come.
+    /// The bytes that the task may still emit in this step.
     pub(crate) room: usize,
 }
 
@@ -108,11 +111,12 @@ pub(crate) enum TimeDomain {
     Event,
     /// The column is on the wall clock of this zone, and the watermark is an instant.
     Wall(Zone),
-    /// The time of the step, on this wall clock.
+    /// Processing time: the time of the step, on the wall clock of this zone.
     Processing(Zone),
 }
 
-/// The wall time that no later instant is before. That is less than the present one shortly before clocks go back.
+/// The earliest wall time of `instant` or any later instant. Shortly before clocks go back, this is less than the wall
+/// time of `instant` itself.
 fn wall(zone: &Zone, instant: i64) -> i64 {
     const AHEAD: i64 = 2 * 3_600_000;
     let local =
@@ -125,7 +129,7 @@ fn wall(zone: &Zone, instant: i64) -> i64 {
 }
 
 impl TimeDomain {
-    /// A watermark on this clock.
+    /// Converts a watermark to this time domain.
     pub(crate) fn reading(&self, watermark: Watermark, step: &Step<'_>) -> Watermark {
         match self {
             Self::Event => watermark,
@@ -134,7 +138,7 @@ impl TimeDomain {
         }
     }
 
-    /// Gives the watermark just before each row.
+    /// Returns a function from a row's index to the watermark just before the row, in this time domain.
     pub(crate) fn marks<'a>(&'a self, changes: &'a Changes, step: &'a Step<'_>) -> impl Fn(usize) -> Watermark + 'a {
         let before = self.reading(step.before, step);
         move |row| match changes.mark(row) {
@@ -167,10 +171,11 @@ impl Routed {
     }
 }
 
-/// A batch and a row in it.
+/// The index of a batch, and of a row in that batch.
 pub(crate) type RowPlace = (u32, u32);
 
-/// A task's rows, key by key, so that each key's state is read and written once. Unless `are_gathered`, each stands alone.
+/// Groups a task's rows by key, so that each key's state is read and written once. Unless `are_gathered`, each row is a
+/// group of its own.
 pub(crate) fn by_key<'a>(
     batches: impl Iterator<Item = &'a Routed>,
     task: usize,
@@ -187,7 +192,7 @@ pub(crate) fn by_key<'a>(
     groups
 }
 
-/// Rows as bytes, one after another.
+/// Encoded rows, stored back to back in one buffer.
 #[derive(Default)]
 pub(crate) struct Arena {
     bytes: Vec<u8>,
@@ -213,7 +218,7 @@ impl Arena {
     }
 }
 
-/// A key of one of a join's two inputs.
+/// The state key for the rows of one of a join's two inputs.
 pub(crate) fn sided(key: &[u8], side: usize) -> RowKey {
     RowKey::of(&[key, &[side as u8]])
 }

@@ -1,4 +1,4 @@
-//! Aggregates and LAG with OVER, in the order of time. A row is given once the watermark has passed it.
+//! Aggregates and LAG with OVER, ordered by time. A row is emitted once the watermark has passed it.
 
 use std::collections::VecDeque;
 
@@ -14,29 +14,29 @@ use crate::changes::{Changes, batch_of, millis};
 use crate::state::{KeyedState, Stored, by_serde};
 use crate::{END, Watermark};
 
-/// How far back it reaches from the present row. None is to the first.
+/// How far back the frame reaches from the current row. `None` means UNBOUNDED PRECEDING.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum OverFrame {
     Rows(Option<usize>),
-    /// In milliseconds. It also has the rows of the same time.
+    /// A range in milliseconds. The frame includes the current row's peers, which have the same time.
     Range(Option<i64>),
 }
 
 pub(crate) struct OverAggregate {
     pub(crate) keys: KeyEncoder,
     pub(crate) rows: RowCodec,
-    /// With none, rows go by when they come.
+    /// The event-time column. With `None`, rows are ordered by arrival.
     pub(crate) time: Option<usize>,
     pub(crate) frame: OverFrame,
     pub(crate) calls: RetractableCalls,
-    /// Each is the value of so many rows before. With these there are no calls.
+    /// Each LAG's expression and its offset in rows. If there are any, `calls` is empty.
     pub(crate) lags: Vec<(CompiledExpr, usize)>,
 }
 
-/// This is a stored format.
+/// The state of one PARTITION BY key. This is a stored format.
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct OverPartition {
-    /// The rows that have not been given, and those that have and are still in the frame, each with its time.
+    /// The rows not yet emitted, each with its time. `framed` has the emitted rows that are still in the frame.
     waiting: Vec<(i64, RowKey)>,
     framed: VecDeque<(i64, RowKey)>,
     totals: GroupState,
@@ -65,12 +65,12 @@ pub(crate) struct OverInput {
     times: Option<Int64Array>,
 }
 
-/// The rows that some keys need now: for each, those that leave its frame, and then those that are due.
+/// The rows to decode for a set of keys: for each key, the rows that leave its frame, and then the rows that are due.
 #[derive(Default)]
 struct OverWork {
     rows: Arena,
     times: Vec<i64>,
-    /// With the numbers of its first row, its first that is due, and the one after its last.
+    /// Each key, with the indexes in `rows` of its first row, its first due row, and the end of its rows.
     keys: Vec<(RowKey, [usize; 3])>,
 }
 
@@ -102,7 +102,7 @@ impl OverAggregate {
         let (calls, mut values) = (&self.calls, Vec::new());
         let batch = batch_of(self.rows.decode(rows.iter())?, rows.len())?;
         let arguments = calls.arguments(&batch)?;
-        // Rows that come in one step have one processing time, and still one came first.
+        // Rows of one step share a processing time, but they are still ordered by arrival and are not peers.
         let has_peers = self.time.is_some() && matches!(self.frame, OverFrame::Range(_));
         for (key, [first, due, end]) in keys.iter().filter(|_| self.lags.is_empty()) {
             state.values.update(key, |OverPartition { totals, .. }| -> Result<()> {
@@ -162,7 +162,7 @@ impl Operator for OverAggregate {
         out: &mut TaskBatches,
     ) -> Result<Watermark> {
         let (until, mut work) = (if self.time.is_some() { step.watermark } else { step.now + 1 }, OverWork::default());
-        // A frame of time is forgotten once no row can come that it would hold.
+        // A RANGE frame is dropped once no future row's frame can include its rows.
         let stale_at = |partition: &OverPartition| match self.frame {
             OverFrame::Range(Some(range)) => {
                 partition.framed.back().map(|(time, _)| time.saturating_add(range).saturating_add(1))
@@ -188,7 +188,7 @@ impl Operator for OverAggregate {
             }
         }
         self.give(state, &mut work, out)?;
-        // A key whose rows are in the work is not looked at again before those have been added to its totals.
+        // `work` was just emitted, because a key must not be visited again before its rows are added to its totals.
         let firing = if self.time.is_some() { until } else { step.now };
         let mut fired = state.timers.fire(firing)?;
         fired.sort_unstable();

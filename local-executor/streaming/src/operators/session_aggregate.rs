@@ -20,7 +20,7 @@ pub(crate) struct SessionAggregate {
     pub(crate) clock: TimeDomain,
 }
 
-/// Each with its start and end, in order. This is a stored format.
+/// A key's open sessions in time order, each with its start and end. This is a stored format.
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Sessions(Vec<(i64, i64, GroupState)>);
 
@@ -51,7 +51,7 @@ pub(crate) struct SessionInput {
 }
 
 impl SessionAggregate {
-    /// Gives the sessions that no row after this watermark can touch.
+    /// Emits and removes the sessions that no row after `watermark` can extend.
     fn close(
         &self,
         key: &[u8],
@@ -66,7 +66,7 @@ impl SessionAggregate {
         Ok(())
     }
 
-    /// Tells whether the row was on time.
+    /// Adds a row to its session, and merges the sessions that the row connects. Returns whether the row was on time.
     fn add(&self, sessions: &mut Sessions, batch: &SessionInput, row: usize) -> Result<bool> {
         let (calls, start, all) = (&self.grouping.calls, batch.times.value(row), &mut sessions.0);
         let end = start.saturating_add(self.gap).min(END - 2);

@@ -1,4 +1,4 @@
-//! The operators that keep nothing. They give the buffers that they were given, wherever a column passes unchanged.
+//! The stateless operators. A column that passes through unchanged shares its buffers with the input.
 
 use std::sync::Arc;
 
@@ -15,16 +15,16 @@ use crate::changes::{Changes, batch_of};
 pub(crate) enum Transform {
     Filter(CompiledExpr),
     Project(Vec<CompiledExpr>),
-    /// Puts each item of an ARRAY in that column's place.
+    /// Emits a row for each item of the ARRAY in this column, with the item in the array's place.
     Unnest(usize),
     /// Copies each row into its windows, and adds their bounds.
     Window(CompiledExpr, WindowSpec),
-    /// Stands for what handing rows over would cost without shared buffers.
+    /// Copies the batch when 'pipeline.object-reuse' is off, to incur the cost of passing rows without shared buffers.
     Copy,
 }
 
 impl Transform {
-    /// No step may give more than `room` bytes.
+    /// Applies the transforms in order. None of them may emit more than `room` bytes.
     pub(crate) fn apply_all(all: &[Self], changes: Changes, room: usize) -> Result<Vec<Changes>> {
         all.iter().try_fold(vec![changes], |batches, transform| {
             let mut out = TaskBatches { batches: Vec::new(), room };

@@ -14,7 +14,7 @@ use crate::{END, START, Watermark};
 
 pub(crate) struct TemporalJoin {
     pub(crate) keys: [KeyEncoder; 2],
-    /// The versions have a column, so no bytes stand for one that says that the key has gone.
+    /// The codecs of both inputs. A version has at least one column, so an empty encoding can mark a deleted key.
     pub(crate) rows: [RowCodec; 2],
     pub(crate) times: [usize; 2],
     pub(crate) filter: Option<CompiledExpr>,
@@ -117,7 +117,7 @@ impl Operator for TemporalJoin {
             for (row, key) in batch.routed.of(state.task) {
                 let time = if batch.times.is_valid(row) { batch.times.value(row).min(END - 2) } else { START };
                 let bytes = if batch.changes.kind(row).adds() { batch.rows.get(row) } else { &[] };
-                // A managed table tells of a replaced row as one that has gone and one that has come.
+                // A managed table reports a replaced row as a deletion followed by an insertion.
                 let last = if batch.side == 1 && !bytes.is_empty() {
                     state.values.get(&sided(key, 1))?.and_then(|it| it.iter().last())
                 } else {
@@ -127,7 +127,7 @@ impl Operator for TemporalJoin {
                     state.values.update(&sided(key, 1), |versions| versions.retain(|it| it.id != gone))?;
                 }
                 state.values.append(&sided(key, batch.side), |list| {
-                    // A version needs a timer only to clear out those before it.
+                    // A version needs a timer only to remove the versions before it.
                     if if batch.side == 0 { time < list.earliest() } else { !list.is_empty() } {
                         state.timers.set(time + 1, key);
                     }

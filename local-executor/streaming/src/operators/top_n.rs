@@ -1,7 +1,7 @@
-//! The first rows of each key in some order: Top-N, deduplication, and both of those within windows.
+//! The first rows of each key in some order: Top-N and deduplication, each with or without windows.
 //!
-//! Where no row is taken back it keeps only the first, and otherwise all. Outside a window it gives what has
-//! changed among the first. Within one it gives them once, when the window ends.
+//! Over insert-only input the operator keeps only the top rows. With retractions it keeps all rows. Without a window it
+//! emits each change to the top rows. With a window it emits them once, when the window ends.
 
 use std::collections::{HashSet, VecDeque};
 use std::sync::Arc;
@@ -22,19 +22,19 @@ pub(crate) struct TopN {
     pub(crate) order: KeyEncoder,
     pub(crate) rows: RowCodec,
     pub(crate) limit: usize,
-    /// Of rows that are equal in the order.
+    /// Whether the later of two rows that tie in the order ranks first.
     pub(crate) later_wins: bool,
     pub(crate) retracts: bool,
-    /// Each change says what its key has now, whatever came before.
+    /// Whether each change replaces all that its key had before.
     pub(crate) replaces: bool,
-    /// Whether the column that it adds is read. If not it is 1, and a row that only moves is not given again.
+    /// Whether the added rank column is read. If not, the rank is 1, and a row that only moves is not emitted again.
     pub(crate) is_ranked: bool,
     pub(crate) mini_batch: bool,
     /// The column with the window's end.
     pub(crate) window: Option<(usize, TimeDomain)>,
 }
 
-/// A row's place in the order, and then the row.
+/// A row's sort key, followed by the encoded row.
 #[derive(Clone, Serialize, Deserialize)]
 struct RankedRow {
     bytes: Arc<[u8]>,
@@ -47,7 +47,7 @@ impl RankedRow {
     }
 }
 
-/// In order. This is a stored format.
+/// A key's rows in rank order. This is a stored format.
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Ranking(VecDeque<RankedRow>);
 
@@ -93,7 +93,7 @@ impl TopN {
             all.clear();
         }
         let first_equal = || match self.retracts && !self.later_wins {
-            // Ties go by the rows themselves, so that one that is taken back is found at once.
+            // Ties are ordered by the rows' bytes, so that a binary search finds a retracted row.
             true => all.partition_point(|it| it.parts() < (order, bytes)),
             false => all.partition_point(|it| it.parts().0 < order),
         };

@@ -1,7 +1,7 @@
-//! An aggregate over TUMBLE, HOP or CUMULATE. Each window is given once, when the watermark passes its end.
+//! An aggregate over TUMBLE, HOP or CUMULATE. Each window is emitted once, when the watermark passes its end.
 //!
-//! A row is added to one *pane*: the rows of a key that count in the same windows. One that is on time counts in
-//! all that hold it, so its pane is its slice. A late one counts in those that are still open.
+//! A row is added to one *pane*: the rows of a key that count in the same windows. An on-time row counts in all windows
+//! that contain it, so its pane is its slice. A late row counts only in the windows that are still open.
 
 use hopgate_aggregates::{GroupState, RetractableCalls};
 use hopgate_exec::{CompiledExpr, WindowSpec, evaluate};
@@ -23,7 +23,7 @@ pub(crate) struct WindowAggregate {
     pub(crate) clock: TimeDomain,
 }
 
-/// In order. This is a stored format.
+/// A key's panes, sorted by their window ends. This is a stored format.
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Panes(Vec<(Pane, GroupState)>);
 
@@ -102,7 +102,7 @@ impl WindowAggregate {
         Ok(panes)
     }
 
-    /// Gives the first window, and moves its panes on to the next.
+    /// Emits the key's first window, and moves that window's panes on to the next window.
     fn fire(&self, key: &[u8], panes: &mut Panes, end: i64, results: &mut AggregateResults) -> Result<()> {
         let (calls, count) = (&self.grouping.calls, panes.0.partition_point(|((first, _), _)| *first == end));
         if let [(_, only)] = &panes.0[..count] {
@@ -116,7 +116,7 @@ impl WindowAggregate {
         let next = end + self.step();
         panes.0[..count].iter_mut().for_each(|((first, _), _)| *first = next);
         panes.0.drain(..panes.0[..count].partition_point(|((_, last), _)| *last < next));
-        // Those that now count in the same windows become one.
+        // Panes that now count in the same windows are merged.
         let moved = panes.0.partition_point(|((first, _), _)| *first == next);
         panes.0[..moved].sort_by_key(|(pane, _)| *pane);
         for place in (1..moved).rev() {
@@ -145,7 +145,7 @@ impl Operator for WindowAggregate {
         step: &Step<'_>,
         out: &mut TaskBatches,
     ) -> Result<Watermark> {
-        /// A key that has more windows to give gives the rest in the next step.
+        /// The most windows that a task emits in one step. The rest follow in the next step.
         const MOST_WINDOWS: usize = 1 << 18;
         for prepared in input {
             for PreAggregated { key, pane, totals } in self.grouping.partials(prepared, state.task, true)? {

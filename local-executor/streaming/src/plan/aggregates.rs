@@ -1,4 +1,4 @@
-//! Plans GROUP BY. It is a window aggregate if it has both bounds of a window, and else an updating one.
+//! Plans GROUP BY: as a window aggregate if the keys include both bounds of a window, and otherwise as an updating one.
 
 use std::sync::Arc;
 
@@ -17,16 +17,16 @@ use super::roles::{TimeAttribute, lacking};
 use super::{PlannedStream, StreamPlanner, inline, listed, refused, see_through, types};
 use crate::operators::{GroupAggregate, KeyedAggregation, SessionAggregate, TimeDomain, WindowAggregate};
 
-/// Some aggregates, taken apart.
+/// Aggregate calls, decomposed into retractable accumulators and the expressions that finish them.
 #[derive(Default)]
 pub(super) struct DecomposedAggregates {
     pub(super) calls: RetractableCalls,
-    /// The columns that the calls give, and the aggregates over those.
+    /// The columns that `calls` produce. `finished` computes each original aggregate from these columns.
     pub(super) columns: Vec<(String, DataType)>,
     pub(super) finished: Vec<Expr>,
 }
 
-/// An aggregate's decomposition, if a job has a kind of state for each of its parts.
+/// An aggregate's decomposition, if each of its partial aggregates has a kind of streaming state.
 fn with_state(aggregate: &AggregateFunction, schema: &DFSchema, retracts: bool) -> Result<Option<Decomposition>> {
     let Some(parts) = decompose_aggregate(aggregate, schema)? else { return Ok(None) };
     for partial in &parts.partials {
@@ -72,7 +72,7 @@ impl DecomposedAggregates {
         listed(self.columns.iter().map(|(name, data_type)| format!("{name} {}", type_name(data_type))))
     }
 
-    /// These columns, and then its own.
+    /// Builds a schema of the `first` columns, followed by the columns that the calls produce.
     pub(super) fn after(
         &self,
         first: impl Iterator<Item = (Option<TableReference>, Arc<Field>)>,
@@ -83,12 +83,12 @@ impl DecomposedAggregates {
     }
 }
 
-/// An aggregate in the terms of the node below it.
+/// An aggregate whose expressions are rewritten over the columns of `input`.
 struct InlinedAggregate<'a> {
     input: &'a LogicalPlan,
     groups: Vec<Expr>,
     calls: Vec<Expr>,
-    /// The lowest first.
+    /// The filter conditions between `input` and the aggregate, the lowest in the plan first.
     conditions: Vec<Expr>,
 }
 
@@ -98,7 +98,8 @@ fn reads(expr: &Expr) -> (bool, bool) {
     (columns.iter().any(|it| Window::owns(it)), columns.iter().any(|it| !Window::owns(it)))
 }
 
-/// The aggregate over the window below it, if it is by both bounds and no row's values depend on its window.
+/// Rewrites the aggregate over the window below it, if it groups by both bounds and no aggregated value depends on
+/// them.
 fn over_window(aggregate: &Aggregate) -> Result<Option<InlinedAggregate<'_>>> {
     let (mut input, mut lists) =
         (aggregate.input.as_ref(), [aggregate.group_expr.clone(), aggregate.aggr_expr.clone(), Vec::new()]);
@@ -164,12 +165,12 @@ impl StreamPlanner<'_> {
             .map(|(own, field)| (own.cloned(), field.clone()));
         let schema = measured.after(fields.collect::<Result<Vec<_>>>()?.into_iter().chain(bounds))?;
 
-        // Adding up rows beforehand gains nothing if each has a key of its own, or if all are kept.
+        // Pre-aggregation gains nothing if each row has a key of its own, or if the accumulators keep every row.
         let is_unique = below
             .key
             .as_ref()
             .is_some_and(|key| key.iter().all(|own| keys.iter().any(|it| below.place_of(it) == Some(*own))));
-        // An update adds up to no row at all, which would never bring back a group that has expired.
+        // In a mini-batch an update nets to zero rows, and so would never bring back a group that has expired.
         let may_miss_rows = below.is_updating && self.options.ttl.is_some();
         let mini_batch = self.options.mini_batch && !may_miss_rows || window.is_some();
         let two_phase = mini_batch && self.options.two_phase.unwrap_or(measured.calls.shrink_rows() && !is_unique);

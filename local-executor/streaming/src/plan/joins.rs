@@ -1,5 +1,5 @@
-//! Plans a join: by windows if it is on both of their bounds, by an interval if it bounds one time attribute by the
-//! other from both sides, and else as a regular one.
+//! Plans a join: as a window join if it equates both window bounds, as an interval join if it bounds one time attribute
+//! by the other from both sides, and otherwise as a regular join.
 
 use datafusion::common::{DFSchema, NullEquality};
 use datafusion::logical_expr as logical;
@@ -13,7 +13,7 @@ use super::roles::TimeAttribute;
 use super::{PlannedStream, StreamPlanner, listed, refused, types};
 use crate::operators::{Join, JoinTiming, UnmatchedRows};
 
-/// A column of `both` inputs, and the milliseconds that are added to it.
+/// Matches a column plus or minus constant intervals. Returns its index in `both`, and the offset in milliseconds.
 fn shifted(expr: &Expr, both: &DFSchema) -> Option<(usize, i64)> {
     match expr {
         Expr::Column(column) => Some((both.maybe_index_of_column(column)?, 0)),
@@ -34,7 +34,7 @@ fn interval(join: &logical::Join, left: &PlannedStream, right: &PlannedStream, b
         _ => None,
     });
     let width = left.roles.len();
-    // Each says that the right time less the left one stands so to a number.
+    // Each bound has the form `right time - left time <op> milliseconds`.
     let bounds = comparisons.chain(join.on.iter().map(|(a, b)| (a, Operator::Eq, b))).filter_map(|(a, op, b)| {
         let (a, b) = (shifted(a, both)?, shifted(b, both)?);
         let ((own, own_by), op, (other, other_by)) = if a.0 < b.0 { (a, op.swap()?, b) } else { (b, op, a) };

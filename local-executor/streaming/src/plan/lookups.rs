@@ -16,7 +16,7 @@ use super::roles::{TimeAttribute, lacking};
 use super::{PlannedStream, StreamPlanner, inline, input_of, listed, refused, see_through, types};
 use crate::operators::{LookupJoin, Retry, TemporalJoin, TimeDomain, Transform};
 
-/// What each input must have alike, and the rest of the condition.
+/// Splits the join condition into the left keys, the right keys that they must equal, and the remaining condition.
 fn equalities(join: &AsOfJoin) -> (Vec<Expr>, Vec<Expr>, Option<Expr>) {
     let is_over = |expr: &Expr, plan: &LogicalPlan| {
         expr.any_column_refs() && expr.column_refs().iter().all(|it| plan.schema().has_column(it))
@@ -36,7 +36,7 @@ fn equalities(join: &AsOfJoin) -> (Vec<Expr>, Vec<Expr>, Option<Expr>) {
     (own, theirs, conjunction(rest))
 }
 
-/// The column that an expression is, if it has just that one's values in a wider type.
+/// The column that `expr` refers to, looking through casts between integer types.
 fn column_under<'a>(expr: &'a Expr, schema: &DFSchema) -> Option<&'a datafusion::common::Column> {
     match expr {
         Expr::Cast(cast) if cast.field.data_type().is_integer() && cast.expr.get_type(schema).ok()?.is_integer() => {
@@ -46,7 +46,7 @@ fn column_under<'a>(expr: &'a Expr, schema: &DFSchema) -> Option<&'a datafusion:
     }
 }
 
-/// Whether a filter other than that of a deduplication may keep back the version that ends another.
+/// Whether a filter, other than a deduplication's, may drop a version that supersedes another.
 fn hides_versions(plan: &LogicalPlan) -> bool {
     match plan {
         LogicalPlan::Filter(it) => {
@@ -90,7 +90,7 @@ impl StreamPlanner<'_> {
                     left.check_inserts("a Delay-Join")?;
                 }
                 let line = format!("{name}: {kind} in {table} on [{}]{retry}", join.on);
-                // It keeps no row that it would have to find again, and what follows it is told.
+                // A lookup stores no row that a retraction must find again. Later operators see `is_unsteady`.
                 let left = PlannedStream { is_unsteady: false, ..left };
                 PlannedStream {
                     is_updating,
@@ -100,7 +100,7 @@ impl StreamPlanner<'_> {
             }
             (TimeAttribute::Time(TimeDomain::Event), Some(time)) => {
                 left.check_inserts("a temporal join")?;
-                // Each version counts, and not only the last of a step.
+                // Mini-batch is off for the right input, since every version counts, not only the last of a step.
                 let mini_batch = std::mem::replace(&mut self.options.mini_batch, false);
                 let right = self.plan(&join.right, None)?;
                 self.options.mini_batch = mini_batch;
@@ -197,7 +197,7 @@ impl StreamPlanner<'_> {
         ))
     }
 
-    /// What the hint for a table of one of these names asks for, or else the settings.
+    /// The Delay-Join's retry policy, from the LOOKUP hint for a table with one of `names`, or else from the settings.
     fn retry(&mut self, names: &[&str]) -> Result<Option<Retry>> {
         let settings = self.settings;
         let is_for = |hint: &OptionMap| {

@@ -1,4 +1,7 @@
-//! From an optimized logical plan to a tree of operators. What has no operator is refused here, by name.
+//! Turns an optimized logical plan into a tree of streaming operators. Start with [`StreamPlan::new`].
+//!
+//! Scans and stateless nodes are planned here, and the stateful operators in the submodules. A construct that has no
+//! streaming operator is refused with an error that names it.
 
 mod aggregates;
 mod joins;
@@ -38,21 +41,21 @@ pub struct StreamPlan {
     schema: SchemaRef,
     pub(crate) rows: RowCodec,
     pub(crate) is_updating: bool,
-    /// It gives the rows that are left at the end, in this order, and not their changes.
+    /// Whether the client gets the final rows, sorted by `order`, instead of a changelog.
     pub(crate) gives_table: bool,
     pub(crate) order: Option<KeyEncoder>,
-    /// After so many it has no more to give.
+    /// The LIMIT of an insert-only query. The run finishes once it has emitted this many rows.
     pub(crate) most_rows: Option<u64>,
-    /// Its updates go to the sink as they are.
+    /// Whether the updates are already keyed as the sink needs, so that they go to it with no materializing stage.
     pub(crate) has_key_of_sink: bool,
     pub(crate) is_allowed: crate::Permission,
     sink: Option<String>,
 }
 
-/// A node that keeps something between steps.
+/// A node that keeps state between steps.
 pub(crate) struct StatefulStage {
     pub(crate) operator: Option<Arc<dyn Keyed>>,
-    /// Whatever decides how its state is to be read.
+    /// Describes the encoding of the state. Checkpoints store this text, and a job resumes only if it still matches.
     pub(crate) layout: String,
     pub(crate) ttl: Option<i64>,
 }
@@ -63,9 +66,9 @@ struct PlannedStream {
     schema: DFSchemaRef,
     roles: Vec<TimeAttribute>,
     is_updating: bool,
-    /// A row that it takes back may not be as it was given.
+    /// Whether a retraction may carry other values than the row was emitted with, as after a volatile function.
     is_unsteady: bool,
-    /// No two of its rows agree in these columns, and the changes to one such row keep their order.
+    /// A unique key: no two rows agree in these columns, and the changes to one key keep their order.
     key: Option<Vec<usize>>,
 }
 
@@ -73,12 +76,12 @@ struct StreamPlanner<'a> {
     settings: &'a Settings,
     options: StreamOptions,
     room: usize,
-    /// Each table that is read as a stream, with the names of the columns that are.
+    /// Each table that is read as a stream, with the names of the columns that are read.
     inputs: Vec<(StreamTable, BTreeSet<String>)>,
     stages: Vec<StatefulStage>,
     /// For the ROW_NUMBER that is planned next: how many rows pass, and whether their numbers are read.
     rank: Option<(usize, bool)>,
-    /// The LOOKUP hints that a join has taken, by their places.
+    /// The indexes of the LOOKUP hints that a join has used.
     hinted: BTreeSet<usize>,
 }
 
@@ -116,7 +119,7 @@ fn is_topic_of_changes(input: &StreamTable) -> bool {
     matches!(&input.storage, Storage::External(table) if table.is_changelog() && table.is_log())
 }
 
-/// With no PRIMARY KEY, rows are told apart by all that their records hold.
+/// The columns that identify a row: the PRIMARY KEY, or without one, all columns of the source's records.
 fn identity(input: &StreamTable) -> Vec<String> {
     match &input.storage {
         Storage::External(table) if input.key.is_empty() => table.record_columns(),
@@ -124,7 +127,7 @@ fn identity(input: &StreamTable) -> Vec<String> {
     }
 }
 
-/// Whether it only chooses and computes the rows of a topic of changes.
+/// Whether the plan only filters and projects the rows of a changelog topic.
 fn copies_changes(plan: &LogicalPlan) -> bool {
     match plan {
         LogicalPlan::Projection(_) | LogicalPlan::SubqueryAlias(_) | LogicalPlan::Filter(_) => {
@@ -135,7 +138,7 @@ fn copies_changes(plan: &LogicalPlan) -> bool {
 }
 
 impl StreamPlan {
-    /// Takes a query as the planner gives it, over [`StreamTable`]s. With no destination, its rows are for a client.
+    /// Plans a logical query over [`StreamTable`]s. With no `destination`, the rows go to a client.
     pub fn new(
         query: LogicalPlan,
         settings: &Settings,
@@ -180,7 +183,8 @@ impl StreamPlan {
                 let stages = planner.stages.len();
                 stream = planner.materialize(stream, &table.key)?;
                 has_key_of_sink = planner.stages.len() == stages;
-                // That counts rows, so one that came twice would outlast its deletion. Format 1 has no state for more.
+                // Materializing counts rows, so a duplicate would outlast its deletion. Format 1 has no state to drop
+                // it.
                 if !has_key_of_sink
                     && planner.options.has_repeats.is_none()
                     && copies_changes(body)
@@ -245,12 +249,12 @@ impl StreamPlan {
         self.stages.iter().all(|stage| stage.layout.is_empty())
     }
 
-    /// If it has a regular join, which stores each row with the end of its time to live.
+    /// The time to live of the plan's regular joins, if it has any. Such a join stores each row with its expiry time.
     pub fn ttl_of_joins(&self) -> Option<i64> {
         self.stages.iter().find(|stage| stage.layout.starts_with("Join "))?.ttl
     }
 
-    /// Whether it has the same operators as another, however the two were spelt.
+    /// Whether both plans have the same operators, however their SQL was written.
     pub fn does_as(&self, other: &Self) -> bool {
         self.explain()[1..] == other.explain()[1..]
     }
@@ -280,7 +284,7 @@ impl StreamPlan {
     }
 }
 
-/// An operator's depth in the tree, its text, and the count of the rows that it has given.
+/// An operator's depth in the tree, its text, and the number of rows that it has emitted.
 pub(crate) type ExplainLine = (usize, String, Option<Arc<std::sync::atomic::AtomicU64>>);
 
 fn source(
@@ -329,7 +333,7 @@ impl PlannedStream {
         }
     }
 
-    /// For what is computed again when a row is taken back.
+    /// Refuses volatile expressions over updating rows, since they are evaluated again when a row is retracted.
     fn check_repeatable<'a>(&self, what: &str, exprs: impl IntoIterator<Item = &'a Expr>) -> Result<()> {
         if self.is_updating && exprs.into_iter().any(Expr::is_volatile) {
             Err(refused(format!("{what} with now(), RAND() or a VOLATILE function over updating rows")))
@@ -510,7 +514,7 @@ impl StreamPlanner<'_> {
         stream
     }
 
-    /// The caller gives it its schema.
+    /// Appends a projection. The caller must set the schema of the result.
     fn project(&self, input: PlannedStream, exprs: &[Expr]) -> Result<PlannedStream> {
         let columns = exprs.iter().map(|expr| compile(expr, &input.schema)).collect::<Result<_, _>>()?;
         let roles = exprs.iter().map(|expr| input.role(expr)).collect();
@@ -547,7 +551,8 @@ impl StreamPlanner<'_> {
         })
     }
 
-    /// A stream of inserts with no roles, whose columns are yet to be told. One that `ages` has a time to live.
+    /// Adds a stateful operator. The result is insert-only with no time attributes, and the caller must set its schema.
+    /// If `ages`, the operator's state has a time to live.
     fn keyed(
         &mut self,
         operator: impl Operator,
@@ -574,7 +579,7 @@ impl StreamPlanner<'_> {
     }
 }
 
-/// Puts `values` in the places of `schema`'s columns.
+/// Replaces each column of `schema` in `expr` by the expression at the same index in `values`.
 fn inline(expr: Expr, schema: &DFSchema, values: &[Expr]) -> Result<Expr> {
     let inlined = expr.transform_down(|part| {
         Ok(match part.try_as_col().and_then(|column| schema.maybe_index_of_column(column)) {
@@ -589,7 +594,7 @@ fn inline(expr: Expr, schema: &DFSchema, values: &[Expr]) -> Result<Expr> {
     Ok(inlined.data)
 }
 
-/// For a node that only computes or renames columns: its input, and its columns over that.
+/// For a node that only computes or renames columns, returns its input and its columns as expressions over that input.
 fn see_through(plan: &LogicalPlan) -> Option<(&LogicalPlan, Vec<Expr>)> {
     match plan {
         LogicalPlan::Projection(it) => Some((&it.input, it.expr.clone())),

@@ -1,4 +1,4 @@
-//! Plans what has an order: ROW_NUMBER under a filter, ORDER BY with LIMIT, LIMIT, and OVER.
+//! Plans the operators that order rows: ROW_NUMBER under a filter, ORDER BY with LIMIT, LIMIT, and OVER.
 
 use std::collections::HashSet;
 
@@ -58,7 +58,7 @@ pub(super) fn bound(filter: &Filter, read: Option<&HashSet<&Column>>) -> Option<
     let [only] = &window.window_expr[..] else { return None };
     function(only).filter(|call| call.fun.name() == "row_number")?;
     let number = input.schema().columns().pop()?;
-    // The most rows that a condition lets pass, and whether it lets all those pass.
+    // The highest row number that a condition admits, and whether it admits all lower numbers too.
     let limit = |condition: &Expr| {
         let Expr::BinaryExpr(it) = condition else { return None };
         let (op, value) = match (uncast(&it.left).try_as_col(), uncast(&it.right).try_as_col()) {
@@ -91,12 +91,12 @@ pub(super) fn fetch(limit: &Limit) -> Result<Option<usize>> {
 enum Ties {
     AsInFlink,
     LaterWins,
-    /// The earlier one is forgotten.
+    /// The later row replaces the earlier one, which is forgotten.
     LaterReplaces,
 }
 
 impl StreamPlanner<'_> {
-    /// It adds a column with the number.
+    /// Plans a Top-N, which appends a column with the rank.
     fn top_n(
         &mut self,
         input: PlannedStream,
@@ -119,7 +119,7 @@ impl StreamPlanner<'_> {
         } else {
             None
         };
-        // Rows come in the order of processing time, so that needs no comparing.
+        // Rows arrive in the order of processing time, so that order needs no sort key.
         let compared = if matches!(time, Some((TimeDomain::Processing(_), _))) { &[] } else { order };
         let later_wins = ties != Ties::AsInFlink
             || matches!(time, Some((TimeDomain::Processing(_), false)))
@@ -152,7 +152,7 @@ impl StreamPlanner<'_> {
             .map(|key| input.place_of(key))
             .chain((limit > 1).then_some(is_ranked.then_some(input.roles.len())))
             .collect();
-        // A row that is held for a window is late by its own time. One that may be replaced keeps that as its version's.
+        // A row held for a window is late by its own time. A row that may be replaced keeps its time as a version time.
         let stays = |role: &TimeAttribute| {
             if is_windowed {
                 matches!(role, TimeAttribute::Start | TimeAttribute::End(_))
@@ -181,7 +181,7 @@ impl StreamPlanner<'_> {
         Ok(PlannedStream { is_updating, key, roles, ..self.keyed(operator, vec![input], line, layout, !is_windowed)? })
     }
 
-    /// The same, without that column.
+    /// Like [`Self::top_n`], but without the rank column.
     fn first_rows(
         &mut self,
         input: PlannedStream,
@@ -196,12 +196,12 @@ impl StreamPlanner<'_> {
         self.project(PlannedStream { schema, ..stream }, &columns)
     }
 
-    /// Drops the changes that leave a key as it is, so one that comes again has no effect.
+    /// Drops the changes that leave a key as it is, so that a duplicate change has no effect.
     pub(super) fn without_repeats(&mut self, input: PlannedStream, key: &[Expr]) -> Result<PlannedStream> {
         self.first_rows(input, key, &[], 1, Ties::LaterReplaces)
     }
 
-    /// Makes the last change to each of a table's keys tell what the table is to hold.
+    /// Turns the stream into upserts: the last change to each value of the sink's `key` is what the sink must hold.
     pub(super) fn materialize(&mut self, input: PlannedStream, key: &[String]) -> Result<PlannedStream> {
         let keys: Vec<_> = key.iter().map(logical::ident).collect();
         match &input.key {

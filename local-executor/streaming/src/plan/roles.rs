@@ -1,4 +1,4 @@
-//! Which columns the watermark speaks of.
+//! Tracks time attributes, the columns that the watermark applies to, through expressions.
 
 use datafusion::common::DFSchema;
 use datafusion::logical_expr::{BinaryExpr, Expr, Operator};
@@ -13,7 +13,7 @@ pub(super) enum TimeAttribute {
     None,
     /// What Flink calls a time attribute.
     Time(TimeDomain),
-    /// The bounds of a window.
+    /// The start of a window. `End` is its end.
     Start,
     End(TimeDomain),
 }
@@ -26,7 +26,7 @@ pub(super) fn of(expr: &Expr, schema: &DFSchema, roles: &[TimeAttribute]) -> Tim
             schema.maybe_index_of_column(column).map_or(TimeAttribute::None, |place| roles[place].clone())
         }
         _ if is_processing_time(expr) => TimeAttribute::Time(TimeDomain::Processing(Zone::default())),
-        // This is window_time.
+        // A window's end minus one millisecond is `window_time`.
         Expr::BinaryExpr(BinaryExpr { left, op: Operator::Minus, right })
             if right.as_literal().and_then(scalar_interval) == Some((0, MILLISECOND)) =>
         {

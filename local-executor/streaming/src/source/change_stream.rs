@@ -1,5 +1,5 @@
-//! A source that is a change stream. A step has the commits of one day at most, and
-//! ends between two transactions whenever it can.
+//! Reads a database's change stream. A step has the commits of at most one day, and ends between two transactions
+//! whenever it can.
 
 use std::sync::Arc;
 
@@ -14,7 +14,7 @@ use crate::{END, START};
 pub(super) struct ChangeStreamReader {
     source: Arc<StreamSource>,
     feed: ChangeStream,
-    /// It is of another time than the last step.
+    /// A batch that is held for the next step, because its commit time differs from the last step's.
     next: Option<ChangeBatch>,
     has_begun: bool,
     newest: i64,
@@ -35,7 +35,7 @@ impl SourceReader for ChangeStreamReader {
     fn pull(&mut self, SourcePosition { change_position, watermark, .. }: &mut SourcePosition) -> Result<Vec<Changes>> {
         let (is_torn, mut given, mut rows) =
             (change_position.as_ref().is_none_or(|it| !it.is_between_transactions()), Vec::new(), 0);
-        // The job is running once the server has answered.
+        // The first read waits, so that the job counts as running only once the server has answered.
         while let Some(piece) = self.next.take().map_or_else(|| self.feed.next(!self.has_begun), |it| Ok(Some(it)))? {
             self.has_begun = true;
             if rows > 0 && change_position.as_ref().is_some_and(|it| it.time() != piece.position.time()) {
@@ -48,7 +48,7 @@ impl SourceReader for ChangeStreamReader {
             (rows, *change_position) = (rows + changes.len(), Some(position));
             if !changes.is_empty() {
                 let kinds = changes.iter().any(|it| *it != RowKind::Insert).then(|| changes.into());
-                // A snapshot's rows are in no order of time.
+                // A snapshot's rows are not in time order, so they do not advance the watermark.
                 let others = if was_in_snapshot { START } else { END };
                 given.push(self.source.marked(
                     self.source.timed(batch)?,

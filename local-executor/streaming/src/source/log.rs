@@ -1,4 +1,5 @@
-//! A source whose partitions grow: a topic, or `datagen`. Its watermark is that of the slowest that is not idle.
+//! Reads a source whose partitions grow: a topic, or `datagen`. The slowest partition that is not idle sets the
+//! watermark.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -15,24 +16,24 @@ use super::{PIECE_BYTES, SourcePosition, SourceReader, StreamSource};
 use crate::changes::Changes;
 use crate::{END, Map, START};
 
-/// So many partitions are read in one step, those that are furthest behind in time.
+/// The most partitions that are read in one step. The partitions furthest behind in event time go first.
 const WIDTH: usize = 16;
 
-/// None before the first look at the table.
+/// The position in each partition. `None` before the first source snapshot is taken.
 pub(super) type Offsets = Option<BTreeMap<Arc<str>, PartitionOffset>>;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct PartitionOffset {
     stamp: Arc<str>,
     next: i64,
-    /// Where it ends, if the source does.
+    /// The offset at which reading ends, if the source is bounded.
     last: Option<i64>,
     newest: i64,
-    /// That of a record just before the next.
+    /// The fingerprint of a record just before `next`, which detects a partition that was recreated.
     #[serde(default)]
     #[serde(rename = "seal")]
     record_fingerprint: Option<RecordFingerprint>,
-    /// The partition's first offset when the job came to it.
+    /// The partition's first offset when the job first saw the partition.
     #[serde(default)]
     first: i64,
 }
@@ -44,7 +45,7 @@ pub(super) struct LogReader {
     source_snapshot: Option<(Arc<SourceSnapshot>, Instant)>,
     /// When each partition last had a record.
     heard: Map<Arc<str>, Instant>,
-    /// Since when so many rows have been read, for a source with a rate.
+    /// For a rate-limited source: when reading began, and how many rows count as read since then.
     pace: (Instant, u64),
 }
 
@@ -58,7 +59,7 @@ impl LogReader {
         let partition_offsets = offsets.get_or_insert_default();
         for split @ Split { key, stamp, offsets, first, .. } in &source_snapshot.splits {
             if !partition_offsets.contains_key(key) && (is_first || self.source.is_endless) {
-                // A partition that comes later is read whole, also by a table that starts at the latest offset.
+                // A partition that appears later is read whole, even by a table that starts at the latest offset.
                 let next = if offsets.is_empty() && !is_first { *first } else { offsets.start };
                 let last = (!self.source.is_endless).then_some(offsets.end);
                 partition_offsets.insert(
@@ -89,7 +90,7 @@ impl LogReader {
             };
             return Err(SqlState::ObjectNotInPrerequisiteState.error(format!("position_lost: {key} {lost}")));
         }
-        // A topic that was made anew may have just as many records, so that none is read.
+        // A recreated topic may have just as many records, so that no read would notice. Check the fingerprints once.
         for split in source_snapshot.splits.iter().filter(|_| self.source_snapshot.is_none()) {
             let Some(partition_offset) = partition_offsets.get_mut(&split.key) else { continue };
             match partition_offset.record_fingerprint {
@@ -106,7 +107,7 @@ impl LogReader {
         Ok(self.source_snapshot.insert((source_snapshot, Instant::now())).0.clone())
     }
 
-    /// The batches of a part, as far as they fit in a piece, the offset after those, and their last seal.
+    /// Reads about [`PIECE_BYTES`] of a split at most. Returns the batches, the next offset and the last fingerprint.
     fn read(
         &self,
         source_snapshot: &Arc<SourceSnapshot>,
@@ -137,13 +138,13 @@ impl LogReader {
     fn allowance(&mut self) -> i64 {
         let Some(rate) = self.table.rate() else { return self.source.step_rows as i64 };
         let due = (self.pace.0.elapsed().as_secs_f64() * rate as f64) as u64;
-        // Time that was lost is not made up for, beyond a second.
+        // The reader catches up on at most one second of lost time.
         self.pace.1 = self.pace.1.max(due.saturating_sub(rate));
         due.saturating_sub(self.pace.1).min(self.source.step_rows as u64) as i64
     }
 }
 
-/// What the lanes have yet to read, beginning with the one that is furthest behind in time.
+/// The unread offsets of each partition, beginning with the partition that is furthest behind in event time.
 fn unread(source_snapshot: &SourceSnapshot, offsets: &Offsets) -> Vec<Split> {
     let partition_offsets =
         source_snapshot.splits.iter().filter_map(|split| Some((split, offsets.as_ref()?.get(&split.key)?)));

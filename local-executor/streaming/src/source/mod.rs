@@ -1,4 +1,7 @@
-//! Reads a table as a stream: its rows, the watermark before each, and the position after them.
+//! Reads a table as a stream: its rows, the watermark before each row, and the position after them.
+//!
+//! [`StreamSource::open`] picks the reader: `log` for topics, `change_stream` for a database's changes, and `sequence`
+//! for files and managed tables.
 
 mod change_stream;
 mod log;
@@ -25,7 +28,7 @@ use crate::{END, START, Watermark};
 
 /// How long a run rests when its sources have nothing.
 pub(crate) const PAUSE: Duration = Duration::from_millis(20);
-/// A thread decodes no more than this at once.
+/// A thread stops decoding a split or morsel for this step once it has this many bytes.
 const PIECE_BYTES: usize = 8 << 20;
 
 /// A table in the logical plan of a streaming query.
@@ -36,7 +39,7 @@ pub struct StreamTable {
     pub storage: Storage,
     /// Its stored columns, and then its event time if it has one.
     pub schema: SchemaRef,
-    /// Over the stored columns, with how many milliseconds the watermark stays behind it.
+    /// The event time as an expression over the stored columns, and the watermark's delay in milliseconds.
     pub event_time: Option<(Expr, i64)>,
     /// The columns of its PRIMARY KEY, as the schema names them.
     pub key: Vec<String>,
@@ -48,22 +51,22 @@ impl TableSource for StreamTable {
     }
 }
 
-/// All scans of one table in a plan share this.
+/// The source that all scans of one table in a plan share.
 #[derive(Clone)]
 pub(crate) struct StreamSource {
     pub(crate) input: StreamTable,
     /// The stored columns that are read.
     pub(crate) schema: SchemaRef,
-    /// Those, and the event time.
+    /// The names of the columns in `schema`, followed by the event time's name.
     pub(crate) columns: Vec<String>,
     pub(crate) time: Option<(CompiledExpr, i64)>,
     pub(crate) paths: FieldPaths,
-    /// Otherwise it ends with what the table holds at the start.
+    /// Whether the source follows new data. If not, it ends with what the table holds at the start.
     pub(crate) is_endless: bool,
     pub(crate) step_rows: usize,
 }
 
-/// This is a stored format: a new field needs a default.
+/// How far a source has been read. This is a stored format: a new field needs a default.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct SourcePosition {
     pub(crate) watermark: Watermark,
@@ -79,19 +82,19 @@ impl Default for SourcePosition {
     }
 }
 
-/// What a source gives in one step.
+/// The output of a source in one step.
 pub(crate) struct SourceBatches {
     pub(crate) batches: Vec<Changes>,
     pub(crate) position: SourcePosition,
-    /// It has more to give at once.
+    /// Whether the source has more rows ready.
     pub(crate) is_busy: bool,
 }
 
 trait SourceReader: Send {
-    /// Moves the position, whose watermark is [`END`] after the last row.
+    /// Reads one step's rows and advances `position`, whose watermark is [`END`] after the last row.
     fn pull(&mut self, position: &mut SourcePosition) -> Result<Vec<Changes>>;
 
-    /// Whether it has more to give at once, though it may have given nothing.
+    /// Whether the reader has more rows ready, even if the last pull returned none.
     fn is_busy(&self) -> bool {
         false
     }
@@ -108,7 +111,8 @@ impl StreamSource {
         batch_of(batch.columns().iter().cloned().chain(time).collect(), batch.num_rows())
     }
 
-    /// Moves the watermark row by row, by the `newest` time of the rows' own lane, and no further than the `others`.
+    /// Advances the watermark row by row, and records its value before each row if any row is late. The watermark
+    /// follows `newest`, the latest time in the rows' own partition, but never passes `others`, that of the rest.
     fn marked(
         &self,
         batch: RecordBatch,
@@ -129,7 +133,7 @@ impl StreamSource {
         Ok(Changes { marks: has_late.then(|| marks.into()), ..changes })
     }
 
-    /// With a pool of its own, it reads a step ahead on that.
+    /// Opens the source at `position`. Given a thread pool of its `own`, the source reads one step ahead on that pool.
     pub(crate) fn open(
         self: &Arc<Self>,
         position: SourcePosition,
@@ -164,6 +168,7 @@ impl StreamSource {
     }
 }
 
+/// An open source, which is read either within each step or ahead on its own threads.
 pub(crate) struct SourceHandle(ReadMode);
 
 enum ReadMode {
@@ -172,7 +177,7 @@ enum ReadMode {
 }
 
 impl SourceHandle {
-    /// `None` if its own threads have nothing ready.
+    /// Returns the source's next batches, or `None` if a source that reads ahead has nothing ready.
     pub(crate) fn pull(&mut self, waits: bool) -> Result<Option<SourceBatches>> {
         match &mut self.0 {
             ReadMode::Inline(reader, position) => {

@@ -1,7 +1,7 @@
-//! A source that is files, read one after another: those of a directory or a Delta table, or a managed table's
-//! snapshot and then its commits. Their pieces are decoded on all threads, and given in order.
+//! Reads a source made of files, one after another: the files of a directory or a Delta table, or a managed table's
+//! snapshot and then its commits. Morsels of the files are decoded on all threads, and emitted in order.
 //!
-//! While a file waits its turn, the watermark stands still, since that may have any time.
+//! The watermark stands still while a listed file is unread, since that file may hold rows of any time.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -22,42 +22,42 @@ use crate::changes::Changes;
 use crate::state::damaged;
 use crate::{END, START};
 
-/// So many of a managed table's files are listed at once.
+/// The most commits of a managed table whose files are listed at once.
 const MOST_LISTED: usize = 1000;
 
-/// This is a stored format.
+/// The position of a source made of files. This is a stored format.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct FileProgress {
     newest: Option<i64>,
-    /// The rows of the present file that have been given.
+    /// How many rows of the current file have been emitted.
     rows: u64,
-    /// Of an external table: the fingerprints of the files that have been read, and the present one's name and own.
+    /// For an external table, the fingerprint of each finished file. `present` has the current file's name and its own.
     read: Arc<BTreeMap<Arc<str>, Arc<str>>>,
     present: Option<(Arc<str>, Arc<str>)>,
-    /// Of a Delta table: the version whose files were listed last.
+    /// For a Delta table, the version whose files were listed last.
     #[serde(default)]
     version: Option<u64>,
-    /// Of a managed table: the listed files lead from the first of these versions to the second, or are its snapshot.
+    /// For a managed table, the versions that the listed files lead from and to. Equal versions mean a snapshot.
     pub(crate) versions: Option<(Version, Version)>,
-    /// Each with whether its rows come or go. So many of them have been read.
+    /// The listed files, each with whether its rows are added or deleted. The first `finished` have been read.
     listed: Arc<Vec<(bool, String)>>,
     finished: usize,
 }
 
 impl FileProgress {
-    /// Whether a row may have gone whose replacement is still to come.
+    /// Whether a row may have been deleted whose replacement is still to come.
     pub(crate) fn is_replacing(&self) -> bool {
         self.finished < self.listed.len() && self.listed[..=self.finished].iter().any(|(adds, _)| !adds)
     }
 }
 
 enum SourceFile {
-    /// With its fingerprint, once it is open.
+    /// A split of an external table, with its fingerprint once it is open.
     External(Arc<SourceSnapshot>, Split, OnceLock<Arc<str>>),
     Managed(Arc<Table>, Arc<DataFile>, RowKind),
 }
 
-/// A piece of a file, or with no batches at all the end of one.
+/// A morsel of a file or, with no batches at all, the marker for the end of a file.
 struct ReadSlot {
     file: Arc<SourceFile>,
     is_end: bool,
@@ -89,11 +89,11 @@ pub(super) struct FileSequenceReader {
     waiting: VecDeque<Arc<SourceFile>>,
     open: Option<(Arc<SourceFile>, FileMorsels)>,
     slots: VecDeque<ReadSlot>,
-    /// The files whose ends have not been given.
+    /// The number of listed files that have not been emitted to their end.
     unfinished: usize,
-    /// The latest time in the present file. Those before it may have later ones, as other partitions of a commit do.
+    /// The latest event time in the current file. Earlier files, such as a commit's other partitions, may be ahead.
     newest: i64,
-    /// The rows of the first file that were given before a restart.
+    /// How many rows of the first file to skip, because they were emitted before a restart.
     repeated: u64,
     looked: Option<Instant>,
     _pin: Option<Pin>,
@@ -125,7 +125,7 @@ impl FileSequenceReader {
         if let Some((key, _)) = progress.present.as_ref().filter(|_| table.is_unordered()) {
             return Err(cannot_follow(format!("the job was stopped within {key}, whose rows have no fixed order")));
         }
-        // What was listed before a restart is read to its end before the next version is looked at.
+        // The version listed before a restart is read to its end before the next version is listed.
         let mut wanted =
             progress.version.map(if self.looked.is_none() { WantedVersion::At } else { WantedVersion::After });
         loop {
@@ -254,7 +254,7 @@ impl FileSequenceReader {
         })
     }
 
-    /// The next piece. One thread at a time cuts those, while the others decode.
+    /// Returns the next morsel. One thread at a time splits files into morsels, while the others decode.
     fn cut(&mut self) -> Result<Option<ReadSlot>> {
         if self.open.is_none()
             && let Some(file) = self.waiting.pop_front()
@@ -299,7 +299,7 @@ impl SourceReader for FileSequenceReader {
         if self.slots.front().is_none_or(|slot| slot.ready.is_empty()) || source.step_rows >= BATCH_ROWS {
             self.fill()?;
         }
-        // Compaction has put a snapshot's rows in any order.
+        // Compaction may have put a snapshot's rows in any order, so they do not advance the watermark one by one.
         let is_snapshot = progress.versions.is_some_and(|(from, to)| from == to);
         let (mut given, mut room, mut newest) = (Vec::new(), source.step_rows, progress.newest.unwrap_or(START));
         while let Some(slot) = self.slots.front_mut().filter(|_| room > 0) {

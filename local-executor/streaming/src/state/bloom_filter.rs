@@ -1,4 +1,4 @@
-//! A bloom filter in memory, which spares the store most questions about keys that it has never had.
+//! An in-memory Bloom filter, which spares the store most lookups of keys that it has never had.
 
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -13,7 +13,7 @@ impl BloomFilter {
         8 * self.0.len()
     }
 
-    /// A word, and four bits in it.
+    /// The index of the key's word, and a mask of the key's four bits in that word.
     fn place(&self, key: &[u8]) -> (usize, u64) {
         let hash = xxh3_64(key);
         let word = (u128::from(hash.rotate_left(8)) * self.0.len() as u128) >> 64;

@@ -1,4 +1,4 @@
-//! Rows in the order in which they came, in one piece of memory that is also their stored form.
+//! List state: rows in arrival order, in one buffer that is also their stored form.
 
 use hopgate_types::Result;
 
@@ -9,7 +9,7 @@ const HEADER: usize = 16;
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct ListItem<'a> {
-    /// No other in the list has it.
+    /// An id that is unique within the list.
     pub(crate) id: u32,
     pub(crate) time: i64,
     pub(crate) row: &'a [u8],
@@ -40,12 +40,12 @@ impl ListState {
         std::iter::successors(split(&self.bytes), |(_, rest)| split(rest)).map(|(item, _)| item)
     }
 
-    /// The least of the times.
+    /// The earliest time of any item, or [`END`] if the list is empty.
     pub(crate) fn earliest(&self) -> i64 {
         self.earliest
     }
 
-    /// Gives its id.
+    /// Appends a row, and returns its id.
     pub(crate) fn push(&mut self, time: i64, row: &[u8]) -> u32 {
         let id = self.next_id;
         (self.next_id, self.earliest) = (id.wrapping_add(1), self.earliest.min(time));

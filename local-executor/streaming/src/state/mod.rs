@@ -1,8 +1,9 @@
-//! Keyed state: write-back caches over one store for each run.
+//! Keyed state: write-back caches over one store for each run. Start with [`KeyedState`], which holds a task's `values`
+//! and `timers`. The store is local (`store`) or on the warehouse (`remote`).
 //!
-//! The store changes only at a checkpoint, in one atomic batch, so it never holds anything to undo. When the
-//! caches outgrow their share of memory, the run takes a checkpoint early and empties them. Keys in the
-//! store say nothing of tasks, so a job can resume with any number of those.
+//! The store changes only at a checkpoint, in one atomic batch, so it never holds anything to undo. When the caches
+//! outgrow their share of memory, the run takes a checkpoint early and empties them. Keys in the store do not name a
+//! task, so a job can resume with any parallelism.
 
 mod bloom_filter;
 mod list;
@@ -24,19 +25,19 @@ pub(crate) use values::ValueState;
 
 /// What an operator keeps for one key. Its bytes are a stored format.
 pub(crate) trait Stored: Default + Send + Sized {
-    /// An empty one is not kept.
+    /// Whether the value is empty. An empty value is not stored.
     fn is_empty(&self) -> bool;
-    /// About how many bytes it holds outside itself. This must be quick.
+    /// The approximate heap size of the value, in bytes. This must be quick.
     fn size(&self) -> usize;
     fn encode(&self, out: &mut Vec<u8>) -> Result<()>;
     fn decode(bytes: &[u8]) -> Result<Self>;
 
-    /// It holds rows that have yet to be given, so it does not expire.
+    /// Whether the value holds rows that have yet to be emitted. Such a value does not expire.
     fn is_owed(&self) -> bool {
         false
     }
 
-    /// Its encoding, if adding to the value only adds to that. What is added is then stored apart.
+    /// The value's encoding, if adding to the value only appends to it. Appended bytes get a record of their own.
     fn appendable(&self) -> Option<&[u8]> {
         None
     }
@@ -46,7 +47,7 @@ pub(crate) fn damaged(cause: impl std::fmt::Display) -> SqlError {
     SqlState::DataCorrupted.error(format!("the job's state is damaged: {cause}"))
 }
 
-/// The encoding of a [`Stored`] that serde knows.
+/// Implements the encoding of a [`Stored`] type through serde.
 macro_rules! by_serde {
     () => {
         fn encode(&self, out: &mut Vec<u8>) -> ::hopgate_types::Result<()> {
@@ -73,7 +74,7 @@ impl Stored for i64 {
     }
 }
 
-/// A part of the store, whose keys begin alike.
+/// The keys of the store that share a prefix: two bytes for the operator, and one for the kind of state.
 #[derive(Clone)]
 pub(crate) struct Keyspace {
     store: Arc<MeasuredStore>,
@@ -81,10 +82,10 @@ pub(crate) struct Keyspace {
 }
 
 impl Keyspace {
-    /// A key that is longer ends in its hash instead, since the store's keys are limited.
+    /// A longer key is cut to this length and followed by its hash, since the store limits the length of keys.
     const LONGEST: usize = 512;
 
-    /// With the time of a timer, if it is one.
+    /// Builds a store key. `time` is the encoded time of a timer, and is empty for a value.
     fn key(&self, time: &[u8], key: &[u8]) -> RowKey {
         if key.len() <= Self::LONGEST {
             RowKey::of(&[&self.prefix, time, key])
@@ -98,7 +99,7 @@ impl Keyspace {
     }
 }
 
-/// Which task has a key.
+/// Assigns keys to tasks: a key hashes to a key group, and each task owns a range of key groups.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Router {
     pub(crate) tasks: usize,
@@ -106,7 +107,7 @@ pub(crate) struct Router {
 }
 
 impl Router {
-    /// The empty key is the first task's.
+    /// The task that owns `key`. The empty key belongs to the first task.
     pub(crate) fn task(self, key: &[u8]) -> usize {
         if self.tasks == 1 || key.is_empty() {
             return 0;
@@ -116,7 +117,7 @@ impl Router {
     }
 }
 
-/// All that one task of one operator keeps.
+/// All state of one task of one operator.
 pub(crate) struct KeyedState<V> {
     pub(crate) task: usize,
     pub(crate) values: ValueState<V>,
@@ -125,7 +126,7 @@ pub(crate) struct KeyedState<V> {
 }
 
 impl<V: Stored> KeyedState<V> {
-    /// The operator with the number 0 is the run itself.
+    /// Operators are numbered from 1, since the prefix 0 holds the run's checkpoint.
     pub(crate) fn new(
         store: &Arc<MeasuredStore>,
         operator: u16,
@@ -155,13 +156,13 @@ impl<V: Stored> KeyedState<V> {
         self.values.is_dirty() || self.counts.is_dirty() || self.timers.is_dirty()
     }
 
-    /// Hands over what has changed. It must be written before the state is used again.
+    /// Adds all changes to `writes`, which must be written before the state is used again. `evicts` empties the caches.
     pub(crate) fn flush(&mut self, writes: &mut Writes, evicts: bool) -> Result<()> {
         self.timers.flush(writes);
         self.values.flush(writes, evicts).and(self.counts.flush(writes, evicts))
     }
 
-    /// Hands over the removal of some entries whose time to live is over.
+    /// Adds to `writes` the deletion of some entries whose time to live is over.
     pub(crate) fn sweep(&mut self, writes: &mut Writes) -> Result<()> {
         self.values.sweep(writes).and(self.counts.sweep(writes))
     }

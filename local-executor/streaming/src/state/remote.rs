@@ -1,4 +1,4 @@
-//! State in SlateDB, on the warehouse's store. Whoever opens it shuts out those who had it open.
+//! Remote state: SlateDB on the warehouse's object store. Opening it fences out any process that had it open.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -37,7 +37,7 @@ fn unusable(cause: impl std::fmt::Display) -> SqlError {
 impl AsyncCaller {
     fn wait<T>(&self, work: impl Future<Output = Result<T, slatedb::Error>>) -> Result<T> {
         tokio::task::block_in_place(|| self.threads.block_on(work)).map_err(|error| match (error.kind(), &self.fence) {
-            // To open it again would shut out the new holder.
+            // Give up the lease, since reopening the state would fence out the new holder.
             (ErrorKind::Closed(CloseReason::Fenced), Some(fence)) => {
                 fence.give_up();
                 SqlState::ObjectNotInPrerequisiteState.error("another executor has opened the job's state")
@@ -48,9 +48,9 @@ impl AsyncCaller {
 }
 
 impl Slate {
-    /// It may take so many `bytes` of memory.
+    /// Opens the state under `directory`, with a memory budget of `bytes`.
     pub(crate) fn open(directory: &Location, bytes: usize, threads: Handle, fence: Option<Arc<Fence>>) -> Result<Self> {
-        // SlateDB has a later version of the library for stores than the tables have.
+        // SlateDB uses a later version of `object_store` than the tables do, so it needs a client of its own.
         let (store, path): (Arc<dyn ObjectStore>, _) = match directory {
             Location::Local(path) => (
                 Arc::new(LocalFileSystem::new_with_prefix(path).map_err(unusable)?.with_fsync(true)),
@@ -71,7 +71,7 @@ impl Slate {
         };
         let quarter = (bytes / 4).clamp(1 << 20, 64 << 20);
         let settings = Settings {
-            // Each checkpoint flushes.
+            // No timed flush is needed, since each checkpoint flushes.
             flush_interval: None,
             l0_sst_size_bytes: quarter,
             max_unflushed_bytes: 2 * quarter,
@@ -131,7 +131,7 @@ impl Store for Slate {
 
 impl Drop for Slate {
     fn drop(&mut self) {
-        // All that counts has been flushed. This only ends its tasks.
+        // Every checkpoint has been flushed. Closing only ends SlateDB's background tasks.
         let _ = self
             .caller
             .wait(async { tokio::time::timeout(Duration::from_secs(5), self.db.close()).await.unwrap_or(Ok(())) });

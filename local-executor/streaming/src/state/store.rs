@@ -1,4 +1,4 @@
-//! Where state lies between checkpoints, and the counts and times of what is asked of it.
+//! The key-value store that holds checkpointed state: its trait, the local store on fjall, and operation statistics.
 
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -11,7 +11,7 @@ use hopgate_exec::RowKey;
 use hopgate_tables::io::Location;
 use hopgate_types::{Result, SqlError, SqlState};
 
-/// Changes that are made all at once, or not at all. No key is in it twice.
+/// An atomic batch of writes. No key appears in it twice.
 #[derive(Default)]
 pub(crate) struct Writes {
     pub(super) entries: Vec<(Slice, Option<Slice>)>,
@@ -23,7 +23,7 @@ impl Writes {
         self.entries.push((key.into(), Some(value.into())));
     }
 
-    /// Puts what adds to the value of a shorter key, which is neither read nor written for it.
+    /// Puts a record that extends the value under a shorter key, without reading or rewriting that value.
     pub(super) fn merge(&mut self, key: &[u8], value: &[u8]) {
         self.merges += 1;
         self.put(key, value);
@@ -49,7 +49,7 @@ pub(crate) type Entries = Box<dyn Iterator<Item = Result<(Slice, Slice)>>>;
 pub(crate) trait Store: Send + Sync {
     fn get(&self, key: &[u8]) -> Result<Option<Slice>>;
     fn range(&self, keys: std::ops::Range<RowKey>) -> Entries;
-    /// They are on disk afterwards, if the store is to last.
+    /// Applies the writes atomically. They are durable on return, unless the store is temporary.
     fn write(&self, writes: Writes) -> Result<()>;
 }
 
@@ -57,9 +57,9 @@ const LONGEST_STALL: Duration = Duration::from_secs(10);
 
 pub(crate) struct Fjall {
     directory: PathBuf,
-    /// The memory that it may take.
+    /// The store's memory budget.
     bytes: usize,
-    /// It is made only when it is first written, and removed with its run.
+    /// A temporary store is created only on its first write, and is removed with its run.
     is_temporary: bool,
     open: OnceLock<(Keyspace, Database)>,
 }
@@ -80,7 +80,7 @@ impl Fjall {
         Ok(store)
     }
 
-    /// The bytes of its cache, and as many for its latest writes.
+    /// The size in bytes of the block cache, and also of the memtable.
     fn half(&self) -> u64 {
         (self.bytes as u64 / 2).clamp(1 << 20, 64 << 20)
     }
@@ -103,7 +103,7 @@ impl Fjall {
         };
         let keyspace = database.keyspace("state", options).map_err(failed)?;
         if !self.is_temporary {
-            // A checkpoint whose sync failed or never came is read all the same, and its rows are then delivered.
+            // A checkpoint whose sync failed or never ran is still read and its rows delivered, so sync it first.
             database.persist(PersistMode::SyncAll).map_err(failed)?;
             // fjall does not sync the names of its keyspaces.
             self.directory
@@ -136,7 +136,7 @@ impl Store for Fjall {
             }
         }
         batch.commit().map_err(failed)?;
-        // Its one thread may be compacting, and meanwhile it would let the writes pile up.
+        // Wait for fjall's one worker thread, which may be compacting while the write buffer grows.
         let began = Instant::now();
         while database.write_buffer_size() > self.half() * 3 / 2 && began.elapsed() < LONGEST_STALL {
             std::thread::sleep(Duration::from_millis(5));
@@ -145,7 +145,7 @@ impl Store for Fjall {
     }
 }
 
-/// How often one thing has been asked of the store, and how long that took in all.
+/// The count and total duration of one kind of store operation.
 #[derive(Debug, Default)]
 pub(crate) struct OperationStats {
     count: AtomicU64,
@@ -190,7 +190,7 @@ impl MeasuredStore {
         })
     }
 
-    /// The time of a batch is shared among its entries alike.
+    /// Writes a batch, and divides its duration evenly among its entries for the statistics.
     pub(crate) fn write(&self, writes: Writes) -> Result<()> {
         let (all, merges, began) = (writes.entries.len() as u64, writes.merges, Instant::now());
         let deletes = writes.entries.iter().filter(|(_, value)| value.is_none()).count() as u64;

@@ -1,5 +1,5 @@
-//! Keys that are to be looked at again at some time. Those since the last checkpoint are in memory, and the
-//! others only in the store, in the order of their times.
+//! Timers: keys to visit again at a given time. Timers set since the last checkpoint are in memory. The others are only
+//! in the store, ordered by time.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -10,7 +10,7 @@ use super::store::Writes;
 use super::{Keyspace, Router, damaged};
 use crate::{END, START};
 
-/// So many fire in one step, which bounds what that step gives.
+/// The most timers that fire in one step, which bounds the step's output.
 const MOST_AT_ONCE: usize = 32_768;
 
 pub(crate) struct Timers {
@@ -19,12 +19,12 @@ pub(crate) struct Timers {
     task: usize,
     fresh: BTreeMap<i64, Vec<RowKey>>,
     bytes: usize,
-    /// The store's next timer that has not fired is at or after this time, and this key.
+    /// A lower bound on the time and the store key of the next stored timer that has not fired.
     next: Option<(i64, RowKey)>,
     fired: Vec<RowKey>,
 }
 
-/// In the order of the numbers.
+/// Encodes a time so that the bytes sort in numeric order.
 fn ordered(time: i64) -> [u8; 8] {
     (time ^ i64::MIN).to_be_bytes()
 }
@@ -43,19 +43,19 @@ impl Timers {
         !self.fresh.is_empty() || !self.fired.is_empty()
     }
 
-    /// A timer cannot be taken back, and may fire more than once. The task must be the key's.
+    /// Sets a timer for a key that this task owns. A timer cannot be cancelled, and may fire more than once.
     pub(crate) fn set(&mut self, time: i64, key: &[u8]) {
         let key = RowKey::from(key);
         self.bytes += key.size();
         self.fresh.entry(time).or_default().push(key);
     }
 
-    /// Whether one may be left at or before this time.
+    /// Whether a timer at or before `until` may be left.
     pub(crate) fn has_due(&self, until: i64) -> bool {
         self.fresh.keys().next().into_iter().chain(self.next.as_ref().map(|(time, _)| time)).any(|time| *time <= until)
     }
 
-    /// The keys of some of those at or before this time.
+    /// Fires up to [`MOST_AT_ONCE`] timers at or before `until`, and returns their keys.
     pub(crate) fn fire(&mut self, until: i64) -> Result<Vec<RowKey>> {
         let mut due = Vec::new();
         if let Some((_, from)) = self.next.take_if(|(time, _)| *time <= until) {

@@ -1,5 +1,5 @@
-//! A value for each key. In the store it follows the time at which it was written, and what has been
-//! appended to it lies under its key with a number.
+//! Value state: a cached value for each key. A stored record is the write time followed by the value. Bytes that were
+//! appended later are stored under the same key plus a sequence number.
 
 use hopgate_exec::RowKey;
 use hopgate_types::{Result, SqlState};
@@ -9,9 +9,9 @@ use super::store::Writes;
 use super::{Keyspace, Stored, damaged};
 use crate::Map;
 
-/// With more, a value is written whole again.
+/// Once a value has this many records, it is rewritten as one.
 const MOST_APPENDED: u8 = 64;
-/// So many entries are looked at for their age at each checkpoint, and twice as many as were written.
+/// Each checkpoint checks this many entries for expiry, plus twice as many as it wrote.
 const SWEPT: usize = 10_000;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -27,24 +27,25 @@ struct CachedValue<V> {
     value: V,
     written_at: i64,
     dirt: Dirtiness,
-    /// How many records it has in the store, and how many bytes those hold.
+    /// How many records the value has in the store. `stored_bytes` is how much of its encoding they hold.
     records: u8,
     stored_bytes: u32,
 }
 
+/// A write-back cache of the values in one keyspace.
 pub(crate) struct ValueState<V> {
     space: Keyspace,
     entries: Map<RowKey, CachedValue<V>>,
-    /// Some of them may be gone or clean by now.
+    /// The keys changed since the last flush. Some of them may be gone or clean by now.
     dirty: Vec<RowKey>,
-    /// What is not in the cache is not in the store either.
+    /// Whether the cache has every key of the store, so that a cache miss needs no read.
     is_complete: bool,
     /// The keys that have left the cache, if the store had none at the start.
     evicted: Option<BloomFilter>,
     bytes: usize,
     ttl: Option<i64>,
     pub(super) now: i64,
-    /// Where the next sweep begins, and how many entries it is to look at besides.
+    /// The key at which the next sweep begins, and how many entries it checks in addition to [`SWEPT`].
     sweep: (RowKey, usize),
 }
 
@@ -122,12 +123,12 @@ impl<V: Stored> ValueState<V> {
             .map(|it| &it.value))
     }
 
-    /// A key that has no value has an empty one.
+    /// Changes the value of `key`. A key that has no value starts with an empty one.
     pub(crate) fn update<T>(&mut self, key: &[u8], change: impl FnOnce(&mut V) -> T) -> Result<T> {
         self.change(key, Dirtiness::Changed, change)
     }
 
-    /// The same, for a change that only adds to the value's encoding.
+    /// Like [`Self::update`], for a change that only appends to the value's encoding.
     pub(crate) fn append<T>(&mut self, key: &[u8], change: impl FnOnce(&mut V) -> T) -> Result<T> {
         self.change(key, if self.ttl.is_some() { Dirtiness::Changed } else { Dirtiness::Appended }, change)
     }
@@ -204,7 +205,8 @@ impl<V: Stored> ValueState<V> {
         Ok(())
     }
 
-    /// What it leaves in the cache has expired too, and goes with the next eviction.
+    /// Deletes some expired records from the store. Their cached copies have expired too, and go with the next
+    /// eviction.
     pub(super) fn sweep(&mut self, writes: &mut Writes) -> Result<()> {
         if self.ttl.is_none() {
             return Ok(());

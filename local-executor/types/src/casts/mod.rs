@@ -1,4 +1,6 @@
-//! CAST on arrays of any type, as each engine has it. The binder leaves to Arrow only the casts that it gets right.
+//! CAST on arrays of any type, with Postgres's or Flink's semantics. Start with [`Caster::cast`].
+//!
+//! The binder leaves to Arrow only the casts that Arrow gets right.
 
 mod nested;
 mod numbers;
@@ -21,6 +23,7 @@ use crate::print::to_text;
 use crate::time::{DAY, Nanos, SECOND, Zone, raw_values, tick, ticks, typed_values};
 use crate::{Dialect, Result, SqlError, SqlState, type_name};
 
+/// Casts arrays by the rules of one dialect, in one time zone.
 #[derive(Debug, Clone, Copy)]
 pub struct Caster<'a> {
     pub dialect: Dialect,
@@ -79,7 +82,7 @@ impl Caster<'_> {
             .run(array)
     }
 
-    /// What becomes of a value that could not be cast.
+    /// Passes on a value's cast error, or turns it into NULL if the cast is lenient.
     fn settle<T>(self, value: Result<T>) -> Result<Option<T>> {
         if self.is_lenient { Ok(value.ok()) } else { value.map(Some) }
     }
@@ -89,12 +92,12 @@ fn unit_of(data_type: &DataType) -> TimeUnit {
     if let DataType::Timestamp(unit, _) = data_type { *unit } else { TimeUnit::Second }
 }
 
-/// Whether a cast between timestamps, to one of this unit, may have more digits than it can keep. Postgres rounds them.
+/// Whether a timestamp cast to `unit` may drop fraction digits, which Postgres rounds.
 pub fn rounds(from: &DataType, unit: TimeUnit) -> bool {
     tick(unit) > tick(unit_of(from))
 }
 
-/// Postgres counts from the year 2000, and rounds a half away from there.
+/// Rounds `time` to a multiple of `step`. As in Postgres, a half rounds away from its epoch, the year 2000.
 pub(crate) fn nearest(time: Nanos, step: Nanos) -> Nanos {
     let since = time - 946_684_800 * SECOND;
     time - since + (since + since.signum() * (step / 2)) / step * step

@@ -1,4 +1,4 @@
-//! Casts to ARRAY, ROW and MAP, part by part, so that each part is cast as it would be alone.
+//! Casts to ARRAY, ROW and MAP. Each item or field is cast as it would be on its own.
 
 use std::sync::Arc;
 
@@ -33,7 +33,7 @@ pub(crate) fn cast(array: &ArrayRef, to: &DataType, caster: Caster<'_>) -> Resul
     })
 }
 
-/// Where each field of a ROW comes from: the field of its name if all have one, and else that of its place.
+/// The index of each target field's source: matched by name if all names match, and otherwise by position.
 fn sources(from: &Fields, to: &Fields) -> impl Iterator<Item = usize> {
     let by_name: Option<Vec<_>> = to.iter().map(|field| Some(from.find(field.name())?.0)).collect();
     by_name.unwrap_or_else(|| (0..to.len()).collect()).into_iter()

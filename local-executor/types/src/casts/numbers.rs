@@ -1,4 +1,4 @@
-//! Casts among numbers and truth values. To an integer, Postgres rounds and Flink cuts off.
+//! Casts among numbers and booleans. In a cast to an integer, Postgres rounds and Flink truncates.
 
 use std::sync::Arc;
 
@@ -30,7 +30,7 @@ impl Caster<'_> {
                 Arc::new(self.each::<_, BooleanArray>(array, |row| Ok(value(row).digits != i256::ZERO))?)
             }
             DataType::Float64 => Arc::new(self.each::<_, Float64Array>(array, |row| Ok(value(row).to_f64()))?),
-            // By way of a double it would be rounded twice.
+            // Going through a double would round twice.
             DataType::Float32 => {
                 Arc::new(self.each::<_, Float32Array>(array, |row| {
                     Ok(value(row).to_string().parse::<f32>().unwrap_or(f32::NAN))
@@ -40,7 +40,7 @@ impl Caster<'_> {
         })
     }
 
-    /// The digits of a number in the exact type `to`.
+    /// The unscaled value of a number in the exact type `to`, or an error if it is out of range.
     pub(super) fn fitted(self, value: Decimal, to: &DataType) -> Result<i256> {
         let cuts_off = to.is_integer() && self.dialect == Dialect::Flink;
         let rounding = if cuts_off { Rounding::TowardZero } else { Rounding::HalfAwayFromZero };

@@ -53,7 +53,7 @@ impl Caster<'_> {
         texts.iter().map(|text| text.map_or(Ok(None), |text| self.settle(one(text.trim_ascii())))).collect()
     }
 
-    /// An integer has no exponent, and in Postgres no point.
+    /// Parses an exact number. An integer may have no exponent, and in Postgres no decimal point.
     fn exact(self, text: &str, to: &DataType) -> Option<Decimal> {
         if let Ok(integer) = text.parse::<i64>() {
             return Some(Decimal::new(integer, 0));
@@ -92,12 +92,12 @@ impl Caster<'_> {
     }
 }
 
-/// A time that follows the date is passed over.
+/// Parses a date into days since 1970. A time that follows the date is ignored.
 fn day(text: &str) -> Option<i32> {
     read_timestamp(text).map(|it| (it.day / DAY) as i32)
 }
 
-/// A date before the time, and an offset after it, are passed over.
+/// Parses a time of day into microseconds. A date before the time, and an offset after it, are ignored.
 fn time(text: &str, dialect: Dialect) -> Option<i64> {
     let time = read_timestamp(&format!("1970-01-01 {text}")).or_else(|| read_timestamp(text))?.time;
     let time = if dialect == Dialect::Postgres { in_microseconds(time) } else { time };

@@ -17,7 +17,7 @@ use crate::time::{
 };
 use crate::{Result, SqlState, type_name};
 
-/// Which clock a value is moved to.
+/// Whether a cast converts instants to a zone's wall time, wall times to instants, or neither.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Shift<'a> {
     None,
@@ -46,7 +46,7 @@ pub struct Convert {
     zone: Option<Zone>,
     /// Gives NULL instead of an error, as TRY_CAST does.
     lenient: bool,
-    /// Digits of a text that the timestamp cannot keep are rounded, as in Postgres, and not cut off.
+    /// Whether excess fraction digits in a text are rounded, as in Postgres, instead of truncated.
     rounds: bool,
     name: String,
 }
@@ -106,14 +106,14 @@ impl Convert {
         }
     }
 
-    /// The operand of a cast between timestamps that have at least milliseconds, and the clock that it is moved to.
+    /// The operand and the zone shift of `expr`, if it is a cast between timestamps that loses no milliseconds.
     pub fn keeping_milliseconds(expr: &Expr) -> Option<(&Expr, Shift<'_>)> {
         let (convert, value) = crate::call_of::<Self>(expr)?;
         let is_fine = |it: &DataType| matches!(it, DataType::Timestamp(unit, _) if *unit != TimeUnit::Second);
         (convert.is_lossless() || is_fine(&convert.from) && is_fine(&convert.to)).then(|| (value, convert.shift()))
     }
 
-    /// Whether it goes from a timestamp to one that is at least as precise.
+    /// Whether the cast goes from a timestamp to one that is at least as precise.
     pub fn is_lossless(&self) -> bool {
         matches!((&self.from, &self.to), (DataType::Timestamp(from, _), DataType::Timestamp(to, _)) if tick(*to) <= tick(*from))
     }
@@ -176,7 +176,8 @@ impl Convert {
             DataType::Timestamp(unit, _) if unmoved && *unit == from => typed_values(values, to),
             DataType::Timestamp(unit, _) if unmoved && tick(*unit) > tick(from) => {
                 let ratio = (tick(*unit) / tick(from)) as i64;
-                // To divide by a constant is several times quicker, and this is the ratio between disk and memory.
+                // Dividing by a constant is several times faster, and 1000 is the ratio of the units on disk and in
+                // memory.
                 let rounded = if ratio == 1000 {
                     values.unary(|it| it.div_euclid(1000))
                 } else {

@@ -4,9 +4,9 @@ use std::fmt::{Display, LowerExp, Write};
 use std::str::FromStr;
 
 pub trait Float: Into<f64> + Copy + Display + LowerExp + FromStr + 'static {
-    /// So many digits always survive a trip through the type.
+    /// The number of decimal digits that always survive a round trip through the type.
     const DIGITS: usize;
-    /// From this size on, Postgres writes an exponent.
+    /// The magnitude from which Postgres writes an exponent.
     const LARGE: f64;
 }
 
@@ -55,7 +55,7 @@ fn strictly_shortest<F: Float>(value: F) -> (String, i32) {
     }
 }
 
-/// Only such a value can be a tie, or have a short neighbour halfway to the next.
+/// Whether the value has a short exact decimal form. Only then can it be a tie, or have a short halfway neighbour.
 fn has_short_expansion(value: impl Float) -> bool {
     let size = value.into().abs();
     size < 1e40 && (size * f64::from(1 << 25)).fract() == 0.0

@@ -1,4 +1,4 @@
-//! Values as text, as each engine's CAST gives them. The gateway prints with Postgres's rules too.
+//! Prints values as text, as each dialect's CAST does. The gateway prints with Postgres's rules too.
 
 mod floats;
 
@@ -127,7 +127,7 @@ fn float_printer<'a, F: floats::Float>(value: impl Fn(usize) -> F + 'a, dialect:
     plain(move |row, out| write(out, value(row)))
 }
 
-/// The items or fields of nested values. There Postgres prints a truth value as one letter.
+/// Prints the items or fields of nested values, in which Postgres prints a boolean as one letter.
 fn parts(array: &ArrayRef, dialect: Dialect, zone: &Zone) -> Result<StringArray> {
     match (array.as_boolean_opt(), dialect) {
         (Some(truths), Dialect::Postgres) => Ok(truths.iter().map(|it| Some(if it? { "t" } else { "f" })).collect()),
@@ -165,7 +165,7 @@ pub fn write_time(out: &mut String, micros: i64) {
     }
 }
 
-/// With no zeros at the end of its fraction. Given a zone, it is an instant, and has its offset there.
+/// Appends a timestamp without trailing zeros. Given a zone, `time` is an instant, and is shown with its offset there.
 pub fn write_postgres_timestamp(out: &mut String, time: Nanos, zone: Option<&Zone>) -> Result<()> {
     let offset = zone.map(|zone| zone.offset_at(time)).transpose()?;
     let has_fraction = time % SECOND != 0;

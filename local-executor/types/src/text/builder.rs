@@ -13,9 +13,9 @@ use datafusion::arrow::datatypes::{DataType, FieldRef};
 use crate::time::Zone;
 use crate::{Result, SqlError, SqlState, convert_array, type_name};
 
-/// How some source spells its values.
+/// The text syntax of one source's values.
 pub trait ValueSyntax: Sized {
-    /// Whether a nested value within JSON may itself be a string, which `push` then reads.
+    /// Whether a nested value within JSON may be given as a string, which `push` then reads.
     const NESTS_TEXT: bool;
 
     /// Adds a value that is not NULL.
@@ -24,10 +24,10 @@ pub trait ValueSyntax: Sized {
     /// Reads the scalars that `push` has left as text.
     fn parse(&self, field: &FieldRef, texts: StringArray) -> Result<ArrayRef>;
 
-    /// Says in an error which column or field it is about.
+    /// Adds to an error the column or field that it is about.
     fn within(&self, field: &FieldRef, error: SqlError) -> SqlError;
 
-    /// Fails if a JSON object may not have a member that no field is named for.
+    /// Called for a JSON member that matches no field. Fails if the syntax does not allow such members.
     fn check_unknown(&self, name: &str, fields: &[ColumnBuilder]) -> Result<()>;
 
     /// Whether a JSON object must have a member for each field.
@@ -41,13 +41,13 @@ pub struct ColumnBuilder {
 }
 
 pub enum ColumnBuffer {
-    /// Also times, in their own unit, and dates.
+    /// Integers, and also dates and timestamps in their own unit.
     Whole(Vec<i64>),
     Double(Vec<f64>),
-    /// Every other scalar, which is read once all are there.
+    /// Every other scalar, kept as text and parsed in bulk when the column is finished.
     Text(StringBuilder),
     Row(Vec<ColumnBuilder>),
-    /// How many items each has, and the items.
+    /// The length of each list, and the items of all lists.
     List(Vec<usize>, Box<ColumnBuilder>),
     Map(Vec<usize>, Box<[ColumnBuilder; 2]>),
 }
@@ -108,7 +108,7 @@ impl ColumnBuilder {
         }
     }
 
-    /// A NULL in a NOT NULL column, or a value out of its type's range, is found only here.
+    /// Builds the array. A NULL in a NOT NULL column, or a value out of its type's range, is detected only here.
     pub fn finish(mut self, syntax: &impl ValueSyntax) -> Result<ArrayRef> {
         let (nulls, data_type, utc) = (self.nulls.finish(), self.field.data_type(), Zone::default());
         let named = |error: SqlError| syntax.within(&self.field, error);

@@ -1,4 +1,4 @@
-//! From text to values of any type, and JSON both ways.
+//! Reads values of any type from text, and reads and writes JSON. Start with [`ColumnBuilder`].
 
 mod builder;
 mod nested;

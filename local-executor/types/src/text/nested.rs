@@ -75,7 +75,7 @@ fn malformed(message: String) -> SqlError {
     SqlState::InvalidTextRepresentation.error(message)
 }
 
-/// A number keeps its digits, and an object or array its text.
+/// The text of a JSON array's item. A number keeps its digits, and an object or array its JSON text.
 fn part(value: &RawValue) -> serde_json::Result<ItemText> {
     match value.get() {
         text if text == "null" || text.starts_with('"') => serde_json::from_str(text),
@@ -94,7 +94,7 @@ pub fn array_items(text: &str) -> Result<Vec<Option<String>>> {
     text.strip_prefix('{').and_then(|rest| braced_items(rest.strip_suffix('}')?)).ok_or_else(|| malformed_array(text))
 }
 
-/// An item as it stands between the braces of an array.
+/// Quotes an item, if needed, for use between the braces of a Postgres array.
 pub fn quote_item(text: &str) -> std::borrow::Cow<'_, str> {
     let is_special = |c: char| c.is_ascii_whitespace() || "{},\"\\\u{b}".contains(c);
     if text.is_empty() || text.eq_ignore_ascii_case("null") || text.contains(is_special) {
@@ -123,7 +123,7 @@ fn braced_items(mut rest: &str) -> Option<Vec<ItemText>> {
     Some(items)
 }
 
-/// Up to the first comma outside quotes and braces.
+/// The length of the first item, which ends at the first comma outside quotes and braces.
 fn item_length(text: &str) -> Option<usize> {
     let (mut depth, mut is_quoted, mut bytes) = (0_usize, false, text.bytes().enumerate());
     while let Some((index, byte)) = bytes.next() {

@@ -11,7 +11,7 @@ use super::builder::{ColumnBuffer, ColumnBuilder, ValueSyntax};
 use super::nested::array_items;
 use crate::{Result, SqlError, SqlState};
 
-/// serde's errors hold only text, so ours waits here while that one unwinds.
+/// The context of one JSON read. serde's errors hold only text, so `fault` keeps the real error while serde unwinds.
 struct JsonContext<'a, S> {
     syntax: &'a S,
     fault: Cell<Option<SqlError>>,
@@ -66,7 +66,7 @@ pub fn read_json_value(text: &str, column: &mut ColumnBuilder, syntax: &impl Val
     JsonContext::run(syntax, text, |reader, context| value(reader, column, context))
 }
 
-/// Reads an ARRAY, ROW or MAP that stands as text in a field.
+/// Reads an ARRAY, ROW or MAP from the text of a field.
 pub fn read_nested(text: &str, column: &mut ColumnBuilder, syntax: &impl ValueSyntax) -> Result<()> {
     let (ColumnBuffer::List(lengths, items), true) = (&mut column.values, text.starts_with('{')) else {
         return JsonContext::run(syntax, text, |reader, context| NestedVisitor { column, context }.deserialize(reader));
@@ -83,7 +83,7 @@ pub fn read_nested(text: &str, column: &mut ColumnBuilder, syntax: &impl ValueSy
     Ok(())
 }
 
-/// A name, which is copied only if it has an escape.
+/// A member's name, which is copied only if it has an escape.
 #[derive(serde::Deserialize)]
 struct MemberName<'a>(#[serde(borrow)] Cow<'a, str>);
 
@@ -123,7 +123,7 @@ impl<'de, S: ValueSyntax> DeserializeSeed<'de> for ValueSeed<'_, '_, S> {
     }
 }
 
-/// The members of an object, for columns or a ROW's fields.
+/// Reads the members of an object into columns, or into a ROW's fields.
 struct MembersVisitor<'a, 'c, S> {
     columns: &'a mut [ColumnBuilder],
     row: usize,
@@ -181,7 +181,7 @@ impl<'de, S: ValueSyntax> Visitor<'de> for MembersVisitor<'_, '_, S> {
     }
 }
 
-/// An ARRAY, ROW or MAP, or NULL.
+/// Reads an ARRAY, ROW or MAP, or NULL.
 struct NestedVisitor<'a, 'c, S> {
     column: &'a mut ColumnBuilder,
     context: &'a JsonContext<'c, S>,

@@ -27,7 +27,7 @@ pub fn from_text(texts: StringArray, data_type: &DataType, zone: &Zone) -> Resul
     }
 }
 
-/// The same as Postgres reads a value of COPY or a parameter.
+/// Like [`from_text`], but with Postgres's rules for a value of COPY or a parameter.
 pub fn from_postgres_text(texts: StringArray, data_type: &DataType, zone: &Zone) -> Result<ArrayRef> {
     match data_type {
         DataType::Binary => {
@@ -41,7 +41,7 @@ pub fn from_postgres_text(texts: StringArray, data_type: &DataType, zone: &Zone)
     }
 }
 
-/// Besides `\x48656c`, Postgres has `\\` for a backslash, and `\110` for a byte in octal.
+/// Reads a bytea. Besides `\x48656c`, Postgres has `\\` for a backslash, and `\110` for a byte in octal.
 fn bytea(text: &str) -> Result<Vec<u8>> {
     let (mut rest, mut read) = (text.as_bytes(), Vec::with_capacity(text.len()));
     while !text.starts_with("\\x") {
@@ -60,7 +60,7 @@ fn bytea(text: &str) -> Result<Vec<u8>> {
     bytes(text)
 }
 
-/// Postgres's `\x48656c`, or else the text's own bytes.
+/// Reads Postgres's hex form `\x48656c`. Any other text stands for its own bytes.
 fn bytes(text: &str) -> Result<Vec<u8>> {
     let Some(digits) = text.strip_prefix("\\x") else {
         return Ok(text.into());

@@ -1,4 +1,4 @@
-//! Writes values of any type as JSON. A source says how it spells its scalars.
+//! Writes values of any type as JSON. Each caller formats its own scalars, through [`JsonColumn`].
 
 use std::borrow::Cow;
 use std::io::Write;
@@ -24,14 +24,14 @@ pub trait JsonColumn: Sized {
 /// One value of a column.
 pub enum JsonShape<'a, C> {
     Null,
-    /// A number, a truth value or other JSON, which is written as it is.
+    /// A number, a boolean or other JSON text, which is written as it is.
     Bare(Cow<'a, str>),
     String(Cow<'a, str>),
-    /// These rows of a column of items.
+    /// An ARRAY: a column of items, and the range of its rows.
     Array(&'a C, Range<usize>),
-    /// The same row of each of these columns.
+    /// A ROW: its fields, and a column for each, read at the same row index.
     Row(&'a Fields, &'a [C]),
-    /// These rows of a column of keys and one of values.
+    /// A MAP: a column of keys, a column of values, and the range of their rows.
     Map(&'a C, &'a C, Range<usize>),
 }
 

@@ -1,4 +1,4 @@
-//! Evenly spaced edges on the time line: those of slices, windows and buckets.
+//! Evenly spaced edges on the time line, which bound slices, windows and buckets.
 
 use std::fmt;
 use std::time::Duration;
@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::{MILLISECOND, Nanos};
 use crate::time::describe_duration;
 
-/// The edges `offset + k * width` for every whole `k`.
+/// The edges `offset + k * width` for every integer `k`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Hash, serde::Serialize, serde::Deserialize)]
 pub struct Grid {
     width: Nanos,

@@ -1,4 +1,4 @@
-//! Intervals as Postgres's text, both ways.
+//! Parses and prints intervals in Postgres's text formats.
 
 use std::fmt::Write;
 
@@ -108,7 +108,7 @@ impl IntervalField {
     }
 }
 
-/// An interval while it is summed up. No text has enough fields to overflow it.
+/// An interval whose fields are being summed. No text has enough fields to overflow it.
 #[derive(Debug, Default)]
 struct IntervalSum {
     months: i128,
@@ -117,7 +117,8 @@ struct IntervalSum {
 }
 
 impl IntervalSum {
-    /// A fraction of a year is rounded to months. Any other spills into days of which a month has 30, and microseconds.
+    /// Adds a field. A fraction of a year is rounded to months. Any other fraction spills into days, at 30 to a month,
+    /// and microseconds.
     fn add(&mut self, whole: i64, fraction: f64, unit: IntervalField) {
         let whole = i128::from(whole);
         let (months, days, nanos) = match unit {
@@ -171,7 +172,7 @@ impl IntervalSum {
 /// Postgres reads no more fields than this.
 const MOST_FIELDS: usize = 25;
 
-/// Takes the characters at the start that fit.
+/// Consumes the leading characters for which `fits` holds.
 fn take_while<'a>(rest: &mut &'a str, fits: impl Fn(char) -> bool) -> &'a str {
     let (taken, after) = rest.split_at(rest.find(|next| !fits(next)).unwrap_or(rest.len()));
     *rest = after;
@@ -182,7 +183,7 @@ fn take(rest: &mut &str, prefix: char) -> bool {
     rest.strip_prefix(prefix).map(|after| *rest = after).is_some()
 }
 
-/// Takes digits. None at all are 0.
+/// Consumes an integer. No digits at all read as 0.
 fn take_integer(rest: &mut &str) -> Result<i64, IntervalError> {
     match take_while(rest, |next| next.is_ascii_digit()) {
         "" => Ok(0),
@@ -190,7 +191,7 @@ fn take_integer(rest: &mut &str) -> Result<i64, IntervalError> {
     }
 }
 
-/// Reads what is left of a number after its whole part.
+/// Reads what is left of a number after its integer part.
 fn fraction(rest: &str) -> Result<f64, IntervalError> {
     match rest.strip_prefix('.') {
         Some("") => Ok(0.0),

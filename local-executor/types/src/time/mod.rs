@@ -1,4 +1,5 @@
-//! Time as the planner sees it: zones, sets of instants, grids, and what expressions do to them.
+//! Time as the planner sees it: zones ([`Zone`]), sets of times ([`TimeRanges`]) and grids ([`Grid`]), and the text
+//! forms of timestamps, intervals and durations.
 //!
 //! Planning counts in `i128` nanoseconds since 1970, which holds a timestamp of any precision.
 
@@ -49,7 +50,7 @@ pub fn tick(unit: TimeUnit) -> Nanos {
     }
 }
 
-/// The time on the clock, for those who are handed no other.
+/// The system clock's time, for callers that are not given a time to use.
 pub fn now() -> Nanos {
     nanos_of(chrono::Utc::now().naive_utc())
 }
@@ -122,5 +123,5 @@ pub(crate) fn timestamp_scalar(value: i64, unit: TimeUnit, zone: Option<std::syn
     }
 }
 
-/// The first Monday of 1970, and of 2000.
+/// The first Monday of 1970, which serves as an origin for weeks.
 pub const MONDAY: Nanos = 4 * DAY;

@@ -189,7 +189,7 @@ mod tests {
         time.map_or(set.has_null(), |time| set.ranges().iter().any(|range| range.contains(&time)))
     }
 
-    /// Also checks the one form that a set may have, on which equality rests.
+    /// Checks membership, and also that the set is in its canonical form, which equality relies on.
     #[track_caller]
     fn assert_holds(set: &TimeRanges, seed: u64, expected: impl Fn(Option<Nanos>) -> bool) {
         assert!(set.ranges().iter().all(|range| !range.is_empty()), "seed {seed}: {set:?}");

@@ -1,4 +1,4 @@
-//! The spellings of a time that files have besides ISO's: `2022/08/01`, `1 Aug 2022`, `8/1/2022 1:05 PM`.
+//! The non-ISO timestamp formats that files use: `2022/08/01`, `1 Aug 2022`, `8/1/2022 1:05 PM`.
 
 use std::sync::LazyLock;
 
@@ -30,8 +30,8 @@ fn month(name: &str) -> Option<String> {
     all.split(' ').position(|month| month.starts_with(name)).map(|index| (index + 1).to_string())
 }
 
-/// A wall time and the offset that it names, or `None` if the text is no time. Without an order, a date of
-/// numbers that ends in its year is an error even if only one order fits, since the next may fit both.
+/// Parses a wall time and the offset that it names, or returns `None` if the text is no time. Without an `order`, a
+/// numeric date that ends in its year is an error even if only one order fits, since the next date may fit both.
 pub fn parse_any_timestamp(text: &str, order: Option<DayOrder>) -> Result<Option<(Nanos, Option<Nanos>)>> {
     let lower = text.trim().to_lowercase();
     let Some(parts) = SPELLING.as_ref().and_then(|spelling| spelling.captures(&lower)) else {

@@ -1,4 +1,4 @@
-//! Timestamps as ISO text, both ways.
+//! Parses and prints timestamps as ISO text.
 
 use std::fmt::Write;
 
@@ -13,7 +13,7 @@ use crate::time::Zone;
 /// A timestamp as it is written.
 pub struct WrittenTimestamp {
     pub day: Nanos,
-    /// Up to `24:00:00`.
+    /// The time of day, up to and including `24:00:00`.
     pub(crate) time: Nanos,
     offset: Option<Nanos>,
 }

@@ -1,6 +1,6 @@
-//! The time by which data is removed. It follows the system's clock, but not at once if that jumps ahead.
+//! The clock that retention uses to remove data. It follows the system clock, but delays a jump ahead.
 //!
-//! A server that was stopped for a while cannot tell that from a jump, and does not try.
+//! A server that was stopped for a while cannot tell its downtime from a jump, and does not try.
 
 use std::sync::{Mutex, PoisonError};
 use std::time::Instant;
@@ -9,7 +9,7 @@ use super::{Nanos, SECOND, now};
 
 /// A jump of no more than this is followed at once.
 const SLIGHT: Nanos = 30 * SECOND;
-/// A longer one is followed once it has lasted as long as it was, or this long.
+/// A larger jump is followed once it has persisted for its own length, or for this long if that is less.
 const LONGEST_DOUBT: Nanos = 3600 * SECOND;
 
 struct ClockReading {
@@ -20,7 +20,7 @@ struct ClockReading {
 
 static LAST: Mutex<Option<ClockReading>> = Mutex::new(None);
 
-/// Goes on from the last time that an earlier process has trusted.
+/// Resumes from the last time that an earlier process trusted.
 pub fn resume_trusted(time: Nanos) {
     *LAST.lock().unwrap_or_else(PoisonError::into_inner) =
         Some(ClockReading { time, at: Instant::now(), doubted_since: None });

@@ -74,13 +74,13 @@ impl Zone {
         }
     }
 
-    /// What follows the letters, or the `<…>`, at the start.
+    /// Strips a POSIX zone's label: the letters, or the `<…>`, at the start.
     pub fn without_label(text: &str) -> &str {
         let quoted = text.trim().strip_prefix('<').and_then(|it| it.split_once('>'));
         quoted.map_or(text.trim().trim_start_matches(|it: char| it.is_ascii_alphabetic()), |(_, rest)| rest)
     }
 
-    /// The same in AT TIME ZONE, where an abbreviation such as CET is a fixed offset.
+    /// Like [`Self::parse_posix`], for AT TIME ZONE, where an abbreviation such as CET is a fixed offset.
     pub fn parse_in_expression(text: &str) -> Result<Self> {
         match ABBREVIATIONS.iter().find(|(name, _)| name.eq_ignore_ascii_case(text.trim())) {
             Some((_, minutes)) => Ok(Self::fixed(Nanos::from(*minutes) * MINUTE)),
@@ -93,7 +93,7 @@ impl Zone {
         Self { prefers_later: dialect == Dialect::Postgres && self.fixed_offset().is_none(), ..self.clone() }
     }
 
-    /// Such as `CEST`, or else the offset.
+    /// The zone's abbreviation at an instant, such as `CEST`, or else its offset.
     pub fn abbreviation_at(&self, instant: Nanos) -> Result<String> {
         Ok(match self.rules {
             ZoneRules::Fixed(_) => self.name.trim_end_matches(":00").into(),
@@ -157,12 +157,12 @@ impl Zone {
         Ok(instant + self.offset_at(instant)?)
     }
 
-    /// A wall time that is skipped is read with the offset from before the change.
+    /// Converts a wall time to an instant. A skipped wall time is read with the offset from before the change.
     pub fn to_instant(&self, local: Nanos) -> Result<Nanos> {
         self.instant_of(local, self.prefers_later)
     }
 
-    /// The same, as Postgres reads it.
+    /// Like [`Self::to_instant`], but a wall time that occurs twice is always the later instant, as in Postgres.
     pub fn to_instant_later(&self, local: Nanos) -> Result<Nanos> {
         self.instant_of(local, true)
     }
@@ -191,8 +191,8 @@ impl Zone {
         Some(after)
     }
 
-    /// Around `time`, on either clock: the earlier offset, the instant of change, and the later offset.
-    /// No zone changes twice within three days.
+    /// The offset change near `time`, an instant or a wall time: the earlier offset, the instant of change, and the
+    /// later offset. No zone changes twice within three days.
     fn change_near(&self, time: Nanos) -> Option<(Nanos, Nanos, Nanos)> {
         let (before, after) =
             (time.div_euclid(SECOND) * SECOND - 36 * HOUR, time.div_euclid(SECOND) * SECOND + 36 * HOUR);

@@ -1,6 +1,6 @@
 //! Short names of time zones, which each engine reads in its own way.
 
-/// Those of Java's short ids that the tz database lacks.
+/// The short zone ids of Java that the tz database lacks.
 pub(super) const JAVA_IDS: &[(&str, &str)] = &[
     ("ACT", "Australia/Darwin"),
     ("AET", "Australia/Sydney"),
@@ -29,7 +29,7 @@ pub(super) const JAVA_IDS: &[(&str, &str)] = &[
     ("VST", "Asia/Ho_Chi_Minh"),
 ];
 
-/// The common ones of Postgres's abbreviations, with their minutes east of Greenwich.
+/// Postgres's common abbreviations, with their minutes east of Greenwich.
 pub(super) const ABBREVIATIONS: &[(&str, i16)] = &[
     ("ACST", 570),
     ("ADT", -180),

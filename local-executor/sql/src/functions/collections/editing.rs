@@ -127,7 +127,7 @@ pub(super) static SORT: ScalarDefinition = ScalarDefinition::new(
 .optional(2)
 .infallible();
 
-/// Puts the arguments one after another, in this `order`. All are arrays but the one at `item`.
+/// Concatenates the arguments in the given `order`. All are arrays except the one at `item`.
 fn concat(
     call: &CallBatch<'_>,
     item: Option<usize>,
@@ -177,7 +177,7 @@ fn slice(call: &CallBatch<'_>) -> Result<ArrayRef> {
     build(call, &[&lists.items], |row, result| {
         let places = lists.get(row)?;
         let length = places.len() as i64;
-        // Flink reads 0 as 1, even where it is what counting from the end has led to.
+        // Flink reads position 0 as 1, even if the 0 results from counting from the end.
         let position = |index, default| {
             let given = integer(call, index, row, default)?;
             let position = if given < 0 { given + length + 1 } else { given };

@@ -1,4 +1,4 @@
-//! The items of an array as one text.
+//! Functions that join the items of an array into one text.
 
 use std::sync::Arc;
 
@@ -59,13 +59,13 @@ fn bind(typer: &Typer, args: &[Typed], dialect: Dialect) -> Result<Option<Typed>
 fn printable(data_type: &DataType, dialect: Dialect) -> DataType {
     match data_type {
         DataType::List(item) => DataType::new_list(printable(item.data_type(), dialect), true),
-        // Postgres prints these as t and f here, though its cast spells them out.
+        // Postgres prints booleans as t and f here, though its cast spells them out.
         DataType::Boolean if dialect == Dialect::Postgres => DataType::Boolean,
         _ => DataType::Utf8,
     }
 }
 
-/// The result is NULL where any of `strict` is.
+/// Joins each row's items. The result is NULL where any of `strict` is NULL.
 fn join(call: &CallBatch<'_>, strict: &[ArrayRef]) -> Result<ArrayRef> {
     let items = leaves(&call.args[0]);
     let (texts, truths) = (items.as_string_opt::<i32>(), items.as_boolean_opt());

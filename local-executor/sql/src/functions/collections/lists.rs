@@ -16,7 +16,7 @@ pub(super) fn item_type(array: &DataType) -> DataType {
     if let DataType::List(item) = array { item.data_type().clone() } else { DataType::Null }
 }
 
-/// The type of the first argument, whose items may now be NULL.
+/// The array type of the first argument, with nullable items.
 pub(super) fn same_array(call: &ResultTyping<'_>) -> DataType {
     DataType::new_list(item_type(&call.types[0]), true)
 }
@@ -58,7 +58,7 @@ pub(super) fn sort_keys<const N: usize>(columns: [&ArrayRef; N]) -> Result<[Rows
     Ok(keys)
 }
 
-/// Arrow tells -0 from 0, and SQL does not.
+/// Replaces -0 by 0. Arrow tells the two apart, and SQL does not.
 fn without_negative_zero(column: &ArrayRef) -> Result<ArrayRef> {
     Ok(match column.data_type() {
         DataType::Float32 => Arc::new(column.as_primitive::<Float32Type>().unary::<_, Float32Type>(|x| x + 0.0)),
@@ -91,7 +91,7 @@ pub(super) struct ListLayout<T> {
 }
 
 impl<T> ListLayout<T> {
-    /// `fill` is given an empty vector for each row's items, and gives `None` for a row that is NULL.
+    /// Builds the layout. `fill` pushes each row's items onto an empty vector, and returns `None` for a NULL row.
     pub(super) fn new(
         call: &CallBatch<'_>,
         mut fill: impl FnMut(usize, &mut Vec<T>) -> Result<Option<()>>,
@@ -145,7 +145,7 @@ pub(super) fn leaves(column: &ArrayRef) -> &ArrayRef {
     column.as_list_opt::<i32>().map_or(column, |lists| leaves(lists.values()))
 }
 
-/// Visits each run of [`leaves`] that these rows hold. Postgres sees an array of arrays as one array of those.
+/// Visits each run of [`leaves`] that these rows hold. Postgres sees an array of arrays as one array of leaves.
 pub(super) fn visit_leaves(
     column: &ArrayRef,
     mut rows: Range<usize>,

@@ -48,7 +48,7 @@ fn entry_fields(key: DataType, value: DataType) -> Fields {
     vec![Field::new("key", key, false), Field::new("value", value, true)].into()
 }
 
-/// Named as in the type of a column, so that storing the map needs no cast.
+/// The entries' field, named as in the type of a column, so that storing the map needs no cast.
 fn entries_field(fields: Fields) -> FieldRef {
     Arc::new(Field::new_struct("key_value", fields, false))
 }

@@ -1,4 +1,4 @@
-//! Functions of ARRAY, MAP and ROW. Subscripts, `= ANY` and UNNEST are the binder's.
+//! Functions of ARRAY, MAP and ROW. The binder handles subscripts, `= ANY` and UNNEST.
 
 mod editing;
 mod joining;

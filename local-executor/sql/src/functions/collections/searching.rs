@@ -75,7 +75,7 @@ impl<'a> ItemSearch<'a> {
         Ok(Self { lists, items, wanted })
     }
 
-    /// `None` if the array is NULL.
+    /// The positions of a row's item in its array, or `None` if the array is NULL.
     fn positions(&self, row: usize) -> Option<impl Iterator<Item = i32>> {
         let found =
             self.lists.get(row)?.zip(1..).filter(move |(place, _)| self.items.row(*place) == self.wanted.row(row));

@@ -1,7 +1,7 @@
 //! The sizes of arrays and maps.
 //!
-//! Postgres sees an array of arrays as one array of several dimensions, and an empty array as having none.
-//! Our inner arrays may differ in length, so the first of them gives its dimension's.
+//! Postgres sees an array of arrays as one array of several dimensions, and an empty array as having none. Our inner
+//! arrays may differ in length, so the first of them determines the length of its dimension.
 
 use std::sync::Arc;
 

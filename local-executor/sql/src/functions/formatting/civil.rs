@@ -1,4 +1,4 @@
-//! A wall time taken apart into the fields that patterns show, and what both notations need to write and read them.
+//! A wall time split into the fields that patterns show, and the helpers that Postgres's and Java's patterns share.
 
 use std::fmt::Write;
 
@@ -47,7 +47,8 @@ impl Civil {
         Self::on(days as i64, (time - days * DAY) as i64)
     }
 
-    /// The clock's fields have the sign of `nanos`, and the hours may exceed a day, as in an interval.
+    /// The time `nanos` into a day. Its fields have the sign of `nanos`, and the hours may exceed 24, as in an
+    /// interval.
     pub(super) fn on(days: i64, nanos: i64) -> Self {
         // Years are counted from March, so that the leap day comes last.
         let shifted = days + CYCLE_TO_EPOCH;
@@ -93,12 +94,12 @@ pub(super) fn time_of(days: i64, hour: i64, minute: i64, second: i64) -> Nanos {
     Nanos::from(days) * DAY + Nanos::from(hour * 3600 + minute * 60 + second) * SECOND
 }
 
-/// From 0 for Sunday.
+/// The day of the week, from 0 for Sunday.
 pub(super) fn weekday(days: i64) -> i64 {
     (days + 4).rem_euclid(7)
 }
 
-/// From 1 for Monday.
+/// The day of the week, from 1 for Monday.
 pub(super) fn iso_weekday(days: i64) -> i64 {
     weekday(days - 1) + 1
 }
@@ -132,7 +133,7 @@ impl Weeks {
         time.year + i64::from(time.days >= self.start(time.year + 1)) - i64::from(time.days < self.start(time.year))
     }
 
-    /// How many days of that year have passed.
+    /// How many days of the week-numbering year have passed.
     pub(super) fn elapsed(self, time: &Civil) -> i64 {
         time.days - self.start(self.year(time))
     }

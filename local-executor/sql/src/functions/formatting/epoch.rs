@@ -1,4 +1,4 @@
-//! Between instants and numbers that count from 1970.
+//! Conversions between instants and numbers that count from 1970.
 
 use std::sync::Arc;
 
@@ -61,7 +61,7 @@ fn to_timestamp(call: &CallBatch<'_>) -> Result<ArrayRef> {
     typed_values(values, call.returns)
 }
 
-/// As in Flink, it is NULL outside the years 0 to 9999.
+/// As in Flink, the result is NULL outside the years 0 to 9999.
 fn to_timestamp_ltz(call: &CallBatch<'_>) -> Result<ArrayRef> {
     let unit = unit_of_result(call)?;
     let millionths = cast(&call.args[0], &DataType::Decimal128(28, 6))?;

@@ -115,7 +115,7 @@ fn pg_to_timestamp(call: &CallBatch<'_>) -> Result<ArrayRef> {
     typed_values(values, call.returns)
 }
 
-/// `finish` makes the result of a row's wall time and the zone that its text names.
+/// Parses each row by a `DateTimeFormatter` pattern. `finish` turns the wall time and any named zone into the result.
 fn read_by_formatter(
     call: &CallBatch<'_>,
     mut finish: impl FnMut(usize, Nanos, Option<NamedZone>) -> Result<Nanos>,

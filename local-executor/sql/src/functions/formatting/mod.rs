@@ -176,7 +176,7 @@ fn times(call: &CallBatch<'_>) -> Result<impl Fn(usize) -> Option<Nanos>> {
     Ok(move |row| Some(Nanos::from(values.value(row)) * tick(unit)))
 }
 
-/// The unit that holds so many digits of a second, and at least milliseconds.
+/// The coarsest unit that holds `digits` digits of a second, and at least milliseconds.
 fn unit_of_digits(digits: i64) -> TimeUnit {
     match digits {
         ..=3 => TimeUnit::Millisecond,

@@ -38,7 +38,7 @@ impl TimePattern {
     }
 }
 
-/// A pattern, and the wall times that print as its last text. Neighbouring rows mostly have such times.
+/// A pattern, and the range of wall times that print as its last text. Neighbouring rows are mostly in that range.
 struct TimePrinter {
     format: TimePattern,
     resolution: Nanos,
@@ -79,7 +79,7 @@ pub(super) fn print_times(
     print_rows(call, |row, text| {
         let pattern = call.text_or(1, row, DEFAULT_PATTERN);
         let printer = last.get(pattern, |pattern| compile(pattern).map(TimePrinter::new))?;
-        // Postgres makes NULL of a time under an empty template.
+        // Postgres gives NULL for a time with an empty template.
         let is_void = pattern.is_empty() && matches!(printer.format, TimePattern::Postgres(_));
         match time(row) {
             Some(time) if !is_void => printer.print(text, time, zone).map(|()| true),
@@ -88,8 +88,8 @@ pub(super) fn print_times(
     })
 }
 
-/// Calls `print` for each row that has no NULL argument, with the text that it left for the row before.
-/// It gives `false` for NULL.
+/// Calls `print` for each row that has no NULL argument, with the buffer that it left for the row before. `print`
+/// returns `false` for a NULL result.
 pub(super) fn print_rows(
     call: &CallBatch<'_>,
     mut print: impl FnMut(usize, &mut String) -> Result<bool>,

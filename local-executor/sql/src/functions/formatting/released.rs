@@ -1,12 +1,12 @@
-//! Date patterns in definitions that format 1 stored. There every function took both notations, and told them apart by
-//! their looks.
+//! Date patterns in definitions that format 1 stored. In format 1 every function took both notations, and told them
+//! apart by their looks.
 
 use hopgate_types::Dialect;
 
-/// A pattern that had one of these was Postgres's.
+/// Format 1 read a pattern as Postgres's if it contained one of these.
 const POSTGRES_MARKS: [&str; 9] = ["YYYY", "HH24", "HH12", "MI", "US", "DD-", "-DD", "/DD", "Mon"];
 
-/// The keywords of Postgres's that were known, each before those that it starts with, and Java's for them.
+/// The Postgres keywords that format 1 knew, each before its own prefixes, with their Java equivalents.
 const POSTGRES_FIELDS: [(&str, &str); 15] = [
     ("YYYY", "yyyy"),
     ("YY", "yy"),
@@ -44,7 +44,7 @@ pub(crate) fn normalize_released_pattern(pattern: &str, into: Dialect) -> Option
         } else {
             let (field, length) = if was_postgres { as_java(rest) } else { as_postgres(rest, first) }?;
             push_literal(&mut out, &std::mem::take(&mut literal), into);
-            // Something empty keeps two fields from being read as a longer one.
+            // An empty separator keeps two fields from being read as a longer one.
             if out.chars().next_back().is_some_and(|last| field.starts_with(last)) {
                 out.push_str(if was_postgres { "[]" } else { "\"\"" });
             }

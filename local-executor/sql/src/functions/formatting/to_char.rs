@@ -37,7 +37,7 @@ pub(super) static OF_INSTANT: ScalarDefinition = ScalarDefinition::new(
     FunctionBody::ZonedKernel(|call| print_times(call, compile, Some(call.zone), times(call)?)),
 );
 
-/// Also of a time of day, which Postgres takes as the interval since midnight.
+/// `to_char` of an interval, or of a time of day, which Postgres takes as the interval since midnight.
 pub(super) static OF_INTERVAL: ScalarDefinition = ScalarDefinition::new(
     "interval_to_char",
     &[Arg::Any, Arg::Text],
@@ -80,7 +80,7 @@ pub(super) fn bind(typer: &Typer, args: &[Typed]) -> Result<Option<Typed>> {
     }
 }
 
-/// Where it can, the zone is applied by a cast, which matching and pruning understand.
+/// Lowers `to_char`. Where possible the zone is applied by a cast, which matching and pruning understand.
 fn lower(call: &Lowering<'_>) -> Result<Expr> {
     let template = constant(&call.args[1])?;
     let is_instant = matches!(call.types[0], DataType::Timestamp(_, Some(_)));

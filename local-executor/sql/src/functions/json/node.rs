@@ -1,4 +1,4 @@
-//! A JSON value that stays text until it is looked into, so that a number keeps all of its digits.
+//! A JSON value that stays text until it is inspected, so that a number keeps all of its digits.
 
 use std::borrow::Cow;
 use std::collections::HashMap;
@@ -78,7 +78,7 @@ impl<'a> JsonNode<'a> {
         found
     }
 
-    /// In the document's order. A key that is repeated has its first place and its last value.
+    /// An object's members in the document's order. A repeated key has its first position and its last value.
     fn members(self) -> Vec<JsonMember<'a>> {
         let (mut members, mut places) = (Vec::<JsonMember<'a>>::new(), HashMap::new());
         self.each_member(|(key, value)| {
@@ -110,7 +110,7 @@ impl<'a> JsonNode<'a> {
         }
     }
 
-    /// Writes it as Flink does: with no white space, and with sorted keys.
+    /// Writes the value as Flink does: with no white space, and with sorted keys.
     pub(super) fn write(self, level: usize, output: &mut TextOutput) -> Result<()> {
         if self.is_object() {
             return write_object(self.members(), deeper(level)?, output);

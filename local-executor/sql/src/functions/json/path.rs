@@ -6,7 +6,7 @@ use serde_json_path::JsonPath;
 pub(super) struct FlinkPath {
     pub(super) is_lax: bool,
     pub(super) steps: Vec<PathStep>,
-    /// It ends in `.length()`.
+    /// Whether the path ends in `.length()`.
     pub(super) is_length: bool,
 }
 
@@ -57,7 +57,7 @@ impl FlinkPath {
         Ok(Some(path))
     }
 
-    /// Whether it names at most one value. Any other path gives an array, however many values it finds.
+    /// Whether the path names at most one value. Any other path gives an array, however many values it finds.
     pub(super) fn is_definite(&self) -> bool {
         match self.steps.as_slice() {
             [before @ .., PathStep::Members(_)] => before.iter().all(PathStep::is_definite),
@@ -161,7 +161,7 @@ fn name(quoted: &str) -> Option<String> {
 
 /// The comparisons that Jayway shares with RFC 9535. A filter sees only its own item, so `$` cannot stand in it.
 fn filter(text: &str) -> Result<JsonPath> {
-    // The library's parser recurses, and backtracks, at each of these.
+    // The library's parser recurses, and backtracks, at each bracket.
     const MOST_BRACKETS: usize = 12;
     let count = |wanted: &[char]| unquoted(text).filter(|(_, character)| wanted.contains(character)).count();
     let is_simple = count(&['$']) == 0 && count(&['(', '[']) <= MOST_BRACKETS;

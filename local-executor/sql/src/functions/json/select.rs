@@ -7,14 +7,14 @@ use super::node::{JsonMember, JsonNode, deeper, write_list, write_object};
 use super::path::{FlinkPath, PathStep};
 use crate::functions::text::TextOutput;
 
-/// Steps such as `..*..*` multiply the values that they find.
+/// The most values that a path may find. Steps such as `..*..*` multiply their number.
 const MOST_VALUES: usize = 4 << 20;
 
 pub(super) enum PathResult<'a> {
     One(JsonNode<'a>),
     /// An object of the members that a last step such as `['a', 'b']` names.
     Members(Vec<JsonMember<'a>>),
-    /// All that a path finds which is not definite.
+    /// All values that an indefinite path finds.
     Many(Vec<PathResult<'a>>),
     Length(usize),
 }

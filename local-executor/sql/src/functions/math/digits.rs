@@ -12,7 +12,7 @@ use hopgate_types::numeric::{Rounding, from_unscaled, rescale, unscaled};
 use super::doubles::map;
 use super::scale;
 
-/// `of_double` is the same rounding for floating-point numbers.
+/// Rounds to an integer. `of_double` is the same rounding for floating-point numbers.
 pub(super) fn to_whole(call: &CallBatch<'_>, rounding: Rounding, of_double: impl Fn(f64) -> f64) -> Result<ArrayRef> {
     match call.returns {
         DataType::Float64 => map(call, of_double),

@@ -50,7 +50,7 @@ pub(super) fn try_map_pairs(call: &CallBatch<'_>, function: impl Fn(f64, f64) ->
     Ok(Arc::new(results))
 }
 
-/// Refuses a result that stands for a number which is neither zero nor infinite, but has become one of those.
+/// Fails if a result whose true value is neither zero nor infinite has overflowed or underflowed.
 pub(super) fn representable(result: f64) -> Result<f64> {
     if result.is_infinite() {
         Err(out_of_range("the result is too large for a DOUBLE"))

@@ -1,4 +1,4 @@
-//! Remainders, whole quotients, divisors and factorials of integers and decimals.
+//! Remainders, integer quotients, divisors and factorials of integers and decimals.
 
 use datafusion::arrow::array::ArrayRef;
 use datafusion::arrow::datatypes::{DataType, i256};

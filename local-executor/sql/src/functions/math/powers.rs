@@ -91,7 +91,7 @@ fn pg_power(x: f64, y: f64) -> Result<f64> {
     if x.is_finite() && y.is_finite() && x != 0.0 { representable(x.powf(y)) } else { Ok(x.powf(y)) }
 }
 
-/// C's `pow` gives 1 in these cases, and Java's does not.
+/// Java's power. For 1 or -1 to an infinite or NaN power it gives NaN, where C's `pow` may give 1.
 fn flink_power(x: f64, y: f64) -> Result<f64> {
     Ok(if x.abs() == 1.0 && !y.is_finite() { f64::NAN } else { x.powf(y) })
 }
@@ -108,7 +108,7 @@ fn positive(x: f64) -> Result<f64> {
     }
 }
 
-/// Postgres computes this in decimals, so a whole power of the base has a whole logarithm.
+/// Postgres computes this in decimals, so an integer power of the base has an integer logarithm.
 fn pg_log(base: f64, x: f64) -> Result<f64> {
     let (base, x) = (positive(base)?, positive(x)?);
     if base == 1.0 {

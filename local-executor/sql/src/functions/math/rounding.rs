@@ -92,7 +92,7 @@ pub(super) static TRUNCATE_DOUBLE: ScalarDefinition =
 struct Direction {
     /// For a literal number of digits, which becomes a decimal's scale.
     by_literal: &'static ScalarDefinition,
-    /// For any other. Its type stays the same if the optimizer later finds the digits to be constant.
+    /// For a number of digits that is no literal. The type stays the same if the optimizer later finds it constant.
     by_row: &'static ScalarDefinition,
     /// Postgres's form for a DOUBLE, which goes by the binary value and keeps the sign of a zero.
     pg_double: &'static ScalarDefinition,
@@ -139,7 +139,7 @@ fn constant_digits(digits: &Typed) -> Option<i64> {
     }
 }
 
-/// A decimal type that has at least so many digits after the point, since Postgres pads a result with zeros.
+/// A decimal type that has at least `digits` digits after the point, since Postgres pads a result with zeros.
 fn pg_decimal(from: &DataType, digits: Option<i64>) -> DataType {
     let whole = match from {
         DataType::Decimal128(precision, scale) => i64::from(*precision) - i64::from(*scale),

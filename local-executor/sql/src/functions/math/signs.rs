@@ -1,4 +1,4 @@
-//! The size and the sign of a number.
+//! The absolute value and the sign of a number.
 
 use std::sync::Arc;
 
@@ -76,7 +76,7 @@ fn bind_pg_sign(typer: &Typer, args: &[Typed]) -> Result<Option<Typed>> {
     }
 }
 
-/// That of NaN is 0.
+/// In Postgres the sign of NaN is 0.
 fn pg_sign(call: &CallBatch<'_>) -> Result<ArrayRef> {
     match call.returns {
         DataType::Float64 => map(call, |x| f64::from(i8::from(x > 0.0) - i8::from(x < 0.0))),

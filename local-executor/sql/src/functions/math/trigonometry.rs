@@ -108,7 +108,7 @@ static FLINK_ACOS: ScalarDefinition = unary("flink_acos", |call| map(call, f64::
 static FLINK_DEGREES: ScalarDefinition = unary("flink_degrees", |call| map(call, f64::to_degrees)).infallible();
 static FLINK_RADIANS: ScalarDefinition = unary("flink_radians", |call| map(call, f64::to_radians)).infallible();
 
-/// Refuses an argument that is a number, and for which the function gives none.
+/// Applies `function`, and fails if it gives NaN for an argument that is not NaN.
 fn within_domain(call: &CallBatch<'_>, function: impl Fn(f64) -> f64) -> Result<ArrayRef> {
     try_map(call, |x| {
         let result = function(x);

@@ -46,7 +46,7 @@ fn bind(typer: &Typer, args: &[Typed]) -> Result<Option<Typed>> {
     }
 }
 
-/// `buckets_before` is asked only about an `x` between the bounds, which may be in either order.
+/// Finds the bucket. `buckets_before` is called only for an `x` between the bounds, which may be in either order.
 fn bucket<T: PartialOrd>(
     [x, from, to]: [T; 3],
     count: i64,

@@ -17,7 +17,7 @@ pub(super) fn integer_literal(arg: &Typed) -> Option<i64> {
     if let Ok(ScalarValue::Int64(value)) = literal.cast_to(&DataType::Int64) { value } else { None }
 }
 
-/// Whether it is a literal from `least` up to the largest INT.
+/// Whether `arg` is a literal from `least` up to the largest INT.
 pub(super) fn is_literal_from(least: i64, arg: &Typed) -> bool {
     integer_literal(arg).is_some_and(|value| (least..=i32::MAX.into()).contains(&value))
 }
@@ -26,7 +26,7 @@ pub(super) fn is_nonempty_literal(arg: &Typed) -> bool {
     text_literal(arg).is_some_and(|text| !text.is_empty())
 }
 
-/// Whether it is text, rather than a NULL or a parameter that could as well be a number.
+/// Whether `arg` is text, rather than a NULL or a parameter that could as well be a number.
 pub(super) fn is_written_as_text(arg: &Typed) -> bool {
     text_literal(arg).is_some() || (arg.data_type.is_string() && !arg.is_untyped())
 }

@@ -1,4 +1,4 @@
-//! The ways of writing bytes as text, and text as bytes. A reader gives `None` for what is malformed.
+//! Encodings of bytes as text, and of text as bytes. A reader returns `None` for malformed input.
 
 use hopgate_types::Result;
 
@@ -19,7 +19,7 @@ fn is_space(byte: u8) -> bool {
     matches!(byte, b' ' | b'\t' | b'\n' | b'\r')
 }
 
-/// White space may stand between the bytes.
+/// Decodes hex digits. White space may stand between the bytes.
 pub(super) fn read_hex(text: &str) -> Option<Vec<u8>> {
     let (mut digits, mut bytes) = (text.bytes(), Vec::with_capacity(text.len() / 2));
     while let Some(high) = digits.find(|digit| !is_space(*digit)) {
@@ -36,7 +36,7 @@ pub(super) fn write_base64(bytes: &[u8], output: &mut TextOutput) -> Result<()> 
     }))
 }
 
-/// Postgres ends each full line of 76 characters.
+/// Writes Base64 as Postgres does, with a line break after each full line of 76 characters.
 pub(super) fn write_base64_lines(bytes: &[u8], output: &mut TextOutput) -> Result<()> {
     const LINE_BYTES: usize = 57;
     bytes.chunks(LINE_BYTES).try_for_each(|line| {
@@ -45,7 +45,7 @@ pub(super) fn write_base64_lines(bytes: &[u8], output: &mut TextOutput) -> Resul
     })
 }
 
-/// White space is passed over, and the padding may be left out.
+/// Decodes Base64. White space is skipped, and the padding may be left out.
 pub(super) fn read_base64(text: &str) -> Option<Vec<u8>> {
     let (mut bytes, mut bits, mut bit_count) = (Vec::with_capacity(text.len() / 4 * 3), 0_u32, 0);
     let mut digits = text.bytes().filter(|digit| !is_space(*digit)).peekable();

@@ -192,7 +192,7 @@ fn hex_of_text(call: &CallBatch<'_>) -> Result<ArrayRef> {
     })
 }
 
-/// Of an odd number of digits, Flink documents that the first gives a zero byte.
+/// Decodes hex digits. If their number is odd, Flink documents that the first one gives a zero byte.
 fn unhex(call: &CallBatch<'_>) -> Result<ArrayRef> {
     binaries(call, |row| {
         let (odd, pairs) = call.text_or(0, row, "").as_bytes().as_rchunks::<2>();

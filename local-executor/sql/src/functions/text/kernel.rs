@@ -1,4 +1,4 @@
-//! What the kernels of text functions share: their declarations, and results that are held to a size.
+//! What the kernels of text functions share: their declarations, and result builders that enforce a size limit.
 
 use std::sync::Arc;
 
@@ -42,7 +42,7 @@ pub(super) fn bytes_of<'a>(call: &'a CallBatch<'_>, index: usize, row: usize) ->
     call.args.get(index).and_then(|arg| arg.as_binary_opt::<i32>()).map_or(&[], |array| array.value(row))
 }
 
-/// The byte offset that follows the first `count` characters, if the text has so many.
+/// The byte offset that follows the first `count` characters, if the text has that many.
 pub(super) fn offset_of(text: &str, count: usize) -> Option<usize> {
     if text.as_bytes().get(..count)?.is_ascii() {
         return Some(count);
@@ -66,12 +66,12 @@ pub(super) fn integers(call: &CallBatch<'_>, mut row: impl FnMut(usize) -> Resul
     Ok(Arc::new(call.each::<_, Int32Array>(|index| row(index)?.map(narrow).transpose())?))
 }
 
-/// Results that are parts of an argument, and so need no limit.
+/// Builds results that are substrings of an argument, and so need no size limit.
 pub(super) fn slices<'a>(call: &CallBatch<'_>, row: impl FnMut(usize) -> Result<Option<&'a str>>) -> Result<ArrayRef> {
     Ok(Arc::new(call.each::<_, StringArray>(row)?))
 }
 
-/// Results that are at most a few times as long as their argument.
+/// Builds binary results that are at most a few times as long as their argument.
 pub(super) fn binaries(
     call: &CallBatch<'_>,
     mut row: impl FnMut(usize) -> Result<Option<Vec<u8>>>,
@@ -84,7 +84,7 @@ pub(super) fn binaries(
     })?))
 }
 
-/// The text of one row, as it is written.
+/// The output buffer for one row's text.
 #[derive(Default)]
 pub(crate) struct TextOutput {
     text: String,
@@ -104,7 +104,7 @@ impl TextOutput {
         Ok(())
     }
 
-    /// Refuses at once what would be too long in the end.
+    /// Fails early if `bytes` more would make the result too long.
     pub(super) fn check_room(&self, bytes: usize) -> Result<()> {
         reserve(bytes).and_then(|()| check_size(bytes.saturating_add(self.earlier_rows_bytes + self.text.len())))
     }
@@ -133,7 +133,7 @@ pub(crate) fn texts(
     Ok(Arc::new(builder.finish()))
 }
 
-/// The same, where only a NULL argument makes a row NULL.
+/// Like [`texts`], where only a NULL argument makes a row NULL.
 pub(crate) fn written(
     call: &CallBatch<'_>,
     mut row: impl FnMut(usize, &mut TextOutput) -> Result<()>,

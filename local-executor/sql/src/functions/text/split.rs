@@ -98,7 +98,7 @@ fn split(call: &CallBatch<'_>) -> Result<ArrayRef> {
     })
 }
 
-/// A NULL separator parts all characters, and an empty one none.
+/// A NULL separator splits between all characters, and an empty one does not split at all.
 fn string_to_array(call: &CallBatch<'_>) -> Result<ArrayRef> {
     text_arrays(call, 1, |row, items| {
         let given = |index| (!is_null(call, index, row)).then(|| call.text_or(index, row, ""));

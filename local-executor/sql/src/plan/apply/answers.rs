@@ -1,4 +1,4 @@
-//! What a subquery has given for each number of its domain, kept in the form that its question needs.
+//! A subquery's results for each number of its domain, kept in the form that its [`SubqueryKind`] needs.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -14,18 +14,18 @@ use hopgate_types::{Result, SqlState, key_of};
 use super::node::SubqueryKind;
 use crate::functions::satisfies;
 
-/// The place of a row among the subquery's batches.
+/// The index of one of the subquery's batches, and of a row in that batch.
 pub(super) type BatchRow = (usize, usize);
 
-/// A row as bytes that sort as its values do. A NULL has none.
+/// A row's values, each as bytes that sort as the value does. A NULL is `None`.
 type EncodedValues = Box<[Option<Box<[u8]>>]>;
 
-/// What ANY needs to know of one number's rows.
+/// What ANY needs to know about the subquery's rows for one domain number.
 #[derive(Default)]
 struct Candidates {
     whole: HashSet<EncodedValues>,
     with_nulls: HashSet<EncodedValues>,
-    /// For other comparisons than equality, which have one column.
+    /// The extremes, which serve comparisons other than equality. Such comparisons have one column.
     least: Option<EncodedValues>,
     greatest: Option<EncodedValues>,
 }
@@ -33,7 +33,7 @@ struct Candidates {
 pub(super) struct Answers {
     question: SubqueryKind,
     types: Vec<DataType>,
-    /// For each of the subquery's columns, its batches. The first is one NULL.
+    /// The arrays of each of the subquery's columns, one for each batch. The first array is a single NULL.
     columns: Vec<Vec<ArrayRef>>,
     places: Vec<Vec<BatchRow>>,
     candidates: Vec<Candidates>,
@@ -59,7 +59,7 @@ impl Answers {
         })
     }
 
-    /// About how many bytes it takes for each number before it has any rows.
+    /// The approximate bytes that each domain number takes before it has any rows.
     pub(super) fn bytes_per_number(question: SubqueryKind) -> usize {
         if matches!(question, SubqueryKind::Any(_)) { size_of::<Candidates>() } else { size_of::<Vec<BatchRow>>() }
     }
@@ -78,7 +78,7 @@ impl Answers {
         })
     }
 
-    /// Takes the subquery's next rows, and tells about how many more bytes it holds.
+    /// Adds the subquery's next batch, and returns about how many more bytes are held.
     pub(super) fn add(&mut self, batch: &RecordBatch) -> Result<usize> {
         let Some((numbers, columns)) = batch.columns().split_last() else { return Ok(0) };
         let numbers = numbers.as_primitive::<UInt32Type>().values().iter().map(|it| *it as usize);
@@ -94,7 +94,7 @@ impl Answers {
             SubqueryKind::Value | SubqueryKind::Rows { .. } => {
                 let batch_place = self.columns.first().map_or(0, Vec::len);
                 for (row, number) in numbers.enumerate() {
-                    // A second row is enough to tell that a value is none.
+                    // Two rows are enough to tell that a scalar subquery has too many.
                     if self.question != SubqueryKind::Value || self.places[number].len() < 2 {
                         self.places[number].push((batch_place, row));
                         bytes += 2 * size_of::<BatchRow>();
@@ -122,7 +122,7 @@ impl Answers {
         Ok(self.columns.iter().map(column).collect::<Result<_, _>>()?)
     }
 
-    /// The answer for each outer row. One that has no number was not asked about.
+    /// The answer for each outer row. A row with a NULL number failed its guard, and was not evaluated.
     pub(super) fn answer(&self, numbers: &UInt32Array, probes: &[ArrayRef]) -> Result<ArrayRef> {
         let truths: BooleanArray = match self.question {
             SubqueryKind::Exists => numbers.iter().map(|number| Some(!self.rows_of(number).is_empty())).collect(),
@@ -165,7 +165,8 @@ impl Candidates {
         if is_first { 2 * bytes } else { 0 }
     }
 
-    /// It is unknown if no row satisfies the comparison, but one could if its NULLs or the probe's were values.
+    /// Evaluates ANY. The result is unknown if no row satisfies the comparison, but one could if its NULLs or the
+    /// probe's were values.
     fn any(&self, probe: &EncodedValues, op: Operator) -> Option<bool> {
         let (has_null, extremes) = (probe.contains(&None), || self.least.iter().chain(&self.greatest));
         if !has_null && (self.whole.contains(probe) || extremes().any(|it| satisfies(op, probe.cmp(it)))) {

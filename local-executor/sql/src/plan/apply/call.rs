@@ -1,5 +1,5 @@
 //! A subquery while it is still part of an expression. The outer columns that it reads are its arguments, so GROUP BY
-//! restates them like any others.
+//! rewrites them like any others.
 
 use datafusion::arrow::datatypes::{DataType, FieldRef};
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
@@ -14,7 +14,7 @@ use super::node::SubqueryKind;
 /// An outer column, as a subquery refers to it.
 pub(super) type Parameter = (FieldRef, Column);
 
-/// Its arguments are a value for each parameter, and then the values that ANY compares.
+/// A subquery as a function call. Its arguments are a value for each parameter, and then the values that ANY compares.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub(crate) struct SubqueryCall {
     pub(super) rows: LogicalPlan,
@@ -45,7 +45,7 @@ pub(crate) fn reads_columns_of(plan: &LogicalPlan, outer: &DFSchema) -> Result<b
     Ok(parameters_of(plan)?.iter().any(|(_, column)| outer.has_column(column)))
 }
 
-/// Puts values in the places of the parameters.
+/// Replaces each reference to one of `parameters` by its value.
 pub(super) fn with_arguments(expr: Expr, parameters: &[Parameter], values: &[Expr]) -> Result<Expr> {
     let replaced = expr.transform_up(|part| match &part {
         Expr::OuterReferenceColumn(_, column) if let Some(place) = parameters.iter().position(|it| it.1 == *column) => {
@@ -56,7 +56,7 @@ pub(super) fn with_arguments(expr: Expr, parameters: &[Parameter], values: &[Exp
     Ok(replaced.data)
 }
 
-/// What stands for each parameter where the subquery is. One that `is_local` denies belongs to a query further out.
+/// The expression for each parameter in the enclosing query. A column that is not `is_local` stays an outer reference.
 pub(super) fn arguments(parameters: &[Parameter], is_local: impl Fn(&Column) -> bool) -> Vec<Expr> {
     let argument = |(field, column): &Parameter| {
         if is_local(column) {
@@ -73,7 +73,7 @@ pub(crate) fn has_subquery(expr: &Expr) -> Result<bool> {
 }
 
 impl SubqueryCall {
-    /// The call and its type.
+    /// Builds the call for a subquery, and returns it with its type.
     pub(crate) fn expr(
         rows: LogicalPlan,
         question: SubqueryKind,
@@ -82,7 +82,7 @@ impl SubqueryCall {
     ) -> Result<(Expr, DataType)> {
         let parameters = parameters_of(&rows)?;
         let args = [arguments(&parameters, is_local), probes].concat();
-        // It is not to be folded as a constant.
+        // The call is `Stable`, so that it is not folded as a constant.
         let call = Self { rows, parameters, question, signature: Signature::user_defined(Volatility::Stable) };
         let data_type = call.return_type(&[])?;
         Ok((ScalarUDF::from(call).call(args), data_type))

@@ -23,7 +23,7 @@ use super::domain::Domain;
 use super::node::Apply;
 use super::{columns, join, keep, project};
 
-/// Rows for the whole domain.
+/// A plan that gives a subquery's rows for the whole domain, and the expression for each row's domain number.
 pub(super) struct NumberedPlan {
     pub(super) plan: LogicalPlan,
     pub(super) number: Expr,
@@ -56,7 +56,7 @@ pub(crate) fn with_sort_keys(rows: LogicalPlan) -> Result<(LogicalPlan, Vec<Sort
 }
 
 impl Decorrelator<'_> {
-    /// A new reading of the domain, and its columns for the parameters if it is to have them.
+    /// A new scan of the domain and, if `has_values`, its columns for the parameters.
     fn domain(&self, has_values: bool) -> Result<(NumberedPlan, Vec<Expr>)> {
         let values = self
             .0
@@ -87,7 +87,7 @@ impl Decorrelator<'_> {
         Ok((NumberedPlan { plan, number: rows.number }, values))
     }
 
-    /// The columns of `plan`, and then the number.
+    /// Decorrelates `plan`. The result has the columns of `plan`, and then the domain number.
     pub(super) fn numbered(&self, plan: &LogicalPlan) -> Result<NumberedPlan> {
         let NumberedPlan { plan: rows, number } =
             if is_correlated(plan)? { self.node(plan)? } else { self.input(plan, false)?.0 };
@@ -98,7 +98,7 @@ impl Decorrelator<'_> {
         })
     }
 
-    /// The same with the columns in any order, and perhaps more of them.
+    /// Like [`Self::numbered`], but with the columns in any order, and perhaps more of them.
     fn node(&self, plan: &LogicalPlan) -> Result<NumberedPlan> {
         let needs_values = plan.contains_outer_reference();
         let first = || self.input(plan.inputs()[0], needs_values);
@@ -187,8 +187,8 @@ impl Decorrelator<'_> {
         })
     }
 
-    /// With no keys an aggregate gives a row even for no input. So each number that has no rows gets one that
-    /// counts for nothing.
+    /// Decorrelates an aggregate. With no keys it gives a row even for no input, so each domain number that has no rows
+    /// gets a padding row that the calls ignore.
     fn aggregate(&self, rows: NumberedPlan, groups: Vec<Expr>, mut calls: Vec<Expr>) -> Result<NumberedPlan> {
         let sets = match &groups[..] {
             [Expr::GroupingSet(GroupingSet::GroupingSets(sets))] => sets.clone(),
@@ -215,7 +215,7 @@ impl Decorrelator<'_> {
         calls.push(count(rows.number.clone()).alias(&real_rows));
         let all = join(domain.plan, rows.plan, JoinType::Left, Some(domain.number.clone().eq(rows.number)))?;
         let keys = GroupingSet::GroupingSets(sets.clone()).distinct_expr().len();
-        // That row makes a group in the sets that have keys too, and must not.
+        // The padding row also makes a group in the sets that have keys, which must be filtered out.
         let is_wanted = (keys > 0).then(|| {
             let (set, all_absent) =
                 (cast(ident(Aggregate::INTERNAL_GROUPING_ID), DataType::Int64), lit((1_i64 << keys.min(62)) - 1));
@@ -226,7 +226,7 @@ impl Decorrelator<'_> {
         Ok(NumberedPlan { plan: keep(aggregated(all, &domain.number, calls)?, is_wanted)?, number: domain.number })
     }
 
-    /// A side is numbered if it is correlated, or if its rows stay without a partner.
+    /// Decorrelates a join. A side is numbered if it is correlated, or if the join keeps its unmatched rows.
     fn join(&self, plan: &Join, needs_values: bool) -> Result<NumberedPlan> {
         use JoinType::{Full, Inner, Right, RightAnti, RightSemi};
         let leads_right = matches!(plan.join_type, Right | RightSemi | RightAnti)

@@ -17,7 +17,7 @@ use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, Partitioning, PlanProperties};
 use hopgate_types::SqlError;
 
-/// Its columns are the number of the row, and then the arguments, or none of them.
+/// A scan of the domain. Its columns are the row's number, and then either all arguments or none.
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub(super) struct Domain(pub(super) DFSchemaRef);
 
@@ -53,7 +53,7 @@ impl UserDefinedLogicalNodeCore for Domain {
     }
 }
 
-/// The columns of each batch. They reach the leaf as an extension of the task's configuration.
+/// The domain's batches, as columns. They reach the leaf as an extension of the task's configuration.
 pub(super) struct DomainRows(pub(super) Vec<Vec<ArrayRef>>);
 
 #[derive(Debug)]

@@ -1,6 +1,7 @@
 //! Runs an [`Apply`]: reads the input to find the domain, runs the subquery once, and gives each row its answer.
 //!
-//! The input waits in memory, or on disk if that is short. The domain and the answers must fit in memory.
+//! The input is buffered in memory, and spills to disk if memory is short. The domain and the answers must fit in
+//! memory.
 
 use std::collections::HashMap;
 use std::fmt;
@@ -53,7 +54,7 @@ impl ExtensionPlanner for ApplyPlanner {
         let Some(apply) = node.as_any().downcast_ref::<Apply>() else { return Ok(None) };
         let compiled =
             |exprs: &[Expr]| exprs.iter().map(|it| compile(it, apply.input.schema())).collect::<Result<Vec<_>>>();
-        // The input's operator may say more of NULLs than its plan.
+        // The physical input may know more about nullability than its logical plan.
         let added = schema.fields().iter().skip(inputs[0].schema().fields().len());
         let schema =
             Arc::new(Schema::new(inputs[0].schema().fields().iter().chain(added).cloned().collect::<Vec<_>>()));
@@ -78,7 +79,7 @@ struct ApplyExec {
     guard: CompiledExpr,
     arguments: Vec<CompiledExpr>,
     probes: Vec<CompiledExpr>,
-    /// Rows with the same arguments do not share their answer, which is left to chance.
+    /// Whether the subquery is volatile, so that rows with the same arguments must not share an answer.
     is_for_each_row: bool,
     properties: Arc<PlanProperties>,
 }
@@ -126,7 +127,7 @@ impl ExecutionPlan for ApplyExec {
     }
 }
 
-/// Gives each different row of arguments a number.
+/// Gives each distinct row of arguments a number.
 #[derive(Default)]
 struct DomainNumbering {
     converter: Option<RowConverter>,
@@ -283,14 +284,14 @@ impl ApplyExec {
         }))
     }
 
-    /// The values that ANY compares, computed only for the rows that ask.
+    /// The values that ANY compares, computed only for the rows that passed the guard.
     fn probed(&self, batch: &RecordBatch, numbers: &UInt32Array) -> Result<Vec<ArrayRef>> {
         let asks = datafusion::arrow::compute::is_not_null(numbers)?;
         self.probes.iter().map(|probe| probe.evaluate_selection(batch, &asks)?.into_array(batch.num_rows())).collect()
     }
 }
 
-/// The memory in which the input waits. It leaves most of the query's share to the subquery, which cannot spill all.
+/// The memory that buffers the input. It leaves most of the query's share to the subquery, which cannot spill all.
 struct InputMemory {
     reservation: MemoryReservation,
     limit: usize,

@@ -23,9 +23,9 @@ use super::{columns, join, keep, project, streams};
 pub(crate) enum Lifting {
     /// While binding. A subquery that reads no outer column stays in its expression, where projections can match it.
     Early,
-    /// Before optimizing, for those that stayed.
+    /// Before optimizing, for the subqueries that `Early` left in place.
     Late,
-    /// The streaming engine has joins, and no [`Apply`].
+    /// For the streaming engine, which has joins but no [`Apply`].
     ForStream,
 }
 
@@ -33,7 +33,7 @@ pub(super) fn subquery(rows: LogicalPlan, outer_ref_columns: Vec<Expr>) -> Subqu
     Subquery { subquery: Arc::new(rows), outer_ref_columns, spans: Spans::new() }
 }
 
-/// Gives the input with a column for each subquery in `values`, which then read those columns.
+/// Adds a column to `input` for each subquery in `values`, and rewrites `values` to read those columns.
 pub(crate) fn lift(input: LogicalPlan, values: &mut [&mut Expr], lifting: Lifting) -> Result<LogicalPlan> {
     let mut lifter = SubqueryLifter { plan: input, lifting, is_condition: false, known: Vec::new() };
     for value in values {
@@ -68,7 +68,7 @@ pub(crate) fn filter(input: LogicalPlan, condition: Expr, lifting: Lifting) -> R
     if plan.schema().fields().len() > own.len() { project(plan, own) } else { Ok(plan) }
 }
 
-/// A deferred IN or EXISTS as a call again.
+/// Turns a deferred IN or EXISTS back into a [`SubqueryCall`].
 fn undeferred(part: Expr) -> Result<Transformed<Expr>> {
     let (rows, question, probes, is_negated) = match part {
         Expr::Exists(it) => (it.subquery, SubqueryKind::Exists, Vec::new(), it.negated),
@@ -92,7 +92,7 @@ pub(crate) fn lift_deferred(plan: LogicalPlan) -> Result<LogicalPlan> {
     Ok(plan.data)
 }
 
-/// For EXISTS, NOT EXISTS and IN over rows that only their own WHERE relates to the outer query.
+/// Plans EXISTS, NOT EXISTS or IN as a semi or anti join, if only the subquery's own WHERE is correlated.
 fn semi_join(input: &LogicalPlan, condition: &Expr, lifting: Lifting) -> Result<Option<LogicalPlan>> {
     let (asked, is_negated) = if let Expr::Not(inner) = condition { (&**inner, true) } else { (condition, false) };
     let Some((call, values, probes)) = SubqueryCall::of(asked) else { return Ok(None) };
@@ -138,7 +138,7 @@ fn semi_join(input: &LogicalPlan, condition: &Expr, lifting: Lifting) -> Result<
     .map(Some)
 }
 
-/// Each row of `left` beside the rows that `right` gives for it and that pass `on`.
+/// Plans a lateral join: each row of `left` with the rows that `right` gives for it and that pass `on`.
 pub(crate) fn lateral(
     left: LogicalPlan,
     right: LogicalPlan,
@@ -165,7 +165,7 @@ pub(crate) fn lateral(
     Ok(Apply::plan([left, rows], SubqueryKind::Rows { is_outer }, lit(true), [values, Vec::new()], marked("lateral"))?)
 }
 
-/// An outer join whose condition has subqueries.
+/// Plans an outer join whose condition has subqueries.
 pub(crate) fn join_on_subqueries(
     left: LogicalPlan,
     right: LogicalPlan,
@@ -205,21 +205,21 @@ pub(crate) fn join_on_subqueries(
 struct SubqueryLifter {
     plan: LogicalPlan,
     lifting: Lifting,
-    /// The expression is a part of WHERE or HAVING.
+    /// Whether the expression is a part of WHERE or HAVING.
     is_condition: bool,
     /// The calls that have been lifted, each with its guards and its column.
     known: Vec<(Expr, Vec<Expr>, Expr)>,
 }
 
 impl SubqueryLifter {
-    /// `guards` are true of the rows for which `expr` is computed at all.
+    /// Lifts the subqueries out of `expr`. `guards` hold for the rows for which `expr` is evaluated at all.
     fn lift(&mut self, expr: Expr, guards: &[Expr]) -> Result<Expr> {
         if !has_subquery(&expr)? {
             return Ok(expr);
         } else if self.lifting == Lifting::ForStream {
             return streams::for_datafusion(expr);
         }
-        // A guard is computed a second time, which must give the same.
+        // A guard is evaluated a second time, so a volatile condition cannot be one.
         let also = |guards: &[Expr], more: Expr| {
             guards.iter().cloned().chain((!more.is_volatile()).then_some(more)).collect::<Vec<_>>()
         };
@@ -258,7 +258,7 @@ impl SubqueryLifter {
         })
     }
 
-    /// What stands for `expr`, if it is a subquery.
+    /// The expression that replaces `expr`, if `expr` is a subquery.
     fn answer(&mut self, expr: Expr, guards: &[Expr]) -> Result<Expr> {
         let Some((call, values, probes)) = SubqueryCall::of(&expr) else { return Ok(expr) };
         if let Some((.., column)) = self.known.iter().find(|(own, under, _)| *own == expr && guards.starts_with(under))
@@ -268,15 +268,16 @@ impl SubqueryLifter {
         if self.lifting == Lifting::Early && values.is_empty() {
             let rows = subquery(call.rows.clone(), Vec::new());
             match (call.question, probes) {
-                // DataFusion computes it before all else, so it must not be one that fails for having several rows.
-                // Nor does it know that no row gives a NULL.
+                // DataFusion evaluates a scalar subquery first, so it must not be one that fails for having several
+                // rows. Nor does DataFusion know that an empty result is NULL.
                 (SubqueryKind::Value, _) if is_total(&call.rows) => return Ok(Expr::ScalarSubquery(rows)),
                 (SubqueryKind::Value, _) if has_one_row(&call.rows) => {
                     let only =
                         columns(&call.rows).into_iter().map(|it| first_value(it, Vec::new()).alias(marked("value")));
                     let total = Aggregate::try_new(rows.subquery, Vec::new(), only.collect())?;
                     let value = Expr::ScalarSubquery(subquery(LogicalPlan::Aggregate(total), Vec::new()));
-                    // Its column has a new name each time, and ORDER BY must find the same expression in the select list.
+                    // Its column has a new name each time, and ORDER BY must find the same expression in the
+                    // select list.
                     self.known.push((expr, Vec::new(), value.clone()));
                     return Ok(value);
                 }

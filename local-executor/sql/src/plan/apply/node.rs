@@ -9,32 +9,33 @@ use datafusion::common::{DFSchema, DFSchemaRef};
 use datafusion::error::Result;
 use datafusion::logical_expr::{Expr, Extension, LogicalPlan, Operator, UserDefinedLogicalNodeCore};
 
-/// What is asked of a subquery's rows.
+/// How the outer query uses a subquery's rows.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd)]
 pub(crate) enum SubqueryKind {
-    /// The value of its only row, or NULL.
+    /// A scalar subquery: the value of its only row, or NULL.
     Value,
     Exists,
     /// Whether the comparison holds for any row. IN is `= ANY`, and ALL is NOT ANY of the opposite.
     Any(Operator),
-    /// All of them, each beside the outer row, as with LATERAL.
+    /// All rows, each joined to the outer row, as with LATERAL.
     Rows {
         is_outer: bool,
     },
 }
 
-/// Its columns are the input's, and then the answer, or with [`SubqueryKind::Rows`] the subquery's.
+/// Evaluates a subquery for each input row. The output has the input's columns, and then the answer, or with
+/// [`SubqueryKind::Rows`] the subquery's columns.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub(crate) struct Apply {
     pub(crate) input: LogicalPlan,
-    /// It reads the domain, and its last column is the number of the domain's row.
+    /// The decorrelated subquery. It reads the domain, and its last column is the number of the domain's row.
     pub(super) rows: LogicalPlan,
     pub(super) question: SubqueryKind,
-    /// The subquery is not computed for a row for which this is not true.
+    /// The subquery is evaluated only for the rows for which this condition is true.
     pub(super) guard: Expr,
     /// The columns of the domain.
     pub(super) arguments: Vec<Expr>,
-    /// What ANY compares.
+    /// The values that ANY compares.
     pub(super) probes: Vec<Expr>,
     answer: String,
     schema: DFSchemaRef,
@@ -123,7 +124,7 @@ impl UserDefinedLogicalNodeCore for Apply {
         node.with_schema()
     }
 
-    /// The subquery keeps all its columns, which are known by their places.
+    /// The subquery keeps all its columns, since they are addressed by position.
     fn necessary_children_exprs(&self, outputs: &[usize]) -> Option<Vec<Vec<usize>>> {
         let own = outputs.iter().copied().filter(|index| *index < self.input.schema().fields().len());
         Some(vec![own.collect(), (0..self.rows.schema().fields().len()).collect()])

@@ -17,7 +17,8 @@ fn refused() -> SqlError {
     SqlError::unsupported("this subquery in a streaming query").with_hint("Write it as a join.")
 }
 
-/// `may_be_global` allows an aggregate with no keys at the top, whose row for no input a scalar subquery keeps.
+/// Refuses a subquery that DataFusion would decorrelate wrongly. `may_be_global` allows an aggregate with no keys at
+/// the top, whose row for no input a scalar subquery keeps.
 fn check(rows: &LogicalPlan, may_be_global: bool) -> Result<()> {
     if parameters_of(rows)?.is_empty() {
         return Ok(());

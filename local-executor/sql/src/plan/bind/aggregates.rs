@@ -1,7 +1,7 @@
 //! Binds the call of an aggregate, with or without OVER.
 //!
-//! Some are built from others. A percentile is read from the values' counts, which merge, so that slices can hold
-//! them, and intervals are summed part by part.
+//! Some aggregates are built from others. A percentile is read from the values' counts, which merge, so that slices can
+//! hold them. Intervals are summed part by part.
 
 use std::sync::Arc;
 
@@ -32,7 +32,7 @@ pub(super) struct CallClauses {
 impl CallClauses {
     pub(super) const NONE: Self = Self { is_distinct: false, filter: None, order: Vec::new(), nulls: None, over: None };
 
-    /// `None` if the function does not take the arguments.
+    /// Builds the call with these clauses, or returns `None` if the function does not accept the arguments.
     pub(super) fn call(&self, typer: &Typer, function: Arc<AggregateUDF>, args: &[Typed]) -> Result<Option<Typed>> {
         let Some(args) = typer.coerced_for(function.as_ref(), args)? else { return Ok(None) };
         let fields: Vec<_> = args.iter().map(|arg| Arc::new(Field::new("", arg.data_type.clone(), true))).collect();
@@ -55,7 +55,7 @@ impl CallClauses {
 
 impl Binder<'_> {
     pub(super) fn aggregate_or_over(&mut self, call: &CallSyntax<'_>) -> Result<Typed> {
-        // Within an aggregate a name is a column's, whatever the select list has named so.
+        // Within an aggregate a name means a column, even if the select list has an alias of that name.
         let hides = |binder: &mut Self, first| {
             binder.scopes.last_mut().map(|it| std::mem::replace(&mut it.aliases_come_first, first))
         };
@@ -192,7 +192,7 @@ impl Binder<'_> {
                 typer.cast(call, if typer.is_postgres() { &DataType::Int32 } else { &DataType::Int64 }).map(Some)
             }
             ("grouping" | "grouping_id" | "listagg", _) => Ok(None),
-            // A level line fits perfectly.
+            // A horizontal line fits perfectly.
             ("regr_r2", [_, _]) => {
                 let Some(doubles) = doubles().transpose()? else { return Ok(None) };
                 let (Some(fit), Some(across), Some(up)) =
@@ -261,7 +261,7 @@ impl Binder<'_> {
         Ok(Some(Typed::new(function.call(vec![counts.expr, fraction.expr]), returns)))
     }
 
-    /// It is that of their lengths, as days and time.
+    /// A percentile of intervals, which is the percentile of their lengths, as days and time.
     fn percentile_of_intervals(
         &self,
         kind: Percentile,

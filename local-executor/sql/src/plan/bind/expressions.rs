@@ -206,7 +206,7 @@ impl Binder<'_> {
         Ok(value)
     }
 
-    /// `None` if it is not the syntax of a function.
+    /// Binds special syntax that stands for a function, such as EXTRACT. `None` if `expr` is not such syntax.
     fn function_syntax(&mut self, expr: &ast::Expr) -> Result<Option<Typed>> {
         use ast::Expr as Sql;
         let call = match expr {

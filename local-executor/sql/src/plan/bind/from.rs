@@ -17,7 +17,7 @@ use super::table_functions::TableCall;
 use super::{Binder, Relation, refuse_any};
 use crate::{analyze, folded};
 
-/// Whether FOR SYSTEM_TIME AS OF gives each row of a join its own time, and not one for the whole table.
+/// The time of FOR SYSTEM_TIME AS OF, if it gives each row of a join its own time and not one for the whole table.
 pub(super) fn time_of_each_row(table: &TableFactor) -> Option<&ast::Expr> {
     let TableFactor::Table { version: Some(ast::TableVersion::ForSystemTimeAsOf(time)), .. } = table else {
         return None;
@@ -47,7 +47,7 @@ impl Binder<'_> {
         item.joins.iter().try_fold(first, |left, join| self.join(left, join))
     }
 
-    /// With `is_joined_as_of`, its FOR SYSTEM_TIME AS OF is the join's to handle.
+    /// Binds one table of FROM. With `is_joined_as_of`, the join handles the table's FOR SYSTEM_TIME AS OF.
     pub(super) fn table(&mut self, table: &TableFactor, is_joined_as_of: bool) -> Result<Relation> {
         if let Some(call) = TableCall::read(table)? {
             return self.table_function(&call);
@@ -82,7 +82,7 @@ impl Binder<'_> {
             TableFactor::Derived { lateral, subquery, alias, sample } => {
                 refuse_any([(sample.is_some(), "TABLESAMPLE")])?;
                 let bind = |binder: &mut Self| binder.query(subquery, QueryDestination::default());
-                // The empty scope keeps the tables before it in sight of all that is within it.
+                // The empty scope keeps the earlier tables of FROM visible throughout a LATERAL subquery.
                 let rows =
                     if *lateral { self.within(&mut Scope::default(), bind) } else { self.without_siblings(bind) }?;
                 self.aliased(rows, alias.as_ref(), None)
@@ -108,7 +108,7 @@ impl Binder<'_> {
         let (relations, settings) = (self.planner.relations, self.planner.settings);
         match (named, version) {
             (Some((_, rows)), None) => {
-                // Each reading is a copy, so a chain of them can double the plan at every link.
+                // Each reference to a WITH query copies its plan, so a chain of them can double the plan at every link.
                 rows.apply(|_| {
                     self.copied_nodes += 1;
                     Ok(TreeNodeRecursion::Continue)

@@ -111,13 +111,13 @@ impl Binder<'_> {
         let args = [units.iter().map(unit).collect(), self.expressions(values.iter().copied())?].concat();
         match (entry, &args[..]) {
             (None, _) => Err(no_such_function(&parts.join("."), &args)),
-            // A series gives its rows by itself.
+            // A series already returns a set, so UNNEST adds nothing.
             (_, [series]) if syntax.name == "unnest" && is_each_of(series) => Ok(series.clone()),
             _ => syntax.check_scalar().and_then(|()| self.typer.function(syntax.name, &args)),
         }
     }
 
-    /// The one function whose arguments are mostly given by name.
+    /// Binds `make_interval`, the one function whose arguments are mostly given by name.
     fn make_interval(&mut self, given: &[FunctionArg]) -> Result<Typed> {
         let names = ["years", "months", "weeks", "days", "hours", "mins", "secs"];
         let mut args = vec![None; names.len()];

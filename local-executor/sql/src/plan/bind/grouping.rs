@@ -19,7 +19,7 @@ use crate::plan::typing::Typed;
 
 const MOST_SETS: usize = 4096;
 
-/// The keys in the order of their first mention, and each set as places among them.
+/// The keys of GROUP BY in the order of their first mention, and each grouping set as indexes into them.
 #[derive(Default)]
 pub(super) struct Grouping {
     keys: Vec<Typed>,
@@ -63,7 +63,7 @@ impl Grouping {
 }
 
 impl Binder<'_> {
-    /// `None` if there is no GROUP BY.
+    /// Binds GROUP BY, or returns `None` if there is none.
     pub(super) fn grouping(&mut self, clause: &ast::GroupByExpr, items: &[SelectColumn]) -> Result<Option<Grouping>> {
         let mut grouping = Grouping::global();
         let elements = match clause {
@@ -127,7 +127,7 @@ impl Binder<'_> {
         check_plain(&key.expr, "GROUP BY").map(|()| key)
     }
 
-    /// Aggregates `input`, and restates `values` over the result.
+    /// Aggregates `input`, and rewrites `values` over the result.
     pub(super) fn aggregate_rows(
         &self,
         input: LogicalPlan,
@@ -162,7 +162,7 @@ impl Binder<'_> {
             _ => vec![Expr::GroupingSet(GroupingSet::GroupingSets(sets.iter().map(group).collect()))],
         };
         let mut aggregates: Vec<_> = calls.into_iter().zip(&named).map(|(call, (_, name))| call.alias(name)).collect();
-        // HAVING alone makes one group, and DataFusion wants something to compute of it.
+        // HAVING alone makes one group, and DataFusion needs at least one aggregate for it.
         if groups.is_empty() && aggregates.is_empty() {
             aggregates.push(datafusion::functions_aggregate::expr_fn::count(lit(1_i64)).alias(marked("count")));
         }
@@ -173,7 +173,7 @@ impl Binder<'_> {
             let (relation, name) = key_exprs[place].qualified_name();
             Expr::Column(datafusion::common::Column::new(relation, name))
         };
-        // The set's number has a bit for each key that it lacks, the last column's lowest.
+        // The grouping id has a bit for each key that the set lacks. The last key has the lowest bit.
         let is_absent = |place: usize| match aggregate
             .schema()
             .columns()
@@ -222,7 +222,7 @@ impl Binder<'_> {
         Ok(aggregate)
     }
 
-    /// The rows, each once.
+    /// Removes duplicate rows.
     pub(super) fn distinct(&self, rows: LogicalPlan) -> Result<LogicalPlan> {
         let keys = columns_of(&rows);
         if !keys.iter().any(|key| matches!(key.data_type, DataType::Interval(_))) {

@@ -122,7 +122,7 @@ impl Binder<'_> {
         Ok(condition.and(self.typer.call(&MARKER, &[time])?.expr))
     }
 
-    /// Each pair of columns becomes one, which comes first. It is that of the side whose rows are all kept.
+    /// Binds USING. Each pair of columns becomes one, which comes first and has the value of the preserved side.
     fn using(
         &self,
         mut left: Scope,

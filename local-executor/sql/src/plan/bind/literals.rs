@@ -43,8 +43,8 @@ impl Binder<'_> {
         })
     }
 
-    /// An integer is an INT if that holds it. An exponent makes a DOUBLE in Flink, and in Postgres where no decimal
-    /// of ours holds the number.
+    /// Binds a number. An integer is an INT if it fits. An exponent makes a DOUBLE in Flink, and in Postgres if no
+    /// decimal type holds the number.
     pub(super) fn number(&self, digits: &str) -> Result<Typed> {
         if let Ok(integer) = digits.parse::<i64>() {
             return Ok(i32::try_from(integer).map_or(Typed::literal(integer), Typed::literal));
@@ -74,7 +74,7 @@ impl Binder<'_> {
                     .map(|it| Typed::literal(ScalarValue::IntervalMonthDayNano(Some(it))))
                     .or_else(|_| of(text))
             }
-            // In Flink a sign before the first field is that of all.
+            // In Flink a sign before the first field applies to all fields.
             (Some(text), _) if !self.typer.is_postgres() && last.is_some() && text.starts_with('-') => {
                 self.typer.negate(of(&text[1..])?)
             }
@@ -113,7 +113,7 @@ impl Binder<'_> {
 fn cast(typer: &Typer, value: Typed, to: &ast::DataType, is_lenient: bool) -> Result<Typed> {
     use ast::DataType as Sql;
     let target = match to {
-        // Drivers put these after the literals that they write.
+        // Drivers cast the literals that they write to these types.
         Sql::JSON | Sql::JSONB | Sql::Uuid => DataType::Utf8,
         _ => arrow_type(to, &typer.zone, typer.dialect)?,
     };
@@ -143,7 +143,7 @@ fn cast(typer: &Typer, value: Typed, to: &ast::DataType, is_lenient: bool) -> Re
         }
         Sql::Char(size) | Sql::Character(size) => {
             let args = [value, length(size).unwrap_or(Typed::literal(1_i64))];
-            // In Postgres the blanks that pad it count for nothing, so it is kept without them.
+            // In Postgres the padding of a CHAR is insignificant, so the value is kept without it.
             if typer.is_postgres() {
                 typer.function("rtrim", &[typer.function("left", &args)?])
             } else {

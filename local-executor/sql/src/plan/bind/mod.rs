@@ -1,4 +1,5 @@
 //! The binder: from a parsed query to a logical plan in which every name, type and spelling is resolved.
+//! Start with `queries.rs`, and then `select.rs`.
 //!
 //! DataFusion tells columns apart by their names, and SQL by where they come from. So each table and each computed
 //! value gets a name that nothing else in the plan has, and [`Scope`] maps what users write to those.
@@ -31,17 +32,18 @@ use super::Planner;
 use super::typing::{Typed, Typer};
 use scope::Scope;
 
+/// The state for binding one statement. Each submodule adds the methods for one kind of clause.
 pub(crate) struct Binder<'a> {
     planner: &'a Planner<'a>,
     typer: Typer,
     parameters: &'a [Option<DataType>],
     /// The scopes in which a name is looked for, the innermost last.
     scopes: Vec<Scope>,
-    /// What the WITH clauses around this place have named, the innermost last.
+    /// The WITH queries that are in scope, the innermost last.
     named_queries: Vec<(String, LogicalPlan)>,
     /// The qualifiers that tables have been given.
     qualifiers: HashSet<String>,
-    /// How many nodes the readings of those subqueries have had.
+    /// The number of plan nodes that references to WITH queries have copied.
     copied_nodes: usize,
 }
 
@@ -58,7 +60,7 @@ impl<'a> Binder<'a> {
         Self { planner, typer, parameters, scopes, named_queries, qualifiers, copied_nodes }
     }
 
-    /// With `columns`, the rows are to be written to those, and each value of VALUES is read as its column's type.
+    /// Binds a whole query. If its rows are written to `columns`, each value of VALUES is read as its column's type.
     pub(crate) fn statement(mut self, query: &ast::Query, columns: Option<&SchemaRef>) -> Result<LogicalPlan> {
         self.query(query, queries::QueryDestination { columns, is_outermost: true })
     }
@@ -100,7 +102,7 @@ fn syntax_error(message: impl Into<String>) -> SqlError {
     SqlState::SyntaxError.error(message)
 }
 
-/// Fails by name on the first of these clauses that is there.
+/// Fails, naming the clause, on the first of these clauses that is present.
 fn refuse_any<const N: usize>(clauses: [(bool, &str); N]) -> Result<()> {
     clauses.into_iter().find(|(is_there, _)| *is_there).map_or(Ok(()), |(_, name)| Err(SqlError::unsupported(name)))
 }

@@ -29,7 +29,8 @@ pub(super) struct Over {
     partition: Vec<Expr>,
     order: Vec<Sort>,
     frame: WindowFrame,
-    /// The rows whose frame is not empty, if its offsets pass each other. DataFusion refuses those, so `frame` is another.
+    /// If the frame's start is after its end, the condition for the rows whose frame is still not empty. DataFusion
+    /// refuses such a frame, so `frame` holds a substitute.
     pub(super) is_filled: Option<Expr>,
 }
 
@@ -69,7 +70,8 @@ impl Binder<'_> {
         }
     }
 
-    /// Arrow puts the NULLs within a value where it puts a NULL value. In Postgres they are always the greatest.
+    /// Builds the sort keys of a value. Arrow sorts the NULLs within a nested value where it sorts a NULL value, but in
+    /// Postgres they are always the greatest.
     pub(super) fn sorted(&self, value: Typed, options: &ast::OrderByOptions) -> Vec<Sort> {
         let asc = options.asc.unwrap_or(true);
         let nulls_first = options.nulls_first.unwrap_or(asc != self.typer.is_postgres());
@@ -79,7 +81,7 @@ impl Binder<'_> {
         vec![Sort::new(value.expr, asc, nulls_first)]
     }
 
-    /// With DISTINCT an aggregate must be sorted by its argument itself, and not `by_keys`.
+    /// Binds ORDER BY. `by_keys` must be false for a DISTINCT aggregate, which is sorted by its argument itself.
     pub(super) fn sort_keys(&mut self, keys: &[ast::OrderByExpr], by_keys: bool) -> Result<Vec<Sort>> {
         let one = |key: &ast::OrderByExpr| {
             let value = self.expression(&key.expr)?;
@@ -93,7 +95,7 @@ impl Binder<'_> {
         Ok(all)
     }
 
-    /// A window with what it takes from the one that it names.
+    /// Completes a window with the clauses of the named window that it refers to.
     pub(super) fn completed(
         &self,
         spec: &ast::WindowSpec,
@@ -174,7 +176,7 @@ impl Binder<'_> {
         Ok(over)
     }
 
-    /// Gives the key of a RANGE a type to which its offsets can be added, and tells theirs.
+    /// Casts the key of a RANGE frame so that its offsets can be added to it, and returns the offsets' type.
     fn range_key(
         &mut self,
         key: &ast::OrderByExpr,
@@ -242,7 +244,7 @@ impl Binder<'_> {
         })
     }
 
-    /// `None` if the call is an aggregate's.
+    /// Binds a function that exists only with OVER. Returns `None` if the call is an aggregate.
     pub(super) fn over_function(&self, name: &str, args: &[Typed], clauses: &CallClauses) -> Result<Option<Typed>> {
         let is_also_aggregate = matches!(name, "first_value" | "last_value" | "nth_value");
         let (Ok(function), typer) = (library::window(name), &self.typer) else { return Ok(None) };
@@ -294,7 +296,7 @@ impl Binder<'_> {
             }
             _ => return Err(no_such_function(name, args)),
         };
-        // DataFusion takes a NULL for the default.
+        // DataFusion would treat a NULL offset as the default offset.
         let offset = args.get(1).map(count).transpose()?.filter(|it| it.expr.as_literal().is_none());
         let is_given = offset.map(|it| it.expr.is_not_null());
         match over.is_filled.clone().filter(|_| is_also_aggregate).into_iter().chain(is_given).reduce(Expr::and) {
@@ -303,7 +305,7 @@ impl Binder<'_> {
         }
     }
 
-    /// Computes the OVER calls in `values`, and puts their columns in their places.
+    /// Computes the OVER calls in `values`, and replaces each by its column.
     pub(super) fn compute_over(&self, plan: LogicalPlan, values: &mut [&mut Expr]) -> Result<LogicalPlan> {
         let mut calls: Vec<Expr> = Vec::new();
         for value in values.iter() {

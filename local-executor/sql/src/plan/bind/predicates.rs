@@ -109,7 +109,7 @@ impl Binder<'_> {
         }
     }
 
-    /// A row that is written out passes the test if all of its fields do.
+    /// Binds IS NULL or IS NOT NULL. In Postgres a row constructor passes the test if all of its fields do.
     fn is_null(&mut self, value: &ast::Expr, test: fn(Expr) -> Expr) -> Result<Typed> {
         let Some(fields) = row_fields(value).filter(|_| self.typer.is_postgres()) else {
             return Ok(Typed::truth(test(self.expression(value)?.expr)));
@@ -136,7 +136,7 @@ impl Binder<'_> {
         self.typer.binary(left, op, right)
     }
 
-    /// Those of a row that is written out, or of a subquery's only row.
+    /// The fields of a row constructor, or of a subquery's only row.
     fn fields(&mut self, row: &ast::Expr) -> Result<Vec<Typed>> {
         let ast::Expr::Subquery(query) = row else { return self.expressions(&row_fields(row).unwrap_or_default()) };
         let rows = self.query(query, QueryDestination::default())?;

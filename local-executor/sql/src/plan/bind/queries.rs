@@ -22,7 +22,7 @@ use crate::plan::typing::Typed;
 /// Where a query's rows go.
 #[derive(Clone, Copy, Default)]
 pub(super) struct QueryDestination<'a> {
-    /// The columns that they are written to.
+    /// The columns that the rows are written to, if any.
     pub(super) columns: Option<&'a SchemaRef>,
     pub(super) is_outermost: bool,
 }

@@ -19,7 +19,7 @@ pub(super) struct ScopeColumn {
     pub(super) table: Option<Arc<(Option<String>, String)>>,
     pub(super) name: String,
     pub(super) value: Typed,
-    /// USING has merged it with another, so that only its table's name reaches it.
+    /// Whether USING merged this column with another, so that only its qualified name finds it.
     pub(super) is_merged: bool,
 }
 
@@ -37,6 +37,7 @@ impl ScopeColumn {
     }
 }
 
+/// The columns, aliases and windows that names can refer to at one level of a query.
 #[derive(Debug, Clone, Default)]
 pub(super) struct Scope {
     pub(super) columns: Vec<ScopeColumn>,
@@ -46,7 +47,7 @@ pub(super) struct Scope {
     pub(super) windows: Vec<(String, ast::WindowSpec)>,
     /// The subqueries that were bound here. One that is written twice is then one expression.
     pub(super) subqueries: Vec<(ast::Expr, Typed)>,
-    /// It holds the tables before this one in FROM.
+    /// Whether this scope holds the earlier tables of the same FROM.
     pub(super) is_sibling: bool,
 }
 
@@ -76,7 +77,7 @@ impl Scope {
         }
     }
 
-    /// The value that the first of `parts` name, and how many of them do. The rest are its fields.
+    /// The value that the leading `parts` name, and how many parts its name has. The other parts are its fields.
     fn resolve(&self, parts: &[String], sees_aliases: bool) -> Result<Option<(Typed, usize)>> {
         let alias =
             || self.aliases.iter().find(|(name, _)| sees_aliases && *name == parts[0]).map(|it| (it.1.clone(), 1));
@@ -95,7 +96,7 @@ impl Scope {
     }
 }
 
-/// The same value, as a subquery reads it.
+/// Rewrites a value as an outer reference, for use in a subquery.
 fn as_outer(value: Typed, scope: &Scope) -> Result<Typed> {
     let own_type = value.expr.try_as_col().map(|_| value.data_type.clone());
     let outer = value.expr.transform_up(|part| {

@@ -35,7 +35,7 @@ struct SelectClauses {
     distinct_on: Vec<Typed>,
 }
 
-/// Puts other expressions in the places of some, from the top down.
+/// Replaces the subexpressions for which `by` returns a value, from the top down.
 pub(super) fn replace(value: &mut Expr, by: impl Fn(&Expr) -> Result<Option<Expr>>) -> Result<()> {
     let step =
         |part| Ok(by(&part)?.map_or(Transformed::no(part), |it| Transformed::new(it, true, TreeNodeRecursion::Jump)));
@@ -52,7 +52,7 @@ pub(super) fn check_no_over(value: &Expr, place: &str) -> Result<()> {
     Ok(())
 }
 
-/// Fails if the value needs more than its own row.
+/// Fails if the value has an aggregate or an OVER call.
 pub(super) fn check_plain(value: &Expr, place: &str) -> Result<()> {
     if has_aggregate(value)? {
         return Err(SqlState::GroupingError
@@ -62,7 +62,7 @@ pub(super) fn check_plain(value: &Expr, place: &str) -> Result<()> {
     check_no_over(value, place)
 }
 
-/// The place in the select list that a number stands for.
+/// The index in the select list that a positional key such as `ORDER BY 2` refers to.
 pub(super) fn position(key: &ast::Expr, items: usize, clause: &str) -> Result<Option<usize>> {
     let ast::Expr::Value(ast::ValueWithSpan { value: ast::Value::Number(digits, _), .. }) = key else {
         return Ok(None);
@@ -73,7 +73,7 @@ pub(super) fn position(key: &ast::Expr, items: usize, clause: &str) -> Result<Op
         .ok_or_else(|| SqlState::UndefinedColumn.error(format!("{clause} position {digits} is not in the select list")))
 }
 
-/// The value under a name that `taken` lacks, and that shows as `name`.
+/// Aliases `value` to a name that is not in `taken`, and that is displayed as `name`.
 pub(super) fn named_as(value: Expr, name: &str, taken: &mut HashSet<String>) -> Expr {
     match value.try_as_col() {
         _ if !taken.insert(name.into()) => value.alias(marked(name)),
@@ -87,7 +87,7 @@ impl Binder<'_> {
         if self.is_stream() { Lifting::ForStream } else { Lifting::Early }
     }
 
-    /// FROM and WHERE.
+    /// Binds FROM and WHERE.
     pub(super) fn filtered(&mut self, select: &ast::Select) -> Result<Relation> {
         let Relation { plan, mut scope } = self.from(&select.from)?;
         let Some(condition) = &select.selection else { return Ok(Relation { plan, scope }) };
@@ -201,7 +201,7 @@ impl Binder<'_> {
         }
     }
 
-    /// In ORDER BY a bare name is the select list's before it is a table's.
+    /// Binds a key of ORDER BY, where a bare name means a select item before it means a table's column.
     pub(super) fn order_key(&mut self, key: &ast::Expr, items: &[SelectColumn]) -> Result<Typed> {
         if let Some(place) = position(key, items.len(), "ORDER BY")? {
             return Ok(items[place].value.clone());
@@ -217,7 +217,7 @@ impl Binder<'_> {
         }
     }
 
-    /// Computes the select list, with the keys that it lacks beside it until they have been used.
+    /// Computes the select list. Keys of ORDER BY and DISTINCT ON that it lacks are added as temporary columns.
     pub(super) fn finish(
         &self,
         input: LogicalPlan,
@@ -267,7 +267,7 @@ impl Binder<'_> {
     }
 }
 
-/// Gives a row for each item of the lists in `values` that stand for their items. Several lists run side by side.
+/// Unnests the set-returning calls in `values` into a row for each item. Several calls run side by side.
 pub(super) fn unnest(input: LogicalPlan, values: &mut [&mut Expr]) -> Result<LogicalPlan> {
     let mut lists: Vec<(Expr, String)> = Vec::new();
     for value in values.iter() {

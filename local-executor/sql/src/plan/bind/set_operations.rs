@@ -29,7 +29,7 @@ fn values_of(rows: &LogicalPlan) -> Vec<Typed> {
 }
 
 impl Binder<'_> {
-    /// A chain of them is as deep as it is long, so its left side is walked in a loop.
+    /// Binds a chain of set operations. The tree is as deep as the chain is long, so its left side is walked in a loop.
     pub(super) fn set_operation(&mut self, mut first: &SetExpr) -> Result<LogicalPlan> {
         let mut steps = Vec::new();
         while let SetExpr::SetOperation { left, op, set_quantifier, right } = first {
@@ -81,7 +81,7 @@ impl Binder<'_> {
         )?))
     }
 
-    /// The rows of `left` that `right` has, or lacks. With ALL, the nth copy of a row is matched with the nth.
+    /// Plans INTERSECT if `has`, and otherwise EXCEPT. With ALL, the nth copy of a row is matched with the nth.
     fn matched(&self, left: LogicalPlan, has: bool, keeps_all: bool, right: LogicalPlan) -> Result<LogicalPlan> {
         let mut sides = self.aligned(vec![left, right])?;
         if !keeps_all {

@@ -39,7 +39,7 @@ impl Binder<'_> {
         let ast::Expr::Subquery(mut subquery) = arguments.required("data")?.clone() else {
             return Err(arguments.misuse("the first argument is TABLE name, or a subquery"));
         };
-        // The tokens' rewriting has spelt PARTITION BY so.
+        // `parse::tokens` has rewritten PARTITION BY as DISTRIBUTE BY.
         let keys = match subquery.body.as_mut() {
             ast::SetExpr::Select(select) => std::mem::take(&mut select.distribute_by),
             _ => Vec::new(),
@@ -108,7 +108,7 @@ impl Binder<'_> {
         Ok(Relation { plan, scope })
     }
 
-    /// The tables of `SELECT * FROM …` keep their names.
+    /// Binds a window function's input. The tables of a plain `SELECT * FROM …` keep their names.
     fn window_input(&mut self, query: &ast::Query) -> Result<Relation> {
         if let ast::SetExpr::Select(select) = query.body.as_ref()
             && *crate::parse::select(Vec::new(), select.from.clone(), select.selection.clone())? == *query

@@ -35,7 +35,7 @@ impl Typer {
                 let value = is_constant.then(|| constant(&call).ok().flatten()).flatten();
                 Ok(Typed::new(value.map_or(call, datafusion::logical_expr::lit), common))
             }
-            // Flink divides a float by zero.
+            // Division of a float by zero is an error in Postgres, but not in Flink.
             (_, Operator::Divide) if common.is_floating() && self.is_postgres() && !is_safe => {
                 self.call(&arithmetic::DIVIDE_FLOATS, &[left, right])
             }
@@ -67,7 +67,7 @@ impl Typer {
             Operator::Modulo => ((p1 - s1).min(p2 - s2) + s1.max(s2), s1.max(s2)),
             _ => ((p1 - s1).max(p2 - s2) + s1.max(s2) + 1, s1.max(s2)),
         };
-        // Up to six digits of fraction Flink keeps all, as Postgres always does.
+        // Flink keeps all digits of a fraction of up to six, and Postgres always does.
         if !has_numeric && (precision <= 38 || scale <= 6) {
             let (left, right) = (self.to_numeric(left)?, self.to_numeric(right)?);
             let result = DataType::Decimal128(precision.min(38) as u8, scale as i8);

@@ -77,7 +77,7 @@ impl Typer {
         self.try_call(definition, args)?.ok_or_else(|| no_such_function(definition.name, args))
     }
 
-    /// `None` if the arguments are not what it takes.
+    /// Builds a call of `definition`, or returns `None` if it does not accept the arguments.
     pub(crate) fn try_call(&self, definition: &'static ScalarDefinition, args: &[Typed]) -> Result<Option<Typed>> {
         let takes = definition.takes;
         if args.len() < definition.required || args.len() > takes.len() && !definition.is_variadic {
@@ -150,7 +150,7 @@ impl Typer {
 
     /// The arguments in the types that a signature of DataFusion's asks for.
     pub(crate) fn coerced_for(&self, function: &impl UDFCoercionExt, args: &[Typed]) -> Result<Option<Vec<Typed>>> {
-        // Its signatures take text for nothing else, where SQL takes a literal for whatever is wanted.
+        // DataFusion's signatures do not coerce text, but in SQL a literal takes whatever type is wanted.
         let as_null = |arg: &Typed| if arg.is_untyped() { Typed::literal(ScalarValue::Null) } else { arg.clone() };
         let wanted = fields_with_udf(&fields_of(args), function)
             .or_else(|_| fields_with_udf(&fields_of(&args.iter().map(as_null).collect::<Vec<_>>()), function));

@@ -80,7 +80,7 @@ impl Typer {
             self.kernel(&from, to, is_lenient).call(&self.zone, vec![value.expr, Typed::null(to)?.expr])
         };
         let expr = match (folds.then(|| constant(&expr)), expr) {
-            // CASE may guard it. DataFusion would report a cast of its own at once.
+            // A CASE may guard the failing cast, but DataFusion would report its own cast's error at once.
             (Some(Err(_)), Expr::Cast(cast)) if from.is_numeric() => {
                 self.kernel(&from, to, false).call(&self.zone, vec![*cast.expr, Typed::null(to)?.expr])
             }
@@ -135,7 +135,7 @@ impl Typer {
         self.under(if is_strict { Dialect::Postgres } else { self.dialect }).cast(value, to)
     }
 
-    /// Gives a value that is still untyped the type that it has alone.
+    /// Gives a value that is still untyped its default type.
     pub(crate) fn settled(&self, value: Typed) -> Result<Typed> {
         match &value.data_type {
             DataType::Null | DataType::Utf8View | DataType::LargeUtf8 => self.cast(value, &DataType::Utf8),

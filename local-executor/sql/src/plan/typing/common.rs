@@ -17,20 +17,20 @@ use super::{Typed, Typer};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Purpose {
-    /// As the results of CASE, or the sides of UNION.
+    /// The values share a column, as the results of CASE or the sides of UNION do.
     Merging,
     Comparing,
 }
 
 impl Typer {
-    /// Casts all to the type that they have as the values of one column.
+    /// Casts all values to the type that they would have in one column.
     pub(crate) fn unify(&self, values: Vec<Typed>) -> Result<Vec<Typed>> {
         let values: Vec<_> = values.into_iter().map(|value| self.as_merged(value)).collect();
         let common = self.merged_type(&values)?;
         values.into_iter().map(|value| self.cast(value, &common)).collect()
     }
 
-    /// A value as it meets others in CASE, COALESCE and their kin.
+    /// Adjusts a value before it is merged with others in CASE, COALESCE and their kin.
     pub(crate) fn as_merged(&self, value: Typed) -> Typed {
         match value.expr.as_literal() {
             Some(ScalarValue::Int32(Some(integer))) if self.has_released_types => Typed::literal(i64::from(*integer)),
@@ -46,7 +46,7 @@ impl Typer {
         })
     }
 
-    /// Fails with two types that have none in common.
+    /// The common type of the values. The error holds two types that have none.
     pub(super) fn common_type(&self, values: &[Typed], purpose: Purpose) -> Result<DataType, [DataType; 2]> {
         let mut common = DataType::Null;
         for value in values.iter().filter(|value| !value.is_untyped()) {
@@ -66,7 +66,7 @@ impl Typer {
     fn holding_text(&self, common: DataType, value: &Typed, purpose: Purpose) -> DataType {
         match common {
             DataType::Null => DataType::Utf8,
-            // In Flink a literal is text, and other values can be.
+            // In Flink a text literal stays text, and the numbers are converted to text.
             _ if purpose == Purpose::Merging
                 && !self.is_postgres()
                 && common.is_numeric()

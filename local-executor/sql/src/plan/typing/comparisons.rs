@@ -20,7 +20,7 @@ impl Typer {
         }
     }
 
-    /// The same for operators that compare bits, as sorts do. They must see one zero and one NaN.
+    /// Like [`Self::equality_key`], for operators that compare bits, as sorts do. They must see one zero and one NaN.
     pub(crate) fn sort_key(&self, value: Typed) -> Result<Typed> {
         if value.data_type.is_floating() { self.call(&FLOAT_KEY, &[value]) } else { self.equality_key(value) }
     }

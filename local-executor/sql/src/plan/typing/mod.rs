@@ -22,6 +22,7 @@ pub(crate) use casts::exact_literal;
 
 use crate::Settings;
 
+/// An expression with its type.
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct Typed {
     pub(crate) expr: Expr,
@@ -46,8 +47,7 @@ impl Typed {
         Self::new(expr, DataType::Boolean)
     }
 
-    /// NULL, a text literal or a parameter that is not known to be more than text: it takes the type that its
-    /// place asks for.
+    /// Whether the value takes its type from its context: NULL, a text literal, or a parameter that is untyped or text.
     pub(crate) fn is_untyped(&self) -> bool {
         self.data_type.is_null()
             || self.data_type.is_string() && matches!(self.expr, Expr::Literal(..) | Expr::Placeholder(_))
@@ -57,7 +57,7 @@ impl Typed {
         self.expr.as_literal()?.try_as_str()?
     }
 
-    /// A parameter of no type yet, as one of this type.
+    /// Gives an untyped parameter the type `to`. `None` for any other value.
     fn declared(&self, to: &DataType) -> Option<Self> {
         let Expr::Placeholder(parameter) = &self.expr else { return None };
         let mut parameter = parameter.field.is_none().then(|| parameter.clone())?;
@@ -66,6 +66,7 @@ impl Typed {
     }
 }
 
+/// Builds typed operators, casts and calls by the rules of one dialect, in one time zone.
 #[derive(Debug, Clone)]
 pub(crate) struct Typer {
     pub(crate) dialect: Dialect,
@@ -109,7 +110,7 @@ impl Typer {
         }
     }
 
-    /// A value that must be a truth value, as the argument of `place`.
+    /// Casts the argument of `place` to a boolean, or fails if it has another type.
     pub(crate) fn condition(&self, value: Typed, place: &str) -> Result<Expr> {
         if value.data_type != DataType::Boolean && !value.is_untyped() {
             let message = format!("the argument of {place} must be BOOLEAN, not {}", type_name(&value.data_type));
@@ -124,7 +125,7 @@ impl Typer {
         self.case_of(None, conditions, results, otherwise)
     }
 
-    /// With an operand, `tests` are values of its type. With none they are conditions.
+    /// Builds a CASE. With an operand, `tests` are values of its type. With none they are conditions.
     pub(crate) fn case_of(
         &self,
         operand: Option<Expr>,

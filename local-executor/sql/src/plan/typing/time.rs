@@ -86,7 +86,8 @@ impl Typer {
         }
     }
 
-    /// A job of format 1 stores a difference of timestamps as a count of their unit. This makes an interval of one.
+    /// Converts a duration to an interval. A job of format 1 stores a difference of timestamps as a count of their
+    /// unit.
     pub(super) fn as_interval(&self, value: Typed) -> Result<Typed> {
         match value.data_type {
             DataType::Duration(_) => {
@@ -96,8 +97,8 @@ impl Typer {
         }
     }
 
-    /// Gives an untyped operand the type that Postgres would guess. Text that is subtracted from a time, and reads
-    /// as none, is an interval.
+    /// Gives an untyped operand the type that Postgres would guess. Text that is subtracted from a time, and is not
+    /// itself a time, is an interval.
     fn time_operand(&self, value: &Typed, op: Operator, other: &Typed) -> Result<Typed> {
         let is_time = value.text().is_none_or(|text| parse_timestamp(text).is_some());
         let to = match (op, &other.data_type) {
@@ -113,8 +114,8 @@ impl Typer {
         self.cast(value.clone(), &to)
     }
 
-    /// The result is as precise as the interval. Where a day has 24 hours the expression says so, which lets
-    /// projections and pruning see a plain shift.
+    /// Adds an interval to a timestamp, or subtracts it. The result is as precise as the interval. Where a day has 24
+    /// hours the expression says so, which lets projections and pruning see a plain shift.
     fn move_timestamp(&self, time: Typed, op: Operator, by: Typed) -> Result<Typed> {
         let DataType::Timestamp(own, label) = time.data_type.clone() else { return Ok(time) };
         let known = constant(&by.expr).ok().flatten();

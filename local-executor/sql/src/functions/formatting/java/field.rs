@@ -98,7 +98,7 @@ impl JavaField {
         }
     }
 
-    /// The width of the grid within whose cells it is steady.
+    /// The width of the grid within whose cells the field is constant.
     pub(super) fn resolution(self) -> Nanos {
         match self {
             Self::Nanosecond | Self::NanosecondOfDay => 1,
@@ -110,7 +110,7 @@ impl JavaField {
         }
     }
 
-    /// The names of its values, and the value that the first one has.
+    /// The names of the field's values, and the value that the first name stands for.
     pub(super) fn names(self, style: Style) -> (&'static [&'static str], i64) {
         match (self, style) {
             (Self::Era, Style::Short) => (&["BC", "AD"], 0),

@@ -1,5 +1,5 @@
-//! Reads a time as `SimpleDateFormat` does: a field beyond its range runs on into the next larger one, of two that
-//! disagree the later counts, and what follows the pattern's end is ignored.
+//! Reads a time as `SimpleDateFormat` does. A field beyond its range carries into the next larger one, the later of two
+//! conflicting fields wins, and text after the pattern's end is ignored.
 
 use hopgate_types::time::{MILLISECOND, Nanos};
 
@@ -12,12 +12,12 @@ use crate::functions::formatting::civil::{Weeks, days_of, leading_digits, take_n
 /// runs, but a stored result must not depend on when it was computed.
 const FIRST_SHORT_YEAR: i64 = 1950;
 
-/// Each field's value, after the index of the piece that gave it.
+/// For each field, the index of the pattern piece that set it, and its value.
 #[derive(Default)]
 struct LenientFields([Option<(usize, i64)>; JavaField::COUNT]);
 
 impl Pattern {
-    /// The wall time, and the zone if the text names one. What is not given is that of 1970-01-01 00:00:00.
+    /// Parses the wall time, and the zone if the text names one. Missing fields default to 1970-01-01 00:00:00.
     pub(crate) fn read_leniently(&self, mut rest: &str) -> Option<(Nanos, Option<NamedZone>)> {
         let (mut fields, mut zone) = (LenientFields::default(), None);
         for (index, piece) in self.pieces.iter().enumerate() {
@@ -76,7 +76,7 @@ impl LenientFields {
         self.0[field as usize].map_or(default, |(_, value)| value)
     }
 
-    /// When the last of these fields was read, from 1, or 0 if one of them was not.
+    /// The position, from 1, of the piece that set the last of these fields, or 0 if one of them is not set.
     fn turn(&self, fields: &[JavaField]) -> usize {
         fields.iter().try_fold(0, |turn, field| Some(self.0[*field as usize]?.0.max(turn))).unwrap_or(0)
     }

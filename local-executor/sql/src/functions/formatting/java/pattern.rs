@@ -35,7 +35,7 @@ pub(super) enum PatternPiece {
         signs: Signs,
     },
     TwoDigitYear(JavaField),
-    /// So many digits of a second.
+    /// A fraction of a second with this many digits.
     Fraction(usize),
     Name(JavaField, Style),
     Zone(ZoneFormat),

@@ -4,7 +4,7 @@ use hopgate_types::time::{DAY, Nanos, parse_timestamp, read_timestamp as read_is
 
 use crate::functions::formatting::civil::{days_in_month, days_of, leading_digits, time_of};
 
-/// A date and a clock as they are written.
+/// A date and a time of day as they are written.
 struct WrittenFields {
     year: i64,
     month: i64,
@@ -38,8 +38,8 @@ impl WrittenFields {
     }
 }
 
-/// The wall time, and the offset if there is one. Beside ISO text this takes 24:00:00, and a day up to 31 that the
-/// month lacks as its last.
+/// Parses the wall time, and the offset if there is one. Besides ISO text this accepts 24:00:00, and reads a day up to
+/// 31 that the month lacks as the month's last.
 pub(crate) fn read_timestamp(text: &str) -> Option<(Nanos, Option<Nanos>)> {
     parse_timestamp(text).filter(|_| text.contains('-')).or_else(|| {
         let it =
@@ -55,7 +55,8 @@ pub(crate) fn read_jdbc_literal(text: &str) -> Option<Nanos> {
     Some(Nanos::from(days_of(it.year, it.month, it.day)) * DAY + it.clock())
 }
 
-/// Days since 1970. Beside ISO text this takes a year or a month alone, and ignores whatever follows a space.
+/// Parses a date into days since 1970. Besides ISO text this accepts a year alone, or a year and a month, and ignores
+/// whatever follows a space.
 pub(crate) fn read_date(text: &str) -> Option<i64> {
     read_iso(text).filter(|_| text.contains('-')).map(|it| (it.day / DAY) as i64).or_else(|| {
         let date = text.split_once(' ').map(|(date, _)| date).filter(|date| !date.is_empty()).unwrap_or(text);

@@ -16,7 +16,7 @@ struct StrictFields {
 }
 
 impl Pattern {
-    /// The wall time, and the zone if the text names one. What is not given is that of 1970-01-01 00:00:00.
+    /// Parses the wall time, and the zone if the text names one. Missing fields default to 1970-01-01 00:00:00.
     pub(crate) fn read_strictly(&self, mut rest: &str) -> Option<(Nanos, Option<NamedZone>)> {
         let (mut pieces, mut fields, mut sections) = (self.pieces.iter(), StrictFields::default(), Vec::new());
         while let Some(piece) = pieces.next() {
@@ -109,7 +109,7 @@ impl StrictFields {
             .map(|julian| julian - MODIFIED_JULIAN_EPOCH)
             .or_else(|| in_week(Weeks::American.start(week_year?), week))
             .or_else(|| in_week(days_of(year?, month?, 1), week_of_month))
-            // A day up to 31 that the month lacks is its last.
+            // A day up to 31 that the month lacks is read as the month's last day.
             .or_else(|| Some(days_of(year?, month?, day?.min(days_in_month(year?, month?)))))
             .or_else(|| Some(days_of(year?, 1, day_of_year?)));
         let clock = self.clock()?;

@@ -1,4 +1,4 @@
-//! Zones and their offsets in Java's patterns, both ways.
+//! Prints and parses zones and their offsets in Java's patterns.
 
 use hopgate_types::time::{MINUTE, Nanos, SECOND, Zone};
 use hopgate_types::{Result, SqlError};
@@ -77,7 +77,7 @@ impl ZoneFormat {
         })
     }
 
-    /// As `SimpleDateFormat` does; Flink hands `DateTimeFormatter` no zone.
+    /// Prints the zone as `SimpleDateFormat` does. Flink passes no zone to `DateTimeFormatter`.
     pub(super) fn print(self, out: &mut String, instant: Nanos, zone: &Zone) -> Result<()> {
         let minutes = (zone.offset_at(instant)? / MINUTE) as i64;
         let letters = match (self, zone.fixed_offset()) {
@@ -111,7 +111,7 @@ impl ZoneFormat {
         Ok(())
     }
 
-    /// As `DateTimeFormatter` does.
+    /// Parses the zone as `DateTimeFormatter` does.
     pub(super) fn read(self, rest: &mut &str) -> Option<NamedZone> {
         match self {
             Self::Offset { zero_is_z: true, .. } if take(rest, "Z") => Some(NamedZone::Offset(0)),
@@ -125,7 +125,7 @@ impl ZoneFormat {
         }
     }
 
-    /// As `SimpleDateFormat` does, to which `z` and `Z` are the same.
+    /// Parses the zone as `SimpleDateFormat` does, to which `z` and `Z` are the same.
     pub(super) fn read_leniently(self, rest: &mut &str) -> Option<NamedZone> {
         match self {
             Self::Offset { letters: 1, .. } if !rest.starts_with('Z') => take_offset(rest, "", 2, 1..=1),
@@ -135,7 +135,8 @@ impl ZoneFormat {
     }
 }
 
-/// Takes a sign and so many `parts` of hours, minutes and seconds. The hours have at least `hour_digits`.
+/// Consumes a sign, and then hours, minutes and seconds, as many as `parts` allows. The hours have at least
+/// `hour_digits` digits.
 fn take_offset(
     text: &mut &str,
     separator: &str,

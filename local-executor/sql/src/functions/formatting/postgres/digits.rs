@@ -11,7 +11,7 @@ const MOST_FLOAT_DIGITS: usize = 1100;
 pub(crate) enum Number<'a> {
     /// An integer's text, of which the last `scale` digits stand after the point.
     Exact { unscaled: &'a str, scale: i64 },
-    /// With how many digits of it can be trusted.
+    /// A float, with the number of its digits that can be trusted.
     Float { value: f64, precision: usize },
 }
 
@@ -39,7 +39,7 @@ impl Number<'_> {
         }
     }
 
-    /// Such as `-1.23e+04`, with a space for a plus sign. `None` is for what is not finite.
+    /// The number as in `-1.23e+04`, with a space for a plus sign. `None` if it is not finite.
     pub(super) fn scientific(self, places: usize) -> Option<String> {
         let (is_negative, mut digits, exponent) = match self {
             Self::Exact { unscaled, scale } => {
@@ -90,7 +90,7 @@ impl Number<'_> {
     }
 }
 
-/// Drops so many digits, rounding a half up, or adds zeros if that is negative. No leading zero is left.
+/// Drops the last `dropped` digits, rounding half up, or adds zeros if that is negative. No leading zero is left.
 fn rounded(digits: &str, dropped: i64) -> String {
     let digits = digits.trim_start_matches('0');
     let Ok(dropped) = usize::try_from(dropped) else {

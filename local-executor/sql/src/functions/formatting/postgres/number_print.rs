@@ -53,7 +53,7 @@ impl NumberTemplate {
 struct NumberLayout<'a> {
     template: &'a NumberTemplate,
     sign: char,
-    /// With the point, or `#` for each digit if the number does not fit.
+    /// The digits with their point, or `#` for each digit if the number does not fit.
     digits: String,
     /// How many of `digits` have been used.
     used: usize,

@@ -25,7 +25,7 @@ pub(super) enum Symbol {
     Shift,
     Exponent,
     Compact,
-    /// Postgres accepts it and does nothing.
+    /// A keyword that Postgres accepts and ignores.
     Ignored,
     Literal(char),
 }

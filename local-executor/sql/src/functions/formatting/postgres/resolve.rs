@@ -1,4 +1,4 @@
-//! Makes one time of the fields that were read by a template.
+//! Combines the fields that were read by a template into one time.
 
 use hopgate_types::time::{Nanos, SECOND};
 use hopgate_types::{Result, SqlError, SqlState};
@@ -56,7 +56,7 @@ fn overflow(what: &str) -> SqlError {
 }
 
 impl TemplateFields {
-    /// Notes a number that took `length` characters, or a name by its place from 1.
+    /// Records a field: a number that took `length` characters, or a name by its position from 1.
     pub(super) fn set(&mut self, keyword: &Keyword, value: i64, length: usize) -> Result<()> {
         let scaled = |digits: usize| value * 10_i64.pow(digits.saturating_sub(length) as u32);
         match keyword.field {
@@ -157,7 +157,7 @@ impl TemplateFields {
         given(signed(self.year)).map(|year| year + i64::from(year < 0))
     }
 
-    /// Days since 1970. What is not given is that of January 1 of 1 BC.
+    /// The date in days since 1970. Missing fields default to January 1 of 1 BC.
     fn days(&self) -> Result<i64> {
         let is_iso = self.numbering == Some(DayNumbering::IsoWeeks);
         let date_of = |days| {

@@ -1,4 +1,5 @@
-//! Postgres's templates for times, such as `YYYY-MM-DD HH24:MI`. Any text is one: what is no keyword stands for itself.
+//! Postgres's templates for times, such as `YYYY-MM-DD HH24:MI`. Any text is a valid template, since whatever is not a
+//! keyword stands for itself.
 
 use hopgate_types::time::{DAY, HOUR, MINUTE, Nanos, SECOND};
 
@@ -10,7 +11,7 @@ pub(super) enum TemplateField {
         has_dots: bool,
     },
     Century,
-    /// So many of the year's last digits; 4 is all of them.
+    /// This many of the year's last digits, where 4 means all of them.
     Year(u32),
     YearWithComma,
     Quarter,
@@ -40,7 +41,7 @@ pub(super) enum TemplateField {
     SecondOfDay,
     Millisecond,
     Microsecond,
-    /// So many digits of a second.
+    /// A fraction of a second with this many digits.
     Fraction(u32),
     ZoneName,
     Offset,

@@ -24,7 +24,7 @@ pub(super) static REPLACE: ScalarDefinition = to_text("regexp_replace_all", &[Te
 struct JavaPatterns<'a>(LastCompiled<'a, Option<Matcher>>);
 
 impl<'a> JavaPatterns<'a> {
-    /// A row's text, and its pattern if that is valid.
+    /// A row's text and its compiled pattern, or `None` if the pattern is invalid.
     fn get(&mut self, call: &'a CallBatch<'_>, row: usize) -> Result<Option<(&'a str, &mut Matcher)>> {
         let matcher = self.0.get(call.text_or(1, row, ""), |pattern| match translate(pattern) {
             Err(error) if error.state == SqlState::InvalidRegularExpression => Ok(None),

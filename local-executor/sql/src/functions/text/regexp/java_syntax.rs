@@ -22,7 +22,7 @@ struct JavaFlags {
 struct Translator<'a> {
     reader: PatternReader<'a>,
     flags: JavaFlags,
-    /// The flags that return as each open group closes.
+    /// The flags to restore as each open group closes.
     outer_flags: Vec<JavaFlags>,
     end_markers: usize,
 }
@@ -138,7 +138,7 @@ impl Translator<'_> {
         Ok(opening)
     }
 
-    /// Gives the `:` or `)` that ends them.
+    /// Reads inline flags, and returns the `:` or `)` that ends them.
     fn read_flags(&mut self) -> Result<char> {
         let mut is_on = true;
         loop {
@@ -164,7 +164,7 @@ impl Translator<'_> {
         Ok(self.folded(format!("[{}]", self.members(character, character)?)))
     }
 
-    /// The crate's own flag folds all of Unicode, which Java does only when asked.
+    /// Makes a class ignore case. The regex crate's flag folds all of Unicode, which Java does only when asked.
     fn folded(&self, class: String) -> String {
         if self.flags.ignores_case && self.flags.unicode_case { format!("(?i:{class})") } else { class }
     }

@@ -39,7 +39,7 @@ impl PostgresFlags {
         Ok(flags)
     }
 
-    /// Whether the letter is known.
+    /// Applies one flag letter, and returns whether the letter is known.
     fn set(&mut self, letter: char) -> Result<bool> {
         match letter {
             'c' | 'i' => self.ignores_case = letter == 'i',

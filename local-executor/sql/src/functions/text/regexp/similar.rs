@@ -42,7 +42,7 @@ fn postgres(pattern: &str, escape: Option<char>) -> Result<String> {
     while let Some(next) = reader.next() {
         match next {
             _ if Some(next) == escape => match reader.next() {
-                // An escaped quote parts the pattern for SUBSTRING, and matches nothing.
+                // An escaped quote splits the pattern for SUBSTRING, and matches nothing.
                 Some('"') if open_brackets == 0 => source += ")(?:",
                 Some(escaped) => source.extend(['\\', escaped]),
                 None => {}

@@ -91,7 +91,7 @@ impl Escape {
     }
 }
 
-/// A spelling that means the character itself, inside a class and outside. Java and Postgres do not read it.
+/// A character as a literal of the regex crate, valid inside a class and outside. Java and Postgres do not read it.
 pub(super) fn literal(character: char) -> String {
     if character.is_ascii_alphanumeric() { character.into() } else { format!(r"\x{{{:X}}}", u32::from(character)) }
 }
@@ -103,7 +103,7 @@ pub(super) fn range(first: char, last: char) -> Result<String> {
     Ok(format!("{}-{}", literal(first), literal(last)))
 }
 
-/// The error for a pattern that its own engine refuses too.
+/// The error for a pattern that Java or Postgres refuses too.
 pub(super) fn invalid(reason: &str) -> SqlError {
     SqlState::InvalidRegularExpression.error(format!("invalid regular expression: {reason}"))
 }
@@ -124,7 +124,7 @@ pub(super) fn nothing_to_repeat() -> SqlError {
     invalid("a quantifier has nothing to repeat")
 }
 
-/// The error for a pattern that its own engine runs.
+/// The error for a pattern that Java or Postgres accepts, but that cannot be translated.
 pub(super) fn unsupported(what: &str) -> SqlError {
     SqlError::unsupported(format!("{what} in a regular expression"))
 }
