@@ -142,7 +142,7 @@ impl Bootstrap {
                 .with_hint("Give that manager's --data-dir, run hopgate restore, or give a new --warehouse."));
         }
         hold_bucket(&warehouse, &data_dir)?;
-        let missing = crate::ddl::foundations(&catalog, config.admin_password.as_deref())?;
+        let missing = crate::ddl::built_in_objects(&catalog, config.admin_password.as_deref())?;
         if !missing.is_empty() {
             catalog = manager.apply(catalog.stamp, missing).map_err(catalog_error)?;
         }
@@ -288,11 +288,11 @@ impl Engine {
         }
     }
 
-    /// Prepares a newly created or opened table for use by several processes. With `takes_turns`, its lock is also
+    /// Prepares a newly created or opened table for use by several processes. With `takes_locks`, its lock is also
     /// taken at the manager. A projection's store needs no such lock, because only the lease holder writes to it.
-    pub(crate) async fn shared(&self, table: Arc<Table>, takes_turns: bool) -> Result<Arc<Table>> {
+    pub(crate) async fn shared(&self, table: Arc<Table>, takes_locks: bool) -> Result<Arc<Table>> {
         if let Some(member) = self.member() {
-            table.share(takes_turns.then(|| member.clone() as _)).await?;
+            table.share(takes_locks.then(|| member.clone() as _)).await?;
         }
         Ok(table)
     }

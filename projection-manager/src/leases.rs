@@ -33,7 +33,7 @@ pub struct Heartbeat {
     /// The highest epoch that the member has found in a table's log.
     pub highest_epoch: i64,
     /// Each projection's usage counts, from the member's own queries.
-    pub tallies: BTreeMap<Uuid, Value>,
+    pub usage_counts: BTreeMap<Uuid, Value>,
     /// Requests to lease holders, by request id. Each is repeated until it is answered.
     pub questions: BTreeMap<Uuid, HolderRequest>,
     pub answers: BTreeMap<Uuid, Value>,
@@ -63,7 +63,7 @@ pub struct HeartbeatReply {
     /// If true, an object with no lease may still have a holder that has not sent a heartbeat yet.
     pub is_incomplete: bool,
     /// Each projection's usage counts, from all other members.
-    pub tallies: BTreeMap<Uuid, Vec<Value>>,
+    pub usage_counts: BTreeMap<Uuid, Vec<Value>>,
     pub questions: BTreeMap<Uuid, HolderRequest>,
     pub answers: BTreeMap<Uuid, Value>,
 }
@@ -170,18 +170,18 @@ impl Leases {
             ..HeartbeatReply::default()
         };
         let is_for_me = |it: &HolderRequest| self.leases.get(&it.object).is_some_and(|lease| lease.member == me);
-        let is_mine = |ticket| self.members.get(&me).is_some_and(|(_, own)| own.questions.contains_key(ticket));
+        let is_mine = |request_id| self.members.get(&me).is_some_and(|(_, own)| own.questions.contains_key(request_id));
         for (_, heartbeat) in self.members.values() {
             reply.questions.extend(heartbeat.questions.iter().filter(|(_, it)| is_for_me(it)));
             reply.answers.extend(
                 heartbeat
                     .answers
                     .iter()
-                    .filter(|(ticket, _)| is_mine(*ticket))
-                    .map(|(ticket, it)| (*ticket, it.clone())),
+                    .filter(|(request_id, _)| is_mine(*request_id))
+                    .map(|(request_id, it)| (*request_id, it.clone())),
             );
-            for (id, tally) in heartbeat.tallies.iter().filter(|_| heartbeat.member != me) {
-                reply.tallies.entry(*id).or_default().push(tally.clone());
+            for (id, tally) in heartbeat.usage_counts.iter().filter(|_| heartbeat.member != me) {
+                reply.usage_counts.entry(*id).or_default().push(tally.clone());
             }
         }
         reply

@@ -98,7 +98,7 @@ impl Link {
     }
 
     pub async fn heartbeat(&self, heartbeat: Heartbeat) -> Result<HeartbeatReply> {
-        self.call(ServiceCall::Pulse(heartbeat)).await
+        self.call(ServiceCall::Heartbeat(heartbeat)).await
     }
 
     /// A backup of the catalog, as the text that [`crate::Manager::restore`] takes.
@@ -107,12 +107,12 @@ impl Link {
     }
 
     /// Takes the lock named `key`. If another has it, this waits, or returns `None` if `waits` is false.
-    pub async fn turn(&self, key: &str, waits: bool) -> Result<Option<LockGuard>> {
+    pub async fn lock_guard(&self, key: &str, waits: bool) -> Result<Option<LockGuard>> {
         let ((_end, mut ended), (grant, granted)) = (oneshot::channel::<()>(), oneshot::channel());
-        let (link, key, ticket) = (self.clone(), key.to_owned(), Uuid::new_v4());
+        let (link, key, request_id) = (self.clone(), key.to_owned(), Uuid::new_v4());
         // One task makes all calls for this lock request, so that no renewal arrives after the release.
         tokio::spawn(async move {
-            let ask = || link.call::<bool>(ServiceCall::Turn(key.clone(), ticket));
+            let ask = || link.call::<bool>(ServiceCall::Lock(key.clone(), request_id));
             let mut answer = ask().await;
             while waits && matches!(answer, Ok(false)) && !grant.is_closed() {
                 answer = ask().await;
@@ -124,7 +124,7 @@ impl Link {
                 let _ = ask().await;
             }
             // If this call fails, the lock expires by itself.
-            let _ = link.call::<()>(ServiceCall::Release(ticket)).await;
+            let _ = link.call::<()>(ServiceCall::Release(request_id)).await;
         });
         Ok(granted.await.unwrap_or(Ok(false))?.then_some(LockGuard { _end }))
     }

@@ -20,12 +20,12 @@ pub(crate) struct LockQueues {
 }
 
 impl LockQueues {
-    /// Waits briefly, and returns whether the request `ticket` holds the lock. It keeps the lock while it keeps asking.
-    pub(crate) async fn ask(&self, key: &str, ticket: Uuid) -> bool {
+    /// Waits briefly, and returns whether the request `request_id` holds the lock. It keeps the lock while it keeps asking.
+    pub(crate) async fn ask(&self, key: &str, request_id: Uuid) -> bool {
         let wait = async {
             loop {
                 let released = self.released.notified();
-                if self.show(key, ticket) {
+                if self.show(key, request_id) {
                     return;
                 }
                 released.await;
@@ -34,22 +34,22 @@ impl LockQueues {
         tokio::time::timeout(WAIT, wait).await.is_ok()
     }
 
-    fn show(&self, key: &str, ticket: Uuid) -> bool {
+    fn show(&self, key: &str, request_id: Uuid) -> bool {
         let mut queues = self.queues.lock();
         queues.retain(|_, queue| {
             queue.retain(|(_, shown)| shown.elapsed() < LEASE_TIME);
             !queue.is_empty()
         });
         let queue = queues.entry(key.into()).or_default();
-        match queue.iter_mut().find(|it| it.0 == ticket) {
+        match queue.iter_mut().find(|it| it.0 == request_id) {
             Some((_, shown)) => *shown = Instant::now(),
-            None => queue.push((ticket, Instant::now())),
+            None => queue.push((request_id, Instant::now())),
         }
-        queue[0].0 == ticket
+        queue[0].0 == request_id
     }
 
-    pub(crate) fn release(&self, ticket: Uuid) {
-        self.queues.lock().values_mut().for_each(|queue| queue.retain(|it| it.0 != ticket));
+    pub(crate) fn release(&self, request_id: Uuid) {
+        self.queues.lock().values_mut().for_each(|queue| queue.retain(|it| it.0 != request_id));
         self.released.notify_waiters();
     }
 }

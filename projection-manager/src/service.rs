@@ -27,8 +27,8 @@ pub(crate) enum ServiceCall {
     /// Fetches the catalog, unless it still has this stamp.
     Catalog(Option<Uuid>),
     Apply(Uuid, Vec<Edit>),
-    Pulse(Heartbeat),
-    Turn(String, Uuid),
+    Heartbeat(Heartbeat),
+    Lock(String, Uuid),
     Release(Uuid),
     Backup,
 }
@@ -45,13 +45,13 @@ pub struct Service {
     warehouse: Warehouse,
     secret: Option<String>,
     leases: Mutex<Leases>,
-    turns: LockQueues,
+    remote_locks: LockQueues,
 }
 
 impl Service {
     pub fn new(manager: Arc<Manager>, warehouse: Warehouse, secret: Option<String>) -> Arc<Self> {
         let leases = Mutex::new(Leases::new(&manager.catalog()));
-        Arc::new(Self { manager, warehouse, secret, leases, turns: LockQueues::default() })
+        Arc::new(Self { manager, warehouse, secret, leases, remote_locks: LockQueues::default() })
     }
 
     pub fn router(self: Arc<Self>) -> Router {
@@ -79,9 +79,9 @@ impl Service {
                     }
                 }
             }
-            ServiceCall::Pulse(heartbeat) => json!(self.leases.lock().hear(heartbeat, &self.manager.catalog())),
-            ServiceCall::Turn(key, ticket) => json!(self.turns.ask(&key, ticket).await),
-            ServiceCall::Release(ticket) => json!(self.turns.release(ticket)),
+            ServiceCall::Heartbeat(heartbeat) => json!(self.leases.lock().hear(heartbeat, &self.manager.catalog())),
+            ServiceCall::Lock(key, request_id) => json!(self.remote_locks.ask(&key, request_id).await),
+            ServiceCall::Release(request_id) => json!(self.remote_locks.release(request_id)),
             ServiceCall::Backup => json!(Backup::of(self.manager.catalog())),
         })
     }

@@ -101,8 +101,8 @@ async fn admit(shared: ServerContext, request: Request) -> Result<Request, Probl
     let body = tokio::time::timeout(GREETING, to_bytes(body, LONGEST_BODY)).await;
     let body = body.map_err(|_| Problem::new(408, "The request's body did not come in time."))?;
     let body = body.map_err(|_| Problem::new(413, "The request's body is cut short, or longer than 2 MB."))?;
-    if !parts.uri.path().contains("/queries") {
-        shared.engine.survey().await;
+    if !parts.uri.path().trim_start_matches("/api/v1").starts_with("/queries") {
+        shared.engine.refresh_statuses().await;
     }
     let caller = Caller { shared, role };
     parts.extensions.insert(Arc::new(caller.clone()) as Arc<dyn Projections>);

@@ -1,6 +1,6 @@
 //! Distributed table scans. A scan reads its work from an in-memory table of scan tasks, each naming a split to read.
 //!
-//!     TableScan t    =>    TaskScanExec (shown as TicketScanExec)
+//!     TableScan t    =>    TaskScanExec
 //!                            DataSourceExec: one scan task in each partition
 //!
 //! Ballista can give each of its tasks just its own partitions of an in-memory table, but not of a custom leaf
@@ -59,7 +59,7 @@ pub(crate) fn rows(plan: &LogicalPlan) -> Result<u64, String> {
             && let Ok(table) = source_as_provider(&scan.source)
         {
             let external =
-                table.downcast_ref::<ExternalScan>().filter(|it| it.consign(&[], 0).is_ok_and(|it| it.is_some()));
+                table.downcast_ref::<ExternalScan>().filter(|it| it.scan_splits(&[], 0).is_ok_and(|it| it.is_some()));
             match table.downcast_ref::<FileScan>().map(|it| it.rows(&scan.filters)).or(external.map(ExternalScan::rows))
             {
                 Some(more) => rows = Some(rows.unwrap_or(0).saturating_add(more)),
@@ -110,8 +110,8 @@ impl TableProvider for DistributedTable {
         let schema = projection.map_or(Ok(self.schema()), |columns| self.schema().project(columns).map(Arc::new))?;
         let count = session.config().target_partitions();
         let shares: Vec<_> = match (self.0.downcast_ref::<FileScan>(), self.0.downcast_ref::<ExternalScan>()) {
-            (Some(files), _) => files.consign(conditions, count).into_iter().map(TaskSplit::Managed).collect(),
-            (_, Some(files)) if let Some(shares) = files.consign(conditions, count)? => {
+            (Some(files), _) => files.scan_splits(conditions, count).into_iter().map(TaskSplit::Managed).collect(),
+            (_, Some(files)) if let Some(shares) = files.scan_splits(conditions, count)? => {
                 shares.into_iter().map(TaskSplit::External).collect()
             }
             _ => return Err(SqlError::unsupported("sending this table").into()),
@@ -120,7 +120,7 @@ impl TableProvider for DistributedTable {
         let is_plain = |it: &Expr| matches!(it.exists(|part| Ok(matches!(part, Expr::ScalarFunction(_)))), Ok(false));
         let plain = unnormalize_cols(conditions.iter().cloned()).into_iter().filter(is_plain);
         let conditions: Vec<_> = plain.filter_map(|it| Some(it.to_bytes().ok()?.to_vec())).collect();
-        let column = Arc::new(Schema::new(vec![Field::new("ticket", DataType::Utf8, false)]));
+        let column = Arc::new(Schema::new(vec![Field::new("scan_task", DataType::Utf8, false)]));
         let partitions = shares.into_iter().map(|share| {
             let task = serde_json::to_string(&ScanTask { share, conditions: conditions.clone() })
                 .map_err(SqlError::internal)?;
@@ -165,13 +165,13 @@ impl TaskScanExec {
 impl DisplayAs for TaskScanExec {
     fn fmt_as(&self, _: DisplayFormatType, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let columns: Vec<_> = self.schema().fields().iter().map(|field| field.name().clone()).collect();
-        write!(f, "TicketScanExec: projection=[{}]", columns.join(", "))
+        write!(f, "TaskScanExec: projection=[{}]", columns.join(", "))
     }
 }
 
 impl ExecutionPlan for TaskScanExec {
     fn name(&self) -> &str {
-        "TicketScanExec"
+        "TaskScanExec"
     }
 
     fn properties(&self) -> &Arc<PlanProperties> {
@@ -199,7 +199,7 @@ impl ExecutionPlan for TaskScanExec {
 
     fn execute(&self, partition: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
         let WorkerReaders { cache, threads } =
-            self.readers.clone().ok_or_else(|| SqlError::internal("only a worker reads tickets"))?;
+            self.readers.clone().ok_or_else(|| SqlError::internal("only a worker reads scan tasks"))?;
         let (schema, tasks) = (self.schema(), self.tasks.execute(partition, context)?);
         let mut stream = RecordBatchReceiverStreamBuilder::new(schema.clone(), 2);
         let sender = stream.tx();

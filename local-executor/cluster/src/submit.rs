@@ -106,13 +106,13 @@ impl Cluster {
             let (layout, silent) = (part.layout(), |_| failed("a worker did not send its rows"));
             let (worker, id) =
                 part.executor_meta.zip(part.partition_id).ok_or_else(|| failed("a result is nowhere"))?;
-            let asking = async {
+            let family = async {
                 let mut client =
                     BallistaClient::try_new(&worker.host, worker.port as u16, MESSAGE_BYTES, false, None, 1, 100, 0, 0)
                         .await?;
                 client.fetch_partition(&worker.id, &id.into(), part.file_id, layout, true).await
             };
-            let mut batches = timeout(PATIENCE, asking).await.map_err(silent)?.map_err(failed)?;
+            let mut batches = timeout(PATIENCE, family).await.map_err(silent)?.map_err(failed)?;
             while let Some(batch) = timeout(PATIENCE, batches.try_next()).await.map_err(silent)?? {
                 let rows = RecordBatchOptions::new().with_row_count(Some(batch.num_rows()));
                 writer.write(&RecordBatch::try_new_with_options(schema.clone(), batch.into_parts().1, &rows)?)?;

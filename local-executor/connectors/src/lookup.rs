@@ -50,7 +50,7 @@ impl LookupTable {
         lazily(move || {
             let reading =
                 FileScan { table: view.table, files: view.snapshot.files.clone(), schema }.reading(conditions);
-            Ok(Arc::new(reading).pieces()?.into_iter().flat_map(RowGroupRead::read))
+            Ok(Arc::new(reading).morsels()?.into_iter().flat_map(RowGroupRead::read))
         })
     }
 

@@ -47,6 +47,7 @@ fn connect_hudi(request: ConnectorRequest<'_>) -> Result<(Arc<dyn Connector>, Ca
 
 #[cfg(not(feature = "hudi"))]
 fn connect_hudi(_: ConnectorRequest<'_>) -> Result<(Arc<dyn Connector>, Capabilities)> {
+    use hopgate_types::SqlError;
     Err(SqlError::unsupported("in this build, the connector \"hudi\"")
         .with_hint("Install protobuf-compiler and libprotobuf-dev, and run cargo build --release --features hudi."))
 }

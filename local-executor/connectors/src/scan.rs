@@ -89,7 +89,7 @@ impl TableProvider for ExternalScan {
         Ok(Arc::new(ExternalScanExec {
             scan: Arc::new(Self { split_set, schema, paths: self.paths.clone() }),
             conditions: unnormalize_cols(conditions.iter().cloned()).into(),
-            pieces: Arc::default(),
+            morsels: Arc::default(),
             properties: Arc::new(PlanProperties::new(
                 equivalences,
                 partitions,
@@ -104,7 +104,7 @@ impl TableProvider for ExternalScan {
 struct ExternalScanExec {
     scan: Arc<ExternalScan>,
     conditions: Arc<[Expr]>,
-    pieces: Arc<Mutex<Option<Morsels>>>,
+    morsels: Arc<Mutex<Option<Morsels>>>,
     properties: Arc<PlanProperties>,
 }
 
@@ -164,14 +164,14 @@ impl ExecutionPlan for ExternalScanExec {
 
     fn execute(&self, _: usize, _: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
         let mut stream = RecordBatchReceiverStreamBuilder::new(self.schema(), 2);
-        let (sender, scan, conditions, pieces) =
-            (stream.tx(), self.scan.clone(), self.conditions.clone(), self.pieces.clone());
-        let next = move || match &mut *pieces.lock() {
-            Some(pieces) => Ok(pieces.next()),
+        let (sender, scan, conditions, morsels) =
+            (stream.tx(), self.scan.clone(), self.conditions.clone(), self.morsels.clone());
+        let next = move || match &mut *morsels.lock() {
+            Some(morsels) => Ok(morsels.next()),
             none => scan
                 .split_set
                 .read(scan.schema.clone(), &scan.paths, &conditions)
-                .map(|pieces| none.insert(pieces).next()),
+                .map(|morsels| none.insert(morsels).next()),
         };
         stream.spawn_blocking(move || {
             while let Some(chunks) = next()? {

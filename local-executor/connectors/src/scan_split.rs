@@ -15,13 +15,12 @@ use crate::{ExternalScan, ExternalTable, FieldPaths, SplitSet};
 pub struct ExternalScanSplit {
     table: Arc<ResolvedTable>,
     /// The stamp of each key.
-    #[serde(rename = "parts")]
     splits: HashMap<Arc<str>, Arc<str>>,
 }
 
 impl ExternalScan {
     /// Divides the files that may meet the conditions into `shares` splits. `None` if other processes cannot read them.
-    pub fn consign(&self, conditions: &[Expr], shares: usize) -> Result<Option<Vec<ExternalScanSplit>>> {
+    pub fn scan_splits(&self, conditions: &[Expr], shares: usize) -> Result<Option<Vec<ExternalScanSplit>>> {
         let SplitSet { source_snapshot, mut splits } = self.split_set.clone();
         let Some(table) = &source_snapshot.capabilities.portable else { return Ok(None) };
         source_snapshot.reader.prune(&mut splits, conditions)?;

@@ -130,7 +130,7 @@ pub(crate) trait SplitReader: Send + Sync {
     }
 
     /// The parts of a stamp that must match for a file to count as the same, with or without a digest to compare.
-    fn essence<'a>(&self, stamp: &'a str, _has_digest: bool) -> Vec<&'a str> {
+    fn stable_stamp<'a>(&self, stamp: &'a str, _has_digest: bool) -> Vec<&'a str> {
         vec![stamp]
     }
 
@@ -225,7 +225,9 @@ impl SourceSnapshot {
         // A versioned table's digests are cheap, so a fingerprint that lacks one is computed again.
         if stamp == &*split.stamp && (digest.is_some() || self.version().is_none()) {
             return Ok(Some(then.clone()));
-        } else if self.reader.essence(stamp, digest.is_some()) != self.reader.essence(&split.stamp, digest.is_some()) {
+        } else if self.reader.stable_stamp(stamp, digest.is_some())
+            != self.reader.stable_stamp(&split.stamp, digest.is_some())
+        {
             return Ok(None);
         }
         let now = self.fingerprint(split, schema)?;
@@ -273,9 +275,10 @@ impl SplitSet {
     /// Reads the columns of `schema`. The fields of a ROW that are on none of `paths` are left NULL, and rows that
     /// fail one of `conditions` may be left out.
     pub fn read(&self, schema: SchemaRef, paths: &FieldPaths, conditions: &[Expr]) -> Result<Morsels> {
-        let pieces = self.source_snapshot.reader.clone().read(self.splits.clone(), paths.prune(&schema), conditions)?;
+        let morsels =
+            self.source_snapshot.reader.clone().read(self.splits.clone(), paths.prune(&schema), conditions)?;
         let skipped = self.source_snapshot.skipped.clone();
-        Ok(Box::new(pieces.map(move |chunks| -> Chunks {
+        Ok(Box::new(morsels.map(move |chunks| -> Chunks {
             let (schema, skipped) = (schema.clone(), skipped.clone());
             Box::new(chunks.map(move |chunk| {
                 let chunk = chunk?;

@@ -330,13 +330,13 @@ thread_local! {
 /// Runs DataFusion's rule that moves filters. That rule tries a condition out on a column of NULLs with no type,
 /// which no kernel expects. While `rule` runs such a call fails, and the rule then assumes nothing of the condition.
 pub fn refusing_untyped_arguments<T>(rule: impl FnOnce() -> T) -> T {
-    struct ResetConnectionFacts;
-    impl Drop for ResetConnectionFacts {
+    struct ResetRefusal;
+    impl Drop for ResetRefusal {
         fn drop(&mut self) {
             REFUSES_UNTYPED.set(false);
         }
     }
     REFUSES_UNTYPED.set(true);
-    let _reset = ResetConnectionFacts;
+    let _reset = ResetRefusal;
     rule()
 }

@@ -10,9 +10,9 @@ use crate::{Format, FormatRequest, OptionReader};
 type OpenFormat = fn(FormatRequest<'_>) -> Result<Arc<dyn Format>>;
 
 const REGISTRY: &[(&str, OpenFormat)] = &[
-    ("canal-json", crate::envelopes::open),
+    ("canal-json", crate::envelopes::open_canal),
     ("csv", crate::csv::open),
-    ("debezium-json", crate::envelopes::debezium::open),
+    ("debezium-json", crate::envelopes::open_debezium),
     ("json", crate::json::open),
 ];
 

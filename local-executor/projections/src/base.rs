@@ -21,14 +21,14 @@ pub enum BaseSnapshot {
 #[derive(Debug, Clone)]
 pub(crate) enum RowSet {
     Files(Arc<Table>, Vec<Arc<DataFile>>),
-    Extent(SplitSet),
+    Splits(SplitSet),
 }
 
 impl BaseSnapshot {
     pub(crate) fn whole(&self) -> RowSet {
         match self {
             Self::Managed(view) => RowSet::Files(view.table.clone(), view.snapshot.files.clone()),
-            Self::External(source_snapshot) => RowSet::Extent(SplitSet::whole(source_snapshot)),
+            Self::External(source_snapshot) => RowSet::Splits(SplitSet::whole(source_snapshot)),
         }
     }
 
@@ -42,21 +42,21 @@ impl RowSet {
     pub(crate) fn is_empty(&self) -> bool {
         match self {
             Self::Files(_, files) => files.is_empty(),
-            Self::Extent(split_set) => split_set.splits.is_empty(),
+            Self::Splits(split_set) => split_set.splits.is_empty(),
         }
     }
 
     pub(crate) fn files(&self) -> usize {
         match self {
             Self::Files(_, files) => files.len(),
-            Self::Extent(split_set) => split_set.splits.len(),
+            Self::Splits(split_set) => split_set.splits.len(),
         }
     }
 
     pub(crate) fn provider(self, schema: SchemaRef) -> Arc<dyn TableProvider> {
         match self {
             Self::Files(table, files) => Arc::new(FileScan { table, files, schema }),
-            Self::Extent(split_set) => Arc::new(ExternalScan::new(split_set, schema)),
+            Self::Splits(split_set) => Arc::new(ExternalScan::new(split_set, schema)),
         }
     }
 
@@ -65,9 +65,9 @@ impl RowSet {
         match self {
             Self::Files(_, files) if files.is_empty() => 0,
             Self::Files(table, files) => {
-                narrow_files(files, &slices.clock(table).map(|it| it.name).unwrap_or_default(), times)
+                narrow_files(files, &slices.time_column(table).map(|it| it.name).unwrap_or_default(), times)
             }
-            Self::Extent(split_set) => {
+            Self::Splits(split_set) => {
                 split_set.splits.retain(|_| !times.is_empty());
                 split_set.rows()
             }
@@ -82,10 +82,10 @@ impl RowSet {
     }
 }
 
-pub(crate) fn narrow_files(files: &mut Vec<Arc<DataFile>>, clock: &str, times: &TimeRanges) -> u64 {
+pub(crate) fn narrow_files(files: &mut Vec<Arc<DataFile>>, time_column: &str, times: &TimeRanges) -> u64 {
     let mut rows = 0;
     files.retain(|file| {
-        let wanted = file.rows_within(clock, times);
+        let wanted = file.rows_within(time_column, times);
         rows += wanted;
         wanted > 0
     });

@@ -138,20 +138,20 @@ impl Projection {
             cluster,
             samples: Mutex::default(),
         };
-        projection.take_up()?;
+        projection.load_position()?;
         Ok(Arc::new(projection))
     }
 
     /// Loads and publishes the position of the stored slices, if it is newer than the published one. Returns whether it
     /// did.
-    pub(crate) fn take_up(&self) -> Result<bool> {
+    pub(crate) fn load_position(&self) -> Result<bool> {
         let (slices, shown) = (self.store.snapshot(), self.progress().covered.and_then(|it| it.slices.position_id()));
         let Some(position_id) = slices.position_id().filter(|position_id| Some(*position_id) > shown) else {
             return Ok(false);
         };
         match Position::read(&self.store, position_id)? {
             Ok(position) if position.source == self.definition.table() => {
-                self.show(position, slices);
+                self.publish(position, slices);
                 Ok(true)
             }
             // Slices without a position cannot be used. Upkeep replaces those that it can compute again.
@@ -163,7 +163,7 @@ impl Projection {
     }
 
     /// Publishes slices and their position to queries.
-    pub(crate) fn show(&self, position: Position, slices: Arc<Snapshot>) {
+    pub(crate) fn publish(&self, position: Position, slices: Arc<Snapshot>) {
         let _pin = if let Storage::Managed(table) = &self.source { Some(table.pin(position.version)) } else { None };
         // Another thread may have published a later position meanwhile.
         self.progress.send_modify(|progress| {
@@ -196,7 +196,7 @@ impl Projection {
     }
 
     /// Sets the desired state. After a suspension, upkeep reads no row that is committed later.
-    pub fn order(&self, desired: DesiredState) {
+    pub fn set_desired_state(&self, desired: DesiredState) {
         self.requests.send_modify(|(own, _)| *own = desired);
     }
 
@@ -239,7 +239,8 @@ impl Projection {
             (_, None) => (None, None),
             (Storage::Managed(table), Some(position)) => {
                 let view = table.view();
-                let delay = slices.lag_clock(&view).and_then(|clock| clock.watermark_delay).unwrap_or(0);
+                let delay =
+                    slices.lag_time_column(&view).and_then(|time_column| time_column.watermark_delay).unwrap_or(0);
                 (position.newest.map(|newest| nanos(newest) - delay), Lag::of(position, &view, slices, now).ok())
             }
             (Storage::External(_), Some(position)) => {

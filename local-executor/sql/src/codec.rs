@@ -57,7 +57,7 @@ enum EncodedScalar {
 
 #[derive(Serialize, Deserialize)]
 enum EncodedAggregate {
-    Bag(ValueSet),
+    ValueSet(ValueSet),
     FloatExtreme(FloatExtreme),
     Moments,
     /// The aggregate that the descriptor of the same name provides.
@@ -211,7 +211,7 @@ impl PhysicalExtensionCodec for PlanCodec {
         let aggregate = inner
             .downcast_ref()
             .copied()
-            .map(EncodedAggregate::Bag)
+            .map(EncodedAggregate::ValueSet)
             .or_else(|| inner.downcast_ref().copied().map(EncodedAggregate::FloatExtreme))
             .or_else(|| inner.downcast_ref::<Moments>().map(|_| EncodedAggregate::Moments))
             .or_else(|| inner.downcast_ref().copied().map(EncodedAggregate::Sum))
@@ -229,7 +229,7 @@ impl PhysicalExtensionCodec for PlanCodec {
             return Self::context().udaf(name);
         }
         Ok(Arc::new(match read(bytes)? {
-            EncodedAggregate::Bag(it) => it.into(),
+            EncodedAggregate::ValueSet(it) => it.into(),
             EncodedAggregate::FloatExtreme(it) => it.into(),
             EncodedAggregate::Moments => Moments.into(),
             EncodedAggregate::Registered => return Ok(batch_function(name)?),

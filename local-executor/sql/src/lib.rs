@@ -19,7 +19,7 @@ pub use parse::{
     AccessChange, CatalogQuery, ColumnDefinition, ColumnKind, DdlStatement, ExplainMode, FunctionDefinition, Grantable,
     Hints, Inspection, JobChange, ObjectKind, OptionChanges, Parsed, PartitionSpec, Privilege, ProjectionChange, Query,
     QueryFingerprint, QueryTemplate, RoleOption, Show, Spelling, Statement, TableChange, TableDefinition, WRITE_TARGET,
-    WatermarkDefinition, Write, WriteKind, folded, parse, parse_identifiers, parse_name, parse_query, pieces_of,
+    WatermarkDefinition, Write, WriteKind, expression_texts, folded, parse, parse_identifiers, parse_name, parse_query,
     upgrade_format_1,
 };
 pub use plan::{AsOfJoin, Planner, Relations, assign, depends_on_zone, is_repeatable};

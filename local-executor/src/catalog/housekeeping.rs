@@ -96,7 +96,7 @@ async fn round(engine: &Arc<Engine>, schedule: &mut HousekeepingSchedule, waitin
     let holds = |id| engine.member().is_none_or(|member| member.holds(id));
     if matches!(engine.config.part, ProcessRole::Whole | ProcessRole::Manager { .. })
         && schedule.is_due(Uuid::nil(), HousekeepingTask::Sweep, SEARCH_EVERY.min(grace))
-        && let Err(error) = sweep_in_turn(engine).await
+        && let Err(error) = sweep_under_lock(engine).await
     {
         tracing::warn!(%error, "could not remove what has been dropped");
     }
@@ -164,7 +164,7 @@ fn pins_elsewhere(engine: &Engine, objects: &OpenCatalog, id: Uuid, table: &Arc<
 }
 
 /// Sweeps under the conversion lock, because a half-built zipper table looks like a dropped one.
-async fn sweep_in_turn(engine: &Engine) -> Result<()> {
+async fn sweep_under_lock(engine: &Engine) -> Result<()> {
     let Ok(lock) = tokio::time::timeout(TICK, engine.lock_conversions()).await else { return Ok(()) };
     let _no_conversions = lock?;
     let (warehouse, catalog, before) = (

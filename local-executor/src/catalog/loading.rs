@@ -88,7 +88,7 @@ impl OpenCatalog {
             (ObjectBody::Projection(was), ObjectBody::Projection(record), OpenObject::Projection(projection))
                 if was.location == record.location =>
             {
-                projection.order(desired_state_of(record)?)
+                projection.set_desired_state(desired_state_of(record)?)
             }
             (ObjectBody::Table(was), ObjectBody::Table(is), OpenObject::Table(old)) if was.location == is.location => {
                 let (mut table, layout) = OpenTable::check(definition_of(is))?;
@@ -107,13 +107,13 @@ impl OpenCatalog {
     }
 
     async fn reopen(&self, engine: &Engine, object: &CatalogObject) -> Result<OpenObject> {
-        let open = |location: &str, layout, residence| {
+        let open = |location: &str, layout, cache_policy| {
             let opening = Table::open(
                 engine.warehouse.join(location),
                 object.id.to_string(),
                 layout,
                 engine.cache.clone(),
-                residence,
+                cache_policy,
             );
             async move { engine.shared(opening.await?, matches!(object.body, ObjectBody::Table(_))).await }
         };
@@ -127,7 +127,7 @@ impl OpenCatalog {
                 let (mut table, layout) = OpenTable::check(definition_of(record))?;
                 table.keep_memo(&engine.warehouse, object.id);
                 if let Some((location, layout)) = record.location.as_ref().zip(layout) {
-                    table.attach(open(location, layout, table.residence()).await?)?;
+                    table.attach(open(location, layout, table.cache_policy()).await?)?;
                 }
                 Ok(OpenObject::Table(Arc::new(table)))
             }

@@ -37,7 +37,7 @@ pub(crate) struct OpenTable {
 
 impl OpenTable {
     /// The cache policy. A table with a key stays hot, because each commit and each lookup searches it.
-    pub(crate) fn residence(&self) -> CachePolicy {
+    pub(crate) fn cache_policy(&self) -> CachePolicy {
         if self.definition.primary_key.is_empty() && !self.is_zipper() { CachePolicy::Fresh } else { CachePolicy::Hot }
     }
 
@@ -93,7 +93,7 @@ impl OpenTable {
                 *nullable = false;
             }
         }
-        let (schema, clocks) = (definition.stored_schema()?, definition.clocks()?);
+        let (schema, time_columns) = (definition.stored_schema()?, definition.time_columns()?);
         let mut table = Self {
             definition,
             schema,
@@ -123,7 +123,7 @@ impl OpenTable {
         let history = options.get("history").map(|text| parse_duration("history", text)).transpose()?;
         table.history = history.unwrap_or_default().min(Duration::from_secs(10_000 * 366 * 86_400));
         let event_time = watermark.as_ref().map(|watermark| &watermark.column);
-        let is_timed = match (clocks.as_slice(), event_time) {
+        let is_timed = match (time_columns.as_slice(), event_time) {
             ([first, ..], Some(column)) => without_marks(&first.name) == *column,
             (only, _) => only.len() == 1 && event_time.is_none() && table.definition.timestamps()? == 1,
         };
@@ -133,9 +133,9 @@ impl OpenTable {
                 .with_hint("Declare a WATERMARK on a timestamp that depends on neither the clock nor the time zone."));
         }
         let columns = DFSchema::try_from(table.schema.clone())?;
-        let time = clocks.first().map(|clock| clock.expr.get_type(&columns)).transpose()?;
+        let time = time_columns.first().map(|clock| clock.expr.get_type(&columns)).transpose()?;
         table.has_wall_time = !matches!(time, Some(DataType::Timestamp(_, Some(_))));
-        let layout = TableLayout::of_table(table.schema.clone(), clocks, primary_key, partitioned_by)?;
+        let layout = TableLayout::of_table(table.schema.clone(), time_columns, primary_key, partitioned_by)?;
         Ok((table, Some(layout)))
     }
 

@@ -63,7 +63,7 @@ fn creation(object: &CatalogObject) -> String {
             let declared = format!("{} {}", quote(&column.name), portable_name(data_type));
             // The original case of names matters only with a connector, which shows them to other programs.
             let spellings = if table.options.contains_key(CONNECTOR) { &column.spellings[..] } else { &[] };
-            format!("{}{}{origin}", normalized(&declared, spellings), if *nullable { "" } else { " NOT NULL" })
+            format!("{}{}{origin}", with_declared_case(&declared, spellings), if *nullable { "" } else { " NOT NULL" })
         }
         ColumnKind::Computed { expression, .. } => format!("{} AS {expression}", quote(&column.name)),
     });
@@ -157,7 +157,7 @@ impl Session {
 }
 
 /// A column's declaration, with its names in the case that they were given in.
-fn normalized(declared: &str, spellings: &[String]) -> String {
+fn with_declared_case(declared: &str, spellings: &[String]) -> String {
     let (mut spellings, mut is_quoted) = (spellings.iter().filter(|it| !it.is_empty()).peekable(), false);
     let is_between = |it: char| " ,<>\"".contains(it);
     let words = declared.split_inclusive(is_between).map(|word| {

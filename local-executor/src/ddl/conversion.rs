@@ -36,7 +36,7 @@ impl Engine {
     pub(crate) async fn lock_conversions(&self) -> Result<ConversionLock> {
         let here = self.conversions.clone().lock_owned().await;
         match self.member() {
-            Some(member) => Ok((here, member.turn("conversion", self).await?)),
+            Some(member) => Ok((here, member.lock_guard("conversion", self).await?)),
             None => Ok((here, None)),
         }
     }

@@ -27,7 +27,7 @@ impl Engine {
     }
 
     /// Creates the state directory, on this machine, of a job that a gateway has recorded.
-    pub(crate) async fn house_job(self: &Arc<Self>, id: Uuid) -> Result<()> {
+    pub(crate) async fn create_job_directory(self: &Arc<Self>, id: Uuid) -> Result<()> {
         self.change(&Settings::default(), None, move |change| {
             Box::pin(async move {
                 let objects = change.objects.clone();
@@ -95,7 +95,7 @@ impl CatalogChange {
                 || block_in_place(async { self.engine.plan_job(&self.objects, other, &object.owner, Some(object)) });
             is_running(other, job)
                 && (other.table, &other.columns, &object.reads) == (record.table, &record.columns, uses)
-                && (other.sql == record.sql || planned().is_ok_and(|it| it.plan.does_as(plan)))
+                && (other.sql == record.sql || planned().is_ok_and(|it| it.plan.is_equivalent_to(plan)))
         };
         let Some((twin, ..)) = self.objects.jobs().find(is_twin) else { return Ok(()) };
         let name = if self.access().owns(twin) { format!(" as \"{}\"", twin.name) } else { String::new() };

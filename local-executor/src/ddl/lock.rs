@@ -48,18 +48,18 @@ impl Engine {
     ) -> Result<Vec<Notice>> {
         let (make, mut held) = (Arc::new(make), Prerequisites::default());
         loop {
-            let turn = watched(watch, async {
+            let lock_guard = watched(watch, async {
                 let here = self.ddl.clone().lock_owned().await;
                 if self.stopping.is_cancelled() {
                     return Err(SqlState::AdminShutdown.error("the server is stopping"));
                 }
-                let elsewhere = self.member().map(|member| member.turn("catalog", self));
+                let elsewhere = self.member().map(|member| member.lock_guard("catalog", self));
                 Ok((here, futures::future::OptionFuture::from(elsewhere).await.transpose()?))
             });
-            let (turn, make) = (turn.await?, make.clone());
+            let (lock_guard, make) = (lock_guard.await?, make.clone());
             let mut change = CatalogChange::new(self, settings, held);
             let work = ResourceScope::current().within(LONGEST_PLANNING).over(async move {
-                let _turn = turn;
+                let _turn = lock_guard;
                 make(&mut change).await.map(|()| (change.notices, change.acquisition.into_inner(), change.afterwards))
             });
             // In a task of its own, so that a client that goes away cannot leave a change half made.

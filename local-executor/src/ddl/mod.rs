@@ -25,7 +25,7 @@ use hopgate_types::{Name, Notice, OptionMap, PartialName, Result, SqlError, SqlS
 use tokio::task::JoinHandle;
 use uuid::Uuid;
 
-pub(crate) use roles::foundations;
+pub(crate) use roles::built_in_objects;
 
 use crate::auth::RoleAccess;
 use crate::catalog::{OpenCatalog, OpenObject, kind_of, name_of};

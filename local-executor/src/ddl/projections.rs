@@ -190,7 +190,7 @@ impl CatalogChange {
             OpenObject::Projection(projection.clone()),
         )
         .await?;
-        projection.order(desired);
+        projection.set_desired_state(desired);
         self.tell_holder(object.id);
         Ok(())
     }

@@ -14,7 +14,7 @@ use crate::auth::{groups, requires_password};
 use crate::catalog::{kind_of, name_of};
 
 /// The edits that add any missing built-in schema or role, and set the password of `admin` if one is given.
-pub(crate) fn foundations(catalog: &Catalog, admin_password: Option<&str>) -> Result<Vec<Edit>> {
+pub(crate) fn built_in_objects(catalog: &Catalog, admin_password: Option<&str>) -> Result<Vec<Edit>> {
     let mut edits = Vec::new();
     if !catalog.has_schema(Name::DEFAULT_SCHEMA) {
         edits.push(Edit::AddSchema(Name::DEFAULT_SCHEMA.into()));

@@ -49,7 +49,8 @@ impl CatalogChange {
         if let Some((location, layout)) = location.as_ref().zip(layout) {
             let directory = self.engine.warehouse.join(location);
             let files =
-                Table::create(directory, id.to_string(), layout, self.engine.cache.clone(), table.residence()).await?;
+                Table::create(directory, id.to_string(), layout, self.engine.cache.clone(), table.cache_policy())
+                    .await?;
             table.attach(self.engine.shared(files, true).await?)?;
         }
         let body = ObjectBody::Table(record_of(&table.definition, location));

@@ -50,7 +50,7 @@ fn unheld() -> SqlError {
 impl DeploymentMember {
     pub(crate) fn join(self: Arc<Self>, engine: &Arc<Engine>) {
         let (member, own) = (self.clone(), engine.clone());
-        let pulses = async move {
+        let heartbeats = async move {
             loop {
                 member.beat(&own).await;
                 let pause = if member.questions.lock().is_empty() && !member.is_silent.load(Ordering::Relaxed) {
@@ -64,9 +64,9 @@ impl DeploymentMember {
         // Catalogs are opened in a separate task, because heartbeats must go on however slow the warehouse is.
         let (member, own) = (self.clone(), engine.clone());
         let catalogs = async move {
-            let (mut rosters, mut tried) = (member.reply.subscribe(), Instant::now());
-            while rosters.changed().await.is_ok() {
-                if rosters.borrow().stamp != own.objects().catalog.stamp {
+            let (mut replies, mut tried) = (member.reply.subscribe(), Instant::now());
+            while replies.changed().await.is_ok() {
+                if replies.borrow().stamp != own.objects().catalog.stamp {
                     // On failure, the next statement or heartbeat tries again.
                     let _ = member.fetch(&own).await;
                 } else if tried.elapsed() > 5 * SURVEY && own.objects().opened.values().any(Result::is_err) {
@@ -88,7 +88,7 @@ impl DeploymentMember {
                 surveyed = if is_due { Instant::now() } else { surveyed };
             }
         };
-        engine.tasks.spawn(engine.stopping.clone().run_until_cancelled_owned(pulses));
+        engine.tasks.spawn(engine.stopping.clone().run_until_cancelled_owned(heartbeats));
         engine.tasks.spawn(engine.stopping.clone().run_until_cancelled_owned(catalogs));
         engine.tasks.spawn(engine.stopping.clone().run_until_cancelled_owned(logs));
     }
@@ -97,10 +97,14 @@ impl DeploymentMember {
         let (mut highest_epoch, objects, began) = (self.beating.lock().await, engine.objects(), Instant::now());
         *highest_epoch = self.drop_lost_leases(&objects).max(*highest_epoch);
         // Collect the answers first, so that the reports sent with them are at least as new.
-        let answers =
-            self.answers.lock().iter().filter_map(|(ticket, it)| Some((*ticket, json!(it.0.as_ref()?)))).collect();
+        let answers = self
+            .answers
+            .lock()
+            .iter()
+            .filter_map(|(request_id, it)| Some((*request_id, json!(it.0.as_ref()?))))
+            .collect();
         let questions = self.questions.lock().clone();
-        let tallies =
+        let usage_counts =
             objects.projections().map(|it| (it.id, it.usage.own())).filter(|it| it.1 != UsageCounts::default());
         let heartbeat = Heartbeat {
             member: self.id,
@@ -108,12 +112,14 @@ impl DeploymentMember {
             able: engine.able_to_hold(&objects),
             held: self.reports(&objects),
             highest_epoch: *highest_epoch,
-            tallies: tallies.map(|(id, tally)| (id, json!(tally))).collect(),
+            usage_counts: usage_counts.map(|(id, tally)| (id, json!(tally))).collect(),
             questions,
             answers,
         };
         // Keep the leases if the manager is unreachable: with no manager, nobody else is granted them either.
-        let Ok(reply) = self.heard(self.link.heartbeat(heartbeat).await) else { return self.pulses.send_replace(()) };
+        let Ok(reply) = self.heard(self.link.heartbeat(heartbeat).await) else {
+            return self.heartbeats.send_replace(());
+        };
         if reply.stamp == objects.catalog.stamp {
             let mut confirmed = self.confirmed.lock();
             *confirmed = began.max(*confirmed);
@@ -121,7 +127,7 @@ impl DeploymentMember {
         self.take_leases(engine, &objects, &reply);
         self.mirror(&objects, &reply);
         self.reply.send_replace(Arc::new(reply));
-        self.pulses.send_replace(());
+        self.heartbeats.send_replace(());
     }
 
     /// Hands this process's leases back to the manager.
@@ -140,9 +146,11 @@ impl DeploymentMember {
             );
             match (objects.opened.get(&object.id), &object.body) {
                 (Some(Ok(OpenObject::Projection(projection))), _) => {
-                    let tallies = reply.tallies.get(&object.id).into_iter().flatten();
-                    let tallies = tallies.filter_map(|it| serde_json::from_value::<UsageCounts>(it.clone()).ok());
-                    *projection.usage.elsewhere.lock() = tallies.fold(UsageCounts::default(), |all, more| all + more);
+                    let usage_counts = reply.usage_counts.get(&object.id).into_iter().flatten();
+                    let usage_counts =
+                        usage_counts.filter_map(|it| serde_json::from_value::<UsageCounts>(it.clone()).ok());
+                    *projection.usage.elsewhere.lock() =
+                        usage_counts.fold(UsageCounts::default(), |all, more| all + more);
                     projection.mirror(serde_json::from_value(report).ok().filter(|_| !is_own));
                 }
                 (Some(Ok(OpenObject::Job(job))), ObjectBody::Job(record)) if !is_own => {
@@ -164,26 +172,26 @@ impl DeploymentMember {
 
     /// Sends a request to the holder of an object's lease, and waits until it has been carried out.
     pub(crate) async fn ask(&self, object: Uuid, request_kind: RequestKind) -> Result<()> {
-        let asking = PendingRequest(self, Uuid::new_v4());
+        let pending = PendingRequest(self, Uuid::new_v4());
         // Wait out a heartbeat in progress, whose reply may predate this call.
-        let mut rosters = {
+        let mut replies = {
             let _between = self.beating.lock().await;
             self.questions
                 .lock()
-                .insert(asking.1, HolderRequest { object, refreshes: request_kind == RequestKind::Refresh });
+                .insert(pending.1, HolderRequest { object, refreshes: request_kind == RequestKind::Refresh });
             self.reply.subscribe()
         };
         self.hurry.notify_one();
         let mut held_at = Instant::now();
         loop {
-            let heard = tokio::time::timeout(LEASE_TIME, rosters.changed()).await;
+            let heard = tokio::time::timeout(LEASE_TIME, replies.changed()).await;
             heard
                 .map_err(|_| {
                     SqlState::IoError.error("the manager could not be reached, so neither could the executor")
                 })?
                 .map_err(SqlError::internal)?;
-            let reply = rosters.borrow_and_update().clone();
-            if let Some(answer) = reply.answers.get(&asking.1) {
+            let reply = replies.borrow_and_update().clone();
+            if let Some(answer) = reply.answers.get(&pending.1) {
                 return serde_json::from_value(answer.clone()).map_err(SqlError::internal)?;
             } else if reply.leases.contains_key(&object) || reply.is_incomplete {
                 held_at = Instant::now();

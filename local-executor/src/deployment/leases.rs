@@ -94,7 +94,7 @@ impl DeploymentMember {
             let is_new = !self.held_leases.lock().contains_key(&id);
             self.assign(objects, id, granted(&id).map(|epoch| Fence::new(id, epoch)));
             if is_new && matches!(objects.opened.get(&id), Some(Ok(OpenObject::Job(_)))) {
-                engine.tasks.spawn(self.clone().tend(engine.clone(), id));
+                engine.tasks.spawn(self.clone().supervise(engine.clone(), id));
             }
         }
         // A projection that was reopened does not have its fence yet.
@@ -102,16 +102,16 @@ impl DeploymentMember {
         self.held_leases.lock().retain(|id, held_lease| held_lease.fence.is_some() || objects.opened.contains_key(id));
         // If a lease is lost, its requests get no answer here, and go to the next holder.
         let mut answers = self.answers.lock();
-        answers.retain(|ticket, _| reply.questions.contains_key(ticket));
-        for (&ticket, &question) in &reply.questions {
-            answers.entry(ticket).or_insert_with(|| {
+        answers.retain(|request_id, _| reply.questions.contains_key(request_id));
+        for (&request_id, &question) in &reply.questions {
+            answers.entry(request_id).or_insert_with(|| {
                 let (member, own) = (self.clone(), engine.clone());
                 let answering = async move {
                     let answer = member.answer(&own, question).await;
                     if member.fence(question.object).is_none_or(|it| it.lost_to().is_some()) {
-                        return drop(member.answers.lock().remove(&ticket));
+                        return drop(member.answers.lock().remove(&request_id));
                     }
-                    member.answers.lock().entry(ticket).and_modify(|it| it.0 = Some(answer));
+                    member.answers.lock().entry(request_id).and_modify(|it| it.0 = Some(answer));
                     member.hurry.notify_one();
                 };
                 let dropped = engine.stopping.child_token();
@@ -142,7 +142,7 @@ impl DeploymentMember {
     }
 
     /// Starts and stops one job as its lease and its catalog record require, until the job is dropped.
-    async fn tend(self: Arc<Self>, engine: Arc<Engine>, id: Uuid) {
+    async fn supervise(self: Arc<Self>, engine: Arc<Engine>, id: Uuid) {
         let (mut news, mut running) = (self.news.subscribe(), None::<(i64, JobRecord, Arc<Job>)>);
         let mut local = None;
         while !engine.stopping.is_cancelled() {
@@ -158,7 +158,7 @@ impl DeploymentMember {
                     local = Some(job.home().directory.clone());
                     objects.follow(|id| object.reads.contains(&id)).await;
                     if record.is_homeless {
-                        match engine.house_job(id).await {
+                        match engine.create_job_directory(id).await {
                             Ok(()) => continue,
                             Err(error) => tracing::warn!(job = %id, %error, "could not make a job's directory"),
                         }

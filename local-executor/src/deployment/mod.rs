@@ -52,7 +52,7 @@ pub(crate) struct DeploymentMember {
     beating: tokio::sync::Mutex<i64>,
     hurry: Notify,
     /// Signals the end of each heartbeat, answered or not.
-    pulses: watch::Sender<()>,
+    heartbeats: watch::Sender<()>,
     questions: Mutex<BTreeMap<Uuid, HolderRequest>>,
     /// The results of requests that were sent to this process as a lease holder, by request id.
     answers: Mutex<BTreeMap<Uuid, RequestOutcome>>,
@@ -106,7 +106,7 @@ impl DeploymentMember {
     pub(crate) fn new(link: Link) -> Arc<Self> {
         let name = format!("{}/{}", rustix::system::uname().nodename().to_string_lossy(), std::process::id());
         let (fetched, confirmed) = (tokio::sync::Mutex::new((Instant::now(), Ok(()))), Mutex::new(Instant::now()));
-        let (is_silent, reply, beating, hurry, pulses, questions, answers, held_leases, news) = Default::default();
+        let (is_silent, reply, beating, hurry, heartbeats, questions, answers, held_leases, news) = Default::default();
         Arc::new(Self {
             link,
             id: Uuid::new_v4(),
@@ -117,7 +117,7 @@ impl DeploymentMember {
             reply,
             beating,
             hurry,
-            pulses,
+            heartbeats,
             questions,
             answers,
             held_leases,
@@ -164,21 +164,22 @@ impl DeploymentMember {
     }
 
     /// Takes the deployment-wide lock named `key`, and then fetches the latest catalog.
-    pub(crate) async fn turn(&self, key: &str, engine: &Engine) -> Result<Option<LockGuard>> {
-        let turn = async { Ok((self.heard(self.link.turn(key, true).await)?, self.fetch(engine).await?).0) };
-        turn.await.map_err(|error: SqlError| {
+    pub(crate) async fn lock_guard(&self, key: &str, engine: &Engine) -> Result<Option<LockGuard>> {
+        let lock_guard =
+            async { Ok((self.heard(self.link.lock_guard(key, true).await)?, self.fetch(engine).await?).0) };
+        lock_guard.await.map_err(|error: SqlError| {
             error.with_detail("The catalog cannot be changed without it. Queries and writes go on for a while.")
         })
     }
 
-    pub(crate) async fn survey(&self, engine: &Engine) {
+    pub(crate) async fn refresh_statuses(&self, engine: &Engine) {
         if !self.is_silent.load(Ordering::Relaxed) {
-            let mut pulses = {
+            let mut heartbeats = {
                 let _between = self.beating.lock().await;
-                self.pulses.subscribe()
+                self.heartbeats.subscribe()
             };
             self.hurry.notify_one();
-            engine.stopping.run_until_cancelled(pulses.changed()).await;
+            engine.stopping.run_until_cancelled(heartbeats.changed()).await;
         }
         engine.objects().follow(|_| true).await;
     }
@@ -196,7 +197,7 @@ impl RemoteLocks for DeploymentMember {
         if self.is_silent.load(Ordering::Relaxed) {
             Box::new(())
         } else {
-            Box::new(self.link.turn(table, true).await.ok())
+            Box::new(self.link.lock_guard(table, true).await.ok())
         }
     }
 }
@@ -225,9 +226,9 @@ impl Engine {
     }
 
     /// Fetches other processes' commits and status reports, so that a status shown next is current.
-    pub async fn survey(&self) {
+    pub async fn refresh_statuses(&self) {
         if let Some(member) = self.member() {
-            member.survey(self).await;
+            member.refresh_statuses(self).await;
         }
     }
 }

@@ -144,7 +144,7 @@ impl Engine {
     pub(crate) async fn take_up_jobs(self: &Arc<Self>) {
         for (object, ..) in self.objects().jobs().filter(|(_, record, _)| record.is_homeless).collect::<Vec<_>>() {
             // On failure, the job fails below because its directory is missing.
-            let _ = self.house_job(object.id).await;
+            let _ = self.create_job_directory(object.id).await;
         }
         let objects = self.objects();
         for (object, ..) in objects.jobs().collect::<Vec<_>>() {

@@ -59,7 +59,7 @@ impl Session {
     pub(crate) async fn start_stream(&mut self, query: &Query, plan: StreamPlan) -> Result<ResultStream> {
         let permit = self.stream_permit()?;
         self.notices.extend(query.hints.notices.iter().cloned());
-        self.engine.survey().await;
+        self.engine.refresh_statuses().await;
         self.engine.changelog(plan, permit)
     }
 

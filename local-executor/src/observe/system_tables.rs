@@ -36,7 +36,7 @@ pub(crate) fn rows(
         && let Some(member) = engine.member()
         && ["job_state", "jobs", "projections", "tables"].contains(&name)
     {
-        block_in_place(member.survey(engine));
+        block_in_place(member.refresh_statuses(engine));
     }
     match name {
         "projection_advice" if is_read => {

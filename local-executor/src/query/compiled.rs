@@ -28,7 +28,7 @@ pub(crate) struct BoundCompiledQuery {
 
 fn log(error: &SqlError) {
     match error.state {
-        SqlState::InternalError => tracing::error!(%error, "a shortcut failed, so the general plan runs"),
+        SqlState::InternalError => tracing::error!(%error, "a compiled query failed, so the general plan runs"),
         _ => tracing::debug!(%error, "the general plan runs"),
     }
 }

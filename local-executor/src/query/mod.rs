@@ -94,7 +94,7 @@ impl PlannedQuery {
     fn needs_admission(&self, objects: &OpenCatalog) -> Result<bool> {
         match self {
             Self::Stream(_) | Self::Compiled(_) => Ok(true),
-            Self::General(plan) => Ok(!is_slight(plan)? || !objects.pasts_in(plan)?.is_empty()),
+            Self::General(plan) => Ok(!reads_only_system_tables(plan)? || !objects.pasts_in(plan)?.is_empty()),
         }
     }
 }
@@ -269,7 +269,7 @@ impl Session {
 }
 
 /// Whether a plan reads only system tables, and cannot multiply their rows.
-fn is_slight(plan: &LogicalPlan) -> Result<bool> {
+fn reads_only_system_tables(plan: &LogicalPlan) -> Result<bool> {
     let search = plan.apply_with_subqueries(|node| match node {
         LogicalPlan::Join(_) | LogicalPlan::Unnest(_) | LogicalPlan::Extension(_) => Ok(TreeNodeRecursion::Stop),
         _ => Ok(TreeNodeRecursion::Continue),

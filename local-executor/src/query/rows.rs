@@ -82,7 +82,7 @@ impl ResultStream {
 
     /// Releases the admission slot until the next batch is asked for.
     pub fn pause(&mut self) {
-        self.slot.iter_mut().for_each(AdmissionSlot::give_up);
+        self.slot.iter_mut().for_each(AdmissionSlot::release);
     }
 
     /// Records why the rest of the rows will not be asked for.
@@ -96,7 +96,7 @@ impl ResultStream {
 
     pub async fn next(&mut self) -> Result<Option<RecordBatch>> {
         if let Some(slot) = &mut self.slot {
-            slot.take_back().await;
+            slot.reacquire().await;
         }
         let next = if self.record.as_ref().is_some_and(QueryRecord::is_cancelled) {
             Err(crate::session::cancelled())

@@ -73,12 +73,12 @@ pub(crate) struct AdmissionSlot {
 }
 
 impl AdmissionSlot {
-    pub(crate) fn give_up(&mut self) {
+    pub(crate) fn release(&mut self) {
         self.permit = None;
     }
 
     /// Waits for a permit again. The queue's length limit does not apply to a query that was already admitted.
-    pub(crate) async fn take_back(&mut self) {
+    pub(crate) async fn reacquire(&mut self) {
         if self.permit.is_none() {
             self.permit = self.admission_queue.running.clone().acquire_owned().await.ok();
         }
@@ -105,7 +105,7 @@ impl Session {
         if slot.permit.is_none() {
             let _place = admission_queue.waiting.try_acquire().map_err(|_| limits.exceeded(role))?;
             record.set_queued(true);
-            slot.take_back().await;
+            slot.reacquire().await;
             record.set_queued(false);
         }
         self.slot = Some(slot);

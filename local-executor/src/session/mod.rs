@@ -293,7 +293,7 @@ impl Session {
             }
             Statement::Show(what) => {
                 if matches!(what, hopgate_sql::Show::Objects(_)) {
-                    self.engine.survey().await;
+                    self.engine.refresh_statuses().await;
                 }
                 Outcome::Rows(ResultStream::of_batch(self.show(what)?))
             }

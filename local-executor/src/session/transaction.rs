@@ -113,10 +113,10 @@ impl Session {
     /// The admission slot is released meanwhile, as the lock's holder may need it.
     pub(crate) async fn lock_table(&mut self) -> Result<()> {
         let Some(write_txn) = &mut self.transaction.write_txn else { return Ok(()) };
-        self.slot.iter_mut().for_each(AdmissionSlot::give_up);
+        self.slot.iter_mut().for_each(AdmissionSlot::release);
         write_txn.lock().await?;
         if let Some(slot) = &mut self.slot {
-            slot.take_back().await;
+            slot.reacquire().await;
         }
         Ok(())
     }

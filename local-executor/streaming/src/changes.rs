@@ -19,7 +19,7 @@ pub(crate) struct Changes {
     pub(crate) kinds: Option<Arc<[RowKind]>>,
     /// The watermark just before each row, so that lateness does not depend on the batch size. `None` means that no row
     /// is behind the watermark.
-    pub(crate) marks: Option<Arc<[Watermark]>>,
+    pub(crate) row_watermarks: Option<Arc<[Watermark]>>,
 }
 
 pub(crate) fn batch_of(columns: Vec<ArrayRef>, rows: usize) -> Result<RecordBatch> {
@@ -42,7 +42,7 @@ pub(crate) fn millis(times: &ArrayRef) -> Result<datafusion::arrow::array::Int64
 
 impl Changes {
     pub(crate) fn inserts(batch: RecordBatch) -> Self {
-        Self { batch, kinds: None, marks: None }
+        Self { batch, kinds: None, row_watermarks: None }
     }
 
     pub(crate) fn new(columns: Vec<ArrayRef>, kinds: &[RowKind]) -> Result<Self> {
@@ -67,7 +67,7 @@ impl Changes {
     }
 
     pub(crate) fn mark(&self, row: usize) -> Watermark {
-        self.marks.as_ref().map_or(START, |marks| marks[row])
+        self.row_watermarks.as_ref().map_or(START, |row_watermarks| row_watermarks[row])
     }
 
     /// The same rows with other columns.
@@ -91,7 +91,14 @@ impl Changes {
 
     fn picked(&self, batch: RecordBatch, rows: impl Iterator<Item = usize> + Clone) -> Self {
         let kinds = self.kinds.as_ref().map(|kinds| rows.clone().map(|row| kinds[row]).collect());
-        Self { batch, kinds, marks: self.marks.as_ref().map(|marks| rows.map(|row| marks[row]).collect()) }
+        Self {
+            batch,
+            kinds,
+            row_watermarks: self
+                .row_watermarks
+                .as_ref()
+                .map(|row_watermarks| rows.map(|row| row_watermarks[row]).collect()),
+        }
     }
 
     pub(crate) fn take(&self, rows: &UInt32Array) -> Result<Self> {

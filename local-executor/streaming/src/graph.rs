@@ -187,8 +187,12 @@ impl StepContext<'_> {
                         .map(|(_, it)| *it)
                         .min()
                         .unwrap_or(END);
-                    let capped = move |marks: Arc<[Watermark]>| marks.iter().map(|mark| cap.min(*mark)).collect();
-                    flow.batches.into_iter().map(move |it| Changes { marks: it.marks.map(capped), ..it })
+                    let capped = move |row_watermarks: Arc<[Watermark]>| {
+                        row_watermarks.iter().map(|mark| cap.min(*mark)).collect()
+                    };
+                    flow.batches
+                        .into_iter()
+                        .map(move |it| Changes { row_watermarks: it.row_watermarks.map(capped), ..it })
                 });
                 NodeOutput { batches: capped.collect(), before, after }
             }

@@ -324,7 +324,7 @@ impl Job {
                 || run.has_begun() && saved.number == 0;
             let is_due = is_due && run.is_between_transactions();
             if run.progress.is_finished || run.is_full() || is_due && (run.progress != saved || run.is_dirty()) {
-                committer.record_fingerprint(&mut run.progress)?;
+                committer.finish_outbox(&mut run.progress)?;
                 run.save()?;
                 saved = run.progress.clone();
                 self.note(plan, &saved);

@@ -145,7 +145,7 @@ pub(crate) struct StreamRun {
     store: Arc<MeasuredStore>,
     pool: Arc<ThreadPool>,
     /// Each source, with whether it has more rows ready.
-    feeds: Vec<(SourceHandle, bool)>,
+    sources: Vec<(SourceHandle, bool)>,
     tasks: Vec<Option<Box<dyn OperatorTasks>>>,
     skipped: Arc<AtomicU64>,
     /// Whether some timers are still due.
@@ -190,7 +190,7 @@ impl StreamRun {
         let tasks = (1..).zip(&plan.stages).map(|(number, stage)| {
             stage.operator.clone().map(|it| it.start(&store, number, router, stage.ttl)).transpose()
         });
-        let feeds = plan.sources.iter().map(|source| {
+        let sources = plan.sources.iter().map(|source| {
             let group = if let Storage::External(table) = &source.input.storage { table.slot_group() } else { None };
             let position = progress.positions.get(&source.input.id).cloned().unwrap_or_default();
             let source = Arc::new(StreamSource {
@@ -203,7 +203,7 @@ impl StreamRun {
             ))
         });
         Ok(Self {
-            feeds: feeds.collect::<Result<_>>()?,
+            sources: sources.collect::<Result<_>>()?,
             tasks: tasks.collect::<Result<_>>()?,
             pool: resources.pool("streaming".into(), router.tasks)?,
             progress: Checkpoint { layout, ..progress },
@@ -221,7 +221,7 @@ impl StreamRun {
 
     /// The watermark of the slowest source that has an event time.
     pub(crate) fn watermark(&self) -> Option<Watermark> {
-        let timed = (0..self.feeds.len()).filter(|source| self.plan.sources[*source].time.is_some());
+        let timed = (0..self.sources.len()).filter(|source| self.plan.sources[*source].time.is_some());
         timed.map(|source| self.watermark_of(source)).min().filter(|it| ![START, END].contains(it))
     }
 
@@ -242,7 +242,7 @@ impl StreamRun {
     }
 
     pub(crate) fn is_idle(&self) -> bool {
-        !self.has_more && self.feeds.iter().all(|(_, is_busy)| !is_busy)
+        !self.has_more && self.sources.iter().all(|(_, is_busy)| !is_busy)
     }
 
     /// Reads one step's rows from a source. A source whose watermark is ahead of a busy source waits for that source,
@@ -251,10 +251,10 @@ impl StreamRun {
         let (before, own) = (self.watermark_of(source), &self.plan.sources[source]);
         let is_timed = |source: usize| self.plan.sources[source].time.is_some();
         let is_ahead = is_timed(source)
-            && (0..self.feeds.len())
-                .any(|other| is_timed(other) && self.feeds[other].1 && self.watermark_of(other) < before);
-        let (feed, is_busy) = &mut self.feeds[source];
-        let pull = if self.has_more || is_ahead && before < END { None } else { feed.pull(*is_busy)? };
+            && (0..self.sources.len())
+                .any(|other| is_timed(other) && self.sources[other].1 && self.watermark_of(other) < before);
+        let (reader, is_busy) = &mut self.sources[source];
+        let pull = if self.has_more || is_ahead && before < END { None } else { reader.pull(*is_busy)? };
         let Some(pull) = pull else { return Ok(NodeOutput { batches: Vec::new(), before, after: before }) };
         *is_busy = pull.is_busy;
         self.progress.rows_in += pull.batches.iter().map(|it| it.len() as u64).sum::<u64>();

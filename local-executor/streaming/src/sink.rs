@@ -142,7 +142,7 @@ impl SinkCommitter {
     }
 
     /// Closes the outbox, if there is one, and makes it durable. A remote outbox's name is recorded in `progress`.
-    pub(crate) fn record_fingerprint(&mut self, progress: &mut Checkpoint) -> Result<()> {
+    pub(crate) fn finish_outbox(&mut self, progress: &mut Checkpoint) -> Result<()> {
         progress.outbox = None;
         let Some(writer) = self.outbox.take() else { return Ok(()) };
         let file =

@@ -41,35 +41,35 @@ impl TimeSpan {
 
 impl TimeSpans {
     /// The times that the rows may have in this time column. If the column was not recorded, they may have any.
-    pub fn on(&self, clock: &str) -> TimeRanges {
-        let Some(span) = self.0.get(clock) else {
+    pub fn on(&self, time_column: &str) -> TimeRanges {
+        let Some(span) = self.0.get(time_column) else {
             return TimeRanges::all();
         };
         span.range().into_iter().collect::<TimeRanges>().with_null(span.nulls)
     }
 
     /// The range from the first time in this time column to the last, if they are known.
-    pub(crate) fn range(&self, clock: &str) -> Option<Range<Nanos>> {
-        self.0.get(clock)?.range()
+    pub(crate) fn range(&self, time_column: &str) -> Option<Range<Nanos>> {
+        self.0.get(time_column)?.range()
     }
 
     /// Whether one of the rows may have one of these times.
-    pub(crate) fn meet(&self, clock: &str, times: &TimeRanges) -> bool {
-        self.0.get(clock).map_or(!times.is_empty(), |span| {
+    pub(crate) fn meet(&self, time_column: &str, times: &TimeRanges) -> bool {
+        self.0.get(time_column).map_or(!times.is_empty(), |span| {
             span.nulls && times.has_null() || span.range().is_some_and(|range| times.overlap(&range) > 0)
         })
     }
 
     /// The latest millisecond in this time column, if it is known.
-    pub fn newest(&self, clock: &str) -> Option<Nanos> {
-        self.0.get(clock)?.millis.map(|(_, last)| Nanos::from(last) * MILLISECOND)
+    pub fn newest(&self, time_column: &str) -> Option<Nanos> {
+        self.0.get(time_column)?.millis.map(|(_, last)| Nanos::from(last) * MILLISECOND)
     }
 
     /// Widens `spans` to hold `other`'s rows as well.
     pub(crate) fn include(spans: &mut Option<Self>, other: &Self) {
         let own = &mut spans.get_or_insert_with(|| other.clone()).0;
-        own.retain(|clock, _| other.0.contains_key(clock));
-        for (span, other) in own.iter_mut().filter_map(|(clock, span)| Some((span, other.0.get(clock)?))) {
+        own.retain(|time_column, _| other.0.contains_key(time_column));
+        for (span, other) in own.iter_mut().filter_map(|(time_column, span)| Some((span, other.0.get(time_column)?))) {
             span.nulls |= other.nulls;
             span.millis = span.millis.into_iter().chain(other.millis).reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)));
         }

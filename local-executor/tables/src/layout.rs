@@ -29,20 +29,20 @@ pub struct TableLayout {
     pub(crate) partitions: SchemaRef,
     /// Set for a zipper table, whose stored rows are versions.
     pub(crate) zipper: Option<Arc<Zipper>>,
-    clocks: Vec<TimeColumn>,
+    time_columns: Vec<TimeColumn>,
     readers: Vec<Arc<dyn PhysicalExpr>>,
 }
 
 impl TableLayout {
     /// Fails if Delta cannot store one of the columns.
-    pub fn new(schema: SchemaRef, clocks: Vec<TimeColumn>) -> Result<Arc<Self>> {
-        Self::of_table(schema, clocks, &[], &[])
+    pub fn new(schema: SchemaRef, time_columns: Vec<TimeColumn>) -> Result<Arc<Self>> {
+        Self::of_table(schema, time_columns, &[], &[])
     }
 
     /// The layout of a table with the column names of its PRIMARY KEY and its PARTITIONED BY.
     pub fn of_table(
         schema: SchemaRef,
-        clocks: Vec<TimeColumn>,
+        time_columns: Vec<TimeColumn>,
         key: &[String],
         partitions: &[String],
     ) -> Result<Arc<Self>> {
@@ -59,19 +59,20 @@ impl TableLayout {
             return Err(SqlError::unsupported(format!("partitioning by a {}", type_name(column.data_type())))
                 .with_hint("A partition column is a DATE, a STRING, a whole number or a BOOLEAN."));
         }
-        Self::build(schema, clocks, key, partitions).map(Arc::new)
+        Self::build(schema, time_columns, key, partitions).map(Arc::new)
     }
 
     pub fn of_zipper(zipper: Zipper) -> Result<Arc<Self>> {
         let none = Arc::new(Schema::empty());
-        let plain = Self::build(zipper.history(), Zipper::clocks(), none.clone(), none)?;
+        let plain = Self::build(zipper.history(), Zipper::time_columns(), none.clone(), none)?;
         Ok(Arc::new(Self { zipper: Some(Arc::new(zipper)), ..plain }))
     }
 
-    fn build(schema: SchemaRef, clocks: Vec<TimeColumn>, key: SchemaRef, partitions: SchemaRef) -> Result<Self> {
+    fn build(schema: SchemaRef, time_columns: Vec<TimeColumn>, key: SchemaRef, partitions: SchemaRef) -> Result<Self> {
         let delta_schema = delta_struct(schema.fields())?.to_string();
         let columns = DFSchema::try_from(schema.clone())?;
-        let readers = clocks.iter().map(|clock| compile(&clock.expr, &columns)).collect::<Result<_, _>>()?;
+        let readers =
+            time_columns.iter().map(|time_column| compile(&time_column.expr, &columns)).collect::<Result<_, _>>()?;
         Ok(Self {
             stored: stored_schema(&schema),
             schema,
@@ -79,7 +80,7 @@ impl TableLayout {
             key,
             partitions,
             zipper: None,
-            clocks,
+            time_columns,
             readers,
         })
     }
@@ -102,23 +103,23 @@ impl TableLayout {
     }
 
     /// The time columns. The first is the table's event time.
-    pub fn clocks(&self) -> &[TimeColumn] {
-        &self.clocks
+    pub fn time_columns(&self) -> &[TimeColumn] {
+        &self.time_columns
     }
 
-    fn read_clock(&self, index: usize, batch: &RecordBatch) -> Result<ArrayRef> {
+    fn read_time_column(&self, index: usize, batch: &RecordBatch) -> Result<ArrayRef> {
         Ok(self.readers[index].evaluate(batch)?.into_array(batch.num_rows())?)
     }
 
     /// Evaluates a time column on rows that are already stored. A computed column that was added later may fail on such
     /// a row with a data exception, and that row's time is then NULL.
-    pub(crate) fn read_stored_clock(&self, index: usize, batch: &RecordBatch) -> Result<ArrayRef> {
-        match (self.read_clock(index, batch), batch.num_rows()) {
+    pub(crate) fn read_stored_time_column(&self, index: usize, batch: &RecordBatch) -> Result<ArrayRef> {
+        match (self.read_time_column(index, batch), batch.num_rows()) {
             (Err(error), _) if !error.state.code().starts_with("22") => Err(error),
             (Err(_), rows @ ..=1) => Ok(new_null_array(&self.readers[index].data_type(batch.schema_ref())?, rows)),
             (Err(_), rows) => {
                 let halves = [batch.slice(0, rows / 2), batch.slice(rows / 2, rows - rows / 2)];
-                let [first, second] = halves.map(|half| self.read_stored_clock(index, &half));
+                let [first, second] = halves.map(|half| self.read_stored_time_column(index, &half));
                 Ok(concat(&[&first?, &second?])?)
             }
             (times, _) => times,
@@ -127,22 +128,22 @@ impl TableLayout {
 
     /// The time spans of new rows. Fails if a time column cannot be computed for one of them.
     pub(crate) fn spans(&self, batch: &RecordBatch) -> Result<TimeSpans> {
-        self.spans_by(|index| self.read_clock(index, batch))
+        self.spans_by(|index| self.read_time_column(index, batch))
     }
 
     pub(crate) fn stored_spans(&self, batch: &RecordBatch) -> Result<TimeSpans> {
-        self.spans_by(|index| self.read_stored_clock(index, batch))
+        self.spans_by(|index| self.read_stored_time_column(index, batch))
     }
 
     fn spans_by(&self, read: impl Fn(usize) -> Result<ArrayRef>) -> Result<TimeSpans> {
-        let spans = self.clocks.iter().enumerate().map(|(index, clock)| {
+        let spans = self.time_columns.iter().enumerate().map(|(index, time_column)| {
             let (values, unit) = raw_values(&read(index)?)?;
             let millis = |value: i64| ticks(Nanos::from(value) * tick(unit), TimeUnit::Millisecond);
             let millis = match min(&values).zip(max(&values)) {
                 Some((first, last)) => Some((millis(first)?, millis(last)?)),
                 None => None,
             };
-            Ok((clock.name.clone(), TimeSpan { millis, nulls: values.null_count() > 0 }))
+            Ok((time_column.name.clone(), TimeSpan { millis, nulls: values.null_count() > 0 }))
         });
         spans.collect::<Result<_>>().map(TimeSpans)
     }

@@ -36,7 +36,7 @@ pub struct Table {
     pub(crate) directory: Location,
     pub(crate) id: String,
     pub(crate) cache: FileCache,
-    pub(crate) residence: CachePolicy,
+    pub(crate) cache_policy: CachePolicy,
     pub(crate) committer: Committer,
     /// The in-process part of [`TableLock`].
     pub(crate) removal: Arc<tokio::sync::Mutex<()>>,
@@ -77,7 +77,7 @@ impl Table {
         id: String,
         layout: Arc<TableLayout>,
         cache: FileCache,
-        residence: CachePolicy,
+        cache_policy: CachePolicy,
     ) -> Result<Arc<Self>> {
         spawn_blocking(move || {
             log::directory(&directory).create_directory()?;
@@ -92,7 +92,7 @@ impl Table {
             log::claim(&directory, Version(0), &entry.text())?;
             log::directory(&directory).sync()?;
             let snapshot = Snapshot { columns: layout.schema().fields().len(), ..Snapshot::default() };
-            Ok(Self::new(directory, id, layout, cache, residence, snapshot))
+            Ok(Self::new(directory, id, layout, cache, cache_policy, snapshot))
         })
         .await
     }
@@ -102,7 +102,7 @@ impl Table {
         id: String,
         layout: Arc<TableLayout>,
         cache: FileCache,
-        residence: CachePolicy,
+        cache_policy: CachePolicy,
     ) -> Result<Arc<Self>> {
         let snapshot = match recovery::recover(&directory).await {
             Err(error)
@@ -112,7 +112,7 @@ impl Table {
             }
             outcome => outcome?,
         };
-        let table = Self::new(directory, id, layout, cache, residence, snapshot);
+        let table = Self::new(directory, id, layout, cache, cache_policy, snapshot);
         table.adopt().map(|()| table)
     }
 
@@ -155,14 +155,14 @@ impl Table {
         id: String,
         layout: Arc<TableLayout>,
         cache: FileCache,
-        residence: CachePolicy,
+        cache_policy: CachePolicy,
         snapshot: Snapshot,
     ) -> Arc<Self> {
         Arc::new(Self {
             directory,
             id,
             cache,
-            residence,
+            cache_policy,
             committer: Committer::default(),
             removal: Arc::default(),
             history: Mutex::new(History { retired: Some(Vec::new()), ..History::default() }),

@@ -31,7 +31,7 @@ use crate::{Algebra, PartialAggregate, algebra_of};
 pub enum AccumulatorValue {
     Null,
     Count(i64),
-    Whole(i128),
+    Integer(i128),
     /// The bits of an `f64`, so that an unchanged NaN compares as equal.
     Float(u64),
     Moments(i64, u64, u64),
@@ -74,7 +74,7 @@ pub trait DistinctCounts {
 
 enum ArgumentColumn {
     Unread,
-    Whole(ScalarBuffer<i64>),
+    Integer(ScalarBuffer<i64>),
     Wide(ScalarBuffer<i128>),
     Float(ScalarBuffer<f64>),
     Bytes(Arc<EncodedRows>),
@@ -100,7 +100,7 @@ impl RetractableCalls {
         let kind = kind.ok_or_else(|| SqlError::internal("a partial aggregate has no state"))?;
         let (empty, end) = match kind {
             StateKind::Count => (AccumulatorState::Count(0), None),
-            StateKind::IntegerSum => (AccumulatorState::Whole(0, 0), None),
+            StateKind::IntegerSum => (AccumulatorState::Integer(0, 0), None),
             StateKind::FloatSum => (AccumulatorState::Float(0.0, 0), None),
             StateKind::ExactFloatSum => (AccumulatorState::Exact(ExactSum::default(), 0), None),
             StateKind::Moments => (AccumulatorState::Moments(0, 0.0, 0.0), None),
@@ -179,11 +179,11 @@ impl RetractableCalls {
             let own = &values[call.arguments];
             let column = match (&call.empty, &mut encoded[call.arguments]) {
                 (AccumulatorState::Count(_), _) => ArgumentColumn::Unread,
-                (AccumulatorState::Whole(..), _) => match own.as_primitive_opt::<Decimal128Type>() {
+                (AccumulatorState::Integer(..), _) => match own.as_primitive_opt::<Decimal128Type>() {
                     Some(wide) => ArgumentColumn::Wide(wide.values().clone()),
-                    None => {
-                        ArgumentColumn::Whole(cast(own, &DataType::Int64)?.as_primitive::<Int64Type>().values().clone())
-                    }
+                    None => ArgumentColumn::Integer(
+                        cast(own, &DataType::Int64)?.as_primitive::<Int64Type>().values().clone(),
+                    ),
                 },
                 (AccumulatorState::Float(..) | AccumulatorState::Exact(..) | AccumulatorState::Moments(..), _) => {
                     ArgumentColumn::Float(cast(own, &DataType::Float64)?.as_primitive::<Float64Type>().values().clone())
@@ -209,11 +209,11 @@ impl RetractableCalls {
             match (accumulator, column) {
                 _ if counted.as_ref().is_some_and(|counted| counted.is_null(row)) => {}
                 (AccumulatorState::Count(count), _) => *count += sign,
-                (AccumulatorState::Whole(sum, count), ArgumentColumn::Whole(values)) => {
+                (AccumulatorState::Integer(sum, count), ArgumentColumn::Integer(values)) => {
                     (*sum, *count) = (*sum + i128::from(values[row]) * i128::from(sign), *count + sign)
                 }
                 (own, ArgumentColumn::Wide(values)) => {
-                    call.merge(own, &AccumulatorState::Whole(values[row] * i128::from(sign), sign))?
+                    call.merge(own, &AccumulatorState::Integer(values[row] * i128::from(sign), sign))?
                 }
                 (AccumulatorState::Exact(sum, count), ArgumentColumn::Float(values)) => {
                     sum.add(values[row], sign);
@@ -275,11 +275,11 @@ impl RetractableCalls {
     pub fn finish(&self, totals: &GroupState, values: &mut Vec<AccumulatorValue>) -> Result<()> {
         for (call, accumulator) in self.calls.iter().zip(&totals.accumulators) {
             values.push(match accumulator {
-                AccumulatorState::Whole(_, ..=0)
+                AccumulatorState::Integer(_, ..=0)
                 | AccumulatorState::Float(_, ..=0)
                 | AccumulatorState::Exact(_, ..=0) => AccumulatorValue::Null,
                 AccumulatorState::Count(count) => AccumulatorValue::Count(*count),
-                AccumulatorState::Whole(sum, _) => AccumulatorValue::Whole(*sum),
+                AccumulatorState::Integer(sum, _) => AccumulatorValue::Integer(*sum),
                 AccumulatorState::Float(sum, _) => AccumulatorValue::Float(sum.to_bits()),
                 AccumulatorState::Exact(sum, _) => AccumulatorValue::Float(sum.value().to_bits()),
                 AccumulatorState::Moments(count, mean, m2) => {
@@ -323,9 +323,9 @@ impl RetractableCalls {
                 (AccumulatorState::Count(_) | AccumulatorState::Set(_), _) => {
                     Arc::new(Int64Array::from_iter_values(counts))
                 }
-                (AccumulatorState::Whole(..), returns) => {
+                (AccumulatorState::Integer(..), returns) => {
                     let sums: Decimal128Array =
-                        own.map(|it| if let AccumulatorValue::Whole(sum) = it { Some(*sum) } else { None }).collect();
+                        own.map(|it| if let AccumulatorValue::Integer(sum) = it { Some(*sum) } else { None }).collect();
                     Arc::new(sums.with_data_type(returns.clone()))
                 }
                 (AccumulatorState::Float(..) | AccumulatorState::Exact(..), _) => {
@@ -399,7 +399,7 @@ impl RetractableCall {
         match (own, other) {
             (A::Count(count), A::Count(more)) => *count += more,
             (own @ A::Set(_), A::Count(_)) => *own = other.clone(),
-            (A::Whole(sum, count), A::Whole(added, more)) => {
+            (A::Integer(sum, count), A::Integer(added, more)) => {
                 (*sum, *count) = (sum.checked_add(*added).ok_or_else(overflow)?, *count + more)
             }
             (A::Exact(sum, count), A::Exact(added, more)) => {
@@ -412,7 +412,9 @@ impl RetractableCall {
                 let share = *more as f64 / all as f64;
                 (*count, *mean, *m2) = match all {
                     0 => (0, 0.0, 0.0),
-                    _ => (all, *mean + distance * share, *m2 + their_m2 + distance * distance * *count as f64 * share),
+                    _ => {
+                        (all, *mean + distance * share, *m2 + their_m2 + distance * (distance * *count as f64 * share))
+                    }
                 };
             }
             (own, A::Extreme(value)) => value.iter().for_each(|value| self.count(own, value, 1)),
@@ -422,5 +424,28 @@ impl RetractableCall {
             _ => return Err(SqlError::internal("accumulators of two kinds were merged")),
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use datafusion::functions_aggregate::variance::var_pop;
+    use datafusion::logical_expr::col;
+
+    use super::*;
+    use crate::decompose_aggregate;
+
+    #[test]
+    fn equal_values_whose_squares_overflow_have_no_deviation() {
+        let rows =
+            RecordBatch::try_from_iter([("x", Arc::new(Float64Array::from(vec![1e200; 2])) as ArrayRef)]).unwrap();
+        let schema = DFSchema::try_from(rows.schema()).unwrap();
+        let Expr::AggregateFunction(call) = var_pop(col("x")) else { panic!("it is an aggregate") };
+        let mut calls = RetractableCalls::default();
+        calls.add_partial(&decompose_aggregate(&call, &schema).unwrap().unwrap().partials[0], &schema, false).unwrap();
+        let (arguments, mut state, mut values) = (calls.arguments(&rows).unwrap(), calls.empty(), Vec::new());
+        (0..2).for_each(|row| calls.add(&mut state, &arguments, row, 1).unwrap());
+        calls.finish(&state, &mut values).unwrap();
+        assert_eq!(values, [AccumulatorValue::Moments(2, 1e200_f64.to_bits(), 0_f64.to_bits())]);
     }
 }

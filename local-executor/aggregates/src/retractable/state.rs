@@ -46,7 +46,7 @@ type CountsByValue = HashMap<RowKey, i64, foldhash::fast::RandomState>;
 pub(crate) enum AccumulatorState {
     Count(i64),
     /// A sum, and how many values it has.
-    Whole(i128, i64),
+    Integer(i128, i64),
     Float(f64, i64),
     /// Count, mean and M2.
     Moments(i64, f64, f64),

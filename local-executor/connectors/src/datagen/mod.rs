@@ -31,9 +31,9 @@ struct GeneratedColumn {
 }
 
 enum Generator {
-    /// The first and last value. `Whole` and `Fraction` likewise hold their bounds.
+    /// The first and last value. `Integer` and `Fraction` likewise hold their bounds.
     Sequence(i64, i64),
-    Whole(i64, i64),
+    Integer(i64, i64),
     Fraction(f64, f64),
     Text(usize),
     /// A time up to this many milliseconds ago.
@@ -69,7 +69,7 @@ pub(crate) fn connect(
 impl GeneratedColumn {
     fn new(field: &Field, options: &OptionReader<'_>) -> Result<Self> {
         let key = |option: &str| format!("fields.{}.{option}", field.name());
-        let whole = |option, default| options.number(&key(option)).map(|it| it.unwrap_or(default));
+        let integer = |option, default| options.number(&key(option)).map(|it| it.unwrap_or(default));
         let fraction = |option, default: f64| {
             let parse = |text: &str| text.trim().parse().ok().filter(|it: &f64| it.is_finite());
             options
@@ -80,10 +80,10 @@ impl GeneratedColumn {
         let values = match field.data_type() {
             _ if options.choice(&key("kind"), &[("random", false), ("sequence", true)])? == Some(true) => {
                 options.required(&key("start")).and(options.required(&key("end")))?;
-                Generator::Sequence(whole("start", 0)?, whole("end", 0)?)
+                Generator::Sequence(integer("start", 0)?, integer("end", 0)?)
             }
-            DataType::Boolean => Generator::Whole(0, 1),
-            DataType::Utf8 => match whole("length", 100)? {
+            DataType::Boolean => Generator::Integer(0, 1),
+            DataType::Utf8 => match integer("length", 100)? {
                 length @ 0..=8192 => Generator::Text(length as usize),
                 _ => return Err(invalid(format!("the option \"{}\" must be from 0 to 8192", key("length")))),
             },
@@ -97,13 +97,13 @@ impl GeneratedColumn {
             DataType::Float32 | DataType::Float64 => {
                 Generator::Fraction(fraction("min", 0.0)?, fraction("max", f32::MAX.into())?)
             }
-            integer if integer.is_integer() => {
-                let most = i64::MAX >> (64 - 8 * integer.primitive_width().unwrap_or(8));
-                Generator::Whole(whole("min", -most - 1)?, whole("max", most)?)
+            number if number.is_integer() => {
+                let most = i64::MAX >> (64 - 8 * number.primitive_width().unwrap_or(8));
+                Generator::Integer(integer("min", -most - 1)?, integer("max", most)?)
             }
             other => return Err(SqlError::unsupported(format!("generating a {}", type_name(other)))),
         };
-        if matches!(values, Generator::Sequence(a, b) | Generator::Whole(a, b) if a > b)
+        if matches!(values, Generator::Sequence(a, b) | Generator::Integer(a, b) if a > b)
             || matches!(values, Generator::Fraction(a, b) if a > b)
         {
             return Err(invalid(format!("the range of \"{}\" ends before it begins", field.name())));
@@ -119,7 +119,7 @@ impl GeneratedColumn {
         let nulls: BooleanArray = rows.clone().map(|row| Some(share(row, 0) < self.null_rate)).collect();
         let values: ArrayRef = match self.values {
             Generator::Sequence(first, _) => Arc::new(Int64Array::from_iter_values(rows.map(|row| first + row))),
-            Generator::Whole(least, most) => {
+            Generator::Integer(least, most) => {
                 let count = u128::from(most.abs_diff(least)) + 1;
                 Arc::new(Int64Array::from_iter_values(rows.map(|row| least.wrapping_add_unsigned(below(row, count)))))
             }

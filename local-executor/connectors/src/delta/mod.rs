@@ -241,7 +241,7 @@ impl SplitReader for DeltaVersion {
     }
 
     /// If there is a digest, the stamp's schema checksum is ignored, so columns that are not read may change.
-    fn essence<'a>(&self, stamp: &'a str, has_digest: bool) -> Vec<&'a str> {
+    fn stable_stamp<'a>(&self, stamp: &'a str, has_digest: bool) -> Vec<&'a str> {
         stamp.splitn(3, ' ').enumerate().filter(|(place, _)| *place != 1 || !has_digest).map(|(_, it)| it).collect()
     }
 

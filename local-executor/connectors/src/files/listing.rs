@@ -97,7 +97,7 @@ fn stamp(file: &Metadata) -> String {
 
 /// The parts of a stamp that must match for a file to count as the same. With a digest to compare, that is the size.
 /// Without, it is all but the ctime, which also changes with the file's mode, owner or links.
-pub(super) fn essence(stamp: &str, has_digest: bool) -> Vec<&str> {
+pub(super) fn stable_stamp(stamp: &str, has_digest: bool) -> Vec<&str> {
     stamp.split(' ').take(if has_digest { 1 } else { 3 }).collect()
 }
 
@@ -165,7 +165,8 @@ impl ListedFile {
         let mut file = std::fs::File::open(path).map_err(failed)?;
         bytes.reserve(length as usize);
         let outcome = file.seek(SeekFrom::Start(range.start)).and_then(|_| (&file).take(length).read_to_end(bytes));
-        let is_same = essence(&stamp(&file.metadata().map_err(failed)?), false) == essence(&self.stamp, false);
+        let is_same =
+            stable_stamp(&stamp(&file.metadata().map_err(failed)?), false) == stable_stamp(&self.stamp, false);
         if is_same && outcome.map_err(failed)? as u64 == length { Ok(()) } else { Err(changed()) }
     }
 

@@ -182,8 +182,8 @@ impl SplitReader for Listing {
         self.listed(split)?.digest().map_err(|error| error.within(&split.key))
     }
 
-    fn essence<'a>(&self, stamp: &'a str, has_digest: bool) -> Vec<&'a str> {
-        listing::essence(stamp, has_digest)
+    fn stable_stamp<'a>(&self, stamp: &'a str, has_digest: bool) -> Vec<&'a str> {
+        listing::stable_stamp(stamp, has_digest)
     }
 
     fn read(self: Arc<Self>, splits: Vec<Split>, schema: SchemaRef, conditions: &[Expr]) -> Result<Morsels> {
@@ -204,11 +204,11 @@ impl SplitReader for Listing {
             .map(|text| text.decoder(&wanted).map(|decoder| (decoder, text.framing)))
             .transpose()?;
         Ok(Box::new(files.into_iter().flat_map(move |file| {
-            let pieces = match &text {
+            let morsels = match &text {
                 Some((decoder, framing)) => file.clone().text(decoder, framing),
                 None => file.parquet(&wanted, &self),
             };
-            pieces.unwrap_or_else(|error| Box::new(std::iter::once(failing(error.within(&file.listed.name)))))
+            morsels.unwrap_or_else(|error| Box::new(std::iter::once(failing(error.within(&file.listed.name)))))
         })))
     }
 }

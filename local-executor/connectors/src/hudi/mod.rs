@@ -195,7 +195,7 @@ impl SplitReader for HudiInstant {
         Ok(Box::new(splits.into_iter().map(move |Split { key, .. }| {
             let (instant, options) = (self.clone(), options.clone());
             lazily(move || {
-                let slice = instant.slices.get(&key).ok_or_else(|| SqlError::internal("a part is no file group"))?;
+                let slice = instant.slices.get(&key).ok_or_else(|| SqlError::internal("a split is no file group"))?;
                 let mut batches = block_in_place(instant.reader.read_file_slice_stream(slice, &options))
                     .map_err(|it| failed(it).within(&key))?;
                 let batches = std::iter::from_fn(move || block_in_place(batches.next()));

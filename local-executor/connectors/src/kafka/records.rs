@@ -83,7 +83,7 @@ impl PartitionReader {
     ) -> Result<Self> {
         let named = split.key.strip_prefix("topic ").and_then(|it| it.split_once(", partition "));
         let partition = named.and_then(|(topic, number)| Some((topic.into(), number.parse().ok()?)));
-        let partition = partition.ok_or_else(|| SqlError::internal("a part is no partition"))?;
+        let partition = partition.ok_or_else(|| SqlError::internal("a split is no partition"))?;
         let within_reach = split.first.max(split.offsets.start - MOST_REREAD)..split.offsets.start;
         split.after.take_if(|record_fingerprint| !within_reach.contains(&record_fingerprint.offset));
         let records = Self { client, partition, split, asked_again: None, decoder, metadata };

@@ -109,8 +109,8 @@ impl SplitReader for MysqlCdc {
             let (table, schema) = (self.clone(), schema.clone());
             lazily(move || {
                 let mut feed = changes::start(table, schema, None, false);
-                let pieces = std::iter::from_fn(move || feed.next(true).transpose());
-                Ok(pieces.map(move |piece| Ok(Chunk::of(piece?.batch, key.clone(), 0..1))))
+                let morsels = std::iter::from_fn(move || feed.next(true).transpose());
+                Ok(morsels.map(move |morsel| Ok(Chunk::of(morsel?.batch, key.clone(), 0..1))))
             })
         })))
     }

@@ -28,7 +28,7 @@ pub(super) struct MysqlColumn {
 
 #[derive(Debug, Clone, PartialEq)]
 enum MysqlType {
-    Whole {
+    Integer {
         bits: u32,
         is_unsigned: bool,
     },
@@ -75,7 +75,7 @@ impl MysqlColumn {
     }
 
     fn kind(&self) -> Option<MysqlType> {
-        let whole = |bits| MysqlType::Whole { bits, is_unsigned: self.declared.contains("unsigned") };
+        let whole = |bits| MysqlType::Integer { bits, is_unsigned: self.declared.contains("unsigned") };
         let charset = self.charset.as_deref().unwrap_or_default();
         Some(match self.parts() {
             _ if self.declared.ends_with("*/") => return None,
@@ -137,8 +137,8 @@ impl MysqlColumn {
         (&self.declared, &self.charset) == (&new.declared, &new.charset)
             || match (self.kind(), new.kind()) {
                 (
-                    Some(MysqlType::Whole { bits: was, is_unsigned: a }),
-                    Some(MysqlType::Whole { bits, is_unsigned: b }),
+                    Some(MysqlType::Integer { bits: was, is_unsigned: a }),
+                    Some(MysqlType::Integer { bits, is_unsigned: b }),
                 ) => was <= bits && a == b,
                 (Some(MysqlType::Enum(was)), Some(MysqlType::Enum(is)))
                 | (Some(MysqlType::Set(was)), Some(MysqlType::Set(is))) => is.starts_with(&was),
@@ -260,7 +260,7 @@ impl MysqlColumnBuilder {
         };
         match (&self.kind, value) {
             (_, Value::NULL | Value::Date(_, 0, ..) | Value::Date(_, _, 0, ..)) => return Some(false),
-            (MysqlType::Whole { is_unsigned, .. }, _) => {
+            (MysqlType::Integer { is_unsigned, .. }, _) => {
                 let spare = 128 - logged_bits.unwrap_or(128);
                 let high = number()? << spare;
                 whole(out, if *is_unsigned { (high as u128 >> spare) as i128 } else { high >> spare })

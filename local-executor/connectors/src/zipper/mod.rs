@@ -81,9 +81,9 @@ impl SplitReader for DayReader {
     fn read(self: Arc<Self>, splits: Vec<Split>, schema: SchemaRef, conditions: &[Expr]) -> Result<Morsels> {
         let conditions = conditions.to_vec();
         Ok(Box::new(splits.into_iter().flat_map(move |split| {
-            let pieces = self.day_of(&split).and_then(|day| self.0.read_day(day, &schema, &conditions));
-            let pieces = pieces.unwrap_or_else(|error| vec![crate::splits::failing(error)]);
-            pieces.into_iter().map(move |batches| -> Chunks {
+            let morsels = self.day_of(&split).and_then(|day| self.0.read_day(day, &schema, &conditions));
+            let morsels = morsels.unwrap_or_else(|error| vec![crate::splits::failing(error)]);
+            morsels.into_iter().map(move |batches| -> Chunks {
                 let key = split.key.clone();
                 Box::new(batches.map(move |batch| Ok(Chunk::of(batch?, key.clone(), 0..1))))
             })

@@ -43,7 +43,7 @@ pub struct ResourceScope {
 
 impl std::fmt::Debug for ResourceScope {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Budget({})", self.bytes())
+        write!(f, "ResourceScope({})", self.bytes())
     }
 }
 

@@ -48,7 +48,7 @@ impl ExecutionBudget {
     }
 
     /// A budget with a cancellation flag of its own, and the guard that sets the flag.
-    pub(crate) fn leashed(&self) -> (Self, CancelOnDrop) {
+    pub(crate) fn with_cancel_guard(&self) -> (Self, CancelOnDrop) {
         let abandoned = Arc::<AtomicBool>::default();
         (Self { abandoned: abandoned.clone(), ..self.another() }, CancelOnDrop(abandoned))
     }

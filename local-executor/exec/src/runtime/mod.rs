@@ -152,7 +152,7 @@ impl Runtime {
         rows: u64,
         work: impl FnOnce(ExecutionBudget) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (budget, _cancel_guard) = self.budget.leashed();
+        let (budget, _cancel_guard) = self.budget.with_cancel_guard();
         let threads = if rows >= Self::LONG_FROM { self.background().clone() } else { Handle::current() };
         let resource_scope = ResourceScope::current();
         threads.spawn_blocking(move || resource_scope.during(|| work(budget))).await.map_err(SqlError::internal)?

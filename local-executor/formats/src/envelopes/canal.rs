@@ -11,7 +11,7 @@ use serde_json::value::RawValue;
 use super::{Envelope, EnvelopeFormat, Unwrapped, emptied, malformed, row};
 use crate::{Format, FormatRequest, RowKind, invalid};
 
-pub(crate) fn open(request: FormatRequest<'_>) -> Result<Arc<dyn Format>> {
+pub(crate) fn open_canal(request: FormatRequest<'_>) -> Result<Arc<dyn Format>> {
     let pattern = |what: &str| {
         let key = format!("{}{what}.include", request.prefix);
         let regex = request.options.get(&key).map(|it| Regex::new(&format!("^(?:{it})$")));

@@ -9,7 +9,7 @@ use serde_json::value::RawValue;
 use super::{Envelope, EnvelopeFormat, Unwrapped, emptied, malformed, row, unfollowable};
 use crate::{Format, FormatRequest, RowKind};
 
-pub(crate) fn open(request: FormatRequest<'_>) -> Result<Arc<dyn Format>> {
+pub(crate) fn open_debezium(request: FormatRequest<'_>) -> Result<Arc<dyn Format>> {
     // The option is accepted and ignored, since each record shows whether it has a schema.
     request.options.flag(&format!("{}schema-include", request.prefix))?;
     let mut format = EnvelopeFormat::new(Debezium, request)?;

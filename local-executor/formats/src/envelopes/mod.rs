@@ -3,7 +3,7 @@
 
 mod canal;
 mod connect_schema;
-pub(crate) mod debezium;
+mod debezium;
 
 use std::borrow::Cow;
 use std::collections::BTreeSet;
@@ -14,7 +14,8 @@ use datafusion::arrow::datatypes::{FieldRef, Fields};
 use hopgate_types::{Result, SqlError, SqlState};
 use serde_json::value::RawValue;
 
-pub(crate) use canal::open;
+pub(crate) use canal::open_canal;
+pub(crate) use debezium::open_debezium;
 
 use crate::json::{JsonDecoder, JsonFormat};
 use crate::text::TextDecoder;

@@ -2,7 +2,7 @@
 
 use hopgate_types::ValueSyntax;
 
-use crate::text::{QuickColumn, QuickKind, TextOptions, digits, whole};
+use crate::text::{QuickColumn, QuickKind, TextOptions, digits, integer};
 
 #[inline(always)]
 fn after_spaces(bytes: &[u8], mut at: usize) -> usize {
@@ -31,7 +31,7 @@ fn scalar(bytes: &[u8], at: usize) -> Option<usize> {
         [b'n', b'u', b'l', b'l', ..] | [b't', b'r', b'u', b'e', ..] => Some(at + 4),
         [b'f', b'a', b'l', b's', b'e', ..] => Some(at + 5),
         _ => {
-            let end = at + whole(&bytes[at..])?.1;
+            let end = at + integer(&bytes[at..])?.1;
             let places = bytes[end..].strip_prefix(b".").map_or(0, |rest| digits(rest).1);
             Some(if places > 0 { end + 1 + places } else { end })
         }

@@ -10,5 +10,5 @@ pub use columns::texts;
 pub(crate) use columns::{TextColumn, TextValues};
 pub(crate) use decoder::TextDecoder;
 pub(crate) use options::{ElementSyntax, TextOptions};
-pub(crate) use quick::{QuickColumn, QuickKind, decode_lines, digits, whole};
+pub(crate) use quick::{QuickColumn, QuickKind, decode_lines, digits, integer};
 pub(crate) use values::{has_elements, is_enclosed};

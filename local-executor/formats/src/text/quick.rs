@@ -19,7 +19,7 @@ pub(crate) struct QuickColumn {
 }
 
 pub(crate) enum QuickKind {
-    Whole,
+    Integer,
     /// A timestamp. The last date read is cached with its midnight in seconds, so that a repeated date is parsed once.
     Time {
         ticks_per_second: i64,
@@ -42,7 +42,7 @@ pub(crate) fn digits(bytes: &[u8]) -> (i64, usize) {
 }
 
 #[inline(always)]
-pub(crate) fn whole(bytes: &[u8]) -> Option<(i64, usize)> {
+pub(crate) fn integer(bytes: &[u8]) -> Option<(i64, usize)> {
     let sign = usize::from(bytes.first() == Some(&b'-'));
     let (value, length) = digits(&bytes[sign..]);
     // JSON allows no leading zero.
@@ -55,7 +55,7 @@ impl QuickColumn {
     #[inline(always)]
     pub(crate) fn leading(&mut self, bytes: &[u8]) -> Option<(i64, usize)> {
         let (ticks_per_second, date, midnight) = match &mut self.kind {
-            QuickKind::Whole => return whole(bytes),
+            QuickKind::Integer => return integer(bytes),
             QuickKind::Time { ticks_per_second, date, midnight } => (*ticks_per_second, date, midnight),
             QuickKind::Other => return None,
         };
@@ -85,7 +85,7 @@ impl QuickColumn {
 
     #[inline(always)]
     pub(crate) fn push_integer(&mut self, value: i64) {
-        if let ColumnBuffer::Whole(values) = &mut self.builder.values {
+        if let ColumnBuffer::Integer(values) = &mut self.builder.values {
             values.push(value);
             self.builder.nulls.append_non_null();
         }
@@ -105,7 +105,7 @@ pub(crate) fn decode_lines(
             DataType::Timestamp(unit, _) => {
                 QuickKind::Time { ticks_per_second: (SECOND / tick(*unit)) as i64, date: [0; 10], midnight: None }
             }
-            integer if integer.is_integer() => QuickKind::Whole,
+            integer if integer.is_integer() => QuickKind::Integer,
             _ => QuickKind::Other,
         };
         Some(QuickColumn {

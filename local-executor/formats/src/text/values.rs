@@ -30,7 +30,7 @@ impl ValueSyntax for TextOptions {
             }
             ColumnBuffer::Text(texts) => texts.append_value(text),
             ColumnBuffer::Double(values) => values.push(trimmed.parse().map_err(|_| invalid_value(field, text))?),
-            ColumnBuffer::Whole(values) => values.push(match field.data_type() {
+            ColumnBuffer::Integer(values) => values.push(match field.data_type() {
                 DataType::Timestamp(unit, zone) => {
                     let (wall, offset) = time(field, trimmed, self)?;
                     ticks(wall - offset.filter(|_| zone.is_some()).unwrap_or(0), *unit)?

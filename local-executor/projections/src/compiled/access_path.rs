@@ -72,15 +72,18 @@ impl AccessPath {
             store,
         };
         // Through a time zone, the times that are read may be more than the window's.
-        let is_over_cut =
-            shape.window.as_ref().zip(slices.cut.as_ref()).is_some_and(|((_, clock), cut)| *clock == cut.time);
+        let is_over_cut = shape
+            .window
+            .as_ref()
+            .zip(slices.cut.as_ref())
+            .is_some_and(|((_, time_column), cut)| *time_column == cut.time);
         let may_be_one =
             is_over_cut && matched.start_is_for_window && matched.columns.start && !shape.late_filter.is_empty();
         Ok(Self {
             by_slice: PipelineSet::new(spec, None)?,
             as_one: may_be_one.then(|| PipelineSet::new(spec, Some(sample.len() + 1)).ok()).flatten(),
             open: shape.row_filter.into_iter().filter(has_parameter).collect(),
-            window: shape.window.map(|(spec, clock)| (spec, clock, shape.late_filter)),
+            window: shape.window.map(|(spec, time_column)| (spec, time_column, shape.late_filter)),
             asked: matched.asked,
             slices,
             schema,
@@ -104,14 +107,14 @@ impl AccessPath {
             let at_most = select_times(&bound(&self.open)?, &cut.time, cut.unit).times.grown_to(cut.grid);
             *times = times.intersect(&range.times).intersect(&at_most);
         }
-        if let Some((spec, clock, conditions)) = &self.window {
+        if let Some((spec, time_column, conditions)) = &self.window {
             let conditions = bound(conditions)?;
             let needed = Window::times_passing(*spec, &conditions);
             if needed.is_empty() {
                 return Ok(None);
             }
             if let Some(cut) = &self.slices.cut {
-                *times = times.intersect(&cut.under(needed, clock, &self.schema)?);
+                *times = times.intersect(&cut.under(needed, time_column, &self.schema)?);
             }
             match &self.as_one {
                 Some(pipelines) if Window::is_single(*spec, &conditions) => {

@@ -50,7 +50,7 @@ pub struct CompiledResult {
 }
 
 fn unfit(why: &str) -> SqlError {
-    SqlError::unsupported(format!("a shortcut for a query that {why}"))
+    SqlError::unsupported(format!("compiling a query that {why}"))
 }
 
 /// The lowest aggregate, if the plan is a chain with no window above that.
@@ -114,7 +114,7 @@ impl CompiledQuery {
             .filter(|it| it.cut.is_some() || !it.keys.is_empty());
         let plain = slices.and_then(|slices| AccessPath::new(plan, shape, slices, None, sample).ok());
         if projected.is_empty() && plain.is_none() {
-            return Err(unfit("has no route"));
+            return Err(unfit("has no access path"));
         }
         let size = (16_384 + 768 * count_expressions(plan)?) * (projected.len() + 1);
         Ok(Self { table, projected, plain, size })

@@ -42,7 +42,7 @@ pub(crate) struct ScanPlan {
 enum ScanInput {
     Files(Arc<FileReader>),
     /// Splits of an external table, the fields to read, and the conditions that a row must pass.
-    Extent(SplitSet, Arc<FieldPaths>, Vec<Expr>),
+    Splits(SplitSet, Arc<FieldPaths>, Vec<Expr>),
 }
 
 /// A scan plan bound to one statement's rows and parameter values.
@@ -133,7 +133,7 @@ impl ScanPlan {
                 RowSet::Files(table, files) => {
                     ScanInput::Files(Arc::new(FileScan { table, files, schema }.reading(conditions)))
                 }
-                RowSet::Extent(split_set) => ScanInput::Extent(split_set, self.paths.clone(), conditions),
+                RowSet::Splits(split_set) => ScanInput::Splits(split_set, self.paths.clone(), conditions),
             },
             tracker: None,
             count: None,
@@ -159,14 +159,16 @@ impl BoundScan {
     }
 
     /// The scan's morsels. This call blocks, and so does advancing the iterator.
-    fn row_groups(&self) -> Result<Box<dyn Iterator<Item = Batches> + Send>> {
+    fn morsels_of(&self) -> Result<Box<dyn Iterator<Item = Batches> + Send>> {
         let (split_set, paths, conditions) = match &self.rows {
-            ScanInput::Files(reading) => return Ok(Box::new(reading.pieces()?.into_iter().map(RowGroupRead::read))),
-            ScanInput::Extent(split_set, paths, conditions) => (split_set, paths, conditions),
+            ScanInput::Files(reading) => {
+                return Ok(Box::new(reading.morsels()?.into_iter().map(RowGroupRead::read)));
+            }
+            ScanInput::Splits(split_set, paths, conditions) => (split_set, paths, conditions),
         };
         let (schema, tracker) = (self.pipeline.input_schema().inner().clone(), self.tracker.clone());
-        let pieces = split_set.read(schema, paths, if tracker.is_some() { &[] } else { conditions })?;
-        Ok(Box::new(pieces.map(move |chunks| -> Batches {
+        let morsels = split_set.read(schema, paths, if tracker.is_some() { &[] } else { conditions })?;
+        Ok(Box::new(morsels.map(move |chunks| -> Batches {
             let tracker = tracker.clone();
             let tapped = move |chunk: Chunk| {
                 tracker.iter().for_each(|tracker| tracker.note(&chunk));
@@ -194,9 +196,9 @@ pub(crate) struct MorselQueue {
 struct MorselCursor {
     /// Partly read morsels that were put back, each with the index of its scan.
     begun: Vec<(usize, Batches)>,
-    /// The index of the scan being handed out. `row_groups` has its morsels once a thread has opened it.
+    /// The index of the scan being handed out. `morsels_of` has its morsels once a thread has opened it.
     bound_scan: usize,
-    row_groups: Option<Box<dyn Iterator<Item = Batches> + Send>>,
+    morsels_of: Option<Box<dyn Iterator<Item = Batches> + Send>>,
 }
 
 impl MorselQueue {
@@ -209,7 +211,7 @@ impl MorselQueue {
         let efforts = self.bound_scans.iter().map(|bound_scan| match &bound_scan.rows {
             ScanInput::Files(reading) => reading.effort(),
             // External rows cost more, because they have to be parsed.
-            ScanInput::Extent(split_set, ..) => split_set.rows().saturating_mul(4),
+            ScanInput::Splits(split_set, ..) => split_set.rows().saturating_mul(4),
         });
         efforts.fold(0, u64::saturating_add)
     }
@@ -220,11 +222,11 @@ impl MorselQueue {
     }
 
     fn next(&self) -> Result<Option<(usize, Batches)>> {
-        let MorselCursor { begun, bound_scan, row_groups } = &mut *self.queue.lock();
+        let MorselCursor { begun, bound_scan, morsels_of } = &mut *self.queue.lock();
         while begun.is_empty() && *bound_scan < self.bound_scans.len() {
-            match row_groups.as_mut().map(Iterator::next) {
-                None => *row_groups = Some(self.bound_scans[*bound_scan].row_groups()?),
-                Some(None) => (*bound_scan, *row_groups) = (*bound_scan + 1, None),
+            match morsels_of.as_mut().map(Iterator::next) {
+                None => *morsels_of = Some(self.bound_scans[*bound_scan].morsels_of()?),
+                Some(None) => (*bound_scan, *morsels_of) = (*bound_scan + 1, None),
                 Some(Some(row_group)) => return Ok(Some((*bound_scan, row_group))),
             }
         }

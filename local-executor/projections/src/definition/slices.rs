@@ -55,10 +55,10 @@ impl TimeSlicing {
         Ok(replaced.data)
     }
 
-    /// The time ranges of the slices that hold the rows whose `clock` is in `needed`. `clock` is an expression over the
+    /// The time ranges of the slices that hold the rows whose `time_column` is in `needed`. `time_column` is an expression over the
     /// slicing time, such as its wall time in a zone.
-    pub(crate) fn under(&self, needed: TimeRanges, clock: &Expr, schema: &DFSchema) -> Result<TimeRanges> {
-        let needed = needed.coarsened(16).condition(clock, &clock.get_type(schema)?);
+    pub(crate) fn under(&self, needed: TimeRanges, time_column: &Expr, schema: &DFSchema) -> Result<TimeRanges> {
+        let needed = needed.coarsened(16).condition(time_column, &time_column.get_type(schema)?);
         Ok(select_times([&needed], &self.time, self.unit).times.grown_to(self.grid))
     }
 
@@ -101,7 +101,7 @@ impl SliceLayout {
             None => shape.keys().into_iter().find_map(time_under),
         };
         let mut needs = match (&shape.window, time) {
-            (Some((spec, clock)), Some(time)) => Steadiness::through(clock, spec.grid(), time),
+            (Some((spec, time_column)), Some(time)) => Steadiness::through(time_column, spec.grid(), time),
             _ => Steadiness::Independent,
         };
         let mut keys: Vec<Expr> = Vec::new();

@@ -64,9 +64,9 @@ pub(crate) async fn add_slices(
     bound_scan.count = Some(projection.usage.read.clone());
     let morsels = MorselQueue::new(vec![bound_scan]);
 
-    let (mut resource_scope, mut made, mut latest) = (FIRST_PART_BYTES, Vec::new(), None);
+    let (mut round_bytes, mut made, mut latest) = (FIRST_PART_BYTES, Vec::new(), None);
     while !morsels.is_done() || !made.is_empty() {
-        let (shared, limit) = (morsels.clone(), resource_scope.min(runtime.share()));
+        let (shared, limit) = (morsels.clone(), round_bytes.min(runtime.share()));
         let slicing = runtime.run_parallel(morsels.effort(), move |budget| shared.work(&budget.lenient(limit)));
         let writing = async {
             let (batches, _accounted) = merge_parts(runtime, &merge, made).await?;
@@ -76,9 +76,9 @@ pub(crate) async fn add_slices(
             }
             write_txn.end_row_group().await.map(|()| repeats)
         };
-        let (splits, repeats) = futures::try_join!(slicing, writing)?;
-        made = splits.into_iter().flatten().collect();
-        resource_scope = if repeats { limit * 4 } else { limit };
+        let (partials, repeats) = futures::try_join!(slicing, writing)?;
+        made = partials.into_iter().flatten().collect();
+        round_bytes = if repeats { limit * 4 } else { limit };
     }
     write_txn.end_file().await
 }
@@ -111,11 +111,11 @@ async fn on_cluster(
         .ok())
 }
 
-async fn merge_parts(runtime: &Runtime, merge: &Arc<Pipeline>, splits: Vec<SlicedBatches>) -> Result<SlicedBatches> {
+async fn merge_parts(runtime: &Runtime, merge: &Arc<Pipeline>, partials: Vec<SlicedBatches>) -> Result<SlicedBatches> {
     let merge = merge.clone();
     let merging = runtime.run_on_worker(0, move |budget| {
         let mut run = merge.start(None, &[], budget.lenient(usize::MAX))?;
-        splits.into_iter().flat_map(|(batches, _)| batches).try_for_each(|batch| run.push(&batch))?;
+        partials.into_iter().flat_map(|(batches, _)| batches).try_for_each(|batch| run.push(&batch))?;
         run.finish()
     });
     merging.await

@@ -24,27 +24,27 @@ pub(crate) struct Backlog {
 
 impl SliceLayout {
     /// The source's time column that the slices are cut by, if its files keep statistics for that expression.
-    pub(crate) fn clock(&self, table: &Table) -> Option<TimeColumn> {
+    pub(crate) fn time_column(&self, table: &Table) -> Option<TimeColumn> {
         let cut = self.cut.as_ref()?;
-        table.layout().clocks().iter().find(|clock| clock.expr == cut.time).cloned()
+        table.layout().time_columns().iter().find(|time_column| time_column.expr == cut.time).cloned()
     }
 
     /// The time column that lag is measured on: the one with the watermark, or else the one the slices are cut by.
-    pub(crate) fn lag_clock(&self, view: &TableView) -> Option<TimeColumn> {
+    pub(crate) fn lag_time_column(&self, view: &TableView) -> Option<TimeColumn> {
         view.table
             .layout()
-            .clocks()
+            .time_columns()
             .first()
-            .filter(|clock| clock.watermark_delay.is_some())
+            .filter(|time_column| time_column.watermark_delay.is_some())
             .cloned()
-            .or_else(|| self.clock(&view.table))
+            .or_else(|| self.time_column(&view.table))
     }
 
     /// The latest event time in the view, in milliseconds.
     pub(crate) fn newest(&self, view: &TableView) -> Option<i64> {
-        let clock = self.lag_clock(view)?;
+        let time_column = self.lag_time_column(view)?;
         ticks(
-            view.snapshot.files.iter().filter_map(|file| file.times.newest(&clock.name)).max()?,
+            view.snapshot.files.iter().filter_map(|file| file.times.newest(&time_column.name)).max()?,
             TimeUnit::Millisecond,
         )
         .ok()
@@ -52,15 +52,16 @@ impl SliceLayout {
 
     /// Whether a commit expired rows by the time column that the slices are cut by. The slices outlast such rows.
     fn outlast(&self, effect: &Effect, view: &TableView) -> bool {
-        let is_own = |aged| self.clock(&view.table).is_some_and(|own| without_marks(&own.name) == without_marks(aged));
-        matches!(effect, Effect::Expire { clock, .. } if is_own(clock))
+        let is_own =
+            |aged| self.time_column(&view.table).is_some_and(|own| without_marks(&own.name) == without_marks(aged));
+        matches!(effect, Effect::Expire { time_column, .. } if is_own(time_column))
     }
 
     /// The time before which the source has dropped rows whose slices may be stored.
     pub(crate) fn expired_before(&self, view: &TableView) -> Option<i64> {
-        view.snapshot
-            .retention_cutoff_ms()
-            .filter(|_| self.clock(&view.table).is_some_and(|own| view.table.layout().clocks().first() == Some(&own)))
+        view.snapshot.retention_cutoff_ms().filter(|_| {
+            self.time_column(&view.table).is_some_and(|own| view.table.layout().time_columns().first() == Some(&own))
+        })
     }
 
     /// The slices that have some time in `times`.
@@ -84,7 +85,7 @@ impl Backlog {
             let Some(commit) = commit? else {
                 return Ok(None);
             };
-            let clock = || slices.clock(&view.table).map(|clock| clock.name);
+            let time_column = || slices.time_column(&view.table).map(|time_column| time_column.name);
             let touched = match &commit.effect {
                 Effect::Rearrange => continue,
                 Effect::Append => {
@@ -96,7 +97,9 @@ impl Backlog {
                     continue;
                 }
                 Effect::Expire { .. } => TimeRanges::all(),
-                Effect::Change { touched } => clock().map_or_else(TimeRanges::all, |clock| touched.on(&clock)),
+                Effect::Change { touched } => {
+                    time_column().map_or_else(TimeRanges::all, |time_column| touched.on(&time_column))
+                }
             };
             backlog.dirty = backlog.dirty.union(&slices.touching(&touched)).coarsened(32);
         }

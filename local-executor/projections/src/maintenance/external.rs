@@ -46,10 +46,10 @@ impl SourceObservation {
         let declared = self
             .source_snapshot
             .watermark()
-            .filter(|clock| slices.cut.as_ref().is_some_and(|cut| cut.time == clock.expr));
+            .filter(|time_column| slices.cut.as_ref().is_some_and(|cut| cut.time == time_column.expr));
         Some(
             source_progress.newest(&self.source_snapshot, now)?
-                - declared.and_then(|clock| clock.watermark_delay).unwrap_or(0),
+                - declared.and_then(|time_column| time_column.watermark_delay).unwrap_or(0),
         )
     }
 }
@@ -311,7 +311,7 @@ impl ChangeSource for ExternalSource<'_> {
             ),
         ];
         let added =
-            added.map(|(split_set, times, progress)| RowsToSlice { rows: RowSet::Extent(split_set), times, progress });
+            added.map(|(split_set, times, progress)| RowsToSlice { rows: RowSet::Splits(split_set), times, progress });
         let complete_at =
             if has_more && old.is_some() { projection.progress().complete_at() } else { source_snapshot.at };
         let position = Position {

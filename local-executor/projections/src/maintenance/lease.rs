@@ -15,7 +15,6 @@ use crate::Projection;
 /// What the lease holder tells the other processes: its failure, upkeep time and backfill progress.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct UpkeepReport {
-    #[serde(rename = "trouble")]
     holder_failure: Option<UpkeepFailure>,
     pub(crate) upkeep_seconds: f64,
     pub(crate) backfilled: f64,
@@ -81,7 +80,7 @@ impl Projection {
 
     fn follow_blocking(&self) -> Result<()> {
         self.store.refresh_blocking()?;
-        if self.take_up()? && self.lease.borrow().is_none() {
+        if self.load_position()? && self.lease.borrow().is_none() {
             self.wake();
         }
         Ok(())

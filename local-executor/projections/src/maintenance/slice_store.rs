@@ -16,8 +16,8 @@ use crate::definition::{SLICES, START, column, filtered};
 use crate::rewrite::scan;
 use crate::{DesiredState, Projection, estimate_rows};
 
-fn within(files: &[Arc<DataFile>], clock: &str, times: &TimeRanges) -> Vec<Arc<DataFile>> {
-    files.iter().filter(|file| file.rows_within(clock, times) > 0).cloned().collect()
+fn within(files: &[Arc<DataFile>], time_column: &str, times: &TimeRanges) -> Vec<Arc<DataFile>> {
+    files.iter().filter(|file| file.rows_within(time_column, times) > 0).cloned().collect()
 }
 
 impl Projection {
@@ -25,7 +25,7 @@ impl Projection {
     pub(crate) async fn settle(&self) -> Result<()> {
         self.store.settle().await?;
         self.store.refresh().await?;
-        self.take_up()?;
+        self.load_position()?;
         // Forgets a position older than the store's: adding slices from there would count some rows twice.
         let position_id = self.store.snapshot().position_id();
         self.progress
@@ -88,12 +88,12 @@ impl Projection {
         let position = spawn_blocking(move || position.write(&store, position_id).map(|()| position)).await?;
         let slices = write_txn.commit_with_position(position_id).await?;
         if slices.position_id() != Some(position_id) {
-            return self.take_up().map(drop);
+            return self.load_position().map(drop);
         }
         if is_backfill {
             tracing::info!(projection = %self.name, slice_rows = slices.files.iter().map(|file| file.rows).sum::<u64>(), "backfilled");
         }
-        self.show(position, slices);
+        self.publish(position, slices);
         Ok(())
     }
 

@@ -57,7 +57,7 @@ pub(crate) struct Coverage {
     /// Estimated rows read from the stored slices, the tail and the base table, in that order.
     pub(crate) rows: [u64; 3],
     /// How many files or splits are read.
-    pieces: u64,
+    file_count: u64,
     pub(crate) lag: Lag,
     /// Some slices in use lack a change to their rows. They cannot be computed again, as other rows of theirs expired.
     pub(crate) is_outdated: bool,
@@ -73,7 +73,7 @@ struct SourceChanges {
 impl Coverage {
     /// Estimated cost, in rows read.
     pub(crate) fn cost(&self) -> u64 {
-        self.rows.iter().sum::<u64>() + self.pieces * FILE_ROWS
+        self.rows.iter().sum::<u64>() + self.file_count * FILE_ROWS
     }
 }
 
@@ -88,15 +88,15 @@ impl Candidate<'_> {
             }
             (Err(refusal), _) => return Err(refusal),
             (Ok(covered), _) => {
-                let standing = self.standing(covered, access, &mut coverage.lag, now)?;
-                if let Some(RowSet::Extent(tail)) = &standing.tail {
+                let source_changes = self.source_changes(covered, access, &mut coverage.lag, now)?;
+                if let Some(RowSet::Splits(tail)) = &source_changes.tail {
                     unread = Some((&covered.position.source_progress, tail.clone()));
                 }
-                self.divide(covered, standing, asked, access, &mut coverage)?;
+                self.divide(covered, source_changes, asked, access, &mut coverage)?;
             }
         }
         coverage.base = (!coverage.from_base.is_empty()).then(|| match unread {
-            Some((source_progress, SplitSet { source_snapshot, splits })) => RowSet::Extent(SplitSet::new(
+            Some((source_progress, SplitSet { source_snapshot, splits })) => RowSet::Splits(SplitSet::new(
                 &source_snapshot,
                 [source_progress.within(&source_snapshot, &coverage.from_base), splits].concat(),
             )),
@@ -108,7 +108,7 @@ impl Candidate<'_> {
             coverage.base.as_mut().map_or(0, |base| base.narrow(slices, &coverage.from_base)),
         ];
         let files = [&coverage.tail, &coverage.base].into_iter().flatten().map(RowSet::files).sum::<usize>();
-        coverage.pieces = (coverage.stored.len() + files) as u64;
+        coverage.file_count = (coverage.stored.len() + files) as u64;
         Ok(coverage)
     }
 
@@ -157,7 +157,7 @@ impl Candidate<'_> {
         let (table, files) = (view.table.clone(), view.snapshot.files.clone());
         match (FileScan { table, files, schema: schema.inner().clone() }).rows(&conditions) {
             plain if cost > 2 * (plain + view.snapshot.files.len() as u64 * FILE_ROWS) => {
-                let (rows, files) = (coverage.rows.iter().sum::<u64>(), coverage.pieces);
+                let (rows, files) = (coverage.rows.iter().sum::<u64>(), coverage.file_count);
                 decline(
                     Reason::Costlier,
                     format!("It would read about {rows} rows in {files} files, and the plain query {plain}."),
@@ -172,7 +172,7 @@ impl Candidate<'_> {
         let (expired, keeps_expired) = match self.base {
             BaseSnapshot::Managed(TableView { snapshot, table, .. }) => (
                 snapshot.retention_cutoff_ms(),
-                self.projection.definition.slices.clock(table).as_ref() == table.layout().clocks().first(),
+                self.projection.definition.slices.time_column(table).as_ref() == table.layout().time_columns().first(),
             ),
             BaseSnapshot::External(source_snapshot) => {
                 let expired = self.progress.covered.as_ref().map(|it| it.position.source_progress.expired());
@@ -252,7 +252,7 @@ impl Candidate<'_> {
 
     /// Finds the source's changes since the position, and sets `lag`. Declines if the position is lost, the lag is too
     /// great, or too many commits would have to be looked up.
-    fn standing(
+    fn source_changes(
         self,
         covered: &CoveredSlices,
         access: AccessMode<'_>,
@@ -280,7 +280,7 @@ impl Candidate<'_> {
                     position.source_progress.compare(source_snapshot).map_err(|cause| self.lost(&cause))?;
                 check(Lag::since(self.progress.behind_since(&difference), now))?;
                 Ok(SourceChanges {
-                    tail: Some(RowSet::Extent(difference.tail)),
+                    tail: Some(RowSet::Splits(difference.tail)),
                     dirty: difference.dirty,
                     expired: difference.expired,
                 })

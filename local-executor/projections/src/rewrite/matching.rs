@@ -60,12 +60,12 @@ impl Match {
         }
         let aggregates = shape.aggregates.iter().map(|it| matcher.aggregate(it)).collect::<Result<_, _>>()?;
         let (mut window, start_is_for_window) = (shape.window.clone(), !matcher.columns.start);
-        if let Some((spec, clock)) = &mut window {
+        if let Some((spec, time_column)) = &mut window {
             if let Some(cut) = &slices.cut {
                 let needed = Window::times_passing(*spec, &shape.late_filter);
-                times = times.intersect(&cut.under(needed, clock, shape.input.schema())?);
+                times = times.intersect(&cut.under(needed, time_column, shape.input.schema())?);
             }
-            *clock = matcher.restate(clock, Reason::MissingKey, Some(spec.grid()))?;
+            *time_column = matcher.restate(time_column, Reason::MissingKey, Some(spec.grid()))?;
         }
         let ViewMatcher { columns, valid_from, .. } = matcher;
         Ok(Self {

@@ -34,7 +34,7 @@ pub use catalog::CatalogQuery;
 pub use hints::Hints;
 pub(crate) use names::item_name;
 pub use normalize::Spelling;
-pub use pieces::pieces_of;
+pub use pieces::expression_texts;
 pub use released::upgrade_format_1;
 pub use statement::{
     ColumnDefinition, ColumnKind, DdlStatement, ExplainMode, FunctionDefinition, Inspection, JobChange, ObjectKind,

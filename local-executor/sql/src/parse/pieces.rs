@@ -8,7 +8,7 @@ use datafusion::sql::sqlparser::ast::{self, Expr, GroupByExpr, SelectItem, Table
 use super::{folded, read_whole};
 
 /// The texts of a query's select items, keys and calls, without table qualifiers.
-pub fn pieces_of(sql: &str) -> BTreeSet<String> {
+pub fn expression_texts(sql: &str) -> BTreeSet<String> {
     let mut finder = ExpressionFinder::default();
     if let Ok(query) = read_whole(sql, |reader| reader.with(|parser| parser.parse_query())) {
         let _ = query.visit(&mut finder);

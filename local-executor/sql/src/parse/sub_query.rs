@@ -138,10 +138,10 @@ fn conjuncts(condition: Expr, out: &mut Vec<Expr>) {
 
 fn varies(condition: &Expr) -> bool {
     let found = visit_expressions(condition, |expr| {
-        let clocks = ["now", "current_timestamp", "localtimestamp", "current_date"];
+        let time_columns = ["now", "current_timestamp", "localtimestamp", "current_date"];
         match expr {
             Expr::Value(value) if matches!(value.value, Value::Placeholder(_)) => ControlFlow::Break(()),
-            Expr::Function(call) if clocks.contains(&call.name.to_string().to_lowercase().as_str()) => {
+            Expr::Function(call) if time_columns.contains(&call.name.to_string().to_lowercase().as_str()) => {
                 ControlFlow::Break(())
             }
             _ => ControlFlow::Continue(()),

@@ -101,7 +101,7 @@ impl TableDefinition {
             primary_key: self.primary_key.clone(),
             partitioned_by: self.partitioned_by.clone(),
             options: self.options.clone(),
-            watermark: self.clocks()?.into_iter().find(|clock| clock.watermark_delay.is_some()),
+            watermark: self.time_columns()?.into_iter().find(|clock| clock.watermark_delay.is_some()),
         })
     }
 
@@ -150,11 +150,11 @@ impl TableDefinition {
     }
 
     /// Checks the computed columns and the watermark, and returns the time columns, the watermark's first.
-    pub fn clocks(&self) -> Result<Vec<TimeColumn>> {
+    pub fn time_columns(&self) -> Result<Vec<TimeColumn>> {
         let empty = no_rows(self.stored_schema()?)?;
         let (stored, settings) = (empty.schema().clone(), Settings::default());
         let table = self.plan(empty.clone(), &settings)?;
-        let mut clocks = Vec::new();
+        let mut time_columns = Vec::new();
         for (column, field) in columns_of(&table).into_iter().zip(table.schema().fields()) {
             let is_scalar = |part: &Expr| {
                 !matches!(part, Expr::AggregateFunction(_) | Expr::WindowFunction(_) | Expr::Placeholder(_))
@@ -180,17 +180,17 @@ impl TableDefinition {
                     0 => field.name().clone(),
                     revision => format!("{}\u{1f}{revision}", field.name()),
                 };
-                clocks.push(TimeColumn { name, expr: expr.data, unit: *unit, watermark_delay: None });
+                time_columns.push(TimeColumn { name, expr: expr.data, unit: *unit, watermark_delay: None });
             }
         }
         if let Some(watermark) = &self.watermark {
             let delay = watermark_delay(&watermark.column, &watermark.expression, table.schema())?;
-            if let Some(index) = clocks.iter().position(|clock| without_marks(&clock.name) == watermark.column) {
-                clocks[index].watermark_delay = Some(delay);
-                clocks[..=index].rotate_right(1);
+            if let Some(index) = time_columns.iter().position(|clock| without_marks(&clock.name) == watermark.column) {
+                time_columns[index].watermark_delay = Some(delay);
+                time_columns[..=index].rotate_right(1);
             }
         }
-        Ok(clocks)
+        Ok(time_columns)
     }
 }
 

@@ -42,8 +42,10 @@ pub(super) fn apply(
 }
 
 fn is_worth_it(expr: &Expr) -> bool {
-    let is_slight = call_of::<CheckedArithmetic>(expr).is_some() || call_of::<Opaque>(expr).is_some();
-    matches!(expr, Expr::ScalarFunction(call) if call.name() != "get_field") && !is_slight && !expr.is_volatile()
+    let reads_only_system_tables = call_of::<CheckedArithmetic>(expr).is_some() || call_of::<Opaque>(expr).is_some();
+    matches!(expr, Expr::ScalarFunction(call) if call.name() != "get_field")
+        && !reads_only_system_tables
+        && !expr.is_volatile()
 }
 
 fn replaced(expr: &Expr, by: impl Fn(&Expr) -> Option<Expr>) -> Result<Expr> {

@@ -45,7 +45,7 @@ pub(crate) fn spilling(plan: LogicalPlan) -> Result<LogicalPlan> {
     Ok(restated.data)
 }
 
-fn is_bag(function: &AggregateUDF, bag: ValueSet) -> bool {
+fn is_value_set(function: &AggregateUDF, bag: ValueSet) -> bool {
     function.inner().downcast_ref() == Some(&bag)
 }
 
@@ -56,7 +56,7 @@ fn fractions_of(plan: &LogicalPlan) -> Result<Option<Vec<f64>>> {
         node.apply_expressions(|expr| {
             expr.apply(|part| {
                 match part {
-                    Expr::AggregateFunction(call) if is_bag(&call.func, ValueSet::MergeCounts) => found = None,
+                    Expr::AggregateFunction(call) if is_value_set(&call.func, ValueSet::MergeCounts) => found = None,
                     Expr::ScalarFunction(call) if call.func.inner().is::<Percentile>() => {
                         match call.args[1].as_literal() {
                             Some(ScalarValue::Float64(Some(it))) => {
@@ -98,7 +98,9 @@ fn in_branches(aggregate: &Aggregate, fractions: Option<&[f64]>) -> Result<Optio
         Expr::AggregateFunction(call) if call.params.distinct => {
             (matches!(call.func.name(), "count" | "sum" | "avg") && call.params.args.len() == 1).then_some(call)
         }
-        Expr::AggregateFunction(call) => (fractions.is_some() && is_bag(&call.func, ValueSet::Counts)).then_some(call),
+        Expr::AggregateFunction(call) => {
+            (fractions.is_some() && is_value_set(&call.func, ValueSet::Counts)).then_some(call)
+        }
         _ => None,
     };
     let (calls, has_sets) = (&aggregate.aggr_expr, matches!(aggregate.group_expr.first(), Some(Expr::GroupingSet(_))));

@@ -12,7 +12,7 @@ use hopgate_aggregates::{Algebra, algebra_of};
 use hopgate_connectors::Storage;
 use hopgate_exec::block_in_place;
 use hopgate_projections::{AggregateDemand, BaseSnapshot, PinnedTable, ProjectionDefinition};
-use hopgate_sql::{Settings, analyze, parse_query, pieces_of};
+use hopgate_sql::{Settings, analyze, expression_texts, parse_query};
 use hopgate_types::time::{Nanos, SECOND, Zone, now};
 use hopgate_types::{Name, Result, SqlError, quote};
 use uuid::Uuid;
@@ -143,7 +143,8 @@ impl<'a> CandidatePlanner<'a> {
                 if it.params.distinct { "DISTINCT " } else { "" }
             ))
         });
-        let mut pieces: Vec<_> = pieces_of(sql).into_iter().chain(plain_calls).chain(["COUNT(*)".into()]).collect();
+        let mut pieces: Vec<_> =
+            expression_texts(sql).into_iter().chain(plain_calls).chain(["COUNT(*)".into()]).collect();
         // Try short fragments first: the shortest one that contains an aggregate is the aggregate alone.
         pieces.sort_by_key(String::len);
         let known: Vec<_> = pieces.into_iter().filter_map(|piece| Some((self.meaning(&piece)?, piece))).collect();

@@ -28,7 +28,7 @@ use crate::session::SessionInfo;
 use candidate::{CandidatePlanner, CandidateProjection, SizeEstimate};
 
 /// The number of query fingerprints that are considered. Those with the most total run time are chosen.
-const MOST_OUTLINES: usize = 100;
+const MOST_FINGERPRINTS: usize = 100;
 /// Sizes as fractions of the table. A projection above `LARGEST` is never advised, and merging may grow one to `SMALL`.
 const LARGEST: f64 = 0.5;
 const SMALL: f64 = 0.2;
@@ -125,34 +125,34 @@ impl Engine {
         if let Some((.., advice)) = last.filter(|_| !log.is_empty()) {
             return Ok(advice);
         }
-        let askings = self.askings(objects, role, &log);
-        let proposals = self.proposals(objects, role, &askings, session_info)?;
-        let is_served = |asking: &&QueryFamily<'_>| {
-            objects.projections().any(|it| asking.fits(it))
-                || proposals.iter().any(|it| asking.runs.iter().any(|run| it.runs.contains_key(&run.id)))
+        let families = self.families(objects, role, &log);
+        let proposals = self.proposals(objects, role, &families, session_info)?;
+        let is_served = |family: &&QueryFamily<'_>| {
+            objects.projections().any(|it| family.fits(it))
+                || proposals.iter().any(|it| family.runs.iter().any(|run| it.runs.contains_key(&run.id)))
         };
         let mut all = creations(objects, &proposals);
-        all.extend(switches(objects, askings.iter().filter(is_served).flat_map(QueryFamily::plain)));
+        all.extend(switches(objects, families.iter().filter(is_served).flat_map(QueryFamily::plain)));
         all.extend(
             objects
                 .projections()
                 .filter(|it| {
                     objects.catalog.object(it.id).is_some_and(|it| access.sees(it) && access.check_owns(it).is_ok())
                 })
-                .filter_map(|it| unused(it, &askings)),
+                .filter_map(|it| unused(it, &families)),
         );
         *given = Some((role.clone(), catalog, known, all.clone()));
         Ok(all)
     }
 
     /// Groups the log by fingerprint, most total run time first. A query that no longer plans is left out.
-    fn askings<'a>(&self, objects: &OpenCatalog, role: &Arc<str>, log: &'a [FinishedQuery]) -> Vec<QueryFamily<'a>> {
-        let mut outlines = BTreeMap::<_, Vec<_>>::new();
-        log.iter().for_each(|it| outlines.entry(it.asked.kind()).or_default().push(it));
-        let mut outlines: Vec<_> = outlines.into_values().collect();
-        outlines.sort_by_key(|runs| std::cmp::Reverse(runs.iter().map(|it| it.took).sum::<Duration>()));
+    fn families<'a>(&self, objects: &OpenCatalog, role: &Arc<str>, log: &'a [FinishedQuery]) -> Vec<QueryFamily<'a>> {
+        let mut fingerprints = BTreeMap::<_, Vec<_>>::new();
+        log.iter().for_each(|it| fingerprints.entry(it.asked.kind()).or_default().push(it));
+        let mut fingerprints: Vec<_> = fingerprints.into_values().collect();
+        fingerprints.sort_by_key(|runs| std::cmp::Reverse(runs.iter().map(|it| it.took).sum::<Duration>()));
         let access = RoleAccess::new(objects, role);
-        let askings = outlines.into_iter().take(MOST_OUTLINES).filter_map(|runs| {
+        let families = fingerprints.into_iter().take(MOST_FINGERPRINTS).filter_map(|runs| {
             let FinishedQuery { sql, asked, .. } = runs.last()?;
             let mut settings = Settings::default().of_definition(asked.path.first()?, &asked.path[1..], asked.dialect);
             (settings.zone, settings.role) = (asked.zone.clone(), role.clone());
@@ -167,29 +167,29 @@ impl Engine {
             let questions = plan().ok()?.into_iter().filter(|it| access.reads(it.table)).collect();
             Some(QueryFamily { runs, settings, questions })
         });
-        askings.collect()
+        families.collect()
     }
 
     fn proposals<'a>(
         &'a self,
         objects: &'a OpenCatalog,
         role: &'a str,
-        askings: &'a [QueryFamily<'a>],
+        families: &'a [QueryFamily<'a>],
         session_info: Option<&SessionInfo>,
     ) -> Result<Vec<ProposedProjection<'a>>> {
         let mut proposals: Vec<ProposedProjection<'a>> = Vec::new();
-        let questions = askings
+        let questions = families
             .iter()
             .filter(|it| it.plain().next().is_some())
             .flat_map(|it| it.questions.iter().map(move |question| (it, question)));
-        for (asking, question) in questions {
+        for (family, question) in questions {
             check_wanted(session_info)?;
-            let zone = &asking.settings.zone;
+            let zone = &family.settings.zone;
             let is_answered = objects.projections().any(|it| it.definition.answers(question, zone).is_some());
             let candidate_planner =
-                CandidatePlanner::new(self, objects, role, question.table, &asking.settings).filter(|_| !is_answered);
+                CandidatePlanner::new(self, objects, role, question.table, &family.settings).filter(|_| !is_answered);
             let Some((candidate, candidate_planner)) = candidate_planner
-                .and_then(|it| Some((it.candidate(question, &asking.runs[asking.runs.len() - 1].sql)?, it)))
+                .and_then(|it| Some((it.candidate(question, &family.runs[family.runs.len() - 1].sql)?, it)))
             else {
                 continue;
             };
@@ -215,7 +215,7 @@ impl Engine {
                         .then_some((proposal, merged, grown))
                 },
             );
-            let runs = asking.plain().map(|it| (it.id, it));
+            let runs = family.plain().map(|it| (it.id, it));
             match merges.min_by(|a, b| (a.2.share - a.0.size.share).total_cmp(&(b.2.share - b.0.size.share))) {
                 Some((proposal, merged, grown)) => {
                     (proposal.candidate, proposal.size) = (merged, grown);
@@ -280,12 +280,12 @@ fn switches<'a>(objects: &OpenCatalog, runs: impl Iterator<Item = &'a FinishedQu
     all.collect()
 }
 
-fn unused(projection: &Projection, askings: &[QueryFamily<'_>]) -> Option<Advice> {
+fn unused(projection: &Projection, families: &[QueryFamily<'_>]) -> Option<Advice> {
     let (usage, table) = (&projection.usage, projection.definition.table());
-    let others = askings.iter().filter(|it| it.questions.iter().any(|question| question.table == table));
+    let others = families.iter().filter(|it| it.questions.iter().any(|question| question.table == table));
     let queries = others.flat_map(|it| &it.runs).filter(|it| it.started > usage.since).count();
     let is_unused =
-        usage.all().hits == 0 && !projection.outlasts_rows() && !askings.iter().any(|it| it.fits(projection));
+        usage.all().hits == 0 && !projection.outlasts_rows() && !families.iter().any(|it| it.fits(projection));
     (is_unused && (queries >= UNUSED_AFTER.0 || usage.since.elapsed() >= UNUSED_AFTER.1)).then(|| {
         let age = describe_duration(Duration::from_secs(usage.since.elapsed().as_secs()));
         let detail = format!("It has answered no query in {age}, and fits none of the last {queries} of its table.");

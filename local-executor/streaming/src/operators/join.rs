@@ -252,7 +252,7 @@ impl Operator for Join {
         let keys = self.keys[side].codec.encode(&keys)?;
         let routed = match self.timing.as_ref().filter(|timing| timing.is_windowed).zip(times.as_ref()) {
             Some((timing, ends)) => {
-                let mark = timing.clock.marks(&changes, step);
+                let mark = timing.clock.row_watermarks(&changes, step);
                 Routed::new(
                     keys,
                     all.filter(|row| ends.is_null(*row) || ends.value(*row) - 1 > mark(*row)),

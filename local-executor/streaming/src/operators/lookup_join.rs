@@ -204,7 +204,7 @@ impl LookupJoin {
             return Ok(released);
         }
         let batch = batch_of(self.rows[0].decode(due.iter().map(|it| &*it.1))?, due.len())?;
-        let changes = Changes { marks: Some(due.iter().map(|it| it.2).collect()), ..Changes::inserts(batch) };
+        let changes = Changes { row_watermarks: Some(due.iter().map(|it| it.2).collect()), ..Changes::inserts(batch) };
         let (missed, mut given_up) = (self.look_up(&changes, false, out)?, Vec::new());
         for (place, (key, row, mark, holds, attempts)) in due.into_iter().enumerate() {
             if missed.value(place) && attempts < retry.attempts {

@@ -139,7 +139,11 @@ impl TimeDomain {
     }
 
     /// Returns a function from a row's index to the watermark just before the row, in this time domain.
-    pub(crate) fn marks<'a>(&'a self, changes: &'a Changes, step: &'a Step<'_>) -> impl Fn(usize) -> Watermark + 'a {
+    pub(crate) fn row_watermarks<'a>(
+        &'a self,
+        changes: &'a Changes,
+        step: &'a Step<'_>,
+    ) -> impl Fn(usize) -> Watermark + 'a {
         let before = self.reading(step.before, step);
         move |row| match changes.mark(row) {
             mark if mark > step.before => self.reading(mark, step).max(before),

@@ -46,7 +46,7 @@ impl Sessions {
 pub(crate) struct SessionInput {
     routed: Routed,
     times: Int64Array,
-    marks: Vec<Watermark>,
+    row_watermarks: Vec<Watermark>,
     arguments: ArgumentColumns,
 }
 
@@ -71,7 +71,7 @@ impl SessionAggregate {
         let (calls, start, all) = (&self.grouping.calls, batch.times.value(row), &mut sessions.0);
         let end = start.saturating_add(self.gap).min(END - 2);
         let touched = all.partition_point(|it| it.1 < start)..all.partition_point(|it| it.0 <= end);
-        if touched.is_empty() && end - 1 <= batch.marks[row] {
+        if touched.is_empty() && end - 1 <= batch.row_watermarks[row] {
             return Ok(false);
         } else if touched.is_empty() {
             all.insert(touched.start, (start, end, calls.empty()));
@@ -99,7 +99,7 @@ impl Operator for SessionAggregate {
                 (0..times.len()).filter(|row| times.is_valid(*row)),
                 step.router,
             ),
-            marks: (0..times.len()).map(self.clock.marks(&changes, step)).collect(),
+            row_watermarks: (0..times.len()).map(self.clock.row_watermarks(&changes, step)).collect(),
             arguments: self.grouping.calls.arguments(&changes.batch)?,
             times,
         })
@@ -117,7 +117,7 @@ impl Operator for SessionAggregate {
             state.values.update(key, |sessions| -> Result<()> {
                 let before = sessions.next_end();
                 for (batch, row) in rows.into_iter().map(|(batch, row)| (&input[batch as usize], row as usize)) {
-                    self.close(key, sessions, batch.marks[row], &mut results)?;
+                    self.close(key, sessions, batch.row_watermarks[row], &mut results)?;
                     if !self.add(sessions, batch, row)? {
                         step.count_late(1);
                     }

@@ -155,7 +155,7 @@ impl Operator for TopN {
         let ends = self.window.as_ref().map(|(column, _)| millis(batch.column(*column))).transpose()?;
         let routed = match self.window.as_ref().zip(ends.as_ref()) {
             Some(((_, clock), ends)) => {
-                let mark = clock.marks(&changes, step);
+                let mark = clock.row_watermarks(&changes, step);
                 Routed::new(
                     self.keys.encode(batch)?,
                     all.filter(|row| ends.is_valid(*row) && ends.value(*row) - 1 > mark(*row)),

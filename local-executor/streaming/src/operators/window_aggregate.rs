@@ -68,7 +68,7 @@ impl WindowAggregate {
 
     fn panes(&self, changes: &Changes, step: &Step<'_>) -> Result<Vec<Option<Pane>>> {
         let (times, mark, stride) =
-            (millis(&evaluate(&self.time, &changes.batch)?)?, self.clock.marks(changes, step), self.step());
+            (millis(&evaluate(&self.time, &changes.batch)?)?, self.clock.row_watermarks(changes, step), self.step());
         let (grid, mut slice, mut whole, mut late) = (self.spec.grid(), 0..0, None, 0);
         let panes = times.iter().enumerate().map(|(row, time)| {
             // A row that has waited, as in a Delay-Join, belongs to the time at which it comes here.

@@ -255,7 +255,7 @@ impl StreamPlan {
     }
 
     /// Whether both plans have the same operators, however their SQL was written.
-    pub fn does_as(&self, other: &Self) -> bool {
+    pub fn is_equivalent_to(&self, other: &Self) -> bool {
         self.explain()[1..] == other.explain()[1..]
     }
 

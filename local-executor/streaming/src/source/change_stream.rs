@@ -13,7 +13,7 @@ use crate::{END, START};
 
 pub(super) struct ChangeStreamReader {
     source: Arc<StreamSource>,
-    feed: ChangeStream,
+    reader: ChangeStream,
     /// A batch that is held for the next step, because its commit time differs from the last step's.
     next: Option<ChangeBatch>,
     has_begun: bool,
@@ -22,8 +22,8 @@ pub(super) struct ChangeStreamReader {
 
 impl ChangeStreamReader {
     pub(super) fn new(source: Arc<StreamSource>, table: &ExternalTable, position: &SourcePosition) -> Result<Self> {
-        let feed = table.follow(source.schema.clone(), position.change_position.clone(), source.is_endless)?;
-        Ok(Self { source, feed, next: None, has_begun: false, newest: START })
+        let reader = table.follow(source.schema.clone(), position.change_position.clone(), source.is_endless)?;
+        Ok(Self { source, reader, next: None, has_begun: false, newest: START })
     }
 }
 
@@ -36,13 +36,15 @@ impl SourceReader for ChangeStreamReader {
         let (is_torn, mut given, mut rows) =
             (change_position.as_ref().is_none_or(|it| !it.is_between_transactions()), Vec::new(), 0);
         // The first read waits, so that the job counts as running only once the server has answered.
-        while let Some(piece) = self.next.take().map_or_else(|| self.feed.next(!self.has_begun), |it| Ok(Some(it)))? {
+        while let Some(morsel) =
+            self.next.take().map_or_else(|| self.reader.next(!self.has_begun), |it| Ok(Some(it)))?
+        {
             self.has_begun = true;
-            if rows > 0 && change_position.as_ref().is_some_and(|it| it.time() != piece.position.time()) {
-                self.next = Some(piece);
+            if rows > 0 && change_position.as_ref().is_some_and(|it| it.time() != morsel.position.time()) {
+                self.next = Some(morsel);
                 break;
             }
-            let ChangeBatch { batch, changes, position } = piece;
+            let ChangeBatch { batch, changes, position } = morsel;
             let (is_whole, was_in_snapshot) =
                 (position.is_between_transactions(), change_position.as_ref().is_none_or(|it| it.is_in_snapshot()));
             (rows, *change_position) = (rows + changes.len(), Some(position));
@@ -62,7 +64,7 @@ impl SourceReader for ChangeStreamReader {
                 break;
             }
         }
-        if self.feed.has_ended() {
+        if self.reader.has_ended() {
             *watermark = END;
         }
         Ok(given)

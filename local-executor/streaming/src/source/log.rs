@@ -12,7 +12,7 @@ use hopgate_types::{Result, SqlState};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
-use super::{PIECE_BYTES, SourcePosition, SourceReader, StreamSource};
+use super::{MORSEL_BYTES, SourcePosition, SourceReader, StreamSource};
 use crate::changes::Changes;
 use crate::{END, Map, START};
 
@@ -107,7 +107,7 @@ impl LogReader {
         Ok(self.source_snapshot.insert((source_snapshot, Instant::now())).0.clone())
     }
 
-    /// Reads about [`PIECE_BYTES`] of a split at most. Returns the batches, the next offset and the last fingerprint.
+    /// Reads about [`MORSEL_BYTES`] of a split at most. Returns the batches, the next offset and the last fingerprint.
     fn read(
         &self,
         source_snapshot: &Arc<SourceSnapshot>,
@@ -128,7 +128,7 @@ impl LogReader {
                 kinds: chunk.changes.map(Into::into),
                 ..Changes::inserts(self.source.timed(chunk.batch)?)
             });
-            if bytes > PIECE_BYTES {
+            if bytes > MORSEL_BYTES {
                 return Ok((batches, chunk.offsets.end, record_fingerprint));
             }
         }

@@ -29,7 +29,7 @@ use crate::{END, START, Watermark};
 /// How long a run rests when its sources have nothing.
 pub(crate) const PAUSE: Duration = Duration::from_millis(20);
 /// A thread stops decoding a split or morsel for this step once it has this many bytes.
-const PIECE_BYTES: usize = 8 << 20;
+const MORSEL_BYTES: usize = 8 << 20;
 
 /// A table in the logical plan of a streaming query.
 #[derive(Debug, Clone)]
@@ -123,14 +123,14 @@ impl StreamSource {
     ) -> Result<Changes> {
         let changes = Changes { kinds, ..Changes::inserts(batch) };
         let (Some((_, delay)), Some(times)) = (&self.time, changes.batch.columns().last()) else { return Ok(changes) };
-        let (mut marks, mut has_late) = (Vec::with_capacity(changes.len()), false);
+        let (mut row_watermarks, mut has_late) = (Vec::with_capacity(changes.len()), false);
         for time in &millis(times)? {
-            marks.push(*watermark);
+            row_watermarks.push(*watermark);
             has_late |= time.is_some_and(|time| time <= *watermark);
             *newest = time.unwrap_or(START).min(END - 3).max(*newest);
             *watermark = others.min(*newest).saturating_sub(*delay).max(*watermark);
         }
-        Ok(Changes { marks: has_late.then(|| marks.into()), ..changes })
+        Ok(Changes { row_watermarks: has_late.then(|| row_watermarks.into()), ..changes })
     }
 
     /// Opens the source at `position`. Given a thread pool of its `own`, the source reads one step ahead on that pool.
@@ -149,12 +149,12 @@ impl StreamSource {
             }
             _ => Box::new(sequence::FileSequenceReader::new(self.clone(), skipped)),
         };
-        let mut feed = SourceHandle(ReadMode::Inline(reader, Box::new(position)));
-        let Some(pool) = own else { return Ok(feed) };
+        let mut reader = SourceHandle(ReadMode::Inline(reader, Box::new(position)));
+        let Some(pool) = own else { return Ok(reader) };
         let (sender, receiver) = sync_channel(1);
         let work = move || {
             loop {
-                let pull = pool.install(|| feed.pull(false));
+                let pull = pool.install(|| reader.pull(false));
                 let is_idle = !matches!(&pull, Ok(Some(pull)) if pull.is_busy);
                 if pull.transpose().is_some_and(|pull| sender.send(pull).is_err()) {
                     return;

@@ -17,7 +17,7 @@ use hopgate_types::{Result, SqlError, SqlState};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
-use super::{PIECE_BYTES, SourcePosition, SourceReader, StreamSource};
+use super::{MORSEL_BYTES, SourcePosition, SourceReader, StreamSource};
 use crate::changes::Changes;
 use crate::state::damaged;
 use crate::{END, START};
@@ -68,7 +68,7 @@ struct ReadSlot {
 impl ReadSlot {
     fn decode(&mut self, source: &StreamSource) -> Result<()> {
         let mut bytes = 0;
-        while let Some(batches) = self.unread.as_mut().filter(|_| bytes < PIECE_BYTES && self.ready.len() < 16) {
+        while let Some(batches) = self.unread.as_mut().filter(|_| bytes < MORSEL_BYTES && self.ready.len() < 16) {
             match batches.next().transpose()? {
                 Some(batch) => {
                     bytes += bytes_of(&batch);
@@ -233,12 +233,12 @@ impl FileSequenceReader {
         Ok(())
     }
 
-    fn pieces(&self, file: &SourceFile) -> Result<FileMorsels> {
+    fn morsels(&self, file: &SourceFile) -> Result<FileMorsels> {
         let (schema, skipped) = (self.source.schema.clone(), self.skipped.clone());
         Ok(match file {
             SourceFile::Managed(table, file, _) => {
                 let reading = FileScan { table: table.clone(), files: vec![file.clone()], schema }.reading(Vec::new());
-                Box::new(Arc::new(reading).pieces()?.into_iter().map(RowGroupRead::read))
+                Box::new(Arc::new(reading).morsels()?.into_iter().map(RowGroupRead::read))
             }
             SourceFile::External(source_snapshot, split, fingerprint) => {
                 let _ = fingerprint.set(source_snapshot.fingerprint(split, &schema)?);
@@ -259,10 +259,10 @@ impl FileSequenceReader {
         if self.open.is_none()
             && let Some(file) = self.waiting.pop_front()
         {
-            self.open = Some((file.clone(), self.pieces(&file)?));
+            self.open = Some((file.clone(), self.morsels(&file)?));
         }
-        let Some((file, pieces)) = &mut self.open else { return Ok(None) };
-        let (file, unread) = (file.clone(), pieces.next());
+        let Some((file, morsels)) = &mut self.open else { return Ok(None) };
+        let (file, unread) = (file.clone(), morsels.next());
         self.open.take_if(|_| unread.is_none());
         Ok(Some(ReadSlot { file, is_end: unread.is_none(), unread, ready: VecDeque::new() }))
     }

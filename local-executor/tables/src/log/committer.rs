@@ -83,7 +83,7 @@ pub(crate) struct Committer {
     /// Each writer waits for its answer, so this holds at most one proposal for each connection.
     waiting: Mutex<VecDeque<(CommitProposal, CommitReply)>>,
     /// The commit lock, held while committing. It guards the in-doubt commit, if there is one.
-    pub(crate) turn: Mutex<Option<InDoubtCommit>>,
+    pub(crate) lock_guard: Mutex<Option<InDoubtCommit>>,
 }
 
 /// A commit whose failure left the state of the log unknown. No other commit proceeds until it is resolved.
@@ -110,19 +110,19 @@ impl Table {
         self.committer.waiting.lock().push_back((proposal, reply));
         let table = self.clone();
         // The commit goes on even if the proposer stops waiting, since other proposals may share it.
-        tokio::task::spawn_blocking(move || table.take_lock());
+        tokio::task::spawn_blocking(move || table.commit_waiting());
         answer.await.map_err(SqlError::internal)?
     }
 
     /// Resolves an in-doubt commit, if there is one, so that the snapshot is the latest.
     pub async fn settle(self: &Arc<Self>) -> Result<()> {
         let table = self.clone();
-        spawn_blocking(move || table.resolve(&mut table.committer.turn.lock())).await
+        spawn_blocking(move || table.resolve(&mut table.committer.lock_guard.lock())).await
     }
 
     /// Makes the table refuse further commits. Fails if there has been a commit since `version`. It blocks.
     pub fn seal(&self, version: Version) -> Result<()> {
-        let mut uncertain_commit = self.committer.turn.lock();
+        let mut uncertain_commit = self.committer.lock_guard.lock();
         self.resolve(&mut uncertain_commit)?;
         self.catch_up()?;
         let overtaken = || SqlState::SerializationFailure.error("rows were inserted meanwhile").with_hint("Try again.");
@@ -173,8 +173,8 @@ impl Table {
     }
 
     /// Takes the commit lock and commits the first waiting proposal, with those behind it that can share its entry.
-    fn take_lock(&self) {
-        let mut uncertain_commit = self.committer.turn.lock();
+    fn commit_waiting(&self) {
+        let mut uncertain_commit = self.committer.lock_guard.lock();
         let mut waiting = self.committer.waiting.lock();
         let Some((mut proposal, reply)) = waiting.pop_front() else {
             return;

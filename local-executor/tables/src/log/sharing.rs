@@ -35,7 +35,7 @@ pub trait RemoteLocks: std::fmt::Debug + Send + Sync {
 /// The extra state of a table that several processes write.
 #[derive(Debug)]
 pub(crate) struct Sharing {
-    turns: Option<Arc<dyn RemoteLocks>>,
+    remote_locks: Option<Arc<dyn RemoteLocks>>,
     /// The last committed transaction number of each writer that has been asked about.
     numbers: Mutex<HashMap<String, Option<i64>>>,
 }
@@ -88,9 +88,9 @@ pub(crate) fn changed_meanwhile() -> SqlError {
 impl Table {
     /// Marks the table as shared. It then expects other processes' commits, and leaves obsolete files alone until
     /// [`Self::adopt`].
-    pub async fn share(self: &Arc<Self>, turns: Option<Arc<dyn RemoteLocks>>) -> Result<()> {
-        let can_be_sealed = turns.is_some() && !self.layout().partitions.fields().is_empty();
-        self.sharing.get_or_init(|| Sharing { turns, numbers: Mutex::default() });
+    pub async fn share(self: &Arc<Self>, remote_locks: Option<Arc<dyn RemoteLocks>>) -> Result<()> {
+        let can_be_sealed = remote_locks.is_some() && !self.layout().partitions.fields().is_empty();
+        self.sharing.get_or_init(|| Sharing { remote_locks, numbers: Mutex::default() });
         self.history.lock().retired = None;
         if can_be_sealed { self.number_of(SEAL).await.map(drop) } else { Ok(()) }
     }
@@ -112,7 +112,7 @@ impl Table {
         if !self.is_shared() || super::is_last(&self.directory, self.snapshot().version)? {
             return Ok(());
         }
-        let _no_commits = self.committer.turn.lock();
+        let _no_commits = self.committer.lock_guard.lock();
         self.catch_up()
     }
 
@@ -210,8 +210,8 @@ impl Table {
     /// Waits for the table lock. Waiters get it in order of arrival.
     pub async fn lock(self: &Arc<Self>) -> Result<Arc<TableLock>> {
         let _here = self.removal.clone().lock_owned().await;
-        let _elsewhere = match self.sharing.get().and_then(|it| it.turns.as_ref()) {
-            Some(turns) => Some(turns.take(&self.id).await),
+        let _elsewhere = match self.sharing.get().and_then(|it| it.remote_locks.as_ref()) {
+            Some(remote_locks) => Some(remote_locks.take(&self.id).await),
             None => None,
         };
         self.refresh().await?;
@@ -231,7 +231,7 @@ impl Table {
         let Some(removal) = &proposal.removal else { return Ok(true) };
         // Rows that this proposal rewrote would lose the values of the columns that it does not know.
         if !proposal.sets_columns
-            && self.sharing.get().is_some_and(|it| it.turns.is_some())
+            && self.sharing.get().is_some_and(|it| it.remote_locks.is_some())
             && before.columns > proposal.layout.schema().fields().len()
         {
             return Err(SqlState::SerializationFailure

@@ -69,8 +69,12 @@ pub enum Effect {
     Append,
     /// Rows were removed and perhaps added, all of them within these times.
     Change { touched: TimeSpans },
-    /// Retention dropped the rows whose time column `clock` is before the millisecond `before`.
-    Expire { clock: String, before: i64 },
+    /// Retention dropped the rows whose time column `time_column` is before the millisecond `before`.
+    Expire {
+        #[serde(rename = "clock")]
+        time_column: String,
+        before: i64,
+    },
     /// The rows are the same as before, as after compaction.
     Rearrange,
 }

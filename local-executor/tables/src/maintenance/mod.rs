@@ -65,8 +65,10 @@ impl Table {
     /// Whether the event time of some row may be before `cutoff`.
     pub fn has_rows_before(&self, cutoff: Nanos) -> bool {
         let (layout, old) = (self.layout(), TimeRanges::of(-TimeRanges::END..cutoff));
-        let clock = layout.clocks().first();
-        clock.is_some_and(|clock| self.snapshot().files.iter().any(|file| file.times.meet(&clock.name, &old)))
+        let time_column = layout.time_columns().first();
+        time_column.is_some_and(|time_column| {
+            self.snapshot().files.iter().any(|file| file.times.meet(&time_column.name, &old))
+        })
     }
 
     /// Drops the rows whose event time is before `cutoff`. Rows with no event time stay. If any row is dropped, the
@@ -77,12 +79,12 @@ impl Table {
         cutoff: Nanos,
         is_wanted: impl Future<Output = Result<bool>>,
     ) -> Result<()> {
-        let Some(clock) = self.layout().clocks().first().map(|clock| clock.name.clone()) else {
+        let Some(time_column) = self.layout().time_columns().first().map(|time_column| time_column.name.clone()) else {
             return Ok(());
         };
         let before = ticks(cutoff, TimeUnit::Millisecond)?;
         let cutoff = Nanos::from(before) * MILLISECOND;
-        let (name, old) = (clock.clone(), TimeRanges::of(-TimeRanges::END..cutoff));
+        let (name, old) = (time_column.clone(), TimeRanges::of(-TimeRanges::END..cutoff));
         let write_txn = WriteTransaction::maintain(self, lock, move |work| {
             let layout = work.layout.clone();
             for file in &work.table.snapshot().files {
@@ -91,7 +93,7 @@ impl Table {
                     work.remove_file(file);
                 } else if !times.intersect(&old).is_empty() {
                     work.rewrite(file, |batch| {
-                        let (times, unit) = raw_values(&layout.read_stored_clock(0, batch)?)?;
+                        let (times, unit) = raw_values(&layout.read_stored_time_column(0, batch)?)?;
                         let is_old =
                             |time: Option<i64>| time.is_some_and(|time| Nanos::from(time) * tick(unit) < cutoff);
                         Ok(BooleanArray::from(times.iter().map(is_old).collect::<Vec<_>>()))
@@ -103,7 +105,7 @@ impl Table {
         let write_txn = write_txn.await?;
         if is_wanted.await? {
             let app_version = self.snapshot().app_version.max(Some(before));
-            write_txn.commit_as(Some(Effect::Expire { clock, before }), app_version, None).await?;
+            write_txn.commit_as(Some(Effect::Expire { time_column, before }), app_version, None).await?;
         }
         Ok(())
     }

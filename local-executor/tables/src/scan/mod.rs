@@ -61,10 +61,9 @@ impl Table {
     pub(crate) fn wanted(&self, conditions: &[Expr]) -> WantedTimes {
         let conditions = unnormalize_cols(conditions.iter().cloned());
         let layout = self.layout();
-        let wanted = layout
-            .clocks()
-            .iter()
-            .map(|clock| (clock.name.clone(), select_times(&conditions, &clock.expr, clock.unit).times));
+        let wanted = layout.time_columns().iter().map(|time_column| {
+            (time_column.name.clone(), select_times(&conditions, &time_column.expr, time_column.unit).times)
+        });
         wanted.filter(|(_, times)| !times.is_all()).collect()
     }
 }
@@ -72,13 +71,13 @@ impl Table {
 impl DataFile {
     /// The estimated number of rows with wanted times. It is 0 only if there is certainly none.
     pub(crate) fn rows_wanted(&self, wanted: &[(String, TimeRanges)]) -> u64 {
-        wanted.iter().map(|(clock, times)| self.rows_within(clock, times)).min().unwrap_or(self.rows.max(1))
+        wanted.iter().map(|(time_column, times)| self.rows_within(time_column, times)).min().unwrap_or(self.rows.max(1))
     }
 
     /// The estimated number of rows with one of `times` in this time column. It is 0 only if there is certainly none.
-    pub fn rows_within(&self, clock: &str, times: &TimeRanges) -> u64 {
-        match self.times.range(clock) {
-            _ if !self.times.meet(clock, times) => 0,
+    pub fn rows_within(&self, time_column: &str, times: &TimeRanges) -> u64 {
+        match self.times.range(time_column) {
+            _ if !self.times.meet(time_column, times) => 0,
             Some(range) => {
                 ((self.rows as f64 * times.overlap(&range) as f64 / (range.end - range.start) as f64) as u64).max(1)
             }
@@ -169,12 +168,12 @@ async fn divide(reading: &Arc<FileReader>) -> Result<(Vec<RecordBatch>, Vec<Arc<
         if rows.is_none() && room > 0 {
             let (reading, file) = (reading.clone(), file.clone());
             (rows, room) = spawn_blocking(move || {
-                let pieces = reading.pieces_of(&file, &mut room)?;
+                let morsels = reading.expression_texts(&file, &mut room)?;
 
-                let rows = pieces
+                let rows = morsels
                     .iter()
                     .all(RowGroupRead::is_for_cache)
-                    .then(|| pieces.into_iter().flat_map(RowGroupRead::read).collect::<Result<Vec<_>>>());
+                    .then(|| morsels.into_iter().flat_map(RowGroupRead::read).collect::<Result<Vec<_>>>());
                 Ok((rows.transpose()?, room))
             })
             .await?;
@@ -230,7 +229,7 @@ impl TableProvider for FileScan {
             plans.push(blocking_scan(schema.clone(), threads, move |thread, emit| {
                 for file in ours.iter().skip(thread).step_by(threads) {
                     reading
-                        .pieces_of(file, &mut 0)?
+                        .expression_texts(file, &mut 0)?
                         .into_iter()
                         .flat_map(RowGroupRead::read)
                         .try_for_each(|batch| emit(batch?))?;

@@ -32,8 +32,13 @@ pub(crate) fn on_stored(
         fields.is_some_and(|((_, stored), (_, read))| stored.data_type() == read.data_type())
     };
     let plain = conditions.iter().filter(|it| it.column_refs().iter().all(|column| is_stored_as_is(&column.name)));
-    let ranges = wanted.iter().filter_map(|(clock, times)| {
-        Some(times.clone().coarsened(8).condition(&ident(clock), stored.field_with_name(clock).ok()?.data_type()))
+    let ranges = wanted.iter().filter_map(|(time_column, times)| {
+        Some(
+            times
+                .clone()
+                .coarsened(8)
+                .condition(&ident(time_column), stored.field_with_name(time_column).ok()?.data_type()),
+        )
     });
     let condition = conjunction(unnormalize_cols(plain.cloned()).into_iter().chain(ranges))?;
     compile(&condition, &DFSchema::try_from(stored.clone()).ok()?).ok()

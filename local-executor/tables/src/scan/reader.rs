@@ -72,7 +72,7 @@ impl FileScan {
         let wanted = self.table.wanted(&conditions);
         let mut passes = self.table.layout().passing(&self.files, &conditions).into_iter();
         self.files.retain(|file| passes.next() == Some(true) && file.rows_wanted(&wanted) > 0);
-        let is_hot = self.table.residence == CachePolicy::Hot;
+        let is_hot = self.table.cache_policy == CachePolicy::Hot;
         let lookups = if is_hot { KeyLookup::all(&conditions, &self.schema) } else { Vec::new() };
         let Self { table, files, schema } = self;
         FileReader { table, files, schema, conditions, wanted, lookups, pruning: Mutex::default() }
@@ -108,22 +108,26 @@ impl FileReader {
     }
 
     /// One read for each row group that survives pruning, for threads to share. This blocks.
-    pub fn pieces(self: &Arc<Self>) -> Result<Vec<RowGroupRead>> {
-        let (mut pieces, mut room) = (Vec::new(), self.room());
+    pub fn morsels(self: &Arc<Self>) -> Result<Vec<RowGroupRead>> {
+        let (mut morsels, mut room) = (Vec::new(), self.room());
         for file in &self.files {
-            pieces.extend(self.pieces_of(file, &mut room)?);
+            morsels.extend(self.expression_texts(file, &mut room)?);
         }
-        Ok(pieces)
+        Ok(morsels)
     }
 
     /// The bytes that a scan may load into the cache: half of it, so that a large scan does not evict its own data.
     pub(crate) fn room(&self) -> usize {
-        if self.table.residence == CachePolicy::Hot { self.table.cache.capacity() / 2 } else { 0 }
+        if self.table.cache_policy == CachePolicy::Hot { self.table.cache.capacity() / 2 } else { 0 }
     }
 
-    pub(crate) fn pieces_of(self: &Arc<Self>, file: &Arc<DataFile>, room: &mut usize) -> Result<Vec<RowGroupRead>> {
+    pub(crate) fn expression_texts(
+        self: &Arc<Self>,
+        file: &Arc<DataFile>,
+        room: &mut usize,
+    ) -> Result<Vec<RowGroupRead>> {
         let footer = self.table.footer(file)?;
-        let (mut pieces, mut access) = (Vec::new(), None);
+        let (mut morsels, mut access) = (Vec::new(), None);
         for row_group in self.row_groups(&footer) {
             let places = || self.columns(&footer).flatten().map(|column| (row_group, column));
             let left = room.checked_sub(places().map(|place| footer.decoded_bytes(place)).sum());
@@ -137,7 +141,7 @@ impl FileReader {
                     RowGroupAccess::Selection(rows) => RowGroupSource::Disk(Some(rows.clone())),
                 }
             };
-            pieces.push(RowGroupRead {
+            morsels.push(RowGroupRead {
                 reading: self.clone(),
                 file: file.clone(),
                 footer: footer.clone(),
@@ -145,7 +149,7 @@ impl FileReader {
                 source,
             });
         }
-        Ok(pieces)
+        Ok(morsels)
     }
 
     /// The estimated bytes per row in the file's widest wanted row group. This blocks.
@@ -165,8 +169,9 @@ impl FileReader {
     }
 
     fn row_groups(&self, footer: &Footer) -> impl Iterator<Item = usize> {
-        let is_wanted =
-            |row_group: &usize| self.wanted.iter().all(|(clock, times)| footer.times[*row_group].meet(clock, times));
+        let is_wanted = |row_group: &usize| {
+            self.wanted.iter().all(|(time_column, times)| footer.times[*row_group].meet(time_column, times))
+        };
         (0..footer.times.len()).filter(is_wanted)
     }
 
@@ -209,7 +214,7 @@ impl FileReader {
     pub(crate) fn stored_row_group(&self, file: &DataFile, footer: &Footer, row_group: usize) -> Result<RecordBatch> {
         self.row_group(file, footer, row_group, true)?
             .map(|it| it.0)
-            .ok_or_else(|| SqlError::internal("a block was not loaded"))
+            .ok_or_else(|| SqlError::internal("a row group was not loaded"))
     }
 
     /// The live rows of a cached row group that may meet the conditions. `loads` allows filling the cache.
@@ -258,8 +263,8 @@ impl FileReader {
 
     /// The ranges of rows whose times are wanted, if one of the restricted time columns is sorted.
     fn runs(&self, columns: &[Option<(usize, Arc<CachedColumn>)>]) -> Option<Vec<Range<usize>>> {
-        let (wanted, (times, tick)) = self.wanted.iter().find_map(|(clock, wanted)| {
-            Some((wanted, columns[self.schema.fields().find(clock)?.0].as_ref()?.1.order.as_ref()?))
+        let (wanted, (times, tick)) = self.wanted.iter().find_map(|(time_column, wanted)| {
+            Some((wanted, columns[self.schema.fields().find(time_column)?.0].as_ref()?.1.order.as_ref()?))
         })?;
         let nulls = times.null_count();
         let row_of =
@@ -315,7 +320,7 @@ impl RowGroupRead {
     pub fn read(self) -> Batches {
         Box::new(
             std::iter::once(self)
-                .flat_map(|piece| piece.open().unwrap_or_else(|error| Box::new(std::iter::once(Err(error))))),
+                .flat_map(|morsel| morsel.open().unwrap_or_else(|error| Box::new(std::iter::once(Err(error))))),
         )
     }
 

@@ -26,7 +26,7 @@ pub struct ScanSplit {
 
 impl FileScan {
     /// Divides the rows that may meet the conditions into `shares` splits.
-    pub fn consign(&self, conditions: &[Expr], shares: usize) -> Vec<ScanSplit> {
+    pub fn scan_splits(&self, conditions: &[Expr], shares: usize) -> Vec<ScanSplit> {
         let mut reading = self.clone().reading(conditions.to_vec());
         reading.files.sort_by_key(|file| std::cmp::Reverse(file.rows));
         let (directory, stride) = (self.table.directory.to_string(), shares.div_ceil(reading.files.len().max(1)));
@@ -50,10 +50,12 @@ impl ScanSplit {
         reading.wanted = self.wanted;
         let reading = Arc::new(reading);
         for (file, remainder) in self.files {
-            let file = DataFile::from_text(&file).ok_or_else(|| SqlError::internal("a consignment names no file"))?;
-            let pieces =
-                reading.pieces_of(&file, &mut 0)?.into_iter().filter(|it| it.row_group % self.stride == remainder);
-            pieces.flat_map(RowGroupRead::read).try_for_each(|batch| emit(batch?))?;
+            let file = DataFile::from_text(&file).ok_or_else(|| SqlError::internal("a scan split names no file"))?;
+            let morsels = reading
+                .expression_texts(&file, &mut 0)?
+                .into_iter()
+                .filter(|it| it.row_group % self.stride == remainder);
+            morsels.flat_map(RowGroupRead::read).try_for_each(|batch| emit(batch?))?;
         }
         Ok(())
     }

@@ -66,7 +66,7 @@ impl WriteTransaction {
     }
 
     fn take(&mut self) -> Result<StagedWrites> {
-        self.work.take().ok_or_else(|| SqlError::internal("a draft was used after it had failed"))
+        self.work.take().ok_or_else(|| SqlError::internal("a write transaction was used after it had failed"))
     }
 
     pub(crate) async fn blocking(
@@ -276,7 +276,7 @@ impl WriteTransaction {
         }
         if self.table.is_shared() && now() - self.began > STRAY_AGE.as_nanos() as Nanos / 2 {
             return Err(SqlState::ProgramLimitExceeded
-                .error("a write may take a day at most, after which its files count as litter"));
+                .error("a write may take a day at most, after which its files count as orphans"));
         }
         let base = CommitProposal::new(work.layout.clone(), effect.unwrap_or_else(|| work.effect()));
         self.table

@@ -146,7 +146,7 @@ impl FileWriter {
         let file = path.create()?;
         let orphan_guard = OrphanFileGuard(Mutex::new(Some((path, name.clone(), table.cache.clone()))));
         // A column chunk is cached whole, so a hot table has small row groups.
-        let (rows, bytes) = match table.residence {
+        let (rows, bytes) = match table.cache_policy {
             CachePolicy::Fresh => (128 << 10, 32 << 20),
             CachePolicy::Hot => (64 << 10, 1 << 20),
         };
@@ -193,14 +193,14 @@ impl FileWriter {
         let (stored, step) =
             (conform(&batch, &self.layout.stored)?, rows_per_batch(bytes_of(&batch) / batch.num_rows().max(1)));
         for first in (0..stored.num_rows()).step_by(step) {
-            let piece = stored.slice(first, step.min(stored.num_rows() - first));
-            self.parquet.write(&piece).map_err(failed)?;
+            let morsel = stored.slice(first, step.min(stored.num_rows() - first));
+            self.parquet.write(&morsel).map_err(failed)?;
             // The Parquet writer limits a row group by its encoded size, which may be a thousandth of its size in
             // memory.
-            self.row_group_bytes = if self.parquet.in_progress_rows() < piece.num_rows() {
+            self.row_group_bytes = if self.parquet.in_progress_rows() < morsel.num_rows() {
                 0
             } else {
-                self.row_group_bytes + bytes_of(&piece)
+                self.row_group_bytes + bytes_of(&morsel)
             };
             if self.row_group_bytes >= ROW_GROUP_BYTES {
                 self.parquet.flush().map_err(failed)?;

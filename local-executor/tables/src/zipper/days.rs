@@ -54,7 +54,7 @@ impl Days {
     }
 
     /// The checksum of the versions that cover a day, whether or not that day was loaded.
-    pub(super) fn tally_on(&self, day: Day) -> DayChecksum {
+    pub(super) fn checksum_on(&self, day: Day) -> DayChecksum {
         self.loaded.range(..=day).next_back().map(|(_, tally)| *tally).unwrap_or_default()
     }
 }

@@ -63,7 +63,7 @@ impl WriteTransaction {
     pub async fn reach(&mut self, passed: std::ops::RangeInclusive<Day>) -> Result<()> {
         self.change_days(move |days| {
             days.unfinished = Some(*passed.end());
-            passed.for_each(|day| _ = days.loaded.insert(day, days.tally_on(day)));
+            passed.for_each(|day| _ = days.loaded.insert(day, days.checksum_on(day)));
         })
         .await
     }
@@ -119,8 +119,8 @@ impl StagedWrites {
             let base = base(&day);
             let mut tally = match base {
                 DayBase::Nothing => DayChecksum::default(),
-                DayBase::Earlier => days.tally_on(day - 1),
-                DayBase::Same => days.tally_on(day),
+                DayBase::Earlier => days.checksum_on(day - 1),
+                DayBase::Same => days.checksum_on(day),
             };
             let before = |timeline: &Timeline| match base {
                 DayBase::Nothing => None,

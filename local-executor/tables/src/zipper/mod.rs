@@ -114,15 +114,15 @@ impl Zipper {
     }
 
     /// The start and end dates as time columns, so that a scan can skip files that have no version of a day.
-    pub(crate) fn clocks() -> Vec<TimeColumn> {
+    pub(crate) fn time_columns() -> Vec<TimeColumn> {
         let unit = TimeUnit::Millisecond;
-        let clock = |name: &str| TimeColumn {
+        let time_column = |name: &str| TimeColumn {
             name: name.into(),
             expr: cast(ident(name), DataType::Timestamp(unit, None)),
             unit,
             watermark_delay: None,
         };
-        vec![clock(START), clock(END)]
+        vec![time_column(START), time_column(END)]
     }
 
     /// The partition of a day, in the partition column's format.

@@ -46,9 +46,9 @@ impl TableView {
         let files = self.snapshot.files.iter().filter(|file| may_cover(file, (day, day))).cloned().collect();
         let given = Arc::new(Schema::new([&stored.fields()[..], &zipper.day.fields()[..]].concat()));
         let reading = Arc::new(FileScan { table: self.table.clone(), files, schema: stored }.reading(conditions));
-        let pieces = reading.pieces()?.into_iter().map(|piece| -> Batches {
+        let morsels = reading.morsels()?.into_iter().map(|morsel| -> Batches {
             let (zipper, given) = (zipper.clone(), given.clone());
-            Box::new(piece.read().map(move |versions| {
+            Box::new(morsel.read().map(move |versions| {
                 let versions = versions?;
                 let (starts, ends) = dates(&versions)?;
                 let covers = BooleanArray::from_binary(starts, ends, |start, end| start <= day && day <= end);
@@ -57,6 +57,6 @@ impl TableView {
                 Ok(RecordBatch::try_new(given.clone(), columns)?)
             }))
         });
-        Ok(pieces.collect())
+        Ok(morsels.collect())
     }
 }

@@ -42,7 +42,7 @@ pub struct ColumnBuilder {
 
 pub enum ColumnBuffer {
     /// Integers, and also dates and timestamps in their own unit.
-    Whole(Vec<i64>),
+    Integer(Vec<i64>),
     Double(Vec<f64>),
     /// Every other scalar, kept as text and parsed in bulk when the column is finished.
     Text(StringBuilder),
@@ -56,8 +56,8 @@ impl ColumnBuilder {
     /// Integers, times and doubles go straight into their own buffers.
     pub fn new(field: &FieldRef, rows: usize) -> Self {
         Self::with(field, rows, &|scalar| match scalar {
-            DataType::Timestamp(..) | DataType::Date32 => ColumnBuffer::Whole(Vec::with_capacity(rows)),
-            integer if integer.is_integer() => ColumnBuffer::Whole(Vec::with_capacity(rows)),
+            DataType::Timestamp(..) | DataType::Date32 => ColumnBuffer::Integer(Vec::with_capacity(rows)),
+            integer if integer.is_integer() => ColumnBuffer::Integer(Vec::with_capacity(rows)),
             DataType::Float64 => ColumnBuffer::Double(Vec::with_capacity(rows)),
             _ => ColumnBuffer::Text(StringBuilder::with_capacity(rows, rows * 8)),
         })
@@ -100,7 +100,7 @@ impl ColumnBuilder {
     pub fn push_null(&mut self) {
         self.nulls.append_null();
         match &mut self.values {
-            ColumnBuffer::Whole(values) => values.push(0),
+            ColumnBuffer::Integer(values) => values.push(0),
             ColumnBuffer::Double(values) => values.push(0.0),
             ColumnBuffer::Text(texts) => texts.append_null(),
             ColumnBuffer::Row(fields) => fields.iter_mut().for_each(Self::push_null),
@@ -119,17 +119,17 @@ impl ColumnBuilder {
             parts.into_iter().map(|part| part.finish(syntax)).collect::<Result<Vec<_>>>().map_err(named)
         };
         Ok(match (self.values, data_type) {
-            (ColumnBuffer::Whole(days), DataType::Date32) => {
+            (ColumnBuffer::Integer(days), DataType::Date32) => {
                 Arc::new(Date32Array::new(days.into_iter().map(|it| it as i32).collect(), nulls))
             }
-            (ColumnBuffer::Whole(times), DataType::Timestamp(unit, zone)) => {
+            (ColumnBuffer::Integer(times), DataType::Timestamp(unit, zone)) => {
                 let instants = cast(
                     &Int64Array::new(times.into(), nulls),
                     &DataType::Timestamp(*unit, zone.as_ref().map(|_| "UTC".into())),
                 )?;
                 convert_array(&instants, data_type, &utc)?
             }
-            (ColumnBuffer::Whole(values), _) => {
+            (ColumnBuffer::Integer(values), _) => {
                 convert_array(&(Arc::new(Int64Array::new(values.into(), nulls)) as _), data_type, &utc)
                     .map_err(named)?
             }

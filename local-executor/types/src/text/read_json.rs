@@ -93,7 +93,7 @@ fn value<'de, D: Deserializer<'de>, S: ValueSyntax>(
     context: &JsonContext<'_, S>,
 ) -> Result<(), D::Error> {
     if !S::NESTS_TEXT
-        && !matches!(column.values, ColumnBuffer::Whole(_) | ColumnBuffer::Double(_) | ColumnBuffer::Text(_))
+        && !matches!(column.values, ColumnBuffer::Integer(_) | ColumnBuffer::Double(_) | ColumnBuffer::Text(_))
     {
         return NestedVisitor { column, context }.deserialize(reader);
     }

@@ -92,13 +92,13 @@ fn lower(call: &Lowering<'_>) -> Result<Expr> {
 
 fn print_intervals(call: &CallBatch<'_>) -> Result<ArrayRef> {
     let intervals = call.args[0].as_primitive_opt::<IntervalMonthDayNanoType>();
-    let clocks =
+    let time_columns =
         intervals.is_none().then(|| cast(&call.args[0], &DataType::Time64(TimeUnit::Nanosecond))).transpose()?;
-    let clocks = clocks.as_ref().map(|clocks| clocks.as_primitive::<Time64NanosecondType>());
+    let time_columns = time_columns.as_ref().map(|time_columns| time_columns.as_primitive::<Time64NanosecondType>());
     let mut last = LastCompiled::default();
     print_rows(call, |row, text| {
         let (template, interval) = (call.text_or(1, row, ""), intervals.map(|it| it.value(row)).unwrap_or_default());
-        let nanos = clocks.map_or(interval.nanoseconds, |clocks| clocks.value(row));
+        let nanos = time_columns.map_or(interval.nanoseconds, |time_columns| time_columns.value(row));
         text.clear();
         last.get(template, |it| Ok(TimeTemplate::parse(it)))?.print_interval(
             text,
