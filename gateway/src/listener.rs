@@ -51,7 +51,10 @@ pub(crate) fn tls(certificate: &Path, key: &Path) -> Result<ServerTls> {
     let pem = std::fs::read(certificate).map_err(|error| unusable(&error))?;
     let chain = CertificateDer::pem_slice_iter(&pem).collect::<Result<_, _>>().map_err(|error| unusable(&error))?;
     let mut scram = ScramServerAuth::new();
-    scram.configure_certificate(&pem).map_err(|error| unusable(&error))?;
+    // The parser that finds its hash is stricter than TLS's, and a login is sound without the binding.
+    if let Err(error) = scram.configure_certificate(&pem) {
+        tracing::warn!(%error, "logins have no channel binding, since the certificate could not be parsed");
+    }
     // The parser's error is dropped, because it could quote the key.
     let secret = PrivateKeyDer::from_pem_file(key).map_err(|_| {
         invalid(format!("--tls-key {} is not a readable PEM file with an unencrypted key", key.display()))

@@ -12,7 +12,7 @@ const LIMIT_MB: u64 = 64;
 
 async fn serve_with(rows: u64) -> (Server, Client) {
     let mut server = Server::stopped(BINARY, &["serve", "--memory-limit", &format!("{LIMIT_MB}MB")]);
-    server.variables = vec![("HOPGATE_LOG", "hopgate_sql=debug".into())];
+    server.variables = vec![("HOPGATE_LOG", "hopgate_exec=debug".into())];
     server.resume();
     let client = server.connect().await;
     let sequence = format!(

@@ -1,4 +1,5 @@
-//! Spells values in JSON as Postgres's `to_json` does.
+//! Spells values in JSON as Postgres's `to_json` does: the rows of the REST API, and ROW and MAP values on the
+//! Postgres wire.
 
 use std::borrow::Cow;
 

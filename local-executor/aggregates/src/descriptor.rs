@@ -1,4 +1,4 @@
-//! The descriptor of an aggregate: all that the binder, the streaming engine, matching and advice know of it.
+//! The descriptor of an aggregate: what the binder, the streaming engine, matching and advice go by.
 
 use datafusion::logical_expr::AggregateUDF;
 use hopgate_types::Result;

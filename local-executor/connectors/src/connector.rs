@@ -50,7 +50,7 @@ pub(crate) trait Connector: Send + Sync {
     }
 
     /// Fails if rows may vanish without a probe showing it, as in a compacted topic. It blocks.
-    fn check_followable(&self) -> Result<()> {
+    fn check_no_hidden_deletes(&self) -> Result<()> {
         Ok(())
     }
 
@@ -69,7 +69,7 @@ pub(crate) struct Capabilities {
     /// A split of a log that has been idle for this long no longer holds the watermark back.
     pub(crate) idle_timeout: Option<Duration>,
     /// A fingerprint of the settings that decide which rows the same bytes decode to.
-    pub(crate) reading: String,
+    pub(crate) decoding_fingerprint: String,
     pub(crate) watermark: Option<TimeColumn>,
     /// Why no projection can be kept on the table, if none can.
     pub(crate) unprojectable: Option<SqlError>,

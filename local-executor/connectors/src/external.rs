@@ -79,10 +79,10 @@ impl ExternalTable {
     }
 
     /// Fails if no projection can be kept on the table, or if rows may vanish without a source snapshot showing it.
-    pub async fn check_followable(&self) -> Result<()> {
+    pub async fn check_no_hidden_deletes(&self) -> Result<()> {
         let connector = self.0.read().0.clone();
         self.check_projectable()?;
-        spawn_blocking(move || connector.check_followable()).await
+        spawn_blocking(move || connector.check_no_hidden_deletes()).await
     }
 
     pub(crate) fn connector(&self) -> (Arc<dyn Connector>, Arc<Capabilities>) {

@@ -61,7 +61,7 @@ impl LookupTable {
             None => known.insert((block_in_place(table.source_snapshot())?, Instant::now())).0.clone(),
         };
         let (mut version, schema) = (DefaultHasher::new(), self.schema.clone());
-        source_snapshot.reading().hash(&mut version);
+        source_snapshot.decoding_fingerprint().hash(&mut version);
         source_snapshot.splits.iter().for_each(|split| (&split.key, &split.stamp).hash(&mut version));
         let read = move || -> Result<Batches> {
             Ok(Box::new(

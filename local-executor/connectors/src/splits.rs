@@ -188,8 +188,8 @@ impl SourceSnapshot {
     }
 
     /// A fingerprint of the decoding settings. If it differs between two snapshots, the same split may give other rows.
-    pub fn reading(&self) -> &str {
-        &self.capabilities.reading
+    pub fn decoding_fingerprint(&self) -> &str {
+        &self.capabilities.decoding_fingerprint
     }
 
     /// The time column that the table's WATERMARK is on.

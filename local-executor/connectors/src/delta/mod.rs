@@ -60,7 +60,7 @@ pub(crate) fn connect(
         is_endless: options.get("source.monitor-interval").is_some(),
         removes_rows: true,
         // Releases with stored format 1 read INT96 timestamps differently, so the fingerprint has a revision.
-        reading: if columns.has_times() { "revision 2" } else { "" }.into(),
+        decoding_fingerprint: if columns.has_times() { "revision 2" } else { "" }.into(),
         interval: crate::files::interval(options)?,
         ..Capabilities::default()
     };

@@ -46,7 +46,7 @@ impl Framing {
         self.charset.is_none() && self.skipped_lines == 0
     }
 
-    pub(super) fn reading(&self) -> String {
+    pub(super) fn decoding_fingerprint(&self) -> String {
         let header = if self.has_header { "true, revision 2" } else { "false" };
         format!("{} {} {header}", self.charset.map_or("", Encoding::name), self.skipped_lines)
     }

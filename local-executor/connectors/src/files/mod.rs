@@ -97,15 +97,15 @@ pub(crate) fn connect(
         None => options.choice("parquet.compression", &codecs)?.unwrap_or(Compression::Snappy),
     };
     let null_partition = options.get("partition.default-name").unwrap_or("__DEFAULT_PARTITION__").to_owned();
-    let reading = text
+    let decoding_fingerprint = text
         .as_ref()
-        .map(|text| format!("{}; {}; ", text.format.fingerprint(), text.framing.reading()))
+        .map(|text| format!("{}; {}; ", text.format.fingerprint(), text.framing.decoding_fingerprint()))
         // Releases with stored format 1 read INT96 timestamps differently, so the fingerprint has a revision.
         .unwrap_or_else(|| if columns.has_times() { "revision 2; " } else { "" }.into());
     let capabilities = Capabilities {
         interval: interval(options)?,
         can_be_portable: true,
-        reading: reading + &null_partition,
+        decoding_fingerprint: decoding_fingerprint + &null_partition,
         is_endless: options.get("source.monitor-interval").is_some(),
         takes: Some(SinkMode::Inserts),
         ..Capabilities::default()

@@ -125,7 +125,7 @@ pub(crate) fn connect(
         takes: writer.is_some().then_some(SinkMode::Inserts),
         interval: Duration::from_millis(200),
         idle_timeout: options.duration("scan.watermark.idle-timeout")?.filter(|it| !it.is_zero()),
-        reading: format.fingerprint(),
+        decoding_fingerprint: format.fingerprint(),
         is_changelog,
         unprojectable: is_changelog.then(crate::connector::unprojectable_changes).or(follows_end.then(|| {
             SqlError::unsupported("a projection on a table that starts at the latest offset").with_hint(
@@ -179,7 +179,7 @@ impl Connector for Kafka {
         self.start.keep_in(memo);
     }
 
-    fn check_followable(&self) -> Result<()> {
+    fn check_no_hidden_deletes(&self) -> Result<()> {
         let mut topics: Vec<_> = self.partitions(&self.clients.lend()?)?.into_iter().map(|(topic, _)| topic).collect();
         topics.dedup();
         let compacted = match self.clients.compacted(&topics) {

@@ -189,8 +189,7 @@ impl PartitionReader {
     fn chunk(&mut self) -> Result<Chunk> {
         let (first, mut messages) = (self.split.offsets.start, self.fetch()?);
         let record_fingerprint = messages.last().map(record_fingerprint);
-        let values: Vec<_> =
-            messages.iter().map(|it| it.payload().unwrap_or_default()).map(without_line_break).collect();
+        let values: Vec<_> = messages.iter().map(|it| it.payload().unwrap_or_default()).collect();
         let place = |index: usize| format!("{}, offset {}", self.split.key, messages[index].offset());
         let Decoded { batch, records, changes, skipped } = self.decoder.decode(&values, &place)?;
         // Each row takes the metadata of its record.
@@ -224,10 +223,6 @@ fn record_fingerprint(message: &OwnedMessage) -> RecordFingerprint {
 fn is_passing(error: &KafkaError) -> bool {
     use RDKafkaErrorCode::{AllBrokersDown, BrokerTransportFailure, OperationTimedOut, Resolve};
     matches!(error.rdkafka_error_code(), Some(AllBrokersDown | BrokerTransportFailure | OperationTimedOut | Resolve))
-}
-
-fn without_line_break(value: &[u8]) -> &[u8] {
-    value.strip_suffix(b"\n").map_or(value, |line| line.strip_suffix(b"\r").unwrap_or(line))
 }
 
 impl Iterator for PartitionReader {

@@ -47,14 +47,15 @@ pub(crate) trait TextDecoder: Sized {
     fn all(&self, records: &[&[u8]], is_mended: &dyn Fn(usize) -> bool) -> Result<RecordBatch> {
         let mut columns: Vec<_> = self.fields().iter().map(|field| ColumnBuilder::new(field, records.len())).collect();
         for (row, record) in records.iter().enumerate() {
-            let text = str::from_utf8(record).ok().filter(|_| !record.contains(&0)).ok_or_else(|| {
-                SqlState::CharacterNotInRepertoire.error("the text is not UTF-8, or holds a zero byte").with_hint(
-                    format!(
-                        "For a file, set '{}charset', for instance to 'windows-1252' or 'utf-16le'.",
-                        self.options().prefix
-                    ),
-                )
-            })?;
+            let text =
+                str::from_utf8(without_line_break(record)).ok().filter(|_| !record.contains(&0)).ok_or_else(|| {
+                    SqlState::CharacterNotInRepertoire.error("the text is not UTF-8, or holds a zero byte").with_hint(
+                        format!(
+                            "For a file, set '{}charset', for instance to 'windows-1252' or 'utf-16le'.",
+                            self.options().prefix
+                        ),
+                    )
+                })?;
             self.read(text, row, &mut columns, is_mended(row))?;
         }
         self.finish(columns.into_iter(), records.len())
@@ -81,4 +82,9 @@ pub(crate) trait TextDecoder: Sized {
             }
         }
     }
+}
+
+/// Producers that copy a file into a topic may leave each line's end in its message.
+fn without_line_break(value: &[u8]) -> &[u8] {
+    value.strip_suffix(b"\n").map_or(value, |line| line.strip_suffix(b"\r").unwrap_or(line))
 }

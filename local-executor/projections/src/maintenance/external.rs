@@ -21,7 +21,7 @@ use crate::{BaseSnapshot, DesiredState, PinnedTable, Projection, ProjectionProgr
 const STEP_ROWS: u64 = 16_000_000;
 /// How often the source is asked whether it has begun to drop rows without a trace.
 const POLICY_EVERY: Duration = Duration::from_secs(5);
-/// Stored as `SourceProgress::reading` once the source may have dropped rows without a trace. It differs from every
+/// Stored as `SourceProgress::decoding_fingerprint` once the source may have dropped rows without a trace. It differs from every
 /// snapshot's, which forces a full reread.
 const UNFOLLOWABLE: &str = "unfollowable";
 const FIRST_RETRY: Duration = Duration::from_millis(500);
@@ -137,13 +137,13 @@ impl Projection {
 
     /// Fails if the source may drop rows without a trace. Such a loss cannot be detected later, so the position is
     /// marked, and everything is read again if the source becomes followable again.
-    async fn check_followable(&self, runtime: &Runtime, table: &ExternalTable) -> Result<()> {
-        let Err(error) = table.check_followable().await else { return Ok(()) };
+    async fn check_no_hidden_deletes(&self, runtime: &Runtime, table: &ExternalTable) -> Result<()> {
+        let Err(error) = table.check_no_hidden_deletes().await else { return Ok(()) };
         let position = self.progress().covered.map(|it| it.position.clone());
-        if let Some(mut position) = position.filter(|it| it.source_progress.reading != UNFOLLOWABLE)
+        if let Some(mut position) = position.filter(|it| it.source_progress.decoding_fingerprint != UNFOLLOWABLE)
             && error.state == SqlState::ObjectNotInPrerequisiteState
         {
-            position.source_progress.reading = UNFOLLOWABLE.into();
+            position.source_progress.decoding_fingerprint = UNFOLLOWABLE.into();
             self.commit(runtime, self.transaction_without(runtime, &TimeRanges::none()).await?, position, false)
                 .await?;
         }
@@ -215,7 +215,7 @@ impl ChangeSource for ExternalSource<'_> {
         }
         if is_doubtful || self.asked.elapsed() > POLICY_EVERY {
             self.asked = std::time::Instant::now();
-            projection.check_followable(runtime, self.table).await?;
+            projection.check_no_hidden_deletes(runtime, self.table).await?;
         }
         self.table.source_snapshot().await
     }
@@ -263,7 +263,8 @@ impl ChangeSource for ExternalSource<'_> {
         let mut source_progress = old.map(|old| old.source_progress.clone()).unwrap_or_default();
         let is_rebuild = old.is_some_and(|old| projection.needs_rebuild(old, desired));
         let is_misread = old.is_some_and(|old| {
-            source_progress.reading != source_snapshot.reading() || !projection.definition.has_made(old)
+            source_progress.decoding_fingerprint != source_snapshot.decoding_fingerprint()
+                || !projection.definition.has_made(old)
         });
         let starts_over = old.is_none() || is_rebuild || is_misread;
         // Expired slices are not computed again, so they get only those rows that they do not hold yet.

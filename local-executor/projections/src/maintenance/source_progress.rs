@@ -23,7 +23,8 @@ pub(crate) const MOST_RANGES: usize = 4;
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct SourceProgress {
     /// Identifies the table options that the bytes were decoded with. Under others, a split may give other rows.
-    pub(crate) reading: String,
+    #[serde(rename = "reading")]
+    pub(crate) decoding_fingerprint: String,
     /// The first backfill has not come to its end.
     pub(crate) is_partial: bool,
     /// When the table was last known to hold nothing beyond what has been read.
@@ -183,7 +184,8 @@ impl SourceProgress {
             times_of(self.by_split.iter().flat_map(|(key, it)| it.before(kept.get(key).map_or(i64::MAX, |low| *low))));
         let (dirty, expired) =
             if source_snapshot.is_log() { (TimeRanges::none(), gone) } else { (gone, TimeRanges::none()) };
-        let dirty = if self.reading == source_snapshot.reading() { dirty } else { TimeRanges::all() };
+        let dirty =
+            if self.decoding_fingerprint == source_snapshot.decoding_fingerprint() { dirty } else { TimeRanges::all() };
         let tail = self
             .unread(source_snapshot)
             .into_iter()
@@ -193,7 +195,8 @@ impl SourceProgress {
 
     /// The files or offsets that have been read, are still in the snapshot, and may have rows in `times`.
     pub(crate) fn within(&self, source_snapshot: &SourceSnapshot, times: &TimeRanges) -> Vec<Split> {
-        let (mut splits, is_outdated) = (Vec::<Split>::new(), self.reading != source_snapshot.reading());
+        let (mut splits, is_outdated) =
+            (Vec::<Split>::new(), self.decoding_fingerprint != source_snapshot.decoding_fingerprint());
         for split in &source_snapshot.splits {
             let offset_ranges = self.progress_of(split).into_iter().flat_map(|it| &it.offset_ranges);
             for offset_range in offset_ranges.filter(|it| is_outdated || !it.times.intersect(times).is_empty()) {
@@ -277,10 +280,10 @@ impl SourceProgress {
             };
             self.by_split.extend((!split_progress.offset_ranges.is_empty()).then_some((key, split_progress)));
         }
-        if self.reading != source_snapshot.reading() && source_snapshot.is_log() {
+        if self.decoding_fingerprint != source_snapshot.decoding_fingerprint() && source_snapshot.is_log() {
             self.by_split.values_mut().for_each(|it| it.misread_before = it.offsets().end);
         }
-        source_snapshot.reading().clone_into(&mut self.reading);
+        source_snapshot.decoding_fingerprint().clone_into(&mut self.decoding_fingerprint);
     }
 
     /// Starts the progress of a split that is about to be read, or of a partition that is still empty.

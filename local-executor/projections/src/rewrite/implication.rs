@@ -2,6 +2,8 @@
 //!
 //!     site = 'eu'   implies   site IN ('eu', 'us')
 //!     n > 10        implies   n >= 5,  n <> 3,  n IS NOT NULL
+//!
+//! The conditions have been analyzed, so a BETWEEN is two comparisons, and a literal stands on the right.
 
 use std::cmp::Ordering;
 

@@ -27,7 +27,7 @@ pub(crate) enum Meaning {
         postgres: &'static [Overload],
         flink: &'static [Overload],
     },
-    /// Neither engine has the function.
+    /// Neither engine has the function built in.
     Extension(&'static [Overload]),
 }
 

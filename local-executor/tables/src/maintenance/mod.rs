@@ -26,7 +26,7 @@ const BYTES_PER_CHECKPOINT: usize = 256 << 10;
 
 impl Snapshot {
     /// The files to compact next: one with many deleted rows, or a full size tier. A row is rewritten about once for
-    /// each factor of eight in file size.
+    /// each factor of eight in file size. Upkeep merges the files of a projection's slices by the same rule.
     pub fn crowded_files(&self) -> Vec<Arc<DataFile>> {
         // A zipper table exists to save space, so it tolerates far fewer deleted rows.
         let tolerated = |rows: u64| 4096 + if self.days.is_empty() { rows } else { rows / 50 };

@@ -168,7 +168,7 @@ async fn divide(reading: &Arc<FileReader>) -> Result<(Vec<RecordBatch>, Vec<Arc<
         if rows.is_none() && room > 0 {
             let (reading, file) = (reading.clone(), file.clone());
             (rows, room) = spawn_blocking(move || {
-                let morsels = reading.expression_texts(&file, &mut room)?;
+                let morsels = reading.morsels_in(&file, &mut room)?;
 
                 let rows = morsels
                     .iter()
@@ -229,7 +229,7 @@ impl TableProvider for FileScan {
             plans.push(blocking_scan(schema.clone(), threads, move |thread, emit| {
                 for file in ours.iter().skip(thread).step_by(threads) {
                     reading
-                        .expression_texts(file, &mut 0)?
+                        .morsels_in(file, &mut 0)?
                         .into_iter()
                         .flat_map(RowGroupRead::read)
                         .try_for_each(|batch| emit(batch?))?;

@@ -111,7 +111,7 @@ impl FileReader {
     pub fn morsels(self: &Arc<Self>) -> Result<Vec<RowGroupRead>> {
         let (mut morsels, mut room) = (Vec::new(), self.room());
         for file in &self.files {
-            morsels.extend(self.expression_texts(file, &mut room)?);
+            morsels.extend(self.morsels_in(file, &mut room)?);
         }
         Ok(morsels)
     }
@@ -121,11 +121,7 @@ impl FileReader {
         if self.table.cache_policy == CachePolicy::Hot { self.table.cache.capacity() / 2 } else { 0 }
     }
 
-    pub(crate) fn expression_texts(
-        self: &Arc<Self>,
-        file: &Arc<DataFile>,
-        room: &mut usize,
-    ) -> Result<Vec<RowGroupRead>> {
+    pub(crate) fn morsels_in(self: &Arc<Self>, file: &Arc<DataFile>, room: &mut usize) -> Result<Vec<RowGroupRead>> {
         let footer = self.table.footer(file)?;
         let (mut morsels, mut access) = (Vec::new(), None);
         for row_group in self.row_groups(&footer) {

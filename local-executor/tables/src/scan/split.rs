@@ -51,10 +51,8 @@ impl ScanSplit {
         let reading = Arc::new(reading);
         for (file, remainder) in self.files {
             let file = DataFile::from_text(&file).ok_or_else(|| SqlError::internal("a scan split names no file"))?;
-            let morsels = reading
-                .expression_texts(&file, &mut 0)?
-                .into_iter()
-                .filter(|it| it.row_group % self.stride == remainder);
+            let morsels =
+                reading.morsels_in(&file, &mut 0)?.into_iter().filter(|it| it.row_group % self.stride == remainder);
             morsels.flat_map(RowGroupRead::read).try_for_each(|batch| emit(batch?))?;
         }
         Ok(())

@@ -156,11 +156,10 @@ impl<'de, S: ValueSyntax> Visitor<'de> for MembersVisitor<'_, '_, S> {
                 if is_exact(&columns[index]) { index } else { columns.iter().position(is_exact).unwrap_or(index) };
             let column = &mut columns[index];
             if column.rows() > row {
-                return Err(context.fail(
-                    context
-                        .syntax
-                        .within(&column.field, SqlState::InvalidTextRepresentation.error("it is given twice")),
-                ));
+                return Err(context.fail(context.syntax.within(
+                    &column.field,
+                    SqlState::InvalidTextRepresentation.error(format!("\"{name}\" is given twice")),
+                )));
             }
             if let Err(error) = object.next_value_seed(ValueSeed(column, context)) {
                 return Err(context.fail(

@@ -257,7 +257,7 @@ fn read_fields(text: &str, last: IntervalField, clock_has_hours: bool) -> Result
         } else if field.starts_with(|first: char| first.is_ascii_alphabetic()) {
             unit = Some(IntervalField::named(field).ok_or(IntervalError::Syntax)?);
         } else if field.contains(':') {
-            length.nanos += Nanos::from(sign) * read_time_column(field, clock_has_hours)?;
+            length.nanos += Nanos::from(sign) * read_clock(field, clock_has_hours)?;
             (units, unit) =
                 (IntervalField::Hour.bit() | IntervalField::Minute.bit() | seconds, Some(IntervalField::Day));
         } else {
@@ -287,7 +287,7 @@ fn read_fields(text: &str, last: IntervalField, clock_has_hours: bool) -> Result
 }
 
 /// Reads `1:02:03.4`, `2:03.4`, or two numbers that are hours and minutes if `has_hours`.
-fn read_time_column(mut rest: &str, has_hours: bool) -> Result<Nanos, IntervalError> {
+fn read_clock(mut rest: &str, has_hours: bool) -> Result<Nanos, IntervalError> {
     let first = take_integer(&mut rest)?;
     if !take(&mut rest, ':') {
         return Err(IntervalError::Syntax);
