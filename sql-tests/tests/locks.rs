@@ -51,6 +51,20 @@ async fn an_update_that_waited_behind_add_column_keeps_its_values() {
 }
 
 #[tokio::test]
+async fn a_stream_that_waits_for_rows_leaves_its_slot_to_their_writer() {
+    let server = serve();
+    let admin = server.connect().await;
+    admin.run("CREATE TABLE t (id INT); CREATE USER eve QUERY LIMIT 1; GRANT ALL ON t TO eve").await;
+    let (reader, writer) = (server.log_in("eve", "").await.unwrap(), server.log_in("eve", "").await.unwrap());
+    reader.run("SET 'execution.runtime-mode' = 'streaming'; DECLARE c CURSOR WITH HOLD FOR SELECT * FROM t").await;
+    let write = async {
+        until_running(&admin, "DECLARE").await;
+        writer.run("SET statement_timeout = '20s'; INSERT INTO t VALUES (1); DELETE FROM t WHERE id = 0").await
+    };
+    assert_eq!(tokio::join!(biased; reader.run("FETCH 1 FROM c"), write).0, "+I 1");
+}
+
+#[tokio::test]
 async fn an_upsert_that_waits_is_running_and_never_commits_once_it_is_ended() {
     let server = serve();
     let [holder, waiter, admin] = three(&server).await;

@@ -145,3 +145,47 @@ async fn the_table_answers_if_a_projection_needs_too_much() {
     assert_eq!(client.run(&format!("SET 'table.optimizer.materialization-enabled' = 'true'; {query}")).await, "500000");
     assert!(client.notices().iter().any(|it| it.detail() == Some("To read it failed with SQLSTATE 53200.")));
 }
+
+#[tokio::test]
+async fn sorted_streaming_queries_together_stay_within_the_limit() {
+    let (server, client) = serve_with(80_000).await;
+    let (peak, mut refusals) = (Peak::of(&server), Vec::new());
+    client.run("SET 'execution.runtime-mode' = 'streaming'; SET 'sql-client.execution.result-mode' = 'table'").await;
+    for n in 0..12 {
+        let query = "SELECT lpad(CAST(i AS STRING), 100, '0') AS s FROM numbers ORDER BY s";
+        let opened = client.try_rows(&format!("DECLARE c{n} CURSOR WITH HOLD FOR {query}; FETCH 1 FROM c{n}")).await;
+        refusals.extend(opened.err().map(|error| error.code().unwrap().code().to_owned()));
+    }
+    assert!((1..12).contains(&refusals.len()) && refusals.iter().all(|it| it == "53200"), "{refusals:?}");
+    peak.check();
+}
+
+#[tokio::test]
+async fn prepared_statements_and_portals_stay_within_the_limit() {
+    let (server, _) = serve_with(1).await;
+    let peak = Peak::of(&server);
+    let address = format!("host=127.0.0.1 port={} user=admin", server.port);
+    let (mut client, connection) = tokio_postgres::connect(&address, tokio_postgres::NoTls).await.unwrap();
+    tokio::spawn(connection);
+    let length = client.prepare("SELECT length($1::text)").await.unwrap();
+    let (transaction, text, mut portals) = (client.transaction().await.unwrap(), "x".repeat(8 << 20), Vec::new());
+    let refusal = loop {
+        match transaction.bind(&length, &[&text]).await {
+            Ok(portal) => portals.push(portal),
+            Err(error) => break error,
+        }
+    };
+    assert!(refusal.as_db_error().unwrap().message().contains("portals hold about"), "{refusal:?}");
+    drop(portals);
+    transaction.rollback().await.unwrap();
+
+    let (long, mut statements) = (format!("SELECT 0 IN ({})", ["1"; 1000].join(",")), Vec::new());
+    let refusal = loop {
+        match client.prepare(&long).await {
+            Ok(statement) => statements.push(statement),
+            Err(error) => break error,
+        }
+    };
+    assert!(refusal.as_db_error().unwrap().message().contains("prepared statements hold about"), "{refusal:?}");
+    peak.check();
+}

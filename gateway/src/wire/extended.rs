@@ -4,9 +4,10 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use datafusion::common::ScalarValue;
+use hopgate_exec::make_room;
 use hopgate_executor::{Description, ResultColumn, StatementWatch};
 use hopgate_pg_catalog::{PgType, Scalar};
-use hopgate_sql::{Parsed, Statement};
+use hopgate_sql::{Parsed, Statement, room_to_parse};
 use hopgate_types::{SqlError, SqlState};
 use pgwire::messages::PgWireFrontendMessage as Request;
 use pgwire::messages::data::{NoData, ParameterDescription};
@@ -22,6 +23,8 @@ const MOST_STATEMENTS: usize = 10_000;
 /// The limit on a connection's prepared SQL text, which takes far more memory once it is parsed.
 const MOST_STATEMENT_BYTES: usize = 32 << 20;
 const MOST_PORTALS: usize = 100;
+/// A driver's cache of statements is never refused because another connection's query is large.
+const ALWAYS_KEPT_BYTES: usize = 8 << 20;
 
 /// A connection's prepared statements and portals. The unnamed one of each has the empty name.
 #[derive(Default)]
@@ -35,6 +38,8 @@ struct PreparedStatement {
     /// `None` for the empty query.
     parsed: Option<Parsed>,
     bytes: usize,
+    /// An estimate of the memory that its syntax tree takes.
+    parsed_bytes: usize,
     parameters: Vec<ResultColumn>,
     columns: Option<Vec<ResultColumn>>,
 }
@@ -42,6 +47,7 @@ struct PreparedStatement {
 struct Portal {
     statement: Arc<PreparedStatement>,
     values: Vec<ScalarValue>,
+    value_bytes: usize,
     formats: FormatCodes,
     /// `None` until the portal's statement has started.
     progress: Option<PortalProgress>,
@@ -131,6 +137,11 @@ impl Connection<'_> {
             return Err(too_many(MOST_STATEMENTS, "prepared statements").into());
         } else if self.prepared.statements.values().map(|it| it.bytes).sum::<usize>() > MOST_STATEMENT_BYTES {
             return Err(too_many(MOST_STATEMENT_BYTES >> 20, "MB of prepared statements").into());
+        } else {
+            check_room_beside(
+                self.prepared.statements.values().map(|it| it.parsed_bytes).sum(),
+                "prepared statements",
+            )?;
         }
         let mut statements = read(&message.query)?;
         let parsed = statements.pop();
@@ -152,7 +163,13 @@ impl Connection<'_> {
             parameter.pg_type = declared.unwrap_or(parameter.pg_type);
         }
         let Description { parameters, columns } = description;
-        let statement = PreparedStatement { parsed, bytes: message.query.len(), parameters, columns };
+        let statement = PreparedStatement {
+            parsed,
+            bytes: message.query.len(),
+            parsed_bytes: room_to_parse(&message.query),
+            parameters,
+            columns,
+        };
         self.prepared.statements.insert(name, Arc::new(statement));
         self.channel.send(ParseComplete::new())
     }
@@ -171,6 +188,10 @@ impl Connection<'_> {
                 return Err(too_many(MOST_PORTALS, "open portals").into());
             }
         }
+        let value_bytes = message.parameters.iter().flatten().map(|bytes| bytes.len()).sum();
+        if !name.is_empty() {
+            check_room_beside(self.prepared.portals.values().map(|it| it.value_bytes).sum(), "portals")?;
+        }
         let encodings = FormatCodes::new(message.parameter_format_codes, given)?;
         let values =
             message.parameters.iter().zip(&statement.parameters).enumerate().map(|(index, (bytes, parameter))| {
@@ -182,7 +203,7 @@ impl Connection<'_> {
             Some(columns) => FormatCodes::new(message.result_column_format_codes, columns.len())?,
             None => FormatCodes::default(),
         };
-        self.prepared.portals.insert(name, Portal { statement, values, formats, progress: None });
+        self.prepared.portals.insert(name, Portal { statement, values, value_bytes, formats, progress: None });
         self.channel.send(BindComplete::new())
     }
 
@@ -251,4 +272,16 @@ impl Connection<'_> {
         self.prepared.portals.insert(name, portal);
         Ok(())
     }
+}
+
+/// Lets a connection keep one more object only while the process has as much memory free as `held` takes already.
+fn check_room_beside(held: usize, what: &str) -> Result<(), SqlError> {
+    make_room(held.saturating_sub(ALWAYS_KEPT_BYTES)).map_err(|_| {
+        SqlState::OutOfMemory
+            .error(format!(
+                "the connection's {what} hold about {} MB, and --memory-limit leaves no room for more",
+                held >> 20
+            ))
+            .with_hint("Close some of them.")
+    })
 }

@@ -20,7 +20,7 @@ pub use parse::{
     Hints, Inspection, JobChange, ObjectKind, OptionChanges, Parsed, PartitionSpec, Privilege, ProjectionChange, Query,
     QueryFingerprint, QueryTemplate, RoleOption, Show, Spelling, Statement, TableChange, TableDefinition, WRITE_TARGET,
     WatermarkDefinition, Write, WriteKind, expression_texts, folded, parse, parse_identifiers, parse_name, parse_query,
-    upgrade_format_1,
+    room_to_parse, upgrade_format_1,
 };
 pub use plan::{AsOfJoin, Planner, Relations, assign, depends_on_zone, is_repeatable};
 pub use rules::{

@@ -58,6 +58,8 @@ pub(crate) fn is_stream(plan: &LogicalPlan, settings: &Settings) -> Result<bool>
 impl Session {
     pub(crate) async fn start_stream(&mut self, query: &Query, plan: StreamPlan) -> Result<ResultStream> {
         let permit = self.stream_permit()?;
+        // A stream mostly waits for rows, and their writer may need the slot.
+        self.slot = None;
         self.notices.extend(query.hints.notices.iter().cloned());
         self.engine.refresh_statuses().await;
         self.engine.changelog(plan, permit)

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::{RecordBatch, StringArray};
 use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef};
-use hopgate_exec::{BATCH_ROWS, RowKey};
+use hopgate_exec::{BATCH_ROWS, ResourceScope, RowKey, check_memory};
 use hopgate_types::{Result, SqlError, SqlState};
 use tokio::sync::mpsc::{Receiver, Sender, channel};
 
@@ -35,7 +35,8 @@ impl Changelog {
         let schema = if plan.gives_table { plan.schema() } else { Self::schema_of(&plan.schema()) };
         let (plan, shown) = (Arc::new(plan), schema.clone());
         resources.threads.spawn_blocking(move || {
-            let outcome = catch_unwind(AssertUnwindSafe(|| run(&plan, &share.0, scratch, &shown, &sender)));
+            let work = || ResourceScope::default().during(|| run(&plan, &share.0, scratch, &shown, &sender));
+            let outcome = catch_unwind(AssertUnwindSafe(work));
             if let Err(error) = outcome.unwrap_or_else(|_| Err(SqlError::internal("the query has crashed"))) {
                 // A client that has gone needs no error.
                 let _ = sender.blocking_send(Err(error));
@@ -114,7 +115,8 @@ impl MaterializedRows {
                 self.bytes -= size;
             }
         }
-        if self.bytes <= room {
+        // Each query has that much room, so the process as a whole is checked too.
+        if self.bytes <= room && check_memory(0).is_ok() {
             Ok(())
         } else {
             Err(SqlState::OutOfMemory

@@ -42,6 +42,7 @@ pub use statement::{
     WatermarkDefinition, Write, WriteKind,
 };
 pub use template::{QueryFingerprint, QueryTemplate};
+pub use tokens::room_to_parse;
 pub use writes::WRITE_TARGET;
 
 use reader::StatementReader;

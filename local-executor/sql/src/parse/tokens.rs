@@ -110,7 +110,7 @@ pub(super) fn split(sql: &str) -> Result<Vec<StatementTokens>> {
 
 /// Estimates the memory for the tokens and the syntax tree. Outside quotes, a token ends at each character that is no
 /// letter or digit.
-fn room_to_parse(sql: &str) -> usize {
+pub fn room_to_parse(sql: &str) -> usize {
     const TOKEN_BYTES: usize = 500;
     let outside = sql.split('\'').step_by(2).flat_map(str::bytes);
     4 * sql.len() + TOKEN_BYTES * outside.filter(|it| it.is_ascii() && !it.is_ascii_alphanumeric()).count()

@@ -69,6 +69,8 @@ pub(crate) struct PartitionWriters(Vec<FileWriter>);
 
 impl PartitionWriters {
     const MOST_OPEN: usize = 16;
+    /// The open row groups of all partitions together hold no more than one file's may.
+    const MOST_BUFFERED_BYTES: usize = 32 << 20;
 
     pub(crate) fn is_empty(&self) -> bool {
         self.0.is_empty()
@@ -102,6 +104,13 @@ impl PartitionWriters {
             }
             if self.0.len() > Self::MOST_OPEN {
                 finished.push(self.0.remove(0).finish(table)?);
+            }
+            let buffered = |writer: &FileWriter| writer.parquet.in_progress_size();
+            if self.0.iter().map(buffered).sum::<usize>() > Self::MOST_BUFFERED_BYTES
+                && let Some(largest) = self.0.iter_mut().max_by_key(|writer| buffered(writer))
+            {
+                largest.parquet.flush().map_err(failed)?;
+                largest.row_group_bytes = 0;
             }
         }
         Ok(finished)
