@@ -287,16 +287,8 @@ impl ScalarUDFImpl for ScalarFunctionImpl {
         &self.signature
     }
 
-    /// DataFusion asks for this name at each level of an expression, so a long one is hashed. Otherwise the time would
-    /// grow with the cube of the depth.
     fn schema_name(&self, args: &[Expr]) -> datafusion::error::Result<String> {
-        crate::memory::check_wanted()?;
-        let args = args.iter().map(|it| it.schema_name().to_string()).collect::<Vec<_>>().join(",");
-        Ok(if args.len() > LONGEST_NAME {
-            format!("{}(#{:x})", self.name(), BuildHasherDefault::<DefaultHasher>::default().hash_one(args))
-        } else {
-            format!("{}({args})", self.name())
-        })
+        bounded_call_name(self.name(), args)
     }
 
     fn return_type(&self, _: &[DataType]) -> datafusion::error::Result<DataType> {
@@ -339,4 +331,18 @@ pub fn refusing_untyped_arguments<T>(rule: impl FnOnce() -> T) -> T {
     REFUSES_UNTYPED.set(true);
     let _reset = ResetRefusal;
     rule()
+}
+
+/// The name of a call, for `schema_name`.
+///
+/// DataFusion asks for this name at each level of an expression, so a long one is hashed. Otherwise the time would
+/// grow with the cube of the depth.
+pub fn bounded_call_name(name: &str, args: &[Expr]) -> datafusion::error::Result<String> {
+    crate::memory::check_wanted()?;
+    let args = args.iter().map(|it| it.schema_name().to_string()).collect::<Vec<_>>().join(",");
+    Ok(if args.len() > LONGEST_NAME {
+        format!("{name}(#{:x})", BuildHasherDefault::<DefaultHasher>::default().hash_one(args))
+    } else {
+        format!("{name}({args})")
+    })
 }

@@ -286,6 +286,10 @@ fn classify(error: &DataFusionError) -> SqlError {
         E::NotImplemented(message) if message.contains("logical expression") => SqlState::GroupingError
             .error("an aggregate or OVER function is not allowed in this place")
             .with_hint("Compute it in a subquery."),
+        E::NotImplemented(message) if message.starts_with("Conflicting ordering requirements") => {
+            SqlError::unsupported("this combination of aggregates with different ORDER BY")
+                .with_hint("Compute them in separate subqueries.")
+        }
         E::NotImplemented(message) => SqlState::FeatureNotSupported.error(format!("not supported: {message}")),
         E::Plan(message) => classify_plan(message),
         E::SchemaError(error, _) => classify_schema(error),

@@ -44,6 +44,10 @@ impl ScalarUDFImpl for CheckedArithmetic {
         }
     }
 
+    fn schema_name(&self, args: &[datafusion::logical_expr::Expr]) -> datafusion::error::Result<String> {
+        hopgate_exec::function::bounded_call_name(self.name(), args)
+    }
+
     fn return_type(&self, types: &[DataType]) -> datafusion::error::Result<DataType> {
         checkpoint()?;
         Ok(types[0].clone())
