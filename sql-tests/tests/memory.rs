@@ -120,6 +120,19 @@ async fn wide_rows_come_in_small_batches() {
 }
 
 #[tokio::test]
+async fn wide_rows_are_compacted_and_read_within_the_limit() {
+    let (server, client) = serve_with(400).await;
+    let peak = Peak::of(&server);
+    client.run("CREATE TABLE wide (i BIGINT, doc STRING)").await;
+    for _ in 0..8 {
+        client.run("INSERT INTO wide SELECT i, repeat('x', 100000) FROM t").await;
+    }
+    crate::jobs::until(&client, "SELECT files FROM sys.tables WHERE name = 'wide'", "1").await;
+    assert_eq!(client.run("SELECT SUM(octet_length(doc)) FROM wide").await, "320000000");
+    peak.check();
+}
+
+#[tokio::test]
 async fn idle_cursors_have_a_share_of_the_memory() {
     let (server, client) = serve_with(200_000).await;
     let peak = Peak::of(&server);

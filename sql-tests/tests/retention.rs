@@ -10,8 +10,8 @@ use crate::{BINARY, REQUIRED, serve};
 
 const ENABLED: &str = "SET 'table.optimizer.materialization-enabled' = 'true'";
 
-#[tokio::test]
-async fn expired_slices_outlast_a_position_that_cannot_be_read() {
+/// A stopped server whose projection `p` has one expired slice and one other, and the files of its positions.
+async fn with_an_expired_slice() -> (Server, Vec<PathBuf>) {
     let mut server = serve();
     let client = server.connect().await;
     client
@@ -24,7 +24,37 @@ async fn expired_slices_outlast_a_position_that_cannot_be_read() {
     server.stop();
     let directories = files(&server.data_dir().join("warehouse"), "");
     let positions = directories.iter().map(|it| it.join("_hopgate")).find(|it| it.exists()).unwrap();
-    files(&positions, ".json").iter().for_each(|file| std::fs::write(file, "damaged").unwrap());
+    (server, files(&positions, ".json"))
+}
+
+#[tokio::test]
+async fn expired_slices_outlast_stored_columns_that_differ_from_the_querys() {
+    let (mut server, positions) = with_an_expired_slice().await;
+    // A position that has no line for its checksum is taken as it is.
+    let texts: Vec<_> = positions
+        .iter()
+        .map(|file| std::fs::read_to_string(file).unwrap().lines().next().unwrap().to_owned())
+        .collect();
+    let store_as = |column: &str| {
+        for (file, text) in positions.iter().zip(&texts) {
+            assert!(text.contains("\"sum_1 "), "{text}");
+            std::fs::write(file, text.replace("\"sum_1 ", &format!("\"{column} "))).unwrap();
+        }
+    };
+    store_as("total_1");
+    server.resume();
+    let refusal = crate::complaint(&server.connect().await, "ALTER PROJECTION p REFRESH").await;
+    assert!(refusal.contains("cannot be computed again"), "{refusal}");
+    server.stop();
+    store_as("sum_1 another type");
+    server.resume();
+    assert_eq!(server.connect().await.run("ALTER PROJECTION p REFRESH; SELECT n FROM p ORDER BY day").await, "1\n2");
+}
+
+#[tokio::test]
+async fn expired_slices_outlast_a_position_that_cannot_be_read() {
+    let (mut server, positions) = with_an_expired_slice().await;
+    positions.iter().for_each(|file| std::fs::write(file, "damaged").unwrap());
     server.resume();
     let client = server.connect().await;
     assert_eq!(client.run("ALTER PROJECTION p REFRESH; SELECT n FROM p ORDER BY day").await, "1\n2");
