@@ -44,6 +44,7 @@ files! {
     slt / floats,
     slt / functions,
     slt / headline,
+    slt / joins,
     slt / keys,
     slt / matching,
     slt / math_functions,

@@ -3,7 +3,8 @@
 use datafusion::functions_aggregate::bool_and_or::{bool_and_udaf, bool_or_udaf};
 
 use crate::{
-    AggregateDescriptor, Algebra, BatchFunction, Decomposition, Engines, Extremum, ManualEntry, PartialKind, StateKind,
+    AggregateDescriptor, Algebra, BatchFunction, Decomposition, Engines, Extremum, ManualEntry, PartialKind, Removal,
+    StateKind,
 };
 
 pub(crate) static AGGREGATES: &[AggregateDescriptor] = &[
@@ -27,6 +28,7 @@ static ALL: PartialKind = PartialKind {
     merge: bool_and_udaf,
     merge_last: None,
     keeps_values: false,
+    removal: |_| Removal::Extreme,
     streaming: |_, retracts| Some(StateKind::extreme(Extremum::Least, retracts)),
 };
 
@@ -36,5 +38,6 @@ static ANY: PartialKind = PartialKind {
     merge: bool_or_udaf,
     merge_last: None,
     keeps_values: false,
+    removal: |_| Removal::Extreme,
     streaming: |_, retracts| Some(StateKind::extreme(Extremum::Greatest, retracts)),
 };

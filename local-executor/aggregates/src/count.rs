@@ -8,7 +8,7 @@ use hopgate_types::Result;
 
 use crate::{
     AggregateCall, AggregateDescriptor, Algebra, BatchFunction, Decomposition, Engines, FinalStep, ManualEntry,
-    PartialAggregate, PartialKind, StateKind, Sum, ValueSet,
+    PartialAggregate, PartialKind, Removal, StateKind, Sum, ValueSet,
 };
 
 pub(crate) static AGGREGATES: &[AggregateDescriptor] = &[AggregateDescriptor {
@@ -25,12 +25,13 @@ pub(crate) static AGGREGATES: &[AggregateDescriptor] = &[AggregateDescriptor {
     },
 }];
 
-static COUNT: PartialKind = PartialKind {
+pub(crate) static COUNT: PartialKind = PartialKind {
     label: "count",
     of_rows: count_udaf,
     merge: || Arc::new(Sum::Total.into()),
     merge_last: None,
     keeps_values: false,
+    removal: |_| Removal::Subtract,
     streaming: |_, _| Some(StateKind::Count),
 };
 
@@ -40,6 +41,7 @@ static DISTINCT_VALUES: PartialKind = PartialKind {
     merge: || Arc::new(ValueSet::MergeDistinct.into()),
     merge_last: Some(|| Arc::new(ValueSet::CountMerged.into())),
     keeps_values: true,
+    removal: |_| Removal::Recompute,
     streaming: |_, _| Some(StateKind::DistinctValues),
 };
 

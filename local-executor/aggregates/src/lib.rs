@@ -25,7 +25,9 @@ mod variance;
 pub use descriptor::{AggregateDescriptor, Algebra, BatchFunction, Decompose, Engines, ManualEntry};
 pub use finish::FinalStep;
 pub use min_max::FloatExtreme;
-pub use partial::{AggregateCall, Decomposition, Finisher, PartialAggregate, PartialKind, decompose_aggregate};
+pub use partial::{
+    AggregateCall, Decomposition, Finisher, PartialAggregate, PartialKind, Removal, decompose_aggregate,
+};
 pub use percentile::Percentile;
 pub use registry::{algebra_of, all_aggregates, find_aggregate};
 pub use retractable::{

@@ -17,7 +17,7 @@ use hopgate_types::any_arguments;
 use crate::one_group::{Grouped, OneGroup, each_counted, state_by_row};
 use crate::{
     AggregateCall, AggregateDescriptor, Algebra, BatchFunction, Decomposition, Engines, Extremum, ManualEntry,
-    PartialKind, StateKind,
+    PartialKind, Removal, StateKind,
 };
 
 pub(crate) static AGGREGATES: &[AggregateDescriptor] = &[
@@ -41,6 +41,7 @@ static MIN: PartialKind = PartialKind {
     merge: min_udaf,
     merge_last: None,
     keeps_values: false,
+    removal,
     streaming: |_, retracts| Some(StateKind::extreme(Extremum::Least, retracts)),
 };
 
@@ -50,6 +51,7 @@ static MAX: PartialKind = PartialKind {
     merge: max_udaf,
     merge_last: None,
     keeps_values: false,
+    removal,
     streaming: |_, retracts| Some(StateKind::extreme(Extremum::Greatest, retracts)),
 };
 
@@ -58,6 +60,10 @@ static FLOAT_MIN: PartialKind =
 
 static FLOAT_MAX: PartialKind =
     PartialKind { of_rows: || FloatExtreme::Max.function(), merge: || FloatExtreme::Max.function(), ..MAX };
+
+fn removal(result: &DataType) -> Removal {
+    if result.is_nested() { Removal::Recompute } else { Removal::Extreme }
+}
 
 fn decompose(
     call: &AggregateCall<'_>,

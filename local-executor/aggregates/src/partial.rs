@@ -8,9 +8,10 @@ use std::sync::Arc;
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::DFSchema;
 use datafusion::logical_expr::expr::AggregateFunction;
-use datafusion::logical_expr::{AggregateUDF, Expr, ExprSchemable, ScalarUDF};
+use datafusion::logical_expr::{AggregateUDF, Expr, ExprSchemable, ScalarUDF, lit};
 use hopgate_types::Result;
 
+use crate::count::COUNT;
 use crate::{Algebra, StateKind, algebra_of};
 
 /// One kind of partial aggregate. Each is a `static`, and is equal only to itself.
@@ -26,9 +27,22 @@ pub struct PartialKind {
     pub merge_last: Option<fn() -> Arc<AggregateUDF>>,
     /// Whether a partial result holds the values themselves, so that merging does not make it smaller.
     pub keeps_values: bool,
+    /// How a partial result of this type is brought up to date when some of its rows leave.
+    pub removal: fn(&DataType) -> Removal,
     /// The state that a streaming job keeps, given the partial result's type and whether rows may be retracted. With
     /// `None` the job keeps the rows.
     pub streaming: fn(&DataType, bool) -> Option<StateKind>,
+}
+
+/// How a stored partial result follows when some of its rows leave.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Removal {
+    /// Their own partial result is subtracted, which is exact.
+    Subtract,
+    /// It is a least or a greatest value, and stays unless one of them had that value.
+    Extreme,
+    /// It has to be computed again from the rows that stay.
+    Recompute,
 }
 
 impl PartialEq for PartialKind {
@@ -65,6 +79,30 @@ fn call(function: Arc<AggregateUDF>, argument: Expr, filter: Option<Expr>) -> Ex
 }
 
 impl PartialAggregate {
+    /// COUNT(*).
+    pub fn row_count() -> Self {
+        Self { kind: &COUNT, argument: lit(1_i64), filter: None }
+    }
+
+    /// The count of the values that went into it. A sum is NULL when that is 0. A count is its own.
+    pub fn value_count(&self, schema: &DFSchema) -> Result<Self> {
+        let argument = if self.argument.nullable(schema)? { self.argument.clone() } else { lit(1_i64) };
+        Ok(Self { kind: &COUNT, argument, filter: self.filter.clone() })
+    }
+
+    pub fn removal(&self, schema: &DFSchema) -> Result<Removal> {
+        Ok((self.kind.removal)(&self.of_rows().get_type(schema)?))
+    }
+
+    /// The same kind of partial aggregate, with `change` applied to its argument and its FILTER.
+    pub fn with_inputs(&self, change: impl Fn(Expr) -> Result<Expr>) -> Result<Self> {
+        Ok(Self {
+            kind: self.kind,
+            argument: change(self.argument.clone())?,
+            filter: self.filter.clone().map(change).transpose()?,
+        })
+    }
+
     /// The prefix of its stored column's name.
     pub fn label(&self) -> &'static str {
         self.kind.label
@@ -85,9 +123,9 @@ impl PartialAggregate {
         call((self.kind.of_rows)(), self.argument.clone(), self.filter.clone())
     }
 
-    /// The aggregate that merges `parts` into one of the same type.
-    pub fn merge(&self, parts: Expr) -> Expr {
-        call((self.kind.merge)(), parts, None)
+    /// The aggregate that merges those `parts` that pass `filter` into one of the same type.
+    pub fn merge(&self, parts: Expr, filter: Option<Expr>) -> Expr {
+        call((self.kind.merge)(), parts, filter)
     }
 
     /// The aggregate that merges those `parts` that pass `filter`, for the final step.

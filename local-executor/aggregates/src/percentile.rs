@@ -9,7 +9,9 @@ use datafusion::logical_expr::{ColumnarValue, ScalarFunctionArgs, ScalarUDFImpl}
 use hopgate_exec::on_arrays;
 use hopgate_types::{Result, SqlState, any_arguments, type_name};
 
-use crate::{AggregateDescriptor, Algebra, BatchFunction, Decomposition, Engines, ManualEntry, PartialKind, ValueSet};
+use crate::{
+    AggregateDescriptor, Algebra, BatchFunction, Decomposition, Engines, ManualEntry, PartialKind, Removal, ValueSet,
+};
 
 pub(crate) static AGGREGATES: &[AggregateDescriptor] = &[AggregateDescriptor {
     names: &["value_counts"],
@@ -38,6 +40,7 @@ static VALUE_COUNTS: PartialKind = PartialKind {
     merge: || Arc::new(ValueSet::MergeCounts.into()),
     merge_last: None,
     keeps_values: true,
+    removal: |_| Removal::Recompute,
     streaming: |_, _| None,
 };
 

@@ -25,7 +25,7 @@ use crate::count::partial_count;
 use crate::one_group::{each_counted, state_by_row};
 use crate::{
     AggregateCall, AggregateDescriptor, Algebra, BatchFunction, Decomposition, Engines, FinalStep, ManualEntry,
-    PartialKind, StateKind,
+    PartialKind, Removal, StateKind,
 };
 
 pub(crate) static AGGREGATES: &[AggregateDescriptor] = &[
@@ -60,6 +60,7 @@ static WIDE_SUM: PartialKind = PartialKind {
     merge: || Arc::new(Sum::Wide.into()),
     merge_last: None,
     keeps_values: false,
+    removal: |result| if result.is_floating() { Removal::Recompute } else { Removal::Subtract },
     streaming: |result, retracts| match result {
         // A job's sum has 128 bits.
         DataType::Decimal256(..) => None,

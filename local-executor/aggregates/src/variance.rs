@@ -12,7 +12,7 @@ use hopgate_types::any_arguments;
 use crate::one_group::{Grouped, OneGroup, each_counted, state_by_row};
 use crate::{
     AggregateCall, AggregateDescriptor, Algebra, BatchFunction, Decomposition, Engines, FinalStep, ManualEntry,
-    PartialKind, StateKind,
+    PartialKind, Removal, StateKind,
 };
 
 pub(crate) static AGGREGATES: &[AggregateDescriptor] = &[
@@ -75,6 +75,7 @@ static MOMENTS: PartialKind = PartialKind {
     merge: || Arc::new(Moments.into()),
     merge_last: None,
     keeps_values: false,
+    removal: |_| Removal::Recompute,
     streaming: |_, retracts| (!retracts).then_some(StateKind::Moments),
 };
 

@@ -22,7 +22,7 @@ pub use expr::{
     measured, on_arrays, reserve, select_times,
 };
 pub use interner::{Interner, come_in_runs};
-pub use memory::{ResourceScope, check_memory, checkpoint, limit_memory, make_room};
+pub use memory::{ResourceScope, block_while_wanted, check_memory, checkpoint, limit_memory, make_room};
 pub use row_encoding::{EncodedRows, KeyEncoder, RowCodec, RowKey};
 pub use runtime::{
     EmitBatch, Executable, PlanRules, RemoteRunner, Runtime, blocking_scan, paced, unordered, wide_rows,

@@ -1,14 +1,17 @@
-//! A projection's base table, managed or external: a snapshot of it, and subsets of its rows.
+//! A projection's base table, managed or external: a snapshot of it, and sets of rows to read.
 
 use std::sync::Arc;
 
+use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::catalog::TableProvider;
 use hopgate_connectors::{ExternalScan, SourceSnapshot, SplitSet};
-use hopgate_tables::{DataFile, FileScan, Table, TableView};
+use hopgate_tables::{DataFile, FileScan, RowSelector, Table, TableView};
 use hopgate_types::time::{Nanos, TimeRanges};
 
 use crate::definition::SliceLayout;
+use crate::join::{JoinSide, StarJoin};
+use crate::reader::RowSetScan;
 
 /// What a table holds at one moment.
 #[derive(Debug, Clone)]
@@ -17,11 +20,26 @@ pub enum BaseSnapshot {
     External(Arc<SourceSnapshot>),
 }
 
-/// Rows to scan: data files of a managed table, or splits of an external table.
+/// Rows to scan.
 #[derive(Debug, Clone)]
 pub(crate) enum RowSet {
+    /// Data files of a managed table.
     Files(Arc<Table>, Vec<Arc<DataFile>>),
+    /// Splits of an external table.
     Splits(SplitSet),
+    Batches(Vec<RecordBatch>),
+    Joined(Box<JoinedRows>),
+}
+
+/// Facts with their dimensions.
+#[derive(Debug, Clone)]
+pub(crate) struct JoinedRows {
+    pub(crate) facts: RowSet,
+    pub(crate) join: Arc<StarJoin>,
+    /// Each fact is joined with each of these.
+    pub(crate) sides: Vec<JoinSide>,
+    /// If set, only the facts that it chooses count.
+    pub(crate) selector: Option<Arc<dyn RowSelector>>,
 }
 
 impl BaseSnapshot {
@@ -39,10 +57,35 @@ impl BaseSnapshot {
 }
 
 impl RowSet {
+    /// These facts with their dimensions, if the projection has any.
+    pub(crate) fn joined(self, join: &Arc<StarJoin>, side: &JoinSide) -> Self {
+        if join.dimensions.is_empty() {
+            return self;
+        }
+        Self::Joined(Box::new(JoinedRows {
+            facts: self,
+            join: join.clone(),
+            sides: vec![side.clone()],
+            selector: None,
+        }))
+    }
+
+    /// About how many rows it has, before any join.
+    pub(crate) fn rows(&self) -> u64 {
+        match self {
+            Self::Files(_, files) => files.iter().map(|file| file.rows).sum(),
+            Self::Splits(split_set) => split_set.rows(),
+            Self::Batches(batches) => batches.iter().map(|it| it.num_rows() as u64).sum(),
+            Self::Joined(joined) => joined.facts.rows(),
+        }
+    }
+
     pub(crate) fn is_empty(&self) -> bool {
         match self {
             Self::Files(_, files) => files.is_empty(),
             Self::Splits(split_set) => split_set.splits.is_empty(),
+            Self::Batches(batches) => batches.is_empty(),
+            Self::Joined(joined) => joined.facts.is_empty(),
         }
     }
 
@@ -50,6 +93,8 @@ impl RowSet {
         match self {
             Self::Files(_, files) => files.len(),
             Self::Splits(split_set) => split_set.splits.len(),
+            Self::Batches(_) => 0,
+            Self::Joined(joined) => joined.facts.files(),
         }
     }
 
@@ -57,6 +102,7 @@ impl RowSet {
         match self {
             Self::Files(table, files) => Arc::new(FileScan { table, files, schema }),
             Self::Splits(split_set) => Arc::new(ExternalScan::new(split_set, schema)),
+            rows => Arc::new(RowSetScan { rows, schema }),
         }
     }
 
@@ -71,6 +117,8 @@ impl RowSet {
                 split_set.splits.retain(|_| !times.is_empty());
                 split_set.rows()
             }
+            Self::Batches(_) => self.rows(),
+            Self::Joined(joined) => joined.facts.narrow(slices, times),
         }
     }
 

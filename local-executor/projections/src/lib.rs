@@ -7,20 +7,26 @@
 //! Start with [`Projection`], the run-time object, and [`rewrite()`], which returns the rewritten plan and a
 //! [`Decision`] for each candidate. `definition` derives what the slices hold from the projection's query. `compiled`
 //! does the matching once, as a [`CompiledQuery`], for all statements that differ only in their parameter values.
-//! `maintenance` moves the position forward. `advisor` collects the input for advice on projections.
+//! `join` looks facts up in the dimensions of a projection over a join. `maintenance` moves the position forward.
+//! `advisor` collects the input for advice on projections.
 
 mod advisor;
 mod base;
 mod compiled;
 mod definition;
+mod join;
 mod maintenance;
 mod projection;
+mod reader;
 mod rewrite;
 
-pub use advisor::{AggregateDemand, Usage, UsageCounts};
+pub use advisor::{AggregateDemand, JoinClauses, Usage, UsageCounts};
 pub use base::BaseSnapshot;
 pub use compiled::{CompiledQuery, CompiledResult};
 pub use definition::{ProjectionDefinition, ProjectionOptions, Retention};
 pub use maintenance::UpkeepReport;
 pub use projection::{DesiredState, Projection, ProjectionHealth, ProjectionProgress, ProjectionState};
-pub use rewrite::{Decision, PinnedTable, Reason, RewrittenPlan, UnboundTable, estimate_rows, rewrite, slice_windows};
+pub use rewrite::{
+    Decision, PinnedProjection, PinnedTable, Reason, RewrittenPlan, TableTraits, UnboundTable, estimate_rows, rewrite,
+    slice_windows,
+};

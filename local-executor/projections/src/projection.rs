@@ -14,7 +14,8 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
-use crate::maintenance::{Lag, Position, SourceObservation, UpkeepFailure};
+use crate::join::StarJoin;
+use crate::maintenance::{CorrectionCache, Lag, Position, SourceObservation, UpkeepFailure};
 use crate::{ProjectionDefinition, ProjectionOptions, Usage};
 
 const SAMPLES_KEPT: usize = 360;
@@ -33,8 +34,10 @@ pub struct DesiredState {
 pub(crate) struct CoveredSlices {
     pub(crate) position: Position,
     pub(crate) slices: Arc<Snapshot>,
-    /// Pins the source's version, so that the tail stays readable for as long as a statement holds this position.
-    pub(crate) _pin: Option<Pin>,
+    pub(crate) corrections: CorrectionCache,
+    /// Pins the tables' versions, so that what came after stays readable for as long as a statement holds this
+    /// position.
+    _pins: Vec<Pin>,
 }
 
 /// A projection's state at one moment.
@@ -96,6 +99,9 @@ pub struct Projection {
     pub name: Name,
     pub definition: ProjectionDefinition,
     pub(crate) source: Storage,
+    /// The dimensions' tables, in the order of the definition.
+    pub(crate) dimensions: Vec<Arc<Table>>,
+    pub(crate) join: Arc<StarJoin>,
     /// The managed table that holds the slices.
     pub(crate) store: Arc<Table>,
     /// The desired state, and how many refreshes have been requested.
@@ -119,15 +125,21 @@ impl Projection {
         name: Name,
         definition: ProjectionDefinition,
         desired: DesiredState,
-        source: Storage,
+        storage_of: impl Fn(Uuid) -> Result<Storage>,
         store: Arc<Table>,
         cluster: Option<Arc<dyn RemoteRunner>>,
     ) -> Result<Arc<Self>> {
+        let dimensions = definition.dimension_tables().map(|table| match storage_of(table)? {
+            Storage::Managed(table) => Ok(table),
+            Storage::External(_) => Err(SqlError::internal("a dimension is not a managed table")),
+        });
         let projection = Self {
             id,
             name,
+            source: storage_of(definition.table())?,
+            dimensions: dimensions.collect::<Result<_>>()?,
+            join: StarJoin::new(&definition, id)?,
             definition,
-            source,
             store,
             requests: watch::Sender::new((desired, 0)),
             progress: watch::Sender::default(),
@@ -164,11 +176,14 @@ impl Projection {
 
     /// Publishes slices and their position to queries.
     pub(crate) fn publish(&self, position: Position, slices: Arc<Snapshot>) {
-        let _pin = if let Storage::Managed(table) = &self.source { Some(table.pin(position.version)) } else { None };
+        let base = if let Storage::Managed(table) = &self.source { Some(table.pin(position.version)) } else { None };
+        let dimensions = self.dimensions.iter().zip(&position.dimensions).map(|(table, then)| table.pin(then.version));
+        let _pins = base.into_iter().chain(dimensions).collect();
         // Another thread may have published a later position meanwhile.
         self.progress.send_modify(|progress| {
             if progress.covered.as_ref().is_none_or(|it| it.slices.position_id() < slices.position_id()) {
-                progress.covered = Some(Arc::new(CoveredSlices { position, slices, _pin }))
+                progress.covered =
+                    Some(Arc::new(CoveredSlices { position, slices, corrections: CorrectionCache::default(), _pins }))
             }
         });
     }
@@ -176,6 +191,10 @@ impl Projection {
     /// Whether a rebuild is due: one was requested, or the slices have outdated function revisions or column types.
     pub(crate) fn needs_rebuild(&self, position: &Position, desired: &DesiredState) -> bool {
         position.generation < desired.generation || !self.definition.has_made(position)
+    }
+
+    pub fn dimensions(&self) -> &[Arc<Table>] {
+        &self.dimensions
     }
 
     pub fn store(&self) -> &Arc<Table> {
@@ -253,6 +272,8 @@ impl Projection {
                 )
             }
         };
+        let views: Vec<_> = self.dimensions.iter().map(Table::view).collect();
+        let lag = lag.zip(position).and_then(|(lag, position)| lag.with_dimensions(position, &views, now).ok());
         let state = match position {
             _ if failure.is_some() => ProjectionState::Failed,
             _ if desired.suspended => ProjectionState::Suspended,

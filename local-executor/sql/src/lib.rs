@@ -14,7 +14,9 @@ mod settings;
 mod window;
 
 pub use codec::PlanCodec;
-pub use functions::{BuiltIn, Revisions, UserFunction, built_in_functions, is_processing_time, revisions_in};
+pub use functions::{
+    BuiltIn, Revisions, UserFunction, built_in_functions, is_processing_time, is_total_arithmetic, revisions_in,
+};
 pub use parse::{
     AccessChange, CatalogQuery, ColumnDefinition, ColumnKind, DdlStatement, ExplainMode, FunctionDefinition, Grantable,
     Hints, Inspection, JobChange, ObjectKind, OptionChanges, Parsed, PartitionSpec, Privilege, ProjectionChange, Query,
@@ -25,7 +27,8 @@ pub use parse::{
 pub use plan::{AsOfJoin, Planner, Relations, assign, depends_on_zone, is_repeatable};
 pub use rules::{
     ForgetOrderExec, SqlRules, Steadiness, analyze, analyze_open, analyze_stream, behind_barrier, can_stay_open,
-    clock_under, impossible_windows, narrow_windows, optimize, reuse_functions, settle_types, steadiness, time_under,
+    clock_under, impossible_windows, is_barrier, narrow_windows, optimize, reuse_functions, settle_types, steadiness,
+    time_under,
 };
 pub use settings::{Consistency, Materialization, RuntimeMode, Settings};
 pub use window::SessionWindow;

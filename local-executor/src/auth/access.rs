@@ -41,12 +41,18 @@ pub(crate) fn denied(what: impl std::fmt::Display) -> SqlError {
 pub(crate) type PrivilegeClaim = (String, Privilege, Uuid);
 
 impl OpenCatalog {
-    /// Whether a projection's owner is neither `role`, nor an owner of its table, nor a superuser.
+    /// Whether a projection's owner is neither `role`, nor an owner of all its tables, nor a superuser.
     pub(crate) fn is_foreign(&self, projection: &Projection, role: &str) -> bool {
-        let [own, table] = [projection.id, projection.definition.table()].map(|id| self.catalog.object(id));
-        own.zip(table).is_none_or(|(own, table)| {
-            own.owner != role && own.owner != table.owner && !RoleAccess::new(self, &own.owner).owns(table)
-        })
+        let Some(own) = self.catalog.object(projection.id) else { return true };
+        let mut tables = projection
+            .definition
+            .dimension_tables()
+            .chain([projection.definition.table()])
+            .map(|id| self.catalog.object(id));
+        own.owner != role
+            && tables.any(|table| {
+                table.is_none_or(|it| own.owner != it.owner && !RoleAccess::new(self, &own.owner).owns(it))
+            })
     }
 }
 
@@ -136,7 +142,7 @@ impl<'a> RoleAccess<'a> {
         object.reads.iter().filter_map(|id| catalog.object(*id)).filter(is_table)
     }
 
-    /// A projection has no privileges of its own: whoever may select from its table may select from it.
+    /// A projection has no privileges of its own: whoever may select from all its tables may select from it.
     pub(crate) fn holds(&self, privilege: Privilege, object: &'a CatalogObject) -> bool {
         if self.is_admin || !self.holds_on_schema(Privilege::Usage, &object.schema) {
             return self.is_admin;
@@ -172,16 +178,19 @@ impl<'a> RoleAccess<'a> {
     pub(crate) fn check(&self, privilege: Privilege, object: &'a CatalogObject) -> Result<()> {
         let detail = match object.body {
             _ if self.holds(privilege, object) => return Ok(()),
-            ObjectBody::Projection(_) => "It takes SELECT on the projection's table.".into(),
+            ObjectBody::Projection(_) => "It takes SELECT on the projection's tables.".into(),
             _ => self.lacks(privilege),
         };
         Err(denied(format!("for {} \"{}\"", kind_of(object), name_of(object))).with_detail(detail))
     }
 
-    /// The owner of a table may manage every projection on it.
+    /// The owner of a table may manage every projection whose facts it holds.
     pub(crate) fn check_owns(&self, object: &'a CatalogObject) -> Result<()> {
         let is_projection = matches!(object.body, ObjectBody::Projection(_));
-        if self.owns(object) || is_projection && self.tables_of(object).any(|table| self.owns(table)) {
+        // Of a projection that could not be opened, it is not known which table has the facts.
+        let facts = self.objects.projection(object.id).map(|it| it.definition.table());
+        let mut deciding = self.tables_of(object).filter(|table| facts.is_none_or(|facts| facts == table.id));
+        if self.owns(object) || is_projection && deciding.all(|table| self.owns(table)) {
             Ok(())
         } else {
             Err(denied(format!("for {} \"{}\"", kind_of(object), name_of(object)))

@@ -133,16 +133,13 @@ impl OpenCatalog {
             }
             ObjectBody::Projection(record) => {
                 let definition = self.definition(engine, object, record)?;
-                let (source, store) = (
-                    self.storage(definition.table())?.clone(),
-                    open(&record.location, definition.layout()?, CachePolicy::Hot).await?,
-                );
+                let store = open(&record.location, definition.layout()?, CachePolicy::Hot).await?;
                 Ok(OpenObject::Projection(Projection::open(
                     object.id,
                     name_of(object),
                     definition,
                     desired_state_of(record)?,
-                    source,
+                    |table| self.storage(table).cloned(),
                     store,
                     engine.remote_runner(),
                 )?))

@@ -31,10 +31,9 @@ impl CatalogChange {
     fn definition(&self, sql: &str) -> Result<(ProjectionDefinition, BTreeSet<Uuid>)> {
         let scope = self.scope();
         let definition = ProjectionDefinition::new(scope.plan(&parse_query(sql)?, &self.settings)?, &self.settings)?;
-        if !self.access().reads(definition.table()) {
-            return Err(
-                denied("to make a projection").with_detail("It takes SELECT on the table itself, not on a view of it.")
-            );
+        if !definition.dimension_tables().chain([definition.table()]).all(|table| self.access().reads(table)) {
+            return Err(denied("to make a projection")
+                .with_detail("It takes SELECT on each table itself, not on a view of it."));
         }
         Ok((definition, scope.into_read()))
     }
@@ -82,8 +81,7 @@ impl CatalogChange {
         record: &ProjectionRecord,
         definition: ProjectionDefinition,
     ) -> Result<()> {
-        let (desired, source) =
-            (checked_desired_state(record, &definition)?, self.objects.storage(definition.table())?.clone());
+        let desired = checked_desired_state(record, &definition)?;
         let directory = self.engine.warehouse.join(&record.location);
         let store = Table::create(
             directory,
@@ -99,7 +97,7 @@ impl CatalogChange {
             name_of(&object),
             definition,
             desired,
-            source,
+            |table| self.objects.storage(table).cloned(),
             store,
             self.engine.remote_runner(),
         )?;

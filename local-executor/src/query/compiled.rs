@@ -6,7 +6,7 @@ use std::sync::Arc;
 use datafusion::common::ScalarValue;
 use futures::StreamExt;
 use hopgate_exec::block_in_place;
-use hopgate_projections::{CompiledQuery, CompiledResult, Reason};
+use hopgate_projections::{CompiledQuery, CompiledResult, Projection, Reason};
 use hopgate_sql::{Consistency, Query, QueryTemplate, analyze_open, can_stay_open};
 use hopgate_types::time::{Nanos, now};
 use hopgate_types::{Result, SqlError, SqlState};
@@ -98,11 +98,7 @@ impl Session {
         record: &QueryRecord,
     ) -> Result<Option<ResultStream>> {
         let (objects, materialization) = (&context.objects, &context.settings.materialization);
-        let Some((compiled_query, storage)) =
-            compiled.compiled_query().and_then(|it| Some((it, objects.table(it.table())?.storage.as_ref()?)))
-        else {
-            return Ok(None);
-        };
+        let Some(compiled_query) = compiled.compiled_query() else { return Ok(None) };
         let projections = || compiled_query.projections().filter_map(|id| objects.projection(id));
         // Under bounded staleness, the last known snapshot will do, which spares a call to an external source.
         let mut may_be_old = projections().filter(|it| {
@@ -110,7 +106,14 @@ impl Session {
         });
         let pinned = match may_be_old.find_map(|it| it.as_last_seen(materialization.max_lag, compiled.now)) {
             Some(pinned) => pinned,
-            None => self.pin(storage, projections()).await?,
+            None => {
+                let (table, is_wanted) =
+                    (compiled_query.table(), |it: &Projection| compiled_query.projections().any(|id| id == it.id));
+                self.pin(objects, &[table], is_wanted)
+                    .await?
+                    .remove(&table)
+                    .ok_or_else(|| SqlError::internal("a table is not pinned"))?
+            }
         };
         let runtime = &self.engine.runtime;
         let answer = if materialization.enabled {

@@ -1,55 +1,75 @@
 //! Pins what a query reads, rewrites it to use projections, and tells the user what was decided.
 
+use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::sync::Arc;
 
 use datafusion::logical_expr::LogicalPlan;
 use futures::TryFutureExt;
 use hopgate_connectors::Storage;
 use hopgate_projections::{
-    BaseSnapshot, Decision, PinnedTable, Projection, Reason, RewrittenPlan, UnboundTable, rewrite,
+    BaseSnapshot, Decision, PinnedProjection, PinnedTable, Projection, Reason, RewrittenPlan, UnboundTable, rewrite,
 };
 use hopgate_sql::{Consistency, Query, analyze, impossible_windows};
+use hopgate_tables::TableView;
 use hopgate_types::time::now;
 use hopgate_types::{Notice, Result, SqlError};
+use uuid::Uuid;
 
 use super::{PinnedTables, StatementContext};
 use crate::Session;
 use crate::auth::RoleAccess;
+use crate::catalog::OpenCatalog;
 use crate::observe::QueryRecord;
 
 impl Session {
-    /// Pins the projections' progress before the table's snapshot, so that no position is ahead of the snapshot.
+    /// Pins some tables, each with those of its projections that the statement may use. All progress is read before any
+    /// snapshot, so that no position is ahead of one. Each table is seen at one version, as a dimension or otherwise.
     pub(crate) async fn pin(
         &mut self,
-        storage: &Storage,
-        projections: impl Iterator<Item = &Arc<Projection>> + Send,
-    ) -> Result<PinnedTable> {
-        let projections: Vec<_> = projections.collect();
+        objects: &OpenCatalog,
+        tables: &[Uuid],
+        is_wanted: impl Fn(&Projection) -> bool + Send,
+    ) -> Result<PinnedTables> {
+        let projections: Vec<_> =
+            tables.iter().flat_map(|table| objects.projections_on(*table)).filter(|it| is_wanted(it)).collect();
         if self.engine.member().is_some() {
             // If a projection's log cannot be read, its older position still gives an exact answer.
             futures::future::join_all(projections.iter().map(|it| it.follow())).await;
         }
-        let (projections, objects) = (projections.into_iter(), self.engine.objects());
-        let mut pinned = match storage {
-            Storage::Managed(table) => {
-                let projections = projections.map(|it| (it.clone(), it.progress())).collect();
-                PinnedTable { projections, base: BaseSnapshot::Managed(self.view(table).await?) }
-            }
-            Storage::External(table) => {
-                let checked = projections.cloned().map(|it| async move { (it.clone(), it.checked_progress().await) });
-                let projections = futures::future::join_all(checked).await;
-                let source_snapshot = match table.zipper() {
+        let (mut progress, latest) = (Vec::new(), self.engine.objects());
+        for projection in &projections {
+            progress.push(projection.checked_progress().await);
+        }
+        let mut pins = PinnedTables::new();
+        for table in tables {
+            let base = match objects.storage(*table)? {
+                Storage::Managed(table) => BaseSnapshot::Managed(self.view(table).await?),
+                Storage::External(table) => BaseSnapshot::External(match table.zipper() {
                     Some(files) => table.snapshot_of(self.view(&files).await?)?,
                     None => table.snapshot_for_batch().await?,
-                };
-                PinnedTable { projections, base: BaseSnapshot::External(source_snapshot) }
-            }
-        };
-        for (projection, progress) in &mut pinned.projections {
-            progress.is_foreign = objects.is_foreign(projection, &self.settings.role);
+                }),
+            };
+            pins.insert(*table, PinnedTable { projections: Vec::new(), base });
         }
-        Ok(pinned)
+        let mut left_out = HashMap::<Uuid, TableView>::new();
+        for (projection, mut progress) in projections.into_iter().zip(progress) {
+            let mut dimensions = Vec::new();
+            for (id, table) in projection.definition.dimension_tables().zip(projection.dimensions()) {
+                dimensions.push(match (pins.get(&id), left_out.entry(id)) {
+                    (Some(PinnedTable { base: BaseSnapshot::Managed(view), .. }), _) => view.clone(),
+                    (_, Entry::Occupied(known)) => known.get().clone(),
+                    (_, Entry::Vacant(place)) => {
+                        // The answer does not depend on a dimension that it leaves out, so any version will do.
+                        let _ = table.refresh().await;
+                        place.insert(table.view()).clone()
+                    }
+                });
+            }
+            progress.is_foreign = latest.is_foreign(projection, &self.settings.role);
+            let pinned = PinnedProjection { projection: projection.clone(), progress, dimensions };
+            pins.entry(projection.definition.table()).and_modify(|table| table.projections.push(pinned));
+        }
+        Ok(pins)
     }
 
     /// Analyzes a plan, pins what it reads, and rewrites it if the settings or `always` say so.
@@ -63,15 +83,13 @@ impl Session {
         let now = now();
         let plan = analyze(plan, &context.settings, now)?;
         self.notices.extend(query.hints.notices.iter().cloned().chain(impossible_windows(&plan)?));
-        let mut pins = PinnedTables::new();
-        for source in UnboundTable::all_in(&plan)? {
-            if let Entry::Vacant(place) = pins.entry(source.table) {
-                let projections = context.objects.projections_on(source.table);
-                place.insert(self.pin(context.objects.storage(source.table)?, projections).await?);
-            }
-        }
-        let mut rewritten =
-            rewrite(plan, &pins, &context.settings, always || context.settings.materialization.enabled, now)?;
+        let (sources, consider) = (UnboundTable::all_in(&plan)?, always || context.settings.materialization.enabled);
+        let mut tables: Vec<_> = Vec::new();
+        sources.iter().for_each(|it| tables.extend((!tables.contains(&it.table)).then_some(it.table)));
+        let pins = self
+            .pin(&context.objects, &tables, |it| consider || sources.iter().any(|source| source.via == Some(it.id)))
+            .await?;
+        let mut rewritten = rewrite(&self.engine.runtime, plan, &pins, &context.settings, consider, now)?;
         self.notices.extend(rewritten.warning.take());
         let access = RoleAccess::new(&context.objects, &self.settings.role);
         if !access.is_admin {

@@ -10,7 +10,7 @@ use datafusion::datasource::{MemTable, provider_as_source};
 use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, cast};
 use hopgate_manager::{CatalogObject, FunctionRecord, ObjectBody, Role, Widths};
 use hopgate_pg_catalog::is_catalog;
-use hopgate_projections::UnboundTable;
+use hopgate_projections::{TableTraits, UnboundTable};
 use hopgate_sql::{Planner, Privilege, Query, Relations, Settings, UserFunction, WRITE_TARGET, behind_barrier};
 use hopgate_tables::NumberedScan;
 use hopgate_types::time::{Nanos, Zone};
@@ -220,7 +220,14 @@ impl<'a> RelationScope<'a> {
             }
             (OpenObject::Table(table), _) => {
                 let schema = in_zone(&table.schema, &settings.zone);
-                let scan = |schema| UnboundTable { table: object.id, schema, via: None }.scan(&object.name);
+                let is_managed = table.managed().is_some() && !table.is_zipper();
+                let traits = Arc::new(TableTraits {
+                    name: object.name.clone(),
+                    is_managed,
+                    primary_key: if is_managed { table.definition.primary_key.clone() } else { Vec::new() },
+                    has_watermark: table.definition.watermark.is_some(),
+                });
+                let scan = |schema| UnboundTable { table: object.id, schema, via: None, traits }.scan(&object.name);
                 let rows = match (target, table.managed().and_then(|it| it.layout().zipper().cloned())) {
                     (None, _) => scan(schema)?,
                     (Some(_), None) => scan(NumberedScan::schema_of(&schema))?,

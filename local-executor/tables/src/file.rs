@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Debug, Clone, PartialEq)]
 pub struct DataFile {
     /// Relative to the table's directory, and unique among all tables.
-    pub(crate) name: Arc<str>,
+    pub name: Arc<str>,
     pub bytes: u64,
     /// The number of live rows, which excludes deleted ones.
     pub rows: u64,

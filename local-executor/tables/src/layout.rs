@@ -29,6 +29,8 @@ pub struct TableLayout {
     pub(crate) partitions: SchemaRef,
     /// Set for a zipper table, whose stored rows are versions.
     pub(crate) zipper: Option<Arc<Zipper>>,
+    /// Set for slices of which single rows are replaced.
+    has_deletion_vectors: bool,
     time_columns: Vec<TimeColumn>,
     readers: Vec<Arc<dyn PhysicalExpr>>,
 }
@@ -62,6 +64,12 @@ impl TableLayout {
         Self::build(schema, time_columns, key, partitions).map(Arc::new)
     }
 
+    /// Like [`Self::new`], for a table whose rows [`crate::WriteTransaction::delete_rows`] may delete.
+    pub fn with_deletion_vectors(schema: SchemaRef, time_columns: Vec<TimeColumn>) -> Result<Arc<Self>> {
+        let none = Arc::new(Schema::empty());
+        Ok(Arc::new(Self { has_deletion_vectors: true, ..Self::build(schema, time_columns, none.clone(), none)? }))
+    }
+
     pub fn of_zipper(zipper: Zipper) -> Result<Arc<Self>> {
         let none = Arc::new(Schema::empty());
         let plain = Self::build(zipper.history(), Zipper::time_columns(), none.clone(), none)?;
@@ -80,6 +88,7 @@ impl TableLayout {
             key,
             partitions,
             zipper: None,
+            has_deletion_vectors: false,
             time_columns,
             readers,
         })
@@ -91,7 +100,7 @@ impl TableLayout {
 
     /// Whether rows are deleted by deletion vectors, instead of by rewriting their files.
     pub(crate) fn marks_deletions(&self) -> bool {
-        self.has_key() || self.zipper.is_some()
+        self.has_key() || self.zipper.is_some() || self.has_deletion_vectors
     }
 
     pub(crate) fn has_key(&self) -> bool {

@@ -21,6 +21,9 @@ pub mod zipper;
 pub use file::{DataFile, TimeSpans};
 pub use layout::{TableLayout, conform};
 pub use log::{Commit, Effect, Fence, RemoteLocks, Snapshot, TableLock, TableView, Version};
-pub use scan::{Batches, FileCache, FileReader, FileScan, NumberedScan, RowGroupRead, ScanSplit};
+pub use scan::{
+    Batches, FileCache, FileReader, FileScan, NumberedScan, RowGroupRead, RowSelector, ScanSplit, SelectedRows,
+    SelectiveRead,
+};
 pub use table::{CachePolicy, Pin, Table};
 pub use write::{Partition, WriteTransaction};

@@ -223,7 +223,8 @@ impl Table {
         Pin { table: self.clone(), number }
     }
 
-    pub(crate) fn commit_at(&self, version: Version) -> Result<Option<Arc<Commit>>> {
+    /// `None` if the commit was trimmed from the log.
+    pub fn commit_at(&self, version: Version) -> Result<Option<Arc<Commit>>> {
         let remembered = {
             let recent = &self.history.lock().recent;
             let index = recent.front().and_then(|(first, _)| version.0.checked_sub(first.0));

@@ -36,4 +36,4 @@ pub use text::{
     write_json_array,
 };
 pub use udf::call_of;
-pub use unique_names::{marked, without_marks};
+pub use unique_names::{marked, number_of, numbered, without_marks};

@@ -10,7 +10,16 @@ const MARK: char = '\u{1f}';
 /// A name that is displayed as `name` but is unique, even across views that were planned separately.
 pub fn marked(name: &str) -> String {
     static COUNT: AtomicU64 = AtomicU64::new(1);
-    format!("{name}{MARK}{}", COUNT.fetch_add(1, Ordering::Relaxed))
+    numbered(name, COUNT.fetch_add(1, Ordering::Relaxed))
+}
+
+/// A name that is displayed as `name`, and that [`number_of`] gives `number` for.
+pub fn numbered(name: &str, number: u64) -> String {
+    format!("{name}{MARK}{number}")
+}
+
+pub fn number_of(name: &str) -> Option<u64> {
+    name.rsplit_once(MARK)?.1.parse().ok()
 }
 
 /// `text` without the marks and numbers that keep column names apart.

@@ -7,5 +7,5 @@ mod pool;
 mod tracker;
 
 pub(crate) use pool::QueryMemoryPool;
-pub use tracker::{ResourceScope, check_memory, checkpoint, limit_memory, make_room};
+pub use tracker::{ResourceScope, block_while_wanted, check_memory, checkpoint, limit_memory, make_room};
 pub(crate) use tracker::{batch_bytes, check_wanted};

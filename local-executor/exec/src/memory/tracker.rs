@@ -137,6 +137,20 @@ pub(crate) fn check_wanted() -> Result<()> {
     Ok(())
 }
 
+/// Waits for `work` in code that cannot await, such as planning. The wait ends once the current scope is cancelled.
+pub fn block_while_wanted<T>(work: impl Future<Output = T>) -> Result<T> {
+    let is_wanted = ResourceScope::current().is_wanted;
+    crate::block_in_place(async {
+        let mut work = std::pin::pin!(work);
+        loop {
+            match tokio::time::timeout(Duration::from_millis(10), &mut work).await {
+                Ok(outcome) => return Ok(outcome),
+                Err(_) => is_wanted.as_ref().map_or(Ok(()), |is_wanted| is_wanted())?,
+            }
+        }
+    })
+}
+
 /// Fails unless `bytes` may be allocated at once.
 pub fn make_room(bytes: usize) -> Result<()> {
     if bytes > STEP { look(bytes) } else { check_memory(bytes) }

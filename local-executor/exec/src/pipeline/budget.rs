@@ -37,6 +37,11 @@ impl ExecutionBudget {
         Self { reservation: self.reservation.new_empty(), abandoned: self.abandoned.clone(), ..*self }
     }
 
+    /// A budget for work that may take `limit` bytes, and fails beyond that.
+    pub fn limited(self, limit: usize) -> Self {
+        Self { limit, ..self }
+    }
+
     /// A budget for work that can be cut into parts of about `limit` bytes.
     pub fn lenient(self, limit: usize) -> Self {
         Self { limit, is_lenient: true, ..self }

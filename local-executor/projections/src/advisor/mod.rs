@@ -4,5 +4,5 @@
 mod demand;
 mod usage;
 
-pub use demand::AggregateDemand;
+pub use demand::{AggregateDemand, JoinClauses};
 pub use usage::{Usage, UsageCounts};

@@ -12,10 +12,10 @@ use datafusion::arrow::datatypes::{DataType, Schema};
 use datafusion::common::{DFSchema, ScalarValue, TableReference};
 use datafusion::logical_expr::utils::conjunction;
 use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder};
-use hopgate_connectors::{Chunk, FieldPaths, SplitSet};
+use hopgate_connectors::FieldPaths;
 use hopgate_exec::Window;
 use hopgate_exec::pipeline::{ExecutionBudget, Pipeline, PipelineRun, bind};
-use hopgate_tables::{Batches, FileReader, FileScan, RowGroupRead};
+use hopgate_tables::Batches;
 use hopgate_types::Result;
 use hopgate_types::time::TimeRanges;
 use parking_lot::Mutex;
@@ -23,6 +23,7 @@ use parking_lot::Mutex;
 use crate::base::RowSet;
 use crate::definition::{SLICES, START, SliceColumns, SliceLayout, column};
 use crate::maintenance::ProgressTracker;
+use crate::reader::{BatchMorsels, RowReader};
 
 /// Batches of slices, with the execution budget that accounts for their memory.
 pub(crate) type SlicedBatches = (Vec<RecordBatch>, ExecutionBudget);
@@ -39,15 +40,9 @@ pub(crate) struct ScanPlan {
     folding: Option<Arc<Pipeline>>,
 }
 
-enum ScanInput {
-    Files(Arc<FileReader>),
-    /// Splits of an external table, the fields to read, and the conditions that a row must pass.
-    Splits(SplitSet, Arc<FieldPaths>, Vec<Expr>),
-}
-
 /// A scan plan bound to one statement's rows and parameter values.
 pub(crate) struct BoundScan {
-    rows: ScanInput,
+    rows: RowReader,
     /// Is shown every row that is read from an external table, so no condition is pushed down when this is set.
     pub(crate) tracker: Option<Arc<ProgressTracker>>,
     /// Counts the rows that the morsel queue has read from this scan.
@@ -113,7 +108,7 @@ impl ScanPlan {
     }
 
     /// The columns that the scan reads.
-    pub(crate) fn input(&self) -> &DFSchema {
+    fn input(&self) -> &DFSchema {
         self.pipeline.input_schema()
     }
 
@@ -126,15 +121,9 @@ impl ScanPlan {
         let mut conditions = self.conditions(values)?;
         let time = self.time.as_ref().filter(|_| !times.is_all());
         conditions.extend(time.map(|(time, data_type)| times.condition(time, data_type)));
-        let schema = self.input().inner().clone();
         Ok(BoundScan {
             condition: conjunction(conditions.iter().cloned()),
-            rows: match rows {
-                RowSet::Files(table, files) => {
-                    ScanInput::Files(Arc::new(FileScan { table, files, schema }.reading(conditions)))
-                }
-                RowSet::Splits(split_set) => ScanInput::Splits(split_set, self.paths.clone(), conditions),
-            },
+            rows: RowReader::new(rows, self.input().inner().clone(), &self.paths, conditions)?,
             tracker: None,
             count: None,
             values: values.clone(),
@@ -155,27 +144,7 @@ impl BoundScan {
 
     /// The scan's rows, if all are in memory and fit in `room` bytes. Their size is subtracted from `room`.
     pub(crate) fn in_memory(&self, room: &mut usize) -> Result<Option<Vec<RecordBatch>>> {
-        if let ScanInput::Files(reading) = &self.rows { reading.in_memory(room) } else { Ok(None) }
-    }
-
-    /// The scan's morsels. This call blocks, and so does advancing the iterator.
-    fn morsels_of(&self) -> Result<Box<dyn Iterator<Item = Batches> + Send>> {
-        let (split_set, paths, conditions) = match &self.rows {
-            ScanInput::Files(reading) => {
-                return Ok(Box::new(reading.morsels()?.into_iter().map(RowGroupRead::read)));
-            }
-            ScanInput::Splits(split_set, paths, conditions) => (split_set, paths, conditions),
-        };
-        let (schema, tracker) = (self.pipeline.input_schema().inner().clone(), self.tracker.clone());
-        let morsels = split_set.read(schema, paths, if tracker.is_some() { &[] } else { conditions })?;
-        Ok(Box::new(morsels.map(move |chunks| -> Batches {
-            let tracker = tracker.clone();
-            let tapped = move |chunk: Chunk| {
-                tracker.iter().for_each(|tracker| tracker.note(&chunk));
-                chunk.batch
-            };
-            Box::new(chunks.map(move |chunk| chunk.map(&tapped)))
-        })))
+        self.rows.in_memory(room)
     }
 
     /// Computes the slices of `rows`, which [`Self::in_memory`] returned.
@@ -198,7 +167,7 @@ struct MorselCursor {
     begun: Vec<(usize, Batches)>,
     /// The index of the scan being handed out. `morsels_of` has its morsels once a thread has opened it.
     bound_scan: usize,
-    morsels_of: Option<Box<dyn Iterator<Item = Batches> + Send>>,
+    morsels_of: Option<BatchMorsels>,
 }
 
 impl MorselQueue {
@@ -208,12 +177,7 @@ impl MorselQueue {
 
     /// Estimated cost, in narrow rows of a managed table.
     pub(crate) fn effort(&self) -> u64 {
-        let efforts = self.bound_scans.iter().map(|bound_scan| match &bound_scan.rows {
-            ScanInput::Files(reading) => reading.effort(),
-            // External rows cost more, because they have to be parsed.
-            ScanInput::Splits(split_set, ..) => split_set.rows().saturating_mul(4),
-        });
-        efforts.fold(0, u64::saturating_add)
+        self.bound_scans.iter().map(|it| it.rows.effort()).fold(0, u64::saturating_add)
     }
 
     pub(crate) fn is_done(&self) -> bool {
@@ -225,7 +189,10 @@ impl MorselQueue {
         let MorselCursor { begun, bound_scan, morsels_of } = &mut *self.queue.lock();
         while begun.is_empty() && *bound_scan < self.bound_scans.len() {
             match morsels_of.as_mut().map(Iterator::next) {
-                None => *morsels_of = Some(self.bound_scans[*bound_scan].morsels_of()?),
+                None => {
+                    let BoundScan { rows, tracker, .. } = &self.bound_scans[*bound_scan];
+                    *morsels_of = Some(rows.morsels(tracker.clone())?)
+                }
                 Some(None) => (*bound_scan, *morsels_of) = (*bound_scan + 1, None),
                 Some(Some(row_group)) => return Ok(Some((*bound_scan, row_group))),
             }

@@ -1,49 +1,71 @@
 //! A projection's definition: its validated query, and the layout of the slices that follows from it.
 //!
-//! Start with [`ProjectionDefinition::new`]. `shape` normalizes an aggregate, `slices` derives what to store for it,
-//! and `options` and `retention` parse the projection's options.
+//! Start with [`ProjectionDefinition::new`]. `flatten` reduces an aggregate to a join `graph`, `star` finds the fact
+//! table and each `dimension` in that, and the `rooted` graph then gives a `shape` over one joined row. `slices`
+//! derives what to store for it, and `options` and `retention` parse the projection's options.
 
+mod dimension;
+mod flatten;
+mod graph;
+mod nulls;
 mod options;
 mod retention;
+mod rooted;
 mod shape;
 mod slices;
+mod star;
 
 use std::sync::Arc;
 
 use datafusion::arrow::datatypes::{DataType, Field, Schema, SchemaRef, TimeUnit};
-use datafusion::common::tree_node::TreeNodeRecursion;
-use datafusion::logical_expr::{Aggregate, LogicalPlan, ident};
+use datafusion::common::DFSchemaRef;
+use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
+use datafusion::logical_expr::{Aggregate, Expr, LogicalPlan, ident};
 use hopgate_sql::{Revisions, Settings, analyze, depends_on_zone, is_repeatable, revisions_in};
 use hopgate_tables::TableLayout;
 use hopgate_types::time::{TimeRanges, Zone};
 use hopgate_types::{Result, SqlError, SqlState, TimeColumn, in_zone, type_name};
 use uuid::Uuid;
 
+pub(crate) use dimension::{Dimension, DimensionSet, columns_read, dimension_of, is_marker, narrowed};
+pub(crate) use flatten::ShapeDepth;
+pub(crate) use graph::{JoinGraph, replace_columns};
+pub(crate) use nulls::assume_matched;
 pub use options::ProjectionOptions;
 pub use retention::Retention;
-pub(crate) use shape::{JoinedRelation, QueryShape, ShapeDepth, is_of_input, reads_only_the_row};
+pub(crate) use rooted::{RootedGraph, as_dimension};
+pub(crate) use shape::{JoinedRelation, QueryShape, is_of_input, reads_only_the_row};
 pub(crate) use slices::{SLICES, START, SliceColumns, SliceLayout, column, filtered};
+pub(crate) use star::Star;
 
 use crate::UnboundTable;
 use crate::maintenance::Position;
-use crate::rewrite::{Match, Refusal, shown};
+use crate::rewrite::{Refusal, shown};
 
 /// A query that can be maintained incrementally, and the slices to store for it.
 #[derive(Debug)]
 pub struct ProjectionDefinition {
     /// The analyzed query.
     plan: LogicalPlan,
+    graph: JoinGraph,
+    /// The only table, or the fact table of a join.
     pub(crate) source: UnboundTable,
-    shape: QueryShape,
+    pub(crate) dimensions: Vec<Dimension>,
+    /// The columns that the slices are computed from: the table's, and then the dimensions'.
+    pub(crate) input: DFSchemaRef,
     pub(crate) slices: SliceLayout,
     pub(crate) zone: Zone,
-    /// Whether the filter, time expression, keys or partial aggregates would differ in another time zone.
+    /// Whether the joins, filter, time expression, keys or partial aggregates would differ in another time zone.
     pub(crate) follows_zone: bool,
     /// The columns of the stored slices.
     pub(crate) schema: SchemaRef,
     /// The revisions of the functions that the query calls.
     pub(crate) revisions: Revisions,
 }
+
+const WHAT_IS_KEPT: &str = "A projection is one aggregate over one table, or over a fact table with inner and left \
+    equi-joins to managed tables. It may have COUNT, SUM, MIN, MAX, AVG, COUNT(DISTINCT), variance, BOOL_AND, BOOL_OR \
+    and percentiles.";
 
 fn unmaintainable(why: impl Into<String>) -> SqlError {
     SqlState::InvalidObjectDefinition.error(format!("this query cannot be kept as a projection: {}", why.into()))
@@ -55,45 +77,48 @@ impl ProjectionDefinition {
         check_repeatable(&plan)?;
         let revisions = revisions_in(&plan)?;
         let plan = analyze(plan, settings, 0)?;
-        let (aggregate, source) = only_aggregate(&plan)?;
-        let reach = ShapeDepth::Table(source.table);
-        let refused = |refusal| {
-            match refusal {
+        let refused = |refusal| match refusal {
             Refusal::Broken(error) => error,
-            Refusal::Declined(decision) => unmaintainable(decision.detail.trim_end_matches('.'))
-                .with_hint("A projection is one aggregate over one table, with COUNT, SUM, MIN, MAX, AVG, COUNT(DISTINCT), variance, BOOL_AND, BOOL_OR or percentiles."),
-        }
+            Refusal::Declined(decision) => {
+                unmaintainable(decision.detail.trim_end_matches('.')).with_hint(WHAT_IS_KEPT)
+            }
         };
-        let shape = QueryShape::of(&aggregate, reach).map_err(refused)?;
-        if !shape.joins.is_empty() {
-            return Err(unmaintainable("it has a join"));
-        }
-        let slices = SliceLayout::for_shape(&shape, reach).map_err(refused)?;
+        let mut star = Star::of(&only_aggregate(&plan)?).map_err(refused)?;
+        let mut slices = SliceLayout::for_shape(&star.shape, ShapeDepth::Table(star.fact.table)).map_err(refused)?;
         if slices.cut.is_none() && slices.keys.is_empty() && slices.partials.is_empty() {
             return Err(unmaintainable("it has neither a key nor an aggregate"));
         }
-        Match::new(&shape, &slices).map_err(refused)?;
+        star.store_joins(&mut slices)?;
 
+        let Star { graph, fact: source, dimensions, shape } = star;
         let rows = slices.of_rows(shape.input.clone(), &[], &TimeRanges::all(), &slices.all_columns())?;
         let fields =
             rows.schema().fields().iter().map(|field| Field::new(field.name(), field.data_type().clone(), true));
         let schema = in_zone(&Arc::new(Schema::new(fields.collect::<Vec<_>>())), &Zone::default());
-        let inputs = slices.partials.iter().flat_map(|partial| partial.inputs());
-        let mut follows_zone = false;
-        for expr in
-            slices.filter.iter().chain(&slices.keys).chain(slices.cut.as_ref().map(|cut| &cut.time)).chain(inputs)
-        {
-            follows_zone |= depends_on_zone(expr, shape.input.schema())?;
-        }
-        let definition =
-            Self { plan, source, shape, slices, zone: settings.zone.clone(), follows_zone, schema, revisions };
+        let (input, zone) = (shape.input.schema().clone(), settings.zone.clone());
+        let mut definition =
+            Self { plan, graph, source, dimensions, input, slices, zone, follows_zone: false, schema, revisions };
+        let evaluated = definition.evaluated().chain(definition.dimensions.iter().flat_map(|it| &it.inner_keys));
+        let follows = evaluated.map(|expr| depends_on_zone(expr, &definition.input)).collect::<Result<Vec<_>>>()?;
+        definition.follows_zone = follows.contains(&true);
+        definition.fit(&definition.graph, &definition.zone).map_err(refused)?;
         definition.layout()?;
         Ok(definition)
     }
 
-    /// The id of the base table.
+    /// The id of the only table, or of the fact table.
     pub fn table(&self) -> Uuid {
         self.source.table
+    }
+
+    /// The ids of the dimensions' tables, in the order in which they are joined.
+    pub fn dimension_tables(&self) -> impl Iterator<Item = Uuid> {
+        self.dimensions.iter().map(|it| it.source.table)
+    }
+
+    /// The expressions that are evaluated on the joined row.
+    pub(crate) fn evaluated(&self) -> impl Iterator<Item = &Expr> {
+        self.slices.exprs().chain(self.dimensions.iter().flat_map(Dimension::reads))
     }
 
     pub fn zone(&self) -> &Zone {
@@ -109,13 +134,16 @@ impl ProjectionDefinition {
     pub fn layout(&self) -> Result<Arc<TableLayout>> {
         let start =
             TimeColumn { name: START.into(), expr: ident(START), unit: TimeUnit::Millisecond, watermark_delay: None };
-        TableLayout::new(self.schema.clone(), self.slices.cut.iter().map(|_| start.clone()).collect())
+        let layout = if self.dimensions.is_empty() { TableLayout::new } else { TableLayout::with_deletion_vectors };
+        layout(self.schema.clone(), self.slices.cut.iter().map(|_| start.clone()).collect())
     }
 
     /// Whether the slices at `position` were computed with this definition's function revisions and column types. A
     /// release may have corrected a function in the query, or its result type.
     pub(crate) fn has_made(&self, position: &Position) -> bool {
-        position.revisions == self.revisions && position.columns == self.columns()
+        position.revisions == self.revisions
+            && position.columns == self.columns()
+            && position.dimensions.iter().map(|it| it.table).eq(self.dimension_tables())
     }
 
     /// Each stored column as "name type", the form that a position records.
@@ -129,9 +157,7 @@ impl ProjectionDefinition {
 
     /// Whether this projection's slices can answer `other`'s query.
     pub fn covers(&self, other: &Self) -> bool {
-        self.table() == other.table()
-            && (self.zone == other.zone || !self.follows_zone)
-            && Match::new(&other.shape, &self.slices).is_ok()
+        (self.zone == other.zone || !self.follows_zone) && self.fit(&other.graph, &other.zone).is_ok()
     }
 
     /// The query, to be answered from the projection `id` whatever the settings say.
@@ -170,26 +196,31 @@ fn check_repeatable(plan: &LogicalPlan) -> Result<()> {
     if plan.get_parameter_names()?.is_empty() { Ok(()) } else { Err(unmaintainable("it has a parameter")) }
 }
 
-/// The lowest aggregate and the one table below it.
-fn only_aggregate(plan: &LogicalPlan) -> Result<(Aggregate, UnboundTable)> {
-    let (mut lowest, mut scans) = (None, 0);
+/// The lowest aggregate that has all of the query's tables below it.
+fn only_aggregate(plan: &LogicalPlan) -> Result<Aggregate> {
+    let (tables, mut lowest, mut has_aggregate) = (UnboundTable::all_in(plan)?, None, false);
+    let scans = |plan: &LogicalPlan, with_subqueries: bool| {
+        let mut scans = 0;
+        let mut count = |node: &LogicalPlan| {
+            scans += usize::from(matches!(node, LogicalPlan::TableScan(_)));
+            Ok(TreeNodeRecursion::Continue)
+        };
+        if with_subqueries { plan.apply_with_subqueries(&mut count) } else { plan.apply(&mut count) }.map(|_| scans)
+    };
+    let all = scans(plan, true)?;
     plan.apply_with_subqueries(|node| {
-        match node {
-            LogicalPlan::Aggregate(aggregate) => lowest = Some(aggregate.clone()),
-            LogicalPlan::TableScan(_) => scans += 1,
-            _ => {}
+        if let LogicalPlan::Aggregate(aggregate) = node {
+            has_aggregate = true;
+            lowest = (scans(node, false)? == all).then(|| aggregate.clone()).or(lowest.take());
         }
         Ok(TreeNodeRecursion::Continue)
     })?;
-    let hint =
-        "Project each table by itself, keyed by the columns that you join on. Queries that join them are rewritten.";
-    match (lowest, UnboundTable::all_in(plan)?.as_slice()) {
-        _ if scans > 1 => Err(unmaintainable("it reads more than one table, or one twice").with_hint(hint)),
-        (None, _) => {
-            Err(unmaintainable("it has no aggregate").with_hint("Add GROUP BY or an aggregate, or create a view."))
+    match lowest {
+        _ if tables.iter().any(|it| it.via.is_some()) => Err(unmaintainable("it reads another projection")),
+        Some(aggregate) => Ok(aggregate),
+        None if has_aggregate => {
+            Err(unmaintainable("it reads a table in a subquery, or outside its aggregate").with_hint(WHAT_IS_KEPT))
         }
-        (Some(_), [UnboundTable { via: Some(_), .. }]) => Err(unmaintainable("it reads another projection")),
-        (Some(aggregate), [source]) => Ok((aggregate, source.clone())),
-        (Some(_), _) => Err(unmaintainable("it reads none of the tables that CREATE TABLE makes")),
+        None => Err(unmaintainable("it has no aggregate").with_hint("Add GROUP BY or an aggregate, or create a view.")),
     }
 }

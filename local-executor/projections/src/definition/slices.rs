@@ -6,13 +6,16 @@ use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::common::{Column, DFSchema, TableReference};
 use datafusion::logical_expr::utils::conjunction;
 use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, lit};
-use hopgate_aggregates::{PartialAggregate, decompose_aggregate};
+use hopgate_aggregates::{PartialAggregate, Removal, decompose_aggregate};
 use hopgate_exec::{Window, floor_to, select_times};
 use hopgate_sql::{Steadiness, clock_under, steadiness, time_under};
 use hopgate_types::time::{Grid, MILLISECOND, TimeRanges, Zone, tick};
 use hopgate_types::{Convert, Result};
 
-use super::shape::{QueryShape, ShapeDepth, is_of_input, reads_only_the_row};
+use super::dimension::{columns_read, dimension_of};
+use super::flatten::ShapeDepth;
+use super::nulls::assume_matched;
+use super::shape::{QueryShape, is_of_input, reads_only_the_row};
 use crate::Reason;
 use crate::rewrite::{Refusal, decline, shown};
 
@@ -37,7 +40,7 @@ pub(crate) struct TimeSlicing {
 
 impl TimeSlicing {
     /// The start of a row's slice, as a plain TIMESTAMP(3).
-    fn start(&self, schema: &DFSchema) -> Result<Expr> {
+    pub(crate) fn start(&self, schema: &DFSchema) -> Result<Expr> {
         let start = floor_to(self.time.clone(), self.unit, self.grid);
         Convert::expr(start, &self.time.get_type(schema)?, &Window::BOUND_TYPE, &Zone::default())
     }
@@ -55,8 +58,8 @@ impl TimeSlicing {
         Ok(replaced.data)
     }
 
-    /// The time ranges of the slices that hold the rows whose `time_column` is in `needed`. `time_column` is an expression over the
-    /// slicing time, such as its wall time in a zone.
+    /// The time ranges of the slices that hold the rows whose `time_column` is in `needed`. `time_column` is an
+    /// expression over the slicing time, such as its wall time in a zone.
     pub(crate) fn under(&self, needed: TimeRanges, time_column: &Expr, schema: &DFSchema) -> Result<TimeRanges> {
         let needed = needed.coarsened(16).condition(time_column, &time_column.get_type(schema)?);
         Ok(select_times([&needed], &self.time, self.unit).times.grown_to(self.grid))
@@ -154,6 +157,43 @@ impl SliceLayout {
         Ok(Self { filter: shape.row_filter.clone(), cut, keys, partials })
     }
 
+    /// How time is cut, unless the time comes from a dimension.
+    pub(crate) fn fact_time(&self) -> Option<&TimeSlicing> {
+        self.cut.as_ref().filter(|cut| columns_read([&cut.time]).iter().all(|it| dimension_of(it).is_none()))
+    }
+
+    /// The expressions that are evaluated on each row.
+    pub(crate) fn exprs(&self) -> impl Iterator<Item = &Expr> {
+        let inputs = self.partials.iter().flat_map(PartialAggregate::inputs);
+        self.filter.iter().chain(self.cut.as_ref().map(|cut| &cut.time)).chain(&self.keys).chain(inputs)
+    }
+
+    /// Adds the counts that tell, once rows have been subtracted, that a group is empty or that a sum is NULL again.
+    pub(crate) fn add_counts(&mut self, schema: &DFSchema) -> Result<()> {
+        let mut counts = vec![PartialAggregate::row_count()];
+        for partial in &self.partials {
+            counts.extend(
+                (partial.removal(schema)? == Removal::Subtract).then(|| partial.value_count(schema)).transpose()?,
+            );
+        }
+        for count in counts {
+            self.partials.extend((!self.partials.contains(&count)).then_some(count));
+        }
+        Ok(())
+    }
+
+    /// The layout as it is for the rows in which each of `markers` is TRUE.
+    pub(crate) fn where_matched(&self, markers: &[Expr]) -> Result<Self> {
+        let mut layout = self.clone();
+        let simplified = |expr: Expr| assume_matched(expr, markers);
+        for expr in layout.filter.iter_mut().chain(&mut layout.keys).chain(layout.cut.as_mut().map(|cut| &mut cut.time))
+        {
+            *expr = simplified(std::mem::take(expr))?;
+        }
+        layout.partials = self.partials.iter().map(|it| it.with_inputs(simplified)).collect::<Result<_>>()?;
+        Ok(layout)
+    }
+
     pub(crate) fn all_columns(&self) -> SliceColumns {
         SliceColumns {
             start: self.cut.is_some(),
@@ -210,7 +250,7 @@ impl SliceLayout {
         let named = |name| if name == START { start.clone() } else { column(name) };
         let mut groups: Vec<_> = self.names(columns).into_iter().map(named).collect();
         let parts = groups.split_off(groups.len() - columns.partials.len());
-        let merges = columns.partials.iter().zip(parts).map(|(index, parts)| self.partials[*index].merge(parts));
+        let merges = columns.partials.iter().zip(parts).map(|(index, parts)| self.partials[*index].merge(parts, None));
         self.aggregate(stored, groups, merges.collect(), columns)
     }
 

@@ -12,33 +12,33 @@ use datafusion::execution::SendableRecordBatchStream;
 use datafusion::logical_expr::LogicalPlanBuilder;
 use futures::TryStreamExt;
 use hopgate_exec::pipeline::Pipeline;
-use hopgate_exec::{RemoteRunner, Runtime};
+use hopgate_exec::{RemoteRunner, Runtime, spawn_blocking};
 use hopgate_tables::WriteTransaction;
 use hopgate_types::Result;
 use hopgate_types::time::{TimeRanges, raw_values};
-use parking_lot::Mutex;
 
+use super::change_source::RowsToSlice;
+use super::key_numbers::KeyNumbering;
 use super::progress_tracker::ProgressTracker;
-use super::source_progress::SourceProgress;
 use crate::Projection;
 use crate::base::RowSet;
 use crate::compiled::{MorselQueue, ScanPlan, SlicedBatches, input};
 use crate::definition::{SLICES, START, column};
+use crate::join::JoinSide;
 use crate::rewrite::scan;
 
 /// The memory that each thread may use in the first pass.
 const FIRST_PART_BYTES: usize = 4 << 20;
 
-/// Appends to `write_txn` the slices of those `rows` whose time is in `times`. Every row that is read, whatever its
-/// time, is recorded in `source_progress`.
+/// Appends to `write_txn` the slices of some rows, which are first joined with `side` if the projection has dimensions.
 pub(crate) async fn add_slices(
     runtime: &Runtime,
-    projection: &Projection,
+    projection: &Arc<Projection>,
     write_txn: &mut WriteTransaction,
-    rows: RowSet,
-    times: &TimeRanges,
-    source_progress: Option<Arc<Mutex<SourceProgress>>>,
+    RowsToSlice { mut rows, times, progress: source_progress }: RowsToSlice,
+    side: &JoinSide,
 ) -> Result<()> {
+    let times = &times;
     if rows.is_empty() || times.is_empty() && source_progress.is_none() {
         return Ok(());
     }
@@ -49,8 +49,14 @@ pub(crate) async fn add_slices(
         return write_txn.end_file().await;
     }
     let definition = &projection.definition;
-    let (slices, all) = (&definition.slices, definition.slices.all_columns());
-    let scan_plan = ScanPlan::of_rows(slices, &definition.source.schema, &slices.filter, &all)?;
+    let (own, side, facts) = (projection.clone(), side.clone(), rows.clone().narrow(&definition.slices, times));
+    let numbering = spawn_blocking(move || KeyNumbering::new(&own, &side, facts)).await?;
+    let (slices, all) = (&numbering.slices, numbering.slices.all_columns());
+    // Facts that have no time of their own come in no order that would keep a pass's slices few.
+    let has_order = slices.fact_time().is_some();
+    let first_bytes = if has_order || definition.dimensions.is_empty() { FIRST_PART_BYTES } else { runtime.share() };
+    rows = rows.joined(&projection.join, &numbering.side);
+    let scan_plan = ScanPlan::of_rows(slices, &numbering.input, &slices.filter, &all)?;
     let given: Vec<_> = slices.names(&all).into_iter().map(column).collect();
     let mut merged = slices.folded(input(Some(SLICES), scan_plan.schema(), &given)?, &all)?;
     if slices.cut.is_some() {
@@ -59,12 +65,12 @@ pub(crate) async fn add_slices(
     let merge = Arc::new(Pipeline::compile(&merged)?);
     let mut bound_scan = scan_plan.open(rows, times, &Arc::default())?;
     bound_scan.tracker = source_progress
-        .map(|source_progress| ProgressTracker::new(source_progress, slices, scan_plan.input()).map(Arc::new))
+        .map(|source_progress| ProgressTracker::new(source_progress, slices, &definition.input).map(Arc::new))
         .transpose()?;
     bound_scan.count = Some(projection.usage.read.clone());
     let morsels = MorselQueue::new(vec![bound_scan]);
 
-    let (mut round_bytes, mut made, mut latest) = (FIRST_PART_BYTES, Vec::new(), None);
+    let (mut round_bytes, mut made, mut latest) = (first_bytes, Vec::new(), None);
     while !morsels.is_done() || !made.is_empty() {
         let (shared, limit) = (morsels.clone(), round_bytes.min(runtime.share()));
         let slicing = runtime.run_parallel(morsels.effort(), move |budget| shared.work(&budget.lenient(limit)));
@@ -72,7 +78,7 @@ pub(crate) async fn add_slices(
             let (batches, _accounted) = merge_parts(runtime, &merge, made).await?;
             let repeats = repeats_slices(&batches, &mut latest)?;
             for batch in batches {
-                write_txn.append(batch).await?;
+                write_txn.append(numbering.restore(batch)?).await?;
             }
             write_txn.end_row_group().await.map(|()| repeats)
         };
@@ -92,7 +98,9 @@ async fn on_cluster(
 ) -> Result<Option<SendableRecordBatchStream>> {
     let (definition, slices) = (&projection.definition, &projection.definition.slices);
     let is_large = |it: &&Arc<dyn RemoteRunner>| {
-        matches!(rows, RowSet::Files(..)) && rows.clone().narrow(slices, times) >= it.min_rows()
+        matches!(rows, RowSet::Files(..))
+            && definition.dimensions.is_empty()
+            && rows.clone().narrow(slices, times) >= it.min_rows()
     };
     let Some(cluster) = projection.cluster.as_ref().filter(is_large) else { return Ok(None) };
     let mut plan = slices.of_rows(

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use datafusion::arrow::datatypes::TimeUnit;
-use hopgate_tables::{DataFile, Effect, Table, TableView};
+use hopgate_tables::{DataFile, Effect, Table, TableView, Version};
 use hopgate_types::time::{MILLISECOND, Nanos, TimeRanges, ticks};
 use hopgate_types::{Result, TimeColumn, without_marks};
 
@@ -75,13 +75,19 @@ impl SliceLayout {
 }
 
 impl Backlog {
-    /// Gives `None` if the source no longer has all of those commits.
-    pub(crate) fn since(position: &Position, view: &TableView, slices: &SliceLayout) -> Result<Option<Self>> {
-        if position.version > view.snapshot.version {
+    /// The commits after `version`, which is the position's or that of its correction. Gives `None` if the source no
+    /// longer has all of them.
+    pub(crate) fn since(
+        position: &Position,
+        version: Version,
+        view: &TableView,
+        slices: &SliceLayout,
+    ) -> Result<Option<Self>> {
+        if version > view.snapshot.version {
             return Ok(None);
         }
         let mut backlog = Self { expired_before: position.expired_before, ..Self::default() };
-        for commit in view.commits_after(position.version) {
+        for commit in view.commits_after(version) {
             let Some(commit) = commit? else {
                 return Ok(None);
             };
@@ -144,6 +150,17 @@ impl Lag {
             }
         }
         Ok(Self::default())
+    }
+
+    /// This lag, or that of the oldest commit to a dimension that the position lacks, if it is greater.
+    pub(crate) fn with_dimensions(mut self, position: &Position, views: &[TableView], now: Nanos) -> Result<Self> {
+        for (view, then) in views.iter().zip(&position.dimensions) {
+            let mut commits = view.commits_after(then.version).map_while(Result::transpose);
+            let oldest =
+                commits.find(|commit| !commit.as_ref().is_ok_and(|it| it.effect == Effect::Rearrange)).transpose()?;
+            self.waiting = self.waiting.max(Self::since(oldest.map(|it| it.at), now).waiting);
+        }
+        Ok(self)
     }
 
     pub(crate) fn total(self) -> Duration {

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use super::position::Position;
 use super::source_progress::SourceProgress;
 use crate::base::RowSet;
-use crate::{DesiredState, Projection};
+use crate::{BaseSnapshot, DesiredState, Projection};
 
 pub(crate) enum UpkeepError {
     /// The source cannot be followed from the position, for this reason. Only a rebuild recovers.
@@ -42,6 +42,8 @@ pub(crate) trait ChangeSource {
         is_doubtful: bool,
     ) -> Result<Self::Snapshot>;
 
+    fn base(snapshot: &Self::Snapshot) -> BaseSnapshot;
+
     /// Makes sure that the projection's position is one from which the snapshot can be reached.
     async fn check_position(
         &self,
@@ -52,13 +54,20 @@ pub(crate) trait ChangeSource {
     ) -> Result<(), UpkeepError>;
 
     /// The increment that brings slices at `position` up to the snapshot, or a step nearer. `None` if they are current.
+    /// The slices in `dirty` count as changed, whatever the source has done.
     fn changes_since(
         &self,
         projection: &Projection,
         position: Option<&Position>,
+        dirty: &TimeRanges,
         snapshot: &Self::Snapshot,
         desired: &DesiredState,
     ) -> Result<Option<Increment>, UpkeepError>;
+
+    /// Whether some of what the snapshot lists is gone by now, as a file is that has been removed.
+    async fn has_lost_part(&self, _: &Self::Snapshot) -> bool {
+        false
+    }
 
     /// Called after each [`Self::changes_since`], once its increment, if any, is committed.
     fn note_progress(&self, _: &Projection, _: &Self::Snapshot) {}
@@ -79,6 +88,19 @@ pub(crate) struct Increment {
     pub(crate) has_more: bool,
 }
 
+impl Increment {
+    /// The increment that reads nothing of the source.
+    pub(crate) fn none(position: Position) -> Self {
+        Self {
+            removed: TimeRanges::none(),
+            added: Vec::new(),
+            position: Box::new(|| Ok(position)),
+            ends_backfill: false,
+            has_more: false,
+        }
+    }
+}
+
 /// Source rows to aggregate into new slices.
 pub(crate) struct RowsToSlice {
     pub(crate) rows: RowSet,
@@ -90,3 +112,5 @@ pub(crate) struct RowsToSlice {
 
 /// How soon a failed round is tried again, and how often retention is applied.
 pub(crate) const IDLE: Duration = Duration::from_secs(10);
+/// Commits that arrive within this time are applied together. Queries allow for them meanwhile.
+pub(crate) const PAUSE: Duration = Duration::from_millis(200);

@@ -1,5 +1,6 @@
 //! An external table as a projection's source. Changes are found by comparing its snapshot with the source progress.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,18 +12,19 @@ use hopgate_types::{Result, SqlState};
 use parking_lot::Mutex;
 
 use super::change_source::{ChangeSource, IDLE, Increment, RowsToSlice, UpkeepError};
+use super::correction::Correction;
 use super::position::{Position, before};
 use super::source_progress::{SnapshotDifference, SourceProgress, replaced};
 use crate::base::RowSet;
 use crate::definition::SliceLayout;
-use crate::{BaseSnapshot, DesiredState, PinnedTable, Projection, ProjectionProgress};
+use crate::{BaseSnapshot, DesiredState, PinnedProjection, PinnedTable, Projection, ProjectionProgress};
 
 /// A long backlog is committed in steps of about this many rows, so that a crash loses at most one step.
 const STEP_ROWS: u64 = 16_000_000;
 /// How often the source is asked whether it has begun to drop rows without a trace.
 const POLICY_EVERY: Duration = Duration::from_secs(5);
-/// Stored as `SourceProgress::decoding_fingerprint` once the source may have dropped rows without a trace. It differs from every
-/// snapshot's, which forces a full reread.
+/// Stored as `SourceProgress::decoding_fingerprint` once the source may have dropped rows without a trace. It differs
+/// from every snapshot's, which forces a full reread.
 const UNFOLLOWABLE: &str = "unfollowable";
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 
@@ -96,8 +98,12 @@ fn first_step(tail: &SplitSet) -> SplitSet {
 }
 
 impl Projection {
-    /// The projection's progress. After a start, this waits until the source is verified to be the one that was read.
+    /// The projection's progress. After a start, this waits until an external source is verified to be the one that was
+    /// read.
     pub async fn checked_progress(&self) -> ProjectionProgress {
+        if matches!(self.source, Storage::Managed(_)) {
+            return self.progress();
+        }
         let is_checked =
             |it: &ProjectionProgress| it.covered.is_none() || it.observation.is_some() || it.failure.is_some();
         self.stopped.run_until_cancelled(async { self.progress.subscribe().wait_for(is_checked).await.is_ok() }).await;
@@ -105,14 +111,15 @@ impl Projection {
     }
 
     /// This projection with the source snapshot that upkeep last saw, if that is no older than `max_lag`, which
-    /// defaults to the projection's option.
+    /// defaults to the projection's option. One over a join has its dimensions to pin, and gives `None`.
     pub fn as_last_seen(self: &Arc<Self>, max_lag: Option<Duration>, now: Nanos) -> Option<PinnedTable> {
         let progress = self.progress();
-        let SourceObservation { source_snapshot, .. } = progress.observation.clone()?;
+        let SourceObservation { source_snapshot, .. } =
+            progress.observation.clone().filter(|_| self.dimensions.is_empty())?;
         let is_recent =
             now - source_snapshot.at <= max_lag.unwrap_or(self.desired().options.max_lag).as_nanos() as Nanos;
         is_recent.then(|| PinnedTable {
-            projections: vec![(self.clone(), progress)],
+            projections: vec![PinnedProjection { projection: self.clone(), progress, dimensions: Vec::new() }],
             base: BaseSnapshot::External(source_snapshot),
         })
     }
@@ -144,8 +151,13 @@ impl Projection {
             && error.state == SqlState::ObjectNotInPrerequisiteState
         {
             position.source_progress.decoding_fingerprint = UNFOLLOWABLE.into();
-            self.commit(runtime, self.transaction_without(runtime, &TimeRanges::none()).await?, position, false)
-                .await?;
+            self.commit(
+                runtime,
+                self.transaction_without(runtime, &Correction::default(), &TimeRanges::none()).await?,
+                position,
+                false,
+            )
+            .await?;
         }
         Err(error)
     }
@@ -220,6 +232,10 @@ impl ChangeSource for ExternalSource<'_> {
         self.table.source_snapshot().await
     }
 
+    fn base(source_snapshot: &Arc<SourceSnapshot>) -> BaseSnapshot {
+        BaseSnapshot::External(source_snapshot.clone())
+    }
+
     async fn check_position(
         &self,
         projection: &Projection,
@@ -257,6 +273,7 @@ impl ChangeSource for ExternalSource<'_> {
         &self,
         projection: &Projection,
         old: Option<&Position>,
+        uncorrected: &TimeRanges,
         source_snapshot: &Arc<SourceSnapshot>,
         desired: &DesiredState,
     ) -> Result<Option<Increment>, UpkeepError> {
@@ -278,9 +295,11 @@ impl ChangeSource for ExternalSource<'_> {
         let still_dropped = old.and_then(|old| old.dropped_before).filter(|_| !is_rebuild || !expired.is_empty());
         let dropped_before = still_dropped.max(projection.retention_edge(desired, still_dropped)?);
         let dropped = before(dropped_before);
-        let recomputed = if starts_over { TimeRanges::all() } else { dirty }.without(&expired).without(&dropped);
+        let recomputed =
+            if starts_over { TimeRanges::all() } else { dirty.union(uncorrected) }.without(&expired).without(&dropped);
         let outdated = if is_misread { Some(&expired) } else { old.map(|old| &old.outdated) };
-        let outdated = outdated.map(|it| it.without(&recomputed)).unwrap_or_default();
+        let outdated =
+            outdated.map(|it| it.without(&recomputed)).unwrap_or_default().union(&uncorrected.intersect(&expired));
         let step = if starts_over && old.is_some() { tail.clone() } else { first_step(&tail) };
         let has_more = step.splits != tail.splits;
         projection.usage.expect(tail.rows(), starts_over);
@@ -296,7 +315,7 @@ impl ChangeSource for ExternalSource<'_> {
         let is_same = |old: &Position| {
             !starts_over && old.source_progress == source_progress && old.dropped_before == dropped_before
         };
-        if step.splits.is_empty() && old.is_some_and(is_same) && !source_progress.is_partial {
+        if step.splits.is_empty() && old.is_some_and(is_same) && uncorrected.is_empty() && !source_progress.is_partial {
             return Ok(None);
         }
         let (was_partial, source_progress) =
@@ -342,6 +361,12 @@ impl ChangeSource for ExternalSource<'_> {
             ends_backfill: is_rebuild || was_partial && !has_more,
             has_more,
         }))
+    }
+
+    async fn has_lost_part(&self, then: &Arc<SourceSnapshot>) -> bool {
+        let Ok(now) = self.table.source_snapshot().await else { return false };
+        let kept: HashSet<_> = now.splits.iter().map(|split| &split.key).collect();
+        then.splits.iter().any(|split| !kept.contains(&split.key))
     }
 
     fn note_progress(&self, projection: &Projection, source_snapshot: &Arc<SourceSnapshot>) {

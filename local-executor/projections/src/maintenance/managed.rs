@@ -1,7 +1,6 @@
 //! A managed table as a projection's source. Its log says what each commit has done.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use datafusion::arrow::datatypes::TimeUnit;
 use hopgate_exec::Runtime;
@@ -11,14 +10,11 @@ use hopgate_types::time::{TimeRanges, ticks};
 use tokio::sync::watch;
 
 use super::backlog::Backlog;
-use super::change_source::{ChangeSource, IDLE, Increment, RowsToSlice, UpkeepError};
+use super::change_source::{ChangeSource, IDLE, Increment, PAUSE, RowsToSlice, UpkeepError};
 use super::position::{Position, before};
 use crate::base::RowSet;
 use crate::definition::SliceLayout;
-use crate::{DesiredState, Projection};
-
-/// Commits that arrive within this time are applied together. Queries read them from the tail meanwhile.
-const PAUSE: Duration = Duration::from_millis(200);
+use crate::{BaseSnapshot, DesiredState, Projection};
 
 pub(crate) const HISTORY_LOST: &str = "the source no longer has all of the commits after the projection's position";
 
@@ -46,6 +42,10 @@ impl ChangeSource for ManagedSource<'_> {
         Ok((view, pin))
     }
 
+    fn base((view, _): &(TableView, Pin)) -> BaseSnapshot {
+        BaseSnapshot::Managed(view.clone())
+    }
+
     async fn check_position(
         &self,
         projection: &Projection,
@@ -60,6 +60,7 @@ impl ChangeSource for ManagedSource<'_> {
         &self,
         projection: &Projection,
         old: Option<&Position>,
+        dirty: &TimeRanges,
         (view, _): &(TableView, Pin),
         desired: &DesiredState,
     ) -> Result<Option<Increment>, UpkeepError> {
@@ -67,7 +68,7 @@ impl ChangeSource for ManagedSource<'_> {
         let is_rebuild = old.is_none_or(|old| projection.needs_rebuild(old, desired));
         // If the commits since the position are unknown, the slices of all rows that have expired stay as they are.
         let (has_slices, mut is_blind) = (projection.store.snapshot().position_id().is_some(), false);
-        let mut backlog = match old.map(|old| Backlog::since(old, view, slices)).transpose()?.flatten() {
+        let mut backlog = match old.map(|old| Backlog::since(old, old.version, view, slices)).transpose()?.flatten() {
             Some(backlog) => backlog,
             None if is_rebuild => {
                 is_blind = has_slices;
@@ -77,6 +78,7 @@ impl ChangeSource for ManagedSource<'_> {
             }
             None => return Err(UpkeepError::PositionLost(HISTORY_LOST.into())),
         };
+        backlog.dirty = backlog.dirty.union(dirty);
         let expired = backlog.expired(slices);
         let still_dropped = old.and_then(|old| old.dropped_before);
         // A rebuild brings back what a shorter retention once dropped, as far as the source has it.
@@ -101,9 +103,10 @@ impl ChangeSource for ManagedSource<'_> {
             },
             missed_before: missed_before(old, &backlog, view),
             dropped_before: still_dropped.max(projection.retention_edge(desired, still_dropped)?),
+            dimensions: old.map(|old| old.dimensions.clone()).unwrap_or_default(),
             ..Position::default()
         };
-        if old == Some(&position) {
+        if old == Some(&position) && dirty.is_empty() {
             return Ok(None);
         }
         if is_rebuild {

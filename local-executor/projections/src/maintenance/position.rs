@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::source_progress::SourceProgress;
+use crate::join::KeyRanges;
 
 /// How much of the source the slices cover. Times are in milliseconds since 1970. This is a stored format: a new field
 /// needs a default.
@@ -42,6 +43,17 @@ pub(crate) struct Position {
     #[serde(default)]
     #[serde(rename = "ledger")]
     pub(crate) source_progress: SourceProgress,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) dimensions: Vec<DimensionPosition>,
+}
+
+/// The version of a dimension that the slices were joined with. This is a stored format.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct DimensionPosition {
+    pub(crate) table: Uuid,
+    pub(crate) version: Version,
+    /// It has every key that a fact of the slices has looked up in vain.
+    pub(crate) dangling: KeyRanges,
 }
 
 /// All times before `millis`, or no times for `None`.

@@ -5,29 +5,32 @@ use std::sync::Arc;
 use datafusion::arrow::array::{Array, RecordBatch};
 use datafusion::arrow::compute::max;
 use datafusion::common::DFSchema;
-use datafusion::physical_expr::PhysicalExpr;
 use hopgate_connectors::Chunk;
-use hopgate_exec::compile;
+
 use hopgate_types::Result;
 use hopgate_types::time::{Grid, Nanos, TimeRanges, now, raw_values, tick};
 use parking_lot::Mutex;
 
 use super::source_progress::{MOST_RANGES, SourceProgress};
 use crate::definition::SliceLayout;
+use crate::join::PortableExprs;
 
 pub(crate) struct ProgressTracker {
     source_progress: Arc<Mutex<SourceProgress>>,
-    cut: Option<(Arc<dyn PhysicalExpr>, Grid)>,
+    /// `None` if a chunk's own columns do not tell its slices.
+    cut: Option<(PortableExprs, Grid)>,
 }
 
 impl ProgressTracker {
-    /// Creates a tracker for chunks with the columns of `schema`.
+    /// Creates a tracker for slices that are computed from the columns of `schema`.
     pub(crate) fn new(
         source_progress: Arc<Mutex<SourceProgress>>,
         slices: &SliceLayout,
         schema: &DFSchema,
     ) -> Result<Self> {
-        let cut = slices.cut.as_ref().map(|cut| compile(&cut.time, schema).map(|time| (time, cut.grid)));
+        let cut = slices
+            .fact_time()
+            .map(|cut| PortableExprs::new(std::slice::from_ref(&cut.time), schema).map(|time| (time, cut.grid)));
         Ok(Self { source_progress, cut: cut.transpose()? })
     }
 
@@ -44,8 +47,8 @@ impl ProgressTracker {
 }
 
 /// The cells of the grid that the rows are in, and their latest time.
-fn cells(time: &Arc<dyn PhysicalExpr>, grid: Grid, rows: &RecordBatch) -> Result<(TimeRanges, Option<Nanos>)> {
-    let (values, unit) = raw_values(&time.evaluate(rows)?.into_array(rows.num_rows())?)?;
+fn cells(time: &PortableExprs, grid: Grid, rows: &RecordBatch) -> Result<(TimeRanges, Option<Nanos>)> {
+    let (values, unit) = raw_values(&time.evaluate(rows)?[0])?;
     let (mut cells, mut last, tick) = (Vec::new(), 0..0, tick(unit));
     for time in values.iter().flatten().map(|value| Nanos::from(value) * tick) {
         if !last.contains(&time) {

@@ -10,6 +10,7 @@ use hopgate_tables::{DataFile, WriteTransaction};
 use hopgate_types::time::{TimeRanges, ticks};
 use hopgate_types::{Result, SqlState};
 
+use super::correction::Correction;
 use super::position::Position;
 use crate::base::RowSet;
 use crate::definition::{SLICES, START, column, filtered};
@@ -33,8 +34,13 @@ impl Projection {
         Ok(())
     }
 
-    /// Opens a write transaction that deletes the slices of `times`.
-    pub(crate) async fn transaction_without(&self, runtime: &Runtime, times: &TimeRanges) -> Result<WriteTransaction> {
+    /// Opens a write transaction that applies `correction`, and then deletes the slices of `times`.
+    pub(crate) async fn transaction_without(
+        &self,
+        runtime: &Runtime,
+        correction: &Correction,
+        times: &TimeRanges,
+    ) -> Result<WriteTransaction> {
         let (covered, columns) = (self.progress().covered, self.definition.columns());
         let stored = covered.as_ref().map(|it| &it.position.columns);
         let changes_columns = stored != Some(&columns) && self.store.snapshot().position_id().is_some();
@@ -44,7 +50,14 @@ impl Projection {
         }
         let mut write_txn = self.store.write_txn().behind(self.lease.borrow().clone());
         write_txn.lock().await?;
-        let files = self.store.snapshot().files.clone();
+        let mut files = self.store.snapshot().files.clone();
+        if !correction.thinned.is_empty() || !correction.replacement.is_empty() {
+            write_txn.delete_rows(correction.thinned.clone()).await?;
+            let replacement =
+                scan(SLICES, RowSet::Batches(correction.replacement.clone()), self.definition.schema.clone())?;
+            self.write(runtime, &mut write_txn, replacement).await?;
+            files = write_txn.view().await?.snapshot.files.clone();
+        }
         let files = if changes_columns { files } else { within(&files, START, times) };
         self.remove_slices(runtime, &mut write_txn, &files, times).await.map(|()| write_txn)
     }

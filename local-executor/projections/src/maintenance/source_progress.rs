@@ -213,6 +213,15 @@ impl SourceProgress {
         splits
     }
 
+    /// The files or offsets that have been read and are still in the snapshot.
+    pub(crate) fn read(&self, source_snapshot: &SourceSnapshot) -> Vec<Split> {
+        let read = source_snapshot.splits.iter().filter_map(|split| {
+            let Range { start, end } = self.progress_of(split)?.offsets();
+            Some(Split { offsets: start.max(split.offsets.start)..end, ..split.clone() })
+        });
+        read.collect()
+    }
+
     /// The slices whose rows had expired when this progress was written.
     pub(crate) fn expired(&self) -> TimeRanges {
         times_of(self.by_split.values().flat_map(|it| it.before(it.low)))

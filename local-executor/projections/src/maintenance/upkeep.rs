@@ -6,13 +6,18 @@ use std::time::Instant;
 
 use hopgate_connectors::Storage;
 use hopgate_exec::Runtime;
-use hopgate_types::SqlState;
+use hopgate_types::{SqlError, SqlState};
 
 use super::backfill::add_slices;
-use super::change_source::{ChangeSource, Increment, RowsToSlice, UpkeepError};
+use super::change_source::{ChangeSource, Increment, UpkeepError};
+use super::dimensions::{DimensionSnapshot, DimensionStep, DimensionWatch};
 use super::external::ExternalSource;
 use super::managed::ManagedSource;
+use super::position::Position;
 use crate::{DesiredState, Projection};
+
+/// How often a round begins if files are removed from under it.
+const MOST_TRIES: u32 = 3;
 
 impl Projection {
     /// Runs upkeep, with no lease, until [`Self::stop`].
@@ -37,22 +42,24 @@ impl Projection {
         });
     }
 
-    pub(crate) async fn upkeep(&self, runtime: &Runtime) {
+    pub(crate) async fn upkeep(self: &Arc<Self>, runtime: &Runtime) {
         match &self.source {
             Storage::Managed(table) => self.run_rounds(runtime, ManagedSource::new(table)).await,
             Storage::External(table) => self.run_rounds(runtime, ExternalSource::new(table)).await,
         }
     }
 
-    async fn run_rounds(&self, runtime: &Runtime, mut source: impl ChangeSource) {
+    async fn run_rounds(self: &Arc<Self>, runtime: &Runtime, mut source: impl ChangeSource) {
         let (mut requests, mut is_doubtful) = (self.requests.subscribe(), true);
+        let mut dimensions = DimensionWatch::new(&self.dimensions);
         loop {
             let refreshes = requests.borrow_and_update().1;
-            let is_suspended = self.round(runtime, &mut source, refreshes, is_doubtful).await;
+            let is_suspended = self.round(runtime, &mut source, &mut dimensions, refreshes, is_doubtful).await;
             is_doubtful = self.progress.borrow().failure.is_some();
             tokio::select! {
                 _ = requests.changed() => {}
                 () = source.wait(is_suspended, is_doubtful) => {}
+                () = dimensions.changed(), if !is_suspended && !is_doubtful => {}
             }
         }
     }
@@ -60,48 +67,65 @@ impl Projection {
     /// Runs one round, which serves the first `refreshes` refresh requests. Returns whether the projection was
     /// suspended.
     async fn round<S: ChangeSource>(
-        &self,
+        self: &Arc<Self>,
         runtime: &Runtime,
         source: &mut S,
+        dimensions: &mut DimensionWatch<'_>,
         refreshes: u64,
         is_doubtful: bool,
     ) -> bool {
-        let began = Instant::now();
-        // The snapshot is taken first, so that it holds nothing from after a suspension.
-        let snapshot = source.snapshot(self, runtime, is_doubtful).await;
-        let (desired, progress) = (self.desired(), self.progress());
-        let is_refresh = refreshes > progress.refreshed;
-        let is_rebuild = progress.covered.is_some_and(|covered| self.needs_rebuild(&covered.position, &desired));
-        let is_due = !desired.suspended || is_refresh || is_rebuild;
-        if is_due || S::IS_WATCHED_WHILE_SUSPENDED {
-            let outcome = async {
-                let snapshot = snapshot?;
-                source.check_position(self, &snapshot, &desired, is_doubtful).await?;
-                if is_due { self.catch_up(runtime, source, &snapshot, &desired, is_refresh).await } else { Ok(()) }
-            };
-            let outcome = outcome.await;
-            self.usage.work(began);
-            self.report(outcome, refreshes);
+        let (began, mut tries) = (Instant::now(), 0);
+        loop {
+            // The snapshot is taken first, so that it holds nothing from after a suspension.
+            let snapshot = async {
+                Ok::<_, SqlError>((source.snapshot(self, runtime, is_doubtful).await?, dimensions.snapshot().await?))
+            }
+            .await;
+            let (desired, progress) = (self.desired(), self.progress());
+            let is_refresh = refreshes > progress.refreshed;
+            let is_rebuild = progress.covered.is_some_and(|covered| self.needs_rebuild(&covered.position, &desired));
+            let is_due = !desired.suspended || is_refresh || is_rebuild;
+            if is_due || S::IS_WATCHED_WHILE_SUSPENDED {
+                let outcome = async {
+                    let snapshot = snapshot.as_ref().map_err(SqlError::clone)?;
+                    source.check_position(self, &snapshot.0, &desired, is_doubtful).await?;
+                    if is_due { self.catch_up(runtime, source, snapshot, &desired, is_refresh).await } else { Ok(()) }
+                };
+                let outcome = outcome.await;
+                tries += 1;
+                if let (Err(UpkeepError::Other(_)), Ok((snapshot, _)), ..MOST_TRIES) = (&outcome, &snapshot, tries)
+                    && source.has_lost_part(snapshot).await
+                {
+                    continue;
+                }
+                self.usage.work(began);
+                self.report(outcome, refreshes);
+            }
+            return desired.suspended;
         }
-        desired.suspended
     }
 
     /// Commits increments until the slices cover the snapshot. A change of the desired state ends that early, unless a
     /// REFRESH is waiting.
     async fn catch_up<S: ChangeSource>(
-        &self,
+        self: &Arc<Self>,
         runtime: &Runtime,
         source: &S,
-        snapshot: &S::Snapshot,
+        (snapshot, dimensions): &(S::Snapshot, DimensionSnapshot),
         desired: &DesiredState,
         is_refresh: bool,
     ) -> Result<(), UpkeepError> {
         loop {
             let covered = self.progress().covered;
-            let increment = source.changes_since(self, covered.as_ref().map(|it| &it.position), snapshot, desired)?;
+            let step = self.dimension_step(runtime, covered.as_ref(), &S::base(snapshot), dimensions, desired).await?;
+            let increment =
+                source.changes_since(self, step.position.as_ref(), &step.correction.dirty, snapshot, desired)?;
+            let corrected = step.position.clone().map(|it| Position { dimensions: step.positions(), ..it });
+            let increment = increment
+                .or(corrected.filter(|it| Some(it) != covered.as_ref().map(|it| &it.position)).map(Increment::none));
             let has_more = increment.as_ref().is_some_and(|it| it.has_more);
             if let Some(increment) = increment {
-                self.apply(runtime, increment).await?;
+                self.apply(runtime, increment, &step).await?;
             }
             source.note_progress(self, snapshot);
             if !has_more || !is_refresh && self.desired() != *desired {
@@ -110,11 +134,17 @@ impl Projection {
         }
     }
 
-    async fn apply(&self, runtime: &Runtime, increment: Increment) -> Result<(), UpkeepError> {
-        let mut write_txn = self.transaction_without(runtime, &increment.removed).await?;
-        for RowsToSlice { rows, times, progress } in increment.added {
-            add_slices(runtime, self, &mut write_txn, rows, &times, progress).await?;
+    async fn apply(
+        self: &Arc<Self>,
+        runtime: &Runtime,
+        increment: Increment,
+        step: &DimensionStep,
+    ) -> Result<(), UpkeepError> {
+        let mut write_txn = self.transaction_without(runtime, &step.correction, &increment.removed).await?;
+        for rows in increment.added {
+            add_slices(runtime, self, &mut write_txn, rows, &step.side).await?;
         }
-        Ok(self.commit(runtime, write_txn, (increment.position)()?, increment.ends_backfill).await?)
+        let position = Position { dimensions: step.positions(), ..(increment.position)()? };
+        Ok(self.commit(runtime, write_txn, position, increment.ends_backfill).await?)
     }
 }

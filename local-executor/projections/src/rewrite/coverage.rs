@@ -10,20 +10,21 @@ use datafusion::arrow::datatypes::TimeUnit;
 use datafusion::common::DFSchema;
 use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder};
 use hopgate_connectors::SplitSet;
-use hopgate_exec::Window;
+use hopgate_exec::{Runtime, Window};
 use hopgate_sql::{Consistency, Materialization};
-use hopgate_tables::{DataFile, FileScan, TableView};
-use hopgate_types::in_zone;
+use hopgate_tables::{DataFile, FileScan, TableView, Version};
 use hopgate_types::time::{Grid, Nanos, SECOND, TimeRanges, Zone, describe_duration, ticks};
+use hopgate_types::{SqlState, in_zone};
 
 use super::decision::{Decision, Reason, Refusal, decline};
 use super::matching::{Match, RequestedTimes};
 use super::unbound_table::scan;
 use crate::base::{RowSet, narrow_files};
-use crate::definition::{QueryShape, SLICES, START, column, filtered};
-use crate::maintenance::{Backlog, HISTORY_LOST, Lag, before};
+use crate::definition::{DimensionSet, QueryShape, SLICES, START, SliceLayout, column, filtered};
+use crate::join::JoinSide;
+use crate::maintenance::{Backlog, Correction, CorrectionTarget, HISTORY_LOST, Lag, before};
 use crate::projection::CoveredSlices;
-use crate::{BaseSnapshot, Projection, ProjectionProgress};
+use crate::{BaseSnapshot, PinnedProjection, Projection, ProjectionProgress};
 
 /// A query that reads fewer rows than this is quick either way.
 const SMALL: u64 = 100_000;
@@ -36,6 +37,13 @@ pub(crate) struct Candidate<'a> {
     pub(crate) projection: &'a Arc<Projection>,
     pub(crate) progress: &'a ProjectionProgress,
     pub(crate) base: &'a BaseSnapshot,
+    dimensions: &'a [TableView],
+}
+
+impl PinnedProjection {
+    pub(crate) fn candidate<'a>(&'a self, base: &'a BaseSnapshot) -> Candidate<'a> {
+        Candidate { projection: &self.projection, progress: &self.progress, base, dimensions: &self.dimensions }
+    }
 }
 
 /// How a query reads a projection.
@@ -51,7 +59,12 @@ pub(crate) enum AccessMode<'a> {
 pub(crate) struct Coverage {
     pub(crate) from_slices: TimeRanges,
     pub(crate) from_base: TimeRanges,
-    pub(crate) stored: Vec<Arc<DataFile>>,
+    stored: Vec<Arc<DataFile>>,
+    /// Set while the slices need a correction, which [`Candidate::correct`] then applies.
+    target: Option<CorrectionTarget>,
+    correction: Option<Arc<Correction>>,
+    /// The rows that the plain query reads, if the projection is to be used only where it is cheaper.
+    plain_rows: Option<u64>,
     pub(crate) tail: Option<RowSet>,
     pub(crate) base: Option<RowSet>,
     /// Estimated rows read from the stored slices, the tail and the base table, in that order.
@@ -75,20 +88,98 @@ impl Coverage {
     pub(crate) fn cost(&self) -> u64 {
         self.rows.iter().sum::<u64>() + self.file_count * FILE_ROWS
     }
+
+    pub(crate) fn needs_correction(&self) -> bool {
+        self.target.is_some() && self.correction.is_none()
+    }
+
+    /// The stored slices, and those that a correction puts in the place of some.
+    pub(crate) fn slices(&self, projection: &Projection) -> Vec<RowSet> {
+        let correction = self.correction.iter().filter(|_| !self.from_slices.is_empty());
+        let replacement = correction.map(|it| RowSet::Batches(it.replacement.clone()));
+        let stored = RowSet::Files(projection.store.clone(), self.stored.clone());
+        [stored].into_iter().chain(replacement).filter(|it| !it.is_empty()).collect()
+    }
 }
 
 impl Candidate<'_> {
-    /// Divides the requested times between the slices and the base table, or declines.
-    pub(crate) fn cover(self, asked: &RequestedTimes, access: AccessMode<'_>, now: Nanos) -> Result<Coverage, Refusal> {
-        let slices = &self.projection.definition.slices;
-        let (mut coverage, mut unread) = (Coverage::default(), None);
+    /// Divides the requested times between the slices and the base table, or declines. The answer depends on the rows
+    /// of `dimensions`. [`Self::correct`] must follow before the coverage is read.
+    pub(crate) fn cover(
+        self,
+        asked: &RequestedTimes,
+        dimensions: DimensionSet,
+        access: AccessMode<'_>,
+        now: Nanos,
+    ) -> Result<Coverage, Refusal> {
+        let target = match self.serving() {
+            Ok(covered) if self.consistency(access) != Consistency::Bounded && !self.dimensions.is_empty() => {
+                // Finding the target may read each commit since the position.
+                if let (BaseSnapshot::Managed(view), AccessMode::Rewrite(settings)) = (self.base, access) {
+                    self.check_lag(
+                        Lag::of(&covered.position, view, &self.projection.definition.slices, now)?,
+                        settings,
+                    )?;
+                    self.check_commits(covered, view, settings)?;
+                }
+                self.projection.correction_target(&covered.position, self.base, self.dimensions, dimensions)?
+            }
+            _ => None,
+        };
+        self.cover_from(Coverage { target, ..Coverage::default() }, asked, access, now)
+    }
+
+    /// Makes or waits for the correction that `coverage` needs, if any. Declines if the plain query is quicker than
+    /// that.
+    pub(crate) async fn correct(
+        self,
+        runtime: &Runtime,
+        coverage: Coverage,
+        asked: &RequestedTimes,
+        access: AccessMode<'_>,
+        now: Nanos,
+    ) -> Result<Coverage, Refusal> {
+        let (Some(target), Some(covered)) = (&coverage.target, &self.progress.covered) else { return Ok(coverage) };
+        let most = coverage.plain_rows.map_or(u64::MAX, |plain| plain.max(24 * SMALL));
+        let costlier = || {
+            decline(
+                Reason::Costlier,
+                "So much has changed in its tables that the plain query is quicker until upkeep has caught up.",
+            )
+        };
+        let correction =
+            match self.projection.correction(runtime, covered, target, (self.base, self.dimensions), most).await {
+                Ok(Some(correction)) => correction,
+                Ok(None) => return costlier(),
+                Err(error) if error.state == SqlState::QueryCanceled => return Err(error.into()),
+                Err(error) => return decline(Reason::Failed, format!("It could not be brought up to date: {error}.")),
+            };
+        let corrected = Coverage { target: coverage.target, correction: Some(correction), ..Coverage::default() };
+        match self.cover_from(corrected, asked, access, now)? {
+            corrected if corrected.from_slices.is_empty() && corrected.rows[2] > SMALL && most < u64::MAX => costlier(),
+            corrected => Ok(corrected),
+        }
+    }
+
+    fn cover_from(
+        self,
+        mut coverage: Coverage,
+        asked: &RequestedTimes,
+        access: AccessMode<'_>,
+        now: Nanos,
+    ) -> Result<Coverage, Refusal> {
+        let (slices, mut unread) = (&self.projection.definition.slices, None);
         match (self.serving(), access) {
             (Err(Refusal::Declined(Decision { reason: Reason::Backfilling, .. })), AccessMode::ByName) => {
                 coverage.from_base = asked.times.clone()
             }
             (Err(refusal), _) => return Err(refusal),
             (Ok(covered), _) => {
-                let source_changes = self.source_changes(covered, access, &mut coverage.lag, now)?;
+                let version = coverage.target.as_ref().map_or(covered.position.version, |it| it.version);
+                let mut source_changes = self.source_changes(covered, version, access, &mut coverage.lag, now)?;
+                if let Some(correction) = &coverage.correction {
+                    source_changes.dirty = source_changes.dirty.union(&correction.dirty);
+                }
                 if let Some(RowSet::Splits(tail)) = &source_changes.tail {
                     unread = Some((&covered.position.source_progress, tail.clone()));
                 }
@@ -103,12 +194,18 @@ impl Candidate<'_> {
             None => self.base.whole(),
         });
         coverage.rows = [
-            narrow_files(&mut coverage.stored, START, &coverage.from_slices),
+            narrow_files(&mut coverage.stored, START, &coverage.from_slices)
+                + coverage.correction.iter().flat_map(|it| &it.replacement).map(|it| it.num_rows() as u64).sum::<u64>(),
             coverage.tail.as_mut().map_or(0, |tail| tail.narrow(slices, &coverage.from_slices)),
             coverage.base.as_mut().map_or(0, |base| base.narrow(slices, &coverage.from_base)),
         ];
         let files = [&coverage.tail, &coverage.base].into_iter().flatten().map(RowSet::files).sum::<usize>();
         coverage.file_count = (coverage.stored.len() + files) as u64;
+        if !self.dimensions.is_empty() && files > 0 {
+            let (join, side) = (&self.projection.join, JoinSide::of(self.dimensions));
+            [coverage.tail, coverage.base] =
+                [coverage.tail, coverage.base].map(|rows| rows.map(|it| it.joined(join, &side)));
+        }
         Ok(coverage)
     }
 
@@ -139,24 +236,32 @@ impl Candidate<'_> {
     /// columns of `schema`.
     pub(crate) fn check_cost(
         self,
-        coverage: &Coverage,
+        coverage: &mut Coverage,
         asked: &RequestedTimes,
         materialization: &Materialization,
         schema: &DFSchema,
         conditions: impl FnOnce() -> hopgate_types::Result<Vec<Expr>>,
     ) -> Result<(), Refusal> {
-        // The plain query reads all of an external table.
-        let (cost, BaseSnapshot::Managed(view)) = (coverage.cost(), self.base) else { return Ok(()) };
-        if cost <= SMALL || materialization.required || materialization.consistency == Consistency::Archive {
+        let cost = coverage.cost();
+        if cost <= SMALL && coverage.target.is_none()
+            || materialization.required
+            || materialization.consistency == Consistency::Archive
+        {
             return Ok(());
         }
+        let BaseSnapshot::Managed(view) = self.base else {
+            // The plain query reads all of an external table.
+            coverage.plain_rows = Some(self.base.whole().rows());
+            return Ok(());
+        };
         let mut conditions = conditions()?;
         if let Some(cut) = self.projection.definition.slices.cut.as_ref().filter(|_| !asked.times.is_all()) {
             conditions.push(asked.times.condition(&cut.time, &cut.time.get_type(schema)?));
         }
         let (table, files) = (view.table.clone(), view.snapshot.files.clone());
-        match (FileScan { table, files, schema: schema.inner().clone() }).rows(&conditions) {
-            plain if cost > 2 * (plain + view.snapshot.files.len() as u64 * FILE_ROWS) => {
+        match *coverage.plain_rows.insert((FileScan { table, files, schema: schema.inner().clone() }).rows(&conditions))
+        {
+            plain if cost > SMALL && cost > 2 * (plain + view.snapshot.files.len() as u64 * FILE_ROWS) => {
                 let (rows, files) = (coverage.rows.iter().sum::<u64>(), coverage.file_count);
                 decline(
                     Reason::Costlier,
@@ -250,17 +355,19 @@ impl Candidate<'_> {
         Err(Decision::new(Reason::LagExceeded, detail).with_hint(hint).into())
     }
 
-    /// Finds the source's changes since the position, and sets `lag`. Declines if the position is lost, the lag is too
-    /// great, or too many commits would have to be looked up.
+    /// Finds the source's changes since the position, or since `version` of a managed table, and sets `lag`. Declines
+    /// if the position is lost, the lag is too great, or too many commits would have to be looked up.
     fn source_changes(
         self,
         covered: &CoveredSlices,
+        version: Version,
         access: AccessMode<'_>,
         lag: &mut Lag,
         now: Nanos,
     ) -> Result<SourceChanges, Refusal> {
         let (slices, position) = (&self.projection.definition.slices, &covered.position);
         let mut check = |found: Lag| {
+            let found = found.with_dimensions(position, self.dimensions, now)?;
             *lag = found;
             if let AccessMode::Rewrite(settings) = access { self.check_lag(found, settings) } else { Ok(()) }
         };
@@ -270,7 +377,8 @@ impl Candidate<'_> {
                 if let AccessMode::Rewrite(materialization) = access {
                     self.check_commits(covered, view, materialization)?;
                 }
-                let backlog = Backlog::since(position, view, slices)?.ok_or_else(|| self.lost(HISTORY_LOST))?;
+                let backlog =
+                    Backlog::since(position, version, view, slices)?.ok_or_else(|| self.lost(HISTORY_LOST))?;
                 let expired = backlog.expired(slices);
                 let tail = (!backlog.tail.is_empty()).then(|| RowSet::Files(view.table.clone(), backlog.tail));
                 Ok(SourceChanges { tail, dirty: backlog.dirty, expired })
@@ -288,6 +396,18 @@ impl Candidate<'_> {
         }
     }
 
+    fn consistency(self, access: AccessMode<'_>) -> Consistency {
+        match access {
+            AccessMode::Rewrite(Materialization { consistency: Consistency::Bounded, max_lag: None, .. })
+                if self.progress.is_foreign =>
+            {
+                Consistency::Exact
+            }
+            AccessMode::Rewrite(settings) => settings.consistency,
+            AccessMode::ByName => Consistency::Archive,
+        }
+    }
+
     /// Sets which times `coverage` reads from slices and which from the base table, by the consistency level.
     fn divide(
         self,
@@ -298,15 +418,7 @@ impl Candidate<'_> {
         coverage: &mut Coverage,
     ) -> Result<(), Refusal> {
         let slices = &self.projection.definition.slices;
-        let consistency = match access {
-            AccessMode::Rewrite(Materialization { consistency: Consistency::Bounded, max_lag: None, .. })
-                if self.progress.is_foreign =>
-            {
-                Consistency::Exact
-            }
-            AccessMode::Rewrite(settings) => settings.consistency,
-            AccessMode::ByName => Consistency::Archive,
-        };
+        let consistency = self.consistency(access);
         if consistency == Consistency::Bounded {
             (tail, dirty) = Default::default();
         }
@@ -321,7 +433,9 @@ impl Candidate<'_> {
         coverage.from_slices = whole.without(&unusable).without(&dropped);
         coverage.from_base = asked.times.without(&coverage.from_slices);
         coverage.is_outdated = !dirty.union(&covered.position.outdated).intersect(&coverage.from_slices).is_empty();
-        (coverage.stored, coverage.tail) = (covered.slices.files.clone(), tail);
+        coverage.stored =
+            coverage.correction.as_ref().map_or_else(|| covered.slices.files.clone(), |it| it.files_of(covered));
+        coverage.tail = tail;
 
         let ragged = asked.times.intersect(&fitting).without(&whole);
         match (access, &slices.cut) {
@@ -354,17 +468,18 @@ impl Candidate<'_> {
     pub(crate) fn parts(
         self,
         shape: &QueryShape,
+        layout: &SliceLayout,
         matched: &Match,
         coverage: Coverage,
         zone: &Zone,
     ) -> hopgate_types::Result<Vec<LogicalPlan>> {
         let definition = &self.projection.definition;
-        let mut parts = Vec::new();
+        let (mut parts, mut stored) = (Vec::new(), coverage.slices(self.projection));
         for (name, rows, times) in
             [("tail", coverage.tail, &coverage.from_slices), ("base", coverage.base, &coverage.from_base)]
         {
             if let Some(rows) = rows.filter(|rows| !rows.is_empty()) {
-                let mut slices = definition.slices.clone();
+                let mut slices = layout.clone();
                 let are_irregular = rows.is_irregular(&slices, times, matched.asked.valid_from);
                 if let Some(cut) = slices.cut.as_mut().filter(|_| are_irregular) {
                     // Before a zone became regular, all that is sure is that its offset was whole seconds.
@@ -374,8 +489,11 @@ impl Candidate<'_> {
                 parts.push(slices.of_rows(rows, &shape.row_filter, times, &matched.columns)?);
             }
         }
-        if !coverage.stored.is_empty() || parts.is_empty() {
-            let files = RowSet::Files(self.projection.store.clone(), coverage.stored);
+        if stored.is_empty() && parts.is_empty() {
+            stored.push(RowSet::Files(self.projection.store.clone(), Vec::new()));
+        }
+        let is_alone = stored.len() + parts.len() == 1;
+        for files in stored.into_iter().rev() {
             let is_cut = definition.slices.cut.is_some() && !coverage.from_slices.is_all();
             let range = is_cut.then(|| coverage.from_slices.condition(&column(START), &Window::BOUND_TYPE));
             let stored = filtered(
@@ -385,7 +503,7 @@ impl Candidate<'_> {
             let columns = definition.slices.names(&matched.columns).into_iter().map(column);
             // Slices that differ only in keys which the query drops are merged before windows copy them.
             let is_copied = matched.window.as_ref().is_some_and(|(spec, _)| spec.overlaps());
-            let stored = match parts.is_empty() {
+            let stored = match is_alone {
                 _ if is_copied && matched.columns.keys.len() < definition.slices.keys.len() => {
                     definition.slices.folded(stored, &matched.columns)?
                 }

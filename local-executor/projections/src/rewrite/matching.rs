@@ -11,11 +11,12 @@ use hopgate_aggregates::{Algebra, Finisher, PartialAggregate, algebra_of, decomp
 use hopgate_exec::{Window, WindowSpec, select_times};
 use hopgate_sql::{Steadiness, steadiness};
 use hopgate_types::time::{Grid, Nanos, TimeRanges};
+use hopgate_types::without_marks;
 
-use super::decision::{Reason, Refusal, decline, shown};
+use super::decision::{Decision, Reason, Refusal, decline, shown};
 use super::implication::implied;
 use crate::definition::{
-    JoinedRelation, QueryShape, SLICES, SliceColumns, SliceLayout, column, is_of_input, reads_only_the_row,
+    JoinedRelation, QueryShape, SLICES, SliceColumns, SliceLayout, column, is_marker, is_of_input, reads_only_the_row,
 };
 
 /// The time that a query asks for.
@@ -55,8 +56,15 @@ impl Match {
         let groups =
             shape.groups.iter().map(|it| matcher.restate(it, Reason::MissingKey, None)).collect::<Result<_, _>>()?;
         let mut joins = shape.joins.clone();
-        for on in joins.iter_mut().filter_map(|join| join.on.as_mut()) {
-            *on = matcher.restate(on, Reason::MissingKey, None)?;
+        for JoinedRelation { name, on, .. } in &mut joins {
+            let Some(on) = on else { continue };
+            *on = matcher.restate(on, Reason::MissingKey, None).map_err(|refusal| match refusal {
+                Refusal::Declined(it) => {
+                    let detail = format!("It does not have the query's join to \"{name}\". {}", it.detail);
+                    Decision { detail, ..it }.into()
+                }
+                broken => broken,
+            })?;
         }
         let aggregates = shape.aggregates.iter().map(|it| matcher.aggregate(it)).collect::<Result<_, _>>()?;
         let (mut window, start_is_for_window) = (shape.window.clone(), !matcher.columns.start);
@@ -165,13 +173,16 @@ impl ViewMatcher<'_> {
             None => Ok(restated.clone()),
             Some(missing) => {
                 let verb = if lacking == Reason::FilterNotCovered { "filters on" } else { "needs" };
-                let keys: Vec<_> = self.slices.keys.iter().map(shown).collect();
+                let keys: Vec<_> = self.slices.keys.iter().filter(|it| !is_marker(it)).map(shown).collect();
                 let keys = if keys.is_empty() {
                     "It has no keys.".into()
                 } else {
                     format!("Its keys are {}.", keys.join(", "))
                 };
-                decline(lacking, format!("The query {verb} {}, which the slices do not keep. {keys}", missing.name))
+                decline(
+                    lacking,
+                    format!("The query {verb} {}, which the slices do not keep. {keys}", without_marks(&missing.name)),
+                )
             }
         }
     }
@@ -214,7 +225,18 @@ impl ViewMatcher<'_> {
         };
         match ignores_repeats.then(|| self.restate(&call, Reason::MissingAggregate, None)) {
             Some(Ok(restated)) => Ok((vec![restated], None)),
-            _ => decline(Reason::MissingAggregate, format!("It does not store {}.", shown(&call))),
+            _ => {
+                let joined = self
+                    .shape
+                    .joins
+                    .iter()
+                    .find(|it| call.column_refs().iter().any(|column| it.plan.schema().has_column(column)));
+                let cause = joined.map(|it| format!(", since it does not have the query's join to \"{}\"", it.name));
+                decline(
+                    Reason::MissingAggregate,
+                    format!("It does not store {}{}.", shown(&call), cause.unwrap_or_default()),
+                )
+            }
         }
     }
 

@@ -1,6 +1,7 @@
 //! Rewrites each aggregate of a statement that a projection can answer, and reports a decision for every candidate.
 //!
-//! Start with [`rewrite`]. For each candidate, `matching` checks that the slices can answer the query's shape, and
+//! Start with [`rewrite`]. For each candidate, `join_matching` finds its dimensions among the query's joins, `matching`
+//! checks that the slices can answer the shape that is left, and
 //! `coverage` decides which rows come from slices, the tail and the base table. `assemble` builds the plan for the
 //! cheapest candidate. `window_slicing` uses the same steps to speed up overlapping windows with no projection.
 
@@ -8,6 +9,7 @@ mod assemble;
 mod coverage;
 mod decision;
 mod implication;
+mod join_matching;
 mod matching;
 mod unbound_table;
 mod window_slicing;
@@ -17,30 +19,43 @@ use std::sync::Arc;
 
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::{Aggregate, LogicalPlan};
+use hopgate_exec::{Runtime, block_while_wanted};
 use hopgate_sql::{Consistency, Settings};
+use hopgate_tables::TableView;
 use hopgate_types::time::{Nanos, describe_duration};
-use hopgate_types::{Notice, Result};
+use hopgate_types::{Name, Notice, Result};
 use uuid::Uuid;
 
 pub(crate) use assemble::assemble;
 pub(crate) use coverage::{AccessMode, Candidate};
 pub use decision::{Decision, Reason};
 pub(crate) use decision::{Refusal, decline, shown};
+pub(crate) use implication::implied;
+pub(crate) use join_matching::AlignedQuery;
 pub(crate) use matching::{Match, RequestedTimes};
 pub(crate) use unbound_table::scan;
-pub use unbound_table::{UnboundTable, estimate_rows};
+pub use unbound_table::{TableTraits, UnboundTable, estimate_rows};
 pub use window_slicing::slice_windows;
 
-use crate::definition::{QueryShape, ShapeDepth};
+use crate::definition::{JoinGraph, ShapeDepth};
 use crate::{BaseSnapshot, Projection, ProjectionProgress};
 use coverage::Coverage;
 
 /// A table as one statement sees it.
 #[derive(Debug)]
 pub struct PinnedTable {
-    /// The table's projections. Their progress was read before `base` was taken, so none is ahead of it.
-    pub projections: Vec<(Arc<Projection>, ProjectionProgress)>,
+    /// The projections whose only table or fact table it is.
+    pub projections: Vec<PinnedProjection>,
     pub base: BaseSnapshot,
+}
+
+/// A projection as one statement sees it. Its progress was read before any of its tables, so it is ahead of none.
+#[derive(Debug)]
+pub struct PinnedProjection {
+    pub projection: Arc<Projection>,
+    pub progress: ProjectionProgress,
+    /// A view of each of [`Projection::dimensions`].
+    pub dimensions: Vec<TableView>,
 }
 
 #[derive(Debug)]
@@ -58,6 +73,7 @@ pub struct RewrittenPlan {
 
 /// Rewrites an analyzed plan to use projections. Those that it selects from by name are used even without `consider`.
 pub fn rewrite(
+    runtime: &Runtime,
     plan: LogicalPlan,
     tables: &HashMap<Uuid, PinnedTable>,
     settings: &Settings,
@@ -66,6 +82,7 @@ pub fn rewrite(
 ) -> Result<RewrittenPlan> {
     let sources = UnboundTable::all_in(&plan)?;
     let mut rewriter = Rewriter {
+        runtime,
         tables,
         settings,
         consider,
@@ -94,8 +111,9 @@ pub fn rewrite(
             sources.iter().filter_map(|source| tables.get(&source.table)).flat_map(|table| &table.projections);
         let mismatch =
             Decision::new(Reason::ShapeMismatch, "The query has no aggregate directly over the projection's table.");
-        decisions =
-            candidates.map(|(it, _)| Decision { projection: Some(it.name.clone()), ..mismatch.clone() }).collect();
+        decisions = candidates
+            .map(|it| Decision { projection: Some(it.projection.name.clone()), ..mismatch.clone() })
+            .collect();
         decisions.dedup();
         if decisions.is_empty() {
             let none = Decision::new(Reason::NoProjection, "No table that the query reads has a projection.");
@@ -105,9 +123,16 @@ pub fn rewrite(
         }
         fallbacks.extend(decisions.first().cloned());
     }
-    let warning = is_outdated.then(|| Notice {
-        detail: Some("A slice is not computed again once any of its rows has expired.".into()),
-        ..Notice::warning("the answer may lack changes that were made to the rows of expired slices")
+    let warning = is_outdated.then(|| {
+        let (what, detail) = if used.iter().any(|it| !it.dimensions.is_empty()) {
+            (" or to their dimensions", " It keeps the dimensions as they were then.")
+        } else {
+            ("", "")
+        };
+        Notice {
+            detail: Some(format!("A slice is not computed again once any of its rows has expired.{detail}")),
+            ..Notice::warning(format!("the answer may lack changes that were made to the rows of expired slices{what}"))
+        }
     });
     Ok(RewrittenPlan {
         plan: plan.data,
@@ -120,6 +145,7 @@ pub fn rewrite(
 }
 
 struct Rewriter<'a> {
+    runtime: &'a Runtime,
     tables: &'a HashMap<Uuid, PinnedTable>,
     settings: &'a Settings,
     consider: bool,
@@ -133,9 +159,18 @@ struct Rewriter<'a> {
 /// A candidate that could answer.
 struct UsableCandidate<'a> {
     candidate: Candidate<'a>,
-    shape: QueryShape,
+    query: AlignedQuery<'a>,
     matched: Match,
     coverage: Coverage,
+}
+
+/// The decision to report for a projection that is not used. One that is selected from by name has to answer.
+fn declined(refusal: Refusal, projection: Option<Name>, access: AccessMode<'_>) -> Result<Decision> {
+    match (refusal, access) {
+        (Refusal::Broken(error), _) => Err(error),
+        (Refusal::Declined(decision), AccessMode::ByName) => Err(Decision { projection, ..decision }.error()),
+        (Refusal::Declined(decision), _) => Ok(Decision { projection, ..decision }),
+    }
 }
 
 impl<'a> Rewriter<'a> {
@@ -145,7 +180,7 @@ impl<'a> Rewriter<'a> {
         let fits: Vec<_> =
             candidates.iter().map(|(candidate, access)| self.fit(aggregate, *candidate, *access)).collect();
         // Projections differ in how many expired rows they keep, and the answer must not depend on which is cheapest.
-        let archived = |(candidate, _): &(Candidate<'_>, _), fit: &Result<(QueryShape, Match), _>| {
+        let archived = |(candidate, _): &(Candidate<'_>, _), fit: &Result<(AlignedQuery<'_>, Match), _>| {
             let is_archive = self.settings.materialization.consistency == Consistency::Archive;
             fit.as_ref().ok().filter(|_| is_archive).map(|(_, matched)| candidate.archived_from(&matched.asked))
         };
@@ -161,19 +196,26 @@ impl<'a> Rewriter<'a> {
                 self.decisions.push(Decision { projection: name, ..lesser });
                 continue;
             }
-            match (fit.and_then(|fit| self.offer(fit, candidate, access)), access) {
-                (Ok(offer), _) => offers.push((offer, access)),
-                (Err(Refusal::Broken(error)), _) => return Err(error),
-                (Err(Refusal::Declined(decision)), AccessMode::ByName) => {
-                    return Err(Decision { projection: name, ..decision }.error());
-                }
-                (Err(Refusal::Declined(decision)), _) => decisions.push(Decision { projection: name, ..decision }),
+            match fit.and_then(|fit| self.offer(fit, candidate, access)) {
+                Ok(offer) => offers.push((offer, access)),
+                Err(refusal) => decisions.push(declined(refusal, name, access)?),
             }
         }
         offers
             .sort_by_key(|(offer, _)| (offer.coverage.cost(), offer.candidate.projection.definition.slices.keys.len()));
         let mut offers = offers.into_iter();
-        let Some((best, access)) = offers.next() else {
+        let mut chosen = None;
+        for (offer, access) in offers.by_ref() {
+            let name = Some(offer.candidate.projection.name.clone());
+            match self.corrected(offer, access) {
+                Ok(offer) => {
+                    chosen = Some((offer, access));
+                    break;
+                }
+                Err(refusal) => decisions.push(declined(refusal, name, access)?),
+            }
+        }
+        let Some((best, access)) = chosen else {
             self.fallbacks.extend(decisions.iter().rev().max_by_key(|decision| decision.reason).cloned());
             self.decisions.extend(decisions);
             return Ok(None);
@@ -199,8 +241,8 @@ impl<'a> Rewriter<'a> {
         self.is_outdated |= best.coverage.is_outdated;
 
         let zone = if matches!(access, AccessMode::ByName) { &projection.definition.zone } else { &self.settings.zone };
-        let parts = best.candidate.parts(&best.shape, &best.matched, best.coverage, zone)?;
-        assemble(aggregate, &projection.definition.slices, &best.matched, parts).map(Some)
+        let parts = best.candidate.parts(&best.query.shape, &best.query.slices, &best.matched, best.coverage, zone)?;
+        assemble(aggregate, &best.query.slices, &best.matched, parts).map(Some)
     }
 
     /// The projections of the tables below `aggregate` that have no other aggregate in between.
@@ -223,8 +265,9 @@ impl<'a> Rewriter<'a> {
         let candidates = pinned.flat_map(|(table, via)| {
             let access =
                 if via.is_some() { AccessMode::ByName } else { AccessMode::Rewrite(&settings.materialization) };
-            let eligible = table.projections.iter().filter(move |(it, _)| via.map_or(consider, |via| via == it.id));
-            eligible.map(move |(projection, progress)| (Candidate { projection, progress, base: &table.base }, access))
+            let eligible =
+                table.projections.iter().filter(move |it| via.map_or(consider, |via| via == it.projection.id));
+            eligible.map(move |it| (it.candidate(&table.base), access))
         });
         Ok(candidates.collect())
     }
@@ -234,9 +277,9 @@ impl<'a> Rewriter<'a> {
         aggregate: &Aggregate,
         candidate: Candidate<'a>,
         access: AccessMode<'_>,
-    ) -> Result<(QueryShape, Match), Refusal> {
+    ) -> Result<(AlignedQuery<'a>, Match), Refusal> {
         let definition = &candidate.projection.definition;
-        let shape = QueryShape::of(aggregate, ShapeDepth::Table(definition.table()))?;
+        let graph = JoinGraph::of(aggregate, ShapeDepth::Table(definition.table()))?;
         let is_rewrite = matches!(access, AccessMode::Rewrite(_));
         if is_rewrite && definition.follows_zone && definition.zone != self.settings.zone {
             let (own, theirs) = (definition.zone.name(), self.settings.zone.name());
@@ -245,21 +288,31 @@ impl<'a> Rewriter<'a> {
                 format!("It was computed in the time zone {own}, and the connection is in {theirs}."),
             );
         }
-        Match::new(&shape, &definition.slices).map(|matched| (shape, matched))
+        definition.fit(&graph, if is_rewrite { &self.settings.zone } else { &definition.zone })
     }
 
     fn offer(
         &self,
-        (shape, matched): (QueryShape, Match),
+        (query, matched): (AlignedQuery<'a>, Match),
         candidate: Candidate<'a>,
         access: AccessMode<'_>,
     ) -> Result<UsableCandidate<'a>, Refusal> {
-        let coverage = candidate.cover(&matched.asked, access, self.now)?;
+        let (mut coverage, shape) =
+            (candidate.cover(&matched.asked, query.dimensions, access, self.now)?, &query.shape);
         if let AccessMode::Rewrite(materialization) = access {
-            candidate.check_cost(&coverage, &matched.asked, materialization, shape.input.schema(), || {
+            candidate.check_cost(&mut coverage, &matched.asked, materialization, shape.input.schema(), || {
                 Ok(shape.row_filter.clone())
             })?;
         }
-        Ok(UsableCandidate { candidate, shape, matched, coverage })
+        Ok(UsableCandidate { candidate, query, matched, coverage })
+    }
+
+    fn corrected(&self, offer: UsableCandidate<'a>, access: AccessMode<'_>) -> Result<UsableCandidate<'a>, Refusal> {
+        if !offer.coverage.needs_correction() {
+            return Ok(offer);
+        }
+        let correcting = offer.candidate.correct(self.runtime, offer.coverage, &offer.matched.asked, access, self.now);
+        let coverage = block_while_wanted(correcting)??;
+        Ok(UsableCandidate { coverage, ..offer })
     }
 }

@@ -13,6 +13,7 @@ use hopgate_types::Result;
 use uuid::Uuid;
 
 use crate::base::RowSet;
+use crate::reader::RowSetScan;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct UnboundTable {
@@ -20,6 +21,18 @@ pub struct UnboundTable {
     pub schema: SchemaRef,
     /// Set when the query selects from this projection by name.
     pub via: Option<Uuid>,
+    pub traits: Arc<TableTraits>,
+}
+
+/// What a table's definition says of the part that it can take in a join.
+#[derive(Debug, PartialEq, Eq)]
+pub struct TableTraits {
+    pub name: String,
+    /// Whether its log tells which rows each commit has changed. That of a zipper table does not.
+    pub is_managed: bool,
+    /// The columns in which no two rows agree. Only a managed table has any.
+    pub primary_key: Vec<String>,
+    pub has_watermark: bool,
 }
 
 impl TableSource for UnboundTable {
@@ -76,9 +89,11 @@ pub fn estimate_rows(plan: &LogicalPlan) -> u64 {
         if let LogicalPlan::TableScan(scan) = node {
             let provider = source_as_provider(&scan.source).ok();
             let files = provider.as_ref().and_then(|provider| provider.downcast_ref::<FileScan>());
+            let joined = || Some(provider.as_ref()?.downcast_ref::<RowSetScan>()?.rows.rows());
             let external = || Some(provider.as_ref()?.downcast_ref::<ExternalScan>()?.rows());
-            rows =
-                rows.saturating_add(files.map(|files| files.rows(&scan.filters)).or_else(external).unwrap_or(u64::MAX));
+            rows = rows.saturating_add(
+                files.map(|files| files.rows(&scan.filters)).or_else(external).or_else(joined).unwrap_or(u64::MAX),
+            );
         }
         Ok(TreeNodeRecursion::Continue)
     });

@@ -31,7 +31,7 @@ pub fn slice_windows(plan: LogicalPlan) -> Result<LogicalPlan> {
 }
 
 fn slice(aggregate: &Aggregate) -> Result<Option<LogicalPlan>, Refusal> {
-    let shape = QueryShape::of(aggregate, ShapeDepth::Window)?;
+    let shape = QueryShape::over_window(aggregate)?;
     let is_sliced = shape.input.schema().iter().any(|(qualifier, _)| qualifier.is_some_and(|it| it.table() == SLICES));
     if is_sliced || !shape.window.as_ref().is_some_and(|(spec, _)| spec.overlaps()) {
         return Ok(None);

@@ -8,7 +8,7 @@ use datafusion::arrow::compute::cast;
 use datafusion::arrow::compute::kernels::numeric;
 use datafusion::arrow::datatypes::{DataType, Float64Type, i256};
 use datafusion::common::ScalarValue;
-use datafusion::logical_expr::{ColumnarValue, Operator, ScalarFunctionArgs, ScalarUDFImpl};
+use datafusion::logical_expr::{ColumnarValue, Expr, Operator, ScalarFunctionArgs, ScalarUDFImpl};
 use hopgate_exec::checkpoint;
 use hopgate_exec::function::{Arg, CallBatch, FunctionBody, ResultTyping, ScalarDefinition};
 use hopgate_types::numeric::{Decimal, NUMERIC, decimals, digits_of, division_by_zero, from_unscaled, overflow};
@@ -44,7 +44,7 @@ impl ScalarUDFImpl for CheckedArithmetic {
         }
     }
 
-    fn schema_name(&self, args: &[datafusion::logical_expr::Expr]) -> datafusion::error::Result<String> {
+    fn schema_name(&self, args: &[Expr]) -> datafusion::error::Result<String> {
         hopgate_exec::function::bounded_call_name(self.name(), args)
     }
 
@@ -127,6 +127,15 @@ pub(crate) static NEGATE_FLOAT: ScalarDefinition = ScalarDefinition::new(
 
 pub(super) static INTERNAL: &[&ScalarDefinition] =
     &[&ADD, &SUBTRACT, &MULTIPLY, &REMAINDER, &FLINK_DIVIDE, &PG_DIVIDE, &DIVIDE_FLOATS, &NEGATE_FLOAT];
+
+/// Whether `expr` is an operation on numbers that has a result for all operands, unless that result overflows.
+pub fn is_total_arithmetic(expr: &Expr) -> bool {
+    let Expr::ScalarFunction(call) = expr else { return false };
+    let is_one_of = |definitions: &[&ScalarDefinition]| definitions.iter().any(|it| it.name == call.name());
+    call.func.inner().is::<CheckedArithmetic>()
+        || is_one_of(&[&ADD, &SUBTRACT, &MULTIPLY])
+        || is_one_of(&[&REMAINDER, &FLINK_DIVIDE, &PG_DIVIDE, &DIVIDE_FLOATS]) && !call.args[1].any_column_refs()
+}
 
 fn flink_quotient(call: &ResultTyping<'_>) -> DataType {
     let ((p1, s1), (p2, s2)) = (digits_of(&call.types[0]), digits_of(&call.types[1]));

@@ -35,6 +35,7 @@ use hopgate_exec::function::ScalarFunctionImpl;
 use hopgate_types::{Convert, Shift, call_of};
 
 pub(crate) use aggregates::batch_function;
+pub use arithmetic::is_total_arithmetic;
 pub(crate) use arithmetic::{CheckedArithmetic, FLINK_DIVIDE, PG_DIVIDE};
 pub(crate) use bucketing::{CEIL_TIME, FLOOR_TIME};
 pub(crate) use capped::Capped;

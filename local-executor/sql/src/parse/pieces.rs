@@ -1,35 +1,39 @@
 //! Extracts a query's expressions as its author wrote them, for the advisor to build a candidate projection from.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::ControlFlow;
 
 use datafusion::sql::sqlparser::ast::{self, Expr, GroupByExpr, SelectItem, TableFactor, Visit, Visitor};
 
 use super::{folded, read_whole};
 
-/// The texts of a query's select items, keys and calls, without table qualifiers.
+/// The texts of a query's select items, keys and calls. Each comes without table qualifiers, and also with each
+/// table's own name in the place of its alias.
 pub fn expression_texts(sql: &str) -> BTreeSet<String> {
     let mut finder = ExpressionFinder::default();
     if let Ok(query) = read_whole(sql, |reader| reader.with(|parser| parser.parse_query())) {
         let _ = query.visit(&mut finder);
     }
-    let unqualified = finder.found.into_iter().map(|mut piece| {
+    let text = |mut piece: Expr, is_qualified: bool| {
         let _ = ast::visit_expressions_mut(&mut piece, |part| {
             if let Expr::CompoundIdentifier(names) = part
-                && let Some(table) = names[..names.len() - 1].iter().rposition(|it| finder.tables.contains(&folded(it)))
+                && let Some(place) =
+                    names[..names.len() - 1].iter().rposition(|it| finder.tables.contains_key(&folded(it)))
             {
-                names.drain(..=table);
+                let table = finder.tables[&folded(&names[place])].clone().filter(|_| is_qualified);
+                names.splice(..=place, table);
             }
             ControlFlow::<()>::Continue(())
         });
         piece.to_string()
-    });
-    unqualified.collect()
+    };
+    finder.found.iter().flat_map(|piece| [false, true].map(|is_qualified| text(piece.clone(), is_qualified))).collect()
 }
 
 #[derive(Default)]
 struct ExpressionFinder {
-    tables: BTreeSet<String>,
+    /// What the query calls its relations, each with the name of the table if it is one.
+    tables: BTreeMap<String, Option<ast::Ident>>,
     found: Vec<Expr>,
 }
 
@@ -37,14 +41,14 @@ impl Visitor for ExpressionFinder {
     type Break = ();
 
     fn pre_visit_table_factor(&mut self, table: &TableFactor) -> ControlFlow<()> {
-        if let TableFactor::Table { name, .. } = table {
-            self.tables.extend(name.0.last().and_then(|it| it.as_ident()).map(folded));
-        }
+        let own =
+            if let TableFactor::Table { name, .. } = table { name.0.last().and_then(|it| it.as_ident()) } else { None };
+        self.tables.extend(own.map(|name| (folded(name), Some(name.clone()))));
         if let TableFactor::Table { alias, .. }
         | TableFactor::Derived { alias, .. }
         | TableFactor::TableFunction { alias, .. } = table
         {
-            self.tables.extend(alias.as_ref().map(|alias| folded(&alias.name)));
+            self.tables.extend(alias.as_ref().map(|alias| (folded(&alias.name), own.cloned())));
         }
         ControlFlow::Continue(())
     }

@@ -106,11 +106,19 @@ fn generalised(mut select: ast::Select) -> ast::Select {
     });
     // Slices already answer conditions on the time that the keys or the window are made of.
     let mut known = columns(&select.group_by);
-    known.extend(columns(&select.from));
+    let factors =
+        select.from.iter().flat_map(|it| [&it.relation].into_iter().chain(it.joins.iter().map(|join| &join.relation)));
+    known.extend(factors.flat_map(columns));
+    let qualifier = |column: &Expr| match column {
+        Expr::CompoundIdentifier(names) => names.iter().rev().nth(1).map(super::folded),
+        _ => None,
+    };
     let is_known = |column: &Expr, known: &[Expr]| {
         let name = super::names::column_name(column);
-        name.as_ref().is_some_and(|name| name.starts_with("window_"))
-            || known.iter().any(|it| super::names::column_name(it) == name)
+        let is_same = |it: &Expr| {
+            super::names::column_name(it) == name && qualifier(it).zip(qualifier(column)).is_none_or(|(a, b)| a == b)
+        };
+        name.as_ref().is_some_and(|name| name.starts_with("window_")) || known.iter().any(is_same)
     };
     if let GroupByExpr::Expressions(keys, _) = &mut select.group_by {
         for column in columns(&dropped) {

@@ -13,6 +13,6 @@ pub fn behind_barrier(view: LogicalPlan) -> Result<LogicalPlan> {
     Ok(LogicalPlanBuilder::new(view).alias(TableReference::bare(NAME))?.build()?)
 }
 
-pub(super) fn is_barrier(plan: &LogicalPlan) -> bool {
+pub fn is_barrier(plan: &LogicalPlan) -> bool {
     matches!(plan, LogicalPlan::SubqueryAlias(it) if it.alias.table() == NAME)
 }

@@ -35,7 +35,7 @@ use hopgate_exec::{OPTIONS, PlanRules, checkpoint};
 use hopgate_types::time::{Nanos, parse_timestamp};
 use hopgate_types::{Result, parameter_index};
 
-pub use barrier::behind_barrier;
+pub use barrier::{behind_barrier, is_barrier};
 pub use forget_order::ForgetOrderExec;
 pub use reuse_functions::reuse_functions;
 pub use steadiness::{Steadiness, clock_under, steadiness, time_under};

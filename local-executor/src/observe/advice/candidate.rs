@@ -11,11 +11,10 @@ use futures::TryStreamExt;
 use hopgate_aggregates::{Algebra, algebra_of};
 use hopgate_connectors::Storage;
 use hopgate_exec::block_in_place;
-use hopgate_projections::{AggregateDemand, BaseSnapshot, PinnedTable, ProjectionDefinition};
+use hopgate_projections::{AggregateDemand, BaseSnapshot, JoinClauses, PinnedTable, ProjectionDefinition};
 use hopgate_sql::{Settings, analyze, expression_texts, parse_query};
 use hopgate_types::time::{Nanos, SECOND, Zone, now};
 use hopgate_types::{Name, Result, SqlError, quote};
-use uuid::Uuid;
 
 use super::{SIZE_KEPT, qualified};
 use crate::Engine;
@@ -66,34 +65,35 @@ pub(super) struct SizeEstimate {
     pub(super) sampled: u64,
 }
 
-/// Plans candidate projections over one table, as one role would in one time zone.
+/// Plans candidate projections over one table or one join, as one role would in one time zone.
 pub(super) struct CandidatePlanner<'a> {
     engine: &'a Engine,
     objects: &'a OpenCatalog,
     role: &'a str,
     settings: &'a Settings,
-    id: Uuid,
+    /// The aggregate that it was made for.
+    question: &'a AggregateDemand,
     pub(super) table: Name,
+    clauses: JoinClauses,
+    /// What follows the table in FROM.
+    joins: String,
 }
 
 impl<'a> CandidatePlanner<'a> {
-    /// Returns `None` if the table cannot have a projection.
+    /// Returns `None` if the tables cannot have a projection.
     pub(super) fn new(
         engine: &'a Engine,
         objects: &'a OpenCatalog,
         role: &'a str,
-        id: Uuid,
+        question: &'a AggregateDemand,
         settings: &'a Settings,
     ) -> Option<Self> {
-        let table = name_of(objects.catalog.object(id)?);
-        objects.table(id)?.external().is_none_or(|it| it.check_projectable().is_ok()).then_some(Self {
-            engine,
-            objects,
-            role,
-            settings,
-            id,
-            table,
-        })
+        let (name, clauses) = (|id| objects.catalog.object(id).map(|it| name_of(it)), question.join_clauses()?);
+        let joins =
+            clauses.joins.iter().map(|(kind, id, rest)| Some(format!("\n{kind} {} {rest}", qualified(&name(*id)?))));
+        let (table, joins) = (name(question.table)?, clauses.alias.clone() + &joins.collect::<Option<String>>()?);
+        let is_projectable = objects.table(question.table)?.external().is_none_or(|it| it.check_projectable().is_ok());
+        is_projectable.then_some(Self { engine, objects, role, settings, question, table, clauses, joins })
     }
 
     pub(super) fn zone(&self) -> &Zone {
@@ -105,38 +105,41 @@ impl<'a> CandidatePlanner<'a> {
     }
 
     pub(super) fn is_like(&self, other: &Self) -> bool {
-        self.id == other.id && self.zone() == other.zone() && self.path() == other.path()
+        self.table == other.table
+            && self.clauses == other.clauses
+            && self.zone() == other.zone()
+            && self.path() == other.path()
     }
 
     fn plan(&self, sql: &str) -> Result<LogicalPlan> {
         RelationScope::advising(self.engine, self.objects, self.role).plan(&parse_query(sql)?, self.settings)
     }
 
-    /// Plans a fragment of SQL over the table, as a grouping key or else as an aggregate.
+    /// Plans a fragment of SQL over the tables, as a grouping key or else as an aggregate.
     fn meaning(&self, piece: &str) -> Option<Expr> {
         let asked = |end: &str| {
-            let plan = self.plan(&format!("SELECT {piece} FROM {} {end}", qualified(&self.table))).ok()?;
-            AggregateDemand::all_in(&analyze(plan, self.settings, now()).ok()?).ok()?.pop()
+            let plan =
+                self.plan(&format!("SELECT {piece} FROM {}{} {end}", qualified(&self.table), self.joins)).ok()?;
+            self.question.alike_in(&analyze(plan, self.settings, now()).ok()?)
         };
         asked("GROUP BY 1").map_or_else(|| asked("")?.aggregates().next(), |key| key.groups().pop().cloned())
     }
 
-    /// The smallest candidate that answers `question`, an aggregate of the query `sql`.
-    pub(super) fn candidate(&self, question: &AggregateDemand, sql: &str) -> Option<CandidateProjection> {
+    /// The smallest candidate that answers its question, which is an aggregate of the query `sql`.
+    pub(super) fn candidate(&self, sql: &str) -> Option<CandidateProjection> {
+        let question = self.question;
         let columns = self.plan(&format!("SELECT * FROM {}", qualified(&self.table))).ok()?.schema().clone();
-        let times = columns
-            .fields()
-            .iter()
-            .filter(|it| matches!(it.data_type(), DataType::Timestamp(..)))
-            .map(|it| quote(it.name()));
-        let times: Vec<_> = times.filter_map(|name| Some((self.meaning(&name)?, name))).collect();
+        let times =
+            columns.fields().iter().filter(|it| matches!(it.data_type(), DataType::Timestamp(..))).map(|it| it.name());
+        let times: Vec<_> =
+            times.filter_map(|name| Some((self.meaning(&question.own_column(name))?, quote(name)))).collect();
         let mut needs = question.window().into_iter().chain(question.groups()).chain(question.conditions());
         let time =
             needs.find_map(|need| times.iter().find(|(time, _)| need.exists(|part| Ok(part == time)).unwrap_or(false)));
 
         let plain_calls = question.aggregates().filter_map(|call| {
             let Expr::AggregateFunction(it) = &call else { return None };
-            let column = AggregateDemand::columns_in(&call, None).pop_first().unwrap_or("*".into());
+            let column = question.columns_in(&call, None).pop_first().unwrap_or("*".into());
             Some(format!(
                 "{}({}{column})",
                 it.func.name().to_uppercase(),
@@ -148,14 +151,14 @@ impl<'a> CandidatePlanner<'a> {
         // Try short fragments first: the shortest one that contains an aggregate is the aggregate alone.
         pieces.sort_by_key(String::len);
         let known: Vec<_> = pieces.into_iter().filter_map(|piece| Some((self.meaning(&piece)?, piece))).collect();
-        let spelt = |expr: &Expr| known.iter().find(|(meaning, _)| meaning == expr).cloned();
+        let spelt = |expr: &Expr| known.iter().find(|(meaning, _)| AggregateDemand::are_alike(meaning, expr)).cloned();
 
-        let columns = |expr: &Expr| AggregateDemand::columns_in(expr, time.map(|(time, _)| time));
+        let columns = |expr: &Expr| question.columns_in(expr, time.map(|(time, _)| time));
         let mut keys: BTreeSet<_> = question.conditions().flat_map(columns).collect();
         for group in question.groups().into_iter().filter(|group| !columns(group).is_subset(&keys)).collect::<Vec<_>>()
         {
             let whole = spelt(group)
-                .filter(|_| group.try_as_col().is_none() && columns(group) == AggregateDemand::columns_in(group, None));
+                .filter(|_| group.try_as_col().is_none() && columns(group) == question.columns_in(group, None));
             keys.extend(whole.map_or_else(|| columns(group), |(_, text)| [text].into()));
         }
         let mut partials = Vec::new();
@@ -207,13 +210,15 @@ impl<'a> CandidatePlanner<'a> {
             candidate,
             &qualified(&self.table),
             &format!("TABLE {}", qualified(&self.table)),
+            &self.joins,
             candidate.partials.iter().map(|(_, text)| text.clone()),
         )
     }
 
     /// Estimates the candidate's size from a sample. `None` if the table cannot be read, or has no rows.
     pub(super) fn size(&self, candidate: &CandidateProjection) -> Option<SizeEstimate> {
-        let (sizes, key) = (&self.engine.adviser.sizes, (self.id, self.zone().name().clone(), self.sql(candidate)));
+        let (sizes, key) =
+            (&self.engine.adviser.sizes, (self.question.table, self.zone().name().clone(), self.sql(candidate)));
         sizes.get(&key).or_else(|| {
             let size = self.sample(candidate)?;
             (size.sampled >= SIZE_KEPT.0).then(|| sizes.insert(key, size));
@@ -227,7 +232,7 @@ impl<'a> CandidatePlanner<'a> {
             .iter()
             .map(|(call, _)| call)
             .filter(|call| keeps_values(call))
-            .flat_map(|it| AggregateDemand::columns_in(it, None))
+            .flat_map(|it| self.question.columns_in(it, None))
             .collect();
         let values: String = kept.iter().map(|column| format!(" + COUNT(DISTINCT {column})")).collect();
         let cells = usize::from(candidate.time.is_some()) + candidate.keys.len() + candidate.partials.len();
@@ -236,25 +241,27 @@ impl<'a> CandidatePlanner<'a> {
             candidate,
             &sample,
             &sample,
+            &self.joins,
             ["COUNT(*) AS \"of rows\"".into(), format!("{cells}{values} AS \"of values\"")].into_iter(),
         );
         let sums =
             block_in_place(self.run(&format!("SELECT SUM(\"of rows\"), SUM(\"of values\") FROM ({slices})"))).ok()?;
         let [ScalarValue::Int64(Some(rows)), ScalarValue::Int64(Some(values))] = sums[..] else { return None };
-        let columns = self.objects.table(self.id)?.schema.fields().len();
+        let columns = self.objects.table(self.question.table)?.schema.fields().len();
         Some(SizeEstimate { share: values as f64 / rows as f64 / columns as f64, sampled: rows as u64 })
     }
 
-    /// Runs a query over the base table, and returns its first row.
+    /// Runs a query over the base tables, and returns its first row.
     async fn run(&self, sql: &str) -> Result<Vec<ScalarValue>> {
-        let base = match self.objects.storage(self.id)? {
-            Storage::Managed(table) => BaseSnapshot::Managed(table.view()),
-            Storage::External(table) => BaseSnapshot::External(table.source_snapshot().await?),
-        };
-        let (context, pins) = (
-            StatementContext { objects: self.objects.clone().into(), settings: self.settings.clone() },
-            PinnedTables::from([(self.id, PinnedTable { projections: Vec::new(), base })]),
-        );
+        let mut pins = PinnedTables::new();
+        for id in self.clauses.joins.iter().map(|it| it.1).chain([self.question.table]) {
+            let base = match self.objects.storage(id)? {
+                Storage::Managed(table) => BaseSnapshot::Managed(table.view()),
+                Storage::External(table) => BaseSnapshot::External(table.source_snapshot().await?),
+            };
+            pins.insert(id, PinnedTable { projections: Vec::new(), base });
+        }
+        let context = StatementContext { objects: self.objects.clone().into(), settings: self.settings.clone() };
         let plan = analyze(self.plan(sql)?, self.settings, now())?;
         let batch = context.prepare(self.engine, plan, &pins).await?.run()?.try_next().await?;
         let batch = batch.filter(|it| it.num_rows() > 0).ok_or_else(|| SqlError::internal("a sum has no row"))?;
@@ -266,11 +273,13 @@ impl<'a> CandidatePlanner<'a> {
     }
 }
 
-/// A candidate's SELECT. `rows` and `argument` are the same relation, as written in FROM and inside TUMBLE.
+/// A candidate's SELECT. `rows` and `argument` are the same relation, as written in FROM and inside TUMBLE, and
+/// `joins` follows it.
 fn select(
     candidate: &CandidateProjection,
     rows: &str,
     argument: &str,
+    joins: &str,
     partials: impl Iterator<Item = String>,
 ) -> String {
     let bounds = candidate.time.iter().map(|_| "window_start, window_end".to_owned());
@@ -282,7 +291,10 @@ fn select(
         None => rows.into(),
     };
     let grouping = if keys.is_empty() { String::new() } else { format!("\nGROUP BY {}", keys.join(", ")) };
-    format!("SELECT {}\nFROM {from}{grouping}", keys.iter().cloned().chain(partials).collect::<Vec<_>>().join(", "))
+    format!(
+        "SELECT {}\nFROM {from}{joins}{grouping}",
+        keys.iter().cloned().chain(partials).collect::<Vec<_>>().join(", ")
+    )
 }
 
 /// Whether the slices would hold the values of this aggregate's argument.

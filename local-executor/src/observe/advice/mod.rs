@@ -186,16 +186,16 @@ impl Engine {
             check_wanted(session_info)?;
             let zone = &family.settings.zone;
             let is_answered = objects.projections().any(|it| it.definition.answers(question, zone).is_some());
-            let candidate_planner =
-                CandidatePlanner::new(self, objects, role, question.table, &family.settings).filter(|_| !is_answered);
-            let Some((candidate, candidate_planner)) = candidate_planner
-                .and_then(|it| Some((it.candidate(question, &family.runs[family.runs.len() - 1].sql)?, it)))
-            else {
-                continue;
-            };
-            let Some(size) =
-                candidate_planner.size(&candidate).filter(|size| size.share <= LARGEST && size.sampled >= FEWEST_ROWS)
-            else {
+            // The joins go below the slices or stay above them, whichever makes the projection smaller.
+            let ways =
+                question.joined.as_deref().into_iter().chain([question]).filter(|_| !is_answered).filter_map(|way| {
+                    let planner = CandidatePlanner::new(self, objects, role, way, &family.settings)?;
+                    let candidate = planner.candidate(&family.runs[family.runs.len() - 1].sql)?;
+                    let size =
+                        planner.size(&candidate).filter(|size| size.share <= LARGEST && size.sampled >= FEWEST_ROWS)?;
+                    Some((planner, candidate, size))
+                });
+            let Some((candidate_planner, candidate, size)) = ways.min_by(|a, b| a.2.share.total_cmp(&b.2.share)) else {
                 continue;
             };
             let merges = proposals.iter_mut().filter(|it| it.candidate_planner.is_like(&candidate_planner)).filter_map(

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use datafusion::arrow::array::{BooleanArray, BooleanBufferBuilder};
+use datafusion::arrow::buffer::BooleanBuffer;
 use roaring::RoaringTreemap;
 use serde_json::{Value, json};
 
@@ -35,6 +36,21 @@ impl DataFile {
     pub(crate) fn without(&self, deleted: RoaringTreemap) -> Self {
         let rows = self.stored_rows().saturating_sub(deleted.len());
         Self { rows, deleted: (!deleted.is_empty()).then(|| Arc::new(deleted)), ..self.clone() }
+    }
+
+    /// The same file, with these row numbers deleted as well.
+    pub fn without_rows(&self, numbers: impl IntoIterator<Item = u64>) -> Self {
+        self.without(self.deleted() | numbers.into_iter().collect::<RoaringTreemap>())
+    }
+
+    /// The same file with no row deleted, so that a row's place in it is its row number.
+    pub fn with_deleted_rows(&self) -> Self {
+        self.without(RoaringTreemap::new())
+    }
+
+    /// For each row number, whether the row is live. `None` if all are.
+    pub fn live_rows(&self) -> Option<BooleanBuffer> {
+        self.mask(0..self.stored_rows()).map(|mask| mask.into_parts().0)
     }
 
     pub(crate) fn deleted(&self) -> RoaringTreemap {

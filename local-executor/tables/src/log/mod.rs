@@ -26,7 +26,7 @@ use serde_json::{Value, json};
 pub(crate) use committer::{CommitProposal, Committer};
 pub(crate) use kernel::write_checkpoint;
 pub use sharing::{Fence, RemoteLocks, TableLock};
-pub(crate) use sharing::{STRAY_AGE, Sharing};
+pub(crate) use sharing::{STRAY_AGE, Sharing, changed_meanwhile};
 pub(crate) use snapshot::Pins;
 pub use snapshot::{Commit, Effect, Snapshot, TableView, Version};
 

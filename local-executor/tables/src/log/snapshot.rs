@@ -18,6 +18,11 @@ impl Version {
     pub fn next(self) -> Self {
         Self(self.0 + 1)
     }
+
+    /// The versions after this one, as far as `last`.
+    pub fn up_to(self, last: Self) -> impl DoubleEndedIterator<Item = Self> {
+        (self.0 + 1..=last.0).map(Self)
+    }
 }
 
 impl From<Version> for u64 {
@@ -100,7 +105,7 @@ pub struct TableView {
 impl TableView {
     /// The commits after `version` that this view has, oldest first. A commit that was trimmed from the log is `None`.
     pub fn commits_after(&self, version: Version) -> impl Iterator<Item = Result<Option<Arc<Commit>>>> {
-        let committed = (version.0 + 1..=self.snapshot.version.0).map(|version| self.table.commit_at(Version(version)));
+        let committed = version.up_to(self.snapshot.version).map(|version| self.table.commit_at(version));
         committed.chain(self.uncommitted.clone().map(|commit| Ok(Some(commit))))
     }
 }

@@ -1,4 +1,4 @@
-//! FOR SYSTEM_TIME AS OF: the files that a table had, found by undoing its commits from the last.
+//! The files that a table had at a time or a version, found by undoing its commits from the last.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -6,11 +6,27 @@ use std::sync::Arc;
 use hopgate_types::time::Nanos;
 use hopgate_types::{Result, SqlState};
 
-use super::snapshot::{Snapshot, Version};
+use super::snapshot::{Effect, Snapshot, Version};
 use crate::table::RetiredFile;
 use crate::{DataFile, Table};
 
 impl Table {
+    /// The table's files as of a version that the caller has pinned. `None` if the log does not reach it. It blocks.
+    pub fn files_of(&self, version: Version) -> Result<Option<Vec<Arc<DataFile>>>> {
+        let latest = self.snapshot();
+        let mut then = Snapshot::clone(&latest);
+        for later in version.up_to(latest.version).rev() {
+            then = match self.commit_at(later)? {
+                Some(commit) if commit.effect == Effect::Append => then.with(&commit.added, &[]),
+                _ if let Some((commit, removed)) = super::read(&self.directory, later)? => {
+                    then.with(&commit.added, &removed)
+                }
+                _ => return Ok(None),
+            };
+        }
+        Ok((version <= latest.version).then_some(then.files))
+    }
+
     /// The table's files as of the last commit at or before `time`. It blocks.
     pub fn files_at(self: &Arc<Self>, time: Nanos) -> Result<Vec<Arc<DataFile>>> {
         let (_pin, latest) = (self.pin(Version(0)), self.snapshot());

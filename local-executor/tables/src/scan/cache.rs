@@ -3,6 +3,7 @@
 //! The unit is a column chunk: one column of one row group. So a query brings in only the columns and the times that it
 //! reads, however large the file.
 
+use std::any::Any;
 use std::sync::Arc;
 
 use datafusion::arrow::array::{Array, ArrayRef, Int64Array};
@@ -10,10 +11,10 @@ use hopgate_types::time::{Nanos, raw_values, tick};
 
 use super::footer::Footer;
 use super::index::KeyIndex;
-use crate::DataFile;
+use crate::{DataFile, Table};
 
-/// Cached footers, column chunks and key indexes. Files never change and their names are never reused, so an entry
-/// cannot be stale.
+/// Cached footers, column chunks, key indexes, and what others derive from a file. Files never change and their names
+/// are never reused, so an entry cannot be stale.
 #[derive(Debug, Clone)]
 pub struct FileCache {
     entries: moka::sync::Cache<(Arc<str>, CacheKey), CacheEntry>,
@@ -28,6 +29,7 @@ enum CacheKey {
     Footer,
     Column(ChunkIndex),
     Index(ChunkIndex),
+    Derived(u64),
 }
 
 #[derive(Debug, Clone)]
@@ -35,6 +37,8 @@ enum CacheEntry {
     Footer(Arc<Footer>),
     Column(Arc<CachedColumn>),
     Index(Arc<KeyIndex>),
+    /// A value and its size in bytes.
+    Derived(Arc<dyn Any + Send + Sync>, usize),
 }
 
 #[derive(Debug)]
@@ -51,6 +55,7 @@ impl FileCache {
                 CacheEntry::Footer(footer) => footer.size(),
                 CacheEntry::Column(column) => column.values.get_array_memory_size(),
                 CacheEntry::Index(index) => index.size(),
+                CacheEntry::Derived(_, bytes) => *bytes,
             };
             u32::try_from(bytes + 512).unwrap_or(u32::MAX)
         };
@@ -118,5 +123,18 @@ impl FileCache {
                 self.entries.invalidate(&(name.clone(), part));
             }
         }
+    }
+}
+
+impl Table {
+    /// What [`Self::keep_derived`] was given for this file and `purpose`, if it is still cached.
+    pub fn derived<T: Any + Send + Sync>(&self, file: &DataFile, purpose: u64) -> Option<Arc<T>> {
+        let CacheEntry::Derived(value, _) = self.cache.get(file, CacheKey::Derived(purpose))? else { return None };
+        value.downcast().ok()
+    }
+
+    /// Caches a value that was computed from all rows of a file, the deleted ones too.
+    pub fn keep_derived<T: Any + Send + Sync>(&self, file: &DataFile, purpose: u64, value: Arc<T>, bytes: usize) {
+        self.cache.insert(file, CacheKey::Derived(purpose), CacheEntry::Derived(value, bytes));
     }
 }

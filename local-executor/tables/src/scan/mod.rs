@@ -9,6 +9,7 @@ mod index;
 mod numbered;
 mod pruning;
 mod reader;
+mod selection;
 mod split;
 
 use std::sync::Arc;
@@ -38,6 +39,7 @@ pub use cache::FileCache;
 pub(crate) use footer::Footer;
 pub use numbered::NumberedScan;
 pub use reader::{Batches, FileReader, RowGroupRead};
+pub use selection::{RowSelector, SelectedRows, SelectiveRead};
 pub use split::ScanSplit;
 
 use crate::io::Location;

@@ -12,7 +12,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use datafusion::arrow::array::{Array, RecordBatch, RecordBatchOptions, UInt32Array, new_null_array};
-use datafusion::arrow::compute::{concat_batches, take_record_batch};
+use datafusion::arrow::compute::{concat_batches, filter_record_batch, take_record_batch};
 use datafusion::arrow::datatypes::{Schema, SchemaRef};
 use datafusion::datasource::physical_plan::parquet::{ParquetAccessPlan, RowGroupAccess};
 use datafusion::logical_expr::Expr;
@@ -41,9 +41,9 @@ type CachedColumns = Vec<Option<(usize, Arc<CachedColumn>)>>;
 /// A scan's columns and conditions, with the files that are left after pruning.
 #[derive(Debug)]
 pub struct FileReader {
-    table: Arc<Table>,
+    pub(super) table: Arc<Table>,
     pub(crate) files: Vec<Arc<DataFile>>,
-    schema: SchemaRef,
+    pub(super) schema: SchemaRef,
     conditions: Vec<Expr>,
     pub(crate) wanted: WantedTimes,
     lookups: Vec<KeyLookup>,
@@ -164,7 +164,7 @@ impl FileReader {
         pruning.access(footer, self.row_groups(footer))
     }
 
-    fn row_groups(&self, footer: &Footer) -> impl Iterator<Item = usize> {
+    pub(super) fn row_groups(&self, footer: &Footer) -> impl Iterator<Item = usize> {
         let is_wanted = |row_group: &usize| {
             self.wanted.iter().all(|(time_column, times)| footer.times[*row_group].meet(time_column, times))
         };
@@ -172,7 +172,7 @@ impl FileReader {
     }
 
     /// The index in the file of each column that is read.
-    fn columns(&self, footer: &Footer) -> impl Iterator<Item = Option<usize>> {
+    pub(super) fn columns(&self, footer: &Footer) -> impl Iterator<Item = Option<usize>> {
         self.schema.fields().iter().map(|field| footer.column(field.name()))
     }
 
@@ -241,18 +241,16 @@ impl FileReader {
         Ok(Some(match (found, file.deleted.as_ref().and_then(|_| file.mask(footer.rows_in(row_group)))) {
             (Some(found), None) => vec![take_record_batch(&batch, &found)?],
             (None, None) => runs.into_iter().map(|run| batch.slice(run.start, run.len())).collect(),
-            (found, Some(mask)) => {
-                let rows = found.map_or_else(
-                    || runs.into_iter().flatten().map(|row| row as u32).collect(),
-                    |it| it.values().to_vec(),
-                );
-                let rows: UInt32Array = rows.into_iter().filter(|row| mask.value(*row as usize)).collect();
-                // COUNT(*) reads no column, and Arrow takes rows only from a batch that has one.
-                vec![if batch.num_columns() == 0 {
-                    batch.slice(0, rows.len())
-                } else {
-                    take_record_batch(&batch, &rows)?
-                }]
+            (Some(found), Some(mask)) => {
+                let live: UInt32Array =
+                    found.values().iter().copied().filter(|row| mask.value(*row as usize)).collect();
+                vec![take_record_batch(&batch, &live)?]
+            }
+            (None, Some(mask)) => {
+                let live = |run: Range<usize>| {
+                    filter_record_batch(&batch.slice(run.start, run.len()), &mask.slice(run.start, run.len()))
+                };
+                runs.into_iter().map(live).collect::<Result<_, _>>()?
             }
         }))
     }
@@ -280,7 +278,7 @@ impl FileReader {
         Ok(self.table.cache.keep_column(file, (row_group, column), values))
     }
 
-    fn decode(
+    pub(super) fn decode(
         &self,
         file: &DataFile,
         footer: &Footer,

@@ -11,7 +11,7 @@ use roaring::RoaringTreemap;
 
 use super::keys::KeyEvent;
 use super::writer::{PartitionWriters, StagedFile};
-use crate::log::{CommitProposal, STRAY_AGE};
+use crate::log::{CommitProposal, STRAY_AGE, changed_meanwhile};
 use crate::zipper::Days;
 use crate::{Commit, DataFile, Effect, Fence, Snapshot, Table, TableLayout, TableLock, TableView, TimeSpans, conform};
 
@@ -210,6 +210,19 @@ impl WriteTransaction {
         }
         self.work = Some(work);
         Ok(())
+    }
+
+    /// Deletes the rows that `thinned` lacks, which are files of the latest snapshot with more rows deleted. The
+    /// transaction holds the lock.
+    pub async fn delete_rows(&mut self, thinned: Vec<Arc<DataFile>>) -> Result<()> {
+        self.blocking(move |work| {
+            let files = work.snapshot().files;
+            thinned.iter().try_for_each(|thinned| {
+                let file = files.iter().find(|file| file.name == thinned.name).ok_or_else(changed_meanwhile)?;
+                work.delete(file, thinned.deleted() - file.deleted())
+            })
+        })
+        .await
     }
 
     /// Removes rows by their IDs in a [`crate::NumberedScan`] of `view`, which was taken after [`Self::lock`].

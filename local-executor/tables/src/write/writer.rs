@@ -25,7 +25,7 @@ use crate::{Batches, CachePolicy, DataFile, FileCache, Table, TableLayout, TimeS
 /// A new file's rows go straight into the cache if they take at most this many bytes.
 const RETAINED_BYTES: usize = 4 << 20;
 
-/// A row group ends once its rows take this many bytes in memory.
+/// A row group ends once its rows take this many bytes in memory. The open ones of all partitions share this much.
 const ROW_GROUP_BYTES: usize = 32 << 20;
 
 /// Removes a file that never made it into a commit from its directory and from the cache.
@@ -69,8 +69,6 @@ pub(crate) struct PartitionWriters(Vec<FileWriter>);
 
 impl PartitionWriters {
     const MOST_OPEN: usize = 16;
-    /// The open row groups of all partitions together hold no more than one file's may.
-    const MOST_BUFFERED_BYTES: usize = 32 << 20;
 
     pub(crate) fn is_empty(&self) -> bool {
         self.0.is_empty()
@@ -106,7 +104,7 @@ impl PartitionWriters {
                 finished.push(self.0.remove(0).finish(table)?);
             }
             let buffered = |writer: &FileWriter| writer.parquet.in_progress_size();
-            if self.0.iter().map(buffered).sum::<usize>() > Self::MOST_BUFFERED_BYTES
+            if self.0.iter().map(buffered).sum::<usize>() > ROW_GROUP_BYTES
                 && let Some(largest) = self.0.iter_mut().max_by_key(|writer| buffered(writer))
             {
                 largest.parquet.flush().map_err(failed)?;
@@ -156,7 +154,7 @@ impl FileWriter {
         let orphan_guard = OrphanFileGuard(Mutex::new(Some((path, name.clone(), table.cache.clone()))));
         // A column chunk is cached whole, so a hot table has small row groups.
         let (rows, bytes) = match table.cache_policy {
-            CachePolicy::Fresh => (128 << 10, 32 << 20),
+            CachePolicy::Fresh => (128 << 10, ROW_GROUP_BYTES),
             CachePolicy::Hot => (64 << 10, 1 << 20),
         };
         let mut properties = WriterProperties::builder()
