@@ -53,6 +53,7 @@ mod retention;
 mod revocation;
 mod s3;
 mod slt;
+mod stars;
 mod stores;
 mod transactions;
 mod tuning;

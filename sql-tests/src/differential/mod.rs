@@ -4,6 +4,7 @@
 //! which no condition crosses. So it shares neither slicing, pruning nor pipelines with what it checks.
 
 mod queries;
+pub mod star;
 mod world;
 
 use std::collections::{BTreeMap, HashMap};
@@ -25,6 +26,20 @@ pub struct Tally {
     pub plans: BTreeMap<String, usize>,
     pub declined: BTreeMap<String, usize>,
     pub events: BTreeMap<&'static str, usize>,
+}
+
+impl Tally {
+    fn plus(mut self, other: Self) -> Self {
+        other.plans.into_iter().for_each(|(plan, count)| *self.plans.entry(plan).or_default() += count);
+        other.declined.into_iter().for_each(|(reason, count)| *self.declined.entry(reason).or_default() += count);
+        other.events.into_iter().for_each(|(kind, count)| *self.events.entry(kind).or_default() += count);
+        Self {
+            queries: self.queries + other.queries,
+            rewritten: self.rewritten + other.rewritten,
+            with_rows: self.with_rows + other.with_rows,
+            ..self
+        }
+    }
 }
 
 const QUERIES_PER_WORLD: usize = 100;
