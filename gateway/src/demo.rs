@@ -1,11 +1,13 @@
-//! `hopgate demo`: a day of made-up events with its projection, a live table with its job, and a zipper table.
+//! `hopgate demo`: made-up events and a star with their projections, a live table with its job, and a zipper table.
 
 use std::fmt::Write;
 use std::sync::Arc;
 use std::time::Duration;
 
 use datafusion::arrow::datatypes::TimeUnit;
+use fastrand::Rng;
 use hopgate_executor::{Engine, Outcome, Session};
+use hopgate_sql::parse;
 use hopgate_types::Result;
 use hopgate_types::time::{DAY, MILLISECOND, Nanos, now, write_timestamp};
 
@@ -13,6 +15,8 @@ pub(crate) const TOUR: &str = include_str!("demo_tour.txt");
 
 /// Few enough rows for a debug build to load and backfill within seconds.
 const ROWS: Nanos = 100_000;
+const CUSTOMERS: u32 = 5000;
+const PRODUCTS: u32 = 200;
 const AUGUST_1: Nanos = 19_205 * DAY;
 
 const TABLES: &str = "
@@ -22,7 +26,12 @@ const TABLES: &str = "
     CREATE TABLE IF NOT EXISTS bili.live_clicks (
       site STRING, user_id BIGINT, ts TIMESTAMP(3), WATERMARK FOR ts AS ts - INTERVAL '5' SECOND
     ) WITH ('retention' = '1 d');
-    CREATE TABLE IF NOT EXISTS bili.clicks_per_minute (minute_end TIMESTAMP(3), site STRING, clicks BIGINT) WITH ('retention' = '1 d');
+    CREATE TABLE IF NOT EXISTS bili.clicks_per_minute (minute_end TIMESTAMP(3), site STRING, clicks BIGINT)
+    WITH ('retention' = '1 d');
+    CREATE TABLE IF NOT EXISTS bili.orders (customer_id INT, product_id INT, quantity INT, ts TIMESTAMP(3));
+    CREATE TABLE IF NOT EXISTS bili.customers (id INT, segment STRING, country STRING, PRIMARY KEY (id) NOT ENFORCED);
+    CREATE TABLE IF NOT EXISTS bili.products (
+      id INT, category STRING, price DECIMAL(6, 2), PRIMARY KEY (id) NOT ENFORCED);
     CREATE TABLE IF NOT EXISTS bili.users (id BIGINT, level BIGINT, dt DATE) PARTITIONED BY (dt)
     WITH ('layout' = 'zipper', 'zipper.key' = 'id')";
 
@@ -41,7 +50,12 @@ const PROJECTIONS: &str = "
     SELECT window_start, window_end, site, COUNT(*) AS clicks, COUNT(DISTINCT user_id) AS users
     FROM TABLE(TUMBLE(TABLE bili.live_clicks, DESCRIPTOR(ts), INTERVAL '10' SECONDS))
     GROUP BY window_start, window_end, site;
+    CREATE PROJECTION IF NOT EXISTS bili.revenue AS
+    SELECT date_trunc('day', o.ts) AS day, c.segment, c.country, p.category, SUM(o.quantity * p.price) AS revenue
+    FROM bili.orders o JOIN bili.customers c ON o.customer_id = c.id JOIN bili.products p ON o.product_id = p.id
+    GROUP BY 1, 2, 3, 4;
     ALTER PROJECTION bili.example_by_f1 REFRESH;
+    ALTER PROJECTION bili.revenue REFRESH;
     ALTER PROJECTION bili.clicks_by_site REFRESH";
 
 /// Runs statements, feeding `csv` to a COPY among them, and counts the rows that they return.
@@ -74,21 +88,43 @@ fn line(csv: &mut String, key: impl std::fmt::Display, value: u32, time: Nanos) 
     Ok(())
 }
 
+/// Loads the CSV that `rows` makes, if the table is empty.
+async fn fill(engine: &Arc<Engine>, table: &str, rows: impl FnOnce() -> Result<String>) -> Result<()> {
+    if run(engine, &format!("SELECT 1 FROM bili.{table} LIMIT 1"), "").await? == 0 {
+        run(engine, &format!("COPY bili.{table} FROM STDIN (FORMAT csv)"), &rows()?).await?;
+    }
+    Ok(())
+}
+
+/// [`ROWS`] lines, whose times are spread over some days from August 1.
+fn timed_lines<K: std::fmt::Display>(days: Nanos, values: impl Fn(&mut Rng) -> (K, u32)) -> Result<String> {
+    let (mut random, mut csv) = (Rng::with_seed(1), String::new());
+    for row in 0..ROWS {
+        let (key, value) = values(&mut random);
+        line(&mut csv, key, value, AUGUST_1 + row * days * DAY / ROWS)?;
+    }
+    Ok(csv)
+}
+
 /// Creates and fills the demo's objects that do not exist yet.
 pub(crate) async fn prepare(engine: &Arc<Engine>) -> Result<()> {
     run(engine, TABLES, "").await?;
-    if run(engine, "SELECT f1 FROM bili.dwd_data_example LIMIT 1", "").await? == 0 {
-        let (mut random, mut csv) = (fastrand::Rng::with_seed(1), String::new());
-        for row in 0..ROWS {
-            line(
-                &mut csv,
-                1 + (100.0 * random.f64().powi(2)) as u32,
-                random.u32(1..=1000),
-                AUGUST_1 + row * DAY / ROWS,
-            )?;
-        }
-        run(engine, "COPY bili.dwd_data_example FROM STDIN (FORMAT csv)", &csv).await?;
-    }
+    let event = |random: &mut Rng| (1 + (100.0 * random.f64().powi(2)) as u32, random.u32(1..=1000));
+    fill(engine, "dwd_data_example", || timed_lines(1, event)).await?;
+    let order =
+        |random: &mut Rng| (format!("{},{}", random.u32(1..=CUSTOMERS), random.u32(1..=PRODUCTS)), random.u32(1..=5));
+    fill(engine, "orders", || timed_lines(31, order)).await?;
+    let pick = |names: &[&'static str], id: u32| names[id as usize % names.len()];
+    let customer = |id| {
+        format!(
+            "{id},{},{}\n",
+            pick(&["business", "consumer", "consumer", "public"], id),
+            pick(&["CN", "DE", "US"], id)
+        )
+    };
+    fill(engine, "customers", || Ok((1..=CUSTOMERS).map(customer).collect())).await?;
+    let product = |id| format!("{id},{},{}.90\n", pick(&["books", "games", "music"], id), 4 + id % 40);
+    fill(engine, "products", || Ok((1..=PRODUCTS).map(product).collect())).await?;
     if run(engine, "SHOW PARTITIONS bili.users", "").await? == 0 {
         let days =
             (1..=30).flat_map(|day| (0..500).map(move |id| format!("{id},{},2022-08-{day:02}\n", (id + day) / 100)));
@@ -102,7 +138,7 @@ pub(crate) async fn prepare(engine: &Arc<Engine>) -> Result<()> {
 
 /// Adds a few clicks each second, some of them late, until the table is dropped or changed.
 pub(crate) async fn feed(engine: Arc<Engine>) {
-    let mut random = fastrand::Rng::new();
+    let mut random = Rng::new();
     loop {
         let mut csv = String::new();
         let clicks = (0..random.u32(20..60)).try_for_each(|_| {
@@ -117,5 +153,3 @@ pub(crate) async fn feed(engine: Arc<Engine>) {
         tokio::time::sleep(Duration::from_secs(1)).await;
     }
 }
-
-use hopgate_sql::parse;

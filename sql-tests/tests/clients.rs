@@ -53,7 +53,10 @@ async fn the_demos_tour_runs_and_its_live_table_grows() {
     std::fs::write(server.directory().join("tour.sql"), &TOUR[TOUR.find("--").unwrap()..]).unwrap();
     let (_, complaints) = server.psql(&["-f", "tour.sql"]);
     assert_eq!(complaints, format!("psql:tour.sql:9: {FLINKS_MEANING}"));
-    assert_eq!(client.run("SELECT name, hits FROM sys.projections").await, "clicks_by_site 1\nexample_by_f1 1");
+    assert_eq!(
+        client.run("SELECT name, hits FROM sys.projections").await,
+        "clicks_by_site 1\nexample_by_f1 1\nrevenue 2"
+    );
 }
 
 #[tokio::test]
