@@ -248,7 +248,7 @@ async fn a_dimensions_owner_has_no_say_and_a_query_that_leaves_it_out_takes_no_l
     assert_eq!(server.log_in("ann", "").await.unwrap().state("ALTER PROJECTION p SUSPEND").await, "42501");
     assert_eq!(admin.run(&format!("{REQUIRED}; BEGIN; {MOVE}; SELECT SUM(amount) FROM orders")).await, "111");
     server.connect().await.run("DELETE FROM customers WHERE id = 2").await;
-    assert_eq!(admin.run(&format!("COMMIT; {BY_SEGMENT}")).await, "shop 11");
+    assert_eq!(admin.run(BY_SEGMENT).await, "shop 11", "a query that joins it sees the transaction's write");
 }
 
 #[tokio::test]

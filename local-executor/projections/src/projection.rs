@@ -109,6 +109,8 @@ pub struct Projection {
     pub(crate) progress: watch::Sender<ProjectionProgress>,
     pub(crate) stopped: CancellationToken,
     pub usage: Usage,
+    /// Each statement that has pinned it holds a copy.
+    pub(crate) readers: Arc<()>,
     /// In a deployment of several processes, the lease if this process holds it.
     pub(crate) lease: watch::Sender<Option<Arc<Fence>>>,
     /// The failure that the lease holder has reported, if another process holds the lease.
@@ -145,6 +147,7 @@ impl Projection {
             progress: watch::Sender::default(),
             stopped: CancellationToken::new(),
             usage: Usage::new(),
+            readers: Arc::default(),
             lease: watch::Sender::default(),
             holder_failure: watch::Sender::default(),
             cluster,

@@ -109,7 +109,7 @@ impl Session {
             None => {
                 let (table, is_wanted) =
                     (compiled_query.table(), |it: &Projection| compiled_query.projections().any(|id| id == it.id));
-                self.pin(objects, &[table], is_wanted)
+                self.pin(objects, &compiled_query.tables(), is_wanted)
                     .await?
                     .remove(&table)
                     .ok_or_else(|| SqlError::internal("a table is not pinned"))?

@@ -66,7 +66,7 @@ impl Session {
                 });
             }
             progress.is_foreign = latest.is_foreign(projection, &self.settings.role);
-            let pinned = PinnedProjection { projection: projection.clone(), progress, dimensions };
+            let pinned = PinnedProjection::new(projection.clone(), progress, dimensions);
             pins.entry(projection.definition.table()).and_modify(|table| table.projections.push(pinned));
         }
         Ok(pins)

@@ -11,6 +11,7 @@ mod access_path;
 mod pipelines;
 mod scan;
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
 
@@ -36,6 +37,8 @@ use access_path::{AccessPath, BoundAccessPath};
 #[derive(Debug)]
 pub struct CompiledQuery {
     table: Uuid,
+    /// All tables that the query reads.
+    tables: BTreeSet<Uuid>,
     /// For each projection that fits: its id, the dimensions that the answer depends on, and the access path.
     projected: Vec<(Uuid, DimensionSet, AccessPath)>,
     plain: Option<AccessPath>,
@@ -147,11 +150,16 @@ impl CompiledQuery {
             return Err(unfit("has no access path"));
         }
         let size = (16_384 + 768 * count_expressions(plan)?) * (projected.len() + 1);
-        Ok(Self { table, projected, plain, size })
+        let tables = UnboundTable::all_in(plan)?.iter().map(|it| it.table).collect();
+        Ok(Self { table, tables, projected, plain, size })
     }
 
     pub fn table(&self) -> Uuid {
         self.table
+    }
+
+    pub fn tables(&self) -> Vec<Uuid> {
+        self.tables.iter().copied().collect()
     }
 
     /// The ids of the projections that have an access path.

@@ -33,6 +33,8 @@ use crate::{BaseSnapshot, Projection};
 
 /// Reading fewer rows than this is quick, whatever share of the facts they are.
 const FEW_ROWS: u64 = 100_000;
+/// What it costs to pick out a fact and move it, in rows that a plain query reads and joins.
+pub(crate) const MOVED_FACT_COST: u64 = 64;
 
 /// The versions that a correction leads to.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -134,7 +136,7 @@ impl JoinChanges {
     /// Estimated cost, in rows that a plain query reads and joins.
     fn cost(&self) -> u64 {
         let searched = if self.keys.iter().all(Vec::is_empty) { 0 } else { self.facts[0].rows() };
-        searched / 4 + 24 * self.affected()
+        searched / 3 + MOVED_FACT_COST * self.affected()
     }
 
     /// Whether a correction takes less than to compute all slices again.

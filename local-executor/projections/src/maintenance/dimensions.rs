@@ -1,6 +1,7 @@
 //! The dimensions of a projection over a join, as one round of upkeep sees them.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use hopgate_exec::Runtime;
 use hopgate_tables::{Pin, Snapshot, Table, TableView};
@@ -15,6 +16,10 @@ use crate::definition::DimensionSet;
 use crate::join::{DanglingKeys, JoinSide};
 use crate::projection::CoveredSlices;
 use crate::{BaseSnapshot, DesiredState, Projection};
+
+/// From this many facts on, a correction takes long enough to slow down the queries beside it.
+const MANY_FACTS: u64 = 2_000_000;
+const LONGEST_YIELD: Duration = Duration::from_secs(5);
 
 pub(super) struct DimensionWatch<'a> {
     tables: &'a [Arc<Table>],
@@ -69,6 +74,20 @@ impl DimensionStep {
 }
 
 impl Projection {
+    /// Waits until no statement has the projection pinned, for at most `longest`. A statement that follows a change
+    /// then has the cores to itself, however many projections that change has touched.
+    async fn yield_to_readers(&self, longest: Duration) {
+        let idle = async {
+            // A short gap between two statements does not count.
+            let mut quiet = 0;
+            while quiet < 3 {
+                tokio::time::sleep(Duration::from_millis(10)).await;
+                quiet = if Arc::strong_count(&self.readers) == 1 { quiet + 1 } else { 0 };
+            }
+        };
+        let _ = tokio::time::timeout(longest, idle).await;
+    }
+
     pub(super) async fn dimension_step(
         self: &Arc<Self>,
         runtime: &Runtime,
@@ -76,6 +95,7 @@ impl Projection {
         base: &BaseSnapshot,
         DimensionSnapshot { views, .. }: &DimensionSnapshot,
         desired: &DesiredState,
+        is_refresh: bool,
     ) -> Result<DimensionStep> {
         let mut position = covered.map(|it| it.position.clone());
         let known = |index: usize| position.as_ref()?.dimensions.get(index);
@@ -95,6 +115,9 @@ impl Projection {
                 if let Some(target) = self.correction_target(&covered.position, base, views, DimensionSet::ALL)? =>
             {
                 position.iter_mut().for_each(|it| it.version = target.version);
+                if !is_refresh && base.whole().rows() >= MANY_FACTS {
+                    self.yield_to_readers(LONGEST_YIELD.min(desired.options.max_lag / 2)).await;
+                }
                 let correction = self.correction(runtime, covered, &target, (base, views), u64::MAX).await?;
                 correction.ok_or_else(|| SqlError::internal("a correction was left unmade"))?
             }

@@ -119,7 +119,7 @@ impl Projection {
         let is_recent =
             now - source_snapshot.at <= max_lag.unwrap_or(self.desired().options.max_lag).as_nanos() as Nanos;
         is_recent.then(|| PinnedTable {
-            projections: vec![PinnedProjection { projection: self.clone(), progress, dimensions: Vec::new() }],
+            projections: vec![PinnedProjection::new(self.clone(), progress, Vec::new())],
             base: BaseSnapshot::External(source_snapshot),
         })
     }

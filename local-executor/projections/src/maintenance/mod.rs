@@ -23,7 +23,7 @@ mod source_progress;
 mod upkeep;
 
 pub(crate) use backlog::{Backlog, Lag};
-pub(crate) use correction::{Correction, CorrectionCache, CorrectionTarget};
+pub(crate) use correction::{Correction, CorrectionCache, CorrectionTarget, MOVED_FACT_COST};
 pub(crate) use external::SourceObservation;
 pub(crate) use lease::UpkeepFailure;
 pub use lease::UpkeepReport;

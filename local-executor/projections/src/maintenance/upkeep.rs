@@ -117,7 +117,9 @@ impl Projection {
     ) -> Result<(), UpkeepError> {
         loop {
             let covered = self.progress().covered;
-            let step = self.dimension_step(runtime, covered.as_ref(), &S::base(snapshot), dimensions, desired).await?;
+            let step = self
+                .dimension_step(runtime, covered.as_ref(), &S::base(snapshot), dimensions, desired, is_refresh)
+                .await?;
             let increment =
                 source.changes_since(self, step.position.as_ref(), &step.correction.dirty, snapshot, desired)?;
             let corrected = step.position.clone().map(|it| Position { dimensions: step.positions(), ..it });

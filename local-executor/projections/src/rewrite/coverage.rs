@@ -22,7 +22,7 @@ use super::unbound_table::scan;
 use crate::base::{RowSet, narrow_files};
 use crate::definition::{DimensionSet, QueryShape, SLICES, START, SliceLayout, column, filtered};
 use crate::join::JoinSide;
-use crate::maintenance::{Backlog, Correction, CorrectionTarget, HISTORY_LOST, Lag, before};
+use crate::maintenance::{Backlog, Correction, CorrectionTarget, HISTORY_LOST, Lag, MOVED_FACT_COST, before};
 use crate::projection::CoveredSlices;
 use crate::{BaseSnapshot, PinnedProjection, Projection, ProjectionProgress};
 
@@ -41,6 +41,10 @@ pub(crate) struct Candidate<'a> {
 }
 
 impl PinnedProjection {
+    pub fn new(projection: Arc<Projection>, progress: ProjectionProgress, dimensions: Vec<TableView>) -> Self {
+        Self { _reading: projection.readers.clone(), projection, progress, dimensions }
+    }
+
     pub(crate) fn candidate<'a>(&'a self, base: &'a BaseSnapshot) -> Candidate<'a> {
         Candidate { projection: &self.projection, progress: &self.progress, base, dimensions: &self.dimensions }
     }
@@ -140,7 +144,7 @@ impl Candidate<'_> {
         now: Nanos,
     ) -> Result<Coverage, Refusal> {
         let (Some(target), Some(covered)) = (&coverage.target, &self.progress.covered) else { return Ok(coverage) };
-        let most = coverage.plain_rows.map_or(u64::MAX, |plain| plain.max(24 * SMALL));
+        let most = coverage.plain_rows.map_or(u64::MAX, |plain| plain.max(MOVED_FACT_COST * SMALL));
         let costlier = || {
             decline(
                 Reason::Costlier,

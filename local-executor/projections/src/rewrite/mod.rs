@@ -56,6 +56,7 @@ pub struct PinnedProjection {
     pub progress: ProjectionProgress,
     /// A view of each of [`Projection::dimensions`].
     pub dimensions: Vec<TableView>,
+    pub(crate) _reading: Arc<()>,
 }
 
 #[derive(Debug)]

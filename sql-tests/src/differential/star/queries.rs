@@ -73,7 +73,7 @@ const LINKS: [StarLink; 6] = [
         parent: "f",
         on: "p.id = f.payer",
         using: None,
-        extra: "f.n > 1",
+        extra: "f.x > 1",
         keys: &["p.segment", "p.active"],
         sums: &["SUM(p.nation)"],
         others: &["MIN(p.nation)"],
@@ -238,6 +238,7 @@ impl StarWorld {
                 _ => plan.conditions.push(self.condition_on(&key)),
             }
         }
+        let may_have_label = plan.has("c") && aim.keys.iter().any(|it| it == "c.segment");
         let window = aim.time.filter(|it| plan.can_read(it)).and_then(|time| self.ask_for_time(&mut plan, time));
         for link in &LINKS {
             // As a dataset does that joins everything.
@@ -252,7 +253,7 @@ impl StarWorld {
         plan.aggregates.extend(
             (plan.aggregates.is_empty() && (plan.keys.is_empty() || self.one_in(2))).then(|| "COUNT(*)".into()),
         );
-        let has_label = plan.has("c") && aim.keys.iter().any(|it| it == "c.segment") && self.one_in(4);
+        let has_label = may_have_label && plan.has("c") && self.one_in(4);
         let sql = self.select(plan, "{facts} f", has_label);
         let [ours, postgres] = window.unwrap_or(["facts"; 2]).map(|facts| sql.replace("{facts}", facts));
         StarQuery { ours, postgres, fits }
@@ -300,6 +301,8 @@ impl StarWorld {
 
     fn condition_on(&mut self, key: &str) -> String {
         let value = match key {
+            // The optimizer would see that an inner join's key is never NULL, and drop other joins.
+            "c.id" => return format!("{key} <> {}", self.values.usize(..4)),
             "p.active" => return format!("{key} IS NOT TRUE"),
             "COALESCE(n.region, 'none')" => return format!("{key} <> '{}'", ["east", "none"][self.values.usize(..2)]),
             "f.item" | "c.segment" | "p.segment" => ["'a'", "'b'", "'A'"][self.values.usize(..3)],
