@@ -101,10 +101,6 @@ impl CorrectionCache {
         }
         shared
     }
-
-    fn forget(&self, target: &CorrectionTarget) {
-        self.0.lock().retain(|(other, _)| other != target);
-    }
 }
 
 /// Whether a table's rows may differ from those at `version`.
@@ -205,7 +201,12 @@ impl Projection {
         // The facts of an older position may fail where they meet newer dimensions, though no present row does.
         let is_avoidable =
             |error: &SqlError| error.state == SqlState::OutOfMemory || error.state.code().starts_with("22");
-        let shared = covered.corrections.of(target);
+        let (shared, own) = (covered.corrections.of(target), OnceCell::new());
+        if let Some(correction) = shared.correction.get() {
+            return Ok(Some(correction.clone()));
+        }
+        // The changes of another attempt may name files of an external table that are gone by now.
+        let known = if let BaseSnapshot::External(_) = base { &own } else { &shared.changes };
         let finding = || async {
             let (this, covered, base, views, version) =
                 (self.clone(), covered.clone(), base.clone(), views.to_vec(), target.version);
@@ -214,17 +215,14 @@ impl Projection {
                 changes => changes.map(|it| it.map(Arc::new)),
             }
         };
-        let Some(changes) = shared.changes.get_or_try_init(finding).await? else {
+        let Some(changes) = known.get_or_try_init(finding).await? else {
             let dangling = covered.position.dimensions.iter().map(|it| it.dangling.clone());
             return Ok(Some(Arc::new(Correction::giving_up(dangling.collect()))));
         };
         if !changes.is_small() {
             return Ok(Some(Arc::new(Correction::giving_up(changes.dangling.clone()))));
         }
-        // The changes name an external table's files, which may be gone by the next attempt.
-        let forget = || matches!(base, BaseSnapshot::External(_)).then(|| covered.corrections.forget(target));
-        if !shared.correction.initialized() && changes.cost() > most {
-            forget();
+        if changes.cost() > most {
             return Ok(None);
         }
         let making = || async {
@@ -236,7 +234,7 @@ impl Projection {
                 correction => correction.map(Arc::new),
             }
         };
-        shared.correction.get_or_try_init(making).await.inspect_err(|_| _ = forget()).cloned().map(Some)
+        shared.correction.get_or_try_init(making).await.cloned().map(Some)
     }
 
     /// This blocks.

@@ -84,7 +84,7 @@ impl ProjectionDefinition {
         let (new, again): (Vec<_>, Vec<_>) = self.dimensions.iter().partition(|it| !found.has(it.index));
         for dimension in new.into_iter().chain(again.into_iter().filter(|it| it.is_unique)) {
             for index in 0..rooted.graph.relations.len() {
-                if let Some(absorbed) = absorb(rooted, index, dimension)? {
+                if let Some(absorbed) = absorb(rooted, index, dimension, &self.slices.filter)? {
                     return Ok(Some((dimension.index, absorbed)));
                 }
             }
@@ -93,8 +93,13 @@ impl ProjectionDefinition {
     }
 }
 
-/// The graph with one of its relations as `dimension`, if it is joined as that is.
-fn absorb(rooted: &RootedGraph, index: usize, dimension: &Dimension) -> Result<Option<RootedGraph>, Refusal> {
+/// The graph with one of its relations as `dimension`, if it is joined as that is. `filter` is the projection's.
+fn absorb(
+    rooted: &RootedGraph,
+    index: usize,
+    dimension: &Dimension,
+    filter: &[Expr],
+) -> Result<Option<RootedGraph>, Refusal> {
     let relation = &rooted.graph.relations[index];
     if !relation.table.as_ref().is_ok_and(|it| it.table == dimension.source.table)
         || relation.on.is_some() && !dimension.is_left
@@ -124,6 +129,8 @@ fn absorb(rooted: &RootedGraph, index: usize, dimension: &Dimension) -> Result<O
         rooted.finish_absorbing(&absorbed, None)?;
         let fits = stored.iter().all(|it| implied(&rooted.graph.conditions, it));
         rooted.graph.conditions.retain(|it| *it == dimension.marker() || !implied(&stored, it));
+        // What ON implies is gone, but the query still has to show that it needs no row outside the filter.
+        rooted.graph.conditions.extend(filter.iter().filter(|it| implied(&stored, it)).cloned());
         return Ok(fits.then_some(rooted));
     };
     // ON has lost the conditions on the fact that WHERE implies.
