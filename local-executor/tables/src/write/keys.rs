@@ -2,7 +2,8 @@
 
 use std::sync::{Arc, LazyLock};
 
-use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::array::{RecordBatch, UInt32Array};
+use datafusion::arrow::compute::take_record_batch;
 use datafusion::arrow::row::{RowConverter, SortField};
 use hopgate_types::{Result, key_of};
 use roaring::RoaringTreemap;
@@ -12,6 +13,36 @@ use crate::{DataFile, FileScan, conform};
 
 /// About how many new keys are looked up in one pass over the table's keys.
 const KEYS_PER_PASS: usize = 1 << 20;
+
+/// A lookup in a file's indexes costs about as much as to hash this many of its keys.
+const ROWS_PER_LOOKUP: u64 = 256;
+/// What the cache knows the index of a file's first row group by. Those of the others follow.
+const FIRST_INDEX: u64 = u64::from_be_bytes(*b"keys\0\0\0\0");
+
+/// The rows of a row group by the hashes of their keys. Each entry has the top of a hash above the number of its row.
+struct HashIndex(Vec<u64>);
+
+impl HashIndex {
+    const ROW_BITS: u32 = 24;
+
+    fn tag(hash: u128) -> u64 {
+        hash as u64 >> Self::ROW_BITS
+    }
+
+    fn new(hashes: &[u128]) -> Self {
+        let mut entries: Vec<_> =
+            hashes.iter().zip(0..).map(|(hash, row)| Self::tag(*hash) << Self::ROW_BITS | row).collect();
+        entries.sort_unstable();
+        Self(entries)
+    }
+
+    /// The rows that may have a key with this hash.
+    fn rows(&self, hash: u128) -> impl Iterator<Item = usize> {
+        let tag = Self::tag(hash);
+        let from = &self.0[self.0.partition_point(|it| it >> Self::ROW_BITS < tag)..];
+        from.iter().take_while(move |it| *it >> Self::ROW_BITS == tag).map(|it| (it % (1 << Self::ROW_BITS)) as usize)
+    }
+}
 
 /// A file that a write transaction added, or keys that it deleted, since it last deduplicated its keys.
 #[derive(Debug, Clone)]
@@ -50,13 +81,47 @@ impl StagedWrites {
             }
             if keys.len() >= KEYS_PER_PASS || self.events.is_empty() {
                 let all = self.snapshot();
+                let index_bytes =
+                    all.files.iter().map(|file| file.stored_rows() as usize * size_of::<u64>()).sum::<usize>();
                 for file in all.files.iter().filter(|file| !newer.contains(&file.name)) {
-                    self.delete_where(file, |key| keys.contains(&key))?;
+                    if keys.len() as u64 * ROWS_PER_LOOKUP < file.rows && index_bytes <= self.table.cache.capacity() / 2
+                    {
+                        self.delete_keys(file, &keys)?;
+                    } else {
+                        self.delete_where(file, |key| keys.contains(&key))?;
+                    }
                 }
                 keys.clear();
             }
         }
         Ok(())
+    }
+
+    /// Deletes the live rows of a file that have one of a few keys.
+    fn delete_keys(&mut self, file: &Arc<DataFile>, keys: &KeyHashes) -> Result<()> {
+        let scan = FileScan { table: self.table.clone(), files: Vec::new(), schema: self.layout.key.clone() };
+        let (reading, footer, mut doomed) = (scan.reading(Vec::new()), self.table.footer(file)?, RoaringTreemap::new());
+        for row_group in 0..footer.times.len() {
+            let (stored, purpose) =
+                (|| reading.stored_row_group(file, &footer, row_group), FIRST_INDEX + row_group as u64);
+            let index = match self.table.derived::<HashIndex>(file, purpose) {
+                Some(index) => index,
+                None => {
+                    let index = Arc::new(HashIndex::new(&hashes(&stored()?)?));
+                    self.table.keep_derived(file, purpose, index.clone(), size_of_val(&index.0[..]));
+                    index
+                }
+            };
+            let first = footer.rows_in(row_group).start;
+            let is_live = |row: &u32| file.deleted.as_ref().is_none_or(|it| !it.contains(first + u64::from(*row)));
+            let rows: UInt32Array =
+                keys.iter().flat_map(|key| index.rows(*key)).map(|row| row as u32).filter(is_live).collect();
+            if !rows.is_empty() {
+                let found = hashes(&take_record_batch(&stored()?, &rows)?)?.into_iter().zip(rows.values());
+                doomed.extend(found.filter(|(key, _)| keys.contains(key)).map(|(_, row)| first + u64::from(*row)));
+            }
+        }
+        self.delete(file, doomed)
     }
 
     /// Deletes the live rows of a file whose key hash `goes` accepts. Rows are visited from the last to the first.
