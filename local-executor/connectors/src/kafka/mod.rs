@@ -3,6 +3,7 @@
 
 mod clients;
 mod config;
+mod prefetch;
 mod records;
 mod start;
 mod writer;
@@ -243,9 +244,13 @@ impl SplitReader for Kafka {
     fn read(self: Arc<Self>, splits: Vec<Split>, schema: SchemaRef, _: &[Expr]) -> Result<Morsels> {
         let (wanted, metadata) = self.columns.divide(&schema);
         let (decoder, metadata) = (self.format.decoder(&wanted), Arc::<[_]>::from(metadata));
-        Ok(Box::new(splits.into_iter().map(move |split| {
+        let groups = prefetch::PrefetchGroup::of_splits(&splits);
+        Ok(Box::new(splits.into_iter().zip(groups).map(move |(split, group)| {
             let (clients, decoder, metadata) = (self.clients.clone(), decoder.clone(), metadata.clone());
-            lazily(move || records::PartitionReader::open(clients.lend()?, split, decoder, metadata))
+            lazily(move || {
+                Ok(records::PartitionReader::open(clients.lend()?, split, decoder, metadata)?
+                    .with_group(group.as_deref()))
+            })
         })))
     }
 }

@@ -18,6 +18,7 @@ use rdkafka::{Message, Offset, Timestamp, TopicPartitionList};
 
 use super::TopicPartition;
 use super::clients::{PATIENCE, PooledConsumer};
+use super::prefetch::{PrefetchGroup, Prefetched};
 use crate::columns::ColumnOrigin;
 use crate::{Chunk, RecordFingerprint, Split};
 
@@ -62,7 +63,25 @@ fn column(key: &str, messages: &[OwnedMessage]) -> Result<ArrayRef> {
     })
 }
 
+pub(super) fn partition_of(split: &Split) -> Result<TopicPartition> {
+    let named = split.key.strip_prefix("topic ").and_then(|it| it.split_once(", partition "));
+    let partition = named.and_then(|(topic, number)| Some((topic.into(), number.parse().ok()?)));
+    partition.ok_or_else(|| SqlError::internal("a split is no partition"))
+}
+
+/// The record that the split continues from, if that is near enough to be checked.
+fn checked_record(split: &Split) -> Option<RecordFingerprint> {
+    let within_reach = split.first.max(split.offsets.start - MOST_REREAD)..split.offsets.start;
+    split.after.filter(|it| within_reach.contains(&it.offset))
+}
+
+pub(super) fn first_to_fetch(split: &Split) -> i64 {
+    checked_record(split).map_or(split.offsets.start, |it| it.offset)
+}
+
 pub(super) struct PartitionReader {
+    /// Is read first. The client has its assignment once this is `None`.
+    prefetched: Option<Prefetched>,
     client: PooledConsumer,
     partition: TopicPartition,
     /// What is left to read.
@@ -81,20 +100,32 @@ impl PartitionReader {
         decoder: Arc<dyn Decoder>,
         metadata: Arc<[(FieldRef, ColumnOrigin)]>,
     ) -> Result<Self> {
-        let named = split.key.strip_prefix("topic ").and_then(|it| it.split_once(", partition "));
-        let partition = named.and_then(|(topic, number)| Some((topic.into(), number.parse().ok()?)));
-        let partition = partition.ok_or_else(|| SqlError::internal("a split is no partition"))?;
-        let within_reach = split.first.max(split.offsets.start - MOST_REREAD)..split.offsets.start;
-        split.after.take_if(|record_fingerprint| !within_reach.contains(&record_fingerprint.offset));
-        let records = Self { client, partition, split, asked_again: None, decoder, metadata };
-        records.assign().map(|()| records)
+        let (partition, prefetched) = (partition_of(&split)?, Some(Prefetched::default()));
+        split.after = checked_record(&split);
+        Ok(Self { prefetched, client, partition, split, asked_again: None, decoder, metadata })
+    }
+
+    pub(super) fn with_group(self, group: Option<&PrefetchGroup>) -> Self {
+        let prefetched = group.map(|it| it.take(&self.client.clients, self.partition.1));
+        Self { prefetched: prefetched.or(self.prefetched), ..self }
+    }
+
+    fn poll(&mut self) -> Result<Option<Result<OwnedMessage, KafkaError>>> {
+        if let Some(prefetched) = &mut self.prefetched {
+            if let Some(message) = prefetched.records.pop_front() {
+                return Ok(Some(Ok(message)));
+            } else if prefetched.is_complete {
+                return Ok(Some(Err(KafkaError::PartitionEOF(self.partition.1))));
+            }
+            self.prefetched = None;
+            self.assign()?;
+        }
+        Ok(self.client.poll(Duration::from_millis(100)).map(|polled| polled.map(|it| it.detach())))
     }
 
     fn assign(&self) -> Result<()> {
         let ((topic, number), mut list) = (&self.partition, TopicPartitionList::new());
-        let from = Offset::Offset(
-            self.split.after.map_or(self.split.offsets.start, |record_fingerprint| record_fingerprint.offset),
-        );
+        let from = Offset::Offset(first_to_fetch(&self.split));
         let assigned = list.add_partition_offset(topic, *number, from).and_then(|()| self.client.assign(&list));
         assigned.map_err(|error| self.client.failure(error))
     }
@@ -142,7 +173,7 @@ impl PartitionReader {
     fn fetch(&mut self) -> Result<Vec<OwnedMessage>> {
         let (mut messages, mut bytes, mut heard) = (Vec::new(), 0, Instant::now());
         while !self.split.offsets.is_empty() && messages.len() < BATCH_ROWS && bytes < BATCH_BYTES {
-            match self.client.poll(Duration::from_millis(100)).map(|polled| polled.map(|it| it.detach())) {
+            match self.poll()? {
                 Some(Ok(message)) => {
                     if self.split.after.is_some() {
                         self.check_continues(Some(record_fingerprint(&message)))?;
@@ -153,7 +184,7 @@ impl PartitionReader {
                     bytes += size + message.key().map_or(0, <[u8]>::len);
                     messages.extend(is_wanted.then_some(message));
                 }
-                Some(Err(KafkaError::PartitionEOF(_))) if !self.is_at_end()? => {}
+                Some(Err(KafkaError::PartitionEOF(_))) if self.prefetched.is_none() && !self.is_at_end()? => {}
                 Some(Err(KafkaError::PartitionEOF(_))) => {
                     self.check_continues(None)?;
                     self.split.offsets.start = self.split.offsets.end;
