@@ -11,7 +11,7 @@ use crate::{Client, tls};
 
 pub struct Server {
     binary: PathBuf,
-    arguments: Vec<String>,
+    pub arguments: Vec<String>,
     directory: TempDir,
     process: Option<Child>,
     /// Its variables, besides the test's own.

@@ -22,6 +22,7 @@ async fn rewritten_rows_equal_naive_rows() {
     for plan in ["general", "compiled", "cached"] {
         assert!(tally.plans[plan] * 10 >= tally.rewritten, "too few plans were {plan}: {tally:?}");
     }
+    assert!(tally.combined > 0, "no query read two projections: {tally:?}");
     assert!(tally.with_rows * 10 >= tally.rewritten * 7, "too many answers were empty: {tally:?}");
 }
 

@@ -114,6 +114,33 @@ async fn a_data_directory_of_format_2_opens_whole() {
     assert_eq!(client.run("SELECT site, SUM(price) FROM orders GROUP BY site").await, "NULL 19.99");
 }
 
+/// `formats/2-lists.sql` made this one, which has distinct values as lists, like format 1. Most of its rows have expired.
+#[tokio::test]
+async fn lists_of_distinct_values_become_sets_though_their_rows_have_expired() {
+    let mut server = Server::stopped(BINARY, &["serve"]);
+    copy_tree(&repository("sql-tests/formats/2-lists"), &server.data_dir());
+    let archive = format!(
+        "{REQUIRED}; SET 'table.optimizer.materialization.consistency' = 'archive';
+         SET 'table.optimizer.materialization.max-lag' = '99999 d';
+         SELECT COUNT(DISTINCT name), COUNT(DISTINCT id), COUNT(DISTINCT price), COUNT(DISTINCT ts) FROM visits"
+    );
+    for (step, counts) in [
+        ("", "3 3 2 4"),
+        ("INSERT INTO visits VALUES ('b', -9000000000, 1.5, '2999-01-01'), ('d', 1, 1.5, '2999-01-01')", "4 3 2 4"),
+        ("ALTER PROJECTION daily REFRESH", "4 3 2 4"),
+    ] {
+        server.resume();
+        let client = server.connect().await;
+        assert_eq!(client.run(&format!("{step}; {archive}")).await, counts);
+        assert_eq!(
+            client.run("SELECT names, times FROM daily WHERE day < '2001-01-01' ORDER BY day").await,
+            "2 2\n0 1"
+        );
+        assert!(client.notices().iter().all(|it| it.severity() != "WARNING"));
+        server.kill();
+    }
+}
+
 /// `formats/1-jobs.sql` made this one, in which a job has stopped with state in each kind of operator.
 #[tokio::test]
 async fn a_job_of_format_1_goes_on() {

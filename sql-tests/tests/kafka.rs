@@ -269,3 +269,22 @@ async fn a_javas_properties_are_taken_and_their_secrets_kept() {
         assert!(complaint(&client, &format!("ALTER TABLE events SET ({option})")).await.contains(words));
     }
 }
+
+#[tokio::test]
+async fn the_tails_of_many_partitions_count_once() {
+    let (broker, server) = (Broker::start(200), serve());
+    let client = server.connect().await;
+    broker
+        .declare(
+            &client,
+            "site STRING, n BIGINT, ts TIMESTAMP(3)",
+            "'topic' = 'events', 'scan.startup.mode' = 'earliest-offset'",
+        )
+        .await;
+    let query = "SELECT COUNT(*), SUM(n) FROM events";
+    broker.send("events", (0..300).map(|n| (n as i32 % 200, event(n))));
+    client.run(&format!("CREATE PROJECTION p WITH ('max-lag' = '1 d') AS {query}")).await;
+    client.run("ALTER PROJECTION p REFRESH; ALTER PROJECTION p SUSPEND").await;
+    broker.send("events", (300..2000).map(|n| (if n < 490 { n as i32 % 200 } else { 7 }, event(n))));
+    assert_eq!(exact(&client, query).await, "2000 1999000");
+}

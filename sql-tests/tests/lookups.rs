@@ -75,7 +75,7 @@ async fn a_lookup_in_files_follows_their_options() {
 
 impl Database {
     /// `execute` runs a statement there, and tells whether it could.
-    async fn check(&self, url: &str, execute: impl Fn(&str) -> bool) {
+    async fn check(&self, url: &str, time_type: &str, execute: impl Fn(&str) -> bool) {
         eventually("the database serves", async || {
             execute("CREATE TABLE buyers (name VARCHAR(20), level INT, since TIMESTAMP NULL, vip BOOLEAN)")
         })
@@ -101,6 +101,23 @@ impl Database {
             .await;
         assert_eq!(rows, "other NULL NULL f\no'é 1 2022-08-01 10:00:00 t");
         assert!(complaint(&client, "SELECT * FROM wrong").await.contains("nowhere"));
+        // The last row cannot be read here, so only a condition that is tested there lets a scan succeed.
+        assert!(execute(&format!(
+            "CREATE TABLE mixed (name VARCHAR(20), level INT, since {time_type}, vip VARCHAR(9))"
+        )));
+        assert!(execute(
+            "INSERT INTO mixed VALUES ('it''s', 1, '2022-08-01 10:00:00', 'true'), ('IT''S', 9, '2022-08-01 10:00:01', 'true'),
+             ('bad', 5, '2023-01-01', 'perhaps')"
+        ));
+        client.run(&table("mixed", "mixed")).await;
+        for condition in ["name = 'it''s'", "level < 3", "level IN (1, 7)", "since <= '2022-08-01 10:00:00'"] {
+            assert_eq!(
+                client.run(&format!("SELECT level, vip FROM mixed WHERE {condition}")).await,
+                "1 t",
+                "{condition}"
+            );
+        }
+        assert!(complaint(&client, "SELECT vip FROM mixed WHERE name > 'c'").await.contains("perhaps"));
         client
             .run(&format!(
                 "{STREAMING}; INSERT INTO joined SELECT id, level FROM ({});
@@ -119,11 +136,11 @@ async fn a_late_row_in_postgres_joins() {
     let Some(database) = Database::postgres() else { return };
     let url = format!("postgresql://tester@127.0.0.1:{}/postgres", database.port);
     let execute = |sql: &str| Command::new("psql").args(["-X", &url, "-c", sql]).output().unwrap().status.success();
-    database.check("jdbc:postgresql://127.0.0.1:PORT/postgres", execute).await;
+    database.check("jdbc:postgresql://127.0.0.1:PORT/postgres", "TIMESTAMP", execute).await;
 }
 
 #[tokio::test]
 async fn a_late_row_in_mariadb_joins() {
     let Some(database) = Database::mariadb() else { return };
-    database.check("jdbc:mysql://127.0.0.1:PORT/shop", |sql| database.try_run(sql).is_ok()).await;
+    database.check("jdbc:mysql://127.0.0.1:PORT/shop", "DATETIME", |sql| database.try_run(sql).is_ok()).await;
 }

@@ -20,6 +20,7 @@ mod delta;
 mod deployment;
 mod dialects;
 mod differential;
+mod distinct;
 mod drivers;
 mod durability;
 mod encryption;
@@ -48,9 +49,11 @@ mod operators;
 mod past;
 mod plan_cache;
 mod privileges;
+mod pushdown;
 mod rest;
 mod retention;
 mod revocation;
+mod roll_ups;
 mod s3;
 mod slt;
 mod stars;
@@ -106,6 +109,15 @@ async fn exact(client: &Client, query: &str) -> String {
     }
     client.run("RESET ALL").await;
     plain
+}
+
+/// Declares the table `numbers`, whose column `n` counts from 0 to `rows` - 1.
+fn numbers(rows: u32) -> String {
+    format!(
+        "CREATE TABLE numbers (n BIGINT)
+         WITH ('connector' = 'datagen', 'fields.n.kind' = 'sequence', 'fields.n.start' = '0', 'fields.n.end' = '{}')",
+        rows - 1
+    )
 }
 
 /// The message of a statement that must fail, with its hint.

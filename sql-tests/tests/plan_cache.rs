@@ -185,3 +185,31 @@ async fn an_open_value_may_equal_any_other() {
         assert_eq!(client.last_plan().await, "cached");
     }
 }
+
+#[tokio::test]
+async fn what_stands_above_the_aggregates_is_cached_too() {
+    let server = serve();
+    let client = server.connect().await;
+    prepare(&client).await;
+    client.run("CREATE TABLE sites (code STRING, rate INT); INSERT INTO sites VALUES ('eu', 10), ('us', 20)").await;
+    let sums = "SELECT site, SUM(n) AS total FROM events WHERE ts >= '2022-08-01 11:?' GROUP BY site";
+    for (query, answers) in [
+        (format!("SELECT SUM(total * rate) FROM ({sums}) JOIN sites ON code = site"), ["110", "100", "80"]),
+        (
+            format!("SELECT total - LAG(total) OVER (ORDER BY site) FROM ({sums}) ORDER BY site DESC LIMIT 1"),
+            ["1", "2", "NULL"],
+        ),
+        (
+            format!("WITH s AS ({sums}) SELECT SUM(total) FROM s WHERE total < (SELECT MAX(total) FROM s)"),
+            ["3", "2", "NULL"],
+        ),
+        (format!("SELECT SUM(total) FROM ({sums} UNION ALL SELECT 'all', COUNT(*) FROM events)"), ["10", "9", "7"]),
+        (format!("SELECT SUM(total) FROM ({})", sums.replace("BY site", "BY ROLLUP (site)")), ["14", "12", "8"]),
+        ("SELECT SUM(CASE WHEN ts >= '2022-08-01 11:?' THEN n END) FROM events".into(), ["7", "6", "4"]),
+    ] {
+        let expected = ["50", "55", "58"].into_iter().zip(answers).zip(["compiled", "compiled", "cached"]);
+        for ((minute, answer), plan) in expected {
+            assert_eq!(ask(&client, &query.replace('?', minute)).await, format!("{answer} {plan}"), "{query}");
+        }
+    }
+}

@@ -3,8 +3,8 @@
 use datafusion::functions_aggregate::bool_and_or::{bool_and_udaf, bool_or_udaf};
 
 use crate::{
-    AggregateDescriptor, Algebra, BatchFunction, Decomposition, Engines, Extremum, ManualEntry, PartialKind, Removal,
-    StateKind,
+    AggregateDescriptor, Algebra, BatchFunction, Decomposition, Engines, Extremum, ManualEntry, PartialKind,
+    PartialRole, Removal, StateKind,
 };
 
 pub(crate) static AGGREGATES: &[AggregateDescriptor] = &[
@@ -24,6 +24,7 @@ pub(crate) static AGGREGATES: &[AggregateDescriptor] = &[
 
 static ALL: PartialKind = PartialKind {
     label: "all",
+    role: PartialRole::Extreme,
     of_rows: bool_and_udaf,
     merge: bool_and_udaf,
     merge_last: None,
@@ -34,6 +35,7 @@ static ALL: PartialKind = PartialKind {
 
 static ANY: PartialKind = PartialKind {
     label: "any",
+    role: PartialRole::Extreme,
     of_rows: bool_or_udaf,
     merge: bool_or_udaf,
     merge_last: None,

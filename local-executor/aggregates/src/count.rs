@@ -7,8 +7,8 @@ use datafusion::logical_expr::{ExprSchemable, lit};
 use hopgate_types::Result;
 
 use crate::{
-    AggregateCall, AggregateDescriptor, Algebra, BatchFunction, Decomposition, Engines, FinalStep, ManualEntry,
-    PartialAggregate, PartialKind, Removal, StateKind, Sum, ValueSet,
+    AggregateCall, AggregateDescriptor, Algebra, BatchFunction, Decomposition, DistinctSet, Engines, FinalStep,
+    ManualEntry, PartialAggregate, PartialKind, PartialRole, Removal, StateKind, Sum,
 };
 
 pub(crate) static AGGREGATES: &[AggregateDescriptor] = &[AggregateDescriptor {
@@ -27,6 +27,7 @@ pub(crate) static AGGREGATES: &[AggregateDescriptor] = &[AggregateDescriptor {
 
 pub(crate) static COUNT: PartialKind = PartialKind {
     label: "count",
+    role: PartialRole::Count,
     of_rows: count_udaf,
     merge: || Arc::new(Sum::Total.into()),
     merge_last: None,
@@ -37,9 +38,10 @@ pub(crate) static COUNT: PartialKind = PartialKind {
 
 static DISTINCT_VALUES: PartialKind = PartialKind {
     label: "distinct",
-    of_rows: || Arc::new(ValueSet::Distinct.into()),
-    merge: || Arc::new(ValueSet::MergeDistinct.into()),
-    merge_last: Some(|| Arc::new(ValueSet::CountMerged.into())),
+    role: PartialRole::Set,
+    of_rows: || Arc::new(DistinctSet::Collect.into()),
+    merge: || Arc::new(DistinctSet::Merge.into()),
+    merge_last: Some(|| Arc::new(DistinctSet::CountMerged.into())),
     keeps_values: true,
     removal: |_| Removal::Recompute,
     streaming: |_, _| Some(StateKind::DistinctValues),

@@ -10,6 +10,7 @@ use hopgate_exec::on_arrays;
 use hopgate_types::numeric::{Decimal, NUMERIC, decimals, digits_of, from_unscaled};
 use hopgate_types::{Result, any_arguments};
 
+use crate::Covariance;
 use crate::sum::overflow;
 use crate::variance::Moment;
 
@@ -54,6 +55,7 @@ pub enum FinalStep {
     Sum(#[serde(with = "hopgate_types::serde_arrow::data_type")] DataType),
     Average(#[serde(with = "hopgate_types::serde_arrow::data_type")] DataType),
     Variance { sample: bool, root: bool },
+    Covariance(Covariance),
 }
 
 impl ScalarUDFImpl for FinalStep {
@@ -68,6 +70,9 @@ impl ScalarUDFImpl for FinalStep {
             Self::Variance { sample: false, root: false } => "finish_var_pop",
             Self::Variance { sample: true, root: true } => "finish_stddev_samp",
             Self::Variance { sample: false, root: true } => "finish_stddev_pop",
+            Self::Covariance(Covariance::Correlation) => "finish_corr",
+            Self::Covariance(Covariance::Sample) => "finish_covar_samp",
+            Self::Covariance(_) => "finish_covar_pop",
         }
     }
 
@@ -75,7 +80,7 @@ impl ScalarUDFImpl for FinalStep {
         Ok(match self {
             Self::Count => DataType::Int64,
             Self::Sum(result) | Self::Average(result) => result.clone(),
-            Self::Variance { .. } => DataType::Float64,
+            Self::Variance { .. } | Self::Covariance(_) => DataType::Float64,
         })
     }
 
@@ -87,6 +92,7 @@ impl ScalarUDFImpl for FinalStep {
             }
             Self::Sum(result) => narrow(&args[0], result),
             Self::Average(result) => average(&args[0], args[1].as_primitive(), result),
+            Self::Covariance(result) => Ok(result.finish(&args[0])),
             Self::Variance { sample, root } => {
                 let moment = Moment::reader(&args[0]);
                 let values = (0..args[0].len()).map(|row| {

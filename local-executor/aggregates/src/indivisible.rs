@@ -22,13 +22,6 @@ pub(crate) static AGGREGATES: &[AggregateDescriptor] = &[
 
 const OTHERS: &[ManualEntry] = &[
     ManualEntry::new(&["bit_and", "bit_or", "bit_xor"], Engines::Postgres, "`(integer)` the bits of all, combined"),
-    ManualEntry::new(&["corr"], Engines::Postgres, "`(y, x)` the correlation"),
-    ManualEntry::new(
-        &["covar_samp", "covar_pop"],
-        Engines::Postgres,
-        "`(y, x)` the covariance of a sample, or of a population",
-    ),
-    ManualEntry::new(&["covar"], Engines::Neither, "`(y, x)` as `covar_samp`"),
     ManualEntry::new(
         &[
             "regr_avgx",
@@ -47,14 +40,10 @@ const OTHERS: &[ManualEntry] = &[
     ManualEntry::new(&["array_agg"], Engines::Both, "`(value [ORDER BY …])` the values as an array"),
     ManualEntry::new(&["string_agg"], Engines::Postgres, "`(text, separator [ORDER BY …])` the texts, joined"),
     ManualEntry::new(&["listagg"], Engines::Flink, "`(text[, separator])` the same, with commas by default"),
-    ManualEntry::new(&["approx_count_distinct"], Engines::Flink, "`(value)` about how many different values there are"),
-    ManualEntry::new(&["approx_distinct"], Engines::Neither, "`(value)` as `approx_count_distinct`"),
-    ManualEntry::new(&["approx_median"], Engines::Neither, "`(number)` about the median"),
-    ManualEntry::new(&["approx_percentile_cont"], Engines::Neither, "`(number, fraction)` about that percentile"),
     ManualEntry::new(
         &["approx_percentile_cont_with_weight"],
         Engines::Neither,
-        "`(number, weight, fraction)` the same, weighted",
+        "`(number, weight, fraction)` about that percentile, weighted",
     ),
     ManualEntry::new(&["any_value"], Engines::Neither, "`(value)` one of the values that are not NULL"),
     ManualEntry::new(&["grouping"], Engines::Both, "`(key, …)` a bit for each key that the row's grouping set lacks"),

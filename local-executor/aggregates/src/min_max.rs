@@ -17,7 +17,7 @@ use hopgate_types::any_arguments;
 use crate::one_group::{Grouped, OneGroup, each_counted, state_by_row};
 use crate::{
     AggregateCall, AggregateDescriptor, Algebra, BatchFunction, Decomposition, Engines, Extremum, ManualEntry,
-    PartialKind, Removal, StateKind,
+    PartialKind, PartialRole, Removal, StateKind,
 };
 
 pub(crate) static AGGREGATES: &[AggregateDescriptor] = &[
@@ -37,6 +37,7 @@ pub(crate) static AGGREGATES: &[AggregateDescriptor] = &[
 
 static MIN: PartialKind = PartialKind {
     label: "min",
+    role: PartialRole::Extreme,
     of_rows: min_udaf,
     merge: min_udaf,
     merge_last: None,
@@ -47,6 +48,7 @@ static MIN: PartialKind = PartialKind {
 
 static MAX: PartialKind = PartialKind {
     label: "max",
+    role: PartialRole::Extreme,
     of_rows: max_udaf,
     merge: max_udaf,
     merge_last: None,

@@ -1,9 +1,14 @@
-//! Runs a grouped accumulator for a query that has no GROUP BY.
+//! Runs a grouped accumulator for a query that has no GROUP BY, and other things that our accumulators share.
+
+use std::sync::Arc;
 
 use datafusion::arrow::array::{ArrayRef, BooleanArray};
+use datafusion::arrow::datatypes::{DataType, Field, FieldRef};
 use datafusion::common::ScalarValue;
 use datafusion::error::Result;
+use datafusion::logical_expr::function::StateFieldsArgs;
 use datafusion::logical_expr::{Accumulator, EmitTo, GroupsAccumulator};
+use hopgate_types::{SqlError, SqlState};
 
 pub(crate) trait Grouped: GroupsAccumulator + Sync {
     fn ensure_groups(&mut self, groups: usize);
@@ -66,4 +71,14 @@ pub(crate) fn each_counted(values: &ArrayRef, filter: Option<&BooleanArray>, vis
         Some(counted) => counted.valid_indices().for_each(visit),
         None => (0..values.len()).for_each(visit),
     }
+}
+
+/// The fields of a state that is one column.
+pub(crate) fn one_state(args: &StateFieldsArgs<'_>, data_type: DataType) -> Vec<FieldRef> {
+    vec![Arc::new(Field::new(format!("{}[state]", args.name), data_type, true))]
+}
+
+/// The error for partial results that outgrow one array. It makes a plan start again in the form that spills.
+pub(crate) fn too_large() -> SqlError {
+    SqlState::OutOfMemory.error("an aggregate holds more than 2 GB of values")
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::DFSchema;
 use datafusion::logical_expr::expr::AggregateFunction;
-use datafusion::logical_expr::{AggregateUDF, Expr, ExprSchemable, ScalarUDF, lit};
+use datafusion::logical_expr::{AggregateUDF, Expr, ExprSchemable, ScalarUDF, cast, lit};
 use hopgate_types::Result;
 
 use crate::count::COUNT;
@@ -19,6 +19,7 @@ use crate::{Algebra, StateKind, algebra_of};
 pub struct PartialKind {
     /// The prefix of its stored columns' names. This is a stored format.
     pub label: &'static str,
+    pub role: PartialRole,
     /// The aggregate function that computes a partial result from rows.
     pub of_rows: fn() -> Arc<AggregateUDF>,
     /// Merges partial results into one of the same type.
@@ -32,6 +33,18 @@ pub struct PartialKind {
     /// The state that a streaming job keeps, given the partial result's type and whether rows may be retracted. With
     /// `None` the job keeps the rows.
     pub streaming: fn(&DataType, bool) -> Option<StateKind>,
+}
+
+/// What a partial result is of its values, as far as one can be worked out from others.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum PartialRole {
+    Count,
+    Sum,
+    /// It is one of the values.
+    Extreme,
+    /// It is an [`crate::EncodedSet`] of the values.
+    Set,
+    Other,
 }
 
 /// How a stored partial result follows when some of its rows leave.
@@ -103,6 +116,23 @@ impl PartialAggregate {
         })
     }
 
+    /// The same kind of partial aggregate, with the same FILTER, of another argument.
+    pub fn of(&self, argument: Expr) -> Self {
+        Self { kind: self.kind, argument, filter: self.filter.clone() }
+    }
+
+    pub fn argument(&self) -> &Expr {
+        &self.argument
+    }
+
+    pub fn filter(&self) -> Option<&Expr> {
+        self.filter.as_ref()
+    }
+
+    pub fn role(&self) -> PartialRole {
+        self.kind.role
+    }
+
     /// The prefix of its stored column's name.
     pub fn label(&self) -> &'static str {
         self.kind.label
@@ -145,15 +175,22 @@ impl PartialAggregate {
 }
 
 /// The final step, which turns the results of [`PartialAggregate::merge_last`] into the aggregate's.
-#[derive(Debug, Clone)]
-pub struct Finisher(Option<ScalarUDF>);
+#[derive(Debug, Clone, Default)]
+pub struct Finisher {
+    function: Option<ScalarUDF>,
+    /// A last argument of the function.
+    pub(crate) constant: Option<Expr>,
+    pub(crate) cast: Option<DataType>,
+}
 
 impl Finisher {
     pub fn apply(&self, mut merged: Vec<Expr>) -> Expr {
-        match &self.0 {
+        merged.extend(self.constant.clone());
+        let result = match &self.function {
             Some(function) => function.call(merged),
             None => merged.swap_remove(0),
-        }
+        };
+        self.cast.iter().fold(result, |result, data_type| cast(result, data_type.clone()))
     }
 }
 
@@ -167,19 +204,21 @@ pub struct Decomposition {
 impl Decomposition {
     /// The decomposition of an aggregate that is its own partial aggregate, and needs no final step.
     pub fn single(partial: PartialAggregate) -> Self {
-        Self { partials: vec![partial], finish: Finisher(None) }
+        Self { partials: vec![partial], finish: Finisher::default() }
     }
 
     /// `finish` takes one argument for each partial aggregate.
     pub(crate) fn finished_by(partials: Vec<PartialAggregate>, finish: impl Into<ScalarUDF>) -> Self {
-        Self { partials, finish: Finisher(Some(finish.into())) }
+        Self { partials, finish: Finisher { function: Some(finish.into()), ..Finisher::default() } }
     }
 }
 
-/// A call with one argument, while it is being decomposed.
+/// A call while it is being decomposed.
 pub struct AggregateCall<'a> {
     call: &'a AggregateFunction,
+    /// The first argument, and the others.
     pub argument: &'a Expr,
+    pub rest: &'a [Expr],
     /// The schema of the input rows.
     pub schema: &'a DFSchema,
 }
@@ -212,7 +251,7 @@ pub fn decompose_aggregate(call: &AggregateFunction, schema: &DFSchema) -> Resul
         (Algebra::Holistic(_), true) | (Algebra::FirstRow | Algebra::LastRow | Algebra::Indivisible, _) => None,
     };
     match (decompose, call.params.args.as_slice()) {
-        (Some(decompose), [argument]) => decompose(&AggregateCall { call, argument, schema }),
+        (Some(decompose), [argument, rest @ ..]) => decompose(&AggregateCall { call, argument, rest, schema }),
         _ => Ok(None),
     }
 }

@@ -2,15 +2,16 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::{Array, ArrayRef, AsArray, Float64Array, UInt32Array};
+use datafusion::arrow::array::{Array, ArrayRef, AsArray, Float64Array, UInt32Array, downcast_primitive_array};
 use datafusion::arrow::compute::{cast, sort_to_indices, take};
-use datafusion::arrow::datatypes::{DataType, Float64Type, Int64Type};
+use datafusion::arrow::datatypes::{ArrowNativeTypeOp, DataType, Float64Type, Int64Type};
 use datafusion::logical_expr::{ColumnarValue, ScalarFunctionArgs, ScalarUDFImpl};
 use hopgate_exec::on_arrays;
 use hopgate_types::{Result, SqlState, any_arguments, type_name};
 
 use crate::{
-    AggregateDescriptor, Algebra, BatchFunction, Decomposition, Engines, ManualEntry, PartialKind, Removal, ValueSet,
+    AggregateDescriptor, Algebra, BatchFunction, Decomposition, Engines, ManualEntry, PartialKind, PartialRole,
+    Removal, ValueSet,
 };
 
 pub(crate) static AGGREGATES: &[AggregateDescriptor] = &[AggregateDescriptor {
@@ -36,6 +37,7 @@ pub(crate) static AGGREGATES: &[AggregateDescriptor] = &[AggregateDescriptor {
 
 static VALUE_COUNTS: PartialKind = PartialKind {
     label: "counts",
+    role: PartialRole::Other,
     of_rows: || Arc::new(ValueSet::Counts.into()),
     merge: || Arc::new(ValueSet::MergeCounts.into()),
     merge_last: None,
@@ -53,7 +55,7 @@ pub enum Percentile {
 }
 
 impl Percentile {
-    fn run(self, lists: &ArrayRef, fractions: &ArrayRef) -> Result<ArrayRef> {
+    pub(crate) fn run(self, lists: &ArrayRef, fractions: &ArrayRef) -> Result<ArrayRef> {
         let fractions = cast(fractions, &DataType::Float64)?;
         let (lists, fractions) = (lists.as_list::<i32>(), fractions.as_primitive::<Float64Type>());
         let (values, counts) = (lists.values().as_struct().column(0), lists.values().as_struct().column(1));
@@ -65,10 +67,12 @@ impl Percentile {
                     .error(format!("percentile value {fraction} is not between 0 and 1")));
             }
             let (first, end) = (bounds[0] as usize, bounds[1] as usize);
-            let order = sort_to_indices(&values.slice(first, end - first), None, None)?;
+            let own = values.slice(first, end - first);
+            let order = if is_ascending(&own) { None } else { Some(sort_to_indices(&own, None, None)?) };
             let at_rank = |rank: f64| {
                 let mut passed = 0;
-                let mut items = order.values().iter().map(|item| first as u32 + item);
+                let place = |item: usize| order.as_ref().map_or(item as u32, |order| order.value(item));
+                let mut items = (0..own.len()).map(|item| first as u32 + place(item));
                 items.find(|item| {
                     passed += counts[*item as usize];
                     passed as f64 > rank
@@ -95,6 +99,11 @@ impl Percentile {
         };
         Ok(Arc::new(pairs.zip(weights).map(between).collect::<Float64Array>()))
     }
+}
+
+/// Whether the values are known to be in order, as those of a histogram are.
+fn is_ascending(values: &dyn Array) -> bool {
+    downcast_primitive_array!(values => values.values().is_sorted_by(|a, b| ArrowNativeTypeOp::is_lt(*a, *b)), _ => false)
 }
 
 impl ScalarUDFImpl for Percentile {

@@ -5,8 +5,12 @@ use datafusion::logical_expr::expr::AggregateFunction;
 use crate::{AggregateDescriptor, Algebra};
 
 static REGISTRY: &[&[AggregateDescriptor]] = &[
+    crate::approx_percentile::AGGREGATES,
     crate::boolean::AGGREGATES,
     crate::count::AGGREGATES,
+    crate::covariance::AGGREGATES,
+    crate::first_row::AGGREGATES,
+    crate::hyperloglog::AGGREGATES,
     crate::indivisible::AGGREGATES,
     crate::min_max::AGGREGATES,
     crate::percentile::AGGREGATES,

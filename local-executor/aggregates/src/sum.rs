@@ -25,7 +25,7 @@ use crate::count::partial_count;
 use crate::one_group::{each_counted, state_by_row};
 use crate::{
     AggregateCall, AggregateDescriptor, Algebra, BatchFunction, Decomposition, Engines, FinalStep, ManualEntry,
-    PartialKind, Removal, StateKind,
+    PartialKind, PartialRole, Removal, StateKind,
 };
 
 pub(crate) static AGGREGATES: &[AggregateDescriptor] = &[
@@ -56,6 +56,7 @@ pub(crate) static AGGREGATES: &[AggregateDescriptor] = &[
 
 static WIDE_SUM: PartialKind = PartialKind {
     label: "sum",
+    role: PartialRole::Sum,
     of_rows: || Arc::new(Sum::Wide.into()),
     merge: || Arc::new(Sum::Wide.into()),
     merge_last: None,

@@ -13,22 +13,20 @@ pub(crate) struct ValueCount {
 pub(crate) struct GroupValueCounts {
     entries: Vec<ValueCount>,
     merge_at: usize,
-    /// Whether counts are kept. If not, only the set of pairs is valid, and their counts must not be used.
-    counts: bool,
-    /// For each value, the group that it was last added to. A set need not take that pair again.
-    last_groups: Vec<u32>,
+    /// How many different values there are.
+    values: usize,
 }
 
 impl GroupValueCounts {
     const FEWEST_TO_MERGE: usize = 32 << 10;
 
-    pub(super) fn new(counts: bool) -> Self {
-        Self { entries: Vec::new(), merge_at: Self::FEWEST_TO_MERGE, counts, last_groups: Vec::new() }
+    pub(super) fn new() -> Self {
+        Self { entries: Vec::new(), merge_at: Self::FEWEST_TO_MERGE, values: 0 }
     }
 
     /// Prepares for more pairs. `groups` and `values` are the total numbers of each.
     pub(super) fn make_room(&mut self, groups: usize, values: usize) {
-        self.last_groups.resize(values, u32::MAX);
+        self.values = values;
         if self.entries.len() >= self.merge_at {
             self.merge(groups);
         }
@@ -36,10 +34,7 @@ impl GroupValueCounts {
 
     #[inline]
     pub(super) fn add(&mut self, group: usize, value: usize, count: i64) {
-        let group = group as u32;
-        if std::mem::replace(&mut self.last_groups[value], group) != group || self.counts {
-            self.entries.push(ValueCount { group, value: value as u32, count });
-        }
+        self.entries.push(ValueCount { group: group as u32, value: value as u32, count });
     }
 
     /// Removes the entries of the first `taken` of all `groups`, and gives them by group, each pair once.
@@ -47,14 +42,12 @@ impl GroupValueCounts {
         self.merge(groups);
         let kept = self.entries.split_off(self.entries.partition_point(|entry| (entry.group as usize) < taken));
         let kept = kept.into_iter().map(|entry| ValueCount { group: entry.group - taken as u32, ..entry });
-        self.last_groups.fill(u32::MAX);
         std::mem::replace(&mut self.entries, kept.collect())
     }
 
     pub(super) fn size(&self) -> usize {
         // Merging needs a second copy of the entries.
-        (self.entries.capacity() + self.entries.len()) * size_of::<ValueCount>()
-            + self.last_groups.len() * 2 * size_of::<u32>()
+        (self.entries.capacity() + self.entries.len()) * size_of::<ValueCount>() + self.values * size_of::<usize>()
     }
 
     fn merge(&mut self, groups: usize) {
@@ -67,7 +60,7 @@ impl GroupValueCounts {
             next[entry.group as usize] += 1;
         }
         // For each value, the place of its latest entry, if that is in the present group.
-        let mut places = vec![usize::MAX; self.last_groups.len()];
+        let mut places = vec![usize::MAX; self.values];
         for group in sorted.chunk_by(|a, b| a.group == b.group) {
             let first = self.entries.len();
             for entry in group {

@@ -1,5 +1,8 @@
-//! Aggregates that keep the values themselves: the distinct ones, or each with its count.
+//! The aggregate that keeps each value with its count, from which percentiles are read.
+//!
+//! Numbers that fit in 64 bits go into a `histogram`. This file has the accumulator for all other types.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use datafusion::arrow::array::{
@@ -7,24 +10,19 @@ use datafusion::arrow::array::{
 };
 use datafusion::arrow::buffer::OffsetBuffer;
 use datafusion::arrow::compute::take;
-use datafusion::arrow::datatypes::{DataType, Field, FieldRef, Fields, Int64Type, Schema};
+use datafusion::arrow::datatypes::{DataType, Field, FieldRef, Fields, Schema};
 use datafusion::error::Result;
 use datafusion::logical_expr::function::{AccumulatorArgs, StateFieldsArgs};
 use datafusion::logical_expr::{Accumulator, AggregateUDFImpl, EmitTo, GroupsAccumulator};
 use hopgate_exec::Interner;
-use hopgate_types::{SqlError, SqlState, any_arguments};
+use hopgate_types::any_arguments;
 
-use crate::one_group::{Grouped, OneGroup, each_counted, state_by_row};
+use crate::histogram::HistogramGroups;
+use crate::one_group::{Grouped, OneGroup, each_counted, one_state, state_by_row, too_large};
 use crate::value_counts::{GroupValueCounts, ValueCount};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub enum ValueSet {
-    /// Collects the distinct values into a list.
-    Distinct,
-    /// Merges lists of distinct values into one.
-    MergeDistinct,
-    /// Merges lists of distinct values, and returns only how many there are.
-    CountMerged,
     /// Collects the values into a list of (value, count).
     Counts,
     /// Merges lists of (value, count) into one.
@@ -32,34 +30,13 @@ pub enum ValueSet {
 }
 
 impl ValueSet {
-    fn merges(self) -> bool {
-        !matches!(self, Self::Distinct | Self::Counts)
-    }
-
-    fn counts(self) -> bool {
-        matches!(self, Self::Counts | Self::MergeCounts)
-    }
-
     fn value_type(self, input: &DataType) -> DataType {
-        match input {
-            DataType::List(item) if self.merges() => match item.data_type() {
-                DataType::Struct(parts) if self.counts() => parts[0].data_type().clone(),
-                value => value.clone(),
-            },
-            value => value.clone(),
+        match (self, input) {
+            (Self::MergeCounts, DataType::List(item)) if let DataType::Struct(parts) = item.data_type() => {
+                parts[0].data_type().clone()
+            }
+            (_, value) => value.clone(),
         }
-    }
-
-    fn item(self, value: DataType) -> FieldRef {
-        Arc::new(Field::new_list_field(if self.counts() { DataType::Struct(pair(value)) } else { value }, true))
-    }
-
-    fn list_type(self, input: &DataType) -> DataType {
-        DataType::List(self.item(self.value_type(input)))
-    }
-
-    fn groups(self, args: &AccumulatorArgs<'_>) -> Result<ValueSetGroups> {
-        ValueSetGroups::new(self, self.value_type(args.expr_fields[0].data_type()))
     }
 }
 
@@ -67,30 +44,51 @@ fn pair(value: DataType) -> Fields {
     vec![Field::new("value", value, true), Field::new("count", DataType::Int64, true)].into()
 }
 
+pub(crate) fn counts_type(value: DataType) -> DataType {
+    DataType::new_list(DataType::Struct(pair(value)), true)
+}
+
+/// Lists of (value, count) that have these lengths.
+pub(crate) fn lists_of_counts(lengths: Vec<usize>, values: ArrayRef, counts: Int64Array) -> Result<ArrayRef> {
+    i32::try_from(values.len()).map_err(|_| too_large())?;
+    let items = StructArray::try_new(pair(values.data_type().clone()), vec![values, Arc::new(counts)], None)?;
+    let item = Arc::new(Field::new_list_field(items.data_type().clone(), true));
+    Ok(Arc::new(ListArray::try_new(item, OffsetBuffer::from_lengths(lengths), Arc::new(items), None)?))
+}
+
+/// The values and the counts in lists of (value, count), and the function that gives a list's range among them.
+pub(crate) fn read_lists(lists: &ArrayRef) -> (ArrayRef, Int64Array, impl Fn(usize) -> Range<usize>) {
+    let offsets = lists.as_list::<i32>().value_offsets();
+    let first = offsets[0] as usize;
+    let items = lists.as_list::<i32>().values().slice(first, offsets[offsets.len() - 1] as usize - first);
+    let (values, counts) = (items.as_struct().column(0).clone(), items.as_struct().column(1).as_primitive().clone());
+    (values, counts, move |row| offsets[row] as usize - first..offsets[row + 1] as usize - first)
+}
+
 impl AggregateUDFImpl for ValueSet {
     any_arguments!();
 
     fn name(&self) -> &str {
         match self {
-            Self::Distinct => "distinct_values",
-            Self::MergeDistinct => "merge_distinct_values",
-            Self::CountMerged => "count_distinct_values",
             Self::Counts => "value_counts",
             Self::MergeCounts => "merge_value_counts",
         }
     }
 
     fn return_type(&self, types: &[DataType]) -> Result<DataType> {
-        Ok(if *self == Self::CountMerged { DataType::Int64 } else { self.list_type(&types[0]) })
+        Ok(counts_type(self.value_type(&types[0])))
     }
 
     fn state_fields(&self, args: StateFieldsArgs<'_>) -> Result<Vec<FieldRef>> {
-        let lists = self.list_type(args.input_fields[0].data_type());
-        Ok(vec![Arc::new(Field::new(format!("{}[state]", args.name), lists, true))])
+        Ok(one_state(&args, counts_type(self.value_type(args.input_fields[0].data_type()))))
     }
 
     fn accumulator(&self, args: AccumulatorArgs<'_>) -> Result<Box<dyn Accumulator>> {
-        Ok(Box::new(OneGroup(self.groups(&args)?)))
+        let value_type = self.value_type(args.expr_fields[0].data_type());
+        Ok(match HistogramGroups::new(&value_type, *self == Self::MergeCounts) {
+            Some(histograms) => Box::new(OneGroup(histograms)),
+            None => Box::new(OneGroup(ValueSetGroups::new(*self, value_type)?)),
+        })
     }
 
     fn groups_accumulator_supported(&self, _: AccumulatorArgs<'_>) -> bool {
@@ -98,7 +96,11 @@ impl AggregateUDFImpl for ValueSet {
     }
 
     fn create_groups_accumulator(&self, args: AccumulatorArgs<'_>) -> Result<Box<dyn GroupsAccumulator>> {
-        Ok(Box::new(self.groups(&args)?))
+        let value_type = self.value_type(args.expr_fields[0].data_type());
+        Ok(match HistogramGroups::new(&value_type, *self == Self::MergeCounts) {
+            Some(histograms) => Box::new(histograms),
+            None => Box::new(ValueSetGroups::new(*self, value_type)?),
+        })
     }
 }
 
@@ -121,7 +123,7 @@ impl ValueSetGroups {
             value_type,
             values: Interner::new(Arc::new(schema))?.into(),
             values_size: 0,
-            group_counts: GroupValueCounts::new(set_kind.counts()),
+            group_counts: GroupValueCounts::new(),
             groups: 0,
         })
     }
@@ -137,41 +139,24 @@ impl ValueSetGroups {
         let distinct = self.interner().len();
         self.group_counts.make_room(self.groups, distinct);
         if distinct.max(self.groups) > i32::MAX as usize {
-            return Err(too_many().into());
+            return Err(too_large().into());
         }
         Ok(numbers)
     }
 
     fn add_lists(&mut self, lists: &ArrayRef, groups: &[usize], filter: Option<&BooleanArray>) -> Result<()> {
-        let offsets = lists.as_list::<i32>().value_offsets();
-        let first = offsets[0] as usize;
-        let items = lists.as_list::<i32>().values().slice(first, offsets[offsets.len() - 1] as usize - first);
-        let pairs = items.as_struct_opt().filter(|_| self.set_kind.counts());
-        let counts = pairs.map(|pairs| pairs.column(1).as_primitive::<Int64Type>());
-        let numbers = self.number(pairs.map_or(&items, |pairs| pairs.column(0)))?;
+        let (values, counts, items_of) = read_lists(lists);
+        let numbers = self.number(&values)?;
         each_counted(lists, filter, |row| {
-            let items = offsets[row] as usize - first..offsets[row + 1] as usize - first;
-            for (item, number) in items.clone().zip(&numbers[items]) {
-                self.group_counts.add(groups[row], *number, counts.map_or(1, |counts| counts.value(item)));
-            }
+            items_of(row).for_each(|item| self.group_counts.add(groups[row], numbers[item], counts.value(item)));
         });
         Ok(())
     }
 
-    /// Removes the first groups, and gives how many there were and their entries.
-    fn take_entries(&mut self, emit: EmitTo) -> (usize, Vec<ValueCount>) {
-        let taken = match emit {
-            EmitTo::All => self.groups,
-            EmitTo::First(groups) => groups,
-        };
-        let entries = self.group_counts.take(self.groups, taken);
-        self.groups -= taken;
-        (taken, entries)
-    }
-
     fn take_lists(&mut self, emit: EmitTo) -> Result<ArrayRef> {
-        let (groups, entries) = self.take_entries(emit);
-        i32::try_from(entries.len()).map_err(|_| too_many())?;
+        let groups = if let EmitTo::First(groups) = emit { groups } else { self.groups };
+        let entries = self.group_counts.take(self.groups, groups);
+        self.groups -= groups;
         let all = match self.interner().len() {
             0 => new_empty_array(&self.value_type),
             _ => self.interner().take()?.remove(0),
@@ -186,25 +171,10 @@ impl ValueSetGroups {
             self.group_counts.add(entry.group as usize, number, entry.count);
         }
 
-        let items = if self.set_kind.counts() {
-            let counts = Arc::new(Int64Array::from_iter_values(entries.iter().map(|it| it.count)));
-            Arc::new(StructArray::try_new(pair(self.value_type.clone()), vec![values, counts], None)?)
-        } else {
-            values
-        };
-        let offsets = OffsetBuffer::from_lengths(lengths(groups, &entries));
-        Ok(Arc::new(ListArray::try_new(self.set_kind.item(self.value_type.clone()), offsets, items, None)?))
+        let mut lengths = vec![0; groups];
+        entries.iter().for_each(|it| lengths[it.group as usize] += 1);
+        lists_of_counts(lengths, values, Int64Array::from_iter_values(entries.iter().map(|it| it.count)))
     }
-}
-
-fn lengths(groups: usize, entries: &[ValueCount]) -> Vec<usize> {
-    let mut lengths = vec![0; groups];
-    entries.iter().for_each(|it| lengths[it.group as usize] += 1);
-    lengths
-}
-
-fn too_many() -> SqlError {
-    SqlState::ProgramLimitExceeded.error("an aggregate holds more than two billion distinct values")
 }
 
 impl Grouped for ValueSetGroups {
@@ -222,7 +192,7 @@ impl GroupsAccumulator for ValueSetGroups {
         total: usize,
     ) -> Result<()> {
         self.groups = total;
-        if self.set_kind.merges() {
+        if self.set_kind == ValueSet::MergeCounts {
             return self.add_lists(&values[0], groups, filter);
         }
         let numbers = self.number(&values[0])?;
@@ -236,11 +206,7 @@ impl GroupsAccumulator for ValueSetGroups {
     }
 
     fn evaluate(&mut self, emit: EmitTo) -> Result<ArrayRef> {
-        if self.set_kind != ValueSet::CountMerged {
-            return self.take_lists(emit);
-        }
-        let (groups, entries) = self.take_entries(emit);
-        Ok(Arc::new(Int64Array::from_iter_values(lengths(groups, &entries).into_iter().map(|length| length as i64))))
+        self.take_lists(emit)
     }
 
     fn state(&mut self, emit: EmitTo) -> Result<Vec<ArrayRef>> {

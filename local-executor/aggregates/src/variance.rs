@@ -9,10 +9,10 @@ use datafusion::logical_expr::function::{AccumulatorArgs, StateFieldsArgs};
 use datafusion::logical_expr::{Accumulator, AggregateUDFImpl, EmitTo, ExprSchemable, GroupsAccumulator};
 use hopgate_types::any_arguments;
 
-use crate::one_group::{Grouped, OneGroup, each_counted, state_by_row};
+use crate::one_group::{Grouped, OneGroup, each_counted, one_state, state_by_row};
 use crate::{
     AggregateCall, AggregateDescriptor, Algebra, BatchFunction, Decomposition, Engines, FinalStep, ManualEntry,
-    PartialKind, Removal, StateKind,
+    PartialKind, PartialRole, Removal, StateKind,
 };
 
 pub(crate) static AGGREGATES: &[AggregateDescriptor] = &[
@@ -71,6 +71,7 @@ pub(crate) static AGGREGATES: &[AggregateDescriptor] = &[
 /// A job with retractions keeps the rows instead, since moments cannot express that one value has replaced another.
 static MOMENTS: PartialKind = PartialKind {
     label: "moments",
+    role: PartialRole::Other,
     of_rows: || Arc::new(Moments.into()),
     merge: || Arc::new(Moments.into()),
     merge_last: None,
@@ -105,7 +106,7 @@ impl AggregateUDFImpl for Moments {
     }
 
     fn state_fields(&self, args: StateFieldsArgs<'_>) -> Result<Vec<FieldRef>> {
-        Ok(vec![Arc::new(Field::new(format!("{}[state]", args.name), DataType::Struct(fields()), true))])
+        Ok(one_state(&args, DataType::Struct(fields())))
     }
 
     fn accumulator(&self, _: AccumulatorArgs<'_>) -> Result<Box<dyn Accumulator>> {

@@ -17,9 +17,9 @@ mod window;
 
 pub use batch::{BATCH_ROWS, bytes_in, bytes_of, rows_per_batch};
 pub use expr::{
-    Bucket, BucketStep, CompiledExpr, DatePart, OPTIONS, Opaque, TimeSelection, added_length, broadcast_bytes,
-    can_fail, check_size, compile, compile_aggregate, compile_condition, constant, evaluate, floor_to, guarded, holds,
-    measured, on_arrays, reserve, select_times,
+    Bucket, BucketStep, ColumnRanges, CompiledExpr, DatePart, EpochSource, OPTIONS, Opaque, TimeSelection, ValueRange,
+    added_length, broadcast_bytes, can_fail, check_size, compile, compile_aggregate, compile_condition, constant,
+    evaluate, floor_to, fraction, guarded, holds, integer, measured, on_arrays, reserve, select_times,
 };
 pub use interner::{Interner, come_in_runs};
 pub use memory::{ResourceScope, block_while_wanted, check_memory, checkpoint, limit_memory, make_room};

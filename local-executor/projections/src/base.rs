@@ -70,6 +70,11 @@ impl RowSet {
         }))
     }
 
+    /// The rows before any join.
+    pub(crate) fn facts(self) -> Self {
+        if let Self::Joined(joined) = self { joined.facts } else { self }
+    }
+
     /// About how many rows it has, before any join.
     pub(crate) fn rows(&self) -> u64 {
         match self {

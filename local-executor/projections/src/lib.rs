@@ -8,12 +8,13 @@
 //! [`Decision`] for each candidate. `definition` derives what the slices hold from the projection's query. `compiled`
 //! does the matching once, as a [`CompiledQuery`], for all statements that differ only in their parameter values.
 //! `join` looks facts up in the dimensions of a projection over a join. `maintenance` moves the position forward.
-//! `advisor` collects the input for advice on projections.
+//! The `dictionary` numbers the values of distinct counts. `advisor` collects the input for advice on projections.
 
 mod advisor;
 mod base;
 mod compiled;
 mod definition;
+mod dictionary;
 mod join;
 mod maintenance;
 mod projection;
@@ -22,7 +23,7 @@ mod rewrite;
 
 pub use advisor::{AggregateDemand, JoinClauses, Usage, UsageCounts};
 pub use base::BaseSnapshot;
-pub use compiled::{CompiledQuery, CompiledResult};
+pub use compiled::{CompiledQuery, CompiledResult, CompiledRun};
 pub use definition::{ProjectionDefinition, ProjectionOptions, Retention};
 pub use maintenance::UpkeepReport;
 pub use projection::{DesiredState, Projection, ProjectionHealth, ProjectionProgress, ProjectionState};

@@ -1,12 +1,12 @@
 //! A projection at run time: its desired state, its progress and its health.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use hopgate_connectors::Storage;
 use hopgate_exec::RemoteRunner;
-use hopgate_tables::{Fence, Pin, Snapshot, Table};
+use hopgate_tables::{DataFile, Fence, Pin, Snapshot, Table};
 use hopgate_types::time::{MILLISECOND, Nanos};
 use hopgate_types::{Name, Result, SqlError, SqlState};
 use parking_lot::Mutex;
@@ -14,6 +14,7 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
+use crate::dictionary::slice_files;
 use crate::join::StarJoin;
 use crate::maintenance::{CorrectionCache, Lag, Position, SourceObservation, UpkeepFailure};
 use crate::{ProjectionDefinition, ProjectionOptions, Usage};
@@ -34,10 +35,18 @@ pub struct DesiredState {
 pub(crate) struct CoveredSlices {
     pub(crate) position: Position,
     pub(crate) slices: Arc<Snapshot>,
+    /// The snapshot's files without those of the dictionary.
+    pub(crate) files: Vec<Arc<DataFile>>,
     pub(crate) corrections: CorrectionCache,
     /// Pins the tables' versions, so that what came after stays readable for as long as a statement holds this
     /// position.
     _pins: Vec<Pin>,
+}
+
+impl CoveredSlices {
+    pub(crate) fn has_dictionary(&self) -> bool {
+        self.files.len() < self.slices.files.len()
+    }
 }
 
 /// A projection's state at one moment.
@@ -117,6 +126,8 @@ pub struct Projection {
     pub(crate) holder_failure: watch::Sender<Option<UpkeepFailure>>,
     /// Where a large backfill runs.
     pub(crate) cluster: Option<Arc<dyn RemoteRunner>>,
+    /// The projections that the first backfill may read in place of the table.
+    pub(crate) others: Mutex<Vec<Weak<Self>>>,
     samples: Mutex<VecDeque<ProjectionHealth>>,
 }
 
@@ -151,6 +162,7 @@ impl Projection {
             lease: watch::Sender::default(),
             holder_failure: watch::Sender::default(),
             cluster,
+            others: Mutex::default(),
             samples: Mutex::default(),
         };
         projection.load_position()?;
@@ -185,8 +197,8 @@ impl Projection {
         // Another thread may have published a later position meanwhile.
         self.progress.send_modify(|progress| {
             if progress.covered.as_ref().is_none_or(|it| it.slices.position_id() < slices.position_id()) {
-                progress.covered =
-                    Some(Arc::new(CoveredSlices { position, slices, corrections: CorrectionCache::default(), _pins }))
+                let (files, corrections) = (slice_files(&slices.files), CorrectionCache::default());
+                progress.covered = Some(Arc::new(CoveredSlices { position, slices, files, corrections, _pins }))
             }
         });
     }
@@ -194,6 +206,11 @@ impl Projection {
     /// Whether a rebuild is due: one was requested, or the slices have outdated function revisions or column types.
     pub(crate) fn needs_rebuild(&self, position: &Position, desired: &DesiredState) -> bool {
         position.generation < desired.generation || !self.definition.has_made(position)
+    }
+
+    /// Lets the first backfill read one of these, if it is finer. This comes before upkeep starts.
+    pub fn offer_sources<'a>(&self, others: impl Iterator<Item = &'a Arc<Self>>) {
+        *self.others.lock() = others.filter(|it| it.id != self.id).map(Arc::downgrade).collect();
     }
 
     pub fn dimensions(&self) -> &[Arc<Table>] {

@@ -8,6 +8,7 @@ use datafusion::arrow::compute::filter_record_batch;
 use datafusion::arrow::datatypes::{Schema, SchemaRef};
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::DFSchema;
+use datafusion::datasource::memory::MemorySourceConfig;
 use datafusion::logical_expr::expr_rewriter::unnormalize_cols;
 use datafusion::logical_expr::utils::conjunction;
 use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableType};
@@ -217,6 +218,10 @@ impl TableProvider for RowSetScan {
     ) -> datafusion::error::Result<Arc<dyn ExecutionPlan>> {
         let schema =
             projection.map_or(Ok(self.schema.clone()), |columns| self.schema.project(columns).map(Arc::new))?;
+        if let RowSet::Batches(batches) = &self.rows {
+            let batches = batches.iter().map(|it| conform(it, &schema)).collect::<Result<_>>()?;
+            return Ok(MemorySourceConfig::try_new_exec(&[batches], schema, None)?);
+        }
         let mut conditions = unnormalize_cols(conditions.iter().cloned());
         conditions.retain(|it| columns_read([it]).iter().all(|name| schema.index_of(name).is_ok()));
         let (reader, morsels) =

@@ -14,7 +14,10 @@ use datafusion::prelude::{SessionConfig, SessionContext};
 use datafusion_proto::physical_plan::from_proto::parse_physical_expr;
 use datafusion_proto::physical_plan::to_proto::serialize_physical_expr;
 use datafusion_proto::physical_plan::{PhysicalExtensionCodec, PhysicalProtoConverterExtension};
-use hopgate_aggregates::{FinalStep, FloatExtreme, Moments, Percentile, Sum, ValueSet};
+use hopgate_aggregates::{
+    ApproxPercentile, Covariance, DistinctSet, FinalStep, FloatExtreme, HyperLogLog, Moments, OrderedRow, Percentile,
+    Sum, ValueSet,
+};
 use hopgate_exec::function::ScalarFunctionImpl;
 use hopgate_exec::{Bucket, DatePart, OPTIONS, Opaque, WindowSpec};
 use hopgate_types::serde_arrow::data_type;
@@ -45,6 +48,7 @@ enum EncodedScalar {
     Function(Zone),
     Last(FinalStep),
     Opaque(Opaque),
+    OrderedRow(OrderedRow),
     Part(DatePart),
     Percentile(Percentile),
     /// A user-defined function. `types` has its parameters, followed by its result type.
@@ -57,6 +61,10 @@ enum EncodedScalar {
 
 #[derive(Serialize, Deserialize)]
 enum EncodedAggregate {
+    ApproxPercentile(ApproxPercentile),
+    Covariance(Covariance),
+    DistinctSet(DistinctSet),
+    HyperLogLog(HyperLogLog),
     ValueSet(ValueSet),
     FloatExtreme(FloatExtreme),
     Moments,
@@ -160,6 +168,7 @@ impl PhysicalExtensionCodec for PlanCodec {
                 })
                 .or_else(|| inner.downcast_ref().cloned().map(EncodedScalar::Last))
                 .or_else(|| inner.downcast_ref().copied().map(EncodedScalar::Opaque))
+                .or_else(|| inner.downcast_ref().cloned().map(EncodedScalar::OrderedRow))
                 .or_else(|| inner.downcast_ref().copied().map(EncodedScalar::Part))
                 .or_else(|| inner.downcast_ref().copied().map(EncodedScalar::Percentile)),
         };
@@ -191,6 +200,7 @@ impl PhysicalExtensionCodec for PlanCodec {
             }
             EncodedScalar::Last(it) => it.into(),
             EncodedScalar::Opaque(it) => it.into(),
+            EncodedScalar::OrderedRow(it) => it.into(),
             EncodedScalar::Part(it) => it.into(),
             EncodedScalar::Percentile(it) => it.into(),
             EncodedScalar::User { mut types, body, is_volatile } => {
@@ -212,6 +222,10 @@ impl PhysicalExtensionCodec for PlanCodec {
             .downcast_ref()
             .copied()
             .map(EncodedAggregate::ValueSet)
+            .or_else(|| inner.downcast_ref().copied().map(EncodedAggregate::ApproxPercentile))
+            .or_else(|| inner.downcast_ref().copied().map(EncodedAggregate::Covariance))
+            .or_else(|| inner.downcast_ref().copied().map(EncodedAggregate::DistinctSet))
+            .or_else(|| inner.downcast_ref().copied().map(EncodedAggregate::HyperLogLog))
             .or_else(|| inner.downcast_ref().copied().map(EncodedAggregate::FloatExtreme))
             .or_else(|| inner.downcast_ref::<Moments>().map(|_| EncodedAggregate::Moments))
             .or_else(|| inner.downcast_ref().copied().map(EncodedAggregate::Sum))
@@ -229,6 +243,10 @@ impl PhysicalExtensionCodec for PlanCodec {
             return Self::context().udaf(name);
         }
         Ok(Arc::new(match read(bytes)? {
+            EncodedAggregate::ApproxPercentile(it) => it.into(),
+            EncodedAggregate::Covariance(it) => it.into(),
+            EncodedAggregate::DistinctSet(it) => it.into(),
+            EncodedAggregate::HyperLogLog(it) => it.into(),
             EncodedAggregate::ValueSet(it) => it.into(),
             EncodedAggregate::FloatExtreme(it) => it.into(),
             EncodedAggregate::Moments => Moments.into(),

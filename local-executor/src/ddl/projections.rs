@@ -102,6 +102,7 @@ impl CatalogChange {
             self.engine.remote_runner(),
         )?;
         self.put(object, OpenObject::Projection(projection.clone())).await?;
+        projection.offer_sources(self.engine.objects().projections_on(projection.definition.table()));
         self.engine.start(&projection);
         Ok(())
     }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use datafusion::common::ScalarValue;
 use futures::StreamExt;
-use hopgate_exec::block_in_place;
-use hopgate_projections::{CompiledQuery, CompiledResult, Projection, Reason};
+use hopgate_exec::{Runtime, block_in_place};
+use hopgate_projections::{CompiledQuery, CompiledResult, CompiledRun, Projection, Reason};
 use hopgate_sql::{Consistency, Query, QueryTemplate, analyze_open, can_stay_open};
 use hopgate_types::time::{Nanos, now};
 use hopgate_types::{Result, SqlError, SqlState};
@@ -38,11 +38,20 @@ impl BoundCompiledQuery {
         self.plan.compiled_query.as_ref().map(|(compiled_query, _)| compiled_query)
     }
 
+    fn run<'a>(
+        &'a self,
+        runtime: &'a Runtime,
+        context: &'a StatementContext,
+        pins: &'a PinnedTables,
+    ) -> CompiledRun<'a> {
+        CompiledRun::new(runtime, pins, &context.settings, &self.values, self.now)
+    }
+
     fn rows(&self, answer: Result<Option<CompiledResult>>, record: &QueryRecord) -> Option<ResultStream> {
         let answer = answer.inspect_err(log).ok()??;
-        if let Some(projection) = answer.projection {
-            projection.usage.hit();
-            record.decide(&[projection], Reason::Used);
+        if !answer.used.is_empty() {
+            answer.used.iter().for_each(|it| it.usage.hit());
+            record.decide(&answer.used, Reason::Used);
         }
         record.plan(self.planning);
         let batches = futures::stream::iter(answer.batches.into_iter().map(Ok)).boxed();
@@ -98,33 +107,34 @@ impl Session {
         record: &QueryRecord,
     ) -> Result<Option<ResultStream>> {
         let (objects, materialization) = (&context.objects, &context.settings.materialization);
-        let Some(compiled_query) = compiled.compiled_query() else { return Ok(None) };
-        let projections = || compiled_query.projections().filter_map(|id| objects.projection(id));
+        // Only the general path makes a projection for a marked subquery that stands beside other aggregates.
+        let compiled_query = compiled.compiled_query().filter(|it| it.is_pipeline() || query.marked.is_empty());
+        let Some(compiled_query) = compiled_query else { return Ok(None) };
+        let tables = compiled_query.tables();
         // Under bounded staleness, the last known snapshot will do, which spares a call to an external source.
-        let mut may_be_old = projections().filter(|it| {
-            materialization.consistency == Consistency::Bounded && !objects.is_foreign(it, &self.settings.role)
+        let mut may_be_old = compiled_query.projections().filter_map(|id| objects.projection(id)).filter(|it| {
+            materialization.consistency == Consistency::Bounded
+                && compiled_query.is_pipeline()
+                && tables.len() == 1
+                && !objects.is_foreign(it, &self.settings.role)
         });
-        let pinned = match may_be_old.find_map(|it| it.as_last_seen(materialization.max_lag, compiled.now)) {
-            Some(pinned) => pinned,
+        let pins = match may_be_old.find_map(|it| it.as_last_seen(materialization.max_lag, compiled.now)) {
+            Some(pinned) => PinnedTables::from([(tables[0], pinned)]),
             None => {
-                let (table, is_wanted) =
-                    (compiled_query.table(), |it: &Projection| compiled_query.projections().any(|id| id == it.id));
-                self.pin(objects, &compiled_query.tables(), is_wanted)
-                    .await?
-                    .remove(&table)
-                    .ok_or_else(|| SqlError::internal("a table is not pinned"))?
+                self.pin(objects, &tables, |it: &Projection| compiled_query.projections().any(|id| id == it.id)).await?
             }
         };
-        let runtime = &self.engine.runtime;
+        let run = compiled.run(&self.engine.runtime, context, &pins);
+        let may_distribute = || pins.values().any(|it| self.engine.may_distribute(&it.base));
         let answer = if materialization.enabled {
-            compiled_query.via_projection(runtime, &pinned, materialization, &compiled.values, compiled.now).await
-        } else if materialization.required || !query.marked.is_empty() || self.engine.may_distribute(&pinned.base) {
+            compiled_query.via_projections(run).await
+        } else if materialization.required || !query.marked.is_empty() || may_distribute() {
             Ok(None)
         } else {
             record.decide(&[], Reason::Disabled);
-            compiled_query.via_table(runtime, &pinned.base, &compiled.values).await
+            compiled_query.via_table(run).await
         };
-        let rows = compiled.rows(answer, record).inspect(|_| record.reads(&pinned.base));
+        let rows = compiled.rows(answer, record).inspect(|_| pins.values().for_each(|it| record.reads(&it.base)));
         self.notices.extend(rows.iter().flat_map(|_| &query.hints.notices).cloned());
         Ok(rows)
     }
@@ -132,13 +142,12 @@ impl Session {
     /// Runs a compiled query over the base table, once the user has been told why no projection answers.
     pub(crate) async fn fall_back(
         &mut self,
+        context: &StatementContext,
         compiled: &BoundCompiledQuery,
         pins: &PinnedTables,
         record: &QueryRecord,
     ) -> Option<ResultStream> {
-        let compiled_query = compiled.compiled_query()?;
-        let answer =
-            compiled_query.via_table(&self.engine.runtime, &pins.get(&compiled_query.table())?.base, &compiled.values);
+        let answer = compiled.compiled_query()?.via_table(compiled.run(&self.engine.runtime, context, pins));
         compiled.rows(answer.await, record)
     }
 }

@@ -80,7 +80,7 @@ impl Session {
                 Some(used) => it.projections().any(|id| id == used.id),
                 None => it.reads_table(),
             });
-        lines.extend(compiled_query.map(|it| format!("Runs as a pipeline ({it}), or else by this plan:")));
+        lines.extend(compiled_query.map(|it| format!("Runs as {it}, or else by this plan:")));
         self.notices.extend(rewritten.fallbacks.iter().map(Decision::notice));
         let executable = context.prepare(&self.engine, rewritten.plan, &pins).await?;
         let shown = if mode == ExplainMode::Analyze {

@@ -225,7 +225,7 @@ impl Session {
         let is_untried =
             context.settings.materialization.enabled || pins.values().any(|it| self.engine.may_distribute(&it.base));
         if let Some(compiled) = compiled.filter(|_| is_untried && rewritten.used.is_empty())
-            && let Some(rows) = self.fall_back(&compiled, &pins, record).await
+            && let Some(rows) = self.fall_back(context, &compiled, &pins, record).await
         {
             return Ok(rows);
         }

@@ -18,6 +18,8 @@ pub struct DataFile {
     pub times: TimeSpans,
     /// The partition that all of the file's rows belong to.
     pub partition: crate::Partition,
+    /// What the log tells other engines of its columns, as JSON.
+    pub(crate) bounds: Option<Arc<str>>,
     /// The deletion vector: the row numbers, within the file, of deleted rows.
     pub(crate) deleted: Option<Arc<roaring::RoaringTreemap>>,
     pub(crate) checksum: crate::io::Checksum,

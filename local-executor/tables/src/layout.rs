@@ -64,10 +64,16 @@ impl TableLayout {
         Self::build(schema, time_columns, key, partitions).map(Arc::new)
     }
 
-    /// Like [`Self::new`], for a table whose rows [`crate::WriteTransaction::delete_rows`] may delete.
-    pub fn with_deletion_vectors(schema: SchemaRef, time_columns: Vec<TimeColumn>) -> Result<Arc<Self>> {
-        let none = Arc::new(Schema::empty());
-        Ok(Arc::new(Self { has_deletion_vectors: true, ..Self::build(schema, time_columns, none.clone(), none)? }))
+    /// The layout of a projection's store. With `has_deletion_vectors`, [`crate::WriteTransaction::delete_rows`] may
+    /// delete its rows.
+    pub fn of_slices(
+        schema: SchemaRef,
+        time_columns: Vec<TimeColumn>,
+        partition: Option<&String>,
+        has_deletion_vectors: bool,
+    ) -> Result<Arc<Self>> {
+        let (key, partitions) = (Arc::new(Schema::empty()), named(&schema, partition.cloned().as_slice())?);
+        Ok(Arc::new(Self { has_deletion_vectors, ..Self::build(schema, time_columns, key, partitions)? }))
     }
 
     pub fn of_zipper(zipper: Zipper) -> Result<Arc<Self>> {

@@ -22,6 +22,8 @@ pub struct Tally {
     pub rewritten: usize,
     /// Rewritten queries whose answer had a row.
     pub with_rows: usize,
+    /// Rewritten queries that read more than one projection.
+    pub combined: usize,
     /// How the rewritten ones were planned.
     pub plans: BTreeMap<String, usize>,
     pub declined: BTreeMap<String, usize>,
@@ -37,6 +39,7 @@ impl Tally {
             queries: self.queries + other.queries,
             rewritten: self.rewritten + other.rewritten,
             with_rows: self.with_rows + other.with_rows,
+            combined: self.combined + other.combined,
             ..self
         }
     }
@@ -160,6 +163,8 @@ async fn compare(asker: &mut Asker, world: &mut World, tally: &mut Tally) -> Res
                 let plan = asker.client.last_plan().await;
                 world.asked.extend(Some(seed).filter(|seed| plan != "general" && !world.asked.contains(seed)));
                 *tally.plans.entry(plan).or_default() += 1;
+                let latest = "SELECT projection FROM sys.queries WHERE reason = 'used' ORDER BY id DESC LIMIT 1";
+                tally.combined += usize::from(asker.client.run(&format!("RESET ALL; {latest}")).await.contains(','));
             }
             Ok(_) => {}
             Err(error) => match error.as_db_error().and_then(|it| it.message().split_once(" used: ")) {

@@ -2,7 +2,7 @@
 
 use chrono::Timelike;
 
-use super::world::{AGGREGATES, FILTERS, KEYS, World};
+use super::world::{AGGREGATES, FILTERS, KEYS, Projection, World};
 
 /// Each with the minutes between its edges.
 const BUCKETS: [(i64, &str); 22] = [
@@ -28,6 +28,27 @@ const BUCKETS: [(i64, &str); 22] = [
     (1440, "date_trunc('week', ts + interval '1 day') - interval '1 day'"),
     (10_080, "date_trunc('week', ts)"),
     (7, "CEIL(ts TO HOUR)"),
+];
+
+/// What follows from a stored aggregate. `?` stands for a condition on a key or on the time.
+const DERIVED: [(&str, &str); 17] = [
+    ("COUNT(*)", "SUM(CASE WHEN ? THEN 1 ELSE 0 END)"),
+    ("COUNT(*)", "COUNT(CASE WHEN ? THEN 1 END)"),
+    ("COUNT(*)", "SUM(CASE WHEN ? THEN 2 ELSE -1 END)"),
+    ("COUNT(*)", "SUM(3)"),
+    ("SUM(n)", "SUM(CASE WHEN ? THEN n END)"),
+    ("SUM(n)", "SUM(n) FILTER (WHERE ?)"),
+    ("SUM(n)", "SUM(COALESCE(n, 0))"),
+    ("AVG(n)", "SUM(CASE WHEN ? THEN n ELSE 0 END)"),
+    ("AVG(n)", "AVG(CASE WHEN ? THEN n END)"),
+    ("SUM(price)", "SUM(price * 2)"),
+    ("SUM(price)", "SUM(CASE WHEN ? THEN price ELSE 0 END)"),
+    ("SUM(kind)", "SUM(CAST(kind AS BIGINT))"),
+    ("MIN(n)", "MIN(CASE WHEN ? THEN n END)"),
+    ("MAX(price)", "MAX(CASE WHEN ? THEN price ELSE 0 END)"),
+    ("COUNT(DISTINCT n)", "COUNT(DISTINCT CASE WHEN ? THEN n END)"),
+    ("COUNT(DISTINCT site)", "COUNT(DISTINCT site) FILTER (WHERE ?)"),
+    ("MAX_BY(n, ts)", "MAX_BY(n, ts) FILTER (WHERE ?)"),
 ];
 
 impl World {
@@ -56,8 +77,12 @@ impl World {
             2 => conditions.push(self.pick(&FILTERS).into()),
             _ => {}
         }
+        aggregates.extend(self.one_in(3).then(|| self.derived(&aim)).flatten());
         for key in self.some(&aim.keys, 3) {
-            match self.random.u32(..4) {
+            match self.random.u32(..5) {
+                4 if key == "kind" => aggregates.push(self.pick(&["SUM(kind)", "COUNT(kind)", "AVG(kind)"]).into()),
+                4 if key == "site" => conditions
+                    .push(self.pick(&["", "NOT "]).to_owned() + "EXISTS (SELECT 1 FROM sites x WHERE x.code = e.site)"),
                 0 => aggregates.push(format!("COUNT(*) FILTER (WHERE {})", self.condition_on(key))),
                 1 => aggregates.push(format!("COUNT(DISTINCT {key})")),
                 2 if key == "site" => conditions.push("site IN (SELECT code FROM sites)".into()),
@@ -92,7 +117,10 @@ impl World {
         }
         conditions.extend((minutes > 0 && self.one_in(2)).then(|| self.time_condition()));
         if aim.keys.contains(&"site") && self.one_in(5) {
-            from = format!("{from} {} JOIN sites s ON s.code = e.site", self.pick(&["INNER", "LEFT"]));
+            from = match self.pick(&["INNER", "LEFT", "RIGHT"]) {
+                "RIGHT" => format!("sites s LEFT JOIN {from} ON s.code = e.site"),
+                kind => format!("{from} {kind} JOIN sites s ON s.code = e.site"),
+            };
             keys.extend(self.one_in(2).then(|| "s.region".into()));
             conditions.extend(self.one_in(4).then(|| self.pick(&["s.region <> 'west'", "s.region IS NULL"]).into()));
         }
@@ -100,6 +128,16 @@ impl World {
         keys.dedup();
         aggregates.extend((aggregates.is_empty() && (keys.is_empty() || self.one_in(2))).then(|| "COUNT(*)".into()));
         self.select(&keys, &aggregates, &from, &conditions)
+    }
+
+    fn derived(&mut self, aim: &Projection) -> Option<String> {
+        let fitting: Vec<_> = DERIVED.into_iter().filter(|(stored, _)| aim.aggregates.contains(stored)).collect();
+        let condition = match self.some(&aim.keys, 2).first() {
+            Some(key) => self.condition_on(key),
+            None if aim.minutes > 0 => self.time_condition(),
+            None => return None,
+        };
+        Some(self.pick(&fitting).1.replace('?', &condition))
     }
 
     fn select(&mut self, keys: &[String], aggregates: &[String], from: &str, conditions: &[String]) -> String {
@@ -116,6 +154,8 @@ impl World {
         match self.random.u32(..12) {
             0 => format!("WITH q AS ({query}) SELECT * FROM q UNION ALL SELECT * FROM q"),
             1 => format!("SELECT q.*, z.code FROM ({query}) q CROSS JOIN sites z WHERE z.region = 'old'"),
+            2 => format!("SELECT q.*, COUNT(*) OVER () FROM ({query}) q"),
+            3 => format!("SELECT (SELECT COUNT(*) FROM sites WHERE code <> «{}»), q.* FROM ({query}) q", self.site()),
             _ => query,
         }
     }
@@ -129,6 +169,10 @@ impl World {
             _ => &[filter],
         };
         if self.one_in(2) { filter } else { self.pick(others) }
+    }
+
+    fn site(&mut self) -> &'static str {
+        ["eu", "eu", "us", "asia", "mars"][self.values.usize(..5)]
     }
 
     fn condition_on(&mut self, key: &str) -> String {
@@ -148,7 +192,7 @@ impl World {
             _ => &["> DATE '2000-01-01'"],
         };
         let test = if self.one_in(6) { self.pick(&["IS NULL", "IS NOT NULL"]) } else { self.pick(tests) };
-        let site = ["eu", "eu", "us", "asia", "mars"][self.values.usize(..5)];
+        let site = self.site();
         let kind = [0, 1, 1, 2, 3, -1, 1_i64 << 32][self.values.usize(..7)];
         format!("{key} {}", test.replace("{key}", key).replace("{site}", site).replace("{kind}", &kind.to_string()))
     }
@@ -186,7 +230,8 @@ impl World {
     fn time_condition(&mut self) -> String {
         let (a, b) = (self.time(), self.time());
         let (from, to, op) = (a.min(b), a.max(b), self.pick(&["<", "<=", ">", ">="]));
-        match self.random.u32(..15) {
+        match self.random.u32(..16) {
+            13 => format!("extract(epoch from ts) {op} {}", a.and_utc().timestamp()),
             10 => format!("ts {op} TIMESTAMPTZ '{a}Z'"),
             11 => format!(
                 "ts AT TIME ZONE '{}' {op} '{a}'",

@@ -18,7 +18,7 @@ const ZONES: [(&str, i64); 6] = [
 
 pub(super) const KEYS: [&str; 6] = ["site", "kind", "flag", "kind % 2", "UPPER(site)", "CAST(other AS DATE)"];
 /// A variance is marked with `~`, which allows it to differ in rounding.
-pub(super) const AGGREGATES: [&str; 22] = [
+pub(super) const AGGREGATES: [&str; 33] = [
     "COUNT(*)",
     "COUNT(n)",
     "SUM(n)",
@@ -34,6 +34,17 @@ pub(super) const AGGREGATES: [&str; 22] = [
     "COUNT(DISTINCT ts)",
     "SUM(n * kind)",
     "COUNT(*) FILTER (WHERE n > 0)",
+    "COUNT(DISTINCT n * 1000000007) FILTER (WHERE flag)",
+    "COUNT(DISTINCT CAST(id % 50 AS VARCHAR))",
+    "MAX_BY(n, ts)",
+    "MIN_BY(site, kind)",
+    "FIRST_VALUE(price ORDER BY ts DESC, id)",
+    "LAST_VALUE(site ORDER BY n)",
+    "approx_count_distinct(price)",
+    "approx_percentile_cont(x, 0.9)",
+    "percentile_disc(0.9) WITHIN GROUP (ORDER BY kind)",
+    "'~' || CAST(covar_pop(x, n) AS VARCHAR)",
+    "SUM(kind)",
     "MAX(ts)",
     "MIN(site)",
     "BOOL_OR(flag)",
@@ -193,7 +204,11 @@ impl World {
         ];
         events.extend(self.one_in(6).then(|| ("bulk", self.bulk())));
         for _ in 0..self.random.u32(1..=3) {
-            events.extend(self.new_projection());
+            events.extend(self.new_projection(None));
+        }
+        // The same question by other slices makes a coarse and a fine projection, which answer together.
+        if self.one_in(2) {
+            events.extend(self.new_projection(self.projections.first().cloned()));
         }
         events
     }
@@ -210,7 +225,7 @@ impl World {
         )
     }
 
-    fn new_projection(&mut self) -> [Event; 2] {
+    fn new_projection(&mut self, like: Option<Projection>) -> [Event; 2] {
         let (minutes, time) = self.pick(&[
             (5, "HOP({}, INTERVAL '5' MINUTES, INTERVAL '20' MINUTES)"),
             (5, "HOP({}, INTERVAL '10' MINUTES, INTERVAL '25' MINUTES)"),
@@ -226,7 +241,8 @@ impl World {
         let filter = self.one_in(4).then(|| self.pick(&FILTERS));
         let mut aggregates = self.some(&AGGREGATES[1..], 2);
         aggregates.push(AGGREGATES[0]);
-        let projection = Projection { keys: self.some(&KEYS, 2), aggregates, filter, minutes };
+        let own = Projection { keys: self.some(&KEYS, 2), aggregates, filter, minutes };
+        let projection = Projection { minutes, ..like.unwrap_or(own) };
         let (from, time) = if time.contains("{}") {
             (time.replace("{}", "TABLE t, DESCRIPTOR(ts)"), "window_end")
         } else {
@@ -238,7 +254,7 @@ impl World {
             "SET TimeZone = '{}'; CREATE PROJECTION {name} AS SELECT {} FROM {from} {} {}",
             self.zone,
             [keys.clone(), projection.aggregates.clone()].concat().join(", "),
-            filter.map(|filter| format!("WHERE {filter}")).unwrap_or_default(),
+            projection.filter.map(|filter| format!("WHERE {filter}")).unwrap_or_default(),
             if keys.is_empty() { String::new() } else { format!("GROUP BY {}", keys.join(", ")) },
         );
         self.projections.push(projection);

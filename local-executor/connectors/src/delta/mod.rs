@@ -2,6 +2,8 @@
 //!
 //! A split is a data file together with its deletion vector, so a DELETE shows as a file that has changed.
 
+mod skipping;
+
 use std::collections::HashSet;
 use std::sync::Arc;
 
@@ -16,7 +18,7 @@ use delta_kernel::scan::Scan;
 use delta_kernel::scan::state::{ScanFile, transform_to_logical};
 use delta_kernel::{DeltaResult, Engine, Snapshot};
 use delta_kernel_engine::DefaultEngine;
-use hopgate_exec::block_in_place;
+use hopgate_exec::{ColumnRanges, block_in_place};
 use hopgate_formats::parquet::{read_group, unreadable, with_int96};
 use hopgate_formats::{OptionReader, find, missing};
 use hopgate_tables::io::{FileInput, Location};
@@ -253,7 +255,7 @@ impl SplitReader for DeltaVersion {
         &self.rearranged
     }
 
-    fn read(self: Arc<Self>, splits: Vec<Split>, schema: SchemaRef, _: &[Expr]) -> Result<Morsels> {
+    fn read(self: Arc<Self>, splits: Vec<Split>, schema: SchemaRef, conditions: &[Expr]) -> Result<Morsels> {
         let all = self.snapshot.schema();
         let names: Vec<_> = all.fields().map(|field| field.name()).collect();
         let wanted = schema.fields().iter().map(|field| {
@@ -266,8 +268,9 @@ impl SplitReader for DeltaVersion {
         if wanted.iter().all(|name| partitions.contains(name)) {
             wanted.extend(names.iter().find(|name| !partitions.contains(name)));
         }
-        let scan =
-            all.project(&wanted).and_then(|schema| self.snapshot.clone().scan_builder().with_schema(schema).build());
+        let predicate = skipping::predicate(&ColumnRanges::of(conditions, &schema), &all).map(Arc::new);
+        let builder = self.snapshot.clone().scan_builder().with_predicate(predicate);
+        let scan = all.project(&wanted).and_then(|schema| builder.with_schema(schema).build());
         let (scan, keys): (_, HashSet<_>) =
             (Arc::new(scan.map_err(failed)?), splits.into_iter().map(|split| split.key).collect());
         let files = files(&scan, self.engine.as_ref())

@@ -13,6 +13,7 @@ use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::{DataType, FieldRef, Fields, Schema, SchemaRef, TimeUnit};
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::Expr;
+use hopgate_exec::ColumnRanges;
 use hopgate_formats::parquet::ParquetFile;
 use hopgate_formats::{Format, LineDecoder, OptionReader, extended, find, missing, open_format, unsupported_format};
 use hopgate_tables::io::Location;
@@ -203,10 +204,11 @@ impl SplitReader for Listing {
             .clone()
             .map(|text| text.decoder(&wanted).map(|decoder| (decoder, text.framing)))
             .transpose()?;
+        let ranges = ColumnRanges::of(conditions, &Schema::new(wanted.clone()));
         Ok(Box::new(files.into_iter().flat_map(move |file| {
             let morsels = match &text {
                 Some((decoder, framing)) => file.clone().text(decoder, framing),
-                None => file.parquet(&wanted, &self),
+                None => file.parquet(&wanted, &ranges, &self),
             };
             morsels.unwrap_or_else(|error| Box::new(std::iter::once(failing(error.within(&file.listed.name)))))
         })))
@@ -259,7 +261,7 @@ impl OpenFile {
         })))
     }
 
-    fn parquet(&self, wanted: &Fields, others: &Listing) -> Result<Morsels> {
+    fn parquet(&self, wanted: &Fields, ranges: &[ColumnRanges], others: &Listing) -> Result<Morsels> {
         let (parquet, mut constants) =
             (Arc::new(ParquetFile::open(self.listed.input(), wanted)?), self.constants.clone());
         for name in wanted.iter().map(|it| it.name()).filter(|name| find(parquet.names(), name).is_none()) {
@@ -269,7 +271,7 @@ impl OpenFile {
             constants.push((name.clone(), ScalarValue::Null));
         }
         let file = Arc::new(Self { listed: self.listed.clone(), constants });
-        Ok(Box::new((0..parquet.groups()).map(move |group| {
+        Ok(Box::new(parquet.groups(ranges).into_iter().map(move |group| {
             let (file, parquet) = (file.clone(), parquet.clone());
             lazily(move || {
                 let batches = parquet.read(group).map_err(|error| error.within(&file.listed.name))?;

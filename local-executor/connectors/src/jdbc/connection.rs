@@ -19,7 +19,7 @@ use crate::tls::{self, DatabaseTls, TlsMode};
 
 /// How long a server may take to let a client in, and to give its next row.
 const TO_CONNECT: Duration = Duration::from_secs(5);
-const TO_ANSWER: Duration = Duration::from_secs(60);
+pub(super) const TO_ANSWER: Duration = Duration::from_secs(60);
 
 pub(super) struct JdbcServer {
     pub(super) is_postgres: bool,
@@ -114,7 +114,7 @@ impl JdbcServer {
         self.failure(if let mysql_async::Error::Server(it) = error { Some(&it.state) } else { None }, error)
     }
 
-    async fn within<T>(&self, patience: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
+    pub(super) async fn within<T>(&self, patience: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
         timeout(patience, work).await.map_err(|_| self.failure(None, "it does not answer"))?
     }
 

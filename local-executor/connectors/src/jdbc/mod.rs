@@ -1,6 +1,7 @@
 //! The `jdbc` connector: a table in Postgres or MySQL, for lookups and for scans. Values travel as text.
 
 mod connection;
+mod pushdown;
 mod values;
 
 use std::sync::Arc;
@@ -8,7 +9,7 @@ use std::sync::Arc;
 use datafusion::arrow::array::{Array, ArrayRef, RecordBatch, StringArray, StringBuilder};
 use datafusion::arrow::datatypes::{DataType, SchemaRef};
 use datafusion::logical_expr::Expr;
-use hopgate_exec::BATCH_ROWS;
+use hopgate_exec::{BATCH_ROWS, ColumnRanges};
 use hopgate_formats::{OptionReader, batch, conform_batch, texts};
 use hopgate_tables::Batches;
 use hopgate_types::{Result, SqlError, type_name};
@@ -72,14 +73,15 @@ impl Jdbc {
         format!("(1 = 0{})", ranges.collect::<String>())
     }
 
-    fn select(self: Arc<Self>, schema: SchemaRef, condition: &str) -> Batches {
+    /// Has either a WHERE clause in `condition`, or `wanted` values.
+    fn select(self: Arc<Self>, schema: SchemaRef, condition: &str, wanted: Vec<ColumnRanges>) -> Batches {
         let columns: Vec<_> =
             schema.fields().iter().map(|field| self.server.name(field.name())).chain(["1".into()]).collect();
         let (sql, (sender, mut batches)) =
             (format!("SELECT {} FROM {}{condition}", columns.join(", "), self.table), channel(2));
         let mut is_whole = false;
         tokio::spawn(async move {
-            let outcome = self.run(&sql, &schema, &sender).await;
+            let outcome = self.run(sql, &wanted, &schema, &sender).await;
             // A reader that has gone needs no answer.
             let _ = sender.send(outcome.map(|()| None)).await;
         });
@@ -91,7 +93,13 @@ impl Jdbc {
         }))
     }
 
-    async fn run(&self, sql: &str, schema: &SchemaRef, out: &Sender<Result<Option<RecordBatch>>>) -> Result<()> {
+    async fn run(
+        &self,
+        mut sql: String,
+        wanted: &[ColumnRanges],
+        schema: &SchemaRef,
+        out: &Sender<Result<Option<RecordBatch>>>,
+    ) -> Result<()> {
         let idle = self.idle.lock().pop();
         let mut connection = match idle {
             Some(mut idle) => {
@@ -103,7 +111,8 @@ impl Jdbc {
             }
             None => self.server.connect().await?,
         };
-        let mut rows = connection.query(sql, schema, &self.server).await?;
+        sql += &self.server.clause(&mut connection, &self.table, wanted).await?;
+        let mut rows = connection.query(&sql, schema, &self.server).await?;
         loop {
             let mut columns: Vec<_> = schema.fields().iter().map(|_| StringBuilder::new()).collect();
             let (mut count, mut bytes) = (0, 0);
@@ -172,16 +181,17 @@ impl Connector for Jdbc {
             })
         });
         let conditions = conditions.collect::<Result<Vec<_>>>();
-        Some(conditions.map(|all| self.select(schema.clone(), &format!(" WHERE {}", all.join(" AND ")))))
+        Some(conditions.map(|all| self.select(schema.clone(), &format!(" WHERE {}", all.join(" AND ")), Vec::new())))
     }
 }
 
 impl SplitReader for Jdbc {
-    fn read(self: Arc<Self>, splits: Vec<Split>, schema: SchemaRef, _: &[Expr]) -> Result<Morsels> {
+    fn read(self: Arc<Self>, splits: Vec<Split>, schema: SchemaRef, conditions: &[Expr]) -> Result<Morsels> {
+        let wanted = ColumnRanges::of(conditions, &schema);
         Ok(Box::new(splits.into_iter().map(move |Split { key, .. }| {
-            let (table, schema) = (self.clone(), schema.clone());
+            let (table, schema, wanted) = (self.clone(), schema.clone(), wanted.clone());
             let chunk = move |batch| Chunk::of(batch, key.clone(), 0..1);
-            lazily(move || Ok(table.select(schema, "").map(move |batch| batch.map(&chunk))))
+            lazily(move || Ok(table.select(schema, "", wanted).map(move |batch| batch.map(&chunk))))
         })))
     }
 }

@@ -2,10 +2,12 @@
 //!
 //!     FLOOR(ts TO HOUR) = 11:00              =>   ts in [11:00, 12:00), exactly
 //!     CAST(ts AS VARCHAR) >= '2022-08-01'    =>   ts in [2022-08-01, …), and odd years
+//!     extract(epoch from ts) >= 3600         =>   ts in [1970-01-01 01:00, …), exactly
 //!     ts < 12:00 AND site = 'eu'             =>   ts in (…, 12:00), but not all of those
 
 use datafusion::arrow::datatypes::{DataType, TimeUnit};
 use datafusion::common::ScalarValue;
+use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::{BinaryExpr, Expr, Operator};
 use hopgate_types::time::{
     FOUR_DIGIT_YEARS, Grid, Nanos, SECOND, TimeRanges, parse_timestamp, scalar_nanos, tick, write_timestamp,
@@ -13,6 +15,7 @@ use hopgate_types::time::{
 use hopgate_types::{Convert, Shift, call_of};
 
 use super::bucket::Bucket;
+use super::epoch::{EpochSource, first_time_at};
 
 /// The times for which a condition can be true.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -46,9 +49,29 @@ impl TimeSelection {
 
 /// The values of `time`, a timestamp of this unit, for which all of `conditions` can be true.
 pub fn select_times<'a>(conditions: impl IntoIterator<Item = &'a Expr>, time: &Expr, unit: TimeUnit) -> TimeSelection {
-    let all = TimeSelection::exactly(TimeRanges::all());
-    let selection = conditions.into_iter().map(|it| select(it, time)).fold(all, TimeSelection::and);
+    let (mut selection, mut may_be_null) = (TimeSelection::exactly(TimeRanges::all()), false);
+    let source = EpochSource::of(time).filter(|source| source.has_gaps);
+    for condition in conditions {
+        selection = selection.and(select(condition, time));
+        may_be_null |= source.is_some_and(|source| reads_beside(condition, source.number, time));
+    }
+    // A number that is out of range passes its condition, though its time is NULL.
+    if may_be_null && !selection.times.without(&TimeRanges::of(FOUR_DIGIT_YEARS)).is_empty() {
+        selection = TimeSelection::at_most(selection.times.with_null(true));
+    }
     TimeSelection { times: selection.times.starts_on(Grid::new(tick(unit), 0)), exact: selection.exact }
+}
+
+/// Whether `condition` reads `number` other than through `time`.
+fn reads_beside(condition: &Expr, number: &Expr, time: &Expr) -> bool {
+    let search = condition.apply(|part| {
+        Ok(match part {
+            _ if part == time => TreeNodeRecursion::Jump,
+            _ if part == number => TreeNodeRecursion::Stop,
+            _ => TreeNodeRecursion::Continue,
+        })
+    });
+    !search.is_ok_and(|end| end != TreeNodeRecursion::Stop)
 }
 
 fn select(condition: &Expr, time: &Expr) -> TimeSelection {
@@ -91,8 +114,19 @@ fn compare(value: &Expr, op: Operator, bound: &Expr, time: &Expr) -> TimeSelecti
     }
     match scalar_nanos(bound).and_then(|bound| satisfying(op, bound)) {
         Some(times) => pull_back(value, TimeSelection::exactly(times), time),
-        None => TimeSelection::unknown(),
+        None => compare_number(value, op, bound, time).unwrap_or_else(TimeSelection::unknown),
     }
+}
+
+fn compare_number(value: &Expr, op: Operator, bound: &ScalarValue, time: &Expr) -> Option<TimeSelection> {
+    let (first, end) = (|is_strict| first_time_at(value, bound, is_strict, time), TimeRanges::END);
+    let (clock, times) = match op {
+        Operator::GtEq | Operator::Gt => first(op == Operator::Gt).map(|(clock, first)| (clock, first..end))?,
+        Operator::Lt | Operator::LtEq => first(op == Operator::LtEq).map(|(clock, first)| (clock, -end..first))?,
+        Operator::Eq => first(false).zip(first(true)).map(|((clock, first), (_, after))| (clock, first..after))?,
+        _ => return None,
+    };
+    Some(pull_back(clock, TimeSelection::exactly(TimeRanges::of(times)), time))
 }
 
 fn satisfying(op: Operator, bound: Nanos) -> Option<TimeRanges> {

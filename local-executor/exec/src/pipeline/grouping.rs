@@ -4,23 +4,45 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::{ArrayRef, AsArray, RecordBatch};
 use datafusion::arrow::datatypes::{Schema, SchemaRef};
-use datafusion::common::ScalarValue;
-use datafusion::logical_expr::{Aggregate, EmitTo, Expr, GroupsAccumulator};
+use datafusion::common::{DFSchemaRef, ScalarValue};
+use datafusion::logical_expr::{Aggregate, EmitTo, Expr, ExprSchemable, GroupsAccumulator, lit};
 use datafusion::physical_expr::GroupsAccumulatorAdapter;
 use datafusion::physical_expr::aggregate::AggregateFunctionExpr;
 use hopgate_types::Result;
 
-use super::parameterized::ParameterizedExpr;
+use super::parameterized::{ParameterizedExpr, has_parameter};
 use super::unfit;
-use crate::{CompiledExpr, Interner, compile_aggregate, evaluate};
+use crate::{CompiledExpr, Interner, compile_aggregate, evaluate, guarded};
 
 #[derive(Debug)]
 pub(super) struct PipelineAggregate {
     keys: Vec<ParameterizedExpr>,
     key_schema: SchemaRef,
-    /// The aggregate calls, each with its FILTER.
-    calls: Vec<(Arc<AggregateFunctionExpr>, Option<ParameterizedExpr>)>,
+    calls: Vec<PipelineCall>,
     schema: SchemaRef,
+}
+
+#[derive(Debug)]
+struct PipelineCall {
+    function: Arc<AggregateFunctionExpr>,
+    arguments: Vec<ParameterizedExpr>,
+    filter: Option<ParameterizedExpr>,
+}
+
+impl PipelineCall {
+    fn new(call: &Expr, input: &DFSchemaRef) -> Result<Self> {
+        let mut call = match guarded(call.clone().unalias_nested().data, input, false)?.data {
+            Expr::AggregateFunction(call) if call.params.order_by.is_empty() => call,
+            other => return Err(unfit(other)),
+        };
+        let filter = call.params.filter.take().map(|filter| ParameterizedExpr::new(&filter, input)).transpose()?;
+        let arguments = call.params.args.iter().map(|it| ParameterizedExpr::new(it, input)).collect::<Result<_>>()?;
+        // The accumulator needs only the type of its first argument. It may take a later one as a constant.
+        if let Some(open) = call.params.args.first_mut().filter(|it| has_parameter(it)) {
+            *open = lit(ScalarValue::try_new_null(&open.get_type(input)?)?);
+        }
+        Ok(Self { function: compile_aggregate(call, input)?, arguments, filter })
+    }
 }
 
 /// The groups of one run.
@@ -47,20 +69,13 @@ impl PipelineAggregate {
             Expr::GroupingSet(_) => Err(unfit("a grouping set")),
             key => ParameterizedExpr::new(key, input),
         });
-        let calls = aggregate.aggr_expr.iter().map(|call| match call.clone().unalias_nested().data {
-            Expr::AggregateFunction(mut call) if call.params.order_by.is_empty() => {
-                let filter =
-                    call.params.filter.take().map(|filter| ParameterizedExpr::new(&filter, input)).transpose()?;
-                Ok((compile_aggregate(call, input)?, filter))
-            }
-            other => Err(unfit(other)),
-        });
+        let calls = aggregate.aggr_expr.iter().map(|call| PipelineCall::new(call, input));
         let (keys, calls) = (keys.collect::<Result<Vec<_>>>()?, calls.collect::<Result<_>>()?);
         Ok(Self { key_schema: Arc::new(Schema::new(schema.fields()[..keys.len()].to_vec())), keys, calls, schema })
     }
 
     pub(super) fn start(&self, values: &[ScalarValue]) -> Result<PipelineGroups> {
-        let calls = self.calls.iter().map(|(function, filter)| {
+        let calls = self.calls.iter().map(|PipelineCall { function, arguments, filter }| {
             let accumulator = if function.groups_accumulator_supported() {
                 function.create_groups_accumulator()?
             } else {
@@ -68,7 +83,8 @@ impl PipelineAggregate {
                 Box::new(GroupsAccumulatorAdapter::new(move || function.create_accumulator()))
             };
             let filter = filter.as_ref().map(|filter| filter.compiled(values)).transpose()?;
-            Ok(RunningAggregate { function: function.clone(), arguments: function.expressions(), filter, accumulator })
+            let arguments = arguments.iter().map(|it| it.compiled(values)).collect::<Result<_>>()?;
+            Ok(RunningAggregate { function: function.clone(), arguments, filter, accumulator })
         });
         Ok(PipelineGroups {
             schema: self.schema.clone(),

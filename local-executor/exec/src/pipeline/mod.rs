@@ -27,7 +27,7 @@ use datafusion::logical_expr::{EmptyRelation, Expr, FetchType, LogicalPlan, Skip
 use hopgate_types::{Result, SqlError};
 
 pub use budget::ExecutionBudget;
-pub use parameterized::{bind, has_parameter};
+pub use parameterized::{bind, bind_plan, has_parameter};
 pub use run::PipelineRun;
 
 use crate::{Window, WindowSpec};

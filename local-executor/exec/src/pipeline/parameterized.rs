@@ -5,7 +5,9 @@ use std::borrow::Cow;
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::common::{DFSchema, DFSchemaRef, ScalarValue};
-use datafusion::logical_expr::{Expr, ExprSchemable, lit};
+use datafusion::logical_expr::expr_rewriter::NamePreserver;
+use datafusion::logical_expr::utils::merge_schema;
+use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, lit};
 use hopgate_types::{Result, SqlError, parameter_index};
 
 use crate::{CompiledExpr, compile, compile_condition, constant};
@@ -75,7 +77,7 @@ pub fn bind(expr: &Expr, schema: &DFSchema, values: &[ScalarValue]) -> Result<Ex
             *are_literals.get_or_insert(true) &= child.as_literal().is_some();
             Ok(TreeNodeRecursion::Continue)
         })?;
-        if are_literals == Some(true) {
+        if are_literals == Some(true) && !matches!(part, Expr::Alias(_)) {
             return Ok(Transformed::yes(constant(&part)?.map_or(part, lit)));
         }
         match &mut part {
@@ -84,6 +86,32 @@ pub fn bind(expr: &Expr, schema: &DFSchema, values: &[ScalarValue]) -> Result<Ex
             _ => {}
         }
         Ok(Transformed::yes(part))
+    })?;
+    Ok(bound.data)
+}
+
+/// Applies [`bind`] to each expression of a plan, whose columns keep their names and types.
+pub fn bind_plan(plan: LogicalPlan, values: &[ScalarValue]) -> Result<LogicalPlan> {
+    let bound = plan.transform_up_with_subqueries(|node| {
+        let is_open =
+            |it: &Expr| Ok(if has_parameter(it) { TreeNodeRecursion::Stop } else { TreeNodeRecursion::Continue });
+        if node.apply_expressions(is_open)? != TreeNodeRecursion::Stop {
+            return Ok(Transformed::no(node));
+        }
+        let schema = match &node {
+            LogicalPlan::TableScan(it) => {
+                DFSchema::try_from_qualified_schema(it.table_name.clone(), &it.source.schema())?
+            }
+            other => merge_schema(&other.inputs()),
+        };
+        let names = NamePreserver::new(&node);
+        let named = |expr: Expr| {
+            if !has_parameter(&expr) {
+                return Ok(Transformed::no(expr));
+            }
+            Ok(Transformed::yes(names.save(&expr).restore(bind(&expr, &schema, values)?)))
+        };
+        node.map_expressions(|it| if matches!(it, Expr::GroupingSet(_)) { it.map_children(named) } else { named(it) })
     })?;
     Ok(bound.data)
 }

@@ -10,7 +10,7 @@ use datafusion::physical_expr::PhysicalExpr;
 use hopgate_types::time::{Grid, Nanos, TimeRanges, raw_values, tick, ticks};
 
 use super::spec::WindowSpec;
-use crate::BATCH_ROWS;
+use crate::{bytes_of, rows_per_batch};
 
 /// An iterator over the rows of one input batch, each repeated for every window it is in, with the window's bounds.
 pub struct WindowCopies {
@@ -42,8 +42,8 @@ impl WindowCopies {
         let (mut rows, mut starts, mut ends) = (Vec::new(), Vec::new(), Vec::new());
         // Neighbouring rows are mostly in one slice, and so in the same windows.
         let mut previous: Option<(std::ops::Range<Nanos>, std::ops::Range<usize>)> = None;
-        let grid = self.spec.grid();
-        'rows: while self.row < self.times.len() && rows.len() < BATCH_ROWS {
+        let (grid, most) = (self.spec.grid(), rows_per_batch(bytes_of(&self.batch) / self.times.len()));
+        'rows: while self.row < self.times.len() && rows.len() < most {
             let time = Nanos::from(self.times.value(self.row)) * tick(self.unit);
             let first = rows.len();
             match &previous {
@@ -62,7 +62,7 @@ impl WindowCopies {
                             end = Grid::new(self.spec.stride(), end).ceil(wanted.start);
                         }
                         while end < holding.end.min(wanted.end) {
-                            if rows.len() - first >= BATCH_ROWS {
+                            if rows.len() - first >= most {
                                 self.resume_at = Some(end);
                                 break 'rows;
                             }

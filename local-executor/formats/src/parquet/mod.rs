@@ -3,20 +3,23 @@
 use std::cell::RefCell;
 use std::sync::Arc;
 
-use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::array::{ArrayRef, RecordBatch};
 use datafusion::arrow::compute::{CastOptions, cast_with_options};
-use datafusion::arrow::datatypes::{DataType, Fields, Schema, TimeUnit};
+use datafusion::arrow::datatypes::{DataType, Field, Fields, Schema, TimeUnit};
+use datafusion::common::ScalarValue;
 use datafusion::parquet::arrow::ProjectionMask;
+use datafusion::parquet::arrow::arrow_reader::statistics::StatisticsConverter;
 use datafusion::parquet::arrow::arrow_reader::{
     ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder,
 };
 use datafusion::parquet::basic::Type;
 use datafusion::parquet::errors::ParquetError;
-use hopgate_exec::BATCH_ROWS;
+use datafusion::parquet::file::metadata::RowGroupMetaData;
+use hopgate_exec::{BATCH_ROWS, ColumnRanges};
 use hopgate_tables::io::FileInput;
 use hopgate_types::{Result, SqlError, SqlState, map_leaves};
 
-use crate::{batch, find, holds};
+use crate::{batch, conform_batch, find, holds};
 
 pub fn unreadable(error: impl Into<Box<dyn std::error::Error>>) -> SqlError {
     let error = error.into();
@@ -115,8 +118,45 @@ impl ParquetFile {
         self.metadata.schema().fields().iter().map(|it| it.name())
     }
 
-    pub fn groups(&self) -> usize {
-        self.metadata.metadata().num_row_groups()
+    /// The row groups whose statistics do not rule out all of the `wanted` values.
+    pub fn groups(&self, wanted: &[ColumnRanges]) -> Vec<usize> {
+        let bounds: Vec<_> = wanted.iter().filter_map(|ranges| Some((ranges, self.bounds(ranges)?))).collect();
+        let may_meet = |group: &usize| {
+            bounds.iter().all(|(ranges, bounds)| {
+                match bounds.each_ref().map(|it| ScalarValue::try_from_array(it, *group)) {
+                    [Ok(least), Ok(greatest)] => ranges.may_meet(&least, &greatest),
+                    _ => true,
+                }
+            })
+        };
+        (0..self.metadata.metadata().num_row_groups()).filter(may_meet).collect()
+    }
+
+    /// Each row group's least and greatest value, converted as its rows are, if that keeps their order.
+    fn bounds(&self, ranges: &ColumnRanges) -> Option<[ArrayRef; 2]> {
+        let (schema, groups) = (self.metadata.schema(), self.metadata.metadata().row_groups());
+        let (field, declared) = (schema.field(find(self.names(), &ranges.column)?), ranges.ends().next()?.data_type());
+        let keeps_order = match (field.data_type(), &declared) {
+            (DataType::Timestamp(..), DataType::Timestamp(..))
+            | (DataType::Decimal128(..), DataType::Decimal128(..)) => true,
+            (stored, DataType::Utf8) => stored.is_string(),
+            (stored, declared) => stored == declared || stored.is_signed_integer() && declared.is_signed_integer(),
+        };
+        let statistics = StatisticsConverter::try_new(field.name(), schema, self.metadata.parquet_schema()).ok()?;
+        let leaf = statistics.parquet_column_index().filter(|_| keeps_order)?;
+        // INT96 has no order, and the deprecated statistics of bytes are in a wrong one.
+        let is_sound = |group: &RowGroupMetaData| match group.column(leaf).column_type() {
+            Type::INT32 | Type::INT64 => true,
+            Type::INT96 => false,
+            _ => group.column(leaf).statistics().is_none_or(|it| !it.is_min_max_deprecated()),
+        };
+        let declared = Arc::new(Schema::new(vec![Field::new(field.name(), declared, true)]));
+        let converted = |bounds: ArrayRef| {
+            let bounds = batch([(field.name().clone(), bounds)], groups.len()).ok()?;
+            Some(conform_batch(&bounds, &declared).ok()?.column(0).clone())
+        };
+        let (least, greatest) = (statistics.row_group_mins(groups).ok()?, statistics.row_group_maxes(groups).ok()?);
+        groups.iter().all(is_sound).then_some([converted(least)?, converted(greatest)?])
     }
 
     pub fn read(&self, group: usize) -> Result<impl Iterator<Item = Result<RecordBatch>> + use<>> {

@@ -1,48 +1,68 @@
-//! Compiled queries: a query with one aggregate over one table, or over a projection's join, planned once for any
-//! values of its parameters.
+//! Compiled queries: a query that is planned once for any values of its parameters.
 //!
-//! A [`CompiledQuery`] holds an `AccessPath` for each projection that matches, and one for the base table. It holds no
-//! rows and no snapshot. In any unusual case it gives no answer, and the general plan then produces the answer, the
-//! notice or the error.
+//!     Sort                             OpenPlan      Sort
+//!       Join                                           Join
+//!         Filter ► Aggregate ► …   =>                    the rows of a compiled chain
+//!         Aggregate ► …                                  the rows of a compiled chain
 //!
-//! `access_path` binds the parameters, `scan` reads rows and slices, and `pipelines` merges the slices.
+//! Each `aggregate` that projections answer is compiled together with the `chain` of operators right above it, and has
+//! an `access_path` for each projection that fits. What is left of the query is an `open_plan`. A query that is one
+//! chain over one table also has an access path for the table. A [`CompiledQuery`] holds no rows and no snapshot. In any
+//! unusual case it gives no answer, and the general plan then produces the answer, the notice or the error.
+//!
+//! `scan` reads rows and slices, and `pipelines` merges the slices.
 
 mod access_path;
+mod aggregate;
+mod chain;
+mod open_plan;
 mod pipelines;
 mod scan;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::fmt;
 use std::sync::Arc;
 
 use datafusion::arrow::array::RecordBatch;
 use datafusion::common::ScalarValue;
-use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
+use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::{Aggregate, LogicalPlan};
-use hopgate_exec::pipeline::{ExecutionBudget, has_parameter};
+use hopgate_exec::pipeline::ExecutionBudget;
 use hopgate_exec::{Runtime, Window};
-use hopgate_sql::{Materialization, Settings};
+use hopgate_sql::Settings;
 use hopgate_types::time::Nanos;
-use hopgate_types::{Result, SqlError, in_zone};
+use hopgate_types::{Result, SqlError};
 use uuid::Uuid;
 
 pub(crate) use scan::{BoundScan, MorselQueue, ScanPlan, SlicedBatches, input};
 
-use crate::definition::{DimensionSet, JoinGraph, ShapeDepth, SliceLayout, columns_read};
-use crate::rewrite::{AccessMode, Refusal};
-use crate::{BaseSnapshot, PinnedTable, Projection, Reason, UnboundTable};
-use access_path::{AccessPath, BoundAccessPath};
+use crate::rewrite::aggregated_tables;
+use crate::{PinnedTable, Projection, UnboundTable};
+use aggregate::{PlainAggregate, ProjectedAggregate};
+use chain::{lowest_aggregate, with_lowest_aggregate};
+use open_plan::{OpenInput, OpenPlan};
 
-/// The access paths of one parameterized query.
+/// One parameterized query.
 #[derive(Debug)]
 pub struct CompiledQuery {
-    table: Uuid,
-    /// All tables that the query reads.
     tables: BTreeSet<Uuid>,
-    /// For each projection that fits: its id, the dimensions that the answer depends on, and the access path.
-    projected: Vec<(Uuid, DimensionSet, AccessPath)>,
-    plain: Option<AccessPath>,
+    /// Each may read the results of those before it. There are none unless projections fit all that have a candidate.
+    aggregates: Vec<ProjectedAggregate>,
+    /// What stands above the aggregates, unless the last one's chain is the whole query.
+    rest: Option<OpenPlan>,
+    plain: Option<PlainAggregate>,
     size: usize,
+}
+
+/// One execution of a compiled query.
+pub struct CompiledRun<'a> {
+    runtime: &'a Runtime,
+    tables: &'a HashMap<Uuid, PinnedTable>,
+    settings: &'a Settings,
+    values: &'a Arc<[ScalarValue]>,
+    now: Nanos,
+    /// The rows of the aggregates so far.
+    results: Vec<SlicedBatches>,
 }
 
 /// All of a query's rows.
@@ -50,23 +70,107 @@ pub struct CompiledResult {
     pub batches: Vec<RecordBatch>,
     /// Holds the memory reservation for `batches`.
     pub budget: ExecutionBudget,
-    pub projection: Option<Arc<Projection>>,
+    pub used: Vec<Arc<Projection>>,
+}
+
+impl<'a> CompiledRun<'a> {
+    pub fn new(
+        runtime: &'a Runtime,
+        tables: &'a HashMap<Uuid, PinnedTable>,
+        settings: &'a Settings,
+        values: &'a Arc<[ScalarValue]>,
+        now: Nanos,
+    ) -> Self {
+        Self { runtime, tables, settings, values, now, results: Vec::new() }
+    }
+
+    fn table(&self, table: Uuid) -> Result<&'a PinnedTable> {
+        self.tables.get(&table).ok_or_else(|| SqlError::internal("a table is not pinned"))
+    }
 }
 
 fn unfit(why: &str) -> SqlError {
     SqlError::unsupported(format!("compiling a query that {why}"))
 }
 
-/// The lowest aggregate of the chain that the plan begins with, if there is no window above that.
-fn lowest_aggregate(plan: &LogicalPlan) -> Result<Option<&Aggregate>> {
-    let below = match plan.inputs().as_slice() {
-        [input] => lowest_aggregate(input)?,
-        _ => None,
-    };
-    match (plan, below) {
-        (LogicalPlan::Aggregate(aggregate), None) => Ok(Some(aggregate)),
-        (_, Some(_)) if Window::of(plan).is_some() => Err(unfit("has a window above its aggregate")),
-        _ => Ok(below),
+fn has_node(plan: &LogicalPlan, test: impl Fn(&LogicalPlan) -> bool) -> Result<bool> {
+    let search = plan
+        .apply_with_subqueries(|it| Ok(if test(it) { TreeNodeRecursion::Stop } else { TreeNodeRecursion::Continue }));
+    Ok(search? == TreeNodeRecursion::Stop)
+}
+
+/// Whether a node can be planned before its values and its tables' snapshots are known.
+fn can_be_cached(node: &LogicalPlan) -> bool {
+    match node {
+        LogicalPlan::TableScan(_) => UnboundTable::of(node).is_some_and(|it| it.via.is_none()),
+        LogicalPlan::Extension(_) => Window::of(node).is_some(),
+        _ => !node.contains_outer_reference(),
+    }
+}
+
+/// Takes the chains that projections answer out of a plan.
+struct ChainCompiler<'a> {
+    projections: Vec<&'a Arc<Projection>>,
+    settings: &'a Settings,
+    sample: &'a [ScalarValue],
+    compiled: Vec<(LogicalPlan, ProjectedAggregate)>,
+}
+
+impl ChainCompiler<'_> {
+    fn take_chains(&mut self, plan: LogicalPlan) -> Result<LogicalPlan> {
+        let rest = plan.transform_down_with_subqueries(|node| {
+            if lowest_aggregate(&node).is_none() {
+                let is_aggregate = matches!(node, LogicalPlan::Aggregate(_));
+                return if is_aggregate {
+                    Err(unfit("has a subquery in an aggregate").into())
+                } else {
+                    Ok(Transformed::no(node))
+                };
+            }
+            let chain = with_lowest_aggregate(&node, &mut |lowest| {
+                let mut lowest: Aggregate = lowest.clone();
+                lowest.input = Arc::new(self.take_chains(LogicalPlan::clone(&lowest.input))?);
+                Ok(LogicalPlan::Aggregate(lowest))
+            })?;
+            let rest = match self.compile(&node, &chain)? {
+                Some(index) => OpenInput::Aggregate(index).stand_in(chain.schema())?,
+                None => chain,
+            };
+            Ok(Transformed::new(rest, true, TreeNodeRecursion::Jump))
+        })?;
+        Ok(rest.data)
+    }
+
+    /// The chain's index, unless its aggregate has no candidate. `original` is the chain as the query has it.
+    fn compile(&mut self, original: &LogicalPlan, chain: &LogicalPlan) -> Result<Option<usize>> {
+        let Some(aggregate) = lowest_aggregate(chain) else { return Ok(None) };
+        let tables = aggregated_tables(aggregate)?;
+        let candidates = self.projections.iter().filter(|it| tables.contains(&(it.definition.table(), None)));
+        let candidates: Vec<_> = candidates.copied().collect();
+        if candidates.is_empty() {
+            return Ok(None);
+        }
+        let is_repeatable = !has_node(original, |node| node.expressions().iter().any(|it| it.is_volatile()))?;
+        if let Some(same) = self.compiled.iter().position(|(other, _)| is_repeatable && other == original) {
+            return Ok(Some(same));
+        }
+        let compiled = ProjectedAggregate::new((chain, aggregate), &candidates, self.settings, self.sample)?;
+        if compiled.paths.is_empty() {
+            return Err(unfit("has an aggregate that no projection fits for all values"));
+        }
+        self.compiled.push((original.clone(), compiled));
+        Ok(Some(self.compiled.len() - 1))
+    }
+
+    fn finish(mut self, plan: &LogicalPlan) -> Result<(Vec<ProjectedAggregate>, Option<OpenPlan>)> {
+        let rest = self.take_chains(plan.clone())?;
+        let rest = match self.compiled.last() {
+            None => return Err(unfit("has no aggregate that a projection fits")),
+            Some((chain, _)) if chain == plan => None,
+            Some(_) if has_node(&rest, |it| Window::of(it).is_some())? => return Err(unfit("has a window of its own")),
+            Some(_) => Some(OpenPlan::new(rest)?),
+        };
+        Ok((self.compiled.into_iter().map(|(_, it)| it).collect(), rest))
     }
 }
 
@@ -78,84 +182,23 @@ impl CompiledQuery {
         projections: impl Iterator<Item = &'a Arc<Projection>>,
         settings: &Settings,
     ) -> Result<Self> {
-        let aggregate = lowest_aggregate(plan)?.ok_or_else(|| unfit("has no aggregate"))?;
-        let tables = UnboundTable::all_in(plan)?;
-        if tables.iter().any(|it| it.via.is_some()) || tables.len() != UnboundTable::all_in(&aggregate.input)?.len() {
-            return Err(unfit("reads a projection, or a table above its aggregate"));
+        if has_node(plan, |it| !can_be_cached(it))? {
+            return Err(unfit("has a part that is planned for each statement"));
         }
-        let projections: Vec<_> = projections.collect();
-        let compiled =
-            tables.iter().map(|it| Self::of_table(plan, aggregate, it.table, sample, &projections, settings));
-        let mut refusal = unfit("reads no table");
-        for outcome in compiled {
-            match outcome {
-                Ok(compiled) => return Ok(compiled),
-                Err(error) => refusal = error,
-            }
-        }
-        Err(refusal)
-    }
-
-    /// The access paths that have `table` as the only table or the fact table.
-    fn of_table(
-        plan: &LogicalPlan,
-        aggregate: &Aggregate,
-        table: Uuid,
-        sample: &[ScalarValue],
-        projections: &[&Arc<Projection>],
-        settings: &Settings,
-    ) -> Result<Self> {
-        let refused = |refusal| match refusal {
-            Refusal::Declined(decision) => unfit(&format!("is refused: {}", decision.detail)),
-            Refusal::Broken(error) => error,
+        let scanned = UnboundTable::all_in(plan)?;
+        let plain = match (lowest_aggregate(plan), &scanned[..]) {
+            (Some(aggregate), [only]) => PlainAggregate::new((plan, aggregate), only.table, sample),
+            _ => None,
         };
-        let graph = JoinGraph::of(aggregate, ShapeDepth::Table(table)).map_err(refused)?;
-        let rooted = graph.rooted_at(table).map_err(refused)?.swap_remove(0);
-
-        let mut projected = Vec::new();
-        for projection in
-            projections.iter().filter(|it| it.definition.table() == table && settings.materialization.enabled)
-        {
-            let definition = &projection.definition;
-            if definition.follows_zone && definition.zone != settings.zone {
-                continue;
-            }
-            let query = match definition.align(rooted.clone(), &settings.zone) {
-                Ok(query) if query.shape.joins.is_empty() => query,
-
-                Err(Refusal::Broken(error)) => return Err(error),
-                Ok(_) | Err(Refusal::Declined(_)) => continue,
+        let projections = projections.filter(|_| settings.materialization.enabled).collect();
+        let (aggregates, rest) =
+            match (ChainCompiler { projections, settings, sample, compiled: Vec::new() }).finish(plan) {
+                Err(error) if plain.is_none() => return Err(error),
+                compiled => compiled.unwrap_or_default(),
             };
-            let varying = columns_read(query.shape.row_filter.iter().filter(|it| has_parameter(it)));
-            let is_open = !columns_read(&definition.slices.filter).is_disjoint(&varying);
-            let store = in_zone(&definition.schema, &settings.zone);
-            match AccessPath::new(plan, query.shape, query.slices.into_owned(), Some(&store), sample) {
-                Ok(access_path) => projected.push((projection.id, query.dimensions, access_path)),
-                // Whether this one fits depends on the values, so the choice has to be made for each statement.
-                Err(Refusal::Declined(it)) if it.reason == Reason::FilterNotCovered && is_open => {
-                    projected.clear();
-                    break;
-                }
-                Err(Refusal::Declined(_)) => {}
-                Err(Refusal::Broken(error)) => return Err(error),
-            }
-        }
-        // DataFusion aggregates whole batches at once when there is nothing to group by.
-        let shape = rooted.into_shape().map_err(refused)?;
-        let slices = SliceLayout::for_shape(&shape, ShapeDepth::Table(table))
-            .ok()
-            .filter(|it| shape.joins.is_empty() && (it.cut.is_some() || !it.keys.is_empty()));
-        let plain = slices.and_then(|slices| AccessPath::new(plan, shape, slices, None, sample).ok());
-        if projected.is_empty() && plain.is_none() {
-            return Err(unfit("has no access path"));
-        }
-        let size = (16_384 + 768 * count_expressions(plan)?) * (projected.len() + 1);
-        let tables = UnboundTable::all_in(plan)?.iter().map(|it| it.table).collect();
-        Ok(Self { table, tables, projected, plain, size })
-    }
-
-    pub fn table(&self) -> Uuid {
-        self.table
+        let paths = aggregates.iter().flat_map(|it| &it.paths).map(|(_, fit, _)| 1 + fit.finer.len()).sum::<usize>();
+        let size = (16_384 + 768 * count_expressions(plan)?) * (paths + 1);
+        Ok(Self { tables: scanned.iter().map(|it| it.table).collect(), aggregates, rest, plain, size })
     }
 
     pub fn tables(&self) -> Vec<Uuid> {
@@ -164,7 +207,7 @@ impl CompiledQuery {
 
     /// The ids of the projections that have an access path.
     pub fn projections(&self) -> impl Iterator<Item = Uuid> {
-        self.projected.iter().map(|(id, ..)| *id)
+        self.aggregates.iter().flat_map(|it| &it.paths).map(|(_, fit, _)| fit.projection)
     }
 
     /// Estimated size in memory, in bytes.
@@ -177,90 +220,41 @@ impl CompiledQuery {
         self.plain.is_some()
     }
 
-    /// Answers from the cheapest projection that can serve now, if any can.
-    pub async fn via_projection(
-        &self,
-        runtime: &Runtime,
-        pinned: &PinnedTable,
-        materialization: &Materialization,
-        values: &Arc<[ScalarValue]>,
-        now: Nanos,
-    ) -> Result<Option<CompiledResult>> {
-        let (access, mut offers) = (AccessMode::Rewrite(materialization), Vec::new());
-        for own in &pinned.projections {
-            let Some((_, dimensions, access_path)) = self.projected.iter().find(|(id, ..)| *id == own.projection.id)
-            else {
-                continue;
-            };
-            let Some(bound_path) = access_path.bound_path(values)? else { return Ok(None) };
-            let candidate = own.candidate(&pinned.base);
-            let offer = candidate.cover(&bound_path.asked, *dimensions, access, now).and_then(|mut coverage| {
-                candidate.check_cost(&mut coverage, &bound_path.asked, materialization, &access_path.schema, || {
-                    bound_path.pipelines.rows.conditions(values)
-                })?;
-                Ok(coverage)
-            });
-            match offer {
-                Ok(coverage) => offers.push((candidate, access_path, bound_path, coverage)),
-                Err(Refusal::Declined(_)) => {}
-                Err(Refusal::Broken(error)) => return Err(error),
-            }
+    /// Whether the query is one chain that runs as pipelines.
+    pub fn is_pipeline(&self) -> bool {
+        self.rest.is_none() && self.aggregates.iter().flat_map(|it| &it.paths).all(|(.., it)| it.by_slice.is_pipeline())
+    }
+
+    /// Answers from projections, if for each aggregate one can serve now.
+    pub async fn via_projections(&self, mut run: CompiledRun<'_>) -> Result<Option<CompiledResult>> {
+        let mut used = Vec::new();
+        for aggregate in &self.aggregates {
+            let Some((rows, own)) = aggregate.run(&run).await? else { return Ok(None) };
+            run.results.push(rows);
+            used.extend(own);
         }
-        let best = offers
-            .into_iter()
-            .min_by_key(|(_, access_path, _, coverage)| (coverage.cost(), access_path.slices.keys.len()));
-        let Some((candidate, access_path, BoundAccessPath { asked, pipelines, values, copies }, coverage)) = best
-        else {
-            return Ok(None);
+        let answer = match &self.rest {
+            Some(rest) => rest.run(&run, &[], run.values).await?,
+            None => run.results.pop(),
         };
-        let (projection, coverage) = match candidate.correct(runtime, coverage, &asked, access, now).await {
-            Ok(coverage) => (candidate.projection, coverage),
-            Err(Refusal::Declined(_)) => return Ok(None),
-            Err(Refusal::Broken(error)) => return Err(error),
-        };
-        let mut bound_scans = Vec::new();
-        if let Some(scan_plan) = &pipelines.stored {
-            for slices in coverage.slices(projection) {
-                bound_scans.push(scan_plan.open(slices, &coverage.from_slices, &values)?);
-            }
-        }
-        for (rows, times) in [(coverage.tail, &coverage.from_slices), (coverage.base, &coverage.from_base)] {
-            if let Some(rows) = rows.filter(|rows| !rows.is_empty()) {
-                if rows.is_irregular(&access_path.slices, times, asked.valid_from) {
-                    return Ok(None);
-                }
-                bound_scans.push(pipelines.rows.open(rows, times, &values)?);
-            }
-        }
-        let answer = pipelines.run(runtime, bound_scans, copies, &values).await?;
-        Ok(answer.map(|(batches, budget)| CompiledResult { batches, budget, projection: Some(projection.clone()) }))
+        Ok(answer.map(|(batches, budget)| CompiledResult { batches, budget, used }))
     }
 
     /// Answers from the table's own rows.
-    pub async fn via_table(
-        &self,
-        runtime: &Runtime,
-        base: &BaseSnapshot,
-        values: &Arc<[ScalarValue]>,
-    ) -> Result<Option<CompiledResult>> {
-        let (Some(access_path), rows) = (&self.plain, base.whole()) else { return Ok(None) };
-        let Some(BoundAccessPath { asked, pipelines, values, copies }) = access_path.bound_path(values)? else {
-            return Ok(None);
-        };
-        if rows.is_irregular(&access_path.slices, &asked.times, asked.valid_from) {
-            return Ok(None);
-        }
-        let bound_scan = pipelines.rows.open(rows, &asked.times, &values)?;
-        let answer = pipelines.run(runtime, vec![bound_scan], copies, &values).await?;
-        Ok(answer.map(|(batches, budget)| CompiledResult { batches, budget, projection: None }))
+    pub async fn via_table(&self, run: CompiledRun<'_>) -> Result<Option<CompiledResult>> {
+        let Some(plain) = &self.plain else { return Ok(None) };
+        Ok(plain.run(&run).await?.map(|(batches, budget)| CompiledResult { batches, budget, used: Vec::new() }))
     }
 }
 
-/// Prints the steps after slicing, which are the same on every access path.
+/// Says how the query runs. A pipeline's steps after slicing are the same on every access path.
 impl fmt::Display for CompiledQuery {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut routes = self.projected.iter().map(|(.., access_path)| access_path).chain(&self.plain);
-        routes.next().map_or(Ok(()), |access_path| access_path.by_slice.merge.fmt(f))
+        let projected = self.aggregates.iter().flat_map(|it| &it.paths).map(|(.., path)| path);
+        match projected.chain(self.plain.iter().map(|it| &it.path)).next().filter(|_| self.is_pipeline()) {
+            Some(path) => write!(f, "a pipeline ({})", path.by_slice.merge),
+            None => f.write_str("a cached plan"),
+        }
     }
 }
 

@@ -7,18 +7,20 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use datafusion::arrow::datatypes::{Field, Schema};
+use datafusion::arrow::datatypes::{Field, Schema, SchemaRef};
 use datafusion::common::ScalarValue;
-use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::logical_expr::expr::Placeholder;
 use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder};
 use hopgate_exec::pipeline::{ExecutionBudget, Pipeline};
 use hopgate_exec::{Runtime, Window, bytes_of};
 use hopgate_types::{Result, SqlError, SqlState};
 
+use super::CompiledRun;
+use super::chain::with_lowest_aggregate;
+use super::open_plan::{OpenInput, OpenPlan};
 use super::scan::{BoundScan, MorselQueue, ScanPlan, SlicedBatches, input};
-use crate::definition::{SLICES, START, SliceColumns, SliceLayout, column};
-use crate::rewrite::{Match, assemble};
+use crate::definition::{SLICES, START, SliceColumns, column};
+use crate::rewrite::{Match, StoredView, assemble};
 
 /// The most bytes to process on the thread that serves the connection: about a millisecond's work.
 const BRIEF_BYTES: usize = 16 << 20;
@@ -27,20 +29,21 @@ const BRIEF_TIME: Duration = Duration::from_millis(10);
 /// The inputs from which a [`PipelineSet`] is compiled.
 #[derive(Clone, Copy)]
 pub(crate) struct PipelineSpec<'a> {
-    pub(crate) plan: &'a LogicalPlan,
-    pub(crate) slices: &'a SliceLayout,
+    pub(crate) chain: &'a LogicalPlan,
     pub(crate) matched: &'a Match,
     pub(crate) table: &'a Schema,
-    pub(crate) row_filter: &'a [Expr],
-    /// The columns of the projection, if there is one.
-    pub(crate) store: Option<&'a Schema>,
+    /// The columns of the projection and how it is read, if there is one, and then those of each finer one.
+    pub(crate) stores: &'a [(SchemaRef, &'a StoredView)],
 }
 
 #[derive(Debug)]
 pub(crate) struct PipelineSet {
-    pub(crate) stored: Option<ScanPlan>,
+    /// One for each of [`PipelineSpec::stores`].
+    pub(crate) stored: Vec<ScanPlan>,
     pub(crate) rows: ScanPlan,
     pub(crate) merge: Arc<Pipeline>,
+    /// Does the merge if a pipeline cannot, in which case `merge` only gathers the slices.
+    plan: Option<OpenPlan>,
     /// Runs with this estimated effort or more are refused. It is set somewhat below that of a run that ran out of
     /// memory.
     outgrown_at: AtomicU64,
@@ -49,44 +52,66 @@ pub(crate) struct PipelineSet {
 impl PipelineSet {
     /// With `start`, all rows count as one slice, whose start is the parameter with that number.
     pub(crate) fn new(spec: PipelineSpec<'_>, start: Option<usize>) -> Result<Self> {
-        let PipelineSpec { plan, slices, matched, table, row_filter, store } = spec;
-        let columns = SliceColumns { start: matched.columns.start && start.is_none(), ..matched.columns.clone() };
-        let rows = ScanPlan::of_rows(slices, table, row_filter, &columns)?;
-        let stored =
-            store.map(|store| ScanPlan::of_stored(slices, store, &matched.slice_filter, &columns)).transpose()?;
+        let PipelineSpec { chain, matched, table, stores } = spec;
+        let (slices, drops_start) = (&matched.slices, matched.columns.start && start.is_some());
+        let columns = SliceColumns { start: matched.columns.start && !drops_start, ..matched.columns.clone() };
+        let rows = ScanPlan::of_rows(slices, table, &matched.row_filter, &columns)?;
+        let drops_keys = columns.keys.len() < slices.keys.len()
+            || !columns.start && slices.cut.as_ref().is_some_and(|cut| cut.key.is_none());
+        let stored = stores.iter().enumerate().map(|(index, (store, view))| {
+            let view =
+                StoredView { values: view.values[usize::from(drops_start)..].to_vec(), ..StoredView::clone(view) };
+            ScanPlan::of_stored((slices, &columns), (store, &view), drops_keys || index > 0)
+        });
+        let stored = stored.collect::<Result<Vec<_>>>()?;
         let types = |schema: &Schema| schema.fields().iter().map(|it| it.data_type().clone()).collect::<Vec<_>>();
-        if stored.as_ref().is_some_and(|stored| types(stored.schema()) != types(rows.schema())) {
+        if stored.iter().any(|stored| types(stored.schema()) != types(rows.schema())) {
             return Err(SqlError::unsupported("merging slices of different types in a pipeline"));
         }
 
         let given: Vec<_> = slices.names(&columns).into_iter().map(column).collect();
-        let mut leaf = input(Some(SLICES), rows.schema(), &given)?;
-        if let Some(number) = start {
-            let field = Arc::new(Field::new(START, Window::BOUND_TYPE, false));
-            let start = Expr::Placeholder(Placeholder::new_with_field(format!("${number}"), Some(field)));
-            let all = [start.alias_qualified(Some(SLICES), START)].into_iter().chain(given);
-            leaf = LogicalPlanBuilder::new(leaf).project(all)?.build()?;
-        }
+        let leaf = input(Some(SLICES), rows.schema(), &given)?;
         // One slice in one window gains nothing from a merge in two rounds. Marking the start as needed rules that out.
         let matched = Match { start_is_for_window: matched.start_is_for_window && start.is_none(), ..matched.clone() };
-        let mut leaf = Some(leaf);
-        let merged = plan.clone().transform_up(|node| match &node {
-            LogicalPlan::Aggregate(lowest) if let Some(leaf) = leaf.take() => {
-                Ok(Transformed::yes(assemble(lowest, slices, &matched, vec![leaf])?))
+        let merged = |mut leaf: LogicalPlan| {
+            if let Some(number) = start {
+                let field = Arc::new(Field::new(START, Window::BOUND_TYPE, false));
+                let start = Expr::Placeholder(Placeholder::new_with_field(format!("${number}"), Some(field)));
+                let all = [start.alias_qualified(Some(SLICES), START)].into_iter().chain(given.iter().cloned());
+                leaf = LogicalPlanBuilder::new(leaf).project(all)?.build()?;
             }
-            _ => Ok(Transformed::no(node)),
-        })?;
-        Ok(Self {
-            stored,
-            rows,
-            merge: Arc::new(Pipeline::compile(&merged.data)?),
-            outgrown_at: AtomicU64::new(u64::MAX),
-        })
+            with_lowest_aggregate(chain, &mut |lowest| assemble(lowest, &matched, vec![leaf.clone()]))
+        };
+        let (merge, plan) = match Pipeline::compile(&merged(leaf.clone())?) {
+            Ok(merge) => (merge, None),
+            Err(error) if stores.is_empty() => return Err(error),
+            Err(_) => {
+                (Pipeline::compile(&leaf)?, Some(OpenPlan::new(merged(OpenInput::Slices.stand_in(leaf.schema())?)?)?))
+            }
+        };
+        Ok(Self { stored, rows, merge: Arc::new(merge), plan, outgrown_at: AtomicU64::new(u64::MAX) })
+    }
+
+    pub(crate) fn is_pipeline(&self) -> bool {
+        self.plan.is_none()
     }
 
     /// Runs the query over `bound_scans`. `copies` estimates how many windows each slice is copied into. Returns `None`
     /// if a run of about this size has run out of memory before.
-    pub(crate) async fn run(
+    pub(super) async fn run(
+        &self,
+        run: &CompiledRun<'_>,
+        bound_scans: Vec<BoundScan>,
+        copies: u64,
+        values: &Arc<[ScalarValue]>,
+    ) -> Result<Option<SlicedBatches>> {
+        match (self.run_pipelines(run.runtime, bound_scans, copies, values).await?, &self.plan) {
+            (Some((slices, _held)), Some(plan)) => plan.run(run, &slices, values).await,
+            (answer, _) => Ok(answer),
+        }
+    }
+
+    async fn run_pipelines(
         &self,
         runtime: &Runtime,
         bound_scans: Vec<BoundScan>,

@@ -8,12 +8,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use datafusion::arrow::array::RecordBatch;
-use datafusion::arrow::datatypes::{DataType, Schema};
+use datafusion::arrow::datatypes::Schema;
 use datafusion::common::{DFSchema, ScalarValue, TableReference};
 use datafusion::logical_expr::utils::conjunction;
-use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder};
+use datafusion::logical_expr::{Expr, LogicalPlan};
 use hopgate_connectors::FieldPaths;
-use hopgate_exec::Window;
 use hopgate_exec::pipeline::{ExecutionBudget, Pipeline, PipelineRun, bind};
 use hopgate_tables::Batches;
 use hopgate_types::Result;
@@ -21,9 +20,11 @@ use hopgate_types::time::TimeRanges;
 use parking_lot::Mutex;
 
 use crate::base::RowSet;
-use crate::definition::{SLICES, START, SliceColumns, SliceLayout, column};
+use crate::definition::{SLICES, SliceColumns, SliceLayout, TimeSlicing};
+use crate::dictionary::Dictionary;
 use crate::maintenance::ProgressTracker;
 use crate::reader::{BatchMorsels, RowReader};
+use crate::rewrite::StoredView;
 
 /// Batches of slices, with the execution budget that accounts for their memory.
 pub(crate) type SlicedBatches = (Vec<RecordBatch>, ExecutionBudget);
@@ -33,7 +34,8 @@ pub(crate) type SlicedBatches = (Vec<RecordBatch>, ExecutionBudget);
 pub(crate) struct ScanPlan {
     /// The conditions that a row must pass. They may have parameters.
     conditions: Vec<Expr>,
-    time: Option<(Expr, DataType)>,
+    cut: Option<TimeSlicing>,
+    is_stored: bool,
     paths: Arc<FieldPaths>,
     pipeline: Arc<Pipeline>,
     /// Merges stored slices that differ only in keys, or a start, that the query does not need.
@@ -47,6 +49,8 @@ pub(crate) struct BoundScan {
     pub(crate) tracker: Option<Arc<ProgressTracker>>,
     /// Counts the rows that the morsel queue has read from this scan.
     pub(crate) count: Option<Arc<AtomicU64>>,
+    /// Numbers the sets in the columns with these names.
+    pub(crate) dictionary: Option<(Arc<Dictionary>, Vec<String>)>,
     condition: Option<Expr>,
     values: Arc<[ScalarValue]>,
     pipeline: Arc<Pipeline>,
@@ -77,27 +81,27 @@ impl ScanPlan {
         let measured = columns.partials.iter().flat_map(|index| slices.partials[*index].inputs());
         let read: Vec<_> = conditions.iter().chain(time).chain(keys).chain(measured).collect();
         let (rows, paths) = (input(None, table, read.iter().copied())?, Arc::new(FieldPaths::of_expressions(read)));
-        let time = time.map(|time| time.get_type(rows.schema()).map(|it| (time.clone(), it))).transpose()?;
-        let pipeline = Pipeline::compile(&slices.of_rows(rows, &[], &TimeRanges::all(), columns)?)?;
-        Ok(Self { conditions: conditions.to_vec(), time, paths, pipeline: Arc::new(pipeline), folding: None })
+        let pipeline = Arc::new(Pipeline::compile(&slices.of_rows(rows, &[], &TimeRanges::all(), columns)?)?);
+        let (conditions, cut) = (conditions.to_vec(), slices.cut.clone());
+        Ok(Self { conditions, cut, is_stored: false, paths, pipeline, folding: None })
     }
 
+    /// With `folds`, long runs merge the stored rows that `view` makes alike.
     pub(crate) fn of_stored(
-        slices: &SliceLayout,
-        store: &Schema,
-        conditions: &[Expr],
-        columns: &SliceColumns,
+        (slices, columns): (&SliceLayout, &SliceColumns),
+        (store, view): (&Schema, &StoredView),
+        folds: bool,
     ) -> Result<Self> {
-        let given: Vec<_> = slices.names(columns).into_iter().map(column).collect();
-        let time = slices.cut.as_ref().map(|_| column(START));
-        let stored = input(Some(SLICES), store, conditions.iter().chain(&time).chain(&given))?;
-        let drops_keys = columns.keys.len() < slices.keys.len() || slices.cut.is_some() && !columns.start;
-        let folding = drops_keys.then(|| Pipeline::compile(&slices.folded(stored.clone(), columns)?)).transpose()?;
+        let start = view.cut.as_ref().map(TimeSlicing::stored_start);
+        let stored = input(Some(SLICES), store, view.filter.iter().chain(&start).chain(&view.values))?;
+        let stored = view.project(stored, slices.names(columns))?;
+        let folding = folds.then(|| Pipeline::compile(&slices.folded(stored.clone(), columns)?)).transpose()?;
         Ok(Self {
-            conditions: conditions.to_vec(),
-            time: time.map(|time| (time, Window::BOUND_TYPE)),
+            conditions: view.filter.clone(),
+            cut: view.cut.clone(),
+            is_stored: true,
             paths: Arc::default(),
-            pipeline: Arc::new(Pipeline::compile(&LogicalPlanBuilder::new(stored).project(given)?.build()?)?),
+            pipeline: Arc::new(Pipeline::compile(&stored)?),
             folding: folding.map(Arc::new),
         })
     }
@@ -112,20 +116,21 @@ impl ScanPlan {
         self.pipeline.input_schema()
     }
 
-    pub(crate) fn conditions(&self, values: &[ScalarValue]) -> Result<Vec<Expr>> {
-        self.conditions.iter().map(|condition| bind(condition, self.pipeline.input_schema(), values)).collect()
-    }
-
     /// Binds the plan to parameter values and to those `rows` whose time is in `times`.
     pub(crate) fn open(&self, rows: RowSet, times: &TimeRanges, values: &Arc<[ScalarValue]>) -> Result<BoundScan> {
-        let mut conditions = self.conditions(values)?;
-        let time = self.time.as_ref().filter(|_| !times.is_all());
-        conditions.extend(time.map(|(time, data_type)| times.condition(time, data_type)));
+        let mut conditions =
+            self.conditions.iter().map(|it| bind(it, self.input(), values)).collect::<Result<Vec<_>>>()?;
+        conditions.extend(match &self.cut {
+            Some(cut) if self.is_stored => cut.on_slices(times, self.input())?,
+            Some(cut) => cut.on_rows(times, self.input())?,
+            None => None,
+        });
         Ok(BoundScan {
             condition: conjunction(conditions.iter().cloned()),
             rows: RowReader::new(rows, self.input().inner().clone(), &self.paths, conditions)?,
             tracker: None,
             count: None,
+            dictionary: None,
             values: values.clone(),
             pipeline: self.pipeline.clone(),
             folding: self.folding.clone(),
@@ -144,14 +149,21 @@ impl BoundScan {
 
     /// The scan's rows, if all are in memory and fit in `room` bytes. Their size is subtracted from `room`.
     pub(crate) fn in_memory(&self, room: &mut usize) -> Result<Option<Vec<RecordBatch>>> {
-        self.rows.in_memory(room)
+        let is_cached = self.dictionary.iter().all(|(dictionary, _)| dictionary.is_cached());
+        if is_cached { self.rows.in_memory(room) } else { Ok(None) }
+    }
+
+    fn finish(&self, run: PipelineRun) -> Result<SlicedBatches> {
+        let (batches, budget) = run.finish()?;
+        let Some((dictionary, sets)) = &self.dictionary else { return Ok((batches, budget)) };
+        Ok((batches.iter().map(|it| dictionary.number(it, sets)).collect::<Result<_>>()?, budget))
     }
 
     /// Computes the slices of `rows`, which [`Self::in_memory`] returned.
     pub(crate) fn slice(&self, rows: &[RecordBatch], budget: ExecutionBudget) -> Result<SlicedBatches> {
         let mut run = self.start(rows.iter().map(RecordBatch::num_rows).sum::<usize>() >= Self::FOLD_FROM, budget)?;
         rows.iter().try_for_each(|batch| run.push(batch))?;
-        run.finish()
+        self.finish(run)
     }
 }
 
@@ -220,6 +232,6 @@ impl MorselQueue {
                 }
             }
         }
-        runs.into_iter().flatten().map(PipelineRun::finish).collect()
+        runs.into_iter().zip(&self.bound_scans).filter_map(|(run, scan)| Some(scan.finish(run?))).collect()
     }
 }

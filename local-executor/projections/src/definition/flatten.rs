@@ -12,14 +12,16 @@
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeIterator, TreeNodeRecursion};
 use datafusion::common::{Column, DFSchema, NullEquality};
 use datafusion::logical_expr::utils::{conjunction, split_conjunction_owned};
-use datafusion::logical_expr::{Aggregate, Expr, Join, JoinType, LogicalPlan};
+use datafusion::logical_expr::{Aggregate, Expr, Join, JoinType, LogicalPlan, Operator, ident};
 use hopgate_exec::{Window, can_fail, checkpoint};
 use hopgate_sql::is_barrier;
+use hopgate_types::marked;
 use uuid::Uuid;
 
 use super::graph::{GraphRelation, JoinGraph};
 use super::nulls::{is_null_without, only_if, rejects_nulls};
 use super::shape::{has_subquery, is_of_input};
+use super::slices::filtered;
 use crate::rewrite::{Refusal, decline};
 use crate::{Decision, Reason, UnboundTable};
 
@@ -150,6 +152,11 @@ impl Flattener {
             let on = conjunction(equalities.chain(join.filter.clone())).map(|on| inline(&on, &join.schema, columns));
             Ok(on.transpose()?.map(split_conjunction_owned).unwrap_or_default())
         };
+        if matches!(join.join_type, JoinType::LeftSemi | JoinType::LeftAnti)
+            && let Some(joined) = with_distinct_keys(join)?
+        {
+            return self.semi_join(join, joined);
+        }
         let is_swapped = join.join_type == JoinType::Right;
         let in_order = |kept: &[Expr], other: &[Expr]| if is_swapped { [other, kept] } else { [kept, other] }.concat();
         let (kept, other) = if is_swapped { (&join.right, &join.left) } else { (&join.left, &join.right) };
@@ -181,6 +188,59 @@ impl Flattener {
         )?;
         Ok((graph, in_order(&own, &theirs)))
     }
+
+    /// Flattens EXISTS or NOT EXISTS as a join with the subquery's distinct keys.
+    fn semi_join(&mut self, join: &Join, (keys, on): (LogicalPlan, Vec<Expr>)) -> Result<FlatPlan, Refusal> {
+        if !join.right.all_out_ref_exprs().is_empty() {
+            return decline(Reason::ShapeMismatch, "The joined relation refers to the outer query.");
+        }
+        let (mut graph, own) = self.side(&join.left, Ok)?;
+        let obstacle = Decision::new(Reason::ShapeMismatch, "It is in a subquery of EXISTS or IN.");
+        let (mut side, theirs) = self.relation(&keys, Err(obstacle))?;
+        let (schema, columns) = (join.left.schema().join(keys.schema())?, [&own[..], &theirs].concat());
+        check_barrier(&graph, &on, &schema)?;
+        let on = on.iter().map(|it| inline(it, &schema, &columns)).collect::<Result<Vec<_>, _>>()?;
+        if join.join_type == JoinType::LeftSemi {
+            graph.conditions.extend(on);
+        } else {
+            side.relations[0].on = Some(on);
+            graph.conditions.push(side.relations[0].marker().is_null());
+        }
+        graph.relations.extend(side.relations);
+        Ok((graph, own))
+    }
+}
+
+/// The distinct values of the right side's keys, and the join's conditions over those. Returns `None` if a condition
+/// on both sides is no equality, so that a row might match several of them.
+fn with_distinct_keys(join: &Join) -> Result<Option<(LogicalPlan, Vec<Expr>)>, Refusal> {
+    let reads_only = |side: &LogicalPlan, expr: &Expr| expr.column_refs().iter().all(|it| side.schema().has_column(it));
+    let equalities = join.on.iter().map(|(left, right)| left.clone().eq(right.clone()));
+    let (mut keys, mut own, mut on) = (Vec::new(), Vec::new(), Vec::new());
+    for condition in equalities.chain(join.filter.clone().into_iter().flat_map(split_conjunction_owned)) {
+        let sides = match &condition {
+            Expr::BinaryExpr(it) if it.op == Operator::Eq => vec![(&it.left, &it.right), (&it.right, &it.left)],
+            _ => Vec::new(),
+        };
+        if reads_only(&join.left, &condition) {
+            on.push(condition);
+        } else if reads_only(&join.right, &condition) {
+            own.push(condition);
+        } else if let Some((outer, inner)) =
+            sides.into_iter().find(|(outer, inner)| reads_only(&join.left, outer) && reads_only(&join.right, inner))
+        {
+            let name = marked("key");
+            keys.push(inner.clone().alias(&name));
+            on.push(Expr::clone(outer).eq(ident(name)));
+        } else {
+            return Ok(None);
+        }
+    }
+    if keys.is_empty() || join.null_equality != NullEquality::NullEqualsNothing {
+        return Ok(None);
+    }
+    let rows = filtered(join.right.as_ref().clone(), own)?;
+    Ok(Some((LogicalPlan::Aggregate(Aggregate::try_new(rows.into(), keys, Vec::new())?), on)))
 }
 
 /// Declines a condition above a view of joined tables if it can fail. Its error could show a row that the view hides.

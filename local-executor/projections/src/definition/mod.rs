@@ -2,18 +2,20 @@
 //!
 //! Start with [`ProjectionDefinition::new`]. `flatten` reduces an aggregate to a join `graph`, `star` finds the fact
 //! table and each `dimension` in that, and the `rooted` graph then gives a `shape` over one joined row. `slices`
-//! derives what to store for it, and `options` and `retention` parse the projection's options.
+//! derives what to store for it, with its `time_slicing`. `options` and `retention` parse the projection's options.
 
 mod dimension;
 mod flatten;
 mod graph;
 mod nulls;
+mod number_buckets;
 mod options;
 mod retention;
 mod rooted;
 mod shape;
 mod slices;
 mod star;
+mod time_slicing;
 
 use std::sync::Arc;
 
@@ -30,15 +32,18 @@ use uuid::Uuid;
 pub(crate) use dimension::{Dimension, DimensionSet, columns_read, dimension_of, is_marker, narrowed};
 pub(crate) use flatten::ShapeDepth;
 pub(crate) use graph::{JoinGraph, replace_columns};
-pub(crate) use nulls::assume_matched;
+pub(crate) use nulls::{assume_matched, is_null_on_nulls, only_if};
+pub(crate) use number_buckets::NumberBucket;
 pub use options::ProjectionOptions;
 pub use retention::Retention;
 pub(crate) use rooted::{RootedGraph, as_dimension};
-pub(crate) use shape::{JoinedRelation, QueryShape, is_of_input, reads_only_the_row};
+pub(crate) use shape::{JoinedRelation, Padding, QueryShape, is_of_input, reads_only_the_row};
 pub(crate) use slices::{SLICES, START, SliceColumns, SliceLayout, column, filtered};
 pub(crate) use star::Star;
+pub(crate) use time_slicing::{SliceCells, TimeSlicing, replaced};
 
 use crate::UnboundTable;
+use crate::dictionary::Dictionary;
 use crate::maintenance::Position;
 use crate::rewrite::{Refusal, shown};
 
@@ -64,8 +69,8 @@ pub struct ProjectionDefinition {
 }
 
 const WHAT_IS_KEPT: &str = "A projection is one aggregate over one table, or over a fact table with inner and left \
-    equi-joins to managed tables. It may have COUNT, SUM, MIN, MAX, AVG, COUNT(DISTINCT), variance, BOOL_AND, BOOL_OR \
-    and percentiles.";
+    equi-joins to managed tables. It may have COUNT, SUM, MIN, MAX, AVG, BOOL_AND, BOOL_OR, MAX_BY, MIN_BY, an ordered \
+    FIRST_VALUE or LAST_VALUE, variance, covariance, distinct counts and percentiles.";
 
 fn unmaintainable(why: impl Into<String>) -> SqlError {
     SqlState::InvalidObjectDefinition.error(format!("this query cannot be kept as a projection: {}", why.into()))
@@ -134,8 +139,26 @@ impl ProjectionDefinition {
     pub fn layout(&self) -> Result<Arc<TableLayout>> {
         let start =
             TimeColumn { name: START.into(), expr: ident(START), unit: TimeUnit::Millisecond, watermark_delay: None };
-        let layout = if self.dimensions.is_empty() { TableLayout::new } else { TableLayout::with_deletion_vectors };
-        layout(self.schema.clone(), self.slices.cut.iter().map(|_| start.clone()).collect())
+        let time = self.slices.cut.iter().map(|_| start.clone()).collect();
+        let extra = if self.set_names().is_empty() { Vec::new() } else { Dictionary::fields() };
+        let schema = Arc::new(Schema::new([&self.schema.fields()[..], &extra].concat()));
+        TableLayout::of_slices(schema, time, extra.first().map(|it| it.name()), !self.dimensions.is_empty())
+    }
+
+    /// The names of the stored columns that hold sets of distinct values.
+    pub(crate) fn set_names(&self) -> Vec<String> {
+        self.slices.set_names(&self.slices.all_columns())
+    }
+
+    /// Whether both have the same joined row, so that the expressions of one mean the same for the other.
+    pub(crate) fn joins_like(&self, other: &Self) -> bool {
+        let is_same = |(a, b): (&Dimension, &Dimension)| {
+            (a.source.table, a.is_left, &a.outer_keys, &a.inner_keys, &a.conditions)
+                == (b.source.table, b.is_left, &b.outer_keys, &b.inner_keys, &b.conditions)
+        };
+        self.table() == other.table()
+            && self.dimensions.len() == other.dimensions.len()
+            && self.dimensions.iter().zip(&other.dimensions).all(is_same)
     }
 
     /// Whether the slices at `position` were computed with this definition's function revisions and column types. A
@@ -155,9 +178,10 @@ impl ProjectionDefinition {
             .collect()
     }
 
-    /// Whether this projection's slices can answer `other`'s query.
+    /// Whether this projection's slices can answer `other`'s query, with no help from the table.
     pub fn covers(&self, other: &Self) -> bool {
-        (self.zone == other.zone || !self.follows_zone) && self.fit(&other.graph, &other.zone).is_ok()
+        (self.zone == other.zone || !self.follows_zone)
+            && self.fit(&other.graph, &other.zone).is_ok_and(|(_, matched)| matched.tests.is_empty())
     }
 
     /// The query, to be answered from the projection `id` whatever the settings say.

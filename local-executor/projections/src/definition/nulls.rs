@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use datafusion::arrow::array::{RecordBatch, new_null_array};
-use datafusion::common::ScalarValue;
 use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::common::{DFSchema, ScalarValue};
 use datafusion::logical_expr::utils::{conjunction, split_conjunction};
 use datafusion::logical_expr::{BinaryExpr, Case, Expr, Operator, lit};
 use hopgate_exec::{compile, evaluate};
@@ -53,10 +53,20 @@ fn padded_value(expr: &Expr, relation: &GraphRelation) -> Option<ScalarValue> {
     if !expr.any_column_refs() || !expr.column_refs().iter().all(|it| relation.owns(it)) {
         return None;
     }
-    let schema = Arc::clone(relation.schema.inner());
+    value_on_nulls(expr, &relation.schema)
+}
+
+/// `columns` must all be nullable.
+fn value_on_nulls(expr: &Expr, columns: &DFSchema) -> Option<ScalarValue> {
+    let schema = Arc::clone(columns.inner());
     let nulls = schema.fields().iter().map(|field| new_null_array(field.data_type(), 1)).collect();
-    let value = evaluate(&compile(expr, &relation.schema).ok()?, &RecordBatch::try_new(schema, nulls).ok()?).ok()?;
+    let value = evaluate(&compile(expr, columns).ok()?, &RecordBatch::try_new(schema, nulls).ok()?).ok()?;
     ScalarValue::try_from_array(&value, 0).ok()
+}
+
+/// Whether `expr` is NULL on a row in which all of `columns`, which are nullable, are.
+pub(crate) fn is_null_on_nulls(expr: &Expr, columns: &DFSchema) -> bool {
+    value_on_nulls(expr, columns).is_some_and(|it| it.is_null())
 }
 
 /// Whether `expr` is NULL wherever all columns of `relation` are.

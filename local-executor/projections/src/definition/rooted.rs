@@ -35,6 +35,8 @@ pub(crate) struct RootedGraph {
     dimension_fields: Vec<FieldRef>,
     /// The markers of the dimensions that are inner-joined.
     pub(crate) matched: Vec<Expr>,
+    /// Set if the fact table is left-joined: to how many of the first relations, on what, and its marker.
+    pub(crate) padded: Option<((usize, Vec<Expr>), Column)>,
 }
 
 impl JoinGraph {
@@ -65,7 +67,29 @@ impl JoinGraph {
             scan: root.plan,
             dimension_fields: Vec::new(),
             matched: Vec::new(),
+            padded: None,
         })
+    }
+
+    /// Like [`Self::rooted_at`], but a query may also have the table on the right of a LEFT JOIN.
+    pub(crate) fn roots_for_matching(&self, table: Uuid) -> Result<Vec<RootedGraph>, Refusal> {
+        let is_own = |it: &GraphRelation| it.table.as_ref().is_ok_and(|it| it.table == table);
+        let (index, refusal) = match (self.rooted_at(table), self.relations.iter().position(is_own)) {
+            (Err(refusal @ Refusal::Declined(_)), Some(index)) => (index, refusal),
+            (rooted, _) => return rooted,
+        };
+        let root = &self.relations[index];
+        let (Ok(fact), Some(on), Expr::Column(marker)) = (&root.table, &root.on, root.marker()) else {
+            return Err(refusal);
+        };
+        let unqualified = |column: &Column| (root.owns(column) && *column != marker).then(|| ident(&column.name));
+        let mut graph = self.clone();
+        graph.relations.remove(index);
+        graph.map_exprs(|expr| replace_columns(expr, unqualified))?;
+        let kept = index + graph.relations[index..].iter().filter(|it| it.on.is_none()).count();
+        graph.relations.sort_by_key(|it| it.on.is_some());
+        let on = on.iter().map(|it| replace_columns(it.clone(), unqualified)).collect::<Result<_>>()?;
+        Ok(vec![RootedGraph { graph, padded: Some(((kept, on), marker)), ..self.rooted(index, fact)? }])
     }
 }
 
@@ -173,7 +197,10 @@ impl RootedGraph {
 
     pub(crate) fn into_shape(self) -> Result<QueryShape, Refusal> {
         let input = if self.dimension_fields.is_empty() { self.scan.clone() } else { Pipeline::input(self.schema()?) };
-        QueryShape::new(input, self.graph)
+        match self.padded {
+            Some((join, marker)) => QueryShape::padded(input, self.graph, join, marker),
+            None => QueryShape::new(input, self.graph),
+        }
     }
 }
 

@@ -1,21 +1,20 @@
 //! The layout of slices: their row filter, time buckets, keys and partial aggregates, and the plans that compute and
 //! merge them.
 
-use datafusion::arrow::datatypes::{DataType, TimeUnit};
-use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
+use datafusion::arrow::datatypes::DataType;
 use datafusion::common::{Column, DFSchema, TableReference};
 use datafusion::logical_expr::utils::conjunction;
 use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, lit};
-use hopgate_aggregates::{PartialAggregate, Removal, decompose_aggregate};
-use hopgate_exec::{Window, floor_to, select_times};
+use hopgate_aggregates::{PartialAggregate, PartialRole, Removal, decompose_aggregate};
 use hopgate_sql::{Steadiness, clock_under, steadiness, time_under};
-use hopgate_types::time::{Grid, MILLISECOND, TimeRanges, Zone, tick};
-use hopgate_types::{Convert, Result};
+use hopgate_types::Result;
+use hopgate_types::time::{Grid, MILLISECOND, TimeRanges, tick};
 
 use super::dimension::{columns_read, dimension_of};
 use super::flatten::ShapeDepth;
 use super::nulls::assume_matched;
 use super::shape::{QueryShape, is_of_input, reads_only_the_row};
+use super::time_slicing::TimeSlicing;
 use crate::Reason;
 use crate::rewrite::{Refusal, decline, shown};
 
@@ -26,54 +25,6 @@ pub(crate) const SLICES: &str = "slices";
 
 pub(crate) fn column(name: impl Into<String>) -> Expr {
     Expr::Column(Column::new(Some(TableReference::bare(SLICES)), name))
-}
-
-/// The time expression that rows are sliced by, and the slices' boundaries.
-#[derive(Debug, Clone)]
-pub(crate) struct TimeSlicing {
-    pub(crate) time: Expr,
-    pub(crate) unit: TimeUnit,
-    pub(crate) is_instant: bool,
-    /// The boundaries. For a TIMESTAMP_LTZ they are instants, so that no clock change falls inside a slice.
-    pub(crate) grid: Grid,
-}
-
-impl TimeSlicing {
-    /// The start of a row's slice, as a plain TIMESTAMP(3).
-    pub(crate) fn start(&self, schema: &DFSchema) -> Result<Expr> {
-        let start = floor_to(self.time.clone(), self.unit, self.grid);
-        Convert::expr(start, &self.time.get_type(schema)?, &Window::BOUND_TYPE, &Zone::default())
-    }
-
-    /// Replaces the time by the slice's start, in an expression that is constant within a slice.
-    pub(crate) fn at_start(&self, expr: Expr, schema: &DFSchema) -> Result<Expr> {
-        let start = Convert::expr(column(START), &Window::BOUND_TYPE, &self.time.get_type(schema)?, &Zone::default())?;
-        let replaced = expr.transform_down(|part| {
-            if part == self.time {
-                Ok(Transformed::new(start.clone(), true, TreeNodeRecursion::Jump))
-            } else {
-                Ok(Transformed::no(part))
-            }
-        })?;
-        Ok(replaced.data)
-    }
-
-    /// The time ranges of the slices that hold the rows whose `time_column` is in `needed`. `time_column` is an
-    /// expression over the slicing time, such as its wall time in a zone.
-    pub(crate) fn under(&self, needed: TimeRanges, time_column: &Expr, schema: &DFSchema) -> Result<TimeRanges> {
-        let needed = needed.coarsened(16).condition(time_column, &time_column.get_type(schema)?);
-        Ok(select_times([&needed], &self.time, self.unit).times.grown_to(self.grid))
-    }
-
-    /// Whether `expr` compares the time with a bound that is an edge of the slices.
-    pub(crate) fn splits_between_slices(&self, expr: &Expr) -> bool {
-        let compares = matches!(expr, Expr::BinaryExpr(it) if !it.op.is_logic_operator())
-            || matches!(expr, Expr::IsNull(_) | Expr::IsNotNull(_));
-        compares && {
-            let selection = select_times([expr], &self.time, self.unit);
-            selection.exact && selection.times.grown_to(self.grid) == selection.times
-        }
-    }
 }
 
 /// What slices hold: the rows that pass `filter`, grouped by time bucket and `keys`, as `partials`.
@@ -134,6 +85,7 @@ impl SliceLayout {
                     unit,
                     is_instant: zone.is_some(),
                     grid: if ticks.refines(grid) { grid } else { ticks },
+                    key: None,
                 })
             }
             _ => None,
@@ -210,6 +162,12 @@ impl SliceLayout {
         format!("{}_{}", self.partials[index].label(), index + 1)
     }
 
+    /// The names of those among `columns` that hold sets of distinct values.
+    pub(crate) fn set_names(&self, columns: &SliceColumns) -> Vec<String> {
+        let sets = columns.partials.iter().filter(|index| self.partials[**index].role() == PartialRole::Set);
+        sets.map(|index| self.partial_name(*index)).collect()
+    }
+
     pub(crate) fn names(&self, columns: &SliceColumns) -> Vec<String> {
         let keys = columns.keys.iter().map(|index| Self::key_name(*index));
         let partials = columns.partials.iter().map(|index| self.partial_name(*index));
@@ -228,11 +186,7 @@ impl SliceLayout {
         let mut filter = filter.to_vec();
         let mut groups = Vec::new();
         if let Some(cut) = &self.cut {
-            filter.extend(
-                (!times.is_all())
-                    .then(|| cut.time.get_type(&schema).map(|it| times.condition(&cut.time, &it)))
-                    .transpose()?,
-            );
+            filter.extend(cut.on_rows(times, &schema)?);
             groups.extend(columns.start.then(|| cut.start(&schema)).transpose()?);
         }
         groups.extend(columns.keys.iter().map(|index| self.keys[*index].clone()));

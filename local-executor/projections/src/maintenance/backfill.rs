@@ -13,13 +13,13 @@ use datafusion::logical_expr::LogicalPlanBuilder;
 use futures::TryStreamExt;
 use hopgate_exec::pipeline::Pipeline;
 use hopgate_exec::{RemoteRunner, Runtime, spawn_blocking};
-use hopgate_tables::WriteTransaction;
 use hopgate_types::Result;
 use hopgate_types::time::{TimeRanges, raw_values};
 
 use super::change_source::RowsToSlice;
 use super::key_numbers::KeyNumbering;
 use super::progress_tracker::ProgressTracker;
+use super::slice_writer::SliceWriter;
 use crate::Projection;
 use crate::base::RowSet;
 use crate::compiled::{MorselQueue, ScanPlan, SlicedBatches, input};
@@ -30,11 +30,11 @@ use crate::rewrite::scan;
 /// The memory that each thread may use in the first pass.
 const FIRST_PART_BYTES: usize = 4 << 20;
 
-/// Appends to `write_txn` the slices of some rows, which are first joined with `side` if the projection has dimensions.
+/// Appends to `writer` the slices of some rows, which are first joined with `side` if the projection has dimensions.
 pub(crate) async fn add_slices(
     runtime: &Runtime,
     projection: &Arc<Projection>,
-    write_txn: &mut WriteTransaction,
+    writer: &mut SliceWriter,
     RowsToSlice { mut rows, times, progress: source_progress }: RowsToSlice,
     side: &JoinSide,
 ) -> Result<()> {
@@ -44,9 +44,9 @@ pub(crate) async fn add_slices(
     }
     if let Some(mut batches) = on_cluster(runtime, projection, &rows, times).await? {
         while let Some(batch) = batches.try_next().await? {
-            write_txn.append(batch).await?;
+            writer.append(batch).await?;
         }
-        return write_txn.end_file().await;
+        return writer.txn.end_file().await;
     }
     let definition = &projection.definition;
     let (own, side, facts) = (projection.clone(), side.clone(), rows.clone().narrow(&definition.slices, times));
@@ -78,15 +78,15 @@ pub(crate) async fn add_slices(
             let (batches, _accounted) = merge_parts(runtime, &merge, made).await?;
             let repeats = repeats_slices(&batches, &mut latest)?;
             for batch in batches {
-                write_txn.append(numbering.restore(batch)?).await?;
+                writer.append(numbering.restore(batch)?).await?;
             }
-            write_txn.end_row_group().await.map(|()| repeats)
+            writer.txn.end_row_group().await.map(|()| repeats)
         };
         let (partials, repeats) = futures::try_join!(slicing, writing)?;
         made = partials.into_iter().flatten().collect();
         round_bytes = if repeats { limit * 4 } else { limit };
     }
-    write_txn.end_file().await
+    writer.txn.end_file().await
 }
 
 /// Computes the slices on the cluster, sorted by start. Returns `None` if they are to be computed locally.

@@ -150,7 +150,7 @@ impl Correction {
     /// The files of the slices, with the correction's deletions.
     pub(crate) fn files_of(&self, covered: &CoveredSlices) -> Vec<Arc<DataFile>> {
         let files =
-            covered.slices.files.iter().map(|file| self.thinned.iter().find(|it| it.name == file.name).unwrap_or(file));
+            covered.files.iter().map(|file| self.thinned.iter().find(|it| it.name == file.name).unwrap_or(file));
         files.filter(|file| file.rows > 0).cloned().collect()
     }
 }

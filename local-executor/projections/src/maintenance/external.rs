@@ -102,6 +102,7 @@ impl Projection {
     /// read.
     pub async fn checked_progress(&self) -> ProjectionProgress {
         if matches!(self.source, Storage::Managed(_)) {
+            self.migrated().await;
             return self.progress();
         }
         let is_checked =

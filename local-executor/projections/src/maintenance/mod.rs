@@ -4,7 +4,8 @@
 //! aggregates the rows in `backfill`, and commits the slices with their `position` in `slice_store`. A managed table's
 //! changes are its `backlog` of commits; an external table's follow from its `source_progress`. A change to the
 //! `dimensions` of a join becomes a `correction`, which `regrouping` makes. With several processes, only the holder of
-//! the `lease` runs the loop.
+//! the `lease` runs the loop. Before the first round come the `migration` of older slices, and a `roll_up` of a finer
+//! projection.
 
 mod backfill;
 mod backlog;
@@ -15,10 +16,13 @@ mod external;
 mod key_numbers;
 mod lease;
 mod managed;
+mod migration;
 mod position;
 mod progress_tracker;
 mod regrouping;
+mod roll_up;
 mod slice_store;
+mod slice_writer;
 mod source_progress;
 mod upkeep;
 

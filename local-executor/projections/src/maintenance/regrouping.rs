@@ -14,7 +14,7 @@ use datafusion::functions_aggregate::expr_fn::min;
 use datafusion::logical_expr::{Expr, LogicalPlanBuilder, ident, lit, when};
 use hopgate_aggregates::{PartialAggregate, Removal};
 use hopgate_exec::pipeline::{ExecutionBudget, Pipeline};
-use hopgate_exec::{Runtime, Window, check_memory};
+use hopgate_exec::{Runtime, Window, check_memory, spawn_blocking};
 use hopgate_tables::{DataFile, FileScan, RowSelector, conform};
 use hopgate_types::time::{MILLISECOND, Nanos, TimeRanges, raw_values};
 use hopgate_types::{Result, SqlError};
@@ -26,6 +26,7 @@ use crate::Projection;
 use crate::base::{JoinedRows, RowSet};
 use crate::compiled::{BoundScan, MorselQueue, ScanPlan, SlicedBatches};
 use crate::definition::{START, SliceLayout};
+use crate::dictionary::Dictionary;
 use crate::join::{DanglingKeys, JoinSide, KeySelector, sign_field};
 use crate::projection::CoveredSlices;
 
@@ -73,6 +74,13 @@ impl Projection {
             }
             let rows = merged.iter().filter(|it| it.num_rows() > 0).map(|it| conform(it, &self.definition.schema));
             correction.replacement = rows.collect::<Result<_>>()?;
+            if covered.has_dictionary() {
+                let (dictionary, sets) =
+                    (Dictionary::new(&self.store, &covered.slices.files), self.definition.set_names());
+                let rows = std::mem::take(&mut correction.replacement);
+                correction.replacement =
+                    spawn_blocking(move || rows.iter().map(|it| dictionary.number(it, &sets)).collect()).await?;
+            }
         }
         Ok(Correction { dangling: (0..changes.dangling.len()).map(|index| dangling.of(index)).collect(), ..correction })
     }
@@ -144,7 +152,7 @@ impl Projection {
     ) -> Result<StoredGroups> {
         let scan = FileScan {
             table: self.store.clone(),
-            files: covered.slices.files.clone(),
+            files: covered.files.clone(),
             schema: self.definition.schema.clone(),
         };
         let (this, moved) = (self.clone(), moved.to_vec());

@@ -2,23 +2,25 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::datatypes::TimeUnit;
+use datafusion::arrow::datatypes::{Schema, TimeUnit};
 use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
 use futures::TryStreamExt;
 use hopgate_exec::{Runtime, Window, spawn_blocking};
-use hopgate_tables::{DataFile, WriteTransaction};
+use hopgate_tables::DataFile;
 use hopgate_types::time::{TimeRanges, ticks};
 use hopgate_types::{Result, SqlState};
 
 use super::correction::Correction;
 use super::position::Position;
+use super::slice_writer::SliceWriter;
 use crate::base::RowSet;
 use crate::definition::{SLICES, START, column, filtered};
+use crate::dictionary::{Dictionary, slice_files};
 use crate::rewrite::scan;
 use crate::{DesiredState, Projection, estimate_rows};
 
 fn within(files: &[Arc<DataFile>], time_column: &str, times: &TimeRanges) -> Vec<Arc<DataFile>> {
-    files.iter().filter(|file| file.rows_within(time_column, times) > 0).cloned().collect()
+    slice_files(files).into_iter().filter(|file| file.rows_within(time_column, times) > 0).collect()
 }
 
 impl Projection {
@@ -40,7 +42,7 @@ impl Projection {
         runtime: &Runtime,
         correction: &Correction,
         times: &TimeRanges,
-    ) -> Result<WriteTransaction> {
+    ) -> Result<SliceWriter> {
         let (covered, columns) = (self.progress().covered, self.definition.columns());
         let stored = covered.as_ref().map(|it| &it.position.columns);
         let changes_columns = stored != Some(&columns) && self.store.snapshot().position_id().is_some();
@@ -48,18 +50,17 @@ impl Projection {
             self.check_convertible(stored.map_or(&[], Vec::as_slice), &times.complement())?;
             self.store.set_layout(self.definition.layout()?, &*self.store.lock().await?).await?;
         }
-        let mut write_txn = self.store.write_txn().behind(self.lease.borrow().clone());
-        write_txn.lock().await?;
-        let mut files = self.store.snapshot().files.clone();
+        let (mut writer, mut files) = (SliceWriter::open(self).await?, self.store.snapshot().files.clone());
         if !correction.thinned.is_empty() || !correction.replacement.is_empty() {
-            write_txn.delete_rows(correction.thinned.clone()).await?;
+            writer.txn.delete_rows(correction.thinned.clone()).await?;
             let replacement =
                 scan(SLICES, RowSet::Batches(correction.replacement.clone()), self.definition.schema.clone())?;
-            self.write(runtime, &mut write_txn, replacement).await?;
-            files = write_txn.view().await?.snapshot.files.clone();
+            self.write(runtime, &mut writer, replacement).await?;
+            files = writer.txn.view().await?.snapshot.files.clone();
         }
-        let files = if changes_columns { files } else { within(&files, START, times) };
-        self.remove_slices(runtime, &mut write_txn, &files, times).await.map(|()| write_txn)
+        let files = if changes_columns { slice_files(&files) } else { within(&files, START, times) };
+        self.remove_slices(runtime, &mut writer, &files, times).await?;
+        writer.drop_unused_dictionary().await.map(|()| writer)
     }
 
     /// Fails if the `kept` slices cannot take the new columns. Types are converted, but renamed columns would be lost.
@@ -84,11 +85,12 @@ impl Projection {
     pub(crate) async fn commit(
         &self,
         runtime: &Runtime,
-        mut write_txn: WriteTransaction,
+        mut writer: SliceWriter,
         position: Position,
         is_backfill: bool,
     ) -> Result<()> {
-        self.fold(runtime, &mut write_txn).await?;
+        self.fold(runtime, &mut writer).await?;
+        let write_txn = writer.finish().await?;
         let (store, before) = (self.store.clone(), self.store.snapshot());
         let position_id = match write_txn.fence() {
             // No holder in another epoch has this version, so none writes a position of this number.
@@ -130,7 +132,7 @@ impl Projection {
     async fn remove_slices(
         &self,
         runtime: &Runtime,
-        write_txn: &mut WriteTransaction,
+        writer: &mut SliceWriter,
         files: &[Arc<DataFile>],
         times: &TimeRanges,
     ) -> Result<()> {
@@ -139,34 +141,45 @@ impl Projection {
             if file.rows_within(START, &kept) > 0 {
                 let rest =
                     filtered(self.stored(vec![file.clone()])?, [kept.condition(&column(START), &Window::BOUND_TYPE)])?;
-                self.write(runtime, write_txn, rest).await?;
+                self.write(runtime, writer, rest).await?;
             }
-            write_txn.remove_files(std::slice::from_ref(file))?;
+            writer.txn.remove_files(std::slice::from_ref(file))?;
         }
         Ok(())
     }
 
     /// Merges small files, folding the partial rows that late data has left for one slice.
-    async fn fold(&self, runtime: &Runtime, write_txn: &mut WriteTransaction) -> Result<()> {
-        let crowded = write_txn.view().await?.snapshot.crowded_files();
-        if !crowded.is_empty() {
+    async fn fold(&self, runtime: &Runtime, writer: &mut SliceWriter) -> Result<()> {
+        let crowded = writer.txn.view().await?.snapshot.crowded_files();
+        if !slice_files(&crowded).is_empty() {
             let slices = &self.definition.slices;
-            self.write(runtime, write_txn, slices.folded(self.stored(crowded.clone())?, &slices.all_columns())?)
-                .await?;
-            write_txn.remove_files(&crowded)?;
+            self.write(runtime, writer, slices.folded(self.stored(crowded.clone())?, &slices.all_columns())?).await?;
+        } else if !crowded.is_empty() {
+            let schema = Arc::new(Schema::new(Dictionary::fields()));
+            let values = scan("dictionary", RowSet::Files(self.store.clone(), crowded.clone()), schema)?;
+            let mut batches = runtime.prepare(values, estimate_rows).await?.run()?;
+            while let Some(batch) = batches.try_next().await? {
+                writer.txn.append(batch).await?;
+            }
+            writer.txn.end_file().await?;
         }
-        Ok(())
+        writer.txn.remove_files(&crowded)
     }
 
     /// Writes slices to files of their own, in the order of their starts, so that a window is found by bisection.
-    async fn write(&self, runtime: &Runtime, write_txn: &mut WriteTransaction, mut slices: LogicalPlan) -> Result<()> {
+    pub(super) async fn write(
+        &self,
+        runtime: &Runtime,
+        writer: &mut SliceWriter,
+        mut slices: LogicalPlan,
+    ) -> Result<()> {
         if self.definition.slices.cut.is_some() {
             slices = LogicalPlanBuilder::new(slices).sort([column(START).sort(true, true)])?.build()?;
         }
         let mut batches = runtime.prepare(slices, estimate_rows).await?.run()?;
         while let Some(batch) = batches.try_next().await? {
-            write_txn.append(batch).await?;
+            writer.append(batch).await?;
         }
-        write_txn.end_file().await
+        writer.txn.end_file().await
     }
 }

@@ -52,6 +52,10 @@ impl Projection {
     async fn run_rounds(self: &Arc<Self>, runtime: &Runtime, mut source: impl ChangeSource) {
         let (mut requests, mut is_doubtful) = (self.requests.subscribe(), true);
         let mut dimensions = DimensionWatch::new(&self.dimensions);
+        let others = std::mem::take(&mut *self.others.lock());
+        if let Err(error) = self.backfill_from(runtime, &others).await {
+            tracing::debug!(projection = %self.name, %error, "the backfill reads the table");
+        }
         loop {
             let refreshes = requests.borrow_and_update().1;
             let is_suspended = self.round(runtime, &mut source, &mut dimensions, refreshes, is_doubtful).await;
@@ -75,6 +79,10 @@ impl Projection {
         is_doubtful: bool,
     ) -> bool {
         let (began, mut tries) = (Instant::now(), 0);
+        if let Err(error) = self.migrate(runtime).await {
+            self.report(Err(error.into()), refreshes);
+            return self.desired().suspended;
+        }
         loop {
             // The snapshot is taken first, so that it holds nothing from after a suspension.
             let snapshot = async {
@@ -142,11 +150,11 @@ impl Projection {
         increment: Increment,
         step: &DimensionStep,
     ) -> Result<(), UpkeepError> {
-        let mut write_txn = self.transaction_without(runtime, &step.correction, &increment.removed).await?;
+        let mut writer = self.transaction_without(runtime, &step.correction, &increment.removed).await?;
         for rows in increment.added {
-            add_slices(runtime, self, &mut write_txn, rows, &step.side).await?;
+            add_slices(runtime, self, &mut writer, rows, &step.side).await?;
         }
         let position = Position { dimensions: step.positions(), ..(increment.position)()? };
-        Ok(self.commit(runtime, write_txn, position, increment.ends_backfill).await?)
+        Ok(self.commit(runtime, writer, position, increment.ends_backfill).await?)
     }
 }

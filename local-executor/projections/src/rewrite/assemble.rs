@@ -20,16 +20,12 @@ use hopgate_exec::{Window, WindowSpec};
 use hopgate_types::Result;
 
 use super::matching::Match;
-use crate::definition::{SLICES, START, SliceLayout, column, filtered};
+use crate::definition::{Padding, SLICES, START, SliceLayout, column, filtered};
 
 /// Builds the replacement for `original`. Each of `parts` produces slices with the columns that `matched` needs. There
 /// is at least one.
-pub(crate) fn assemble(
-    original: &Aggregate,
-    slices: &SliceLayout,
-    matched: &Match,
-    mut parts: Vec<LogicalPlan>,
-) -> Result<LogicalPlan> {
+pub(crate) fn assemble(original: &Aggregate, matched: &Match, mut parts: Vec<LogicalPlan>) -> Result<LogicalPlan> {
+    let slices = &matched.slices;
     let mut plan = match parts.len() {
         1 => parts.swap_remove(0),
         _ => {
@@ -45,6 +41,11 @@ pub(crate) fn assemble(
             (spec, time) = (tiling, column(START));
         }
         plan = Window::new(plan, time, spec)?.narrowed(&matched.late_filter).into_plan();
+    }
+    if let Some(Padding { marker }) = &matched.padding {
+        let own = plan.schema().columns().into_iter().map(Expr::Column);
+        let marker = lit(true).alias_qualified(marker.relation.clone(), &marker.name);
+        plan = LogicalPlanBuilder::new(plan).project(own.chain([marker]))?.build()?;
     }
     for join in &matched.joins {
         plan = LogicalPlanBuilder::new(plan)

@@ -8,19 +8,18 @@ use std::sync::Arc;
 
 use datafusion::arrow::datatypes::TimeUnit;
 use datafusion::common::DFSchema;
-use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder};
+use datafusion::logical_expr::Expr;
 use hopgate_connectors::SplitSet;
-use hopgate_exec::{Runtime, Window};
+use hopgate_exec::Runtime;
 use hopgate_sql::{Consistency, Materialization};
 use hopgate_tables::{DataFile, FileScan, TableView, Version};
-use hopgate_types::time::{Grid, Nanos, SECOND, TimeRanges, Zone, describe_duration, ticks};
-use hopgate_types::{SqlState, in_zone};
+use hopgate_types::SqlState;
+use hopgate_types::time::{Nanos, TimeRanges, describe_duration, ticks};
 
 use super::decision::{Decision, Reason, Refusal, decline};
-use super::matching::{Match, RequestedTimes};
-use super::unbound_table::scan;
+use super::requested_times::RequestedTimes;
 use crate::base::{RowSet, narrow_files};
-use crate::definition::{DimensionSet, QueryShape, SLICES, START, SliceLayout, column, filtered};
+use crate::definition::{DimensionSet, START, TimeSlicing};
 use crate::join::JoinSide;
 use crate::maintenance::{Backlog, Correction, CorrectionTarget, HISTORY_LOST, Lag, MOVED_FACT_COST, before};
 use crate::projection::CoveredSlices;
@@ -37,7 +36,7 @@ pub(crate) struct Candidate<'a> {
     pub(crate) projection: &'a Arc<Projection>,
     pub(crate) progress: &'a ProjectionProgress,
     pub(crate) base: &'a BaseSnapshot,
-    dimensions: &'a [TableView],
+    pub(super) dimensions: &'a [TableView],
 }
 
 impl PinnedProjection {
@@ -63,7 +62,7 @@ pub(crate) enum AccessMode<'a> {
 pub(crate) struct Coverage {
     pub(crate) from_slices: TimeRanges,
     pub(crate) from_base: TimeRanges,
-    stored: Vec<Arc<DataFile>>,
+    pub(super) stored: Vec<Arc<DataFile>>,
     /// Set while the slices need a correction, which [`Candidate::correct`] then applies.
     target: Option<CorrectionTarget>,
     correction: Option<Arc<Correction>>,
@@ -74,7 +73,7 @@ pub(crate) struct Coverage {
     /// Estimated rows read from the stored slices, the tail and the base table, in that order.
     pub(crate) rows: [u64; 3],
     /// How many files or splits are read.
-    file_count: u64,
+    pub(super) file_count: u64,
     pub(crate) lag: Lag,
     /// Some slices in use lack a change to their rows. They cannot be computed again, as other rows of theirs expired.
     pub(crate) is_outdated: bool,
@@ -241,7 +240,7 @@ impl Candidate<'_> {
     pub(crate) fn check_cost(
         self,
         coverage: &mut Coverage,
-        asked: &RequestedTimes,
+        (asked, cut): (&RequestedTimes, Option<&TimeSlicing>),
         materialization: &Materialization,
         schema: &DFSchema,
         conditions: impl FnOnce() -> hopgate_types::Result<Vec<Expr>>,
@@ -259,8 +258,8 @@ impl Candidate<'_> {
             return Ok(());
         };
         let mut conditions = conditions()?;
-        if let Some(cut) = self.projection.definition.slices.cut.as_ref().filter(|_| !asked.times.is_all()) {
-            conditions.push(asked.times.condition(&cut.time, &cut.time.get_type(schema)?));
+        if let Some(cut) = cut {
+            conditions.extend(cut.on_rows(&asked.times, schema)?);
         }
         let (table, files) = (view.table.clone(), view.snapshot.files.clone());
         match *coverage.plain_rows.insert((FileScan { table, files, schema: schema.inner().clone() }).rows(&conditions))
@@ -400,7 +399,7 @@ impl Candidate<'_> {
         }
     }
 
-    fn consistency(self, access: AccessMode<'_>) -> Consistency {
+    pub(super) fn consistency(self, access: AccessMode<'_>) -> Consistency {
         match access {
             AccessMode::Rewrite(Materialization { consistency: Consistency::Bounded, max_lag: None, .. })
                 if self.progress.is_foreign =>
@@ -421,15 +420,12 @@ impl Candidate<'_> {
         access: AccessMode<'_>,
         coverage: &mut Coverage,
     ) -> Result<(), Refusal> {
-        let slices = &self.projection.definition.slices;
         let consistency = self.consistency(access);
         if consistency == Consistency::Bounded {
             (tail, dirty) = Default::default();
         }
         let dropped = before(covered.position.dropped_before);
-        let fitting = TimeRanges::of(asked.valid_from..TimeRanges::END).with_null(true);
-        let whole = asked.times.intersect(&fitting);
-        let whole = slices.cut.as_ref().map_or(whole.clone(), |cut| whole.shrunk_to(cut.grid));
+        let whole = asked.whole_slices();
         let unusable = match consistency {
             Consistency::Archive => dirty.without(&expired),
             Consistency::Exact | Consistency::Bounded => dirty.union(&expired),
@@ -437,12 +433,11 @@ impl Candidate<'_> {
         coverage.from_slices = whole.without(&unusable).without(&dropped);
         coverage.from_base = asked.times.without(&coverage.from_slices);
         coverage.is_outdated = !dirty.union(&covered.position.outdated).intersect(&coverage.from_slices).is_empty();
-        coverage.stored =
-            coverage.correction.as_ref().map_or_else(|| covered.slices.files.clone(), |it| it.files_of(covered));
+        coverage.stored = coverage.correction.as_ref().map_or_else(|| covered.files.clone(), |it| it.files_of(covered));
         coverage.tail = tail;
 
-        let ragged = asked.times.intersect(&fitting).without(&whole);
-        match (access, &slices.cut) {
+        let ragged = asked.fitting().without(&whole);
+        match (access, &asked.cells) {
             (AccessMode::ByName, _) => coverage.from_base = coverage.from_base.without(&dropped),
             (_, Some(cut)) if whole.is_empty() && !asked.times.is_empty() => {
                 return decline(
@@ -466,56 +461,5 @@ impl Candidate<'_> {
             _ => {}
         }
         Ok(())
-    }
-
-    /// The plans that give the slices, with the match's columns.
-    pub(crate) fn parts(
-        self,
-        shape: &QueryShape,
-        layout: &SliceLayout,
-        matched: &Match,
-        coverage: Coverage,
-        zone: &Zone,
-    ) -> hopgate_types::Result<Vec<LogicalPlan>> {
-        let definition = &self.projection.definition;
-        let (mut parts, mut stored) = (Vec::new(), coverage.slices(self.projection));
-        for (name, rows, times) in
-            [("tail", coverage.tail, &coverage.from_slices), ("base", coverage.base, &coverage.from_base)]
-        {
-            if let Some(rows) = rows.filter(|rows| !rows.is_empty()) {
-                let mut slices = layout.clone();
-                let are_irregular = rows.is_irregular(&slices, times, matched.asked.valid_from);
-                if let Some(cut) = slices.cut.as_mut().filter(|_| are_irregular) {
-                    // Before a zone became regular, all that is sure is that its offset was whole seconds.
-                    cut.grid = cut.grid.meet(Grid::new(SECOND, 0));
-                }
-                let rows = scan(name, rows, shape.input.schema().inner().clone())?;
-                parts.push(slices.of_rows(rows, &shape.row_filter, times, &matched.columns)?);
-            }
-        }
-        if stored.is_empty() && parts.is_empty() {
-            stored.push(RowSet::Files(self.projection.store.clone(), Vec::new()));
-        }
-        let is_alone = stored.len() + parts.len() == 1;
-        for files in stored.into_iter().rev() {
-            let is_cut = definition.slices.cut.is_some() && !coverage.from_slices.is_all();
-            let range = is_cut.then(|| coverage.from_slices.condition(&column(START), &Window::BOUND_TYPE));
-            let stored = filtered(
-                scan(SLICES, files, in_zone(&definition.schema, zone))?,
-                matched.slice_filter.iter().cloned().chain(range),
-            )?;
-            let columns = definition.slices.names(&matched.columns).into_iter().map(column);
-            // Slices that differ only in keys which the query drops are merged before windows copy them.
-            let is_copied = matched.window.as_ref().is_some_and(|(spec, _)| spec.overlaps());
-            let stored = match is_alone {
-                _ if is_copied && matched.columns.keys.len() < definition.slices.keys.len() => {
-                    definition.slices.folded(stored, &matched.columns)?
-                }
-                true => stored,
-                false => LogicalPlanBuilder::new(stored).project(columns)?.build()?,
-            };
-            parts.insert(0, stored);
-        }
-        Ok(parts)
     }
 }

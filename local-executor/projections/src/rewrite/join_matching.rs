@@ -10,6 +10,7 @@
 
 use std::borrow::Cow;
 
+use datafusion::common::ScalarValue;
 use datafusion::logical_expr::Expr;
 use hopgate_types::time::Zone;
 use hopgate_types::{Result, in_zone};
@@ -36,18 +37,30 @@ pub(crate) struct AlignedQuery<'a> {
 impl ProjectionDefinition {
     /// Matches a query of a connection in `zone`, or names what the slices lack.
     pub(crate) fn fit(&self, graph: &JoinGraph, zone: &Zone) -> Result<(AlignedQuery<'_>, Match), Refusal> {
-        let fits = graph.rooted_at(self.table())?.into_iter().map(|rooted| {
+        self.fit_with(graph, zone, &[])
+    }
+
+    /// Like [`Self::fit`], for a query with parameters. `sample` has one statement's values.
+    pub(crate) fn fit_with(
+        &self,
+        graph: &JoinGraph,
+        zone: &Zone,
+        sample: &[ScalarValue],
+    ) -> Result<(AlignedQuery<'_>, Match), Refusal> {
+        let fits = graph.roots_for_matching(self.table())?.into_iter().map(|rooted| {
             let aligned = self.align(rooted, zone)?;
-            Match::new(&aligned.shape, &aligned.slices).map(|matched| (aligned, matched))
+            Match::new(&aligned.shape, &aligned.slices, sample).map(|matched| (aligned, matched))
         });
         fits.reduce(|first, next| if first.is_err() && next.is_ok() { next } else { first })
             .unwrap_or_else(|| decline(Reason::ShapeMismatch, ""))
     }
 
-    pub(crate) fn align(&self, mut rooted: RootedGraph, zone: &Zone) -> Result<AlignedQuery<'_>, Refusal> {
+    fn align(&self, mut rooted: RootedGraph, zone: &Zone) -> Result<AlignedQuery<'_>, Refusal> {
         let mut found = DimensionSet::default();
         // One join may be written in terms of another's key, so each success can lead to more.
-        while let Some((dimension, absorbed)) = self.absorb_next(&rooted, found)? {
+        while rooted.padded.is_none()
+            && let Some((dimension, absorbed)) = self.absorb_next(&rooted, found)?
+        {
             (rooted, found) = (absorbed, found.with(dimension));
         }
         for dimension in self.dimensions.iter().filter(|it| !found.has(it.index)) {

@@ -37,10 +37,11 @@ fn slice(aggregate: &Aggregate) -> Result<Option<LogicalPlan>, Refusal> {
         return Ok(None);
     }
     let slices = SliceLayout::for_shape(&shape, ShapeDepth::Window)?;
-    let matched = Match::new(&shape, &slices)?;
-    if matched.asked.valid_from > -TimeRanges::END {
+    let matched = Match::new(&shape, &slices, &[])?;
+    if matched.asked.valid_from > -TimeRanges::END || !matched.tests.is_empty() {
         return Ok(None);
     }
-    let rows = slices.of_rows(shape.input.clone(), &shape.row_filter, &matched.asked.times, &matched.columns)?;
-    Ok(Some(assemble(aggregate, &slices, &matched, vec![rows])?))
+    let rows =
+        matched.slices.of_rows(shape.input.clone(), &shape.row_filter, &matched.asked.times, &matched.columns)?;
+    Ok(Some(assemble(aggregate, &matched, vec![rows])?))
 }

@@ -2,8 +2,8 @@
 //!
 //!     WHERE f1 = 7 AND ts >= TIMESTAMP '2022-08-01 12:00'   =>   WHERE f1 = $1 AND ts >= CAST($2 AS TIMESTAMP)
 //!
-//! Only integers and texts that WHERE or HAVING compares something with are lifted. They decide
-//! no column's name or type, which a literal in any other place may.
+//! Numbers and texts are lifted where a condition compares something with them: in WHERE, HAVING, QUALIFY and ON, and
+//! in an aggregate's FILTER and CASE. They decide no column's name or type, which a literal in any other place may.
 
 use std::hash::{BuildHasher, Hash, Hasher};
 use std::ops::ControlFlow;
@@ -11,10 +11,11 @@ use std::sync::{Arc, LazyLock};
 
 use datafusion::common::ScalarValue;
 use datafusion::sql::sqlparser::ast::{
-    self, BinaryOperator as Op, Expr, FunctionArg, FunctionArgExpr, FunctionArguments, UnaryOperator, Value, VisitMut,
-    VisitorMut,
+    self, BinaryOperator as Op, Expr, FunctionArg, FunctionArgExpr, FunctionArguments, JoinConstraint, JoinOperator,
+    UnaryOperator, Value, VisitMut, VisitorMut,
 };
 use foldhash::quality::RandomState;
+use hopgate_aggregates::all_aggregates;
 use hopgate_types::parameter_index;
 
 use super::build::cast;
@@ -120,7 +121,29 @@ impl VisitorMut for LiteralLifter {
 
     fn pre_visit_select(&mut self, select: &mut ast::Select) -> ControlFlow<()> {
         self.reads_table |= !select.from.is_empty();
-        select.selection.iter_mut().chain(&mut select.having).for_each(|condition| self.condition(condition));
+        let joins = select.from.iter_mut().flat_map(|it| &mut it.joins);
+        let on = joins.filter_map(|join| match &mut join.join_operator {
+            JoinOperator::Join(JoinConstraint::On(on))
+            | JoinOperator::Inner(JoinConstraint::On(on))
+            | JoinOperator::Left(JoinConstraint::On(on))
+            | JoinOperator::LeftOuter(JoinConstraint::On(on))
+            | JoinOperator::Right(JoinConstraint::On(on))
+            | JoinOperator::RightOuter(JoinConstraint::On(on))
+            | JoinOperator::FullOuter(JoinConstraint::On(on)) => Some(on),
+            _ => None,
+        });
+        let clauses = select.selection.iter_mut().chain(&mut select.having).chain(&mut select.qualify);
+        on.chain(clauses).for_each(|condition| self.condition(condition));
+        ControlFlow::Continue(())
+    }
+
+    fn pre_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<()> {
+        let Expr::Function(call) = expr else { return ControlFlow::Continue(()) };
+        let name = function_name(call).unwrap_or_default();
+        if all_aggregates().flat_map(|it| it.manual).any(|it| it.names.contains(&name.as_str())) {
+            call.filter.iter_mut().for_each(|filter| self.condition(filter));
+            arguments(call).for_each(|argument| self.cases(argument));
+        }
         ControlFlow::Continue(())
     }
 }
@@ -135,13 +158,46 @@ impl LiteralLifter {
             Expr::BinaryOp { left, op: Op::Eq | Op::NotEq | Op::Lt | Op::LtEq | Op::Gt | Op::GtEq, right }
             | Expr::Between { low: left, high: right, .. } => [left, right].into_iter().for_each(|it| self.operand(it)),
             Expr::InList { list, .. } => list.iter_mut().for_each(|item| self.operand(item)),
+            Expr::Like { pattern, escape_char: None, .. } | Expr::ILike { pattern, escape_char: None, .. } => {
+                self.operand(pattern)
+            }
             _ => {}
+        }
+    }
+
+    /// Lifts from the conditions of an aggregate's argument.
+    fn cases(&mut self, argument: &mut Expr) {
+        match argument {
+            Expr::Nested(inner) | Expr::Cast { expr: inner, .. } => self.cases(inner),
+            Expr::Case { operand: None, conditions, .. } => {
+                conditions.iter_mut().for_each(|branch| self.condition(&mut branch.condition))
+            }
+            _ => {}
+        }
+    }
+
+    /// Lifts a time that an operand is computed from.
+    fn time_within(&mut self, part: &mut Expr) {
+        match part {
+            Expr::Nested(inner) => self.time_within(inner),
+            Expr::TypedString(ast::TypedString { data_type, .. }) | Expr::Cast { data_type, .. }
+                if !matches!(data_type, ast::DataType::Date | ast::DataType::Timestamp(..)) => {}
+            Expr::Value(_) | Expr::UnaryOp { .. } => {}
+            _ => self.operand(part),
         }
     }
 
     fn operand(&mut self, operand: &mut Expr) {
         let number = |value: &Value, sign: i64| match value {
-            Value::Number(digits, false) => digits.parse::<i64>().ok().map(|number| ScalarValue::from(sign * number)),
+            Value::Number(digits, false) => match digits.split_once('.') {
+                None => digits.parse::<i64>().ok().map(|number| ScalarValue::from(sign * number)),
+                // A scale of its own makes another plan, but the number of digits does not.
+                Some((whole, part)) if (1..=9).contains(&part.len()) => {
+                    let unscaled = format!("{whole}{part}").parse::<i64>().ok()?;
+                    Some(ScalarValue::Decimal128(Some((sign * unscaled).into()), 19, part.len() as i8))
+                }
+                Some(_) => None,
+            },
             _ => None,
         };
         let text = |value: &Value| match value {
@@ -150,7 +206,13 @@ impl LiteralLifter {
         };
         let literal = match operand {
             Expr::Nested(inner) | Expr::Cast { expr: inner, .. } => return self.operand(inner),
-            // A decimal literal is not lifted, since its digits determine its type.
+            Expr::BinaryOp { left: time, op: Op::Plus | Op::Minus, .. } | Expr::AtTimeZone { timestamp: time, .. } => {
+                return self.time_within(time);
+            }
+            Expr::Function(call) if function_name(call).as_deref() == Some("date_trunc") => {
+                return arguments(call).skip(1).take(1).for_each(|time| self.time_within(time));
+            }
+            // The digits of this literal determine its type.
             Expr::TypedString(typed)
                 if matches!(typed.data_type, ast::DataType::Decimal(_) | ast::DataType::Numeric(_)) =>
             {
@@ -173,10 +235,20 @@ impl LiteralLifter {
     }
 }
 
+fn function_name(call: &ast::Function) -> Option<String> {
+    Some(super::folded(call.name.0.first()?.as_ident()?))
+}
+
+fn arguments(call: &mut ast::Function) -> impl Iterator<Item = &mut Expr> {
+    let given = if let FunctionArguments::List(list) = &mut call.args { &mut list.args[..] } else { &mut [] };
+    given
+        .iter_mut()
+        .filter_map(|it| if let FunctionArg::Unnamed(FunctionArgExpr::Expr(it)) = it { Some(it) } else { None })
+}
+
 /// The text or number that a call turns into a time.
 fn time_argument(call: &mut ast::Function) -> Option<&mut Expr> {
-    let name = super::folded(call.name.0.first()?.as_ident()?);
-    match (name.as_str(), &mut call.args) {
+    match (function_name(call)?.as_str(), &mut call.args) {
         ("to_timestamp" | "to_timestamp_ltz" | "to_date", FunctionArguments::List(list)) => {
             let is_alone = list.args.len() == 1;
             match list.args.first_mut()? {

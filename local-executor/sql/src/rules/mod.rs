@@ -6,6 +6,7 @@
 mod barrier;
 mod common_subexpressions;
 mod finish;
+mod first_rows;
 mod forget_order;
 mod lower;
 mod null_safe_joins;
@@ -136,7 +137,13 @@ pub fn can_stay_open(value: &ScalarValue) -> bool {
 
 /// Settles types and functions, folds constants, and moves filters toward the tables.
 pub fn analyze(plan: LogicalPlan, settings: &Settings, now: Nanos) -> Result<LogicalPlan> {
-    analyze_at(for_engine(plan, false)?, settings, &lit(settings.zone.instant(now)?))
+    analyze_batch(for_engine(plan, false)?, settings, &lit(settings.zone.instant(now)?))
+}
+
+fn analyze_batch(plan: LogicalPlan, settings: &Settings, now: &Expr) -> Result<LogicalPlan> {
+    let plan = analyze_at(plan, settings, now)?;
+    // The rule does not see which columns a subquery reads of the query around it.
+    if is_correlated(&plan)? { Ok(plan) } else { Ok(first_rows::apply(plan)?) }
 }
 
 /// Analyzes and optimizes a streaming query.
@@ -168,7 +175,7 @@ pub fn analyze_open(plan: LogicalPlan, settings: &Settings, fixed: &[Option<Scal
         Ok(value.map_or(Transformed::no(expr), |value| Transformed::yes(lit(value))))
     })?;
     let now = Arc::new(Field::new("", settings.zone.instant(0)?.data_type(), false));
-    analyze_at(
+    analyze_batch(
         plan,
         settings,
         &Expr::Placeholder(Placeholder::new_with_field(format!("${}", fixed.len() + 1), Some(now))),

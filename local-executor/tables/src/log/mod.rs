@@ -7,6 +7,7 @@
 //! `hopgatePartition` and `hopgateChecksum`. A zipper table has the property [`DAYS`]. The `commitInfo` has the entry's
 //! own checksum and then `hopgate`, which holds the commit's [`Effect`].
 
+mod bounds;
 mod committer;
 mod deletion_vectors;
 mod kernel;
@@ -23,6 +24,7 @@ use hopgate_types::{Result, SqlError, SqlState};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+pub(crate) use bounds::bounds_of;
 pub(crate) use committer::{CommitProposal, Committer};
 pub(crate) use kernel::write_checkpoint;
 pub use sharing::{Fence, RemoteLocks, TableLock};
@@ -74,6 +76,11 @@ pub(crate) fn version_of(name: &str) -> Option<Version> {
 #[serde(rename_all = "camelCase", default)]
 struct FileStatistics {
     num_records: u64,
+    #[serde(flatten)]
+    bounds: bounds::ColumnBounds,
+    /// Set to false once a deleted row may have been the one at a bound.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    tight_bounds: Option<bool>,
     hopgate_times: TimeSpans,
     #[serde(skip_serializing_if = "<[_]>::is_empty")]
     hopgate_partition: Partition,
@@ -88,14 +95,21 @@ pub(crate) fn data_file(
     statistics: Option<&str>,
     vector: Option<&str>,
 ) -> Option<Arc<DataFile>> {
-    let FileStatistics { num_records: rows, hopgate_times: times, hopgate_partition: partition, hopgate_checksum } =
-        statistics.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default();
+    let FileStatistics {
+        num_records: rows,
+        hopgate_times: times,
+        hopgate_partition: partition,
+        hopgate_checksum,
+        bounds,
+        ..
+    } = statistics.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default();
     let file = DataFile {
         name: name.into(),
         bytes,
         rows,
         times,
         partition,
+        bounds: bounds.packed(),
         deleted: None,
         checksum: Checksum::new(hopgate_checksum),
     };
@@ -108,6 +122,8 @@ impl DataFile {
         let (hopgate_times, hopgate_partition) = (self.times.clone(), self.partition.clone());
         let statistics = json!(FileStatistics {
             num_records: self.stored_rows(),
+            bounds: bounds::ColumnBounds::unpacked(self.bounds.as_deref()),
+            tight_bounds: self.deleted.as_ref().map(|_| false),
             hopgate_times,
             hopgate_partition,
             hopgate_checksum: self.checksum.value.clone()

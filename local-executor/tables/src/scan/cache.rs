@@ -127,6 +127,11 @@ impl FileCache {
 }
 
 impl Table {
+    /// The bytes that the cache may hold, for all tables together.
+    pub fn cache_capacity(&self) -> usize {
+        self.cache.capacity
+    }
+
     /// What [`Self::keep_derived`] was given for this file and `purpose`, if it is still cached.
     pub fn derived<T: Any + Send + Sync>(&self, file: &DataFile, purpose: u64) -> Option<Arc<T>> {
         let CacheEntry::Derived(value, _) = self.cache.get(file, CacheKey::Derived(purpose))? else { return None };

@@ -1,6 +1,5 @@
 //! An in-memory index on a cached column chunk, which finds the rows that have a key without a scan.
 
-use std::cmp::Ordering;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -8,51 +7,38 @@ use datafusion::arrow::array::{Array, ArrayRef, UInt32Array, make_comparator};
 use datafusion::arrow::compute::{SortOptions, sort_to_indices, take};
 use datafusion::arrow::datatypes::{DataType, Field, Schema};
 use datafusion::common::ScalarValue;
-use datafusion::logical_expr::{BinaryExpr, EmitTo, Expr, Operator};
+use datafusion::logical_expr::{EmitTo, Expr};
 use datafusion::physical_plan::aggregates::group_values::new_group_values;
 use datafusion::physical_plan::aggregates::order::GroupOrdering;
+use hopgate_exec::ColumnRanges;
 use hopgate_types::Result;
 
-/// A condition that names the only values that a column may have.
+/// The only values that a column may have.
 #[derive(Debug, Clone)]
 pub(crate) struct KeyLookup {
     /// The column's index among the columns that are read.
     pub(crate) column: usize,
-    values: ArrayRef,
+    /// The least and the greatest value of each range. NULL leaves that end open.
+    ends: [ArrayRef; 2],
 }
 
 impl KeyLookup {
-    /// The lookups among `conditions`, which are the terms of a conjunction.
+    /// The lookups that follow from `conditions`, all of which hold.
     pub(crate) fn all(conditions: &[Expr], schema: &Schema) -> Vec<Self> {
-        let one = |condition| {
-            let mut values = Vec::new();
-            let (column, field) = schema.fields().find(named_values(condition, &mut values)?)?;
-            let values = ScalarValue::iter_to_array(values.into_iter().cloned()).ok()?;
-            // Equal floats can differ in their bits, and timestamps are found by binary search instead.
-            let is_exact =
-                field.data_type().is_integer() || matches!(field.data_type(), DataType::Utf8 | DataType::Date32);
-            (is_exact && values.data_type() == field.data_type()).then_some(Self { column, values })
+        let one = |ColumnRanges { column, ranges }| {
+            let (column, field) = schema.fields().find(&column)?;
+            // Timestamps are found by binary search instead.
+            let open = ScalarValue::try_from(field.data_type())
+                .ok()
+                .filter(|it| !matches!(it.data_type(), DataType::Timestamp(..)))?;
+            let (least, greatest): (Vec<_>, Vec<_>) = ranges.into_iter().unzip();
+            let array = |ends: Vec<Option<_>>| {
+                ScalarValue::iter_to_array(ends.into_iter().map(|it| it.unwrap_or(open.clone()))).ok()
+            };
+            Some(Self { column, ends: [array(least)?, array(greatest)?] })
         };
-        conditions.iter().filter_map(one).collect()
+        ColumnRanges::of(conditions, schema).into_iter().filter_map(one).collect()
     }
-}
-
-fn named_values<'a>(condition: &'a Expr, values: &mut Vec<&'a ScalarValue>) -> Option<&'a str> {
-    let column = match condition {
-        Expr::BinaryExpr(BinaryExpr { left, op: Operator::Or, right }) => {
-            return named_values(left, values).filter(|name| named_values(right, values) == Some(name));
-        }
-        Expr::BinaryExpr(BinaryExpr { left, op: Operator::Eq, right }) => {
-            values.push(right.as_literal()?);
-            left
-        }
-        Expr::InList(it) if !it.negated => {
-            values.extend(it.list.iter().map(Expr::as_literal).collect::<Option<Vec<_>>>()?);
-            &it.expr
-        }
-        _ => return None,
-    };
-    Some(&column.try_as_col()?.name)
 }
 
 /// An inverted index from the values of a column chunk to their rows.
@@ -95,37 +81,59 @@ impl KeyIndex {
         self.keys.get_array_memory_size() + (self.starts.capacity() + self.rows.len()) * size_of::<u32>()
     }
 
-    /// The rows within `runs` that have one of the lookup's values, unless there are more than `most`.
-    pub(crate) fn find(&self, lookup: &KeyLookup, runs: &[Range<usize>], most: usize) -> Result<Option<UInt32Array>> {
-        let compare = make_comparator(&self.keys, &lookup.values, SortOptions::default())?;
-        let mut keys: Vec<_> =
-            (0..lookup.values.len()).filter_map(|value| bisect(self.keys.len(), |key| compare(key, value))).collect();
-        keys.sort_unstable();
-        keys.dedup();
-        let mut found = Vec::new();
-        for key in keys {
-            let rows = &self.rows[self.starts[key] as usize..self.starts[key + 1] as usize];
-            let before = |end: usize| rows.partition_point(|row| (*row as usize) < end);
-            for rows in runs.iter().map(|run| &rows[before(run.start)..before(run.end)]) {
-                if found.len() + rows.len() > most {
-                    return Ok(None);
-                }
-                found.extend_from_slice(rows);
-            }
-        }
-        Ok(Some(found.into()))
+    /// The rows that have one of the lookup's values, in parts that share no row.
+    pub(crate) fn find(&self, lookup: &KeyLookup) -> Result<Vec<&[u32]>> {
+        let [least, greatest] = &lookup.ends;
+        let [to_least, to_greatest] =
+            [least, greatest].map(|ends| make_comparator(&self.keys, ends, SortOptions::default()));
+        let (to_least, to_greatest, keys) = (to_least?, to_greatest?, self.keys.len());
+        let range = |end| {
+            let past = if greatest.is_null(end) { keys } else { bisect(keys, |key| to_greatest(key, end).is_le()) };
+            (bisect(keys, |key| to_least(key, end).is_lt()), past)
+        };
+        let (mut ranges, mut reached): (Vec<_>, _) = ((0..least.len()).map(range).collect(), 0);
+        ranges.sort_unstable();
+        let parts = ranges.into_iter().map(|(first, past)| {
+            let first = first.max(reached);
+            reached = past.max(first);
+            &self.rows[self.starts[first] as usize..self.starts[reached] as usize]
+        });
+        Ok(parts.collect())
     }
 }
 
-fn bisect(count: usize, compare: impl Fn(usize) -> Ordering) -> Option<usize> {
+/// The rows within `runs` that all lookups have `found`, and perhaps others, unless to scan the runs is quicker.
+pub(crate) fn intersection(mut found: Vec<Vec<&[u32]>>, runs: &[Range<usize>], rows: usize) -> Option<UInt32Array> {
+    /// To gather a row and test it takes about as long as to mark this many.
+    const MARKS_PER_ROW: usize = 16;
+    let count = |parts: &[&[u32]]| parts.iter().map(|it| it.len()).sum::<usize>();
+    found.sort_by_key(|parts| count(parts));
+    let (fewest, others) = found.split_first()?;
+    let wanted = runs.iter().map(Range::len).sum::<usize>();
+    if count(fewest) > (rows / 4).min(MARKS_PER_ROW * wanted) {
+        return None;
+    }
+    let mut left = fewest.concat();
+    if wanted < rows {
+        left.retain(|row| runs.iter().any(|run| run.contains(&(*row as usize))));
+    }
+    for parts in others {
+        if count(parts) > (MARKS_PER_ROW * left.len()).min(rows / 2) {
+            break;
+        }
+        let mut marks = vec![0_u64; rows.div_ceil(64)];
+        parts.iter().copied().flatten().for_each(|row| marks[*row as usize / 64] |= 1 << (row % 64));
+        left.retain(|row| marks[*row as usize / 64] >> (row % 64) & 1 == 1);
+    }
+    (left.len() <= wanted / 4).then(|| left.into())
+}
+
+/// How many of the first `count` places are `is_before`.
+fn bisect(count: usize, is_before: impl Fn(usize) -> bool) -> usize {
     let mut left = 0..count;
     while !left.is_empty() {
         let middle = left.start.midpoint(left.end);
-        match compare(middle) {
-            Ordering::Less => left.start = middle + 1,
-            Ordering::Equal => return Some(middle),
-            Ordering::Greater => left.end = middle,
-        }
+        if is_before(middle) { left.start = middle + 1 } else { left.end = middle }
     }
-    None
+    left.start
 }

@@ -25,7 +25,7 @@ use parking_lot::Mutex;
 
 use super::cache::CachedColumn;
 use super::footer::Footer;
-use super::index::{KeyIndex, KeyLookup};
+use super::index::{KeyIndex, KeyLookup, intersection};
 use super::pruning::Pruning;
 use super::{FileScan, WantedTimes};
 use crate::layout::converted;
@@ -225,8 +225,7 @@ impl FileReader {
         let (cache, rows) = (&self.table.cache, batch.num_rows());
         let runs = self.runs(&columns).unwrap_or_else(|| std::iter::once(0..rows).collect());
 
-        // Above a quarter of the rows, gathering them through the index is slower than filtering.
-        let (mut most, mut found) = (runs.iter().map(Range::len).sum::<usize>() / 4, None);
+        let mut indexes = Vec::new();
         for lookup in self.lookups.iter().filter(|_| rows >= KeyIndex::FEWEST_ROWS) {
             let Some((column, cached)) = &columns[lookup.column] else { continue };
             let index = match cache.index(file, (row_group, *column)) {
@@ -234,11 +233,12 @@ impl FileReader {
                 None if loads => cache.keep_index(file, (row_group, *column), KeyIndex::new(&cached.values)?),
                 None => return Ok(None),
             };
-            if let Some(fewer) = index.find(lookup, &runs, most)? {
-                most = found.insert(fewer).len();
-            }
+            indexes.push((index, lookup));
         }
+        let found = indexes.iter().map(|(index, lookup)| index.find(lookup)).collect::<Result<_>>()?;
+        let found = intersection(found, &runs, rows);
         Ok(Some(match (found, file.deleted.as_ref().and_then(|_| file.mask(footer.rows_in(row_group)))) {
+            (Some(found), _) if found.is_empty() => Vec::new(),
             (Some(found), None) => vec![take_record_batch(&batch, &found)?],
             (None, None) => runs.into_iter().map(|run| batch.slice(run.start, run.len())).collect(),
             (Some(found), Some(mask)) => {

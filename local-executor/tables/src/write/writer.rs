@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 
 use super::partitions::Partition;
 use crate::io::{Checksum, FileOutput, Location};
-use crate::log::{corrupt, unreadable};
+use crate::log::{bounds_of, corrupt, unreadable};
 use crate::scan::Footer;
 use crate::{Batches, CachePolicy, DataFile, FileCache, Table, TableLayout, TimeSpans, conform};
 
@@ -223,7 +223,9 @@ impl FileWriter {
         Ok(())
     }
 
-    fn finish(self, table: &Table) -> Result<StagedFile> {
+    fn finish(mut self, table: &Table) -> Result<StagedFile> {
+        self.parquet.flush().map_err(failed)?;
+        let bounds = bounds_of(&self.layout.stored, self.parquet.flushed_row_groups());
         let path = table.directory.join(&self.name);
         let output = self.parquet.into_inner().map_err(failed)?;
         let (hash, bytes) = (output.hash(), output.finish()?);
@@ -233,6 +235,7 @@ impl FileWriter {
             rows: self.rows,
             times: self.times.unwrap_or_default(),
             partition: self.partition,
+            bounds,
             deleted: None,
             checksum: Checksum::of_own(hash, &path),
         });
@@ -261,7 +264,7 @@ impl Table {
     }
 
     /// Reads all live rows of a file, in order, as the columns of `schema`.
-    pub(crate) fn read(
+    pub fn read(
         &self,
         file: &DataFile,
         schema: SchemaRef,

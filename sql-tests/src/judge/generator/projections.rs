@@ -17,7 +17,7 @@ const KEYS: [(&str, &str, &str); 7] = [
     ("lower(u)", "lower(u) <> ?", "text"),
 ];
 
-const AGGREGATES: [(&str, Kind); 27] = [
+const AGGREGATES: [(&str, Kind); 32] = [
     ("COUNT(i)", Kind::BigInt),
     ("SUM(h)", Kind::BigInt),
     ("SUM(i)", Kind::BigInt),
@@ -41,10 +41,31 @@ const AGGREGATES: [(&str, Kind); 27] = [
     ("COUNT(DISTINCT s)", Kind::BigInt),
     ("COUNT(DISTINCT x)", Kind::BigInt),
     ("COUNT(*) FILTER (WHERE m > 1)", Kind::BigInt),
+    ("COUNT(DISTINCT b)", Kind::BigInt),
+    ("COUNT(DISTINCT u) FILTER (WHERE f)", Kind::BigInt),
+    ("percentile_disc(0.9) WITHIN GROUP (ORDER BY j)", Kind::Int),
+    ("covar_pop(q, j)", Kind::Rounded),
+    ("covar_samp(j, k)", Kind::Rounded),
     ("VAR_SAMP(q)", Kind::Rounded),
     ("STDDEV_POP(j)", Kind::Widened),
     ("percentile_cont(0.75) WITHIN GROUP (ORDER BY q)", Kind::Rounded),
     ("percentile_disc(0.5) WITHIN GROUP (ORDER BY m)", Kind::Money),
+];
+
+/// What follows from a stored aggregate. `?` stands for a condition on a key or on the time.
+const DERIVED: [(&str, &str, Kind); 12] = [
+    ("COUNT(*)", "SUM(CASE WHEN ? THEN 1 ELSE 0 END)", Kind::BigInt),
+    ("COUNT(*)", "COUNT(CASE WHEN ? THEN 'x' END)", Kind::BigInt),
+    ("COUNT(*)", "SUM(2)", Kind::BigInt),
+    ("SUM(i)", "SUM(CASE WHEN ? THEN i END)", Kind::BigInt),
+    ("SUM(i)", "SUM(CAST(i AS BIGINT))", Kind::Decimal),
+    ("SUM(h)", "SUM(COALESCE(h, 0))", Kind::BigInt),
+    ("SUM(m)", "SUM(m) FILTER (WHERE ?)", Kind::Decimal),
+    ("AVG(i)", "SUM(CASE WHEN ? THEN i ELSE 0 END)", Kind::BigInt),
+    ("AVG(m)", "AVG(CASE WHEN ? THEN m END)", Kind::Quotient),
+    ("MAX(n)", "MAX(CASE WHEN ? THEN n END)", Kind::Decimal),
+    ("COUNT(DISTINCT s)", "COUNT(DISTINCT CASE WHEN ? THEN s END)", Kind::BigInt),
+    ("COUNT(DISTINCT b)", "COUNT(DISTINCT b) FILTER (WHERE ?)", Kind::BigInt),
 ];
 
 const FILTERS: [&str; 3] = ["id > 2", "i IS NOT NULL", "q < 50"];
@@ -141,8 +162,10 @@ impl Generator<'_> {
         let mut aggregates = self.several(3, |this| this.pick(&projection.aggregates));
         aggregates.sort_by_key(|aggregate| aggregate.0);
         aggregates.dedup();
+        let mut aggregates: Vec<_> = aggregates.into_iter().map(|(sql, kind)| (sql.to_owned(), kind)).collect();
+        aggregates.extend(self.one_in(2).then(|| self.derived(projection, values)).flatten());
 
-        let outputs = aggregates.iter().map(|aggregate| aggregate.0).chain(keys.iter().map(String::as_str));
+        let outputs = aggregates.iter().map(|aggregate| aggregate.0.as_str()).chain(keys.iter().map(String::as_str));
         let list: Vec<_> = (1..).zip(outputs).map(|(position, sql)| format!("{sql} AS c{position}")).collect();
         let mut sql = format!("SELECT {} FROM {MAIN_TABLE}{}", list.join(", "), clause("WHERE", &conditions, " AND "));
         let has_sets = !keys.is_empty() && self.one_in(6);
@@ -162,8 +185,22 @@ impl Generator<'_> {
             sql += &(clause("ORDER BY", &order, ", ") + &self.fill_in("{| LIMIT 3}"));
         } else if self.one_in(8) {
             sql = format!("SELECT a.*, t2.id FROM ({sql}) a LEFT JOIN t2 ON t2.id <= 2 AND a.c1 IS NOT NULL");
+        } else if self.one_in(8) {
+            sql = format!("SELECT a.*, COUNT(*) OVER () FROM ({sql}) a");
+        } else if self.one_in(8) {
+            sql = format!("({sql}) UNION ALL ({sql})");
         }
         Statement { kinds: aggregates.iter().map(|aggregate| aggregate.1).collect(), is_ordered, ..Statement::new(sql) }
+    }
+
+    fn derived(&mut self, projection: &Projection, values: &mut Rng) -> Option<(String, Kind)> {
+        let condition = match (self.some(&projection.keys, 2).first(), projection.time) {
+            (Some((_, condition, list)), _) => self.fill_in(condition).replace('?', self.templates.value(list, values)),
+            (None, time) => format!("{} >= {}", time?.0, self.templates.value("timestamp", values)),
+        };
+        let is_stored = |stored| projection.aggregates.iter().any(|it| it.0 == stored);
+        let (_, sql, kind) = self.pick(&DERIVED.into_iter().filter(|it| is_stored(it.0)).collect::<Vec<_>>());
+        Some((sql.replace('?', &condition), kind))
     }
 
     /// Each of `choices` with a chance of one in `chances`.

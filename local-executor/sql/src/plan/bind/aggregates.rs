@@ -1,14 +1,16 @@
 //! Binds the call of an aggregate, with or without OVER.
 //!
 //! Some aggregates are built from others. A percentile is read from the values' counts, which merge, so that slices can
-//! hold them. Intervals are summed part by part.
+//! hold them. MAX_BY and an ordered FIRST_VALUE are read from the first of some encoded rows. Intervals are summed part
+//! by part.
 
 use std::sync::Arc;
 
 use datafusion::arrow::datatypes::{DataType, Field};
 use datafusion::logical_expr::expr::{AggregateFunction, NullTreatment, Sort};
 use datafusion::logical_expr::{AggregateUDF, Expr, Operator, ScalarUDF, lit};
-use hopgate_aggregates::{Percentile, Sum, ValueSet};
+use datafusion::sql::sqlparser::ast;
+use hopgate_aggregates::{FirstRow, Percentile, RowOrder, Sum, ValueSet};
 use hopgate_exec::constant;
 use hopgate_types::numeric::is_exact;
 use hopgate_types::{Result, SqlError, SqlState};
@@ -87,7 +89,9 @@ impl Binder<'_> {
             clauses.filter = Some(clauses.filter.take().into_iter().fold(is_filled, Expr::and));
         }
         let is_ranking = call.name.contains("percentile") || call.name == "quantile_cont";
+        let mut order = Vec::new();
         match call.within_group {
+            [] if matches!(call.name, "first_value" | "last_value") => order = self.typed_sort_keys(call.order)?,
             [] => clauses.order = self.sort_keys(call.order, !call.is_distinct)?,
             [key] if is_ranking && !args.is_empty() => {
                 args.insert(0, self.expression(&key.expr)?);
@@ -105,6 +109,7 @@ impl Binder<'_> {
             }
             _ => return Err(SqlError::unsupported(format!("this form of {}", call.name))),
         }
+        clauses.order.extend(order.iter().map(|(key, _): &(Sort, _)| key.clone()));
         let read =
             || args.iter().map(|arg| &arg.expr).chain(&clauses.filter).chain(clauses.order.iter().map(|it| &it.expr));
         if clauses.over.is_none() && read().any(Expr::contains_outer) && !read().any(Expr::any_column_refs) {
@@ -114,7 +119,47 @@ impl Binder<'_> {
         if call.has_star {
             args.push(Typed::new(lit(1_i64), DataType::Int64));
         }
+        if let ([value], [_, ..]) = (&args[..], &order[..]) {
+            let directed =
+                |(key, data_type): (Sort, _)| (if call.name == "last_value" { key.reverse() } else { key }, data_type);
+            let mut clauses = clauses.clone();
+            if clauses.nulls == Some(NullTreatment::IgnoreNulls) {
+                clauses.filter = Some(clauses.filter.into_iter().fold(value.expr.clone().is_not_null(), Expr::and));
+            }
+            if let Some(first) = self.first_row(value, order.into_iter().map(directed).collect(), false, clauses)? {
+                return Ok(first);
+            }
+        }
         self.aggregate(call.name, &args, clauses)?.ok_or_else(|| no_such_function(call.name, &args))
+    }
+
+    fn typed_sort_keys(&mut self, keys: &[ast::OrderByExpr]) -> Result<Vec<(Sort, DataType)>> {
+        let mut all = Vec::<(Sort, DataType)>::new();
+        for given in keys {
+            let value = self.expression(&given.expr)?;
+            let key = self.key(value)?;
+            for sort in self.sorted(key.clone(), &given.options) {
+                let data_type = if sort.expr == key.expr { key.data_type.clone() } else { DataType::Boolean };
+                all.extend(all.iter().all(|(known, _)| known.expr != sort.expr).then_some((sort, data_type)));
+            }
+        }
+        Ok(all)
+    }
+
+    /// `value` in the first row by `keys`. With `needs_key` it is NULL if that row's first key is.
+    fn first_row(
+        &self,
+        value: &Typed,
+        keys: Vec<(Sort, DataType)>,
+        needs_key: bool,
+        clauses: CallClauses,
+    ) -> Result<Option<Typed>> {
+        let Typed { expr, data_type, .. } = self.typer.settled(value.clone())?;
+        let Some(order) = RowOrder::new(keys, [(expr.clone(), data_type.clone())]) else { return Ok(None) };
+        let clauses = CallClauses { is_distinct: false, order: Vec::new(), nulls: None, ..clauses };
+        let row =
+            clauses.call(&self.typer, Arc::new(FirstRow.into()), &[Typed::new(order.encoded(), DataType::Binary)])?;
+        row.map(|row| Ok(Typed::new(order.decoded(row.expr, &expr, needs_key)?, data_type))).transpose()
     }
 
     fn aggregate(&self, name: &str, args: &[Typed], mut clauses: CallClauses) -> Result<Option<Typed>> {
@@ -185,7 +230,35 @@ impl Binder<'_> {
             // DataFusion ignores DISTINCT here.
             ("bit_xor", _) if clauses.is_distinct => Err(SqlError::unsupported("DISTINCT in bit_xor")),
             ("every", _) => by_name("bool_and", args),
-            ("approx_count_distinct", _) => by_name("approx_distinct", args),
+            ("max_by" | "min_by", [value, key]) => {
+                let key = self.key(key.clone())?;
+                self.first_row(
+                    value,
+                    vec![(key.expr.sort(name == "min_by", false), key.data_type)],
+                    true,
+                    clauses.clone(),
+                )
+            }
+            ("approx_count_distinct" | "approx_distinct", [value]) => {
+                by_name("approx_distinct", &[typer.settled(value.clone())?])
+            }
+            // A third argument, the size of a t-digest, changes nothing.
+            ("approx_median", [value]) | ("approx_percentile_cont", [value, _] | [value, _, _]) => {
+                refuse_any([(clauses.is_distinct, "DISTINCT in a percentile")])?;
+                let Some(mut given) = doubles().transpose()? else { return Ok(None) };
+                if value.data_type == DataType::Float32 {
+                    given[0] = value.clone();
+                }
+                given.truncate(2);
+                by_name(name, &[&given, args.get(2..).unwrap_or_default()].concat())
+            }
+            ("corr" | "covar" | "covar_samp" | "covar_pop", [_, _]) => {
+                refuse_any([(clauses.is_distinct, &format!("DISTINCT in {name}"))])?;
+                let Some(doubles) = doubles().transpose()? else { return Ok(None) };
+                by_name(if name == "covar" { "covar_samp" } else { name }, &doubles)
+            }
+            ("max_by" | "min_by" | "approx_count_distinct" | "approx_distinct" | "approx_median", _)
+            | ("approx_percentile_cont" | "corr" | "covar" | "covar_samp" | "covar_pop", _) => Ok(None),
             ("grouping" | "grouping_id", [_, ..]) if clauses.over.is_none() => {
                 let keys = args.iter().map(|arg| arg.expr.clone()).collect();
                 let call = Typed::new(library::aggregate("grouping")?.call(keys), DataType::Int32);
@@ -203,7 +276,7 @@ impl Binder<'_> {
                 let is_level = Typed::truth(across.expr.not_eq(lit(0.0)).and(up.expr.eq(lit(0.0))));
                 typer.case(vec![(is_level, Typed::literal(1.0))], Some(fit)).map(Some)
             }
-            _ if ["var", "stddev", "co", "regr_"].iter().any(|start| name.starts_with(start)) => {
+            _ if ["var", "stddev", "regr_"].iter().any(|start| name.starts_with(start)) => {
                 let Some(doubles) = doubles().transpose()? else { return Ok(None) };
                 by_name(if name == "variance" { "var_samp" } else { name }, &doubles)
             }
