@@ -10,13 +10,17 @@ from pathlib import Path
 import business
 import busy
 import deployment
+import kafka_tail
 import latency
 import memory
 import nexmark
+import product
 import sharing
 import size
 import soak
 import sources
+import star
+import upsert
 from peers import embedded, open_duckdb
 from server import Hopgate
 from workload import Events, projection
@@ -26,6 +30,10 @@ SUITES: dict[str, Callable[[list[Hopgate], int], None]] = {
     "rewritten": lambda servers, count: latency.rewritten(servers[:2], count),
     "plain": lambda servers, count: latency.plain(servers[:2], count),
     "distinct": lambda servers, count: latency.count_distinct(servers[:2], count),
+    "star": lambda servers, _: star.run(servers[0]),
+    "product": lambda servers, _: product.run(servers[0]),
+    "upsert": lambda servers, _: upsert.run(servers[0]),
+    "kafka": lambda servers, _: kafka_tail.run(servers[0]),
     "backfill": size.backfill,
     "growth": size.growth,
     "disk": lambda servers, count: size.from_disk(servers[-1], count),
