@@ -100,7 +100,11 @@ fn merged(own: Comoment, other: Comoment) -> Comoment {
 impl Covariance {
     fn of(self, [count, _, _, m2_y, m2_x, products]: Comoment) -> Option<f64> {
         match self {
-            Self::Correlation => (m2_y != 0.0 && m2_x != 0.0).then(|| products / (m2_y * m2_x).sqrt()),
+            Self::Correlation => (m2_y != 0.0 && m2_x != 0.0).then(|| {
+                // One root rounds less than two, but the product may be out of range.
+                let both = m2_y * m2_x;
+                (products / if both.is_normal() { both.sqrt() } else { m2_y.sqrt() * m2_x.sqrt() }).clamp(-1.0, 1.0)
+            }),
             Self::Sample => (count > 1.0).then(|| products / (count - 1.0)),
             Self::Population | Self::Comoments => (count > 0.0).then(|| products / count),
         }

@@ -155,8 +155,12 @@ impl QueryShape {
     /// All columns that its aggregates may read.
     pub(crate) fn schema(&self) -> hopgate_types::Result<DFSchema> {
         let is_padded = self.padding.is_some();
+        // Beside joins its own columns are named with no qualifier, and a joined column of that name must not match.
         let own = self.input.schema().iter().map(|(qualifier, field)| {
-            (qualifier.cloned(), Arc::new(field.as_ref().clone().with_nullable(field.is_nullable() || is_padded)))
+            (
+                qualifier.filter(|_| self.joins.is_empty()).cloned(),
+                Arc::new(field.as_ref().clone().with_nullable(field.is_nullable() || is_padded)),
+            )
         });
         let joined = self.joins.iter().flat_map(|join| join.plan.schema().iter());
         let joined =

@@ -17,6 +17,7 @@ use super::position::{Position, before};
 use super::source_progress::{SnapshotDifference, SourceProgress, replaced};
 use crate::base::RowSet;
 use crate::definition::SliceLayout;
+use crate::dictionary::slice_files;
 use crate::{BaseSnapshot, DesiredState, PinnedProjection, PinnedTable, Projection, ProjectionProgress};
 
 /// A long backlog is committed in steps of about this many rows, so that a crash loses at most one step.
@@ -249,7 +250,7 @@ impl ChangeSource for ExternalSource<'_> {
         let is_rebuild = position.is_some_and(|it| projection.needs_rebuild(it, desired));
         if position.is_none()
             && source_snapshot.is_log()
-            && projection.store.snapshot().files.iter().any(|file| file.rows > 0)
+            && slice_files(&projection.store.snapshot().files).iter().any(|file| file.rows > 0)
         {
             return Err(SqlState::DataCorrupted
                 .error("its position cannot be read, and its slices may be of records that have expired")

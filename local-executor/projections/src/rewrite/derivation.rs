@@ -172,7 +172,10 @@ impl ViewMatcher<'_> {
             PartialRole::Sum if is_coalesce => {
                 let values = or_else(self.derive(&rows.of(value.clone()))?, lit(0_i64));
                 let nulls = self.derive(&rows)? - values;
-                Some(or_else(self.derive(&given)?, zero) + self.times(default.clone(), nulls, wanted)?)
+                // An infinite default times no rows would be NaN.
+                let defaults = only_if(vec![nulls.clone().gt(lit(0_i64))], self.times(default.clone(), nulls, wanted)?);
+                let defaults = or_else(cast(defaults, self.type_of(&zero)?), zero.clone());
+                Some(or_else(self.derive(&given)?, zero) + defaults)
             }
             _ => None,
         }
