@@ -40,7 +40,7 @@ public class Headline {
                 }
                 insert.executeBatch();
             }
-            print("version", statement.executeQuery("SELECT version FROM sys.tables WHERE name = 'orders'"));
+            print("version", statement.executeQuery("SELECT version FROM sys.tables WHERE schema_name = 'public' AND name = 'orders'"));
 
             connection.setAutoCommit(false);
             statement.setFetchSize(3);

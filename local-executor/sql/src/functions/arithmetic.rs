@@ -164,7 +164,11 @@ fn divide_floats(call: &CallBatch<'_>) -> Result<ArrayRef> {
     let quotients: Float64Array =
         call.each(|row| match (call.double_or(0, row, 0.0), call.double_or(1, row, 0.0)) {
             (dividend, 0.0) if !dividend.is_nan() => Err(division_by_zero()),
-            (dividend, divisor) => Ok(Some(if (dividend / divisor).is_nan() { f64::NAN } else { dividend / divisor })),
+            (dividend, divisor) => Ok(Some(if (dividend / divisor).is_nan() {
+                std::hint::black_box(f64::NAN)
+            } else {
+                dividend / divisor
+            })),
         })?;
     Ok(if quotients.data_type() == call.returns { Arc::new(quotients) } else { cast(&quotients, call.returns)? })
 }

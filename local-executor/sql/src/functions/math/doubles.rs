@@ -30,7 +30,8 @@ pub(super) const fn binary(name: &'static str, kernel: DoubleKernel) -> ScalarDe
 
 /// The processor's NaN has its sign bit set, and Arrow would sort it before every number.
 fn with_positive_nan(value: f64) -> f64 {
-    if value.is_nan() { f64::NAN } else { value }
+    // The optimizer takes any NaN for any other, and would drop the test after a square root.
+    if value.is_nan() { std::hint::black_box(f64::NAN) } else { value }
 }
 
 pub(super) fn map(call: &CallBatch<'_>, function: impl Fn(f64) -> f64) -> Result<ArrayRef> {
