@@ -14,8 +14,8 @@ from star_workload import CUSTOMER, DIMENSIONS, LINEORDER, PART, PROJECTIONS, St
 from wire import Wire
 from workload import literal
 
-# How often each query is asked, and each change made.
-REQUESTS, REPEATS = 3, 3
+# How often each query is asked, how often of the engines that take seconds, and how often each change is made.
+REQUESTS, SLOW_REQUESTS, REPEATS = 21, 3, 3
 ENABLED = "SET 'table.optimizer.materialization-enabled' = 'true'"
 
 
@@ -76,19 +76,24 @@ def backfill(engines: StarEngines) -> None:
 
 
 def thirteen(engines: StarEngines) -> None:
-    columns = ["query", "Hopgate, ms", "plain", "DuckDB in memory", "on Parquet", "ClickHouse", "gain", "target"]
+    columns = ["query", "Hopgate, ms", "DuckDB in memory", "gain", "target", "Hopgate's first"]
+    columns += ["Hopgate plain", "DuckDB on Parquet", "ClickHouse"]
     print_heading(f"Queries of a star, SSB-like at scale {engines.scale:g}", columns)
     choose, server, gains = random.Random(1), engines.server, []
     server.rewritten.run(ENABLED)
     variants = [queries(choose) for _ in range(REQUESTS)]
     for name in variants[0]:
-        each = (server.rewritten, server.plain, engines.in_memory, engines.on_parquet, engines.clickhouse)
-        runs = race(REQUESTS, *(engine.asking([it[name] for it in variants]) for engine in each))
-        check_alike(name, *runs)
-        gains.append(gain := median(runs[2]) / median(runs[0]))
-        print_row(name, *map(median, runs), times(gain), verdict("30×", gain >= 30))
+        asked = [it[name] for it in variants]
+        first = server.rewritten.run(asked[-1])
+        ours, duck = race(REQUESTS, server.rewritten.asking(asked), engines.in_memory.asking(asked))
+        slow = race(SLOW_REQUESTS, *(it.asking(asked) for it in (server.plain, engines.on_parquet, engines.clickhouse)))
+        check_alike(name, ours, duck)
+        check_alike(name, duck[:SLOW_REQUESTS], *slow)
+        gains.append(gain := median(duck) / median(ours))
+        target = verdict("30×", gain >= 30)
+        print_row(name, median(ours), median(duck), times(gain), target, first.ms, *map(median, slow))
     mean = statistics.geometric_mean(gains)
-    print_row("geometric mean", *[""] * 5, times(mean), verdict("100×", mean >= 100))
+    print_row("geometric mean", "", "", times(mean), verdict("100×", mean >= 100), *[""] * 4)
 
 
 def after_change(engines: StarEngines, wire: Wire, query: str, write: Callable[[], Timed]) -> list[float]:
