@@ -60,8 +60,9 @@ fn json_of(bound: ScalarValue, is_greatest: bool) -> Option<Value> {
 pub(crate) fn bounds_of(schema: &Schema, row_groups: &[RowGroupMetaData]) -> Option<Arc<str>> {
     let (parquet, mut bounds) = (row_groups.first()?.schema_descr(), ColumnBounds::default());
     for field in schema.fields().iter().take(MOST_COLUMNS).filter(|it| !it.data_type().is_nested()) {
-        let statistics = StatisticsConverter::try_new(field.name(), schema, parquet).ok()?;
-        let nulls = statistics.with_missing_null_counts_as_zero(false).row_group_null_counts(row_groups).ok()?;
+        let statistics =
+            StatisticsConverter::try_new(field.name(), schema, parquet).ok()?.with_missing_null_counts_as_zero(false);
+        let nulls = statistics.row_group_null_counts(row_groups).ok()?;
         if nulls.null_count() > 0 {
             continue;
         }
@@ -72,7 +73,6 @@ pub(crate) fn bounds_of(schema: &Schema, row_groups: &[RowGroupMetaData]) -> Opt
             let sorted = sort(&each, Some(SortOptions { descending, nulls_first: false })).ok()?;
             json_of(ScalarValue::try_from_array(&sorted, 0).ok().filter(|_| each.null_count() == empty)?, descending)
         };
-        let statistics = StatisticsConverter::try_new(field.name(), schema, parquet).ok()?;
         let (least, greatest) =
             (statistics.row_group_mins(row_groups).ok()?, statistics.row_group_maxes(row_groups).ok()?);
         if let Some((least, greatest)) = outermost(least, false).zip(outermost(greatest, true)) {
