@@ -202,6 +202,14 @@ struct FirstRowGroups {
     bytes: usize,
 }
 
+/// The first 8 bytes, as a number that sorts as they do.
+fn prefix_of(row: &[u8]) -> u64 {
+    match row.first_chunk() {
+        Some(bytes) => u64::from_be_bytes(*bytes),
+        None => row.iter().zip((0..8).rev()).map(|(byte, place)| u64::from(*byte) << (8 * place)).sum(),
+    }
+}
+
 impl Grouped for FirstRowGroups {
     fn ensure_groups(&mut self, groups: usize) {
         self.rows.resize(groups, None);
@@ -218,12 +226,25 @@ impl GroupsAccumulator for FirstRowGroups {
     ) -> Result<()> {
         self.ensure_groups(total);
         let rows = values[0].as_binary::<i32>();
-        each_counted(&values[0], filter, |row| {
+        let mut keep = |row: usize| {
             let (own, other) = (&mut self.rows[groups[row]], rows.value(row));
             if own.as_deref().is_none_or(|own| other < own) {
                 self.bytes = self.bytes + other.len() - own.replace(other.into()).map_or(0, |old| old.len());
             }
+        };
+        if total > groups.len() {
+            each_counted(&values[0], filter, keep);
+            return Ok(());
+        }
+        // In time order each row beats the one before it, so only the batch's first of each group is copied.
+        let mut firsts = vec![None::<(u64, usize)>; total];
+        each_counted(&values[0], filter, |row| {
+            let (first, prefix) = (&mut firsts[groups[row]], prefix_of(rows.value(row)));
+            if first.is_none_or(|(own, at)| prefix < own || prefix == own && rows.value(row) < rows.value(at)) {
+                *first = Some((prefix, row));
+            }
         });
+        firsts.into_iter().flatten().for_each(|(_, row)| keep(row));
         Ok(())
     }
 

@@ -1,10 +1,10 @@
 //! Gives each distinct row of some columns a number.
 //!
 //! DataFusion's hash table decides what is distinct. In front of it stands a small direct-mapped cache of recent rows
-//! of integers and times. Events come in time order with few keys at once, so most rows are found in the cache, at a
-//! fraction of the cost.
+//! of integers, times and short texts. Events come in time order with few keys at once, so most rows are found in the
+//! cache, at a fraction of the cost.
 
-use datafusion::arrow::array::{Array, ArrayRef, AsArray, UInt32Array};
+use datafusion::arrow::array::{Array, ArrayRef, AsArray, StringArray, UInt32Array};
 use datafusion::arrow::buffer::ScalarBuffer;
 use datafusion::arrow::compute::take_arrays;
 use datafusion::arrow::datatypes::{DataType, Date32Type, Int8Type, Int16Type, Int32Type, Int64Type, SchemaRef};
@@ -69,13 +69,15 @@ impl Interner {
         self.resting = self.resting.saturating_sub(1);
         let rows = columns[0].len();
         let pays = self.resting == 0 && rows >= FEWEST_ROWS && self.len() + rows < (PENDING - 1) as usize;
-        let words = pays.then(|| columns.iter().map(words).collect::<Option<Vec<_>>>()).flatten();
+        let words = pays.then(|| all_words(columns)).flatten();
         match words.as_deref() {
             Some([a]) if come_in_runs(a) => self.intern_runs(a, columns, numbers),
             Some([a]) => self.intern_words([a], columns, numbers),
             Some([a, b]) => self.intern_words([a, b], columns, numbers),
             Some([a, b, c]) => self.intern_words([a, b, c], columns, numbers),
             Some([a, b, c, d]) => self.intern_words([a, b, c, d], columns, numbers),
+            Some([a, b, c, d, e]) => self.intern_words([a, b, c, d, e], columns, numbers),
+            Some([a, b, c, d, e, f]) => self.intern_words([a, b, c, d, e, f], columns, numbers),
             _ => self.all.intern(columns, numbers),
         }
     }
@@ -150,6 +152,40 @@ pub fn come_in_runs<T: PartialEq>(values: &[T]) -> bool {
     alike.count() >= 6
 }
 
+/// The columns as 64-bit words, which are equal just if the values are.
+fn all_words(columns: &[ArrayRef]) -> Option<Vec<ScalarBuffer<i64>>> {
+    let mut all = Vec::new();
+    for column in columns {
+        match column.as_string_opt() {
+            Some(texts) => all.extend(text_words(texts)?),
+            None => all.push(words(column)?),
+        }
+    }
+    Some(all)
+}
+
+/// Each text in two words, with its length in the last byte, unless one has more than 15 bytes.
+fn text_words(texts: &StringArray) -> Option<[ScalarBuffer<i64>; 2]> {
+    let (offsets, bytes) = (texts.value_offsets(), texts.value_data());
+    if offsets.windows(2).fold(0, |longest, ends| longest.max(ends[1] - ends[0])) > 15 {
+        return None;
+    }
+    let (mut low, mut high) = (vec![0; texts.len()], vec![0; texts.len()]);
+    for ((ends, low), high) in offsets.windows(2).zip(&mut low).zip(&mut high) {
+        let (rest, length) = (&bytes[ends[0] as usize..], (ends[1] - ends[0]) as u32 & 15);
+        let loaded = match rest.first_chunk() {
+            Some(chunk) => u128::from_le_bytes(*chunk),
+            None => rest.iter().rev().fold(0, |word, byte| word << 8 | u128::from(*byte)),
+        };
+        let word = loaded & ((1 << (8 * length)) - 1) | u128::from(length) << 120;
+        (*low, *high) = (word as i64, (word >> 64) as i64);
+    }
+    for row in texts.nulls().map(|nulls| !nulls.inner()).iter().flat_map(|nulls| nulls.set_indices()) {
+        (low[row], high[row]) = (-1, -1);
+    }
+    Some([low.into(), high.into()])
+}
+
 /// A column's values as 64-bit integers, if they are such and none is NULL.
 fn words(column: &ArrayRef) -> Option<ScalarBuffer<i64>> {
     fn widened(values: &[impl Into<i64> + Copy]) -> ScalarBuffer<i64> {
@@ -157,6 +193,7 @@ fn words(column: &ArrayRef) -> Option<ScalarBuffer<i64>> {
     }
     Some(match column.data_type() {
         _ if column.null_count() > 0 => return None,
+        DataType::Boolean => column.as_boolean().values().iter().map(i64::from).collect(),
         DataType::Int8 => widened(column.as_primitive::<Int8Type>().values()),
         DataType::Int16 => widened(column.as_primitive::<Int16Type>().values()),
         DataType::Int32 => widened(column.as_primitive::<Int32Type>().values()),
@@ -177,6 +214,26 @@ mod tests {
     use fastrand::Rng;
 
     use super::*;
+
+    #[test]
+    fn texts_have_the_same_number_just_if_they_are_equal() {
+        let mut rng = Rng::with_seed(1);
+        let schema = Schema::new(vec![Field::new("text", DataType::Utf8, true)]);
+        let (mut interner, mut known) = (Interner::new(Arc::new(schema)).unwrap(), HashMap::new());
+        for longest in [1, 7, 8, 15, 16, 15, 3] {
+            let mut text = || {
+                let last = rng.choice(["", "\0", "b"]).unwrap();
+                (rng.u8(0..9) > 0).then(|| "a".repeat(rng.usize(0..longest)) + last)
+            };
+            let texts: Vec<_> = (0..3000).map(|_| text()).collect();
+            let (column, mut numbers) = (StringArray::from(texts.clone()).slice(5, 2995), Vec::new());
+            interner.intern(&[Arc::new(column)], &mut numbers).unwrap();
+            for (text, number) in texts.into_iter().skip(5).zip(numbers) {
+                assert_eq!(*known.entry(text).or_insert(number), number);
+            }
+        }
+        assert_eq!(interner.len(), known.len());
+    }
 
     #[test]
     fn rows_have_the_same_number_just_if_they_are_equal() {

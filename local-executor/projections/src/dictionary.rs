@@ -97,7 +97,7 @@ impl Dictionary {
     }
 
     /// Puts numbers in the place of spelled values. `assign` is asked for those that the dictionary lacks.
-    fn number_sets(&self, sets: &ArrayRef, assign: &mut impl FnMut(&[u8]) -> Option<u32>) -> Result<ArrayRef> {
+    fn number_sets(&self, sets: &ArrayRef, assign: &mut impl FnMut(&[&[u8]]) -> Vec<Option<u32>>) -> Result<ArrayRef> {
         let read = sets.as_binary::<i32>().iter().map(|it| it.map(EncodedSet::read).transpose());
         let read = read.collect::<Result<Vec<_>>>()?;
         if read.iter().flatten().all(|set| set.spelled().next().is_none()) {
@@ -105,14 +105,17 @@ impl Dictionary {
         }
         let (indexes, mut numbered, mut found) = (self.indexes()?, SetBuilder::default(), Vec::new());
         for set in &read {
-            let mut unknown = Vec::new();
-            for value in set.iter().flat_map(EncodedSet::spelled) {
-                let known = indexes.iter().find_map(|it| Some(it.numbers[it.values.find(value)? as usize]));
-                match known.or_else(|| assign(value)) {
-                    Some(number) => found.push(number),
-                    None => unknown.push(value),
-                }
+            let mut unknown: Vec<_> = set.iter().flat_map(EncodedSet::spelled).collect();
+            let mut settle = |unknown: &mut Vec<&[u8]>, numbers: Vec<Option<u32>>| {
+                let mut numbers = numbers.into_iter();
+                unknown.retain(|_| numbers.next().flatten().map(|number| found.push(number)).is_none());
+            };
+            for index in indexes {
+                let places = index.values.find_each(&unknown).into_iter();
+                settle(&mut unknown, places.map(|place| Some(index.numbers[place? as usize])).collect());
             }
+            let assigned = assign(&unknown);
+            settle(&mut unknown, assigned);
             found.sort_unstable();
             let own = set.as_ref().map(EncodedSet::numbers).transpose()?.unwrap_or_default();
             let found = RoaringBitmap::from_sorted_iter(found.drain(..)).map_err(SqlError::internal)?;
@@ -125,7 +128,7 @@ impl Dictionary {
         &self,
         slices: &RecordBatch,
         names: &[String],
-        mut assign: impl FnMut(&[u8]) -> Option<u32>,
+        mut assign: impl FnMut(&[&[u8]]) -> Vec<Option<u32>>,
     ) -> Result<RecordBatch> {
         let columns = slices.schema_ref().fields().iter().zip(slices.columns()).map(|(field, column)| {
             if names.contains(field.name()) { self.number_sets(column, &mut assign) } else { Ok(column.clone()) }
@@ -135,7 +138,7 @@ impl Dictionary {
 
     /// Numbers the sets in the columns `names`. This blocks.
     pub(crate) fn number(&self, slices: &RecordBatch, names: &[String]) -> Result<RecordBatch> {
-        self.number_with(slices, names, |_| None)
+        self.number_with(slices, names, |_| Vec::new())
     }
 
     /// The expression that numbers `sets`.
@@ -163,14 +166,16 @@ impl GrowingDictionary {
     /// Like [`Dictionary::number`], but new values are added while the dictionary fits in a quarter of the cache.
     pub(crate) fn number(&mut self, slices: &RecordBatch, names: &[String]) -> Result<RecordBatch> {
         let (Self { known, added, first_number, is_full, .. }, mut room) = (self, None);
-        known.number_with(slices, names, |value| {
+        known.number_with(slices, names, |values| {
             let room = *room.get_or_insert_with(|| {
                 let taken = known.indexes().into_iter().flatten().map(|it| it.size()).sum();
                 (known.store.cache_capacity() / 4).saturating_sub(taken)
             });
-            *is_full |= added.size() > room || *first_number as usize + added.len() >= i32::MAX as usize;
-            let place = if *is_full { added.find(value)? } else { added.insert(value) };
-            Some(*first_number + place)
+            let places = added.find_each(values).into_iter().zip(values).map(|(place, value)| {
+                *is_full |= added.size() > room || *first_number as usize + added.len() >= i32::MAX as usize;
+                place.or_else(|| (!*is_full).then(|| added.insert(value)))
+            });
+            places.map(|place| Some(*first_number + place?)).collect()
         })
     }
 
@@ -221,6 +226,6 @@ impl ScalarUDFImpl for NumberSets {
 
     fn invoke_with_args(&self, args: ScalarFunctionArgs) -> datafusion::error::Result<ColumnarValue> {
         let sets = args.args[0].to_array(args.number_rows)?;
-        Ok(ColumnarValue::Array(self.0.number_sets(&sets, &mut |_| None)?))
+        Ok(ColumnarValue::Array(self.0.number_sets(&sets, &mut |_| Vec::new())?))
     }
 }

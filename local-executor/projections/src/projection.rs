@@ -151,7 +151,7 @@ impl Projection {
             name,
             source: storage_of(definition.table())?,
             dimensions: dimensions.collect::<Result<_>>()?,
-            join: StarJoin::new(&definition, id)?,
+            join: StarJoin::of_projection(&definition, id)?,
             definition,
             store,
             requests: watch::Sender::new((desired, 0)),

@@ -1,9 +1,9 @@
 //! Reads a [`RowSet`] morsel by morsel, for a pipeline or, as [`RowSetScan`], for DataFusion.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use async_trait::async_trait;
-use datafusion::arrow::array::{AsArray, RecordBatch};
+use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::compute::filter_record_batch;
 use datafusion::arrow::datatypes::{Schema, SchemaRef};
 use datafusion::catalog::{Session, TableProvider};
@@ -21,7 +21,7 @@ use parking_lot::Mutex;
 
 use crate::base::{JoinedRows, RowSet};
 use crate::definition::{columns_read, dimension_of};
-use crate::join::{JoinSide, Lookups, PortableExprs, sign_field};
+use crate::join::{JoinSide, Lookups, PortableExprs, SemiJoin, StarJoin, sign_field};
 use crate::maintenance::ProgressTracker;
 
 /// The morsels of a scan. Advancing it blocks.
@@ -42,6 +42,10 @@ pub(crate) struct JoinReader {
     filter: Option<PortableExprs>,
     lookups: Arc<Lookups>,
     sides: Vec<JoinSide>,
+    join: Arc<StarJoin>,
+    /// The conditions on dimensions, and what they rule out once the dimensions have been read.
+    on_dimensions: Vec<Expr>,
+    semi_joins: OnceLock<Vec<SemiJoin>>,
 }
 
 fn failing(error: SqlError) -> Batches {
@@ -125,9 +129,9 @@ impl JoinReader {
         // A condition that can fail waits for the joins, unless it may be what shields one of their keys.
         let joins = || join.dimensions.iter().flat_map(|it| it.reads());
         let is_shield = joins().any(|it| can_fail(it, &join.schema));
-        conditions.retain(|it| {
-            columns_read([it]).iter().all(|name| dimension_of(name).is_none()) && (is_shield || !can_fail(it, &own))
-        });
+        let reads_dimension = |it: &mut Expr| columns_read([&*it]).iter().any(|name| dimension_of(name).is_some());
+        let on_dimensions = conditions.extract_if(.., reads_dimension).collect();
+        conditions.retain(|it| is_shield || !can_fail(it, &own));
         let is_read = |name: &String| {
             lookups.fact_columns.contains(name)
                 || selector.as_ref().is_some_and(|it| it.columns().index_of(name).is_ok())
@@ -147,6 +151,9 @@ impl JoinReader {
             filter,
             lookups,
             sides,
+            join,
+            on_dimensions,
+            semi_joins: OnceLock::new(),
         })
     }
 
@@ -160,7 +167,18 @@ impl JoinReader {
                 self.join(Box::new(facts), None)
             })));
         }
-        Ok(Box::new(self.facts.morsels(tracker)?.map(move |facts| self.join(facts, self.selector.clone()))))
+        // A fact that is turned away is not looked up, so its key could not be recorded as dangling.
+        if let [side @ JoinSide { dangling: None, .. }] = &self.sides[..] {
+            let _ = self.semi_joins.set(SemiJoin::all(&self.join, side, &self.on_dimensions)?);
+        }
+        let ranges: Vec<_> = self.semi_joins.get().into_iter().flatten().filter_map(|it| it.range.clone()).collect();
+        let morsels = match &self.facts {
+            RowReader::Files(reading) if !ranges.is_empty() => {
+                RowReader::Files(Arc::new(reading.narrowed(ranges))).morsels(tracker)?
+            }
+            facts => facts.morsels(tracker)?,
+        };
+        Ok(Box::new(morsels.map(move |facts| self.join(facts, self.selector.clone()))))
     }
 
     fn join(self: &Arc<Self>, facts: Batches, selector: Option<Arc<dyn RowSelector>>) -> Batches {
@@ -177,9 +195,13 @@ impl JoinReader {
         if let Some(selector) = selector {
             facts = filter_record_batch(&facts, &selector.select(&facts)?.into())?;
         }
-        let passed = self.filter.as_ref().map(|filter| filter.evaluate(&facts)).transpose()?;
-        match passed.as_ref().and_then(|passed| passed[0].as_boolean_opt()) {
-            Some(passed) => Ok(filter_record_batch(&facts, passed)?),
+        let mut passed = self.filter.as_ref().map(|filter| filter.holds(&facts)).transpose()?;
+        for semi_join in self.semi_joins.get().into_iter().flatten() {
+            let own = semi_join.passing(&self.join, &facts)?;
+            passed = Some(passed.map_or_else(|| own.clone(), |passed| &passed & &own));
+        }
+        match passed {
+            Some(passed) => Ok(filter_record_batch(&facts, &passed.into())?),
             None => Ok(facts),
         }
     }

@@ -99,7 +99,8 @@ impl SetGroups {
                 Some(numbers) => numbers.for_each(|number| self.numbers.insert(groups[row], number)),
                 None => self.numbers.unite(groups[row], set.numbers()?),
             }
-            set.spelled().for_each(|value| self.spelled.insert(groups[row], self.values.insert(value)));
+            let places = self.values.insert_each(&set.spelled().collect::<Vec<_>>());
+            places.into_iter().for_each(|place| self.spelled.insert(groups[row], place));
         }
         Ok(self.values.check_size()?)
     }
@@ -145,6 +146,14 @@ impl GroupsAccumulator for SetGroups {
         self.groups = total;
         if self.mode != DistinctSet::Collect {
             return self.add_sets(&values[0], groups, filter);
+        }
+        if let Some(texts) = values[0].as_string_opt::<i32>() {
+            let mut rows = Vec::new();
+            each_counted(&values[0], filter, |row| rows.push(row));
+            let places =
+                self.values.insert_each(&rows.iter().map(|row| texts.value(*row).as_bytes()).collect::<Vec<_>>());
+            rows.into_iter().zip(places).for_each(|(row, place)| self.spelled.insert(groups[row], place));
+            return Ok(self.values.check_size()?);
         }
         each_member(&values[0], filter, |row, member| match member {
             SetMember::Integer(small) if (0..FIRST_ASSIGNED_NUMBER.into()).contains(&small) => {

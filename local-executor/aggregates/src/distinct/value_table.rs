@@ -52,6 +52,35 @@ impl ValueTable {
         self.find_tagged(value, tag_of(value))
     }
 
+    /// The place of each value. The work goes in passes over a few values at a time, so that their cache misses overlap.
+    pub fn find_each(&self, values: &[&[u8]]) -> Vec<Option<u32>> {
+        let (mut places, mut tags, mut held) = (Vec::with_capacity(values.len()), Vec::new(), Vec::new());
+        for values in values.chunks(256) {
+            tags.clear();
+            tags.extend(values.iter().map(|value| tag_of(value)));
+            let first = places.len();
+            places.extend(tags.iter().map(|tag| self.places.find(widened(*tag), |it| it.1 == *tag).map(|it| it.0)));
+            held.clear();
+            held.extend(places[first..].iter().map(|place| place.map(|place| self.get(place))));
+            for (((place, held), value), tag) in places[first..].iter_mut().zip(&held).zip(values).zip(&tags) {
+                if held.is_some_and(|held| held != *value) {
+                    *place = self.find_tagged(value, *tag);
+                }
+            }
+        }
+        places
+    }
+
+    /// Like [`Self::insert`] for each value.
+    pub fn insert_each(&mut self, values: &[&[u8]]) -> Vec<u32> {
+        let mut places = Vec::with_capacity(values.len());
+        for values in values.chunks(1024) {
+            let found = self.find_each(values).into_iter().zip(values);
+            places.extend(found.map(|(place, value)| place.unwrap_or_else(|| self.insert(value))));
+        }
+        places
+    }
+
     /// The value's place, which is the next free one if the value is new.
     #[inline]
     pub fn insert(&mut self, value: &[u8]) -> u32 {

@@ -17,6 +17,7 @@ use hopgate_types::{Convert, Result, SqlError, call_of};
 
 use super::guards::guarded;
 use super::opaque::measured;
+use super::select::branchless;
 use crate::function::ScalarFunctionImpl;
 
 /// The DataFusion options that all plans and expressions start from.
@@ -45,7 +46,7 @@ pub(crate) static PROPERTIES: LazyLock<ExecutionProps> = LazyLock::new(|| {
 /// Makes an analyzed expression ready to evaluate on batches of `schema`.
 pub fn compile(expr: &Expr, schema: &DFSchema) -> datafusion::error::Result<Arc<dyn PhysicalExpr>> {
     create_physical_expr(
-        &measured(guarded(expr.clone(), schema, false)?.data)?.data,
+        &branchless(measured(guarded(expr.clone(), schema, false)?.data)?.data, schema)?,
         schema,
         &PROPERTIES,
         &PhysicalPlanningContext::default(),

@@ -8,6 +8,7 @@ mod epoch;
 mod guards;
 mod opaque;
 mod result_size;
+mod select;
 mod time_predicate;
 
 pub use bucket::{Bucket, BucketStep, floor_to};

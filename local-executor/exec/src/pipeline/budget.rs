@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
+use datafusion::arrow::array::RecordBatch;
 use datafusion::execution::memory_pool::MemoryReservation;
 use hopgate_types::{Result, SqlState};
 
@@ -40,6 +41,16 @@ impl ExecutionBudget {
     /// A budget for work that may take `limit` bytes, and fails beyond that.
     pub fn limited(self, limit: usize) -> Self {
         Self { limit, ..self }
+    }
+
+    /// The same budget, with room for `bytes` if it had less.
+    pub fn at_least(self, bytes: usize) -> Self {
+        Self { limit: self.limit.max(bytes), ..self }
+    }
+
+    /// Accounts for batches that are held until the budget is dropped.
+    pub fn holding(self, batches: &[RecordBatch]) -> Result<Self> {
+        self.hold(batches.iter().map(crate::bytes_of).sum()).map(|_| self)
     }
 
     /// A budget for work that can be cut into parts of about `limit` bytes.

@@ -97,11 +97,11 @@ fn joins_by_cases(node: &dyn ExecutionPlan) -> datafusion::error::Result<bool> {
 
 impl LeanSession {
     pub(crate) fn new(partitions: usize, environment: Arc<RuntimeEnv>, rules: &'static dyn PlanRules) -> Self {
-        Self::with(
-            SessionConfig::from(ConfigOptions::clone(&OPTIONS)).with_target_partitions(partitions),
-            environment,
-            rules,
-        )
+        let mut options = ConfigOptions::clone(&OPTIONS);
+        // Threads share one hash table up to this size, which spares them from repartitioning the larger side.
+        options.optimizer.hash_join_single_partition_threshold = 64 << 20;
+        options.optimizer.hash_join_single_partition_threshold_rows = 1 << 20;
+        Self::with(SessionConfig::from(options).with_target_partitions(partitions), environment, rules)
     }
 
     pub(crate) fn with(config: SessionConfig, environment: Arc<RuntimeEnv>, rules: &'static dyn PlanRules) -> Self {

@@ -1,4 +1,4 @@
-//! A chain that is compiled for each projection that fits its aggregate, or for the base table.
+//! A chain that is compiled for each projection that fits its aggregate.
 
 use std::sync::Arc;
 
@@ -13,8 +13,8 @@ use uuid::Uuid;
 
 use super::access_path::{AccessPath, BoundAccessPath};
 use super::{CompiledRun, SlicedBatches};
-use crate::definition::{JoinGraph, QueryShape, ShapeDepth, SliceLayout, columns_read};
-use crate::rewrite::{AccessMode, Chooser, Match, Offer, ProjectionFit, Refusal, SlicePart, SliceSource};
+use crate::definition::columns_read;
+use crate::rewrite::{AccessMode, Chooser, Offer, ProjectionFit, Refusal, SlicePart, SliceSource};
 use crate::{Projection, Reason};
 
 /// The access paths through projections.
@@ -103,42 +103,5 @@ impl ProjectedAggregate {
             });
         }
         Ok(pipelines.run(run, bound_scans, *copies, values).await?.map(|answer| (answer, used)))
-    }
-}
-
-/// The access path that slices the rows of the only table.
-#[derive(Debug)]
-pub(super) struct PlainAggregate {
-    table: Uuid,
-    shape: QueryShape,
-    matched: Match,
-    pub(super) path: AccessPath,
-}
-
-impl PlainAggregate {
-    pub(super) fn new(
-        (chain, aggregate): (&LogicalPlan, &Aggregate),
-        table: Uuid,
-        sample: &[ScalarValue],
-    ) -> Option<Self> {
-        let graph = JoinGraph::of(aggregate, ShapeDepth::Table(table)).ok()?;
-        let shape = graph.rooted_at(table).ok()?.swap_remove(0).into_shape().ok()?;
-        let slices = SliceLayout::for_shape(&shape, ShapeDepth::Table(table)).ok()?;
-        // With nothing to group by, DataFusion aggregates whole batches at once, which only sets do not gain from.
-        let gains =
-            slices.cut.is_some() || !slices.keys.is_empty() || !slices.set_names(&slices.all_columns()).is_empty();
-        let matched = Match::new(&shape, &slices, sample).ok().filter(|_| gains && shape.joins.is_empty())?;
-        let path = AccessPath::new(chain, (&shape, &matched), &[], sample.len()).ok()?;
-        Some(Self { table, shape, matched, path })
-    }
-
-    pub(super) async fn run(&self, run: &CompiledRun<'_>) -> Result<Option<SlicedBatches>> {
-        let Some(bound_path) = self.path.bound_path((&self.shape, &self.matched), run.values)? else { return Ok(None) };
-        let (BoundAccessPath { asked, pipelines, values, copies }, rows) =
-            (bound_path, run.table(self.table)?.base.whole());
-        if rows.is_irregular(&self.matched.slices, &asked.times, asked.valid_from) {
-            return Ok(None);
-        }
-        pipelines.run(run, vec![pipelines.rows.open(rows, &asked.times, &values)?], copies, &values).await
     }
 }

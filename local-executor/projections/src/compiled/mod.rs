@@ -6,9 +6,10 @@
 //!         Aggregate ► …                                  the rows of a compiled chain
 //!
 //! Each `aggregate` that projections answer is compiled together with the `chain` of operators right above it, and has
-//! an `access_path` for each projection that fits. What is left of the query is an `open_plan`. A query that is one
-//! chain over one table also has an access path for the table. A [`CompiledQuery`] holds no rows and no snapshot. In any
-//! unusual case it gives no answer, and the general plan then produces the answer, the notice or the error.
+//! an `access_path` for each projection that fits. What is left of the query is an `open_plan`. A query whose tables are
+//! all below aggregates is also compiled in a `plain` form, which needs no projection. A [`CompiledQuery`] holds no rows
+//! and no snapshot. In any unusual case it gives no answer, and the general plan then produces the answer, the notice
+//! or the error.
 //!
 //! `scan` reads rows and slices, and `pipelines` merges the slices.
 
@@ -17,6 +18,7 @@ mod aggregate;
 mod chain;
 mod open_plan;
 mod pipelines;
+mod plain;
 mod scan;
 
 use std::collections::{BTreeSet, HashMap};
@@ -36,22 +38,30 @@ use uuid::Uuid;
 
 pub(crate) use scan::{BoundScan, MorselQueue, ScanPlan, SlicedBatches, input};
 
-use crate::rewrite::aggregated_tables;
+use crate::rewrite::{ProjectionFit, aggregated_tables};
 use crate::{PinnedTable, Projection, UnboundTable};
-use aggregate::{PlainAggregate, ProjectedAggregate};
+use access_path::AccessPath;
+use aggregate::ProjectedAggregate;
 use chain::{lowest_aggregate, with_lowest_aggregate};
 use open_plan::{OpenInput, OpenPlan};
+use plain::PlainAggregate;
 
 /// One parameterized query.
 #[derive(Debug)]
 pub struct CompiledQuery {
     tables: BTreeSet<Uuid>,
-    /// Each may read the results of those before it. There are none unless projections fit all that have a candidate.
-    aggregates: Vec<ProjectedAggregate>,
+    /// It is set if projections fit all aggregates that have a candidate.
+    projected: Option<CompiledChains<ProjectedAggregate>>,
+    plain: Option<CompiledChains<PlainAggregate>>,
+    size: usize,
+}
+
+#[derive(Debug)]
+struct CompiledChains<T> {
+    /// Each may read the results of those before it.
+    aggregates: Vec<T>,
     /// What stands above the aggregates, unless the last one's chain is the whole query.
     rest: Option<OpenPlan>,
-    plain: Option<PlainAggregate>,
-    size: usize,
 }
 
 /// One execution of a compiled query.
@@ -108,15 +118,13 @@ fn can_be_cached(node: &LogicalPlan) -> bool {
     }
 }
 
-/// Takes the chains that projections answer out of a plan.
-struct ChainCompiler<'a> {
-    projections: Vec<&'a Arc<Projection>>,
-    settings: &'a Settings,
-    sample: &'a [ScalarValue],
-    compiled: Vec<(LogicalPlan, ProjectedAggregate)>,
+/// Takes the chains that `compile` accepts out of a plan.
+struct ChainCompiler<'a, T> {
+    compile: &'a dyn Fn(&LogicalPlan, &Aggregate) -> Result<Option<T>>,
+    compiled: Vec<(LogicalPlan, T)>,
 }
 
-impl ChainCompiler<'_> {
+impl<T> ChainCompiler<'_, T> {
     fn take_chains(&mut self, plan: LogicalPlan) -> Result<LogicalPlan> {
         let rest = plan.transform_down_with_subqueries(|node| {
             if lowest_aggregate(&node).is_none() {
@@ -141,36 +149,39 @@ impl ChainCompiler<'_> {
         Ok(rest.data)
     }
 
-    /// The chain's index, unless its aggregate has no candidate. `original` is the chain as the query has it.
+    /// The chain's index, unless it is left to the open plan. `original` is the chain as the query has it.
     fn compile(&mut self, original: &LogicalPlan, chain: &LogicalPlan) -> Result<Option<usize>> {
         let Some(aggregate) = lowest_aggregate(chain) else { return Ok(None) };
-        let tables = aggregated_tables(aggregate)?;
-        let candidates = self.projections.iter().filter(|it| tables.contains(&(it.definition.table(), None)));
-        let candidates: Vec<_> = candidates.copied().collect();
-        if candidates.is_empty() {
-            return Ok(None);
-        }
         let is_repeatable = !has_node(original, |node| node.expressions().iter().any(|it| it.is_volatile()))?;
         if let Some(same) = self.compiled.iter().position(|(other, _)| is_repeatable && other == original) {
             return Ok(Some(same));
         }
-        let compiled = ProjectedAggregate::new((chain, aggregate), &candidates, self.settings, self.sample)?;
-        if compiled.paths.is_empty() {
-            return Err(unfit("has an aggregate that no projection fits for all values"));
-        }
+        let Some(compiled) = (self.compile)(chain, aggregate)? else { return Ok(None) };
         self.compiled.push((original.clone(), compiled));
         Ok(Some(self.compiled.len() - 1))
     }
+}
 
-    fn finish(mut self, plan: &LogicalPlan) -> Result<(Vec<ProjectedAggregate>, Option<OpenPlan>)> {
-        let rest = self.take_chains(plan.clone())?;
-        let rest = match self.compiled.last() {
-            None => return Err(unfit("has no aggregate that a projection fits")),
+impl<T> CompiledChains<T> {
+    fn new(plan: &LogicalPlan, compile: &dyn Fn(&LogicalPlan, &Aggregate) -> Result<Option<T>>) -> Result<Self> {
+        let mut compiler = ChainCompiler { compile, compiled: Vec::new() };
+        let rest = compiler.take_chains(plan.clone())?;
+        let rest = match compiler.compiled.last() {
+            None => return Err(unfit("has no aggregate that can be sliced")),
             Some((chain, _)) if chain == plan => None,
             Some(_) if has_node(&rest, |it| Window::of(it).is_some())? => return Err(unfit("has a window of its own")),
             Some(_) => Some(OpenPlan::new(rest)?),
         };
-        Ok((self.compiled.into_iter().map(|(_, it)| it).collect(), rest))
+        Ok(Self { aggregates: compiler.compiled.into_iter().map(|(_, it)| it).collect(), rest })
+    }
+
+    /// The query's rows, once `run` has those of all aggregates.
+    async fn finish(&self, mut run: CompiledRun<'_>, used: Vec<Arc<Projection>>) -> Result<Option<CompiledResult>> {
+        let answer = match &self.rest {
+            Some(rest) => rest.run(&run, &[], run.values).await?,
+            None => run.results.pop(),
+        };
+        Ok(answer.map(|(batches, budget)| CompiledResult { batches, budget, used }))
     }
 }
 
@@ -185,20 +196,33 @@ impl CompiledQuery {
         if has_node(plan, |it| !can_be_cached(it))? {
             return Err(unfit("has a part that is planned for each statement"));
         }
-        let scanned = UnboundTable::all_in(plan)?;
-        let plain = match (lowest_aggregate(plan), &scanned[..]) {
-            (Some(aggregate), [only]) => PlainAggregate::new((plan, aggregate), only.table, sample),
-            _ => None,
-        };
-        let projections = projections.filter(|_| settings.materialization.enabled).collect();
-        let (aggregates, rest) =
-            match (ChainCompiler { projections, settings, sample, compiled: Vec::new() }).finish(plan) {
-                Err(error) if plain.is_none() => return Err(error),
-                compiled => compiled.unwrap_or_default(),
-            };
-        let paths = aggregates.iter().flat_map(|it| &it.paths).map(|(_, fit, _)| 1 + fit.finer.len()).sum::<usize>();
-        let size = (16_384 + 768 * count_expressions(plan)?) * (paths + 1);
-        Ok(Self { tables: scanned.iter().map(|it| it.table).collect(), aggregates, rest, plain, size })
+        // An open plan holds its whole result, which only the aggregates keep small.
+        let plain = CompiledChains::new(plan, &|chain, aggregate| Ok(PlainAggregate::new((chain, aggregate), sample)));
+        let plain = plain.ok().filter(|it| it.rest.iter().all(|rest| !rest.reads_table));
+        let projections: Vec<_> = projections.filter(|_| settings.materialization.enabled).collect();
+        let projected = CompiledChains::new(plan, &|chain, aggregate| {
+            let tables = aggregated_tables(aggregate)?;
+            let candidates = projections.iter().copied().filter(|it| tables.contains(&(it.definition.table(), None)));
+            let candidates: Vec<_> = candidates.collect();
+            if candidates.is_empty() {
+                return Ok(None);
+            }
+            let compiled = ProjectedAggregate::new((chain, aggregate), &candidates, settings, sample)?;
+            if compiled.paths.is_empty() {
+                return Err(unfit("has an aggregate that no projection fits for all values"));
+            }
+            Ok(Some(compiled))
+        });
+        let projected = if plain.is_some() { projected.ok() } else { Some(projected?) };
+        let tables = UnboundTable::all_in(plan)?.iter().map(|it| it.table).collect();
+        let mut compiled = Self { tables, projected, plain, size: 0 };
+        let paths = compiled.paths().map(|(_, fit, _)| 1 + fit.finer.len()).sum::<usize>();
+        compiled.size = (16_384 + 768 * count_expressions(plan)?) * (paths + 1);
+        Ok(compiled)
+    }
+
+    fn paths(&self) -> impl Iterator<Item = &(Uuid, ProjectionFit, AccessPath)> {
+        self.projected.iter().flat_map(|it| &it.aggregates).flat_map(|it| &it.paths)
     }
 
     pub fn tables(&self) -> Vec<Uuid> {
@@ -207,7 +231,7 @@ impl CompiledQuery {
 
     /// The ids of the projections that have an access path.
     pub fn projections(&self) -> impl Iterator<Item = Uuid> {
-        self.aggregates.iter().flat_map(|it| &it.paths).map(|(_, fit, _)| fit.projection)
+        self.paths().map(|(_, fit, _)| fit.projection)
     }
 
     /// Estimated size in memory, in bytes.
@@ -222,36 +246,41 @@ impl CompiledQuery {
 
     /// Whether the query is one chain that runs as pipelines.
     pub fn is_pipeline(&self) -> bool {
-        self.rest.is_none() && self.aggregates.iter().flat_map(|it| &it.paths).all(|(.., it)| it.by_slice.is_pipeline())
+        match (&self.projected, &self.plain) {
+            (Some(projected), _) => projected.rest.is_none() && self.paths().all(|(.., it)| it.by_slice.is_pipeline()),
+            (None, plain) => plain
+                .iter()
+                .all(|plain| plain.rest.is_none() && plain.aggregates.iter().all(|it| it.path.by_slice.is_pipeline())),
+        }
     }
 
     /// Answers from projections, if for each aggregate one can serve now.
     pub async fn via_projections(&self, mut run: CompiledRun<'_>) -> Result<Option<CompiledResult>> {
-        let mut used = Vec::new();
-        for aggregate in &self.aggregates {
+        let (Some(chains), mut used) = (&self.projected, Vec::new()) else { return Ok(None) };
+        for aggregate in &chains.aggregates {
             let Some((rows, own)) = aggregate.run(&run).await? else { return Ok(None) };
             run.results.push(rows);
             used.extend(own);
         }
-        let answer = match &self.rest {
-            Some(rest) => rest.run(&run, &[], run.values).await?,
-            None => run.results.pop(),
-        };
-        Ok(answer.map(|(batches, budget)| CompiledResult { batches, budget, used }))
+        chains.finish(run, used).await
     }
 
-    /// Answers from the table's own rows.
-    pub async fn via_table(&self, run: CompiledRun<'_>) -> Result<Option<CompiledResult>> {
-        let Some(plain) = &self.plain else { return Ok(None) };
-        Ok(plain.run(&run).await?.map(|(batches, budget)| CompiledResult { batches, budget, used: Vec::new() }))
+    /// Answers from the tables' own rows.
+    pub async fn via_table(&self, mut run: CompiledRun<'_>) -> Result<Option<CompiledResult>> {
+        let Some(chains) = &self.plain else { return Ok(None) };
+        for aggregate in &chains.aggregates {
+            let Some(rows) = aggregate.run(&run).await? else { return Ok(None) };
+            run.results.push(rows);
+        }
+        chains.finish(run, Vec::new()).await
     }
 }
 
 /// Says how the query runs. A pipeline's steps after slicing are the same on every access path.
 impl fmt::Display for CompiledQuery {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let projected = self.aggregates.iter().flat_map(|it| &it.paths).map(|(.., path)| path);
-        match projected.chain(self.plain.iter().map(|it| &it.path)).next().filter(|_| self.is_pipeline()) {
+        let plain = self.plain.iter().flat_map(|it| &it.aggregates).map(|it| &it.path);
+        match self.paths().map(|(.., path)| path).chain(plain).next().filter(|_| self.is_pipeline()) {
             Some(path) => write!(f, "a pipeline ({})", path.by_slice.merge),
             None => f.write_str("a cached plan"),
         }

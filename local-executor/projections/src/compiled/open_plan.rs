@@ -14,7 +14,7 @@ use datafusion::logical_expr::{
 };
 use futures::TryStreamExt;
 use hopgate_connectors::ExternalScan;
-use hopgate_exec::pipeline::{Pipeline, bind_plan};
+use hopgate_exec::pipeline::bind_plan;
 use hopgate_exec::{block_in_place, bytes_of};
 use hopgate_sql::{optimize, reuse_functions};
 use hopgate_types::{Result, SqlError};
@@ -76,7 +76,7 @@ impl OpenInput {
 #[derive(Debug)]
 pub(super) struct OpenPlan {
     plan: LogicalPlan,
-    reads_table: bool,
+    pub(super) reads_table: bool,
     /// Set once a result has not fitted in memory.
     is_outgrown: AtomicBool,
 }
@@ -132,7 +132,6 @@ impl OpenPlan {
             return Ok(None);
         }
         let plan = self.bound(run, slices, values)?;
-        let collecting = Pipeline::compile(&Pipeline::input(DFSchema::clone(plan.schema())))?;
         let preparing = run.runtime.prepare_optimized(plan, estimate_rows);
         // To plan a scan may read the footers of files.
         let executable = if self.reads_table { block_in_place(preparing) } else { preparing.await }?;
@@ -145,8 +144,7 @@ impl OpenPlan {
                 return Ok(None);
             }
         }
-        let mut held = collecting.start(None, &[], run.runtime.budget())?;
-        result.iter().try_for_each(|batch| held.push(batch))?;
-        held.finish().map(Some)
+        let budget = run.runtime.budget().holding(&result)?;
+        Ok(Some((result, budget)))
     }
 }

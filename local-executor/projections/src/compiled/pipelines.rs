@@ -47,6 +47,8 @@ pub(crate) struct PipelineSet {
     /// Runs with this estimated effort or more are refused. It is set somewhat below that of a run that ran out of
     /// memory.
     outgrown_at: AtomicU64,
+    /// Whether the slices have sets, which take less memory and time here than in the general plan, at any size.
+    has_sets: bool,
 }
 
 impl PipelineSet {
@@ -84,12 +86,12 @@ impl PipelineSet {
         };
         let (merge, plan) = match Pipeline::compile(&merged(leaf.clone())?) {
             Ok(merge) => (merge, None),
-            Err(error) if stores.is_empty() => return Err(error),
             Err(_) => {
                 (Pipeline::compile(&leaf)?, Some(OpenPlan::new(merged(OpenInput::Slices.stand_in(leaf.schema())?)?)?))
             }
         };
-        Ok(Self { stored, rows, merge: Arc::new(merge), plan, outgrown_at: AtomicU64::new(u64::MAX) })
+        let has_sets = !slices.set_names(&columns).is_empty();
+        Ok(Self { stored, rows, merge: Arc::new(merge), plan, outgrown_at: AtomicU64::new(u64::MAX), has_sets })
     }
 
     pub(crate) fn is_pipeline(&self) -> bool {
@@ -146,14 +148,21 @@ impl PipelineSet {
             return Ok(None);
         }
         let answer = async {
-            let parts = runtime.run_parallel(effort, move |budget| morsels.work(&budget)).await?;
+            let limit = self.has_sets.then(|| runtime.share());
+            let widened = move |budget: ExecutionBudget| match limit {
+                Some(limit) => budget.at_least(limit),
+                None => budget,
+            };
+            let parts = runtime.run_parallel(effort, move |budget| morsels.work(&widened(budget))).await?;
             let parts: Vec<_> = parts.into_iter().flatten().collect();
             let bytes = parts.iter().flat_map(|(batches, _)| batches).map(bytes_of).sum::<usize>();
             match (bytes <= brief / 16).then(|| briefly(runtime, |budget| merge(&parts, budget))).flatten() {
                 Some(answer) => answer,
                 None => {
                     runtime
-                        .run_on_worker(copies.saturating_mul(bytes as u64 / 16), move |budget| merge(&parts, budget))
+                        .run_on_worker(copies.saturating_mul(bytes as u64 / 16), move |budget| {
+                            merge(&parts, widened(budget))
+                        })
                         .await
                 }
             }

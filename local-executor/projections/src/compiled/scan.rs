@@ -22,6 +22,7 @@ use parking_lot::Mutex;
 use crate::base::RowSet;
 use crate::definition::{SLICES, SliceColumns, SliceLayout, TimeSlicing};
 use crate::dictionary::Dictionary;
+use crate::join::KeyNumbering;
 use crate::maintenance::ProgressTracker;
 use crate::reader::{BatchMorsels, RowReader};
 use crate::rewrite::StoredView;
@@ -51,6 +52,8 @@ pub(crate) struct BoundScan {
     pub(crate) count: Option<Arc<AtomicU64>>,
     /// Numbers the sets in the columns with these names.
     pub(crate) dictionary: Option<(Arc<Dictionary>, Vec<String>)>,
+    /// Turns numbered keys back into the keys themselves.
+    pub(crate) numbering: Option<Arc<KeyNumbering>>,
     condition: Option<Expr>,
     values: Arc<[ScalarValue]>,
     pipeline: Arc<Pipeline>,
@@ -131,6 +134,7 @@ impl ScanPlan {
             tracker: None,
             count: None,
             dictionary: None,
+            numbering: None,
             values: values.clone(),
             pipeline: self.pipeline.clone(),
             folding: self.folding.clone(),
@@ -154,7 +158,10 @@ impl BoundScan {
     }
 
     fn finish(&self, run: PipelineRun) -> Result<SlicedBatches> {
-        let (batches, budget) = run.finish()?;
+        let (mut batches, budget) = run.finish()?;
+        if let Some(numbering) = &self.numbering {
+            batches = batches.into_iter().map(|it| numbering.restore(it)).collect::<Result<_>>()?;
+        }
         let Some((dictionary, sets)) = &self.dictionary else { return Ok((batches, budget)) };
         Ok((batches.iter().map(|it| dictionary.number(it, sets)).collect::<Result<_>>()?, budget))
     }

@@ -13,9 +13,9 @@ use hopgate_tables::{DataFile, FileScan, RowGroupRead, Table, conform};
 use hopgate_types::{Result, SqlError, SqlState};
 use parking_lot::Mutex;
 
-use super::StarJoin;
 use super::keys::{KeyCodes, KeyTable, NO_ROW, hash};
 use super::lookup::beside;
+use super::{PortableExprs, StarJoin};
 use crate::definition::columns_read;
 
 /// The attributes and keys of all rows of one file, the deleted ones too, so that it serves every version.
@@ -166,6 +166,16 @@ impl DimensionRows {
         self.0.iter().flat_map(move |file| {
             file.index.keys.rows_with(code).filter(|row| file.is_live(*row)).map(|row| file.first + row)
         })
+    }
+
+    /// The codes of the live rows whose attributes meet `condition`.
+    pub(super) fn codes_where(&self, condition: &PortableExprs) -> Result<Vec<i128>> {
+        let mut codes = Vec::new();
+        for file in &self.0 {
+            let passed = &condition.holds(&file.attributes)? & &file.live();
+            codes.extend(passed.set_indices().filter_map(|row| file.index.keys.codes.get(row)));
+        }
+        Ok(codes)
     }
 
     /// For each of `codes`, the number of one live row that has it, or [`NO_ROW`].

@@ -186,18 +186,42 @@ impl KeyTable {
 /// A set of keys, which may have NULL.
 #[derive(Debug)]
 pub(crate) struct KeySet {
-    table: KeyTable,
+    members: KeyMembers,
     has_null: bool,
 }
 
+#[derive(Debug)]
+enum KeyMembers {
+    /// A bit for each code from `least` on. The last word is 0, and stands for all codes out of range.
+    Bitmap {
+        least: i64,
+        words: Vec<u64>,
+    },
+    Hashed(KeyTable),
+}
+
 impl KeySet {
+    /// A bitmap of this many bits fits in a processor's own cache.
+    const FEW_BITS: usize = 1 << 22;
+
     pub(crate) fn new(keys: impl IntoIterator<Item = Option<i128>>) -> Self {
         let mut has_null = false;
         let mut codes: Vec<_> = keys.into_iter().inspect(|it| has_null |= it.is_none()).flatten().collect();
+        let end = |code: Option<&i128>| i64::try_from(*code?).ok();
+        if let Some((least, most)) = end(codes.iter().min()).zip(end(codes.iter().max()))
+            && most.abs_diff(least) < Self::FEW_BITS.max(64 * codes.len()) as u64
+        {
+            let mut words = vec![0; most.abs_diff(least) as usize / 64 + 2];
+            codes
+                .iter()
+                .map(|code| (*code as i64).abs_diff(least) as usize)
+                .for_each(|bit| words[bit / 64] |= 1 << (bit % 64));
+            return Self { members: KeyMembers::Bitmap { least, words }, has_null };
+        }
         codes.sort_unstable();
         codes.dedup();
         let spread = (KeyTable::FEW_SLOTS / codes.len().max(1)).clamp(4, 4096);
-        Self { table: KeyTable::new(KeyCodes::Hashed(codes.into()), spread), has_null }
+        Self { members: KeyMembers::Hashed(KeyTable::new(KeyCodes::Hashed(codes.into()), spread)), has_null }
     }
 
     pub(crate) fn of_groups(columns: &[ArrayRef], seed: u64) -> Result<Self> {
@@ -210,7 +234,13 @@ impl KeySet {
     pub(crate) fn has_each(&self, wanted: &KeyCodes) -> BooleanBuffer {
         let found = with_array!(wanted, codes => {
             let codes = &codes.values()[..];
-            BooleanBuffer::collect_bool(codes.len(), |row| self.table.first(i128::from(codes[row])) != NO_ROW)
+            match &self.members {
+                KeyMembers::Bitmap { least, words } => each_bit(codes, |code| {
+                    let bit = i64::try_from(i128::from(code)).map_or(u64::MAX, |it| it.wrapping_sub(*least) as u64);
+                    words[((bit / 64) as usize).min(words.len() - 1)] >> (bit % 64) & 1 == 1
+                }),
+                KeyMembers::Hashed(table) => each_bit(codes, |code| table.first(i128::from(code)) != NO_ROW),
+            }
         });
         match wanted.nulls() {
             Some(nulls) if self.has_null => &found | &!nulls.inner(),
@@ -218,6 +248,12 @@ impl KeySet {
             None => found,
         }
     }
+}
+
+#[inline]
+fn each_bit<T: Copy>(codes: &[T], test: impl Fn(T) -> bool) -> BooleanBuffer {
+    let word = |codes: &[T]| codes.iter().rev().fold(0_u64, |word, code| word << 1 | u64::from(test(*code)));
+    BooleanBuffer::new(codes.chunks(64).map(word).collect::<Vec<_>>().into(), 0, codes.len())
 }
 
 #[cfg(test)]

@@ -166,7 +166,7 @@ impl LookupCursor {
         let (join, index) = (&self.lookups.join, self.lookups.steps[self.step].0);
         let (dimension, condition, first) = (&join.dimensions[index], &join.steps[index].condition, self.next);
         let most = rows_per_batch(bytes_of(&self.rows) / self.rows.num_rows() + self.dimension.row_bytes());
-        if dimension.is_optional() && condition.is_none() {
+        if dimension.is_unique && condition.is_none() && (dimension.is_left || !self.firsts.contains(&NO_ROW)) {
             self.next = self.rows.num_rows().min(first + most);
             return self.joined(&self.rows.slice(first, self.next - first), &self.firsts[first..self.next]);
         }

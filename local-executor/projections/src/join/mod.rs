@@ -2,35 +2,41 @@
 //!
 //! Start with [`StarJoin`]. A dimension's rows at one version are [`DimensionRows`]: an index for each of its files,
 //! which the cache keeps, so a change costs only the file that it adds. `lookup` joins a batch, `keys` has the hash
-//! table, `selector` finds the facts that have certain keys, and `dangling` remembers the keys that found no row.
+//! table, `selector` finds the facts that have certain keys, `semi_join` drops those that a dimension's conditions rule
+//! out, and `dangling` remembers the keys that found no row.
 
 mod dangling;
 mod dimension_rows;
+mod key_numbers;
 mod keys;
 mod lookup;
 mod selector;
+mod semi_join;
 
-use std::sync::Arc;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::{Arc, LazyLock};
 
 use datafusion::arrow::array::{ArrayRef, RecordBatch};
+use datafusion::arrow::buffer::BooleanBuffer;
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::common::{DFSchema, DFSchemaRef};
 use datafusion::logical_expr::Expr;
 use datafusion::logical_expr::expr_rewriter::unnormalize_col;
 use datafusion::logical_expr::utils::conjunction;
-use hopgate_exec::{CompiledExpr, can_fail, compile, evaluate};
+use hopgate_exec::{CompiledExpr, can_fail, compile, evaluate, holds};
 use hopgate_tables::conform;
 use hopgate_types::Result;
 use uuid::Uuid;
 
 pub(crate) use dangling::{DanglingKeys, KeyRanges};
 pub(crate) use dimension_rows::{DimensionRows, DimensionVersion};
-
+pub(crate) use key_numbers::KeyNumbering;
 pub(crate) use lookup::{JoinSide, Lookups, sign_field};
 pub(crate) use selector::KeySelector;
+pub(crate) use semi_join::SemiJoin;
 
 use crate::ProjectionDefinition;
-use crate::definition::{Dimension, columns_read, dimension_of, narrowed};
+use crate::definition::{Dimension, SliceLayout, columns_read, dimension_of, narrowed};
 
 /// Expressions that can be evaluated on any batch that has their columns, by name.
 #[derive(Debug)]
@@ -51,6 +57,11 @@ impl PortableExprs {
     pub(crate) fn evaluate(&self, rows: &RecordBatch) -> Result<Vec<ArrayRef>> {
         let rows = conform(rows, &self.columns)?;
         self.exprs.iter().map(|expr| evaluate(expr, &rows)).collect()
+    }
+
+    /// A bit for each row, which is set if the first expression is TRUE.
+    pub(crate) fn holds(&self, rows: &RecordBatch) -> Result<BooleanBuffer> {
+        Ok(holds(&self.exprs[0], &conform(rows, &self.columns)?)?.into_parts().0)
     }
 }
 
@@ -79,29 +90,54 @@ struct JoinStep {
     purpose: u64,
 }
 
+static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+
 impl StarJoin {
-    pub(crate) fn new(definition: &ProjectionDefinition, projection: Uuid) -> Result<Arc<Self>> {
-        let (schema, read) = (&definition.input, columns_read(definition.evaluated()));
-        let steps = definition.dimensions.iter().map(|dimension| {
+    pub(crate) fn of_projection(definition: &ProjectionDefinition, projection: Uuid) -> Result<Arc<Self>> {
+        Self::new(&definition.dimensions, &definition.input, definition.evaluated(), projection.as_u64_pair().1)
+    }
+
+    /// The joins of a query that has no projection. Queries that read the same of a dimension share its indexes.
+    pub(crate) fn of_query(dimensions: &[Dimension], schema: &DFSchemaRef, slices: &SliceLayout) -> Result<Arc<Self>> {
+        let evaluated = slices.exprs().chain(dimensions.iter().flat_map(Dimension::reads));
+        Self::new(dimensions, schema, evaluated, HASHER.hash_one(()))
+    }
+
+    fn new<'a>(
+        dimensions: &[Dimension],
+        schema: &DFSchemaRef,
+        evaluated: impl Iterator<Item = &'a Expr>,
+        seed: u64,
+    ) -> Result<Arc<Self>> {
+        let read = columns_read(evaluated);
+        let steps = dimensions.iter().map(|dimension| {
             let condition = conjunction(dimension.conditions.iter().cloned());
+            let inner_keys = PortableExprs::new(&dimension.inner_keys, schema)?;
+            let attributes = narrowed(schema.as_arrow(), |name| {
+                dimension_of(name) == Some(dimension.index)
+                    && (read.contains(name) || columns_read([&dimension.marker()]).contains(name))
+            });
             Ok(JoinStep {
+                purpose: HASHER.hash_one((
+                    seed,
+                    attributes.fields(),
+                    inner_keys.columns.fields(),
+                    &dimension.inner_keys,
+                )),
                 outer_keys: PortableExprs::new(&dimension.outer_keys, schema)?,
-                inner_keys: PortableExprs::new(&dimension.inner_keys, schema)?,
+                inner_keys,
                 condition: condition.map(|it| PortableExprs::new(&[it], schema)).transpose()?,
-                attributes: narrowed(schema.as_arrow(), |name| {
-                    dimension_of(name) == Some(dimension.index)
-                        && (read.contains(name) || columns_read([&dimension.marker()]).contains(name))
-                }),
+                attributes,
                 has_fallible_key: dimension.inner_keys.iter().any(|key| can_fail(key, schema)),
-                purpose: Uuid::new_v4().as_u64_pair().1,
             })
         });
         let steps = steps.collect::<Result<_>>()?;
-        Ok(Arc::new(Self {
-            dimensions: definition.dimensions.clone(),
-            steps,
-            schema: schema.clone(),
-            seed: projection.as_u64_pair().1,
-        }))
+        Ok(Arc::new(Self { dimensions: dimensions.to_vec(), steps, schema: schema.clone(), seed }))
+    }
+
+    /// About how much memory the indexes of these dimensions take.
+    pub(crate) fn estimated_bytes(&self, side: &JoinSide) -> u64 {
+        let each = self.steps.iter().zip(&side.dimensions);
+        each.map(|(step, version)| version.row_count() * (16 + 24 * step.attributes.fields().len() as u64)).sum()
     }
 }

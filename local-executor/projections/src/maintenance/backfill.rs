@@ -17,14 +17,14 @@ use hopgate_types::Result;
 use hopgate_types::time::{TimeRanges, raw_values};
 
 use super::change_source::RowsToSlice;
-use super::key_numbers::KeyNumbering;
+use super::clustering::{ClusteredSlices, clustered_order};
 use super::progress_tracker::ProgressTracker;
 use super::slice_writer::SliceWriter;
 use crate::Projection;
 use crate::base::RowSet;
 use crate::compiled::{MorselQueue, ScanPlan, SlicedBatches, input};
 use crate::definition::{SLICES, START, column};
-use crate::join::JoinSide;
+use crate::join::{JoinSide, KeyNumbering};
 use crate::rewrite::scan;
 
 /// The memory that each thread may use in the first pass.
@@ -50,7 +50,11 @@ pub(crate) async fn add_slices(
     }
     let definition = &projection.definition;
     let (own, side, facts) = (projection.clone(), side.clone(), rows.clone().narrow(&definition.slices, times));
-    let numbering = spawn_blocking(move || KeyNumbering::new(&own, &side, facts)).await?;
+    let numbering = spawn_blocking(move || {
+        let slices = &own.definition.slices;
+        KeyNumbering::new(&own.join, (slices, &slices.all_columns()), &side, facts).map(Arc::new)
+    });
+    let numbering = numbering.await?;
     let (slices, all) = (&numbering.slices, numbering.slices.all_columns());
     // Facts that have no time of their own come in no order that would keep a pass's slices few.
     let has_order = slices.fact_time().is_some();
@@ -77,16 +81,35 @@ pub(crate) async fn add_slices(
         let writing = async {
             let (batches, _accounted) = merge_parts(runtime, &merge, made).await?;
             let repeats = repeats_slices(&batches, &mut latest)?;
-            for batch in batches {
-                writer.append(numbering.restore(batch)?).await?;
-            }
-            writer.txn.end_row_group().await.map(|()| repeats)
+            write_part(writer, &numbering, definition.slices.keys.len(), batches).await.map(|()| repeats)
         };
         let (partials, repeats) = futures::try_join!(slicing, writing)?;
         made = partials.into_iter().flatten().collect();
         round_bytes = if repeats { limit * 4 } else { limit };
     }
     writer.txn.end_file().await
+}
+
+/// Writes the slices of one pass, which have `keys` keys, as row groups of their own.
+async fn write_part(
+    writer: &mut SliceWriter,
+    numbering: &Arc<KeyNumbering>,
+    keys: usize,
+    batches: Vec<RecordBatch>,
+) -> Result<()> {
+    let (own, shared) = (numbering.clone(), batches.clone());
+    let Some(order) = spawn_blocking(move || clustered_order(&own, keys, &shared)).await? else {
+        for batch in batches {
+            writer.append(numbering.restore(batch)?).await?;
+        }
+        return writer.txn.end_row_group().await;
+    };
+    let clustered = ClusteredSlices::new(&batches, &order);
+    for row_group in clustered.row_groups() {
+        writer.append(numbering.restore(row_group?)?).await?;
+        writer.txn.end_row_group().await?;
+    }
+    Ok(())
 }
 
 /// Computes the slices on the cluster, sorted by start. Returns `None` if they are to be computed locally.

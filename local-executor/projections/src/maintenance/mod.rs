@@ -10,10 +10,10 @@
 mod backfill;
 mod backlog;
 mod change_source;
+mod clustering;
 mod correction;
 mod dimensions;
 mod external;
-mod key_numbers;
 mod lease;
 mod managed;
 mod migration;

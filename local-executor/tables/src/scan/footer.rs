@@ -1,5 +1,7 @@
 //! A Parquet file's footer: its row groups, their time ranges, and where their pages are.
 
+use std::sync::OnceLock;
+
 use datafusion::arrow::array::{Array, ArrayRef};
 use datafusion::arrow::datatypes::{DataType, Schema, TimeUnit};
 use datafusion::parquet::arrow::arrow_reader::statistics::StatisticsConverter;
@@ -20,6 +22,8 @@ pub(crate) struct Footer {
     pub(crate) parquet: ArrowReaderMetadata,
     /// For each row group, the time spans of its timestamp columns.
     pub(crate) times: Vec<TimeSpans>,
+    /// For each column, the least and the greatest value of each row group, once they have been asked for.
+    bounds: Vec<OnceLock<Option<[ArrayRef; 2]>>>,
 }
 
 impl Footer {
@@ -45,7 +49,17 @@ impl Footer {
                 }
             }
         }
-        Ok(Self { parquet, times })
+        Ok(Self { bounds: vec![OnceLock::new(); parquet.schema().fields().len()], parquet, times })
+    }
+
+    /// The least and the greatest value that each row group may have in a column. NULL means that it is not known.
+    pub(crate) fn bounds(&self, name: &str) -> Option<&[ArrayRef; 2]> {
+        let read = || {
+            let (file, row_groups) = (&self.parquet, self.parquet.metadata().row_groups());
+            let statistics = StatisticsConverter::try_new(name, file.schema(), file.parquet_schema()).ok()?;
+            Some([statistics.row_group_mins(row_groups).ok()?, statistics.row_group_maxes(row_groups).ok()?])
+        };
+        self.bounds[self.column(name)?].get_or_init(read).as_ref()
     }
 
     pub(crate) fn size(&self) -> usize {

@@ -39,6 +39,24 @@ impl KeyLookup {
         };
         ColumnRanges::of(conditions, schema).into_iter().filter_map(one).collect()
     }
+
+    /// Unsets the flag of each row group whose `bounds` rule out all of the values.
+    pub(crate) fn prune(&self, [mins, maxes]: &[ArrayRef; 2], is_wanted: &mut [bool]) {
+        let [least, greatest] = &self.ends;
+        let compare = |bounds: &ArrayRef, ends: &ArrayRef| {
+            let is_comparable = bounds.data_type() == ends.data_type();
+            is_comparable.then(|| make_comparator(bounds, ends, SortOptions::default()).ok()).flatten()
+        };
+        let Some((max_to_least, min_to_greatest)) = compare(maxes, least).zip(compare(mins, greatest)) else { return };
+        for (row_group, is_wanted) in is_wanted.iter_mut().enumerate() {
+            let meets = |end: usize| {
+                max_to_least(row_group, end).is_ge()
+                    && (greatest.is_null(end) || min_to_greatest(row_group, end).is_le())
+            };
+            *is_wanted =
+                *is_wanted && (mins.is_null(row_group) || maxes.is_null(row_group) || (0..least.len()).any(meets));
+        }
+    }
 }
 
 /// An inverted index from the values of a column chunk to their rows.

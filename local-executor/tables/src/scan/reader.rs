@@ -2,7 +2,7 @@
 //!
 //! | a row group that is | is narrowed by |
 //! |---|---|
-//! | anywhere | its range of times |
+//! | anywhere | its range of times, and in a projection that of its keys |
 //! | in memory | binary search if it is in time order, and an index on a key |
 //! | on disk | the statistics of the row group and of its pages |
 //!
@@ -30,7 +30,7 @@ use super::pruning::Pruning;
 use super::{FileScan, WantedTimes};
 use crate::layout::converted;
 use crate::log::{corrupt, unreadable};
-use crate::{CachePolicy, DataFile, Table, conform};
+use crate::{CachePolicy, DataFile, Table, TimeSpans, conform};
 
 /// Batches that are read as they are asked for, which may block.
 pub type Batches = Box<dyn Iterator<Item = Result<RecordBatch>> + Send>;
@@ -80,6 +80,12 @@ impl FileScan {
 }
 
 impl FileReader {
+    /// The same reader, with more conditions.
+    pub fn narrowed(&self, more: impl IntoIterator<Item = Expr>) -> Self {
+        let scan = FileScan { table: self.table.clone(), files: self.files.clone(), schema: self.schema.clone() };
+        scan.reading(self.conditions.iter().cloned().chain(more).collect())
+    }
+
     /// The estimated work, as a number of narrow rows. A wide row, such as one with a long list, counts as several.
     pub fn effort(&self) -> u64 {
         self.files.iter().map(|file| file.rows_wanted(&self.wanted) * (file.bytes / file.rows.max(1) / 16).max(1)).sum()
@@ -164,11 +170,16 @@ impl FileReader {
         pruning.access(footer, self.row_groups(footer))
     }
 
-    pub(super) fn row_groups(&self, footer: &Footer) -> impl Iterator<Item = usize> {
-        let is_wanted = |row_group: &usize| {
-            self.wanted.iter().all(|(time_column, times)| footer.times[*row_group].meet(time_column, times))
-        };
-        (0..footer.times.len()).filter(is_wanted)
+    /// The row groups that may have wanted times and keys.
+    pub(super) fn row_groups(&self, footer: &Footer) -> impl Iterator<Item = usize> + use<> {
+        let has_times = |spans: &TimeSpans| self.wanted.iter().all(|(column, times)| spans.meet(column, times));
+        let mut is_wanted: Vec<_> = footer.times.iter().map(has_times).collect();
+        for lookup in self.lookups.iter().filter(|_| footer.times.len() > 1) {
+            if let Some(bounds) = footer.bounds(self.schema.field(lookup.column).name()) {
+                lookup.prune(bounds, &mut is_wanted);
+            }
+        }
+        (0..is_wanted.len()).filter(move |row_group| is_wanted[*row_group])
     }
 
     /// The index in the file of each column that is read.

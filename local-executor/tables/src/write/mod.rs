@@ -1,5 +1,6 @@
 //! The write path: transactions, Parquet files, primary keys and partitions. Start at [`WriteTransaction`].
 
+mod encodings;
 mod keys;
 pub(crate) mod partitions;
 mod transaction;

@@ -5,17 +5,15 @@ use std::sync::Arc;
 
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::compute::concat_batches;
-use datafusion::arrow::datatypes::{DataType, SchemaRef};
+use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::parquet::arrow::arrow_reader::{ParquetRecordBatchReaderBuilder, RowSelection};
-use datafusion::parquet::arrow::{ArrowSchemaConverter, ArrowWriter, ProjectionMask};
-use datafusion::parquet::basic::{Compression, Encoding, Type};
+use datafusion::parquet::arrow::{ArrowWriter, ProjectionMask};
 use datafusion::parquet::errors::ParquetError;
-use datafusion::parquet::file::properties::{EnabledStatistics, WriterProperties};
-use datafusion::parquet::schema::types::ColumnPath;
 use hopgate_exec::{bytes_of, rows_per_batch};
 use hopgate_types::{Result, SqlError, SqlState};
 use parking_lot::Mutex;
 
+use super::encodings::encodings;
 use super::partitions::Partition;
 use crate::io::{Checksum, FileOutput, Location};
 use crate::log::{bounds_of, corrupt, unreadable};
@@ -92,7 +90,7 @@ impl PartitionWriters {
         {
             let mut writer = match self.0.iter().position(|it| it.partition == *partition) {
                 Some(place) => self.0.remove(place),
-                None => FileWriter::new(table, layout.clone(), partition.clone())?,
+                None => FileWriter::new(table, layout.clone(), partition.clone(), rows)?,
             };
             writer.write(rows)?;
             if writer.is_full() {
@@ -147,7 +145,7 @@ fn failed(error: ParquetError) -> SqlError {
 }
 
 impl FileWriter {
-    fn new(table: &Table, layout: Arc<TableLayout>, partition: Partition) -> Result<Self> {
+    fn new(table: &Table, layout: Arc<TableLayout>, partition: Partition, sample: &RecordBatch) -> Result<Self> {
         let name = format!("part-{}.parquet", uuid::Uuid::new_v4());
         let path = table.directory.join(&name);
         let file = path.create()?;
@@ -157,23 +155,10 @@ impl FileWriter {
             CachePolicy::Fresh => (128 << 10, ROW_GROUP_BYTES),
             CachePolicy::Hot => (64 << 10, 1 << 20),
         };
-        let mut properties = WriterProperties::builder()
-            .set_compression(Compression::SNAPPY)
+        let properties = encodings(&layout.stored, sample)
+            .map_err(failed)?
             .set_max_row_group_row_count(Some(rows))
             .set_max_row_group_bytes(Some(bytes));
-        for field in layout.stored.fields().iter().filter(|field| matches!(field.data_type(), DataType::Timestamp(..)))
-        {
-            let column = ColumnPath::new(vec![field.name().clone()]);
-            properties = properties
-                .set_column_dictionary_enabled(column.clone(), false)
-                .set_column_compression(column.clone(), Compression::UNCOMPRESSED)
-                .set_column_encoding(column, Encoding::DELTA_BINARY_PACKED);
-        }
-        // Statistics leave out NaN, which is above every number, so a reader that trusted them would skip rows.
-        let leaves = ArrowSchemaConverter::new().convert(&layout.stored).map_err(failed)?;
-        for leaf in leaves.columns().iter().filter(|leaf| matches!(leaf.physical_type(), Type::FLOAT | Type::DOUBLE)) {
-            properties = properties.set_column_statistics_enabled(leaf.path().clone(), EnabledStatistics::None);
-        }
         let parquet = ArrowWriter::try_new(file, layout.stored.clone(), Some(properties.build())).map_err(failed)?;
         let room = RETAINED_BYTES.min(table.cache.capacity() / 4);
         Ok(Self {

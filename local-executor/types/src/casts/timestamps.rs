@@ -195,6 +195,11 @@ impl Convert {
             DataType::Timestamp(unit, _) => {
                 typed_values(values.try_unary::<_, Int64Type, _>(|value| ticks(time(value)?, *unit))?, to)
             }
+            DataType::Date32 if unmoved => {
+                let per_day = (DAY / tick(from)) as i64;
+                let day = |value: i64| i32::try_from(value.div_euclid(per_day)).map_err(|_| out_of_range());
+                Ok(Arc::new(values.try_unary::<_, Date32Type, _>(day)?))
+            }
             DataType::Date32 => {
                 let day = |value| i32::try_from(time(value)?.div_euclid(DAY)).map_err(|_| out_of_range());
                 Ok(Arc::new(values.try_unary::<_, Date32Type, _>(day)?))
