@@ -36,13 +36,13 @@ pub(crate) enum Command {
     Scheduler(CliFlags),
     /// Run a scheduler's tasks
     Worker(CliFlags),
-    /// Write a running manager's catalog to a new file
+    /// Copy a running server to a new file, or with --manager a deployment's catalog
     Backup {
         file: PathBuf,
         #[command(flatten)]
         flags: CliFlags,
     },
-    /// Make the catalog of a new data directory from such a file
+    /// Make a new data directory from such a file
     Restore {
         file: PathBuf,
         #[command(flatten)]
@@ -72,8 +72,8 @@ fn flags_of(command: &str) -> Vec<&'static str> {
         "executor" => [&engine[..], &member, &upkeep].concat(),
         "scheduler" => vec!["listen"],
         "worker" => vec!["scheduler", "listen", "http", "data_dir", "memory_limit"],
-        "backup" => vec!["manager", "manager_ca"],
-        "restore" => vec!["data_dir"],
+        "backup" => vec!["http", "tls_cert", "manager", "manager_ca"],
+        "restore" => vec!["data_dir", "warehouse"],
         _ => [&engine[..], &sql, &upkeep].concat(),
     }
 }

@@ -20,7 +20,7 @@ pub(crate) struct ServerOptions {
     pub(crate) is_demo: bool,
 }
 
-fn variable(name: &str) -> Result<Option<String>> {
+pub(crate) fn variable(name: &str) -> Result<Option<String>> {
     let text = |value: std::ffi::OsString| value.into_string().ok().filter(|it| !it.is_empty());
     std::env::var_os(name)
         .map(|value| text(value).ok_or_else(|| invalid(format!("{name} is empty, or not UTF-8"))))

@@ -1,6 +1,6 @@
 //! The state that all sessions of a process share, and how it is opened and stopped.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -22,10 +22,10 @@ use crate::catalog::OpenCatalog;
 use crate::deployment::{DeploymentMember, hold_bucket, identity_of, location_of};
 use crate::observe::QueryLog;
 use crate::query::PlanCache;
-use crate::session::{AdmissionQueues, Connections};
+use crate::session::{AdmissionQueues, Connections, LockWaits};
 use crate::{DirectoryLocks, manager_error};
 
-const CATALOG: &str = "catalog";
+pub(crate) const CATALOG: &str = "catalog";
 
 /// The role of this process in a deployment.
 #[derive(Clone)]
@@ -82,6 +82,9 @@ pub struct Engine {
     pub(crate) adviser: crate::observe::Adviser,
     pub(crate) connections: Connections,
     pub(crate) admission_queues: AdmissionQueues,
+    pub(crate) lock_waits: LockWaits,
+    /// Held through a backup.
+    pub(crate) backing_up: parking_lot::Mutex<()>,
     /// The DDL lock, held through each change to the catalog.
     pub(crate) ddl: Arc<tokio::sync::Mutex<()>>,
     pub(crate) conversions: Arc<tokio::sync::Mutex<()>>,
@@ -93,7 +96,7 @@ pub struct Engine {
     _locks: DirectoryLocks,
 }
 
-fn catalog_error(error: StoreError) -> SqlError {
+pub(crate) fn catalog_error(error: StoreError) -> SqlError {
     let state = match error {
         StoreError::Sled(_) => SqlState::IoError,
         StoreError::Record(_) => SqlState::DataCorrupted,
@@ -103,12 +106,6 @@ fn catalog_error(error: StoreError) -> SqlError {
     let hint = (state == SqlState::IoError)
         .then(|| "Check the disk and restart the server. A change may have been made even so.".into());
     SqlError { hint, ..state.error(error.to_string()) }
-}
-
-/// Restores a backup of the catalog into a new data directory.
-pub fn restore(data_dir: &Path, backup: &[u8]) -> Result<()> {
-    let mut locks = DirectoryLocks::default();
-    Manager::restore(&locks.data_directory(data_dir)?.join(CATALOG), backup, upgrade_format_1).map_err(catalog_error)
 }
 
 /// The catalog and the warehouse, as found before the rest of the engine is built.
@@ -210,6 +207,8 @@ impl Engine {
             adviser: Default::default(),
             connections: Connections::default(),
             admission_queues: AdmissionQueues::default(),
+            lock_waits: LockWaits::default(),
+            backing_up: Default::default(),
             ddl: Arc::default(),
             conversions: Arc::default(),
             tasks: TaskTracker::new(),
@@ -277,7 +276,7 @@ impl Engine {
         self.member().into_iter().for_each(|member| member.announce());
     }
 
-    /// Stores edits. Fails if the catalog has changed since `catalog` was read.
+    /// Stores edits. Fails if the catalog has changed since the one that `catalog` was made from.
     pub(crate) async fn store(&self, catalog: &Catalog, edits: Vec<Edit>) -> Result<Arc<Catalog>> {
         match (&self.catalog_handle, catalog.stamp) {
             (CatalogHandle::Member(member), stamp) => member.apply(stamp, edits).await,

@@ -20,12 +20,14 @@
 //! - `write`: INSERT, UPDATE, DELETE and COPY FROM.
 //! - `ddl`: changes to the catalog.
 //! - `catalog`: the opened tables, views and projections, and background compaction and vacuum.
+//! - `backup`: a consistent copy of a running server, and restoring one.
 //! - `auth`: passwords and privileges.
 //! - `jobs`: streaming queries and jobs, which `hopgate_streaming` runs.
 //! - `observe`: the query log, metrics, system tables and projection advice.
 //! - `deployment`: heartbeats, leases and locks, when several processes share a catalog and a warehouse.
 
 mod auth;
+mod backup;
 mod catalog;
 mod ddl;
 mod deployment;
@@ -37,8 +39,9 @@ mod session;
 mod write;
 
 pub use auth::Verifier;
+pub use backup::{check_backup, restore};
 pub use deployment::{DirectoryLocks, manager_error};
-pub use engine::{Engine, EngineConfig, ProcessRole, restore};
+pub use engine::{Engine, EngineConfig, ProcessRole};
 pub use observe::QueryHandle;
 pub use query::{ResultColumn, ResultStream};
 pub use session::{ClientWait, Description, Login, Outcome, Session, StatementWatch, TransactionState};

@@ -26,6 +26,9 @@ pub struct CatalogObject {
     /// The objects that this one depends on: those that its query reads, and the table that a job writes.
     pub reads: BTreeSet<Uuid>,
     pub body: ObjectBody,
+    /// The comment on each column, by its name. That on the object itself has the empty name.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub comments: BTreeMap<String, String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -59,7 +62,7 @@ impl ObjectBody {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TableRecord {
     pub columns: Vec<ColumnRecord>,
     pub watermark: Option<WatermarkRecord>,
@@ -70,6 +73,34 @@ pub struct TableRecord {
     pub options: BTreeMap<String, String>,
     /// The table's directory in the warehouse, if it is managed.
     pub location: Option<String>,
+    /// Whether the primary key refuses a duplicate, instead of replacing the older row.
+    #[serde(default)]
+    pub is_key_enforced: bool,
+    /// What has been said of some columns besides their declaration, by the names that they are stored under.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub traits: BTreeMap<String, ColumnTraitsRecord>,
+    /// The stored names of dropped columns, which files may still have.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub dropped_columns: Vec<String>,
+    /// The name that the table had before a rename, which the columns of projections over joins still bear.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub name_in_slices: Option<String>,
+    /// The table's part of the last transaction that spanned more than the table. A crash may have kept it from the log.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub prepared_commit: Option<String>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ColumnTraitsRecord {
+    /// The name that statements know the column by, if it has been renamed.
+    pub shown_name: Option<String>,
+    /// The expression of DEFAULT, and its dialect.
+    pub default: Option<(String, String)>,
+    /// For an identity column: its first value, its step, and whether it is generated always.
+    pub identity: Option<(i64, i64, bool)>,
+    /// Whether writes refuse NULL, although the files allow it.
+    pub is_required: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -99,7 +130,7 @@ pub struct WatermarkRecord {
     pub expression: String,
 }
 
-/// How many columns each table had when a query was defined, so that the query's names and `*` keep their meaning.
+/// How many columns each table, and each view that has gained some, had when a query was defined, so that the query's names and `*` keep their meaning.
 pub type Widths = BTreeMap<Uuid, usize>;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -135,6 +166,9 @@ pub struct ProjectionRecord {
     /// How many times a rebuild has been asked for.
     pub generation: u64,
     pub location: String,
+    /// The projection that has replaced this one, which is dropped once that is ready.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub successor: Option<Uuid>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -244,7 +278,7 @@ impl Catalog {
         schemas.chain(self.objects().cloned().map(Edit::Put)).chain(roles).collect()
     }
 
-    pub(crate) fn apply(&mut self, edit: Edit) {
+    pub fn apply(&mut self, edit: Edit) {
         match edit {
             Edit::AddSchema(schema) => _ = self.schemas.entry(schema).or_default(),
             Edit::RemoveSchema(schema) => drop(self.schemas.remove(&schema)),

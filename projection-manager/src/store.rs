@@ -145,6 +145,11 @@ impl Manager {
         }
     }
 
+    /// The text of a backup of `catalog`, as [`Self::restore`] takes it.
+    pub fn backup_of(catalog: Arc<Catalog>) -> Result<String, StoreError> {
+        Ok(serde_json::to_string(&Backup::of(catalog))?)
+    }
+
     pub fn catalog(&self) -> Arc<Catalog> {
         self.catalog.read().clone()
     }

@@ -1,5 +1,6 @@
 """What the Python clients' tests share. They find their server, which holds the fixture, through the PG* variables."""
 
+import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -60,6 +61,15 @@ READ_NUMBERS = "SELECT n FROM numbers ORDER BY n"
 THOUSAND = "SELECT i FROM (SELECT unnest(range(1000)) AS i) t ORDER BY i"
 ENDLESS = "WITH n AS (SELECT unnest(range(10000)) AS i) SELECT MAX(a.i + d.i) FROM n a, (SELECT b.i + c.i AS i FROM n b, n c) d"
 RUNNING = "SELECT COUNT(*) FROM pg_stat_activity WHERE state = 'active' AND query LIKE 'WITH n AS%'"
+
+
+def servers():
+    """The role and the port of Hopgate, and then of the Postgres whose port is the program's argument."""
+    return [("test", os.environ["PGPORT"]), ("tester", sys.argv[1])]
+
+
+def urls(scheme="postgresql"):
+    return [f"{scheme}://{role}@127.0.0.1:{port}/hopgate" for role, port in servers()]
 
 
 def same(actual, expected):

@@ -2,11 +2,12 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from uuid import UUID
 
 import psycopg
 from psycopg.pq import TransactionStatus
 from psycopg.types import TypeInfo
-from psycopg.types.json import Json
+from psycopg.types.json import Json, Jsonb
 from psycopg_pool import ConnectionPool
 
 from common import (
@@ -62,6 +63,24 @@ def types():
                 same(
                     value(connection, f"SELECT COUNT(*) FROM shop.orders WHERE {column} = ANY({mark})", [among]), count
                 )
+
+
+def uuids_and_json():
+    key = UUID("a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11")
+    with connect() as connection:
+        connection.execute("CREATE TEMPORARY TABLE documents (id uuid, body jsonb)")
+        connection.execute("INSERT INTO documents VALUES (%s, %s)", [key, Jsonb({"a": 1})])
+        same(value(connection, "SELECT COUNT(*) FROM documents WHERE id = ANY(%s)", [[str(key).upper()]]), 1)
+        for mark in ["%s", "%t", "%b"]:
+            for sql, parameters, expected in [
+                ("SELECT COUNT(*) FROM documents WHERE id = ANY(?)", [[key]], 1),
+                ("SELECT COUNT(*) FROM documents WHERE id <> ALL(?)", [[key]], 0),
+                ("SELECT ?", [key], key),
+                ("SELECT jsonb_build_object('j', ?)", [Jsonb([1])], {"j": [1]}),
+                ("SELECT ? || ?", [Jsonb({"a": 1}), Jsonb({"b": 1})], {"a": 1, "b": 1}),
+                ("SELECT ? - 'a'", [Jsonb({"a": 1})], {}),
+            ]:
+                same(value(connection, sql.replace("?", mark), parameters), expected)
 
 
 def prepared():
@@ -167,4 +186,4 @@ def pool():
         same(connections.get_stats().get("connections_lost", 0), 0)
 
 
-run(login, types, prepared, copy, transactions, cursors, cancel, pool)
+run(login, types, uuids_and_json, prepared, copy, transactions, cursors, cancel, pool)

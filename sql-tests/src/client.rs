@@ -33,9 +33,11 @@ pub struct Client {
 impl Client {
     /// `options` are the connection's, such as `-c TimeZone=Asia/Tokyo`.
     pub async fn connect(port: u16, options: &str) -> Result<Self, Error> {
-        let (driver, connection) =
-            Config::new().host("127.0.0.1").port(port).user("test").options(options).connect(NoTls).await?;
-        Ok(Self::over(driver, connection))
+        Self::connect_by(Config::new().host("127.0.0.1").port(port).user("test").options(options)).await
+    }
+
+    pub async fn connect_by(config: &Config) -> Result<Self, Error> {
+        config.connect(NoTls).await.map(|(driver, connection)| Self::over(driver, connection))
     }
 
     pub(crate) fn over<S>(driver: tokio_postgres::Client, mut connection: Connection<S, NoTlsStream>) -> Self

@@ -7,6 +7,9 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
+use hopgate_sql_tests::{Client, eventually};
+use tokio_postgres::Config;
+
 use crate::drivers::has;
 
 /// It is installed where only its owner may reach it, and has an option of its own for root.
@@ -67,6 +70,16 @@ impl Database {
             (&install, "--no-sync -E UTF8 --locale=C.UTF-8 -U tester DIRECTORY/data"),
             (&serve, &format!("-D DIRECTORY/data -k DIRECTORY -h 127.0.0.1 -p PORT -c fsync=off -c jit=off {options}")),
         )
+    }
+
+    /// Waits until Postgres serves, and connects to a new database.
+    pub(crate) async fn connect(&self, database: &str) -> Client {
+        let connect = async |database: &str| {
+            Client::connect_by(Config::new().host("127.0.0.1").port(self.port).user("tester").dbname(database)).await
+        };
+        eventually("Postgres serves", async || connect("postgres").await.is_ok()).await;
+        connect("postgres").await.unwrap().run(&format!("CREATE DATABASE {database}")).await;
+        connect(database).await.unwrap()
     }
 
     pub(crate) fn mariadb() -> Option<Self> {

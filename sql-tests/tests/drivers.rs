@@ -44,8 +44,13 @@ async fn passes(program: &str, options: &[&str], file: &str) {
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&[output.stdout, output.stderr].concat()));
 }
 
+/// The interpreter, if it has these modules.
+pub(crate) fn python_with(modules: &str) -> Option<Command> {
+    has(modules, Command::new("python3").args(["-c", &format!("import {modules}")])).then(|| Command::new("python3"))
+}
+
 async fn python(modules: &str, file: &str) {
-    if has(modules, Command::new("python3").args(["-c", &format!("import {modules}")])) {
+    if python_with(modules).is_some() {
         passes("python3", &["-B"], file).await;
     }
 }

@@ -1,4 +1,4 @@
-//! Clients insert consecutive integers while projections, a job, compaction and vacuum run, and things go wrong.
+//! Clients insert consecutive integers while projections, jobs, DDL, compaction and vacuum run, and things go wrong.
 //! `HOPGATE_FAULTS` says how many, and `HOPGATE_SEED` which.
 
 use std::collections::BTreeMap;
@@ -25,7 +25,8 @@ const TABLES: &str = "
     INSERT INTO numbers SELECT client, 1, NULL FROM UNNEST(ARRAY[0, 1, 2]) AS t(client);
     SET 'execution.runtime-mode' = 'streaming'; SET 'execution.checkpointing.interval' = '50 ms';
     SET 'pipeline.name' = 'count'; INSERT INTO counted SELECT client, COUNT(*), SUM(n) FROM numbers GROUP BY client;
-    SET 'pipeline.name' = 'copy'; INSERT INTO copied SELECT client, n FROM numbers; RESET ALL";
+    SET 'pipeline.name' = 'copy'; INSERT INTO copied SELECT client, n FROM numbers; RESET ALL;
+    CREATE TABLE swapped AS SELECT 0 AS n; CREATE TABLE changed AS SELECT 0 AS n0; CREATE TABLE swaps (n INT)";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Fault {
@@ -35,17 +36,20 @@ enum Fault {
     FailedCalls,
     SlowCalls,
     ClockJump,
+    /// A backup is taken under the writes, and another server is made of it.
+    Backup,
     DamagedProjection,
     DamagedTable,
 }
 
-const FAULTS: [Fault; 8] = [
+const FAULTS: [Fault; 9] = [
     Fault::Kill,
     Fault::PowerLoss,
     Fault::FullDisk,
     Fault::FailedCalls,
     Fault::SlowCalls,
     Fault::ClockJump,
+    Fault::Backup,
     Fault::DamagedProjection,
     Fault::DamagedTable,
 ];
@@ -65,6 +69,39 @@ async fn insert(connection: Client, client: usize, mut last: u64, is_over: &Atom
         last = next;
     }
     (last, last)
+}
+
+/// Commits transactions that replace a table, change another's columns and write to a third. Gives the number of the last
+/// that was acknowledged, and of the last that was sent.
+async fn swap(connection: Client, mut last: u64, is_over: &AtomicBool) -> (u64, u64) {
+    while !is_over.load(SeqCst) {
+        let next = last + 1;
+        let sql = format!("BEGIN; CREATE TABLE next AS SELECT n + 1 AS n FROM swapped; DROP TABLE swapped; ALTER TABLE next RENAME TO swapped;
+             ALTER TABLE changed ADD n{next} INT DEFAULT {next}, DROP n{last}; INSERT INTO swaps VALUES ({next}); COMMIT");
+        if connection.try_rows(&sql).await.is_err() {
+            return (last, next);
+        }
+        last = next;
+    }
+    (last, last)
+}
+
+/// How many of those transactions there have been. Each must be there whole or not at all.
+async fn swaps(client: &Client) -> u64 {
+    let count = client.run("SELECT * FROM swapped").await;
+    let others =
+        client.run(&format!("SELECT n{count}, * FROM changed; SELECT COUNT(*), COALESCE(MAX(n), 0) FROM swaps")).await;
+    assert_eq!(others, format!("{count} {count}\n{count} {count}"));
+    count.parse().unwrap()
+}
+
+async fn lasts(client: &Client) -> Vec<u64> {
+    client
+        .run("SELECT MAX(n) FROM numbers GROUP BY client ORDER BY client")
+        .await
+        .lines()
+        .map(|it| it.parse().unwrap())
+        .collect()
 }
 
 fn totals(lasts: &[u64], line: impl Fn(usize, u64, u64) -> String) -> String {
@@ -119,7 +156,9 @@ impl Trial {
         for (number, last) in self.lasts.iter().enumerate() {
             inserts.push(insert(self.server.connect().await, number, *last, &is_over));
         }
-        let view = self.random.u64(..);
+        let swapping = swap(self.server.connect().await, swaps(&client).await, &is_over);
+        let (view, backup) = (self.random.u64(..), tempfile::tempdir().unwrap());
+        let backup = backup.path().join("backup.tar");
         client.run(&format!("CREATE OR REPLACE VIEW latest AS SELECT '{view}'")).await;
         let strike = async {
             tokio::time::sleep(Duration::from_millis(self.random.u64(20..250))).await;
@@ -131,6 +170,7 @@ impl Trial {
                 Fault::ClockJump => {
                     self.disk.set_clock_ahead(self.random.i64(-1..2) * 10_i64.pow(self.random.u32(..9)))
                 }
+                Fault::Backup => assert_eq!(self.back_up(&backup).await, ""),
                 Fault::DamagedProjection | Fault::DamagedTable => {}
             }
             if (Fault::FullDisk..=Fault::ClockJump).contains(&fault) {
@@ -138,10 +178,12 @@ impl Trial {
             }
             is_over.store(true, SeqCst);
         };
-        let (sent, ()) = tokio::join!(futures::future::join_all(inserts), strike);
+        let (sent, swapped, ()) = tokio::join!(futures::future::join_all(inserts), swapping, strike);
         self.disk.set(Trouble::None);
         match fault {
             Fault::Kill => self.server.resume(),
+            // A transaction that the disk left half committed is completed at the next start.
+            Fault::FullDisk => self.server.restart(),
             // After a sync that has failed, nothing but a restart tells what the disk has.
             Fault::PowerLoss | Fault::FailedCalls => {
                 self.server.kill();
@@ -149,18 +191,31 @@ impl Trial {
                 self.server.resume();
             }
             _ => assert!(
-                fault == Fault::FullDisk || sent.iter().all(|(acknowledged, sent)| acknowledged == sent),
+                sent.iter().chain([&swapped]).all(|(acknowledged, sent)| acknowledged == sent),
                 "an insert has failed"
             ),
         }
         let client = self.server.connect().await;
         assert_eq!(client.run("SELECT * FROM latest").await, view.to_string());
-        let found = client.run("SELECT MAX(n) FROM numbers GROUP BY client ORDER BY client").await;
-        self.lasts = found.lines().map(|it| it.parse().unwrap()).collect();
+        if fault == Fault::Backup {
+            let copy = crate::backup::restored(&backup);
+            let client = copy.connect().await;
+            let found = lasts(&client).await;
+            assert!(
+                found.iter().zip(&self.lasts).all(|(found, before)| found >= before),
+                "{found:?} after {:?}",
+                self.lasts
+            );
+            assert!(swaps(&client).await <= swapped.0);
+            check(&client, &found).await;
+        }
+        self.lasts = lasts(&client).await;
         assert!(
             self.lasts.iter().zip(&sent).all(|(last, sent)| [sent.0, sent.1].contains(last)),
-            "{found} after {sent:?}"
+            "{:?} after {sent:?}",
+            self.lasts
         );
+        assert!([swapped.0, swapped.1].contains(&swaps(&client).await), "after {swapped:?}");
         if fault >= Fault::DamagedProjection {
             self.survive_damage(fault, client).await;
         }
@@ -201,14 +256,18 @@ impl Trial {
         self.server.resume();
     }
 
-    async fn check(&self) {
-        let client = self.server.connect().await;
-        client.run("ALTER PROJECTION totals REFRESH").await;
-        assert_eq!(exact(&client, TOTALS).await, all_totals(&self.lasts));
-        let counts = totals(&self.lasts, |client, n, sum| format!("{client} {n} {sum}"));
-        until(&client, "SELECT * FROM counted ORDER BY client", &counts).await;
-        until(&client, &TOTALS.replace("numbers", "copied"), &all_totals(&self.lasts)).await;
+    async fn back_up(&self, file: &Path) -> String {
+        let (address, file) = (self.server.http.clone(), file.to_owned());
+        tokio::task::spawn_blocking(move || crate::backup::back_up(&address, &file)).await.unwrap()
     }
+}
+
+async fn check(client: &Client, lasts: &[u64]) {
+    client.run("ALTER PROJECTION totals REFRESH").await;
+    assert_eq!(exact(client, TOTALS).await, all_totals(lasts));
+    let counts = totals(lasts, |client, n, sum| format!("{client} {n} {sum}"));
+    until(client, "SELECT * FROM counted ORDER BY client", &counts).await;
+    until(client, &TOTALS.replace("numbers", "copied"), &all_totals(lasts)).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -224,13 +283,14 @@ async fn nothing_acknowledged_is_lost_or_doubled() {
         lasts: vec![1; CLIENTS],
         found: BTreeMap::new(),
     };
-    let mut faults: Vec<_> = FAULTS.into_iter().cycle().take(setting("HOPGATE_FAULTS", 24)).collect();
+    let mut faults: Vec<_> = FAULTS.into_iter().cycle().take(setting("HOPGATE_FAULTS", 27)).collect();
     trial.random.shuffle(&mut faults);
     for (number, fault) in faults.into_iter().enumerate() {
         println!("{number}: {fault:?} at {:?}", trial.lasts);
         trial.suffer(fault).await;
-        trial.check().await;
+        check(&trial.server.connect().await, &trial.lasts).await;
     }
+    assert!(swaps(&trial.server.connect().await).await > 9);
     println!("damage was told of {:?}", trial.found);
     assert!(trial.lasts.iter().all(|last| *last > 24), "{:?}", trial.lasts);
 }

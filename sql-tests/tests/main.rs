@@ -4,6 +4,7 @@
 
 mod advice;
 mod background;
+mod backup;
 mod ballista;
 mod broker;
 mod catalogs;
@@ -33,6 +34,7 @@ mod formats;
 mod fuzz;
 mod housekeeping;
 mod hudi;
+mod isolation;
 mod jobs;
 mod judge;
 mod kafka;
@@ -55,9 +57,12 @@ mod retention;
 mod revocation;
 mod roll_ups;
 mod s3;
+mod schema_changes;
+mod scripts;
 mod slt;
 mod stars;
 mod stores;
+mod tools;
 mod transactions;
 mod tuning;
 mod updates;

@@ -42,10 +42,21 @@ impl BackgroundTasks {
         parsed: Parsed,
         shared: &ServerContext,
     ) -> Result<Arc<BackgroundTask>> {
-        use Statement::{Catalog, Define, Explain, ExplainInsert, Inspect, Query, Show, Write};
+        use Statement::{
+            Catalog, CreateTableAs, Define, Explain, ExplainInsert, Inspect, Needless, Query, Show, Write,
+        };
         if !matches!(
             parsed.statement,
-            Query(_) | Catalog(_) | Explain(..) | ExplainInsert(_) | Inspect(..) | Show(_) | Write(_) | Define(_)
+            Query(_)
+                | Catalog(_)
+                | Explain(..)
+                | ExplainInsert(_)
+                | Inspect(..)
+                | Show(_)
+                | Write(_)
+                | Define(_)
+                | CreateTableAs(_)
+                | Needless { .. }
         ) {
             return Err(SqlError::unsupported("a statement that needs a connection, in the background,").with_hint(
                 "Give settings as \"settings\", and run COPY and transactions over the Postgres protocol.",
@@ -115,5 +126,6 @@ async fn run(
         return session.settle(std::future::pending()).await.map(|()| (Vec::new(), None));
     };
     let spool = watch.over(Spool::write(&mut rows, &session.settings().zone, directory), std::future::pending()).await;
-    Ok((rows.columns().into(), Some(spool.inspect_err(|error| rows.abandon(error))?)))
+    let spool = spool.inspect_err(|error| rows.abandon(error))?;
+    session.settle(std::future::pending()).await.map(|()| (rows.columns().into(), Some(spool)))
 }

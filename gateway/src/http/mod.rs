@@ -4,6 +4,7 @@
 //! statements in the background, `projections` serves the manager's routes, and `console` serves the web console.
 
 mod background;
+mod backup;
 mod console;
 mod guard;
 mod projections;
@@ -64,6 +65,7 @@ struct Api;
 fn router(shared: &ServerContext) -> Router {
     let api = hopgate_manager::router()
         .merge(queries::router())
+        .merge(backup::router())
         .routes(routes!(list_tables))
         .routes(routes!(list_jobs))
         .routes(routes!(list_connections))

@@ -49,7 +49,8 @@ impl Projections for Caller {
         let name = parse_name(&spelt).map_err(|error| {
             problem(SqlError { message: format!("\"{spelt}\" is no valid name: {error}"), ..error })
         })?;
-        self.define(DdlStatement::CreateProjection { name, sql, options, if_not_exists: false }).await?;
+        self.define(DdlStatement::CreateProjection { name, sql, options, if_not_exists: false, or_replace: false })
+            .await?;
         self.get(&spelt).await
     }
 

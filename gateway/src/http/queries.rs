@@ -121,11 +121,12 @@ async fn start_query(
     body: Result<Json<NewQuery>, JsonRejection>,
 ) -> Result<impl IntoResponse, Problem> {
     let NewQuery { sql, settings } = body?.0;
-    let Ok([parsed]) = <[_; 1]>::try_from(crate::wire::read(&sql).map_err(problem)?) else {
+    let session = caller.session_with(settings.into_iter().collect())?;
+    let statements = crate::wire::read(&sql).inspect_err(|error| session.refuse(&sql, error));
+    let Ok([parsed]) = <[_; 1]>::try_from(statements.map_err(problem)?) else {
         return Err(problem(SqlState::SyntaxError.error("expected one statement")));
     };
-    let task =
-        tasks.submit(caller.session_with(settings.into_iter().collect())?, parsed, &caller.shared).map_err(problem)?;
+    let task = tasks.submit(session, parsed, &caller.shared).map_err(problem)?;
     let (query, status) = find(&caller.session()?, &tasks, task.query.id())?;
     Ok((StatusCode::ACCEPTED, [(header::LOCATION, format!("/api/v1/queries/{}", query.id()))], Json(status)))
 }

@@ -18,14 +18,15 @@ use super::{DAYS_TO_2000, MICROS_TO_2000};
 type WireValues<'a> = [Option<Cow<'a, [u8]>>];
 
 /// Decodes a parameter to its wire type.
-/// JSON is the exception: it is converted to the expected type, such as ROW or MAP.
+/// JSON and UUIDs are converted to the expected type, which for JSON may be ROW or MAP.
 pub(crate) fn decode(
     bytes: Option<&[u8]>,
     parameter: &ResultColumn,
     is_binary: bool,
     zone: &Zone,
 ) -> Result<ScalarValue> {
-    let target = (parameter.pg_type == Scalar::Json.into()).then_some(&parameter.data_type);
+    let is_converted = matches!(parameter.pg_type.scalar, Scalar::Json | Scalar::Jsonb | Scalar::Uuid);
+    let target = is_converted.then_some(&parameter.data_type);
     let array = WireDecoder { is_binary, zone }.column(&[bytes.map(Cow::from)], parameter.pg_type, target)?;
     Ok(ScalarValue::try_from_array(&array, 0)?)
 }

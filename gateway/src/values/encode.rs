@@ -175,6 +175,12 @@ impl WireEncoder {
             Scalar::Int8 => out.put_i64(self.value::<Int64Type>(row)),
             Scalar::Float4 => out.put_f32(self.value::<Float32Type>(row)),
             Scalar::Float8 => out.put_f64(self.value::<Float64Type>(row)),
+            Scalar::Uuid => out.put_slice(&hopgate_types::parse_uuid(self.array.as_string::<i32>().value(row))?),
+            Scalar::Jsonb => {
+                // The version of the binary format.
+                out.put_u8(1);
+                self.text(row, out)?;
+            }
             Scalar::Oid => out.put_u32(self.value::<Int64Type>(row) as u32),
             Scalar::Char => out.put_u8(self.array.as_string::<i32>().value(row).bytes().next().unwrap_or(0)),
             Scalar::Numeric => numeric(self.array.as_string::<i32>().value(row), out),

@@ -22,9 +22,13 @@ impl WireEncoder {
     fn scalar(&self, text: String) -> JsonShape<'_, Self> {
         match self.kind.scalar {
             Scalar::Bool => JsonShape::Bare(if text == "t" { "true" } else { "false" }.into()),
-            Scalar::Int2 | Scalar::Int4 | Scalar::Int8 | Scalar::Oid | Scalar::Numeric | Scalar::Json => {
-                JsonShape::Bare(text.into())
-            }
+            Scalar::Int2
+            | Scalar::Int4
+            | Scalar::Int8
+            | Scalar::Oid
+            | Scalar::Numeric
+            | Scalar::Json
+            | Scalar::Jsonb => JsonShape::Bare(text.into()),
             // JSON has no number for NaN or an infinity.
             Scalar::Float4 | Scalar::Float8 if text.ends_with(|it: char| it.is_ascii_digit()) => {
                 JsonShape::Bare(text.into())

@@ -151,7 +151,7 @@ impl Connection<'_> {
     }
 
     async fn simple(&mut self, sql: &str) -> Result<(), Failure> {
-        let statements = read(sql)?;
+        let statements = read(sql).inspect_err(|error| self.session.refuse(sql, error))?;
         if statements.is_empty() {
             self.channel.send(EmptyQueryResponse::new())?;
         }

@@ -101,7 +101,7 @@ impl Connection<'_> {
         match request {
             Request::Parse(message) => {
                 // Ignore a failure here. Running the statement reports it, unless the statement is ROLLBACK.
-                let _ = self.session.engine().catch_up().await;
+                let _ = self.session.catch_up().await;
                 self.parse(message)
             }
             Request::Bind(message) => self.bind(message),
@@ -143,7 +143,7 @@ impl Connection<'_> {
                 "prepared statements",
             )?;
         }
-        let mut statements = read(&message.query)?;
+        let mut statements = read(&message.query).inspect_err(|error| self.session.refuse(&message.query, error))?;
         let parsed = statements.pop();
         if !statements.is_empty() {
             return Err(SqlState::SyntaxError
@@ -154,7 +154,8 @@ impl Connection<'_> {
         let mut description = self
             .session
             .watch()
-            .during(|| parsed.as_ref().map(|it| self.session.describe(&it.statement, &declared)).transpose())?
+            .during(|| parsed.as_ref().map(|it| self.session.describe(&it.statement, &declared)).transpose())
+            .inspect_err(|error| self.session.refuse(&message.query, error))?
             .unwrap_or_default();
         if let Some(Parsed { statement: Statement::Fetch { name, .. }, .. }) = &parsed {
             description.columns = Some(self.cursors.get(name)?.rows.columns().into());

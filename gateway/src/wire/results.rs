@@ -96,6 +96,8 @@ impl Connection<'_> {
         limit: Option<u64>,
         watch: &StatementWatch,
     ) -> Result<Option<String>, Failure> {
+        let tag =
+            if let PortalProgress::Sending(cursor) = progress { cursor.rows.tag().map(String::from) } else { None };
         let (command, sent, is_all) = match progress {
             PortalProgress::Done(tag) => return Ok(Some(tag.clone())),
             PortalProgress::Sending(cursor) => ("SELECT", self.send_rows(cursor, formats, limit, watch).await?, false),
@@ -109,7 +111,7 @@ impl Connection<'_> {
             return Ok(None);
         }
         *progress = PortalProgress::Done(format!("{command} 0"));
-        Ok(Some(format!("{command} {sent}")))
+        Ok(Some(tag.unwrap_or_else(|| format!("{command} {sent}"))))
     }
 
     /// The index of the next row in the cursor's current batch. It flushes output and fetches a batch as needed.

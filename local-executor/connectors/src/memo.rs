@@ -8,8 +8,6 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use uuid::Uuid;
 
-const DIRECTORY: &str = "_hopgate.memos";
-
 #[derive(Debug, Clone)]
 pub struct ConnectorMemo {
     directory: Location,
@@ -17,8 +15,11 @@ pub struct ConnectorMemo {
 }
 
 impl ConnectorMemo {
+    /// Where in the warehouse they are.
+    pub const DIRECTORY: &str = "_hopgate.memos";
+
     pub fn new(warehouse: &Location, table: Uuid) -> Self {
-        Self { directory: warehouse.join(DIRECTORY), table }
+        Self { directory: warehouse.join(Self::DIRECTORY), table }
     }
 
     /// The stored answer to `question`. If there is none, `ask` is called, and the first process to store one wins. It
@@ -45,7 +46,7 @@ impl ConnectorMemo {
 
     /// Removes the memos of tables that no longer exist, once those memos are an hour old. It blocks.
     pub fn sweep(warehouse: &Location, exists: impl Fn(Uuid) -> bool) -> Result<()> {
-        let directory = warehouse.join(DIRECTORY);
+        let directory = warehouse.join(Self::DIRECTORY);
         // On disk, the directory is there only once it is needed.
         for (name, written) in directory.entries().unwrap_or_default() {
             let table = name.split('.').next().and_then(|id| id.parse().ok());

@@ -17,6 +17,8 @@ pub(crate) const DATABASE: i64 = 5;
 /// Added to a table's OID, this gives the OID of its key's index. [`CONSTRAINT`] gives that of the key's constraint.
 pub(crate) const INDEX: i64 = 1;
 pub(crate) const CONSTRAINT: i64 = 2;
+/// Added to a view's OID, this gives the OID of the rule that holds its query.
+pub(crate) const RULE: i64 = 3;
 const FIRST_FUNCTION: i64 = 5000;
 
 pub(crate) struct Directory {
@@ -106,7 +108,10 @@ impl CatalogRun<'_> {
     }
 
     fn find(&self, schema: Option<String>, name: &str) -> Option<i64> {
-        let path = schema.map_or_else(|| [vec!["pg_catalog".into()], self.path()].concat(), |schema| vec![schema]);
+        let path = schema.map_or_else(
+            || [vec![Name::TEMPORARY_SCHEMA.into(), "pg_catalog".into()], self.path()].concat(),
+            |schema| vec![schema],
+        );
         path.into_iter().find_map(|schema| self.directory().by_name.get(&Name::new(schema, name)).copied())
     }
 

@@ -107,6 +107,9 @@ impl PgType {
             DataType::Timestamp(_, None) => Scalar::Timestamp,
             DataType::Timestamp(_, Some(_)) => Scalar::Timestamptz,
             DataType::Interval(_) | DataType::Duration(_) => Scalar::Interval,
+            &hopgate_types::JSON => Scalar::Json,
+            &hopgate_types::JSONB => Scalar::Jsonb,
+            &hopgate_types::UUID => Scalar::Uuid,
             DataType::Dictionary(_, values) => return Self::of(values),
             DataType::List(item) | DataType::LargeList(item) | DataType::FixedSizeList(item, _)
                 if !item.data_type().is_nested() =>
@@ -214,6 +217,17 @@ impl PgType {
             Scalar::Interval => DataType::Interval(IntervalUnit::MonthDayNano),
             Scalar::Numeric => NUMERIC,
             _ => DataType::Utf8,
+        };
+        if self.is_array { DataType::new_list(scalar, true) } else { scalar }
+    }
+
+    /// The type of a parameter that is declared so. JSON and UUIDs travel as text, but must not compare as text.
+    pub fn parameter_type(self, zone: &Zone) -> DataType {
+        let scalar = match self.scalar {
+            Scalar::Json => hopgate_types::JSON,
+            Scalar::Jsonb => hopgate_types::JSONB,
+            Scalar::Uuid => hopgate_types::UUID,
+            _ => return self.data_type(zone),
         };
         if self.is_array { DataType::new_list(scalar, true) } else { scalar }
     }

@@ -1,9 +1,10 @@
 //! The view of the server from which the catalogs are built.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
 use datafusion::arrow::datatypes::Fields;
-use hopgate_sql::{Privilege, Settings};
+use hopgate_sql::{ColumnTraits, Privilege, Settings};
 use hopgate_types::time::Nanos;
 use hopgate_types::{Name, Result};
 
@@ -48,12 +49,17 @@ pub struct RelationInfo {
     pub rows: Option<u64>,
     pub bytes: u64,
     pub grants: Vec<(String, Privilege)>,
+    /// The comment on each column, by its name. That on the relation has the empty name.
+    pub comments: BTreeMap<String, String>,
+    pub traits: BTreeMap<String, ColumnTraits>,
+    /// The identities of the relations that a view or projection reads.
+    pub reads: Vec<u128>,
 }
 
 impl RelationInfo {
     /// Describes a relation that is built into the server.
     pub fn built_in(name: Name, kind: RelationKind) -> Self {
-        let (primary_key, grants) = (Vec::new(), Vec::new());
+        let (primary_key, grants, comments, traits, reads) = Default::default();
         Self {
             id: 0,
             name,
@@ -65,6 +71,9 @@ impl RelationInfo {
             rows: None,
             bytes: 0,
             grants,
+            comments,
+            traits,
+            reads,
         }
     }
 }

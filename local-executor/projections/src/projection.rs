@@ -105,7 +105,7 @@ pub struct ProjectionHealth {
 #[derive(Debug)]
 pub struct Projection {
     pub id: Uuid,
-    pub name: Name,
+    name: Mutex<Name>,
     pub definition: ProjectionDefinition,
     pub(crate) source: Storage,
     /// The dimensions' tables, in the order of the definition.
@@ -148,7 +148,7 @@ impl Projection {
         });
         let projection = Self {
             id,
-            name,
+            name: name.into(),
             source: storage_of(definition.table())?,
             dimensions: dimensions.collect::<Result<_>>()?,
             join: StarJoin::of_projection(&definition, id)?,
@@ -183,7 +183,7 @@ impl Projection {
             }
             // Slices without a position cannot be used. Upkeep replaces those that it can compute again.
             unusable => {
-                tracing::warn!(projection = %self.name, cause = ?unusable.err(), "the position is unusable; backfilling again");
+                tracing::warn!(projection = %self.name(), cause = ?unusable.err(), "the position is unusable; backfilling again");
                 Ok(false)
             }
         }
@@ -211,6 +211,14 @@ impl Projection {
     /// Lets the first backfill read one of these, if it is finer. This comes before upkeep starts.
     pub fn offer_sources<'a>(&self, others: impl Iterator<Item = &'a Arc<Self>>) {
         *self.others.lock() = others.filter(|it| it.id != self.id).map(Arc::downgrade).collect();
+    }
+
+    pub fn name(&self) -> Name {
+        self.name.lock().clone()
+    }
+
+    pub fn rename(&self, name: Name) {
+        *self.name.lock() = name;
     }
 
     pub fn dimensions(&self) -> &[Arc<Table>] {
@@ -256,11 +264,11 @@ impl Projection {
         match self.stopped.run_until_cancelled(served).await.flatten() {
             Some(None) => Ok(()),
             Some(Some(error)) => Err(SqlError {
-                message: format!("the upkeep of projection \"{}\" failed: {}", self.name, error.message),
+                message: format!("the upkeep of projection \"{}\" failed: {}", self.name(), error.message),
                 ..error
             }),
             None => Err(SqlState::ObjectNotInPrerequisiteState
-                .error(format!("projection \"{}\" was dropped or stopped", self.name))),
+                .error(format!("projection \"{}\" was dropped or stopped", self.name()))),
         }
     }
 

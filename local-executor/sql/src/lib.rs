@@ -18,13 +18,14 @@ pub use functions::{
     BuiltIn, Revisions, UserFunction, built_in_functions, is_processing_time, is_total_arithmetic, revisions_in,
 };
 pub use parse::{
-    AccessChange, CatalogQuery, ColumnDefinition, ColumnKind, DdlStatement, ExplainMode, FunctionDefinition, Grantable,
-    Hints, Inspection, JobChange, ObjectKind, OptionChanges, Parsed, PartitionSpec, Privilege, ProjectionChange, Query,
-    QueryFingerprint, QueryTemplate, RoleOption, Show, Spelling, Statement, TableChange, TableDefinition, WRITE_TARGET,
-    WatermarkDefinition, Write, WriteKind, expression_texts, folded, parse, parse_identifiers, parse_name, parse_query,
-    room_to_parse, upgrade_format_1,
+    AccessChange, CatalogQuery, ColumnDefault, ColumnDefinition, ColumnKind, ColumnTraits, DdlStatement, ExplainMode,
+    FunctionDefinition, Grantable, Hints, Inspection, JobChange, LikeMode, Merge, MergeAction, MergeClause, NewTable,
+    ObjectKind, OnConflict, OptionChanges, Parsed, PartitionSpec, Privilege, ProjectionChange, Query, QueryFingerprint,
+    QueryTemplate, RETURNED_ROWS, ReferenceChange, RoleOption, Show, Spelling, Statement, TableChange, TableDefinition,
+    TableFromQuery, TableLike, WRITE_TARGET, WRITES_ROW, WatermarkDefinition, Write, WriteKind, expression_texts,
+    folded, parse, parse_identifiers, parse_name, parse_query, rewrite_references, room_to_parse, upgrade_format_1,
 };
-pub use plan::{AsOfJoin, Planner, Relations, assign, depends_on_zone, is_repeatable};
+pub use plan::{AsOfJoin, Planner, Relations, assign, counting, depends_on_zone, is_repeatable};
 pub use rules::{
     ForgetOrderExec, SqlRules, Steadiness, analyze, analyze_open, analyze_stream, behind_barrier, can_stay_open,
     clock_under, impossible_windows, is_barrier, narrow_windows, optimize, reuse_functions, settle_types, steadiness,

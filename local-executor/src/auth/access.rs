@@ -116,6 +116,7 @@ impl<'a> RoleAccess<'a> {
         };
         self.is_admin
             || schema == system_tables::SCHEMA && matches!(privilege, Privilege::Usage | Privilege::Select)
+            || schema == Name::TEMPORARY_SCHEMA && Privilege::ON_SCHEMAS.contains(&privilege)
             || granted.any(gives)
     }
 
@@ -198,14 +199,17 @@ impl<'a> RoleAccess<'a> {
         }
     }
 
-    /// Resolves a name to the first schema of the search path that has such an object for which `fits` holds.
+    /// Resolves a name to the first schema that has such an object for which `fits` holds: the temporary one, and then
+    /// those of the search path.
     pub(crate) fn locate(
         &self,
         name: &PartialName,
         settings: &Settings,
         fits: impl Fn(&CatalogObject) -> bool,
     ) -> Name {
-        let mut candidates = settings.path().iter().map(|schema| name.resolve(schema));
+        let own = Some(Name::TEMPORARY_SCHEMA).filter(|it| self.objects.catalog.has_schema(it));
+        let mut candidates =
+            own.into_iter().chain(settings.path().iter().map(String::as_str)).map(|schema| name.resolve(schema));
         let found = candidates.find(|name| match self.objects.find(name) {
             Some(object) => self.holds_on_schema(Privilege::Usage, &name.schema) && fits(object),
             None => name.schema == system_tables::SCHEMA && system_tables::NAMES.contains(&name.name.as_str()),

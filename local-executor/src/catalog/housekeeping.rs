@@ -130,6 +130,11 @@ async fn round(engine: &Arc<Engine>, schedule: &mut HousekeepingSchedule, waitin
         if schedule.is_due(projection.id, HousekeepingTask::Sample, SAMPLE_EVERY) {
             projection.sample(now());
         }
+        if holds(projection.id)
+            && let Err(error) = engine.retire_if_replaced(&objects, projection.id).await
+        {
+            tracing::warn!(projection = %projection.name(), %error, "could not drop a replaced projection");
+        }
         if holds(projection.id) && schedule.is_due(projection.id, HousekeepingTask::Tidy, tidy_every) {
             tidy(engine, schedule, projection.id, projection.store(), grace).await;
         }

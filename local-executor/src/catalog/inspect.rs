@@ -66,7 +66,7 @@ impl Session {
         inspection: &Inspection,
         record: &QueryRecord,
     ) -> Result<RecordBatch> {
-        let objects = self.engine.objects();
+        let objects = self.objects();
         let access = RoleAccess::new(&objects, &self.settings.role);
         let object = access.find(name, &self.settings, Some(ObjectKind::Table))?;
         access.check(Privilege::Select, object)?;
@@ -75,11 +75,12 @@ impl Session {
             table.managed().ok_or_else(|| SqlError::unsupported("this statement on a table with a connector"))?;
         let (view, room) = (self.view(files).await?, self.engine.room_for_loads());
         let wrong = |what: &str| Err(SqlState::WrongObjectType.error(format!("table \"{name}\" is {what}")));
-        let columns = &table.definition.partitioned_by;
+        let shown = table.definition.as_shown()?;
+        let columns = &shown.partitioned_by;
         match inspection {
             Inspection::Partitions(_) if columns.is_empty() => wrong("not partitioned"),
             Inspection::Partitions(spec) => {
-                let selection = PartitionSelection::new(spec, columns, &table.schema, &name)?;
+                let selection = PartitionSelection::new(spec, columns, &*shown.stored_schema()?, &name)?;
                 let selected = partitions_of(&view, false).into_iter().filter(|it| selection.has(it));
                 names(&selected.map(|values| label(columns.iter().zip(values.iter()))).collect::<Vec<_>>())
             }

@@ -1,8 +1,9 @@
 //! Opens the objects of a catalog: all of them at the start, and later those that another process has changed.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
+use datafusion::logical_expr::LogicalPlan;
 use futures::StreamExt;
 use hopgate_manager::{Catalog, CatalogObject, JobRecord, ObjectBody, ProjectionRecord};
 use hopgate_projections::{Projection, ProjectionDefinition};
@@ -13,8 +14,9 @@ use hopgate_types::Result;
 use hopgate_types::time::Zone;
 use uuid::Uuid;
 
-use super::objects::{OpenCatalog, OpenObject, definition_of, desired_state_of, dialect_of, kind_of, name_of};
+use super::objects::{OpenCatalog, OpenObject, desired_state_of, dialect_of, kind_of, name_of};
 use super::open_table::OpenTable;
+use super::table_records::definition_of;
 use crate::Engine;
 use crate::query::RelationScope;
 
@@ -82,6 +84,9 @@ impl OpenCatalog {
         before: Option<(&CatalogObject, &OpenObject)>,
     ) -> Result<OpenObject> {
         let Some((old, opened)) = before else { return self.reopen(engine, object).await };
+        if let OpenObject::Projection(projection) = opened {
+            projection.rename(name_of(object));
+        }
         match (&old.body, &object.body, opened) {
             (was, is, _) if was == is => {}
             (ObjectBody::Job(was), ObjectBody::Job(is), _) if was.directory == is.directory => {}
@@ -95,6 +100,11 @@ impl OpenCatalog {
                 table.keep_memo(&engine.warehouse, object.id);
                 if let Some((files, layout)) = old.managed().zip(layout) {
                     files.show_layout(layout);
+                    if let Some(text) =
+                        is.prepared_commit.as_ref().filter(|_| is.prepared_commit != was.prepared_commit)
+                    {
+                        files.complete(text).await?;
+                    }
                     table.attach(files.clone())?;
                 }
                 old.external().zip(table.external()).into_iter().for_each(|(old, new)| old.become_like(new));
@@ -127,7 +137,11 @@ impl OpenCatalog {
                 let (mut table, layout) = OpenTable::check(definition_of(record))?;
                 table.keep_memo(&engine.warehouse, object.id);
                 if let Some((location, layout)) = record.location.as_ref().zip(layout) {
-                    table.attach(open(location, layout, table.cache_policy()).await?)?;
+                    let files = open(location, layout, table.cache_policy()).await?;
+                    if let Some(text) = &record.prepared_commit {
+                        files.complete(text).await?;
+                    }
+                    table.attach(files)?;
                 }
                 Ok(OpenObject::Table(Arc::new(table)))
             }
@@ -153,15 +167,24 @@ impl OpenCatalog {
         object: &CatalogObject,
         record: &ProjectionRecord,
     ) -> Result<ProjectionDefinition> {
+        let (plan, settings, _) = self.projection_query(engine, object, record)?;
+        ProjectionDefinition::new(plan, &settings)
+    }
+
+    /// A projection's query as a plan, with the settings that it is planned under and the objects that it reads.
+    pub(crate) fn projection_query(
+        &self,
+        engine: &Engine,
+        object: &CatalogObject,
+        record: &ProjectionRecord,
+    ) -> Result<(LogicalPlan, Settings, BTreeSet<Uuid>)> {
         let mut settings = Settings::default().of_definition(
             &record.default_schema,
             &record.other_schemas,
             dialect_of(&record.dialect),
         );
         settings.zone = Zone::parse(&record.time_zone)?;
-        ProjectionDefinition::new(
-            RelationScope::unchecked(engine, self).within(object).plan(&parse_query(&record.sql)?, &settings)?,
-            &settings,
-        )
+        let scope = RelationScope::unchecked(engine, self).within(object);
+        Ok((scope.plan(&parse_query(&record.sql)?, &settings)?, settings, scope.into_read()))
     }
 }

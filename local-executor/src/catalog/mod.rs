@@ -9,10 +9,12 @@ mod loading;
 mod objects;
 mod open_table;
 mod show;
+mod table_records;
+mod temporaries;
 
 pub(crate) use housekeeping::{resume_clock, run, sweep};
 pub(crate) use inspect::no_rows;
-pub(crate) use objects::{
-    OpenCatalog, OpenObject, desired_state_of, dialect_of, function_of, kind_of, name_of, record_of,
-};
+pub(crate) use objects::{OpenCatalog, OpenObject, desired_state_of, dialect_of, function_of, kind_of, name_of};
 pub(crate) use open_table::OpenTable;
+pub(crate) use table_records::{record_of, table_record};
+pub(crate) use temporaries::{Temporaries, is_temporary};

@@ -4,20 +4,16 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use hopgate_connectors::Storage;
-use hopgate_manager::{
-    Catalog, CatalogObject, ColumnRecord, FunctionRecord, JobRecord, ObjectBody, ProjectionRecord, TableRecord,
-    WatermarkRecord, Widths,
-};
+use hopgate_manager::{Catalog, CatalogObject, FunctionRecord, JobRecord, ObjectBody, ProjectionRecord, Widths};
 use hopgate_projections::{DesiredState, Projection, ProjectionOptions};
-use hopgate_sql::{
-    ColumnDefinition, ColumnKind, FunctionDefinition, ObjectKind, Query, TableDefinition, UserFunction,
-    WatermarkDefinition,
-};
+use hopgate_sql::{FunctionDefinition, ObjectKind, Query, UserFunction};
 use hopgate_streaming::Job;
+use hopgate_tables::Table;
 use hopgate_types::{Dialect, Name, Result, SqlError, SqlState};
 use uuid::Uuid;
 
 use super::open_table::OpenTable;
+use super::temporaries::is_temporary;
 
 /// An immutable version of the catalog, with the runtime object behind each record. A statement keeps one throughout.
 #[derive(Debug, Clone, Default)]
@@ -77,6 +73,7 @@ impl OpenCatalog {
                     ObjectBody::Projection(_) => {
                         "Run ALTER PROJECTION … REBUILD, or remove the cause and restart the server."
                     }
+                    _ if is_temporary(object) => "Drop it, and create it again.",
                     _ => "Remove the cause and restart the server, or drop it.",
                 })),
             None => Err(SqlError::internal(format!("\"{}\" is in the catalog but not open", name_of(object)))),
@@ -88,6 +85,14 @@ impl OpenCatalog {
             Ok(OpenObject::Table(table)) => Some(table),
             _ => None,
         }
+    }
+
+    /// The table that has these files.
+    pub(crate) fn id_of(&self, files: &Arc<Table>) -> Option<Uuid> {
+        self.opened
+            .keys()
+            .copied()
+            .find(|id| self.table(*id).and_then(|it| it.managed()).is_some_and(|it| Arc::ptr_eq(it, files)))
     }
 
     pub(crate) fn widths(&self, of: &BTreeSet<Uuid>) -> Widths {
@@ -156,47 +161,4 @@ pub(crate) fn dialect_of(stored: &str) -> Dialect {
 pub(crate) fn function_of(record: &FunctionRecord) -> FunctionDefinition {
     let FunctionRecord { parameters, returns, body, is_volatile, .. } = record.clone();
     FunctionDefinition { parameters, returns, body, is_volatile, dialect: dialect_of(&record.dialect) }
-}
-
-pub(crate) fn definition_of(record: &TableRecord) -> TableDefinition {
-    let columns = record.columns.iter().cloned().map(|column| match column {
-        ColumnRecord::Stored { name, data_type, nullable, metadata, spellings } => {
-            ColumnDefinition { name, spellings, kind: ColumnKind::Stored { data_type, nullable, metadata } }
-        }
-        ColumnRecord::Computed { name, expression, dialect } => ColumnDefinition {
-            name,
-            spellings: Vec::new(),
-            kind: ColumnKind::Computed { expression, dialect: dialect_of(&dialect) },
-        },
-    });
-    let watermark =
-        record.watermark.clone().map(|it| WatermarkDefinition { column: it.column, expression: it.expression });
-    TableDefinition {
-        columns: columns.collect(),
-        watermark,
-        primary_key: record.primary_key.clone(),
-        partitioned_by: record.partitioned_by.clone(),
-        options: record.options.clone(),
-    }
-}
-
-pub(crate) fn record_of(definition: &TableDefinition, location: Option<String>) -> TableRecord {
-    let columns = definition.columns.iter().cloned().map(|ColumnDefinition { name, spellings, kind }| match kind {
-        ColumnKind::Stored { data_type, nullable, metadata } => {
-            ColumnRecord::Stored { name, data_type, nullable, metadata, spellings }
-        }
-        ColumnKind::Computed { expression, dialect } => {
-            ColumnRecord::Computed { name, expression, dialect: dialect.name().into() }
-        }
-    });
-    let watermark =
-        definition.watermark.clone().map(|it| WatermarkRecord { column: it.column, expression: it.expression });
-    TableRecord {
-        columns: columns.collect(),
-        watermark,
-        primary_key: definition.primary_key.clone(),
-        partitioned_by: definition.partitioned_by.clone(),
-        options: definition.options.clone(),
-        location,
-    }
 }

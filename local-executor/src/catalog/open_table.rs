@@ -1,20 +1,21 @@
 //! A table of the catalog, with its definition checked and its storage at hand.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use datafusion::arrow::datatypes::{DataType, SchemaRef};
+use datafusion::arrow::datatypes::{DataType, FieldRef, SchemaRef};
 use datafusion::common::DFSchema;
 use datafusion::logical_expr::ExprSchemable;
 use hopgate_connectors::{ConnectorMemo, ExternalTable, Storage};
 use hopgate_formats::CONNECTOR;
 use hopgate_projections::Retention;
-use hopgate_sql::{ColumnKind, TableDefinition};
+use hopgate_sql::{ColumnDefault, ColumnDefinition, ColumnKind, Settings, TableDefinition};
 use hopgate_tables::io::Location;
 use hopgate_tables::zipper::Zipper;
 use hopgate_tables::{CachePolicy, Table, TableLayout};
 use hopgate_types::time::{Nanos, Zone, parse_duration};
-use hopgate_types::{Result, SqlError, SqlState, check_options, without_marks};
+use hopgate_types::{JSON, JSONB, Result, SqlError, SqlState, UUID, check_options, map_leaves, without_marks};
 use uuid::Uuid;
 
 const ZIPPER_OPTIONS: [&str; 3] = ["layout", "zipper.key", "zipper.date-format"];
@@ -103,7 +104,8 @@ impl OpenTable {
             has_wall_time: false,
             history: Duration::ZERO,
         };
-        let TableDefinition { columns, watermark, primary_key, partitioned_by, options } = &table.definition;
+        table.check_columns(is_managed)?;
+        let TableDefinition { columns, watermark, primary_key, partitioned_by, options, .. } = &table.definition;
         if !is_managed {
             table.storage = Some(Storage::External(Arc::new(ExternalTable::new(&table.definition.resolved()?)?)));
             return Ok((table, None));
@@ -136,7 +138,71 @@ impl OpenTable {
         let time = time_columns.first().map(|clock| clock.expr.get_type(&columns)).transpose()?;
         table.has_wall_time = !matches!(time, Some(DataType::Timestamp(_, Some(_))));
         let layout = TableLayout::of_table(table.schema.clone(), time_columns, primary_key, partitioned_by)?;
+        let renamed: BTreeMap<_, _> = table
+            .definition
+            .columns
+            .iter()
+            .filter_map(|it| Some((it.name.clone(), it.traits.shown_name.clone()?)))
+            .collect();
+        // Once Delta maps columns, it must go on doing so.
+        let is_mapped = !renamed.is_empty() || !table.definition.dropped_columns.is_empty();
+        let layout = if is_mapped { layout.renaming(&renamed)? } else { layout };
         Ok((table, Some(layout)))
+    }
+
+    /// Checks the defaults, and refuses what only a managed table can have.
+    fn check_columns(&self, is_managed: bool) -> Result<()> {
+        if !is_managed && self.definition.is_key_enforced {
+            return Err(SqlError::unsupported("an enforced PRIMARY KEY on a table with a connector")
+                .with_hint("Add NOT ENFORCED."));
+        }
+        for (column, field) in self.stored_columns() {
+            let refused =
+                |what: &str| Err(SqlError::unsupported(format!("{what}, as in column \"{}\",", column.shown_name())));
+            let has = |leaf: &DataType| {
+                map_leaves(field.data_type(), &|it| if it == leaf { DataType::Null } else { it.clone() })
+                    != *field.data_type()
+            };
+            if !is_managed && [JSON, JSONB, UUID].iter().any(has) {
+                return refused("json, jsonb or uuid in a table with a connector");
+            } else if field.data_type().is_nested() && has(&UUID) {
+                return refused("a uuid within an ARRAY, a ROW or a MAP");
+            }
+            match &column.traits.default {
+                Some(ColumnDefault::Identity { .. }) if !is_managed || !field.data_type().is_integer() => {
+                    return refused("an identity that is not an integer of a managed table");
+                }
+                Some(default) => drop(default.plan(field, Arc::default, &Settings::default())?),
+                None => {}
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn stored_columns(&self) -> impl Iterator<Item = (&ColumnDefinition, &FieldRef)> {
+        self.definition
+            .columns
+            .iter()
+            .filter(|it| matches!(it.kind, ColumnKind::Stored { .. }))
+            .zip(self.schema.fields())
+    }
+
+    /// Whether writes refuse NULL in the column that is stored under this name.
+    pub(crate) fn requires(&self, stored: &str) -> bool {
+        self.stored_columns()
+            .any(|(column, field)| column.name == stored && (column.traits.is_required || !field.is_nullable()))
+    }
+
+    /// Whether rows that were right for the columns of `old` may be wrong for these.
+    pub(crate) fn demands_more_than(&self, old: &Self) -> bool {
+        !std::ptr::eq(self, old)
+            && self.stored_columns().any(|(column, field)| {
+                self.requires(&column.name) && !old.requires(&column.name)
+                    || old
+                        .schema
+                        .field_with_name(&column.name)
+                        .map_or(column.traits.default.is_some(), |it| it.data_type() != field.data_type())
+            })
     }
 
     fn zipper_layout(&self) -> Result<Arc<TableLayout>> {

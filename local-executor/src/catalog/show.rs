@@ -5,10 +5,11 @@ use datafusion::arrow::datatypes::DataType::{Boolean, Utf8};
 use hopgate_formats::CONNECTOR;
 use hopgate_manager::{CatalogObject, ObjectBody};
 use hopgate_pg_catalog::is_catalog;
-use hopgate_sql::{ColumnKind, ObjectKind, Privilege, Show, TableDefinition, built_in_functions};
+use hopgate_sql::{ColumnDefault, ColumnKind, ObjectKind, Privilege, Show, TableDefinition, built_in_functions};
 use hopgate_types::{OptionMap, PartialName, Result, portable_name, quote, shown_option, type_name, without_marks};
 
-use super::objects::{OpenCatalog, definition_of, kind_of};
+use super::objects::{OpenCatalog, kind_of};
+use super::table_records::definition_of;
 use crate::Session;
 use crate::auth::RoleAccess;
 use crate::observe::system_tables;
@@ -54,7 +55,7 @@ fn creation(object: &CatalogObject) -> String {
                 it.body
             );
         }
-        ObjectBody::Table(record) => definition_of(record),
+        ObjectBody::Table(record) => definition_of(record).as_shown().unwrap_or_else(|_| definition_of(record)),
     };
     let columns = table.columns.iter().map(|column| match &column.kind {
         ColumnKind::Stored { data_type, nullable, metadata } => {
@@ -63,14 +64,25 @@ fn creation(object: &CatalogObject) -> String {
             let declared = format!("{} {}", quote(&column.name), portable_name(data_type));
             // The original case of names matters only with a connector, which shows them to other programs.
             let spellings = if table.options.contains_key(CONNECTOR) { &column.spellings[..] } else { &[] };
-            format!("{}{}{origin}", with_declared_case(&declared, spellings), if *nullable { "" } else { " NOT NULL" })
+            let default = match &column.traits.default {
+                Some(ColumnDefault::Expression { sql, .. }) => format!(" DEFAULT {sql}"),
+                Some(ColumnDefault::Identity { start, step, is_always }) => format!(
+                    " GENERATED {} AS IDENTITY (START WITH {start} INCREMENT BY {step})",
+                    if *is_always { "ALWAYS" } else { "BY DEFAULT" }
+                ),
+                None => String::new(),
+            };
+            let required = if *nullable && !column.traits.is_required { "" } else { " NOT NULL" };
+            format!("{}{default}{required}{origin}", with_declared_case(&declared, spellings))
         }
         ColumnKind::Computed { expression, .. } => format!("{} AS {expression}", quote(&column.name)),
     });
     let watermark =
         table.watermark.iter().map(|it| format!("WATERMARK FOR {} AS {}", quote(&it.column), it.expression));
     let key: Vec<_> = table.primary_key.iter().map(|column| quote(column)).collect();
-    let key = (!key.is_empty()).then(|| format!("PRIMARY KEY ({}) NOT ENFORCED", key.join(", ")));
+    let key = (!key.is_empty()).then(|| {
+        format!("PRIMARY KEY ({}){}", key.join(", "), if table.is_key_enforced { "" } else { " NOT ENFORCED" })
+    });
     let parts: Vec<_> = columns.chain(watermark).chain(key).collect();
     let partitions: Vec<_> = table.partitioned_by.iter().map(|column| quote(column)).collect();
     let partitions =
@@ -80,7 +92,7 @@ fn creation(object: &CatalogObject) -> String {
 
 impl Session {
     pub(crate) fn show(&self, what: &Show) -> Result<RecordBatch> {
-        let objects = self.engine.objects();
+        let objects = self.objects();
         let access = RoleAccess::new(&objects, &self.settings.role);
         match what {
             Show::Setting(key) => self.settings.get(key).and_then(|(key, value)| list(key, &[value])),
@@ -120,7 +132,8 @@ impl Session {
                     return self.columns(&objects, given, None);
                 }
                 let object = seen(&access, access.require(&name, None)?)?;
-                self.columns(&objects, &name.into(), objects.table(object.id).map(|table| &table.definition))
+                let definition = objects.table(object.id).map(|table| table.definition.as_shown()).transpose()?;
+                self.columns(&objects, &name.into(), definition.as_ref())
             }
             Show::Create(kind, name) => {
                 list("result", &[&creation(seen(&access, access.find(name, &self.settings, Some(*kind))?)?)])

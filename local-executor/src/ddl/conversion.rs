@@ -4,15 +4,16 @@
 use std::sync::Arc;
 
 use hopgate_exec::spawn_blocking;
-use hopgate_manager::{CatalogObject, LockGuard, ObjectBody};
+use hopgate_manager::{CatalogObject, LockGuard, ObjectBody, TableRecord};
 use hopgate_tables::{CachePolicy, Table, TableLayout, Version};
 use hopgate_types::{Result, SqlError, SqlState};
 use tokio::sync::OwnedMutexGuard;
 use uuid::Uuid;
 
+use super::steps::ChangeMode;
 use super::{CatalogChange, location};
 use crate::Engine;
-use crate::catalog::{OpenObject, OpenTable, kind_of, name_of, record_of};
+use crate::catalog::{OpenObject, OpenTable, is_temporary, kind_of, name_of, record_of};
 
 /// The right to build a zipper table. An unfinished one looks dropped, so the sweep of dropped tables takes this too.
 pub(crate) type ConversionLock = (OwnedMutexGuard<()>, Option<LockGuard>);
@@ -71,6 +72,13 @@ impl CatalogChange {
             return Err(SqlError::unsupported("changing the layout, the key or the date format of a zipper table")
                 .with_hint("Create another table, and INSERT the rows into that."));
         };
+        if self.mode != ChangeMode::Immediate {
+            return Err(SqlState::ActiveSqlTransaction
+                .error("a conversion cannot be rolled back, so it cannot be part of a transaction")
+                .with_hint("Run it alone, with autocommit."));
+        } else if is_temporary(object) {
+            return Err(SqlError::unsupported("converting a temporary table"));
+        }
         let dependents = self.objects.catalog.dependents([object.id]);
         if let Some(other) =
             dependents.iter().find(|it| matches!(it.body, ObjectBody::Projection(_) | ObjectBody::Job(_)))
@@ -96,9 +104,13 @@ impl CatalogChange {
         // If a later step fails, the stored catalog may name either table. So both are kept, and the old one is sealed.
         converted.files = None;
         self.engine.shared(zipped, true).await?;
-        let body = ObjectBody::Table(record_of(&table.definition, Some(converted.location.clone())));
+        let rest = TableRecord { location: Some(converted.location.clone()), ..TableRecord::default() };
+        let (body, plain) = (ObjectBody::Table(record_of(&table.definition, rest)), plain.clone());
+        // The conversion lock is held until the catalog names the new files.
+        self.once_stored(move |_| {
+            plain.destroy();
+            drop(converted);
+        });
         self.put(CatalogObject { body, ..object.clone() }, OpenObject::Table(Arc::new(table)))
-            .await
-            .map(|()| plain.destroy())
     }
 }

@@ -3,13 +3,12 @@
 use hopgate_manager::{CatalogObject, FunctionRecord, ObjectBody};
 use hopgate_sql::{FunctionDefinition, ObjectKind, Planner, UserFunction};
 use hopgate_types::{Name, Result, SqlState};
-use uuid::Uuid;
 
 use super::CatalogChange;
 use crate::catalog::OpenObject;
 
 impl CatalogChange {
-    pub(super) async fn create_function(
+    pub(super) fn create_function(
         &mut self,
         name: Name,
         mut definition: FunctionDefinition,
@@ -46,8 +45,8 @@ impl CatalogChange {
         });
         let object = match replaced {
             Some(old) => CatalogObject { reads, body, ..CatalogObject::clone(&old) },
-            None => self.new_object(Uuid::new_v4(), name, reads, body),
+            None => self.new_object(self.memo.id_for(&name), name, reads, body),
         };
-        self.put(object, OpenObject::Function(function)).await
+        self.put(object, OpenObject::Function(function))
     }
 }

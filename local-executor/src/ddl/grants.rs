@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use hopgate_manager::{CatalogObject, Edit, ObjectBody, Privileges, Role};
 use hopgate_sql::{Grantable, ObjectKind, Privilege};
-use hopgate_types::{Notice, PartialName, Result, SqlState, quote};
+use hopgate_types::{Notice, PartialName, Result, SqlError, SqlState, quote};
 
 use super::CatalogChange;
 use crate::auth::RoleAccess;
-use crate::catalog::name_of;
+use crate::catalog::{is_temporary, name_of};
 
 fn change<K: Ord>(held: &mut BTreeMap<K, Privileges>, on: K, is_granted: bool, privileges: &[Privilege]) {
     let words = held.entry(on).or_default();
@@ -20,7 +20,7 @@ fn change<K: Ord>(held: &mut BTreeMap<K, Privileges>, on: K, is_granted: bool, p
 }
 
 impl CatalogChange {
-    pub(super) async fn grant(
+    pub(super) fn grant(
         &mut self,
         is_granted: bool,
         given: &[Privilege],
@@ -46,9 +46,9 @@ impl CatalogChange {
             objects.iter().for_each(|object| change(&mut role.on_objects, object.id, is_granted, &privileges));
             schemas.iter().for_each(|schema| change(&mut role.on_schemas, schema.clone(), is_granted, &privileges));
         }
-        self.commit(roles.iter().cloned().map(|role| Edit::PutRole(Arc::new(role))).collect(), None).await?;
+        self.stage(roles.iter().cloned().map(|role| Edit::PutRole(Arc::new(role))).collect())?;
 
-        let after = self.engine.objects();
+        let after = self.objects.clone();
         for role in &roles {
             let access = RoleAccess::new(&after, &role.name);
             let notice = if is_granted {
@@ -96,6 +96,9 @@ impl CatalogChange {
                 held.filter(|_| matches!(on, Grantable::TablesIn(_))).collect()
             }
         };
+        if objects.iter().any(|it| is_temporary(it)) {
+            return Err(SqlError::unsupported("a privilege on a temporary object"));
+        }
         if let Some(projection) = objects.iter().find(|object| is_projection(object)) {
             return Err(SqlState::WrongObjectType
                 .error(format!("projection \"{}\" has no privileges of its own", name_of(projection)))
@@ -104,12 +107,12 @@ impl CatalogChange {
         objects.into_iter().map(|object| access.check_owns(object).map(|()| object.clone())).collect()
     }
 
-    pub(super) async fn hand_over(&mut self, kind: ObjectKind, name: &PartialName, owner: String) -> Result<()> {
+    pub(super) fn hand_over(&mut self, kind: ObjectKind, name: &PartialName, owner: String) -> Result<()> {
         self.access().check_admin("change an owner")?;
         let object = CatalogObject {
             owner: self.role(&owner)?.name,
             ..CatalogObject::clone(self.access().find(name, &self.settings, Some(kind))?)
         };
-        self.commit(vec![Edit::Put(Arc::new(object))], None).await
+        self.stage(vec![Edit::Put(Arc::new(object))])
     }
 }

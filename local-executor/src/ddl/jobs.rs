@@ -15,20 +15,25 @@ use uuid::Uuid;
 use super::CatalogChange;
 use crate::Engine;
 use crate::auth::RoleAccess;
-use crate::catalog::OpenObject;
+use crate::catalog::{OpenObject, Temporaries};
 use crate::jobs::{PlannedJob, record_for};
 
 /// At this many jobs, a finished job with no name is dropped to make room for a new one.
 const MOST_JOBS: usize = 1000;
 
 impl Engine {
-    pub(crate) async fn create_job(self: &Arc<Self>, id: Uuid, write: Write, settings: &Settings) -> Result<()> {
-        self.change(settings, None, move |change| Box::pin(change.create_job(id, write.clone()))).await.map(drop)
+    pub(crate) async fn create_job(
+        self: &Arc<Self>,
+        id: Uuid,
+        write: Write,
+        session: (&Settings, &Temporaries),
+    ) -> Result<()> {
+        self.change(session, None, move |change| Box::pin(change.create_job(id, write.clone()))).await.map(drop)
     }
 
     /// Creates the state directory, on this machine, of a job that a gateway has recorded.
     pub(crate) async fn create_job_directory(self: &Arc<Self>, id: Uuid) -> Result<()> {
-        self.change(&Settings::default(), None, move |change| {
+        self.change((&Settings::default(), &Temporaries::default()), None, move |change| {
             Box::pin(async move {
                 let objects = change.objects.clone();
                 if let Some((object, record, _)) =
@@ -38,12 +43,10 @@ impl Engine {
                         JobRecord { is_homeless: false, directory: change.state_directory(id)?, ..record.clone() };
                     let job = change.engine.new_job(id, &record);
                     job.home().create()?;
-                    change
-                        .put(
-                            CatalogObject { body: ObjectBody::Job(record), ..CatalogObject::clone(object) },
-                            OpenObject::Job(job),
-                        )
-                        .await?;
+                    change.put(
+                        CatalogObject { body: ObjectBody::Job(record), ..CatalogObject::clone(object) },
+                        OpenObject::Job(job),
+                    )?;
                 }
                 Ok(())
             })
@@ -130,8 +133,7 @@ impl CatalogChange {
                     .error(format!("there are {MOST_JOBS} jobs already"))
                     .with_hint("Drop one.")
             };
-            self.remove(vec![spare.ok_or_else(full)?.0.clone()], None).await?;
-            self.objects = self.engine.objects();
+            self.remove(vec![spare.ok_or_else(full)?.0.clone()], None)?;
         }
         record.widths = self.objects.widths(&uses);
         let is_shared = self.engine.member().is_some();
@@ -139,21 +141,21 @@ impl CatalogChange {
         record.is_homeless = is_shared && !record.is_remote;
         record.directory = if record.is_remote { format!("j-{}", id.simple()) } else { self.state_directory(id)? };
         let job = self.engine.new_job(id, &record);
-        if !record.is_homeless {
-            job.home().create()?;
-        }
+        let is_homeless = record.is_homeless;
         self.put(
             self.new_object(id, Name::new("", &name), uses, ObjectBody::Job(record)),
             OpenObject::Job(job.clone()),
-        )
-        .await?;
+        )?;
+        if !is_homeless {
+            job.home().create()?;
+        }
         if !is_shared {
-            self.afterwards(job.start(plan, destination, None).map(|()| None));
+            self.afterwards(move || job.start(plan, destination, None).map(|()| None));
         }
         Ok(())
     }
 
-    pub(super) async fn change_job(&mut self, name: &str, change: JobChange) -> Result<()> {
+    pub(super) fn change_job(&mut self, name: &str, change: JobChange) -> Result<()> {
         let objects = self.objects.clone();
         let found =
             objects.jobs().find(|(it, ..)| (it.name == name || it.id.to_string() == name) && self.access().owns(it));
@@ -168,8 +170,8 @@ impl CatalogChange {
             block_in_place(async { self.engine.plan_job(&objects, record, &object.owner, within) })
         };
         match change {
-            JobChange::Drop { .. } => return self.remove(vec![object.clone()], None).await,
-            JobChange::Stop => return self.stop_job(object.id).await,
+            JobChange::Drop { .. } => return self.remove(vec![object.clone()], None),
+            JobChange::Stop => return self.stop_job(object.id),
             JobChange::Resume if is_running(&record, job) => {}
             JobChange::Resume => self.check_room_for_job(&object.owner).map(|()| record.stopped = false)?,
             JobChange::Settings(changes) => {
@@ -210,27 +212,30 @@ impl CatalogChange {
         self.put(
             CatalogObject { body: ObjectBody::Job(record), reads: uses, ..CatalogObject::clone(object) },
             OpenObject::Job(job.clone()),
-        )
-        .await?;
+        )?;
         match self.engine.member() {
             Some(_) if !old.is_homeless => self.tell_holder(object.id),
-            None if !is_stopped => self.afterwards(job.start(plan, destination, None).map(|()| None)),
+            None if !is_stopped => {
+                let job = job.clone();
+                self.afterwards(move || job.start(plan, destination, None).map(|()| None))
+            }
             _ => {}
         }
         Ok(())
     }
 
     /// Stops a job. The statement ends once the job has taken its last checkpoint.
-    pub(super) async fn stop_job(&mut self, id: Uuid) -> Result<()> {
-        let objects = self.engine.objects();
+    pub(super) fn stop_job(&mut self, id: Uuid) -> Result<()> {
+        let objects = self.objects.clone();
         let Some((object, record, job)) = objects.jobs().find(|it| it.0.id == id) else { return Ok(()) };
         let body = ObjectBody::Job(JobRecord { stopped: true, ..record.clone() });
-        self.put(CatalogObject { body, ..CatalogObject::clone(object) }, OpenObject::Job(job.clone())).await?;
-        let (stopped, job) = (job.stop(), job.clone());
-        self.afterwards(async move {
-            stopped.await;
-            let error = job.health().error.filter(|it| it.state == SqlState::LockNotAvailable)?;
-            Some(Notice { hint: error.hint, ..Notice::warning(error.message) })
+        self.put(CatalogObject { body, ..CatalogObject::clone(object) }, OpenObject::Job(job.clone()))?;
+        let job = job.clone();
+        self.afterwards(move || {
+            job.stop().map(move |()| {
+                let error = job.health().error.filter(|it| it.state == SqlState::LockNotAvailable)?;
+                Some(Notice { hint: error.hint, ..Notice::warning(error.message) })
+            })
         });
         // A job with no state directory has never run, and its lease holder may be waiting for this change to end.
         if !record.is_homeless {

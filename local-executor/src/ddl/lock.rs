@@ -13,8 +13,10 @@ use hopgate_sql::Settings;
 use hopgate_tables::{Table, TableLock};
 use hopgate_types::{Notice, Result, SqlError, SqlState};
 
-use super::CatalogChange;
 use super::conversion::ConvertedTable;
+use super::steps::ChangeMode;
+use super::{CatalogChange, ChangeOutcome};
+use crate::catalog::Temporaries;
 use crate::{Engine, StatementWatch};
 
 /// The time limit of a change, which keeps all other changes waiting.
@@ -42,10 +44,10 @@ impl Engine {
     /// Runs `make` under the DDL lock, and again after each prerequisite that it asks for.
     pub(super) async fn change(
         self: &Arc<Self>,
-        settings: &Settings,
+        (settings, temporaries): (&Settings, &Temporaries),
         watch: Option<&StatementWatch>,
         make: impl for<'a> Fn(&'a mut CatalogChange) -> BoxFuture<'a, Result<()>> + Send + Sync + 'static,
-    ) -> Result<Vec<Notice>> {
+    ) -> Result<ChangeOutcome> {
         let (make, mut held) = (Arc::new(make), Prerequisites::default());
         loop {
             let lock_guard = watched(watch, async {
@@ -57,24 +59,35 @@ impl Engine {
                 Ok((here, futures::future::OptionFuture::from(elsewhere).await.transpose()?))
             });
             let (lock_guard, make) = (lock_guard.await?, make.clone());
-            let mut change = CatalogChange::new(self, settings, held);
+            let mut change = CatalogChange {
+                held,
+                ..CatalogChange::new(self, temporaries.over(self.objects()), settings, ChangeMode::Immediate)
+            };
             let work = ResourceScope::current().within(LONGEST_PLANNING).over(async move {
                 let _turn = lock_guard;
-                make(&mut change).await.map(|()| (change.notices, change.acquisition.into_inner(), change.afterwards))
+                make(&mut change).await?;
+                change.store().await?;
+                let temporaries = Temporaries::of(&change.objects);
+                Ok::<_, SqlError>((
+                    ChangeOutcome { notices: change.notices, temporaries },
+                    change.acquisition.into_inner(),
+                    change.afterwards,
+                ))
             });
             // In a task of its own, so that a client that goes away cannot leave a change half made.
-            let (mut notices, acquisition, afterwards) = tokio::spawn(work).await.map_err(SqlError::internal)??;
+            let (mut outcome, acquisition, afterwards) = tokio::spawn(work).await.map_err(SqlError::internal)??;
             let done = watched(watch, async { Ok(futures::future::join_all(afterwards).await) }).await;
             held = match (acquisition, done) {
                 (Some(acquisition), done) => done.map(|_| watched(watch, acquisition))?.await?,
                 (None, Ok(more)) => {
-                    return Ok(notices.into_iter().chain(more.into_iter().flatten().flatten()).collect());
+                    outcome.notices.extend(more.into_iter().flatten().flatten());
+                    return Ok(outcome);
                 }
                 (None, Err(error)) => {
-                    notices.push(Notice::warning(format!(
+                    outcome.notices.push(Notice::warning(format!(
                         "the change is made, but may not have taken effect yet: {error}"
                     )));
-                    return Ok(notices);
+                    return Ok(outcome);
                 }
             };
         }
@@ -101,11 +114,6 @@ impl CatalogChange {
         F: Future<Output = Result<Prerequisites>> + Send + 'static,
     {
         *self.acquisition.get_mut() = Some(Box::pin(acquisition(std::mem::take(&mut self.held))));
-    }
-
-    /// Spawns work that the statement awaits after releasing the DDL lock. The work survives a cancellation.
-    pub(super) fn afterwards(&mut self, work: impl Future<Output = Option<Notice>> + Send + 'static) {
-        self.afterwards.push(self.engine.tasks.spawn(work));
     }
 }
 

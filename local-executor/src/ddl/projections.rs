@@ -11,7 +11,7 @@ use hopgate_types::time::Zone;
 use hopgate_types::{Name, Notice, OptionMap, Result, SqlError, SqlState};
 use uuid::Uuid;
 
-use super::{CatalogChange, change_options, location};
+use super::{CatalogChange, change_options};
 use crate::auth::denied;
 use crate::catalog::{OpenObject, desired_state_of, name_of};
 
@@ -49,9 +49,8 @@ impl CatalogChange {
             return Ok(());
         }
         let (definition, reads) = self.definition(&sql)?;
-        let (id, source) = (Uuid::new_v4(), self.objects.storage(definition.table())?.clone());
-        if let Storage::External(table) = &source {
-            table.check_projectable()?;
+        if name.schema == Name::TEMPORARY_SCHEMA {
+            return Err(SqlError::unsupported("a temporary projection"));
         }
         let record = ProjectionRecord {
             dialect: self.settings.dialect_of(&parse_query(&sql)?).name().into(),
@@ -63,47 +62,34 @@ impl CatalogChange {
             options,
             suspended: false,
             generation: 0,
-            location: location(&name, id),
+            location: String::new(),
+            successor: None,
         };
-        self.start_projection(
-            self.new_object(id, name, reads, ObjectBody::Projection(record.clone())),
-            &record,
-            definition,
-        )
-        .await
+        let object = self.new_object(self.memo.id_for(&name), name, reads, ObjectBody::Projection(record.clone()));
+        self.start_projection(object, record, definition).await
     }
 
-    /// Creates an empty store in the directory that the record names, commits the projection, and starts its
-    /// maintenance.
-    async fn start_projection(
+    /// Gives a projection an empty store, and starts its upkeep once the catalog has it.
+    pub(super) async fn start_projection(
         &mut self,
         object: CatalogObject,
-        record: &ProjectionRecord,
+        record: ProjectionRecord,
         definition: ProjectionDefinition,
     ) -> Result<()> {
-        let desired = checked_desired_state(record, &definition)?;
-        let directory = self.engine.warehouse.join(&record.location);
-        let store = Table::create(
-            directory,
-            object.id.to_string(),
-            definition.layout()?,
-            self.engine.cache.clone(),
-            CachePolicy::Hot,
-        )
-        .await?;
-        let store = self.engine.shared(store, false).await?;
-        let projection = Projection::open(
-            object.id,
-            name_of(&object),
-            definition,
-            desired,
-            |table| self.objects.storage(table).cloned(),
-            store,
-            self.engine.remote_runner(),
-        )?;
-        self.put(object, OpenObject::Projection(projection.clone())).await?;
-        projection.offer_sources(self.engine.objects().projections_on(projection.definition.table()));
-        self.engine.start(&projection);
+        let (desired, name) = (checked_desired_state(&record, &definition)?, name_of(&object));
+        if let Storage::External(table) = self.objects.storage(definition.table())? {
+            table.check_projectable()?;
+        }
+        let (store, location) = self.new_files(&name, object.id, definition.layout()?, CachePolicy::Hot, false).await?;
+        let storage_of = |table| self.objects.storage(table).cloned();
+        let projection =
+            Projection::open(object.id, name, definition, desired, storage_of, store, self.engine.remote_runner())?;
+        let body = ObjectBody::Projection(ProjectionRecord { location, ..record });
+        self.put(CatalogObject { body, ..object }, OpenObject::Projection(projection.clone()))?;
+        self.once_stored(move |change| {
+            projection.offer_sources(change.objects.projections_on(projection.definition.table()));
+            change.engine.start(&projection);
+        });
         Ok(())
     }
 
@@ -142,21 +128,19 @@ impl CatalogChange {
             (objects.opened(object), &object.body, &change)
             && error.state == SqlState::DataCorrupted
         {
-            let record = ProjectionRecord { location: location(name, Uuid::new_v4()), ..old.clone() };
-            let (definition, body) =
-                (objects.definition(&self.engine, object, &record)?, ObjectBody::Projection(record.clone()));
+            let definition = objects.definition(&self.engine, object, old)?;
             let has_expired = match objects.storage(definition.table())? {
                 Storage::Managed(table) => table.snapshot().retention_cutoff_ms().is_some(),
                 Storage::External(table) => table.is_endless(),
             };
-            self.start_projection(CatalogObject { body, ..CatalogObject::clone(object) }, &record, definition).await?;
+            self.start_projection(CatalogObject::clone(object), old.clone(), definition).await?;
             let directory = self.engine.warehouse.join(&old.location);
             if has_expired {
                 let kept =
                     format!("slices whose rows have expired are not in the new projection, and stay in {directory}");
                 self.notices.push(Notice::warning(kept));
             } else {
-                Table::abandon(&directory);
+                self.once_stored(move |_| Table::abandon(&directory));
             }
             return Ok(());
         }
@@ -187,9 +171,9 @@ impl CatalogChange {
         self.put(
             CatalogObject { body: ObjectBody::Projection(record), ..CatalogObject::clone(object) },
             OpenObject::Projection(projection.clone()),
-        )
-        .await?;
-        projection.set_desired_state(desired);
+        )?;
+        let projection = projection.clone();
+        self.once_stored(move |_| projection.set_desired_state(desired));
         self.tell_holder(object.id);
         Ok(())
     }

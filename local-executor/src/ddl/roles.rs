@@ -63,31 +63,26 @@ impl CatalogChange {
         changed.collect()
     }
 
-    pub(super) async fn create_role(
-        &mut self,
-        name: String,
-        options: Vec<RoleOption>,
-        if_not_exists: bool,
-    ) -> Result<()> {
+    pub(super) fn create_role(&mut self, name: String, options: Vec<RoleOption>, if_not_exists: bool) -> Result<()> {
         self.access().check_admin("create a role")?;
         if self.objects.catalog.role(&name).is_some() {
             return self
                 .skip_or(if_not_exists, SqlState::DuplicateObject.error(format!("role \"{name}\" already exists")));
         }
-        self.put_role(Role { name, created_at: (now() / 1000) as i64, ..Role::default() }, options).await
+        self.put_role(Role { name, created_at: (now() / 1000) as i64, ..Role::default() }, options)
     }
 
-    pub(super) async fn alter_role(&mut self, name: Option<String>, options: Vec<RoleOption>) -> Result<()> {
+    pub(super) fn alter_role(&mut self, name: Option<String>, options: Vec<RoleOption>) -> Result<()> {
         let name = name.unwrap_or_else(|| self.settings.role.to_string());
         let is_personal =
             |it: &RoleOption| matches!(it, RoleOption::Password(_) | RoleOption::Settings(_) | RoleOption::ResetAll);
         if name != *self.settings.role || !options.iter().all(is_personal) {
             self.access().check_admin("change more of a role than one's own password and settings")?;
         }
-        self.put_role(self.role(&name)?, options).await
+        self.put_role(self.role(&name)?, options)
     }
 
-    async fn put_role(&mut self, mut role: Role, options: Vec<RoleOption>) -> Result<()> {
+    fn put_role(&mut self, mut role: Role, options: Vec<RoleOption>) -> Result<()> {
         let (had_password, is_locked) = (role.verifier.is_some(), requires_password(&self.objects.catalog));
         for option in options {
             match option {
@@ -136,7 +131,7 @@ impl CatalogChange {
             self.notices
                 .extend((!is_locked).then(|| Notice::warning("the server does not ask for passwords").with_hint(hint)));
         }
-        self.commit(vec![Edit::PutRole(Arc::new(role))], None).await
+        self.stage(vec![Edit::PutRole(Arc::new(role))])
     }
 
     fn join(&self, role: &mut Role, group: &str) -> Result<()> {
@@ -148,7 +143,7 @@ impl CatalogChange {
         Ok(())
     }
 
-    pub(super) async fn enrol(&mut self, is_granted: bool, groups: &[String], members: &[String]) -> Result<()> {
+    pub(super) fn enrol(&mut self, is_granted: bool, groups: &[String], members: &[String]) -> Result<()> {
         self.access().check_admin("grant or revoke a role")?;
         let mut edits = Vec::new();
         for member in members {
@@ -162,10 +157,10 @@ impl CatalogChange {
             }
             edits.push(Edit::PutRole(Arc::new(role)));
         }
-        self.commit(edits, None).await
+        self.stage(edits)
     }
 
-    pub(super) async fn drop_roles(&mut self, names: Vec<String>, if_exists: bool) -> Result<()> {
+    pub(super) fn drop_roles(&mut self, names: Vec<String>, if_exists: bool) -> Result<()> {
         self.access().check_admin("drop a role")?;
         let mut dropped = Vec::new();
         for name in names {
@@ -184,8 +179,8 @@ impl CatalogChange {
         }
         let mut edits = self.change_every_role(|role| role.member_of.retain(|group| !dropped.contains(group)));
         edits.extend(dropped.iter().cloned().map(Edit::RemoveRole));
-        self.commit(edits, None).await?;
-        dropped.iter().for_each(|role| self.engine.connections.terminate_role(role));
+        self.stage(edits)?;
+        self.once_stored(move |change| dropped.iter().for_each(|role| change.engine.connections.terminate_role(role)));
         Ok(())
     }
 }

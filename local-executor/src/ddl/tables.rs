@@ -1,18 +1,18 @@
-//! CREATE TABLE and ALTER TABLE.
+//! CREATE TABLE, and ALTER TABLE of options. `columns` has the changes to columns.
 
 use std::sync::Arc;
 
 use hopgate_formats::CONNECTOR;
-use hopgate_manager::{CatalogObject, ObjectBody};
+use hopgate_manager::{CatalogObject, ObjectBody, TableRecord};
 use hopgate_projections::Retention;
-use hopgate_sql::{ColumnKind, TableChange, TableDefinition};
-use hopgate_tables::Table;
+use hopgate_sql::{NewTable, OptionChanges, TableChange, TableDefinition};
 use hopgate_types::time::Zone;
-use hopgate_types::{Name, Result, SqlError};
-use uuid::Uuid;
+use hopgate_types::{Name, Result, SqlError, SqlState};
 
-use super::{CatalogChange, change_options, location};
-use crate::catalog::{OpenObject, OpenTable, record_of};
+use super::comments::check_comment;
+use super::steps::ChangeMode;
+use super::{CatalogChange, change_options};
+use crate::catalog::{OpenObject, OpenTable, is_temporary, record_of, table_record};
 
 impl CatalogChange {
     /// Only a superuser may configure a connector, because it can reach any file or host that the server can.
@@ -24,17 +24,17 @@ impl CatalogChange {
         }
     }
 
-    pub(super) async fn create_table(
-        &mut self,
-        name: Name,
-        mut definition: TableDefinition,
-        if_not_exists: bool,
-    ) -> Result<()> {
-        if !self.is_free(&name, if_not_exists)? {
+    pub(super) async fn create_table(&mut self, name: Name, mut new: NewTable) -> Result<()> {
+        if !self.is_free(&name, new.if_not_exists)? {
             return Ok(());
+        } else if new.drops_on_commit && name.schema != Name::TEMPORARY_SCHEMA {
+            return Err(SqlState::InvalidTableDefinition.error("ON COMMIT is only for temporary tables"));
         }
+        new.definition.columns.iter_mut().try_for_each(|column| column.resolve(self.settings.dialect_for(false)))?;
+        self.copy_likes(&mut new)?;
+        let NewTable { mut definition, comments, .. } = new;
         self.check_connector(&definition)?;
-        definition.columns.iter_mut().try_for_each(|column| column.resolve(self.settings.dialect_for(false)))?;
+        comments.values().try_for_each(|it| check_comment(it))?;
         let given = definition.options.clone();
         Retention::note_zone(
             &mut definition.options,
@@ -42,77 +42,74 @@ impl CatalogChange {
             &self.settings.zone,
             &Zone::default(),
         )?;
-        let (mut table, layout) = OpenTable::check(definition)?;
-        let id = Uuid::new_v4();
+        let ((mut table, layout), id, mut rest) =
+            (OpenTable::check(definition)?, self.memo.id_for(&name), TableRecord::default());
         table.keep_memo(&self.engine.warehouse, id);
-        let location = layout.is_some().then(|| location(&name, id));
-        if let Some((location, layout)) = location.as_ref().zip(layout) {
-            let directory = self.engine.warehouse.join(location);
-            let files =
-                Table::create(directory, id.to_string(), layout, self.engine.cache.clone(), table.cache_policy())
-                    .await?;
-            table.attach(self.engine.shared(files, true).await?)?;
+        if let Some(layout) = layout {
+            let (files, location) = self.new_files(&name, id, layout, table.cache_policy(), true).await?;
+            table.attach(files)?;
+            rest.location = Some(location);
         }
-        let body = ObjectBody::Table(record_of(&table.definition, location));
-        self.put(self.new_object(id, name, Default::default(), body), OpenObject::Table(Arc::new(table))).await
+        let object =
+            self.new_object(id, name, Default::default(), ObjectBody::Table(record_of(&table.definition, rest)));
+        self.put_table(CatalogObject { comments, ..object }, table)
+    }
+
+    fn put_table(&mut self, object: CatalogObject, table: OpenTable) -> Result<()> {
+        if is_temporary(&object) && table.retention.is_some() {
+            return Err(SqlError::unsupported("\"retention\" on a temporary table"));
+        }
+        self.put(object, OpenObject::Table(Arc::new(table)))
     }
 
     pub(super) async fn alter_table(&mut self, name: &Name, change: TableChange) -> Result<()> {
         let objects = self.objects.clone();
         let (object, old) = objects.named_table(name)?;
-        let mut definition = old.definition.clone();
-        self.check_connector(&definition)?;
-        match change {
-            TableChange::AddColumns(mut columns) => {
-                columns.iter_mut().try_for_each(|column| column.resolve(self.settings.dialect_for(false)))?;
-                if columns.iter().any(|column| matches!(column.kind, ColumnKind::Stored { nullable: false, .. })) {
-                    return Err(
-                        SqlError::unsupported("adding a NOT NULL column").with_hint("The rows so far have NULL in it.")
-                    );
-                }
-                definition.columns.extend(columns);
+        self.check_connector(&old.definition)?;
+        let TableChange::Options(changes) = change else { return self.alter_column(object, old, change) };
+        let definition = self.with_options(&old.definition, changes)?;
+        match OpenTable::check(definition.clone())? {
+            (table, Some(layout)) if table.zipper_options() != old.zipper_options() => {
+                self.convert(object, old, table, layout).await
             }
-            TableChange::Options(changes) => {
-                if changes.contains_key(CONNECTOR) {
-                    return Err(SqlError::unsupported("changing a table's connector"));
-                }
-                let check = |options: &_| {
-                    OpenTable::check(TableDefinition { options: Clone::clone(options), ..old.definition.clone() })
-                        .map(drop)
-                };
-                let is_given = |key: &str| changes.get(key).is_some_and(Option::is_some);
-                change_options(&mut definition.options, changes.clone(), check)?;
-                Retention::note_zone(&mut definition.options, is_given, &self.settings.zone, &Zone::default())?;
-            }
+            _ => self.redefine(CatalogObject::clone(object), old, definition),
         }
-        let (mut table, layout) = OpenTable::check(definition)?;
+    }
+
+    fn with_options(&self, old: &TableDefinition, changes: OptionChanges) -> Result<TableDefinition> {
+        if changes.contains_key(CONNECTOR) {
+            return Err(SqlError::unsupported("changing a table's connector"));
+        }
+        let check =
+            |options: &_| OpenTable::check(TableDefinition { options: Clone::clone(options), ..old.clone() }).map(drop);
+        let (mut new, is_given) = (old.clone(), |key: &str| changes.get(key).is_some_and(Option::is_some));
+        change_options(&mut new.options, changes.clone(), check)?;
+        Retention::note_zone(&mut new.options, is_given, &self.settings.zone, &Zone::default()).map(|()| new)
+    }
+
+    /// Gives a table another definition. The connection's write transaction has any change to its files.
+    pub(super) fn redefine(
+        &mut self,
+        object: CatalogObject,
+        old: &OpenTable,
+        definition: TableDefinition,
+    ) -> Result<()> {
+        let (mut table, _) = OpenTable::check(definition)?;
         table.keep_memo(&self.engine.warehouse, object.id);
-        if let Some((files, layout)) = old.managed().zip(layout) {
-            if table.zipper_options() != old.zipper_options() {
-                return self.convert(object, old, table, layout).await;
-            } else if table.definition.columns != old.definition.columns {
-                let Some(lock) = self.lock_of(files) else { return Ok(()) };
-                files.set_layout(layout, &lock).await?;
-            }
-            table.attach(files.clone())?;
-        }
-        let location = if let ObjectBody::Table(record) = &object.body { record.location.clone() } else { None };
-        let object = CatalogObject {
-            body: ObjectBody::Table(record_of(&table.definition, location)),
-            ..CatalogObject::clone(object)
-        };
-        let (id, changed) = (object.id, old.external().zip(table.external().cloned()));
-        if let Some((_, new)) = changed.as_ref().filter(|_| objects.projections_on(id).next().is_some()) {
-            new.check_projectable()?;
-        }
-        self.put(object, OpenObject::Table(Arc::new(table.stored_like(old)))).await?;
-        if let Some((old, new)) = changed {
-            old.become_like(&new);
-            for projection in objects.projections_on(id).collect::<Vec<_>>() {
-                projection.wake();
-                self.tell_holder(projection.id);
+        old.managed().into_iter().try_for_each(|files| table.attach(files.clone()))?;
+        let projections: Vec<_> = self.objects.projections_on(object.id).cloned().collect();
+        if let Some((old, new)) = old.external().cloned().zip(table.external().cloned()) {
+            projections.iter().take(1).try_for_each(|_| new.check_projectable())?;
+            self.once_stored(move |_| old.become_like(&new));
+            for projection in projections {
+                let id = projection.id;
+                self.once_stored(move |_| projection.wake());
+                self.tell_holder(id);
             }
         }
-        Ok(())
+        let body = ObjectBody::Table(record_of(&table.definition, table_record(&object).cloned().unwrap_or_default()));
+        // Projections and jobs hold the old storage, which changes only once the catalog has.
+        let table = if self.mode == ChangeMode::Rehearsal { table } else { table.stored_like(old) };
+        self.put_table(CatalogObject { body, ..object }, table)
     }
 }

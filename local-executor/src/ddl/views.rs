@@ -1,12 +1,14 @@
 //! CREATE VIEW.
 
+use std::sync::Arc;
+
 use hopgate_manager::{CatalogObject, ObjectBody, ViewRecord};
 use hopgate_sql::{ObjectKind, analyze, parse_query};
-use hopgate_types::{Dialect, Name, Notice, Result, SqlState, without_marks};
-use uuid::Uuid;
+use hopgate_types::{Dialect, Name, Notice, Result, SqlError, SqlState, without_marks};
 
 use super::CatalogChange;
-use crate::catalog::OpenObject;
+use super::dependents::{QueryOutline, needed_by, references_of};
+use crate::catalog::{OpenCatalog, OpenObject, name_of};
 
 impl CatalogChange {
     pub(super) async fn create_view(
@@ -52,10 +54,51 @@ impl CatalogChange {
                 .then(|| self.settings.zone.name().to_string()),
             widths: self.objects.widths(&reads),
         });
-        let object = match replaced {
-            Some(old) => CatalogObject { reads, body, ..CatalogObject::clone(&old) },
-            None => self.new_object(Uuid::new_v4(), name, reads, body),
+        let Some(old) = replaced else {
+            return self.put(self.new_object(self.memo.id_for(&name), name, reads, body), OpenObject::View(query));
         };
-        self.put(object, OpenObject::View(query)).await
+        let (before, is_same) = (self.objects.clone(), old.body == body && old.reads == reads);
+        self.put(CatalogObject { reads, body, ..CatalogObject::clone(&old) }, OpenObject::View(query))?;
+        if is_same { Ok(()) } else { self.follow_view(&before, &old).await }
+    }
+
+    /// Lets those that read a view read its new query, which may only add columns at the end.
+    async fn follow_view(&mut self, before: &OpenCatalog, view: &CatalogObject) -> Result<()> {
+        let (dependents, change) =
+            (before.catalog.dependents([view.id]), format!("replace view \"{}\"", name_of(view)));
+        let Some(first) = dependents.first() else { return Ok(()) };
+        if let Some(other) =
+            dependents.iter().find(|it| matches!(it.body, ObjectBody::Job(_) | ObjectBody::Function(_)))
+        {
+            return Err(needed_by(&change, other));
+        }
+        let engine = self.engine.clone();
+        let outline = |objects: &OpenCatalog, id| QueryOutline::of(&engine, objects, id, view.id);
+        let (old, new) = (outline(before, view.id)?.outputs, outline(&self.objects, view.id)?.outputs);
+        if let Some((_, (column, _))) = old.iter().enumerate().find(|(place, column)| new.get(*place) != Some(column)) {
+            let error = needed_by(&change, first)
+                .with_detail(format!("Column \"{column}\" must keep its name, its type and its place."));
+            return Err(SqlError { state: SqlState::InvalidTableDefinition, ..error });
+        }
+        for dependent in &dependents {
+            let mut dependent = CatalogObject::clone(dependent);
+            references_of(&mut dependent.body)?
+                .into_iter()
+                .for_each(|(_, widths, _)| _ = widths.entry(view.id).or_insert(old.len()));
+            self.restate(dependent)?;
+        }
+        for mut dependent in self.objects.catalog.dependents([view.id]).into_iter().map(Arc::unwrap_or_clone) {
+            let QueryOutline { reads, definition, .. } = outline(&self.objects, dependent.id)
+                .map_err(|error| needed_by(&change, &dependent).with_detail(error.message))?;
+            dependent.reads = reads;
+            let (ObjectBody::Projection(record), Some(definition)) = (dependent.body.clone(), definition) else {
+                self.restate(dependent)?;
+                continue;
+            };
+            self.check_loses_no_slices(&dependent)?;
+            before.opened(&dependent).into_iter().for_each(|old| self.discard(old.clone()));
+            self.start_projection(dependent, record, definition).await?;
+        }
+        Ok(())
     }
 }

@@ -105,14 +105,22 @@ impl Engine {
             return Err(SqlError::unsupported("this job into a zipper table")
                 .with_hint("Write APPLY CHANGES INTO t SELECT … FROM a mysql-cdc table, with no SEQUENCE BY."));
         }
+        let takes_identity = |it: &&String| target.given.index_of(target.open.definition.shown_name(it)).is_err();
+        if target.open.definition.is_key_enforced || target.identities().iter().any(takes_identity) {
+            return Err(SqlError::unsupported(
+                "a job into a table with an enforced PRIMARY KEY, or one that takes values of a serial column,",
+            )
+            .with_hint("A job's table has a key that is NOT ENFORCED, or none."));
+        }
         let (scope, kind) = (RelationScope::new(self, objects, role), write.kind);
         let mut scope = within.map(|job| scope.within(job)).unwrap_or(scope);
         (scope.is_stream, scope.widths) = (true, Some(&record.widths));
-        let query = target.shaped(
-            scope.plan(&write.rows, &settings)?,
-            &Write { kind: WriteKind::Insert, ..write },
+        let rows = scope.plan(&write.rows, &settings)?;
+        let query = target.as_stored(target.shaped(
+            rows,
+            &Write { kind: WriteKind::Insert, columns: record.columns.clone(), ..*write },
             &settings,
-        )?;
+        )?)?;
         if !query.get_parameter_names()?.is_empty() {
             return Err(SqlError::unsupported("a parameter in a job"));
         }
@@ -125,7 +133,7 @@ impl Engine {
         let destination = SinkTable {
             name: target.name.to_string(),
             storage: target.storage.clone(),
-            schema: target.all.clone(),
+            schema: target.stored(&target.all),
             key: target
                 .zipper
                 .as_ref()
@@ -200,7 +208,7 @@ impl Session {
         let id = Uuid::new_v4();
         self.note_dialect(write.rows.spelling, self.settings.dialect_for(true));
         self.notices.extend(write.rows.hints.notices.iter().cloned());
-        self.engine.create_job(id, write.clone(), &self.settings).await?;
+        self.engine.create_job(id, write.clone(), (&self.settings, &self.temporaries)).await?;
         if let Some(member) = self.engine.member()
             && let Err(error) = member.ask(id, RequestKind::Start).await
         {

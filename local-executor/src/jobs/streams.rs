@@ -46,7 +46,7 @@ pub(crate) fn scan(
         .columns
         .iter()
         .take(width.unwrap_or(usize::MAX))
-        .map(|column| ident(named(&column.name)).alias(&column.name));
+        .map(|column| ident(named(&column.name)).alias(column.shown_name()));
     Ok(LogicalPlanBuilder::new(definition.plan(scan, settings)?).project(columns)?.build()?)
 }
 

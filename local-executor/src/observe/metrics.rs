@@ -114,7 +114,10 @@ impl Session {
             let seen =
                 objects.projections().filter(|it| objects.catalog.object(it.id).is_some_and(|it| access.sees(it)));
             seen.map(move |it| {
-                (labels(&[("schema", &it.name.schema), ("projection", &it.name.name)]), value(it.usage.own()) as f64)
+                (
+                    labels(&[("schema", &it.name().schema), ("projection", &it.name().name)]),
+                    value(it.usage.own()) as f64,
+                )
             })
         };
         page.counter("projection_hits", "This process's queries that it has answered", own(|it| it.hits));

@@ -234,7 +234,7 @@ impl QueryRecord {
     }
 
     pub(crate) fn decide(&self, used: &[Arc<Projection>], reason: Reason) {
-        let projections = used.iter().map(|it| (it.id, it.name.to_string())).collect();
+        let projections = used.iter().map(|it| (it.id, it.name().to_string())).collect();
         let mut progress = self.progress();
         (progress.projections, progress.reason) = (projections, Some(reason));
         progress.answering = used.first().map(Arc::downgrade).unwrap_or_default();

@@ -112,8 +112,10 @@ impl Session {
         let Some(compiled_query) = compiled_query else { return Ok(None) };
         let tables = compiled_query.tables();
         // Under bounded staleness, the last known snapshot will do, which spares a call to an external source.
+        let sees_latest = self.transaction.snapshot.is_none() && !self.has_steps();
         let mut may_be_old = compiled_query.projections().filter_map(|id| objects.projection(id)).filter(|it| {
             materialization.consistency == Consistency::Bounded
+                && sees_latest
                 && compiled_query.is_pipeline()
                 && tables.len() == 1
                 && !objects.is_foreign(it, &self.settings.role)

@@ -7,10 +7,11 @@ use datafusion::logical_expr::LogicalPlan;
 use futures::TryFutureExt;
 use hopgate_connectors::Storage;
 use hopgate_projections::{
-    BaseSnapshot, Decision, PinnedProjection, PinnedTable, Projection, Reason, RewrittenPlan, UnboundTable, rewrite,
+    BaseSnapshot, Decision, PinnedProjection, PinnedTable, Projection, ProjectionProgress, Reason, RewrittenPlan,
+    UnboundTable, rewrite,
 };
 use hopgate_sql::{Consistency, Query, analyze, impossible_windows};
-use hopgate_tables::TableView;
+use hopgate_tables::{Table, TableView};
 use hopgate_types::time::now;
 use hopgate_types::{Notice, Result, SqlError};
 use uuid::Uuid;
@@ -38,16 +39,37 @@ impl Session {
         }
         let (mut progress, latest) = (Vec::new(), self.engine.objects());
         for projection in &projections {
-            progress.push(projection.checked_progress().await);
+            // The transaction may have given a connector other options than those that the projection has read by.
+            let is_altered = self.has_steps()
+                && objects.table(projection.definition.table()).is_some_and(|it| it.external().is_some());
+            progress.push(match &self.transaction.snapshot {
+                _ if is_altered => ProjectionProgress::default(),
+                Some(snapshot) => snapshot.progress(projection),
+                None => projection.checked_progress().await,
+            });
         }
+        let managed: Vec<_> = tables.iter().filter_map(|id| objects.table(*id)?.managed().cloned()).collect();
+        self.lock_to_read(&managed).await?;
+        let steady = Table::pass_gates(&managed).await;
+        let mut views = HashMap::new();
+        for (id, files) in
+            tables.iter().filter_map(|id| Some((*id, objects.table(*id)?.managed()?))).collect::<Vec<_>>()
+        {
+            self.transaction.snapshot.iter().try_for_each(|it| it.check_fits(id, latest.table(id)))?;
+            views.insert(id, self.view(files).await?);
+        }
+        drop(steady);
         let mut pins = PinnedTables::new();
         for table in tables {
-            let base = match objects.storage(*table)? {
-                Storage::Managed(table) => BaseSnapshot::Managed(self.view(table).await?),
-                Storage::External(table) => BaseSnapshot::External(match table.zipper() {
-                    Some(files) => table.snapshot_of(self.view(&files).await?)?,
-                    None => table.snapshot_for_batch().await?,
-                }),
+            let base = match (objects.storage(*table)?, views.remove(table), &mut self.transaction.snapshot) {
+                (Storage::Managed(_), view, _) => {
+                    BaseSnapshot::Managed(view.ok_or_else(|| SqlError::internal("a table has no files"))?)
+                }
+                (Storage::External(zipper), Some(view), _) => BaseSnapshot::External(zipper.snapshot_of(view)?),
+                (Storage::External(external), None, Some(snapshot)) => snapshot.external(*table, external).await?,
+                (Storage::External(external), None, None) => {
+                    BaseSnapshot::External(external.snapshot_for_batch().await?)
+                }
             };
             pins.insert(*table, PinnedTable { projections: Vec::new(), base });
         }
@@ -139,7 +161,7 @@ impl Session {
             self.notices.extend(rewritten.fallbacks.iter().map(Decision::notice));
         }
         for sql in query.marked.iter().filter(|_| !is_covered) {
-            let registered = async { self.engine.register(sql.clone(), &context.settings).await };
+            let registered = async { self.engine.register(sql.clone(), (&context.settings, &self.temporaries)).await };
             match futures::future::ready(self.check_writable()).and_then(|()| registered).await {
                 Ok(notices) => self.notices.extend(notices),
                 Err(SqlError { message, detail, hint, .. }) => {

@@ -60,7 +60,7 @@ impl Session {
         let access = RoleAccess::new(&context.objects, &self.settings.role);
         let lines = rewritten.used.iter().map(|it| {
             if access.reads(it.id) {
-                format!("Answered from projection \"{}\"", it.name)
+                format!("Answered from projection \"{}\"", it.name())
             } else {
                 "Answered from a projection".into()
             }

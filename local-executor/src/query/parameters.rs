@@ -10,13 +10,27 @@ pub(crate) fn types_of(values: &[ScalarValue]) -> Vec<Option<DataType>> {
     values.iter().map(|value| Some(value.data_type())).collect()
 }
 
-/// Completes `declared` from the places where the parameters occur. `bound_for` lists the table columns that the plan's
-/// output is written to. A parameter whose type nothing decides is text.
+/// The types of all parameters. See [`learn`].
 pub(crate) fn infer(
     plan: &LogicalPlan,
     declared: &[Option<DataType>],
     bound_for: &[Option<&FieldRef>],
 ) -> Result<Vec<DataType>> {
+    learn(plan, declared, bound_for).map(or_text)
+}
+
+/// A parameter whose type nothing decides is text.
+pub(crate) fn or_text(types: Vec<Option<DataType>>) -> Vec<DataType> {
+    types.into_iter().map(|data_type| data_type.unwrap_or(DataType::Utf8)).collect()
+}
+
+/// Completes `declared` from the places where the parameters occur. `bound_for` lists the table columns that the plan's
+/// output is written to.
+pub(crate) fn learn(
+    plan: &LogicalPlan,
+    declared: &[Option<DataType>],
+    bound_for: &[Option<&FieldRef>],
+) -> Result<Vec<Option<DataType>>> {
     let mut types = declared.to_vec();
     let mut learn = |expr: &Expr, data_type: Option<&DataType>| {
         if let Expr::Placeholder(placeholder) = expr
@@ -40,7 +54,7 @@ pub(crate) fn infer(
             })
         })
     })?;
-    Ok(types.into_iter().map(|data_type| data_type.unwrap_or(DataType::Utf8)).collect())
+    Ok(types)
 }
 
 pub(crate) fn bind(plan: LogicalPlan, values: &[ScalarValue]) -> Result<LogicalPlan> {

@@ -43,7 +43,12 @@ impl<'a> CatalogView<'a> {
 
     fn relation(&self, object: &'a CatalogObject) -> Option<RelationInfo> {
         let (kind, sql, primary_key) = match &object.body {
-            ObjectBody::Table(table) => (RelationKind::Table, None, table.primary_key.clone()),
+            ObjectBody::Table(table) => {
+                let shown = |it: &String| {
+                    table.traits.get(it).and_then(|it| it.shown_name.clone()).unwrap_or_else(|| it.clone())
+                };
+                (RelationKind::Table, None, table.primary_key.iter().map(shown).collect())
+            }
             ObjectBody::View(view) => (RelationKind::View, Some(view.sql.clone()), Vec::new()),
             ObjectBody::Function(_) | ObjectBody::Job(_) => return None,
             ObjectBody::Projection(projection) => (RelationKind::Projection, Some(projection.sql.clone()), Vec::new()),
@@ -66,6 +71,15 @@ impl<'a> CatalogView<'a> {
             is_managed: managed.is_some(),
             rows: managed.and(snapshot.as_ref()).map(|it| it.files.iter().map(|file| file.rows).sum()),
             bytes: snapshot.map_or(0, |snapshot| snapshot.bytes()),
+            comments: object.comments.clone(),
+            traits: self
+                .objects
+                .table(object.id)
+                .iter()
+                .flat_map(|it| &it.definition.columns)
+                .map(|it| (it.shown_name().clone(), it.traits.clone()))
+                .collect(),
+            reads: object.reads.iter().map(|it| it.as_u128()).collect(),
             grants: grants.filter(|_| kind != RelationKind::Projection).collect(),
         })
     }
@@ -167,7 +181,7 @@ impl Session {
         if !reads_only_catalogs(&query.ast) {
             return query.otherwise.as_ref().map(Err).map_err(Clone::clone);
         }
-        let (objects, zone) = (self.engine.objects(), &self.settings.zone);
+        let (objects, zone) = (self.objects(), &self.settings.zone);
         let column =
             |(name, pg_type): (String, PgType)| ResultColumn { name, data_type: pg_type.data_type(zone), pg_type };
         let types: Vec<_> = declared.iter().map(|it| it.map(|it| it.data_type(zone))).collect();
@@ -206,8 +220,8 @@ impl Session {
             (self.engine.clone(), query.ast.clone(), values.to_vec(), InterruptOnDrop(Arc::default()));
         let (settings, defaults, connection, abandoned) =
             (self.settings.clone(), self.defaults.clone(), self.session_info.id, cancel_guard.0.clone());
+        let objects = self.objects();
         let work = move || {
-            let objects = engine.objects();
             let catalog_view =
                 CatalogView { connection, defaults: &defaults, ..CatalogView::new(&engine, &objects, &settings) };
             answer(&ast, &values, &catalog_view, &abandoned).map(|batch| (batch, catalog_view.changes.take()))

@@ -6,12 +6,15 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::datatypes::Field;
 use datafusion::datasource::{MemTable, provider_as_source};
 use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, cast};
 use hopgate_manager::{CatalogObject, FunctionRecord, ObjectBody, Role, Widths};
 use hopgate_pg_catalog::is_catalog;
 use hopgate_projections::{TableTraits, UnboundTable};
-use hopgate_sql::{Planner, Privilege, Query, Relations, Settings, UserFunction, WRITE_TARGET, behind_barrier};
+use hopgate_sql::{
+    Planner, Privilege, Query, RETURNED_ROWS, Relations, Settings, UserFunction, WRITE_TARGET, behind_barrier,
+};
 use hopgate_tables::NumberedScan;
 use hopgate_types::time::{Nanos, Zone};
 use hopgate_types::{Name, PartialName, Result, SqlState, in_zone};
@@ -21,9 +24,10 @@ use super::pg_catalog::CatalogView;
 use super::time_travel::HISTORY;
 use crate::Engine;
 use crate::auth::{PrivilegeClaim, RoleAccess};
-use crate::catalog::{OpenCatalog, OpenObject, dialect_of, function_of, kind_of, name_of};
+use crate::catalog::{OpenCatalog, OpenObject, dialect_of, function_of, kind_of, name_of, table_record};
 use crate::observe::system_tables;
 use crate::session::SessionInfo;
+use crate::write::WriteTarget;
 
 /// The most views and volatile functions that one statement may expand.
 const MOST_VIEWS: usize = 256;
@@ -47,8 +51,8 @@ pub(crate) struct RelationScope<'a> {
     pub(crate) is_stream: bool,
     /// The tables' column counts when the view, projection or job was defined.
     pub(crate) widths: Option<&'a Widths>,
-    /// The table of a DELETE or UPDATE.
-    target: Option<&'a Name>,
+    /// The table that the statement writes.
+    target: Option<&'a WriteTarget>,
     views: Rc<Cell<usize>>,
     read: Rc<RefCell<BTreeSet<Uuid>>>,
     claims: Rc<RefCell<Vec<PrivilegeClaim>>>,
@@ -86,7 +90,7 @@ impl<'a> RelationScope<'a> {
         Self { session_info: Some(session_info), ..self }
     }
 
-    pub(crate) fn writing(self, target: &'a Name) -> Self {
+    pub(crate) fn writing(self, target: &'a WriteTarget) -> Self {
         Self { target: Some(target), ..self }
     }
 
@@ -153,12 +157,16 @@ impl<'a> RelationScope<'a> {
         self.widths?.get(&table.id).copied()
     }
 
-    /// Leaves out the columns that were added to a table after the stored query was defined.
+    /// Leaves out the columns that were added to a table after the stored query was defined, and gives the others the
+    /// names that statements know.
     fn as_known(&self, table: &CatalogObject, rows: LogicalPlan) -> Result<LogicalPlan> {
-        let added = self.objects.table(table.id).and_then(|it| it.definition.columns.get(self.width(table)?..));
-        let Some(added) = added.filter(|it| !it.is_empty()) else { return Ok(rows) };
+        let Some(definition) = self.objects.table(table.id).map(|it| &it.definition) else { return Ok(rows) };
+        let Some(added) = self.width(table).and_then(|it| definition.columns.get(it..)).filter(|it| !it.is_empty())
+        else {
+            return definition.shown_rows(rows);
+        };
         let known = rows.schema().columns().into_iter().filter(|column| added.iter().all(|it| it.name != column.name));
-        Ok(LogicalPlanBuilder::new(rows).project(known.map(Expr::Column))?.build()?)
+        definition.shown_rows(LogicalPlanBuilder::new(rows).project(known.map(Expr::Column))?.build()?)
     }
 
     fn selectable(&self, name: &Name) -> Result<&'a Arc<CatalogObject>> {
@@ -178,7 +186,10 @@ impl<'a> RelationScope<'a> {
     }
 
     pub(crate) fn relation(&self, given: &PartialName, settings: &Settings) -> Result<LogicalPlan> {
-        let target = self.target.filter(|_| given.name == WRITE_TARGET);
+        if let Some(target) = self.target.filter(|_| given.name == RETURNED_ROWS) {
+            return target.returned_rows(settings);
+        }
+        let target = self.target.filter(|_| given.name == WRITE_TARGET).map(|it| &it.name);
         let was_read = |object: &CatalogObject| self.was_read(object);
         let name = target.cloned().unwrap_or_else(|| self.access.locate(given, settings, was_read));
         if name.schema == system_tables::SCHEMA {
@@ -222,7 +233,9 @@ impl<'a> RelationScope<'a> {
                 let schema = in_zone(&table.schema, &settings.zone);
                 let is_managed = table.managed().is_some() && !table.is_zipper();
                 let traits = Arc::new(TableTraits {
-                    name: object.name.clone(),
+                    name: table_record(object)
+                        .and_then(|it| it.name_in_slices.clone())
+                        .unwrap_or_else(|| object.name.clone()),
                     is_managed,
                     primary_key: if is_managed { table.definition.primary_key.clone() } else { Vec::new() },
                     has_watermark: table.definition.watermark.is_some(),
@@ -240,7 +253,11 @@ impl<'a> RelationScope<'a> {
                 let mut settings =
                     settings.of_definition(&view.default_schema, &view.other_schemas, dialect_of(&view.dialect));
                 settings.zone_of_literals = view.time_zone.as_deref().map(Zone::parse).transpose()?;
-                let rows = self.within(object).plan(query, &settings)?;
+                let mut rows = self.within(object).plan(query, &settings)?;
+                if let Some(width) = self.width(object).filter(|it| *it < rows.schema().fields().len()) {
+                    let known = rows.schema().columns().into_iter().take(width).map(Expr::Column);
+                    rows = LogicalPlanBuilder::new(rows).project(known)?.build()?;
+                }
                 // A job's state must not depend on privileges, which change, so a stream does not consult them here.
                 let hides_rows = if self.is_stream {
                     !settings.has_released_types
@@ -288,6 +305,10 @@ impl Relations for RelationScope<'_> {
         self.count_expansion()?;
         let inner = Self { views: self.views.clone(), ..Self::unchecked(self.engine, self.objects) };
         Ok(Some(inner.compile(object, record, settings)?.counting_for(function)))
+    }
+
+    fn default_of(&self, column: &Field, settings: &Settings) -> Result<Option<Expr>> {
+        self.target.map_or(Ok(None), |it| it.default_of(column, settings))
     }
 
     fn is_stream(&self) -> bool {

@@ -41,6 +41,8 @@ pub struct ResultStream {
     record: Option<QueryRecord>,
     slot: Option<AdmissionSlot>,
     is_live: bool,
+    /// The command tag, if it is not that of a SELECT.
+    tag: Option<String>,
     resource_scope: Arc<ResourceScope>,
     /// The last batch returned, kept so that it is freed within the resource scope that allocated it.
     given: Option<RecordBatch>,
@@ -54,12 +56,31 @@ impl ResultStream {
         batches: BoxStream<'static, datafusion::error::Result<RecordBatch>>,
         pins: impl Any + Send,
     ) -> Self {
-        let (record, slot, is_live, resource_scope, given) = Default::default();
-        Self { columns, batches: batches.fuse(), record, slot, is_live, resource_scope, given, _pins: Box::new(pins) }
+        let (record, slot, is_live, tag, resource_scope, given) = Default::default();
+        Self {
+            columns,
+            batches: batches.fuse(),
+            record,
+            slot,
+            is_live,
+            tag,
+            resource_scope,
+            given,
+            _pins: Box::new(pins),
+        }
     }
 
     pub(crate) fn of_batch(batch: RecordBatch) -> Self {
         Self::new(columns_of(&batch.schema()).into(), futures::stream::iter([Ok(batch)]).boxed(), ())
+    }
+
+    pub(crate) fn tagged(self, tag: String) -> Self {
+        Self { tag: Some(tag), ..self }
+    }
+
+    /// The command tag of the write whose RETURNING gave the rows.
+    pub fn tag(&self) -> Option<&str> {
+        self.tag.as_deref()
     }
 
     pub(crate) fn live(self) -> Self {

@@ -57,9 +57,7 @@ impl OpenCatalog {
                 && let Ok(provider) = source_as_provider(&scan.source)
                 && let Some(FileScan { table, .. }) = provider.downcast_ref()
             {
-                let is_it =
-                    |id: &Uuid| self.table(*id).and_then(|it| it.managed()).is_some_and(|it| Arc::ptr_eq(it, table));
-                found.extend(self.opened.keys().copied().find(is_it));
+                found.extend(self.id_of(table));
             }
             Ok(TreeNodeRecursion::Continue)
         })?;

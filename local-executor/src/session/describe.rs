@@ -16,7 +16,7 @@ impl Session {
     /// Finds the types of a statement's parameters and columns without running it.
     pub fn describe(&self, statement: &Statement, declared: &[Option<PgType>]) -> Result<Description> {
         self.check_accepts(statement)?;
-        let types: Vec<_> = declared.iter().map(|it| it.map(|it| it.data_type(&self.settings.zone))).collect();
+        let types: Vec<_> = declared.iter().map(|it| it.map(|it| it.parameter_type(&self.settings.zone))).collect();
         let of_batch = |batch: datafusion::arrow::array::RecordBatch| Some(columns_of(&batch.schema()));
         let given = || unnamed(types.iter().map(|it| it.clone().unwrap_or(DataType::Utf8)).collect());
         Ok(match statement {
@@ -34,11 +34,12 @@ impl Session {
                 Description { columns: of_batch(empty), ..self.describe_query(query, &types)? }
             }
             Statement::Write(write) => {
-                let parameters = unnamed(self.write_parameters(write, &types)?);
-                Description {
-                    parameters,
-                    columns: if self.is_job(write, &types)? { of_batch(jobs::job_ids(&[])?) } else { None },
-                }
+                let (parameters, returned) = self.describe_write(write, &types)?;
+                let columns = if self.is_job(write, &types)? { of_batch(jobs::job_ids(&[])?) } else { returned };
+                Description { parameters: unnamed(parameters), columns }
+            }
+            Statement::CreateTableAs(table) => {
+                Description { columns: None, ..self.describe_query(&table.rows, &types)? }
             }
             Statement::ExplainInsert(_) => {
                 Description { parameters: given(), columns: of_batch(explain::plan_lines(&[])?) }

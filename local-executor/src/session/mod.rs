@@ -3,8 +3,13 @@
 //! Start at [`Session::execute`], which dispatches a statement to `query`, `write`, `ddl` or `jobs`.
 
 mod admission;
+mod commit;
 mod connections;
+mod deadlocks;
+mod definitions;
 mod describe;
+mod pending;
+mod snapshot;
 mod transaction;
 
 use std::collections::BTreeSet;
@@ -13,22 +18,25 @@ use std::sync::{Arc, Weak};
 use datafusion::common::ScalarValue;
 use hopgate_exec::{ResourceScope, block_in_place};
 use hopgate_manager::Role;
-use hopgate_sql::{DdlStatement, Parsed, ProjectionChange, Settings, Spelling, Statement, WriteKind};
-use hopgate_types::{CopyFormat, Dialect, Notice, Result, SqlError, SqlState, quote};
+use hopgate_sql::{DdlStatement, Parsed, ProjectionChange, Settings, Statement};
+use hopgate_types::{CopyFormat, Dialect, Notice, Result, SqlError, SqlState, before_secrets, quote};
 use tracing::Instrument;
 
 pub(crate) use admission::{AdmissionQueues, AdmissionSlot};
 pub use connections::{ClientWait, StatementWatch};
 pub(crate) use connections::{Connections, SessionInfo, cancelled};
+pub(crate) use deadlocks::LockWaits;
 pub use describe::Description;
 pub use transaction::TransactionState;
 
 use crate::auth::{RoleAccess, requires_password};
+use crate::catalog::Temporaries;
 use crate::observe::QueryRecord;
 use crate::query::parameters;
 use crate::write::CopyInProgress;
 use crate::{Engine, QueryHandle, ResultColumn, ResultStream};
 use admission::AdmissionQueue;
+use definitions::DraftCatalog;
 use transaction::Transaction;
 
 /// The identity and settings that a session starts with. The caller must have checked the password.
@@ -49,6 +57,9 @@ pub struct Session {
     /// What RESET goes back to.
     pub(crate) defaults: Settings,
     pub(crate) transaction: Transaction,
+    pub(crate) temporaries: Temporaries,
+    /// The catalog as it sees it, if others see another.
+    draft: Option<DraftCatalog>,
     pub(crate) notices: Vec<Notice>,
     /// The dialects for which the client has already had a notice that `auto` chose them.
     pub(crate) noted_dialects: BTreeSet<Dialect>,
@@ -90,6 +101,8 @@ impl Session {
             defaults: settings.clone(),
             settings,
             transaction: Transaction::default(),
+            temporaries: Temporaries::default(),
+            draft: None,
             notices: Vec::new(),
             noted_dialects: BTreeSet::new(),
             copying: None,
@@ -128,7 +141,7 @@ impl Session {
     /// Commits the writes that were made outside BEGIN. They are acknowledged only after this.
     pub async fn settle(&mut self, client_gone: impl Future<Output = ()>) -> Result<()> {
         match self.transaction.state {
-            TransactionState::Implicit => self.commit_writes(client_gone).await,
+            TransactionState::Implicit => self.commit_changes(client_gone).await,
             TransactionState::Open | TransactionState::Failed => Ok(()),
         }
     }
@@ -137,6 +150,7 @@ impl Session {
     pub fn fail(&mut self) {
         (self.copying, self.slot) = (None, None);
         self.transaction.fail();
+        self.forget_draft();
     }
 
     /// Fails in an aborted transaction, unless the statement is COMMIT or a ROLLBACK.
@@ -169,11 +183,25 @@ impl Session {
         let begin = || self.engine.queries.begin(&self.session_info, &self.settings.role, &parsed.text);
         let record = self.announced.take().unwrap_or_else(begin);
         if !matches!(parsed.statement, Statement::Rollback) {
-            self.engine.catch_up().await.inspect_err(|error| record.end(Some(error)))?;
+            let caught_up = if matches!(parsed.statement, Statement::RollbackTo(_)) {
+                self.engine.catch_up().await
+            } else {
+                self.catch_up().await
+            };
+            // A COMMIT that fails ends its transaction all the same.
+
+            if caught_up.is_err() && matches!(parsed.statement, Statement::Commit) {
+                self.roll_back().await?;
+            }
+            caught_up.inspect_err(|error| record.end(Some(error)))?;
+        }
+        if parsed.statement.uses_rows() {
+            self.begin_reading().await;
         }
         if let Statement::CopyIn { table, columns, format } = &parsed.statement {
             return self
-                .begin_copy(table, columns, format, record)
+                .begin_copy(table, columns, format, record, watch)
+                .await
                 .map(|columns| Outcome::CopyIn(columns, format.clone()));
         }
         if !matches!(parsed.statement, Statement::Commit | Statement::Rollback) {
@@ -192,9 +220,10 @@ impl Session {
             | Statement::Inspect(..)
             | Statement::Declare { .. }
             | Statement::CopyOut { .. } => watch.over(work, client_gone).await,
-            Statement::Explain(..) | Statement::ExplainInsert(_) | Statement::Write(_) => {
-                block_in_place(watch.over(work, client_gone))
-            }
+            Statement::Explain(..)
+            | Statement::ExplainInsert(_)
+            | Statement::Write(_)
+            | Statement::CreateTableAs(_) => block_in_place(watch.over(work, client_gone)),
             // These statements must not be abandoned halfway, so the watch can end only their waits.
             _ => watch.resource_scope.clone().over(work).await,
         };
@@ -203,7 +232,7 @@ impl Session {
             (Ok(Outcome::CopyOut(rows, format)), slot) => {
                 Ok(Outcome::CopyOut(self.opened(rows, record, slot, watch), format))
             }
-            (Ok(done), _) if matches!(parsed.statement, Statement::Write(_)) => {
+            (Ok(done), _) if matches!(parsed.statement, Statement::Write(_) | Statement::CreateTableAs(_)) => {
                 self.end_write(record);
                 Ok(done)
             }
@@ -300,24 +329,31 @@ impl Session {
             Statement::Write(write) if self.is_job(write, &parameters::types_of(values))? => {
                 Outcome::Rows(ResultStream::of_batch(self.start_job(write).await?))
             }
-            Statement::Write(write) => {
-                let rows = self.write(write, values, record).await?;
-                record.count(rows);
-                Outcome::Done(match write.kind {
-                    WriteKind::DropPartitions { .. } => "ALTER TABLE".into(),
-                    WriteKind::Insert | WriteKind::Overwrite | WriteKind::Apply => format!("INSERT 0 {rows}"),
-                    WriteKind::Delete => format!("DELETE {rows}"),
-                    WriteKind::Update => format!("UPDATE {rows}"),
-                    WriteKind::Truncate => "TRUNCATE TABLE".into(),
-                })
+            Statement::Write(write) => self.write(write, values, record).await?,
+            Statement::CreateTableAs(table) => Outcome::Done(format!(
+                "SELECT {}",
+                Box::pin(self.create_table_as(table, *spelling, values, record)).await?
+            )),
+            Statement::Needless { tag, tables, notice } => {
+                let objects = self.objects();
+                tables.iter().try_for_each(|it| {
+                    RoleAccess::new(&objects, &self.settings.role).find(it, &self.settings, None).map(drop)
+                })?;
+                self.notices.extend(notice.map(Notice::new));
+                done(tag)
             }
+            Statement::SetModes(modes) => self.set_modes(modes).map(|()| done("SET"))?,
+            Statement::DiscardTemporary => self.discard_temporaries().map(|()| done("DISCARD TEMP"))?,
             Statement::Define(definition) => {
-                self.define_spelt(definition, *spelling).await.map(|()| Outcome::Done(definition.tag()))?
+                Box::pin(self.define_spelt(definition, *spelling)).await.map(|()| Outcome::Done(definition.tag()))?
             }
             Statement::Set { key, value, is_local } => self
                 .set(key, value.as_deref(), *is_local)
                 .map(|()| done(if value.is_some() { "SET" } else { "RESET" }))?,
             Statement::ResetAll | Statement::DiscardAll => {
+                if matches!(statement, Statement::DiscardAll) {
+                    self.discard_temporaries()?;
+                }
                 let defaults = self.defaults.clone();
                 self.change_settings(|settings| {
                     settings.clone_from(&defaults);
@@ -325,13 +361,13 @@ impl Session {
                 })?;
                 done(if matches!(statement, Statement::ResetAll) { "RESET" } else { "DISCARD ALL" })
             }
-            Statement::Use(schema) => match self.engine.objects() {
+            Statement::Use(schema) => match self.objects() {
                 objects if objects.catalog.has_schema(schema) => {
                     self.set("search_path", Some(&quote(schema)), false).map(|()| done("USE"))?
                 }
                 objects => return Err(RoleAccess::new(&objects, &self.settings.role).missing_schema(schema)),
             },
-            Statement::Begin { read_only } => self.begin(*read_only).await.map(|()| done("BEGIN"))?,
+            Statement::Begin(modes) => self.begin(modes).await.map(|()| done("BEGIN"))?,
             Statement::Commit | Statement::Rollback => self.roll_back().await.map(|()| done("ROLLBACK"))?,
             Statement::Savepoint(name) => self.savepoint(name).await.map(|()| done("SAVEPOINT"))?,
             Statement::Release(name) => self.transaction.release(name).map(|()| done("RELEASE"))?,
@@ -344,28 +380,23 @@ impl Session {
         })
     }
 
-    /// Carries out CREATE, ALTER, DROP, GRANT or REVOKE.
-    pub async fn define(&mut self, definition: &DdlStatement) -> Result<()> {
-        self.watch().resource_scope.over(self.define_spelt(definition, Spelling::default())).await
-    }
-
-    async fn define_spelt(&mut self, definition: &DdlStatement, spelling: Spelling) -> Result<()> {
-        self.check_writable()?;
-        self.settle(std::future::pending()).await?;
-        if self.transaction.has_written() && matches!(definition, DdlStatement::AlterTable { .. }) {
-            return Err(SqlError::unsupported("ALTER TABLE after a write in the same transaction"));
-        }
-        let dialect = self.settings.dialect_for(spelling.is_flinks || matches!(definition, DdlStatement::Job { .. }));
-        let settings = if spelling.is_flinks { self.settings.in_dialect(dialect) } else { self.settings.clone() };
-        self.notices.extend(self.engine.define(definition.clone(), &settings, &self.current_watch()).await?);
-        self.note_dialect(spelling, dialect);
-        self.transaction.definitions += usize::from(self.transaction.state == TransactionState::Open);
-        Ok(())
+    /// Logs text that was refused before it could run.
+    pub fn refuse(&self, sql: &str, error: &SqlError) {
+        // Text that does not parse has no known places for its secrets, and the message may quote them.
+        let (sql, error) = match before_secrets(sql) {
+            Some(start) => (
+                format!("{start}…"),
+                error.state.error("the statement was refused. It may hold a secret, so the rest is not kept"),
+            ),
+            None => (sql.into(), error.clone()),
+        };
+        self.engine.queries.begin(&self.session_info, &self.settings.role, &sql.into()).end(Some(&error));
     }
 }
 
 impl Drop for Session {
     fn drop(&mut self) {
+        self.temporaries.remove(&self.temporaries.ids());
         self.engine.connections.leave(self.session_info.id);
     }
 }

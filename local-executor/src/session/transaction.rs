@@ -1,13 +1,15 @@
-//! A connection's transaction: its state, its savepoints, and its uncommitted writes to one table.
+//! A connection's transaction: its state, its savepoints, and the settings that last as long as it does.
 
 use std::sync::Arc;
 
 use hopgate_sql::Settings;
-use hopgate_tables::{Table, TableView, WriteTransaction};
 use hopgate_types::{Notice, Result, SqlError, SqlState};
+use uuid::Uuid;
 
 use super::Session;
-use super::admission::AdmissionSlot;
+use super::pending::PendingWrite;
+use super::snapshot::TransactionSnapshot;
+use crate::ddl::DdlStep;
 use crate::observe::QueryRecord;
 
 const MOST_SAVEPOINTS: usize = 1000;
@@ -25,9 +27,16 @@ pub enum TransactionState {
 #[derive(Default)]
 pub(crate) struct Transaction {
     pub(crate) state: TransactionState,
-    /// The number of catalog changes made in this transaction, which ROLLBACK cannot undo.
-    pub(crate) definitions: usize,
-    write_txn: Option<WriteTransaction>,
+    /// Its changes to the catalog.
+    pub(super) steps: Vec<DdlStep>,
+    /// Its changes to rows, one for each table.
+    pub(super) writes: Vec<PendingWrite>,
+    /// The temporary tables that were created with ON COMMIT DROP.
+    pub(super) doomed: Vec<Uuid>,
+    /// Whether a statement has read or written, after which the isolation level is fixed.
+    pub(super) has_read: bool,
+    /// What its statements see under REPEATABLE READ.
+    pub(crate) snapshot: Option<TransactionSnapshot>,
     /// The log entry of the last write outside BEGIN, which stays open until that write is committed.
     pub(crate) unsettled: Option<QueryRecord>,
     /// The settings without the effects of SET LOCAL. COMMIT restores them.
@@ -40,26 +49,32 @@ struct Savepoint {
     name: String,
     settings: Settings,
     lasting: Option<Settings>,
-    definitions: usize,
-    write_txn: Option<WriteTransaction>,
+    steps: usize,
+    writes: Vec<PendingWrite>,
 }
 
-async fn fork(write_txn: &mut Option<WriteTransaction>) -> Result<Option<WriteTransaction>> {
-    match write_txn {
-        Some(write_txn) => write_txn.fork().await.map(Some),
-        None => Ok(None),
+async fn fork(writes: &mut [PendingWrite]) -> Result<Vec<PendingWrite>> {
+    let mut copies = Vec::new();
+    for write in writes {
+        copies.push(PendingWrite {
+            planned: Arc::clone(&write.planned),
+            write_txn: write.write_txn.fork().await?,
+            ..*write
+        });
     }
+    Ok(copies)
 }
 
 impl Transaction {
     pub(crate) fn has_written(&self) -> bool {
-        self.write_txn.is_some()
+        !self.writes.is_empty() || !self.steps.is_empty()
     }
 
     pub(crate) fn fail(&mut self) {
-        (self.write_txn, self.unsettled) = (None, None);
-        if self.state == TransactionState::Open {
-            self.state = TransactionState::Failed;
+        (self.writes, self.unsettled) = (Vec::new(), None);
+        match self.state {
+            TransactionState::Implicit => *self = Self::default(),
+            TransactionState::Open | TransactionState::Failed => self.state = TransactionState::Failed,
         }
     }
 
@@ -84,57 +99,6 @@ impl Transaction {
 }
 
 impl Session {
-    /// The write transaction for `table`. Outside BEGIN, pending writes to another table are committed first.
-    pub(crate) async fn write_txn(&mut self, table: &Arc<Table>) -> Result<&mut WriteTransaction> {
-        if self.transaction.write_txn.as_ref().is_some_and(|write_txn| !Arc::ptr_eq(write_txn.table(), table)) {
-            if self.transaction.state != TransactionState::Implicit {
-                return Err(SqlError::unsupported("writing to a second table in one transaction")
-                    .with_hint("Commit the first write, then make the second."));
-            }
-            self.commit_writes(std::future::pending()).await?;
-        }
-        Ok(self.transaction.write_txn.get_or_insert_with(|| table.write_txn()))
-    }
-
-    /// The table as this transaction sees it.
-    pub(crate) async fn view(&mut self, table: &Arc<Table>) -> Result<TableView> {
-        let is_own = |write_txn: &WriteTransaction| Arc::ptr_eq(write_txn.table(), table);
-        if self.transaction.write_txn.as_ref().is_some_and(|write_txn| is_own(write_txn) && write_txn.needs_lock()) {
-            self.lock_table().await?;
-        }
-        table.refresh().await?;
-        match self.transaction.write_txn.as_mut().filter(|write_txn| is_own(write_txn)) {
-            Some(write_txn) => write_txn.view().await,
-            None => Ok(table.view()),
-        }
-    }
-
-    /// Waits for the lock of the written table.
-    /// The admission slot is released meanwhile, as the lock's holder may need it.
-    pub(crate) async fn lock_table(&mut self) -> Result<()> {
-        let Some(write_txn) = &mut self.transaction.write_txn else { return Ok(()) };
-        self.slot.iter_mut().for_each(AdmissionSlot::release);
-        write_txn.lock().await?;
-        if let Some(slot) = &mut self.slot {
-            slot.reacquire().await;
-        }
-        Ok(())
-    }
-
-    /// Commits the pending writes. The wait for the table's lock can be cancelled, but the commit itself cannot.
-    pub(crate) async fn commit_writes(&mut self, client_gone: impl Future<Output = ()>) -> Result<()> {
-        let mut outcome = Ok(());
-        if self.transaction.write_txn.as_ref().is_some_and(WriteTransaction::needs_lock) {
-            let watch = self.current_watch();
-            outcome = watch.over_wait(self.lock_table(), client_gone).await;
-        }
-        if let Some(write_txn) = self.transaction.write_txn.take().filter(|_| outcome.is_ok()) {
-            outcome = write_txn.commit().await.map(drop);
-        }
-        self.transaction.unsettled.take().into_iter().for_each(|record| record.end(outcome.as_ref().err()));
-        outcome
-    }
-
     pub(crate) fn check_writable(&self) -> Result<()> {
         if self.settings.is_read_only() {
             Err(SqlState::ReadOnlySqlTransaction.error("the transaction is read-only"))
@@ -143,7 +107,7 @@ impl Session {
         }
     }
 
-    pub(crate) async fn begin(&mut self, read_only: Option<bool>) -> Result<()> {
+    pub(crate) async fn begin(&mut self, modes: &[(&str, String)]) -> Result<()> {
         if self.transaction.state == TransactionState::Open {
             self.notices.push(Notice::warning("there is already a transaction in progress"));
             return Ok(());
@@ -151,16 +115,26 @@ impl Session {
         self.settle(std::future::pending()).await?;
         self.transaction.state = TransactionState::Open;
         self.savepoint("").await?;
-        read_only.map_or(Ok(()), |it| self.set(Settings::READ_ONLY, Some(&it.to_string()), true))
+        // A later change of the default is for later transactions.
+        let level = self.settings.get(Settings::ISOLATION)?.1.to_owned();
+        if self.settings.is_repeatable_read() {
+            self.set(Settings::ISOLATION, Some(&level), true)?;
+        }
+        self.set_modes(modes)
+    }
+
+    pub(crate) fn set_modes(&mut self, modes: &[(&str, String)]) -> Result<()> {
+        modes.iter().try_for_each(|(key, value)| self.set(key, Some(value), false))
     }
 
     pub(crate) async fn commit(&mut self, client_gone: impl Future<Output = ()>) -> Result<()> {
-        let Transaction { write_txn, unsettled, lasting, .. } = std::mem::take(&mut self.transaction);
-        self.transaction = Transaction { write_txn, unsettled, ..Transaction::default() };
+        let Transaction { steps, writes, doomed, unsettled, snapshot, lasting, .. } =
+            std::mem::take(&mut self.transaction);
+        self.transaction = Transaction { steps, writes, doomed, unsettled, snapshot, ..Transaction::default() };
         if let Some(lasting) = lasting {
             self.settings = lasting;
         }
-        self.commit_writes(client_gone).await
+        self.commit_changes(client_gone).await
     }
 
     pub(crate) async fn roll_back(&mut self) -> Result<()> {
@@ -168,6 +142,7 @@ impl Session {
             self.roll_back_to("").await?;
         }
         self.transaction = Transaction::default();
+        self.forget_draft();
         Ok(())
     }
 
@@ -183,8 +158,8 @@ impl Session {
             name: name.into(),
             settings: self.settings.clone(),
             lasting: transaction.lasting.clone(),
-            definitions: transaction.definitions,
-            write_txn: fork(&mut transaction.write_txn).await?,
+            steps: transaction.steps.len(),
+            writes: fork(&mut transaction.writes).await?,
         });
         Ok(())
     }
@@ -193,14 +168,10 @@ impl Session {
         let (place, transaction) = (self.transaction.place_of(name)?, &mut self.transaction);
         transaction.savepoints.truncate(place + 1);
         let savepoint = &mut transaction.savepoints[place];
-        if transaction.definitions > savepoint.definitions {
-            self.notices.push(Notice::warning(
-                "CREATE, ALTER, DROP, GRANT and REVOKE take effect at once, and were not rolled back",
-            ));
-        }
-        transaction.write_txn = fork(&mut savepoint.write_txn).await?;
-        (transaction.state, transaction.definitions) = (TransactionState::Open, savepoint.definitions);
+        (transaction.state, transaction.writes) = (TransactionState::Open, fork(&mut savepoint.writes).await?);
+        transaction.steps.truncate(savepoint.steps);
         (self.settings, transaction.lasting) = (savepoint.settings.clone(), savepoint.lasting.clone());
+        self.forget_draft();
         Ok(())
     }
 
@@ -209,15 +180,19 @@ impl Session {
         let (spelt, (key, default)) = (key, self.defaults.get(key)?);
         let (spelt, value) =
             value.map_or((key, default.to_owned()), |value| (spelt, self.settings.as_written(spelt, value)));
-        if !is_local && key != Settings::READ_ONLY {
+        if !is_local && ![Settings::READ_ONLY, Settings::ISOLATION].contains(&key) {
             return self.change_settings(|settings| settings.set(spelt, &value));
         }
         let mut changed = self.settings.clone();
         changed.set(spelt, &value)?;
         match self.transaction.state {
+            _ if key == Settings::ISOLATION
+                && changed.is_repeatable_read() == self.settings.is_repeatable_read()
+                && !is_local => {}
             TransactionState::Implicit => {
                 self.notices.push(Notice::warning(format!("\"{key}\" was not set: that needs BEGIN")))
             }
+            _ if key == Settings::ISOLATION && self.transaction.has_read => return Err(too_late()),
             _ => _ = self.transaction.lasting.get_or_insert(std::mem::replace(&mut self.settings, changed)),
         }
         Ok(())
@@ -227,4 +202,8 @@ impl Session {
     pub(crate) fn change_settings(&mut self, change: impl Fn(&mut Settings) -> Result<()>) -> Result<()> {
         [&mut self.settings].into_iter().chain(&mut self.transaction.lasting).try_for_each(change)
     }
+}
+
+fn too_late() -> SqlError {
+    SqlState::ActiveSqlTransaction.error("the isolation level must be set before the transaction's first query")
 }

@@ -11,31 +11,46 @@ use hopgate_sql::WriteKind;
 use hopgate_tables::zipper::{DayRows, Load};
 use hopgate_types::{CopyFormat, PartialName, Result, SqlError};
 
+use super::defaults::DefaultValues;
 use super::target::WriteTarget;
 use crate::observe::QueryRecord;
 use crate::query::columns_of;
-use crate::{ResultColumn, Session};
+use crate::{ResultColumn, Session, StatementWatch};
 
 impl Session {
     /// Begins a COPY FROM, and returns the columns that each row must have.
-    pub(crate) fn begin_copy(
+    pub(crate) async fn begin_copy(
         &mut self,
         table: &PartialName,
         columns: &[String],
         format: &CopyFormat,
         record: QueryRecord,
+        watch: &StatementWatch,
     ) -> Result<Vec<ResultColumn>> {
-        let target = self
-            .check_writable()
-            .and_then(|()| WriteTarget::new(&self.engine.objects(), &self.settings, table, columns, WriteKind::Insert));
-        let prepared = target.and_then(|target| {
-            let decoder = target
-                .table()
-                .and_then(|_| CopyDecoder::new(format.clone(), target.given.clone(), self.settings.zone.clone()));
-            Ok((target.zipper.as_ref().map(|_| self.day_rows(&target)).transpose()?, decoder?, target))
-        });
-        let (days, decoder, target) = prepared.inspect_err(|error| record.end(Some(error)))?;
-        let columns = columns_of(&target.given);
+        let prepared = async {
+            self.check_writable()?;
+            let target = |session: &Self| {
+                WriteTarget::new(&session.objects(), &session.settings, table, columns, WriteKind::Insert)
+            };
+            self.begin_write(&target(self)?, false).await?;
+            let target = target(self)?;
+            target.table()?;
+            target.load_sequences().await?;
+            let decoder = CopyDecoder::new(format.clone(), target.given.clone(), self.settings.zone.clone())?;
+            let mut defaults = Vec::new();
+            for column in target.all.fields().iter().filter(|it| target.given.index_of(it.name()).is_err()) {
+                let value = target.default_of(column, &self.settings)?.map(|it| DefaultValues::new(it, &self.settings));
+                defaults.extend(value.transpose()?.map(|it| (column.name().clone(), it)));
+            }
+            Ok((
+                target.zipper.as_ref().map(|_| self.day_rows(&target)).transpose()?,
+                decoder,
+                CopyTarget { target, defaults },
+            ))
+        };
+        let (days, decoder, target) =
+            watch.over(prepared, std::future::pending()).await.inspect_err(|error| record.end(Some(error)))?;
+        let columns = columns_of(&target.target.given);
         self.copying = Some(CopyInProgress { target, decoder, rows: 0, days, record });
         Ok(columns)
     }
@@ -48,7 +63,8 @@ impl Session {
     /// Takes the next rows of a COPY that the caller decodes itself, or the caller's decoding error.
     pub async fn copy_columns(&mut self, columns: Result<Vec<ArrayRef>>) -> Result<()> {
         self.copy(|copying| {
-            let fields = copying.target.given.fields().iter().map(|field| field.as_ref().clone().with_nullable(true));
+            let fields =
+                copying.target.target.given.fields().iter().map(|field| field.as_ref().clone().with_nullable(true));
             Ok(vec![RecordBatch::try_new(Arc::new(Schema::new(fields.collect::<Vec<_>>())), columns?)?])
         })
         .await
@@ -73,9 +89,11 @@ impl Session {
         let CopyInProgress { target, decoder, rows, mut days, record } =
             self.copying.take().ok_or_else(|| SqlError::internal("no COPY is in progress"))?;
         let finish = async {
-            let last = self.copy_batches(&target, &mut days, decoder.finish()).await?;
+            let (last, target) = (self.copy_batches(&target, &mut days, decoder.finish()).await?, &target.target);
             if let Some(days) = days {
-                self.write_txn(target.table()?).await?.load(days, Load::Insert).await?;
+                self.write_txn(target.id, &target.open).await?.load(days, Load::Insert).await?;
+            } else if rows + last > 0 {
+                self.check_keys(target, false).await?;
             }
             Ok(rows + last)
         };
@@ -88,9 +106,9 @@ impl Session {
         rows
     }
 
-    pub(crate) async fn copy_batches(
+    async fn copy_batches(
         &mut self,
-        target: &WriteTarget,
+        CopyTarget { target, defaults }: &CopyTarget,
         days: &mut Option<DayRows>,
         batches: Result<Vec<RecordBatch>>,
     ) -> Result<u64> {
@@ -101,9 +119,14 @@ impl Session {
         let mut rows = 0;
         for batch in batches {
             rows += batch.num_rows() as u64;
+            let given = target.given.fields().iter().map(|it| it.name()).zip(batch.columns().iter().cloned().map(Ok));
+            let columns = given.chain(defaults.iter().map(|(name, values)| (name, values.take(batch.num_rows()))));
+            let batch = RecordBatch::try_from_iter(
+                columns.map(|(name, values)| Ok((target.stored_name(name), values?))).collect::<Result<Vec<_>>>()?,
+            )?;
             match days {
                 Some(days) => block_in_place(async { days.push(&target.checked(batch)?) })?,
-                None => self.write_txn(target.table()?).await?.append(target.checked(batch)?).await?,
+                None => self.write_txn(target.id, &target.open).await?.append(target.checked(batch)?).await?,
             }
         }
         Ok(rows)
@@ -112,10 +135,16 @@ impl Session {
 
 /// A COPY that is waiting for its data.
 pub(crate) struct CopyInProgress {
-    target: WriteTarget,
+    target: CopyTarget,
     decoder: CopyDecoder,
     rows: u64,
     /// The buffered rows for a zipper table, which loads them all at once.
     days: Option<DayRows>,
     record: QueryRecord,
+}
+
+struct CopyTarget {
+    target: WriteTarget,
+    /// The columns that the COPY leaves out and that have a default.
+    defaults: Vec<(String, DefaultValues)>,
 }

@@ -112,7 +112,7 @@ impl Session {
             }
         }
         let room = self.engine.room_for_loads();
-        let write_txn = self.write_txn(target.table()?).await?;
+        let write_txn = self.write_txn(target.id, &target.open).await?;
         let Some(zipper) = &target.zipper else {
             return write_txn.remove_files(
                 &view.snapshot.files.iter().filter(|it| doomed.contains(&it.partition)).cloned().collect::<Vec<_>>(),

@@ -1,5 +1,6 @@
 //! The table that a statement or a job writes, and fitting rows to it.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use datafusion::arrow::array::RecordBatch;
@@ -12,26 +13,30 @@ use hopgate_sql::{ColumnKind, ObjectKind, PartitionSpec, Privilege, Settings, Wr
 use hopgate_tables::zipper::Zipper;
 use hopgate_tables::{Partition, Table};
 use hopgate_types::time::{FOUR_DIGIT_YEARS, Nanos, raw_values, tick};
-use hopgate_types::{Name, PartialName, ROW_NUMBER, Result, SqlError, SqlState, in_zone, without_marks};
+use hopgate_types::{Dialect, Name, PartialName, ROW_NUMBER, Result, SqlError, SqlState, in_zone, without_marks};
 use uuid::Uuid;
 
 use super::partitions::{PartitionSelection, spelt, values_of};
 use super::zipper::controls;
 use crate::auth::RoleAccess;
-use crate::catalog::{OpenCatalog, name_of};
+use crate::catalog::{OpenCatalog, OpenTable, name_of};
 
 /// A table, and those of its columns that a statement gives values for.
 #[derive(Clone)]
 pub(crate) struct WriteTarget {
     pub(crate) id: Uuid,
     pub(crate) name: Name,
+    pub(crate) open: Arc<OpenTable>,
     pub(crate) storage: Storage,
+    /// The columns that can be written. Here and in `given` they have the names that statements know.
     pub(crate) all: SchemaRef,
     pub(crate) given: SchemaRef,
     pub(crate) zipper: Option<Arc<Zipper>>,
     partitioned_by: Vec<String>,
     /// The columns that PARTITION gives a value.
     fixed: Vec<(String, ScalarValue)>,
+    /// Where the rows for RETURNING are collected.
+    pub(super) returned: Arc<tokio::sync::RwLock<Vec<RecordBatch>>>,
 }
 
 impl WriteTarget {
@@ -42,6 +47,7 @@ impl WriteTarget {
             WriteKind::DropPartitions { .. } => &[Privilege::Delete],
             WriteKind::Delete => &[Privilege::Delete, Privilege::Select],
             WriteKind::Update => &[Privilege::Update, Privilege::Select],
+            WriteKind::Merge => &[Privilege::Select],
             WriteKind::Truncate => &[Privilege::Truncate],
         }
     }
@@ -65,22 +71,26 @@ impl WriteTarget {
                     it.name == *field.name() && matches!(it.kind, ColumnKind::Stored { metadata: Some(_), .. })
                 })
             };
-        let all = Schema::new(open.schema.fields().iter().filter(is_written).cloned().collect::<Vec<_>>());
+        let shown = |field: &FieldRef| field.as_ref().clone().with_name(open.definition.shown_name(field.name()));
+        let all = Schema::new(open.schema.fields().iter().filter(is_written).map(shown).collect::<Vec<_>>());
         let all = in_zone(&Arc::new(all), &settings.zone);
         let given = columns.iter().enumerate().map(|(position, column)| match all.index_of(column) {
             _ if columns[..position].contains(column) => {
                 Err(SqlState::DuplicateColumn.error(format!("column \"{column}\" is given twice")))
             }
             Ok(index) => Ok(all.fields()[index].clone()),
-            Err(_) if open.definition.columns.iter().any(|it| it.name == *column) => {
+            Err(_) if open.definition.column(column).is_some() => {
                 Err(SqlState::WrongObjectType.error(format!("column \"{column}\" is computed, and cannot be written")))
             }
             Err(_) => Err(SqlState::UndefinedColumn
                 .error(format!("column \"{column}\" of table \"{name}\" does not exist"))
                 .suggesting(column, all.fields().iter().map(|field| field.name().as_str()))),
         });
-        let given =
-            if columns.is_empty() { all.clone() } else { Arc::new(Schema::new(given.collect::<Result<Vec<_>>>()?)) };
+        let given = if columns.is_empty() && kind != WriteKind::Delete {
+            all.clone()
+        } else {
+            Arc::new(Schema::new(given.collect::<Result<Vec<_>>>()?))
+        };
         let zipper = open.managed().and_then(|files| files.layout().zipper().cloned());
         if kind == WriteKind::Apply && zipper.is_none() {
             return Err(SqlState::WrongObjectType
@@ -88,8 +98,20 @@ impl WriteTarget {
                 .with_hint("A table with a PRIMARY KEY takes changes by INSERT INTO."));
         }
         let storage = open.managed().cloned().map_or(objects.storage(object.id)?.clone(), Storage::Managed);
-        let partitioned_by = open.definition.partitioned_by.clone();
-        Ok(Self { id: object.id, name, storage, all, given, zipper, partitioned_by, fixed: Vec::new() })
+        let partitioned_by =
+            open.definition.partitioned_by.iter().map(|it| open.definition.shown_name(it).into()).collect();
+        Ok(Self {
+            id: object.id,
+            name,
+            open: open.clone(),
+            storage,
+            all,
+            given,
+            zipper,
+            partitioned_by,
+            fixed: Vec::new(),
+            returned: Arc::default(),
+        })
     }
 
     /// Applies a PARTITION clause. `is_listed` is true if the statement also has a column list.
@@ -130,40 +152,78 @@ impl WriteTarget {
         }
     }
 
-    /// Renames the plan's columns to the table's, and casts them to the table's types.
+    pub(super) fn stored_name<'a>(&'a self, shown: &'a str) -> &'a str {
+        self.open.definition.column(shown).map_or(shown, |it| &it.name)
+    }
+
+    /// Some of its columns, under the names that they are stored under.
+    pub(crate) fn stored(&self, shown: &Schema) -> SchemaRef {
+        let fields = shown.fields().iter().map(|it| it.as_ref().clone().with_name(self.stored_name(it.name())));
+        Arc::new(Schema::new(fields.collect::<Vec<_>>()))
+    }
+
+    /// Gives the plan's columns the names that statements know and the table's types, and adds the defaults.
     pub(crate) fn shaped(&self, plan: LogicalPlan, write: &Write, settings: &Settings) -> Result<LogicalPlan> {
-        let (kind, sequence) = (write.kind, write.sequence.as_deref());
+        let (kind, sequence, dialect) = (write.kind, write.sequence.as_deref(), settings.dialect_of(&write.rows));
         let (mut columns, spare) =
             if kind == WriteKind::Apply { controls(&plan, self, sequence)? } else { Default::default() };
         let sources = plan.schema().columns().into_iter().map(Expr::Column).zip(plan.schema().fields()).enumerate();
         let mut sources =
             sources.filter(|(place, _)| !spare.contains(place)).map(|(_, it)| it).collect::<Vec<_>>().into_iter();
-        if matches!(kind, WriteKind::Update | WriteKind::Delete) {
+        let (is_change, width) = (matches!(kind, WriteKind::Update | WriteKind::Delete), sources.len());
+        // In Postgres an INSERT that lists no columns may leave the last ones to their defaults.
+        let may_be_short = kind == WriteKind::Insert
+            && write.columns.is_empty()
+            && write.partitions.is_empty()
+            && dialect == Dialect::Postgres;
+        if is_change {
             columns.extend(sources.next().map(|(number, _)| number.alias(ROW_NUMBER)));
-        } else if sources.len() != self.given.fields().len() {
-            let message =
-                format!("INSERT has {} values in a row for {} columns", sources.len(), self.given.fields().len());
+        } else if width > self.given.fields().len() || width < self.given.fields().len() && !may_be_short {
+            let message = format!("INSERT has {width} values in a row for {} columns", self.given.fields().len());
             return Err(SqlState::SyntaxError.error(message));
         }
+        let mut values = BTreeMap::new();
         for (column, (value, source)) in self.given.fields().iter().zip(sources.by_ref()) {
-            columns.push(
-                assign(value, source.data_type(), column, settings.dialect_of(&write.rows), settings)?
-                    .alias(column.name()),
+            let default =
+                if write.defaulted.contains(column.name()) { self.default_of(column, settings)? } else { None };
+            values.insert(
+                column.name().clone(),
+                default.map_or_else(|| assign(value, source.data_type(), column, dialect, settings), Ok)?,
             );
         }
-        columns.extend(self.fixed.iter().map(|(name, value)| lit(value.clone()).alias(name)));
-        let is_kept = |name: &str| self.all.index_of(name).is_ok() && self.given.index_of(name).is_err();
+        values.extend(self.fixed.iter().map(|(name, value)| (name.clone(), lit(value.clone()))));
         // The planner adds a marker to an old column's name if one of the new values has the same name.
-        let rest = sources.map(|(value, field)| (value, without_marks(field.name())));
-        columns.extend(rest.filter(|(_, name)| is_kept(name)).map(|(value, name)| value.alias(name)));
+        sources.for_each(|(value, field)| _ = values.entry(without_marks(field.name())).or_insert(value));
+        for column in self.all.fields() {
+            let value = match values.remove(column.name()) {
+                None if !is_change => self.default_of(column, settings)?,
+                value => value,
+            };
+            // ON CONFLICT reads every column of the rows that it was offered.
+            let null =
+                || write.on_conflict.as_ref().and_then(|_| ScalarValue::try_from(column.data_type()).ok()).map(lit);
+            columns.extend(value.or_else(null).map(|it| it.alias(column.name())));
+        }
         Ok(LogicalPlanBuilder::new(plan).project(columns)?.build()?)
     }
 
-    /// Checks a batch against NOT NULL and the range of timestamps.
+    /// Gives the columns of a shaped plan the names that they are stored under.
+    pub(crate) fn as_stored(&self, plan: LogicalPlan) -> Result<LogicalPlan> {
+        if !self.open.definition.has_renamed_columns() {
+            return Ok(plan);
+        }
+        let columns =
+            plan.schema().columns().into_iter().map(|it| Expr::Column(it.clone()).alias(self.stored_name(&it.name)));
+        Ok(LogicalPlanBuilder::new(plan).project(columns)?.build()?)
+    }
+
+    /// Checks a batch, whose columns have their stored names, against NOT NULL and the range of timestamps.
     pub(crate) fn checked(&self, batch: RecordBatch) -> Result<RecordBatch> {
         for field in self.all.fields() {
-            let column = batch.column_by_name(field.name());
-            if !field.is_nullable() && batch.num_rows() > 0 && column.is_none_or(|it| it.logical_null_count() > 0) {
+            let column = batch.column_by_name(self.stored_name(field.name()));
+            let is_required = !field.is_nullable()
+                || self.open.definition.column(field.name()).is_some_and(|it| it.traits.is_required);
+            if is_required && batch.num_rows() > 0 && column.is_none_or(|it| it.logical_null_count() > 0) {
                 let message =
                     format!("column \"{}\" of table \"{}\" is NOT NULL, but a value is NULL", field.name(), self.name);
                 return Err(SqlState::NotNullViolation.error(message));

@@ -97,7 +97,7 @@ impl Session {
             WriteKind::Apply => Load::Changes,
             _ => Load::Insert,
         };
-        let write_txn = self.write_txn(target.table()?).await?;
+        let write_txn = self.write_txn(target.id, &target.open).await?;
         write_txn.load(ended, Load::Amend).await?;
         write_txn.load(given, load).await.map(|()| count)
     }

@@ -2,8 +2,8 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use futures::FutureExt;
@@ -96,6 +96,10 @@ pub struct Job {
     lines: Mutex<Vec<crate::plan::ExplainLine>>,
     /// The token that stops the most recently requested run, and a future that completes when that run has ended.
     running: Mutex<Option<(CancellationToken, Shared<BoxFuture<'static, ()>>)>>,
+    /// Held from the writing of a checkpoint until its rows are delivered, and while a run recovers.
+    pub(crate) checkpointing: Mutex<()>,
+    /// A store can be open only once, so a run and a backup share it.
+    open_store: Mutex<Weak<MeasuredStore>>,
 }
 
 impl StateLocation {
@@ -122,8 +126,20 @@ impl std::fmt::Debug for Job {
 impl Job {
     /// Creates a stopped job, which knows nothing of its checkpoint before [`Self::take_up`].
     pub fn new(id: Uuid, home: StateLocation, resources: Arc<Resources>) -> Arc<Self> {
-        let (health, operations, pins, lines, running, mirrored) = Default::default();
-        Arc::new(Self { id, home, mirrored, resources, health, operations, pins, lines, running })
+        let (health, operations, pins, lines, running, mirrored, checkpointing, open_store) = Default::default();
+        Arc::new(Self {
+            id,
+            home,
+            mirrored,
+            resources,
+            health,
+            operations,
+            pins,
+            lines,
+            running,
+            checkpointing,
+            open_store,
+        })
     }
 
     pub fn home(&self) -> &StateLocation {
@@ -157,14 +173,18 @@ impl Job {
     }
 
     /// Whether rows of its last checkpoint may not have reached the sink.
-    fn has_undelivered(&self, saved: &Checkpoint) -> Result<bool> {
+    pub(crate) fn has_undelivered(&self, saved: &Checkpoint) -> Result<bool> {
         match self.home.remote.as_ref().zip(saved.outbox.as_ref()) {
             Some((remote, name)) => remote.join(name).exists(),
             None => Ok(outbox(&self.home.directory, saved.number).exists()),
         }
     }
 
-    fn store(&self, fence: Option<&Arc<Fence>>) -> Result<Arc<MeasuredStore>> {
+    pub(crate) fn store(&self, fence: Option<&Arc<Fence>>) -> Result<Arc<MeasuredStore>> {
+        let mut open = self.open_store.lock();
+        if let Some(store) = open.upgrade().filter(|_| fence.is_none()) {
+            return Ok(store);
+        }
         let (StateLocation { directory, remote }, bytes) = (&self.home, self.resources.allowance() / 2);
         fence.iter().try_for_each(|fence| fence.check())?;
         let place = remote.clone().unwrap_or_else(|| Location::Local(directory.clone()));
@@ -180,7 +200,9 @@ impl Job {
             Some(remote) => Box::new(Slate::open(remote, bytes, self.resources.threads.clone(), fence.cloned())?),
             None => Box::new(Fjall::new(directory.join("state"), bytes, false)?),
         };
-        Ok(Arc::new(MeasuredStore { store, operations: self.operations.clone() }))
+        let store = Arc::new(MeasuredStore { store, operations: self.operations.clone() });
+        *open = Arc::downgrade(&store);
+        Ok(store)
     }
 
     /// Reads a stopped job's last checkpoint, and pins the table history that the job has yet to read. This call
@@ -301,12 +323,14 @@ impl Job {
         if let (Some(fence), Some(table)) = (fence, destination.files()) {
             block_in_place(table.raise(fence))?;
         }
+        let recovering = self.checkpointing.lock();
         let (_share, store) = (self.resources.claim(RunKind::Job)?, self.store(fence)?);
         let mut saved = Checkpoint::read(&store)?;
         self.note(plan, &saved);
         let mut committer =
             SinkCommitter::new(self.id, &self.home, fence.cloned(), destination.clone(), plan.schema(), stop.clone())?;
         committer.recover(&saved)?;
+        drop(recovering);
         if saved.is_finished {
             return Ok(JobState::Finished);
         }
@@ -324,6 +348,7 @@ impl Job {
                 || run.has_begun() && saved.number == 0;
             let is_due = is_due && run.is_between_transactions();
             if run.progress.is_finished || run.is_full() || is_due && (run.progress != saved || run.is_dirty()) {
+                let _checkpointing = self.checkpointing.lock();
                 committer.finish_outbox(&mut run.progress)?;
                 run.save()?;
                 saved = run.progress.clone();

@@ -8,6 +8,7 @@
 //!
 //! Start with `StreamRun::step` in `run.rs`, and then `Job::run` in `job.rs`.
 
+mod backup;
 mod calendar;
 mod changelog;
 mod changes;
@@ -23,6 +24,7 @@ mod state;
 
 use hopgate_types::time::MILLISECOND;
 
+pub use backup::{PausedJob, RestoredState, StateCopy};
 pub use calendar::ZipperCalendar;
 pub use changelog::Changelog;
 pub use job::{Job, JobHealth, JobReport, JobState, StateLocation};

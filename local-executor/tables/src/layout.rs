@@ -1,5 +1,7 @@
 //! A table's columns as users declare them and as Delta stores them.
 
+use hopgate_types::{JSON, JSONB, UUID};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use datafusion::arrow::array::{Array, ArrayRef, AsArray, RecordBatch, RecordBatchOptions, new_null_array};
@@ -19,11 +21,13 @@ use crate::file::TimeSpan;
 use crate::zipper::Zipper;
 
 /// A table's columns, key and partitioning, and the time columns whose ranges are recorded for each file.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct TableLayout {
     schema: SchemaRef,
     pub(crate) stored: SchemaRef,
     pub(crate) delta_schema: String,
+    /// If some column has been renamed, so that the log maps names to those in the files: how many it numbers.
+    pub(crate) mapped_columns: Option<usize>,
     /// The columns of its PRIMARY KEY.
     pub(crate) key: SchemaRef,
     pub(crate) partitions: SchemaRef,
@@ -91,6 +95,7 @@ impl TableLayout {
             stored: stored_schema(&schema),
             schema,
             delta_schema,
+            mapped_columns: None,
             key,
             partitions,
             zipper: None,
@@ -98,6 +103,18 @@ impl TableLayout {
             time_columns,
             readers,
         })
+    }
+
+    /// The same layout, of which other engines see each column in `renamed` under the name that is given for it.
+    pub fn renaming(&self, renamed: &BTreeMap<String, String>) -> Result<Arc<Self>> {
+        let (mut schema, mut count) = (delta_struct(self.schema.fields())?, 0);
+        map_columns(&mut schema, &mut count);
+        for field in schema["fields"].as_array_mut().into_iter().flatten() {
+            if let Some(name) = field["name"].as_str().and_then(|it| renamed.get(it)) {
+                field["name"] = name.as_str().into();
+            }
+        }
+        Ok(Arc::new(Self { delta_schema: schema.to_string(), mapped_columns: Some(count), ..self.clone() }))
     }
 
     pub fn zipper(&self) -> Option<&Arc<Zipper>> {
@@ -168,12 +185,12 @@ pub(crate) fn named(schema: &Schema, names: &[String]) -> Result<SchemaRef> {
     Ok(Arc::new(schema.project(&names.iter().map(|name| schema.index_of(name)).collect::<Result<Vec<_>, _>>()?)?))
 }
 
-/// Delta has timestamps in microseconds only, no type for a time of day, and no decimals of more than 38 digits.
+/// Delta has timestamps in microseconds only, no type for a time of day, JSON or a UUID, and no decimals of more than 38 digits.
 pub(crate) fn stored_schema(schema: &Schema) -> SchemaRef {
     let stored = |data_type: &DataType| match data_type {
         DataType::Timestamp(_, zone) => DataType::Timestamp(TimeUnit::Microsecond, zone.as_ref().map(|_| "UTC".into())),
         DataType::Time64(_) => DataType::Int64,
-        DataType::Utf8View | DataType::LargeUtf8 | DataType::Decimal256(..) => DataType::Utf8,
+        &JSON | &JSONB | &UUID | DataType::Decimal256(..) => DataType::Utf8,
         other => other.clone(),
     };
     let field =
@@ -200,7 +217,9 @@ pub(crate) fn converted(column: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
             let micros = column.as_primitive::<TimestampMicrosecondType>();
             Arc::new(micros.unary::<_, TimestampMillisecondType>(|time| time / 1000).with_timezone_opt(zone.clone()))
         }
-        (DataType::Decimal256(..), DataType::Utf8) => convert_array(column, to, &Zone::default())?,
+        (DataType::Decimal256(..) | &UUID, DataType::Utf8) | (DataType::Utf8, &UUID) => {
+            convert_array(column, to, &Zone::default())?
+        }
         (DataType::Utf8, DataType::Decimal256(..)) => from_text(column.as_string().clone(), to, &Zone::default())?,
         _ => cast_with_options(column, to, &CastOptions { safe: false, ..CastOptions::default() })?,
     })
@@ -227,7 +246,7 @@ fn delta_type(data_type: &DataType) -> Result<Value> {
         DataType::Float32 => "float".into(),
         DataType::Float64 => "double".into(),
         DataType::Decimal128(precision, scale @ 0..) => format!("decimal({precision},{scale})").into(),
-        DataType::Utf8 | DataType::Utf8View | DataType::LargeUtf8 | DataType::Decimal256(..) => "string".into(),
+        DataType::Utf8 | &JSON | &JSONB | &UUID | DataType::Decimal256(..) => "string".into(),
         DataType::Binary => "binary".into(),
         DataType::Date32 => "date".into(),
         DataType::Timestamp(TimeUnit::Nanosecond, _) => {
@@ -248,4 +267,17 @@ fn delta_type(data_type: &DataType) -> Result<Value> {
         }
         other => return Err(SqlError::unsupported(format!("storing a value of type {}", type_name(other)))),
     })
+}
+
+/// Gives each field in a Delta type its present name as the physical one, and the next number.
+fn map_columns(data_type: &mut Value, count: &mut usize) {
+    for field in data_type.get_mut("fields").and_then(Value::as_array_mut).into_iter().flatten() {
+        *count += 1;
+        field["metadata"] =
+            json!({"delta.columnMapping.id": *count, "delta.columnMapping.physicalName": field["name"]});
+        map_columns(&mut field["type"], count);
+    }
+    for part in ["elementType", "keyType", "valueType"] {
+        data_type.get_mut(part).into_iter().for_each(|part| map_columns(part, count));
+    }
 }

@@ -26,4 +26,5 @@ pub use scan::{
     SelectiveRead,
 };
 pub use table::{CachePolicy, Pin, Table};
+pub use write::PreparedCommit;
 pub use write::{Partition, WriteTransaction};

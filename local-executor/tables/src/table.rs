@@ -11,10 +11,8 @@ use parking_lot::{Mutex, RwLock};
 use tokio::sync::watch;
 
 use crate::io::Location;
-use crate::log::{self, CommitProposal, Committer, Pins, STRAY_AGE, Sharing, recovery};
-use crate::{
-    Commit, DataFile, Effect, FileCache, Snapshot, TableLayout, TableLock, TableView, Version, WriteTransaction,
-};
+use crate::log::{self, Committer, Pins, STRAY_AGE, Sharing, recovery};
+use crate::{Commit, DataFile, Effect, FileCache, Snapshot, TableLayout, TableView, Version, WriteTransaction};
 
 /// How many commits are remembered. Older ones are read from the log.
 const RECENT_COMMITS: usize = 4096;
@@ -38,7 +36,8 @@ pub struct Table {
     pub(crate) cache: FileCache,
     pub(crate) cache_policy: CachePolicy,
     pub(crate) committer: Committer,
-    /// The in-process part of [`TableLock`].
+    pub(crate) gate: log::CommitGate,
+    /// The in-process part of [`crate::TableLock`].
     pub(crate) removal: Arc<tokio::sync::Mutex<()>>,
     pub(crate) history: Mutex<History>,
     /// The bytes that have been logged since the last checkpoint.
@@ -49,6 +48,7 @@ pub struct Table {
     layout: RwLock<Arc<TableLayout>>,
     latest: watch::Sender<Arc<Snapshot>>,
     pub(crate) dropped: AtomicBool,
+    pub(crate) sequences: crate::write::Sequences,
 }
 
 /// A table's recent commits, the files that await vacuum, and the pins that hold vacuum back.
@@ -87,6 +87,7 @@ impl Table {
                 removed: &[],
                 app_version: None,
                 once: None,
+                sequences: &[],
                 columns: Some((&id, &layout, &Default::default())),
             };
             log::claim(&directory, Version(0), &entry.text())?;
@@ -164,6 +165,7 @@ impl Table {
             cache,
             cache_policy,
             committer: Committer::default(),
+            gate: Default::default(),
             removal: Arc::default(),
             history: Mutex::new(History { retired: Some(Vec::new()), ..History::default() }),
             unsummarized: AtomicUsize::new(0),
@@ -172,6 +174,7 @@ impl Table {
             layout: RwLock::new(layout),
             latest: watch::Sender::new(Arc::new(snapshot)),
             dropped: AtomicBool::new(false),
+            sequences: Default::default(),
         })
     }
 
@@ -183,13 +186,11 @@ impl Table {
         self.layout.read().clone()
     }
 
-    /// Changes the columns. Columns that files already have keep their types. A rewrite that began with the old columns
-    /// would lose the values of the new ones, so the lock must be held until writers know the new layout.
-    pub async fn set_layout(self: &Arc<Self>, layout: Arc<TableLayout>, _: &TableLock) -> Result<()> {
-        self.propose(CommitProposal { sets_columns: true, ..CommitProposal::new(layout.clone(), Effect::Rearrange) })
-            .await?;
-        self.show_layout(layout);
-        Ok(())
+    /// Changes the columns of a table that nobody else writes meanwhile. Columns that files already have keep their types.
+    pub async fn set_layout(self: &Arc<Self>, layout: Arc<TableLayout>, _: &crate::TableLock) -> Result<()> {
+        self.propose(log::CommitProposal { sets_columns: true, ..log::CommitProposal::new(layout, Effect::Rearrange) })
+            .await
+            .map(drop)
     }
 
     /// Switches to a layout that is already committed, as by another process.

@@ -12,6 +12,8 @@ pub struct Name {
 impl Name {
     /// The schema that always exists, and that a new connection starts in.
     pub const DEFAULT_SCHEMA: &str = "public";
+    /// The schema of a connection's temporary objects, which only that connection has.
+    pub const TEMPORARY_SCHEMA: &str = "pg_temp";
 
     pub fn new(schema: impl Into<String>, name: impl Into<String>) -> Self {
         Self { schema: schema.into(), name: name.into() }

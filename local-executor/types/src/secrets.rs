@@ -19,6 +19,14 @@ pub fn shown_option<'a>(key: &str, value: &'a str) -> Cow<'a, str> {
     .into()
 }
 
+/// If text may hold a secret, the part before the first word that suggests one.
+pub fn before_secrets(text: &str) -> Option<&str> {
+    let mut words = text
+        .split_inclusive(|it: char| it.is_whitespace() || "'\"=,(".contains(it))
+        .scan(0, |end, word| Some((std::mem::replace(end, *end + word.len()), word)));
+    words.find(|(_, word)| names_secret(word) || word.contains("://")).map(|(start, _)| &text[..start])
+}
+
 fn names_secret(key: &str) -> bool {
     const WORDS: [&str; 12] = [
         "password",

@@ -131,6 +131,7 @@ impl<'a> Trial<'a> {
                 None => _ = self.judge(&statement)?,
             }
         }
+        (0..3).try_for_each(|_| self.judge_definitions())?;
         let counts = format!(
             "SELECT COUNT(*), COUNT(*) FILTER (WHERE plan = 'cached') FROM sys.queries \
              WHERE reason = 'used' AND projection LIKE '{}.%'",
@@ -161,6 +162,19 @@ impl<'a> Trial<'a> {
             Some(sql) => self.on_ours(&sql),
             None => Ok(()),
         }
+    }
+
+    fn judge_definitions(&mut self) -> Result<(), Abandoned> {
+        self.on_both("BEGIN")?;
+        for statement in self.generator.definitions() {
+            let Comparison { postgres, do_all_agree } = self.compare(&statement, 0..1)?;
+            if !do_all_agree || postgres.is_err() {
+                break;
+            }
+            self.history += &format!("{};\n", statement.sql);
+        }
+        self.history.clear();
+        self.on_both("ROLLBACK")
     }
 
     /// Counts and compares a statement. A query runs both with and without projections, and anything else once.

@@ -12,6 +12,8 @@ use hopgate_types::any_arguments;
 pub enum Opaque {
     /// The wrapper stays in the plan.
     Always,
+    /// The wrapper stays, and its result counts as nullable.
+    Nullable,
     /// The wrapper is removed after the simplifier has run.
     ToSimplifier,
     /// The wrapper fails unless there is memory for twice its argument, which `||` is about to copy into a longer text.
@@ -40,7 +42,8 @@ impl ScalarUDFImpl for Opaque {
     }
 
     fn return_field_from_args(&self, args: ReturnFieldArgs<'_>) -> Result<FieldRef> {
-        Ok(args.arg_fields[0].clone())
+        let own = &args.arg_fields[0];
+        Ok(if *self == Self::Nullable { own.as_ref().clone().with_nullable(true).into() } else { own.clone() })
     }
 
     fn invoke_with_args(&self, mut call: ScalarFunctionArgs) -> Result<ColumnarValue> {

@@ -1,7 +1,7 @@
 //! Functions about tables, types and roles.
 
 use hopgate_sql::Privilege;
-use hopgate_types::{Result, SqlState, quote};
+use hopgate_types::{Name, Result, SqlState, quote};
 
 use super::{BIGINT, BOOL, CLASS, CatalogFunction, INT, NAME, OID, TEXT, function, one};
 use crate::directory::{CONSTRAINT, INDEX, key_name};
@@ -54,10 +54,16 @@ pub(super) const ALL: &[CatalogFunction] = &[
     }),
     function("pg_relation_is_publishable", &[CLASS], BOOL, |_, _| Ok(false.into())),
     function("pg_tablespace_location", &[OID], TEXT, |_, _| Ok("".into())),
-    // Hopgate keeps no comments, and has none of the other things that these describe.
-    function("obj_description shobj_description", &[OID, NAME], TEXT, NOTHING).optional(1),
-    function("col_description", &[OID, INT], TEXT, NOTHING),
-    function("pg_get_expr", &[TEXT, OID, BOOL], TEXT, NOTHING).optional(1),
+    function("obj_description", &[OID, NAME], TEXT, |run, it| description(run, &it[0], 0)).optional(1),
+    function("col_description", &[OID, INT], TEXT, |run, it| description(run, &it[0], it[1].int())),
+    // The catalogs hold expressions as their text.
+    function("pg_get_expr", &[TEXT, OID, BOOL], TEXT, |_, it| Ok(it[0].clone())).optional(1),
+    function("pg_my_temp_schema", &[], OID, |run, _| {
+        Ok(run.directory().schemas.get(Name::TEMPORARY_SCHEMA).copied().unwrap_or(0).into())
+    }),
+    function("pg_is_other_temp_schema", &[OID], BOOL, |_, _| Ok(false.into())),
+    // Hopgate has none of the things that these describe.
+    function("shobj_description", &[OID, NAME], TEXT, NOTHING).optional(1),
     function("pg_get_serial_sequence", &[TEXT, TEXT], TEXT, NOTHING),
     function("pg_stat_get_numscans", &[OID], BIGINT, NOTHING),
     function(
@@ -84,6 +90,10 @@ pub(super) const ALL: &[CatalogFunction] = &[
 
 fn relation<'r>(run: &'r CatalogRun<'_>, oid: &CatalogValue) -> Option<&'r RelationInfo> {
     run.directory().relations.get(&oid.int())
+}
+
+fn description(run: &CatalogRun<'_>, oid: &CatalogValue, number: i64) -> Result<CatalogValue> {
+    Ok(relation(run, oid).map(|it| crate::tables::comment(run, it, number)).transpose()?.flatten().into())
 }
 
 fn key(table: &RelationInfo) -> Vec<String> {

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use hopgate_sql::Privilege;
-use hopgate_types::{Result, quote, without_marks};
+use hopgate_sql::{ColumnDefault, Privilege};
+use hopgate_types::{Name, Result, quote, without_marks};
 
 use crate::bind::CatalogBinder;
-use crate::directory::{ADMIN, CONSTRAINT, DATABASE, INDEX, function, function_name, key_name};
+use crate::directory::{ADMIN, CONSTRAINT, DATABASE, INDEX, RULE, function, function_name, key_name};
 use crate::run::CatalogRun;
 use crate::value::CatalogValue;
 use crate::{PgType, RelationInfo, RelationKind, Scalar};
@@ -23,6 +23,8 @@ macro_rules! row {
 /// Postgres's OID of the access method for tables. [`BTREE`] is the one for indexes.
 const HEAP: i64 = 2;
 const BTREE: i64 = 403;
+const PG_CLASS: i64 = 1259;
+const PG_REWRITE: i64 = 2618;
 
 pub(super) fn rows(catalog: &str, run: &CatalogRun<'_>, emit: EmitRow<'_>) -> Result<()> {
     let database = || run.server.settings().database.to_string();
@@ -32,6 +34,9 @@ pub(super) fn rows(catalog: &str, run: &CatalogRun<'_>, emit: EmitRow<'_>) -> Re
         }
         "pg_class" => classes(run, emit),
         "pg_attribute" => attributes(run, emit),
+        "pg_attrdef" => defaults(run, emit),
+        "pg_description" => comments(run, emit),
+        "pg_depend" | "pg_rewrite" => rules(catalog, run, emit),
         "pg_type" => types(emit),
         "pg_index" | "pg_constraint" => keys(catalog, run, emit),
         "pg_database" => emit(row!(oid: DATABASE, datname: database())),
@@ -76,7 +81,8 @@ fn columns(run: &CatalogRun<'_>, relation: &RelationInfo) -> Result<Vec<Attribut
         name: without_marks(field.name()),
         kind: PgType::of(field.data_type()),
         modifier: PgType::modifier(field.data_type()),
-        is_nullable: field.is_nullable() || relation.kind != RelationKind::Table,
+        is_nullable: field.is_nullable() && relation.traits.get(field.name()).is_none_or(|it| !it.is_required)
+            || relation.kind != RelationKind::Table,
     });
     Ok(columns.collect())
 }
@@ -112,7 +118,8 @@ fn classes(run: &CatalogRun<'_>, emit: EmitRow<'_>) -> Result<()> {
         emit(
             row!(oid: *oid, relname: &relation.name.name, relnamespace: schema.copied(), relowner: owner, relam: method,
             relkind: kind, relfilenode: if relation.is_managed { *oid } else { 0 },
-            relnatts: columns(run, relation)?.len(), relhasindex: !relation.primary_key.is_empty(),
+            relnatts: columns(run, relation)?.len(), relpersistence: if relation.name.schema == Name::TEMPORARY_SCHEMA { "t" } else { "p" },
+                relhasindex: !relation.primary_key.is_empty(),
             reltuples: relation.rows.map_or(-1, |rows| rows as i64), relacl: privileges(relation),
             relpages: relation.bytes.div_ceil(8192).min(i32::MAX as u64)),
         )?;
@@ -130,9 +137,71 @@ fn attributes(run: &CatalogRun<'_>, emit: EmitRow<'_>) -> Result<()> {
         let key = relation.primary_key.iter().filter_map(|name| columns.iter().find(|column| column.name == *name));
         let numbered = columns.iter().zip(1_i64..).map(|it| (*oid, it)).chain(key.zip(1..).map(|it| (oid + INDEX, it)));
         for (oid, (column, number)) in numbered {
+            let (has_default, identity) = match relation.traits.get(&column.name).and_then(|it| it.default.as_ref()) {
+                Some(ColumnDefault::Identity { is_always, .. }) => (false, if *is_always { "a" } else { "d" }),
+                default => (default.is_some(), ""),
+            };
             emit(row!(attrelid: oid, attname: &column.name, atttypid: column.kind.oid(), attnum: number,
                 attlen: i32::from(column.kind.size()), attndims: i32::from(column.kind.is_array),
-                atttypmod: column.modifier, attnotnull: !column.is_nullable))?;
+                atttypmod: column.modifier, attnotnull: !column.is_nullable, atthasdef: has_default,
+                attidentity: identity))?;
+        }
+    }
+    Ok(())
+}
+
+fn defaults(run: &CatalogRun<'_>, emit: EmitRow<'_>) -> Result<()> {
+    for (oid, table) in
+        run.directory().relations.iter().filter(|(_, it)| it.traits.values().any(|it| it.default.is_some()))
+    {
+        for (column, number) in columns(run, table)?.iter().zip(1_i64..) {
+            if let Some(ColumnDefault::Expression { sql, .. }) =
+                table.traits.get(&column.name).and_then(|it| it.default.as_ref())
+            {
+                emit(row!(adrelid: *oid, adnum: number, adbin: sql))?;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// The comment on a relation's column with this number, or for 0 on the relation.
+pub(crate) fn comment(run: &CatalogRun<'_>, relation: &RelationInfo, number: i64) -> Result<Option<String>> {
+    if relation.comments.is_empty() || number == 0 {
+        return Ok(relation.comments.get("").cloned());
+    }
+    Ok(columns(run, relation)?
+        .get(number.wrapping_sub(1) as usize)
+        .and_then(|it| relation.comments.get(&it.name))
+        .cloned())
+}
+
+fn comments(run: &CatalogRun<'_>, emit: EmitRow<'_>) -> Result<()> {
+    for (oid, relation) in run.directory().relations.iter().filter(|(_, it)| !it.comments.is_empty()) {
+        for (name, number) in
+            [String::new()].into_iter().chain(columns(run, relation)?.into_iter().map(|it| it.name)).zip(0_i64..)
+        {
+            if let Some(text) = relation.comments.get(&name) {
+                emit(row!(objoid: *oid, classoid: PG_CLASS, objsubid: number, description: text))?;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// In Postgres a view's query is a rule, which depends on the view and on what it reads. dbt learns from these which
+/// views a DROP … CASCADE takes along.
+fn rules(catalog: &str, run: &CatalogRun<'_>, emit: EmitRow<'_>) -> Result<()> {
+    let oids: BTreeMap<_, _> = run.directory().relations.iter().map(|(oid, it)| (it.id, *oid)).collect();
+    for (oid, view) in run.directory().relations.iter().filter(|(_, it)| it.sql.is_some()) {
+        if catalog == "pg_rewrite" {
+            emit(
+                row!(oid: oid + RULE, rulename: "_RETURN", ev_class: *oid, ev_type: "1", ev_enabled: "O", is_instead: true),
+            )?;
+            continue;
+        }
+        for (other, kind) in view.reads.iter().filter_map(|id| Some((oids.get(id)?, "n"))).chain([(oid, "i")]) {
+            emit(row!(classid: PG_REWRITE, objid: oid + RULE, refclassid: PG_CLASS, refobjid: *other, deptype: kind))?;
         }
     }
     Ok(())

@@ -10,6 +10,8 @@ use datafusion::sql::sqlparser::dialect::PostgreSqlDialect;
 use datafusion::sql::sqlparser::parser::Parser;
 use hopgate_types::{Result, SqlError};
 
+pub(crate) use fill::comment;
+
 use crate::run::{CatalogRun, IndexedRows};
 use crate::value::{CatalogValue, TypeClass};
 use crate::{PgType, Scalar};

@@ -37,7 +37,8 @@ FROM pg_namespace;
 
 CREATE VIEW information_schema.tables AS
 SELECT current_database() AS table_catalog, nspname AS table_schema, relname AS table_name,
-  (CASE relkind WHEN 'r' THEN 'BASE TABLE' ELSE 'VIEW' END)::varchar AS table_type,
+  (CASE WHEN relkind = 'v' THEN 'VIEW' WHEN relpersistence = 't' THEN 'LOCAL TEMPORARY' ELSE 'BASE TABLE' END)::varchar
+    AS table_type,
   NULL::name AS self_referencing_column_name, NULL::varchar AS reference_generation,
   NULL::name AS user_defined_type_catalog, NULL::name AS user_defined_type_schema, NULL::name AS user_defined_type_name,
   (CASE WHEN relfilenode > 0 THEN 'YES' ELSE 'NO' END)::varchar AS is_insertable_into, 'NO'::varchar AS is_typed,
@@ -52,7 +53,7 @@ FROM pg_views;
 
 CREATE VIEW information_schema.columns AS
 SELECT current_database() AS table_catalog, nspname AS table_schema, relname AS table_name, attname AS column_name,
-  attnum::int4 AS ordinal_position, NULL::varchar AS column_default,
+  attnum::int4 AS ordinal_position, adbin::varchar AS column_default,
   (CASE WHEN attnotnull THEN 'NO' ELSE 'YES' END)::varchar AS is_nullable,
   (CASE WHEN attndims > 0 THEN 'ARRAY' ELSE format_type(atttypid, NULL) END)::varchar AS data_type,
   NULL::int4 AS character_maximum_length, NULL::int4 AS character_octet_length,
@@ -67,11 +68,14 @@ SELECT current_database() AS table_catalog, nspname AS table_schema, relname AS 
   NULL::name AS collation_catalog, NULL::name AS collation_schema, NULL::name AS collation_name,
   NULL::name AS domain_catalog, NULL::name AS domain_schema, NULL::name AS domain_name,
   current_database() AS udt_catalog, 'pg_catalog'::name AS udt_schema, typname AS udt_name,
-  attnum::varchar AS dtd_identifier, 'NO'::varchar AS is_self_referencing, 'NO'::varchar AS is_identity,
-  NULL::varchar AS identity_generation, 'NEVER'::varchar AS is_generated, NULL::varchar AS generation_expression,
+  attnum::varchar AS dtd_identifier, 'NO'::varchar AS is_self_referencing,
+  (CASE WHEN attidentity = '' THEN 'NO' ELSE 'YES' END)::varchar AS is_identity,
+  (CASE attidentity WHEN 'a' THEN 'ALWAYS' WHEN 'd' THEN 'BY DEFAULT' END)::varchar AS identity_generation,
+  'NEVER'::varchar AS is_generated, NULL::varchar AS generation_expression,
   (CASE WHEN relfilenode > 0 THEN 'YES' ELSE 'NO' END)::varchar AS is_updatable
 FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
   JOIN pg_attribute ON attrelid = c.oid JOIN pg_type t ON t.oid = atttypid
+  LEFT JOIN pg_attrdef ON adrelid = attrelid AND adnum = attnum
 WHERE relkind IN ('r', 'v');
 
 CREATE VIEW information_schema.table_constraints AS

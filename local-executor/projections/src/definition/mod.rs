@@ -169,6 +169,13 @@ impl ProjectionDefinition {
             && position.dimensions.iter().map(|it| it.table).eq(self.dimension_tables())
     }
 
+    /// Whether slices that were computed for `other` have the columns, and the revisions of functions, that this needs.
+    pub fn stores_like(&self, other: &Self) -> bool {
+        self.revisions == other.revisions
+            && self.columns() == other.columns()
+            && self.dimension_tables().eq(other.dimension_tables())
+    }
+
     /// Each stored column as "name type", the form that a position records.
     pub(crate) fn columns(&self) -> Vec<String> {
         self.schema

@@ -138,7 +138,7 @@ async fn on_cluster(
     Ok(cluster
         .run_plan(runtime, plan)
         .await
-        .inspect_err(|cause| tracing::warn!(projection = %projection.name, cause, "slices are computed locally"))
+        .inspect_err(|cause| tracing::warn!(projection = %projection.name(), cause, "slices are computed locally"))
         .ok())
 }
 

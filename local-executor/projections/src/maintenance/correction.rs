@@ -228,7 +228,7 @@ impl Projection {
         let making = || async {
             match self.correct(runtime, covered, changes).await {
                 Err(error) if is_avoidable(&error) => {
-                    tracing::debug!(projection = %self.name, %error, "all slices are computed again");
+                    tracing::debug!(projection = %self.name(), %error, "all slices are computed again");
                     Ok(Arc::new(Correction::giving_up(changes.dangling.clone())))
                 }
                 correction => correction.map(Arc::new),

@@ -139,7 +139,7 @@ impl Projection {
         Err(SqlState::ObjectNotInPrerequisiteState
             .error(format!(
                 "a REBUILD would lose slices of projection \"{}\", whose records have expired in the source",
-                self.name
+                self.name()
             ))
             .with_hint("To start again from what the source still has, drop the projection and create it."))
     }

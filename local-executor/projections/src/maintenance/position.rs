@@ -3,15 +3,18 @@
 //! A Delta commit can carry one number. So a position is written to a file first, and the commit
 //! of the slices then names that file. A crash in between leaves a file that nothing names.
 
+use std::sync::Arc;
+
 use hopgate_sql::Revisions;
 use hopgate_tables::io::checksum;
-use hopgate_tables::{Table, Version};
+use hopgate_tables::{Snapshot, Table, Version};
 use hopgate_types::time::{MILLISECOND, Nanos, TimeRanges};
 use hopgate_types::{Result, SqlError, SqlState};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::source_progress::SourceProgress;
+use crate::ProjectionProgress;
 use crate::join::KeyRanges;
 
 /// How much of the source the slices cover. Times are in milliseconds since 1970. This is a stored format: a new field
@@ -73,10 +76,14 @@ impl Position {
         !self.source_progress.expired().without(&before(self.dropped_before)).is_empty()
     }
 
+    fn text(&self) -> Result<String> {
+        let text = serde_json::to_string(self).map_err(SqlError::internal)?;
+        Ok(format!("{text}\n{}", checksum(text.as_bytes())))
+    }
+
     pub(crate) fn write(&self, store: &Table, position_id: i64) -> Result<()> {
         let directory = store.directory().join(DIRECTORY);
-        let text = serde_json::to_string(self).map_err(SqlError::internal)?;
-        directory.write_durably(&name(position_id), format!("{text}\n{}", checksum(text.as_bytes())).as_bytes())?;
+        directory.write_durably(&name(position_id), self.text()?.as_bytes())?;
         // Removes old position files. The one in force stays until the commit. Ids skip numbers when a lease moves, so
         // the directory is listed then, and every 64th time. A file left behind does no harm.
         let in_force = store.snapshot().position_id().unwrap_or(0).min(position_id - 1);
@@ -110,5 +117,16 @@ impl Position {
             }
         });
         Ok(position.map_err(|cause| SqlState::DataCorrupted.error(format!("could not read {file}: {cause}"))))
+    }
+}
+
+impl ProjectionProgress {
+    /// For a backup: the slices, and the path and text of their position's file. Upkeep may remove that file at any time.
+    pub fn stored(&self) -> Result<Option<(Arc<Snapshot>, String, String)>> {
+        let Some((covered, position_id)) = self.covered.as_ref().and_then(|it| Some((it, it.slices.position_id()?)))
+        else {
+            return Ok(None);
+        };
+        Ok(Some((covered.slices.clone(), format!("{DIRECTORY}/{}", name(position_id)), covered.position.text()?)))
     }
 }

@@ -49,7 +49,7 @@ impl Projection {
             ..Position::default()
         };
         self.commit(runtime, writer, position, true).await?;
-        tracing::info!(projection = %self.name, from = %other.name, "the backfill has read a finer projection");
+        tracing::info!(projection = %self.name(), from = %other.name(), "the backfill has read a finer projection");
         Ok(())
     }
 

@@ -106,7 +106,7 @@ impl Projection {
             return self.load_position().map(drop);
         }
         if is_backfill {
-            tracing::info!(projection = %self.name, slice_rows = slices.files.iter().map(|file| file.rows).sum::<u64>(), "backfilled");
+            tracing::info!(projection = %self.name(), slice_rows = slices.files.iter().map(|file| file.rows).sum::<u64>(), "backfilled");
         }
         self.publish(position, slices);
         Ok(())

@@ -32,11 +32,11 @@ impl Projection {
             UpkeepError::Other(error) => error,
             UpkeepError::PositionLost(cause) => SqlState::ObjectNotInPrerequisiteState
                 .error(format!("position_lost: {cause}"))
-                .with_hint(format!("Run ALTER PROJECTION {} REBUILD.", self.name.to_sql())),
+                .with_hint(format!("Run ALTER PROJECTION {} REBUILD.", self.name().to_sql())),
         });
         self.progress.send_modify(|progress| {
             if let Some(error) = failure.as_ref().filter(|_| failure != progress.failure) {
-                tracing::warn!(projection = %self.name, %error, "upkeep failed");
+                tracing::warn!(projection = %self.name(), %error, "upkeep failed");
             }
             (progress.failure, progress.lost, progress.refreshed) = (failure, lost, refreshes);
         });
@@ -54,7 +54,7 @@ impl Projection {
         let mut dimensions = DimensionWatch::new(&self.dimensions);
         let others = std::mem::take(&mut *self.others.lock());
         if let Err(error) = self.backfill_from(runtime, &others).await {
-            tracing::debug!(projection = %self.name, %error, "the backfill reads the table");
+            tracing::debug!(projection = %self.name(), %error, "the backfill reads the table");
         }
         loop {
             let refreshes = requests.borrow_and_update().1;

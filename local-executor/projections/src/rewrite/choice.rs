@@ -90,9 +90,9 @@ impl Chooser<'_> {
             let costlier = usable.map(|other| {
                 let [own, least] = [&other, &best].map(|it| it.coverage.rows.iter().sum::<u64>());
                 let detail = format!("It would read about {own} rows, and the one that is used reads {least}.");
-                Decision { projection: Some(other.used[0].name.clone()), ..Decision::new(Reason::Costlier, detail) }
+                Decision { projection: Some(other.used[0].name()), ..Decision::new(Reason::Costlier, detail) }
             });
-            let helps = |decision: &Decision| best.used.iter().any(|it| Some(&it.name) == decision.projection.as_ref());
+            let helps = |decision: &Decision| best.used.iter().any(|it| Some(it.name()) == decision.projection);
             let decisions = costlier.chain(decisions).filter(|it| !helps(it)).collect();
             return Ok((Some(best), decisions));
         }
@@ -167,9 +167,9 @@ impl Choice {
                 0 => format!(
                     "It reads about {stored} slice rows, {tail} rows of the tail and {base} of the base table; its lag is {lag}."
                 ),
-                _ => format!("It gives times that the coarser slices of \"{}\" cannot.", self.used[0].name),
+                _ => format!("It gives times that the coarser slices of \"{}\" cannot.", self.used[0].name()),
             };
-            Decision { projection: Some(projection.name.clone()), ..Decision::new(Reason::Used, detail) }
+            Decision { projection: Some(projection.name()), ..Decision::new(Reason::Used, detail) }
         })
     }
 
@@ -196,7 +196,7 @@ impl Offer<'_> {
 impl Candidate<'_> {
     /// The decision to report for a projection that is not used. One that is selected from by name has to answer.
     pub(super) fn declined(self, refusal: Refusal, access: AccessMode<'_>) -> Result<Decision> {
-        let projection = Some(self.projection.name.clone());
+        let projection = Some(self.projection.name());
         match (refusal, access) {
             (Refusal::Broken(error), _) => Err(error),
             (Refusal::Declined(decision), AccessMode::ByName) => Err(Decision { projection, ..decision }.error()),

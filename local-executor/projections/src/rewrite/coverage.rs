@@ -295,7 +295,7 @@ impl Candidate<'_> {
     }
 
     fn command(self, action: &str) -> String {
-        format!("ALTER PROJECTION {} {action}", self.projection.name.to_sql())
+        format!("ALTER PROJECTION {} {action}", self.projection.name().to_sql())
     }
 
     fn lost(self, cause: &str) -> Refusal {

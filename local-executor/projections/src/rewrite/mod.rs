@@ -120,9 +120,8 @@ pub fn rewrite(
             sources.iter().filter_map(|source| tables.get(&source.table)).flat_map(|table| &table.projections);
         let mismatch =
             Decision::new(Reason::ShapeMismatch, "The query has no aggregate directly over the projection's table.");
-        decisions = candidates
-            .map(|it| Decision { projection: Some(it.projection.name.clone()), ..mismatch.clone() })
-            .collect();
+        decisions =
+            candidates.map(|it| Decision { projection: Some(it.projection.name()), ..mismatch.clone() }).collect();
         decisions.dedup();
         if decisions.is_empty() {
             let none = Decision::new(Reason::NoProjection, "No table that the query reads has a projection.");
@@ -215,7 +214,7 @@ impl<'a> Rewriter<'a> {
             let is_lesser =
                 |it: &mut Offer<'_>| Some(archived(it)) > fullest && matches!(it.access, AccessMode::Rewrite(_));
             self.decisions.extend(offers.extract_if(.., is_lesser).map(|it| Decision {
-                projection: Some(it.candidate.projection.name.clone()),
+                projection: Some(it.candidate.projection.name()),
                 ..Decision::new(Reason::OutOfRetention, "Another projection keeps more of the rows that have expired.")
             }));
         }

@@ -1,5 +1,6 @@
 //! A table in a logical plan, before a snapshot of it has been chosen.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use datafusion::arrow::datatypes::SchemaRef;
@@ -61,6 +62,21 @@ impl UnboundTable {
             Ok(TreeNodeRecursion::Continue)
         })?;
         Ok(found)
+    }
+
+    /// The columns of `table` that an optimized plan reads.
+    pub fn columns_read(plan: &LogicalPlan, table: Uuid) -> Result<BTreeSet<String>> {
+        let mut names = BTreeSet::new();
+        plan.apply_with_subqueries(|node| {
+            if let LogicalPlan::TableScan(scan) = node
+                && Self::of(node).is_some_and(|it| it.table == table)
+            {
+                names.extend(scan.projected_schema.fields().iter().map(|it| it.name().clone()));
+                names.extend(scan.filters.iter().flat_map(|it| it.column_refs()).map(|it| it.name.clone()));
+            }
+            Ok(TreeNodeRecursion::Continue)
+        })?;
+        Ok(names)
     }
 
     /// Replaces each unbound table in `plan` by the result of `with`, which must have the same columns.

@@ -53,3 +53,14 @@ pub(crate) static OVER_CATALOG: &[FunctionEntry] = &[
     ),
     FunctionEntry::new(&["nth_value"], POSTGRES, "`(value, n)` the nth of the frame"),
 ];
+
+/// The aggregates that the binder builds from others.
+pub(crate) static COMPOSED: &[FunctionEntry] = &[
+    FunctionEntry::new(
+        &["mode"],
+        POSTGRES,
+        "`() WITHIN GROUP (ORDER BY value)` the commonest value; of several, the first",
+    ),
+    FunctionEntry::new(&["json_agg", "jsonb_agg"], POSTGRES, "`(value)` a JSON array of the values"),
+    FunctionEntry::new(&["json_object_agg", "jsonb_object_agg"], POSTGRES, "`(key, value)` a JSON object of the pairs"),
+];

@@ -1,6 +1,7 @@
 //! The catalog of functions. A name is a built-in function only if it is listed here, and each is tested against its
 //! reference engine.
 
+use super::{derived, gaps};
 use std::collections::{BTreeMap, HashMap};
 use std::sync::LazyLock;
 
@@ -16,14 +17,25 @@ use super::{
 /// Each family's name in the manual, and its entries.
 fn families() -> Vec<(&'static str, Vec<&'static [FunctionEntry]>)> {
     vec![
-        ("conditional", vec![conditional::CATALOG]),
-        ("numbers", math::CATALOGS.to_vec()),
-        ("text", text::CATALOGS.to_vec()),
-        ("JSON", vec![json::CATALOG]),
-        ("time", vec![clock::CATALOG, bucketing::CATALOG, fields::CATALOG, calendar::CATALOG, intervals::CATALOG]),
+        ("conditional", vec![conditional::CATALOG, derived::CONDITIONAL]),
+        ("numbers", [math::CATALOGS, &[derived::NUMBERS]].concat()),
+        ("text", [text::CATALOGS, &[derived::TEXT]].concat()),
+        ("JSON", json::CATALOGS.to_vec()),
+        (
+            "time",
+            vec![
+                clock::CATALOG,
+                bucketing::CATALOG,
+                fields::CATALOG,
+                calendar::CATALOG,
+                intervals::CATALOG,
+                derived::TIME,
+                gaps::CATALOG,
+            ],
+        ),
         ("patterns", vec![formatting::CATALOG]),
-        ("collections", [collections::CATALOGS, &[series::CATALOG]].concat()),
-        ("aggregate", vec![super::aggregates::CATALOG.as_slice()]),
+        ("collections", [collections::CATALOGS, &[series::CATALOG, derived::COLLECTIONS]].concat()),
+        ("aggregate", vec![super::aggregates::CATALOG.as_slice(), super::aggregates::COMPOSED]),
         ("OVER", vec![super::aggregates::OVER_CATALOG]),
         ("system", vec![system::CATALOG]),
     ]
@@ -64,7 +76,8 @@ pub(crate) fn definition(name: &str) -> Option<&'static ScalarDefinition> {
             subscripts::INTERNAL,
             text::INTERNAL,
         ];
-        named.chain(internal.into_iter().flatten().copied()).map(|it| (it.name, it)).collect()
+        let internal = internal.into_iter().chain(json::INTERNAL.iter().copied()).flatten().copied();
+        named.chain(internal).chain([&super::MODE]).map(|it| (it.name, it)).collect()
     });
     ALL.get(name).copied()
 }

@@ -1,5 +1,6 @@
 //! An entry of the function catalog: the names that users write, which engine defines them, and their implementations.
 
+use hopgate_exec::function::Arg;
 use hopgate_exec::function::ScalarDefinition;
 use hopgate_types::{Dialect, Result};
 
@@ -38,6 +39,8 @@ pub(crate) enum Overload {
     Library(&'static str),
     /// Built from other expressions. The builder returns `None` for arguments that it does not accept.
     Composed(fn(&Typer, &[Typed]) -> Result<Option<Typed>>),
+    /// An expression of Postgres's SQL, in which the arguments are `a`, `b`, `c` and so on.
+    Sql(&'static [Arg], &'static str),
     /// An aggregate or OVER function, which the binder builds itself.
     Aggregate,
 }

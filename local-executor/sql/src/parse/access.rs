@@ -4,8 +4,8 @@ use datafusion::sql::sqlparser::tokenizer::Token;
 use hopgate_types::{PartialName, Result, SqlError, SqlState};
 
 use super::connection::{assignment, setting};
+use super::ddl_statement::{ObjectKind, OptionChanges};
 use super::reader::StatementReader;
-use super::statement::{ObjectKind, OptionChanges};
 
 #[derive(Debug, Clone)]
 pub enum AccessChange {

@@ -21,7 +21,7 @@ pub(super) fn read(reader: &mut StatementReader<'_>) -> Result<Option<Statement>
         Statement::Use(reader.identifier()?)
     } else if reader.eat_any(&["BEGIN", "START TRANSACTION"]) {
         reader.eat_any(&["WORK", "TRANSACTION"]);
-        Statement::Begin { read_only: transaction_modes(reader)? }
+        Statement::Begin(transaction_modes(reader, [Settings::ISOLATION, Settings::READ_ONLY])?)
     } else if reader.eat_any(&["COMMIT", "END"]) {
         reader.eat_any(&["WORK", "TRANSACTION"]);
         Statement::Commit
@@ -48,6 +48,8 @@ pub(super) fn read(reader: &mut StatementReader<'_>) -> Result<Option<Statement>
         Statement::Deallocate(all_or_one(reader)?)
     } else if reader.eat("DISCARD ALL") {
         Statement::DiscardAll
+    } else if reader.eat_any(&["DISCARD TEMP", "DISCARD TEMPORARY"]) {
+        Statement::DiscardTemporary
     } else if reader.eat("UNLISTEN") {
         reader.next();
         Statement::Unlisten
@@ -56,20 +58,25 @@ pub(super) fn read(reader: &mut StatementReader<'_>) -> Result<Option<Statement>
     }))
 }
 
-/// Reads the modes of a transaction. Returns whether it is read-only, or `None` if no mode says.
-fn transaction_modes(reader: &mut StatementReader<'_>) -> Result<Option<bool>> {
-    let mut read_only = None;
+/// Reads the modes of a transaction, as values of the settings with these names.
+fn transaction_modes(
+    reader: &mut StatementReader<'_>,
+    [isolation, read_only]: [&'static str; 2],
+) -> Result<Vec<(&'static str, String)>> {
+    let mut modes = Vec::new();
     loop {
         if reader.eat("ISOLATION LEVEL") {
-            if !reader.eat_any(&["READ COMMITTED", "READ UNCOMMITTED"]) {
-                return Err(SqlError::unsupported("an isolation level above READ COMMITTED"));
-            }
+            let level = ["read committed", "read uncommitted", "repeatable read"].into_iter().find(|it| reader.eat(it));
+            modes.push((
+                isolation,
+                level.ok_or_else(|| SqlError::unsupported("an isolation level above REPEATABLE READ"))?.into(),
+            ));
         } else if reader.eat("READ ONLY") {
-            read_only = Some(true);
+            modes.push((read_only, "on".into()));
         } else if reader.eat("READ WRITE") {
-            read_only = Some(false);
+            modes.push((read_only, "off".into()));
         } else if !reader.eat_any(&["DEFERRABLE", "NOT DEFERRABLE"]) && !reader.eat_token(&Token::Comma) {
-            return Ok(read_only);
+            return Ok(modes);
         }
     }
 }
@@ -78,13 +85,11 @@ fn set(reader: &mut StatementReader<'_>) -> Result<Statement> {
     if *reader.peek(0) == Token::EOF {
         return Ok(Statement::Show(Show::Settings));
     }
-    let is_local = reader.at("TRANSACTION");
-    if reader.eat_any(&["SESSION CHARACTERISTICS AS TRANSACTION", "TRANSACTION"]) {
-        let key = if is_local { Settings::READ_ONLY } else { Settings::READ_ONLY_BY_DEFAULT };
-        return Ok(match transaction_modes(reader)? {
-            Some(read_only) => Statement::Set { key: key.into(), value: Some(read_only.to_string()), is_local },
-            None => Statement::Set { key: "transaction_isolation".into(), value: None, is_local: false },
-        });
+    if reader.eat("TRANSACTION") {
+        return transaction_modes(reader, [Settings::ISOLATION, Settings::READ_ONLY]).map(Statement::SetModes);
+    } else if reader.eat("SESSION CHARACTERISTICS AS TRANSACTION") {
+        return transaction_modes(reader, [Settings::ISOLATION_BY_DEFAULT, Settings::READ_ONLY_BY_DEFAULT])
+            .map(Statement::SetModes);
     }
     reader.refuse("SET ", &["ROLE", "SESSION AUTHORIZATION"])?;
     let is_local = !reader.eat("SESSION") && reader.eat("LOCAL");
@@ -128,7 +133,7 @@ pub(super) fn setting(reader: &mut StatementReader<'_>) -> Result<String> {
         return Ok("timezone".into());
     }
     if reader.eat("TRANSACTION ISOLATION LEVEL") {
-        return Ok("transaction_isolation".into());
+        return Ok(Settings::ISOLATION.into());
     }
     let mut key = reader.identifier()?;
     while matches!((reader.peek(0), reader.peek(1)), (Token::Period | Token::Minus, Token::Word(_))) {

@@ -78,7 +78,8 @@ impl Dialect for ParserDialect {
 
     fn get_next_precedence(&self, parser: &Parser<'_>) -> Option<Result<u8, ParserError>> {
         match parser.peek_token_ref().token {
-            Token::Tilde
+            Token::CaretAt
+            | Token::Tilde
             | Token::TildeAsterisk
             | Token::ExclamationMarkTilde
             | Token::ExclamationMarkTildeAsterisk
@@ -92,10 +93,15 @@ impl Dialect for ParserDialect {
 
     /// A sign binds more tightly than `^`, so that `-2 ^ 2` is 4.
     fn parse_prefix(&self, parser: &mut Parser<'_>) -> Option<Result<Expr, ParserError>> {
-        parser.consume_token(&Token::Minus).then(|| {
-            let operand = parser.parse_subexpr(self.prec_value(Precedence::AtTz))?;
-            Ok(Expr::UnaryOp { op: UnaryOperator::Minus, expr: Box::new(operand) })
-        })
+        let (op, precedence) = match parser.peek_token_ref().token {
+            Token::Minus => (UnaryOperator::Minus, Precedence::AtTz),
+            Token::PGSquareRoot => (UnaryOperator::PGSquareRoot, Precedence::PgOther),
+            Token::PGCubeRoot => (UnaryOperator::PGCubeRoot, Precedence::PgOther),
+            Token::AtSign => (UnaryOperator::PGAbs, Precedence::PgOther),
+            _ => return None,
+        };
+        parser.advance_token();
+        Some(parser.parse_subexpr(self.prec_value(precedence)).map(|it| Expr::UnaryOp { op, expr: Box::new(it) }))
     }
 
     fn parse_infix(&self, parser: &mut Parser<'_>, left: &Expr, precedence: u8) -> Option<Result<Expr, ParserError>> {
@@ -103,6 +109,10 @@ impl Dialect for ParserDialect {
             Token::Sharp => Some(BinaryOperator::PGBitwiseXor),
             Token::ShiftLeft => Some(BinaryOperator::PGBitwiseShiftLeft),
             Token::ShiftRight => Some(BinaryOperator::PGBitwiseShiftRight),
+            Token::Question => Some(BinaryOperator::Question),
+            Token::QuestionPipe => Some(BinaryOperator::QuestionPipe),
+            Token::QuestionAnd => Some(BinaryOperator::QuestionAnd),
+            Token::CaretAt => Some(BinaryOperator::PGStartsWith),
             Token::Overlap => Some(BinaryOperator::PGOverlap),
             _ => None,
         };

@@ -2,9 +2,9 @@
 
 use hopgate_types::Result;
 
+use super::ddl_statement::{DdlStatement, JobChange};
 use super::reader::StatementReader;
-use super::statement::{DdlStatement, JobChange};
-use super::{ddl, writes};
+use super::{alter, writes};
 
 pub(super) fn read(reader: &mut StatementReader<'_>) -> Result<Option<DdlStatement>> {
     let (name, change) = if reader.eat("STOP JOB") {
@@ -27,7 +27,7 @@ pub(super) fn read(reader: &mut StatementReader<'_>) -> Result<Option<DdlStateme
 }
 
 fn alteration(reader: &mut StatementReader<'_>) -> Result<JobChange> {
-    if let Some(changes) = ddl::option_changes(reader)? {
+    if let Some(changes) = alter::option_changes(reader)? {
         return Ok(JobChange::Settings(changes));
     }
     reader.expect("AS")?;

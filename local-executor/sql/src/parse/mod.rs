@@ -4,23 +4,30 @@
 //! `normalize` rewrites equivalent forms to one.
 
 mod access;
+mod alter;
 mod build;
 mod catalog;
 mod connection;
 mod copy;
+mod create_table;
 mod ddl;
+mod ddl_statement;
 mod dialect;
 mod group_window;
 mod hints;
 mod jobs;
+mod maintenance;
+mod merges;
 mod names;
 mod normalize;
 mod pieces;
 mod reader;
+mod references;
 mod released;
 mod statement;
 mod statements;
 mod sub_query;
+mod table_definition;
 mod template;
 mod tokens;
 mod writes;
@@ -31,19 +38,24 @@ use hopgate_types::{PartialName, Result, SqlState};
 pub use access::{AccessChange, Grantable, Privilege, RoleOption};
 pub(crate) use build::select;
 pub use catalog::CatalogQuery;
+pub use ddl_statement::{DdlStatement, FunctionDefinition, JobChange, ObjectKind, OptionChanges, ProjectionChange};
 pub use hints::Hints;
+pub(crate) use merges::PROPOSED_ROWS;
+pub use merges::{Merge, MergeAction, MergeClause, OnConflict, WRITES_ROW};
 pub(crate) use names::item_name;
 pub use normalize::Spelling;
 pub use pieces::expression_texts;
+pub use references::{ReferenceChange, rewrite_references};
 pub use released::upgrade_format_1;
-pub use statement::{
-    ColumnDefinition, ColumnKind, DdlStatement, ExplainMode, FunctionDefinition, Inspection, JobChange, ObjectKind,
-    OptionChanges, Parsed, PartitionSpec, ProjectionChange, Query, Show, Statement, TableChange, TableDefinition,
-    WatermarkDefinition, Write, WriteKind,
+pub use statement::{ExplainMode, Inspection, Parsed, PartitionSpec, Query, Show, Statement, Write, WriteKind};
+pub use table_definition::{
+    ColumnDefault, ColumnDefinition, ColumnKind, ColumnTraits, LikeMode, NewTable, TableChange, TableDefinition,
+    TableFromQuery, TableLike, WatermarkDefinition,
 };
 pub use template::{QueryFingerprint, QueryTemplate};
 pub use tokens::room_to_parse;
-pub use writes::WRITE_TARGET;
+pub(crate) use writes::is_default;
+pub use writes::{RETURNED_ROWS, WRITE_TARGET};
 
 use reader::StatementReader;
 

@@ -1,6 +1,6 @@
 //! The names that Postgres makes up for columns that have no alias.
 
-use datafusion::sql::sqlparser::ast::{AccessExpr, Expr, SelectItem, SetExpr, TrimWhereField};
+use datafusion::sql::sqlparser::ast::{AccessExpr, BinaryOperator, Expr, SelectItem, SetExpr, TrimWhereField};
 
 use super::folded;
 
@@ -29,6 +29,7 @@ pub(crate) fn item_name(expr: &Expr) -> String {
             Some(SelectItem::ExprWithAlias { alias, .. }) => return folded(alias),
             _ => "?column?",
         },
+        Expr::BinaryOp { op: BinaryOperator::Overlaps, .. } => "overlaps",
         Expr::Case { .. } => "case",
         Expr::Extract { .. } => "extract",
         Expr::Floor { .. } => "floor",

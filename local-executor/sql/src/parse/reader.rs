@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use datafusion::sql::sqlparser::ast::DollarQuotedString;
+use datafusion::sql::sqlparser::dialect::{Dialect, Precedence};
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
 use datafusion::sql::sqlparser::tokenizer::{Location, Token, TokenWithSpan};
 use hopgate_types::{PartialName, Result, SqlError, SqlState};
@@ -139,13 +140,65 @@ impl<'a> StatementReader<'a> {
         Ok(name)
     }
 
+    /// Reads a name. Of three parts, the first is the database, which is only a label.
     pub(super) fn name(&mut self) -> Result<PartialName> {
-        let first = self.identifier()?;
-        Ok(if self.eat_token(&Token::Period) {
-            PartialName { schema: Some(first), name: self.identifier()? }
-        } else {
-            PartialName { schema: None, name: first }
-        })
+        let mut name = PartialName { schema: None, name: self.identifier()? };
+        for _ in 0..2 {
+            if self.eat_token(&Token::Period) {
+                name = PartialName { schema: Some(name.name), name: self.identifier()? };
+            }
+        }
+        Ok(name)
+    }
+
+    /// Reads `(a, b)`, if that comes next and is no query.
+    pub(super) fn column_list(&mut self) -> Result<Vec<String>> {
+        let is_list = *self.peek(0) == Token::LParen
+            && matches!(self.peek(1), Token::Word(_))
+            && matches!(self.peek(2), Token::Comma | Token::RParen);
+        if is_list { self.in_parentheses(Self::identifier) } else { Ok(Vec::new()) }
+    }
+
+    /// Reads `[AS] alias`, unless one of the clauses that begin with `others` comes next.
+    pub(super) fn alias(&mut self, others: &[&str]) -> Result<Option<String>> {
+        let has_alias =
+            self.eat("AS") || matches!(self.peek(0), Token::Word(_)) && !others.iter().any(|it| self.at(it));
+        has_alias.then(|| self.identifier()).transpose()
+    }
+
+    /// Skips what is in parentheses, if they come next.
+    pub(super) fn skip_parentheses(&mut self) -> Result<()> {
+        let mut depth = usize::from(self.eat_token(&Token::LParen));
+        while depth > 0 {
+            match self.next() {
+                Token::LParen => depth += 1,
+                Token::RParen => depth -= 1,
+                Token::EOF => return Err(self.expected(")")),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// The index of the first of these words that stands outside all parentheses, among the tokens to come.
+    pub(super) fn first_outside(&self, words: &[&str]) -> Option<usize> {
+        let mut depth = 0;
+        for token in (self.parser.index()..).map(|place| &self.parser.token_at(place).token) {
+            match token {
+                Token::LParen => depth += 1,
+                Token::RParen => depth -= 1,
+                Token::EOF => break,
+                Token::Word(word)
+                    if depth == 0
+                        && word.quote_style.is_none()
+                        && let Some(found) = words.iter().position(|it| word.value.eq_ignore_ascii_case(it)) =>
+                {
+                    return Some(found);
+                }
+                _ => {}
+            }
+        }
+        None
     }
 
     pub(super) fn string(&mut self) -> Result<String> {
@@ -239,16 +292,25 @@ impl<'a> StatementReader<'a> {
 
     /// Reads an expression, and returns the text that the catalog stores for it.
     pub(super) fn expression_text(&mut self) -> Result<String> {
-        let mut expr = self.with(Parser::parse_expr)?;
+        self.expression_above(0)
+    }
+
+    /// Like [`Self::expression_text`], but stops at an operator that binds no more tightly than `precedence`.
+    pub(super) fn expression_before(&mut self, precedence: Precedence) -> Result<String> {
+        self.expression_above(ParserDialect.prec_value(precedence))
+    }
+
+    fn expression_above(&mut self, precedence: u8) -> Result<String> {
+        let mut expr = self.with(|parser| parser.parse_subexpr(precedence))?;
         let text = expr.to_string();
         self.spelling = self.spelling | super::normalize::normalize(&mut expr)?;
         Ok(text)
     }
 
-    /// The rest of the statement as it was written, once it has proved to be a query.
-    pub(super) fn query_text(&mut self) -> Result<String> {
+    /// Reads a query, and gives it with its text as it was written.
+    pub(super) fn query_with_text(&mut self) -> Result<(Query, String)> {
         let text = self.rest();
-        self.query().map(|_| text.to_owned())
+        self.query().map(|query| (query, text[..text.len() - self.rest().len()].trim_end().into()))
     }
 
     pub(super) fn rest(&self) -> &'a str {

@@ -1,15 +1,16 @@
 //! What a statement asks for, once it has been read.
 
-use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
 use datafusion::sql::sqlparser::ast;
-use hopgate_types::{CopyFormat, Dialect, OptionMap, PartialName, Result};
+use hopgate_types::{CopyFormat, OptionMap, PartialName, Result};
 
-use super::access::AccessChange;
 use super::catalog::CatalogQuery;
+use super::ddl_statement::{DdlStatement, ObjectKind};
 use super::hints::Hints;
+use super::merges::{Merge, OnConflict};
 use super::normalize::Spelling;
+use super::table_definition::TableFromQuery;
 
 /// A statement and its text.
 #[derive(Debug, Clone)]
@@ -26,9 +27,9 @@ pub enum Statement {
     /// A query that may be about Postgres's catalogs.
     Catalog(CatalogQuery),
     Explain(ExplainMode, Query),
-    ExplainInsert(Write),
+    ExplainInsert(Box<Write>),
     Inspect(PartialName, Inspection),
-    Write(Write),
+    Write(Box<Write>),
     CopyIn {
         table: PartialName,
         columns: Vec<String>,
@@ -39,6 +40,13 @@ pub enum Statement {
         format: CopyFormat,
     },
     Define(DdlStatement),
+    CreateTableAs(Box<TableFromQuery>),
+    /// A statement that tools send and that has nothing to do here, such as VACUUM. Its tables must exist.
+    Needless {
+        tag: &'static str,
+        tables: Vec<PartialName>,
+        notice: Option<&'static str>,
+    },
     /// SET or RESET. A `value` of `None` means the default.
     Set {
         key: String,
@@ -49,9 +57,10 @@ pub enum Statement {
     ResetAll,
     Use(String),
     Show(Show),
-    Begin {
-        read_only: Option<bool>,
-    },
+    /// BEGIN, with the settings that its modes stand for.
+    Begin(Vec<(&'static str, String)>),
+    /// SET TRANSACTION, or SET SESSION CHARACTERISTICS.
+    SetModes(Vec<(&'static str, String)>),
     Commit,
     Rollback,
     Savepoint(String),
@@ -80,6 +89,26 @@ pub enum Statement {
     /// DEALLOCATE. `None` means all prepared statements.
     Deallocate(Option<String>),
     DiscardAll,
+    DiscardTemporary,
+}
+
+impl Statement {
+    /// Whether it may read or write a table's rows.
+    pub fn uses_rows(&self) -> bool {
+        use Statement::*;
+        matches!(
+            self,
+            Query(_)
+                | Catalog(_)
+                | Explain(..)
+                | Inspect(..)
+                | Write(_)
+                | CopyIn { .. }
+                | CopyOut { .. }
+                | CreateTableAs(_)
+                | Declare { .. }
+        )
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -124,6 +153,56 @@ pub struct Write {
     pub sequence: Option<String>,
     /// The text of a statement that can be a job.
     pub text: Option<Arc<str>>,
+    /// The clauses of a MERGE, whose join is `rows`.
+    pub merge: Option<Merge>,
+    pub on_conflict: Option<OnConflict>,
+    /// RETURNING, as a query of [`super::RETURNED_ROWS`].
+    pub returning: Option<Query>,
+    /// The columns that UPDATE sets to DEFAULT.
+    pub defaulted: Vec<String>,
+    /// Whether UPDATE or DELETE joins other tables, so that `rows` may have a row of the table more than once.
+    pub is_joined: bool,
+    /// OVERRIDING SYSTEM VALUE
+    pub overrides_identity: bool,
+}
+
+impl Write {
+    pub fn new(kind: WriteKind, table: PartialName, columns: Vec<String>, rows: Query) -> Self {
+        let (partitions, sequence, text, merge, on_conflict, returning, defaulted, is_joined, overrides_identity) =
+            Default::default();
+        Self {
+            table,
+            columns,
+            rows,
+            kind,
+            partitions,
+            sequence,
+            text,
+            merge,
+            on_conflict,
+            returning,
+            defaulted,
+            is_joined,
+            overrides_identity,
+        }
+    }
+
+    /// Whether the statement gives a column a value other than DEFAULT. `place` is its index among all written columns.
+    pub fn gives_value(&self, column: &str, place: usize) -> bool {
+        let listed =
+            if self.columns.is_empty() { Some(place) } else { self.columns.iter().position(|it| it == column) };
+        let is_given = match (self.kind, self.rows.ast.body.as_ref()) {
+            (WriteKind::Update, _) => listed.is_some() && !self.defaulted.iter().any(|it| it == column),
+            (WriteKind::Insert | WriteKind::Overwrite, ast::SetExpr::Values(values)) => {
+                values.rows.iter().filter_map(|row| row.get(listed?)).any(|it| !super::is_default(it))
+            }
+            (WriteKind::Insert | WriteKind::Overwrite, _) => listed.is_some(),
+            _ => false,
+        };
+        is_given
+            || self.merge.as_ref().is_some_and(|it| it.gives_value(&self.rows, column, place))
+            || self.on_conflict.as_ref().is_some_and(|it| it.sets(column))
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -132,205 +211,13 @@ pub enum WriteKind {
     Overwrite,
     Delete,
     Update,
+    Merge,
     Truncate,
     /// APPLY CHANGES
     Apply,
     DropPartitions {
         if_exists: bool,
     },
-}
-
-/// A change to the catalog.
-#[derive(Debug, Clone)]
-pub enum DdlStatement {
-    CreateSchema {
-        name: String,
-        if_not_exists: bool,
-    },
-    DropSchema {
-        name: String,
-        if_exists: bool,
-        cascade: bool,
-    },
-    CreateTable {
-        name: PartialName,
-        table: TableDefinition,
-        if_not_exists: bool,
-    },
-    CreateView {
-        name: PartialName,
-        sql: String,
-        if_not_exists: bool,
-        or_replace: bool,
-    },
-    CreateProjection {
-        name: PartialName,
-        sql: String,
-        options: OptionMap,
-        if_not_exists: bool,
-    },
-    CreateFunction {
-        name: PartialName,
-        function: FunctionDefinition,
-        if_not_exists: bool,
-        or_replace: bool,
-    },
-    /// A change to a job, where `name` is the job's id or its name.
-    Job {
-        name: String,
-        change: JobChange,
-    },
-    AlterTable {
-        name: PartialName,
-        change: TableChange,
-    },
-    AlterProjection {
-        name: PartialName,
-        change: ProjectionChange,
-    },
-    Drop {
-        kind: ObjectKind,
-        names: Vec<PartialName>,
-        if_exists: bool,
-        cascade: bool,
-    },
-    Access(AccessChange),
-}
-
-impl DdlStatement {
-    /// Postgres's tag for the command.
-    pub fn tag(&self) -> String {
-        let of_kind = |verb, kind: &ObjectKind| format!("{verb} {}", kind.to_string().to_uppercase());
-        match self {
-            Self::CreateSchema { .. } => "CREATE SCHEMA",
-            Self::DropSchema { .. } => "DROP SCHEMA",
-            Self::CreateTable { .. } => "CREATE TABLE",
-            Self::CreateView { .. } => "CREATE VIEW",
-            Self::CreateProjection { .. } => "CREATE PROJECTION",
-            Self::CreateFunction { .. } => "CREATE FUNCTION",
-            Self::Job { change: JobChange::Stop, .. } => "STOP JOB",
-            Self::Job { change: JobChange::Resume, .. } => "RESUME JOB",
-            Self::Job { change: JobChange::Drop { .. }, .. } => "DROP JOB",
-            Self::Job { .. } => "ALTER JOB",
-            Self::AlterTable { .. } => "ALTER TABLE",
-            Self::AlterProjection { .. } => "ALTER PROJECTION",
-            Self::Drop { kind, .. } => return of_kind("DROP", kind),
-            Self::Access(change) => match change {
-                AccessChange::Owner { kind, .. } => return of_kind("ALTER", kind),
-                AccessChange::CreateRole { .. } => "CREATE ROLE",
-                AccessChange::AlterRole { .. } => "ALTER ROLE",
-                AccessChange::DropRoles { .. } => "DROP ROLE",
-                AccessChange::Privileges { is_granted, .. } | AccessChange::Membership { is_granted, .. } => {
-                    if *is_granted {
-                        "GRANT"
-                    } else {
-                        "REVOKE"
-                    }
-                }
-            },
-        }
-        .into()
-    }
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum ObjectKind {
-    Table,
-    View,
-    Projection,
-    Function,
-    Job,
-}
-
-impl std::fmt::Display for ObjectKind {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(match self {
-            Self::Table => "table",
-            Self::View => "view",
-            Self::Projection => "projection",
-            Self::Function => "function",
-            Self::Job => "job",
-        })
-    }
-}
-
-#[derive(Debug, Clone)]
-pub enum TableChange {
-    AddColumns(Vec<ColumnDefinition>),
-    Options(OptionChanges),
-}
-
-#[derive(Debug, Clone)]
-pub enum ProjectionChange {
-    Suspend,
-    Resume,
-    Refresh,
-    Rebuild,
-    Options(OptionChanges),
-}
-
-#[derive(Debug, Clone)]
-pub enum JobChange {
-    Stop,
-    Resume,
-    Drop { if_exists: bool },
-    Settings(OptionChanges),
-    Query(Box<Write>),
-}
-
-/// A function as CREATE FUNCTION declares it. Types and the body are kept as SQL.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct FunctionDefinition {
-    /// Each parameter's name and type.
-    pub parameters: Vec<(String, String)>,
-    pub returns: String,
-    pub body: String,
-    /// The declared volatility. With `None`, it is inferred from the body.
-    pub is_volatile: Option<bool>,
-    pub dialect: Dialect,
-}
-
-/// Options to set, and those without a value to reset.
-pub type OptionChanges = BTreeMap<String, Option<String>>;
-
-/// A table as CREATE TABLE declares it. Types and expressions are kept as SQL, to be resolved in a dialect.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct TableDefinition {
-    pub columns: Vec<ColumnDefinition>,
-    pub watermark: Option<WatermarkDefinition>,
-    /// The columns that are declared to identify a row. Nothing checks that they do.
-    pub primary_key: Vec<String>,
-    pub partitioned_by: Vec<String>,
-    pub options: OptionMap,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct ColumnDefinition {
-    pub name: String,
-    /// The column's name and then its fields' names, depth first, in the case that they were declared in. A quoted name
-    /// is empty here. The list is empty if no name was folded to lower case.
-    pub spellings: Vec<String>,
-    pub kind: ColumnKind,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum ColumnKind {
-    /// A stored column. With `metadata`, a connector fills it from the record's metadata under that key.
-    Stored {
-        data_type: String,
-        nullable: bool,
-        metadata: Option<String>,
-    },
-    Computed {
-        expression: String,
-        dialect: Dialect,
-    },
-}
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct WatermarkDefinition {
-    pub column: String,
-    pub expression: String,
 }
 
 #[derive(Debug, Clone)]

@@ -3,10 +3,11 @@
 use datafusion::sql::sqlparser::tokenizer::Token;
 use hopgate_types::Result;
 
+use super::ddl_statement::{DdlStatement, ObjectKind};
 use super::reader::StatementReader;
-use super::statement::{DdlStatement, ExplainMode, Inspection, ObjectKind, Parsed, Show, Statement};
+use super::statement::{ExplainMode, Inspection, Parsed, Show, Statement};
 use super::tokens::StatementTokens;
-use super::{access, connection, copy, ddl, jobs, writes};
+use super::{access, connection, copy, create_table, ddl, jobs, maintenance, writes};
 
 pub(super) fn read(sql: &str, piece: StatementTokens) -> Result<Parsed> {
     let text = piece.shown(sql);
@@ -17,11 +18,14 @@ pub(super) fn read(sql: &str, piece: StatementTokens) -> Result<Parsed> {
 }
 
 fn statement(reader: &mut StatementReader<'_>) -> Result<Statement> {
-    if reader.at("SELECT") || reader.at("WITH") || reader.at("VALUES") || *reader.peek(0) == Token::LParen {
-        return reader.rows();
-    }
     if let Some(write) = writes::read(reader)? {
-        return Ok(Statement::Write(write));
+        return Ok(Statement::Write(Box::new(write)));
+    }
+    if reader.at("SELECT") || reader.at("WITH") || reader.at("VALUES") || *reader.peek(0) == Token::LParen {
+        return reader.rows().and_then(create_table::select_into);
+    }
+    if let Some(statement) = maintenance::read(reader)? {
+        return Ok(statement);
     }
     if let Some(statement) = connection::read(reader)? {
         return Ok(statement);
@@ -32,8 +36,8 @@ fn statement(reader: &mut StatementReader<'_>) -> Result<Statement> {
     if let Some(definition) = jobs::read(reader)? {
         return Ok(Statement::Define(definition));
     }
-    if let Some(definition) = ddl::read(reader)? {
-        return Ok(Statement::Define(definition));
+    if let Some(statement) = ddl::read(reader)? {
+        return Ok(statement);
     }
     Ok(if reader.eat("EXPLAIN") {
         explain(reader)?
@@ -48,7 +52,7 @@ fn statement(reader: &mut StatementReader<'_>) -> Result<Statement> {
     } else if reader.eat_any(&["DESCRIBE", "DESC"]) {
         Statement::Show(Show::Columns(reader.name()?))
     } else {
-        reader.refuse("", &["ANALYZE", "CALL", "EXECUTE", "LISTEN", "MERGE", "PREPARE", "VACUUM"])?;
+        reader.refuse("", &["CALL", "EXECUTE", "LISTEN", "LOCK", "PREPARE"])?;
         return Err(reader.expected("a statement"));
     })
 }
@@ -66,7 +70,7 @@ fn explain(reader: &mut StatementReader<'_>) -> Result<Statement> {
         && (reader.at("INSERT INTO") || reader.at("APPLY CHANGES"))
         && let Some(insert) = writes::read(reader)?
     {
-        return Ok(Statement::ExplainInsert(insert));
+        return Ok(Statement::ExplainInsert(Box::new(insert)));
     }
     if mode == ExplainMode::Plan && reader.eat("ALTER TABLE") {
         let name = reader.name()?;
@@ -74,7 +78,7 @@ fn explain(reader: &mut StatementReader<'_>) -> Result<Statement> {
             .expect("SET")
             .and_then(|()| Ok(Statement::Inspect(name, Inspection::Conversion(reader.options()?))));
     }
-    reader.refuse("EXPLAIN of ", &["INSERT", "APPLY", "UPDATE", "DELETE", "CREATE", "ALTER"])?;
+    reader.refuse("EXPLAIN of ", &["INSERT", "APPLY", "UPDATE", "DELETE", "MERGE", "CREATE", "ALTER"])?;
     Ok(Statement::Explain(mode, reader.query()?))
 }
 

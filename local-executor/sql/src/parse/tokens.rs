@@ -160,6 +160,15 @@ fn is_materialized(tokens: &[TokenWithSpan], index: usize, word: &Word) -> bool 
         && keyword(tokens[..index].iter().rev().filter(is_word).find(|it| !is_own(it))) == Keyword::AS
 }
 
+/// The text of a hint. Superset sends `/*+ OPTIONS` as `/* + OPTIONS`.
+fn hint_in(comment: &str) -> Option<&str> {
+    let is_known = |hint: &&str| {
+        let name = hint.split('(').next().unwrap_or_default().trim();
+        ["options", "lookup"].iter().any(|it| name.eq_ignore_ascii_case(it))
+    };
+    comment.strip_prefix('+').or_else(|| comment.trim_start().strip_prefix('+').filter(is_known))
+}
+
 fn rewrite(tokens: &[TokenWithSpan], range: std::ops::Range<usize>) -> StatementTokens {
     let mut piece = StatementTokens { range, ..StatementTokens::default() };
     // Within a TABLE argument, how many parentheses are open.
@@ -177,10 +186,10 @@ fn rewrite(tokens: &[TokenWithSpan], range: std::ops::Range<usize>) -> Statement
                 == Keyword::TRIM
         };
         match token {
-            Token::Whitespace(Whitespace::MultiLineComment(text)) if text.starts_with('+') => {
-                piece.hints.push(text[1..].to_owned());
+            Token::Whitespace(Whitespace::MultiLineComment(text)) if let Some(hint) = hint_in(text) => {
+                piece.hints.push(hint.to_owned());
                 if after(Keyword::SELECT) {
-                    push(token.clone());
+                    push(Token::Whitespace(Whitespace::MultiLineComment(format!("+{hint}"))));
                 }
                 continue;
             }
@@ -252,6 +261,21 @@ fn rewrite(tokens: &[TokenWithSpan], range: std::ops::Range<usize>) -> Statement
             Token::Word(word) if word.keyword == Keyword::MAP && before(Token::LBracket) => {
                 push(Token::make_word("make_map", None))
             }
+            Token::Placeholder(text)
+                if text == "?"
+                    && significant(index + 1).is_some()
+                    && matches!(
+                        previous,
+                        Token::Word(_) | Token::RParen | Token::RBracket | Token::SingleQuotedString(_)
+                    ) =>
+            {
+                push(match tokens.get(index + 1).map(|it| &it.token) {
+                    Some(Token::Pipe) => Token::QuestionPipe,
+                    Some(Token::Ampersand) => Token::QuestionAnd,
+                    _ => Token::Question,
+                })
+            }
+            Token::Pipe | Token::Ampersand if matches!(&previous, Token::Placeholder(it) if it == "?") => {}
             Token::LBracket => {
                 brackets.push(after(Keyword::MAP));
                 push(if after(Keyword::MAP) { Token::LParen } else { Token::LBracket });

@@ -63,6 +63,9 @@ fn declared_type(sql: &ast::DataType, zone: &Zone, dialect: Dialect) -> Result<D
         | Sql::Char(_)
         | Sql::Character(_) => DataType::Utf8,
         Sql::Bytes(None) | Sql::Bytea | Sql::Varbinary(_) | Sql::Binary(_) => DataType::Binary,
+        Sql::JSON => hopgate_types::JSON,
+        Sql::JSONB => hopgate_types::JSONB,
+        Sql::Uuid => hopgate_types::UUID,
         Sql::Date => DataType::Date32,
         Sql::Time(_, TimezoneInfo::None | TimezoneInfo::WithoutTimeZone) => DataType::Time64(TimeUnit::Microsecond),
         Sql::Timestamp(digits, TimezoneInfo::None | TimezoneInfo::WithoutTimeZone) | Sql::TimestampNtz(digits) => {

@@ -7,7 +7,9 @@ mod apply;
 mod as_of;
 mod bind;
 mod declared_types;
+mod defaults;
 mod materialize;
+mod renamed_columns;
 mod table;
 mod typing;
 
@@ -20,6 +22,7 @@ use hopgate_types::{Dialect, PartialName, Result, SqlError};
 pub(crate) use apply::{Apply, ApplyPlanner, has_subquery, lift_deferred};
 pub use as_of::AsOfJoin;
 pub(crate) use declared_types::{DEEPEST_TYPE, arrow_type, spelling, stored_type, too_deep};
+pub use defaults::counting;
 pub(crate) use materialize::{MaterializePlanner, materialized};
 pub use table::{depends_on_zone, is_repeatable};
 pub(crate) use typing::{Typed, Typer, no_such_function};
@@ -39,6 +42,11 @@ pub trait Relations {
 
     /// The function of this name from CREATE FUNCTION, as this connection calls it.
     fn function(&self, _: &PartialName, _: &Settings) -> Result<Option<UserFunction>> {
+        Ok(None)
+    }
+
+    /// The default of a column of the table that is written, in the column's type.
+    fn default_of(&self, _column: &Field, _: &Settings) -> Result<Option<Expr>> {
         Ok(None)
     }
 
@@ -68,6 +76,18 @@ impl Planner<'_> {
         columns: Option<&SchemaRef>,
     ) -> Result<LogicalPlan> {
         Binder::new(self, self.settings.dialect_of(query), parameters).statement(&query.ast, columns)
+    }
+
+    /// Plans the changes of a MERGE to a table with these `columns`. For an INSERT that has become one, `proposed` has
+    /// its rows.
+    pub fn plan_merge(
+        &self,
+        (query, merge): (&Query, &crate::Merge),
+        proposed: Option<LogicalPlan>,
+        parameters: &[Option<DataType>],
+        columns: &SchemaRef,
+    ) -> Result<LogicalPlan> {
+        Binder::new(self, self.settings.dialect_of(query), parameters).merge((&query.ast, merge), proposed, columns)
     }
 
     pub(crate) fn expression(&self, sql: &str, dialect: Dialect, schema: &DFSchema) -> Result<Typed> {

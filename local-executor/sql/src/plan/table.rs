@@ -18,11 +18,11 @@ use super::declared_types::{resolved_name, stored_type};
 use super::{Planner, Relations};
 use crate::{ColumnDefinition, ColumnKind, FunctionDefinition, Settings, TableDefinition};
 
-struct NoRelations;
+pub(super) struct NoRelations;
 
 impl Relations for NoRelations {
     fn plan(&self, _: &PartialName, _: &Settings) -> Result<LogicalPlan> {
-        Err(SqlState::InvalidObjectDefinition.error("a computed column cannot read a table"))
+        Err(SqlState::InvalidObjectDefinition.error("a computed column or a default cannot read a table"))
     }
 }
 
@@ -37,6 +37,9 @@ impl ColumnDefinition {
                 }
             }
             ColumnKind::Computed { dialect, .. } => *dialect = chosen,
+        }
+        if let Some(crate::ColumnDefault::Expression { dialect, .. }) = &mut self.traits.default {
+            *dialect = chosen;
         }
         Ok(())
     }
@@ -58,10 +61,12 @@ impl TableDefinition {
     pub fn stored_schema(&self) -> Result<SchemaRef> {
         let mut fields = Vec::new();
         for (index, column) in self.columns.iter().enumerate() {
-            if self.columns[..index].iter().any(|earlier| earlier.name.to_lowercase() == column.name.to_lowercase()) {
-                return Err(
-                    SqlState::DuplicateColumn.error(format!("column \"{}\" is declared more than once", column.name))
-                );
+            if self.columns[..index]
+                .iter()
+                .any(|earlier| earlier.shown_name().to_lowercase() == column.shown_name().to_lowercase())
+            {
+                return Err(SqlState::DuplicateColumn
+                    .error(format!("column \"{}\" is declared more than once", column.shown_name())));
             }
             if let ColumnKind::Stored { data_type, nullable, .. } = &column.kind {
                 fields.push(Field::new(&column.name, stored_type(data_type, &Zone::default())?, *nullable));

@@ -116,8 +116,8 @@ const KNOWN: &[(&str, &str)] = &[
     ("IntervalStyle", "postgres"),
     ("integer_datetimes", "on"),
     ("standard_conforming_strings", "on"),
-    ("transaction_isolation", "read committed"),
-    ("default_transaction_isolation", "read committed"),
+    (Settings::ISOLATION, "read committed"),
+    (Settings::ISOLATION_BY_DEFAULT, "read committed"),
     ("bytea_output", "hex"),
     ("default_table_access_method", "heap"),
     ("default_tablespace", ""),
@@ -158,6 +158,9 @@ impl Settings {
     /// This setting lasts for one transaction. Unless it is set, it follows `default_transaction_read_only`.
     pub const READ_ONLY: &str = "transaction_read_only";
     pub(crate) const READ_ONLY_BY_DEFAULT: &str = "default_transaction_read_only";
+    /// This setting lasts for one transaction. Unless it is set, it follows `default_transaction_isolation`.
+    pub const ISOLATION: &str = "transaction_isolation";
+    pub(crate) const ISOLATION_BY_DEFAULT: &str = "default_transaction_isolation";
 
     /// The settings under which a stored definition is planned for this connection.
     pub fn of_definition(&self, schema: &str, other_schemas: &[String], dialect: Dialect) -> Self {
@@ -196,6 +199,10 @@ impl Settings {
 
     pub fn is_read_only(&self) -> bool {
         matches!(self.get(Self::READ_ONLY), Ok((_, "on")))
+    }
+
+    pub fn is_repeatable_read(&self) -> bool {
+        matches!(self.get(Self::ISOLATION), Ok((_, "repeatable read")))
     }
 
     /// The value of one of the flags of streaming queries.
@@ -293,6 +300,10 @@ impl Settings {
             Self::READ_ONLY | Self::READ_ONLY_BY_DEFAULT => {
                 text = if parse_bool(key, value)? { "on" } else { "off" }.into()
             }
+            Self::ISOLATION | Self::ISOLATION_BY_DEFAULT => match lower.as_str() {
+                "read uncommitted" | "read committed" | "repeatable read" => text = lower,
+                _ => return Err(invalid("read committed or repeatable read")),
+            },
             "application_name" => text.truncate(text.floor_char_boundary(255)),
             // Floats are always sent with the digits that read back as the same value.
             "extra_float_digits" if lower.parse::<i8>().is_ok() => {}
@@ -313,7 +324,11 @@ impl Settings {
     /// A setting's proper name and its value.
     pub fn get(&self, key: &str) -> Result<(&'static str, &str)> {
         let (key, default) = find(key)?;
-        let inherited = || self.given.get(Self::READ_ONLY_BY_DEFAULT).filter(|_| key == Self::READ_ONLY);
+        let inherited = || match key {
+            Self::READ_ONLY => self.given.get(Self::READ_ONLY_BY_DEFAULT),
+            Self::ISOLATION => self.given.get(Self::ISOLATION_BY_DEFAULT),
+            _ => None,
+        };
         Ok((key, self.given.get(key).or_else(inherited).map_or(default, String::as_str)))
     }
 

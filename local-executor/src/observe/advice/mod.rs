@@ -289,6 +289,6 @@ fn unused(projection: &Projection, families: &[QueryFamily<'_>]) -> Option<Advic
     (is_unused && (queries >= UNUSED_AFTER.0 || usage.since.elapsed() >= UNUSED_AFTER.1)).then(|| {
         let age = describe_duration(Duration::from_secs(usage.since.elapsed().as_secs()));
         let detail = format!("It has answered no query in {age}, and fits none of the last {queries} of its table.");
-        advice("drop", format!("DROP PROJECTION {}", qualified(&projection.name)), detail, std::iter::empty())
+        advice("drop", format!("DROP PROJECTION {}", qualified(&projection.name())), detail, std::iter::empty())
     })
 }

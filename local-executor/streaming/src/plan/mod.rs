@@ -22,6 +22,7 @@ use hopgate_connectors::{FieldPaths, SinkMode, Storage};
 use hopgate_exec::{KeyEncoder, RowCodec, Window, compile, compile_condition, constant};
 use hopgate_sql::{AsOfJoin, SessionWindow, Settings, analyze_stream};
 use hopgate_types::{Result, SqlError, SqlState, type_name, without_marks};
+use uuid::Uuid;
 
 use crate::changes::batch_of;
 use crate::graph::{Keyed, Node, NodeKind};
@@ -50,6 +51,8 @@ pub struct StreamPlan {
     pub(crate) has_key_of_sink: bool,
     pub(crate) is_allowed: crate::Permission,
     sink: Option<String>,
+    /// Each column that is read, with its table.
+    scanned: Vec<(Uuid, String)>,
 }
 
 /// A node that keeps state between steps.
@@ -220,7 +223,18 @@ impl StreamPlan {
             return Err(SqlError::unsupported("APPLY CHANGES as a job from other than one mysql-cdc table")
                 .with_detail("A change is dated by its commit. Other tables may be joined by lookups."));
         }
+        let mut scanned: Vec<_> =
+            sources.iter().flat_map(|it| it.columns.iter().map(|name| (it.input.id, name.clone()))).collect();
+        plan.apply(|node| {
+            if let LogicalPlan::TableScan(scan) = node
+                && let Ok(input) = input_of(scan)
+            {
+                scanned.extend(scan.projected_schema.fields().iter().map(|it| (input.id, it.name().clone())));
+            }
+            Ok(TreeNodeRecursion::Continue)
+        })?;
         Ok(Self {
+            scanned,
             sources,
             schema: plan.schema().inner().clone(),
             rows: RowCodec::of(plan.schema())?,
@@ -235,6 +249,11 @@ impl StreamPlan {
             has_key_of_sink,
             is_allowed,
         })
+    }
+
+    /// The stored columns that it reads of a table, as a stream or by lookups.
+    pub fn columns_read(&self, table: Uuid) -> BTreeSet<String> {
+        self.scanned.iter().filter(|it| it.0 == table).map(|it| it.1.clone()).collect()
     }
 
     pub(crate) fn schema(&self) -> SchemaRef {

@@ -19,7 +19,7 @@ use hopgate_types::{Result, SqlError, SqlState};
 
 pub(crate) use list::{ListItem, ListState};
 pub(crate) use remote::Slate;
-pub(crate) use store::{Fjall, MeasuredStore, OperationStats, Store, Writes};
+pub(crate) use store::{Entries, Fjall, MeasuredStore, OperationStats, Store, Writes};
 pub(crate) use timers::Timers;
 pub(crate) use values::ValueState;
 

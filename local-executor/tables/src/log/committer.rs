@@ -131,9 +131,15 @@ impl Table {
         } else if self.is_shared() {
             let (nothing, once) =
                 (Commit { at: now(), effect: Effect::Rearrange, added: Vec::new() }, (SEAL.into(), 1));
-            let text =
-                super::LogEntry { commit: &nothing, removed: &[], app_version: None, once: Some(&once), columns: None }
-                    .text();
+            let text = super::LogEntry {
+                commit: &nothing,
+                removed: &[],
+                app_version: None,
+                once: Some(&once),
+                sequences: &[],
+                columns: None,
+            }
+            .text();
             let is_sealed = super::claim(&self.directory, version.next(), &text)? == text.as_bytes();
             return self.catch_up().and(if is_sealed { Ok(()) } else { Err(overtaken()) });
         }
@@ -141,6 +147,11 @@ impl Table {
             SqlState::SerializationFailure.error("the table's layout was changed meanwhile").with_hint("Try again.");
         *uncertain_commit = Some(InDoubtCommit::Lasting(sealed));
         Ok(())
+    }
+
+    /// Makes every further commit of this process fail with `error`.
+    pub(crate) fn refuse_commits(&self, error: SqlError) {
+        *self.committer.lock_guard.lock() = Some(InDoubtCommit::Lasting(error));
     }
 
     /// Resolves an in-doubt commit by claiming its version with an empty entry. Whichever entry arrives first wins.
@@ -152,8 +163,15 @@ impl Table {
         };
         let (version, nothing) =
             (sent.after.version, Commit { at: sent.commit.at, effect: Effect::Rearrange, added: Vec::new() });
-        let empty =
-            super::LogEntry { commit: &nothing, removed: &[], app_version: None, once: None, columns: None }.text();
+        let empty = super::LogEntry {
+            commit: &nothing,
+            removed: &[],
+            app_version: None,
+            once: None,
+            sequences: &[],
+            columns: None,
+        }
+        .text();
         if self.is_shared() {
             self.catch_up()?;
             if self.snapshot().version < version {
@@ -252,6 +270,7 @@ impl Table {
             removed: &proposal.removed,
             app_version: proposal.app_version,
             once: proposal.once.as_ref(),
+            sequences: &self.sequences.counts(),
             columns,
         };
         let (version, text, app_version) =
@@ -286,6 +305,9 @@ impl Table {
         }
         proposal.once.iter().for_each(|(writer, number)| self.note_number(writer, *number));
         self.unsummarized.fetch_add(sent.text.len(), Ordering::Relaxed);
+        if proposal.sets_columns {
+            self.show_layout(proposal.layout.clone());
+        }
         self.publish(sent.after, &sent.commit, &sent.removed);
         Ok(true)
     }

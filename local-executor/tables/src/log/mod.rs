@@ -10,6 +10,7 @@
 mod bounds;
 mod committer;
 mod deletion_vectors;
+mod gate;
 mod kernel;
 pub(crate) mod recovery;
 mod sharing;
@@ -26,6 +27,7 @@ use serde_json::{Value, json};
 
 pub(crate) use bounds::bounds_of;
 pub(crate) use committer::{CommitProposal, Committer};
+pub(crate) use gate::CommitGate;
 pub(crate) use kernel::write_checkpoint;
 pub use sharing::{Fence, RemoteLocks, TableLock};
 pub(crate) use sharing::{STRAY_AGE, Sharing, changed_meanwhile};
@@ -158,6 +160,8 @@ pub(crate) struct LogEntry<'a> {
     pub(crate) app_version: Option<i64>,
     /// For an idempotent commit: the writer's name, and the number by which it can tell that this was committed.
     pub(crate) once: Option<&'a (String, i64)>,
+    /// How many values each of the table's sequences has given.
+    pub(crate) sequences: &'a [(String, i64)],
     /// The table's identity, columns and days, when one of them is new.
     pub(crate) columns: Option<(&'a str, &'a TableLayout, &'a Days)>,
 }
@@ -185,7 +189,13 @@ impl LogEntry<'_> {
             if layout.zipper.is_some() {
                 properties[DAYS] = json!(days).to_string().into();
             }
-            let features = &["timestampNtz", "deletionVectors"][..1 + usize::from(layout.marks_deletions())];
+            let mut features = vec!["timestampNtz"];
+            features.extend(layout.marks_deletions().then_some("deletionVectors"));
+            if let Some(count) = layout.mapped_columns {
+                features.push("columnMapping");
+                properties["delta.columnMapping.mode"] = "name".into();
+                properties["delta.columnMapping.maxColumnId"] = count.to_string().into();
+            }
             actions.push(json!({"protocol": {
                 "minReaderVersion": 3, "minWriterVersion": 7, "readerFeatures": features, "writerFeatures": features,
             }}));
@@ -195,7 +205,8 @@ impl LogEntry<'_> {
             }}));
         }
         actions.extend(self.app_version.map(|app_version| json!({"txn": {"appId": APP_ID, "version": app_version}})));
-        actions.extend(self.once.map(|(writer, number)| json!({"txn": {"appId": writer, "version": number}})));
+        let numbers = self.once.into_iter().chain(self.sequences);
+        actions.extend(numbers.map(|(writer, number)| json!({"txn": {"appId": writer, "version": number}})));
         let removal = json!({"deletionTimestamp": at, "dataChange": data_change, "extendedFileMetadata": true});
         actions.extend(self.removed.iter().map(|file| json!({"remove": file.action(removal.clone())})));
         let addition = json!({"modificationTime": at, "dataChange": data_change});

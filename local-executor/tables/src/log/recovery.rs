@@ -39,6 +39,7 @@ pub(crate) fn describe_again(table: &Location, id: &str, layout: &TableLayout) -
         removed: &[],
         app_version: None,
         once: None,
+        sequences: &[],
         columns: Some((id, layout, &days)),
     };
     Ok(is_whole && super::claim(table, version, &entry.text()).map(|_| true)?)

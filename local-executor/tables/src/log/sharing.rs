@@ -172,6 +172,7 @@ impl Table {
     }
 
     pub(crate) fn note_number(&self, writer: &str, number: i64) {
+        self.sequences.note(writer, number);
         if let Some(sharing) = self.sharing.get()
             && let Some(known) = sharing.numbers.lock().get_mut(writer)
         {

@@ -112,3 +112,26 @@ impl TableView {
 
 /// The pins that hold a table's history, by number.
 pub(crate) type Pins = BTreeMap<u64, Version>;
+
+impl TableView {
+    /// Whether the table has the same rows now as in this view, though perhaps in other files. It blocks.
+    pub fn is_current(&self) -> Result<bool> {
+        for version in self.snapshot.version.up_to(self.table.snapshot().version) {
+            if self.table.commit_at(version)?.is_none_or(|it| it.effect != Effect::Rearrange) {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// The views of several tables at one moment.
+    pub fn of_all(tables: &[Arc<Table>]) -> Vec<Self> {
+        loop {
+            // A commit takes far longer than a pass, so two passes soon agree.
+            let views: Vec<_> = tables.iter().map(Table::view).collect();
+            if views.iter().all(|it| it.table.snapshot().version == it.snapshot.version) {
+                return views;
+            }
+        }
+    }
+}

@@ -1,5 +1,6 @@
 //! Dropping a table. Its directory is marked first, so that a crash leaves nothing that is never removed.
 
+use crate::log::STRAY_AGE;
 use std::sync::atomic::Ordering;
 
 use hopgate_types::time::{Nanos, now};
@@ -31,11 +32,16 @@ impl Table {
         }
     }
 
-    /// Sets or clears the drop marker, so that a sweep removes a table that a crash left half made. It blocks.
+    /// Sets or clears the drop marker, so that a sweep removes a table that a crash left half made. A running server
+    /// does so only once no transaction can still be making it. It blocks.
     pub fn set_provisional(&self, is_provisional: bool) -> Result<()> {
         let mark = self.directory.join(DROPPED);
-        if is_provisional { mark.write(now().to_string().as_bytes()) } else { mark.remove() }
-            .and_then(|()| self.directory.sync())
+        if is_provisional {
+            mark.write((now() + STRAY_AGE.as_nanos() as Nanos).to_string().as_bytes())
+        } else {
+            mark.remove()
+        }
+        .and_then(|()| self.directory.sync())
     }
 
     pub(crate) fn check_alive(&self) -> Result<()> {

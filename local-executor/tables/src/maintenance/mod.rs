@@ -1,5 +1,6 @@
 //! A table's housekeeping: compaction, retention, checkpoints, log trimming and vacuum.
 
+mod copying;
 mod dropping;
 
 use std::collections::{BTreeMap, BTreeSet};

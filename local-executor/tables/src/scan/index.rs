@@ -95,6 +95,10 @@ impl KeyIndex {
         Ok(Self { keys: take(&keys, &order, None)?, starts, rows })
     }
 
+    pub(crate) fn has_type(&self, data_type: &DataType) -> bool {
+        self.keys.data_type() == data_type
+    }
+
     pub(crate) fn size(&self) -> usize {
         self.keys.get_array_memory_size() + (self.starts.capacity() + self.rows.len()) * size_of::<u32>()
     }

@@ -28,7 +28,7 @@ use super::footer::Footer;
 use super::index::{KeyIndex, KeyLookup, intersection};
 use super::pruning::Pruning;
 use super::{FileScan, WantedTimes};
-use crate::layout::converted;
+use crate::layout::{converted, stored_schema};
 use crate::log::{corrupt, unreadable};
 use crate::{CachePolicy, DataFile, Table, TimeSpans, conform};
 
@@ -238,13 +238,15 @@ impl FileReader {
 
         let mut indexes = Vec::new();
         for lookup in self.lookups.iter().filter(|_| rows >= KeyIndex::FEWEST_ROWS) {
-            let Some((column, cached)) = &columns[lookup.column] else { continue };
+            let field = self.schema.field(lookup.column);
+            let cached = columns[lookup.column].as_ref().filter(|(_, it)| it.values.data_type() == field.data_type());
+            let Some((column, cached)) = cached else { continue };
             let index = match cache.index(file, (row_group, *column)) {
                 Some(index) => index,
                 None if loads => cache.keep_index(file, (row_group, *column), KeyIndex::new(&cached.values)?),
                 None => return Ok(None),
             };
-            indexes.push((index, lookup));
+            indexes.extend(index.has_type(field.data_type()).then_some((index, lookup)));
         }
         let found = indexes.iter().map(|(index, lookup)| index.find(lookup)).collect::<Result<_>>()?;
         let found = intersection(found, &runs, rows);
@@ -279,12 +281,18 @@ impl FileReader {
     }
 
     fn load(&self, file: &DataFile, footer: &Footer, row_group: usize, column: usize) -> Result<Arc<CachedColumn>> {
-        let layout = self.table.layout();
-        let name = footer.parquet.schema().field(column).name();
-        let field = layout.schema().field_with_name(name).map_err(SqlError::internal)?;
+        let field = footer.parquet.schema().field(column);
         let schema = Arc::new(Schema::new(vec![field.clone()]));
         let batches = self.decode(file, footer, row_group, schema.clone(), None, footer.rows(row_group))?;
         let mut values = concat_batches(&schema, &batches.collect::<Result<Vec<_>>>()?)?.remove_column(0);
+        // The cache serves readers that may know the column by a narrower or a wider type, so nothing may be lost.
+        let (wanted, stored) = (self.schema.field_with_name(field.name())?, field.data_type());
+        if stored_schema(&Schema::new(vec![wanted.clone()])).field(0).data_type() == stored {
+            let own = converted(&values, wanted.data_type())?;
+            if !stored.is_temporal() || *converted(&own, stored)? == *values {
+                values = own;
+            }
+        }
         values.shrink_to_fit();
         Ok(self.table.cache.keep_column(file, (row_group, column), values))
     }

@@ -1,5 +1,9 @@
 //! Upserts by PRIMARY KEY. Of the rows that share a key, the last written stays and the others are marked as deleted.
 
+use hopgate_types::print::to_text;
+use hopgate_types::time::Zone;
+use hopgate_types::{Dialect, SqlState};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::{Arc, LazyLock};
 
 use datafusion::arrow::array::{RecordBatch, UInt32Array};
@@ -16,8 +20,6 @@ const KEYS_PER_PASS: usize = 1 << 20;
 
 /// A lookup in a file's indexes costs about as much as to hash this many of its keys.
 const ROWS_PER_LOOKUP: u64 = 256;
-/// What the cache knows the index of a file's first row group by. Those of the others follow.
-const FIRST_INDEX: u64 = u64::from_be_bytes(*b"keys\0\0\0\0");
 
 /// The rows of a row group by the hashes of their keys. Each entry has the top of a hash above the number of its row.
 struct HashIndex(Vec<u64>);
@@ -97,13 +99,28 @@ impl StagedWrites {
         Ok(())
     }
 
+    /// Deletes rows whose keys newer rows have, or fails if the transaction refuses duplicates.
+    fn replace(&mut self, file: &Arc<DataFile>, doomed: RoaringTreemap) -> Result<()> {
+        let Some(first) = doomed.min().filter(|_| self.refuses_duplicates) else { return self.delete(file, doomed) };
+        let scan = FileScan { table: self.table.clone(), files: Vec::new(), schema: self.layout.key.clone() };
+        let footer = self.table.footer(file)?;
+        let row_group = (0..footer.times.len()).find(|it| footer.rows_in(*it).contains(&first)).unwrap_or_default();
+        let keys = scan.reading(Vec::new()).stored_row_group(file, &footer, row_group)?;
+        let key = keys.slice((first - footer.rows_in(row_group).start) as usize, 1);
+        let values =
+            key.columns().iter().map(|it| Ok(to_text(it, Dialect::Postgres, &Zone::default())?.value(0).into()));
+        Err(SqlState::UniqueViolation.error(values.collect::<Result<Vec<String>>>()?.join(", ")))
+    }
+
     /// Deletes the live rows of a file that have one of a few keys.
     fn delete_keys(&mut self, file: &Arc<DataFile>, keys: &KeyHashes) -> Result<()> {
         let scan = FileScan { table: self.table.clone(), files: Vec::new(), schema: self.layout.key.clone() };
         let (reading, footer, mut doomed) = (scan.reading(Vec::new()), self.table.footer(file)?, RoaringTreemap::new());
+        // The hashes are of the key's types, which can be widened.
+        let first_index = BuildHasherDefault::<DefaultHasher>::default().hash_one(self.layout.key.fields());
         for row_group in 0..footer.times.len() {
             let (stored, purpose) =
-                (|| reading.stored_row_group(file, &footer, row_group), FIRST_INDEX + row_group as u64);
+                (|| reading.stored_row_group(file, &footer, row_group), first_index.wrapping_add(row_group as u64));
             let index = match self.table.derived::<HashIndex>(file, purpose) {
                 Some(index) => index,
                 None => {
@@ -121,7 +138,7 @@ impl StagedWrites {
                 doomed.extend(found.filter(|(key, _)| keys.contains(key)).map(|(_, row)| first + u64::from(*row)));
             }
         }
-        self.delete(file, doomed)
+        self.replace(file, doomed)
     }
 
     /// Deletes the live rows of a file whose key hash `goes` accepts. Rows are visited from the last to the first.
@@ -138,6 +155,6 @@ impl StagedWrites {
                 counted.filter(|(_, key)| goes(*key)).map(|(row, _)| places.start + row as u64).collect();
             doomed.extend(found.into_iter().rev());
         }
-        self.delete(file, doomed)
+        self.replace(file, doomed)
     }
 }

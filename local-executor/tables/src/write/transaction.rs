@@ -13,7 +13,9 @@ use super::keys::KeyEvent;
 use super::writer::{PartitionWriters, StagedFile};
 use crate::log::{CommitProposal, STRAY_AGE, changed_meanwhile};
 use crate::zipper::Days;
-use crate::{Commit, DataFile, Effect, Fence, Snapshot, Table, TableLayout, TableLock, TableView, TimeSpans, conform};
+use crate::{
+    Commit, DataFile, Effect, Fence, Snapshot, Table, TableLayout, TableLock, TableView, TimeSpans, Version, conform,
+};
 
 /// Rows are held in memory until there are this many bytes of them.
 const BUFFER_BYTES: usize = 4 << 20;
@@ -35,7 +37,7 @@ pub(crate) struct StagedWrites {
     buffer: Vec<RecordBatch>,
     buffer_bytes: usize,
     open: PartitionWriters,
-    added: Vec<StagedFile>,
+    pub(super) added: Vec<StagedFile>,
     /// Files that this transaction wrote and then replaced. A view may still be reading them.
     superseded: Vec<StagedFile>,
     pub(crate) removed: Vec<Arc<DataFile>>,
@@ -45,6 +47,16 @@ pub(crate) struct StagedWrites {
     /// The time spans of the added rows and, in `went`, of the removed rows.
     came: Option<TimeSpans>,
     went: Option<TimeSpans>,
+    /// Whether `layout` is the transaction's own, which the table gets with the commit.
+    pub(super) sets_columns: bool,
+    /// The snapshot that the writes are seen on top of, if that is not the latest.
+    pub(super) base: Option<Arc<Snapshot>>,
+    /// Whether it has rewritten files for a change of columns.
+    pub(super) has_rewritten: bool,
+    /// The version since which nobody may have appended, because the new columns would not hold for those rows.
+    pub(super) checked_at: Option<Version>,
+    /// Whether a row fails if another has its key, instead of replacing that.
+    pub(super) refuses_duplicates: bool,
 }
 
 impl WriteTransaction {
@@ -81,10 +93,51 @@ impl WriteTransaction {
     /// Picks up columns that were added since the transaction began.
     async fn follow_layout(&mut self) -> Result<()> {
         let layout = self.table.layout();
-        if self.work.as_ref().is_some_and(|work| !Arc::ptr_eq(&work.layout, &layout)) {
+        if self.work.as_ref().is_some_and(|work| !work.sets_columns && !Arc::ptr_eq(&work.layout, &layout)) {
             self.blocking(|work| work.close_file().map(|()| work.layout = layout)).await?;
         }
         Ok(())
+    }
+
+    pub fn sets_columns(&self) -> bool {
+        self.work.as_ref().is_some_and(|work| work.sets_columns)
+    }
+
+    /// Makes the transaction see its writes on top of this snapshot, whatever is committed later.
+    pub fn see(&mut self, snapshot: Arc<Snapshot>) {
+        self.work.iter_mut().for_each(|work| work.base = Some(snapshot.clone()));
+    }
+
+    pub fn has_lock(&self) -> bool {
+        self.removal.is_some()
+    }
+
+    pub(super) fn held_lock(&self) -> Option<&Arc<TableLock>> {
+        self.removal.as_ref()
+    }
+
+    /// Fails if a row that was added since the keys were last settled has the key of another. The error's message is
+    /// the values of that key.
+    pub async fn check_keys(&mut self) -> Result<()> {
+        if !self.has_unsettled_keys() {
+            return Ok(());
+        }
+        self.lock().await?;
+        self.blocking(|work| {
+            work.refuses_duplicates = true;
+            work.settle().map(|()| work.refuses_duplicates = false)
+        })
+        .await
+    }
+
+    /// Settles the keys, and rewrites the files in which a column has a narrower type than it is to have.
+    pub(super) async fn finish_files(&mut self) -> Result<()> {
+        self.settle_keys().await?;
+        if self.sets_columns() { self.blocking(StagedWrites::widen).await } else { Ok(()) }
+    }
+
+    pub(super) fn into_parts(mut self) -> Result<(StagedWrites, Option<Arc<TableLock>>)> {
+        Ok((self.take()?, self.removal))
     }
 
     /// Adds rows. Columns are found by name.
@@ -152,7 +205,7 @@ impl WriteTransaction {
     }
 
     /// Leaves one row for each PRIMARY KEY.
-    async fn settle_keys(&mut self) -> Result<()> {
+    pub(super) async fn settle_keys(&mut self) -> Result<()> {
         if self.has_unsettled_keys() {
             self.lock().await?;
             self.blocking(StagedWrites::settle).await?;
@@ -190,6 +243,11 @@ impl WriteTransaction {
             events: work.events.clone(),
             came: work.came.clone(),
             went: work.went.clone(),
+            sets_columns: work.sets_columns,
+            base: work.base.clone(),
+            has_rewritten: work.has_rewritten,
+            checked_at: work.checked_at,
+            refuses_duplicates: false,
         };
         self.work = Some(work);
         Ok(Self {
@@ -272,7 +330,7 @@ impl WriteTransaction {
         once: Option<(String, i64)>,
     ) -> Result<Arc<Snapshot>> {
         if effect.is_none() {
-            self.settle_keys().await?;
+            self.finish_files().await?;
         }
         if self.work.as_ref().is_some_and(|work| !work.open.is_empty()) {
             self.end_file().await?;
@@ -282,6 +340,7 @@ impl WriteTransaction {
             && work.buffer.is_empty()
             && work.removed.is_empty()
             && once.is_none()
+            && !work.sets_columns
             && work.days.is_none()
             && (app_version.is_none() || effect.is_some())
         {
@@ -300,6 +359,7 @@ impl WriteTransaction {
                 app_version,
                 once,
                 days: work.days,
+                sets_columns: work.sets_columns,
                 removal: self.removal.take(),
                 fence: self.fence.take(),
                 ..base
@@ -333,10 +393,21 @@ impl StagedWrites {
             events: Vec::new(),
             came: None,
             went: None,
+            sets_columns: false,
+            base: None,
+            has_rewritten: false,
+            checked_at: None,
+            refuses_duplicates: false,
         }
     }
 
-    fn effect(&self) -> Effect {
+    pub(super) fn effect(&self) -> Effect {
+        if self.sets_columns && self.came.is_none() && self.went.is_none() && self.days.is_none() {
+            return Effect::Rearrange;
+        } else if self.has_rewritten {
+            // Beside other changes, the rewritten rows count as changed, whatever their times.
+            return Effect::Change { touched: TimeSpans::default() };
+        }
         let mut touched = self.went.clone();
         if let Some(came) = self.came.as_ref().filter(|_| touched.is_some()) {
             TimeSpans::include(&mut touched, came);
@@ -346,7 +417,7 @@ impl StagedWrites {
 
     /// The table's latest snapshot, with this transaction's removals and finished files applied.
     pub(crate) fn snapshot(&self) -> Snapshot {
-        let latest = self.table.snapshot().with(&self.removed, &self.own_files());
+        let latest = self.base.clone().unwrap_or_else(|| self.table.snapshot()).with(&self.removed, &self.own_files());
         Snapshot { days: self.days.clone().unwrap_or(latest.days), ..latest }
     }
 

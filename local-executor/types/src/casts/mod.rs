@@ -7,6 +7,7 @@ mod numbers;
 mod parse;
 mod timestamps;
 
+use crate::{JSON, JSONB};
 use std::sync::Arc;
 
 use datafusion::arrow::array::{
@@ -45,6 +46,7 @@ pub fn cannot_cast(from: &DataType, to: &DataType) -> SqlError {
 pub fn can_cast(from: &DataType, to: &DataType) -> bool {
     use DataType::{Boolean, Date32, Interval, List, Map, Struct, Time64, Timestamp};
     match (from, to) {
+        (_, &JSON | &JSONB) => from.is_null() || from.is_string(),
         _ if from == to || from.is_null() || from.is_string() || to.is_string() => true,
         (List(from), List(to)) | (Map(from, _), Map(to, _)) => can_cast(from.data_type(), to.data_type()),
         (Struct(from), Struct(to)) => from.len() == to.len(),
@@ -61,6 +63,7 @@ impl Caster<'_> {
             _ if from == to => Ok(array.clone()),
             (DataType::Null, _) => Ok(new_null_array(to, array.len())),
             _ if !can_cast(from, to) => Err(cannot_cast(from, to)),
+            (&JSON | &JSONB, _) => self.cast(&datafusion::arrow::compute::cast(array, &DataType::Utf8)?, to),
             (_, DataType::Utf8) => Ok(Arc::new(to_text(array, self.dialect, self.zone)?)),
             (_, DataType::Timestamp(unit, label)) if self.dialect == Dialect::Postgres && rounds(from, *unit) => {
                 let exact = self.convert(array, &DataType::Timestamp(unit_of(from), label.clone()))?;

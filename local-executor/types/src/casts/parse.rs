@@ -1,5 +1,8 @@
 //! Casts from text to the types that are neither timestamps nor nested.
 
+use crate::json::{canonical_json, check_json};
+use crate::{JSON, JSONB, UUID, parse_uuid};
+use datafusion::arrow::array::{FixedSizeBinaryArray, LargeStringArray, StringViewArray};
 use std::str::FromStr;
 use std::sync::Arc;
 
@@ -23,6 +26,16 @@ impl Caster<'_> {
     pub(super) fn parse(self, texts: &StringArray, to: &DataType) -> Result<ArrayRef> {
         let or_invalid = |text: &str| invalid(text, to);
         Ok(match to {
+            &JSON => {
+                let checked =
+                    texts.iter().map(|text| text.map_or(Ok(None), |it| self.settle(check_json(it).map(|()| it))));
+                Arc::new(checked.collect::<Result<LargeStringArray>>()?)
+            }
+            &JSONB => Arc::new(self.read::<_, StringViewArray>(texts, canonical_json)?),
+            &UUID => {
+                let values: Vec<_> = self.read(texts, parse_uuid)?;
+                Arc::new(FixedSizeBinaryArray::try_from_sparse_iter_with_size(values.into_iter(), 16)?)
+            }
             DataType::Binary if self.dialect == Dialect::Postgres => from_postgres_text(texts.clone(), to, self.zone)?,
             DataType::Binary => Arc::new(BinaryArray::from(texts.clone())),
             DataType::Boolean => {

@@ -237,7 +237,8 @@ pub fn convert_array(array: &ArrayRef, to: &DataType, zone: &Zone) -> Result<Arr
         (from @ DataType::Timestamp(..), _) | (from, DataType::Timestamp(..)) => {
             Convert::new(from, to, zone, false)?.run(array)
         }
-        (DataType::Decimal256(..), DataType::Utf8) => {
+        (DataType::Utf8, &crate::UUID) => crate::from_text(array.as_string().clone(), to, zone),
+        (DataType::Decimal256(..) | &crate::UUID, DataType::Utf8) => {
             Ok(Arc::new(crate::print::to_text(array, crate::Dialect::Postgres, zone)?))
         }
         _ => strict_cast(array, to),

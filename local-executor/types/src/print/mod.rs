@@ -57,6 +57,9 @@ fn printer<'a>(array: &'a ArrayRef, dialect: Dialect, zone: &'a Zone) -> Result<
             let value = decimals(array)?;
             plain(move |row, out| _ = write!(out, "{}", value(row)))
         }
+        (&crate::UUID, _) => {
+            plain(|row, out| out.push_str(&crate::uuid::uuid_text(array.as_fixed_size_binary().value(row))))
+        }
         (DataType::Binary, Postgres) => plain(|row, out| {
             out.push_str("\\x");
             array.as_binary::<i32>().value(row).iter().for_each(|byte| _ = write!(out, "{byte:02x}"));

@@ -1,5 +1,6 @@
 //! Reads values of any column type from their text, as COPY, CSV and parameters give it.
 
+use crate::{JSON, JSONB, UUID};
 use std::sync::Arc;
 
 use datafusion::arrow::array::{ArrayRef, BinaryArray, StringArray};
@@ -11,7 +12,7 @@ use crate::{Caster, Dialect, Result, SqlState, convert_array};
 pub fn from_text(texts: StringArray, data_type: &DataType, zone: &Zone) -> Result<ArrayRef> {
     match data_type {
         DataType::Utf8 => Ok(Arc::new(texts)),
-        DataType::Decimal128(..) | DataType::Decimal256(..) | DataType::Interval(_) => {
+        DataType::Decimal128(..) | DataType::Decimal256(..) | DataType::Interval(_) | &JSON | &JSONB | &UUID => {
             Caster { dialect: Dialect::Postgres, zone, is_lenient: false }
                 .cast(&(Arc::new(texts) as ArrayRef), data_type)
         }

@@ -25,12 +25,13 @@ use fastrand::Rng;
 
 use super::kind::Kind;
 
-const FILES: [&str; 7] = [
+const FILES: [&str; 8] = [
     include_str!("operators.txt"),
     include_str!("numbers.txt"),
     include_str!("text.txt"),
     include_str!("time.txt"),
     include_str!("arrays.txt"),
+    include_str!("json.txt"),
     include_str!("aggregates.txt"),
     include_str!("queries.txt"),
 ];

@@ -29,7 +29,7 @@ pub(super) const fn to_bytes(name: &'static str, takes: &'static [Arg], kernel: 
     ScalarDefinition::new(name, takes, |_| DataType::Binary, FunctionBody::Kernel(kernel))
 }
 
-pub(super) const fn to_text_array(name: &'static str, takes: &'static [Arg], kernel: TextKernel) -> ScalarDefinition {
+pub(crate) const fn to_text_array(name: &'static str, takes: &'static [Arg], kernel: TextKernel) -> ScalarDefinition {
     ScalarDefinition::new(name, takes, |_| DataType::new_list(DataType::Utf8, true), FunctionBody::Kernel(kernel))
 }
 
@@ -142,10 +142,10 @@ pub(crate) fn written(
 }
 
 /// The items of one row's array, as they are added.
-pub(super) struct Items<'a>(&'a mut StringBuilder);
+pub(crate) struct Items<'a>(&'a mut StringBuilder);
 
 impl Items<'_> {
-    pub(super) fn push(&mut self, item: Option<&str>) -> Result<()> {
+    pub(crate) fn push(&mut self, item: Option<&str>) -> Result<()> {
         check_size(self.0.values_slice().len() + self.0.len() * size_of::<i32>() + item.map_or(0, str::len))?;
         self.0.append_option(item);
         Ok(())
@@ -153,7 +153,7 @@ impl Items<'_> {
 }
 
 /// Makes an array for each row whose first `strict` arguments are not NULL. A row that gives `false` is NULL.
-pub(super) fn text_arrays(
+pub(crate) fn text_arrays(
     call: &CallBatch<'_>,
     strict: usize,
     mut row: impl FnMut(usize, &mut Items<'_>) -> Result<bool>,

@@ -8,6 +8,7 @@ mod characters;
 mod codecs;
 mod concat;
 mod encoding;
+mod format;
 mod hash;
 mod kernel;
 mod like;
@@ -19,7 +20,7 @@ mod url;
 
 use hopgate_exec::function::ScalarDefinition;
 
-pub(crate) use kernel::{TextOutput, booleans, texts, to_boolean, to_text};
+pub(crate) use kernel::{TextOutput, booleans, text_arrays, texts, to_boolean, to_text, to_text_array};
 pub(crate) use like::like;
 pub(crate) use regexp::similar_to;
 
@@ -34,6 +35,7 @@ pub(crate) static CATALOGS: &[&[FunctionEntry]] = &[
     split::CATALOG,
     regexp::CATALOG,
     encoding::CATALOG,
+    format::CATALOG,
     hash::CATALOG,
     url::CATALOG,
 ];
@@ -44,6 +46,8 @@ pub(crate) static INTERNAL: &[&ScalarDefinition] = &[
     &like::FLINK_LIKE_PATTERN,
     &like::PG_LIKE_PATTERN,
     &regexp::FLINK_SIMILAR_TO,
+    &format::FORMAT,
+    &regexp::MATCHES,
     &regexp::INSTR,
     &regexp::SUBSTRING,
     &regexp::PG_SIMILAR_TO,

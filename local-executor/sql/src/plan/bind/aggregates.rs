@@ -4,6 +4,8 @@
 //! hold them. MAX_BY and an ordered FIRST_VALUE are read from the first of some encoded rows. Intervals are summed part
 //! by part.
 
+use crate::functions::{MODE, json};
+use hopgate_types::{JSON, JSONB};
 use std::sync::Arc;
 
 use datafusion::arrow::datatypes::{DataType, Field};
@@ -93,6 +95,12 @@ impl Binder<'_> {
         match call.within_group {
             [] if matches!(call.name, "first_value" | "last_value") => order = self.typed_sort_keys(call.order)?,
             [] => clauses.order = self.sort_keys(call.order, !call.is_distinct)?,
+            [key] if call.name == "mode" && args.is_empty() => {
+                let (value, descends) = (self.expression(&key.expr)?, Typed::literal(key.options.asc == Some(false)));
+                let counts =
+                    clauses.call(&self.typer, Arc::new(ValueSet::Counts.into()), std::slice::from_ref(&value))?;
+                return self.typer.call(&MODE, &[counts.ok_or_else(|| no_such_function("mode", &[value]))?, descends]);
+            }
             [key] if is_ranking && !args.is_empty() => {
                 args.insert(0, self.expression(&key.expr)?);
                 if key.options.asc == Some(false) {
@@ -118,6 +126,8 @@ impl Binder<'_> {
         }
         if call.has_star {
             args.push(Typed::new(lit(1_i64), DataType::Int64));
+        } else if call.name == "count" && args.is_empty() {
+            return Err(SqlState::WrongObjectType.error("count needs an argument").with_hint("Write count(*)."));
         }
         if let ([value], [_, ..]) = (&args[..], &order[..]) {
             let directed =
@@ -164,6 +174,9 @@ impl Binder<'_> {
 
     fn aggregate(&self, name: &str, args: &[Typed], mut clauses: CallClauses) -> Result<Option<Typed>> {
         let typer = &self.typer;
+        if let Some(kind) = name.strip_suffix("_agg").filter(|it| it.starts_with("json")) {
+            return self.json_aggregate(kind, args, clauses);
+        }
         let is_ordered =
             matches!(name, "array_agg" | "string_agg" | "listagg" | "first_value" | "last_value" | "nth_value");
         if !is_ordered {
@@ -284,6 +297,24 @@ impl Binder<'_> {
         }
     }
 
+    /// `json_agg` and its kin, which collect texts. `kind` is the name without its `_agg`.
+    fn json_aggregate(&self, kind: &str, args: &[Typed], mut clauses: CallClauses) -> Result<Option<Typed>> {
+        let (typer, to) = (&self.typer, if kind.starts_with("jsonb") { JSONB } else { JSON });
+        let (part, marks) = match (kind.ends_with("object"), args) {
+            (true, [key, value]) => (json::pair(typer, key, value)?, ["{ ", ", ", " }"]),
+            (false, [value]) if clauses.is_distinct => {
+                // Equal values are found, and sorted, as values rather than by their JSON.
+                clauses.order.extend(clauses.order.is_empty().then(|| value.expr.clone().sort(true, false)));
+                let all = self.aggregate("array_agg", args, clauses)?;
+                return all.map(|all| typer.cast(typer.cast(json::spelt(typer, &all)?, &JSONB)?, &to)).transpose();
+            }
+            (false, [value]) if value.data_type.is_nested() => (json::spelt(typer, value)?, ["[", ", \n ", "]"]),
+            (false, [value]) => (json::spelt(typer, value)?, ["[", ", ", "]"]),
+            _ => return Ok(None),
+        };
+        self.aggregate("array_agg", &[part], clauses)?.map(|parts| json::enclosed(typer, parts, marks, &to)).transpose()
+    }
+
     fn sum(&self, is_mean: bool, value: &Typed, clauses: &CallClauses) -> Result<Option<Typed>> {
         let (typer, given) = (&self.typer, &value.data_type);
         let is_wide = matches!(given, DataType::Int64 | DataType::UInt64);
@@ -320,7 +351,19 @@ impl Binder<'_> {
     ) -> Result<Option<Typed>> {
         refuse_any([(clauses.is_distinct, "DISTINCT in a percentile")])?;
         let typer = &self.typer;
-        if !fraction.data_type.is_numeric() && !fraction.is_untyped() {
+        if let DataType::List(_) = fraction.data_type
+            && let Some(datafusion::common::ScalarValue::List(list)) = constant(&fraction.expr)?
+        {
+            let each = (0..list.values().len()).map(|place| {
+                let fraction = Typed::literal(datafusion::common::ScalarValue::try_from_array(list.values(), place)?);
+                self.percentile(kind, value, &fraction, clauses)
+            });
+            let Some(each) = each.collect::<Result<Option<Vec<_>>>>()? else { return Ok(None) };
+            let all = typer.function("make_array", &each)?;
+            return typer
+                .sql("CASE WHEN a IS NOT NULL THEN b END", &[each.first().unwrap_or(&all).clone(), all.clone()])
+                .map(Some);
+        } else if !fraction.data_type.is_numeric() && !fraction.is_untyped() {
             return Err(SqlState::DatatypeMismatch.error("a percentile takes one fraction between 0 and 1"));
         } else if matches!(value.data_type, DataType::Interval(_)) {
             return self.percentile_of_intervals(kind, value, fraction, clauses);

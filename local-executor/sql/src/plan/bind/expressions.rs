@@ -1,5 +1,8 @@
 //! Binds an expression: operators, CASE, and the syntax that stands for a function.
 
+use super::syntax_error;
+use crate::functions::json;
+use crate::plan::typing::no_such_operator;
 use datafusion::arrow::datatypes::DataType;
 use datafusion::logical_expr::{Expr, Operator};
 use datafusion::sql::sqlparser::ast::{
@@ -8,6 +11,7 @@ use datafusion::sql::sqlparser::ast::{
 use hopgate_exec::checkpoint;
 use hopgate_exec::function::ScalarDefinition;
 use hopgate_types::{Dialect, Result, SqlError, SqlState, type_name};
+use hopgate_types::{JSONB, ROW_NUMBER, is_json};
 
 use super::Binder;
 use super::predicates::{comparison, row_fields};
@@ -33,9 +37,9 @@ impl Binder<'_> {
         use ast::Expr as Sql;
         checkpoint()?;
         match expr {
-            Sql::Identifier(name) => {
-                self.name(std::slice::from_ref(name)).or_else(|error| self.keyword(name).unwrap_or(Err(error)))
-            }
+            Sql::Identifier(name) => self
+                .name(std::slice::from_ref(name))
+                .or_else(|error| self.keyword(name).or_else(|| self.whole_row(name)).unwrap_or(Err(error))),
             Sql::CompoundIdentifier(parts) => self.name(parts),
             Sql::CompoundFieldAccess { root, access_chain } => self.access(root, access_chain),
             Sql::Nested(inner) => self.expression(inner),
@@ -72,6 +76,40 @@ impl Binder<'_> {
         words.contains(&name.as_str()).then(|| self.typer.function(&name, &[]))
     }
 
+    /// A table's name as a value: a ROW of its columns.
+    fn whole_row(&self, name: &ast::Ident) -> Option<Result<Typed>> {
+        let table = [folded(name)];
+        let columns = self.scopes.last()?.columns.iter().filter(|it| it.is_of(&table) && it.name != ROW_NUMBER);
+        if let [only] = columns.clone().collect::<Vec<_>>()[..]
+            && only.name == "value"
+            && only.value.data_type.is_string()
+        {
+            // The name of a function in FROM stands for its one value.
+            return Some(Ok(only.value.clone()));
+        }
+        let args: Vec<_> = columns.flat_map(|it| [Typed::literal(it.name.as_str()), it.value.clone()]).collect();
+        (!args.is_empty()).then(|| self.typer.function("named_struct", &args))
+    }
+
+    /// `(start, end) OVERLAPS (start, end)`, where an end may be a length.
+    fn overlaps(&mut self, periods: [&ast::Expr; 2]) -> Result<Typed> {
+        let mut ends = Vec::new();
+        for period in periods {
+            let fields = if let ast::Expr::Tuple(fields) = period { &fields[..] } else { &[] };
+            let Ok([start, end]) = <[_; 2]>::try_from(self.expressions(fields)?) else {
+                return Err(syntax_error("OVERLAPS takes two pairs of times"));
+            };
+            let is_length = matches!(end.data_type, DataType::Interval(_));
+            let end = if is_length { self.typer.binary(start.clone(), Operator::Plus, end)? } else { end };
+            let pair = [start, end];
+            ends.push(self.typer.sql("CASE WHEN a IS NULL OR b < a THEN b ELSE a END", &pair)?);
+            ends.push(self.typer.sql("CASE WHEN a IS NULL OR b < a THEN a ELSE b END", &pair)?);
+        }
+        let sql =
+            "a > c AND NOT (a >= d AND b >= d) OR c > a AND NOT (c >= b AND d >= b) OR a = c AND (b <> d OR b = d)";
+        self.typer.sql(sql, &ends)
+    }
+
     /// A chain of operators is as deep as it is long, so its left side is walked in a loop.
     fn chain(&mut self, mut first: &ast::Expr) -> Result<Typed> {
         let mut steps = Vec::new();
@@ -81,6 +119,9 @@ impl Binder<'_> {
                 && (row_fields(left).is_some() || row_fields(right).is_some())
             {
                 break self.compared(left, op, right)?;
+            }
+            if *op == BinaryOperator::Overlaps {
+                break self.overlaps([left, right])?;
             }
             steps.push((op, right));
             first = left;
@@ -95,7 +136,29 @@ impl Binder<'_> {
     fn operator(&self, left: Typed, op: &BinaryOperator, right: Typed) -> Result<Typed> {
         use BinaryOperator as Sql;
         let postgres = self.typer.under(Dialect::Postgres);
+        let has_json = is_json(&left.data_type) || is_json(&right.data_type);
+        let missing = || no_such_operator(&left, op, &right);
+        match op {
+            Sql::AtArrow | Sql::ArrowAt if !has_json => {}
+            Sql::Minus | Sql::HashMinus if left.data_type == JSONB => {
+                return json::without(&postgres, left.clone(), right.clone(), *op == Sql::HashMinus)?
+                    .ok_or_else(missing);
+            }
+            Sql::Arrow
+            | Sql::LongArrow
+            | Sql::HashArrow
+            | Sql::HashLongArrow
+            | Sql::AtArrow
+            | Sql::ArrowAt
+            | Sql::Question
+            | Sql::QuestionPipe
+            | Sql::QuestionAnd => {
+                return json::operator(&postgres, left.clone(), &op.to_string(), right.clone())?.ok_or_else(missing);
+            }
+            _ => {}
+        }
         let plain = match op {
+            Sql::PGStartsWith => return postgres.function("starts_with", &[left, right]),
             Sql::Plus => Operator::Plus,
             Sql::Minus => Operator::Minus,
             Sql::Multiply => Operator::Multiply,
@@ -144,6 +207,9 @@ impl Binder<'_> {
             UnaryOperator::Not => Ok(not(Typed::truth(self.typer.condition(value, "NOT")?))),
             UnaryOperator::Minus => self.typer.negate(value),
             UnaryOperator::Plus => self.typer.negate(value.clone()).map(|_| value),
+            UnaryOperator::PGSquareRoot => self.typer.sql("sqrt(a::float8)", &[value]),
+            UnaryOperator::PGCubeRoot => self.typer.sql("cbrt(a)", &[value]),
+            UnaryOperator::PGAbs => self.typer.sql("abs(a)", &[value]),
             UnaryOperator::BitwiseNot => {
                 let ones = self.typer.cast(Typed::literal(-1), &value.data_type)?;
                 self.typer.binary(value, Operator::BitwiseXor, ones)
@@ -193,7 +259,11 @@ impl Binder<'_> {
                 _ if let Some(name) = name_of(step) => self.typer.field(value, &folded(&name))?,
                 AccessExpr::Dot(index) | AccessExpr::Subscript(Subscript::Index { index }) => {
                     let index = self.expression(index)?;
-                    self.typer.subscript(value, index)?
+                    if value.data_type == JSONB {
+                        self.operator(value, &BinaryOperator::Arrow, index)?
+                    } else {
+                        self.typer.subscript(value, index)?
+                    }
                 }
                 AccessExpr::Subscript(Subscript::Slice { lower_bound, upper_bound, stride: None }) => {
                     let [from, to] =

@@ -73,8 +73,12 @@ impl Binder<'_> {
                 ])?;
                 let name = match &name.0.iter().filter_map(|part| part.as_ident()).map(folded).collect::<Vec<_>>()[..] {
                     [table] => PartialName { schema: None, name: table.clone() },
-                    [schema, table] => PartialName { schema: Some(schema.clone()), name: table.clone() },
-                    _ => return Err(SqlError::unsupported(format!("a name of three parts, such as {name},"))),
+                    [schema, table] | [_, schema, table] => {
+                        PartialName { schema: Some(schema.clone()), name: table.clone() }
+                    }
+                    _ => {
+                        return Err(SqlError::unsupported(format!("a name of more than three parts, such as {name},")));
+                    }
                 };
                 let rows = self.rows_of(&name, version.as_ref().filter(|_| !is_joined_as_of))?;
                 self.aliased(rows, alias.as_ref(), Some(name))

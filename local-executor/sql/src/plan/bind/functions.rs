@@ -53,6 +53,17 @@ impl<'a> CallSyntax<'a> {
                 FunctionArg::Unnamed(other) => {
                     return Err(SqlError::unsupported(format!("{other} as an argument of {name}")));
                 }
+                FunctionArg::Named { name: given, arg: FunctionArgExpr::Expr(value), .. }
+                    if matches!(
+                        (name, folded(given).as_str(), syntax.args.len()),
+                        ("locf", "treat_null_as_missing", 1)
+                            | ("time_bucket_gapfill", "timezone" | "start", 2)
+                            | ("time_bucket_gapfill", "start" | "finish", 3)
+                            | ("time_bucket_gapfill", "finish", 4)
+                    ) =>
+                {
+                    syntax.args.push(value)
+                }
                 _ => return Err(SqlError::unsupported(format!("a named argument of {name}"))),
             }
         }
@@ -85,10 +96,10 @@ impl Binder<'_> {
         let parts: Vec<_> = call.name.0.iter().filter_map(|part| part.as_ident()).map(folded).collect();
         let name = match &parts[..] {
             [name] => PartialName { schema: None, name: name.clone() },
-            [schema, name] => {
+            [schema, name] | [_, schema, name] => {
                 PartialName { schema: Some(schema.clone()).filter(|it| it != "pg_catalog"), name: name.clone() }
             }
-            _ => return Err(SqlError::unsupported(format!("a name of three parts, such as {},", call.name))),
+            _ => return Err(SqlError::unsupported(format!("a name of more than three parts, such as {},", call.name))),
         };
         refuse_any([(call.parameters != FunctionArguments::None, "a function with two lists of arguments")])?;
         match &call.args {

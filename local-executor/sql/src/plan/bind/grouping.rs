@@ -22,8 +22,8 @@ const MOST_SETS: usize = 4096;
 /// The keys of GROUP BY in the order of their first mention, and each grouping set as indexes into them.
 #[derive(Default)]
 pub(super) struct Grouping {
-    keys: Vec<Typed>,
-    sets: Vec<Vec<usize>>,
+    pub(super) keys: Vec<Typed>,
+    pub(super) sets: Vec<Vec<usize>>,
 }
 
 pub(super) fn name_of(call: &Expr) -> String {
@@ -225,7 +225,7 @@ impl Binder<'_> {
     /// Removes duplicate rows.
     pub(super) fn distinct(&self, rows: LogicalPlan) -> Result<LogicalPlan> {
         let keys = columns_of(&rows);
-        if !keys.iter().any(|key| matches!(key.data_type, DataType::Interval(_))) {
+        if !keys.iter().any(|key| matches!(key.data_type, DataType::Interval(_) | hopgate_types::JSONB)) {
             return Ok(LogicalPlan::Distinct(datafusion::logical_expr::Distinct::All(Arc::new(rows))));
         }
         let (names, mut values) =

@@ -113,8 +113,7 @@ impl Binder<'_> {
 fn cast(typer: &Typer, value: Typed, to: &ast::DataType, is_lenient: bool) -> Result<Typed> {
     use ast::DataType as Sql;
     let target = match to {
-        // Drivers cast the literals that they write to these types.
-        Sql::JSON | Sql::JSONB | Sql::Uuid => DataType::Utf8,
+        Sql::JSON | Sql::JSONB | Sql::Uuid if typer.has_released_types => DataType::Utf8,
         _ => arrow_type(to, &typer.zone, typer.dialect)?,
     };
     let value = match (target == NUMERIC, to) {

@@ -8,12 +8,15 @@ mod aggregates;
 mod expressions;
 mod from;
 mod functions;
+mod gaps;
 mod grouping;
 mod joins;
 mod literals;
+mod merge;
 mod over;
 mod predicates;
 mod queries;
+mod recursion;
 mod scope;
 mod select;
 mod set_operations;
@@ -67,8 +70,12 @@ impl<'a> Binder<'a> {
 
     /// An expression over the columns of one row.
     pub(crate) fn standalone(mut self, expr: &ast::Expr, schema: &DFSchema) -> Result<Typed> {
-        let value = self.within(&mut Scope::of(schema, None), |binder| binder.expression(expr))?;
-        self.typer.settled(value)
+        self.unsettled(expr, schema).and_then(|value| self.typer.settled(value))
+    }
+
+    /// Like [`Self::standalone`], but NULL has no type yet.
+    pub(crate) fn unsettled(&mut self, expr: &ast::Expr, schema: &DFSchema) -> Result<Typed> {
+        self.within(&mut Scope::of(schema, None), |binder| binder.expression(expr))
     }
 
     fn is_stream(&self) -> bool {
@@ -90,6 +97,24 @@ impl<'a> Binder<'a> {
         let bound = bind(self);
         self.scopes.extend(siblings);
         bound
+    }
+}
+
+impl Typer {
+    /// Binds an expression of Postgres's SQL, in which `args` are `a`, `b`, `c` and so on.
+    pub(crate) fn sql(&self, sql: &str, args: &[Typed]) -> Result<Typed> {
+        let planner = Planner { relations: &super::table::NoRelations, settings: &crate::Settings::default() };
+        let mut binder =
+            Binder { typer: self.under(Dialect::Postgres), ..Binder::new(&planner, Dialect::Postgres, &[]) };
+        let columns = args.iter().zip('a'..).map(|(value, name)| scope::ScopeColumn {
+            table: None,
+            name: name.into(),
+            value: value.clone(),
+            is_merged: false,
+        });
+        let (mut scope, expr) =
+            (Scope { columns: columns.collect(), ..Scope::default() }, crate::parse::parse_expression(sql)?);
+        binder.within(&mut scope, |binder| binder.expression(&expr))
     }
 }
 

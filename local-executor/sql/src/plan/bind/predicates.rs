@@ -86,6 +86,18 @@ impl Binder<'_> {
             {
                 self.any(left, op, right).map(not)
             }
+            Sql::Like { negated, any: true, expr: value, pattern, escape_char: None }
+            | Sql::ILike { negated, any: true, expr: value, pattern, escape_char: None }
+                if let Sql::Nested(array) = pattern.as_ref()
+                    && let Sql::Array(array) = array.as_ref()
+                    && !array.elem.is_empty() =>
+            {
+                let (value, ignores_case) = (self.expression(value)?, matches!(expr, Sql::ILike { .. }));
+                let each = self.expressions(&array.elem)?.into_iter().map(|pattern| {
+                    Ok(negated_if(*negated, like(&self.typer, value.clone(), pattern, None, ignores_case)?).expr)
+                });
+                Ok(Typed::truth(any_of(each.collect::<Result<_>>()?)))
+            }
             Sql::Like { negated, any: false, expr: value, pattern, escape_char }
             | Sql::ILike { negated, any: false, expr: value, pattern, escape_char }
             | Sql::SimilarTo { negated, expr: value, pattern, escape_char } => {

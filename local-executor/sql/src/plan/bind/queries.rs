@@ -1,5 +1,6 @@
 //! Binds a query: WITH, its body, ORDER BY and LIMIT, and VALUES.
 
+use crate::parse::is_default;
 use std::sync::Arc;
 
 use datafusion::arrow::datatypes::{DataType, Field, SchemaRef};
@@ -33,15 +34,27 @@ impl Binder<'_> {
             (!query.locks.is_empty() || query.for_clause.is_some(), "a FOR clause after a query"),
             (query.settings.is_some() || query.format_clause.is_some(), "SETTINGS or FORMAT after a query"),
             (!query.pipe_operators.is_empty(), "a pipe"),
-            (query.with.as_ref().is_some_and(|with| with.recursive), "WITH RECURSIVE"),
         ])?;
+        let before = self.named_queries.len();
+        self.name_queries(query)?;
+        let rows = self.sorted_body(query, to).and_then(|rows| self.limit(rows, query.limit_clause.as_ref()));
+        self.named_queries.truncate(before);
+        rows
+    }
+
+    /// Binds the subqueries of WITH, and brings their names into scope.
+    pub(super) fn name_queries(&mut self, query: &ast::Query) -> Result<()> {
         let before = self.named_queries.len();
         for named in query.with.iter().flat_map(|with| &with.cte_tables) {
             let name = folded(&named.alias.name);
             if self.named_queries[before..].iter().any(|(own, _)| *own == name) {
                 return Err(SqlState::DuplicateTable.error(format!("WITH names \"{name}\" more than once")));
             }
-            let rows = self.query(&named.query, QueryDestination::default())?;
+            let may_recurse = query.with.as_ref().is_some_and(|with| with.recursive);
+            let rows = match may_recurse.then(|| self.recursive(named)).transpose()?.flatten() {
+                Some(rows) => rows,
+                None => self.query(&named.query, QueryDestination::default())?,
+            };
             let is_once = self.typer.is_postgres() && !self.is_stream() && is_volatile(&rows)?;
             refuse_any([(
                 is_once && is_correlated(&rows)?,
@@ -49,9 +62,7 @@ impl Binder<'_> {
             )])?;
             self.named_queries.push((name, renamed(if is_once { materialized(rows) } else { rows }, &named.alias)?));
         }
-        let rows = self.sorted_body(query, to).and_then(|rows| self.limit(rows, query.limit_clause.as_ref()));
-        self.named_queries.truncate(before);
-        rows
+        Ok(())
     }
 
     fn sorted_body(&mut self, query: &ast::Query, to: QueryDestination<'_>) -> Result<LogicalPlan> {
@@ -123,8 +134,23 @@ impl Binder<'_> {
         }))
     }
 
+    /// Binds a value that is written to a column, where DEFAULT may stand for it.
+    pub(super) fn value_for(&mut self, value: &ast::Expr, column: &Field) -> Result<Typed> {
+        if is_default(value) { self.default_for(column) } else { self.expression(value) }
+    }
+
+    pub(super) fn default_for(&self, column: &Field) -> Result<Typed> {
+        match self.planner.relations.default_of(column, self.planner.settings)? {
+            Some(default) => Ok(Typed::new(default, column.data_type().clone())),
+            None => Typed::null(column.data_type()),
+        }
+    }
+
     fn values(&mut self, values: &ast::Values, targets: Option<&SchemaRef>) -> Result<LogicalPlan> {
-        let width = targets.map_or(values.rows.first().map_or(0, |row| row.len()), |it| it.fields().len());
+        let given = values.rows.first().map_or(0, |row| row.len());
+        // In Postgres the last columns may be left to their defaults.
+        let width =
+            targets.map(|it| it.fields().len()).filter(|it| *it < given || !self.typer.is_postgres()).unwrap_or(given);
         let mut columns = vec![Vec::with_capacity(values.rows.len()); width];
         for row in &values.rows {
             if row.len() != width || width == 0 {
@@ -134,7 +160,10 @@ impl Binder<'_> {
                 }));
             }
             for (place, value) in row.iter().enumerate() {
-                let value = self.expression(value)?;
+                let value = match targets {
+                    Some(targets) => self.value_for(value, targets.field(place))?,
+                    None => self.expression(value)?,
+                };
                 check_plain(&value.expr, "VALUES")?;
                 columns[place].push(match targets {
                     Some(targets) => self.typer.assign(value, targets.field(place))?,

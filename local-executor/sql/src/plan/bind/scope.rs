@@ -29,7 +29,7 @@ impl ScopeColumn {
             ([], _) => !self.is_merged,
             ([table], Some((_, own))) => table == own,
             // A table that was found on the search path may be named with its schema.
-            ([schema, table], Some((own_schema, own))) => {
+            ([schema, table] | [_, schema, table], Some((own_schema, own))) => {
                 table == own && own_schema.as_ref().is_none_or(|it| it == schema)
             }
             _ => false,
@@ -84,7 +84,7 @@ impl Scope {
         if self.aliases_come_first && parts.len() == 1 && alias().is_some() {
             return Ok(alias());
         }
-        for length in (0..parts.len().min(3)).rev() {
+        for length in (0..parts.len().min(4)).rev() {
             if let Some(column) = self.find(&parts[..length], &parts[length])? {
                 let is_row = matches!(column.value.data_type, datafusion::arrow::datatypes::DataType::Struct(_));
                 if length + 1 == parts.len() || is_row {

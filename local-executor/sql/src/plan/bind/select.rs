@@ -120,7 +120,10 @@ impl Binder<'_> {
         let aggregates = values
             .iter()
             .try_fold(select.having.is_some(), |any, value| Ok::<_, SqlError>(any || has_aggregate(value)?))?;
-        if let Some(grouping) = grouping.or_else(|| aggregates.then(Grouping::global)) {
+        let mut gaps = None;
+        if let Some(mut grouping) = grouping.or_else(|| aggregates.then(Grouping::global)) {
+            gaps = self.gap_filling(&plan, &mut grouping, &mut values)?;
+            values.extend(gaps.iter_mut().flat_map(|it| &mut it.keys));
             plan = self.aggregate_rows(plan, grouping, &mut values)?;
         }
         if let Some(condition) = having {
@@ -128,6 +131,9 @@ impl Binder<'_> {
         }
         let mut values: Vec<_> = items.iter_mut().map(|item| &mut item.value.expr).chain(&mut qualify).collect();
         values.extend(keys.iter_mut().chain(&mut distinct_on).map(|key| &mut key.expr));
+        if let Some(gaps) = gaps {
+            plan = self.fill_gaps(plan, gaps, &mut values)?;
+        }
         plan = self.compute_over(plan, &mut values)?;
         if let Some(condition) = qualify {
             plan = filter(plan, condition, self.lifting())?;

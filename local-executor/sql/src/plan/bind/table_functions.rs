@@ -1,4 +1,4 @@
-//! Binds the functions in FROM that give a row for each item: UNNEST and `generate_series`.
+//! Binds the functions in FROM that give a row for each item, as UNNEST and `generate_series` do, or just one row.
 
 use std::sync::Arc;
 
@@ -53,7 +53,7 @@ impl<'a> TableCall<'a> {
     }
 
     pub(super) fn gives_items(&self) -> bool {
-        matches!(self.name.as_str(), "unnest" | "generate_series")
+        crate::functions::catalog::find(&self.name).is_some()
     }
 }
 
@@ -109,6 +109,8 @@ impl Binder<'_> {
                     }
                 }
                 _ if call.has_ordinality && place + 1 == items.len() => added.push(("ordinality".into(), item.clone())),
+                // Postgres names this column after the function's parameter, and an alias does not rename it.
+                _ if call.name.contains("_array_elements") => added.push(("value".into(), item.clone())),
                 _ => added.push((table.clone(), item.clone())),
             }
         }

@@ -1,5 +1,6 @@
 //! Calls of scalar functions: choosing an overload, and casting the arguments for it.
 
+use hopgate_types::{is_json, map_leaves};
 use std::sync::Arc;
 
 use datafusion::arrow::datatypes::{DataType, Field, FieldRef, IntervalUnit, TimeUnit};
@@ -21,6 +22,10 @@ pub(crate) fn no_such_function(name: &str, args: &[Typed]) -> SqlError {
         Some(entry) => error.with_hint(format!("{name}{}.", entry.summary.replace('`', ""))),
         None => error.suggesting(name, catalog::names()),
     }
+}
+
+fn as_text(data_type: &DataType) -> DataType {
+    if is_json(data_type) { DataType::Utf8 } else { data_type.clone() }
 }
 
 fn fields_of(args: &[Typed]) -> Vec<FieldRef> {
@@ -61,6 +66,7 @@ impl Typer {
                 Overload::Own(definition) => typer.try_call(definition, args),
                 Overload::Library(name) => typer.try_library(name, args),
                 Overload::Composed(compose) => compose(&typer, args),
+                Overload::Sql(takes, sql) => typer.try_sql(takes, sql, args),
                 Overload::Aggregate => Ok(None),
             };
             match call {
@@ -92,6 +98,16 @@ impl Typer {
         let returns =
             (definition.returns)(&ResultTyping { types: &types, literals: &literals_of(&args), zone: &self.zone });
         Ok(Some(Typed::new(definition.call(&self.zone, args.into_iter().map(|arg| arg.expr).collect()), returns)))
+    }
+
+    fn try_sql(&self, takes: &[Arg], sql: &str, args: &[Typed]) -> Result<Option<Typed>> {
+        let kinds = || takes.iter().copied().zip(args);
+        let Some(item) = self.item_type(kinds()).filter(|_| takes.len() == args.len()) else { return Ok(None) };
+        let Some(types) = kinds().map(|(kind, arg)| self.taken_as(kind, arg, &item)).collect::<Option<Vec<_>>>() else {
+            return Ok(None);
+        };
+        let args = args.iter().zip(&types).map(|(arg, to)| self.cast(arg.clone(), to));
+        self.sql(sql, &args.collect::<Result<Vec<_>>>()?).map(Some)
     }
 
     /// The one type of the items of a call's arrays.
@@ -130,15 +146,23 @@ impl Typer {
             Arg::Item => Some(item.clone()),
             Arg::Map => matches!(given, DataType::Map(..)).then(|| given.clone()),
             Arg::Any | Arg::Number if given.is_unsigned_integer() => Some(DataType::Int64),
-            Arg::Any | Arg::Number if given.is_null() || given.is_string() => Some(DataType::Utf8),
+            Arg::Any | Arg::Number if given.is_null() => Some(DataType::Utf8),
             Arg::Any | Arg::Number => Some(given.clone()),
         }
     }
 
     /// DataFusion's function of this name, or `None` if it does not take the arguments.
     pub(crate) fn try_library(&self, name: &str, args: &[Typed]) -> Result<Option<Typed>> {
-        let call = self.try_udf(library::scalar(name)?.as_ref(), args)?;
-        call.map(|call| if call.data_type.is_null() { Ok(call) } else { self.settled(call) }).transpose()
+        // DataFusion may give any of Arrow's types of text, so a result is JSON only where it is one of the values.
+        let passes_values = ["coalesce", "nullif", "nvl", "nvl2", "array_element", "get_field"].contains(&name);
+        let is_json_given = args.iter().any(|arg| map_leaves(&arg.data_type, &as_text) != arg.data_type);
+        match self.try_udf(library::scalar(name)?.as_ref(), args)? {
+            Some(call) if is_json(&call.data_type) && !(passes_values && is_json_given) => {
+                self.cast(call, &DataType::Utf8).map(Some)
+            }
+            Some(call) if !call.data_type.is_null() => self.settled(call).map(Some),
+            call => Ok(call),
+        }
     }
 
     pub(crate) fn try_udf(&self, function: &ScalarUDF, args: &[Typed]) -> Result<Option<Typed>> {
@@ -157,6 +181,7 @@ impl Typer {
         let Ok(wanted) = wanted else { return Ok(None) };
         let args = args.iter().zip(&wanted).map(|(arg, field)| match field.data_type() {
             DataType::Null => Ok(arg.clone()),
+            to if *to == arg.data_type => Ok(arg.clone()),
             to if to.is_string() => self.cast(arg.clone(), &DataType::Utf8),
             to if can_cast(&arg.data_type, to) && !to.is_unsigned_integer() => self.cast(arg.clone(), to),
             to => Ok(Typed::new(datafusion::logical_expr::cast(arg.expr.clone(), to.clone()), to.clone())),

@@ -7,6 +7,7 @@ use hopgate_exec::constant;
 use hopgate_exec::function::ScalarDefinition;
 use hopgate_types::numeric::{Decimal, NUMERIC, NUMERIC_SCALE, digits_of, fits, is_exact, out_of_range_for};
 use hopgate_types::{Convert, Dialect, Result, SqlState, can_cast, cannot_cast, loses_fraction, rounds, type_name};
+use hopgate_types::{JSON, JSONB, UUID, is_json};
 
 use super::{Typed, Typer};
 use crate::functions::{casts, has_instant};
@@ -56,8 +57,11 @@ impl Typer {
             return Ok(value);
         } else if value.expr.as_literal().is_some_and(ScalarValue::is_null) {
             return Typed::null(to);
-        } else if !can_cast(&from, to) && !from.is_binary() {
+        } else if !can_cast(&from, to) && (!from.is_binary() || from == UUID || is_json(to)) {
             return Err(cannot_cast(&from, to));
+        } else if from == JSONB && to.is_integer() {
+            // A JSON number may have a fraction, which is rounded as a NUMERIC's is.
+            return self.converted(self.converted(value, &NUMERIC, is_lenient)?, to, is_lenient);
         }
         // A literal that is no value of the type is reported now, and not by whoever first evaluates it. Casts that
         // may round stay, so that a projection can tell which revision of them it has stored.
@@ -93,7 +97,8 @@ impl Typer {
         let is_shared = match to {
             DataType::Decimal128(..) | DataType::Decimal256(..) => is_exact(from) || from.is_string(),
             DataType::Date32 | DataType::Time64(TimeUnit::Microsecond) | DataType::Interval(_) => true,
-            _ => *from == NUMERIC && to.is_string(),
+            &JSON | &JSONB | &UUID => true,
+            _ => (*from == NUMERIC || *from == UUID) && to.is_string(),
         };
         match self.dialect {
             Dialect::Postgres if has_instant(from) || has_instant(to) => &casts::ZONED_POSTGRES,
@@ -138,7 +143,7 @@ impl Typer {
     /// Gives a value that is still untyped its default type.
     pub(crate) fn settled(&self, value: Typed) -> Result<Typed> {
         match &value.data_type {
-            DataType::Null | DataType::Utf8View | DataType::LargeUtf8 => self.cast(value, &DataType::Utf8),
+            DataType::Null => self.cast(value, &DataType::Utf8),
             DataType::LargeBinary | DataType::BinaryView => self.cast(value, &DataType::Binary),
             unsigned if unsigned.is_unsigned_integer() => self.cast(value, &DataType::Int64),
             _ => Ok(value),

@@ -5,6 +5,7 @@
 //!     TIMESTAMP(0) and text  =>  a TIMESTAMP that holds the text
 //!     a number and '5'       =>  a number
 
+use hopgate_types::{JSONB, UUID, is_json};
 use std::sync::Arc;
 
 use datafusion::arrow::datatypes::{DataType, Field, TimeUnit};
@@ -96,7 +97,9 @@ impl Typer {
             (Null, other) | (other, Null) => other.clone(),
             (DataType::Duration(_), interval @ DataType::Interval(_))
             | (interval @ DataType::Interval(_), DataType::Duration(_)) => interval.clone(),
+            _ if is_json(a) && is_json(b) => JSONB,
             _ if a.is_string() && b.is_string() => Utf8,
+            (&UUID, other) | (other, &UUID) => other.is_string().then_some(Utf8)?,
             _ if a.is_binary() && b.is_binary() => DataType::Binary,
             (text, other) | (other, text) if text.is_string() && !other.is_nested() => match (purpose, other) {
                 (Purpose::Merging, _) if !other.is_temporal() => Utf8,

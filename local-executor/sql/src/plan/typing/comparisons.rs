@@ -13,6 +13,7 @@ impl Typer {
     pub(crate) fn equality_key(&self, value: Typed) -> Result<Typed> {
         match value.data_type {
             DataType::Interval(_) => self.call(&INTERVAL_KEY, &[value]),
+            hopgate_types::JSONB => self.call(&crate::functions::json::JSONB_KEY, &[value]),
             DataType::List(ref item) if self.is_postgres() && has_other_key(item.data_type()) => {
                 self.call(&ARRAY_KEY, &[value])
             }

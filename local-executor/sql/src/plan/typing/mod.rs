@@ -50,7 +50,7 @@ impl Typed {
     /// Whether the value takes its type from its context: NULL, a text literal, or a parameter that is untyped or text.
     pub(crate) fn is_untyped(&self) -> bool {
         self.data_type.is_null()
-            || self.data_type.is_string() && matches!(self.expr, Expr::Literal(..) | Expr::Placeholder(_))
+            || self.data_type == DataType::Utf8 && matches!(self.expr, Expr::Literal(..) | Expr::Placeholder(_))
     }
 
     pub(crate) fn text(&self) -> Option<&str> {
@@ -142,6 +142,11 @@ impl Typer {
     }
 
     fn concatenate(&self, left: Typed, right: Typed) -> Result<Typed> {
+        if [&left, &right].iter().any(|it| it.data_type == hopgate_types::JSONB)
+            && let Some(merged) = crate::functions::json::concatenated(self, &left, &right)?
+        {
+            return Ok(merged);
+        }
         let is_list = |it: &Typed| matches!(it.data_type, DataType::List(_));
         let function = match (is_list(&left) || left.is_untyped(), is_list(&right) || right.is_untyped()) {
             _ if !is_list(&left) && !is_list(&right) => None,
@@ -159,7 +164,7 @@ impl Typer {
     }
 }
 
-fn no_such_operator(left: &Typed, op: impl std::fmt::Display, right: &Typed) -> SqlError {
+pub(crate) fn no_such_operator(left: &Typed, op: impl std::fmt::Display, right: &Typed) -> SqlError {
     let (left, right) = (type_name(&left.data_type), type_name(&right.data_type));
     SqlState::UndefinedFunction.error(format!("operator does not exist: {left} {op} {right}")).with_hint("Add a CAST.")
 }

@@ -16,6 +16,7 @@ pub(crate) use similar::{FLINK_SIMILAR_TO, PG_SIMILAR_TO, similar_to};
 
 use crate::functions::entry::Overload::{Composed, Own};
 use crate::functions::entry::{FunctionEntry, Meaning};
+pub(super) use postgres::MATCHES;
 
 pub(super) static CATALOG: &[FunctionEntry] = &[
     FunctionEntry::new(
@@ -52,6 +53,13 @@ pub(super) static CATALOG: &[FunctionEntry] = &[
         &["regexp_extract_all"],
         Meaning::Flink(&[Own(&flink::EXTRACT_ALL)]),
         "`(text, pattern[, group])` an array with a group of each match, by default the first group",
+    ),
+    FunctionEntry::new(
+        &["regexp_matches"],
+        Meaning::Postgres(&[crate::functions::Overload::Composed(|typer, args| {
+            typer.try_call(&MATCHES, args)?.map(|all| typer.call(&crate::functions::EACH_OF, &[all])).transpose()
+        })]),
+        "`(text, pattern[, flags])` a row with that array, or with the flag `g` one for each match",
     ),
     FunctionEntry::new(
         &["regexp_match"],

@@ -1,5 +1,8 @@
 //! Postgres's functions of regular expressions.
 
+use datafusion::arrow::array::{ListBuilder, StringBuilder};
+use datafusion::arrow::datatypes::DataType;
+use hopgate_exec::function::FunctionBody;
 use std::ops::Range;
 
 use datafusion::arrow::array::ArrayRef;
@@ -206,4 +209,35 @@ fn expand(mut replacement: &str, text: &str, matcher: &Matcher, output: &mut Tex
         replacement = &after[length..];
     }
     output.push(replacement)
+}
+
+/// For each match, or only the first without the flag `g`, an array of its groups.
+pub(crate) static MATCHES: ScalarDefinition = ScalarDefinition::new(
+    "pg_regexp_matches",
+    &[Text; 3],
+    |_| DataType::new_list(DataType::new_list(DataType::Utf8, true), true),
+    FunctionBody::Kernel(all_groups),
+)
+.optional(1);
+
+fn all_groups(call: &CallBatch<'_>) -> Result<ArrayRef> {
+    let (mut patterns, mut rows) =
+        (PostgresPatterns::new(call, 2), ListBuilder::new(ListBuilder::new(StringBuilder::new())));
+    for row in call.rows() {
+        if call.args.iter().all(|arg| arg.is_valid(row)) {
+            let (text, mut cursor, (_, matcher)) =
+                (call.text_or(0, row, ""), SearchStart(0), patterns.with_flags(row)?);
+            while matcher.next(text, &mut cursor, true).is_some() {
+                let groups = matcher.group_count().min(1)..=matcher.group_count();
+                rows.values().append_value(groups.map(|group| matcher.group(group).map(|range| &text[range])));
+                let texts = rows.values().values();
+                hopgate_exec::check_size(texts.values_slice().len() + size_of_val(texts.offsets_slice()))?;
+                if !call.text_or(2, row, "").contains('g') {
+                    break;
+                }
+            }
+        }
+        rows.append(true);
+    }
+    Ok(std::sync::Arc::new(rows.finish()))
 }

@@ -1,0 +1,92 @@
+//! A connection's temporary objects. They lie over the shared catalog, in a schema that is never stored.
+
+use std::sync::Arc;
+
+use hopgate_manager::{CatalogObject, Edit, ObjectBody, TableRecord};
+use hopgate_types::{Name, Result, SqlState};
+use uuid::Uuid;
+
+use super::objects::{OpenCatalog, OpenObject, name_of};
+use super::table_records::definition_of;
+
+pub(crate) fn is_temporary(object: &CatalogObject) -> bool {
+    object.schema == Name::TEMPORARY_SCHEMA
+}
+
+#[derive(Debug, Clone)]
+struct TemporaryObject {
+    object: Arc<CatalogObject>,
+    opened: Result<OpenObject>,
+    /// The shared objects that it reads, as they were when it was last changed.
+    basis: Vec<Arc<CatalogObject>>,
+}
+
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Temporaries(Vec<TemporaryObject>);
+
+/// Whether SQL that was written for `old` means the same with `new`.
+fn is_compatible(old: &CatalogObject, new: &CatalogObject) -> bool {
+    let columns = |it: &TableRecord| {
+        definition_of(it).columns.iter().map(|it| (it.name.clone(), it.shown_name().clone())).collect::<Vec<_>>()
+    };
+    name_of(old) == name_of(new)
+        && match (&old.body, &new.body) {
+            (ObjectBody::Table(old), ObjectBody::Table(new)) => columns(new).starts_with(&columns(old)),
+            (ObjectBody::View(old), ObjectBody::View(new)) => old.sql == new.sql,
+            _ => true,
+        }
+}
+
+impl Temporaries {
+    pub(crate) const MOST: usize = 1000;
+
+    /// Those that a connection's view of the catalog has.
+    pub(crate) fn of(objects: &OpenCatalog) -> Self {
+        let own = objects.catalog.objects().filter(|it| is_temporary(it)).filter_map(|object| {
+            let basis = object.reads.iter().filter_map(|id| objects.catalog.object(*id)).filter(|it| !is_temporary(it));
+            Some(TemporaryObject {
+                object: object.clone(),
+                opened: objects.opened.get(&object.id)?.clone(),
+                basis: basis.cloned().collect(),
+            })
+        });
+        Self(own.collect())
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub(crate) fn ids(&self) -> Vec<Uuid> {
+        self.0.iter().map(|it| it.object.id).collect()
+    }
+
+    /// The shared catalog as the connection sees it.
+    pub(crate) fn over(&self, mut objects: Arc<OpenCatalog>) -> Arc<OpenCatalog> {
+        for TemporaryObject { object, opened, basis } in &self.0 {
+            // Other connections do not know of it, so it does not follow their changes.
+            let is_changed = |old: &&Arc<CatalogObject>| {
+                objects.catalog.object(old.id).is_none_or(|new| !Arc::ptr_eq(old, new) && !is_compatible(old, new))
+            };
+            let opened = basis.iter().find(is_changed).map_or(opened.clone(), |it| {
+                Err(SqlState::ObjectNotInPrerequisiteState
+                    .error(format!("another connection has changed \"{}\"", name_of(it))))
+            });
+            let own = Arc::make_mut(&mut objects);
+            Arc::make_mut(&mut own.catalog).apply(Edit::Put(object.clone()));
+            own.opened.insert(object.id, opened);
+        }
+        objects
+    }
+
+    /// Drops these objects, and those that read them.
+    pub(crate) fn remove(&mut self, ids: &[Uuid]) {
+        for TemporaryObject { opened, .. } in
+            self.0.extract_if(.., |it| ids.iter().any(|id| it.object.id == *id || it.object.reads.contains(id)))
+        {
+            if let Ok(OpenObject::Table(table)) = opened {
+                table.managed().into_iter().for_each(|files| files.close());
+            }
+        }
+    }
+}

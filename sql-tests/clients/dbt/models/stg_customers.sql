@@ -1,0 +1,1 @@
+select id, name, coalesce(country, 'unknown') as country from {{ ref('raw_customers') }}
