@@ -45,7 +45,7 @@ def rewritten(servers: list[Hopgate], count: int) -> None:
             check_alike("prepared", ours, theirs)
             ratio = median(ours) / median(theirs)
             figures_of_both = median(ours), p99(ours), median(theirs), p99(theirs)
-            print_row(server.events, *figures_of_both, times(ratio), verdict("at most 4×", ratio <= 4))
+            print_row(server.events, *figures_of_both, times(ratio), verdict("at most 2×", ratio <= 2))
 
 
 def plain(servers: list[Hopgate], count: int) -> None:

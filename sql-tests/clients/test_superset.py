@@ -26,6 +26,7 @@ TABLES = """
     INSERT INTO shops VALUES (0, 'Oslo'), (1, 'São Paulo'), (2, NULL)"""
 PROJECTION = """CREATE PROJECTION hourly AS
     SELECT date_trunc('hour', ts), site, shop, COUNT(*), SUM(amount), COUNT(amount) FROM events GROUP BY 1, 2, 3"""
+USED = "SELECT COUNT(*) FROM sys.queries WHERE reason = 'used'"
 
 
 def fill(role, port):
@@ -72,9 +73,10 @@ class Superset:
     def __exit__(self, *_):
         self.process.kill()
 
-    def post(self, route, body):
+    def post(self, route, body, method="POST"):
+        request = Request(self.root + route, json.dumps(body).encode(), self.headers, method=method)
         try:
-            return json.load(self.opener.open(Request(self.root + route, json.dumps(body).encode(), self.headers)))
+            return json.load(self.opener.open(request))
         except HTTPError as error:
             raise AssertionError(f"{route} {body}: {error.read().decode()}") from None
 
@@ -111,17 +113,22 @@ for server in servers():
     fill(*server)
 with psycopg.connect(autocommit=True) as hopgate, Superset() as superset:
     hopgate.execute(f"{PROJECTION}; ALTER PROJECTION hourly REFRESH")
-    own, other = map(superset.datasets, ["hopgate", "postgres"], urls("postgresql+psycopg2"))
+    own_url, other_url = urls("postgresql+psycopg2")
+    other = superset.datasets("postgres", other_url)
+    judged = {title: superset.chart(other[dataset], query) for title, (dataset, query) in CHARTS.items()}
+    # In SQLite, Superset cannot keep two datasets of one name.
+    for dataset in other.values():
+        superset.post(f"dataset/{dataset}", {}, "DELETE")
+    own = superset.datasets("hopgate", own_url)
     for enabled in ["false", "true"]:
+        used_before = hopgate.execute(USED).fetchone()[0]
         hopgate.execute("CREATE ROLE IF NOT EXISTS test LOGIN SUPERUSER")
         hopgate.execute(f"ALTER ROLE test SET 'table.optimizer.materialization-enabled' = '{enabled}'")
         for title, (dataset, query) in CHARTS.items():
-            (columns, rows, sql), (wanted_columns, wanted, _) = (
-                superset.chart(it[dataset], query) for it in (own, other)
-            )
+            (columns, rows, sql), (wanted_columns, wanted, _) = superset.chart(own[dataset], query), judged[title]
             same((title, columns, len(rows)), (title, wanted_columns, len(wanted)))
             assert rows, f"{title} is empty"
             for row, wanted_row in zip(rows, wanted, strict=True):
                 assert all(map(is_close, row, wanted_row)), f"{title}: {row} is not {wanted_row}\n{sql}"
-        used = hopgate.execute("SELECT COUNT(*) FROM sys.queries WHERE reason = 'used'").fetchone()[0]
+        used = hopgate.execute(USED).fetchone()[0] - used_before
         assert used >= 15 if enabled == "true" else used == 1, f"{used} queries used the projection"

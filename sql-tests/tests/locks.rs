@@ -96,17 +96,20 @@ async fn one_who_waits_for_a_table_has_no_slot() {
 }
 
 #[tokio::test]
-async fn a_transaction_can_stop_the_job_that_waits_for_it() {
+async fn a_job_that_waits_for_a_transaction_can_be_stopped_from_outside_it_and_within() {
     let server = serve();
-    let [holder, writer, _] = three(&server).await;
+    let [holder, writer, stopper] = three(&server).await;
     writer.run(&format!("{KEYED}; CREATE TABLE source (id INT, v INT)")).await;
     writer.run("SET 'execution.runtime-mode' = 'streaming'; SET 'pipeline.name' = 'j'; INSERT INTO t SELECT * FROM source; RESET ALL").await;
     holder.run("BEGIN; UPDATE t SET v = 2").await;
     writer.run("INSERT INTO source VALUES (5, 5)").await;
     until(&writer, "SELECT rows_in FROM sys.jobs", "1").await;
-    holder.run("STOP JOB 'j'").await;
-    assert!(holder.notices()[0].message().contains("rows undelivered"));
-    holder.run("COMMIT; RESUME JOB 'j'").await;
+    stopper.run("STOP JOB 'j'").await;
+    assert!(stopper.notices()[0].message().contains("rows undelivered"));
+    stopper.run("RESUME JOB 'j'").await;
+    holder.run("STOP JOB 'j'; COMMIT").await;
+    until(&writer, "SELECT state FROM sys.jobs", "stopped").await;
+    holder.run("RESUME JOB 'j'").await;
     until(&writer, "SELECT * FROM t ORDER BY id", "1 2\n5 5").await;
 }
 

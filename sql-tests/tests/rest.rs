@@ -195,7 +195,7 @@ async fn every_documented_route_answers_as_documented() {
             operations += 1;
         }
     }
-    assert_eq!(operations, 22);
+    assert_eq!(operations, 23);
 }
 
 fn resolved<'a>(document: &'a Value, schema: &'a Value) -> &'a Value {

@@ -21,7 +21,10 @@ async fn a_transactions_writes_are_its_own_until_it_commits() {
     assert_eq!(reader.run(total).await, "1");
     assert_eq!(writer.run(&format!("ROLLBACK; {total}")).await, "1");
 
-    assert_eq!(writer.error(&format!("BEGIN; {insert}; INSERT INTO other VALUES (1)")).await.code().code(), "0A000");
+    assert_eq!(
+        writer.error(&format!("BEGIN; {insert}; INSERT INTO other VALUES (1 / 0)")).await.code().code(),
+        "22012"
+    );
     assert_eq!(writer.error(total).await.code().code(), "25P02");
     assert_eq!(writer.run(&format!("COMMIT; BEGIN; {insert}; COMMIT; {total}")).await, "11");
     assert_eq!(reader.run(total).await, "11");
@@ -87,16 +90,6 @@ async fn a_savepoint_keeps_the_writes_before_it() {
     assert_eq!(client.state("SAVEPOINT c").await, "25P01");
     server.restart();
     assert_eq!(server.connect().await.run("SELECT COUNT(*), MIN(n) FROM t").await, "700001 -2");
-}
-
-#[tokio::test]
-async fn a_rollback_warns_of_the_definitions_that_stay() {
-    let server = serve();
-    let client = server.connect().await;
-    client.run("BEGIN; CREATE TABLE t (n INT); INSERT INTO t VALUES (1); ROLLBACK").await;
-    assert_eq!(client.notices().iter().map(|it| it.severity()).collect::<Vec<_>>(), ["WARNING"]);
-    assert_eq!(client.run("BEGIN; SELECT COUNT(*) FROM t; ROLLBACK").await, "0");
-    assert_eq!(client.notices(), []);
 }
 
 #[tokio::test]

@@ -235,10 +235,10 @@ impl Binder<'_> {
                     constant(&separator.expr)?.is_none() && !separator.is_untyped(),
                     "a separator that varies",
                 )])?;
-                by_name(
-                    "string_agg",
-                    &[typer.cast(text.clone(), &DataType::Utf8)?, typer.cast(separator.clone(), &DataType::Utf8)?],
-                )
+                let args =
+                    [typer.cast(text.clone(), &DataType::Utf8)?, typer.cast(separator.clone(), &DataType::Utf8)?];
+                // DataFusion returns the Arrow type that stands for JSON here.
+                by_name("string_agg", &args)?.map(|it| typer.cast(it, &DataType::Utf8)).transpose()
             }
             // DataFusion ignores DISTINCT here.
             ("bit_xor", _) if clauses.is_distinct => Err(SqlError::unsupported("DISTINCT in bit_xor")),
