@@ -6,6 +6,7 @@
 //! locally.
 
 mod codec;
+mod losses;
 mod roles;
 mod safety;
 mod scan_tasks;

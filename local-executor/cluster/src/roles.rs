@@ -7,16 +7,21 @@ use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use ballista_core::config::TaskSchedulingPolicy;
+use ballista_core::serde::protobuf::scheduler_grpc_server::SchedulerGrpcServer;
 use ballista_executor::executor_process::{ExecutorProcessConfig, start_executor_process};
 use ballista_scheduler::cluster::BallistaCluster;
 use ballista_scheduler::config::{SchedulerConfig, TaskDistributionPolicy};
-use ballista_scheduler::scheduler_process::{create_scheduler, start_grpc_service_with_listener};
+use ballista_scheduler::scheduler_process::create_scheduler;
 use datafusion_proto::protobuf::{LogicalPlanNode, PhysicalPlanNode};
 use hopgate_tables::FileCache;
 use hopgate_types::{Result, SqlError, SqlState};
 use tokio::runtime::Handle;
+use tonic::service::interceptor::InterceptedService;
+use tonic::transport::Server;
+use tonic::transport::server::TcpIncoming;
 
 use crate::codec::ClusterCodec;
+use crate::losses::LossWatch;
 use crate::scan_tasks::WorkerReaders;
 use crate::tasks::WorkerTasks;
 use crate::{MESSAGE_BYTES, SchedulerAddress};
@@ -39,6 +44,8 @@ pub async fn schedule(listener: tokio::net::TcpListener) -> Result<()> {
         task_distribution: TaskDistributionPolicy::RoundRobin,
         executor_timeout_seconds: SILENCE,
         no_executors_grace_period_seconds: SILENCE,
+        // A stage that cannot fetch its input fails the job, since rolling it back may count rows twice.
+        stage_max_failures: 1,
         expire_dead_executor_interval_seconds: 1,
         finished_job_state_clean_up_interval_seconds: 60,
         finished_job_data_clean_up_interval_seconds: 3600,
@@ -49,21 +56,26 @@ pub async fn schedule(listener: tokio::net::TcpListener) -> Result<()> {
         ..SchedulerConfig::default()
     });
     let cluster = BallistaCluster::new_from_config(&config).await.map_err(failed)?;
+    let losses = LossWatch::new(cluster.cluster_state());
     let scheduler = create_scheduler::<LogicalPlanNode, PhysicalPlanNode>(cluster, config).await.map_err(failed)?;
     // Cancel jobs while there is no worker. Otherwise they would wait for one.
     let turn_away = async {
         loop {
             tokio::time::sleep(Duration::from_millis(200)).await;
+            losses.last_loss();
             for job in scheduler.state.task_manager.get_running_job_cache().keys().filter(|_| !scheduler.is_ready()) {
-                scheduler.cancel_job(job.clone()).await?;
+                scheduler.cancel_job(job.clone()).await.map_err(failed)?;
             }
         }
     };
+    let service = SchedulerGrpcServer::new(scheduler.clone())
+        .max_encoding_message_size(MESSAGE_BYTES)
+        .max_decoding_message_size(MESSAGE_BYTES);
+    let routes = Server::builder().add_service(InterceptedService::new(service, losses.clone()));
     tokio::select! {
-    outcome = start_grpc_service_with_listener(listener, scheduler.clone()) => outcome,
-    outcome = turn_away => outcome,
+        outcome = routes.serve_with_incoming(TcpIncoming::from(listener)) => outcome.map_err(failed),
+        outcome = turn_away => outcome,
     }
-    .map_err(failed)
 }
 
 pub struct WorkerConfig {

@@ -21,13 +21,13 @@ use hopgate_types::{Result, SqlError, SqlState};
 use tokio::time::timeout;
 use tonic::transport::{Channel, Endpoint};
 
+use crate::losses::about_job;
 use crate::{Cluster, DistributedPlan, MESSAGE_BYTES};
 
 /// The timeout for the scheduler's answer, and for a worker's next rows.
 const PATIENCE: Duration = Duration::from_secs(5);
-/// How often a plan is run. A lost worker takes its part of the result along, and the scheduler does not rerun a job
-/// that has finished.
-const TRIES: usize = 2;
+/// How often a plan is run. A lost worker can cost two tries: one that misses its rows, and one that finds it gone.
+const TRIES: usize = 3;
 
 fn failed(cause: impl std::fmt::Display) -> SqlError {
     SqlState::IoError.error(cause.to_string())
@@ -41,6 +41,7 @@ fn unanswered(status: tonic::Status) -> SqlError {
 struct SubmittedJob {
     scheduler: SchedulerGrpcClient<Channel>,
     id: String,
+    submitted: Instant,
     has_ended: bool,
 }
 
@@ -63,9 +64,12 @@ impl Cluster {
         let mut tries = 0;
         loop {
             let mut job = self.submit(distributed_plan).await?;
-            let parts = job.finish().await?;
+            let outcome = match job.finish().await? {
+                Some(parts) => self.fetch(distributed_plan, parts).await,
+                None => Err(failed("a worker was lost")),
+            };
             tries += 1;
-            match self.fetch(distributed_plan, parts).await {
+            match outcome {
                 Err(error) if tries < TRIES => tracing::warn!(%error, "a result was lost, so its plan runs again"),
                 outcome => return outcome,
             }
@@ -85,9 +89,10 @@ impl Cluster {
             (Some(Query::PhysicalPlan(distributed_plan.bytes.clone())), distributed_plan.config.to_key_value_pairs());
         let mut request = tonic::Request::new(ExecuteQueryParams { query, settings, session_id, operation_id });
         ballista_core::version::insert_version_header(request.metadata_mut());
+        let submitted = Instant::now();
         match scheduler.execute_query(request).await.map_err(unanswered)?.into_inner().result {
             Some(execute_query_result::Result::Success(it)) => {
-                Ok(SubmittedJob { scheduler, id: it.job_id, has_ended: false })
+                Ok(SubmittedJob { scheduler, id: it.job_id, submitted, has_ended: false })
             }
             refusal => Err(failed(format_args!("the scheduler refused the plan: {refusal:?}"))),
         }
@@ -136,14 +141,22 @@ impl Cluster {
 }
 
 impl SubmittedJob {
-    async fn finish(&mut self) -> Result<Vec<PartitionLocation>> {
-        let began = Instant::now();
+    /// Waits for the places of the result's parts. It is `None` if a worker or its rows were lost meanwhile.
+    async fn finish(&mut self) -> Result<Option<Vec<PartitionLocation>>> {
+        let began = self.submitted;
         loop {
-            let answer = self.scheduler.get_job_status(GetJobStatusParams { job_id: self.id.clone() }).await;
-            match answer.map_err(unanswered)?.into_inner().status.and_then(|it| it.status) {
-                Some(job_status::Status::Successful(it)) => {
+            let request = about_job(GetJobStatusParams { job_id: self.id.clone() }, began);
+            let answer = match self.scheduler.get_job_status(request).await {
+                Err(status) if status.code() == tonic::Code::Aborted => return Ok(None),
+                answer => answer.map_err(unanswered)?,
+            };
+            match answer.into_inner().status.and_then(|it| it.status) {
+                Some(job_status::Status::Successful(it)) if self.has_ended => return Ok(Some(it.partition_location)),
+                // The scheduler looks for losses before it reads the status, so only the next answer vouches for this.
+                Some(job_status::Status::Successful(_)) => self.has_ended = true,
+                Some(job_status::Status::Failed(it)) if it.error.contains("most recent failure reason") => {
                     self.has_ended = true;
-                    return Ok(it.partition_location);
+                    return Ok(None);
                 }
                 Some(job_status::Status::Failed(it)) => {
                     self.has_ended = true;
