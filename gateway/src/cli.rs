@@ -108,13 +108,16 @@ pub(crate) struct CliFlags {
     /// Where the catalog is kept, and what is spilled [default: ./hopgate-data]
     #[arg(long, env = "HOPGATE_DATA_DIR", value_name = "DIR")]
     pub(crate) data_dir: Option<PathBuf>,
-    /// Where tables and projections are kept: a directory or s3://bucket/prefix [default: the manager's, or warehouse in the data directory]
+    /// Where tables and projections are kept: a directory or s3://bucket/prefix [default: the manager's, or warehouse
+    /// in the data directory]
     #[arg(long, env = "HOPGATE_WAREHOUSE", value_name = "DIR")]
     pub(crate) warehouse: Option<PathBuf>,
-    /// Where jobs keep their state, with commas between; each takes the least loaded [default: jobs, in the data directory]
+    /// Where jobs keep their state, with commas between; each takes the least loaded [default: jobs, in the data
+    /// directory]
     #[arg(long, env = "HOPGATE_STATE_DIRS", value_name = "DIRS", value_delimiter = ',')]
     pub(crate) state_dirs: Option<Vec<PathBuf>>,
-    /// The address for psql and JDBC [default: 127.0.0.1:5433], of a scheduler [127.0.0.1:50050] or of a worker [127.0.0.1:0]
+    /// The address for psql and JDBC [default: 127.0.0.1:5433], of a scheduler [127.0.0.1:50050] or of a worker
+    /// [127.0.0.1:0]
     #[arg(long, env = "HOPGATE_LISTEN", value_name = "ADDRESS")]
     pub(crate) listen: Option<String>,
     /// The address for REST and metrics [default: 127.0.0.1:8433; an executor or worker has none]

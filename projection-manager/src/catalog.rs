@@ -85,7 +85,8 @@ pub struct TableRecord {
     /// The name that the table had before a rename, which the columns of projections over joins still bear.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub name_in_slices: Option<String>,
-    /// The table's part of the last transaction that spanned more than the table. A crash may have kept it from the log.
+    /// The table's part of the last transaction that spanned more than the table. A crash may have kept it from the
+    /// log.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub prepared_commit: Option<String>,
 }
@@ -130,7 +131,8 @@ pub struct WatermarkRecord {
     pub expression: String,
 }
 
-/// How many columns each table, and each view that has gained some, had when a query was defined, so that the query's names and `*` keep their meaning.
+/// How many columns each table, and each view that has gained some, had when a query was defined, so that the query's
+/// names and `*` keep their meaning.
 pub type Widths = BTreeMap<Uuid, usize>;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -20,7 +20,8 @@ pub(crate) struct LockQueues {
 }
 
 impl LockQueues {
-    /// Waits briefly, and returns whether the request `request_id` holds the lock. It keeps the lock while it keeps asking.
+    /// Waits briefly, and returns whether the request `request_id` holds the lock. It keeps the lock while it keeps
+    /// asking.
     pub(crate) async fn ask(&self, key: &str, request_id: Uuid) -> bool {
         let wait = async {
             loop {

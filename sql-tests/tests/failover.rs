@@ -43,7 +43,8 @@ impl Writer {
         }
     }
 
-    /// Waits until rows from after now have reached the projection and both jobs' tables. Every answer until then is right.
+    /// Waits until rows from after now have reached the projection and both jobs' tables. Every answer until then is
+    /// right.
     async fn check(&self, client: &Client, after: &str) {
         println!("after {after}");
         let wanted = self.acknowledged.load(SeqCst) + ROWS;

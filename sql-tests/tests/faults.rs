@@ -71,8 +71,8 @@ async fn insert(connection: Client, client: usize, mut last: u64, is_over: &Atom
     (last, last)
 }
 
-/// Commits transactions that replace a table, change another's columns and write to a third. Gives the number of the last
-/// that was acknowledged, and of the last that was sent.
+/// Commits transactions that replace a table, change another's columns and write to a third. Gives the number of the
+/// last that was acknowledged, and of the last that was sent.
 async fn swap(connection: Client, mut last: u64, is_over: &AtomicBool) -> (u64, u64) {
     while !is_over.load(SeqCst) {
         let next = last + 1;

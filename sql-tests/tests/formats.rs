@@ -114,7 +114,8 @@ async fn a_data_directory_of_format_2_opens_whole() {
     assert_eq!(client.run("SELECT site, SUM(price) FROM orders GROUP BY site").await, "NULL 19.99");
 }
 
-/// `formats/2-lists.sql` made this one, which has distinct values as lists, like format 1. Most of its rows have expired.
+/// `formats/2-lists.sql` made this one, which has distinct values as lists, like format 1. Most of its rows have
+/// expired.
 #[tokio::test]
 async fn lists_of_distinct_values_become_sets_though_their_rows_have_expired() {
     let mut server = Server::stopped(BINARY, &["serve"]);

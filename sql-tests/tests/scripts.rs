@@ -1,5 +1,5 @@
-//! The files of `scripts/` run on Postgres and on Hopgate, a statement to a line. Each must give the same rows and count,
-//! or the same SQLSTATE. At `\restart`, Hopgate is killed and started again.
+//! The files of `scripts/` run on Postgres and on Hopgate, a statement to a line. Each must give the same rows and
+//! count, or the same SQLSTATE. At `\restart`, Hopgate is killed and started again.
 
 use hopgate_sql_tests::Client;
 use tokio_postgres::SimpleQueryMessage;

@@ -1,7 +1,8 @@
 //! A consistent copy of a running server, as a tar archive. `restore` makes a server of one.
 //!
 //! The *cut* fixes one moment: jobs are between checkpoints, no transaction is half committed, and no position of a
-//! projection or a job is ahead of its tables. It takes only snapshots and pins. Writes go on while the files are copied.
+//! projection or a job is ahead of its tables. It takes only snapshots and pins. Writes go on while the files are
+//! copied.
 //!
 //! The archive is a stored format. It has `warehouse/…`, `jobs/<id>/state-<n>` and `jobs/<id>/outbox-<n>.arrow`, then
 //! `catalog.json`, and last `sha256`, the digest of the names and contents of all others.

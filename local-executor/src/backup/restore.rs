@@ -16,8 +16,8 @@ use super::archive::{check_backup, damaged, read};
 use crate::DirectoryLocks;
 use crate::engine::{CATALOG, catalog_error};
 
-/// Restores a server's archive, or the JSON of a manager's catalog. The catalog comes last, so a data directory that has
-/// one is whole. It blocks.
+/// Restores a server's archive, or the JSON of a manager's catalog. The catalog comes last, so a data directory that
+/// has one is whole. It blocks.
 pub fn restore(backup: &Path, data_dir: &Path, warehouse: Option<&Path>) -> Result<()> {
     let unreadable = |error| SqlError::io(format_args!("read {}", backup.display()), &error);
     let (mut file, mut locks, mut catalog) =

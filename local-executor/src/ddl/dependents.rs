@@ -74,7 +74,8 @@ impl QueryOutline {
     }
 }
 
-/// The parts of a record that refer to other objects: its SQL, its widths, and the settings that its names are found under.
+/// The parts of a record that refer to other objects: its SQL, its widths, and the settings that its names are found
+/// under.
 pub(super) fn references_of(body: &mut ObjectBody) -> Result<Option<(&mut String, &mut Widths, Settings)>> {
     let on_path = |first: &str, others: &[String]| Settings::default().of_definition(first, others, Dialect::Postgres);
     Ok(match body {
@@ -144,7 +145,8 @@ impl CatalogChange {
         Ok(())
     }
 
-    /// The dependents of `subject` that no longer mean what they did `before`, or for which `is_hit` holds of an outline.
+    /// The dependents of `subject` that no longer mean what they did `before`, or for which `is_hit` holds of an
+    /// outline.
     pub(super) fn affected(
         &self,
         before: &OpenCatalog,

@@ -87,7 +87,8 @@ impl CatalogChange {
         self.staged.get_mut().effects.push(Box::new(effect));
     }
 
-    /// Starts work once the change is stored. The statement awaits it without the DDL lock, and it survives a cancellation.
+    /// Starts work once the change is stored. The statement awaits it without the DDL lock, and it survives a
+    /// cancellation.
     pub(super) fn afterwards<F: Future<Output = Option<Notice>> + Send + 'static>(
         &mut self,
         start: impl FnOnce() -> F + Send + 'static,

@@ -50,7 +50,8 @@ pub(super) struct StepMemo {
     displaced: Mutex<Vec<TableView>>,
 }
 
-/// The files of a table or projection that the catalog does not name yet. Dropping them removes them, unless they are kept.
+/// The files of a table or projection that the catalog does not name yet. Dropping them removes them, unless they are
+/// kept.
 pub(super) struct NewFiles {
     table: Arc<Table>,
     schema: SchemaRef,
@@ -194,7 +195,8 @@ impl CatalogChange {
         self.mode = ChangeMode::Commit;
         self.run_steps(&steps).await?;
         self.notices.clear();
-        // A transaction that puts a new table in the place of an old one must not lose the rows that were written meanwhile.
+        // A transaction that puts a new table in the place of an old one must not lose the rows that were written
+        // meanwhile.
         for view in steps.iter().flat_map(|it| it.memo.displaced.lock().clone()) {
             let dropped = before.id_of(&view.table).filter(|id| self.objects.table(*id).is_none());
             let name = dropped.and_then(|id| before.catalog.object(id)).map(|it| name_of(it));

@@ -59,7 +59,8 @@ impl Session {
         self.pending(table).ok_or_else(|| SqlError::internal("a write was lost"))
     }
 
-    /// Like [`Self::enlist`], for changing rows. A gateway's transaction may do so in one table that it has not created.
+    /// Like [`Self::enlist`], for changing rows. A gateway's transaction may do so in one table that it has not
+    /// created.
     pub(crate) async fn enlist_writer(&mut self, id: Uuid, planned: &Arc<OpenTable>) -> Result<()> {
         let shared = self.engine.member().map(|_| self.engine.objects());
         let is_shared = |id| shared.as_ref().is_some_and(|it| it.table(id).is_some());
@@ -103,8 +104,8 @@ impl Session {
         Ok(self.transaction.snapshot.as_mut().map_or_else(|| table.view(), |it| it.view(table)))
     }
 
-    /// Waits for the lock of a table that the transaction writes. The admission slot is released meanwhile, as the lock's
-    /// holder may need it.
+    /// Waits for the lock of a table that the transaction writes. The admission slot is released meanwhile, as the
+    /// lock's holder may need it.
     pub(crate) async fn lock_table(&mut self, table: &Arc<Table>) -> Result<()> {
         let held: Vec<_> = self
             .transaction

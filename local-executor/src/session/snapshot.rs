@@ -90,8 +90,8 @@ impl Session {
         }
     }
 
-    /// Comes once a table's lock is taken. Compaction is no conflict, so the snapshot moves past it. A key must be checked
-    /// against all rows, so any other commit to a table with one is a conflict.
+    /// Comes once a table's lock is taken. Compaction is no conflict, so the snapshot moves past it. A key must be
+    /// checked against all rows, so any other commit to a table with one is a conflict.
     pub(super) fn renew_snapshot(&mut self, table: &Arc<Table>) -> Result<()> {
         let Some(old) = self.transaction.snapshot.as_mut().map(|it| it.view(table)) else { return Ok(()) };
         let (latest, is_current) = (table.snapshot(), block_in_place(async { old.is_current() })?);

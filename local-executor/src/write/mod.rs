@@ -70,7 +70,8 @@ impl Session {
         let removes =
             |it: &WriteTarget| write.kind != WriteKind::Insert || write.on_conflict.is_some() || it.zipper.is_some();
         self.begin_write(&first, removes(&first)).await?;
-        // Admit only after locking. Otherwise statements that wait for the lock could take the slots that its holder needs.
+        // Admit only after locking. Otherwise statements that wait for the lock could take the slots that its holder
+        // needs.
         self.admit(&self.engine.objects().catalog, record).await?;
         let context = exactly(self.context_as(&write.rows, false)?);
         self.note_dialect(write.rows.spelling, context.settings.dialect_of(&write.rows));

@@ -185,7 +185,8 @@ pub(crate) fn named(schema: &Schema, names: &[String]) -> Result<SchemaRef> {
     Ok(Arc::new(schema.project(&names.iter().map(|name| schema.index_of(name)).collect::<Result<Vec<_>, _>>()?)?))
 }
 
-/// Delta has timestamps in microseconds only, no type for a time of day, JSON or a UUID, and no decimals of more than 38 digits.
+/// Delta has timestamps in microseconds only, no type for a time of day, JSON or a UUID, and no decimals of more than
+/// 38 digits.
 pub(crate) fn stored_schema(schema: &Schema) -> SchemaRef {
     let stored = |data_type: &DataType| match data_type {
         DataType::Timestamp(_, zone) => DataType::Timestamp(TimeUnit::Microsecond, zone.as_ref().map(|_| "UTC".into())),

@@ -186,7 +186,8 @@ impl Table {
         self.layout.read().clone()
     }
 
-    /// Changes the columns of a table that nobody else writes meanwhile. Columns that files already have keep their types.
+    /// Changes the columns of a table that nobody else writes meanwhile. Columns that files already have keep their
+    /// types.
     pub async fn set_layout(self: &Arc<Self>, layout: Arc<TableLayout>, _: &crate::TableLock) -> Result<()> {
         self.propose(log::CommitProposal { sets_columns: true, ..log::CommitProposal::new(layout, Effect::Rearrange) })
             .await

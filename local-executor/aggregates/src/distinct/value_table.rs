@@ -52,7 +52,8 @@ impl ValueTable {
         self.find_tagged(value, tag_of(value))
     }
 
-    /// The place of each value. The work goes in passes over a few values at a time, so that their cache misses overlap.
+    /// The place of each value. The work goes in passes over a few values at a time, so that their cache misses
+    /// overlap.
     pub fn find_each(&self, values: &[&[u8]]) -> Vec<Option<u32>> {
         let (mut places, mut tags, mut held) = (Vec::with_capacity(values.len()), Vec::new(), Vec::new());
         for values in values.chunks(256) {

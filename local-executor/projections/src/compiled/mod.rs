@@ -6,10 +6,10 @@
 //!         Aggregate ► …                                  the rows of a compiled chain
 //!
 //! Each `aggregate` that projections answer is compiled together with the `chain` of operators right above it, and has
-//! an `access_path` for each projection that fits. What is left of the query is an `open_plan`. A query whose tables are
-//! all below aggregates is also compiled in a `plain` form, which needs no projection. A [`CompiledQuery`] holds no rows
-//! and no snapshot. In any unusual case it gives no answer, and the general plan then produces the answer, the notice
-//! or the error.
+//! an `access_path` for each projection that fits. What is left of the query is an `open_plan`. A query whose tables
+//! are all below aggregates is also compiled in a `plain` form, which needs no projection. A [`CompiledQuery`] holds no
+//! rows and no snapshot. In any unusual case it gives no answer, and the general plan then produces the answer, the
+//! notice or the error.
 //!
 //! `scan` reads rows and slices, and `pipelines` merges the slices.
 

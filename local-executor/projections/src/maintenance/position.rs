@@ -121,7 +121,8 @@ impl Position {
 }
 
 impl ProjectionProgress {
-    /// For a backup: the slices, and the path and text of their position's file. Upkeep may remove that file at any time.
+    /// For a backup: the slices, and the path and text of their position's file. Upkeep may remove that file at any
+    /// time.
     pub fn stored(&self) -> Result<Option<(Arc<Snapshot>, String, String)>> {
         let Some((covered, position_id)) = self.covered.as_ref().and_then(|it| Some((it, it.slices.position_id()?)))
         else {

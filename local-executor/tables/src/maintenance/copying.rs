@@ -7,15 +7,16 @@ use crate::log;
 use crate::{Snapshot, Table};
 
 impl Table {
-    /// The files to copy, relative to the table's directory, each with whether the copy is broken without it. The others
-    /// are history, which vacuum may be removing. The table must have been pinned before the snapshot was taken. This
-    /// blocks.
+    /// The files to copy, relative to the table's directory, each with whether the copy is broken without it. The
+    /// others are history, which vacuum may be removing. The table must have been pinned before the snapshot was taken.
+    /// This blocks.
     pub fn files_to_copy(&self, snapshot: &Snapshot) -> Result<Vec<(String, bool)>> {
         let logged = log::directory(&self.directory).entries()?.into_iter().map(|(name, _)| name);
         let mut logged: Vec<_> = logged
             .filter(|it| !it.ends_with(UNNAMED) && log::version_of(it).is_some_and(|it| it <= snapshot.version))
             .collect();
-        // A checkpoint that is still being written has no checksum yet. On S3 none has one, and none is ever half written.
+        // A checkpoint that is still being written has no checksum yet. On S3 none has one, and none is ever half
+        // written.
         let is_local = matches!(self.directory, crate::io::Location::Local(_));
         let all = logged.clone();
         let is_whole = |name: &String| !is_local || all.contains(&log::recovery::checksum_of(name));

@@ -84,8 +84,8 @@ impl PreparedCommit {
         self.files.iter().cloned().for_each(StagedFile::keep);
     }
 
-    /// Takes note that the text may or may not have been stored. A shared table learns which from the catalog. Any other
-    /// takes no commit that could conflict with this one.
+    /// Takes note that the text may or may not have been stored. A shared table learns which from the catalog. Any
+    /// other takes no commit that could conflict with this one.
     pub fn doubt(&self, error: &SqlError) {
         if !self.table.is_shared() {
             self.table.refuse_commits(error.clone());

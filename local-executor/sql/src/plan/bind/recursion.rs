@@ -1,4 +1,5 @@
-//! Binds a subquery of WITH RECURSIVE that reads itself: a first query, UNION, and one that reads the last round's rows.
+//! Binds a subquery of WITH RECURSIVE that reads itself: a first query, UNION, and one that reads the last round's
+//! rows.
 
 use std::ops::ControlFlow;
 use std::sync::Arc;
@@ -83,7 +84,8 @@ impl Binder<'_> {
                         ))
                         .with_hint("Cast it in the first query."));
                 }
-                // The optimizer must take a value of the first round neither for a constant nor for one that is never NULL.
+                // The optimizer must take a value of the first round neither for a constant nor for one that is never
+                // NULL.
                 Ok(Opaque::Nullable.around(self.typer.cast(value, to)?.expr).alias(field.name()))
             });
             project(rows.clone(), values.collect::<Result<Vec<_>>>()?)
