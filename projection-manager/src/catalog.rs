@@ -42,6 +42,16 @@ pub enum ObjectBody {
 }
 
 impl ObjectBody {
+    /// For a materialized table, what follows its name in the statement that created it.
+    pub fn declaration(&self) -> Option<&str> {
+        match self {
+            Self::Table(TableRecord { declaration, .. }) | Self::Projection(ProjectionRecord { declaration, .. }) => {
+                declaration.as_deref()
+            }
+            _ => None,
+        }
+    }
+
     /// The SQL text of the queries and expressions in this record.
     pub(crate) fn sql_mut(&mut self) -> Vec<&mut String> {
         match self {
@@ -52,11 +62,8 @@ impl ObjectBody {
                 });
                 computed.chain(table.watermark.as_mut().map(|it| &mut it.expression)).collect()
             }
-            Self::View(ViewRecord { sql, .. })
-            | Self::Projection(ProjectionRecord { sql, .. })
-            | Self::Job(JobRecord { sql, .. }) => {
-                vec![sql]
-            }
+            Self::View(ViewRecord { sql, .. }) | Self::Projection(ProjectionRecord { sql, .. }) => vec![sql],
+            Self::Job(job) => job.inserts_mut().map(|it| &mut it.sql).collect(),
             Self::Function(function) => vec![&mut function.body],
         }
     }
@@ -89,6 +96,9 @@ pub struct TableRecord {
     /// log.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub prepared_commit: Option<String>,
+    /// For a materialized table, what follows its name in the statement that created it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub declaration: Option<String>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -102,6 +112,10 @@ pub struct ColumnTraitsRecord {
     pub identity: Option<(i64, i64, bool)>,
     /// Whether writes refuse NULL, although the files allow it.
     pub is_required: bool,
+    /// Whether INSERT gives a METADATA column a value. In format 1 it gave none.
+    pub is_persisted: bool,
+    /// For a timestamp of an odd precision: the digits that a write keeps, and whether it rounds the rest.
+    pub digits: Option<(u8, bool)>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -171,6 +185,9 @@ pub struct ProjectionRecord {
     /// The projection that has replaced this one, which is dropped once that is ready.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub successor: Option<Uuid>,
+    /// For a materialized table, what follows its name in the statement that created it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub declaration: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -188,12 +205,23 @@ pub struct FunctionRecord {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct JobRecord {
-    /// The job's INSERT statement.
+pub struct InsertRecord {
     pub sql: String,
-    /// The table that the job writes. `columns` lists the columns that it gives values for.
+    /// The table that it writes. `columns` lists the columns that it gives values for.
     pub table: Uuid,
     pub columns: Vec<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct JobRecord {
+    #[serde(flatten)]
+    pub first_insert: InsertRecord,
+    /// The other statements of a statement set.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub other_inserts: Vec<InsertRecord>,
+    /// Copies of the temporary objects that it uses, which it outlasts.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub temporaries: Vec<CatalogObject>,
     #[serde(default)]
     pub widths: Widths,
     pub settings: BTreeMap<String, String>,
@@ -209,6 +237,31 @@ pub struct JobRecord {
     /// How many times the job has been resumed or altered.
     #[serde(default)]
     pub generation: u64,
+}
+
+impl JobRecord {
+    pub fn inserts(&self) -> impl Iterator<Item = &InsertRecord> + Clone {
+        [&self.first_insert].into_iter().chain(&self.other_inserts)
+    }
+
+    pub fn inserts_mut(&mut self) -> impl Iterator<Item = &mut InsertRecord> {
+        [&mut self.first_insert].into_iter().chain(&mut self.other_inserts)
+    }
+
+    pub fn writes(&self, table: Uuid) -> bool {
+        self.inserts().any(|it| it.table == table)
+    }
+
+    /// The statement that started it.
+    pub fn statement(&self) -> String {
+        if self.other_inserts.is_empty() {
+            return self.first_insert.sql.clone();
+        }
+        format!(
+            "EXECUTE STATEMENT SET BEGIN\n{}END",
+            self.inserts().map(|it| format!("{};\n", it.sql)).collect::<String>()
+        )
+    }
 }
 
 /// One step of a change to the catalog.

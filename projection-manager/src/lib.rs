@@ -18,8 +18,8 @@ mod store;
 
 pub use api::{Action, Explanation, NewProjection, Options, Problem, ProjectionStatus, Projections, Sample};
 pub use catalog::{
-    Catalog, CatalogObject, ColumnRecord, ColumnTraitsRecord, Edit, FunctionRecord, JobRecord, ObjectBody,
-    ProjectionRecord, TableRecord, ViewRecord, WatermarkRecord, Widths,
+    Catalog, CatalogObject, ColumnRecord, ColumnTraitsRecord, Edit, FunctionRecord, InsertRecord, JobRecord,
+    ObjectBody, ProjectionRecord, TableRecord, ViewRecord, WatermarkRecord, Widths,
 };
 pub use client::{Client, ClientError};
 pub use leases::{Heartbeat, HeartbeatReply, HolderRequest, LEASE_TIME, Lease};

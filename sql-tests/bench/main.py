@@ -41,6 +41,7 @@ SUITES: dict[str, Callable[[list[Hopgate], int], None]] = {
     "busy": lambda servers, count: busy.beside_long_work(servers[:2][-1], count),
     "sharing": lambda servers, _: sharing.run(servers[:2]),
     "upkeep": lambda servers, _: sources.upkeep(servers[0]),
+    "avro": lambda servers, _: sources.from_avro(servers[0]),
     "push-down": lambda servers, _: sources.push_down(servers[0]),
     "nexmark": lambda servers, _: nexmark.beside_flink(servers[0]),
     "optimizations": lambda servers, _: nexmark.optimizations(servers[0]),

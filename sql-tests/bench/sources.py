@@ -1,7 +1,11 @@
-"""Rows in CSV and JSON files: the upkeep of a projection on them, and reading a few of many columns."""
+"""Rows in CSV, JSON and Avro files: the upkeep of a projection on them, and reading a few of many columns."""
 
+import json
 import os
 import shutil
+from datetime import datetime
+
+import fastavro
 
 from flink import flink
 from measuring import Timed, check_alike, median, print_heading, print_row, times, verdict
@@ -74,3 +78,34 @@ def push_down(server: Hopgate) -> None:
         print_row(form, median(few), median(every), times(median(every) / median(few)))
         server.plain.run("DROP TABLE wide")
         file.unlink()
+
+
+def from_avro(server: Hopgate) -> None:
+    """The same rows in a file of each format, neither of them compressed."""
+    kinds = {"f1": "int", "f2": "long", "user_id": "long", "ts": {"type": "long", "logicalType": "timestamp-millis"}}
+    schema = {"type": "record", "name": "event", "fields": [{"name": name, "type": it} for name, it in kinds.items()]}
+    files = {form: server.events.directory / f"events.{form}" for form in ("json", "avro")}
+    with embedded(open_duckdb, server.events) as duck:
+        duck.run(f"""COPY (SELECT f1, f2, user_id, strftime(ts, '%Y-%m-%d %H:%M:%S.%g') AS ts FROM events)
+            TO {literal(files["json"])} (FORMAT json)""")
+    with files["json"].open() as lines, files["avro"].open("wb") as file:
+        rows = map(json.loads, lines)
+        fastavro.writer(file, schema, (row | {"ts": datetime.fromisoformat(row["ts"] + "Z")} for row in rows))
+    hop, runs, answers = HOP.replace("events", "incoming"), {}, []
+    for form, path in files.items():
+        server.plain.run(f"""CREATE TABLE incoming (f1 INT, f2 BIGINT, user_id BIGINT, ts TIMESTAMP(3))
+            WITH ('connector' = 'filesystem', 'format' = '{form}', 'path' = {literal(path)})""")
+        again = f"DROP PROJECTION IF EXISTS kept; {projection('kept', 'SUM(f2)', hop)}"
+        runs[form] = median([server.plain.run(again) for _ in range(5)])
+        answers.append(Timed(0, sorted(server.plain.run("SELECT * FROM kept").rows)))
+        server.plain.run("DROP TABLE incoming CASCADE")
+        path.unlink()
+    check_alike("upkeep from Avro", answers[:1], answers[1:])
+    ratio = runs["json"] / runs["avro"]
+    print_heading("Upkeep from one file, million rows/s", ["rows", "JSON", "Avro", "Avro / JSON", "target"])
+    print_row(
+        server.events,
+        *(server.events.rows / it / 1000 for it in runs.values()),
+        times(ratio),
+        verdict("1×", ratio >= 1),
+    )

@@ -74,12 +74,33 @@ impl Database {
 
     /// Waits until Postgres serves, and connects to a new database.
     pub(crate) async fn connect(&self, database: &str) -> Client {
-        let connect = async |database: &str| {
+        self.reconnect("postgres").await.run(&format!("CREATE DATABASE {database}")).await;
+        self.reconnect(database).await
+    }
+
+    pub(crate) async fn reconnect(&self, database: &str) -> Client {
+        let connect = async || {
             Client::connect_by(Config::new().host("127.0.0.1").port(self.port).user("tester").dbname(database)).await
         };
-        eventually("Postgres serves", async || connect("postgres").await.is_ok()).await;
-        connect("postgres").await.unwrap().run(&format!("CREATE DATABASE {database}")).await;
-        connect(database).await.unwrap()
+        eventually("Postgres serves", async || connect().await.is_ok()).await;
+        connect().await.unwrap()
+    }
+
+    /// Sends all of Postgres's processes SIGKILL, and starts it again.
+    pub(crate) async fn crash_postgres(&mut self) {
+        let children = std::fs::read_to_string(format!("/proc/{0}/task/{0}/children", self.process.id())).unwrap();
+        Command::new("sh").args(["-c", &format!("kill -9 {} {children}", self.process.id())]).status().unwrap();
+        self.process.wait().unwrap();
+        // It does not start while one of the old processes holds its shared memory.
+        eventually("Postgres starts", async || {
+            if self.process.try_wait().unwrap().is_some() {
+                self.process = self.command.spawn().unwrap();
+            }
+            Client::connect_by(Config::new().host("127.0.0.1").port(self.port).user("tester").dbname("postgres"))
+                .await
+                .is_ok()
+        })
+        .await;
     }
 
     pub(crate) fn mariadb() -> Option<Self> {

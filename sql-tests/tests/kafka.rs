@@ -288,3 +288,20 @@ async fn the_tails_of_many_partitions_count_once() {
     broker.send("events", (300..2000).map(|n| (if n < 490 { n as i32 % 200 } else { 7 }, event(n))));
     assert_eq!(exact(&client, query).await, "2000 1999000");
 }
+
+#[test]
+fn avro_and_keys_agree_with_outside_libraries() {
+    if crate::drivers::python_with("confluent_kafka.schema_registry.avro, fastavro, psycopg").is_none() {
+        return;
+    }
+    let (broker, server, certificates) = (Broker::start(1), serve(), tempfile::tempdir().unwrap());
+    for topic in ["copied", "keyed", "by_1", "by_4"] {
+        broker.cluster.create_topic(topic, 4, 1).unwrap();
+    }
+    std::fs::create_dir(certificates.path().join("other")).unwrap();
+    ["", "other"].into_iter().for_each(|place| hopgate_sql_tests::tls::issue(&certificates.path().join(place)));
+    let mut program = server.program("python3");
+    program.arg("-B").arg(crate::repository("sql-tests/clients/test_topics.py"));
+    let output = program.arg(broker.cluster.bootstrap_servers()).arg(certificates.path()).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+}

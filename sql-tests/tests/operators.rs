@@ -63,7 +63,21 @@ fn cases() -> Vec<(usize, String, Option<String>)> {
         over("RANGE BETWEEN INTERVAL '25' SECOND PRECEDING AND CURRENT ROW"),
         over(""),
         (2, "SELECT id, LAG(v, 2) OVER (PARTITION BY k ORDER BY ts) FROM a".into()),
-        (1, "SELECT id FROM a WHERE EXISTS (SELECT 1 FROM b WHERE b.k = a.k AND b.v = a.v AND b.s = a.s)".into()),
+        (3, "SELECT id, item, place FROM a LEFT JOIN UNNEST(CASE WHEN v > 3 THEN ARRAY[k, v] END) WITH ORDINALITY AS u (item, place) ON TRUE".into()),
+ (3, "SELECT k, item, COUNT(*) FROM (SELECT k, COLLECT(v) AS items FROM a GROUP BY k), UNNEST(items) AS u (item) GROUP BY k, item".into()),
+ (4, "SELECT k, PERCENTILE(id, 0.5, v), JSON_OBJECTAGG('n' || id VALUE v), BITMAP_BUILD_CARDINALITY_AGG(v) FROM a GROUP BY k".into()),
+ (4, "SELECT k, s, GROUPING(k), SUM(v) FROM a GROUP BY ROLLUP (k, s)".into()),
+ (4, format!("SELECT k, n, COUNT(*), MAX(total) FROM {} GROUP BY GROUPING SETS ((k), (n), ())", sums("a"))),
+ (4, format!("SELECT k, s, window_end, SUM(v) FROM {} GROUP BY window_start, window_end, CUBE (k, s)", window("HOP", "a", &[10, 40]))),
+ (5, "SELECT id, LAST_VALUE(v) OVER w, FIRST_VALUE(v) OVER w, ROW_NUMBER() OVER w, LAG(v, 3, -1) OVER w FROM a WINDOW w AS (PARTITION BY k ORDER BY ts)".into()),
+ (3, "SELECT id, LAST_VALUE(v) OVER (ORDER BY ts ROWS 1 PRECEDING), SUM(v) OVER (PARTITION BY k ORDER BY ts) FROM a".into()),
+ (3, first("k, id, rn", "a", "k", "v DESC", 3).replace("ROW_NUMBER", "RANK")),
+ (3, first("k, v, rn", &sums("a"), "k", "n DESC", 2).replace("ROW_NUMBER", "RANK")),
+ (3, first("k, v, rn", &sums("a"), "k", "n", 2).replace("ROW_NUMBER", "DENSE_RANK")),
+ (2, format!("SELECT TUMBLE_END(ts, INTERVAL '20' SECOND), SUM(id) FROM ({}) GROUP BY TUMBLE(ts, INTERVAL '20' SECOND)", first("id, ts", "a", "k, v", "ts", 1))),
+ (2, "SELECT o.k, best.id FROM (SELECT DISTINCT k FROM b) o, LATERAL (SELECT id FROM a WHERE a.k = o.k ORDER BY v DESC, id LIMIT 2) best".into()),
+ (1, "SELECT id FROM a WHERE v > (SELECT AVG(CAST(v AS DOUBLE)) FROM b)".into()),
+ (1, "SELECT id FROM a WHERE EXISTS (SELECT 1 FROM b WHERE b.k = a.k AND b.v = a.v AND b.s = a.s)".into()),
         (1, "SELECT id FROM a WHERE NOT EXISTS (SELECT 1 FROM b WHERE b.k = a.k AND b.v = a.v AND b.s = a.s)".into()),
     ];
     for join in ["JOIN", "LEFT JOIN", "FULL JOIN"] {
@@ -93,6 +107,8 @@ fn cases() -> Vec<(usize, String, Option<String>)> {
     let mut cases: Vec<_> = cases.into_iter().map(|(width, query)| (width, query, None)).collect();
     let versions = "(SELECT a.id, r.id AS version, r.ts FROM a LEFT JOIN rates r ON a.k = r.k AND r.ts <= a.ts)";
     let temporal = "SELECT a.id, r.id FROM a LEFT JOIN rates FOR SYSTEM_TIME AS OF a.ts r ON a.k = r.k";
+    let timely = "SELECT id FROM a WHERE CURRENT_WATERMARK(ts) IS NULL OR ts > CURRENT_WATERMARK(ts)";
+    cases.push((1, timely.into(), Some("SELECT id FROM a".into())));
     cases.push((2, temporal.into(), Some(first("id, version", versions, "id", "ts DESC", 1))));
     cases.push((2, "SELECT a.id, b.id FROM (SELECT *, PROCTIME() AS seen FROM a) a LEFT JOIN b FOR SYSTEM_TIME AS OF a.seen ON a.k = b.k AND a.v = b.v".into(), None));
     cases

@@ -30,6 +30,7 @@ macro_rules! files {
 files! {
     conformance / dialect,
     conformance / flink_meanings,
+    conformance / flink_scripts,
     conformance / postgres_meanings,
     conformance / rewrite,
     conformance / streaming,

@@ -17,7 +17,11 @@ use crate::{
 pub(crate) static AGGREGATES: &[AggregateDescriptor] = &[AggregateDescriptor {
     names: &["value_counts"],
     manual: &[
-        ManualEntry::new(&["percentile"], Engines::Flink, "`(number, fraction)` an exact percentile, interpolated"),
+        ManualEntry::new(
+            &["percentile"],
+            Engines::Flink,
+            "`(number, fraction[, weight])` an exact percentile, interpolated",
+        ),
         ManualEntry::new(
             &["percentile_cont"],
             Engines::Postgres,

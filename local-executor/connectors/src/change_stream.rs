@@ -1,13 +1,22 @@
 //! Change data capture: a source that yields a snapshot of a table and then its changes, from a database's log.
 
+use std::sync::Arc;
+
 use datafusion::arrow::array::RecordBatch;
+use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::common::runtime::SpawnedTask;
+use datafusion::logical_expr::Expr;
 use hopgate_formats::RowKind;
 use hopgate_types::time::{Nanos, SECOND};
 use hopgate_types::{Result, SqlError, SqlState};
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc::error::TryRecvError;
 use tokio::sync::mpsc::{Receiver, Sender, channel};
+use tokio::sync::watch;
+
+use crate::connector::Connector;
+use crate::splits::{SplitReader, lazily};
+use crate::{Chunk, ConnectorMemo, Morsels, Split};
 
 /// How far a change stream has been read. This is a stored format: a new field needs a default.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -34,6 +43,12 @@ impl ChangePosition {
         position.map_err(|error| SqlState::DataCorrupted.error(format!("a job's position cannot be read: {error}")))
     }
 
+    /// Fails for a position within a snapshot, whose other rows can no longer be had.
+    pub(crate) fn check_resumable(&self) -> Result<()> {
+        let cause = "the job's state filled its memory, and the job was then stopped, in the middle of its snapshot";
+        if self.is_in_snapshot { Err(stop(cause, ANEW)) } else { Ok(()) }
+    }
+
     pub fn is_between_transactions(&self) -> bool {
         !self.is_in_snapshot && self.given == 0
     }
@@ -57,6 +72,63 @@ pub struct ChangeBatch {
     pub batch: RecordBatch,
     pub changes: Vec<RowKind>,
     pub position: ChangePosition,
+}
+
+/// What a reader asks of a change stream.
+pub struct FollowRequest {
+    pub schema: SchemaRef,
+    /// Where to go on. With `None` the table's options say where to begin.
+    pub from: Option<ChangePosition>,
+    /// Whether the changes after the snapshot are wanted.
+    pub is_endless: bool,
+    /// Where a job keeps what its sources must remember. `None` for a reader that never resumes.
+    pub job: Option<ConnectorMemo>,
+    /// The last position that the reader will never go back from. The source may forget the changes before it.
+    pub checkpointed: watch::Receiver<Option<ChangePosition>>,
+}
+
+/// A quarter of an hour, in seconds. In every time zone, a day begins at a multiple of it.
+const QUARTER: i64 = 900;
+
+/// The quarter of an hour that a time in seconds lies in, as [`ChangePosition`] has it.
+pub(crate) fn quarter_of(seconds: i64) -> Option<i64> {
+    Some(seconds - seconds % QUARTER)
+}
+
+pub(crate) const ANEW: &str = "Drop the job, empty its table, and start it anew.";
+
+/// The error for a change stream that cannot go on.
+pub(crate) fn stop(cause: impl Into<String>, cure: impl Into<String>) -> SqlError {
+    SqlState::ObjectNotInPrerequisiteState.error(cause).with_hint(cure)
+}
+
+/// Reads a change stream's snapshot for a batch query, as one split.
+pub(crate) struct SnapshotReader(Arc<dyn Connector>);
+
+impl SnapshotReader {
+    pub(crate) fn probe(source: Arc<dyn Connector>, table: &str) -> (Vec<Split>, Arc<dyn SplitReader>) {
+        let (name, stamp) = (format!("table {table}"), uuid::Uuid::new_v4().to_string());
+        (vec![Split::whole(name.into(), stamp.into(), 100_000)], Arc::new(Self(source)))
+    }
+}
+
+impl SplitReader for SnapshotReader {
+    fn read(self: Arc<Self>, splits: Vec<Split>, schema: SchemaRef, _: &[Expr]) -> Result<Morsels> {
+        Ok(Box::new(splits.into_iter().map(move |Split { key, .. }| {
+            let (source, schema) = (self.0.clone(), schema.clone());
+            lazily(move || {
+                let mut stream = source.follow(FollowRequest {
+                    schema,
+                    from: None,
+                    is_endless: false,
+                    job: None,
+                    checkpointed: watch::channel(None).1,
+                })?;
+                let batches = std::iter::from_fn(move || stream.next(true).transpose());
+                Ok(batches.map(move |changes| Ok(Chunk::of(changes?.batch, key.clone(), 0..1))))
+            })
+        })))
+    }
 }
 
 /// The connector's end of a [`ChangeStream`].

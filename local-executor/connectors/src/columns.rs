@@ -91,6 +91,14 @@ impl ExternalColumns {
         self.all.iter().filter(|(_, own)| own == origin).map(|(field, _)| field.clone()).collect()
     }
 
+    /// Each METADATA column's key and name.
+    pub(crate) fn metadata(&self) -> Vec<(String, String)> {
+        let keyed = self.all.iter().filter_map(|(field, origin)| {
+            if let ColumnOrigin::Metadata(key) = origin { Some((key.clone(), field.name().clone())) } else { None }
+        });
+        keyed.collect()
+    }
+
     /// The partition columns, in the order of their directory levels.
     pub(crate) fn partitions(&self) -> Fields {
         let all = self.with(&ColumnOrigin::Partition);

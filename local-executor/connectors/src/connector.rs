@@ -9,7 +9,7 @@ use hopgate_tables::{Batches, Table};
 use hopgate_types::{ResolvedTable, Result, SqlError, TimeColumn};
 
 use crate::splits::SplitReader;
-use crate::{ChangePosition, ChangeStream, ConnectorMemo, Sink, SinkMode, Split, WantedVersion};
+use crate::{ChangeStream, ConnectorMemo, FollowRequest, Sink, SinkMode, Split, WantedVersion};
 
 pub(crate) fn unreadable() -> SqlError {
     SqlError::unsupported("reading a table whose connector is only a sink")
@@ -45,8 +45,13 @@ pub(crate) trait Connector: Send + Sync {
     }
 
     /// Streams a snapshot and then the changes. It is only for a connector with `is_change_stream`.
-    fn follow(self: Arc<Self>, _: SchemaRef, _from: Option<ChangePosition>, _is_endless: bool) -> Result<ChangeStream> {
+    fn follow(self: Arc<Self>, _: FollowRequest) -> Result<ChangeStream> {
         Err(SqlError::internal("a table has no change stream"))
+    }
+
+    /// Frees whatever the source keeps for a job that has been dropped. It blocks.
+    fn release(&self, _job: &ConnectorMemo) -> Result<()> {
+        Ok(())
     }
 
     /// Fails if rows may vanish without a probe showing it, as in a compacted topic. It blocks.
@@ -66,7 +71,7 @@ pub(crate) struct Capabilities {
     pub(crate) is_log: bool,
     /// How often a projection looks for new rows.
     pub(crate) interval: Duration,
-    /// A split of a log that has been idle for this long no longer holds the watermark back.
+    /// The table's own value for `table.exec.source.idle-timeout`.
     pub(crate) idle_timeout: Option<Duration>,
     /// A fingerprint of the settings that decide which rows the same bytes decode to.
     pub(crate) decoding_fingerprint: String,
@@ -83,6 +88,8 @@ pub(crate) struct Capabilities {
     pub(crate) removes_rows: bool,
     /// Whether rows may retract earlier ones.
     pub(crate) is_changelog: bool,
+    /// Whether a change replaces or deletes the row of its PRIMARY KEY, without saying what that row was.
+    pub(crate) is_upsert: bool,
     pub(crate) is_change_stream: bool,
     /// Whether the same split may yield its rows in another order.
     pub(crate) is_unordered: bool,
@@ -92,6 +99,7 @@ pub(crate) struct Capabilities {
     /// The changes that the sink accepts, or `None` if the table cannot be written.
     pub(crate) takes: Option<SinkMode>,
     pub(crate) record_columns: Vec<String>,
+    pub(crate) tuning_options: Vec<String>,
     pub(crate) slot_group: Option<String>,
     pub(crate) zipper: Option<Arc<Table>>,
     /// Whether another process can read the same rows, given the same options.

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use datafusion::arrow::datatypes::SchemaRef;
 use hopgate_exec::spawn_blocking;
 use hopgate_formats::{CONNECTOR, OptionReader};
 use hopgate_tables::Table;
@@ -14,7 +13,9 @@ use parking_lot::RwLock;
 use crate::columns::{ColumnOrigin, ExternalColumns};
 use crate::connector::{Capabilities, Connector, unreadable, unwritable};
 use crate::registry::{ConnectorRequest, connect};
-use crate::{ChangePosition, ChangeStream, ConnectorMemo, Sink, SinkMode, SourceSnapshot, WantedVersion};
+use crate::{
+    ChangePosition, ChangeStream, ConnectorMemo, FollowRequest, Sink, SinkMode, SourceSnapshot, WantedVersion,
+};
 
 /// Where a table's rows are.
 #[derive(Debug, Clone)]
@@ -36,18 +37,24 @@ impl ExternalTable {
     /// Checks a table's options. Nothing is read yet.
     pub fn new(definition: &ResolvedTable) -> Result<Self> {
         let name = definition.options.get(CONNECTOR).map_or("", String::as_str);
-        let (given, columns) = (OptionReader::new(name, &definition.options), ExternalColumns::new(definition));
+        let (options, tuning_options) = crate::tuning::set_aside(name, &definition.options);
+        let (given, columns) = (OptionReader::new(name, &options), ExternalColumns::new(definition));
         let record_columns = columns.with(&ColumnOrigin::Record).iter().map(|it| it.name().clone()).collect();
         let (connector, capabilities) =
             connect(name, ConnectorRequest { options: &given, columns, table: definition })?;
         let slot_group = given.get("slot-group").map(|name| name.replace(char::is_control, " "));
+        let idle_timeout = given.duration("scan.watermark.idle-timeout")?;
         let stays = |(key, value): (&String, &String)| {
             key.ends_with("ignore-parse-errors") || shown_option(key, value) != *value
         };
         let is_portable = capabilities.can_be_portable && !definition.options.iter().any(stays);
         let portable = is_portable.then(|| Arc::new(definition.clone()));
         given.finish().map(|()| {
-            Self::with(connector, Capabilities { slot_group, portable, record_columns, ..capabilities }, definition)
+            Self::with(
+                connector,
+                Capabilities { idle_timeout, slot_group, portable, record_columns, tuning_options, ..capabilities },
+                definition,
+            )
         })
     }
 
@@ -63,6 +70,11 @@ impl ExternalTable {
     /// The columns that come from its records.
     pub fn record_columns(&self) -> Vec<String> {
         self.0.read().1.record_columns.clone()
+    }
+
+    /// The options that it was given and that only tune Flink's own runtime.
+    pub fn tuning_options(&self) -> Vec<String> {
+        self.0.read().1.tuning_options.clone()
     }
 
     pub fn become_like(&self, other: &Self) {
@@ -99,15 +111,25 @@ impl ExternalTable {
         self.0.read().1.is_changelog
     }
 
+    /// Whether a change replaces or deletes the row of its PRIMARY KEY, without saying what that row was.
+    pub fn is_upsert(&self) -> bool {
+        self.0.read().1.is_upsert
+    }
+
     /// Whether a job reads it by [`Self::follow`], and not by source snapshots.
     pub fn is_change_stream(&self) -> bool {
         self.0.read().1.is_change_stream
     }
 
-    /// Opens the change stream at `from`, or else where the options say. Unless `is_endless`, it ends after the
-    /// snapshot.
-    pub fn follow(&self, schema: SchemaRef, from: Option<ChangePosition>, is_endless: bool) -> Result<ChangeStream> {
-        self.connector().0.follow(schema, from, is_endless)
+    pub fn follow(&self, request: FollowRequest) -> Result<ChangeStream> {
+        request.from.iter().try_for_each(ChangePosition::check_resumable)?;
+        self.connector().0.follow(request)
+    }
+
+    /// Frees whatever the source keeps for a job that has been dropped.
+    pub async fn release(&self, job: ConnectorMemo) -> Result<()> {
+        let connector = self.connector().0;
+        spawn_blocking(move || connector.release(&job)).await
     }
 
     /// Whether a job follows it for ever.
@@ -128,6 +150,10 @@ impl ExternalTable {
     /// Whether a split that vanishes means that its rows were deleted.
     pub fn removes_rows(&self) -> bool {
         self.0.read().1.removes_rows
+    }
+
+    pub fn idle_timeout(&self) -> Option<Duration> {
+        self.0.read().1.idle_timeout
     }
 
     pub fn is_unordered(&self) -> bool {

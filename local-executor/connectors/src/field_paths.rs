@@ -83,7 +83,11 @@ impl FieldPaths {
 
     /// Adds the paths that an expression uses.
     pub fn with(self, expr: Option<&Expr>) -> Self {
-        Self(self.0.zip(Self::of_expressions(expr).0).map(|(own, more)| &own | &more))
+        self.union(Self::of_expressions(expr))
+    }
+
+    pub fn union(self, other: Self) -> Self {
+        Self(self.0.zip(other.0).map(|(own, more)| &own | &more))
     }
 
     /// The columns without the fields that are not used. A ROW keeps at least one, which tells whether it is NULL.

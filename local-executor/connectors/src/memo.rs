@@ -1,5 +1,5 @@
-//! A connector's one-time decisions about a table, such as its start offsets. They are stored in the warehouse, where
-//! every process finds them.
+//! A connector's one-time decisions about a table or a job, such as start offsets. They are stored in the warehouse,
+//! where every process finds them.
 
 use hopgate_tables::io::Location;
 use hopgate_types::time::{SECOND, trusted_now};
@@ -11,15 +11,24 @@ use uuid::Uuid;
 #[derive(Debug, Clone)]
 pub struct ConnectorMemo {
     directory: Location,
-    table: Uuid,
+    owner: Uuid,
 }
 
 impl ConnectorMemo {
     /// Where in the warehouse they are.
     pub const DIRECTORY: &str = "_hopgate.memos";
 
-    pub fn new(warehouse: &Location, table: Uuid) -> Self {
-        Self { directory: warehouse.join(Self::DIRECTORY), table }
+    pub fn new(warehouse: &Location, owner: Uuid) -> Self {
+        Self { directory: warehouse.join(Self::DIRECTORY), owner }
+    }
+
+    fn file_for(&self, question: &str) -> String {
+        format!("{}.{:x}", self.owner, xxhash_rust::xxh3::xxh3_64(question.as_bytes()))
+    }
+
+    /// Whether an answer to `question` is stored. It blocks.
+    pub(crate) fn is_settled(&self, question: &str) -> Result<bool> {
+        self.directory.join(&self.file_for(question)).exists()
     }
 
     /// The stored answer to `question`. If there is none, `ask` is called, and the first process to store one wins. It
@@ -29,7 +38,7 @@ impl ConnectorMemo {
         question: &str,
         ask: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
-        let name = format!("{}.{:x}", self.table, xxhash_rust::xxh3::xxh3_64(question.as_bytes()));
+        let name = self.file_for(question);
         let damaged =
             |error| SqlState::DataCorrupted.error(format!("{} is damaged: {error}", self.directory.join(&name)));
         let text = match self.directory.join(&name).read()? {
@@ -44,7 +53,7 @@ impl ConnectorMemo {
         serde_json::from_slice(&text).map_err(damaged)
     }
 
-    /// Removes the memos of tables that no longer exist, once those memos are an hour old. It blocks.
+    /// Removes the memos of objects that no longer exist, once those memos are an hour old. It blocks.
     pub fn sweep(warehouse: &Location, exists: impl Fn(Uuid) -> bool) -> Result<()> {
         let directory = warehouse.join(Self::DIRECTORY);
         // On disk, the directory is there only once it is needed.

@@ -22,13 +22,14 @@ const REGISTRY: &[(&[&str], Connect)] = &[
     (&["blackhole"], |it| crate::print::connect(it.options, false)),
     (&["datagen"], |it| crate::datagen::connect(it.options, &it.columns)),
     (&["delta"], |it| crate::delta::connect(it.options, it.columns)),
-    (&["filesystem"], |it| crate::files::connect(it.options, it.columns)),
+    (&["filesystem"], |it| crate::files::connect(it.options, it.columns, &it.table.primary_key)),
     (&["hudi"], connect_hudi),
     (&["jdbc"], |it| crate::jdbc::connect(it.options, &it.columns)),
-    (&["kafka", "bsql-kafka"], |it| crate::kafka::connect(it.options, it.columns, &it.table.primary_key)),
+    (&["kafka", "bsql-kafka"], |it| crate::kafka::connect(it.options, it.columns, &it.table.primary_key, false)),
     (&["mysql-cdc"], |it| crate::mysql_cdc::connect(it.options, &it.columns)),
+    (&["postgres-cdc"], |it| crate::postgres_cdc::connect(it.options, &it.columns)),
     (&["print", "bsql-log"], |it| crate::print::connect(it.options, true)),
-    (&["upsert-kafka"], |it| crate::kafka::connect_upserts(it.options, &it.columns, &it.table.primary_key)),
+    (&["upsert-kafka"], |it| crate::kafka::connect(it.options, it.columns, &it.table.primary_key, true)),
 ];
 
 /// Checks a table's options. Nothing is read yet.

@@ -10,8 +10,10 @@ pub enum SinkMode {
     Inserts,
     /// The last row for each PRIMARY KEY, or its deletion.
     Upserts,
-    /// Any changelog, with no promise about how it is applied.
+    /// Any changelog, in its order.
     Changes,
+    /// Any changelog, with no promise: rows are written at once, and again after a restart.
+    Unchecked,
 }
 
 /// Writes one commit's rows to an external table. Its methods block.

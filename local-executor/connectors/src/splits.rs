@@ -245,7 +245,7 @@ impl SourceSnapshot {
     }
 
     pub fn idle_timeout(&self) -> Option<Duration> {
-        self.capabilities.idle_timeout
+        self.capabilities.idle_timeout.filter(|it| !it.is_zero())
     }
 }
 

@@ -93,6 +93,7 @@ pub fn conform(array: &ArrayRef, to: &DataType) -> Result<ArrayRef> {
                 type_name(to)
             )));
         }
+        (DataType::FixedSizeBinary(_), DataType::Binary) => cast(array, to)?,
         (DataType::Dictionary(_, values), _) => conform(&cast(array, values)?, to)?,
         _ => convert_array(array, to, &Zone::default())?,
     })

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use datafusion::arrow::array::RecordBatch;
-use datafusion::arrow::datatypes::Fields;
+use datafusion::arrow::datatypes::{FieldRef, Fields};
 use hopgate_types::{Result, SqlError};
 
 use crate::{OptionReader, RowKind};
@@ -16,6 +16,16 @@ pub struct FormatRequest<'a> {
     /// The columns that a record holds.
     pub columns: Fields,
     pub primary_key: &'a [String],
+}
+
+impl FormatRequest<'_> {
+    /// The columns, of which those of the primary key are NOT NULL.
+    pub(crate) fn keyed_columns(&self) -> Fields {
+        let required = |field: &FieldRef| {
+            field.as_ref().clone().with_nullable(field.is_nullable() && !self.primary_key.contains(field.name()))
+        };
+        self.columns.iter().map(required).collect()
+    }
 }
 
 /// A format with one table's options and columns. A record is a message of a topic, or a line of a file.
@@ -37,6 +47,17 @@ pub trait Format: Send + Sync {
 
     /// Whether records describe changes to rows.
     fn is_changelog(&self) -> bool {
+        false
+    }
+
+    /// The rows that [`Self::encode`] takes for some changes. Only a changelog format needs other rows than those
+    /// given.
+    fn envelop(&self, rows: RecordBatch, _changes: Option<&[RowKind]>) -> Result<RecordBatch> {
+        Ok(rows)
+    }
+
+    /// Whether a record is one bare value. An empty record is then a value too, and an absent one is NULL.
+    fn is_bare_value(&self) -> bool {
         false
     }
 

@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::time::Duration;
 
+use encoding_rs::Encoding;
 use hopgate_tables::io::Location;
 use hopgate_types::time::parse_duration;
 use hopgate_types::{OptionMap, Result, SqlError, SqlState, check_options, parse_bool};
@@ -54,6 +55,15 @@ impl<'a> OptionReader<'a> {
             value.trim().parse().map_err(|_| invalid(format!("the option \"{key}\" must be a whole number")))
         };
         self.get(key).map(parse).transpose()
+    }
+
+    /// The character set that an option names. `None` is UTF-8.
+    pub fn charset(&self, key: &str) -> Result<Option<&'static Encoding>> {
+        let find = |label: &str| {
+            Encoding::for_label_no_replacement(label.as_bytes())
+                .ok_or_else(|| invalid(format!("unknown charset \"{label}\"")))
+        };
+        Ok(self.get(key).map(find).transpose()?.filter(|charset| *charset != encoding_rs::UTF_8))
     }
 
     pub fn choice<T: Copy>(&self, key: &str, choices: &[(&str, T)]) -> Result<Option<T>> {

@@ -10,10 +10,14 @@ use crate::{Format, FormatRequest, OptionReader};
 type OpenFormat = fn(FormatRequest<'_>) -> Result<Arc<dyn Format>>;
 
 const REGISTRY: &[(&str, OpenFormat)] = &[
+    ("avro", crate::avro::open),
+    ("avro-confluent", crate::avro::open_confluent),
     ("canal-json", crate::envelopes::open_canal),
     ("csv", crate::csv::open),
+    ("debezium-avro-confluent", crate::avro::open_debezium),
     ("debezium-json", crate::envelopes::open_debezium),
     ("json", crate::json::open),
+    ("raw", crate::raw::open),
 ];
 
 pub fn unsupported_format(name: &str) -> SqlError {

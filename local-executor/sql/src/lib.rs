@@ -16,14 +16,16 @@ mod window;
 pub use codec::PlanCodec;
 pub use functions::{
     BuiltIn, Revisions, UserFunction, built_in_functions, is_processing_time, is_total_arithmetic, revisions_in,
+    watermark_of,
 };
 pub use parse::{
     AccessChange, CatalogQuery, ColumnDefault, ColumnDefinition, ColumnKind, ColumnTraits, DdlStatement, ExplainMode,
-    FunctionDefinition, Grantable, Hints, Inspection, JobChange, LikeMode, Merge, MergeAction, MergeClause, NewTable,
-    ObjectKind, OnConflict, OptionChanges, Parsed, PartitionSpec, Privilege, ProjectionChange, Query, QueryFingerprint,
-    QueryTemplate, RETURNED_ROWS, ReferenceChange, RoleOption, Show, Spelling, Statement, TableChange, TableDefinition,
-    TableFromQuery, TableLike, WRITE_TARGET, WRITES_ROW, WatermarkDefinition, Write, WriteKind, expression_texts,
-    folded, parse, parse_identifiers, parse_name, parse_query, rewrite_references, room_to_parse, upgrade_format_1,
+    FunctionDefinition, Grantable, Hints, Inspection, JobChange, LikeMode, MaterializedChange, MaterializedTable,
+    Merge, MergeAction, MergeClause, NewTable, ObjectKind, OnConflict, OptionChanges, Parsed, PartitionSpec, Privilege,
+    ProjectionChange, Query, QueryFingerprint, QueryTemplate, RETURNED_ROWS, ReferenceChange, RoleOption, Show,
+    Spelling, Statement, TableChange, TableDefinition, TableFromQuery, TableHint, TableLike, WRITE_TARGET, WRITES_ROW,
+    WatermarkDefinition, Write, WriteKind, expression_texts, folded, masked, parse, parse_identifiers, parse_name,
+    parse_query, rewrite_references, room_to_parse, upgrade_format_1,
 };
 pub use plan::{AsOfJoin, Planner, Relations, assign, counting, depends_on_zone, is_repeatable};
 pub use rules::{
@@ -31,5 +33,5 @@ pub use rules::{
     clock_under, impossible_windows, is_barrier, narrow_windows, optimize, reuse_functions, settle_types, steadiness,
     time_under,
 };
-pub use settings::{Consistency, Materialization, RuntimeMode, Settings};
+pub use settings::{Consistency, Materialization, RuntimeMode, Settings, is_tuning_setting};
 pub use window::SessionWindow;

@@ -126,7 +126,7 @@ impl BackupCut {
                 archive.add_bytes(&format!("{directory}/state-{number}"), &part)?;
             }
             state
-                .outbox
+                .outboxes
                 .into_iter()
                 .try_for_each(|(name, file)| archive.add_file(&format!("{directory}/{name}"), file))?;
         }

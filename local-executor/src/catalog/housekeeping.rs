@@ -160,7 +160,7 @@ fn pins_elsewhere(engine: &Engine, objects: &OpenCatalog, id: Uuid, table: &Arc<
         ObjectBody::Projection(_) => {
             objects.projection(object.id).is_none_or(|it| !it.has_position()).then(Version::default)
         }
-        ObjectBody::Job(job) if job.table != id => member.pins_of(object.id).map_or(Some(Version::default()), |pins| {
+        ObjectBody::Job(job) if !job.writes(id) => member.pins_of(object.id).map_or(Some(Version::default()), |pins| {
             pins.into_iter().filter(|it| it.0 == id.to_string()).map(|it| it.1).min()
         }),
         _ => None,

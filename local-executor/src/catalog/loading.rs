@@ -5,13 +5,14 @@ use std::sync::Arc;
 
 use datafusion::logical_expr::LogicalPlan;
 use futures::StreamExt;
+use hopgate_connectors::ConnectorMemo;
 use hopgate_manager::{Catalog, CatalogObject, JobRecord, ObjectBody, ProjectionRecord};
 use hopgate_projections::{Projection, ProjectionDefinition};
 use hopgate_sql::{Settings, parse_query};
 use hopgate_streaming::{Job, StateLocation};
 use hopgate_tables::{CachePolicy, Table};
-use hopgate_types::Result;
 use hopgate_types::time::Zone;
+use hopgate_types::{Result, SqlError};
 use uuid::Uuid;
 
 use super::objects::{OpenCatalog, OpenObject, desired_state_of, dialect_of, kind_of, name_of};
@@ -64,13 +65,15 @@ impl Engine {
     }
 
     pub(crate) fn new_job(&self, id: Uuid, record: &JobRecord) -> Arc<Job> {
+        let memo = ConnectorMemo::new(&self.warehouse, id);
         let home = if record.is_remote {
             StateLocation {
                 directory: self.scratch_directory().join(&record.directory),
                 remote: Some(self.warehouse.join(&record.directory)),
+                memo,
             }
         } else {
-            StateLocation { directory: self.config.data_dir.join(&record.directory), remote: None }
+            StateLocation { directory: self.config.data_dir.join(&record.directory), remote: None, memo }
         };
         Job::new(id, home, self.streaming.clone())
     }
@@ -128,22 +131,14 @@ impl OpenCatalog {
             async move { engine.shared(opening.await?, matches!(object.body, ObjectBody::Table(_))).await }
         };
         match &object.body {
-            ObjectBody::View(view) => parse_query(&view.sql).map(OpenObject::View),
-            ObjectBody::Job(record) => Ok(OpenObject::Job(engine.new_job(object.id, record))),
-            ObjectBody::Function(record) => RelationScope::unchecked(engine, self)
-                .compile(object, record, &Settings::default())
-                .map(OpenObject::Function),
-            ObjectBody::Table(record) => {
+            ObjectBody::Table(record) if let Some(location) = &record.location => {
                 let (mut table, layout) = OpenTable::check(definition_of(record))?;
-                table.keep_memo(&engine.warehouse, object.id);
-                if let Some((location, layout)) = record.location.as_ref().zip(layout) {
-                    let files = open(location, layout, table.cache_policy()).await?;
-                    if let Some(text) = &record.prepared_commit {
-                        files.complete(text).await?;
-                    }
-                    table.attach(files)?;
+                let layout = layout.ok_or_else(|| SqlError::internal("a table has both files and a connector"))?;
+                let files = open(location, layout, table.cache_policy()).await?;
+                if let Some(text) = &record.prepared_commit {
+                    files.complete(text).await?;
                 }
-                Ok(OpenObject::Table(Arc::new(table)))
+                table.attach(files).map(|()| OpenObject::Table(Arc::new(table)))
             }
             ObjectBody::Projection(record) => {
                 let definition = self.definition(engine, object, record)?;
@@ -158,6 +153,23 @@ impl OpenCatalog {
                     engine.remote_runner(),
                 )?))
             }
+            _ => self.open_without_files(engine, object),
+        }
+    }
+
+    pub(super) fn open_without_files(&self, engine: &Engine, object: &CatalogObject) -> Result<OpenObject> {
+        match &object.body {
+            ObjectBody::View(view) => parse_query(&view.sql).map(OpenObject::View),
+            ObjectBody::Job(record) => Ok(OpenObject::Job(engine.new_job(object.id, record))),
+            ObjectBody::Function(record) => RelationScope::unchecked(engine, self)
+                .compile(object, record, &Settings::default())
+                .map(OpenObject::Function),
+            ObjectBody::Table(record) => {
+                let (table, _) = OpenTable::check(definition_of(record))?;
+                table.keep_memo(&engine.warehouse, object.id);
+                Ok(OpenObject::Table(Arc::new(table)))
+            }
+            ObjectBody::Projection(_) => Err(SqlError::internal("a projection was opened without its files")),
         }
     }
 

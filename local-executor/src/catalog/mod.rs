@@ -3,6 +3,7 @@
 //! Start at `OpenCatalog` in `objects`, which `loading` builds. `show` and `inspect` describe objects to users, and
 //! `housekeeping` compacts and vacuums tables.
 
+mod hinted;
 mod housekeeping;
 mod inspect;
 mod loading;
@@ -12,6 +13,7 @@ mod show;
 mod table_records;
 mod temporaries;
 
+pub(crate) use hinted::hinted_id;
 pub(crate) use housekeeping::{resume_clock, run, sweep};
 pub(crate) use inspect::no_rows;
 pub(crate) use objects::{OpenCatalog, OpenObject, desired_state_of, dialect_of, function_of, kind_of, name_of};

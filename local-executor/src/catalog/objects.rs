@@ -138,6 +138,11 @@ impl OpenCatalog {
         })
     }
 
+    /// The job of a materialized table that is no projection.
+    pub(crate) fn job_filling(&self, table: &CatalogObject) -> Option<(&Arc<CatalogObject>, &JobRecord, &Arc<Job>)> {
+        table.body.declaration().and_then(|_| self.jobs().find(|(_, job, _)| job.writes(table.id)))
+    }
+
     pub(crate) fn storage(&self, table: Uuid) -> Result<&Storage> {
         self.table(table)
             .and_then(|table| table.storage.as_ref())

@@ -88,7 +88,9 @@ impl OpenTable {
     /// Validates a definition. For a managed table it also returns the layout, and the caller attaches the storage.
     pub(crate) fn check(mut definition: TableDefinition) -> Result<(Self, Option<Arc<TableLayout>>)> {
         let is_managed = !definition.options.contains_key(CONNECTOR);
-        for column in definition.columns.iter_mut().filter(|it| is_managed && definition.primary_key.contains(&it.name))
+        let refuses_null_keys = is_managed && !definition.is_materialized;
+        for column in
+            definition.columns.iter_mut().filter(|it| refuses_null_keys && definition.primary_key.contains(&it.name))
         {
             if let ColumnKind::Stored { nullable, .. } = &mut column.kind {
                 *nullable = false;

@@ -5,6 +5,7 @@ use datafusion::arrow::datatypes::DataType::{Boolean, Utf8};
 use hopgate_formats::CONNECTOR;
 use hopgate_manager::{CatalogObject, ObjectBody};
 use hopgate_pg_catalog::is_catalog;
+use hopgate_sql::ColumnDefinition;
 use hopgate_sql::{ColumnDefault, ColumnKind, ObjectKind, Privilege, Show, TableDefinition, built_in_functions};
 use hopgate_types::{OptionMap, PartialName, Result, portable_name, quote, shown_option, type_name, without_marks};
 
@@ -23,6 +24,10 @@ fn seen<'a>(access: &RoleAccess<'a>, object: &'a CatalogObject) -> Result<&'a Ca
     if access.sees(object) { Ok(object) } else { access.check(Privilege::Select, object).map(|()| object) }
 }
 
+fn metadata_clause(key: &str, column: &ColumnDefinition) -> String {
+    format!("METADATA FROM '{}'{}", key.replace('\'', "''"), if column.traits.is_persisted { "" } else { " VIRTUAL" })
+}
+
 /// The statement that would recreate the object, with secrets masked.
 fn creation(object: &CatalogObject) -> String {
     let name = format!("{}.{}", quote(&object.schema), quote(&object.name));
@@ -37,9 +42,12 @@ fn creation(object: &CatalogObject) -> String {
         }
     };
     let table = match &object.body {
+        body if let Some(declaration) = body.declaration() => {
+            return format!("CREATE MATERIALIZED TABLE {name} {declaration}");
+        }
         ObjectBody::View(view) => return format!("CREATE VIEW {name} AS\n{}", view.sql),
         ObjectBody::Projection(it) => return format!("CREATE PROJECTION {name}{} AS\n{}", with(&it.options), it.sql),
-        ObjectBody::Job(job) => return job.sql.clone(),
+        ObjectBody::Job(job) => return hopgate_sql::masked(&job.statement()),
         ObjectBody::Function(it) => {
             let parameters: Vec<_> = it
                 .parameters
@@ -60,8 +68,12 @@ fn creation(object: &CatalogObject) -> String {
     let columns = table.columns.iter().map(|column| match &column.kind {
         ColumnKind::Stored { data_type, nullable, metadata } => {
             let origin =
-                metadata.as_deref().map(|key| format!(" METADATA FROM {} VIRTUAL", literal(key))).unwrap_or_default();
-            let declared = format!("{} {}", quote(&column.name), portable_name(data_type));
+                metadata.as_deref().map(|key| format!(" {}", metadata_clause(key, column))).unwrap_or_default();
+            let data_type = match (column.traits.digits, data_type.split_once('(')) {
+                (Some((digits, _)), Some((name, _))) => format!("{name}({digits})"),
+                _ => data_type.clone(),
+            };
+            let declared = format!("{} {}", quote(&column.name), portable_name(&data_type));
             // The original case of names matters only with a connector, which shows them to other programs.
             let spellings = if table.options.contains_key(CONNECTOR) { &column.spellings[..] } else { &[] };
             let default = match &column.traits.default {
@@ -126,6 +138,12 @@ impl Session {
                     .filter(|object| object.schema == self.settings.schema() && kind_of(object) == *kind);
                 list(&format!("{kind} name"), &own.map(|object| object.name.as_str()).collect::<Vec<_>>())
             }
+            Show::MaterializedTables => {
+                let own = access
+                    .visible()
+                    .filter(|it| it.schema == self.settings.schema() && it.body.declaration().is_some());
+                list("materialized table name", &own.map(|object| object.name.as_str()).collect::<Vec<_>>())
+            }
             Show::Columns(given) => {
                 let name = access.locate(given, &self.settings, |_| true);
                 if name.schema == system_tables::SCHEMA || is_catalog(given) {
@@ -136,7 +154,11 @@ impl Session {
                 self.columns(&objects, &name.into(), definition.as_ref())
             }
             Show::Create(kind, name) => {
-                list("result", &[&creation(seen(&access, access.find(name, &self.settings, Some(*kind))?)?)])
+                let object = seen(&access, access.find(name, &self.settings, *kind)?)?;
+                if kind.is_none() {
+                    crate::ddl::check_materialized(object)?;
+                }
+                list("result", &[&creation(object)])
             }
         }
     }
@@ -148,10 +170,11 @@ impl Session {
         definition: Option<&TableDefinition>,
     ) -> Result<RecordBatch> {
         let plan = RelationScope::unchecked(&self.engine, objects).relation(name, &self.settings)?;
-        let computed = |name: &str| match &definition?.columns.iter().find(|column| column.name == name)?.kind {
-            ColumnKind::Computed { expression, .. } => Some(format!("AS {expression}")),
-            ColumnKind::Stored { metadata, .. } => {
-                metadata.as_ref().map(|key| format!("METADATA FROM '{key}' VIRTUAL"))
+        let computed = |name: &str| {
+            let column = definition?.columns.iter().find(|column| column.name == name)?;
+            match &column.kind {
+                ColumnKind::Computed { expression, .. } => Some(format!("AS {expression}")),
+                ColumnKind::Stored { metadata, .. } => metadata.as_ref().map(|key| metadata_clause(key, column)),
             }
         };
         let watermark =

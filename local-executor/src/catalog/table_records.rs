@@ -9,19 +9,23 @@ pub(crate) fn table_record(object: &CatalogObject) -> Option<&TableRecord> {
     if let ObjectBody::Table(record) = &object.body { Some(record) } else { None }
 }
 
-fn traits_of(ColumnTraitsRecord { shown_name, default, identity, is_required }: ColumnTraitsRecord) -> ColumnTraits {
+fn traits_of(
+    ColumnTraitsRecord { shown_name, default, identity, is_required, is_persisted, digits }: ColumnTraitsRecord,
+) -> ColumnTraits {
     let default = default.map(|(sql, dialect)| ColumnDefault::Expression { sql, dialect: dialect_of(&dialect) });
     let identity = identity.map(|(start, step, is_always)| ColumnDefault::Identity { start, step, is_always });
-    ColumnTraits { shown_name, default: default.or(identity), is_required }
+    ColumnTraits { shown_name, default: default.or(identity), is_required, is_persisted, digits }
 }
 
-fn traits_record(ColumnTraits { shown_name, default, is_required }: ColumnTraits) -> ColumnTraitsRecord {
+fn traits_record(
+    ColumnTraits { shown_name, default, is_required, is_persisted, digits }: ColumnTraits,
+) -> ColumnTraitsRecord {
     let (default, identity) = match default {
         Some(ColumnDefault::Expression { sql, dialect }) => (Some((sql, dialect.name().into())), None),
         Some(ColumnDefault::Identity { start, step, is_always }) => (None, Some((start, step, is_always))),
         None => (None, None),
     };
-    ColumnTraitsRecord { shown_name, default, identity, is_required }
+    ColumnTraitsRecord { shown_name, default, identity, is_required, is_persisted, digits }
 }
 
 pub(crate) fn definition_of(record: &TableRecord) -> TableDefinition {
@@ -52,6 +56,7 @@ pub(crate) fn definition_of(record: &TableRecord) -> TableDefinition {
         dropped_columns: record.dropped_columns.clone(),
         partitioned_by: record.partitioned_by.clone(),
         options: record.options.clone(),
+        is_materialized: record.declaration.is_some(),
     }
 }
 

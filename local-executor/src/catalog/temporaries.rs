@@ -8,6 +8,7 @@ use uuid::Uuid;
 
 use super::objects::{OpenCatalog, OpenObject, name_of};
 use super::table_records::definition_of;
+use crate::Engine;
 
 pub(crate) fn is_temporary(object: &CatalogObject) -> bool {
     object.schema == Name::TEMPORARY_SCHEMA
@@ -35,6 +36,25 @@ fn is_compatible(old: &CatalogObject, new: &CatalogObject) -> bool {
             (ObjectBody::View(old), ObjectBody::View(new)) => old.sql == new.sql,
             _ => true,
         }
+}
+
+impl OpenCatalog {
+    /// The catalog as a job sees it: with its own copies of temporary objects, and with no others.
+    pub(crate) fn with_only_temporaries(&self, engine: &Engine, copies: &[CatalogObject]) -> Self {
+        let mut objects = self.clone();
+        let others = self.catalog.objects().filter(|it| is_temporary(it)).map(|it| Edit::Remove(it.clone()));
+        others
+            .chain(copies.iter().map(|it| Edit::Put(Arc::new(it.clone()))))
+            .for_each(|edit| Arc::make_mut(&mut objects.catalog).apply(edit));
+        // A function is opened after those that it calls, whose reads are among its own.
+        let mut copies: Vec<_> = copies.iter().collect();
+        copies.sort_by_key(|it| it.reads.len());
+        for copy in copies {
+            let opened = objects.open_without_files(engine, copy);
+            objects.opened.insert(copy.id, opened);
+        }
+        objects
+    }
 }
 
 impl Temporaries {

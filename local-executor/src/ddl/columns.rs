@@ -63,7 +63,9 @@ impl TableEdit<'_> {
 
     /// The jobs that write the table, each with the columns that it gives values for.
     fn writers(&self) -> impl Iterator<Item = (&Arc<CatalogObject>, &Vec<String>)> {
-        self.before.jobs().filter(|it| it.1.table == self.object.id).map(|(job, record, _)| (job, &record.columns))
+        self.before.jobs().flat_map(|(job, record, _)| {
+            record.inserts().filter(|it| it.table == self.object.id).map(move |it| (job, &it.columns))
+        })
     }
 
     /// A job goes on with the columns that it was planned for, so it would not follow a new rule for them.
@@ -206,7 +208,12 @@ impl CatalogChange {
         for (job, _) in edit.writers() {
             let mut job = CatalogObject::clone(job);
             if let ObjectBody::Job(record) = &mut job.body {
-                record.columns.iter_mut().filter(|it| *it == from).for_each(|it| it.clone_from(&to));
+                record
+                    .inserts_mut()
+                    .filter(|it| it.table == edit.object.id)
+                    .flat_map(|it| &mut it.columns)
+                    .filter(|it| *it == from)
+                    .for_each(|it| it.clone_from(&to));
             }
             self.restate(job)?;
         }

@@ -76,17 +76,20 @@ impl QueryOutline {
 
 /// The parts of a record that refer to other objects: its SQL, its widths, and the settings that its names are found
 /// under.
-pub(super) fn references_of(body: &mut ObjectBody) -> Result<Option<(&mut String, &mut Widths, Settings)>> {
+pub(super) fn references_of(body: &mut ObjectBody) -> Result<Option<(Vec<&mut String>, &mut Widths, Settings)>> {
     let on_path = |first: &str, others: &[String]| Settings::default().of_definition(first, others, Dialect::Postgres);
     Ok(match body {
-        ObjectBody::View(it) => Some((&mut it.sql, &mut it.widths, on_path(&it.default_schema, &it.other_schemas))),
+        ObjectBody::View(it) => {
+            Some((vec![&mut it.sql], &mut it.widths, on_path(&it.default_schema, &it.other_schemas)))
+        }
         ObjectBody::Projection(it) => {
-            Some((&mut it.sql, &mut it.widths, on_path(&it.default_schema, &it.other_schemas)))
+            Some((vec![&mut it.sql], &mut it.widths, on_path(&it.default_schema, &it.other_schemas)))
         }
         ObjectBody::Job(it) => {
             let mut settings = Settings::default();
             it.settings.get("search_path").into_iter().try_for_each(|path| settings.set("search_path", path))?;
-            Some((&mut it.sql, &mut it.widths, settings))
+            let inserts = [&mut it.first_insert].into_iter().chain(&mut it.other_inserts);
+            Some((inserts.map(|it| &mut it.sql).collect(), &mut it.widths, settings))
         }
         ObjectBody::Table(_) | ObjectBody::Function(_) => None,
     })
@@ -121,7 +124,7 @@ impl CatalogChange {
         let access = RoleAccess::new(before, Role::ADMIN);
         for old in self.objects.catalog.dependents([subject.id]) {
             let mut new = CatalogObject::clone(&old);
-            let Some((sql, widths, settings)) = references_of(&mut new.body)? else { continue };
+            let Some((statements, widths, settings)) = references_of(&mut new.body)? else { continue };
             let is_meant = |name: &PartialName| {
                 access.locate(name, &settings, |it| old.reads.contains(&it.id)) == name_of(subject)
             };
@@ -134,8 +137,10 @@ impl CatalogChange {
                         .filter(|_| matches!(change, ReferenceChange::DroppedColumn(_)))
                         .into_iter()
                         .for_each(|it| *it -= 1);
-                    *sql = rewrite_references(sql, is_meant, change)
-                        .map_err(|error| error.within(format_args!("{} \"{}\"", kind_of(&old), name_of(&old))))?;
+                    for sql in statements {
+                        *sql = rewrite_references(sql, is_meant, change)
+                            .map_err(|error| error.within(format_args!("{} \"{}\"", kind_of(&old), name_of(&old))))?;
+                    }
                 }
             }
             if new != *old {

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use hopgate_manager::{CatalogObject, Edit};
+use hopgate_connectors::ExternalTable;
+use hopgate_exec::block_in_place;
+use hopgate_manager::{CatalogObject, Edit, JobRecord, Role};
 use hopgate_sql::ObjectKind;
 use hopgate_streaming::JobState;
 use hopgate_tables::Table;
@@ -10,7 +12,7 @@ use hopgate_types::{Name, Notice, PartialName, Result, SqlState};
 
 use super::CatalogChange;
 use super::steps::ChangeMode;
-use crate::catalog::{OpenObject, kind_of, name_of};
+use crate::catalog::{OpenCatalog, OpenObject, kind_of, name_of};
 
 fn listed(objects: &[Arc<CatalogObject>]) -> String {
     objects.iter().map(|object| format!("{} \"{}\"", kind_of(object), name_of(object))).collect::<Vec<_>>().join(", ")
@@ -29,7 +31,9 @@ impl CatalogChange {
             named.extend(self.subject(name, Some(kind), if_exists)?);
         }
         let dependents = self.objects.catalog.dependents(named.iter().map(|object| object.id));
-        self.check_cascade(&listed(&named), &dependents, cascade)?;
+        let own: Vec<_> = named.iter().filter_map(|it| Some(self.objects.job_filling(it)?.0.id)).collect();
+        let others: Vec<_> = dependents.iter().filter(|it| !own.contains(&it.id)).cloned().collect();
+        self.check_cascade(&listed(&named), &others, cascade)?;
         self.remove([named, dependents].concat(), None)
     }
 
@@ -68,8 +72,18 @@ impl CatalogChange {
         Ok(())
     }
 
-    pub(super) fn remove(&mut self, objects: Vec<Arc<CatalogObject>>, schema: Option<String>) -> Result<()> {
+    pub(super) fn remove(&mut self, mut objects: Vec<Arc<CatalogObject>>, schema: Option<String>) -> Result<()> {
         let before = self.objects.clone();
+        // A materialized table goes with its job, since it would no longer follow its query.
+        while let Some(table) = before
+            .catalog
+            .objects()
+            .find(|it| !objects.contains(it) && before.job_filling(it).is_some_and(|job| objects.contains(job.0)))
+        {
+            let others: Vec<_> =
+                before.catalog.dependents([table.id]).into_iter().filter(|it| !objects.contains(it)).collect();
+            objects.extend([table.clone()].into_iter().chain(others));
+        }
         objects
             .iter()
             .filter_map(|it| before.table(it.id)?.managed())
@@ -96,7 +110,8 @@ impl CatalogChange {
         });
         let edits = objects.iter().cloned().map(Edit::Remove).chain(schema.map(Edit::RemoveSchema)).chain(forgotten);
         self.stage(edits.collect())?;
-        for (.., job) in jobs {
+        for (object, record, job) in jobs {
+            let sources = self.sources_of(&before, object, record);
             let (job, home, is_here) = (job.clone(), job.home().clone(), self.engine.member().is_none());
             self.afterwards(move || {
                 let stopped = job.stop();
@@ -109,13 +124,31 @@ impl CatalogChange {
                     {
                         tracing::warn!(%error, "could not remove a job's state");
                     }
-                    None
+                    let released =
+                        futures::future::join_all(sources.iter().map(|it| it.release(home.memo.clone()))).await;
+                    let error = released.into_iter().find_map(Result::err)?;
+                    Some(Notice {
+                        hint: error.hint,
+                        ..Notice::warning(format!(
+                            "the job is dropped, but its source still keeps changes for it: {}",
+                            error.message
+                        ))
+                    })
                 }
             });
         }
         // The files of an object that could not be opened are left for its owner to inspect.
         objects.iter().filter_map(|object| before.opened(object).ok()).for_each(|opened| self.discard(opened.clone()));
         Ok(())
+    }
+
+    /// The tables with a connector that a job reads. If it no longer plans, they lack the options of its hints.
+    fn sources_of(&self, objects: &OpenCatalog, job: &CatalogObject, record: &JobRecord) -> Vec<Arc<ExternalTable>> {
+        let as_admin = CatalogObject { owner: Role::ADMIN.into(), ..job.clone() };
+        match block_in_place(async { self.engine.plan_job(objects, record, Role::ADMIN, Some(&as_admin)) }) {
+            Ok(planned) => planned.plan.external_sources(),
+            Err(_) => job.reads.iter().filter_map(|id| objects.table(*id)?.external().cloned()).collect(),
+        }
     }
 
     /// Removes an object's files once the catalog no longer names them.

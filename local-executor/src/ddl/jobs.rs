@@ -1,13 +1,13 @@
 //! Creating a job, and STOP, RESUME, ALTER and DROP JOB.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use futures::FutureExt;
 use hopgate_exec::block_in_place;
 use hopgate_manager::{CatalogObject, JobRecord, ObjectBody};
-use hopgate_sql::{JobChange, OptionChanges, Settings, Write};
+use hopgate_sql::{JobChange, OptionChanges, Settings, Statement, Write, parse};
 use hopgate_streaming::{Job, JobState, MOST_RUNNING, StreamPlan};
 use hopgate_types::{Dialect, Name, Notice, OptionMap, Result, SqlError, SqlState};
 use uuid::Uuid;
@@ -15,7 +15,7 @@ use uuid::Uuid;
 use super::CatalogChange;
 use crate::Engine;
 use crate::auth::RoleAccess;
-use crate::catalog::{OpenObject, Temporaries};
+use crate::catalog::{OpenObject, Temporaries, table_record};
 use crate::jobs::{PlannedJob, record_for};
 
 /// At this many jobs, a finished job with no name is dropped to make room for a new one.
@@ -25,10 +25,15 @@ impl Engine {
     pub(crate) async fn create_job(
         self: &Arc<Self>,
         id: Uuid,
-        write: Write,
+        writes: Vec<Write>,
         session: (&Settings, &Temporaries),
     ) -> Result<()> {
-        self.change(session, None, move |change| Box::pin(change.create_job(id, write.clone()))).await.map(drop)
+        self.change(session, None, move |change| {
+            let outcome = change.create_job(id, &writes);
+            Box::pin(std::future::ready(outcome))
+        })
+        .await
+        .map(drop)
     }
 
     /// Creates the state directory, on this machine, of a job that a gateway has recorded.
@@ -93,12 +98,32 @@ impl CatalogChange {
 
     /// Refuses an unnamed job that duplicates a running one, since it was probably submitted twice by mistake.
     fn check_no_twin(&self, record: &JobRecord, plan: &StreamPlan, uses: &BTreeSet<Uuid>) -> Result<()> {
+        // A script that runs again makes its temporary objects again, with other ids.
+        let bodies = |job: &JobRecord| {
+            let tables = job.temporaries.iter().filter_map(|it| Some((it.name.clone(), table_record(it)?.clone())));
+            tables.collect::<BTreeMap<_, _>>()
+        };
+        let sinks = |job: &JobRecord| {
+            let shared = |table| uses.contains(&table).then_some(table);
+            job.inserts().map(|it| (shared(it.table), it.columns.clone())).collect::<Vec<_>>()
+        };
+        let hints = |job: &JobRecord| {
+            let statements = job.inserts().filter_map(|it| parse(&it.sql).ok()?.pop());
+            let tables = statements.flat_map(|it| {
+                if let Statement::Write(write) = it.statement { write.rows.hints.tables } else { Vec::new() }
+            });
+            tables.map(|it| it.options).collect::<Vec<_>>()
+        };
         let is_twin = |(object, other, job): &(&Arc<CatalogObject>, &JobRecord, &Arc<Job>)| {
             let planned =
                 || block_in_place(async { self.engine.plan_job(&self.objects, other, &object.owner, Some(object)) });
             is_running(other, job)
-                && (other.table, &other.columns, &object.reads) == (record.table, &record.columns, uses)
-                && (other.sql == record.sql || planned().is_ok_and(|it| it.plan.is_equivalent_to(plan)))
+                && object.reads == *uses
+                && sinks(other) == sinks(record)
+                && bodies(other) == bodies(record)
+                && hints(other) == hints(record)
+                && (other.statement() == record.statement() && record.temporaries.is_empty()
+                    || planned().is_ok_and(|it| it.plan.is_equivalent_to(plan)))
         };
         let Some((twin, ..)) = self.objects.jobs().find(is_twin) else { return Ok(()) };
         let name = if self.access().owns(twin) { format!(" as \"{}\"", twin.name) } else { String::new() };
@@ -107,18 +132,19 @@ impl CatalogChange {
             .with_hint("To run both, SET 'pipeline.name' to a name for this one."))
     }
 
-    async fn create_job(&mut self, id: Uuid, write: Write) -> Result<()> {
+    pub(super) fn create_job(&mut self, id: Uuid, writes: &[Write]) -> Result<()> {
         let name = Some(self.settings.get("pipeline.name")?.1)
             .filter(|it| !it.is_empty())
             .map_or(id.to_string(), String::from);
-        let mut record = record_for(&self.objects, &write, &self.settings)?;
+        let mut record = record_for(&self.objects, writes, &self.settings)?;
         if self.objects.jobs().any(|(other, ..)| other.name == name || other.id.to_string() == name) {
             return Err(SqlState::DuplicateObject
                 .error(format!("job \"{name}\" already exists"))
                 .with_hint("Drop it, or SET 'pipeline.name' to another name."));
         }
-        let PlannedJob { plan, destination, uses } =
+        let PlannedJob { plan, uses, temporaries } =
             block_in_place(async { self.engine.plan_job(&self.objects, &record, &self.settings.role, None) })?;
+        record.temporaries = temporaries;
         self.check_room_for_job(self.access().as_owner())?;
         if name == id.to_string() {
             self.check_no_twin(&record, &plan, &uses)?;
@@ -150,7 +176,7 @@ impl CatalogChange {
             job.home().create()?;
         }
         if !is_shared {
-            self.afterwards(move || job.start(plan, destination, None).map(|()| None));
+            self.afterwards(move || job.start(plan, None).map(|()| None));
         }
         Ok(())
     }
@@ -170,6 +196,13 @@ impl CatalogChange {
             block_in_place(async { self.engine.plan_job(&objects, record, &object.owner, within) })
         };
         match change {
+            JobChange::Drop { .. }
+                if objects.table(old.first_insert.table).is_some_and(|it| it.definition.is_materialized) =>
+            {
+                return Err(SqlState::DependentObjectsStillExist
+                    .error(format!("job \"{name}\" fills a materialized table"))
+                    .with_hint("Use DROP MATERIALIZED TABLE."));
+            }
             JobChange::Drop { .. } => return self.remove(vec![object.clone()], None),
             JobChange::Stop => return self.stop_job(object.id),
             JobChange::Resume if is_running(&record, job) => {}
@@ -183,8 +216,8 @@ impl CatalogChange {
                 }
             }
             JobChange::Query(write) => {
-                let new = record_for(&objects, &write, &self.settings)?;
-                (record.sql, record.table, record.columns, within) = (new.sql, new.table, new.columns, None);
+                let new = record_for(&objects, &[*write], &self.settings)?;
+                (record.first_insert, within) = (new.first_insert, None);
                 record.widths.clear();
                 record.settings.insert(Dialect::SETTING.into(), self.settings.dialect_for(true).name().into());
                 record.settings.insert("search_path".into(), self.settings.get("search_path")?.1.into());
@@ -195,13 +228,14 @@ impl CatalogChange {
                     return Err(SqlError::unsupported("changing the query of a job with state")
                         .with_hint("Drop it, and start another."));
                 }
-                if record.table != old.table {
-                    return Err(SqlError::unsupported("changing the table that a job writes")
+                if record.first_insert.table != old.first_insert.table || !old.other_inserts.is_empty() {
+                    return Err(SqlError::unsupported("changing the tables that a job writes")
                         .with_hint("Drop it, and start another."));
                 }
             }
         }
-        let (PlannedJob { plan, destination, uses }, is_stopped) = (plan(&record, within)?, record.stopped);
+        let (PlannedJob { plan, uses, temporaries }, is_stopped) = (plan(&record, within)?, record.stopped);
+        record.temporaries = temporaries;
         if !is_stopped && !is_running(old, job) && object.name == object.id.to_string() {
             self.check_no_twin(&record, &plan, &uses)?;
         }
@@ -217,7 +251,7 @@ impl CatalogChange {
             Some(_) if !old.is_homeless => self.tell_holder(object.id),
             None if !is_stopped => {
                 let job = job.clone();
-                self.afterwards(move || job.start(plan, destination, None).map(|()| None))
+                self.afterwards(move || job.start(plan, None).map(|()| None))
             }
             _ => {}
         }

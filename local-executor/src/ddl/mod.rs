@@ -14,6 +14,7 @@ mod grants;
 mod jobs;
 mod like;
 mod lock;
+mod materialized;
 mod projections;
 mod renames;
 mod roles;
@@ -34,6 +35,7 @@ use hopgate_types::{Name, Notice, OptionMap, PartialName, Result, SqlError, SqlS
 use tokio::task::JoinHandle;
 use uuid::Uuid;
 
+pub(crate) use materialized::check_materialized;
 pub(crate) use roles::built_in_objects;
 pub(crate) use steps::DdlStep;
 
@@ -77,10 +79,9 @@ impl Engine {
         self: &Arc<Self>,
         definition: DdlStatement,
         (settings, temporaries): (&Settings, &Temporaries),
-        watch: &StatementWatch,
+        watch: Option<&StatementWatch>,
     ) -> Result<ChangeOutcome> {
-        self.change((settings, temporaries), Some(watch), move |change| Box::pin(change.define(definition.clone())))
-            .await
+        self.change((settings, temporaries), watch, move |change| Box::pin(change.define(definition.clone()))).await
     }
 
     /// ALTER PROJECTION … REFRESH. An error may quote a row of the table, so SELECT is checked again after a failure.
@@ -133,7 +134,11 @@ impl CatalogChange {
         match definition {
             DdlStatement::CreateSchema { name, if_not_exists } => self.create_schema(name, if_not_exists),
             DdlStatement::DropSchema { name, if_exists, cascade } => self.drop_schema(name, if_exists, cascade),
-            DdlStatement::CreateTable(table) => self.create_table(table.name.resolve(&schema), *table).await,
+            DdlStatement::CreateTable(table) => self.create_table(table.name.resolve(&schema), *table, None).await,
+            DdlStatement::CreateMaterializedTable(table) => {
+                self.create_materialized(table.table.name.resolve(&schema), *table).await
+            }
+            DdlStatement::MaterializedTable { name, change } => self.change_materialized(&name, change).await,
             DdlStatement::CreateView { name, sql, if_not_exists, or_replace } => {
                 self.create_view(name.resolve(&schema), sql, if_not_exists, or_replace).await
             }

@@ -28,7 +28,7 @@ fn checked_desired_state(record: &ProjectionRecord, definition: &ProjectionDefin
 }
 
 impl CatalogChange {
-    fn definition(&self, sql: &str) -> Result<(ProjectionDefinition, BTreeSet<Uuid>)> {
+    pub(super) fn definition(&self, sql: &str) -> Result<(ProjectionDefinition, BTreeSet<Uuid>)> {
         let scope = self.scope();
         let definition = ProjectionDefinition::new(scope.plan(&parse_query(sql)?, &self.settings)?, &self.settings)?;
         if !definition.dimension_tables().chain([definition.table()]).all(|table| self.access().reads(table)) {
@@ -64,6 +64,7 @@ impl CatalogChange {
             generation: 0,
             location: String::new(),
             successor: None,
+            declaration: None,
         };
         let object = self.new_object(self.memo.id_for(&name), name, reads, ObjectBody::Projection(record.clone()));
         self.start_projection(object, record, definition).await

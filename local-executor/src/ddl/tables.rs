@@ -7,7 +7,7 @@ use hopgate_manager::{CatalogObject, ObjectBody, TableRecord};
 use hopgate_projections::Retention;
 use hopgate_sql::{NewTable, OptionChanges, TableChange, TableDefinition};
 use hopgate_types::time::Zone;
-use hopgate_types::{Name, Result, SqlError, SqlState};
+use hopgate_types::{Name, Notice, Result, SqlError, SqlState};
 
 use super::comments::check_comment;
 use super::steps::ChangeMode;
@@ -24,7 +24,13 @@ impl CatalogChange {
         }
     }
 
-    pub(super) async fn create_table(&mut self, name: Name, mut new: NewTable) -> Result<()> {
+    /// `declaration` is that of a materialized table.
+    pub(super) async fn create_table(
+        &mut self,
+        name: Name,
+        mut new: NewTable,
+        declaration: Option<String>,
+    ) -> Result<()> {
         if !self.is_free(&name, new.if_not_exists)? {
             return Ok(());
         } else if new.drops_on_commit && name.schema != Name::TEMPORARY_SCHEMA {
@@ -33,6 +39,7 @@ impl CatalogChange {
         new.definition.columns.iter_mut().try_for_each(|column| column.resolve(self.settings.dialect_for(false)))?;
         self.copy_likes(&mut new)?;
         let NewTable { mut definition, comments, .. } = new;
+        definition.is_materialized = declaration.is_some();
         self.check_connector(&definition)?;
         comments.values().try_for_each(|it| check_comment(it))?;
         let given = definition.options.clone();
@@ -42,9 +49,13 @@ impl CatalogChange {
             &self.settings.zone,
             &Zone::default(),
         )?;
-        let ((mut table, layout), id, mut rest) =
-            (OpenTable::check(definition)?, self.memo.id_for(&name), TableRecord::default());
+        let ((mut table, layout), id, mut rest) = (
+            OpenTable::check(definition)?,
+            self.memo.id_for(&name),
+            TableRecord { declaration, ..TableRecord::default() },
+        );
         table.keep_memo(&self.engine.warehouse, id);
+        self.note_tuning(&table, |_| true);
         if let Some(layout) = layout {
             let (files, location) = self.new_files(&name, id, layout, table.cache_policy(), true).await?;
             table.attach(files)?;
@@ -53,6 +64,22 @@ impl CatalogChange {
         let object =
             self.new_object(id, name, Default::default(), ObjectBody::Table(record_of(&table.definition, rest)));
         self.put_table(CatalogObject { comments, ..object }, table)
+    }
+
+    fn note_tuning(&mut self, table: &OpenTable, is_given: impl Fn(&str) -> bool) {
+        let keys: Vec<_> = table
+            .external()
+            .iter()
+            .flat_map(|it| it.tuning_options())
+            .filter(|it| is_given(it))
+            .map(|it| format!("\"{it}\""))
+            .collect();
+        if !keys.is_empty() {
+            self.notices.push(Notice::new(format!(
+                "these options only tune Flink's own runtime, and have no effect here: {}",
+                keys.join(", ")
+            )));
+        }
     }
 
     fn put_table(&mut self, object: CatalogObject, table: OpenTable) -> Result<()> {
@@ -67,8 +94,10 @@ impl CatalogChange {
         let (object, old) = objects.named_table(name)?;
         self.check_connector(&old.definition)?;
         let TableChange::Options(changes) = change else { return self.alter_column(object, old, change) };
-        let definition = self.with_options(&old.definition, changes)?;
-        match OpenTable::check(definition.clone())? {
+        let definition = self.with_options(&old.definition, changes.clone())?;
+        let checked = OpenTable::check(definition.clone())?;
+        self.note_tuning(&checked.0, |key| changes.contains_key(key));
+        match checked {
             (table, Some(layout)) if table.zipper_options() != old.zipper_options() => {
                 self.convert(object, old, table, layout).await
             }

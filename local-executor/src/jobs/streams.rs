@@ -10,10 +10,11 @@ use hopgate_exec::block_in_place;
 use hopgate_manager::CatalogObject;
 use hopgate_projections::UnboundTable;
 use hopgate_sql::{Planner, Query, RuntimeMode, Settings};
-use hopgate_streaming::{Changelog, StreamPlan, StreamTable};
+use hopgate_streaming::{Changelog, StreamPlan, StreamQuery, StreamTable};
 use hopgate_types::time::MILLISECOND;
 use hopgate_types::{Result, SqlError, in_zone};
 use tokio::sync::OwnedSemaphorePermit;
+use uuid::Uuid;
 
 use crate::catalog::{OpenTable, name_of};
 use crate::query::{RelationScope, StatementContext, columns_of, parameters};
@@ -22,7 +23,7 @@ use crate::{Engine, ResultStream, Session};
 /// Plans a table as a stream. The source computes the event time, which replaces the column that WATERMARK names.
 pub(crate) fn scan(
     object: &CatalogObject,
-    table: &OpenTable,
+    (id, table): (Uuid, &OpenTable),
     width: Option<usize>,
     settings: &Settings,
 ) -> Result<LogicalPlan> {
@@ -34,7 +35,7 @@ pub(crate) fn scan(
         fields.push(Arc::new(Field::new(named(&watermark.column), time.get_type(&DFSchema::try_from(stored)?)?, true)));
     }
     let input = StreamTable {
-        id: object.id,
+        id,
         name: name_of(object).to_string(),
         storage: table.storage.clone().ok_or_else(|| SqlError::internal("a table is not open"))?,
         schema: Arc::new(Schema::new(fields)),
@@ -79,9 +80,13 @@ impl Session {
             }
             let mut scope = RelationScope::new(&self.engine, &context.objects, &settings.role);
             scope.is_stream = true;
-            let plan = parameters::bind(Planner { relations: &scope, settings }.plan(query, &types)?, values)?;
-            StreamPlan::new(plan, settings, None, &self.engine.streaming, self.engine.permission(scope.claims()))
-                .map(Some)
+            let rows = parameters::bind(Planner { relations: &scope, settings }.plan(query, &types)?, values)?;
+            StreamPlan::new(
+                &[StreamQuery { rows, settings: settings.clone(), destination: None }],
+                &self.engine.streaming,
+                self.engine.permission(scope.claims()),
+            )
+            .map(Some)
         };
         if settings.mode == RuntimeMode::Streaming { block_in_place(plan) } else { Ok(None) }
     }

@@ -8,6 +8,7 @@ use hopgate_manager::{
 };
 use hopgate_projections::ProjectionState;
 use hopgate_sql::Privilege;
+use hopgate_sql::masked;
 use hopgate_streaming::JobReport;
 use hopgate_types::shown_option;
 use hopgate_types::time::{Nanos, now, write_timestamp};
@@ -80,7 +81,7 @@ impl Engine {
                     .into_iter()
                     .map(|(depth, text, rows)| OperatorStatus { depth, text, rows: rows.map(|it| it as i64) })
                     .collect(),
-                sql: record.sql.clone(),
+                sql: masked(&record.statement()),
             }
         });
         all.collect()

@@ -108,7 +108,10 @@ impl Session {
     pub(crate) fn context_as(&self, query: &Query, is_stream: bool) -> Result<StatementContext> {
         let mut settings = query.hints.over(&self.settings)?;
         settings.dialect = Some(settings.dialect_for(is_stream || query.spelling.is_flinks));
-        Ok(StatementContext { objects: self.objects(), settings })
+        Ok(StatementContext {
+            objects: self.objects().with_hinted(&query.hints.tables, &settings, &self.engine.warehouse)?,
+            settings,
+        })
     }
 
     /// Sends a notice the first time that `auto` gives an ambiguous function or cast this dialect's meaning.

@@ -13,18 +13,21 @@ use hopgate_manager::{CatalogObject, FunctionRecord, ObjectBody, Role, Widths};
 use hopgate_pg_catalog::is_catalog;
 use hopgate_projections::{TableTraits, UnboundTable};
 use hopgate_sql::{
-    Planner, Privilege, Query, RETURNED_ROWS, Relations, Settings, UserFunction, WRITE_TARGET, behind_barrier,
+    Planner, Privilege, Query, RETURNED_ROWS, Relations, Settings, TableHint, UserFunction, WRITE_TARGET,
+    behind_barrier,
 };
 use hopgate_tables::NumberedScan;
 use hopgate_types::time::{Nanos, Zone};
-use hopgate_types::{Name, PartialName, Result, SqlState, in_zone};
+use hopgate_types::{Name, PartialName, Result, SqlError, SqlState, in_zone};
 use uuid::Uuid;
 
 use super::pg_catalog::CatalogView;
 use super::time_travel::HISTORY;
 use crate::Engine;
 use crate::auth::{PrivilegeClaim, RoleAccess};
-use crate::catalog::{OpenCatalog, OpenObject, dialect_of, function_of, kind_of, name_of, table_record};
+use crate::catalog::{
+    OpenCatalog, OpenObject, OpenTable, dialect_of, function_of, hinted_id, kind_of, name_of, table_record,
+};
 use crate::observe::system_tables;
 use crate::session::SessionInfo;
 use crate::write::WriteTarget;
@@ -185,6 +188,38 @@ impl<'a> RelationScope<'a> {
         Ok(object)
     }
 
+    /// The rows of a table, as it is opened under `id`. With `is_target`, each comes with what a write finds it by.
+    fn table(
+        &self,
+        object: &CatalogObject,
+        (id, table): (Uuid, &OpenTable),
+        is_target: bool,
+        settings: &Settings,
+    ) -> Result<LogicalPlan> {
+        if self.is_stream {
+            return crate::jobs::scan(object, (id, table), self.width(object), settings);
+        }
+        let schema = in_zone(&table.schema, &settings.zone);
+        let is_managed = table.managed().is_some() && !table.is_zipper();
+        let traits = Arc::new(TableTraits {
+            name: table_record(object).and_then(|it| it.name_in_slices.clone()).unwrap_or_else(|| object.name.clone()),
+            is_managed,
+            primary_key: if is_managed && !table.definition.is_materialized {
+                table.definition.primary_key.clone()
+            } else {
+                Vec::new()
+            },
+            has_watermark: table.definition.watermark.is_some(),
+        });
+        let scan = |schema| UnboundTable { table: id, schema, via: None, traits }.scan(&object.name);
+        let rows = match table.managed().and_then(|it| it.layout().zipper().cloned()) {
+            _ if !is_target => scan(schema)?,
+            None => scan(NumberedScan::schema_of(&schema))?,
+            Some(zipper) => crate::write::identified(scan(schema)?, &zipper)?,
+        };
+        self.as_known(object, table.definition.plan(rows, settings)?)
+    }
+
     pub(crate) fn relation(&self, given: &PartialName, settings: &Settings) -> Result<LogicalPlan> {
         if let Some(target) = self.target.filter(|_| given.name == RETURNED_ROWS) {
             return target.returned_rows(settings);
@@ -226,28 +261,7 @@ impl<'a> RelationScope<'a> {
         }
         let object = self.selectable(&name)?;
         match (self.objects.opened(object)?, &object.body) {
-            (OpenObject::Table(table), _) if self.is_stream => {
-                crate::jobs::scan(object, table, self.width(object), settings)
-            }
-            (OpenObject::Table(table), _) => {
-                let schema = in_zone(&table.schema, &settings.zone);
-                let is_managed = table.managed().is_some() && !table.is_zipper();
-                let traits = Arc::new(TableTraits {
-                    name: table_record(object)
-                        .and_then(|it| it.name_in_slices.clone())
-                        .unwrap_or_else(|| object.name.clone()),
-                    is_managed,
-                    primary_key: if is_managed { table.definition.primary_key.clone() } else { Vec::new() },
-                    has_watermark: table.definition.watermark.is_some(),
-                });
-                let scan = |schema| UnboundTable { table: object.id, schema, via: None, traits }.scan(&object.name);
-                let rows = match (target, table.managed().and_then(|it| it.layout().zipper().cloned())) {
-                    (None, _) => scan(schema)?,
-                    (Some(_), None) => scan(NumberedScan::schema_of(&schema))?,
-                    (Some(_), Some(zipper)) => crate::write::identified(scan(schema)?, &zipper)?,
-                };
-                self.as_known(object, table.definition.plan(rows, settings)?)
-            }
+            (OpenObject::Table(table), _) => self.table(object, (object.id, table), target.is_some(), settings),
             (OpenObject::View(query), ObjectBody::View(view)) => {
                 self.count_expansion()?;
                 let mut settings =
@@ -282,6 +296,13 @@ impl Relations for RelationScope<'_> {
     fn plan_at(&self, name: &PartialName, time: Nanos, settings: &Settings) -> Result<LogicalPlan> {
         let object = self.selectable(&self.access.locate(name, settings, |it| self.was_read(it)))?;
         self.as_known(object, self.objects.table_at(object, time, settings)?)
+    }
+
+    fn plan_hinted(&self, TableHint { name, options, .. }: &TableHint, settings: &Settings) -> Result<LogicalPlan> {
+        let object = self.selectable(&self.access.locate(name, settings, |it| self.was_read(it)))?;
+        let id = hinted_id(object.id, options);
+        let table = self.objects.table(id).ok_or_else(|| SqlError::unsupported("a table's options in this place"))?;
+        self.table(object, (id, table), false, settings)
     }
 
     /// Calling a function needs USAGE on its schema. It shadows a built-in function of the same name, which can only

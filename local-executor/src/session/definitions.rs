@@ -3,14 +3,16 @@
 use std::sync::Arc;
 
 use hopgate_exec::block_in_place;
-use hopgate_sql::{ColumnDefault, DdlStatement, ObjectKind, ProjectionChange, Settings, Spelling, TableChange};
+use hopgate_sql::{
+    ColumnDefault, DdlStatement, MaterializedChange, ObjectKind, ProjectionChange, Settings, Spelling, TableChange,
+};
 use hopgate_types::{PartialName, Result, SqlError, SqlState};
 use uuid::Uuid;
 
 use super::{Session, TransactionState};
 use crate::auth::RoleAccess;
 use crate::catalog::{OpenCatalog, OpenTable, name_of};
-use crate::ddl::DdlStep;
+use crate::ddl::{DdlStep, check_materialized};
 use crate::write::DefaultValues;
 
 const MOST_STEPS: usize = 10_000;
@@ -100,6 +102,9 @@ impl Session {
         let settings = self.settings_for(spelling);
         match definition {
             DdlStatement::AlterProjection { name, change: ProjectionChange::Refresh } => self.refresh(name).await?,
+            DdlStatement::MaterializedTable { name, change: MaterializedChange::Refresh } => {
+                Box::pin(self.refresh_materialized(name)).await?
+            }
             DdlStatement::AlterTable { name, changes, if_exists }
                 if changes.iter().any(|it| !matches!(it, TableChange::Options(_))) =>
             {
@@ -112,7 +117,7 @@ impl Session {
                 let known = self.temporaries.ids();
                 let outcome = self
                     .engine
-                    .define(definition.clone(), (&settings, &self.temporaries), &self.current_watch())
+                    .define(definition.clone(), (&settings, &self.temporaries), Some(&self.current_watch()))
                     .await?;
                 self.temporaries = outcome.temporaries;
                 self.notices.extend(outcome.notices);
@@ -141,6 +146,32 @@ impl Session {
             Some(object) => self.engine.refresh(&name_of(object).into(), &self.settings).await,
             None => Ok(()),
         }
+    }
+
+    /// A job is started again, so that it looks at its sources anew, and runs until it has caught up.
+    async fn refresh_materialized(&mut self, name: &PartialName) -> Result<()> {
+        let (objects, watch) = (self.objects(), self.current_watch());
+        let object = RoleAccess::new(&objects, &self.settings.role).find(name, &self.settings, None)?;
+        check_materialized(object)?;
+        let Some((_, record, job)) = objects.job_filling(object) else {
+            return watch.over(self.refresh(name), std::future::pending()).await;
+        };
+        if self.transaction.state != TransactionState::Implicit {
+            return Err(SqlState::ActiveSqlTransaction
+                .error("a job cannot be run in a transaction")
+                .with_hint("Run it with autocommit."));
+        }
+        self.change_now(name, MaterializedChange::Suspend).await?;
+        let before = job.health().caught_up;
+        self.change_now(name, MaterializedChange::Resume).await?;
+        let caught_up = watch.over(job.catch_up(before), std::future::pending()).await;
+        if record.stopped { self.change_now(name, MaterializedChange::Suspend).await.and(caught_up) } else { caught_up }
+    }
+
+    /// It cannot be cancelled, so that a refresh that is cancelled leaves the job as it found it.
+    async fn change_now(&mut self, name: &PartialName, change: MaterializedChange) -> Result<()> {
+        let statement = DdlStatement::MaterializedTable { name: name.clone(), change };
+        self.engine.define(statement, (&self.settings, &self.temporaries), None).await.map(drop)
     }
 
     /// Makes a change to the catalog part of the transaction.

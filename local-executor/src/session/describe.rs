@@ -19,6 +19,9 @@ impl Session {
         let types: Vec<_> = declared.iter().map(|it| it.map(|it| it.parameter_type(&self.settings.zone))).collect();
         let of_batch = |batch: datafusion::arrow::array::RecordBatch| Some(columns_of(&batch.schema()));
         let given = || unnamed(types.iter().map(|it| it.clone().unwrap_or(DataType::Utf8)).collect());
+        if let Some(set) = &self.statement_set {
+            return Ok(Description { parameters: given(), columns: set.result_of(statement)?.and_then(of_batch) });
+        }
         Ok(match statement {
             Statement::Query(query) => self.describe_query(query, &types)?,
             Statement::Catalog(query) => match self.describe_catalog(query, declared)? {

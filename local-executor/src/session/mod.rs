@@ -18,7 +18,7 @@ use std::sync::{Arc, Weak};
 use datafusion::common::ScalarValue;
 use hopgate_exec::{ResourceScope, block_in_place};
 use hopgate_manager::Role;
-use hopgate_sql::{DdlStatement, Parsed, ProjectionChange, Settings, Statement};
+use hopgate_sql::{DdlStatement, Parsed, ProjectionChange, Settings, Statement, is_tuning_setting};
 use hopgate_types::{CopyFormat, Dialect, Notice, Result, SqlError, SqlState, before_secrets, quote};
 use tracing::Instrument;
 
@@ -31,6 +31,7 @@ pub use transaction::TransactionState;
 
 use crate::auth::{RoleAccess, requires_password};
 use crate::catalog::Temporaries;
+use crate::jobs::StatementSet;
 use crate::observe::QueryRecord;
 use crate::query::parameters;
 use crate::write::CopyInProgress;
@@ -58,6 +59,8 @@ pub struct Session {
     pub(crate) defaults: Settings,
     pub(crate) transaction: Transaction,
     pub(crate) temporaries: Temporaries,
+    /// The statement set that has begun and not yet ended.
+    pub(crate) statement_set: Option<StatementSet>,
     /// The catalog as it sees it, if others see another.
     draft: Option<DraftCatalog>,
     pub(crate) notices: Vec<Notice>,
@@ -102,6 +105,7 @@ impl Session {
             settings,
             transaction: Transaction::default(),
             temporaries: Temporaries::default(),
+            statement_set: None,
             draft: None,
             notices: Vec::new(),
             noted_dialects: BTreeSet::new(),
@@ -150,6 +154,7 @@ impl Session {
     pub fn fail(&mut self) {
         (self.copying, self.slot) = (None, None);
         self.transaction.fail();
+        self.statement_set.iter_mut().for_each(|it| it.has_failed = true);
         self.forget_draft();
     }
 
@@ -195,6 +200,17 @@ impl Session {
             }
             caught_up.inspect_err(|error| record.end(Some(error)))?;
         }
+        if self.statement_set.is_some() {
+            return match block_in_place(watch.over(Box::pin(self.run_in_set(&parsed.statement, &record)), client_gone))
+            {
+                Ok(Outcome::Rows(rows)) => Ok(Outcome::Rows(self.opened(rows, record, None, watch))),
+                ended => {
+                    self.slot = None;
+                    record.end(ended.as_ref().err());
+                    ended
+                }
+            };
+        }
         if parsed.statement.uses_rows() {
             self.begin_reading().await;
         }
@@ -222,6 +238,7 @@ impl Session {
             | Statement::CopyOut { .. } => watch.over(work, client_gone).await,
             Statement::Explain(..)
             | Statement::ExplainInsert(_)
+            | Statement::BeginSet { .. }
             | Statement::Write(_)
             | Statement::CreateTableAs(_) => block_in_place(watch.over(work, client_gone)),
             // These statements must not be abandoned halfway, so the watch can end only their waits.
@@ -327,9 +344,10 @@ impl Session {
                 Outcome::Rows(ResultStream::of_batch(self.show(what)?))
             }
             Statement::Write(write) if self.is_job(write, &parameters::types_of(values))? => {
-                Outcome::Rows(ResultStream::of_batch(self.start_job(write).await?))
+                Outcome::Rows(ResultStream::of_batch(self.start_job(std::slice::from_ref(write)).await?))
             }
             Statement::Write(write) => self.write(write, values, record).await?,
+            Statement::BeginSet { first, explains } => self.begin_set(first.as_deref(), *explains)?,
             Statement::CreateTableAs(table) => Outcome::Done(format!(
                 "SELECT {}",
                 Box::pin(self.create_table_as(table, *spelling, values, record)).await?
@@ -346,6 +364,11 @@ impl Session {
             Statement::DiscardTemporary => self.discard_temporaries().map(|()| done("DISCARD TEMP"))?,
             Statement::Define(definition) => {
                 Box::pin(self.define_spelt(definition, *spelling)).await.map(|()| Outcome::Done(definition.tag()))?
+            }
+            Statement::Set { key, value, .. } if is_tuning_setting(key, value.as_deref()) => {
+                self.notices
+                    .push(Notice::new(format!("\"{key}\" only tunes Flink's own runtime, and has no effect here")));
+                done(if value.is_some() { "SET" } else { "RESET" })
             }
             Statement::Set { key, value, is_local } => self
                 .set(key, value.as_deref(), *is_local)

@@ -44,7 +44,7 @@ pub(crate) fn columns_for(plan: LogicalPlan, names: &[String]) -> Result<Vec<Col
 }
 
 /// As in Flink, a declared column takes the place of the query's of its name, and any others come first.
-fn with_columns(table: &NewTable, columns: Vec<ColumnDefinition>) -> NewTable {
+pub(crate) fn with_columns(table: &NewTable, columns: Vec<ColumnDefinition>) -> NewTable {
     let mut table = table.clone();
     let declared = &mut table.definition.columns;
     let own: Vec<_> = columns
@@ -105,7 +105,7 @@ impl Session {
             write.text.map(|query| format!("INSERT INTO {} ({}) {query}", name.to_sql(), listed.join(", ")).into());
         let filled = match self.target(&self.objects(), &write) {
             Ok(_) if !new.has_data => Ok(0),
-            Ok(_) if is_job => self.start_job(&write).await.map(|_| 0),
+            Ok(_) if is_job => self.start_job(std::slice::from_ref(&write)).await.map(|_| 0),
             Ok(target) => self.write_rows(&exactly(context), &write, &target, values, record).await,
             Err(error) => Err(error),
         };

@@ -28,7 +28,7 @@ use hopgate_types::{Result, SqlState};
 use uuid::Uuid;
 
 pub(crate) use copy::CopyInProgress;
-pub(crate) use create_as::columns_for;
+pub(crate) use create_as::{columns_for, with_columns};
 pub(crate) use defaults::DefaultValues;
 pub(crate) use partitions::{PartitionSelection, label, partitions_of};
 pub(crate) use target::{WriteTarget, without};

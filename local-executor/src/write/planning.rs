@@ -45,8 +45,10 @@ impl WriteTarget {
 
 impl Session {
     /// The table that a statement writes, if the role may and the table can take it.
-    pub(super) fn target(&self, objects: &OpenCatalog, write: &Write) -> Result<WriteTarget> {
-        let target = WriteTarget::new(objects, &self.settings, &write.table, &write.columns, write.kind)?;
+    pub(crate) fn target(&self, objects: &Arc<OpenCatalog>, write: &Write) -> Result<WriteTarget> {
+        let objects = &objects.with_hinted(&write.rows.hints.tables, &self.settings, &self.engine.warehouse)?;
+        let target = WriteTarget::new(objects, &self.settings, &write.table, &write.columns, write.kind)?
+            .with_options(objects, &write.options)?;
         let (access, object) = (RoleAccess::new(objects, &self.settings.role), objects.require(&target.name, None)?);
         let reads = (write.returning.is_some() || write.on_conflict.is_some()).then_some(Privilege::Select);
         let updates = write.on_conflict.as_ref().filter(|it| it.updates()).map(|_| Privilege::Update);

@@ -12,14 +12,16 @@ use hopgate_connectors::Storage;
 use hopgate_sql::{ColumnKind, ObjectKind, PartitionSpec, Privilege, Settings, Write, WriteKind, assign};
 use hopgate_tables::zipper::Zipper;
 use hopgate_tables::{Partition, Table};
-use hopgate_types::time::{FOUR_DIGIT_YEARS, Nanos, raw_values, tick};
-use hopgate_types::{Dialect, Name, PartialName, ROW_NUMBER, Result, SqlError, SqlState, in_zone, without_marks};
+use hopgate_types::time::{FOUR_DIGIT_YEARS, Nanos, raw_values, tick, with_digits};
+use hopgate_types::{
+    Dialect, Name, OptionMap, PartialName, ROW_NUMBER, Result, SqlError, SqlState, in_zone, without_marks,
+};
 use uuid::Uuid;
 
 use super::partitions::{PartitionSelection, spelt, values_of};
 use super::zipper::controls;
 use crate::auth::RoleAccess;
-use crate::catalog::{OpenCatalog, OpenTable, name_of};
+use crate::catalog::{OpenCatalog, OpenTable, hinted_id, name_of};
 
 /// A table, and those of its columns that a statement gives values for.
 #[derive(Clone)]
@@ -60,17 +62,39 @@ impl WriteTarget {
         columns: &[String],
         kind: WriteKind,
     ) -> Result<Self> {
+        Self::of_any(objects, settings, name, columns, kind)
+            .and_then(|target| target.check_not_materialized().map(|()| target))
+    }
+
+    pub(crate) fn check_not_materialized(&self) -> Result<()> {
+        if self.open.definition.is_materialized {
+            Err(SqlState::WrongObjectType
+                .error(format!("\"{}\" is a materialized table, which only its query fills", self.name)))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Like [`Self::new`], and the table may be a materialized one.
+    pub(crate) fn of_any(
+        objects: &OpenCatalog,
+        settings: &Settings,
+        name: &PartialName,
+        columns: &[String],
+        kind: WriteKind,
+    ) -> Result<Self> {
         let access = RoleAccess::new(objects, &settings.role);
         let object = access.find(name, settings, Some(ObjectKind::Table))?;
         Self::privileges(kind).iter().try_for_each(|privilege| access.check(*privilege, object))?;
         let name = name_of(object);
         let (object, open) = objects.named_table(&name)?;
-        let is_written =
-            |field: &&FieldRef| {
-                !open.definition.columns.iter().any(|it| {
-                    it.name == *field.name() && matches!(it.kind, ColumnKind::Stored { metadata: Some(_), .. })
-                })
-            };
+        let is_written = |field: &&FieldRef| {
+            !open.definition.columns.iter().any(|it| {
+                it.name == *field.name()
+                    && !it.traits.is_persisted
+                    && matches!(it.kind, ColumnKind::Stored { metadata: Some(_), .. })
+            })
+        };
         let shown = |field: &FieldRef| field.as_ref().clone().with_name(open.definition.shown_name(field.name()));
         let all = Schema::new(open.schema.fields().iter().filter(is_written).map(shown).collect::<Vec<_>>());
         let all = in_zone(&Arc::new(all), &settings.zone);
@@ -112,6 +136,15 @@ impl WriteTarget {
             fixed: Vec::new(),
             returned: Arc::default(),
         })
+    }
+
+    /// Applies the options of a hint after the table's name, for which `objects` must have opened the table.
+    pub(crate) fn with_options(self, objects: &OpenCatalog, options: &OptionMap) -> Result<Self> {
+        if options.is_empty() {
+            Ok(self)
+        } else {
+            Ok(Self { storage: objects.storage(hinted_id(self.id, options))?.clone(), ..self })
+        }
     }
 
     /// Applies a PARTITION clause. `is_listed` is true if the statement also has a column list.
@@ -217,8 +250,23 @@ impl WriteTarget {
         Ok(LogicalPlanBuilder::new(plan).project(columns)?.build()?)
     }
 
-    /// Checks a batch, whose columns have their stored names, against NOT NULL and the range of timestamps.
+    /// A batch, whose columns have their stored names, with timestamps of the declared precisions.
+    pub(super) fn in_precision(&self, mut batch: RecordBatch) -> Result<RecordBatch> {
+        for column in &self.open.definition.columns {
+            if let Some((digits, rounds)) = column.traits.digits
+                && let Ok(place) = batch.schema_ref().index_of(&column.name)
+            {
+                let mut columns = batch.columns().to_vec();
+                columns[place] = with_digits(&columns[place], digits, rounds)?;
+                batch = RecordBatch::try_new(batch.schema(), columns)?;
+            }
+        }
+        Ok(batch)
+    }
+
+    /// The batch that [`Self::in_precision`] gives, checked against NOT NULL and the range of timestamps.
     pub(crate) fn checked(&self, batch: RecordBatch) -> Result<RecordBatch> {
+        let batch = self.in_precision(batch)?;
         for field in self.all.fields() {
             let column = batch.column_by_name(self.stored_name(field.name()));
             let is_required = !field.is_nullable()

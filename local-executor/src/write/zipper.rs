@@ -63,7 +63,7 @@ fn push_checked(rows: &mut DayRows, batch: &RecordBatch, target: &WriteTarget) -
         if datafusion::arrow::array::Array::nulls(it).is_some() { prep_null_mask_filter(it) } else { it.clone() }
     };
     target.checked(ends.map_or(Ok(batch.clone()), |ends| filter_record_batch(batch, &not(&known(ends))?))?)?;
-    rows.push(batch)
+    rows.push(&target.in_precision(batch.clone())?)
 }
 
 impl Session {

@@ -13,7 +13,7 @@ use parking_lot::MutexGuard;
 
 use crate::Job;
 use crate::run::Checkpoint;
-use crate::sink::outbox;
+
 use crate::state::{Entries, Fjall, MeasuredStore, Store, Writes, damaged};
 
 /// A job that takes no checkpoint and delivers no rows while this lives.
@@ -25,8 +25,8 @@ pub struct PausedJob<'a> {
 /// A job's state as of one checkpoint. The job may go on meanwhile.
 pub struct StateCopy {
     entries: Entries,
-    /// The checkpoint's rows, if they may not have reached the sink, with the name of their file.
-    pub outbox: Option<(String, File)>,
+    /// The checkpoint's rows that may not have reached their sinks, with the names of their files.
+    pub outboxes: Vec<(String, File)>,
     _store: Arc<MeasuredStore>,
 }
 
@@ -46,24 +46,20 @@ impl PausedJob<'_> {
     /// A remote outbox is downloaded to `scratch` first.
     pub fn copy(&self, scratch: &Path) -> Result<StateCopy> {
         let store = self.job.store(None)?;
-        let (saved, home) = (Checkpoint::read(&store)?, self.job.home());
-        let (mut path, name) =
-            (outbox(&home.directory, saved.number), outbox(Path::new(""), saved.number).display().to_string());
-        let is_due = self.job.has_undelivered(&saved)?;
-        if let Some((remote, name)) = home.remote.as_ref().zip(saved.outbox).filter(|_| is_due) {
-            path = scratch.join(&name);
-            remote.join(&name).download(&path)?;
-        }
-        let file = is_due
-            .then(|| File::open(&path))
-            .transpose()
-            .map_err(|error| SqlError::io("read the job's outbox", &error))?;
-        if path.parent() == Some(scratch) {
-            Location::Local(path).remove()?;
-        }
+        let open = |path: &Path| File::open(path).map_err(|error| SqlError::io("read the job's outbox", &error));
+        let outboxes =
+            self.job.undelivered(&Checkpoint::read(&store)?)?.into_iter().map(|(name, location)| match location {
+                Location::Local(path) => Ok((name, open(&path)?)),
+                remote => {
+                    let copy = scratch.join(uuid::Uuid::new_v4().to_string());
+                    let file = remote.download(&copy).and_then(|()| open(&copy))?;
+                    Location::Local(copy).remove().map(|()| (name, file))
+                }
+            });
+        let outboxes = outboxes.collect::<Result<_>>()?;
         // An iterator sees the store as of its creation. No operator has the highest number.
         let entries = store.store.range(RowKey::of(&[&[0]])..RowKey::of(&[&[u8::MAX, u8::MAX]]));
-        Ok(StateCopy { entries, outbox: file.map(|it| (name, it)), _store: store })
+        Ok(StateCopy { entries, outboxes, _store: store })
     }
 }
 

@@ -11,6 +11,7 @@ use hopgate_types::{Result, SqlError, SqlState};
 use tokio::sync::mpsc::{Receiver, Sender, channel};
 
 use crate::changes::{Changes, batch_of};
+use crate::plan::StreamOutput;
 use crate::run::{Checkpoint, RunKind, StreamRun};
 use crate::source::PAUSE;
 use crate::state::{Fjall, MeasuredStore};
@@ -32,7 +33,8 @@ impl Changelog {
     /// State that outgrows its memory goes to a directory of its own under `scratch`.
     pub fn start(plan: StreamPlan, resources: &Arc<Resources>, scratch: PathBuf) -> Result<Self> {
         let (share, (sender, batches)) = (resources.claim(RunKind::Query)?, channel(2));
-        let schema = if plan.gives_table { plan.schema() } else { Self::schema_of(&plan.schema()) };
+        let StreamOutput { gives_table, schema, .. } = &plan.outputs[0];
+        let schema = if *gives_table { schema.clone() } else { Self::schema_of(schema) };
         let (plan, shown) = (Arc::new(plan), schema.clone());
         resources.threads.spawn_blocking(move || {
             let work = || ResourceScope::default().during(|| run(&plan, &share.0, scratch, &shown, &sender));
@@ -60,12 +62,16 @@ fn run(
         resources,
         Arc::new(MeasuredStore { store, operations: Arc::default() }),
         Checkpoint::default(),
+        None,
     )?;
+    let plan = &plan.outputs[0];
     let gone = || SqlState::QueryCanceled.error("the client has gone");
     let send = |changes: &Changes| client.blocking_send(changes.named(schema)).map_err(|_| gone());
     let mut table = MaterializedRows::default();
     while !run.progress.is_finished {
-        for changes in run.step()? {
+        let outputs = run.step()?;
+        run.acknowledge();
+        for changes in outputs.into_iter().flatten() {
             if !plan.gives_table {
                 let ops = StringArray::from_iter_values((0..changes.len()).map(|row| changes.kind(row).symbol()));
                 send(&changes.with([&[Arc::new(ops) as _], changes.batch.columns()].concat())?)?;
@@ -99,7 +105,7 @@ struct MaterializedRows {
 }
 
 impl MaterializedRows {
-    fn apply(&mut self, plan: &StreamPlan, changes: &Changes, room: usize) -> Result<()> {
+    fn apply(&mut self, plan: &StreamOutput, changes: &Changes, room: usize) -> Result<()> {
         let (rows, order) = (
             plan.rows.encode(changes.batch.columns())?,
             plan.order.as_ref().map(|it| it.encode(&changes.batch)).transpose()?,

@@ -123,6 +123,15 @@ pub(crate) struct NodeOutput {
     pub(crate) batches: Vec<Changes>,
     pub(crate) before: Watermark,
     pub(crate) after: Watermark,
+    /// Whether all its sources have been quiet for their idle timeout.
+    pub(crate) is_idle: bool,
+}
+
+/// The watermark after several inputs. An idle one is left out. If all that have yet to end are idle, the one that has
+/// come furthest counts, as in Flink.
+fn combined(inputs: &[NodeOutput]) -> Watermark {
+    let open = |is_idle| inputs.iter().filter(move |it| it.after < END && it.is_idle == is_idle).map(|it| it.after);
+    open(false).min().or(open(true).max()).unwrap_or(if inputs.is_empty() { START } else { END })
 }
 
 /// All that one step through the tree needs.
@@ -149,8 +158,8 @@ impl StepContext<'_> {
 
     fn pass(&mut self, node: &Node) -> Result<NodeOutput> {
         let mut inputs = node.inputs.iter().map(|input| self.run(input)).collect::<Result<Vec<_>>>()?;
-        let least = |pick: fn(&NodeOutput) -> Watermark| inputs.iter().map(pick).min().unwrap_or(START);
-        let (before, after) = (least(|it| it.before), least(|it| it.after));
+        let (before, after) = (inputs.iter().map(|it| it.before).min().unwrap_or(START), combined(&inputs));
+        let is_idle = inputs.iter().all(|it| it.is_idle || it.after == END);
         Ok(match &node.kind {
             NodeKind::Scan(source, columns) => {
                 let (names, flow) = &self.sources[*source];
@@ -165,6 +174,7 @@ impl StepContext<'_> {
                     batches: (before < END).then(|| Changes::inserts(rows.clone())).into_iter().collect(),
                     before,
                     after: END,
+                    is_idle,
                 }
             }
             NodeKind::Chain(transforms) => {
@@ -173,8 +183,13 @@ impl StepContext<'_> {
                     .swap_remove(0)
                     .batches
                     .into_par_iter()
-                    .map(|changes| Transform::apply_all(transforms, changes, room));
-                NodeOutput { batches: each.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect(), before, after }
+                    .map(|changes| Transform::apply_all(transforms, changes, before, room));
+                NodeOutput {
+                    batches: each.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect(),
+                    before,
+                    after,
+                    is_idle,
+                }
             }
             NodeKind::Union => {
                 // A row is late only if it is also behind the watermarks of the other inputs.
@@ -194,7 +209,7 @@ impl StepContext<'_> {
                         .into_iter()
                         .map(move |it| Changes { row_watermarks: it.row_watermarks.map(capped), ..it })
                 });
-                NodeOutput { batches: capped.collect(), before, after }
+                NodeOutput { batches: capped.collect(), before, after, is_idle }
             }
             NodeKind::Keyed(number) => {
                 let (came, given) = self.watermarks[*number];
@@ -218,7 +233,7 @@ impl StepContext<'_> {
                     self.tasks[*number].as_mut().ok_or_else(|| SqlError::internal("an operator has no tasks"))?;
                 let (batches, reached) = tasks.step(input.collect(), &step, self.room)?;
                 self.watermarks[*number] = (step.watermark, given.max(reached));
-                NodeOutput { batches, before: given, after: given.max(reached) }
+                NodeOutput { batches, before: given, after: given.max(reached), is_idle }
             }
         })
     }

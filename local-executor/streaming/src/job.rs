@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use futures::FutureExt;
 use futures::future::{BoxFuture, OptionFuture, Shared};
-use hopgate_connectors::Storage;
+use hopgate_connectors::{ConnectorMemo, Storage};
 use hopgate_exec::block_in_place;
 use hopgate_tables::io::{Location, make_private};
 use hopgate_tables::{Fence, Pin, Version};
@@ -20,10 +20,10 @@ use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
 use crate::run::{Checkpoint, RunKind, StreamRun};
-use crate::sink::{SinkCommitter, outbox};
+use crate::sink::{SinkCommitter, outbox_name};
 use crate::source::PAUSE;
 use crate::state::{Fjall, MeasuredStore, OperationStats, Slate, Store};
-use crate::{Resources, SinkTable, StreamPlan};
+use crate::{Resources, StreamPlan, now_millis};
 
 const RETRY: std::ops::Range<Duration> = Duration::from_millis(500)..Duration::from_secs(10);
 
@@ -58,6 +58,9 @@ pub struct JobHealth {
     /// The watermark of the slowest source, in milliseconds.
     pub watermark: Option<i64>,
     pub checkpoints: u64,
+    /// When the latest run began that has delivered the results of all that its sources had at its start.
+    #[serde(default)]
+    pub caught_up: Option<i64>,
     pub error: Option<SqlError>,
 }
 
@@ -67,6 +70,8 @@ pub struct StateLocation {
     /// The job's local directory. With remote state it is scratch space, and nothing in it is needed for recovery.
     pub directory: PathBuf,
     pub remote: Option<Location>,
+    /// What its sources must remember of it, such as a replication slot.
+    pub memo: ConnectorMemo,
 }
 
 /// The status that only the process running a job knows. Other processes show it through [`Job::mirror`].
@@ -172,12 +177,19 @@ impl Job {
         *self.mirrored.lock() = Some(report);
     }
 
-    /// Whether rows of its last checkpoint may not have reached the sink.
-    pub(crate) fn has_undelivered(&self, saved: &Checkpoint) -> Result<bool> {
-        match self.home.remote.as_ref().zip(saved.outbox.as_ref()) {
-            Some((remote, name)) => remote.join(name).exists(),
-            None => Ok(outbox(&self.home.directory, saved.number).exists()),
-        }
+    /// The outboxes of its last checkpoint, whose rows may not have reached their sinks. Each has its local name.
+    pub(crate) fn undelivered(&self, saved: &Checkpoint) -> Result<Vec<(String, Location)>> {
+        let local = outbox_name(saved.number);
+        let (place, own) = match (&self.home.remote, &saved.outbox) {
+            (Some(remote), Some(name)) => (remote.clone(), name),
+            (Some(_), None) => return Ok(Vec::new()),
+            (None, _) => (Location::Local(self.home.directory.clone()), &local),
+        };
+        let found = place
+            .entries()?
+            .into_iter()
+            .filter_map(|(name, _)| Some((format!("{local}{}", name.strip_prefix(own)?), place.join(&name))));
+        Ok(found.collect())
     }
 
     pub(crate) fn store(&self, fence: Option<&Arc<Fence>>) -> Result<Arc<MeasuredStore>> {
@@ -185,7 +197,7 @@ impl Job {
         if let Some(store) = open.upgrade().filter(|_| fence.is_none()) {
             return Ok(store);
         }
-        let (StateLocation { directory, remote }, bytes) = (&self.home, self.resources.allowance() / 2);
+        let (StateLocation { directory, remote, .. }, bytes) = (&self.home, self.resources.allowance() / 2);
         fence.iter().try_for_each(|fence| fence.check())?;
         let place = remote.clone().unwrap_or_else(|| Location::Local(directory.clone()));
         if !remote.as_ref().map_or(place.clone(), |it| it.join(StateLocation::MARK)).exists()? {
@@ -211,7 +223,7 @@ impl Job {
         let checkpoint = Checkpoint::read(&*self.store(fence)?)?;
         (*self.lines.lock(), *self.mirrored.lock()) = (plan.lines(), None);
         self.note(plan, &checkpoint);
-        let is_finished = checkpoint.is_finished && !self.has_undelivered(&checkpoint)?;
+        let is_finished = checkpoint.is_finished && self.undelivered(&checkpoint)?.is_empty();
         self.set(if is_finished { JobState::Finished } else { JobState::Stopped }, None);
         Ok(())
     }
@@ -246,12 +258,7 @@ impl Job {
 
     /// Stops the job if it is running, and resumes it from its last checkpoint with `plan`. Starts and stops take
     /// effect in the order of the calls, whether or not anyone awaits them.
-    pub fn start(
-        self: &Arc<Self>,
-        plan: StreamPlan,
-        destination: SinkTable,
-        fence: Option<Arc<Fence>>,
-    ) -> impl Future<Output = ()> + use<> {
+    pub fn start(self: &Arc<Self>, plan: StreamPlan, fence: Option<Arc<Fence>>) -> impl Future<Output = ()> + use<> {
         let (job, stop, plan) = (self.clone(), CancellationToken::new(), Arc::new(plan));
         let (mut running, (is_starting, started)) = (self.running.lock(), tokio::sync::oneshot::channel::<()>());
         let (before, own) = (ending(running.as_ref()), stop.clone());
@@ -261,7 +268,7 @@ impl Job {
             job.set(JobState::Starting, None);
             drop(is_starting);
             // `keep_running` catches its own panics.
-            tokio::task::spawn_blocking(move || job.keep_running(&plan, &destination, fence.as_ref(), &own)).await
+            tokio::task::spawn_blocking(move || job.keep_running(&plan, fence.as_ref(), &own)).await
         });
         *running = Some((stop, work.map(drop).boxed().shared()));
         started.map(drop)
@@ -279,17 +286,18 @@ impl Job {
         health.error.clone().map_or(Ok(health.state), Err)
     }
 
-    fn keep_running(
-        &self,
-        plan: &Arc<StreamPlan>,
-        destination: &SinkTable,
-        fence: Option<&Arc<Fence>>,
-        stop: &CancellationToken,
-    ) {
+    /// Waits until a run has caught up, other than the one that began at `before`. Fails if the job has an error first.
+    pub async fn catch_up(&self, before: Option<i64>) -> Result<()> {
+        let mut health = self.health.subscribe();
+        let is_settled =
+            |it: &JobHealth| it.caught_up != before || it.error.is_some() || it.state == JobState::Finished;
+        health.wait_for(is_settled).await.map_err(SqlError::internal)?.error.clone().map_or(Ok(()), Err)
+    }
+
+    fn keep_running(&self, plan: &Arc<StreamPlan>, fence: Option<&Arc<Fence>>, stop: &CancellationToken) {
         let mut retry = RETRY.start;
         loop {
-            let (began, outcome) =
-                (Instant::now(), catch_unwind(AssertUnwindSafe(|| self.run(plan, destination, fence, stop))));
+            let (began, outcome) = (Instant::now(), catch_unwind(AssertUnwindSafe(|| self.run(plan, fence, stop))));
             match outcome.unwrap_or_else(|_| Err(SqlError::internal("the job has crashed"))) {
                 Ok(state) => return self.set(state, None),
                 Err(error) if error.state == SqlState::LockNotAvailable => {
@@ -313,34 +321,36 @@ impl Job {
         }
     }
 
-    fn run(
-        &self,
-        plan: &Arc<StreamPlan>,
-        destination: &SinkTable,
-        fence: Option<&Arc<Fence>>,
-        stop: &CancellationToken,
-    ) -> Result<JobState> {
-        if let (Some(fence), Some(table)) = (fence, destination.files()) {
-            block_in_place(table.raise(fence))?;
-        }
+    fn run(&self, plan: &Arc<StreamPlan>, fence: Option<&Arc<Fence>>, stop: &CancellationToken) -> Result<JobState> {
+        let committers = plan
+            .outputs
+            .iter()
+            .enumerate()
+            .map(|output| SinkCommitter::new(self.id, &self.home, fence.cloned(), output, stop.clone()));
+        let (began, mut committers) = (now_millis(), committers.collect::<Result<Vec<_>>>()?);
         let recovering = self.checkpointing.lock();
         let (_share, store) = (self.resources.claim(RunKind::Job)?, self.store(fence)?);
         let mut saved = Checkpoint::read(&store)?;
         self.note(plan, &saved);
-        let mut committer =
-            SinkCommitter::new(self.id, &self.home, fence.cloned(), destination.clone(), plan.schema(), stop.clone())?;
-        committer.recover(&saved)?;
+        committers.iter().try_for_each(|it| it.recover(&saved))?;
         drop(recovering);
         if saved.is_finished {
             return Ok(JobState::Finished);
         }
-        let (mut run, mut since, mut has_begun) =
-            (StreamRun::start(plan.clone(), &self.resources, store, saved.clone())?, Instant::now(), false);
+        let (mut run, mut since, mut has_begun) = (
+            StreamRun::start(plan.clone(), &self.resources, store, saved.clone(), Some(self.home.memo.clone()))?,
+            Instant::now(),
+            false,
+        );
+        // The rows that the job had emitted when it first found nothing more to read.
+        let mut due_rows = None;
         loop {
             fence.iter().try_for_each(|fence| fence.check())?;
             let is_stopping = stop.is_cancelled();
             if !is_stopping {
-                run.step()?.iter().try_for_each(|changes| committer.push(changes, &run.progress))?;
+                for (committer, batches) in committers.iter_mut().zip(run.step()?) {
+                    batches.iter().try_for_each(|changes| committer.push(changes, &run.progress))?;
+                }
             }
             let begins = !has_begun && run.has_begun();
             let is_due = since.elapsed() >= plan.options.checkpoint_interval
@@ -349,12 +359,21 @@ impl Job {
             let is_due = is_due && run.is_between_transactions();
             if run.progress.is_finished || run.is_full() || is_due && (run.progress != saved || run.is_dirty()) {
                 let _checkpointing = self.checkpointing.lock();
-                committer.finish_outbox(&mut run.progress)?;
+                run.progress.outbox = None;
+                committers.iter_mut().try_for_each(|it| it.finish_outbox(&mut run.progress))?;
                 run.save()?;
+                run.acknowledge();
                 saved = run.progress.clone();
                 self.note(plan, &saved);
-                committer.deliver(&saved)?;
+                committers.iter().try_for_each(|it| it.deliver(&saved))?;
                 since = Instant::now();
+            }
+            // A database's log gives no sign of its end, so its backlog is given a second to arrive.
+            let is_drained =
+                run.is_idle() && (now_millis() - began > 1000 || !plan.sources.iter().any(|it| it.is_change_stream()));
+            due_rows = due_rows.or((is_drained && !is_stopping).then_some(run.progress.rows_out));
+            if due_rows.is_some_and(|rows| rows <= saved.rows_out) {
+                self.health.send_modify(|health| health.caught_up = Some(began));
             }
             self.count(&run.progress);
             self.health.send_modify(|health| health.watermark = run.watermark().or(health.watermark));

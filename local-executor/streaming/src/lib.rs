@@ -28,7 +28,7 @@ pub use backup::{PausedJob, RestoredState, StateCopy};
 pub use calendar::ZipperCalendar;
 pub use changelog::Changelog;
 pub use job::{Job, JobHealth, JobReport, JobState, StateLocation};
-pub use plan::StreamPlan;
+pub use plan::{StreamPlan, StreamQuery};
 pub use run::{MOST_RUNNING, Resources};
 pub use sink::{Permission, SinkTable};
 pub use source::StreamTable;

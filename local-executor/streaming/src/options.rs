@@ -16,6 +16,7 @@ pub(crate) struct StreamOptions {
     pub(crate) checkpoint_interval: Duration,
     /// The time to live of state, in milliseconds. `None` means that state never expires.
     pub(crate) ttl: Option<i64>,
+    pub(crate) idle_timeout: Duration,
     /// Whether a topic may deliver a change twice. `None` lets the planner decide.
     pub(crate) has_repeats: Option<bool>,
     pub(crate) mini_batch: bool,
@@ -44,6 +45,7 @@ impl StreamOptions {
             key_groups,
             checkpoint_interval: duration("execution.checkpointing.interval")?,
             ttl: Some(duration("table.exec.state.ttl")?.as_millis().min(1 << 50) as i64).filter(|ttl| *ttl > 0),
+            idle_timeout: duration("table.exec.source.idle-timeout")?,
             has_repeats: (!text(REPEATS)?.is_empty()).then(|| flag(REPEATS)).transpose()?,
             mini_batch: flag("table.exec.mini-batch.enabled")?,
             step_rows: number("table.exec.mini-batch.size")?.unwrap_or(8 * BATCH_ROWS * tasks.min(cores)),

@@ -3,19 +3,21 @@
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
+use std::time::Instant;
 
-use hopgate_connectors::{ChangePosition, Storage};
+use hopgate_connectors::{ChangePosition, ConnectorMemo, Storage};
 use hopgate_exec::{ResourceScope, STACK_BYTES};
 use hopgate_types::{Result, SqlError, SqlState};
 use parking_lot::Mutex;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
+use tokio::sync::watch;
 use uuid::Uuid;
 
 use crate::changes::Changes;
 use crate::graph::{NodeOutput, OperatorTasks, StepContext};
-use crate::source::{SourceHandle, SourcePosition, StreamSource};
+use crate::source::{SourceContext, SourceHandle, SourcePosition, StreamSource};
 use crate::state::{MeasuredStore, Writes, damaged};
 use crate::{END, START, StreamPlan, Watermark, now_millis};
 
@@ -122,7 +124,7 @@ pub(crate) struct Checkpoint {
     pub(crate) late_rows: u64,
     pub(crate) skipped: u64,
     pub(crate) is_finished: bool,
-    /// With remote state, the name of this checkpoint's outbox in the remote location.
+    /// With remote state, the name of this checkpoint's outbox in the remote location. See [`crate::sink::suffix`].
     #[serde(default)]
     pub(crate) outbox: Option<String>,
 }
@@ -138,14 +140,22 @@ impl Checkpoint {
     }
 }
 
+struct OpenSource {
+    reader: SourceHandle,
+    /// Whether it has more rows ready.
+    is_busy: bool,
+    /// When it was last busy.
+    heard: Instant,
+    checkpointed: watch::Sender<Option<ChangePosition>>,
+}
+
 /// One execution of a [`StreamPlan`], which a job or a streaming SELECT drives step by step.
 pub(crate) struct StreamRun {
     plan: Arc<StreamPlan>,
     resources: Arc<Resources>,
     store: Arc<MeasuredStore>,
     pool: Arc<ThreadPool>,
-    /// Each source, with whether it has more rows ready.
-    sources: Vec<(SourceHandle, bool)>,
+    sources: Vec<OpenSource>,
     tasks: Vec<Option<Box<dyn OperatorTasks>>>,
     skipped: Arc<AtomicU64>,
     /// Whether some timers are still due.
@@ -165,13 +175,14 @@ impl StreamRun {
         resources: &Arc<Resources>,
         store: Arc<MeasuredStore>,
         mut progress: Checkpoint,
+        job: Option<ConnectorMemo>,
     ) -> Result<Self> {
         let layout: Vec<_> = plan.stages.iter().map(|stage| stage.layout.clone()).collect();
         let has_state = progress.layout.iter().chain(&layout).any(|it| !it.is_empty());
         // Older state may end with a stage that materializes the sink's rows, which this plan does not need.
         let stored = match progress.layout.split_last() {
             Some((last, rest))
-                if plan.has_key_of_sink && rest.len() == layout.len() && last.starts_with("top 1 true") =>
+                if plan.outputs[0].has_key_of_sink && rest.len() == layout.len() && last.starts_with("top 1 true") =>
             {
                 rest
             }
@@ -197,10 +208,19 @@ impl StreamRun {
                 step_rows: source.step_rows.min(resources.step_rows()),
                 ..StreamSource::clone(source)
             });
-            Ok((
-                source.open(position, skipped.clone(), group.map(|name| resources.slot_group(&name)).transpose()?)?,
-                true,
-            ))
+            let checkpointed = watch::Sender::new(position.change_position.clone());
+            let context = SourceContext {
+                skipped: skipped.clone(),
+                slot_group: group.map(|name| resources.slot_group(&name)).transpose()?,
+                job: job.clone(),
+                checkpointed: checkpointed.subscribe(),
+            };
+            Ok(OpenSource {
+                reader: source.open(position, context)?,
+                is_busy: true,
+                heard: Instant::now(),
+                checkpointed,
+            })
         });
         Ok(Self {
             sources: sources.collect::<Result<_>>()?,
@@ -242,7 +262,7 @@ impl StreamRun {
     }
 
     pub(crate) fn is_idle(&self) -> bool {
-        !self.has_more && self.sources.iter().all(|(_, is_busy)| !is_busy)
+        !self.has_more && self.sources.iter().all(|it| !it.is_busy)
     }
 
     /// Reads one step's rows from a source. A source whose watermark is ahead of a busy source waits for that source,
@@ -252,27 +272,32 @@ impl StreamRun {
         let is_timed = |source: usize| self.plan.sources[source].time.is_some();
         let is_ahead = is_timed(source)
             && (0..self.sources.len())
-                .any(|other| is_timed(other) && self.sources[other].1 && self.watermark_of(other) < before);
-        let (reader, is_busy) = &mut self.sources[source];
+                .any(|other| is_timed(other) && self.sources[other].is_busy && self.watermark_of(other) < before);
+        let OpenSource { reader, is_busy, heard, .. } = &mut self.sources[source];
         let pull = if self.has_more || is_ahead && before < END { None } else { reader.pull(*is_busy)? };
-        let Some(pull) = pull else { return Ok(NodeOutput { batches: Vec::new(), before, after: before }) };
-        *is_busy = pull.is_busy;
+        *is_busy = pull.as_ref().map_or(*is_busy, |it| it.is_busy);
+        if *is_busy {
+            *heard = Instant::now();
+        }
+        let is_idle = own.idle_timeout.is_some_and(|timeout| heard.elapsed() > timeout);
+        let Some(pull) = pull else { return Ok(NodeOutput { batches: Vec::new(), before, after: before, is_idle }) };
         self.progress.rows_in += pull.batches.iter().map(|it| it.len() as u64).sum::<u64>();
         let after = pull.position.watermark;
         self.progress.positions.insert(own.input.id, pull.position);
-        Ok(NodeOutput { batches: pull.batches, before, after })
+        Ok(NodeOutput { batches: pull.batches, before, after, is_idle })
     }
 
-    pub(crate) fn step(&mut self) -> Result<Vec<Changes>> {
+    /// Gives the rows of each output.
+    pub(crate) fn step(&mut self) -> Result<Vec<Vec<Changes>>> {
         let (plan, pool, late_rows, has_more) =
             (self.plan.clone(), self.pool.clone(), AtomicU64::new(0), AtomicBool::new(false));
-        let flow = pool.install(|| {
+        let flows = pool.install(|| {
             let sources =
                 plan.sources.iter().enumerate().map(|(index, source)| Ok((&source.columns[..], self.pull(index)?)));
             let sources = &sources.collect::<Result<Vec<_>>>()?;
             let is_replacing = self.progress.positions.values().any(|it| it.files.is_replacing());
             let (tasks, watermarks, room) = (&mut self.tasks, &mut self.progress.watermarks, self.resources.room());
-            StepContext {
+            let mut context = StepContext {
                 sources,
                 tasks,
                 watermarks,
@@ -282,17 +307,27 @@ impl StreamRun {
                 room,
                 late_rows: &late_rows,
                 has_more: &has_more,
-            }
-            .run(&plan.root)
+            };
+            plan.outputs.iter().map(|it| context.run(&it.root)).collect::<Result<Vec<_>>>()
         });
         // Privileges are checked after the step, so that no row or error reveals data written after a REVOKE.
-        let flow = (plan.is_allowed)().and(flow)?;
+        let flows = (plan.is_allowed)().and(flows)?;
         let progress = &mut self.progress;
-        progress.rows_out += flow.batches.iter().map(|it| it.len() as u64).sum::<u64>();
+        progress.rows_out += flows.iter().flat_map(|it| &it.batches).map(|it| it.len() as u64).sum::<u64>();
         progress.late_rows += late_rows.into_inner();
         (progress.skipped, self.has_more) = (self.skipped.load(Ordering::Relaxed), has_more.into_inner());
-        progress.is_finished = flow.after == END || plan.most_rows.is_some_and(|most| progress.rows_out >= most);
-        Ok(flow.batches)
+        let is_at_limit =
+            matches!(&plan.outputs[..], [only] if only.most_rows.is_some_and(|most| progress.rows_out >= most));
+        progress.is_finished = flows.iter().all(|it| it.after == END) || is_at_limit;
+        Ok(flows.into_iter().map(|it| it.batches).collect())
+    }
+
+    /// Tells the sources that what has been read so far will not be asked for again.
+    pub(crate) fn acknowledge(&self) {
+        for (open, source) in self.sources.iter().zip(&self.plan.sources) {
+            open.checkpointed
+                .send_replace(self.progress.positions.get(&source.input.id).and_then(|it| it.change_position.clone()));
+        }
     }
 
     pub(crate) fn is_dirty(&self) -> bool {

@@ -7,7 +7,7 @@
 use std::cmp::Ordering;
 use std::fs::File;
 use std::io::{BufReader, BufWriter};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use datafusion::arrow::array::{AsArray, BooleanArray, RecordBatch};
@@ -26,6 +26,7 @@ use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
 use crate::changes::Changes;
+use crate::plan::StreamOutput;
 use crate::run::Checkpoint;
 use crate::{Map, StateLocation, ZipperCalendar};
 
@@ -74,6 +75,8 @@ fn failed(error: ArrowError) -> SqlError {
 /// Collects a job's rows in an outbox, and commits each checkpoint's outbox to the sink.
 pub(crate) struct SinkCommitter {
     job: Uuid,
+    /// See [`suffix`].
+    suffix: String,
     directory: PathBuf,
     /// With remote state, where a finished outbox is copied, so that another machine can deliver it.
     remote: Option<Location>,
@@ -87,34 +90,49 @@ pub(crate) struct SinkCommitter {
     direct: Option<Box<dyn Sink>>,
 }
 
-pub(crate) fn outbox(directory: &Path, checkpoint: u64) -> PathBuf {
-    directory.join(format!("outbox-{checkpoint}.arrow"))
+/// What follows the names of a sink's outboxes and commits. That of a job's first sink is empty.
+pub(crate) fn suffix(sink: usize) -> String {
+    if sink == 0 { String::new() } else { format!(".{sink}") }
+}
+
+/// The name of a checkpoint's local outbox, without its suffix.
+pub(crate) fn outbox_name(checkpoint: u64) -> String {
+    format!("outbox-{checkpoint}.arrow")
 }
 
 impl SinkCommitter {
+    /// `sink` is the index of `output` among those of the job.
     pub(crate) fn new(
         job: Uuid,
         home: &StateLocation,
         fence: Option<Arc<Fence>>,
-        destination: SinkTable,
-        given: SchemaRef,
+        (sink, output): (usize, &StreamOutput),
         stop: CancellationToken,
     ) -> Result<Self> {
+        let destination = output.destination.clone().ok_or_else(|| SqlError::internal("a job has no sink"))?;
+        if let (Some(fence), Some(table)) = (&fence, destination.files()) {
+            block_in_place(table.raise(fence))?;
+        }
         let direct = match (&destination.storage, destination.takes()?) {
-            (Storage::External(table), SinkMode::Changes) => Some(table.sink("")?),
+            (Storage::External(table), SinkMode::Unchecked) => Some(table.sink("")?),
             _ => None,
         };
         Ok(Self {
             job,
+            suffix: suffix(sink),
             directory: home.directory.clone(),
             remote: home.remote.clone(),
             fence,
             destination,
-            given,
+            given: output.schema.clone(),
             stop,
             outbox: None,
             direct,
         })
+    }
+
+    fn local_outbox(&self, checkpoint: u64) -> PathBuf {
+        self.directory.join(outbox_name(checkpoint) + &self.suffix)
     }
 
     /// Takes the rows of the step that has led to `progress`. They belong to the next checkpoint.
@@ -130,11 +148,11 @@ impl SinkCommitter {
         let (fields, columns) =
             (batch.schema_ref().fields().iter().cloned().chain(fields), [batch.columns(), &more].concat());
         let batch = RecordBatch::try_new(Arc::new(Schema::new(fields.collect::<Vec<_>>())), columns)?;
+        let path = self.local_outbox(progress.number + 1);
         let writer = match &mut self.outbox {
             Some(writer) => writer,
             none => {
-                let file =
-                    File::create(outbox(&self.directory, progress.number + 1)).map_err(|error| failed(error.into()))?;
+                let file = File::create(path).map_err(|error| failed(error.into()))?;
                 none.insert(StreamWriter::try_new_buffered(file, batch.schema_ref()).map_err(failed)?)
             }
         };
@@ -143,16 +161,16 @@ impl SinkCommitter {
 
     /// Closes the outbox, if there is one, and makes it durable. A remote outbox's name is recorded in `progress`.
     pub(crate) fn finish_outbox(&mut self, progress: &mut Checkpoint) -> Result<()> {
-        progress.outbox = None;
         let Some(writer) = self.outbox.take() else { return Ok(()) };
         let file =
             writer.into_inner().map_err(failed)?.into_inner().map_err(|error| failed(error.into_error().into()))?;
         if let Some(remote) = &self.remote {
             // The name is unique, because an executor that has lost its lease may still write the same number.
-            let name =
-                progress.outbox.insert(format!("outbox-{}-{}.arrow", progress.number + 1, Uuid::new_v4().simple()));
-            let (mut copy, own) =
-                (remote.join(name).create()?, File::open(outbox(&self.directory, progress.number + 1)));
+            let name = progress
+                .outbox
+                .get_or_insert_with(|| format!("outbox-{}-{}.arrow", progress.number + 1, Uuid::new_v4().simple()));
+            let name = &format!("{name}{}", self.suffix);
+            let (mut copy, own) = (remote.join(name).create()?, File::open(self.local_outbox(progress.number + 1)));
             own.and_then(|mut own| std::io::copy(&mut own, &mut copy)).map_err(|error| failed(error.into()))?;
             return copy.finish().and_then(|_| remote.sync());
         }
@@ -163,7 +181,7 @@ impl SinkCommitter {
     /// Delivers the last checkpoint's outbox if that is still pending, and drops the rows written after the checkpoint.
     pub(crate) fn recover(&self, saved: &Checkpoint) -> Result<()> {
         let checkpoint = saved.number;
-        Location::Local(outbox(&self.directory, checkpoint + 1)).remove()?;
+        Location::Local(self.local_outbox(checkpoint + 1)).remove()?;
         Location::Local(self.directory.clone()).sync()?;
         self.fetch(saved)?;
         let delivered = self
@@ -192,10 +210,12 @@ impl SinkCommitter {
         let Some(remote) = &self.remote else { return Ok(()) };
         for (name, _) in remote.entries()? {
             let number = name.strip_prefix("outbox-").and_then(|it| it.split_once('-')?.0.parse::<u64>().ok());
-            if saved.outbox.as_ref() == Some(&name) {
-                remote.join(&name).download(&outbox(&self.directory, saved.number))?;
-            } else if number.is_some_and(|number| number <= saved.number) {
-                remote.join(&name).remove()?;
+            match saved.outbox.as_ref().and_then(|own| name.strip_prefix(own)) {
+                Some(suffix) if suffix == self.suffix => {
+                    remote.join(&name).download(&self.local_outbox(saved.number))?
+                }
+                None if number.is_some_and(|number| number <= saved.number) => remote.join(&name).remove()?,
+                _ => {}
             }
         }
         Ok(())
@@ -203,16 +223,19 @@ impl SinkCommitter {
 
     /// Removes an outbox that has been delivered.
     fn clear(&self, saved: &Checkpoint) -> Result<()> {
-        self.remote.iter().zip(&saved.outbox).try_for_each(|(remote, name)| remote.join(name).remove())?;
-        Location::Local(outbox(&self.directory, saved.number)).remove()
+        self.remote
+            .iter()
+            .zip(&saved.outbox)
+            .try_for_each(|(remote, name)| remote.join(&format!("{name}{}", self.suffix)).remove())?;
+        Location::Local(self.local_outbox(saved.number)).remove()
     }
 
     fn writer(&self) -> String {
-        format!("hopgate-job-{}", self.job)
+        format!("hopgate-job-{}{}", self.job, self.suffix)
     }
 
     pub(crate) fn deliver(&self, saved: &Checkpoint) -> Result<()> {
-        let (checkpoint, path) = (saved.number, outbox(&self.directory, saved.number));
+        let (checkpoint, path) = (saved.number, self.local_outbox(saved.number));
         let file = match File::open(&path) {
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => None,
             file => Some(file.map_err(|error| failed(error.into()))?),
@@ -236,7 +259,7 @@ impl SinkCommitter {
         match &self.destination.storage {
             Storage::Managed(table) => self.write_table(table, parts, checkpoint)?,
             Storage::External(table) => {
-                let mut sink = table.sink(&format!("{}-{checkpoint}", self.job))?;
+                let mut sink = table.sink(&format!("{}-{checkpoint}{}", self.job, self.suffix))?;
                 for part in parts {
                     let (rows, adds) = part?;
                     let kinds: Vec<_> =

@@ -28,7 +28,7 @@ pub fn before_secrets(text: &str) -> Option<&str> {
 }
 
 fn names_secret(key: &str) -> bool {
-    const WORDS: [&str; 12] = [
+    const WORDS: [&str; 13] = [
         "password",
         "passwd",
         "secret",
@@ -41,6 +41,7 @@ fn names_secret(key: &str) -> bool {
         "privatekey",
         "keypem",
         "keystorekey",
+        "userinfo",
     ];
     let key = key.to_ascii_lowercase().replace(['.', '-', '_'], "");
     WORDS.iter().any(|word| key.contains(word))

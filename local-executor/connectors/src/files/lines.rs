@@ -9,7 +9,7 @@ use datafusion::arrow::datatypes::Fields;
 use encoding_rs::Encoding;
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use hopgate_exec::BATCH_ROWS;
-use hopgate_formats::{Format, LineDecoder, OptionReader, invalid};
+use hopgate_formats::{Format, LineDecoder, OptionReader};
 use hopgate_types::{Result, SqlError, SqlState};
 use memchr::{memchr_iter, memrchr2};
 
@@ -30,12 +30,8 @@ pub(super) struct Framing {
 impl Framing {
     pub(super) fn new(options: &OptionReader<'_>, prefix: &str, format: &dyn Format) -> Result<Self> {
         let key = |option: &str| format!("{prefix}{option}");
-        let charset = options.get(&key("charset")).map(|label| {
-            Encoding::for_label_no_replacement(label.as_bytes())
-                .ok_or_else(|| invalid(format!("unknown charset \"{label}\"")))
-        });
         Ok(Self {
-            charset: charset.transpose()?.filter(|charset| *charset != encoding_rs::UTF_8),
+            charset: options.charset(&key("charset"))?,
             skipped_lines: options.number(&key("skip-lines"))?.unwrap_or(0),
             has_header: format.header(&Fields::empty())?.is_some() && options.flag(&key("header"))?,
         })
@@ -52,10 +48,16 @@ impl Framing {
     }
 }
 
-struct BlobStream {
+pub(super) struct BlobStream {
     listed: Arc<ListedFile>,
     offset: u64,
     fetched: Bytes,
+}
+
+impl BlobStream {
+    pub(super) fn new(listed: Arc<ListedFile>) -> Self {
+        Self { listed, offset: 0, fetched: Bytes::new() }
+    }
 }
 
 impl Read for BlobStream {

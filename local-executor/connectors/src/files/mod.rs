@@ -1,4 +1,4 @@
-//! The `filesystem` connector: CSV, JSON Lines or Parquet, in a file or under a directory. A split is a file.
+//! The `filesystem` connector: lines of text, Avro or Parquet, in a file or under a directory. A split is a file.
 
 mod lines;
 mod listing;
@@ -6,6 +6,7 @@ mod partitions;
 mod sink;
 
 use std::collections::HashMap;
+use std::io::BufReader;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,6 +15,7 @@ use datafusion::arrow::datatypes::{DataType, FieldRef, Fields, Schema, SchemaRef
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::Expr;
 use hopgate_exec::ColumnRanges;
+use hopgate_formats::avro::AvroFiles;
 use hopgate_formats::parquet::ParquetFile;
 use hopgate_formats::{Format, LineDecoder, OptionReader, extended, find, missing, open_format, unsupported_format};
 use hopgate_tables::io::Location;
@@ -25,18 +27,23 @@ use crate::columns::{ColumnOrigin, ExternalColumns};
 use crate::connector::{Capabilities, Connector};
 use crate::splits::{SplitReader, failing, lazily};
 use crate::{Chunk, Chunks, Morsels, Sink, SinkMode, Split};
-use lines::{Framing, TextBlocks};
+use lines::{BlobStream, Framing, TextBlocks};
 use listing::ListedFile;
 use sink::{Compression, FileSink};
 
 struct FileConnector {
     place: Location,
     columns: ExternalColumns,
-    /// The text format, or `None` for Parquet.
-    text: Option<TextFiles>,
+    format: FileFormat,
     null_partition: String,
     /// The compression of the files that the sink writes.
     compression: Compression,
+}
+
+enum FileFormat {
+    Text(TextFiles),
+    Avro(AvroFiles),
+    Parquet,
 }
 
 /// The format of files that have a record on each line.
@@ -70,6 +77,7 @@ pub(crate) fn interval(options: &OptionReader<'_>) -> Result<Duration> {
 pub(crate) fn connect(
     options: &OptionReader<'_>,
     columns: ExternalColumns,
+    key: &[String],
 ) -> Result<(Arc<dyn Connector>, Capabilities)> {
     let instant = DataType::Timestamp(TimeUnit::Millisecond, Some("UTC".into()));
     columns.check(
@@ -81,9 +89,10 @@ pub(crate) fn connect(
             ("file.modification-time", instant),
         ],
     )?;
-    let text = match options.required("format")? {
-        "parquet" => None,
-        name => Some(TextFiles::new(name, options, columns.with(&ColumnOrigin::Record))?),
+    let format = match options.required("format")? {
+        "parquet" => FileFormat::Parquet,
+        "avro" => FileFormat::Avro(AvroFiles::new(options, columns.with(&ColumnOrigin::Record), key)?),
+        name => FileFormat::Text(TextFiles::new(name, options, columns.with(&ColumnOrigin::Record))?),
     };
     let codecs = [
         ("uncompressed", Compression::None),
@@ -91,18 +100,20 @@ pub(crate) fn connect(
         ("zstd", Compression::Zstd),
         ("snappy", Compression::Snappy),
     ];
-    let compression = match &text {
-        Some(TextFiles { name, .. }) => {
+    let compression = match &format {
+        FileFormat::Text(TextFiles { name, .. }) => {
             options.choice(&format!("{name}.compression"), &codecs[..3])?.unwrap_or(Compression::None)
         }
-        None => options.choice("parquet.compression", &codecs)?.unwrap_or(Compression::Snappy),
+        FileFormat::Avro(_) => Compression::None,
+        FileFormat::Parquet => options.choice("parquet.compression", &codecs)?.unwrap_or(Compression::Snappy),
     };
     let null_partition = options.get("partition.default-name").unwrap_or("__DEFAULT_PARTITION__").to_owned();
-    let decoding_fingerprint = text
-        .as_ref()
-        .map(|text| format!("{}; {}; ", text.format.fingerprint(), text.framing.decoding_fingerprint()))
+    let decoding_fingerprint = match &format {
+        FileFormat::Text(text) => format!("{}; {}; ", text.format.fingerprint(), text.framing.decoding_fingerprint()),
+        FileFormat::Avro(avro) => format!("{}; ", avro.fingerprint()),
         // Releases with stored format 1 read INT96 timestamps differently, so the fingerprint has a revision.
-        .unwrap_or_else(|| if columns.has_times() { "revision 2; " } else { "" }.into());
+        FileFormat::Parquet => if columns.has_times() { "revision 2; " } else { "" }.into(),
+    };
     let capabilities = Capabilities {
         interval: interval(options)?,
         can_be_portable: true,
@@ -112,7 +123,7 @@ pub(crate) fn connect(
         ..Capabilities::default()
     };
     Ok((
-        Arc::new(FileConnector { place: options.location()?, columns, text, null_partition, compression }),
+        Arc::new(FileConnector { place: options.location()?, columns, format, null_partition, compression }),
         capabilities,
     ))
 }
@@ -129,7 +140,9 @@ impl Connector for FileConnector {
             .map(Arc::new)
             .collect();
         let splits = listed_files.iter().map(|listed| {
-            let is_packed = self.text.is_none() || listed.name.ends_with(".gz") || listed.name.ends_with(".zst");
+            let is_packed = !matches!(self.format, FileFormat::Text(_))
+                || listed.name.ends_with(".gz")
+                || listed.name.ends_with(".zst");
             let density = listed.size.div_ceil(if is_packed { 10 } else { 40 });
             Split { arrived: Some(listed.modified), ..Split::whole(listed.name.clone(), listed.stamp.clone(), density) }
         });
@@ -198,17 +211,13 @@ impl SplitReader for Listing {
             let constants = constants.collect::<Result<Vec<_>>>().map_err(|error| error.within(&listed.name))?;
             files.extend(pruner.passes(&constants).then(|| Arc::new(OpenFile { listed, constants })));
         }
-        let text = self
-            .files
-            .text
-            .clone()
-            .map(|text| text.decoder(&wanted).map(|decoder| (decoder, text.framing)))
-            .transpose()?;
+        let decoder = if let FileFormat::Text(text) = &self.files.format { Some(text.decoder(&wanted)?) } else { None };
         let ranges = ColumnRanges::of(conditions, &Schema::new(wanted.clone()));
         Ok(Box::new(files.into_iter().flat_map(move |file| {
-            let morsels = match &text {
-                Some((decoder, framing)) => file.clone().text(decoder, framing),
-                None => file.parquet(&wanted, &ranges, &self),
+            let morsels = match (&self.files.format, &decoder) {
+                (FileFormat::Text(text), Some(decoder)) => file.clone().text(decoder, &text.framing),
+                (FileFormat::Avro(avro), _) => file.clone().avro(avro, &wanted),
+                _ => file.parquet(&wanted, &ranges, &self),
             };
             morsels.unwrap_or_else(|error| Box::new(std::iter::once(failing(error.within(&file.listed.name)))))
         })))
@@ -247,18 +256,32 @@ impl OpenFile {
         })
     }
 
-    fn text(self: Arc<Self>, decoder: &Arc<dyn LineDecoder>, framing: &Framing) -> Result<Morsels> {
-        let mut blocks = Some(TextBlocks::open(self.listed.clone(), framing, decoder)?);
-        Ok(Box::new(std::iter::from_fn(move || -> Option<Chunks> {
+    /// A morsel for each part that `next` cuts from the file. The first error ends them.
+    fn in_parts<P: Iterator<Item = Result<(RecordBatch, u64)>> + Send + 'static>(
+        self: Arc<Self>,
+        next: impl FnMut() -> Result<Option<P>> + Send + 'static,
+    ) -> Morsels {
+        let mut next = Some(next);
+        Box::new(std::iter::from_fn(move || -> Option<Chunks> {
             let file = self.clone();
-            Some(match blocks.as_mut()?.next().transpose()? {
-                Ok(block) => Box::new(block.map(move |rows| file.chunk(rows))),
+            Some(match next.as_mut()?().transpose()? {
+                Ok(part) => Box::new(part.map(move |rows| file.chunk(rows))),
                 Err(error) => {
-                    blocks = None;
+                    next = None;
                     failing(error.within(&file.listed.name))
                 }
             })
-        })))
+        }))
+    }
+
+    fn text(self: Arc<Self>, decoder: &Arc<dyn LineDecoder>, framing: &Framing) -> Result<Morsels> {
+        let mut blocks = TextBlocks::open(self.listed.clone(), framing, decoder)?;
+        Ok(self.in_parts(move || blocks.next()))
+    }
+
+    fn avro(self: Arc<Self>, avro: &AvroFiles, wanted: &Fields) -> Result<Morsels> {
+        let mut blocks = avro.open(BufReader::new(BlobStream::new(self.listed.clone())), wanted)?;
+        Ok(self.in_parts(move || Ok(blocks.next_morsel()?.map(|decode| std::iter::once_with(|| Ok((decode()?, 0)))))))
     }
 
     fn parquet(&self, wanted: &Fields, ranges: &[ColumnRanges], others: &Listing) -> Result<Morsels> {

@@ -11,11 +11,12 @@ use datafusion::parquet::arrow::ArrowWriter;
 use datafusion::parquet::basic::Compression as Codec;
 use datafusion::parquet::file::properties::WriterProperties;
 use flate2::write::GzEncoder;
+use hopgate_formats::avro::AvroWriter;
 use hopgate_formats::{RowKind, conform_batch, texts};
 use hopgate_tables::io::{FileOutput, Location};
 use hopgate_types::{Result, SqlError, SqlState};
 
-use super::{FileConnector, TextFiles, partitions};
+use super::{FileConnector, FileFormat, TextFiles, partitions};
 use crate::Sink;
 use crate::columns::ColumnOrigin;
 
@@ -48,6 +49,7 @@ enum FileEncoder {
     Plain(BufWriter<FileOutput>),
     Gzip(BufWriter<GzEncoder<FileOutput>>),
     Zstd(zstd::Encoder<'static, FileOutput>),
+    Avro(AvroWriter<FileOutput>),
     Parquet(Box<ArrowWriter<FileOutput>>),
 }
 
@@ -69,7 +71,8 @@ fn failed(error: impl Into<std::io::Error>) -> SqlError {
 impl FileSink {
     pub(super) fn new(files: Arc<FileConnector>, label: &str) -> Result<Self> {
         let record = Arc::new(Schema::new(files.columns.as_declared(&files.columns.with(&ColumnOrigin::Record))));
-        if record.fields().is_empty() || files.text.as_ref().is_some_and(|text| !text.framing.is_writable()) {
+        if record.fields().is_empty() || matches!(&files.format, FileFormat::Text(text) if !text.framing.is_writable())
+        {
             return Err(SqlError::unsupported("writing files with a charset, with lines to skip, or with no columns"));
         }
         let is_file = match &files.place {
@@ -91,10 +94,18 @@ impl FileSink {
 
     fn append(&mut self, directory: String, rows: &RecordBatch) -> Result<()> {
         let mut writer = self.open.remove(&directory).map_or_else(|| self.begin(&directory), Ok)?;
-        match (&mut writer, &self.files.text) {
+        match (&mut writer, &self.files.format) {
             (FileEncoder::Parquet(parquet), _) => parquet.write(rows).map_err(failed)?,
-            (lines, Some(text)) => text.format.encode(rows, &mut |record| lines.line(record))?,
-            (_, None) => return Err(SqlError::internal("a text file has no format")),
+            (FileEncoder::Avro(avro), _) => avro.write(rows)?,
+            (lines, FileFormat::Text(text)) => text.format.encode(rows, &mut |record| {
+                if text.format.is_bare_value() && memchr::memchr2(b'\n', b'\r', record).is_some() {
+                    return Err(
+                        SqlState::DataException.error("a raw value with a line break cannot be a line of a file")
+                    );
+                }
+                lines.line(record)
+            })?,
+            _ => return Err(SqlError::internal("a text file has no format")),
         }
         if writer.bytes() < FULL_BYTES {
             drop(self.open.insert(directory, writer))
@@ -113,12 +124,13 @@ impl FileSink {
         if let Some((_, first)) = (self.open.len() >= MOST_OPEN).then(|| self.open.pop_first()).flatten() {
             first.finish()?;
         }
-        let FileConnector { place, text, compression, .. } = &*self.files;
-        let extension = match (text.as_ref().map(|text| text.name.as_str()), compression) {
-            (None, _) => "parquet".into(),
-            (Some(format), Compression::Gzip) => format!("{format}.gz"),
-            (Some(format), Compression::Zstd) => format!("{format}.zst"),
-            (Some(format), _) => format.into(),
+        let FileConnector { place, format, compression, .. } = &*self.files;
+        let extension = match (format, compression) {
+            (FileFormat::Parquet, _) => "parquet".into(),
+            (FileFormat::Avro(_), _) => "avro".into(),
+            (FileFormat::Text(text), Compression::Gzip) => format!("{}.gz", text.name),
+            (FileFormat::Text(text), Compression::Zstd) => format!("{}.zst", text.name),
+            (FileFormat::Text(text), _) => text.name.clone(),
         };
         let directory = if directory.is_empty() { place.clone() } else { place.join(directory) };
         let name = format!("part-{}-{}.{extension}", self.label, self.hidden.len());
@@ -126,7 +138,10 @@ impl FileSink {
         hidden(&directory, &name).remove()?;
         let output = hidden(&directory, &name).create()?;
         self.hidden.push((directory, name));
-        let Some(TextFiles { format, framing, .. }) = text else {
+        if let FileFormat::Avro(avro) = format {
+            return avro.create(output, self.record.fields()).map(FileEncoder::Avro);
+        }
+        let FileFormat::Text(TextFiles { format, framing, .. }) = format else {
             let properties =
                 WriterProperties::builder().set_max_row_group_bytes(Some(8 << 20)).set_compression(match compression {
                     Compression::None => Codec::UNCOMPRESSED,
@@ -196,7 +211,9 @@ impl FileEncoder {
             Self::Plain(out) => out,
             Self::Gzip(out) => out,
             Self::Zstd(out) => out,
-            Self::Parquet(_) => return Err(SqlError::internal("a line was written to Parquet")),
+            Self::Avro(_) | Self::Parquet(_) => {
+                return Err(SqlError::internal("a line was written to a file that has none"));
+            }
         };
         out.write_all(record).and_then(|()| out.write_all(b"\n")).map_err(failed)
     }
@@ -206,6 +223,7 @@ impl FileEncoder {
             Self::Plain(out) => out.get_ref().bytes(),
             Self::Gzip(out) => out.get_ref().get_ref().bytes(),
             Self::Zstd(out) => out.get_ref().bytes(),
+            Self::Avro(out) => out.output.bytes(),
             Self::Parquet(out) => out.inner().bytes(),
         }
     }
@@ -215,6 +233,7 @@ impl FileEncoder {
             Self::Plain(out) => out.into_inner().map_err(failed),
             Self::Gzip(out) => out.into_inner().map_err(failed)?.finish().map_err(failed),
             Self::Zstd(out) => out.finish().map_err(failed),
+            Self::Avro(out) => Ok(out.output),
             Self::Parquet(out) => out.into_inner().map_err(failed),
         };
         output?.finish().map(drop)

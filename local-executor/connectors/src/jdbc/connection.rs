@@ -9,13 +9,12 @@ use hopgate_formats::{OptionReader, invalid};
 use hopgate_types::time::Zone;
 use hopgate_types::{Result, SqlError, SqlState};
 use mysql_async::prelude::Queryable;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use tokio::net::TcpStream;
+
 use tokio::time::timeout;
 use tokio_postgres::config::SslMode;
 use tokio_postgres::{NoTls, SimpleQueryMessage};
 
-use crate::tls::{self, DatabaseTls, TlsMode};
+use crate::tls::DatabaseTls;
 
 /// How long a server may take to let a client in, and to give its next row.
 const TO_CONNECT: Duration = Duration::from_secs(5);
@@ -37,9 +36,6 @@ pub(super) enum JdbcConnection {
     Postgres(tokio_postgres::Client),
     Mysql(mysql_async::Conn, Result<Zone>),
 }
-
-/// Asks Postgres for TLS.
-const SSL_REQUEST: [u8; 8] = [0, 0, 0, 8, 4, 210, 22, 47];
 
 type JdbcRow = Vec<Option<String>>;
 type JdbcRows<'a> = BoxStream<'a, Result<JdbcRow>>;
@@ -138,27 +134,9 @@ impl JdbcServer {
     }
 
     async fn connect_postgres(&self) -> Result<JdbcConnection> {
-        let (failed, refused) =
-            (|error| self.failure(None, error), |why: String| self.failure(Some("28"), why).with_hint(tls::HINT));
-        let mut socket = TcpStream::connect((self.host.as_str(), self.port)).await.map_err(failed)?;
-        socket.set_nodelay(true).map_err(failed)?;
-        if self.tls.mode > TlsMode::Disabled {
-            socket.write_all(&SSL_REQUEST).await.map_err(failed)?;
-            if socket.read_u8().await.map_err(failed)? == b'S' {
-                let name = self.host.clone().try_into().map_err(|_| refused("its name fits no certificate".into()))?;
-                let encrypted = self.tls.connector()?.connect(name, socket).await.map_err(|error| match error.kind() {
-                    std::io::ErrorKind::InvalidData => refused(error.to_string()),
-                    _ => failed(error),
-                });
-                return self.log_in(encrypted?).await;
-            } else if self.tls.mode > TlsMode::Preferred {
-                return Err(refused("it offers no TLS".into()));
-            }
-        }
-        self.log_in(socket).await
-    }
-
-    async fn log_in(&self, socket: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) -> Result<JdbcConnection> {
+        let socket =
+            crate::postgres::open_socket((&self.host, self.port), &self.tls, |code, what| self.failure(code, what))
+                .await?;
         let mut config = tokio_postgres::Config::new();
         config.dbname(&self.database).user(&self.user).password(self.password.as_deref().unwrap_or_default());
         config.application_name("hopgate").options("-c TimeZone=UTC -c DateStyle=ISO").ssl_mode(SslMode::Disable);

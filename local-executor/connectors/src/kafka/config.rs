@@ -36,6 +36,7 @@ pub(super) fn config(options: &OptionReader<'_>) -> Result<ClientConfig> {
             {
                 _ = config.set("ssl.key.location", value).set("ssl.certificate.location", value)
             }
+            ("max.request.size", _) => _ = config.set("message.max.bytes", value),
             ("ssl.truststore.certificates", _) => _ = config.set("ssl.ca.pem", value),
             ("ssl.keystore.certificate.chain", _) => _ = config.set("ssl.certificate.pem", value),
             ("ssl.keystore.key", _) => _ = config.set("ssl.key.pem", value),

@@ -3,6 +3,7 @@
 
 mod clients;
 mod config;
+mod layout;
 mod prefetch;
 mod records;
 mod start;
@@ -14,19 +15,20 @@ use std::time::Duration;
 
 use datafusion::arrow::datatypes::{Fields, SchemaRef};
 use datafusion::logical_expr::Expr;
-use hopgate_formats::{Format, OptionReader, invalid, open_format, unsupported_format};
+use hopgate_formats::{OptionReader, invalid};
 use hopgate_types::{Result, SqlError, SqlState};
 use rdkafka::Offset;
 use rdkafka::consumer::Consumer;
 use regex::Regex;
 
-use crate::columns::{ColumnOrigin, ExternalColumns};
+use crate::columns::ExternalColumns;
 use crate::connector::{Capabilities, Connector};
 use crate::splits::{SplitReader, lazily};
 use crate::{ConnectorMemo, Morsels, RecordFingerprint, Sink, SinkMode, Split};
 use clients::{ConsumerPool, PooledConsumer};
+use layout::RecordLayout;
 use start::KafkaStart;
-use writer::{RecordEncoder, TopicWriter};
+use writer::TopicWriter;
 
 type TopicPartition = (String, i32);
 
@@ -37,50 +39,35 @@ struct Kafka {
     /// Whether the user has declared the topics uncompacted, for brokers that refuse to describe them.
     is_uncompacted: bool,
     columns: ExternalColumns,
-    format: Arc<dyn Format>,
-    /// Set only for a table of one topic whose format is not a changelog.
-    writer: Option<Arc<TopicWriter>>,
+    layout: RecordLayout,
+    writer: Arc<TopicWriter>,
 }
 
+#[derive(Clone)]
 enum Topics {
     Named(Vec<String>),
     Matching(Regex),
+}
+
+impl Topics {
+    fn has(&self, topic: &str) -> bool {
+        match self {
+            Self::Named(names) => names.iter().any(|it| it == topic),
+            Self::Matching(pattern) => is_topic(topic) && pattern.is_match(topic),
+        }
+    }
 }
 
 fn is_topic(name: &str) -> bool {
     !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
 }
 
-/// Opens the `upsert-kafka` sink, which writes a record for each change to a PRIMARY KEY, with no value for a deletion.
-pub(crate) fn connect_upserts(
-    options: &OptionReader<'_>,
-    columns: &ExternalColumns,
-    key: &[String],
-) -> Result<(Arc<dyn Connector>, Capabilities)> {
-    columns.check(false, &[])?;
-    let (topic, all) = (options.required("topic")?, columns.with(&ColumnOrigin::Record));
-    if key.is_empty() || !is_topic(topic) {
-        return Err(invalid("the upsert-kafka connector needs a PRIMARY KEY, and the name of one topic"));
-    }
-    let repeats_key = options.choice("value.fields-include", &[("ALL", true), ("EXCEPT_KEY", false)])?.unwrap_or(true);
-    let half = |scope: &str, fields: Fields| {
-        let name = options.required(&format!("{scope}format"))?;
-        let format = open_format(name, scope, options, fields.clone(), &[])?;
-        if format.is_changelog() {
-            Err(unsupported_format(name))
-        } else {
-            Ok(RecordEncoder::new(format, columns.as_declared(&fields)))
-        }
-    };
-    let value = half("value.", all.iter().filter(|it| repeats_key || !key.contains(it.name())).cloned().collect())?;
-    let key = half("key.", key.iter().filter_map(|name| Some(all.find(name)?.1.clone())).collect())?;
-    Ok((TopicWriter::new(options, topic, Some(key), value)?, Capabilities::only_written(SinkMode::Upserts)))
-}
-
+/// With `is_upsert`, a record holds the new row of a PRIMARY KEY, or no value for its deletion.
 pub(crate) fn connect(
     options: &OptionReader<'_>,
     columns: ExternalColumns,
     key: &[String],
+    is_upsert: bool,
 ) -> Result<(Arc<dyn Connector>, Capabilities)> {
     columns.check(false, &records::metadata())?;
     let topics = match (options.get("topic"), options.get("topic-pattern")) {
@@ -99,20 +86,13 @@ pub(crate) fn connect(
         ),
         _ => return Err(invalid("the kafka connector needs one of the options \"topic\" and \"topic-pattern\"")),
     };
-    let (scope, name) = options
-        .get("value.format")
-        .map_or_else(|| options.required("format").map(|it| ("", it)), |it| Ok(("value.", it)))?;
-    let (format, start) =
-        (open_format(name, scope, options, columns.with(&ColumnOrigin::Record), key)?, KafkaStart::new(options)?);
-    let is_changelog = format.is_changelog();
-    let writer = match &topics {
-        Topics::Named(names) if !is_changelog && let [topic] = &names[..] => Some(TopicWriter::new(
-            options,
-            topic,
-            None,
-            RecordEncoder::new(format.clone(), columns.as_declared(&columns.with(&ColumnOrigin::Record))),
-        )?),
-        _ => None,
+    let (layout, start) = (RecordLayout::new(options, &columns, key, is_upsert)?, KafkaStart::new(options, is_upsert)?);
+    let (is_changelog, writer) =
+        (layout.is_changelog(), TopicWriter::new(options, topics.clone(), layout.clone(), &columns)?);
+    let takes = match (is_upsert, is_changelog) {
+        (true, _) => SinkMode::Upserts,
+        (_, true) => SinkMode::Changes,
+        _ => SinkMode::Inserts,
     };
     let is_endless =
         options.choice("scan.bounded.mode", &[("unbounded", true), ("latest-offset", false)])?.unwrap_or(true);
@@ -123,10 +103,11 @@ pub(crate) fn connect(
     let capabilities = Capabilities {
         is_log: true,
         is_endless,
-        takes: writer.is_some().then_some(SinkMode::Inserts),
+        takes: Some(takes),
+        is_upsert,
         interval: Duration::from_millis(200),
-        idle_timeout: options.duration("scan.watermark.idle-timeout")?.filter(|it| !it.is_zero()),
-        decoding_fingerprint: format.fingerprint(),
+
+        decoding_fingerprint: layout.fingerprint(),
         is_changelog,
         unprojectable: is_changelog.then(crate::connector::unprojectable_changes).or(follows_end.then(|| {
             SqlError::unsupported("a projection on a table that starts at the latest offset").with_hint(
@@ -142,7 +123,7 @@ pub(crate) fn connect(
             start,
             is_uncompacted,
             columns,
-            format,
+            layout,
             writer,
         }),
         capabilities,
@@ -152,7 +133,8 @@ pub(crate) fn connect(
 impl Kafka {
     /// A reader of some offsets that asks for no columns, to get record fingerprints.
     fn bare(&self, split: &Split, offsets: Range<i64>) -> Result<records::PartitionReader> {
-        let (split, decoder) = (Split { offsets, after: None, ..split.clone() }, self.format.decoder(&Fields::empty()));
+        let (split, decoder) =
+            (Split { offsets, after: None, ..split.clone() }, Arc::new(self.layout.decoder(&Fields::empty())));
         records::PartitionReader::open(self.clients.lend()?, split, decoder, Arc::default())
     }
 
@@ -169,11 +151,8 @@ impl Kafka {
 }
 
 impl Connector for Kafka {
-    fn sink(self: Arc<Self>, label: &str) -> Result<Box<dyn Sink>> {
-        self.writer
-            .clone()
-            .ok_or_else(|| SqlError::unsupported("writing to several topics, or in a format of changes,"))?
-            .sink(label)
+    fn sink(self: Arc<Self>, _: &str) -> Result<Box<dyn Sink>> {
+        self.writer.clone().open()
     }
 
     fn keep_in(&self, memo: ConnectorMemo) {
@@ -243,7 +222,7 @@ impl SplitReader for Kafka {
 
     fn read(self: Arc<Self>, splits: Vec<Split>, schema: SchemaRef, _: &[Expr]) -> Result<Morsels> {
         let (wanted, metadata) = self.columns.divide(&schema);
-        let (decoder, metadata) = (self.format.decoder(&wanted), Arc::<[_]>::from(metadata));
+        let (decoder, metadata) = (Arc::new(self.layout.decoder(&wanted)), Arc::<[_]>::from(metadata));
         let groups = prefetch::PrefetchGroup::of_splits(&splits);
         Ok(Box::new(splits.into_iter().zip(groups).map(move |(split, group)| {
             let (clients, decoder, metadata) = (self.clients.clone(), decoder.clone(), metadata.clone());

@@ -8,7 +8,7 @@ use datafusion::arrow::array::{
 };
 use datafusion::arrow::datatypes::{DataType, FieldRef};
 use hopgate_exec::BATCH_ROWS;
-use hopgate_formats::{Decoded, Decoder, extended};
+use hopgate_formats::{Decoded, extended};
 use hopgate_types::{Result, SqlError, SqlState};
 use rdkafka::consumer::Consumer;
 use rdkafka::error::KafkaError;
@@ -18,6 +18,7 @@ use rdkafka::{Message, Offset, Timestamp, TopicPartitionList};
 
 use super::TopicPartition;
 use super::clients::{PATIENCE, PooledConsumer};
+use super::layout::RecordDecoder;
 use super::prefetch::{PrefetchGroup, Prefetched};
 use crate::columns::ColumnOrigin;
 use crate::{Chunk, RecordFingerprint, Split};
@@ -89,7 +90,7 @@ pub(super) struct PartitionReader {
     /// The offset from which the partition was fetched again, after the brokers had confirmed an end at or past the
     /// split's.
     asked_again: Option<i64>,
-    decoder: Arc<dyn Decoder>,
+    decoder: Arc<RecordDecoder>,
     metadata: Arc<[(FieldRef, ColumnOrigin)]>,
 }
 
@@ -97,7 +98,7 @@ impl PartitionReader {
     pub(super) fn open(
         client: PooledConsumer,
         mut split: Split,
-        decoder: Arc<dyn Decoder>,
+        decoder: Arc<RecordDecoder>,
         metadata: Arc<[(FieldRef, ColumnOrigin)]>,
     ) -> Result<Self> {
         let (partition, prefetched) = (partition_of(&split)?, Some(Prefetched::default()));
@@ -169,7 +170,7 @@ impl PartitionReader {
         }
     }
 
-    /// The next messages that have a value. A transaction's markers and aborted records leave gaps among the offsets.
+    /// The next messages that give rows. A transaction's markers and aborted records leave gaps among the offsets.
     fn fetch(&mut self) -> Result<Vec<OwnedMessage>> {
         let (mut messages, mut bytes, mut heard) = (Vec::new(), 0, Instant::now());
         while !self.split.offsets.is_empty() && messages.len() < BATCH_ROWS && bytes < BATCH_BYTES {
@@ -179,7 +180,7 @@ impl PartitionReader {
                         self.check_continues(Some(record_fingerprint(&message)))?;
                     }
                     let (left, size) = (&mut self.split.offsets, message.payload().map_or(0, <[u8]>::len));
-                    let is_wanted = left.contains(&message.offset()) && size > 0;
+                    let is_wanted = left.contains(&message.offset()) && self.decoder.gives_rows(&message);
                     (left.start, heard) = ((message.offset() + 1).clamp(left.start, left.end), Instant::now());
                     bytes += size + message.key().map_or(0, <[u8]>::len);
                     messages.extend(is_wanted.then_some(message));
@@ -220,9 +221,9 @@ impl PartitionReader {
     fn chunk(&mut self) -> Result<Chunk> {
         let (first, mut messages) = (self.split.offsets.start, self.fetch()?);
         let record_fingerprint = messages.last().map(record_fingerprint);
-        let values: Vec<_> = messages.iter().map(|it| it.payload().unwrap_or_default()).collect();
+
         let place = |index: usize| format!("{}, offset {}", self.split.key, messages[index].offset());
-        let Decoded { batch, records, changes, skipped } = self.decoder.decode(&values, &place)?;
+        let Decoded { batch, records, changes, skipped } = self.decoder.decode(&messages, &place)?;
         // Each row takes the metadata of its record.
         if !self.metadata.is_empty() && !records.iter().copied().eq(0..messages.len()) {
             messages.iter_mut().for_each(|message| *message = message.clone().set_payload(None));

@@ -66,10 +66,15 @@ impl GroupStart {
 }
 
 impl KafkaStart {
-    pub(super) fn new(options: &OptionReader<'_>) -> Result<Self> {
+    /// Upserts are read from their start by default, since any record may be the last of its key.
+    pub(super) fn new(options: &OptionReader<'_>, is_upsert: bool) -> Result<Self> {
         let modes =
             ["earliest-offset", "latest-offset", "group-offsets", "timestamp", "specific-offsets"].map(|it| (it, it));
-        let default = if options.get("properties.group.id").is_some() { "group-offsets" } else { "earliest-offset" };
+        let default = if options.get("properties.group.id").is_some() && !is_upsert {
+            "group-offsets"
+        } else {
+            "earliest-offset"
+        };
         let reset =
             options.choice("properties.auto.offset.reset", &["earliest", "latest", "none"].map(|it| (it, it)))?;
         Ok(match options.choice("scan.startup.mode", &modes)?.unwrap_or(default) {

@@ -13,8 +13,8 @@ use mysql_async::consts::ColumnType;
 use mysql_async::{BinlogStream, BinlogStreamRequest, Conn, Row, Value};
 
 use super::changes::ChangeBuffer;
-use super::server::{ANEW, stop};
 use super::statements::{FollowedTable, StatementEffect, meaning};
+use crate::change_stream::{ANEW, stop};
 
 /// Event type codes. Those from 160 on are MariaDB's, which the client library does not know.
 pub(super) const QUERY: u8 = 2;

@@ -9,14 +9,10 @@ use hopgate_types::Result;
 use hopgate_types::time::Zone;
 use serde::{Deserialize, Serialize};
 
-use super::server::{ANEW, stop};
 use super::values::{MysqlColumn, MysqlColumnBuilder};
 use super::{BinlogStart, MysqlCdc};
-use crate::change_stream::ChangeSender;
+use crate::change_stream::{ANEW, ChangeSender, quarter_of, stop};
 use crate::{ChangeBatch, ChangePosition, ChangeStream};
-
-/// A quarter of an hour, in seconds. In every time zone, a day begins at a multiple of it.
-const QUARTER: i64 = 900;
 
 /// A position in the binlog, which jobs store as a [`ChangePosition`]. This is a stored format: a new field needs a
 /// default.
@@ -72,12 +68,6 @@ impl ChangeBuffer {
     async fn run(&mut self, from: Option<BinlogPosition>, is_endless: bool) -> Result<()> {
         let table = self.table.clone();
         let server = &table.server;
-        if from.as_ref().is_some_and(|it| it.is_in_snapshot) {
-            return Err(stop(
-                "the job's state filled its memory, and the job was then stopped, in the middle of its snapshot",
-                ANEW,
-            ));
-        }
         let mut connection = server.connect().await?;
         self.zone = match (&table.zone, from.as_ref().and_then(|it| it.zone.as_deref())) {
             (Some(given), _) => Ok(given.clone()),
@@ -152,12 +142,12 @@ impl ChangeBuffer {
 
     /// Whether the position's quarter of an hour is before that of `seconds`.
     pub(super) fn is_before(&self, seconds: i64) -> bool {
-        self.position.quarter < Some(seconds - seconds % QUARTER)
+        self.position.quarter < quarter_of(seconds)
     }
 
     /// Advances the position's time, which applies to the rows from here on. It never goes back.
     pub(super) fn reach(&mut self, seconds: i64) {
-        self.position.quarter = self.position.quarter.max(Some(seconds - seconds % QUARTER));
+        self.position.quarter = self.position.quarter.max(quarter_of(seconds));
     }
 
     pub(super) async fn send(&mut self) -> Result<()> {

@@ -14,16 +14,15 @@ mod values;
 
 use std::sync::Arc;
 
-use datafusion::arrow::datatypes::SchemaRef;
-use datafusion::logical_expr::Expr;
 use hopgate_formats::{OptionReader, invalid};
 use hopgate_types::time::Zone;
 use hopgate_types::{Result, SqlError, type_name};
 
+use crate::change_stream::SnapshotReader;
 use crate::columns::{ColumnOrigin, ExternalColumns};
 use crate::connector::{Capabilities, Connector};
-use crate::splits::{SplitReader, lazily};
-use crate::{ChangePosition, ChangeStream, Chunk, Morsels, Split};
+use crate::splits::SplitReader;
+use crate::{ChangeStream, FollowRequest, Split};
 use server::MysqlServer;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -89,29 +88,10 @@ pub(crate) fn connect(
 
 impl Connector for MysqlCdc {
     fn probe(self: Arc<Self>) -> Result<(Vec<Split>, Arc<dyn SplitReader>)> {
-        let (name, stamp) = (format!("table {}", self.server.quoted()), uuid::Uuid::new_v4().to_string());
-        Ok((vec![Split::whole(name.into(), stamp.into(), 100_000)], self))
+        Ok(SnapshotReader::probe(self.clone(), &self.server.quoted()))
     }
 
-    fn follow(
-        self: Arc<Self>,
-        schema: SchemaRef,
-        from: Option<ChangePosition>,
-        is_endless: bool,
-    ) -> Result<ChangeStream> {
+    fn follow(self: Arc<Self>, FollowRequest { schema, from, is_endless, .. }: FollowRequest) -> Result<ChangeStream> {
         Ok(changes::start(self, schema, from.map(|position| position.for_connector()).transpose()?, is_endless))
-    }
-}
-
-impl SplitReader for MysqlCdc {
-    fn read(self: Arc<Self>, splits: Vec<Split>, schema: SchemaRef, _: &[Expr]) -> Result<Morsels> {
-        Ok(Box::new(splits.into_iter().map(move |Split { key, .. }| {
-            let (table, schema) = (self.clone(), schema.clone());
-            lazily(move || {
-                let mut feed = changes::start(table, schema, None, false);
-                let morsels = std::iter::from_fn(move || feed.next(true).transpose());
-                Ok(morsels.map(move |morsel| Ok(Chunk::of(morsel?.batch, key.clone(), 0..1))))
-            })
-        })))
     }
 }

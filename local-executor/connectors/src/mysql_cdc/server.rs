@@ -13,11 +13,10 @@ use tokio::time::timeout;
 
 use super::statements::cascading_key;
 use super::values::MysqlColumn;
+use crate::change_stream::{ANEW, stop};
 use crate::tls::DatabaseTls;
 
 /// The hint for an error that a job cannot resume from.
-pub(super) const ANEW: &str = "Drop the job, empty its table, and start it anew.";
-
 pub(super) struct MysqlServer {
     host: String,
     port: u16,
@@ -26,11 +25,6 @@ pub(super) struct MysqlServer {
     tls: DatabaseTls,
     pub(super) database: String,
     pub(super) table: String,
-}
-
-/// An error that stops a job for good, with the remedy as its hint.
-pub(super) fn stop(cause: impl Into<String>, cure: impl Into<String>) -> SqlError {
-    SqlState::ObjectNotInPrerequisiteState.error(cause).with_hint(cure)
 }
 
 fn wrong_setting(name: &str, is: &str, needed: &str) -> SqlError {

@@ -25,7 +25,7 @@ pub(crate) fn connect(options: &OptionReader<'_>, prints: bool) -> Result<(Arc<d
         let prefix = options.get("print-identifier").map(|it| format!("{it}> ")).unwrap_or_default();
         output = PrintSink::Lines { prefix, is_error: options.flag("standard-error")? };
     }
-    Ok((Arc::new(output), Capabilities::only_written(SinkMode::Changes)))
+    Ok((Arc::new(output), Capabilities::only_written(SinkMode::Unchecked)))
 }
 
 impl Connector for PrintSink {

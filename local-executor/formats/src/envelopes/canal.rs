@@ -3,12 +3,16 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use datafusion::arrow::array::{Array, BooleanArray, ListArray, RecordBatch, StringArray, StructArray};
+use datafusion::arrow::buffer::OffsetBuffer;
+use datafusion::arrow::datatypes::Field;
 use hopgate_types::Result;
 use regex::Regex;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use super::{Envelope, EnvelopeFormat, Unwrapped, emptied, malformed, row};
+use crate::batch;
 use crate::{Format, FormatRequest, RowKind, invalid};
 
 pub(crate) fn open_canal(request: FormatRequest<'_>) -> Result<Arc<dyn Format>> {
@@ -63,6 +67,20 @@ impl Envelope for Canal {
             _ => Err(malformed("it needs a \"type\" of INSERT, UPDATE or DELETE, and the rows of that")),
         };
         Ok(Unwrapped { rows: rows?, schema: "" })
+    }
+
+    fn wrap(&self, rows: RecordBatch, adds: &BooleanArray) -> Result<RecordBatch> {
+        let (rows, types) =
+            (StructArray::from(rows), adds.values().iter().map(|adds| if adds { "INSERT" } else { "DELETE" }));
+        let item = Arc::new(Field::new_list_field(rows.data_type().clone(), true));
+        let data = ListArray::try_new(item, OffsetBuffer::from_lengths(vec![1; adds.len()]), Arc::new(rows), None)?;
+        batch(
+            [
+                ("data".into(), Arc::new(data) as _),
+                ("type".into(), Arc::new(StringArray::from_iter_values(types)) as _),
+            ],
+            adds.len(),
+        )
     }
 }
 

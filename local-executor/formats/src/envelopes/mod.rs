@@ -9,13 +9,13 @@ use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use datafusion::arrow::array::RecordBatch;
-use datafusion::arrow::datatypes::{FieldRef, Fields};
+use datafusion::arrow::array::{BooleanArray, RecordBatch};
+use datafusion::arrow::datatypes::Fields;
 use hopgate_types::{Result, SqlError, SqlState};
 use serde_json::value::RawValue;
 
 pub(crate) use canal::open_canal;
-pub(crate) use debezium::open_debezium;
+pub(crate) use debezium::{debezium_envelopes, debezium_rows, open_debezium};
 
 use crate::json::{JsonDecoder, JsonFormat};
 use crate::text::TextDecoder;
@@ -24,6 +24,9 @@ use connect_schema::LogicalColumns;
 
 trait Envelope: Send + Sync + 'static {
     fn unwrap_record<'a>(&self, record: &'a [u8]) -> Result<Unwrapped<'a>>;
+
+    /// An envelope for each row, which `adds` says is inserted or deleted.
+    fn wrap(&self, rows: RecordBatch, adds: &BooleanArray) -> Result<RecordBatch>;
 }
 
 #[derive(Default)]
@@ -35,6 +38,11 @@ struct Unwrapped<'a> {
 
 fn row(change: RowKind, json: &RawValue) -> (RowKind, Cow<'_, str>) {
     (change, json.get().into())
+}
+
+/// Whether each of some rows is added.
+pub(crate) fn additions(changes: Option<&[RowKind]>, rows: usize) -> BooleanArray {
+    (0..rows).map(|row| Some(changes.is_none_or(|it| it[row].adds()))).collect()
 }
 
 fn malformed(what: impl std::fmt::Display) -> SqlError {
@@ -61,10 +69,7 @@ struct EnvelopeFormat {
 impl EnvelopeFormat {
     /// The primary key's columns become NOT NULL, so that a change without its key is malformed.
     fn new(envelope: impl Envelope, request: FormatRequest<'_>) -> Result<Self> {
-        let required = |field: &FieldRef| {
-            field.as_ref().clone().with_nullable(field.is_nullable() && !request.primary_key.contains(field.name()))
-        };
-        let columns = request.columns.iter().map(required).collect();
+        let columns = request.keyed_columns();
         Ok(Self { envelope: Arc::new(envelope), rows: JsonFormat::new(&FormatRequest { columns, ..request })? })
     }
 }
@@ -78,8 +83,13 @@ impl Format for EnvelopeFormat {
         Arc::new(EnvelopeDecoder { envelope: self.envelope.clone(), rows: self.rows.decoder_of(wanted) })
     }
 
-    fn encode(&self, _: &RecordBatch, _: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
-        Err(SqlError::unsupported("writing in a format of changes"))
+    fn encode(&self, envelopes: &RecordBatch, emit: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        self.rows.encode(envelopes, emit)
+    }
+
+    fn envelop(&self, rows: RecordBatch, changes: Option<&[RowKind]>) -> Result<RecordBatch> {
+        let adds = additions(changes, rows.num_rows());
+        self.envelope.wrap(rows, &adds)
     }
 
     fn is_changelog(&self) -> bool {

@@ -1,4 +1,4 @@
-//! The format `json`: an object for each row. Members that no column wants are passed over.
+//! The format `json`: an object for each row, or an array of those. Members that no column wants are passed over.
 
 mod mending;
 mod quick;
@@ -77,9 +77,24 @@ impl TextDecoder for JsonDecoder {
     }
 }
 
+/// The items of a record that is an array, or else the record itself.
+fn objects_in(record: &[u8]) -> Vec<&[u8]> {
+    let items = serde_json::from_slice::<Vec<&serde_json::value::RawValue>>(record);
+    items.map_or(vec![record], |items| items.into_iter().map(|it| it.get().as_bytes()).collect())
+}
+
 impl Decoder for JsonDecoder {
     fn decode(&self, records: &[&[u8]], place: &dyn Fn(usize) -> String) -> Result<Decoded> {
-        self.decode_text(records, place)
+        if !records.iter().any(|record| record.trim_ascii_start().starts_with(b"[")) {
+            return self.decode_text(records, place);
+        }
+        let objects = records
+            .iter()
+            .enumerate()
+            .flat_map(|(index, record)| objects_in(record).into_iter().map(move |it| (index, it)));
+        let (indexes, objects): (Vec<_>, Vec<_>) = objects.unzip();
+        let decoded = self.decode_text(&objects, &|object| place(indexes[object]))?;
+        Ok(Decoded { records: decoded.records.iter().map(|object| indexes[*object]).collect(), ..decoded })
     }
 }
 

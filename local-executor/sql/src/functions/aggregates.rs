@@ -11,6 +11,7 @@ use super::entry::{FunctionEntry, Meaning, Overload};
 const BOUND: &[Overload] = &[Overload::Aggregate];
 const BOTH: Meaning = Meaning::Shared(BOUND);
 const POSTGRES: Meaning = Meaning::Postgres(BOUND);
+const FLINK: Meaning = Meaning::Flink(BOUND);
 const BY_DIALECT: Meaning = Meaning::ByDialect { postgres: BOUND, flink: BOUND };
 
 /// The catalog entries that the aggregate descriptors list.
@@ -19,7 +20,7 @@ pub(crate) static CATALOG: LazyLock<Vec<FunctionEntry>> = LazyLock::new(|| {
         let meaning = match manual.engines {
             Engines::Both => BOTH,
             Engines::Postgres => POSTGRES,
-            Engines::Flink => Meaning::Flink(BOUND),
+            Engines::Flink => FLINK,
             Engines::ByDialect => BY_DIALECT,
             Engines::Neither => Meaning::Extension(BOUND),
         };
@@ -63,4 +64,26 @@ pub(crate) static COMPOSED: &[FunctionEntry] = &[
     ),
     FunctionEntry::new(&["json_agg", "jsonb_agg"], POSTGRES, "`(value)` a JSON array of the values"),
     FunctionEntry::new(&["json_object_agg", "jsonb_object_agg"], POSTGRES, "`(key, value)` a JSON object of the pairs"),
+    FunctionEntry::new(&["collect"], FLINK, "`(value)` a MULTISET of the values that are not NULL"),
+    FunctionEntry::new(&["json_arrayagg"], FLINK, "`(value [NULL ON NULL])` the text of a JSON array of the values"),
+    FunctionEntry::new(
+        &["json_objectagg"],
+        FLINK,
+        "`([KEY] key VALUE value [ABSENT ON NULL])` the text of a JSON object. A repeated key is an error",
+    ),
+    FunctionEntry::new(
+        &["bitmap_build_agg", "bitmap_build_cardinality_agg"],
+        FLINK,
+        "`(integer)` a bitmap of the values, or its size",
+    ),
+    FunctionEntry::new(
+        &["bitmap_and_agg", "bitmap_or_agg", "bitmap_xor_agg"],
+        FLINK,
+        "`(bitmap)` the integers that are in all, in any, or in an odd number of the bitmaps",
+    ),
+    FunctionEntry::new(
+        &["bitmap_and_cardinality_agg", "bitmap_or_cardinality_agg", "bitmap_xor_cardinality_agg"],
+        FLINK,
+        "`(bitmap)` how many those are",
+    ),
 ];

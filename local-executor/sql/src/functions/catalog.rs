@@ -31,13 +31,15 @@ fn families() -> Vec<(&'static str, Vec<&'static [FunctionEntry]>)> {
                 intervals::CATALOG,
                 derived::TIME,
                 gaps::CATALOG,
+                super::watermark::CATALOG,
             ],
         ),
         ("patterns", vec![formatting::CATALOG]),
         ("collections", [collections::CATALOGS, &[series::CATALOG, derived::COLLECTIONS]].concat()),
+        ("bitmaps", vec![super::bitmaps::CATALOG]),
         ("aggregate", vec![super::aggregates::CATALOG.as_slice(), super::aggregates::COMPOSED]),
         ("OVER", vec![super::aggregates::OVER_CATALOG]),
-        ("system", vec![system::CATALOG]),
+        ("system", vec![system::CATALOG, super::type_of::CATALOG]),
     ]
 }
 
@@ -62,6 +64,7 @@ pub(crate) fn definition(name: &str) -> Option<&'static ScalarDefinition> {
         let named = overloads.filter_map(|(it, _)| if let Overload::Own(own) = it { Some(*own) } else { None });
         let internal = [
             arithmetic::INTERNAL,
+            super::bitmaps::INTERNAL,
             bucketing::INTERNAL,
             calendar::INTERNAL,
             casts::INTERNAL,
@@ -77,7 +80,7 @@ pub(crate) fn definition(name: &str) -> Option<&'static ScalarDefinition> {
             text::INTERNAL,
         ];
         let internal = internal.into_iter().chain(json::INTERNAL.iter().copied()).flatten().copied();
-        named.chain(internal).chain([&super::MODE]).map(|it| (it.name, it)).collect()
+        named.chain(internal).chain([&super::MODE, &super::WEIGHTED]).map(|it| (it.name, it)).collect()
     });
     ALL.get(name).copied()
 }

@@ -6,6 +6,7 @@
 
 mod aggregates;
 pub(crate) mod arithmetic;
+pub(crate) mod bitmaps;
 mod bucketing;
 mod calendar;
 mod capped;
@@ -14,6 +15,7 @@ pub(crate) mod catalog;
 mod clock;
 mod collections;
 mod conditional;
+mod counted;
 mod derived;
 mod entry;
 mod fields;
@@ -24,14 +26,16 @@ pub(crate) mod json;
 mod keys;
 pub(crate) mod library;
 mod math;
-mod mode;
+
 mod processing_time;
 mod revisions;
 mod series;
 mod subscripts;
 mod system;
 mod text;
+mod type_of;
 mod user;
+mod watermark;
 
 use datafusion::logical_expr::Expr;
 use hopgate_exec::function::ScalarFunctionImpl;
@@ -46,12 +50,13 @@ pub(crate) use casts::{CORRECTED, has_instant};
 pub(crate) use catalog::definition;
 pub use catalog::{BuiltIn, built_in_functions};
 pub(crate) use clock::NOW;
+pub(crate) use collections::{MULTISET, REPEATED};
+pub(crate) use counted::{MODE, WEIGHTED};
 pub(crate) use entry::{FunctionEntry, Meaning, Overload};
 pub(crate) use fields::field_name;
 pub(crate) use formatting::{formatted_grid, normalize_released_pattern};
 pub(crate) use intervals::{FROM_PARTS, PART};
 pub(crate) use keys::{ARRAY_KEY, ARRAY_ORDER, FLOAT_KEY, INTERVAL_KEY};
-pub(crate) use mode::MODE;
 pub use processing_time::is_processing_time;
 pub(crate) use processing_time::processing_time;
 pub(crate) use revisions::add_revisions;
@@ -59,7 +64,9 @@ pub use revisions::{Revisions, revisions_in};
 pub(crate) use series::EACH_OF;
 pub(crate) use subscripts::{ANY_ITEM, satisfies};
 pub(crate) use text::{like, similar_to};
+pub(crate) use type_of::GROUP_ID;
 pub use user::UserFunction;
+pub use watermark::watermark_of;
 
 /// Whether this node itself, apart from its children, depends on the time zone.
 pub(crate) fn follows_zone(expr: &Expr) -> bool {

@@ -19,7 +19,7 @@ use super::table_definition::{
 };
 
 impl NewTable {
-    fn named(name: PartialName, if_not_exists: bool) -> Self {
+    pub(super) fn named(name: PartialName, if_not_exists: bool) -> Self {
         let (definition, likes, comments) = Default::default();
         Self { name, definition, likes, comments, if_not_exists, drops_on_commit: false }
     }
@@ -36,18 +36,9 @@ pub(super) fn read(
     let names = if reader.has_at(1, "LIKE") { Vec::new() } else { reader.column_list()? };
     let has_elements = names.is_empty() && *reader.peek(0) == Token::LParen;
     if has_elements {
-        reader.in_parentheses(|reader| element(reader, &mut table))?;
+        read_elements(reader, &mut table)?;
     }
-    table.comments.extend(comment(reader)?.map(|text| (String::new(), text)));
-    reader.refuse(
-        "CREATE TABLE … ",
-        &["DISTRIBUTED", "INHERITS", "PARTITION BY", "PARTITION OF", "TABLESPACE", "USING"],
-    )?;
-    if reader.eat_flinks("PARTITIONED BY") {
-        table.definition.partitioned_by = reader.in_parentheses(StatementReader::identifier)?;
-    }
-    reader.spelling.is_flinks |= reader.at("WITH");
-    table.definition.options = with_options(reader)?;
+    read_clauses(reader, &mut table)?;
     if reader.eat("ON COMMIT") {
         reader.refuse("ON COMMIT ", &["DELETE ROWS"])?;
         table.drops_on_commit = reader.eat("DROP") || reader.expect("PRESERVE ROWS").map(|()| false)?;
@@ -72,6 +63,25 @@ pub(super) fn read(
         return Err(SqlError::unsupported("OR REPLACE for a table that no query fills"));
     }
     Ok(Statement::Define(DdlStatement::CreateTable(Box::new(table))))
+}
+
+pub(super) fn read_elements(reader: &mut StatementReader<'_>, table: &mut NewTable) -> Result<()> {
+    reader.in_parentheses(|reader| element(reader, table)).map(drop)
+}
+
+/// Reads COMMENT, PARTITIONED BY and WITH.
+pub(super) fn read_clauses(reader: &mut StatementReader<'_>, table: &mut NewTable) -> Result<()> {
+    table.comments.extend(comment(reader)?.map(|text| (String::new(), text)));
+    reader.refuse(
+        "CREATE TABLE … ",
+        &["DISTRIBUTED", "INHERITS", "PARTITION BY", "PARTITION OF", "TABLESPACE", "USING"],
+    )?;
+    if reader.eat_flinks("PARTITIONED BY") {
+        table.definition.partitioned_by = reader.in_parentheses(StatementReader::identifier)?;
+    }
+    reader.spelling.is_flinks |= reader.at("WITH");
+    table.definition.options = with_options(reader)?;
+    Ok(())
 }
 
 /// Turns a SELECT with INTO into CREATE TABLE AS, and leaves any other query as it is.
@@ -247,8 +257,9 @@ fn column_clause(reader: &mut StatementReader<'_>, declared: &mut DeclaredColumn
         *nullable = false;
     } else if reader.eat_flinks("METADATA") {
         *metadata = Some(if reader.eat("FROM") { reader.string()? } else { name.clone() });
-        // No connector writes metadata, so every metadata column is virtual.
-        reader.eat("VIRTUAL");
+        // Of all metadata, only these of a Kafka record can be written.
+        traits.is_persisted =
+            !reader.eat("VIRTUAL") && matches!(metadata.as_deref(), Some("headers" | "timestamp" | "topic"));
     } else if reader.eat("DEFAULT") {
         default = Some(default_expression(reader)?);
     } else if let Some(is_always) =

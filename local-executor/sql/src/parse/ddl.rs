@@ -8,7 +8,7 @@ use hopgate_types::{Dialect, Name, OptionMap, PartialName, Result, SqlError, Sql
 
 use super::ddl_statement::{DdlStatement, FunctionDefinition, ObjectKind, ProjectionChange};
 use super::reader::StatementReader;
-use super::statement::Statement;
+use super::statement::{Query, Statement};
 use super::{alter, create_table};
 use crate::plan::{arrow_type, spelling};
 
@@ -60,6 +60,7 @@ pub(super) fn kind(reader: &mut StatementReader<'_>, verb: &str) -> Result<Objec
             "INDEX",
             "JOB",
             "MATERIALIZED TABLE",
+            "MODEL",
             "SCHEMA",
             "SEQUENCE",
             "TRIGGER",
@@ -110,10 +111,21 @@ pub(super) fn placed(name: PartialName, is_temporary: bool) -> Result<PartialNam
     }
 }
 
+/// Whoever may read a stored query would see the options, and its plan outlasts the privilege to give them.
+pub(super) fn check_no_table_hint(query: &Query) -> Result<()> {
+    if query.hints.tables.is_empty() {
+        Ok(())
+    } else {
+        Err(SqlError::unsupported("a table's options in a hint of a view, a projection or a materialized table")
+            .with_hint("Declare another table, by CREATE TABLE … WITH (…) LIKE."))
+    }
+}
+
 /// Reads `AS query`, and gives the text of a query whose first columns have these names.
 fn stored_query(reader: &mut StatementReader<'_>, name: &PartialName, columns: &[String]) -> Result<String> {
     reader.expect("AS")?;
-    let ((_, sql), columns) = (reader.query_with_text()?, columns.iter().map(|it| quote(it)).collect::<Vec<_>>());
+    let ((query, sql), columns) = (reader.query_with_text()?, columns.iter().map(|it| quote(it)).collect::<Vec<_>>());
+    check_no_table_hint(&query)?;
     Ok(if columns.is_empty() {
         sql
     } else {

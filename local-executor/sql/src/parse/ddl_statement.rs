@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use hopgate_types::{Dialect, OptionMap, PartialName};
 
 use super::access::AccessChange;
+use super::materialized::{MaterializedChange, MaterializedTable};
 use super::statement::Write;
 use super::table_definition::{NewTable, TableChange};
 
@@ -21,6 +22,11 @@ pub enum DdlStatement {
         cascade: bool,
     },
     CreateTable(Box<NewTable>),
+    CreateMaterializedTable(Box<MaterializedTable>),
+    MaterializedTable {
+        name: PartialName,
+        change: MaterializedChange,
+    },
     CreateView {
         name: PartialName,
         sql: String,
@@ -86,6 +92,9 @@ impl DdlStatement {
             Self::CreateSchema { .. } => "CREATE SCHEMA",
             Self::DropSchema { .. } => "DROP SCHEMA",
             Self::CreateTable(_) => "CREATE TABLE",
+            Self::CreateMaterializedTable(_) => "CREATE MATERIALIZED TABLE",
+            Self::MaterializedTable { change: MaterializedChange::Drop { .. }, .. } => "DROP MATERIALIZED TABLE",
+            Self::MaterializedTable { .. } => "ALTER MATERIALIZED TABLE",
             Self::CreateView { .. } => "CREATE VIEW",
             Self::CreateProjection { .. } => "CREATE PROJECTION",
             Self::CreateFunction { .. } => "CREATE FUNCTION",

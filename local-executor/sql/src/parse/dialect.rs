@@ -1,6 +1,8 @@
 //! What sqlparser is to accept: Flink's SQL, with Postgres's literals, casts and parameters.
 
-use datafusion::sql::sqlparser::ast::{BinaryOperator, Expr, Query, UnaryOperator};
+use super::json_calls::{is_json, json_call};
+use datafusion::sql::sqlparser::ast::helpers::attached_token::AttachedToken;
+use datafusion::sql::sqlparser::ast::{BinaryOperator, CaseWhen, Expr, Query, UnaryOperator};
 use datafusion::sql::sqlparser::dialect::{Dialect, GenericDialect, PostgreSqlDialect, Precedence};
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
@@ -98,7 +100,7 @@ impl Dialect for ParserDialect {
             Token::PGSquareRoot => (UnaryOperator::PGSquareRoot, Precedence::PgOther),
             Token::PGCubeRoot => (UnaryOperator::PGCubeRoot, Precedence::PgOther),
             Token::AtSign => (UnaryOperator::PGAbs, Precedence::PgOther),
-            _ => return None,
+            _ => return case(parser).or_else(|| json_call(parser)),
         };
         parser.advance_token();
         Some(parser.parse_subexpr(self.prec_value(precedence)).map(|it| Expr::UnaryOp { op, expr: Box::new(it) }))
@@ -121,6 +123,7 @@ impl Dialect for ParserDialect {
             return Some(parser.parse_subexpr(precedence).map(|right| binary(left.clone(), op, right)));
         }
         distinct_from(parser, left, precedence)
+            .or_else(|| is_json(parser, left))
             .or_else(|| between_symmetric(parser, left))
             .or_else(|| in_parentheses(parser, left))
             .or_else(|| quantified_set_operation(parser, left))
@@ -137,6 +140,25 @@ impl Dialect for ParserDialect {
 
 fn binary(left: Expr, op: BinaryOperator, right: Expr) -> Expr {
     Expr::BinaryOp { left: Box::new(left), op, right: Box::new(right) }
+}
+
+/// Parses a CASE that has an operand. A list after WHEN, which sqlparser refuses, is given as a tuple.
+fn case(parser: &mut Parser<'_>) -> Option<Result<Expr, ParserError>> {
+    let has_operand = !matches!(&parser.peek_nth_token_ref(1).token, Token::Word(it) if it.keyword == Keyword::WHEN);
+    (has_operand && parser.parse_keyword(Keyword::CASE)).then(|| {
+        let case_token = AttachedToken(parser.get_current_token().clone());
+        let (operand, mut conditions) = (Some(Box::new(parser.parse_expr()?)), Vec::new());
+        while conditions.is_empty() || parser.peek_keyword(Keyword::WHEN) {
+            parser.expect_keyword_is(Keyword::WHEN)?;
+            let mut values = parser.parse_comma_separated(Parser::parse_expr)?;
+            let condition = if values.len() == 1 { values.remove(0) } else { Expr::Tuple(values) };
+            parser.expect_keyword_is(Keyword::THEN)?;
+            conditions.push(CaseWhen { condition, result: parser.parse_expr()? });
+        }
+        let else_result = parser.parse_keyword(Keyword::ELSE).then(|| parser.parse_expr().map(Box::new)).transpose()?;
+        let end_token = AttachedToken(parser.expect_keyword(Keyword::END)?);
+        Ok(Expr::Case { case_token, end_token, operand, conditions, else_result })
+    })
 }
 
 /// Parses IS DISTINCT FROM. sqlparser would take all that follows for the operand, including any AND and OR.

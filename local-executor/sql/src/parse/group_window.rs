@@ -11,6 +11,10 @@ use hopgate_types::{Result, SqlError, SqlState};
 use super::build::{call, select};
 use super::plain_arguments;
 
+/// What precedes the name of a window function that stands for a group window. Its input may have columns with the
+/// names of a window's bounds, which are then not hidden by those bounds.
+pub(crate) const GROUP_WINDOW: &str = "group_window_";
+
 fn column(name: &str) -> Expr {
     Expr::CompoundIdentifier(vec![Ident::with_quote('"', "window"), Ident::new(name)])
 }
@@ -77,7 +81,7 @@ pub(super) fn normalize(query: &mut ast::Select, order: Option<&mut ast::OrderBy
     }
     let input = Expr::Subquery(input);
     let leading = [input, call("descriptor", args[..1].to_vec())];
-    let expr = call(&kind, leading.into_iter().chain(args.into_iter().skip(1)).collect());
+    let expr = call(&format!("{GROUP_WINDOW}{kind}"), leading.into_iter().chain(args.into_iter().skip(1)).collect());
     query.from = vec![ast::TableWithJoins {
         relation: ast::TableFactor::TableFunction { expr, alias: None },
         joins: Vec::new(),

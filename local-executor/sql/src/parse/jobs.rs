@@ -4,6 +4,7 @@ use hopgate_types::Result;
 
 use super::ddl_statement::{DdlStatement, JobChange};
 use super::reader::StatementReader;
+use super::statement::Write;
 use super::{alter, writes};
 
 pub(super) fn read(reader: &mut StatementReader<'_>) -> Result<Option<DdlStatement>> {
@@ -31,6 +32,6 @@ fn alteration(reader: &mut StatementReader<'_>) -> Result<JobChange> {
         return Ok(JobChange::Settings(changes));
     }
     reader.expect("AS")?;
-    let insert = writes::read(reader)?.filter(|write| write.text.is_some());
+    let insert = writes::read(reader)?.filter(Write::can_be_job);
     insert.map(Box::new).map(JobChange::Query).ok_or_else(|| reader.expected("INSERT INTO … SELECT"))
 }

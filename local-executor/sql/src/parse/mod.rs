@@ -16,7 +16,9 @@ mod dialect;
 mod group_window;
 mod hints;
 mod jobs;
+mod json_calls;
 mod maintenance;
+mod materialized;
 mod merges;
 mod names;
 mod normalize;
@@ -30,6 +32,7 @@ mod sub_query;
 mod table_definition;
 mod template;
 mod tokens;
+mod type_tokens;
 mod writes;
 
 use datafusion::sql::sqlparser::ast::{self, FunctionArg, FunctionArgExpr, FunctionArguments};
@@ -39,7 +42,9 @@ pub use access::{AccessChange, Grantable, Privilege, RoleOption};
 pub(crate) use build::select;
 pub use catalog::CatalogQuery;
 pub use ddl_statement::{DdlStatement, FunctionDefinition, JobChange, ObjectKind, OptionChanges, ProjectionChange};
-pub use hints::Hints;
+pub(crate) use group_window::GROUP_WINDOW;
+pub use hints::{Hints, TableHint};
+pub use materialized::{MaterializedChange, MaterializedTable};
 pub(crate) use merges::PROPOSED_ROWS;
 pub use merges::{Merge, MergeAction, MergeClause, OnConflict, WRITES_ROW};
 pub(crate) use names::item_name;
@@ -53,7 +58,7 @@ pub use table_definition::{
     TableFromQuery, TableLike, WatermarkDefinition,
 };
 pub use template::{QueryFingerprint, QueryTemplate};
-pub use tokens::room_to_parse;
+pub use tokens::{masked, room_to_parse};
 pub(crate) use writes::is_default;
 pub use writes::{RETURNED_ROWS, WRITE_TARGET};
 

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use datafusion::sql::sqlparser::ast::DollarQuotedString;
+use datafusion::sql::sqlparser::ast::{DollarQuotedString, visit_relations};
 use datafusion::sql::sqlparser::dialect::{Dialect, Precedence};
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
 use datafusion::sql::sqlparser::tokenizer::{Location, Token, TokenWithSpan};
-use hopgate_types::{PartialName, Result, SqlError, SqlState};
+use hopgate_types::{OptionMap, PartialName, Result, SqlError, SqlState};
 
 use super::catalog::{self, CatalogQuery};
 use super::dialect::ParserDialect;
@@ -14,13 +14,15 @@ use super::folded;
 use super::hints::Hints;
 use super::normalize::Spelling;
 use super::statement::{Query, Statement};
-use super::tokens::{OffsetCursor, StatementTokens, syntax_error};
+use super::tokens::{HintText, OffsetCursor, StatementTokens, syntax_error};
 
 pub(super) struct StatementReader<'a> {
     sql: &'a str,
     end: usize,
     parser: Parser<'static>,
-    pub(super) hints: Vec<String>,
+    hints: Vec<HintText>,
+    /// The tables that have been named and that a hint follows, each with the place of its name's last part.
+    hinted_tables: Vec<(PartialName, Location)>,
     /// What the syntax read so far says about the dialect.
     pub(super) spelling: Spelling,
     /// A copy of the tokens, if some of them mention Postgres's catalogs.
@@ -35,6 +37,7 @@ impl<'a> StatementReader<'a> {
             catalog_tokens: catalog::is_mentioned(&piece.tokens).then(|| piece.tokens.clone()),
             parser: Parser::new(&ParserDialect).with_tokens_with_locations(piece.tokens),
             hints: piece.hints,
+            hinted_tables: Vec::new(),
             spelling: Spelling { is_flinks: piece.has_backticks, ..Spelling::default() },
         }
     }
@@ -149,6 +152,15 @@ impl<'a> StatementReader<'a> {
             }
         }
         Ok(name)
+    }
+
+    /// Reads the name of a table that is written, and gives the options of a hint that follows it.
+    pub(super) fn hinted_name(&mut self) -> Result<(PartialName, OptionMap)> {
+        let table = (self.name()?, self.parser.get_current_token().span.start);
+        let own: Vec<_> = self.hints.iter().filter(|it| it.follows == table.1).cloned().collect();
+        let options = Hints::read(&own, std::slice::from_ref(&table))?.tables.pop().map(|it| it.options);
+        self.hinted_tables.push(table.clone());
+        Ok((table.0, options.unwrap_or_default()))
     }
 
     /// Reads `(a, b)`, if that comes next and is no query.
@@ -280,7 +292,20 @@ impl<'a> StatementReader<'a> {
     }
 
     pub(super) fn adopt(&mut self, query: Box<datafusion::sql::sqlparser::ast::Query>) -> Result<Query> {
-        Query::new(query, Hints::read(&self.hints)?, self.spelling).inspect(|query| self.spelling = query.spelling)
+        if !self.hints.is_empty() {
+            let _ = visit_relations(&query, |name| {
+                let mut parts = name.0.iter().rev().filter_map(|it| it.as_ident());
+                if let Some(last) =
+                    parts.next().filter(|last| self.hints.iter().any(|it| it.follows == last.span.start))
+                {
+                    self.hinted_tables
+                        .push((PartialName { name: folded(last), schema: parts.next().map(folded) }, last.span.start));
+                }
+                std::ops::ControlFlow::<()>::Continue(())
+            });
+        }
+        Query::new(query, Hints::read(&self.hints, &self.hinted_tables)?, self.spelling)
+            .inspect(|query| self.spelling = query.spelling)
     }
 
     /// Like [`Self::eat`], for words that only Flink's grammar has.

@@ -30,6 +30,12 @@ pub enum Statement {
     ExplainInsert(Box<Write>),
     Inspect(PartialName, Inspection),
     Write(Box<Write>),
+    /// The start of a statement set, which END ends. Clients send the INSERTs between them one by one.
+    BeginSet {
+        first: Option<Box<Write>>,
+        /// Whether END is to give the set's plan instead of running it.
+        explains: bool,
+    },
     CopyIn {
         table: PartialName,
         columns: Vec<String>,
@@ -141,6 +147,8 @@ pub struct PartitionSpec {
 #[derive(Debug, Clone)]
 pub struct Write {
     pub table: PartialName,
+    /// The table's options that a hint changes.
+    pub options: OptionMap,
     /// The columns that `rows` gives values for. For INSERT, an empty list means all.
     pub columns: Vec<String>,
     /// For DELETE and UPDATE, each row begins with the number of the row that it changes. For
@@ -151,7 +159,7 @@ pub struct Write {
     pub partitions: Vec<PartitionSpec>,
     /// The column of SEQUENCE BY.
     pub sequence: Option<String>,
-    /// The text of a statement that can be a job.
+    /// The text of a statement that can be a job, or a part of one.
     pub text: Option<Arc<str>>,
     /// The clauses of a MERGE, whose join is `rows`.
     pub merge: Option<Merge>,
@@ -172,6 +180,7 @@ impl Write {
             Default::default();
         Self {
             table,
+            options: OptionMap::new(),
             columns,
             rows,
             kind,
@@ -185,6 +194,11 @@ impl Write {
             is_joined,
             overrides_identity,
         }
+    }
+
+    /// Whether it can be a job by itself. VALUES is one only within a statement set.
+    pub fn can_be_job(&self) -> bool {
+        self.text.is_some() && !matches!(*self.rows.ast.body, ast::SetExpr::Values(_))
     }
 
     /// Whether the statement gives a column a value other than DEFAULT. `place` is its index among all written columns.
@@ -228,8 +242,10 @@ pub enum Show {
     /// Lists the built-in functions.
     Functions,
     Objects(ObjectKind),
+    MaterializedTables,
     Columns(PartialName),
-    Create(ObjectKind, PartialName),
+    /// With no kind, a materialized table.
+    Create(Option<ObjectKind>, PartialName),
 }
 
 /// A query that is ready to be planned.

@@ -7,7 +7,7 @@ use super::ddl_statement::{DdlStatement, ObjectKind};
 use super::reader::StatementReader;
 use super::statement::{ExplainMode, Inspection, Parsed, Show, Statement};
 use super::tokens::StatementTokens;
-use super::{access, connection, copy, create_table, ddl, jobs, maintenance, writes};
+use super::{access, connection, copy, create_table, ddl, jobs, maintenance, materialized, writes};
 
 pub(super) fn read(sql: &str, piece: StatementTokens) -> Result<Parsed> {
     let text = piece.shown(sql);
@@ -17,7 +17,26 @@ pub(super) fn read(sql: &str, piece: StatementTokens) -> Result<Parsed> {
     Ok(Parsed { text, statement, spelling: reader.spelling })
 }
 
+/// Reads the start of a statement set, in either of Flink's forms.
+fn statement_set(reader: &mut StatementReader<'_>) -> Result<Option<Statement>> {
+    let explains = reader.eat_any(&[
+        "EXPLAIN STATEMENT SET BEGIN",
+        "EXPLAIN PLAN FOR STATEMENT SET BEGIN",
+        "EXPLAIN EXECUTE STATEMENT SET BEGIN",
+    ]);
+    if !explains && !reader.eat_any(&["BEGIN STATEMENT SET", "EXECUTE STATEMENT SET BEGIN"]) {
+        return Ok(None);
+    }
+    Ok(Some(Statement::BeginSet { first: writes::read(reader)?.map(Box::new), explains }))
+}
+
 fn statement(reader: &mut StatementReader<'_>) -> Result<Statement> {
+    if let Some(start) = statement_set(reader)? {
+        return Ok(start);
+    }
+    if reader.at("EXECUTE INSERT") {
+        reader.eat_flinks("EXECUTE");
+    }
     if let Some(write) = writes::read(reader)? {
         return Ok(Statement::Write(Box::new(write)));
     }
@@ -36,6 +55,9 @@ fn statement(reader: &mut StatementReader<'_>) -> Result<Statement> {
     if let Some(definition) = jobs::read(reader)? {
         return Ok(Statement::Define(definition));
     }
+    if let Some(definition) = materialized::read(reader)? {
+        return Ok(Statement::Define(definition));
+    }
     if let Some(statement) = ddl::read(reader)? {
         return Ok(statement);
     }
@@ -50,6 +72,7 @@ fn statement(reader: &mut StatementReader<'_>) -> Result<Statement> {
     } else if reader.eat("SHOW") {
         Statement::Show(show(reader)?)
     } else if reader.eat_any(&["DESCRIBE", "DESC"]) {
+        reader.eat("MATERIALIZED TABLE");
         Statement::Show(Show::Columns(reader.name()?))
     } else {
         reader.refuse("", &["CALL", "EXECUTE", "LISTEN", "LOCK", "PREPARE"])?;
@@ -88,7 +111,10 @@ fn show(reader: &mut StatementReader<'_>) -> Result<Show> {
     } else if reader.eat_any(&["DATABASES", "SCHEMAS"]) {
         Show::Schemas
     } else if reader.eat("CREATE") {
-        Show::Create(ddl::kind(reader, "SHOW CREATE ")?, reader.name()?)
+        let kind = (!reader.eat("MATERIALIZED TABLE")).then(|| ddl::kind(reader, "SHOW CREATE "));
+        Show::Create(kind.transpose()?, reader.name()?)
+    } else if reader.eat("MATERIALIZED TABLES") {
+        Show::MaterializedTables
     } else if reader.eat("TABLES") {
         Show::Objects(ObjectKind::Table)
     } else if reader.eat("JOBS") {

@@ -10,9 +10,11 @@ use std::ops::ControlFlow;
 use datafusion::sql::sqlparser::ast::{
     self, BinaryOperator, Expr, GroupByExpr, SetExpr, Value, Visit, Visitor, visit_expressions,
 };
+use datafusion::sql::sqlparser::tokenizer::Location;
 
 use super::build::select;
 use super::hints::Hints;
+use super::tokens::HintText;
 
 pub(super) fn marked(query: &ast::Query, hints: &mut Hints) -> Vec<String> {
     if hints.marks == 0 {
@@ -48,8 +50,12 @@ impl Visitor for MarkedSubqueryFinder {
     }
 
     fn pre_visit_select(&mut self, marked: &ast::Select) -> ControlFlow<()> {
-        let comments: Vec<_> = marked.optimizer_hints.iter().map(|hint| hint.text.clone()).collect();
-        if Hints::read(&comments).is_ok_and(|hints| hints.marks > 0)
+        let comments: Vec<_> = marked
+            .optimizer_hints
+            .iter()
+            .map(|hint| HintText { text: hint.text.clone(), follows: Location::empty() })
+            .collect();
+        if Hints::read(&comments, &[]).is_ok_and(|hints| hints.marks > 0)
             && let Ok(mut query) = select(Vec::new(), Vec::new(), None)
         {
             query.with = self.visible_to(marked);

@@ -20,6 +20,8 @@ pub struct TableDefinition {
     pub dropped_columns: Vec<String>,
     pub partitioned_by: Vec<String>,
     pub options: OptionMap,
+    /// Whether a job of its own fills the table. The key is then that of a query, and so may be NULL.
+    pub is_materialized: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -60,6 +62,10 @@ pub struct ColumnTraits {
     pub default: Option<ColumnDefault>,
     /// Whether writes refuse NULL, although the files allow it.
     pub is_required: bool,
+    /// Whether INSERT gives a METADATA column a value, which goes into the record's metadata.
+    pub is_persisted: bool,
+    /// For a timestamp of an odd precision: the digits that a write keeps, and whether it rounds the rest.
+    pub digits: Option<(u8, bool)>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -75,7 +75,8 @@ impl Hash for QueryFingerprint {
 impl Query {
     /// The query's template, or `None` if the query has no FROM or is very large.
     pub fn template(&self) -> Option<&QueryTemplate> {
-        self.template.get_or_init(|| QueryTemplate::of(&self.ast)).as_ref()
+        // The syntax tree does not show a table's options.
+        self.template.get_or_init(|| QueryTemplate::of(&self.ast).filter(|_| self.hints.tables.is_empty())).as_ref()
     }
 }
 

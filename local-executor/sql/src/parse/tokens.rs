@@ -15,7 +15,7 @@
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::tokenizer::{Location, Token, TokenWithSpan, Tokenizer, Whitespace, Word};
 use hopgate_exec::make_room;
-use hopgate_types::{Result, SqlError, SqlState, shown_option};
+use hopgate_types::{Result, SqlError, SqlState, before_secrets, shown_option};
 
 use super::dialect::ParserDialect;
 use crate::plan::{DEEPEST_TYPE, too_deep};
@@ -23,12 +23,19 @@ use crate::plan::{DEEPEST_TYPE, too_deep};
 /// The limit on SQL text, in bytes. Tokens and syntax trees take about a hundred times the memory of their text.
 const LONGEST_TEXT: usize = 16 << 20;
 
+#[derive(Debug, Clone)]
+pub(super) struct HintText {
+    /// What is between `/*+` and `*/`.
+    pub(super) text: String,
+    /// Where the token before it begins.
+    pub(super) follows: Location,
+}
+
 /// The tokens of one statement.
 #[derive(Debug, Default)]
 pub(super) struct StatementTokens {
     pub(super) tokens: Vec<TokenWithSpan>,
-    /// The text between `/*+` and `*/` of each hint in the statement.
-    pub(super) hints: Vec<String>,
+    pub(super) hints: Vec<HintText>,
     pub(super) has_backticks: bool,
     /// The statement's byte range in the text.
     pub(super) range: std::ops::Range<usize>,
@@ -41,7 +48,7 @@ impl StatementTokens {
     pub(super) fn shown(&self, sql: &str) -> std::sync::Arc<str> {
         let (mut shown, mut from) = (String::new(), self.range.start);
         for (place, stand_in) in &self.secrets {
-            shown.extend([&sql[from..place.start], "'", stand_in, "'"]);
+            shown.extend([&sql[from..place.start], stand_in]);
             from = place.end;
         }
         (shown + &sql[from..self.range.end]).into()
@@ -95,17 +102,30 @@ pub(super) fn split(sql: &str) -> Result<Vec<StatementTokens>> {
         let offset = OffsetCursor::new(sql).offset_of(pair[1].span.start);
         return Err(syntax_error(sql, offset, "syntax error: a number cannot have an underscore"));
     }
+    let tokens = super::type_tokens::in_angle_brackets(tokens);
     let mut cursor = OffsetCursor::new(sql);
     let mut pieces = Vec::new();
     for tokens in tokens.split(|token| token.token == Token::SemiColon) {
-        let mut words = tokens.iter().filter(|token| !matches!(token.token, Token::Whitespace(_)));
-        let Some(first) = words.next() else { continue };
+        let Some(first) = tokens.iter().find(|token| !matches!(token.token, Token::Whitespace(_))) else { continue };
         check_depth(tokens)?;
-        let (start, secrets) = (cursor.offset_of(first.span.start), secrets(tokens, &mut cursor));
-        let range = start..cursor.offset_of(words.next_back().unwrap_or(first).span.end);
+        // A table's hint may end the statement.
+        let is_hint = |it: &TokenWithSpan| matches!(&it.token, Token::Whitespace(Whitespace::MultiLineComment(text)) if hint_in(text).is_some());
+        let last = tokens.iter().rfind(|it| is_hint(it) || !matches!(it.token, Token::Whitespace(_))).unwrap_or(first);
+        let own = &tokens[tokens.iter().position(|it| std::ptr::eq(it, first)).unwrap_or(0)..];
+        let (start, secrets) = (cursor.offset_of(first.span.start), secrets(own, &mut cursor));
+        let range = start..cursor.offset_of(last.span.end);
         pieces.push(StatementTokens { secrets, ..rewrite(tokens, range) });
     }
     Ok(pieces)
+}
+
+/// Statements with their secrets masked.
+pub fn masked(sql: &str) -> String {
+    match split(sql) {
+        Ok(pieces) if pieces.iter().all(|it| it.secrets.is_empty()) => sql.into(),
+        Ok(pieces) => pieces.iter().map(|it| it.shown(sql)).collect::<Vec<_>>().join(";\n"),
+        Err(_) => before_secrets(sql).unwrap_or(sql).into(),
+    }
 }
 
 /// Estimates the memory for the tokens and the syntax tree. Outside quotes, a token ends at each character that is no
@@ -126,7 +146,22 @@ fn secrets(tokens: &[TokenWithSpan], cursor: &mut OffsetCursor<'_>) -> Vec<(std:
         }
     }
     let (mut found, mut before) = (Vec::new(), [&Token::EOF; 2]);
-    for TokenWithSpan { token, span } in tokens.iter().filter(|it| !matches!(it.token, Token::Whitespace(_))) {
+    for TokenWithSpan { token, span } in tokens {
+        match token {
+            Token::Whitespace(Whitespace::MultiLineComment(text))
+                if let Some(hint) = hint_in(text).filter(|it| before_secrets(it).is_some()) =>
+            {
+                // A comment within the hint is not searched in its turn.
+                let hint = hint.split("/*").next().unwrap_or_default().trim();
+                found.push((
+                    cursor.offset_of(span.start)..cursor.offset_of(span.end),
+                    format!("/*+ {} */", masked(hint)),
+                ));
+                continue;
+            }
+            Token::Whitespace(_) => continue,
+            _ => {}
+        }
         let key = match before {
             [_, Token::Word(word)] if word.keyword == Keyword::PASSWORD => Some("password"),
             [key, Token::Eq] => text(key),
@@ -136,7 +171,10 @@ fn secrets(tokens: &[TokenWithSpan], cursor: &mut OffsetCursor<'_>) -> Vec<(std:
             && let shown = shown_option(key, value)
             && shown != value
         {
-            found.push((cursor.offset_of(span.start)..cursor.offset_of(span.end), shown.replace('\'', "''")));
+            found.push((
+                cursor.offset_of(span.start)..cursor.offset_of(span.end),
+                format!("'{}'", shown.replace('\'', "''")),
+            ));
         }
         before = [before[1], token];
     }
@@ -175,7 +213,7 @@ fn rewrite(tokens: &[TokenWithSpan], range: std::ops::Range<usize>) -> Statement
     let mut in_table_argument = None;
     // How many types are open, and for each open bracket whether it is a MAP's.
     let (mut angles, mut brackets) = (0, Vec::new());
-    let mut previous = Token::EOF;
+    let (mut previous, mut follows) = (Token::EOF, Location::empty());
     let significant = |from: usize| tokens[from..].iter().find(|token| !matches!(token.token, Token::Whitespace(_)));
     for (index, TokenWithSpan { token, span }) in tokens.iter().enumerate() {
         let mut push = |token| piece.tokens.push(TokenWithSpan::new(token, *span));
@@ -187,7 +225,7 @@ fn rewrite(tokens: &[TokenWithSpan], range: std::ops::Range<usize>) -> Statement
         };
         match token {
             Token::Whitespace(Whitespace::MultiLineComment(text)) if let Some(hint) = hint_in(text) => {
-                piece.hints.push(hint.to_owned());
+                piece.hints.push(HintText { text: hint.to_owned(), follows });
                 if after(Keyword::SELECT) {
                     push(Token::Whitespace(Whitespace::MultiLineComment(format!("+{hint}"))));
                 }
@@ -291,7 +329,7 @@ fn rewrite(tokens: &[TokenWithSpan], range: std::ops::Range<usize>) -> Statement
             }
             _ => push(token.clone()),
         }
-        previous = token.clone();
+        (previous, follows) = (token.clone(), span.start);
     }
     piece
 }

@@ -27,9 +27,7 @@ pub(crate) fn is_default(value: &Expr) -> bool {
 
 pub(super) fn read(reader: &mut StatementReader<'_>) -> Result<Option<Write>> {
     let (text, with) = (reader.rest(), leading_with(reader)?);
-    let can_be_job = |it: &Write| {
-        !matches!(*it.rows.ast.body, ast::SetExpr::Values(_)) && it.on_conflict.is_none() && it.returning.is_none()
-    };
+    let can_be_job = |it: &Write| it.on_conflict.is_none() && it.returning.is_none();
     Ok(Some(if reader.eat("INSERT INTO") {
         let write = insert(reader, WriteKind::Insert, with)?;
         Write { text: can_be_job(&write).then(|| text.into()), ..write }
@@ -113,7 +111,7 @@ fn without_rows(reader: &mut StatementReader<'_>, table: PartialName, kind: Writ
 }
 
 fn insert(reader: &mut StatementReader<'_>, kind: WriteKind, with: Option<ast::With>) -> Result<Write> {
-    let table = reader.name()?;
+    let (table, options) = reader.hinted_name()?;
     let alias = if reader.eat("AS") { reader.identifier()? } else { table.name.clone() };
     let (before, columns) = (partition(reader)?, reader.column_list()?);
     let partitions = Vec::from_iter(if before.is_some() { before } else { partition(reader)? });
@@ -126,6 +124,7 @@ fn insert(reader: &mut StatementReader<'_>, kind: WriteKind, with: Option<ast::W
     let write = Write {
         partitions,
         overrides_identity,
+        options,
         ..Write::new(kind, table, columns, under(reader, with.clone(), rows)?)
     };
     if kind != WriteKind::Insert {

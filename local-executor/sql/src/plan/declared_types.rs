@@ -69,15 +69,17 @@ fn declared_type(sql: &ast::DataType, zone: &Zone, dialect: Dialect) -> Result<D
         Sql::Date => DataType::Date32,
         Sql::Time(_, TimezoneInfo::None | TimezoneInfo::WithoutTimeZone) => DataType::Time64(TimeUnit::Microsecond),
         Sql::Timestamp(digits, TimezoneInfo::None | TimezoneInfo::WithoutTimeZone) | Sql::TimestampNtz(digits) => {
-            DataType::Timestamp(unit(*digits)?, None)
+            DataType::Timestamp(unit(*digits, dialect)?, None)
         }
-        Sql::Timestamp(digits, _) => DataType::Timestamp(unit(*digits)?, instant),
+        Sql::Timestamp(digits, _) => DataType::Timestamp(unit(*digits, dialect)?, instant),
         Sql::Interval { fields: None, precision: None } => DataType::Interval(IntervalUnit::MonthDayNano),
         Sql::Array(ArrayElemTypeDef::AngleBracket(item) | ArrayElemTypeDef::SquareBracket(item, None)) => {
-            DataType::new_list(arrow_type(item, zone, dialect)?, true)
+            DataType::new_list(part_type(item, zone, dialect)?, true)
         }
         Sql::Struct(fields, _) if !fields.is_empty() => row(fields, zone, dialect)?,
-        Sql::Map(key, value) => map(arrow_type(key, zone, dialect)?, arrow_type(value, zone, dialect)?)?,
+        Sql::Map(key, value) => map(part_type(key, zone, dialect)?, part_type(value, zone, dialect)?)?,
+        Sql::Custom(name, _) if name.to_string().eq_ignore_ascii_case("variant") => hopgate_types::JSON,
+        Sql::Custom(name, _) if name.to_string().eq_ignore_ascii_case("bitmap") => DataType::Binary,
         Sql::Custom(name, _) => {
             let name = name.to_string();
             let known = [
@@ -99,6 +101,17 @@ fn declared_type(sql: &ast::DataType, zone: &Zone, dialect: Dialect) -> Result<D
     })
 }
 
+/// The type of an item or a field. Only a column or a cast can keep an odd number of a timestamp's digits.
+fn part_type(sql: &ast::DataType, zone: &Zone, dialect: Dialect) -> Result<DataType> {
+    match odd_precision(sql) {
+        Some(digits) => {
+            Err(SqlError::unsupported(format!("timestamp precision {digits} within an ARRAY, a MAP or a ROW"))
+                .with_hint("Use 0, 3, 6 or 9."))
+        }
+        None => arrow_type(sql, zone, dialect),
+    }
+}
+
 fn row(declared: &[ast::StructField], zone: &Zone, dialect: Dialect) -> Result<DataType> {
     let mut fields: Vec<Field> = Vec::new();
     for field in declared {
@@ -108,7 +121,7 @@ fn row(declared: &[ast::StructField], zone: &Zone, dialect: Dialect) -> Result<D
         if fields.iter().any(|earlier| earlier.name().eq_ignore_ascii_case(&name)) {
             return Err(SqlState::DuplicateColumn.error(format!("field \"{name}\" is declared more than once")));
         }
-        fields.push(Field::new(name, arrow_type(&field.field_type, zone, dialect)?, true));
+        fields.push(Field::new(name, part_type(&field.field_type, zone, dialect)?, true));
     }
     Ok(DataType::Struct(fields.into()))
 }
@@ -136,14 +149,25 @@ fn decimal(size: &ExactNumberInfo) -> Result<DataType> {
     Ok(DataType::Decimal128(precision as u8, scale as i8))
 }
 
-fn unit(digits: Option<u64>) -> Result<TimeUnit> {
+/// The unit that holds a precision. In Postgres an odd one is rounded from microseconds, and so only once.
+fn unit(digits: Option<u64>, dialect: Dialect) -> Result<TimeUnit> {
     match digits.unwrap_or(6) {
         0 => Ok(TimeUnit::Second),
-        3 => Ok(TimeUnit::Millisecond),
-        6 => Ok(TimeUnit::Microsecond),
-        9 => Ok(TimeUnit::Nanosecond),
-        other => Err(SqlError::unsupported(format!("timestamp precision {other}")).with_hint("Use 0, 3, 6 or 9.")),
+        1 | 2 if dialect == Dialect::Postgres => Ok(TimeUnit::Microsecond),
+        1..=3 => Ok(TimeUnit::Millisecond),
+        4..=6 => Ok(TimeUnit::Microsecond),
+        7..=9 => Ok(TimeUnit::Nanosecond),
+        other => {
+            Err(SqlState::InvalidParameterValue
+                .error(format!("the precision of a timestamp is from 0 to 9, not {other}")))
+        }
     }
+}
+
+/// The precision of a timestamp type, if it is not that of a unit.
+pub(crate) fn odd_precision(sql: &ast::DataType) -> Option<u8> {
+    let (ast::DataType::Timestamp(digits, _) | ast::DataType::TimestampNtz(digits)) = sql else { return None };
+    digits.filter(|it| *it < 9 && it % 3 != 0).map(|it| it as u8)
 }
 
 /// A declared type in SQL that reads back as the same, in either dialect.

@@ -27,7 +27,7 @@ pub(crate) use materialize::{MaterializePlanner, materialized};
 pub use table::{depends_on_zone, is_repeatable};
 pub(crate) use typing::{Typed, Typer, no_such_function};
 
-use crate::{Query, Settings, UserFunction};
+use crate::{Query, Settings, TableHint, UserFunction};
 use bind::Binder;
 
 /// Where a query's tables, views, projections and functions come from.
@@ -38,6 +38,11 @@ pub trait Relations {
     /// Like [`Self::plan`], for the rows as they were at a past time.
     fn plan_at(&self, name: &PartialName, _time: Nanos, settings: &Settings) -> Result<LogicalPlan> {
         self.plan(name, settings).and(Err(SqlError::unsupported("FOR SYSTEM_TIME AS OF in this place")))
+    }
+
+    /// Like [`Self::plan`], with some of the table's options changed.
+    fn plan_hinted(&self, _: &TableHint, _: &Settings) -> Result<LogicalPlan> {
+        Err(SqlError::unsupported("a table's options in this place"))
     }
 
     /// The function of this name from CREATE FUNCTION, as this connection calls it.
@@ -75,7 +80,7 @@ impl Planner<'_> {
         parameters: &[Option<DataType>],
         columns: Option<&SchemaRef>,
     ) -> Result<LogicalPlan> {
-        Binder::new(self, self.settings.dialect_of(query), parameters).statement(&query.ast, columns)
+        Binder::of_query(self, query, parameters).statement(&query.ast, columns)
     }
 
     /// Plans the changes of a MERGE to a table with these `columns`. For an INSERT that has become one, `proposed` has
@@ -87,7 +92,7 @@ impl Planner<'_> {
         parameters: &[Option<DataType>],
         columns: &SchemaRef,
     ) -> Result<LogicalPlan> {
-        Binder::new(self, self.settings.dialect_of(query), parameters).merge((&query.ast, merge), proposed, columns)
+        Binder::of_query(self, query, parameters).merge((&query.ast, merge), proposed, columns)
     }
 
     pub(crate) fn expression(&self, sql: &str, dialect: Dialect, schema: &DFSchema) -> Result<Typed> {

@@ -14,7 +14,7 @@ use hopgate_types::{
     ambiguous_field, type_name, without_marks,
 };
 
-use super::declared_types::{resolved_name, stored_type};
+use super::declared_types::{odd_precision, resolved_name, stored_type};
 use super::{Planner, Relations};
 use crate::{ColumnDefinition, ColumnKind, FunctionDefinition, Settings, TableDefinition};
 
@@ -31,6 +31,8 @@ impl ColumnDefinition {
     pub fn resolve(&mut self, chosen: Dialect) -> Result<()> {
         match &mut self.kind {
             ColumnKind::Stored { data_type, .. } => {
+                let digits = odd_precision(&crate::parse::parse_type(data_type)?);
+                self.traits.digits = digits.map(|it| (it, chosen == Dialect::Postgres)).or(self.traits.digits);
                 *data_type = resolved_name(data_type, chosen)?;
                 if let Some(name) = ambiguous_field(&stored_type(data_type, &Zone::default())?) {
                     return Err(SqlState::DuplicateColumn.error(format!("field \"{name}\" is declared more than once")));

@@ -28,6 +28,7 @@ pub(crate) const ALL: &[(&str, &str, SettingKind)] = &[
     ("state.backend", "local", SettingKind::Choice(&["local", "remote"])),
     ("table.exec.state.ttl", "0", SettingKind::Duration),
     ("table.exec.source.cdc-events-duplicate", "", SettingKind::Flag),
+    ("table.exec.source.idle-timeout", "0", SettingKind::Duration),
     ("table.exec.mini-batch.enabled", "true", SettingKind::Flag),
     ("table.exec.mini-batch.size", "", SettingKind::Number(1_000_000)),
     ("table.exec.mini-batch.allow-latency", "0", SettingKind::Duration),
@@ -58,4 +59,53 @@ pub(crate) fn checked(key: &str, value: &str) -> Result<Option<String>> {
     };
     let error = SqlState::InvalidParameterValue.error(format!("invalid value for \"{key}\": \"{value}\""));
     Err(error.with_hint(format!("It can be {allowed}.")))
+}
+
+/// Flink's settings that change no row and have nothing to tune here. One that ends in a dot stands for all that begin
+/// so.
+const TUNING: &[&str] = &[
+    "execution.buffer-timeout",
+    "execution.buffer-timeout.",
+    "execution.checkpointing.",
+    "jobmanager.",
+    "metrics.",
+    "pipeline.auto-watermark-interval",
+    "pipeline.operator-chaining",
+    "pipeline.operator-chaining.",
+    "restart-strategy",
+    "restart-strategy.",
+    "sql-client.display.",
+    "sql-client.verbose",
+    "state.backend.",
+    "state.checkpoint-storage",
+    "state.checkpoints.",
+    "state.savepoints.",
+    "table.dynamic-table-options.enabled",
+    "table.exec.async-lookup.",
+    "table.exec.resource.",
+    "table.exec.sink.keyed-shuffle",
+    "table.exec.sink.upsert-materialize",
+    "table.exec.spill-compression.",
+    "table.exec.uid.",
+    "table.generated-code.",
+    "table.optimizer.distinct-agg.",
+    "table.optimizer.incremental-agg-enabled",
+    "table.optimizer.join-reorder-enabled",
+    "table.optimizer.join.",
+    "table.optimizer.multi-join.",
+    "table.optimizer.multiple-input-enabled",
+    "table.optimizer.reuse-sink-enabled",
+    "table.optimizer.reuse-source-enabled",
+    "table.optimizer.reuse-sub-plan-enabled",
+    "table.optimizer.source.",
+    "taskmanager.",
+];
+
+/// Whether a setting, with this value, only tunes Flink's own runtime.
+pub fn is_tuning_setting(key: &str, value: Option<&str>) -> bool {
+    let is_flinks_backend = key == "state.backend"
+        && value.is_some_and(|it| ["forst", "hashmap", "rocksdb"].contains(&it.to_lowercase().as_str()));
+    is_flinks_backend
+        || ALL.iter().all(|it| it.0 != key)
+            && TUNING.iter().any(|it| key == *it || it.ends_with('.') && key.starts_with(it))
 }

@@ -11,6 +11,7 @@ use hopgate_types::time::{Zone, parse_duration};
 use hopgate_types::{Dialect, Name, Notice, OptionMap, Result, SqlState, parse_bool};
 
 pub(crate) use jobs::DELAY_JOIN;
+pub use jobs::is_tuning_setting;
 
 use crate::Query;
 

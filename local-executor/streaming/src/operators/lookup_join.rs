@@ -95,7 +95,9 @@ impl LookupJoin {
     fn index(&self, batches: Batches, wanted: Option<&Map<&[u8], ()>>) -> Result<Option<LookupIndex>> {
         let (mut kept, mut bytes) = (Vec::new(), 0);
         for batch in batches {
-            for Changes { batch, .. } in Transform::apply_all(&self.transforms, Changes::inserts(batch?), self.room)? {
+            for Changes { batch, .. } in
+                Transform::apply_all(&self.transforms, Changes::inserts(batch?), crate::START, self.room)?
+            {
                 let keys = self.keys[1].encode(&batch)?;
                 let is_wanted: BooleanArray = (0..batch.num_rows())
                     .map(|row| Some(wanted.is_none_or(|it| it.contains_key(keys.get(row)))))

@@ -28,7 +28,7 @@ pub(crate) use over::{OverAggregate, OverFrame};
 pub(crate) use session_aggregate::SessionAggregate;
 pub(crate) use stateless::Transform;
 pub(crate) use temporal_join::TemporalJoin;
-pub(crate) use top_n::TopN;
+pub(crate) use top_n::{RankFunction, TopN};
 pub(crate) use window_aggregate::WindowAggregate;
 
 use crate::changes::Changes;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::array::{Array, AsArray, UInt32Array};
+use datafusion::arrow::array::{Array, AsArray, Int64Array, ListArray, UInt32Array};
 use datafusion::arrow::compute::take;
 use datafusion::arrow::datatypes::Schema;
 use hopgate_exec::{CompiledExpr, Window, WindowCopies, WindowSpec, evaluate, holds};
@@ -11,50 +11,65 @@ use hopgate_types::{Result, SqlError};
 
 use super::TaskBatches;
 use crate::changes::{Changes, batch_of};
+use crate::{START, Watermark};
 
 pub(crate) enum Transform {
     Filter(CompiledExpr),
     Project(Vec<CompiledExpr>),
-    /// Emits a row for each item of the ARRAY in this column, with the item in the array's place.
-    Unnest(usize),
+    /// Emits a row for each item of the ARRAYs in these columns, with the items in the arrays' places. The shorter
+    /// arrays are padded with NULL.
+    Unnest(Vec<usize>),
     /// Copies each row into its windows, and adds their bounds.
     Window(CompiledExpr, WindowSpec),
+    /// Adds a column with the watermark before each row, in milliseconds. It is NULL until there is one.
+    Watermark,
     /// Copies the batch when 'pipeline.object-reuse' is off, to incur the cost of passing rows without shared buffers.
     Copy,
 }
 
 impl Transform {
-    /// Applies the transforms in order. None of them may emit more than `room` bytes.
-    pub(crate) fn apply_all(all: &[Self], changes: Changes, room: usize) -> Result<Vec<Changes>> {
+    /// Applies the transforms in order, to rows that follow `watermark`. None of them may emit more than `room` bytes.
+    pub(crate) fn apply_all(all: &[Self], changes: Changes, watermark: Watermark, room: usize) -> Result<Vec<Changes>> {
         all.iter().try_fold(vec![changes], |batches, transform| {
             let mut out = TaskBatches { batches: Vec::new(), room };
-            batches.iter().try_for_each(|changes| transform.apply(changes, &mut out)).map(|()| out.batches)
+            batches.iter().try_for_each(|changes| transform.apply(changes, watermark, &mut out)).map(|()| out.batches)
         })
     }
 
-    fn apply(&self, changes: &Changes, out: &mut TaskBatches) -> Result<()> {
+    fn apply(&self, changes: &Changes, watermark: Watermark, out: &mut TaskBatches) -> Result<()> {
         let batch = &changes.batch;
         match self {
             Self::Filter(condition) => out.push(changes.filter(&holds(condition, batch)?)?),
             Self::Project(columns) => {
                 out.push(changes.with(columns.iter().map(|it| evaluate(it, batch)).collect::<Result<_>>()?)?)
             }
+            Self::Watermark => {
+                let marks =
+                    (0..changes.len()).map(|row| Some(changes.mark(row).max(watermark)).filter(|it| *it > START / 2));
+                out.push(changes.with([batch.columns(), &[Arc::new(marks.collect::<Int64Array>()) as _]].concat())?)
+            }
             Self::Copy => out.push(changes.take(&(0..changes.len() as u32).collect())?),
-            Self::Unnest(place) => {
-                let lists = batch
-                    .column(*place)
-                    .as_list_opt::<i32>()
-                    .ok_or_else(|| SqlError::internal("UNNEST has no ARRAY"))?;
-                let items = |row: usize| lists.value_offsets()[row] as u32..lists.value_offsets()[row + 1] as u32;
-                let pairs = (0..lists.len())
-                    .filter(|row| lists.is_valid(*row))
-                    .flat_map(|row| items(row).map(move |item| (row as u32, item)));
-                let (rows, items): (Vec<_>, Vec<_>) = pairs.unzip();
-                let mut others = batch.columns().to_vec();
-                others.remove(*place);
-                let copies = changes.with(others)?.take(&rows.into())?;
+            Self::Unnest(places) => {
+                let lists =
+                    places.iter().map(|place| batch.column(*place).as_list_opt::<i32>()).collect::<Option<Vec<_>>>();
+                let lists = lists.ok_or_else(|| SqlError::internal("UNNEST has no ARRAY"))?;
+                let length = |list: &ListArray, row| if list.is_valid(row) { list.value_length(row) } else { 0 };
+                let longest = |row| lists.iter().map(|list| length(list, row)).max().unwrap_or(0);
+                let pairs: Vec<_> =
+                    (0..changes.len()).flat_map(|row| (0..longest(row)).map(move |item| (row, item))).collect();
+                let others = batch.columns().iter().enumerate().filter(|(place, _)| !places.contains(place));
+                let copies = changes
+                    .with(others.map(|(_, column)| column.clone()).collect())?
+                    .take(&pairs.iter().map(|(row, _)| *row as u32).collect())?;
                 let mut columns = copies.batch.columns().to_vec();
-                columns.insert(*place, take(lists.values(), &UInt32Array::from(items), None)?);
+                let mut unnested: Vec<_> = places.iter().zip(lists).collect();
+                unnested.sort_by_key(|(place, _)| **place);
+                for (place, list) in unnested {
+                    let items = pairs.iter().map(|&(row, item)| {
+                        (item < length(list, row)).then(|| (list.value_offsets()[row] + item) as u32)
+                    });
+                    columns.insert(*place, take(list.values(), &items.collect::<UInt32Array>(), None)?);
+                }
                 out.push(copies.with(columns)?)
             }
             Self::Window(time, spec) => {

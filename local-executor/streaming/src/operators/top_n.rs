@@ -17,11 +17,20 @@ use crate::Watermark;
 use crate::changes::{Changes, millis};
 use crate::state::{KeyedState, Stored, by_serde};
 
+/// How rows that tie in the order are numbered.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum RankFunction {
+    RowNumber,
+    Rank,
+    DenseRank,
+}
+
 pub(crate) struct TopN {
     pub(crate) keys: KeyEncoder,
     pub(crate) order: KeyEncoder,
     pub(crate) rows: RowCodec,
     pub(crate) limit: usize,
+    pub(crate) function: RankFunction,
     /// Whether the later of two rows that tie in the order ranks first.
     pub(crate) later_wins: bool,
     pub(crate) retracts: bool,
@@ -79,10 +88,10 @@ struct TopNResults {
 }
 
 impl TopNResults {
-    fn push(&mut self, kind: RowKind, entry: &RankedRow, place: usize) {
+    fn push(&mut self, kind: RowKind, (entry, rank): (&RankedRow, usize)) {
         self.rows.push(entry.parts().1);
         self.kinds.push(kind);
-        self.ranks.push(place as u64 + 1);
+        self.ranks.push(rank as u64);
     }
 }
 
@@ -107,35 +116,57 @@ impl TopN {
         } else {
             all.partition_point(|it| it.parts().0 <= order)
         };
-        if !self.retracts && place >= self.limit {
+        let is_cut = !self.retracts && self.function == RankFunction::RowNumber;
+        if is_cut && place >= self.limit {
             return;
-        } else if !self.retracts {
+        } else if is_cut {
             all.truncate(self.limit - 1);
         }
         all.reserve_exact(usize::from(all.is_empty()));
         all.insert(place, RankedRow { bytes: [order, bytes].concat().into(), split: order.len() as u32 });
+        if !self.retracts && !is_cut {
+            all.truncate(self.top(all).count());
+        }
     }
 
-    fn compare(&self, old: &[RankedRow], Ranking(all): &Ranking, results: &mut TopNResults) {
-        let new = || all.iter().take(self.limit);
-        if self.is_ranked || self.limit == 1 {
-            for place in 0..old.len().max(new().len()) {
-                match (old.get(place), all.get(place)) {
-                    (Some(old), Some(new)) if old.parts().1 == new.parts().1 => {}
+    /// The rows whose rank is within the limit, each with its rank.
+    fn top<'a>(&self, all: &'a VecDeque<RankedRow>) -> impl Iterator<Item = (&'a RankedRow, usize)> + Clone + use<'a> {
+        let (function, limit) = (self.function, self.limit);
+        let ranked = all.iter().enumerate().scan(0, move |rank, (place, row)| {
+            *rank = match function {
+                RankFunction::RowNumber => place + 1,
+                _ if place > 0 && all[place - 1].parts().0 == row.parts().0 => *rank,
+                RankFunction::Rank => place + 1,
+                RankFunction::DenseRank => *rank + 1,
+            };
+            Some((row, *rank))
+        });
+        ranked.take_while(move |(_, rank)| *rank <= limit)
+    }
+
+    fn compare(&self, old: &[(RankedRow, usize)], Ranking(all): &Ranking, results: &mut TopNResults) {
+        let (old, new) = (old.iter().map(|(row, rank)| (row, *rank)), self.top(all));
+        if self.function == RankFunction::RowNumber && (self.is_ranked || self.limit == 1) {
+            let (mut old, mut new) = (old, new);
+            loop {
+                match (old.next(), new.next()) {
+                    (Some(old), Some(new)) if old.0.parts().1 == new.0.parts().1 => {}
                     (Some(old), Some(new)) => [(RowKind::Before, old), (RowKind::After, new)]
                         .into_iter()
-                        .for_each(|(kind, it)| results.push(kind, it, place)),
-                    (Some(old), None) => results.push(RowKind::Delete, old, place),
-                    (None, new) => new.into_iter().for_each(|new| results.push(RowKind::Insert, new, place)),
+                        .for_each(|(kind, it)| results.push(kind, it)),
+                    (Some(old), None) => results.push(RowKind::Delete, old),
+                    (None, Some(new)) => results.push(RowKind::Insert, new),
+                    (None, None) => return,
                 }
             }
-            return;
         }
-        let identity = |entry: &RankedRow| entry.bytes.as_ptr();
+        let shown = |rank: usize| if self.is_ranked { rank } else { 1 };
+        let (old, new) = (old.map(|(row, rank)| (row, shown(rank))), new.map(|(row, rank)| (row, shown(rank))));
+        let identity = |(row, rank): &(&RankedRow, usize)| (row.bytes.as_ptr(), *rank);
         let (before, after): (HashSet<_>, HashSet<_>) =
-            (old.iter().map(identity).collect(), new().map(identity).collect());
-        old.iter().filter(|it| !after.contains(&identity(it))).for_each(|it| results.push(RowKind::Delete, it, 0));
-        new().filter(|it| !before.contains(&identity(it))).for_each(|it| results.push(RowKind::Insert, it, 0));
+            (old.clone().map(|it| identity(&it)).collect(), new.clone().map(|it| identity(&it)).collect());
+        old.filter(|it| !after.contains(&identity(it))).for_each(|it| results.push(RowKind::Delete, it));
+        new.filter(|it| !before.contains(&identity(it))).for_each(|it| results.push(RowKind::Insert, it));
     }
 
     fn give(&self, results: &mut TopNResults, out: &mut TaskBatches) -> Result<()> {
@@ -188,7 +219,7 @@ impl Operator for TopN {
                 match &input[rows[0].0 as usize].ends {
                     Some(ends) if ranking.is_empty() => state.timers.set(ends.value(rows[0].1 as usize) - 1, key),
                     Some(_) => {}
-                    None => old.extend(ranking.0.iter().take(self.limit).cloned()),
+                    None => old.extend(self.top(&ranking.0).map(|(row, rank)| (row.clone(), rank))),
                 }
                 rows.iter().for_each(|(batch, row)| self.apply(ranking, &input[*batch as usize], *row as usize));
                 if self.window.is_none() {

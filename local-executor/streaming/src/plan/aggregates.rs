@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use datafusion::arrow::datatypes::{DataType, Field};
-use datafusion::common::{DFSchema, DFSchemaRef, TableReference};
+use datafusion::arrow::datatypes::{DataType, Field, Schema};
+use datafusion::common::{DFSchema, DFSchemaRef, ScalarValue, TableReference};
 use datafusion::logical_expr::expr::AggregateFunction;
 use datafusion::logical_expr::utils::split_conjunction;
-use datafusion::logical_expr::{Aggregate, Expr, ExprSchemable, LogicalPlan, ident};
+use datafusion::logical_expr::{Aggregate, Expr, ExprSchemable, GroupingSet, LogicalPlan, ident, lit, when};
 use hopgate_aggregates::{Decomposition, PartialAggregate, RetractableCalls, decompose_aggregate};
 use hopgate_exec::{KeyEncoder, Window, compile};
 use hopgate_sql::SessionWindow;
@@ -15,7 +15,7 @@ use hopgate_types::{Result, type_name};
 
 use super::roles::{TimeAttribute, lacking};
 use super::{PlannedStream, StreamPlanner, inline, listed, refused, see_through, types};
-use crate::operators::{GroupAggregate, KeyedAggregation, SessionAggregate, TimeDomain, WindowAggregate};
+use crate::operators::{GroupAggregate, KeyedAggregation, SessionAggregate, TimeDomain, Transform, WindowAggregate};
 
 /// Aggregate calls, decomposed into retractable accumulators and the expressions that finish them.
 #[derive(Default)]
@@ -100,9 +100,8 @@ fn reads(expr: &Expr) -> (bool, bool) {
 
 /// Rewrites the aggregate over the window below it, if it groups by both bounds and no aggregated value depends on
 /// them.
-fn over_window(aggregate: &Aggregate) -> Result<Option<InlinedAggregate<'_>>> {
-    let (mut input, mut lists) =
-        (aggregate.input.as_ref(), [aggregate.group_expr.clone(), aggregate.aggr_expr.clone(), Vec::new()]);
+fn over_window<'a>(aggregate: &'a Aggregate, groups: &[Expr]) -> Result<Option<InlinedAggregate<'a>>> {
+    let (mut input, mut lists) = (aggregate.input.as_ref(), [groups.to_vec(), aggregate.aggr_expr.clone(), Vec::new()]);
     while Window::of(input).is_none() && SessionWindow::of(input).is_none() {
         if let LogicalPlan::Filter(filter) = input {
             lists[2].splice(..0, split_conjunction(&filter.predicate).into_iter().cloned());
@@ -129,14 +128,12 @@ fn over_window(aggregate: &Aggregate) -> Result<Option<InlinedAggregate<'_>>> {
 
 impl StreamPlanner<'_> {
     pub(super) fn aggregate(&mut self, aggregate: &Aggregate) -> Result<PlannedStream> {
-        if matches!(aggregate.group_expr.first(), Some(Expr::GroupingSet(_))) {
-            return Err(refused("ROLLUP, CUBE or GROUPING SETS"));
-        }
-        let windowed = over_window(aggregate)?;
+        let (groups, set_ids) = with_grouping_sets(aggregate)?;
+        let windowed = over_window(aggregate, &groups)?;
         let window = windowed.as_ref().map(|it| it.input);
         let plain = || InlinedAggregate {
             input: &aggregate.input,
-            groups: aggregate.group_expr.clone(),
+            groups,
             calls: aggregate.aggr_expr.clone(),
             conditions: Vec::new(),
         };
@@ -145,6 +142,7 @@ impl StreamPlanner<'_> {
         let (on_bounds, on_rows): (Vec<_>, Vec<_>) = conditions.iter().partition(|it| is_bound(it));
         let below = self.plan(window.map_or(input, |it| it.inputs()[0]), None)?;
         let below = on_rows.iter().try_fold(below, |below, condition| self.filter(below, condition))?;
+        let below = if set_ids.is_empty() { below } else { self.expand(below, &set_ids)? };
         below.check_repeatable("an aggregate", groups.iter().chain(&calls))?;
 
         let keys: Vec<_> = groups.iter().filter(|it| !is_bound(it)).collect();
@@ -161,7 +159,7 @@ impl StreamPlanner<'_> {
             .map(|(place, key)| Ok((None, Arc::new(Field::new(key_name(place), key.get_type(&below.schema)?, true)))));
         let bounds = window
             .into_iter()
-            .flat_map(|it| it.schema().iter().skip(below.schema.fields().len()))
+            .flat_map(|it| it.schema().iter().skip(it.inputs()[0].schema().fields().len()))
             .map(|(own, field)| (own.cloned(), field.clone()));
         let schema = measured.after(fields.collect::<Result<Vec<_>>>()?.into_iter().chain(bounds))?;
 
@@ -235,6 +233,53 @@ impl StreamPlanner<'_> {
             .iter()
             .map(|it| if is_bound(it) { it.clone() } else { ident(key_name(places.next().unwrap_or_default())) });
         self.project(stream, &groups.chain(measured.finished).collect::<Vec<_>>())
+    }
+}
+
+const SET_ID: &str = "grouping_set\u{1f}";
+
+/// Turns grouping sets into plain keys over rows that are copied for each set. A key is NULL in the copies of the sets
+/// that lack it, and the set's id is the last key. Also returns the ids, as DataFusion numbers them.
+fn with_grouping_sets(aggregate: &Aggregate) -> Result<(Vec<Expr>, Vec<ScalarValue>)> {
+    let [Expr::GroupingSet(all @ GroupingSet::GroupingSets(sets))] = &aggregate.group_expr[..] else {
+        return Ok((aggregate.group_expr.clone(), Vec::new()));
+    };
+    let keys = all.distinct_expr();
+    if keys.len() > 48 {
+        return Err(refused("grouping sets of more than 48 keys"));
+    }
+    let absent: Vec<_> =
+        sets.iter().map(|set| keys.iter().fold(0, |bits, key| bits << 1 | u64::from(!set.contains(key)))).collect();
+    let id_type = aggregate.schema.field(keys.len()).data_type();
+    let ids = absent.iter().enumerate().map(|(place, bits)| {
+        let repeats = absent[..place].iter().filter(|it| *it == bits).count() as u64;
+        ScalarValue::from(repeats << keys.len() | bits).cast_to(id_type)
+    });
+    let ids = ids.collect::<Result<Vec<_>, _>>()?;
+    let keys = keys.into_iter().map(|key| {
+        let having: Vec<_> =
+            sets.iter().zip(&ids).filter(|(set, _)| set.contains(key)).map(|(_, id)| lit(id.clone())).collect();
+        if having.len() == sets.len() {
+            Ok(key.clone())
+        } else {
+            when(ident(SET_ID).in_list(having, false), key.clone().unalias()).end()
+        }
+    });
+    Ok((keys.chain([Ok(ident(SET_ID))]).collect::<Result<_, _>>()?, ids))
+}
+
+impl StreamPlanner<'_> {
+    /// Copies each row once for each grouping set, with the set's id.
+    fn expand(&self, input: PlannedStream, ids: &[ScalarValue]) -> Result<PlannedStream> {
+        let (columns, place, id_type) = (input.columns(), input.roles.len(), ids[0].data_type());
+        let schema = Arc::new(input.schema.join(&DFSchema::try_from(Schema::new(vec![Field::new(
+            SET_ID,
+            id_type.clone(),
+            true,
+        )]))?)?);
+        let all = lit(ScalarValue::List(ScalarValue::new_list(ids, &id_type, true)));
+        let stream = PlannedStream { schema, key: None, ..self.project(input, &[columns, vec![all]].concat())? };
+        Ok(self.chain(stream, Transform::Unnest(vec![place]), format!("Expand: {} grouping sets", ids.len())))
     }
 }
 

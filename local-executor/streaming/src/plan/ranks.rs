@@ -1,24 +1,19 @@
-//! Plans the operators that order rows: ROW_NUMBER under a filter, ORDER BY with LIMIT, LIMIT, and OVER.
+//! Plans the operators that order rows: a rank under a filter, ORDER BY with LIMIT, and LIMIT.
 
 use std::collections::HashSet;
 
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::{Column, ScalarValue};
 use datafusion::logical_expr as logical;
-use datafusion::logical_expr::expr::{AggregateFunction, Sort, WindowFunction};
+use datafusion::logical_expr::expr::{Sort, WindowFunction};
 use datafusion::logical_expr::utils::split_conjunction;
-use datafusion::logical_expr::{
-    Expr, FetchType, Filter, Limit, LogicalPlan, Operator, SkipType, WindowFrameBound, WindowFrameUnits,
-    WindowFunctionDefinition,
-};
-use hopgate_exec::{KeyEncoder, RowCodec, compile, constant};
+use datafusion::logical_expr::{Expr, FetchType, Filter, Limit, LogicalPlan, Operator, SkipType};
+use hopgate_exec::{KeyEncoder, RowCodec};
 use hopgate_types::Result;
-use hopgate_types::time::{MILLISECOND, scalar_interval};
 
-use super::aggregates::DecomposedAggregates;
-use super::roles::{TimeAttribute, lacking};
+use super::roles::TimeAttribute;
 use super::{PlannedStream, StreamPlanner, inline, listed, ordering, refused, see_through, types};
-use crate::operators::{OverAggregate, OverFrame, TimeDomain, TopN};
+use crate::operators::{RankFunction, TimeDomain, TopN};
 
 fn uncast(expr: &Expr) -> &Expr {
     match expr {
@@ -27,14 +22,14 @@ fn uncast(expr: &Expr) -> &Expr {
     }
 }
 
-fn whole(value: &ScalarValue) -> Option<usize> {
+pub(super) fn whole(value: &ScalarValue) -> Option<usize> {
     match value.cast_to(&DataType::Float64).ok()? {
         ScalarValue::Float64(Some(number)) => Some(number.ceil().max(0.0) as usize),
         _ => None,
     }
 }
 
-fn function(expr: &Expr) -> Option<&WindowFunction> {
+pub(super) fn function(expr: &Expr) -> Option<&WindowFunction> {
     match expr {
         Expr::Alias(alias) => function(&alias.expr),
         Expr::WindowFunction(call) => Some(call),
@@ -42,8 +37,17 @@ fn function(expr: &Expr) -> Option<&WindowFunction> {
     }
 }
 
-/// If a filter keeps the first rows by a ROW_NUMBER below it: how many, and whether their numbers matter.
-pub(super) fn bound(filter: &Filter, read: Option<&HashSet<&Column>>) -> Option<(usize, bool)> {
+/// Which of each key's rows a Top-N keeps.
+#[derive(Clone, Copy)]
+pub(super) struct RankBound {
+    pub(super) function: RankFunction,
+    pub(super) limit: usize,
+    /// Whether the ranks are read.
+    is_ranked: bool,
+}
+
+/// The bound, if a filter keeps the first rows by a rank below it.
+pub(super) fn bound(filter: &Filter, read: Option<&HashSet<&Column>>) -> Option<RankBound> {
     let mut conditions: Vec<_> = split_conjunction(&filter.predicate).into_iter().cloned().collect();
     let shown =
         filter.input.schema().columns().into_iter().filter(|column| read.is_none_or(|read| read.contains(column)));
@@ -56,7 +60,12 @@ pub(super) fn bound(filter: &Filter, read: Option<&HashSet<&Column>>) -> Option<
     }
     let LogicalPlan::Window(window) = input else { return None };
     let [only] = &window.window_expr[..] else { return None };
-    function(only).filter(|call| call.fun.name() == "row_number")?;
+    let function = match function(only)?.fun.name() {
+        "row_number" => RankFunction::RowNumber,
+        "rank" => RankFunction::Rank,
+        "dense_rank" => RankFunction::DenseRank,
+        _ => return None,
+    };
     let number = input.schema().columns().pop()?;
     // The highest row number that a condition admits, and whether it admits all lower numbers too.
     let limit = |condition: &Expr| {
@@ -76,7 +85,11 @@ pub(super) fn bound(filter: &Filter, read: Option<&HashSet<&Column>>) -> Option<
     };
     let most = conditions.iter().filter_map(limit).map(|(most, _)| most).min()?;
     let others = conditions.iter().filter(|it| !limit(it).is_some_and(|(_, lets_all)| lets_all));
-    Some((most.max(1), others.chain(&shown).any(|it| it.column_refs().contains(&number))))
+    Some(RankBound {
+        function,
+        limit: most.max(1),
+        is_ranked: others.chain(&shown).any(|it| it.column_refs().contains(&number)),
+    })
 }
 
 pub(super) fn fetch(limit: &Limit) -> Result<Option<usize>> {
@@ -102,7 +115,7 @@ impl StreamPlanner<'_> {
         input: PlannedStream,
         keys: &[Expr],
         order: &[Sort],
-        (limit, is_ranked): (usize, bool),
+        RankBound { function, limit, is_ranked }: RankBound,
         ties: Ties,
     ) -> Result<PlannedStream> {
         input.check_repeatable("Top-N", keys.iter().chain(order.iter().map(|it| &it.expr)))?;
@@ -121,14 +134,21 @@ impl StreamPlanner<'_> {
         };
         // Rows arrive in the order of processing time, so that order needs no sort key.
         let compared = if matches!(time, Some((TimeDomain::Processing(_), _))) { &[] } else { order };
+        let function = if compared.is_empty() { RankFunction::RowNumber } else { function };
+        let is_single = limit == 1 && function == RankFunction::RowNumber;
         let later_wins = ties != Ties::AsInFlink
             || matches!(time, Some((TimeDomain::Processing(_), false)))
-            || limit == 1 && matches!(time, Some((_, false)));
+            || is_single && matches!(time, Some((_, false)));
         let (retracts, mini_batch, is_windowed) = (input.is_updating, self.options.mini_batch, window.is_some());
         let (keys_of, order_of, rows) =
             (KeyEncoder::new(keys, &input.schema)?, ordering(compared, &input.schema)?, RowCodec::of(&input.schema)?);
+        let with_ties = match function {
+            RankFunction::RowNumber => "",
+            RankFunction::Rank => " ranks",
+            RankFunction::DenseRank => " dense ranks",
+        };
         let layout = format!(
-            "top {limit} {retracts} by {} in {}: {}",
+            "top {limit}{with_ties} {retracts} by {} in {}: {}",
             types(&keys_of.codec.types),
             types(&order_of.codec.types),
             types(&rows.types)
@@ -136,7 +156,7 @@ impl StreamPlanner<'_> {
         let name = format!(
             "{}{}",
             if is_windowed { "Window" } else { "" },
-            if limit == 1 && time.is_some() { "Deduplicate" } else { "TopN" }
+            if is_single && time.is_some() { "Deduplicate" } else { "TopN" }
         );
         let batching = if is_windowed {
             ""
@@ -145,19 +165,17 @@ impl StreamPlanner<'_> {
         } else {
             ", mini-batch=off"
         };
-        let line = format!("{name}: {limit} by [{}] in the order [{}]{batching}", listed(keys), listed(order));
+        let line =
+            format!("{name}: {limit}{with_ties} by [{}] in the order [{}]{batching}", listed(keys), listed(order));
         let is_updating = !is_windowed && (retracts || later_wins || !compared.is_empty());
-        let key = keys
-            .iter()
-            .map(|key| input.place_of(key))
-            .chain((limit > 1).then_some(is_ranked.then_some(input.roles.len())))
-            .collect();
+        let number = (is_ranked && function == RankFunction::RowNumber).then_some(input.roles.len());
+        let key = keys.iter().map(|key| input.place_of(key)).chain((!is_single).then_some(number)).collect();
         // A row held for a window is late by its own time. A row that may be replaced keeps its time as a version time.
         let stays = |role: &TimeAttribute| {
             if is_windowed {
                 matches!(role, TimeAttribute::Start | TimeAttribute::End(_))
             } else {
-                matches!(role, TimeAttribute::Time(_)) && (limit == 1 || !is_updating)
+                matches!(role, TimeAttribute::Time(_)) && (is_single || !is_updating)
             }
         };
         let roles = input
@@ -171,6 +189,7 @@ impl StreamPlanner<'_> {
             order: order_of,
             rows,
             limit,
+            function,
             later_wins,
             retracts,
             replaces: ties == Ties::LaterReplaces,
@@ -192,7 +211,13 @@ impl StreamPlanner<'_> {
     ) -> Result<PlannedStream> {
         let schema = input.schema.clone();
         let columns: Vec<_> = schema.columns().into_iter().map(Expr::Column).collect();
-        let stream = self.top_n(input, keys, order, (limit, false), ties)?;
+        let stream = self.top_n(
+            input,
+            keys,
+            order,
+            RankBound { function: RankFunction::RowNumber, limit, is_ranked: false },
+            ties,
+        )?;
         self.project(PlannedStream { schema, ..stream }, &columns)
     }
 
@@ -235,102 +260,17 @@ impl StreamPlanner<'_> {
         let (rank, input) = (self.rank.take(), self.plan(&window.input, None)?);
         let calls: Vec<_> = window.window_expr.iter().filter_map(function).collect();
         let first = &calls.first().ok_or_else(|| refused("this OVER"))?.params;
-        if let Some(rank) = rank {
-            return self.top_n(input, &first.partition_by, &first.order_by, rank, Ties::AsInFlink);
-        }
-        let (mut aggregates, mut lags) = (Vec::new(), Vec::new());
-        for WindowFunction { fun, params } in calls.iter().copied() {
-            match (fun, &params.args[..]) {
-                _ if (&params.partition_by, &params.order_by, &params.window_frame)
-                    != (&first.partition_by, &first.order_by, &first.window_frame) =>
-                {
-                    return Err(refused("OVER with several frames"));
-                }
-                (WindowFunctionDefinition::AggregateUDF(it), args) => aggregates.push(AggregateFunction::new_udf(
-                    it.clone(),
-                    args.into(),
-                    params.distinct,
-                    params.filter.clone(),
-                    Vec::new(),
-                    params.null_treatment,
-                )),
-                (_, [value, back @ ..]) if fun.name() == "lag" && back.len() < 2 && params.null_treatment.is_none() => {
-                    let back = back
-                        .first()
-                        .map_or(Ok(Some(1.into())), constant)?
-                        .filter(|it| !it.to_string().starts_with('-'));
-                    lags.push((
-                        compile(value, &input.schema)?,
-                        back.as_ref().and_then(whole).ok_or_else(|| refused("this form of LAG"))?,
-                    ));
-                }
-                _ if fun.name() == "row_number" => {
-                    return Err(refused("ROW_NUMBER with no condition that it is at most some number"));
-                }
-                _ => return Err(refused(format!("this use of {} with OVER", fun.name().to_uppercase()))),
-            }
-        }
-        if !aggregates.is_empty() && !lags.is_empty() {
-            return Err(refused("LAG beside an aggregate with the same OVER"));
-        }
-        input.check_inserts("OVER")?;
-        let time = match &first.order_by[..] {
-            [Sort { expr, asc: true, .. }] if let TimeAttribute::Time(TimeDomain::Processing(_)) = input.role(expr) => {
-                None
-            }
-            [Sort { expr, asc: true, .. }]
-                if let (TimeAttribute::Time(TimeDomain::Event), Some(place)) =
-                    (input.role(expr), input.place_of(expr)) =>
+        let is_by_event_time = matches!(&first.order_by[..], [Sort { expr, asc: true, .. }] if input.role(expr) == TimeAttribute::Time(TimeDomain::Event));
+        match rank {
+            // The first rows by event time can be emitted at once and replaced, or once and for all when the watermark
+            // passes.
+            Some(RankBound { function: RankFunction::RowNumber, .. })
+                if self.awaits_first_rows && is_by_event_time && !input.is_updating =>
             {
-                input.check_millis(place, "OVER").map(|()| Some(place))?
+                self.over(input, window)
             }
-            _ => return Err(lacking("OVER in descending order, or in an order")),
-        };
-        let frame = match (first.window_frame.units, &first.window_frame.start_bound, &first.window_frame.end_bound) {
-            _ if let Some(most) = lags.iter().map(|(_, back)| *back).max() => OverFrame::Rows(Some(most)),
-            (WindowFrameUnits::Rows, WindowFrameBound::Preceding(rows), WindowFrameBound::CurrentRow) => {
-                OverFrame::Rows(whole(rows))
-            }
-            (WindowFrameUnits::Range, WindowFrameBound::Preceding(range), WindowFrameBound::CurrentRow)
-                if range.is_null() =>
-            {
-                OverFrame::Range(None)
-            }
-            (WindowFrameUnits::Range, WindowFrameBound::Preceding(range), WindowFrameBound::CurrentRow)
-                if let Some((0, length)) = scalar_interval(range) =>
-            {
-                OverFrame::Range(Some((length / MILLISECOND) as i64))
-            }
-            _ => return Err(refused(format!("OVER with {}", first.window_frame))),
-        };
-        let mut measured = DecomposedAggregates::new(
-            &aggregates,
-            &input.schema,
-            !matches!(frame, OverFrame::Rows(None) | OverFrame::Range(None)),
-        )?;
-        let (keys, rows) = (KeyEncoder::new(&first.partition_by, &input.schema)?, RowCodec::of(&input.schema)?);
-        let layout =
-            format!("over {frame:?} by {}: {}; {}", types(&keys.codec.types), types(&rows.types), measured.layout());
-        let schema = measured.after(input.schema.iter().map(|(own, field)| (own.cloned(), field.clone())))?;
-        let columns: Vec<_> = input
-            .schema
-            .columns()
-            .into_iter()
-            .map(Expr::Column)
-            .chain(std::mem::take(&mut measured.finished))
-            .collect();
-        let kept = input
-            .roles
-            .iter()
-            .map(|role| if matches!(role, TimeAttribute::Time(_)) { role.clone() } else { TimeAttribute::None });
-        let roles = kept.chain(vec![TimeAttribute::None; measured.columns.len() + lags.len()]).collect();
-        let (is_lag, operator) =
-            (!lags.is_empty(), OverAggregate { keys, rows, time, frame, calls: measured.calls, lags });
-        let stream = PlannedStream {
-            schema,
-            roles,
-            ..self.keyed(operator, vec![input], format!("Over: {}", listed(&window.window_expr)), layout, true)?
-        };
-        if is_lag { Ok(stream) } else { self.project(stream, &columns) }
+            Some(rank) => self.top_n(input, &first.partition_by, &first.order_by, rank, Ties::AsInFlink),
+            None => self.over(input, window),
+        }
     }
 }

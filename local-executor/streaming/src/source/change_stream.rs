@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use hopgate_connectors::{ChangeBatch, ChangeStream, ExternalTable};
+use hopgate_connectors::{ChangeBatch, ChangeStream};
 use hopgate_formats::RowKind;
 use hopgate_types::Result;
 
@@ -21,9 +21,8 @@ pub(super) struct ChangeStreamReader {
 }
 
 impl ChangeStreamReader {
-    pub(super) fn new(source: Arc<StreamSource>, table: &ExternalTable, position: &SourcePosition) -> Result<Self> {
-        let reader = table.follow(source.schema.clone(), position.change_position.clone(), source.is_endless)?;
-        Ok(Self { source, reader, next: None, has_begun: false, newest: START })
+    pub(super) fn new(source: Arc<StreamSource>, reader: ChangeStream) -> Self {
+        Self { source, reader, next: None, has_begun: false, newest: START }
     }
 }
 

@@ -187,7 +187,7 @@ impl SourceReader for LogReader {
 
         let (partition_offsets, mut given) = (offsets.get_or_insert_default(), Vec::new());
         let is_idle = |key: &str| {
-            source_snapshot.idle_timeout().zip(self.heard.get(key)).is_some_and(|(idle, heard)| now - *heard > idle)
+            self.source.idle_timeout.zip(self.heard.get(key)).is_some_and(|(idle, heard)| now - *heard > idle)
         };
         let slowest = |partition_offsets: &BTreeMap<Arc<str>, PartitionOffset>, besides: &str| {
             let others = source_snapshot

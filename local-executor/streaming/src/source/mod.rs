@@ -15,12 +15,13 @@ use std::time::Duration;
 use datafusion::arrow::array::RecordBatch;
 use datafusion::arrow::datatypes::SchemaRef;
 use datafusion::logical_expr::{Expr, TableSource};
-use hopgate_connectors::{ChangePosition, FieldPaths, Storage};
+use hopgate_connectors::{ChangePosition, ConnectorMemo, FieldPaths, FollowRequest, Storage};
 use hopgate_exec::{CompiledExpr, evaluate};
 use hopgate_formats::RowKind;
 use hopgate_types::{Result, SqlError};
 use rayon::ThreadPool;
 use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
 use uuid::Uuid;
 
 use crate::changes::{Changes, batch_of, millis};
@@ -64,6 +65,20 @@ pub(crate) struct StreamSource {
     /// Whether the source follows new data. If not, it ends with what the table holds at the start.
     pub(crate) is_endless: bool,
     pub(crate) step_rows: usize,
+    /// A partition, or the whole source, that has been quiet for this long no longer holds the watermark back.
+    pub(crate) idle_timeout: Option<Duration>,
+    /// Whether the plan reads the watermark before each row, and not only before late ones.
+    pub(crate) marks_every_row: bool,
+}
+
+/// What a source is opened with besides its position.
+pub(crate) struct SourceContext {
+    pub(crate) skipped: Arc<AtomicU64>,
+    /// Threads of its own, on which it reads one step ahead.
+    pub(crate) slot_group: Option<Arc<ThreadPool>>,
+    /// See [`hopgate_connectors::FollowRequest`].
+    pub(crate) job: Option<ConnectorMemo>,
+    pub(crate) checkpointed: watch::Receiver<Option<ChangePosition>>,
 }
 
 /// How far a source has been read. This is a stored format: a new field needs a default.
@@ -130,19 +145,17 @@ impl StreamSource {
             *newest = time.unwrap_or(START).min(END - 3).max(*newest);
             *watermark = others.min(*newest).saturating_sub(*delay).max(*watermark);
         }
-        Ok(Changes { row_watermarks: has_late.then(|| row_watermarks.into()), ..changes })
+        Ok(Changes { row_watermarks: (has_late || self.marks_every_row).then(|| row_watermarks.into()), ..changes })
     }
 
-    /// Opens the source at `position`. Given a thread pool of its `own`, the source reads one step ahead on that pool.
-    pub(crate) fn open(
-        self: &Arc<Self>,
-        position: SourcePosition,
-        skipped: Arc<AtomicU64>,
-        own: Option<Arc<ThreadPool>>,
-    ) -> Result<SourceHandle> {
+    pub(crate) fn open(self: &Arc<Self>, position: SourcePosition, context: SourceContext) -> Result<SourceHandle> {
+        let SourceContext { skipped, slot_group, job, checkpointed } = context;
         let reader: Box<dyn SourceReader> = match &self.input.storage {
             Storage::External(table) if table.is_change_stream() => {
-                Box::new(change_stream::ChangeStreamReader::new(self.clone(), table, &position)?)
+                let (schema, from) = (self.schema.clone(), position.change_position.clone());
+                let stream =
+                    table.follow(FollowRequest { schema, from, is_endless: self.is_endless, job, checkpointed })?;
+                Box::new(change_stream::ChangeStreamReader::new(self.clone(), stream))
             }
             Storage::External(table) if table.is_log() => {
                 Box::new(log::LogReader::new(self.clone(), table.clone(), skipped))
@@ -150,7 +163,7 @@ impl StreamSource {
             _ => Box::new(sequence::FileSequenceReader::new(self.clone(), skipped)),
         };
         let mut reader = SourceHandle(ReadMode::Inline(reader, Box::new(position)));
-        let Some(pool) = own else { return Ok(reader) };
+        let Some(pool) = slot_group else { return Ok(reader) };
         let (sender, receiver) = sync_channel(1);
         let work = move || {
             loop {

@@ -90,6 +90,19 @@ pub fn typed_values(values: Int64Array, data_type: &DataType) -> Result<ArrayRef
     Ok(make_array(values.into_data().into_builder().data_type(data_type.clone()).build()?))
 }
 
+/// Timestamps with `digits` digits of their fractions. Flink cuts the rest off. Postgres rounds it, away from the year
+/// 2000.
+pub fn with_digits(times: &ArrayRef, digits: u8, rounds: bool) -> Result<ArrayRef> {
+    let (values, unit) = raw_values(times)?;
+    let step = SECOND / 10_i128.pow(digits.min(9).into());
+    let kept = values.try_unary::<_, Int64Type, _>(|value| {
+        let time = Nanos::from(value) * tick(unit);
+        let half = if rounds { (step - Nanos::from(time < 10_957 * DAY)) / 2 } else { 0 };
+        ticks((time + half).div_euclid(step) * step, unit)
+    })?;
+    typed_values(kept, times.data_type())
+}
+
 /// The value of a timestamp or date.
 pub fn scalar_nanos(value: &ScalarValue) -> Option<Nanos> {
     let (value, tick) = match value {

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use datafusion::arrow::array::{Array, ArrayRef, AsArray, MapArray, StructArray};
+use datafusion::arrow::buffer::{NullBuffer, OffsetBuffer};
 use datafusion::arrow::datatypes::{DataType, Field, FieldRef, Fields};
 use hopgate_exec::function::{Arg, CallBatch, FunctionBody, ResultTyping, ScalarDefinition};
 use hopgate_types::{Result, SqlState};
@@ -53,7 +54,7 @@ fn entries_field(fields: Fields) -> FieldRef {
     Arc::new(Field::new_struct("key_value", fields, false))
 }
 
-fn map_type(key: DataType, value: DataType) -> DataType {
+pub(super) fn map_type(key: DataType, value: DataType) -> DataType {
     DataType::Map(entries_field(entry_fields(key, value)), false)
 }
 
@@ -146,7 +147,16 @@ fn build(
     if keys.logical_null_count() > 0 {
         return Err(SqlState::InvalidParameterValue.error("the key of a MAP cannot be NULL"));
     }
+    maps(keys, values, layout.offsets, layout.nulls)
+}
+
+pub(super) fn maps(
+    keys: ArrayRef,
+    values: ArrayRef,
+    offsets: OffsetBuffer<i32>,
+    nulls: Option<NullBuffer>,
+) -> Result<ArrayRef> {
     let fields = entry_fields(keys.data_type().clone(), values.data_type().clone());
     let entries = StructArray::try_new(fields.clone(), vec![keys, values], None)?;
-    Ok(Arc::new(MapArray::try_new(entries_field(fields), layout.offsets, entries, layout.nulls, false)?))
+    Ok(Arc::new(MapArray::try_new(entries_field(fields), offsets, entries, nulls, false)?))
 }

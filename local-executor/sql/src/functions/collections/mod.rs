@@ -5,11 +5,13 @@ mod joining;
 mod library;
 mod lists;
 mod maps;
+mod multisets;
 mod searching;
 mod sets;
 mod shape;
 
 use hopgate_exec::function::ScalarDefinition;
+pub(crate) use multisets::{MULTISET, REPEATED};
 
 use super::entry::FunctionEntry;
 
@@ -23,5 +25,13 @@ pub(crate) static CATALOGS: &[&[FunctionEntry]] = &[
     shape::CATALOG,
 ];
 
-pub(crate) static INTERNAL: &[&ScalarDefinition] =
-    &[&editing::SORT, &joining::FLINK_JOIN, &joining::PG_JOIN, &maps::FROM_ARRAYS, &maps::UNION, &shape::COUNT_LEAVES];
+pub(crate) static INTERNAL: &[&ScalarDefinition] = &[
+    &editing::SORT,
+    &joining::FLINK_JOIN,
+    &joining::PG_JOIN,
+    &maps::FROM_ARRAYS,
+    &maps::UNION,
+    &MULTISET,
+    &REPEATED,
+    &shape::COUNT_LEAVES,
+];

@@ -1,7 +1,7 @@
 //! A JSON value that stays text until it is inspected, so that a number keeps all of its digits.
 
 use std::borrow::Cow;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 
 use hopgate_types::{Result, SqlState};
@@ -91,6 +91,18 @@ impl<'a> JsonNode<'a> {
         members
     }
 
+    /// A key that occurs twice in one object, at any depth.
+    pub(super) fn repeated_key(self, level: usize) -> Result<Option<String>> {
+        let (mut keys, mut repeated) = (HashSet::new(), None);
+        self.each_member(|(key, _)| repeated = keys.replace(key).or(repeated.take()));
+        for child in self.children() {
+            if let Some(key) = child.repeated_key(deeper(level)?)? {
+                return Ok(Some(key));
+            }
+        }
+        Ok(repeated.map(Cow::into_owned))
+    }
+
     /// The items of an array, or the values of an object.
     pub(super) fn children(self) -> Vec<Self> {
         if self.is_array() {
@@ -157,7 +169,7 @@ pub(super) fn write_object(mut members: Vec<JsonMember<'_>>, level: usize, outpu
     })
 }
 
-fn write_string(string: &str, output: &mut TextOutput) -> Result<()> {
+pub(super) fn write_string(string: &str, output: &mut TextOutput) -> Result<()> {
     output.push_char('"')?;
     string.chars().try_for_each(|character| match character {
         '"' => output.push("\\\""),
@@ -174,7 +186,7 @@ fn write_string(string: &str, output: &mut TextOutput) -> Result<()> {
 }
 
 /// A number as Java's `BigDecimal` prints it. `None` leaves it as it is written, which is right for most.
-fn java_number(number: &str) -> Option<String> {
+pub(super) fn java_number(number: &str) -> Option<String> {
     if !number.contains(['e', 'E']) && !number.starts_with("-0") && !number.starts_with("0.000000") {
         return None;
     }

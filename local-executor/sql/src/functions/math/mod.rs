@@ -33,6 +33,7 @@ pub(crate) static INTERNAL: &[&ScalarDefinition] = &[
     &exact::GCD,
     &exact::LCM,
     &random::SCALE_RANDOM,
+    &random::SEEDED,
     &rounding::CEIL,
     &rounding::FLOOR,
     &rounding::ROUND,

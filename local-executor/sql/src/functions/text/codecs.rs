@@ -28,7 +28,7 @@ pub(super) fn read_hex(text: &str) -> Option<Vec<u8>> {
     Some(bytes)
 }
 
-pub(super) fn write_base64(bytes: &[u8], output: &mut TextOutput) -> Result<()> {
+pub(crate) fn write_base64(bytes: &[u8], output: &mut TextOutput) -> Result<()> {
     output.extend(bytes.chunks(3).flat_map(|chunk| {
         let bits = (0..3).fold(0, |bits, index| bits << 8 | chunk.get(index).map_or(0, |byte| usize::from(*byte)));
         let digit = move |index: usize| char::from(BASE64_DIGITS[bits >> (18 - 6 * index) & 63]);

@@ -25,7 +25,7 @@ pub(super) const fn to_integer(name: &'static str, takes: &'static [Arg], kernel
     ScalarDefinition::new(name, takes, |_| DataType::Int32, FunctionBody::Kernel(kernel))
 }
 
-pub(super) const fn to_bytes(name: &'static str, takes: &'static [Arg], kernel: TextKernel) -> ScalarDefinition {
+pub(crate) const fn to_bytes(name: &'static str, takes: &'static [Arg], kernel: TextKernel) -> ScalarDefinition {
     ScalarDefinition::new(name, takes, |_| DataType::Binary, FunctionBody::Kernel(kernel))
 }
 
@@ -38,7 +38,7 @@ pub(super) fn is_null(call: &CallBatch<'_>, index: usize, row: usize) -> bool {
 }
 
 /// A row's value of a `Bytes` argument.
-pub(super) fn bytes_of<'a>(call: &'a CallBatch<'_>, index: usize, row: usize) -> &'a [u8] {
+pub(crate) fn bytes_of<'a>(call: &'a CallBatch<'_>, index: usize, row: usize) -> &'a [u8] {
     call.args.get(index).and_then(|arg| arg.as_binary_opt::<i32>()).map_or(&[], |array| array.value(row))
 }
 
@@ -72,7 +72,7 @@ pub(super) fn slices<'a>(call: &CallBatch<'_>, row: impl FnMut(usize) -> Result<
 }
 
 /// Builds binary results that are at most a few times as long as their argument.
-pub(super) fn binaries(
+pub(crate) fn binaries(
     call: &CallBatch<'_>,
     mut row: impl FnMut(usize) -> Result<Option<Vec<u8>>>,
 ) -> Result<ArrayRef> {

@@ -12,6 +12,8 @@ mod format;
 mod hash;
 mod kernel;
 mod like;
+mod numerals;
+mod printf;
 mod regexp;
 mod search;
 mod split;
@@ -20,7 +22,10 @@ mod url;
 
 use hopgate_exec::function::ScalarDefinition;
 
-pub(crate) use kernel::{TextOutput, booleans, text_arrays, texts, to_boolean, to_text, to_text_array};
+pub(crate) use codecs::write_base64;
+pub(crate) use kernel::{
+    TextOutput, binaries, booleans, bytes_of, text_arrays, texts, to_boolean, to_bytes, to_text, to_text_array, written,
+};
 pub(crate) use like::like;
 pub(crate) use regexp::similar_to;
 
@@ -37,6 +42,8 @@ pub(crate) static CATALOGS: &[&[FunctionEntry]] = &[
     encoding::CATALOG,
     format::CATALOG,
     hash::CATALOG,
+    numerals::CATALOG,
+    printf::CATALOG,
     url::CATALOG,
 ];
 
@@ -48,6 +55,7 @@ pub(crate) static INTERNAL: &[&ScalarDefinition] = &[
     &regexp::FLINK_SIMILAR_TO,
     &format::FORMAT,
     &regexp::MATCHES,
+    &regexp::MAP_PARTS,
     &regexp::INSTR,
     &regexp::SUBSTRING,
     &regexp::PG_SIMILAR_TO,

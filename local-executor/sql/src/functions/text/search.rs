@@ -65,7 +65,7 @@ pub(super) static CATALOG: &[FunctionEntry] = &[
         "`(text, part, replacement)` the text with the part replaced wherever it stands",
     ),
     FunctionEntry::new(
-        &["translate"],
+        &["translate", "translate3"],
         Meaning::ByDialect { postgres: &[Library("translate")], flink: &[Composed(flink_translate)] },
         "`(text, from, to)` each character of `from` replaced by the one at its place in `to`, or removed",
     ),

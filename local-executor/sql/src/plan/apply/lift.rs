@@ -37,6 +37,9 @@ pub(super) fn subquery(rows: LogicalPlan, outer_ref_columns: Vec<Expr>) -> Subqu
 pub(crate) fn lift(input: LogicalPlan, values: &mut [&mut Expr], lifting: Lifting) -> Result<LogicalPlan> {
     let mut lifter = SubqueryLifter { plan: input, lifting, is_condition: false, known: Vec::new() };
     for value in values {
+        if lifting == Lifting::ForStream {
+            lifter.plan = streams::join_single_rows(lifter.plan, value)?;
+        }
         **value = lifter.lift(std::mem::take(value), &[])?;
     }
     Ok(lifter.plan)
@@ -47,7 +50,11 @@ pub(crate) fn filter(input: LogicalPlan, condition: Expr, lifting: Lifting) -> R
     if !has_subquery(&condition)? {
         return keep(input, Some(condition));
     } else if lifting == Lifting::ForStream {
-        return keep(input, Some(streams::for_datafusion(condition)?));
+        let (own, mut condition) = (columns(&input), condition);
+        let joined = streams::join_single_rows(input, &mut condition)?;
+        let (is_wider, rows) =
+            (joined.schema().fields().len() > own.len(), keep(joined, Some(streams::for_datafusion(condition)?))?);
+        return if is_wider { project(rows, own) } else { Ok(rows) };
     }
     let (own, mut plain, mut rest) = (columns(&input), Vec::new(), Vec::new());
     for part in split_conjunction_owned(condition) {

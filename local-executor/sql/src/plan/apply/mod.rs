@@ -24,6 +24,7 @@ mod exec;
 mod lift;
 mod node;
 mod streams;
+mod top_rows;
 
 use std::sync::Arc;
 

@@ -4,7 +4,7 @@
 //! hold them. MAX_BY and an ordered FIRST_VALUE are read from the first of some encoded rows. Intervals are summed part
 //! by part.
 
-use crate::functions::{MODE, json};
+use crate::functions::{MODE, WEIGHTED, json};
 use hopgate_types::{JSON, JSONB};
 use std::sync::Arc;
 
@@ -172,10 +172,13 @@ impl Binder<'_> {
         row.map(|row| Ok(Typed::new(order.decoded(row.expr, &expr, needs_key)?, data_type))).transpose()
     }
 
-    fn aggregate(&self, name: &str, args: &[Typed], mut clauses: CallClauses) -> Result<Option<Typed>> {
+    pub(super) fn aggregate(&self, name: &str, args: &[Typed], mut clauses: CallClauses) -> Result<Option<Typed>> {
         let typer = &self.typer;
         if let Some(kind) = name.strip_suffix("_agg").filter(|it| it.starts_with("json")) {
             return self.json_aggregate(kind, args, clauses);
+        }
+        if let Some(value) = self.collecting(name, args, &clauses)? {
+            return Ok(Some(value));
         }
         let is_ordered =
             matches!(name, "array_agg" | "string_agg" | "listagg" | "first_value" | "last_value" | "nth_value");
@@ -223,6 +226,14 @@ impl Binder<'_> {
             ("median", [value]) => self.percentile(Percentile::Continuous, value, &Typed::literal(0.5), &clauses),
             ("percentile" | "percentile_cont" | "quantile_cont", [value, fraction]) => {
                 self.percentile(Percentile::Continuous, value, fraction, &clauses)
+            }
+            ("percentile", [value, fraction, weight])
+                if weight.data_type.is_integer() && value.data_type.is_numeric() =>
+            {
+                let pair = typer.function("struct", &[value.clone(), typer.cast(weight.clone(), &DataType::Int64)?])?;
+                let counts = typer.sql("a IS NOT NULL AND b > 0", &[value.clone(), weight.clone()])?.expr;
+                let filter = Some(clauses.filter.clone().into_iter().fold(counts, Expr::and));
+                self.ranked(Percentile::Continuous, &pair, fraction, &CallClauses { filter, ..clauses.clone() }, true)
             }
             ("percentile_disc", [value, fraction]) => self.percentile(Percentile::Discrete, value, fraction, &clauses),
             ("median" | "percentile" | "percentile_cont" | "percentile_disc" | "quantile_cont", _) => {
@@ -349,6 +360,18 @@ impl Binder<'_> {
         fraction: &Typed,
         clauses: &CallClauses,
     ) -> Result<Option<Typed>> {
+        self.ranked(kind, value, fraction, clauses, false)
+    }
+
+    /// A percentile. With `has_weights` each value is a ROW of a number and how often it counts.
+    fn ranked(
+        &self,
+        kind: Percentile,
+        value: &Typed,
+        fraction: &Typed,
+        clauses: &CallClauses,
+        has_weights: bool,
+    ) -> Result<Option<Typed>> {
         refuse_any([(clauses.is_distinct, "DISTINCT in a percentile")])?;
         let typer = &self.typer;
         if let DataType::List(_) = fraction.data_type
@@ -356,7 +379,7 @@ impl Binder<'_> {
         {
             let each = (0..list.values().len()).map(|place| {
                 let fraction = Typed::literal(datafusion::common::ScalarValue::try_from_array(list.values(), place)?);
-                self.percentile(kind, value, &fraction, clauses)
+                self.ranked(kind, value, &fraction, clauses, has_weights)
             });
             let Some(each) = each.collect::<Result<Option<Vec<_>>>>()? else { return Ok(None) };
             let all = typer.function("make_array", &each)?;
@@ -371,6 +394,7 @@ impl Binder<'_> {
         let Some(counts) = clauses.call(typer, Arc::new(ValueSet::Counts.into()), std::slice::from_ref(value))? else {
             return Ok(None);
         };
+        let counts = if has_weights { typer.call(&WEIGHTED, &[counts])? } else { counts };
         let fraction = typer.cast(fraction.clone(), &DataType::Float64)?;
         let function = ScalarUDF::from(kind);
         let returns = function.return_type(&[counts.data_type, DataType::Float64])?;

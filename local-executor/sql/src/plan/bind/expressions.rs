@@ -1,5 +1,6 @@
 //! Binds an expression: operators, CASE, and the syntax that stands for a function.
 
+use super::casts::on_first_day;
 use super::syntax_error;
 use crate::functions::json;
 use crate::plan::typing::no_such_operator;
@@ -227,8 +228,14 @@ impl Binder<'_> {
         let operand = operand.map(|it| self.expression(it)).transpose()?;
         let (mut tests, mut results) = (Vec::new(), Vec::new());
         for branch in branches {
-            tests.push(self.expression(&branch.condition)?);
-            results.push(self.expression(&branch.result)?);
+            match (&branch.condition, &operand) {
+                (ast::Expr::Tuple(list), Some(operand)) if !matches!(operand.data_type, DataType::Struct(_)) => {
+                    tests.extend(self.expressions(list)?)
+                }
+                (test, _) => tests.push(self.expression(test)?),
+            }
+            let result = self.expression(&branch.result)?;
+            results.resize(tests.len(), result);
         }
         let otherwise = otherwise.map(|it| self.expression(it)).transpose()?;
         let Some(operand) = operand else {
@@ -322,11 +329,15 @@ impl Binder<'_> {
         let value = self.expression(value)?;
         match to {
             CeilFloorKind::DateTimeField(DateTimeField::NoDateTime) => self.typer.function(name, &[value]),
+            CeilFloorKind::DateTimeField(field) if matches!(value.data_type, DataType::Time64(_)) => {
+                let rounded = self.typer.call(of_time, &[unit(field), on_first_day(&self.typer, value.clone())?])?;
+                self.typer.cast(rounded, &value.data_type)
+            }
             CeilFloorKind::DateTimeField(_)
                 if !matches!(value.data_type, DataType::Timestamp(..) | DataType::Date32) =>
             {
                 Err(SqlState::DatatypeMismatch.error(format!(
-                    "only a timestamp or a date can be rounded to a unit of time, not {}",
+                    "only a timestamp, a date or a time can be rounded to a unit of time, not {}",
                     type_name(&value.data_type)
                 )))
             }

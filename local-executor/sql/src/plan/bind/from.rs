@@ -15,7 +15,7 @@ use super::queries::{QueryDestination, renamed};
 use super::scope::Scope;
 use super::table_functions::TableCall;
 use super::{Binder, Relation, refuse_any};
-use crate::{analyze, folded};
+use crate::{TableHint, analyze, folded};
 
 /// The time of FOR SYSTEM_TIME AS OF, if it gives each row of a join its own time and not one for the whole table.
 pub(super) fn time_of_each_row(table: &TableFactor) -> Option<&ast::Expr> {
@@ -71,6 +71,8 @@ impl Binder<'_> {
                     (*with_ordinality, "WITH ORDINALITY after a table"),
                     (json_path.is_some(), "a path after a table"),
                 ])?;
+                let place = name.0.last().and_then(|part| part.as_ident()).map(|it| it.span.start);
+                let hint = self.table_hints.iter().find(|it| Some(it.place) == place);
                 let name = match &name.0.iter().filter_map(|part| part.as_ident()).map(folded).collect::<Vec<_>>()[..] {
                     [table] => PartialName { schema: None, name: table.clone() },
                     [schema, table] | [_, schema, table] => {
@@ -80,7 +82,7 @@ impl Binder<'_> {
                         return Err(SqlError::unsupported(format!("a name of more than three parts, such as {name},")));
                     }
                 };
-                let rows = self.rows_of(&name, version.as_ref().filter(|_| !is_joined_as_of))?;
+                let rows = self.rows_of(&name, hint, version.as_ref().filter(|_| !is_joined_as_of))?;
                 self.aliased(rows, alias.as_ref(), Some(name))
             }
             TableFactor::Derived { lateral, subquery, alias, sample } => {
@@ -107,9 +109,21 @@ impl Binder<'_> {
         }
     }
 
-    fn rows_of(&mut self, name: &PartialName, version: Option<&ast::TableVersion>) -> Result<LogicalPlan> {
+    fn rows_of(
+        &mut self,
+        name: &PartialName,
+        hint: Option<&TableHint>,
+        version: Option<&ast::TableVersion>,
+    ) -> Result<LogicalPlan> {
         let named = self.named_queries.iter().rev().find(|(own, _)| name.schema.is_none() && *own == name.name);
         let (relations, settings) = (self.planner.relations, self.planner.settings);
+        if let Some(hint) = hint {
+            refuse_any([(
+                named.is_some() || version.is_some(),
+                "a table's options on a subquery of WITH, or on a table at a past time,",
+            )])?;
+            return relations.plan_hinted(hint, settings);
+        }
         match (named, version) {
             (Some((_, rows)), None) => {
                 // Each reference to a WITH query copies its plan, so a chain of them can double the plan at every link.

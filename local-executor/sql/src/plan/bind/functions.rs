@@ -9,7 +9,7 @@ use hopgate_types::{Dialect, PartialName, Result, SqlError, SqlState, call_of};
 use super::expressions::unit;
 use super::{Binder, refuse_any, syntax_error};
 use crate::folded;
-use crate::functions::{EACH_OF, Overload, catalog};
+use crate::functions::{EACH_OF, Overload, catalog, json};
 use crate::plan::typing::{Typed, no_such_function};
 
 /// A call, taken apart.
@@ -71,6 +71,10 @@ impl<'a> CallSyntax<'a> {
             match clause {
                 FunctionArgumentClause::OrderBy(keys) => syntax.order = keys,
                 FunctionArgumentClause::IgnoreOrRespectNulls(given) => syntax.nulls = Some(treatment(given)),
+                FunctionArgumentClause::JsonNullClause(ast::JsonNullClause::AbsentOnNull) => {
+                    syntax.nulls = Some(NullTreatment::IgnoreNulls)
+                }
+                FunctionArgumentClause::JsonNullClause(_) => syntax.nulls = Some(NullTreatment::RespectNulls),
                 other => return Err(SqlError::unsupported(format!("{other} in a call of {name}"))),
             }
         }
@@ -107,7 +111,7 @@ impl Binder<'_> {
             FunctionArguments::List(list) if name.name == "make_interval" => return self.make_interval(&list.args),
             _ => {}
         }
-        let syntax = CallSyntax::read(&name.name, call)?;
+        let mut syntax = CallSyntax::read(&name.name, call)?;
         // A stored function keeps its name if a later release has a built-in one of that name.
         if let Some(function) = self.planner.relations.function(&name, self.planner.settings)? {
             let args = syntax.check_scalar().and_then(|()| self.expressions(syntax.args))?;
@@ -124,6 +128,16 @@ impl Binder<'_> {
             (None, _) => Err(no_such_function(&parts.join("."), &args)),
             // A series already returns a set, so UNNEST adds nothing.
             (_, [series]) if syntax.name == "unnest" && is_each_of(series) => Ok(series.clone()),
+            _ if matches!(syntax.name, "json_object" | "json_array") => {
+                let skips = Typed::literal(json::skips_nulls(syntax.name, syntax.nulls.take()));
+                syntax.check_scalar().and_then(|()| self.typer.function(syntax.name, &[&[skips], &args[..]].concat()))
+            }
+            (_, [value, ..])
+                if syntax.name == "typeof"
+                    && let Some(written) = written_type(syntax.args[0], value) =>
+            {
+                self.typer.function("typeof", &args).map(|_| Typed::literal(written))
+            }
             _ => syntax.check_scalar().and_then(|()| self.typer.function(syntax.name, &args)),
         }
     }
@@ -160,6 +174,12 @@ impl Binder<'_> {
         ));
         self.typer.function("coalesce", &[array.clone(), Typed::literal(empty)])
     }
+}
+
+/// The type that Flink gives a literal text, which depends on its length.
+fn written_type(written: &ast::Expr, value: &Typed) -> Option<String> {
+    let text = value.text().filter(|_| matches!(written, ast::Expr::Value(_)))?;
+    Some(format!("CHAR({}) NOT NULL", text.encode_utf16().count()))
 }
 
 /// Whether a value stands for each item of a list in turn.

@@ -1,5 +1,6 @@
 //! GROUP BY: its keys and sets, the plan that aggregates, and the select list in terms of that plan's columns.
 
+use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
 use datafusion::arrow::datatypes::DataType;
@@ -135,6 +136,13 @@ impl Binder<'_> {
         values: &mut [&mut Expr],
     ) -> Result<LogicalPlan> {
         let Grouping { keys, sets } = grouping;
+        let is_group_id = |part: &Expr| {
+            Ok(matches!(part, Expr::ScalarFunction(call) if call.name() == crate::functions::GROUP_ID.name))
+        };
+        let different: HashSet<BTreeSet<_>> = sets.iter().map(|set| set.iter().collect()).collect();
+        if different.len() < sets.len() && values.iter().any(|it| it.exists(is_group_id).unwrap_or(true)) {
+            return Err(SqlError::unsupported("GROUP_ID where a grouping set occurs twice"));
+        }
         let mut calls = aggregates_in(values)?;
         // The value that stands for a key. Equal intervals may differ, so one of each group is kept.
         let mut shown = Vec::new();

@@ -69,9 +69,15 @@ impl Binder<'_> {
 
     pub(super) fn join(&mut self, mut left: Relation, join: &ast::Join) -> Result<Relation> {
         let ((kind, constraint), time) = (kind_of(&join.join_operator)?, time_of_each_row(&join.relation));
-        if (kind, constraint) == (JoinType::Inner, &JoinConstraint::None)
-            && let Some(call) = TableCall::read(&join.relation)?.filter(TableCall::gives_items)
+        let is_always = match constraint {
+            JoinConstraint::On(ast::Expr::Value(it)) => it.value == ast::Value::Boolean(true),
+            other => *other == JoinConstraint::None,
+        };
+        if is_always
+            && matches!(kind, JoinType::Inner | JoinType::Left)
+            && let Some(mut call) = TableCall::read(&join.relation)?.filter(TableCall::gives_items)
         {
+            call.keeps_rows = kind == JoinType::Left;
             let (plan, scope) = self.beside(&mut left.scope, |binder| binder.items_beside(left.plan, &call))?;
             return Ok(Relation { plan, scope: both(left.scope, scope)? });
         }

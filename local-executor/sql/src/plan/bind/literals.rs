@@ -1,4 +1,4 @@
-//! Literals, parameters and casts.
+//! Literals and parameters.
 
 use std::sync::Arc;
 
@@ -6,16 +6,16 @@ use datafusion::arrow::datatypes::{DataType, Field, IntervalUnit};
 use datafusion::common::ScalarValue;
 use datafusion::logical_expr::expr::Placeholder;
 use datafusion::logical_expr::{Expr, Operator};
-use datafusion::sql::sqlparser::ast::{self, CastKind, CharacterLength, Value};
+use datafusion::sql::sqlparser::ast::{self, UnaryOperator, Value};
 use hopgate_exec::constant;
-use hopgate_types::numeric::{Decimal, NUMERIC};
+use hopgate_types::numeric::Decimal;
 use hopgate_types::time::parse_interval;
 use hopgate_types::{Dialect, Result, SqlError, parameter_index};
 
+use super::casts::cast;
 use super::{Binder, syntax_error};
 use crate::functions::{CORRECTED, field_name};
-use crate::plan::declared_types::arrow_type;
-use crate::plan::typing::{Typed, Typer, exact_literal};
+use crate::plan::typing::{Typed, exact_literal};
 
 impl Binder<'_> {
     pub(super) fn value(&self, value: &Value) -> Result<Typed> {
@@ -58,6 +58,12 @@ impl Binder<'_> {
     }
 
     pub(super) fn interval(&mut self, interval: &ast::Interval) -> Result<Typed> {
+        if let ast::Expr::UnaryOp { op: op @ (UnaryOperator::Minus | UnaryOperator::Plus), expr } = &*interval.value
+            && matches!(&**expr, ast::Expr::Value(it) if matches!(it.value, Value::SingleQuotedString(_)))
+        {
+            let length = self.interval(&ast::Interval { value: expr.clone(), ..interval.clone() })?;
+            return if *op == UnaryOperator::Minus { self.typer.negate(length) } else { Ok(length) };
+        }
         let unit =
             |field: &Option<ast::DateTimeField>| field.as_ref().map(|it| field_name(&it.to_string())).transpose();
         let (leading, last) = (unit(&interval.leading_field)?, unit(&interval.last_field)?);
@@ -98,57 +104,5 @@ impl Binder<'_> {
             }
             _ => cast(&self.typer, text, &typed.data_type, false),
         }
-    }
-
-    pub(super) fn cast(&mut self, kind: &CastKind, value: &ast::Expr, to: &ast::DataType) -> Result<Typed> {
-        let typer = match kind {
-            CastKind::DoubleColon => self.typer.under(Dialect::Postgres),
-            CastKind::TryCast | CastKind::SafeCast => self.typer.under(Dialect::Flink),
-            CastKind::Cast => self.typer.clone(),
-        };
-        cast(&typer, self.expression(value)?, to, matches!(kind, CastKind::TryCast | CastKind::SafeCast))
-    }
-}
-
-fn cast(typer: &Typer, value: Typed, to: &ast::DataType, is_lenient: bool) -> Result<Typed> {
-    use ast::DataType as Sql;
-    let target = match to {
-        Sql::JSON | Sql::JSONB | Sql::Uuid if typer.has_released_types => DataType::Utf8,
-        _ => arrow_type(to, &typer.zone, typer.dialect)?,
-    };
-    let value = match (target == NUMERIC, to) {
-        (true, _) if typer.has_released_types => typer.cast(value, &DataType::Decimal128(38, 10))?,
-        (true, _) => return typer.to_numeric(value),
-        _ if is_lenient => typer.try_cast(value, &target)?,
-        (_, Sql::Bytea) => typer.under(Dialect::Postgres).cast(value, &target)?,
-        _ => typer.cast(value, &target)?,
-    };
-    let length = |length: &Option<CharacterLength>| match length {
-        Some(CharacterLength::IntegerLength { length, .. }) => Some(Typed::literal(*length as i64)),
-        _ => None,
-    };
-    match to {
-        Sql::Time(Some(digits @ ..6), _) if typer.is_postgres() => {
-            let seconds = typer.function("extract", &[Typed::literal("epoch"), value])?;
-            let seconds = typer.function("round", &[seconds, Typed::literal(*digits as i32)])?;
-            let second = Typed::literal(ScalarValue::new_interval_mdn(0, 0, 1_000_000_000));
-            typer.cast(typer.binary(second, datafusion::logical_expr::Operator::Multiply, seconds)?, &target)
-        }
-        Sql::Binary(Some(_)) | Sql::Varbinary(Some(_)) => {
-            Err(SqlError::unsupported("a cast to bytes of a given length"))
-        }
-        Sql::Varchar(size) | Sql::CharacterVarying(size) | Sql::CharVarying(size) if let Some(size) = length(size) => {
-            typer.under(Dialect::Postgres).function("left", &[value, size])
-        }
-        Sql::Char(size) | Sql::Character(size) => {
-            let args = [value, length(size).unwrap_or(Typed::literal(1_i64))];
-            // In Postgres the padding of a CHAR is insignificant, so the value is kept without it.
-            if typer.is_postgres() {
-                typer.function("rtrim", &[typer.function("left", &args)?])
-            } else {
-                typer.under(Dialect::Postgres).function("rpad", &args)
-            }
-        }
-        _ => Ok(value),
     }
 }

@@ -5,6 +5,8 @@
 //! value gets a name that nothing else in the plan has, and [`Scope`] maps what users write to those.
 
 mod aggregates;
+mod casts;
+mod collecting;
 mod expressions;
 mod from;
 mod functions;
@@ -33,6 +35,7 @@ use hopgate_types::{Dialect, Result, SqlError, SqlState};
 
 use super::Planner;
 use super::typing::{Typed, Typer};
+use crate::{Query, TableHint};
 use scope::Scope;
 
 /// The state for binding one statement. Each submodule adds the methods for one kind of clause.
@@ -40,6 +43,7 @@ pub(crate) struct Binder<'a> {
     planner: &'a Planner<'a>,
     typer: Typer,
     parameters: &'a [Option<DataType>],
+    table_hints: &'a [TableHint],
     /// The scopes in which a name is looked for, the innermost last.
     scopes: Vec<Scope>,
     /// The WITH queries that are in scope, the innermost last.
@@ -60,7 +64,11 @@ impl<'a> Binder<'a> {
     pub(crate) fn new(planner: &'a Planner<'a>, dialect: Dialect, parameters: &'a [Option<DataType>]) -> Self {
         let typer = Typer::new(dialect, planner.settings);
         let (scopes, named_queries, qualifiers, copied_nodes) = Default::default();
-        Self { planner, typer, parameters, scopes, named_queries, qualifiers, copied_nodes }
+        Self { planner, typer, parameters, table_hints: &[], scopes, named_queries, qualifiers, copied_nodes }
+    }
+
+    pub(crate) fn of_query(planner: &'a Planner<'a>, query: &'a Query, parameters: &'a [Option<DataType>]) -> Self {
+        Self { table_hints: &query.hints.tables, ..Self::new(planner, planner.settings.dialect_of(query), parameters) }
     }
 
     /// Binds a whole query. If its rows are written to `columns`, each value of VALUES is read as its column's type.

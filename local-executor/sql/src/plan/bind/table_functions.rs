@@ -13,6 +13,7 @@ use super::scope::{Scope, ScopeColumn};
 use super::select::{check_plain, replace, unnest};
 use super::{Binder, Relation, columns_of, refuse_any, syntax_error};
 use crate::folded;
+use crate::functions::REPEATED;
 use crate::plan::apply::{lift, project};
 use crate::plan::typing::Typed;
 
@@ -22,6 +23,8 @@ pub(super) struct TableCall<'a> {
     pub(super) args: Vec<FunctionArg>,
     pub(super) alias: Option<&'a ast::TableAlias>,
     has_ordinality: bool,
+    /// Whether a row that has no items is kept, as in a LEFT JOIN.
+    pub(super) keeps_rows: bool,
 }
 
 impl<'a> TableCall<'a> {
@@ -49,7 +52,7 @@ impl<'a> TableCall<'a> {
             }
             _ => return Ok(None),
         };
-        Ok(Some(Self { name, args, alias: alias.as_ref(), has_ordinality }))
+        Ok(Some(Self { name, args, alias: alias.as_ref(), has_ordinality, keeps_rows: false }))
     }
 
     pub(super) fn gives_items(&self) -> bool {
@@ -74,9 +77,13 @@ impl Binder<'_> {
         });
         let args = args.collect::<Result<Vec<_>>>()?;
         let args = self.within(&mut Scope::default(), |binder| binder.expressions(args))?;
+        let given = call.alias.map_or(&[][..], |alias| &alias.columns);
         let each_of = |list: &Typed| match &list.data_type {
             _ if is_each_of(list) => Ok(list.clone()),
             DataType::List(_) => self.typer.function("unnest", std::slice::from_ref(list)),
+            DataType::Map(..) => self
+                .typer
+                .function("unnest", &[self.items_of_map(list, given.len().checked_sub(call.has_ordinality.into()))?]),
             other => Err(SqlError::unsupported(format!("UNNEST of a {}", type_name(other)))),
         };
         let mut items = match call.name.as_str() {
@@ -86,7 +93,9 @@ impl Binder<'_> {
         if call.has_ordinality {
             items.push(self.ordinality(&items)?);
         }
-        let mut values: Vec<_> = items.iter_mut().map(|item| &mut item.expr).collect();
+        // Lists run side by side to the end of the longest, so one more of a single item keeps every row.
+        let mut single = call.keeps_rows.then(|| self.typer.sql("unnest(ARRAY[1])", &[])).transpose()?;
+        let mut values: Vec<_> = items.iter_mut().chain(&mut single).map(|item| &mut item.expr).collect();
         for value in &mut values {
             check_plain(value, "FROM")?;
             replace(value, |part| match part {
@@ -114,7 +123,6 @@ impl Binder<'_> {
                 _ => added.push((table.clone(), item.clone())),
             }
         }
-        let given = call.alias.map_or(&[][..], |alias| &alias.columns);
         if given.len() > added.len() {
             return Err(syntax_error(format!(
                 "{} gives {} columns, not {}",
@@ -144,6 +152,21 @@ impl Binder<'_> {
         });
         let scope = Scope { columns: columns.collect(), ..Scope::default() };
         Ok((plan, scope))
+    }
+
+    /// The list that UNNEST goes through for a MAP. A MULTISET is a MAP of counts, and gives one column, not two.
+    fn items_of_map(&self, map: &Typed, named: Option<usize>) -> Result<Typed> {
+        let map = std::slice::from_ref(map);
+        let counts = self.typer.function("map_values", map)?;
+        match named {
+            _ if !matches!(&counts.data_type, DataType::List(it) if *it.data_type() == DataType::Int32) => {
+                self.typer.function("map_entries", map)
+            }
+            Some(1) => self.typer.call(&REPEATED, map),
+            Some(2..) => self.typer.function("map_entries", map),
+            _ => Err(syntax_error("UNNEST of a MULTISET or of a MAP to INT needs the names of its columns")
+                .with_hint("Write AS u (item) for a MULTISET, and AS u (key, value) for a MAP.")),
+        }
     }
 
     /// The numbers from 1 to the length of the longest list, as one more list to run beside them.

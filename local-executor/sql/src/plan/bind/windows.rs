@@ -15,6 +15,7 @@ use super::scope::{Scope, ScopeColumn};
 use super::table_functions::TableCall;
 use super::{Binder, Relation, columns_of};
 use crate::SessionWindow;
+use crate::parse::GROUP_WINDOW;
 use crate::plan::apply::project;
 use crate::plan::typing::Typed;
 
@@ -22,7 +23,8 @@ const COLUMNS: [&str; 3] = ["window_start", "window_end", "window_time"];
 
 impl Binder<'_> {
     pub(super) fn window_function(&mut self, call: &TableCall<'_>) -> Result<Relation> {
-        let name = call.name.to_uppercase();
+        let grouped = call.name.strip_prefix(GROUP_WINDOW);
+        let name = grouped.unwrap_or(&call.name).to_uppercase();
         let parameters: &[&str] = match name.as_str() {
             "TUMBLE" => &["data", "timecol", "size", "offset"],
             "HOP" => &["data", "timecol", "slide", "size", "offset"],
@@ -48,7 +50,10 @@ impl Binder<'_> {
             return Err(arguments.misuse("only SESSION takes PARTITION BY"));
         }
         let Relation { plan: input, mut scope } = self.window_input(&subquery)?;
-        if let Some(taken) = scope.columns.iter().find(|column| COLUMNS.contains(&column.name.as_str())) {
+        let own: Vec<_> = scope.columns.iter().map(|it| it.name.clone()).collect();
+        if let Some(taken) =
+            scope.columns.iter().find(|column| grouped.is_none() && COLUMNS.contains(&column.name.as_str()))
+        {
             return Err(SqlState::DuplicateColumn
                 .error(format!("the input of {name} already has a column \"{}\"", taken.name))
                 .with_hint("Give it another name in a subquery."));
@@ -91,7 +96,7 @@ impl Binder<'_> {
             table: table.clone(),
             name: name.into(),
             value,
-            is_merged: false,
+            is_merged: own.iter().any(|it| it == name),
         }));
         let mut taken = std::collections::HashSet::new();
         scope.columns.retain(|column| !column.is_merged || call.alias.is_none());

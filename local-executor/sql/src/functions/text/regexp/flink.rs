@@ -10,6 +10,7 @@ use super::matcher::{Matcher, SearchStart};
 use crate::functions::text::kernel::{
     booleans, integers, position, slices, text_arrays, texts, to_boolean, to_integer, to_text, to_text_array,
 };
+use crate::plan::{Typed, Typer};
 
 pub(super) static MATCHES: ScalarDefinition = to_boolean("flink_regexp", &[Text; 2], matches);
 pub(super) static COUNT: ScalarDefinition = to_integer("flink_regexp_count", &[Text; 2], count);
@@ -93,4 +94,45 @@ fn replace(call: &CallBatch<'_>) -> Result<ArrayRef> {
         output.push(&text[copied..])?;
         Ok(true)
     })
+}
+
+/// The keys of STR_TO_MAP, or its values if the fourth argument is 1.
+pub(crate) static MAP_PARTS: ScalarDefinition = to_text_array("map_parts", &[Text, Text, Text, Integer], |call| {
+    let compile = |pattern: &str| Matcher::new(&translate(pattern)?);
+    let (mut between_pairs, mut within_pair) = (LastCompiled::default(), LastCompiled::default());
+    text_arrays(call, 3, |row, items| {
+        let mut pairs =
+            split(call.text_or(0, row, ""), between_pairs.get(call.text_or(1, row, ""), compile)?, usize::MAX);
+        while pairs.pop_if(|it| it.is_empty()).is_some() {}
+        let (within_pair, place) =
+            (within_pair.get(call.text_or(2, row, ""), compile)?, call.integer_or(3, row, 0) as usize);
+        pairs
+            .into_iter()
+            .try_for_each(|pair| items.push(split(pair, within_pair, 2).get(place).copied()))
+            .map(|()| true)
+    })
+});
+
+/// Splits a text into at most `most` parts, as Java does: an empty match at its start makes no part.
+fn split<'a>(text: &'a str, matcher: &mut Matcher, most: usize) -> Vec<&'a str> {
+    let (mut parts, mut cursor, mut start) = (Vec::new(), SearchStart(0), 0);
+    while parts.len() + 1 < most
+        && let Some(found) = matcher.next(text, &mut cursor, false)
+    {
+        if found.end > 0 {
+            parts.push(&text[std::mem::replace(&mut start, found.end)..found.start]);
+        }
+    }
+    parts.push(&text[start..]);
+    parts
+}
+
+pub(super) fn str_to_map(typer: &Typer, args: &[Typed]) -> Result<Option<Typed>> {
+    let args = match args {
+        [text] => &[text.clone(), Typed::literal(","), Typed::literal("=")],
+        [_, _, _] => args,
+        _ => return Ok(None),
+    };
+    let part = |place: i64| typer.try_call(&MAP_PARTS, &[args, &[Typed::literal(place)]].concat());
+    part(0)?.zip(part(1)?).map(|(keys, values)| typer.function("map_from_arrays", &[keys, values])).transpose()
 }

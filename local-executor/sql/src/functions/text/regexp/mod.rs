@@ -16,9 +16,15 @@ pub(crate) use similar::{FLINK_SIMILAR_TO, PG_SIMILAR_TO, similar_to};
 
 use crate::functions::entry::Overload::{Composed, Own};
 use crate::functions::entry::{FunctionEntry, Meaning};
+pub(super) use flink::MAP_PARTS;
 pub(super) use postgres::MATCHES;
 
 pub(super) static CATALOG: &[FunctionEntry] = &[
+    FunctionEntry::new(
+        &["str_to_map"],
+        Meaning::Flink(&[Composed(flink::str_to_map)]),
+        "`(text[, between pairs, within a pair])` a MAP. The separators are patterns, by default `,` and `=`",
+    ),
     FunctionEntry::new(
         &["regexp"],
         Meaning::Flink(&[Own(&flink::MATCHES)]),
