@@ -27,7 +27,15 @@ async fn follow(format: &str, options: &str, records: &[&str], truncation: &str)
             .await
             .contains("a projection on a changelog")
     );
-    assert!(complaint(&client, "INSERT INTO log VALUES (1, 'a', NULL)").await.contains("a format of changes"));
+    // What a job writes in the format reads back as the same changes.
+    broker.cluster.create_topic("written", 1, 1).unwrap();
+    let columns = "id INT PRIMARY KEY NOT ENFORCED, born DATE";
+    client.run(&format!("CREATE TABLE written ({columns}) WITH ({}, 'topic' = 'written', 'format' = '{format}');
+             CREATE TABLE given ({columns}); CREATE TABLE back ({columns}); INSERT INTO given VALUES (1, NULL), (2, NULL);
+             SET 'execution.runtime-mode' = 'streaming'; INSERT INTO written SELECT * FROM given; INSERT INTO back SELECT * FROM written", broker.options())).await;
+    until(&client, "SELECT COUNT(*) FROM back", "2").await;
+    client.run("DELETE FROM given WHERE id = 1; UPDATE given SET born = '2022-08-02'").await;
+    until(&client, "SELECT * FROM back", "2 2022-08-02").await;
     broker.send("events", [(0, truncation.into())]);
     let failed = "SELECT COUNT(*) FROM sys.jobs WHERE state = 'failed' AND error LIKE '%truncated%'";
     hopgate_sql_tests::eventually("both jobs fail", async || client.run(failed).await == "2").await;

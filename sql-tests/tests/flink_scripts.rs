@@ -186,3 +186,15 @@ async fn bitmaps_and_multisets_are_aggregated_by_projections_too() {
         .await;
     assert_eq!(exact(&client, query).await, "3 {1=2, 2=3, 3=1}");
 }
+
+#[tokio::test]
+async fn a_job_keeps_reading_a_hinted_table_as_it_did() {
+    let server = serve();
+    let (client, path) = (server.connect().await, server.directory().join("t.json"));
+    std::fs::write(&path, "{\"n\": 1}\n").unwrap();
+    let insert = "INSERT INTO copy SELECT n FROM given";
+    client.run(&format!("CREATE TABLE given (n INT) WITH ('connector' = 'filesystem', 'format' = 'json', 'path' = '{}');
+         CREATE TABLE copy (n INT); SET 'pipeline.name' = 'j'; {insert} /*+ OPTIONS('source.monitor-interval' = '1 s') */", path.display())).await;
+    assert!(complaint(&client, &format!("ALTER JOB 'j' AS {insert}")).await.contains("changing how a job reads"));
+    assert!(complaint(&client, "ALTER TABLE given RENAME n TO m").await.contains("job \""));
+}

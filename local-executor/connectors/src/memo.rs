@@ -31,6 +31,11 @@ impl ConnectorMemo {
         self.directory.join(&self.file_for(question)).exists()
     }
 
+    /// Removes the answer to `question`. It blocks.
+    pub(crate) fn forget(&self, question: &str) -> Result<()> {
+        self.directory.join(&self.file_for(question)).remove().and_then(|()| self.directory.sync())
+    }
+
     /// The stored answer to `question`. If there is none, `ask` is called, and the first process to store one wins. It
     /// blocks.
     pub(crate) fn settled<T: Serialize + DeserializeOwned>(

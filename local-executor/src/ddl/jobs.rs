@@ -228,6 +228,23 @@ impl CatalogChange {
                     return Err(SqlError::unsupported("changing the query of a job with state")
                         .with_hint("Drop it, and start another."));
                 }
+                let new = plan(&record, None)?.plan;
+                for source in plan(old, Some(object))
+                    .iter()
+                    .flat_map(|it| it.plan.source_tables())
+                    .filter(|old| new.source_tables().all(|it| it.id != old.id))
+                {
+                    let connector =
+                        objects.table(source.declared).map(|it| it.definition.options.get(hopgate_formats::CONNECTOR));
+                    // The job would lose its position in the first case, and leave a replication slot behind in the
+                    // second.
+                    if new.source_tables().any(|it| it.name == source.name)
+                        || connector.is_none_or(|it| it.is_some_and(|it| it == "postgres-cdc"))
+                    {
+                        return Err(SqlError::unsupported(format!("changing how a job reads \"{}\"", source.name))
+                            .with_hint("Change its options with ALTER TABLE, or drop the job and start another."));
+                    }
+                }
                 if record.first_insert.table != old.first_insert.table || !old.other_inserts.is_empty() {
                     return Err(SqlError::unsupported("changing the tables that a job writes")
                         .with_hint("Drop it, and start another."));

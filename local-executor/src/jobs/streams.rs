@@ -36,6 +36,7 @@ pub(crate) fn scan(
     }
     let input = StreamTable {
         id,
+        declared: object.id,
         name: name_of(object).to_string(),
         storage: table.storage.clone().ok_or_else(|| SqlError::internal("a table is not open"))?,
         schema: Arc::new(Schema::new(fields)),

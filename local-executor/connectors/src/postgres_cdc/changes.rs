@@ -122,10 +122,20 @@ impl SlotReader {
         if let Some(job) = &self.request.job {
             source.slot.claim(&mut self.catalog, job, &source.table).await?;
         }
-        source.slot.publish(&mut self.catalog, &source.table).await?;
-        self.check_table().await?;
-        client.execute("BEGIN READ ONLY ISOLATION LEVEL REPEATABLE READ").await?;
-        let (slot, lsn) = source.slot.create(client, self.request.job.is_some()).await?;
+        let created = async {
+            source.slot.publish(&mut self.catalog, &source.table).await?;
+            self.check_table().await?;
+            client.execute("BEGIN READ ONLY ISOLATION LEVEL REPEATABLE READ").await?;
+            source.slot.create(client, self.request.job.is_some()).await
+        }
+        .await;
+        // After a lost connection the slot may exist. After a refusal another job may come to have it.
+        if let (Err(error), Some(job)) = (&created, &self.request.job)
+            && error.state != SqlState::IoError
+        {
+            source.slot.disclaim(job).await?;
+        }
+        let (slot, lsn) = created?;
         (self.position.server, self.position.lsn, self.position.quarter) =
             (server, lsn, quarter_of(self.clock().await?));
         if source.has_snapshot {

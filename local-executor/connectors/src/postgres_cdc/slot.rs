@@ -35,7 +35,11 @@ impl ReplicationSlot {
             name: name.into(),
             given_publication: options.get("debezium.publication.name").map(String::from),
             creates_publication: options.choice("debezium.publication.autocreate.mode", &modes)?.unwrap_or(true),
-            question: format!("slot {name} of {}", options.required("database-name")?),
+            question: format!(
+                "slot {name} at {}:{}",
+                options.required("hostname")?,
+                options.get("port").unwrap_or("5432")
+            ),
         })
     }
 
@@ -71,6 +75,12 @@ impl ReplicationSlot {
             return Err(taken("Give each table its own 'slot.name'."));
         }
         if exists { self.drop_slot(client).await } else { Ok(()) }
+    }
+
+    /// Gives up the claim, once the server has refused to create the slot.
+    pub(super) async fn disclaim(&self, job: &ConnectorMemo) -> Result<()> {
+        let (job, question) = (job.clone(), self.question.clone());
+        spawn_blocking(move || job.forget(&question)).await
     }
 
     async fn drop_slot(&self, client: &mut PostgresClient) -> Result<()> {

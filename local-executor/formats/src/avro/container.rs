@@ -153,7 +153,7 @@ impl AvroFiles {
             }
         };
         let writer = parse(&header.writer_schema().map_err(unfit)?.json_string, &[])?;
-        let reader = Arc::new(DatumReader::new(&writer, self.options.given.as_deref(), wanted)?);
+        let reader = Arc::new(DatumReader::new(&writer, &self.options, wanted)?);
         Ok(AvroBlocks { input, codec, marker: header.sync(), reader })
     }
 
@@ -194,12 +194,14 @@ impl<R: BufRead> AvroBlocks<R> {
         let (codec, reader, is_empty) = (self.codec, self.reader.clone(), blocks.is_empty());
         let decode = move || {
             // With its count before it and a zero after it, a block is an array.
+            let mut bytes = 0;
             let arrays = blocks.iter().map(|(count, packed)| {
                 let mut array = Vec::new();
                 write_long(*count, &mut array);
                 codec.decompress(packed, &mut array).map_err(unreadable)?;
                 array.push(0);
-                Ok(array)
+                bytes += array.len();
+                hopgate_exec::check_size(bytes).map(|()| array)
             });
             reader.read_blocks(&arrays.collect::<Result<Vec<_>>>()?)
         };
@@ -231,11 +233,19 @@ pub struct AvroWriter<W> {
 }
 
 impl<W: Write> AvroWriter<W> {
-    /// Writes the rows as one block.
+    /// Writes the rows as one block, or as several if they are large.
     pub fn write(&mut self, rows: &RecordBatch) -> Result<()> {
-        let mut block = Vec::new();
+        let (encoded, half, mut block) = (self.rows.encode(rows)?, rows.num_rows() / 2, Vec::new());
+        if encoded.bytes().len() > 16 * MORSEL_BYTES && half > 0 {
+            drop(encoded);
+            return self
+                .write(&rows.slice(0, half))
+                .and_then(|()| self.write(&rows.slice(half, rows.num_rows() - half)));
+        } else if encoded.bytes().len() as u64 > LARGEST_BLOCK / 2 {
+            return Err(hopgate_types::SqlState::ProgramLimitExceeded.error("a row of an Avro file may have 128 MB"));
+        }
         write_long(rows.num_rows(), &mut block);
-        write_bytes(&self.codec.compress(self.rows.encode(rows)?.bytes()).map_err(unwritten)?, &mut block);
+        write_bytes(&self.codec.compress(encoded.bytes()).map_err(unwritten)?, &mut block);
         block.extend(self.marker);
         self.output.write_all(&block).map_err(unwritten)
     }

@@ -39,11 +39,12 @@ pub(super) struct DatumReader {
 }
 
 impl DatumReader {
-    /// Fails if the writer's types do not fit the wanted ones. `own` is the table's own schema.
-    pub(super) fn new(writer: &Value, own: Option<&Value>, wanted: &Fields) -> Result<Self> {
+    /// Fails if the writer's types do not fit the wanted ones.
+    pub(super) fn new(writer: &Value, options: &super::AvroOptions, wanted: &Fields) -> Result<Self> {
+        let own = options.given.as_deref();
         let is_record = |it: &Value| kind(it) == "record";
         // A key is often a bare value, which is then the only column.
-        let writer = match &wanted[..] {
+        let writer = match &options.declared[..] {
             _ if is_record(writer) || writer.as_array().is_some_and(|it| it.iter().any(is_record)) => writer.clone(),
             [] | [_] => {
                 let name = wanted.first().map_or("value", |it| it.name());

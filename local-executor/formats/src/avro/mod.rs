@@ -212,8 +212,7 @@ impl Decoder for AvroDecoder {
                 WriterSchema::Fixed(schema) => Ok(schema.clone()),
                 WriterSchema::Registered(registry) => registry.schema(id),
             };
-            let reader =
-                writer.and_then(|it| DatumReader::new(&it, self.format.options.given.as_deref(), &self.wanted));
+            let reader = writer.and_then(|it| DatumReader::new(&it, &self.format.options, &self.wanted));
             self.read(&reader.map_err(|error| error.within(place(group[0].0)))?, &group, place, &mut parts)?;
         }
         let rows = parts

@@ -61,7 +61,8 @@ impl NamedTypes {
             Value::String(name) if PRIMITIVES.contains(&name.as_str()) => Ok(schema.clone()),
             Value::String(name) => match self.known.get(&format!("{namespace}.{name}")).or(self.known.get(name)) {
                 Some(Some((known, count))) => {
-                    self.count += count;
+                    // Long names, symbols and comments are copied too.
+                    self.count += count + known.to_string().len() / 100;
                     Ok(known.clone())
                 }
                 Some(None) => {

@@ -318,18 +318,23 @@ impl StreamPlan {
             .with_detail("A change is dated by its commit. Other tables may be joined by lookups."));
         }
         let mut scanned: Vec<_> =
-            sources.iter().flat_map(|it| it.columns.iter().map(|name| (it.input.id, name.clone()))).collect();
+            sources.iter().flat_map(|it| it.columns.iter().map(|name| (it.input.declared, name.clone()))).collect();
         for plan in &plans {
             plan.apply(|node| {
                 if let LogicalPlan::TableScan(scan) = node
                     && let Ok(input) = input_of(scan)
                 {
-                    scanned.extend(scan.projected_schema.fields().iter().map(|it| (input.id, it.name().clone())));
+                    scanned.extend(scan.projected_schema.fields().iter().map(|it| (input.declared, it.name().clone())));
                 }
                 Ok(TreeNodeRecursion::Continue)
             })?;
         }
         Ok(Self { scanned, sources, outputs, stages: planner.stages, options: planner.options, is_allowed })
+    }
+
+    /// The tables that it follows.
+    pub fn source_tables(&self) -> impl Iterator<Item = &StreamTable> {
+        self.sources.iter().map(|it| &it.input)
     }
 
     /// Whether the first query retracts rows.

@@ -36,6 +36,8 @@ const MORSEL_BYTES: usize = 8 << 20;
 #[derive(Debug, Clone)]
 pub struct StreamTable {
     pub id: Uuid,
+    /// The id of the table in the catalog. If a hint has changed its options, `id` is another.
+    pub declared: Uuid,
     pub name: String,
     pub storage: Storage,
     /// Its stored columns, and then its event time if it has one.

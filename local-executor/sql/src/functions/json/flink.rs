@@ -66,7 +66,7 @@ static IS_JSON: ScalarDefinition = to_boolean("is_json", &[Text; 2], |call| {
 });
 
 /// The items of a JSON array that Flink has written, as texts.
-static ITEMS: ScalarDefinition = to_text_array("json_items", &[Text], |call| {
+static ITEMS: ScalarDefinition = to_text_array("json_query_items", &[Text], |call| {
     text_arrays(call, 1, |row, items| {
         let Some(array) = JsonNode::parse(call.text_or(0, row, "")).filter(|it| it.is_array()) else {
             return Ok(false);
