@@ -8,7 +8,7 @@ name="hopgate-$("$built/hopgate" --version | cut -d ' ' -f 2)-$(rustc --print ho
 staging="$(mktemp -d)"
 trap 'rm -rf "$staging"' EXIT
 mkdir "$staging/$name"
-cp -r README.md LICENSE docs "$staging/$name"
+cp -r README.md LICENSE gateway/console/vendor/uPlot.LICENSE docs "$staging/$name"
 strip -o "$staging/$name/hopgate" "$built/hopgate"
 tar -czf "$built/$name.tar.gz" -C "$staging" --owner=0 --group=0 "$name"
 (cd "$built" && sha256sum "$name.tar.gz" >"$name.tar.gz.sha256")

@@ -3,9 +3,11 @@
 /**
  * @typedef {{name: string, schema_name: string, source: string?, state: string, watermark: string?, lag_seconds: number?,
  *   max_lag_seconds: number?, hits: number, misses: number, seconds_saved: number?, upkeep_seconds: number,
- *   backfilled: number?, bytes: number, error: string?, slice: string?, sql: string}} Projection
+ *   backfilled: number?, bytes: number, error: string?, slice: string?, sql: string, automatic: boolean}} Projection
  * @typedef {{id: number, role: string, sql: string, state: string, started_at: string, duration_ms: number, rows: number,
- *   projection: string?, reason: string?, error: string?, notices?: string[], problem?: {detail: string, hint?: string}?}} Query
+ *   projection: string?, reason: string?, error: string?, notices?: string[], problem?: {detail: string, hint?: string}?,
+ *   tag?: string?, is_cut?: boolean, statements?: number, settings?: Record<string, string>}} Query
+ * @typedef {{role: string, is_superuser: boolean, time_zone: string, creates_in: string[], manages: [string, string][]}} Identity
  * @typedef {{columns: {name: string, type: string}[], rows: unknown[][], next_offset: number?}} Rows
  */
 
@@ -17,47 +19,33 @@ export class Problem extends Error {
   }
 }
 
-/**
- * @param {string} method
- * @param {string} path
- * @param {object} [body]
- * @param {(key: string, value: unknown, context?: {source?: string}) => unknown} [reviver]
- * @returns {Promise<any>}
- */
-export async function call(method, path, body, reviver) {
-  const request = { method, headers: { "content-type": "application/json" }, body: body && JSON.stringify(body) };
-  const response = await fetch(`${location.origin}/api/v1${path}`, request).catch(() => {
-    throw new Problem({ detail: "The server does not answer.", hint: "Check that it runs. This page keeps trying." });
-  });
-  const text = await response.text();
-  if (response.ok) return text && JSON.parse(text, reviver);
-  const isProblem = response.headers.get("content-type")?.includes("problem+json");
-  throw new Problem(isProblem ? JSON.parse(text) : { detail: `${response.status} ${response.statusText}` });
+/** The server has not answered, so whether it got the request is not known. */
+export class Silence extends Problem {
+  constructor() {
+    super({ detail: "The server does not answer.", hint: "Check that it runs." });
+  }
 }
 
 /**
- * Runs a statement to its end. `onStart` is given its id.
- * @param {string} sql
- * @param {Record<string, string>} [settings]
- * @param {(id: number) => void} [onStart]
- * @returns {Promise<Query & Rows>}
+ * @param {string} method
+ * @param {string} path
+ * @param {{body?: object, seconds?: number, reviver?: (key: string, value: unknown, context?: {source?: string}) => unknown}} [options]
+ * @returns {Promise<any>}
  */
-export async function run(sql, settings = {}, onStart = () => {}) {
-  /** @type {Query} */
-  let query = await call("POST", "/queries", { sql, settings });
-  onStart(query.id);
-  for (let pause = 10; ["queued", "running"].includes(query.state); pause = Math.min(2 * pause, 500)) {
-    await new Promise((resume) => setTimeout(resume, pause));
-    query = await call("GET", `/queries/${query.id}`);
-  }
-  if (query.problem) throw new Problem(query.problem);
-  // A BIGINT or a DECIMAL keeps all its digits.
-  const rows = await call("GET", `/queries/${query.id}/rows`, undefined, (_, value, context) =>
-    typeof value === "number" && context?.source ? /** @type {any} */ (JSON).rawJSON(context.source) : value,
-  );
-  await call("DELETE", `/queries/${query.id}`);
-  return { ...query, ...rows };
+export async function call(method, path, { body, seconds = method === "GET" ? 5 : 60, reviver } = {}) {
+  const headers = { "content-type": "application/json" };
+  const request = { method, headers, body: body && JSON.stringify(body), signal: AbortSignal.timeout(1000 * seconds) };
+  const silence = () => Promise.reject(new Silence());
+  const response = await fetch(`${location.origin}/api/v1${path}`, request).catch(silence);
+  const text = await response.text().catch(silence);
+  if (response.ok) return text && JSON.parse(text, reviver);
+  const isProblem = response.headers.get("content-type")?.includes("problem+json");
+  if (!isProblem && response.status >= 502) throw new Silence();
+  throw new Problem(isProblem ? JSON.parse(text) : { detail: `${response.status} ${response.statusText}` });
 }
+
+/** @returns {Promise<Identity>} */
+export const identity = () => call("GET", "/me");
 
 /** As SQL spells a name. @param {string} name */
 export const quote = (name) => `"${name.replaceAll('"', '""')}"`;

@@ -1,6 +1,8 @@
 // Shows the page that the address names, and keeps that current.
 
 import { advice } from "./advice.js";
+import { identity } from "./api.js";
+import { repaintCharts } from "./chart.js";
 import { h, part, patch, problem } from "./dom.js";
 import { editor } from "./editor.js";
 import { jobs } from "./jobs.js";
@@ -13,7 +15,7 @@ import { tables } from "./tables.js";
 /** @type {Map<string, Page>} */
 const PAGES = new Map([
   ["#projections", { title: "Projections", lead: "Whether each is fresh, and what it has saved since the server started.", load: projections, every: 2000 }],
-  ["#advice", { title: "Advice", lead: "What would speed up the last 1,000 statements.", load: advice, every: 30_000 }],
+  ["#advice", { title: "Advice", lead: "What would speed up the queries of the last days, and what was decided automatically.", load: advice, every: 30_000 }],
   ["#queries", { title: "Queries", lead: "What is running, what has run, and what answered it.", load: queries, every: 1500 }],
   ["#editor", { title: "SQL", lead: "Run a statement, and see whether a projection answers it.", load: editor }],
   ["#jobs", { title: "Jobs", lead: "Streaming jobs, from their sources down to their sinks.", load: jobs, every: 2000 }],
@@ -29,7 +31,10 @@ async function refresh() {
   if (!document.hidden || !part("page").hasChildNodes()) {
     const outcome = await page.load().then((content) => ({ content }), (error) => ({ error }));
     if (own !== turn) return;
-    patch(part("trouble"), "error" in outcome ? [problem(outcome.error)] : []);
+    patch(part("trouble"), "error" in outcome ? [problem(outcome.error), h("p.faint", {}, "This page keeps trying.")] : []);
+    // Figures that may be out of date are not shown.
+    if ("error" in outcome) part("page").replaceChildren();
+    else if (!part("role").hasChildNodes()) identity().then((it) => part("role").replaceChildren("Logged in as ", h("b", {}, it.role)), () => {});
     if ("content" in outcome && !outcome.content.isConnected) patch(part("page"), [outcome.content]);
   }
   if (page.every) timer = setTimeout(refresh, page.every);
@@ -48,7 +53,9 @@ root.theme = localStorage.getItem("theme") ?? "";
 part("theme").onclick = () => {
   const isDark = root.theme ? root.theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
   localStorage.setItem("theme", (root.theme = isDark ? "light" : "dark"));
+  repaintCharts();
 };
+matchMedia("(prefers-color-scheme: dark)").onchange = repaintCharts;
 addEventListener("hashchange", () => (show(), part("title").focus()));
 addEventListener("changed", refresh);
 document.addEventListener("visibilitychange", refresh);

@@ -1,50 +1,94 @@
-// A line chart over time.
-
-import { h } from "./dom.js";
-
-/** @typedef {{name: string, points: [number, number][]}} Series Times are in milliseconds, and in order. */
-
-export const MOST_SERIES = 6;
-const [LEFT, RIGHT, TOP, BOTTOM] = [58, 10, 10, 22];
-
-/** Round values from below `low` to above `high`. @param {number} low @param {number} high */
-function ticks(low, high) {
-  const rough = (high - low || 1) / 4;
-  const power = 10 ** Math.floor(Math.log10(rough));
-  const step = power * ([1, 2, 5].find((factor) => factor * power >= rough) ?? 10);
-  const first = Math.floor(low / step);
-  return Array.from({ length: Math.max(Math.ceil(high / step) - first, 1) + 1 }, (_, index) => (first + index) * step);
-}
+// A chart of lines over time, drawn by uPlot. Times are shown as they are given, with no shift to another zone.
 
 /**
- * @param {Series[]} series
- * @param {{label: string, spell: (value: number) => string, size: [number, number], limit?: number?, timeZone?: string}} options
+ * @typedef {{name: string, values: (number | null)[], texts?: string[]}} Series `texts` has the values exactly.
+ * @typedef {{times: number[], timeTexts?: string[], timeName: string, series: Series[], height: number, unit?: string}} ChartSpec
+ *   Times are seconds since 1970 on the wall clock, in order.
  */
-export function chart(series, { label, spell, size: [width, height], limit, timeZone }) {
-  const points = series.flatMap((it) => it.points);
-  const [times, values] = [points.map(([time]) => time), points.map(([, value]) => value)];
-  const [first, last] = [Math.min(...times), Math.max(...times)];
-  const levels = ticks(Math.min(0, ...values), Math.max(limit ?? 0, ...values));
-  const [low, high] = [levels[0], levels[levels.length - 1]];
-  const x = (/** @type {number} */ time) => LEFT + (last > first ? (time - first) / (last - first) : 1) * (width - LEFT - RIGHT);
-  const y = (/** @type {number} */ value) => TOP + ((high - value) / (high - low)) * (height - TOP - BOTTOM);
-  const clock = new Intl.DateTimeFormat("en-GB", last - first > 3 * 86_400_000
-    ? { timeZone, dateStyle: "medium" } : { timeZone, timeStyle: last - first < 600_000 ? "medium" : "short" });
-  const moment = new Intl.DateTimeFormat("en-GB", { timeZone, dateStyle: "medium", timeStyle: "medium" });
-  const rule = (/** @type {string} */ kind, /** @type {number} */ value) => h(`line.${kind}`, { x1: LEFT, x2: width - RIGHT, y1: y(value), y2: y(value) });
 
-  const axes = levels.flatMap((level) => [rule("grid", level), h("text", { x: LEFT - 8, y: y(level) + 4, "text-anchor": "end" }, spell(level))]);
-  const marks = (last - first >= 4000 ? [0, 0.25, 0.5, 0.75, 1] : last - first >= 1000 ? [0, 1] : points.length ? [1] : []).map((share) => {
-    const [time, anchor] = [first + share * (last - first), share === 0 ? "start" : share === 1 ? "end" : "middle"];
-    return h("text", { x: x(time), y: height - 5, "text-anchor": anchor }, clock.format(time));
+export const MOST_SERIES = 12;
+const uPlot = /** @type {any} */ (globalThis).uPlot;
+const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 4 }).format;
+
+const spelt = (/** @type {number} */ time) => new Date(1000 * time).toISOString().replace("T", " ").replace(/(\.000)?Z/, "");
+
+/** The labels of the time axis. A date stands under the first time of each day. @param {number[]} times @param {number} step */
+const timeLabels = (times, step) =>
+  times.map(spelt).map((text, place, all) => {
+    const [date, clock] = text.split(" ");
+    if (step >= 86_400) return date;
+    return (step >= 60 ? clock.slice(0, 5) : clock) + (all[place - 1]?.startsWith(date) ? "" : `\n${date}`);
   });
-  const lines = series.flatMap(({ name, points }, index) => [
-    h(`polyline.series-${index}`, { points: points.map(([time, value]) => `${x(time).toFixed(1)},${y(value).toFixed(1)}`).join(" ") }),
-    ...(points.length > 100 ? points.slice(-1) : points).map(([time, value]) =>
-      h(`circle.series-${index}`, { cx: x(time), cy: y(value), r: 2.5 }, h("title", {}, `${name}: ${spell(value)} at ${moment.format(time)}`))),
-  ]);
-  const legend = series.map(({ name }, index) => h("span", {}, h(`b.series-${index}`, {}, "● "), name));
-  return h("figure.chart", {},
-    h("svg", { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": label }, axes, marks, limit ? rule("limit", limit) : null, lines),
-    h("figcaption.row", {}, legend, limit ? h("span", {}, `- - limit, ${spell(limit)}`) : null));
+
+export class TimeChart extends HTMLElement {
+  /** @type {ChartSpec} */
+  spec = { times: [], timeName: "", series: [], height: 0 };
+  /** @type {any} */
+  #plot;
+  #sizes = new ResizeObserver(() => this.#plot?.setSize({ width: this.clientWidth, height: this.spec.height }));
+
+  connectedCallback() {
+    this.#draw();
+    this.#sizes.observe(this);
+  }
+
+  disconnectedCallback() {
+    this.#sizes.disconnect();
+    this.#plot?.destroy();
+  }
+
+  /** Takes other values for the same lines. @param {ChartSpec} spec */
+  update(spec) {
+    const isAlike = spec.series.length === this.spec.series.length;
+    this.spec = spec;
+    if (isAlike) return this.#plot?.setData(this.#data());
+    this.#plot?.destroy();
+    this.#draw();
+  }
+
+  repaint() {
+    this.#plot?.redraw(false, true);
+  }
+
+  #data() {
+    return [this.spec.times, ...this.spec.series.map((it) => it.values)];
+  }
+
+  #draw() {
+    // A canvas cannot read the style sheet's colours by itself.
+    const colour = (/** @type {string} */ name) => () => {
+      this.style.outlineColor = `var(--${name})`;
+      return getComputedStyle(this).outlineColor;
+    };
+    const axis = { stroke: colour("faint"), grid: { stroke: colour("line"), width: 1 }, ticks: { show: false } };
+    const { timeName, series, height, unit = "" } = this.spec;
+    /** @typedef {(plot: unknown, value: number?, series: number, place: number?) => string} LegendValue */
+    /** @type {LegendValue} */
+    const timeText = (_, time, __, place) => (time === null || place === null ? "–" : (this.spec.timeTexts?.[place] ?? spelt(Math.floor(time))));
+    /** @type {LegendValue} */
+    const valueText = (_, value, line, place) => (value === null || place === null ? "–" : (this.spec.series[line - 1].texts?.[place] ?? `${value}${unit}`));
+    this.#plot = new uPlot({
+      width: this.clientWidth, height, padding: [10, 36, 0, 0],
+      tzDate: (/** @type {number} */ time) => uPlot.tzDate(new Date(1000 * time), "Etc/UTC"),
+      scales: { y: { range: (/** @type {unknown} */ _, /** @type {number} */ low, /** @type {number} */ high) => uPlot.rangeNum(Math.min(0, low), Math.max(0, high) || 1, 0.1, true) } },
+      axes: [
+        { ...axis, space: 90, size: 44, values: (/** @type {unknown} */ _, /** @type {number[]} */ times, /** @type {unknown} */ __, /** @type {unknown} */ ___, /** @type {number} */ step) => timeLabels(times, step) },
+        { ...axis, size: 58, values: (/** @type {unknown} */ _, /** @type {number[]} */ levels) => levels.map((it) => compact(it) + unit) },
+      ],
+      series: [
+        { label: timeName, value: timeText },
+        ...series.map(({ name }, place) => ({ label: name, stroke: colour(`series-${place % 6}`), width: 2, dash: place < 6 ? [] : [6, 4], spanGaps: true, value: valueText })),
+      ],
+    }, this.#data(), this);
+  }
+}
+
+customElements.define("time-chart", TimeChart);
+
+export const repaintCharts = () => document.querySelectorAll("time-chart").forEach((it) => /** @type {TimeChart} */ (it).repaint());
+
+/** @param {string} label @param {ChartSpec} spec */
+export function chart(label, spec) {
+  const element = Object.assign(new TimeChart(), { spec, role: "figure", ariaLabel: label });
+  return /** @type {HTMLElement} */ (element);
 }

@@ -1,10 +1,9 @@
 // Builds the page. Every string becomes a text node or an attribute, and none is ever read as HTML.
 
 import { Problem } from "./api.js";
+import { TimeChart } from "./chart.js";
 
 /** @typedef {Node | string | null | undefined | false} Child */
-
-const SVG = ["svg", "line", "text", "polyline", "circle", "title"];
 
 /**
  * @param {string} name A tag, and classes after dots.
@@ -13,14 +12,14 @@ const SVG = ["svg", "line", "text", "polyline", "circle", "title"];
  */
 export function h(name, attributes = {}, ...children) {
   const [tag, ...classes] = name.split(".");
-  const node = SVG.includes(tag) ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
+  const node = document.createElement(tag);
   if (classes.length) node.classList.add(...classes);
   for (const [key, value] of Object.entries(attributes)) {
     if (typeof value === "function") Object.assign(node, { [key]: value });
     else if (value !== false && value !== undefined) node.setAttribute(key, value === true ? "" : String(value));
   }
   for (const child of children.flat()) if (child) node.append(child);
-  return /** @type {HTMLElement} */ (node);
+  return node;
 }
 
 /**
@@ -35,7 +34,8 @@ export function patch(parent, wanted) {
     const place = spare.findIndex((old) => identity(old) === identity(fresh));
     if (place < 0) return fresh;
     const [old] = spare.splice(place, 1);
-    if (old instanceof Element && fresh instanceof Element) {
+    if (old instanceof TimeChart && fresh instanceof TimeChart) old.update(fresh.spec);
+    else if (old instanceof Element && fresh instanceof Element) {
       for (const name of old.getAttributeNames()) if (name !== "open" && !fresh.hasAttribute(name)) old.removeAttribute(name);
       for (const { name, value } of fresh.attributes) if (old.getAttribute(name) !== value) old.setAttribute(name, value);
       if (old instanceof HTMLElement && fresh instanceof HTMLElement) old.onclick = fresh.onclick;
@@ -60,18 +60,28 @@ let clearing = 0;
 /**
  * Does something, says how that went, and has the page loaded again.
  * @param {() => Promise<unknown>} work
- * @param {string} done
+ * @param {string} [done] What to say, unless the work gives that.
  */
 export async function act(work, done) {
-  const news = await work().then(() => h("div.card", {}, done), problem);
+  const news = await work().then((said) => h("div.card", {}, done ?? String(said)), problem);
   part("news").replaceChildren(news);
   clearTimeout(clearing);
   clearing = setTimeout(() => news.remove(), news.matches(".problem") ? 20_000 : 4000);
   dispatchEvent(new Event("changed"));
 }
 
-/** @param {string} label @param {() => unknown} onclick @param {string} [style] */
-export const button = (label, onclick, style) => h(style ? `button.${style}` : "button", { type: "button", onclick }, label);
+/** The buttons whose work is under way. @type {WeakSet<EventTarget>} */
+const busy = new WeakSet();
+
+/** A button that heeds neither the second click of a double click, nor one while it works. @param {string} label @param {() => unknown} work @param {string} [style] */
+export function button(label, work, style) {
+  const onclick = async (/** @type {MouseEvent & {currentTarget: EventTarget}} */ { detail, currentTarget }) => {
+    if (detail > 1 || busy.has(currentTarget)) return;
+    busy.add(currentTarget);
+    await Promise.resolve(work()).finally(() => busy.delete(currentTarget));
+  };
+  return h(style ? `button.${style}` : "button", { type: "button", onclick }, label);
+}
 
 /**
  * A form that stays open until `submit` has succeeded.
@@ -84,9 +94,11 @@ export function dialog(title, body, verb, submit) {
   const trouble = h("div", { role: "alert" });
   const onsubmit = (/** @type {SubmitEvent} */ event) => {
     event.preventDefault();
+    if (busy.has(box)) return;
+    busy.add(box);
     submit(new FormData(/** @type {HTMLFormElement} */ (event.target))).then(
       () => (box.close(), dispatchEvent(new Event("changed"))),
-      (error) => trouble.replaceChildren(problem(error)),
+      (error) => (trouble.replaceChildren(problem(error)), busy.delete(box)),
     );
   };
   const buttons = h("div.row", {}, button("Cancel", () => box.close(), "end"), h("button.primary", {}, verb));
@@ -97,7 +109,7 @@ export function dialog(title, body, verb, submit) {
 }
 
 /** @type {Record<string, string>} */
-const TONES = { running: "good", used: "good", create: "good", failed: "bad", position_lost: "bad", drop: "warn", backfilling: "warn",
+const TONES = { running: "good", used: "good", create: "good", failed: "bad", position_lost: "bad", drop: "warn", retire: "warn", skip: "bad", backfilling: "warn",
   suspended: "warn", restarting: "warn", starting: "warn", queued: "warn", lag_exceeded: "warn" };
 
 /** @param {string} word */

@@ -1,63 +1,41 @@
-// The SQL editor. It is made once, so that it keeps its text and its result while other pages are shown.
+// The SQL editor. It is made once, so that it keeps its result while other pages are shown.
 
-import { call, run } from "./api.js";
-import { MOST_SERIES, chart } from "./chart.js";
-import { act, badge, button, count, empty, h, problem, seconds, table } from "./dom.js";
+import { call } from "./api.js";
+import { badge, button, count, empty, h, problem, seconds, table } from "./dom.js";
+import { asChart, isNumber, text } from "./result_chart.js";
+import { Unknown, run } from "./statements.js";
 
-/** @typedef {import("./api.js").Query & import("./api.js").Rows} Result */
+/** @typedef {import("./statements.js").Result} Result */
 
 const ENABLED = "table.optimizer.materialization-enabled";
-const isNumber = (/** @type {{type: string}} */ column) => /^(TINYINT|SMALLINT|INT|BIGINT|FLOAT|DOUBLE|DECIMAL\(.*\))$/.test(column.type);
-const text = (/** @type {unknown} */ value) => (typeof value === "string" ? value : JSON.stringify(value));
+const rowCount = (/** @type {number} */ rows) => `${count(rows)} ${rows === 1 ? "row" : "rows"}`;
 
 /** @param {Result} result */
 const asTable = ({ columns, rows }) =>
-  table("Result", columns.map((it) => [it.name, isNumber(it) ? "number" : "text"]),
+  table("Result", columns.map((it) => [it.name, isNumber(it) ? "number" : "exact"]),
     rows.map((row) => ({ cells: row.map((value) => (value === null ? h("span.faint", {}, "NULL") : text(value))) })));
-
-/** The first time against each number, with a line for each value of the other columns. @param {Result} result */
-function asChart({ columns, rows }) {
-  const isTime = (/** @type {number} */ place) => /^\d{4}-\d\d-\d\d/.test(text(rows.find((row) => row[place] !== null)?.[place] ?? ""));
-  const places = columns.map((_, place) => place);
-  const [time, numbers] = [places.find(isTime), places.filter((place) => isNumber(columns[place]))];
-  if (time === undefined || !numbers.length) return empty("Nothing to chart", "A chart needs a column of times and one of numbers.");
-  const labels = places.filter((place) => !isTime(place) && !numbers.includes(place));
-  const labelled = (/** @type {unknown[]} */ row) => labels.map((place) => text(row[place]));
-  // A number is a key if the rows differ in nothing else.
-  while (numbers.length > 1 && new Set(rows.map((row) => [row[time], ...labelled(row)].join())).size < rows.length) labels.push(...numbers.splice(0, 1));
-  /** @type {Map<string, [number, number][]>} */
-  const lines = new Map();
-  for (const place of numbers) {
-    for (const row of rows) {
-      const at = text(row[time]).replace(" ", "T");
-      const point = /** @type {[number, number]} */ ([Date.parse(/T[\d:.]*$/.test(at) ? `${at}Z` : at), Number(text(row[place]))]);
-      const name = [columns[place].name, ...labelled(row)].join(" · ");
-      if (point.every(Number.isFinite)) lines.set(name, [...(lines.get(name) ?? []), point]);
-    }
-  }
-  const series = [...lines].slice(0, MOST_SERIES).map(([name, points]) => ({ name, points: points.sort((a, b) => a[0] - b[0]) }));
-  const spell = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 4 }).format;
-  return h("div.card", {}, chart(series, { label: "The result over time", spell, size: [800, 300], timeZone: "UTC" }),
-    lines.size > MOST_SERIES && h("p.faint", {}, `These are the first ${MOST_SERIES} of ${lines.size} lines.`));
-}
 
 /** @param {Result} result */
 function shown(result) {
-  if (!result.columns.length) return [empty("Done", `It took ${seconds(result.duration_ms / 1000)}.`)];
+  const took = seconds(result.duration_ms / 1000);
+  if (result.tag) {
+    const [verb, rows] = [result.tag.replace(/[ \d]+$/, ""), / (\d+)$/.exec(result.tag)?.[1]];
+    return h("div.card.row", {}, h("b", {}, "Done"), `${verb}${rows ? `: ${rowCount(Number(rows))}` : ""}`, h("span.faint.end", {}, `in ${took}`));
+  }
   const body = h("div", {}, asTable(result));
   const views = Object.entries({ Table: asTable, Chart: asChart }).map(([label, view], place) =>
     h("button", { type: "button", "aria-pressed": String(place === 0), onclick: () => {
       views.forEach((it, other) => it.setAttribute("aria-pressed", String(other === place)));
       body.replaceChildren(view(result));
     } }, label));
-  const rows = `${result.next_offset === null ? "" : "The first "}${count(result.rows.length)} ${result.rows.length === 1 ? "row" : "rows"}`;
-  return [h("div.row", {}, views, h("span.faint.end", {}, `${rows}, in ${seconds(result.duration_ms / 1000)}`)), body];
+  const rows = `${result.is_cut || result.next_offset !== null ? "The first " : ""}${rowCount(result.rows.length)}`;
+  return h("div.stack", {}, h("div.row", {}, views, h("span.faint.end", {}, `${rows}, in ${took}`)), body);
 }
 
-/** @param {Result} result @param {string} sql @param {Record<string, string>} settings */
-async function decision({ reason, projection, notices = [] }, sql, settings) {
+/** @param {Result} result */
+async function decision({ reason, projection, sql, settings, notices = [] }) {
   /** @type {{projection: string?, reason: string, detail: string}[]} Not every statement can be explained. */
-  const candidates = reason ? await call("POST", "/explain", { sql, settings }).catch(() => []) : [];
+  const candidates = reason ? await call("POST", "/explain", { body: { sql, settings }, seconds: 5 }).catch(() => []) : [];
   return [
     h("h2", {}, projection ? `Answered from ${projection}` : reason ? "Answered from the table" : "No table was queried"),
     ...candidates.map((it) => h("div", {}, h("div.row", {}, badge(it.reason), it.projection), h("p.faint", {}, it.detail))),
@@ -66,33 +44,48 @@ async function decision({ reason, projection, notices = [] }, sql, settings) {
 }
 
 function make() {
-  const input = /** @type {HTMLTextAreaElement} */ (h("textarea", { rows: 7, "aria-label": "SQL", spellcheck: "false", placeholder: "SELECT * FROM sys.tables" }));
+  const oninput = () => sessionStorage.setItem("sql", input.value);
+  const input = /** @type {HTMLTextAreaElement} */ (h("textarea", { rows: 7, "aria-label": "SQL", spellcheck: "false", placeholder: "SELECT * FROM sys.tables", oninput }));
+  input.value = sessionStorage.getItem("sql") ?? "";
   const allows = /** @type {HTMLInputElement} */ (h("input", { type: "checkbox", checked: true }));
-  const result = h("div.stack.result", {}, empty("No result yet", "Ctrl+Enter runs the statement."));
+  const results = h("div.stack.result", {}, empty("No result yet", "Ctrl+Enter runs the statements. A SET holds for those after it."));
   const verdict = h("aside.card.stack", { "aria-label": "Rewrite decision", "aria-live": "polite" }, h("p.faint", {}, "The rewrite decision appears here."));
-  let running = 0;
-  const [start, stop] = [button("Run", submit, "primary"), button("Cancel", () => act(() => call("DELETE", `/queries/${running}`), "The query is cancelled."), "danger")];
+  const status = h("span.faint", { role: "status" });
+  let isCancelled = false;
+  const [start, stop] = [button("Run", submit, "primary"), button("Cancel", () => ((isCancelled = true), (status.textContent = "Cancelling…")), "danger")];
   stop.hidden = true;
+  const onSilence = (/** @type {boolean} */ isSilent) => (status.textContent = isSilent ? "The server does not answer. Waiting to learn the outcome…" : "");
+  const say = (/** @type {string} */ words) => results.append(h("p.faint", {}, words));
 
   async function submit() {
     if (!stop.hidden || !input.value.trim()) return;
     const [sql, settings] = [input.value, { [ENABLED]: String(allows.checked) }];
-    [stop.hidden, start.textContent] = [false, "Running…"];
+    [stop.hidden, start.textContent, isCancelled] = [false, "Running…", false];
+    results.replaceChildren();
+    verdict.replaceChildren(h("p.faint", {}, "No statement has finished."));
+    let [statement, statements] = [0, 1];
     try {
-      const outcome = await run(sql, settings, (id) => (running = id));
-      verdict.replaceChildren(...(await decision(outcome, sql, settings)));
-      result.replaceChildren(...shown(outcome));
+      for (; statement < statements && !isCancelled; statement++) {
+        const outcome = await run(sql, { statement, settings, isCancelled: () => isCancelled, onSilence });
+        statements = outcome.statements ?? 1;
+        verdict.replaceChildren(...(await decision(outcome)));
+        results.append(shown(outcome));
+      }
+      if (isCancelled) say("It was too late to cancel: the statement has finished.");
     } catch (error) {
-      verdict.replaceChildren(h("p.faint", {}, "The statement has not finished."));
-      result.replaceChildren(h("div", { role: "alert" }, problem(error)));
+      results.append(h("div", { role: "alert" }, problem(error)));
+      if (statement > 0) say(`The ${statement === 1 ? "statement" : `${statement} statements`} before it took effect.`);
+      if (error instanceof Unknown) verdict.replaceChildren(h("p.faint", {}, "The outcome is not known."));
+      statement++;
     }
-    [stop.hidden, start.textContent] = [true, "Run"];
+    if (statement < statements) say(`The remaining ${statements - statement === 1 ? "statement was" : `${statements - statement} statements were`} not run.`);
+    [stop.hidden, start.textContent, status.textContent] = [true, "Run", ""];
   }
 
-  input.onkeydown = (event) => void (event.key === "Enter" && (event.ctrlKey || event.metaKey) && submit());
+  input.onkeydown = (event) => void (event.key === "Enter" && (event.ctrlKey || event.metaKey) && !event.repeat && submit());
   return h("div.stack", {},
-    h("div.card.stack", {}, input, h("div.row", {}, start, stop, h("label", {}, allows, " Let projections answer"))),
-    h("div.split.wide", {}, result, verdict));
+    h("div.card.stack", {}, input, h("div.row", {}, start, h("label", {}, allows, " Let projections answer"), status, h("span.end", {}, stop))),
+    h("div.split.wide", {}, results, verdict));
 }
 
 /** @type {HTMLElement | undefined} */

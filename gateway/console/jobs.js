@@ -49,5 +49,5 @@ export async function jobs() {
   const now = performance.now();
   const cards = all.map((job) => card(job, now));
   last = { at: now, jobs: all };
-  return h("div.stack", {}, all.length ? cards : empty("No jobs", "An INSERT INTO … SELECT from a topic or a binlog starts one."));
+  return h("div.stack", {}, all.length ? cards : empty("No jobs", "An INSERT INTO … SELECT from a topic or a database's log starts one."));
 }

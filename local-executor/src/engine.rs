@@ -18,6 +18,7 @@ use parking_lot::RwLock;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use crate::advice::{Adviser, Workload};
 use crate::catalog::OpenCatalog;
 use crate::deployment::{DeploymentMember, hold_bucket, identity_of, location_of};
 use crate::observe::QueryLog;
@@ -79,7 +80,8 @@ pub struct Engine {
     pub(crate) cache: FileCache,
     pub(crate) plans: PlanCache,
     pub(crate) queries: QueryLog,
-    pub(crate) adviser: crate::observe::Adviser,
+    pub(crate) workload: Arc<Workload>,
+    pub(crate) adviser: Adviser,
     pub(crate) connections: Connections,
     pub(crate) admission_queues: AdmissionQueues,
     pub(crate) lock_waits: LockWaits,
@@ -196,6 +198,7 @@ impl Engine {
         let plans = (config.memory_limit / 32).min(128 << 20);
         let runtime = Arc::new(Runtime::new(config.memory_limit / 4 * 3, &scratch, &SqlRules)?);
         let cluster = |(scheduler, from_rows)| Arc::new(Cluster { scheduler, from_rows, scratch: scratch.clone() });
+        let workload = Arc::new(Workload::open(&warehouse, &data_dir)?);
         let engine = Arc::new(Self {
             catalog_handle,
             streaming: Resources::new(config.memory_limit, runtime.background().clone()),
@@ -203,8 +206,9 @@ impl Engine {
             cluster: config.scheduler.clone().map(cluster),
             cache: FileCache::new(config.memory_limit / 4 - plans),
             plans: PlanCache::new(plans),
-            queries: QueryLog::default(),
-            adviser: Default::default(),
+            queries: QueryLog::new(workload.clone()),
+            workload,
+            adviser: Adviser::default(),
             connections: Connections::default(),
             admission_queues: AdmissionQueues::default(),
             lock_waits: LockWaits::default(),
@@ -230,6 +234,7 @@ impl Engine {
             None => engine.take_up_jobs().await,
         }
         engine.tasks.spawn_on(crate::catalog::run(engine.clone()), engine.runtime.background());
+        engine.start_advising();
         Ok(engine)
     }
 

@@ -26,6 +26,7 @@
 //! - `observe`: the query log, metrics, system tables and projection advice.
 //! - `deployment`: heartbeats, leases and locks, when several processes share a catalog and a warehouse.
 
+mod advice;
 mod auth;
 mod backup;
 mod catalog;

@@ -49,6 +49,9 @@ pub struct ProjectionStatus {
     pub backfilled: Option<f64>,
     /// The one that holds its lease, if the roles are separate.
     pub executor: Option<String>,
+    /// Whether `projections.auto` has made it, and may retire it.
+    #[serde(default)]
+    pub automatic: bool,
 }
 
 /// A projection's lag, and its hits so far, at one moment.

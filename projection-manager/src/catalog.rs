@@ -188,6 +188,9 @@ pub struct ProjectionRecord {
     /// For a materialized table, what follows its name in the statement that created it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub declaration: Option<String>,
+    /// Whether `projections.auto` has made it, and may retire it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_automatic: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -27,5 +27,7 @@ pub use link::{Link, LockGuard};
 pub use rest::router;
 pub use role::{Privileges, Role};
 pub use service::{Service, Warehouse};
-pub use status::{Advice, ConnectionStatus, JobStatus, OperatorStatus, QueryStatus, TableStatus};
+pub use status::{
+    Advice, AutomaticDecision, ConnectionStatus, JobStatus, OperatorStatus, QueryStatus, RoleIdentity, TableStatus,
+};
 pub use store::{Manager, StoreError, Upgrade};

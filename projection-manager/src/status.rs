@@ -36,6 +36,23 @@ pub struct Advice {
     /// The settings of those queries, under which to create the projection.
     pub time_zone: Option<String>,
     pub search_path: Option<String>,
+    /// For a projection to create: its expected size, and how much of `seconds_spent` it would have saved.
+    pub bytes: Option<i64>,
+    pub seconds_saved: Option<f64>,
+}
+
+/// A row of `sys.projection_decisions`.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct AutomaticDecision {
+    #[schema(value_type = String, format = DateTime)]
+    pub at: DateTime<Utc>,
+    pub table_name: String,
+    pub projection: String,
+    /// `create`, `retire`, or `skip` for a projection that the budget has no room for, or that could not be created.
+    pub action: String,
+    pub reason: String,
+    /// The projection's query.
+    pub sql: String,
 }
 
 /// A line of a job's EXPLAIN.
@@ -110,4 +127,16 @@ pub struct QueryStatus {
     pub sqlstate: Option<String>,
     /// None for a query that came over REST.
     pub connection_id: Option<i32>,
+}
+
+/// The role of a request, and what it may do with projections.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct RoleIdentity {
+    pub role: String,
+    pub is_superuser: bool,
+    pub time_zone: String,
+    /// The schemas in which it may create objects.
+    pub creates_in: Vec<String>,
+    /// The schema and the name of each projection that it may alter and drop.
+    pub manages: Vec<(String, String)>,
 }

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
+import automatic
 import business
 import busy
 import deployment
@@ -32,6 +33,7 @@ SUITES: dict[str, Callable[[list[Hopgate], int], None]] = {
     "distinct": lambda servers, count: latency.count_distinct(servers[:2], count),
     "star": lambda servers, _: star.run(servers[0]),
     "product": lambda servers, _: product.run(servers[0]),
+    "automatic": lambda servers, _: automatic.run(servers[0]),
     "upsert": lambda servers, _: upsert.run(servers[0]),
     "kafka": lambda servers, _: kafka_tail.run(servers[0]),
     "backfill": size.backfill,

@@ -29,7 +29,7 @@ const DASHBOARD: [&str; 20] = [
 ];
 
 /// Ten hours of views up to now, and some days of orders.
-async fn site() -> (Server, Client) {
+pub(crate) async fn site() -> (Server, Client) {
     let server = serve();
     let client = server.connect().await;
     client
@@ -137,4 +137,97 @@ async fn it_spares_a_projection_that_has_outlasted_its_rows() {
         .await;
     client.run(&"SELECT STDDEV(n) FROM events;".repeat(20)).await;
     assert_eq!(client.run("SELECT sql FROM sys.projection_advice").await, "DROP PROJECTION public.late");
+}
+
+const CREATIONS: &str = "SELECT sql FROM sys.projection_advice WHERE kind = 'create' ORDER BY sql";
+
+async fn follow(client: &Client) -> String {
+    let advised = client.run(CREATIONS).await;
+    client.run(&advised.replace("\nCREATE", ";CREATE")).await;
+    for name in client.run("SELECT name FROM sys.projections").await.lines() {
+        client.run(&format!("ALTER PROJECTION {name} REFRESH")).await;
+    }
+    advised
+}
+
+#[tokio::test]
+async fn it_outlasts_a_restart_and_knows_all_gateways() {
+    let (mut server, client) = site().await;
+    let statement = client.driver.prepare("SELECT SUM(bytes) FROM views WHERE site = $1").await.unwrap();
+    client.try_prepared(&statement, &["s1".into()]).await.unwrap();
+    let (before, all) = (
+        client.run("SELECT queries, sql FROM sys.projection_advice").await,
+        "SELECT queries, sql FROM sys.projection_advice",
+    );
+    server.restart();
+    assert!(before.contains("GROUP BY site"), "{before}");
+    assert_eq!(server.connect().await.run(all).await, before);
+
+    let deployment = hopgate_sql_tests::Deployment::start(crate::BINARY, &[]);
+    let [one, other] = [deployment.gateways[0].connect().await, deployment.gateways[1].connect().await];
+    one.run("CREATE TABLE t AS SELECT n % 3 AS k, n FROM generate_series(1, 20000) AS s (n)").await;
+    for client in [&one, &other] {
+        client.run("SELECT k, SUM(n) FROM t GROUP BY k").await;
+    }
+    until(&one, "SELECT queries FROM sys.projection_advice WHERE kind = 'create'", "2").await;
+}
+
+#[tokio::test]
+async fn it_bakes_in_no_date_and_no_constant_that_varies() {
+    let (_server, client) = site().await;
+    let since = |hours: u32| {
+        format!(
+            "SELECT site, SUM(CASE WHEN ts >= TIMESTAMP '2024-03-09 {hours:02}:00:00' THEN bytes ELSE 0 END) FROM views GROUP BY 1 ORDER BY 1"
+        )
+    };
+    let of = |status: u32| format!("SELECT MAX(millis) FILTER (WHERE status = {status}) FROM views");
+    client.run(&format!("{}; {}; {}", since(7), of(404), of(500))).await;
+    let advised = follow(&client).await;
+    assert!(!advised.contains("2024") && !advised.contains("500"), "{advised}");
+    for query in [since(8), of(200)] {
+        crate::exact(&client, &query).await;
+    }
+}
+
+#[tokio::test]
+async fn it_sizes_by_the_whole_table_and_keeps_to_the_budget() {
+    let server = serve();
+    let client = server.connect().await;
+    // The first rows would suggest that `late` has one value.
+    client
+        .run(
+            "CREATE TABLE t AS SELECT CASE WHEN n > 210000 THEN n ELSE 0 END AS late, n % 30011 AS a, n % 40009 AS b, n
+         FROM generate_series(1, 420000) AS s (n) ORDER BY n",
+        )
+        .await;
+    client.run("SELECT late, SUM(n) FROM t GROUP BY 1 ORDER BY 1 LIMIT 1").await;
+    assert_eq!(client.run(CREATIONS).await, "");
+    client.run("ALTER TABLE t SET ('projections.auto.budget' = '5 MB')").await;
+    client
+        .run(&["a", "b"].map(|key| format!("SELECT {key}, SUM(n) FROM t GROUP BY 1 ORDER BY 1 LIMIT 1;")).concat())
+        .await;
+    let expected: f64 = client.run("SELECT SUM(bytes) FROM sys.projection_advice").await.parse().unwrap();
+    assert_eq!(follow(&client).await.matches("CREATE").count(), 2);
+    let actual: f64 = client.run("SELECT SUM(bytes) FROM sys.projections").await.parse().unwrap();
+    assert!((0.5..3.0).contains(&(expected / actual)), "{expected} for {actual}");
+}
+
+#[tokio::test]
+async fn a_measure_that_can_fail_is_kept_apart_and_names_its_row() {
+    let server = serve();
+    let client = server.connect().await;
+    client.run("CREATE TABLE t AS SELECT n AS id, n % 3 AS k, jsonb_build_object('price', n) AS body FROM generate_series(1, 5000) AS s (n)").await;
+    let safe = "SELECT k, SUM(id) FROM t GROUP BY k ORDER BY k";
+    client.run(&format!("{safe}; SELECT k, SUM((body ->> 'price')::int) FROM t GROUP BY k")).await;
+    assert_eq!(follow(&client).await.matches("CREATE").count(), 2);
+    client
+        .run(r#"INSERT INTO t VALUES (6000, 0, '{"price": 1}'), (6001, 1, '{"price": "free"}'), (6002, 2, '{}')"#)
+        .await;
+    until(
+        &client,
+        "SELECT COUNT(*) FROM sys.projections WHERE error LIKE '%free%in the row with id = 6001, k = 1%'",
+        "1",
+    )
+    .await;
+    crate::exact(&client, safe).await;
 }

@@ -10,7 +10,7 @@ use crate::jobs::{STREAMING, until};
 use crate::{BINARY, EVENTS, exact, repository, serve};
 
 #[test]
-fn a_projection_is_created_and_seen_to_hit() {
+fn the_console_works_and_tells_the_truth() {
     let mut paths = std::env::split_paths(&std::env::var_os("PATH").unwrap())
         .map(|it| it.join("chromium"))
         .collect::<Vec<_>>()

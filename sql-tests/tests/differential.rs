@@ -38,3 +38,10 @@ async fn rows_from_projections_over_joins_equal_those_of_postgres() {
         assert!(tally.plans.contains_key(plan), "no plan was {plan}: {tally:?}");
     }
 }
+
+#[tokio::test]
+async fn automatic_projections_change_no_answer() {
+    let tally = hopgate_sql_tests::differential::run_automatic(BINARY, setting("DIFFERENTIAL_SEED", 1), 2).await;
+    println!("{tally:#?}");
+    assert!(tally.rewritten >= 20, "too few queries were rewritten: {tally:?}");
+}

@@ -5,8 +5,8 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use hopgate_executor::{Outcome, QueryHandle, ResultColumn, Session, StatementWatch};
-use hopgate_sql::{Parsed, Statement};
-use hopgate_types::{Notice, Result, SqlError, SqlState};
+use hopgate_sql::{DdlStatement, Parsed, Statement};
+use hopgate_types::{Name, Notice, Result, SqlError, SqlState};
 use parking_lot::Mutex;
 
 use super::spool::Spool;
@@ -22,14 +22,51 @@ const KEPT_IN_ALL: (usize, u64) = (10_000, 8 << 30);
 pub(super) struct BackgroundTask {
     pub(super) query: QueryHandle,
     role: Arc<str>,
+    /// What the client knows it by, before it has been told its id.
+    key: Option<String>,
     pub(super) end: OnceLock<TaskEnd>,
 }
 
 pub(super) struct TaskEnd {
     at: Instant,
     pub(super) notices: Vec<Notice>,
-    /// The result's columns and spooled rows. The spool is `None` if the statement returns no rows.
-    pub(super) outcome: Result<(Vec<ResultColumn>, Option<Spool>)>,
+    pub(super) outcome: Result<TaskResult>,
+}
+
+pub(super) enum TaskResult {
+    /// Postgres's command tag.
+    Done(String),
+    Rows(Vec<ResultColumn>, Spool),
+}
+
+/// Whether a statement creates a temporary object, which would end with its session.
+pub(super) fn is_temporary(statement: &Statement) -> bool {
+    let name = match statement {
+        Statement::Define(DdlStatement::CreateTable(table)) => &table.name,
+        Statement::Define(DdlStatement::CreateView { name, .. } | DdlStatement::CreateFunction { name, .. }) => name,
+        Statement::CreateTableAs(new) => &new.table.name,
+        _ => return false,
+    };
+    name.schema.as_deref() == Some(Name::TEMPORARY_SCHEMA)
+}
+
+/// Fails for a statement that needs a connection.
+pub(super) fn check_runs_alone(statement: &Statement) -> Result<()> {
+    use Statement::{Catalog, CreateTableAs, Define, Explain, ExplainInsert, Inspect, Needless, Query, Show, Write};
+    match statement {
+        Query(_)
+        | Catalog(_)
+        | Explain(..)
+        | ExplainInsert(_)
+        | Inspect(..)
+        | Show(_)
+        | Write(_)
+        | Define(_)
+        | CreateTableAs(_)
+        | Needless { .. } => Ok(()),
+        _ => Err(SqlError::unsupported("a statement that needs a connection, in the background,")
+            .with_hint("Give settings as \"settings\", and run COPY and transactions over the Postgres protocol.")),
+    }
 }
 
 #[derive(Default)]
@@ -40,29 +77,15 @@ impl BackgroundTasks {
         self: &Arc<Self>,
         mut session: Session,
         parsed: Parsed,
+        (key, most_rows): (Option<String>, Option<u64>),
         shared: &ServerContext,
     ) -> Result<Arc<BackgroundTask>> {
-        use Statement::{
-            Catalog, CreateTableAs, Define, Explain, ExplainInsert, Inspect, Needless, Query, Show, Write,
-        };
-        if !matches!(
-            parsed.statement,
-            Query(_)
-                | Catalog(_)
-                | Explain(..)
-                | ExplainInsert(_)
-                | Inspect(..)
-                | Show(_)
-                | Write(_)
-                | Define(_)
-                | CreateTableAs(_)
-                | Needless { .. }
-        ) {
-            return Err(SqlError::unsupported("a statement that needs a connection, in the background,").with_hint(
-                "Give settings as \"settings\", and run COPY and transactions over the Postgres protocol.",
-            ));
-        }
+        // A write must run to its end, whatever it returns.
+        let most_rows = most_rows.filter(|_| matches!(parsed.statement, Statement::Query(_))).unwrap_or(u64::MAX);
         let (mut tasks, role) = (self.0.lock(), session.settings().role.clone());
+        if let Some(known) = tasks.values().find(|task| key.is_some() && task.key == key && task.role == role) {
+            return Ok(known.clone());
+        }
         let under_way = || tasks.values().filter(|task| task.end.get().is_none());
         session.check_room(under_way().filter(|task| task.role == role).count())?;
         if under_way().count() >= MOST_UNDER_WAY {
@@ -70,11 +93,11 @@ impl BackgroundTasks {
             return Err(SqlState::ConfigurationLimitExceeded.error(message));
         }
         let watch = session.watch();
-        let task = Arc::new(BackgroundTask { query: session.announce(&parsed), role, end: OnceLock::new() });
+        let task = Arc::new(BackgroundTask { query: session.announce(&parsed), role, key, end: OnceLock::new() });
         tasks.insert(task.query.id(), task.clone());
         let (background, running, directory) = (self.clone(), task.clone(), shared.engine.scratch_directory());
         shared.tasks.spawn(async move {
-            let outcome = run(&mut session, &parsed, &watch, &directory).await;
+            let outcome = run(&mut session, &parsed, &watch, &directory, most_rows).await;
             running.end.get_or_init(|| TaskEnd { at: Instant::now(), notices: session.take_notices(), outcome });
             background.trim(&running.role);
         });
@@ -83,6 +106,14 @@ impl BackgroundTasks {
 
     pub(super) fn get(&self, id: u64) -> Option<Arc<BackgroundTask>> {
         self.0.lock().get(&id).cloned()
+    }
+
+    pub(super) fn id_of(&self, role: &str, key: &str) -> Option<u64> {
+        self.0
+            .lock()
+            .values()
+            .find(|task| task.key.as_deref() == Some(key) && *task.role == *role)
+            .map(|task| task.query.id())
     }
 
     /// Drops a query's result, if the query has ended.
@@ -99,7 +130,7 @@ impl BackgroundTasks {
             ended.sort_by_key(|(_, end)| std::cmp::Reverse(end.at));
             let mut bytes = 0;
             let surplus = ended.into_iter().enumerate().filter(|(newer, (_, end))| {
-                bytes += end.outcome.iter().flat_map(|(_, spool)| spool).map(|spool| spool.bytes).sum::<u64>();
+                bytes += if let Ok(TaskResult::Rows(_, spool)) = &end.outcome { spool.bytes } else { 0 };
                 *newer >= most || bytes > most_bytes
             });
             for id in surplus.map(|(_, (id, _))| id).collect::<Vec<_>>() {
@@ -121,11 +152,16 @@ async fn run(
     parsed: &Parsed,
     watch: &StatementWatch,
     directory: &std::path::Path,
-) -> Result<(Vec<ResultColumn>, Option<Spool>)> {
-    let Outcome::Rows(mut rows) = session.execute(parsed, &[], watch, std::future::pending()).await? else {
-        return session.settle(std::future::pending()).await.map(|()| (Vec::new(), None));
+    most_rows: u64,
+) -> Result<TaskResult> {
+    let result = match session.execute(parsed, &[], watch, std::future::pending()).await? {
+        Outcome::Rows(mut rows) => {
+            let spool = Spool::write(&mut rows, &session.settings().zone, directory, most_rows);
+            let spool = watch.over(spool, std::future::pending()).await.inspect_err(|error| rows.abandon(error))?;
+            TaskResult::Rows(rows.columns().into(), spool)
+        }
+        Outcome::Done(tag) => TaskResult::Done(tag),
+        Outcome::CopyIn(..) | Outcome::CopyOut(..) => return Err(SqlError::internal("COPY was run in the background")),
     };
-    let spool = watch.over(Spool::write(&mut rows, &session.settings().zone, directory), std::future::pending()).await;
-    let spool = spool.inspect_err(|error| rows.abandon(error))?;
-    session.settle(std::future::pending()).await.map(|()| (rows.columns().into(), Some(spool)))
+    session.settle(std::future::pending()).await.map(|()| result)
 }

@@ -19,6 +19,11 @@ pub(super) fn router() -> Router {
         "api.js",
         "dom.js",
         "chart.js",
+        "result_chart.js",
+        "statements.js",
+        "vendor/uPlot.iife.min.js",
+        "vendor/uPlot.min.css",
+        "vendor/uPlot.LICENSE",
         "projections.js",
         "advice.js",
         "queries.js",
@@ -31,6 +36,7 @@ pub(super) fn router() -> Router {
         let kind = match path.rsplit('.').next() {
             Some("css") => "text/css; charset=utf-8",
             Some("js") => "text/javascript; charset=utf-8",
+            Some("LICENSE") => "text/plain; charset=utf-8",
             _ => "text/html; charset=utf-8",
         };
         let headers = [

@@ -17,7 +17,7 @@ use axum::extract::DefaultBodyLimit;
 use axum::http::header;
 use axum::{Extension, Json, Router, middleware};
 use hopgate_exec::spawn_blocking;
-use hopgate_manager::{Advice, ConnectionStatus, JobStatus, Problem, TableStatus};
+use hopgate_manager::{Advice, AutomaticDecision, ConnectionStatus, JobStatus, Problem, RoleIdentity, TableStatus};
 use hopgate_types::{SqlError, SqlState};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
@@ -69,7 +69,9 @@ fn router(shared: &ServerContext) -> Router {
         .routes(routes!(list_tables))
         .routes(routes!(list_jobs))
         .routes(routes!(list_connections))
-        .routes(routes!(list_advice));
+        .routes(routes!(list_advice))
+        .routes(routes!(list_decisions))
+        .routes(routes!(show_identity));
     let guarded = OpenApiRouter::new().nest("/api/v1", api).routes(routes!(metrics));
     let guarded = guarded.route_layer(middleware::from_fn_with_state(shared.clone(), guard::authenticate));
     let (routes, mut document) =
@@ -139,6 +141,19 @@ async fn list_jobs(caller: Extension<Caller>) -> Result<Json<Vec<JobStatus>>, Pr
 async fn list_advice(caller: Extension<Caller>) -> Result<Json<Vec<Advice>>, Problem> {
     let session = caller.session()?;
     spawn_blocking(move || session.advice().map(Json)).await.map_err(problem)
+}
+
+/// The rows of sys.projection_decisions
+#[utoipa::path(get, path = "/decisions", responses((status = 200, body = [AutomaticDecision])))]
+async fn list_decisions(caller: Extension<Caller>) -> Result<Json<Vec<AutomaticDecision>>, Problem> {
+    let session = caller.session()?;
+    spawn_blocking(move || session.decisions().map(Json)).await.map_err(problem)
+}
+
+/// Who is logged in
+#[utoipa::path(get, path = "/me", responses((status = 200, body = RoleIdentity)))]
+async fn show_identity(caller: Extension<Caller>) -> Result<Json<RoleIdentity>, Problem> {
+    Ok(Json(caller.session()?.identity()))
 }
 
 /// Figures for Prometheus

@@ -25,17 +25,26 @@ pub(super) struct Spool {
     places: Vec<u64>,
     pub(super) rows: u64,
     pub(super) bytes: u64,
+    /// Whether the query had further rows, which were not asked for.
+    pub(super) is_cut: bool,
 }
 
 impl Spool {
-    pub(super) async fn write(rows: &mut ResultStream, zone: &Zone, directory: &Path) -> Result<Self> {
+    pub(super) async fn write(rows: &mut ResultStream, zone: &Zone, directory: &Path, most_rows: u64) -> Result<Self> {
         let failed = |error| SqlError::io("keep the result on disk", &error);
         let (file, path) = NamedTempFile::new_in(directory).map_err(failed)?.into_parts();
         let (mut file, mut lines) = (tokio::fs::File::from_std(file), BytesMut::new());
-        let mut spool = Self { path, places: Vec::new(), rows: 0, bytes: 0 };
-        while let Some(batch) = rows.next().await? {
+        let mut spool = Self { path, places: Vec::new(), rows: 0, bytes: 0, is_cut: false };
+        while !spool.is_cut
+            && let Some(batch) = rows.next().await?
+        {
             let columns = WireEncoder::all(&batch, rows.columns(), zone)?;
             for row in 0..batch.num_rows() {
+                if spool.rows == most_rows {
+                    spool.is_cut = true;
+                    rows.cut_short();
+                    break;
+                }
                 spool.places.extend(spool.rows.is_multiple_of(STRIDE).then_some(spool.bytes + lines.len() as u64));
                 WireEncoder::json_row(&columns, row, &mut lines)?;
                 lines.put_u8(b'\n');

@@ -1,5 +1,6 @@
 //! A table of the catalog, with its definition checked and its storage at hand.
 
+use crate::advice::AutomaticOptions;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
@@ -34,6 +35,7 @@ pub(crate) struct OpenTable {
     has_wall_time: bool,
     /// How far back FOR SYSTEM_TIME AS OF must be able to reach.
     pub(crate) history: Duration,
+    pub(crate) automatic: AutomaticOptions,
 }
 
 impl OpenTable {
@@ -97,7 +99,9 @@ impl OpenTable {
             }
         }
         let (schema, time_columns) = (definition.stored_schema()?, definition.time_columns()?);
+        let automatic = AutomaticOptions::parse(&definition.options)?;
         let mut table = Self {
+            automatic,
             definition,
             schema,
             storage: None,
@@ -109,7 +113,10 @@ impl OpenTable {
         table.check_columns(is_managed)?;
         let TableDefinition { columns, watermark, primary_key, partitioned_by, options, .. } = &table.definition;
         if !is_managed {
-            table.storage = Some(Storage::External(Arc::new(ExternalTable::new(&table.definition.resolved()?)?)));
+            let mut resolved = table.definition.resolved()?;
+            resolved.options.retain(|key, _| !AutomaticOptions::KEYS.contains(&key.as_str()));
+            table.storage = Some(Storage::External(Arc::new(ExternalTable::new(&resolved)?)));
+            table.external().filter(|_| automatic.is_on).into_iter().try_for_each(|it| it.check_projectable())?;
             return Ok((table, None));
         }
         if columns.iter().any(|column| matches!(column.kind, ColumnKind::Stored { metadata: Some(_), .. })) {
@@ -118,7 +125,8 @@ impl OpenTable {
         check_options(
             "a managed table",
             options,
-            &[&[CONNECTOR, "history"], &Retention::OPTIONS[..], &ZIPPER_OPTIONS[..]].concat(),
+            &[&[CONNECTOR, "history"], &Retention::OPTIONS[..], &ZIPPER_OPTIONS[..], &AutomaticOptions::KEYS[..]]
+                .concat(),
         )?;
         if table.zipper_options().iter().any(Option::is_some) {
             return table.zipper_layout().map(|layout| (table, Some(layout)));

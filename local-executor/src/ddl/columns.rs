@@ -223,7 +223,7 @@ impl CatalogChange {
         } else {
             self.affected(&edit.before, edit.object.id, |_, _| false)
         };
-        users.first().map_or(Ok(()), |it| Err(needed_by(&change, it)))
+        self.without_automatic(users)?.first().map_or(Ok(()), |it| Err(needed_by(&change, it)))
     }
 
     fn set_type(&mut self, place: usize, mut edit: TableEdit<'_>, data_type: String) -> Result<()> {
@@ -254,7 +254,7 @@ impl CatalogChange {
         // This is Postgres's SQLSTATE.
         let refusal =
             |it: &Arc<CatalogObject>| SqlError { state: SqlState::FeatureNotSupported, ..needed_by(&change, it) };
-        self.readers_of(&edit, &column.name, false).first().map(refusal).map_or(Ok(()), Err)
+        self.without_automatic(self.readers_of(&edit, &column.name, false))?.first().map(refusal).map_or(Ok(()), Err)
     }
 
     fn set_required(&mut self, place: usize, mut edit: TableEdit<'_>, is_required: bool) -> Result<()> {
@@ -276,7 +276,7 @@ impl CatalogChange {
         self.redefine(edit.object.clone(), edit.old, edit.definition.clone())?;
         // A running plan may count on there being no NULL.
         let users = if was_nullable { Vec::new() } else { self.readers_of(&edit, &stored, true) };
-        users.first().map_or(Ok(()), |it| Err(needed_by(&change, it)))
+        self.without_automatic(users)?.first().map_or(Ok(()), |it| Err(needed_by(&change, it)))
     }
 }
 

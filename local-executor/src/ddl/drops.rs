@@ -57,9 +57,10 @@ impl CatalogChange {
         dependents: &[Arc<CatalogObject>],
         cascade: bool,
     ) -> Result<()> {
-        // A finished job does not block the drop.
+        // Neither a finished job nor an automatic projection blocks the drop.
         let is_done = |it: &CatalogObject| matches!(self.objects.opened(it), Ok(OpenObject::Job(job)) if job.health().state == JobState::Finished);
-        let dependents = &dependents.iter().filter(|it| !is_done(it)).cloned().collect::<Vec<_>>()[..];
+        let dependents =
+            &dependents.iter().filter(|it| !is_done(it) && !self.gives_way(it)).cloned().collect::<Vec<_>>()[..];
         match (dependents, cascade) {
             ([], _) => {}
             (_, true) => self.notices.push(Notice::new(format!("the drop cascades to {}", listed(dependents)))),

@@ -4,6 +4,7 @@
 //! effects back until they are stored, and `steps` does that for all statements of a transaction. Read `lock` before
 //! adding a change that has to wait for anything.
 
+mod automatic;
 mod columns;
 mod comments;
 mod conversion;

@@ -27,6 +27,15 @@ fn checked_desired_state(record: &ProjectionRecord, definition: &ProjectionDefin
     Ok(desired)
 }
 
+/// Refuses a `max-lag` with no unit, which would be milliseconds.
+fn check_unit(max_lag: Option<&String>) -> Result<()> {
+    match max_lag.and_then(|it| it.trim().parse::<u64>().ok()) {
+        Some(number @ 1..) => Err(SqlState::InvalidParameterValue
+            .error(format!("\"max-lag\" needs a unit, as in '{number} s' or '{number} min'"))),
+        _ => Ok(()),
+    }
+}
+
 impl CatalogChange {
     pub(super) fn definition(&self, sql: &str) -> Result<(ProjectionDefinition, BTreeSet<Uuid>)> {
         let scope = self.scope();
@@ -48,6 +57,7 @@ impl CatalogChange {
         if !self.is_free(&name, if_not_exists)? {
             return Ok(());
         }
+        check_unit(options.get("max-lag"))?;
         let (definition, reads) = self.definition(&sql)?;
         if name.schema == Name::TEMPORARY_SCHEMA {
             return Err(SqlError::unsupported("a temporary projection"));
@@ -65,6 +75,7 @@ impl CatalogChange {
             location: String::new(),
             successor: None,
             declaration: None,
+            is_automatic: false,
         };
         let object = self.new_object(self.memo.id_for(&name), name, reads, ObjectBody::Projection(record.clone()));
         self.start_projection(object, record, definition).await
@@ -149,6 +160,8 @@ impl CatalogChange {
         let ObjectBody::Projection(mut record) = object.body.clone() else {
             return Err(SqlError::internal("a projection is recorded as something else"));
         };
+        // A projection that a person has changed is theirs.
+        record.is_automatic &= matches!(change, ProjectionChange::Rebuild);
         match change {
             ProjectionChange::Suspend => record.suspended = true,
             ProjectionChange::Resume => record.suspended = false,
@@ -156,6 +169,7 @@ impl CatalogChange {
                 projection.follow().await.and_then(|()| projection.check_rebuild()).map(|()| record.generation += 1)?
             }
             ProjectionChange::Options(changes) => {
+                check_unit(changes.get("max-lag").and_then(Option::as_ref))?;
                 let is_given = |key: &str| changes.get(key).is_some_and(Option::is_some);
 
                 change_options(&mut record.options, changes.clone(), |it| ProjectionOptions::parse(it).map(drop))?;

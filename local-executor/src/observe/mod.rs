@@ -1,15 +1,13 @@
-//! What operators see: metrics, the query log, statuses, system tables and advice.
+//! What operators see: metrics, the query log, statuses and system tables.
 //!
 //! `query_log` records statements, and `status` gathers the state of objects. `system_tables` presents both to SQL, and
 //! `monitoring` to the REST API.
 
-mod advice;
 mod metrics;
 mod monitoring;
 mod query_log;
 mod status;
 pub(crate) mod system_tables;
 
-pub(crate) use advice::Adviser;
 pub use query_log::QueryHandle;
 pub(crate) use query_log::{PlanningPath, QueryLog, QueryRecord};

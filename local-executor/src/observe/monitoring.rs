@@ -1,7 +1,8 @@
 //! The server's status as a session's role may see it, for the REST API and the metrics.
 
 use hopgate_manager::{
-    Advice, CatalogObject, ConnectionStatus, JobStatus, ProjectionStatus, QueryStatus, Sample, TableStatus,
+    Advice, AutomaticDecision, CatalogObject, ConnectionStatus, JobStatus, ObjectBody, ProjectionStatus, QueryStatus,
+    RoleIdentity, Sample, TableStatus,
 };
 use hopgate_sql::{ObjectKind, Privilege};
 use hopgate_types::time::now;
@@ -62,6 +63,32 @@ impl Session {
             hits: health.hits as i64,
         });
         Ok(samples.collect())
+    }
+
+    /// The rows of `sys.projection_decisions`. It blocks.
+    pub fn decisions(&self) -> Result<Vec<AutomaticDecision>> {
+        self.look(|objects, access| self.engine.decisions(objects, access))
+    }
+
+    /// The session's role, and what it may do with projections.
+    pub fn identity(&self) -> RoleIdentity {
+        self.look(|objects, access| {
+            let managed = access
+                .visible()
+                .filter(|it| matches!(it.body, ObjectBody::Projection(_)) && access.check_owns(it).is_ok());
+            RoleIdentity {
+                role: self.settings.role.to_string(),
+                is_superuser: access.is_admin,
+                time_zone: self.settings.zone.name().to_string(),
+                creates_in: objects
+                    .catalog
+                    .schemas()
+                    .filter(|it| access.holds_on_schema(Privilege::Create, it))
+                    .map(String::from)
+                    .collect(),
+                manages: managed.map(|it| (it.schema.clone(), it.name.clone())).collect(),
+            }
+        })
     }
 
     /// The rows of `sys.projection_advice`. It blocks.

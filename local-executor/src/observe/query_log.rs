@@ -1,7 +1,7 @@
 //! The running and the most recent statements, for `sys.queries`.
 
 use std::collections::VecDeque;
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
@@ -10,14 +10,15 @@ use datafusion::common::ScalarValue;
 use hopgate_manager::QueryStatus;
 use hopgate_projections::{BaseSnapshot, Projection, Reason};
 use hopgate_sql::{Query, Settings};
-use hopgate_types::time::{Nanos, Zone, now};
-use hopgate_types::{Dialect, SqlError, SqlState};
+use hopgate_types::time::{Nanos, now};
+use hopgate_types::{SqlError, SqlState};
 use parking_lot::Mutex;
 use uuid::Uuid;
 
 use super::metrics::Metrics;
 use super::status::instant;
 use crate::Session;
+use crate::advice::{ReplayableQuery, Workload};
 use crate::auth::RoleAccess;
 use crate::session::SessionInfo;
 
@@ -57,40 +58,7 @@ struct LoggedQuery {
     started: Instant,
     progress: Mutex<QueryProgress>,
     metrics: Arc<Metrics>,
-}
-
-/// What the advisor needs, besides the SQL, to plan a logged query again.
-#[derive(Clone)]
-pub(crate) struct ReplayableQuery {
-    /// Equal for queries that differ only in their values and hints.
-    fingerprint: u64,
-    pub(crate) path: Vec<String>,
-    pub(crate) zone: Zone,
-    pub(crate) dialect: Dialect,
-    pub(crate) values: Vec<ScalarValue>,
-}
-
-impl ReplayableQuery {
-    /// A hash of the fingerprint and of the settings that affect its meaning.
-    pub(crate) fn kind(&self) -> u64 {
-        BuildHasherDefault::<DefaultHasher>::default().hash_one((
-            self.fingerprint,
-            &self.path,
-            self.zone.name(),
-            self.dialect,
-        ))
-    }
-}
-
-/// A successfully finished query of a table, as input to the advisor.
-pub(crate) struct FinishedQuery {
-    pub(crate) id: u64,
-    pub(crate) role: Arc<str>,
-    pub(crate) sql: Arc<str>,
-    pub(crate) asked: ReplayableQuery,
-    pub(crate) started: Instant,
-    pub(crate) took: Duration,
-    pub(crate) reason: Reason,
+    workload: Arc<Workload>,
 }
 
 #[derive(Default)]
@@ -162,10 +130,13 @@ impl QueryHandle {
     }
 }
 
-#[derive(Default)]
-pub(crate) struct QueryLog(Mutex<(u64, VecDeque<QueryHandle>)>, pub(crate) Arc<Metrics>);
+pub(crate) struct QueryLog(Mutex<(u64, VecDeque<QueryHandle>)>, pub(crate) Arc<Metrics>, Arc<Workload>);
 
 impl QueryLog {
+    pub(crate) fn new(workload: Arc<Workload>) -> Self {
+        Self(Mutex::default(), Arc::default(), workload)
+    }
+
     pub(crate) fn begin(&self, session_info: &SessionInfo, role: &Arc<str>, sql: &Arc<str>) -> QueryRecord {
         let sql = if sql.len() > LONGEST_SQL {
             format!("{}…", &sql[..sql.floor_char_boundary(LONGEST_SQL)]).into()
@@ -186,6 +157,7 @@ impl QueryLog {
             started: Instant::now(),
             progress: Mutex::default(),
             metrics: self.1.clone(),
+            workload: self.2.clone(),
         }));
         // Prefer to evict a statement that has ended over one that still runs.
         if entries.len() >= ENTRIES_KEPT {
@@ -196,27 +168,6 @@ impl QueryLog {
         drop(log);
         session_info.runs(query.clone());
         QueryRecord(query)
-    }
-
-    pub(crate) fn finished(&self, access: &RoleAccess<'_>) -> Vec<FinishedQuery> {
-        let entries = self.0.lock().1.clone();
-        let all = entries.iter().filter(|it| access.oversees(&it.0.role, it.0.started_at)).filter_map(
-            |QueryHandle(entry)| {
-                let (LoggedQuery { id, role, sql, started, .. }, progress) = (entry.as_ref(), entry.progress.lock());
-                let (took, reason, asked) =
-                    (progress.took.filter(|_| progress.error.is_none())?, progress.reason?, progress.asked.clone()?);
-                Some(FinishedQuery {
-                    id: *id,
-                    role: role.clone(),
-                    sql: sql.clone(),
-                    asked,
-                    started: *started,
-                    took,
-                    reason,
-                })
-            },
-        );
-        all.collect()
     }
 
     pub(crate) fn seen_by(&self, access: &RoleAccess<'_>) -> Vec<QueryStatus> {
@@ -241,14 +192,9 @@ impl QueryRecord {
     }
 
     pub(crate) fn asks(&self, query: &Query, settings: &Settings, values: &[ScalarValue]) {
-        let template = query.template().filter(|_| values.iter().map(ScalarValue::size).sum::<usize>() <= LONGEST_SQL);
-        self.progress().asked = template.map(|it| ReplayableQuery {
-            fingerprint: it.fingerprint.number(),
-            path: settings.path().into(),
-            zone: settings.zone.clone(),
-            dialect: settings.dialect_of(query),
-            values: values.into(),
-        });
+        // A text that the log has cut short cannot be planned again.
+        self.progress().asked =
+            ReplayableQuery::new(query, settings, values).filter(|_| self.0.0.sql.len() <= LONGEST_SQL);
     }
 
     pub(crate) fn reads(&self, base: &BaseSnapshot) {
@@ -279,12 +225,22 @@ impl QueryRecord {
         if progress.took.is_none() {
             progress.took = Some(entry.started.elapsed());
             progress.error = error.map(|error| (error.state, error.message.chars().take(LONGEST_SQL).collect()));
+            let (took, asked) = (progress.took.unwrap_or_default(), progress.asked.take());
             let (state, projection) = (progress.state(), progress.projections.first().map(|(_, name)| name));
-            let (took, kind) = (progress.took.unwrap_or_default(), progress.asked.as_ref().map(ReplayableQuery::kind));
             entry.metrics.count(state, progress.reason, took);
-            if let Some((kind, reason)) = kind.zip(progress.reason).filter(|_| error.is_none()) {
-                let hit = (reason == Reason::Used).then(|| progress.answering.upgrade());
-                entry.metrics.compare(kind, hit, took.saturating_sub(progress.waited));
+            if let Some((asked, reason)) = asked.zip(progress.reason).filter(|_| error.is_none()) {
+                let (hit, took) = (
+                    (reason == Reason::Used).then(|| progress.answering.upgrade()),
+                    took.saturating_sub(progress.waited),
+                );
+                entry.metrics.compare(asked.kind, hit, took);
+                entry.workload.record(
+                    (&entry.role, &entry.sql),
+                    asked,
+                    reason,
+                    progress.projections.iter().map(|it| it.0),
+                    took,
+                );
             }
             tracing::debug!(id = entry.id, role = &*entry.role, state, took = ?progress.took, projection, sql = &*entry.sql, "statement");
         }

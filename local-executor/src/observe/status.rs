@@ -98,6 +98,7 @@ impl Engine {
             options: record.options.clone(),
             location: self.warehouse.join(&record.location).to_string(),
             sql: record.sql.clone(),
+            automatic: record.is_automatic,
             executor: self.member().and_then(|it| it.holder(object.id)),
             ..ProjectionStatus::default()
         };

@@ -6,7 +6,9 @@ use datafusion::arrow::datatypes::DataType::{self, Boolean, Float64, Int32, Int6
 use datafusion::arrow::datatypes::TimeUnit::Millisecond;
 use datafusion::common::ScalarValue;
 use hopgate_exec::block_in_place;
-use hopgate_manager::{Advice, ConnectionStatus, JobStatus, ProjectionStatus, QueryStatus, TableStatus};
+use hopgate_manager::{
+    Advice, AutomaticDecision, ConnectionStatus, JobStatus, ProjectionStatus, QueryStatus, TableStatus,
+};
 use hopgate_sql::{Privilege, Settings};
 use hopgate_types::time::{DAY, Nanos, Zone, parse_timestamp, ticks};
 use hopgate_types::{Result, SqlState};
@@ -18,8 +20,17 @@ use crate::query::{tabulate, text};
 use crate::session::SessionInfo;
 
 pub(crate) const SCHEMA: &str = "sys";
-pub(crate) const NAMES: [&str; 8] =
-    ["connections", "functions", "job_state", "jobs", "projection_advice", "projections", "queries", "tables"];
+pub(crate) const NAMES: [&str; 9] = [
+    "connections",
+    "functions",
+    "job_state",
+    "jobs",
+    "projection_advice",
+    "projection_decisions",
+    "projections",
+    "queries",
+    "tables",
+];
 
 /// The rows of a system table that a role may see. If `is_read` is false, only the columns are needed, and costly rows
 /// may be left out or stale.
@@ -43,6 +54,7 @@ pub(crate) fn rows(
             advice(&block_in_place(async { engine.advice(objects, &settings.role, session_info) })?)
         }
         "projection_advice" => advice(&[]),
+        "projection_decisions" => decisions(&engine.decisions(objects, access)?, &settings.zone),
         "connections" => connections(&engine.connections(access), &settings.zone),
         "functions" => functions(objects, access),
         "job_state" => job_state(objects, access),
@@ -97,6 +109,22 @@ fn advice(all: &[Advice]) -> Result<RecordBatch> {
             ("detail", Utf8, &|it| text(Some(&it.detail))),
             ("time_zone", Utf8, &|it| text(it.time_zone.as_ref())),
             ("search_path", Utf8, &|it| text(it.search_path.as_ref())),
+            ("bytes", Int64, &|it| it.bytes.into()),
+            ("seconds_saved", Float64, &|it| it.seconds_saved.into()),
+        ],
+    )
+}
+
+fn decisions(all: &[AutomaticDecision], zone: &Zone) -> Result<RecordBatch> {
+    tabulate(
+        all,
+        &[
+            ("at", DataType::Timestamp(Millisecond, Some(zone.name().clone())), &|it| instant(it.at, zone)),
+            ("table_name", Utf8, &|it| text(Some(&it.table_name))),
+            ("projection", Utf8, &|it| text(Some(&it.projection))),
+            ("action", Utf8, &|it| text(Some(&it.action))),
+            ("reason", Utf8, &|it| text(Some(&it.reason))),
+            ("sql", Utf8, &|it| text(Some(&it.sql))),
         ],
     )
 }
@@ -165,6 +193,7 @@ pub(crate) fn projections(all: &[ProjectionStatus]) -> Result<RecordBatch> {
             ("location", Utf8, &|it| text(Some(&it.location))),
             ("executor", Utf8, &|it| text(it.executor.as_ref())),
             ("sql", Utf8, &|it| text(Some(&it.sql))),
+            ("automatic", Boolean, &|it| it.automatic.into()),
         ],
     )
 }

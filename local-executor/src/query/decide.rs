@@ -157,7 +157,7 @@ impl Session {
             && !rewritten.decisions.is_empty();
         let is_fatal =
             materialization.required || materialization.consistency == Consistency::Archive && materialization.enabled;
-        if !is_fatal {
+        if !is_fatal && !materialization.is_implied {
             self.notices.extend(rewritten.fallbacks.iter().map(Decision::notice));
         }
         for sql in query.marked.iter().filter(|_| !is_covered) {

@@ -46,8 +46,9 @@ impl Session {
         if mode == ExplainMode::Rewrite {
             return explanations(&self.explain_rewrite(query, values).await?);
         }
-        let context = self.context(query)?;
+        let mut context = self.context(query)?;
         let (plan, dialect) = (self.plan_to_explain(&context, query, values)?, context.settings.dialect_of(query));
+        context.follow_tables_in(&plan)?;
         match self.plan_stream(&context, query, values)? {
             Some(plan) if mode == ExplainMode::Plan => return explained(plan.explain(), dialect),
             Some(_) => return Err(SqlError::unsupported("EXPLAIN ANALYZE of a streaming query")),
@@ -95,9 +96,10 @@ impl Session {
 
     /// The rows of EXPLAIN REWRITE.
     pub async fn explain_rewrite(&mut self, query: &Query, values: &[ScalarValue]) -> Result<Vec<Explanation>> {
-        let context = self.context(query)?;
-        let (RewrittenPlan { mut decisions, .. }, _) =
-            self.decide(&context, query, self.plan_to_explain(&context, query, values)?, true).await?;
+        let mut context = self.context(query)?;
+        let plan = self.plan_to_explain(&context, query, values)?;
+        context.follow_tables_in(&plan)?;
+        let (RewrittenPlan { mut decisions, .. }, _) = self.decide(&context, query, plan, true).await?;
         if decisions.is_empty() {
             decisions.push(Decision {
                 projection: None,

@@ -63,6 +63,19 @@ impl StatementContext {
         engine.runtime.prepare_optimized(self.bind(plan, pins)?, estimate_rows).await
     }
 
+    /// Enables projections if one of these tables has automatic ones, and no setting says otherwise. Returns whether it
+    /// has.
+    fn follow_tables(&mut self, mut tables: impl Iterator<Item = Uuid>) -> bool {
+        !self.settings.materialization.enabled
+            && tables.any(|id| self.objects.table(id).is_some_and(|it| it.automatic.is_on))
+            && self.settings.imply_materialization()
+    }
+
+    fn follow_tables_in(&mut self, plan: &LogicalPlan) -> Result<()> {
+        self.follow_tables(UnboundTable::all_in(plan)?.iter().map(|it| it.table));
+        Ok(())
+    }
+
     /// Binds each remaining table scan to its pinned snapshot, and optimizes the plan.
     pub(crate) fn bind(&self, plan: LogicalPlan, pins: &PinnedTables) -> Result<LogicalPlan> {
         let plan = if self.settings.window_slicing { narrow_windows(slice_windows(plan)?)? } else { plan };
@@ -174,9 +187,19 @@ impl Session {
         values: &[ScalarValue],
         record: &QueryRecord,
     ) -> Result<ResultStream> {
-        let context = self.context(query)?;
+        let mut context = self.context(query)?;
         self.note_dialect(query.spelling, context.settings.dialect_of(query));
-        let planned = self.plan_query(&context, query, values, record)?;
+        let mut planned = self.plan_query(&context, query, values, record)?;
+        match &planned {
+            PlannedQuery::General(plan) => context.follow_tables_in(plan)?,
+            // A compiled query has the projections that its settings allowed.
+            PlannedQuery::Compiled(compiled)
+                if context.follow_tables(compiled.compiled_query().iter().flat_map(|it| it.tables().to_vec())) =>
+            {
+                planned = self.plan_query(&context, query, values, record)?
+            }
+            _ => {}
+        }
         if planned.needs_admission(&context.objects)? {
             self.admit(&context.objects.catalog, record).await?;
         }

@@ -106,6 +106,11 @@ impl ResultStream {
         self.slot.iter_mut().for_each(AdmissionSlot::release);
     }
 
+    /// Records that the statement has finished, since the client wants no further rows.
+    pub fn cut_short(&self) {
+        self.record.iter().for_each(|record| record.end(None));
+    }
+
     /// Records why the rest of the rows will not be asked for.
     pub fn abandon(&self, error: &SqlError) {
         self.record.iter().for_each(|record| record.end(Some(error)));

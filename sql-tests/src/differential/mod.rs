@@ -24,6 +24,8 @@ pub struct Tally {
     pub with_rows: usize,
     /// Rewritten queries that read more than one projection.
     pub combined: usize,
+    /// Whether the table has `projections.auto` in the place of the projections that are made up.
+    is_automatic: bool,
     /// How the rewritten ones were planned.
     pub plans: BTreeMap<String, usize>,
     pub declined: BTreeMap<String, usize>,
@@ -47,6 +49,15 @@ impl Tally {
 
 const QUERIES_PER_WORLD: usize = 100;
 
+/// Like [`run`], with only automatic projections, which come and go while the queries are asked again and again.
+pub async fn run_automatic(binary: &str, seed: u64, worlds: usize) -> Tally {
+    let mut tally = Tally { is_automatic: true, ..Tally::default() };
+    for seed in (seed..).take(worlds) {
+        explore(binary, &[], seed, &mut tally).await;
+    }
+    tally
+}
+
 /// Checks `queries` queries, in worlds whose seeds count up from `seed`. Panics at the first difference.
 pub async fn run(binary: &str, flags: &[&str], seed: u64, queries: usize) -> Tally {
     let mut tally = Tally::default();
@@ -62,7 +73,13 @@ async fn explore(binary: &str, flags: &[&str], seed: u64, tally: &mut Tally) {
     let mut history = Vec::new();
     let mut asker = Asker::new(&server).await;
     let mut events = world.setup();
+    let (automatic, mut dashboard) = (
+        "'projections.auto' = 'true', 'projections.auto.budget' = '1 GB', 'projections.auto.trial' = '2 s'",
+        Vec::new(),
+    );
+    events.extend(tally.is_automatic.then(|| ("automatic", format!("ALTER TABLE t SET ({automatic})"))));
     for _ in 0..QUERIES_PER_WORLD {
+        events.retain(|(_, sql)| !(tally.is_automatic && sql.contains(" PROJECTION ")));
         for (kind, sql) in events {
             *tally.events.entry(kind).or_default() += 1;
             if let "restart" | "crash" = kind {
@@ -78,12 +95,21 @@ async fn explore(binary: &str, flags: &[&str], seed: u64, tally: &mut Tally) {
                 let merged = "SELECT files < 8 FROM sys.tables WHERE name = 't'";
                 eventually("the files are merged", async || asker.client.run(merged).await == "t").await;
             }
+            // A projection is worth making only if many rows have the same keys.
+            let sql = if tally.is_automatic && kind == "insert" { [sql.as_str(); 8].join("; ") } else { sql };
             history.push(format!("{sql}; -- {kind}"));
             if let Err(error) = asker.client.try_rows(&sql).await {
                 panic!("seed {seed}\n{}\n{error:?}", history.join("\n"));
             }
         }
-        if let Err(problem) = compare(&mut asker, &mut world, tally).await {
+        let compared = if tally.is_automatic {
+            dashboard.drain(..usize::from(dashboard.len() == 10));
+            dashboard.push((world.query_zone(), world.query().1));
+            refresh(&mut asker, &dashboard, tally).await
+        } else {
+            compare(&mut asker, &mut world, tally).await
+        };
+        if let Err(problem) = compared {
             panic!("seed {seed}\n{}\n{problem}", history.join("\n"));
         }
         events = world.next_events();
@@ -122,6 +148,26 @@ impl Asker {
         }
         self.client.try_prepared(&self.prepared[&sql], &values).await.map(sorted)
     }
+}
+
+/// Asks each of some queries in its zone, with no setting for projections.
+async fn refresh(asker: &mut Asker, dashboard: &[(&str, String)], tally: &mut Tally) -> Result<(), String> {
+    for (zone, query) in dashboard {
+        let (settings, mut answers) = (format!("RESET ALL; SET TimeZone = '{zone}'"), Vec::new());
+        for table in ["(SELECT * FROM t LIMIT 1000000)", "(SELECT * FROM t)"] {
+            let rows = asker.ask(&settings, &query.replace("{table}", table), false).await;
+            answers.push(rows.map_err(|error| format!("{settings}; {query}\n{error:?}"))?);
+        }
+        if answers[0].len() != answers[1].len() || !answers[0].iter().zip(&answers[1]).all(|(a, b)| alike(a, b)) {
+            return Err(format!("{settings}; {query}\ngave {:?}, not {:?}", answers[1], answers[0]));
+        }
+        let reason =
+            asker.client.run("SELECT reason FROM sys.queries WHERE reason IS NOT NULL ORDER BY id DESC LIMIT 1").await;
+        tally.queries += 1;
+        tally.rewritten += usize::from(reason == "used");
+    }
+    asker.client.run("RESET ALL").await;
+    Ok(())
 }
 
 async fn compare(asker: &mut Asker, world: &mut World, tally: &mut Tally) -> Result<(), String> {

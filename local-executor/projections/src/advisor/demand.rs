@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use datafusion::arrow::datatypes::DataType;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
-use datafusion::logical_expr::{Aggregate, Expr, LogicalPlan, ident};
+use datafusion::logical_expr::{Aggregate, Expr, ExprSchemable, LogicalPlan, Operator, ident};
+use hopgate_exec::can_fail;
 use hopgate_types::time::{TimeRanges, Zone};
 use hopgate_types::{Convert, Result, call_of, quote, without_marks};
 use uuid::Uuid;
@@ -143,6 +144,25 @@ impl AggregateDemand {
 
     pub fn aggregates(&self) -> impl Iterator<Item = Expr> {
         self.shape.aggregates.iter().cloned().map(Expr::AggregateFunction)
+    }
+
+    /// Whether one bad row can make an expression fail, as a cast of text or a division can. An overflow does not
+    /// count.
+    pub fn fails_on_some_rows(&self, expr: &Expr) -> bool {
+        let schema = self.shape.input.schema();
+        let is_text = |part: &Expr| part.as_literal().is_none() && part.get_type(schema).is_ok_and(|it| it.is_string());
+        let is_risky = |part: &Expr| match part {
+            Expr::Cast(cast) => is_text(&cast.expr),
+            Expr::BinaryExpr(it) => matches!(it.op, Operator::Divide | Operator::Modulo),
+            Expr::ScalarFunction(call) => {
+                let has_domain =
+                    ["divide", "div", "mod", "ln", "log", "sqrt", "power"].iter().any(|it| call.name().ends_with(it));
+                let reads_text = call.args.iter().any(is_text) && (call.name().contains("cast") || !is_text(part));
+                reads_text || has_domain && call.args.last().is_some_and(|it| it.as_literal().is_none())
+            }
+            _ => false,
+        };
+        expr.exists(|part| Ok(is_risky(part) && can_fail(part, schema))).unwrap_or(true)
     }
 
     /// The time expression that the aggregate's windows are over, if it has windows.

@@ -12,6 +12,7 @@ mod backlog;
 mod change_source;
 mod clustering;
 mod correction;
+mod culprit;
 mod dimensions;
 mod external;
 mod lease;

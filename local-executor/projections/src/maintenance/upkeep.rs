@@ -152,7 +152,10 @@ impl Projection {
     ) -> Result<(), UpkeepError> {
         let mut writer = self.transaction_without(runtime, &step.correction, &increment.removed).await?;
         for rows in increment.added {
-            add_slices(runtime, self, &mut writer, rows, &step.side).await?;
+            let joined = rows.rows.clone().joined(&self.join, &step.side);
+            if let Err(error) = add_slices(runtime, self, &mut writer, rows, &step.side).await {
+                return Err(super::culprit::with_row(runtime, &self.definition, joined, error).await.into());
+            }
         }
         let position = Position { dimensions: step.positions(), ..(increment.position)()? };
         Ok(self.commit(runtime, writer, position, increment.ends_backfill).await?)

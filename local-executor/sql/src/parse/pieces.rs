@@ -7,8 +7,8 @@ use datafusion::sql::sqlparser::ast::{self, Expr, GroupByExpr, SelectItem, Table
 
 use super::{folded, read_whole};
 
-/// The texts of a query's select items, keys and calls. Each comes without table qualifiers, and also with each
-/// table's own name in the place of its alias.
+/// The texts of a query's select items, keys, calls and conditional values. Each comes without table qualifiers, and
+/// also with each table's own name in the place of its alias.
 pub fn expression_texts(sql: &str) -> BTreeSet<String> {
     let mut finder = ExpressionFinder::default();
     if let Ok(query) = read_whole(sql, |reader| reader.with(|parser| parser.parse_query())) {
@@ -65,7 +65,17 @@ impl Visitor for ExpressionFinder {
     }
 
     fn pre_visit_expr(&mut self, expr: &Expr) -> ControlFlow<()> {
-        self.found.extend(matches!(expr, Expr::Function(_)).then(|| expr.clone()));
+        match expr {
+            Expr::Function(call) => {
+                self.found.push(expr.clone());
+                let unfiltered = call.filter.as_ref().map(|_| ast::Function { filter: None, ..call.clone() });
+                self.found.extend(unfiltered.iter().filter_map(super::plain_arguments).flatten());
+            }
+            Expr::Case { conditions, else_result, .. } => {
+                self.found.extend(conditions.iter().map(|it| &it.result).chain(else_result.as_deref()).cloned())
+            }
+            _ => {}
+        }
         if self.found.len() > 200 { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     }
 }

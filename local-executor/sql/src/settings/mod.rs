@@ -40,6 +40,8 @@ pub enum RuntimeMode {
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
 pub struct Materialization {
     pub enabled: bool,
+    /// Whether only a table's `projections.auto` has enabled them. A query that falls back then gets no notice.
+    pub is_implied: bool,
     pub required: bool,
     /// Overrides each projection's own limit.
     pub max_lag: Option<Duration>,
@@ -162,6 +164,14 @@ impl Settings {
     /// This setting lasts for one transaction. Unless it is set, it follows `default_transaction_isolation`.
     pub const ISOLATION: &str = "transaction_isolation";
     pub(crate) const ISOLATION_BY_DEFAULT: &str = "default_transaction_isolation";
+
+    /// Enables projections, unless a setting has decided on them or on their consistency. Returns whether it has.
+    pub fn imply_materialization(&mut self) -> bool {
+        let own = &mut self.materialization;
+        own.is_implied = !self.given.contains_key(ENABLED) && !own.enabled && own.consistency == Consistency::Exact;
+        own.enabled |= own.is_implied;
+        own.is_implied
+    }
 
     /// The settings under which a stored definition is planned for this connection.
     pub fn of_definition(&self, schema: &str, other_schemas: &[String], dialect: Dialect) -> Self {
