@@ -65,5 +65,5 @@ export async function run(sql, { statement = 0, settings = {}, isCancelled = () 
   const rows = query.tag ? { columns: [], rows: [], next_offset: null }
     : await patiently(() => call("GET", `/queries/${query.id}/rows`, { reviver, seconds: 30 }));
   call("DELETE", `/queries/${query.id}`).catch(() => {});
-  return { ...first, ...query, ...rows };
+  return { ...query, ...rows, statements: first.statements, settings: first.settings };
 }

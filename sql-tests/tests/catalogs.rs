@@ -51,7 +51,7 @@ async fn the_catalogs_describe_themselves() {
     let (_server, client) = shop().await;
     let all =
         client.run("SELECT oid::regclass, relnatts FROM pg_class WHERE relkind <> 'i' AND relname <> 'sites'").await;
-    assert_eq!(all.lines().count(), 73);
+    assert_eq!(all.lines().count(), 74);
     for (name, count) in all.lines().filter_map(|line| line.split_once(' ')) {
         let statement = client.driver.prepare(&format!("SELECT * FROM {name}")).await.unwrap();
         assert_eq!(statement.columns().len().to_string(), count, "{name}");

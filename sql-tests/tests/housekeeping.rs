@@ -53,7 +53,12 @@ async fn history_is_kept_for_a_suspended_projection_and_removed_after_it() {
     assert!(!plan.contains(".parquet"), "the checkpoint lost the files' times: {plan}");
 
     client.run("DROP TABLE events CASCADE").await;
-    eventually("the directories are gone", async || files(table.parent().unwrap(), "").len() == 1).await;
+    eventually("the directories are gone", async || {
+        files(table.parent().unwrap(), "")
+            .iter()
+            .all(|it| it.file_name().unwrap().to_str().unwrap().starts_with("_hopgate."))
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -203,7 +208,10 @@ async fn a_failed_projection_says_why_and_the_base_table_answers() {
     let client = server.connect().await;
     client.run(&format!("{EVENTS}; INSERT INTO events (site, n) VALUES ('eu', 50), ('us', 0)")).await;
     client.error("CREATE PROJECTION ratios AS SELECT site, SUM(100 / n) FROM events GROUP BY site; ALTER PROJECTION ratios REFRESH").await;
-    assert_eq!(client.run("SELECT state, error FROM sys.projections").await, "failed division by zero");
+    assert_eq!(
+        client.run("SELECT state, error FROM sys.projections").await,
+        "failed division by zero, in the row with site = us, n = 0, ts = NULL"
+    );
     let sql = "SELECT /*+ OPTIONS('table.optimizer.materialization-enabled'='true') */ SUM(100 / n) FROM events WHERE site = 'eu'";
     assert_eq!(client.run(sql).await, "2");
     assert_eq!(client.notices()[0].message(), "projection \"ratios\" was not used: failed");

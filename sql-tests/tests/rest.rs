@@ -160,6 +160,15 @@ async fn every_documented_route_answers_as_documented() {
     .await;
     let document: Value =
         http().get(format!("{}/openapi.json", server.http)).send().await.unwrap().json().await.unwrap();
+    sql.run(&format!(
+        "CREATE TABLE tuned AS SELECT n FROM generate_series(1, 100000) AS s (n);
+         ALTER TABLE tuned SET ('projections.auto' = 'true', 'projections.auto.budget' = '0%'); {}",
+        "SELECT SUM(n) FROM tuned;".repeat(3)
+    ))
+    .await;
+    crate::jobs::until(&sql, "SELECT action FROM sys.projection_decisions", "skip").await;
+    let keyed = serde_json::json!({"sql": "SELECT 1", "key": "k"});
+    http().post(format!("{}/api/v1/queries", server.http)).json(&keyed).send().await.unwrap();
     let mut operations = 0;
     for (path, item) in document["paths"].as_object().unwrap() {
         for (method, operation) in item.as_object().unwrap().iter().filter(|(key, _)| *key != "parameters") {
@@ -175,7 +184,8 @@ async fn every_documented_route_answers_as_documented() {
                 .map(|key| (key.as_str().unwrap(), example[key.as_str().unwrap()].clone()))
                 .collect();
             let id = Http::new(&server, "admin", "").run("SELECT 1").await["id"].to_string();
-            let url = format!("{}{}", server.http, path.replace("{name}", "p").replace("{id}", &id));
+            let url =
+                format!("{}{}", server.http, path.replace("{name}", "p").replace("{id}", &id).replace("{key}", "k"));
             let response = http()
                 .request(Method::from_bytes(method.to_uppercase().as_bytes()).unwrap(), url)
                 .json(&body)
@@ -195,7 +205,7 @@ async fn every_documented_route_answers_as_documented() {
             operations += 1;
         }
     }
-    assert_eq!(operations, 23);
+    assert_eq!(operations, 26);
 }
 
 fn resolved<'a>(document: &'a Value, schema: &'a Value) -> &'a Value {

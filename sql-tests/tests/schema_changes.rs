@@ -75,7 +75,10 @@ async fn directories(client: &Client, server: &hopgate_sql_tests::Server) -> (us
     let entries = std::fs::read_dir(server.data_dir().join("warehouse")).unwrap();
     let named =
         client.run("SELECT name FROM sys.tables UNION ALL SELECT name FROM sys.projections").await.lines().count();
-    (entries.filter(|it| it.as_ref().unwrap().path().is_dir()).count(), named)
+    (
+        entries.map(Result::unwrap).filter(|it| it.path().is_dir() && it.file_name() != "_hopgate.workload").count(),
+        named,
+    )
 }
 
 #[tokio::test]

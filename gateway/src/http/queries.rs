@@ -73,9 +73,8 @@ struct QueryResource {
     /// Whether `max_rows` has left rows out.
     is_cut: bool,
     /// The number of statements in the script, and the settings that this one has. Only its start tells them.
-    #[serde(skip_serializing_if = "Option::is_none")]
     statements: Option<usize>,
-    #[serde(skip_serializing_if = "Option::is_none")]
+
     settings: Option<BTreeMap<String, String>>,
 }
 

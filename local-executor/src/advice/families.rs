@@ -82,12 +82,12 @@ impl Advising<'_> {
                 AggregateDemand::all_in(&analyze(parameters::bind(plan, &asked.values)?, &settings, now())?)
             };
             // The text is kept with its aggregates, since a later one may have other constants.
-            let (sql, questions) = self.engine.adviser.questions.get_with(self.cache_key((asked.kind, role)), || {
+            let (sql, questions) = self.cached(&self.engine.adviser.questions, (asked.kind, role), || {
                 (
                     latest.sql.clone(),
                     plan().unwrap_or_default().into_iter().filter(|it| access.reads(it.table)).collect(),
                 )
-            });
+            })?;
             if questions.is_empty() {
                 continue;
             }

@@ -104,6 +104,23 @@ impl<'a> Advising<'a> {
         self.session_info.map_or(Ok(()), SessionInfo::check_wanted)
     }
 
+    /// What a cache has for a key, or else what `make` gives. That is not kept if it may have been cut short.
+    fn cached<T: Clone + Send + Sync + 'static>(
+        &self,
+        cache: &Cache<u64, T>,
+        key: impl Hash,
+        make: impl FnOnce() -> T,
+    ) -> Result<T> {
+        let key = self.cache_key(key);
+        cache.get(&key).map_or_else(
+            || {
+                let made = make();
+                self.check_wanted().map(|()| cache.insert(key, made.clone())).map(|()| made)
+            },
+            Ok,
+        )
+    }
+
     /// A key for something that also depends on the role and on the catalog.
     fn cache_key(&self, own: impl Hash) -> u64 {
         hash_of((own, self.role, self.is_automatic, format!("{:?}", self.objects.catalog.stamp)))

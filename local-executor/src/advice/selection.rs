@@ -136,14 +136,14 @@ impl<'a> Advising<'a> {
                     .into_iter()
                     .chain([question])
                     .filter_map(|way| CandidatePlanner::new(self, way, &family.settings));
-                let ways = planners.map(Rc::new).flat_map(|planner| {
-                    let key =
-                        self.cache_key((family.kind, place, planner.has_joins(), is_private, texts.earlier.is_some()));
+                let mut ways = Vec::new();
+                for planner in planners.map(Rc::new) {
+                    let key = (family.kind, place, planner.has_joins(), is_private, texts.earlier.is_some());
                     let candidates =
-                        self.engine.adviser.candidates.get_with(key, || Arc::from(planner.candidates(texts)));
-                    candidates.iter().map(|it| (planner.clone(), it.clone())).collect::<Vec<_>>()
-                });
-                needs.push(Need { family, question, ways: ways.collect() });
+                        self.cached(&self.engine.adviser.candidates, key, || Arc::from(planner.candidates(texts)))?;
+                    ways.extend(candidates.iter().map(|it| (planner.clone(), it.clone())));
+                }
+                needs.push(Need { family, question, ways });
             }
         }
         needs.retain(|it| !it.ways.is_empty());

@@ -221,7 +221,8 @@ impl Workload {
     /// Takes up what the process of this data directory had seen before. It blocks.
     pub(crate) fn open(warehouse: &Location, data_dir: &Path) -> Result<Self> {
         let id = Location::Local(data_dir.into()).claim("workload.id", Uuid::new_v4().to_string().as_bytes())?;
-        let (directory, file) = (warehouse.join("workload"), format!("{:016x}.json", xxhash_rust::xxh3::xxh3_64(&id)));
+        let (directory, file) =
+            (warehouse.join("_hopgate.workload"), format!("{:016x}.json", xxhash_rust::xxh3::xxh3_64(&id)));
         let stored =
             directory.join(&file).read().ok().flatten().and_then(|it| serde_json::from_slice::<WorkloadFile>(&it).ok());
         let WorkloadSnapshot { kinds, savings, .. } = stored.unwrap_or_default().into_snapshot();
