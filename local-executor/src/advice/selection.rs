@@ -1,8 +1,8 @@
 //! Chooses the projections for one table that save the most time within a budget.
 //!
 //! Each aggregate gets its smallest candidate. Candidates are merged where that hardly slows any of their queries,
-//! since each projection has its upkeep. If they exceed the budget, they are merged further wherever that saves room,
-//! and those that save the least time for their size are left out.
+//! since each projection has its upkeep. If they exceed the budget, those that save the least time for their size are
+//! left out. Merging further wherever that saves room is tried too, and taken if it saves more time.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
@@ -197,27 +197,35 @@ impl<'a> Advising<'a> {
             is_as_small && size.rows + OVERHEAD_ROWS <= SLOWDOWN * (a.fewest_rows.min(b.fewest_rows) + OVERHEAD_ROWS)
         };
         let singles = self.singles(needs)?;
-        let mut all = merged(singles.clone(), is_as_quick);
+        let all = merged(singles.clone(), is_as_quick);
         let Some(first) = all.first() else { return Ok([all, Vec::new()]) };
         let stored = self
             .objects
             .table(first.planner.question.table)
             .and_then(|it| it.managed())
             .map(|it| it.snapshot().bytes());
-        let mut room = room(stored.unwrap_or(first.keys.sample.bytes));
-        let total = |all: &[Proposal<'_>]| all.iter().map(|it| it.size.bytes).sum::<f64>();
-        if total(&all) > room || all.len() > MOST_PROJECTIONS {
-            all = merged(singles, |a, b, size| size.bytes <= a.size.bytes + b.size.bytes && is_as_quick(a, b, size));
+        let room = room(stored.unwrap_or(first.keys.sample.bytes));
+        let mut best = fitting(all, room);
+        if !best[1].is_empty() {
+            let mut sparing =
+                merged(singles, |a, b, size| size.bytes <= a.size.bytes + b.size.bytes && is_as_quick(a, b, size));
+            sparing.sort_by(|a, b| b.size.bytes.total_cmp(&a.size.bytes));
+            let smallest = merged(sparing.clone(), |a, b, size| size.bytes < a.size.bytes + b.size.bytes);
+            let saving = |[chosen, _]: &[Vec<Proposal<'_>>; 2]| chosen.iter().map(Proposal::saving).sum::<f64>();
+            for other in [sparing, smallest].map(|all| fitting(all, room)) {
+                best = if saving(&other) > saving(&best) { other } else { best };
+            }
         }
-        if total(&all) > room || all.len() > MOST_PROJECTIONS {
-            all.sort_by(|a, b| b.size.bytes.total_cmp(&a.size.bytes));
-            all = merged(all, |a, b, size| size.bytes < a.size.bytes + b.size.bytes);
-        }
-        all.sort_by(|a, b| (b.saving() / b.size.bytes).total_cmp(&(a.saving() / a.size.bytes)));
-        let (mut chosen, mut others): (Vec<_>, Vec<_>) =
-            all.into_iter().partition(|it| (it.size.bytes <= room).then(|| room -= it.size.bytes).is_some());
-        others.extend(chosen.drain(MOST_PROJECTIONS.min(chosen.len())..));
-        chosen.sort_by(|a, b| b.saving().total_cmp(&a.saving()));
-        self.check_wanted().map(|()| [chosen, others])
+        self.check_wanted().map(|()| best)
     }
+}
+
+/// The proposals that save most for their size as long as there is room, those that save most first, and the others.
+fn fitting(mut all: Vec<Proposal<'_>>, mut room: f64) -> [Vec<Proposal<'_>>; 2] {
+    all.sort_by(|a, b| (b.saving() / b.size.bytes).total_cmp(&(a.saving() / a.size.bytes)));
+    let (mut chosen, mut others): (Vec<_>, Vec<_>) =
+        all.into_iter().partition(|it| (it.size.bytes <= room).then(|| room -= it.size.bytes).is_some());
+    others.extend(chosen.drain(MOST_PROJECTIONS.min(chosen.len())..));
+    chosen.sort_by(|a, b| b.saving().total_cmp(&a.saving()));
+    [chosen, others]
 }

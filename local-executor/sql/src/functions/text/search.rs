@@ -65,7 +65,12 @@ pub(super) static CATALOG: &[FunctionEntry] = &[
         "`(text, part, replacement)` the text with the part replaced wherever it stands",
     ),
     FunctionEntry::new(
-        &["translate", "translate3"],
+        &["translate3"],
+        Meaning::Flink(&[Composed(flink_translate)]),
+        "`(text, from, to)` as `translate`",
+    ),
+    FunctionEntry::new(
+        &["translate"],
         Meaning::ByDialect { postgres: &[Library("translate")], flink: &[Composed(flink_translate)] },
         "`(text, from, to)` each character of `from` replaced by the one at its place in `to`, or removed",
     ),
