@@ -2,7 +2,7 @@
 # Builds hopgate-VERSION-TARGET.tar.gz and its checksum, and prints the archive's path. Arguments go to cargo build.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-cargo build --release --locked --bin hopgate "$@" >&2
+cargo build --release --locked -p hopgate "$@" >&2
 built="$(cd "${CARGO_TARGET_DIR:-target}/release" && pwd)"
 name="hopgate-$("$built/hopgate" --version | cut -d ' ' -f 2)-$(rustc --print host-tuple)"
 staging="$(mktemp -d)"
