@@ -39,7 +39,7 @@ async function decision({ reason, projection, sql, settings, notices = [] }) {
   return [
     h("h2", {}, projection ? `Answered from ${projection}` : reason ? "Answered from the table" : "No table was queried"),
     ...candidates.map((it) => h("div", {}, h("div.row", {}, badge(it.reason), it.projection), h("p.faint", {}, it.detail))),
-    ...notices.filter((notice) => !candidates.some((it) => notice.endsWith(it.detail))).map((notice) => h("p.faint", {}, notice)),
+    ...notices.filter((notice) => !candidates.some((it) => notice.endsWith(it.detail))).map((notice) => h("p.faint.notice", {}, notice)),
   ];
 }
 

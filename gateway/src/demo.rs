@@ -15,6 +15,8 @@ pub(crate) const TOUR: &str = include_str!("demo_tour.txt");
 
 /// Few enough rows for a debug build to load and backfill within seconds.
 const ROWS: Nanos = 100_000;
+/// A release build reads [`ROWS`] so quickly that no automatic projection would pay.
+const ORDERS: Nanos = if cfg!(debug_assertions) { ROWS } else { 2_000_000 };
 const CUSTOMERS: u32 = 5000;
 const PRODUCTS: u32 = 200;
 const AUGUST_1: Nanos = 19_205 * DAY;
@@ -96,12 +98,16 @@ async fn fill(engine: &Arc<Engine>, table: &str, rows: impl FnOnce() -> Result<S
     Ok(())
 }
 
-/// [`ROWS`] lines, whose times are spread over some days from August 1.
-fn timed_lines<K: std::fmt::Display>(days: Nanos, values: impl Fn(&mut Rng) -> (K, u32)) -> Result<String> {
+/// Lines whose times are spread over some days from August 1.
+fn timed_lines<K: std::fmt::Display>(
+    rows: Nanos,
+    days: Nanos,
+    values: impl Fn(&mut Rng) -> (K, u32),
+) -> Result<String> {
     let (mut random, mut csv) = (Rng::with_seed(1), String::new());
-    for row in 0..ROWS {
+    for row in 0..rows {
         let (key, value) = values(&mut random);
-        line(&mut csv, key, value, AUGUST_1 + row * days * DAY / ROWS)?;
+        line(&mut csv, key, value, AUGUST_1 + row * days * DAY / rows)?;
     }
     Ok(csv)
 }
@@ -110,10 +116,10 @@ fn timed_lines<K: std::fmt::Display>(days: Nanos, values: impl Fn(&mut Rng) -> (
 pub(crate) async fn prepare(engine: &Arc<Engine>) -> Result<()> {
     run(engine, TABLES, "").await?;
     let event = |random: &mut Rng| (1 + (100.0 * random.f64().powi(2)) as u32, random.u32(1..=1000));
-    fill(engine, "dwd_data_example", || timed_lines(1, event)).await?;
+    fill(engine, "dwd_data_example", || timed_lines(ROWS, 1, event)).await?;
     let order =
         |random: &mut Rng| (format!("{},{}", random.u32(1..=CUSTOMERS), random.u32(1..=PRODUCTS)), random.u32(1..=5));
-    fill(engine, "orders", || timed_lines(31, order)).await?;
+    fill(engine, "orders", || timed_lines(ORDERS, 31, order)).await?;
     let pick = |names: &[&'static str], id: u32| names[id as usize % names.len()];
     let customer = |id| {
         format!(
