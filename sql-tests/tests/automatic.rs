@@ -97,6 +97,23 @@ async fn they_keep_to_the_budget_and_give_way_to_changes() {
 }
 
 #[tokio::test]
+async fn they_give_way_to_a_conversion() {
+    let (_server, client) = site().await;
+    client
+        .run(
+            "CREATE TABLE daily (id BIGINT, site STRING, dt STRING) PARTITIONED BY (dt)
+             WITH ('projections.auto' = 'true', 'projections.auto.budget' = '1 MB');
+             INSERT INTO daily SELECT id / 2, site, '2022-08-0' || (1 + id % 2) FROM views",
+        )
+        .await;
+    let query = "SELECT site, COUNT(*) FROM daily GROUP BY 1 ORDER BY 1";
+    until_it_hits(&client, query).await;
+    client.run("ALTER TABLE daily SET ('layout' = 'zipper', 'zipper.key' = 'id')").await;
+    assert_eq!(client.run("SELECT COUNT(*) FROM sys.projections").await, "0");
+    assert_eq!(client.run(query).await, "s0 15000\ns1 15000\ns2 15000\ns3 15000");
+}
+
+#[tokio::test]
 async fn one_with_expired_slices_is_never_retired() {
     let (_server, client) = site().await;
     client.run(ON).await;

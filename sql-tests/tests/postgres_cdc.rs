@@ -225,3 +225,24 @@ async fn it_feeds_a_join_projection_and_a_zipper_table() {
     client.run("ALTER PROJECTION p REFRESH").await;
     assert_eq!(exact(&client, by_name).await, "c 50");
 }
+
+#[tokio::test]
+async fn the_slot_of_a_temporary_table_goes_with_a_job_that_no_longer_plans() {
+    let Some(database) = Database::postgres_with(LOGICAL) else { return };
+    let (mut server, postgres) = (serve(), database.connect("shop").await);
+    create(&postgres, "users", "id INT").await;
+    postgres.run("INSERT INTO users VALUES (1)").await;
+    let client = server.connect().await;
+    client.run(&copying(&database, "users", "id INT", "").replacen("TABLE", "TEMPORARY TABLE", 1)).await;
+    until(&client, "SELECT * FROM users", "1").await;
+    let sink = client.run("SELECT location FROM sys.tables WHERE name = 'users'").await;
+    server.stop();
+    std::fs::remove_dir_all(sink).unwrap();
+    server.resume();
+
+    let (client, slots) = (server.connect().await, "SELECT slot_name FROM pg_replication_slots");
+    assert!(failure(&client, "users").await.contains("could not be opened"));
+    assert_eq!(postgres.run(slots).await, "users");
+    client.run("DROP JOB 'users'").await;
+    assert_eq!(postgres.run(slots).await, "");
+}

@@ -143,7 +143,7 @@ impl Cluster {
 impl SubmittedJob {
     /// Waits for the places of the result's parts. It is `None` if a worker or its rows were lost meanwhile.
     async fn finish(&mut self) -> Result<Option<Vec<PartitionLocation>>> {
-        let began = self.submitted;
+        let (began, mut has_succeeded) = (self.submitted, false);
         loop {
             let request = about_job(GetJobStatusParams { job_id: self.id.clone() }, began);
             let answer = match self.scheduler.get_job_status(request).await {
@@ -151,9 +151,9 @@ impl SubmittedJob {
                 answer => answer.map_err(unanswered)?,
             };
             match answer.into_inner().status.and_then(|it| it.status) {
-                Some(job_status::Status::Successful(it)) if self.has_ended => return Ok(Some(it.partition_location)),
+                Some(job_status::Status::Successful(it)) if has_succeeded => return Ok(Some(it.partition_location)),
                 // The scheduler looks for losses before it reads the status, so only the next answer vouches for this.
-                Some(job_status::Status::Successful(_)) => self.has_ended = true,
+                Some(job_status::Status::Successful(_)) => (self.has_ended, has_succeeded) = (true, true),
                 Some(job_status::Status::Failed(it)) if it.error.contains("most recent failure reason") => {
                     self.has_ended = true;
                     return Ok(None);

@@ -4,11 +4,11 @@
 //! value that the dictionary has: each write adds its new values, and a dictionary that is full is sealed for good. So
 //! a set that is made on the spot agrees with the stored ones once it has been numbered.
 
-use std::hash::{Hash, Hasher};
 use std::sync::{Arc, OnceLock};
 
 use datafusion::arrow::array::{ArrayRef, AsArray, BinaryArray, Int64Array, RecordBatch, StringArray};
 use datafusion::arrow::datatypes::{DataType, Field, FieldRef, Int64Type, Schema};
+use datafusion::logical_expr::ptr_eq::PtrEq;
 use datafusion::logical_expr::{ColumnarValue, Expr, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl};
 use hopgate_aggregates::{EncodedSet, FIRST_ASSIGNED_NUMBER, SetBuilder, ValueTable};
 use hopgate_tables::{DataFile, Table};
@@ -143,7 +143,7 @@ impl Dictionary {
 
     /// The expression that numbers `sets`.
     pub(crate) fn numbering(self: &Arc<Self>, sets: Expr) -> Expr {
-        ScalarUDF::new_from_impl(NumberSets(self.clone())).call(vec![sets])
+        ScalarUDF::new_from_impl(NumberSets(self.clone().into())).call(vec![sets])
     }
 }
 
@@ -196,22 +196,8 @@ impl GrowingDictionary {
     }
 }
 
-#[derive(Debug)]
-struct NumberSets(Arc<Dictionary>);
-
-impl PartialEq for NumberSets {
-    fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
-    }
-}
-
-impl Eq for NumberSets {}
-
-impl Hash for NumberSets {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        Arc::as_ptr(&self.0).hash(state);
-    }
-}
+#[derive(Debug, PartialEq, Eq, Hash)]
+struct NumberSets(PtrEq<Arc<Dictionary>>);
 
 impl ScalarUDFImpl for NumberSets {
     any_arguments!();

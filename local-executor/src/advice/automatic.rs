@@ -245,11 +245,11 @@ impl Tuner {
             return Ok(());
         }
         // The estimates are rough, and a projection that overruns the budget has been built for nothing.
-        let [proposals, others] = advising.proposals(&needs, |bytes| 0.9 * options.budget(bytes) - used as f64)?;
+        let selection = advising.select(&needs, |bytes| 0.9 * options.budget(bytes) - used as f64)?;
         // Sizing the same needs again may take a hundredth of the time.
         self.unmet.insert(table.id, (asked, began + 100 * began.elapsed()));
         self.table_bytes.extend(engine.adviser.samples.get(&table.id).map(|it| (table.id, it.bytes)));
-        for proposal in others {
+        for proposal in selection.left_out {
             let needs: Vec<_> = proposal.needs.iter().map(|it| it.identity()).collect();
             if needs.iter().any(|it| round.last_decision(*it).is_none_or(|it| it.shown.action != "skip")) {
                 let reason = format!(
@@ -265,7 +265,7 @@ impl Tuner {
                 )?;
             }
         }
-        for proposal in proposals.into_iter().take(MOST_PROJECTIONS.saturating_sub(count)) {
+        for proposal in selection.chosen.into_iter().take(MOST_PROJECTIONS.saturating_sub(count)) {
             let (name, sql) = (
                 free_name(&engine.objects(), &proposal.planner.table, "automatic", &[]),
                 proposal.planner.sql(&proposal.candidate),

@@ -187,8 +187,8 @@ impl Engine {
                 .projections_on(table)
                 .filter(|it| objects.catalog.object(it.id).is_some_and(|it| is_automatic(it)));
             let used: u64 = automatic.filter(|it| !it.outlasts_rows()).map(|it| it.health(now()).bytes).sum();
-            let [proposals, _] =
-                advising.proposals(&needs, |bytes| options.budget(bytes).max(LEAST_BUDGET) - used as f64)?;
+            let proposals =
+                advising.select(&needs, |bytes| options.budget(bytes).max(LEAST_BUDGET) - used as f64)?.chosen;
             served.extend(proposals.iter().flat_map(|it| &it.needs).map(|it| it.family.kind));
             all.extend(creations(objects, &proposals, &mut names));
         }

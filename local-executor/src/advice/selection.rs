@@ -78,7 +78,7 @@ impl Proposal<'_> {
 
 /// Merges each proposal into that earlier one which grows least, of those for which `allows` holds of the merged size.
 fn merged<'a>(
-    all: Vec<Proposal<'a>>,
+    all: &[Proposal<'a>],
     allows: impl Fn(&Proposal<'_>, &Proposal<'_>, SizeEstimate) -> bool,
 ) -> Vec<Proposal<'a>> {
     let mut kept: Vec<Proposal<'a>> = Vec::new();
@@ -86,7 +86,7 @@ fn merged<'a>(
         let merges = kept
             .iter()
             .enumerate()
-            .filter_map(|(place, old)| Some((place, old.with(&new).filter(|it| allows(old, &new, it.1))?)));
+            .filter_map(|(place, old)| Some((place, old.with(new).filter(|it| allows(old, new, it.1))?)));
         let mut merges: Vec<_> = merges.collect();
         merges.sort_by(|(a, (_, one)), (b, (_, other))| {
             (one.bytes - kept[*a].size.bytes).total_cmp(&(other.bytes - kept[*b].size.bytes))
@@ -101,9 +101,9 @@ fn merged<'a>(
             Some((place, (candidate, size))) => {
                 let old = &mut kept[place];
                 (old.candidate, old.size, old.fewest_rows) = (candidate, size, old.fewest_rows.min(new.fewest_rows));
-                old.needs.extend(new.needs);
+                old.needs.extend(&new.needs);
             }
-            None => kept.push(new),
+            None => kept.push(new.clone()),
         }
     }
     kept
@@ -152,13 +152,14 @@ impl<'a> Advising<'a> {
 
     /// A proposal for each need whose table can be read, and that has a candidate which is small enough.
     fn singles(&self, needs: &'a [Need<'a>]) -> Result<Vec<Proposal<'a>>> {
-        let mut wanted = BTreeMap::<_, (&CandidatePlanner<'_>, BTreeSet<_>)>::new();
         // A key that can fail is computed apart, so that it cannot spoil the estimates of the others.
-        let group = |planner: &CandidatePlanner<'_>, candidate: &CandidateProjection| {
-            hash_of((planner.identity(), &candidate.fallible))
-        };
-        for (planner, candidate) in needs.iter().flat_map(|it| &it.ways) {
-            wanted.entry(group(planner, candidate)).or_insert((planner, BTreeSet::new())).1.extend(candidate.pieces());
+        let groups: Vec<Vec<_>> = needs
+            .iter()
+            .map(|need| need.ways.iter().map(|(planner, it)| hash_of((planner.identity(), &it.fallible))).collect())
+            .collect();
+        let mut wanted = BTreeMap::<_, (&CandidatePlanner<'_>, BTreeSet<_>)>::new();
+        for ((planner, candidate), group) in needs.iter().flat_map(|it| &it.ways).zip(groups.iter().flatten()) {
+            wanted.entry(group).or_insert((planner, BTreeSet::new())).1.extend(candidate.pieces());
         }
         let mut sampled = BTreeMap::new();
         for (group, (planner, pieces)) in wanted {
@@ -167,9 +168,9 @@ impl<'a> Advising<'a> {
             let keys = keys.inspect_err(|error| tracing::debug!(%error, "a candidate's size is not known"));
             sampled.extend(keys.ok().filter(|it| it.sample.rows >= FEWEST_ROWS).map(|keys| (group, Rc::new(keys))));
         }
-        let singles = needs.iter().filter_map(|need| {
-            let ways = need.ways.iter().filter_map(|(planner, candidate)| {
-                let keys = sampled.get(&group(planner, candidate))?.clone();
+        let singles = needs.iter().zip(&groups).filter_map(|(need, groups)| {
+            let ways = need.ways.iter().zip(groups).filter_map(|((planner, candidate), group)| {
+                let keys = sampled.get(group)?.clone();
                 let size = keys.size(candidate).filter(|it| it.rows <= LARGEST * keys.sample.rows as f64)?;
                 Some(Proposal {
                     planner: planner.clone(),
@@ -188,44 +189,61 @@ impl<'a> Advising<'a> {
         Ok(singles.collect())
     }
 
-    /// The proposals that are chosen, those that save most first, and those for which there is no room. `room` gives
-    /// the bytes that they may take, from those of the table.
-    pub(super) fn proposals(&self, needs: &'a [Need<'a>], room: impl Fn(u64) -> f64) -> Result<[Vec<Proposal<'a>>; 2]> {
+    /// `room` gives the bytes that the chosen proposals may take, from those of the table.
+    pub(super) fn select(&self, needs: &'a [Need<'a>], room: impl Fn(u64) -> f64) -> Result<Selection<'a>> {
         let is_as_quick = |a: &Proposal<'_>, b: &Proposal<'_>, size: SizeEstimate| {
             let is_as_small = size.bytes <= 2.0 * (a.size.bytes + b.size.bytes)
                 || size.rows <= OVERHEAD_ROWS / 4.0 && size.bytes <= 200_000.0;
             is_as_small && size.rows + OVERHEAD_ROWS <= SLOWDOWN * (a.fewest_rows.min(b.fewest_rows) + OVERHEAD_ROWS)
         };
         let singles = self.singles(needs)?;
-        let all = merged(singles.clone(), is_as_quick);
-        let Some(first) = all.first() else { return Ok([all, Vec::new()]) };
+        let all = merged(&singles, is_as_quick);
+        let Some(first) = all.first() else { return Ok(Selection::default()) };
         let stored = self
             .objects
             .table(first.planner.question.table)
             .and_then(|it| it.managed())
             .map(|it| it.snapshot().bytes());
         let room = room(stored.unwrap_or(first.keys.sample.bytes));
-        let mut best = fitting(all, room);
-        if !best[1].is_empty() {
+        let mut best = Selection::within(all, room);
+        if !best.left_out.is_empty() {
             let mut sparing =
-                merged(singles, |a, b, size| size.bytes <= a.size.bytes + b.size.bytes && is_as_quick(a, b, size));
+                merged(&singles, |a, b, size| size.bytes <= a.size.bytes + b.size.bytes && is_as_quick(a, b, size));
             sparing.sort_by(|a, b| b.size.bytes.total_cmp(&a.size.bytes));
-            let smallest = merged(sparing.clone(), |a, b, size| size.bytes < a.size.bytes + b.size.bytes);
-            let saving = |[chosen, _]: &[Vec<Proposal<'_>>; 2]| chosen.iter().map(Proposal::saving).sum::<f64>();
-            for other in [sparing, smallest].map(|all| fitting(all, room)) {
-                best = if saving(&other) > saving(&best) { other } else { best };
+            let smallest = merged(&sparing, |a, b, size| size.bytes < a.size.bytes + b.size.bytes);
+            for other in [sparing, smallest].map(|all| Selection::within(all, room)) {
+                best = if other.saving() > best.saving() { other } else { best };
             }
         }
         self.check_wanted().map(|()| best)
     }
 }
 
-/// The proposals that save most for their size as long as there is room, those that save most first, and the others.
-fn fitting(mut all: Vec<Proposal<'_>>, mut room: f64) -> [Vec<Proposal<'_>>; 2] {
-    all.sort_by(|a, b| (b.saving() / b.size.bytes).total_cmp(&(a.saving() / a.size.bytes)));
-    let (mut chosen, mut others): (Vec<_>, Vec<_>) =
-        all.into_iter().partition(|it| (it.size.bytes <= room).then(|| room -= it.size.bytes).is_some());
-    others.extend(chosen.drain(MOST_PROJECTIONS.min(chosen.len())..));
-    chosen.sort_by(|a, b| b.saving().total_cmp(&a.saving()));
-    [chosen, others]
+#[derive(Default)]
+pub(super) struct Selection<'a> {
+    /// Those that save most come first.
+    pub(super) chosen: Vec<Proposal<'a>>,
+    pub(super) left_out: Vec<Proposal<'a>>,
+}
+
+impl<'a> Selection<'a> {
+    /// Chooses the proposals that save most for their size, as long as there is room.
+    fn within(mut all: Vec<Proposal<'a>>, mut room: f64) -> Self {
+        all.sort_by(|a, b| (b.saving() / b.size.bytes).total_cmp(&(a.saving() / a.size.bytes)));
+        let mut selection = Self::default();
+        for proposal in all {
+            if proposal.size.bytes <= room && selection.chosen.len() < MOST_PROJECTIONS {
+                room -= proposal.size.bytes;
+                selection.chosen.push(proposal);
+            } else {
+                selection.left_out.push(proposal);
+            }
+        }
+        selection.chosen.sort_by(|a, b| b.saving().total_cmp(&a.saving()));
+        selection
+    }
+
+    fn saving(&self) -> f64 {
+        self.chosen.iter().map(Proposal::saving).sum()
+    }
 }

@@ -80,8 +80,9 @@ impl CatalogChange {
             return Err(SqlError::unsupported("converting a temporary table"));
         }
         let dependents = self.objects.catalog.dependents([object.id]);
-        if let Some(other) =
-            dependents.iter().find(|it| matches!(it.body, ObjectBody::Projection(_) | ObjectBody::Job(_)))
+        if let Some(other) = dependents
+            .iter()
+            .find(|it| matches!(it.body, ObjectBody::Projection(_) | ObjectBody::Job(_)) && !self.gives_way(it))
         {
             return Err(SqlState::DependentObjectsStillExist
                 .error(format!(
@@ -98,6 +99,7 @@ impl CatalogChange {
             self.again_after(|held| async move { Ok(held.with(engine.convert(object, plain, layout).await?)) });
             return Ok(());
         };
+        self.without_automatic(dependents)?;
         table.attach(zipped.clone())?;
         let (new, old, version) = (zipped.clone(), plain.clone(), converted.source.1);
         spawn_blocking(move || new.set_provisional(false).and_then(|()| old.seal(version))).await?;

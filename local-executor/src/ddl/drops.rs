@@ -148,7 +148,11 @@ impl CatalogChange {
         let as_admin = CatalogObject { owner: Role::ADMIN.into(), ..job.clone() };
         match block_in_place(async { self.engine.plan_job(objects, record, Role::ADMIN, Some(&as_admin)) }) {
             Ok(planned) => planned.plan.external_sources(),
-            Err(_) => job.reads.iter().filter_map(|id| objects.table(*id)?.external().cloned()).collect(),
+            Err(_) => {
+                let objects = objects.with_only_temporaries(&self.engine, &record.temporaries);
+                let reads = job.reads.iter().chain(record.temporaries.iter().map(|it| &it.id));
+                reads.filter_map(|id| objects.table(*id)?.external().cloned()).collect()
+            }
         }
     }
 

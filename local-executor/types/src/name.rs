@@ -65,7 +65,7 @@ pub const RESERVED: &str = "all and any array as asc both case cast check collat
 
 /// An identifier as SQL that reads back as the same.
 pub fn quote(identifier: &str) -> String {
-    if RESERVED.split(' ').any(|word| word == identifier) {
+    if identifier.is_empty() || RESERVED.split(' ').any(|word| word == identifier) {
         format!("\"{identifier}\"")
     } else {
         datafusion::common::utils::quote_identifier(identifier).into_owned()

@@ -4,16 +4,10 @@ use datafusion::arrow::datatypes::Fields;
 use hopgate_formats::{find, missing};
 use hopgate_types::{Result, SqlError, SqlState};
 use serde::{Deserialize, Serialize};
+use tokio_postgres::types::Type;
 
 use super::client::{PostgresClient, literal};
 use crate::change_stream::{ANEW, stop};
-
-const SMALLINT: u32 = 21;
-const INTEGER: u32 = 23;
-const BIGINT: u32 = 20;
-const TEXT: u32 = 25;
-const VARCHAR: u32 = 1043;
-const NUMERIC: u32 = 1700;
 
 /// The table as it was when the job began. This is a stored format: a new field needs a default.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -36,12 +30,16 @@ impl PostgresColumn {
     /// Whether the column's values have the same text under another type. The log does not show a table's rewriting.
     pub(super) fn keeps_text_as(&self, type_id: u32, modifier: i32) -> bool {
         let is_wider = modifier == -1 || self.modifier != -1 && modifier >= self.modifier;
-        match (self.type_id, type_id) {
-            (SMALLINT, INTEGER | BIGINT) | (INTEGER, BIGINT) | (VARCHAR, TEXT) => true,
-            (VARCHAR | TEXT, VARCHAR) => is_wider,
+        match Type::from_oid(self.type_id).zip(Type::from_oid(type_id)) {
+            Some((Type::INT2, Type::INT4 | Type::INT8) | (Type::INT4, Type::INT8) | (Type::VARCHAR, Type::TEXT)) => {
+                true
+            }
+            Some((Type::VARCHAR | Type::TEXT, Type::VARCHAR)) => is_wider,
             // The low half of the modifier is the scale.
-            (NUMERIC, NUMERIC) => is_wider && (modifier == -1 || modifier as u16 == self.modifier as u16),
-            (own, other) => own == other && modifier == self.modifier,
+            Some((Type::NUMERIC, Type::NUMERIC)) => {
+                is_wider && (modifier == -1 || modifier as u16 == self.modifier as u16)
+            }
+            _ => self.type_id == type_id && modifier == self.modifier,
         }
     }
 }

@@ -1,6 +1,5 @@
 //! The values that columns get when a write gives none: DEFAULT, and the next number of an identity column.
 
-use std::hash::{Hash, Hasher};
 use std::sync::atomic::{AtomicI64, Ordering};
 use std::sync::{Arc, LazyLock};
 
@@ -8,6 +7,7 @@ use datafusion::arrow::array::Int64Array;
 use datafusion::arrow::datatypes::{DataType, Field};
 use datafusion::common::DFSchema;
 use datafusion::common::tree_node::TreeNode;
+use datafusion::logical_expr::ptr_eq::PtrEq;
 use datafusion::logical_expr::{
     ColumnarValue, Expr, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility,
 };
@@ -19,7 +19,7 @@ use crate::{ColumnDefault, Settings};
 
 /// An expression that gives the next value of a counter for each row, from 1 on.
 pub fn counting(counter: Arc<AtomicI64>) -> Expr {
-    ScalarUDF::from(NextValue(counter)).call(Vec::new())
+    ScalarUDF::from(NextValue(counter.into())).call(Vec::new())
 }
 
 impl ColumnDefault {
@@ -49,22 +49,8 @@ impl ColumnDefault {
     }
 }
 
-#[derive(Debug)]
-struct NextValue(Arc<AtomicI64>);
-
-impl PartialEq for NextValue {
-    fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
-    }
-}
-
-impl Eq for NextValue {}
-
-impl Hash for NextValue {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        Arc::as_ptr(&self.0).hash(state);
-    }
-}
+#[derive(Debug, PartialEq, Eq, Hash)]
+struct NextValue(PtrEq<Arc<AtomicI64>>);
 
 impl ScalarUDFImpl for NextValue {
     fn name(&self) -> &str {

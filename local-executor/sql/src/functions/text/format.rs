@@ -63,7 +63,6 @@ fn format(call: &CallBatch<'_>, row: usize, output: &mut TextOutput) -> Result<(
         let value = (!is_null(call, place, row)).then(|| call.text_or(place, row, ""));
         let text = match (rest.chars().next(), value) {
             (Some('s'), value) => value.unwrap_or_default().into(),
-            (Some('I'), Some("")) => "\"\"".into(),
             (Some('I'), Some(name)) => quote(name),
             (Some('I'), None) => return Err(SqlState::NullValueNotAllowed.error("NULL cannot be formatted as a name")),
             (Some('L'), Some(text)) if text.contains('\\') => {
