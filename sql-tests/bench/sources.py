@@ -13,7 +13,13 @@ from peers import embedded, open_duckdb
 from server import COLUMNS, Hopgate
 from workload import HINT, HOP, literal, projection
 
-TARGETS = {"csv": 10, "json": 7}
+# The format, further columns and options for DuckDB's COPY, and the target. The last two cannot take the quick way.
+FILES = {
+    "CSV": ("csv", "", ", HEADER false", 10),
+    "JSON": ("json", "", "", 7),
+    "CSV with quotes": ("csv", "", ", HEADER false, FORCE_QUOTE (ts)", None),
+    "JSON with nesting": ("json", ", [f1] AS tags", "", None),
+}
 WIDE_ROWS, WIDE_COLUMNS = 1_000_000, 50
 
 
@@ -24,14 +30,13 @@ def upkeep(server: Hopgate) -> None:
     windows = f"CAST(window_end AS STRING), f1, SUM(f2) FROM {hop} GROUP BY window_start, window_end, f1"
     columns = ["rows", "format", "Hopgate", "Flink", "Hopgate / Flink", "target"]
     print_heading("Upkeep from files, million rows/s", columns)
-    for form, target in TARGETS.items():
+    for name, (form, more, options, target) in FILES.items():
         directory = server.events.directory / form
         directory.mkdir()
         with embedded(open_duckdb, server.events) as duck:
             for part in range(cores):
-                options = f"FORMAT {form}" + (", HEADER false" if form == "csv" else "")
-                duck.run(f"""COPY (SELECT * REPLACE (strftime(ts, '%Y-%m-%d %H:%M:%S.%g') AS ts) FROM events
-                    WHERE user_id % {cores} = {part}) TO {literal(directory / str(part))} ({options})""")
+                duck.run(f"""COPY (SELECT * REPLACE (strftime(ts, '%Y-%m-%d %H:%M:%S.%g') AS ts){more} FROM events
+                    WHERE user_id % {cores} = {part}) TO {literal(directory / str(part))} (FORMAT {form}{options})""")
         table = f"""CREATE TABLE incoming ({COLUMNS})
             WITH ('connector' = 'filesystem', 'format' = '{form}', 'path' = {literal(directory)})"""
         server.plain.run(table)
@@ -43,11 +48,11 @@ def upkeep(server: Hopgate) -> None:
         with flink() as peer:
             peer(table)
             peer("CREATE TABLE nowhere (e STRING, f1 INT, total BIGINT) WITH ('connector' = 'blackhole')")
-            check_alike(f"upkeep from {form}", [answer], [Timed(0, sorted(peer(f"SELECT {windows}").rows))])
+            check_alike(f"upkeep from {name}", [answer], [Timed(0, sorted(peer(f"SELECT {windows}").rows))])
             theirs = [peer(f"INSERT INTO nowhere SELECT {windows}") for _ in range(3)]
         ratio = median(theirs) / median(ours)
         rates = (rows / median(run) / 1000 for run in (ours, theirs))
-        print_row(server.events, form.upper(), *rates, times(ratio), verdict(f"{target}×", ratio >= target))
+        print_row(server.events, name, *rates, times(ratio), verdict(f"{target}×", ratio >= target) if target else "")
         server.plain.run("DROP TABLE incoming CASCADE")
         shutil.rmtree(directory)
 

@@ -37,7 +37,7 @@ SELECT n FROM hits EXCEPT ALL SELECT 3 ORDER BY 1
 
 -- Functions and operators.
 SELECT |/ 16.0, ||/ 8.0, @ -5, 'abc' ^@ 'ab', num_nulls(1, NULL), sind(30), cosd(60), tand(45), scale(1.50), min_scale(1.50)
-SELECT format('%s and %I or %L, %2$s %%', 'a', 'B c', 'it''s'), format('%5s|%-5s|', 'a', 'b'), quote_ident('select'), quote_literal(1), quote_nullable(NULL::text)
+SELECT format('%s and %I or %L, %2$s %%', 'a', 'B c', 'it''s'), format('%5s|%-5s|', 'a', 'b'), quote_ident('select'), quote_ident(''), quote_literal(1), quote_nullable(NULL::text)
 SELECT regexp_matches('a1b22', '([a-z])(\d+)', 'g')
 SELECT * FROM regexp_split_to_table('a, b,c', ',\s*')
 SELECT string_to_table('a|b', '|')

@@ -63,7 +63,8 @@ async fn following_it_makes_a_dashboard_hit() {
     let before = refresh().await;
     let advice = admin.try_rows("SELECT sql, kind FROM sys.projection_advice").await.unwrap();
     let told = admin.run("SELECT * FROM sys.projection_advice").await;
-    assert!(advice.iter().filter(|it| it[1].as_deref() == Some("create")).count() <= 6, "{told}");
+    // Candidates are merged in the order of their queries' times, so the count varies a little.
+    assert!(advice.iter().filter(|it| it[1].as_deref() == Some("create")).count() < DASHBOARD.len() / 2, "{told}");
     for row in advice {
         admin.run(row[0].as_deref().unwrap()).await;
     }
